@@ -1,0 +1,1 @@
+//! Internal to Highwater: replication, the Kafka API and consumer groups.

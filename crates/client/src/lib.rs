@@ -1,0 +1,1 @@
+//! An async Kafka-protocol producer, consumer and admin client.

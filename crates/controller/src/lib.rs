@@ -1,0 +1,1 @@
+//! Internal to Highwater: the Raft controller.

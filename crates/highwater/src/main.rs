@@ -1,0 +1,3 @@
+//! A replicated log cluster that speaks the Kafka protocol.
+
+fn main() {}

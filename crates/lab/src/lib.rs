@@ -1,0 +1,1 @@
+//! Local Highwater clusters of real processes, for tests and for learning.

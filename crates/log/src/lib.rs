@@ -1,0 +1,1 @@
+//! Internal to Highwater: one partition on disk.

@@ -1,0 +1,1 @@
+//! Internal to Highwater: reading a configuration and starting a node's roles.

@@ -1,0 +1,1 @@
+//! Internal to Highwater: generated gRPC code and channel set-up.

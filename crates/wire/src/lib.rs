@@ -1,0 +1,1 @@
+//! Internal to Highwater: Kafka framing, version ranges, record batches and compression.

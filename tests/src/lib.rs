@@ -1,0 +1,1 @@
+//! The simulator, and tests of whole clusters.
