@@ -1,9 +1,21 @@
-//! Ids, settings, the cluster image, change records and their reasons.
+//! What the nodes of a cluster agree on: ids, settings, the cluster image, change records and their reasons, and the
+//! messages between brokers and the controller.
 //!
-//! This crate is internal to Highwater: its items may change in any release.
+//! This crate is internal to Highwater: its items may change in any release. What it serializes is stored by the
+//! controller, so a field or variant is never renamed or removed, and a new field has a default.
 
+mod clock;
+pub mod directory;
 mod ids;
+mod image;
+mod partition;
+pub mod protocol;
+mod reason;
 mod time;
 
+pub use clock::*;
 pub use ids::*;
+pub use image::*;
+pub use partition::*;
+pub use reason::*;
 pub use time::*;

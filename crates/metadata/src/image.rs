@@ -1,0 +1,114 @@
+//! The cluster image: everything that the controller has committed, as of one position in its log.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BrokerEpoch, Cause, IncarnationId, NodeId, Partition, PartitionId, ProducerId, StorageId, TopicId};
+
+/// Settings that somebody gave a value, by name. They were validated on the way in.
+pub type Overrides = BTreeMap<String, String>;
+
+/// The index of an entry in the controller's log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Position(pub u64);
+
+/// A clone shares its topics and partitions, and applying a record replaces only those that it changes. So
+/// [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    /// The last entry that was applied.
+    pub position: Position,
+    pub cluster_id: Option<String>,
+    pub brokers: BTreeMap<NodeId, Arc<Broker>>,
+    pub topics: BTreeMap<TopicId, Arc<Topic>>,
+    pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
+    /// Cluster-wide defaults that were set at run time, under their broker names.
+    pub defaults: Arc<Overrides>,
+    pub next_producer_id: ProducerId,
+}
+
+impl Image {
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Arc<Partition>> {
+        self.topics.get(&id.topic)?.partition(id.index)
+    }
+
+    /// The broker's registration, if it may lead and may join an ISR.
+    pub fn active_epoch(&self, id: NodeId) -> Option<BrokerEpoch> {
+        self.brokers.get(&id).filter(|broker| broker.state == BrokerState::Active).map(|broker| broker.epoch)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    pub overrides: Arc<Overrides>,
+    pub partitions: Vec<Arc<Partition>>,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+/// A broker's latest registration.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Broker {
+    pub id: NodeId,
+    pub epoch: BrokerEpoch,
+    pub incarnation: IncarnationId,
+    pub storage: StorageId,
+    pub profile: BrokerProfile,
+    pub state: BrokerState,
+    /// Why it is in that state.
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BrokerState {
+    /// Not ready yet, or taken for dead. It leads nothing, is in no ISR, and is hidden from clients.
+    Fenced,
+    Active,
+    /// It has asked to stop, and is given no new duties.
+    Stopping,
+}
+
+/// What a broker's configuration tells the rest of the cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BrokerProfile {
+    /// The advertised address of each listener, by its name in upper case.
+    pub listeners: BTreeMap<String, Address>,
+    /// The listener at which followers reach it.
+    pub inter_broker_listener: String,
+    pub rack: Option<String>,
+    /// Those of its settings that the controller acts on, such as `min.insync.replicas`, if they are set.
+    pub overrides: Overrides,
+}
+
+/// A host, by name or IP address, and a port.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Address {
+    /// An IPv6 address has no brackets here.
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+/// The controller quorum, as `controller.quorum.voters` spells it.
+pub type Voters = BTreeMap<NodeId, Address>;
