@@ -1,1 +1,22 @@
-//! Internal to Highwater: generated gRPC code and channel set-up.
+//! The gRPC between Highwater's nodes: generated code, channel set-up, and a broker's link to the controller.
+//!
+//! This crate is internal to Highwater: its items may change in any release. The packages in `proto/` carry a version,
+//! and stay compatible within it.
+
+pub mod channel;
+mod identity;
+pub mod json;
+
+/// Between brokers and the controller quorum.
+pub mod controller {
+    pub mod v1 {
+        tonic::include_proto!("highwater.controller.v1");
+    }
+}
+
+/// Between the voters of the controller quorum.
+pub mod raft {
+    pub mod v1 {
+        tonic::include_proto!("highwater.raft.v1");
+    }
+}

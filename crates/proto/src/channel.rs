@@ -1,0 +1,116 @@
+//! How every gRPC connection between nodes is dialled and served.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use highwater_metadata::Address;
+use hyper_util::rt::TokioIo;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::{sleep, timeout};
+pub use tonic::transport::Channel;
+use tonic::transport::{Endpoint, Server};
+
+/// For `max_decoding_message_size` on every client and service. The largest messages are whole cluster images.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+const STREAM_WINDOW_BYTES: u32 = 16 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Long enough for one lost SYN to be sent again.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The head start of each of a name's addresses over the next.
+const ADDRESS_STAGGER: Duration = Duration::from_millis(25);
+/// Only frees the sockets of vanished peers. Each protocol notices silence much sooner by itself.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// The host is there, and nothing listens at the port.
+    #[error("{0} refuses connections")]
+    Refused(Address),
+    /// The name does not resolve, or the host does not answer. The process may well be running.
+    #[error("cannot reach {address}: {source}")]
+    Unreachable { address: Address, source: io::Error },
+}
+
+/// Opens a connection, whose tasks run on the current runtime. If it breaks, the channel's next call dials again. Every
+/// dial resolves the name anew.
+pub async fn connect(address: &Address) -> Result<Channel, DialError> {
+    let mut first = Some(dial(address).await?);
+    let target = address.clone();
+    let connector = tower::service_fn(move |_| {
+        let (first, target) = (first.take(), target.clone());
+        async move {
+            match first {
+                Some(socket) => Ok(TokioIo::new(socket)),
+                None => dial(&target).await.map(TokioIo::new),
+            }
+        }
+    });
+    // The connector ignores the URI, and not every host name would be valid in one.
+    Endpoint::from_static("http://highwater")
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .connect_with_connector(connector)
+        .await
+        .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
+}
+
+/// A server for sockets that the caller accepts, and passes through [`tune`].
+pub fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+}
+
+/// Sets the options of a socket between nodes.
+pub fn tune(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
+}
+
+async fn dial(address: &Address) -> Result<TcpStream, DialError> {
+    let unreachable = |source| DialError::Unreachable { address: address.clone(), source };
+    let resolved = within(RESOLVE_TIMEOUT, lookup_host((address.host.as_str(), address.port))).await;
+    let mut waiting = resolved.map_err(unreachable)?.collect::<Vec<_>>().into_iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut refused = false;
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        attempts.extend(waiting.next().map(attempt));
+        tokio::select! {
+            outcome = attempts.next() => match outcome {
+                Some(Ok(socket)) => return Ok(socket),
+                Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => refused = true,
+                Some(Err(error)) => failure = error,
+                None if refused && failure.kind() != io::ErrorKind::TimedOut => {
+                    return Err(DialError::Refused(address.clone()));
+                }
+                None => return Err(unreachable(failure)),
+            },
+            () = sleep(ADDRESS_STAGGER), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+async fn attempt(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = within(CONNECT_TIMEOUT, TcpStream::connect(address)).await?;
+    // Dialling a free local port often enough ends in a socket that is connected to itself, and occupies that port.
+    if socket.local_addr()? == address {
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    tune(&socket)?;
+    Ok(socket)
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(limit, work).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+}
