@@ -1,1 +1,18 @@
 //! Internal to Highwater: Kafka framing, version ranges, record batches and compression.
+
+pub mod api;
+mod error;
+pub mod fetch;
+mod frame;
+mod guard;
+mod hint;
+mod layout;
+mod primitives;
+pub mod private;
+pub mod produce;
+
+pub use error::WireError;
+pub use frame::{RequestHeader, decode_request, decode_response, encode_request, encode_response};
+pub use guard::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
+pub use hint::{Endpoint, LeaderHint};
+pub use layout::Guarded;

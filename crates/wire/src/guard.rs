@@ -1,0 +1,107 @@
+//! Checks a message against its layout before `kafka-protocol` sees it.
+//!
+//! That decoder reserves memory for whatever an array's count claims, so a few bytes could abort the process. After
+//! the guard, every count is backed by elements that are really there, and their total is bounded.
+
+use bytes::Buf;
+
+use crate::WireError;
+use crate::layout::{Field, Kind};
+use crate::primitives::{Encoding, get_tag, get_varint};
+
+/// The most array elements in one request, at all depths together. Reassigning 30,000 partitions takes half of it.
+pub const MAX_REQUEST_ELEMENTS: usize = 250_000;
+
+/// The most array elements in one response. Metadata takes about seven for each partition.
+pub const MAX_RESPONSE_ELEMENTS: usize = 4_000_000;
+
+/// The decoder keeps an unknown tagged field in a map, whose node is as large as several elements.
+const TAGGED_FIELD_WEIGHT: usize = 4;
+
+/// Walks `body`, and returns how many bytes of it the message takes.
+pub(crate) fn check(
+    body: &[u8],
+    layout: &[Field],
+    version: i16,
+    encoding: Encoding,
+    limit: usize,
+) -> Result<usize, WireError> {
+    let mut rest = body;
+    Guard { version, encoding, budget: Budget::new(limit) }.fields(&mut rest, layout)?;
+    Ok(body.len() - rest.len())
+}
+
+/// Counts a message's elements against a limit.
+pub(crate) struct Budget {
+    limit: usize,
+    left: usize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, left: limit }
+    }
+
+    pub fn spend(&mut self, elements: usize) -> Result<(), WireError> {
+        self.left = self.left.checked_sub(elements).ok_or(WireError::TooManyElements { limit: self.limit })?;
+        Ok(())
+    }
+}
+
+struct Guard {
+    version: i16,
+    encoding: Encoding,
+    budget: Budget,
+}
+
+impl Guard {
+    fn fields(&mut self, input: &mut &[u8], fields: &[Field]) -> Result<(), WireError> {
+        for field in fields {
+            if field.tag.is_none() && field.is_in(self.version) {
+                self.value(input, &field.kind, field.name)?;
+            }
+        }
+        if self.encoding.flexible {
+            for _ in 0..get_varint(input)? {
+                self.tagged_field(input, fields)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn tagged_field(&mut self, input: &mut &[u8], fields: &[Field]) -> Result<(), WireError> {
+        self.budget.spend(TAGGED_FIELD_WEIGHT)?;
+        let (tag, size) = get_tag(input)?;
+        let (mut value, rest) = input.split_at(size);
+        *input = rest;
+        // The decoder ignores the declared size of a tag that it knows. Were the two to differ, it would go on from
+        // another place than the guard did, and read counts that nobody checked.
+        if let Some(field) = fields.iter().find(|field| field.tag == Some(tag) && field.is_in(self.version)) {
+            self.value(&mut value, &field.kind, field.name)?;
+            if !value.is_empty() {
+                return Err(WireError::malformed(format_args!("{} is shorter than its declared size", field.name)));
+            }
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, input: &mut &[u8], kind: &Kind, name: &'static str) -> Result<(), WireError> {
+        let size = match *kind {
+            Kind::Boolean => 1,
+            Kind::Fixed(size) => size,
+            Kind::String => self.encoding.string_length(input)?.unwrap_or(0),
+            Kind::Bytes => self.encoding.bytes_length(input)?.unwrap_or(0),
+            Kind::Struct(fields) => return self.fields(input, fields),
+            Kind::Array(element) => {
+                let count = self.encoding.count(input, name)?.unwrap_or(0);
+                self.budget.spend(count)?;
+                return (0..count).try_for_each(|_| self.value(input, element, name));
+            }
+        };
+        if size > input.len() {
+            return Err(WireError::Truncated);
+        }
+        input.advance(size);
+        Ok(())
+    }
+}

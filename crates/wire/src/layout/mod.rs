@@ -1,0 +1,64 @@
+//! The shape of each message, declared for the guard.
+//!
+//! A field reads `name: kind [since VERSION] [until VERSION] [tag NUMBER]`, with both versions inclusive. A kind is a
+//! primitive, `[kind]` for an array, or `{ fields }` for a struct. Whether a field may be null is the decoder's concern.
+
+/// A message whose layout is declared, so that it can be checked before it is decoded.
+pub trait Guarded {
+    #[doc(hidden)]
+    const LAYOUT: &'static [Field];
+}
+
+#[derive(Debug)]
+pub struct Field {
+    pub(crate) name: &'static str,
+    pub(crate) kind: Kind,
+    since: i16,
+    until: i16,
+    pub(crate) tag: Option<u32>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Boolean,
+    /// A number or UUID of so many bytes.
+    Fixed(usize),
+    String,
+    Bytes,
+    Array(&'static Kind),
+    Struct(&'static [Field]),
+}
+
+impl Field {
+    pub(crate) fn is_in(&self, version: i16) -> bool {
+        (self.since..=self.until).contains(&version)
+    }
+}
+
+macro_rules! layouts {
+    ($($message:ident $fields:tt)*) => {
+        use super::{Field, Guarded, Kind};
+        $(impl Guarded for kafka_protocol::messages::$message {
+            const LAYOUT: &'static [Field] = layouts!(@fields $fields);
+        })*
+    };
+    (@fields { $($name:ident: $kind:tt $(since $since:literal)? $(until $until:literal)? $(tag $tag:literal)?),* $(,)? }) => {
+        &[$(Field {
+            name: stringify!($name),
+            kind: layouts!(@kind $kind),
+            since: [$($since,)? 0][0],
+            until: [$($until,)? i16::MAX][0],
+            tag: [$(Some($tag),)? None][0],
+        }),*]
+    };
+    (@kind bool) => { Kind::Boolean };
+    (@kind uuid) => { Kind::Fixed(16) };
+    (@kind string) => { Kind::String };
+    (@kind bytes) => { Kind::Bytes };
+    (@kind $number:ident) => { Kind::Fixed(size_of::<$number>()) };
+    (@kind [$element:tt]) => { Kind::Array(&layouts!(@kind $element)) };
+    (@kind $fields:tt) => { Kind::Struct(layouts!(@fields $fields)) };
+}
+
+mod requests;
+mod responses;

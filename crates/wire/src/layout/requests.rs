@@ -1,0 +1,131 @@
+//! The layout of each served request, in the served versions.
+
+layouts! {
+    ProduceRequest {
+        transactional_id: string, acks: i16, timeout_ms: i32,
+        topic_data: [{ name: string, partition_data: [{ index: i32, records: bytes }] }],
+    }
+    FetchRequest {
+        replica_id: i32 until 14, max_wait_ms: i32, min_bytes: i32, max_bytes: i32, isolation_level: i8,
+        session_id: i32 since 7, session_epoch: i32 since 7,
+        topics: [{
+            topic: string until 12, topic_id: uuid since 13,
+            partitions: [{
+                partition: i32, current_leader_epoch: i32 since 9, fetch_offset: i64, last_fetched_epoch: i32 since 12,
+                log_start_offset: i64 since 5, partition_max_bytes: i32, replica_directory_id: uuid since 17 tag 0,
+            }],
+        }],
+        forgotten_topics_data: [{ topic: string until 12, topic_id: uuid since 13, partitions: [i32] }] since 7,
+        rack_id: string since 11, cluster_id: string tag 0,
+        replica_state: { replica_id: i32, replica_epoch: i64 } since 15 tag 1,
+    }
+    ListOffsetsRequest {
+        replica_id: i32, isolation_level: i8 since 2,
+        topics: [{
+            name: string,
+            partitions: [{ partition_index: i32, current_leader_epoch: i32 since 4, timestamp: i64 }],
+        }],
+    }
+    MetadataRequest {
+        topics: [{ topic_id: uuid since 10, name: string }],
+        allow_auto_topic_creation: bool since 4, include_cluster_authorized_operations: bool since 8 until 10,
+        include_topic_authorized_operations: bool since 8,
+    }
+    OffsetCommitRequest {
+        group_id: string, generation_id_or_member_epoch: i32, member_id: string, group_instance_id: string since 7,
+        retention_time_ms: i64 until 4,
+        topics: [{
+            name: string,
+            partitions: [{
+                partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 since 6,
+                committed_metadata: string,
+            }],
+        }],
+    }
+    OffsetFetchRequest {
+        group_id: string until 7,
+        topics: [{ name: string, partition_indexes: [i32] }] until 7,
+        groups: [{
+            group_id: string, member_id: string since 9, member_epoch: i32 since 9,
+            topics: [{ name: string, partition_indexes: [i32] }],
+        }] since 8,
+        require_stable: bool since 7,
+    }
+    FindCoordinatorRequest { key: string until 3, key_type: i8 since 1, coordinator_keys: [string] since 4 }
+    JoinGroupRequest {
+        group_id: string, session_timeout_ms: i32, rebalance_timeout_ms: i32 since 1, member_id: string,
+        group_instance_id: string since 5, protocol_type: string,
+        protocols: [{ name: string, metadata: bytes }],
+        reason: string since 8,
+    }
+    HeartbeatRequest { group_id: string, generation_id: i32, member_id: string, group_instance_id: string since 3 }
+    LeaveGroupRequest {
+        group_id: string, member_id: string until 2,
+        members: [{ member_id: string, group_instance_id: string, reason: string since 5 }] since 3,
+    }
+    SyncGroupRequest {
+        group_id: string, generation_id: i32, member_id: string, group_instance_id: string since 3,
+        protocol_type: string since 5, protocol_name: string since 5,
+        assignments: [{ member_id: string, assignment: bytes }],
+    }
+    DescribeGroupsRequest { groups: [string], include_authorized_operations: bool since 3 }
+    ListGroupsRequest { states_filter: [string] since 4, types_filter: [string] since 5 }
+    ApiVersionsRequest { client_software_name: string since 3, client_software_version: string since 3 }
+    CreateTopicsRequest {
+        topics: [{
+            name: string, num_partitions: i32, replication_factor: i16,
+            assignments: [{ partition_index: i32, broker_ids: [i32] }],
+            configs: [{ name: string, value: string }],
+        }],
+        timeout_ms: i32, validate_only: bool,
+    }
+    DeleteTopicsRequest {
+        topics: [{ name: string, topic_id: uuid }] since 6,
+        topic_names: [string] until 5, timeout_ms: i32,
+    }
+    DeleteRecordsRequest {
+        topics: [{ name: string, partitions: [{ partition_index: i32, offset: i64 }] }],
+        timeout_ms: i32,
+    }
+    InitProducerIdRequest {
+        transactional_id: string, transaction_timeout_ms: i32, producer_id: i64 since 3, producer_epoch: i16 since 3,
+    }
+    OffsetForLeaderEpochRequest {
+        replica_id: i32 since 3,
+        topics: [{ topic: string, partitions: [{ partition: i32, current_leader_epoch: i32, leader_epoch: i32 }] }],
+    }
+    DescribeConfigsRequest {
+        resources: [{ resource_type: i8, resource_name: string, configuration_keys: [string] }],
+        include_synonyms: bool, include_documentation: bool since 3,
+    }
+    AlterConfigsRequest {
+        resources: [{ resource_type: i8, resource_name: string, configs: [{ name: string, value: string }] }],
+        validate_only: bool,
+    }
+    DescribeLogDirsRequest { topics: [{ topic: string, partitions: [i32] }] }
+    CreatePartitionsRequest {
+        topics: [{ name: string, count: i32, assignments: [{ broker_ids: [i32] }] }],
+        timeout_ms: i32, validate_only: bool,
+    }
+    DeleteGroupsRequest { groups_names: [string] }
+    ElectLeadersRequest {
+        election_type: i8 since 1,
+        topic_partitions: [{ topic: string, partitions: [i32] }],
+        timeout_ms: i32,
+    }
+    IncrementalAlterConfigsRequest {
+        resources: [{
+            resource_type: i8, resource_name: string,
+            configs: [{ name: string, config_operation: i8, value: string }],
+        }],
+        validate_only: bool,
+    }
+    AlterPartitionReassignmentsRequest {
+        timeout_ms: i32,
+        topics: [{ name: string, partitions: [{ partition_index: i32, replicas: [i32] }] }],
+    }
+    ListPartitionReassignmentsRequest { timeout_ms: i32, topics: [{ name: string, partition_indexes: [i32] }] }
+    OffsetDeleteRequest { group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
+}

@@ -1,0 +1,145 @@
+//! Produce requests and responses, by hand: records stay in the buffer that they arrived in, and can be changed there.
+
+use bytes::{Buf, BufMut, BytesMut};
+use kafka_protocol::protocol::StrBytes;
+
+use crate::guard::{Budget, MAX_REQUEST_ELEMENTS};
+use crate::hint::put_endpoints;
+use crate::primitives::{Encoding, write_frame};
+use crate::{Endpoint, LeaderHint, WireError};
+
+/// A Produce request, with its topics flattened.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Request {
+    pub acks: i16,
+    pub timeout_ms: i32,
+    /// Whether the request names a transactional id.
+    pub transactional: bool,
+    pub partitions: Vec<PartitionData>,
+}
+
+/// What a request writes to one partition.
+#[derive(Debug, PartialEq, Eq)]
+pub struct PartitionData {
+    pub topic: StrBytes,
+    pub index: i32,
+    pub records: Option<BytesMut>,
+}
+
+/// The outcome for one partition.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PartitionResponse {
+    pub topic: StrBytes,
+    pub index: i32,
+    pub error_code: i16,
+    pub error_message: Option<String>,
+    pub base_offset: i64,
+    /// -1 unless the topic stamps records with the broker's time.
+    pub log_append_time_ms: i64,
+    pub log_start_offset: i64,
+    pub current_leader: Option<LeaderHint>,
+}
+
+impl Request {
+    /// Parses the body that [`crate::RequestHeader::parse`] left, copying nothing.
+    pub fn parse(mut body: BytesMut, version: i16) -> Result<Self, WireError> {
+        let encoding = encoding(version);
+        let mut budget = Budget::new(MAX_REQUEST_ELEMENTS);
+        let mut count = |body: &mut BytesMut, field| {
+            let count = encoding.count(body, field)?.ok_or_else(|| null(field))?;
+            budget.spend(count).map(|()| count)
+        };
+
+        let transactional = encoding.string_length(&mut body)?.map(|length| body.advance(length)).is_some();
+        let acks = body.try_get_i16()?;
+        let timeout_ms = body.try_get_i32()?;
+        let mut partitions = Vec::new();
+        for _ in 0..count(&mut body, "topic_data")? {
+            let length = encoding.string_length(&mut body)?.ok_or_else(|| null("a topic's name"))?;
+            let topic = StrBytes::from_utf8(body.split_to(length).freeze()).map_err(WireError::malformed)?;
+            for _ in 0..count(&mut body, "partition_data")? {
+                let index = body.try_get_i32()?;
+                let records = encoding.bytes_length(&mut body)?.map(|length| body.split_to(length));
+                encoding.skip_tagged_fields(&mut body)?;
+                partitions.push(PartitionData { topic: topic.clone(), index, records });
+            }
+            encoding.skip_tagged_fields(&mut body)?;
+        }
+        encoding.skip_tagged_fields(&mut body)?;
+        Ok(Self { acks, timeout_ms, transactional, partitions })
+    }
+}
+
+impl PartitionResponse {
+    /// A response with this error code, and everything else unknown.
+    pub fn new(topic: StrBytes, index: i32, error_code: i16) -> Self {
+        Self {
+            topic,
+            index,
+            error_code,
+            error_message: None,
+            base_offset: -1,
+            log_append_time_ms: -1,
+            log_start_offset: -1,
+            current_leader: None,
+        }
+    }
+}
+
+/// Appends a response frame to `out`, leaving out what `version` lacks. Neighbours with one topic are listed under it.
+pub fn write_response(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+    partitions: &[PartitionResponse],
+    endpoints: &[Endpoint],
+) -> Result<(), WireError> {
+    let encoding = encoding(version);
+    let topics = partitions.chunk_by(|one, next| one.topic == next.topic);
+    write_frame(out, |out| {
+        out.put_i32(correlation_id);
+        encoding.put_tag_count(out, 0);
+        encoding.put_length(out, topics.clone().count());
+        for topic in topics {
+            encoding.put_string(out, Some(&topic[0].topic));
+            encoding.put_length(out, topic.len());
+            for partition in topic {
+                put_partition(out, version, partition);
+            }
+            encoding.put_tag_count(out, 0);
+        }
+        out.put_i32(0); // Throttle time.
+        put_endpoints(out, encoding, if version >= HINTS_SINCE { endpoints } else { &[] });
+        Ok(0)
+    })
+}
+
+const HINTS_SINCE: i16 = 10;
+
+fn put_partition(out: &mut BytesMut, version: i16, partition: &PartitionResponse) {
+    let encoding = encoding(version);
+    out.put_i32(partition.index);
+    out.put_i16(partition.error_code);
+    out.put_i64(partition.base_offset);
+    out.put_i64(partition.log_append_time_ms);
+    if version >= 5 {
+        out.put_i64(partition.log_start_offset);
+    }
+    if version >= 8 {
+        encoding.put_length(out, 0); // Errors of single records.
+        encoding.put_string(out, partition.error_message.as_deref());
+    }
+    let leader = partition.current_leader.filter(|_| version >= HINTS_SINCE);
+    encoding.put_tag_count(out, usize::from(leader.is_some()));
+    if let Some(leader) = leader {
+        leader.put_tagged(out, 0);
+    }
+}
+
+fn encoding(version: i16) -> Encoding {
+    Encoding { flexible: version >= 9 }
+}
+
+fn null(field: &str) -> WireError {
+    WireError::malformed(format_args!("{field} is null"))
+}
