@@ -16,3 +16,5 @@ pub use frame::{RequestHeader, decode_request, decode_response, encode_request, 
 pub use guard::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
 pub use hint::{Endpoint, LeaderHint};
 pub use layout::Guarded;
+pub mod batch;
+pub mod compression;

@@ -1,0 +1,175 @@
+//! Writes batches: new ones record by record, and compacted ones from what is left of another.
+
+use bytes::{Bytes, BytesMut};
+
+use super::header::{MAGIC, at, flag, put, seal};
+use super::{Batch, BatchError, Codec, HEADER_BYTES, NO_TIMESTAMP, Producer, RecordRef, varint};
+
+/// Collects records into a batch with base offset 0, as a producer sends it.
+#[derive(Clone, Debug)]
+pub struct BatchBuilder {
+    /// Room for the header, then the records.
+    bytes: Vec<u8>,
+    count: i32,
+    base_timestamp: i64,
+    max_timestamp: i64,
+}
+
+/// Gives a finished batch another producer id, epoch or sequence number.
+///
+/// # Panics
+///
+/// If `batch` is shorter than a header.
+pub fn stamp_producer(batch: &mut [u8], producer: Producer) {
+    put(batch, at::PRODUCER_ID, producer.id.to_be_bytes());
+    put(batch, at::PRODUCER_EPOCH, producer.epoch.to_be_bytes());
+    put(batch, at::BASE_SEQUENCE, producer.base_sequence.to_be_bytes());
+    seal(batch);
+}
+
+/// `batch` with only the records that `keep` accepts, or `None` if that is all of them. The result covers the same
+/// offsets and has the same epoch, producer and codec, so the records keep their offsets and sequence numbers.
+pub fn retain(
+    batch: Batch<'_>,
+    decompressed_limit: usize,
+    mut keep: impl FnMut(&RecordRef<'_>) -> bool,
+) -> Result<Option<Vec<u8>>, BatchError> {
+    let (mut kept, mut count, mut max_timestamp) = (Vec::new(), 0_i32, NO_TIMESTAMP);
+    for record in batch.payload(decompressed_limit)?.records() {
+        let record = record?;
+        if keep(&record) {
+            kept.extend_from_slice(record.bytes);
+            count += 1;
+            max_timestamp = max_timestamp.max(record.timestamp);
+        }
+    }
+    if count == batch.record_count() {
+        return Ok(None);
+    }
+    let mut bytes = batch.bytes()[..HEADER_BYTES].to_vec();
+    put(&mut bytes, at::RECORD_COUNT, count.to_be_bytes());
+    if count == 0 {
+        bytes[at::FLAGS] &= !flag::CODEC;
+    } else {
+        put(&mut bytes, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
+        batch.codec()?.compress(&kept, &mut bytes);
+    }
+    seal(&mut bytes);
+    Ok(Some(bytes))
+}
+
+impl BatchBuilder {
+    pub fn new() -> Self {
+        Self::with_capacity(HEADER_BYTES)
+    }
+
+    pub fn with_capacity(bytes: usize) -> Self {
+        let mut bytes = Vec::with_capacity(bytes.max(HEADER_BYTES));
+        bytes.resize(HEADER_BYTES, 0);
+        Self { bytes, count: 0, base_timestamp: NO_TIMESTAMP, max_timestamp: NO_TIMESTAMP }
+    }
+
+    pub fn record_count(&self) -> i32 {
+        self.count
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The size of the batch so far, before compression.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// By how many bytes [`append`](Self::append) with the same arguments would raise [`size`](Self::size).
+    #[inline]
+    pub fn record_size<'h>(
+        &self,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl IntoIterator<Item = (&'h [u8], Option<&'h [u8]>)>,
+    ) -> usize {
+        let (size, _) = self.measure(timestamp, key, value, headers.into_iter());
+        varint::size(size as i64) + size
+    }
+
+    /// Adds a record. Pass `[]` for no headers.
+    #[inline]
+    pub fn append<'h>(
+        &mut self,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl IntoIterator<Item = (&'h [u8], Option<&'h [u8]>), IntoIter: Clone>,
+    ) {
+        if self.is_empty() {
+            self.base_timestamp = timestamp;
+        }
+        let headers = headers.into_iter();
+        let (size, header_count) = self.measure(timestamp, key, value, headers.clone());
+        let bytes = &mut self.bytes;
+        bytes.reserve(varint::size(size as i64) + size);
+        varint::put(bytes, size as i64);
+        bytes.push(0);
+        varint::put(bytes, timestamp.wrapping_sub(self.base_timestamp));
+        varint::put(bytes, self.count.into());
+        varint::put_bytes(bytes, key);
+        varint::put_bytes(bytes, value);
+        varint::put(bytes, header_count);
+        for (key, value) in headers {
+            varint::put_bytes(bytes, Some(key));
+            varint::put_bytes(bytes, value);
+        }
+        self.count += 1;
+        self.max_timestamp = self.max_timestamp.max(timestamp);
+    }
+
+    /// # Panics
+    ///
+    /// If the batch has grown to 2 GiB, which its length field cannot express.
+    pub fn finish(self, codec: Codec, producer: Producer) -> BytesMut {
+        let mut bytes = self.bytes;
+        if codec != Codec::None {
+            let mut compressed = vec![0; HEADER_BYTES];
+            codec.compress(&bytes[HEADER_BYTES..], &mut compressed);
+            bytes = compressed;
+        }
+        put(&mut bytes, at::LEADER_EPOCH, (-1_i32).to_be_bytes());
+        bytes[at::MAGIC] = MAGIC;
+        bytes[at::FLAGS] = codec as u8;
+        put(&mut bytes, at::LAST_OFFSET_DELTA, (self.count - 1).to_be_bytes());
+        put(&mut bytes, at::BASE_TIMESTAMP, self.base_timestamp.to_be_bytes());
+        put(&mut bytes, at::MAX_TIMESTAMP, self.max_timestamp.to_be_bytes());
+        put(&mut bytes, at::RECORD_COUNT, self.count.to_be_bytes());
+        stamp_producer(&mut bytes, producer);
+        Bytes::from(bytes).into()
+    }
+
+    /// The size of a record without its length field, and the number of its headers.
+    #[inline]
+    fn measure<'h>(
+        &self,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl Iterator<Item = (&'h [u8], Option<&'h [u8]>)>,
+    ) -> (usize, i64) {
+        let timestamp_delta = if self.is_empty() { 0 } else { timestamp.wrapping_sub(self.base_timestamp) };
+        let mut size = 1 + varint::size(timestamp_delta) + varint::size(self.count.into());
+        let mut header_count = 0;
+        size += varint::size_of_bytes(key) + varint::size_of_bytes(value);
+        for (key, value) in headers {
+            size += varint::size_of_bytes(Some(key)) + varint::size_of_bytes(value);
+            header_count += 1;
+        }
+        (size + varint::size(header_count), header_count)
+    }
+}
+
+impl Default for BatchBuilder {
+    fn default() -> Self {
+        Self::new()
+    }
+}

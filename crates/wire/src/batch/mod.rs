@@ -1,0 +1,21 @@
+//! Record batches in Kafka's v2 format, which is the same in requests, in responses and on disk.
+//!
+//! [`Header`] and [`batches`] look at batches where they lie. [`validate`] is what a leader does with a producer's
+//! batch. [`records`] and [`Payload`] read records, [`BatchBuilder`] writes them, and [`retain`] removes some.
+
+mod build;
+mod error;
+mod header;
+mod record;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod varint;
+
+pub use build::{BatchBuilder, retain, stamp_producer};
+pub use error::BatchError;
+pub use header::{Batch, Batches, HEADER_BYTES, Header, NO_TIMESTAMP, Producer, batches};
+pub use record::{Headers, Payload, Record, RecordHeader, RecordRef, RecordRefs, Records, records};
+pub use validate::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, ValidBatch, validate};
+
+pub use crate::compression::Codec;

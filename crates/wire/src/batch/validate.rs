@@ -1,0 +1,146 @@
+//! What a leader checks before it appends a producer's batch.
+
+use bytes::{Bytes, BytesMut};
+
+use super::header::{at, flag, put, seal};
+use super::{Batch, BatchError, Codec, Header, NO_TIMESTAMP, Producer};
+
+/// A compressed batch of the default size limit may grow a hundredfold and more, but cannot exhaust the memory.
+pub const DEFAULT_MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
+
+/// What a topic and a request allow. The default allows every well-formed batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// `max.message.bytes`.
+    pub max_bytes: usize,
+    pub max_decompressed_bytes: usize,
+    /// Whether the topic is compacted.
+    pub keys_required: bool,
+    /// False before version 7 of Produce.
+    pub zstd_allowed: bool,
+    /// Whether `now` replaces the producer's timestamps.
+    pub log_append_time: bool,
+    /// The leader's clock, in milliseconds since the Unix epoch.
+    pub now: i64,
+    /// `message.timestamp.before.max.ms`.
+    pub timestamp_before_max_ms: i64,
+    /// `message.timestamp.after.max.ms`.
+    pub timestamp_after_max_ms: i64,
+}
+
+/// A single batch that passed [`validate`].
+#[derive(Clone, Debug)]
+pub struct ValidBatch(BytesMut);
+
+/// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected.
+pub fn validate(mut records: BytesMut, rules: &Rules) -> Result<ValidBatch, BatchError> {
+    if records.is_empty() {
+        return Err(BatchError::Missing);
+    }
+    let batch = Batch::parse(&records)?;
+    if batch.size() < records.len() {
+        return Err(BatchError::Several);
+    }
+    if batch.size() > rules.max_bytes {
+        return Err(BatchError::TooLarge { size: batch.size(), limit: rules.max_bytes });
+    }
+    batch.verify_crc()?;
+    check_header(batch.header(), rules)?;
+    let max_timestamp = check_records(batch, rules)?;
+    if rules.log_append_time {
+        records[at::FLAGS] |= flag::LOG_APPEND_TIME;
+        put(&mut records, at::MAX_TIMESTAMP, rules.now.to_be_bytes());
+        seal(&mut records);
+    } else if max_timestamp != batch.max_timestamp() {
+        put(&mut records, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
+        seal(&mut records);
+    }
+    Ok(ValidBatch(records))
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            max_bytes: usize::MAX,
+            max_decompressed_bytes: DEFAULT_MAX_DECOMPRESSED_BYTES,
+            keys_required: false,
+            zstd_allowed: true,
+            log_append_time: false,
+            now: 0,
+            timestamp_before_max_ms: i64::MAX,
+            timestamp_after_max_ms: i64::MAX,
+        }
+    }
+}
+
+impl ValidBatch {
+    #[inline]
+    pub fn header(&self) -> Header<'_> {
+        Header::trusted(&self.0)
+    }
+
+    /// Gives the batch its place in a log. The checksum does not cover these fields.
+    #[inline]
+    pub fn stamp(mut self, base_offset: i64, leader_epoch: i32) -> Bytes {
+        put(&mut self.0, at::BASE_OFFSET, base_offset.to_be_bytes());
+        put(&mut self.0, at::LEADER_EPOCH, leader_epoch.to_be_bytes());
+        self.0.freeze()
+    }
+}
+
+fn check_header(header: Header<'_>, rules: &Rules) -> Result<(), BatchError> {
+    let (count, last_offset_delta) = (header.record_count(), header.last_offset_delta());
+    if header.is_control() {
+        return Err(BatchError::Control);
+    }
+    if header.is_transactional() {
+        return Err(BatchError::Transactional);
+    }
+    if header.is_log_append_time() {
+        return Err(BatchError::TimestampType);
+    }
+    if header.codec()? == Codec::Zstd && !rules.zstd_allowed {
+        return Err(BatchError::ZstdNotAllowed);
+    }
+    if header.base_offset() != 0 {
+        return Err(BatchError::BaseOffset(header.base_offset()));
+    }
+    if count < 1 || last_offset_delta != count - 1 {
+        return Err(BatchError::Count { count, last_offset_delta });
+    }
+    match header.producer() {
+        Some(Producer { id, epoch, base_sequence }) if epoch < 0 || base_sequence < 0 => {
+            Err(BatchError::Producer { id, epoch, sequence: base_sequence })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Returns the largest timestamp.
+fn check_records(batch: Batch<'_>, rules: &Rules) -> Result<i64, BatchError> {
+    let (earliest, latest) = if rules.log_append_time {
+        (i64::MIN, i64::MAX)
+    } else {
+        (
+            rules.now.saturating_sub(rules.timestamp_before_max_ms),
+            rules.now.saturating_add(rules.timestamp_after_max_ms),
+        )
+    };
+    let mut max_timestamp = NO_TIMESTAMP;
+    let payload = batch.payload(rules.max_decompressed_bytes)?;
+    for (index, record) in (0..).zip(payload.records()) {
+        let record = record?;
+        let timestamp = record.timestamp;
+        if record.offset_delta != index {
+            return Err(BatchError::OffsetDelta { index, delta: record.offset_delta });
+        }
+        if rules.keys_required && record.key.is_none() {
+            return Err(BatchError::NoKey(index));
+        }
+        if (timestamp < earliest || timestamp > latest) && timestamp != NO_TIMESTAMP {
+            return Err(BatchError::Timestamp { index, timestamp, earliest, latest });
+        }
+        max_timestamp = max_timestamp.max(timestamp);
+    }
+    Ok(max_timestamp)
+}
