@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BrokerEpoch, Cause, IncarnationId, NodeId, Partition, PartitionId, ProducerId, StorageId, TopicId};
+use crate::{
+    BrokerEpoch, Cause, History, IncarnationId, NodeId, Partition, PartitionId, ProducerId, StorageId, Timestamp,
+    TopicId,
+};
 
 /// Settings that somebody gave a value, by name. They were validated on the way in.
 pub type Overrides = BTreeMap<String, String>;
@@ -29,6 +32,9 @@ pub struct Image {
     /// Cluster-wide defaults that were set at run time, under their broker names.
     pub defaults: Arc<Overrides>,
     pub next_producer_id: ProducerId,
+    /// The controller that was active when the last entry was written.
+    pub controller: Option<Arc<Controller>>,
+    pub history: History,
 }
 
 impl Image {
@@ -40,6 +46,11 @@ impl Image {
         self.topics.get(&id.topic)?.partition(id.index)
     }
 
+    /// Every partition, in the order of their ids.
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+        self.topics.values().flat_map(|topic| topic.identified_partitions())
+    }
+
     /// The broker's registration, if it may lead and may join an ISR.
     pub fn active_epoch(&self, id: NodeId) -> Option<BrokerEpoch> {
         self.brokers.get(&id).filter(|broker| broker.state == BrokerState::Active).map(|broker| broker.epoch)
@@ -47,16 +58,29 @@ impl Image {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Controller {
+    pub id: NodeId,
+    pub term: u64,
+    /// Why it took over.
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
     pub overrides: Arc<Overrides>,
     pub partitions: Vec<Arc<Partition>>,
+    pub created: Timestamp,
 }
 
 impl Topic {
     pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
         self.partitions.get(usize::try_from(index).ok()?)
+    }
+
+    pub fn identified_partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+        (0..).map(|index| PartitionId { topic: self.id, index }).zip(&self.partitions)
     }
 }
 
@@ -71,6 +95,8 @@ pub struct Broker {
     pub state: BrokerState,
     /// Why it is in that state.
     pub cause: Cause,
+    /// The entry that put it in that state.
+    pub since: Position,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

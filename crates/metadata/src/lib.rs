@@ -6,16 +6,23 @@
 
 mod clock;
 pub mod directory;
+mod event;
+mod history;
 mod ids;
 mod image;
 mod partition;
 pub mod protocol;
 mod reason;
+mod record;
 mod time;
+pub mod words;
 
 pub use clock::*;
+pub use event::*;
+pub use history::*;
 pub use ids::*;
 pub use image::*;
 pub use partition::*;
 pub use reason::*;
+pub use record::*;
 pub use time::*;

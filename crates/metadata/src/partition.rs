@@ -1,8 +1,11 @@
 //! What the controller has committed about one partition.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{LeaderEpoch, NodeId, Offset, PartitionEpoch};
+use crate::protocol::Truncation;
+use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
@@ -25,6 +28,14 @@ pub struct Partition {
     /// Replicas whose broker has reported trouble with their files. They do not join the ISR.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<(NodeId, Fault)>,
+    /// Replicas whose broker came back with new storage, and that have not been in the ISR since.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wiped: Vec<NodeId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reassignment: Option<Arc<Reassignment>>,
+    /// How it came to be as it is. Nothing is decided by this: applying a record derives it from the record's reason.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub story: Option<Arc<Story>>,
 }
 
 impl Partition {
@@ -35,6 +46,130 @@ impl Partition {
     pub fn fault(&self, replica: NodeId) -> Option<&Fault> {
         self.faults.iter().find(|(id, _)| *id == replica).map(|(_, fault)| fault)
     }
+
+    /// The replicas that a reassignment is adding.
+    pub fn adding(&self) -> impl Iterator<Item = NodeId> {
+        self.reassignment.iter().flat_map(|it| it.target.iter().copied().filter(|id| !it.original.contains(id)))
+    }
+
+    /// The replicas that a reassignment will remove.
+    pub fn removing(&self) -> impl Iterator<Item = NodeId> {
+        self.reassignment.iter().flat_map(|it| self.replicas.iter().copied().filter(|id| !it.target.contains(id)))
+    }
+
+    /// Why it has this leader, or none. `None` means that it has had it since it was created.
+    pub fn leadership(&self) -> Option<&Leadership> {
+        self.story.as_ref()?.leadership.as_ref()
+    }
+
+    /// Why a replica is not in the ISR. `None` for one that is, or that has been away since the partition was created.
+    pub fn absence(&self, replica: NodeId) -> Option<&Cause> {
+        self.story.as_ref()?.absences.iter().find(|(id, _)| *id == replica).map(|(_, cause)| &**cause)
+    }
+
+    /// The latest election that may have lost committed records.
+    pub fn loss(&self) -> Option<&Loss> {
+        self.story.as_ref()?.loss.as_deref()
+    }
+
+    /// The story of this state, which follows `before` because of `cause`.
+    pub(crate) fn story_after(&self, before: &Self, cause: &Arc<Cause>, election: Option<&Election>) -> Story {
+        let mut story = before.story.as_deref().cloned().unwrap_or_default();
+        if self.leader != before.leader || election.is_some() {
+            story.leadership = Some(Leadership { cause: cause.clone(), election: election.cloned() });
+        }
+        let is_absent = |id: &NodeId| self.replicas.contains(id) && !self.isr.contains(id);
+        story.absences.retain(|(id, _)| is_absent(id));
+        let left = self.replicas.iter().filter(|id| before.isr.contains(id) || !before.replicas.contains(id));
+        story.absences.extend(left.filter(|id| is_absent(id)).map(|id| (*id, cause.clone())));
+        if let Some(election) = election.filter(|election| election.is_unclean()) {
+            let leader_log = election.logs().iter().find(|(id, _)| Some(*id) == self.leader);
+            story.loss = Some(Box::new(Loss {
+                time: cause.time,
+                leader_epoch: self.leader_epoch,
+                kept: leader_log.map(|(_, end)| end.offset).unwrap_or_default(),
+                awaited: before.eligible.iter().chain(&before.unverified).copied().collect(),
+                cut: None,
+            }));
+        }
+        if let Some(loss) = &mut story.loss {
+            loss.awaited.retain(|id| is_absent(id) && !self.wiped.contains(id));
+        }
+        story
+    }
+
+    /// Takes in what a replica has cut, if it tells what an election lost.
+    pub(crate) fn note_truncation(&mut self, replica: NodeId, truncation: &Truncation) {
+        let story = Arc::make_mut(self.story.get_or_insert_default());
+        if let Some(loss) = story.loss.as_mut().filter(|loss| loss.explains(truncation)) {
+            loss.awaited.retain(|id| *id != replica);
+            let cut = Cut { from: truncation.from, to: truncation.to, committed: truncation.committed };
+            loss.cut = Some(loss.cut.map_or(cut, |known| Cut {
+                from: known.from.min(cut.from),
+                to: known.to.max(cut.to),
+                committed: known.committed.max(cut.committed),
+            }));
+        }
+    }
+}
+
+/// A change of replicas that is under way. It completes when every target is in the ISR.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reassignment {
+    /// The replicas that cancelling goes back to.
+    pub original: Vec<NodeId>,
+    pub target: Vec<NodeId>,
+}
+
+/// What is needed to explain a partition after the history has forgotten it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Story {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leadership: Option<Leadership>,
+    /// Why each replica outside the ISR left it, or was assigned.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub absences: Vec<(NodeId, Arc<Cause>)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Box<Loss>>,
+}
+
+/// The latest change of a partition's leader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leadership {
+    pub cause: Arc<Cause>,
+    /// How the leader was chosen, if there is one.
+    pub election: Option<Election>,
+}
+
+/// An unclean election, and as much as is known of what it lost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub time: Timestamp,
+    /// The epoch that the election began.
+    pub leader_epoch: LeaderEpoch,
+    /// Where the elected leader's log ended.
+    pub kept: Offset,
+    /// The replicas that may hold what was lost, and have not come back to say so. Once this is empty, no more will
+    /// become known.
+    pub awaited: Vec<NodeId>,
+    /// What returning replicas have cut from their logs.
+    pub cut: Option<Cut>,
+}
+
+impl Loss {
+    /// Whether these records were cut because of this election.
+    pub fn explains(&self, truncation: &Truncation) -> bool {
+        truncation.epoch < Some(self.leader_epoch) && truncation.leader_epoch >= self.leader_epoch
+    }
+}
+
+/// The records from `from` up to `to`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    pub from: Offset,
+    pub to: Offset,
+    /// At least this many of them were committed.
+    pub committed: i64,
 }
 
 /// Trouble with a replica's files.

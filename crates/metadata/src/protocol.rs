@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BrokerEpoch, BrokerProfile, Fault, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides, PartitionEpoch,
-    PartitionId, Position, ProducerId, StorageId, Timestamp, TopicId,
+    PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,6 +108,13 @@ pub enum Report {
         from: Offset,
         to: Offset,
         peer: NodeId,
+    },
+    /// A consumer group began a new generation.
+    Rebalanced {
+        group: String,
+        generation: i32,
+        members: u32,
+        reason: Reason,
     },
 }
 

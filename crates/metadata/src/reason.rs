@@ -1,8 +1,11 @@
-//! Why something changed, with the evidence.
+//! Why something changed, with the evidence. Logs, the CLI, the page and tests all render these values.
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Timestamp};
+use crate::words::{Count, List, Seconds, Text};
+use crate::{Fault, LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -11,9 +14,203 @@ pub struct Cause {
     pub reason: Reason,
 }
 
+/// What set a change off. It displays as a clause that can follow "because".
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Reason {
+    /// The cluster, or its controller quorum, started.
+    Started,
+    /// The active controller was not heard for this long.
+    ControllerSilent { previous: NodeId, millis: u64 },
+    /// The active controller's process ended.
+    ControllerGone { previous: NodeId },
+    /// The active controller handed over, in order to stop.
+    ControllerStopping { previous: NodeId },
+    /// The active controller lost its majority, or restarted.
+    ControllerDeposed { previous: NodeId },
+
+    /// A broker registered for the first time.
+    Joined { broker: NodeId },
+    /// A broker registered again, with every log as it left it.
+    RestartedCleanly { broker: NodeId },
+    /// A broker registered again, and may have lost the tails of its logs.
+    RestartedUncleanly { broker: NodeId },
+    /// A broker registered again, with another data directory.
+    NewStorage { broker: NodeId },
+    /// A fenced broker sent a heartbeat, and has caught up with the metadata.
+    Ready { broker: NodeId },
+    /// The controller got no heartbeat for this long.
+    Silent { broker: NodeId, millis: u64 },
+    /// The broker's side closed its connection, and it had not come back after this long.
+    Disconnected { broker: NodeId, millis: u64 },
+    /// The broker's process is known to have ended.
+    ProcessGone { broker: NodeId },
+    /// The broker asked to stop.
+    Stopping { broker: NodeId },
+
     /// An append has waited for the follower for too long.
     Lagging { follower: NodeId, records: i64, millis: u64 },
+    /// The leader has not heard from the follower for this long.
+    NotFollowing { follower: NodeId, millis: u64 },
+    /// The follower's log reached this offset, which is enough to join the ISR.
+    CaughtUp { follower: NodeId, log_end: Offset },
+    /// The leader proposed a follower that was fenced, stopping, faulty, restarted or no longer assigned.
+    JoinRefused { follower: NodeId },
+    /// A broker reported trouble with a replica's files.
+    Faulty { broker: NodeId, fault: Fault },
+    /// A broker reported that the trouble is over.
+    FaultCleared { broker: NodeId },
+    /// The replicas of a leaderless partition said where their logs end.
+    LogsCompared,
+    /// The periodic check found the preferred leader in sync, but not leading.
+    PreferredLeader,
+    /// Every target of a reassignment is in sync.
+    ReassignmentComplete,
+    /// An internal topic has fewer replicas than it should, and there is now a broker for another.
+    ReplicationFactorShort { wanted: i16 },
+    /// A setting that the controller acts on got this effective value.
+    Setting { name: String, value: String },
+    /// Somebody asked for it through the admin API.
+    Operator,
+    /// A client used a topic that did not exist.
+    FirstUse,
+
+    /// A follower's log had records that the leader of this epoch lacks.
+    Diverged { leader_epoch: LeaderEpoch },
+    /// Records did not match their checksums.
+    ChecksumMismatch,
+
+    /// A consumer joined its group, or joined again with other subscriptions.
+    MemberJoined { member: String },
+    /// A consumer left its group, or was removed from it.
+    MemberLeft { member: String },
+    /// A group's coordinator got no heartbeat from a consumer for this long.
+    MemberSilent { member: String, millis: u64 },
+    /// A consumer asked for a rebalance, perhaps saying why.
+    MemberRejoined { member: String, detail: Option<String> },
+}
+
+/// Why a partition's leader is this replica and no other.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Election {
+    /// It was in the ISR.
+    InSync,
+    /// It was outside the ISR, but known to hold every committed record.
+    Eligible,
+    /// Every live candidate might have lost its tail, and it had the most complete of their logs. No committed record
+    /// is lost, unless at least the minimum ISR's number of replicas lost data.
+    MostComplete { logs: Vec<(NodeId, LogEnd)> },
+    /// No complete replica was alive, and it had the most complete of the live logs.
+    Unclean { logs: Vec<(NodeId, LogEnd)>, forced: bool },
+    /// Every replica had lost its storage.
+    AllStorageNew { logs: Vec<(NodeId, LogEnd)> },
+}
+
+impl Election {
+    /// The logs that were compared.
+    pub fn logs(&self) -> &[(NodeId, LogEnd)] {
+        match self {
+            Self::InSync | Self::Eligible => &[],
+            Self::MostComplete { logs } | Self::Unclean { logs, .. } | Self::AllStorageNew { logs } => logs,
+        }
+    }
+
+    /// Whether the leader was chosen without any claim to hold every committed record.
+    pub fn is_unclean(&self) -> bool {
+        matches!(self, Self::Unclean { .. } | Self::AllStorageNew { .. })
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Started => write!(f, "the controllers started"),
+            Self::ControllerSilent { previous, millis } => {
+                write!(f, "controller {previous} was silent for {}", Seconds(*millis))
+            }
+            Self::ControllerGone { previous } => write!(f, "the process of controller {previous} is gone"),
+            Self::ControllerStopping { previous } => write!(f, "controller {previous} is stopping"),
+            Self::ControllerDeposed { previous } => write!(f, "controller {previous} restarted or lost its majority"),
+            Self::Joined { broker } => write!(f, "broker {broker} joined the cluster"),
+            Self::RestartedCleanly { broker } => write!(f, "broker {broker} restarted after a clean stop"),
+            Self::RestartedUncleanly { broker } => {
+                write!(f, "broker {broker} restarted after a crash and may have lost its latest writes")
+            }
+            Self::NewStorage { broker } => write!(f, "broker {broker} came back with new storage"),
+            Self::Ready { broker } => write!(f, "broker {broker} is alive and has the current metadata"),
+            Self::Silent { broker, millis } => write!(f, "broker {broker} was silent for {}", Seconds(*millis)),
+            Self::Disconnected { broker, millis } => {
+                write!(f, "broker {broker} closed its connection and was not back after {}", Seconds(*millis))
+            }
+            Self::ProcessGone { broker } => write!(f, "the process of broker {broker} is gone"),
+            Self::Stopping { broker } => write!(f, "broker {broker} is stopping"),
+            Self::Lagging { follower, records, millis } => {
+                write!(f, "broker {follower} was {} behind for {}", Count(*records, "record"), Seconds(*millis))
+            }
+            Self::NotFollowing { follower, millis } => {
+                write!(f, "broker {follower} did not follow the leader for {}", Seconds(*millis))
+            }
+            Self::CaughtUp { follower, log_end } => write!(f, "broker {follower} caught up at offset {log_end}"),
+            Self::JoinRefused { follower } => write!(f, "broker {follower} was in no state to join the ISR"),
+            Self::Faulty { broker, fault } => write!(f, "on broker {broker}, {fault}"),
+            Self::FaultCleared { broker } => write!(f, "the files on broker {broker} are in order again"),
+            Self::LogsCompared => write!(f, "the live replicas said where their logs end"),
+            Self::PreferredLeader => write!(f, "the preferred leader is in sync again"),
+            Self::ReassignmentComplete => write!(f, "every target of the reassignment is in sync"),
+            Self::ReplicationFactorShort { wanted } => {
+                write!(f, "the topic should have {}", Count(i64::from(*wanted), "replica"))
+            }
+            Self::Setting { name, value } => write!(f, "{} is now {}", Text(name), Text(value)),
+            Self::Operator => write!(f, "an operator asked for it"),
+            Self::FirstUse => write!(f, "a client used it for the first time"),
+            Self::Diverged { leader_epoch } => write!(f, "the leader of epoch {leader_epoch} does not have them"),
+            Self::ChecksumMismatch => write!(f, "they did not match their checksums"),
+            Self::MemberJoined { member } => write!(f, "member {} joined", Text(member)),
+            Self::MemberLeft { member } => write!(f, "member {} left", Text(member)),
+            Self::MemberSilent { member, millis } => {
+                write!(f, "member {} was silent for {}", Text(member), Seconds(*millis))
+            }
+            Self::MemberRejoined { member, detail } => {
+                write!(f, "member {} joined again", Text(member))?;
+                detail.iter().try_for_each(|detail| write!(f, " ({})", Text(detail)))
+            }
+        }
+    }
+}
+
+/// A clause about the leader, such as "it was in sync".
+impl fmt::Display for Election {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let logs = List(self.logs().iter().map(|(id, end)| format!("broker {id} {end}")));
+        match self {
+            Self::InSync => write!(f, "it was in sync"),
+            Self::Eligible => write!(f, "it was eligible, holding every committed record"),
+            Self::MostComplete { .. } => {
+                write!(f, "it had the most complete of the logs that may have lost their tail: {logs}")
+            }
+            Self::Unclean { forced, .. } => {
+                let leave = if *forced { "forced by an operator" } else { "unclean.leader.election.enable is set" };
+                write!(f, "it had the most complete live log in an unclean election ({leave}): {logs}")
+            }
+            Self::AllStorageNew { .. } => write!(f, "every replica has new storage, so the records are lost: {logs}"),
+        }
+    }
+}
+
+impl fmt::Display for LogEnd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "at offset {}", self.offset)?;
+        self.epoch.iter().try_for_each(|epoch| write!(f, " in epoch {epoch}"))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DiskFull => write!(f, "the disk is full"),
+            Self::DiskFailed { error } => write!(f, "the disk failed: {}", Text(error)),
+            Self::Damaged { from, to } => write!(f, "offsets {from} to {} are damaged", *to + -1),
+        }
+    }
 }

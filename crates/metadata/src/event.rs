@@ -1,0 +1,239 @@
+//! One line of the cluster's history: what changed, from what to what, and why.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::words::{Count, List, Text};
+use crate::{BrokerEpoch, BrokerState, Election, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp};
+
+/// It displays as one line, without its sequence number and time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// Counts from 1, and is the same on every node.
+    pub sequence: u64,
+    pub time: Timestamp,
+    pub subject: Subject,
+    pub change: Change,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Subject {
+    Cluster,
+    Controller { id: NodeId },
+    Broker { id: NodeId },
+    Topic { topic: Arc<str> },
+    Partition { topic: Arc<str>, index: i32 },
+    Group { group: String },
+}
+
+impl Subject {
+    /// The topic that it is, or is a partition of.
+    pub fn topic(&self) -> Option<&str> {
+        match self {
+            Self::Topic { topic } | Self::Partition { topic, .. } => Some(topic),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Change {
+    ClusterCreated {
+        cluster_id: String,
+    },
+    ControllerActive {
+        previous: Option<NodeId>,
+        term: u64,
+    },
+    Registered {
+        epoch: BrokerEpoch,
+    },
+    BrokerState {
+        before: BrokerState,
+        after: BrokerState,
+    },
+    TopicCreated {
+        partitions: usize,
+        replication_factor: usize,
+    },
+    TopicDeleted,
+    PartitionsAdded {
+        before: usize,
+        after: usize,
+    },
+    /// `None` is the default.
+    Setting {
+        name: String,
+        before: Option<String>,
+        after: Option<String>,
+    },
+    Partition {
+        before: Box<Standing>,
+        after: Box<Standing>,
+        election: Option<Election>,
+    },
+    /// More partitions of a topic changed in one decision than are worth a line each. The reason is the first one's.
+    MorePartitions {
+        count: usize,
+        new_leaders: usize,
+        offline: usize,
+    },
+    /// A replica cut the records from `from` up to `to`, knowing `committed` of them to be committed.
+    Truncated {
+        broker: NodeId,
+        from: Offset,
+        to: Offset,
+        epoch: Option<LeaderEpoch>,
+        committed: i64,
+        kept_at: Option<String>,
+    },
+    Repaired {
+        broker: NodeId,
+        from: Offset,
+        to: Offset,
+        peer: NodeId,
+    },
+    Rebalanced {
+        generation: i32,
+        members: u32,
+    },
+}
+
+/// Who did what for a partition, at one time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub replicas: Vec<NodeId>,
+    pub isr: Vec<NodeId>,
+    pub min_isr: u16,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub eligible: Vec<NodeId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unverified: Vec<NodeId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faulty: Vec<NodeId>,
+    /// The replicas that a reassignment is to end with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub target: Vec<NodeId>,
+}
+
+impl From<&Partition> for Standing {
+    fn from(partition: &Partition) -> Self {
+        Self {
+            leader: partition.leader,
+            leader_epoch: partition.leader_epoch,
+            replicas: partition.replicas.clone(),
+            isr: partition.isr.clone(),
+            min_isr: partition.min_isr,
+            eligible: partition.eligible.clone(),
+            unverified: partition.unverified.clone(),
+            faulty: partition.faults.iter().map(|(id, _)| *id).collect(),
+            target: partition.reassignment.as_ref().map(|it| it.target.clone()).unwrap_or_default(),
+        }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}, because {}", self.subject, self.change, self.reason)?;
+        match &self.change {
+            Change::Partition { after, election: Some(election), .. } => {
+                after.leader.iter().try_for_each(|leader| write!(f, "; broker {leader} leads as {election}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster => write!(f, "cluster"),
+            Self::Controller { id } => write!(f, "controller {id}"),
+            Self::Broker { id } => write!(f, "broker {id}"),
+            Self::Topic { topic } => write!(f, "topic {topic}"),
+            Self::Partition { topic, index } => write!(f, "{topic}/{index}"),
+            Self::Group { group } => write!(f, "group {}", Text(group)),
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = |count: &usize, noun| Count(i64::try_from(*count).unwrap_or(i64::MAX), noun);
+        match self {
+            Self::ClusterCreated { cluster_id } => write!(f, "created with id {}", Text(cluster_id)),
+            Self::ControllerActive { term, .. } => write!(f, "active in term {term}"),
+            Self::Registered { epoch } => write!(f, "registered with epoch {epoch}"),
+            Self::BrokerState { before, after } => write!(f, "{before} -> {after}"),
+            Self::TopicCreated { partitions, replication_factor } => {
+                write!(f, "created with {} of {}", count(partitions, "partition"), count(replication_factor, "replica"))
+            }
+            Self::TopicDeleted => write!(f, "deleted"),
+            Self::PartitionsAdded { before, after } => write!(f, "partitions {before} -> {after}"),
+            Self::Setting { name, before, after } => {
+                let [before, after] = [before, after].map(|value| Text(value.as_deref().unwrap_or("default")));
+                write!(f, "{} {before} -> {after}", Text(name))
+            }
+            Self::Partition { before, after, .. } => write!(f, "{}", List(&differences(before, after))),
+            Self::MorePartitions { count: more, new_leaders, offline } => {
+                write!(f, "{} changed ({new_leaders} with a new leader, {offline} offline)", count(more, "partition"))
+            }
+            Self::Truncated { broker, from, to, epoch, committed, kept_at } => {
+                write!(f, "broker {broker} cut offsets {from} to {} (", *to + -1)?;
+                epoch.iter().try_for_each(|epoch| write!(f, "up to epoch {epoch}, "))?;
+                write!(f, "{committed} known to be committed, ")?;
+                match kept_at {
+                    Some(path) => write!(f, "kept at {})", Text(path)),
+                    None => write!(f, "no room to keep them)"),
+                }
+            }
+            Self::Repaired { broker, from, to, peer } => {
+                write!(f, "broker {broker} replaced offsets {from} to {} with those of broker {peer}", *to + -1)
+            }
+            Self::Rebalanced { generation, members } => {
+                write!(f, "rebalanced to generation {generation} with {}", Count(i64::from(*members), "member"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for BrokerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fenced => "fenced",
+            Self::Active => "active",
+            Self::Stopping => "stopping",
+        })
+    }
+}
+
+fn differences(before: &Standing, after: &Standing) -> Vec<String> {
+    let mut parts = Vec::new();
+    if before.leader != after.leader {
+        let [old, new] = [before, after].map(|it| it.leader.map_or("none".to_owned(), |id| id.to_string()));
+        parts.push(format!("leader {old} -> {new} in epoch {}", after.leader_epoch));
+    } else if before.leader_epoch != after.leader_epoch {
+        parts.push(format!("leader epoch {} -> {}", before.leader_epoch, after.leader_epoch));
+    }
+    let sets = [
+        ("replicas", &before.replicas, &after.replicas),
+        ("target", &before.target, &after.target),
+        ("ISR", &before.isr, &after.isr),
+        ("eligible", &before.eligible, &after.eligible),
+        ("unverified", &before.unverified, &after.unverified),
+        ("faulty", &before.faulty, &after.faulty),
+    ];
+    let changed = sets.into_iter().filter(|(_, old, new)| old != new);
+    parts.extend(changed.map(|(name, old, new)| format!("{name} [{}] -> [{}]", List(old), List(new))));
+    if before.min_isr != after.min_isr {
+        parts.push(format!("minimum ISR {} -> {}", before.min_isr, after.min_isr));
+    }
+    parts
+}

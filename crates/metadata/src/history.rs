@@ -1,0 +1,231 @@
+//! The bounded history that every image carries, and how records become its events.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{Report, Truncation};
+use crate::{
+    Change, Election, Event, Image, NodeId, Overrides, PartitionChange, PartitionId, Reason, Record, Standing, Subject,
+    Timestamp, Topic,
+};
+
+/// A shelf is thinned out when it has more events than this.
+const SHELF_LIMIT: usize = 2048;
+/// Thinning keeps this many of the newest events, whatever they are about.
+const RECENT: usize = 768;
+/// Of the older ones it keeps this many for each topic, group or node.
+const FAIR_SHARE: usize = 48;
+/// And it keeps no more than this in all.
+const THINNED: usize = 1536;
+/// One decision gives this many partitions an event of their own. The rest share one for each topic.
+const DETAILED_PARTITIONS: usize = 256;
+
+/// The latest events. Each kind has a shelf of its own, on which a busy topic or group crowds out only itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    latest: u64,
+    shelves: BTreeMap<Shelf, Arc<Vec<Arc<Event>>>>,
+}
+
+impl History {
+    /// The sequence number of the latest event, or 0.
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
+    /// The events after this sequence number that are still kept, oldest first.
+    pub fn since(&self, sequence: u64) -> Vec<&Arc<Event>> {
+        let newer = self.shelves.values().flat_map(|all| &all[all.partition_point(|it| it.sequence <= sequence)..]);
+        let mut events: Vec<_> = newer.collect();
+        events.sort_by_key(|event| event.sequence);
+        events
+    }
+
+    fn push(&mut self, mut event: Event) {
+        self.latest += 1;
+        event.sequence = self.latest;
+        let shelf = Arc::make_mut(self.shelves.entry(Shelf::of(&event)).or_default());
+        shelf.push(Arc::new(event));
+        if shelf.len() > SHELF_LIMIT {
+            *shelf = thinned(shelf);
+        }
+    }
+}
+
+impl Image {
+    /// Whether a report is about something that exists, and is not a repetition of one in the history.
+    pub fn is_news(&self, broker: NodeId, report: &Report) -> bool {
+        let mut chronicler = Chronicler::new(Timestamp::default());
+        chronicler.report(self, broker, report);
+        chronicler.events.first().is_some_and(|new| {
+            let mut shelf = self.history.shelves.get(&Shelf::of(new)).into_iter().flat_map(|shelf| shelf.iter());
+            !shelf.any(|old| old.subject == new.subject && old.change == new.change && old.reason == new.reason)
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Shelf {
+    Nodes,
+    Topics,
+    Partitions,
+    /// Whatever did or may have cost committed records.
+    Losses,
+    Groups,
+}
+
+impl Shelf {
+    fn of(event: &Event) -> Self {
+        match (&event.subject, &event.change) {
+            (_, Change::Partition { election: Some(election), .. }) if election.is_unclean() => Self::Losses,
+            (_, Change::Truncated { committed: 1.., .. } | Change::Repaired { .. }) => Self::Losses,
+            (Subject::Partition { .. }, _) | (_, Change::MorePartitions { .. }) => Self::Partitions,
+            (Subject::Topic { .. }, _) => Self::Topics,
+            (Subject::Group { .. }, _) => Self::Groups,
+            (Subject::Cluster | Subject::Controller { .. } | Subject::Broker { .. }, _) => Self::Nodes,
+        }
+    }
+}
+
+fn thinned(shelf: &[Arc<Event>]) -> Vec<Arc<Event>> {
+    let (older, recent) = shelf.split_at(shelf.len() - RECENT);
+    let mut shares = BTreeMap::new();
+    let within_share = older.iter().rev().filter(|event| {
+        let share = shares.entry(event.subject.topic().ok_or(&event.subject)).or_insert(0);
+        *share += 1;
+        *share <= FAIR_SHARE
+    });
+    let mut kept: Vec<_> = within_share.take(THINNED - RECENT).cloned().collect();
+    kept.reverse();
+    kept.extend_from_slice(recent);
+    kept
+}
+
+/// Collects the events of one entry.
+pub(crate) struct Chronicler {
+    time: Timestamp,
+    events: Vec<Event>,
+    detailed: usize,
+    summaries: BTreeMap<Arc<str>, Summary>,
+}
+
+struct Summary {
+    reason: Reason,
+    count: usize,
+    new_leaders: usize,
+    offline: usize,
+}
+
+impl Chronicler {
+    pub(crate) fn new(time: Timestamp) -> Self {
+        Self { time, events: Vec::new(), detailed: 0, summaries: BTreeMap::new() }
+    }
+
+    /// Notes what `record` is about to do to `image`.
+    pub(crate) fn observe(&mut self, image: &Image, record: &Record) {
+        let topic_subject = |id| Subject::Topic { topic: image.topics[id].name.clone() };
+        match record {
+            Record::ClusterCreated { cluster_id } => {
+                self.add(Subject::Cluster, Change::ClusterCreated { cluster_id: cluster_id.clone() }, &Reason::Started);
+            }
+            Record::ControllerChanged { id, term, reason } => {
+                let previous = image.controller.as_ref().map(|controller| controller.id);
+                self.add(Subject::Controller { id: *id }, Change::ControllerActive { previous, term: *term }, reason);
+            }
+            Record::BrokerRegistered { id, epoch, reason, .. } => {
+                self.add(Subject::Broker { id: *id }, Change::Registered { epoch: *epoch }, reason);
+            }
+            Record::BrokerChanged { id, state, reason } => {
+                let change = Change::BrokerState { before: image.brokers[id].state, after: *state };
+                self.add(Subject::Broker { id: *id }, change, reason);
+            }
+            Record::TopicCreated { name, partitions, reason, .. } => {
+                let replication_factor = partitions.first().map_or(0, |partition| partition.replicas.len());
+                let change = Change::TopicCreated { partitions: partitions.len(), replication_factor };
+                self.add(Subject::Topic { topic: name.clone() }, change, reason);
+            }
+            Record::PartitionsAdded { topic, partitions } => {
+                let before = image.topics[topic].partitions.len();
+                let change = Change::PartitionsAdded { before, after: before + partitions.len() };
+                self.add(topic_subject(topic), change, &Reason::Operator);
+            }
+            Record::TopicDeleted { id } => self.add(topic_subject(id), Change::TopicDeleted, &Reason::Operator),
+            Record::SettingsChanged { topic: None, overrides } => {
+                self.settings(&Subject::Cluster, &image.defaults, overrides);
+            }
+            Record::SettingsChanged { topic: Some(topic), overrides } => {
+                self.settings(&topic_subject(topic), &image.topics[topic].overrides, overrides);
+            }
+            Record::PartitionsChanged { topic, reason, changes } => {
+                let topic = &image.topics[topic];
+                changes.iter().for_each(|change| self.partition(topic, change, reason));
+            }
+            Record::ProducerIdsAllocated { .. } => {}
+            Record::Reported { broker, report } => self.report(image, *broker, report),
+        }
+    }
+
+    pub(crate) fn write(mut self, history: &mut History) {
+        for (topic, Summary { reason, count, new_leaders, offline }) in std::mem::take(&mut self.summaries) {
+            self.add(Subject::Topic { topic }, Change::MorePartitions { count, new_leaders, offline }, &reason);
+        }
+        self.events.into_iter().for_each(|event| history.push(event));
+    }
+
+    fn add(&mut self, subject: Subject, change: Change, reason: &Reason) {
+        self.events.push(Event { sequence: 0, time: self.time, subject, change, reason: reason.clone() });
+    }
+
+    fn settings(&mut self, subject: &Subject, before: &Overrides, after: &Overrides) {
+        for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
+            let (before, after) = (before.get(name).cloned(), after.get(name).cloned());
+            if before != after {
+                self.add(subject.clone(), Change::Setting { name: name.clone(), before, after }, &Reason::Operator);
+            }
+        }
+    }
+
+    fn partition(&mut self, topic: &Topic, change: &PartitionChange, reason: &Reason) {
+        let Some(before) = topic.partition(change.index) else { return };
+        if self.detailed < DETAILED_PARTITIONS || change.election.as_ref().is_some_and(Election::is_unclean) {
+            let (before, after) = (Box::new(Standing::from(&**before)), Box::new(Standing::from(&change.state)));
+            if before != after {
+                self.detailed += 1;
+                let subject = Subject::Partition { topic: topic.name.clone(), index: change.index };
+                self.add(subject, Change::Partition { before, after, election: change.election.clone() }, reason);
+            }
+        } else {
+            let summary = self.summaries.entry(topic.name.clone());
+            let summary =
+                summary.or_insert_with(|| Summary { reason: reason.clone(), count: 0, new_leaders: 0, offline: 0 });
+            summary.count += 1;
+            summary.new_leaders += usize::from(change.election.is_some());
+            summary.offline += usize::from(change.state.leader.is_none());
+        }
+    }
+
+    fn report(&mut self, image: &Image, broker: NodeId, report: &Report) {
+        let subject = |id: PartitionId| {
+            let topic = image.topics.get(&id.topic).filter(|topic| topic.partition(id.index).is_some())?;
+            Some(Subject::Partition { topic: topic.name.clone(), index: id.index })
+        };
+        let (subject, change, reason) = match report.clone() {
+            Report::Truncated(Truncation { partition, from, to, epoch, leader_epoch, committed, kept_at }) => {
+                let change = Change::Truncated { broker, from, to, epoch, committed, kept_at };
+                (subject(partition), change, Reason::Diverged { leader_epoch })
+            }
+            Report::Repaired { partition, from, to, peer } => {
+                (subject(partition), Change::Repaired { broker, from, to, peer }, Reason::ChecksumMismatch)
+            }
+            Report::Rebalanced { group, generation, members, reason } => {
+                (Some(Subject::Group { group }), Change::Rebalanced { generation, members }, reason)
+            }
+        };
+        if let Some(subject) = subject {
+            self.add(subject, change, &reason);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The change records that the controller commits, and what each does to the image.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::history::Chronicler;
+use crate::protocol::Report;
+use crate::{
+    Broker, BrokerEpoch, BrokerProfile, BrokerState, Cause, Controller, Election, Image, IncarnationId, NodeId,
+    Overrides, Partition, Position, ProducerId, Reason, StorageId, Story, Timestamp, Topic, TopicId,
+};
+
+/// One decision: what an entry of the controller's log holds. Nobody sees the state between two of its records.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub time: Timestamp,
+    pub records: Vec<Record>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    ClusterCreated {
+        cluster_id: String,
+    },
+    ControllerChanged {
+        id: NodeId,
+        term: u64,
+        reason: Reason,
+    },
+    /// It replaces any earlier registration, and starts fenced.
+    BrokerRegistered {
+        id: NodeId,
+        epoch: BrokerEpoch,
+        incarnation: IncarnationId,
+        storage: StorageId,
+        profile: BrokerProfile,
+        reason: Reason,
+    },
+    BrokerChanged {
+        id: NodeId,
+        state: BrokerState,
+        reason: Reason,
+    },
+    TopicCreated {
+        id: TopicId,
+        name: Arc<str>,
+        overrides: Overrides,
+        partitions: Vec<Arc<Partition>>,
+        reason: Reason,
+    },
+    PartitionsAdded {
+        topic: TopicId,
+        partitions: Vec<Arc<Partition>>,
+    },
+    TopicDeleted {
+        id: TopicId,
+    },
+    /// All the settings of a topic, or the cluster-wide defaults.
+    SettingsChanged {
+        topic: Option<TopicId>,
+        overrides: Overrides,
+    },
+    /// Partitions of one topic that change for the same reason.
+    PartitionsChanged {
+        topic: TopicId,
+        reason: Reason,
+        changes: Vec<PartitionChange>,
+    },
+    /// The ids below `next` are taken.
+    ProducerIdsAllocated {
+        broker: NodeId,
+        next: ProducerId,
+    },
+    Reported {
+        broker: NodeId,
+        report: Report,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionChange {
+    pub index: i32,
+    /// The new state, without its story.
+    pub state: Partition,
+    /// How the leader was chosen, if this change chose one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub election: Option<Election>,
+}
+
+impl Image {
+    /// Applies the entry at `position`, and adds what it did to the history.
+    pub fn apply(&mut self, position: Position, entry: &Entry) {
+        self.position = position;
+        let mut chronicler = Chronicler::new(entry.time);
+        for record in &entry.records {
+            chronicler.observe(self, record);
+            self.apply_record(entry.time, record);
+        }
+        chronicler.write(&mut self.history);
+    }
+
+    /// Changes the state alone, without the history. The controller drafts a decision of several steps with this.
+    ///
+    /// # Panics
+    ///
+    /// If the record changes a broker, topic or partition that does not exist: it was decided on another image.
+    pub fn apply_record(&mut self, time: Timestamp, record: &Record) {
+        let cause = |reason: &Reason| Cause { time, reason: reason.clone() };
+        match record {
+            Record::ClusterCreated { cluster_id } => self.cluster_id = Some(cluster_id.clone()),
+            Record::ControllerChanged { id, term, reason } => {
+                self.controller = Some(Arc::new(Controller { id: *id, term: *term, cause: cause(reason) }));
+            }
+            Record::BrokerRegistered { id, epoch, incarnation, storage, profile, reason } => {
+                let broker = Broker {
+                    id: *id,
+                    epoch: *epoch,
+                    incarnation: *incarnation,
+                    storage: *storage,
+                    profile: profile.clone(),
+                    state: BrokerState::Fenced,
+                    cause: cause(reason),
+                    since: self.position,
+                };
+                self.brokers.insert(*id, Arc::new(broker));
+            }
+            Record::BrokerChanged { id, state, reason } => {
+                let broker = Arc::make_mut(self.brokers.get_mut(id).expect("a record names a registered broker"));
+                (broker.state, broker.cause, broker.since) = (*state, cause(reason), self.position);
+            }
+            Record::TopicCreated { id, name, overrides, partitions, reason: _ } => {
+                let (overrides, partitions) = (Arc::new(overrides.clone()), partitions.clone());
+                let topic = Topic { id: *id, name: name.clone(), overrides, partitions, created: time };
+                self.topics.insert(*id, Arc::new(topic));
+                Arc::make_mut(&mut self.topic_ids).insert(name.clone(), *id);
+            }
+            Record::PartitionsAdded { topic, partitions } => {
+                self.topic_mut(*topic).partitions.extend_from_slice(partitions);
+            }
+            Record::TopicDeleted { id } => {
+                let topic = self.topics.remove(id).expect("a record names an existing topic");
+                Arc::make_mut(&mut self.topic_ids).remove(&topic.name);
+            }
+            Record::SettingsChanged { topic: None, overrides } => self.defaults = Arc::new(overrides.clone()),
+            Record::SettingsChanged { topic: Some(topic), overrides } => {
+                self.topic_mut(*topic).overrides = Arc::new(overrides.clone());
+            }
+            Record::PartitionsChanged { topic, reason, changes } => {
+                self.topic_mut(*topic).change_partitions(changes, &Arc::new(cause(reason)));
+            }
+            Record::ProducerIdsAllocated { broker: _, next } => self.next_producer_id = *next,
+            Record::Reported { broker, report: Report::Truncated(truncation) } => {
+                let id = truncation.partition;
+                if self.partition(id).and_then(|it| it.loss()).is_some_and(|loss| loss.explains(truncation)) {
+                    let partition = self.topic_mut(id.topic).partition_mut(id.index);
+                    Arc::make_mut(partition).note_truncation(*broker, truncation);
+                }
+            }
+            Record::Reported { .. } => {}
+        }
+    }
+
+    fn topic_mut(&mut self, id: TopicId) -> &mut Topic {
+        Arc::make_mut(self.topics.get_mut(&id).expect("a record names an existing topic"))
+    }
+}
+
+impl Topic {
+    fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>) {
+        // One failure gives thousands of partitions one of a few stories, so they share the recent ones.
+        let mut recent: Vec<Arc<Story>> = Vec::new();
+        for change in changes {
+            let partition = self.partition_mut(change.index);
+            let story = change.state.story_after(partition, cause, change.election.as_ref());
+            let story = (story != Story::default()).then(|| {
+                recent.iter().rev().take(8).find(|known| ***known == story).cloned().unwrap_or_else(|| {
+                    let story = Arc::new(story);
+                    recent.push(story.clone());
+                    story
+                })
+            });
+            *partition = Arc::new(Partition { story, ..change.state.clone() });
+        }
+    }
+
+    fn partition_mut(&mut self, index: i32) -> &mut Arc<Partition> {
+        let partition = usize::try_from(index).ok().and_then(|index| self.partitions.get_mut(index));
+        partition.expect("a record names an existing partition")
+    }
+}

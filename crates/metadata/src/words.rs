@@ -1,0 +1,43 @@
+//! Small pieces of plain English, for reasons and events.
+
+use std::fmt::{self, Display, Write};
+
+/// Milliseconds, shown as "40 ms" or "3.0 s".
+pub struct Seconds(pub u64);
+
+/// A number and a noun, shown as "1 record" or "2 records".
+pub struct Count(pub i64, pub &'static str);
+
+/// Items with commas between them.
+pub struct List<I>(pub I);
+
+/// Text that a user chose, with control characters escaped so that it stays on its line and off the terminal's controls.
+pub struct Text<'a>(pub &'a str);
+
+impl Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            millis @ ..1000 => write!(f, "{millis} ms"),
+            millis => write!(f, "{}.{} s", millis / 1000, millis % 1000 / 100),
+        }
+    }
+}
+
+impl Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
+impl<I: IntoIterator<Item: Display> + Clone> Display for List<I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut items = self.0.clone().into_iter().enumerate();
+        items.try_for_each(|(index, item)| write!(f, "{}{item}", if index == 0 { "" } else { ", " }))
+    }
+}
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| if c.is_control() { c.escape_default().fmt(f) } else { f.write_char(c) })
+    }
+}
