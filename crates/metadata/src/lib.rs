@@ -14,6 +14,7 @@ mod partition;
 pub mod protocol;
 mod reason;
 mod record;
+pub mod settings;
 mod time;
 pub mod words;
 

@@ -1,0 +1,334 @@
+//! The settings table. Validation, typed reads, DescribeConfigs and `docs/configuration.md` all come from it.
+//!
+//! A row gives the key and the type that it is read as; then the name, the allowed values and the default (empty for
+//! none); then what else applies to it; and last its description. Names, meanings and defaults are Kafka's.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use super::Kind::{Boolean, Choice, Choices, Double, Int, List, Long, Off, Secret, Short, Text};
+use super::{Key, Setting};
+
+const INT: i32 = i32::MAX;
+const LONG: i64 = i64::MAX;
+const NEVER: &str = "9223372036854775807";
+const MINUTE: i64 = 60_000;
+const HOUR: i64 = 60 * MINUTE;
+const NO_TIERS: &str = "there is no tiered storage, so size retention for the local disk";
+
+macro_rules! table {
+    ($($title:literal {$(
+        $key:ident: $type:ty = ($name:literal, $kind:expr, $default:expr) $(.$more:ident($($with:expr)?))*
+        $description:literal;
+    )*})*) => {
+        $($(
+            #[doc = $description]
+            pub const $key: Key<$type> = Key {
+                row: &Setting::new($name, $kind, $default, $description)$(.$more($($with)?))*,
+                value: PhantomData,
+            };
+        )*)*
+
+        /// Every setting.
+        pub static ALL: &[&Setting] = &[$($($key.row,)*)*];
+
+        /// Every setting, under the headings of the manual.
+        pub static SECTIONS: &[(&str, &[&Setting])] = &[$(($title, &[$($key.row,)*]),)*];
+
+        #[cfg(test)]
+        pub(super) fn read_each(settings: &super::Settings) {
+            $($(settings.get($key);)*)*
+        }
+    };
+}
+
+table! {
+    "Identity and roles" {
+        NODE_ID: i32 = ("node.id", Int(0, INT), "1").or(&[("broker.id", 1)])
+            "This node's id, which no other node of the cluster has.";
+        BROKER_ID: Option<i32> = ("broker.id", Int(-1, INT), "")
+            "Another name for node.id.";
+        PROCESS_ROLES: Vec<String> = ("process.roles", Choices(&["broker", "controller"]), "broker,controller")
+            "Whether the node is a broker, a controller or both.";
+        CLUSTER_ID: Option<String> = ("cluster.id", Text, "")
+            "The cluster's id. If no node gives one, the first controller draws one.";
+        BROKER_RACK: Option<String> = ("broker.rack", Text, "")
+            "The broker's rack. A partition's replicas are spread over racks.";
+        LOG_DIRS: String = ("log.dirs", Text, "/tmp/kafka-logs").or(&[("log.dir", 1)])
+            "The data directory. There is only one.";
+        LOG_DIR: Option<String> = ("log.dir", Text, "")
+            "Another name for log.dirs.";
+    }
+
+    "Listeners" {
+        LISTENERS: Vec<String> = ("listeners", List, "")
+            "The addresses to listen on, each as NAME://host:port. An empty host means every interface.";
+        ADVERTISED_LISTENERS: Vec<String> = ("advertised.listeners", List, "")
+            "The addresses that clients and other brokers are told, where they differ from listeners. An empty host \
+             means the machine's name.";
+        LISTENER_SECURITY_PROTOCOL_MAP: Vec<String> = ("listener.security.protocol.map", List, "")
+            "Each listener's protocol, as NAME:PLAINTEXT. Without it, a listener is plaintext unless it is named \
+             after another protocol.";
+        INTER_BROKER_LISTENER_NAME: Option<String> = ("inter.broker.listener.name", Text, "")
+            "The listener at which followers reach this broker.";
+        SECURITY_INTER_BROKER_PROTOCOL: String = ("security.inter.broker.protocol", Text, "PLAINTEXT")
+            "Names that listener when inter.broker.listener.name is not set.";
+        CONTROLLER_LISTENER_NAMES: Vec<String> = ("controller.listener.names", List, "CONTROLLER")
+            "The listeners of the controller, which do not serve clients.";
+        CONTROLLER_QUORUM_VOTERS: Vec<String> = ("controller.quorum.voters", List, "")
+            "Every controller, as id@host:port. A node that is the only controller can leave it out.";
+        HTTP_LISTENER: Option<String> = ("http.listener", Text, "")
+            "The host:port for health checks and metrics over HTTP. They are off unless it is set.";
+        SASL_JAAS_CONFIG: Option<String> = ("sasl.jaas.config", Secret, "")
+            "No effect: no listener can use SASL.";
+    }
+
+    "The node's own output" {
+        LOGGING_LEVEL: String = ("logging.level", Choice(&["error", "warn", "info", "debug", "trace"]), "info")
+            "The least severe messages that the node prints.";
+        LOGGING_FORMAT: String = ("logging.format", Choice(&["text", "json"]), "text")
+            "Whether messages are printed as text or as one JSON object a line.";
+    }
+
+    "Connections and requests" {
+        SOCKET_REQUEST_MAX_BYTES: usize = ("socket.request.max.bytes", Int(1, INT), "104857600")
+            "The largest request. A larger one closes its connection.";
+        QUEUED_MAX_REQUEST_BYTES: Option<usize> = ("queued.max.request.bytes", Long(-1, LONG), "-1")
+            "The most memory that requests hold in total before the broker stops reading more. -1 leaves it to the \
+             broker.";
+        MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "2147483647")
+            "The most client connections that a broker holds at once.";
+        MAX_CONNECTIONS_PER_IP: usize = ("max.connections.per.ip", Int(0, INT), "2147483647")
+            "The most client connections from one address.";
+        CONNECTIONS_MAX_IDLE_MS: Option<Duration> = ("connections.max.idle.ms", Long(-1, LONG), "600000")
+            "A connection that is idle for this long is closed. -1 keeps it.";
+        FETCH_MAX_BYTES: usize = ("fetch.max.bytes", Int(1024, INT), "57671680")
+            "The most bytes of records in one fetch response, apart from a first batch that is larger.";
+        PRODUCER_ID_EXPIRATION_MS: Duration = ("producer.id.expiration.ms", Int(1, INT), "86400000")
+            "How long a partition remembers an idempotent producer that has stopped writing.";
+    }
+
+    "Health and replication" {
+        BROKER_HEARTBEAT_INTERVAL_MS: Duration = ("broker.heartbeat.interval.ms", Int(1, INT), "500")
+            "The time between a broker's heartbeats. Kafka's default is 2000.";
+        BROKER_SESSION_TIMEOUT_MS: Duration = ("broker.session.timeout.ms", Int(1, INT), "3000").controller()
+            "A broker that is silent for this long is fenced. Kafka's default is 9000.";
+        REPLICA_LAG_TIME_MAX_MS: Duration = ("replica.lag.time.max.ms", Long(1, LONG), "30000")
+            "A follower leaves the ISR when a write has waited this long for it, or it has been silent this long.";
+        CONTROLLED_SHUTDOWN_ENABLE: bool = ("controlled.shutdown.enable", Boolean, "true")
+            "Whether a stopping broker first hands over its leaderships and leaves the ISRs.";
+        AUTO_LEADER_REBALANCE_ENABLE: bool = ("auto.leader.rebalance.enable", Boolean, "true").controller()
+            "Whether leadership returns to each partition's first replica by itself.";
+        LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: Duration =
+            ("leader.imbalance.check.interval.seconds", Long(1, LONG), "300").controller()
+            "How often the controller looks for leaderships to return.";
+        MIN_INSYNC_REPLICAS: usize = ("min.insync.replicas", Int(1, INT), "1").topic("min.insync.replicas").controller()
+            "The fewest in-sync replicas with which acks=all writes are accepted and the high watermark moves. It is \
+             capped at the partition's replica count.";
+        UNCLEAN_LEADER_ELECTION_ENABLE: bool = ("unclean.leader.election.enable", Boolean, "false")
+            .topic("unclean.leader.election.enable").controller()
+            "Whether the most complete live log leads when no complete replica is alive, at the risk of losing \
+             records.";
+    }
+
+    "The controller" {
+        CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS: Duration = ("controller.quorum.election.timeout.ms", Int(1, INT), "1000")
+            "About how long the voters wait for a silent active controller before they elect another.";
+        METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS: u64 =
+            ("metadata.log.max.record.bytes.between.snapshots", Long(1, LONG), "20971520")
+            "The controller takes a snapshot after this many bytes of its log.";
+        METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS: Duration =
+            ("metadata.log.max.snapshot.interval.ms", Long(0, LONG), "3600000")
+            "The controller takes a snapshot of changes that are this old. 0 turns that off.";
+        METADATA_LOG_MAX_ENTRIES_BETWEEN_SNAPSHOTS: u64 =
+            ("metadata.log.max.entries.between.snapshots", Long(1, LONG), "5000")
+            "The controller takes a snapshot after this many entries of its log.";
+    }
+
+    "Creating and deleting topics" {
+        AUTO_CREATE_TOPICS_ENABLE: bool = ("auto.create.topics.enable", Boolean, "true")
+            "Whether a client's first use of a topic creates it.";
+        DELETE_TOPIC_ENABLE: bool = ("delete.topic.enable", Boolean, "true").controller()
+            "Whether topics can be deleted.";
+        NUM_PARTITIONS: i32 = ("num.partitions", Int(1, INT), "1").controller()
+            "The partitions of a topic that is created without a count.";
+        DEFAULT_REPLICATION_FACTOR: i16 = ("default.replication.factor", Short(1, i16::MAX), "1").controller()
+            "The replicas of a topic that is created without a count.";
+        MAX_PARTITIONS: usize = ("max.partitions", Int(1, INT), "200000").controller()
+            "The most partitions in the cluster, over all topics.";
+    }
+
+    "Records" {
+        MESSAGE_MAX_BYTES: usize = ("message.max.bytes", Int(0, INT), "1048588").topic("max.message.bytes")
+            "The largest batch, as it is sent.";
+        MESSAGE_MAX_DECOMPRESSED_BYTES: usize = ("message.max.decompressed.bytes", Int(1, INT), "268435456")
+            "The largest batch, once it is decompressed.";
+        LOG_MESSAGE_TIMESTAMP_TYPE: String =
+            ("log.message.timestamp.type", Choice(&["CreateTime", "LogAppendTime"]), "CreateTime")
+            .topic("message.timestamp.type")
+            "Whether a record keeps its producer's timestamp or gets the leader's.";
+        LOG_MESSAGE_TIMESTAMP_BEFORE_MAX_MS: Option<Duration> =
+            ("log.message.timestamp.before.max.ms", Long(0, LONG), NEVER).topic("message.timestamp.before.max.ms")
+            "How far a producer's timestamp may lie before the leader's clock.";
+        LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS: Option<Duration> =
+            ("log.message.timestamp.after.max.ms", Long(0, LONG), NEVER).topic("message.timestamp.after.max.ms")
+            "How far a producer's timestamp may lie after the leader's clock.";
+        LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS: Option<Duration> =
+            ("log.message.timestamp.difference.max.ms", Long(0, LONG), NEVER)
+            .topic("message.timestamp.difference.max.ms")
+            "How far a producer's timestamp may lie from the leader's clock, in a direction that has no limit of its \
+             own.";
+    }
+
+    "Segments and disks" {
+        LOG_SEGMENT_BYTES: u64 = ("log.segment.bytes", Int(14, INT), "1073741824").topic("segment.bytes")
+            "The size at which a new segment is started.";
+        LOG_ROLL_MS: Duration = ("log.roll.ms", Long(1, LONG), "604800000")
+            .topic("segment.ms").or(&[("log.roll.hours", HOUR)])
+            "The age at which a new segment is started.";
+        LOG_ROLL_HOURS: i32 = ("log.roll.hours", Int(1, INT), "168")
+            "log.roll.ms in hours, if that is not set.";
+        LOG_INDEX_INTERVAL_BYTES: u64 = ("log.index.interval.bytes", Int(0, INT), "4096").topic("index.interval.bytes")
+            "The bytes of log between two index entries.";
+        LOG_FLUSH_INTERVAL_MESSAGES: Option<u64> = ("log.flush.interval.messages", Long(1, LONG), NEVER)
+            .topic("flush.messages")
+            "The records between two fsyncs. With 1, every in-sync replica has synced a write before it is \
+             acknowledged.";
+        LOG_FLUSH_INTERVAL_MS: Option<Duration> = ("log.flush.interval.ms", Long(0, LONG), NEVER)
+            .topic("flush.ms").or(&[("log.flush.scheduler.interval.ms", 1)])
+            "The longest that a record waits for an fsync.";
+        LOG_FLUSH_SCHEDULER_INTERVAL_MS: Option<Duration> = ("log.flush.scheduler.interval.ms", Long(0, LONG), NEVER)
+            "Stands in for log.flush.interval.ms, if that is not set.";
+        LOG_SCRUB_INTERVAL_MS: Option<Duration> = ("log.scrub.interval.ms", Long(-1, LONG), "86400000")
+            "The time between two checks of old segments for damage, after the one at each start. -1 turns the checks \
+             off.";
+        LOG_SCRUB_MAX_BYTES_PER_SECOND: u64 = ("log.scrub.max.bytes.per.second", Long(1, LONG), "33554432")
+            "The fastest that those checks read.";
+        LOG_SET_ASIDE_MAX_BYTES: u64 = ("log.set.aside.max.bytes", Long(0, LONG), "1073741824")
+            "The most bytes of truncated records that a broker keeps. The oldest go first.";
+    }
+
+    "Retention and compaction" {
+        LOG_CLEANUP_POLICY: Vec<String> = ("log.cleanup.policy", Choices(&["compact", "delete"]), "delete")
+            .topic("cleanup.policy")
+            "Whether old segments are deleted, compacted to the latest value of each key, or both.";
+        LOG_RETENTION_MS: Option<Duration> = ("log.retention.ms", Long(i64::MIN, LONG), "604800000")
+            .topic("retention.ms").or(&[("log.retention.minutes", MINUTE), ("log.retention.hours", HOUR)])
+            "A segment is deleted when its newest record is this old. A negative value keeps it for ever.";
+        LOG_RETENTION_MINUTES: Option<i64> = ("log.retention.minutes", Long(i64::MIN, LONG), "")
+            "log.retention.ms in minutes, if that is not set.";
+        LOG_RETENTION_HOURS: Option<i64> = ("log.retention.hours", Long(i64::MIN, LONG), "168")
+            "log.retention.ms in hours, if neither that nor log.retention.minutes is set.";
+        LOG_RETENTION_BYTES: Option<u64> = ("log.retention.bytes", Long(i64::MIN, LONG), "-1").topic("retention.bytes")
+            "A partition's oldest segment is deleted while the rest hold this much. A negative value sets no limit.";
+        LOG_RETENTION_CHECK_INTERVAL_MS: Duration = ("log.retention.check.interval.ms", Long(1, LONG), "300000")
+            "The time between two looks for segments to delete.";
+        LOG_INITIAL_TASK_DELAY_MS: Duration = ("log.initial.task.delay.ms", Long(0, LONG), "30000")
+            "The time from a broker's start to the first such look.";
+        LOG_CLEANER_ENABLE: bool = ("log.cleaner.enable", Boolean, "true")
+            "Whether this broker compacts.";
+        LOG_CLEANER_BACKOFF_MS: Duration = ("log.cleaner.backoff.ms", Long(0, LONG), "15000")
+            "How long the cleaner rests when there is nothing to compact.";
+        LOG_CLEANER_DEDUPE_BUFFER_SIZE: usize = ("log.cleaner.dedupe.buffer.size", Long(1024, LONG), "134217728")
+            "The most memory that the cleaner uses for keys.";
+        LOG_CLEANER_IO_MAX_BYTES_PER_SECOND: f64 =
+            ("log.cleaner.io.max.bytes.per.second", Double(1.0, f64::MAX), "1.7976931348623157E308")
+            "The fastest that the cleaner reads and writes.";
+        LOG_CLEANER_DELETE_RETENTION_MS: Duration = ("log.cleaner.delete.retention.ms", Long(0, LONG), "86400000")
+            .topic("delete.retention.ms")
+            "The least time for which a tombstone is kept. It also stays until every replica has it on disk.";
+        LOG_CLEANER_MIN_CLEANABLE_RATIO: f64 = ("log.cleaner.min.cleanable.ratio", Double(0.0, 1.0), "0.5")
+            .topic("min.cleanable.dirty.ratio")
+            "The share of a log that must be new since its last compaction for another to start.";
+        LOG_CLEANER_MIN_COMPACTION_LAG_MS: Duration = ("log.cleaner.min.compaction.lag.ms", Long(0, LONG), "0")
+            .topic("min.compaction.lag.ms")
+            "A record that is younger than this is not compacted.";
+        LOG_CLEANER_MAX_COMPACTION_LAG_MS: Option<Duration> =
+            ("log.cleaner.max.compaction.lag.ms", Long(1, LONG), NEVER).topic("max.compaction.lag.ms")
+            "A record that is older than this starts a compaction, whatever the share of new records.";
+    }
+
+    "Consumer groups" {
+        GROUP_INITIAL_REBALANCE_DELAY_MS: Duration = ("group.initial.rebalance.delay.ms", Int(0, INT), "3000")
+            "How long an empty group waits for more members before its first rebalance.";
+        GROUP_MIN_SESSION_TIMEOUT_MS: Duration = ("group.min.session.timeout.ms", Int(0, INT), "6000")
+            "The shortest session timeout that a member may ask for.";
+        GROUP_MAX_SESSION_TIMEOUT_MS: Duration = ("group.max.session.timeout.ms", Int(0, INT), "1800000")
+            "The longest session timeout that a member may ask for.";
+        GROUP_MAX_SIZE: usize = ("group.max.size", Int(1, INT), "2147483647")
+            "The most members of a group.";
+        OFFSET_METADATA_MAX_BYTES: usize = ("offset.metadata.max.bytes", Int(0, INT), "4096")
+            "The most metadata that a committed offset carries.";
+        OFFSETS_COMMIT_TIMEOUT_MS: Duration = ("offsets.commit.timeout.ms", Int(1, INT), "5000")
+            "How long a commit waits for its replicas.";
+        OFFSETS_RETENTION_MINUTES: Duration = ("offsets.retention.minutes", Int(1, INT), "10080")
+            "How long offsets are kept once their group is empty or has left their topic.";
+        OFFSETS_RETENTION_CHECK_INTERVAL_MS: Duration = ("offsets.retention.check.interval.ms", Long(1, LONG), "600000")
+            "The time between two looks for expired offsets.";
+        OFFSETS_TOPIC_NUM_PARTITIONS: i32 = ("offsets.topic.num.partitions", Int(1, INT), "50").controller()
+            "The partitions of __consumer_offsets, when it is created.";
+        OFFSETS_TOPIC_REPLICATION_FACTOR: i16 = ("offsets.topic.replication.factor", Short(1, i16::MAX), "3")
+            .controller()
+            "The replicas of __consumer_offsets. Unlike in Kafka, it starts with the brokers there are and grows as \
+             more register.";
+        OFFSETS_TOPIC_SEGMENT_BYTES: u64 = ("offsets.topic.segment.bytes", Int(14, INT), "104857600").controller()
+            "The segment size of __consumer_offsets, when it is created.";
+    }
+
+    "Accepted for compatibility" {
+        COMPRESSION_TYPE: String =
+            ("compression.type", Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer")
+            .topic("compression.type")
+            "No effect: a batch is stored as its producer compressed it.";
+        COMPRESSION_GZIP_LEVEL: i32 = ("compression.gzip.level", Int(-1, 9), "-1").topic("compression.gzip.level")
+            "No effect: batches are never recompressed.";
+        COMPRESSION_LZ4_LEVEL: i32 = ("compression.lz4.level", Int(1, 17), "9").topic("compression.lz4.level")
+            "No effect: batches are never recompressed.";
+        COMPRESSION_ZSTD_LEVEL: i32 = ("compression.zstd.level", Int(-131072, 22), "3").topic("compression.zstd.level")
+            "No effect: batches are never recompressed.";
+        LOG_INDEX_SIZE_MAX_BYTES: u64 = ("log.index.size.max.bytes", Int(4, INT), "10485760")
+            .topic("segment.index.bytes")
+            "No effect: an index grows with its segment.";
+        LOG_ROLL_JITTER_MS: Duration = ("log.roll.jitter.ms", Long(0, LONG), "0").topic("segment.jitter.ms")
+            "No effect: segments roll without jitter.";
+        LOG_SEGMENT_DELETE_DELAY_MS: Duration = ("log.segment.delete.delay.ms", Long(0, LONG), "60000")
+            .topic("file.delete.delay.ms")
+            "No effect: a deleted segment's files go at once.";
+        LOG_PREALLOCATE: bool = ("log.preallocate", Boolean, "false").topic("preallocate")
+            "No effect: segments are never preallocated.";
+        LOG_MESSAGE_FORMAT_VERSION: String = ("log.message.format.version", Text, "3.0-IV1")
+            .topic("message.format.version")
+            "No effect: every batch is in format 2.";
+        LOG_MESSAGE_DOWNCONVERSION_ENABLE: bool = ("log.message.downconversion.enable", Boolean, "true")
+            .topic("message.downconversion.enable")
+            "No effect: batches are never converted to an older format.";
+        LOG_LOCAL_RETENTION_MS: i64 = ("log.local.retention.ms", Long(-2, LONG), "-2").topic("local.retention.ms")
+            "No effect: there is no tiered storage.";
+        LOG_LOCAL_RETENTION_BYTES: i64 = ("log.local.retention.bytes", Long(-2, LONG), "-2")
+            .topic("local.retention.bytes")
+            "No effect: there is no tiered storage.";
+        REMOTE_LOG_STORAGE_SYSTEM_ENABLE: bool = ("remote.log.storage.system.enable", Off(NO_TIERS), "false")
+            "There is no tiered storage.";
+        REMOTE_STORAGE_ENABLE: bool = ("remote.storage.enable", Off(NO_TIERS), "false").topic_only()
+            "There is no tiered storage.";
+        REMOTE_LOG_COPY_DISABLE: bool = ("remote.log.copy.disable", Boolean, "false").topic_only()
+            "No effect: there is no tiered storage.";
+        REMOTE_LOG_DELETE_ON_DISABLE: bool = ("remote.log.delete.on.disable", Boolean, "false").topic_only()
+            "No effect: there is no tiered storage.";
+        LEADER_REPLICATION_THROTTLED_REPLICAS: Vec<String> = ("leader.replication.throttled.replicas", List, "")
+            .topic_only()
+            "No effect: replication is not throttled.";
+        FOLLOWER_REPLICATION_THROTTLED_REPLICAS: Vec<String> = ("follower.replication.throttled.replicas", List, "")
+            .topic_only()
+            "No effect: replication is not throttled.";
+        LEADER_REPLICATION_THROTTLED_RATE: Option<u64> = ("leader.replication.throttled.rate", Long(0, LONG), "")
+            .cluster()
+            "No effect: replication is not throttled.";
+        FOLLOWER_REPLICATION_THROTTLED_RATE: Option<u64> = ("follower.replication.throttled.rate", Long(0, LONG), "")
+            .cluster()
+            "No effect: replication is not throttled.";
+        REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND: Option<u64> =
+            ("replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), "").cluster()
+            "No effect: a node has one data directory.";
+    }
+}

@@ -1,0 +1,111 @@
+//! Settings: the one table of them, and the validation, typed reads and descriptions that come from it.
+//!
+//! A value is taken from the first of these that has one: the topic, the cluster-wide defaults that were set at run
+//! time, the node's configuration, the table.
+
+mod describe;
+pub mod keys;
+mod overrides;
+mod row;
+#[cfg(test)]
+mod tests;
+mod topic;
+mod value;
+
+pub use describe::*;
+pub use overrides::*;
+pub use row::*;
+pub use topic::*;
+pub use value::*;
+
+use crate::Overrides;
+
+/// A node's validated configuration.
+#[derive(Clone, Default, PartialEq)]
+pub struct Settings {
+    given: Overrides,
+}
+
+/// Why a setting was refused. The message names it, and says what is allowed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SettingError {
+    #[error("{name:?} is not a {scope} setting{}", nearest.map(|n| format!("; did you mean {n}?")).unwrap_or_default())]
+    Unknown { name: String, scope: &'static str, nearest: Option<&'static str> },
+    #[error("{name} cannot be {value:?}; use {allowed}")]
+    Invalid { name: &'static str, value: String, allowed: String },
+    #[error("{0} cannot change while the cluster runs; set it in each node's configuration and restart")]
+    ReadOnly(&'static str),
+    #[error("{0} is not a list, so nothing can be appended to it or subtracted from it; set it instead")]
+    NotAList(&'static str),
+    #[error("{lower} cannot be greater than {upper}")]
+    Order { lower: &'static str, upper: &'static str },
+}
+
+impl Settings {
+    /// Validates node settings. Where a name repeats, its last value counts.
+    pub fn new<N, V>(pairs: impl IntoIterator<Item = (N, V)>) -> Result<Self, SettingError>
+    where
+        N: AsRef<str>,
+        V: AsRef<str>,
+    {
+        let mut given = Overrides::new();
+        for (name, value) in pairs {
+            let row = Setting::of_node(name.as_ref())?;
+            given.insert(row.name.to_owned(), row.normalize(row.name, value.as_ref())?);
+        }
+        check_order(&given, |row| Some(row.name))?;
+        Ok(Self { given })
+    }
+
+    /// The setting's value, or else its default. This parses text, so a hot path keeps the result.
+    pub fn get<T: Value>(&self, key: Key<T>) -> T {
+        key.read(key.row.given_in(&self.given).as_deref())
+    }
+
+    /// Whether the configuration gives the setting a value, under its name or a synonym.
+    pub fn is_set<T>(&self, key: Key<T>) -> bool {
+        key.row.given_in(&self.given).is_some()
+    }
+
+    /// The settings that the controller acts on and that this node sets, for its [`crate::BrokerProfile`].
+    pub fn for_controller(&self) -> Overrides {
+        let rows = keys::ALL.iter().filter(|row| row.for_controller);
+        rows.filter_map(|row| Some((row.name.to_owned(), row.given_in(&self.given)?.into_owned()))).collect()
+    }
+
+    /// These settings with others on top, such as the cluster-wide defaults or a broker's
+    /// [`for_controller`](Self::for_controller). What this release does not understand is skipped.
+    #[must_use]
+    pub fn with(&self, overrides: &Overrides) -> Self {
+        let understood = overrides.iter().filter_map(|(name, value)| {
+            let row = keys::ALL.iter().find(|row| row.name == name)?;
+            Some((name.clone(), row.normalize(row.name, value).ok()?))
+        });
+        Self { given: self.given.clone().into_iter().chain(understood).collect() }
+    }
+}
+
+impl std::fmt::Debug for Settings {
+    /// Names only, since a value may be a secret.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.given.keys()).finish()
+    }
+}
+
+/// Checks the pairs of settings that bound each other, where `name_of` tells how `given` names a row.
+fn check_order(given: &Overrides, name_of: fn(&Setting) -> Option<&'static str>) -> Result<(), SettingError> {
+    let pairs = [
+        (keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS.row, keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS.row),
+        (keys::GROUP_MIN_SESSION_TIMEOUT_MS.row, keys::GROUP_MAX_SESSION_TIMEOUT_MS.row),
+    ];
+    let number = |name: &'static str| Some((name, given.get(name)?.parse::<i64>().ok()?));
+    for (lower, upper) in pairs {
+        if let (Some((lower, least)), Some((upper, most))) =
+            (name_of(lower).and_then(number), name_of(upper).and_then(number))
+            && least > most
+        {
+            return Err(SettingError::Order { lower, upper });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Validating the settings that clients give to a topic or to the whole cluster.
+
+use super::row::items;
+use super::{Kind, Scope, Setting, SettingError, check_order};
+use crate::Overrides;
+use crate::protocol::Edit;
+
+/// What a client's settings are for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Topic,
+    /// The cluster-wide defaults, which go by their node names.
+    Cluster,
+}
+
+impl Target {
+    /// `overrides` in their usual spelling, as they are to be stored, if all are valid.
+    pub fn validate(self, overrides: &Overrides) -> Result<Overrides, SettingError> {
+        let edits: Vec<_> = overrides.iter().map(|(name, value)| (name.clone(), Edit::Set(value.clone()))).collect();
+        self.edit(&Overrides::new(), &edits)
+    }
+
+    /// `current` after `edits`, if all are valid. As in Kafka, a list that is not set is edited from its default.
+    pub fn edit(self, current: &Overrides, edits: &[(String, Edit)]) -> Result<Overrides, SettingError> {
+        let mut edited = current.clone();
+        for (name, edit) in edits {
+            let (row, name) = self.find(name)?;
+            let list = || match row.kind {
+                Kind::List | Kind::Choices(_) => {
+                    Ok(items(edited.get(name).map(String::as_str).or(row.default).unwrap_or_default()))
+                }
+                _ => Err(SettingError::NotAList(name)),
+            };
+            let value = match edit {
+                Edit::Delete => {
+                    edited.remove(name);
+                    continue;
+                }
+                Edit::Set(value) => value.clone(),
+                Edit::Append(more) => {
+                    let mut seen = std::collections::BTreeSet::new();
+                    list()?.chain(items(more)).filter(|item| seen.insert(*item)).collect::<Vec<_>>().join(",")
+                }
+                Edit::Subtract(less) => {
+                    let less: std::collections::BTreeSet<_> = items(less).collect();
+                    list()?.filter(|item| !less.contains(item)).collect::<Vec<_>>().join(",")
+                }
+            };
+            edited.insert(name.to_owned(), row.normalize(name, &value)?);
+        }
+        match self {
+            Self::Topic => check_order(&edited, |row| row.topic_name)?,
+            Self::Cluster => check_order(&edited, |row| Some(row.name))?,
+        }
+        Ok(edited)
+    }
+
+    fn find(self, name: &str) -> Result<(&'static Setting, &'static str), SettingError> {
+        match self {
+            Self::Topic => Setting::of_topic(name).map(|row| (row, row.topic_name.unwrap_or(row.name))),
+            Self::Cluster => match Setting::of_node(name)? {
+                row if row.scope == Scope::Cluster => Ok((row, row.name)),
+                row => Err(SettingError::ReadOnly(row.name)),
+            },
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! One row of the settings table, and how it checks a value.
+
+use std::borrow::Cow;
+
+use super::{SettingError, keys};
+use crate::Overrides;
+
+/// One setting. The default of a topic setting is a node setting, and the two share a row.
+#[derive(Debug)]
+pub struct Setting {
+    /// Its name on a node; if its scope is [`Scope::Topic`], on a topic.
+    pub name: &'static str,
+    /// Its name on a topic, if a topic can set it.
+    pub topic_name: Option<&'static str>,
+    pub scope: Scope,
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    pub description: &'static str,
+    /// The settings that stand in for this one when it is not set, best first, each with the factor that converts its
+    /// unit.
+    pub synonyms: &'static [(&'static str, i64)],
+    pub(super) for_controller: bool,
+}
+
+/// Where a setting can be given, apart from on a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// In a node's configuration.
+    Node,
+    /// There, and for the whole cluster while it runs.
+    Cluster,
+    /// Nowhere else.
+    Topic,
+}
+
+/// A setting's type and the values that it allows. Both ends of a range are allowed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Boolean,
+    /// A feature that Highwater lacks, and what to do instead.
+    Off(&'static str),
+    Short(i16, i16),
+    Int(i32, i32),
+    Long(i64, i64),
+    Double(f64, f64),
+    Text,
+    /// Text that is never shown.
+    Secret,
+    Choice(&'static [&'static str]),
+    List,
+    Choices(&'static [&'static str]),
+}
+
+impl Setting {
+    /// The node setting of this name.
+    pub fn of_node(name: &str) -> Result<&'static Self, SettingError> {
+        find(name, "node", |row| (row.scope != Scope::Topic).then_some(row.name))
+    }
+
+    /// The topic setting of this name.
+    pub fn of_topic(name: &str) -> Result<&'static Self, SettingError> {
+        find(name, "topic", |row| row.topic_name)
+    }
+
+    /// `value` in its usual spelling, if it is allowed. An error calls the setting `name`.
+    pub fn normalize(&self, name: &'static str, value: &str) -> Result<String, SettingError> {
+        self.kind.normalize(value.trim()).ok_or_else(|| SettingError::Invalid {
+            name,
+            value: shorten(value),
+            allowed: self.kind.allowed(),
+        })
+    }
+
+    /// What node settings give this one, under its name or a synonym.
+    pub(super) fn given_in<'a>(&self, given: &'a Overrides) -> Option<Cow<'a, str>> {
+        if let Some(value) = given.get(self.name) {
+            return Some(value.into());
+        }
+        self.synonyms.iter().find_map(|&(name, factor)| {
+            let value = given.get(name)?;
+            Some(match value.parse::<i64>() {
+                Ok(..0) if factor != 1 => "-1".into(),
+                Ok(number) if factor != 1 => number.saturating_mul(factor).to_string().into(),
+                _ => value.into(),
+            })
+        })
+    }
+
+    pub(super) const fn new(name: &'static str, kind: Kind, default: &'static str, description: &'static str) -> Self {
+        let default = if default.is_empty() { None } else { Some(default) };
+        Self {
+            name,
+            topic_name: None,
+            scope: Scope::Node,
+            kind,
+            default,
+            description,
+            synonyms: &[],
+            for_controller: false,
+        }
+    }
+
+    /// It is the default of the topic setting `name`.
+    pub(super) const fn topic(self, name: &'static str) -> Self {
+        Self { topic_name: Some(name), ..self.cluster() }
+    }
+
+    pub(super) const fn topic_only(self) -> Self {
+        Self { topic_name: Some(self.name), scope: Scope::Topic, ..self }
+    }
+
+    pub(super) const fn cluster(self) -> Self {
+        Self { scope: Scope::Cluster, ..self }
+    }
+
+    pub(super) const fn or(self, synonyms: &'static [(&'static str, i64)]) -> Self {
+        Self { synonyms, ..self }
+    }
+
+    pub(super) const fn controller(self) -> Self {
+        Self { for_controller: true, ..self }
+    }
+}
+
+impl Kind {
+    /// The allowed values in words, to follow "use".
+    pub fn allowed(self) -> String {
+        let whole = |least: i64, most: i64, limit: i64| match (least, most) {
+            (i64::MIN, _) => "a whole number".to_owned(),
+            _ if most == limit => format!("a whole number from {least}"),
+            _ => format!("a whole number from {least} to {most}"),
+        };
+        match self {
+            Self::Boolean => "true or false".to_owned(),
+            Self::Off(advice) => format!("false: {advice}"),
+            Self::Short(least, most) => whole(least.into(), most.into(), i64::MAX),
+            Self::Int(least, most) => whole(least.into(), most.into(), i64::MAX),
+            Self::Long(least, most) => whole(least, most, i64::MAX),
+            Self::Double(least, f64::MAX) => format!("a number from {least}"),
+            Self::Double(least, most) => format!("a number from {least} to {most}"),
+            Self::Text | Self::Secret => "text".to_owned(),
+            Self::Choice(choices) => format!("one of {}", choices.join(", ")),
+            Self::List => "a list with commas".to_owned(),
+            Self::Choices(choices) => format!("any of {}, with commas", choices.join(", ")),
+        }
+    }
+
+    /// The type's code in a DescribeConfigs response.
+    pub fn code(self) -> i8 {
+        match self {
+            Self::Boolean | Self::Off(_) => 1,
+            Self::Text | Self::Choice(_) => 2,
+            Self::Int(..) => 3,
+            Self::Short(..) => 4,
+            Self::Long(..) => 5,
+            Self::Double(..) => 6,
+            Self::List | Self::Choices(_) => 7,
+            Self::Secret => 9,
+        }
+    }
+
+    fn normalize(self, value: &str) -> Option<String> {
+        let whole = |least: i64, most: i64| {
+            value.parse::<i64>().ok().filter(|number| (least..=most).contains(number)).map(|number| number.to_string())
+        };
+        let choose = |choices: &[&'static str], value: &str| {
+            choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(value))
+        };
+        match self {
+            Self::Boolean => choose(&["true", "false"], value).map(str::to_owned),
+            Self::Off(_) => choose(&["false"], value).map(str::to_owned),
+            Self::Short(least, most) => whole(least.into(), most.into()),
+            Self::Int(least, most) => whole(least.into(), most.into()),
+            Self::Long(least, most) => whole(least, most),
+            Self::Double(least, most) => {
+                value.parse::<f64>().ok().filter(|number| (least..=most).contains(number)).map(|_| value.to_owned())
+            }
+            Self::Text | Self::Secret => Some(value.to_owned()),
+            Self::Choice(choices) => choose(choices, value).map(str::to_owned),
+            Self::List => Some(items(value).collect::<Vec<_>>().join(",")),
+            Self::Choices(choices) => {
+                let mut chosen = Vec::new();
+                for item in items(value) {
+                    let choice = choose(choices, item)?;
+                    if !chosen.contains(&choice) {
+                        chosen.push(choice);
+                    }
+                }
+                Some(chosen.join(","))
+            }
+        }
+    }
+}
+
+/// The items of a list, without the spaces around them.
+pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn find(
+    name: &str,
+    scope: &'static str,
+    name_of: fn(&Setting) -> Option<&'static str>,
+) -> Result<&'static Setting, SettingError> {
+    keys::ALL.iter().copied().find(|row| name_of(row) == Some(name)).ok_or_else(|| {
+        let name = shorten(name);
+        let lower = name.to_lowercase();
+        // A topic's name for a node's setting, or the reverse, is as likely a slip as a typing error.
+        let distance = |row: &Setting| {
+            let spellings = [row.name, row.topic_name.unwrap_or(row.name)];
+            spellings.iter().map(|known| strsim::damerau_levenshtein(&lower, known)).min().unwrap_or(usize::MAX)
+        };
+        let nearest = keys::ALL.iter().filter_map(|row| Some((distance(row), name_of(row)?))).min();
+        let nearest = nearest.filter(|&(distance, _)| distance <= name.len() / 3).map(|(_, known)| known);
+        SettingError::Unknown { name, scope, nearest }
+    })
+}
+
+/// Keeps a message short, and the search for a nearest name quick, whatever a client sent.
+fn shorten(text: &str) -> String {
+    const LONGEST: usize = 100;
+    match text.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}

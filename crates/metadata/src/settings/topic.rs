@@ -1,0 +1,90 @@
+//! The settings that are in force for one topic.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use super::{Key, Setting, Settings, Value, keys};
+use crate::Overrides;
+
+/// Each field is the topic setting of that name. `None` means no limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicSettings {
+    /// Whether `cleanup.policy` has `delete`.
+    pub delete: bool,
+    /// Whether `cleanup.policy` has `compact`.
+    pub compact: bool,
+    pub retention: Option<Duration>,
+    pub retention_bytes: Option<u64>,
+    pub delete_retention: Duration,
+    pub min_cleanable_dirty_ratio: f64,
+    pub min_compaction_lag: Duration,
+    pub max_compaction_lag: Option<Duration>,
+    pub segment_bytes: u64,
+    /// `segment.ms`.
+    pub segment_age: Duration,
+    pub index_interval_bytes: u64,
+    pub flush_messages: Option<u64>,
+    /// `flush.ms`.
+    pub flush_interval: Option<Duration>,
+    pub max_message_bytes: usize,
+    /// Whether `message.timestamp.type` is `LogAppendTime`.
+    pub log_append_time: bool,
+    pub timestamp_before_max: Option<Duration>,
+    pub timestamp_after_max: Option<Duration>,
+    /// For the controller. A leader uses the minimum in the partition's record.
+    pub min_insync_replicas: usize,
+    pub unclean_leader_election: bool,
+}
+
+impl TopicSettings {
+    pub fn resolve(topic: &Overrides, cluster_defaults: &Overrides, node: &Settings) -> Self {
+        let layers = Layers { topic, cluster_defaults, node };
+        let policy = layers.get(keys::LOG_CLEANUP_POLICY);
+        let timestamp_difference = layers.get(keys::LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS);
+        Self {
+            delete: policy.iter().any(|item| item == "delete"),
+            compact: policy.iter().any(|item| item == "compact"),
+            retention: layers.get(keys::LOG_RETENTION_MS),
+            retention_bytes: layers.get(keys::LOG_RETENTION_BYTES),
+            delete_retention: layers.get(keys::LOG_CLEANER_DELETE_RETENTION_MS),
+            min_cleanable_dirty_ratio: layers.get(keys::LOG_CLEANER_MIN_CLEANABLE_RATIO),
+            min_compaction_lag: layers.get(keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS),
+            max_compaction_lag: layers.get(keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS),
+            segment_bytes: layers.get(keys::LOG_SEGMENT_BYTES),
+            segment_age: layers.get(keys::LOG_ROLL_MS),
+            index_interval_bytes: layers.get(keys::LOG_INDEX_INTERVAL_BYTES),
+            flush_messages: layers.get(keys::LOG_FLUSH_INTERVAL_MESSAGES),
+            flush_interval: layers.get(keys::LOG_FLUSH_INTERVAL_MS),
+            max_message_bytes: layers.get(keys::MESSAGE_MAX_BYTES),
+            log_append_time: layers.get(keys::LOG_MESSAGE_TIMESTAMP_TYPE) == "LogAppendTime",
+            timestamp_before_max: layers.get(keys::LOG_MESSAGE_TIMESTAMP_BEFORE_MAX_MS).or(timestamp_difference),
+            timestamp_after_max: layers.get(keys::LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS).or(timestamp_difference),
+            min_insync_replicas: layers.get(keys::MIN_INSYNC_REPLICAS),
+            unclean_leader_election: layers.get(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
+        }
+    }
+}
+
+impl Default for TopicSettings {
+    fn default() -> Self {
+        Self::resolve(&Overrides::new(), &Overrides::new(), &Settings::default())
+    }
+}
+
+/// The places that can give a setting a value, strongest first.
+pub(super) struct Layers<'a> {
+    pub topic: &'a Overrides,
+    pub cluster_defaults: &'a Overrides,
+    pub node: &'a Settings,
+}
+
+impl Layers<'_> {
+    pub fn given(&self, row: &Setting) -> Option<Cow<'_, str>> {
+        let on_topic = row.topic_name.and_then(|name| self.topic.get(name)).map(Cow::from);
+        on_topic.or_else(|| row.given_in(self.cluster_defaults)).or_else(|| row.given_in(&self.node.given))
+    }
+
+    fn get<T: Value>(&self, key: Key<T>) -> T {
+        key.read(self.given(key.row).as_deref())
+    }
+}
