@@ -10,6 +10,8 @@ mod layout;
 mod primitives;
 pub mod private;
 pub mod produce;
+#[cfg(test)]
+mod tests;
 
 pub use error::WireError;
 pub use frame::{RequestHeader, decode_request, decode_response, encode_request, encode_response};
