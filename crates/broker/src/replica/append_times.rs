@@ -1,0 +1,52 @@
+//! When a leader appended the records that are not committed yet.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use highwater_metadata::{Moment, Offset};
+
+/// Appends within this fraction of the lag limit share an entry, which bounds the number of entries. A follower is
+/// judged by the last of them, so it is evicted late by that fraction at most, and never early.
+const RESOLUTION: u32 = 256;
+
+#[derive(Debug)]
+pub(super) struct AppendTimes {
+    entries: VecDeque<Entry>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    end: Offset,
+    first: Moment,
+    last: Moment,
+}
+
+impl AppendTimes {
+    /// What the log holds when a leadership begins counts as appended then.
+    pub fn new(end: Offset, now: Moment) -> Self {
+        Self { entries: VecDeque::from([Entry { end, first: now, last: now }]) }
+    }
+
+    pub fn record(&mut self, end: Offset, now: Moment, lag_limit: Duration) {
+        match self.entries.back_mut() {
+            Some(open) if now - open.first < lag_limit / RESOLUTION => (open.end, open.last) = (end, now),
+            _ => self.entries.push_back(Entry { end, first: now, last: now }),
+        }
+        // While the high watermark stands still, one entry is enough for everything that is overdue.
+        while self.entries.get(1).is_some_and(|second| now - second.last >= lag_limit) {
+            self.entries.pop_front();
+        }
+    }
+
+    pub fn forget_committed(&mut self, high_watermark: Offset) {
+        while self.entries.front().is_some_and(|entry| entry.end <= high_watermark) {
+            self.entries.pop_front();
+        }
+    }
+
+    /// Since when an uncommitted append has waited for a follower that has stored this much.
+    pub fn waiting_since(&self, stored: Offset) -> Option<Moment> {
+        let missing = self.entries.partition_point(|entry| entry.end <= stored);
+        self.entries.get(missing).map(|entry| entry.last)
+    }
+}
