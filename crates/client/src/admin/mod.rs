@@ -1,0 +1,214 @@
+//! Looking at a cluster and changing it: brokers, topics, settings, groups and replicas.
+
+mod groups;
+mod replicas;
+mod settings;
+mod topics;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::{ApiVersionsRequest, DescribeQuorumRequest};
+
+pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
+pub use replicas::{Election, Reassignment};
+pub use settings::{Resource, Setting, SettingChange, SettingSource};
+pub use topics::NewTopic;
+
+use crate::cluster::{Cluster, Topics};
+use crate::config::{CommonConfig, ConfigError, Property, common_builder_methods, wire_milliseconds};
+use crate::connection::Call;
+use crate::error::{Error, ErrorCode, check, check_explained};
+use crate::metadata::{Broker, known};
+use crate::partition::topic_name;
+
+/// The admin client. It connects on first use, and its clones share their connections.
+///
+/// Each call retries through leader and controller changes for at most [`AdminBuilder::api_timeout`]. If no bootstrap
+/// server has ever answered, it fails at once instead.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// use highwater_client::admin::{Admin, NewTopic};
+///
+/// let admin = Admin::builder("localhost:9092").build()?;
+/// admin.create_topic(&NewTopic::new("orders").partitions(6).replication_factor(3)).await?;
+/// println!("{:?}", admin.describe_topic("orders").await?);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Admin {
+    cluster: Arc<Cluster>,
+}
+
+/// The settings of an [`Admin`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AdminBuilder {
+    common: CommonConfig,
+}
+
+/// The cluster and its live brokers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClusterDescription {
+    /// The cluster's id, unless the broker is too old to say.
+    pub id: Option<String>,
+    /// The live brokers, in order of id.
+    pub brokers: Vec<Broker>,
+}
+
+/// The controllers' Raft quorum.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QuorumDescription {
+    /// The active controller.
+    pub leader: Option<i32>,
+    /// The Raft term.
+    pub epoch: i32,
+    /// How much of the metadata log is committed.
+    pub high_watermark: i64,
+    /// The controllers.
+    pub voters: Vec<Voter>,
+}
+
+/// One controller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Voter {
+    /// Its `node.id`.
+    pub id: i32,
+    /// How much of the metadata log it has, if the leader knows.
+    pub log_end: Option<i64>,
+    /// When the leader last heard from it, in milliseconds since 1970.
+    pub last_heard: Option<i64>,
+}
+
+impl AdminBuilder {
+    common_builder_methods!();
+
+    /// `default.api.timeout.ms`: the time allowed for one call, retries included. The default is 60 s.
+    pub fn api_timeout(mut self, timeout: Duration) -> Self {
+        self.common.api_timeout = timeout;
+        self
+    }
+
+    /// Sets a property by Kafka's name for it.
+    pub fn set(mut self, name: &str, value: &str) -> Result<Self, ConfigError> {
+        self.common.set(Property { name, value })?;
+        Ok(self)
+    }
+
+    /// Checks the settings and makes the client.
+    pub fn build(self) -> Result<Admin, ConfigError> {
+        Ok(Admin { cluster: Cluster::new(self.common)? })
+    }
+}
+
+impl Admin {
+    /// Starts from `bootstrap.servers`: one or more `HOST:PORT`, separated by commas.
+    pub fn builder(bootstrap_servers: impl Into<String>) -> AdminBuilder {
+        AdminBuilder { common: CommonConfig::new(bootstrap_servers.into()) }
+    }
+
+    /// Lists the live brokers.
+    pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
+        let metadata = self.cluster.retry("describing the cluster", || self.cluster.refresh(Topics::NONE)).await?;
+        Ok(ClusterDescription {
+            id: metadata.cluster_id.clone(),
+            brokers: metadata.brokers.values().cloned().collect(),
+        })
+    }
+
+    /// Checks, without retries, that a broker answers at the address that it advertises.
+    pub async fn ping(&self, broker: &Broker) -> Result<(), Error> {
+        let connection = self.cluster.shared(&broker.target()).await?;
+        connection.call_waiting(&ApiVersionsRequest::default(), 0, Duration::ZERO).await.map(drop)
+    }
+
+    /// Describes the controllers.
+    pub async fn describe_quorum(&self) -> Result<QuorumDescription, Error> {
+        const SUBJECT: &str = "the controller quorum";
+        let log = TopicData::default()
+            .with_topic_name(topic_name("__cluster_metadata"))
+            .with_partitions(vec![PartitionData::default()]);
+        let request = DescribeQuorumRequest::default().with_topics(vec![log]);
+        self.ask_controller("describing the quorum", &request, |response| {
+            check_explained(response.error_code, &response.error_message, SUBJECT)?;
+            let log = only(only(response.topics, SUBJECT)?.partitions, SUBJECT)?;
+            check(log.error_code, SUBJECT)?;
+            let voters = log.current_voters.iter().map(|voter| Voter {
+                id: voter.replica_id.0,
+                log_end: known(voter.log_end_offset),
+                last_heard: known(voter.last_fetch_timestamp),
+            });
+            Ok(QuorumDescription {
+                leader: known(log.leader_id.0),
+                epoch: log.leader_epoch,
+                high_watermark: log.high_watermark,
+                voters: voters.collect(),
+            })
+        })
+        .await
+    }
+
+    /// Sends JSON under Highwater's private API key, to one broker or to any, and returns the JSON reply.
+    ///
+    /// This is for Highwater's own tools, and may change in any release. The question must be safe to repeat. It is
+    /// not retried.
+    #[doc(hidden)]
+    pub async fn private_request(&self, broker: Option<i32>, json: &[u8]) -> Result<Vec<u8>, Error> {
+        let reply = match broker {
+            Some(id) => {
+                let target = self.cluster.refresh(Topics::NONE).await?.target(id)?;
+                self.cluster.shared(&target).await?.call_private(json).await?
+            }
+            None => self.cluster.ask_any(|connection| async move { connection.call_private(json).await }).await?,
+        };
+        Ok(reply.into())
+    }
+
+    /// Sends a request that the controller decides, and reads the response with `read`.
+    ///
+    /// It goes to the broker that has just shown itself alive, which forwards it. Only a cluster that runs on ZooKeeper
+    /// insists on the broker that metadata names.
+    async fn ask_controller<R: Call, T>(
+        &self,
+        doing: &'static str,
+        request: &R,
+        read: impl Fn(R::Response) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let attempt = || async {
+            let metadata = self.cluster.refresh(Topics::NONE).await?;
+            let target = self.cluster.favourite().expect("a broker has just answered");
+            // The controller may take a while, which must not hold up the shared connection.
+            let result = read(self.cluster.connect(&target).await?.call(request).await?);
+            match (result, metadata.controller) {
+                (Err(error), Some(controller)) if error.code() == Some(ErrorCode::NOT_CONTROLLER) => {
+                    read(self.cluster.connect(&metadata.target(controller)?).await?.call(request).await?)
+                }
+                (result, _) => result,
+            }
+        };
+        self.cluster.retry(doing, attempt).await
+    }
+
+    /// The time that a request gives the controller: short enough that its answer, with a reason, beats our timeouts.
+    fn controller_timeout(&self) -> i32 {
+        let config = &self.cluster.config;
+        wire_milliseconds(config.request_timeout.min(config.api_timeout).mul_f32(0.9))
+    }
+}
+
+impl fmt::Debug for Admin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Admin").field("bootstrap", &self.cluster.config.bootstrap).finish_non_exhaustive()
+    }
+}
+
+/// The result for the one thing that a request was about.
+fn only<T>(results: Vec<T>, subject: impl fmt::Display) -> Result<T, Error> {
+    results.into_iter().next().ok_or_else(|| Error::left_out(subject))
+}

@@ -1,0 +1,223 @@
+//! A client's way into the cluster: shared connections, requests that any broker can answer, and metadata.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use kafka_protocol::messages::MetadataRequest;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::config::{CommonConfig, ConfigError};
+use crate::connection::{Call, Connection, Target};
+use crate::error::{Error, ErrorCode};
+use crate::metadata::Metadata;
+use crate::partition::topic_name;
+
+/// How late a response may be before the client asks the rest of the cluster whether it still waits on the right broker.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(200);
+/// How long one broker has to answer a question before the next is asked as well.
+const HEDGE_DELAY: Duration = Duration::from_millis(100);
+
+pub(crate) struct Cluster {
+    pub config: CommonConfig,
+    bootstrap: Vec<String>,
+    metadata: watch::Sender<Arc<Metadata>>,
+    pool: Mutex<Pool>,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// For requests that are answered at once. One that the broker may hold would delay those behind it.
+    connections: HashMap<String, Arc<Connection>>,
+    /// Asked first, so that successive answers come from one view of the cluster.
+    favourite: Option<Target>,
+    ever_reached: HashSet<String>,
+}
+
+/// Which topics to ask about.
+#[derive(Clone, Copy)]
+pub(crate) enum Topics<'a> {
+    All,
+    Named { names: &'a [Arc<str>], create: bool },
+}
+
+impl<'a> Topics<'a> {
+    pub const NONE: Self = Self::existing(&[]);
+
+    pub const fn existing(names: &'a [Arc<str>]) -> Self {
+        Self::Named { names, create: false }
+    }
+}
+
+impl Cluster {
+    pub fn new(config: CommonConfig) -> Result<Arc<Self>, ConfigError> {
+        let bootstrap = config.validate()?;
+        Ok(Arc::new(Self { config, bootstrap, metadata: watch::Sender::default(), pool: Mutex::default() }))
+    }
+
+    pub fn metadata(&self) -> Arc<Metadata> {
+        self.metadata.borrow().clone()
+    }
+
+    /// A new connection, for the caller alone.
+    pub async fn connect(&self, target: &Target) -> Result<Connection, Error> {
+        let connection = Connection::open(target, &self.config).await?;
+        self.pool.lock().ever_reached.insert(target.address.clone());
+        Ok(connection)
+    }
+
+    /// The shared connection to an address.
+    pub async fn shared(&self, target: &Target) -> Result<Arc<Connection>, Error> {
+        let pooled = self.pool.lock().connections.get(&target.address).filter(|each| each.is_open()).cloned();
+        if let Some(connection) = pooled {
+            return Ok(connection);
+        }
+        let connection = Arc::new(self.connect(target).await?);
+        let mut pool = self.pool.lock();
+        pool.connections.retain(|_, each| each.is_open());
+        Ok(pool.connections.entry(target.address.clone()).or_insert(connection).clone())
+    }
+
+    pub async fn call<R: Call>(&self, target: &Target, request: &R) -> Result<R::Response, Error> {
+        self.shared(target).await?.call(request).await
+    }
+
+    /// Puts a harmless question to one broker after another until one answers, without waiting for a slow one.
+    pub async fn ask_any<T, F>(&self, ask: impl Fn(Arc<Connection>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let ask = &ask;
+        let attempt = |target: Target| async move {
+            let result = async { ask(self.shared(&target).await?).await }.await;
+            (target, result)
+        };
+        let mut untried = self.candidates().into_iter();
+        let mut running = FuturesUnordered::new();
+        let mut asked = Vec::new();
+        let mut failure = None;
+        loop {
+            if let Some(target) = untried.next() {
+                asked.push(target.address.clone());
+                running.push(attempt(target));
+            }
+            let finished = tokio::select! {
+                finished = running.next() => finished,
+                () = sleep(HEDGE_DELAY), if untried.len() > 0 => continue,
+            };
+            match finished {
+                Some((target, Ok(answer))) => {
+                    let mut pool = self.pool.lock();
+                    // Unanswered questions would pile up on the connection to a frozen broker.
+                    for slow in asked.iter().filter(|address| **address != target.address) {
+                        pool.connections.remove(slow);
+                    }
+                    pool.favourite = Some(target);
+                    return Ok(answer);
+                }
+                // An answer from a broker says more than the absence of another.
+                Some((_, Err(error))) if matches!(failure, None | Some(Error::Unreachable { .. })) => {
+                    failure = Some(error)
+                }
+                Some(_) => {}
+                None => return Err(failure.expect("there is at least one bootstrap server")),
+            }
+        }
+    }
+
+    /// The broker that answered last.
+    pub fn favourite(&self) -> Option<Target> {
+        self.pool.lock().favourite.clone()
+    }
+
+    /// Turns to another broker, in case the last one is cut off and its answers are stale.
+    pub fn rotate(&self) {
+        let metadata = self.metadata();
+        let mut pool = self.pool.lock();
+        let last = pool.favourite.as_ref().map(|target| &target.address);
+        let following = metadata.brokers.values().skip_while(|broker| Some(&broker.address) != last).nth(1);
+        if let Some(broker) = following.or(metadata.brokers.values().next()) {
+            pool.favourite = Some(broker.target());
+        }
+    }
+
+    pub async fn refresh(&self, topics: Topics<'_>) -> Result<Arc<Metadata>, Error> {
+        let response = self
+            .ask_any(|connection| async move {
+                let version = connection.version::<MetadataRequest>()?;
+                let response = connection.call(&metadata_request(topics, version)).await?;
+                if response.brokers.is_empty() {
+                    return Err(Error::refused(ErrorCode::BROKER_NOT_AVAILABLE, connection.address()));
+                }
+                Ok(response)
+            })
+            .await?;
+        let mut merged = Arc::default();
+        self.metadata.send_modify(|metadata| {
+            Arc::make_mut(metadata).merge(&response, matches!(topics, Topics::All));
+            merged = metadata.clone();
+        });
+        Ok(merged)
+    }
+
+    /// Repeats `attempt` while it fails in a way that may pass, for at most `default.api.timeout.ms`.
+    ///
+    /// An address that this client has never reached is more likely wrong than down, and gets less time.
+    pub async fn retry<T, F>(&self, doing: &'static str, mut attempt: impl FnMut() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let start = Instant::now();
+        let mut last = None;
+        let attempts = async {
+            loop {
+                match attempt().await {
+                    Err(error) if self.is_worth_retrying(&error, start.elapsed()) => last = Some(error),
+                    result => return result,
+                }
+                sleep(self.config.retry_backoff).await;
+                self.rotate();
+            }
+        };
+        let result = timeout_at(start + self.config.api_timeout, attempts).await;
+        result.unwrap_or_else(|_| Err(Error::timed_out(doing, self.config.api_timeout, last)))
+    }
+
+    pub fn is_worth_retrying(&self, error: &Error, elapsed: Duration) -> bool {
+        match error {
+            Error::Unreachable { address, broker, .. } if !self.pool.lock().ever_reached.contains(address) => {
+                (broker.is_some() || self.favourite().is_some()) && elapsed < self.config.connect_timeout
+            }
+            error => error.is_retriable() && error.code() != Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+        }
+    }
+
+    /// The favourite, the brokers that follow it, and then the bootstrap servers.
+    fn candidates(&self) -> Vec<Target> {
+        let favourite = self.favourite();
+        let mut brokers: Vec<_> = self.metadata().brokers.values().map(|broker| broker.target()).collect();
+        let place = brokers.iter().position(|broker| Some(broker) == favourite.as_ref());
+        brokers.rotate_left(place.unwrap_or(0));
+        let bootstrap = self.bootstrap.iter().map(|address| Target { address: address.clone(), broker: None });
+        let mut seen = HashSet::new();
+        favourite.into_iter().chain(brokers).chain(bootstrap).filter(|each| seen.insert(each.address.clone())).collect()
+    }
+}
+
+fn metadata_request(topics: Topics<'_>, version: i16) -> MetadataRequest {
+    let (names, create) = match topics {
+        // Version 0 has no null list: there, an empty one means every topic.
+        Topics::All => ((version == 0).then(Vec::new), false),
+        Topics::Named { names, create } => {
+            let named = |name: &Arc<str>| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
+            (Some(names.iter().map(named).collect()), create)
+        }
+    };
+    // Before version 4 the broker alone decides whether to create topics.
+    MetadataRequest::default().with_topics(names).with_allow_auto_topic_creation(create || version < 4)
+}
