@@ -23,7 +23,9 @@ pub struct DataDirectory {
     path: PathBuf,
     node_id: NodeId,
     storage_id: StorageId,
-    cluster_id: Mutex<Option<String>>,
+    stamp: Mutex<Stamp>,
+    /// Held while the stamp is written, so that its readers need not wait for the disk.
+    writing: Mutex<()>,
     _lock: File,
 }
 
@@ -42,11 +44,17 @@ pub enum DirectoryError {
          correct the cluster id, controller.quorum.voters or log.dirs"
     )]
     OtherCluster { path: PathBuf, found: String, wanted: String },
+    #[error(
+        "the data directory {0} belongs to another cluster with the same id, and is left untouched: the controllers \
+         have started afresh; restore their data, or empty this directory to join them"
+    )]
+    OtherQuorum(PathBuf),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Stamp {
     cluster_id: Option<String>,
+    quorum_id: Option<String>,
     node_id: NodeId,
     storage_id: StorageId,
 }
@@ -68,7 +76,7 @@ impl DataDirectory {
         let stamp = match read_versioned::<Stamp>(&stamp_path, STAMP_VERSION).map_err(unusable)? {
             Some(stamp) => stamp,
             None => {
-                let stamp = Stamp { cluster_id: None, node_id, storage_id: StorageId(Uuid::new_v4()) };
+                let stamp = Stamp { cluster_id: None, quorum_id: None, node_id, storage_id: StorageId(Uuid::new_v4()) };
                 write_versioned(&stamp_path, STAMP_VERSION, &stamp).map_err(unusable)?;
                 stamp
             }
@@ -76,8 +84,8 @@ impl DataDirectory {
         if stamp.node_id != node_id {
             return Err(DirectoryError::OtherNode { path: path.to_owned(), found: stamp.node_id, wanted: node_id });
         }
-        let cluster_id = Mutex::new(stamp.cluster_id);
-        Ok(Self { path: path.to_owned(), node_id, storage_id: stamp.storage_id, cluster_id, _lock: lock })
+        let (storage_id, stamp) = (stamp.storage_id, Mutex::new(stamp));
+        Ok(Self { path: path.to_owned(), node_id, storage_id, stamp, writing: Mutex::new(()), _lock: lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -94,28 +102,45 @@ impl DataDirectory {
 
     /// The cluster that this directory belongs to, once it has joined one.
     pub fn cluster_id(&self) -> Option<String> {
-        self.cluster_id.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.stamp().cluster_id
+    }
+
+    /// The quorum whose decisions this directory has followed, once it has.
+    pub fn quorum_id(&self) -> Option<String> {
+        self.stamp().quorum_id
     }
 
     /// Stamps the directory as part of this cluster, unless it is part of another.
     pub fn join(&self, cluster_id: &str) -> Result<(), DirectoryError> {
-        let mut stamped = self.cluster_id.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*stamped {
-            Some(found) if found == cluster_id => Ok(()),
-            Some(found) => Err(DirectoryError::OtherCluster {
-                path: self.path.clone(),
-                found: found.clone(),
-                wanted: cluster_id.to_owned(),
-            }),
-            None => {
-                let cluster_id = Some(cluster_id.to_owned());
-                let stamp = Stamp { cluster_id, node_id: self.node_id, storage_id: self.storage_id };
-                write_versioned(&self.path.join(STAMP_FILE), STAMP_VERSION, &stamp)
-                    .map_err(|source| DirectoryError::Unusable { path: self.path.clone(), source })?;
-                *stamped = stamp.cluster_id;
-                Ok(())
-            }
+        self.restamp(cluster_id, None)
+    }
+
+    /// Also ties it to one quorum. A quorum that starts afresh gets a new id, even under the same cluster id.
+    pub fn join_quorum(&self, cluster_id: &str, quorum_id: &str) -> Result<(), DirectoryError> {
+        self.restamp(cluster_id, Some(quorum_id))
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.stamp.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn restamp(&self, cluster_id: &str, quorum_id: Option<&str>) -> Result<(), DirectoryError> {
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let (old, path) = (self.stamp(), self.path.clone());
+        let mut new = old.clone();
+        let found = new.cluster_id.get_or_insert_with(|| cluster_id.to_owned());
+        if found != cluster_id {
+            return Err(DirectoryError::OtherCluster { path, found: found.clone(), wanted: cluster_id.to_owned() });
         }
+        if quorum_id.is_some_and(|wanted| new.quorum_id.get_or_insert_with(|| wanted.to_owned()) != wanted) {
+            return Err(DirectoryError::OtherQuorum(path));
+        }
+        if new != old {
+            write_versioned(&path.join(STAMP_FILE), STAMP_VERSION, &new)
+                .map_err(|source| DirectoryError::Unusable { path, source })?;
+            *self.stamp.lock().unwrap_or_else(PoisonError::into_inner) = new;
+        }
+        Ok(())
     }
 }
 

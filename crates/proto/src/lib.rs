@@ -6,6 +6,7 @@
 pub mod channel;
 mod identity;
 pub mod json;
+pub mod link;
 
 /// Between brokers and the controller quorum.
 pub mod controller {
