@@ -21,3 +21,10 @@ pub mod raft {
         tonic::include_proto!("highwater.raft.v1");
     }
 }
+
+/// Between a partition's leader and its followers.
+pub mod replication {
+    pub mod v1 {
+        tonic::include_proto!("highwater.replication.v1");
+    }
+}
