@@ -1,1 +1,7 @@
-//! Internal to Highwater: reading a configuration and starting a node's roles.
+//! One node: reading its configuration, starting and stopping its roles, and its HTTP routes.
+//!
+//! This crate is internal to Highwater: its items may change in any release.
+
+mod config;
+
+pub use config::{Config, ConfigError, Note, Origin, Problem, Sources};

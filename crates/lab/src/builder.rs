@@ -1,0 +1,162 @@
+//! Choosing a cluster's shape, and writing its nodes' configurations.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::path::PathBuf;
+
+use crate::home::Home;
+use crate::ports::Port;
+use crate::{Cluster, Error, Node, Role};
+
+const FIRST_CONTROLLER: i32 = 101;
+const MAX_BROKERS: usize = 100;
+const MAX_CONTROLLERS: usize = 9;
+/// What tells the nodes apart, and how they find each other.
+const RESERVED: [&str; 11] = [
+    "node.id",
+    "broker.id",
+    "process.roles",
+    "listeners",
+    "advertised.listeners",
+    "inter.broker.listener.name",
+    "controller.listener.names",
+    "controller.quorum.voters",
+    "http.listener",
+    "log.dirs",
+    "log.dir",
+];
+
+/// The shape of a [`Cluster`]. Unless told otherwise, it has three brokers and three controllers, on free ports and in
+/// a temporary directory.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    program: Option<PathBuf>,
+    brokers: usize,
+    controllers: usize,
+    directory: Option<PathBuf>,
+    first_port: Option<u16>,
+    settings: BTreeMap<String, String>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self { program: None, brokers: 3, controllers: 3, directory: None, first_port: None, settings: BTreeMap::new() }
+    }
+
+    /// The `highwater` program. By default it is what the variable `HIGHWATER` names, or else the one on the `PATH`.
+    pub fn program(self, path: impl Into<PathBuf>) -> Self {
+        Self { program: Some(path.into()), ..self }
+    }
+
+    /// The number of brokers, from 1 to 100.
+    pub fn brokers(self, brokers: usize) -> Self {
+        Self { brokers, ..self }
+    }
+
+    /// The number of controllers, from 1 to 9. It cannot change once the directory has data.
+    pub fn controllers(self, controllers: usize) -> Self {
+        Self { controllers, ..self }
+    }
+
+    /// Keeps the cluster's data here, and goes on from what an earlier cluster left.
+    pub fn directory(self, path: impl Into<PathBuf>) -> Self {
+        Self { directory: Some(path.into()), ..self }
+    }
+
+    /// Puts the brokers on this port and those after it.
+    pub fn first_port(self, port: u16) -> Self {
+        Self { first_port: Some(port), ..self }
+    }
+
+    /// Gives every node a setting, under its name in `server.properties`.
+    ///
+    /// Three differ from a node's defaults to begin with: `default.replication.factor` is 3 and `min.insync.replicas`
+    /// is 2, or the number of brokers if that is lower, and `replica.lag.time.max.ms` is 5000.
+    pub fn setting(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings.insert(name.trim().to_lowercase(), value.to_string());
+        self
+    }
+
+    /// Starts the nodes, and waits until the cluster is [ready](Cluster::ready).
+    pub async fn start(self) -> Result<Cluster, Error> {
+        self.validate()?;
+        let home = Home::open(self.directory.as_deref())?;
+        self.check_quorum(&home)?;
+        let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
+        let program = program.unwrap_or_else(|| "highwater".into());
+
+        // The fixed ports are claimed first, so that none of them is drawn as a free one.
+        let broker_ports = (0..).take(self.brokers).map(|index| match self.first_port {
+            Some(first) => Port::fixed(first + index),
+            None => Port::free(),
+        });
+        let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
+        let mut nodes = Vec::new();
+        let mut add = |role, id, port| {
+            nodes.push(Node::new(id, role, program.clone(), home.folder(role, id), port, Port::free()?));
+            Ok::<_, Error>(())
+        };
+        (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
+        (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
+        for node in &nodes {
+            node.configure(&self.configuration(node, &nodes))?;
+        }
+
+        let cluster = Cluster::new(nodes, home);
+        cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
+        cluster.ready().await?;
+        Ok(cluster)
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let Self { brokers, controllers, .. } = *self;
+        let problem = if !(1..=MAX_BROKERS).contains(&brokers) {
+            format!("a local cluster has 1 to {MAX_BROKERS} brokers, not {brokers}")
+        } else if !(1..=MAX_CONTROLLERS).contains(&controllers) {
+            format!("a local cluster has 1 to {MAX_CONTROLLERS} controllers, not {controllers}")
+        } else if let Some(first) =
+            self.first_port.filter(|&first| first == 0 || usize::from(first) + brokers > 1 << 16)
+        {
+            format!("{brokers} ports from {first} on are not all between 1 and 65535")
+        } else if let Some(name) = RESERVED.iter().find(|&&name| self.settings.contains_key(name)) {
+            format!("a local cluster sets {name} itself; to choose it, run each node with `highwater server`")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(problem))
+    }
+
+    /// Other voters than before could outvote the ones that hold the cluster's metadata.
+    fn check_quorum(&self, home: &Home) -> Result<(), Error> {
+        let ids = (FIRST_CONTROLLER..).take(MAX_CONTROLLERS);
+        let earlier = ids.filter(|&id| home.folder(Role::Controller, id).exists()).last();
+        match earlier.map(|id| (id - FIRST_CONTROLLER + 1) as usize) {
+            Some(earlier) if earlier != self.controllers => Err(Error::Invalid(format!(
+                "the number of controllers of the cluster in {} is {earlier}, and cannot change; \
+                 keep it, or choose another data directory",
+                home.path.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn configuration(&self, node: &Node, all: &[Node]) -> BTreeMap<String, String> {
+        let controllers = all.iter().filter(|other| other.role() == Role::Controller);
+        let voters: Vec<_> = controllers.map(|voter| format!("{}@{}", voter.id(), voter.address())).collect();
+        let listener = if node.role() == Role::Broker { "PLAINTEXT" } else { "CONTROLLER" };
+        let own = [
+            ("node.id", node.id().to_string()),
+            ("process.roles", node.role().to_string()),
+            ("listeners", format!("{listener}://{}", node.address())),
+            ("controller.listener.names", "CONTROLLER".to_owned()),
+            ("controller.quorum.voters", voters.join(",")),
+            ("http.listener", node.http_address()),
+            ("log.dirs", node.data_directory().display().to_string()),
+            ("default.replication.factor", self.brokers.min(3).to_string()),
+            ("min.insync.replicas", self.brokers.min(2).to_string()),
+            ("replica.lag.time.max.ms", "5000".to_owned()),
+        ];
+        own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(self.settings.clone()).collect()
+    }
+}

@@ -1,0 +1,177 @@
+//! A running cluster, and what can be done to its nodes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::home::Home;
+use crate::{Builder, Error, Exit, Node, Role, probe};
+
+/// Long enough to recover large logs on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// For a watch that lasts as long as the cluster does.
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+/// A cluster of child processes on loopback. Dropping it kills them, and deletes its directory if that is temporary.
+/// They also end if this process is killed.
+#[derive(Debug)]
+pub struct Cluster {
+    // In this order, the processes are gone before their directory is given up.
+    nodes: Vec<Node>,
+    home: Home,
+}
+
+impl Cluster {
+    /// Begins to describe a cluster.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// Every broker's address, as a client's `bootstrap.servers`.
+    pub fn bootstrap_servers(&self) -> String {
+        self.with_role(Role::Broker).map(Node::address).collect::<Vec<_>>().join(",")
+    }
+
+    /// The brokers and then the controllers, by id.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The node with this id.
+    pub fn node(&self, id: i32) -> Result<&Node, Error> {
+        self.nodes.iter().find(|node| node.id() == id).ok_or(Error::UnknownNode(id))
+    }
+
+    /// The directory that holds every node's files.
+    pub fn directory(&self) -> &Path {
+        &self.home.path
+    }
+
+    /// Waits until each broker that runs and is not paused shows all those brokers to its clients. It fails if a node
+    /// has ended by itself, and after two minutes.
+    pub async fn ready(&self) -> Result<(), Error> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let laggard = self.first_unready().await;
+            if let Some(exit) = self.unasked_exit() {
+                return Err(Error::Exited(exit));
+            }
+            match laggard {
+                None => return Ok(()),
+                Some(node) if Instant::now() > deadline => return Err(timed_out(node, "get ready")),
+                Some(_) => sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+
+    /// Ends a node as `kill -9` does, and waits until its process is gone.
+    pub async fn kill(&self, id: i32) -> Result<(), Error> {
+        let node = self.node(id)?;
+        node.signal(Signal::KILL)?;
+        ended(node).await.map(drop)
+    }
+
+    /// Stops a node with SIGTERM, so that it hands over its duties first, and waits until it has.
+    pub async fn stop(&self, id: i32) -> Result<(), Error> {
+        let node = self.node(id)?;
+        ask_to_stop(node)?;
+        stopped(node).await
+    }
+
+    /// Starts a node again, with its data and its ports. To wait until it serves, call [`ready`](Self::ready).
+    pub async fn start(&self, id: i32) -> Result<(), Error> {
+        self.node(id)?.spawn()
+    }
+
+    /// Freezes a node with SIGSTOP. Its connections stay open, and go silent.
+    pub async fn pause(&self, id: i32) -> Result<(), Error> {
+        self.node(id)?.signal(Signal::STOP)
+    }
+
+    /// Lets a paused node go on.
+    pub async fn resume(&self, id: i32) -> Result<(), Error> {
+        self.node(id)?.signal(Signal::CONT)
+    }
+
+    /// Waits for a node to end in any way but through this value. Each end is told once. This is cancel-safe.
+    pub async fn exited(&self) -> Exit {
+        loop {
+            if let Some(exit) = self.unasked_exit() {
+                return exit;
+            }
+            sleep(WATCH_INTERVAL).await;
+        }
+    }
+
+    /// Stops every node cleanly: first the brokers, which need the controllers to do so.
+    pub async fn shutdown(self) -> Result<(), Error> {
+        // These fail only for nodes that do not run.
+        self.nodes.iter().for_each(|node| drop(node.signal(Signal::CONT)));
+        let mut outcome = Ok(());
+        for role in [Role::Broker, Role::Controller] {
+            let stopping: Vec<_> = self.with_role(role).filter(|node| ask_to_stop(node).is_ok()).collect();
+            for node in stopping {
+                outcome = outcome.and(stopped(node).await);
+            }
+        }
+        outcome
+    }
+
+    pub(crate) fn new(nodes: Vec<Node>, home: Home) -> Self {
+        Self { nodes, home }
+    }
+
+    fn with_role(&self, role: Role) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(move |node| node.role() == role)
+    }
+
+    fn unasked_exit(&self) -> Option<Exit> {
+        self.nodes.iter().find_map(|node| node.take_exit(false))
+    }
+
+    async fn first_unready(&self) -> Option<&Node> {
+        let brokers: Vec<_> = self.with_role(Role::Broker).filter(|node| node.should_answer()).collect();
+        for &broker in &brokers {
+            let Ok(Some(listed)) = timeout(PROBE_TIMEOUT, probe::listed_brokers(broker.port())).await else {
+                return Some(broker);
+            };
+            if let Some(missing) = brokers.iter().find(|other| !listed.contains(&other.id())) {
+                return Some(missing);
+            }
+        }
+        None
+    }
+}
+
+fn ask_to_stop(node: &Node) -> Result<(), Error> {
+    node.signal(Signal::CONT)?;
+    node.signal(Signal::TERM)
+}
+
+async fn stopped(node: &Node) -> Result<(), Error> {
+    match ended(node).await? {
+        // A node that had only just started dies of the signal itself.
+        Some(exit) if exit.status().code().is_some_and(|code| code != 0) => Err(Error::Exited(exit)),
+        _ => Ok(()),
+    }
+}
+
+/// `None` if another caller saw the end first.
+async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
+    let (deadline, pid) = (Instant::now() + PATIENCE, node.pid());
+    while pid.is_some() && node.pid() == pid {
+        if Instant::now() > deadline {
+            return Err(timed_out(node, "stop"));
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(node.take_exit(true))
+}
+
+fn timed_out(node: &Node, action: &'static str) -> Error {
+    Error::TimedOut { node: node.id(), action, waited: PATIENCE, log: node.log_file() }
+}

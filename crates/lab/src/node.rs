@@ -1,0 +1,227 @@
+//! One node of a local cluster: its files, its ports and its process.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, fmt};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::Error;
+use crate::ports::Port;
+
+/// What a node does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It holds partitions and serves clients.
+    Broker,
+    /// It is a voter in the quorum that keeps the metadata.
+    Controller,
+}
+
+/// A node of a [`Cluster`](crate::Cluster). Its addresses stay the same across restarts.
+#[derive(Debug)]
+pub struct Node {
+    id: i32,
+    role: Role,
+    program: PathBuf,
+    folder: PathBuf,
+    port: Port,
+    http_port: Port,
+    process: Mutex<Option<Process>>,
+}
+
+/// The end of a node's process.
+#[derive(Clone, Debug)]
+pub struct Exit {
+    node: i32,
+    role: Role,
+    status: ExitStatus,
+    last_line: String,
+}
+
+/// A process that runs, or whose end nobody has been told of yet.
+#[derive(Debug)]
+struct Process {
+    child: Child,
+    paused: bool,
+    /// A caller is ending it, and waits for that.
+    doomed: bool,
+}
+
+impl Node {
+    /// Its `node.id`.
+    pub fn id(&self) -> i32 {
+        self.id
+    }
+
+    /// What it does.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// The `host:port` at which a broker serves clients, and a controller the other nodes.
+    pub fn address(&self) -> String {
+        format!("localhost:{}", self.port.number)
+    }
+
+    /// The `host:port` of its health checks and metrics.
+    pub fn http_address(&self) -> String {
+        format!("localhost:{}", self.http_port.number)
+    }
+
+    /// The id of its process, unless that has ended.
+    pub fn pid(&self) -> Option<u32> {
+        self.process().as_mut().and_then(|process| process.is_alive().then(|| process.child.id()))
+    }
+
+    /// Its `log.dirs`.
+    pub fn data_directory(&self) -> PathBuf {
+        self.folder.join("data")
+    }
+
+    /// Its `server.properties`, which is written anew when a cluster starts.
+    pub fn config_file(&self) -> PathBuf {
+        self.folder.join("server.properties")
+    }
+
+    /// The file with the output of all its runs.
+    pub fn log_file(&self) -> PathBuf {
+        self.folder.join("output.log")
+    }
+
+    pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port, http_port: Port) -> Self {
+        Self { id, role, program, folder, port, http_port, process: Mutex::new(None) }
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    pub(crate) fn configure(&self, settings: &BTreeMap<String, String>) -> Result<(), Error> {
+        let escape = |text: &str| text.replace('\\', r"\\").replace('\n', r"\n").replace('#', r"\#");
+        let lines: String =
+            settings.iter().map(|(name, value)| format!("{}={}\n", escape(name), escape(value))).collect();
+        let path = self.config_file();
+        let written = fs::create_dir_all(&self.folder).and_then(|()| fs::write(&path, lines));
+        written.map_err(Error::io(format!("write {}", path.display())))
+    }
+
+    pub(crate) fn spawn(&self) -> Result<(), Error> {
+        let mut process = self.process();
+        if process.as_mut().is_some_and(Process::is_alive) {
+            return Err(Error::AlreadyRunning(self.id));
+        }
+        let log = self.log_file();
+        let output = File::options().create(true).append(true).open(&log);
+        let output = output.map_err(Error::io(format!("write {}", log.display())))?;
+        let mut command = Command::new(&self.program);
+        // Settings in the environment would beat the node's file.
+        for (name, _) in env::vars_os() {
+            if ["KAFKA_", "HIGHWATER_", "CLUSTER_ID"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+                command.env_remove(name);
+            }
+        }
+        // However this process dies, the pipe closes and the node exits. A process group of its own keeps Ctrl-C from
+        // the node, so that the cluster can stop in order; and if the node is paused, the system hangs it up once that
+        // group is orphaned.
+        command.arg("server").arg(self.config_file()).arg("--exit-with-stdin").process_group(0);
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(output).spawn();
+        let child = child.map_err(Error::io(format!("run the program {}", self.program.display())))?;
+        *process = Some(Process { child, paused: false, doomed: false });
+        Ok(())
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) -> Result<(), Error> {
+        let mut process = self.process();
+        // Only `is_alive` reaps, so under this lock the id cannot pass to another process.
+        let process = process.as_mut().and_then(|process| process.is_alive().then_some(process));
+        let process = process.ok_or(Error::NotRunning(self.id))?;
+        let sent = kill_process(Pid::from_child(&process.child), signal).map_err(io::Error::from);
+        sent.map_err(Error::io(format!("send a signal to node {}", self.id)))?;
+        match signal {
+            Signal::STOP => process.paused = true,
+            Signal::CONT => process.paused = false,
+            _ => process.doomed = true,
+        }
+        Ok(())
+    }
+
+    /// Whether it was started and has been neither paused nor told to end.
+    pub(crate) fn should_answer(&self) -> bool {
+        self.process().as_ref().is_some_and(|process| !process.paused && !process.doomed)
+    }
+
+    /// The end of its process, once, if it has ended and was or was not `doomed` to.
+    pub(crate) fn take_exit(&self, doomed: bool) -> Option<Exit> {
+        let mut process = self.process();
+        let status = process.as_mut().filter(|process| process.doomed == doomed)?.child.try_wait().ok()??;
+        *process = None;
+        Some(Exit { node: self.id, role: self.role, status, last_line: self.last_line().unwrap_or_default() })
+    }
+
+    fn last_line(&self) -> io::Result<String> {
+        const TAIL_BYTES: u64 = 2048;
+        let mut file = File::open(self.log_file())?;
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+        let mut tail = Vec::new();
+        file.take(TAIL_BYTES).read_to_end(&mut tail)?;
+        let tail = String::from_utf8_lossy(&tail);
+        Ok(tail.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
+    }
+
+    fn process(&self) -> MutexGuard<'_, Option<Process>> {
+        self.process.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Exit {
+    /// The node's id.
+    pub fn node(&self) -> i32 {
+        self.node
+    }
+
+    /// How its process ended.
+    pub fn status(&self) -> ExitStatus {
+        self.status
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { node, role, status, last_line } = self;
+        match status.signal() {
+            Some(signal) => write!(f, "{role} {node} was killed by signal {signal}"),
+            None if status.success() => write!(f, "{role} {node} stopped"),
+            None => write!(f, "{role} {node} failed: {last_line}"),
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Broker => "broker",
+            Self::Controller => "controller",
+        })
+    }
+}
+
+impl Process {
+    fn is_alive(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Either can fail only for a process that is already gone.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

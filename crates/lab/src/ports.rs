@@ -1,0 +1,45 @@
+//! Ports that stay a node's own while it is down.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::ops::Range;
+
+use crate::Error;
+
+/// Below the ranges from which systems draw the ports of outgoing connections.
+const FREE_RANGE: Range<u16> = 10_000..19_000;
+const ATTEMPTS: usize = 1000;
+
+/// A TCP port on loopback. The UDP port of the same number is held meanwhile, which is how the clusters of all
+/// processes keep out of each other's way.
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub number: u16,
+    _claim: UdpSocket,
+}
+
+impl Port {
+    pub fn fixed(number: u16) -> Result<Self, Error> {
+        Self::claim(number).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Error::PortInUse(number),
+            _ => Error::io(format!("listen on port {number}"))(error),
+        })
+    }
+
+    pub fn free() -> Result<Self, Error> {
+        let mut claimed = Self::claim(fastrand::u16(FREE_RANGE));
+        for _ in 0..ATTEMPTS {
+            claimed = claimed.or_else(|_| Self::claim(fastrand::u16(FREE_RANGE)));
+        }
+        claimed.map_err(Error::io("find a free port"))
+    }
+
+    fn claim(number: u16) -> io::Result<Self> {
+        let claim = UdpSocket::bind((Ipv4Addr::LOCALHOST, number))?;
+        let probe = TcpListener::bind((Ipv4Addr::LOCALHOST, number))?;
+        // A child that another thread is starting shares this socket for a moment, and must not keep it listening.
+        // Only Linux can do this to a listening socket.
+        let _ = rustix::net::shutdown(&probe, rustix::net::Shutdown::Both);
+        Ok(Self { number, _claim: claim })
+    }
+}

@@ -1,0 +1,102 @@
+//! The names that are not in the settings table: those that must stop the node, those that are harmless, and slips.
+
+use std::collections::BTreeMap;
+
+use highwater_metadata::Overrides;
+use highwater_metadata::settings::Setting;
+
+use super::sources::Entry;
+use super::{ConfigError, Note, Origin, Problem, quorum};
+
+const NO_ZOOKEEPER: &str = "is for ZooKeeper, which Highwater does not use; \
+    remove it, and set process.roles, node.id and controller.quorum.voters";
+const NO_AUTHORIZER: &str =
+    "asks for access rules, which this release lacks; remove it to let every client do everything";
+const NO_STORES: &str = "asks for TLS, which this release lacks; remove it to run without encryption";
+const NO_CLASSES: &str = "names a Java class, which Highwater cannot run; remove it to run without that protection";
+
+/// To run without these would be to run a different cluster, or a less protected one, than was asked for.
+const REFUSED: &[(&str, &str)] = &[
+    ("zookeeper.connect", NO_ZOOKEEPER),
+    ("authorizer.class.name", NO_AUTHORIZER),
+    ("*ssl.keystore.location", NO_STORES),
+    ("*ssl.keystore.filename", NO_STORES),
+    ("*ssl.truststore.location", NO_STORES),
+    ("*ssl.truststore.filename", NO_STORES),
+    ("*ssl.engine.factory.class", NO_CLASSES),
+    ("*principal.builder.class", NO_CLASSES),
+    ("*.callback.handler.class", NO_CLASSES),
+    ("*sasl.login.class", NO_CLASSES),
+    ("*.policy.class.name", NO_CLASSES),
+    ("security.providers", NO_CLASSES),
+];
+
+/// Patterns, with spaces between them.
+const IGNORED: &[&str] = &[
+    // Java, and the scripts of the images.
+    "*opts jmx.* *log4j* gc.log.* debug version home dist enable.kraft kraft.* confluent.* rest.* volume.dir *.folder",
+    "client.users client.passwords client.listener.name inter.broker.user inter.broker.password controller.user",
+    "controller.password tls.* certificate.password metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
+    // What Kubernetes sets for a service of that name, and what our own command line reads.
+    "port port.* service.* bootstrap.server",
+    // Threads, buffers and caches.
+    "*.threads *.threads.* num.replica.fetchers socket.*.buffer.bytes socket.listen.backlog.size queued.max.requests",
+    "log.cleaner.io.buffer.* offsets.load.buffer.size *.purgatory.purge.interval.requests max.incremental.fetch.*",
+    // Kafka's own ways to replicate, to keep its metadata and to name its versions.
+    "replica.fetch.* replica.socket.* replica.high.watermark.* replica.selector.class replication.quota.* metadata.*",
+    "controller.quorum.* controller.socket.* controlled.shutdown.* initial.broker.registration.timeout.ms zookeeper.*",
+    "inter.broker.protocol.version broker.id.generation.enable reserved.broker.max.id request.timeout.ms unstable.*",
+    "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms log.roll.jitter.hours early.start.*",
+    "offsets.commit.required.acks offsets.topic.compression.codec producer.id.expiration.check.interval.ms",
+    "socket.connection.setup.* connection.failed.authentication.delay.ms connections.max.reauth.ms",
+    // Features that clients are refused when they ask for them.
+    "transaction.* transactional.* share.* group.share.* group.consumer.* group.coordinator.* remote.* quota.*",
+    // These act only on a protected listener or under an authorizer, and either of those stops the node.
+    "ssl.* sasl.* listener.name.* security.protocol super.users allow.everyone.if.no.acl.found delegation.token.*",
+];
+
+/// The valid settings among `given`. The rest become notes, or stop the node.
+pub(super) fn sort_out(given: &BTreeMap<String, Entry>, notes: &mut Vec<Note>) -> Result<Overrides, ConfigError> {
+    let mut known = Overrides::new();
+    let mut ignored = Vec::new();
+    for (name, Entry { value, origin }) in given {
+        if let Some(&(_, advice)) = REFUSED.iter().find(|(pattern, _)| matches(pattern, name)) {
+            return Err(Problem::Unsupported { name: name.escape_debug().to_string(), advice }.at(origin));
+        }
+        match Setting::of_node(name) {
+            Ok(row) => {
+                let value = row.normalize(row.name, value).map_err(|error| Problem::from(error).at(origin))?;
+                known.insert(name.clone(), value);
+            }
+            Err(_) if name == quorum::BOOTSTRAP_SERVERS => {}
+            Err(_) if is_ignored(name) => ignored.push(match origin {
+                Origin::Variable(_) => origin.to_string(),
+                _ => name.escape_debug().to_string(),
+            }),
+            Err(unknown) => notes.push(Note::Warning(format!("{origin}: {unknown}"))),
+        }
+    }
+    if !ignored.is_empty() {
+        notes.push(Note::Ignored(ignored));
+    }
+    Ok(known)
+}
+
+fn is_ignored(name: &str) -> bool {
+    // A slip in a setting that matters must not hide behind a pattern.
+    let is_slip = || {
+        let close = |known: &str| strsim::damerau_levenshtein(known, name) <= 2;
+        highwater_metadata::settings::keys::ALL.iter().any(|row| close(row.name))
+    };
+    IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name)) && !is_slip()
+}
+
+/// A `*` stands for any text.
+fn matches(pattern: &str, name: &str) -> bool {
+    match pattern.split_once('*') {
+        None => pattern == name,
+        Some((start, rest)) => name.strip_prefix(start).is_some_and(|tail| {
+            (0..=tail.len()).filter_map(|skipped| tail.get(skipped..)).any(|tail| matches(rest, tail))
+        }),
+    }
+}

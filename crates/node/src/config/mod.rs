@@ -1,0 +1,154 @@
+//! Reading a node's configuration, as it would be written for Apache Kafka or for one of its container images.
+
+mod error;
+mod foreign;
+mod listeners;
+mod properties;
+mod quorum;
+mod sources;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use error::{ConfigError, Problem};
+use highwater_metadata::settings::{self, Settings, keys};
+use highwater_metadata::{Address, NodeId, Overrides, Voters};
+pub(crate) use listeners::Listeners;
+pub use sources::{Origin, Sources};
+
+/// A configuration that is valid as a whole.
+#[derive(Debug)]
+pub struct Config {
+    pub(crate) settings: Settings,
+    pub(crate) node_id: NodeId,
+    pub(crate) directory: PathBuf,
+    pub(crate) listeners: Listeners,
+    /// Empty for a node that is the whole quorum and does not say where it is.
+    pub(crate) voters: Voters,
+    pub(crate) http: Option<Address>,
+    notes: Vec<Note>,
+}
+
+/// Something in a valid configuration that its author should hear about.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    /// Probably a mistake.
+    Warning(String),
+    /// Names that mean something to Kafka, to Java or to an image, and nothing here.
+    Ignored(Vec<String>),
+}
+
+impl Config {
+    pub fn load(sources: &Sources) -> Result<Self, ConfigError> {
+        let given = sources.read()?;
+        let mut notes = Vec::new();
+        let mut known = foreign::sort_out(&given, &mut notes)?;
+        if let Some(directory) = sources.image_directory() {
+            known.entry(keys::LOG_DIR.name().to_owned()).or_insert_with(|| directory.to_owned());
+        }
+        let bootstrap_servers = given.get(quorum::BOOTSTRAP_SERVERS).map(|entry| entry.value.as_str());
+        Self::check(&known, bootstrap_servers, sources.in_image(), notes).map_err(|problem| ConfigError {
+            origin: problem.setting().and_then(|name| given.get(name)).map(|entry| entry.origin.clone()),
+            problem,
+        })
+    }
+
+    pub fn notes(&self) -> &[Note] {
+        &self.notes
+    }
+
+    /// Every setting that has a value, as the lines of a properties file. Secrets are hidden.
+    pub fn effective(&self) -> String {
+        let is_synonym = |name| keys::ALL.iter().any(|row| row.synonyms.iter().any(|&(other, _)| other == name));
+        let lines = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter_map(|found| {
+            let name = found.name;
+            match found.value {
+                _ if is_synonym(name) => None,
+                Some(value) if !value.is_empty() => Some(format!("{name}={}\n", properties::escape(&value))),
+                None if found.secret && !found.synonyms.is_empty() => Some(format!("# {name} is set, and hidden\n")),
+                _ => None,
+            }
+        });
+        lines.collect()
+    }
+
+    fn check(
+        known: &Overrides,
+        bootstrap_servers: Option<&str>,
+        in_image: bool,
+        mut notes: Vec<Note>,
+    ) -> Result<Self, Problem> {
+        let settings = Settings::new(known)?;
+        let roles = Roles::of(&settings)?;
+        let node_id = quorum::node_id(&settings)?;
+        let voters = quorum::voters(&settings, node_id, roles, bootstrap_servers)?;
+        let listeners = Listeners::of(&settings, roles, voters.get(&node_id), in_image, &mut notes)?;
+        let http = settings.get(keys::HTTP_LISTENER).map(|text| listeners::http_address(&text)).transpose()?;
+        listeners.check_ports(http.as_ref())?;
+        let (heartbeat, session) = (keys::BROKER_HEARTBEAT_INTERVAL_MS, keys::BROKER_SESSION_TIMEOUT_MS);
+        if roles.broker && settings.get(heartbeat) >= settings.get(session) {
+            return Err(Problem::SlowHeartbeat { session: settings.get(session).as_millis() });
+        }
+
+        let mut derived = listeners.as_settings();
+        derived.insert(keys::NODE_ID.name().to_owned(), node_id.to_string());
+        derived.insert(keys::PROCESS_ROLES.name().to_owned(), roles.to_string());
+        if !voters.is_empty() {
+            let spelled: Vec<_> = voters.iter().map(|(id, address)| format!("{id}@{address}")).collect();
+            derived.insert(keys::CONTROLLER_QUORUM_VOTERS.name().to_owned(), spelled.join(","));
+        }
+        let directory = directory(&settings)?;
+        derived.insert(keys::LOG_DIRS.name().to_owned(), directory.clone());
+        let settings = settings.with(&derived);
+        Ok(Self { settings, node_id, directory: directory.into(), listeners, voters, http, notes })
+    }
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Warning(text) => f.write_str(text),
+            Self::Ignored(names) => write!(f, "ignored, since Highwater has no use for them: {}", names.join(", ")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Roles {
+    broker: bool,
+    controller: bool,
+}
+
+impl Roles {
+    fn of(settings: &Settings) -> Result<Self, Problem> {
+        let names = settings.get(keys::PROCESS_ROLES);
+        let has = |role| names.iter().any(|name| name == role);
+        if names.is_empty() {
+            Err(Problem::NoRole)
+        } else {
+            Ok(Self { broker: has("broker"), controller: has("controller") })
+        }
+    }
+}
+
+impl fmt::Display for Roles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (self.broker, self.controller) {
+            (true, true) => "broker,controller",
+            (true, false) => "broker",
+            (false, _) => "controller",
+        })
+    }
+}
+
+fn directory(settings: &Settings) -> Result<String, Problem> {
+    let list = settings.get(keys::LOG_DIRS);
+    let paths: Vec<_> = list.split(',').map(str::trim).filter(|path| !path.is_empty()).collect();
+    let [path] = paths[..] else { return Err(Problem::SeveralDirectories(paths.len())) };
+    match path.as_bytes() {
+        [drive, b':', ..] if drive.is_ascii_alphabetic() => Err(Problem::WindowsPath),
+        _ => Ok(path.to_owned()),
+    }
+}

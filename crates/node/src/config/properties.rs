@@ -1,0 +1,70 @@
+//! Reading a Java properties file, as editors and people really save them.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs::UTF_8;
+use highwater_metadata::settings::{Kind, Setting};
+use java_properties::{LineContent, PropertiesIter};
+
+use super::{ConfigError, Origin, Problem};
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// The file's names and values, in order.
+pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigError> {
+    let bytes = contents(path).map_err(|source| Problem::Unreadable { path: path.to_owned(), source })?;
+    let text = UTF_8.decode(&bytes).0.replace("\r\n", "\n");
+    // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
+    let lines: Vec<_> = (text.split(['\n', '\r']))
+        .map(|line| line.trim().trim_start_matches('\u{feff}'))
+        .map(|line| if line.starts_with(['#', '!']) { "#" } else { line })
+        .collect();
+    let tidy = lines.join("\n") + "\n";
+    let origin = |line| Origin::File { path: path.to_owned(), line };
+
+    let mut entries = Vec::new();
+    let mut has_setting = false;
+    for parsed in PropertiesIter::new_with_encoding(tidy.as_bytes(), UTF_8) {
+        let parsed = parsed.map_err(|error| Problem::BadEscape.at(&origin(error.line_number().unwrap_or(1))))?;
+        let (line, origin) = (lines.get(parsed.line_number() - 1).unwrap_or(&""), origin(parsed.line_number()));
+        let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
+        let row = Setting::of_node(&name.trim().to_lowercase()).ok();
+        if line.contains('\0') || row.is_some() && value.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Problem::NotText.at(&origin));
+        }
+        if let Some(row) = row {
+            has_setting = true;
+            if row.kind != Kind::Secret && (line.contains(" #") || line.contains("\t#")) {
+                return Err(Problem::TrailingComment(name).at(&origin));
+            }
+            if *line == name {
+                return Err(Problem::NoValue(name).at(&origin));
+            }
+        }
+        entries.push((name, value, origin));
+    }
+    // Some other kind of file would otherwise start a node with every default.
+    if !has_setting && !entries.iter().all(|(name, ..)| looks_like_a_setting(name)) {
+        return Err(Problem::NoSettings(path.to_owned()).into());
+    }
+    Ok(entries)
+}
+
+/// `value` as a properties file must spell it.
+pub(super) fn escape(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r").replace('#', "\\#")
+}
+
+fn looks_like_a_setting(name: &str) -> bool {
+    name.contains('.') && name.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-_".contains(letter))
+}
+
+fn contents(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(bytes)
+}

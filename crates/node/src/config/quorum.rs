@@ -1,0 +1,78 @@
+//! A node's id, and the controllers that it belongs with.
+
+use std::net::UdpSocket;
+
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{Address, NodeId, Voters};
+
+use super::listeners::{is_everywhere, machine_name, parse_address};
+use super::{Problem, Roles};
+
+/// Kafka's way to find a quorum whose members change. Ours is fixed.
+pub(super) const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
+
+pub(super) fn node_id(settings: &Settings) -> Result<NodeId, Problem> {
+    let node = settings.get(keys::NODE_ID);
+    match settings.get(keys::BROKER_ID) {
+        Some(broker) if broker != node => Err(Problem::TwoIds { node, broker }),
+        // `broker.id=-1` asks ZooKeeper for an id.
+        _ if node < 0 => Err(Problem::NoId),
+        _ => Ok(NodeId(node)),
+    }
+}
+
+/// Empty if the node is the only controller, and no setting gives its address.
+pub(super) fn voters(
+    settings: &Settings,
+    id: NodeId,
+    roles: Roles,
+    bootstrap_servers: Option<&str>,
+) -> Result<Voters, Problem> {
+    let setting = keys::CONTROLLER_QUORUM_VOTERS.name();
+    let mut voters = Voters::new();
+    for entry in settings.get(keys::CONTROLLER_QUORUM_VOTERS) {
+        let Some((voter, address)) = parse_voter(&entry) else {
+            return Err(Problem::Malformed { setting, entry, form: "id@host:port, such as 1@localhost:9093" });
+        };
+        if voters.values().any(|other| *other == address) {
+            return Err(Problem::Repeated { setting, what: format!("the address {address}") });
+        }
+        if voters.insert(voter, address).is_some() {
+            return Err(Problem::Repeated { setting, what: format!("the id {voter}") });
+        }
+    }
+    if voters.is_empty() {
+        return match bootstrap_servers.map(parse_address) {
+            Some(Some(address)) if roles.controller && is_this_node(&address, settings) => Ok([(id, address)].into()),
+            Some(_) => Err(Problem::DynamicQuorum),
+            None if roles.controller => Ok(voters),
+            None => Err(Problem::NoVoters),
+        };
+    }
+    let is_alone = voters.len() == 1 && voters.contains_key(&id) && roles.controller;
+    match (roles.controller, voters.contains_key(&id)) {
+        _ if !is_alone && !settings.is_set(keys::NODE_ID) => Err(Problem::NoId),
+        (true, false) => Err(Problem::NotAVoter(id)),
+        (false, true) => Err(Problem::BrokerIsVoter(id)),
+        _ => Ok(voters),
+    }
+}
+
+fn parse_voter(entry: &str) -> Option<(NodeId, Address)> {
+    let (id, address) = entry.split_once('@')?;
+    let mut address = parse_address(address).filter(|address| address.port != 0)?;
+    if is_everywhere(&address.host) {
+        address.host = "localhost".to_owned();
+    }
+    Some((NodeId(id.trim().parse().ok().filter(|id| *id >= 0)?), address))
+}
+
+/// Were it another node, this one would found a second cluster instead of joining that one's.
+fn is_this_node(address: &Address, settings: &Settings) -> bool {
+    let (listeners, advertised) = (settings.get(keys::LISTENERS), settings.get(keys::ADVERTISED_LISTENERS));
+    let own = || listeners.iter().chain(&advertised).filter_map(|entry| parse_address(entry.split_once("://")?.1));
+    let has_port = listeners.is_empty() || own().any(|own| own.port == address.port);
+    let has_name = address.host == machine_name() || own().any(|own| own.host == address.host);
+    // Only an address of this machine can be bound.
+    has_port && (has_name || UdpSocket::bind((address.host.as_str(), 0)).is_ok())
+}
