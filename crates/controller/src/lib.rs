@@ -1,1 +1,3 @@
 //! Internal to Highwater: the Raft controller.
+
+pub mod decisions;

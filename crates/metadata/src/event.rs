@@ -76,6 +76,9 @@ pub enum Change {
         before: Box<Standing>,
         after: Box<Standing>,
         election: Option<Election>,
+        /// Further reasons, when several things happened at once.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        also: Vec<Reason>,
     },
     /// More partitions of a topic changed in one decision than are worth a line each. The reason is the first one's.
     MorePartitions {
@@ -142,10 +145,10 @@ impl From<&Partition> for Standing {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}, because {}", self.subject, self.change, self.reason)?;
-        match &self.change {
-            Change::Partition { after, election: Some(election), .. } => {
-                after.leader.iter().try_for_each(|leader| write!(f, "; broker {leader} leads as {election}"))
-            }
+        let Change::Partition { after, election, also, .. } = &self.change else { return Ok(()) };
+        also.iter().try_for_each(|reason| write!(f, " and {reason}"))?;
+        match (after.leader, election) {
+            (Some(leader), Some(election)) => write!(f, "; broker {leader} leads as {election}"),
             _ => Ok(()),
         }
     }

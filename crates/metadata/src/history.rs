@@ -195,7 +195,8 @@ impl Chronicler {
             if before != after {
                 self.detailed += 1;
                 let subject = Subject::Partition { topic: topic.name.clone(), index: change.index };
-                self.add(subject, Change::Partition { before, after, election: change.election.clone() }, reason);
+                let (election, also) = (change.election.clone(), change.also.clone());
+                self.add(subject, Change::Partition { before, after, election, also }, reason);
             }
         } else {
             let summary = self.summaries.entry(topic.name.clone());

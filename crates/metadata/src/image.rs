@@ -14,6 +14,9 @@ use crate::{
 /// Settings that somebody gave a value, by name. They were validated on the way in.
 pub type Overrides = BTreeMap<String, String>;
 
+/// The topic in which consumer groups keep their offsets and members.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
 /// The index of an entry in the controller's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]

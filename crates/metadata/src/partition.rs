@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Truncation;
-use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Timestamp};
+use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
@@ -73,7 +73,13 @@ impl Partition {
     }
 
     /// The story of this state, which follows `before` because of `cause`.
-    pub(crate) fn story_after(&self, before: &Self, cause: &Arc<Cause>, election: Option<&Election>) -> Story {
+    pub(crate) fn story_after(
+        &self,
+        before: &Self,
+        cause: &Arc<Cause>,
+        election: Option<&Election>,
+        also: &[Reason],
+    ) -> Story {
         let mut story = before.story.as_deref().cloned().unwrap_or_default();
         if self.leader != before.leader || election.is_some() {
             story.leadership = Some(Leadership { cause: cause.clone(), election: election.cloned() });
@@ -81,7 +87,11 @@ impl Partition {
         let is_absent = |id: &NodeId| self.replicas.contains(id) && !self.isr.contains(id);
         story.absences.retain(|(id, _)| is_absent(id));
         let left = self.replicas.iter().filter(|id| before.isr.contains(id) || !before.replicas.contains(id));
-        story.absences.extend(left.filter(|id| is_absent(id)).map(|id| (*id, cause.clone())));
+        for &id in left.filter(|id| is_absent(id)) {
+            let own = also.iter().find(|reason| reason.broker() == Some(id));
+            let own = own.map(|reason| Arc::new(Cause { time: cause.time, reason: reason.clone() }));
+            story.absences.push((id, own.unwrap_or_else(|| cause.clone())));
+        }
         if let Some(election) = election.filter(|election| election.is_unclean()) {
             let leader_log = election.logs().iter().find(|(id, _)| Some(*id) == self.leader);
             story.loss = Some(Box::new(Loss {

@@ -247,6 +247,7 @@ pub enum RefusalKind {
     InvalidAssignment,
     InvalidSetting,
     InvalidRequest,
+    DeletionDisabled,
     ReassignmentInProgress,
     NoReassignment,
     ElectionNotNeeded,

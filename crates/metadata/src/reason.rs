@@ -90,6 +90,30 @@ pub enum Reason {
     MemberRejoined { member: String, detail: Option<String> },
 }
 
+impl Reason {
+    /// The broker that it is about.
+    pub fn broker(&self) -> Option<NodeId> {
+        match self {
+            Self::Joined { broker }
+            | Self::RestartedCleanly { broker }
+            | Self::RestartedUncleanly { broker }
+            | Self::NewStorage { broker }
+            | Self::Ready { broker }
+            | Self::Silent { broker, .. }
+            | Self::Disconnected { broker, .. }
+            | Self::ProcessGone { broker }
+            | Self::Stopping { broker }
+            | Self::Faulty { broker, .. }
+            | Self::FaultCleared { broker } => Some(*broker),
+            Self::Lagging { follower, .. }
+            | Self::NotFollowing { follower, .. }
+            | Self::CaughtUp { follower, .. }
+            | Self::JoinRefused { follower } => Some(*follower),
+            _ => None,
+        }
+    }
+}
+
 /// Why a partition's leader is this replica and no other.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]

@@ -87,6 +87,9 @@ pub struct PartitionChange {
     /// How the leader was chosen, if this change chose one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub election: Option<Election>,
+    /// Further reasons, when several things happened to the partition at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<Reason>,
 }
 
 impl Image {
@@ -173,7 +176,7 @@ impl Topic {
         let mut recent: Vec<Arc<Story>> = Vec::new();
         for change in changes {
             let partition = self.partition_mut(change.index);
-            let story = change.state.story_after(partition, cause, change.election.as_ref());
+            let story = change.state.story_after(partition, cause, change.election.as_ref(), &change.also);
             let story = (story != Story::default()).then(|| {
                 recent.iter().rev().take(8).find(|known| ***known == story).cloned().unwrap_or_else(|| {
                     let story = Arc::new(story);

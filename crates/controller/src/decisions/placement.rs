@@ -1,0 +1,130 @@
+//! Choosing the brokers for new replicas.
+//!
+//! A partition's replicas go to as many racks as there are. Within that, leaders and replicas are spread evenly over
+//! the brokers: within the topic first, and across topics where that leaves a choice. Brokers that are not active
+//! come last, and never lead.
+
+use std::sync::Arc;
+
+use highwater_metadata::{BrokerState, Image, NodeId, Partition};
+
+pub struct Placer {
+    /// In the order of their ids.
+    brokers: Vec<Candidate>,
+}
+
+struct Candidate {
+    id: NodeId,
+    rack: Option<String>,
+    is_active: bool,
+    topic: Load,
+    cluster: Load,
+    /// For each broker, by index: how many of the partitions that this one leads would go to that one next.
+    heirs: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    leaders: usize,
+    replicas: usize,
+}
+
+impl Placer {
+    pub fn new(image: &Image) -> Self {
+        let brokers = image.brokers.values().map(|broker| Candidate {
+            id: broker.id,
+            rack: broker.profile.rack.clone(),
+            is_active: broker.state == BrokerState::Active,
+            topic: Load::default(),
+            cluster: Load::default(),
+            heirs: vec![0; image.brokers.len()],
+        });
+        let mut placer = Self { brokers: brokers.collect() };
+        image.partitions().for_each(|(_, partition)| placer.count(&partition.replicas));
+        placer
+    }
+
+    /// Turns to a topic that has these partitions so far.
+    pub fn start_topic(&mut self, partitions: &[Arc<Partition>]) {
+        self.brokers.iter_mut().for_each(|broker| broker.topic = Load::default());
+        for (place, id) in partitions.iter().flat_map(|partition| partition.replicas.iter().enumerate()) {
+            if let Some(index) = self.index(*id) {
+                self.brokers[index].topic.add(place);
+            }
+        }
+    }
+
+    /// The replicas of one more partition: as many as there are brokers for, and none if no broker is active.
+    pub fn place(&mut self, replication_factor: usize) -> Vec<NodeId> {
+        let active = self.brokers.iter().enumerate().filter(|(_, broker)| broker.is_active);
+        let least_led =
+            active.min_by_key(|(_, it)| (it.topic.leaders, it.topic.replicas, it.cluster.leaders, it.cluster.replicas));
+        let Some((leader, _)) = least_led else { return Vec::new() };
+        let mut chosen = vec![leader];
+        while chosen.len() < replication_factor
+            && let Some(follower) = self.next_follower(&chosen)
+        {
+            chosen.push(follower);
+        }
+        // When a broker fails, its leaderships should not all land on the same other one.
+        chosen[1..].sort_by_key(|index| (!self.brokers[*index].is_active, self.brokers[leader].heirs[*index]));
+        let replicas: Vec<_> = chosen.into_iter().map(|index| self.brokers[index].id).collect();
+        self.count(&replicas);
+        replicas
+    }
+
+    /// `replicas` and up to `more` active brokers, with whichever of them leads least in front.
+    pub fn grow(&mut self, replicas: &[NodeId], more: usize) -> Vec<NodeId> {
+        let mut chosen: Vec<_> = replicas.iter().filter_map(|id| self.index(*id)).collect();
+        while chosen.len() < replicas.len() + more
+            && let Some(follower) = self.next_follower(&chosen).filter(|index| self.brokers[*index].is_active)
+        {
+            chosen.push(follower);
+            self.brokers[follower].topic.replicas += 1;
+        }
+        if chosen.len() > replicas.len() {
+            self.brokers[chosen[0]].topic.leaders -= 1;
+            chosen.sort_by_key(|index| self.brokers[*index].topic.leaders);
+            self.brokers[chosen[0]].topic.leaders += 1;
+        }
+        chosen.into_iter().map(|index| self.brokers[index].id).collect()
+    }
+
+    /// Takes a partition with these replicas into account.
+    pub fn count(&mut self, replicas: &[NodeId]) {
+        for (place, id) in replicas.iter().enumerate() {
+            let Some(index) = self.index(*id) else { continue };
+            self.brokers[index].topic.add(place);
+            self.brokers[index].cluster.add(place);
+            if place == 1
+                && let Some(leader) = self.index(replicas[0])
+            {
+                self.brokers[leader].heirs[index] += 1;
+            }
+        }
+    }
+
+    fn next_follower(&self, chosen: &[usize]) -> Option<usize> {
+        let leader = &self.brokers[*chosen.first()?];
+        let free = self.brokers.iter().enumerate().filter(|(index, _)| !chosen.contains(index));
+        let best = free.min_by_key(|(index, it)| {
+            let rack_mates = chosen.iter().filter(|other| it.rack.is_some() && self.brokers[**other].rack == it.rack);
+            // Leaderships are shared out by themselves, so only the rest tells who is due to follow.
+            let [topic, cluster] = [it.topic, it.cluster].map(|load| load.replicas - load.leaders);
+            (!it.is_active, rack_mates.count(), topic, it.topic.replicas, cluster, leader.heirs[*index])
+        });
+        best.map(|(index, _)| index)
+    }
+
+    fn index(&self, id: NodeId) -> Option<usize> {
+        self.brokers.binary_search_by_key(&id, |broker| broker.id).ok()
+    }
+}
+
+impl Load {
+    /// Counts a replica at this place in its assignment.
+    fn add(&mut self, place: usize) {
+        self.leaders += usize::from(place == 0);
+        self.replicas += 1;
+    }
+}

@@ -1,0 +1,123 @@
+//! The effective values of the settings that the controller acts on.
+//!
+//! A topic's own value comes first, then the cluster-wide default that was set at run time, then the configurations of
+//! this controller and of the registered brokers. Where those disagree, the safer value counts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::settings::{Key, Settings, Value, keys};
+use highwater_metadata::{BrokerEpoch, Image, NodeId, Overrides, Partition};
+
+pub const MIN_ISR: &str = "min.insync.replicas";
+pub const UNCLEAN: &str = "unclean.leader.election.enable";
+
+pub struct Policy {
+    pub rebalance_interval: Option<Duration>,
+    pub may_delete_topics: bool,
+    pub default_partitions: i32,
+    pub default_replication_factor: i16,
+    pub max_partitions: usize,
+    pub offsets_partitions: i32,
+    pub offsets_replication_factor: i16,
+    pub offsets_segment_bytes: u64,
+    topic_defaults: TopicPolicy,
+    sessions: BTreeMap<NodeId, Duration>,
+    own: Settings,
+    /// What it was computed from: the run-time defaults, and the latest registration.
+    sources: (Arc<Overrides>, BrokerEpoch),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct TopicPolicy {
+    pub min_isr: usize,
+    pub unclean: bool,
+}
+
+impl TopicPolicy {
+    /// The partition's minimum ISR. Replicas that are still being added do not raise it, or writes would be refused
+    /// until they have caught up.
+    pub fn minimum(self, partition: &Partition) -> u16 {
+        let replicas = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original);
+        u16::try_from(self.min_isr.min(replicas.len())).unwrap_or(u16::MAX)
+    }
+}
+
+impl Policy {
+    pub fn new(own: Settings, image: &Image) -> Self {
+        let read = |overrides| Settings::default().with(overrides);
+        let brokers: Vec<_> =
+            image.brokers.values().map(|broker| (broker.id, read(&broker.profile.overrides))).collect();
+        let dynamic = read(&image.defaults);
+        let all = Sources { dynamic: &dynamic, files: brokers.iter().map(|(_, file)| file).chain([&own]).collect() };
+        let session =
+            |file| Sources { dynamic: &dynamic, files: vec![file, &own] }.highest(keys::BROKER_SESSION_TIMEOUT_MS);
+        let rebalances = all.lowest(keys::AUTO_LEADER_REBALANCE_ENABLE);
+        Self {
+            rebalance_interval: rebalances.then(|| all.highest(keys::LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS)),
+            may_delete_topics: all.lowest(keys::DELETE_TOPIC_ENABLE),
+            default_partitions: all.highest(keys::NUM_PARTITIONS),
+            default_replication_factor: all.highest(keys::DEFAULT_REPLICATION_FACTOR),
+            max_partitions: all.lowest(keys::MAX_PARTITIONS),
+            offsets_partitions: all.highest(keys::OFFSETS_TOPIC_NUM_PARTITIONS),
+            offsets_replication_factor: all.highest(keys::OFFSETS_TOPIC_REPLICATION_FACTOR),
+            offsets_segment_bytes: all.lowest(keys::OFFSETS_TOPIC_SEGMENT_BYTES),
+            topic_defaults: TopicPolicy {
+                min_isr: all.highest(keys::MIN_INSYNC_REPLICAS),
+                unclean: all.lowest(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
+            },
+            sessions: brokers.iter().map(|(id, file)| (*id, session(file))).collect(),
+            sources: (image.defaults.clone(), latest_epoch(image)),
+            own,
+        }
+    }
+
+    /// Computes it again if `image` has other sources.
+    pub fn refresh(self: &mut Arc<Self>, image: &Image) {
+        if self.sources.0 != image.defaults || self.sources.1 != latest_epoch(image) {
+            *self = Arc::new(Self::new(self.own.clone(), image));
+        }
+    }
+
+    pub fn topic_defaults(&self) -> TopicPolicy {
+        self.topic_defaults
+    }
+
+    pub fn of_topic(&self, overrides: &Overrides) -> TopicPolicy {
+        let TopicPolicy { min_isr, unclean } = self.topic_defaults;
+        TopicPolicy {
+            min_isr: overrides.get(MIN_ISR).and_then(|value| value.parse().ok()).unwrap_or(min_isr),
+            unclean: overrides.get(UNCLEAN).and_then(|value| value.parse().ok()).unwrap_or(unclean),
+        }
+    }
+
+    pub fn session(&self, broker: NodeId) -> Duration {
+        self.sessions.get(&broker).copied().unwrap_or_else(|| self.own.get(keys::BROKER_SESSION_TIMEOUT_MS))
+    }
+}
+
+pub fn latest_epoch(image: &Image) -> BrokerEpoch {
+    image.brokers.values().map(|broker| broker.epoch).max().unwrap_or_default()
+}
+
+struct Sources<'a> {
+    dynamic: &'a Settings,
+    files: Vec<&'a Settings>,
+}
+
+impl Sources<'_> {
+    fn highest<T: Value + Ord>(&self, key: Key<T>) -> T {
+        self.pick(key, T::max)
+    }
+
+    fn lowest<T: Value + Ord>(&self, key: Key<T>) -> T {
+        self.pick(key, T::min)
+    }
+
+    /// A configuration that does not mention a setting has no say in it.
+    fn pick<T: Value>(&self, key: Key<T>, safer: fn(T, T) -> T) -> T {
+        let given = self.files.iter().filter(|file| file.is_set(key) && !self.dynamic.is_set(key));
+        given.map(|file| file.get(key)).reduce(safer).unwrap_or_else(|| self.dynamic.get(key))
+    }
+}

@@ -1,0 +1,65 @@
+//! Beginning and cancelling a change of a partition's replicas.
+
+use highwater_metadata::protocol::{Refusal, RefusalKind};
+use highwater_metadata::words::Count;
+use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionId, Reason};
+
+use super::draft::Draft;
+use super::placement::Placer;
+use super::refusal;
+use super::topics::{check_replicas, find_partition};
+use super::transition::{Trigger, Wish};
+
+pub fn begin(draft: &mut Draft<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), Refusal> {
+    let (_, partition) = find_partition(draft.image(), id)?;
+    check_replicas(draft.image(), target)?;
+    if partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.target) != target {
+        draft.change(id, &Trigger { reasons: &[Reason::Operator], wish: Wish::Reassign(target) });
+    }
+    Ok(())
+}
+
+pub fn cancel(draft: &mut Draft<'_>, id: PartitionId) -> Result<(), Refusal> {
+    let (name, partition) = find_partition(draft.image(), id)?;
+    let Some(reassignment) = &partition.reassignment else {
+        return Err(refusal(RefusalKind::NoReassignment, format!("{name} is not being reassigned")));
+    };
+    let stays = |id: &&NodeId| reassignment.original.contains(id);
+    // Records may have been committed on the strength of the new replicas. Those cannot simply be dropped.
+    let complete = || partition.isr.iter().chain(&partition.eligible);
+    let relies_on_new = !complete().chain(&partition.unverified).all(|id| stays(&id));
+    let loses_leader = partition.leader.is_some() && partition.isr.iter().find(stays).is_none();
+    if relies_on_new && (loses_leader || complete().filter(stays).count() < partition.min_isr.into()) {
+        let message = format!(
+            "without its new replicas, {name} would not have {} in sync; \
+             wait for the old replicas to catch up, or reassign it to those that have",
+            Count(partition.min_isr.into(), "replica"),
+        );
+        return Err(refusal(RefusalKind::InvalidAssignment, message));
+    }
+    draft.change(id, &Trigger { reasons: &[Reason::Operator], wish: Wish::CancelReassignment });
+    Ok(())
+}
+
+/// Gives `__consumer_offsets` the replicas that there were no brokers for when it was created.
+pub fn grow_offsets_topic(draft: &mut Draft<'_>) {
+    let Some(topic) = draft.image().topic_named(OFFSETS_TOPIC).cloned() else { return };
+    let wanted = draft.policy.offsets_replication_factor;
+    let mut placer = None;
+    for (id, partition) in topic.identified_partitions() {
+        let short = usize::try_from(wanted).unwrap_or(0).saturating_sub(partition.replicas.len());
+        if short == 0 || partition.removing().next().is_some() {
+            continue;
+        }
+        let placer = placer.get_or_insert_with(|| {
+            let mut placer = Placer::new(draft.image());
+            placer.start_topic(&topic.partitions);
+            placer
+        });
+        let target = placer.grow(&partition.replicas, short);
+        if target.len() > partition.replicas.len() {
+            let reasons = [Reason::ReplicationFactorShort { wanted }];
+            draft.change(id, &Trigger { reasons: &reasons, wish: Wish::Reassign(&target) });
+        }
+    }
+}

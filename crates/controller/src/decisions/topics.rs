@@ -1,0 +1,270 @@
+//! Creating, extending and deleting topics, with Kafka's checks.
+
+use std::sync::Arc;
+
+use highwater_metadata::protocol::{CreatedTopic, NewPartitions, NewTopic, Refusal, RefusalKind};
+use highwater_metadata::settings::Target;
+use highwater_metadata::{
+    Image, NodeId, OFFSETS_TOPIC, Overrides, Partition, PartitionId, Reason, Record, Topic, TopicId,
+};
+
+use super::draft::Draft;
+use super::placement::Placer;
+use super::refusal;
+
+const LONGEST_NAME: usize = 249;
+/// The partitions that one request may create. It bounds the size of an entry.
+const PARTITIONS_PER_REQUEST: usize = 50_000;
+/// Kafka keeps this name for its metadata log.
+const RESERVED_NAME: &str = "__cluster_metadata";
+
+/// Makes the new partitions of one request.
+pub struct Builder {
+    placer: Placer,
+    existing: usize,
+    created: usize,
+}
+
+/// Where new partitions are to go.
+enum Layout {
+    Assigned(Vec<Vec<NodeId>>),
+    Placed { partitions: usize, replication_factor: usize },
+}
+
+impl Builder {
+    pub fn new(image: &Image) -> Self {
+        let existing = image.topics.values().map(|topic| topic.partitions.len()).sum();
+        Self { placer: Placer::new(image), existing, created: 0 }
+    }
+
+    pub fn create(&mut self, draft: &mut Draft<'_>, mut new: NewTopic) -> Result<CreatedTopic, Refusal> {
+        if let Some(topic) = draft.image().topics.get(&new.id) {
+            let taken = || refusal(RefusalKind::InvalidRequest, format!("another topic has the id {}", new.id));
+            return if *topic.name == new.name { Ok(describe(topic)) } else { Err(taken()) };
+        }
+        check_name(draft.image(), &new.name)?;
+        if new.name == OFFSETS_TOPIC && new.assignment.is_empty() {
+            complete_offsets_topic(draft, &mut new);
+        }
+        let overrides = Target::Topic.validate(&new.overrides);
+        let overrides = overrides.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
+        let layout = if new.assignment.is_empty() {
+            let partitions = new.partitions.unwrap_or(draft.policy.default_partitions);
+            let replication_factor = new.replication_factor.unwrap_or(draft.policy.default_replication_factor);
+            Layout::Placed {
+                replication_factor: positive(replication_factor, RefusalKind::InvalidReplicationFactor, "replica")?,
+                partitions: positive(partitions, RefusalKind::InvalidPartitions, "partition")?,
+            }
+        } else if new.partitions.is_some() || new.replication_factor.is_some() {
+            let message = "give either an assignment, or the numbers of partitions and replicas";
+            return Err(refusal(RefusalKind::InvalidRequest, message));
+        } else {
+            Layout::Assigned(new.assignment)
+        };
+        let partitions = self.build(draft, &[], &overrides, layout)?;
+        let reason = if new.automatic { Reason::FirstUse } else { Reason::Operator };
+        draft.push(Record::TopicCreated { id: new.id, name: new.name.into(), overrides, partitions, reason });
+        Ok(describe(find_topic(draft.image(), new.id)?))
+    }
+
+    pub fn add_partitions(&mut self, draft: &mut Draft<'_>, new: NewPartitions) -> Result<(), Refusal> {
+        let topic = find_topic(draft.image(), new.topic)?;
+        let (name, current) = (&topic.name, topic.partitions.len());
+        let added = usize::try_from(new.total).unwrap_or(0).saturating_sub(current);
+        if added == 0 {
+            let message = format!("topic {name} has {current} partitions, so {} would not be an increase", new.total);
+            return Err(refusal(RefusalKind::InvalidPartitions, message));
+        }
+        let layout = match new.assignment {
+            Some(assignment) if assignment.len() != added => {
+                let message = format!("{added} partitions are to be added, but {} are assigned", assignment.len());
+                return Err(refusal(RefusalKind::InvalidAssignment, message));
+            }
+            Some(assignment) => Layout::Assigned(assignment),
+            None => Layout::Placed { partitions: added, replication_factor: replication_factor(&topic.partitions) },
+        };
+        let partitions = self.build(draft, &topic.partitions, &topic.overrides, layout)?;
+        draft.push(Record::PartitionsAdded { topic: new.topic, partitions });
+        Ok(())
+    }
+
+    /// The partitions to put after a topic's `earlier` ones.
+    fn build(
+        &mut self,
+        draft: &Draft<'_>,
+        earlier: &[Arc<Partition>],
+        overrides: &Overrides,
+        layout: Layout,
+    ) -> Result<Vec<Arc<Partition>>, Refusal> {
+        let image = draft.image();
+        self.placer.start_topic(earlier);
+        let assignment = match layout {
+            Layout::Assigned(assignment) => {
+                self.check_room(draft, assignment.len())?;
+                check_assignment(image, earlier, &assignment)?;
+                assignment.iter().for_each(|replicas| self.placer.count(replicas));
+                assignment
+            }
+            Layout::Placed { partitions, replication_factor } => {
+                self.check_room(draft, partitions)?;
+                check_replication_factor(image, replication_factor)?;
+                (0..partitions).map(|_| self.placer.place(replication_factor)).collect()
+            }
+        };
+        self.created += assignment.len();
+        let policy = draft.policy.of_topic(overrides);
+        let partitions = assignment.into_iter().map(|replicas| {
+            let (isr, absent): (Vec<_>, _) = replicas.iter().partition(|id| image.active_epoch(**id).is_some());
+            let mut partition = Partition { replicas, leader: isr.first().copied(), isr, ..Partition::default() };
+            partition.min_isr = policy.minimum(&partition);
+            if !partition.has_min_isr() {
+                // Nothing can be committed yet, so they lack nothing.
+                partition.eligible = absent;
+            }
+            Arc::new(partition)
+        });
+        Ok(partitions.collect())
+    }
+
+    fn check_room(&self, draft: &Draft<'_>, partitions: usize) -> Result<(), Refusal> {
+        let (created, limit) = (self.created.saturating_add(partitions), draft.policy.max_partitions);
+        let message = if created > PARTITIONS_PER_REQUEST {
+            format!("one request can create {PARTITIONS_PER_REQUEST} partitions at most, not {created}")
+        } else if self.existing + created > limit {
+            format!("the cluster would have {} partitions, and max.partitions is {limit}", self.existing + created)
+        } else {
+            return Ok(());
+        };
+        Err(refusal(RefusalKind::InvalidPartitions, message))
+    }
+}
+
+pub fn delete(draft: &mut Draft<'_>, id: TopicId) -> Result<(), Refusal> {
+    if !draft.policy.may_delete_topics {
+        return Err(refusal(RefusalKind::DeletionDisabled, "topics cannot be deleted: delete.topic.enable is false"));
+    }
+    find_topic(draft.image(), id)?;
+    draft.push(Record::TopicDeleted { id });
+    Ok(())
+}
+
+pub fn find_topic(image: &Image, id: TopicId) -> Result<&Arc<Topic>, Refusal> {
+    let unknown = || refusal(RefusalKind::UnknownTopicOrPartition, format!("no topic has the id {id}"));
+    image.topics.get(&id).ok_or_else(unknown)
+}
+
+/// The partition, and what to call it in a message.
+pub fn find_partition(image: &Image, id: PartitionId) -> Result<(String, &Arc<Partition>), Refusal> {
+    let topic = find_topic(image, id.topic)?;
+    let partition = topic.partition(id.index).ok_or_else(|| {
+        refusal(RefusalKind::UnknownTopicOrPartition, format!("topic {} has no partition {}", topic.name, id.index))
+    })?;
+    Ok((format!("{}/{}", topic.name, id.index), partition))
+}
+
+/// Checks that these are distinct, registered brokers, and that there is at least one.
+pub fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), Refusal> {
+    let invalid = |message| Err(refusal(RefusalKind::InvalidAssignment, message));
+    if replicas.is_empty() {
+        return invalid("a partition needs at least one replica".to_owned());
+    }
+    for (place, id) in replicas.iter().enumerate() {
+        if !image.brokers.contains_key(id) {
+            return invalid(format!("broker {id} is not registered"));
+        }
+        if replicas[..place].contains(id) {
+            return invalid(format!("broker {id} is assigned to the same partition twice"));
+        }
+    }
+    Ok(())
+}
+
+fn check_name(image: &Image, name: &str) -> Result<(), Refusal> {
+    let invalid = |message| Err(refusal(RefusalKind::InvalidTopic, message));
+    if name.len() > LONGEST_NAME {
+        return invalid(format!("a topic name can have {LONGEST_NAME} characters at most, not {}", name.len()));
+    }
+    if matches!(name, "" | "." | "..") {
+        return invalid(format!("a topic cannot be called {name:?}"));
+    }
+    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
+        return invalid(format!("a topic cannot be called {name:?}; use ASCII letters, digits, '.', '_' and '-'"));
+    }
+    if name == RESERVED_NAME {
+        return Err(refusal(RefusalKind::InvalidRequest, format!("the name {name} is reserved")));
+    }
+    if image.topic_ids.contains_key(name) {
+        return Err(refusal(RefusalKind::TopicExists, format!("topic {name} already exists")));
+    }
+    // Names that collide agree up to the first of those characters.
+    let Some(first) = name.find(['.', '_']) else { return Ok(()) };
+    let unified = |byte| if byte == b'.' { b'_' } else { byte };
+    let neighbours = image.topic_ids.range(Arc::from(&name[..first])..).map(|(other, _)| other);
+    let mut neighbours = neighbours.take_while(|other| other.starts_with(&name[..first]));
+    match neighbours.find(|other| other.len() == name.len() && other.bytes().map(unified).eq(name.bytes().map(unified)))
+    {
+        Some(other) => invalid(format!("{name} collides with topic {other}, since '.' and '_' count as the same")),
+        None => Ok(()),
+    }
+}
+
+fn check_assignment(image: &Image, earlier: &[Arc<Partition>], assignment: &[Vec<NodeId>]) -> Result<(), Refusal> {
+    let wanted = if earlier.is_empty() { assignment.first().map_or(0, Vec::len) } else { replication_factor(earlier) };
+    for (index, replicas) in (earlier.len()..).zip(assignment) {
+        check_replicas(image, replicas)?;
+        let message = if replicas.len() != wanted {
+            format!("partition {index} is assigned {} replicas, and the ones before it {wanted}", replicas.len())
+        } else if replicas.iter().all(|id| image.active_epoch(*id).is_none()) {
+            format!("every broker that partition {index} is assigned to is fenced or stopping")
+        } else {
+            continue;
+        };
+        return Err(refusal(RefusalKind::InvalidAssignment, message));
+    }
+    Ok(())
+}
+
+fn check_replication_factor(image: &Image, replication_factor: usize) -> Result<(), Refusal> {
+    let registered = image.brokers.len();
+    let message = if replication_factor > registered {
+        format!("a replication factor of {replication_factor} needs as many brokers, and there are {registered}")
+    } else if image.brokers.keys().all(|id| image.active_epoch(*id).is_none()) {
+        "every broker is fenced or stopping".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(refusal(RefusalKind::InvalidReplicationFactor, message))
+}
+
+/// Fills in what the request leaves open. The topic starts with the brokers that there are.
+fn complete_offsets_topic(draft: &Draft<'_>, new: &mut NewTopic) {
+    let registered = i16::try_from(draft.image().brokers.len()).unwrap_or(i16::MAX).max(1);
+    new.partitions.get_or_insert(draft.policy.offsets_partitions);
+    let replication_factor = new.replication_factor.get_or_insert(draft.policy.offsets_replication_factor);
+    *replication_factor = registered.min(*replication_factor);
+    let segment_bytes = draft.policy.offsets_segment_bytes.to_string();
+    for (name, value) in
+        [("cleanup.policy", "compact"), ("compression.type", "producer"), ("segment.bytes", &segment_bytes)]
+    {
+        new.overrides.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    }
+}
+
+fn positive(count: impl Into<i32>, kind: RefusalKind, noun: &str) -> Result<usize, Refusal> {
+    let count = count.into();
+    let too_few = || refusal(kind, format!("a topic needs at least one {noun}, not {count}"));
+    usize::try_from(count).ok().filter(|count| *count > 0).ok_or_else(too_few)
+}
+
+/// That of the first partition, as it will be once any reassignment is complete.
+fn replication_factor(partitions: &[Arc<Partition>]) -> usize {
+    partitions.first().map_or(0, |first| first.replicas.len() - first.removing().count())
+}
+
+fn describe(topic: &Topic) -> CreatedTopic {
+    CreatedTopic {
+        id: topic.id,
+        partitions: i32::try_from(topic.partitions.len()).unwrap_or(i32::MAX),
+        replication_factor: i16::try_from(replication_factor(&topic.partitions)).unwrap_or(i16::MAX),
+    }
+}
