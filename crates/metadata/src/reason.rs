@@ -88,6 +88,10 @@ pub enum Reason {
     MemberSilent { member: String, millis: u64 },
     /// A consumer asked for a rebalance, perhaps saying why.
     MemberRejoined { member: String, detail: Option<String> },
+    /// A consumer joined a generation, and did not ask for its assignment for this long.
+    MemberDidNotSync { member: String, millis: u64 },
+    /// A group's coordinator could not store a generation's assignments on enough replicas.
+    AssignmentsNotStored,
 }
 
 impl Reason {
@@ -195,6 +199,10 @@ impl fmt::Display for Reason {
             Self::MemberSilent { member, millis } => {
                 write!(f, "member {} was silent for {}", Text(member), Seconds(*millis))
             }
+            Self::MemberDidNotSync { member, millis } => {
+                write!(f, "member {} did not ask for its assignment for {}", Text(member), Seconds(*millis))
+            }
+            Self::AssignmentsNotStored => write!(f, "the coordinator could not store the last assignments"),
             Self::MemberRejoined { member, detail } => {
                 write!(f, "member {} joined again", Text(member))?;
                 detail.iter().try_for_each(|detail| write!(f, " ({})", Text(detail)))
