@@ -124,15 +124,15 @@ impl Inquiry {
         if logs.is_empty() {
             return None;
         }
+        if partition.replicas.iter().all(|id| partition.wiped.contains(id)) {
+            let is_final = logs.len() == partition.replicas.len();
+            return Some((Election::AllStorageNew { logs }, is_final));
+        }
         let is_coming = |id: &NodeId| {
             logs.iter().all(|(answered, _)| answered != id)
                 && (around.is_active(*id) || around.health.is_around(*id, around.policy.session(*id), around.now))
         };
         let is_final = !partition.replicas.iter().any(is_coming);
-        if partition.replicas.iter().all(|id| partition.wiped.contains(id)) {
-            Some((Election::AllStorageNew { logs }, is_final))
-        } else {
-            (forced || around.topic.unclean).then_some((Election::Unclean { logs, forced }, is_final))
-        }
+        (forced || around.topic.unclean).then_some((Election::Unclean { logs, forced }, is_final))
     }
 }

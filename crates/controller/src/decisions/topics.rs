@@ -43,7 +43,7 @@ impl Builder {
             return if *topic.name == new.name { Ok(describe(topic)) } else { Err(taken()) };
         }
         check_name(draft.image(), &new.name)?;
-        if new.name == OFFSETS_TOPIC && new.assignment.is_empty() {
+        if new.name == OFFSETS_TOPIC {
             complete_offsets_topic(draft, &mut new);
         }
         let overrides = Target::Topic.validate(&new.overrides);
@@ -70,6 +70,11 @@ impl Builder {
     pub fn add_partitions(&mut self, draft: &mut Draft<'_>, new: NewPartitions) -> Result<(), Refusal> {
         let topic = find_topic(draft.image(), new.topic)?;
         let (name, current) = (&topic.name, topic.partitions.len());
+        if **name == *OFFSETS_TOPIC {
+            let message =
+                format!("{name} cannot get more partitions, since groups are assigned to them by their count");
+            return Err(refusal(RefusalKind::InvalidRequest, message));
+        }
         let added = usize::try_from(new.total).unwrap_or(0).saturating_sub(current);
         if added == 0 {
             let message = format!("topic {name} has {current} partitions, so {} would not be an increase", new.total);
@@ -238,10 +243,12 @@ fn check_replication_factor(image: &Image, replication_factor: usize) -> Result<
 
 /// Fills in what the request leaves open. The topic starts with the brokers that there are.
 fn complete_offsets_topic(draft: &Draft<'_>, new: &mut NewTopic) {
-    let registered = i16::try_from(draft.image().brokers.len()).unwrap_or(i16::MAX).max(1);
-    new.partitions.get_or_insert(draft.policy.offsets_partitions);
-    let replication_factor = new.replication_factor.get_or_insert(draft.policy.offsets_replication_factor);
-    *replication_factor = registered.min(*replication_factor);
+    if new.assignment.is_empty() {
+        let registered = i16::try_from(draft.image().brokers.len()).unwrap_or(i16::MAX).max(1);
+        new.partitions.get_or_insert(draft.policy.offsets_partitions);
+        let replication_factor = new.replication_factor.get_or_insert(draft.policy.offsets_replication_factor);
+        *replication_factor = registered.min(*replication_factor);
+    }
     let segment_bytes = draft.policy.offsets_segment_bytes.to_string();
     for (name, value) in
         [("cleanup.policy", "compact"), ("compression.type", "producer"), ("segment.bytes", &segment_bytes)]

@@ -1,1 +1,0 @@
-//! Each rule of the controller, against a decider whose records are applied at once.

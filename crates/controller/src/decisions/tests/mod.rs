@@ -1,0 +1,279 @@
+//! Each rule of the controller, against a decider whose records are committed at once.
+
+mod admin;
+mod elections;
+mod health;
+mod isr;
+mod topics;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use highwater_metadata::protocol::*;
+use highwater_metadata::*;
+use uuid::Uuid;
+
+use super::{Decider, DeciderConfig};
+
+const STEP: Duration = Duration::from_millis(50);
+const TOPIC: TopicId = TopicId(Uuid::from_u128(1));
+const PARTITION: PartitionId = PartitionId { topic: TOPIC, index: 0 };
+
+/// A controller and the processes of some brokers. Most tests have one partition, `t/0`.
+struct Cluster {
+    decider: Decider,
+    image: Image,
+    now: Moment,
+    /// Each broker's latest process, and whether it sends heartbeats.
+    processes: BTreeMap<i32, (Registration, bool)>,
+    serial: u128,
+}
+
+#[derive(Clone, Copy)]
+enum Start {
+    Clean,
+    Crashed,
+    Wiped,
+}
+
+fn ids(ids: &[i32]) -> Vec<NodeId> {
+    ids.iter().copied().map(NodeId).collect()
+}
+
+fn overrides(pairs: &[(&str, &str)]) -> Overrides {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
+fn decider(settings: &[(&str, &str)], now: Moment) -> Decider {
+    Decider::new(DeciderConfig { node_id: NodeId(100), cluster_id: "c".into(), overrides: overrides(settings) }, now)
+}
+
+fn refused(reply: Reply) -> RefusalKind {
+    match reply {
+        Reply::Refused(refusal) => refusal.kind,
+        Reply::Results(mut results) => results.remove(0).unwrap_err().kind,
+        Reply::Created(mut results) => results.remove(0).unwrap_err().kind,
+        other => panic!("{other:?} is no refusal"),
+    }
+}
+
+fn succeeded(reply: Reply) {
+    match reply {
+        Reply::Results(results) => results.into_iter().for_each(Result::unwrap),
+        Reply::Created(results) => results.into_iter().for_each(|result| _ = result.unwrap()),
+        other => assert_eq!(other, Reply::Done),
+    }
+}
+
+impl Cluster {
+    fn new(brokers: i32) -> Self {
+        Self::configured(brokers, &[])
+    }
+
+    fn configured(brokers: i32, settings: &[(&str, &str)]) -> Self {
+        let now = Moment::default();
+        let (decider, image) = (decider(settings, now), Image::default());
+        let mut cluster = Self { decider, image, now, processes: BTreeMap::new(), serial: 1 };
+        cluster.decider.activate(1, Reason::Started, now);
+        (1..=brokers).for_each(|id| cluster.start(id, Start::Wiped));
+        cluster
+    }
+
+    /// Four brokers, and `t/0` on these.
+    fn with_partition(replicas: &[i32], min_isr: u16) -> Self {
+        let mut cluster = Self::new(4);
+        let overrides = overrides(&[("min.insync.replicas", &min_isr.to_string())]);
+        let topic = NewTopic { id: TOPIC, assignment: vec![ids(replicas)], overrides, ..cluster.topic("t") };
+        succeeded(cluster.create(topic));
+        cluster
+    }
+
+    fn unique(&mut self) -> Uuid {
+        self.serial += 1;
+        Uuid::from_u128(self.serial)
+    }
+
+    fn commit(&mut self, records: Vec<Record>) {
+        if !records.is_empty() {
+            let json = serde_json::to_vec(&Entry { time: Timestamp(7), records }).unwrap();
+            self.image.apply(Position(self.image.position.0 + 1), &serde_json::from_slice(&json).unwrap());
+        }
+    }
+
+    fn ask(&mut self, request: Request) -> Reply {
+        let decision = self.decider.decide(&self.image, request, self.now, Timestamp(7));
+        self.commit(decision.records);
+        decision.reply
+    }
+
+    fn poll(&mut self) {
+        let records = self.decider.poll(&self.image, self.now, Timestamp(7));
+        self.commit(records);
+    }
+
+    fn beat(&mut self) {
+        for (process, _) in self.processes.values().filter(|(_, beats)| *beats) {
+            let heartbeat =
+                Heartbeat { id: process.id, incarnation: process.incarnation, applied: self.image.position };
+            self.decider.heard(heartbeat, self.now);
+        }
+        self.poll();
+    }
+
+    fn wait(&mut self, millis: u64) {
+        let end = self.now + Duration::from_millis(millis);
+        while self.now < end {
+            self.now = self.now + STEP;
+            self.beat();
+        }
+    }
+
+    /// A new process for this broker, which has not registered yet.
+    fn process(&mut self, id: i32, how: Start) -> Registration {
+        let previous = self.image.brokers.get(&NodeId(id)).cloned().filter(|_| !matches!(how, Start::Wiped));
+        Registration {
+            id: NodeId(id),
+            cluster_id: None,
+            incarnation: IncarnationId(self.unique()),
+            storage: previous.as_ref().map_or(StorageId(self.unique()), |broker| broker.storage),
+            profile: BrokerProfile::default(),
+            stopped_cleanly: previous.filter(|_| matches!(how, Start::Clean)).map(|broker| broker.epoch),
+        }
+    }
+
+    fn register(&mut self, process: Registration) -> Reply {
+        self.processes.insert(process.id.0, (process.clone(), true));
+        self.ask(Request::Register(process))
+    }
+
+    fn start_with(&mut self, id: i32, how: Start, profile: BrokerProfile) {
+        let process = Registration { profile, ..self.process(id, how) };
+        assert!(matches!(self.register(process), Reply::Registered(_)));
+        self.beat();
+    }
+
+    fn start(&mut self, id: i32, how: Start) {
+        self.start_with(id, how, BrokerProfile::default());
+    }
+
+    fn set_beating(&mut self, id: i32, beats: bool) -> IncarnationId {
+        let process = self.processes.get_mut(&id).unwrap();
+        process.1 = beats;
+        process.0.incarnation
+    }
+
+    /// Ends these brokers' processes at the same moment.
+    fn kill(&mut self, brokers: &[i32]) {
+        for &id in brokers {
+            let incarnation = self.set_beating(id, false);
+            self.decider.process_gone(NodeId(id), incarnation, self.now);
+        }
+        self.poll();
+    }
+
+    fn kill_in_turn(&mut self, brokers: &[i32]) {
+        brokers.iter().for_each(|id| self.kill(&[*id]));
+    }
+
+    /// Brings back the process that was taken for dead.
+    fn resume(&mut self, id: i32) {
+        self.set_beating(id, true);
+        self.beat();
+    }
+
+    /// Every process ends, and a controller that knows nothing but the image takes over.
+    fn restart_controller_after_blackout(&mut self) {
+        self.processes.values_mut().for_each(|(_, beats)| *beats = false);
+        self.decider = decider(&[], self.now);
+        self.decider.activate(2, Reason::Started, self.now);
+        self.poll();
+    }
+
+    fn broker(&self, id: i32) -> &Broker {
+        &self.image.brokers[&NodeId(id)]
+    }
+
+    fn tell(&mut self, id: i32, request: BrokerRequest) -> Reply {
+        self.ask(Request::Broker { id: NodeId(id), epoch: self.broker(id).epoch, request })
+    }
+
+    fn admin(&mut self, request: AdminRequest) -> Reply {
+        self.ask(Request::Admin { request, validate_only: false })
+    }
+
+    fn topic(&mut self, name: &str) -> NewTopic {
+        NewTopic {
+            id: TopicId(self.unique()),
+            name: name.into(),
+            partitions: None,
+            replication_factor: None,
+            assignment: Vec::new(),
+            overrides: Overrides::new(),
+            automatic: false,
+        }
+    }
+
+    fn create(&mut self, topic: NewTopic) -> Reply {
+        self.admin(AdminRequest::CreateTopics(vec![topic]))
+    }
+
+    fn set(&mut self, topic: Option<TopicId>, name: &str, value: &str) -> Reply {
+        let edits = vec![(name.to_owned(), Edit::Set(value.to_owned()))];
+        self.admin(AdminRequest::AlterSettings(vec![SettingsChange { topic, replace: false, edits }]))
+    }
+
+    fn elect(&mut self, kind: ElectionKind) -> Reply {
+        self.admin(AdminRequest::Elect { kind, partitions: vec![PARTITION] })
+    }
+
+    fn partition(&self) -> &Partition {
+        self.image.partition(PARTITION).unwrap()
+    }
+
+    /// The leader and every set that is not empty.
+    fn standing(&self) -> String {
+        let partition = self.partition();
+        let mut words = vec![partition.leader.map_or("offline".to_owned(), |id| format!("leader {id}"))];
+        for (name, set) in
+            [("isr", &partition.isr), ("eligible", &partition.eligible), ("unverified", &partition.unverified)]
+        {
+            let mut members: Vec<_> = set.iter().map(NodeId::to_string).collect();
+            members.sort();
+            words.extend((!set.is_empty()).then(|| format!("{name} {}", members.concat())));
+        }
+        words.join(", ")
+    }
+
+    fn proposal(&self, add: &[i32], remove: &[i32]) -> IsrProposal {
+        let joiner = |id: &i32| Joiner { id: NodeId(*id), epoch: self.broker(*id).epoch, log_end: Offset(9) };
+        IsrProposal {
+            partition: PARTITION,
+            leader_epoch: self.partition().leader_epoch,
+            partition_epoch: self.partition().epoch,
+            add: add.iter().map(joiner).collect(),
+            remove: remove.iter().map(|id| (NodeId(*id), Lag::Behind { records: 412, millis: 5000 })).collect(),
+        }
+    }
+
+    fn propose(&mut self, proposal: IsrProposal) {
+        succeeded(self.tell(self.partition().leader.unwrap().0, BrokerRequest::AlterIsr(vec![proposal])));
+    }
+
+    fn alter_isr(&mut self, add: &[i32], remove: &[i32]) {
+        self.propose(self.proposal(add, remove));
+    }
+
+    fn answer(&mut self, id: i32, epoch: i32, offset: i64) {
+        let end = LogEnd { epoch: Some(LeaderEpoch(epoch)), offset: Offset(offset) };
+        let answer = LogEndAnswer { partition: PARTITION, leader_epoch: self.partition().leader_epoch, end };
+        succeeded(self.tell(id, BrokerRequest::LogEnds(vec![answer])));
+    }
+
+    fn fault(&mut self, id: i32, fault: Option<Fault>) {
+        succeeded(self.tell(id, BrokerRequest::Faults(vec![(PARTITION, fault)])));
+    }
+
+    fn last_event(&self) -> String {
+        self.image.history.since(0).last().unwrap().to_string()
+    }
+}
