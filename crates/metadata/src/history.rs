@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{Report, Truncation};
 use crate::{
     Change, Election, Event, Image, NodeId, Overrides, PartitionChange, PartitionId, Reason, Record, Standing, Subject,
-    Timestamp, Topic,
+    Timestamp, Topic, Totals,
 };
 
 /// A shelf is thinned out when it has more events than this.
@@ -26,6 +26,8 @@ const DETAILED_PARTITIONS: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     latest: u64,
+    #[serde(default)]
+    totals: Totals,
     shelves: BTreeMap<Shelf, Arc<Vec<Arc<Event>>>>,
 }
 
@@ -33,6 +35,10 @@ impl History {
     /// The sequence number of the latest event, or 0.
     pub fn latest(&self) -> u64 {
         self.latest
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.totals
     }
 
     /// The events after this sequence number that are still kept, oldest first.
@@ -109,6 +115,7 @@ pub(crate) struct Chronicler {
     time: Timestamp,
     events: Vec<Event>,
     detailed: usize,
+    totals: Totals,
     summaries: BTreeMap<Arc<str>, Summary>,
 }
 
@@ -121,7 +128,7 @@ struct Summary {
 
 impl Chronicler {
     pub(crate) fn new(time: Timestamp) -> Self {
-        Self { time, events: Vec::new(), detailed: 0, summaries: BTreeMap::new() }
+        Self { time, events: Vec::new(), detailed: 0, totals: Totals::default(), summaries: BTreeMap::new() }
     }
 
     /// Notes what `record` is about to do to `image`.
@@ -172,6 +179,7 @@ impl Chronicler {
         for (topic, Summary { reason, count, new_leaders, offline }) in std::mem::take(&mut self.summaries) {
             self.add(Subject::Topic { topic }, Change::MorePartitions { count, new_leaders, offline }, &reason);
         }
+        history.totals += self.totals;
         self.events.into_iter().for_each(|event| history.push(event));
     }
 
@@ -190,6 +198,7 @@ impl Chronicler {
 
     fn partition(&mut self, topic: &Topic, change: &PartitionChange, reason: &Reason) {
         let Some(before) = topic.partition(change.index) else { return };
+        self.totals += Totals::of(before, change);
         if self.detailed < DETAILED_PARTITIONS || change.election.as_ref().is_some_and(Election::is_unclean) {
             let (before, after) = (Box::new(Standing::from(&**before)), Box::new(Standing::from(&change.state)));
             if before != after {

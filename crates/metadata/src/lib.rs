@@ -16,6 +16,7 @@ mod reason;
 mod record;
 pub mod settings;
 mod time;
+mod totals;
 pub mod words;
 
 pub use clock::*;
@@ -27,3 +28,4 @@ pub use partition::*;
 pub use reason::*;
 pub use record::*;
 pub use time::*;
+pub use totals::*;

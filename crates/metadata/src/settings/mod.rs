@@ -5,6 +5,8 @@
 
 mod describe;
 pub mod keys;
+#[cfg(test)]
+mod manual;
 mod overrides;
 mod row;
 #[cfg(test)]

@@ -1,0 +1,41 @@
+//! Counts of what has happened to partitions since the cluster was created, for metrics.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Election, Partition, PartitionChange};
+
+/// Part of the image, and so the same on every node and across restarts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    /// Replicas that left an ISR.
+    pub isr_shrinks: u64,
+    /// Replicas that joined one.
+    pub isr_expansions: u64,
+    pub clean_elections: u64,
+    pub unclean_elections: u64,
+}
+
+impl Totals {
+    pub(crate) fn of(before: &Partition, change: &PartitionChange) -> Self {
+        let only_in = |one: &Partition, other: &Partition| one.isr.iter().filter(|id| !other.isr.contains(id)).count();
+        let unclean = change.election.as_ref().map(Election::is_unclean);
+        Self {
+            isr_shrinks: only_in(before, &change.state) as u64,
+            isr_expansions: only_in(&change.state, before) as u64,
+            clean_elections: (unclean == Some(false)).into(),
+            unclean_elections: (unclean == Some(true)).into(),
+        }
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, more: Self) {
+        self.isr_shrinks += more.isr_shrinks;
+        self.isr_expansions += more.isr_expansions;
+        self.clean_elections += more.clean_elections;
+        self.unclean_elections += more.unclean_elections;
+    }
+}
