@@ -10,6 +10,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut files = fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
     files.retain(|path| path.extension().is_some_and(|extension| extension == "proto"));
     files.sort();
-    tonic_prost_build::configure().bytes(".").build_transport(false).compile_fds(protox::compile(files, [folder])?)?;
+    // openraft demands this of what its log holds.
+    let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
+    tonic_prost_build::configure()
+        .bytes(".")
+        .build_transport(false)
+        .message_attribute(".highwater.raft.v1.Decision", serde)
+        .message_attribute(".highwater.controller.v1.Identity", serde)
+        .compile_fds(protox::compile(files, [folder])?)?;
     Ok(())
 }

@@ -19,6 +19,12 @@ pub mod controller {
 pub mod raft {
     pub mod v1 {
         tonic::include_proto!("highwater.raft.v1");
+
+        impl std::fmt::Display for Decision {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(f, "a decision of {} bytes", self.entry.len())
+            }
+        }
     }
 }
 

@@ -133,7 +133,9 @@ table! {
 
     "The controller" {
         CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS: Duration = ("controller.quorum.election.timeout.ms", Int(1, INT), "1000")
-            "About how long the voters wait for a silent active controller before they elect another.";
+            "How long the voters wait for an election to end before they start another.";
+        CONTROLLER_QUORUM_FETCH_TIMEOUT_MS: Duration = ("controller.quorum.fetch.timeout.ms", Int(50, INT), "2000")
+            "How long the voters wait for a silent active controller before they elect another.";
         METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS: u64 =
             ("metadata.log.max.record.bytes.between.snapshots", Long(1, LONG), "20971520")
             "The controller takes a snapshot after this many bytes of its log.";

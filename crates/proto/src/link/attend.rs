@@ -78,11 +78,13 @@ impl Attendance {
     async fn open(&self, number: u64) -> Session {
         let mut pause = FIRST_PAUSE;
         loop {
+            // From the start of the attempt, so that one which timed out and was closed has a successor at once.
+            let next = sleep(pause);
             match self.try_open(number).await {
                 Ok(session) => return session,
                 Err(error) => tracing::debug!("cannot attend controller {}: {error}", self.voter),
             }
-            sleep(pause).await;
+            next.await;
             pause = (pause * 5 / 4).min(LONGEST_PAUSE);
         }
     }

@@ -1,0 +1,118 @@
+//! What the parts of a controller share for as long as it runs.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{AwakeClock, Moment, NodeId, Timestamp, Voters};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+
+use crate::Status;
+use crate::error::ControllerError;
+use crate::raft::{Committed, Phase};
+use crate::service::Health;
+
+pub(crate) struct Context {
+    pub id: NodeId,
+    pub voters: Voters,
+    pub directory: Arc<DataDirectory>,
+    pub settings: Arc<Settings>,
+    pub timing: Timing,
+    pub clock: Arc<AwakeClock>,
+    pub health: Health,
+    pub phase: watch::Sender<Phase>,
+    pub committed: watch::Sender<Committed>,
+    pub status: watch::Sender<Status>,
+    /// The term in which this voter is the active controller, if it is.
+    pub active: watch::Sender<Option<u64>>,
+    pub ticked: Notify,
+    /// Woken at each tick, and when the leader or this voter's role may have changed.
+    pub changed: Notify,
+    /// When this voter last had a leader with a majority.
+    last_led: Mutex<Option<Moment>>,
+}
+
+pub(crate) struct Timing {
+    /// Also the time between the leader's heartbeats.
+    pub tick: Duration,
+    pub leader_silence: Duration,
+    pub election_timeout: Duration,
+}
+
+const FOLDER: &str = "controller";
+
+impl Context {
+    pub fn new(directory: Arc<DataDirectory>, settings: Arc<Settings>, voters: Voters) -> Self {
+        let leader_silence = settings.get(keys::CONTROLLER_QUORUM_FETCH_TIMEOUT_MS);
+        let election_timeout = settings.get(keys::CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS);
+        let clock = Arc::new(AwakeClock::default());
+        Self {
+            id: directory.node_id(),
+            timing: Timing { tick: AwakeClock::TICK.min(leader_silence / 5), leader_silence, election_timeout },
+            health: Health::new(&directory, &settings, voters.len(), clock.clone()),
+            voters,
+            directory,
+            settings,
+            clock,
+            phase: watch::Sender::default(),
+            committed: watch::Sender::default(),
+            status: watch::Sender::default(),
+            active: watch::Sender::default(),
+            ticked: Notify::new(),
+            changed: Notify::new(),
+            last_led: Mutex::new(None),
+        }
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.directory.path().join(FOLDER)
+    }
+
+    pub fn storage_error(&self, error: io::Error) -> ControllerError {
+        ControllerError::storage(&self.folder(), error)
+    }
+
+    /// `leader` is one that this voter is in touch with, or itself with a majority.
+    pub fn set_role(&self, term: u64, leader: Option<NodeId>, now: Moment) {
+        let mut last_led = self.last_led.lock();
+        if leader.is_some() {
+            *last_led = Some(now);
+        }
+        // An ordinary change of leader takes less, and is no reason to call a voter unready.
+        let ready = last_led.is_some_and(|last| now - last < self.timing.leader_silence);
+        let was_ready = self.status.send_replace(Status { term, leader, active: false, ready }).ready;
+        if was_ready && !ready {
+            tracing::warn!("this controller cannot reach a majority of the voters; nothing is decided without one");
+        }
+    }
+
+    /// Forgets the role of a voter that has stopped.
+    pub fn clear_role(&self) {
+        self.active.send_replace(None);
+        self.status.send_modify(|status| *status = Status { term: status.term, ..Status::default() });
+        *self.last_led.lock() = None;
+    }
+
+    /// The controller's only timer while nothing happens.
+    pub async fn tick(&self) {
+        loop {
+            self.clock.tick();
+            if !self.status.borrow().ready {
+                self.health.cut_off();
+            }
+            self.ticked.notify_waiters();
+            self.changed.notify_waiters();
+            sleep(self.timing.tick).await;
+        }
+    }
+}
+
+/// The wall-clock time that long ago.
+pub(crate) fn ago(duration: Duration) -> Timestamp {
+    SystemTime::now().checked_sub(duration).unwrap_or(SystemTime::UNIX_EPOCH).into()
+}

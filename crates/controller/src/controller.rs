@@ -1,0 +1,184 @@
+//! Starts a controller, keeps its voter running, and stops it.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::settings::Settings;
+use highwater_metadata::{Image, NodeId, Voters};
+use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::controller::v1::controller_server::ControllerServer;
+use highwater_proto::json::aside;
+use highwater_proto::raft::v1::raft_server::RaftServer;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::context::Context;
+use crate::error::{ControllerError, Failure};
+use crate::listener;
+use crate::raft::{RaftService, Store};
+use crate::service::{BrokerService, desk};
+
+pub struct ControllerConfig {
+    pub directory: Arc<DataDirectory>,
+    pub settings: Arc<Settings>,
+    pub voters: Voters,
+    pub listener: TcpListener,
+}
+
+/// A handle to a running controller. Its methods may be used from any runtime.
+#[derive(Clone)]
+pub struct Controller {
+    context: Arc<Context>,
+    failure: Failure,
+    stop: CancellationToken,
+    stopped: CancellationToken,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub term: u64,
+    /// The Raft leader, if this voter is in touch with one, or is one with a majority.
+    pub leader: Option<NodeId>,
+    /// Whether this voter is the active controller.
+    pub active: bool,
+    /// Whether it votes in a quorum that works. This stays true through a change of leader.
+    pub ready: bool,
+}
+
+const QUEUED_REQUESTS: usize = 1024;
+const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
+/// With less room than this, a voter would fill its disk again at once.
+const RESUME_BYTES: u64 = 2 << 20;
+
+impl Controller {
+    /// Opens the store and starts to serve, on the current runtime. That should carry no data load.
+    pub async fn start(config: ControllerConfig) -> Result<Self, ControllerError> {
+        let ControllerConfig { directory, settings, voters, listener } = config;
+        let context = Arc::new(Context::new(directory, settings, voters));
+        if !context.voters.contains_key(&context.id) {
+            return Err(ControllerError::NotAVoter(context.id));
+        }
+        let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+        let listener = listener.map_err(|error| ControllerError::Listener(error.into()))?;
+        let store = match Store::open(context.clone()).await {
+            Err(error) if !error.is_full_disk() => return Err(error),
+            store => store,
+        };
+        let (failure, stop, stopped) = Default::default();
+        let controller = Self { context, failure, stop, stopped };
+        let (task, handle) = (tokio::spawn(controller.clone().run(listener, store)), controller.clone());
+        tokio::spawn(async move {
+            if let Err(error) = task.await.unwrap_or_else(|panic| Err(ControllerError::Broken(panic.to_string()))) {
+                handle.failure.report(error);
+            }
+            handle.stopped.cancel();
+        });
+        Ok(controller)
+    }
+
+    pub fn status(&self) -> Status {
+        let status = *self.context.status.borrow();
+        Status { active: self.context.active.borrow().is_some() && status.leader == Some(self.context.id), ..status }
+    }
+
+    /// What this voter has applied.
+    pub fn image(&self) -> Arc<Image> {
+        self.context.committed.borrow().image.clone()
+    }
+
+    /// Waits until the controller has stopped for good by itself. A full disk is no such case: it waits for room.
+    pub async fn failed(&self) -> ControllerError {
+        self.failure.wait().await
+    }
+
+    /// Hands over, if this is the active controller, and closes the listener and the store.
+    pub async fn shutdown(&self) {
+        self.stop.cancel();
+        self.stopped.cancelled().await;
+    }
+
+    async fn run(
+        self,
+        listener: tokio::net::TcpListener,
+        store: Result<Store, ControllerError>,
+    ) -> Result<(), ControllerError> {
+        let context = &self.context;
+        let (jobs, mut queue) = mpsc::channel(QUEUED_REQUESTS);
+        let raft = RaftServer::new(RaftService::new(context.clone()));
+        let brokers = ControllerServer::new(BrokerService { context: context.clone(), jobs });
+        let sockets = CancellationToken::new();
+        let _close_sockets = sockets.drop_guard_ref();
+        let server = channel::server()
+            .add_service(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(brokers.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .serve_with_incoming(listener::incoming(listener, sockets.clone()));
+        tokio::select! {
+            outcome = self.vote_while_possible(store, &mut queue) => outcome,
+            outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
+            () = context.tick() => Ok(()),
+        }
+    }
+
+    async fn vote_while_possible(
+        &self,
+        mut store: Result<Store, ControllerError>,
+        jobs: &mut mpsc::Receiver<desk::Job>,
+    ) -> Result<(), ControllerError> {
+        let mut was_full = false;
+        loop {
+            let outcome = match store {
+                Ok(store) => {
+                    if std::mem::take(&mut was_full) {
+                        tracing::info!("the controller's disk has room again");
+                    }
+                    let outcome = self.vote(&store, jobs).await.map_err(|error| store.failure.or(error));
+                    self.context.clear_role();
+                    store.close().await;
+                    outcome
+                }
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Err(error) if error.is_full_disk() => {
+                    if !std::mem::replace(&mut was_full, true) {
+                        tracing::error!("{error}");
+                    }
+                }
+                outcome => return outcome,
+            }
+            if self.stop.run_until_cancelled(self.room()).await.is_none() {
+                return Ok(());
+            }
+            store = Store::open(self.context.clone()).await;
+        }
+    }
+
+    /// Returns when the controller is to stop, or the voter has failed.
+    async fn vote(&self, store: &Store, jobs: &mut mpsc::Receiver<desk::Job>) -> Result<(), ControllerError> {
+        let Some(voter) = self.stop.run_until_cancelled(store.start()).await.transpose()? else { return Ok(()) };
+        let stop = async {
+            self.stop.cancelled().await;
+            voter.hand_over().await;
+        };
+        tokio::select! {
+            () = stop => Ok(()),
+            error = store.failure.wait() => Err(error),
+            error = voter.run() => Err(error),
+            never = desk::run(&self.context, &voter, jobs) => match never {},
+        }
+    }
+
+    async fn room(&self) {
+        loop {
+            sleep(FULL_DISK_PAUSE).await;
+            let path = self.context.directory.path().to_owned();
+            let space = aside(move || rustix::fs::statvfs(&path)).await;
+            if space.map_or(true, |space| space.f_bavail.saturating_mul(space.f_frsize) >= RESUME_BYTES) {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Why a controller stops.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use highwater_metadata::NodeId;
+use highwater_metadata::directory::DirectoryError;
+use tokio::sync::SetOnce;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ControllerError {
+    #[error("the controller cannot use {path}, and neither votes nor leads: {source}; {}", advice(source))]
+    Storage { path: PathBuf, source: Arc<io::Error> },
+    #[error("the controller cannot listen: {0}")]
+    Listener(Arc<io::Error>),
+    #[error(transparent)]
+    Directory(Arc<DirectoryError>),
+    #[error("controller {voter} is in {found}, but this node is in {own}; correct the cluster id or the voters")]
+    OtherCluster { voter: NodeId, found: String, own: String },
+    #[error("node {0} has the controller role, but controller.quorum.voters does not name it")]
+    NotAVoter(NodeId),
+    #[error(
+        "controller.quorum.voters names the nodes {}, but this quorum was formed by {}; the voters cannot be changed",
+        ids(configured),
+        ids(stored)
+    )]
+    VotersChanged { stored: Vec<NodeId>, configured: Vec<NodeId> },
+    #[error(
+        "{0} is empty although this node belongs to a cluster, and no other voter has a copy; \
+         restore it, or empty the whole data directory to start a new cluster"
+    )]
+    StoreLost(PathBuf),
+    #[error("the controller has failed: {0}")]
+    Broken(String),
+}
+
+impl ControllerError {
+    /// Whether a broker in the same process can go on with the other voters.
+    pub fn spares_broker(&self) -> bool {
+        use io::ErrorKind::{InvalidData, Unsupported};
+        matches!(self, Self::Storage { source, .. } if !matches!(source.kind(), InvalidData | Unsupported))
+    }
+
+    pub(crate) fn storage(path: &Path, source: io::Error) -> Self {
+        Self::Storage { path: path.to_owned(), source: source.into() }
+    }
+
+    pub(crate) fn is_full_disk(&self) -> bool {
+        matches!(self, Self::Storage { source, .. } if is_full(source))
+    }
+}
+
+/// Holds the first error of a voter's storage, of which openraft would pass on only a description.
+#[derive(Clone, Default)]
+pub(crate) struct Failure(Arc<SetOnce<ControllerError>>);
+
+impl Failure {
+    /// Returns an error to stop openraft with.
+    pub fn report(&self, error: ControllerError) -> io::Error {
+        let description = io::Error::other(error.to_string());
+        let _ = self.0.set(error);
+        description
+    }
+
+    /// The reported error, which is the cause of any `other`.
+    pub fn or(&self, other: ControllerError) -> ControllerError {
+        self.0.get().cloned().unwrap_or(other)
+    }
+
+    pub async fn wait(&self) -> ControllerError {
+        self.0.wait().await.clone()
+    }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+fn advice(error: &io::Error) -> &'static str {
+    match error.kind() {
+        _ if is_full(error) => "it resumes when there is room",
+        io::ErrorKind::Unsupported => "run the release that wrote it, or a later one",
+        io::ErrorKind::InvalidData => "if the other voters are healthy, remove its controller folder to copy theirs",
+        _ => "mend the disk and restart the node",
+    }
+}
+
+fn ids(ids: &[NodeId]) -> String {
+    Vec::from_iter(ids.iter().map(NodeId::to_string)).join(", ")
+}

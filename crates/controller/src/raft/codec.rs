@@ -1,0 +1,110 @@
+//! Between openraft's types and the protobuf messages that are sent and stored in their place.
+
+use std::io;
+
+use bytes::Bytes;
+use highwater_proto::raft::v1::{self as proto, append_response, entry};
+use openraft::EntryPayload;
+use openraft::raft::{AppendEntriesResponse, VoteResponse};
+
+use super::{LeaderId, LogEntry, LogId, Membership, Types, Vote};
+
+/// A message lacks something that it must have.
+#[derive(Debug, thiserror::Error)]
+#[error("a Raft message has no valid {0}")]
+pub(super) struct Malformed(pub &'static str);
+
+impl From<Malformed> for tonic::Status {
+    fn from(error: Malformed) -> Self {
+        Self::invalid_argument(error.to_string())
+    }
+}
+
+impl From<Malformed> for io::Error {
+    fn from(error: Malformed) -> Self {
+        Self::new(io::ErrorKind::InvalidData, error)
+    }
+}
+
+pub(super) fn write_vote(vote: Vote) -> proto::Vote {
+    proto::Vote { term: vote.leader_id.term, node: vote.leader_id.node_id, committed: vote.committed }
+}
+
+pub(super) fn read_vote(vote: Option<proto::Vote>) -> Result<Vote, Malformed> {
+    let vote = vote.ok_or(Malformed("vote"))?;
+    Ok(Vote { leader_id: LeaderId { term: vote.term, node_id: vote.node }, committed: vote.committed })
+}
+
+pub(super) fn write_id(id: LogId) -> proto::LogId {
+    proto::LogId { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+}
+
+pub(super) fn read_id(id: proto::LogId) -> LogId {
+    LogId::new(LeaderId { term: id.term, node_id: id.leader }, id.index)
+}
+
+pub(super) fn write_membership(membership: &Membership) -> proto::Membership {
+    let configurations = membership.get_joint_config().iter();
+    proto::Membership {
+        configurations: configurations
+            .map(|ids| proto::membership::Voters { ids: Vec::from_iter(ids.clone()) })
+            .collect(),
+        learners: membership.learner_ids().collect(),
+    }
+}
+
+pub(super) fn read_membership(membership: proto::Membership) -> Membership {
+    let configurations = membership.configurations.into_iter().map(|voters| voters.ids.into_iter().collect());
+    Membership::new_with_defaults(configurations.collect(), membership.learners)
+}
+
+pub(super) fn write_entry(entry: &LogEntry) -> proto::Entry {
+    let payload = match &entry.payload {
+        EntryPayload::Blank => entry::Payload::Blank(entry::Blank {}),
+        EntryPayload::Membership(membership) => entry::Payload::Membership(write_membership(membership)),
+        EntryPayload::Normal(decision) => entry::Payload::Decision(decision.clone()),
+    };
+    proto::Entry { id: Some(write_id(entry.log_id)), payload: Some(payload) }
+}
+
+pub(super) fn read_entry(entry: proto::Entry) -> Result<LogEntry, Malformed> {
+    let payload = match entry.payload.ok_or(Malformed("payload"))? {
+        entry::Payload::Blank(_) => EntryPayload::Blank,
+        entry::Payload::Membership(membership) => EntryPayload::Membership(read_membership(membership)),
+        // The log would otherwise keep a whole receive buffer alive for each entry.
+        entry::Payload::Decision(decision) => {
+            EntryPayload::Normal(proto::Decision { entry: Bytes::copy_from_slice(&decision.entry), ..decision })
+        }
+    };
+    Ok(LogEntry { log_id: read_id(entry.id.ok_or(Malformed("log id"))?), payload })
+}
+
+pub(super) fn write_append_response(response: AppendEntriesResponse<Types>) -> proto::AppendResponse {
+    use append_response::{Accepted, Conflict, Outcome, Partial};
+    let outcome = match response {
+        AppendEntriesResponse::Success => Outcome::Accepted(Accepted {}),
+        AppendEntriesResponse::PartialSuccess(matched) => Outcome::Partial(Partial { matched: matched.map(write_id) }),
+        AppendEntriesResponse::Conflict => Outcome::Conflict(Conflict {}),
+        AppendEntriesResponse::HigherVote(vote) => Outcome::HigherVote(write_vote(vote)),
+    };
+    proto::AppendResponse { outcome: Some(outcome) }
+}
+
+pub(super) fn read_append_response(response: proto::AppendResponse) -> Result<AppendEntriesResponse<Types>, Malformed> {
+    use append_response::Outcome;
+    Ok(match response.outcome.ok_or(Malformed("outcome"))? {
+        Outcome::Accepted(_) => AppendEntriesResponse::Success,
+        Outcome::Partial(partial) => AppendEntriesResponse::PartialSuccess(partial.matched.map(read_id)),
+        Outcome::Conflict(_) => AppendEntriesResponse::Conflict,
+        Outcome::HigherVote(vote) => AppendEntriesResponse::HigherVote(read_vote(Some(vote))?),
+    })
+}
+
+pub(super) fn write_vote_response(response: VoteResponse<Types>) -> proto::VoteResponse {
+    let VoteResponse { vote, vote_granted, last_log_id } = response;
+    proto::VoteResponse { vote: Some(write_vote(vote)), granted: vote_granted, last: last_log_id.map(write_id) }
+}
+
+pub(super) fn read_vote_response(response: proto::VoteResponse) -> Result<VoteResponse<Types>, Malformed> {
+    Ok(VoteResponse::new(read_vote(response.vote)?, response.last.map(read_id), response.granted))
+}

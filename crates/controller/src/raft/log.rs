@@ -1,0 +1,174 @@
+//! openraft's log store. It is read from memory and written through to the disk; snapshots keep it short.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+
+use highwater_proto::controller::v1::Identity;
+use highwater_proto::raft::v1::Admission;
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{EntryPayload, LogState, RaftLogReader};
+use parking_lot::Mutex;
+
+use super::disk::{Change, Disk};
+use super::{LogEntry, LogId, Types, Vote};
+use crate::error::Failure;
+
+/// One append carries no more than this, unless a single entry is larger.
+const APPEND_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(super) struct Log {
+    memory: Arc<Mutex<Memory>>,
+    disk: Disk,
+}
+
+struct Memory {
+    admission: Admission,
+    vote: Option<Vote>,
+    committed: Option<LogId>,
+    purged: Option<LogId>,
+    entries: BTreeMap<u64, LogEntry>,
+}
+
+impl Log {
+    /// Blocks.
+    pub fn open(path: &Path, failure: Failure) -> io::Result<Self> {
+        let (disk, stored) = Disk::open(path, failure)?;
+        let memory = Memory {
+            admission: stored.admission,
+            vote: stored.vote,
+            committed: stored.committed,
+            purged: stored.purged,
+            entries: stored.entries.into_iter().map(|entry| (entry.log_id.index, entry)).collect(),
+        };
+        Ok(Self { memory: Arc::new(Mutex::new(memory)), disk })
+    }
+
+    pub async fn close(&self) {
+        self.disk.close().await;
+    }
+
+    pub fn vote(&self) -> Option<Vote> {
+        self.memory.lock().vote
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        let memory = self.memory.lock();
+        memory.entries.last_key_value().map(|(_, entry)| entry.log_id).or(memory.purged)
+    }
+
+    pub fn admission(&self) -> Admission {
+        self.memory.lock().admission
+    }
+
+    /// The cluster that an entry of this log creates, committed or not.
+    pub fn founding(&self) -> Option<Identity> {
+        self.memory.lock().entries.values().find_map(|entry| match &entry.payload {
+            EntryPayload::Normal(decision) => decision.founding.clone(),
+            _ => None,
+        })
+    }
+
+    /// Gives an empty store its first contents, all at once.
+    pub async fn begin(&self, admission: Admission, vote: Option<Vote>, first: LogEntry) -> io::Result<()> {
+        let changes = [Change::Admission(admission), Change::Append(first.clone())];
+        self.disk.write(changes.into_iter().chain(vote.map(Change::Vote)).collect()).await?;
+        let mut memory = self.memory.lock();
+        (memory.admission, memory.vote) = (admission, vote);
+        memory.entries.insert(first.log_id.index, first);
+        Ok(())
+    }
+
+    /// Returns whether that is a change.
+    pub async fn set_admission(&self, admission: Admission) -> io::Result<bool> {
+        self.disk.write(vec![Change::Admission(admission)]).await?;
+        Ok(std::mem::replace(&mut self.memory.lock().admission, admission) != admission)
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<LogEntry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let memory = self.memory.lock();
+        // openraft may ask for a range that ends before it starts, at which a map's own `range` panics.
+        let from = memory.entries.range((range.start_bound(), Bound::Unbounded));
+        Ok(from.take_while(|(index, _)| range.contains(index)).map(|(_, entry)| entry.clone()).collect())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<LogEntry>> {
+        let mut entries = self.try_get_log_entries(start..end).await?;
+        let mut bytes = 0;
+        let fitting = entries.iter().take_while(|entry| {
+            if let EntryPayload::Normal(decision) = &entry.payload {
+                bytes += decision.entry.len();
+            }
+            bytes <= APPEND_BYTES
+        });
+        entries.truncate(fitting.count().max(1));
+        Ok(entries)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.vote())
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let last_log_id = self.last();
+        Ok(LogState { last_purged_log_id: self.memory.lock().purged, last_log_id })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.memory.lock().vote = Some(*vote);
+        self.disk.write(vec![Change::Vote(*vote)]).await
+    }
+
+    /// Only a hint for the next start. No voter decides or serves brokers before a quorum has confirmed its log.
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.memory.lock().committed = committed;
+        self.disk.write_lazily(vec![Change::Committed(committed)]).await
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        Ok(self.memory.lock().committed)
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = LogEntry> + Send,
+    {
+        let entries = Vec::from_iter(entries);
+        self.memory.lock().entries.extend(entries.iter().map(|entry| (entry.log_id.index, entry.clone())));
+        let changes = entries.into_iter().map(Change::Append).collect();
+        self.disk.write_then(changes, |outcome| callback.io_completed(outcome)).await
+    }
+
+    /// Waits for the disk, since a snapshot that contradicts the removed entries may be installed next.
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let first = last.map_or(0, |id| id.index + 1);
+        self.memory.lock().entries.split_off(&first);
+        self.disk.write(vec![Change::Remove(first..u64::MAX)]).await
+    }
+
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        {
+            let mut memory = self.memory.lock();
+            memory.purged = Some(last);
+            memory.entries = memory.entries.split_off(&(last.index + 1));
+        }
+        self.disk.write_lazily(vec![Change::Purged(last), Change::Remove(0..last.index + 1)]).await
+    }
+}

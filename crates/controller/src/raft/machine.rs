@@ -1,0 +1,236 @@
+//! openraft's state machine: applies committed entries to the image, and takes and installs snapshots of it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_metadata::{Image, Position};
+use highwater_proto::controller::v1::Identity;
+use highwater_proto::json::{self, aside};
+use highwater_proto::raft::v1::{self as proto, Decision};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::SnapshotMetaOf;
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::codec::{write_id, write_membership};
+use super::snapshot::{self, Snapshot, SnapshotFile};
+use super::{LogId, StoredMembership, Types};
+use crate::error::{ControllerError, Failure};
+
+/// What this voter has applied.
+#[derive(Default)]
+pub(crate) struct Committed {
+    pub image: Arc<Image>,
+    /// Set by the entry that creates the cluster.
+    pub identity: Option<Identity>,
+    /// The latest entries, for brokers that are nearly up to date.
+    recent: VecDeque<Step>,
+    recent_bytes: usize,
+    /// Since when there have been entries that no snapshot holds, and their size.
+    pub(super) unsaved: Option<(Instant, u64)>,
+}
+
+/// Positions are not consecutive, since openraft's own entries lie between them.
+struct Step {
+    from: Position,
+    to: Position,
+    entry: Bytes,
+}
+
+const SNAPSHOT_FILE: &str = "snapshot";
+const RECENT_ENTRIES: usize = 1024;
+const RECENT_BYTES: usize = 16 << 20;
+
+impl Committed {
+    /// The entry that follows the image at `position`, and its own position, if it is still at hand.
+    pub fn entry_after(&self, position: Position) -> Option<(Position, Bytes)> {
+        let step = &self.recent[self.recent.binary_search_by_key(&position, |step| step.from).ok()?];
+        Some((step.to, step.entry.clone()))
+    }
+
+    fn advance(&mut self, image: Image, decision: Decision) {
+        let bytes = decision.entry.len();
+        self.recent.push_back(Step { from: self.image.position, to: image.position, entry: decision.entry });
+        self.recent_bytes += bytes;
+        self.image = Arc::new(image);
+        self.identity = self.identity.take().or(decision.founding);
+        self.unsaved.get_or_insert_with(|| (Instant::now(), 0)).1 += bytes as u64;
+        self.forget_beyond(RECENT_ENTRIES);
+    }
+
+    fn forget_beyond(&mut self, entries: usize) {
+        while self.recent.len() > entries || (self.recent_bytes > RECENT_BYTES && self.recent.len() > 1) {
+            self.recent_bytes -= self.recent.pop_front().map_or(0, |step| step.entry.len());
+        }
+    }
+}
+
+pub(crate) struct Machine {
+    applied: Option<LogId>,
+    membership: StoredMembership,
+    committed: watch::Sender<Committed>,
+    directory: Arc<DataDirectory>,
+    files: Arc<Files>,
+}
+
+struct Files {
+    folder: PathBuf,
+    snapshot: SnapshotFile,
+    failure: Failure,
+}
+
+pub(crate) struct SnapshotBuilder {
+    /// All but the image.
+    contents: proto::Snapshot,
+    image: Arc<Image>,
+    files: Arc<Files>,
+}
+
+/// A snapshot keeps as many entries for brokers as the log keeps for voters.
+pub(super) const ENTRIES_KEPT: usize = 8;
+
+impl Machine {
+    /// Starts from the snapshot in `folder`, if there is one.
+    pub(super) async fn open(
+        folder: &Path,
+        directory: Arc<DataDirectory>,
+        committed: watch::Sender<Committed>,
+        failure: Failure,
+    ) -> io::Result<Self> {
+        let files =
+            Files { folder: folder.to_owned(), snapshot: SnapshotFile::new(folder.join(SNAPSHOT_FILE)), failure };
+        let (applied, membership) = Default::default();
+        let mut machine = Self { applied, membership, committed, directory, files: Arc::new(files) };
+        machine.committed.send_replace(Committed::default());
+        if let Some(snapshot) = machine.get_current_snapshot().await? {
+            let committed = machine.unpack(&snapshot).await?;
+            machine.adopt(snapshot.meta, committed);
+        }
+        Ok(machine)
+    }
+
+    async fn apply_decision(&self, position: Position, decision: Decision) -> io::Result<()> {
+        self.stamp(decision.founding.as_ref()).await?;
+        let before = self.committed.borrow().image.clone();
+        let image = json::apply(&before, position, decision.entry.clone()).await;
+        let image = image.map_err(|error| self.files.fail(unreadable(&format!("entry {}", position.0), &error)))?;
+        self.committed.send_modify(|committed| committed.advance(image, decision));
+        Ok(())
+    }
+
+    async fn unpack(&self, snapshot: &Snapshot) -> io::Result<Committed> {
+        let file = snapshot.snapshot.clone();
+        let unpacked = aside(move || {
+            let contents = snapshot::decode(file)?;
+            let image = serde_json::from_slice(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
+            Ok(Committed { image, identity: contents.identity, ..Committed::default() })
+        });
+        let committed = unpacked.await.map_err(|error| self.files.fail(error))?;
+        self.stamp(committed.identity.as_ref()).await?;
+        Ok(committed)
+    }
+
+    fn adopt(&mut self, meta: SnapshotMetaOf<Types>, committed: Committed) {
+        (self.applied, self.membership) = (meta.last_log_id, meta.last_membership);
+        self.committed.send_replace(committed);
+    }
+
+    async fn stamp(&self, identity: Option<&Identity>) -> io::Result<()> {
+        let Some(identity) = identity else { return Ok(()) };
+        identity.stamp(&self.directory).await.map_err(|error| match error {
+            DirectoryError::Unusable { source, .. } => self.files.fail(source),
+            mismatch => self.files.failure.report(ControllerError::Directory(mismatch.into())),
+        })
+    }
+}
+
+impl Files {
+    fn fail(&self, error: io::Error) -> io::Error {
+        self.failure.report(ControllerError::storage(&self.folder, error))
+    }
+
+    async fn save(self: &Arc<Self>, snapshot: Snapshot) -> io::Result<Snapshot> {
+        let files = self.clone();
+        aside(move || files.snapshot.write(&snapshot).map(|()| snapshot).map_err(|error| files.fail(error))).await
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Bytes;
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.applied, self.membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            match entry.payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Membership(new) => self.membership = StoredMembership::new(Some(entry.log_id), new),
+                EntryPayload::Normal(decision) => self.apply_decision(Position(entry.log_id.index), decision).await?,
+            }
+            self.applied = Some(entry.log_id);
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+            // A voter that catches up applies thousands in a row, on the thread that also answers heartbeats.
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        self.committed.send_if_modified(|committed| {
+            committed.unsaved = None;
+            committed.forget_beyond(ENTRIES_KEPT);
+            false
+        });
+        let committed = self.committed.borrow();
+        let contents = proto::Snapshot {
+            last: self.applied.map(write_id),
+            membership_id: self.membership.log_id().map(write_id),
+            membership: Some(write_membership(self.membership.membership())),
+            identity: committed.identity.clone(),
+            image: Bytes::new(),
+        };
+        SnapshotBuilder { contents, image: committed.image.clone(), files: self.files.clone() }
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, file: Bytes) -> io::Result<()> {
+        let snapshot = Snapshot { meta: meta.clone(), snapshot: file };
+        // First, so that a snapshot which cannot be used never replaces one that can.
+        let committed = self.unpack(&snapshot).await?;
+        let snapshot = self.files.save(snapshot).await?;
+        self.adopt(snapshot.meta, committed);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        let files = self.files.clone();
+        aside(move || files.snapshot.read().map_err(|error| files.fail(error))).await
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    type SnapshotData = Bytes;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let (contents, image) = (self.contents.clone(), self.image.clone());
+        let snapshot = aside(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents }));
+        self.files.save(snapshot.await).await
+    }
+}
+
+fn unreadable(what: &str, error: &serde_json::Error) -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, format!("this release cannot read {what}: {error}"))
+}

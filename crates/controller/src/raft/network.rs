@@ -1,0 +1,173 @@
+//! openraft's way to the other voters: the sending side of the Raft service.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use highwater_proto::controller::v1::Identity;
+use highwater_proto::raft::v1::{self as proto, Envelope};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{Backoff, RPCOption};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    VoteRequest, VoteResponse,
+};
+use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+
+use super::codec::{read_append_response, read_vote, read_vote_response, write_entry, write_id, write_vote};
+use super::log::Log;
+use super::peer::{Peer, PeerError};
+use super::snapshot::Snapshot;
+use super::{Types, Vote, raft_id};
+use crate::context::Context;
+
+#[derive(Clone)]
+pub(super) struct Network {
+    context: Arc<Context>,
+    log: Log,
+    peers: Arc<BTreeMap<u64, Peer>>,
+}
+
+pub(super) struct Client {
+    network: Network,
+    target: u64,
+}
+
+/// A lost peer is noticed by its heartbeats. This only ends a transfer that is stuck on a connection that works.
+pub(super) const TRANSFER_TIMEOUT: Duration = Duration::from_secs(120);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+impl Network {
+    pub fn new(context: Arc<Context>, log: Log) -> Self {
+        let others = context.voters.iter().filter(|(id, _)| **id != context.id);
+        let peers = others.map(|(&id, address)| (raft_id(id), Peer::new(id, address.clone(), context.clone())));
+        Self { peers: Arc::new(peers.collect()), context, log }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.values()
+    }
+
+    /// It names the cluster whose history this log holds, even if that is not known to be committed. So a voter that
+    /// knows its cluster can demand that name of every leader and candidate.
+    pub fn envelope(&self, to: u64) -> Option<Envelope> {
+        let applied = self.context.committed.borrow().identity.clone();
+        let unfounded = || Identity { quorum_id: String::new(), ..Identity::of(&self.context.directory) };
+        let identity = applied.or_else(|| self.log.founding()).unwrap_or_else(unfounded);
+        let voters = self.context.voters.keys().copied().map(raft_id).collect();
+        Some(Envelope { identity: Some(identity), from: raft_id(self.context.id), to, voters })
+    }
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Client;
+
+    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Client {
+        Client { network: self.clone(), target }
+    }
+}
+
+impl Client {
+    fn peer(&self) -> Result<&Peer, Unreachable<Types>> {
+        self.network.peers.get(&self.target).ok_or_else(|| Unreachable::from_string("not a configured voter"))
+    }
+
+    fn vote_request(&self, request: VoteRequest<Types>) -> proto::VoteRequest {
+        proto::VoteRequest {
+            envelope: self.network.envelope(self.target),
+            vote: Some(write_vote(request.vote)),
+            last: request.last_log_id.map(write_id),
+            handed_over: request.leadership_transfer,
+        }
+    }
+}
+
+impl RaftNetworkV2<Types> for Client {
+    type SnapshotData = Bytes;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        let request = proto::AppendRequest {
+            envelope: self.network.envelope(self.target),
+            vote: Some(write_vote(request.vote)),
+            previous: request.prev_log_id.map(write_id),
+            entries: request.entries.iter().map(write_entry).collect(),
+            committed: request.leader_commit.map(write_id),
+        };
+        let call = self.peer()?.call(|mut client| async move { client.append(request).await });
+        Ok(read_append_response(within(TRANSFER_TIMEOUT, call).await?).map_err(unreachable)?)
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = self.vote_request(request);
+        let call = self.peer()?.call(|mut client| async move { client.request_vote(request).await });
+        Ok(read_vote_response(within(option.hard_ttl(), call).await?).map_err(unreachable)?)
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = self.vote_request(request);
+        let call = self.peer()?.call(|mut client| async move { client.pre_vote(request).await });
+        Ok(read_vote_response(within(option.hard_ttl(), call).await?).map_err(unreachable)?)
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let envelope = self.network.envelope(self.target);
+        let request = proto::SnapshotRequest { envelope, vote: Some(write_vote(vote)), snapshot: snapshot.snapshot };
+        let call = self.peer()?.call(|mut client| async move { client.install_snapshot(request).await });
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            response = within(TRANSFER_TIMEOUT, call) => {
+                Ok(SnapshotResponse::new(read_vote(response?.vote).map_err(unreachable)?))
+            }
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        option: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = proto::HandOverRequest {
+            envelope: self.network.envelope(self.target),
+            vote: Some(write_vote(*request.from_leader())),
+            successor: *request.to_node_id(),
+            last: request.last_log_id().copied().map(write_id),
+        };
+        let call = self.peer()?.call(|mut client| async move { client.hand_over(request).await });
+        within(option.hard_ttl(), call).await?;
+        Ok(Ok(()))
+    }
+
+    fn backoff(&self) -> Option<Backoff> {
+        let pauses = std::iter::successors(Some(FIRST_PAUSE), |pause| Some((*pause * 2).min(LONGEST_PAUSE)));
+        Some(Backoff::new(pauses))
+    }
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, PeerError>>) -> Result<T, Unreachable<Types>> {
+    tokio::time::timeout(limit, call).await.unwrap_or(Err(PeerError::Silent)).map_err(unreachable)
+}
+
+fn unreachable(error: impl Error + 'static) -> Unreachable<Types> {
+    Unreachable::new(&error)
+}

@@ -1,0 +1,90 @@
+//! The snapshot file: a header of magic, format version and CRC-32C, then a protobuf message with the whole image.
+//!
+//! The same bytes are sent to a voter that is too far behind for the log.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use bytes::{Buf, BufMut, Bytes};
+use highwater_metadata::directory::replace_file;
+use highwater_proto::raft::v1 as proto;
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::codec::{read_id, read_membership};
+use super::{LogId, StoredMembership, Types};
+
+pub(super) type Snapshot = SnapshotOf<Types, Bytes>;
+
+const MAGIC: &[u8] = b"HWSNAPSH";
+const FORMAT_VERSION: u32 = 1;
+const HEADER_BYTES: usize = MAGIC.len() + 8;
+
+/// Its methods block.
+pub(super) struct SnapshotFile {
+    path: PathBuf,
+    /// The last entry in the file. The lock is held while the file is replaced.
+    last: Mutex<Option<LogId>>,
+}
+
+impl SnapshotFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, last: Mutex::new(None) }
+    }
+
+    pub fn read(&self) -> io::Result<Option<Snapshot>> {
+        match fs::read(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            contents => parse(contents?.into()).map(Some),
+        }
+    }
+
+    /// Does nothing if the file is newer: the leader's snapshot can overtake one that is being built here.
+    pub fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
+        let mut last = self.last.lock();
+        if snapshot.meta.last_log_id >= *last {
+            replace_file(&self.path, &snapshot.snapshot)?;
+            *last = snapshot.meta.last_log_id;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn encode(contents: &proto::Snapshot) -> Snapshot {
+    let body = contents.encode_to_vec();
+    let mut file = Vec::with_capacity(HEADER_BYTES + body.len());
+    file.put_slice(MAGIC);
+    file.put_u32(FORMAT_VERSION);
+    file.put_u32(crc32c::crc32c(&body));
+    file.put_slice(&body);
+    Snapshot { meta: meta(contents), snapshot: file.into() }
+}
+
+pub(super) fn parse(file: Bytes) -> io::Result<Snapshot> {
+    Ok(Snapshot { meta: meta(&decode(file.clone())?), snapshot: file })
+}
+
+pub(super) fn decode(mut file: Bytes) -> io::Result<proto::Snapshot> {
+    let damaged = || io::Error::new(io::ErrorKind::InvalidData, "the snapshot is damaged");
+    if file.len() < HEADER_BYTES || file.split_to(MAGIC.len()) != MAGIC {
+        return Err(damaged());
+    }
+    let (version, checksum) = (file.get_u32(), file.get_u32());
+    if version != FORMAT_VERSION {
+        let message = format!("the snapshot has format version {version}, and this release reads {FORMAT_VERSION}");
+        return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+    }
+    if crc32c::crc32c(&file) != checksum {
+        return Err(damaged());
+    }
+    Ok(proto::Snapshot::decode(file)?)
+}
+
+fn meta(contents: &proto::Snapshot) -> SnapshotMetaOf<Types> {
+    let membership = read_membership(contents.membership.clone().unwrap_or_default());
+    SnapshotMetaOf::<Types> {
+        last_log_id: contents.last.map(read_id),
+        last_membership: StoredMembership::new(contents.membership_id.map(read_id), membership),
+    }
+}

@@ -1,0 +1,111 @@
+//! The log store and the state machine, on real files.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use highwater_metadata::NodeId;
+use highwater_metadata::directory::DataDirectory;
+use highwater_proto::raft::v1::{self as proto, Decision};
+use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{EntryPayload, RaftLogReader, StorageError};
+use tempfile::{TempDir, tempdir};
+use tokio::sync::watch;
+
+use super::codec::write_id;
+use super::log::Log;
+use super::machine::Machine;
+use super::snapshot::{self, SnapshotFile};
+use super::{LeaderId, LogEntry, LogId, Types, Vote};
+use crate::error::Failure;
+
+struct OnDisk;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let root = tempdir().unwrap();
+        let directory = Arc::new(DataDirectory::open(root.path(), NodeId(1)).unwrap());
+        let machine = Machine::open(root.path(), directory, watch::Sender::default(), Failure::default()).await;
+        let log = open(root.path());
+        Ok((root, log, machine.unwrap()))
+    }
+}
+
+fn open(root: &Path) -> Log {
+    Log::open(&root.join("log"), Failure::default()).unwrap()
+}
+
+fn id(term: u64, index: u64) -> LogId {
+    LogId::new(LeaderId { term, node_id: 1 }, index)
+}
+
+fn entry(term: u64, index: u64, bytes: usize) -> LogEntry {
+    let entry = (0..bytes).map(|at| (at as u64 * 31 / 7 + index) as u8).collect();
+    LogEntry { log_id: id(term, index), payload: EntryPayload::Normal(Decision { entry, founding: None }) }
+}
+
+#[tokio::test]
+async fn the_store_passes_openrafts_suite() {
+    Suite::test_all(OnDisk).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_reopened_log_has_what_was_appended_and_not_what_was_removed() {
+    let root = tempdir().unwrap();
+    let mut log = open(root.path());
+    log.save_vote(&Vote::new_committed(2, 1)).await.unwrap();
+    log.blocking_append([entry(1, 0, 9000), entry(1, 1, 0), entry(1, 2, 4096), entry(1, 3, 50_000)]).await.unwrap();
+    log.truncate_after(Some(id(1, 2))).await.unwrap();
+    log.blocking_append([entry(2, 3, 10)]).await.unwrap();
+    log.save_committed(Some(id(1, 2))).await.unwrap();
+    log.purge(id(1, 0)).await.unwrap();
+    log.close().await;
+
+    let mut log = open(root.path());
+    assert_eq!(log.vote(), Some(Vote::new_committed(2, 1)));
+    assert_eq!(log.read_committed().await.unwrap(), Some(id(1, 2)));
+    assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(id(1, 0)));
+    assert_eq!(log.try_get_log_entries(..).await.unwrap(), [entry(1, 1, 0), entry(1, 2, 4096), entry(2, 3, 10)]);
+}
+
+#[tokio::test]
+async fn a_large_entry_stays_in_the_file_that_is_synced() {
+    let root = tempdir().unwrap();
+    let mut log = open(root.path());
+    log.blocking_append([entry(1, 0, 2 << 20)]).await.unwrap();
+    assert_eq!(fs::read_dir(root.path().join("log/blobs")).unwrap().count(), 0);
+    log.close().await;
+    assert!(open(root.path()).try_get_log_entries(..).await.unwrap() == [entry(1, 0, 2 << 20)]);
+}
+
+#[tokio::test]
+async fn what_a_kill_leaves_of_sleds_own_snapshot_does_not_prevent_a_start() {
+    let root = tempdir().unwrap();
+    let mut log = open(root.path());
+    log.blocking_append([entry(1, 0, 10)]).await.unwrap();
+    log.close().await;
+    fs::write(root.path().join("log/snap.00000000FFFFFFFF.generating"), b"half").unwrap();
+    assert_eq!(open(root.path()).last(), Some(id(1, 0)));
+}
+
+#[test]
+fn a_snapshot_is_checked_and_never_replaced_by_an_older_one() {
+    let root = tempdir().unwrap();
+    let path = root.path().join("snapshot");
+    let file = SnapshotFile::new(path.clone());
+    for index in [9, 5] {
+        let contents = proto::Snapshot { last: Some(write_id(id(1, index))), ..Default::default() };
+        file.write(&snapshot::encode(&contents)).unwrap();
+    }
+    assert_eq!(file.read().unwrap().unwrap().meta.last_log_id, Some(id(1, 9)));
+
+    let intact = fs::read(&path).unwrap();
+    for at in 0..intact.len() {
+        let mut changed = intact.clone();
+        changed[at] ^= 1;
+        let expected = if (8..12).contains(&at) { io::ErrorKind::Unsupported } else { io::ErrorKind::InvalidData };
+        assert_eq!(snapshot::parse(changed.into()).unwrap_err().kind(), expected, "byte {at}");
+        assert!(snapshot::parse(intact[..at].to_vec().into()).is_err(), "cut at {at}");
+    }
+}

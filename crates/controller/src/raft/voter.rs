@@ -1,0 +1,280 @@
+//! A running voter, from opening its store to handing over.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
+use highwater_metadata::settings::keys;
+use highwater_metadata::{Position, Reason};
+use highwater_proto::json::aside;
+use highwater_proto::raft::v1::Decision;
+use highwater_proto::raft::v1::admission::Stage;
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::impls::ProgressResponder;
+use openraft::{Config, Instant, ReadPolicy, ServerState, SnapshotPolicy};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::election::Watch;
+use super::log::Log;
+use super::machine::{ENTRIES_KEPT, Machine};
+use super::network::Network;
+use super::peer::Peer;
+use super::vigil::Vigil;
+use super::{LeaderId, Raft, admission, node_id, raft_id};
+use crate::context::{Context, ago};
+use crate::error::{ControllerError, Failure};
+
+/// How far this process's voter has come.
+#[derive(Clone, Default)]
+pub(crate) enum Phase {
+    /// It is starting or stopping, or its disk has failed.
+    #[default]
+    Closed,
+    /// Its store is empty, and it is asking the others.
+    Surveying,
+    Running(Arc<Voter>),
+}
+
+/// A voter's opened files.
+pub(crate) struct Store {
+    context: Arc<Context>,
+    log: Log,
+    network: Network,
+    pub failure: Failure,
+}
+
+pub(crate) struct Voter {
+    pub(super) context: Arc<Context>,
+    pub(super) raft: Raft,
+    pub(super) log: Log,
+    pub(super) watch: Mutex<Watch>,
+    network: Network,
+}
+
+/// This voter does not lead, or cannot reach a majority.
+#[derive(Debug)]
+pub(crate) struct NotLeading;
+
+const LOG_FOLDER: &str = "log";
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Store {
+    pub async fn open(context: Arc<Context>) -> Result<Self, ControllerError> {
+        let (path, failure) = (context.folder().join(LOG_FOLDER), Failure::default());
+        let reporter = failure.clone();
+        let log = aside(move || Log::open(&path, reporter)).await.map_err(|error| context.storage_error(error))?;
+        Ok(Self { network: Network::new(context.clone(), log.clone()), context, log, failure })
+    }
+
+    /// If the store is empty, this first waits for the other voters.
+    pub async fn start(&self) -> Result<Arc<Voter>, ControllerError> {
+        let Self { context, log, network, failure } = self;
+        if log.admission().stage() == Stage::Empty {
+            context.phase.send_replace(Phase::Surveying);
+            admission::admit(context, log, network).await?;
+        }
+        let (id, timing) = (raft_id(context.id), &context.timing);
+        let machine =
+            Machine::open(&context.folder(), context.directory.clone(), context.committed.clone(), failure.clone())
+                .await
+                .map_err(|error| failure.or(context.storage_error(error)))?;
+        let raft = Raft::new(id, Arc::new(config(context)), network.clone(), log.clone(), machine)
+            .await
+            .map_err(|error| failure.or(context.storage_error(std::io::Error::other(error))))?;
+        let stored = raft.with_raft_state(|state| BTreeSet::from_iter(state.membership_state.effective().voter_ids()));
+        let stored = Vec::from_iter(stored.await.unwrap_or_default().into_iter().map(node_id));
+        if !stored.iter().eq(context.voters.keys()) {
+            let _ = raft.shutdown().await;
+            return Err(ControllerError::VotersChanged {
+                stored,
+                configured: context.voters.keys().copied().collect(),
+            });
+        }
+        let vigil = Vigil::new(id, log.vote(), timing.leader_silence, timing.election_timeout);
+        let watch = Mutex::new(Watch { vigil, leader_closed: None });
+        let voter =
+            Arc::new(Voter { context: context.clone(), raft, log: log.clone(), watch, network: network.clone() });
+        context.phase.send_replace(Phase::Running(voter.clone()));
+        Ok(voter)
+    }
+
+    pub async fn close(self) {
+        let phase = self.context.phase.send_replace(Phase::Closed);
+        // First, since it tells the followers to elect another leader.
+        self.network.peers().for_each(Peer::hang_up);
+        if let Phase::Running(voter) = phase {
+            let _ = voter.raft.shutdown().await;
+        }
+        self.network.peers().for_each(Peer::hang_up);
+        self.log.close().await;
+    }
+}
+
+impl Voter {
+    /// Does the voter's chores. It returns only if openraft stops.
+    pub async fn run(&self) -> ControllerError {
+        tokio::select! {
+            () = self.campaign() => {}
+            () = self.keep_time() => {}
+            () = self.publish_role() => {}
+        }
+        let cause = self.raft.metrics().borrow_watched().running_state.clone().err();
+        ControllerError::Broken(cause.map_or_else(|| "Raft has stopped".to_owned(), |fatal| fatal.to_string()))
+    }
+
+    /// This voter's leadership, if it has one. It may be over without the voter knowing.
+    pub fn leadership(&self) -> Option<LeaderId> {
+        let metrics = self.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        (metrics.state == ServerState::Leader).then_some(metrics.vote.leader_id)
+    }
+
+    /// Waits until this voter is elected, and says why it was.
+    pub async fn elected(&self) -> (LeaderId, Reason) {
+        loop {
+            self.until(|| self.leadership().is_some()).await;
+            if let Some(leadership) = self.leadership() {
+                return (leadership, self.vigil().take_office(self.context.clock.now()));
+            }
+        }
+    }
+
+    pub async fn deposed(&self, leadership: LeaderId) {
+        self.until(|| self.leadership() != Some(leadership)).await;
+    }
+
+    /// Has a majority confirm this leadership, and waits until all that was committed before is applied.
+    pub async fn confirm(&self, leadership: LeaderId) -> Result<(), NotLeading> {
+        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| NotLeading)?;
+        (self.leadership() == Some(leadership)).then_some(()).ok_or(NotLeading)
+    }
+
+    /// Commits and applies a decision, unless the leadership in which it was taken is over.
+    pub async fn commit(&self, leadership: LeaderId, decision: Decision) -> Result<(), NotLeading> {
+        let (responder, outcome) = ProgressResponder::complete_only();
+        self.raft.write(decision).with_leader(leadership).responder(responder).await.map_err(|_| NotLeading)?;
+        outcome.await.map_err(|_| NotLeading)?.map(drop).map_err(|_| NotLeading)
+    }
+
+    /// If this voter leads, lets the follower with the longest log take over, and waits a little for that.
+    pub async fn hand_over(&self) {
+        let Some(leadership) = self.leadership() else { return };
+        let metrics = self.raft.metrics().borrow_watched().clone();
+        let recent = |id: &u64| {
+            let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(id)?);
+            heard.is_some_and(|heard| heard.elapsed() < self.context.timing.tick * 3)
+        };
+        let followers = metrics.replication.iter().flatten().filter(|(id, _)| **id != self.id() && recent(id));
+        let Some((&successor, _)) = followers.max_by_key(|(_, matched)| **matched) else { return };
+        let _ = self.raft.trigger().transfer_leader(successor).await;
+        // Its vote may be needed, so it stays until the successor has won.
+        let succeeded =
+            self.until(|| self.leadership() != Some(leadership) && self.vigil().has_leader(self.context.clock.now()));
+        let _ = timeout(HAND_OVER_TIMEOUT, succeeded).await;
+    }
+
+    /// The voters, if this one leads them. The caller adds the observers.
+    pub fn describe(&self) -> Option<QuorumStatus> {
+        let metrics = self.raft.metrics().borrow_watched().clone();
+        let heard = metrics.heartbeat?;
+        let voters = metrics.replication?.into_iter().map(|(id, matched)| {
+            let silence = heard.get(&id).copied().flatten().map(|heard| heard.elapsed());
+            let silence = if id == self.id() { Some(Duration::ZERO) } else { silence };
+            QuorumMember {
+                id: node_id(id),
+                position: matched.map(|id| Position(id.index)),
+                last_heard: silence.map(ago),
+            }
+        });
+        Some(QuorumStatus {
+            leader: self.context.id,
+            term: metrics.current_term,
+            committed: Position(metrics.local_committed?.index),
+            voters: voters.collect(),
+            observers: Vec::new(),
+        })
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        raft_id(self.context.id)
+    }
+
+    pub(super) fn votes(&self) -> bool {
+        self.log.admission().stage() == Stage::Voting
+    }
+
+    /// openraft's own timer is off, so that an idle controller wakes once for each tick and no more.
+    async fn keep_time(&self) {
+        let settings = &self.context.settings;
+        let most_bytes = settings.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS);
+        let longest = Some(settings.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS)).filter(|age| !age.is_zero());
+        loop {
+            self.context.ticked.notified().await;
+            if self.leadership().is_some() {
+                let _ = self.raft.trigger().heartbeat().await;
+            } else if self.vigil().has_leader(self.context.clock.now()) {
+                self.network.peers().for_each(Peer::excuse);
+            }
+            let unsaved = self.context.committed.borrow().unsaved;
+            if unsaved
+                .is_some_and(|(since, bytes)| bytes >= most_bytes || longest.is_some_and(|age| since.elapsed() >= age))
+            {
+                let _ = self.raft.trigger().snapshot().await;
+            }
+            self.publish_status();
+        }
+    }
+
+    /// Returns when openraft has stopped.
+    async fn publish_role(&self) {
+        let mut metrics = self.raft.server_metrics();
+        loop {
+            self.publish_status();
+            self.context.changed.notify_waiters();
+            if metrics.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn publish_status(&self) {
+        let (term, leader, acknowledged) = {
+            let metrics = self.raft.metrics();
+            let metrics = metrics.borrow_watched();
+            (metrics.current_term, metrics.current_leader, metrics.last_quorum_acked)
+        };
+        let now = self.context.clock.now();
+        let silence = match self.leadership() {
+            Some(_) if self.context.voters.len() == 1 => Some(Duration::ZERO),
+            Some(_) => acknowledged.map(|acknowledged| acknowledged.elapsed()),
+            None => self.vigil().last_leader().map(|(_, heard)| now - heard),
+        };
+        let in_quorum = self.votes() && silence.is_some_and(|silence| silence < self.context.timing.leader_silence);
+        self.context.set_role(term, leader.filter(|_| in_quorum).map(node_id), now);
+    }
+}
+
+fn config(context: &Context) -> Config {
+    let silence = context.timing.leader_silence.as_millis() as u64;
+    Config {
+        enable_tick: false,
+        enable_elect: false,
+        // With the timer off, these only limit how long a heartbeat and a vote may take, and how long a leader that
+        // no majority answers still takes entries.
+        heartbeat_interval: silence / 3,
+        election_timeout_min: silence * 2,
+        election_timeout_max: silence * 2 + 1,
+        // A leader sends entries before they are on its own disk, so after a crash it must be elected anew.
+        enable_leader_restore: Some(false),
+        // A wiped follower's log is shorter than it was. Admission is what makes that safe.
+        allow_log_reversion: Some(true),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(
+            context.settings.get(keys::METADATA_LOG_MAX_ENTRIES_BETWEEN_SNAPSHOTS),
+        ),
+        max_in_snapshot_log_to_keep: ENTRIES_KEPT as u64,
+        install_snapshot_timeout: super::network::TRANSFER_TIMEOUT.as_millis() as u64,
+        ..Config::default()
+    }
+}

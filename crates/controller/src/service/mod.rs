@@ -1,0 +1,151 @@
+//! The gRPC service that brokers use: heartbeats (`health`), requests (`desk`) and the committed log.
+
+pub(crate) mod desk;
+mod health;
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+pub(crate) use health::Health;
+use highwater_metadata::{Position, protocol};
+use highwater_proto::controller::v1::update::Change;
+use highwater_proto::controller::v1::{
+    DecideRequest, DecideResponse, DescribeQuorumRequest, DescribeQuorumResponse, FollowRequest, Heartbeat, Identity,
+    Standing, Update, controller_server,
+};
+use highwater_proto::json::{self, aside};
+use tokio::sync::{mpsc, oneshot, watch};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::context::Context;
+use crate::listener::Connection;
+use crate::raft::{Committed, Phase};
+
+pub(crate) struct BrokerService {
+    pub context: Arc<Context>,
+    pub jobs: mpsc::Sender<desk::Job>,
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl controller_server::Controller for BrokerService {
+    type AttendStream = BoxStream<'static, Result<Standing, Status>>;
+    type FollowStream = BoxStream<'static, Result<Update, Status>>;
+
+    async fn attend(&self, request: Request<Streaming<Heartbeat>>) -> Answer<Self::AttendStream> {
+        let connection = Connection::of(&request).unwrap_or_default();
+        let (heard, heartbeats) = watch::channel(());
+        // A task of its own, so that heartbeats count even while the broker reads nothing.
+        tokio::spawn(listen(self.context.clone(), request.into_inner(), connection, heard));
+        let state = (self.context.clone(), heartbeats, self.context.active.subscribe());
+        let standings = stream::unfold(state, |(context, mut heartbeats, mut active)| async move {
+            tokio::select! {
+                changed = heartbeats.changed() => changed.ok()?,
+                changed = active.changed() => changed.ok()?,
+            }
+            let leading = *active.borrow_and_update();
+            let standing = Standing {
+                identity: Some(Identity::of(&context.directory)),
+                voter: context.id.0,
+                term: leading.unwrap_or_else(|| context.status.borrow().term),
+                active: leading.is_some(),
+            };
+            Some((Ok(standing), (context, heartbeats, active)))
+        });
+        Ok(Response::new(standings.boxed()))
+    }
+
+    async fn follow(&self, request: Request<FollowRequest>) -> Answer<Self::FollowStream> {
+        let FollowRequest { identity, after } = request.into_inner();
+        check(&self.context, identity)?;
+        let state = (self.context.committed.subscribe(), Position(after));
+        let updates = stream::unfold(state, |(mut committed, after)| async move {
+            let update = next_update(&mut committed, after).await?;
+            let position = Position(update.position);
+            Some((Ok(update), (committed, position)))
+        });
+        Ok(Response::new(updates.boxed()))
+    }
+
+    async fn decide(&self, request: Request<DecideRequest>) -> Answer<DecideResponse> {
+        let DecideRequest { identity, request } = request.into_inner();
+        check(&self.context, identity)?;
+        let request = json::decode(request).await.map_err(unreadable)?;
+        if self.context.active.borrow().is_none() {
+            return Ok(Response::new(DecideResponse::default()));
+        }
+        let unknown = || Status::aborted("the controller was deposed before the outcome was known");
+        let (answer, outcome) = oneshot::channel();
+        self.jobs.send(desk::Job { request, answer }).await.map_err(|_| unknown())?;
+        let decided = |(reply, Position(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
+        Ok(Response::new(outcome.await.map_err(|_| unknown())?.map(decided).unwrap_or_default()))
+    }
+
+    async fn describe_quorum(&self, request: Request<DescribeQuorumRequest>) -> Answer<DescribeQuorumResponse> {
+        let context = &self.context;
+        check(context, request.into_inner().identity)?;
+        let Phase::Running(voter) = context.phase.borrow().clone() else {
+            return Ok(Response::new(Default::default()));
+        };
+        let Some(leadership) = voter.leadership() else { return Ok(Response::new(Default::default())) };
+        let status = voter.confirm(leadership).await.ok().and_then(|()| voter.describe()).map(|mut status| {
+            let image = context.committed.borrow().image.clone();
+            let observers = image.brokers.values().filter(|broker| !context.voters.contains_key(&broker.id));
+            status.observers = observers.filter_map(|broker| context.health.describe(broker)).collect();
+            json::encode(&status)
+        });
+        Ok(Response::new(DescribeQuorumResponse { status }))
+    }
+}
+
+/// Passes on one stream's heartbeats, and then how it ended.
+async fn listen(
+    context: Arc<Context>,
+    mut stream: Streaming<Heartbeat>,
+    connection: Connection,
+    heard: watch::Sender<()>,
+) {
+    let mut sender = None;
+    let by_broker = loop {
+        let Ok(Some(message)) = stream.message().await else { break !connection.was_given_up() };
+        let Ok(heartbeat) = json::decode::<protocol::Heartbeat>(message.heartbeat).await else { break false };
+        // Another cluster's broker is still answered, which tells it of its mistake.
+        if check(&context, message.identity).is_ok() {
+            let first = sender.is_none();
+            if *sender.get_or_insert((heartbeat.id, heartbeat.incarnation)) != (heartbeat.id, heartbeat.incarnation) {
+                break false;
+            }
+            context.health.heard(heartbeat, first);
+        }
+        heard.send_replace(());
+    };
+    if let Some((id, incarnation)) = sender {
+        context.health.ended(id, incarnation, by_broker);
+    }
+}
+
+async fn next_update(committed: &mut watch::Receiver<Committed>, after: Position) -> Option<Update> {
+    let image = {
+        let committed = committed.wait_for(|committed| committed.image.position > after).await.ok()?;
+        // A broker that starts has no use for the images of the past.
+        if let Some((position, entry)) = committed.entry_after(after).filter(|_| after > Position::default()) {
+            return Some(Update { position: position.0, change: Some(Change::Entry(entry)) });
+        }
+        committed.image.clone()
+    };
+    let position = image.position.0;
+    Some(Update { position, change: Some(Change::Image(aside(move || json::encode(&image)).await)) })
+}
+
+fn check(context: &Context, identity: Option<Identity>) -> Result<(), Status> {
+    let own = Identity::of(&context.directory);
+    if identity.is_some_and(|theirs| theirs.contradicts(&own)) {
+        return Err(Status::failed_precondition(format!("this controller is in {own}")));
+    }
+    Ok(())
+}
+
+fn unreadable(error: serde_json::Error) -> Status {
+    Status::invalid_argument(format!("the request cannot be read: {error}"))
+}

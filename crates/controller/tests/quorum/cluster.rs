@@ -1,0 +1,260 @@
+//! Real controllers and links in one process. Each has a thread and a runtime of its own, to be killed or frozen.
+
+use std::collections::BTreeMap;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use highwater_controller::{Controller, ControllerConfig, ControllerError};
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::protocol::{AdminRequest, NewTopic, Registration, Reply, Request};
+use highwater_metadata::settings::Settings;
+use highwater_metadata::{Address, BrokerProfile, BrokerState, Image, IncarnationId, NodeId, TopicId, Voters};
+use highwater_proto::link::{Answer, CallError, ControllerLink, LinkConfig};
+use tempfile::TempDir;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Cluster {
+    pub voters: Voters,
+    pub running: BTreeMap<i32, (Controller, Process)>,
+    /// Bound for the whole test, so that no other test takes a dead voter's port. A dead voter is therefore silent.
+    listeners: BTreeMap<i32, TcpListener>,
+    settings: Arc<Settings>,
+    root: TempDir,
+}
+
+/// Dropping it is a kill: its tasks end where they stand, and its sockets close.
+pub struct Process {
+    pub runtime: Handle,
+    kill: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+}
+
+pub struct Broker {
+    pub link: ControllerLink,
+    pub process: Process,
+}
+
+impl Cluster {
+    /// Voters 1 to `voters`, none of them started.
+    pub fn new(voters: i32, settings: &[(&str, &str)]) -> Self {
+        let listeners: BTreeMap<_, _> =
+            (1..=voters).map(|id| (id, TcpListener::bind("127.0.0.1:0").unwrap())).collect();
+        let address =
+            |listener: &TcpListener| Address { host: "localhost".into(), port: listener.local_addr().unwrap().port() };
+        Self {
+            voters: listeners.iter().map(|(id, listener)| (NodeId(*id), address(listener))).collect(),
+            running: BTreeMap::new(),
+            listeners,
+            settings: Arc::new(Settings::new(settings.iter().copied()).unwrap()),
+            root: tempfile::tempdir().unwrap(),
+        }
+    }
+
+    /// Returns when all of them vote.
+    pub fn started(voters: i32, settings: &[(&str, &str)]) -> Self {
+        let mut cluster = Self::new(voters, settings);
+        (1..=voters).for_each(|id| cluster.start(id));
+        cluster.await_ready();
+        cluster
+    }
+
+    pub fn path(&self, id: i32) -> PathBuf {
+        self.root.path().join(id.to_string())
+    }
+
+    pub fn directory(&self, id: i32) -> Arc<DataDirectory> {
+        Arc::new(until("the directory's lock", || DataDirectory::open(&self.path(id), NodeId(id)).ok()))
+    }
+
+    pub fn start(&mut self, id: i32) {
+        let (process, directory) = (Process::new(), self.directory(id));
+        // The disk thread of a killed voter lets go of its files a moment after the rest.
+        let controller = until("the store's lock", || {
+            let listener = self.listeners[&id].try_clone().unwrap();
+            let (directory, settings, voters) = (directory.clone(), self.settings.clone(), self.voters.clone());
+            match process.run(Controller::start(ControllerConfig { directory, settings, voters, listener })) {
+                Err(error) if error.to_string().contains("could not acquire lock") => None,
+                started => Some(started.unwrap()),
+            }
+        });
+        self.running.insert(id, (controller, process));
+    }
+
+    pub fn kill(&mut self, id: i32) {
+        self.running.remove(&id).unwrap();
+    }
+
+    pub fn stop(&mut self, id: i32) {
+        let (controller, process) = self.running.remove(&id).unwrap();
+        process.run(async move { controller.shutdown().await });
+    }
+
+    pub fn wipe(&mut self, id: i32) {
+        self.stop(id);
+        std::fs::remove_dir_all(self.path(id)).unwrap();
+    }
+
+    pub fn controller(&self, id: i32) -> &Controller {
+        &self.running[&id].0
+    }
+
+    pub fn failure(&self, id: i32) -> ControllerError {
+        let controller = self.controller(id).clone();
+        self.running[&id].1.run(async move { controller.failed().await })
+    }
+
+    pub fn await_ready(&self) {
+        until("every running voter is ready", || self.running.values().all(|(it, _)| it.status().ready).then_some(()));
+        self.active();
+    }
+
+    /// Waits for an active controller.
+    pub fn active(&self) -> i32 {
+        until("an active controller", || {
+            let active = self.running.iter().filter(|(_, (controller, _))| controller.status().active);
+            active.max_by_key(|(_, (controller, _))| controller.status().term).map(|(id, _)| *id)
+        })
+    }
+
+    pub fn followers(&self) -> Vec<i32> {
+        let active = self.active();
+        self.running.keys().copied().filter(|id| *id != active).collect()
+    }
+
+    /// Starts a broker, and waits until it is unfenced.
+    pub fn broker(&self, id: i32) -> Broker {
+        let broker = self.broker_in(self.directory(id));
+        let link = broker.link.clone();
+        let epoch = broker.process.run(async move { link.registered().await });
+        broker.await_image("it is unfenced", |image| image.active_epoch(NodeId(id)) == Some(epoch));
+        broker
+    }
+
+    /// A broker without replicas: it applies each image at once.
+    pub fn broker_in(&self, directory: Arc<DataDirectory>) -> Broker {
+        let registration = Registration {
+            id: directory.node_id(),
+            cluster_id: directory.cluster_id(),
+            incarnation: IncarnationId(Uuid::new_v4()),
+            storage: directory.storage_id(),
+            profile: BrokerProfile::default(),
+            stopped_cleanly: None,
+        };
+        let heartbeat_interval = Duration::from_millis(200);
+        let process = Process::new();
+        let config = LinkConfig { voters: self.voters.clone(), registration, heartbeat_interval, directory };
+        let link = ControllerLink::start(config, &process.runtime);
+        let (applier, mut images) = (link.clone(), link.images());
+        process.runtime.spawn(async move {
+            loop {
+                let position = images.borrow_and_update().position;
+                applier.applied(position);
+                images.changed().await.unwrap();
+                assert!(images.borrow().position > position);
+            }
+        });
+        Broker { link, process }
+    }
+}
+
+impl Broker {
+    pub fn call(&self, request: Request, timeout: Duration) -> Result<Answer, CallError> {
+        let link = self.link.clone();
+        self.process.run(async move { link.call(request, timeout).await })
+    }
+
+    /// Creates a topic, and waits until this broker sees it.
+    pub fn create(&self, name: &str, partitions: i32) {
+        let answer = self.call(creation(name, partitions, false), PATIENCE).unwrap();
+        assert!(matches!(&answer.reply, Reply::Created(results) if results[0].is_ok()), "{answer:?}");
+        let image = self.await_image("the answer's position", |image| image.position >= answer.position);
+        assert!(image.topic_named(name).is_some());
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.link.images().borrow().clone()
+    }
+
+    pub fn await_image(&self, what: &str, holds: impl Fn(&Image) -> bool) -> Arc<Image> {
+        until(what, || Some(self.image()).filter(|image| holds(image)))
+    }
+
+    pub fn await_fenced(&self, id: i32) -> Arc<highwater_metadata::Broker> {
+        let fenced = |image: &Image| image.brokers.get(&NodeId(id)).is_some_and(|it| it.state == BrokerState::Fenced);
+        self.await_image("the broker is fenced", fenced).brokers[&NodeId(id)].clone()
+    }
+}
+
+impl Process {
+    fn new() -> Self {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let (handle, (kill, killed)) = (runtime.handle().clone(), oneshot::channel());
+        let thread = thread::spawn(move || drop(runtime.block_on(killed)));
+        Self { runtime: handle, kill: Some((kill, thread)) }
+    }
+
+    pub fn run<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> T {
+        let (done, outcome) = mpsc::channel();
+        self.runtime.spawn(async move { drop(done.send(task.await)) });
+        outcome.recv_timeout(PATIENCE * 2).expect("the task ends")
+    }
+
+    /// Stops the process until the result is dropped.
+    pub fn freeze(&self) -> mpsc::Sender<()> {
+        let ((thaw, thawed), (frozen, is_frozen)) = (mpsc::channel(), mpsc::channel());
+        self.runtime.spawn(async move {
+            frozen.send(()).unwrap();
+            let _ = thawed.recv();
+        });
+        is_frozen.recv().unwrap();
+        thaw
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let (kill, thread) = self.kill.take().unwrap();
+        drop(kill);
+        thread.join().unwrap();
+    }
+}
+
+pub fn creation(name: &str, partitions: i32, validate_only: bool) -> Request {
+    let topic = NewTopic {
+        id: TopicId(Uuid::new_v4()),
+        name: name.into(),
+        partitions: Some(partitions),
+        replication_factor: Some(1),
+        assignment: Vec::new(),
+        overrides: BTreeMap::new(),
+        automatic: false,
+    };
+    Request::Admin { request: AdminRequest::CreateTopics(vec![topic]), validate_only }
+}
+
+#[track_caller]
+pub fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "not within {PATIENCE:?}: {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn stays(what: &str, duration: Duration, holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + duration;
+    while Instant::now() < deadline {
+        assert!(holds(), "no longer true: {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
