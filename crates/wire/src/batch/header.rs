@@ -6,6 +6,8 @@ use super::{BatchError, Codec};
 
 /// The size of a batch without records.
 pub const HEADER_BYTES: usize = 61;
+/// Where the bytes that a batch's checksum covers begin.
+pub const CRC_START: usize = at::ATTRIBUTES;
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
 
@@ -280,5 +282,5 @@ pub(super) fn seal(batch: &mut [u8]) {
 }
 
 fn checksum(batch: &[u8]) -> u32 {
-    crc32c::crc32c(&batch[at::ATTRIBUTES..])
+    crc32c::crc32c(&batch[CRC_START..])
 }

@@ -14,7 +14,7 @@ mod varint;
 
 pub use build::{BatchBuilder, retain, stamp_producer};
 pub use error::BatchError;
-pub use header::{Batch, Batches, HEADER_BYTES, Header, NO_TIMESTAMP, Producer, batches};
+pub use header::{Batch, Batches, CRC_START, HEADER_BYTES, Header, NO_TIMESTAMP, Producer, batches};
 pub use record::{Headers, Payload, Record, RecordHeader, RecordRef, RecordRefs, Records, records};
 pub use validate::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, ValidBatch, validate};
 

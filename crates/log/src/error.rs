@@ -1,0 +1,90 @@
+//! The ways in which a log's operations fail.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use highwater_metadata::{Offset, ProducerId};
+use kafka_protocol::ResponseError;
+
+/// The disk did not do what was asked.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {path}: {source}")]
+pub struct LogError {
+    action: &'static str,
+    path: PathBuf,
+    source: io::Error,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("offset {0} is outside the log")]
+    OutOfRange(Offset),
+    #[error("the records from offset {from} up to {to} are damaged")]
+    Damaged { from: Offset, to: Offset },
+    #[error(transparent)]
+    Io(#[from] LogError),
+}
+
+/// Why a peer's batches were not stored.
+#[derive(Debug, thiserror::Error)]
+pub enum FollowError {
+    #[error("the peer sent a bad batch: {0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Log(#[from] LogError),
+}
+
+/// Why an idempotent producer's batch was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SequenceError {
+    #[error("producer {producer} sent sequence number {found}, and the next one is {expected}")]
+    OutOfOrder { producer: ProducerId, found: i32, expected: i32 },
+    #[error("producer {producer} sent epoch {found}, which is older than its epoch {current}")]
+    OldEpoch { producer: ProducerId, found: i16, current: i16 },
+}
+
+impl LogError {
+    /// Whether there was no room. Nothing stored is harmed, and the same call may succeed once there is.
+    pub fn is_full(&self) -> bool {
+        matches!(self.source.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    }
+
+    /// Whether the process ran out of file descriptors, which says nothing against the disk.
+    pub fn is_out_of_descriptors(&self) -> bool {
+        crate::files::is_out_of_descriptors(&self.source)
+    }
+
+    pub(crate) fn new(action: &'static str, path: &Path, source: io::Error) -> Self {
+        Self { action, path: path.to_owned(), source }
+    }
+
+    pub(crate) fn cause(&self) -> &io::Error {
+        &self.source
+    }
+}
+
+impl From<LogError> for io::Error {
+    fn from(error: LogError) -> Self {
+        Self::new(error.source.kind(), error)
+    }
+}
+
+impl SequenceError {
+    pub fn code(&self) -> ResponseError {
+        match self {
+            Self::OutOfOrder { .. } => ResponseError::OutOfOrderSequenceNumber,
+            Self::OldEpoch { .. } => ResponseError::InvalidProducerEpoch,
+        }
+    }
+}
+
+pub(crate) trait Context<T> {
+    /// Says what failed, as in "cannot `action` `path`".
+    fn context(self, action: &'static str, path: &Path) -> Result<T, LogError>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, LogError> {
+        self.map_err(|source| LogError::new(action, path, source))
+    }
+}

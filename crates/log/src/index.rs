@@ -1,0 +1,169 @@
+//! A segment's sparse indexes, in Kafka's formats. The newest entries wait in memory to be written together.
+
+use std::marker::PhantomData;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use crate::LogError;
+use crate::files::Handle;
+
+/// A batch's last offset, relative to the segment's base, and where the batch begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OffsetEntry {
+    pub offset: u32,
+    pub position: u32,
+}
+
+/// The segment's largest timestamp so far, and the relative last offset of the batch that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TimeEntry {
+    pub timestamp: i64,
+    pub offset: u32,
+}
+
+pub(crate) trait Entry: Copy {
+    const BYTES: usize;
+
+    fn encode(self, output: &mut Vec<u8>);
+
+    /// `bytes` has exactly [`BYTES`](Self::BYTES) bytes.
+    fn decode(bytes: &[u8]) -> Self;
+}
+
+/// Entries in rising order.
+#[derive(Clone, Debug)]
+pub(crate) struct Index<E> {
+    pub file: Arc<Handle>,
+    /// The number of entries in the file. What follows them there is ignored.
+    written: usize,
+    pending: Vec<u8>,
+    entry: PhantomData<E>,
+}
+
+/// How many entries are worth a write.
+const WRITE_ENTRIES: usize = 128;
+/// How many entries a search reads at a time.
+const PAGE_ENTRIES: usize = 256;
+
+impl<E: Entry> Index<E> {
+    pub fn new(file: Arc<Handle>, written: usize) -> Self {
+        Self { file, written, pending: Vec::new(), entry: PhantomData }
+    }
+
+    pub fn len(&self) -> usize {
+        self.written + self.pending.len() / E::BYTES
+    }
+
+    pub fn push(&mut self, entry: E) {
+        entry.encode(&mut self.pending);
+    }
+
+    /// Forgets all but the first `length` entries.
+    pub fn truncate(&mut self, length: usize) {
+        self.written = self.written.min(length);
+        self.pending.truncate((length - self.written) * E::BYTES);
+    }
+
+    /// Makes the file hold the entries and nothing else.
+    pub fn rewrite_tail(&mut self) -> Result<(), LogError> {
+        self.write()?;
+        self.file.with("cut", |file| file.set_len((self.written * E::BYTES) as u64))
+    }
+
+    pub fn write_if_due(&mut self) -> Result<(), LogError> {
+        if self.pending.len() >= WRITE_ENTRIES * E::BYTES { self.write() } else { Ok(()) }
+    }
+
+    /// A clone may do this while the original goes on: both write the same bytes at the same place.
+    pub fn write(&mut self) -> Result<(), LogError> {
+        if self.pending.is_empty() {
+            return self.file.create();
+        }
+        self.file.with("write", |file| file.write_all_at(&self.pending, (self.written * E::BYTES) as u64))?;
+        self.written = self.len();
+        self.pending.clear();
+        Ok(())
+    }
+
+    /// Takes note of what a clone has written.
+    pub fn catch_up_with(&mut self, clone: &Self) {
+        if Arc::ptr_eq(&self.file, &clone.file) && clone.written > self.written {
+            self.pending = self.pending.split_off((clone.written - self.written) * E::BYTES);
+            self.written = clone.written;
+        }
+    }
+
+    pub fn entries(&self) -> Result<Vec<E>, LogError> {
+        let mut bytes = vec![0; self.written * E::BYTES];
+        if self.written > 0 {
+            self.file.with("read", |file| file.read_exact_at(&mut bytes, 0))?;
+        }
+        bytes.extend_from_slice(&self.pending);
+        Ok(decode_all(&bytes))
+    }
+
+    /// The last entry that satisfies `before`, which must hold for some first entries and no others. The search starts
+    /// at `hint`, a fraction of the length, so that one read usually does.
+    pub fn last(&self, hint: f64, before: impl Fn(E) -> bool) -> Result<Option<E>, LogError> {
+        let last_in = |bytes: &[u8]| {
+            let (mut low, mut high) = (0, bytes.len() / E::BYTES);
+            let entry = |index: usize| E::decode(&bytes[index * E::BYTES..][..E::BYTES]);
+            while low < high {
+                let middle = low.midpoint(high);
+                if before(entry(middle)) { low = middle + 1 } else { high = middle }
+            }
+            low.checked_sub(1).map(|index| (index, entry(index)))
+        };
+        if let Some((_, entry)) = last_in(&self.pending) {
+            return Ok(Some(entry));
+        }
+        let (mut low, mut high, mut found) = (0, self.written, None);
+        let mut middle = (self.len() as f64 * hint) as usize;
+        let mut page = Vec::new();
+        while low < high {
+            let start = middle.saturating_sub(PAGE_ENTRIES / 2).min(high.saturating_sub(PAGE_ENTRIES)).max(low);
+            let end = high.min(start + PAGE_ENTRIES);
+            page.resize((end - start) * E::BYTES, 0);
+            self.file.with("read", |file| file.read_exact_at(&mut page, (start * E::BYTES) as u64))?;
+            match last_in(&page) {
+                None => high = start,
+                Some((index, entry)) if start + index + 1 < end => return Ok(Some(entry)),
+                Some((_, entry)) => (low, found) = (end, Some(entry)),
+            }
+            middle = low.midpoint(high);
+        }
+        Ok(found)
+    }
+}
+
+pub(crate) fn decode_all<E: Entry>(bytes: &[u8]) -> Vec<E> {
+    bytes.chunks_exact(E::BYTES).map(E::decode).collect()
+}
+
+impl Entry for OffsetEntry {
+    const BYTES: usize = 8;
+
+    fn encode(self, output: &mut Vec<u8>) {
+        output.extend_from_slice(&self.offset.to_be_bytes());
+        output.extend_from_slice(&self.position.to_be_bytes());
+    }
+
+    fn decode(mut bytes: &[u8]) -> Self {
+        use bytes::Buf;
+        Self { offset: bytes.get_u32(), position: bytes.get_u32() }
+    }
+}
+
+impl Entry for TimeEntry {
+    const BYTES: usize = 12;
+
+    fn encode(self, output: &mut Vec<u8>) {
+        output.extend_from_slice(&self.timestamp.to_be_bytes());
+        output.extend_from_slice(&self.offset.to_be_bytes());
+    }
+
+    fn decode(mut bytes: &[u8]) -> Self {
+        use bytes::Buf;
+        Self { timestamp: bytes.get_i64(), offset: bytes.get_u32() }
+    }
+}

@@ -1,0 +1,211 @@
+//! Appends batches as a leader or as a follower. Batches that come together share one write.
+
+use std::io::IoSlice;
+
+use bytes::Bytes;
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, ProducerId, Timestamp};
+use highwater_wire::batch::{Batch, ValidBatch};
+
+use super::{Log, millis};
+use crate::cursor::BatchInfo;
+use crate::producers::ProducerState;
+use crate::segment::{MAX_SPAN, Mark};
+use crate::{FollowError, LogError, SequenceError};
+
+/// How many batches at the end of a log are found without the disk.
+const RECENT_BATCHES: usize = 64;
+
+/// Where a producer's batch is in the log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Appended {
+    pub base: Offset,
+    /// The offset after its last record.
+    pub end: Offset,
+    /// Under LogAppendTime, this is the append time.
+    pub max_timestamp: Timestamp,
+    /// The batch as it is stored, or `None` for a retry of one that the log already had.
+    pub bytes: Option<Bytes>,
+}
+
+/// Batches that the log's state accounts for and its active segment's file has yet to get, with what undoes that.
+struct Run {
+    mark: Mark,
+    parts: Vec<Bytes>,
+    producers: Vec<(ProducerId, Option<ProducerState>)>,
+}
+
+impl Log {
+    /// Gives the batches their offsets and stores them, and pushes a result for each to `out`. After an error, `out`
+    /// has results for some first batches only, and nothing remains of the others.
+    ///
+    /// # Panics
+    ///
+    /// If the log has batches of a later epoch.
+    pub fn append_as_leader(
+        &mut self,
+        batches: impl IntoIterator<Item = ValidBatch>,
+        epoch: LeaderEpoch,
+        now: Timestamp,
+        out: &mut Vec<Result<Appended, SequenceError>>,
+    ) -> Result<(), LogError> {
+        assert!(self.epochs.last() <= Some(epoch), "{} has batches after epoch {epoch}", self.path().display());
+        let mut run = self.begin_run()?;
+        let mut settled = out.len();
+        for batch in batches {
+            let (info, base) = (BatchInfo::new(batch.header(), 0), self.end());
+            let count = info.next - info.base;
+            if let Some(verdict) = info.producer.and_then(|producer| self.producers.check(producer, count).transpose())
+            {
+                out.push(verdict.map(|original| Appended {
+                    base: original.base,
+                    end: original.next,
+                    max_timestamp: Timestamp(original.max_timestamp),
+                    bytes: None,
+                }));
+                continue;
+            }
+            let info = BatchInfo { base, next: base + count, epoch, ..info };
+            if self.must_roll(&info, now) {
+                self.write_run(run).inspect_err(|_| out.truncate(settled))?;
+                settled = out.len();
+                self.roll();
+                run = self.begin_run()?;
+            }
+            let bytes = batch.stamp(base.0, epoch.0);
+            self.stage(&mut run, info, now);
+            run.parts.push(bytes.clone());
+            let max_timestamp = Timestamp(info.max_timestamp);
+            out.push(Ok(Appended { base, end: info.next, max_timestamp, bytes: Some(bytes) }));
+        }
+        self.write_run(run).inspect_err(|_| out.truncate(settled))
+    }
+
+    /// Stores a leader's batches as they are. Each chunk is whole batches. After an error, the log ends with some
+    /// first batches, and nothing remains of the others.
+    pub fn append_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowError> {
+        let mut run = self.begin_run()?;
+        for chunk in chunks {
+            let (mut unwritten, mut position) = (0, 0);
+            let mut verdict = Ok(());
+            while position < chunk.len() {
+                let info = match check_replicated(&chunk[position..], self.log_end()) {
+                    Ok(info) => info,
+                    Err(error) => {
+                        verdict = Err(error);
+                        break;
+                    }
+                };
+                if self.must_roll(&info, now) {
+                    run.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
+                    unwritten = position;
+                    self.write_run(run)?;
+                    self.roll();
+                    run = self.begin_run()?;
+                }
+                self.stage(&mut run, info, now);
+                position += info.size as usize;
+            }
+            run.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
+            if verdict.is_err() {
+                self.write_run(run)?;
+                return verdict;
+            }
+        }
+        Ok(self.write_run(run)?)
+    }
+
+    /// Age is measured between record timestamps, so that replicas roll at the same batches.
+    fn must_roll(&self, batch: &BatchInfo, now: Timestamp) -> bool {
+        let (active, settings) = (&self.active().summary, &self.settings);
+        let age = match active.first_timestamp {
+            first if first >= 0 => batch.max_timestamp.saturating_sub(first),
+            _ => now.0.saturating_sub(active.first_write.0),
+        };
+        let compaction_lag = settings.max_compaction_lag.filter(|_| settings.compact);
+        let max_age = compaction_lag.map_or(settings.segment_age, |lag| lag.min(settings.segment_age));
+        active.size > 0
+            && (active.size + batch.size > settings.segment_bytes.min(MAX_SPAN as u64)
+                || age > millis(max_age)
+                || batch.next - active.base > MAX_SPAN)
+    }
+
+    fn begin_run(&mut self) -> Result<Run, LogError> {
+        self.durability.check_appendable(&self.folder.path)?;
+        if self.torn {
+            self.cut_torn_write()?;
+        }
+        Ok(Run { mark: self.active().mark(), parts: Vec::new(), producers: Vec::new() })
+    }
+
+    fn stage(&mut self, run: &mut Run, batch: BatchInfo, now: Timestamp) {
+        let batch = BatchInfo { position: self.active().summary.size, ..batch };
+        if let Some(id) = batch.producer.map(|producer| ProducerId(producer.id))
+            && run.producers.last().is_none_or(|(last, _)| *last != id)
+        {
+            run.producers.push((id, self.producers.get(id).cloned()));
+        }
+        if self.recent.is_empty() {
+            self.recent.push_back((self.end(), batch.position));
+        } else if self.recent.len() == RECENT_BATCHES {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((batch.next, batch.end_position()));
+        self.note_batch(&batch, now);
+    }
+
+    /// Accounts for a batch at the end of the active segment.
+    pub(super) fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
+        let index_interval = self.settings.index_interval_bytes;
+        self.active_mut().note_batch(batch, index_interval, now);
+        self.epochs.note_batch(batch.epoch, batch.base);
+        self.producers.note_batch(batch, now);
+    }
+
+    fn write_run(&mut self, run: Run) -> Result<(), LogError> {
+        let (active, position) = (self.active_mut(), run.mark.summary.size);
+        let written = match &run.parts[..] {
+            [] => return Ok(()),
+            [part] => active.write(position, &mut [IoSlice::new(part)]),
+            parts => active.write(position, &mut parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
+        };
+        // The indexes come last, so that their files never get an entry that has to be taken back.
+        if written.is_ok() {
+            // Entries that cannot be written now stay in memory, and the next flush reports the cause.
+            let _ = active.offsets.write_if_due().and_then(|()| active.times.write_if_due());
+            return Ok(());
+        }
+        active.rewind(run.mark);
+        self.recent.clear();
+        self.epochs.truncate(run.mark.summary.next);
+        for (id, state) in run.producers.into_iter().rev() {
+            self.producers.set(id, state);
+        }
+        self.torn = true;
+        // If this fails, the next append tries again.
+        let _ = self.cut_torn_write();
+        written
+    }
+
+    pub(super) fn cut_torn_write(&mut self) -> Result<(), LogError> {
+        let active = self.active();
+        active.log.with("cut", |file| file.set_len(active.summary.size))?;
+        self.torn = false;
+        Ok(())
+    }
+}
+
+/// Checks that `bytes` begin with a sound batch that may follow `end`.
+pub(super) fn check_replicated(bytes: &[u8], end: LogEnd) -> Result<BatchInfo, FollowError> {
+    let invalid = |error| FollowError::Invalid(format!("after offset {}, {error}", end.offset));
+    let batch = Batch::parse(bytes).map_err(invalid)?;
+    batch.verify_crc().map_err(invalid)?;
+    let info = BatchInfo::new(batch.header(), 0);
+    let BatchInfo { base, next, epoch, .. } = info;
+    if base < end.offset || next <= base || next.0 == i64::MAX {
+        return Err(FollowError::Invalid(format!("offsets {base} up to {next} cannot follow offset {}", end.offset)));
+    }
+    match end.epoch.unwrap_or(LeaderEpoch(0)) {
+        last if epoch < last => Err(FollowError::Invalid(format!("epoch {epoch} at offset {base} is below {last}"))),
+        _ => Ok(info),
+    }
+}

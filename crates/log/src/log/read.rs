@@ -1,0 +1,307 @@
+//! Finds batches by offset and records by time.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
+use highwater_wire::batch::{Batch, DEFAULT_MAX_DECOMPRESSED_BYTES, NO_TIMESTAMP};
+
+use super::Log;
+use crate::ReadError;
+use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES};
+use crate::files::Lease;
+use crate::index::TimeEntry;
+use crate::segment::Segment;
+
+/// Whole batches in one file. Their bytes stay the same whatever happens to the log.
+///
+/// It holds no descriptor, so a fetch may have one for each of thousands of partitions.
+#[derive(Debug)]
+pub struct Slice {
+    lease: Lease,
+    position: u64,
+    length: usize,
+    next_offset: Offset,
+}
+
+/// A record that was looked up by its timestamp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimedOffset {
+    pub offset: Offset,
+    pub timestamp: Timestamp,
+    pub epoch: LeaderEpoch,
+}
+
+/// Steps through the batch headers of one segment, as far as no damage is known.
+pub(super) struct Walk<'a> {
+    log: &'a Log,
+    segment: &'a Segment,
+    cursor: Cursor,
+    pub position: u64,
+    /// No batch before `position` reaches this offset.
+    pub next: Offset,
+    end: u64,
+}
+
+impl Slice {
+    /// For `sendfile`. Keep it only while sending.
+    pub fn file(&self) -> io::Result<Arc<File>> {
+        Ok(self.lease.handle().file()?)
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "a slice has at least one batch")]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// The offset after the last batch.
+    pub fn next_offset(&self) -> Offset {
+        self.next_offset
+    }
+
+    pub fn read(&self) -> io::Result<Bytes> {
+        let mut bytes = vec![0; self.length];
+        self.lease.handle().with("read", |file| file.read_exact_at(&mut bytes, self.position))?;
+        Ok(bytes.into())
+    }
+}
+
+impl Log {
+    /// The batches from the one that holds or follows `from`, as far as they end by `below`, lie in one segment and fit
+    /// `max_bytes`. With `whole_first`, the first one need not fit.
+    ///
+    /// `from` may lie before the [start](Self::start) as long as the first segment does, since followers need that.
+    pub fn read(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        whole_first: bool,
+    ) -> Result<Option<Slice>, ReadError> {
+        if from < self.base() || from > self.end() {
+            return Err(ReadError::OutOfRange(from));
+        }
+        let (below, max_bytes) = (below.min(self.end()), max_bytes as u64);
+        if from >= below || (max_bytes == 0 && !whole_first) {
+            return Ok(None);
+        }
+        if self.recent.front().is_some_and(|&(offset, _)| offset <= from) {
+            return Ok(self.read_recent(from, below, max_bytes, whole_first));
+        }
+        let Some((mut walk, first)) = self.find(from)? else { return Ok(None) };
+        if first.next > below || (first.size > max_bytes && !whole_first) {
+            return Ok(None);
+        }
+        let (segment, limit) = (walk.segment, first.position.saturating_add(max_bytes).min(walk.end));
+        let mut end = (first.next, first.end_position());
+        if limit == segment.summary.size && below >= segment.summary.next {
+            end = (segment.summary.next, limit);
+        } else if end.1 < limit {
+            walk.skip_towards(below, limit);
+            // Damage that has not been found yet ends the slice, and fails the read that begins there.
+            while let Ok(Some(batch)) = walk.step()
+                && batch.next <= below
+            {
+                if batch.end_position() > limit {
+                    end = end.max((batch.base, batch.position));
+                    break;
+                }
+                end = (batch.next, batch.end_position());
+            }
+        }
+        Ok(Some(slice(segment, first.position, end)))
+    }
+
+    /// The first record from the start on, and before `below`, whose timestamp is at least `timestamp`.
+    pub fn offset_for_time(&self, timestamp: Timestamp, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
+        for segment in self.segments_between(self.start, below) {
+            if segment.summary.max_timestamp >= timestamp.0 {
+                let entry = self.time_entry(segment, |entry| entry.timestamp < timestamp.0);
+                let from = segment.summary.base + entry.map_or(0, |entry| entry.offset.into());
+                if let Some(found) = self.first_record_since(segment, from, timestamp.0)? {
+                    return Ok(Some(found).filter(|found| found.offset < below));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The first record with the largest timestamp, from the start on and in batches that end by `below`.
+    pub fn offset_of_max_timestamp(&self, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
+        let mut best: Option<(i64, &Segment, Offset)> = None;
+        for segment in self.segments_between(self.start, below) {
+            if let Some((timestamp, offset)) = self.max_timestamp_in(segment, below)?
+                && timestamp > best.map_or(NO_TIMESTAMP, |(timestamp, ..)| timestamp)
+            {
+                best = Some((timestamp, segment, offset));
+            }
+        }
+        best.map_or(Ok(None), |(timestamp, segment, offset)| self.first_record_since(segment, offset, timestamp))
+    }
+
+    /// Where a follower that has fallen behind the start continues: at the batch that holds the start.
+    pub fn restart_point(&self) -> Result<LogEnd, ReadError> {
+        let holder = if self.start == self.base() { None } else { self.find(self.start)? };
+        let offset = holder.map_or(self.start, |(_, batch)| batch.base.min(self.start));
+        Ok(LogEnd { epoch: self.epochs.at(offset + -1), offset })
+    }
+
+    /// The batch that holds or follows `offset`, and a walk that has just passed it.
+    fn find(&self, offset: Offset) -> Result<Option<(Walk<'_>, BatchInfo)>, ReadError> {
+        for segment in self.segments_between(offset, self.end()) {
+            let mut walk = self.walk(segment, offset)?;
+            if let Some(batch) = walk.step_past(offset)? {
+                return Ok(Some((walk, batch)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A walk that starts a little before `offset`.
+    pub(super) fn walk<'a>(&'a self, segment: &'a Segment, offset: Offset) -> Result<Walk<'a>, ReadError> {
+        let (sound, cursor) = (segment.sound_range(offset)?, segment.cursor(LOOKUP_BYTES)?);
+        let damage_before = segment.damage.iter().rfind(|damage| damage.to <= offset);
+        let next = damage_before.map_or(segment.summary.base, |damage| damage.to);
+        let mut walk = Walk { log: self, segment, cursor, position: sound.start, next, end: sound.end };
+        if offset > next {
+            walk.skip_towards(offset, sound.end);
+        }
+        Ok(walk)
+    }
+
+    /// The segments that have offsets from `from` up to `below`.
+    pub(super) fn segments_between(&self, from: Offset, below: Offset) -> impl Iterator<Item = &Segment> {
+        let segments = self.segments[self.segment_at(from)..].iter();
+        segments
+            .take_while(move |segment| segment.summary.base < below)
+            .filter(move |segment| segment.summary.next > from)
+    }
+
+    fn read_recent(&self, from: Offset, below: Offset, max_bytes: u64, whole_first: bool) -> Option<Slice> {
+        let first = self.recent.partition_point(|&(offset, _)| offset <= from);
+        let position = self.recent[first - 1].1;
+        let limit = position.saturating_add(max_bytes).max(if whole_first { self.recent[first].1 } else { 0 });
+        let after = self.recent.partition_point(|&(offset, end)| offset <= below && end <= limit);
+        (after > first).then(|| slice(self.active(), position, self.recent[after - 1]))
+    }
+
+    fn time_entry(&self, segment: &Segment, before: impl Fn(TimeEntry) -> bool) -> Option<TimeEntry> {
+        match segment.times.last(0.5, before) {
+            Ok(entry) if entry.is_none_or(|entry| segment.confirms(entry)) => entry,
+            _ => {
+                self.suspect.store(true, Ordering::Relaxed);
+                None
+            }
+        }
+    }
+
+    fn first_record_since(
+        &self,
+        segment: &Segment,
+        from: Offset,
+        since: i64,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        let from = from.max(self.start);
+        let mut walk = self.walk(segment, from)?;
+        while let Some(batch) = walk.step_past(from)? {
+            if batch.max_timestamp >= since
+                && let Some((offset, timestamp)) = walk.timestamps(&batch)?.into_iter().find(|&(_, time)| time >= since)
+            {
+                return Ok(Some(TimedOffset { offset, timestamp: Timestamp(timestamp), epoch: batch.epoch }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The largest timestamp in the visible part of a segment, and an offset in the first batch that has it.
+    fn max_timestamp_in(&self, segment: &Segment, below: Offset) -> Result<Option<(i64, Offset)>, ReadError> {
+        let summary = &segment.summary;
+        let mut from = self.start;
+        if summary.base >= self.start {
+            if summary.max_timestamp_offset < below {
+                return Ok(Some((summary.max_timestamp, summary.max_timestamp_offset)));
+            }
+            let entry = self.time_entry(segment, |entry| summary.base + entry.offset.into() < below);
+            from = summary.base + entry.map_or(0, |entry| entry.offset.into());
+        }
+        let (mut walk, mut best) = (self.walk(segment, from)?, None);
+        while let Some(batch) = walk.step_past(from)?.filter(|batch| batch.next <= below) {
+            let timestamp = if batch.base < self.start {
+                walk.timestamps(&batch)?.into_iter().map(|(_, timestamp)| timestamp).max()
+            } else {
+                Some(batch.max_timestamp)
+            };
+            if timestamp > best.map(|(timestamp, _)| timestamp) {
+                best = timestamp.zip(Some(batch.base));
+            }
+        }
+        Ok(best)
+    }
+}
+
+impl Walk<'_> {
+    /// The next batch, or `None` at the end of the segment.
+    pub fn step(&mut self) -> Result<Option<BatchInfo>, ReadError> {
+        if self.position >= self.end {
+            let damage = self.segment.damage.iter().find(|damage| damage.start == self.end && damage.to > self.next);
+            return damage.map_or(Ok(None), |damage| Err(ReadError::Damaged { from: damage.from, to: damage.to }));
+        }
+        let batch = self.cursor.batch(self.position).map_err(|error| self.segment.log.error("read", error))?;
+        let in_place = |batch: &BatchInfo| batch.base >= self.next && batch.next <= self.segment.summary.next;
+        let batch = batch.filter(in_place).ok_or_else(|| self.damage_ahead(self.next))?;
+        (self.position, self.next) = (batch.end_position(), batch.next);
+        Ok(Some(batch))
+    }
+
+    /// The next batch that ends after `offset`.
+    pub fn step_past(&mut self, offset: Offset) -> Result<Option<BatchInfo>, ReadError> {
+        loop {
+            match self.step()? {
+                Some(batch) if batch.next <= offset => {}
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// Uses the index to get closer to `offset` or `position`, whichever comes first.
+    pub fn skip_towards(&mut self, offset: Offset, position: u64) {
+        match self.segment.indexed_before(&mut self.cursor, offset, position) {
+            Ok(Some(batch)) if batch.position > self.position => {
+                (self.position, self.next) = (batch.position, batch.base)
+            }
+            Ok(_) => {}
+            Err(()) => self.log.suspect.store(true, Ordering::Relaxed),
+        }
+    }
+
+    /// The offsets and timestamps of a batch's records, from the log start on.
+    fn timestamps(&mut self, batch: &BatchInfo) -> Result<Vec<(Offset, i64)>, ReadError> {
+        let bytes = self.cursor.contents(batch).map_err(|error| self.segment.log.error("read", error))?;
+        let read = Batch::parse(bytes).and_then(|batch| {
+            batch.verify_crc()?;
+            let payload = batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?;
+            payload.records().map(|record| record.map(|record| (Offset(record.offset), record.timestamp))).collect()
+        });
+        let mut records: Vec<_> = read.map_err(|_| self.damage_ahead(batch.base))?;
+        records.retain(|&(offset, _)| offset >= self.log.start);
+        Ok(records)
+    }
+
+    /// Only a scrub can tell where it ends.
+    fn damage_ahead(&self, from: Offset) -> ReadError {
+        self.log.suspect.store(true, Ordering::Relaxed);
+        ReadError::Damaged { from, to: self.segment.summary.next }
+    }
+}
+
+fn slice(segment: &Segment, position: u64, (next_offset, end): (Offset, u64)) -> Slice {
+    Slice { lease: segment.log.lease(), position, length: (end - position) as usize, next_offset }
+}

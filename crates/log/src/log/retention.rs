@@ -1,0 +1,44 @@
+//! Moves a log's start, and works out where retention puts it.
+
+use highwater_metadata::{Offset, Timestamp};
+
+use super::{Log, before};
+
+impl Log {
+    /// The start that `retention.ms` and `retention.bytes` call for: the end of the last whole segment that may go.
+    pub fn retention_start(&self, now: Timestamp, high_watermark: Offset) -> Offset {
+        let settings = &self.settings;
+        let mut start = self.start;
+        if !settings.delete {
+            return start;
+        }
+        let mut excess = settings.retention_bytes.and_then(|limit| self.size().checked_sub(limit));
+        for summary in self.segments.iter().map(|segment| &segment.summary) {
+            excess = excess.and_then(|excess| excess.checked_sub(summary.size));
+            let old = settings.retention.is_some_and(|retention| summary.newest() < before(now, retention));
+            if summary.next > high_watermark || !(old || excess.is_some()) {
+                break;
+            }
+            start = start.max(summary.next);
+        }
+        start
+    }
+
+    /// Raises the start, at most to the end. It does no I/O: the next flush makes it durable, and removes the segments
+    /// that lie wholly below it.
+    pub fn advance_start(&mut self, start: Offset) {
+        let start = start.min(self.end());
+        if start <= self.start {
+            return;
+        }
+        self.start = start;
+        if start == self.end() {
+            self.roll();
+        }
+        let expired = self.segment_at(start);
+        self.durability.expired.extend(self.segments.drain(..expired));
+        self.epochs.forget_before(self.base());
+        self.cleaned.tombstones.retain(|&(below, _)| below > start);
+        self.durability.note_change();
+    }
+}

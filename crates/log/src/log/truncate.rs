@@ -1,0 +1,236 @@
+//! Cuts a log back, or empties it to continue elsewhere.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use highwater_metadata::protocol::Truncation;
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
+
+use super::Log;
+use super::flush::remove;
+use crate::checkpoint::Cleaned;
+use crate::cursor::SCAN_BYTES;
+use crate::epochs::Epochs;
+use crate::files::{Handle, Kind, Name};
+use crate::producers::{Cutback, Producers};
+use crate::segment::Segment;
+use crate::set_aside::{Piece, copy_range};
+use crate::{Cut, LogError, ReadError};
+
+/// How far back producers' earlier batches are first looked for, and how far at most unless one has no other left.
+const FIRST_SEARCH_BYTES: u64 = 1 << 20;
+const LONGEST_SEARCH_BYTES: u64 = 64 << 20;
+
+impl Log {
+    /// Cuts every batch that reaches past `to`, after setting those aside. Blocks until that is durable.
+    ///
+    /// `known_committed` and `leader_epoch` go into the report, which [`Storage`](crate::Storage) keeps until it is
+    /// marked as made. After an error, the call may be repeated.
+    pub fn truncate(
+        &mut self,
+        to: Offset,
+        known_committed: Offset,
+        leader_epoch: LeaderEpoch,
+    ) -> Result<Option<Cut>, LogError> {
+        if to >= self.end() {
+            return if self.durability.checkpoint_overtaken { self.save_now().map(|()| None) } else { Ok(None) };
+        }
+        self.settle()?;
+        let index = self.segment_at(to);
+        let (position, end) = self.boundary(&self.segments[index], to)?;
+        let cut = self.set_aside(index, position, end, known_committed, leader_epoch);
+        let undescribed = cut.as_ref().filter(|cut| cut.truncation.kept_at.is_none());
+        let undescribed = undescribed.filter(|cut| !self.storage.set_aside().describe(cut));
+        if to < self.base() {
+            self.empty(LogEnd { epoch: self.epochs.at(to + -1), offset: to })?;
+        } else {
+            self.cut(index, position, end, end < known_committed)?;
+        }
+        if let Some(cut) = undescribed {
+            // There may be room now.
+            self.storage.set_aside().describe(cut);
+        }
+        self.save_now()?;
+        Ok(cut)
+    }
+
+    /// Drops every batch and all producer state, and continues from `end`. Blocks until that is durable.
+    pub fn restart_at(&mut self, end: LogEnd) -> Result<(), LogError> {
+        self.settle()?;
+        self.empty(end)?;
+        self.save_now()
+    }
+
+    /// Forgets what the log knew of the offsets past its end.
+    pub(super) fn note_shortened(&mut self, now: Timestamp) -> Result<(), LogError> {
+        let end = self.end();
+        self.recent.clear();
+        self.start = self.start.min(end);
+        self.epochs.truncate(end);
+        self.cleaned.truncate(end);
+        self.durability.flushed = self.durability.flushed.min(end);
+        let cut = self.producers.truncate(end);
+        self.rebuild_producers(cut, now)
+    }
+
+    /// Ends the jobs under way, and leaves no removal or rename pending that could hit a new file of the same name.
+    fn settle(&mut self) -> Result<(), LogError> {
+        self.durability.check_open(&self.folder.path)?;
+        self.durability.overtake_jobs();
+        self.generation += 1;
+        if self.durability.doomed().next().is_some() { self.save_now() } else { Ok(()) }
+    }
+
+    /// The position and the offset at which the last batch that ends by `to` ends. Damage around `to` goes whole.
+    fn boundary(&self, segment: &Segment, mut to: Offset) -> Result<(u64, Offset), LogError> {
+        if let Some(damage) = segment.damage.iter().find(|damage| (damage.from..damage.to).contains(&to)) {
+            to = damage.from;
+        }
+        if to <= segment.summary.base {
+            return Ok((0, segment.summary.base));
+        }
+        let mut walk = match self.walk(segment, to + -1) {
+            Ok(walk) => walk,
+            Err(ReadError::Io(error)) => return Err(error),
+            Err(_) => {
+                let before = segment.damage.iter().rfind(|damage| damage.to <= to);
+                return Ok(before.map_or((0, segment.summary.base), |damage| (damage.end, damage.to)));
+            }
+        };
+        loop {
+            let boundary = (walk.position, walk.next);
+            match walk.step() {
+                Ok(Some(batch)) if batch.next <= to => {}
+                Err(ReadError::Io(error)) => return Err(error),
+                _ => return Ok(boundary),
+            }
+        }
+    }
+
+    fn set_aside(
+        &self,
+        index: usize,
+        position: u64,
+        from: Offset,
+        known_committed: Offset,
+        leader_epoch: LeaderEpoch,
+    ) -> Option<Cut> {
+        let pieces = self.segments[index..].iter().enumerate().map(|(count, segment)| {
+            let (base, position) = if count == 0 { (from, position) } else { (segment.summary.base, 0) };
+            let name = Name { base, kind: Kind::Log, stage: None };
+            Piece { file: segment.log.clone(), name, position, length: segment.summary.size - position }
+        });
+        let pieces: Vec<_> = pieces.filter(|piece| piece.length > 0).collect();
+        let LogEnd { epoch, offset: to } = self.log_end();
+        let committed = known_committed.clamp(from, to) - from;
+        let truncation = Truncation { partition: self.id, from, to, epoch, leader_epoch, committed, kept_at: None };
+        let name = self.folder.path.file_name().unwrap_or_default().to_string_lossy();
+        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&name, truncation, &pieces))
+    }
+
+    /// The files are cut before the checkpoint is replaced. A crash in between leaves a log that is shorter than its
+    /// checkpoint says, which recovery accepts.
+    fn cut(&mut self, index: usize, position: u64, end: Offset, was_served: bool) -> Result<(), LogError> {
+        let mut kept = self.segments[index].clone();
+        let (mark, interval) = (kept.mark_before(position), self.settings.index_interval_bytes);
+        kept.reread(mark, (position, end), Some(&self.epochs), interval, |_| {})?;
+        self.begin_cutting();
+        self.remove_segments_after(index)?;
+        // Slices and sockets refer to the file's pages, and must not see other bytes there.
+        if was_served || kept.log.is_leased() {
+            match self.replace_by_copy(&kept.log, kept.summary.base, position) {
+                Ok(copy) => kept.log = copy,
+                Err(error) if error.is_full() && !kept.log.is_leased() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.segments[index] = kept;
+        self.torn = true;
+        let cut = self.cut_torn_write();
+        self.note_shortened(SystemTime::now().into()).and(cut)?;
+        self.active_mut().trim_indexes()
+    }
+
+    fn empty(&mut self, end: LogEnd) -> Result<(), LogError> {
+        self.begin_cutting();
+        self.remove_segments_after(0)?;
+        remove(&self.segments)?;
+        self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
+        self.recent.clear();
+        (self.start, self.durability.flushed, self.torn) = (end.offset, end.offset, false);
+        (self.epochs, self.producers, self.cleaned) =
+            (Epochs::ending_at(end), Producers::default(), Cleaned::default());
+        Ok(())
+    }
+
+    fn begin_cutting(&mut self) {
+        self.durability.checkpoint_overtaken = true;
+        self.durability.note_change();
+    }
+
+    /// Last first, so that what a crash leaves is a log.
+    fn remove_segments_after(&mut self, index: usize) -> Result<(), LogError> {
+        if self.segments.len() == index + 1 {
+            return Ok(());
+        }
+        let later = self.segments.split_off(index + 1);
+        self.recent.clear();
+        let removed = later.rchunks(1).try_for_each(remove).and_then(|()| self.folder.sync());
+        // The caller may not get to cut any further.
+        self.note_shortened(SystemTime::now().into()).and(removed)
+    }
+
+    /// Puts a new file with the first `length` bytes in the place of `file`.
+    fn replace_by_copy(&self, file: &Arc<Handle>, base: Offset, length: u64) -> Result<Arc<Handle>, LogError> {
+        let copy = Handle::planned(&self.folder, Name { base, kind: Kind::Log, stage: Some(fastrand::u64(..)) });
+        let copied = file.file().and_then(|from| copy.with("write", |to| copy_range(&from, 0, length, to)));
+        if let Err(error) = copied {
+            // Recovery removes it if this fails.
+            let _ = copy.remove();
+            return Err(error);
+        }
+        file.retire();
+        copy.promote()?;
+        Ok(copy)
+    }
+
+    /// Finds the batches of these producers that later ones, now cut, had displaced.
+    fn rebuild_producers(&mut self, mut wanted: Vec<Cutback>, now: Timestamp) -> Result<(), LogError> {
+        let (size, mut reach) = (self.size(), FIRST_SEARCH_BYTES);
+        while !wanted.is_empty() {
+            let read = self.producers_since(size.saturating_sub(reach), now)?;
+            wanted.retain(|producer| {
+                let complete = self.producers.learn(producer.id, &read);
+                let lost = producer.lost && self.producers.get(producer.id).is_none();
+                !complete && reach < size && (lost || reach < LONGEST_SEARCH_BYTES)
+            });
+            reach = reach.saturating_mul(8);
+        }
+        Ok(())
+    }
+
+    /// The producer state that the batches after about `skipped` bytes of the log give.
+    fn producers_since(&self, mut skipped: u64, now: Timestamp) -> Result<Producers, LogError> {
+        let mut producers = Producers::default();
+        for segment in &self.segments {
+            if skipped < segment.summary.size {
+                let mut cursor = segment.cursor(SCAN_BYTES)?;
+                let indexed = segment.indexed_before(&mut cursor, segment.summary.next, skipped).ok().flatten();
+                let mut position = indexed.map_or(0, |batch| batch.position);
+                loop {
+                    if let Some(damage) =
+                        segment.damage.iter().find(|damage| (damage.start..damage.end).contains(&position))
+                    {
+                        position = damage.end;
+                    }
+                    let batch = cursor.batch(position).map_err(|error| segment.log.error("read", error))?;
+                    let Some(batch) = batch else { break };
+                    producers.note_batch(&batch, now);
+                    position = batch.end_position();
+                }
+            }
+            skipped = skipped.saturating_sub(segment.summary.size);
+        }
+        Ok(producers)
+    }
+}

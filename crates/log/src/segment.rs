@@ -1,0 +1,318 @@
+//! One segment: its three files, and what is known of them without opening any.
+
+use std::io::IoSlice;
+use std::ops::Range;
+use std::sync::Arc;
+
+use highwater_metadata::{Offset, Timestamp};
+use highwater_wire::batch::NO_TIMESTAMP;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::SavedSegment;
+use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
+use crate::epochs::Epochs;
+use crate::files::{Folder, Handle, Kind, Name, write_parts};
+use crate::index::{Index, OffsetEntry, TimeEntry};
+use crate::survey::{Damage, Finding, NO_LIMIT, Survey};
+use crate::{LogError, ReadError};
+
+/// Index entries hold positions and relative offsets as 32-bit signed integers.
+pub(crate) const MAX_SPAN: i64 = i32::MAX as i64;
+
+/// A clone is a snapshot that shares the files.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub summary: Summary,
+    pub log: Arc<Handle>,
+    pub offsets: Index<OffsetEntry>,
+    pub times: Index<TimeEntry>,
+    /// In the order of the file.
+    pub damage: Vec<Damage>,
+    /// The mark in the names that its files had before they replaced others.
+    pub stage: Option<u64>,
+    /// Its size when all three files were last on disk, if they ever were.
+    pub saved_size: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub base: Offset,
+    /// The following segment's base, or the log end.
+    pub next: Offset,
+    pub size: u64,
+    /// The largest timestamp of the first batch.
+    pub first_timestamp: i64,
+    pub max_timestamp: i64,
+    /// The last offset of the first batch with the largest timestamp.
+    pub max_timestamp_offset: Offset,
+    /// By the broker's clock. These stand in for records that have no timestamp.
+    pub first_write: Timestamp,
+    pub last_write: Timestamp,
+    /// The last entry of each index.
+    indexed_position: u64,
+    indexed_timestamp: i64,
+}
+
+/// A state to which a segment can return.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mark {
+    pub summary: Summary,
+    offset_entries: usize,
+    time_entries: usize,
+}
+
+impl Summary {
+    pub fn empty(base: Offset) -> Self {
+        Self {
+            base,
+            next: base,
+            size: 0,
+            first_timestamp: NO_TIMESTAMP,
+            max_timestamp: NO_TIMESTAMP,
+            max_timestamp_offset: base,
+            first_write: Timestamp(0),
+            last_write: Timestamp(0),
+            indexed_position: 0,
+            indexed_timestamp: NO_TIMESTAMP,
+        }
+    }
+
+    /// The time by which the age of its oldest records is judged.
+    pub fn oldest(&self) -> i64 {
+        if self.first_timestamp >= 0 { self.first_timestamp } else { self.first_write.0 }
+    }
+
+    /// The time by which the age of its newest records is judged.
+    pub fn newest(&self) -> i64 {
+        if self.max_timestamp >= 0 { self.max_timestamp } else { self.last_write.0 }
+    }
+}
+
+impl Segment {
+    /// An empty segment, whose files are created when they are first used.
+    pub fn planned(folder: &Arc<Folder>, base: Offset, stage: Option<u64>) -> Self {
+        let file = |kind| Handle::planned(folder, Name { base, kind, stage });
+        Self {
+            summary: Summary::empty(base),
+            log: file(Kind::Log),
+            offsets: Index::new(file(Kind::Index), 0),
+            times: Index::new(file(Kind::TimeIndex), 0),
+            damage: Vec::new(),
+            stage,
+            saved_size: None,
+        }
+    }
+
+    pub fn restore(folder: &Arc<Folder>, saved: SavedSegment) -> Self {
+        let file = |kind| Handle::existing(folder, Name { base: saved.summary.base, kind, stage: None });
+        Self {
+            summary: saved.summary,
+            log: file(Kind::Log),
+            offsets: Index::new(file(Kind::Index), saved.offset_entries),
+            times: Index::new(file(Kind::TimeIndex), saved.time_entries),
+            damage: saved.damage,
+            stage: None,
+            saved_size: Some(saved.summary.size),
+        }
+    }
+
+    pub fn save(&self) -> SavedSegment {
+        SavedSegment {
+            summary: self.summary,
+            offset_entries: self.offsets.len(),
+            time_entries: self.times.len(),
+            damage: self.damage.clone(),
+            stage: self.stage,
+        }
+    }
+
+    pub fn files(&self) -> [&Arc<Handle>; 3] {
+        [&self.log, &self.offsets.file, &self.times.file]
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.log, &other.log)
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.saved_size == Some(self.summary.size)
+    }
+
+    /// Accounts for a batch at the end of the file.
+    #[inline]
+    pub fn note_batch(&mut self, batch: &BatchInfo, index_interval: u64, now: Timestamp) {
+        let summary = &mut self.summary;
+        if summary.size == 0 {
+            summary.first_write = now;
+        }
+        if summary.max_timestamp == NO_TIMESTAMP {
+            summary.first_timestamp = batch.max_timestamp;
+        }
+        if batch.max_timestamp > summary.max_timestamp {
+            (summary.max_timestamp, summary.max_timestamp_offset) = (batch.max_timestamp, batch.next + -1);
+        }
+        (summary.size, summary.next, summary.last_write) = (batch.end_position(), batch.next, now);
+        let offset = batch.next - summary.base - 1;
+        if batch.position - summary.indexed_position > index_interval && offset.max(batch.position as i64) <= MAX_SPAN {
+            summary.indexed_position = batch.position;
+            self.offsets.push(OffsetEntry { offset: offset as u32, position: batch.position as u32 });
+            self.index_time();
+        }
+    }
+
+    /// Gives the time index an entry for the largest timestamp, unless it has one.
+    pub fn index_time(&mut self) {
+        let Summary { base, max_timestamp: timestamp, max_timestamp_offset, .. } = self.summary;
+        if timestamp > self.summary.indexed_timestamp && max_timestamp_offset - base <= MAX_SPAN {
+            self.summary.indexed_timestamp = timestamp;
+            self.times.push(TimeEntry { timestamp, offset: (max_timestamp_offset - base) as u32 });
+        }
+    }
+
+    pub fn note_damage(&mut self, damage: Damage) {
+        (self.summary.size, self.summary.next) = (damage.end, damage.to);
+        self.damage.push(damage);
+    }
+
+    /// Gives damage at the end of the file, whose last offset could not be known, the one before `next`.
+    pub fn limit_trailing_damage(&mut self, next: Offset) {
+        if let Some(damage) = self.damage.last_mut().filter(|damage| damage.to == NO_LIMIT) {
+            damage.to = next.max(damage.from);
+            self.summary.next = damage.to;
+        }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { summary: self.summary, offset_entries: self.offsets.len(), time_entries: self.times.len() }
+    }
+
+    /// Leaves the files as they are.
+    pub fn rewind(&mut self, mark: Mark) {
+        self.summary = mark.summary;
+        self.offsets.truncate(mark.offset_entries);
+        self.times.truncate(mark.time_entries);
+        self.damage.retain(|damage| damage.start < mark.summary.size);
+    }
+
+    pub fn empty_mark(&self) -> Mark {
+        Mark { summary: Summary::empty(self.summary.base), offset_entries: 0, time_entries: 0 }
+    }
+
+    /// A state that it had at an index entry before `position`, or its empty state if the indexes cannot be trusted.
+    pub fn mark_before(&self, position: u64) -> Mark {
+        let find = || {
+            let (mut offsets, mut times) = (self.offsets.entries().ok()?, self.times.entries().ok()?);
+            offsets.truncate(offsets.partition_point(|entry| u64::from(entry.position) < position));
+            let batch = self.indexed_batch(&mut self.cursor(LOOKUP_BYTES).ok()?, *offsets.last()?)?;
+            times.truncate(times.partition_point(|entry| self.summary.base + entry.offset.into() < batch.next));
+            let time = times.last().filter(|&&entry| self.confirms(entry) && entry.timestamp >= batch.max_timestamp)?;
+            let summary = Summary {
+                next: batch.next,
+                size: batch.end_position(),
+                max_timestamp: time.timestamp,
+                max_timestamp_offset: self.summary.base + time.offset.into(),
+                indexed_position: batch.position,
+                indexed_timestamp: time.timestamp,
+                ..self.summary
+            };
+            Some(Mark { summary, offset_entries: offsets.len(), time_entries: times.len() })
+                .filter(|_| summary.size <= position)
+        };
+        find().unwrap_or_else(|| self.empty_mark())
+    }
+
+    pub fn write(&self, position: u64, parts: &mut [IoSlice<'_>]) -> Result<(), LogError> {
+        if position == 0 {
+            self.offsets.file.create()?;
+            self.times.file.create()?;
+        }
+        self.log.with("write", |file| write_parts(file, parts, position))
+    }
+
+    pub fn write_indexes(&mut self) -> Result<(), LogError> {
+        self.offsets.write()?;
+        self.times.write()
+    }
+
+    /// Makes the index files hold the entries and nothing else.
+    pub fn trim_indexes(&mut self) -> Result<(), LogError> {
+        self.offsets.rewrite_tail()?;
+        self.times.rewrite_tail()
+    }
+
+    pub fn cursor(&self, read_ahead: usize) -> Result<Cursor, LogError> {
+        Ok(Cursor::new(self.log.file()?, self.summary.size, read_ahead))
+    }
+
+    /// Verifies it from its beginning.
+    pub fn survey(&self, epochs: Option<&Epochs>) -> Result<Survey, LogError> {
+        Ok(Survey::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, self.summary.next, epochs.cloned()))
+    }
+
+    /// Returns to `mark` and accounts anew for what lies between there and `end`, which is a position and an offset.
+    pub fn reread(
+        &mut self,
+        mark: Mark,
+        end: (u64, Offset),
+        epochs: Option<&Epochs>,
+        index_interval: u64,
+        mut each: impl FnMut(&BatchInfo),
+    ) -> Result<(), LogError> {
+        let Summary { first_write, last_write, .. } = self.summary;
+        let cursor = Cursor::new(self.log.file()?, end.0, SCAN_BYTES);
+        let mut survey = Survey::new(cursor, mark.summary.size, mark.summary.next, end.1, epochs.cloned());
+        self.rewind(mark);
+        self.saved_size = None;
+        while let Some(finding) = survey.next_finding().map_err(|error| self.log.error("read", error))? {
+            match finding {
+                Finding::Batch(batch) => {
+                    self.note_batch(&batch, index_interval, last_write);
+                    each(&batch);
+                }
+                Finding::Damage(damage) => self.note_damage(damage),
+            }
+        }
+        (self.summary.first_write, self.summary.last_write) = (first_write, last_write);
+        Ok(())
+    }
+
+    /// The positions, around `offset`, between which no damage is known.
+    pub fn sound_range(&self, offset: Offset) -> Result<Range<u64>, ReadError> {
+        let (before, after) = self.damage.split_at(self.damage.partition_point(|damage| damage.to <= offset));
+        match after.first() {
+            Some(&Damage { from, to, .. }) if from <= offset => Err(ReadError::Damaged { from, to }),
+            next => Ok(before.last().map_or(0, |damage| damage.end)..next.map_or(self.summary.size, |next| next.start)),
+        }
+    }
+
+    /// An indexed batch that ends at or before `offset` and begins at or before `position`, close to the nearer one.
+    /// The error means that the index is unreadable or wrong.
+    pub fn indexed_before(&self, cursor: &mut Cursor, offset: Offset, position: u64) -> Result<Option<BatchInfo>, ()> {
+        let Summary { base, next, size, .. } = self.summary;
+        let hint = ((offset - base) as f64 / (next - base) as f64).min(position as f64 / size as f64);
+        let before = |entry: OffsetEntry| base + entry.offset.into() < offset && u64::from(entry.position) <= position;
+        let entry = self.offsets.last(hint, before).map_err(drop)?;
+        entry.map(|entry| self.indexed_batch(cursor, entry).ok_or(())).transpose()
+    }
+
+    /// Whether a batch with that last offset and timestamp exists.
+    pub fn confirms(&self, entry: TimeEntry) -> bool {
+        let next = self.summary.base + entry.offset.into() + 1;
+        let find = || {
+            let mut cursor = self.cursor(LOOKUP_BYTES).ok()?;
+            let mut position = self.indexed_before(&mut cursor, next, u64::MAX).ok()?.map_or(0, |batch| batch.position);
+            loop {
+                match cursor.batch(position).ok()?? {
+                    batch if batch.next < next => position = batch.end_position(),
+                    batch => return Some(batch),
+                }
+            }
+        };
+        find().is_some_and(|batch| batch.next == next && batch.max_timestamp == entry.timestamp)
+    }
+
+    fn indexed_batch(&self, cursor: &mut Cursor, entry: OffsetEntry) -> Option<BatchInfo> {
+        let batch = cursor.batch(entry.position.into()).ok()??;
+        (batch.next == self.summary.base + entry.offset.into() + 1).then_some(batch)
+    }
+}
