@@ -29,6 +29,7 @@ pub(crate) struct Checkpoint {
     pub epochs: Epochs,
     pub producers: Producers,
     pub cleaned: Cleaned,
+    pub purged_below: Offset,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -28,7 +28,7 @@ pub enum ReadError {
 /// Why a peer's batches were not stored.
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
-    #[error("the peer sent a bad batch: {0}")]
+    #[error("the peer's batches cannot be used: {0}")]
     Invalid(String),
     #[error(transparent)]
     Log(#[from] LogError),
@@ -56,10 +56,6 @@ impl LogError {
 
     pub(crate) fn new(action: &'static str, path: &Path, source: io::Error) -> Self {
         Self { action, path: path.to_owned(), source }
-    }
-
-    pub(crate) fn cause(&self) -> &io::Error {
-        &self.source
     }
 }
 

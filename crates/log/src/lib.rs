@@ -13,12 +13,16 @@ mod epochs;
 mod error;
 mod files;
 mod index;
+pub mod inspect;
+mod key_map;
 mod log;
 mod producers;
 mod segment;
 mod set_aside;
 mod storage;
 mod survey;
+#[cfg(test)]
+mod tests;
 
 pub use error::{FollowError, LogError, ReadError, SequenceError};
 pub use log::*;

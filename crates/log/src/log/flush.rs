@@ -46,6 +46,8 @@ pub struct Flushed(Option<FlushJob>);
 #[derive(Debug, Default)]
 pub(super) struct Durability {
     pub flushed: Offset,
+    /// The start in the checkpoint.
+    pub start: Offset,
     /// Segments that lie below the start.
     pub expired: Vec<Segment>,
     /// Segments that staged ones have replaced.
@@ -89,6 +91,11 @@ impl Log {
         self.durability.flushed
     }
 
+    /// The [start](Self::start) that a crash would leave.
+    pub fn durable_start(&self) -> Offset {
+        self.durability.start.min(self.start)
+    }
+
     /// Whether `flush.messages` records are unflushed. They may not be acknowledged before a flush.
     pub fn flush_required(&self) -> bool {
         self.settings.flush_messages.is_some_and(|limit| (self.end() - self.flushed()) as u64 >= limit.max(1))
@@ -123,7 +130,7 @@ impl Log {
         durability.flushed = durability.flushed.max(job.end);
         let Some(save) = job.save.filter(|save| save.changes >= durability.saved_changes) else { return };
         (durability.saved_changes, durability.saved_at) = (save.changes, Some(Instant::now()));
-        durability.checkpoint_overtaken = false;
+        (durability.start, durability.checkpoint_overtaken) = (save.checkpoint.start, false);
         durability.expired.retain(|segment| !segment.log.is_retired());
         durability.replaced.retain(|segment| !segment.log.is_retired());
         for saved in &save.unsaved {
@@ -159,6 +166,7 @@ impl Log {
                 epochs: self.epochs.clone(),
                 producers: self.producers.clone(),
                 cleaned: self.cleaned.clone(),
+                purged_below: self.purged_below,
             };
             Box::new(Save {
                 checkpoint,

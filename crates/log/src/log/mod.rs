@@ -1,10 +1,14 @@
 //! One partition's log. This file has its state; each of the others has one thing that is done to it.
 
 mod append;
+mod clean;
 mod flush;
 mod read;
 mod recover;
+mod repair;
 mod retention;
+mod rewrite;
+mod scrub;
 mod truncate;
 
 use std::collections::VecDeque;
@@ -17,8 +21,12 @@ use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, Timestamp};
 
 pub use append::Appended;
+pub use clean::{CleanJob, Compacted};
 pub use flush::{FlushJob, Flushed};
 pub use read::{Slice, TimedOffset};
+pub use repair::{RepairJob, Wanted};
+pub use rewrite::Rewrite;
+pub use scrub::{ScrubJob, Scrubbed};
 
 use crate::checkpoint::Cleaned;
 use crate::epochs::Epochs;
@@ -42,6 +50,7 @@ pub struct Log {
     epochs: Epochs,
     producers: Producers,
     cleaned: Cleaned,
+    purged_below: Offset,
     durability: flush::Durability,
     /// Rises with each truncation, which voids the jobs that began before it.
     generation: u64,
@@ -138,6 +147,7 @@ impl Log {
             epochs: Epochs::default(),
             producers: Producers::default(),
             cleaned: Cleaned::default(),
+            purged_below: Offset(0),
             durability: flush::Durability::default(),
             generation: 0,
             torn: false,

@@ -73,6 +73,7 @@ impl Log {
     fn restore(&mut self, checkpoint: Checkpoint, listing: &mut Listing, now: Timestamp) -> Result<bool, LogError> {
         (self.start, self.epochs) = (checkpoint.start, checkpoint.epochs);
         (self.producers, self.cleaned) = (checkpoint.producers, checkpoint.cleaned);
+        (self.purged_below, self.durability.start) = (checkpoint.purged_below, checkpoint.start);
         self.durability.note_checkpoint_read();
         let last_with_data = listing.iter().rfind(|(_, lengths)| lengths[0] > Some(0)).map(|(&base, _)| base);
         let count = checkpoint.segments.len();
@@ -101,6 +102,9 @@ impl Log {
             if (short && !damage_known) || !indexes_whole {
                 self.reindex((summary.size, summary.next))?;
                 self.active_mut().summary.next = summary.next;
+                if !is_active {
+                    self.active_mut().index_time();
+                }
             }
         }
         Ok(false)
@@ -132,6 +136,9 @@ impl Log {
             })?;
         }
         self.start = self.segments.first().map_or(Offset(0), |segment| segment.summary.base);
+        if self.settings.compact {
+            self.purged_below = self.segments.last().map_or(Offset(0), |segment| segment.summary.base);
+        }
         if self.segments.is_empty() { Ok(()) } else { self.drop_trailing_damage() }
     }
 

@@ -68,6 +68,7 @@ impl Log {
         self.start = self.start.min(end);
         self.epochs.truncate(end);
         self.cleaned.truncate(end);
+        self.purged_below = self.purged_below.min(end);
         self.durability.flushed = self.durability.flushed.min(end);
         let cut = self.producers.truncate(end);
         self.rebuild_producers(cut, now)
@@ -155,6 +156,7 @@ impl Log {
         self.begin_cutting();
         self.remove_segments_after(0)?;
         remove(&self.segments)?;
+        self.purged_below = self.purged_below.min(end.offset);
         self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
         self.recent.clear();
         (self.start, self.durability.flushed, self.torn) = (end.offset, end.offset, false);

@@ -1,0 +1,186 @@
+//! Reads and verifies log files without changing them, also those of a running broker.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use highwater_metadata::protocol::Truncation;
+use highwater_metadata::{Offset, Timestamp, TopicId};
+use highwater_wire::batch::Batch;
+
+use crate::checkpoint::{Checkpoint, SavedSegment, read_topic_id};
+use crate::cursor::{Cursor, SCAN_BYTES};
+use crate::error::{Context, LogError};
+use crate::files::{Kind, Name};
+use crate::index::{Entry, OffsetEntry, TimeEntry, decode_all};
+use crate::set_aside::Description;
+use crate::survey::{Finding, NO_LIMIT, Survey};
+
+/// Something that [`inspect`] has come across.
+#[derive(Debug)]
+pub enum Item<'a> {
+    /// A partition's directory. Without a checkpoint, it has no start or recovery point.
+    Partition {
+        topic_id: Option<TopicId>,
+        start: Option<Offset>,
+        recovery_point: Option<Offset>,
+    },
+    /// The folder of a tail that was cut from the partition directory named `log`.
+    SetAside {
+        log: &'a str,
+        time: Timestamp,
+        truncation: &'a Truncation,
+    },
+    Segment {
+        path: &'a Path,
+        base: Offset,
+        size: u64,
+    },
+    /// A batch that matches its checksum.
+    Batch {
+        position: u64,
+        batch: Batch<'a>,
+    },
+    /// The bytes from `start` up to `end` hold no sound batch. `to` is unknown if no sound batch follows.
+    Damage {
+        from: Offset,
+        to: Option<Offset>,
+        start: u64,
+        end: u64,
+    },
+    /// Anything else that is wrong, as a sentence.
+    Problem(String),
+}
+
+/// Shows `visit` what is at `path`: a segment's file, a partition's directory, or a set-aside tail's folder.
+pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -> io::Result<()> {
+    let is_directory = fs::metadata(path).context("read", path)?.is_dir();
+    let directory = if is_directory { path } else { path.parent().unwrap_or(path) };
+    let checkpoint = match Checkpoint::read(directory) {
+        Err(error) if is_directory => visit(Item::Problem(error.to_string())).map(|()| None)?,
+        read => read.unwrap_or(None),
+    };
+    if !is_directory {
+        let name = name_of(path);
+        if name.is_none() && path.extension().is_some_and(|extension| extension == "json") {
+            return Err(not_a_log(path).into());
+        }
+        let log =
+            name.map_or(path.to_owned(), |name| path.with_file_name(Name { kind: Kind::Log, ..name }.to_string()));
+        return inspect_segment(&log, checkpoint.as_ref().filter(|_| name.is_some()), visit).map(drop);
+    }
+
+    let mut segments = Vec::new();
+    for entry in fs::read_dir(path).context("list", path)? {
+        let file = entry?.path();
+        segments.extend(name_of(&file).filter(|name| name.kind == Kind::Log && name.stage.is_none()).map(|_| file));
+    }
+    if let Some(Description { log, time, truncation, .. }) = &Description::read(path)? {
+        visit(Item::SetAside { log, time: *time, truncation })?;
+    } else if segments.is_empty() && checkpoint.is_none() {
+        return Err(not_a_log(path).into());
+    } else {
+        let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last());
+        visit(Item::Partition {
+            topic_id: read_topic_id(path).unwrap_or(None),
+            start: checkpoint.as_ref().map(|checkpoint| checkpoint.start),
+            recovery_point: last.map(|last| last.summary.next),
+        })?;
+    }
+    segments.sort();
+    if let Some(checkpoint) = &checkpoint {
+        segments = current_segments(path, checkpoint, segments);
+    }
+    let mut end = None;
+    for segment in segments {
+        if let Some((end, name)) = end.zip(name_of(&segment)).filter(|(end, name)| *end != name.base) {
+            visit(Item::Problem(format!("segment {} follows one that ends at offset {end}", name.base)))?;
+        }
+        end = if segment.exists() {
+            inspect_segment(&segment, checkpoint.as_ref(), visit)?
+        } else {
+            visit(Item::Problem(format!("{} is missing", segment.display()))).map(|()| None)?
+        };
+    }
+    Ok(())
+}
+
+/// The files that recovery would use: those that the checkpoint lists, and the later ones.
+fn current_segments(directory: &Path, checkpoint: &Checkpoint, listed: Vec<PathBuf>) -> Vec<PathBuf> {
+    let path_of = |saved: &SavedSegment| {
+        let path = |stage| directory.join(Name { base: saved.summary.base, kind: Kind::Log, stage }.to_string());
+        Some(path(saved.stage)).filter(|staged| staged.exists()).unwrap_or_else(|| path(None))
+    };
+    let last = checkpoint.segments.last().map(|last| last.summary.base);
+    let later = listed.into_iter().filter(|path| name_of(path).map(|name| name.base) > last);
+    checkpoint.segments.iter().map(path_of).chain(later).collect()
+}
+
+/// Returns the offset at which the segment ends, if that is known.
+fn inspect_segment(
+    path: &Path,
+    checkpoint: Option<&Checkpoint>,
+    visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>,
+) -> io::Result<Option<Offset>> {
+    let name = name_of(path);
+    let base = name.map_or(Offset(0), |name| name.base);
+    // The indexes come first, since a running broker writes them last.
+    let mut offsets = read_index::<OffsetEntry>(path, Kind::Index)?.into_iter().peekable();
+    let mut times = read_index::<TimeEntry>(path, Kind::TimeIndex)?.into_iter().peekable();
+    let file = File::open(path).context("open", path)?;
+    let size = file.metadata()?.len();
+    visit(Item::Segment { path, base, size })?;
+
+    let all = checkpoint.map_or(&[][..], |checkpoint| &checkpoint.segments);
+    let index = all.iter().position(|saved| saved.summary.base == base);
+    let saved = index.map(|index| all[index].summary);
+    // The checkpoint knows the end and the epochs only of a segment that has not grown since.
+    let complete = saved.filter(|saved| saved.size >= size);
+    let epochs = checkpoint.filter(|_| complete.is_some()).map(|checkpoint| checkpoint.epochs.clone());
+    let cursor = Cursor::new(Arc::new(file), complete.map_or(size, |saved| saved.size), SCAN_BYTES);
+    let mut survey = Survey::new(cursor, 0, base, complete.map_or(NO_LIMIT, |saved| saved.next), epochs);
+    let (mut end, mut damaged) = (Some(base), false);
+    while let Some(finding) = survey.next_finding().context("read", path)? {
+        match finding {
+            Finding::Batch(info) => {
+                let last = info.next - base - 1;
+                offsets.next_if(|entry| (i64::from(entry.offset), u64::from(entry.position)) == (last, info.position));
+                times.next_if(|entry| (i64::from(entry.offset), entry.timestamp) == (last, info.max_timestamp));
+                end = Some(info.next);
+                let batch = Batch::parse(survey.cursor.contents(&info)?).map_err(io::Error::other)?;
+                visit(Item::Batch { position: info.position, batch })?;
+            }
+            Finding::Damage(damage) => {
+                (end, damaged) = (Some(damage.to).filter(|&to| to != NO_LIMIT), true);
+                visit(Item::Damage { from: damage.from, to: end, start: damage.start, end: damage.end })?;
+            }
+        }
+    }
+    for (kind, unmatched) in [(Kind::Index, offsets.len()), (Kind::TimeIndex, times.len())] {
+        if unmatched > 0 && !damaged {
+            let (index, kind) = (path.display(), kind.extension());
+            visit(Item::Problem(format!("the .{kind} file of {index} does not match it; a broker rebuilds it")))?;
+        }
+    }
+    Ok(complete.map(|saved| saved.next).or(end))
+}
+
+/// A missing index has no entries.
+fn read_index<E: Entry>(log: &Path, kind: Kind) -> Result<Vec<E>, LogError> {
+    let Some(name) = name_of(log) else { return Ok(Vec::new()) };
+    let path = log.with_file_name(Name { kind, ..name }.to_string());
+    match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        read => Ok(decode_all(&read.context("read", &path)?)),
+    }
+}
+
+fn name_of(path: &Path) -> Option<Name> {
+    Name::parse(path.file_name()?.to_str()?)
+}
+
+fn not_a_log(path: &Path) -> LogError {
+    let cause = "it is not a segment, a partition's directory or a set-aside tail";
+    LogError::new("read", path, io::Error::new(io::ErrorKind::InvalidInput, cause))
+}

@@ -1,0 +1,156 @@
+//! Replaces segments with others that were written beside them.
+//!
+//! The new files have staged names, which recovery removes unless the checkpoint lists them. So a replacement takes
+//! effect at once in memory, and as a whole on disk with the next checkpoint.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use highwater_metadata::{Offset, Timestamp};
+
+use super::Log;
+use super::flush::remove;
+use crate::LogError;
+use crate::checkpoint::Cleaned;
+use crate::cursor::{BatchInfo, SCAN_BYTES};
+use crate::files::Folder;
+use crate::segment::{MAX_SPAN, Segment};
+
+/// Segments that are ready to take the place of others, for [`Log::install`]. Dropping it removes their files.
+#[derive(Debug)]
+#[must_use]
+pub struct Rewrite {
+    generation: u64,
+    sources: Vec<Segment>,
+    staged: Vec<Segment>,
+    /// Whether records that compaction had removed may be back.
+    pub(super) undoes_compaction: bool,
+    pub(super) purged_below: Offset,
+}
+
+/// What a job needs of its log to write segments for it.
+#[derive(Clone, Debug)]
+pub(super) struct Origin {
+    pub folder: Arc<Folder>,
+    pub generation: u64,
+    pub index_interval: u64,
+}
+
+/// Writes the batches of a [`Rewrite`].
+#[derive(Debug)]
+pub(super) struct Writer<'a> {
+    origin: &'a Origin,
+    rewrite: Rewrite,
+    segment_bytes: u64,
+    written_at: Timestamp,
+    /// The last bytes of the last staged segment.
+    buffer: Vec<u8>,
+}
+
+impl Log {
+    /// Returns false if the segments have been truncated or removed meanwhile. It does no I/O on success: the next
+    /// flush makes the change durable and frees the old files.
+    pub fn install(&mut self, mut rewrite: Rewrite) -> bool {
+        let first = self.segment_at(rewrite.sources[0].summary.base);
+        let range = first..first + rewrite.sources.len();
+        let unchanged = rewrite.generation == self.generation
+            && range.end < self.segments.len()
+            && self.segments[range.clone()].iter().zip(&rewrite.sources).all(|(segment, source)| segment.is(source));
+        if unchanged {
+            self.durability.replaced.extend(self.segments.splice(range, rewrite.staged.drain(..)));
+            self.durability.note_change();
+            self.raise_purged_below(rewrite.purged_below);
+            if rewrite.undoes_compaction {
+                self.cleaned = Cleaned::default();
+                self.generation += 1;
+            }
+        }
+        unchanged
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        Origin {
+            folder: self.folder.clone(),
+            generation: self.generation,
+            index_interval: self.settings.index_interval_bytes,
+        }
+    }
+}
+
+impl Rewrite {
+    /// The offset after the last tombstone that it removes, or zero. Every replica must have flushed that far.
+    pub fn purged_below(&self) -> Offset {
+        self.purged_below
+    }
+}
+
+impl Drop for Rewrite {
+    fn drop(&mut self) {
+        // Recovery removes them if this fails.
+        let _ = remove(&self.staged);
+    }
+}
+
+impl<'a> Writer<'a> {
+    /// `sources` are adjacent sealed segments. A new segment begins whenever one would exceed `segment_bytes`.
+    pub fn new(origin: &'a Origin, sources: &[Segment], segment_bytes: u64) -> Self {
+        let staged = vec![Segment::planned(&origin.folder, sources[0].summary.base, Some(fastrand::u64(..)))];
+        Self {
+            origin,
+            rewrite: Rewrite {
+                generation: origin.generation,
+                sources: sources.to_vec(),
+                staged,
+                undoes_compaction: false,
+                purged_below: Offset(0),
+            },
+            segment_bytes,
+            written_at: sources.iter().map(|source| source.summary.last_write).max().unwrap_or_default(),
+            buffer: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, batch: &BatchInfo, bytes: &[u8]) -> Result<(), LogError> {
+        let summary = self.current().summary;
+        let full = summary.size + batch.size > self.segment_bytes.min(MAX_SPAN as u64);
+        if summary.size > 0 && (full || batch.next - summary.base > MAX_SPAN) {
+            self.seal(summary.next)?;
+            self.rewrite.staged.push(Segment::planned(&self.origin.folder, summary.next, Some(fastrand::u64(..))));
+        }
+        let (index_interval, written_at) = (self.origin.index_interval, self.written_at);
+        let segment = self.current();
+        segment.note_batch(&BatchInfo { position: segment.summary.size, ..*batch }, index_interval, written_at);
+        self.buffer.extend_from_slice(bytes);
+        if self.buffer.len() >= SCAN_BYTES { self.write_buffer() } else { Ok(()) }
+    }
+
+    pub fn finish(mut self) -> Result<Rewrite, LogError> {
+        self.seal(self.rewrite.sources[self.rewrite.sources.len() - 1].summary.next)?;
+        Ok(self.rewrite)
+    }
+
+    /// The fsync here spares the log's next flush, which writes may be waiting for.
+    fn seal(&mut self, next: Offset) -> Result<(), LogError> {
+        self.current().index_time();
+        self.write_buffer()?;
+        let segment = self.current();
+        segment.summary.next = next;
+        segment.log.with("flush", |file| file.sync_data())
+    }
+
+    fn write_buffer(&mut self) -> Result<(), LogError> {
+        let buffer = std::mem::take(&mut self.buffer);
+        let segment = self.current();
+        if !buffer.is_empty() {
+            segment.write(segment.summary.size - buffer.len() as u64, &mut [IoSlice::new(&buffer)])?;
+        }
+        segment.write_indexes()?;
+        self.buffer = buffer;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    fn current(&mut self) -> &mut Segment {
+        self.rewrite.staged.last_mut().expect("a writer has a segment")
+    }
+}

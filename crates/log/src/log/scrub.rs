@@ -1,0 +1,123 @@
+//! Verifies a log's segments one at a time: notes damage, and replaces indexes that are wrong.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use highwater_metadata::Offset;
+
+use super::Log;
+use super::rewrite::Origin;
+use crate::LogError;
+use crate::epochs::Epochs;
+use crate::segment::Segment;
+use crate::survey::Finding;
+
+/// See [`Log::begin_scrub`].
+#[derive(Debug)]
+pub struct ScrubJob {
+    origin: Origin,
+    segment: Segment,
+    sealed: bool,
+    epochs: Epochs,
+}
+
+/// What a [`ScrubJob`] has found, for [`Log::finish_scrub`].
+#[derive(Debug)]
+#[must_use]
+pub struct Scrubbed {
+    job: ScrubJob,
+    /// The segment as its log file shows it, with indexes that are in memory only.
+    seen: Segment,
+    indexes_right: bool,
+}
+
+impl Log {
+    /// The first offsets from the start on that are known to be damaged.
+    pub fn damage(&self) -> Option<Range<Offset>> {
+        let mut damage = self.segments.iter().flat_map(|segment| &segment.damage);
+        damage.find(|damage| damage.to > self.start).map(|damage| damage.from..damage.to)
+    }
+
+    /// Whether a read has met something wrong since this was last asked, so that a scrub should come soon.
+    pub fn take_suspicion(&mut self) -> bool {
+        self.suspect.swap(false, Ordering::Relaxed)
+    }
+
+    /// A job for the first segment with batches that ends after `from`, as far as it goes now.
+    pub fn begin_scrub(&self, from: Offset) -> Option<ScrubJob> {
+        let segment = self.segments_between(from, self.end()).find(|segment| segment.summary.size > 0)?;
+        let (sealed, epochs) = (!segment.is(self.active()), self.epochs.clone());
+        self.durability.is_open().then(|| ScrubJob { origin: self.origin(), segment: segment.clone(), sealed, epochs })
+    }
+
+    /// It does no I/O: the next flush writes what has changed.
+    pub fn finish_scrub(&mut self, scrubbed: Scrubbed) {
+        let Scrubbed { job, seen, indexes_right } = scrubbed;
+        let index = self.segment_at(seen.summary.base);
+        let segment = &mut self.segments[index];
+        if job.origin.generation != self.generation || !segment.is(&job.segment) {
+            return;
+        }
+        if segment.damage != seen.damage {
+            segment.damage = seen.damage;
+            self.durability.note_change();
+        } else if indexes_right {
+            return;
+        }
+        if job.sealed && segment.is_saved() && segment.stage.is_none() {
+            (segment.summary, segment.offsets, segment.times) = (seen.summary, seen.offsets, seen.times);
+            segment.saved_size = None;
+            self.durability.note_change();
+            return;
+        }
+        // Only a segment that no append or flush is working on gets new indexes. This one will be such soon.
+        if index + 1 == self.segments.len() {
+            self.roll();
+        }
+        self.suspect.store(true, Ordering::Relaxed);
+    }
+}
+
+impl ScrubJob {
+    /// Where the next job is to begin.
+    pub fn next_offset(&self) -> Offset {
+        self.segment.summary.next
+    }
+
+    /// Blocks for long. `pace` is told of the bytes that were read, and may sleep. The result is `None` if it returned
+    /// false or the segment went away.
+    pub fn run(self, pace: &mut dyn FnMut(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
+        let seen = match self.read(pace) {
+            Err(_) if self.segment.log.is_retired() => None,
+            read => read?,
+        };
+        Ok(seen.map(|seen| {
+            let indexes_right = self.segment.offsets.entries().ok() == seen.offsets.entries().ok()
+                && self.segment.times.entries().ok() == seen.times.entries().ok();
+            Scrubbed { job: self, seen, indexes_right }
+        }))
+    }
+
+    fn read(&self, pace: &mut dyn FnMut(u64) -> bool) -> Result<Option<Segment>, LogError> {
+        let (segment, known) = (&self.segment, self.segment.summary);
+        let mut seen = Segment::planned(&self.origin.folder, known.base, None);
+        let mut survey = segment.survey(Some(&self.epochs))?;
+        while let Some(finding) = survey.next_finding().map_err(|error| segment.log.error("read", error))? {
+            let before = seen.summary.size;
+            match finding {
+                Finding::Batch(batch) => seen.note_batch(&batch, self.origin.index_interval, known.last_write),
+                Finding::Damage(damage) => seen.note_damage(damage),
+            }
+            if !pace(seen.summary.size - before) {
+                return Ok(None);
+            }
+        }
+        // Records that are missing without a trace in the file cannot be found again by reading it.
+        seen.damage.extend(segment.damage.iter().filter(|damage| damage.start == damage.end));
+        if self.sealed {
+            seen.index_time();
+        }
+        (seen.summary.next, seen.summary.first_write) = (known.next, known.first_write);
+        Ok(Some(seen))
+    }
+}

@@ -1,0 +1,150 @@
+//! Recovery, scrub and repair of files that have been harmed.
+
+use super::*;
+use crate::{FollowError, ReadError, RepairJob};
+
+/// Two replicas with 25 batches in two epochs, both stopped cleanly.
+fn pair() -> (Replica, Replica) {
+    let filled = || {
+        let mut replica = Replica::new(small_segments());
+        replica.fill(15, 0);
+        replica.fill(10, 2);
+        replica.stop();
+        replica.reopen()
+    };
+    (filled(), filled())
+}
+
+pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowError> {
+    let rewrite = job.run(&mut |wanted| {
+        let slice = peer.log.read_for_repair(wanted, 400).map_err(|error| error.to_string())?;
+        Ok(slice.map(|slice| slice.read().unwrap()).unwrap_or_default())
+    })?;
+    assert!(replica.log.install(rewrite));
+    replica.flush();
+    Ok(())
+}
+
+fn assert_repairs(mut replica: Replica, peer: &Replica) {
+    assert_eq!(replica.log.log_end(), peer.log.log_end());
+    while let Some(job) = replica.log.begin_repair() {
+        run_repair(&job, &mut replica, peer).unwrap();
+    }
+    let replica = replica.reopen();
+    assert_eq!(problems(replica.log.path()), [""; 0]);
+    for base in [0, 10, 20] {
+        assert_eq!(fs::read(replica.file(base, "log")).unwrap(), fs::read(peer.file(base, "log")).unwrap());
+    }
+}
+
+#[test]
+fn a_flipped_bit_anywhere_in_a_batch_is_found_and_repaired() {
+    for (offset, byte) in [10, 14, 19, 24].into_iter().flat_map(|offset| (0..64).map(move |byte| (offset, byte))) {
+        let (mut replica, peer) = pair();
+        let base = offset / 10 * 10;
+        edit(&replica.file(base, "log"), |bytes| bytes[(offset - base) as usize * 170 + byte] ^= 1);
+        assert_ne!(problems(replica.log.path()), [""; 0]);
+        replica.scrub();
+        assert_eq!(replica.log.damage(), Some(Offset(offset)..Offset(offset + 1)), "byte {byte}");
+        assert_repairs(replica, &peer);
+    }
+}
+
+#[test]
+fn without_a_good_copy_only_the_damaged_range_is_unreadable() {
+    let (mut replica, peer) = pair();
+    for harmed in [&replica, &peer] {
+        edit(&harmed.file(10, "log"), |bytes| bytes[400..700].fill(0));
+    }
+    replica.scrub();
+    replica.flush();
+    let mut replica = replica.reopen();
+    run_repair(&replica.log.begin_repair().unwrap(), &mut replica, &peer).unwrap_err();
+    assert!(!names(replica.log.path()).iter().any(|name| name.ends_with(".staged")));
+    let read = |from| replica.log.read(Offset(from), ALL, 1 << 20, true).map(|slice| slice.unwrap().next_offset().0);
+    assert_eq!((read(10).unwrap(), read(15).unwrap(), read(20).unwrap()), (12, 20, 25));
+    assert!(matches!(read(13), Err(ReadError::Damaged { from: Offset(12), to: Offset(15) })));
+    replica.log.advance_start(Offset(15));
+    assert_eq!(replica.log.damage(), None);
+}
+
+#[test]
+fn a_peer_with_other_records_there_is_not_used() {
+    let (mut replica, mut peer) = pair();
+    peer.log.truncate(Offset(15), Offset(0), LeaderEpoch(1)).unwrap();
+    peer.fill(10, 1);
+    edit(&replica.file(10, "log"), |bytes| bytes[7 * 170 + 99] ^= 1);
+    replica.scrub();
+    run_repair(&replica.log.begin_repair().unwrap(), &mut replica, &peer).unwrap_err();
+}
+
+#[test]
+fn a_missing_or_short_old_segment_is_damage_and_does_not_shorten_the_log() {
+    let (replica, peer) = pair();
+    fs::remove_file(replica.file(0, "log")).unwrap();
+    edit(&replica.file(10, "log"), |bytes| bytes.truncate(900));
+    let replica = replica.reopen();
+    assert_eq!(replica.log.damage(), Some(Offset(0)..Offset(10)));
+    assert_repairs(replica, &peer);
+}
+
+#[test]
+fn a_damaged_checkpoint_costs_no_record() {
+    let (replica, peer) = pair();
+    edit(&replica.log.path().join("checkpoint.json"), |bytes| {
+        let digit = bytes.iter().rposition(u8::is_ascii_digit).unwrap();
+        bytes[digit] ^= 1;
+    });
+    edit(&replica.file(0, "log"), |bytes| bytes[1690] ^= 1);
+    edit(&replica.file(10, "log"), |bytes| bytes.truncate(7 * 170));
+    let mut replica = replica.reopen();
+    replica.scrub();
+    assert_eq!(replica.log.damage(), Some(Offset(9)..Offset(10)));
+    assert_repairs(replica, &peer);
+}
+
+#[test]
+fn a_log_that_is_shorter_than_its_recovery_point_ends_at_its_last_whole_batch() {
+    let (replica, _) = pair();
+    fs::remove_file(replica.file(20, "log")).unwrap();
+    edit(&replica.file(10, "log"), |bytes| bytes.truncate(3 * 170 + 7));
+    let mut replica = replica.reopen();
+    assert_eq!((replica.log.log_end().epoch, replica.log.end()), (Some(LeaderEpoch(0)), Offset(13)));
+    replica.fill(20, 1);
+    let replica = replica.reopen();
+    assert_eq!((records(&replica.log).len(), problems(replica.log.path())), (33, vec![]));
+}
+
+#[test]
+fn missing_and_wrong_indexes_are_rebuilt() {
+    let (replica, peer) = pair();
+    for extension in ["index", "timeindex"] {
+        fs::remove_file(replica.file(0, extension)).unwrap();
+        edit(&replica.file(10, extension), |bytes| bytes.iter_mut().step_by(4).for_each(|byte| *byte ^= 0x55));
+        edit(&replica.file(20, extension), |bytes| bytes.fill(0));
+    }
+    let mut replica = replica.reopen();
+    for offset in 0..25 {
+        let slice = replica.log.read(Offset(offset), ALL, 1, true).unwrap().unwrap();
+        assert_eq!(slice.next_offset().0, offset + 1);
+        assert_eq!(replica.log.offset_for_time(Timestamp(offset), ALL).unwrap().unwrap().offset.0, offset);
+    }
+    assert!(replica.log.take_suspicion());
+    for _ in 0..2 {
+        replica.scrub();
+        replica.flush();
+    }
+    assert_eq!(problems(replica.log.path()), [""; 0]);
+    for (base, extension) in [(0, "index"), (0, "timeindex"), (10, "index"), (10, "timeindex"), (20, "index")] {
+        assert_eq!(fs::read(replica.file(base, extension)).unwrap(), fs::read(peer.file(base, extension)).unwrap());
+    }
+}
+
+#[test]
+fn files_of_a_later_version_are_left_alone() {
+    let (replica, _) = pair();
+    fs::write(replica.log.path().join("checkpoint.json"), r#"{"version":2,"contents":{}}"#).unwrap();
+    let found = &replica.storage.discover().unwrap()[0];
+    let error = replica.storage.open(found, replica.log.settings().clone(), NOW).unwrap_err();
+    assert!(error.to_string().contains("format version 2"), "{error}");
+}

@@ -1,0 +1,131 @@
+//! Retention and compaction.
+
+use std::time::Duration;
+
+use super::damage::run_repair;
+use super::*;
+
+/// Each batch gets a segment of its own, and tombstones stay for a second.
+fn compacted() -> TopicSettings {
+    TopicSettings {
+        compact: true,
+        delete: false,
+        segment_bytes: 1,
+        min_cleanable_dirty_ratio: 0.0,
+        delete_retention: Duration::from_secs(1),
+        ..TopicSettings::default()
+    }
+}
+
+/// Writes `a=1` as a value and `a` as a tombstone, a batch for each.
+fn put(replica: &mut Replica, pairs: &str, epoch: i32, producer: Producer) {
+    for pair in pairs.split(' ') {
+        let (key, value) = pair.split_once('=').map_or((pair, None), |(key, value)| (key, Some(value.as_bytes())));
+        replica.append(batch_of(&[(100, Some(key.as_bytes()), value)], Codec::None, producer), epoch).unwrap();
+    }
+}
+
+fn with(settings: TopicSettings, pairs: &str) -> Replica {
+    let mut replica = Replica::new(settings);
+    put(&mut replica, pairs, 0, Producer::NONE);
+    replica
+}
+
+fn offsets(replica: &Replica) -> Vec<i64> {
+    records(&replica.log).iter().map(|record| record.offset).collect()
+}
+
+#[test]
+fn retention_takes_whole_segments_below_the_high_watermark() {
+    let by_size = TopicSettings { retention: None, retention_bytes: Some(2000), ..small_segments() };
+    let by_time = TopicSettings { retention: Some(Duration::from_millis(100)), ..small_segments() };
+    let mut replica = Replica::new(by_size);
+    replica.fill(35, 0);
+    assert_eq!(replica.log.retention_start(NOW, ALL), Offset(20));
+    assert_eq!(replica.log.retention_start(NOW, Offset(19)), Offset(10));
+    replica.log.set_settings(Arc::new(by_time.clone()));
+    assert_eq!(replica.log.retention_start(Timestamp(119), ALL), Offset(10));
+    assert_eq!(replica.log.retention_start(NOW, ALL), Offset(35));
+    replica.log.set_settings(Arc::new(TopicSettings { delete: false, ..by_time }));
+    assert_eq!(replica.log.retention_start(NOW, ALL), Offset(0));
+    replica.log.advance_start(Offset(35));
+    replica.flush();
+    assert!(replica.file(35, "log").exists() && !replica.file(30, "log").exists());
+}
+
+#[test]
+fn a_tombstone_needs_both_its_time_and_every_replicas_flush() {
+    let mut replica = with(compacted(), "a=1 b=1 a c=1");
+    replica.clean(5000, ALL);
+    replica.flush();
+    let mut replica = replica.reopen();
+    replica.clean(5999, ALL);
+    assert_eq!(offsets(&replica), [1, 2, 3]);
+    replica.clean(9000, Offset(2));
+    assert_eq!(offsets(&replica), [1, 2, 3]);
+    replica.clean(9000, Offset(3));
+    replica.flush();
+    let replica = replica.reopen();
+    assert_eq!((offsets(&replica), replica.log.purged_below()), (vec![1, 3], Offset(3)));
+}
+
+#[test]
+fn a_copy_of_a_compacted_log_knows_its_epochs_and_producers() {
+    let producer = Producer { id: 8, epoch: 0, base_sequence: 0 };
+    let mut leader = with(compacted(), "a=1 a=2");
+    put(&mut leader, "a=3 a=4", 1, Producer::NONE);
+    put(&mut leader, "a=5", 1, producer);
+    put(&mut leader, "a=6 a=7 b=1", 1, Producer::NONE);
+    leader.log.set_settings(Arc::new(TopicSettings { segment_bytes: 1 << 20, ..compacted() }));
+    leader.clean(0, ALL);
+    let copied = chunks(&leader.log, Offset(0), 1000);
+    let bases: Vec<_> = batch::batches(&copied.concat()).map(|batch| batch.unwrap().base_offset()).collect();
+    assert_eq!((bases, offsets(&leader)), (vec![0, 2, 4, 6, 7], vec![6, 7]));
+
+    let mut follower = Replica::new(compacted());
+    follower.log.append_as_follower(&copied, NOW).unwrap();
+    let mut follower = follower.reopen();
+    assert_eq!(follower.log.epoch_end(LeaderEpoch(0)).offset, Offset(2));
+    put(&mut follower, "a=5", 2, producer);
+    assert_eq!(follower.log.end(), Offset(8), "the retry is recognised");
+}
+
+#[test]
+fn the_dirty_ratio_and_the_lags_decide_when_a_pass_is_due() {
+    let due = |replica: &mut Replica, settings, now| {
+        replica.log.set_settings(Arc::new(settings));
+        replica.log.begin_clean(Timestamp(now), ALL, ALL).is_some()
+    };
+    let mut replica = with(compacted(), "a=1 b=1 c=1 d=1");
+    replica.clean(0, ALL);
+    put(&mut replica, "a=2", 0, Producer::NONE);
+    let ratio = |ratio| TopicSettings { min_cleanable_dirty_ratio: ratio, ..compacted() };
+    let second = Duration::from_secs(1);
+    assert!(due(&mut replica, ratio(0.25), 0) && !due(&mut replica, ratio(0.3), 0));
+    let patient = || TopicSettings { min_compaction_lag: second, ..compacted() };
+    assert!(!due(&mut replica, patient(), 1099) && due(&mut replica, patient(), 1100));
+    let impatient = || TopicSettings { max_compaction_lag: Some(second), ..ratio(1.0) };
+    assert!(!due(&mut replica, impatient(), 1100) && due(&mut replica, impatient(), 1101));
+    replica.clean(1101, ALL);
+    assert_eq!(offsets(&replica), [1, 2, 3, 4], "the active segment was rolled");
+}
+
+#[test]
+fn repair_never_brings_a_deleted_key_back() {
+    // Either the replica has removed the tombstone and its peer still has the value, or the other way round.
+    for (replica_compacts, damaged) in [(true, 0), (false, 2)] {
+        let [mut replica, mut peer] = [(); 2].map(|()| with(compacted(), "a=1 b=1 a c=1"));
+        let compacting = if replica_compacts { &mut replica } else { &mut peer };
+        compacting.clean(0, ALL);
+        compacting.clean(1000, ALL);
+        replica.flush();
+        edit(&replica.file(damaged, "log"), |bytes| bytes[30] ^= 1);
+        replica.scrub();
+        assert!(replica.log.begin_clean(NOW, ALL, ALL).is_none());
+        assert!(replica.log.begin_repair().is_none_or(|job| run_repair(&job, &mut replica, &peer).is_err()));
+        run_repair(&replica.log.begin_refill().unwrap(), &mut replica, &peer).unwrap();
+        replica.clean(2000, ALL);
+        replica.clean(3000, ALL);
+        assert_eq!(offsets(&replica), [1, 3]);
+    }
+}
