@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::context::Context;
 use crate::error::{ControllerError, Failure};
 use crate::listener;
-use crate::raft::{RaftService, Store};
+use crate::raft::{Phase, RaftService, Store};
 use crate::service::{BrokerService, desk};
 
 pub struct ControllerConfig {
@@ -110,7 +110,7 @@ impl Controller {
         let raft = RaftServer::new(RaftService::new(context.clone()));
         let brokers = ControllerServer::new(BrokerService { context: context.clone(), jobs });
         let sockets = CancellationToken::new();
-        let _close_sockets = sockets.drop_guard_ref();
+        let _teardown = Teardown { context, sockets: &sockets };
         let server = channel::server()
             .add_service(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(brokers.max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -180,5 +180,20 @@ impl Controller {
                 return;
             }
         }
+    }
+}
+
+/// Lets go of everything when the controller's task ends, also if it panics or its runtime is dropped.
+struct Teardown<'a> {
+    context: &'a Context,
+    sockets: &'a CancellationToken,
+}
+
+impl Drop for Teardown<'_> {
+    fn drop(&mut self) {
+        self.sockets.cancel();
+        self.context.clear_role();
+        // The voter refers to the context in turn.
+        self.context.phase.send_replace(Phase::Closed);
     }
 }

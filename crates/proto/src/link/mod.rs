@@ -16,7 +16,7 @@ use highwater_metadata::protocol::{QuorumStatus, Refusal, RefusalKind, Registrat
 use highwater_metadata::{Address, BrokerEpoch, BrokerState, Image, NodeId, Position, Voters};
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::channel::Channel;
@@ -244,7 +244,6 @@ impl Link {
 
     async fn register(&self) -> Result<BrokerEpoch, LinkError> {
         let request = Request::Register(self.config.registration.clone());
-        let started = Instant::now();
         let registration = async {
             loop {
                 match self.decide(&request, Duration::from_secs(30)).await.map(|answer| answer.reply) {
@@ -253,7 +252,8 @@ impl Link {
                         return Err(LinkError::Refused(refusal));
                     }
                     Ok(other) => return Err(LinkError::Unreadable(format!("{other:?} answers a registration"))),
-                    Err(_) => tracing::debug!("not registered after {:?}", started.elapsed()),
+                    // A closed link fails every call at once, and drops this task when it yields.
+                    Err(_) => tokio::task::yield_now().await,
                 }
             }
         };
