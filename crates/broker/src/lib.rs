@@ -2,4 +2,18 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+mod api;
+mod checkpoint;
+mod context;
+mod courier;
+mod error;
+mod lifecycle;
+mod net;
+mod partition;
+mod reconcile;
 pub mod replica;
+mod replication;
+mod timers;
+mod view;
+
+pub use lifecycle::{Broker, BrokerConfig, BrokerError, Listener};

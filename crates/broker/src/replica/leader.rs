@@ -97,7 +97,7 @@ impl Replica {
     }
 
     pub fn on_subscribe(&mut self, from: NodeId, subscribe: &Subscribe, log: &impl LogView, now: Moment) -> Verdict {
-        if matches!(self.role, Role::Unassigned) || subscribe.leader_epoch > self.state.leader_epoch {
+        if !self.is_assigned() || subscribe.leader_epoch > self.state.leader_epoch {
             return Verdict::Early;
         }
         let Role::Leader(leader) = &mut self.role else { return Verdict::Stale };

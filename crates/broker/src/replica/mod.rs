@@ -86,6 +86,11 @@ impl Replica {
         &self.state
     }
 
+    /// Whether it has been given a role, and still has one.
+    pub fn is_assigned(&self) -> bool {
+        !matches!(self.role, Role::Unassigned)
+    }
+
     /// Every record below it is committed.
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark
@@ -130,7 +135,7 @@ impl Replica {
         log: &impl LogView,
         now: Moment,
     ) -> bool {
-        let new_epoch = matches!(self.role, Role::Unassigned) || state.leader_epoch != self.state.leader_epoch;
+        let new_epoch = !self.is_assigned() || state.leader_epoch != self.state.leader_epoch;
         if new_epoch {
             self.role = match state.leader {
                 None => Role::Leaderless,

@@ -12,7 +12,6 @@ use super::draft::Draft;
 use super::placement::Placer;
 use super::refusal;
 
-const LONGEST_NAME: usize = 249;
 /// The partitions that one request may create. It bounds the size of an entry.
 const PARTITIONS_PER_REQUEST: usize = 50_000;
 /// Kafka keeps this name for its metadata log.
@@ -186,15 +185,7 @@ pub fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), Refusal>
 
 fn check_name(image: &Image, name: &str) -> Result<(), Refusal> {
     let invalid = |message| Err(refusal(RefusalKind::InvalidTopic, message));
-    if name.len() > LONGEST_NAME {
-        return invalid(format!("a topic name can have {LONGEST_NAME} characters at most, not {}", name.len()));
-    }
-    if matches!(name, "" | "." | "..") {
-        return invalid(format!("a topic cannot be called {name:?}"));
-    }
-    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
-        return invalid(format!("a topic cannot be called {name:?}; use ASCII letters, digits, '.', '_' and '-'"));
-    }
+    Topic::check_name(name).or_else(invalid)?;
     if name == RESERVED_NAME {
         return Err(refusal(RefusalKind::InvalidRequest, format!("the name {name} is reserved")));
     }

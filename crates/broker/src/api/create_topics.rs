@@ -1,0 +1,128 @@
+//! CreateTopics, and the creation of topics on first use.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
+use highwater_metadata::settings::{describe_topic, keys};
+use highwater_metadata::{NodeId, OFFSETS_TOPIC, Overrides, TopicId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use uuid::Uuid;
+
+use super::{Call, administer, millis, text};
+use crate::context::Context;
+use crate::error::AdminError;
+
+pub async fn create_topics(call: &Call<'_>, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let mut mentions = HashMap::<_, usize>::new();
+    let mut wanted = Vec::new();
+    for topic in &request.topics {
+        if *mentions.entry(&topic.name).and_modify(|count| *count += 1).or_insert(1) == 1 {
+            wanted.push(topic);
+        }
+    }
+    let parsed: Vec<_> = wanted
+        .iter()
+        .map(|topic| match mentions[&topic.name] {
+            1 => parse(call.context, topic),
+            _ => Err(AdminError::new(ResponseError::InvalidRequest, "the request names this topic more than once")),
+        })
+        .collect();
+    let valid = parsed.iter().flatten().cloned().collect();
+    let mut results = create(call.context, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
+    let topics = wanted.into_iter().zip(parsed).filter_map(|(topic, parsed)| {
+        let result = match parsed {
+            Ok(new) => results.next()?.map(|created| describe(call.context, created, &new.overrides)),
+            Err(error) => Err(error),
+        };
+        let refused = |error: AdminError| {
+            CreatableTopicResult::default()
+                .with_error_code(error.error.code())
+                .with_error_message(Some(text(error.message)))
+        };
+        Some(result.unwrap_or_else(refused).with_name(topic.name.clone()))
+    });
+    CreateTopicsResponse::default().with_topics(topics.collect())
+}
+
+/// A topic as this broker's configuration would have it. What that leaves open, the controller's decides.
+pub fn default_topic(context: &Context, name: &str, automatic: bool) -> NewTopic {
+    let settings = &context.settings;
+    // The offsets topic has settings of its own for both.
+    let ordinary = name != OFFSETS_TOPIC;
+    NewTopic {
+        id: TopicId(Uuid::new_v4()),
+        name: name.to_owned(),
+        partitions: (ordinary && settings.is_set(keys::NUM_PARTITIONS)).then(|| settings.get(keys::NUM_PARTITIONS)),
+        replication_factor: (ordinary && settings.is_set(keys::DEFAULT_REPLICATION_FACTOR))
+            .then(|| settings.get(keys::DEFAULT_REPLICATION_FACTOR)),
+        assignment: Vec::new(),
+        overrides: Overrides::new(),
+        automatic,
+    }
+}
+
+/// Returns a result for each topic.
+pub async fn create(
+    context: &Context,
+    topics: Vec<NewTopic>,
+    validate_only: bool,
+    timeout: Duration,
+) -> Vec<Result<CreatedTopic, AdminError>> {
+    let count = topics.len();
+    if count == 0 {
+        return Vec::new();
+    }
+    match administer(context, AdminRequest::CreateTopics(topics), validate_only, timeout).await {
+        Ok(Reply::Created(results)) => results.into_iter().map(|result| Ok(result?)).collect(),
+        Ok(other) => vec![Err(AdminError::unexpected(&other)); count],
+        Err(error) => vec![Err(error); count],
+    }
+}
+
+fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, AdminError> {
+    let mut new = default_topic(context, &topic.name, false);
+    for config in &topic.configs {
+        let null = || AdminError::new(ResponseError::InvalidConfig, format!("{:?} has no value", config.name.as_str()));
+        new.overrides.insert(config.name.to_string(), config.value.as_ref().ok_or_else(null)?.to_string());
+    }
+    let partitions = Some(topic.num_partitions).filter(|count| *count != -1);
+    let replication_factor = Some(topic.replication_factor).filter(|factor| *factor != -1);
+    if topic.assignments.is_empty() {
+        new.partitions = partitions.or(new.partitions);
+        new.replication_factor = replication_factor.or(new.replication_factor);
+        return Ok(new);
+    }
+    if partitions.is_some() || replication_factor.is_some() {
+        let message = "give either an assignment, or a number of partitions and a replication factor";
+        return Err(AdminError::new(ResponseError::InvalidRequest, message));
+    }
+    let mut assignments: Vec<_> = topic.assignments.iter().collect();
+    assignments.sort_by_key(|assignment| assignment.partition_index);
+    if (0..).zip(&assignments).any(|(index, assignment)| assignment.partition_index != index) {
+        let message = "an assignment must name each partition once, from 0 up and without gaps";
+        return Err(AdminError::new(ResponseError::InvalidReplicaAssignment, message));
+    }
+    let assignment = assignments.iter().map(|it| it.broker_ids.iter().map(|id| NodeId(id.0)).collect()).collect();
+    Ok(NewTopic { assignment, partitions: None, replication_factor: None, ..new })
+}
+
+fn describe(context: &Context, created: CreatedTopic, overrides: &Overrides) -> CreatableTopicResult {
+    let configs =
+        describe_topic(overrides, &context.view().image.defaults, &context.settings).into_iter().map(|setting| {
+            CreatableTopicConfigs::default()
+                .with_name(text(setting.name))
+                .with_value(setting.value.map(text))
+                .with_read_only(setting.read_only)
+                .with_config_source(setting.source as i8)
+        });
+    CreatableTopicResult::default()
+        .with_error_message(None)
+        .with_topic_id(created.id.0)
+        .with_num_partitions(created.partitions)
+        .with_replication_factor(created.replication_factor)
+        .with_configs(Some(configs.collect()))
+}

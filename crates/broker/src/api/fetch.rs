@@ -1,0 +1,120 @@
+//! Fetch: finds committed records, waits for them if there are too few, and leaves the sending to the kernel.
+
+use std::sync::Arc;
+
+use highwater_log::Slice;
+use highwater_metadata::{Offset, TopicId};
+use highwater_wire::fetch::{self, EpochEnd, PartitionResponse, TOPIC_IDS_SINCE};
+use highwater_wire::{Endpoint, WireError};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Call, known_epoch, millis};
+use crate::net::Output;
+use crate::partition::ReadRequest;
+
+const STORAGE_ERRORS_SINCE: i16 = 6;
+
+/// One look at every partition of a request.
+#[derive(Default)]
+struct Round {
+    partitions: Vec<PartitionResponse>,
+    records: Vec<Option<Slice>>,
+    endpoints: Vec<Endpoint>,
+    bytes: usize,
+    /// Whether waiting would be wrong or useless: there is an error to tell, or more is committed than fits.
+    complete: bool,
+}
+
+pub async fn fetch(call: &Call<'_>, request: FetchRequest, out: &mut Output) -> Result<(), WireError> {
+    let correlation_id = call.header.correlation_id;
+    // No session is ever handed out, so one that is named is another broker's. The client goes back to full requests.
+    if request.session_id != 0 && request.session_epoch > 0 {
+        let error = ResponseError::FetchSessionIdNotFound.code();
+        return fetch::write_response(&mut out.buffer, correlation_id, call.version, error, &[], &[]).map(drop);
+    }
+    let deadline = Instant::now() + millis(request.max_wait_ms);
+    let min_bytes = size(request.min_bytes);
+    let mut may_wait = request.max_wait_ms > 0 && min_bytes > 0 && !request.topics.is_empty();
+    let mut round = loop {
+        // A new one for each round, so that the partitions forget the last.
+        let watcher = may_wait.then(|| Arc::new(Notify::new()));
+        let round = look(call, &request, watcher.as_ref());
+        match watcher {
+            Some(watcher) if !round.complete && round.bytes < min_bytes => {
+                if timeout_at(deadline, watcher.notified()).await.is_ok() {
+                    may_wait = Instant::now() < deadline;
+                    continue;
+                }
+                // Nothing has changed, but what was found so long ago may have been cleaned up.
+                may_wait = false;
+                if round.bytes == 0 {
+                    break round;
+                }
+            }
+            _ => break round,
+        }
+    };
+    let splices =
+        fetch::write_response(&mut out.buffer, correlation_id, call.version, 0, &round.partitions, &round.endpoints)?;
+    let records =
+        splices.into_iter().filter_map(|splice| Some((splice.position, round.records[splice.partition].take()?)));
+    out.splices.extend(records);
+    Ok(())
+}
+
+fn look(call: &Call<'_>, request: &FetchRequest, watcher: Option<&Arc<Notify>>) -> Round {
+    let view = call.context.view();
+    let max_bytes = size(request.max_bytes).min(call.context.max_fetch_bytes);
+    let mut round = Round::default();
+    for wanted in &request.topics {
+        let by_id = call.version >= TOPIC_IDS_SINCE;
+        let topic = if by_id { view.topic(TopicId(wanted.topic_id)) } else { view.topic_named(&wanted.topic) };
+        for partition in &wanted.partitions {
+            let index = partition.partition;
+            let read = ReadRequest {
+                leader_epoch: known_epoch(partition.current_leader_epoch),
+                from: Offset(partition.fetch_offset),
+                last_epoch: known_epoch(partition.last_fetched_epoch),
+                max_bytes: size(partition.partition_max_bytes).min(max_bytes.saturating_sub(round.bytes)),
+                whole_first: round.bytes == 0,
+            };
+            let mut response = PartitionResponse::new(wanted.topic.0.clone(), wanted.topic_id, index, 0);
+            let mut records = None;
+            match topic.clone().and_then(|topic| topic.serving(index)?.read(&read, watcher)) {
+                Ok(found) => {
+                    // Without transactions, everything that is committed is stable.
+                    (response.high_watermark, response.last_stable_offset) =
+                        (found.high_watermark.0, found.high_watermark.0);
+                    response.log_start_offset = found.log_start.0;
+                    response.diverging_epoch = found
+                        .diverged
+                        .map(|end| EpochEnd { epoch: end.epoch.map_or(-1, |epoch| epoch.0), end_offset: end.offset.0 });
+                    response.records_len = found.records.as_ref().map_or(0, Slice::len);
+                    let cut_short =
+                        found.records.as_ref().is_some_and(|slice| slice.next_offset() < found.high_watermark);
+                    round.complete |= cut_short || found.diverged.is_some();
+                    records = found.records;
+                }
+                Err(error) => {
+                    let state = topic.as_ref().ok().and_then(|topic| topic.topic.partition(index));
+                    response.error_code = error.code_for(call.version >= STORAGE_ERRORS_SINCE);
+                    response.current_leader = state
+                        .filter(|_| error.wants_leader_hint())
+                        .and_then(|state| call.caller.leader_hint(&view, state, &mut round.endpoints));
+                    round.complete = true;
+                }
+            }
+            round.bytes += response.records_len;
+            round.partitions.push(response);
+            round.records.push(records);
+        }
+    }
+    round
+}
+
+fn size(bytes: i32) -> usize {
+    bytes.try_into().unwrap_or(0)
+}

@@ -1,0 +1,142 @@
+//! Metadata: the brokers that are up, and who leads each partition.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use highwater_metadata::settings::keys;
+use highwater_metadata::{NodeId, Topic, TopicId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
+
+use super::create_topics::{create, default_topic};
+use super::{Call, OPERATIONS_NOT_ASKED, broker_ids, text};
+use crate::view::View;
+
+/// A bit for each operation, by Kafka's code for it. Without access control, all that apply are allowed.
+pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+const LISTENER_NOT_FOUND_SINCE: i16 = 6;
+const NAMELESS_TOPICS_SINCE: i16 = 12;
+
+pub async fn metadata(call: &Call<'_>, request: MetadataRequest) -> MetadataResponse {
+    // Version 0 cannot say null, and asks for everything with an empty list.
+    let mut wanted = request.topics.filter(|topics| call.version > 0 || !topics.is_empty());
+    let mut seen = HashSet::new();
+    wanted.iter_mut().for_each(|topics| topics.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id))));
+    let not_created = match &wanted {
+        Some(topics) if request.allow_auto_topic_creation => create_missing(call, topics).await,
+        _ => BTreeMap::new(),
+    };
+
+    let view = call.context.view();
+    let operations = if request.include_topic_authorized_operations { TOPIC_OPERATIONS } else { OPERATIONS_NOT_ASKED };
+    let found = |topic: &Topic| describe(call, &view, topic).with_topic_authorized_operations(operations);
+    let look_up = |wanted: MetadataRequestTopic| {
+        let missing = MetadataResponseTopic::default().with_topic_id(wanted.topic_id);
+        match wanted.name.filter(|_| wanted.topic_id.is_nil()) {
+            Some(name) => view.image.topic_named(&name).map_or_else(
+                || {
+                    let error = not_created.get(name.as_str()).copied().unwrap_or_else(|| unknown(&name));
+                    missing.with_error_code(error.code()).with_name(Some(name.clone()))
+                },
+                |topic| found(topic),
+            ),
+            None => view.image.topics.get(&TopicId(wanted.topic_id)).map_or_else(
+                || {
+                    let name = (call.version < NAMELESS_TOPICS_SINCE).then(TopicName::default);
+                    MetadataResponseTopic::default()
+                        .with_topic_id(wanted.topic_id)
+                        .with_error_code(ResponseError::UnknownTopicId.code())
+                        .with_name(name)
+                },
+                |topic| found(topic),
+            ),
+        }
+    };
+    let topics = match wanted {
+        Some(wanted) => wanted.into_iter().map(look_up).collect(),
+        None => {
+            view.image.topic_ids.values().filter_map(|id| view.image.topics.get(id)).map(|topic| found(topic)).collect()
+        }
+    };
+    let brokers = view.image.brokers.values().filter_map(|broker| {
+        let address = call.caller.address_of(broker)?;
+        let described =
+            MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
+        Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
+    });
+    let operations =
+        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED };
+    MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(view.image.cluster_id.as_deref().map(text))
+        .with_controller_id(admin_broker(call, &view).0.into())
+        .with_topics(topics)
+        .with_cluster_authorized_operations(operations)
+}
+
+/// The broker that clients know as the controller, and send administrative requests to. Any broker takes those, so
+/// this is the active controller only if that is a broker too.
+pub fn admin_broker(call: &Call<'_>, view: &View) -> NodeId {
+    let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
+    let candidates = call.context.link.active_controller().into_iter().chain([call.context.me]);
+    candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.context.me)
+}
+
+/// Returns the error for each topic that it tried to create, for as long as that is not in the view.
+async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTreeMap<String, ResponseError> {
+    let view = call.context.view();
+    let names = wanted.iter().filter(|topic| topic.topic_id.is_nil()).filter_map(|topic| topic.name.as_ref());
+    let missing: Vec<_> =
+        names.filter(|name| view.image.topic_named(name).is_none() && Topic::check_name(name).is_ok()).collect();
+    if missing.is_empty() || !call.context.settings.get(keys::AUTO_CREATE_TOPICS_ENABLE) {
+        return BTreeMap::new();
+    }
+    let topics = missing.iter().map(|name| default_topic(call.context, name, true)).collect();
+    let errors = create(call.context, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
+        Err(refused)
+            if !matches!(refused.error, ResponseError::TopicAlreadyExists | ResponseError::RequestTimedOut) =>
+        {
+            refused.error
+        }
+        _ => ResponseError::LeaderNotAvailable,
+    });
+    missing.into_iter().map(|name| name.to_string()).zip(errors).collect()
+}
+
+fn unknown(name: &str) -> ResponseError {
+    match Topic::check_name(name) {
+        Ok(()) => ResponseError::UnknownTopicOrPartition,
+        Err(_) => ResponseError::InvalidTopicException,
+    }
+}
+
+fn describe(call: &Call<'_>, view: &View, topic: &Topic) -> MetadataResponseTopic {
+    let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
+    let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
+        let leader = state.leader.filter(reachable);
+        let error = match (state.leader, leader) {
+            (_, Some(_)) => 0,
+            (Some(_), None) if call.version >= LISTENER_NOT_FOUND_SINCE => ResponseError::ListenerNotFound.code(),
+            (_, None) => ResponseError::LeaderNotAvailable.code(),
+        };
+        let offline = state.replicas.iter().copied().filter(|id| !reachable(id) || state.fault(*id).is_some());
+        MetadataResponsePartition::default()
+            .with_error_code(error)
+            .with_partition_index(index)
+            .with_leader_id(leader.map_or(-1, |id| id.0).into())
+            .with_leader_epoch(state.leader_epoch.0)
+            .with_replica_nodes(broker_ids(state.replicas.iter().copied()))
+            .with_isr_nodes(broker_ids(state.isr.iter().copied()))
+            .with_offline_replicas(broker_ids(offline.filter(|id| Some(*id) != leader)))
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(text(&*topic.name).into()))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(topic.is_internal())
+        .with_partitions(partitions.collect())
+}

@@ -1,0 +1,141 @@
+//! The Kafka API: which handler answers which request, and what they have in common.
+
+mod create_topics;
+mod fetch;
+mod metadata;
+mod offsets;
+mod produce;
+mod producer_ids;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use highwater_metadata::protocol::{AdminRequest, Reply};
+use highwater_metadata::{Address, Broker, BrokerState, LeaderEpoch, NodeId, Partition, protocol};
+use highwater_wire::{Endpoint, Guarded, LeaderHint, RequestHeader, WireError, decode_request, encode_response};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::{Request, StrBytes};
+use tokio::time::{Instant, timeout_at};
+
+pub use self::produce::Pipeline;
+pub use self::producer_ids::ProducerIds;
+use crate::context::Context;
+use crate::error::AdminError;
+use crate::net::Output;
+use crate::view::View;
+
+/// What a response says of authorized operations that were not asked for.
+const OPERATIONS_NOT_ASKED: i32 = i32::MIN;
+/// Kafka takes a timeout of zero to mean that the caller will not wait for the outcome. Here that is soon known.
+const LEAST_ADMIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Who is at the other end of a connection, and the broker that they have reached.
+pub struct Caller {
+    pub context: Arc<Context>,
+    /// They are told of other brokers' listeners of the same name.
+    pub listener: Arc<str>,
+    pub peer: SocketAddr,
+}
+
+/// One request of a caller.
+pub struct Call<'a> {
+    pub caller: &'a Caller,
+    pub context: &'a Arc<Context>,
+    pub header: &'a RequestHeader,
+    pub version: i16,
+}
+
+/// Answers any request but Produce, which goes through the [`Pipeline`].
+pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &mut Output) -> Result<(), WireError> {
+    let call = Call { caller, context: &caller.context, header, version: header.version };
+    match ApiKey::try_from(header.api_key) {
+        Ok(ApiKey::Fetch) => fetch::fetch(&call, decode_request(body, call.version)?, out).await,
+        Ok(ApiKey::ApiVersions) => {
+            let (response, version) = highwater_wire::api::versions_response(call.version);
+            encode_response(&mut out.buffer, header.correlation_id, version, &response)
+        }
+        Ok(ApiKey::Metadata) => call.serve(body, out, metadata::metadata).await,
+        Ok(ApiKey::ListOffsets) => call.serve(body, out, offsets::list_offsets).await,
+        Ok(ApiKey::OffsetForLeaderEpoch) => call.serve(body, out, offsets::offset_for_leader_epoch).await,
+        Ok(ApiKey::InitProducerId) => call.serve(body, out, producer_ids::init_producer_id).await,
+        Ok(ApiKey::CreateTopics) => call.serve(body, out, create_topics::create_topics).await,
+        _ => Err(WireError::UnknownApi(header.api_key)),
+    }
+}
+
+impl<'a> Call<'a> {
+    /// Decodes the request, and encodes what the handler makes of it.
+    async fn serve<R, F>(
+        &'a self,
+        body: Bytes,
+        out: &mut Output,
+        handler: impl FnOnce(&'a Self, R) -> F,
+    ) -> Result<(), WireError>
+    where
+        R: Request + Guarded,
+        F: Future<Output = R::Response>,
+    {
+        let request = decode_request(body, self.version)?;
+        // Boxed, so that every connection does not carry room for the largest handler.
+        let response = Box::pin(handler(self, request)).await;
+        encode_response(&mut out.buffer, self.header.correlation_id, self.version, &response)
+    }
+}
+
+impl Caller {
+    /// Where this caller reaches a broker. A fenced one, or one without such a listener, is hidden.
+    pub fn address_of<'a>(&self, broker: &'a Broker) -> Option<&'a Address> {
+        broker.profile.listeners.get(&*self.listener).filter(|_| broker.state != BrokerState::Fenced)
+    }
+
+    /// Who leads instead of this broker. Its address is added to `endpoints`.
+    fn leader_hint(&self, view: &View, state: &Partition, endpoints: &mut Vec<Endpoint>) -> Option<LeaderHint> {
+        let broker = view.image.brokers.get(&state.leader?)?;
+        let Address { host, port } = self.address_of(broker)?;
+        let id = broker.id.0;
+        if endpoints.iter().all(|endpoint| endpoint.id != id) {
+            endpoints.push(Endpoint { id, host: host.clone(), port: *port, rack: broker.profile.rack.clone() });
+        }
+        Some(LeaderHint { id, epoch: state.leader_epoch.0 })
+    }
+}
+
+/// Has the controller decide, and waits until this broker shows the outcome.
+pub async fn administer(
+    context: &Context,
+    request: AdminRequest,
+    validate_only: bool,
+    timeout: Duration,
+) -> Result<Reply, AdminError> {
+    let timeout = timeout.max(LEAST_ADMIN_TIMEOUT);
+    let deadline = Instant::now() + timeout;
+    let answer = context.link.call(protocol::Request::Admin { request, validate_only }, timeout).await;
+    let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;
+    // It is committed, so the caller is told so even if this broker is slow to follow.
+    _ = timeout_at(deadline, context.view_at(answer.position)).await;
+    match answer.reply {
+        Reply::Refused(refusal) => Err(refusal.into()),
+        reply => Ok(reply),
+    }
+}
+
+/// A duration from the wire, where a negative one means none.
+pub fn millis(value: i32) -> Duration {
+    Duration::from_millis(value.try_into().unwrap_or(0))
+}
+
+/// A leader epoch from the wire, where a negative one means that the client does not know.
+fn known_epoch(epoch: i32) -> Option<LeaderEpoch> {
+    (epoch >= 0).then_some(LeaderEpoch(epoch))
+}
+
+pub fn text(text: impl Into<String>) -> StrBytes {
+    StrBytes::from_string(text.into())
+}
+
+fn broker_ids<T: From<i32>>(ids: impl IntoIterator<Item = NodeId>) -> Vec<T> {
+    ids.into_iter().map(|id| id.0.into()).collect()
+}

@@ -1,0 +1,139 @@
+//! The expected failures of a request, and Kafka's error code for each.
+
+use highwater_log::SequenceError;
+use highwater_metadata::protocol::{Refusal, RefusalKind, Reply};
+use highwater_wire::batch::BatchError;
+use kafka_protocol::ResponseError;
+
+use crate::replica::WriteRefusal;
+
+/// Why a request failed for one partition.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum PartitionError {
+    #[error("there is no such topic or partition")]
+    UnknownTopicOrPartition,
+    #[error("there is no topic with this id")]
+    UnknownTopicId,
+    #[error("this broker does not lead the partition")]
+    NotLeader,
+    #[error("the request names an older leader epoch than this broker's")]
+    FencedEpoch,
+    #[error("the request names a newer leader epoch than this broker's")]
+    UnknownEpoch,
+    #[error("fewer replicas are in sync than min.insync.replicas asks for; nothing was written")]
+    NotEnoughReplicas,
+    #[error("the in-sync replicas fell below min.insync.replicas after the write, which may yet be committed")]
+    NotEnoughReplicasAfterAppend,
+    #[error("the replicas did not confirm within the request's timeout; the change may yet be committed")]
+    TimedOut,
+    #[error("the offset is outside the log")]
+    OffsetOutOfRange,
+    #[error("the new leader does not know yet how much of its log is committed")]
+    OffsetNotAvailable,
+    #[error("{0}")]
+    Storage(String),
+    #[error("acks must be 0, 1 or -1 (all)")]
+    InvalidAcks,
+    #[error("clients cannot write to an internal topic")]
+    InternalTopic,
+    #[error("transactions are not supported")]
+    Transactional,
+    #[error(transparent)]
+    Batch(#[from] BatchError),
+    #[error(transparent)]
+    Sequence(#[from] SequenceError),
+}
+
+impl PartitionError {
+    pub fn code(&self) -> i16 {
+        match self {
+            Self::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
+            Self::UnknownTopicId => ResponseError::UnknownTopicId,
+            Self::NotLeader => ResponseError::NotLeaderOrFollower,
+            Self::FencedEpoch => ResponseError::FencedLeaderEpoch,
+            Self::UnknownEpoch => ResponseError::UnknownLeaderEpoch,
+            Self::NotEnoughReplicas => ResponseError::NotEnoughReplicas,
+            Self::NotEnoughReplicasAfterAppend => ResponseError::NotEnoughReplicasAfterAppend,
+            Self::TimedOut => ResponseError::RequestTimedOut,
+            Self::OffsetOutOfRange => ResponseError::OffsetOutOfRange,
+            Self::OffsetNotAvailable => ResponseError::OffsetNotAvailable,
+            Self::Storage(_) => ResponseError::KafkaStorageError,
+            Self::InvalidAcks => ResponseError::InvalidRequiredAcks,
+            Self::InternalTopic => ResponseError::InvalidTopicException,
+            Self::Transactional => ResponseError::TransactionalIdAuthorizationFailed,
+            Self::Batch(error) => error.code(),
+            Self::Sequence(error) => error.code(),
+        }
+        .code()
+    }
+
+    /// The code for a client that may be too old to know a storage error. It is told to look for another leader.
+    pub fn code_for(&self, knows_storage_errors: bool) -> i16 {
+        match self {
+            Self::Storage(_) if !knows_storage_errors => Self::NotLeader.code(),
+            _ => self.code(),
+        }
+    }
+
+    /// Whether the client should be told who leads now.
+    pub fn wants_leader_hint(&self) -> bool {
+        matches!(self, Self::NotLeader | Self::FencedEpoch)
+    }
+
+    pub fn storage(error: impl std::fmt::Display) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+impl From<WriteRefusal> for PartitionError {
+    fn from(refusal: WriteRefusal) -> Self {
+        match refusal {
+            WriteRefusal::NotLeader => Self::NotLeader,
+            WriteRefusal::NotEnoughReplicas => Self::NotEnoughReplicas,
+        }
+    }
+}
+
+/// Why an administrative request failed for one of its items.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct AdminError {
+    pub error: ResponseError,
+    pub message: String,
+}
+
+impl AdminError {
+    pub fn new(error: ResponseError, message: impl Into<String>) -> Self {
+        Self { error, message: message.into() }
+    }
+
+    pub fn unexpected(reply: &Reply) -> Self {
+        Self::new(ResponseError::UnknownServerError, format!("the controller gave an unexpected answer: {reply:?}"))
+    }
+}
+
+impl From<Refusal> for AdminError {
+    fn from(refusal: Refusal) -> Self {
+        let error = match refusal.kind {
+            RefusalKind::NotYet => ResponseError::RequestTimedOut,
+            RefusalKind::OtherCluster => ResponseError::InconsistentClusterId,
+            RefusalKind::DuplicateBroker => ResponseError::DuplicateBrokerRegistration,
+            RefusalKind::StaleBroker => ResponseError::StaleBrokerEpoch,
+            RefusalKind::InvalidTopic => ResponseError::InvalidTopicException,
+            RefusalKind::TopicExists => ResponseError::TopicAlreadyExists,
+            RefusalKind::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
+            RefusalKind::InvalidPartitions => ResponseError::InvalidPartitions,
+            RefusalKind::InvalidReplicationFactor => ResponseError::InvalidReplicationFactor,
+            RefusalKind::InvalidAssignment => ResponseError::InvalidReplicaAssignment,
+            RefusalKind::InvalidSetting => ResponseError::InvalidConfig,
+            RefusalKind::InvalidRequest => ResponseError::InvalidRequest,
+            RefusalKind::ReassignmentInProgress => ResponseError::ReassignmentInProgress,
+            RefusalKind::NoReassignment => ResponseError::NoReassignmentInProgress,
+            RefusalKind::ElectionNotNeeded => ResponseError::ElectionNotNeeded,
+            RefusalKind::PreferredLeaderNotAvailable => ResponseError::PreferredLeaderNotAvailable,
+            RefusalKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
+            RefusalKind::NoLiveReplica => ResponseError::EligibleLeadersNotAvailable,
+        };
+        Self { error, message: refusal.message }
+    }
+}

@@ -1,0 +1,99 @@
+//! Responses on their way out. Records go from the log's files to the socket without passing through this process.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use bytes::BytesMut;
+use highwater_log::Slice;
+use tokio::io::AsyncWriteExt;
+use tokio::net::tcp::WriteHalf;
+
+/// Records up to this size are copied, which is cheaper than the two system calls that splicing them takes.
+const COPY_BELOW: usize = 16 << 10;
+/// The most that is gathered for one write, and that an idle connection keeps.
+const GATHER_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Output {
+    /// Whole response frames, less their records.
+    pub buffer: BytesMut,
+    /// Records, each with the position in `buffer` that it goes before, in order.
+    pub splices: Vec<(usize, Slice)>,
+}
+
+impl Output {
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    /// Writes everything. After an error the peer has part of a frame, so the connection must close.
+    pub async fn flush(&mut self, socket: &mut WriteHalf<'_>) -> io::Result<()> {
+        if self.splices.is_empty() {
+            socket.write_all(&self.buffer).await?;
+        } else {
+            self.write_spliced(socket).await?;
+        }
+        self.buffer.clear();
+        if self.buffer.capacity() > GATHER_BYTES {
+            self.buffer = BytesMut::new();
+        }
+        Ok(())
+    }
+
+    async fn write_spliced(&mut self, socket: &mut WriteHalf<'_>) -> io::Result<()> {
+        let (mut gathered, mut taken) = (Vec::new(), 0);
+        for (position, slice) in std::mem::take(&mut self.splices) {
+            gathered.extend_from_slice(&self.buffer[taken..position]);
+            taken = position;
+            let file = slice.file()?;
+            #[cfg(target_os = "linux")]
+            if slice.len() >= COPY_BELOW {
+                linux::send_before_more(socket.as_ref(), &gathered).await?;
+                gathered.clear();
+                linux::send_file(socket.as_ref(), &file, slice.position(), slice.len()).await?;
+                continue;
+            }
+            for done in (0..slice.len()).step_by(GATHER_BYTES) {
+                let start = gathered.len();
+                gathered.resize(start + GATHER_BYTES.min(slice.len() - done), 0);
+                file.read_exact_at(&mut gathered[start..], slice.position() + done as u64)?;
+                if gathered.len() >= GATHER_BYTES - COPY_BELOW {
+                    socket.write_all(&gathered).await?;
+                    gathered.clear();
+                }
+            }
+        }
+        gathered.extend_from_slice(&self.buffer[taken..]);
+        socket.write_all(&gathered).await
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::fs::File;
+    use std::io;
+
+    use rustix::net::SendFlags;
+    use tokio::io::Interest;
+    use tokio::net::TcpStream;
+
+    /// Sends bytes that share their packet with what follows.
+    pub async fn send_before_more(socket: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let send = || Ok(rustix::net::send(socket, bytes, SendFlags::MORE | SendFlags::NOSIGNAL)?);
+            bytes = &bytes[socket.async_io(Interest::WRITABLE, send).await?..];
+        }
+        Ok(())
+    }
+
+    pub async fn send_file(socket: &TcpStream, file: &File, mut position: u64, mut left: usize) -> io::Result<()> {
+        while left > 0 {
+            let send = || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), left)?);
+            match socket.async_io(Interest::WRITABLE, send).await? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                sent => left -= sent,
+            }
+        }
+        Ok(())
+    }
+}

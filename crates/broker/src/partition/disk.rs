@@ -1,0 +1,121 @@
+//! A replica and its disk: flushes, how far it may vouch for its log, and what a failure does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_log::LogError;
+use highwater_metadata::{Fault, Moment};
+use tracing::{error, info};
+
+use super::{Partition, State};
+use crate::error::PartitionError;
+use crate::replica::messages::Progress;
+
+/// A full disk counts as mended when this much is free, or a tenth of a smaller one. With less it would be full again
+/// before the replica has rejoined the ISR.
+const ROOM_BYTES: u64 = 64 << 20;
+/// The pause before a flush that found no free descriptor is tried again.
+const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
+
+impl Partition {
+    /// Flushes the log in the background, unless that is under way.
+    pub fn start_flush(self: &Arc<Self>, state: &mut State) {
+        if !state.flushing && state.replica.is_assigned() && refuse_writes(state.fault.as_ref()).is_ok() {
+            state.flushing = true;
+            let partition = self.clone();
+            self.context.runtime.spawn_blocking(move || partition.flush());
+        }
+    }
+
+    /// Takes the replica out of service for writes, and has the controller told. A lack of descriptors says nothing
+    /// about the disk and soon passes, so it fails only the one operation.
+    pub fn on_disk_error(self: &Arc<Self>, state: &mut State, error: &LogError) -> PartitionError {
+        if error.is_out_of_descriptors() {
+            return PartitionError::storage(error);
+        }
+        let fault = fault_of(error);
+        // After a failed fsync the kernel may have dropped the pages, so only a restart, which scans them, mends that.
+        if !matches!(state.fault, Some(Fault::DiskFailed { .. })) && state.fault.as_ref() != Some(&fault) {
+            error!("{self} takes no more records on this broker: {error}");
+            state.fault = Some(fault);
+            state.replica.unsubscribe();
+            self.context.courier.summon(self);
+        }
+        PartitionError::storage(error)
+    }
+
+    /// Ends the replica, and removes its files. It blocks.
+    pub fn delete(self: &Arc<Self>) -> Result<(), LogError> {
+        self.retire();
+        let _job = self.disk_job.lock();
+        self.context.storage.delete(&mut self.state.lock().log)
+    }
+
+    /// Tells the rules, and a follower's leader, how far the disk has come. Starts a flush if the log asks for one.
+    pub(super) fn track_disk(self: &Arc<Self>, state: &mut State, now: Moment) {
+        let (log, before) = (&state.log, state.replica.progress());
+        let must_flush = log.flush_required();
+        let stored = if must_flush { before.stored.max(log.flushed()).min(log.end()) } else { log.end() };
+        let progress = Progress { stored, flushed: log.flushed(), start: log.durable_start() };
+        if must_flush || log.flush_wanted() {
+            self.start_flush(state);
+        }
+        if progress != before {
+            state.replica.on_progress(progress, now);
+            if let (Some(uplink), Some(subscription)) = (&state.uplink, state.replica.subscription()) {
+                uplink.acknowledge(self.id, subscription, progress);
+            }
+        }
+    }
+
+    /// Puts a replica whose disk was full back into service once there is room. Returns whether it still waits for that.
+    pub(super) fn look_for_room(self: &Arc<Self>) -> bool {
+        if self.inspect(|state| state.fault != Some(Fault::DiskFull)) {
+            return false;
+        }
+        let has_room = rustix::fs::statvfs(self.context.directory.path())
+            .is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= ROOM_BYTES.min(disk.f_blocks * disk.f_frsize / 10));
+        if has_room {
+            info!("{self} has room on its disk again");
+            self.update(|state, _| state.fault.take_if(|fault| *fault == Fault::DiskFull));
+            self.follow();
+        }
+        !has_room
+    }
+
+    /// Appends go on meanwhile, and all that arrive during one fsync share the next.
+    fn flush(self: &Arc<Self>) {
+        let _job = self.disk_job.lock();
+        let job = {
+            let mut state = self.state.lock();
+            if state.replica.is_assigned() { state.log.begin_flush() } else { None }
+        };
+        let result = job.map(|job| job.run());
+        if let Some(Err(error)) = &result
+            && error.is_out_of_descriptors()
+        {
+            std::thread::sleep(DESCRIPTOR_PAUSE);
+        }
+        self.update(|state, _| {
+            state.flushing = false;
+            match result {
+                Some(Ok(flushed)) => state.log.finish_flush(flushed),
+                Some(Err(error)) => _ = self.on_disk_error(state, &error),
+                None => {}
+            }
+        });
+    }
+}
+
+pub fn fault_of(error: &LogError) -> Fault {
+    if error.is_full() { Fault::DiskFull } else { Fault::DiskFailed { error: error.to_string() } }
+}
+
+/// The error for a write to a replica with this fault. Damage in old records does not stand in the way of new ones.
+pub(super) fn refuse_writes(fault: Option<&Fault>) -> Result<(), PartitionError> {
+    match fault {
+        Some(Fault::DiskFull) => Err(PartitionError::storage("this broker's disk is full")),
+        Some(Fault::DiskFailed { error }) => Err(PartitionError::storage(error)),
+        Some(Fault::Damaged { .. }) | None => Ok(()),
+    }
+}

@@ -1,0 +1,224 @@
+//! One replica at work: its log and its [rules](crate::replica) under one lock, and whoever waits on them.
+
+mod disk;
+mod feed;
+mod follow;
+mod read;
+mod write;
+
+use std::sync::{Arc, Weak};
+
+use highwater_log::Log;
+use highwater_metadata::settings::TopicSettings;
+use highwater_metadata::{Fault, Image, LeaderEpoch, LogEnd, Moment, Offset, PartitionEpoch, PartitionId};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub use self::disk::fault_of;
+use self::feed::Feed;
+pub use self::read::ReadRequest;
+use self::write::Waiters;
+pub use self::write::{Acks, Write};
+use crate::context::Context;
+use crate::courier::Errands;
+use crate::replica::messages::Progress;
+use crate::replica::{LogView, Replica};
+use crate::replication::Uplink;
+
+pub struct Partition {
+    pub id: PartitionId,
+    pub topic: Arc<str>,
+    context: Arc<Context>,
+    state: Mutex<State>,
+    /// Held, before `state`, through a flush, a truncation or a deletion, so that those never overlap.
+    pub disk_job: Mutex<()>,
+}
+
+pub struct State {
+    pub log: Log,
+    pub replica: Replica,
+    /// What is wrong with this replica's files. The courier keeps the controller's record in step with it.
+    pub fault: Option<Fault>,
+    waiters: Waiters,
+    /// Fetches that wait for the high watermark to move.
+    watchers: Vec<Weak<Notify>>,
+    /// A leader's subscribers.
+    feeds: Vec<Feed>,
+    /// The stream on which a follower has subscribed.
+    uplink: Option<Arc<Uplink>>,
+    /// The log end at which a follower last failed to copy, so that it says so only once.
+    last_setback: Option<Offset>,
+    flushing: bool,
+    seen: Seen,
+}
+
+/// What [`Partition::settle`] has already acted on.
+#[derive(Default)]
+struct Seen {
+    high_watermark: Offset,
+    low_watermark: Option<Offset>,
+    timer: Option<Moment>,
+    proposal: Option<PartitionEpoch>,
+}
+
+impl Partition {
+    /// A replica without a role. `committed` is its saved high watermark.
+    pub fn new(context: &Arc<Context>, id: PartitionId, topic: Arc<str>, log: Log, committed: LogEnd) -> Arc<Self> {
+        let progress = Progress { stored: log.end(), flushed: log.flushed(), start: log.durable_start() };
+        let replica = Replica::new(context.me, id, context.lag_limit, committed, progress, &log);
+        let state = State {
+            log,
+            replica,
+            fault: None,
+            waiters: Waiters::default(),
+            watchers: Vec::new(),
+            feeds: Vec::new(),
+            uplink: None,
+            last_setback: None,
+            flushing: false,
+            seen: Seen::default(),
+        };
+        Arc::new(Self { id, topic, context: context.clone(), state: Mutex::new(state), disk_job: Mutex::new(()) })
+    }
+
+    /// Looks at the replica under its lock.
+    pub fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+        look(&self.state.lock())
+    }
+
+    /// Changes the replica under its lock, and then does whatever follows from the change.
+    pub fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Moment) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.context.clock.now();
+        let result = change(&mut state, now);
+        self.settle(&mut state, now);
+        result
+    }
+
+    /// Applies committed metadata. Returns whether a new leader epoch began.
+    pub fn apply(self: &Arc<Self>, image: &Image, settings: &Arc<TopicSettings>) -> bool {
+        let Some(committed) = image.partition(self.id) else { return false };
+        self.update(|state, now| {
+            state.log.set_settings(settings.clone());
+            let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
+            if new_epoch {
+                state.end_epoch();
+            }
+            if committed.leader.is_none() || committed.fault(self.context.me) != state.fault.as_ref() {
+                self.context.courier.summon(self);
+            }
+            new_epoch
+        })
+    }
+
+    /// Ends the replica's role for good.
+    pub fn retire(self: &Arc<Self>) {
+        self.update(|state, _| {
+            state.replica.on_unassigned();
+            state.end_epoch();
+        });
+    }
+
+    pub fn on_timer(self: &Arc<Self>) {
+        self.update(|state, now| {
+            state.seen.timer = None;
+            state.replica.on_timer(now);
+        });
+    }
+
+    /// The high watermark, with the epoch of the record before it.
+    pub fn committed_end(&self) -> LogEnd {
+        self.inspect(|state| {
+            let offset = state.replica.high_watermark();
+            LogEnd { epoch: state.log.epoch_at(offset + -1), offset }
+        })
+    }
+
+    /// Adds what the replica has to tell the controller. Returns whether the courier should come back.
+    pub fn gather(self: &Arc<Self>, errands: &mut Errands) -> bool {
+        let waits_for_room = self.look_for_room();
+        self.inspect(|state| {
+            let replica = &state.replica;
+            let fault = (replica.state().fault(self.context.me) != state.fault.as_ref()).then(|| state.fault.clone());
+            let (log_end, proposal) = (replica.log_end_answer(&state.log), replica.proposal().cloned());
+            let busy = waits_for_room || fault.is_some() || log_end.is_some() || proposal.is_some();
+            errands.faults.extend(fault.filter(|_| replica.is_assigned()).map(|fault| (self.id, fault)));
+            errands.log_ends.extend(log_end);
+            errands.proposals.extend(proposal);
+            busy && replica.is_assigned()
+        })
+    }
+
+    /// Carries out what the rules and the log ask for after a change.
+    fn settle(self: &Arc<Self>, state: &mut State, now: Moment) {
+        self.track_disk(state, now);
+        state.waiters.release(&state.replica, state.fault.as_ref());
+        let (high_watermark, low_watermark) = (state.replica.high_watermark(), state.replica.low_watermark());
+        if high_watermark != state.seen.high_watermark {
+            self.context.checkpoint_due.notify_one();
+        }
+        if (high_watermark, low_watermark) != (state.seen.high_watermark, state.seen.low_watermark) {
+            (state.seen.high_watermark, state.seen.low_watermark) = (high_watermark, low_watermark);
+            state.wake_watchers();
+        }
+        self.notice_marks(state);
+        let proposal = state.replica.proposal().map(|proposal| proposal.partition_epoch);
+        if std::mem::replace(&mut state.seen.proposal, proposal) != proposal && proposal.is_some() {
+            self.context.courier.summon(self);
+        }
+        if let Some(deadline) = state.replica.deadline()
+            && state.seen.timer.is_none_or(|timer| deadline < timer)
+        {
+            self.context.timers.set(self, state.seen.timer.replace(deadline), deadline);
+        }
+    }
+}
+
+impl std::fmt::Display for Partition {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.topic, self.id.index)
+    }
+}
+
+impl State {
+    /// Has `watcher` notified when the high or low watermark moves, or the leader epoch ends.
+    pub fn watch(&mut self, watcher: &Arc<Notify>) {
+        if self.watchers.len() == self.watchers.capacity() {
+            self.watchers.retain(|watcher| watcher.strong_count() > 0);
+        }
+        self.watchers.push(Arc::downgrade(watcher));
+    }
+
+    fn wake_watchers(&mut self) {
+        self.watchers.drain(..).filter_map(|watcher| watcher.upgrade()).for_each(|watcher| watcher.notify_one());
+    }
+
+    fn end_epoch(&mut self) {
+        self.feeds = Vec::new();
+        self.uplink = None;
+        self.wake_watchers();
+    }
+}
+
+impl LogView for Log {
+    fn start(&self) -> Offset {
+        self.start()
+    }
+
+    fn log_end(&self) -> LogEnd {
+        self.log_end()
+    }
+
+    fn epoch_end(&self, epoch: LeaderEpoch) -> LogEnd {
+        self.epoch_end(epoch)
+    }
+
+    /// If the first batch cannot be read, the follower learns that when it asks for it.
+    fn restart_point(&self) -> LogEnd {
+        self.restart_point().unwrap_or(LogEnd { epoch: self.epoch_at(self.start() + -1), offset: self.start() })
+    }
+
+    fn purged_below(&self) -> Offset {
+        self.purged_below()
+    }
+}

@@ -1,0 +1,181 @@
+//! Brings this broker's replicas in line with each new cluster image, and only then shows the image to clients.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_log::{Found, Log, LogError};
+use highwater_metadata::protocol::BrokerRequest;
+use highwater_metadata::settings::TopicSettings;
+use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tracing::{error, info, warn};
+
+use crate::checkpoint::Offsets;
+use crate::context::Context;
+use crate::partition::{Partition, fault_of};
+use crate::view::{LocalTopic, View};
+
+/// How often the creation of a log is tried again after it failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Reconciler {
+    context: Arc<Context>,
+    /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
+    opened: BTreeMap<PartitionId, Arc<Partition>>,
+    /// Partition directories that do not say whose they are.
+    strays: Vec<Found>,
+    /// Assigned replicas whose log could not be created.
+    missing: BTreeMap<PartitionId, Fault>,
+    retired: bool,
+}
+
+/// Follows the controller from this broker's own registration on. An earlier image might still name the broker as a
+/// leader, or not yet name it as a replica.
+pub async fn run(context: Arc<Context>, reconciler: Arc<Mutex<Reconciler>>) {
+    let epoch = context.link.registered().await;
+    context.registration.get_or_init(|| epoch);
+    let mut images = context.link.images();
+    let registered = |image: &Arc<Image>| image.brokers.get(&context.me).is_some_and(|me| me.epoch == epoch);
+    loop {
+        let Ok(image) = images.wait_for(registered).await.map(|image| image.clone()) else { return };
+        let (position, reconciler) = (image.position, reconciler.clone());
+        let faults = context.blocking(move || reconciler.lock().apply(image)).await;
+        context.link.applied(position);
+        let failed = !faults.is_empty();
+        let view = context.view();
+        let is_news = |(id, fault): &(PartitionId, Fault)| {
+            view.image.partition(*id).is_some_and(|partition| partition.fault(context.me) != Some(fault))
+        };
+        let news: Vec<_> = faults.into_iter().filter(is_news).map(|(id, fault)| (id, Some(fault))).collect();
+        drop(view);
+        if !news.is_empty() {
+            context.tell(BrokerRequest::Faults(news), RETRY_INTERVAL).await;
+        }
+        tokio::select! {
+            changed = images.changed() => if changed.is_err() { return },
+            () = sleep(RETRY_INTERVAL), if failed => {}
+        }
+    }
+}
+
+impl Reconciler {
+    pub fn new(
+        context: &Arc<Context>,
+        logs: Vec<(PartitionId, Found, Log)>,
+        strays: Vec<Found>,
+        watermarks: &Offsets,
+    ) -> Self {
+        let opened = logs.into_iter().map(|(id, found, log)| {
+            (id, Partition::new(context, id, found.topic.into(), log, watermarks.get(id).unwrap_or_default()))
+        });
+        Self { context: context.clone(), opened: opened.collect(), strays, missing: BTreeMap::new(), retired: false }
+    }
+
+    /// Ends the role of every replica, for good, and returns them all.
+    pub fn retire(&mut self) -> Vec<Arc<Partition>> {
+        self.retired = true;
+        let view = self.context.views.send_replace(Arc::default());
+        let replicas: Vec<_> = view.replicas().cloned().chain(std::mem::take(&mut self.opened).into_values()).collect();
+        replicas.iter().for_each(Partition::retire);
+        replicas
+    }
+
+    /// Returns the replicas that are still without a log. It blocks.
+    fn apply(&mut self, image: Arc<Image>) -> BTreeMap<PartitionId, Fault> {
+        if self.retired {
+            return BTreeMap::new();
+        }
+        let before = self.context.view();
+        self.missing.retain(|id, _| is_assigned(&self.context, &image, *id));
+        // First, since a new topic may need the directory of a deleted one.
+        self.delete_unassigned(&before, &image);
+        let all_affected = !self.missing.is_empty()
+            || !Arc::ptr_eq(&before.image.defaults, &image.defaults)
+            || image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
+        let mut new_epochs = Vec::new();
+        let topics = image.topics.iter().map(|(&id, topic)| match before.topics.get(&id) {
+            Some(old) if Arc::ptr_eq(&old.topic, topic) && !all_affected => (id, old.clone()),
+            old => (id, self.apply_topic(&image, topic, old.map(Arc::as_ref), all_affected, &mut new_epochs)),
+        });
+        let view = View { topics: topics.collect(), image: image.clone() };
+        self.context.views.send_replace(Arc::new(view));
+        // Last, since what the leader then sends finds its partition through the view.
+        new_epochs.iter().for_each(Partition::follow);
+        self.missing.clone()
+    }
+
+    fn apply_topic(
+        &mut self,
+        image: &Image,
+        topic: &Arc<Topic>,
+        old: Option<&LocalTopic>,
+        all_affected: bool,
+        new_epochs: &mut Vec<Arc<Partition>>,
+    ) -> Arc<LocalTopic> {
+        let resolved = TopicSettings::resolve(&topic.overrides, &image.defaults, &self.context.settings);
+        let same_settings = old.filter(|old| *old.settings == resolved);
+        let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
+        let mut replicas = Vec::with_capacity(topic.partitions.len());
+        for (index, state) in (0..).zip(&topic.partitions) {
+            let id = PartitionId { topic: topic.id, index };
+            let replica = state.replicas.contains(&self.context.me).then(|| {
+                let existing = old.and_then(|old| old.replica(index)).cloned();
+                let unchanged =
+                    same_settings.and_then(|old| old.topic.partition(index)).is_some_and(|old| Arc::ptr_eq(old, state));
+                if existing.is_some() && unchanged && !all_affected {
+                    return existing;
+                }
+                let partition =
+                    existing.or_else(|| self.opened.remove(&id)).or_else(|| self.create(id, topic, &settings))?;
+                if partition.apply(image, &settings) {
+                    new_epochs.push(partition.clone());
+                }
+                Some(partition)
+            });
+            replicas.push(replica.flatten());
+        }
+        Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
+    }
+
+    fn create(&mut self, id: PartitionId, topic: &Topic, settings: &Arc<TopicSettings>) -> Option<Arc<Partition>> {
+        match self.context.storage.create(&topic.name, id, settings.clone()) {
+            Ok(log) => {
+                self.missing.remove(&id);
+                Some(Partition::new(&self.context, id, topic.name.clone(), log, LogEnd::default()))
+            }
+            Err(failure) => {
+                if self.missing.is_empty() {
+                    error!("cannot create the log of {}/{}, and keeps trying: {failure}", topic.name, id.index);
+                }
+                self.missing.insert(id, fault_of(&failure));
+                None
+            }
+        }
+    }
+
+    fn delete_unassigned(&mut self, before: &View, image: &Image) {
+        let context = &self.context;
+        let complain = |what: &dyn std::fmt::Display, result: Result<(), LogError>| {
+            result.unwrap_or_else(|failure| warn!("cannot delete the log of {what}: {failure}"));
+        };
+        for stray in std::mem::take(&mut self.strays) {
+            complain(&stray.path.display(), context.storage.delete_stray(&stray));
+        }
+        for (_, partition) in self.opened.extract_if(.., |id, _| !is_assigned(context, image, *id)) {
+            info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
+            complain(&partition, partition.delete());
+        }
+        let changed =
+            |old: &&Arc<LocalTopic>| image.topics.get(&old.topic.id).is_none_or(|new| !Arc::ptr_eq(new, &old.topic));
+        let replicas = before.topics.values().filter(changed).flat_map(|old| old.replicas.iter().flatten());
+        for partition in replicas.filter(|partition| !is_assigned(context, image, partition.id)) {
+            complain(partition, partition.delete());
+        }
+    }
+}
+
+fn is_assigned(context: &Context, image: &Image, id: PartitionId) -> bool {
+    image.partition(id).is_some_and(|partition| partition.replicas.contains(&context.me))
+}

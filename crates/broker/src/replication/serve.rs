@@ -1,0 +1,189 @@
+//! A leader's end of a follower's stream.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use highwater_metadata::{BrokerEpoch, Moment, NodeId, PartitionId};
+use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::replication::v1 as pb;
+use pb::replication_server::{Replication, ReplicationServer};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+use tracing::{debug, error};
+
+use super::convert::{decode_partition, decode_progress, decode_subscribe};
+use super::{Lane, Outbox};
+use crate::context::Context;
+use crate::replica::Verdict;
+use crate::replica::messages::{Subscribe, SubscriptionId};
+use crate::view::View;
+
+/// The longest pause between pings. A quarter of the lag limit is used if that is shorter.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// How long new marks wait for records to travel with.
+const MARKS_LINGER: Duration = Duration::from_millis(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Serves the gRPC connections that the inter-broker listener passes on.
+pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<TcpStream>) {
+    let service = ReplicationServer::new(Service(context)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let incoming = ReceiverStream::new(sockets).map(Ok::<_, std::io::Error>);
+    if let Err(failure) = channel::server().serve_with_incoming(service, incoming).await {
+        error!("replication is no longer served: {failure}");
+    }
+}
+
+struct Service(Arc<Context>);
+
+#[tonic::async_trait]
+impl Replication for Service {
+    type FollowStream = Pin<Box<dyn Stream<Item = Result<pb::LeaderMessage, Status>> + Send>>;
+
+    async fn follow(
+        &self,
+        request: Request<Streaming<pb::FollowerMessage>>,
+    ) -> Result<Response<Self::FollowStream>, Status> {
+        let (context, mut inbound) = (&self.0, request.into_inner());
+        let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
+        let hello =
+            first.hello.as_ref().ok_or_else(|| Status::invalid_argument("the stream must begin with a hello"))?;
+        let cluster_id = context.directory.cluster_id().unwrap_or_default();
+        if (hello.leader, &hello.cluster_id) != (context.me.0, &cluster_id) {
+            let message = format!("this address belongs to broker {} of cluster {cluster_id:?}", context.me);
+            return Err(Status::failed_precondition(message));
+        }
+        let outbox = Arc::new(Outbox::new(NodeId(hello.follower)));
+        let session = Session {
+            context: context.clone(),
+            outbox: outbox.clone(),
+            broker_epoch: BrokerEpoch(hello.broker_epoch),
+            early: BTreeMap::new(),
+            last_heard: context.clock.now(),
+        };
+        context.spawn(session.run(first, inbound));
+        Ok(Response::new(Box::pin(stream::poll_fn(move |task| outbox.poll_message(task)).map(Ok))))
+    }
+}
+
+struct Session {
+    context: Arc<Context>,
+    outbox: Arc<Outbox>,
+    broker_epoch: BrokerEpoch,
+    /// Subscriptions that are ahead of this broker's metadata.
+    early: BTreeMap<PartitionId, Subscribe>,
+    last_heard: Moment,
+}
+
+impl Session {
+    async fn run(mut self, first: pb::FollowerMessage, inbound: Streaming<pb::FollowerMessage>) {
+        let context = self.context.clone();
+        let turns = tokio::spawn(take_turns(context.clone(), self.outbox.clone()));
+        let marks = tokio::spawn(send_marks(self.outbox.clone()));
+        let cause = self.listen(first, inbound).await;
+        debug!("the stream of follower {} has ended: {cause}", self.outbox.follower);
+        turns.abort();
+        marks.abort();
+        for partition in context.view().replicas() {
+            partition.on_stream_ended(&self.outbox, self.last_heard);
+        }
+    }
+
+    /// Returns why the stream has ended.
+    async fn listen(&mut self, first: pb::FollowerMessage, mut inbound: Streaming<pb::FollowerMessage>) -> String {
+        let lag_limit = self.context.lag_limit;
+        let mut views = self.context.views.subscribe();
+        let mut pings = interval(PING_INTERVAL.min(lag_limit / 4).max(Duration::from_millis(1)));
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut silence = std::pin::pin!(sleep(lag_limit));
+        let mut message = Some(first);
+        loop {
+            if let Some(message) = message.take()
+                && self.on_message(message).is_none()
+            {
+                return "it sent a malformed message".into();
+            }
+            tokio::select! {
+                biased;
+                _ = views.changed(), if !self.early.is_empty() => self.retry_early(),
+                _ = pings.tick() => self.outbox.ping(),
+                received = inbound.message() => match received {
+                    Ok(Some(received)) => message = Some(received),
+                    Ok(None) => return "it closed the stream".into(),
+                    Err(status) => return status.message().into(),
+                },
+                () = &mut silence => match (self.last_heard + lag_limit) - self.context.clock.now() {
+                    Duration::ZERO => return "it has been silent for the lag limit".into(),
+                    left => silence.set(sleep(left)),
+                },
+            }
+        }
+    }
+
+    fn on_message(&mut self, message: pb::FollowerMessage) -> Option<()> {
+        self.last_heard = self.context.clock.now();
+        if let Some(traffic) = message.received {
+            self.outbox.on_received(traffic);
+        }
+        let view = self.context.view();
+        for subscribe in message.subscribes {
+            let (id, subscribe) = decode_subscribe(subscribe, self.broker_epoch)?;
+            self.subscribe(&view, id, subscribe);
+        }
+        for acknowledge in message.acknowledges {
+            let (id, progress) = (decode_partition(acknowledge.partition)?, decode_progress(acknowledge.progress)?);
+            let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: acknowledge.subscription };
+            if let Some(early) = self.early.get_mut(&id).filter(|early| early.id == subscription) {
+                early.progress = progress;
+            } else if let Some(partition) = view.replica(id) {
+                partition.on_acknowledged(self.outbox.follower, subscription, progress);
+            }
+        }
+        Some(())
+    }
+
+    fn subscribe(&mut self, view: &View, id: PartitionId, subscribe: Subscribe) {
+        match view.replica(id).map(|partition| partition.on_subscribe(&self.outbox, &subscribe)) {
+            None | Some(Verdict::Early) => self.early.insert(id, subscribe),
+            Some(_) => self.early.remove(&id),
+        };
+    }
+
+    fn retry_early(&mut self) {
+        let view = self.context.view();
+        for (id, subscribe) in std::mem::take(&mut self.early) {
+            self.subscribe(&view, id, subscribe);
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.outbox.close();
+    }
+}
+
+/// Reads from disk for the partitions that are behind, in turns, as the windows allow.
+async fn take_turns(context: Arc<Context>, outbox: Arc<Outbox>) {
+    loop {
+        outbox.turn_due.notified().await;
+        let outbox = outbox.clone();
+        let turn = move |lane| outbox.next_turn(lane).map(|partition| partition.catch_up(&outbox, lane)).is_some();
+        context.blocking(move || while turn(Lane::Live) | turn(Lane::CatchUp) {}).await;
+    }
+}
+
+async fn send_marks(outbox: Arc<Outbox>) {
+    loop {
+        outbox.marks_due.notified().await;
+        sleep(MARKS_LINGER).await;
+        for partition in outbox.take_noticed() {
+            partition.send_marks(&outbox);
+        }
+    }
+}
