@@ -10,6 +10,9 @@ mod connection;
 mod coordinator;
 mod error;
 mod group_protocol;
+#[cfg(feature = "inspect")]
+#[doc(hidden)]
+pub mod inspect;
 mod metadata;
 mod offsets;
 mod partition;

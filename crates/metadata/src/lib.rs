@@ -7,11 +7,13 @@
 mod clock;
 pub mod directory;
 mod event;
+pub mod explain;
 mod history;
 mod ids;
 mod image;
 mod partition;
 pub mod protocol;
+pub mod query;
 mod reason;
 mod record;
 pub mod settings;

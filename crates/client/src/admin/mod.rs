@@ -40,7 +40,7 @@ use crate::partition::topic_name;
 /// ```
 #[derive(Clone)]
 pub struct Admin {
-    cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
 }
 
 /// The settings of an [`Admin`].

@@ -1,0 +1,192 @@
+//! Asking brokers through Highwater's private API. This is for Highwater's own tools, and may change in any release.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use highwater_metadata::explain::Evidence;
+use highwater_metadata::query::{
+    Answer, EventPage, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery, PartitionReport,
+    PartitionsQuery, Query, QueryError, Response,
+};
+use highwater_metadata::{BrokerState, NodeId};
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::{Cluster, Topics};
+use crate::connection::{Connection, Target};
+use crate::{Admin, Error};
+
+/// How long a broker holds a request for events, before the next broker gets its turn. One that is cut off from the
+/// controller delays an event by no more than this.
+const POLL: Duration = Duration::from_secs(1);
+
+/// Why there is no answer.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum InspectError {
+    /// No broker answered.
+    #[error(transparent)]
+    Client(#[from] Error),
+    /// A broker refused the query.
+    #[error(transparent)]
+    Query(#[from] QueryError),
+}
+
+/// Its clones share their connections, with each other and with the [`Admin`] that it was made from.
+#[derive(Clone)]
+pub struct Inspector {
+    cluster: Arc<Cluster>,
+    patience: Duration,
+}
+
+/// The cluster's events as they happen, each once and in order, from whichever broker is alive.
+pub struct EventStream {
+    inspector: Inspector,
+    query: EventsQuery,
+    cluster_id: Option<String>,
+}
+
+impl Inspector {
+    /// An inspector that gives each broker a second to answer.
+    pub fn new(admin: &Admin) -> Self {
+        Self { cluster: admin.cluster.clone(), patience: Duration::from_secs(1) }
+    }
+
+    /// Sets how long a replica's broker has to answer before it shows as unknown.
+    #[must_use]
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The events that are kept, without waiting for more.
+    pub async fn events(&self, query: EventsQuery) -> Result<EventPage, InspectError> {
+        match self.ask(Query::Events(EventsQuery { wait_ms: 0, ..query })).await? {
+            Answer::Events(page) => Ok(page),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// The events that come after `page`.
+    pub fn follow(&self, page: &EventPage, topic: Option<String>) -> EventStream {
+        let wait_ms = POLL.as_millis().try_into().unwrap_or(u32::MAX);
+        let query = EventsQuery { after: page.latest, topic, newest: None, wait_ms };
+        EventStream { inspector: self.clone(), query, cluster_id: page.cluster_id.clone() }
+    }
+
+    /// The brokers, the controller and the topics.
+    pub async fn overview(&self, query: OverviewQuery) -> Result<Overview, InspectError> {
+        match self.ask(Query::Overview(query)).await? {
+            Answer::Overview(overview) => Ok(overview),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// One page of a topic's partitions.
+    pub async fn partitions(&self, query: PartitionsQuery) -> Result<PartitionPage, InspectError> {
+        match self.ask(Query::Partitions(query)).await? {
+            Answer::Partitions(page) => Ok(page),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// Asks any broker about a partition, and then the brokers of its replicas.
+    pub async fn evidence(&self, topic: &str, index: i32) -> Result<Evidence, InspectError> {
+        match self.ask(Query::Partition(PartitionQuery { topic: topic.to_owned(), index })).await? {
+            Answer::Partition(report) => Ok(self.complete(*report).await),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// Adds to one broker's report those of the other replicas' brokers. Newer metadata may name further ones.
+    pub async fn complete(&self, report: PartitionReport) -> Evidence {
+        let query = &Query::Partition(PartitionQuery { topic: report.topic.to_string(), index: report.index });
+        let mut asked = BTreeSet::from([report.origin.broker]);
+        let mut evidence = Evidence::new(report);
+        loop {
+            let unasked = evidence.report.brokers.iter().filter(|broker| asked.insert(broker.id));
+            let questions = unasked.filter_map(|broker| {
+                let target = Target { address: broker.address.as_ref()?.to_string(), broker: Some(broker.id.0) };
+                // A fenced broker seldom answers, and should not slow down every look at its partitions.
+                let patience = if broker.state == BrokerState::Fenced { self.patience / 4 } else { self.patience };
+                Some(async move { self.ask_within(&target, query.clone(), patience).await })
+            });
+            let answers = join_all(questions.collect::<Vec<_>>()).await;
+            if answers.is_empty() {
+                return evidence;
+            }
+            for answer in answers {
+                if let Ok(Answer::Partition(report)) = answer {
+                    evidence.add(*report);
+                }
+            }
+        }
+    }
+
+    /// Asks the broker at `HOST:PORT`, once.
+    pub async fn ask_at(&self, broker: NodeId, address: &str, query: Query) -> Result<Answer, InspectError> {
+        self.ask_within(&Target { address: address.to_owned(), broker: Some(broker.0) }, query, self.patience).await
+    }
+
+    async fn ask(&self, query: Query) -> Result<Answer, InspectError> {
+        let json = &query.into_json();
+        let attempt = || self.cluster.ask_any(move |connection| async move { call(&connection, json).await });
+        Ok(self.cluster.retry("asking a broker", attempt).await?.result?)
+    }
+
+    async fn ask_within(&self, target: &Target, query: Query, patience: Duration) -> Result<Answer, InspectError> {
+        let late = |_| Error::timed_out("asking a broker", patience, None);
+        let deadline = tokio::time::Instant::now() + patience;
+        let connection = timeout(patience, self.cluster.shared(target)).await.map_err(late)??;
+        let response = tokio::time::timeout_at(deadline, call(&connection, &query.into_json())).await;
+        // Unanswered questions would pile up on the connection to a frozen broker.
+        let response = response.inspect_err(|_| connection.close("it did not answer in time"));
+        Ok(response.map_err(late)??.result?)
+    }
+}
+
+impl EventStream {
+    /// Waits for a page that has events, or tells of dropped ones. After an error it can be called again, and goes on
+    /// where it was. If another cluster now answers at the same addresses, it goes on with that one's first event.
+    pub async fn next(&mut self) -> Result<EventPage, InspectError> {
+        loop {
+            let page = self.poll().await?;
+            if page.cluster_id != self.cluster_id {
+                (self.cluster_id, self.query.after) = (page.cluster_id, 0);
+                continue;
+            }
+            self.query.after = self.query.after.max(page.latest);
+            if !page.events.is_empty() || page.dropped > 0 {
+                return Ok(page);
+            }
+            self.inspector.cluster.rotate();
+        }
+    }
+
+    async fn poll(&self) -> Result<EventPage, InspectError> {
+        let (cluster, json) = (&self.inspector.cluster, &Query::Events(self.query.clone()).into_json());
+        // This also finds a live broker, and learns of the others before the last known one goes away.
+        cluster.retry("following events", || cluster.refresh(Topics::NONE)).await?;
+        let target = cluster.favourite().expect("a broker has just answered");
+        // The broker holds the request, which must not hold up the shared connection.
+        let held = async { call(&cluster.connect(&target).await?, json).await };
+        match timeout(POLL + self.inspector.patience, held).await {
+            Ok(Ok(response)) => match response.result? {
+                Answer::Events(page) => Ok(page),
+                _ => Err(mismatch()),
+            },
+            Ok(Err(error)) if !error.is_retriable() => Err(error.into()),
+            _ => {
+                sleep(cluster.config.retry_backoff).await;
+                Ok(EventPage { cluster_id: self.cluster_id.clone(), events: Vec::new(), latest: 0, dropped: 0 })
+            }
+        }
+    }
+}
+
+async fn call(connection: &Connection, json: &[u8]) -> Result<Response, Error> {
+    Response::from_json(&connection.call_private(json).await?).map_err(Error::protocol)
+}
+
+fn mismatch() -> InspectError {
+    Error::protocol("the broker answered another query than the one that was asked").into()
+}

@@ -1,0 +1,276 @@
+//! Why a partition is as it is: facts and plain sentences, from what its brokers say of it.
+//!
+//! An [`Explanation`] is what `highwater explain --json` prints. Its fields and their values are public for good, so
+//! it holds numbers, names and text, and none of the controller's own types.
+
+mod sentences;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::query::{BrokerSummary, FollowerReport, Health, Leading, PartitionReport, ReplicaReport};
+use crate::{BrokerState, Fault, LeaderEpoch, NodeId, Offset, Partition, Timestamp};
+
+/// A follower under load is always a moment behind. It counts as late from here on.
+const NOTICEABLY_LATE_MS: u64 = 250;
+
+/// What the brokers that answered say of one partition.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Evidence {
+    /// The answer with the newest metadata.
+    pub report: PartitionReport,
+    /// The replicas whose broker answered.
+    pub replicas: BTreeMap<NodeId, ReplicaReport>,
+}
+
+/// It displays as a few short paragraphs. Whatever is `None` is unknown, or does not apply.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Explanation {
+    pub topic: String,
+    pub partition: i32,
+    pub health: Health,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub min_isr: u16,
+    pub high_watermark: Option<Offset>,
+    /// Unknown if the leader does not answer.
+    pub accepts_acks_all: Option<bool>,
+    /// In the order of the assignment.
+    pub replicas: Vec<ReplicaFacts>,
+    /// The brokers whose return would let an offline partition elect a leader cleanly, or bring that nearer.
+    pub waiting_for: Vec<NodeId>,
+    /// What forcing an election would do to an offline partition.
+    pub forced_election: Option<ForcedElection>,
+    /// The latest unclean election.
+    pub loss: Option<LossFacts>,
+    /// The replicas that a reassignment is to end with.
+    pub reassigning_to: Option<Vec<NodeId>>,
+    /// One sentence.
+    pub summary: String,
+    /// Who leads and why, what becomes of writes, and whatever else applies.
+    pub paragraphs: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ReplicaFacts {
+    pub broker: NodeId,
+    pub standing: ReplicaStanding,
+    pub answered: bool,
+    pub log_start: Option<Offset>,
+    /// By its own word, or else by its last acknowledgement to the leader.
+    pub log_end: Option<Offset>,
+    /// How many offsets it is behind the leader.
+    pub lag: Option<i64>,
+    /// When the leader will have it taken out of the ISR, unless it catches up.
+    pub evicted_in_ms: Option<u64>,
+    /// Trouble with its files.
+    pub fault: Option<String>,
+    /// All of this and the reasons for it, in sentences.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplicaStanding {
+    Leader,
+    InSync,
+    Eligible,
+    Unverified,
+    OutOfSync,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct ForcedElection {
+    pub leader: NodeId,
+    /// Whatever other replicas hold from this offset on would be lost.
+    pub log_end: Offset,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct LossFacts {
+    pub time_ms: Timestamp,
+    pub leader_epoch: LeaderEpoch,
+    /// Where the elected leader's log ended.
+    pub log_end: Offset,
+    /// What is known to be lost so far.
+    pub lost: Option<LostOffsets>,
+    /// The brokers whose return may show that more was lost.
+    pub unknown_until: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct LostOffsets {
+    pub first: Offset,
+    pub last: Offset,
+    /// At least this many were committed.
+    pub committed: i64,
+}
+
+impl Evidence {
+    pub fn new(report: PartitionReport) -> Self {
+        let replicas = report.replica.iter().map(|replica| (report.origin.broker, replica.clone())).collect();
+        Self { report, replicas }
+    }
+
+    /// Takes in another broker's answer. One about an earlier topic of the same name says nothing about this one.
+    pub fn add(&mut self, report: PartitionReport) {
+        let is_newer = report.origin.position > self.report.origin.position;
+        if report.topic_id != self.report.topic_id {
+            if !is_newer {
+                return;
+            }
+            self.replicas.clear();
+        }
+        self.replicas.extend(report.replica.iter().map(|replica| (report.origin.broker, replica.clone())));
+        if is_newer {
+            self.report = report;
+        }
+    }
+
+    pub fn explain(&self) -> Explanation {
+        let state = self.state();
+        let mut explanation = Explanation {
+            topic: self.report.topic.to_string(),
+            partition: self.report.index,
+            health: Health::of(state),
+            leader: state.leader,
+            leader_epoch: state.leader_epoch,
+            min_isr: state.min_isr,
+            high_watermark: self.leader().map(|(leader, _)| leader.high_watermark),
+            accepts_acks_all: match state.leader {
+                Some(leader) if state.has_min_isr() && self.blocking_fault(leader).is_none() => {
+                    self.leader().map(|_| true)
+                }
+                _ => Some(false),
+            },
+            replicas: state.replicas.iter().map(|id| self.replica_facts(*id)).collect(),
+            waiting_for: if state.leader.is_none() { self.awaited() } else { Vec::new() },
+            forced_election: self.forced_election(),
+            loss: state.loss().map(|loss| LossFacts {
+                time_ms: loss.time,
+                leader_epoch: loss.leader_epoch,
+                log_end: loss.kept,
+                lost: loss.cut.map(|cut| LostOffsets { first: cut.from, last: cut.to + -1, committed: cut.committed }),
+                unknown_until: loss.awaited.clone(),
+            }),
+            reassigning_to: state.reassignment.as_ref().map(|reassignment| reassignment.target.clone()),
+            summary: String::new(),
+            paragraphs: Vec::new(),
+        };
+        explanation.summary = self.summary(&explanation);
+        explanation.paragraphs = self.paragraphs(&explanation);
+        explanation
+    }
+
+    fn state(&self) -> &Partition {
+        &self.report.state
+    }
+
+    fn broker(&self, id: NodeId) -> Option<&BrokerSummary> {
+        self.report.brokers.iter().find(|broker| broker.id == id)
+    }
+
+    fn is_active(&self, id: NodeId) -> bool {
+        self.broker(id).is_some_and(|broker| broker.state == BrokerState::Active)
+    }
+
+    /// The leader's own answer, if it knows of its current epoch.
+    fn leader(&self) -> Option<(&ReplicaReport, &Leading)> {
+        let replica = self.replicas.get(&self.state().leader?)?;
+        Some((replica, replica.leading.as_ref().filter(|leading| leading.epoch == self.state().leader_epoch)?))
+    }
+
+    fn follower(&self, id: NodeId) -> Option<&FollowerReport> {
+        self.leader()?.1.followers.iter().find(|follower| follower.id == id)
+    }
+
+    /// A broker knows of trouble before the controller does.
+    fn fault(&self, id: NodeId) -> Option<&Fault> {
+        self.replicas.get(&id).and_then(|replica| replica.fault.as_ref()).or(self.state().fault(id))
+    }
+
+    /// A fault that keeps the replica from taking records.
+    fn blocking_fault(&self, id: NodeId) -> Option<&Fault> {
+        self.fault(id).filter(|fault| !matches!(fault, Fault::Damaged { .. }))
+    }
+
+    fn standing(&self, id: NodeId) -> ReplicaStanding {
+        let state = self.state();
+        let sets = [
+            (state.leader.as_slice(), ReplicaStanding::Leader),
+            (&state.isr, ReplicaStanding::InSync),
+            (&state.eligible, ReplicaStanding::Eligible),
+            (&state.unverified, ReplicaStanding::Unverified),
+        ];
+        sets.into_iter().find(|(set, _)| set.contains(&id)).map_or(ReplicaStanding::OutOfSync, |(_, standing)| standing)
+    }
+
+    fn replica_facts(&self, id: NodeId) -> ReplicaFacts {
+        let (own, follower, standing) = (self.replicas.get(&id), self.follower(id), self.standing(id));
+        let log_end = own.map(|own| own.log_end.offset).or(follower.and_then(|follower| follower.stored));
+        let late_ms = follower.and_then(|follower| follower.late_ms);
+        let late_ms = late_ms.filter(|late| standing == ReplicaStanding::InSync && *late >= NOTICEABLY_LATE_MS);
+        let leader = self.leader();
+        let mut facts = ReplicaFacts {
+            broker: id,
+            standing,
+            answered: own.is_some(),
+            log_start: own.map(|own| own.log_start),
+            log_end,
+            // The brokers answer one after the other, so a follower may seem to be ahead.
+            lag: leader.zip(log_end).map(|((leader, _), end)| (leader.log_end.offset - end).max(0)),
+            evicted_in_ms: leader.zip(late_ms).map(|((_, leading), late)| leading.lag_limit_ms.saturating_sub(late)),
+            fault: self.fault(id).map(Fault::to_string),
+            text: String::new(),
+        };
+        facts.text = self.about_replica(&facts);
+        facts
+    }
+
+    /// The replicas that hold, or once held, every committed record.
+    fn candidates(&self) -> impl Iterator<Item = NodeId> {
+        let state = self.state();
+        state.replicas.iter().copied().filter(|id| state.eligible.contains(id) || state.unverified.contains(id))
+    }
+
+    /// How many unverified logs the controller compares before it trusts the most complete.
+    fn logs_needed(&self) -> usize {
+        self.candidates().count().min(self.state().min_isr.into())
+    }
+
+    fn awaited(&self) -> Vec<NodeId> {
+        let (live, away): (Vec<_>, Vec<_>) = self.candidates().partition(|id| self.is_active(*id));
+        if live.len() < self.logs_needed() { away } else { Vec::new() }
+    }
+
+    fn forced_election(&self) -> Option<ForcedElection> {
+        let state = self.state();
+        let live = state.replicas.iter().filter(|id| state.leader.is_none() && self.is_active(**id));
+        let logs = live.filter_map(|id| Some((*id, self.replicas.get(id)?.log_end)));
+        let (leader, end) = logs.min_by_key(|(id, end)| (Reverse(*end), state.fault(*id).is_some()))?;
+        Some(ForcedElection { leader, log_end: end.offset })
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.summary)?;
+        self.paragraphs.iter().try_for_each(|paragraph| write!(f, "\n{paragraph}\n"))?;
+        self.replicas.iter().try_for_each(|replica| write!(f, "\n- {}", replica.text))
+    }
+}
+
+impl fmt::Display for ReplicaStanding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Leader => "leader",
+            Self::InSync => "in sync",
+            Self::Eligible => "eligible",
+            Self::Unverified => "unverified",
+            Self::OutOfSync => "out of sync",
+        })
+    }
+}

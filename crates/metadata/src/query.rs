@@ -1,0 +1,397 @@
+//! The private API, through which Highwater's own tools ask a broker what Kafka's protocol cannot say.
+//!
+//! A [`Request`] and its [`Response`] travel as JSON. Within one [`VERSION`] they only ever gain fields with defaults.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::words::Text;
+use crate::{
+    Address, Broker, BrokerState, Cause, Controller, Event, Fault, Image, LeaderEpoch, LogEnd, NodeId, Offset,
+    Partition, Position, Timestamp, Topic, TopicId,
+};
+
+pub const VERSION: u32 = 1;
+/// A page of topics or partitions has at most this many, whatever was asked for.
+pub const LARGEST_PAGE: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub version: u32,
+    pub query: Query,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    pub version: u32,
+    pub result: Result<Answer, QueryError>,
+}
+
+/// No query changes anything, so each is safe to repeat.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Query {
+    Events(EventsQuery),
+    Partition(PartitionQuery),
+    Overview(OverviewQuery),
+    Partitions(PartitionsQuery),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Events(EventPage),
+    Partition(Box<PartitionReport>),
+    Overview(Overview),
+    Partitions(PartitionPage),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum QueryError {
+    #[error("there is no topic called {}", Text(topic))]
+    UnknownTopic { topic: String },
+    #[error("topic {} has no partition {index}; its last is {}", Text(topic), partitions.saturating_sub(1))]
+    UnknownPartition { topic: String, index: i32, partitions: usize },
+    #[error("version {asked} of the query API was asked for, and the broker has {served}; use a matching highwater")]
+    Version { asked: u32, served: u32 },
+    #[error("the broker cannot read the query: {}", Text(problem))]
+    Malformed { problem: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EventsQuery {
+    /// The sequence number of the last event that the caller has.
+    pub after: u64,
+    /// Only the events of this topic and its partitions. It need not exist.
+    pub topic: Option<String>,
+    /// Only this many, from the newest back.
+    pub newest: Option<usize>,
+    /// How long the broker may wait for there to be any.
+    pub wait_ms: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EventPage {
+    pub cluster_id: Option<String>,
+    /// Oldest first.
+    pub events: Vec<Arc<Event>>,
+    /// The latest sequence number that this broker knows. It is below `after` if the broker is behind.
+    pub latest: u64,
+    /// How many events after `after`, of whatever topic, the bounded history no longer has.
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionQuery {
+    pub topic: String,
+    pub index: i32,
+}
+
+/// One partition, as one broker knows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionReport {
+    pub origin: Origin,
+    pub topic: Arc<str>,
+    pub topic_id: TopicId,
+    pub index: i32,
+    pub state: Arc<Partition>,
+    /// The brokers of its replicas.
+    pub brokers: Vec<BrokerSummary>,
+    /// The answering broker's own replica, if it has one.
+    pub replica: Option<ReplicaReport>,
+}
+
+/// Who answered, when, and from which image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub broker: NodeId,
+    pub time: Timestamp,
+    pub position: Position,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReplicaReport {
+    pub log_start: Offset,
+    pub log_end: LogEnd,
+    pub high_watermark: Offset,
+    pub flushed: Offset,
+    pub size_bytes: u64,
+    pub fault: Option<Fault>,
+    /// Where the log's latest leader epochs begin, oldest first.
+    pub epochs: Vec<EpochStart>,
+    /// Set if it takes itself for the leader.
+    pub leading: Option<Leading>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EpochStart {
+    pub epoch: LeaderEpoch,
+    pub start: Offset,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Leading {
+    pub epoch: LeaderEpoch,
+    /// `replica.lag.time.max.ms`. A member of the ISR is evicted when it has been late for this long.
+    pub lag_limit_ms: u64,
+    pub followers: Vec<FollowerReport>,
+}
+
+/// A follower as its leader sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FollowerReport {
+    pub id: NodeId,
+    pub subscribed: bool,
+    /// What it has acknowledged in this leader epoch.
+    pub stored: Option<Offset>,
+    /// For how long it has kept the leader waiting.
+    pub late_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BrokerSummary {
+    pub id: NodeId,
+    pub state: BrokerState,
+    pub cause: Cause,
+    /// On the listener through which the query came. A fenced broker has one too, since it may be alive.
+    pub address: Option<Address>,
+    pub rack: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OverviewQuery {
+    /// Only the topics whose name contains this are listed.
+    pub containing: String,
+    /// How many topics to list.
+    pub limit: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overview {
+    pub origin: Origin,
+    pub cluster_id: Option<String>,
+    pub controller: Option<Arc<Controller>>,
+    pub brokers: Vec<BrokerSummary>,
+    pub latest_event: u64,
+    /// Over all topics.
+    pub tally: Tally,
+    /// How many topics match, listed or not.
+    pub matching: usize,
+    /// Those in the worst health first, then by name.
+    pub topics: Vec<TopicSummary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TopicSummary {
+    pub name: Arc<str>,
+    pub tally: Tally,
+}
+
+/// Partitions, counted. Each is counted under its [`Health`] alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub partitions: usize,
+    pub under_replicated: usize,
+    pub under_min_isr: usize,
+    pub offline: usize,
+}
+
+/// How a partition is doing, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    /// Every replica is in sync, apart from those that a reassignment is still adding.
+    Healthy,
+    UnderReplicated,
+    UnderMinIsr,
+    Offline,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PartitionsQuery {
+    pub topic: String,
+    /// The first index to consider.
+    pub from: i32,
+    pub limit: usize,
+    /// Whether to leave out the healthy ones.
+    pub troubled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionPage {
+    pub origin: Origin,
+    pub tally: Tally,
+    pub partitions: Vec<PartitionSummary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionSummary {
+    pub index: i32,
+    pub health: Health,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub replicas: Vec<NodeId>,
+    pub isr: Vec<NodeId>,
+}
+
+/// Answers queries from one image.
+pub struct Source<'a> {
+    pub image: &'a Image,
+    pub broker: NodeId,
+    pub time: Timestamp,
+    /// The listener whose addresses to give, or `None` for each broker's inter-broker listener.
+    pub listener: Option<&'a str>,
+}
+
+impl Query {
+    /// Reads a [`Request`]. The version comes first, so that another one is not mistaken for a malformed query.
+    pub fn from_json(json: &[u8]) -> Result<Self, QueryError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let malformed = |error: serde_json::Error| QueryError::Malformed { problem: error.to_string() };
+        match serde_json::from_slice::<Versioned>(json).map_err(malformed)?.version {
+            VERSION => Ok(serde_json::from_slice::<Request>(json).map_err(malformed)?.query),
+            asked => Err(QueryError::Version { asked, served: VERSION }),
+        }
+    }
+
+    pub fn into_json(self) -> Vec<u8> {
+        serde_json::to_vec(&Request { version: VERSION, query: self }).expect("every map has string keys")
+    }
+}
+
+impl Response {
+    pub fn new(result: Result<Answer, QueryError>) -> Self {
+        Self { version: VERSION, result }
+    }
+
+    pub fn from_json(json: &[u8]) -> Result<Self, serde_json::Error> {
+        serde_json::from_slice(json)
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("every map has string keys")
+    }
+}
+
+impl Health {
+    pub fn of(partition: &Partition) -> Self {
+        let is_missing = |id: &NodeId| !partition.isr.contains(id) && partition.adding().all(|added| added != *id);
+        if partition.leader.is_none() {
+            Self::Offline
+        } else if !partition.has_min_isr() {
+            Self::UnderMinIsr
+        } else if partition.replicas.iter().any(is_missing) {
+            Self::UnderReplicated
+        } else {
+            Self::Healthy
+        }
+    }
+}
+
+impl Tally {
+    fn of<'a>(partitions: impl IntoIterator<Item = &'a Arc<Partition>>) -> Self {
+        let mut tally = Self::default();
+        for partition in partitions {
+            tally.partitions += 1;
+            match Health::of(partition) {
+                Health::Healthy => {}
+                Health::UnderReplicated => tally.under_replicated += 1,
+                Health::UnderMinIsr => tally.under_min_isr += 1,
+                Health::Offline => tally.offline += 1,
+            }
+        }
+        tally
+    }
+}
+
+impl Source<'_> {
+    pub fn events(&self, query: &EventsQuery) -> EventPage {
+        let (latest, mut events) = (self.image.history.latest(), self.image.history.since(query.after));
+        let dropped = latest.saturating_sub(query.after).saturating_sub(events.len() as u64);
+        events.retain(|event| query.topic.is_none() || event.subject.topic() == query.topic.as_deref());
+        let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
+        let events = events.into_iter().skip(older).cloned().collect();
+        EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
+    }
+
+    /// The report, without the broker's own replica.
+    pub fn partition(&self, query: &PartitionQuery) -> Result<PartitionReport, QueryError> {
+        let (topic, index) = (self.topic(&query.topic)?, query.index);
+        let partitions = topic.partitions.len();
+        let unknown = || QueryError::UnknownPartition { topic: query.topic.clone(), index, partitions };
+        let state = topic.partition(index).ok_or_else(unknown)?.clone();
+        let brokers = state.replicas.iter().filter_map(|id| Some(self.summary(self.image.brokers.get(id)?))).collect();
+        let (origin, topic, topic_id) = (self.origin(), topic.name.clone(), topic.id);
+        Ok(PartitionReport { origin, topic, topic_id, index, state, brokers, replica: None })
+    }
+
+    pub fn overview(&self, query: &OverviewQuery) -> Overview {
+        let matching = self.image.topics.values().filter(|topic| topic.name.contains(&query.containing));
+        let summary =
+            |topic: &Arc<Topic>| TopicSummary { name: topic.name.clone(), tally: Tally::of(&topic.partitions) };
+        let mut topics: Vec<_> = matching.map(summary).collect();
+        let rank = |Tally { offline, under_min_isr, under_replicated, .. }| {
+            [offline, under_min_isr, under_replicated].iter().position(|count| *count > 0).unwrap_or(usize::MAX)
+        };
+        topics.sort_unstable_by(|one, other| (rank(one.tally), &one.name).cmp(&(rank(other.tally), &other.name)));
+        let matching = topics.len();
+        topics.truncate(query.limit.min(LARGEST_PAGE));
+        Overview {
+            origin: self.origin(),
+            cluster_id: self.image.cluster_id.clone(),
+            controller: self.image.controller.clone(),
+            brokers: self.image.brokers.values().map(|broker| self.summary(broker)).collect(),
+            latest_event: self.image.history.latest(),
+            tally: Tally::of(self.image.partitions().map(|(_, partition)| partition)),
+            matching,
+            topics,
+        }
+    }
+
+    pub fn partitions(&self, query: &PartitionsQuery) -> Result<PartitionPage, QueryError> {
+        let topic = self.topic(&query.topic)?;
+        let wanted = (0..).zip(&topic.partitions).filter(|(index, partition)| {
+            *index >= query.from && !(query.troubled && Health::of(partition) == Health::Healthy)
+        });
+        let partitions = wanted.take(query.limit.min(LARGEST_PAGE)).map(|(index, partition)| PartitionSummary {
+            index,
+            health: Health::of(partition),
+            leader: partition.leader,
+            leader_epoch: partition.leader_epoch,
+            replicas: partition.replicas.clone(),
+            isr: partition.isr.clone(),
+        });
+        Ok(PartitionPage {
+            origin: self.origin(),
+            tally: Tally::of(&topic.partitions),
+            partitions: partitions.collect(),
+        })
+    }
+
+    fn origin(&self) -> Origin {
+        Origin { broker: self.broker, time: self.time, position: self.image.position }
+    }
+
+    fn topic(&self, name: &str) -> Result<&Arc<Topic>, QueryError> {
+        self.image.topic_named(name).ok_or_else(|| QueryError::UnknownTopic { topic: name.to_owned() })
+    }
+
+    fn summary(&self, broker: &Broker) -> BrokerSummary {
+        let profile = &broker.profile;
+        BrokerSummary {
+            id: broker.id,
+            state: broker.state,
+            cause: broker.cause.clone(),
+            address: profile.listeners.get(self.listener.unwrap_or(&profile.inter_broker_listener)).cloned(),
+            rack: profile.rack.clone(),
+        }
+    }
+}
