@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::config::{CommonConfig, ConfigError};
 use crate::connection::{Call, Connection, Target};
 use crate::error::{Error, ErrorCode};
-use crate::metadata::Metadata;
+use crate::metadata::{Hints, Metadata};
 use crate::partition::topic_name;
 
 /// How late a response may be before the client asks the rest of the cluster whether it still waits on the right broker.
@@ -64,6 +64,18 @@ impl Cluster {
         self.metadata.borrow().clone()
     }
 
+    /// Changes after every refresh, whether it succeeded or not.
+    pub fn watch(&self) -> watch::Receiver<Arc<Metadata>> {
+        self.metadata.subscribe()
+    }
+
+    /// Takes in the leaders that a broker named when it refused a request, which saves asking for them.
+    pub fn take_hints(&self, hints: Hints) {
+        if !hints.leaders.is_empty() {
+            self.metadata.send_modify(|metadata| Arc::make_mut(metadata).take_hints(hints));
+        }
+    }
+
     /// A new connection, for the caller alone.
     pub async fn connect(&self, target: &Target) -> Result<Connection, Error> {
         let connection = Connection::open(target, &self.config).await?;
@@ -81,6 +93,12 @@ impl Cluster {
         let mut pool = self.pool.lock();
         pool.connections.retain(|_, each| each.is_open());
         Ok(pool.connections.entry(target.address.clone()).or_insert(connection).clone())
+    }
+
+    /// Closes the shared connections, and wakes those who wait for metadata that will no longer come.
+    pub fn disconnect(&self) {
+        self.pool.lock().connections.clear();
+        self.metadata.send_modify(|_| {});
     }
 
     pub async fn call<R: Call>(&self, target: &Target, request: &R) -> Result<R::Response, Error> {
@@ -114,7 +132,7 @@ impl Cluster {
                 Some((target, Ok(answer))) => {
                     let mut pool = self.pool.lock();
                     // Unanswered questions would pile up on the connection to a frozen broker.
-                    for slow in asked.iter().filter(|address| **address != target.address) {
+                    for slow in asked.iter().take_while(|address| **address != target.address) {
                         pool.connections.remove(slow);
                     }
                     pool.favourite = Some(target);
@@ -156,7 +174,10 @@ impl Cluster {
                 }
                 Ok(response)
             })
-            .await?;
+            .await
+            .inspect_err(|error| {
+                self.metadata.send_modify(|metadata| Arc::make_mut(metadata).failure = Some(error.clone()));
+            })?;
         let mut merged = Arc::default();
         self.metadata.send_modify(|metadata| {
             Arc::make_mut(metadata).merge(&response, matches!(topics, Topics::All));

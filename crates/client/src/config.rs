@@ -106,6 +106,19 @@ impl Property<'_> {
         Ok(Duration::from_millis(self.number()? as u64))
     }
 
+    pub fn boolean(self) -> Result<bool, ConfigError> {
+        self.choice(&[("true", true), ("false", false)])
+    }
+
+    /// Chooses by a short name, or by the name of one of Kafka's Java classes, with or without its package.
+    pub fn class<T: Copy>(self, choices: &[(&str, &str, T)]) -> Result<T, ConfigError> {
+        let class = self.value.trim().rsplit('.').next();
+        match choices.iter().find(|(_, name, _)| Some(*name) == class) {
+            Some((.., choice)) => Ok(*choice),
+            None => self.choice(&choices.iter().map(|(name, _, choice)| (*name, *choice)).collect::<Vec<_>>()),
+        }
+    }
+
     pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Result<T, ConfigError> {
         let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(self.value.trim()));
         let names = || choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" or ");

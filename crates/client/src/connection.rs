@@ -142,6 +142,11 @@ impl Connection {
         Ok(Response { frame: self.enqueue(true, encode)?, version, request: PhantomData })
     }
 
+    /// Like [`Self::send`], for a request that has no response.
+    pub fn send_one_way<R: Call>(&self, request: &R, version: i16) -> Result<Frame, Error> {
+        self.enqueue(false, |out, id| highwater_wire::encode_request(out, id, &self.client_id, version, request))
+    }
+
     fn enqueue(
         &self,
         answered: bool,

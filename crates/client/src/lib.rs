@@ -7,6 +7,7 @@ pub mod admin;
 mod cluster;
 mod config;
 mod connection;
+pub mod consumer;
 mod coordinator;
 mod error;
 mod group_protocol;
@@ -16,10 +17,23 @@ pub mod inspect;
 mod metadata;
 mod offsets;
 mod partition;
+pub mod producer;
+mod refresher;
 
 pub use admin::Admin;
 pub use config::ConfigError;
+pub use consumer::{Consumer, ConsumerRecord};
 pub use error::{Error, ErrorCode};
 pub use metadata::{Broker, PartitionDescription, TopicDescription};
 pub use offsets::OffsetSpec;
 pub use partition::TopicPartition;
+pub use producer::{Producer, Record};
+
+/// An error of the caller's own: from a serializer, a deserializer or a rebalance listener.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The default serializer and deserializer, which leaves bytes as they are.
+///
+/// It sends anything that is `AsRef<[u8]>`, strings included, and receives [`bytes::Bytes`] without a copy.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Raw;

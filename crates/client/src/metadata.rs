@@ -70,6 +70,15 @@ pub(crate) struct Metadata {
     pub brokers: BTreeMap<i32, Broker>,
     /// Every topic that was asked about, or why it was not described.
     pub topics: HashMap<Arc<str>, Result<Arc<TopicDescription>, Error>>,
+    /// Why the latest refresh failed, if it did.
+    pub failure: Option<Error>,
+}
+
+/// The current leaders, and their addresses, that came with a Produce or Fetch error.
+#[derive(Default)]
+pub(crate) struct Hints {
+    pub leaders: Vec<(TopicPartition, Leader)>,
+    pub brokers: Vec<Broker>,
 }
 
 impl Broker {
@@ -135,7 +144,9 @@ impl Metadata {
     pub fn topic(&self, name: &str) -> Result<&Arc<TopicDescription>, Error> {
         match self.topics.get(name) {
             Some(topic) => topic.as_ref().map_err(Error::clone),
-            None => Err(Error::refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, format_args!("topic {name}"))),
+            None => Err(self.failure.clone().unwrap_or_else(|| {
+                Error::refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, format_args!("topic {name}"))
+            })),
         }
     }
 
@@ -157,8 +168,21 @@ impl Metadata {
         self.brokers.get(&broker).map(Broker::target).ok_or_else(unknown)
     }
 
+    pub fn take_hints(&mut self, hints: Hints) {
+        self.brokers.extend(hints.brokers.into_iter().map(|broker| (broker.id, broker)));
+        for (partition, leader) in hints.leaders {
+            let Some(Ok(topic)) = self.topics.get_mut(partition.topic()) else { continue };
+            let newer = |known: &PartitionDescription| known.leader_epoch < Some(leader.epoch);
+            if self.brokers.contains_key(&leader.id) && topic.partition(partition.partition).is_some_and(newer) {
+                let described = &mut Arc::make_mut(topic).partitions[partition.partition as usize];
+                (described.leader, described.leader_epoch) = (Some(leader.id), known(leader.epoch));
+            }
+        }
+    }
+
     /// Takes in a response. If it is `complete`, topics that it does not name are forgotten.
     pub fn merge(&mut self, response: &MetadataResponse, complete: bool) {
+        self.failure = None;
         self.cluster_id = response.cluster_id.as_deref().map(str::to_owned);
         self.controller = known(response.controller_id.0);
         self.brokers = (response.brokers.iter())
@@ -187,4 +211,62 @@ pub(crate) fn broker_ids(ids: &[BrokerId]) -> Vec<i32> {
 /// The protocol writes "none" as -1.
 pub(crate) fn known<N: PartialOrd + Default>(number: N) -> Option<N> {
     (number >= N::default()).then_some(number)
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use kafka_protocol::messages::metadata_response::{MetadataResponseBroker, MetadataResponsePartition};
+
+    use super::*;
+    use crate::partition::topic_name;
+
+    /// Brokers 1 to 3, and a topic `t` whose partitions have these leaders and epochs.
+    pub fn response(topic_id: u128, leaders: &[(i32, i32)]) -> MetadataResponse {
+        let partitions = leaders.iter().zip(0..).map(|(&(leader, epoch), index)| {
+            let partition = MetadataResponsePartition::default().with_partition_index(index);
+            partition.with_leader_id(BrokerId(leader)).with_leader_epoch(epoch)
+        });
+        let topic = MetadataResponseTopic::default()
+            .with_name(Some(topic_name("t")))
+            .with_topic_id(Uuid::from_u128(topic_id))
+            .with_partitions(partitions.collect());
+        let brokers = (1..=3).map(|id| MetadataResponseBroker::default().with_node_id(BrokerId(id)));
+        MetadataResponse::default().with_brokers(brokers.collect()).with_topics(vec![topic])
+    }
+
+    pub fn led_by(leaders: &[(i32, i32)]) -> Metadata {
+        let mut metadata = Metadata::default();
+        metadata.merge(&response(1, leaders), false);
+        metadata
+    }
+
+    fn leader(metadata: &Metadata) -> (i32, i32) {
+        let leader = metadata.leader(&TopicPartition::new("t", 0)).unwrap();
+        (leader.id, leader.epoch)
+    }
+
+    #[test]
+    fn a_stale_answer_does_not_bring_an_old_leader_back() {
+        let mut metadata = led_by(&[(2, 5), (2, 5)]);
+        metadata.merge(&response(1, &[(1, 4)]), false);
+        assert_eq!(leader(&metadata), (2, 5));
+        assert_eq!(metadata.topic("t").unwrap().partitions.len(), 2);
+    }
+
+    #[test]
+    fn a_topic_that_was_created_again_starts_its_epochs_again() {
+        let mut metadata = led_by(&[(2, 5)]);
+        metadata.merge(&response(2, &[(1, 0)]), false);
+        assert_eq!(leader(&metadata), (1, 0));
+    }
+
+    #[test]
+    fn only_a_newer_hint_that_names_a_known_broker_counts() {
+        let mut metadata = led_by(&[(2, 5)]);
+        for (id, epoch, expected) in [(1, 5, (2, 5)), (9, 6, (2, 5)), (-1, -1, (2, 5)), (3, 6, (3, 6))] {
+            let leaders = vec![(TopicPartition::new("t", 0), Leader { id, epoch })];
+            metadata.take_hints(Hints { leaders, brokers: Vec::new() });
+            assert_eq!(leader(&metadata), expected);
+        }
+    }
 }

@@ -1,0 +1,287 @@
+//! One assigned partition: how far it is polled, how far it is fetched, and what lies between. No I/O and no clock.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use super::chunk::{Chunk, Reader};
+use super::config::OffsetReset;
+use super::error::ConsumeError;
+use crate::coordinator::Position;
+use crate::metadata::Leader;
+use crate::offsets::OffsetSpec;
+use crate::partition::TopicPartition;
+
+/// How many of the latest leader epochs are remembered, to find where a log has diverged.
+const REMEMBERED_EPOCHS: usize = 32;
+
+pub(super) struct Cursor {
+    pub partition: TopicPartition,
+    /// Differs each time that the partition is assigned.
+    pub tenure: u64,
+    /// Rises whenever the position jumps. With the tenure, it tells whether an answer is still wanted.
+    jumps: u64,
+    pub place: Place,
+    pub paused: bool,
+    /// Whether a request about it is in flight.
+    pub busy: bool,
+    /// Whether it is in the queue of partitions that have something to poll.
+    pub listed: bool,
+    /// No request before this time, unless the leader is no longer this one.
+    pub backoff: Option<(Instant, Option<Leader>)>,
+    /// Returned after the records that are already fetched. Nothing more is fetched until then.
+    pub error: Option<ConsumeError>,
+    pub high_watermark: Option<i64>,
+    pub topic_id: Uuid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp(u64, u64);
+
+pub(super) enum Place {
+    /// At the group's committed offset, which is yet to be looked up.
+    Committed,
+    Spec(OffsetSpec),
+    /// Nowhere, until a seek.
+    Stopped,
+    Reading(Box<Reading>),
+}
+
+pub(super) struct Reading {
+    /// After the last record that the caller was given.
+    pub polled: Position,
+    pub fetched: Position,
+    /// The leader epoch in which `fetched` was last known to be in the leader's log.
+    pub verified_in: i32,
+    pub reader: Option<Reader>,
+    chunks: VecDeque<Bytes>,
+    /// The size of `chunks`.
+    pub queued_bytes: usize,
+    epochs: VecDeque<(i32, i64)>,
+}
+
+/// The request that a partition needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    Offset(OffsetSpec),
+    /// The leader is new, so its log may not have what was read.
+    Verify(Position),
+    Fetch(Position),
+    /// The known leader is older than records that were read.
+    NewerMetadata,
+    Nothing,
+}
+
+impl Cursor {
+    pub fn new(partition: TopicPartition, tenure: u64) -> Self {
+        Self {
+            partition,
+            tenure,
+            jumps: 0,
+            place: Place::Committed,
+            paused: false,
+            busy: false,
+            listed: false,
+            backoff: None,
+            error: None,
+            high_watermark: None,
+            topic_id: Uuid::nil(),
+        }
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp(self.tenure, self.jumps)
+    }
+
+    pub fn reading(&self) -> Option<&Reading> {
+        if let Place::Reading(reading) = &self.place { Some(reading) } else { None }
+    }
+
+    pub fn reading_mut(&mut self) -> Option<&mut Reading> {
+        if let Place::Reading(reading) = &mut self.place { Some(reading) } else { None }
+    }
+
+    pub fn position(&self) -> Option<Position> {
+        self.reading().map(|reading| reading.polled)
+    }
+
+    pub fn has_news(&self) -> bool {
+        let has_records = self.reading().is_some_and(|reading| reading.reader.is_some() || !reading.chunks.is_empty());
+        !self.paused && (has_records || self.error.is_some())
+    }
+
+    /// Drops whatever was fetched or is being fetched.
+    pub fn seek(&mut self, position: Position) {
+        self.jump(Place::Reading(Box::new(Reading {
+            polled: position,
+            fetched: position,
+            verified_in: -1,
+            reader: None,
+            chunks: VecDeque::new(),
+            queued_bytes: 0,
+            epochs: VecDeque::new(),
+        })));
+    }
+
+    /// Drops what was fetched but not polled.
+    pub fn rewind(&mut self) {
+        let Some(reading) = self.reading_mut() else { return };
+        let (position, mut epochs) = (reading.polled, std::mem::take(&mut reading.epochs));
+        epochs.retain(|(_, first)| *first < position.offset);
+        self.seek(position);
+        self.reading_mut().expect("it was just set").epochs = epochs;
+    }
+
+    /// Applies `auto.offset.reset`, because there is no offset or because this one is not in the log.
+    pub fn reset(&mut self, policy: OffsetReset) {
+        let (partition, position) = (self.partition.clone(), self.position());
+        self.jump(policy.spec().map_or(Place::Stopped, Place::Spec));
+        if policy == OffsetReset::None {
+            self.error = Some(match position {
+                Some(Position { offset, .. }) => ConsumeError::OffsetOutOfRange { partition, offset },
+                None => ConsumeError::NoOffset { partition },
+            });
+        }
+    }
+
+    /// Offsets mean nothing in another topic of the same name.
+    pub fn see_topic(&mut self, id: Uuid, policy: OffsetReset) {
+        let known = std::mem::replace(&mut self.topic_id, id);
+        if known != id && !known.is_nil() && !id.is_nil() && self.reading().is_some() {
+            self.reset(policy);
+        }
+    }
+
+    pub fn need(&self, leader: Leader) -> Need {
+        match &self.place {
+            Place::Spec(spec) => Need::Offset(*spec),
+            Place::Committed | Place::Stopped => Need::Nothing,
+            Place::Reading(reading) => match reading.fetched.epoch {
+                Some(epoch) if leader.epoch >= 0 && leader.epoch < epoch => Need::NewerMetadata,
+                Some(epoch) if leader.epoch > epoch && reading.verified_in != leader.epoch => {
+                    Need::Verify(reading.fetched)
+                }
+                _ => Need::Fetch(reading.fetched),
+            },
+        }
+    }
+
+    /// Takes a new leader's word on where its log leaves the epoch that was last fetched. `end.epoch` is the latest
+    /// epoch that it has, up to that one.
+    pub fn verify(&mut self, leader_epoch: i32, end: Position, policy: OffsetReset) {
+        let Some(reading) = self.reading_mut() else { return };
+        // A whole epoch that was read may be missing, though the one before it reaches further than ours did.
+        let missing = reading
+            .epochs
+            .iter()
+            .find(|(epoch, _)| end.epoch.is_some_and(|last| *epoch > last))
+            .map(|(_, first)| *first);
+        let diverged_at = missing.map_or(end.offset, |first| first.min(end.offset));
+        let position = reading.polled.offset;
+        if diverged_at >= reading.fetched.offset {
+            reading.verified_in = leader_epoch;
+        } else if reading.fetched.offset > position {
+            // What was polled may be older, and must be verified by its own epoch.
+            self.rewind();
+        } else {
+            match policy {
+                OffsetReset::None => self.jump(Place::Stopped),
+                _ => self.seek(Position { offset: diverged_at, epoch: end.epoch }),
+            }
+            self.error = Some(ConsumeError::Truncated { partition: self.partition.clone(), diverged_at, position });
+        }
+    }
+
+    fn jump(&mut self, place: Place) {
+        self.jumps += 1;
+        (self.place, self.busy, self.backoff, self.error) = (place, false, None, None);
+    }
+}
+
+impl Reading {
+    pub fn push(&mut self, chunk: Chunk) {
+        self.fetched = chunk.end;
+        self.queued_bytes += chunk.bytes.len();
+        self.chunks.push_back(chunk.bytes);
+        for (epoch, first) in chunk.epochs {
+            if self.epochs.back().is_none_or(|(last, _)| *last != epoch) {
+                self.epochs.push_back((epoch, first));
+            }
+        }
+        self.epochs.drain(..self.epochs.len().saturating_sub(REMEMBERED_EPOCHS));
+    }
+
+    pub fn next_chunk(&mut self) -> Option<Reader> {
+        let chunk = self.chunks.pop_front()?;
+        self.queued_bytes -= chunk.len();
+        Some(Reader::new(chunk))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::chunk::tests::batches;
+    use super::*;
+
+    const NEW_LEADER: Leader = Leader { id: 2, epoch: 9 };
+
+    /// Has fetched offsets 0 to 9 in epoch 1 and 10 to 19 in epoch 3, and polled `polled` of them.
+    fn cursor(polled: usize) -> Cursor {
+        let mut cursor = Cursor::new(TopicPartition::new("t", 0), 1);
+        cursor.seek(Position::at(0));
+        let reading = cursor.reading_mut().unwrap();
+        reading.push(Chunk::check(&batches(&[(1, 0..10), (3, 10..20)]), 0).unwrap().unwrap());
+        let mut reader = reading.next_chunk().unwrap();
+        (0..polled).for_each(|_| drop(reader.next(&mut reading.polled)));
+        cursor
+    }
+
+    /// Answers as a leader whose epochs end at these offsets, until the cursor is content. Returns where it fetches.
+    fn verify(cursor: &mut Cursor, ends: &[(i32, i64)]) -> i64 {
+        loop {
+            match cursor.need(NEW_LEADER) {
+                Need::Verify(asked) => {
+                    let (epoch, offset) = *ends.iter().rfind(|(epoch, _)| Some(*epoch) <= asked.epoch).unwrap();
+                    cursor.verify(NEW_LEADER.epoch, Position { offset, epoch: Some(epoch) }, OffsetReset::Latest);
+                }
+                Need::Fetch(position) => return position.offset,
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_clean_election_keeps_what_was_prefetched() {
+        let mut cursor = cursor(5);
+        assert_eq!(verify(&mut cursor, &[(1, 10), (3, 25)]), 20);
+        assert!(cursor.error.is_none());
+    }
+
+    #[test]
+    fn lost_records_that_were_never_polled_are_just_dropped() {
+        let mut cursor = cursor(12);
+        assert_eq!(verify(&mut cursor, &[(1, 10), (3, 15)]), 12);
+        assert!(cursor.error.is_none());
+    }
+
+    #[test]
+    fn lost_records_that_were_polled_are_reported_and_reading_goes_back() {
+        let mut cursor = cursor(18);
+        assert_eq!(verify(&mut cursor, &[(1, 10), (3, 15)]), 15);
+        assert!(matches!(cursor.error, Some(ConsumeError::Truncated { diverged_at: 15, position: 18, .. })));
+    }
+
+    #[test]
+    fn a_missing_epoch_is_noticed_even_if_the_leader_has_more_records() {
+        let mut cursor = cursor(20);
+        assert_eq!(verify(&mut cursor, &[(1, 30)]), 10);
+        assert!(matches!(cursor.error, Some(ConsumeError::Truncated { diverged_at: 10, position: 20, .. })));
+    }
+
+    #[test]
+    fn a_leader_older_than_what_was_read_is_not_asked() {
+        assert_eq!(cursor(0).need(Leader { id: 1, epoch: 2 }), Need::NewerMetadata);
+    }
+}

@@ -1,0 +1,86 @@
+//! What can go wrong in consuming.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::partition::TopicPartition;
+
+/// Something that the caller should know of. None of these ends the consumer: it can be polled again.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConsumeError {
+    /// The cluster refused a request, or did not answer in time.
+    #[error(transparent)]
+    Cluster(#[from] Error),
+    /// Records that were already read are no longer in the log: an unclean election has replaced them.
+    ///
+    /// Reading goes on from `diverged_at`. With [`OffsetReset::None`](super::OffsetReset::None) it waits for a seek.
+    #[error("{partition} was truncated: the records read from offset {diverged_at} to {} are gone", position - 1)]
+    #[non_exhaustive]
+    Truncated {
+        /// The partition.
+        partition: TopicPartition,
+        /// The first offset at which the log differs from what was read.
+        diverged_at: i64,
+        /// The offset that would have been read next.
+        position: i64,
+    },
+    /// There is nowhere to start, and `auto.offset.reset` is `none`. The partition waits for a seek.
+    #[error("{partition} has no committed offset, and auto.offset.reset is none")]
+    #[non_exhaustive]
+    NoOffset {
+        /// The partition.
+        partition: TopicPartition,
+    },
+    /// The offset is not in the log, and `auto.offset.reset` is `none`. The partition waits for a seek.
+    #[error("offset {offset} is outside the log of {partition}")]
+    #[non_exhaustive]
+    OffsetOutOfRange {
+        /// The partition.
+        partition: TopicPartition,
+        /// The offset that was asked for.
+        offset: i64,
+    },
+    /// A batch is damaged. It is fetched again, unless the caller seeks past it.
+    #[error("cannot read {partition} at offset {offset}: {problem}")]
+    #[non_exhaustive]
+    Corrupt {
+        /// The partition.
+        partition: TopicPartition,
+        /// The first offset that could not be read.
+        offset: i64,
+        /// What is wrong with the batch.
+        problem: String,
+    },
+    /// A deserializer refused a record. Reading goes on after it.
+    #[error("cannot deserialize {partition} at offset {offset}: {cause}")]
+    #[non_exhaustive]
+    Deserialize {
+        /// The partition.
+        partition: TopicPartition,
+        /// The record's offset.
+        offset: i64,
+        /// The deserializer's error.
+        cause: Arc<dyn std::error::Error + Send + Sync>,
+    },
+    /// The rebalance listener failed. The rebalance went on regardless.
+    #[error("the rebalance listener failed: {0}")]
+    Listener(Arc<dyn std::error::Error + Send + Sync>),
+    /// The consumer was not polled in time, so it left its group and lost its partitions. It now joins again.
+    #[error("the consumer left its group, because it was not polled for {limit:?} (max.poll.interval.ms)")]
+    #[non_exhaustive]
+    PollIntervalExceeded {
+        /// `max.poll.interval.ms`.
+        limit: Duration,
+    },
+    /// The partition is not this consumer's, or has been another's since.
+    #[error("{0} is not assigned to this consumer")]
+    NotAssigned(TopicPartition),
+    /// The call does not suit this consumer, or one of its arguments is not valid.
+    #[error("{0}")]
+    Misuse(&'static str),
+    /// The consumer was dropped before the operation finished.
+    #[error("the consumer is closed")]
+    Closed,
+}

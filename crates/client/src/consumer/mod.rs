@@ -1,0 +1,272 @@
+//! Reading records, alone or in a group.
+//!
+//! A background task prefetches each partition into a bounded queue, which [`Consumer::poll`] drains. Another keeps up
+//! the membership of the group, and hands each change of assignment to the next poll.
+
+mod assignor;
+mod chunk;
+mod commit;
+mod config;
+mod control;
+mod cursor;
+mod error;
+mod fetcher;
+mod group;
+mod listener;
+mod poll;
+mod record;
+mod requests;
+mod state;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_util::Stream;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use assignor::Assignor;
+pub use commit::Commit;
+pub use config::{ConsumerBuilder, OffsetReset};
+pub use control::Control;
+pub use error::ConsumeError;
+pub use listener::RebalanceListener;
+pub use record::{ConsumerRecord, Deserializer, Header, Utf8};
+
+use self::config::ConsumerConfig;
+use self::fetcher::Fetcher;
+use self::group::Member;
+use self::listener::{Hearing, Listener, Notice, Silent};
+use self::state::Shared;
+use crate::Raw;
+use crate::cluster::Cluster;
+use crate::coordinator::Membership;
+use crate::partition::TopicPartition;
+
+/// Kafka's limit on the length of a topic's name.
+const MAX_TOPIC_BYTES: usize = 249;
+
+/// Reads records, by [`poll`](Self::poll) or as a [`Stream`] that never ends. Commits, seeks and pauses are the methods
+/// of [`Control`].
+///
+/// It rides out broker failures by itself, so an unreachable cluster looks like a quiet one. Dropping it leaves the
+/// group without committing; [`close`](Self::close) is the orderly way.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// use std::time::Duration;
+/// use highwater_client::Consumer;
+///
+/// let mut consumer = Consumer::builder("localhost:9092").group("billing").build()?;
+/// consumer.subscribe(["orders"])?;
+/// for record in consumer.poll(Duration::from_secs(10)).await? {
+///     println!("{} at {}: {:?}", record.partition, record.offset, record.value);
+/// }
+/// consumer.close().await?;
+/// # Ok(()) }
+/// ```
+pub struct Consumer<KD = Raw, VD = Raw> {
+    control: Control,
+    deserializers: (KD, VD),
+    /// The listener, or the future that has it. The lock is never contended, and only makes the consumer `Sync`.
+    listening: Mutex<(Option<Box<dyn Listener>>, Option<Hearing>)>,
+    next_auto_commit: Option<Instant>,
+    member: Option<(CancellationToken, JoinHandle<()>)>,
+    runtime: Handle,
+    _background: AbortOnDropHandle<()>,
+}
+
+impl Consumer {
+    /// Starts from `bootstrap.servers`: one or more `HOST:PORT`, separated by commas.
+    pub fn builder(bootstrap_servers: impl Into<String>) -> ConsumerBuilder {
+        ConsumerBuilder::new(bootstrap_servers.into())
+    }
+}
+
+impl<KD, VD> Consumer<KD, VD> {
+    /// Shares these topics with the rest of the group, in place of any earlier ones. The first poll joins the group.
+    pub fn subscribe<T: AsRef<str>>(&mut self, topics: impl IntoIterator<Item = T>) -> Result<(), ConsumeError> {
+        let topics: BTreeSet<Arc<str>> = topics.into_iter().map(|topic| topic.as_ref().into()).collect();
+        if topics.is_empty() || topics.iter().any(|topic| !(1..=MAX_TOPIC_BYTES).contains(&topic.len())) {
+            return Err(ConsumeError::Misuse("a subscription needs topics, with names of 1 to 249 characters"));
+        }
+        let shared = &self.control.shared;
+        let group = shared.coordinator()?.group();
+        let mut state = shared.state.lock();
+        if self.member.is_none() {
+            if !state.cursors.is_empty() {
+                return Err(ConsumeError::Misuse("a consumer with assigned partitions cannot also subscribe"));
+            }
+            state.last_poll = None;
+            let stop = CancellationToken::new();
+            let task = self.runtime.spawn(Member::new(shared.clone(), &group).run(stop.clone()));
+            self.member = Some((stop, task));
+        }
+        state.subscription = Vec::from_iter(topics);
+        shared.wake_group.notify_one();
+        Ok(())
+    }
+
+    /// Subscribes for the first time, with a listener. It stays through later subscriptions, until `unsubscribe`.
+    pub fn subscribe_with<T: AsRef<str>>(
+        &mut self,
+        topics: impl IntoIterator<Item = T>,
+        listener: impl RebalanceListener,
+    ) -> Result<(), ConsumeError> {
+        if self.member.is_some() {
+            return Err(ConsumeError::Misuse("the listener cannot change while the consumer is subscribed"));
+        }
+        self.subscribe(topics)?;
+        self.listening.get_mut().0 = Some(Box::new(listener));
+        Ok(())
+    }
+
+    /// Reads exactly these partitions, without joining a group. One that is new starts at the group's committed offset
+    /// if there is one, and otherwise by `auto.offset.reset`.
+    pub fn assign(&mut self, partitions: impl IntoIterator<Item = TopicPartition>) -> Result<(), ConsumeError> {
+        if self.member.is_some() {
+            return Err(ConsumeError::Misuse("a subscribed consumer cannot also assign partitions"));
+        }
+        let wanted = BTreeSet::from_iter(partitions);
+        let shared = &self.control.shared;
+        let mut unwanted = self.assignment();
+        unwanted.retain(|partition| !wanted.contains(partition));
+        if shared.config.auto_commit && !unwanted.is_empty() {
+            drop(self.commit_async());
+        }
+        shared.remove(&unwanted);
+        shared.state.lock().add(&Vec::from_iter(wanted));
+        shared.wake_fetcher.notify_one();
+        Ok(())
+    }
+
+    /// Gives up every partition, after auto-commit and the listener's `on_revoked`, and leaves the group.
+    ///
+    /// It does all of that even if a step fails, and returns the first error.
+    pub async fn unsubscribe(&mut self) -> Result<(), ConsumeError> {
+        let shared = self.control.shared.clone();
+        let (mut result, mut committing) = (Ok(()), false);
+        // The group task may hand over a notice of its own meanwhile, so this goes on until nothing is left.
+        loop {
+            if let Err(error) = poll_fn(|context| self.poll_listener(context)).await {
+                result = result.and(Err(error));
+                continue;
+            }
+            let owned = self.assignment();
+            if owned.is_empty() {
+                break;
+            }
+            committing = shared.config.auto_commit;
+            shared.state.lock().notice.get_or_insert(Notice::Revoked(owned));
+        }
+        let commits = shared.state.lock().commits.latest();
+        let committed = commits.await;
+        if committing {
+            result = result.and(committed);
+        }
+        if let Some((stop, task)) = &mut self.member {
+            stop.cancel();
+            let _ = task.await;
+        }
+        self.member = None;
+        self.listening.get_mut().0 = Some(Box::new(Silent));
+        let mut state = shared.state.lock();
+        state.subscription.clear();
+        (state.notice, state.error, state.joining, state.membership) = (None, None, false, Membership::NONE);
+        result
+    }
+
+    /// Unsubscribes, and closes the connections.
+    pub async fn close(mut self) -> Result<(), ConsumeError> {
+        self.unsubscribe().await
+    }
+
+    fn start(runtime: Handle, cluster: Arc<Cluster>, config: ConsumerConfig, deserializers: (KD, VD)) -> Self {
+        let next_auto_commit = config.auto_commit.then(|| Instant::now() + config.auto_commit_interval);
+        let shared = Shared::new(cluster, config);
+        let control = Control { shared: shared.clone() };
+        let background = runtime.spawn(async move {
+            let fetcher = Fetcher::new(shared.clone());
+            tokio::join!(fetcher.run(), shared.refresher.run(), commit::run(&shared), nudge(&shared));
+        });
+        Self {
+            control,
+            deserializers,
+            listening: Mutex::new((Some(Box::new(Silent)), None)),
+            next_auto_commit,
+            member: None,
+            runtime,
+            _background: AbortOnDropHandle::new(background),
+        }
+    }
+}
+
+impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
+    /// Returns up to `max.poll.records` records as soon as there are any, or none after `timeout`.
+    ///
+    /// It is cancel-safe: if the future is dropped, no record is lost and no position has moved.
+    pub async fn poll(
+        &mut self,
+        timeout: Duration,
+    ) -> Result<Vec<ConsumerRecord<KD::Output, VD::Output>>, ConsumeError> {
+        let limit = self.control.shared.config.max_poll_records;
+        let mut records = Vec::new();
+        let polling = poll_fn(|context| self.poll_records(context, limit, &mut records));
+        tokio::time::timeout(timeout, polling).await.unwrap_or(Ok(()))?;
+        Ok(records)
+    }
+}
+
+/// Each item is a poll of one record, so a commit covers exactly the records that were yielded.
+impl<KD: Deserializer, VD: Deserializer> Stream for Consumer<KD, VD> {
+    type Item = Result<ConsumerRecord<KD::Output, VD::Output>, ConsumeError>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let mut records = Vec::new();
+        let result = ready!(self.get_mut().poll_records(context, 1, &mut records));
+        Poll::Ready(result.map(|()| records.pop()).transpose())
+    }
+}
+
+impl<KD, VD> Unpin for Consumer<KD, VD> {}
+
+impl<KD, VD> Deref for Consumer<KD, VD> {
+    type Target = Control;
+
+    fn deref(&self) -> &Control {
+        &self.control
+    }
+}
+
+impl<KD, VD> Drop for Consumer<KD, VD> {
+    fn drop(&mut self) {
+        if let Some((stop, _)) = &self.member {
+            stop.cancel();
+        }
+    }
+}
+
+impl<KD, VD> fmt::Debug for Consumer<KD, VD> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Consumer").field("assignment", &self.assignment()).finish_non_exhaustive()
+    }
+}
+
+/// Wakes a poll that waits for records, so that it shows itself alive and auto-commits. One that was cancelled does not.
+async fn nudge(shared: &Shared) {
+    let config = &shared.config;
+    let interval = config.auto_commit_interval.min(config.max_poll_interval) / 4;
+    while config.group.is_some() {
+        tokio::time::sleep(interval.max(Duration::from_millis(10))).await;
+        shared.state.lock().wake_poller();
+    }
+}

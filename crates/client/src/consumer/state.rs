@@ -1,0 +1,137 @@
+//! What the caller, the fetcher and the group task share.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::commit::Commits;
+use super::config::ConsumerConfig;
+use super::cursor::{Cursor, Stamp};
+use super::error::ConsumeError;
+use super::listener::Notice;
+use crate::cluster::Cluster;
+use crate::coordinator::{Coordinator, Membership};
+use crate::partition::TopicPartition;
+use crate::refresher::Refresher;
+
+pub(super) struct Shared {
+    pub cluster: Arc<Cluster>,
+    pub config: ConsumerConfig,
+    pub refresher: Refresher,
+    /// For offsets. Membership has a connection of its own, since a join blocks it.
+    pub coordinator: Option<Coordinator>,
+    pub state: Mutex<State>,
+    pub wake_fetcher: Notify,
+    pub wake_committer: Notify,
+    pub wake_group: Notify,
+}
+
+pub(super) struct State {
+    pub cursors: BTreeMap<TopicPartition, Cursor>,
+    /// The partitions that have something to poll, in the order of their turns.
+    pub ready: VecDeque<TopicPartition>,
+    /// Whether the fetcher has left something unfetched for want of room.
+    pub fetcher_wants_room: bool,
+    /// An error that is about no partition.
+    pub error: Option<ConsumeError>,
+    /// Empty unless the consumer is subscribed.
+    pub subscription: Vec<Arc<str>>,
+    pub membership: Membership,
+    /// Between JoinGroup and the end of SyncGroup, when a commit cannot know its generation.
+    pub joining: bool,
+    /// A change of assignment that the caller has yet to take up. The group task waits for each before the next.
+    pub notice: Option<Notice>,
+    pub in_listener: bool,
+    /// `None` while the group task waits for a poll.
+    pub last_poll: Option<Instant>,
+    pub commits: Commits,
+    pub poller: Option<Waker>,
+    tenures: u64,
+}
+
+impl Shared {
+    pub fn new(cluster: Arc<Cluster>, config: ConsumerConfig) -> Arc<Self> {
+        let state = State {
+            cursors: BTreeMap::new(),
+            ready: VecDeque::new(),
+            fetcher_wants_room: false,
+            error: None,
+            subscription: Vec::new(),
+            membership: Membership::NONE,
+            joining: false,
+            notice: None,
+            in_listener: false,
+            last_poll: None,
+            commits: Commits::default(),
+            poller: None,
+            tenures: 0,
+        };
+        Arc::new(Self {
+            refresher: Refresher::new(cluster.clone(), config.create_topics),
+            coordinator: config.group.as_deref().map(|group| Coordinator::new(cluster.clone(), group)),
+            cluster,
+            config,
+            state: Mutex::new(state),
+            wake_fetcher: Notify::new(),
+            wake_committer: Notify::new(),
+            wake_group: Notify::new(),
+        })
+    }
+
+    pub fn coordinator(&self) -> Result<&Coordinator, ConsumeError> {
+        self.coordinator.as_ref().ok_or(ConsumeError::Misuse("this needs a consumer with a group.id"))
+    }
+
+    pub fn remove(&self, partitions: &[TopicPartition]) {
+        let State { cursors, ready, .. } = &mut *self.state.lock();
+        partitions.iter().for_each(|partition| drop(cursors.remove(partition)));
+        ready.retain(|partition| cursors.contains_key(partition));
+        self.wake_fetcher.notify_one();
+    }
+}
+
+impl State {
+    /// Adds partitions. Those that it already has keep their positions.
+    pub fn add(&mut self, partitions: &[TopicPartition]) {
+        self.tenures += 1;
+        for partition in partitions {
+            self.cursors.entry(partition.clone()).or_insert_with(|| Cursor::new(partition.clone(), self.tenures));
+        }
+    }
+
+    pub fn assignment(&self) -> Vec<TopicPartition> {
+        self.cursors.keys().cloned().collect()
+    }
+
+    /// Changes a cursor, unless it has jumped or gone since the stamp was taken.
+    pub fn update(&mut self, partition: &TopicPartition, stamp: Stamp, change: impl FnOnce(&mut Cursor)) {
+        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| cursor.stamp() == stamp) {
+            change(cursor);
+            self.announce(partition);
+        }
+    }
+
+    /// Gives a partition a turn, if it has something to poll.
+    pub fn announce(&mut self, partition: &TopicPartition) {
+        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| !cursor.listed && cursor.has_news()) {
+            cursor.listed = true;
+            self.ready.push_back(partition.clone());
+            self.wake_poller();
+        }
+    }
+
+    pub fn report(&mut self, error: impl Into<ConsumeError>) {
+        self.error = Some(error.into());
+        self.wake_poller();
+    }
+
+    pub fn wake_poller(&mut self) {
+        if let Some(waker) = self.poller.take() {
+            waker.wake();
+        }
+    }
+}

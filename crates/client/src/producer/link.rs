@@ -1,0 +1,213 @@
+//! The producer's connection to one broker, and the requests in flight on it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use rustc_hash::FxHashMap;
+
+use super::accumulator::{Outgoing, Room};
+use super::config::{Acks, ProducerConfig};
+use super::queue::Answer;
+use crate::cluster::{Cluster, PATIENCE};
+use crate::config::wire_milliseconds;
+use crate::connection::{Connection, Frame, Response};
+use crate::error::{Error, check_explained};
+use crate::metadata::{Broker, Hints, Leader, known};
+use crate::partition::by_topic;
+
+pub(super) struct Link {
+    broker: i32,
+    state: State,
+    in_flight: VecDeque<Request>,
+    /// Since when the link has waited without progress.
+    waiting_since: Instant,
+    /// Whether the last connection, or the last attempt at one, failed.
+    failed: bool,
+}
+
+/// What a link has to tell the accumulator.
+#[derive(Default)]
+pub(super) struct News {
+    pub answers: Vec<(Outgoing, Answer)>,
+    pub hints: Hints,
+    pub unreachable: Vec<(i32, Error)>,
+}
+
+enum State {
+    Closed { retry_at: Instant },
+    Connecting(BoxFuture<'static, Result<Connection, Error>>),
+    Open(Connection),
+}
+
+struct Request {
+    batches: Vec<Outgoing>,
+    reply: Reply,
+    /// The request timeout, or the end of a batch's delivery timeout if that comes first.
+    deadline: Instant,
+}
+
+enum Reply {
+    Response(Response<ProduceRequest>),
+    Written(Frame),
+}
+
+impl Link {
+    pub fn new(broker: i32, now: Instant) -> Self {
+        let state = State::Closed { retry_at: now };
+        Self { broker, state, in_flight: VecDeque::new(), waiting_since: now, failed: false }
+    }
+
+    /// Whether a request can be sent now. Asking is what makes the link connect.
+    pub fn room(&mut self, cluster: &Arc<Cluster>, max_in_flight: usize, now: Instant) -> Room {
+        if matches!(&self.state, State::Open(connection) if !connection.is_open()) && self.in_flight.is_empty() {
+            (self.state, self.failed) = (State::Closed { retry_at: now }, true);
+        }
+        if matches!(self.state, State::Closed { retry_at } if retry_at <= now) {
+            let (cluster, broker) = (cluster.clone(), self.broker);
+            self.state =
+                State::Connecting(async move { cluster.connect(&cluster.metadata().target(broker)?).await }.boxed());
+            self.waiting_since = now;
+        }
+        match &self.state {
+            State::Open(connection) if connection.is_open() && self.in_flight.len() < max_in_flight => Room::Free,
+            State::Open(_) => Room::Busy,
+            _ if self.failed || self.is_overdue(now) => Room::Troubled,
+            _ => Room::Busy,
+        }
+    }
+
+    pub fn send(&mut self, mut batches: Vec<Outgoing>, config: &ProducerConfig, timeout: Duration, news: &mut News) {
+        let State::Open(connection) = &self.state else { unreachable!("only an open link has room") };
+        let request = produce_request(&mut batches, config, timeout);
+        let reply = connection.version::<ProduceRequest>().and_then(|version| match config.acks {
+            Acks::None => connection.send_one_way(&request, version).map(Reply::Written),
+            Acks::Leader | Acks::All => connection.send(&request, version).map(Reply::Response),
+        });
+        match reply {
+            Ok(reply) => {
+                let now = Instant::now();
+                if self.in_flight.is_empty() {
+                    self.waiting_since = now;
+                }
+                let expiries = batches.iter().map(|each| each.batch.created + config.delivery_timeout);
+                let deadline = expiries.fold(now + timeout, Instant::min);
+                self.in_flight.push_back(Request { batches, reply, deadline });
+            }
+            Err(error) => news.answers.extend(batches.into_iter().map(|each| (each, Answer::Unsent(error.clone())))),
+        }
+    }
+
+    /// The batches whose answer is late enough to ask whether the broker still leads.
+    pub fn overdue(&self, now: Instant) -> impl Iterator<Item = &Outgoing> {
+        let requests = self.is_overdue(now).then_some(&self.in_flight);
+        requests.into_iter().flatten().flat_map(|request| &request.batches)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.in_flight.iter().map(|request| request.deadline).min()
+    }
+
+    /// The next moment at which time alone changes something.
+    pub fn wake_at(&self, now: Instant) -> Option<Instant> {
+        let own = match self.state {
+            State::Closed { retry_at } => Some(retry_at),
+            State::Open(_) if self.in_flight.is_empty() => None,
+            _ => Some(self.waiting_since + PATIENCE),
+        };
+        own.filter(|time| *time > now).into_iter().chain(self.deadline()).min()
+    }
+
+    /// Gives up the requests in flight. Their failures come out of [`Self::poll`].
+    pub fn abort(&self, cause: &str) {
+        if let State::Open(connection) = &self.state {
+            connection.close(cause);
+        }
+    }
+
+    /// Collects what has happened. Returns whether anything has.
+    pub fn poll(&mut self, context: &mut Context<'_>, backoff: Duration, news: &mut News) -> bool {
+        let mut happened = false;
+        if let State::Connecting(connecting) = &mut self.state
+            && let Poll::Ready(result) = connecting.poll_unpin(context)
+        {
+            (happened, self.failed) = (true, result.is_err());
+            self.state = result.map(State::Open).unwrap_or_else(|error| {
+                news.unreachable.push((self.broker, error));
+                State::Closed { retry_at: Instant::now() + backoff }
+            });
+        }
+        while let Some(request) = self.in_flight.front_mut()
+            && let Poll::Ready(result) = request.reply.poll(context)
+            && let Some(Request { batches, .. }) = self.in_flight.pop_front()
+        {
+            (happened, self.waiting_since) = (true, Instant::now());
+            match result {
+                Ok(Some(response)) => read_response(batches, &response, news),
+                Ok(None) => news.answers.extend(batches.into_iter().map(|each| (each, Answer::Stored(None)))),
+                Err(error) => {
+                    news.answers.extend(batches.into_iter().map(|each| (each, Answer::Failed(error.clone()))))
+                }
+            }
+        }
+        happened
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        now >= self.waiting_since + PATIENCE
+    }
+}
+
+impl Reply {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<ProduceResponse>, Error>> {
+        match self {
+            Self::Response(response) => response.poll_unpin(context).map_ok(Some),
+            Self::Written(written) => written.poll_unpin(context).map_ok(|_| None),
+        }
+    }
+}
+
+fn produce_request(batches: &mut [Outgoing], config: &ProducerConfig, timeout: Duration) -> ProduceRequest {
+    let entries = batches.iter_mut().map(|Outgoing { partition, batch, .. }| {
+        let records = Some(batch.encode(config.codec));
+        (&*partition, PartitionProduceData::default().with_index(partition.partition).with_records(records))
+    });
+    let topics = by_topic(entries, |name, each| TopicProduceData::default().with_name(name).with_partition_data(each));
+    let acks = match config.acks {
+        Acks::None => 0,
+        Acks::Leader => 1,
+        Acks::All => -1,
+    };
+    ProduceRequest::default()
+        .with_transactional_id(None)
+        .with_acks(acks)
+        .with_timeout_ms(wire_milliseconds(timeout))
+        .with_topic_data(topics)
+}
+
+fn read_response(batches: Vec<Outgoing>, response: &ProduceResponse, news: &mut News) {
+    let mut results = FxHashMap::default();
+    for topic in &response.responses {
+        results.extend(topic.partition_responses.iter().map(|each| ((topic.name.as_str(), each.index), each)));
+    }
+    let endpoints = response.node_endpoints.iter();
+    news.hints
+        .brokers
+        .extend(endpoints.map(|node| Broker::new(node.node_id, &node.host, node.port, node.rack.as_deref())));
+    for outgoing in batches {
+        let partition = &outgoing.partition;
+        let result = results.get(&(partition.topic(), partition.partition)).ok_or_else(|| Error::left_out(partition));
+        let result = result.and_then(|result| {
+            if let Some(id) = known(result.current_leader.leader_id.0) {
+                news.hints.leaders.push((partition.clone(), Leader { id, epoch: result.current_leader.leader_epoch }));
+            }
+            check_explained(result.error_code, &result.error_message, partition).map(|()| known(result.base_offset))
+        });
+        news.answers.push((outgoing, result.map_or_else(Answer::Failed, Answer::Stored)));
+    }
+}

@@ -1,0 +1,65 @@
+//! Refreshes metadata in the background, for the topics that somebody is waiting on.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use crate::cluster::{Cluster, Topics};
+
+/// Requests are remembered for one refresh. Whoever still waits after it asks again, and is paced by the backoff.
+pub(crate) struct Refresher {
+    cluster: Arc<Cluster>,
+    create_topics: bool,
+    wanted: Mutex<BTreeSet<Arc<str>>>,
+    requested: Notify,
+}
+
+impl Refresher {
+    pub fn new(cluster: Arc<Cluster>, create_topics: bool) -> Self {
+        Self { cluster, create_topics, wanted: Mutex::default(), requested: Notify::new() }
+    }
+
+    pub fn request(&self, topic: &Arc<str>) {
+        if self.wanted.lock().insert(topic.clone()) {
+            self.requested.notify_one();
+        }
+    }
+
+    /// Never returns.
+    pub async fn run(&self) {
+        let mut not_before = Instant::now();
+        let mut last = Vec::new();
+        loop {
+            self.requested.notified().await;
+            while Instant::now() < not_before && !self.wants_a_new_topic(&last) {
+                tokio::select! {
+                    () = sleep_until(not_before) => {}
+                    () = self.requested.notified() => {}
+                }
+            }
+            let names = Vec::from_iter(std::mem::take(&mut *self.wanted.lock()));
+            if names.is_empty() {
+                continue;
+            }
+            if names.iter().any(|name| last.contains(name)) {
+                self.cluster.rotate();
+            }
+            if let Err(error) = self.cluster.refresh(Topics::Named { names: &names, create: self.create_topics }).await
+            {
+                tracing::debug!(%error, "cannot refresh metadata");
+            }
+            not_before = Instant::now() + self.cluster.config.retry_backoff;
+            last = names;
+        }
+    }
+
+    /// The first use of a topic is no retry, and need not wait like one.
+    fn wants_a_new_topic(&self, last: &[Arc<str>]) -> bool {
+        let metadata = self.cluster.metadata();
+        let is_new = |name: &Arc<str>| !metadata.topics.contains_key(name) && !last.contains(name);
+        metadata.failure.is_none() && self.wanted.lock().iter().any(is_new)
+    }
+}
