@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::api::ProducerIds;
 use crate::courier::Courier;
+use crate::groups::Groups;
 use crate::replication::Upstreams;
 use crate::timers::Timers;
 use crate::view::View;
@@ -39,6 +40,7 @@ pub struct Context {
     pub clock: AwakeClock,
     pub timers: Timers,
     pub courier: Courier,
+    pub groups: Groups,
     pub upstreams: Upstreams,
     pub producer_ids: ProducerIds,
     /// Notified when a high watermark moves.

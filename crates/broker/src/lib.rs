@@ -7,6 +7,7 @@ mod checkpoint;
 mod context;
 mod courier;
 mod error;
+mod groups;
 mod lifecycle;
 mod net;
 mod partition;
@@ -16,4 +17,5 @@ mod replication;
 mod timers;
 mod view;
 
+pub use groups::GroupOffset;
 pub use lifecycle::{Broker, BrokerConfig, BrokerError, Listener};

@@ -22,7 +22,7 @@ use crate::checkpoint::{self, CleanStop, Offsets};
 use crate::context::{Context, wall_clock};
 use crate::partition::Partition;
 use crate::reconcile::{self, Reconciler};
-use crate::{courier, replication, timers};
+use crate::{courier, groups, replication, timers};
 
 /// How long a stopping broker waits for the controller. Docker gives a container ten seconds in all.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -118,6 +118,7 @@ impl Broker {
             clock: Default::default(),
             timers: Default::default(),
             courier: Default::default(),
+            groups: Default::default(),
             upstreams: Default::default(),
             producer_ids: Default::default(),
             checkpoint_due: Default::default(),
@@ -151,6 +152,11 @@ impl Broker {
     /// Waits for a reason why the broker cannot go on.
     pub async fn failed(&self) -> BrokerError {
         self.context.link.failed().await.into()
+    }
+
+    /// The committed offsets of the groups that this broker coordinates.
+    pub async fn group_offsets(&self) -> Vec<groups::GroupOffset> {
+        groups::committed_offsets(&self.context).await
     }
 
     /// Hands over its leaderships, flushes, and leaves the marker of a clean stop.
@@ -207,6 +213,8 @@ async fn become_ready(context: Arc<Context>) {
     context.ready.cancel();
     info!("broker {} is ready", context.me);
     context.spawn(checkpoint::run(context.clone()));
+    context.spawn(groups::run(context.clone()));
+    context.spawn(groups::report_rebalances(context.clone()));
     context.spawn(courier::report_truncations(context.clone()));
     context.producer_ids.prefetch(&context).await;
 }

@@ -20,10 +20,12 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Request, StrBytes};
 use tokio::time::{Instant, timeout_at};
 
+pub use self::create_topics::{create, default_topic};
 pub use self::produce::Pipeline;
 pub use self::producer_ids::ProducerIds;
 use crate::context::Context;
 use crate::error::AdminError;
+use crate::groups::api as groups;
 use crate::net::Output;
 use crate::view::View;
 
@@ -62,6 +64,17 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::OffsetForLeaderEpoch) => call.serve(body, out, offsets::offset_for_leader_epoch).await,
         Ok(ApiKey::InitProducerId) => call.serve(body, out, producer_ids::init_producer_id).await,
         Ok(ApiKey::CreateTopics) => call.serve(body, out, create_topics::create_topics).await,
+        Ok(ApiKey::FindCoordinator) => call.serve(body, out, groups::find_coordinator).await,
+        Ok(ApiKey::JoinGroup) => call.serve(body, out, groups::join_group).await,
+        Ok(ApiKey::SyncGroup) => call.serve(body, out, groups::sync_group).await,
+        Ok(ApiKey::Heartbeat) => call.serve(body, out, groups::heartbeat).await,
+        Ok(ApiKey::LeaveGroup) => call.serve(body, out, groups::leave_group).await,
+        Ok(ApiKey::OffsetCommit) => call.serve(body, out, groups::offset_commit).await,
+        Ok(ApiKey::OffsetFetch) => call.serve(body, out, groups::offset_fetch).await,
+        Ok(ApiKey::OffsetDelete) => call.serve(body, out, groups::offset_delete).await,
+        Ok(ApiKey::ListGroups) => call.serve(body, out, groups::list_groups).await,
+        Ok(ApiKey::DescribeGroups) => call.serve(body, out, groups::describe_groups).await,
+        Ok(ApiKey::DeleteGroups) => call.serve(body, out, groups::delete_groups).await,
         _ => Err(WireError::UnknownApi(header.api_key)),
     }
 }

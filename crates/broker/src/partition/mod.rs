@@ -3,6 +3,7 @@
 mod disk;
 mod feed;
 mod follow;
+mod local;
 mod read;
 mod write;
 

@@ -56,7 +56,7 @@ impl Partition {
     }
 
     /// An error stands for every batch that has no result.
-    fn append_locked(
+    pub(super) fn append_locked(
         self: &Arc<Self>,
         state: &mut State,
         batches: Vec<ValidBatch>,

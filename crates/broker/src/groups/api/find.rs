@@ -1,0 +1,86 @@
+//! FindCoordinator, which creates the offsets topic on first use.
+
+use std::time::Duration;
+
+use highwater_metadata::{Address, Image, NodeId, OFFSETS_TOPIC};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::text;
+use crate::api::{Call, create, default_topic};
+use crate::error::AdminError;
+use crate::groups::partition_of;
+
+const GROUP: i8 = 0;
+const TRANSACTION: i8 = 1;
+const BATCHED_SINCE: i16 = 4;
+
+pub async fn find_coordinator(call: &Call<'_>, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let prepared = prepare(call, request.key_type).await.map_err(|refusal| (refusal.error, text(&refusal.message)));
+    let image = call.context.view().image.clone();
+    let find = |key: StrBytes| {
+        let found = match prepared.clone().and_then(|()| locate(call, &image, &key)) {
+            Ok((id, address)) => Coordinator::default()
+                .with_node_id(id.0.into())
+                .with_host(text(&address.host))
+                .with_port(address.port.into())
+                .with_error_message(None),
+            Err((error, message)) => Coordinator::default()
+                .with_node_id((-1).into())
+                .with_port(-1)
+                .with_error_code(error.code())
+                .with_error_message(Some(message)),
+        };
+        found.with_key(key)
+    };
+    if call.version >= BATCHED_SINCE {
+        return FindCoordinatorResponse::default()
+            .with_coordinators(request.coordinator_keys.into_iter().map(find).collect());
+    }
+    let found = find(request.key);
+    FindCoordinatorResponse::default()
+        .with_error_code(found.error_code)
+        .with_error_message(found.error_message)
+        .with_node_id(found.node_id)
+        .with_host(found.host)
+        .with_port(found.port)
+}
+
+async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
+    match key_type {
+        GROUP => {}
+        // Of all errors, this is the one that every client takes as final. They retry the others until they time out.
+        TRANSACTION => {
+            let message = "Highwater does not support transactions; unset transactional.id";
+            return Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, message));
+        }
+        _ => return Err(AdminError::new(ResponseError::InvalidRequest, "only consumer groups have a coordinator")),
+    }
+    if call.context.view().image.topic_named(OFFSETS_TOPIC).is_some() {
+        return Ok(());
+    }
+    let topic = default_topic(call.context, OFFSETS_TOPIC, true);
+    match create(call.context, vec![topic], false, Duration::ZERO).await.pop() {
+        Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
+            let message = format!("cannot create {OFFSETS_TOPIC}: {refusal}");
+            Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn locate<'a>(
+    call: &Call<'_>,
+    image: &'a Image,
+    group: &str,
+) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
+    let leader = || {
+        let topic = image.topic_named(OFFSETS_TOPIC)?;
+        let id = topic.partition(partition_of(group, topic))?.leader?;
+        Some((id, call.caller.address_of(image.brokers.get(&id)?)?))
+    };
+    let message = "the group's partition of __consumer_offsets has no leader on this listener";
+    leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))
+}

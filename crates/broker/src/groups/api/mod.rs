@@ -1,0 +1,42 @@
+//! The group APIs, between Kafka's messages in every served version and the coordinator's own.
+//!
+//! A decoded request shares its connection's buffer, so whatever the coordinator may keep is copied here.
+
+mod admin;
+mod find;
+mod membership;
+mod offsets;
+
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+
+pub use self::admin::{delete_groups, describe_groups, list_groups};
+pub use self::find::find_coordinator;
+pub use self::membership::{heartbeat, join_group, leave_group, sync_group};
+pub use self::offsets::{offset_commit, offset_delete, offset_fetch};
+use super::coordinator::{Answer, Identity, Outcome};
+
+fn code<T>(result: &Result<T, ResponseError>) -> i16 {
+    result.as_ref().err().map_or(0, ResponseError::code)
+}
+
+/// The error code of each item of a request, which is the request's own if that failed as a whole.
+fn item_codes(outcome: Outcome) -> impl FnMut() -> i16 {
+    let whole = code(&outcome);
+    let mut items = if let Ok(Answer::Each(items)) = outcome { items } else { Vec::new() }.into_iter();
+    move || items.next().map_or(whole, |item| code(&item))
+}
+
+fn identity(member_id: &str, instance: Option<&str>) -> Identity {
+    Identity { id: member_id.into(), instance: instance.map(Arc::from) }
+}
+
+fn text(text: &str) -> StrBytes {
+    crate::api::text(text)
+}
+
+fn unexpected(answer: &Answer) -> ! {
+    unreachable!("the coordinator gave the answer to another kind of request: {answer:?}")
+}

@@ -1,0 +1,150 @@
+//! OffsetCommit, OffsetFetch and OffsetDelete.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::Offset;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
+use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions, OffsetFetchResponseTopic,
+    OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{
+    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse, OffsetFetchRequest,
+    OffsetFetchResponse,
+};
+
+use super::{code, identity, item_codes, text, unexpected};
+use crate::api::Call;
+use crate::groups::ask;
+use crate::groups::coordinator::{Answer, Commit, Fetched, Position, Request, TopicName};
+
+/// The partitions that a fetch names, each once however often it is repeated. `None` means all.
+type Wanted = Option<BTreeMap<TopicName, BTreeSet<i32>>>;
+
+pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
+    let topics = request.topics.iter().map(|topic| {
+        let positions = topic.partitions.iter().map(|partition| {
+            let metadata = partition.committed_metadata.as_deref().filter(|metadata| !metadata.is_empty());
+            let position = Position {
+                offset: Offset(partition.committed_offset),
+                leader_epoch: partition.committed_leader_epoch,
+                metadata: metadata.map(Arc::from).unwrap_or_default(),
+            };
+            (partition.partition_index, position)
+        });
+        (topic.name.as_str().into(), positions.collect())
+    });
+    let commit = Commit {
+        member: identity(&request.member_id, request.group_instance_id.as_deref()),
+        generation: request.generation_id_or_member_epoch,
+        retention: request.retention_time_ms.try_into().ok().map(Duration::from_millis),
+        topics: topics.collect(),
+    };
+    let mut next_code = item_codes(ask(call.context, &request.group_id, Request::Commit(commit)).await);
+    let topics = request.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.iter().map(|it| {
+            OffsetCommitResponsePartition::default()
+                .with_partition_index(it.partition_index)
+                .with_error_code(next_code())
+        });
+        OffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
+    });
+    OffsetCommitResponse::default().with_topics(topics.collect())
+}
+
+pub async fn offset_fetch(call: &Call<'_>, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    if call.version < 8 {
+        return fetch_for_one_group(call, request).await;
+    }
+    let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
+    for group in request.groups.into_iter().filter(|group| seen.insert(group.group_id.clone())) {
+        let topics =
+            group.topics.map(|topics| wanted(topics.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
+        let fetched = fetch(call, &group.group_id, topics, request.require_stable).await;
+        let response =
+            OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(code(&fetched));
+        groups.push(response.with_topics(fetched.unwrap_or_default().iter().map(topic_response).collect()));
+    }
+    OffsetFetchResponse::default().with_groups(groups)
+}
+
+pub async fn offset_delete(call: &Call<'_>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+    let topics = request.topics.iter().map(|topic| {
+        (topic.name.as_str().into(), topic.partitions.iter().map(|partition| partition.partition_index).collect())
+    });
+    let outcome = ask(call.context, &request.group_id, Request::DeleteOffsets(topics.collect())).await;
+    if outcome.is_err() {
+        return OffsetDeleteResponse::default().with_error_code(code(&outcome));
+    }
+    let mut next_code = item_codes(outcome);
+    let topics = request.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.iter().map(|it| {
+            OffsetDeleteResponsePartition::default()
+                .with_partition_index(it.partition_index)
+                .with_error_code(next_code())
+        });
+        OffsetDeleteResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
+    });
+    OffsetDeleteResponse::default().with_topics(topics.collect())
+}
+
+/// The older form of the response, which has the same contents in other types.
+async fn fetch_for_one_group(call: &Call<'_>, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let topics = request.topics.map(|topics| wanted(topics.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
+    let fetched = match fetch(call, &request.group_id, topics.clone(), request.require_stable).await {
+        Ok(fetched) => fetched,
+        Err(error) if call.version >= 2 => return OffsetFetchResponse::default().with_error_code(error.code()),
+        // Version 1 has no error for the whole request.
+        Err(error) => {
+            let failed = |partitions: BTreeSet<i32>| partitions.into_iter().map(|index| (index, Err(error))).collect();
+            topics.into_iter().flatten().map(|(topic, partitions)| (topic, failed(partitions))).collect()
+        }
+    };
+    let topics = fetched.iter().map(topic_response).map(|topic| {
+        let partitions = topic.partitions.into_iter().map(|partition| {
+            OffsetFetchResponsePartition::default()
+                .with_partition_index(partition.partition_index)
+                .with_committed_offset(partition.committed_offset)
+                .with_committed_leader_epoch(partition.committed_leader_epoch)
+                .with_metadata(partition.metadata)
+                .with_error_code(partition.error_code)
+        });
+        OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+    });
+    OffsetFetchResponse::default().with_topics(topics.collect())
+}
+
+async fn fetch(
+    call: &Call<'_>,
+    group: &str,
+    topics: Wanted,
+    stable: bool,
+) -> Result<Vec<(TopicName, Vec<(i32, Fetched)>)>, ResponseError> {
+    match ask(call.context, group, Request::Fetch { topics, stable }).await? {
+        Answer::Offsets(topics) => Ok(topics),
+        other => unexpected(&other),
+    }
+}
+
+fn wanted<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> BTreeMap<TopicName, BTreeSet<i32>> {
+    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+    topics.for_each(|(topic, partitions)| wanted.entry(topic.into()).or_default().extend(partitions));
+    wanted
+}
+
+fn topic_response((topic, partitions): &(TopicName, Vec<(i32, Fetched)>)) -> OffsetFetchResponseTopics {
+    let partitions = partitions.iter().map(|(index, fetched)| {
+        let position = fetched.as_ref().ok().and_then(Option::as_ref).map(|committed| &committed.position);
+        OffsetFetchResponsePartitions::default()
+            .with_partition_index(*index)
+            .with_committed_offset(position.map_or(-1, |position| position.offset.0))
+            .with_committed_leader_epoch(position.map_or(-1, |position| position.leader_epoch))
+            .with_metadata(Some(text(position.map_or("", |position| &position.metadata))))
+            .with_error_code(code(fetched))
+    });
+    OffsetFetchResponseTopics::default().with_name(text(topic).into()).with_partitions(partitions.collect())
+}

@@ -1,0 +1,346 @@
+//! The coordinator of the groups in one partition of `__consumer_offsets`, for one leader epoch. It does no I/O.
+//!
+//! Requests, the time and the log's progress go in; replies, batches to append, reports and the next deadline come
+//! out. A group's offsets change only when their record is committed, so nobody reads one that could still be lost.
+//! Its members live in memory, and are stored before any of them learns its assignment.
+//!
+//! When the epoch ends the coordinator is dropped, with every request that it has not answered.
+
+mod group;
+mod join;
+mod messages;
+mod offsets;
+mod rebalance;
+mod record;
+#[cfg(test)]
+mod tests;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use highwater_metadata::protocol::Report;
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{Image, Moment, Offset, Timestamp};
+use highwater_wire::batch::{BatchBuilder, Codec, Producer, RecordRef};
+use kafka_protocol::ResponseError;
+
+use self::group::Group;
+pub use self::messages::*;
+use self::record::Record;
+use self::writes::{Waiter, Write, Writes};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub initial_rebalance_delay: Duration,
+    pub session_timeouts: std::ops::RangeInclusive<Duration>,
+    pub max_members: usize,
+    pub max_metadata_bytes: usize,
+    pub write_timeout: Duration,
+    pub retention: Duration,
+    pub retention_check_interval: Duration,
+}
+
+/// Sessions run on the monotonic clock. What is stored, and so retention, goes by the wall clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub moment: Moment,
+    pub wall: Timestamp,
+}
+
+/// The groups in a log, while it is being read.
+#[derive(Debug, Default)]
+pub struct Loader {
+    groups: BTreeMap<GroupId, Group>,
+}
+
+#[derive(Debug)]
+pub struct Coordinator {
+    groups: BTreeMap<GroupId, Group>,
+    /// When to look at each group again. It may be too early, since a heartbeat does not move it.
+    alarms: BTreeSet<(Moment, GroupId)>,
+    next_sweep: Moment,
+    leadership: Leadership,
+    context: Context,
+}
+
+/// What every group works with.
+#[derive(Debug)]
+struct Context {
+    config: Config,
+    now: Now,
+    image: Arc<Image>,
+    rng: fastrand::Rng,
+    writes: Writes,
+    replies: Vec<(Ticket, Outcome)>,
+    reports: Vec<Report>,
+}
+
+/// Whether the coordinator may assume that no other broker has taken over.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Leadership {
+    Sure,
+    /// It will append a record at this time.
+    InDoubt {
+        retry: Moment,
+    },
+    /// The shell holds a batch with that record.
+    Offered,
+    /// It is sure again when the high watermark reaches the end of that batch.
+    Confirming {
+        end: Offset,
+    },
+}
+
+/// How soon a record that is to confirm the leadership is offered again, if the log refused it.
+const CONFIRMATION_RETRY: Duration = Duration::from_millis(500);
+
+/// `None` while the request waits for something.
+type Handled = Result<Option<Answer>, ResponseError>;
+
+impl Config {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            initial_rebalance_delay: settings.get(keys::GROUP_INITIAL_REBALANCE_DELAY_MS),
+            session_timeouts: settings.get(keys::GROUP_MIN_SESSION_TIMEOUT_MS)
+                ..=settings.get(keys::GROUP_MAX_SESSION_TIMEOUT_MS),
+            max_members: settings.get(keys::GROUP_MAX_SIZE),
+            max_metadata_bytes: settings.get(keys::OFFSET_METADATA_MAX_BYTES),
+            write_timeout: settings.get(keys::OFFSETS_COMMIT_TIMEOUT_MS),
+            retention: settings.get(keys::OFFSETS_RETENTION_MINUTES),
+            retention_check_interval: settings.get(keys::OFFSETS_RETENTION_CHECK_INTERVAL_MS),
+        }
+    }
+}
+
+impl Loader {
+    /// Applies the log's next record, and says whether it was in a known format.
+    pub fn replay(&mut self, record: &RecordRef<'_>) -> bool {
+        let Some((id, record)) = Record::decode(record) else { return false };
+        let group = self.groups.entry(id.clone()).or_insert_with(|| Group::new(id.clone()));
+        match record {
+            Record::Offset { topic, partition, committed } => group.set_offset(topic, partition, committed),
+            Record::Roster(roster) => group.restore(roster.unwrap_or_default()),
+        }
+        if group.is_vacant() {
+            self.groups.remove(&id);
+        }
+        true
+    }
+
+    /// Starts coordinating, with a fresh session for every member. All that was replayed must be committed by now.
+    ///
+    /// `image` must be no older than the one that began this leader epoch, or offsets of new topics would be dropped.
+    pub fn finish(self, config: Config, image: Arc<Image>, seed: u64, now: Now) -> Coordinator {
+        let rng = fastrand::Rng::with_seed(seed);
+        let context =
+            Context { config, now, image, rng, writes: Writes::default(), replies: Vec::new(), reports: Vec::new() };
+        let mut coordinator = Coordinator {
+            groups: self.groups,
+            alarms: BTreeSet::new(),
+            next_sweep: now.moment,
+            leadership: Leadership::Sure,
+            context,
+        };
+        coordinator.each_group(Group::resume);
+        coordinator
+    }
+}
+
+impl Coordinator {
+    /// Takes a request. Its ticket gets exactly one reply, now or later.
+    pub fn handle(&mut self, ticket: Ticket, id: &GroupId, request: Request, now: Now) {
+        self.context.now = now;
+        if !self.is_sure() {
+            return self.context.reply(ticket, Err(ResponseError::NotCoordinator));
+        }
+        // These are nearly all requests, and they never bring a deadline forward.
+        let keeps_deadlines = matches!(request, Request::Heartbeat { .. } | Request::Commit(_) | Request::Fetch { .. });
+        let group = self.groups.entry(id.clone()).or_insert_with(|| Group::new(id.clone()));
+        if let Some(outcome) = group.handle(ticket, request, &mut self.context).transpose() {
+            self.context.reply(ticket, outcome);
+        }
+        if !keeps_deadlines || group.is_vacant() {
+            self.tidy(id);
+        }
+    }
+
+    pub fn list(&self) -> Vec<Listing> {
+        self.groups.values().map(Group::listing).collect()
+    }
+
+    /// Every group's committed offsets.
+    pub fn offsets(&self) -> Vec<GroupOffset> {
+        let all = self.groups.values().flat_map(|group| {
+            group.current_offsets(&self.context.image).map(|(topic, partition, committed)| GroupOffset {
+                group: group.id.clone(),
+                topic: topic.clone(),
+                partition,
+                offset: committed.position.offset,
+            })
+        });
+        all.collect()
+    }
+
+    /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted at the next poll.
+    pub fn set_image(&mut self, image: Arc<Image>) {
+        let (before, after) = (&self.context.image.topic_ids, &image.topic_ids);
+        if !Arc::ptr_eq(before, after) && before.values().any(|id| !image.topics.contains_key(id)) {
+            self.next_sweep = self.context.now.moment;
+        }
+        self.context.image = image;
+    }
+
+    /// Says that another broker may have taken over without this one hearing of it. The coordinator then answers nothing
+    /// until a new write of its own commits, which none can once its followers have another leader.
+    pub fn doubt(&mut self, now: Now) {
+        self.context.now = now;
+        self.leadership = Leadership::InDoubt { retry: now.moment };
+    }
+
+    pub fn is_sure(&self) -> bool {
+        self.leadership == Leadership::Sure
+    }
+
+    /// When [`poll`](Self::poll) next has something to do.
+    pub fn deadline(&self) -> Option<Moment> {
+        let own = match self.leadership {
+            Leadership::Sure => Some(self.alarms.first().map_or(self.next_sweep, |(at, _)| self.next_sweep.min(*at))),
+            Leadership::InDoubt { retry } => Some(retry),
+            Leadership::Offered | Leadership::Confirming { .. } => None,
+        };
+        own.into_iter().chain(self.context.writes.deadline()).min()
+    }
+
+    /// Does whatever is due.
+    pub fn poll(&mut self, now: Now) {
+        self.context.now = now;
+        while let Some((id, waiter)) = self.context.writes.take_overdue(now.moment) {
+            self.notify(&id, waiter, Err(ResponseError::CoordinatorNotAvailable));
+        }
+        if !self.is_sure() {
+            return;
+        }
+        let due = self.alarms.iter().take_while(|(at, _)| *at <= now.moment);
+        for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
+            self.with_group(&id, Group::poll);
+        }
+        if self.next_sweep <= now.moment {
+            self.next_sweep = now.moment + self.context.config.retention_check_interval;
+            self.each_group(Group::sweep);
+        }
+    }
+
+    /// The next batch to append. The caller then says [`appended`](Self::appended) or [`refused`](Self::refused).
+    pub fn poll_batch(&mut self) -> Option<BytesMut> {
+        let now = self.context.now;
+        if matches!(self.leadership, Leadership::InDoubt { retry } if retry <= now.moment) {
+            self.leadership = Leadership::Offered;
+            // No group with the empty id ever has members, so this tombstone deletes nothing.
+            let mut batch = BatchBuilder::new();
+            Record::Roster(None).append_to(&mut batch, "", now.wall);
+            return Some(batch.finish(Codec::None, Producer::NONE));
+        }
+        if self.context.writes.is_backed_up() {
+            self.refused();
+            return None;
+        }
+        self.context.writes.offer(now.wall)
+    }
+
+    /// The batch is in the log, which now ends at `end`.
+    pub fn appended(&mut self, end: Offset) {
+        match self.leadership {
+            Leadership::Offered => self.leadership = Leadership::Confirming { end },
+            _ => self.context.writes.appended(end),
+        }
+    }
+
+    /// The batch is not in the log. The writes behind it fail too, so that none takes effect ahead of an earlier one.
+    pub fn refused(&mut self) {
+        if self.leadership == Leadership::Offered {
+            self.leadership = Leadership::InDoubt { retry: self.context.now.moment + CONFIRMATION_RETRY };
+        }
+        for write in self.context.writes.take_unsent() {
+            self.settle(write, Err(ResponseError::CoordinatorNotAvailable));
+        }
+    }
+
+    /// The high watermark has reached this offset, in this leader epoch.
+    pub fn committed(&mut self, high_watermark: Offset, now: Now) {
+        self.context.now = now;
+        if matches!(self.leadership, Leadership::Confirming { end } if end <= high_watermark) {
+            self.leadership = Leadership::Sure;
+            // The members could not be heard meanwhile.
+            self.each_group(Group::resume);
+        }
+        while let Some(write) = self.context.writes.take_committed(high_watermark) {
+            self.settle(write, Ok(()));
+        }
+    }
+
+    pub fn take_replies(&mut self) -> Vec<(Ticket, Outcome)> {
+        std::mem::take(&mut self.context.replies)
+    }
+
+    pub fn take_reports(&mut self) -> Vec<Report> {
+        std::mem::take(&mut self.context.reports)
+    }
+
+    fn settle(&mut self, write: Write, result: Result<(), ResponseError>) {
+        let group = self.groups.get_mut(&write.group).expect("a group outlives its writes");
+        group.settle(write.records, result.is_ok());
+        let vacant = group.is_vacant();
+        self.notify(&write.group, write.waiter, result);
+        if vacant {
+            self.tidy(&write.group);
+        }
+    }
+
+    fn notify(&mut self, id: &GroupId, waiter: Option<Waiter>, result: Result<(), ResponseError>) {
+        match waiter {
+            None => {}
+            Some(Waiter::Client(ticket, answer)) => self.context.reply(ticket, result.map(|()| answer)),
+            Some(Waiter::Assignments { generation }) => {
+                self.with_group(id, |group, context| group.assignments_stored(generation, result, context));
+            }
+            Some(Waiter::Successor(ticket, joined)) => {
+                self.with_group(id, |group, context| group.successor_stored(ticket, *joined, result, context));
+            }
+        }
+    }
+
+    fn with_group(&mut self, id: &GroupId, act: impl FnOnce(&mut Group, &mut Context)) {
+        if let Some(group) = self.groups.get_mut(id) {
+            act(group, &mut self.context);
+            self.tidy(id);
+        }
+    }
+
+    fn each_group(&mut self, act: fn(&mut Group, &mut Context)) {
+        for id in self.groups.keys().cloned().collect::<Vec<_>>() {
+            self.with_group(&id, act);
+        }
+    }
+
+    /// Sets the group's alarm, and forgets a group of which nothing is left.
+    fn tidy(&mut self, id: &GroupId) {
+        let Some(group) = self.groups.get_mut(id) else { return };
+        let deadline = group.deadline();
+        if let Some(old) = std::mem::replace(&mut group.alarm, deadline) {
+            self.alarms.remove(&(old, id.clone()));
+        }
+        self.alarms.extend(deadline.map(|at| (at, id.clone())));
+        if group.is_vacant() {
+            self.groups.remove(id);
+        }
+    }
+}
+
+impl Context {
+    fn reply(&mut self, ticket: Ticket, outcome: Outcome) {
+        self.replies.push((ticket, outcome));
+    }
+}

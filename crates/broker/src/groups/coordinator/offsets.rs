@@ -1,0 +1,240 @@
+//! A group's offsets: committing, reading, deleting and expiring them, and the end of a group that has none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use highwater_metadata::{Image, Timestamp};
+use kafka_protocol::ResponseError;
+
+use super::group::{Group, Phase};
+use super::record::{Record, subscribed_topics};
+use super::writes::{BATCH_BYTES, MAX_WRITE_BYTES, Waiter};
+use super::{Answer, Commit, Committed, Context, Handled, Identity, Ticket, TopicName};
+
+/// The protocol type whose subscriptions the coordinator can read.
+const CONSUMER: &str = "consumer";
+
+type Partitions = BTreeSet<(TopicName, i32)>;
+
+impl Group {
+    pub fn commit(&mut self, ticket: Ticket, commit: Commit, context: &mut Context) -> Handled {
+        self.check_committer(&commit.member, commit.generation, context)?;
+        let time = context.now.wall;
+        let expires = commit.retention.map(|retention| after(time, retention));
+        let (mut results, mut records, mut size) = (Vec::new(), Vec::new(), 0);
+        for (name, positions) in commit.topics {
+            let topic = context.image.topic_named(&name);
+            for (partition, position) in positions {
+                results.push(match topic.filter(|topic| topic.partition(partition).is_some()) {
+                    None => Err(ResponseError::UnknownTopicOrPartition),
+                    Some(_) if position.metadata.len() > context.config.max_metadata_bytes => {
+                        Err(ResponseError::OffsetMetadataTooLarge)
+                    }
+                    Some(topic) => {
+                        let committed = Some(Committed { position, topic_id: topic.id, time, expires });
+                        let record = Record::Offset { topic: topic.name.clone(), partition, committed };
+                        size += record.size(&self.id);
+                        records.push(record);
+                        Ok(())
+                    }
+                });
+            }
+        }
+        if size > MAX_WRITE_BYTES {
+            return Err(ResponseError::InvalidCommitOffsetSize);
+        }
+        if records.is_empty() {
+            return Ok(Some(Answer::Each(results)));
+        }
+        self.write(records, Some(Waiter::Client(ticket, Answer::Each(results))), context);
+        Ok(None)
+    }
+
+    pub fn fetch(&self, topics: Option<BTreeMap<TopicName, BTreeSet<i32>>>, stable: bool, context: &Context) -> Answer {
+        let unstable = if stable { self.committing(context) } else { Partitions::new() };
+        let topics = topics.unwrap_or_else(|| {
+            let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+            for (topic, partition, _) in self.current_offsets(&context.image) {
+                all.entry(topic.clone()).or_default().insert(partition);
+            }
+            all
+        });
+        let answers = topics.into_iter().map(|(topic, partitions)| {
+            let (offsets, id) = (self.offsets.get(&topic), context.image.topic_ids.get(&topic));
+            let fetched = partitions.into_iter().map(|partition| {
+                if unstable.contains(&(topic.clone(), partition)) {
+                    return (partition, Err(ResponseError::UnstableOffsetCommit));
+                }
+                let committed = offsets.and_then(|offsets| offsets.get(&partition));
+                (partition, Ok(committed.filter(|committed| Some(&committed.topic_id) == id).cloned()))
+            });
+            (topic.clone(), fetched.collect())
+        });
+        Answer::Offsets(answers.collect())
+    }
+
+    pub fn delete_offsets(
+        &mut self,
+        ticket: Ticket,
+        topics: &[(TopicName, Vec<i32>)],
+        context: &mut Context,
+    ) -> Handled {
+        if self.is_vacant() {
+            return Err(ResponseError::GroupIdNotFound);
+        }
+        if !self.members.is_empty() && *self.protocol_type != *CONSUMER {
+            return Err(ResponseError::NonEmptyGroup);
+        }
+        let (subscribed, held) = (self.subscribed(), self.held(context));
+        let (mut results, mut doomed) = (Vec::new(), Partitions::new());
+        for (name, partitions) in topics {
+            let topic = context.image.topic_named(name);
+            let in_use = subscribed.as_ref().is_none_or(|subscribed| subscribed.contains(name));
+            results.extend(partitions.iter().map(|&partition| {
+                topic.and_then(|topic| topic.partition(partition)).ok_or(ResponseError::UnknownTopicOrPartition)?;
+                if in_use {
+                    return Err(ResponseError::GroupSubscribedToTopic);
+                }
+                doomed.extend(held.get(&(name.clone(), partition)).cloned());
+                Ok(())
+            }));
+        }
+        if doomed.is_empty() {
+            return Ok(Some(Answer::Each(results)));
+        }
+        self.bury(doomed, context);
+        context.writes.await_latest(Waiter::Client(ticket, Answer::Each(results)));
+        Ok(None)
+    }
+
+    pub fn delete(&mut self, ticket: Ticket, context: &mut Context) -> Handled {
+        if self.is_vacant() {
+            return Err(ResponseError::GroupIdNotFound);
+        }
+        if self.phase != Phase::Empty {
+            return Err(ResponseError::NonEmptyGroup);
+        }
+        self.bury(self.held(context), context);
+        self.end(Some(Waiter::Client(ticket, Answer::Done)), context);
+        Ok(None)
+    }
+
+    /// Deletes the offsets that have expired or whose topic is gone, and then the group if nothing is left of it.
+    pub fn sweep(&mut self, context: &mut Context) {
+        if self.phase == Phase::Deleting {
+            return;
+        }
+        // A tombstone behind a commit that is on its way would delete that commit.
+        let committing = self.committing(context);
+        let subscribed = self.subscribed();
+        let mut doomed = Partitions::new();
+        let mut any_left = !committing.is_empty();
+        for (topic, partition, committed) in self.all_offsets() {
+            let in_use = subscribed.as_ref().is_none_or(|subscribed| subscribed.contains(topic));
+            let expired = !in_use && self.expiry(committed, context).is_some_and(|expiry| expiry <= context.now.wall);
+            let key = (topic.clone(), partition);
+            if (expired || !is_current(topic, committed, &context.image)) && !committing.contains(&key) {
+                doomed.insert(key);
+            } else {
+                any_left = true;
+            }
+        }
+        self.bury(doomed, context);
+        if !any_left && self.phase == Phase::Empty && self.invited.is_empty() && self.generation > 0 {
+            self.end(None, context);
+        }
+    }
+
+    pub fn set_offset(&mut self, topic: TopicName, partition: i32, committed: Option<Committed>) {
+        if let Some(committed) = committed {
+            self.offsets.entry(topic).or_default().insert(partition, committed);
+        } else if let Some(offsets) = self.offsets.get_mut(&topic) {
+            offsets.remove(&partition);
+            if offsets.is_empty() {
+                self.offsets.remove(&topic);
+            }
+        }
+    }
+
+    /// Its offsets in the topics that exist now.
+    pub fn current_offsets(&self, image: &Image) -> impl Iterator<Item = (&TopicName, i32, &Committed)> {
+        self.all_offsets().filter(|(topic, _, committed)| is_current(topic, committed, image))
+    }
+
+    fn all_offsets(&self) -> impl Iterator<Item = (&TopicName, i32, &Committed)> {
+        let topics = self.offsets.iter();
+        topics.flat_map(|(topic, offsets)| offsets.iter().map(move |(partition, offset)| (topic, *partition, offset)))
+    }
+
+    fn check_committer(&mut self, who: &Identity, generation: i32, context: &Context) -> Result<(), ResponseError> {
+        if generation < 0 && self.phase == Phase::Empty {
+            return Ok(());
+        }
+        if self.is_vacant() {
+            return Err(ResponseError::IllegalGeneration);
+        }
+        self.hear(who, generation, context.now.moment)?;
+        match self.phase {
+            // The member has the new generation, but cannot know yet which partitions are its own.
+            Phase::Syncing { .. } => Err(ResponseError::RebalanceInProgress),
+            _ => Ok(()),
+        }
+    }
+
+    /// When an offset that no member uses expires. None does during a rebalance.
+    fn expiry(&self, committed: &Committed, context: &Context) -> Option<Timestamp> {
+        let unused_since = match self.phase {
+            Phase::Empty => committed.time.max(self.since),
+            Phase::Stable => committed.time,
+            _ => return None,
+        };
+        Some(committed.expires.unwrap_or(after(unused_since, context.config.retention)))
+    }
+
+    /// The topics that its members read, or `None` if it cannot tell.
+    fn subscribed(&self) -> Option<BTreeSet<TopicName>> {
+        let mut topics = BTreeSet::new();
+        for (_, subscription) in self.members.values().flat_map(|member| &member.profile.protocols) {
+            topics.extend(subscribed_topics(subscription).filter(|_| *self.protocol_type == *CONSUMER)?);
+        }
+        Some(topics)
+    }
+
+    fn committing(&self, context: &Context) -> Partitions {
+        if self.open_writes == 0 { Partitions::new() } else { context.writes.committing(&self.id) }
+    }
+
+    /// The partitions in which it has an offset, or is about to.
+    fn held(&self, context: &Context) -> Partitions {
+        let mut held = self.committing(context);
+        held.extend(self.all_offsets().map(|(topic, partition, _)| (topic.clone(), partition)));
+        held
+    }
+
+    fn bury(&mut self, partitions: Partitions, context: &mut Context) {
+        let (mut records, mut size) = (Vec::new(), 0);
+        let mut partitions = partitions.into_iter().peekable();
+        while let Some((topic, partition)) = partitions.next() {
+            let tombstone = Record::Offset { topic, partition, committed: None };
+            size += tombstone.size(&self.id);
+            records.push(tombstone);
+            if size >= BATCH_BYTES || partitions.peek().is_none() {
+                self.write(std::mem::take(&mut records), None, context);
+                size = 0;
+            }
+        }
+    }
+
+    fn end(&mut self, waiter: Option<Waiter>, context: &mut Context) {
+        self.phase = Phase::Deleting;
+        self.write(vec![Record::Roster(None)], waiter, context);
+    }
+}
+
+fn is_current(topic: &str, committed: &Committed, image: &Image) -> bool {
+    image.topic_ids.get(topic) == Some(&committed.topic_id)
+}
+
+fn after(time: Timestamp, duration: Duration) -> Timestamp {
+    Timestamp(time.0.saturating_add(duration.as_millis().try_into().unwrap_or(i64::MAX)))
+}

@@ -1,0 +1,219 @@
+//! The records of `__consumer_offsets`, in Kafka's formats, so that tools which read the topic keep working.
+//!
+//! An offset's topic id travels in a record header, which those tools ignore.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use highwater_metadata::{Offset, Timestamp, TopicId};
+use highwater_wire::batch::{BatchBuilder, RecordRef};
+use uuid::Uuid;
+
+use super::{Committed, GroupId, Identity, Position, Roster, RosterEntry, TopicName};
+
+/// One change to a group. `None` is a tombstone.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    Offset { topic: TopicName, partition: i32, committed: Option<Committed> },
+    Roster(Option<Roster>),
+}
+
+const OFFSET_KEY: i16 = 1;
+const ROSTER_KEY: i16 = 2;
+/// The only version of an offset's value that has an expiry time. It has no leader epoch.
+const EXPIRING_OFFSET_VALUE: i16 = 1;
+const OFFSET_VALUE: i16 = 3;
+const ROSTER_VALUE: i16 = 3;
+const TOPIC_ID_HEADER: &[u8] = b"topic-id";
+
+impl Record {
+    /// No less than the bytes that it takes in a batch.
+    pub fn size(&self, group: &str) -> usize {
+        const FIXED_FIELDS: usize = 96;
+        let length = |text: &Option<Arc<str>>| text.as_deref().map_or(0, str::len);
+        let variable = match self {
+            Self::Offset { topic, committed, .. } => {
+                topic.len() + committed.as_ref().map_or(0, |committed| committed.position.metadata.len())
+            }
+            Self::Roster(None) => 0,
+            Self::Roster(Some(roster)) => {
+                let members = roster.members.iter().map(|member| {
+                    let names = member.identity.id.len() + length(&member.identity.instance);
+                    let client = member.client_id.len() + member.client_host.len();
+                    FIXED_FIELDS + names + client + member.subscription.len() + member.assignment.len()
+                });
+                roster.protocol_type.len() + length(&roster.protocol) + length(&roster.leader) + members.sum::<usize>()
+            }
+        };
+        FIXED_FIELDS + group.len() + variable
+    }
+
+    pub fn append_to(&self, batch: &mut BatchBuilder, group: &str, time: Timestamp) {
+        let mut key = Vec::new();
+        key.put_i16(if matches!(self, Self::Offset { .. }) { OFFSET_KEY } else { ROSTER_KEY });
+        put_string(&mut key, Some(group));
+        let (value, topic_id) = match self {
+            Self::Offset { topic, partition, committed } => {
+                put_string(&mut key, Some(topic));
+                key.put_i32(*partition);
+                (committed.as_ref().map(encode_offset), committed.as_ref().map(|committed| committed.topic_id.0))
+            }
+            Self::Roster(roster) => (roster.as_ref().map(encode_roster), None),
+        };
+        let header = topic_id.as_ref().map(|id| (TOPIC_ID_HEADER, Some(&id.as_bytes()[..])));
+        batch.append(time.0, Some(&key), value.as_deref(), header);
+    }
+
+    /// `None` if the record is not in one of the formats that [`append_to`](Self::append_to) writes.
+    pub fn decode(record: &RecordRef<'_>) -> Option<(GroupId, Self)> {
+        let mut key = Reader(record.key?);
+        let (kind, group) = (key.i16()?, key.string()?);
+        let decoded = match (kind, record.value) {
+            (OFFSET_KEY, value) => {
+                let committed = match value {
+                    Some(value) => Some(decode_offset(Reader(value), topic_id(record)?)?),
+                    None => None,
+                };
+                Self::Offset { topic: key.string()?, partition: key.i32()?, committed }
+            }
+            (ROSTER_KEY, Some(value)) => Self::Roster(Some(decode_roster(Reader(value))?)),
+            (ROSTER_KEY, None) => Self::Roster(None),
+            _ => return None,
+        };
+        Some((group, decoded))
+    }
+}
+
+/// The topics in a consumer's subscription, which begins with them in every version.
+pub fn subscribed_topics(subscription: &[u8]) -> Option<Vec<TopicName>> {
+    let mut reader = Reader(subscription);
+    reader.i16()?;
+    (0..reader.i32()?).map(|_| reader.string()).collect()
+}
+
+fn encode_offset(committed: &Committed) -> Vec<u8> {
+    let mut out = Vec::new();
+    out.put_i16(if committed.expires.is_some() { EXPIRING_OFFSET_VALUE } else { OFFSET_VALUE });
+    out.put_i64(committed.position.offset.0);
+    if committed.expires.is_none() {
+        out.put_i32(committed.position.leader_epoch);
+    }
+    put_string(&mut out, Some(&committed.position.metadata));
+    out.put_i64(committed.time.0);
+    if let Some(expires) = committed.expires {
+        out.put_i64(expires.0);
+    }
+    out
+}
+
+fn decode_offset(mut value: Reader<'_>, topic_id: TopicId) -> Option<Committed> {
+    let expiring = match value.i16()? {
+        EXPIRING_OFFSET_VALUE => true,
+        OFFSET_VALUE => false,
+        _ => return None,
+    };
+    let position = Position {
+        offset: Offset(value.i64()?),
+        leader_epoch: if expiring { -1 } else { value.i32()? },
+        metadata: value.string()?,
+    };
+    let time = Timestamp(value.i64()?);
+    let expires = if expiring { Some(Timestamp(value.i64()?)) } else { None };
+    Some(Committed { position, topic_id, time, expires })
+}
+
+fn topic_id(record: &RecordRef<'_>) -> Option<TopicId> {
+    let (_, id) = record.headers().find(|(key, _)| *key == TOPIC_ID_HEADER)?;
+    Uuid::from_slice(id?).ok().map(TopicId)
+}
+
+fn encode_roster(roster: &Roster) -> Vec<u8> {
+    let mut out = Vec::new();
+    out.put_i16(ROSTER_VALUE);
+    put_string(&mut out, Some(&roster.protocol_type));
+    out.put_i32(roster.generation);
+    put_string(&mut out, roster.protocol.as_deref());
+    put_string(&mut out, roster.leader.as_deref());
+    out.put_i64(roster.since.0);
+    out.put_i32(roster.members.len() as i32);
+    for member in &roster.members {
+        put_string(&mut out, Some(&member.identity.id));
+        put_string(&mut out, member.identity.instance.as_deref());
+        put_string(&mut out, Some(&member.client_id));
+        put_string(&mut out, Some(&member.client_host));
+        out.put_i32(member.rebalance_timeout.as_millis() as i32);
+        out.put_i32(member.session_timeout.as_millis() as i32);
+        for bytes in [&member.subscription, &member.assignment] {
+            out.put_i32(bytes.len() as i32);
+            out.put_slice(bytes);
+        }
+    }
+    out
+}
+
+fn decode_roster(mut value: Reader<'_>) -> Option<Roster> {
+    if value.i16()? != ROSTER_VALUE {
+        return None;
+    }
+    let member = |value: &mut Reader<'_>| {
+        Some(RosterEntry {
+            identity: Identity { id: value.string()?, instance: value.nullable_string()? },
+            client_id: value.string()?,
+            client_host: value.string()?,
+            rebalance_timeout: value.millis()?,
+            session_timeout: value.millis()?,
+            subscription: value.bytes()?,
+            assignment: value.bytes()?,
+        })
+    };
+    Some(Roster {
+        protocol_type: value.string()?,
+        generation: value.i32()?,
+        protocol: value.nullable_string()?,
+        leader: value.nullable_string()?,
+        since: Timestamp(value.i64()?),
+        members: (0..value.i32()?).map(|_| member(&mut value)).collect::<Option<_>>()?,
+    })
+}
+
+/// Every string came through the request guard or was clipped, so its length fits.
+fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
+    out.put_i16(text.map_or(-1, |text| text.len() as i16));
+    out.put_slice(text.unwrap_or_default().as_bytes());
+}
+
+/// Each method gives `None` for input that is cut off or malformed.
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn i16(&mut self) -> Option<i16> {
+        self.0.try_get_i16().ok()
+    }
+
+    fn i32(&mut self) -> Option<i32> {
+        self.0.try_get_i32().ok()
+    }
+
+    fn i64(&mut self) -> Option<i64> {
+        self.0.try_get_i64().ok()
+    }
+
+    fn millis(&mut self) -> Option<Duration> {
+        self.i32()?.try_into().ok().map(Duration::from_millis)
+    }
+
+    fn string(&mut self) -> Option<Arc<str>> {
+        self.nullable_string()?
+    }
+
+    fn nullable_string(&mut self) -> Option<Option<Arc<str>>> {
+        let Ok(length) = usize::try_from(self.i16()?) else { return Some(None) };
+        Some(Some(str::from_utf8(self.0.split_off(..length)?).ok()?.into()))
+    }
+
+    fn bytes(&mut self) -> Option<Bytes> {
+        let length = usize::try_from(self.i32()?).ok()?;
+        self.0.split_off(..length).map(Bytes::copy_from_slice)
+    }
+}

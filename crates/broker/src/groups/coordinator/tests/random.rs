@@ -1,0 +1,67 @@
+//! Random requests, faults and pauses, with the promises checked after each.
+
+use super::*;
+
+#[test]
+fn every_request_is_answered_once_and_memory_agrees_with_the_log() {
+    for seed in 0..200 {
+        println!("seed {seed}");
+        wander(&mut fastrand::Rng::with_seed(seed));
+    }
+}
+
+fn wander(rng: &mut fastrand::Rng) {
+    let delay = ["0", "3000"][rng.usize(..2)];
+    let mut rig = Rig::new(&[("group.initial.rebalance.delay.ms", delay), ("group.max.size", "4")]);
+    let fresh = |slot: usize| if slot < 3 { Client::new() } else { Client::instance(["x", "y"][slot % 2]) };
+    let mut clients: Vec<_> = (0..6).map(fresh).collect();
+    let mut open = BTreeMap::new();
+    let mut generation = 0;
+    for step in 0..200 {
+        let slot = rng.usize(..clients.len());
+        let client = clients[slot].clone();
+        let request = match rng.u8(..24) {
+            0..=5 => Some(Request::Join(Join { takes_id_first: slot == 0, ..client.join_fields() })),
+            6..=10 => Some(client.sync(&clients.iter().collect::<Vec<_>>())),
+            11..=13 => Some(client.commit(["a", "b"][rng.usize(..2)], step)),
+            14 => Some(client.leave()),
+            15 => Some(Request::Delete),
+            16 => Some(Request::DeleteOffsets(vec![("b".into(), vec![0])])),
+            other => {
+                match other {
+                    17 => clients[slot] = fresh(slot),
+                    18 => rig.set_replicas([Replicas::Stalled, Replicas::TooFew][rng.usize(..2)]),
+                    19 | 20 => rig.set_replicas(Replicas::InStep),
+                    21 if rng.u8(..4) == 0 => rig.coordinator.doubt(at(rig.millis)),
+                    _ => rig.pass(rng.u64(..SESSION)),
+                }
+                None
+            }
+        };
+        open.extend(request.map(|request| (rig.send(request), slot)));
+        open.retain(|ticket, slot| {
+            let client = &mut clients[*slot];
+            match rig.replies.get(ticket) {
+                None => return true,
+                Some(Ok(Answer::MemberIdRequired(id))) => client.identity.id = id.clone(),
+                Some(Ok(Answer::Joined(joined))) => {
+                    assert!(joined.members.len() <= 4);
+                    (client.identity.id, client.generation) = (joined.member.clone(), joined.generation);
+                    generation = generation.max(joined.generation);
+                }
+                Some(Err(UnknownMemberId | FencedInstanceId)) => *client = fresh(*slot),
+                Some(_) => {}
+            }
+            false
+        });
+    }
+    assert!(generation > 0, "the run never formed a group");
+
+    rig.set_replicas(Replicas::InStep);
+    rig.pass(3 * REBALANCE);
+    assert!(open.keys().all(|ticket| !rig.waits(*ticket)), "a request was never answered");
+    assert_eq!(rig.standing().1, 0, "a silent member stayed");
+    let before = rig.coordinator.offsets();
+    rig.fail_over();
+    assert_eq!(rig.coordinator.offsets(), before);
+}

@@ -1,0 +1,121 @@
+//! The writes that are on their way into the log, in order, and who waits for each.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use bytes::BytesMut;
+use highwater_metadata::{Moment, Offset, Timestamp};
+use highwater_wire::batch::{BatchBuilder, Codec, Producer};
+
+use super::record::Record;
+use super::{Answer, GroupId, Joined, Ticket, TopicName};
+
+/// The most that one commit or one group's roster may take.
+pub const MAX_WRITE_BYTES: usize = 8 << 20;
+
+/// Small writes share a batch up to this size, and tombstones are split at it.
+pub const BATCH_BYTES: usize = 512 << 10;
+
+/// While this much waits for its replicas, further writes are refused.
+const MAX_UNCOMMITTED_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Default)]
+pub struct Writes {
+    /// Not in the log yet.
+    unsent: VecDeque<Write>,
+    /// How many of `unsent` are in the batch that the shell holds.
+    offered: usize,
+    /// In the log, each with the end of its batch.
+    appended: VecDeque<(Offset, Write)>,
+    appended_bytes: usize,
+    /// How many of `appended` are past their deadline.
+    overdue: usize,
+}
+
+#[derive(Debug)]
+pub struct Write {
+    pub group: GroupId,
+    pub records: Vec<Record>,
+    pub size: usize,
+    /// Told once: of the commit, of a refusal, or that the deadline has passed. The write may still commit after that.
+    pub waiter: Option<Waiter>,
+    pub deadline: Moment,
+}
+
+#[derive(Debug)]
+pub enum Waiter {
+    /// A client, which gets this answer.
+    Client(Ticket, Answer),
+    /// The members, for their assignments in this generation.
+    Assignments { generation: i32 },
+    /// A static member that took over its instance without a rebalance.
+    Successor(Ticket, Box<Joined>),
+}
+
+impl Writes {
+    pub fn push(&mut self, write: Write) {
+        self.unsent.push_back(write);
+    }
+
+    /// Gives the latest write a waiter, which it must not have yet.
+    pub fn await_latest(&mut self, waiter: Waiter) {
+        let write = self.unsent.back_mut().expect("a write was just made");
+        assert!(write.waiter.replace(waiter).is_none(), "a write has one waiter");
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        self.appended_bytes >= MAX_UNCOMMITTED_BYTES
+    }
+
+    pub fn offer(&mut self, time: Timestamp) -> Option<BytesMut> {
+        let mut batch = BatchBuilder::new();
+        self.offered = 0;
+        for write in &self.unsent {
+            if !batch.is_empty() && batch.size() + write.size > BATCH_BYTES {
+                break;
+            }
+            write.records.iter().for_each(|record| record.append_to(&mut batch, &write.group, time));
+            self.offered += 1;
+        }
+        (!batch.is_empty()).then(|| batch.finish(Codec::None, Producer::NONE))
+    }
+
+    pub fn appended(&mut self, end: Offset) {
+        for write in self.unsent.drain(..std::mem::take(&mut self.offered)) {
+            self.appended_bytes += write.size;
+            self.appended.push_back((end, write));
+        }
+    }
+
+    pub fn take_unsent(&mut self) -> VecDeque<Write> {
+        self.offered = 0;
+        std::mem::take(&mut self.unsent)
+    }
+
+    pub fn take_committed(&mut self, high_watermark: Offset) -> Option<Write> {
+        let (_, write) = self.appended.pop_front_if(|(end, _)| *end <= high_watermark)?;
+        self.appended_bytes -= write.size;
+        self.overdue = self.overdue.saturating_sub(1);
+        Some(write)
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.appended.get(self.overdue).map(|(_, write)| write.deadline)
+    }
+
+    pub fn take_overdue(&mut self, now: Moment) -> Option<(GroupId, Option<Waiter>)> {
+        let (_, write) = self.appended.get_mut(self.overdue).filter(|(_, write)| write.deadline <= now)?;
+        self.overdue += 1;
+        Some((write.group.clone(), write.waiter.take()))
+    }
+
+    /// The partitions for which the group has a commit on its way.
+    pub fn committing(&self, group: &GroupId) -> BTreeSet<(TopicName, i32)> {
+        let writes = self.appended.iter().map(|(_, write)| write).chain(&self.unsent);
+        let records = writes.filter(|write| write.group == *group).flat_map(|write| &write.records);
+        let commits = records.filter_map(|record| match record {
+            Record::Offset { topic, partition, committed: Some(_) } => Some((topic.clone(), *partition)),
+            _ => None,
+        });
+        commits.collect()
+    }
+}

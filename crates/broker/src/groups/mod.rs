@@ -1,0 +1,118 @@
+//! Consumer groups, in Kafka's classic protocol.
+//!
+//! A group's id picks a partition of `__consumer_offsets`, and that partition's leader coordinates the group. The
+//! [`coordinator`] holds the rules, a [`shard`] runs one on each partition that this broker leads, and [`api`]
+//! translates requests.
+
+pub mod api;
+mod coordinator;
+mod reports;
+mod shard;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use highwater_metadata::protocol::BrokerRequest;
+use highwater_metadata::{OFFSETS_TOPIC, Topic};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub use self::coordinator::GroupOffset;
+use self::coordinator::{Listing, Outcome, Request};
+use self::reports::Reports;
+use self::shard::{Command, Shard};
+use crate::context::Context;
+use crate::view::View;
+
+#[derive(Default)]
+pub struct Groups {
+    /// By partition of the offsets topic.
+    shards: Mutex<BTreeMap<i32, Shard>>,
+    reports: Mutex<Reports>,
+    reported: Notify,
+}
+
+/// Starts a coordinator as soon as this broker leads its partition, so that sessions and retention run unasked.
+pub async fn run(context: Arc<Context>) {
+    let mut views = context.views.subscribe();
+    loop {
+        shards(&context);
+        _ = views.changed().await;
+    }
+}
+
+/// Takes rebalances to the cluster's history. While no controller answers, they wait or are dropped.
+pub async fn report_rebalances(context: Arc<Context>) {
+    /// Long enough for a new controller to take over.
+    const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+    loop {
+        let reports = context.groups.reports.lock().take();
+        if reports.is_empty() {
+            context.groups.reported.notified().await;
+        } else {
+            context.tell(BrokerRequest::Report(reports), TIMEOUT).await;
+            tokio::time::sleep(reports::INTERVAL).await;
+        }
+    }
+}
+
+/// The committed offsets of the groups that this broker coordinates, without those that it is still loading.
+pub async fn committed_offsets(context: &Arc<Context>) -> Vec<GroupOffset> {
+    let answers = futures_util::future::join_all(shards(context).iter().map(|shard| shard.ask(Command::Offsets))).await;
+    answers.into_iter().flatten().flatten().collect()
+}
+
+/// Puts a request to the group's coordinator, if that is here.
+async fn ask(context: &Arc<Context>, group: &str, request: Request) -> Outcome {
+    let view = context.view();
+    let topic = view.image.topic_named(OFFSETS_TOPIC).ok_or(ResponseError::NotCoordinator)?;
+    let shard = shard(context, &view, partition_of(group, topic)).ok_or(ResponseError::NotCoordinator)?;
+    drop(view);
+    shard.ask(|reply| Command::Request { group: group.into(), request, reply }).await
+}
+
+/// Each coordinator's groups.
+async fn list(context: &Arc<Context>) -> Vec<Result<Vec<Listing>, ResponseError>> {
+    futures_util::future::join_all(shards(context).iter().map(|shard| shard.ask(Command::List))).await
+}
+
+fn shards(context: &Arc<Context>) -> Vec<Shard> {
+    let view = context.view();
+    let count = view.image.topic_named(OFFSETS_TOPIC).map_or(0, |topic| topic.partitions.len());
+    (0..count as i32).filter_map(|index| shard(context, &view, index)).collect()
+}
+
+/// The partition's coordinator, if this broker leads it. It is started if the leader epoch is new.
+fn shard(context: &Arc<Context>, view: &View, index: i32) -> Option<Shard> {
+    let topic = view.topic_named(OFFSETS_TOPIC).ok()?;
+    let state = topic.topic.partition(index).filter(|state| state.leader == Some(context.me))?;
+    let (replica, epoch) = (topic.replica(index)?, state.leader_epoch);
+    let mut shards = context.groups.shards.lock();
+    if let Some(shard) = shards.get(&index).filter(|shard| shard.serves(replica.id, epoch)) {
+        return Some(shard.clone());
+    }
+    // The replica is never behind a view. So the caller of an outdated one cannot displace a newer coordinator.
+    replica.inspect(|state| state.check_leader(Some(epoch))).ok()?;
+    let shard = Shard::start(context, replica.clone(), epoch);
+    shards.insert(index, shard.clone());
+    Some(shard)
+}
+
+/// As in Kafka, by Java's hash of the id, so that tools which work it out for themselves find the same partition.
+fn partition_of(group: &str, topic: &Topic) -> i32 {
+    java_hash(group).checked_abs().unwrap_or(0) % topic.partitions.len() as i32
+}
+
+fn java_hash(text: &str) -> i32 {
+    text.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn group_ids_hash_as_in_java() {
+        let hashes = ["", "hello", "polygenelubricants", "\u{1f600}"].map(super::java_hash);
+        assert_eq!(hashes, [0, 99_162_322, i32::MIN, 1_772_899]);
+    }
+}
