@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::ProducerIds;
 use crate::courier::Courier;
 use crate::groups::Groups;
+use crate::metrics::RequestTimes;
 use crate::replication::Upstreams;
 use crate::timers::Timers;
 use crate::view::View;
@@ -43,6 +44,7 @@ pub struct Context {
     pub groups: Groups,
     pub upstreams: Upstreams,
     pub producer_ids: ProducerIds,
+    pub request_times: RequestTimes,
     /// Notified when a high watermark moves.
     pub checkpoint_due: Notify,
     /// Cancelled once the broker has joined the cluster, and may answer clients.

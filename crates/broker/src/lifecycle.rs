@@ -8,7 +8,7 @@ use highwater_log::{Found, Log, LogError, Storage, StorageOptions};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
 use highwater_metadata::settings::{Settings, TopicSettings, keys};
-use highwater_metadata::{Address, BrokerEpoch, BrokerProfile, Fault, IncarnationId, PartitionId, Voters};
+use highwater_metadata::{Address, BrokerEpoch, BrokerProfile, Fault, Image, IncarnationId, PartitionId, Voters};
 use highwater_proto::link::{ControllerLink, LinkConfig, LinkError};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -121,6 +121,7 @@ impl Broker {
             groups: Default::default(),
             upstreams: Default::default(),
             producer_ids: Default::default(),
+            request_times: Default::default(),
             checkpoint_due: Default::default(),
             ready: Default::default(),
             stopped: Default::default(),
@@ -147,6 +148,11 @@ impl Broker {
     /// Whether it has joined the cluster and answers clients. Losing the controller later does not change that.
     pub fn is_ready(&self) -> bool {
         self.context.ready.is_cancelled() && !self.context.stopped.is_cancelled()
+    }
+
+    /// The cluster as this broker shows it.
+    pub fn image(&self) -> Arc<Image> {
+        self.context.view().image.clone()
     }
 
     /// Waits for a reason why the broker cannot go on.

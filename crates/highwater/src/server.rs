@@ -51,8 +51,10 @@ pub fn run(Arguments { file, overrides, check, exit_with_stdin }: Arguments) -> 
             _ => Ok(ExitCode::SUCCESS),
         };
     }
-    let _ = exit_with_stdin;
-    Err(io::Error::other("this build has no roles to start; only --check works").into())
+    if exit_with_stdin {
+        highwater_node::exit_with_standard_input()?;
+    }
+    Ok(highwater_node::run(config))
 }
 
 pub fn print_notes(config: &Config) -> io::Result<()> {

@@ -2,6 +2,13 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+mod bind;
 mod config;
+mod http;
+mod metrics;
+mod process;
+mod run;
 
 pub use config::{Config, ConfigError, Note, Origin, Problem, Sources};
+pub use process::exit_with_standard_input;
+pub use run::run;

@@ -9,6 +9,7 @@ use highwater_metadata::settings::TopicSettings;
 use highwater_wire::batch::{Rules, ValidBatch, validate};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
+use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
@@ -39,6 +40,7 @@ struct Pending {
     version: i16,
     answered: bool,
     bytes: usize,
+    arrived: Instant,
     deadline: Instant,
     slots: Vec<Slot>,
 }
@@ -71,7 +73,7 @@ impl Pipeline {
 
     /// Validates a request. [`Self::append`] has to follow before anything is answered.
     pub fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
-        let bytes = body.len();
+        let (bytes, arrived) = (body.len(), Instant::now());
         let request = produce::Request::parse(body, header.version)?;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
@@ -101,7 +103,8 @@ impl Pipeline {
             version: header.version,
             answered: request.acks != 0,
             bytes,
-            deadline: Instant::now() + millis(request.timeout_ms),
+            arrived,
+            deadline: arrived + millis(request.timeout_ms),
             slots,
         });
         Ok(())
@@ -159,6 +162,7 @@ impl Pipeline {
     pub fn write_ready(&mut self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
         while let Some(first) = self.pending.pop_front_if(|first| first.slots.iter_mut().all(Slot::is_settled)) {
             self.bytes -= first.bytes;
+            caller.context.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
             if first.answered {
                 first.write(caller, out)?;
             }

@@ -75,7 +75,9 @@ impl Connection {
                 && let Some(next) = self.next.take()
             {
                 let (header, body) = next?;
+                let began = Instant::now();
                 self.answer(&header, body, &mut reader).await?;
+                self.caller.context.request_times.record(header.api_key, began.elapsed());
                 self.flush(&mut writer).await?;
                 last_active = Instant::now();
                 continue;

@@ -44,6 +44,10 @@ impl Config {
     pub fn load(sources: &Sources) -> Result<Self, ConfigError> {
         let given = sources.read()?;
         let mut notes = Vec::new();
+        let is_from_file = |entry: &sources::Entry| matches!(entry.origin, Origin::File { .. });
+        if let Some(path) = sources.file.as_ref().filter(|_| !given.values().any(is_from_file)) {
+            notes.push(Note::Warning(format!("no setting comes from {}", path.display())));
+        }
         let mut known = foreign::sort_out(&given, &mut notes)?;
         if let Some(directory) = sources.image_directory() {
             known.entry(keys::LOG_DIR.name().to_owned()).or_insert_with(|| directory.to_owned());

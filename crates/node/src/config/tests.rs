@@ -123,6 +123,11 @@ fn a_slip_gets_a_suggestion_and_java_settings_get_one_line() {
 }
 
 #[test]
+fn an_empty_file_gets_a_warning() {
+    assert!(matches!(load(b"", &[], &[]).unwrap().notes(), [Note::Warning(text)] if text.starts_with("no setting")));
+}
+
+#[test]
 fn listeners_and_advertised_listeners_stand_in_for_each_other() {
     let found = effective(with("listeners=my-net_1://:1,PLAINTEXT://0.0.0.0:2,OUT://[::1]:3"));
     let name = machine_name();

@@ -1,0 +1,102 @@
+//! What a node sets up once for its whole process: output, panics, limits, threads and signals.
+
+use std::backtrace::Backtrace;
+use std::io::{self, IsTerminal};
+use std::num::NonZero;
+use std::{env, future, panic, process, thread};
+
+use highwater_metadata::settings::{Settings, keys};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+use tracing_subscriber::EnvFilter;
+
+/// As for an uncaught panic in a main thread.
+const PANIC_EXIT_CODE: i32 = 101;
+/// What macOS allows when its hard limit claims to be infinite.
+const FALLBACK_OPEN_FILES: u64 = 10_240;
+
+/// Prints Highwater's own messages to standard error. Those of its libraries, which report every failed attempt to
+/// reach a peer, appear only if `RUST_LOG` asks for them.
+pub(crate) fn start_logging(settings: &Settings) {
+    let more = env::var("RUST_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse_lossy(format!("highwater={},{more}", settings.get(keys::LOGGING_LEVEL)));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
+    if settings.get(keys::LOGGING_FORMAT) == "json" {
+        logger.json().flatten_event(true).init();
+    } else {
+        logger.with_target(false).with_ansi(io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none()).init();
+    }
+}
+
+/// A node that has lost one of its tasks could go on sending heartbeats while it does no work. Its peers cope with
+/// a dead one.
+pub(crate) fn exit_on_panic() {
+    panic::set_hook(Box::new(|panic| {
+        error!("stopping, because of a bug in Highwater: {panic}\n{}", Backtrace::force_capture());
+        process::exit(PANIC_EXIT_CODE);
+    }));
+}
+
+/// The soft limit is often 1024, for the sake of programs that use `select`. A node works under a low one too.
+pub(crate) fn raise_open_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(FALLBACK_OPEN_FILES);
+    if current.is_some_and(|current| current < wanted)
+        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
+    {
+        warn!("cannot raise the limit on open files to {wanted}: {error}");
+    }
+}
+
+/// A runtime on a thread of its own, where no load of data delays Raft or a heartbeat.
+pub(crate) fn control_runtime() -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().thread_name("control-disk").build()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new().name("control".into()).spawn(move || runtime.block_on(future::pending::<()>()))?;
+    Ok(handle)
+}
+
+/// The runtime for clients and replication. It leaves half the cores to the kernel's network and disk work, and with
+/// a single worker it saves the hand-overs between threads.
+pub(crate) fn data_runtime() -> io::Result<Runtime> {
+    match thread::available_parallelism().map_or(1, NonZero::get) {
+        ..=2 => Builder::new_current_thread().enable_all().thread_name("data-disk").build(),
+        cores => Builder::new_multi_thread().worker_threads(cores.div_ceil(2)).enable_all().thread_name("data").build(),
+    }
+}
+
+/// A token that the first SIGTERM or SIGINT cancels. The second ends the process.
+pub(crate) fn stop_on_signal(control: &Handle) -> io::Result<CancellationToken> {
+    let _inside = control.enter();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let token = stop.clone();
+    control.spawn(async move {
+        loop {
+            let name = tokio::select! {
+                _ = terminate.recv() => "SIGTERM",
+                _ = interrupt.recv() => "SIGINT",
+            };
+            if stop.is_cancelled() {
+                warn!("exiting at once on a second signal, {name}");
+                process::exit(1);
+            }
+            info!("stopping on {name}");
+            stop.cancel();
+        }
+    });
+    Ok(token)
+}
+
+/// Ends the process when its standard input does, which a parent's death brings about however it dies.
+pub fn exit_with_standard_input() -> io::Result<()> {
+    let watch = || {
+        // An error ends the input too.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(1);
+    };
+    thread::Builder::new().name("parent".into()).spawn(watch).map(drop)
+}

@@ -1,0 +1,182 @@
+//! A node's life: it takes its ports and its directory, starts its roles, and stops them in order.
+
+use std::io;
+use std::net::TcpListener;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+
+use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
+use highwater_controller::{Controller, ControllerConfig, ControllerError};
+use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{Address, Voters};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use crate::bind::{BindError, bind};
+use crate::{Config, Note, http, process};
+
+#[derive(Debug, thiserror::Error)]
+enum NodeError {
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error(transparent)]
+    Directory(#[from] DirectoryError),
+    #[error(transparent)]
+    Controller(#[from] ControllerError),
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+    #[error("cannot set up the process: {0}")]
+    System(#[from] io::Error),
+}
+
+/// Runs a node until a signal stops it or it fails. It takes over the process: its output, signals and panics.
+pub fn run(config: Config) -> ExitCode {
+    process::start_logging(&config.settings);
+    process::exit_on_panic();
+    match run_to_end(config) {
+        Ok(()) => {
+            info!("stopped");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            error!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// What the HTTP routes can see of the node.
+pub(crate) struct Roles {
+    pub is_broker: bool,
+    /// Each is set once it has started.
+    pub controller: OnceLock<Controller>,
+    pub broker: OnceLock<Broker>,
+    pub stop: CancellationToken,
+}
+
+/// Everything that a node can be refused by the machine. It has all of it before any role starts.
+struct Resources {
+    settings: Arc<Settings>,
+    directory: Arc<DataDirectory>,
+    voters: Voters,
+    listeners: Vec<Listener>,
+    inter_broker_listener: String,
+    controller: Option<TcpListener>,
+    http: Option<TcpListener>,
+}
+
+fn run_to_end(config: Config) -> Result<(), NodeError> {
+    process::raise_open_file_limit();
+    let control = process::control_runtime()?;
+    let stop = process::stop_on_signal(&control)?;
+    let resources = Resources::take(&config)?;
+    for note in config.notes() {
+        match note {
+            Note::Warning(_) => warn!("{note}"),
+            Note::Ignored(_) => info!("{note}"),
+        }
+    }
+    info!(
+        "Highwater {} is starting as node {} ({}) on {}, with its data in {}",
+        env!("CARGO_PKG_VERSION"),
+        config.node_id,
+        config.settings.get(keys::PROCESS_ROLES).join(", "),
+        config.settings.get(keys::LISTENERS).join(", "),
+        config.directory.display(),
+    );
+    let data = process::data_runtime()?;
+    let outcome = data.block_on(serve(resources, control, stop));
+    // A look-up of a dead peer's name may still block one of its threads.
+    data.shutdown_background();
+    outcome
+}
+
+async fn serve(resources: Resources, control: Handle, stop: CancellationToken) -> Result<(), NodeError> {
+    let Resources { settings, directory, voters, listeners, inter_broker_listener, controller, http } = resources;
+    let is_broker = !listeners.is_empty();
+    let roles = Arc::new(Roles { is_broker, controller: OnceLock::new(), broker: OnceLock::new(), stop });
+    if let Some(socket) = http {
+        tokio::spawn(http::serve(tokio::net::TcpListener::from_std(socket)?, roles.clone()));
+    }
+    if let Some(listener) = controller {
+        let (directory, settings, voters) = (directory.clone(), settings.clone(), voters.clone());
+        let started =
+            on(&control, Controller::start(ControllerConfig { directory, settings, voters, listener })).await?;
+        roles.controller.get_or_init(|| started);
+    }
+    if is_broker {
+        let control = control.clone();
+        let config = BrokerConfig { directory, settings, listeners, inter_broker_listener, voters, control };
+        let started = Broker::start(config).await?;
+        roles.broker.get_or_init(|| started);
+    }
+
+    // After a failure nothing is handed over or marked as clean: to its peers the node has crashed.
+    tokio::select! {
+        () = roles.stop.cancelled() => {}
+        error = controller_failure(&roles) => return Err(error.into()),
+        Some(error) = async { Some(roles.broker.get()?.failed().await) } => return Err(error.into()),
+    }
+    if let Some(broker) = roles.broker.get() {
+        broker.shutdown().await;
+    }
+    if let Some(controller) = roles.controller.get().cloned() {
+        on(&control, async move { controller.shutdown().await }).await;
+    }
+    Ok(())
+}
+
+/// Waits for a failure of the controller that the node cannot go on with.
+async fn controller_failure(roles: &Roles) -> ControllerError {
+    if let Some(controller) = roles.controller.get() {
+        let error = controller.failed().await;
+        if !(roles.is_broker && error.spares_broker()) {
+            return error;
+        }
+        error!("this node goes on as a broker only: {error}");
+    }
+    std::future::pending().await
+}
+
+async fn on<T: Send + 'static>(runtime: &Handle, work: impl Future<Output = T> + Send + 'static) -> T {
+    runtime.spawn(work).await.expect("the control runtime lasts as long as the process, which a panic ends")
+}
+
+impl Resources {
+    fn take(config: &Config) -> Result<Self, NodeError> {
+        let mut listeners = Vec::new();
+        for listener in &config.listeners.broker {
+            let socket = bind(keys::LISTENERS.name(), &listener.bind)?;
+            let mut advertised = listener.advertised.clone();
+            if advertised.port == 0 {
+                advertised.port = socket.local_addr()?.port();
+            }
+            listeners.push(Listener { name: listener.name.clone(), socket, advertised });
+        }
+        let controller = config.listeners.controller.as_ref().map(|(_, address)| address);
+        let controller = controller.map(|address| bind(keys::LISTENERS.name(), address)).transpose()?;
+        let http = config.http.as_ref().map(|address| bind(keys::HTTP_LISTENER.name(), address)).transpose()?;
+
+        let mut voters = config.voters.clone();
+        if let Some(socket) = controller.as_ref().filter(|_| voters.is_empty()) {
+            let own = socket.local_addr()?;
+            let host = if own.ip().is_unspecified() { "127.0.0.1".to_owned() } else { own.ip().to_string() };
+            voters.insert(config.node_id, Address { host, port: own.port() });
+        }
+        let directory = DataDirectory::open(&config.directory, config.node_id)?;
+        if let Some(cluster_id) = config.settings.get(keys::CLUSTER_ID) {
+            directory.join(&cluster_id)?;
+        }
+        Ok(Self {
+            settings: Arc::new(config.settings.clone()),
+            directory: Arc::new(directory),
+            voters,
+            listeners,
+            inter_broker_listener: config.listeners.inter_broker.clone(),
+            controller,
+            http,
+        })
+    }
+}
