@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::ProducerIds;
 use crate::courier::Courier;
 use crate::groups::Groups;
+use crate::maintenance::Damaged;
 use crate::metrics::RequestTimes;
 use crate::replication::Upstreams;
 use crate::timers::Timers;
@@ -42,6 +43,7 @@ pub struct Context {
     pub timers: Timers,
     pub courier: Courier,
     pub groups: Groups,
+    pub damaged: Damaged,
     pub upstreams: Upstreams,
     pub producer_ids: ProducerIds,
     pub request_times: RequestTimes,

@@ -9,6 +9,7 @@ mod courier;
 mod error;
 mod groups;
 mod lifecycle;
+mod maintenance;
 mod metrics;
 mod net;
 mod partition;

@@ -119,6 +119,7 @@ impl Broker {
             timers: Default::default(),
             courier: Default::default(),
             groups: Default::default(),
+            damaged: Default::default(),
             upstreams: Default::default(),
             producer_ids: Default::default(),
             request_times: Default::default(),
@@ -219,6 +220,7 @@ async fn become_ready(context: Arc<Context>) {
     context.ready.cancel();
     info!("broker {} is ready", context.me);
     context.spawn(checkpoint::run(context.clone()));
+    crate::maintenance::start(&context);
     context.spawn(groups::run(context.clone()));
     context.spawn(groups::report_rebalances(context.clone()));
     context.spawn(courier::report_truncations(context.clone()));

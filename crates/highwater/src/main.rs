@@ -1,5 +1,6 @@
 //! The `highwater` command. It parses arguments and prints; each subcommand has a file of its own.
 
+mod log;
 mod server;
 mod up;
 
@@ -21,11 +22,14 @@ struct Cli {
 enum Command {
     Up(up::Arguments),
     Server(server::Arguments),
+    #[command(subcommand)]
+    Log(log::Command),
 }
 
 fn main() -> ExitCode {
     match Cli::parse().command {
         Command::Up(arguments) => block_on(up::run(arguments)),
+        Command::Log(command) => finish(log::run(command)),
         Command::Server(arguments) => finish(server::run(arguments)),
     }
 }

@@ -13,6 +13,9 @@ pub(crate) const LOOKUP_BYTES: usize = 4096 + HEADER_BYTES;
 /// The buffer for reading through a segment.
 pub(crate) const SCAN_BYTES: usize = 256 << 10;
 
+/// The most that a stored batch's records may take. It has passed the limit that held when it was written.
+pub(crate) const DECOMPRESSED_BYTES: usize = i32::MAX as usize;
+
 /// What a batch's header says, and where the batch lies in its segment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BatchInfo {
@@ -22,7 +25,8 @@ pub(crate) struct BatchInfo {
     /// The offset after the last that it covers.
     pub next: Offset,
     pub epoch: LeaderEpoch,
-    /// [`NO_TIMESTAMP`] if compaction has emptied the batch.
+    /// Whether compaction has removed all its records. It then has no timestamp.
+    pub emptied: bool,
     pub max_timestamp: i64,
     pub producer: Option<Producer>,
     pub crc: u32,
@@ -43,13 +47,15 @@ pub(crate) struct Cursor {
 impl BatchInfo {
     #[inline]
     pub fn new(header: Header<'_>, position: u64) -> Self {
+        let emptied = header.record_count() == 0;
         Self {
             position,
             size: header.size() as u64,
             base: Offset(header.base_offset()),
             next: Offset(header.next_offset()),
             epoch: LeaderEpoch(header.leader_epoch()),
-            max_timestamp: if header.record_count() > 0 { header.max_timestamp() } else { NO_TIMESTAMP },
+            emptied,
+            max_timestamp: if emptied { NO_TIMESTAMP } else { header.max_timestamp() },
             producer: header.producer(),
             crc: header.crc(),
         }

@@ -1,11 +1,13 @@
 //! A data directory: finds, creates, opens and deletes the partition directories in it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{PartitionId, Timestamp, TopicId};
+use highwater_metadata::{Offset, PartitionId, Timestamp, TopicId};
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use crate::checkpoint::{read_topic_id, write_topic_id};
@@ -41,6 +43,7 @@ struct Shared {
     path: PathBuf,
     cache: Arc<FileCache>,
     set_aside: SetAside,
+    suspects: Mutex<BTreeSet<(PartitionId, Offset)>>,
 }
 
 /// Ends the name of a directory that is being removed. A partition's ends in a number.
@@ -63,7 +66,7 @@ impl Storage {
             fs::remove_dir_all(&doomed).context("remove", &doomed)?;
         }
         let set_aside = SetAside::open(path, options.set_aside_bytes, &cache)?;
-        Ok(Self(Arc::new(Shared { path: path.to_owned(), cache, set_aside })))
+        Ok(Self(Arc::new(Shared { path: path.to_owned(), cache, set_aside, suspects: Mutex::default() })))
     }
 
     /// The partition directories, in no particular order.
@@ -127,6 +130,15 @@ impl Storage {
     /// Closes half of the open files, for when something else lacks descriptors. Returns false if there were none.
     pub fn release_files(&self) -> bool {
         self.0.cache.shrink()
+    }
+
+    /// The segments, by base offset, in which something wrong was met since this was last asked. They need a scrub.
+    pub fn take_suspects(&self) -> Vec<(PartitionId, Offset)> {
+        std::mem::take(&mut *self.0.suspects.lock()).into_iter().collect()
+    }
+
+    pub(crate) fn suspect(&self, partition: PartitionId, base: Offset) {
+        self.0.suspects.lock().insert((partition, base));
     }
 
     pub(crate) fn set_aside(&self) -> &SetAside {

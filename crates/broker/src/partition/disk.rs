@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::LogError;
+use highwater_log::{Log, LogError};
 use highwater_metadata::{Fault, Moment};
 use tracing::{error, info};
 
 use super::{Partition, State};
 use crate::error::PartitionError;
+use crate::maintenance::damage_fault;
 use crate::replica::messages::Progress;
 
 /// A full disk counts as mended when this much is free, or a tenth of a smaller one. With less it would be full again
@@ -20,7 +21,14 @@ const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
 impl Partition {
     /// Flushes the log in the background, unless that is under way.
     pub fn start_flush(self: &Arc<Self>, state: &mut State) {
-        if !state.flushing && state.replica.is_assigned() && refuse_writes(state.fault.as_ref()).is_ok() {
+        if refuse_writes(state.fault.as_ref()).is_ok() {
+            self.start_flush_on_full_disk(state);
+        }
+    }
+
+    /// It is the flush that removes expired segments, so retention asks for one even when there is no room.
+    pub fn start_flush_on_full_disk(self: &Arc<Self>, state: &mut State) {
+        if !state.flushing && state.replica.is_assigned() {
             state.flushing = true;
             let partition = self.clone();
             self.context.runtime.spawn_blocking(move || partition.flush());
@@ -57,7 +65,9 @@ impl Partition {
         let must_flush = log.flush_required();
         let stored = if must_flush { before.stored.max(log.flushed()).min(log.end()) } else { log.end() };
         let progress = Progress { stored, flushed: log.flushed(), start: log.durable_start() };
-        if must_flush || log.flush_wanted() {
+        let deadline = flush_delay(log).map(|delay| now + delay);
+        state.flush_deadline = deadline.map(|deadline| deadline.min(state.flush_deadline.unwrap_or(deadline)));
+        if must_flush || log.flush_wanted() || state.flush_deadline.is_some_and(|deadline| deadline <= now) {
             self.start_flush(state);
         }
         if progress != before {
@@ -77,7 +87,11 @@ impl Partition {
             .is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= ROOM_BYTES.min(disk.f_blocks * disk.f_frsize / 10));
         if has_room {
             info!("{self} has room on its disk again");
-            self.update(|state, _| state.fault.take_if(|fault| *fault == Fault::DiskFull));
+            self.update(|state, _| {
+                if state.fault == Some(Fault::DiskFull) {
+                    state.fault = damage_fault(&state.log);
+                }
+            });
             self.follow();
         }
         !has_room
@@ -88,6 +102,7 @@ impl Partition {
         let _job = self.disk_job.lock();
         let job = {
             let mut state = self.state.lock();
+            state.flush_deadline = None;
             if state.replica.is_assigned() { state.log.begin_flush() } else { None }
         };
         let result = job.map(|job| job.run());
@@ -105,6 +120,14 @@ impl Partition {
             }
         });
     }
+}
+
+/// How long the log's unflushed records may wait, if it has any and there is a limit. Besides `flush.ms`, compaction
+/// sets one: no replica removes a tombstone before all have flushed it.
+fn flush_delay(log: &Log) -> Option<Duration> {
+    let settings = log.settings();
+    let for_tombstones = settings.compact.then(|| settings.delete_retention.max(Duration::from_secs(1)));
+    settings.flush_interval.into_iter().chain(for_tombstones).min().filter(|_| log.flushed() < log.end())
 }
 
 pub fn fault_of(error: &LogError) -> Fault {

@@ -182,7 +182,8 @@ impl Partition {
         lane: Lane,
         now: Moment,
     ) -> bool {
-        let chunks = match bytes {
+        let verified = |bytes: Bytes| state.log.verify(slice, &bytes).map(|()| bytes).map_err(io::Error::other);
+        let chunks = match bytes.and_then(verified) {
             Ok(bytes) => vec![bytes],
             Err(error) => {
                 self.end_feed(state, index, Update::Unavailable(error.to_string()), now);

@@ -22,6 +22,7 @@ use self::write::Waiters;
 pub use self::write::{Acks, Write};
 use crate::context::Context;
 use crate::courier::Errands;
+use crate::maintenance::damage_fault;
 use crate::replica::messages::Progress;
 use crate::replica::{LogView, Replica};
 use crate::replication::Uplink;
@@ -50,6 +51,8 @@ pub struct State {
     /// The log end at which a follower last failed to copy, so that it says so only once.
     last_setback: Option<Offset>,
     flushing: bool,
+    /// When the records that no flush has taken up yet are due for one.
+    flush_deadline: Option<Moment>,
     seen: Seen,
 }
 
@@ -68,15 +71,16 @@ impl Partition {
         let progress = Progress { stored: log.end(), flushed: log.flushed(), start: log.durable_start() };
         let replica = Replica::new(context.me, id, context.lag_limit, committed, progress, &log);
         let state = State {
+            fault: damage_fault(&log),
             log,
             replica,
-            fault: None,
             waiters: Waiters::default(),
             watchers: Vec::new(),
             feeds: Vec::new(),
             uplink: None,
             last_setback: None,
             flushing: false,
+            flush_deadline: None,
             seen: Seen::default(),
         };
         Arc::new(Self { id, topic, context: context.clone(), state: Mutex::new(state), disk_job: Mutex::new(()) })
@@ -167,7 +171,8 @@ impl Partition {
         if std::mem::replace(&mut state.seen.proposal, proposal) != proposal && proposal.is_some() {
             self.context.courier.summon(self);
         }
-        if let Some(deadline) = state.replica.deadline()
+        if let Some(deadline) =
+            state.replica.deadline().into_iter().chain(state.flush_deadline.filter(|&at| at > now)).min()
             && state.seen.timer.is_none_or(|timer| deadline < timer)
         {
             self.context.timers.set(self, state.seen.timer.replace(deadline), deadline);

@@ -50,7 +50,7 @@ impl Partition {
             return Err(PartitionError::OffsetOutOfRange);
         }
         if request.from < high_watermark {
-            let found = state.log.read(request.from, high_watermark, request.max_bytes, request.whole_first);
+            let found = state.log.read_records(request.from, high_watermark, request.max_bytes, request.whole_first);
             read.records = found.map_err(PartitionError::storage)?;
         }
         if let Some(watcher) = watcher {

@@ -9,6 +9,7 @@ mod upstream;
 use bytes::Bytes;
 use highwater_metadata::Offset;
 
+pub use self::convert::{decode_partition, encode_partition};
 pub use self::outbox::{Lane, Outbox};
 pub use self::serve::serve;
 pub use self::uplink::Uplink;

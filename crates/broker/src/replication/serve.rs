@@ -45,6 +45,10 @@ struct Service(Arc<Context>);
 impl Replication for Service {
     type FollowStream = Pin<Box<dyn Stream<Item = Result<pb::LeaderMessage, Status>> + Send>>;
 
+    async fn copy(&self, request: Request<pb::CopyRequest>) -> Result<Response<pb::CopyResponse>, Status> {
+        crate::maintenance::serve_copy(&self.0, request.into_inner()).await.map(Response::new)
+    }
+
     async fn follow(
         &self,
         request: Request<Streaming<pb::FollowerMessage>>,

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{Offset, Timestamp};
-use highwater_wire::batch::{self, Batch, BatchError, DEFAULT_MAX_DECOMPRESSED_BYTES, Header, RecordRef};
+use highwater_wire::batch::{self, Batch, BatchError, Header, RecordRef};
 use rustc_hash::FxHashSet;
 
 use super::rewrite::{Origin, Writer};
 use super::{Log, Rewrite, before};
 use crate::ReadError;
-use crate::cursor::BatchInfo;
+use crate::cursor::{BatchInfo, DECOMPRESSED_BYTES};
 use crate::epochs::Epochs;
 use crate::key_map::KeyMap;
 use crate::segment::{MAX_SPAN, Segment};
@@ -54,7 +54,7 @@ struct Pass<'a> {
     /// Where the keys that fitted end. Nothing from here on is removed.
     below: Offset,
     saw_tombstones: bool,
-    keep_going: &'a dyn Fn() -> bool,
+    pace: &'a dyn Fn(u64) -> bool,
 }
 
 /// Why a pass ends early.
@@ -147,15 +147,16 @@ impl Log {
 
 impl CleanJob {
     /// Blocks for long. Keys take at most `memory` bytes. `install` is to pass each rewritten stretch to
-    /// [`Log::install`]. The result is `None` if that or `keep_going` said no, or the segments went away.
+    /// [`Log::install`]. `pace` is told of the bytes that were read, and may sleep. The result is `None` if either
+    /// returned false or the segments went away.
     pub fn run(
         &self,
         memory: usize,
-        keep_going: &dyn Fn() -> bool,
+        pace: &dyn Fn(u64) -> bool,
         install: &mut dyn FnMut(Rewrite) -> bool,
     ) -> Result<Option<Compacted>, ReadError> {
         let below = self.segments[self.segments.len() - 1].summary.next;
-        let mut pass = Pass { job: self, keys: KeyMap::new(memory), below, saw_tombstones: false, keep_going };
+        let mut pass = Pass { job: self, keys: KeyMap::new(memory), below, saw_tombstones: false, pace };
         match pass.read_keys().and_then(|()| pass.rewrite(install)) {
             Ok(()) => Ok(Some(Compacted {
                 generation: self.origin.generation,
@@ -171,14 +172,14 @@ impl CleanJob {
 
 impl Pass<'_> {
     fn read_keys(&mut self) -> Result<(), Halt> {
-        let (job, keep_going) = (self.job, self.keep_going);
+        let (job, pace) = (self.job, self.pace);
         for segment in job.segments.iter().filter(|segment| segment.summary.next > job.dirty_from) {
-            let flow = each_batch(job, segment, keep_going, |info, batch| {
+            let flow = each_batch(job, segment, pace, |info, batch| {
                 if info.next <= job.dirty_from {
                     return Ok(ControlFlow::Continue(()));
                 }
                 let damaged = |_| damaged(info);
-                for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES).map_err(damaged)?.records() {
+                for record in batch.payload(DECOMPRESSED_BYTES).map_err(damaged)?.records() {
                     let record = record.map_err(damaged)?;
                     let offset = Offset(record.offset);
                     if let Some(key) = record.key.filter(|_| offset >= job.dirty_from) {
@@ -226,10 +227,10 @@ impl Pass<'_> {
     }
 
     fn changes(&self, segment: &Segment) -> Result<bool, Halt> {
-        let flow = each_batch(self.job, segment, self.keep_going, |info, batch| {
+        let flow = each_batch(self.job, segment, self.pace, |info, batch| {
             let mut changes = batch.record_count() == 0 && !self.is_landmark(info, segment.summary.next);
             let damaged = |_| damaged(info);
-            for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES).map_err(damaged)?.records() {
+            for record in batch.payload(DECOMPRESSED_BYTES).map_err(damaged)?.records() {
                 changes = changes || !self.keeps(&record.map_err(damaged)?);
             }
             Ok(if changes { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
@@ -242,7 +243,7 @@ impl Pass<'_> {
         let end = group[group.len() - 1].summary.next;
         let mut purged_below = Offset(0);
         for segment in group {
-            let _ = each_batch(self.job, segment, self.keep_going, |info, batch| {
+            let _ = each_batch(self.job, segment, self.pace, |info, batch| {
                 let damaged = |_: BatchError| damaged(info);
                 let keeps = |record: &RecordRef<'_>| {
                     if self.has_expired(record) {
@@ -250,7 +251,7 @@ impl Pass<'_> {
                     }
                     self.keeps(record)
                 };
-                let smaller = batch::retain(batch, DEFAULT_MAX_DECOMPRESSED_BYTES, keeps).map_err(damaged)?;
+                let smaller = batch::retain(batch, DECOMPRESSED_BYTES, keeps).map_err(damaged)?;
                 let bytes = smaller.as_deref().unwrap_or(batch.bytes());
                 let header = Header::parse(bytes).map_err(damaged)?;
                 if header.record_count() > 0 || self.is_landmark(info, end) {
@@ -288,13 +289,14 @@ impl Pass<'_> {
 fn each_batch(
     job: &CleanJob,
     segment: &Segment,
-    keep_going: &dyn Fn() -> bool,
+    pace: &dyn Fn(u64) -> bool,
     mut visit: impl FnMut(&BatchInfo, Batch<'_>) -> Result<ControlFlow<()>, ReadError>,
 ) -> Result<ControlFlow<()>, Halt> {
     let mut read = || {
         let mut survey = segment.survey(Some(&job.epochs))?;
         let unreadable = |error| segment.log.error("read", error);
-        while keep_going() {
+        let mut just_read = 0;
+        while pace(just_read) {
             let info = match survey.next_finding().map_err(unreadable)? {
                 Some(Finding::Batch(info)) => info,
                 // Nobody can read what lies below the start.
@@ -302,6 +304,7 @@ fn each_batch(
                 Some(Finding::Damage(damage)) => return Err(ReadError::Damaged { from: damage.from, to: damage.to }),
                 None => return Ok(Some(ControlFlow::Continue(()))),
             };
+            just_read = info.size;
             let batch = Batch::parse(survey.cursor.contents(&info).map_err(unreadable)?).map_err(|_| damaged(&info))?;
             if visit(&info, batch)?.is_break() {
                 return Ok(Some(ControlFlow::Break(())));

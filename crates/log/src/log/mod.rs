@@ -14,7 +14,6 @@ mod truncate;
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use highwater_metadata::settings::TopicSettings;
@@ -56,8 +55,6 @@ pub struct Log {
     generation: u64,
     /// Whether a failed write may have left bytes after the active segment's last batch.
     torn: bool,
-    /// Whether a read has met a bad index or damage since the last scrub began.
-    suspect: AtomicBool,
 }
 
 impl Log {
@@ -151,7 +148,6 @@ impl Log {
             durability: flush::Durability::default(),
             generation: 0,
             torn: false,
-            suspect: AtomicBool::new(false),
         }
     }
 

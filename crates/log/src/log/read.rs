@@ -4,15 +4,15 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
-use highwater_wire::batch::{Batch, DEFAULT_MAX_DECOMPRESSED_BYTES, NO_TIMESTAMP};
+use highwater_wire::batch::{Batch, NO_TIMESTAMP};
 
 use super::Log;
+use super::append::check_replicated;
 use crate::ReadError;
-use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES};
+use crate::cursor::{BatchInfo, Cursor, DECOMPRESSED_BYTES, LOOKUP_BYTES};
 use crate::files::Lease;
 use crate::index::TimeEntry;
 use crate::segment::Segment;
@@ -25,6 +25,8 @@ pub struct Slice {
     lease: Lease,
     position: u64,
     length: usize,
+    /// The offset that was asked for.
+    from: Offset,
     next_offset: Offset,
 }
 
@@ -86,38 +88,46 @@ impl Log {
         max_bytes: usize,
         whole_first: bool,
     ) -> Result<Option<Slice>, ReadError> {
-        if from < self.base() || from > self.end() {
-            return Err(ReadError::OutOfRange(from));
+        self.read_from_first(|_| true, from, below, max_bytes, whole_first)
+    }
+
+    /// Like [`read`](Self::read), for consumers: it passes over batches that compaction has emptied, unless no record
+    /// follows them. Some clients take a response without records for the end of the log.
+    pub fn read_records(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        whole_first: bool,
+    ) -> Result<Option<Slice>, ReadError> {
+        let below = below.min(self.end());
+        self.read_from_first(|batch| !batch.emptied || batch.next >= below, from, below, max_bytes, whole_first)
+    }
+
+    /// Checks what was read from a slice before another replica gets it. That one could not tell a damaged offset or
+    /// epoch, which no checksum covers, from a gap or a new leader. A failure makes the segment a suspect.
+    pub fn verify(&self, slice: &Slice, bytes: &[u8]) -> Result<(), ReadError> {
+        let (mut rest, mut next, mut after_gap) = (bytes, None, false);
+        let damaged = |from| {
+            self.suspect(from);
+            ReadError::Damaged { from, to: slice.next_offset }
+        };
+        while !rest.is_empty() {
+            let from = next.unwrap_or(slice.from);
+            let batch = check_replicated(rest, LogEnd { epoch: None, offset: next.unwrap_or_default() });
+            let in_place = |batch: &BatchInfo| {
+                let known_epoch = self.epochs.at(batch.base).filter(|_| batch.base >= self.base());
+                batch.next <= slice.next_offset && known_epoch.is_none_or(|epoch| epoch == batch.epoch)
+            };
+            let batch = batch.ok().filter(in_place).ok_or_else(|| damaged(from))?;
+            (rest, next, after_gap) = (&rest[batch.size as usize..], Some(batch.next), batch.base > from);
         }
-        let (below, max_bytes) = (below.min(self.end()), max_bytes as u64);
-        if from >= below || (max_bytes == 0 && !whole_first) {
-            return Ok(None);
+        // Only the batch that follows shows whether a gap before the last one is real.
+        let index = self.segment_at(slice.from);
+        if let Some(next) = next.filter(|&next| after_gap && next < self.segments[index].summary.next) {
+            self.walk(&self.segments[index], slice.from).and_then(|mut walk| walk.step_past(next))?;
         }
-        if self.recent.front().is_some_and(|&(offset, _)| offset <= from) {
-            return Ok(self.read_recent(from, below, max_bytes, whole_first));
-        }
-        let Some((mut walk, first)) = self.find(from)? else { return Ok(None) };
-        if first.next > below || (first.size > max_bytes && !whole_first) {
-            return Ok(None);
-        }
-        let (segment, limit) = (walk.segment, first.position.saturating_add(max_bytes).min(walk.end));
-        let mut end = (first.next, first.end_position());
-        if limit == segment.summary.size && below >= segment.summary.next {
-            end = (segment.summary.next, limit);
-        } else if end.1 < limit {
-            walk.skip_towards(below, limit);
-            // Damage that has not been found yet ends the slice, and fails the read that begins there.
-            while let Ok(Some(batch)) = walk.step()
-                && batch.next <= below
-            {
-                if batch.end_position() > limit {
-                    end = end.max((batch.base, batch.position));
-                    break;
-                }
-                end = (batch.next, batch.end_position());
-            }
-        }
-        Ok(Some(slice(segment, first.position, end)))
+        Ok(())
     }
 
     /// The first record from the start on, and before `below`, whose timestamp is at least `timestamp`.
@@ -149,17 +159,65 @@ impl Log {
 
     /// Where a follower that has fallen behind the start continues: at the batch that holds the start.
     pub fn restart_point(&self) -> Result<LogEnd, ReadError> {
-        let holder = if self.start == self.base() { None } else { self.find(self.start)? };
+        let holder = if self.start == self.base() { None } else { self.find(self.start, |_| true)? };
         let offset = holder.map_or(self.start, |(_, batch)| batch.base.min(self.start));
         Ok(LogEnd { epoch: self.epochs.at(offset + -1), offset })
     }
 
-    /// The batch that holds or follows `offset`, and a walk that has just passed it.
-    fn find(&self, offset: Offset) -> Result<Option<(Walk<'_>, BatchInfo)>, ReadError> {
+    fn read_from_first(
+        &self,
+        wanted: impl Fn(&BatchInfo) -> bool,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        whole_first: bool,
+    ) -> Result<Option<Slice>, ReadError> {
+        if from < self.base() || from > self.end() {
+            return Err(ReadError::OutOfRange(from));
+        }
+        let (below, max_bytes) = (below.min(self.end()), max_bytes as u64);
+        if from >= below || (max_bytes == 0 && !whole_first) {
+            return Ok(None);
+        }
+        if self.recent.front().is_some_and(|&(offset, _)| offset <= from) {
+            return Ok(self.read_recent(from, below, max_bytes, whole_first));
+        }
+        let Some((mut walk, first)) = self.find(from, wanted)? else { return Ok(None) };
+        if first.next > below || (first.size > max_bytes && !whole_first) {
+            return Ok(None);
+        }
+        let (segment, limit) = (walk.segment, first.position.saturating_add(max_bytes).min(walk.end));
+        let mut end = (first.next, first.end_position());
+        if limit == segment.summary.size && below >= segment.summary.next {
+            end = (segment.summary.next, limit);
+        } else if end.1 < limit {
+            walk.skip_towards(below, limit);
+            // Damage that has not been found yet ends the slice, and fails the read that begins there.
+            while let Ok(Some(batch)) = walk.step()
+                && batch.next <= below
+            {
+                if batch.end_position() > limit {
+                    end = end.max((batch.base, batch.position));
+                    break;
+                }
+                end = (batch.next, batch.end_position());
+            }
+        }
+        Ok(Some(slice(segment, from, first.position, end)))
+    }
+
+    /// The first wanted batch that holds or follows `offset`, and a walk that has just passed it.
+    fn find(
+        &self,
+        offset: Offset,
+        wanted: impl Fn(&BatchInfo) -> bool,
+    ) -> Result<Option<(Walk<'_>, BatchInfo)>, ReadError> {
         for segment in self.segments_between(offset, self.end()) {
             let mut walk = self.walk(segment, offset)?;
-            if let Some(batch) = walk.step_past(offset)? {
-                return Ok(Some((walk, batch)));
+            while let Some(batch) = walk.step_past(offset)? {
+                if wanted(&batch) {
+                    return Ok(Some((walk, batch)));
+                }
             }
         }
         Ok(None)
@@ -190,14 +248,14 @@ impl Log {
         let position = self.recent[first - 1].1;
         let limit = position.saturating_add(max_bytes).max(if whole_first { self.recent[first].1 } else { 0 });
         let after = self.recent.partition_point(|&(offset, end)| offset <= below && end <= limit);
-        (after > first).then(|| slice(self.active(), position, self.recent[after - 1]))
+        (after > first).then(|| slice(self.active(), from, position, self.recent[after - 1]))
     }
 
     fn time_entry(&self, segment: &Segment, before: impl Fn(TimeEntry) -> bool) -> Option<TimeEntry> {
         match segment.times.last(0.5, before) {
             Ok(entry) if entry.is_none_or(|entry| segment.confirms(entry)) => entry,
             _ => {
-                self.suspect.store(true, Ordering::Relaxed);
+                self.suspect(segment.summary.base);
                 None
             }
         }
@@ -278,7 +336,7 @@ impl Walk<'_> {
                 (self.position, self.next) = (batch.position, batch.base)
             }
             Ok(_) => {}
-            Err(()) => self.log.suspect.store(true, Ordering::Relaxed),
+            Err(()) => self.log.suspect(self.segment.summary.base),
         }
     }
 
@@ -287,7 +345,7 @@ impl Walk<'_> {
         let bytes = self.cursor.contents(batch).map_err(|error| self.segment.log.error("read", error))?;
         let read = Batch::parse(bytes).and_then(|batch| {
             batch.verify_crc()?;
-            let payload = batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?;
+            let payload = batch.payload(DECOMPRESSED_BYTES)?;
             payload.records().map(|record| record.map(|record| (Offset(record.offset), record.timestamp))).collect()
         });
         let mut records: Vec<_> = read.map_err(|_| self.damage_ahead(batch.base))?;
@@ -297,11 +355,11 @@ impl Walk<'_> {
 
     /// Only a scrub can tell where it ends.
     fn damage_ahead(&self, from: Offset) -> ReadError {
-        self.log.suspect.store(true, Ordering::Relaxed);
+        self.log.suspect(self.segment.summary.base);
         ReadError::Damaged { from, to: self.segment.summary.next }
     }
 }
 
-fn slice(segment: &Segment, position: u64, (next_offset, end): (Offset, u64)) -> Slice {
-    Slice { lease: segment.log.lease(), position, length: (end - position) as usize, next_offset }
+fn slice(segment: &Segment, from: Offset, position: u64, (next_offset, end): (Offset, u64)) -> Slice {
+    Slice { lease: segment.log.lease(), position, length: (end - position) as usize, from, next_offset }
 }

@@ -95,6 +95,11 @@ impl RepairJob {
         self.damage.clone()
     }
 
+    /// Whether the log takes over what the peer's compaction has done, and so its [`purged_below`](Log::purged_below).
+    pub fn copies_compaction(&self) -> bool {
+        matches!(self.scope, Scope::Whole { .. })
+    }
+
     /// Blocks for long. The log is untouched until the result is passed to [`Log::install`]. After an error, the job
     /// may be run again with another peer.
     pub fn run(&self, fetch: Fetch<'_>) -> Result<Rewrite, FollowError> {
@@ -106,6 +111,10 @@ impl RepairJob {
             rewrite.undoes_compaction = true;
             return Ok(rewrite);
         }
+        // A peer that cannot help should say so before a whole segment has been copied.
+        let Range { start, end } = self.damage;
+        fetch(Wanted { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
+            .map_err(FollowError::Invalid)?;
         let mut writer = Writer::new(&self.origin, &self.segments, u64::MAX);
         let mut survey = first.survey(Some(&self.epochs))?;
         let unreadable = |error| first.log.error("read", error);

@@ -1,7 +1,6 @@
 //! Verifies a log's segments one at a time: notes damage, and replaces indexes that are wrong.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
 use highwater_metadata::Offset;
 
@@ -38,9 +37,9 @@ impl Log {
         damage.find(|damage| damage.to > self.start).map(|damage| damage.from..damage.to)
     }
 
-    /// Whether a read has met something wrong since this was last asked, so that a scrub should come soon.
-    pub fn take_suspicion(&mut self) -> bool {
-        self.suspect.swap(false, Ordering::Relaxed)
+    /// Lists the segment that covers `offset` among the [suspects](crate::Storage::take_suspects).
+    pub fn suspect(&self, offset: Offset) {
+        self.storage.suspect(self.id, self.segments[self.segment_at(offset)].summary.base);
     }
 
     /// A job for the first segment with batches that ends after `from`, as far as it goes now.
@@ -50,31 +49,33 @@ impl Log {
         self.durability.is_open().then(|| ScrubJob { origin: self.origin(), segment: segment.clone(), sealed, epochs })
     }
 
-    /// It does no I/O: the next flush writes what has changed.
-    pub fn finish_scrub(&mut self, scrubbed: Scrubbed) {
+    /// Returns false if the segment has been truncated or replaced meanwhile. It does no I/O: the next flush writes what
+    /// has changed.
+    pub fn finish_scrub(&mut self, scrubbed: Scrubbed) -> bool {
         let Scrubbed { job, seen, indexes_right } = scrubbed;
         let index = self.segment_at(seen.summary.base);
         let segment = &mut self.segments[index];
         if job.origin.generation != self.generation || !segment.is(&job.segment) {
-            return;
+            return false;
         }
         if segment.damage != seen.damage {
             segment.damage = seen.damage;
             self.durability.note_change();
         } else if indexes_right {
-            return;
+            return true;
         }
         if job.sealed && segment.is_saved() && segment.stage.is_none() {
             (segment.summary, segment.offsets, segment.times) = (seen.summary, seen.offsets, seen.times);
             segment.saved_size = None;
             self.durability.note_change();
-            return;
+            return true;
         }
         // Only a segment that no append or flush is working on gets new indexes. This one will be such soon.
         if index + 1 == self.segments.len() {
             self.roll();
         }
-        self.suspect.store(true, Ordering::Relaxed);
+        self.suspect(seen.summary.base);
+        true
     }
 }
 
@@ -86,7 +87,7 @@ impl ScrubJob {
 
     /// Blocks for long. `pace` is told of the bytes that were read, and may sleep. The result is `None` if it returned
     /// false or the segment went away.
-    pub fn run(self, pace: &mut dyn FnMut(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
+    pub fn run(self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
         let seen = match self.read(pace) {
             Err(_) if self.segment.log.is_retired() => None,
             read => read?,
@@ -98,7 +99,7 @@ impl ScrubJob {
         }))
     }
 
-    fn read(&self, pace: &mut dyn FnMut(u64) -> bool) -> Result<Option<Segment>, LogError> {
+    fn read(&self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
         let (segment, known) = (&self.segment, self.segment.summary);
         let mut seen = Segment::planned(&self.origin.folder, known.base, None);
         let mut survey = segment.survey(Some(&self.epochs))?;

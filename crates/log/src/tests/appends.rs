@@ -103,7 +103,7 @@ fn every_offset_and_time_is_found_through_a_long_index() {
         assert_eq!((slice.position(), slice.next_offset().0), (offset as u64 * 170, 1500.min(offset + 3)));
         assert_eq!(replica.log.offset_for_time(Timestamp(offset), ALL).unwrap().unwrap().offset.0, offset);
     }
-    assert!(!replica.log.take_suspicion());
+    assert_eq!(replica.storage.take_suspects(), []);
     assert!(replica.log.read(Offset(0), ALL, 169, false).unwrap().is_none());
     assert!(matches!(replica.log.read(Offset(1501), ALL, 1, true), Err(ReadError::OutOfRange(_))));
 }

@@ -51,6 +51,22 @@ fn a_flipped_bit_anywhere_in_a_batch_is_found_and_repaired() {
 }
 
 #[test]
+fn a_flipped_bit_never_reaches_a_follower() {
+    for (max_bytes, byte) in [1, 400, 1 << 20].into_iter().flat_map(|max| (0..24).map(move |byte| (max, byte))) {
+        let (leader, mut follower) = (pair().0, Replica::new(small_segments()));
+        edit(&leader.file(10, "log"), |bytes| bytes[4 * 170 + byte] ^= 1);
+        while let Ok(Some(slice)) = leader.log.read(follower.log.end(), ALL, max_bytes, true)
+            && let Ok(bytes) = slice.read()
+            && leader.log.verify(&slice, &bytes).is_ok()
+        {
+            follower.log.append_as_follower(&[bytes], NOW).unwrap();
+        }
+        assert!(follower.log.end() <= Offset(14), "byte {byte} in reads of {max_bytes}");
+        assert_eq!(leader.storage.take_suspects(), [(partition(0), Offset(10))]);
+    }
+}
+
+#[test]
 fn without_a_good_copy_only_the_damaged_range_is_unreadable() {
     let (mut replica, peer) = pair();
     for harmed in [&replica, &peer] {
@@ -129,7 +145,7 @@ fn missing_and_wrong_indexes_are_rebuilt() {
         assert_eq!(slice.next_offset().0, offset + 1);
         assert_eq!(replica.log.offset_for_time(Timestamp(offset), ALL).unwrap().unwrap().offset.0, offset);
     }
-    assert!(replica.log.take_suspicion());
+    assert_eq!(replica.storage.take_suspects(), [10, 20].map(|base| (partition(0), Offset(base))));
     for _ in 0..2 {
         replica.scrub();
         replica.flush();

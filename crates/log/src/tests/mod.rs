@@ -75,7 +75,7 @@ impl Replica {
 
     fn clean(&mut self, now: i64, flushed_by_all: Offset) {
         while let Some(job) = self.log.begin_clean(Timestamp(now), ALL, flushed_by_all) {
-            let compacted = job.run(1 << 20, &|| true, &mut |rewrite| self.log.install(rewrite));
+            let compacted = job.run(1 << 20, &|_| true, &mut |rewrite| self.log.install(rewrite));
             self.log.finish_clean(compacted.unwrap().unwrap(), Timestamp(now));
         }
     }
@@ -84,7 +84,7 @@ impl Replica {
         let mut from = Offset(0);
         while let Some(job) = self.log.begin_scrub(from) {
             from = job.next_offset();
-            self.log.finish_scrub(job.run(&mut |_| true).unwrap().unwrap());
+            assert!(self.log.finish_scrub(job.run(&|_| true).unwrap().unwrap()));
         }
     }
 }
@@ -128,7 +128,9 @@ fn chunks(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<Bytes> {
     let mut chunks = Vec::new();
     while let Some(slice) = log.read(from, ALL, max_bytes, true).unwrap() {
         from = slice.next_offset();
-        chunks.push(slice.read().unwrap());
+        let bytes = slice.read().unwrap();
+        log.verify(&slice, &bytes).unwrap();
+        chunks.push(bytes);
     }
     assert_eq!(from, log.end(), "reading gets to the end");
     chunks

@@ -76,7 +76,7 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let settings = TopicSettings {
-            compact: seed % 3 != 0,
+            compact: !seed.is_multiple_of(3),
             segment_bytes: random.u64(300..4000),
             segment_age: Duration::from_millis(random.u64(200..3000)),
             index_interval_bytes: random.u64(0..400),
@@ -125,7 +125,7 @@ impl World {
             88..92 => self.retry(),
             92..94 => {
                 self.replica.scrub();
-                assert!(!self.replica.log.take_suspicion() && self.replica.log.damage().is_none());
+                assert!(self.replica.storage.take_suspects().is_empty() && self.replica.log.damage().is_none());
             }
             94..96 => {
                 self.replica.stop();
@@ -211,7 +211,7 @@ impl World {
         self.compacted_below = self.committed;
         self.tombstones_below = self.tombstones_below.max(flushed_by_all);
         let memory = [150, 200, 1 << 20][self.random.usize(0..3)];
-        let compacted = job.run(memory, &|| true, &mut |rewrite| {
+        let compacted = job.run(memory, &|_| true, &mut |rewrite| {
             self.check_after_crash(&files(&self.replica.log));
             match self.random.u8(0..20) {
                 0 => self.truncate(),

@@ -91,6 +91,17 @@ fn a_copy_of_a_compacted_log_knows_its_epochs_and_producers() {
 }
 
 #[test]
+fn a_consumer_is_not_sent_emptied_batches_while_records_follow() {
+    let mut replica = with(compacted(), "a=1 a=2 a=3 b c=1");
+    replica.clean(0, ALL);
+    replica.clean(1000, ALL);
+    let next =
+        |from, below| replica.log.read_records(Offset(from), below, 1000, true).unwrap().unwrap().next_offset().0;
+    assert_eq!((next(0, ALL), next(3, ALL)), (3, 5));
+    assert_eq!(next(3, Offset(4)), 4, "an emptied batch takes it to the high watermark");
+}
+
+#[test]
 fn the_dirty_ratio_and_the_lags_decide_when_a_pass_is_due() {
     let due = |replica: &mut Replica, settings, now| {
         replica.log.set_settings(Arc::new(settings));

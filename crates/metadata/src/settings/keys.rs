@@ -235,7 +235,7 @@ table! {
             "The most memory that the cleaner uses for keys.";
         LOG_CLEANER_IO_MAX_BYTES_PER_SECOND: f64 =
             ("log.cleaner.io.max.bytes.per.second", Double(1.0, f64::MAX), "1.7976931348623157E308")
-            "The fastest that the cleaner reads and writes.";
+            "The fastest that the cleaner reads.";
         LOG_CLEANER_DELETE_RETENTION_MS: Duration = ("log.cleaner.delete.retention.ms", Long(0, LONG), "86400000")
             .topic("delete.retention.ms")
             "The least time for which a tombstone is kept. It also stays until every replica has it on disk.";
