@@ -7,7 +7,7 @@ use highwater_log::Storage;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Reply, Request};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{AwakeClock, BrokerEpoch, NodeId, Position, Timestamp};
+use highwater_metadata::{AwakeClock, BrokerEpoch, NodeId, Position, Timestamp, Voters};
 use highwater_proto::link::{Answer, CallError, ControllerLink};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -34,6 +34,7 @@ pub struct Context {
     pub directory: Arc<DataDirectory>,
     pub storage: Storage,
     pub link: ControllerLink,
+    pub voters: Voters,
     /// Set before any replica gets a role.
     pub registration: OnceLock<BrokerEpoch>,
     pub views: watch::Sender<Arc<View>>,

@@ -36,6 +36,8 @@ pub enum PartitionError {
     InvalidAcks,
     #[error("clients cannot write to an internal topic")]
     InternalTopic,
+    #[error("records cannot be deleted from a topic whose cleanup.policy lacks delete")]
+    CompactedOnly,
     #[error("transactions are not supported")]
     Transactional,
     #[error(transparent)]
@@ -60,6 +62,7 @@ impl PartitionError {
             Self::Storage(_) => ResponseError::KafkaStorageError,
             Self::InvalidAcks => ResponseError::InvalidRequiredAcks,
             Self::InternalTopic => ResponseError::InvalidTopicException,
+            Self::CompactedOnly => ResponseError::PolicyViolation,
             Self::Transactional => ResponseError::TransactionalIdAuthorizationFailed,
             Self::Batch(error) => error.code(),
             Self::Sequence(error) => error.code(),

@@ -102,7 +102,8 @@ impl Broker {
             stopped_cleanly,
         };
         let heartbeat_interval = settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS);
-        let link = LinkConfig { voters, registration, heartbeat_interval, directory: directory.clone() };
+        let link =
+            LinkConfig { voters: voters.clone(), registration, heartbeat_interval, directory: directory.clone() };
         let context = Arc::new(Context {
             me: directory.node_id(),
             lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
@@ -112,6 +113,7 @@ impl Broker {
             directory,
             storage,
             link: ControllerLink::start(link, &control),
+            voters,
             registration: OnceLock::new(),
             views: watch::Sender::default(),
             runtime: Handle::current(),

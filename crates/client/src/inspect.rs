@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Topics};
 use crate::connection::{Connection, Target};
-use crate::{Admin, Error};
+use crate::{Admin, Error, ErrorCode};
 
 /// How long a broker holds a request for events, before the next broker gets its turn. One that is cut off from the
 /// controller delays an event by no more than this.
@@ -184,7 +184,11 @@ impl EventStream {
 }
 
 async fn call(connection: &Connection, json: &[u8]) -> Result<Response, Error> {
-    Response::from_json(&connection.call_private(json).await?).map_err(Error::protocol)
+    let response = Response::from_json(&connection.call_private(json).await?).map_err(Error::protocol)?;
+    match response.result {
+        Err(QueryError::NotReady) => Err(Error::refused(ErrorCode::BROKER_NOT_AVAILABLE, connection.address())),
+        _ => Ok(response),
+    }
 }
 
 fn mismatch() -> InspectError {

@@ -58,6 +58,8 @@ pub enum QueryError {
     Version { asked: u32, served: u32 },
     #[error("the broker cannot read the query: {}", Text(problem))]
     Malformed { problem: String },
+    #[error("the broker is starting or stopping")]
+    NotReady,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -267,6 +269,12 @@ impl Query {
     }
 }
 
+impl EventsQuery {
+    pub fn matches(&self, event: &Event) -> bool {
+        self.topic.is_none() || event.subject.topic() == self.topic.as_deref()
+    }
+}
+
 impl Response {
     pub fn new(result: Result<Answer, QueryError>) -> Self {
         Self { version: VERSION, result }
@@ -316,7 +324,7 @@ impl Source<'_> {
     pub fn events(&self, query: &EventsQuery) -> EventPage {
         let (latest, mut events) = (self.image.history.latest(), self.image.history.since(query.after));
         let dropped = latest.saturating_sub(query.after).saturating_sub(events.len() as u64);
-        events.retain(|event| query.topic.is_none() || event.subject.topic() == query.topic.as_deref());
+        events.retain(|event| query.matches(event));
         let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
         let events = events.into_iter().skip(older).cloned().collect();
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }

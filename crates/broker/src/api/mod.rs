@@ -1,11 +1,18 @@
 //! The Kafka API: which handler answers which request, and what they have in common.
 
+mod admin;
+mod cluster;
+mod configs;
 mod create_topics;
+mod delete_records;
 mod fetch;
 mod metadata;
 mod offsets;
 mod produce;
 mod producer_ids;
+mod query;
+mod replicas;
+mod topics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,6 +21,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use highwater_metadata::protocol::{AdminRequest, Reply};
 use highwater_metadata::{Address, Broker, BrokerState, LeaderEpoch, NodeId, Partition, protocol};
+use highwater_proto::link::Answer;
 use highwater_wire::{Endpoint, Guarded, LeaderHint, RequestHeader, WireError, decode_request, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
@@ -64,6 +72,19 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::OffsetForLeaderEpoch) => call.serve(body, out, offsets::offset_for_leader_epoch).await,
         Ok(ApiKey::InitProducerId) => call.serve(body, out, producer_ids::init_producer_id).await,
         Ok(ApiKey::CreateTopics) => call.serve(body, out, create_topics::create_topics).await,
+        Ok(ApiKey::DeleteTopics) => call.serve(body, out, topics::delete_topics).await,
+        Ok(ApiKey::CreatePartitions) => call.serve(body, out, topics::create_partitions).await,
+        Ok(ApiKey::DeleteRecords) => call.serve(body, out, delete_records::delete_records).await,
+        Ok(ApiKey::DescribeConfigs) => call.serve(body, out, configs::describe_configs).await,
+        Ok(ApiKey::AlterConfigs) => call.serve(body, out, configs::alter_configs).await,
+        Ok(ApiKey::IncrementalAlterConfigs) => call.serve(body, out, configs::incremental_alter_configs).await,
+        Ok(ApiKey::DescribeCluster) => call.serve(body, out, cluster::describe_cluster).await,
+        Ok(ApiKey::DescribeQuorum) => call.serve(body, out, cluster::describe_quorum).await,
+        Ok(ApiKey::DescribeLogDirs) => call.serve(body, out, cluster::describe_log_dirs).await,
+        Ok(ApiKey::ElectLeaders) => call.serve(body, out, replicas::elect_leaders).await,
+        Ok(ApiKey::AlterPartitionReassignments) => call.serve(body, out, replicas::alter_partition_reassignments).await,
+        Ok(ApiKey::ListPartitionReassignments) => call.serve(body, out, replicas::list_partition_reassignments).await,
+        Err(_) if header.api_key == highwater_wire::api::PRIVATE_KEY => Box::pin(query::serve(&call, &body, out)).await,
         Ok(ApiKey::FindCoordinator) => call.serve(body, out, groups::find_coordinator).await,
         Ok(ApiKey::JoinGroup) => call.serve(body, out, groups::join_group).await,
         Ok(ApiKey::SyncGroup) => call.serve(body, out, groups::sync_group).await,
@@ -123,15 +144,24 @@ pub async fn administer(
     validate_only: bool,
     timeout: Duration,
 ) -> Result<Reply, AdminError> {
-    let timeout = timeout.max(LEAST_ADMIN_TIMEOUT);
-    let deadline = Instant::now() + timeout;
+    let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
+    Ok(consult(context, request, validate_only, deadline).await?.reply)
+}
+
+async fn consult(
+    context: &Context,
+    request: AdminRequest,
+    validate_only: bool,
+    deadline: Instant,
+) -> Result<Answer, AdminError> {
+    let timeout = deadline.saturating_duration_since(Instant::now());
     let answer = context.link.call(protocol::Request::Admin { request, validate_only }, timeout).await;
     let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;
     // It is committed, so the caller is told so even if this broker is slow to follow.
     _ = timeout_at(deadline, context.view_at(answer.position)).await;
     match answer.reply {
         Reply::Refused(refusal) => Err(refusal.into()),
-        reply => Ok(reply),
+        _ => Ok(answer),
     }
 }
 

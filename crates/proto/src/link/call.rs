@@ -26,7 +26,10 @@ impl Link {
             if let Some(reply) = response.reply {
                 match json::decode(reply).await.ok()? {
                     Reply::Refused(refusal) if refusal.kind == RefusalKind::NotYet => {}
-                    reply => return Some(Answer { reply, position: Position(response.position) }),
+                    reply => {
+                        let repeated = open.load(Ordering::Relaxed) > 1;
+                        return Some(Answer { reply, position: Position(response.position), repeated });
+                    }
                 }
             }
             open.fetch_sub(1, Ordering::Relaxed);

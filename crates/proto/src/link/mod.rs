@@ -42,6 +42,8 @@ pub struct Answer {
     pub reply: Reply,
     /// An image at this position or later shows the outcome.
     pub position: Position,
+    /// Whether an earlier copy of the request may have been applied, so that the reply is to a repetition.
+    pub repeated: bool,
 }
 
 /// Why the broker cannot go on.

@@ -1,0 +1,124 @@
+//! What the administrative handlers share: current metadata, one result for each item, and repeated items.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::protocol::{AdminRequest, Reply};
+use highwater_metadata::{Image, PartitionId, Topic};
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+use tokio::time::{Instant, timeout_at};
+
+use super::{LEAST_ADMIN_TIMEOUT, consult, text};
+use crate::context::Context;
+use crate::error::AdminError;
+
+/// A message may quote what the client sent, and has to fit a string of the protocol.
+const LONGEST_MESSAGE: usize = 2000;
+
+pub type Outcome = Result<(), AdminError>;
+
+/// One request's dealings with the controller.
+pub struct Errand<'a> {
+    context: &'a Context,
+    deadline: Instant,
+    /// Everything that was committed when the request came, or why that is not known.
+    image: Result<Arc<Image>, AdminError>,
+}
+
+impl<'a> Errand<'a> {
+    /// Catches up with the controller. A name must mean the topic that has it now, even if another broker has only just
+    /// created that, or replaced an older one with it.
+    pub async fn begin(context: &'a Context, timeout: Duration) -> Self {
+        let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
+        Self { context, deadline, image: current_image(context, deadline).await }
+    }
+
+    pub fn image(&self) -> Result<&Image, AdminError> {
+        self.image.as_deref().map_err(Clone::clone)
+    }
+
+    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, AdminError> {
+        self.image()?.topic_named(name).ok_or_else(|| unknown_topic(name))
+    }
+
+    /// The controller checks the index.
+    pub fn partition(&self, topic: &str, index: i32) -> Result<PartitionId, AdminError> {
+        Ok(PartitionId { topic: self.topic(topic)?.id, index })
+    }
+
+    /// Has the controller decide the items that are in order, and returns an outcome for every item.
+    ///
+    /// If the request had to be sent again, the first copy may have been applied, and the second then be refused for
+    /// it. `is_done` tells that case from the images before and after.
+    pub async fn decide<T: Clone>(
+        &self,
+        items: Vec<Result<T, AdminError>>,
+        validate_only: bool,
+        request: impl FnOnce(Vec<T>) -> AdminRequest,
+        is_done: impl Fn(&T, &Image, &Image) -> bool,
+    ) -> Vec<Outcome> {
+        let valid: Vec<_> = items.iter().flatten().cloned().collect();
+        let Some(before) = self.image.as_ref().ok().filter(|_| !valid.is_empty()) else {
+            return items.into_iter().map(|item| item.and_then(|_| self.image().map(drop))).collect();
+        };
+        let count = valid.len();
+        let (results, repeated) = match consult(self.context, request(valid), validate_only, self.deadline).await {
+            Ok(answer) => match answer.reply {
+                Reply::Results(results) if results.len() == count => {
+                    (results.into_iter().map(|result| Ok(result?)).collect(), answer.repeated)
+                }
+                other => (vec![Err(AdminError::unexpected(&other)); count], false),
+            },
+            Err(error) => (vec![Err(error); count], false),
+        };
+        let (after, mut results) = (self.context.view().image.clone(), results.into_iter());
+        let outcome = |item: Result<T, AdminError>| {
+            let item = item?;
+            match results.next().expect("there is a result for each valid item") {
+                Err(_) if repeated && !validate_only && is_done(&item, before, &after) => Ok(()),
+                outcome => outcome,
+            }
+        };
+        items.into_iter().map(outcome).collect()
+    }
+}
+
+/// An image with everything that the controller has committed so far.
+pub async fn current_image(context: &Context, deadline: Instant) -> Result<Arc<Image>, AdminError> {
+    let answer = consult(context, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
+        AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
+    })?;
+    let behind = |_| AdminError::new(ResponseError::RequestTimedOut, "this broker is behind the controller");
+    Ok(timeout_at(deadline, context.view_at(answer.position)).await.map_err(behind)?.image.clone())
+}
+
+/// The first item with each key, and a refusal if there are more. Kafka acts on none of them then.
+pub fn distinct<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<(T, Outcome)> {
+    let (mut places, mut firsts) = (HashMap::new(), Vec::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(firsts.len());
+        match firsts.get_mut(place) {
+            Some((_, outcome)) => *outcome = Err(invalid_request("the request names this more than once")),
+            None => firsts.push((item, Ok(()))),
+        }
+    }
+    firsts
+}
+
+/// The error code and the message for a response.
+pub fn status(outcome: Outcome) -> (i16, Option<StrBytes>) {
+    let Err(AdminError { error, mut message }) = outcome else { return (0, None) };
+    message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+    (error.code(), Some(text(message)))
+}
+
+pub fn invalid_request(message: impl Into<String>) -> AdminError {
+    AdminError::new(ResponseError::InvalidRequest, message)
+}
+
+pub fn unknown_topic(name: &str) -> AdminError {
+    AdminError::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic called {name:?}"))
+}

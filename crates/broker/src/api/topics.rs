@@ -1,0 +1,84 @@
+//! DeleteTopics and CreatePartitions.
+
+use std::collections::HashSet;
+
+use highwater_metadata::protocol::{AdminRequest, NewPartitions};
+use highwater_metadata::{Image, NodeId, TopicId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{
+    CreatePartitionsRequest, CreatePartitionsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
+};
+use uuid::Uuid;
+
+use super::admin::{Errand, distinct, invalid_request, status};
+use super::{Call, millis, text};
+use crate::error::AdminError;
+
+const DELETION_DISABLED_SINCE: i16 = 3;
+
+pub async fn delete_topics(call: &Call<'_>, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+    let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
+    let wanted = distinct(named.chain(request.topics.into_iter().map(|it| (it.name, it.topic_id))), Clone::clone);
+    let by_id: HashSet<_> = wanted.iter().map(|((_, id), _)| TopicId(*id)).collect();
+    let by_name: HashSet<_> = wanted.iter().filter_map(|((name, _), _)| Some(name.as_ref()?.as_str())).collect();
+    let find = |name: &Option<TopicName>, id: &Uuid| {
+        let topic =
+            match (name, id.is_nil()) {
+                (Some(name), true) => errand.topic(name)?,
+                (None, false) => errand.image()?.topics.get(&TopicId(*id)).ok_or_else(|| {
+                    AdminError::new(ResponseError::UnknownTopicId, format!("no topic has the id {id}"))
+                })?,
+                _ => return Err(invalid_request("give either a topic's name or its id")),
+            };
+        if by_id.contains(&topic.id) && by_name.contains(&*topic.name) {
+            return Err(invalid_request("the request names this topic both by its name and by its id"));
+        }
+        Ok(topic)
+    };
+    let found: Vec<_> = wanted.iter().map(|((name, id), once)| once.clone().and_then(|()| find(name, id))).collect();
+    let ids = found.iter().map(|topic| topic.clone().map(|topic| topic.id)).collect();
+    let is_gone = |id: &TopicId, _: &Image, after: &Image| !after.topics.contains_key(id);
+    let outcomes = errand.decide(ids, false, AdminRequest::DeleteTopics, is_gone).await;
+
+    let responses = wanted.iter().zip(found).zip(outcomes).map(|((((name, id), _), topic), outcome)| {
+        let (code, message) = status(outcome.map_err(|refused| match refused.error {
+            ResponseError::TopicDeletionDisabled if call.version < DELETION_DISABLED_SINCE => {
+                invalid_request(refused.message)
+            }
+            ResponseError::UnknownTopicOrPartition if name.is_none() => {
+                AdminError::new(ResponseError::UnknownTopicId, refused.message)
+            }
+            _ => refused,
+        }));
+        let (name, id) = topic.map_or((name.clone(), *id), |topic| (Some(text(&*topic.name).into()), topic.id.0));
+        let result = DeletableTopicResult::default().with_name(name).with_topic_id(id);
+        result.with_error_code(code).with_error_message(message)
+    });
+    DeleteTopicsResponse::default().with_responses(responses.collect())
+}
+
+pub async fn create_partitions(call: &Call<'_>, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+    let wanted = distinct(request.topics, |topic| topic.name.clone());
+    let additions = wanted.iter().map(|(topic, once)| {
+        once.clone()?;
+        let assignment = topic.assignments.as_ref().map(|assignments| {
+            assignments.iter().map(|it| it.broker_ids.iter().map(|id| NodeId(id.0)).collect()).collect()
+        });
+        Ok(NewPartitions { topic: errand.topic(&topic.name)?.id, total: topic.count, assignment })
+    });
+    let has_grown = |new: &NewPartitions, before: &Image, after: &Image| {
+        let count = |image: &Image| image.topics.get(&new.topic).map(|topic| topic.partitions.len());
+        count(after) == usize::try_from(new.total).ok() && count(before) < count(after)
+    };
+    let outcomes = errand.decide(additions.collect(), request.validate_only, AdminRequest::CreatePartitions, has_grown);
+    let results = wanted.iter().zip(outcomes.await).map(|((topic, _), outcome)| {
+        let (code, message) = status(outcome);
+        let result = CreatePartitionsTopicResult::default().with_name(topic.name.clone());
+        result.with_error_code(code).with_error_message(message)
+    });
+    CreatePartitionsResponse::default().with_results(results.collect())
+}
