@@ -191,7 +191,7 @@ impl Log {
         if limit == segment.summary.size && below >= segment.summary.next {
             end = (segment.summary.next, limit);
         } else if end.1 < limit {
-            walk.skip_towards(below, limit);
+            walk.skip_towards(below, limit - 1);
             // Damage that has not been found yet ends the slice, and fails the read that begins there.
             while let Ok(Some(batch)) = walk.step()
                 && batch.next <= below

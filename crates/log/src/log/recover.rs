@@ -136,9 +136,8 @@ impl Log {
             })?;
         }
         self.start = self.segments.first().map_or(Offset(0), |segment| segment.summary.base);
-        if self.settings.compact {
-            self.purged_below = self.segments.last().map_or(Offset(0), |segment| segment.summary.base);
-        }
+        // Nothing says any more whether tombstones were removed, and they may have been from any sealed segment.
+        self.purged_below = self.segments.last().map_or(Offset(0), |segment| segment.summary.base);
         if self.segments.is_empty() { Ok(()) } else { self.drop_trailing_damage() }
     }
 
