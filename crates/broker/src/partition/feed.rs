@@ -75,6 +75,24 @@ impl Partition {
         });
     }
 
+    pub fn on_unsubscribe(self: &Arc<Self>, outbox: &Arc<Outbox>, subscription: SubscriptionId) {
+        self.update(|state, now| {
+            if let Some(index) = state.feed_of(outbox).filter(|index| state.feeds[*index].subscription == subscription)
+            {
+                state.feeds.swap_remove(index);
+                state.replica.on_unsubscribed(outbox.follower, subscription, now, now);
+            }
+        });
+    }
+
+    /// Whether it has followers in the ISR and hears from none of them, as when they have another leader.
+    pub fn is_deserted(&self) -> bool {
+        let (state, now) = (self.state.lock(), self.context.clock.now());
+        let isr = &state.replica.state().isr;
+        let mut outboxes = state.feeds.iter().map(|feed| &feed.outbox);
+        isr.len() > 1 && !outboxes.any(|outbox| isr.contains(&outbox.follower) && outbox.is_answered(now))
+    }
+
     /// Sends the marks by themselves, unless records have taken them along since they changed.
     pub fn send_marks(self: &Arc<Self>, outbox: &Arc<Outbox>) {
         let state = &mut *self.state.lock();

@@ -47,12 +47,4 @@ impl Partition {
         }
         state.log.read(from, end, max_bytes, true).map_err(PartitionError::storage)
     }
-
-    /// Whether it has followers in the ISR and none of them follows it, as when they have another leader.
-    pub fn is_deserted(&self) -> bool {
-        self.inspect(|state| {
-            let isr = &state.replica.state().isr;
-            isr.len() > 1 && !state.replica.peers().any(|peer| peer.subscribed && isr.contains(&peer.id))
-        })
-    }
 }

@@ -105,8 +105,12 @@ impl Partition {
         let Some(committed) = image.partition(self.id) else { return false };
         self.update(|state, now| {
             state.log.set_settings(settings.clone());
+            let subscription = state.replica.subscription();
             let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
             if new_epoch {
+                if let (Some(uplink), Some(subscription)) = (&state.uplink, subscription) {
+                    uplink.unsubscribe(self.id, subscription);
+                }
                 state.end_epoch();
             }
             if committed.leader.is_none() || committed.fault(self.context.me) != state.fault.as_ref() {

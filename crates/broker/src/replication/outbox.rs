@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
 use bytes::Bytes;
-use highwater_metadata::{NodeId, PartitionId};
+use highwater_metadata::{Moment, NodeId, PartitionId};
 use highwater_proto::replication::v1 as pb;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Update;
 use super::convert::encode_update;
+use super::serve::PING_INTERVAL;
 use crate::partition::Partition;
 use crate::replica::messages::SubscriptionId;
 
@@ -47,6 +48,7 @@ struct Inner {
     lanes: [LaneState; 2],
     noticed: Vec<Arc<Partition>>,
     ping: bool,
+    heard: Moment,
     closed: bool,
     waker: Option<Waker>,
 }
@@ -72,6 +74,15 @@ impl Lane {
 impl Outbox {
     pub fn new(follower: NodeId) -> Self {
         Self { follower, inner: Mutex::default(), turn_due: Notify::new(), marks_due: Notify::new() }
+    }
+
+    pub fn on_heard(&self, now: Moment) {
+        self.inner.lock().heard = now;
+    }
+
+    /// Whether the follower answers its pings.
+    pub fn is_answered(&self, now: Moment) -> bool {
+        now - self.inner.lock().heard < 2 * PING_INTERVAL
     }
 
     /// Sends an update in the live lane, if that has room.

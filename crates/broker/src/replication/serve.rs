@@ -25,7 +25,7 @@ use crate::replica::messages::{Subscribe, SubscriptionId};
 use crate::view::View;
 
 /// The longest pause between pings. A quarter of the lag limit is used if that is shorter.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const PING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long new marks wait for records to travel with.
 const MARKS_LINGER: Duration = Duration::from_millis(10);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -131,6 +131,7 @@ impl Session {
 
     fn on_message(&mut self, message: pb::FollowerMessage) -> Option<()> {
         self.last_heard = self.context.clock.now();
+        self.outbox.on_heard(self.last_heard);
         if let Some(traffic) = message.received {
             self.outbox.on_received(traffic);
         }
@@ -146,6 +147,12 @@ impl Session {
                 early.progress = progress;
             } else if let Some(partition) = view.replica(id) {
                 partition.on_acknowledged(self.outbox.follower, subscription, progress);
+            }
+        }
+        for unsubscribe in message.unsubscribes {
+            let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: unsubscribe.subscription };
+            if let Some(partition) = view.replica(decode_partition(unsubscribe.partition)?) {
+                partition.on_unsubscribe(&self.outbox, subscription);
             }
         }
         Some(())

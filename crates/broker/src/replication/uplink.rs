@@ -39,6 +39,11 @@ impl Uplink {
         self.send(|message| message.subscribes.push(encode_subscribe(partition, subscribe)));
     }
 
+    pub fn unsubscribe(&self, partition: PartitionId, subscription: SubscriptionId) {
+        let unsubscribe = pb::Unsubscribe { partition: encode_partition(partition), subscription: subscription.number };
+        self.send(|message| message.unsubscribes.push(unsubscribe));
+    }
+
     pub fn acknowledge(&self, partition: PartitionId, subscription: SubscriptionId, progress: Progress) {
         let (partition, progress) = (encode_partition(partition), encode_progress(progress));
         self.send(|message| {
