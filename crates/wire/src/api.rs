@@ -62,6 +62,8 @@ pub const SERVED: &[Api] = &[
     Api::new(ApiKey::OffsetDelete, 0, 0),
     Api::new(ApiKey::DescribeQuorum, 0, 2),
     Api::new(ApiKey::DescribeCluster, 0, 1),
+    // Only ever refused. Were it not listed, librdkafka would wait for ever, silently, for a broker that has it.
+    Api::new(ApiKey::ConsumerGroupHeartbeat, 0, 1),
 ];
 
 /// The served API with this key.

@@ -92,6 +92,10 @@ impl Guard {
             Kind::String => self.encoding.string_length(input)?.unwrap_or(0),
             Kind::Bytes => self.encoding.bytes_length(input)?.unwrap_or(0),
             Kind::Struct(fields) => return self.fields(input, fields),
+            Kind::OptionalStruct(fields) => match input.try_get_i8()? {
+                1 => return self.fields(input, fields),
+                _ => 0,
+            },
             Kind::Array(element) => {
                 let count = self.encoding.count(input, name)?.unwrap_or(0);
                 self.budget.spend(count)?;

@@ -90,6 +90,7 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::SyncGroup) => call.serve(body, out, groups::sync_group).await,
         Ok(ApiKey::Heartbeat) => call.serve(body, out, groups::heartbeat).await,
         Ok(ApiKey::LeaveGroup) => call.serve(body, out, groups::leave_group).await,
+        Ok(ApiKey::ConsumerGroupHeartbeat) => call.serve(body, out, groups::consumer_group_heartbeat).await,
         Ok(ApiKey::OffsetCommit) => call.serve(body, out, groups::offset_commit).await,
         Ok(ApiKey::OffsetFetch) => call.serve(body, out, groups::offset_fetch).await,
         Ok(ApiKey::OffsetDelete) => call.serve(body, out, groups::offset_delete).await,

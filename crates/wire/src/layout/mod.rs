@@ -1,7 +1,8 @@
 //! The shape of each message, declared for the guard.
 //!
 //! A field reads `name: kind [since VERSION] [until VERSION] [tag NUMBER]`, with both versions inclusive. A kind is a
-//! primitive, `[kind]` for an array, or `{ fields }` for a struct. Whether a field may be null is the decoder's concern.
+//! primitive, `[kind]` for an array, `{ fields }` for a struct, or `({ fields })` for a struct that may be null. Whether
+//! anything else may be null is the decoder's concern.
 
 /// A message whose layout is declared, so that it can be checked before it is decoded.
 pub trait Guarded {
@@ -27,6 +28,8 @@ pub(crate) enum Kind {
     Bytes,
     Array(&'static Kind),
     Struct(&'static [Field]),
+    /// A byte that is 1 if the struct follows.
+    OptionalStruct(&'static [Field]),
 }
 
 impl Field {
@@ -57,6 +60,7 @@ macro_rules! layouts {
     (@kind bytes) => { Kind::Bytes };
     (@kind $number:ident) => { Kind::Fixed(size_of::<$number>()) };
     (@kind [$element:tt]) => { Kind::Array(&layouts!(@kind $element)) };
+    (@kind ($fields:tt)) => { Kind::OptionalStruct(layouts!(@fields $fields)) };
     (@kind $fields:tt) => { Kind::Struct(layouts!(@fields $fields)) };
 }
 

@@ -128,4 +128,10 @@ layouts! {
     OffsetDeleteRequest { group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }] }
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
     DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
+    ConsumerGroupHeartbeatRequest {
+        group_id: string, member_id: string, member_epoch: i32, instance_id: string, rack_id: string,
+        rebalance_timeout_ms: i32, subscribed_topic_names: [string], subscribed_topic_regex: string since 1,
+        server_assignor: string,
+        topic_partitions: [{ topic_id: uuid, partitions: [i32] }],
+    }
 }

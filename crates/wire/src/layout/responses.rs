@@ -233,4 +233,9 @@ layouts! {
         brokers: [{ broker_id: i32, host: string, port: i32, rack: string }],
         cluster_authorized_operations: i32,
     }
+    ConsumerGroupHeartbeatResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,
+        heartbeat_interval_ms: i32,
+        assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
+    }
 }

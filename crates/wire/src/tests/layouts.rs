@@ -21,6 +21,7 @@ macro_rules! for_each_api {
             AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest
             IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
             OffsetDeleteRequest DescribeQuorumRequest DescribeClusterRequest
+            ConsumerGroupHeartbeatRequest
         }
     };
     ($check:ident: $($request:ident)*) => {

@@ -83,6 +83,11 @@ impl Sampler {
                 (0..count).for_each(|_| self.value(out, element, false));
             }
             Kind::Struct(fields) => self.fields(out, fields),
+            Kind::OptionalStruct(_) if self.rng.bool() => out.put_i8(-1),
+            Kind::OptionalStruct(fields) => {
+                out.put_i8(1);
+                self.fields(out, fields);
+            }
         }
     }
 }

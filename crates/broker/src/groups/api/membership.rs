@@ -1,4 +1,4 @@
-//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup.
+//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup, and the refusal of the newer protocol that replaces them.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
-    HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse,
-    SyncGroupRequest, SyncGroupResponse,
+    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest, HeartbeatResponse,
+    JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 
 use super::{code, identity, item_codes, text, unexpected};
@@ -102,6 +102,16 @@ pub async fn leave_group(call: &Call<'_>, request: LeaveGroupRequest) -> LeaveGr
             .with_error_code(next_code())
     });
     LeaveGroupResponse::default().with_members(members.collect())
+}
+
+pub async fn consumer_group_heartbeat(
+    _: &Call<'_>,
+    _: ConsumerGroupHeartbeatRequest,
+) -> ConsumerGroupHeartbeatResponse {
+    let message = "Highwater has only the classic group protocol; set group.protocol=classic";
+    ConsumerGroupHeartbeatResponse::default()
+        .with_error_code(ResponseError::UnsupportedVersion.code())
+        .with_error_message(Some(message.into()))
 }
 
 fn joined_response(joined: Joined) -> JoinGroupResponse {

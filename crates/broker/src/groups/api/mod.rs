@@ -14,7 +14,7 @@ use kafka_protocol::protocol::StrBytes;
 
 pub use self::admin::{delete_groups, describe_groups, list_groups};
 pub use self::find::find_coordinator;
-pub use self::membership::{heartbeat, join_group, leave_group, sync_group};
+pub use self::membership::{consumer_group_heartbeat, heartbeat, join_group, leave_group, sync_group};
 pub use self::offsets::{offset_commit, offset_delete, offset_fetch};
 use super::coordinator::{Answer, Identity, Outcome};
 
