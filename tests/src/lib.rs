@@ -1,1 +1,3 @@
 //! The simulator, and tests of whole clusters.
+
+pub mod simulator;
