@@ -37,7 +37,7 @@ pub trait LogView {
     /// The largest epoch not above `epoch` that has batches, and where it ends. If there is none: where the first
     /// epoch starts.
     fn epoch_end(&self, epoch: LeaderEpoch) -> LogEnd;
-    /// Where a copy of this log begins: at the batch that holds the log start.
+    /// Where a copy of this log begins: at the last boundary between batches that is not past the log start.
     fn restart_point(&self) -> LogEnd;
     /// Compaction may have removed tombstones below this offset, here or in a log that this one was copied from.
     fn purged_below(&self) -> Offset;

@@ -157,10 +157,22 @@ impl Log {
         best.map_or(Ok(None), |(timestamp, segment, offset)| self.first_record_since(segment, offset, timestamp))
     }
 
-    /// Where a follower that has fallen behind the start continues: at the batch that holds the start.
+    /// Where a follower that has fallen behind the start continues: at the last batch boundary up to the start.
+    ///
+    /// The start itself will not do, even in a compaction gap. It may lie inside a batch that the next leader still has.
     pub fn restart_point(&self) -> Result<LogEnd, ReadError> {
-        let holder = if self.start == self.base() { None } else { self.find(self.start, |_| true)? };
-        let offset = holder.map_or(self.start, |(_, batch)| batch.base.min(self.start));
+        let mut offset = self.start;
+        if self.start > self.base() {
+            let mut walk = self.walk(&self.segments[self.segment_at(self.start)], self.start + -1)?;
+            offset = walk.next;
+            while let Some(batch) = walk.step()?.filter(|batch| batch.base <= self.start) {
+                if batch.next > self.start {
+                    offset = batch.base;
+                    break;
+                }
+                offset = batch.next;
+            }
+        }
         Ok(LogEnd { epoch: self.epochs.at(offset + -1), offset })
     }
 

@@ -140,3 +140,16 @@ fn repair_never_brings_a_deleted_key_back() {
         assert_eq!(offsets(&replica), [1, 3]);
     }
 }
+
+#[test]
+fn a_follower_does_not_restart_inside_a_batch_that_only_its_leader_has_removed() {
+    let mut leader = with(TopicSettings { segment_bytes: 1 << 20, ..compacted() }, "b=1");
+    leader.append(batch_of(&[(100, Some(&b"a"[..]), Some(&b"1"[..])); 3], Codec::None, Producer::NONE), 0).unwrap();
+    put(&mut leader, "a=2", 0, Producer::NONE);
+    leader.log.set_settings(Arc::new(compacted()));
+    put(&mut leader, "c=1", 0, Producer::NONE);
+    leader.clean(0, ALL);
+    assert_eq!(offsets(&leader), [0, 4, 5]);
+    leader.log.advance_start(Offset(2));
+    assert_eq!(leader.log.restart_point().unwrap().offset, Offset(1));
+}
