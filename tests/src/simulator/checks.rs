@@ -50,7 +50,7 @@ impl World {
             outcome.is_none()
         });
         if let Some(epoch) = replica.leads()
-            && !self.ledger.was_committed(watermark)
+            && self.ledger.is_news(epoch, watermark)
         {
             trace!(self, "broker {id} commits up to offset {}", watermark.offset);
             let since = &self.observations.minimums[replica.state().epoch.0 as usize..];

@@ -65,6 +65,12 @@ impl Ledger {
         self.is_prefix(end, self.committed) || self.abandoned.iter().any(|abandoned| self.is_prefix(end, *abandoned))
     }
 
+    /// Whether the leader of `epoch` commits anything new. An unclean election can bring an abandoned path back.
+    pub fn is_news(&self, epoch: LeaderEpoch, end: LogEnd) -> bool {
+        let is_replaced = self.verdicts.last().is_some_and(|verdict| verdict.epoch > epoch);
+        !if is_replaced { self.was_committed(end) } else { self.is_prefix(end, self.committed) }
+    }
+
     /// The writes on a path that reach past `from`, the latest first.
     pub fn writes(&self, from: Offset, end: LogEnd) -> impl Iterator<Item = &Write> {
         let branch = |end: LogEnd| Some((self.branches.get(&end.epoch?)?, end.offset));
@@ -111,9 +117,6 @@ impl Ledger {
 
     /// The leader of `epoch` takes its log up to `end` for committed, on at least `copies` disks.
     pub fn commit(&mut self, epoch: LeaderEpoch, mut end: LogEnd, copies: u16) -> Checked {
-        if self.is_prefix(end, self.committed) {
-            return Ok(());
-        }
         let known = self.common(end, self.committed).offset;
         self.update(known, end, |write| _ = write.copies.get_or_insert(copies));
         // A leader that has been replaced may not know it yet.
@@ -135,7 +138,7 @@ impl Ledger {
         self.verdicts.push(Verdict { epoch, kept, is_unclean: matches!(election, Election::Unclean { .. }) });
         self.committed = self.cut_back(before, self.verdicts.len() - 1)?;
         if election.is_unclean() {
-            self.weaken(1);
+            self.update(Offset(0), kept, |write| write.copies = write.copies.min(Some(1)));
         }
         Ok(self.committed != before)
     }

@@ -190,7 +190,8 @@ impl LogView for Log {
 
     fn restart_point(&self) -> LogEnd {
         let start = self.start();
-        self.prefix(self.from(start).first().map_or(start, |holder| holder.base.min(start)))
+        let before = self.batches.iter().rfind(|batch| batch.end <= start).map_or(self.base, |batch| batch.end);
+        self.prefix(self.from(start).first().map(|holder| holder.base).filter(|base| *base <= start).unwrap_or(before))
     }
 
     fn purged_below(&self) -> Offset {
