@@ -1,14 +1,28 @@
 //! The `highwater` command. It parses arguments and prints; each subcommand has a file of its own.
 
+mod cluster;
+mod completions;
+mod consume;
+mod failure;
+mod group;
+mod health;
 mod log;
+mod options;
+mod output;
+mod perf;
+mod produce;
+mod reach;
+mod record_json;
 mod server;
+mod topic;
 mod up;
+mod wait;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A replicated log cluster that speaks the Kafka protocol.
 #[derive(Parser)]
@@ -24,6 +38,14 @@ enum Command {
     Server(server::Arguments),
     #[command(subcommand)]
     Log(log::Command),
+    Topic(topic::Arguments),
+    Produce(produce::Arguments),
+    Consume(consume::Arguments),
+    Group(group::Arguments),
+    Cluster(cluster::Arguments),
+    Wait(wait::Arguments),
+    Perf(perf::Arguments),
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +53,14 @@ fn main() -> ExitCode {
         Command::Up(arguments) => block_on(up::run(arguments)),
         Command::Log(command) => finish(log::run(command)),
         Command::Server(arguments) => finish(server::run(arguments)),
+        Command::Topic(arguments) => block_on(topic::run(arguments)),
+        Command::Produce(arguments) => block_on(produce::run(arguments)),
+        Command::Consume(arguments) => block_on(consume::run(arguments)),
+        Command::Group(arguments) => block_on(group::run(arguments)),
+        Command::Cluster(arguments) => block_on(cluster::run(arguments)),
+        Command::Wait(arguments) => block_on(wait::run(arguments)),
+        Command::Perf(arguments) => block_on(perf::run(arguments)),
+        Command::Completions(arguments) => finish(completions::run(arguments, Cli::command())),
     }
 }
 

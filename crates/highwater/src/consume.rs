@@ -1,0 +1,223 @@
+//! `highwater consume`: a line of standard output for each record.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use clap::Args;
+use highwater_client::consumer::{ConsumeError, Control, OffsetReset, RebalanceListener};
+use highwater_client::{Admin, BoxError, Consumer, ConsumerRecord, ErrorCode, OffsetSpec, TopicPartition};
+use tokio::io::AsyncWriteExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::failure::Failure;
+use crate::options::{Options, Selector, moment};
+use crate::output::remark;
+use crate::reach::offsets;
+use crate::record_json::JsonRecord;
+
+const EXAMPLES: &str = "Examples:
+  highwater consume orders --from-beginning --exit
+  highwater consume orders/0 --offset -10 --key-separator :
+  highwater consume orders --since 15m --json | jq .value
+  highwater consume orders --group billing";
+/// How often `--exit` looks whether the end is reached, while no records come.
+const POLL_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// Print a topic's records, a value per line; by default those that are written from now on
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    #[arg(value_name = "TOPIC[/PARTITION]")]
+    target: Selector,
+    /// Start at the first record, unless the group has an offset
+    #[arg(long, group = "start")]
+    from_beginning: bool,
+    /// Start at this offset in each partition; if negative, that far before the end
+    #[arg(long, group = "start", conflicts_with = "group", allow_negative_numbers = true)]
+    offset: Option<i64>,
+    /// Start at a time: 10m, 2h or 2030-01-31T12:00:00Z
+    #[arg(long, group = "start", conflicts_with = "group", value_name = "TIME", value_parser = moment)]
+    since: Option<i64>,
+    /// Share the topic with this group, and commit what is printed
+    #[arg(short, long)]
+    group: Option<String>,
+    /// Stop at the end that the topic had at the start
+    #[arg(short, long)]
+    exit: bool,
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N")]
+    max_records: Option<usize>,
+    /// Print the key, then this, then the value
+    #[arg(long, value_name = "TEXT", conflicts_with = "json")]
+    key_separator: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// Whether the consumer's assignment is its share, as opposed to empty between two generations.
+#[derive(Clone, Default)]
+struct Assigned(Arc<AtomicBool>);
+
+pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let Arguments { target, group, options, .. } = &arguments;
+    let reset = if group.is_none() || arguments.from_beginning { OffsetReset::Earliest } else { OffsetReset::Latest };
+    let mut consumer = options.consumer(|consumer| {
+        let consumer = consumer.offset_reset(reset);
+        if let Some(group) = group { consumer.group(group) } else { consumer }
+    })?;
+    let admin = options.helper_admin()?;
+    let partitions = target.resolve(&admin).await?;
+    let ends = arguments.ends(&admin, &partitions).await?;
+    let assigned = Assigned::default();
+    if group.is_some() && target.partition.is_none() {
+        consumer.subscribe_with([&target.topic], assigned.clone())?;
+    } else {
+        consumer.assign(partitions.clone())?;
+        assigned.0.store(true, Ordering::Relaxed);
+        for (partition, offset) in arguments.starts(&admin, &partitions, &ends).await? {
+            consumer.seek(&partition, offset)?;
+        }
+    }
+
+    let is_done = |consumer: &Control| {
+        let at_end = |partition| ends.get(&partition).is_none_or(|end| consumer.position(&partition) >= Some(*end));
+        arguments.exit && assigned.0.load(Ordering::Relaxed) && consumer.assignment().into_iter().all(at_end)
+    };
+    let mut unprinted = Vec::new();
+    let printed = tokio::select! {
+        printed = arguments.print(&mut consumer, &mut unprinted, is_done) => printed,
+        interrupted = interruption() => interrupted.map_err(|error| Failure::Io("listen for signals", error)),
+    };
+    // Closing commits the positions, which must not be past a record that nobody saw.
+    for record in unprinted.iter().rev() {
+        let _ = consumer.seek(&record.partition, record.offset);
+    }
+    tokio::select! {
+        closed = consumer.close() => printed.and(closed.map_err(Failure::from)).map(|()| ExitCode::SUCCESS),
+        _ = interruption() => Ok(ExitCode::FAILURE),
+    }
+}
+
+impl Arguments {
+    /// An offline partition has no end, which matters only if the command is to stop there.
+    async fn ends(
+        &self,
+        admin: &Admin,
+        partitions: &[TopicPartition],
+    ) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
+        let mut ends = BTreeMap::new();
+        for (partition, end) in admin.list_offsets(partitions, OffsetSpec::Latest).await {
+            match end {
+                Err(error) if !self.exit && error.code() == Some(ErrorCode::LEADER_NOT_AVAILABLE) => {
+                    remark(format_args!("{partition} is offline, and will be read once it has a leader"));
+                }
+                end => _ = ends.insert(partition, end?),
+            }
+        }
+        Ok(ends)
+    }
+
+    /// A partition that is left out starts at the group's offset, or at its beginning.
+    async fn starts(
+        &self,
+        admin: &Admin,
+        partitions: &[TopicPartition],
+        ends: &BTreeMap<TopicPartition, i64>,
+    ) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
+        if self.from_beginning || self.group.is_some() {
+            return Ok(BTreeMap::new());
+        }
+        if let Some(time) = self.since {
+            return offsets(admin, partitions, OffsetSpec::Timestamp(time)).await;
+        }
+        let mut starts = if ends.len() == partitions.len() {
+            ends.clone()
+        } else {
+            offsets(admin, partitions, OffsetSpec::Latest).await?
+        };
+        let Some(offset) = self.offset else { return Ok(starts) };
+        let firsts = offsets(admin, partitions, OffsetSpec::Earliest).await?;
+        for (partition, start) in &mut starts {
+            let (first, end) = (firsts[partition], *start);
+            *start = if offset < 0 { end + offset } else { offset }.min(end).max(first);
+            if offset >= 0 && *start != offset {
+                remark(format_args!("{partition} begins at offset {first} and ends at {end}: starting at {start}"));
+            }
+        }
+        Ok(starts)
+    }
+
+    async fn print(
+        &self,
+        consumer: &mut Consumer,
+        unprinted: &mut Vec<ConsumerRecord>,
+        is_done: impl Fn(&Control) -> bool,
+    ) -> Result<(), Failure> {
+        // Tokio's, so that a slow reader does not stop the heartbeats.
+        let mut output = tokio::io::stdout();
+        let mut lines = Vec::new();
+        let mut remaining = self.max_records.unwrap_or(usize::MAX);
+        while remaining > 0 && !is_done(consumer) {
+            match consumer.poll(POLL_TIMEOUT).await {
+                Ok(records) if records.is_empty() => continue,
+                Ok(records) => *unprinted = records,
+                Err(error @ (ConsumeError::Truncated { .. } | ConsumeError::PollIntervalExceeded { .. })) => {
+                    remark(format_args!("warning: {error}"));
+                    continue;
+                }
+                Err(error) => return Err(error.into()),
+            }
+            let count = unprinted.len().min(remaining);
+            lines.clear();
+            unprinted[..count].iter().for_each(|record| self.format(record, &mut lines));
+            match async { output.write_all(&lines).await.and(output.flush().await) }.await {
+                Ok(()) => drop(unprinted.drain(..count)),
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                Err(error) => return Err(Failure::Io("write the output", error)),
+            }
+            remaining -= count;
+        }
+        Ok(())
+    }
+
+    fn format(&self, record: &ConsumerRecord, line: &mut Vec<u8>) {
+        if self.options.json {
+            serde_json::to_writer(&mut *line, &JsonRecord::from(record)).expect("writing to memory cannot fail");
+        } else {
+            if let Some(separator) = &self.key_separator {
+                line.extend_from_slice(record.key.as_deref().unwrap_or_default());
+                line.extend_from_slice(separator.as_bytes());
+            }
+            line.extend_from_slice(record.value.as_deref().unwrap_or_default());
+        }
+        line.push(b'\n');
+    }
+}
+
+impl RebalanceListener for Assigned {
+    async fn on_assigned(&mut self, _: &Control, _: &[TopicPartition]) -> Result<(), BoxError> {
+        self.0.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn on_revoked(&mut self, _: &Control, _: &[TopicPartition]) -> Result<(), BoxError> {
+        self.0.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn on_lost(&mut self, consumer: &Control, partitions: &[TopicPartition]) -> Result<(), BoxError> {
+        self.on_revoked(consumer, partitions).await
+    }
+}
+
+async fn interruption() -> io::Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,191 @@
+//! `highwater produce`: a record for each line of standard input.
+
+use std::collections::VecDeque;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+use highwater_client::producer::{Delivery, Receipt, SendCause, SendError};
+use highwater_client::{Producer, Record};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use crate::failure::Failure;
+use crate::options::{Options, Selector, name_and_value};
+use crate::output::{remark, show};
+use crate::reach::check_writable;
+use crate::record_json::{Data, JsonRecord};
+
+const EXAMPLES: &str = "Examples:
+  echo hello | highwater produce orders
+  printf 'alice:3 apples\\nbob:1 pear\\n' | highwater produce orders --key-separator :
+  highwater produce orders -X compression.type=zstd < orders.txt
+  highwater consume orders --from-beginning --exit --json | highwater produce copy --json";
+/// How long a topic that does not exist is given to be created.
+pub const TOPIC_WAIT: Duration = Duration::from_secs(5);
+const MAX_LINE_BYTES: usize = 256 << 20;
+const MAX_UNSETTLED: usize = 1 << 20;
+const MAX_ERRORS_SHOWN: u64 = 10;
+
+/// Write a record for each line of standard input; exit with 1 if any is not acknowledged
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    #[arg(value_name = "TOPIC[/PARTITION]")]
+    target: Selector,
+    /// Take what comes before this in each line as the key
+    #[arg(long, value_name = "TEXT", conflicts_with = "json", value_parser = NonEmptyStringValueParser::new())]
+    key_separator: Option<String>,
+    /// Add a header to every record
+    #[arg(short = 'H', long = "header", value_name = "NAME=VALUE", value_parser = name_and_value)]
+    headers: Vec<(String, String)>,
+    /// With --json, write each record to the partition that it names
+    #[arg(long, requires = "json")]
+    keep_partitions: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Default, Serialize)]
+struct Tally {
+    acknowledged: u64,
+    not_stored: u64,
+    may_be_stored: u64,
+    /// With their line numbers.
+    #[serde(skip)]
+    unsettled: VecDeque<(u64, Delivery)>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+    let options = &arguments.options;
+    let producer = options.producer(|producer| producer.linger(Duration::from_millis(5)).max_block(TOPIC_WAIT))?;
+    check_writable(&options.helper_admin()?, &arguments.target).await?;
+    let mut tally = Tally::default();
+    // After bad input, the lines before it are still delivered and counted.
+    let reading = arguments.send_lines(&producer, &mut tally).await;
+    producer.close().await;
+    while tally.settle_one().await.is_some() {}
+    show(options.json, &tally, |_| String::new())?;
+    reading?;
+    match tally.failed() {
+        0 => Ok(ExitCode::SUCCESS),
+        failed => Err(Failure::Refused(format!(
+            "{failed} of {} records were not acknowledged; {} of those may be stored",
+            failed + tally.acknowledged,
+            tally.may_be_stored
+        ))),
+    }
+}
+
+/// Sends a record, however long the buffer stays full: the delivery timeout empties it in the end.
+pub async fn send_patiently(
+    producer: &Producer,
+    record: Record<'_, Option<&[u8]>, Option<&[u8]>>,
+) -> Result<Delivery, SendError> {
+    loop {
+        match producer.send(record.clone()).await {
+            Err(error) if matches!(error.cause(), SendCause::BufferFull { .. }) => {}
+            result => return result,
+        }
+    }
+}
+
+impl Arguments {
+    async fn send_lines(&self, producer: &Producer, tally: &mut Tally) -> Result<(), Failure> {
+        let mut input = BufReader::with_capacity(256 << 10, tokio::io::stdin()).take(0);
+        let mut line = Vec::new();
+        for number in 1.. {
+            line.clear();
+            input.set_limit(MAX_LINE_BYTES as u64 + 1);
+            // Failures are told as they happen, also while somebody is typing.
+            loop {
+                tokio::select! {
+                    biased;
+                    read = input.read_until(b'\n', &mut line), if tally.unsettled.len() < MAX_UNSETTLED => {
+                        read.map_err(|error| Failure::Io("read the input", error))?;
+                        break;
+                    }
+                    Some(()) = tally.settle_one() => {}
+                }
+            }
+            if line.is_empty() {
+                break;
+            }
+            let stop =
+                |problem| Failure::Refused(format!("line {number}: {problem}; the rest of the input was not sent"));
+            let Some(parsed) = self.parse(line.strip_suffix(b"\n").unwrap_or(&line)).map_err(stop)? else { continue };
+            match send_patiently(producer, self.record(&parsed)).await {
+                Ok(delivery) => tally.unsettled.push_back((number, delivery)),
+                Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => tally.count(number, Err(error)),
+                Err(error) => return Err(stop(error.to_string())),
+            }
+            while let Some((number, Some(result))) =
+                tally.unsettled.front().map(|(number, front)| (*number, front.result()))
+            {
+                tally.unsettled.pop_front();
+                tally.count(number, result);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` for a blank line among JSON.
+    fn parse<'a>(&self, line: &'a [u8]) -> Result<Option<JsonRecord<'a>>, String> {
+        if line.len() > MAX_LINE_BYTES {
+            return Err(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20));
+        }
+        if self.options.json {
+            let parsed = (!line.trim_ascii().is_empty()).then(|| serde_json::from_slice(line)).transpose();
+            return parsed.map_err(|error| format!("it is not a record as `consume --json` prints them ({error})"));
+        }
+        let (key, value) = match &self.key_separator {
+            Some(separator) => {
+                let at = line.windows(separator.len()).position(|window| window == separator.as_bytes());
+                let at = at.ok_or_else(|| format!("it has no key separator {separator:?}"))?;
+                (Some(Data(line[..at].into())), &line[at + separator.len()..])
+            }
+            None => (None, line),
+        };
+        Ok(Some(JsonRecord { key, value: Some(Data(value.into())), ..JsonRecord::default() }))
+    }
+
+    fn record<'a>(&'a self, parsed: &'a JsonRecord<'a>) -> Record<'a, Option<&'a [u8]>, Option<&'a [u8]>> {
+        let bytes = |data: &'a Option<Data<'a>>| data.as_ref().map(|data| &*data.0);
+        let mut record = Record::new(&self.target.topic).key(bytes(&parsed.key)).value(bytes(&parsed.value));
+        if let Some(partition) = self.target.partition.or(parsed.partition.filter(|_| self.keep_partitions)) {
+            record = record.partition(partition);
+        }
+        if let Some(timestamp) = parsed.timestamp {
+            record = record.timestamp(timestamp);
+        }
+        let record =
+            parsed.headers.iter().fold(record, |record, each| record.raw_header(&each.name.0, bytes(&each.value)));
+        self.headers.iter().fold(record, |record, (name, value)| record.header(name, value))
+    }
+}
+
+impl Tally {
+    fn failed(&self) -> u64 {
+        self.not_stored + self.may_be_stored
+    }
+
+    /// Waits for the oldest record. Cancelling it loses nothing.
+    async fn settle_one(&mut self) -> Option<()> {
+        let result = (&mut self.unsettled.front_mut()?.1).await;
+        let (number, _) = self.unsettled.pop_front()?;
+        self.count(number, result);
+        Some(())
+    }
+
+    fn count(&mut self, number: u64, result: Result<Receipt, SendError>) {
+        match &result {
+            Ok(_) => self.acknowledged += 1,
+            Err(error) if error.may_be_stored() => self.may_be_stored += 1,
+            Err(_) => self.not_stored += 1,
+        }
+        if let (Err(error), ..=MAX_ERRORS_SHOWN) = (result, self.failed()) {
+            remark(format_args!("line {number}: {error}"));
+        }
+    }
+}
