@@ -33,8 +33,15 @@ pub(crate) struct Context {
     pub ticked: Notify,
     /// Woken at each tick, and when the leader or this voter's role may have changed.
     pub changed: Notify,
-    /// When this voter last had a leader with a majority.
-    last_led: Mutex<Option<Moment>>,
+    last_led: Mutex<Option<Led>>,
+}
+
+/// The last time that this voter had a leader with a majority.
+#[derive(Clone, Copy)]
+struct Led {
+    leader: NodeId,
+    term: u64,
+    at: Moment,
 }
 
 pub(crate) struct Timing {
@@ -80,14 +87,24 @@ impl Context {
     /// `leader` is one that this voter is in touch with, or itself with a majority.
     pub fn set_role(&self, term: u64, leader: Option<NodeId>, now: Moment) {
         let mut last_led = self.last_led.lock();
-        if leader.is_some() {
-            *last_led = Some(now);
+        let before = *last_led;
+        if let Some(leader) = leader {
+            *last_led = Some(Led { leader, term, at: now });
         }
         // An ordinary change of leader takes less, and is no reason to call a voter unready.
-        let ready = last_led.is_some_and(|last| now - last < self.timing.leader_silence);
+        let ready = last_led.is_some_and(|led| now - led.at < self.timing.leader_silence);
         let was_ready = self.status.send_replace(Status { term, leader, active: false, ready }).ready;
-        if was_ready && !ready {
-            tracing::warn!("this controller cannot reach a majority of the voters; nothing is decided without one");
+        let same = before.is_some_and(|led| (Some(led.leader), led.term) == (leader, term));
+        match leader {
+            None if was_ready && !ready => {
+                tracing::warn!("this controller cannot reach a majority of the voters; nothing is decided without one");
+            }
+            Some(_) if same && !was_ready => tracing::info!("this controller has reached a majority again"),
+            // A new leader announces itself through the history.
+            Some(leader) if !same && leader != self.id => {
+                tracing::info!("following controller {leader} in term {term}")
+            }
+            _ => {}
         }
     }
 

@@ -12,7 +12,7 @@ use highwater_proto::controller::v1::controller_server::ControllerServer;
 use highwater_proto::json::aside;
 use highwater_proto::raft::v1::raft_server::RaftServer;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
@@ -50,6 +50,8 @@ pub struct Status {
 
 const QUEUED_REQUESTS: usize = 1024;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
+/// The pause grows to this while the disk fills again and again, as under a quota that the free space does not show.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// With less room than this, a voter would fill its disk again at once.
 const RESUME_BYTES: u64 = 2 << 20;
 
@@ -127,8 +129,9 @@ impl Controller {
         mut store: Result<Store, ControllerError>,
         jobs: &mut mpsc::Receiver<desk::Job>,
     ) -> Result<(), ControllerError> {
-        let mut was_full = false;
+        let (mut was_full, mut pause) = (false, Duration::ZERO);
         loop {
+            let started = Instant::now();
             let outcome = match store {
                 Ok(store) => {
                     if std::mem::take(&mut was_full) {
@@ -149,7 +152,9 @@ impl Controller {
                 }
                 outcome => return outcome,
             }
-            if self.stop.run_until_cancelled(self.room()).await.is_none() {
+            pause = if started.elapsed() < LONGEST_PAUSE { pause * 2 } else { Duration::ZERO };
+            pause = pause.clamp(FULL_DISK_PAUSE, LONGEST_PAUSE);
+            if self.stop.run_until_cancelled(self.room(pause)).await.is_none() {
                 return Ok(());
             }
             store = Store::open(self.context.clone()).await;
@@ -171,14 +176,15 @@ impl Controller {
         }
     }
 
-    async fn room(&self) {
+    async fn room(&self, pause: Duration) {
+        sleep(pause).await;
         loop {
-            sleep(FULL_DISK_PAUSE).await;
             let path = self.context.directory.path().to_owned();
             let space = aside(move || rustix::fs::statvfs(&path)).await;
             if space.map_or(true, |space| space.f_bavail.saturating_mul(space.f_frsize) >= RESUME_BYTES) {
                 return;
             }
+            sleep(FULL_DISK_PAUSE).await;
         }
     }
 }

@@ -43,6 +43,8 @@ impl ControllerError {
     }
 
     pub(crate) fn storage(path: &Path, source: io::Error) -> Self {
+        // sled passes on the operating system's error in its debug form.
+        let source = if is_full(&source) { source.kind().into() } else { source };
         Self::Storage { path: path.to_owned(), source: source.into() }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use highwater_proto::controller::v1::Identity;
 use highwater_proto::raft::v1::{self as proto, Envelope};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -37,6 +38,7 @@ pub(super) struct Client {
 
 /// A lost peer is noticed by its heartbeats. This only ends a transfer that is stuck on a connection that works.
 pub(super) const TRANSFER_TIMEOUT: Duration = Duration::from_secs(120);
+const RESIGNATION_TIMEOUT: Duration = Duration::from_millis(200);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -59,6 +61,18 @@ impl Network {
         let identity = applied.or_else(|| self.log.founding()).unwrap_or_else(unfounded);
         let voters = self.context.voters.keys().copied().map(raft_id).collect();
         Some(Envelope { identity: Some(identity), from: raft_id(self.context.id), to, voters })
+    }
+
+    /// If this voter leads, tells the others to elect another. It works without openraft, which a failed disk stops.
+    pub async fn resign(&self) {
+        let id = raft_id(self.context.id);
+        let Some(vote) = self.log.vote().filter(|vote| vote.committed && vote.leader_id.node_id == id) else { return };
+        let notices = self.peers.iter().map(|(&to, peer)| {
+            let (envelope, vote) = (self.envelope(to), Some(write_vote(vote)));
+            let request = proto::HandOverRequest { envelope, vote, successor: id, last: None };
+            within(RESIGNATION_TIMEOUT, peer.call(|mut client| async move { client.hand_over(request).await }))
+        });
+        join_all(notices).await;
     }
 }
 

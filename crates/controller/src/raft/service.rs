@@ -148,9 +148,12 @@ impl raft_server::Raft for RaftService {
             {
                 let mut vigil = voter.vigil();
                 vigil.departed(Departure::HandedOver);
-                // The successor needs no pre-vote, and nobody is to bid against it.
-                vigil.join_election(self.context.clock.now());
+                // A successor needs no pre-vote, and nobody is to bid against it. A leader that names itself has none.
+                if successor != vote.leader_id.node_id {
+                    vigil.join_election(self.context.clock.now());
+                }
             }
+            self.context.changed.notify_waiters();
             let request = TransferLeaderRequest::new(vote, successor, last.map(read_id));
             let outcome = voter.raft.handle_transfer_leader(request).await.map_err(stopped)?;
             outcome.map_err(|error| Status::aborted(error.to_string()))?;

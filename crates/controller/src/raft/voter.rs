@@ -102,10 +102,9 @@ impl Store {
 
     pub async fn close(self) {
         let phase = self.context.phase.send_replace(Phase::Closed);
-        // First, since it tells the followers to elect another leader.
-        self.network.peers().for_each(Peer::hang_up);
         if let Phase::Running(voter) = phase {
-            let _ = voter.raft.shutdown().await;
+            // openraft may be waiting for a disk that hangs, and the others should not.
+            let _ = tokio::join!(voter.raft.shutdown(), self.network.resign());
         }
         self.network.peers().for_each(Peer::hang_up);
         self.log.close().await;

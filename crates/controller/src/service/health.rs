@@ -82,16 +82,28 @@ impl Health {
         self.news.notify_one();
     }
 
-    pub(super) fn ended(&self, id: NodeId, incarnation: IncarnationId, by_broker: bool) {
+    /// Returns whether the broker has thereby hung up: it has closed its last stream.
+    pub(super) fn ended(&self, id: NodeId, incarnation: IncarnationId, by_broker: bool) -> bool {
         let (mut state, now) = self.state();
-        let Some(attendee) = state.attending.get_mut(&(id, incarnation)) else { return };
+        let Some(attendee) = state.attending.get_mut(&(id, incarnation)) else { return false };
         attendee.streams -= 1;
-        if attendee.streams == 0 {
-            state.attending.remove(&(id, incarnation));
-            if by_broker {
-                state.decider.connection_closed(id, incarnation, now);
-                self.news.notify_one();
-            }
+        if attendee.streams > 0 {
+            return false;
+        }
+        state.attending.remove(&(id, incarnation));
+        if by_broker {
+            state.decider.connection_closed(id, incarnation, now);
+            self.news.notify_one();
+        }
+        by_broker
+    }
+
+    /// The port of a broker that has hung up refuses connections.
+    pub(super) fn deserted(&self, id: NodeId, incarnation: IncarnationId) {
+        let (mut state, now) = self.state();
+        if !state.attending.contains_key(&(id, incarnation)) {
+            state.decider.process_gone(id, incarnation, now);
+            self.news.notify_one();
         }
     }
 

@@ -1,7 +1,8 @@
-//! The gRPC service that brokers use: heartbeats (`health`), requests (`desk`) and the committed log.
+//! The gRPC service that brokers use: heartbeats (`health`, `probe`), requests (`desk`) and the committed log.
 
 pub(crate) mod desk;
 mod health;
+mod probe;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use highwater_proto::controller::v1::{
 };
 use highwater_proto::json::{self, aside};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::context::Context;
@@ -106,22 +108,33 @@ async fn listen(
     connection: Connection,
     heard: watch::Sender<()>,
 ) {
-    let mut sender = None;
+    let (mut sender, mut locating) = (None, JoinSet::new());
     let by_broker = loop {
         let Ok(Some(message)) = stream.message().await else { break !connection.was_given_up() };
         let Ok(heartbeat) = json::decode::<protocol::Heartbeat>(message.heartbeat).await else { break false };
         // Another cluster's broker is still answered, which tells it of its mistake.
         if check(&context, message.identity).is_ok() {
-            let first = sender.is_none();
-            if *sender.get_or_insert((heartbeat.id, heartbeat.incarnation)) != (heartbeat.id, heartbeat.incarnation) {
+            let (first, process) = (sender.is_none(), (heartbeat.id, heartbeat.incarnation));
+            if *sender.get_or_insert(process) != process {
                 break false;
             }
             context.health.heard(heartbeat, first);
+            if locating.is_empty()
+                && let Some(broker) = context.committed.borrow().image.brokers.get(&heartbeat.id).cloned()
+                && broker.incarnation == heartbeat.incarnation
+            {
+                locating.spawn(async move { probe::locate(&broker).await });
+            }
         }
         heard.send_replace(());
     };
-    if let Some((id, incarnation)) = sender {
-        context.health.ended(id, incarnation, by_broker);
+    drop(heard);
+    let Some((id, incarnation)) = sender else { return };
+    if context.health.ended(id, incarnation, by_broker)
+        && let Some(Ok(Some(listener))) = locating.try_join_next()
+        && probe::is_deserted(listener).await
+    {
+        context.health.deserted(id, incarnation);
     }
 }
 

@@ -136,14 +136,18 @@ impl Cluster {
         broker
     }
 
-    /// A broker without replicas: it applies each image at once.
     pub fn broker_in(&self, directory: Arc<DataDirectory>) -> Broker {
+        self.broker_with(directory, BrokerProfile::default())
+    }
+
+    /// A broker without replicas: it applies each image at once.
+    pub fn broker_with(&self, directory: Arc<DataDirectory>, profile: BrokerProfile) -> Broker {
         let registration = Registration {
             id: directory.node_id(),
             cluster_id: directory.cluster_id(),
             incarnation: IncarnationId(Uuid::new_v4()),
             storage: directory.storage_id(),
-            profile: BrokerProfile::default(),
+            profile,
             stopped_cleanly: None,
         };
         let heartbeat_interval = Duration::from_millis(200);

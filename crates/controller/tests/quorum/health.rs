@@ -1,12 +1,14 @@
 //! Who is fenced, and who may register.
 
+use std::io::Read;
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::RefusalKind;
-use highwater_metadata::{NodeId, Reason};
+use highwater_metadata::{Address, BrokerProfile, NodeId, Reason};
 use highwater_proto::link::LinkError;
 
 use crate::NEVER;
@@ -30,6 +32,31 @@ fn a_closed_connection_fences_without_waiting_for_the_session() {
     witness.await_image("it sees the other", |image| image.active_epoch(NodeId(11)).is_some());
     victim.link.close();
     assert!(matches!(witness.await_fenced(11).cause.reason, Reason::Disconnected { .. }));
+}
+
+#[test]
+fn only_a_port_that_used_to_take_connections_shows_that_its_process_is_gone() {
+    let cluster = Cluster::started(1, LONG_SESSIONS);
+    let witness = cluster.broker(10);
+    let fate = |id, reachable: bool, closes: bool| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = Address { host: "127.0.0.1".into(), port: listener.local_addr().unwrap().port() };
+        let listener = reachable.then_some(listener);
+        let listeners = [("INTERNAL".into(), address)].into();
+        let profile = BrokerProfile { listeners, inter_broker_listener: "INTERNAL".into(), ..BrokerProfile::default() };
+        let victim = cluster.broker_with(cluster.directory(id), profile);
+        witness.await_image("it sees the other", |image| image.active_epoch(NodeId(id)).is_some());
+        // The controller has tried the port, and hung up again.
+        if let Some(listener) = &listener {
+            assert_eq!(listener.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
+        }
+        let _listener = listener.filter(|_| !closes);
+        drop(victim);
+        witness.await_fenced(id).cause.reason.clone()
+    };
+    assert_eq!(fate(11, true, true), Reason::ProcessGone { broker: NodeId(11) });
+    assert!(matches!(fate(12, true, false), Reason::Disconnected { .. }));
+    assert!(matches!(fate(13, false, true), Reason::Disconnected { .. }));
 }
 
 #[test]

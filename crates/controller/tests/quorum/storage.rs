@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_controller::ControllerError;
-use highwater_metadata::NodeId;
+use highwater_metadata::{NodeId, Reason};
 
 use crate::NEVER;
 use crate::cluster::{Broker, Cluster, stays, until};
@@ -178,13 +178,14 @@ fn a_damaged_snapshot_stops_the_node() {
 
 #[test]
 fn a_leader_whose_disk_fails_gives_way_and_spares_its_broker() {
-    let mut cluster = Cluster::started(3, &[FREQUENT_SNAPSHOTS, ("controller.quorum.fetch.timeout.ms", NEVER)]);
+    let cluster = Cluster::started(3, &[FREQUENT_SNAPSHOTS, ("controller.quorum.fetch.timeout.ms", NEVER)]);
     let broker = cluster.broker(10);
     let leader = cluster.active();
     fs::create_dir(cluster.path(leader).join("controller/snapshot.tmp")).unwrap();
     (0..20).for_each(|number| broker.create(&format!("topic-{number}"), 1));
     assert!(cluster.failure(leader).spares_broker());
     assert!(!cluster.controller(leader).status().ready);
-    cluster.kill(leader);
     broker.create("after", 1);
+    let successor = broker.image().controller.clone().unwrap();
+    assert_eq!(successor.cause.reason, Reason::ControllerStopping { previous: NodeId(leader) });
 }
