@@ -11,8 +11,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tracing::error;
 
-use crate::metrics;
 use crate::run::Roles;
+use crate::{group_lag, metrics};
 
 const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -33,8 +33,8 @@ async fn ready(State(roles): State<Arc<Roles>>) -> (StatusCode, &'static str) {
     let obstacle = match (roles.broker.get(), roles.controller.get()) {
         _ if roles.stop.is_cancelled() => "stopping\n",
         (Some(broker), _) if !broker.is_ready() => "waiting for the controllers to admit this broker\n",
-        (None, Some(controller)) if !roles.is_broker && !controller.status().ready => "waiting for a quorum\n",
-        (None, controller) if roles.is_broker || controller.is_none() => "starting\n",
+        (None, Some(controller)) if !roles.is_broker() && !controller.status().ready => "waiting for a quorum\n",
+        (None, controller) if roles.is_broker() || controller.is_none() => "starting\n",
         _ => return (StatusCode::OK, "ready\n"),
     };
     (StatusCode::SERVICE_UNAVAILABLE, obstacle)
@@ -43,9 +43,13 @@ async fn ready(State(roles): State<Arc<Roles>>) -> (StatusCode, &'static str) {
 /// A scrape walks every partition, so it runs off the async workers, and one at a time.
 async fn scrape(roles: Arc<Roles>, turn: Arc<Mutex<()>>) -> impl IntoResponse {
     let turn = turn.lock_owned().await;
+    let group_lag = match (roles.broker.get(), &roles.broker_address) {
+        (Some(broker), Some(address)) => group_lag::measure(broker, address).await,
+        _ => None,
+    };
     let text = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        metrics::render(&roles)
+        metrics::render(&roles, group_lag.unwrap_or_default())
     });
     match text.await {
         Ok(Ok(text)) => Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], text)),

@@ -4,6 +4,7 @@
 
 mod bind;
 mod config;
+mod group_lag;
 mod http;
 mod metrics;
 mod process;

@@ -7,12 +7,13 @@ use highwater_metadata::{BrokerState, Image, Partition};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
+use crate::group_lag::GroupLag;
 use crate::run::Roles;
 
-pub(crate) fn render(roles: &Roles) -> Result<String, fmt::Error> {
+pub(crate) fn render(roles: &Roles, group_lag: GroupLag) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("highwater");
     let (broker, controller) = (roles.broker.get(), roles.controller.get());
     let images = broker.map(|broker| broker.image()).into_iter().chain(controller.map(|controller| controller.image()));
@@ -25,6 +26,11 @@ pub(crate) fn render(roles: &Roles) -> Result<String, fmt::Error> {
     }
     if let Some(broker) = broker {
         broker.register_metrics(&mut registry);
+        let lags = Family::<_, Gauge>::default();
+        for ((group, topic), lag) in group_lag {
+            lags.get_or_create(&[("group", group.to_string()), ("topic", topic.to_string())]).set(lag);
+        }
+        registry.register("group_lag_records", "Records after a group's committed offsets", lags);
     }
     let mut text = String::new();
     encode(&mut text, &registry)?;

@@ -49,11 +49,18 @@ pub fn run(config: Config) -> ExitCode {
 
 /// What the HTTP routes can see of the node.
 pub(crate) struct Roles {
-    pub is_broker: bool,
+    /// Its inter-broker listener, if it is a broker.
+    pub broker_address: Option<Address>,
     /// Each is set once it has started.
     pub controller: OnceLock<Controller>,
     pub broker: OnceLock<Broker>,
     pub stop: CancellationToken,
+}
+
+impl Roles {
+    pub fn is_broker(&self) -> bool {
+        self.broker_address.is_some()
+    }
 }
 
 /// Everything that a node can be refused by the machine. It has all of it before any role starts.
@@ -95,8 +102,8 @@ fn run_to_end(config: Config) -> Result<(), NodeError> {
 
 async fn serve(resources: Resources, control: Handle, stop: CancellationToken) -> Result<(), NodeError> {
     let Resources { settings, directory, voters, listeners, inter_broker_listener, controller, http } = resources;
-    let is_broker = !listeners.is_empty();
-    let roles = Arc::new(Roles { is_broker, controller: OnceLock::new(), broker: OnceLock::new(), stop });
+    let broker_address = listeners.iter().find(|it| it.name == inter_broker_listener).map(|it| it.advertised.clone());
+    let roles = Arc::new(Roles { broker_address, controller: OnceLock::new(), broker: OnceLock::new(), stop });
     if let Some(socket) = http {
         tokio::spawn(http::serve(tokio::net::TcpListener::from_std(socket)?, roles.clone()));
     }
@@ -106,7 +113,7 @@ async fn serve(resources: Resources, control: Handle, stop: CancellationToken) -
             on(&control, Controller::start(ControllerConfig { directory, settings, voters, listener })).await?;
         roles.controller.get_or_init(|| started);
     }
-    if is_broker {
+    if roles.is_broker() {
         let control = control.clone();
         let config = BrokerConfig { directory, settings, listeners, inter_broker_listener, voters, control };
         let started = Broker::start(config).await?;
@@ -132,7 +139,7 @@ async fn serve(resources: Resources, control: Handle, stop: CancellationToken) -
 async fn controller_failure(roles: &Roles) -> ControllerError {
     if let Some(controller) = roles.controller.get() {
         let error = controller.failed().await;
-        if !(roles.is_broker && error.spares_broker()) {
+        if !(roles.is_broker() && error.spares_broker()) {
             return error;
         }
         error!("this node goes on as a broker only: {error}");

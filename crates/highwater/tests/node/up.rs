@@ -1,0 +1,102 @@
+//! `highwater up`: it keeps its data, says what goes wrong, and leaves nothing running.
+
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+use tempfile::tempdir;
+
+use crate::support::{Running, get, highwater, refusal, signal, until};
+
+/// A row of the table that the command prints.
+struct Row {
+    address: String,
+    pid: u32,
+    http: String,
+}
+
+fn up(directory: &Path, arguments: &[&str]) -> Command {
+    let mut command = highwater(&["up", "--data-dir"]);
+    command.arg(directory).args(arguments);
+    if !arguments.contains(&"--port") {
+        command.args(["--port", "0"]);
+    }
+    command
+}
+
+fn start(command: &mut Command) -> (Running, Vec<Row>) {
+    let running = Running::start(command);
+    let lines = running.read_to("Ctrl-C stops");
+    let rows = lines.iter().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "broker" | "controller", address, pid, url] => {
+            Some(Row { address: address.into(), pid: pid.parse().ok()?, http: url.split('/').nth(2)?.into() })
+        }
+        _ => None,
+    });
+    (running, rows.collect())
+}
+
+fn is_running(row: &Row) -> bool {
+    TcpStream::connect(&row.address).is_ok()
+}
+
+fn metric(row: &Row, line: &str) -> bool {
+    get(&row.http, "/metrics").is_some_and(|(_, text)| text.lines().any(|found| found == line))
+}
+
+#[test]
+fn six_nodes_start_and_stop_and_the_next_run_has_their_data() {
+    let data = tempdir().unwrap();
+    // The shell's settings are not the cluster's.
+    let (mut running, rows) = start(up(data.path(), &[]).env("KAFKA_NODE_ID", "7"));
+    assert_eq!(rows.len(), 6);
+    assert!(highwater(&["topic", "create", "kept", "-b", &rows[0].address]).output().unwrap().status.success());
+    assert!(refusal(&mut up(data.path(), &[])).contains("a cluster is already running"));
+    running.signal(Signal::INT);
+    assert!(running.wait().success());
+    assert!(!rows.iter().any(is_running));
+
+    assert!(refusal(&mut up(data.path(), &["--controllers", "1"])).contains("is 3, and cannot change"));
+    let (_running, rows) = start(&mut up(data.path(), &[]));
+    assert!(metric(&rows[0], "highwater_topics 1"));
+}
+
+#[test]
+fn a_killed_node_is_reported_and_the_rest_go_on() {
+    let data = tempdir().unwrap();
+    let (mut running, rows) = start(&mut up(data.path(), &["--brokers", "2", "--controllers", "1"]));
+    signal(rows[1].pid, Signal::KILL);
+    running.read_to("broker 2 was killed by signal 9");
+    until("broker 1 hears of it", || metric(&rows[0], "highwater_live_brokers 1"));
+    assert!(!is_running(&rows[1]));
+    running.signal(Signal::HUP);
+    assert!(running.wait().success());
+    assert!(!rows.iter().any(is_running));
+}
+
+#[test]
+fn nodes_die_with_a_killed_parent_even_if_paused() {
+    let data = tempdir().unwrap();
+    let (running, rows) = start(&mut up(data.path(), &["--brokers", "1", "--controllers", "1"]));
+    signal(rows[0].pid, Signal::STOP);
+    running.signal(Signal::KILL);
+    until("every node is gone", || !rows.iter().any(is_running));
+}
+
+#[test]
+fn what_keeps_a_cluster_from_starting_takes_one_line() {
+    let (data, taken) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (arguments, expected) in [
+        (["--port", &port], &*format!("the port {port} is in use")),
+        (["--port", "65535"], "not all between 1 and 65535"),
+        (["--brokers", "0"], "1 to 100 brokers"),
+        (["--override", "num.partitions=0"], "num.partitions cannot be"),
+        (["--override", "node.id=4"], "sets node.id itself"),
+        (["--override", "listener.security.protocol.map=PLAINTEXT:SSL"], "asks for SSL"),
+    ] {
+        let line = refusal(&mut up(data.path(), &arguments));
+        assert!(line.contains(expected), "{line}");
+    }
+}

@@ -1,0 +1,36 @@
+//! How far the groups that a broker coordinates trail their topics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_broker::Broker;
+use highwater_client::{Admin, OffsetSpec, TopicPartition};
+use highwater_metadata::Address;
+
+/// A frozen leader must not make a scrape time out, and take every other metric with it.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Records, by group and topic.
+pub(crate) type GroupLag = BTreeMap<(Arc<str>, Arc<str>), i64>;
+
+/// Only leaders know where their partitions end, so this asks them as a client of the broker at `address`. A topic
+/// with a partition whose end is unknown is left out, since a partial sum would look like progress.
+pub(crate) async fn measure(broker: &Broker, address: &Address) -> Option<GroupLag> {
+    let committed = broker.group_offsets().await;
+    let partitions: BTreeSet<_> =
+        committed.iter().map(|it| TopicPartition::new(it.topic.clone(), it.partition)).collect();
+    if partitions.is_empty() {
+        return None;
+    }
+    let admin = Admin::builder(address.to_string()).api_timeout(PATIENCE).build().ok()?;
+    let ends = admin.list_offsets(&Vec::from_iter(partitions), OffsetSpec::Latest).await;
+    let mut sums = BTreeMap::new();
+    for it in committed {
+        let end = ends.get(&TopicPartition::new(it.topic.clone(), it.partition)).and_then(|end| end.as_ref().ok());
+        let lag = end.map(|end| end.saturating_sub(it.offset.0.max(0)).max(0));
+        let sum = sums.entry((it.group, it.topic)).or_insert(Some(0_i64));
+        *sum = sum.zip(lag).map(|(sum, lag)| sum.saturating_add(lag));
+    }
+    Some(sums.into_iter().filter_map(|(labels, sum)| Some((labels, sum?))).collect())
+}
