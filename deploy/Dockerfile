@@ -1,0 +1,36 @@
+# From the repository's root: docker build --file deploy/Dockerfile --tag highwater .
+ARG BUILDER_IMAGE=rust:1.95-slim-bookworm
+ARG RUNTIME_IMAGE=debian:bookworm-slim
+
+FROM ${BUILDER_IMAGE} AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --locked --release && strip -o /highwater target/release/highwater
+
+FROM ${RUNTIME_IMAGE}
+# Health checks that were written for other Kafka images often use nc.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends netcat-openbsd \
+    && rm -rf /var/lib/apt/lists/*
+COPY deploy/bin /usr/local/bin
+# Kafka's tools where each of those images has them, and the places where their compose files mount a volume, which any
+# user may write to.
+RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin /opt/bitnami/scripts/kafka /etc/kafka/docker /etc/confluent/docker \
+    && for tool in topics broker-api-versions cluster storage server-start; do \
+         for folder in /usr/bin /opt/kafka/bin /opt/bitnami/kafka/bin; do \
+           ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool \
+           && ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool.sh || exit 1; \
+         done; \
+       done \
+    && for start in /etc/kafka/docker/run /etc/confluent/docker/run /opt/bitnami/scripts/kafka/run.sh; do \
+         ln -s /usr/local/bin/kafka-alias $start || exit 1; \
+       done \
+    && install -d -m 777 /var/lib/kafka /var/lib/kafka/data /bitnami /bitnami/kafka /bitnami/kafka/data \
+    && useradd --uid 1000 --create-home appuser
+COPY --from=build /highwater /usr/local/bin/highwater
+ENV HIGHWATER_IMAGE=true
+USER 1000:1000
+WORKDIR /home/appuser
+EXPOSE 9092
+# No entry point, so that a compose file's own command runs as it is.
+CMD ["highwater", "server"]

@@ -1,0 +1,126 @@
+"""The image in place of other Kafka images, and the other files in deploy/."""
+
+import re
+import subprocess
+
+import pytest
+
+from cluster import until
+from containers import IMAGE, ROOT, Container, ContainerCluster, Project, docker
+from ledger import Ledger
+from wire import Error, batch
+
+TOPICS = "kafka-topics --bootstrap-server localhost:9092"
+
+
+def write(broker, topic):
+    """Writes a record to a partition that the broker, which must be the first of its project, leads."""
+    with broker.connect() as connection:
+        ids, _, partitions = connection.metadata(topic)
+        led = [index for index, state in partitions.items() if state.leader == min(ids)]
+        return led and connection.produce(topic, batch([b"x"]), led[0])[0] == Error.NONE
+
+
+@pytest.mark.parametrize("style", ["apache", "confluent", "bitnami"])
+def test_a_compose_file_for_another_image_comes_up_healthy(style):
+    with Project(f"tests/compose/styles/{style}.yml") as project:
+        project.up()
+        for _ in range(2):
+            project.compose("run", "--rm", "--no-TTY", "init")
+        broker = Container(project, "kafka", project.ports["BROKER_1_PORT"])
+        until(lambda: write(broker, "orders"))
+        with broker.connect() as connection:
+            assert len(connection.metadata("orders")[2]) == 3
+        assert not [line for line in project.logs("kafka") if "is not a node setting" in line or "ERROR" in line]
+        if project.inspect("kafka")["Mounts"]:
+            project.compose("down")
+            project.up()
+            assert project.execute("kafka", f"{TOPICS} --list") == "orders"
+
+
+@pytest.fixture
+def plain(tmp_path):
+    """A container with no variables and no network, a mounted configuration, and a user that the image lacks."""
+    file = tmp_path / "server.properties"
+    file.write_text("num.partitions=2\ncluster.id=mounted\n")
+    mount = f"{file}:/mnt/shared/config/server.properties:ro"
+    name = docker("run", "--detach", "--network", "none", "--user", "4321", "--volume", mount, IMAGE)
+    yield lambda command: subprocess.run(["docker", "exec", name, "sh", "-c", command], capture_output=True, text=True)
+    docker("rm", "--force", name)
+
+
+def test_the_aliases_answer_as_kafkas_tools_do(plain):
+    until(lambda: plain("kafka-broker-api-versions --bootstrap-server=localhost:9092").returncode == 0)
+    assert plain("kafka-cluster.sh cluster-id --bootstrap-server :9092").stdout == "Cluster ID: mounted\n"
+    assert plain(f"{TOPICS} --create --topic a --config retention.ms=5000").returncode == 0
+    assert plain(f"{TOPICS} --create --topic a").returncode == 1
+    assert plain(f"{TOPICS} --alter --topic a --partitions 3").returncode == 0
+    described = plain(f"{TOPICS} --describe --topic a")
+    assert described.returncode == 0 and "retention.ms" in described.stdout
+    assert plain(f"{TOPICS} --describe --under-replicated-partitions").stdout.strip() == ""
+    assert plain(f"{TOPICS} --describe --topic absent").returncode == 1
+    assert plain(f"{TOPICS} --list").stdout == "a\n"
+    assert plain(f"{TOPICS} --list --topic 'b.*'").stdout == ""
+    assert plain(f"{TOPICS} --delete --topic a && {TOPICS} --delete --if-exists --topic a").returncode == 0
+    assert plain(f"{TOPICS} --list").stdout == ""
+    assert "--frobnicate" in plain(f"{TOPICS} --list --frobnicate").stderr
+    assert plain("kafka-topics --bootstrap-server localhost:1 --list").returncode == 1
+    assert plain("kafka-broker-api-versions --bootstrap-server localhost:1").returncode == 1
+
+
+def test_a_volume_that_cannot_be_written_stops_the_node_in_one_line(tmp_path):
+    command = ["docker", "run", "--rm", "--network", "none", "--volume", f"{tmp_path}:/var/lib/kafka/data", IMAGE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "/var/lib/kafka/data" in line and "make it writable" in line
+
+
+def test_the_example_configuration_is_valid():
+    example = (ROOT / "deploy/server.properties").read_text()
+    command = [
+        "docker",
+        "run",
+        "--rm",
+        "-i",
+        "--network",
+        "none",
+        IMAGE,
+        "highwater",
+        "server",
+        "/dev/stdin",
+        "--check",
+    ]
+    done = subprocess.run(command, input=example, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture(scope="module")
+def combined():
+    with Project("deploy/combined.yml") as project:
+        project.up("--build")
+        yield ContainerCluster(project)
+
+
+def test_combined_nodes_outlive_a_leader_that_is_the_active_controller(combined):
+    victim = combined.active_controller()
+    topic = combined.topic([(victim, *(n for n in (1, 2, 3) if n != victim))])
+    with Ledger(combined, topic) as ledger:
+        combined.fail_over(topic, victim, "kill")
+        ledger.progress()
+        combined[victim].start()
+        combined.await_full_isr(topic)
+
+
+def test_monitoring_names_only_services_and_metrics_that_exist(combined):
+    services = Project("docker-compose.yml", "deploy/monitoring.yml").services
+    files = "".join(path.read_text() for path in (ROOT / "deploy/monitoring").rglob("*.*"))
+    assert set(re.findall(r"([\w-]+):(?:8080|9090)", files)) == set(services) - {"grafana"}
+
+    topic = combined.topic()
+    combined.write(topic, [b"a", b"b"])
+    _, coordinator = combined.at_coordinator("readers")
+    with coordinator:
+        assert coordinator.commit("readers", topic, 1) == Error.NONE
+    named = set(re.findall(r"highwater_\w+", files + (ROOT / "docs/deploy.md").read_text()))
+    served = "".join(node.get("/metrics") for node in combined.brokers.values())
+    assert not {name for name in named if not re.search(f"^{name}", served, re.MULTILINE)}
