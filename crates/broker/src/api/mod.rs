@@ -6,6 +6,7 @@ mod configs;
 mod create_topics;
 mod delete_records;
 mod fetch;
+mod first_batches;
 mod metadata;
 mod offsets;
 mod produce;

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use highwater_metadata::settings::TopicSettings;
-use highwater_wire::batch::{Rules, ValidBatch, validate};
+use highwater_wire::batch::{Header, Producer, Rules, ValidBatch, validate};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
+use super::first_batches::FirstBatches;
 use super::{Caller, millis};
 use crate::context::{Context, wall_clock};
 use crate::error::PartitionError;
@@ -31,6 +32,7 @@ pub struct Pipeline {
     pending: VecDeque<Pending>,
     bytes: usize,
     staged: Vec<Staged>,
+    first_batches: FirstBatches,
     /// The first error of a request that gets no response.
     silent_failure: Option<PartitionError>,
 }
@@ -49,6 +51,7 @@ struct Pending {
 struct Slot {
     topic: StrBytes,
     index: i32,
+    producer: Option<Producer>,
     log_append_time: bool,
     result: Result<Write, PartitionError>,
 }
@@ -85,15 +88,21 @@ impl Pipeline {
         let view = caller.context.view();
         let mut slots = Vec::with_capacity(request.partitions.len());
         for PartitionData { topic, index, records } in request.partitions {
-            let mut slot = Slot { topic, index, log_append_time: false, result: Err(PartitionError::TimedOut) };
-            let checked =
-                acks.clone().and_then(|acks| Ok((acks, slot.check(&caller.context, &view, header.version, records)?)));
+            let records = records.unwrap_or_default();
+            let producer = Header::parse(&records).ok().and_then(Header::producer);
+            let mut slot =
+                Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
+            let checked = acks.clone().and_then(|acks| {
+                let (partition, batch) = slot.check(&caller.context, &view, header.version, records)?;
+                self.first_batches.admit(producer, &partition)?;
+                Ok((acks, partition, batch))
+            });
             match checked {
-                Ok((acks, (partition, batch))) => {
+                Ok((acks, partition, batch)) => {
                     self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
                 }
                 Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
-                Err(error) => slot.result = Err(error),
+                Err(error) => slot.refuse(error, &mut self.first_batches),
             }
             slots.push(slot);
         }
@@ -125,7 +134,8 @@ impl Pipeline {
             for ((request, slot), result) in places.into_iter().zip(partition.append(batches, acks)) {
                 match result {
                     Err(error) if acks == Acks::None => _ = self.silent_failure.get_or_insert(error),
-                    result => self.pending[request].slots[slot].result = result,
+                    Err(error) => self.pending[request].slots[slot].refuse(error, &mut self.first_batches),
+                    Ok(write) => self.pending[request].slots[slot].result = Ok(write),
                 }
             }
         }
@@ -174,7 +184,7 @@ impl Pipeline {
 impl Pending {
     fn write(self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
         let mut endpoints = Vec::new();
-        let respond = |Slot { topic, index, log_append_time, result }| match result {
+        let respond = |Slot { topic, index, log_append_time, result, .. }| match result {
             Ok(write) => PartitionResponse {
                 base_offset: write.base.0,
                 log_append_time_ms: if log_append_time { write.max_timestamp } else { -1 },
@@ -204,7 +214,7 @@ impl Slot {
         context: &Context,
         view: &View,
         version: i16,
-        records: Option<BytesMut>,
+        records: BytesMut,
     ) -> Result<(Arc<Partition>, ValidBatch), PartitionError> {
         let topic = view.topic_named(&self.topic)?;
         let partition = topic.serving(self.index)?;
@@ -213,7 +223,12 @@ impl Slot {
         }
         self.log_append_time = topic.settings.log_append_time;
         let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(context, &topic.settings) };
-        Ok((partition.clone(), validate(records.unwrap_or_default(), &rules)?))
+        Ok((partition.clone(), validate(records, &rules)?))
+    }
+
+    fn refuse(&mut self, error: PartitionError, first_batches: &mut FirstBatches) {
+        first_batches.on_refused(self.producer, &self.topic, self.index, &error);
+        self.result = Err(error);
     }
 
     fn is_settled(&mut self) -> bool {

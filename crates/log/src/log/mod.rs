@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, Timestamp};
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, ProducerId, Timestamp};
 
 pub use append::Appended;
 pub use clean::{CleanJob, Compacted};
@@ -103,6 +103,11 @@ impl Log {
     /// before the first segment on.
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.epochs.at(offset)
+    }
+
+    /// Whether the producer's next batch will be checked against its last.
+    pub fn knows_producer(&self, id: ProducerId) -> bool {
+        self.producers.get(id).is_some()
     }
 
     /// Forgets the producers that have not written for `after`, and returns how many there were.
