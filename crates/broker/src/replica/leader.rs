@@ -180,7 +180,9 @@ impl Replica {
                 remove.extend(peer.lag(&leader.appends, leader.log_end, self.lag_limit, now).map(|lag| (peer.id, lag)));
             } else if peer.late_since(&leader.appends).is_none_or(|since| now - since < self.lag_limit / 2) {
                 // Without that margin, a stuck follower would rejoin whenever the high watermark stands still.
-                add.extend(peer.as_joiner().filter(|joiner| joiner.log_end >= required));
+                // And one that still has deleted records would bring them back if it were elected.
+                let has_start = peer.progress.is_some_and(|progress| progress.start >= self.progress.start);
+                add.extend(peer.as_joiner().filter(|joiner| joiner.log_end >= required && has_start));
             }
         }
         if !add.is_empty() || !remove.is_empty() {

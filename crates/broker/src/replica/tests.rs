@@ -208,6 +208,19 @@ fn a_new_leader_hides_its_end_and_admits_nobody_before_the_start_of_its_epoch() 
 }
 
 #[test]
+fn a_follower_joins_only_once_it_has_given_up_the_deleted_records() {
+    let mut leader = Fixture::leader(&[1, 2]);
+    leader.append(0);
+    leader.acknowledge(2, 1, 0);
+    let deleted = Progress { start: Offset(1), ..stored(1) };
+    leader.replica.on_progress(deleted, at(0));
+    leader.subscribe(3, 1, &Log::of(&[5]), 0);
+    assert_eq!(leader.replica.proposal(), None);
+    leader.replica.on_acknowledged(NodeId(3), subscription(1), deleted, at(1));
+    assert_eq!(leader.joiners(), [3]);
+}
+
+#[test]
 fn an_old_registration_does_not_join() {
     let mut leader = Fixture::leader(&[1, 2]);
     let id = SubscriptionId { broker_epoch: BrokerEpoch(6), number: 1 };
