@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import shutil
+import subprocess
 import threading
 import time
 
@@ -19,6 +20,14 @@ ONE_EACH = [(1, 2, 3), (2, 3, 1), (3, 1, 2)]
 # Longer than any wait here, so that whatever happens is not the work of a timeout.
 NO_TIMEOUTS = {"broker.session.timeout.ms": 600_000, "controller.quorum.fetch.timeout.ms": 600_000}
 FREQUENT_SNAPSHOTS = {"metadata.log.max.entries.between.snapshots": 20}
+# Preloaded into the nodes: while the file FLAG exists, each fsync takes a second longer.
+SLOW_DISK = """
+#include <sys/syscall.h>
+#include <unistd.h>
+static int slowly(long call, int file) { if (!access(FLAG, F_OK)) sleep(1); return syscall(call, file); }
+int fsync(int file) { return slowly(SYS_fsync, file); }
+int fdatasync(int file) { return slowly(SYS_fdatasync, file); }
+"""
 
 
 def active_controller(cluster, via):
@@ -124,6 +133,25 @@ def test_a_controller_that_was_away_fences_nobody_for_that_time(launch, fault):
             time.sleep(0.2)
     settled(cluster)
     stays(lambda: undisturbed(cluster, topic), 4)
+
+
+def test_slow_disks_delay_decisions_but_cause_no_election(launch, tmp_path, monkeypatch):
+    library, flag = tmp_path / "slow.so", tmp_path / "slow"
+    command = ["cc", "-shared", "-fPIC", f'-DFLAG="{flag}"', "-o", library, "-x", "c", "-"]
+    subprocess.run(command, input=SLOW_DISK, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    cluster = launch()
+    topic = settled(cluster)
+
+    def elections():
+        return sum(node.output.read_text().count("active in term") for node in cluster.nodes.values())
+
+    before = elections()
+    flag.touch()
+    began = time.monotonic()
+    assert {create(cluster, 1, f"slow-{n}") for n in range(6)} == {Error.NONE}
+    assert time.monotonic() - began >= 6, "each decision waits for an fsync"
+    assert elections() == before > 0 and undisturbed(cluster, topic)
 
 
 def test_a_wiped_voter_catches_up_and_then_carries_the_quorum(launch):
