@@ -27,6 +27,8 @@ pub(crate) struct BatchInfo {
     pub epoch: LeaderEpoch,
     /// Whether compaction has removed all its records. It then has no timestamp.
     pub emptied: bool,
+    /// Whether compaction has removed any of its records.
+    pub thinned: bool,
     pub max_timestamp: i64,
     pub producer: Option<Producer>,
     pub crc: u32,
@@ -55,6 +57,7 @@ impl BatchInfo {
             next: Offset(header.next_offset()),
             epoch: LeaderEpoch(header.leader_epoch()),
             emptied,
+            thinned: header.base_offset().saturating_add(header.record_count().into()) < header.next_offset(),
             max_timestamp: if emptied { NO_TIMESTAMP } else { header.max_timestamp() },
             producer: header.producer(),
             crc: header.crc(),

@@ -135,6 +135,14 @@ impl Log {
     pub fn crash(&mut self, surviving: Offset) {
         self.marks = self.durable;
         self.cut(surviving.max(self.flushed));
+        // Recovery makes up for a purge mark that had not reached the disk.
+        let mut end = self.flushed;
+        for batch in self.from(end).to_vec() {
+            if batch.base > end || batch.content == Content::Emptied {
+                self.raise_purged_below(batch.end);
+            }
+            end = batch.end;
+        }
     }
 
     /// Keeps each key's latest batch below `limit`, unless it is a tombstone below `purge_limit`.

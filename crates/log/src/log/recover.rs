@@ -153,6 +153,10 @@ impl Log {
                 while let Some(batch) = survey.next_sound().map_err(|error| file.error("read", error))?
                     && Some(batch.epoch) >= self.epochs.last()
                 {
+                    // A follower copied this from a compacted log, and the purge mark that came with it was not saved.
+                    if batch.thinned || batch.base > self.end() {
+                        self.purged_below = self.purged_below.max(batch.next);
+                    }
                     self.note_batch(&batch, now);
                 }
                 let torn = length - self.active().summary.size;

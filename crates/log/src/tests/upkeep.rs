@@ -86,6 +86,7 @@ fn a_copy_of_a_compacted_log_knows_its_epochs_and_producers() {
     follower.log.append_as_follower(&copied, NOW).unwrap();
     let mut follower = follower.reopen();
     assert_eq!(follower.log.epoch_end(LeaderEpoch(0)).offset, Offset(2));
+    assert!(follower.log.purged_below() >= Offset(6), "the gaps may have held tombstones");
     put(&mut follower, "a=5", 2, producer);
     assert_eq!(follower.log.end(), Offset(8), "the retry is recognised");
 }
