@@ -90,6 +90,10 @@ pub fn transition(
         if how.is_unclean() {
             next.eligible.clear();
             next.unverified.clear();
+        } else if let Election::MostComplete { .. } = how {
+            // If too many disks lost data, the winner's log and a dead eligible replica's differ in what is committed.
+            // Going from one to the other must then be a reported election too.
+            next.unverified.append(&mut next.eligible);
         }
         join_isr(&mut next, leader);
         (next.leader, election) = (Some(leader), Some(how));

@@ -66,6 +66,19 @@ fn enough_answers_elect_after_a_short_wait_for_the_rest() {
 }
 
 #[test]
+fn comparing_logs_leaves_nobody_eligible() {
+    let mut cluster = Cluster::with_partition(&[1, 2, 3], 2);
+    cluster.kill(&[1, 2, 3]);
+    for id in [1, 2] {
+        cluster.start(id, Start::Crashed);
+        cluster.answer(id, 0, 10);
+    }
+    assert_eq!(cluster.standing(), "offline, eligible 3, unverified 12");
+    cluster.wait(1000);
+    assert_eq!(cluster.standing(), "leader 1, isr 1, unverified 23");
+}
+
+#[test]
 fn an_answer_is_void_after_a_restart_or_from_another_epoch() {
     let mut cluster = all_unverified();
     cluster.answer(1, 0, 99);
