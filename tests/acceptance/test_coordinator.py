@@ -1,5 +1,6 @@
 """The group coordinator through faults, small clusters, static members and the end of offsets."""
 
+import json
 import shutil
 import subprocess
 import time
@@ -15,6 +16,7 @@ from test_groups import SIX, await_shares
 from wire import Error, pack, string
 
 OFFSETS = "__consumer_offsets"
+PRIVATE_API = 0x4857
 COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR, FENCED_INSTANCE_ID = 15, 16, 82
 
 
@@ -129,6 +131,22 @@ def test_a_static_member_restarts_without_a_rebalance(cluster):
     assert restarted.assignment() == share and not revoked
     for member in steady, restarted:
         member.close()
+
+
+@pytest.mark.beyond
+def test_rebalances_are_in_the_history_with_their_causes(cluster):
+    topic = cluster.topic()
+    cluster.write(topic, [b"a"])
+    read_and_commit(cluster, "told", topic)
+
+    def rebalances():
+        with cluster[1].connect() as connection:
+            reader = connection.call(PRIVATE_API, 0, json.dumps({"version": 1, "query": {"events": {}}}).encode())
+        events = json.loads(bytes(reader.data[reader.at :]))["result"]["Ok"]["events"]["events"]
+        ours = [event for event in events if event["subject"] == {"kind": "group", "group": "told"}]
+        return len(ours) >= 2 and [(event["change"]["members"], event["reason"]["kind"]) for event in ours]
+
+    assert until(rebalances) == [(1, "member_joined"), (0, "member_left")]
 
 
 def test_a_replaced_static_member_stays_fenced_at_the_next_coordinator(launch):

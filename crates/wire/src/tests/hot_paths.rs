@@ -1,9 +1,7 @@
 //! The hand-written Produce and Fetch messages, against `kafka-protocol` in every served version.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use kafka_protocol::messages::{
-    ApiKey, FetchResponse, ProduceRequest, ProduceResponse, TopicName, fetch_response, produce_response,
-};
+use kafka_protocol::messages::{ApiKey, ProduceRequest, TopicName, fetch_response, produce_response};
 use kafka_protocol::protocol::Request;
 use uuid::Uuid;
 

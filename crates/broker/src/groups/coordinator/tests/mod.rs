@@ -71,17 +71,23 @@ impl Rig {
 
     /// Does what the shell does after every event.
     fn run(&mut self) {
-        self.coordinator.poll(at(self.millis));
-        while let Some(batch) = self.coordinator.poll_batch() {
-            if self.replicas == Replicas::TooFew {
-                self.coordinator.refused();
-            } else {
-                self.log.push(batch.freeze());
-                self.coordinator.appended(Offset(self.log.len() as i64));
+        loop {
+            let length = self.log.len();
+            if self.replicas == Replicas::InStep {
+                self.coordinator.committed(Offset(length as i64), at(self.millis));
             }
-        }
-        if self.replicas == Replicas::InStep {
-            self.coordinator.committed(Offset(self.log.len() as i64), at(self.millis));
+            self.coordinator.poll(at(self.millis));
+            while let Some(batch) = self.coordinator.poll_batch() {
+                if self.replicas == Replicas::TooFew {
+                    self.coordinator.refused();
+                } else {
+                    self.log.push(batch.freeze());
+                    self.coordinator.appended(Offset(self.log.len() as i64));
+                }
+            }
+            if self.log.len() == length {
+                break;
+            }
         }
         for (ticket, outcome) in self.coordinator.take_replies() {
             assert!(self.replies.insert(ticket, outcome).is_none(), "{ticket:?} was answered twice");
