@@ -16,6 +16,7 @@ mod index;
 pub mod inspect;
 mod key_map;
 mod log;
+pub mod outage;
 mod producers;
 mod segment;
 mod set_aside;

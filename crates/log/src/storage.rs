@@ -157,7 +157,7 @@ impl Storage {
     }
 }
 
-fn parse_directory_name(name: &str) -> Option<(&str, i32)> {
+pub(crate) fn parse_directory_name(name: &str) -> Option<(&str, i32)> {
     let (topic, digits) = name.rsplit_once('-')?;
     let index = digits.parse::<i32>().ok().filter(|index| index.to_string() == digits)?;
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);

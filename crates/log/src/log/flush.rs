@@ -17,6 +17,7 @@ use crate::LogError;
 use crate::checkpoint::{CHECKPOINT_FILE, Checkpoint, DRAFT_FILE, TOPIC_FILE};
 use crate::error::Context;
 use crate::files::{FileCache, Folder, Handle};
+use crate::outage::mark_flush;
 use crate::segment::Segment;
 
 /// After this much, or this long, a flush also writes a checkpoint. They bound what recovery reads.
@@ -200,6 +201,7 @@ impl FlushJob {
         }
         let Some(save) = &mut self.save else {
             gate.sync(&*self.active.file()?, || self.active.path())?;
+            mark_flush(&self.folder.path, self.end);
             return Ok(Flushed(Some(self)));
         };
         gate.ticket = self.ticket;
@@ -212,6 +214,7 @@ impl FlushJob {
         } else {
             saved?;
         }
+        mark_flush(&self.folder.path, self.end);
         save.tidy()?;
         Ok(Flushed(Some(self)))
     }

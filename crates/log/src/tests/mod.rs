@@ -3,6 +3,7 @@
 mod appends;
 mod damage;
 mod model;
+mod outages;
 mod upkeep;
 
 use std::fs;

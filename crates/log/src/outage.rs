@@ -1,0 +1,95 @@
+//! What a power cut does to a data directory, for the lab to imitate.
+//!
+//! Nothing on disk says how far a plain flush has come, since recovery finds that out by reading. So in a data
+//! directory that is [watched](watch), each flush leaves a mark before anybody learns of it. Brokers never read these.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use highwater_metadata::Offset;
+use highwater_wire::batch::batches;
+
+use crate::checkpoint::Checkpoint;
+use crate::files::{Kind, Name};
+use crate::storage::parse_directory_name;
+
+/// The version of the marks' format is in the name.
+const MARKS_FOLDER: &str = "flush-marks.v1";
+
+/// Has every later flush in this data directory leave a mark.
+pub fn watch(data_directory: &Path) -> io::Result<()> {
+    fs::create_dir_all(data_directory.join(MARKS_FOLDER))
+}
+
+/// Drops every record that was not flushed from a watched directory, which no process may be using. Returns how many
+/// bytes of records that was.
+pub fn drop_unflushed(data_directory: &Path) -> io::Result<u64> {
+    let mut dropped = 0;
+    for entry in fs::read_dir(data_directory)? {
+        let entry = entry?;
+        if entry.file_name().to_str().and_then(parse_directory_name).is_some() && entry.file_type()?.is_dir() {
+            dropped += cut_log(&entry.path())?;
+        }
+    }
+    Ok(dropped)
+}
+
+/// Says that the log in `folder` is on disk up to `end`. Where nobody watches, this fails and that is all.
+pub(crate) fn mark_flush(folder: &Path, end: Offset) {
+    let Some(path) = mark_path(folder) else { return };
+    // One write in place, so that a kill leaves the old mark or the new one.
+    let file = File::options().write(true).create(true).truncate(false).open(path);
+    let _ = file.and_then(|mut file| file.write_all(&end.0.to_be_bytes()));
+}
+
+fn mark_path(folder: &Path) -> Option<PathBuf> {
+    Some(folder.parent()?.join(MARKS_FOLDER).join(folder.file_name()?))
+}
+
+fn read_mark(folder: &Path) -> io::Result<Option<i64>> {
+    match mark_path(folder).map(fs::read).transpose() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => Ok(read?.and_then(|bytes| bytes.try_into().ok()).map(i64::from_be_bytes)),
+    }
+}
+
+fn cut_log(folder: &Path) -> io::Result<u64> {
+    let checkpoint = Checkpoint::read(folder)?;
+    // A flush that follows a roll writes a checkpoint, so no later segment than its last has been flushed.
+    let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last()).map(|saved| saved.summary);
+    let mut dropped = 0;
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let Some(name) = entry.file_name().to_str().and_then(Name::parse) else { continue };
+        let holds_records = name.kind == Kind::Log && name.stage.is_none();
+        match last {
+            Some(last) if name.base == last.base && holds_records => {
+                dropped += cut_segment(&entry.path(), last.size, read_mark(folder)?.unwrap_or(0))?;
+            }
+            Some(last) if name.base <= last.base => {}
+            _ => {
+                dropped += if holds_records { entry.metadata()?.len() } else { 0 };
+                fs::remove_file(entry.path())?;
+            }
+        }
+    }
+    if last.is_none() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(dropped)
+}
+
+/// Keeps the first `saved` bytes, and the batches after them that end by `flushed`.
+fn cut_segment(path: &Path, saved: u64, flushed: i64) -> io::Result<u64> {
+    let mut file = File::options().read(true).write(true).open(path)?;
+    let mut tail = Vec::new();
+    file.seek(SeekFrom::Start(saved))?;
+    file.read_to_end(&mut tail)?;
+    let kept = batches(&tail).map_while(Result::ok).take_while(|batch| batch.header().next_offset() <= flushed);
+    let kept: usize = kept.map(|batch| batch.bytes().len()).sum();
+    if kept < tail.len() {
+        file.set_len(saved + kept as u64)?;
+    }
+    Ok((tail.len() - kept) as u64)
+}
