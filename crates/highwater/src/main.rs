@@ -1,11 +1,14 @@
 //! The `highwater` command. It parses arguments and prints; each subcommand has a file of its own.
 
+mod chaos;
 mod cluster;
 mod completions;
 mod consume;
 mod failure;
+mod fault;
 mod group;
 mod health;
+mod local;
 mod log;
 mod options;
 mod output;
@@ -13,6 +16,7 @@ mod perf;
 mod produce;
 mod reach;
 mod record_json;
+mod scenario;
 mod server;
 mod topic;
 mod up;
@@ -46,6 +50,10 @@ enum Command {
     Wait(wait::Arguments),
     Perf(perf::Arguments),
     Completions(completions::Arguments),
+    Fault(fault::Arguments),
+    Chaos(chaos::Arguments),
+    #[command(subcommand)]
+    Scenario(scenario::Command),
 }
 
 fn main() -> ExitCode {
@@ -61,6 +69,9 @@ fn main() -> ExitCode {
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Perf(arguments) => block_on(perf::run(arguments)),
         Command::Completions(arguments) => finish(completions::run(arguments, Cli::command())),
+        Command::Fault(arguments) => block_on(fault::run(arguments)),
+        Command::Scenario(command) => block_on(scenario::run(command)),
+        Command::Chaos(arguments) => block_on(chaos::run(arguments)),
     }
 }
 

@@ -5,19 +5,22 @@ use std::env;
 use std::path::PathBuf;
 
 use crate::home::Home;
+use crate::network::{Caller, Network};
 use crate::ports::Port;
 use crate::{Cluster, Error, Node, Role};
 
-const FIRST_CONTROLLER: i32 = 101;
-const MAX_BROKERS: usize = 100;
-const MAX_CONTROLLERS: usize = 9;
+pub(crate) const FIRST_CONTROLLER: i32 = 101;
+pub(crate) const MAX_BROKERS: usize = 100;
+pub(crate) const MAX_CONTROLLERS: usize = 9;
+const PROTOCOLS: &str = "PLAINTEXT:PLAINTEXT,REPLICATION:PLAINTEXT,CONTROLLER:PLAINTEXT";
 /// What tells the nodes apart, and how they find each other.
-const RESERVED: [&str; 11] = [
+const RESERVED: [&str; 12] = [
     "node.id",
     "broker.id",
     "process.roles",
     "listeners",
     "advertised.listeners",
+    "listener.security.protocol.map",
     "inter.broker.listener.name",
     "controller.listener.names",
     "controller.quorum.voters",
@@ -94,16 +97,17 @@ impl Builder {
         let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
         let mut nodes = Vec::new();
         let mut add = |role, id, port| {
-            nodes.push(Node::new(id, role, program.clone(), home.folder(role, id), port, Port::free()?));
+            nodes.push(Node::new(id, role, program.clone(), home.folder(role, id), port)?);
             Ok::<_, Error>(())
         };
         (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
         (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
+        let network = Network::start()?;
         for node in &nodes {
-            node.configure(&self.configuration(node, &nodes))?;
+            node.configure(&self.configuration(node, &nodes, &network)?)?;
         }
 
-        let cluster = Cluster::new(nodes, home);
+        let cluster = Cluster::new(nodes, network, home);
         cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
         cluster.ready().await?;
         Ok(cluster)
@@ -119,10 +123,8 @@ impl Builder {
             self.first_port.filter(|&first| first == 0 || usize::from(first) + brokers > 1 << 16)
         {
             format!("{brokers} ports from {first} on are not all between 1 and 65535")
-        } else if let Some(name) = RESERVED.iter().find(|&&name| self.settings.contains_key(name)) {
-            format!("a local cluster sets {name} itself; to choose it, run each node with `highwater server`")
         } else {
-            return Ok(());
+            return self.settings.keys().try_for_each(|name| check_setting(name)).map_err(Error::Invalid);
         };
         Err(Error::Invalid(problem))
     }
@@ -141,14 +143,19 @@ impl Builder {
         }
     }
 
-    fn configuration(&self, node: &Node, all: &[Node]) -> BTreeMap<String, String> {
-        let controllers = all.iter().filter(|other| other.role() == Role::Controller);
-        let voters: Vec<_> = controllers.map(|voter| format!("{}@{}", voter.id(), voter.address())).collect();
-        let listener = if node.role() == Role::Broker { "PLAINTEXT" } else { "CONTROLLER" };
-        let own = [
+    /// Opens the relays at which the node finds the controllers, and at which its followers find it.
+    fn configuration(&self, node: &Node, all: &[Node], network: &Network) -> Result<BTreeMap<String, String>, Error> {
+        let mut voters = Vec::new();
+        for voter in all.iter().filter(|other| other.role() == Role::Controller) {
+            let address = match voter.id() == node.id() {
+                true => voter.address(),
+                false => network.relay(Caller::Node(node.id()), voter.id(), voter.port())?,
+            };
+            voters.push(format!("{}@{address}", voter.id()));
+        }
+        let mut own = vec![
             ("node.id", node.id().to_string()),
             ("process.roles", node.role().to_string()),
-            ("listeners", format!("{listener}://{}", node.address())),
             ("controller.listener.names", "CONTROLLER".to_owned()),
             ("controller.quorum.voters", voters.join(",")),
             ("http.listener", node.http_address()),
@@ -157,6 +164,26 @@ impl Builder {
             ("min.insync.replicas", self.brokers.min(2).to_string()),
             ("replica.lag.time.max.ms", "5000".to_owned()),
         ];
-        own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(self.settings.clone()).collect()
+        let address = node.address();
+        match node.replication_port() {
+            Some(port) => {
+                let relay = network.relay(Caller::Follower, node.id(), port)?;
+                own.extend([
+                    ("listeners", format!("PLAINTEXT://{address},REPLICATION://127.0.0.1:{port}")),
+                    ("advertised.listeners", format!("PLAINTEXT://{address},REPLICATION://{relay}")),
+                    ("listener.security.protocol.map", PROTOCOLS.to_owned()),
+                    ("inter.broker.listener.name", "REPLICATION".to_owned()),
+                ]);
+            }
+            None => own.push(("listeners", format!("CONTROLLER://{address}"))),
+        }
+        Ok(own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(self.settings.clone()).collect())
+    }
+}
+
+pub(crate) fn check_setting(name: &str) -> Result<(), String> {
+    match RESERVED.contains(&name) {
+        true => Err(format!("a local cluster sets {name} itself; to choose it, run each node with `highwater server`")),
+        false => Ok(()),
     }
 }

@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::home::Home;
+use crate::network::Network;
 use crate::{Builder, Error, Exit, Node, Role, probe};
 
 /// Long enough to recover large logs on a busy machine.
@@ -22,6 +23,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Cluster {
     // In this order, the processes are gone before their directory is given up.
     nodes: Vec<Node>,
+    pub(crate) network: Network,
     home: Home,
 }
 
@@ -109,6 +111,11 @@ impl Cluster {
 
     /// Stops every node cleanly: first the brokers, which need the controllers to do so.
     pub async fn shutdown(self) -> Result<(), Error> {
+        self.stop_all().await
+    }
+
+    pub(crate) async fn stop_all(&self) -> Result<(), Error> {
+        self.heal().await?;
         // These fail only for nodes that do not run.
         self.nodes.iter().for_each(|node| drop(node.signal(Signal::CONT)));
         let mut outcome = Ok(());
@@ -121,15 +128,20 @@ impl Cluster {
         outcome
     }
 
-    pub(crate) fn new(nodes: Vec<Node>, home: Home) -> Self {
-        Self { nodes, home }
+    pub(crate) fn new(nodes: Vec<Node>, network: Network, home: Home) -> Self {
+        Self { nodes, network, home }
     }
 
-    fn with_role(&self, role: Role) -> impl Iterator<Item = &Node> {
+    /// What dropping it does to the nodes.
+    pub(crate) fn abandon(&self) {
+        self.nodes.iter().for_each(Node::abandon);
+    }
+
+    pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(move |node| node.role() == role)
     }
 
-    fn unasked_exit(&self) -> Option<Exit> {
+    pub(crate) fn unasked_exit(&self) -> Option<Exit> {
         self.nodes.iter().find_map(|node| node.take_exit(false))
     }
 
@@ -161,7 +173,7 @@ async fn stopped(node: &Node) -> Result<(), Error> {
 }
 
 /// `None` if another caller saw the end first.
-async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
+pub(crate) async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
     let (deadline, pid) = (Instant::now() + PATIENCE, node.pid());
     while pid.is_some() && node.pid() == pid {
         if Instant::now() > deadline {

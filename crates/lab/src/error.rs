@@ -10,7 +10,7 @@ use crate::Exit;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The builder was given something that no cluster can have.
+    /// A cluster's shape, a fault or a target makes no sense.
     #[error("{0}")]
     Invalid(String),
     /// Another cluster is running in the directory.
@@ -44,6 +44,9 @@ pub enum Error {
         /// The file with its output.
         log: PathBuf,
     },
+    /// The cluster is in no state to do this: a role has no holder, say, or a partition cannot be read.
+    #[error("{0}")]
+    Unavailable(String),
     /// The operating system refused something.
     #[error("cannot {action}: {source}")]
     #[non_exhaustive]

@@ -17,14 +17,38 @@
 #![warn(missing_docs)]
 
 mod builder;
+#[allow(missing_docs)]
+mod chaos;
+mod checker;
 mod cluster;
 mod error;
+mod fault;
 mod home;
+mod http;
+mod network;
 mod node;
 mod ports;
 mod probe;
+#[allow(missing_docs)]
+mod scenario;
+#[allow(missing_docs)]
+mod server;
+mod words;
 
 pub use builder::Builder;
+pub use checker::{Checker, CheckerBuilder, Divergence, Finding, Verdict};
 pub use cluster::Cluster;
 pub use error::Error;
+pub use fault::Applied;
+pub use highwater_client::producer::Acks;
 pub use node::{Exit, Node, Role};
+
+/// What the `highwater` command is made of. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::chaos::{Chaos, KINDS};
+    pub use crate::http::send;
+    pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};
+    pub use crate::server::{Door, Server};
+    pub use crate::words::parse_duration;
+}

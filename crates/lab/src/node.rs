@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, fmt};
@@ -33,6 +33,8 @@ pub struct Node {
     folder: PathBuf,
     port: Port,
     http_port: Port,
+    /// Where a broker's relay finds it.
+    replication_port: Option<Port>,
     process: Mutex<Option<Process>>,
 }
 
@@ -80,6 +82,11 @@ impl Node {
         self.process().as_mut().and_then(|process| process.is_alive().then(|| process.child.id()))
     }
 
+    /// Whether its process is frozen by [`Cluster::pause`](crate::Cluster::pause).
+    pub fn is_paused(&self) -> bool {
+        self.process().as_mut().is_some_and(|process| process.paused && process.is_alive())
+    }
+
     /// Its `log.dirs`.
     pub fn data_directory(&self) -> PathBuf {
         self.folder.join("data")
@@ -95,8 +102,22 @@ impl Node {
         self.folder.join("output.log")
     }
 
-    pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port, http_port: Port) -> Self {
-        Self { id, role, program, folder, port, http_port, process: Mutex::new(None) }
+    pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port) -> Result<Self, Error> {
+        let (http_port, replication_port) = (Port::free()?, (role == Role::Broker).then(Port::free).transpose()?);
+        Ok(Self { id, role, program, folder, port, http_port, replication_port, process: Mutex::new(None) })
+    }
+
+    pub(crate) fn replication_port(&self) -> Option<u16> {
+        self.replication_port.as_ref().map(|port| port.number)
+    }
+
+    pub(crate) fn program(&self) -> &Path {
+        &self.program
+    }
+
+    /// Kills its process, and waits for that.
+    pub(crate) fn abandon(&self) {
+        *self.process() = None;
     }
 
     pub(crate) fn port(&self) -> u16 {
@@ -116,6 +137,10 @@ impl Node {
         let mut process = self.process();
         if process.as_mut().is_some_and(Process::is_alive) {
             return Err(Error::AlreadyRunning(self.id));
+        }
+        if self.role == Role::Broker {
+            let data = self.data_directory();
+            highwater_log::outage::watch(&data).map_err(Error::io(format!("write to {}", data.display())))?;
         }
         let log = self.log_file();
         let output = File::options().create(true).append(true).open(&log);
@@ -150,6 +175,16 @@ impl Node {
             _ => process.doomed = true,
         }
         Ok(())
+    }
+
+    /// Changes its files while it has no process, and lets none start meanwhile.
+    pub(crate) fn with_files<T>(&self, change: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
+        let mut process = self.process();
+        if process.as_mut().is_some_and(Process::is_alive) {
+            return Err(Error::AlreadyRunning(self.id));
+        }
+        let data = self.data_directory();
+        change(&data).map_err(Error::io(format!("change the files in {}", data.display())))
     }
 
     /// Whether it was started and has been neither paused nor told to end.

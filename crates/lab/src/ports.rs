@@ -34,6 +34,13 @@ impl Port {
         claimed.map_err(Error::io("find a free port"))
     }
 
+    /// A listening socket keeps others away by itself, so this ends the claim.
+    pub fn listen(self) -> Result<TcpListener, Error> {
+        let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, self.number));
+        let bound = bound.and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+        bound.map_err(Error::io(format!("listen on port {}", self.number)))
+    }
+
     fn claim(number: u16) -> io::Result<Self> {
         let claim = UdpSocket::bind((Ipv4Addr::LOCALHOST, number))?;
         let probe = TcpListener::bind((Ipv4Addr::LOCALHOST, number))?;

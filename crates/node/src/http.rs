@@ -1,4 +1,4 @@
-//! The routes on `http.listener`: health checks and metrics.
+//! The routes on `http.listener`: health checks, metrics and the page.
 
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ pub(crate) async fn serve(listener: TcpListener, roles: Arc<Roles>) {
         .route("/health/live", get("live\n"))
         .route("/health/ready", get(ready))
         .route("/metrics", get(move |State(roles)| scrape(roles, turn)))
-        .with_state(roles);
+        .with_state(roles.clone())
+        .merge(highwater_page::routes(move || locate_brokers(&roles)));
     if let Err(error) = axum::serve(listener, routes).await {
         error!("http.listener has stopped: {error}");
     }
@@ -55,4 +56,13 @@ async fn scrape(roles: Arc<Roles>, turn: Arc<Mutex<()>>) -> impl IntoResponse {
         Ok(Ok(text)) => Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], text)),
         _ => Err(StatusCode::INTERNAL_SERVER_ERROR),
     }
+}
+
+/// Every node can reach these addresses, which is not true of the ones that clients are given.
+fn locate_brokers(roles: &Roles) -> highwater_page::Brokers {
+    let image = roles.broker.get().map(|broker| broker.image()).or_else(|| Some(roles.controller.get()?.image()));
+    let brokers = image.iter().flat_map(|image| image.brokers.values()).filter_map(|broker| {
+        Some((broker.id, broker.profile.listeners.get(&broker.profile.inter_broker_listener)?.to_string()))
+    });
+    brokers.collect()
 }

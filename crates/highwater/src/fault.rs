@@ -1,0 +1,67 @@
+//! `highwater fault`: asks the lab of a running `highwater up` to break or mend something.
+
+use std::process::ExitCode;
+
+use highwater_lab::internal::send;
+use serde_json::{Value, json};
+
+use crate::local::say;
+
+const EXAMPLES: &str = "\
+Faults:
+  kill TARGET...                     kill -9
+  stop TARGET...                     SIGTERM, so that it hands over first
+  start TARGET...                    start it again, with its data and its ports
+  pause TARGET..., resume TARGET...  freeze it with SIGSTOP, and let it go on
+  isolate TARGET...                  cut it off from every other node, but not from clients
+  cut A B [--one-way]                silence the link between A and B, or only from A to B
+  slow A B [--delay 500ms] [--one-way]
+  heal [TARGET...]                   mend every link, or those of the targets
+  power-cut TARGET...                kill it, and drop what it has not fsynced
+  wipe TARGET...                     kill it, and delete its data
+  corrupt TARGET [TOPIC/N]           flip a byte in a segment
+
+Targets:
+  a node's id, leader:TOPIC/N, follower:TOPIC/N, controller (the active one), coordinator:GROUP,
+  brokers, controllers, all
+
+Examples:
+  highwater fault kill leader:orders/0
+  highwater fault cut 2 controllers
+  highwater fault start all";
+
+/// Break or mend the cluster of a running `highwater up`
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The fault, and its targets
+    #[arg(required = true, value_name = "FAULT")]
+    words: Vec<String>,
+    /// For cut and slow: only from the first target to the second
+    #[arg(long)]
+    one_way: bool,
+    /// For slow: the delay in each direction [default: 500ms]
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<String>,
+    /// The lab's address, as `highwater up` prints it
+    #[arg(long, value_name = "HOST:PORT", env = "HIGHWATER_LAB", default_value = "localhost:9080")]
+    lab: String,
+}
+
+pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Result<ExitCode, String> {
+    words.extend(one_way.then(|| "--one-way".to_owned()));
+    words.extend(delay.map(|delay| format!("--delay={delay}")));
+    let address = lab.trim_start_matches("http://").trim_end_matches('/');
+    let no_lab = |cause: &str| format!("no lab answers at {address}: {cause}; start `highwater up`, or give --lab");
+    let request = json!({ "fault": words.join(" ") }).to_string();
+    let (_, body) = send(address, "POST", "/v1/faults", &request).await.map_err(|error| no_lab(&error.to_string()))?;
+    let reply: Value = serde_json::from_str(&body).unwrap_or_default();
+    match (reply["message"].as_str(), reply["error"].as_str()) {
+        (_, Some(error)) => Err(error.to_owned()),
+        (Some(message), None) => {
+            say(message);
+            Ok(ExitCode::SUCCESS)
+        }
+        (None, None) => Err(no_lab("something else is there")),
+    }
+}

@@ -1,0 +1,65 @@
+//! What the commands that start a local cluster share.
+
+use std::io::{self, Write};
+
+use highwater_lab::{Builder, Cluster};
+use highwater_node::{Config, ConfigError, Sources};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+#[derive(clap::Args)]
+pub struct Shape {
+    /// How many brokers to start
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    brokers: usize,
+    /// How many controllers to start
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    controllers: usize,
+    /// Set a setting on every node; may be repeated
+    #[arg(long = "override", value_name = "NAME=VALUE")]
+    overrides: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Lab(#[from] highwater_lab::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Ctrl-C, `kill`, and the closing of the terminal.
+pub struct Signals([Signal; 3]);
+
+impl Shape {
+    pub fn builder(&self) -> Result<Builder, Error> {
+        // The nodes would say the same, but each in its own log.
+        let sources = Sources { overrides: self.overrides.clone(), ..Sources::default() };
+        crate::server::print_notes(&Config::load(&sources)?)?;
+        let builder = Cluster::builder().program(std::env::current_exe()?);
+        let builder = builder.brokers(self.brokers).controllers(self.controllers);
+        let settings = self.overrides.iter().filter_map(|text| text.split_once('='));
+        Ok(settings.fold(builder, |builder, (name, value)| builder.setting(name, value)))
+    }
+}
+
+impl Signals {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    }
+}
+
+/// A cluster must go on, and later stop in order, when nobody reads the output any more.
+pub fn say(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}

@@ -1,0 +1,127 @@
+//! `highwater scenario`: the lessons, and scenario files.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::process::ExitCode;
+
+use highwater_lab::internal::{Door, LESSONS, LineError, Run, Scenario, Server};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::local::{Signals, say};
+
+const EXAMPLES: &str = "\
+Examples:
+  highwater scenario list
+  highwater scenario run leader-failover --step
+  highwater scenario show acks > mine.scenario; highwater scenario run mine.scenario";
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const WIDTH: usize = 100;
+
+/// Run a lesson, or a scenario file, on a cluster of its own
+#[derive(clap::Subcommand)]
+#[command(after_help = EXAMPLES)]
+pub enum Command {
+    /// List the lessons
+    List,
+    /// Print a lesson's file
+    Show { name: String },
+    /// Run a lesson or a file. The exit code is 1 if an expectation is not met
+    Run {
+        #[arg(value_name = "NAME|FILE")]
+        source: String,
+        /// Wait for Enter after each part, and serve the live page meanwhile
+        #[arg(long)]
+        step: bool,
+    },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no lesson {0:?}; `highwater scenario list` names them")]
+    NoLesson(String),
+    #[error("{0:?} is not a lesson, and cannot be read as a file: {1}; `highwater scenario list` names the lessons")]
+    Unreadable(String, io::Error),
+    #[error("{0}, {1}")]
+    Line(String, LineError),
+    #[error(transparent)]
+    Lab(#[from] highwater_lab::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub async fn run(command: Command) -> Result<ExitCode, Error> {
+    match command {
+        Command::List => {
+            let width = LESSONS.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+            for (name, _) in LESSONS {
+                say(&format!("{name:<width$}  {}", load(name)?.title));
+            }
+        }
+        Command::Show { name } => say(lesson(&name).ok_or(Error::NoLesson(name))?.trim_end()),
+        Command::Run { source, step } => {
+            let (scenario, mut signals) = (load(&source)?, Signals::new()?);
+            tokio::select! {
+                played = play(&source, &scenario, step) => played?,
+                () = signals.next() => return Ok(ExitCode::FAILURE),
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn lesson(name: &str) -> Option<&'static str> {
+    LESSONS.iter().find(|(known, _)| *known == name).map(|&(_, text)| text)
+}
+
+fn load(source: &str) -> Result<Scenario, Error> {
+    let read = || {
+        let mut bytes = Vec::new();
+        match File::open(source)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+            ..=MAX_FILE_BYTES => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            _ => Err(io::Error::other("it is larger than 1 MiB")),
+        }
+    };
+    let text = lesson(source).map(str::to_owned).map_or_else(read, Ok);
+    let text = text.map_err(|error| Error::Unreadable(source.to_owned(), error))?;
+    Scenario::parse(&text).map_err(|error| Error::Line(source.to_owned(), error))
+}
+
+async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(), Error> {
+    say(if scenario.title.is_empty() { source } else { &scenario.title });
+    let cluster = scenario.builder().program(std::env::current_exe()?).start().await?;
+    let server = Server::start(cluster, Door::open(0)?)?;
+    if is_stepped {
+        say(&format!(
+            "Watch it at http://{}, or connect to {}",
+            server.address(),
+            server.cluster().bootstrap_servers()
+        ));
+    }
+    let (mut run, mut input) = (Run::new(server.cluster()), BufReader::new(tokio::io::stdin()));
+    for chapter in &scenario.chapters {
+        say(&wrapped(&chapter.narration));
+        for step in &chapter.steps {
+            say(&format!("    {}", step.text));
+            let result = run.step(step).await.map_err(|error| Error::Line(source.to_owned(), error))?;
+            result.lines().for_each(|line| say(format!("      | {line}").trim_end()));
+        }
+        if is_stepped {
+            say("\nPress Enter to go on.");
+            input.read_until(b'\n', &mut Vec::new()).await?;
+        }
+    }
+    say("\nEvery expectation was met.");
+    Ok(())
+}
+
+/// A paragraph, after an empty line.
+fn wrapped(text: &str) -> String {
+    let (mut wrapped, mut column) = (String::new(), WIDTH);
+    for word in text.split_whitespace() {
+        let length = word.chars().count() + 1;
+        wrapped.push(if column + length > WIDTH { '\n' } else { ' ' });
+        column = if column + length > WIDTH { length } else { column + length };
+        wrapped.push_str(word);
+    }
+    wrapped
+}

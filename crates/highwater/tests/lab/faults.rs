@@ -1,0 +1,86 @@
+//! Faults do what they say, and the checker sees what they cost.
+
+use std::time::{Duration, Instant};
+
+use highwater_lab::{Acks, Builder, Cluster, Error, Verdict};
+use tokio::time::sleep;
+
+fn cluster() -> Builder {
+    Cluster::builder().program(crate::PROGRAM).controllers(1)
+}
+
+async fn until_leader_is_not(cluster: &Cluster, old: i32) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while cluster.find("leader:orders/0").await.unwrap_or(old) == old {
+        assert!(Instant::now() < deadline, "broker {old} still leads");
+        sleep(Duration::from_millis(50)).await;
+    }
+}
+
+async fn after_a_power_cut_of_every_broker(builder: Builder) -> Verdict {
+    let cluster = builder.start().await.unwrap();
+    let checker = cluster.checker("orders").start().await.unwrap();
+    checker.wait_for(50).await.unwrap();
+    cluster.fault("power-cut brokers").await.unwrap();
+    cluster.fault("start all").await.unwrap();
+    checker.wait_for(1).await.unwrap();
+    checker.finish().await.unwrap()
+}
+
+#[tokio::test]
+async fn a_power_cut_of_every_broker_loses_what_was_not_flushed() {
+    let verdict = after_a_power_cut_of_every_broker(cluster()).await;
+    assert!(verdict.lost.len() >= 50, "{verdict}");
+}
+
+#[tokio::test]
+async fn a_power_cut_of_every_broker_loses_nothing_if_each_write_is_flushed() {
+    let verdict = after_a_power_cut_of_every_broker(cluster().setting("log.flush.interval.messages", 1)).await;
+    assert!(verdict.is_clean(), "{verdict}");
+}
+
+#[tokio::test]
+async fn the_checker_names_what_a_cut_off_leader_acknowledged_alone() {
+    let cluster = cluster().start().await.unwrap();
+    let checker = cluster.checker("orders").acks(Acks::Leader).start().await.unwrap();
+    let leader = cluster.find("leader:orders/0").await.unwrap();
+    cluster.isolate(leader).await.unwrap();
+    checker.wait_for(20).await.unwrap();
+    until_leader_is_not(&cluster, leader).await;
+    cluster.heal().await.unwrap();
+    let verdict = checker.finish().await.unwrap();
+    assert!(verdict.lost.len() >= 20 && !verdict.is_clean(), "{verdict}");
+    assert!(verdict.to_string().contains(&format!(": writes {} to ", verdict.lost[0].write)), "{verdict}");
+    // To the controller, a cut is silence and not a death.
+    let log = std::fs::read_to_string(cluster.node(101).unwrap().log_file()).unwrap();
+    assert!(log.contains(&format!("broker {leader} was silent for")) && !log.contains("closed its connection"), "{log}");
+}
+
+#[tokio::test]
+async fn the_checker_finds_a_damaged_replica() {
+    let cluster = cluster().setting("log.scrub.interval.ms", -1).start().await.unwrap();
+    let checker = cluster.checker("orders").start().await.unwrap();
+    checker.wait_for(20).await.unwrap();
+    let damaged = cluster.fault("corrupt follower:orders/0").await.unwrap();
+    let verdict = checker.finish().await.unwrap();
+    assert_eq!(Vec::from_iter(verdict.diverged.iter().map(|replica| replica.broker)), damaged.nodes(), "{verdict}");
+    assert!(damaged.to_string().starts_with(&format!("damaged offsets {} to", verdict.diverged[0].offset)));
+}
+
+#[tokio::test]
+async fn a_fault_that_cannot_apply_touches_no_node_and_dropping_ends_them_all() {
+    let cluster = cluster().brokers(2).start().await.unwrap();
+    cluster.wipe(2).await.unwrap();
+    assert!(!cluster.node(2).unwrap().data_directory().exists());
+    assert!(matches!(cluster.fault("kill 1 2").await, Err(Error::NotRunning(2))));
+    assert!(matches!(cluster.fault("kill 1 7").await, Err(Error::UnknownNode(7))));
+    assert!(matches!(cluster.fault("kill 1 leader:none/0").await, Err(Error::Invalid(_))));
+    assert!(matches!(cluster.cut(1, 1).await, Err(Error::Invalid(_))));
+    assert!(matches!(cluster.corrupt(1, "none/0").await, Err(Error::Unavailable(_))));
+    assert_eq!(cluster.fault("start all").await.unwrap().nodes(), [2]);
+    assert_eq!(cluster.find("controller").await.unwrap(), 101);
+
+    let (directory, address) = (cluster.directory().to_owned(), cluster.node(1).unwrap().address());
+    drop(cluster);
+    assert!(!directory.exists() && std::net::TcpStream::connect(address).is_err());
+}

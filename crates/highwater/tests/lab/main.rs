@@ -1,0 +1,6 @@
+//! The lab's Rust API, on real clusters.
+
+mod example;
+mod faults;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_highwater");

@@ -1,0 +1,233 @@
+//! Random faults under the checker, within what the cluster promises to survive.
+//!
+//! A round is up to three faults, a while to suffer them, and the mending of all. At most one node in a round loses
+//! data, and only while every replica is complete. The seed fixes the rounds, and not the nodes' timing.
+
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::{FusedFuture, FutureExt, join_all};
+use highwater_client::admin::NewTopic;
+use highwater_client::producer::Acks;
+use highwater_metadata::query::{Answer, OverviewQuery, Query, Tally};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{Cluster, Error, Node, Role, Verdict, probe};
+
+/// The kinds of fault that a run can draw.
+pub const KINDS: [&str; 8] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe"];
+const TOPIC: &str = "chaos";
+/// Small, so that faults meet rolls and checkpoints too.
+const SEGMENT_BYTES: u32 = 256 << 10;
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(90);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug)]
+pub struct Chaos {
+    pub seed: u64,
+    /// Some of [`KINDS`], and at least one.
+    pub kinds: Vec<String>,
+    pub partitions: i32,
+    pub acks: Acks,
+    pub rate: u32,
+}
+
+#[derive(Debug, PartialEq)]
+struct Round {
+    /// Each fault, and the pause after it.
+    faults: Vec<(String, Duration)>,
+    loses_data: bool,
+    /// Whether the cluster gets to recover fully before the next round.
+    recovers: bool,
+    rest: Duration,
+}
+
+/// The nodes that a round can draw.
+struct Pool {
+    brokers: Vec<i32>,
+    controllers: Vec<i32>,
+}
+
+impl Chaos {
+    /// Applies faults until `end`, and then mends the cluster and judges it. `tell` hears of each step.
+    pub async fn run(
+        &self,
+        cluster: &Cluster,
+        end: impl Future<Output = ()>,
+        mut tell: impl FnMut(&str),
+    ) -> Result<Verdict, Error> {
+        let topic =
+            NewTopic::new(TOPIC).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
+        cluster.ensure_topic(TOPIC, &topic).await?;
+        let checker = cluster.checker(TOPIC).acks(self.acks).rate(self.rate).start().await?;
+        let ids = |role| cluster.with_role(role).map(Node::id).collect();
+        let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
+        let (mut random, mut end) = (Rng::with_seed(self.seed), pin!(end.fuse()));
+        while !end.is_terminated() {
+            let round = self.draw(&pool, &mut random);
+            if round.loses_data {
+                recover(cluster).await?;
+            }
+            for (fault, pause) in &round.faults {
+                match cluster.fault(fault).await {
+                    Ok(applied) => tell(&format!("{fault}: {applied}")),
+                    // An earlier fault of this round has taken its target.
+                    Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
+                    Err(error) => return Err(error),
+                }
+                if !suffer(cluster, *pause, end.as_mut()).await? {
+                    break;
+                }
+            }
+            for fault in ["heal", "resume all", "start all"] {
+                cluster.fault(fault).await?;
+            }
+            tell("healed every link, and resumed or started every node");
+            if round.recovers {
+                recover(cluster).await?;
+            }
+            suffer(cluster, round.rest, end.as_mut()).await?;
+        }
+        recover(cluster).await?;
+        checker.wait_for(self.partitions as usize).await?;
+        checker.finish().await
+    }
+
+    fn draw(&self, pool: &Pool, random: &mut Rng) -> Round {
+        let millis = |random: &mut Rng, range| Duration::from_millis(random.u64(range));
+        let (mut faults, mut loses_data) = (Vec::new(), false);
+        let count = [1, 1, 2, 2, 3][random.usize(..5)];
+        for index in 0..count {
+            let mut kind = self.kinds[random.usize(..self.kinds.len())].as_str();
+            let mut target = self.draw_target(pool, index == 0, random);
+            if matches!(kind, "power-cut" | "wipe") {
+                let is_controller =
+                    target == "controller" || pool.controllers.iter().any(|id| id.to_string() == target);
+                let can_lose = if is_controller { pool.controllers.len() >= 3 } else { pool.brokers.len() >= 2 };
+                kind = if can_lose && !std::mem::replace(&mut loses_data, true) { kind } else { "kill" };
+            } else if kind == "kill" && random.u8(..6) == 0 {
+                target = ["brokers", "controllers", "all"][random.usize(..3)].to_owned();
+            }
+            let mut fault = format!("{kind} {target}");
+            if matches!(kind, "cut" | "slow") {
+                let ends = [self.draw_target(pool, false, random), "brokers".into(), "controllers".into()];
+                let other = &ends[random.usize(..3)];
+                fault = if random.bool() { format!("{fault} {other}") } else { format!("{kind} {other} {target}") };
+                fault += if random.u8(..3) == 0 { " --one-way" } else { "" };
+            }
+            if kind == "slow" {
+                fault += &format!(" --delay {}ms", random.u32(2..80) * 25);
+            }
+            // The longest outlast a broker's session, and the lag limit.
+            faults.push((fault, if index + 1 == count { millis(random, 200..7000) } else { millis(random, 0..1200) }));
+        }
+        Round { faults, loses_data, recovers: random.u8(..3) > 0, rest: millis(random, 100..1200) }
+    }
+
+    /// After a round's first fault, a role may have no holder for as long as the round lasts.
+    fn draw_target(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
+        let any = |ids: &[i32], random: &mut Rng| ids[random.usize(..ids.len())].to_string();
+        match (random.u8(..10), by_role) {
+            (0..5, true) => format!("leader:{TOPIC}/{}", random.i32(0..self.partitions)),
+            (7..9, true) => "controller".to_owned(),
+            (0..7, _) => any(&pool.brokers, random),
+            _ => any(&pool.controllers, random),
+        }
+    }
+}
+
+/// Returns false once the run is to end. A node that ends by itself is a finding.
+async fn suffer(
+    cluster: &Cluster,
+    time: Duration,
+    end: Pin<&mut impl FusedFuture<Output = ()>>,
+) -> Result<bool, Error> {
+    if end.is_terminated() {
+        return Ok(false);
+    }
+    tokio::select! {
+        biased;
+        exit = cluster.exited() => Err(Error::Exited(exit)),
+        () = end => Ok(false),
+        () = sleep(time) => Ok(true),
+    }
+}
+
+/// Waits until every replica is in sync, and every controller has all that is committed.
+async fn recover(cluster: &Cluster) -> Result<(), Error> {
+    let deadline = Instant::now() + RECOVERY_PATIENCE;
+    while let Some(obstacle) = obstacle(cluster).await {
+        if let Some(exit) = cluster.unasked_exit() {
+            return Err(Error::Exited(exit));
+        }
+        if Instant::now() > deadline {
+            let waited = RECOVERY_PATIENCE.as_secs();
+            return Err(Error::Unavailable(format!("{waited} s after the last fault was mended, {obstacle}")));
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+async fn obstacle(cluster: &Cluster) -> Option<String> {
+    // Every broker is asked, since only one that has restarted is sure to know that it has.
+    let ask = async |node: &Node| match probe::query(node.port(), Query::Overview(OverviewQuery::default())).await {
+        Some(Ok(Answer::Overview(overview))) => {
+            let healthy = Tally { partitions: overview.tally.partitions, ..Tally::default() };
+            (overview.tally != healthy).then(|| format!("broker {} knows of replicas that are not in sync", node.id()))
+        }
+        _ => Some(format!("broker {} does not answer", node.id())),
+    };
+    let asking: Vec<_> = cluster.with_role(Role::Broker).map(ask).collect();
+    if let Some(obstacle) = join_all(asking).await.into_iter().flatten().next() {
+        return Some(obstacle);
+    }
+    let Some(quorum) = cluster.quorum().await else { return Some("no controller is active".to_owned()) };
+    if let Some(voter) = quorum.current_voters.iter().find(|voter| voter.log_end_offset < quorum.high_watermark) {
+        return Some(format!("controller {} is behind", voter.replica_id.0));
+    }
+    // The active controller remembers a wiped one as it was.
+    for node in cluster.with_role(Role::Controller) {
+        let ready = timeout(probe::TIMEOUT, crate::http::send(&node.http_address(), "GET", "/health/ready", "")).await;
+        if !matches!(ready, Ok(Ok((200, _)))) {
+            return Some(format!("controller {} is not ready", node.id()));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fault::Fault;
+
+    fn rounds(seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
+        let chaos = Chaos { seed, kinds: KINDS.map(str::to_owned).to_vec(), partitions: 3, acks: Acks::All, rate: 1 };
+        let pool = Pool { brokers: (1..=brokers).collect(), controllers: (101..101 + controllers).collect() };
+        let mut random = Rng::with_seed(seed);
+        (0..500).map(|_| chaos.draw(&pool, &mut random)).collect()
+    }
+
+    fn losses(round: &Round) -> usize {
+        round.faults.iter().filter(|(fault, _)| fault.starts_with("wipe") || fault.starts_with("power-cut")).count()
+    }
+
+    #[test]
+    fn a_seed_fixes_the_rounds() {
+        assert!(rounds(1, 3, 3) == rounds(1, 3, 3) && rounds(1, 3, 3) != rounds(2, 3, 3));
+    }
+
+    #[test]
+    fn every_kind_is_drawn_and_well_formed() {
+        let faults: Vec<_> = rounds(3, 3, 3).into_iter().flat_map(|round| round.faults).map(|(text, _)| text).collect();
+        assert!(KINDS.iter().all(|kind| faults.iter().any(|fault| fault.starts_with(kind))));
+        faults.iter().for_each(|fault| drop(Fault::parse(&fault.split(' ').collect::<Vec<_>>()).unwrap()));
+    }
+
+    #[test]
+    fn no_round_loses_more_than_the_cluster_can_spare() {
+        assert!(rounds(4, 3, 3).iter().all(|round| losses(round) == usize::from(round.loses_data)));
+        assert!(rounds(4, 1, 1).iter().all(|round| losses(round) == 0));
+    }
+}

@@ -1,0 +1,60 @@
+//! The history of one topic's writes, and how a record tells which write it is.
+
+use std::time::Instant;
+
+use highwater_wire::batch::Record;
+use parking_lot::Mutex;
+
+use super::verdict::{Outcome, Write};
+
+pub(crate) const HEADER: &str = "checker";
+
+#[derive(Debug)]
+pub(crate) struct Ledger {
+    pub topic: String,
+    /// The value of its records' [`HEADER`], which tells them from whatever else the topic holds.
+    pub tag: String,
+    began: Instant,
+    writes: Mutex<Vec<Write>>,
+}
+
+impl Ledger {
+    pub fn new(topic: &str) -> Self {
+        let tag = format!("{:08x}", fastrand::u32(..));
+        Self { topic: topic.to_owned(), tag, began: Instant::now(), writes: Mutex::default() }
+    }
+
+    /// Notes a write before it is sent. Returns its number, and its record's value.
+    pub fn open(&self, writer: u32, partition: i32) -> (u64, String) {
+        let (mut writes, now) = (self.writes.lock(), self.began.elapsed());
+        let number = writes.len() as u64;
+        writes.push(Write { writer, partition, sent: now, ended: now, outcome: Outcome::Unknown });
+        (number, format!("write {number}"))
+    }
+
+    pub fn close(&self, number: u64, outcome: Outcome) {
+        let write = &mut self.writes.lock()[number as usize];
+        (write.ended, write.outcome) = (self.began.elapsed(), outcome);
+    }
+
+    pub fn len(&self) -> usize {
+        self.writes.lock().len()
+    }
+
+    /// How many of the writes from number `first` on have been acknowledged.
+    pub fn acknowledged_since(&self, first: usize) -> usize {
+        self.writes.lock()[first..].iter().filter(|write| matches!(write.outcome, Outcome::Acknowledged(_))).count()
+    }
+
+    pub fn writes(&self) -> Vec<Write> {
+        self.writes.lock().clone()
+    }
+
+    /// The number of the write that a record claims to be. One that cannot be read gets a number that no write has.
+    pub fn recognize(&self, record: &Record) -> Option<u64> {
+        let is_tag = |value: Option<&[u8]>| value == Some(self.tag.as_bytes());
+        record.headers.iter().find(|header| header.key == HEADER && is_tag(header.value.as_deref()))?;
+        let number = || str::from_utf8(record.value.as_ref()?).ok()?.strip_prefix("write ")?.parse().ok();
+        Some(number().unwrap_or(u64::MAX))
+    }
+}

@@ -1,0 +1,127 @@
+//! The checker: it writes, remembers what it was told, and holds the cluster to its word.
+
+mod audit;
+mod ledger;
+mod load;
+mod verdict;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_client::admin::NewTopic;
+use highwater_client::producer::Acks;
+use highwater_client::{Admin, ErrorCode, TopicPartition};
+use tokio::time::{Instant, sleep};
+
+pub(crate) use self::audit::read;
+pub(crate) use self::ledger::{HEADER, Ledger};
+pub(crate) use self::load::{Load, Shape};
+pub(crate) use self::verdict::Outcome;
+pub use self::verdict::{Divergence, Finding, Verdict};
+use crate::{Cluster, Error};
+
+pub(crate) const MAX_RATE: u32 = 100_000;
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Writes numbered records to every partition of a topic, in the background, until it is asked for a [`Verdict`].
+///
+/// Others may write to the topic too. It must keep its records meanwhile: what retention or compaction removes counts
+/// as lost.
+#[derive(Debug)]
+pub struct Checker<'a> {
+    cluster: &'a Cluster,
+    ledger: Arc<Ledger>,
+    load: Load,
+}
+
+/// How a [`Checker`] writes. Unless told otherwise: 200 records a second, with `acks=all` and idempotence.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CheckerBuilder<'a> {
+    cluster: &'a Cluster,
+    topic: String,
+    acks: Acks,
+    rate: u32,
+}
+
+impl Cluster {
+    /// Begins to describe a checker for a topic, which is created with the cluster's defaults if it does not exist.
+    pub fn checker(&self, topic: &str) -> CheckerBuilder<'_> {
+        CheckerBuilder { cluster: self, topic: topic.to_owned(), acks: Acks::All, rate: 200 }
+    }
+
+    pub(crate) fn admin(&self) -> Admin {
+        let builder = Admin::builder(self.bootstrap_servers()).client_id("highwater-lab");
+        builder.api_timeout(Duration::from_secs(20)).build().expect("the addresses and the timeout are valid")
+    }
+
+    /// Creates a topic unless it exists, and returns its number of partitions once every broker has heard of it.
+    pub(crate) async fn ensure_topic(&self, name: &str, topic: &NewTopic) -> Result<i32, Error> {
+        let admin = self.admin();
+        if let Err(error) = admin.create_topic(topic).await
+            && error.code() != Some(ErrorCode::TOPIC_ALREADY_EXISTS)
+        {
+            return Err(Error::Unavailable(error.to_string()));
+        }
+        let (first, deadline) = (TopicPartition::new(name, 0), Instant::now() + Duration::from_secs(2));
+        // One that is cut off never hears of it.
+        while Instant::now() < deadline && self.reports(&first).await.iter().any(Result::is_err) {
+            sleep(POLL_INTERVAL).await;
+        }
+        let described = admin.describe_topic(name).await.map_err(|error| Error::Unavailable(error.to_string()))?;
+        Ok(described.partitions.len() as i32)
+    }
+}
+
+impl<'a> CheckerBuilder<'a> {
+    /// Who must have a record before it counts as acknowledged.
+    pub fn acks(self, acks: Acks) -> Self {
+        Self { acks, ..self }
+    }
+
+    /// Records a second, from 1 to 100,000.
+    pub fn rate(self, rate: u32) -> Self {
+        Self { rate, ..self }
+    }
+
+    /// Starts to write, and waits for the first acknowledgement.
+    pub async fn start(self) -> Result<Checker<'a>, Error> {
+        let Self { cluster, topic, acks, rate } = self;
+        if !(1..=MAX_RATE).contains(&rate) {
+            return Err(Error::Invalid(format!("a checker writes 1 to {MAX_RATE} records a second, not {rate}")));
+        }
+        let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
+        let ledger = Arc::new(Ledger::new(&topic));
+        let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
+        let checker = Checker { cluster, ledger, load };
+        checker.wait_for(1).await?;
+        Ok(checker)
+    }
+}
+
+impl Checker<'_> {
+    /// Waits until `count` writes that are sent from now on have been acknowledged. It fails after a minute without one.
+    pub async fn wait_for(&self, count: usize) -> Result<(), Error> {
+        let (first, mut progress) = (self.ledger.len(), (0, Instant::now()));
+        while progress.0 < count {
+            sleep(POLL_INTERVAL).await;
+            let acknowledged = self.ledger.acknowledged_since(first);
+            if acknowledged > progress.0 {
+                progress = (acknowledged, Instant::now());
+            } else if progress.1.elapsed() > PATIENCE {
+                let topic = &self.ledger.topic;
+                return Err(Error::Unavailable(format!("no write to {topic} was acknowledged for a minute")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops writing, reads the topic back and compares the in-sync replicas' files.
+    ///
+    /// It mends nothing. It waits for up to a minute until each partition has a leader whose whole log is committed.
+    pub async fn finish(self) -> Result<Verdict, Error> {
+        self.load.finish().await;
+        self.ledger.audit(self.cluster).await
+    }
+}

@@ -1,0 +1,188 @@
+//! Faults and their targets as text. The command line, the HTTP API and scenarios all use this one spelling.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use highwater_client::TopicPartition;
+
+use crate::words::{parse_duration, parse_partition};
+
+const DEFAULT_DELAY: Duration = Duration::from_millis(500);
+const NODE_VERBS: [(&str, Verb); 8] = [
+    ("kill", Verb::Kill),
+    ("stop", Verb::Stop),
+    ("start", Verb::Start),
+    ("pause", Verb::Pause),
+    ("resume", Verb::Resume),
+    ("isolate", Verb::Isolate),
+    ("power-cut", Verb::PowerCut),
+    ("wipe", Verb::Wipe),
+];
+pub(crate) const VERBS: [&str; 12] =
+    ["kill", "stop", "start", "pause", "resume", "isolate", "cut", "slow", "heal", "power-cut", "wipe", "corrupt"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fault {
+    Nodes(Verb, Vec<Target>),
+    /// A link without a delay is cut.
+    Link {
+        from: Target,
+        to: Target,
+        delay: Option<Duration>,
+        one_way: bool,
+    },
+    /// Without targets, every link.
+    Heal(Vec<Target>),
+    Corrupt(Target, TopicPartition),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Kill,
+    Stop,
+    Start,
+    Pause,
+    Resume,
+    Isolate,
+    PowerCut,
+    Wipe,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Target {
+    Node(i32),
+    Leader(TopicPartition),
+    Follower(TopicPartition),
+    Controller,
+    Coordinator(String),
+    Brokers,
+    Controllers,
+    All,
+}
+
+impl Fault {
+    pub fn parse(words: &[impl AsRef<str>]) -> Result<Self, String> {
+        let mut words = words.iter().map(AsRef::as_ref);
+        let verb = words.next().unwrap_or_default();
+        if !VERBS.contains(&verb) {
+            return Err(format!("{verb:?} is not a fault; the faults are {}", VERBS.join(", ")));
+        }
+        let (mut operands, mut one_way, mut delay) = (Vec::new(), false, (verb == "slow").then_some(DEFAULT_DELAY));
+        while let Some(word) = words.next() {
+            match (verb, word, word.strip_prefix("--delay=")) {
+                ("cut" | "slow", "--one-way", _) => one_way = true,
+                ("slow", "--delay", _) => delay = Some(parse_duration(words.next().unwrap_or_default())?),
+                ("slow", _, Some(value)) => delay = Some(parse_duration(value)?),
+                _ if word.starts_with("--") => return Err(format!("{verb} has no option {word:?}")),
+                _ => operands.push(word),
+            }
+        }
+        let targets = || operands.iter().map(|word| word.parse()).collect::<Result<Vec<Target>, _>>();
+        match (verb, &operands[..]) {
+            ("heal", _) => Ok(Self::Heal(targets()?)),
+            ("cut" | "slow", [from, to]) => Ok(Self::Link { from: from.parse()?, to: to.parse()?, delay, one_way }),
+            ("cut" | "slow", _) => Err(format!("{verb} needs two targets, as in: {verb} 1 controllers")),
+            ("corrupt", [target, partition]) => Ok(Self::Corrupt(target.parse()?, parse_partition(partition)?)),
+            ("corrupt", _) => match &targets()?[..] {
+                [target @ (Target::Leader(partition) | Target::Follower(partition))] => {
+                    Ok(Self::Corrupt(target.clone(), partition.clone()))
+                }
+                _ => Err("corrupt needs a broker and a partition, as in: corrupt 2 orders/0".to_owned()),
+            },
+            _ => match NODE_VERBS.iter().find(|(name, _)| *name == verb) {
+                Some(&(_, verb)) if !operands.is_empty() => Ok(Self::Nodes(verb, targets()?)),
+                _ => Err(format!("{verb} needs a target, as in: {verb} leader:orders/0")),
+            },
+        }
+    }
+
+    pub fn targets(&self) -> Vec<&Target> {
+        match self {
+            Self::Nodes(_, targets) | Self::Heal(targets) => targets.iter().collect(),
+            Self::Link { from, to, .. } => vec![from, to],
+            Self::Corrupt(target, _) => vec![target],
+        }
+    }
+}
+
+impl Target {
+    pub fn is_group(&self) -> bool {
+        matches!(self, Self::Brokers | Self::Controllers | Self::All)
+    }
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.split_once(':')) {
+            ("controller", _) => Ok(Self::Controller),
+            ("brokers", _) => Ok(Self::Brokers),
+            ("controllers", _) => Ok(Self::Controllers),
+            ("all", _) => Ok(Self::All),
+            (_, Some(("leader", partition))) => parse_partition(partition).map(Self::Leader),
+            (_, Some(("follower", partition))) => parse_partition(partition).map(Self::Follower),
+            (_, Some(("coordinator", group))) if !group.is_empty() => Ok(Self::Coordinator(group.to_owned())),
+            _ => text.parse().map(Self::Node).map_err(|_| {
+                format!(
+                    "{text:?} is not a target; give a node's id, leader:TOPIC/N, follower:TOPIC/N, controller, \
+                     coordinator:GROUP, brokers, controllers or all"
+                )
+            }),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(id) => write!(f, "{id}"),
+            Self::Leader(partition) => write!(f, "leader:{partition}"),
+            Self::Follower(partition) => write!(f, "follower:{partition}"),
+            Self::Controller => write!(f, "controller"),
+            Self::Coordinator(group) => write!(f, "coordinator:{}", group.escape_debug()),
+            Self::Brokers => write!(f, "brokers"),
+            Self::Controllers => write!(f, "controllers"),
+            Self::All => write!(f, "all"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Fault, String> {
+        Fault::parse(&text.split_whitespace().collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn options_and_roles_are_read_wherever_they_stand() {
+        let orders = TopicPartition::new("orders", 3);
+        let (from, to, delay) = (Target::Leader(orders.clone()), Target::Controllers, Some(Duration::from_secs(2)));
+        let slow = Fault::Link { from, to, delay, one_way: true };
+        assert_eq!(parse("slow --delay 2s leader:orders/3 controllers --one-way"), Ok(slow));
+        assert_eq!(parse("corrupt follower:orders/3"), Ok(Fault::Corrupt(Target::Follower(orders.clone()), orders)));
+        assert_eq!(parse("heal"), Ok(Fault::Heal(Vec::new())));
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (text, expected) in [
+            ("", "is not a fault"),
+            ("maim 1", "\"maim\" is not a fault"),
+            ("kill", "needs a target"),
+            ("kill leader", "is not a target"),
+            ("kill leader:orders", "is not a partition"),
+            ("kill 1 --one-way", "has no option"),
+            ("cut 1", "needs two targets"),
+            ("slow 1 2 --delay 5", "is not a duration"),
+            ("slow 1 2 --delay=99999999999999999h", "is not a duration"),
+            ("corrupt 1", "needs a broker and a partition"),
+            ("corrupt 1 ../0", "is not a topic's name"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(expected), "{text}: {:?}", parse(text));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Finds the nodes that hold a role now.
+
+use std::time::Duration;
+
+use futures_util::future::{join_all, ready};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use highwater_client::TopicPartition;
+use highwater_metadata::explain::Evidence;
+use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::{DescribeQuorumRequest, FindCoordinatorRequest, describe_quorum_response};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Target;
+use crate::{Cluster, Error, Node, Role, probe};
+
+/// Longer than any election takes at default settings.
+const PATIENCE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+impl Cluster {
+    /// The id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`, or
+    /// `coordinator:GROUP`. While no running node holds the role, this waits for up to ten seconds.
+    pub async fn find(&self, target: &str) -> Result<i32, Error> {
+        let target: Target = target.parse().map_err(Error::Invalid)?;
+        if target.is_group() {
+            return Err(Error::Invalid(format!("{target} does not name one node")));
+        }
+        Ok(self.resolve(&target).await?[0].id())
+    }
+
+    /// At least one node.
+    pub(crate) async fn resolve(&self, target: &Target) -> Result<Vec<&Node>, Error> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let holder = match target {
+                Target::Node(id) => return Ok(vec![self.node(*id)?]),
+                Target::Brokers => return Ok(self.with_role(Role::Broker).collect()),
+                Target::Controllers => return Ok(self.with_role(Role::Controller).collect()),
+                Target::All => return Ok(self.nodes().iter().collect()),
+                Target::Leader(partition) => self.leader(partition).await?,
+                Target::Follower(partition) => self.evidence(partition).await?.and_then(|evidence| {
+                    let state = &evidence.report.state;
+                    let mut replicas = state.isr.iter().chain(&state.replicas).copied();
+                    replicas.find(|&id| Some(id) != state.leader && self.running(id.0).is_some()).map(|id| id.0)
+                }),
+                Target::Controller => self.quorum().await.map(|quorum| quorum.leader_id.0),
+                Target::Coordinator(group) => self.coordinator(group).await,
+            };
+            match holder.and_then(|id| self.running(id)) {
+                Some(node) => return Ok(vec![node]),
+                None if Instant::now() < deadline => sleep(POLL_INTERVAL).await,
+                None => return Err(Error::Unavailable(format!("no running node is known to be {target}"))),
+            }
+        }
+    }
+
+    /// A partition by the latest metadata that any broker has, since one that is cut off goes on telling an old story.
+    /// `None` if no broker answers.
+    pub(crate) async fn evidence(&self, partition: &TopicPartition) -> Result<Option<Evidence>, Error> {
+        let (mut evidence, mut refusal) = (None::<Evidence>, None);
+        for report in self.reports(partition).await {
+            match (report, &mut evidence) {
+                (Ok(report), Some(evidence)) => evidence.add(report),
+                (Ok(report), None) => evidence = Some(Evidence::new(report)),
+                (Err(error), _) => refusal = Some(error),
+            }
+        }
+        match (evidence, refusal) {
+            (None, Some(error)) => Err(Error::Invalid(error.to_string())),
+            (evidence, _) => Ok(evidence),
+        }
+    }
+
+    pub(crate) async fn reports(&self, partition: &TopicPartition) -> Vec<Result<PartitionReport, QueryError>> {
+        let query = PartitionQuery { topic: partition.topic().to_owned(), index: partition.partition() };
+        let answers = self.ask_all(Query::Partition(query)).await.into_iter();
+        let reports = answers.filter_map(|answer| match answer {
+            Ok(Answer::Partition(report)) => Some(Ok(*report)),
+            other => other.err().map(Err),
+        });
+        reports.collect()
+    }
+
+    /// The answers of the brokers that give one in time.
+    pub(crate) async fn ask_all(&self, query: Query) -> Vec<Result<Answer, QueryError>> {
+        let asking: Vec<_> = self.answering().map(|node| probe::query(node.port(), query.clone())).collect();
+        join_all(asking).await.into_iter().flatten().collect()
+    }
+
+    /// What the active controller says of the quorum.
+    pub(crate) async fn quorum(&self) -> Option<describe_quorum_response::PartitionData> {
+        self.first_answer(describe_quorum).await
+    }
+
+    /// The brokers that run and are not paused.
+    pub(crate) fn answering(&self) -> impl Iterator<Item = &Node> {
+        self.with_role(Role::Broker).filter(|node| node.should_answer())
+    }
+
+    pub(crate) async fn leader(&self, partition: &TopicPartition) -> Result<Option<i32>, Error> {
+        Ok(self.evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
+    }
+
+    /// Where brokers disagree, the one that is cut off is wrong, and it cannot describe the quorum.
+    async fn coordinator(&self, group: &str) -> Option<i32> {
+        let request = &FindCoordinatorRequest::default().with_key(group.to_owned().into());
+        self.first_answer(|port| async move {
+            describe_quorum(port).await?;
+            probe::call(port, 2, request).await.filter(|found| found.error_code == 0).map(|found| found.node_id.0)
+        })
+        .await
+    }
+
+    async fn first_answer<T, F: Future<Output = Option<T>>>(&self, ask: impl Fn(u16) -> F) -> Option<T> {
+        let asking: FuturesUnordered<_> = self.answering().map(|node| ask(node.port())).collect();
+        timeout(probe::TIMEOUT, asking.filter_map(ready).next()).await.ok()?
+    }
+
+    fn running(&self, id: i32) -> Option<&Node> {
+        self.node(id).ok().filter(|node| node.pid().is_some())
+    }
+}
+
+async fn describe_quorum(port: u16) -> Option<describe_quorum_response::PartitionData> {
+    let log = TopicData::default().with_topic_name(probe::topic_name("__cluster_metadata"));
+    let request =
+        DescribeQuorumRequest::default().with_topics(vec![log.with_partitions(vec![PartitionData::default()])]);
+    probe::call(port, 0, &request).await?.topics.pop()?.partitions.pop().filter(|log| log.error_code == 0)
+}

@@ -1,0 +1,80 @@
+//! The cables between the nodes: relays on loopback, whose links can be cut and slowed.
+//!
+//! Each node is told its own address for each controller, so those relays know who calls. All followers of a broker
+//! share one, which learns the caller from the first message.
+
+mod hello;
+mod relay;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::watch;
+
+use crate::Error;
+use crate::ports::Port;
+
+/// The links that are not in order, by sender and receiver.
+pub(crate) type Links = BTreeMap<(i32, i32), Trouble>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trouble {
+    Cut,
+    Slow(Duration),
+}
+
+/// Who dials a relay.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Caller {
+    Node(i32),
+    /// Whichever broker says hello.
+    Follower,
+}
+
+#[derive(Debug)]
+pub(crate) struct Network {
+    links: watch::Sender<Links>,
+    /// A thread of its own, since a test that blocks its runtime must not cut every cable.
+    runtime: Option<Runtime>,
+}
+
+impl Network {
+    pub fn start() -> Result<Self, Error> {
+        // Each connection between two nodes takes two descriptors here.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("relays").enable_all().build();
+        Ok(Self { links: watch::Sender::default(), runtime: Some(runtime.map_err(Error::io("start the relays"))?) })
+    }
+
+    /// Opens a relay to the node `callee`, which listens at `port`. Returns the relay's `host:port`.
+    pub fn relay(&self, caller: Caller, callee: i32, port: u16) -> Result<String, Error> {
+        let runtime = self.runtime.as_ref().expect("only drop takes it");
+        let _context = runtime.enter();
+        let own = Port::free()?;
+        let address = format!("127.0.0.1:{}", own.number);
+        let listener = own.listen()?.try_into().map_err(Error::io("open a relay"))?;
+        runtime.spawn(relay::Relay { caller, callee, port, links: self.links.subscribe() }.run(listener));
+        Ok(address)
+    }
+
+    pub fn links(&self) -> Links {
+        self.links.borrow().clone()
+    }
+
+    /// Once this returns, no byte that is sent later escapes the change.
+    pub fn change(&self, change: impl FnOnce(&mut Links)) {
+        self.links.send_modify(change);
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        // An ordinary drop would panic inside another runtime.
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

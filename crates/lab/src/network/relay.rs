@@ -1,0 +1,164 @@
+//! One relay, and the connections through it.
+//!
+//! Nodes take a closed connection as evidence of death, so a cut must never close one. It holds bytes back, as TCP does
+//! with a cable that is pulled, and a close travels like any byte: at once, late, or after the link has healed.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::hello::{self, Greeting};
+use super::{Caller, Links, Trouble};
+
+/// What one direction holds at most, like a TCP window. Beyond it, the sender has to wait.
+const HELD_BYTES: usize = 4 << 20;
+/// What a read is charged besides its bytes, so that the limit also bounds their number.
+const OVERHEAD_BYTES: usize = 64;
+const READ_BYTES: usize = 128 << 10;
+const SMALLEST_READ_BYTES: usize = 16 << 10;
+/// An accept that fails, for want of file descriptors say, would fail again at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub(super) struct Relay {
+    pub caller: Caller,
+    pub callee: i32,
+    pub port: u16,
+    pub links: watch::Receiver<Links>,
+}
+
+/// One direction of a connection.
+struct Pump {
+    /// The sender and the receiver. A client's connection is on no link.
+    link: Option<(i32, i32)>,
+    links: watch::Receiver<Links>,
+    /// What was read, and when. An empty one is the close.
+    held: VecDeque<(Instant, Bytes)>,
+    held_bytes: usize,
+}
+
+impl Relay {
+    pub async fn run(self, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((socket, _)) => drop(tokio::spawn(self.clone().connect(socket))),
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
+    async fn connect(mut self, mut near: TcpStream) -> Option<()> {
+        let mut early = BytesMut::new();
+        let caller = self.wait_for_passage(&mut near, &mut early).await?;
+        let mut far = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await.ok()?;
+        // Dialling a free local port often enough ends in a socket that is connected to itself.
+        (far.local_addr().ok()?.port() != self.port).then_some(())?;
+        near.set_nodelay(true).and_then(|()| far.set_nodelay(true)).ok()?;
+
+        let pump = |link| Pump { link, links: self.links.clone(), held: VecDeque::new(), held_bytes: 0 };
+        let mut out = pump(caller.map(|caller| (caller, self.callee)));
+        let back = pump(caller.map(|caller| (self.callee, caller)));
+        if !early.is_empty() {
+            out.hold(early.freeze());
+        }
+        let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
+        tokio::join!(out.run(from_near, to_far), back.run(from_far, to_near));
+        Some(())
+    }
+
+    /// Returns the calling node, if it is one, once a handshake could pass both ways. If the caller gives up before
+    /// that, the callee never hears of it.
+    async fn wait_for_passage(&mut self, near: &mut TcpStream, early: &mut BytesMut) -> Option<Option<i32>> {
+        let mut caller = match self.caller {
+            Caller::Node(id) => Some(id),
+            Caller::Follower => None,
+        };
+        loop {
+            if caller.is_none() {
+                match hello::read(early) {
+                    Some(Greeting::Follower(id)) => caller = Some(id),
+                    None if early.len() < READ_BYTES => {}
+                    _ => return Some(None),
+                }
+            }
+            if let Some(id) = caller {
+                let links = self.links.borrow_and_update();
+                if [(id, self.callee), (self.callee, id)].iter().all(|link| links.get(link) != Some(&Trouble::Cut)) {
+                    return Some(caller);
+                }
+            }
+            early.reserve(SMALLEST_READ_BYTES);
+            tokio::select! {
+                biased;
+                read = near.read_buf(early), if early.len() < HELD_BYTES => drop(read.ok().filter(|&count| count > 0)?),
+                changed = self.links.changed() => changed.ok()?,
+            }
+        }
+    }
+}
+
+impl Pump {
+    /// Ends when it has passed on the close.
+    async fn run(mut self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) {
+        let (mut buffer, mut closed) = (BytesMut::new(), false);
+        loop {
+            let trouble = self.link.and_then(|link| self.links.borrow_and_update().get(&link).copied());
+            let (mut due, mut blocked) = (None, false);
+            while let Some((read_at, bytes)) = self.held.front_mut() {
+                match trouble {
+                    Some(Trouble::Cut) => break,
+                    Some(Trouble::Slow(delay)) if read_at.elapsed() < delay => {
+                        due = Some(*read_at + delay);
+                        break;
+                    }
+                    _ if bytes.is_empty() => return drop(to.shutdown().await),
+                    _ => {}
+                }
+                let count = match to.try_write(bytes) {
+                    Ok(count) => count,
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        blocked = true;
+                        break;
+                    }
+                    // The receiver is gone. It is for the other direction to say so, when its link lets it.
+                    Err(_) => bytes.len(),
+                };
+                bytes.advance(count);
+                self.held_bytes -= count;
+                if bytes.is_empty() {
+                    self.held.pop_front();
+                    self.held_bytes -= OVERHEAD_BYTES;
+                }
+            }
+            if buffer.capacity() < SMALLEST_READ_BYTES {
+                buffer.reserve(READ_BYTES);
+            }
+            tokio::select! {
+                read = from.read_buf(&mut buffer), if !closed && self.held_bytes < HELD_BYTES => {
+                    closed = !read.is_ok_and(|count| count > 0);
+                    if closed && trouble == Some(Trouble::Cut) {
+                        // Nobody is left to send these again.
+                        self.held.clear();
+                    }
+                    self.hold(buffer.split().freeze());
+                }
+                _ = to.writable(), if blocked => {}
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
+                changed = self.links.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    fn hold(&mut self, bytes: Bytes) {
+        self.held_bytes += bytes.len() + OVERHEAD_BYTES;
+        self.held.push_back((Instant::now(), bytes));
+    }
+}

@@ -1,0 +1,122 @@
+//! The `expect` step: it measures the cluster until the expectation holds, or its time is up.
+
+use std::time::Duration;
+
+use highwater_client::admin::GroupOffset;
+use highwater_metadata::NodeId;
+use highwater_metadata::query::{Answer, EventsQuery, Query};
+use tokio::time::{Instant, sleep};
+
+use super::{Measure, Run, Test};
+use crate::checker::read;
+use crate::{Error, Verdict};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How many of the latest events a failure shows.
+const SHOWN_EVENTS: usize = 15;
+
+impl Run<'_> {
+    /// Returns what met the expectation, where that says more than the expectation does.
+    pub(super) async fn expect(&mut self, measure: &Measure, test: &Test) -> Result<String, Error> {
+        if let Measure::Verdict(topic) | Measure::Lost(topic) = measure {
+            let verdict = self.verdict(topic).await?;
+            let is_met = match measure {
+                Measure::Verdict(_) => verdict.is_clean(),
+                _ => test.accepts(&verdict.lost.len().to_string()),
+            };
+            return if is_met { Ok(verdict.to_string()) } else { Err(self.unmet(&format!("\n{verdict}")).await) };
+        }
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let found = self.measure(measure).await?;
+            let met = found.iter().flat_map(|found| found.lines().rev()).find(|line| test.accepts(line));
+            match (met, test) {
+                (Some(_), Test::Is(_)) => return Ok(String::new()),
+                (Some(_), _) if *measure == Measure::Write => return Ok(String::new()),
+                (Some(line), _) => return Ok(line.to_owned()),
+                (None, _) if *measure != Measure::Write && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
+                (None, _) if *measure == Measure::Events => return Err(self.unmet("no such event").await),
+                (None, _) => return Err(self.unmet(found.as_deref().unwrap_or("no answer")).await),
+            }
+        }
+    }
+
+    /// Ends the topic's loads first.
+    async fn verdict(&mut self, topic: &str) -> Result<Verdict, Error> {
+        let topic = self.topics.get_mut(topic).expect("the parser has seen it created");
+        for load in topic.loads.drain(..) {
+            load.finish().await;
+        }
+        topic.ledger.audit(self.cluster).await
+    }
+
+    /// `None` while nobody can tell.
+    async fn measure(&self, measure: &Measure) -> Result<Option<String>, Error> {
+        let evidence = match measure {
+            Measure::Leader(partition)
+            | Measure::Isr(partition)
+            | Measure::HighWatermark(partition)
+            | Measure::LogStart(partition)
+            | Measure::LogEnd(partition, _)
+            | Measure::Readable(partition)
+            | Measure::Explanation(partition) => self.cluster.evidence(partition).await?,
+            Measure::Write => return Ok(Some(self.last_write.clone())),
+            Measure::Events => return Ok(Some(self.events().await.join("\n"))),
+            Measure::Assigned(member) => return Ok(Some(self.members[member].partitions().to_string())),
+            Measure::Lag(group) => return Ok(self.lag(group).await.map(|lag| lag.to_string())),
+            Measure::Verdict(_) | Measure::Lost(_) => None,
+        };
+        let Some(evidence) = evidence else { return Ok(None) };
+        let (state, replica) = (&evidence.report.state, |id| evidence.replicas.get(&id));
+        Ok(match measure {
+            Measure::Leader(_) => Some(sorted(state.leader.map(|id| id.0))),
+            Measure::Isr(_) => Some(sorted(state.isr.iter().map(|id| id.0))),
+            Measure::HighWatermark(_) => evidence.explain().high_watermark.map(|offset| offset.to_string()),
+            Measure::LogStart(_) => state.leader.and_then(replica).map(|leader| leader.log_start.to_string()),
+            Measure::LogEnd(_, broker) => replica(NodeId(*broker)).map(|replica| replica.log_end.offset.to_string()),
+            Measure::Readable(_) => {
+                let mut count = 0_u64;
+                read(self.cluster, &evidence, 0, |_| count += 1).await.map(|()| count.to_string())
+            }
+            _ => Some(evidence.explain().to_string()),
+        })
+    }
+
+    async fn lag(&self, group: &str) -> Option<i64> {
+        let offsets = self.cluster.admin().describe_group(group).await.ok()?.offsets;
+        // Members begin at the start, so one that has committed nothing has everything before it.
+        let lags = offsets.iter().map(|offset: &GroupOffset| offset.lag().or(offset.end));
+        lags.sum::<Option<i64>>().filter(|_| !offsets.is_empty())
+    }
+
+    async fn events(&self) -> Vec<String> {
+        let answers = self.cluster.ask_all(Query::Events(EventsQuery::default())).await.into_iter();
+        let pages = answers.filter_map(|answer| if let Ok(Answer::Events(page)) = answer { Some(page) } else { None });
+        pages.max_by_key(|page| page.latest).iter().flat_map(|page| &page.events).map(ToString::to_string).collect()
+    }
+
+    async fn unmet(&self, found: &str) -> Error {
+        let events = self.events().await;
+        let latest = events[events.len().saturating_sub(SHOWN_EVENTS)..].join("\n  ");
+        Error::Unavailable(format!("the expectation is not met; found: {found}\nThe latest events:\n  {latest}"))
+    }
+}
+
+impl Test {
+    fn accepts(&self, found: &str) -> bool {
+        match self {
+            Self::Is(value) => found == value,
+            Self::Has(text) => found.contains(text),
+            Self::Below(limit) => found.parse().is_ok_and(|found: i64| found < *limit),
+            Self::Above(limit) => found.parse().is_ok_and(|found: i64| found > *limit),
+        }
+    }
+}
+
+/// A set of brokers, as an expectation spells it.
+pub(super) fn sorted(ids: impl IntoIterator<Item = i32>) -> String {
+    let mut ids = Vec::from_iter(ids);
+    ids.sort_unstable();
+    if ids.is_empty() { "none".to_owned() } else { ids.iter().map(i32::to_string).collect::<Vec<_>>().join(",") }
+}

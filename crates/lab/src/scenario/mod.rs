@@ -1,0 +1,146 @@
+//! Scenarios: short text files of settings, steps, narration and expectations. The lessons are such files.
+
+mod expect;
+mod member;
+mod parse;
+mod run;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::time::Duration;
+
+use highwater_client::TopicPartition;
+use highwater_client::producer::Acks;
+
+pub(crate) use self::member::Member;
+pub use self::run::Run;
+use crate::fault::Fault;
+use crate::{Builder, Cluster};
+
+macro_rules! lessons {
+    ($($name:literal),* $(,)?) => {
+        /// Each lesson's name and text, in the order in which to learn them.
+        pub const LESSONS: &[(&str, &str)] = &[$(($name, include_str!(concat!("../../lessons/", $name, ".scenario")))),*];
+    };
+}
+
+lessons![
+    "leader-failover",
+    "slow-follower",
+    "high-watermark",
+    "acks",
+    "min-insync-replicas",
+    "unclean-election-off",
+    "unclean-election-on",
+    "zombie-leader",
+    "controller-failover",
+    "lost-quorum",
+    "power-cut",
+    "group-rebalance",
+    "retention-and-compaction",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scenario {
+    pub title: String,
+    pub chapters: Vec<Chapter>,
+    brokers: usize,
+    controllers: usize,
+    settings: Vec<(String, String)>,
+}
+
+/// A paragraph of narration, and the steps that follow it. Either may be empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Chapter {
+    pub narration: String,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub line: usize,
+    /// As it was written.
+    pub text: String,
+    action: Action,
+}
+
+/// A mistake in a file, or a step that did not go as written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {problem}")]
+pub struct LineError {
+    pub line: usize,
+    pub problem: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Action {
+    Topic { name: String, partitions: i32, replicas: Vec<i32>, settings: Vec<(String, String)> },
+    Alter { topic: String, settings: Vec<(String, String)> },
+    Write(Batch),
+    Load { topic: String, acks: Acks, rate: u32 },
+    Join { group: String, member: String, topic: String },
+    Leave { member: String },
+    Fault(Fault),
+    Wait(Duration),
+    Explain(TopicPartition),
+    Expect(Measure, Test),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Batch {
+    partition: TopicPartition,
+    count: usize,
+    acks: Acks,
+    /// The broker to send it to, in place of the leader.
+    via: Option<i32>,
+    /// How many keys the records take turns with.
+    keys: Option<u64>,
+    timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Measure {
+    Leader(TopicPartition),
+    Isr(TopicPartition),
+    HighWatermark(TopicPartition),
+    LogStart(TopicPartition),
+    LogEnd(TopicPartition, i32),
+    Readable(TopicPartition),
+    Explanation(TopicPartition),
+    Write,
+    Events,
+    Verdict(String),
+    Lost(String),
+    Assigned(String),
+    Lag(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Test {
+    Is(String),
+    Has(String),
+    Below(i64),
+    Above(i64),
+}
+
+impl Scenario {
+    /// The cluster that it needs.
+    pub fn builder(&self) -> Builder {
+        let builder = Cluster::builder().brokers(self.brokers).controllers(self.controllers);
+        self.settings.iter().fold(builder, |builder, (name, value)| builder.setting(name, value))
+    }
+}
+
+impl Step {
+    /// The topic that it writes to or looks at, for a page to show.
+    pub(crate) fn topic(&self) -> Option<&str> {
+        match &self.action {
+            Action::Topic { name: topic, .. }
+            | Action::Load { topic, .. }
+            | Action::Expect(Measure::Lost(topic) | Measure::Verdict(topic), _) => Some(topic),
+            Action::Write(Batch { partition, .. }) | Action::Explain(partition) => Some(partition.topic()),
+            _ => None,
+        }
+    }
+}

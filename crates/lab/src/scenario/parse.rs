@@ -1,0 +1,310 @@
+//! Reads a scenario's text. It touches nothing else, and gives every mistake its line.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use highwater_client::TopicPartition;
+use highwater_client::producer::Acks;
+use highwater_metadata::settings::{self, Settings};
+
+use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
+use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_setting};
+use crate::checker::MAX_RATE;
+use crate::fault::{Fault, Target, VERBS};
+use crate::words::{parse_duration, parse_partition, parse_topic};
+
+const MAX_PARTITIONS: i32 = 10_000;
+const MAX_RECORDS: usize = 1_000_000;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Slow enough for the eye to follow on the page.
+const LOAD_RATE: u32 = 10;
+const STEPS: &str = "topic, alter, write, load, join, leave, wait, explain, expect, or a fault";
+const MEASURES: &str = "leader, isr, high-watermark, log-start, log-end, readable, explanation, write, events, \
+                        verdict, lost, assigned or lag";
+
+/// What has been read so far, and what later lines may refer to.
+struct Parser {
+    scenario: Scenario,
+    /// Each topic's number of partitions.
+    topics: BTreeMap<String, i32>,
+    /// The topics that have been written to.
+    written: BTreeSet<String>,
+    has_write: bool,
+    members: BTreeSet<String>,
+    groups: BTreeSet<String>,
+}
+
+impl Scenario {
+    pub fn parse(text: &str) -> Result<Self, LineError> {
+        let scenario =
+            Self { title: String::new(), chapters: Vec::new(), brokers: 3, controllers: 3, settings: vec![] };
+        let (topics, written, has_write, members, groups) = Default::default();
+        let mut parser = Parser { scenario, topics, written, has_write, members, groups };
+        let mut last = 1;
+        for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            parser.read(line, text.trim()).map_err(|problem| LineError { line, problem })?;
+            last = line;
+        }
+        match parser.has_steps() {
+            true => Ok(parser.scenario),
+            false => Err(LineError { line: last, problem: format!("there is no step; a step is {STEPS}") }),
+        }
+    }
+}
+
+impl Parser {
+    fn read(&mut self, line: usize, text: &str) -> Result<(), String> {
+        if text.contains(|letter: char| letter.is_control() && letter != '\t') {
+            return Err("it has a control character".to_owned());
+        }
+        if let Some(narration) = text.strip_prefix('>') {
+            self.narrate(narration.trim());
+            return Ok(());
+        }
+        let words: Vec<_> = text.split_whitespace().collect();
+        match words[..] {
+            [] => {}
+            [first, ..] if first.starts_with('#') => {}
+            ["title", _, ..] => self.scenario.title = words[1..].join(" "),
+            [name @ ("brokers" | "controllers" | "set"), ..] if self.has_steps() => {
+                return Err(format!("{name} shapes the cluster, so it must come before the first step"));
+            }
+            ["brokers", count] => self.scenario.brokers = number(count, 1..=MAX_BROKERS)?,
+            ["controllers", count] => self.scenario.controllers = number(count, 1..=MAX_CONTROLLERS)?,
+            ["set", setting] => self.scenario.settings.push(node_setting(setting)?),
+            _ => {
+                let step = Step { line, text: words.join(" "), action: self.action(&words)? };
+                match self.scenario.chapters.last_mut() {
+                    Some(chapter) => chapter.steps.push(step),
+                    None => self.scenario.chapters.push(Chapter { narration: String::new(), steps: vec![step] }),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn narrate(&mut self, text: &str) {
+        match self.scenario.chapters.last_mut().filter(|chapter| chapter.steps.is_empty()) {
+            Some(Chapter { narration, .. }) => narration.extend([" ", text]),
+            None => self.scenario.chapters.push(Chapter { narration: text.to_owned(), steps: Vec::new() }),
+        }
+    }
+
+    fn has_steps(&self) -> bool {
+        self.scenario.chapters.first().is_some_and(|chapter| !chapter.steps.is_empty())
+    }
+
+    fn action(&mut self, words: &[&str]) -> Result<Action, String> {
+        match *words {
+            ["topic", name, ref options @ ..] => self.topic(name, options),
+            ["alter", topic, ref options @ ..] if !options.is_empty() => {
+                let settings = options.iter().map(|word| topic_setting(pair(word)?)).collect::<Result<_, _>>()?;
+                Ok(Action::Alter { topic: self.known_topic(topic)?, settings })
+            }
+            ["write", partition, count, ref options @ ..] => self.write(partition, count, options),
+            ["load", topic, ref options @ ..] => self.load(topic, options),
+            ["join", group, member, topic] => {
+                if !self.members.insert(member.to_owned()) {
+                    return Err(format!("the member {member:?} has joined already"));
+                }
+                self.groups.insert(group.to_owned());
+                Ok(Action::Join { group: group.to_owned(), member: member.to_owned(), topic: self.known_topic(topic)? })
+            }
+            ["leave", member] => {
+                let member = known(&self.members, member, "joined")?;
+                self.members.remove(&member);
+                Ok(Action::Leave { member })
+            }
+            ["wait", time] => parse_duration(time).map(Action::Wait),
+            ["explain", partition] => self.partition(partition).map(Action::Explain),
+            ["expect", _, ..] => self.expectation(&words[1..]),
+            [verb, ..] if VERBS.contains(&verb) => self.fault(words),
+            _ => Err(usage(words.first().copied().unwrap_or_default())),
+        }
+    }
+
+    fn topic(&mut self, name: &str, options: &[&str]) -> Result<Action, String> {
+        let (mut partitions, mut replicas, mut settings) = (1, Vec::new(), Vec::new());
+        for option in options {
+            match pair(option)? {
+                ("partitions", count) => partitions = number(count, 1..=MAX_PARTITIONS)?,
+                ("replicas", ids) => replicas = self.brokers(ids)?,
+                setting => settings.push(topic_setting(setting)?),
+            }
+        }
+        if self.topics.insert(parse_topic(name)?.to_owned(), partitions).is_some() {
+            return Err(format!("the topic {name} exists already"));
+        }
+        Ok(Action::Topic { name: name.to_owned(), partitions, replicas, settings })
+    }
+
+    fn write(&mut self, partition: &str, count: &str, options: &[&str]) -> Result<Action, String> {
+        let (partition, count) = (self.partition(partition)?, number(count, 1..=MAX_RECORDS)?);
+        let mut batch = Batch { partition, count, acks: Acks::All, via: None, keys: None, timeout: WRITE_TIMEOUT };
+        for option in options {
+            match pair(option)? {
+                ("acks", value) => batch.acks = acks(value)?,
+                ("via", id) => batch.via = Some(self.broker(id)?),
+                ("keys", count) => batch.keys = Some(number(count, 1..=MAX_RECORDS as u64)?),
+                ("timeout", time) => batch.timeout = parse_duration(time)?,
+                (name, _) => return Err(format!("write has no option {name:?}, only acks, via, keys and timeout")),
+            }
+        }
+        self.has_write = true;
+        self.written.insert(batch.partition.topic().to_owned());
+        Ok(Action::Write(batch))
+    }
+
+    fn load(&mut self, topic: &str, options: &[&str]) -> Result<Action, String> {
+        let (topic, mut wanted, mut rate) = (self.known_topic(topic)?, Acks::All, LOAD_RATE);
+        for option in options {
+            match pair(option)? {
+                ("acks", value) => wanted = acks(value)?,
+                ("rate", count) => rate = number(count, 1..=MAX_RATE)?,
+                (name, _) => return Err(format!("load has no option {name:?}, only acks and rate")),
+            }
+        }
+        self.written.insert(topic.clone());
+        Ok(Action::Load { topic, acks: wanted, rate })
+    }
+
+    fn fault(&self, words: &[&str]) -> Result<Action, String> {
+        let fault = Fault::parse(words)?;
+        let (brokers, controllers) = (self.scenario.brokers as i32, self.scenario.controllers as i32);
+        let exists = |id| (1..=brokers).contains(id) || (FIRST_CONTROLLER..FIRST_CONTROLLER + controllers).contains(id);
+        for target in fault.targets() {
+            match target {
+                Target::Node(id) if !exists(id) => return Err(format!("the cluster has no node {id}")),
+                Target::Leader(partition) | Target::Follower(partition) => self.check_partition(partition)?,
+                _ => {}
+            }
+        }
+        if let Fault::Corrupt(_, partition) = &fault {
+            self.check_partition(partition)?;
+        }
+        Ok(Action::Fault(fault))
+    }
+
+    fn expectation(&self, words: &[&str]) -> Result<Action, String> {
+        let at = words.iter().skip(1).position(|word| matches!(*word, "=" | "<" | ">" | "has")).map(|at| at + 1);
+        let at = at.filter(|at| at + 1 < words.len()).ok_or_else(|| usage("expect"))?;
+        let (measure, value) = (self.measure(&words[..at])?, words[at + 1..].join(" "));
+        let is_text = matches!(measure, Measure::Explanation(_) | Measure::Write | Measure::Events);
+        let count = || number(&value, 0..=i64::MAX);
+        let test = match (&measure, words[at]) {
+            (_, "has") if is_text => Test::Has(value),
+            _ if is_text => return Err(format!("{} is text, so compare it with has", words[0])),
+            (Measure::Leader(_) | Measure::Isr(_), "=") if value == "none" => Test::Is(value),
+            (Measure::Leader(_), "=") => Test::Is(self.broker(&value)?.to_string()),
+            (Measure::Isr(_), "=") => Test::Is(super::expect::sorted(self.brokers(&value)?)),
+            (Measure::Verdict(_), "=") if value == "clean" => Test::Is(value),
+            (Measure::Verdict(_), _) => return Err("a verdict can only be = clean; else count what is lost".to_owned()),
+            (Measure::Leader(_) | Measure::Isr(_), _) => return Err(format!("compare {} with =", words[0])),
+            (_, "=") => Test::Is(count()?.to_string()),
+            (_, "<") => Test::Below(count()?),
+            (_, ">") => Test::Above(count()?),
+            _ => return Err(format!("{} is a number, so compare it with =, < or >", words[0])),
+        };
+        Ok(Action::Expect(measure, test))
+    }
+
+    fn measure(&self, words: &[&str]) -> Result<Measure, String> {
+        Ok(match *words {
+            ["leader", partition] => Measure::Leader(self.partition(partition)?),
+            ["isr", partition] => Measure::Isr(self.partition(partition)?),
+            ["high-watermark", partition] => Measure::HighWatermark(self.partition(partition)?),
+            ["log-start", partition] => Measure::LogStart(self.partition(partition)?),
+            ["log-end", partition, broker] => Measure::LogEnd(self.partition(partition)?, self.broker(broker)?),
+            ["readable", partition] => Measure::Readable(self.partition(partition)?),
+            ["explanation", partition] => Measure::Explanation(self.partition(partition)?),
+            ["write"] if self.has_write => Measure::Write,
+            ["write"] => return Err("no write comes before this".to_owned()),
+            ["events"] => Measure::Events,
+            ["verdict", topic] => Measure::Verdict(known(&self.written, topic, "been written to")?),
+            ["lost", topic] => Measure::Lost(known(&self.written, topic, "been written to")?),
+            ["assigned", member] => Measure::Assigned(known(&self.members, member, "joined")?),
+            ["lag", group] => Measure::Lag(known(&self.groups, group, "had a member")?),
+            _ => return Err(format!("cannot measure {:?}; give {MEASURES}, and what it is of", words.join(" "))),
+        })
+    }
+
+    fn known_topic(&self, name: &str) -> Result<String, String> {
+        let found = self.topics.get_key_value(name).map(|(name, _)| name.clone());
+        found.ok_or_else(|| format!("no earlier line creates the topic {name:?}"))
+    }
+
+    fn partition(&self, text: &str) -> Result<TopicPartition, String> {
+        parse_partition(text).and_then(|partition| self.check_partition(&partition).map(|()| partition))
+    }
+
+    fn check_partition(&self, partition: &TopicPartition) -> Result<(), String> {
+        let count = self.topics[&self.known_topic(partition.topic())?];
+        if partition.partition() < count { Ok(()) } else { Err(format!("there is no partition {partition}")) }
+    }
+
+    fn broker(&self, text: &str) -> Result<i32, String> {
+        number(text, 1..=self.scenario.brokers as i32).map_err(|_| format!("the cluster has no broker {text:?}"))
+    }
+
+    fn brokers(&self, text: &str) -> Result<Vec<i32>, String> {
+        let ids = text.split(',').map(|id| self.broker(id.trim())).collect::<Result<Vec<_>, _>>()?;
+        let repeats = ids.iter().collect::<BTreeSet<_>>().len() < ids.len();
+        if repeats { Err(format!("{text:?} names a broker twice")) } else { Ok(ids) }
+    }
+}
+
+fn usage(word: &str) -> String {
+    let form = match word {
+        "title" => "title TEXT",
+        "brokers" => "brokers COUNT",
+        "controllers" => "controllers COUNT",
+        "set" => "set NAME=VALUE",
+        "topic" => "topic NAME [partitions=N] [replicas=1,2,3] [SETTING=VALUE ...]",
+        "alter" => "alter TOPIC SETTING=VALUE ...",
+        "write" => "write TOPIC/N COUNT [acks=1] [via=BROKER] [keys=N] [timeout=1s]",
+        "load" => "load TOPIC [acks=1] [rate=N]",
+        "join" => "join GROUP MEMBER TOPIC",
+        "leave" => "leave MEMBER",
+        "wait" => "wait DURATION",
+        "explain" => "explain TOPIC/N",
+        "expect" => "expect MEASURE =|<|>|has VALUE",
+        _ => return format!("{word:?} is not a step; a step is {STEPS}"),
+    };
+    format!("write this as: {form}")
+}
+
+fn known(names: &BTreeSet<String>, name: &str, done: &str) -> Result<String, String> {
+    names.get(name).cloned().ok_or_else(|| format!("{name:?} has not {done} by this line"))
+}
+
+fn number<N: FromStr + PartialOrd + Display>(text: &str, range: RangeInclusive<N>) -> Result<N, String> {
+    let read = text.parse().ok().filter(|number| range.contains(number));
+    read.ok_or_else(|| format!("{text:?} is not a number from {} to {}", range.start(), range.end()))
+}
+
+fn pair(word: &str) -> Result<(&str, &str), String> {
+    word.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or_else(|| format!("{word:?} is not NAME=VALUE"))
+}
+
+fn acks(value: &str) -> Result<Acks, String> {
+    match value {
+        "1" => Ok(Acks::Leader),
+        "all" => Ok(Acks::All),
+        _ => Err(format!("acks is 1 or all, not {value:?}")),
+    }
+}
+
+fn node_setting(word: &str) -> Result<(String, String), String> {
+    let (name, value) = pair(word)?;
+    check_setting(name)?;
+    Settings::new([(name, value)]).map_err(|error| error.to_string())?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+fn topic_setting((name, value): (&str, &str)) -> Result<(String, String), String> {
+    let setting = (name.to_owned(), value.to_owned());
+    settings::Target::Topic.validate(&[setting.clone()].into()).map(|_| setting).map_err(|error| error.to_string())
+}

@@ -1,0 +1,78 @@
+//! The parser, on the lessons and on mistakes.
+
+use super::{LESSONS, Scenario};
+
+#[test]
+fn every_lesson_has_a_title_narration_and_an_expectation() {
+    for (name, text) in LESSONS {
+        let lesson = Scenario::parse(text).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert!(!lesson.title.is_empty() && lesson.chapters.iter().all(|chapter| !chapter.narration.is_empty()));
+        assert!(lesson.chapters.iter().flat_map(|chapter| &chapter.steps).any(|step| step.text.starts_with("expect")));
+    }
+}
+
+#[test]
+fn narration_opens_a_chapter_however_the_file_was_saved() {
+    let scenario = Scenario::parse("\u{feff}# note\r\ntopic a\r\n\r\n> One\r\n>  two.\r\n\tkill  1\r\n> End.").unwrap();
+    let shape = |chapter: &super::Chapter| (chapter.narration.clone(), chapter.steps.first().map(|step| step.line));
+    let chapters: Vec<_> = scenario.chapters.iter().map(shape).collect();
+    assert_eq!(chapters, [(String::new(), Some(2)), ("One two.".into(), Some(6)), ("End.".into(), None)]);
+}
+
+#[test]
+fn a_mistake_is_reported_with_its_line() {
+    for (last, expected) in [
+        ("dance", "\"dance\" is not a step"),
+        ("brokers 5", "before the first step"),
+        ("topic a", "exists already"),
+        ("topic b replicas=1,4", "no broker \"4\""),
+        ("topic b replicas=1,1", "twice"),
+        ("topic b retention.ms=soon", "retention.ms"),
+        ("alter a retenton.ms=1", "retenton.ms"),
+        ("write a/0", "write TOPIC/N COUNT"),
+        ("write a/1 5", "no partition a/1"),
+        ("write b/0 5", "creates the topic \"b\""),
+        ("write a/0 5 acks=2", "1 or all"),
+        ("kill 4", "no node 4"),
+        ("kill leader:b/0", "creates the topic"),
+        ("leave ann", "has not joined"),
+        ("expect leader a/0 2", "expect MEASURE"),
+        ("expect leader a/0 > 2", "with ="),
+        ("expect readable a/0 = many", "not a number"),
+        ("expect events = x", "with has"),
+        ("expect write has x", "no write"),
+        ("expect lost a = 0", "not been written to"),
+        ("expect joy = 1", "cannot measure"),
+        ("> \u{1b}[2J", "control character"),
+    ] {
+        let error = Scenario::parse(&format!("title T\ntopic a\n{last}")).unwrap_err();
+        assert!(error.line == 3 && error.problem.contains(expected), "{last}: {error}");
+    }
+    for (first, expected) in [
+        ("set node.id=1", "sets node.id itself"),
+        ("set num.partitions=0", "num.partitions"),
+        ("set num.partitons=1", "num.partitons"),
+        ("brokers 0", "from 1 to 100"),
+        ("", "there is no step"),
+    ] {
+        let error = Scenario::parse(first).unwrap_err();
+        assert!(error.line == 1 && error.problem.contains(expected), "{first}: {error}");
+    }
+}
+
+#[test]
+fn scrambled_lessons_are_parsed_or_refused_with_a_line_of_theirs() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let lines = LESSONS.iter().flat_map(|(_, text)| text.lines()).filter(|line| !line.starts_with('>'));
+    let extremes = ["-1", "2147483648", "18446744073709551616s", "=", "/", "é", "\n", ""];
+    let words: Vec<_> = lines.flat_map(str::split_whitespace).chain(extremes.repeat(20)).collect();
+    for (_, lesson) in LESSONS.iter().cycle().take(2000) {
+        let mut text: Vec<_> = lesson.split_inclusive([' ', '\n', '=', '/']).collect();
+        for _ in 0..8 {
+            let at = random.usize(..text.len());
+            text[at] = words[random.usize(..words.len())];
+        }
+        let text = text.concat();
+        assert!(Scenario::parse(&text).err().is_none_or(|error| (1..=text.lines().count()).contains(&error.line)));
+    }
+}

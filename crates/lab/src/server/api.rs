@@ -1,0 +1,98 @@
+//! The routes under `/v1/`, which are public. `docs/lab.md` describes them.
+
+use std::sync::Arc;
+
+use axum::extract::rejection::{JsonRejection, QueryRejection};
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::network::Trouble;
+use crate::words::millis;
+use crate::{Cluster, Error, Node};
+
+pub(super) type Reply = Result<Json<Value>, Refusal>;
+
+/// A status, and one line that says why.
+pub(super) struct Refusal(pub StatusCode, pub String);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct FaultRequest {
+    fault: String,
+}
+
+#[derive(Deserialize)]
+struct FindRequest {
+    target: String,
+}
+
+pub(super) fn routes(cluster: Arc<Cluster>) -> Router {
+    Router::new()
+        .route("/v1/cluster", get(async |State(cluster): State<Arc<Cluster>>| Json(describe(&cluster))))
+        .route("/v1/node", get(find))
+        .route("/v1/faults", post(async |State(cluster), request| apply(cluster, request).await))
+        .with_state(cluster)
+}
+
+pub(super) async fn apply(cluster: Arc<Cluster>, request: Result<Json<FaultRequest>, JsonRejection>) -> Reply {
+    let Json(FaultRequest { fault }) = request?;
+    // A caller that hangs up must not leave a fault half done.
+    let applied = tokio::spawn(async move { cluster.fault(&fault).await }).await;
+    let applied = applied.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
+    Ok(Json(json!({ "nodes": applied.nodes(), "message": applied.to_string() })))
+}
+
+pub(super) fn describe(cluster: &Cluster) -> Value {
+    let links = cluster.network.links().into_iter().map(|((from, to), trouble)| match trouble {
+        Trouble::Cut => json!({ "from": from, "to": to, "state": "cut" }),
+        Trouble::Slow(delay) => json!({ "from": from, "to": to, "state": "slow", "delay_ms": millis(delay) }),
+    });
+    json!({
+        "bootstrap_servers": cluster.bootstrap_servers(),
+        "nodes": Value::from_iter(cluster.nodes().iter().map(describe_node)),
+        "links": Value::from_iter(links),
+    })
+}
+
+async fn find(State(cluster): State<Arc<Cluster>>, request: Result<Query<FindRequest>, QueryRejection>) -> Reply {
+    let request = request.map_err(|rejection| Refusal(rejection.status(), rejection.body_text()))?;
+    Ok(Json(describe_node(cluster.node(cluster.find(&request.target).await?)?)))
+}
+
+fn describe_node(node: &Node) -> Value {
+    let state = match node.pid() {
+        None => "down",
+        Some(_) if node.is_paused() => "paused",
+        Some(_) => "running",
+    };
+    let (role, address, http_address) = (node.role().to_string(), node.address(), node.http_address());
+    json!({ "id": node.id(), "role": role, "state": state, "address": address, "http_address": http_address })
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Invalid(_) | Error::UnknownNode(_) => StatusCode::BAD_REQUEST,
+            Error::NotRunning(_) | Error::AlreadyRunning(_) | Error::Unavailable(_) => StatusCode::CONFLICT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self(status, error.to_string())
+    }
+}
+
+impl From<JsonRejection> for Refusal {
+    fn from(rejection: JsonRejection) -> Self {
+        Self(StatusCode::BAD_REQUEST, rejection.body_text())
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({ "error": self.1 }))).into_response()
+    }
+}

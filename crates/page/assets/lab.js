@@ -1,0 +1,106 @@
+// What only the lab's page has: fault buttons, the demo, lessons and the latest records.
+
+import { box, make, number } from "./dom.js";
+
+/** @param {string} label @param {string} fault As `highwater fault` spells it. @param {string} [style] */
+export function faultButton(label, fault, style = "") {
+  return make(`button.${style}`, { "data-fault": fault, title: `highwater fault ${fault}` }, label);
+}
+
+/** @param {LabNode} node */
+export function powerButton({ id, state }) {
+  if (state === "running") return faultButton("Kill", `kill ${id}`);
+  if (state === "paused") return faultButton("Resume", `resume ${id}`, "mend");
+  return faultButton("Start", `start ${id}`, "mend");
+}
+
+/** @param {State} state @param {LabNode} node */
+export function faultsOf({ picture }, { id, role }) {
+  const shown = role === "broker" && picture?.partition?.explanation;
+  return [
+    faultButton("Stop", `stop ${id}`),
+    faultButton("Pause", `pause ${id}`),
+    faultButton("Isolate", `isolate ${id}`),
+    faultButton("Cut from controllers", `cut ${id} controllers`),
+    faultButton("Cut from brokers", `cut ${id} brokers`),
+    faultButton("Slow", `slow ${id} ${role}s --delay 1s`),
+    faultButton("Heal", `heal ${id}`, "mend"),
+    faultButton("Power cut", `power-cut ${id}`, "danger"),
+    faultButton("Wipe", `wipe ${id}`, "danger"),
+    shown && faultButton("Corrupt", `corrupt ${id} ${shown.topic}/${shown.partition}`, "danger"),
+  ];
+}
+
+/** @param {Lab} lab @param {number} id */
+export function linkTrouble({ cluster }, id) {
+  /** @param {string} state */
+  const peers = (state) => {
+    const links = cluster.links.filter((link) => link.state === state && (link.from === id || link.to === id));
+    return [...new Set(links.map(({ from, to }) => (from === id ? to : from)))];
+  };
+  const [cut, slow] = [peers("cut"), peers("slow")];
+  if (cut.length === cluster.nodes.length - 1) return "isolated";
+  const troubles = [cut.length && `cut from ${cut.join(", ")}`, slow.length && `slow to ${slow.join(", ")}`];
+  return troubles.filter(Boolean).join(", ");
+}
+
+/** @param {State} state */
+export function toolbar({ lab, lessons }) {
+  if (!lab) return [];
+  const options = lessons.map(([name, title]) => make("option", { value: name }, title));
+  const demo = lab.demo?.state;
+  const running = orderButton(demo === "checking" ? "Checking…" : "Stop and check", { do: "stop_demo" }, "primary");
+  const starters = [
+    orderButton("Start the demo", { do: "start_demo", acks_all: true }, "primary"),
+    orderButton("with acks=1", { do: "start_demo", acks_all: false }),
+  ];
+  return [
+    make("select", { id: "lessons", "aria-label": "Lessons" }, make("option", { value: "" }, "Lessons"), options),
+    box("span", lab.cluster.links.length > 0 && faultButton("Heal the network", "heal", "mend")),
+    box("span.pair", !lab.lesson && (demo === "writing" || demo === "checking" ? running : starters)),
+  ];
+}
+
+/** @param {State} state */
+export function lessonPanel({ lab }) {
+  if (!lab?.lesson) {
+    if (lab?.demo?.state !== "done") return [];
+    const badge = box(`span.badge.${lab.demo.clean ? "good" : "bad"}`, lab.demo.clean ? "clean" : "not clean");
+    return [box("section", box("div.heading", box("h3", "The demo's verdict"), badge), box("pre", lab.demo.report))];
+  }
+  const { title, state, chapter, chapters, narration, steps, error } = lab.lesson;
+  const current = steps.findIndex(({ result }) => result === null);
+  const rows = steps.map(({ text, result }, index) => {
+    const mark = result !== null ? "done" : index !== current ? "" : state === "failed" ? "failed" : "current";
+    return box(`li.${mark}`, box("code", text), result ? box("pre", result) : null);
+  });
+  const story = box(
+    "div.story",
+    box("h2", state === "starting" ? "Lesson" : `Lesson, part ${chapter} of ${chapters}`),
+    box("h3", title),
+    box("p", state === "starting" ? "Starting a cluster of its own…" : narration),
+    box(
+      "div.actions",
+      state === "passed"
+        ? box("span.badge.good", "Every expectation was met")
+        : orderButton("Next", { do: "next_step" }, "primary", state !== "waiting"),
+      orderButton("Leave the lesson", { do: "end_lesson" }),
+    ),
+  );
+  return [box("section.lesson", story, box("ol.steps", rows, error && box("li.failed", box("pre", error))))];
+}
+
+/** @param {State} state */
+export function recordsPanel({ records }) {
+  if (records.length === 0) return [];
+  /** @param {string | null} text */
+  const cell = (text) => (text === null ? box("td.null", "null") : box("td", text));
+  const rows = records.map(({ offset, key, value }) => box("tr", box("td", number(offset)), cell(key), cell(value)));
+  const head = box("tr", ["Offset", "Key", "Value"].map((name) => box("th", name)));
+  return [box("h2", "Latest committed records"), box("table", box("tbody", head, rows.reverse()))];
+}
+
+/** @param {string} label @param {object} order @param {string} [style] */
+function orderButton(label, order, style = "", disabled = false) {
+  return make(`button.${style}`, { "data-order": JSON.stringify(order), disabled }, label);
+}

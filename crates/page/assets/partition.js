@@ -1,0 +1,201 @@
+// The page's centre: one partition's replicas, drawn as logs on a common axis of offsets.
+
+import { box, make, number, seconds } from "./dom.js";
+import { faultButton, powerButton } from "./lab.js";
+import { healthBadge } from "./panels.js";
+
+/** @typedef {{ from: number, to: number }} Span The offsets from `from` up to `to`. */
+
+const STANDINGS = {
+  leader: ["accent", "leader"],
+  in_sync: ["good", "in sync"],
+  eligible: ["warning", "eligible"],
+  unverified: ["warning", "unverified"],
+  out_of_sync: ["bad", "out of sync"],
+};
+const EPOCH_COLOURS = 6;
+const FEWEST_OFFSETS = 28;
+/** With more offsets in view than this, a log is a bar and no longer a row of records. */
+const MOST_CELLS = 110;
+const MOST_NUMBERED_CELLS = 36;
+const MARGIN_OFFSETS = 3;
+
+/** @param {State} state */
+export function partitionPanel(state) {
+  const partition = state.picture?.partition;
+  if (!partition) {
+    const hint = state.lab ? "Start the demo, pick a lesson, or connect any Kafka client." : "It will appear here.";
+    const isEmpty = state.picture?.tally.partitions === 0;
+    const title = state.picture ? (isEmpty ? "There is no topic yet" : "No topic matches") : "Waiting for a broker";
+    return [box("div.empty", box("strong", title), isEmpty && hint)];
+  }
+  const { explanation } = partition;
+  const name = `${explanation.topic}/${explanation.partition}`;
+  const view = viewOf(state, partition);
+  const inSync = explanation.replicas.filter(({ standing }) => standing === "leader" || standing === "in_sync").length;
+  const accepts = { true: "accepted", false: "refused", null: "unknown" }[`${explanation.accepts_acks_all}`];
+  return [
+    box(
+      "div.heading",
+      box("h3", name),
+      healthBadge(explanation.health),
+      state.lab && explanation.leader !== null && faultButton("Kill the leader", `kill leader:${name}`, "danger"),
+    ),
+    box(
+      "dl.facts",
+      fact("Leader", explanation.leader === null ? "none" : `broker ${explanation.leader}`),
+      fact("Leader epoch", `${explanation.leader_epoch}`),
+      fact("In sync", `${inSync} of ${explanation.replicas.length}`, `minimum ${explanation.min_isr}`),
+      fact("acks=all writes", accepts),
+    ),
+    box("div.log-row.axis", box("div"), axis(view, explanation.high_watermark), box("div")),
+    ...explanation.replicas.map((facts) => replicaRow(state, partition, facts, view)),
+    legend(state, view),
+  ];
+}
+
+/** @param {string} name @param {string} value @param {string} [aside] */
+function fact(name, value, aside) {
+  return box("div", box("dt", name), box("dd", value, aside && box("small", aside)));
+}
+
+/** The offsets in view: every log's end, and the high watermark. @param {State} state @param {Partition} partition */
+function viewOf(state, { explanation, cuts }) {
+  const reports = explanation.replicas.flatMap(({ broker }) => state.reports.get(broker)?.report ?? []);
+  const marks = [...reports.map((report) => report.log_end.offset), explanation.high_watermark ?? []].flat();
+  if (marks.length === 0) marks.push(0);
+  const lowest = Math.min(...marks);
+  // A tail that was cut just now reaches past every log.
+  const tails = Object.values(cuts).flatMap((cut) => (cut && cut.to > lowest ? cut.to : []));
+  const highest = Math.max(...marks, ...tails);
+  // A log that retention has shortened is shown from its start for as long as that is legible.
+  const isShort = highest <= 2 * FEWEST_OFFSETS && reports.some((report) => report.log_start > 0);
+  const width = Math.max(FEWEST_OFFSETS, Math.ceil((highest - lowest) * 1.2) + 2 * MARGIN_OFFSETS);
+  const to = Math.max(width, highest + Math.max(1, Math.round(width / 16)));
+  return { from: isShort ? 0 : to - width, to };
+}
+
+/** @param {Span} view @param {number} offset */
+function percent(view, offset) {
+  return (100 * (Math.min(Math.max(offset, view.from), view.to) - view.from)) / (view.to - view.from);
+}
+
+/** @param {string} selector @param {Span} view @param {Span} span @param {number} y @param {number} height */
+function block(selector, view, span, y, height) {
+  const [left, right] = [percent(view, span.from), percent(view, span.to)];
+  return right > left && make(selector, { x: `${left}%`, width: `${right - left}%`, y, height, rx: 4 });
+}
+
+/** @param {Span} view @param {number | null} watermark */
+function axis(view, watermark) {
+  if (watermark === null) return box("svg");
+  const at = percent(view, watermark);
+  const label = { x: `${at}%`, y: 14, dx: at > 50 ? -7 : 7, "text-anchor": at > 50 ? "end" : "start" };
+  return box(
+    "svg",
+    make("text.watermark", label, `high watermark ${number(watermark)}`),
+    make("line.watermark", { x1: `${at}%`, x2: `${at}%`, y1: 2, y2: "100%" }),
+  );
+}
+
+/** @param {State} state @param {Partition} partition @param {ReplicaFacts} facts @param {Span} view */
+function replicaRow(state, partition, facts, view) {
+  const { explanation, replicas, cuts } = partition;
+  const [known, cut, watermark] = [state.reports.get(facts.broker), cuts[facts.broker], explanation.high_watermark];
+  const [isStale, isMember] = [!replicas[facts.broker], facts.standing === "leader" || facts.standing === "in_sync"];
+  const isZombie = !isStale && facts.standing !== "leader" && Boolean(known?.report.leading);
+  const end = (known?.report.log_end.offset ?? facts.log_end)?.toLocaleString("en-US") ?? "?";
+  const [tone, standing] = STANDINGS[facts.standing];
+  const at = watermark === null ? null : `${percent(view, watermark)}%`;
+  const node = state.lab?.cluster.nodes.find(({ id }) => id === facts.broker);
+  return make(
+    `div.log-row.${isStale ? "stale" : ""}`,
+    { "data-broker": facts.broker, "data-standing": facts.standing },
+    box("div.who", box("strong", `Broker ${facts.broker}`), box(`span.badge.${tone}`, standing)),
+    box(
+      "svg",
+      make("rect.track", { width: "100%", y: 12, height: 34, rx: 4 }),
+      box("g.cells", known && cells(view, known.report, (isMember ? watermark : null) ?? known.report.high_watermark)),
+      box("g.cut", cut && cut.to > view.from && tail(view, cut)),
+      at && make("line.watermark", { x1: at, x2: at, y1: 0, y2: "100%" }),
+    ),
+    box(
+      "div.progress",
+      box("div.end", box("span", box("small", "log end "), end), node && powerButton(node)),
+      isZombie && box("small.bad", "thinks that it leads"),
+      facts.fault && box("small.bad", facts.fault),
+      isStale && box("small.bad", known ? `no answer for ${seconds(state.heard - known.heard)}` : "no answer"),
+      facts.evicted_in_ms !== null
+        ? countdown(facts.evicted_in_ms, replicas[explanation.leader ?? -1]?.leading?.lag_limit_ms ?? 0)
+        : !isStale && !isMember && !isZombie && Boolean(facts.lag) && box("small", `${number(facts.lag ?? 0)} behind`),
+    ),
+  );
+}
+
+/** @param {number} left @param {number} limit */
+function countdown(left, limit) {
+  const bar = make("progress", { value: left, max: limit });
+  return box("div.countdown", box("small", `evicted in ${seconds(left)}`), bar);
+}
+
+/** A log's stretches, each of one leader epoch, or of none that is known. @param {ReplicaReport} report */
+function stretches({ epochs, log_start, log_end }) {
+  return [{ epoch: null, start: log_start }, ...epochs]
+    .map(({ epoch, start }, index) => ({
+      epoch,
+      from: Math.max(start, log_start),
+      to: Math.min(epochs[index]?.start ?? Infinity, log_end.offset),
+    }))
+    .filter(({ from, to }) => from < to);
+}
+
+/** @param {number | null} epoch */
+function colour(epoch) {
+  return epoch === null ? "epoch-unknown" : `epoch-${epoch % EPOCH_COLOURS}`;
+}
+
+/** @param {Span} view @param {ReplicaReport} report @param {number} committed */
+function cells(view, report, committed) {
+  const width = view.to - view.from;
+  return stretches(report).flatMap(({ epoch, from, to }) => {
+    /** @param {Span} span */
+    const cell = (span) => block(`rect.${colour(epoch)}.${span.from < committed ? "" : "pending"}`, view, span, 12, 34);
+    if (width > MOST_CELLS) {
+      return [cell({ from, to: Math.min(to, committed) }), cell({ from: Math.max(from, committed), to })];
+    }
+    const first = Math.max(from, view.from);
+    return Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index).flatMap((offset) => {
+      const place = { x: `${percent(view, offset + 0.5)}%`, y: 33 };
+      const isNumbered = width <= MOST_NUMBERED_CELLS && view.to <= 1000;
+      const label = isNumbered && make(`text.${offset < committed ? "" : "pending"}`, place, offset);
+      return [cell({ from: offset, to: offset + 1 }), label];
+    });
+  });
+}
+
+/** @param {Span} view @param {Span & { epoch: number | null }} cut */
+function tail(view, cut) {
+  const isLeft = percent(view, cut.to) < 70;
+  const place = { x: `${percent(view, isLeft ? cut.to : cut.from)}%`, y: 61, dx: isLeft ? 6 : -6 };
+  const label = `cut: offsets ${number(cut.from)} to ${number(cut.to - 1)}`;
+  return [
+    block(`rect.${colour(cut.epoch)}`, view, cut, 51, 12),
+    make("line", { x1: `${percent(view, cut.from)}%`, x2: `${percent(view, cut.to)}%`, y1: 57, y2: 57 }),
+    make("text", { ...place, "text-anchor": isLeft ? "start" : "end" }, label),
+  ];
+}
+
+/** @param {State} state @param {Span} view */
+function legend(state, view) {
+  const all = [...state.reports.values()].flatMap(({ report }) => stretches(report));
+  const epochs = new Set(all.flatMap(({ epoch, to }) => (epoch !== null && to > view.from ? epoch : [])));
+  const keys = [...epochs]
+    .sort((a, b) => a - b)
+    .map((epoch) => box("span", box(`i.${colour(epoch)}`), `epoch ${epoch}`));
+  return box(
+    "div.legend",
+    keys,
+    box("span", box("i.pending"), "not committed"),
+    box("span.range", `offsets ${number(view.from)} to ${number(view.to - 1)}`),
+  );
+}

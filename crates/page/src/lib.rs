@@ -1,0 +1,64 @@
+//! The live page: its files, and the picture of a cluster that it draws. Nodes and the lab both serve it.
+//!
+//! This crate is internal to Highwater: its items may change in any release. So may everything under `/page/`, which is
+//! between the page and the binary that it came from.
+
+mod observer;
+mod picture;
+mod survey;
+
+use std::sync::Arc;
+
+use axum::extract::Query;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use axum::{Json, Router};
+use highwater_metadata::NodeId;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use self::observer::Observer;
+pub use self::picture::Selection;
+
+/// Each broker, and the `host:port` at which it speaks Kafka's protocol.
+pub type Brokers = Vec<(NodeId, String)>;
+
+/// Only the page's own files may run or load, and no other site may frame its buttons.
+const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 7] = [
+    ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
+    ("/page/main.js", SCRIPT, include_str!("../assets/main.js")),
+    ("/page/dom.js", SCRIPT, include_str!("../assets/dom.js")),
+    ("/page/lab.js", SCRIPT, include_str!("../assets/lab.js")),
+    ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
+    ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
+];
+/// However many pages are open, the brokers get the questions of this many at a time.
+const CONCURRENT_PICTURES: usize = 4;
+
+/// The page, for the cluster whose brokers `locate` names at each moment. Nothing here changes that cluster.
+pub fn routes(locate: impl Fn() -> Brokers + Send + Sync + 'static) -> Router {
+    let shared = Arc::new((locate, Mutex::new(None::<Arc<Observer>>), Semaphore::new(CONCURRENT_PICTURES)));
+    let picture = async move |Query(selection): Query<Selection>| {
+        let (locate, latest, turns) = &*shared;
+        let _turn = turns.acquire().await;
+        let observer = {
+            let (brokers, mut latest) = (locate(), latest.lock());
+            *latest = latest.take().filter(|observer| observer.brokers == brokers).or_else(|| Observer::new(brokers));
+            latest.clone()
+        };
+        let picture = async { observer?.picture(&selection).await }.await;
+        picture.map(Json).ok_or((StatusCode::SERVICE_UNAVAILABLE, "no broker answers"))
+    };
+    FILES.into_iter().fold(Router::new().route("/page/picture", get(picture)), |routes, (path, kind, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        routes.route(path, get((headers, text)))
+    })
+}

@@ -1,0 +1,170 @@
+//! Asks the brokers, and puts their answers together.
+//!
+//! Every broker is asked, because one that is cut off goes on telling an old story. One that has not answered is left
+//! out until it answers in the background, so that a frozen broker does not freeze the page.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use highwater_client::Admin;
+use highwater_client::inspect::{InspectError, Inspector};
+use highwater_metadata::explain::Evidence;
+use highwater_metadata::query::{Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionsQuery, Query};
+use highwater_metadata::{Change, Event, NodeId, OFFSETS_TOPIC, Subject};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use crate::Brokers;
+use crate::picture::{Broker, Cut, Line, Partition, Picture, Selection};
+use crate::survey::Surveyor;
+
+const PATIENCE: Duration = Duration::from_millis(750);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
+const LISTED_TOPICS: usize = 50;
+const LISTED_PARTITIONS: usize = 96;
+/// Of the whole cluster, and again of the chosen topic.
+const LISTED_EVENTS: usize = 60;
+
+pub(crate) struct Observer {
+    pub brokers: Brokers,
+    inspector: Inspector,
+    surveyor: Arc<Surveyor>,
+    /// The brokers that have not answered, and whether each is being asked again.
+    silent: Mutex<BTreeMap<NodeId, bool>>,
+}
+
+impl Observer {
+    /// `None` without brokers.
+    pub fn new(brokers: Brokers) -> Option<Arc<Self>> {
+        let servers = brokers.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(",");
+        let builder = Admin::builder(servers).client_id("highwater-page");
+        let builder = builder.api_timeout(SURVEY_TIMEOUT).request_timeout(SURVEY_TIMEOUT / 2);
+        // Connections of their own, since a slow survey would hold up the questions behind it.
+        let inspector = Inspector::new(&builder.clone().build().ok()?).patience(PATIENCE);
+        Some(Arc::new(Self {
+            brokers,
+            inspector,
+            surveyor: Surveyor::new(builder.build().ok()?),
+            silent: Mutex::default(),
+        }))
+    }
+
+    /// `None` if no broker answers.
+    pub async fn picture(self: &Arc<Self>, selection: &Selection) -> Option<Picture> {
+        self.ask_the_silent_again();
+        let query = OverviewQuery { containing: selection.search.clone(), limit: LISTED_TOPICS };
+        let answers = self.ask_all(Query::Overview(query)).await.into_iter();
+        let overviews: Vec<_> =
+            answers.filter_map(|it| if let Answer::Overview(it) = it { Some(it) } else { None }).collect();
+        let answering: BTreeSet<_> = overviews.iter().map(|overview| overview.origin.broker).collect();
+        let overview = overviews.into_iter().max_by_key(|overview| overview.origin.position)?;
+        let source = overview.origin.broker;
+
+        let first = overview.topics.iter().map(|topic| &*topic.name).min_by_key(|&name| name == OFFSETS_TOPIC);
+        let mut evidence = None;
+        for (topic, index) in
+            [(selection.topic.as_str(), selection.index), (&selection.topic, 0), (first.unwrap_or(""), 0)]
+        {
+            if evidence.is_none() && !topic.is_empty() {
+                evidence = self.evidence(topic, index).await;
+            }
+        }
+        let topic = evidence.as_ref().map(|evidence| evidence.report.topic.to_string());
+        let listing = async {
+            let Selection { from, troubled, .. } = *selection;
+            let query = PartitionsQuery { topic: topic.clone()?, from, limit: LISTED_PARTITIONS, troubled };
+            if let Answer::Partitions(page) = self.ask(source, Query::Partitions(query)).await? {
+                Some(page)
+            } else {
+                None
+            }
+        };
+        let (partitions, all, own) =
+            tokio::join!(listing, self.events(source, None), self.events(source, topic.clone()));
+        let events: BTreeMap<_, _> = all.into_iter().chain(own).map(|event| (event.sequence, event)).collect();
+
+        let brokers = overview.brokers.iter().map(|broker| Broker {
+            id: broker.id,
+            state: broker.state,
+            reason: broker.cause.reason.to_string(),
+            answers: answering.contains(&broker.id),
+        });
+        Some(Picture {
+            time: overview.origin.time,
+            brokers: brokers.collect(),
+            controller: overview.controller.map(|controller| (controller.id, controller.term)),
+            tally: overview.tally,
+            matching: overview.matching,
+            partitions,
+            partition: evidence.map(|evidence| describe(evidence, events.values())),
+            events: events.values().rev().map(|event| Line::from(&**event)).collect(),
+            survey: self.surveyor.latest(),
+            topics: overview.topics,
+            cluster_id: overview.cluster_id,
+        })
+    }
+
+    async fn evidence(&self, topic: &str, index: i32) -> Option<Evidence> {
+        let answers = self.ask_all(Query::Partition(PartitionQuery { topic: topic.to_owned(), index })).await;
+        let mut reports =
+            answers.into_iter().filter_map(|it| if let Answer::Partition(it) = it { Some(*it) } else { None });
+        let mut evidence = Evidence::new(reports.next()?);
+        reports.for_each(|report| evidence.add(report));
+        Some(evidence)
+    }
+
+    async fn events(&self, source: NodeId, topic: Option<String>) -> Vec<Arc<Event>> {
+        let query = EventsQuery { topic, newest: Some(LISTED_EVENTS), ..EventsQuery::default() };
+        if let Some(Answer::Events(page)) = self.ask(source, Query::Events(query)).await { page.events } else { vec![] }
+    }
+
+    async fn ask_all(&self, query: Query) -> Vec<Answer> {
+        let silent = self.silent.lock().clone();
+        let asked = self.brokers.iter().filter(|(id, _)| !silent.contains_key(id));
+        let asking: Vec<_> = asked.map(|(id, _)| self.ask(*id, query.clone())).collect();
+        join_all(asking).await.into_iter().flatten().collect()
+    }
+
+    async fn ask(&self, broker: NodeId, query: Query) -> Option<Answer> {
+        let (_, address) = self.brokers.iter().find(|(id, _)| *id == broker)?;
+        let answer = self.inspector.ask_at(broker, address, query).await;
+        if let Err(InspectError::Client(_)) = answer {
+            self.silent.lock().entry(broker).or_insert(false);
+        }
+        answer.ok()
+    }
+
+    fn ask_the_silent_again(self: &Arc<Self>) {
+        for (&broker, asking) in self.silent.lock().iter_mut().filter(|(_, asking)| !**asking) {
+            *asking = true;
+            let this = self.clone();
+            tokio::spawn(async move {
+                if this.ask(broker, Query::Overview(OverviewQuery::default())).await.is_some() {
+                    this.silent.lock().remove(&broker);
+                } else {
+                    sleep(RETRY_PAUSE).await;
+                    this.silent.lock().insert(broker, false);
+                }
+            });
+        }
+    }
+}
+
+/// `events` are oldest first.
+fn describe<'a>(evidence: Evidence, events: impl Iterator<Item = &'a Arc<Event>>) -> Partition {
+    let subject = Subject::Partition { topic: evidence.report.topic.clone(), index: evidence.report.index };
+    let mut cuts = BTreeMap::new();
+    for event in events.filter(|event| event.subject.topic() == subject.topic()) {
+        match event.change {
+            Change::TopicCreated { .. } => cuts.clear(),
+            Change::Truncated { broker, from, to, epoch, .. } if event.subject == subject => {
+                cuts.insert(broker, Cut { from, to, epoch });
+            }
+            _ => {}
+        }
+    }
+    Partition { explanation: evidence.explain(), replicas: evidence.replicas, cuts }
+}

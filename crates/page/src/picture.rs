@@ -1,0 +1,152 @@
+//! What the page asks for, and what it gets. `assets/types.d.ts` says the same to the scripts.
+
+use std::collections::BTreeMap;
+
+use highwater_metadata::explain::Explanation;
+use highwater_metadata::query::{PartitionPage, ReplicaReport, Tally, TopicSummary};
+use highwater_metadata::{BrokerState, Change, Event, LeaderEpoch, NodeId, Offset, Subject, Timestamp};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    /// If it does not exist, another is shown.
+    pub topic: String,
+    pub index: i32,
+    /// Only topics whose name contains this are listed.
+    pub(crate) search: String,
+    /// The first of the topic's partitions to list.
+    pub(crate) from: i32,
+    /// Whether to list only partitions in trouble.
+    pub(crate) troubled: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Picture {
+    pub cluster_id: Option<String>,
+    pub time: Timestamp,
+    pub brokers: Vec<Broker>,
+    /// The active controller and its term, by the latest metadata.
+    pub controller: Option<(NodeId, u64)>,
+    pub tally: Tally,
+    pub matching: usize,
+    pub topics: Vec<TopicSummary>,
+    pub partitions: Option<PartitionPage>,
+    pub partition: Option<Partition>,
+    /// Newest first.
+    pub events: Vec<Line>,
+    #[serde(flatten)]
+    pub survey: Survey,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Broker {
+    pub id: NodeId,
+    pub state: BrokerState,
+    pub reason: String,
+    pub answers: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Partition {
+    pub explanation: Explanation,
+    /// Those whose broker has answered.
+    pub replicas: BTreeMap<NodeId, ReplicaReport>,
+    /// The latest tail that each replica has cut.
+    pub cuts: BTreeMap<NodeId, Cut>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Cut {
+    pub from: Offset,
+    pub to: Offset,
+    pub epoch: Option<LeaderEpoch>,
+}
+
+/// An event, in words.
+#[derive(Serialize)]
+pub(crate) struct Line {
+    sequence: u64,
+    time: Timestamp,
+    subject: String,
+    /// The partition that it is about, if it is about one.
+    partition: Option<(String, i32)>,
+    change: String,
+    reason: String,
+    tone: Tone,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Tone {
+    Plain,
+    Good,
+    Warning,
+    Bad,
+    Election,
+}
+
+/// What takes longer to find out, and is a moment old.
+#[derive(Clone, Default, Serialize)]
+pub(crate) struct Survey {
+    pub voters: Vec<Voter>,
+    /// Whether an active controller has answered the last question. Unknown before the first.
+    pub quorum: Option<bool>,
+    pub groups: Vec<Group>,
+    /// How many groups there are, listed or not.
+    pub group_count: usize,
+    /// Whether the last question about groups went unanswered.
+    pub groups_stale: bool,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Voter {
+    pub id: i32,
+    pub heard: bool,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Group {
+    pub id: String,
+    pub state: Option<String>,
+    pub members: Option<usize>,
+    pub lag: Option<i64>,
+}
+
+impl From<&Event> for Line {
+    fn from(event: &Event) -> Self {
+        let (subject, change, whole) = (event.subject.to_string(), event.change.to_string(), event.to_string());
+        let reason = whole.strip_prefix(&format!("{subject}: {change}, ")).unwrap_or(&whole).to_owned();
+        let partition = match &event.subject {
+            Subject::Partition { topic, index } => Some((topic.to_string(), *index)),
+            _ => None,
+        };
+        Self {
+            sequence: event.sequence,
+            time: event.time,
+            subject,
+            partition,
+            change,
+            reason,
+            tone: tone(&event.change),
+        }
+    }
+}
+
+fn tone(change: &Change) -> Tone {
+    match change {
+        Change::Partition { after, election, .. }
+            if after.leader.is_none() || election.as_ref().is_some_and(|election| election.is_unclean()) =>
+        {
+            Tone::Bad
+        }
+        Change::Partition { before, after, .. } if before.leader != after.leader => Tone::Election,
+        Change::Partition { before, after, .. } if before.isr.len() > after.isr.len() => Tone::Warning,
+        Change::Partition { before, after, .. } if before.isr.len() < after.isr.len() => Tone::Good,
+        Change::ControllerActive { .. } => Tone::Election,
+        Change::BrokerState { after: BrokerState::Active, .. } | Change::Repaired { .. } => Tone::Good,
+        Change::BrokerState { .. } => Tone::Warning,
+        Change::Truncated { .. } => Tone::Bad,
+        _ => Tone::Plain,
+    }
+}

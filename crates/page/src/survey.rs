@@ -1,0 +1,82 @@
+//! The quorum and the groups. Asking about them can take seconds, so it happens in the background, while a page is open.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::join_all;
+use highwater_client::Admin;
+use highwater_client::admin::GroupListing;
+use highwater_metadata::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use crate::picture::{Group, Survey, Voter};
+
+const PAUSE: Duration = Duration::from_millis(500);
+const LISTED_GROUPS: usize = 20;
+/// Several of Raft's heartbeats.
+const VOTER_SILENCE_MS: i64 = 2000;
+
+pub(crate) struct Surveyor {
+    admin: Admin,
+    latest: Mutex<Survey>,
+    /// One turn each, so that a dead coordinator does not delay news of the quorum.
+    turns: [Arc<Semaphore>; 2],
+}
+
+impl Surveyor {
+    pub fn new(admin: Admin) -> Arc<Self> {
+        Arc::new(Self { admin, latest: Mutex::default(), turns: [(); 2].map(|()| Arc::new(Semaphore::new(1))) })
+    }
+
+    /// Also starts to find out more.
+    pub fn latest(self: &Arc<Self>) -> Survey {
+        let [quorum, groups] = &self.turns;
+        in_turn(quorum, self.clone().ask_about_quorum());
+        in_turn(groups, self.clone().ask_about_groups());
+        self.latest.lock().clone()
+    }
+
+    async fn ask_about_quorum(self: Arc<Self>) {
+        let described = self.admin.describe_quorum().await;
+        let (mut latest, now) = (self.latest.lock(), Timestamp::from(SystemTime::now()));
+        latest.quorum = Some(described.is_ok());
+        if let Ok(quorum) = described {
+            let voters = quorum.voters.iter().map(|voter| {
+                let is_recent = voter.last_heard.is_some_and(|heard| now.0.saturating_sub(heard) < VOTER_SILENCE_MS);
+                Voter { id: voter.id, heard: is_recent || quorum.leader == Some(voter.id) }
+            });
+            latest.voters = voters.collect();
+        }
+    }
+
+    async fn ask_about_groups(self: Arc<Self>) {
+        let Ok(listed) = self.admin.list_groups().await else { return self.latest.lock().groups_stale = true };
+        let asking: Vec<_> = listed.iter().take(LISTED_GROUPS).map(|group| self.describe(group)).collect();
+        let groups = join_all(asking).await;
+        let mut latest = self.latest.lock();
+        (latest.groups, latest.group_count, latest.groups_stale) = (groups, listed.len(), false);
+    }
+
+    async fn describe(&self, listing: &GroupListing) -> Group {
+        let described = self.admin.describe_group(&listing.id).await.ok();
+        let lags = described.iter().flat_map(|group| &group.offsets).filter_map(|offset| offset.lag());
+        Group {
+            id: listing.id.clone(),
+            state: listing.state.clone(),
+            members: described.as_ref().map(|group| group.members.len()),
+            lag: lags.reduce(i64::saturating_add),
+        }
+    }
+}
+
+fn in_turn(turns: &Arc<Semaphore>, work: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(turn) = turns.clone().try_acquire_owned() {
+        tokio::spawn(async move {
+            work.await;
+            sleep(PAUSE).await;
+            drop(turn);
+        });
+    }
+}

@@ -1,0 +1,135 @@
+"""The lab from outside: the lessons, the fault command and its HTTP API, chaos, and the examples in its manual."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cluster import BINARY, KAFKA_HOME
+
+pytestmark = [pytest.mark.beyond, pytest.mark.skipif(bool(KAFKA_HOME), reason="Apache Kafka has no lab")]
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/lab.md").read_text()
+LESSONS = sorted(path.stem for path in (ROOT / "crates/lab/lessons").glob("*.scenario"))
+
+
+def highwater(*arguments, **options):
+    return subprocess.run([BINARY, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def example(language):
+    return re.search(f"```{language}\n(.*?)```", MANUAL, re.DOTALL)[1]
+
+
+def request(lab, method, path, body=None, **headers):
+    connection = http.client.HTTPConnection(lab, timeout=60)
+    connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json", **headers})
+    response = connection.getresponse()
+    return response.status, json.loads(response.read() or "null")
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """The address of the lab of a `highwater up`."""
+    command = [BINARY, "up", "--port", "0", "--controllers", "1", "--data-dir", tmp_path / "data"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
+        try:
+            address = next(found[1] for line in up.stdout if (found := re.search(r"break it at http://(\S+)", line)))
+            monkeypatch.setenv("HIGHWATER_LAB", address)
+            yield address
+            up.send_signal(signal.SIGINT)
+            assert up.wait(90) == 0
+        finally:
+            up.kill()
+
+
+@pytest.mark.parametrize("name", LESSONS)
+def test_lesson_meets_its_expectations(name):
+    run = highwater("scenario", "run", name)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_every_lesson_is_listed_and_linked_to_its_theory():
+    assert sorted(line.split()[0] for line in highwater("scenario", "list").stdout.splitlines()) == LESSONS
+    headings = re.findall(r"^#+ (.*)", (ROOT / "docs/replication.md").read_text(), re.MULTILINE)
+    anchors = {heading.lower().replace(",", "").replace(" ", "-") for heading in headings}
+    for name in LESSONS:
+        assert re.search(rf"\| `{name}` \|.*?replication\.md#([\w-]+)", MANUAL)[1] in anchors
+
+
+def test_a_file_is_stepped_through_and_an_unmet_expectation_fails_with_its_line(tmp_path):
+    path = tmp_path / "mine"
+    path.write_text(example("text") + "> Wrong.\nexpect lost orders = 1\n")
+    run = highwater("scenario", "run", path, "--step", input="\n")
+    assert run.returncode == 1 and "Press Enter" in run.stdout
+    assert f"{path}, line {len(path.read_text().splitlines())}: the expectation is not met" in run.stderr
+
+
+def test_a_mistake_in_a_file_is_reported_with_its_line(tmp_path):
+    path = tmp_path / "mine"
+    path.write_text("topic orders\nkill 9\n")
+    run = highwater("scenario", "run", path)
+    assert (run.returncode, run.stdout, run.stderr) == (1, "", f"error: {path}, line 2: the cluster has no node 9\n")
+
+
+def test_the_python_example_passes(lab, tmp_path):
+    (tmp_path / "test_example.py").write_text(example("python"))
+    assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_example.py"], cwd=tmp_path).returncode == 0
+    assert [node["state"] for node in request(lab, "GET", "/v1/cluster")[1]["nodes"]].count("down") == 1
+
+
+def test_the_rust_example_is_the_one_that_cargo_runs():
+    source = (ROOT / "crates/highwater/tests/lab/example.rs").read_text()
+    assert source.replace(".program(crate::PROGRAM)", "").endswith(example("rust"))
+
+
+def test_the_command_and_the_api_see_the_same_cluster(lab):
+    assert highwater("fault", "cut", 1, "controllers", "--one-way").returncode == 0
+    assert highwater("fault", "slow", 2, 3, "--delay", "20ms", "--one-way").returncode == 0
+    assert highwater("fault", "pause", 3).stdout == "paused broker 3\n"
+    assert request(lab, "GET", "/v1/cluster")[1]["links"] == [
+        {"from": 1, "to": 101, "state": "cut"},
+        {"from": 2, "to": 3, "state": "slow", "delay_ms": 20},
+    ]
+    assert request(lab, "GET", "/v1/node?target=3")[1]["state"] == "paused"
+    assert request(lab, "POST", "/v1/faults", {"fault": "start 1"}) == (409, {"error": "node 1 is already running"})
+    assert request(lab, "POST", "/v1/faults", {"fault": "maim 1"})[0] == 400
+    refused = highwater("fault", "kill", 7)
+    assert (refused.returncode, refused.stderr) == (1, "error: the cluster has no node 7\n")
+
+
+def test_only_the_lab_takes_faults_and_only_under_its_own_name(lab):
+    kill = {"fault": "kill 1"}
+    for headers in {"Origin": "http://other.test"}, {"Origin": "null"}, {"Host": "other.test"}:
+        for path in "/v1/faults", "/page/lab/faults":
+            assert request(lab, "POST", path, kill, **headers)[0] == 403
+    assert request(lab, "GET", "/v1/cluster", Host="localhost.other.test")[0] == 403
+    assert request(lab, "GET", "/v1/cluster", **{"Sec-Fetch-Site": "cross-site"})[0] == 403
+    assert request(lab, "POST", "/v1/faults", kill, **{"Content-Type": "text/plain"})[0] == 400
+    node = request(lab, "GET", "/v1/node?target=1")[1]
+    assert node["state"] == "running"
+    assert request(node["http_address"], "POST", "/v1/faults", kill)[0] == 404
+    assert request(lab, "POST", "/v1/faults", kill, Origin=f"http://{lab}")[1]["nodes"] == [1]
+
+
+def test_chaos_loses_nothing_at_acks_all():
+    run = highwater("chaos", "--seed", 1, "--duration", "15s")
+    assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
+
+
+def test_chaos_names_the_records_that_acks_1_loses(tmp_path):
+    options = ["--seed", 1, "--duration", "8s", "--acks", 1, "--faults", "isolate", "--data-dir", tmp_path]
+    run = highwater("chaos", *options)
+    assert run.returncode == 1, run.stdout + run.stderr
+    assert re.search(r"lost +[1-9]\d*\n  partition \d, offsets \d+ to \d+: writes \d+ to \d+", run.stdout), run.stdout
+
+
+def test_chaos_gives_a_command_the_cluster_and_passes_on_its_exit_code():
+    script = "import os, socket; socket.create_connection(os.environ['BOOTSTRAP_SERVERS'].split(':')); exit(7)"
+    options = ["--brokers", 1, "--controllers", 1, "--faults", "slow", "--duration", "1h"]
+    assert highwater("chaos", *options, "--", sys.executable, "-c", script).returncode == 7

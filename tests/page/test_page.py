@@ -1,0 +1,128 @@
+"""The live page, in a real browser, on a real cluster."""
+
+import os
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+BINARY = os.path.abspath(os.environ.get("HIGHWATER", "target/release/highwater"))
+MARKUP = "<img/src=x/onerror=alert(1)><b>bold"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page(viewport={"width": 1440, "height": 900})
+    page.set_default_timeout(60_000)
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: re.match("http://localhost:|data:", request.url) or problems.append(request))
+    yield page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def up(tmp_path):
+    """A `highwater up`, its pages, and a way to run commands against it."""
+    command = [BINARY, "up", "--port", "0", "--controllers", "1", "--data-dir", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            text = ""
+            while "Ctrl-C stops" not in text:
+                text += process.stdout.readline() or pytest.fail(text)
+            lab, servers = re.search(r"break it at (\S+)", text)[1], re.search(r"ready at (\S+)", text)[1]
+            environment = {**os.environ, "HIGHWATER_LAB": lab, "HIGHWATER_BOOTSTRAP_SERVER": servers}
+
+            def run(*arguments, stdin=""):
+                subprocess.run([BINARY, *arguments], input=stdin, text=True, env=environment, check=True)
+
+            nodes = {int(node): url for node, url in re.findall(r"^(\d+) .*(http://\S+)/metrics", text, re.MULTILINE)}
+            yield SimpleNamespace(lab=lab, nodes=nodes, run=run)
+        finally:
+            process.terminate()
+
+
+def leader(page):
+    return page.locator(".log-row[data-standing=leader]")
+
+
+def test_killing_the_leader_by_its_button_shows_the_new_leader_and_the_reason(page, up):
+    page.goto(up.lab)
+    page.get_by_role("button", name="Start the demo").click()
+    expect(page.locator("#records")).to_contain_text("write ")
+    old = leader(page).get_attribute("data-broker")
+    page.get_by_role("button", name="Kill the leader").click()
+
+    expect(page.locator(f".log-row[data-broker='{old}']")).to_contain_text(re.compile("out of sync.*no answer"))
+    new = leader(page).get_attribute("data-broker")
+    assert new != old
+    event = page.locator("#events li", has_text=f"leader {old} → {new}")
+    expect(event).to_contain_text(f"because broker {old} closed its connection")
+    expect(page.locator("#explanation")).to_contain_text(f"broker {old} closed its connection")
+    expect(leader(page).locator("rect.epoch-1").first).to_be_visible()
+    expect(page.locator("#groups")).to_contain_text("demo-readers")
+
+    page.get_by_role("button", name="Stop and check").click()
+    expect(page.locator("#lesson")).to_contain_text(re.compile(r"lost +0.*verdict +clean", re.DOTALL))
+
+
+def test_a_lesson_is_stepped_through_to_a_tail_that_is_cut(page, up):
+    page.goto(up.lab)
+    page.get_by_label("Lessons").select_option("zombie-leader")
+    for part in 1, 2, 3:
+        expect(page.locator("#lesson")).to_contain_text(f"part {part} of 4")
+        if part == 3:
+            expect(page.locator(".log-row[data-broker='1']")).to_contain_text("thinks that it leads")
+        page.get_by_role("button", name="Next").click()
+    expect(page.locator(".log-row[data-broker='1']")).to_contain_text("cut: offsets 5 to 7")
+    expect(page.locator("#lesson")).to_contain_text("Every expectation was met")
+    page.get_by_role("button", name="Leave the lesson").click()
+    expect(page.locator("#partition")).to_contain_text("There is no topic yet")
+
+
+def test_records_and_names_stay_text(page, up):
+    up.run("produce", "orders", stdin=MARKUP + "\n")
+    up.run("fault", "resume", f"coordinator:{MARKUP}")
+    up.run("consume", "orders", "--group", MARKUP, "--from-beginning", "--exit")
+    page.goto(up.lab)
+    for panel in "#records", "#groups", "#events":
+        expect(page.locator(panel)).to_contain_text(MARKUP)
+    assert page.locator("img, b").count() == 0
+
+
+@pytest.mark.parametrize("node", [1, 101])
+def test_a_node_serves_the_page_read_only_and_it_tells_when_it_is_stale(page, up, node):
+    up.run("topic", "create", "orders")
+    page.goto(up.nodes[node])
+    expect(page.locator(".log-row[data-standing=in_sync]")).to_have_count(2)
+    assert page.locator("[data-fault], [data-order]").count() == 0
+    up.run("fault", "kill", str(node))
+    expect(page.locator("#status")).to_contain_text("Stale")
+
+
+def test_a_late_follower_counts_down_and_leaves_the_isr(page, up):
+    page.goto(up.lab)
+    page.get_by_role("button", name="Start the demo").click()
+    expect(page.locator("#records")).to_contain_text("write ")
+    up.run("fault", "cut", "leader:demo/0", "follower:demo/0")
+    expect(page.locator(".countdown")).to_contain_text("evicted in")
+    expect(page.locator(".log-row[data-standing=out_of_sync]")).to_contain_text("behind")
+
+
+def test_one_of_thousands_of_partitions_is_found_on_a_page_that_stays_small(page, up):
+    up.run("topic", "create", "wide", "--partitions", "3000", "--replication-factor", "1")
+    page.goto(up.lab)
+    page.get_by_label("Go to").fill("2950")
+    expect(page.locator("#partition h3")).to_have_text("wide/2950")
+    assert page.locator("*").count() < 2000
