@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Found, Log, LogError};
+use highwater_log::{Found, Log, LogError, Remains};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic};
@@ -157,21 +157,27 @@ impl Reconciler {
 
     fn delete_unassigned(&mut self, before: &View, image: &Image) {
         let context = &self.context;
-        let complain = |what: &dyn std::fmt::Display, result: Result<(), LogError>| {
-            result.unwrap_or_else(|failure| warn!("cannot delete the log of {what}: {failure}"));
+        let mut remains = Vec::new();
+        let mut collect = |what: &dyn std::fmt::Display, result: Result<Option<Remains>, LogError>| match result {
+            Ok(files) => remains.extend(files),
+            Err(failure) => warn!("cannot delete the log of {what}: {failure}"),
         };
         for stray in std::mem::take(&mut self.strays) {
-            complain(&stray.path.display(), context.storage.delete_stray(&stray));
+            collect(&stray.path.display(), context.storage.delete_stray(&stray).map(Some));
         }
         for (_, partition) in self.opened.extract_if(.., |id, _| !is_assigned(context, image, *id)) {
             info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
-            complain(&partition, partition.delete());
+            collect(&partition, partition.delete());
         }
         let changed =
             |old: &&Arc<LocalTopic>| image.topics.get(&old.topic.id).is_none_or(|new| !Arc::ptr_eq(new, &old.topic));
         let replicas = before.topics.values().filter(changed).flat_map(|old| old.replicas.iter().flatten());
         for partition in replicas.filter(|partition| !is_assigned(context, image, partition.id)) {
-            complain(partition, partition.delete());
+            collect(partition, partition.delete());
+        }
+        // Removing gigabytes takes seconds, and the next image may be a failover.
+        if !remains.is_empty() {
+            context.runtime.spawn_blocking(move || drop(remains));
         }
     }
 }

@@ -28,4 +28,4 @@ mod tests;
 pub use error::{FollowError, LogError, ReadError, SequenceError};
 pub use log::*;
 pub use set_aside::Cut;
-pub use storage::{Found, Storage, StorageOptions};
+pub use storage::{Found, Remains, Storage, StorageOptions};

@@ -38,6 +38,13 @@ pub struct Found {
     pub path: PathBuf,
 }
 
+/// The files of a deleted log. Dropping this removes them, which blocks, and for long if they are large.
+#[derive(Debug)]
+pub struct Remains {
+    path: PathBuf,
+    cache: Arc<FileCache>,
+}
+
 #[derive(Debug)]
 struct Shared {
     path: PathBuf,
@@ -102,14 +109,15 @@ impl Storage {
         })
     }
 
-    /// Removes a log's directory, and blocks meanwhile. Slices stay readable, and everything else on the log fails.
-    pub fn delete(&self, log: &mut Log) -> Result<(), LogError> {
-        if log.close() { self.remove_directory(log.path()) } else { Ok(()) }
+    /// Frees the name of a log's directory, unless that was done before. Slices stay readable, and everything else on
+    /// the log fails.
+    pub fn delete(&self, log: &mut Log) -> Result<Option<Remains>, LogError> {
+        log.close().then(|| self.discard(log.path())).transpose()
     }
 
-    /// Removes a directory that is not open as a log, and blocks meanwhile.
-    pub fn delete_stray(&self, found: &Found) -> Result<(), LogError> {
-        self.remove_directory(&found.path)
+    /// Frees the name of a directory that is not open as a log.
+    pub fn delete_stray(&self, found: &Found) -> Result<Remains, LogError> {
+        self.discard(&found.path)
     }
 
     /// Runs the jobs of a clean stop. Where the system can, it flushes many logs in two passes over the file system.
@@ -150,10 +158,18 @@ impl Storage {
     }
 
     /// The rename frees the name at once, and a crash cannot leave half a log under it.
-    fn remove_directory(&self, path: &Path) -> Result<(), LogError> {
+    fn discard(&self, path: &Path) -> Result<Remains, LogError> {
         let doomed = self.0.path.join(format!("{}{DELETED_SUFFIX}", fastrand::u64(..)));
         fs::rename(path, &doomed).context("rename", path)?;
-        self.0.cache.with_room(|| fs::remove_dir_all(&doomed)).context("remove", &doomed)
+        Ok(Remains { path: doomed, cache: self.0.cache.clone() })
+    }
+}
+
+impl Drop for Remains {
+    fn drop(&mut self) {
+        if let Err(error) = self.cache.with_room(|| fs::remove_dir_all(&self.path)) {
+            tracing::warn!("cannot remove {}, so the next start will try again: {error}", self.path.display());
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Log, LogError};
+use highwater_log::{Log, LogError, Remains};
 use highwater_metadata::{Fault, Moment};
 use tracing::{error, info};
 
@@ -52,8 +52,8 @@ impl Partition {
         PartitionError::storage(error)
     }
 
-    /// Ends the replica, and removes its files. It blocks.
-    pub fn delete(self: &Arc<Self>) -> Result<(), LogError> {
+    /// Ends the replica, and frees the name of its directory. It blocks.
+    pub fn delete(self: &Arc<Self>) -> Result<Option<Remains>, LogError> {
         self.retire();
         let _job = self.disk_job.lock();
         self.context.storage.delete(&mut self.state.lock().log)
