@@ -1,0 +1,297 @@
+"""The data and admin APIs in every version that the broker advertises."""
+
+import uuid
+
+import pytest
+
+from cluster import until
+from schema import ask, versions
+from wire import EARLIEST, LATEST, Error, batch, batches
+
+TOPIC, BROKER, BROKER_LOGGER = 2, 4, 8
+SET, DELETE, APPEND = 0, 1, 2
+ON_TOPIC, CLUSTER_DEFAULT, DEFAULT = 1, 3, 5
+INVALID_REPLICA_ASSIGNMENT, INVALID_REQUEST, POLICY_VIOLATION = 39, 42, 44
+ELECTION_NOT_NEEDED, NO_REASSIGNMENT, UNKNOWN_TOPIC_ID, MISMATCHED_ENDPOINT_TYPE = 84, 85, 100, 114
+
+
+def describe(node, topic):
+    return ask(node, "Metadata", 12, topics=[{"name": topic}], allow_auto_topic_creation=False).topics[0]
+
+
+def topic_on_all(cluster, *assignment, **config):
+    """A topic that every broker knows."""
+    topic = cluster.topic(assignment or [(1, 2, 3)], **config)
+    for via in cluster.brokers:
+        cluster.await_state(topic, bool, via=via)
+    return topic
+
+
+def settings(node, kind, name, version=4, keys=None, **flags):
+    resource = {"resource_type": kind, "resource_name": name, "configuration_keys": keys}
+    (found,) = ask(node, "DescribeConfigs", version, resources=[resource], **flags).results
+    return found.error_code or {entry.name: entry for entry in found.configs}
+
+
+def alter(node, kind, name, *changes, version=1, **flags):
+    configs = [dict(zip(("name", "config_operation", "value"), change)) for change in changes]
+    resource = {"resource_type": kind, "resource_name": name, "configs": configs}
+    (response,) = ask(node, "IncrementalAlterConfigs", version, resources=[resource], **flags).responses
+    return response
+
+
+def test_api_versions(cluster):
+    oldest = ask(cluster[1], "ApiVersions", 0).api_keys
+    for version in versions(cluster[1], "ApiVersions"):
+        response = ask(cluster[1], "ApiVersions", version, client_software_name="a", client_software_version="1")
+        assert [row.api_key for row in response.api_keys] == [row.api_key for row in oldest]
+
+
+def test_metadata(cluster):
+    topic = topic_on_all(cluster, (2, 3), (3, 1))
+    for version in versions(cluster[1], "Metadata"):
+        response = ask(cluster[1], "Metadata", version, topics=[{"name": topic}])
+        assert {(b.node_id, b.port) for b in response.brokers} == {(n, cluster[n].port) for n in (1, 2, 3)}
+        partitions = response.topics[0].partitions
+        assert [(p.leader_id, p.replica_nodes) for p in partitions] == [(2, [2, 3]), (3, [3, 1])]
+        assert topic in [t.name for t in ask(cluster[1], "Metadata", version, topics=None if version else []).topics]
+    wanted = [{"name": None, "topic_id": id} for id in (describe(cluster[1], topic).topic_id, uuid.uuid4())]
+    found = ask(cluster[1], "Metadata", 12, topics=wanted).topics
+    assert {(t.name, t.error_code) for t in found} == {(topic, 0), (None, UNKNOWN_TOPIC_ID)}
+
+
+def test_produce_and_its_leader_hint(cluster):
+    topic = topic_on_all(cluster, (2, 1))
+    for offset, version in enumerate(versions(cluster[1], "Produce")):
+        data = [{"name": topic, "partition_data": [{"index": 0, "records": batch([b"a"])}]}]
+        fields = {"transactional_id": None, "acks": -1, "timeout_ms": 20_000, "topic_data": data}
+        stored = ask(cluster[2], "Produce", version, **fields).responses[0].partition_responses[0]
+        assert (stored.error_code, stored.base_offset) == (0, offset)
+        for other in 1, 3:
+            response = ask(cluster[other], "Produce", version, **fields)
+            refused = response.responses[0].partition_responses[0]
+            assert refused.error_code == Error.NOT_LEADER_OR_FOLLOWER
+            if version >= 10:
+                assert (refused.current_leader.leader_id, refused.current_leader.leader_epoch) == (2, 0)
+                assert [(e.node_id, e.port) for e in response.node_endpoints] == [(2, cluster[2].port)]
+
+
+def test_fetch_and_its_leader_hint(cluster):
+    topic = topic_on_all(cluster, (2, 1))
+    cluster.write(topic, [b"a", b"b"])
+    name = {"topic": topic, "topic_id": describe(cluster[1], topic).topic_id}
+    for version in versions(cluster[1], "Fetch"):
+
+        def fetch(broker, offset):
+            wanted = [name | {"partitions": [{"partition": 0, "fetch_offset": offset, "partition_max_bytes": 1}]}]
+            response = ask(cluster[broker], "Fetch", version, replica_id=-1, min_bytes=1, topics=wanted)
+            return response, response.responses[0].partitions[0]
+
+        _, found = fetch(2, 0)
+        assert (found.error_code, found.high_watermark, found.last_stable_offset) == (0, 2, 2)
+        assert [record.value for record in batches(found.records)[0].records] == [b"a", b"b"]
+        assert fetch(2, 3)[1].error_code == Error.OFFSET_OUT_OF_RANGE
+        response, refused = fetch(3, 0)
+        assert refused.error_code == Error.NOT_LEADER_OR_FOLLOWER
+        if version >= 16:
+            assert (refused.current_leader.leader_id, refused.current_leader.leader_epoch) == (2, 0)
+            assert [(e.node_id, e.port) for e in response.node_endpoints] == [(2, cluster[2].port)]
+
+
+def test_offsets(cluster):
+    topic = cluster.topic(retention_ms=-1)
+    cluster.write(topic, [b"a", b"b", b"c"], times=[1000, 3000, 2000])
+    for version in versions(cluster[1], "ListOffsets"):
+        cases = {EARLIEST: 0, LATEST: 3, 1500: 1, 9000: -1}
+        cases |= {time: offset for time, offset, since in ((-3, 1, 7), (-4, 0, 8), (-5, -1, 9)) if version >= since}
+        for time, offset in cases.items():
+            wanted = [{"name": topic, "partitions": [{"partition_index": 0, "timestamp": time}]}]
+            found = ask(cluster[1], "ListOffsets", version, replica_id=-1, topics=wanted).topics[0].partitions[0]
+            assert (found.error_code, found.offset) == (0, offset), (version, time)
+    for version in versions(cluster[1], "OffsetForLeaderEpoch"):
+        wanted = [{"topic": topic, "partitions": [{"partition": 0, "leader_epoch": 0}]}]
+        found = ask(cluster[1], "OffsetForLeaderEpoch", version, topics=wanted).topics[0].partitions[0]
+        assert (found.error_code, found.leader_epoch, found.end_offset) == (0, 0, 3)
+
+
+def test_init_producer_id(cluster):
+    all_versions = versions(cluster[1], "InitProducerId")
+    given = [ask(cluster[1], "InitProducerId", version, transactional_id=None) for version in all_versions]
+    assert {(response.error_code, response.producer_epoch) for response in given} == {(0, 0)}
+    assert len({response.producer_id for response in given}) == len(given)
+
+
+def test_create_topics(cluster):
+    for version in versions(cluster[1], "CreateTopics"):
+        new = {"name": f"created-{version}", "num_partitions": 2, "replication_factor": 3}
+        for validate_only, error in (True, 0), (False, 0), (False, Error.TOPIC_ALREADY_EXISTS):
+            fields = {"topics": [new], "timeout_ms": 20_000, "validate_only": validate_only}
+            assert [t.error_code for t in ask(cluster[1], "CreateTopics", version, **fields).topics] == [error]
+        assert len(describe(cluster[1], new["name"]).partitions) == 2
+
+
+def test_delete_topics(cluster):
+    def delete(version, *topics):
+        wanted = [{"name": None, "topic_id": t} if isinstance(t, uuid.UUID) else {"name": t} for t in topics]
+        responses = ask(cluster[2], "DeleteTopics", version, topics=wanted, timeout_ms=20_000).responses
+        return {(response.name, response.error_code) for response in responses}
+
+    for version in versions(cluster[1], "DeleteTopics"):
+        topic, twice = cluster.topic([(1,)]), cluster.topic([(1,)])
+        expected = {(topic, 0), (twice, INVALID_REQUEST), ("absent", Error.UNKNOWN_TOPIC_OR_PARTITION)}
+        assert delete(version, topic, twice, "absent", twice) == expected
+        until(lambda: describe(cluster[2], topic).error_code == Error.UNKNOWN_TOPIC_OR_PARTITION)
+    topic_id = describe(cluster[2], twice).topic_id
+    assert {error for _, error in delete(6, twice, topic_id)} == {INVALID_REQUEST}
+    assert delete(6, topic_id, uuid.uuid4()) == {(twice, 0), (None, UNKNOWN_TOPIC_ID)}
+
+
+def test_create_partitions(cluster):
+    topic = cluster.topic([(1, 2)])
+    for count, version in enumerate(versions(cluster[1], "CreatePartitions"), 2):
+
+        def add(*assignments, times=1, **flags):
+            new = {"name": topic, "count": count, "assignments": [{"broker_ids": ids} for ids in assignments] or None}
+            response = ask(cluster[3], "CreatePartitions", version, topics=[new] * times, timeout_ms=20_000, **flags)
+            return [result.error_code for result in response.results]
+
+        assert (add(times=2), add([3, 9])) == ([INVALID_REQUEST], [INVALID_REPLICA_ASSIGNMENT])
+        assert (add(validate_only=True), add([3, 2]), add()) == ([0], [0], [Error.INVALID_PARTITIONS])
+        assert cluster.await_state(topic, bool, count - 1).replicas == [3, 2]
+
+
+def test_delete_records(cluster):
+    topic, compacted = topic_on_all(cluster), topic_on_all(cluster, cleanup_policy="compact")
+    cluster.write(topic, [b"a"] * 10)
+    for start, version in enumerate(versions(cluster[1], "DeleteRecords"), 1):
+
+        def delete(offset, name=topic, broker=1):
+            wanted = [{"name": name, "partitions": [{"partition_index": 0, "offset": offset}]}]
+            found = ask(cluster[broker], "DeleteRecords", version, topics=wanted, timeout_ms=20_000)
+            return found.topics[0].partitions[0].error_code, found.topics[0].partitions[0].low_watermark
+
+        assert delete(start) == delete(0) == (0, start)
+        assert delete(11) == delete(-2) == (Error.OFFSET_OUT_OF_RANGE, -1)
+        assert delete(0, compacted) == (POLICY_VIOLATION, -1)
+        assert delete(0, broker=2) == (Error.NOT_LEADER_OR_FOLLOWER, -1)
+    assert delete(-1) == (0, 10)
+
+
+def test_describe_configs(cluster):
+    topic = topic_on_all(cluster, retention_ms=5000)
+    for version in versions(cluster[1], "DescribeConfigs"):
+        found = settings(cluster[1], TOPIC, topic, version, include_synonyms=True, include_documentation=True)
+        assert (found["retention.ms"].value, found["retention.ms"].config_source) == ("5000", ON_TOPIC)
+        assert found["retention.ms"].synonyms[0].source == ON_TOPIC
+        assert [(s.name, s.source) for s in found["cleanup.policy"].synonyms] == [("log.cleanup.policy", DEFAULT)]
+        assert bool(found["retention.ms"].documentation) == (version >= 3)
+        (node_id,) = settings(cluster[2], BROKER, "2", version, ["node.id", "absent"]).values()
+        assert (node_id.value, node_id.read_only, node_id.synonyms) == ("2", True, [])
+        assert settings(cluster[2], BROKER, "1", version) == settings(cluster[2], BROKER, "x") == INVALID_REQUEST
+        assert settings(cluster[1], TOPIC, "absent", version) == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+
+def test_alter_configs_replaces_every_setting(cluster):
+    for version in versions(cluster[1], "AlterConfigs"):
+        topic = cluster.topic([(1,)], retention_ms=5000)
+        resource = {"resource_type": TOPIC, "resource_name": topic, "configs": [{"name": "segment.ms", "value": "70"}]}
+        assert ask(cluster[2], "AlterConfigs", version, resources=[resource]).responses[0].error_code == 0
+        expected = {"segment.ms": "70"}
+
+        def given():
+            return {name: e.value for name, e in settings(cluster[2], TOPIC, topic).items() if e.config_source == 1}
+
+        until(lambda: given() == expected)
+
+
+def test_incremental_alter_configs(cluster):
+    node = cluster[2]
+    for version in versions(node, "IncrementalAlterConfigs"):
+        topic = cluster.topic([(1,)], retention_ms=5000)
+        compact, forget = ("cleanup.policy", APPEND, "compact"), ("retention.ms", DELETE, None)
+        refused = alter(node, TOPIC, topic, forget, ("segment.ms", SET, "soon"), version=version)
+        assert refused.error_code == Error.INVALID_CONFIG and "segment.ms" in refused.error_message
+        assert alter(node, TOPIC, topic, ("segment.ms", SET, "\x01" * 30_000), version=version).error_code == 40
+        for wrong in [forget, forget], [("segment.ms", SET, None)]:
+            assert alter(node, TOPIC, topic, *wrong, version=version).error_code == INVALID_REQUEST
+        assert alter(node, TOPIC, topic, forget, version=version, validate_only=True).error_code == 0
+        assert alter(node, TOPIC, topic, compact, version=version).error_code == 0
+        until(lambda: settings(node, TOPIC, topic)["cleanup.policy"].value == "delete,compact")
+        assert settings(node, TOPIC, topic)["retention.ms"].value == "5000"
+
+
+def test_cluster_defaults_are_described_with_their_source(cluster):
+    topic = topic_on_all(cluster)
+    assert alter(cluster[1], BROKER, "", ("log.index.interval.bytes", SET, "999")).error_code == 0
+    until(lambda: settings(cluster[3], TOPIC, topic)["index.interval.bytes"].config_source == CLUSTER_DEFAULT)
+    assert {name: e.value for name, e in settings(cluster[3], BROKER, "").items()} == {
+        "log.index.interval.bytes": "999"
+    }
+
+
+@pytest.mark.beyond
+def test_one_broker_takes_only_what_the_reassignment_tool_sends(cluster):
+    for operation, value in (SET, "1000"), (DELETE, None):
+        assert alter(cluster[1], BROKER, "1", ("leader.replication.throttled.rate", operation, value)).error_code == 0
+    refused = alter(cluster[1], BROKER, "1", ("log.retention.ms", SET, "1000"))
+    assert refused.error_code == Error.INVALID_CONFIG and "cluster-wide" in refused.error_message
+    assert settings(cluster[1], BROKER_LOGGER, "1") == INVALID_REQUEST
+
+
+def test_describe_log_dirs(cluster):
+    topic = topic_on_all(cluster, (1,), (1,), (2,))
+    cluster.write(topic, [b"a"])
+    for version in versions(cluster[1], "DescribeLogDirs"):
+        for wanted, indexes in (None, [0, 1]), ([{"topic": topic, "partitions": [0, 2]}], [0]):
+            (found,) = ask(cluster[1], "DescribeLogDirs", version, topics=wanted).results
+            (partitions,) = (t.partitions for t in found.topics if t.name == topic)
+            sizes = {index: len(cluster[1].log_bytes(topic, index)) for index in indexes}
+            assert {p.partition_index: p.partition_size for p in partitions} == sizes
+        assert found.log_dir == str(cluster[1].data) and (version < 4 or found.total_bytes >= found.usable_bytes > 0)
+
+
+def test_reassignments_and_elect_leaders(cluster):
+    def reassign(topic, replicas):
+        wanted = [{"name": topic, "partitions": [{"partition_index": 0, "replicas": replicas}]}]
+        response = ask(cluster[3], "AlterPartitionReassignments", 0, topics=wanted, timeout_ms=20_000)
+        return response.responses[0].partitions[0].error_code
+
+    for version in versions(cluster[1], "ElectLeaders"):
+        topic = cluster.topic([(1, 2)])
+        assert [reassign(topic, ids) for ids in (None, [1, 1], [2, 1])] == [NO_REASSIGNMENT, 39, 0]
+        wanted = [{"topic": topic, "partitions": [0, 1]}]
+        for error in 0, ELECTION_NOT_NEEDED:
+            response = ask(cluster[3], "ElectLeaders", version, topic_partitions=wanted, timeout_ms=20_000)
+            results = response.replica_election_results[0].partition_result
+            assert [(r.partition_id, r.error_code) for r in results] == [(0, error), (1, 3)]
+        cluster.await_state(topic, lambda p: p.leader == 2)
+        assert reassign(topic, [1, 2]) == 0
+        response = ask(cluster[3], "ElectLeaders", version, topic_partitions=None, timeout_ms=20_000)
+        results = [(t.topic, r.error_code) for t in response.replica_election_results for r in t.partition_result]
+        assert results == [(topic, 0)]
+    assert reassign("absent", [1]) == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+
+def test_describe_cluster(cluster):
+    cluster_id = ask(cluster[1], "Metadata", 12, topics=[]).cluster_id
+    for version in versions(cluster[1], "DescribeCluster"):
+        response = ask(cluster[1], "DescribeCluster", version)
+        assert (response.error_code, response.cluster_id) == (0, cluster_id) and response.controller_id in (1, 2, 3)
+        assert {(b.broker_id, b.port) for b in response.brokers} == {(n, cluster[n].port) for n in (1, 2, 3)}
+    assert ask(cluster[1], "DescribeCluster", 1, endpoint_type=2).error_code == MISMATCHED_ENDPOINT_TYPE
+
+
+def test_describe_quorum(cluster):
+    for version in versions(cluster[1], "DescribeQuorum"):
+
+        def describe_quorum(name):
+            wanted = [{"topic_name": name, "partitions": [{"partition_index": 0}]}]
+            response = ask(cluster[1], "DescribeQuorum", version, topics=wanted)
+            return response.topics[0].partitions[0], response.nodes
+
+        log, nodes = describe_quorum("__cluster_metadata")
+        ends = {voter.replica_id: voter.log_end_offset for voter in log.current_voters}
+        assert (log.error_code, set(ends)) == (0, {1, 2, 3}) and ends[log.leader_id] >= log.high_watermark > 0
+        if version >= 2:
+            assert {n.node_id: n.listeners[0].port for n in nodes} == {n: cluster[n].controller_port for n in ends}
+        assert describe_quorum("other")[0].error_code == Error.UNKNOWN_TOPIC_OR_PARTITION
