@@ -59,9 +59,9 @@ class Project:
         files = [part for file in self.files for part in ("--file", file)]
         return run(*COMPOSE, "--project-name", self.name, *files, *arguments, env=self.env, stdin=stdin)
 
-    def up(self, *services):
+    def up(self, *options):
         try:
-            self.compose("up", "--wait", *services)
+            self.compose("up", "--wait", "--wait-timeout", "180", *options)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self.compose('logs')}") from None
 
