@@ -94,8 +94,7 @@ table! {
         SOCKET_REQUEST_MAX_BYTES: usize = ("socket.request.max.bytes", Int(1, INT), "104857600")
             "The largest request. A larger one closes its connection.";
         QUEUED_MAX_REQUEST_BYTES: Option<usize> = ("queued.max.request.bytes", Long(-1, LONG), "-1")
-            "The most memory that requests hold in total before the broker stops reading more. -1 leaves it to the \
-             broker.";
+            "No effect: request memory is bounded for each connection, not in total.";
         MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "2147483647")
             "The most client connections that a broker holds at once.";
         MAX_CONNECTIONS_PER_IP: usize = ("max.connections.per.ip", Int(0, INT), "2147483647")
