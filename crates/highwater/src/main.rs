@@ -4,6 +4,8 @@ mod chaos;
 mod cluster;
 mod completions;
 mod consume;
+mod events;
+mod explain;
 mod failure;
 mod fault;
 mod group;
@@ -47,6 +49,8 @@ enum Command {
     Consume(consume::Arguments),
     Group(group::Arguments),
     Cluster(cluster::Arguments),
+    Explain(explain::Arguments),
+    Events(events::Arguments),
     Wait(wait::Arguments),
     Perf(perf::Arguments),
     Completions(completions::Arguments),
@@ -66,6 +70,8 @@ fn main() -> ExitCode {
         Command::Consume(arguments) => block_on(consume::run(arguments)),
         Command::Group(arguments) => block_on(group::run(arguments)),
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
+        Command::Explain(arguments) => block_on(explain::run(arguments)),
+        Command::Events(arguments) => block_on(events::run(arguments)),
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Perf(arguments) => block_on(perf::run(arguments)),
         Command::Completions(arguments) => finish(completions::run(arguments, Cli::command())),

@@ -12,9 +12,20 @@ use crate::failure::Failure;
 
 /// Prints a result as one line of JSON, or as text.
 pub fn show<T: Serialize>(json: bool, result: &T, text: impl FnOnce(&T) -> String) -> Result<(), Failure> {
-    let text =
-        if json { serde_json::to_string(result).expect("results have only strings as keys") } else { text(result) };
-    print(&text)
+    print(&if json { json_line(result) } else { text(result) })
+}
+
+/// JSON allows some control characters in a string as they are, and a terminal would act on them.
+pub fn json_line(value: &impl Serialize) -> String {
+    let json = serde_json::to_string(value).expect("results have only strings as keys");
+    json.chars().fold(String::with_capacity(json.len()), |mut line, letter| {
+        if letter.is_control() {
+            line += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            line.push(letter);
+        }
+        line
+    })
 }
 
 /// A reader that has gone away, like `head`, has all that it wants.
