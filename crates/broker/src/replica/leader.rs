@@ -109,7 +109,16 @@ impl Replica {
         if peer.has_outgrown(subscribe.id) {
             return Verdict::Stale;
         }
-        let mismatch = compare(subscribe, self.high_watermark, log);
+        // Its new registration may have cost it its place in the ISR, and even among the candidates. Records that were
+        // committed on its word would then have one copy fewer than the controller relies on.
+        if peer.may_join_as.is_some_and(|known| known < subscribe.id.broker_epoch) {
+            return Verdict::Early;
+        }
+        // A purge mark that recovery had to guess may lie past what is committed, and must not empty a complete replica.
+        // For the others it counts in full, since a new leader's high watermark may trail it.
+        let is_complete = self.state.isr.contains(&from) || self.state.eligible.contains(&from);
+        let purged_below = if is_complete { log.purged_below().min(self.high_watermark) } else { log.purged_below() };
+        let mismatch = compare(subscribe, purged_below, log);
         match mismatch {
             Some(_) => peer.reject(subscribe.id, now),
             None => peer.accept(subscribe, leader.log_end, now),
@@ -254,7 +263,7 @@ impl Leader {
 }
 
 /// Checks that the follower's log is a prefix of the leader's, and that the leader can still continue it.
-fn compare(subscribe: &Subscribe, high_watermark: Offset, log: &impl LogView) -> Option<Mismatch> {
+fn compare(subscribe: &Subscribe, purged_below: Offset, log: &impl LogView) -> Option<Mismatch> {
     let theirs = subscribe.end;
     let mut agreed = theirs.offset == Offset(0);
     if let Some(epoch) = theirs.epoch {
@@ -267,7 +276,7 @@ fn compare(subscribe: &Subscribe, high_watermark: Offset, log: &impl LogView) ->
     }
     // A follower that holds a value must not be continued past the place where the value's tombstone once was. It
     // lacks committed records then, so emptying it takes nothing from a replica that could be elected cleanly.
-    let continuous_from = log.start().max(log.purged_below().min(high_watermark));
+    let continuous_from = log.start().max(purged_below);
     if agreed && theirs.offset >= continuous_from {
         return None;
     }

@@ -230,6 +230,16 @@ fn an_old_registration_does_not_join() {
 }
 
 #[test]
+fn a_member_that_has_registered_again_commits_nothing_until_the_leader_knows_of_that() {
+    let mut leader = Fixture::leader(&[1, 2]);
+    leader.append(0);
+    let id = SubscriptionId { broker_epoch: BrokerEpoch(8), number: 1 };
+    let subscribe = Subscribe { id, leader_epoch: LeaderEpoch(5), end: leader.log.log_end(), progress: stored(1) };
+    assert_eq!(leader.replica.on_subscribe(NodeId(2), &subscribe, &leader.log, at(0)), Verdict::Early);
+    assert_eq!(leader.committed(), 0);
+}
+
+#[test]
 fn the_watermark_waits_briefly_for_a_follower_that_has_nearly_caught_up() {
     for arrives in [true, false] {
         let mut leader = Fixture::leader(&[1, 2]);
@@ -301,6 +311,13 @@ fn a_follower_behind_the_log_start_or_a_removed_tombstone_starts_again() {
     {
         assert_eq!(leader.subscribe(3, number, &Log::of(&vec![4; records]), 0), verdict, "{records} records");
     }
+}
+
+#[test]
+fn a_removed_tombstone_counts_while_a_new_leaders_watermark_still_trails_it() {
+    let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 0, purged_below: 6 }, &[1]);
+    let restart = Verdict::Mismatch(Mismatch::Restart(LogEnd::default()));
+    assert_eq!((leader.committed(), leader.subscribe(3, 1, &Log::of(&[4; 5]), 0)), (0, restart));
 }
 
 #[test]
