@@ -324,13 +324,14 @@ impl<R: Call> Future for Response<R> {
     }
 }
 
-/// Later versions of these change shape in order to batch, which this client has no use for.
+/// Later versions of these add nothing that this client uses. Some change shape in order to batch, and librdkafka's mock
+/// cluster lists but misreads the compact encoding of others.
 fn highest_version(key: ApiKey) -> i16 {
     match key {
-        ApiKey::FindCoordinator => 3,
-        ApiKey::LeaveGroup => 2,
-        ApiKey::OffsetFetch => 7,
-        ApiKey::DeleteTopics => 5,
+        ApiKey::FindCoordinator | ApiKey::LeaveGroup => 2,
+        ApiKey::SyncGroup | ApiKey::Heartbeat | ApiKey::OffsetForLeaderEpoch => 3,
+        ApiKey::JoinGroup | ApiKey::OffsetFetch | ApiKey::DeleteTopics => 5,
+        ApiKey::OffsetCommit => 7,
         _ => i16::MAX,
     }
 }

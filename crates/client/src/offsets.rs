@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
@@ -12,6 +13,9 @@ use crate::cluster::{Cluster, PATIENCE, Topics};
 use crate::error::{Error, ErrorCode, check};
 use crate::metadata::{Metadata, known};
 use crate::partition::{TopicPartition, by_topic};
+
+/// Later versions of ListOffsets are of no use without leader epochs, and old mock clusters of librdkafka garble them.
+const LAST_VERSION_WITHOUT_EPOCHS: i16 = 3;
 
 /// A place in a partition's log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,9 +103,10 @@ pub(crate) async fn ask_leader(
 
 /// Resolves once metadata names another leader for one of the partitions, which is how a frozen broker is left.
 pub(crate) async fn leadership_moves(cluster: &Cluster, broker: i32, partitions: &[TopicPartition]) -> Error {
+    let mut pause = PATIENCE;
     let topics = topics_of(partitions);
     loop {
-        sleep(PATIENCE).await;
+        sleep(std::mem::replace(&mut pause, cluster.config.retry_backoff)).await;
         cluster.rotate();
         let Ok(metadata) = cluster.refresh(Topics::existing(&topics)).await else { continue };
         if let Some(moved) = partitions.iter().find(|partition| metadata.has_moved(partition, broker)) {
@@ -153,7 +158,15 @@ async fn list_offsets(
     });
     let topics = by_topic(entries, |name, each| ListOffsetsTopic::default().with_name(name).with_partitions(each));
     let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(topics);
-    let response = match async { cluster.call(&metadata.target(broker)?, &request).await }.await {
+    let calling = async {
+        let connection = cluster.shared(&metadata.target(broker)?).await?;
+        let mut version = connection.version::<ListOffsetsRequest>()?;
+        if partitions.iter().all(|partition| metadata.leader(partition).is_ok_and(|leader| leader.epoch < 0)) {
+            version = version.min(LAST_VERSION_WITHOUT_EPOCHS);
+        }
+        connection.call_waiting(&request, version, Duration::ZERO).await
+    };
+    let response = match calling.await {
         Ok(response) => response,
         Err(error) => return all_failed(partitions, &error),
     };

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use highwater_client::consumer::{ConsumeError, Control, OffsetReset, RebalanceListener};
@@ -58,9 +57,9 @@ pub struct Arguments {
     options: Options,
 }
 
-/// Whether the consumer's assignment is its share, as opposed to empty between two generations.
+/// Since when the consumer has had its share. `None` between two generations, when it has no partitions either.
 #[derive(Clone, Default)]
-struct Assigned(Arc<AtomicBool>);
+struct Assigned(Arc<Mutex<Option<Instant>>>);
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let Arguments { target, group, options, .. } = &arguments;
@@ -77,7 +76,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
         consumer.subscribe_with([&target.topic], assigned.clone())?;
     } else {
         consumer.assign(partitions.clone())?;
-        assigned.0.store(true, Ordering::Relaxed);
+        assigned.set(Some(Instant::now()));
         for (partition, offset) in arguments.starts(&admin, &partitions, &ends).await? {
             consumer.seek(&partition, offset)?;
         }
@@ -85,11 +84,11 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 
     let is_done = |consumer: &Control| {
         let at_end = |partition| ends.get(&partition).is_none_or(|end| consumer.position(&partition) >= Some(*end));
-        arguments.exit && assigned.0.load(Ordering::Relaxed) && consumer.assignment().into_iter().all(at_end)
+        arguments.exit && assigned.since().is_some() && consumer.assignment().into_iter().all(at_end)
     };
     let mut unprinted = Vec::new();
     let printed = tokio::select! {
-        printed = arguments.print(&mut consumer, &mut unprinted, is_done) => printed,
+        printed = arguments.print(&mut consumer, &mut unprinted, &assigned, is_done) => printed,
         interrupted = interruption() => interrupted.map_err(|error| Failure::Io("listen for signals", error)),
     };
     // Closing commits the positions, which must not be past a record that nobody saw.
@@ -155,15 +154,23 @@ impl Arguments {
         &self,
         consumer: &mut Consumer,
         unprinted: &mut Vec<ConsumerRecord>,
+        assigned: &Assigned,
         is_done: impl Fn(&Control) -> bool,
     ) -> Result<(), Failure> {
         // Tokio's, so that a slow reader does not stop the heartbeats.
         let mut output = tokio::io::stdout();
         let mut lines = Vec::new();
         let mut remaining = self.max_records.unwrap_or(usize::MAX);
+        let mut last_progress = Instant::now();
         while remaining > 0 && !is_done(consumer) {
             match consumer.poll(POLL_TIMEOUT).await {
-                Ok(records) if records.is_empty() => continue,
+                Ok(records) if records.is_empty() => {
+                    if last_progress.elapsed() > self.options.timeout {
+                        self.on_silence(assigned)?;
+                        last_progress = Instant::now();
+                    }
+                    continue;
+                }
                 Ok(records) => *unprinted = records,
                 Err(error @ (ConsumeError::Truncated { .. } | ConsumeError::PollIntervalExceeded { .. })) => {
                     remark(format_args!("warning: {error}"));
@@ -179,7 +186,18 @@ impl Arguments {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
                 Err(error) => return Err(Failure::Io("write the output", error)),
             }
-            remaining -= count;
+            (remaining, last_progress) = (remaining - count, Instant::now());
+        }
+        Ok(())
+    }
+
+    /// A consumer rides out any outage, but a script that waits for the end must not hang on one.
+    fn on_silence(&self, assigned: &Assigned) -> Result<(), Failure> {
+        if assigned.since().is_none() {
+            remark("still waiting to join the group");
+        } else if self.exit && assigned.since().is_some_and(|time| time.elapsed() > self.options.timeout) {
+            let waited = self.options.timeout;
+            return Err(Failure::Refused(format!("the end was not reached: no record came for {waited:?}")));
         }
         Ok(())
     }
@@ -198,14 +216,24 @@ impl Arguments {
     }
 }
 
+impl Assigned {
+    fn since(&self) -> Option<Instant> {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set(&self, since: Option<Instant>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = since;
+    }
+}
+
 impl RebalanceListener for Assigned {
     async fn on_assigned(&mut self, _: &Control, _: &[TopicPartition]) -> Result<(), BoxError> {
-        self.0.store(true, Ordering::Relaxed);
+        self.set(Some(Instant::now()));
         Ok(())
     }
 
     async fn on_revoked(&mut self, _: &Control, _: &[TopicPartition]) -> Result<(), BoxError> {
-        self.0.store(false, Ordering::Relaxed);
+        self.set(None);
         Ok(())
     }
 

@@ -44,7 +44,10 @@ impl Control {
     /// Starts to commit the position of every assigned partition. Commits take effect in the order of the calls.
     pub fn commit_async(&self) -> Commit {
         self.commit(|state| {
-            let positions = state.cursors.values().filter_map(|cursor| Some((&cursor.partition, cursor.position()?)));
+            // Committing where a truncation has moved the position would hide it from the next reader too.
+            let told =
+                state.cursors.values().filter(|cursor| !matches!(cursor.error, Some(ConsumeError::Truncated { .. })));
+            let positions = told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)));
             Ok(positions
                 .map(|(partition, position)| (partition.clone(), (position, state.tenure(partition))))
                 .collect())

@@ -238,8 +238,6 @@ impl Member {
             .with_group_id(self.coordinator.group())
             .with_member_id(joined.member_id)
             .with_generation_id(joined.generation_id)
-            .with_protocol_type(Some(CONSUMER.into()))
-            .with_protocol_name(joined.protocol_name)
             .with_assignments(assignments);
         let synced = self.coordinator.call_waiting(&request, config.max_poll_interval).await?;
         self.coordinator.check(synced.error_code)?;

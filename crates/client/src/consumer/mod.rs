@@ -77,13 +77,16 @@ const MAX_TOPIC_BYTES: usize = 249;
 pub struct Consumer<KD = Raw, VD = Raw> {
     control: Control,
     deserializers: (KD, VD),
-    /// The listener, or the future that has it. The lock is never contended, and only makes the consumer `Sync`.
-    listening: Mutex<(Option<Box<dyn Listener>>, Option<Hearing>)>,
+    /// The lock is never contended, and only makes the consumer `Sync`.
+    listening: Mutex<Listening>,
     next_auto_commit: Option<Instant>,
     member: Option<(CancellationToken, JoinHandle<()>)>,
     runtime: Handle,
     _background: AbortOnDropHandle<()>,
 }
+
+/// The listener, or the future that has it.
+type Listening = (Option<Box<dyn Listener>>, Option<Hearing>);
 
 impl Consumer {
     /// Starts from `bootstrap.servers`: one or more `HOST:PORT`, separated by commas.

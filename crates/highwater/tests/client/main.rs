@@ -1,0 +1,9 @@
+//! The client, and the commands built on it, against clusters of real processes.
+
+mod admin;
+mod commands;
+mod consumer;
+mod faults;
+mod groups;
+mod producer;
+mod support;

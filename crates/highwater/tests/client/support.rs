@@ -1,0 +1,109 @@
+//! A cluster with a topic, and ways to wait on it.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use highwater_client::admin::NewTopic;
+use highwater_client::consumer::{ConsumerBuilder, OffsetReset};
+use highwater_client::{Admin, Consumer, ConsumerRecord, PartitionDescription, Producer, Record, TopicPartition};
+use highwater_lab::Cluster;
+
+pub const TOPIC: &str = "orders";
+/// Far longer than anything should take, even on a busy machine.
+pub const DEADLINE: Duration = Duration::from_secs(90);
+pub const MOMENT: Duration = Duration::from_millis(50);
+
+pub struct Site {
+    pub cluster: Cluster,
+    pub bootstrap: String,
+    pub admin: Admin,
+}
+
+impl Site {
+    pub async fn start(brokers: usize) -> Self {
+        let cluster = Cluster::builder()
+            .program(env!("CARGO_BIN_EXE_highwater"))
+            .brokers(brokers)
+            .controllers(1)
+            .setting("group.initial.rebalance.delay.ms", 0)
+            .setting("offsets.topic.num.partitions", 3)
+            .setting("min.insync.replicas", 1)
+            .setting("auto.leader.rebalance.enable", false);
+        let cluster = cluster.start().await.unwrap();
+        let bootstrap = cluster.bootstrap_servers();
+        Self { admin: Admin::builder(&bootstrap).build().unwrap(), bootstrap, cluster }
+    }
+
+    /// As many brokers as the replica lists name, and [`TOPIC`] on them.
+    pub async fn with_topic(replicas: &[&[i32]], settings: &[(&str, &str)]) -> Self {
+        let site = Self::start(*replicas.concat().iter().max().unwrap() as usize).await;
+        let topic = NewTopic::new(TOPIC).replicas(replicas.iter().map(|each| each.to_vec()).collect());
+        let topic = settings.iter().fold(topic, |topic, (name, value)| topic.setting(*name, *value));
+        site.admin.create_topic(&topic).await.unwrap();
+        site
+    }
+
+    pub fn consumer(&self) -> ConsumerBuilder {
+        Consumer::builder(&self.bootstrap).offset_reset(OffsetReset::Earliest).heartbeat_interval(MOMENT * 2)
+    }
+
+    /// A consumer of partition 0, from its beginning.
+    pub fn reader(&self) -> Consumer {
+        let mut consumer = self.consumer().build().unwrap();
+        consumer.assign([partition(0)]).unwrap();
+        consumer
+    }
+
+    /// Writes each number as text, with the number as its timestamp too.
+    pub async fn write(&self, partition: i32, numbers: Range<i64>) {
+        let producer = Producer::builder(&self.bootstrap).build().unwrap();
+        for number in numbers.clone() {
+            let value = number.to_string();
+            let record = Record::new(TOPIC).partition(partition).timestamp(number).value(&value);
+            producer.send(record).await.unwrap();
+        }
+        producer.close().await;
+        assert_eq!(producer.stats().records, numbers.count() as u64);
+    }
+
+    pub async fn await_partition(&self, index: usize, holds: impl Fn(&PartitionDescription) -> bool) {
+        until("the partition's state", async || {
+            self.admin.describe_topic(TOPIC).await.is_ok_and(|topic| holds(&topic.partitions[index]))
+        })
+        .await;
+    }
+
+    pub async fn committed(&self, group: &str) -> Vec<Option<i64>> {
+        self.admin.describe_group(group).await.unwrap().offsets.iter().map(|offset| offset.committed).collect()
+    }
+}
+
+pub fn partition(index: i32) -> TopicPartition {
+    TopicPartition::new(TOPIC, index)
+}
+
+pub fn number(record: &ConsumerRecord) -> i64 {
+    std::str::from_utf8(record.value.as_ref().unwrap()).unwrap().parse().unwrap()
+}
+
+pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(DEADLINE, future).await.unwrap_or_else(|_| panic!("timed out waiting for {what}"))
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    in_time(what, async {
+        while !holds().await {
+            tokio::time::sleep(MOMENT / 5).await;
+        }
+    })
+    .await;
+}
+
+pub async fn take_records(consumer: &mut Consumer, count: usize) -> Vec<ConsumerRecord> {
+    let records = futures_util::StreamExt::take(consumer, count);
+    in_time("records", futures_util::TryStreamExt::try_collect(records)).await.unwrap()
+}
+
+pub async fn take(consumer: &mut Consumer, count: usize) -> Vec<i64> {
+    take_records(consumer, count).await.iter().map(number).collect()
+}
