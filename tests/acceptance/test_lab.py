@@ -123,7 +123,8 @@ def test_chaos_loses_nothing_at_acks_all():
 
 
 def test_chaos_names_the_records_that_acks_1_loses(tmp_path):
-    options = ["--seed", 1, "--duration", "8s", "--acks", 1, "--faults", "isolate", "--data-dir", tmp_path]
+    # This seed begins by isolating a leader for longer than its session.
+    options = ["--seed", 14, "--duration", "6s", "--acks", 1, "--faults", "isolate", "--data-dir", tmp_path]
     run = highwater("chaos", *options)
     assert run.returncode == 1, run.stdout + run.stderr
     assert re.search(r"lost +[1-9]\d*\n  partition \d, offsets \d+ to \d+: writes \d+ to \d+", run.stdout), run.stdout

@@ -33,13 +33,15 @@ export function faultsOf({ picture }, { id, role }) {
 
 /** @param {Lab} lab @param {number} id */
 export function linkTrouble({ cluster }, id) {
-  /** @param {string} state */
-  const peers = (state) => {
-    const links = cluster.links.filter((link) => link.state === state && (link.from === id || link.to === id));
-    return [...new Set(links.map(({ from, to }) => (from === id ? to : from)))];
+  /** @param {number} node @param {string} state */
+  const peers = (node, state) => {
+    const links = cluster.links.filter((link) => link.state === state && (link.from === node || link.to === node));
+    return [...new Set(links.map(({ from, to }) => (from === node ? to : from)))];
   };
-  const [cut, slow] = [peers("cut"), peers("slow")];
-  if (cut.length === cluster.nodes.length - 1) return "isolated";
+  /** @param {number} node */
+  const isIsolated = (node) => peers(node, "cut").length === cluster.nodes.length - 1;
+  if (isIsolated(id)) return "isolated";
+  const [cut, slow] = [peers(id, "cut").filter((peer) => !isIsolated(peer)), peers(id, "slow")];
   const troubles = [cut.length && `cut from ${cut.join(", ")}`, slow.length && `slow to ${slow.join(", ")}`];
   return troubles.filter(Boolean).join(", ");
 }

@@ -147,8 +147,16 @@ export function eventsPanel({ picture, allEvents }) {
       "li",
       box(`i.dot.${tone === "election" ? "accent" : tone}`),
       box("div.subject", box("strong", subject), box("time", `${clock}.${String(time % 1000).padStart(3, "0")}`)),
-      box("div", change.replaceAll(" -> ", " → ")),
+      make("div", { title: change }, shortened(change)),
       box("small", reason),
     );
   });
+}
+
+/** Without the long path of a tail that was set aside, and with no break inside a list. @param {string} change */
+function shortened(change) {
+  return change
+    .replace(/, kept at .*\)$/, ")")
+    .replaceAll(" -> ", " → ")
+    .replace(/(\d,) (?=\d)/g, "$1\u00a0");
 }

@@ -116,8 +116,8 @@ function replicaRow(state, partition, facts, view) {
       "svg",
       make("rect.track", { width: "100%", y: 12, height: 34, rx: 4 }),
       box("g.cells", known && cells(view, known.report, (isMember ? watermark : null) ?? known.report.high_watermark)),
-      box("g.cut", cut && cut.to > view.from && tail(view, cut)),
       at && make("line.watermark", { x1: at, x2: at, y1: 0, y2: "100%" }),
+      box("g.cut", cut && tail(view, cut)),
     ),
     box(
       "div.progress",
@@ -177,7 +177,7 @@ function cells(view, report, committed) {
 function tail(view, cut) {
   const isLeft = percent(view, cut.to) < 70;
   const place = { x: `${percent(view, isLeft ? cut.to : cut.from)}%`, y: 61, dx: isLeft ? 6 : -6 };
-  const label = `cut: offsets ${number(cut.from)} to ${number(cut.to - 1)}`;
+  const label = `${cut.to > view.from ? "" : "← "}cut: offsets ${number(cut.from)} to ${number(cut.to - 1)}`;
   return [
     block(`rect.${colour(cut.epoch)}`, view, cut, 51, 12),
     make("line", { x1: `${percent(view, cut.from)}%`, x2: `${percent(view, cut.to)}%`, y1: 57, y2: 57 }),

@@ -25,6 +25,7 @@ pub type Brokers = Vec<(NodeId, String)>;
 
 /// Only the page's own files may run or load, and no other site may frame its buttons.
 const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
+const CLIENT_ID: &str = "highwater-page";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const FILES: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),

@@ -16,17 +16,18 @@ use highwater_metadata::{Change, Event, NodeId, OFFSETS_TOPIC, Subject};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::Brokers;
 use crate::picture::{Broker, Cut, Line, Partition, Picture, Selection};
 use crate::survey::Surveyor;
+use crate::{Brokers, CLIENT_ID};
 
 const PATIENCE: Duration = Duration::from_millis(750);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
 const LISTED_TOPICS: usize = 50;
 const LISTED_PARTITIONS: usize = 96;
-/// Of the whole cluster, and again of the chosen topic.
+/// Of each kind: the partitions', the others, and the chosen topic's.
 const LISTED_EVENTS: usize = 60;
+/// One broker's death is an event for many partitions, which must not crowd out the broker's own.
+const SEARCHED_EVENTS: usize = 400;
 
 pub(crate) struct Observer {
     pub brokers: Brokers,
@@ -40,16 +41,8 @@ impl Observer {
     /// `None` without brokers.
     pub fn new(brokers: Brokers) -> Option<Arc<Self>> {
         let servers = brokers.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(",");
-        let builder = Admin::builder(servers).client_id("highwater-page");
-        let builder = builder.api_timeout(SURVEY_TIMEOUT).request_timeout(SURVEY_TIMEOUT / 2);
-        // Connections of their own, since a slow survey would hold up the questions behind it.
-        let inspector = Inspector::new(&builder.clone().build().ok()?).patience(PATIENCE);
-        Some(Arc::new(Self {
-            brokers,
-            inspector,
-            surveyor: Surveyor::new(builder.build().ok()?),
-            silent: Mutex::default(),
-        }))
+        let inspector = Inspector::new(&Admin::builder(servers).client_id(CLIENT_ID).build().ok()?).patience(PATIENCE);
+        Some(Arc::new(Self { brokers, inspector, surveyor: Surveyor::new(), silent: Mutex::default() }))
     }
 
     /// `None` if no broker answers.
@@ -84,7 +77,10 @@ impl Observer {
         };
         let (partitions, all, own) =
             tokio::join!(listing, self.events(source, None), self.events(source, topic.clone()));
-        let events: BTreeMap<_, _> = all.into_iter().chain(own).map(|event| (event.sequence, event)).collect();
+        let is_minor = |event: &Arc<Event>| matches!(event.subject, Subject::Partition { .. });
+        let (minor, major): (Vec<_>, Vec<_>) = all.into_iter().rev().partition(is_minor);
+        let all = minor.into_iter().take(LISTED_EVENTS).chain(major.into_iter().take(LISTED_EVENTS));
+        let events: BTreeMap<_, _> = all.chain(own).map(|event| (event.sequence, event)).collect();
 
         let brokers = overview.brokers.iter().map(|broker| Broker {
             id: broker.id,
@@ -101,7 +97,7 @@ impl Observer {
             partitions,
             partition: evidence.map(|evidence| describe(evidence, events.values())),
             events: events.values().rev().map(|event| Line::from(&**event)).collect(),
-            survey: self.surveyor.latest(),
+            survey: self.surveyor.latest(self.address(source)?),
             topics: overview.topics,
             cluster_id: overview.cluster_id,
         })
@@ -117,7 +113,8 @@ impl Observer {
     }
 
     async fn events(&self, source: NodeId, topic: Option<String>) -> Vec<Arc<Event>> {
-        let query = EventsQuery { topic, newest: Some(LISTED_EVENTS), ..EventsQuery::default() };
+        let newest = Some(if topic.is_some() { LISTED_EVENTS } else { SEARCHED_EVENTS });
+        let query = EventsQuery { topic, newest, ..EventsQuery::default() };
         if let Some(Answer::Events(page)) = self.ask(source, Query::Events(query)).await { page.events } else { vec![] }
     }
 
@@ -129,12 +126,15 @@ impl Observer {
     }
 
     async fn ask(&self, broker: NodeId, query: Query) -> Option<Answer> {
-        let (_, address) = self.brokers.iter().find(|(id, _)| *id == broker)?;
-        let answer = self.inspector.ask_at(broker, address, query).await;
+        let answer = self.inspector.ask_at(broker, self.address(broker)?, query).await;
         if let Err(InspectError::Client(_)) = answer {
             self.silent.lock().entry(broker).or_insert(false);
         }
         answer.ok()
+    }
+
+    fn address(&self, broker: NodeId) -> Option<&str> {
+        self.brokers.iter().find(|(id, _)| *id == broker).map(|(_, address)| address.as_str())
     }
 
     fn ask_the_silent_again(self: &Arc<Self>) {

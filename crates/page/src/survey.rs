@@ -11,35 +11,45 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
+use crate::CLIENT_ID;
 use crate::picture::{Group, Survey, Voter};
 
+const TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(500);
 const LISTED_GROUPS: usize = 20;
 /// Several of Raft's heartbeats.
 const VOTER_SILENCE_MS: i64 = 2000;
 
 pub(crate) struct Surveyor {
-    admin: Admin,
+    /// A client that begins at the broker with this address.
+    admin: Mutex<Option<(String, Admin)>>,
     latest: Mutex<Survey>,
     /// One turn each, so that a dead coordinator does not delay news of the quorum.
     turns: [Arc<Semaphore>; 2],
 }
 
 impl Surveyor {
-    pub fn new(admin: Admin) -> Arc<Self> {
-        Arc::new(Self { admin, latest: Mutex::default(), turns: [(); 2].map(|()| Arc::new(Semaphore::new(1))) })
+    pub fn new() -> Arc<Self> {
+        let turns = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
+        Arc::new(Self { admin: Mutex::default(), latest: Mutex::default(), turns })
     }
 
-    /// Also starts to find out more.
-    pub fn latest(self: &Arc<Self>) -> Survey {
-        let [quorum, groups] = &self.turns;
-        in_turn(quorum, self.clone().ask_about_quorum());
-        in_turn(groups, self.clone().ask_about_groups());
+    /// Also starts to find out more, from the broker at `source`. Any other might be one that is cut off.
+    pub fn latest(self: &Arc<Self>, source: &str) -> Survey {
+        let mut admin = self.admin.lock();
+        *admin = admin.take().filter(|(address, _)| address == source).or_else(|| {
+            let builder = Admin::builder(source).client_id(CLIENT_ID).api_timeout(TIMEOUT).request_timeout(TIMEOUT / 2);
+            Some((source.to_owned(), builder.build().ok()?))
+        });
+        if let (Some((_, admin)), [quorum, groups]) = (&*admin, &self.turns) {
+            in_turn(quorum, self.clone().ask_about_quorum(admin.clone()));
+            in_turn(groups, self.clone().ask_about_groups(admin.clone()));
+        }
         self.latest.lock().clone()
     }
 
-    async fn ask_about_quorum(self: Arc<Self>) {
-        let described = self.admin.describe_quorum().await;
+    async fn ask_about_quorum(self: Arc<Self>, admin: Admin) {
+        let described = admin.describe_quorum().await;
         let (mut latest, now) = (self.latest.lock(), Timestamp::from(SystemTime::now()));
         latest.quorum = Some(described.is_ok());
         if let Ok(quorum) = described {
@@ -51,16 +61,16 @@ impl Surveyor {
         }
     }
 
-    async fn ask_about_groups(self: Arc<Self>) {
-        let Ok(listed) = self.admin.list_groups().await else { return self.latest.lock().groups_stale = true };
-        let asking: Vec<_> = listed.iter().take(LISTED_GROUPS).map(|group| self.describe(group)).collect();
+    async fn ask_about_groups(self: Arc<Self>, admin: Admin) {
+        let Ok(listed) = admin.list_groups().await else { return self.latest.lock().groups_stale = true };
+        let asking: Vec<_> = listed.iter().take(LISTED_GROUPS).map(|group| Self::describe(&admin, group)).collect();
         let groups = join_all(asking).await;
         let mut latest = self.latest.lock();
         (latest.groups, latest.group_count, latest.groups_stale) = (groups, listed.len(), false);
     }
 
-    async fn describe(&self, listing: &GroupListing) -> Group {
-        let described = self.admin.describe_group(&listing.id).await.ok();
+    async fn describe(admin: &Admin, listing: &GroupListing) -> Group {
+        let described = admin.describe_group(&listing.id).await.ok();
         let lags = described.iter().flat_map(|group| &group.offsets).filter_map(|offset| offset.lag());
         Group {
             id: listing.id.clone(),
