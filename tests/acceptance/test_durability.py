@@ -165,3 +165,20 @@ def test_a_broker_keeps_its_logs_when_the_controllers_have_lost_theirs(launch):
     cluster[100].start(), cluster[1].start()
     assert cluster[1].process.wait(40) != 0
     assert all(cluster[n].log_bytes(topic) == stored for n in ALL)
+
+
+def test_a_damaged_leader_epoch_does_not_win_an_election(launch):
+    cluster = launch(SHORT_SESSIONS, split=True)
+    topic = filled(cluster, min_insync_replicas=2)
+    for node in cluster.nodes.values():
+        node.pause()
+    for node in cluster.nodes.values():
+        node.kill()
+    with cluster[1].segments(topic)[0].open("r+b") as log:
+        log.seek(len(batch(VALUES[:1])) * 50 + 12)
+        log.write(b"\x40")
+    cluster.start()
+    cluster.await_state(topic, lambda p: p.isr == ALL and p.epoch > 0)
+    assert cluster.write(topic, [b"next"]) == len(VALUES)
+    cluster.await_identical(topic)
+    assert cluster.values(topic) == [*VALUES, b"next"]

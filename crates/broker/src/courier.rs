@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::context::Context;
 use crate::partition::Partition;
+use crate::room;
 
 /// How long one call may look for an active controller before its contents are gathered afresh.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -57,6 +58,9 @@ pub async fn run(context: Arc<Context>) {
         }
         let mut due = mem::take(&mut *context.courier.fresh.lock());
         if standing.is_empty() || Instant::now() >= repeat_at {
+            // Only for those whose fault has had a round to be reported, so that a disk which seems to have room and
+            // has none costs one attempt a round.
+            look_for_room(&context, standing.values()).await;
             // A partition that was deleted and assigned again is in both, and the fresh one counts.
             standing.append(&mut due);
             due = mem::take(&mut standing);
@@ -75,6 +79,14 @@ pub async fn run(context: Arc<Context>) {
         if !proposals.is_empty() {
             context.tell(BrokerRequest::AlterIsr(proposals), CALL_TIMEOUT).await;
         }
+    }
+}
+
+async fn look_for_room(context: &Context, partitions: impl Iterator<Item = &Arc<Partition>>) {
+    let waiting: Vec<_> = partitions.filter(|partition| partition.waits_for_room()).collect();
+    let directory = context.directory.clone();
+    if !waiting.is_empty() && context.blocking(move || room::has_room(directory.path())).await {
+        waiting.into_iter().for_each(Partition::on_room);
     }
 }
 

@@ -16,6 +16,7 @@ mod partition;
 mod reconcile;
 pub mod replica;
 mod replication;
+mod room;
 mod timers;
 mod view;
 

@@ -54,9 +54,10 @@ impl LocalTopic {
         self.replicas.get(usize::try_from(index).ok()?)?.as_ref()
     }
 
-    /// The replica that a client's request is meant for.
+    /// The replica that a client's request is meant for. One that does not lead may be busy truncating, so the request
+    /// is turned away without its lock.
     pub fn serving(&self, index: i32) -> Result<&Arc<Partition>, PartitionError> {
-        self.topic.partition(index).ok_or(PartitionError::UnknownTopicOrPartition)?;
-        self.replica(index).ok_or(PartitionError::NotLeader)
+        let state = self.topic.partition(index).ok_or(PartitionError::UnknownTopicOrPartition)?;
+        self.replica(index).filter(|replica| state.leader == Some(replica.broker())).ok_or(PartitionError::NotLeader)
     }
 }

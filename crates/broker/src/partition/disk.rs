@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_log::{Log, LogError, Remains};
-use highwater_metadata::{Fault, Moment};
+use highwater_metadata::{Fault, LeaderEpoch, Moment};
 use tracing::{error, info};
 
 use super::{Partition, State};
@@ -12,9 +12,6 @@ use crate::error::PartitionError;
 use crate::maintenance::damage_fault;
 use crate::replica::messages::Progress;
 
-/// A full disk counts as mended when this much is free, or a tenth of a smaller one. With less it would be full again
-/// before the replica has rejoined the ISR.
-const ROOM_BYTES: u64 = 64 << 20;
 /// The pause before a flush that found no free descriptor is tried again.
 const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
 
@@ -42,7 +39,7 @@ impl Partition {
             return PartitionError::storage(error);
         }
         let fault = fault_of(error);
-        // After a failed fsync the kernel may have dropped the pages, so only a restart, which scans them, mends that.
+        // After a failed fsync the kernel may have dropped the pages, so only a restart, which scans the log, mends that.
         if !matches!(state.fault, Some(Fault::DiskFailed { .. })) && state.fault.as_ref() != Some(&fault) {
             error!("{self} takes no more records on this broker: {error}");
             state.fault = Some(fault);
@@ -78,23 +75,40 @@ impl Partition {
         }
     }
 
-    /// Puts a replica whose disk was full back into service once there is room. Returns whether it still waits for that.
-    pub(super) fn look_for_room(self: &Arc<Self>) -> bool {
-        if self.inspect(|state| state.fault != Some(Fault::DiskFull)) {
-            return false;
-        }
-        let has_room = rustix::fs::statvfs(self.context.directory.path())
-            .is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= ROOM_BYTES.min(disk.f_blocks * disk.f_frsize / 10));
-        if has_room {
+    pub fn waits_for_room(&self) -> bool {
+        self.inspect(|state| state.fault == Some(Fault::DiskFull))
+    }
+
+    /// Puts a replica whose disk was full back into service.
+    pub fn on_room(self: &Arc<Self>) {
+        if self.update(|state, _| {
+            let waited = state.fault == Some(Fault::DiskFull);
+            if waited {
+                state.fault = damage_fault(&state.log);
+            }
+            waited
+        }) {
             info!("{self} has room on its disk again");
-            self.update(|state, _| {
-                if state.fault == Some(Fault::DiskFull) {
-                    state.fault = damage_fault(&state.log);
-                }
-            });
             self.follow();
         }
-        !has_room
+    }
+
+    /// A batch's checksum does not cover its epoch, so recovery cannot tell that one is damaged. But no leader has had
+    /// an epoch above the committed one, and a log that claimed it would win every comparison. It blocks.
+    pub(super) fn cut_impossible_epochs(self: &Arc<Self>, latest: LeaderEpoch) {
+        if self.inspect(|state| state.log.log_end().epoch <= Some(latest)) {
+            return;
+        }
+        let _job = self.disk_job.lock();
+        self.update(|state, _| {
+            let to = state.log.epoch_end(latest).offset;
+            error!("{self} is damaged at offset {to}, where it has a leader epoch that never was; cutting it there");
+            if let Err(error) = state.log.truncate(to, state.replica.high_watermark(), latest) {
+                self.on_disk_error(state, &error);
+            }
+            state.replica.on_adjusted(&state.log);
+        });
+        self.context.courier.truncated();
     }
 
     /// Appends go on meanwhile, and all that arrive during one fsync share the next.

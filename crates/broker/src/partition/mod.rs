@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{Fault, Image, LeaderEpoch, LogEnd, Moment, Offset, PartitionEpoch, PartitionId};
+use highwater_metadata::{Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Offset, PartitionEpoch, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -68,7 +68,7 @@ struct Seen {
 impl Partition {
     /// A replica without a role. `committed` is its saved high watermark.
     pub fn new(context: &Arc<Context>, id: PartitionId, topic: Arc<str>, log: Log, committed: LogEnd) -> Arc<Self> {
-        let progress = Progress { stored: log.end(), flushed: log.flushed(), start: log.durable_start() };
+        let progress = Progress { stored: log.flushed(), flushed: log.flushed(), start: log.durable_start() };
         let replica = Replica::new(context.me, id, context.lag_limit, committed, progress, &log);
         let state = State {
             fault: damage_fault(&log),
@@ -84,6 +84,11 @@ impl Partition {
             seen: Seen::default(),
         };
         Arc::new(Self { id, topic, context: context.clone(), state: Mutex::new(state), disk_job: Mutex::new(()) })
+    }
+
+    /// The broker that holds this replica.
+    pub fn broker(&self) -> NodeId {
+        self.context.me
     }
 
     /// Looks at the replica under its lock.
@@ -103,6 +108,7 @@ impl Partition {
     /// Applies committed metadata. Returns whether a new leader epoch began.
     pub fn apply(self: &Arc<Self>, image: &Image, settings: &Arc<TopicSettings>) -> bool {
         let Some(committed) = image.partition(self.id) else { return false };
+        self.cut_impossible_epochs(committed.leader_epoch);
         self.update(|state, now| {
             state.log.set_settings(settings.clone());
             let subscription = state.replica.subscription();
@@ -144,10 +150,9 @@ impl Partition {
     }
 
     /// Adds what the replica has to tell the controller. Returns whether the courier should come back.
-    pub fn gather(self: &Arc<Self>, errands: &mut Errands) -> bool {
-        let waits_for_room = self.look_for_room();
+    pub fn gather(&self, errands: &mut Errands) -> bool {
         self.inspect(|state| {
-            let replica = &state.replica;
+            let (replica, waits_for_room) = (&state.replica, state.fault == Some(Fault::DiskFull));
             let fault = (replica.state().fault(self.context.me) != state.fault.as_ref()).then(|| state.fault.clone());
             let (log_end, proposal) = (replica.log_end_answer(&state.log), replica.proposal().cloned());
             let busy = waits_for_room || fault.is_some() || log_end.is_some() || proposal.is_some();

@@ -93,9 +93,9 @@ impl Session {
         debug!("the stream of follower {} has ended: {cause}", self.outbox.follower);
         turns.abort();
         marks.abort();
-        for partition in context.view().replicas() {
-            partition.on_stream_ended(&self.outbox, self.last_heard);
-        }
+        // Off this thread, since it meets the locks of followers that are truncating.
+        let (view, outbox, last_heard) = (context.view(), self.outbox.clone(), self.last_heard);
+        context.blocking(move || view.replicas().for_each(|it| it.on_stream_ended(&outbox, last_heard))).await;
     }
 
     /// Returns why the stream has ended.

@@ -296,6 +296,9 @@ impl Gate {
 
     fn sync(&mut self, file: &File, path: impl FnOnce() -> std::path::PathBuf) -> Result<(), LogError> {
         file.sync_data().map_err(|error| {
+            // The kernel may keep the unwritten pages as clean ones. Recovery has to see what the disk has instead.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
             // Even for want of room, a failure here may have cost data.
             let failure = self.failure.insert(format!("an fsync failed: {error}"));
             LogError::new("flush", &path(), io::Error::other(failure.clone()))
