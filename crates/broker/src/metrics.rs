@@ -73,7 +73,9 @@ impl Broker {
 
 /// For each API that has been used: the seconds in total, and the count of each bucket.
 #[derive(Debug)]
-struct Histograms(Vec<(ApiKey, f64, Vec<(f64, u64)>)>);
+struct Histograms(Vec<(ApiKey, f64, Buckets)>);
+
+type Buckets = Vec<(f64, u64)>;
 
 impl Histograms {
     fn of(all: &RequestTimes) -> Self {

@@ -210,7 +210,7 @@ impl<'a> Resource<'a> {
     fn describe(&self, context: &Context, image: &Image) -> Result<Vec<Description>, AdminError> {
         match *self {
             Self::Topic(name) => {
-                let illegal = |error| AdminError::new(ResponseError::InvalidTopicException, format!("{error}"));
+                let illegal = |error: String| AdminError::new(ResponseError::InvalidTopicException, error);
                 Topic::check_name(name).map_err(illegal)?;
                 let topic = image.topic_named(name).ok_or_else(|| unknown_topic(name))?;
                 Ok(describe_topic(&topic.overrides, &image.defaults, &context.settings))

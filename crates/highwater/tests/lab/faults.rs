@@ -53,7 +53,10 @@ async fn the_checker_names_what_a_cut_off_leader_acknowledged_alone() {
     assert!(verdict.to_string().contains(&format!(": writes {} to ", verdict.lost[0].write)), "{verdict}");
     // To the controller, a cut is silence and not a death.
     let log = std::fs::read_to_string(cluster.node(101).unwrap().log_file()).unwrap();
-    assert!(log.contains(&format!("broker {leader} was silent for")) && !log.contains("closed its connection"), "{log}");
+    assert!(
+        log.contains(&format!("broker {leader} was silent for")) && !log.contains("closed its connection"),
+        "{log}"
+    );
 }
 
 #[tokio::test]
