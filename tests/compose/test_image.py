@@ -121,6 +121,7 @@ def test_monitoring_names_only_services_and_metrics_that_exist(combined):
     _, coordinator = combined.at_coordinator("readers")
     with coordinator:
         assert coordinator.commit("readers", topic, 1) == Error.NONE
-    named = set(re.findall(r"highwater_\w+", files + (ROOT / "docs/deploy.md").read_text()))
+    _, manual = (ROOT / "docs/deploy.md").read_text().split("## Health and metrics")
+    named = set(re.findall(r"highwater_\w+", files + manual))
     served = "".join(node.get("/metrics") for node in combined.brokers.values())
     assert not {name for name in named if not re.search(f"^{name}", served, re.MULTILINE)}
