@@ -6,7 +6,9 @@ import subprocess
 import time
 
 import pytest
+from confluent_kafka import TopicPartition
 
+from clients import admin, result
 from cluster import Cluster, stays, until
 from test_disks import VALUES, filled, lose_tail
 from test_failover import ALL, SHORT_SESSIONS
@@ -182,3 +184,15 @@ def test_a_damaged_leader_epoch_does_not_win_an_election(launch):
     assert cluster.write(topic, [b"next"]) == len(VALUES)
     cluster.await_identical(topic)
     assert cluster.values(topic) == [*VALUES, b"next"]
+
+
+def test_deleting_records_makes_room_on_a_full_disk(small_disk):
+    cluster, fill = small_disk
+    topic, large = cluster.topic([(1,)], segment_bytes=1 << 20), batch([b"x" * 600_000])
+    for _ in range(10):
+        cluster.write(topic, [b"x" * 600_000])
+    fill()
+    cluster.at_leader(topic, lambda leader: leader.produce(topic, large)[0] == KAFKA_STORAGE_ERROR)
+    client = admin(cluster)
+    assert result(client.delete_records([TopicPartition(topic, 0, 9)])).low_watermark == 9
+    assert cluster.at_leader(topic, lambda leader: leader.produce(topic, large) == (Error.NONE, 10))

@@ -66,6 +66,8 @@ impl Deletion {
                 _ => return state.latest_offset().and(Err(PartitionError::OffsetOutOfRange)),
             };
             state.log.advance_start(start);
+            // Deleting records is one way out of a full disk.
+            partition.start_flush_on_full_disk(state);
             Ok(Self { partition: partition.clone(), epoch, start })
         })
     }

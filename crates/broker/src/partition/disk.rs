@@ -23,7 +23,7 @@ impl Partition {
         }
     }
 
-    /// It is the flush that removes expired segments, so retention asks for one even when there is no room.
+    /// It is the flush that removes expired segments, so deletion asks for one even when there is no room.
     pub fn start_flush_on_full_disk(self: &Arc<Self>, state: &mut State) {
         if !state.flushing && state.replica.is_assigned() {
             state.flushing = true;
