@@ -29,6 +29,9 @@ def cluster(project):
             docker("unpause", project.container(service))
         if not found["NetworkSettings"]["Networks"]:
             docker("network", "connect", "--alias", service, project.network, project.container(service))
+        # Docker calls a container unhealthy from its pause until the next probe, and `up --wait` fails on that at once.
+        if found["State"]["Running"]:
+            until(lambda: project.inspect(service)["State"]["Health"]["Status"] == "healthy", 90, f"{service} healthy")
     project.up()
     cluster = ContainerCluster(project)
     cluster.await_brokers()
