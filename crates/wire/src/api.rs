@@ -2,7 +2,7 @@
 //!
 //! Each range ends where Apache Kafka 3.9's does. It starts at the oldest version that `kafka-protocol` still has,
 //! which leaves out Produce 0 to 2, Fetch 0 to 3, OffsetCommit and CreateTopics and OffsetForLeaderEpoch 0 and 1, and
-//! version 0 of ListOffsets, OffsetFetch, DeleteTopics, DescribeConfigs and DescribeLogDirs.
+//! version 0 of ListOffsets, OffsetFetch, DeleteTopics, DescribeConfigs, DescribeLogDirs and the ACL APIs.
 //!
 //! Old versions matter even when no client sends them, because librdkafka infers features from them: compression from
 //! Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit 2,
@@ -44,15 +44,20 @@ pub const SERVED: &[Api] = &[
     Api::new(ApiKey::SyncGroup, 0, 5),
     Api::new(ApiKey::DescribeGroups, 0, 5),
     Api::new(ApiKey::ListGroups, 0, 5),
+    Api::new(ApiKey::SaslHandshake, 0, 1),
     Api::new(ApiKey::ApiVersions, 0, 4),
     Api::new(ApiKey::CreateTopics, 2, 7),
     Api::new(ApiKey::DeleteTopics, 1, 6),
     Api::new(ApiKey::DeleteRecords, 0, 2),
     Api::new(ApiKey::InitProducerId, 0, 5),
     Api::new(ApiKey::OffsetForLeaderEpoch, 2, 4),
+    Api::new(ApiKey::DescribeAcls, 1, 3),
+    Api::new(ApiKey::CreateAcls, 1, 3),
+    Api::new(ApiKey::DeleteAcls, 1, 3),
     Api::new(ApiKey::DescribeConfigs, 1, 4),
     Api::new(ApiKey::AlterConfigs, 0, 2),
     Api::new(ApiKey::DescribeLogDirs, 1, 4),
+    Api::new(ApiKey::SaslAuthenticate, 0, 2),
     Api::new(ApiKey::CreatePartitions, 0, 3),
     Api::new(ApiKey::DeleteGroups, 0, 2),
     Api::new(ApiKey::ElectLeaders, 0, 2),
@@ -60,6 +65,8 @@ pub const SERVED: &[Api] = &[
     Api::new(ApiKey::AlterPartitionReassignments, 0, 0),
     Api::new(ApiKey::ListPartitionReassignments, 0, 0),
     Api::new(ApiKey::OffsetDelete, 0, 0),
+    Api::new(ApiKey::DescribeUserScramCredentials, 0, 0),
+    Api::new(ApiKey::AlterUserScramCredentials, 0, 0),
     Api::new(ApiKey::DescribeQuorum, 0, 2),
     Api::new(ApiKey::DescribeCluster, 0, 1),
     // Only ever refused. Were it not listed, librdkafka would wait for ever, silently, for a broker that has it.

@@ -5,9 +5,9 @@
 
 use bytes::Buf;
 
-use crate::WireError;
-use crate::layout::{Field, Kind};
+use crate::layout::{self, Field, Kind};
 use crate::primitives::{Encoding, get_tag, get_varint};
+use crate::{WireError, api};
 
 /// The most array elements in one request, at all depths together. Reassigning 30,000 partitions takes half of it.
 pub const MAX_REQUEST_ELEMENTS: usize = 250_000;
@@ -29,6 +29,14 @@ pub(crate) fn check(
     let mut rest = body;
     Guard { version, encoding, budget: Budget::new(limit) }.fields(&mut rest, layout)?;
     Ok(body.len() - rest.len())
+}
+
+/// How many elements a request's body has, for a caller who wants to know what decoding it will cost.
+pub fn count_elements(key: i16, version: i16, mut body: &[u8]) -> Result<usize, WireError> {
+    let (Ok(api), Some(layout)) = (api::check(key, version), layout::requests::by_key(key)) else { return Ok(0) };
+    let mut guard = Guard { version, encoding: api.encoding(version), budget: Budget::new(MAX_REQUEST_ELEMENTS) };
+    guard.fields(&mut body, layout)?;
+    Ok(MAX_REQUEST_ELEMENTS - guard.budget.left)
 }
 
 /// Counts a message's elements against a limit.

@@ -15,7 +15,7 @@ mod tests;
 
 pub use error::WireError;
 pub use frame::{RequestHeader, decode_request, decode_response, encode_request, encode_response};
-pub use guard::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
+pub use guard::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS, count_elements};
 pub use hint::{Endpoint, LeaderHint};
 pub use layout::Guarded;
 pub mod batch;

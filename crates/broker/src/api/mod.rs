@@ -49,6 +49,8 @@ pub struct Caller {
     /// They are told of other brokers' listeners of the same name.
     pub listener: Arc<str>,
     pub peer: SocketAddr,
+    /// Who they have proved to be, such as `User:app`.
+    pub principal: Arc<str>,
 }
 
 /// One request of a caller.

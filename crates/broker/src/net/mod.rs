@@ -78,6 +78,8 @@ async fn serve(
     let Some(_pass) = gate.admit(peer.ip()) else {
         return debug!("refusing {peer}: max.connections or max.connections.per.ip is reached");
     };
-    let Err(closed) = Connection::new(Caller { context, listener, peer }, &gate).run(&mut socket).await;
+    let Err(closed) = Connection::new(Caller { context, listener, peer, principal: "User:ANONYMOUS".into() }, &gate)
+        .run(&mut socket)
+        .await;
     debug!("closing the connection from {peer}: {closed}");
 }

@@ -67,8 +67,8 @@ table! {
             "The addresses that clients and other brokers are told, where they differ from listeners. An empty host \
              means the machine's name.";
         LISTENER_SECURITY_PROTOCOL_MAP: Vec<String> = ("listener.security.protocol.map", List, "")
-            "Each listener's protocol, as NAME:PLAINTEXT. Without it, a listener is plaintext unless it is named \
-             after another protocol.";
+            "Each listener's protocol, as NAME:PROTOCOL: PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL. Without it, a \
+             listener is plaintext unless it is named after another protocol.";
         INTER_BROKER_LISTENER_NAME: Option<String> = ("inter.broker.listener.name", Text, "")
             "The listener at which followers reach this broker.";
         SECURITY_INTER_BROKER_PROTOCOL: String = ("security.inter.broker.protocol", Text, "PLAINTEXT")
@@ -78,9 +78,65 @@ table! {
         CONTROLLER_QUORUM_VOTERS: Vec<String> = ("controller.quorum.voters", List, "")
             "Every controller, as id@host:port. A node that is the only controller can leave it out.";
         HTTP_LISTENER: Option<String> = ("http.listener", Text, "")
-            "The host:port for health checks and metrics over HTTP. They are off unless it is set.";
-        SASL_JAAS_CONFIG: Option<String> = ("sasl.jaas.config", Secret, "")
-            "No effect: no listener can use SASL.";
+            "The host:port for health checks, metrics and the page, after https:// for TLS. They are off unless it is \
+             set.";
+    }
+
+    "TLS" {
+        SSL_KEYSTORE_TYPE: String = ("ssl.keystore.type", Text, "PEM").listener()
+            "The format of the node's key and certificates. Only PEM is read. Kafka's default is JKS.";
+        SSL_KEYSTORE_LOCATION: Option<String> = ("ssl.keystore.location", Text, "").listener()
+            "A file with the node's private key and its certificate chain.";
+        SSL_KEYSTORE_KEY: Option<String> = ("ssl.keystore.key", Secret, "").listener()
+            "The private key itself, instead of that file.";
+        SSL_KEYSTORE_CERTIFICATE_CHAIN: Option<String> = ("ssl.keystore.certificate.chain", Secret, "").listener()
+            "The certificate chain itself, instead of that file.";
+        SSL_KEY_PASSWORD: Option<String> = ("ssl.key.password", Secret, "").listener()
+            "The password of an encrypted PKCS #8 key.";
+        SSL_TRUSTSTORE_TYPE: String = ("ssl.truststore.type", Text, "PEM").listener()
+            "The format of the trusted certificates. Only PEM is read. Kafka's default is JKS.";
+        SSL_TRUSTSTORE_LOCATION: Option<String> = ("ssl.truststore.location", Text, "").listener()
+            "A file with the certificates that clients and other nodes must be signed by.";
+        SSL_TRUSTSTORE_CERTIFICATES: Option<String> = ("ssl.truststore.certificates", Secret, "").listener()
+            "Those certificates themselves, instead of that file.";
+        SSL_CLIENT_AUTH: String = ("ssl.client.auth", Choice(&["none", "requested", "required"]), "none").listener()
+            "Whether callers show a certificate. A SASL_SSL listener heeds it only under its own prefix.";
+        SSL_PRINCIPAL_MAPPING_RULES: String = ("ssl.principal.mapping.rules", Text, "DEFAULT").listener()
+            "Turns a certificate's subject into a user name: RULE:pattern/replacement/ with L or U after it, or \
+             DEFAULT for the whole subject.";
+        SSL_ENDPOINT_IDENTIFICATION_ALGORITHM: Option<String> =
+            ("ssl.endpoint.identification.algorithm", Text, "https").listener()
+            "With an empty value, a node does not check that another's certificate names the host that it dialled.";
+        SSL_ENABLED_PROTOCOLS: Vec<String> = ("ssl.enabled.protocols", List, "TLSv1.2,TLSv1.3").listener()
+            "The versions of TLS that are accepted. Those before 1.2 never are.";
+        SSL_CIPHER_SUITES: Vec<String> = ("ssl.cipher.suites", List, "").listener()
+            "Limits the cipher suites to these, by their standard names.";
+    }
+
+    "Logins and access rules" {
+        SASL_ENABLED_MECHANISMS: Vec<String> = ("sasl.enabled.mechanisms", List, "").listener()
+            "Any of PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512. Without it, those that have a JAAS entry.";
+        SASL_JAAS_CONFIG: Option<String> = ("sasl.jaas.config", Secret, "").listener()
+            "A login module, usually after listener.name.NAME.MECHANISM. Its username and password are the node's \
+             own, and each user_NAME is the password of a PLAIN user.";
+        JAVA_SECURITY_AUTH_LOGIN_CONFIG: Option<String> = ("java.security.auth.login.config", Text, "")
+            "A JAAS file, for listeners without sasl.jaas.config. It is also taken from a -D option in KAFKA_OPTS.";
+        SASL_MECHANISM_INTER_BROKER_PROTOCOL: Option<String> = ("sasl.mechanism.inter.broker.protocol", Text, "")
+            "The mechanism whose JAAS entry has the node's login for the inter-broker listener. Without it, the first \
+             that has one.";
+        SASL_MECHANISM_CONTROLLER_PROTOCOL: Option<String> = ("sasl.mechanism.controller.protocol", Text, "")
+            "The same for the controllers' listener.";
+        CONNECTIONS_MAX_REAUTH_MS: Duration = ("connections.max.reauth.ms", Long(0, LONG), "0").listener()
+            "How long a SASL login lasts. A client that does not log in again by then is closed. 0 is for ever.";
+        CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: Duration =
+            ("connection.failed.authentication.delay.ms", Int(0, INT), "100")
+            "How long the answer to a failed login is held back.";
+        AUTHORIZER_CLASS_NAME: Option<String> = ("authorizer.class.name", Text, "")
+            "org.apache.kafka.metadata.authorizer.StandardAuthorizer turns the access rules on.";
+        SUPER_USERS: Option<String> = ("super.users", Text, "")
+            "The principals that may do everything, with semicolons between them, such as User:admin;User:broker.";
+        ALLOW_EVERYONE_IF_NO_ACL_FOUND: bool = ("allow.everyone.if.no.acl.found", Boolean, "false")
+            "Whether a resource that no rule applies to is open to everyone.";
     }
 
     "The node's own output" {
@@ -93,10 +149,17 @@ table! {
     "Connections and requests" {
         SOCKET_REQUEST_MAX_BYTES: usize = ("socket.request.max.bytes", Int(1, INT), "104857600")
             "The largest request. A larger one closes its connection.";
-        QUEUED_MAX_REQUEST_BYTES: Option<usize> = ("queued.max.request.bytes", Long(-1, LONG), "-1")
-            "No effect: request memory is bounded for each connection, not in total.";
-        MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "2147483647")
-            "The most client connections that a broker holds at once.";
+        SASL_SERVER_MAX_RECEIVE_SIZE: usize = ("sasl.server.max.receive.size", Int(1, INT), "16384")
+            "The largest request before a login. Kafka's default is 524288.";
+        SOCKET_REQUEST_MAX_MS: Duration = ("socket.request.max.ms", Int(1, INT), "60000")
+            "How long a request may take to arrive, from its first byte to its last.";
+        CONNECTIONS_MAX_LOGIN_MS: Duration = ("connections.max.login.ms", Int(1, INT), "10000")
+            "How long a new connection has for its TLS handshake and its login.";
+        QUEUED_MAX_REQUEST_BYTES: Option<usize> = ("queued.max.request.bytes", Long(-1, LONG), "134217728")
+            "The most memory for requests and responses, over all connections. One connection at a time may go \
+             beyond it. Kafka's default is -1, for no limit.";
+        MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "16384")
+            "The most client connections that a broker holds at once. Kafka's default is no limit.";
         MAX_CONNECTIONS_PER_IP: usize = ("max.connections.per.ip", Int(0, INT), "2147483647")
             "The most client connections from one address.";
         CONNECTIONS_MAX_IDLE_MS: Option<Duration> = ("connections.max.idle.ms", Long(-1, LONG), "600000")
@@ -162,7 +225,7 @@ table! {
     "Records" {
         MESSAGE_MAX_BYTES: usize = ("message.max.bytes", Int(0, INT), "1048588").topic("max.message.bytes")
             "The largest batch, as it is sent.";
-        MESSAGE_MAX_DECOMPRESSED_BYTES: usize = ("message.max.decompressed.bytes", Int(1, INT), "268435456")
+        MESSAGE_MAX_DECOMPRESSED_BYTES: usize = ("message.max.decompressed.bytes", Int(1, INT), "67108864")
             "The largest batch, once it is decompressed.";
         LOG_MESSAGE_TIMESTAMP_TYPE: String =
             ("log.message.timestamp.type", Choice(&["CreateTime", "LogAppendTime"]), "CreateTime")
@@ -256,8 +319,10 @@ table! {
             "The shortest session timeout that a member may ask for.";
         GROUP_MAX_SESSION_TIMEOUT_MS: Duration = ("group.max.session.timeout.ms", Int(0, INT), "1800000")
             "The longest session timeout that a member may ask for.";
-        GROUP_MAX_SIZE: usize = ("group.max.size", Int(1, INT), "2147483647")
-            "The most members of a group.";
+        GROUP_MAX_SIZE: usize = ("group.max.size", Int(1, INT), "10000")
+            "The most members of a group. Kafka's default is no limit.";
+        GROUP_MEMORY_MAX_BYTES: usize = ("group.memory.max.bytes", Long(1, LONG), "100663296")
+            "The most memory for the groups that a broker coordinates: their members, assignments and offsets.";
         OFFSET_METADATA_MAX_BYTES: usize = ("offset.metadata.max.bytes", Int(0, INT), "4096")
             "The most metadata that a committed offset carries.";
         OFFSETS_COMMIT_TIMEOUT_MS: Duration = ("offsets.commit.timeout.ms", Int(1, INT), "5000")

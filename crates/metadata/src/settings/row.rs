@@ -19,6 +19,8 @@ pub struct Setting {
     /// The settings that stand in for this one when it is not set, best first, each with the factor that converts its
     /// unit.
     pub synonyms: &'static [(&'static str, i64)],
+    /// Whether one listener can have a value of its own, after `listener.name.NAME.`.
+    pub for_listener: bool,
     pub(super) for_controller: bool,
 }
 
@@ -96,6 +98,7 @@ impl Setting {
             default,
             description,
             synonyms: &[],
+            for_listener: false,
             for_controller: false,
         }
     }
@@ -115,6 +118,10 @@ impl Setting {
 
     pub(super) const fn or(self, synonyms: &'static [(&'static str, i64)]) -> Self {
         Self { synonyms, ..self }
+    }
+
+    pub(super) const fn listener(self) -> Self {
+        Self { for_listener: true, ..self }
     }
 
     pub(super) const fn controller(self) -> Self {

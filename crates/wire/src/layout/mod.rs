@@ -39,6 +39,15 @@ impl Field {
 }
 
 macro_rules! layouts {
+    (by key: $($message:ident $fields:tt)*) => {
+        layouts! { $($message $fields)* }
+
+        pub(crate) fn by_key(key: i16) -> Option<&'static [Field]> {
+            use kafka_protocol::messages::*;
+            use kafka_protocol::protocol::Request;
+            [$(($message::KEY, $message::LAYOUT)),*].iter().find(|(known, _)| *known == key).map(|(_, layout)| *layout)
+        }
+    };
     ($($message:ident $fields:tt)*) => {
         use super::{Field, Guarded, Kind};
         $(impl Guarded for kafka_protocol::messages::$message {
@@ -64,5 +73,5 @@ macro_rules! layouts {
     (@kind $fields:tt) => { Kind::Struct(layouts!(@fields $fields)) };
 }
 
-mod requests;
+pub(crate) mod requests;
 mod responses;

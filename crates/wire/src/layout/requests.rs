@@ -1,6 +1,7 @@
 //! The layout of each served request, in the served versions.
 
 layouts! {
+    by key:
     ProduceRequest {
         transactional_id: string, acks: i16, timeout_ms: i32,
         topic_data: [{ name: string, partition_data: [{ index: i32, records: bytes }] }],
@@ -70,6 +71,7 @@ layouts! {
     }
     DescribeGroupsRequest { groups: [string], include_authorized_operations: bool since 3 }
     ListGroupsRequest { states_filter: [string] since 4, types_filter: [string] since 5 }
+    SaslHandshakeRequest { mechanism: string }
     ApiVersionsRequest { client_software_name: string since 3, client_software_version: string since 3 }
     CreateTopicsRequest {
         topics: [{
@@ -94,6 +96,22 @@ layouts! {
         replica_id: i32 since 3,
         topics: [{ topic: string, partitions: [{ partition: i32, current_leader_epoch: i32, leader_epoch: i32 }] }],
     }
+    DescribeAclsRequest {
+        resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8, principal_filter: string,
+        host_filter: string, operation: i8, permission_type: i8,
+    }
+    CreateAclsRequest {
+        creations: [{
+            resource_type: i8, resource_name: string, resource_pattern_type: i8, principal: string, host: string,
+            operation: i8, permission_type: i8,
+        }],
+    }
+    DeleteAclsRequest {
+        filters: [{
+            resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8, principal_filter: string,
+            host_filter: string, operation: i8, permission_type: i8,
+        }],
+    }
     DescribeConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configuration_keys: [string] }],
         include_synonyms: bool, include_documentation: bool since 3,
@@ -103,6 +121,7 @@ layouts! {
         validate_only: bool,
     }
     DescribeLogDirsRequest { topics: [{ topic: string, partitions: [i32] }] }
+    SaslAuthenticateRequest { auth_bytes: bytes }
     CreatePartitionsRequest {
         topics: [{ name: string, count: i32, assignments: [{ broker_ids: [i32] }] }],
         timeout_ms: i32, validate_only: bool,
@@ -126,6 +145,11 @@ layouts! {
     }
     ListPartitionReassignmentsRequest { timeout_ms: i32, topics: [{ name: string, partition_indexes: [i32] }] }
     OffsetDeleteRequest { group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeUserScramCredentialsRequest { users: [{ name: string }] }
+    AlterUserScramCredentialsRequest {
+        deletions: [{ name: string, mechanism: i8 }],
+        upsertions: [{ name: string, mechanism: i8, iterations: i32, salt: bytes, salted_password: bytes }],
+    }
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
     DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
     ConsumerGroupHeartbeatRequest {

@@ -115,6 +115,7 @@ layouts! {
         throttle_time_ms: i32 since 1, error_code: i16,
         groups: [{ group_id: string, protocol_type: string, group_state: string since 4, group_type: string since 5 }],
     }
+    SaslHandshakeResponse { error_code: i16, mechanisms: [string] }
     ApiVersionsResponse {
         error_code: i16,
         api_keys: [{ api_key: i16, min_version: i16, max_version: i16 }],
@@ -151,6 +152,24 @@ layouts! {
             partitions: [{ error_code: i16, partition: i32, leader_epoch: i32, end_offset: i64 }],
         }],
     }
+    DescribeAclsResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        resources: [{
+            resource_type: i8, resource_name: string, pattern_type: i8,
+            acls: [{ principal: string, host: string, operation: i8, permission_type: i8 }],
+        }],
+    }
+    CreateAclsResponse { throttle_time_ms: i32, results: [{ error_code: i16, error_message: string }] }
+    DeleteAclsResponse {
+        throttle_time_ms: i32,
+        filter_results: [{
+            error_code: i16, error_message: string,
+            matching_acls: [{
+                error_code: i16, error_message: string, resource_type: i8, resource_name: string, pattern_type: i8,
+                principal: string, host: string, operation: i8, permission_type: i8,
+            }],
+        }],
+    }
     DescribeConfigsResponse {
         throttle_time_ms: i32,
         results: [{
@@ -176,6 +195,9 @@ layouts! {
             }],
             total_bytes: i64 since 4, usable_bytes: i64 since 4,
         }],
+    }
+    SaslAuthenticateResponse {
+        error_code: i16, error_message: string, auth_bytes: bytes, session_lifetime_ms: i64 since 1,
     }
     CreatePartitionsResponse {
         throttle_time_ms: i32,
@@ -207,6 +229,16 @@ layouts! {
     OffsetDeleteResponse {
         error_code: i16, throttle_time_ms: i32,
         topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
+    DescribeUserScramCredentialsResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        results: [{
+            user: string, error_code: i16, error_message: string,
+            credential_infos: [{ mechanism: i8, iterations: i32 }],
+        }],
+    }
+    AlterUserScramCredentialsResponse {
+        throttle_time_ms: i32, results: [{ user: string, error_code: i16, error_message: string }],
     }
     DescribeQuorumResponse {
         error_code: i16, error_message: string since 2,

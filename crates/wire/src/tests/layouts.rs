@@ -16,12 +16,13 @@ macro_rules! for_each_api {
         for_each_api! { $check:
             ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest OffsetFetchRequest
             FindCoordinatorRequest JoinGroupRequest HeartbeatRequest LeaveGroupRequest SyncGroupRequest
-            DescribeGroupsRequest ListGroupsRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
-            DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeConfigsRequest
-            AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest
-            IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
-            OffsetDeleteRequest DescribeQuorumRequest DescribeClusterRequest
-            ConsumerGroupHeartbeatRequest
+            DescribeGroupsRequest ListGroupsRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest
+            DeleteTopicsRequest DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest
+            DescribeAclsRequest CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
+            DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
+            ElectLeadersRequest IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest
+            ListPartitionReassignmentsRequest OffsetDeleteRequest DescribeUserScramCredentialsRequest
+            AlterUserScramCredentialsRequest DescribeQuorumRequest DescribeClusterRequest ConsumerGroupHeartbeatRequest
         }
     };
     ($check:ident: $($request:ident)*) => {

@@ -1,0 +1,82 @@
+//! A connection, with or without TLS.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+
+/// What is written to it may stay in a buffer until it is flushed.
+#[derive(Debug)]
+pub enum Stream {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+impl Stream {
+    /// Waits for the next byte, and leaves it to be read. `None` is the end.
+    pub async fn peek(&mut self) -> io::Result<Option<u8>> {
+        match self {
+            Self::Plain(socket) => {
+                let mut first = [0];
+                Ok((socket.peek(&mut first).await? == 1).then_some(first[0]))
+            }
+            Self::Tls(stream) => match stream.fill_buf().await {
+                Err(error) if is_abrupt_end(&error) => Ok(None),
+                bytes => Ok(bytes?.first().copied()),
+            },
+        }
+    }
+}
+
+/// Many clients close without TLS's farewell, and so does a killed process. Every protocol here frames its messages, so
+/// that cannot pass off part of one as the whole.
+fn is_abrupt_end(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::UnexpectedEof
+}
+
+macro_rules! either {
+    ($stream:expr, $method:ident($($argument:expr),*)) => {
+        match $stream.get_mut() {
+            Stream::Plain(socket) => Pin::new(socket).$method($($argument),*),
+            Stream::Tls(stream) => Pin::new(stream).$method($($argument),*),
+        }
+    };
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        match either!(self, poll_read(context, buffer)) {
+            Poll::Ready(Err(error)) if is_abrupt_end(&error) => Poll::Ready(Ok(())),
+            outcome => outcome,
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        either!(self, poll_write(context, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        either!(self, poll_write_vectored(context, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, poll_flush(context))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, poll_shutdown(context))
+    }
+}

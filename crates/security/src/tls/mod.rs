@@ -1,0 +1,156 @@
+//! TLS from PEM, under the meanings of Kafka's `ssl.*` settings.
+
+mod certificate;
+mod material;
+mod principal;
+mod trust;
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+pub use material::{Pem, TlsError};
+pub use principal::{PrincipalRules, RuleError};
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::version::{TLS12, TLS13};
+use rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use self::trust::Trust;
+use crate::{ANONYMOUS, Secret, Stream};
+
+/// One side's key, and whom it trusts. The default has no key, and trusts what the system does.
+#[derive(Clone, Debug, Default)]
+pub struct TlsSettings {
+    /// This and `chain` may be the same file.
+    pub key: Option<Pem>,
+    pub chain: Option<Pem>,
+    pub key_password: Option<Secret>,
+    pub trusted: Option<Pem>,
+    /// Whether a server's certificate may name another host than the one that was dialled.
+    pub any_host: bool,
+    /// Such as `TLSv1.3`. Empty for all that there are.
+    pub versions: Vec<String>,
+    /// By their standard names. Empty for all that there are.
+    pub cipher_suites: Vec<String>,
+}
+
+/// Whether a listener asks its callers for a certificate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientAuth {
+    None,
+    Requested,
+    Required,
+}
+
+#[derive(Clone)]
+pub struct Connector(TlsConnector);
+
+#[derive(Clone)]
+pub struct Acceptor {
+    inner: TlsAcceptor,
+    rules: PrincipalRules,
+    client_auth: ClientAuth,
+    own_subject: String,
+}
+
+impl TlsSettings {
+    /// Reads the files.
+    pub fn connector(&self) -> Result<Connector, TlsError> {
+        let provider = self.provider()?;
+        let trusted = self.trusted.as_ref().map_or_else(material::system_roots, material::certificates)?;
+        let trust = Trust::new(trusted, &provider)?.of_servers(self.any_host);
+        let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&self.versions())?;
+        let builder = builder.dangerous().with_custom_certificate_verifier(trust);
+        let config = match material::identity(self, &provider)? {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
+            None => builder.with_no_client_auth(),
+        };
+        Ok(Connector(Arc::new(config).into()))
+    }
+
+    /// Reads the files.
+    pub fn acceptor(&self, client_auth: ClientAuth, rules: PrincipalRules) -> Result<Acceptor, TlsError> {
+        let provider = self.provider()?;
+        let identity = material::identity(self, &provider)?.ok_or(TlsError::NoIdentity)?;
+        let own_subject = certificate::parse(identity.end_entity_cert()?)?.subject();
+        let builder = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&self.versions())?;
+        let builder = match (client_auth, &self.trusted) {
+            (ClientAuth::None, _) => builder.with_no_client_auth(),
+            // The system's authorities would let in whoever has bought a certificate.
+            (_, None) => return Err(TlsError::NoTrust),
+            (_, Some(trusted)) => {
+                let trust = Trust::new(material::certificates(trusted)?, &provider)?;
+                builder.with_client_cert_verifier(trust.of_clients(client_auth == ClientAuth::Required))
+            }
+        };
+        let config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
+        Ok(Acceptor { inner: Arc::new(config).into(), rules, client_auth, own_subject })
+    }
+
+    fn provider(&self) -> Result<Arc<CryptoProvider>, TlsError> {
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+        let mut provider = ring::default_provider();
+        provider.cipher_suites.retain(|suite| {
+            let name = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
+            (self.cipher_suites.is_empty() || self.cipher_suites.iter().any(|it| it.eq_ignore_ascii_case(&name)))
+                && self.versions().contains(&suite.version())
+        });
+        if provider.cipher_suites.is_empty() { Err(TlsError::NothingEnabled) } else { Ok(Arc::new(provider)) }
+    }
+
+    fn versions(&self) -> Vec<&'static SupportedProtocolVersion> {
+        let is_enabled =
+            |name| self.versions.is_empty() || self.versions.iter().any(|it| it.eq_ignore_ascii_case(name));
+        let known = [("TLSv1.3", &TLS13), ("TLSv1.2", &TLS12)].into_iter();
+        known.filter_map(|(name, version)| is_enabled(name).then_some(version)).collect()
+    }
+}
+
+impl Connector {
+    /// An error of the kind `InvalidData` is a refusal by either side, which trying again will not mend.
+    pub async fn connect(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
+        let name = name.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+        Ok(Stream::Tls(Box::new(self.0.connect(name, socket).await?.into())))
+    }
+}
+
+impl Acceptor {
+    /// Returns the caller's user name too, which is [`ANONYMOUS`] without a certificate.
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
+        let stream = self.inner.accept(socket).await?;
+        let user = match stream.get_ref().1.peer_certificates() {
+            Some([certificate, ..]) => {
+                let subject = certificate::parse(certificate).map_err(io::Error::other)?.subject();
+                let unmapped = || io::Error::other(format!("no rule of ssl.principal.mapping.rules fits {subject:?}"));
+                self.rules.apply(&subject).ok_or_else(unmapped)?
+            }
+            _ => ANONYMOUS.to_owned(),
+        };
+        Ok((Stream::Tls(Box::new(stream.into())), user))
+    }
+
+    pub fn client_auth(&self) -> ClientAuth {
+        self.client_auth
+    }
+
+    /// Who a caller with this listener's own key would be.
+    pub fn own_user(&self) -> Option<String> {
+        if self.client_auth == ClientAuth::None { None } else { self.rules.apply(&self.own_subject) }
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connector").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Acceptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acceptor").field("client_auth", &self.client_auth).finish_non_exhaustive()
+    }
+}
