@@ -1,0 +1,48 @@
+//! Keeps a message that outsiders can provoke from flooding the log.
+
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+const LINES: u32 = 10;
+const PERIOD: Duration = Duration::from_secs(10);
+
+/// One for each kind of message, as a static.
+#[derive(Default)]
+pub struct Hush(Mutex<State>);
+
+/// The end of a message. It tells of those that were left out since the last, if any were.
+pub struct LeftOut(u64);
+
+#[derive(Default)]
+struct State {
+    period_ends: Option<Instant>,
+    lines: u32,
+    left_out: u64,
+}
+
+impl Hush {
+    pub const fn new() -> Self {
+        Self(Mutex::new(State { period_ends: None, lines: 0, left_out: 0 }))
+    }
+
+    /// `None` if this message is to be left out.
+    pub fn allow(&self) -> Option<LeftOut> {
+        let (mut state, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        if state.period_ends.is_none_or(|end| now >= end) {
+            (state.period_ends, state.lines) = (Some(now + PERIOD), 0);
+        }
+        if state.lines == LINES {
+            state.left_out += 1;
+            return None;
+        }
+        state.lines += 1;
+        Some(LeftOut(std::mem::take(&mut state.left_out)))
+    }
+}
+
+impl fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == 0 { Ok(()) } else { write!(f, " ({} more such messages were left out)", self.0) }
+    }
+}
