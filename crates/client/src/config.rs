@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use highwater_security::Credentials;
+
 /// Why a client could not be built.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -43,6 +45,7 @@ pub(crate) struct CommonConfig {
     pub api_timeout: Duration,
     pub retry_backoff: Duration,
     pub metadata_max_age: Duration,
+    pub credentials: Credentials,
 }
 
 impl CommonConfig {
@@ -55,6 +58,7 @@ impl CommonConfig {
             api_timeout: Duration::from_secs(60),
             retry_backoff: Duration::from_millis(100),
             metadata_max_age: Duration::from_secs(300),
+            credentials: Credentials::default(),
         }
     }
 

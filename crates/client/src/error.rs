@@ -23,6 +23,35 @@ pub enum Error {
         /// The failure in words.
         cause: String,
     },
+    /// One side did not accept the other's certificate, or the two have no TLS in common. Nothing was sent.
+    #[error("TLS with {address} failed: {cause}")]
+    #[non_exhaustive]
+    Tls {
+        /// The broker's host and port.
+        address: String,
+        /// The failure in words.
+        cause: String,
+    },
+    /// The broker refused the user name and password, or did not prove that it knows them. Nothing was sent.
+    #[error("cannot log in at {address} as {user:?}: {cause}")]
+    #[non_exhaustive]
+    Login {
+        /// The broker's host and port.
+        address: String,
+        /// The user name that was tried.
+        user: String,
+        /// The failure in words.
+        cause: String,
+    },
+    /// The listener has another security protocol or SASL mechanism than this client.
+    #[error("cannot use {address}: {cause}")]
+    #[non_exhaustive]
+    SecurityMismatch {
+        /// The broker's host and port.
+        address: String,
+        /// What the listener expects.
+        cause: String,
+    },
     /// The connection ended, or was given up, before the response came. The broker may have acted on the request.
     #[error("no response from {address}: {cause}")]
     #[non_exhaustive]
@@ -84,7 +113,7 @@ macro_rules! error_codes {
                 pub const $name: Self = Self($code);
             )*
 
-            fn meaning(self) -> &'static str {
+            pub(crate) fn meaning(self) -> &'static str {
                 match self.0 {
                     $($code => $meaning,)*
                     _ => "the broker refused",
@@ -120,6 +149,8 @@ error_codes! {
     GROUP_AUTHORIZATION_FAILED = 30, "access to the group is denied";
     CLUSTER_AUTHORIZATION_FAILED = 31, "access to the cluster is denied";
     INVALID_TIMESTAMP = 32, "a timestamp is outside the range that the topic allows";
+    UNSUPPORTED_SASL_MECHANISM = 33, "the listener does not take the SASL mechanism";
+    ILLEGAL_SASL_STATE = 34, "the listener expects no login now";
     TOPIC_ALREADY_EXISTS = 36, "the topic already exists";
     INVALID_PARTITIONS = 37, "the number of partitions is not valid";
     INVALID_REPLICATION_FACTOR = 38, "the replication factor is not valid";
@@ -130,7 +161,9 @@ error_codes! {
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45, "an earlier batch of this producer is missing";
     DUPLICATE_SEQUENCE_NUMBER = 46, "the batch is already stored";
     INVALID_PRODUCER_EPOCH = 47, "the producer's epoch is out of date";
+    SECURITY_DISABLED = 54, "the cluster has no authorizer";
     KAFKA_STORAGE_ERROR = 56, "the broker's disk failed";
+    SASL_AUTHENTICATION_FAILED = 58, "the user name or the password is wrong";
     UNKNOWN_PRODUCER_ID = 59, "the broker does not know this producer";
     NON_EMPTY_GROUP = 68, "the group still has members";
     GROUP_ID_NOT_FOUND = 69, "no such group";
@@ -141,6 +174,8 @@ error_codes! {
     ELECTION_NOT_NEEDED = 84, "no election is needed";
     NO_REASSIGNMENT_IN_PROGRESS = 85, "no reassignment is in progress";
     INVALID_RECORD = 87, "a record is not valid for this topic";
+    RESOURCE_NOT_FOUND = 91, "no such user or credential";
+    UNACCEPTABLE_CREDENTIAL = 93, "the user name or the credential is not allowed";
     UNKNOWN_TOPIC_ID = 100, "the topic was deleted, or the broker has not heard of it yet";
 }
 
@@ -159,6 +194,7 @@ impl Error {
         match self {
             Self::Unreachable { .. } | Self::Disconnected { .. } | Self::TimedOut { .. } => true,
             Self::Refused { code, .. } => code.is_retriable(),
+            Self::Tls { .. } | Self::Login { .. } | Self::SecurityMismatch { .. } => false,
             Self::Unsupported { .. } | Self::Protocol { .. } => false,
         }
     }
@@ -235,7 +271,7 @@ fn likely_cause(kind: io::ErrorKind, broker: Option<i32>) -> &'static str {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, InvalidData, NotFound, UnexpectedEof};
     match (kind, broker) {
         (InvalidData | UnexpectedEof | ConnectionReset, _) => {
-            "Something listens there, but it is not a running broker's plaintext listener"
+            "Something listens there, but it is not a running broker's listener with this client's security.protocol"
         }
         (_, Some(_)) => "Either the broker is down, or its advertised.listeners cannot be reached from here",
         (ConnectionRefused, None) => "Nothing listens there: start the cluster, or check the bootstrap server's port",

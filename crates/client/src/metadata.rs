@@ -143,7 +143,9 @@ impl TopicDescription {
 impl Metadata {
     pub fn topic(&self, name: &str) -> Result<&Arc<TopicDescription>, Error> {
         match self.topics.get(name) {
-            Some(topic) => topic.as_ref().map_err(Error::clone),
+            Some(Ok(topic)) => Ok(topic),
+            // An old answer that says to wait must not hide that no new one will come.
+            Some(Err(error)) => Err(self.failure.as_ref().filter(|it| !it.is_retriable()).unwrap_or(error).clone()),
             None => Err(self.failure.clone().unwrap_or_else(|| {
                 Error::refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, format_args!("topic {name}"))
             })),

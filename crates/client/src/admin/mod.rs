@@ -101,6 +101,14 @@ impl AdminBuilder {
         Ok(self)
     }
 
+    /// What a node shows when it calls brokers. This is for Highwater's own tools, and may change in any release.
+    #[cfg(feature = "inspect")]
+    #[doc(hidden)]
+    pub fn credentials(mut self, credentials: highwater_security::Credentials) -> Self {
+        self.common.credentials = credentials;
+        self
+    }
+
     /// Checks the settings and makes the client.
     pub fn build(self) -> Result<Admin, ConfigError> {
         Ok(Admin { cluster: Cluster::new(self.common)? })

@@ -275,7 +275,11 @@ impl Accumulator {
             let queue = &mut self.queues[index];
             let leaderless = queue.leader.as_ref().err();
             let error = match (queue.front(), leaderless) {
-                (Some(_), Some(error)) if !error.is_retriable() => error.clone(),
+                (Some(_), Some(error)) if !error.is_retriable() => {
+                    // Access may have been granted since.
+                    self.stale_topics.insert(queue.partition.topic.clone());
+                    error.clone()
+                }
                 (Some(front), _) if now >= front.created + timeout => {
                     Error::timed_out("delivering", timeout, leaderless.or(queue.last_error.as_ref()).cloned())
                 }

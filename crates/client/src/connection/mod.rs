@@ -2,7 +2,10 @@
 //!
 //! [`Connection::open`] is the only place that makes a socket.
 
-use std::collections::{HashMap, VecDeque};
+mod greeting;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io;
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -11,23 +14,30 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use highwater_security::Stream;
 use highwater_wire::{Guarded, WireError};
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Request;
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadHalf};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::greeting::{ExpectsTls, Session, Versions};
 use crate::config::CommonConfig;
-use crate::error::{Error, check};
+use crate::error::Error;
 
 /// Far above any real response, and below what the first four bytes of an HTTP or SSH greeting would mean.
 const MAX_RESPONSE_BYTES: usize = 1 << 30;
 const READ_BYTES: usize = 16 << 10;
 /// The most that is allocated on the word of a size prefix, before the bytes have arrived.
 const MAX_RESERVE_BYTES: usize = 64 << 20;
+/// The correlation id of the requests that open a connection or renew its login, which overtake the queued ones.
+const GREETING_ID: i32 = i32::MAX;
+/// The first two bytes of a TLS alert.
+const TLS_ALERT: [u8; 2] = [0x15, 0x03];
+/// How long a broker that hung up has for saying whether it wants a login.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request whose response can be decoded safely.
 pub(crate) trait Call: Request<Response: Guarded + Send> + Send + Sync + Clone {}
@@ -46,8 +56,7 @@ pub(crate) struct Connection {
     shared: Arc<Shared>,
     client_id: String,
     request_timeout: Duration,
-    /// The broker's lowest and highest version, by API key.
-    versions: HashMap<i16, (i16, i16)>,
+    versions: Versions,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -78,19 +87,32 @@ struct Queues {
     unwritten: BytesMut,
     awaiting_response: VecDeque<(i32, oneshot::Sender<Bytes>)>,
     awaiting_write: Vec<oneshot::Sender<Bytes>>,
+    awaiting_greeting: Option<oneshot::Sender<Bytes>>,
     sent_one_way: bool,
-    failure: Option<(io::ErrorKind, String)>,
+    /// Whether any request after the greeting has had its response.
+    served: bool,
+    failure: Option<Error>,
+}
+
+impl Target {
+    fn unreachable(&self, error: &io::Error) -> Error {
+        let (address, broker) = (self.address.clone(), self.broker);
+        Error::Unreachable { address, broker, kind: error.kind(), cause: error.to_string() }
+    }
 }
 
 impl Connection {
     pub async fn open(target: &Target, config: &CommonConfig) -> Result<Self, Error> {
-        let opening = tokio::time::timeout(config.connect_timeout, Self::handshake(&target.address, config));
+        let opening = Session::open(target, &config.client_id, &config.credentials);
         let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {:?}", config.connect_timeout));
-        opening.await.unwrap_or_else(|_| Err(late())).map_err(|error| Error::Unreachable {
-            address: target.address.clone(),
-            broker: target.broker,
-            kind: error.kind(),
-            cause: error.to_string(),
+        let opened = tokio::time::timeout(config.connect_timeout, opening).await;
+        let (session, reader) = opened.map_err(|_| target.unreachable(&late()))??;
+        Ok(Self {
+            shared: session.shared.clone(),
+            client_id: config.client_id.clone(),
+            request_timeout: config.request_timeout,
+            versions: session.versions.clone(),
+            _task: AbortOnDropHandle::new(tokio::spawn(Running(session).run(reader, target.clone()))),
         })
     }
 
@@ -104,20 +126,12 @@ impl Connection {
 
     /// Fails every request in flight, with this as the cause.
     pub fn close(&self, cause: &str) {
-        self.shared.fail(io::ErrorKind::ConnectionAborted, cause.to_owned());
+        self.shared.fail(self.shared.disconnected(cause));
     }
 
     /// The highest version of a request that both sides speak.
     pub fn version<R: Call>(&self) -> Result<i16, Error> {
-        let ours = highwater_wire::api::find(R::KEY);
-        let common = ours.zip(self.versions.get(&R::KEY)).and_then(|(ours, &(least, most))| {
-            let version = most.min(ours.max).min(highest_version(ours.key));
-            (version >= least.max(ours.min)).then_some(version)
-        });
-        common.ok_or_else(|| Error::Unsupported {
-            address: self.address().to_owned(),
-            api: ours.map_or_else(|| R::KEY.to_string(), |api| format!("{:?}", api.key)),
-        })
+        common_version::<R>(&self.versions, self.address())
     }
 
     /// Sends a request and waits for the response, for at most the request timeout.
@@ -153,12 +167,8 @@ impl Connection {
         encode: impl FnOnce(&mut BytesMut, i32) -> Result<(), WireError>,
     ) -> Result<Frame, Error> {
         let (sender, receiver) = oneshot::channel();
-        let mut queues = self.shared.queues.lock();
-        if queues.failure.is_some() {
-            drop(queues);
-            return Err(self.shared.disconnected());
-        }
-        let id = queues.correlation_id.checked_add(1).unwrap_or(0);
+        let mut queues = self.shared.open_queues()?;
+        let id = (queues.correlation_id + 1) % GREETING_ID;
         queues.correlation_id = id;
         encode(&mut queues.unwritten, id).map_err(Error::protocol)?;
         if answered {
@@ -176,121 +186,113 @@ impl Connection {
     async fn within<T>(&self, limit: Duration, response: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         tokio::time::timeout(limit, response).await.unwrap_or_else(|_| {
             self.close(&format!("the request timed out after {limit:?}"));
-            Err(self.shared.disconnected())
+            Err(self.shared.failure())
         })
-    }
-
-    async fn handshake(address: &str, config: &CommonConfig) -> io::Result<Self> {
-        let unresolved = |error| io::Error::new(io::ErrorKind::NotFound, error);
-        let resolved: Vec<_> = tokio::net::lookup_host(address).await.map_err(unresolved)?.collect();
-        let stream = TcpStream::connect(&resolved[..]).await?;
-        stream.set_nodelay(true)?;
-        let (reader, writer) = stream.into_split();
-        let mut connection = Self::start(address, config, reader, writer);
-
-        // Every broker answers version 0, and later ones add nothing that this client uses.
-        let listed = async { connection.send(&ApiVersionsRequest::default(), 0)?.await }.await;
-        let listed = listed.and_then(|listed| check(listed.error_code, "ApiVersions").map(|()| listed.api_keys));
-        let listed = listed.map_err(|error| match connection.shared.queues.lock().failure.clone() {
-            Some((kind, cause)) => io::Error::new(kind, cause),
-            None => io::Error::new(io::ErrorKind::InvalidData, error),
-        })?;
-        connection.versions = listed.iter().map(|api| (api.api_key, (api.min_version, api.max_version))).collect();
-        Ok(connection)
-    }
-
-    fn start(
-        address: &str,
-        config: &CommonConfig,
-        reader: impl AsyncRead + Unpin + Send + 'static,
-        writer: impl AsyncWrite + Unpin + Send + 'static,
-    ) -> Self {
-        let shared = Arc::new(Shared {
-            address: address.to_owned(),
-            queues: Mutex::default(),
-            writable: Notify::new(),
-            closed: Notify::new(),
-        });
-        let running = Running(shared.clone());
-        let task = tokio::spawn(async move {
-            let shared = &running.0;
-            let result = tokio::select! {
-                biased;
-                () = shared.closed.notified() => Ok(()),
-                result = shared.write_requests(writer) => result,
-                result = shared.read_responses(reader) => result,
-            };
-            if let Err(error) = result {
-                tracing::debug!(address = shared.address, %error, "connection ended");
-                shared.fail(error.kind(), error.to_string());
-            }
-        });
-        Self {
-            shared,
-            client_id: config.client_id.clone(),
-            request_timeout: config.request_timeout,
-            versions: HashMap::new(),
-            _task: AbortOnDropHandle::new(task),
-        }
     }
 }
 
 /// Marks the connection as closed however its task ends, also when the runtime goes away.
-struct Running(Arc<Shared>);
+struct Running(Session);
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.fail(io::ErrorKind::ConnectionAborted, "the client closed the connection".to_owned());
-    }
-}
-
-impl Shared {
-    fn fail(&self, kind: io::ErrorKind, cause: String) {
-        let mut queues = self.queues.lock();
-        queues.failure.get_or_insert((kind, cause));
-        queues.awaiting_response.clear();
-        queues.awaiting_write.clear();
-        self.closed.notify_one();
-    }
-
-    fn disconnected(&self) -> Error {
-        let cause =
-            self.queues.lock().failure.clone().map_or_else(|| "the write failed".to_owned(), |(_, cause)| cause);
-        Error::Disconnected { address: self.address.clone(), cause }
+impl Running {
+    async fn run(mut self, reader: ReadHalf<Stream>, target: Target) {
+        let shared = self.0.shared.clone();
+        let Err(error) = tokio::select! {
+            biased;
+            () = shared.closed.notified() => return,
+            result = self.write_requests() => result,
+            result = shared.read_responses(reader, false) => result,
+        };
+        tracing::debug!(address = shared.address, %error, "connection ended");
+        let mut explained = None;
+        if shared.first_request_is_unanswered() {
+            explained = tokio::time::timeout(PROBE_TIMEOUT, self.0.missing_login(&target)).await.ok().flatten();
+        }
+        shared.fail(explained.unwrap_or_else(|| shared.disconnected(&error.to_string())));
     }
 
-    async fn write_requests(&self, mut writer: impl AsyncWrite + Unpin) -> io::Result<()> {
-        let mut writing = BytesMut::new();
+    async fn write_requests(&mut self) -> io::Result<Infallible> {
+        let (session, mut writing) = (&mut self.0, BytesMut::new());
         loop {
-            self.writable.notified().await;
+            session.shared.writable.notified().await;
+            session.renew().await?;
             let awaiting_write = {
-                let mut queues = self.queues.lock();
+                let mut queues = session.shared.queues.lock();
                 std::mem::swap(&mut writing, &mut queues.unwritten);
                 std::mem::take(&mut queues.awaiting_write)
             };
-            writer.write_all(&writing).await?;
-            writer.flush().await?;
+            session.writer.write_all(&writing).await?;
+            session.writer.flush().await?;
             writing.clear();
             for sender in awaiting_write {
                 let _ = sender.send(Bytes::new());
             }
         }
     }
+}
 
-    async fn read_responses(&self, mut reader: impl AsyncRead + Unpin) -> io::Result<()> {
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.shared.fail(self.0.shared.disconnected("the client closed the connection"));
+    }
+}
+
+impl Shared {
+    fn new(address: &str) -> Arc<Self> {
+        let address = address.to_owned();
+        Arc::new(Self { address, queues: Mutex::default(), writable: Notify::new(), closed: Notify::new() })
+    }
+
+    fn open_queues(&self) -> Result<MutexGuard<'_, Queues>, Error> {
+        let queues = self.queues.lock();
+        queues.failure.clone().map_or(Ok(queues), Err)
+    }
+
+    fn fail(&self, error: Error) {
+        let mut queues = self.queues.lock();
+        queues.failure.get_or_insert(error);
+        queues.awaiting_response.clear();
+        queues.awaiting_write.clear();
+        queues.awaiting_greeting = None;
+        self.closed.notify_one();
+    }
+
+    fn failure(&self) -> Error {
+        self.queues.lock().failure.clone().unwrap_or_else(|| self.disconnected("the write failed"))
+    }
+
+    fn disconnected(&self, cause: &str) -> Error {
+        Error::Disconnected { address: self.address.clone(), cause: cause.to_owned() }
+    }
+
+    fn first_request_is_unanswered(&self) -> bool {
+        let queues = self.queues.lock();
+        !queues.served && !queues.awaiting_response.is_empty()
+    }
+
+    fn decode<R: Call>(&self, frame: Bytes, version: i16) -> Result<R::Response, Error> {
+        let malformed = |error| Error::protocol(format_args!("{} sent a bad response: {error}", self.address));
+        highwater_wire::decode_response::<R>(frame, version).map(|(_, response)| response).map_err(malformed)
+    }
+
+    async fn read_responses(&self, mut reader: impl AsyncRead + Unpin, is_new: bool) -> io::Result<Infallible> {
         let mut buffer = BytesMut::new();
         loop {
             fill(&mut reader, &mut buffer, 4).await?;
+            if is_new && buffer.starts_with(&TLS_ALERT) {
+                return Err(io::Error::other(ExpectsTls));
+            }
             let size = buffer.get_u32() as usize;
             if !(4..=MAX_RESPONSE_BYTES).contains(&size) {
                 return Err(not_kafka());
             }
             // Checking the id first spares a wait for the rest of something that is no response.
             fill(&mut reader, &mut buffer, 4).await?;
-            let waiting = self.waiting_for((&buffer[..4]).get_i32())?;
+            let id = (&buffer[..4]).get_i32();
+            let waiting = self.waiting_for(id)?;
             fill(&mut reader, &mut buffer, size).await?;
             let frame = buffer.split_to(size).freeze();
-            if waiting && let Some((_, sender)) = self.queues.lock().awaiting_response.pop_front() {
+            if waiting && let Some(sender) = self.take_waiter(id) {
                 let _ = sender.send(frame);
             }
         }
@@ -298,9 +300,21 @@ impl Shared {
 
     fn waiting_for(&self, correlation_id: i32) -> io::Result<bool> {
         let queues = self.queues.lock();
-        let expected = queues.awaiting_response.front().is_some_and(|(id, _)| *id == correlation_id);
+        let expected = match correlation_id {
+            GREETING_ID => queues.awaiting_greeting.is_some(),
+            _ => queues.awaiting_response.front().is_some_and(|(id, _)| *id == correlation_id),
+        };
         // Some servers answer even a request that asks for no response.
         if expected || queues.sent_one_way { Ok(expected) } else { Err(not_kafka()) }
+    }
+
+    fn take_waiter(&self, correlation_id: i32) -> Option<oneshot::Sender<Bytes>> {
+        let mut queues = self.queues.lock();
+        if correlation_id == GREETING_ID {
+            return queues.awaiting_greeting.take();
+        }
+        queues.served = true;
+        queues.awaiting_response.pop_front().map(|(_, sender)| sender)
     }
 }
 
@@ -308,7 +322,7 @@ impl Future for Frame {
     type Output = Result<Bytes, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.receiver).poll(context).map_err(|_| self.shared.disconnected())
+        Pin::new(&mut self.receiver).poll(context).map_err(|_| self.shared.failure())
     }
 }
 
@@ -317,11 +331,20 @@ impl<R: Call> Future for Response<R> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let frame = ready!(Pin::new(&mut self.frame).poll(context))?;
-        let decoded = highwater_wire::decode_response::<R>(frame, self.version);
-        let malformed =
-            |error| Error::protocol(format_args!("{} sent a bad response: {error}", self.frame.shared.address));
-        Poll::Ready(decoded.map(|(_, response)| response).map_err(malformed))
+        Poll::Ready(self.frame.shared.decode::<R>(frame, self.version))
     }
+}
+
+fn common_version<R: Call>(versions: &Versions, address: &str) -> Result<i16, Error> {
+    let ours = highwater_wire::api::find(R::KEY);
+    let common = ours.zip(versions.get(&R::KEY)).and_then(|(ours, &(least, most))| {
+        let version = most.min(ours.max).min(highest_version(ours.key));
+        (version >= least.max(ours.min)).then_some(version)
+    });
+    common.ok_or_else(|| Error::Unsupported {
+        address: address.to_owned(),
+        api: ours.map_or_else(|| R::KEY.to_string(), |api| format!("{:?}", api.key)),
+    })
 }
 
 /// Later versions of these add nothing that this client uses. Some change shape in order to batch, and librdkafka's mock
