@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use highwater_log::Storage;
+use highwater_metadata::access::Authorizer;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Reply, Request};
 use highwater_metadata::settings::Settings;
@@ -31,6 +32,7 @@ pub struct Context {
     pub max_decompressed_bytes: usize,
     /// `fetch.max.bytes`.
     pub max_fetch_bytes: usize,
+    pub authorizer: Authorizer,
     pub directory: Arc<DataDirectory>,
     pub storage: Storage,
     pub link: ControllerLink,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{io, net};
 
 use highwater_log::{Found, Log, LogError, Storage, StorageOptions};
+use highwater_metadata::access::Authorizer;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
 use highwater_metadata::settings::{Settings, TopicSettings, keys};
@@ -98,6 +99,7 @@ impl Broker {
                 inter_broker_listener: inter_broker_listener.clone(),
                 rack: settings.get(keys::BROKER_RACK),
                 overrides: settings.for_controller(),
+                guarded: false,
             },
             stopped_cleanly,
         };
@@ -109,6 +111,7 @@ impl Broker {
             lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
             max_decompressed_bytes: settings.get(keys::MESSAGE_MAX_DECOMPRESSED_BYTES),
             max_fetch_bytes: settings.get(keys::FETCH_MAX_BYTES),
+            authorizer: Authorizer::new(&settings),
             settings,
             directory,
             storage,

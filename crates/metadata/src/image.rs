@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Credential, Hash, Rules, Users};
 use crate::{
     BrokerEpoch, Cause, History, IncarnationId, NodeId, Partition, PartitionId, ProducerId, StorageId, Timestamp,
     TopicId,
@@ -40,6 +41,10 @@ pub struct Image {
     /// The controller that was active when the last entry was written.
     pub controller: Option<Arc<Controller>>,
     pub history: History,
+    #[serde(default)]
+    pub rules: Rules,
+    #[serde(default)]
+    pub users: Users,
 }
 
 impl Image {
@@ -54,6 +59,11 @@ impl Image {
     /// Every partition, in the order of their ids.
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
         self.topics.values().flat_map(|topic| topic.identified_partitions())
+    }
+
+    /// What checks a SCRAM login of this user. The name has no `User:` before it.
+    pub fn credential(&self, user: &str, hash: Hash) -> Option<&Credential> {
+        self.users.get(user)?.credential(hash)
     }
 
     /// The broker's registration, if it may lead and may join an ISR.
@@ -142,6 +152,9 @@ pub struct BrokerProfile {
     pub rack: Option<String>,
     /// Those of its settings that the controller acts on, such as `min.insync.replicas`, if they are set.
     pub overrides: Overrides,
+    /// Whether it authenticates its clients or applies access rules.
+    #[serde(default)]
+    pub guarded: bool,
 }
 
 /// A host, by name or IP address, and a port.

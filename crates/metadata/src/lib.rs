@@ -4,6 +4,7 @@
 //! This crate is internal to Highwater: its items may change in any release. What it serializes is stored by the
 //! controller, so a field or variant is never renamed or removed, and a new field has a default.
 
+pub mod access;
 mod clock;
 pub mod directory;
 mod event;

@@ -14,6 +14,10 @@ pub struct List<I>(pub I);
 /// Text that a user chose, with control characters escaped so that it stays on its line and off the terminal's controls.
 pub struct Text<'a>(pub &'a str);
 
+/// Like [`Text`], but cut short if it is longer than any valid topic name. A message that quotes what a caller sent
+/// uses this, and so has a bounded size.
+pub struct Excerpt<'a>(pub &'a str);
+
 impl Display for Seconds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
@@ -39,5 +43,13 @@ impl<I: IntoIterator<Item: Display> + Clone> Display for List<I> {
 impl Display for Text<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| if c.is_control() { c.escape_default().fmt(f) } else { f.write_char(c) })
+    }
+}
+
+impl Display for Excerpt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const LONGEST: usize = 255;
+        let (shown, rest) = self.0.split_at(self.0.floor_char_boundary(LONGEST));
+        write!(f, "{}{}", Text(shown), if rest.is_empty() { "" } else { "..." })
     }
 }

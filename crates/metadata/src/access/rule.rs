@@ -1,0 +1,214 @@
+//! One access rule, and the words that it is made of.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::words::{Excerpt, Text};
+
+/// As a literal name it means every resource of its type, and as a host every address.
+pub const WILDCARD: &str = "*";
+/// The principal of a rule that applies to every caller.
+pub const EVERYONE: &str = "User:*";
+/// The name under which rules know the cluster.
+pub const CLUSTER_NAME: &str = "kafka-cluster";
+
+/// Allows or denies one operation on some resources, to one principal at one host.
+///
+/// The order of the fields is the order in which [`Rules`](super::Rules) searches.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rule {
+    pub resource_type: ResourceType,
+    pub pattern: Pattern,
+    pub name: Arc<str>,
+    /// Such as `User:app`.
+    pub principal: Arc<str>,
+    pub host: Host,
+    pub operation: Operation,
+    pub permission: Permission,
+}
+
+/// What a caller wants to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource<'a> {
+    Cluster,
+    Topic(&'a str),
+    Group(&'a str),
+    TransactionalId(&'a str),
+}
+
+/// One address, or all of them. It keeps the spelling that it was given, since tools compare what they read back.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Host {
+    address: Option<IpAddr>,
+    spelling: Box<str>,
+}
+
+macro_rules! coded {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $code:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name {
+            $($variant = $code),*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its number in Kafka's requests.
+            pub fn code(self) -> i8 {
+                self as i8
+            }
+
+            pub fn from_code(code: i8) -> Option<Self> {
+                Self::ALL.iter().copied().find(|it| it.code() == code)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Debug::fmt(self, f)
+            }
+        }
+    };
+}
+
+coded! {
+    /// Nothing here is a delegation token or asks about a user, but tools create rules for them all the same.
+    ResourceType { Topic = 2, Group = 3, Cluster = 4, TransactionalId = 5, DelegationToken = 6, User = 7 }
+}
+coded! {
+    /// How a rule's name is compared with a resource's.
+    Pattern { Literal = 3, Prefixed = 4 }
+}
+coded! {
+    Operation {
+        All = 2, Read = 3, Write = 4, Create = 5, Delete = 6, Alter = 7, Describe = 8, ClusterAction = 9,
+        DescribeConfigs = 10, AlterConfigs = 11, IdempotentWrite = 12, CreateTokens = 13, DescribeTokens = 14,
+    }
+}
+coded! {
+    Permission { Deny = 2, Allow = 3 }
+}
+
+impl Rule {
+    /// Whether it says anything about `wanted`. Only a rule that allows has implied operations.
+    pub fn speaks_of(&self, wanted: Operation) -> bool {
+        use Operation::{All, Alter, AlterConfigs, Delete, Describe, DescribeConfigs, Read, Write};
+        let implied = matches!(
+            (self.operation, wanted),
+            (Read | Write | Delete | Alter, Describe) | (AlterConfigs, DescribeConfigs)
+        );
+        self.operation == All || self.operation == wanted || (implied && self.permission == Permission::Allow)
+    }
+
+    /// Whether it is about the resource of its type that has this name.
+    pub fn covers(&self, name: &str) -> bool {
+        match self.pattern {
+            Pattern::Literal => *self.name == *name || self.is_wildcard(),
+            Pattern::Prefixed => name.starts_with(&*self.name),
+        }
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        self.pattern == Pattern::Literal && *self.name == *WILDCARD
+    }
+}
+
+impl<'a> Resource<'a> {
+    pub fn resource_type(self) -> ResourceType {
+        match self {
+            Self::Cluster => ResourceType::Cluster,
+            Self::Topic(_) => ResourceType::Topic,
+            Self::Group(_) => ResourceType::Group,
+            Self::TransactionalId(_) => ResourceType::TransactionalId,
+        }
+    }
+
+    pub fn name(self) -> &'a str {
+        match self {
+            Self::Cluster => CLUSTER_NAME,
+            Self::Topic(name) | Self::Group(name) | Self::TransactionalId(name) => name,
+        }
+    }
+}
+
+impl Host {
+    /// The longest IPv6 address, with the longest zone.
+    const LONGEST: usize = 64;
+
+    /// `None` unless it is `*` or an IP address. Java adds a zone to some IPv6 addresses, which is ignored.
+    pub fn parse(spelling: &str) -> Option<Self> {
+        let address = match spelling.split_once('%') {
+            _ if spelling == WILDCARD => None,
+            _ if spelling.len() > Self::LONGEST => return None,
+            Some((address, _zone)) => Some(IpAddr::V6(address.parse().ok()?)),
+            None => Some(spelling.parse().ok()?),
+        };
+        Some(Self { address: address.map(|address| address.to_canonical()), spelling: spelling.into() })
+    }
+
+    /// `None` for every address. An IPv4 address is never in its IPv6 form.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.address
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.spelling
+    }
+}
+
+impl TryFrom<String> for Host {
+    type Error = String;
+
+    fn try_from(spelling: String) -> Result<Self, String> {
+        Self::parse(&spelling).ok_or_else(|| format!("{spelling:?} is neither an IP address nor *"))
+    }
+}
+
+impl From<Host> for String {
+    fn from(host: Host) -> Self {
+        host.spelling.into()
+    }
+}
+
+impl ResourceType {
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Topic => "topic",
+            Self::Group => "group",
+            Self::Cluster => "cluster",
+            Self::TransactionalId => "transactional id",
+            Self::DelegationToken => "delegation token",
+            Self::User => "user",
+        }
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = if self.permission == Permission::Allow { "allow" } else { "deny" };
+        write!(f, "{verb} {} {} on ", Text(&self.principal), self.operation)?;
+        let (noun, name) = (self.resource_type.noun(), Text(&self.name));
+        match self.pattern {
+            _ if self.resource_type == ResourceType::Cluster => write!(f, "the cluster")?,
+            _ if self.is_wildcard() => write!(f, "every {noun}")?,
+            Pattern::Literal => write!(f, "{noun} {name}")?,
+            Pattern::Prefixed => write!(f, "every {noun} that starts with {name}")?,
+        }
+        self.host.address.map_or(Ok(()), |address| write!(f, " from {address}"))
+    }
+}
+
+impl fmt::Display for Resource<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster => write!(f, "the cluster"),
+            _ => write!(f, "{} {}", self.resource_type().noun(), Excerpt(self.name())),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The cluster's rules, sorted so that those about one resource and one caller are found by binary search.
+
+use std::cmp::Ordering;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{EVERYONE, Filter, Names, Pattern, ResourceType, Rule, WILDCARD};
+
+/// A set of rules. Clones share it until one of them changes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct Rules(Arc<Vec<Arc<Rule>>>);
+
+/// Rules that lie side by side in the set.
+pub(super) type Section<'a> = &'a [Arc<Rule>];
+
+impl Rules {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn contains(&self, rule: &Rule) -> bool {
+        self.0.binary_search_by(|it| (**it).cmp(rule)).is_ok()
+    }
+
+    /// The rules that the filter selects, in order.
+    pub fn selected_by<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Arc<Rule>> {
+        self.candidates(filter).flatten().filter(|rule| filter.selects(rule))
+    }
+
+    /// How many rules [`selected_by`](Self::selected_by) has to look at.
+    pub fn cost_of(&self, filter: &Filter) -> usize {
+        self.candidates(filter).map(<[_]>::len).sum()
+    }
+
+    pub fn insert(&mut self, rules: &[Arc<Rule>]) {
+        let all = Arc::make_mut(&mut self.0);
+        all.extend_from_slice(rules);
+        all.sort();
+        all.dedup();
+    }
+
+    pub fn remove(&mut self, rules: &[Arc<Rule>]) {
+        let mut doomed: Vec<_> = rules.iter().collect();
+        doomed.sort();
+        Arc::make_mut(&mut self.0).retain(|rule| doomed.binary_search(&rule).is_err());
+    }
+
+    pub(super) fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
+        section(&self.0, |rule| rule.resource_type.cmp(&resource_type))
+    }
+
+    fn candidates<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = Section<'a>> {
+        let types = ResourceType::ALL.iter().filter(|it| filter.resource_type.is_none_or(|wanted| wanted == **it));
+        types.flat_map(move |resource_type| {
+            let rules = self.of_type(*resource_type);
+            match (&filter.name, filter.names) {
+                (Some(name), Names::Any | Names::Only(_)) => {
+                    [named(rules, Pattern::Literal, name), named(rules, Pattern::Prefixed, name)]
+                }
+                (None, _) | (_, Names::Covering) => [rules, &[]],
+            }
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Rules {
+    /// Sorts again, so that the order is no part of the stored format.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut rules = Self::default();
+        rules.insert(&Vec::deserialize(deserializer)?);
+        Ok(rules)
+    }
+}
+
+/// Of one type's rules, those about the resource with this name: a section for each pattern.
+pub(super) fn covering<'a>(rules: Section<'a>, name: &'a str) -> impl Iterator<Item = Section<'a>> {
+    std::iter::once(named(rules, Pattern::Literal, name)).chain(covering_all_that_start_with(rules, name))
+}
+
+/// Of one type's rules, those about every resource whose name starts with `prefix`: a section for each pattern.
+pub(super) fn covering_all_that_start_with<'a>(
+    rules: Section<'a>,
+    prefix: &'a str,
+) -> impl Iterator<Item = Section<'a>> {
+    let mut rest = &rules[rules.partition_point(|rule| rule.pattern < Pattern::Prefixed)..];
+    let mut prefix = prefix.as_bytes();
+    // The last name that does not sort after `prefix` either starts it, or shows how much of it another name can share.
+    let prefixed = std::iter::from_fn(move || {
+        loop {
+            rest = &rest[..rest.partition_point(|rule| rule.name.as_bytes() <= prefix)];
+            let name = rest.last()?.name.as_bytes();
+            if prefix.starts_with(name) {
+                let found;
+                (rest, found) = rest.split_at(rest.partition_point(|rule| rule.name.as_bytes() < name));
+                return Some(found);
+            }
+            prefix = &prefix[..prefix.iter().zip(name).take_while(|(a, b)| a == b).count()];
+        }
+    });
+    std::iter::once(named(rules, Pattern::Literal, WILDCARD)).chain(prefixed)
+}
+
+/// Of one pattern's rules, those that apply to this caller. `host` is in its canonical form.
+pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Rule> {
+    [principal, EVERYONE].into_iter().flat_map(move |principal| {
+        let rules = section(rules, |rule| (*rule.principal).cmp(principal));
+        let at = move |address| section(rules, |rule| rule.host.address().cmp(&address));
+        at(None).iter().chain(at(Some(host))).map(Arc::as_ref)
+    })
+}
+
+/// Of one type's rules, those with exactly this pattern.
+pub(super) fn named<'a>(rules: Section<'a>, pattern: Pattern, name: &str) -> Section<'a> {
+    section(rules, |rule| rule.pattern.cmp(&pattern).then_with(|| (*rule.name).cmp(name)))
+}
+
+fn section(rules: Section<'_>, compare: impl Fn(&Rule) -> Ordering) -> Section<'_> {
+    let rest = &rules[rules.partition_point(|rule| compare(rule).is_lt())..];
+    match rest.first() {
+        Some(first) if compare(first).is_eq() => &rest[..rest.partition_point(|rule| compare(rule).is_eq())],
+        _ => &[],
+    }
+}
