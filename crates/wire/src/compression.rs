@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 
 use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
-use zstd::zstd_safe::{DCtx, ResetDirective};
+use zstd::zstd_safe::zstd_sys::ZSTD_ErrorCode;
+use zstd::zstd_safe::{self, DCtx};
 
 /// How a batch's records are compressed. The discriminant is the id in the batch's attributes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,19 +45,25 @@ impl Codec {
 
     /// Decompresses `input`, giving up as soon as the result would be longer than `limit`.
     pub fn decompress(self, input: &[u8], limit: usize) -> Result<Vec<u8>, DecompressError> {
-        let mut output = Vec::with_capacity(input.len().saturating_mul(4).min(limit));
+        let mut output = Vec::with_capacity(input.len().saturating_mul(LIKELY_RATIO).min(limit));
+        self.decompress_into(input, limit, &mut output)?;
+        output.shrink_to_fit();
+        Ok(output)
+    }
+
+    /// Like [`decompress`](Self::decompress), in place of what `output` holds. Besides `output`, only lz4 needs much
+    /// memory: up to 16 MiB for its blocks.
+    pub fn decompress_into(self, input: &[u8], limit: usize, output: &mut Vec<u8>) -> Result<(), DecompressError> {
+        output.clear();
         let fits = match self {
-            Self::None => read_within(input, limit, &mut output),
-            Self::Gzip => read_within(flate2::bufread::MultiGzDecoder::new(input), limit, &mut output),
-            Self::Snappy => decompress_snappy(input, limit, &mut output),
-            Self::Lz4 => decompress_lz4(input, limit, &mut output),
-            Self::Zstd => ZSTD_DECODER.with_borrow_mut(|context| {
-                context.reset(ResetDirective::SessionOnly).map_err(|_| io::Error::other("cannot reset the decoder"))?;
-                read_within(zstd::Decoder::with_context(input, context), limit, &mut output)
-            }),
+            Self::None => copy_within(input, limit, output),
+            Self::Gzip => read_within(flate2::bufread::MultiGzDecoder::new(input), limit, output),
+            Self::Snappy => decompress_snappy(input, limit, output),
+            Self::Lz4 => decompress_lz4(input, limit, output),
+            Self::Zstd => decompress_zstd(input, limit, output),
         };
         match fits {
-            Ok(true) => Ok(output),
+            Ok(true) => Ok(()),
             Ok(false) => Err(DecompressError::TooLarge { limit }),
             Err(error) => Err(DecompressError::Malformed { codec: self, cause: error.to_string() }),
         }
@@ -108,6 +115,12 @@ const XERIAL_VERSIONS: [u8; 8] = [0, 0, 0, 1, 0, 0, 0, 1];
 const XERIAL_BLOCK_BYTES: usize = 32 << 10;
 /// Snappy's densest element turns three bytes into 64.
 const SNAPPY_MAX_RATIO: usize = 22;
+const LIKELY_RATIO: usize = 8;
+const ZSTD_MARK: &[u8] = b"\x28\xb5\x2f\xfd";
+/// How a frame's header spells a window of 128 MiB.
+const ZSTD_MAX_WINDOW: u8 = 17 << 3;
+const ZSTD_SINGLE_SEGMENT: u8 = 0x20;
+const ZSTD_OUTPUT_FULL: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
 
 /// Returns whether everything fitted.
 fn read_within(reader: impl Read, limit: usize, output: &mut Vec<u8>) -> io::Result<bool> {
@@ -116,8 +129,68 @@ fn read_within(reader: impl Read, limit: usize, output: &mut Vec<u8>) -> io::Res
     Ok(output.len() <= limit)
 }
 
+/// Like [`read_within`], for a reader with a buffer of its own.
+fn copy_within(mut reader: impl BufRead, limit: usize, output: &mut Vec<u8>) -> io::Result<bool> {
+    loop {
+        match reader.fill_buf()? {
+            [] => return Ok(true),
+            piece if piece.len() > limit - output.len() => return Ok(false),
+            piece => {
+                let length = piece.len();
+                output.extend_from_slice(piece);
+                reader.consume(length);
+            }
+        }
+    }
+}
+
+/// Decodes in one call, with `output` as the window. A stream would keep a second window, of a size that the input
+/// chooses, in the context.
+fn decompress_zstd(input: &[u8], limit: usize, output: &mut Vec<u8>) -> io::Result<bool> {
+    let mut room = zstd_declared_size(input)?;
+    while room <= limit {
+        if room > output.capacity() {
+            *output = Vec::with_capacity(room);
+        }
+        match ZSTD_DECODER.with_borrow_mut(|context| context.decompress(output, input)) {
+            Ok(length) => return Ok(length <= limit),
+            Err(ZSTD_OUTPUT_FULL) if output.capacity() >= limit => break,
+            Err(ZSTD_OUTPUT_FULL) => room = output.capacity().max(1024).saturating_mul(LIKELY_RATIO).min(limit),
+            Err(code) => return Err(zstd_error(code)),
+        }
+    }
+    Ok(false)
+}
+
+/// The sum of the sizes that the frames declare. A frame need not declare any.
+fn zstd_declared_size(mut input: &[u8]) -> io::Result<usize> {
+    let mut total = 0_usize;
+    while !input.is_empty() {
+        let frame = input.split_off(..zstd_safe::find_frame_compressed_size(input).map_err(zstd_error)?);
+        let frame = frame.ok_or_else(|| io::Error::other("a frame is cut off"))?;
+        // Consumers that decode it as a stream would refuse it.
+        if let Some(&[flags, window, ..]) = frame.strip_prefix(ZSTD_MARK)
+            && flags & ZSTD_SINGLE_SEGMENT == 0
+            && window > ZSTD_MAX_WINDOW
+        {
+            return Err(io::Error::other("a frame asks for a window of more than 128 MiB"));
+        }
+        let declared = zstd_safe::get_frame_content_size(frame).ok().flatten().unwrap_or(0);
+        // The densest block turns four bytes into 128 KiB.
+        if declared > (frame.len() as u64) << 15 {
+            return Err(io::Error::other("a frame declares more than it can hold"));
+        }
+        total = total.saturating_add(declared.try_into().unwrap_or(usize::MAX));
+    }
+    Ok(total)
+}
+
+fn zstd_error(code: zstd_safe::ErrorCode) -> io::Error {
+    io::Error::other(zstd_safe::get_error_name(code))
+}
+
 fn decompress_lz4(mut input: &[u8], limit: usize, output: &mut Vec<u8>) -> io::Result<bool> {
-    let fits = read_within(FrameDecoder::new(&mut input), limit, output)?;
+    let fits = copy_within(FrameDecoder::new(&mut input), limit, output)?;
     // Clients disagree on what follows the first frame, so they would not see the same records.
     if fits && !input.is_empty() {
         return Err(io::Error::other("bytes follow the frame"));

@@ -34,15 +34,15 @@ pub fn retain(
     decompressed_limit: usize,
     mut keep: impl FnMut(&RecordRef<'_>) -> bool,
 ) -> Result<Option<Vec<u8>>, BatchError> {
-    let (mut kept, mut count, mut max_timestamp) = (Vec::new(), 0_i32, NO_TIMESTAMP);
-    for record in batch.payload(decompressed_limit)?.records() {
-        let record = record?;
-        if keep(&record) {
-            kept.extend_from_slice(record.bytes);
+    let (mut count, mut max_timestamp) = (0_i32, NO_TIMESTAMP);
+    let kept = batch.payload(decompressed_limit)?.retain(|record| {
+        let stays = keep(record);
+        if stays {
             count += 1;
             max_timestamp = max_timestamp.max(record.timestamp);
         }
-    }
+        stays
+    })?;
     if count == batch.record_count() {
         return Ok(None);
     }

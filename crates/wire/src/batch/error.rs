@@ -26,6 +26,8 @@ pub enum BatchError {
     ZstdNotAllowed,
     #[error(transparent)]
     Decompress(#[from] DecompressError),
+    #[error("the request's batches together take more than {0} bytes when decompressed; send fewer at once")]
+    RequestTooLarge(usize),
     #[error("transactions are not supported")]
     Transactional,
     #[error("a client may not write a control batch")]
@@ -55,7 +57,7 @@ impl BatchError {
     pub fn code(&self) -> ResponseError {
         match self {
             Self::CutOff(_) | Self::Length(_) | Self::Checksum { .. } => ResponseError::CorruptMessage,
-            Self::TooLarge { .. } | Self::Decompress(DecompressError::TooLarge { .. }) => {
+            Self::TooLarge { .. } | Self::RequestTooLarge(_) | Self::Decompress(DecompressError::TooLarge { .. }) => {
                 ResponseError::MessageTooLarge
             }
             Self::UnknownCodec(_) | Self::ZstdNotAllowed => ResponseError::UnsupportedCompressionType,
@@ -74,6 +76,11 @@ impl BatchError {
             | Self::OffsetDelta { .. }
             | Self::NoKey(_) => ResponseError::InvalidRecord,
         }
+    }
+
+    /// Whether the batch may be sound, and only needs more room to be decompressed.
+    pub fn needs_room(&self) -> bool {
+        matches!(self, Self::Decompress(DecompressError::TooLarge { .. }))
     }
 
     /// The position in the batch of the record that is at fault, if it is a single one.

@@ -47,7 +47,7 @@ pub struct RecordRef<'a> {
     pub value: Option<&'a [u8]>,
     pub(super) offset_delta: i32,
     /// The record as it is encoded.
-    pub(super) bytes: &'a [u8],
+    bytes: &'a [u8],
     headers: &'a [u8],
 }
 
@@ -84,12 +84,40 @@ impl<'a> Batch<'a> {
         };
         Ok(Payload { bytes, walk: Walk::new(self.header()) })
     }
+
+    /// Like [`payload`](Self::payload), but compressed records take the place of what `scratch` holds.
+    #[inline]
+    pub fn records_in(self, limit: usize, scratch: &'a mut Vec<u8>) -> Result<RecordRefs<'a>, BatchError> {
+        let mut rest = &self.bytes()[HEADER_BYTES..];
+        let codec = self.codec()?;
+        if codec != Codec::None && !rest.is_empty() {
+            codec.decompress_into(rest, limit, scratch)?;
+            rest = scratch;
+        }
+        Ok(RecordRefs { rest, walk: Walk::new(self.header()) })
+    }
 }
 
 impl Payload<'_> {
     #[inline]
     pub fn records(&self) -> RecordRefs<'_> {
         RecordRefs { rest: &self.bytes, walk: self.walk }
+    }
+
+    /// The encoded records that `keep` accepts. They move up in place, since they may be large.
+    pub(super) fn retain(self, mut keep: impl FnMut(&RecordRef<'_>) -> bool) -> Result<Vec<u8>, BatchError> {
+        let (mut bytes, mut walk) = (self.bytes.into_owned(), self.walk);
+        let (mut read, mut written) = (0, 0);
+        while let Some(record) = walk.step(&mut &bytes[read..]).transpose()? {
+            let length = record.bytes.len();
+            if keep(&record) {
+                bytes.copy_within(read..read + length, written);
+                written += length;
+            }
+            read += length;
+        }
+        bytes.truncate(written);
+        Ok(bytes)
     }
 }
 

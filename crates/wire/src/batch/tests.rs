@@ -5,6 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::header::{at, flag, put, seal};
 use super::*;
+use crate::compression::DecompressError;
 
 const LIMIT: usize = 1 << 20;
 
@@ -81,6 +82,45 @@ fn decompression_stops_at_the_limit() {
         assert_eq!(within(size - 1).unwrap_err().code(), ResponseError::MessageTooLarge, "{codec}");
         within(size).unwrap();
     }
+}
+
+/// A zstd frame of so many blocks of 128 KiB, as a stream writes it: with a window, and without its size.
+fn zstd_zeros(window_log: u8, blocks: usize) -> Vec<u8> {
+    [&[0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3], &[2, 0, 0x10, 0].repeat(blocks)[..], &[1, 0, 0]].concat()
+}
+
+#[test]
+fn a_bomb_takes_no_memory_but_the_buffer_that_it_is_given() {
+    let zeros = vec![0; 2 * LIMIT];
+    let mut bombs = vec![(Codec::Zstd, zstd_zeros(27, 1000)), (Codec::Zstd, zstd_zeros(17, 1).repeat(1000))];
+    bombs.push((Codec::Snappy, snap::raw::Encoder::new().compress_vec(&zeros).unwrap()));
+    for codec in &Codec::ALL[1..] {
+        let mut bomb = Vec::new();
+        codec.compress(&zeros, &mut bomb);
+        bombs.push((*codec, bomb));
+    }
+    let mut scratch = Vec::with_capacity(LIMIT + 1);
+    for (codec, bomb) in bombs {
+        let peak = allocation_counter::measure(|| {
+            assert_eq!(
+                codec.decompress_into(&bomb, LIMIT, &mut scratch),
+                Err(DecompressError::TooLarge { limit: LIMIT })
+            );
+        });
+        assert!(peak.bytes_max < 200_000, "{codec} took {} bytes", peak.bytes_max);
+    }
+}
+
+#[test]
+fn zstd_is_read_whatever_it_declares_unless_consumers_would_refuse_it() {
+    let two_frames = [zstd_zeros(27, 7), zstd::bulk::compress(&[0; 128 << 10], 1).unwrap()].concat();
+    assert!(Codec::Zstd.decompress(&two_frames, LIMIT).unwrap() == [0; LIMIT]);
+    assert_eq!(Codec::Zstd.decompress(&two_frames, LIMIT - 1), Err(DecompressError::TooLarge { limit: LIMIT - 1 }));
+    let problem = |frames: &[u8]| Codec::Zstd.decompress(frames, usize::MAX).unwrap_err().to_string();
+    assert!(problem(&[zstd_zeros(17, 1), zstd_zeros(28, 1)].concat()).contains("window of more than 128 MiB"));
+    let boast = [&[0x28, 0xb5, 0x2f, 0xfd, 0xe0][..], &(1_u64 << 50).to_le_bytes(), &[1, 0, 0]].concat();
+    assert!(problem(&boast).contains("declares more than it can hold"));
+    assert!(problem(&two_frames[..two_frames.len() - 1]).contains("not valid zstd"));
 }
 
 #[test]

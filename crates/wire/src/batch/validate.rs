@@ -34,10 +34,16 @@ pub struct ValidBatch(BytesMut);
 
 /// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected.
 pub fn validate(mut records: BytesMut, rules: &Rules) -> Result<ValidBatch, BatchError> {
+    validate_in(&mut records, rules, &mut Vec::new())
+}
+
+/// Like [`validate`], but compressed records take the place of what `scratch` holds. After an error `records` is as it
+/// was, so that it can be tried with a higher limit.
+pub fn validate_in(records: &mut BytesMut, rules: &Rules, scratch: &mut Vec<u8>) -> Result<ValidBatch, BatchError> {
     if records.is_empty() {
         return Err(BatchError::Missing);
     }
-    let batch = Batch::parse(&records)?;
+    let batch = Batch::parse(records)?;
     if batch.size() < records.len() {
         return Err(BatchError::Several);
     }
@@ -46,16 +52,16 @@ pub fn validate(mut records: BytesMut, rules: &Rules) -> Result<ValidBatch, Batc
     }
     batch.verify_crc()?;
     check_header(batch.header(), rules)?;
-    let max_timestamp = check_records(batch, rules)?;
+    let max_timestamp = check_records(batch, rules, scratch)?;
     if rules.log_append_time {
         records[at::FLAGS] |= flag::LOG_APPEND_TIME;
-        put(&mut records, at::MAX_TIMESTAMP, rules.now.to_be_bytes());
-        seal(&mut records);
+        put(records, at::MAX_TIMESTAMP, rules.now.to_be_bytes());
+        seal(records);
     } else if max_timestamp != batch.max_timestamp() {
-        put(&mut records, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
-        seal(&mut records);
+        put(records, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
+        seal(records);
     }
-    Ok(ValidBatch(records))
+    Ok(ValidBatch(std::mem::take(records)))
 }
 
 impl Default for Rules {
@@ -117,7 +123,7 @@ fn check_header(header: Header<'_>, rules: &Rules) -> Result<(), BatchError> {
 }
 
 /// Returns the largest timestamp.
-fn check_records(batch: Batch<'_>, rules: &Rules) -> Result<i64, BatchError> {
+fn check_records(batch: Batch<'_>, rules: &Rules, scratch: &mut Vec<u8>) -> Result<i64, BatchError> {
     let (earliest, latest) = if rules.log_append_time {
         (i64::MIN, i64::MAX)
     } else {
@@ -127,8 +133,7 @@ fn check_records(batch: Batch<'_>, rules: &Rules) -> Result<i64, BatchError> {
         )
     };
     let mut max_timestamp = NO_TIMESTAMP;
-    let payload = batch.payload(rules.max_decompressed_bytes)?;
-    for (index, record) in (0..).zip(payload.records()) {
+    for (index, record) in (0..).zip(batch.records_in(rules.max_decompressed_bytes, scratch)?) {
         let record = record?;
         let timestamp = record.timestamp;
         if record.offset_delta != index {
