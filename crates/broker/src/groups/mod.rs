@@ -6,6 +6,7 @@
 
 pub mod api;
 mod coordinator;
+mod limits;
 mod reports;
 mod shard;
 
@@ -20,6 +21,7 @@ use tokio::sync::Notify;
 
 pub use self::coordinator::GroupOffset;
 use self::coordinator::{Listing, Outcome, Request};
+use self::limits::Limits;
 use self::reports::Reports;
 use self::shard::{Command, Shard};
 use crate::context::Context;
@@ -29,6 +31,7 @@ use crate::view::View;
 pub struct Groups {
     /// By partition of the offsets topic.
     shards: Mutex<BTreeMap<i32, Shard>>,
+    limits: Arc<Limits>,
     reports: Mutex<Reports>,
     reported: Notify,
 }

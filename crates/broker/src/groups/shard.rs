@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, error, warn};
 
 use super::coordinator::{Config, Coordinator, GroupId, GroupOffset, Listing, Loader, Now, Outcome, Request, Ticket};
+use super::limits::Account;
 use crate::context::{Context, wall_clock};
 use crate::error::PartitionError;
 use crate::partition::Partition;
@@ -97,7 +98,8 @@ async fn coordinate(log: &OffsetsLog, mut commands: mpsc::Receiver<Command>) -> 
     let mut views = context.views.subscribe();
     let image = views.borrow_and_update().image.clone();
     let coordinator = loader.finish(Config::new(&context.settings), image, fastrand::u64(..), log.now());
-    let mut desk = Desk { coordinator, tickets: 0, waiting: BTreeMap::new() };
+    let account = Account::new(context.groups.limits.clone());
+    let mut desk = Desk { coordinator, account, tickets: 0, waiting: BTreeMap::new() };
 
     let (mut inbox, mut watching, mut patience) = (Vec::new(), false, Instant::now());
     loop {
@@ -132,6 +134,7 @@ async fn coordinate(log: &OffsetsLog, mut commands: mpsc::Receiver<Command>) -> 
 /// A coordinator, and the clients that wait for it.
 struct Desk {
     coordinator: Coordinator,
+    account: Account,
     tickets: u64,
     waiting: BTreeMap<Ticket, oneshot::Sender<Outcome>>,
 }
@@ -140,6 +143,7 @@ impl Desk {
     fn serve(&mut self, command: Command, now: Now) {
         match command {
             Command::Request { group, request, reply } => {
+                self.account.settle(&mut self.coordinator);
                 self.tickets += 1;
                 self.waiting.insert(Ticket(self.tickets), reply);
                 self.coordinator.handle(Ticket(self.tickets), &group, request, now);
@@ -151,6 +155,7 @@ impl Desk {
     }
 
     fn flush(&mut self, log: &OffsetsLog) {
+        self.account.settle(&mut self.coordinator);
         while let Some(batch) = self.coordinator.poll_batch() {
             match log.append(batch) {
                 Ok(end) => self.coordinator.appended(end),
@@ -160,6 +165,7 @@ impl Desk {
                 }
             }
         }
+        self.account.settle(&mut self.coordinator);
         for (ticket, outcome) in self.coordinator.take_replies() {
             _ = self.waiting.remove(&ticket).expect("a ticket is answered once").send(outcome);
         }

@@ -11,7 +11,7 @@ use super::record::Record;
 use super::writes::{MAX_WRITE_BYTES, Waiter, Write};
 use super::{
     Answer, Committed, Context, Description, GroupId, Handled, Identity, Listing, MemberId, Profile, Request, Roster,
-    RosterEntry, Ticket, TopicName,
+    RosterEntry, Ticket, TopicName, Usage,
 };
 
 #[derive(Debug)]
@@ -35,6 +35,10 @@ pub struct Group {
     pub open_writes: usize,
     /// The coordinator's entry for this group.
     pub alarm: Option<Moment>,
+    /// The memory of `offsets`, and of those that its open writes will add.
+    pub offset_bytes: usize,
+    /// Its part of the coordinator's count of memory.
+    pub charged: Usage,
 }
 
 #[derive(Debug, PartialEq)]
@@ -110,6 +114,8 @@ impl Group {
             offsets: BTreeMap::new(),
             open_writes: 0,
             alarm: None,
+            offset_bytes: 0,
+            charged: Usage::default(),
         }
     }
 
@@ -175,7 +181,7 @@ impl Group {
         self.open_writes += 1;
         let size = records.iter().map(|record| record.size(&self.id)).sum();
         let deadline = context.now.moment + context.config.write_timeout;
-        context.writes.push(Write { group: self.id.clone(), records, size, waiter, deadline });
+        context.writes.push(Write { group: self.id.clone(), records, size, reserved: 0, waiter, deadline });
     }
 
     /// Writes the roster, unless it is too large.

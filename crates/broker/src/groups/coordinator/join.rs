@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use highwater_metadata::Reason;
+use highwater_metadata::settings::keys;
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member, Phase, clipped};
+use super::memory::{FIRST_MEMBER, assignment_bytes, member_bytes, profile_bytes, text};
 use super::writes::{MAX_WRITE_BYTES, Waiter};
-use super::{Answer, Context, Handled, Identity, Join, Joined, MemberId, Ticket};
+use super::{Answer, Context, Handled, Identity, Join, Joined, MemberId, Ticket, Usage};
 
 /// Clients know a handful of assignors, and choosing one compares every member's list.
 const MAX_PROTOCOLS: usize = 64;
 
-/// The most ids that one group has handed out and not seen again.
-const MAX_INVITED: usize = 10_000;
+/// A member's id ends in a dash and a UUID.
+const ID_SUFFIX_BYTES: usize = 37;
 
 impl Group {
     pub fn join(&mut self, ticket: Ticket, join: Join, context: &mut Context) -> Handled {
@@ -28,7 +31,18 @@ impl Group {
             self.invited.remove(&id);
             self.remove(&id, ResponseError::GroupMaxSizeReached, context);
             self.advance(context);
+            context.refuse_for(keys::GROUP_MAX_SIZE.name(), &self.id);
             return Err(ResponseError::GroupMaxSizeReached);
+        }
+        let is_new = id.is_empty() && predecessor.is_none();
+        if is_new && self.places_taken() + self.invited.len() >= context.config.max_members {
+            // The ids that were handed out may lapse, so this is an error that clients retry.
+            context.refuse_for(keys::GROUP_MAX_SIZE.name(), &self.id);
+            return Err(ResponseError::CoordinatorLoadInProgress);
+        }
+        let more = self.memory_for(&join, predecessor.as_ref().unwrap_or(&id));
+        if !self.may_grow(Usage { members: more, ..Usage::default() }, context) {
+            return Err(ResponseError::CoordinatorNotAvailable);
         }
 
         if let Some(predecessor) = predecessor {
@@ -39,7 +53,7 @@ impl Group {
         } else if !id.is_empty() {
             return Ok(self.rejoin(ticket, join, context));
         } else if instance.is_none() && join.takes_id_first {
-            return self.invite(&join, context);
+            return Ok(Some(self.invite(&join, context)));
         } else {
             self.admit(new_id(&join, context), ticket, join, context);
         }
@@ -125,24 +139,39 @@ impl Group {
         self.members.values().all(|member| member.subscription(protocol).is_some())
     }
 
+    fn has_room_for(&self, id: &str, context: &Context) -> bool {
+        self.members.len() < context.config.max_members
+            || self.members.get(id).is_some_and(|member| self.has_place(member))
+            || self.places_taken() < context.config.max_members
+    }
+
+    fn places_taken(&self) -> usize {
+        self.members.values().filter(|member| self.has_place(member)).count()
+    }
+
     /// In a rebalance the places go to whoever joins first, so that a group shrinks to a lowered limit. Static members
     /// stay without joining, so they keep theirs.
-    fn has_room_for(&self, id: &str, context: &Context) -> bool {
-        let rebalancing = matches!(self.phase, Phase::Joining { .. });
-        let has_place = |member: &Member| !rebalancing || member.joining.is_some() || member.instance.is_some();
-        self.members.len() < context.config.max_members
-            || self.members.get(id).is_some_and(has_place)
-            || self.members.values().filter(|member| has_place(member)).count() < context.config.max_members
+    fn has_place(&self, member: &Member) -> bool {
+        !matches!(self.phase, Phase::Joining { .. }) || member.joining.is_some() || member.instance.is_some()
+    }
+
+    /// How much more memory it takes once the caller has joined, in the place of the member `id` if there is one.
+    fn memory_for(&self, join: &Join, id: &str) -> usize {
+        if let Some(member) = self.members.get(id) {
+            return profile_bytes(&join.profile).saturating_sub(profile_bytes(&member.profile));
+        }
+        let first = if self.members.is_empty() { FIRST_MEMBER + text(&join.protocol_type) } else { 0 };
+        let name = join.member.instance.as_ref().unwrap_or(&join.profile.client_id);
+        let member =
+            member_bytes(clipped(name).len() + ID_SUFFIX_BYTES, join.member.instance.as_deref(), &join.profile);
+        first + member + assignment_bytes(&Bytes::new())
     }
 
     /// Gives an id first, so that a client that times out and tries again does not leave members behind.
-    fn invite(&mut self, join: &Join, context: &mut Context) -> Handled {
-        if self.invited.len() >= MAX_INVITED {
-            return Err(ResponseError::CoordinatorLoadInProgress);
-        }
+    fn invite(&mut self, join: &Join, context: &mut Context) -> Answer {
         let id = new_id(join, context);
         self.invited.insert(id.clone(), context.now.moment + join.profile.session_timeout);
-        Ok(Some(Answer::MemberIdRequired(id)))
+        Answer::MemberIdRequired(id)
     }
 
     fn admit(&mut self, id: MemberId, ticket: Ticket, join: Join, context: &mut Context) {

@@ -8,6 +8,7 @@
 
 mod group;
 mod join;
+mod memory;
 mod messages;
 mod offsets;
 mod rebalance;
@@ -28,6 +29,7 @@ use highwater_wire::batch::{BatchBuilder, Codec, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 
 use self::group::Group;
+pub use self::memory::Usage;
 pub use self::messages::*;
 use self::record::Record;
 use self::writes::{Waiter, Write, Writes};
@@ -38,6 +40,8 @@ pub struct Config {
     pub session_timeouts: std::ops::RangeInclusive<Duration>,
     pub max_members: usize,
     pub max_metadata_bytes: usize,
+    /// For all the coordinators of a broker together.
+    pub memory: Usage,
     pub write_timeout: Duration,
     pub retention: Duration,
     pub retention_check_interval: Duration,
@@ -76,6 +80,11 @@ struct Context {
     writes: Writes,
     replies: Vec<(Ticket, Outcome)>,
     reports: Vec<Report>,
+    /// The memory of this coordinator's groups, and of the broker's others.
+    used: Usage,
+    elsewhere: Usage,
+    /// The settings that have refused something, each with the latest group that it happened to.
+    limits_met: BTreeMap<&'static str, GroupId>,
 }
 
 /// Whether the coordinator may assume that no other broker has taken over.
@@ -108,6 +117,7 @@ impl Config {
                 ..=settings.get(keys::GROUP_MAX_SESSION_TIMEOUT_MS),
             max_members: settings.get(keys::GROUP_MAX_SIZE),
             max_metadata_bytes: settings.get(keys::OFFSET_METADATA_MAX_BYTES),
+            memory: Usage::shares_of(settings.get(keys::GROUP_MEMORY_MAX_BYTES)),
             write_timeout: settings.get(keys::OFFSETS_COMMIT_TIMEOUT_MS),
             retention: settings.get(keys::OFFSETS_RETENTION_MINUTES),
             retention_check_interval: settings.get(keys::OFFSETS_RETENTION_CHECK_INTERVAL_MS),
@@ -135,8 +145,8 @@ impl Loader {
     /// `image` must be no older than the one that began this leader epoch, or offsets of new topics would be dropped.
     pub fn finish(self, config: Config, image: Arc<Image>, seed: u64, now: Now) -> Coordinator {
         let rng = fastrand::Rng::with_seed(seed);
-        let context =
-            Context { config, now, image, rng, writes: Writes::default(), replies: Vec::new(), reports: Vec::new() };
+        let (writes, replies, reports, used, elsewhere, limits_met) = Default::default();
+        let context = Context { config, now, image, rng, writes, replies, reports, used, elsewhere, limits_met };
         let mut coordinator = Coordinator {
             groups: self.groups,
             alarms: BTreeSet::new(),
@@ -162,6 +172,7 @@ impl Coordinator {
         if let Some(outcome) = group.handle(ticket, request, &mut self.context).transpose() {
             self.context.reply(ticket, outcome);
         }
+        group.charge_offsets(&mut self.context);
         if !keeps_deadlines || group.is_vacant() {
             self.tidy(id);
         }
@@ -204,6 +215,15 @@ impl Coordinator {
         self.leadership == Leadership::Sure
     }
 
+    pub fn usage(&self) -> Usage {
+        Usage { writes: self.context.writes.appended_bytes(), ..self.context.used }
+    }
+
+    /// Says how much memory the broker's other coordinators take.
+    pub fn set_usage_elsewhere(&mut self, usage: Usage) {
+        self.context.elsewhere = usage;
+    }
+
     /// When [`poll`](Self::poll) next has something to do.
     pub fn deadline(&self) -> Option<Moment> {
         let own = match self.leadership {
@@ -243,7 +263,12 @@ impl Coordinator {
             Record::Roster(None).append_to(&mut batch, "", now.wall);
             return Some(batch.finish(Codec::None, Producer::NONE));
         }
-        if self.context.writes.is_backed_up() {
+        let crowded_out = self.context.writes.next().filter(|write| !self.context.has_room_for(write));
+        let crowded_out = crowded_out.map(|write| write.group.clone());
+        if let Some(group) = &crowded_out {
+            self.context.refuse_for(keys::GROUP_MEMORY_MAX_BYTES.name(), group);
+        }
+        if crowded_out.is_some() || self.context.writes.is_backed_up() {
             self.refused();
             return None;
         }
@@ -289,12 +314,20 @@ impl Coordinator {
         std::mem::take(&mut self.context.reports)
     }
 
+    /// The names of the settings that have refused something, each with the latest group that it happened to.
+    pub fn take_limits_met(&mut self) -> BTreeMap<&'static str, GroupId> {
+        std::mem::take(&mut self.context.limits_met)
+    }
+
     fn settle(&mut self, write: Write, result: Result<(), ResponseError>) {
         let group = self.groups.get_mut(&write.group).expect("a group outlives its writes");
+        let ends_group = write.records.contains(&Record::Roster(None));
+        group.offset_bytes -= write.reserved;
         group.settle(write.records, result.is_ok());
+        group.charge_offsets(&mut self.context);
         let vacant = group.is_vacant();
         self.notify(&write.group, write.waiter, result);
-        if vacant {
+        if vacant || ends_group {
             self.tidy(&write.group);
         }
     }
@@ -325,14 +358,16 @@ impl Coordinator {
         }
     }
 
-    /// Sets the group's alarm, and forgets a group of which nothing is left.
+    /// Sets the group's alarm, counts its memory, and forgets a group of which nothing is left.
     fn tidy(&mut self, id: &GroupId) {
         let Some(group) = self.groups.get_mut(id) else { return };
         let deadline = group.deadline();
         if let Some(old) = std::mem::replace(&mut group.alarm, deadline) {
             self.alarms.remove(&(old, id.clone()));
         }
-        self.alarms.extend(deadline.map(|at| (at, id.clone())));
+        self.alarms.extend(deadline.map(|at| (at, group.id.clone())));
+        group.charge_offsets(&mut self.context);
+        group.charge_members(&mut self.context);
         if group.is_vacant() {
             self.groups.remove(id);
         }
@@ -342,5 +377,9 @@ impl Coordinator {
 impl Context {
     fn reply(&mut self, ticket: Ticket, outcome: Outcome) {
         self.replies.push((ticket, outcome));
+    }
+
+    fn refuse_for(&mut self, setting: &'static str, group: &GroupId) {
+        self.limits_met.insert(setting, group.clone());
     }
 }

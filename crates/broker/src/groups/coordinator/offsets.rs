@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use highwater_metadata::settings::keys;
 use highwater_metadata::{Image, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Phase};
+use super::memory::{offset_bytes, topic_bytes};
 use super::record::{Record, subscribed_topics};
 use super::writes::{BATCH_BYTES, MAX_WRITE_BYTES, Waiter};
-use super::{Answer, Commit, Committed, Context, Handled, Identity, Ticket, TopicName};
+use super::{Answer, Commit, Committed, Context, Handled, Identity, Ticket, TopicName, Usage};
 
 /// The protocol type whose subscriptions the coordinator can read.
 const CONSUMER: &str = "consumer";
@@ -21,24 +23,32 @@ impl Group {
         self.check_committer(&commit.member, commit.generation, context)?;
         let time = context.now.wall;
         let expires = commit.retention.map(|retention| after(time, retention));
-        let (mut results, mut records, mut size) = (Vec::new(), Vec::new(), 0);
+        let (mut results, mut records, mut size, mut reserved) = (Vec::new(), Vec::new(), 0, 0);
+        let image = context.image.clone();
         for (name, positions) in commit.topics {
-            let topic = context.image.topic_named(&name);
-            for (partition, position) in positions {
-                results.push(match topic.filter(|topic| topic.partition(partition).is_some()) {
-                    None => Err(ResponseError::UnknownTopicOrPartition),
-                    Some(_) if position.metadata.len() > context.config.max_metadata_bytes => {
-                        Err(ResponseError::OffsetMetadataTooLarge)
-                    }
-                    Some(topic) => {
-                        let committed = Some(Committed { position, topic_id: topic.id, time, expires });
-                        let record = Record::Offset { topic: topic.name.clone(), partition, committed };
-                        size += record.size(&self.id);
-                        records.push(record);
-                        Ok(())
-                    }
-                });
-            }
+            let (topic, offsets) = (image.topic_named(&name), self.offsets.get(&name));
+            let mut for_topic = if offsets.is_none() { topic_bytes(&name) } else { 0 };
+            results.extend(positions.into_iter().map(|(partition, position)| {
+                let topic = topic.filter(|topic| topic.partition(partition).is_some());
+                let topic = topic.ok_or(ResponseError::UnknownTopicOrPartition)?;
+                if position.metadata.len() > context.config.max_metadata_bytes {
+                    context.refuse_for(keys::OFFSET_METADATA_MAX_BYTES.name(), &self.id);
+                    return Err(ResponseError::OffsetMetadataTooLarge);
+                }
+                let old = offsets.and_then(|offsets| offsets.get(&partition));
+                let more = for_topic
+                    + offset_bytes(&position).saturating_sub(old.map_or(0, |old| offset_bytes(&old.position)));
+                // Clients report this error. They would retry others for minutes, and stop their heartbeats meanwhile.
+                if more > 0 && !self.may_grow(Usage { offsets: reserved + more, ..Usage::default() }, context) {
+                    return Err(ResponseError::InvalidCommitOffsetSize);
+                }
+                (reserved, for_topic) = (reserved + more, 0);
+                let committed = Some(Committed { position, topic_id: topic.id, time, expires });
+                let record = Record::Offset { topic: topic.name.clone(), partition, committed };
+                size += record.size(&self.id);
+                records.push(record);
+                Ok(())
+            }));
         }
         if size > MAX_WRITE_BYTES {
             return Err(ResponseError::InvalidCommitOffsetSize);
@@ -47,6 +57,8 @@ impl Group {
             return Ok(Some(Answer::Each(results)));
         }
         self.write(records, Some(Waiter::Client(ticket, Answer::Each(results))), context);
+        self.offset_bytes += reserved;
+        context.writes.reserve_for_latest(reserved);
         Ok(None)
     }
 
@@ -85,7 +97,7 @@ impl Group {
         if !self.members.is_empty() && *self.protocol_type != *CONSUMER {
             return Err(ResponseError::NonEmptyGroup);
         }
-        let (subscribed, held) = (self.subscribed(), self.held(context));
+        let (subscribed, held) = (self.subscribed(&context.image), self.held(context));
         let (mut results, mut doomed) = (Vec::new(), Partitions::new());
         for (name, partitions) in topics {
             let topic = context.image.topic_named(name);
@@ -126,7 +138,7 @@ impl Group {
         }
         // A tombstone behind a commit that is on its way would delete that commit.
         let committing = self.committing(context);
-        let subscribed = self.subscribed();
+        let subscribed = self.subscribed(&context.image);
         let mut doomed = Partitions::new();
         let mut any_left = !committing.is_empty();
         for (topic, partition, committed) in self.all_offsets() {
@@ -146,13 +158,17 @@ impl Group {
     }
 
     pub fn set_offset(&mut self, topic: TopicName, partition: i32, committed: Option<Committed>) {
-        if let Some(committed) = committed {
-            self.offsets.entry(topic).or_default().insert(partition, committed);
-        } else if let Some(offsets) = self.offsets.get_mut(&topic) {
-            offsets.remove(&partition);
-            if offsets.is_empty() {
-                self.offsets.remove(&topic);
-            }
+        let offsets = self.offsets.entry(topic.clone()).or_default();
+        self.offset_bytes += committed.as_ref().map_or(0, |new| offset_bytes(&new.position));
+        self.offset_bytes += if offsets.is_empty() { topic_bytes(&topic) } else { 0 };
+        let old = match committed {
+            Some(committed) => offsets.insert(partition, committed),
+            None => offsets.remove(&partition),
+        };
+        self.offset_bytes -= old.map_or(0, |old| offset_bytes(&old.position));
+        if offsets.is_empty() {
+            self.offsets.remove(&topic);
+            self.offset_bytes -= topic_bytes(&topic);
         }
     }
 
@@ -191,11 +207,13 @@ impl Group {
         Some(committed.expires.unwrap_or(after(unused_since, context.config.retention)))
     }
 
-    /// The topics that its members read, or `None` if it cannot tell.
-    fn subscribed(&self) -> Option<BTreeSet<TopicName>> {
+    /// The existing topics that its members read, or `None` if it cannot tell.
+    fn subscribed(&self, image: &Image) -> Option<BTreeSet<TopicName>> {
         let mut topics = BTreeSet::new();
         for (_, subscription) in self.members.values().flat_map(|member| &member.profile.protocols) {
-            topics.extend(subscribed_topics(subscription).filter(|_| *self.protocol_type == *CONSUMER)?);
+            for name in subscribed_topics(subscription).filter(|_| *self.protocol_type == *CONSUMER)? {
+                topics.extend(image.topic_named(name?).map(|topic| topic.name.clone()));
+            }
         }
         Some(topics)
     }

@@ -1,14 +1,17 @@
 //! A group's way from one generation to the next, and the heartbeats, departures and timeouts that set it off.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use highwater_metadata::protocol::Report;
 use highwater_metadata::{Moment, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member, Phase, clipped};
+use super::memory::assignment_bytes;
 use super::writes::Waiter;
-use super::{Answer, Context, Handled, Identity, MemberId, Sync, Synced, Ticket};
+use super::{Answer, Context, Handled, Identity, MemberId, Sync, Synced, Ticket, Usage};
 
 impl Group {
     /// Starts a rebalance, unless one is collecting members already. [`advance`](Self::advance) must follow.
@@ -59,7 +62,7 @@ impl Group {
         }
     }
 
-    pub fn sync(&mut self, ticket: Ticket, mut sync: Sync, context: &mut Context) -> Handled {
+    pub fn sync(&mut self, ticket: Ticket, sync: Sync, context: &mut Context) -> Handled {
         self.hear(&sync.member, sync.generation, context.now.moment)?;
         let other_type = sync.protocol_type.is_some_and(|named| named != self.protocol_type);
         if other_type || (sync.protocol.is_some() && sync.protocol != self.protocol) {
@@ -77,10 +80,7 @@ impl Group {
             self.hand_out_assignment(&sync.member.id, context);
         } else if self.phase == (Phase::Syncing { storing: false }) && self.leader == Some(sync.member.id) {
             self.phase = Phase::Syncing { storing: true };
-            for (id, member) in &mut self.members {
-                member.assignment = sync.assignments.remove(id).unwrap_or_default();
-            }
-            if let Err(error) = self.store(Some(Waiter::Assignments { generation: self.generation }), context) {
+            if let Err(error) = self.assign(sync.assignments, context) {
                 self.assignments_stored(self.generation, Err(error), context);
             }
         }
@@ -184,6 +184,22 @@ impl Group {
         for (ticket, id) in answered {
             context.reply(ticket, Ok(Answer::Joined(self.joined(&id))));
         }
+    }
+
+    /// Takes the leader's assignments, and writes them.
+    fn assign(
+        &mut self,
+        mut assignments: BTreeMap<MemberId, Bytes>,
+        context: &mut Context,
+    ) -> Result<(), ResponseError> {
+        let new: Vec<_> = self.members.keys().map(|id| assignments.remove(id).unwrap_or_default()).collect();
+        let before = self.members.values().map(|member| assignment_bytes(&member.assignment)).sum();
+        let more = new.iter().map(assignment_bytes).sum::<usize>().saturating_sub(before);
+        if !self.may_grow(Usage { members: more, ..Usage::default() }, context) {
+            return Err(ResponseError::CoordinatorNotAvailable);
+        }
+        self.members.values_mut().zip(new).for_each(|(member, assignment)| member.assignment = assignment);
+        self.store(Some(Waiter::Assignments { generation: self.generation }), context)
     }
 
     fn hand_out_assignment(&mut self, id: &str, context: &mut Context) {

@@ -85,11 +85,12 @@ impl Record {
     }
 }
 
-/// The topics in a consumer's subscription, which begins with them in every version.
-pub fn subscribed_topics(subscription: &[u8]) -> Option<Vec<TopicName>> {
+/// The topics in a consumer's subscription, which begins with them in every version. Either `None` means that it
+/// is malformed.
+pub fn subscribed_topics(subscription: &[u8]) -> Option<impl Iterator<Item = Option<&str>>> {
     let mut reader = Reader(subscription);
     reader.i16()?;
-    (0..reader.i32()?).map(|_| reader.string()).collect()
+    Some((0..reader.i32()?).map(move |_| reader.nullable_str()?))
 }
 
 fn encode_offset(committed: &Committed) -> Vec<u8> {
@@ -186,7 +187,7 @@ fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
 /// Each method gives `None` for input that is cut off or malformed.
 struct Reader<'a>(&'a [u8]);
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     fn i16(&mut self) -> Option<i16> {
         self.0.try_get_i16().ok()
     }
@@ -208,8 +209,12 @@ impl Reader<'_> {
     }
 
     fn nullable_string(&mut self) -> Option<Option<Arc<str>>> {
+        Some(self.nullable_str()?.map(Arc::from))
+    }
+
+    fn nullable_str(&mut self) -> Option<Option<&'a str>> {
         let Ok(length) = usize::try_from(self.i16()?) else { return Some(None) };
-        Some(Some(str::from_utf8(self.0.split_off(..length)?).ok()?.into()))
+        Some(Some(str::from_utf8(self.0.split_off(..length)?).ok()?))
     }
 
     fn bytes(&mut self) -> Option<Bytes> {

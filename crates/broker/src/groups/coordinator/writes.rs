@@ -36,6 +36,8 @@ pub struct Write {
     pub group: GroupId,
     pub records: Vec<Record>,
     pub size: usize,
+    /// The memory that its group has been charged in advance, for the offsets that it adds.
+    pub reserved: usize,
     /// Told once: of the commit, of a refusal, or that the deadline has passed. The write may still commit after that.
     pub waiter: Option<Waiter>,
     pub deadline: Moment,
@@ -60,6 +62,20 @@ impl Writes {
     pub fn await_latest(&mut self, waiter: Waiter) {
         let write = self.unsent.back_mut().expect("a write was just made");
         assert!(write.waiter.replace(waiter).is_none(), "a write has one waiter");
+    }
+
+    /// Notes that the latest write's group has been charged for it.
+    pub fn reserve_for_latest(&mut self, bytes: usize) {
+        self.unsent.back_mut().expect("a write was just made").reserved = bytes;
+    }
+
+    /// The first that is not in the log yet.
+    pub fn next(&self) -> Option<&Write> {
+        self.unsent.front()
+    }
+
+    pub fn appended_bytes(&self) -> usize {
+        self.appended_bytes
     }
 
     pub fn is_backed_up(&self) -> bool {

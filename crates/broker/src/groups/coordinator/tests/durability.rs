@@ -42,7 +42,7 @@ fn a_refused_write_changes_nothing() {
 
 #[test]
 fn writes_are_refused_while_too_many_wait_for_their_replicas() {
-    let mut rig = Rig::new(&[]);
+    let mut rig = Rig::new(&[("group.memory.max.bytes", "1000000000")]);
     rig.set_replicas(Replicas::Stalled);
     let topics = vec![("a".into(), vec![(0, position(1, &"m".repeat(4000))); 1000])];
     let commit = Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) });

@@ -2,6 +2,7 @@
 
 mod durability;
 mod membership;
+mod memory;
 mod offsets;
 mod random;
 mod statics;

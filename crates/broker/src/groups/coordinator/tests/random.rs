@@ -39,6 +39,9 @@ fn wander(rng: &mut fastrand::Rng) {
             }
         };
         open.extend(request.map(|request| (rig.send(request), slot)));
+        let counted = rig.coordinator.usage();
+        rig.coordinator.each_group(|_, _| {});
+        assert_eq!(rig.coordinator.usage(), counted, "a change of memory was not counted");
         open.retain(|ticket, slot| {
             let client = &mut clients[*slot];
             match rig.replies.get(ticket) {
@@ -61,7 +64,7 @@ fn wander(rng: &mut fastrand::Rng) {
     rig.pass(3 * REBALANCE);
     assert!(open.keys().all(|ticket| !rig.waits(*ticket)), "a request was never answered");
     assert_eq!(rig.standing().1, 0, "a silent member stayed");
-    let before = rig.coordinator.offsets();
+    let before = (rig.coordinator.offsets(), rig.coordinator.usage().offsets);
     rig.fail_over();
-    assert_eq!(rig.coordinator.offsets(), before);
+    assert_eq!((rig.coordinator.offsets(), rig.coordinator.usage().offsets), before);
 }
