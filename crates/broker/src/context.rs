@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::ProducerIds;
 use crate::courier::Courier;
 use crate::groups::Groups;
+use crate::lanes::Lanes;
 use crate::maintenance::Damaged;
 use crate::metrics::RequestTimes;
 use crate::replication::Upstreams;
@@ -46,6 +47,7 @@ pub struct Context {
     pub timers: Timers,
     pub courier: Courier,
     pub groups: Groups,
+    pub lanes: Lanes,
     pub damaged: Damaged,
     pub upstreams: Upstreams,
     pub producer_ids: ProducerIds,

@@ -8,6 +8,7 @@ mod context;
 mod courier;
 mod error;
 mod groups;
+mod lanes;
 mod lifecycle;
 mod maintenance;
 mod metrics;

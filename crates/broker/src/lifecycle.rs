@@ -124,6 +124,7 @@ impl Broker {
             timers: Default::default(),
             courier: Default::default(),
             groups: Default::default(),
+            lanes: Default::default(),
             damaged: Default::default(),
             upstreams: Default::default(),
             producer_ids: Default::default(),

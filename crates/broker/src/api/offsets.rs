@@ -1,6 +1,6 @@
 //! ListOffsets and OffsetForLeaderEpoch: where a partition, a time or an epoch begins or ends.
 
-use highwater_log::TimedOffset;
+use highwater_log::TimeQuery;
 use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
@@ -27,16 +27,15 @@ type Listed = (Offset, Option<Timestamp>, Option<LeaderEpoch>);
 
 pub async fn list_offsets(call: &Call<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
     let (view, version) = (call.context.view(), call.version);
-    let mut partitions = request.topics.iter().flat_map(|topic| &topic.partitions);
-    let reads_records = partitions.any(|partition| !matches!(partition.timestamp, LATEST | EARLIEST | EARLIEST_LOCAL));
-    let respond = move || {
-        let topics = request.topics.into_iter().map(|topic| {
-            let listed = topic.partitions.iter().map(|wanted| list_offset(&view, &topic.name, wanted, version));
-            ListOffsetsTopicResponse::default().with_partitions(listed.collect()).with_name(topic.name)
-        });
-        ListOffsetsResponse::default().with_topics(topics.collect())
-    };
-    if reads_records { call.context.blocking(respond).await } else { respond() }
+    let mut topics = Vec::new();
+    for topic in request.topics {
+        let mut listed = Vec::new();
+        for wanted in &topic.partitions {
+            listed.push(list_offset(&view, &topic.name, wanted, version).await);
+        }
+        topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name));
+    }
+    ListOffsetsResponse::default().with_topics(topics)
 }
 
 pub async fn offset_for_leader_epoch(
@@ -51,9 +50,14 @@ pub async fn offset_for_leader_epoch(
     OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
 }
 
-fn list_offset(view: &View, topic: &str, wanted: &ListOffsetsPartition, version: i16) -> ListOffsetsPartitionResponse {
+async fn list_offset(
+    view: &View,
+    topic: &str,
+    wanted: &ListOffsetsPartition,
+    version: i16,
+) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
-    match find_offset(view, topic, wanted) {
+    match find_offset(view, topic, wanted).await {
         Ok(None) => response,
         Ok(Some((offset, time, epoch))) => response
             .with_offset(offset.0)
@@ -66,18 +70,29 @@ fn list_offset(view: &View, topic: &str, wanted: &ListOffsetsPartition, version:
     }
 }
 
-fn find_offset(view: &View, topic: &str, wanted: &ListOffsetsPartition) -> Result<Option<Listed>, PartitionError> {
-    let timed = |found: TimedOffset| (found.offset, Some(found.timestamp), Some(found.epoch));
-    view.topic_named(topic)?.serving(wanted.partition_index)?.inspect(|state| {
-        let epoch = state.check_leader(known_epoch(wanted.current_leader_epoch))?;
+async fn find_offset(
+    view: &View,
+    topic: &str,
+    wanted: &ListOffsetsPartition,
+) -> Result<Option<Listed>, PartitionError> {
+    let partition = view.topic_named(topic)?.serving(wanted.partition_index)?;
+    let leader_epoch = known_epoch(wanted.current_leader_epoch);
+    let query = match wanted.timestamp {
+        MAX_TIMESTAMP => Some(TimeQuery::Newest),
+        time => (time >= 0).then_some(TimeQuery::Since(Timestamp(time))),
+    };
+    if let Some(query) = query {
+        let found = partition.search(leader_epoch, query).await?;
+        return Ok(found.map(|found| (found.offset, Some(found.timestamp), Some(found.epoch))));
+    }
+    partition.inspect(|state| {
+        let epoch = state.check_leader(leader_epoch)?;
         Ok(match wanted.timestamp {
             LATEST => Some((state.latest_offset()?, None, Some(epoch))),
             EARLIEST | EARLIEST_LOCAL => {
                 let start = state.log.start();
                 Some((start, None, state.log.epoch_at(start).or(Some(epoch))))
             }
-            MAX_TIMESTAMP => state.offset_of_max_timestamp()?.map(timed),
-            time @ 0.. => state.offset_for_time(Timestamp(time))?.map(timed),
             // Such as the last offset in tiered storage, of which there is none.
             _ => None,
         })

@@ -3,8 +3,8 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use highwater_log::{Slice, TimedOffset};
-use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
+use highwater_log::{Searched, Slice, TimeQuery, TimedOffset};
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
 use tokio::sync::Notify;
 
 use super::{Partition, State};
@@ -58,6 +58,47 @@ impl Partition {
         }
         Ok(read)
     }
+
+    /// Looks for a committed record by its time. Batches are read and decompressed without the partition's lock.
+    pub async fn search(
+        self: &Arc<Self>,
+        leader_epoch: Option<LeaderEpoch>,
+        query: TimeQuery,
+    ) -> Result<Option<TimedOffset>, PartitionError> {
+        // These stay the same throughout, or a busy partition would always have a newer batch to scan.
+        let (epoch, below, latest) = self.inspect(|state| {
+            state.check_leader(leader_epoch).map(|epoch| (epoch, state.replica.high_watermark(), state.latest_offset()))
+        })?;
+        if query == TimeQuery::Newest {
+            latest.clone()?;
+        }
+        let (context, mut scans) = (&self.context, Vec::new());
+        loop {
+            let partition = self.clone();
+            let searched;
+            (searched, scans) = context
+                .blocking(move || {
+                    let searched = partition.inspect(|state| {
+                        state.check_leader(Some(epoch)).map_err(|_| PartitionError::NotLeader)?;
+                        state.log.search(query, below, &scans).map_err(PartitionError::storage)
+                    });
+                    (searched, scans)
+                })
+                .await;
+            match searched? {
+                // A new leader may not know yet that such a record is committed.
+                Searched::Done(None) => return latest.map(|_| None),
+                Searched::Done(found) => return Ok(found),
+                Searched::Needs(job) => {
+                    // The batch has passed the limit that held when it was written.
+                    let work = move |limit, buffer: &mut _| job.run_within(limit, buffer);
+                    let scan = context.lanes.searches.run(context, i32::MAX as usize, work).await;
+                    scans
+                        .push(scan.ok_or_else(|| PartitionError::storage("a stored batch has over 2 GiB of records"))?);
+                }
+            }
+        }
+    }
 }
 
 impl State {
@@ -85,19 +126,5 @@ impl State {
 
     pub fn latest_offset(&self) -> Result<Offset, PartitionError> {
         self.replica.latest_offset().ok_or(PartitionError::OffsetNotAvailable)
-    }
-
-    /// The first committed record at or after `time`.
-    pub fn offset_for_time(&self, time: Timestamp) -> Result<Option<TimedOffset>, PartitionError> {
-        match self.log.offset_for_time(time, self.replica.high_watermark()).map_err(PartitionError::storage)? {
-            // A new leader may not know yet that such a record is committed.
-            None => self.latest_offset().map(|_| None),
-            found => Ok(found),
-        }
-    }
-
-    pub fn offset_of_max_timestamp(&self) -> Result<Option<TimedOffset>, PartitionError> {
-        let below = self.latest_offset()?;
-        self.log.offset_of_max_timestamp(below).map_err(PartitionError::storage)
     }
 }

@@ -9,6 +9,7 @@ mod repair;
 mod retention;
 mod rewrite;
 mod scrub;
+mod search;
 mod truncate;
 
 use std::collections::VecDeque;
@@ -22,10 +23,11 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, ProducerId, T
 pub use append::Appended;
 pub use clean::{CleanJob, Compacted};
 pub use flush::{FlushJob, Flushed};
-pub use read::{Slice, TimedOffset};
+pub use read::Slice;
 pub use repair::{RepairJob, Wanted};
 pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed};
+pub use search::{Scan, ScanJob, Searched, TimeQuery, TimedOffset};
 
 use crate::checkpoint::Cleaned;
 use crate::epochs::Epochs;

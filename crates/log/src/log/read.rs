@@ -1,4 +1,4 @@
-//! Finds batches by offset and records by time.
+//! Finds batches by offset.
 
 use std::fs::File;
 use std::io;
@@ -6,15 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
-use highwater_wire::batch::{Batch, NO_TIMESTAMP};
+use highwater_metadata::{LogEnd, Offset};
 
 use super::Log;
 use super::append::check_replicated;
 use crate::ReadError;
-use crate::cursor::{BatchInfo, Cursor, DECOMPRESSED_BYTES, LOOKUP_BYTES};
+use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES};
 use crate::files::Lease;
-use crate::index::TimeEntry;
 use crate::segment::Segment;
 
 /// Whole batches in one file. Their bytes stay the same whatever happens to the log.
@@ -28,14 +26,6 @@ pub struct Slice {
     /// The offset that was asked for.
     from: Offset,
     next_offset: Offset,
-}
-
-/// A record that was looked up by its timestamp.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TimedOffset {
-    pub offset: Offset,
-    pub timestamp: Timestamp,
-    pub epoch: LeaderEpoch,
 }
 
 /// Steps through the batch headers of one segment, as far as no damage is known.
@@ -128,33 +118,6 @@ impl Log {
             self.walk(&self.segments[index], slice.from).and_then(|mut walk| walk.step_past(next))?;
         }
         Ok(())
-    }
-
-    /// The first record from the start on, and before `below`, whose timestamp is at least `timestamp`.
-    pub fn offset_for_time(&self, timestamp: Timestamp, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
-        for segment in self.segments_between(self.start, below) {
-            if segment.summary.max_timestamp >= timestamp.0 {
-                let entry = self.time_entry(segment, |entry| entry.timestamp < timestamp.0);
-                let from = segment.summary.base + entry.map_or(0, |entry| entry.offset.into());
-                if let Some(found) = self.first_record_since(segment, from, timestamp.0)? {
-                    return Ok(Some(found).filter(|found| found.offset < below));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// The first record with the largest timestamp, from the start on and in batches that end by `below`.
-    pub fn offset_of_max_timestamp(&self, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
-        let mut best: Option<(i64, &Segment, Offset)> = None;
-        for segment in self.segments_between(self.start, below) {
-            if let Some((timestamp, offset)) = self.max_timestamp_in(segment, below)?
-                && timestamp > best.map_or(NO_TIMESTAMP, |(timestamp, ..)| timestamp)
-            {
-                best = Some((timestamp, segment, offset));
-            }
-        }
-        best.map_or(Ok(None), |(timestamp, segment, offset)| self.first_record_since(segment, offset, timestamp))
     }
 
     /// Where a follower that has fallen behind the start continues: at the last batch boundary up to the start.
@@ -262,59 +225,6 @@ impl Log {
         let after = self.recent.partition_point(|&(offset, end)| offset <= below && end <= limit);
         (after > first).then(|| slice(self.active(), from, position, self.recent[after - 1]))
     }
-
-    fn time_entry(&self, segment: &Segment, before: impl Fn(TimeEntry) -> bool) -> Option<TimeEntry> {
-        match segment.times.last(0.5, before) {
-            Ok(entry) if entry.is_none_or(|entry| segment.confirms(entry)) => entry,
-            _ => {
-                self.suspect(segment.summary.base);
-                None
-            }
-        }
-    }
-
-    fn first_record_since(
-        &self,
-        segment: &Segment,
-        from: Offset,
-        since: i64,
-    ) -> Result<Option<TimedOffset>, ReadError> {
-        let from = from.max(self.start);
-        let mut walk = self.walk(segment, from)?;
-        while let Some(batch) = walk.step_past(from)? {
-            if batch.max_timestamp >= since
-                && let Some((offset, timestamp)) = walk.timestamps(&batch)?.into_iter().find(|&(_, time)| time >= since)
-            {
-                return Ok(Some(TimedOffset { offset, timestamp: Timestamp(timestamp), epoch: batch.epoch }));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The largest timestamp in the visible part of a segment, and an offset in the first batch that has it.
-    fn max_timestamp_in(&self, segment: &Segment, below: Offset) -> Result<Option<(i64, Offset)>, ReadError> {
-        let summary = &segment.summary;
-        let mut from = self.start;
-        if summary.base >= self.start {
-            if summary.max_timestamp_offset < below {
-                return Ok(Some((summary.max_timestamp, summary.max_timestamp_offset)));
-            }
-            let entry = self.time_entry(segment, |entry| summary.base + entry.offset.into() < below);
-            from = summary.base + entry.map_or(0, |entry| entry.offset.into());
-        }
-        let (mut walk, mut best) = (self.walk(segment, from)?, None);
-        while let Some(batch) = walk.step_past(from)?.filter(|batch| batch.next <= below) {
-            let timestamp = if batch.base < self.start {
-                walk.timestamps(&batch)?.into_iter().map(|(_, timestamp)| timestamp).max()
-            } else {
-                Some(batch.max_timestamp)
-            };
-            if timestamp > best.map(|(timestamp, _)| timestamp) {
-                best = timestamp.zip(Some(batch.base));
-            }
-        }
-        Ok(best)
-    }
 }
 
 impl Walk<'_> {
@@ -352,21 +262,13 @@ impl Walk<'_> {
         }
     }
 
-    /// The offsets and timestamps of a batch's records, from the log start on.
-    fn timestamps(&mut self, batch: &BatchInfo) -> Result<Vec<(Offset, i64)>, ReadError> {
-        let bytes = self.cursor.contents(batch).map_err(|error| self.segment.log.error("read", error))?;
-        let read = Batch::parse(bytes).and_then(|batch| {
-            batch.verify_crc()?;
-            let payload = batch.payload(DECOMPRESSED_BYTES)?;
-            payload.records().map(|record| record.map(|record| (Offset(record.offset), record.timestamp))).collect()
-        });
-        let mut records: Vec<_> = read.map_err(|_| self.damage_ahead(batch.base))?;
-        records.retain(|&(offset, _)| offset >= self.log.start);
-        Ok(records)
+    /// One of the batches that it has passed.
+    pub fn slice_of(&self, batch: &BatchInfo) -> Slice {
+        slice(self.segment, batch.base, batch.position, (batch.next, batch.end_position()))
     }
 
     /// Only a scrub can tell where it ends.
-    fn damage_ahead(&self, from: Offset) -> ReadError {
+    pub fn damage_ahead(&self, from: Offset) -> ReadError {
         self.log.suspect(self.segment.summary.base);
         ReadError::Damaged { from, to: self.segment.summary.next }
     }

@@ -101,7 +101,10 @@ fn every_offset_and_time_is_found_through_a_long_index() {
     for offset in 0..1500 {
         let slice = replica.log.read(Offset(offset), ALL, 600, false).unwrap().unwrap();
         assert_eq!((slice.position(), slice.next_offset().0), (offset as u64 * 170, 1500.min(offset + 3)));
-        assert_eq!(replica.log.offset_for_time(Timestamp(offset), ALL).unwrap().unwrap().offset.0, offset);
+        assert_eq!(
+            replica.log.find_by_time(TimeQuery::Since(Timestamp(offset)), ALL).unwrap().unwrap().offset.0,
+            offset
+        );
     }
     assert_eq!(replica.storage.take_suspects(), []);
     assert!(replica.log.read(Offset(0), ALL, 169, false).unwrap().is_none());

@@ -143,7 +143,10 @@ fn missing_and_wrong_indexes_are_rebuilt() {
     for offset in 0..25 {
         let slice = replica.log.read(Offset(offset), ALL, 1, true).unwrap().unwrap();
         assert_eq!(slice.next_offset().0, offset + 1);
-        assert_eq!(replica.log.offset_for_time(Timestamp(offset), ALL).unwrap().unwrap().offset.0, offset);
+        assert_eq!(
+            replica.log.find_by_time(TimeQuery::Since(Timestamp(offset)), ALL).unwrap().unwrap().offset.0,
+            offset
+        );
     }
     assert!(replica.storage.take_suspects().contains(&(partition(0), Offset(20))));
     for _ in 0..2 {
@@ -163,4 +166,40 @@ fn files_of_a_later_version_are_left_alone() {
     let found = &replica.storage.discover().unwrap()[0];
     let error = replica.storage.open(found, replica.log.settings().clone(), NOW).unwrap_err();
     assert!(error.to_string().contains("format version 2"), "{error}");
+}
+
+#[test]
+fn whatever_is_done_to_its_files_a_log_opens_the_same_twice_and_keeps_what_came_before() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut replica = Replica::new(small_segments());
+        replica.fill(random.usize(1..25), 0);
+        replica.stop();
+        replica.fill(random.usize(..15), 1);
+        let written = chunks(&replica.log, Offset(0), 1);
+        let mut unharmed = written.len();
+        for _ in 0..random.usize(1..4) {
+            let name = random
+                .choice(names(replica.log.path()).into_iter().filter(|name| name != "topic.json").collect::<Vec<_>>())
+                .unwrap();
+            edit(&replica.log.path().join(&name), |bytes| {
+                // The checkpoint's version stays, since a later one is refused.
+                let at = random.usize(if name.ends_with(".json") { 14.min(bytes.len()) } else { 0 }..=bytes.len());
+                let end = bytes.len().min(at + [0, 1, 8, 9999][random.usize(..4)]);
+                bytes.splice(at..end, (0..random.usize(..9)).map(|_| random.u8(..)));
+                if let Some(base) = name.strip_suffix(".log") {
+                    unharmed = unharmed.min(base.parse::<usize>().unwrap() + at / 170);
+                }
+            });
+        }
+        let replica = replica.reopen();
+        let end = replica.log.log_end();
+        let mut replica = replica.reopen();
+        assert_eq!(replica.log.log_end(), end, "seed {seed}");
+        replica.scrub();
+        for (offset, batch) in (0..).zip(&written[..unharmed]) {
+            let slice = replica.log.read(Offset(offset), ALL, 1, true).unwrap();
+            assert_eq!(slice.unwrap().read().unwrap(), batch, "seed {seed}");
+        }
+    }
 }

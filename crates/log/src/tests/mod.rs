@@ -17,7 +17,7 @@ use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, Record, Rules, 
 use tempfile::TempDir;
 
 use crate::inspect::{Item, inspect};
-use crate::{Appended, Log, SequenceError, Storage, StorageOptions};
+use crate::{Appended, Log, SequenceError, Storage, StorageOptions, TimeQuery};
 
 const NOW: Timestamp = Timestamp(1_000_000);
 const ALL: Offset = Offset(i64::MAX);

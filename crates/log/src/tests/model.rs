@@ -333,9 +333,10 @@ impl World {
         let below = sample.next();
         let committed = || found.iter().filter(|record| record.offset < below);
         let time = random.i64(900..self.now + 100);
-        let by_time = log.offset_for_time(Timestamp(time), Offset(below)).unwrap().map(|found| found.offset.0);
+        let by_time =
+            log.find_by_time(TimeQuery::Since(Timestamp(time)), Offset(below)).unwrap().map(|found| found.offset.0);
         assert_eq!(by_time, committed().find(|record| record.timestamp >= time).map(|record| record.offset));
-        let newest = log.offset_of_max_timestamp(Offset(below)).unwrap().map(|found| found.offset.0);
+        let newest = log.find_by_time(TimeQuery::Newest, Offset(below)).unwrap().map(|found| found.offset.0);
         assert_eq!(newest, committed().rev().max_by_key(|record| record.timestamp).map(|record| record.offset));
 
         let (from, max_bytes) = (random.i64(log.start().0..below), random.usize(0..1500));

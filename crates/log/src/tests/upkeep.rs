@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::damage::run_repair;
 use super::*;
+use crate::Searched;
 
 /// Each batch gets a segment of its own, and tombstones stay for a second.
 fn compacted() -> TopicSettings {
@@ -153,4 +154,24 @@ fn a_follower_does_not_restart_inside_a_batch_that_only_its_leader_has_removed()
     assert_eq!(offsets(&leader), [0, 4, 5]);
     leader.log.advance_start(Offset(2));
     assert_eq!(leader.log.restart_point().unwrap().offset, Offset(1));
+}
+
+#[test]
+fn a_batch_that_inflates_beyond_a_lowered_limit_is_still_searched_and_compacted() {
+    let mut replica = Replica::new(compacted());
+    let large = vec![0; 65 << 20];
+    let fields =
+        [(100, Some(&b"a"[..]), Some(&large[..])), (200, Some(b"a"), Some(b"1")), (300, Some(b"b"), Some(b"2"))];
+    replica.append(batch_of(&fields, Codec::Zstd, Producer::NONE), 0).unwrap();
+    put(&mut replica, "c=3", 0, Producer::NONE);
+    let mut replica = replica.reopen();
+
+    let query = TimeQuery::Since(Timestamp(150));
+    let Ok(Searched::Needs(job)) = replica.log.search(query, ALL, &[]) else { panic!("no scan was asked for") };
+    assert!(job.run_within(64 << 20, &mut Vec::new()).is_none());
+    let Ok(Searched::Done(Some(found))) = replica.log.search(query, ALL, &[job.run()]) else { panic!("not found") };
+    assert_eq!((found.offset, found.timestamp), (Offset(1), Timestamp(200)));
+
+    replica.clean(NOW.0, ALL);
+    assert_eq!(offsets(&replica), [1, 2, 3]);
 }
