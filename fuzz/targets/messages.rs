@@ -1,0 +1,133 @@
+//! Request headers, the guard and the codecs, for every served API and version, and for their responses.
+//!
+//! The input is a request frame. Its body is read as the request, and again as the response to it.
+
+#![no_main]
+
+use std::fmt::Debug;
+
+use bytes::{Buf, Bytes, BytesMut};
+use highwater_fuzz::{Hints, hints, within};
+use highwater_wire::{
+    Guarded, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, produce,
+};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{HeaderVersion, Request};
+
+/// What is done with the messages of one API.
+struct Codec {
+    key: i16,
+    check: fn(Bytes, i16),
+    seeds: fn(i16) -> [Vec<u8>; 2],
+}
+
+macro_rules! codecs {
+    ($($request:ident)*) => {
+        &[$(Codec { key: $request::KEY, check: check::<$request>, seeds: seeds::<$request> }),*]
+    };
+}
+
+const CODECS: &[Codec] = codecs! {
+    ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest OffsetFetchRequest
+    FindCoordinatorRequest JoinGroupRequest HeartbeatRequest LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest
+    ListGroupsRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
+    DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest CreateAclsRequest
+    DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest SaslAuthenticateRequest
+    CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest IncrementalAlterConfigsRequest
+    AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest OffsetDeleteRequest
+    DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeQuorumRequest DescribeClusterRequest
+    ConsumerGroupHeartbeatRequest
+};
+
+hints!({
+    let versions = |api: &'static api::Api| (api.min..=api.max).flat_map(codec(api.key as i16).seeds);
+    let words: [&[u8]; 8] = [
+        &[0x7f, 0xff, 0xff, 0xff],
+        &[0xff, 0xff, 0xff, 0xff, 0x07],
+        &[0xff; 4],
+        &[0, 0, 0, 1],
+        &[2, 1],
+        &[1, 0, 1, 0],
+        &[0; 16],
+        &[1; 16],
+    ];
+    Hints::new(api::SERVED.iter().flat_map(versions), words)
+});
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let mut frame = BytesMut::from(data);
+    let Ok(header) = within(allowance(data), || RequestHeader::parse(&mut frame)) else { return };
+    if header.api_key == ProduceRequest::KEY {
+        check_produce(frame.clone(), header.version);
+    }
+    if header.api_key != api::PRIVATE_KEY {
+        (codec(header.api_key).check)(frame.freeze(), header.version);
+    }
+});
+
+fn codec(key: i16) -> &'static Codec {
+    CODECS.iter().find(|codec| codec.key == key).expect("every served API is listed in CODECS")
+}
+
+/// The fixed part is for the backtrace that an error of the library may capture.
+fn allowance(input: &[u8]) -> usize {
+    32 * 1024 + 256 * input.len()
+}
+
+/// Whatever is accepted means the same after it has been written and read again.
+fn check<R>(body: Bytes, version: i16)
+where
+    R: Request<Response: Guarded + PartialEq + Debug> + Guarded + PartialEq + Debug,
+{
+    let limit = allowance(&body);
+    if let Ok(request) = within(limit, || decode_request::<R>(body.clone(), version)) {
+        let mut frame = BytesMut::new();
+        encode_request(&mut frame, 7, "fuzz", version, &request).unwrap();
+        assert_eq!(frame.get_u32() as usize, frame.len());
+        let header = RequestHeader::parse(&mut frame).unwrap();
+        assert_eq!((header.api_key, header.version, header.correlation_id), (R::KEY, version, 7));
+        assert_eq!(decode_request::<R>(frame.freeze(), version), Ok(request));
+    }
+    let frame = Bytes::from([&[0, 0, 0, 7], &body[..]].concat());
+    // A refusal of ApiVersions is in version 0, whatever was asked.
+    let is_refusal = R::KEY == ApiVersionsRequest::KEY && body.starts_with(&[0, 35]);
+    if let Ok((_, response)) = within(limit, || decode_response::<R>(frame, version)) {
+        let mut frame = BytesMut::new();
+        encode_response(&mut frame, 7, if is_refusal { 0 } else { version }, &response).unwrap();
+        assert_eq!(frame.get_u32() as usize, frame.len());
+        assert_eq!(decode_response::<R>(frame.freeze(), version), Ok((7, response)));
+    }
+}
+
+/// Our own parser reads what the library reads.
+fn check_produce(body: BytesMut, version: i16) {
+    let theirs = decode_request::<ProduceRequest>(body.clone().freeze(), version);
+    let ours = within(allowance(&body), || produce::Request::parse(body, version));
+    let Ok(theirs) = theirs else { return };
+    let partitions = theirs.topic_data.iter().flat_map(|topic| {
+        topic.partition_data.iter().map(|data| produce::PartitionData {
+            topic: topic.name.0.clone(),
+            index: data.index,
+            records: data.records.as_deref().map(BytesMut::from),
+        })
+    });
+    let expected = produce::Request {
+        acks: theirs.acks,
+        timeout_ms: theirs.timeout_ms,
+        transactional: theirs.transactional_id.is_some(),
+        partitions: partitions.collect(),
+    };
+    assert_eq!(ours, Ok(expected));
+}
+
+/// An empty request, and an empty response behind a request's header.
+fn seeds<R: Request<Response: Default> + Default>(version: i16) -> [Vec<u8>; 2] {
+    let (mut request, mut response) = (BytesMut::new(), BytesMut::new());
+    // Where a default cannot be written in this version, the fuzzer starts from the header alone.
+    let _ = encode_request(&mut request, 0, "", version, &R::default());
+    let _ = encode_response(&mut response, 0, version, &R::Response::default());
+    let mut header = [R::KEY.to_be_bytes(), version.to_be_bytes()].concat();
+    header.resize(if R::header_version(version) >= 2 { 11 } else { 10 }, 0);
+    let bodies = [request.get(4 + header.len()..), response.get(8..)];
+    bodies.map(|body| [&header, body.unwrap_or_default()].concat())
+}

@@ -1,0 +1,287 @@
+//! Recovery of a partition's directory: its segments, indexes and checkpoint.
+//!
+//! The input says how to write a log and how to harm its files.
+
+#![no_main]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arbitrary::Arbitrary;
+use bytes::Bytes;
+use highwater_fuzz::{reseal, scratch, within};
+use highwater_log::{Log, LogError, ReadError, Storage, StorageOptions, TimeQuery};
+use highwater_metadata::settings::TopicSettings;
+use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
+use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Header, Producer, Rules};
+
+const NOW: Timestamp = Timestamp(1000);
+const ALL: Offset = Offset(i64::MAX);
+const MEMORY: usize = 16 << 20;
+
+#[derive(Arbitrary, Debug)]
+struct Case {
+    stops_cleanly: bool,
+    harms: [Option<Harm>; 4],
+    writes: Vec<Write>,
+}
+
+#[derive(Arbitrary, Debug)]
+struct Write {
+    time: u8,
+    size: u8,
+    /// The number of records, and whether the batch starts an epoch, has a producer, and is flushed.
+    shape: u8,
+}
+
+#[derive(Arbitrary, Debug)]
+struct Harm {
+    file: u8,
+    at: u16,
+    edit: Edit,
+    /// Whether the file's checksums are then made to match.
+    resealed: bool,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Edit {
+    Flip(u8),
+    Put([u8; 8], u8),
+    Fill(u8, u8),
+    Insert([u8; 8], u8),
+    Copy { from: u16, length: u8 },
+    Cut,
+    Remove,
+}
+
+libfuzzer_sys::fuzz_target!(|case: Case| {
+    let directory = scratch();
+    let (folder, written) = write(directory.path(), &case);
+    let before = segments(&folder);
+    let mut forged = false;
+    for harm in case.harms.iter().flatten() {
+        forged |= harm.apply(&folder);
+    }
+    let unharmed = unharmed(&before, &segments(&folder));
+
+    let log = match within(MEMORY, || open(directory.path())) {
+        Ok(Some(log)) => log,
+        Ok(None) => return,
+        Err(error) => return assert_refusal(&error),
+    };
+    let (recovered, files) = ((log.start(), log.log_end()), segments(&folder));
+    drop(log);
+    let mut log = open(directory.path()).unwrap().unwrap();
+    if forged {
+        // Nothing can tell such files from real ones, so all that is asked is that they can be read without a panic.
+        look_around(&log);
+        return scrub(&mut log);
+    }
+    assert_eq!((log.start(), log.log_end()), recovered, "a second recovery moves the log's ends");
+    assert_eq!(segments(&folder), files, "a second recovery changes the segments");
+
+    look_around(&log);
+    scrub(&mut log);
+    let read = read_all(&log);
+    assert!(read.starts_with(&written[..unharmed]), "some of the first {unharmed} batches are lost");
+    // No checksum covers the offset and the epoch.
+    assert!(read.iter().all(|batch| written.iter().any(|original| original[16..] == batch[16..])));
+    if read == written && log.damage().is_none() {
+        check_lookups(&log, &written);
+    }
+
+    let (end, epoch) = (log.end(), log.log_end().epoch.unwrap_or(LeaderEpoch(0)));
+    let last = append(&mut log, &Write { time: 0, size: 1, shape: 0 }, epoch);
+    drop(log);
+    let log = open(directory.path()).unwrap().unwrap();
+    assert_eq!(log.read(end, ALL, 1, true).unwrap().unwrap().read().unwrap(), last, "a later write is lost");
+});
+
+fn storage(path: &Path) -> Storage {
+    Storage::new(path, StorageOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
+}
+
+fn settings() -> Arc<TopicSettings> {
+    Arc::new(TopicSettings { segment_bytes: 1000, index_interval_bytes: 100, ..TopicSettings::default() })
+}
+
+/// `None` if nothing says any more which topic the directory belongs to.
+fn open(path: &Path) -> Result<Option<Log>, LogError> {
+    let storage = storage(path);
+    let found = storage.discover()?.remove(0);
+    found.topic_id.map(|_| storage.open(&found, settings(), NOW)).transpose()
+}
+
+/// The only reasons not to open: files that claim to be from a later release, and no sound copy of the topic's id.
+fn assert_refusal(error: &LogError) {
+    let message = error.to_string();
+    assert!(message.contains("format version") || message.contains("find the topic id"), "{message}");
+}
+
+fn write(path: &Path, case: &Case) -> (PathBuf, Vec<Bytes>) {
+    let storage = storage(path);
+    let id = PartitionId { topic: TopicId("6f1c1c0e-8f0b-4f0e-9a53-0d5f4c3b2a19".parse().unwrap()), index: 0 };
+    let mut log = storage.create("topic", id, settings()).unwrap();
+    let (mut written, mut epoch) = (Vec::new(), 0);
+    for write in case.writes.iter().take(24) {
+        epoch += i32::from(write.shape & 0x0c == 0x0c);
+        written.push(append(&mut log, write, LeaderEpoch(epoch)));
+        if let Some(job) = (write.shape >= 0xe0).then(|| log.begin_checkpoint()).flatten() {
+            log.finish_flush(job.run().unwrap());
+        }
+    }
+    if case.stops_cleanly {
+        storage.flush_all(log.begin_checkpoint()).unwrap();
+    }
+    (log.path().to_owned(), written)
+}
+
+fn append(log: &mut Log, write: &Write, epoch: LeaderEpoch) -> Bytes {
+    let mut builder = BatchBuilder::new();
+    let key = log.end().0.to_be_bytes();
+    for index in 0..=write.shape & 3 {
+        builder.append(i64::from(write.time ^ index), Some(&key), Some(&vec![index; write.size.into()]), []);
+    }
+    let has_producer = write.shape & 0x10 != 0;
+    let producer = if has_producer { Producer { id: log.end().0, epoch: 0, base_sequence: 0 } } else { Producer::NONE };
+    let batch = batch::validate(builder.finish(Codec::None, producer), &Rules::default()).unwrap();
+    let mut results = Vec::new();
+    log.append_as_leader([batch], epoch, NOW, &mut results).unwrap();
+    results.remove(0).unwrap().bytes.unwrap()
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.sort();
+    files
+}
+
+fn is_segment(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "log")
+}
+
+/// The segments that are not empty, with their contents.
+fn segments(folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+    let segments = files(folder).into_iter().filter(|path| is_segment(path));
+    segments.map(|path| (path.clone(), fs::read(path).unwrap())).filter(|(_, bytes)| !bytes.is_empty()).collect()
+}
+
+/// How many batches lie before the first byte that was changed.
+fn unharmed(before: &[(PathBuf, Vec<u8>)], after: &[(PathBuf, Vec<u8>)]) -> usize {
+    let mut count = 0;
+    for (path, old) in before {
+        let new = after.iter().find(|(other, _)| other == path).map_or(&[][..], |(_, new)| new);
+        let same = old.iter().zip(new).take_while(|(old, new)| old == new).count();
+        count += batch::batches(&old[..same]).count();
+        if old != new {
+            break;
+        }
+    }
+    count
+}
+
+impl Harm {
+    /// Returns whether it has forged a checksum.
+    fn apply(&self, folder: &Path) -> bool {
+        let files = files(folder);
+        let Some(path) = files.get(usize::from(self.file) % files.len().max(1)) else { return false };
+        let mut bytes = fs::read(path).unwrap();
+        let place = |at: u16| usize::from(at) % (bytes.len() + 1);
+        let at = place(self.at);
+        let (replaced, new) = match self.edit {
+            Edit::Flip(bits) => (1, vec![bytes.get(at).unwrap_or(&0) ^ bits]),
+            Edit::Put(new, length) => (usize::from(length % 9), new[..usize::from(length % 9)].to_vec()),
+            Edit::Fill(byte, length) => (length.into(), vec![byte; length.into()]),
+            Edit::Insert(new, length) => (0, new[..usize::from(length % 9)].to_vec()),
+            Edit::Copy { from, length } => {
+                (length.into(), bytes[place(from)..].iter().take(length.into()).copied().collect())
+            }
+            Edit::Cut => (bytes.len(), Vec::new()),
+            Edit::Remove => {
+                fs::remove_file(path).unwrap();
+                return false;
+            }
+        };
+        bytes.splice(at..bytes.len().min(at + replaced), new);
+        let harmed = bytes.clone();
+        match self.resealed {
+            true if is_segment(path) => reseal_batches(&mut bytes),
+            true => bytes = reseal_json(&bytes).unwrap_or(bytes),
+            false => {}
+        }
+        fs::write(path, &bytes).unwrap();
+        bytes != harmed
+    }
+}
+
+fn reseal_batches(mut bytes: &mut [u8]) {
+    while let Ok(size) = Batch::parse(bytes).map(|batch| batch.size()) {
+        let (batch, rest) = bytes.split_at_mut(size);
+        reseal(batch);
+        bytes = rest;
+    }
+}
+
+fn reseal_json(bytes: &[u8]) -> Option<Vec<u8>> {
+    let (head, rest) = str::from_utf8(bytes).ok()?.split_once(r#""crc32c":"#)?;
+    let state = rest.split_once(r#","state":"#)?.1.trim_end().strip_suffix("}}")?;
+    Some(format!(r#"{head}"crc32c":{},"state":{state}}}}}"#, crc32c::crc32c(state.as_bytes())).into_bytes())
+}
+
+/// What clients may ask for before a scrub has found the damage.
+fn look_around(log: &Log) {
+    for step in (0..100).step_by(7) {
+        if let Ok(Some(slice)) = log.read(Offset(step), ALL, 300, true)
+            && let Ok(bytes) = slice.read()
+        {
+            let _ = log.verify(&slice, &bytes);
+        }
+        let _ = log.find_by_time(TimeQuery::Since(Timestamp(step * 2)), ALL);
+    }
+    let _ = (log.find_by_time(TimeQuery::Newest, log.end()), log.restart_point());
+}
+
+fn scrub(log: &mut Log) {
+    let mut from = log.start();
+    while let Some(job) = log.begin_scrub(from) {
+        assert!(job.next_offset() > from);
+        from = job.next_offset();
+        assert!(log.finish_scrub(job.run(&|_| true).unwrap().unwrap()));
+    }
+}
+
+/// After a scrub, each offset gives a sound batch or lies in known damage.
+fn read_all(log: &Log) -> Vec<Bytes> {
+    let (mut batches, mut from) = (Vec::new(), log.start());
+    loop {
+        let next = match log.read(from, ALL, 1, true) {
+            Ok(None) => return batches,
+            Ok(Some(slice)) => {
+                batches.push(slice.read().unwrap());
+                let batch = Batch::parse(&batches[batches.len() - 1]).unwrap();
+                batch.verify_crc().unwrap();
+                assert!(batch.base_offset() >= from.0, "batches overlap at {from}");
+                Offset(batch.next_offset())
+            }
+            Err(ReadError::Damaged { to, .. }) if log.damage().is_some() => to,
+            Err(error) => panic!("reading from {from}: {error}"),
+        };
+        assert!(next > from, "reading makes no progress at {from}");
+        from = next;
+    }
+}
+
+/// With all its batches, a log gives the right answers whatever its indexes say.
+fn check_lookups(log: &Log, written: &[Bytes]) {
+    let records = written.iter().flat_map(|batch| batch::records(batch, 0).unwrap());
+    let records: Vec<_> =
+        records.map(|record| record.map(|record| (record.offset, record.timestamp)).unwrap()).collect();
+    for &(offset, time) in records.iter().step_by(3) {
+        let bytes = log.read(Offset(offset), ALL, 1, true).unwrap().unwrap().read().unwrap();
+        let header = Header::parse(&bytes).unwrap();
+        assert!((header.base_offset()..header.next_offset()).contains(&offset));
+        let found = log.find_by_time(TimeQuery::Since(Timestamp(time)), ALL).unwrap().map(|found| found.offset.0);
+        assert_eq!(found, records.iter().find(|record| record.1 >= time).map(|record| record.0), "time {time}");
+    }
+}
