@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use highwater_security::Credentials;
 use kafka_protocol::messages::MetadataRequest;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use parking_lot::Mutex;
@@ -26,6 +27,7 @@ const HEDGE_DELAY: Duration = Duration::from_millis(100);
 pub(crate) struct Cluster {
     pub config: CommonConfig,
     bootstrap: Vec<String>,
+    credentials: Credentials,
     metadata: watch::Sender<Arc<Metadata>>,
     pool: Mutex<Pool>,
 }
@@ -57,7 +59,14 @@ impl<'a> Topics<'a> {
 impl Cluster {
     pub fn new(config: CommonConfig) -> Result<Arc<Self>, ConfigError> {
         let bootstrap = config.validate()?;
-        Ok(Arc::new(Self { config, bootstrap, metadata: watch::Sender::default(), pool: Mutex::default() }))
+        let credentials = config.credentials.clone().map_or_else(|| config.security.credentials(), Ok)?;
+        Ok(Arc::new(Self {
+            config,
+            bootstrap,
+            credentials,
+            metadata: watch::Sender::default(),
+            pool: Mutex::default(),
+        }))
     }
 
     pub fn metadata(&self) -> Arc<Metadata> {
@@ -78,7 +87,7 @@ impl Cluster {
 
     /// A new connection, for the caller alone.
     pub async fn connect(&self, target: &Target) -> Result<Connection, Error> {
-        let connection = Connection::open(target, &self.config).await?;
+        let connection = Connection::open(target, &self.config, &self.credentials).await?;
         self.pool.lock().ever_reached.insert(target.address.clone());
         Ok(connection)
     }

@@ -3,7 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use highwater_security::Credentials;
+use highwater_security::{Credentials, Protocol};
+
+use crate::security::SecurityConfig;
 
 /// Why a client could not be built.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,6 +25,13 @@ pub enum ConfigError {
         /// Kafka's name for the property.
         name: String,
         /// What is wrong with the value.
+        problem: String,
+    },
+    /// A key or a certificate cannot be read or used.
+    #[error("cannot set up TLS: {problem}")]
+    #[non_exhaustive]
+    Tls {
+        /// What is wrong, and with which file.
         problem: String,
     },
     /// A producer or consumer runs background tasks, so it must be built inside a Tokio runtime.
@@ -45,7 +54,9 @@ pub(crate) struct CommonConfig {
     pub api_timeout: Duration,
     pub retry_backoff: Duration,
     pub metadata_max_age: Duration,
-    pub credentials: Credentials,
+    pub security: SecurityConfig,
+    /// Ready-made ones, which take the place of `security`.
+    pub credentials: Option<Credentials>,
 }
 
 impl CommonConfig {
@@ -58,7 +69,8 @@ impl CommonConfig {
             api_timeout: Duration::from_secs(60),
             retry_backoff: Duration::from_millis(100),
             metadata_max_age: Duration::from_secs(300),
-            credentials: Credentials::default(),
+            security: SecurityConfig::default(),
+            credentials: None,
         }
     }
 
@@ -71,8 +83,7 @@ impl CommonConfig {
             "default.api.timeout.ms" => self.api_timeout = property.milliseconds()?,
             "retry.backoff.ms" => self.retry_backoff = property.milliseconds()?,
             "metadata.max.age.ms" => self.metadata_max_age = property.milliseconds()?,
-            "security.protocol" => property.choice(&[("PLAINTEXT", ())])?,
-            name => return Err(ConfigError::Unknown { name: name.to_owned() }),
+            _ => self.security.set(property)?,
         }
         Ok(())
     }
@@ -86,7 +97,8 @@ impl CommonConfig {
         check_duration("retry.backoff.ms", self.retry_backoff, 1)?;
         check_duration("metadata.max.age.ms", self.metadata_max_age, 1)?;
         let entries = self.bootstrap.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        let addresses = entries.map(bootstrap_address).collect::<Result<Vec<_>, _>>()?;
+        let addresses = entries.map(|entry| bootstrap_address(entry, self.security.protocol()));
+        let addresses = addresses.collect::<Result<Vec<_>, _>>()?;
         if addresses.is_empty() {
             return Err(ConfigError::invalid("bootstrap.servers", "is empty"));
         }
@@ -129,6 +141,10 @@ impl Property<'_> {
         found.map(|(_, choice)| *choice).ok_or_else(|| self.must_be(&names()))
     }
 
+    pub fn unknown(self) -> ConfigError {
+        ConfigError::Unknown { name: self.name.to_owned() }
+    }
+
     fn must_be(self, expected: &str) -> ConfigError {
         ConfigError::invalid(self.name, format!("must be {expected}, not {:?}", self.value))
     }
@@ -153,8 +169,15 @@ pub(crate) fn wire_milliseconds(duration: Duration) -> i32 {
     duration.as_millis().try_into().unwrap_or(i32::MAX)
 }
 
-fn bootstrap_address(entry: &str) -> Result<String, ConfigError> {
-    let address = entry.strip_prefix("PLAINTEXT://").unwrap_or(entry);
+fn bootstrap_address(entry: &str, protocol: Protocol) -> Result<String, ConfigError> {
+    let address = match entry.split_once("://").and_then(|(name, rest)| Some((Protocol::named(name)?, rest))) {
+        Some((named, address)) if named == protocol => address,
+        Some(_) => {
+            let problem = format!("has {entry:?}, but security.protocol is {protocol}");
+            return Err(ConfigError::invalid("bootstrap.servers", problem));
+        }
+        None => entry,
+    };
     match address.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
             Ok(address.to_owned())
@@ -169,6 +192,24 @@ macro_rules! common_builder_methods {
         /// `client.id`: the name that brokers see. The default is `highwater`.
         pub fn client_id(mut self, id: impl Into<String>) -> Self {
             self.common.client_id = id.into();
+            self
+        }
+
+        /// Encrypts every connection, as `security.protocol` SSL or SASL_SSL does.
+        pub fn tls(mut self, tls: $crate::Tls) -> Self {
+            self.common.security.use_tls(tls);
+            self
+        }
+
+        /// Logs in on every connection, as `security.protocol` SASL_SSL or SASL_PLAINTEXT does. PLAIN without
+        /// [`tls`](Self::tls) is refused, unless that property allows it.
+        pub fn login(
+            mut self,
+            mechanism: $crate::Mechanism,
+            user: impl Into<String>,
+            password: impl Into<String>,
+        ) -> Self {
+            self.common.security.use_login(mechanism, user.into(), password.into());
             self
         }
 
@@ -207,12 +248,6 @@ mod tests {
         for bad in ["", "host", ":1", "host:99999", "SSL://host:1"] {
             assert!(addresses(bad).unwrap_err().to_string().starts_with("bootstrap.servers"), "{bad}");
         }
-    }
-
-    #[test]
-    fn security_that_is_lacking_is_refused() {
-        let error = CommonConfig::new(String::new()).set(Property { name: "security.protocol", value: "SSL" });
-        assert_eq!(error.unwrap_err().to_string(), "security.protocol must be PLAINTEXT, not \"SSL\"");
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod offsets;
 mod partition;
 pub mod producer;
 mod refresher;
+mod security;
 
 pub use admin::Admin;
 pub use config::ConfigError;
@@ -28,6 +29,7 @@ pub use metadata::{Broker, PartitionDescription, TopicDescription};
 pub use offsets::OffsetSpec;
 pub use partition::TopicPartition;
 pub use producer::{Producer, Record};
+pub use security::{Mechanism, Tls};
 
 /// An error of the caller's own: from a serializer, a deserializer or a rebalance listener.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

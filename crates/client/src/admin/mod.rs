@@ -1,9 +1,11 @@
-//! Looking at a cluster and changing it: brokers, topics, settings, groups and replicas.
+//! Looking at a cluster and changing it: brokers, topics, settings, groups, replicas, users and access rules.
 
+mod acls;
 mod groups;
 mod replicas;
 mod settings;
 mod topics;
+mod users;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,14 +14,16 @@ use std::time::Duration;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::{ApiVersionsRequest, DescribeQuorumRequest};
 
+pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
 pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
 pub use replicas::{Election, Reassignment};
 pub use settings::{Resource, Setting, SettingChange, SettingSource};
 pub use topics::NewTopic;
+pub use users::User;
 
 use crate::cluster::{Cluster, Topics};
 use crate::config::{CommonConfig, ConfigError, Property, common_builder_methods, wire_milliseconds};
-use crate::connection::Call;
+use crate::connection::{Call, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::topic_name;
@@ -105,7 +109,7 @@ impl AdminBuilder {
     #[cfg(feature = "inspect")]
     #[doc(hidden)]
     pub fn credentials(mut self, credentials: highwater_security::Credentials) -> Self {
-        self.common.credentials = credentials;
+        self.common.credentials = Some(credentials);
         self
     }
 
@@ -188,14 +192,31 @@ impl Admin {
         request: &R,
         read: impl Fn(R::Response) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.ask_controller_each(doing, std::slice::from_ref(request), |responses| read(only(responses, doing)?)).await
+    }
+
+    /// Like [`Self::ask_controller`], for requests that go one after another on one connection.
+    async fn ask_controller_each<R: Call, T>(
+        &self,
+        doing: &'static str,
+        requests: &[R],
+        read: impl Fn(Vec<R::Response>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        // The controller may take a while, which must not hold up the shared connection.
+        let ask = |target: Target| async move {
+            let (connection, mut responses) = (self.cluster.connect(&target).await?, Vec::new());
+            for request in requests {
+                responses.push(connection.call(request).await?);
+            }
+            Ok(responses)
+        };
         let attempt = || async {
             let metadata = self.cluster.refresh(Topics::NONE).await?;
             let target = self.cluster.favourite().expect("a broker has just answered");
-            // The controller may take a while, which must not hold up the shared connection.
-            let result = read(self.cluster.connect(&target).await?.call(request).await?);
+            let result = read(ask(target).await?);
             match (result, metadata.controller) {
                 (Err(error), Some(controller)) if error.code() == Some(ErrorCode::NOT_CONTROLLER) => {
-                    read(self.cluster.connect(&metadata.target(controller)?).await?.call(request).await?)
+                    read(ask(metadata.target(controller)?).await?)
                 }
                 (result, _) => result,
             }

@@ -14,7 +14,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use highwater_security::Stream;
+use highwater_security::{Credentials, Stream};
 use highwater_wire::{Guarded, WireError};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Request;
@@ -102,8 +102,8 @@ impl Target {
 }
 
 impl Connection {
-    pub async fn open(target: &Target, config: &CommonConfig) -> Result<Self, Error> {
-        let opening = Session::open(target, &config.client_id, &config.credentials);
+    pub async fn open(target: &Target, config: &CommonConfig, credentials: &Credentials) -> Result<Self, Error> {
+        let opening = Session::open(target, &config.client_id, credentials);
         let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {:?}", config.connect_timeout));
         let opened = tokio::time::timeout(config.connect_timeout, opening).await;
         let (session, reader) = opened.map_err(|_| target.unreachable(&late()))??;

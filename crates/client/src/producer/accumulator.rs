@@ -13,7 +13,7 @@ use super::config::ProducerConfig;
 use super::delivery::{Delivery, Outcome, Receipt, SendCause, SendError};
 use super::partitioner::{Partitioner, Placement};
 use super::queue::{Answer, Identity, Queue, Readiness};
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::metadata::Metadata;
 use crate::partition::TopicPartition;
 
@@ -256,7 +256,16 @@ impl Accumulator {
             while !error.is_retriable()
                 && let Some(batch) = self.queues[index].give_up_front()
             {
-                self.finish(index, batch, Err(error.clone()));
+                let error = match error.code() {
+                    // A producer id is denied to whoever may write to no topic, and this is the one that was meant.
+                    Some(code @ ErrorCode::CLUSTER_AUTHORIZATION_FAILED) => Error::Refused {
+                        code,
+                        subject: format!("topic {}", self.queues[index].partition.topic()),
+                        message: Some("a producer id is denied, since this user may write to no topic".to_owned()),
+                    },
+                    _ => error.clone(),
+                };
+                self.finish(index, batch, Err(error));
             }
         }
     }

@@ -1,0 +1,114 @@
+//! The SCRAM users that a cluster stores.
+
+use highwater_security::sasl::{self, Credential, Hash};
+use kafka_protocol::messages::alter_user_scram_credentials_request::{
+    ScramCredentialDeletion, ScramCredentialUpsertion,
+};
+use kafka_protocol::messages::{AlterUserScramCredentialsRequest, DescribeUserScramCredentialsRequest};
+
+use super::{Admin, only};
+use crate::Mechanism;
+use crate::error::{Error, ErrorCode, check_explained};
+
+/// A user that the cluster stores. PLAIN users from a broker's configuration are not among them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct User {
+    /// The name. Access rules call this user `User:NAME`.
+    pub name: String,
+    /// The mechanisms that the user has a password for.
+    pub mechanisms: Vec<Mechanism>,
+}
+
+impl Admin {
+    /// Lists the users, in order of name.
+    pub async fn list_users(&self) -> Result<Vec<User>, Error> {
+        let request = DescribeUserScramCredentialsRequest::default().with_users(None);
+        self.ask_controller("listing users", &request, |response| {
+            check_explained(response.error_code, &response.error_message, "the users")?;
+            let users = response.results.iter().map(|user| {
+                check_explained(user.error_code, &user.error_message, format_args!("user {}", user.user.as_str()))?;
+                let is_held = |hash: Hash| user.credential_infos.iter().any(|held| held.mechanism == hash.code());
+                let mechanisms = Mechanism::SCRAM.iter().copied().filter(|each| hash(*each).is_some_and(is_held));
+                Ok(User { name: user.user.to_string(), mechanisms: mechanisms.collect() })
+            });
+            let mut users = users.collect::<Result<Vec<_>, Error>>()?;
+            users.sort_unstable_by(|left, right| left.name.cmp(&right.name));
+            Ok(users)
+        })
+        .await
+    }
+
+    /// Creates a user or changes its password, for some or all of [`Mechanism::SCRAM`]. It loses the others, so that no
+    /// older password stays valid. The password is salted here, and not sent.
+    ///
+    /// Each mechanism takes a request of its own. After a failure, call it again.
+    pub async fn set_user(&self, name: &str, password: &str, mechanisms: &[Mechanism]) -> Result<(), Error> {
+        let unacceptable = |message: &str| Error::Refused {
+            code: ErrorCode::UNACCEPTABLE_CREDENTIAL,
+            subject: format!("user {name}"),
+            message: Some(message.to_owned()),
+        };
+        let wanted: Option<Vec<_>> = mechanisms.iter().copied().map(hash).collect();
+        let wanted = wanted.filter(|wanted| !wanted.is_empty());
+        let wanted = wanted.ok_or_else(|| unacceptable("a stored user needs SCRAM-SHA-256, SCRAM-SHA-512 or both"))?;
+        if password.is_empty() {
+            return Err(unacceptable("the password is empty"));
+        }
+        let (kept, lost): (Vec<_>, Vec<_>) = Hash::ALL.into_iter().partition(|hash| wanted.contains(hash));
+        let upsertions = kept.into_iter().map(|hash| upsertion(name, password, hash));
+        let requests: Vec<_> = upsertions.chain(lost.into_iter().map(|hash| deletion(name, hash))).collect();
+        self.alter_user("setting a password", name, &requests).await
+    }
+
+    /// Deletes a user, and leaves its access rules. One that does not exist has the code
+    /// [`RESOURCE_NOT_FOUND`](ErrorCode::RESOURCE_NOT_FOUND).
+    pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
+        self.alter_user("deleting a user", name, &Hash::ALL.map(|hash| deletion(name, hash))).await
+    }
+
+    /// Kafka allows one change to a user in a request. They share a connection, since the caller may be that user.
+    async fn alter_user(
+        &self,
+        doing: &'static str,
+        name: &str,
+        requests: &[AlterUserScramCredentialsRequest],
+    ) -> Result<(), Error> {
+        let subject = format!("user {name}");
+        self.ask_controller_each(doing, requests, |responses| {
+            let mut outcome = Err(Error::refused(ErrorCode::RESOURCE_NOT_FOUND, &subject));
+            for response in responses {
+                let result = only(response.results, &subject)?;
+                if result.error_code != ErrorCode::RESOURCE_NOT_FOUND.number() {
+                    check_explained(result.error_code, &result.error_message, &subject)?;
+                    outcome = Ok(());
+                }
+            }
+            outcome
+        })
+        .await
+    }
+}
+
+fn hash(mechanism: Mechanism) -> Option<Hash> {
+    match mechanism.internal() {
+        sasl::Mechanism::Scram(hash) => Some(hash),
+        sasl::Mechanism::Plain => None,
+    }
+}
+
+fn upsertion(name: &str, password: &str, hash: Hash) -> AlterUserScramCredentialsRequest {
+    let (salt, iterations) = (Credential::random_salt(), *Credential::ITERATIONS.start());
+    let upsertion = ScramCredentialUpsertion::default()
+        .with_name(name.to_owned().into())
+        .with_mechanism(hash.code())
+        .with_iterations(iterations.cast_signed())
+        .with_salted_password(hash.salt_password(password.as_bytes(), &salt, iterations).into())
+        .with_salt(salt.into());
+    AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion])
+}
+
+fn deletion(name: &str, hash: Hash) -> AlterUserScramCredentialsRequest {
+    let deletion = ScramCredentialDeletion::default().with_name(name.to_owned().into()).with_mechanism(hash.code());
+    AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion])
+}
