@@ -1,0 +1,145 @@
+"""Draws the benchmark's figures against Apache Kafka's and the targets, as SVG.
+
+Usage: python bench_chart.py FIGURES.json [KAFKA.json] > chart.svg    The default is kafka-3.9.json.
+"""
+
+import argparse
+import json
+import math
+import sys
+from decimal import Decimal
+from html import escape
+from pathlib import Path
+
+HIGHER, LOWER = 1, -1
+# By section: a figure's name, label, unit, which way is better, and target.
+SECTIONS = {
+    "Throughput": [
+        ("single_records_per_s", "One record in each request", "records/s", HIGHER, 23_400),
+        ("small_records_per_s", "16 KiB batches", "records/s", HIGHER, 1_388_000),
+        ("bulk_mib_per_s", "256 KiB batches", "MiB/s", HIGHER, 389),
+        ("bulk_cpu_over_floor", "Their CPU, against bare relays", "times", LOWER, 1.5),
+        ("read_cpu_s_per_gib", "CPU to serve reads", "s/GiB", LOWER, 0.46),
+    ],
+    "Round trip of a write": [
+        ("ack_p50_ms", "Median", "ms", LOWER, 0.26),
+        ("ack_p99_ms", "99th percentile", "ms", LOWER, 0.6),
+    ],
+    "Start and failover": [
+        ("start_to_first_ack_s", "Start to first write", "s", LOWER, 1),
+        ("kill_broker_s", "A leader is killed", "s", LOWER, 0.2),
+        ("kill_controller_s", "It is the controller too", "s", LOWER, 1),
+    ],
+    "Memory of a node": [
+        ("idle_mib", "Idle", "MiB", LOWER, 25),
+        ("loaded_mib", "After load", "MiB", LOWER, 128),
+    ],
+    "With 3,000 partitions": [
+        ("many_create_s", "Creating them", "s", LOWER, 4.5),
+        ("many_idle_cores", "Idle CPU", "cores", LOWER, 0.02),
+        ("many_mib", "Memory of a node", "MiB", LOWER, 96),
+        ("many_ack_p50_ms", "Round trip on another", "ms", LOWER, 0.3),
+        ("many_kill_s", "A leader is killed", "s", LOWER, 0.5),
+    ],
+}
+WIDTH, TOP, ROW = 900, 92, 24
+PLOT_LEFT, PLOT_RIGHT = 240, 590
+OURS_END, KAFKA_END, UNIT_START = 740, 812, 822
+# The chart brings its own background, since a page's theme need not be the one that the system reports.
+STYLE = """
+text { font-family: sans-serif; font-size: 13px; fill: #1f2328 }
+.strong { font-weight: bold } .title { font-size: 16px; font-weight: bold } .faint { fill: #59636e }
+.paper { fill: #ffffff } .grid { stroke: #d1d9e0 } .kafka { stroke: #59636e } .target { stroke: #1f2328 }
+.met { fill: #54aeff } .missed { fill: #e8a33d }
+@media (prefers-color-scheme: dark) {
+  text { fill: #f0f6fc } .faint { fill: #9198a1 }
+  .paper { fill: #0d1117 } .grid { stroke: #3d444d } .kafka { stroke: #9198a1 } .target { stroke: #f0f6fc }
+  .met { fill: #1f6feb } .missed { fill: #b8700f }
+}
+"""
+
+
+def load(path):
+    try:
+        figures = json.loads(Path(path).read_text())
+        figures["bulk_cpu_over_floor"] = figures["bulk_cpu_s_per_gib"] / figures["floor_cpu_s_per_gib"]
+        wanted = {name: float(figures[name]) for rows in SECTIONS.values() for name, *_ in rows}
+    except KeyError as missing:
+        sys.exit(f"{path} has no figure {missing}: the chart needs all five default parts of the benchmark")
+    except (OSError, ValueError, TypeError, ZeroDivisionError) as error:
+        sys.exit(f"cannot read figures from {path}: {error}")
+    if bad := [name for name, value in wanted.items() if not 0 < value < math.inf]:
+        sys.exit(f"{bad[0]} in {path} is not a positive number, so it has no place on a logarithmic scale")
+    return wanted
+
+
+def number(value, digits=3):
+    return f"{Decimal(f'{value:.{digits}g}'):,f}"
+
+
+def text(x, y, words, kind="", anchor="start"):
+    return f'<text x="{x:.1f}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def upright(x, top, bottom, kind, width=1):
+    return f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}" class="{kind}" stroke-width="{width}"/>'
+
+
+def bar(start, end, baseline, kind):
+    left, width = min(start, end), abs(end - start)
+    return f'<rect x="{left:.1f}" y="{baseline - 11}" width="{width:.1f}" height="13" class="{kind}"/>'
+
+
+def chart(ours, kafka):
+    def gain(name, better, value):
+        return (value / kafka[name]) ** better
+
+    rows = [row for rows in SECTIONS.values() for row in rows]
+    gains = [gain(name, better, value) for name, _, _, better, target in rows for value in (ours[name], target)]
+    low, high = math.log10(min(1, *gains)), math.ceil(math.log10(max(10, *gains)))
+
+    def place(ratio):
+        return PLOT_LEFT + (math.log10(ratio) - low) / (high - low) * (PLOT_RIGHT - PLOT_LEFT)
+
+    bottom = TOP + ROW * (len(rows) + len(SECTIONS)) - 10
+    shapes = [
+        f'<rect width="{WIDTH}" height="{bottom + 36}" rx="6" class="paper"/>',
+        text(16, 28, "How many times better than Apache Kafka 3.9 (logarithmic scale)", "title"),
+        bar(16, 36, 54, "met") + text(42, 54, "Target met", "faint"),
+        bar(136, 156, 54, "missed") + text(162, 54, "Target missed", "faint"),
+        upright(280, 40, 59, "target", 2) + text(288, 54, "Target", "faint"),
+        text(OURS_END, TOP, "Highwater", "strong", "end") + text(KAFKA_END, TOP, "Kafka", "strong", "end"),
+    ]
+    for power in range(math.ceil(low), high + 1):
+        shapes.append(upright(place(10**power), TOP - 16, bottom, "grid" if power else "kafka"))
+        shapes.append(
+            text(place(10**power), bottom + 18, f"{number(10**power)}×" if power else "Kafka", "faint", "middle")
+        )
+    y = TOP
+    for section, rows in SECTIONS.items():
+        shapes.append(text(16, y, section, "strong"))
+        for name, label, unit, better, target in rows:
+            y += ROW
+            achieved, wanted = gain(name, better, ours[name]), gain(name, better, target)
+            shapes += [
+                text(26, y, label),
+                bar(place(1), place(achieved), y, "met" if achieved >= wanted else "missed"),
+                upright(place(wanted), y - 14, y + 5, "target", 2),
+                text(place(max(achieved, wanted, 1)) + 6, y, f"{number(achieved, 2)}×", "strong"),
+                text(OURS_END, y, number(ours[name]), anchor="end"),
+                text(KAFKA_END, y, number(kafka[name]), anchor="end"),
+                text(UNIT_START, y, unit, "faint"),
+            ]
+        y += ROW
+    size = f'width="{WIDTH}" height="{bottom + 36}" viewBox="0 0 {WIDTH} {bottom + 36}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">'
+    title = "<title>Highwater against Apache Kafka 3.9 and the targets, on a logarithmic scale</title>"
+    return "\n".join([head, title, f"<style>{STYLE}</style>", *shapes, "</svg>"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("figures", help="the output of bench.py or bench_repeat.py")
+    parser.add_argument("kafka", nargs="?", default=Path(__file__).with_name("kafka-3.9.json"))
+    arguments = parser.parse_args()
+    print(chart(load(arguments.figures), load(arguments.kafka)))

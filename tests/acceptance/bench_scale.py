@@ -1,0 +1,207 @@
+"""Benchmark parts that measure the same thing at a usual size and at ten times that, each on a new cluster."""
+
+import contextlib
+import functools
+import os
+import resource
+import statistics
+import tempfile
+import time
+
+from bench import GIB, MIB, cpu, outage, pick, resident_mib, round_trips, settle, timed
+from cluster import Cluster, Node, until
+from wire import Error, batch, produce_request, produce_response
+
+PARTS = []
+
+
+def at_sizes(*sizes):
+    """Makes a part of a function of (cluster, size). Its figures are named PART_SIZE_FIGURE."""
+
+    def register(measure):
+        @functools.wraps(measure)
+        def part(root):
+            # Many systems start a process with 1,024 descriptors. The nodes inherit the limit.
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            figures = {}
+            for size in sizes:
+                with tempfile.TemporaryDirectory(dir=root) as folder, Cluster(folder) as cluster:
+                    measured = measure(cluster, size)
+                figures |= {f"{measure.__name__}_{size}_{name}": value for name, value in measured.items()}
+            return figures
+
+        PARTS.append(part)
+        return part
+
+    return register
+
+
+def idle_cores(cluster, seconds):
+    """From the scheduler's count of nanoseconds: the ticks that `cpu` reads are too coarse for an idle node."""
+
+    def used():
+        # The clock of a process, as clock_getcpuclockid(3) makes it.
+        return sum(time.clock_gettime(~node.process.pid << 3 | 2) for node in cluster.nodes.values())
+
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / seconds
+
+
+def fill(node, topic, partition, size):
+    """Appends about `size` bytes in 256 KiB batches, and returns how many records that was."""
+    data = batch([os.urandom(1024) for _ in range(250)])
+    request, count = produce_request(topic, partition, data, timeout_ms=60_000), size // len(data)
+    with node.connect(90) as leader:
+        for sent in range(1, count + 1):
+            leader.send(0, 7, request)
+            while len(leader.awaited) > (4 if sent < count else 0):
+                assert produce_response(leader.receive())[0] == Error.NONE
+    return count * 250
+
+
+def await_all(cluster, topic, count, via, holds):
+    def check():
+        with cluster[via].connect(60) as connection:
+            states = connection.metadata(topic)[2].values()
+        return len(states) == count and all(map(holds, states))
+
+    until(check, 300, f"every partition of {topic}")
+
+
+@at_sizes(3000, 30_000)
+def spread(cluster, count):
+    """Idle partitions with a replica on every node, and one more that is written to."""
+
+    def create():
+        with cluster[1].connect(120) as connection:
+            assert connection.create_topic("many", count, 3) in (Error.NONE, Error.REQUEST_TIMED_OUT)
+        for partition in range(count - 3, count):
+            cluster.write("many", [b"x"], partition)
+
+    figures = dict(zip(("create_s", "create_cpu_s"), timed(cluster, create)))
+    # Past the first retention pass and the new leaders' one look at their followers, both 30 s in.
+    time.sleep(33)
+    figures |= {"idle_cores": idle_cores(cluster, 10), "mib": resident_mib(cluster)}
+    figures["ack_p50_ms"] = round_trips(cluster, cluster.topic(min_insync_replicas=2), 10_000)[0]
+    victim = pick(cluster, "broker")
+    figures["kill_s"] = outage(cluster, victim, Node.kill)[0]
+    await_all(cluster, "many", count, victim % 3 + 1, lambda state: state.leader > 0 and victim not in state.isr)
+    began = time.monotonic()
+    cluster[victim].start()
+    await_all(cluster, "many", count, victim % 3 + 1, lambda state: len(state.isr) == 3)
+    return figures | {"rejoin_s": time.monotonic() - began}
+
+
+@at_sizes(1, 10)
+def restart(cluster, gib):
+    """From the start of a node that was killed until it acknowledges a write to each of its six partitions.
+
+    They have no other replica, which could answer in its place. The page cache is warm, as a kill leaves it.
+    """
+    node, topic = cluster[1], cluster.topic([(1,)] * 6)
+    ends = [fill(node, topic, partition, gib * GIB // 6) for partition in range(6)]
+    node.kill()
+    began = time.monotonic()
+    node.start()
+
+    def write(partition):
+        with node.connect() as connection:
+            error, offset = connection.produce(topic, batch([b"after"]), partition)
+        assert error or offset == ends[partition], "the log has lost records"
+        return not error
+
+    for partition in range(6):
+        until(lambda: write(partition), 300, pause=0.005)
+    return {"s": time.monotonic() - began}
+
+
+@at_sizes(500, 5000)
+def connections(cluster, count):
+    """Producers on one broker. In each round all of them write one 100-byte record to the same partition."""
+    topic, requests = cluster.topic(min_insync_replicas=2), 100_000
+    request = produce_request(topic, 0, batch([b"x" * 100]))
+
+    def rounds(repeats):
+        for _ in range(repeats):
+            for producer in producers:
+                producer.send(0, 7, request)
+            assert all(produce_response(producer.receive())[0] == Error.NONE for producer in producers)
+
+    with contextlib.ExitStack() as stack:
+        began = time.monotonic()
+        producers = [stack.enter_context(cluster[1].connect(60)) for _ in range(count)]
+        rounds(1)
+        figures = {"open_s": time.monotonic() - began}
+        figures["write_cpu_us"] = timed(cluster, lambda: rounds(requests // count))[1] / requests * 1e6
+        figures |= {"idle_cores": idle_cores(cluster, 5), "mib": resident_mib(cluster)}
+        return figures | {"ack_p50_ms": round_trips(cluster, topic, 10_000)[0]}
+
+
+@at_sizes(100, 1000)
+def groups(cluster, count):
+    """Groups of one member, who commit in turn. Then a coordinator is killed, and its groups' offsets are read."""
+    topic, commits = cluster.topic(), 20_000
+    names = [f"group-{n}" for n in range(count)]
+    cluster.at_coordinator("first")[1].socket.close()
+    members = {}
+
+    def join(group):
+        coordinator = until(lambda: peers[1].coordinator(group))
+        peer = peers[coordinator]
+        until(lambda: peer.committed(group, topic)[0] == Error.NONE)
+        error, _, member = peer.join(group)
+        assert error == Error.MEMBER_ID_REQUIRED, error
+        error, generation, member = peer.join(group, member)
+        assert not error and not peer.sync(group, generation, member)
+        members[group] = coordinator, generation, member
+
+    def commit():
+        for offset in range(1, commits // count + 1):
+            for group, (coordinator, generation, member) in members.items():
+                assert peers[coordinator].commit(group, topic, offset, generation, member) == Error.NONE
+
+    def is_back(group):
+        return any(peers[n].committed(group, topic) == (Error.NONE, commits // count) for n in peers if n != victim)
+
+    with contextlib.ExitStack() as stack:
+        peers = {n: stack.enter_context(node.connect(60)) for n, node in cluster.brokers.items()}
+        figures = {"join_s": timed(cluster, lambda: [join(group) for group in names])[0]}
+        figures["commit_cpu_us"] = timed(cluster, commit)[1] / commits * 1e6
+        figures |= {"idle_cores": idle_cores(cluster, 5), "mib": resident_mib(cluster)}
+        victim = pick(cluster, "broker")
+        moved = [group for group in names if members[group][0] == victim]
+        assert moved, f"broker {victim} coordinates no group"
+        began = time.monotonic()
+        cluster[victim].kill()
+        for group in moved:
+            until(lambda: is_back(group), 90, pause=0.005)
+        return figures | {"kill_s": time.monotonic() - began}
+
+
+@at_sizes(512, 5120)
+def catchup(cluster, mib):
+    """A third replica is added to a partition, while one producer goes on writing to it a record at a time."""
+    topic = cluster.topic([(1, 2)], min_insync_replicas=2)
+    fill(cluster[1], topic, 0, mib * MIB)
+    settle()
+    figures = {"before_p99_ms": round_trips(cluster, topic, 4000)[1]}
+    request, times = produce_request(topic, 0, batch([b"x" * 100])), []
+    with cluster[1].connect(60) as leader:
+        began, used = time.monotonic(), cpu(cluster)
+        assert leader.reassign(topic, (1, 2, 3)) == Error.NONE
+        while 3 not in leader.metadata(topic)[2][0].isr:
+            assert time.monotonic() < began + 300, "the new replica has not joined the ISR"
+            for _ in range(10):
+                sent = time.perf_counter()
+                assert produce_response(leader.call(0, 7, request))[0] == Error.NONE
+                times.append((time.perf_counter() - sent) * 1000)
+        seconds, used = time.monotonic() - began, cpu(cluster) - used
+    copied = sum(map(os.path.getsize, cluster[3].segments(topic)))
+    assert copied > 0.99 * mib * MIB, f"the new replica is in sync with {copied} bytes"
+    return figures | {
+        "mib_per_s": copied / MIB / seconds,
+        "cpu_s_per_gib": used * GIB / copied,
+        "during_p99_ms": statistics.quantiles(times, n=100, method="inclusive")[98],
+    }
