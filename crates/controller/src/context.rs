@@ -45,23 +45,46 @@ struct Led {
 }
 
 pub(crate) struct Timing {
-    /// Also the time between the leader's heartbeats.
     pub tick: Duration,
+    /// How many ticks pass between the leader's heartbeats, which are most of what an idle quorum costs.
+    pub ticks_per_heartbeat: u32,
     pub leader_silence: Duration,
     pub election_timeout: Duration,
+    /// Hearing nobody at all for this long means that this voter is the one that is cut off.
+    pub isolation: Duration,
 }
 
 const FOLDER: &str = "controller";
+/// A follower gives its leader up only after it has missed at least this many heartbeats.
+const HEARTBEATS_PER_SILENCE: u32 = 5;
+/// However long the timeouts are, a voter that starts soon hears its leader.
+const MOST_TICKS_PER_HEARTBEAT: u32 = 2;
+
+impl Timing {
+    fn new(settings: &Settings) -> Self {
+        let leader_silence = settings.get(keys::CONTROLLER_QUORUM_FETCH_TIMEOUT_MS);
+        let election_timeout = settings.get(keys::CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS);
+        let session = settings.get(keys::BROKER_SESSION_TIMEOUT_MS);
+        let isolation = (session / 3).max(settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS) * 3 / 2);
+        // When every broker is silent, only the heartbeats show that this voter is not the one that is cut off.
+        let longest_pause = (leader_silence / HEARTBEATS_PER_SILENCE).min(isolation / 2);
+        let tick = AwakeClock::TICK.min(longest_pause);
+        let ticks_per_heartbeat = (longest_pause.div_duration_f64(tick) as u32).clamp(1, MOST_TICKS_PER_HEARTBEAT);
+        Self { tick, ticks_per_heartbeat, leader_silence, election_timeout, isolation }
+    }
+
+    pub fn heartbeat_interval(&self) -> Duration {
+        self.tick * self.ticks_per_heartbeat
+    }
+}
 
 impl Context {
     pub fn new(directory: Arc<DataDirectory>, settings: Arc<Settings>, voters: Voters) -> Self {
-        let leader_silence = settings.get(keys::CONTROLLER_QUORUM_FETCH_TIMEOUT_MS);
-        let election_timeout = settings.get(keys::CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS);
-        let clock = Arc::new(AwakeClock::default());
+        let (timing, clock) = (Timing::new(&settings), Arc::new(AwakeClock::default()));
         Self {
             id: directory.node_id(),
-            timing: Timing { tick: AwakeClock::TICK.min(leader_silence / 5), leader_silence, election_timeout },
-            health: Health::new(&directory, &settings, voters.len(), clock.clone()),
+            health: Health::new(&directory, &settings, voters.len(), timing.isolation, clock.clone()),
+            timing,
             voters,
             directory,
             settings,
@@ -132,4 +155,25 @@ impl Context {
 /// The wall-clock time that long ago.
 pub(crate) fn ago(duration: Duration) -> Timestamp {
     SystemTime::now().checked_sub(duration).unwrap_or(SystemTime::UNIX_EPOCH).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heartbeats_come_well_within_every_timeout_that_they_hold_off() {
+        for (silence, session, beat, expected) in
+            [(2000, 3000, 500, 400), (60_000, 60_000, 500, 400), (500, 3000, 500, 100), (2000, 600, 100, 100)]
+        {
+            let given = [
+                ("controller.quorum.fetch.timeout.ms", silence),
+                ("broker.session.timeout.ms", session),
+                ("broker.heartbeat.interval.ms", beat),
+            ];
+            let overrides = given.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect();
+            let timing = Timing::new(&Settings::default().with(&overrides));
+            assert_eq!(timing.heartbeat_interval(), Duration::from_millis(expected), "{given:?}");
+        }
+    }
 }

@@ -163,7 +163,7 @@ impl Voter {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let recent = |id: &u64| {
             let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(id)?);
-            heard.is_some_and(|heard| heard.elapsed() < self.context.timing.tick * 3)
+            heard.is_some_and(|heard| heard.elapsed() < self.context.timing.heartbeat_interval() * 3)
         };
         let followers = metrics.replication.iter().flatten().filter(|(id, _)| **id != self.id() && recent(id));
         let Some((&successor, _)) = followers.max_by_key(|(_, matched)| **matched) else { return };
@@ -209,10 +209,12 @@ impl Voter {
         let settings = &self.context.settings;
         let most_bytes = settings.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS);
         let longest = Some(settings.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS)).filter(|age| !age.is_zero());
-        loop {
+        for tick in (0..self.context.timing.ticks_per_heartbeat).cycle() {
             self.context.ticked.notified().await;
             if self.leadership().is_some() {
-                let _ = self.raft.trigger().heartbeat().await;
+                if tick == 0 {
+                    let _ = self.raft.trigger().heartbeat().await;
+                }
             } else if self.vigil().has_leader(self.context.clock.now()) {
                 self.network.peers().for_each(Peer::excuse);
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{Heartbeat, QuorumMember};
-use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::settings::Settings;
 use highwater_metadata::{AwakeClock, Broker, IncarnationId, Moment, NodeId, Position};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -21,7 +21,6 @@ pub(crate) struct Health {
     clock: Arc<AwakeClock>,
     /// The broker in this process, if hearing it does not show that this voter has a network.
     local: Option<NodeId>,
-    /// Hearing nobody at all for this long means that this voter is the one that is cut off.
     isolation: Duration,
     state: Mutex<State>,
 }
@@ -41,7 +40,13 @@ struct Attendee {
 }
 
 impl Health {
-    pub fn new(directory: &DataDirectory, settings: &Settings, voters: usize, clock: Arc<AwakeClock>) -> Self {
+    pub fn new(
+        directory: &DataDirectory,
+        settings: &Settings,
+        voters: usize,
+        isolation: Duration,
+        clock: Arc<AwakeClock>,
+    ) -> Self {
         let config = DeciderConfig {
             node_id: directory.node_id(),
             cluster_id: directory.cluster_id().unwrap_or_else(random_id),
@@ -49,12 +54,11 @@ impl Health {
         };
         let now = clock.now();
         let state = State { decider: Decider::new(config, now), attending: BTreeMap::new(), heard_anyone: now };
-        let session = settings.get(keys::BROKER_SESSION_TIMEOUT_MS);
         Self {
             news: Notify::new(),
             clock,
             local: (voters > 1).then(|| directory.node_id()),
-            isolation: (session / 3).max(settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS) * 3 / 2),
+            isolation,
             state: Mutex::new(state),
         }
     }
