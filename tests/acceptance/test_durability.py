@@ -196,3 +196,32 @@ def test_deleting_records_makes_room_on_a_full_disk(small_disk):
     client = admin(cluster)
     assert result(client.delete_records([TopicPartition(topic, 0, 9)])).low_watermark == 9
     assert cluster.at_leader(topic, lambda leader: leader.produce(topic, large) == (Error.NONE, 10))
+
+
+def test_a_failover_does_not_wait_for_the_logs_of_a_large_new_topic(launch):
+    cluster, count = launch(split=True), 1500
+    topic, heir = cluster.topic([(1, 2)]), cluster[2]
+    cluster.write(topic, [b"before"])
+
+    def created():
+        return len(list(heir.data.glob("large-*")))
+
+    # At this pace the topic would take half a minute.
+    command = ["strace", "-f", "-o", "/dev/null", "-p", str(heir.process.pid), "-e", "trace=/^mkdir"]
+    command += ["-e", "inject=/^mkdir:delay_enter=20ms"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace, heir.connect() as connection:
+        try:
+            assert "attached" in strace.stderr.readline()
+            with cluster[1].connect() as other:
+                assert other.create_topic("large", assignment=[(2,)] * count) == Error.NONE
+            until(created)
+            cluster[1].kill()
+            until(lambda: connection.produce(topic, batch([b"after"]))[0] == Error.NONE)
+            assert connection.create_topic("small", assignment=[(2,)]) == Error.NONE
+            assert connection.produce("small", batch([b"x"])) == (Error.NONE, 0)
+            assert connection.produce("large", batch([b"x"]), count - 1)[0] == Error.NOT_LEADER_OR_FOLLOWER
+            assert created() < count
+        finally:
+            strace.terminate()
+    assert cluster.write("large", [b"x"], count - 1) == 0
+    assert created() == count

@@ -1,13 +1,16 @@
 //! Brings this broker's replicas in line with each new cluster image, and only then shows the image to clients.
+//!
+//! Creating thousands of logs takes seconds, so it gives way to a change that may be a failover. A replica whose log
+//! has been postponed is in no view: it acknowledges nothing, and clients are told to try again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_log::{Found, Log, LogError, Remains};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic};
+use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic, TopicId};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
@@ -19,6 +22,8 @@ use crate::view::{LocalTopic, View};
 
 /// How often the creation of a log is tried again after it failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How many logs a round creates although something else is waiting.
+const CREATED_REGARDLESS: usize = 64;
 
 pub struct Reconciler {
     context: Arc<Context>,
@@ -28,7 +33,22 @@ pub struct Reconciler {
     strays: Vec<Found>,
     /// Assigned replicas whose log could not be created.
     missing: BTreeMap<PartitionId, Fault>,
+    /// The topics with assigned replicas whose logs the last round has left to the next.
+    postponed: BTreeSet<TopicId>,
     retired: bool,
+}
+
+/// One application of an image.
+struct Round<'a> {
+    image: &'a Image,
+    /// Whether replicas may have to change although their own state has not.
+    all_affected: bool,
+    must_give_way: &'a dyn Fn() -> bool,
+    /// The topics that the round before has postponed.
+    backlog: BTreeSet<TopicId>,
+    /// Logs begun for those, and for the others. Counted apart, so that a small topic does not queue behind a large.
+    created: [usize; 2],
+    new_epochs: Vec<Arc<Partition>>,
 }
 
 /// Follows the controller from this broker's own registration on. An earlier image might still name the broker as a
@@ -40,8 +60,13 @@ pub async fn run(context: Arc<Context>, reconciler: Arc<Mutex<Reconciler>>) {
     let registered = |image: &Arc<Image>| image.brokers.get(&context.me).is_some_and(|me| me.epoch == epoch);
     loop {
         let Ok(image) = images.wait_for(registered).await.map(|image| image.clone()) else { return };
-        let (position, reconciler) = (image.position, reconciler.clone());
-        let faults = context.blocking(move || reconciler.lock().apply(image)).await;
+        let (position, reconciler, later) = (image.position, reconciler.clone(), images.clone());
+        let round = move || {
+            let mut reconciler = reconciler.lock();
+            let faults = reconciler.apply(image, || later.has_changed().unwrap_or(false));
+            (faults, !reconciler.postponed.is_empty())
+        };
+        let (faults, unfinished) = context.blocking(round).await;
         context.link.applied(position);
         let failed = !faults.is_empty();
         let view = context.view();
@@ -52,6 +77,9 @@ pub async fn run(context: Arc<Context>, reconciler: Arc<Mutex<Reconciler>>) {
         drop(view);
         if !news.is_empty() {
             context.tell(BrokerRequest::Faults(news), RETRY_INTERVAL).await;
+        }
+        if unfinished {
+            continue;
         }
         tokio::select! {
             changed = images.changed() => if changed.is_err() { return },
@@ -70,20 +98,22 @@ impl Reconciler {
         let opened = logs.into_iter().map(|(id, found, log)| {
             (id, Partition::new(context, id, found.topic.into(), log, watermarks.get(id).unwrap_or_default()))
         });
-        Self { context: context.clone(), opened: opened.collect(), strays, missing: BTreeMap::new(), retired: false }
+        let (missing, postponed) = Default::default();
+        Self { context: context.clone(), opened: opened.collect(), strays, missing, postponed, retired: false }
     }
 
     /// Ends the role of every replica, for good, and returns them all.
     pub fn retire(&mut self) -> Vec<Arc<Partition>> {
         self.retired = true;
+        self.postponed.clear();
         let view = self.context.views.send_replace(Arc::default());
         let replicas: Vec<_> = view.replicas().cloned().chain(std::mem::take(&mut self.opened).into_values()).collect();
         replicas.iter().for_each(Partition::retire);
         replicas
     }
 
-    /// Returns the replicas that are still without a log. It blocks.
-    fn apply(&mut self, image: Arc<Image>) -> BTreeMap<PartitionId, Fault> {
+    /// Returns the replicas whose log could not be created. It blocks.
+    fn apply(&mut self, image: Arc<Image>, is_outdated: impl Fn() -> bool) -> BTreeMap<PartitionId, Fault> {
         if self.retired {
             return BTreeMap::new();
         }
@@ -91,29 +121,30 @@ impl Reconciler {
         self.missing.retain(|id, _| is_assigned(&self.context, &image, *id));
         // First, since a new topic may need the directory of a deleted one.
         self.delete_unassigned(&before, &image);
-        let all_affected = !self.missing.is_empty()
-            || !Arc::ptr_eq(&before.image.defaults, &image.defaults)
-            || image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
-        let mut new_epochs = Vec::new();
+        let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
+        let all_affected =
+            brokers_changed || !self.missing.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults);
+        let backlog = std::mem::take(&mut self.postponed);
+        let urgent = brokers_changed || (!backlog.is_empty() && image.position != before.image.position);
+        // Nobody waits for a broker that is still starting, and it should have every log when it is unfenced.
+        let must_give_way = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
+        let mut round =
+            Round { image: &image, all_affected, must_give_way, backlog, created: [0; 2], new_epochs: Vec::new() };
         let topics = image.topics.iter().map(|(&id, topic)| match before.topics.get(&id) {
-            Some(old) if Arc::ptr_eq(&old.topic, topic) && !all_affected => (id, old.clone()),
-            old => (id, self.apply_topic(&image, topic, old.map(Arc::as_ref), all_affected, &mut new_epochs)),
+            Some(old) if Arc::ptr_eq(&old.topic, topic) && !all_affected && !round.backlog.contains(&id) => {
+                (id, old.clone())
+            }
+            old => (id, self.apply_topic(&mut round, topic, old.map(Arc::as_ref))),
         });
         let view = View { topics: topics.collect(), image: image.clone() };
         self.context.views.send_replace(Arc::new(view));
         // Last, since what the leader then sends finds its partition through the view.
-        new_epochs.iter().for_each(Partition::follow);
+        round.new_epochs.iter().for_each(Partition::follow);
         self.missing.clone()
     }
 
-    fn apply_topic(
-        &mut self,
-        image: &Image,
-        topic: &Arc<Topic>,
-        old: Option<&LocalTopic>,
-        all_affected: bool,
-        new_epochs: &mut Vec<Arc<Partition>>,
-    ) -> Arc<LocalTopic> {
+    fn apply_topic(&mut self, round: &mut Round<'_>, topic: &Arc<Topic>, old: Option<&LocalTopic>) -> Arc<LocalTopic> {
+        let Round { image, all_affected, .. } = *round;
         let resolved = TopicSettings::resolve(&topic.overrides, &image.defaults, &self.context.settings);
         let same_settings = old.filter(|old| *old.settings == resolved);
         let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
@@ -127,10 +158,11 @@ impl Reconciler {
                 if existing.is_some() && unchanged && !all_affected {
                     return existing;
                 }
-                let partition =
-                    existing.or_else(|| self.opened.remove(&id)).or_else(|| self.create(id, topic, &settings))?;
+                let partition = existing
+                    .or_else(|| self.opened.remove(&id))
+                    .or_else(|| self.create(round, id, topic, &settings))?;
                 if partition.apply(image, &settings) {
-                    new_epochs.push(partition.clone());
+                    round.new_epochs.push(partition.clone());
                 }
                 Some(partition)
             });
@@ -139,7 +171,19 @@ impl Reconciler {
         Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
     }
 
-    fn create(&mut self, id: PartitionId, topic: &Topic, settings: &Arc<TopicSettings>) -> Option<Arc<Partition>> {
+    fn create(
+        &mut self,
+        round: &mut Round<'_>,
+        id: PartitionId,
+        topic: &Topic,
+        settings: &Arc<TopicSettings>,
+    ) -> Option<Arc<Partition>> {
+        let created = &mut round.created[usize::from(round.backlog.contains(&id.topic))];
+        if *created >= CREATED_REGARDLESS && (round.must_give_way)() {
+            self.postponed.insert(id.topic);
+            return None;
+        }
+        *created += 1;
         match self.context.storage.create(&topic.name, id, settings.clone()) {
             Ok(log) => {
                 self.missing.remove(&id);
