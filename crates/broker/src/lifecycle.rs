@@ -239,16 +239,9 @@ fn recover(directory: &DataDirectory, settings: &Settings) -> Result<Recovered, 
     let storage = Storage::new(directory.path(), StorageOptions { set_aside_bytes, ..StorageOptions::default() })?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
-    let (mut logs, mut strays) = (Vec::new(), Vec::new());
-    for found in storage.discover()? {
-        match found.topic_id {
-            Some(topic) => {
-                let log = storage.open(&found, topic_settings.clone(), wall_clock())?;
-                logs.push((PartitionId { topic, index: found.index }, found, log));
-            }
-            None => strays.push(found),
-        }
-    }
+    let (found, strays) = storage.discover()?.into_iter().partition(|found| found.topic_id.is_some());
+    let logs = storage.open_all(found, &topic_settings, wall_clock())?;
+    let logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
     let ends: Offsets = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
     let intact =
         |marker: &CleanStop| marker.ends.iter().all(|(id, end)| ends.get(id).unwrap_or_default().offset >= end);

@@ -27,6 +27,8 @@ pub(crate) struct FileCache {
 pub(crate) struct Folder {
     pub path: PathBuf,
     pub cache: Arc<FileCache>,
+    /// Whether its flushes leave [marks](crate::outage).
+    pub watched: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

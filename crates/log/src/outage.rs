@@ -11,13 +11,13 @@ use highwater_metadata::Offset;
 use highwater_wire::batch::batches;
 
 use crate::checkpoint::Checkpoint;
-use crate::files::{Kind, Name};
+use crate::files::{Folder, Kind, Name};
 use crate::storage::parse_directory_name;
 
 /// The version of the marks' format is in the name.
 const MARKS_FOLDER: &str = "flush-marks.v1";
 
-/// Has every later flush in this data directory leave a mark.
+/// Has every flush leave a mark, from the next time that this data directory is opened.
 pub fn watch(data_directory: &Path) -> io::Result<()> {
     fs::create_dir_all(data_directory.join(MARKS_FOLDER))
 }
@@ -35,9 +35,13 @@ pub fn drop_unflushed(data_directory: &Path) -> io::Result<u64> {
     Ok(dropped)
 }
 
-/// Says that the log in `folder` is on disk up to `end`. Where nobody watches, this fails and that is all.
-pub(crate) fn mark_flush(folder: &Path, end: Offset) {
-    let Some(path) = mark_path(folder) else { return };
+pub(crate) fn is_watched(data_directory: &Path) -> bool {
+    data_directory.join(MARKS_FOLDER).is_dir()
+}
+
+/// Says that the log in `folder` is on disk up to `end`, if anybody watches.
+pub(crate) fn mark_flush(folder: &Folder, end: Offset) {
+    let Some(path) = folder.watched.then(|| mark_path(&folder.path)).flatten() else { return };
     // One write in place, so that a kill leaves the old mark or the new one.
     let file = File::options().write(true).create(true).truncate(false).open(path);
     let _ = file.and_then(|mut file| file.write_all(&end.0.to_be_bytes()));

@@ -1,9 +1,11 @@
 //! A data directory: finds, creates, opens and deletes the partition directories in it.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::{fs, panic, thread};
 
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{Offset, PartitionId, Timestamp, TopicId};
@@ -14,7 +16,7 @@ use crate::checkpoint::{read_topic_id, write_topic_id};
 use crate::error::Context;
 use crate::files::{FileCache, Folder};
 use crate::set_aside::SetAside;
-use crate::{Cut, FlushJob, Log, LogError};
+use crate::{Cut, FlushJob, Log, LogError, outage};
 
 /// What the logs of one data directory share. Clones are handles to the same one.
 #[derive(Clone, Debug)]
@@ -50,11 +52,20 @@ struct Shared {
     path: PathBuf,
     cache: Arc<FileCache>,
     set_aside: SetAside,
-    suspects: Mutex<BTreeSet<(PartitionId, Offset)>>,
+    suspects: Mutex<Suspects>,
+    watched: bool,
+}
+
+#[derive(Debug, Default)]
+struct Suspects {
+    segments: BTreeSet<(PartitionId, Offset)>,
+    waiter: Option<Waker>,
 }
 
 /// Ends the name of a directory that is being removed. A partition's ends in a number.
 const DELETED_SUFFIX: &str = ".deleted";
+/// More would only wait for the disk.
+const MOST_RECOVERY_THREADS: usize = 8;
 
 impl Default for StorageOptions {
     fn default() -> Self {
@@ -73,7 +84,8 @@ impl Storage {
             fs::remove_dir_all(&doomed).context("remove", &doomed)?;
         }
         let set_aside = SetAside::open(path, options.set_aside_bytes, &cache)?;
-        Ok(Self(Arc::new(Shared { path: path.to_owned(), cache, set_aside, suspects: Mutex::default() })))
+        let watched = outage::is_watched(path);
+        Ok(Self(Arc::new(Shared { path: path.to_owned(), cache, set_aside, suspects: Mutex::default(), watched })))
     }
 
     /// The partition directories, in no particular order.
@@ -95,6 +107,35 @@ impl Storage {
         let topic = found.topic_id.ok_or_else(|| std::io::Error::other("it has no topic id"));
         let id = PartitionId { topic: topic.context("open", &found.path)?, index: found.index };
         Log::recover(self.clone(), self.folder(found.path.clone()), id, settings, now)
+    }
+
+    /// [Opens](Self::open) several logs at a time, and returns each with its directory, in no particular order. The
+    /// first failure ends it.
+    pub fn open_all(
+        &self,
+        found: Vec<Found>,
+        settings: &Arc<TopicSettings>,
+        now: Timestamp,
+    ) -> Result<Vec<(Found, Log)>, LogError> {
+        let threads =
+            thread::available_parallelism().map_or(1, NonZero::get).min(MOST_RECOVERY_THREADS).min(found.len());
+        let unopened = Mutex::new(found);
+        let work = || {
+            let open = |found| self.open(&found, settings.clone(), now).map(|log| (found, log));
+            let opened: Result<Vec<_>, _> = std::iter::from_fn(|| unopened.lock().pop()).map(open).collect();
+            opened.inspect_err(|_| unopened.lock().clear())
+        };
+        thread::scope(|scope| {
+            // This thread works too, so a process that may start no more of them is only slower.
+            let helpers: Vec<_> = (1..threads)
+                .filter_map(|_| thread::Builder::new().name("recovery".into()).spawn_scoped(scope, work).ok())
+                .collect();
+            let mut logs = work()?;
+            for helper in helpers {
+                logs.extend(helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?);
+            }
+            Ok(logs)
+        })
     }
 
     /// Creates an empty log, which its first flush makes durable. It fails if the directory exists.
@@ -142,11 +183,23 @@ impl Storage {
 
     /// The segments, by base offset, in which something wrong was met since this was last asked. They need a scrub.
     pub fn take_suspects(&self) -> Vec<(PartitionId, Offset)> {
-        std::mem::take(&mut *self.0.suspects.lock()).into_iter().collect()
+        std::mem::take(&mut self.0.suspects.lock().segments).into_iter().collect()
+    }
+
+    /// Waits until there are suspects to take. Only one task may wait.
+    pub async fn suspected(&self) {
+        std::future::poll_fn(|task| {
+            let mut suspects = self.0.suspects.lock();
+            suspects.waiter = suspects.segments.is_empty().then(|| task.waker().clone());
+            if suspects.waiter.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
     }
 
     pub(crate) fn suspect(&self, partition: PartitionId, base: Offset) {
-        self.0.suspects.lock().insert((partition, base));
+        let mut suspects = self.0.suspects.lock();
+        suspects.segments.insert((partition, base));
+        suspects.waiter.take().into_iter().for_each(Waker::wake);
     }
 
     pub(crate) fn set_aside(&self) -> &SetAside {
@@ -154,7 +207,7 @@ impl Storage {
     }
 
     fn folder(&self, path: PathBuf) -> Arc<Folder> {
-        Arc::new(Folder { path, cache: self.0.cache.clone() })
+        Arc::new(Folder { path, cache: self.0.cache.clone(), watched: self.0.watched })
     }
 
     /// The rename frees the name at once, and a crash cannot leave half a log under it.

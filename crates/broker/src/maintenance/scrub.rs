@@ -12,7 +12,7 @@ use super::throttle::Throttle;
 use crate::context::Context;
 use crate::partition::Partition;
 
-/// Also the shortest time between two checks of a segment that readers keep stumbling over.
+/// The shortest time between two checks of a segment that readers keep stumbling over.
 const SUSPECT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn sweep(context: Arc<Context>) {
@@ -26,11 +26,12 @@ pub async fn sweep(context: Arc<Context>) {
 
 pub async fn check_suspects(context: Arc<Context>) {
     loop {
-        sleep(SUSPECT_INTERVAL).await;
+        context.storage.suspected().await;
         for (id, base) in context.storage.take_suspects() {
             let (shared, partition) = (context.clone(), context.view().replica(id).cloned());
             context.blocking(move || scrub_segment(&shared, &partition?, base, &throttle(&shared))).await;
         }
+        sleep(SUSPECT_INTERVAL).await;
     }
 }
 

@@ -201,7 +201,7 @@ impl FlushJob {
         }
         let Some(save) = &mut self.save else {
             gate.sync(&*self.active.file()?, || self.active.path())?;
-            mark_flush(&self.folder.path, self.end);
+            mark_flush(&self.folder, self.end);
             return Ok(Flushed(Some(self)));
         };
         gate.ticket = self.ticket;
@@ -214,7 +214,7 @@ impl FlushJob {
         } else {
             saved?;
         }
-        mark_flush(&self.folder.path, self.end);
+        mark_flush(&self.folder, self.end);
         save.tidy()?;
         Ok(Flushed(Some(self)))
     }

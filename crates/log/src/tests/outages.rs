@@ -8,7 +8,7 @@ use crate::outage::{drop_unflushed, watch};
 fn watched() -> Replica {
     let replica = Replica::new(small_segments());
     watch(replica.directory.path()).unwrap();
-    replica
+    replica.reopen()
 }
 
 fn end_after_power_cut(replica: Replica) -> i64 {
