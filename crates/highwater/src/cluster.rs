@@ -2,14 +2,14 @@
 
 use std::process::ExitCode;
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use highwater_metadata::words::{Count, List, Text};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::failure::Failure;
 use crate::health::{ClusterState, State};
-use crate::options::Options;
+use crate::options::Actions;
 use crate::output::{cell, show, table};
 
 const EXAMPLES: &str = "Examples:
@@ -17,17 +17,9 @@ const EXAMPLES: &str = "Examples:
   highwater cluster health || echo 'something is wrong'";
 
 /// Show the cluster's nodes and health
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Action,
-    #[command(flatten)]
-    options: Options,
-}
-
 #[derive(Subcommand)]
-enum Action {
+#[command(after_help = EXAMPLES)]
+pub enum Action {
     /// Show the controllers, the brokers and how many partitions each holds
     #[command(after_help = "Example:\n  highwater cluster status --json | jq '.brokers[].address'")]
     Status,
@@ -58,7 +50,7 @@ struct BrokerStatus<'a> {
     replicas: usize,
 }
 
-pub async fn run(Arguments { action, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     let cluster = ClusterState::read(&options.admin()?).await?;
     match action {
         Action::Status => show(options.json, &status(&cluster), status_text).map(|()| ExitCode::SUCCESS),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::failure::Failure;
-use crate::options::{Options, Selector, moment};
+use crate::options::{Actions, Selector, moment};
 use crate::output::{cell, remark, show, table};
 use crate::reach::offsets;
 
@@ -24,17 +24,9 @@ const RESET_EXAMPLES: &str = "Examples:
   highwater group reset billing --topic orders/0 --shift-by -10";
 
 /// List, describe, reset and delete consumer groups
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Action,
-    #[command(flatten)]
-    options: Options,
-}
-
 #[derive(Subcommand)]
-enum Action {
+#[command(after_help = EXAMPLES)]
+pub enum Action {
     /// List the groups
     #[command(after_help = "Example:\n  highwater group list --json")]
     List,
@@ -50,7 +42,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Reset {
+pub struct Reset {
     group: String,
     /// What to reset [default: every partition that has an offset]
     #[arg(long = "topic", value_name = "TOPIC[/PARTITION]")]
@@ -92,7 +84,7 @@ struct Progress<'a> {
     member: Option<&'a str>,
 }
 
-pub async fn run(Arguments { action, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     let admin = options.admin()?;
     match action {
         Action::List => {

@@ -10,6 +10,8 @@ use highwater_metadata::words::Count;
 use serde::Serialize;
 use tokio::time::timeout;
 
+use crate::failure::is_denial;
+
 /// How long a report waits for a part of the cluster that may be the very thing that is broken.
 pub const PATIENCE: Duration = Duration::from_secs(4);
 /// A controller that the active one has not heard from for this long counts as down.
@@ -21,6 +23,9 @@ pub struct TopicState {
     pub internal: bool,
     /// The settings that the topic overrides.
     pub settings: BTreeMap<String, Option<String>>,
+    /// Why they are not known, if the caller may not read them.
+    #[serde(skip)]
+    pub settings_denied: Option<Error>,
     pub partitions: Vec<PartitionState>,
 }
 
@@ -82,7 +87,7 @@ pub async fn assess(admin: &Admin, topics: Vec<TopicDescription>) -> Result<Vec<
     let short = topics.iter().flat_map(|topic| &topic.partitions).any(|each| each.isr.len() < each.replicas.len());
     let moves = if short { timeout(PATIENCE / 4, admin.list_reassignments()).await.ok() } else { None };
     let moves = moves.and_then(Result::ok).unwrap_or_default();
-    let assess = |topic| topic_state(topic, settings.next().and_then(Result::ok).unwrap_or_default(), &moves);
+    let assess = |topic| topic_state(topic, settings.next().unwrap_or(Ok(Vec::new())), &moves);
     Ok(topics.into_iter().map(assess).collect())
 }
 
@@ -104,6 +109,8 @@ impl ClusterState {
         let quorum = match quorum {
             Ok(Err(Error::Unsupported { .. })) => None,
             Ok(Ok(quorum)) if quorum.leader.is_some() => Some(Ok(quorum)),
+            // Whoever may not see the controllers can learn nothing of the cluster's health.
+            Ok(Err(error)) if is_denial(&error) => return Err(error),
             Ok(Err(error)) => Some(Err(error.to_string())),
             _ => Some(Err("no controller is active".to_owned())),
         };
@@ -152,7 +159,9 @@ fn silent_voters(quorum: &QuorumDescription) -> impl Iterator<Item = i32> {
         .map(|voter| voter.id)
 }
 
-fn topic_state(topic: TopicDescription, settings: Vec<Setting>, moves: &[Reassignment]) -> TopicState {
+fn topic_state(topic: TopicDescription, settings: Result<Vec<Setting>, Error>, moves: &[Reassignment]) -> TopicState {
+    let settings_denied = settings.as_ref().err().filter(|error| is_denial(error)).cloned();
+    let settings = settings.unwrap_or_default();
     let min_isr = settings.iter().find(|setting| setting.name == "min.insync.replicas");
     let min_isr = min_isr.and_then(|setting| setting.value.as_ref()?.parse().ok()).unwrap_or(1);
     let partitions = topic.topic_partitions().into_iter().zip(topic.partitions).map(|(name, partition)| {
@@ -162,6 +171,7 @@ fn topic_state(topic: TopicDescription, settings: Vec<Setting>, moves: &[Reassig
     let overrides = settings.into_iter().filter(|setting| setting.source == SettingSource::Topic);
     TopicState {
         settings: overrides.map(|setting| (setting.name, setting.value)).collect(),
+        settings_denied,
         partitions: partitions.collect(),
         name: topic.name,
         internal: topic.internal,

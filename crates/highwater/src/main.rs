@@ -1,5 +1,6 @@
 //! The `highwater` command. It parses arguments and prints; each subcommand has a file of its own.
 
+mod acl;
 mod chaos;
 mod cluster;
 mod completions;
@@ -22,6 +23,7 @@ mod scenario;
 mod server;
 mod topic;
 mod up;
+mod user;
 mod wait;
 
 use std::fmt::Display;
@@ -29,6 +31,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use self::options::Actions;
 
 /// A replicated log cluster that speaks the Kafka protocol.
 #[derive(Parser)]
@@ -44,15 +48,17 @@ enum Command {
     Server(server::Arguments),
     #[command(subcommand)]
     Log(log::Command),
-    Topic(topic::Arguments),
+    Topic(Actions<topic::Action>),
     Produce(produce::Arguments),
     Consume(consume::Arguments),
-    Group(group::Arguments),
-    Cluster(cluster::Arguments),
+    Group(Actions<group::Action>),
+    Cluster(Actions<cluster::Action>),
+    User(Actions<user::Action>),
+    Acl(Actions<acl::Action>),
     Explain(explain::Arguments),
     Events(events::Arguments),
-    Wait(wait::Arguments),
-    Perf(perf::Arguments),
+    Wait(Actions<wait::Condition>),
+    Perf(Actions<perf::Action>),
     Completions(completions::Arguments),
     Fault(fault::Arguments),
     Chaos(chaos::Arguments),
@@ -70,6 +76,8 @@ fn main() -> ExitCode {
         Command::Consume(arguments) => block_on(consume::run(arguments)),
         Command::Group(arguments) => block_on(group::run(arguments)),
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
+        Command::User(arguments) => block_on(user::run(arguments)),
+        Command::Acl(arguments) => block_on(acl::run(arguments)),
         Command::Explain(arguments) => block_on(explain::run(arguments)),
         Command::Events(arguments) => block_on(events::run(arguments)),
         Command::Wait(arguments) => block_on(wait::run(arguments)),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 use highwater_client::{Admin, Error, ErrorCode, OffsetSpec, TopicPartition};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, is_denial};
 use crate::options::Selector;
 
 /// An offset in every partition, or the first failure.
@@ -23,7 +23,10 @@ pub async fn check_writable(admin: &Admin, target: &Selector) -> Result<(), Fail
     let unreachable = match admin.describe_topic(&target.topic).await {
         Ok(topic) => {
             let found = admin.list_offsets(&target.select(&topic)?, OffsetSpec::Earliest).await;
-            found.into_values().filter_map(Result::err).find(|error| matches!(error, Error::Unreachable { .. }))
+            found
+                .into_values()
+                .filter_map(Result::err)
+                .find(|error| matches!(error, Error::Unreachable { .. }) || is_denial(error))
         }
         Err(error) if error.code() == Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION) => {
             let brokers = admin.describe_cluster().await?.brokers;

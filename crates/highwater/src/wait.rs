@@ -3,15 +3,15 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use highwater_client::inspect::Inspector;
 use highwater_client::{Admin, PartitionDescription, TopicPartition};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, is_denial};
 use crate::health::{ClusterState, PATIENCE, State};
-use crate::options::{Options, Selector};
+use crate::options::{Actions, Selector};
 use crate::output::{cell, remark, show};
 
 const EXAMPLES: &str = "Examples:
@@ -23,17 +23,9 @@ const INTERVAL: Duration = Duration::from_millis(50);
 const EXPLAINED: usize = 3;
 
 /// Wait for a leader, an ISR or health, and explain why if it does not come within --timeout
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    condition: Condition,
-    #[command(flatten)]
-    options: Options,
-}
-
 #[derive(Subcommand)]
-enum Condition {
+#[command(after_help = EXAMPLES)]
+pub enum Condition {
     /// Until a partition, or every partition of a topic, has a leader
     #[command(after_help = "Example:\n  highwater wait leader orders/0 --not 1")]
     Leader {
@@ -71,22 +63,25 @@ struct Obstacles {
     partitions: Vec<TopicPartition>,
 }
 
-pub async fn run(Arguments { condition, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Actions { action: condition, options }: Actions<Condition>) -> Result<ExitCode, Failure> {
     let admin = options.admin()?;
     let start = Instant::now();
-    let mut obstacles = Obstacles::only(format!("{} does not answer", options.bootstrap_server));
+    let mut obstacles = Obstacles::only(format!("{} does not answer", options.bootstrap_servers()?));
     let waiting = async {
         loop {
             // A client of its own each time, so that one broker's stale view cannot last, nor one failure be retried for long.
             let found = async { condition.check(&options.admin()?).await }.await;
-            obstacles = found.unwrap_or_else(|error| Obstacles::only(error.to_string()));
+            obstacles = match found {
+                Err(Failure::Cluster(error)) if is_denial(&error) => return Err(error),
+                found => found.unwrap_or_else(|error| Obstacles::only(error.to_string())),
+            };
             if obstacles.problems.is_empty() {
-                return;
+                return Ok(());
             }
             sleep(INTERVAL.max(start.elapsed() / 50).min(INTERVAL * 10)).await;
         }
     };
-    let met = timeout(options.timeout, waiting).await.is_ok();
+    let met = timeout(options.timeout, waiting).await.ok().transpose()?.is_some();
     let waited_ms = start.elapsed().as_millis() as u64;
 
     let (inspector, mut explanations) = (Inspector::new(&admin), Vec::new());

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use self::meter::{Figures, Meter};
 use crate::failure::Failure;
-use crate::options::{Options, Selector};
+use crate::options::{Actions, Options, Selector};
 use crate::output::show;
 use crate::produce::{TOPIC_WAIT, send_patiently};
 use crate::reach::{check_writable, offsets};
@@ -29,17 +29,9 @@ const TEXT_BYTES: usize = 1 << 20;
 const MAX_UNSETTLED: usize = 1 << 20;
 
 /// Measure throughput and latency with dummy records
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Action,
-    #[command(flatten)]
-    options: Options,
-}
-
 #[derive(Subcommand)]
-enum Action {
+#[command(after_help = EXAMPLES)]
+pub enum Action {
     Produce(Produce),
     Consume(Consume),
 }
@@ -47,7 +39,7 @@ enum Action {
 /// Write dummy records, and time each until it is acknowledged
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-struct Produce {
+pub struct Produce {
     #[arg(value_name = "TOPIC[/PARTITION]")]
     target: Selector,
     /// How many to write
@@ -64,7 +56,7 @@ struct Produce {
 /// Read a topic with one consumer
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-struct Consume {
+pub struct Consume {
     #[arg(value_name = "TOPIC[/PARTITION]")]
     target: Selector,
     /// How many to read [default: all that the topic has now]
@@ -88,7 +80,7 @@ struct Report {
     partitions_needed: Option<u64>,
 }
 
-pub async fn run(Arguments { action, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     match action {
         Action::Produce(produce) => produce.run(&options).await,
         Action::Consume(consume) => consume.run(&options).await,

@@ -71,6 +71,9 @@ impl Describe {
         ];
         let least = filters.into_iter().find(|(wanted, _)| *wanted).map_or(State::Healthy, |(_, state)| state);
         let mut topics = assess(admin, described).await?;
+        if let Some(error) = topics.iter().find_map(|topic| topic.settings_denied.as_ref()) {
+            remark(format_args!("warning: settings are left out, and min.insync.replicas is taken to be 1: {error}"));
+        }
         topics.iter_mut().for_each(|topic| topic.partitions.retain(|partition| partition.state >= least));
         topics.retain(|topic| !topic.partitions.is_empty());
         add_offsets(admin, &mut topics).await;

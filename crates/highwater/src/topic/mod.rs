@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use highwater_client::admin::{NewTopic, Resource, SettingChange};
-use highwater_client::{Admin, Error, ErrorCode};
+use highwater_client::{Admin, ErrorCode};
 use highwater_metadata::words::Count;
 use serde_json::json;
 
-use crate::failure::Failure;
-use crate::options::{Options, name_and_value};
+use crate::failure::{Failure, happened};
+use crate::options::{Actions, name_and_value};
 use crate::output::{remark, show};
 
 const EXAMPLES: &str = "Examples:
@@ -27,17 +27,9 @@ const ALTER_EXAMPLES: &str = "Examples:
   highwater topic alter orders --replication-factor 3";
 
 /// Create, list, describe, alter and delete topics; move replicas; elect leaders
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Action,
-    #[command(flatten)]
-    options: Options,
-}
-
 #[derive(Subcommand)]
-enum Action {
+#[command(after_help = EXAMPLES)]
+pub enum Action {
     Create(Create),
     List(describe::List),
     Describe(describe::Describe),
@@ -50,7 +42,7 @@ enum Action {
 /// Create a topic
 #[derive(Args)]
 #[command(after_help = CREATE_EXAMPLE)]
-struct Create {
+pub struct Create {
     name: String,
     /// [default: the cluster's num.partitions]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
@@ -69,7 +61,7 @@ struct Create {
 /// Change a topic's settings, partition count or replication factor
 #[derive(Args)]
 #[command(after_help = ALTER_EXAMPLES, group = ArgGroup::new("change").required(true).multiple(true))]
-struct Alter {
+pub struct Alter {
     name: String,
     /// Override a setting
     #[arg(short = 'c', long = "config", group = "change", value_name = "NAME=VALUE", value_parser = name_and_value)]
@@ -91,14 +83,14 @@ struct Alter {
 /// Delete a topic and its records
 #[derive(Args)]
 #[command(after_help = "Example:\n  highwater topic delete orders --if-exists")]
-struct Delete {
+pub struct Delete {
     name: String,
     /// Succeed if there is no such topic
     #[arg(long)]
     if_exists: bool,
 }
 
-pub async fn run(Arguments { action, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     let (admin, json) = (&options.admin()?, options.json);
     match action {
         Action::Create(create) => create.run(admin, json).await,
@@ -177,13 +169,5 @@ impl Delete {
         show(json, &json!({ "topic": name, "deleted": deleted }), |_| {
             if deleted { format!("Deleted topic {name}.") } else { format!("Topic {name} does not exist.") }
         })
-    }
-}
-
-/// `false` if the request failed with the code that is excused.
-fn happened(result: Result<(), Error>, excused: Option<ErrorCode>) -> Result<bool, Error> {
-    match result {
-        Err(error) if excused.is_some() && error.code() == excused => Ok(false),
-        result => result.map(|()| true),
     }
 }

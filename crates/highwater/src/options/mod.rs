@@ -1,28 +1,47 @@
 //! The options and argument types that the commands on a cluster share.
 
+mod file;
+pub mod password;
+mod security;
+
+use std::cell::OnceCell;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, Subcommand};
+use highwater_client::admin::AdminBuilder;
 use highwater_client::consumer::ConsumerBuilder;
 use highwater_client::producer::ProducerBuilder;
-use highwater_client::{Admin, ConfigError, Consumer, Producer, TopicDescription, TopicPartition};
+use highwater_client::{Admin, ConfigError, Consumer, Mechanism, Producer, Tls, TopicDescription, TopicPartition};
 
+use self::security::{Access, Security};
 use crate::failure::Failure;
 
 /// Somebody is waiting at a terminal, and a wrong address should not keep them long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The longest time that the protocol can express.
 const MAX_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
+const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
+/// In a file, these must not beat the command's own arguments. An application's file would otherwise make a look at a
+/// topic move that application's offsets.
+const LEFT_TO_FLAGS: [&str; 4] = [BOOTSTRAP_SERVERS, "group.id", "auto.offset.reset", "enable.auto.commit"];
+
+// A command with subcommands. Its help is that of `A`, which a doc comment here would replace.
+#[derive(Args)]
+pub struct Actions<A: Subcommand> {
+    #[command(subcommand)]
+    pub action: A,
+    #[command(flatten)]
+    pub options: Options,
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Options {
-    /// One or more brokers, separated by commas
-    #[arg(short, long, global = true, value_name = "HOST:PORT", default_value = "localhost:9092")]
-    #[arg(env = "HIGHWATER_BOOTSTRAP_SERVER")]
-    pub bootstrap_server: String,
+    /// One or more brokers, separated by commas [default: localhost:9092]
+    #[arg(short, long, global = true, value_name = "HOST:PORT", env = "HIGHWATER_BOOTSTRAP_SERVER")]
+    bootstrap_server: Option<String>,
     /// Use JSON instead of text
     #[arg(long, global = true)]
     pub json: bool,
@@ -31,7 +50,11 @@ pub struct Options {
     pub timeout: Duration,
     /// Set a client property by Kafka's name, such as acks=1
     #[arg(short = 'X', long = "property", global = true, value_name = "NAME=VALUE", value_parser = name_and_value)]
-    pub properties: Vec<(String, String)>,
+    properties: Vec<(String, String)>,
+    #[command(flatten)]
+    security: Security,
+    #[arg(skip)]
+    access: OnceCell<Access>,
 }
 
 /// `orders` or `orders/0`.
@@ -41,34 +64,85 @@ pub struct Selector {
     pub partition: Option<i32>,
 }
 
+/// What the three clients' builders have in common.
+trait Builder: Sized {
+    fn set(self, name: &str, value: &str) -> Result<Self, ConfigError>;
+    fn tls(self, tls: Tls) -> Self;
+    fn login(self, login: (Mechanism, String, String)) -> Self;
+    fn knows(name: &str) -> bool;
+}
+
+macro_rules! builders {
+    ($($client:ident: $builder:ident),*) => {$(
+        impl Builder for $builder {
+            fn set(self, name: &str, value: &str) -> Result<Self, ConfigError> {
+                self.set(name, value)
+            }
+
+            fn tls(self, tls: Tls) -> Self {
+                self.tls(tls)
+            }
+
+            fn login(self, (mechanism, user, password): (Mechanism, String, String)) -> Self {
+                self.login(mechanism, user, password)
+            }
+
+            fn knows(name: &str) -> bool {
+                !matches!($client::builder("").set(name, ""), Err(ConfigError::Unknown { .. }))
+            }
+        }
+    )*};
+}
+builders!(Admin: AdminBuilder, Producer: ProducerBuilder, Consumer: ConsumerBuilder);
+
 impl Options {
     pub fn admin(&self) -> Result<Admin, Failure> {
-        self.admin_with(self.properties.iter())
+        self.admin_with(|_| true)
     }
 
     /// For a command whose properties are meant for its producer or consumer.
     pub fn helper_admin(&self) -> Result<Admin, Failure> {
-        let is_known = |(name, value): &&(String, String)| {
-            !matches!(Admin::builder("").set(name, value), Err(ConfigError::Unknown { .. }))
-        };
-        self.admin_with(self.properties.iter().filter(is_known))
+        self.admin_with(AdminBuilder::knows)
     }
 
     /// The user's properties override the command's `defaults`.
     pub fn producer(&self, defaults: impl FnOnce(ProducerBuilder) -> ProducerBuilder) -> Result<Producer, Failure> {
-        let builder = defaults(Producer::builder(&self.bootstrap_server).delivery_timeout(self.timeout));
-        Ok(self.properties.iter().try_fold(builder, |builder, (name, value)| builder.set(name, value))?.build()?)
+        let builder = defaults(Producer::builder(self.bootstrap_servers()?).delivery_timeout(self.timeout));
+        Ok(self.configure(builder, |_| true)?.build()?)
     }
 
     pub fn consumer(&self, defaults: impl FnOnce(ConsumerBuilder) -> ConsumerBuilder) -> Result<Consumer, Failure> {
-        let builder = Consumer::builder(&self.bootstrap_server).api_timeout(self.timeout);
+        let builder = Consumer::builder(self.bootstrap_servers()?).api_timeout(self.timeout);
         let builder = defaults(builder.set("allow.auto.create.topics", "false")?);
-        Ok(self.properties.iter().try_fold(builder, |builder, (name, value)| builder.set(name, value))?.build()?)
+        Ok(self.configure(builder, |_| true)?.build()?)
     }
 
-    fn admin_with<'a>(&self, mut properties: impl Iterator<Item = &'a (String, String)>) -> Result<Admin, Failure> {
-        let builder = Admin::builder(&self.bootstrap_server).connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout);
-        Ok(properties.try_fold(builder, |builder, (name, value)| builder.set(name, value))?.build()?)
+    pub fn bootstrap_servers(&self) -> Result<&str, Failure> {
+        let in_file = self.access()?.properties.iter().rfind(|(name, _)| name == BOOTSTRAP_SERVERS);
+        Ok(self.bootstrap_server.as_ref().or(in_file.map(|(_, value)| value)).map_or("localhost:9092", String::as_str))
+    }
+
+    fn admin_with(&self, applies: fn(&str) -> bool) -> Result<Admin, Failure> {
+        let builder = Admin::builder(self.bootstrap_servers()?);
+        Ok(self.configure(builder.connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout), applies)?.build()?)
+    }
+
+    /// Applies the file, then the flags, and then those of the -X properties that `applies` chooses.
+    fn configure<B: Builder>(&self, builder: B, applies: fn(&str) -> bool) -> Result<B, Failure> {
+        let Access { properties, tls, login } = self.access()?;
+        let set = |builder: B, (name, value): &(String, String)| builder.set(name, value);
+        let is_used = |name: &str| B::knows(name) && !LEFT_TO_FLAGS.contains(&name);
+        let builder = properties.iter().filter(|(name, _)| is_used(name)).try_fold(builder, set)?;
+        let builder = tls.iter().cloned().fold(builder, B::tls);
+        let builder = login.iter().cloned().fold(builder, B::login);
+        Ok(self.properties.iter().filter(|(name, _)| applies(name)).try_fold(builder, set)?)
+    }
+
+    fn access(&self) -> Result<&Access, Failure> {
+        match self.access.get() {
+            Some(access) => Ok(access),
+            None => self.security.resolve().map(|access| self.access.get_or_init(|| access)),
+        }
     }
 }
 

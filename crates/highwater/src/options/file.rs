@@ -1,0 +1,68 @@
+//! A file of client properties, as Kafka's tools take with `--command-config`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs::UTF_8;
+use highwater_client::admin::AdminBuilder;
+use highwater_client::consumer::ConsumerBuilder;
+use highwater_client::producer::ProducerBuilder;
+use java_properties::{LineContent, PropertiesIter};
+
+use super::Builder;
+use crate::failure::Failure;
+use crate::output::remark;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// The properties that some kind of client knows, in order. Such a file often serves other programs too, so the rest get
+/// a warning. No message quotes a line, since any may hold a password.
+pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
+    // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
+    let text = read_text(path)?;
+    let lines = text.lines().map(str::trim).map(|line| if line.starts_with(['#', '!']) { "#" } else { line });
+    let tidy: String = lines.flat_map(|line| [line, "\n"]).collect();
+    let at = |line: usize, problem: &str| format!("{}, line {line}: {problem}", path.display());
+
+    let mut properties = Vec::new();
+    for parsed in PropertiesIter::new_with_encoding(tidy.as_bytes(), UTF_8) {
+        let bad_escape = |line: Option<usize>| Failure::Refused(at(line.unwrap_or(1), "a \\u escape is not valid"));
+        let parsed = parsed.map_err(|error| bad_escape(error.line_number()))?;
+        let line = parsed.line_number();
+        let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
+        if is_known(&name) {
+            properties.push((name, value));
+            continue;
+        }
+        let is_plain = |letter| matches!(letter, 'a'..='z' | '0'..='9' | '.' | '-' | '_');
+        let has_value = tidy.lines().nth(line - 1).is_some_and(|text| text.len() > name.len());
+        if !(name.contains('.') && name.chars().all(is_plain) && has_value) {
+            let problem = "expected a client's property as NAME=VALUE; to continue a line, end it with a backslash";
+            return Err(Failure::Refused(at(line, problem)));
+        }
+        let unknown = at(line, &format!("unknown property {name:?}"));
+        // To go on without one of these might be to go on unprotected.
+        if ["security.", "ssl.", "sasl."].iter().any(|start| name.starts_with(start)) {
+            return Err(Failure::Refused(unknown));
+        }
+        remark(format_args!("warning: {unknown}"));
+    }
+    Ok(properties)
+}
+
+/// A small file's text, without the mark that some editors put first.
+pub fn read_text(path: &Path) -> Result<String, Failure> {
+    let read = || {
+        let mut text = String::new();
+        if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)? as u64 > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+        }
+        Ok(text.trim_start_matches('\u{feff}').to_owned())
+    };
+    read().map_err(|error| Failure::Refused(format!("cannot read {}: {error}", path.display())))
+}
+
+fn is_known(name: &str) -> bool {
+    AdminBuilder::knows(name) || ProducerBuilder::knows(name) || ConsumerBuilder::knows(name)
+}
