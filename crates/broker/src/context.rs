@@ -10,6 +10,7 @@ use highwater_metadata::protocol::{BrokerRequest, Reply, Request};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{AwakeClock, BrokerEpoch, NodeId, Position, Timestamp, Voters};
 use highwater_proto::link::{Answer, CallError, ControllerLink};
+use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -38,6 +39,8 @@ pub struct Context {
     pub storage: Storage,
     pub link: ControllerLink,
     pub voters: Voters,
+    /// For other brokers.
+    pub credentials: Credentials,
     /// Set before any replica gets a role.
     pub registration: OnceLock<BrokerEpoch>,
     pub views: watch::Sender<Arc<View>>,

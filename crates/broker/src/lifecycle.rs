@@ -11,6 +11,7 @@ use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
 use highwater_metadata::settings::{Settings, TopicSettings, keys};
 use highwater_metadata::{Address, BrokerEpoch, BrokerProfile, Fault, Image, IncarnationId, PartitionId, Voters};
 use highwater_proto::link::{ControllerLink, LinkConfig, LinkError};
+use highwater_security::{Credentials, Guard};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
@@ -21,6 +22,7 @@ use uuid::Uuid;
 
 use crate::checkpoint::{self, CleanStop, Offsets};
 use crate::context::{Context, wall_clock};
+use crate::net::{Entrance, Gate};
 use crate::partition::Partition;
 use crate::reconcile::{self, Reconciler};
 use crate::{courier, groups, replication, timers};
@@ -37,6 +39,10 @@ pub struct BrokerConfig {
     /// The name of the listener that also serves replication.
     pub inter_broker_listener: String,
     pub voters: Voters,
+    pub to_controllers: Credentials,
+    pub to_brokers: Credentials,
+    /// Whether it authenticates its clients or applies access rules.
+    pub guarded: bool,
     /// Where heartbeats run, out of the way of data.
     pub control: Handle,
 }
@@ -46,6 +52,7 @@ pub struct Listener {
     pub name: String,
     pub socket: net::TcpListener,
     pub advertised: Address,
+    pub guard: Arc<Guard>,
 }
 
 #[derive(Clone)]
@@ -81,7 +88,17 @@ impl Broker {
     /// Recovers the logs and starts to register. The broker runs on the caller's runtime, and answers clients from the
     /// moment that it [is ready](Self::is_ready).
     pub async fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
-        let BrokerConfig { directory, settings, listeners, inter_broker_listener, voters, control } = config;
+        let BrokerConfig {
+            directory,
+            settings,
+            listeners,
+            inter_broker_listener,
+            voters,
+            to_controllers,
+            to_brokers,
+            guarded,
+            control,
+        } = config;
         let recovery = spawn_blocking({
             let (directory, settings) = (directory.clone(), settings.clone());
             move || recover(&directory, &settings)
@@ -99,13 +116,18 @@ impl Broker {
                 inter_broker_listener: inter_broker_listener.clone(),
                 rack: settings.get(keys::BROKER_RACK),
                 overrides: settings.for_controller(),
-                guarded: false,
+                guarded,
             },
             stopped_cleanly,
         };
         let heartbeat_interval = settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS);
-        let link =
-            LinkConfig { voters: voters.clone(), registration, heartbeat_interval, directory: directory.clone() };
+        let link = LinkConfig {
+            voters: voters.clone(),
+            registration,
+            heartbeat_interval,
+            directory: directory.clone(),
+            credentials: to_controllers,
+        };
         let context = Arc::new(Context {
             me: directory.node_id(),
             lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
@@ -117,6 +139,7 @@ impl Broker {
             storage,
             link: ControllerLink::start(link, &control),
             voters,
+            credentials: to_brokers,
             registration: OnceLock::new(),
             views: watch::Sender::default(),
             runtime: Handle::current(),
@@ -136,13 +159,15 @@ impl Broker {
         let reconciler = Arc::new(Mutex::new(Reconciler::new(&context, logs, strays, &watermarks)));
 
         let (grpc_sockets, incoming) = mpsc::channel(16);
-        let gate = crate::net::Gate::new(&context.settings);
-        for Listener { name, socket, .. } in listeners {
+        let gate = Gate::new(&context.settings);
+        for Listener { name, socket, guard, .. } in listeners {
             let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
             let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;
-            let grpc = (name == inter_broker_listener).then(|| grpc_sockets.clone());
-            context.spawn(crate::net::listen(context.clone(), gate.clone(), name.into(), socket, grpc));
+            let nodes = (name == inter_broker_listener).then(|| grpc_sockets.clone());
+            let entrance = Entrance { context: context.clone(), gate: gate.clone(), name: name.into(), guard, nodes };
+            context.spawn(entrance.listen(socket));
         }
+        context.spawn(async move { gate.memory.police().await });
         context.spawn(replication::serve(context.clone(), incoming));
         context.spawn(reconcile::run(context.clone(), reconciler.clone()));
         context.spawn(timers::tick(context.clone()));

@@ -49,14 +49,15 @@ impl Default for RequestTimes {
 
 impl Broker {
     /// Adds this broker's metrics as they are now. It takes each replica's lock in turn, so call it off the workers.
-    pub fn register_metrics(&self, registry: &mut Registry) {
+    /// Without `with_names`, those that would name a topic are left out.
+    pub fn register_metrics(&self, registry: &mut Registry, with_names: bool) {
         let (mut replicas, mut leaders) = (0_i64, 0_i64);
         let lag = Family::<_, Gauge>::default();
         for partition in self.context.view().replicas() {
             replicas += 1;
             partition.inspect(|state| {
                 leaders += i64::from(state.replica.leads().is_some());
-                for peer in state.replica.peers() {
+                for peer in state.replica.peers().filter(|_| with_names) {
                     // All that is known of a follower that has not been heard from is that it may have nothing.
                     let stored = peer.progress.map_or(state.log.start(), |progress| progress.stored);
                     let labels = [("topic", partition.topic.to_string()), ("follower", peer.id.to_string())];

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{AwakeClock, Moment, NodeId, Timestamp, Voters};
+use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
@@ -20,6 +21,7 @@ use crate::service::Health;
 pub(crate) struct Context {
     pub id: NodeId,
     pub voters: Voters,
+    pub credentials: Credentials,
     pub directory: Arc<DataDirectory>,
     pub settings: Arc<Settings>,
     pub timing: Timing,
@@ -79,13 +81,19 @@ impl Timing {
 }
 
 impl Context {
-    pub fn new(directory: Arc<DataDirectory>, settings: Arc<Settings>, voters: Voters) -> Self {
+    pub fn new(
+        directory: Arc<DataDirectory>,
+        settings: Arc<Settings>,
+        voters: Voters,
+        credentials: Credentials,
+    ) -> Self {
         let (timing, clock) = (Timing::new(&settings), Arc::new(AwakeClock::default()));
         Self {
             id: directory.node_id(),
             health: Health::new(&directory, &settings, voters.len(), timing.isolation, clock.clone()),
             timing,
             voters,
+            credentials,
             directory,
             settings,
             clock,

@@ -1,9 +1,11 @@
 //! Starts a controller, keeps its voter running, and stops it.
 
+use std::convert::Infallible;
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{Image, NodeId, Voters};
@@ -11,6 +13,7 @@ use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
 use highwater_proto::controller::v1::controller_server::ControllerServer;
 use highwater_proto::json::aside;
 use highwater_proto::raft::v1::raft_server::RaftServer;
+use highwater_security::{Credentials, Guard};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -26,6 +29,9 @@ pub struct ControllerConfig {
     pub settings: Arc<Settings>,
     pub voters: Voters,
     pub listener: TcpListener,
+    pub guard: Arc<Guard>,
+    /// For the other voters.
+    pub credentials: Credentials,
 }
 
 /// A handle to a running controller. Its methods may be used from any runtime.
@@ -58,8 +64,8 @@ const RESUME_BYTES: u64 = 2 << 20;
 impl Controller {
     /// Opens the store and starts to serve, on the current runtime. That should carry no data load.
     pub async fn start(config: ControllerConfig) -> Result<Self, ControllerError> {
-        let ControllerConfig { directory, settings, voters, listener } = config;
-        let context = Arc::new(Context::new(directory, settings, voters));
+        let ControllerConfig { directory, settings, voters, listener, guard, credentials } = config;
+        let context = Arc::new(Context::new(directory, settings, voters, credentials));
         if !context.voters.contains_key(&context.id) {
             return Err(ControllerError::NotAVoter(context.id));
         }
@@ -71,7 +77,7 @@ impl Controller {
         };
         let (failure, stop, stopped) = Default::default();
         let controller = Self { context, failure, stop, stopped };
-        let (task, handle) = (tokio::spawn(controller.clone().run(listener, store)), controller.clone());
+        let (task, handle) = (tokio::spawn(controller.clone().run(listener, guard, store)), controller.clone());
         tokio::spawn(async move {
             if let Err(error) = task.await.unwrap_or_else(|panic| Err(ControllerError::Broken(panic.to_string()))) {
                 handle.failure.report(error);
@@ -105,6 +111,7 @@ impl Controller {
     async fn run(
         self,
         listener: tokio::net::TcpListener,
+        guard: Arc<Guard>,
         store: Result<Store, ControllerError>,
     ) -> Result<(), ControllerError> {
         let context = &self.context;
@@ -113,13 +120,17 @@ impl Controller {
         let brokers = ControllerServer::new(BrokerService { context: context.clone(), jobs });
         let sockets = CancellationToken::new();
         let _teardown = Teardown { context, sockets: &sockets };
+        let (admitted, mut incoming) = mpsc::channel(1);
         let server = channel::server()
             .add_service(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(brokers.max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(listener::incoming(listener, sockets.clone()));
+            .serve_with_incoming(stream::poll_fn(|task| {
+                incoming.poll_recv(task).map(|it| it.map(Ok::<_, Infallible>))
+            }));
         tokio::select! {
             outcome = self.vote_while_possible(store, &mut queue) => outcome,
             outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
+            never = listener::accept(context, listener, guard, &sockets, admitted) => match never {},
             () = context.tick() => Ok(()),
         }
     }

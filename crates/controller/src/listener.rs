@@ -1,5 +1,6 @@
 //! The controller's listener. Its connections tell how they ended, which is evidence about the process at the far end.
 
+use std::convert::Infallible;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,10 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::{Stream, stream};
+use highwater_metadata::settings::keys;
 use highwater_proto::channel;
+use highwater_proto::lobby::Lobby;
+use highwater_proto::login::{Doorkeeper, Visitor};
+use highwater_security::{Guard, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
@@ -23,7 +28,7 @@ pub(crate) struct Connection {
 }
 
 pub(crate) struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     connection: Connection,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
 }
@@ -31,29 +36,46 @@ pub(crate) struct Socket {
 /// An accept that fails, for want of file descriptors say, would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// The sockets break when `stopping` is cancelled. A graceful end would wait for streams that never finish.
-pub(crate) fn incoming(listener: TcpListener, stopping: CancellationToken) -> impl Stream<Item = io::Result<Socket>> {
-    stream::unfold((listener, stopping), |(listener, stopping)| async move {
-        let mut logged = false;
-        let stream = loop {
-            match listener.accept().await {
-                Ok((stream, _)) if channel::tune(&stream).is_ok() => break stream,
-                Ok(_) => {}
-                Err(error) => {
-                    if !std::mem::replace(&mut logged, true) {
-                        tracing::warn!("the controller cannot accept connections: {error}");
-                    }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+/// Several for each broker of a large cluster, since they all dial at once when a voter starts.
+const LOBBY_PLACES: usize = 512;
+
+/// Passes on the connections of those who may act as nodes. They break when `stopping` is cancelled: a graceful end
+/// would wait for streams that never finish.
+pub(crate) async fn accept(
+    context: &Arc<crate::context::Context>,
+    listener: TcpListener,
+    guard: Arc<Guard>,
+    stopping: &CancellationToken,
+    admitted: mpsc::Sender<Socket>,
+) -> Infallible {
+    let lobby = Lobby::new(LOBBY_PLACES, context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS));
+    let shared = Arc::new((lobby, Doorkeeper::new(&context.settings), guard, admitted));
+    let mut logged = false;
+    loop {
+        let (socket, address) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                if !std::mem::replace(&mut logged, true) {
+                    tracing::warn!("the controller cannot accept connections: {error}");
                 }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
             }
         };
-        let socket = Socket {
-            stream,
-            connection: Connection::default(),
-            stopping: Box::pin(stopping.clone().cancelled_owned()),
-        };
-        Some((Ok(socket), (listener, stopping)))
-    })
+        logged = false;
+        let (shared, image) = (shared.clone(), context.committed.borrow().image.clone());
+        let end = Box::pin(stopping.clone().cancelled_owned());
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(async move {
+            let (lobby, doorkeeper, guard, admitted) = &*shared;
+            let entering = async {
+                let (mut stream, user) = channel::accept(socket, address, guard).await?;
+                stream.peek().await.ok()??;
+                doorkeeper.admits(Visitor { stream: &mut stream, user, address }, guard, &image).await.then_some(stream)
+            };
+            let stream = lobby.host(entering).await??;
+            admitted.send(Socket { stream, connection: Connection::default(), stopping: end }).await.ok()
+        }));
+    }
 }
 
 impl Connection {
@@ -71,7 +93,7 @@ impl Socket {
     fn poll<T>(
         &mut self,
         context: &mut Context<'_>,
-        operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        operation: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         if self.connection.was_given_up() || self.stopping.as_mut().poll(context).is_ready() {
@@ -132,7 +154,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        self.poll(context, |stream, context| stream.poll_flush(context))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use highwater_broker::Broker;
 use highwater_client::{Admin, OffsetSpec, TopicPartition};
 use highwater_metadata::Address;
+use highwater_security::Credentials;
 
 /// A frozen leader must not make a scrape time out, and take every other metric with it.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -16,14 +17,15 @@ pub(crate) type GroupLag = BTreeMap<(Arc<str>, Arc<str>), i64>;
 
 /// Only leaders know where their partitions end, so this asks them as a client of the broker at `address`. A topic
 /// with a partition whose end is unknown is left out, since a partial sum would look like progress.
-pub(crate) async fn measure(broker: &Broker, address: &Address) -> Option<GroupLag> {
+pub(crate) async fn measure(broker: &Broker, address: &Address, credentials: &Credentials) -> Option<GroupLag> {
     let committed = broker.group_offsets().await;
     let partitions: BTreeSet<_> =
         committed.iter().map(|it| TopicPartition::new(it.topic.clone(), it.partition)).collect();
     if partitions.is_empty() {
         return None;
     }
-    let admin = Admin::builder(address.to_string()).api_timeout(PATIENCE).build().ok()?;
+    let admin =
+        Admin::builder(address.to_string()).credentials(credentials.clone()).api_timeout(PATIENCE).build().ok()?;
     let ends = admin.list_offsets(&Vec::from_iter(partitions), OffsetSpec::Latest).await;
     let mut sums = BTreeMap::new();
     for it in committed {

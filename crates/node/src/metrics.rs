@@ -13,19 +13,19 @@ use prometheus_client::registry::Registry;
 use crate::group_lag::GroupLag;
 use crate::run::Roles;
 
-pub(crate) fn render(roles: &Roles, group_lag: GroupLag) -> Result<String, fmt::Error> {
+pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("highwater");
     let (broker, controller) = (roles.broker.get(), roles.controller.get());
-    let images = broker.map(|broker| broker.image()).into_iter().chain(controller.map(|controller| controller.image()));
+    let image = roles.image();
     // A node that has not heard from the cluster yet knows nothing, which is not the same as zero.
-    if let Some(image) = images.max_by_key(|image| image.position).filter(|image| image.cluster_id.is_some()) {
+    if image.cluster_id.is_some() {
         register_cluster(&mut registry, &image);
     }
     if let Some(controller) = controller {
         register_raft(&mut registry, &controller.status());
     }
     if let Some(broker) = broker {
-        broker.register_metrics(&mut registry);
+        broker.register_metrics(&mut registry, with_names);
         let lags = Family::<_, Gauge>::default();
         for ((group, topic), lag) in group_lag {
             lags.get_or_create(&[("group", group.to_string()), ("topic", topic.to_string())]).set(lag);

@@ -9,13 +9,16 @@ use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
 use highwater_controller::{Controller, ControllerConfig, ControllerError};
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, Voters};
+use highwater_metadata::{Address, Image, Voters};
+use highwater_security::{Credentials, Guard};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use crate::bind::{BindError, bind};
-use crate::{Config, Note, http, process};
+use crate::config::Security;
+use crate::http::{Http, Porter};
+use crate::{Config, Note, process};
 
 #[derive(Debug, thiserror::Error)]
 enum NodeError {
@@ -51,6 +54,7 @@ pub fn run(config: Config) -> ExitCode {
 pub(crate) struct Roles {
     /// Its inter-broker listener, if it is a broker.
     pub broker_address: Option<Address>,
+    pub to_brokers: Credentials,
     /// Each is set once it has started.
     pub controller: OnceLock<Controller>,
     pub broker: OnceLock<Broker>,
@@ -61,6 +65,12 @@ impl Roles {
     pub fn is_broker(&self) -> bool {
         self.broker_address.is_some()
     }
+
+    /// The latest that either role has applied.
+    pub fn image(&self) -> Arc<Image> {
+        let images = [self.broker.get().map(Broker::image), self.controller.get().map(Controller::image)];
+        images.into_iter().flatten().max_by_key(|image| image.position).unwrap_or_default()
+    }
 }
 
 /// Everything that a node can be refused by the machine. It has all of it before any role starts.
@@ -70,8 +80,8 @@ struct Resources {
     voters: Voters,
     listeners: Vec<Listener>,
     inter_broker_listener: String,
-    controller: Option<TcpListener>,
-    http: Option<TcpListener>,
+    controller: Option<(TcpListener, Arc<Guard>)>,
+    http: Option<Http>,
 }
 
 fn run_to_end(config: Config) -> Result<(), NodeError> {
@@ -94,28 +104,51 @@ fn run_to_end(config: Config) -> Result<(), NodeError> {
         config.directory.display(),
     );
     let data = process::data_runtime()?;
-    let outcome = data.block_on(serve(resources, control, stop));
+    let outcome = data.block_on(serve(resources, config.security, control, stop));
     // A look-up of a dead peer's name may still block one of its threads.
     data.shutdown_background();
     outcome
 }
 
-async fn serve(resources: Resources, control: Handle, stop: CancellationToken) -> Result<(), NodeError> {
+async fn serve(
+    resources: Resources,
+    security: Security,
+    control: Handle,
+    stop: CancellationToken,
+) -> Result<(), NodeError> {
     let Resources { settings, directory, voters, listeners, inter_broker_listener, controller, http } = resources;
     let broker_address = listeners.iter().find(|it| it.name == inter_broker_listener).map(|it| it.advertised.clone());
-    let roles = Arc::new(Roles { broker_address, controller: OnceLock::new(), broker: OnceLock::new(), stop });
-    if let Some(socket) = http {
-        tokio::spawn(http::serve(tokio::net::TcpListener::from_std(socket)?, roles.clone()));
+    let Security { to_controllers, to_brokers, guarded, .. } = security;
+    let roles = Arc::new(Roles {
+        broker_address,
+        to_brokers: to_brokers.clone(),
+        controller: OnceLock::new(),
+        broker: OnceLock::new(),
+        stop,
+    });
+    if let Some(http) = http {
+        http.start(roles.clone())?;
     }
-    if let Some(listener) = controller {
+    if let Some((listener, guard)) = controller {
         let (directory, settings, voters) = (directory.clone(), settings.clone(), voters.clone());
-        let started =
-            on(&control, Controller::start(ControllerConfig { directory, settings, voters, listener })).await?;
+        let config =
+            ControllerConfig { directory, settings, voters, listener, guard, credentials: to_controllers.clone() };
+        let started = on(&control, Controller::start(config)).await?;
         roles.controller.get_or_init(|| started);
     }
     if roles.is_broker() {
         let control = control.clone();
-        let config = BrokerConfig { directory, settings, listeners, inter_broker_listener, voters, control };
+        let config = BrokerConfig {
+            directory,
+            settings,
+            listeners,
+            inter_broker_listener,
+            voters,
+            to_controllers,
+            to_brokers,
+            guarded,
+            control,
+        };
         let started = Broker::start(config).await?;
         roles.broker.get_or_init(|| started);
     }
@@ -153,6 +186,7 @@ async fn on<T: Send + 'static>(runtime: &Handle, work: impl Future<Output = T> +
 
 impl Resources {
     fn take(config: &Config) -> Result<Self, NodeError> {
+        let guard = |name: &String| config.security.guards[name].clone();
         let mut listeners = Vec::new();
         for listener in &config.listeners.broker {
             let socket = bind(keys::LISTENERS.name(), &listener.bind)?;
@@ -160,9 +194,9 @@ impl Resources {
             if advertised.port == 0 {
                 advertised.port = socket.local_addr()?.port();
             }
-            listeners.push(Listener { name: listener.name.clone(), socket, advertised });
+            listeners.push(Listener { name: listener.name.clone(), socket, advertised, guard: guard(&listener.name) });
         }
-        let controller = config.listeners.controller.as_ref().map(|(_, address)| address);
+        let controller = config.listeners.controller.as_ref();
         let controller = controller.map(|address| bind(keys::LISTENERS.name(), address)).transpose()?;
         let http = config.http.as_ref().map(|address| bind(keys::HTTP_LISTENER.name(), address)).transpose()?;
 
@@ -182,8 +216,12 @@ impl Resources {
             voters,
             listeners,
             inter_broker_listener: config.listeners.inter_broker.clone(),
-            controller,
-            http,
+            controller: controller.map(|socket| (socket, guard(&config.listeners.quorum))),
+            http: http.map(|socket| Http {
+                socket,
+                tls: config.security.https.clone(),
+                porter: Porter::new(&config.settings, &config.security, !config.listeners.broker.is_empty()),
+            }),
         })
     }
 }

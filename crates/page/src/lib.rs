@@ -14,6 +14,7 @@ use axum::http::{StatusCode, header};
 use axum::routing::get;
 use axum::{Json, Router};
 use highwater_metadata::NodeId;
+use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -39,15 +40,19 @@ const FILES: [(&str, &str, &str); 7] = [
 /// However many pages are open, the brokers get the questions of this many at a time.
 const CONCURRENT_PICTURES: usize = 4;
 
-/// The page, for the cluster whose brokers `locate` names at each moment. Nothing here changes that cluster.
-pub fn routes(locate: impl Fn() -> Brokers + Send + Sync + 'static) -> Router {
+/// The page, for the cluster whose brokers `locate` names at each moment, and let in with `credentials`. Nothing here
+/// changes that cluster, or asks who is looking.
+pub fn routes(credentials: Credentials, locate: impl Fn() -> Brokers + Send + Sync + 'static) -> Router {
     let shared = Arc::new((locate, Mutex::new(None::<Arc<Observer>>), Semaphore::new(CONCURRENT_PICTURES)));
     let picture = async move |Query(selection): Query<Selection>| {
         let (locate, latest, turns) = &*shared;
         let _turn = turns.acquire().await;
         let observer = {
             let (brokers, mut latest) = (locate(), latest.lock());
-            *latest = latest.take().filter(|observer| observer.brokers == brokers).or_else(|| Observer::new(brokers));
+            *latest = latest
+                .take()
+                .filter(|observer| observer.brokers == brokers)
+                .or_else(|| Observer::new(brokers, &credentials));
             latest.clone()
         };
         let picture = async { observer?.picture(&selection).await }.await;

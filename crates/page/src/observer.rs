@@ -13,6 +13,7 @@ use highwater_client::inspect::{InspectError, Inspector};
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionsQuery, Query};
 use highwater_metadata::{Change, Event, NodeId, OFFSETS_TOPIC, Subject};
+use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -39,10 +40,16 @@ pub(crate) struct Observer {
 
 impl Observer {
     /// `None` without brokers.
-    pub fn new(brokers: Brokers) -> Option<Arc<Self>> {
+    pub fn new(brokers: Brokers, credentials: &Credentials) -> Option<Arc<Self>> {
         let servers = brokers.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(",");
-        let inspector = Inspector::new(&Admin::builder(servers).client_id(CLIENT_ID).build().ok()?).patience(PATIENCE);
-        Some(Arc::new(Self { brokers, inspector, surveyor: Surveyor::new(), silent: Mutex::default() }))
+        let admin = Admin::builder(servers).client_id(CLIENT_ID).credentials(credentials.clone()).build().ok()?;
+        let inspector = Inspector::new(&admin).patience(PATIENCE);
+        Some(Arc::new(Self {
+            brokers,
+            inspector,
+            surveyor: Surveyor::new(credentials.clone()),
+            silent: Mutex::default(),
+        }))
     }
 
     /// `None` if no broker answers.

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use highwater_client::Admin;
 use highwater_client::admin::GroupListing;
 use highwater_metadata::Timestamp;
+use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -21,6 +22,7 @@ const LISTED_GROUPS: usize = 20;
 const VOTER_SILENCE_MS: i64 = 2000;
 
 pub(crate) struct Surveyor {
+    credentials: Credentials,
     /// A client that begins at the broker with this address.
     admin: Mutex<Option<(String, Admin)>>,
     latest: Mutex<Survey>,
@@ -29,9 +31,9 @@ pub(crate) struct Surveyor {
 }
 
 impl Surveyor {
-    pub fn new() -> Arc<Self> {
+    pub fn new(credentials: Credentials) -> Arc<Self> {
         let turns = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
-        Arc::new(Self { admin: Mutex::default(), latest: Mutex::default(), turns })
+        Arc::new(Self { credentials, admin: Mutex::default(), latest: Mutex::default(), turns })
     }
 
     /// Also starts to find out more, from the broker at `source`. Any other might be one that is cut off.
@@ -39,7 +41,7 @@ impl Surveyor {
         let mut admin = self.admin.lock();
         *admin = admin.take().filter(|(address, _)| address == source).or_else(|| {
             let builder = Admin::builder(source).client_id(CLIENT_ID).api_timeout(TIMEOUT).request_timeout(TIMEOUT / 2);
-            Some((source.to_owned(), builder.build().ok()?))
+            Some((source.to_owned(), builder.credentials(self.credentials.clone()).build().ok()?))
         });
         if let (Some((_, admin)), [quorum, groups]) = (&*admin, &self.turns) {
             in_turn(quorum, self.clone().ask_about_quorum(admin.clone()));

@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use highwater_metadata::Address;
+use highwater_metadata::{Address, Hush};
+use highwater_security::{Credentials, Guard, Stream};
 use hyper_util::rt::TokioIo;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 pub use tonic::transport::Channel;
 use tonic::transport::{Endpoint, Server};
+
+use crate::login::{LoginError, log_in};
 
 /// For `max_decoding_message_size` on every client and service. The largest messages are whole cluster images.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
@@ -23,10 +26,15 @@ const FRAME_BYTES: u32 = 1 << 20;
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for one lost SYN to be sent again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// For the TLS handshake and the login together. A starting broker keeps its callers waiting for up to two seconds.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// The head start of each of a name's addresses over the next.
 const ADDRESS_STAGGER: Duration = Duration::from_millis(25);
 /// Only frees the sockets of vanished peers. Each protocol notices silence much sooner by itself.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+static REFUSALS: Hush = Hush::new();
+static HANDSHAKES: Hush = Hush::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -36,19 +44,21 @@ pub enum DialError {
     /// The name does not resolve, or the host does not answer. The process may well be running.
     #[error("cannot reach {address}: {source}")]
     Unreachable { address: Address, source: io::Error },
+    #[error("cannot log in at {address}: {source}")]
+    Login { address: Address, source: LoginError },
 }
 
 /// Opens a connection, whose tasks run on the current runtime. If it breaks, the channel's next call dials again. Every
 /// dial resolves the name anew.
-pub async fn connect(address: &Address) -> Result<Channel, DialError> {
-    let mut first = Some(dial(address).await?);
-    let target = address.clone();
+pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Channel, DialError> {
+    let mut first = Some(enter(address, credentials).await?);
+    let (target, credentials) = (address.clone(), credentials.clone());
     let connector = tower::service_fn(move |_| {
-        let (first, target) = (first.take(), target.clone());
+        let (first, target, credentials) = (first.take(), target.clone(), credentials.clone());
         async move {
             match first {
                 Some(socket) => Ok(TokioIo::new(socket)),
-                None => dial(&target).await.map(TokioIo::new),
+                None => enter(&target, &credentials).await.map(TokioIo::new),
             }
         }
     });
@@ -62,7 +72,7 @@ pub async fn connect(address: &Address) -> Result<Channel, DialError> {
         .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
 }
 
-/// A server for sockets that the caller accepts, and passes through [`tune`].
+/// A server for sockets that the caller passes through [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper).
 pub fn server() -> Server {
     Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -70,10 +80,46 @@ pub fn server() -> Server {
         .max_frame_size(FRAME_BYTES)
 }
 
-/// Sets the options of a socket between nodes.
-pub fn tune(socket: &TcpStream) -> io::Result<()> {
+/// Sets up a socket that a listener has accepted, with TLS if its guard has that. Returns whom the handshake showed.
+pub async fn accept(socket: TcpStream, address: SocketAddr, guard: &Guard) -> Option<(Stream, String)> {
+    tune(&socket).ok()?;
+    let outcome = guard.accept(socket).await;
+    // A health check that only opens the port is not worth a line.
+    if let Err(error) = &outcome
+        && matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other)
+        && let Some(left_out) = HANDSHAKES.allow()
+    {
+        tracing::warn!("the TLS handshake with {address} has failed: {error}{left_out}");
+    }
+    outcome.ok()
+}
+
+fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
+}
+
+async fn enter(address: &Address, credentials: &Credentials) -> Result<Stream, DialError> {
+    let socket = dial(address).await?;
+    let entering = Box::pin(async {
+        let mut stream = credentials.encrypt(&address.host, socket).await?;
+        log_in(&mut stream, credentials).await.map(|()| stream)
+    });
+    let outcome = timeout(LOGIN_TIMEOUT, entering).await;
+    match outcome.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())) {
+        Ok(stream) => Ok(stream),
+        Err(LoginError::Io(source)) if source.kind() != io::ErrorKind::InvalidData => {
+            Err(DialError::Unreachable { address: address.clone(), source })
+        }
+        Err(source) => {
+            // Callers keep quiet about peers that are away, but this will not mend by itself.
+            let error = DialError::Login { address: address.clone(), source };
+            if let Some(left_out) = REFUSALS.allow() {
+                tracing::warn!("{error}{left_out}");
+            }
+            Err(error)
+        }
+    }
 }
 
 async fn dial(address: &Address) -> Result<TcpStream, DialError> {

@@ -7,6 +7,8 @@ pub mod channel;
 mod identity;
 pub mod json;
 pub mod link;
+pub mod lobby;
+pub mod login;
 
 /// Between brokers and the controller quorum.
 pub mod controller {

@@ -3,6 +3,7 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+mod guard;
 pub mod jaas;
 mod protocol;
 pub mod sasl;
@@ -12,6 +13,7 @@ pub mod tls;
 
 use std::io;
 
+pub use guard::{Guard, Logins, Password};
 pub use protocol::Protocol;
 pub use secret::Secret;
 pub use stream::Stream;

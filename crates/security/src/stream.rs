@@ -16,6 +16,22 @@ pub enum Stream {
 }
 
 impl Stream {
+    /// For its options. Bytes must go through the stream.
+    pub fn socket(&self) -> &TcpStream {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => stream.get_ref().0,
+        }
+    }
+
+    /// Waits until a read is likely to give something.
+    pub async fn readable(&mut self) -> io::Result<()> {
+        match self {
+            Self::Plain(socket) => socket.readable().await,
+            Self::Tls(_) => self.peek().await.map(drop),
+        }
+    }
+
     /// Waits for the next byte, and leaves it to be read. `None` is the end.
     pub async fn peek(&mut self) -> io::Result<Option<u8>> {
         match self {

@@ -70,6 +70,10 @@ impl Pipeline {
         self.pending.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn has_room(&self) -> bool {
         self.pending.len() < MAX_PENDING_REQUESTS && self.bytes < MAX_PENDING_BYTES
     }

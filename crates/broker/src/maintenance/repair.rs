@@ -195,7 +195,7 @@ impl<'a> Peer<'a> {
         let image = context.view().image.clone();
         let profile = image.brokers.get(&peer).map(|broker| &broker.profile);
         let address = profile.and_then(|profile| profile.listeners.get(&profile.inter_broker_listener));
-        let channel = wait(context, channel::connect(address.ok_or("it has no address")?))?;
+        let channel = wait(context, channel::connect(address.ok_or("it has no address")?, &context.credentials))?;
         let client = ReplicationClient::new(channel.map_err(|error| error.to_string())?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         Ok(Self { context, client, partition, purged_below: Offset(0) })

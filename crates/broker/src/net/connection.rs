@@ -2,105 +2,91 @@
 //! ones to be acknowledged, and every other request has the connection to itself.
 
 use std::convert::Infallible;
-use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_wire::{RequestHeader, WireError};
+use highwater_security::Guard;
+use highwater_wire::{RequestHeader, count_elements};
 use kafka_protocol::messages::ApiKey;
-use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::input::Input;
-use super::{Gate, Output};
+use super::ledger::Wish;
+use super::login::Session;
+use super::{Closed, Transport};
 use crate::api::{self, Caller, Pipeline};
-use crate::error::PartitionError;
 
 /// How long a request is still worked on after its client has closed its side.
 const LINGER: Duration = Duration::from_secs(2);
+/// What one element of a request costs once it is decoded, with its part of the response.
+const ELEMENT_BYTES: usize = 256;
+/// A request up to this size cannot have enough elements to matter.
+const UNCOUNTED_BYTES: usize = 64;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Closed {
-    #[error("the client has closed it")]
-    ByClient,
-    #[error("it has made no progress for connections.max.idle.ms")]
-    Idle,
-    #[error("a request declares {declared} bytes, and socket.request.max.bytes is {limit}")]
-    FrameSize { declared: i32, limit: usize },
-    /// Such a producer reads no response, so this is the only way to make it look up the leader again.
-    #[error("a write with acks=0 has failed: {0}")]
-    UnacknowledgedWrite(PartitionError),
-    #[error(transparent)]
-    Wire(#[from] WireError),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-pub struct Connection {
+pub struct Connection<'a> {
     caller: Caller,
-    idle_limit: Duration,
-    input: Input,
-    output: Output,
+    session: Session<'a>,
+    transport: Transport<'a>,
     pipeline: Pipeline,
     /// What comes after the produce requests in the pipeline: another kind of request, or the end.
     next: Option<Result<(RequestHeader, Bytes), Closed>>,
-    client_sends: bool,
 }
 
-impl Connection {
-    pub fn new(caller: Caller, gate: &Gate) -> Self {
-        Self {
-            caller,
-            idle_limit: gate.idle_limit,
-            input: Input::new(gate.max_request_bytes),
-            output: Output::default(),
-            pipeline: Pipeline::default(),
-            next: None,
-            client_sends: true,
-        }
+impl<'a> Connection<'a> {
+    pub fn new(caller: Caller, guard: &'a Guard, transport: Transport<'a>) -> Self {
+        Self { caller, session: Session::new(guard), transport, pipeline: Pipeline::default(), next: None }
     }
 
-    pub async fn run(&mut self, socket: &mut TcpStream) -> Result<Infallible, Closed> {
-        let (mut reader, mut writer) = socket.split();
+    pub async fn run(mut self, login_deadline: Instant) -> Closed {
+        let Err(closed) = self.serve(login_deadline).await;
+        if let Closed::UnexpectedTls = closed {
+            // To a TLS client, a mere hang-up is a reason to try again, and an answer that is not TLS is not.
+            self.transport.output.buffer.extend_from_slice(&[0; 8]);
+            _ = self.transport.flush().await;
+        }
+        closed
+    }
+
+    async fn serve(&mut self, login_deadline: Instant) -> Result<Infallible, Closed> {
+        self.session.log_in(&mut self.caller, &mut self.transport, login_deadline).await?;
+        let idle_limit = self.transport.gate.idle_limit;
         let mut last_active = Instant::now();
-        // One timer for the idle limit and for every produce timeout. It is moved only to fire sooner, which is rare.
-        let mut timer = pin!(sleep(self.idle_limit));
+        // One timer for every limit and produce timeout. It is moved only to fire sooner, which is rare.
+        let mut timer = pin!(sleep(idle_limit));
         loop {
             self.take_requests();
-            self.pipeline.write_ready(&self.caller, &mut self.output.buffer)?;
-            self.flush(&mut writer).await?;
+            self.pipeline.write_ready(&self.caller, &mut self.transport.output.buffer)?;
+            self.transport.in_hand = self.pipeline.bytes();
+            self.transport.flush().await?;
             if self.pipeline.is_empty()
                 && let Some(next) = self.next.take()
             {
                 let (header, body) = next?;
-                let began = Instant::now();
-                self.answer(&header, body, &mut reader).await?;
-                self.caller.context.request_times.record(header.api_key, began.elapsed());
-                self.flush(&mut writer).await?;
+                self.answer(header, body).await?;
                 last_active = Instant::now();
                 continue;
             }
             let takes_more = self.next.is_none() && self.pipeline.has_room();
-            if takes_more && !(self.client_sends && self.input.wants_more()) {
+            if takes_more && !(self.transport.reader.client_sends && self.transport.reader.input.wants_more()) {
                 continue;
             }
-            let deadline = self.pipeline.deadline().unwrap_or(last_active + self.idle_limit);
+            self.transport.in_hand += self.next.iter().flatten().map(|(_, body)| body.len()).sum::<usize>();
+            let frame_due = self.transport.rest(last_active).filter(|due| *due < last_active + idle_limit);
+            let deadline = self.pipeline.deadline().or(frame_due).unwrap_or(last_active + idle_limit);
             if deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
             }
             tokio::select! {
                 biased;
                 () = self.pipeline.first_confirmed(), if !self.pipeline.is_empty() => {}
-                more = self.input.fill(&mut reader), if takes_more => self.client_sends = more?,
+                outcome = self.transport.fill(), if takes_more => outcome?,
                 () = &mut timer => {
                     let now = Instant::now();
                     if self.pipeline.is_empty() && now >= deadline {
-                        return Err(Closed::Idle);
+                        return Err(if frame_due.is_some() { Closed::SlowRequest } else { Closed::Idle });
                     }
                     self.pipeline.expire(now);
-                    timer.set(sleep_until(last_active.max(now) + self.idle_limit));
+                    timer.set(sleep_until(last_active.max(now) + idle_limit));
                     continue;
                 }
             }
@@ -113,8 +99,7 @@ impl Connection {
         while self.next.is_none() && self.pipeline.has_room() {
             match self.take_request() {
                 Ok(true) => {}
-                Ok(false) if self.client_sends => break,
-                Ok(false) => self.next = Some(Err(Closed::ByClient)),
+                Ok(false) => break,
                 Err(closed) => self.next = Some(Err(closed)),
             }
         }
@@ -124,8 +109,9 @@ impl Connection {
     }
 
     fn take_request(&mut self) -> Result<bool, Closed> {
-        let Some(mut frame) = self.input.next_frame()? else { return Ok(false) };
+        let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
         let header = RequestHeader::parse(&mut frame)?;
+        self.session.check(&header)?;
         if header.api_key == ApiKey::Produce as i16 {
             self.pipeline.stage(&self.caller, &header, frame)?;
         } else {
@@ -134,31 +120,36 @@ impl Connection {
         Ok(true)
     }
 
-    /// A fetch or a join may wait for a long time, and should not outlast a client that has gone.
-    async fn answer(&mut self, header: &RequestHeader, body: Bytes, reader: &mut ReadHalf<'_>) -> Result<(), Closed> {
-        let gone = async {
-            while self.client_sends && self.input.wants_more() {
-                self.client_sends = self.input.fill(reader).await?;
-            }
-            if self.client_sends {
-                std::future::pending().await
-            } else {
-                sleep(LINGER).await
-            }
+    async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), Closed> {
+        let (transport, began) = (&mut self.transport, Instant::now());
+        if Session::handles(&header) {
+            return self.session.answer(&mut self.caller, transport, header, body).await;
+        }
+        let is_counted = body.len() > UNCOUNTED_BYTES;
+        let elements = if is_counted { count_elements(header.api_key, header.version, &body)? } else { 0 };
+        transport.in_hand = body.len() + elements * ELEMENT_BYTES;
+        let (account, total) = (transport.account, transport.held());
+        account.reserve(Wish { is_unproven: false, request_bytes: transport.in_hand, total, may_overdraw: true }).await;
+        account.make_way().await;
+        // A fetch or a join may wait for a long time. It should not outlast its client, or keep memory that is needed.
+        let abandoned = async {
+            account.hold(total, Some(Instant::now()));
+            transport.reader.closed().await?;
+            sleep(LINGER).await;
             Err(Closed::ByClient)
         };
         tokio::select! {
             biased;
-            answered = api::answer(&self.caller, header, body, &mut self.output) => Ok(answered?),
-            closed = gone => closed,
+            answered = api::answer(&self.caller, &header, body, &mut transport.output) => answered?,
+            closed = abandoned => return closed,
         }
-    }
-
-    /// Nothing is read meanwhile, so a client that does not read its responses holds up only itself.
-    async fn flush(&mut self, writer: &mut WriteHalf<'_>) -> Result<(), Closed> {
-        if !self.output.is_empty() {
-            timeout(self.idle_limit, self.output.flush(writer)).await.map_err(|_| Closed::Idle)??;
-        }
+        self.caller.context.request_times.record(header.api_key, began.elapsed());
+        // It shares the request's buffer.
+        drop(header);
+        transport.in_hand = 0;
+        transport.flush().await?;
+        // Requests that have already arrived need no read, which is where a task would otherwise give way.
+        tokio::task::consume_budget().await;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The limits on client connections, which all of a broker's listeners share.
+//! The limits on connections, which all of a broker's listeners share.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,18 +6,45 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::settings::{Key, Settings, keys};
+use highwater_proto::lobby::Lobby;
+use highwater_proto::login::Doorkeeper;
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Closed;
+use super::memory::Memory;
 
 /// Stands for no idle limit, and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Each other broker holds one, and a second while it repairs a segment.
+const MAX_NODE_CONNECTIONS: usize = 1024;
+/// For connections beyond the limit, which are kept only if they turn out to be brokers.
+const LOBBY_PLACES: usize = 32;
+const LOBBY_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Gate {
     pub idle_limit: Duration,
-    pub max_request_bytes: usize,
-    max_connections: usize,
-    max_per_address: usize,
+    pub login_limit: Duration,
+    pub request_limit: Duration,
+    pub failed_login_delay: Duration,
+    pub max_request_bytes: Limit,
+    pub max_login_bytes: Limit,
+    pub memory: Memory,
+    pub lobby: Lobby,
+    pub doorkeeper: Doorkeeper,
+    max_connections: Limit,
+    max_per_address: Limit,
     open: Mutex<Open>,
+    nodes: Arc<Semaphore>,
+}
+
+/// A number, and where it is set.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub value: usize,
+    pub setting: &'static str,
 }
 
 #[derive(Default)]
@@ -34,23 +61,47 @@ pub struct Pass<'a> {
 
 impl Gate {
     pub fn new(settings: &Settings) -> Arc<Self> {
+        let limit = |key: Key<usize>| Limit { value: settings.get(key), setting: key.name() };
+        let mut max_connections = limit(keys::MAX_CONNECTIONS);
+        // The rest are for segments and for other nodes.
+        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |all| (all - all / 4) as usize);
+        if descriptors < max_connections.value {
+            max_connections = Limit { value: descriptors, setting: "the limit on open files" };
+        }
         Arc::new(Self {
             idle_limit: settings.get(keys::CONNECTIONS_MAX_IDLE_MS).map_or(A_CENTURY, |limit| limit.min(A_CENTURY)),
-            max_request_bytes: settings.get(keys::SOCKET_REQUEST_MAX_BYTES),
-            max_connections: settings.get(keys::MAX_CONNECTIONS),
-            max_per_address: settings.get(keys::MAX_CONNECTIONS_PER_IP),
+            login_limit: settings.get(keys::CONNECTIONS_MAX_LOGIN_MS),
+            request_limit: settings.get(keys::SOCKET_REQUEST_MAX_MS),
+            failed_login_delay: settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS),
+            max_request_bytes: limit(keys::SOCKET_REQUEST_MAX_BYTES),
+            max_login_bytes: limit(keys::SASL_SERVER_MAX_RECEIVE_SIZE),
+            // As in Kafka, 0 too means no limit.
+            memory: Memory::new(settings.get(keys::QUEUED_MAX_REQUEST_BYTES).filter(|limit| *limit > 0)),
+            lobby: Lobby::new(LOBBY_PLACES, LOBBY_PATIENCE),
+            doorkeeper: Doorkeeper::new(settings),
+            max_connections,
+            max_per_address: limit(keys::MAX_CONNECTIONS_PER_IP),
             open: Mutex::default(),
+            nodes: Arc::new(Semaphore::new(MAX_NODE_CONNECTIONS)),
         })
     }
 
-    pub fn admit(&self, address: IpAddr) -> Option<Pass<'_>> {
+    pub(super) fn admit(&self, address: IpAddr) -> Result<Pass<'_>, Closed> {
         let mut open = self.open.lock();
         let from_there = open.by_address.get(&address).copied().unwrap_or(0);
-        (open.total < self.max_connections && from_there < self.max_per_address).then(|| {
-            open.total += 1;
-            open.by_address.insert(address, from_there + 1);
-            Pass { gate: self, address }
-        })
+        for (count, limit) in [(open.total, self.max_connections), (from_there, self.max_per_address)] {
+            if count >= limit.value {
+                return Err(Closed::TooMany { count, limit: limit.setting });
+            }
+        }
+        open.total += 1;
+        open.by_address.insert(address, from_there + 1);
+        Ok(Pass { gate: self, address })
+    }
+
+    pub(super) fn admit_node(&self) -> Result<OwnedSemaphorePermit, Closed> {
+        let full = Closed::TooMany { count: MAX_NODE_CONNECTIONS, limit: "replication" };
+        self.nodes.clone().try_acquire_owned().map_err(|_| full)
     }
 }
 

@@ -1,23 +1,34 @@
-//! Client connections: accepting them, and moving frames in and out.
+//! Client connections: accepting them, finding out who is calling, and moving frames in and out.
 
+mod closed;
 mod connection;
 mod gate;
 mod input;
+mod ledger;
+mod login;
+mod memory;
+mod node_socket;
 mod output;
+mod transport;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_proto::channel;
+use highwater_proto::login::{self as node_login, Visitor};
+use highwater_security::{Guard, Stream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{debug, warn};
+use tracing::warn;
 
+use self::closed::Closed;
 use self::connection::Connection;
 pub use self::gate::Gate;
+pub use self::node_socket::NodeSocket;
 pub use self::output::Output;
+use self::transport::Transport;
 use crate::api::Caller;
 use crate::context::Context;
 
@@ -25,61 +36,95 @@ use crate::context::Context;
 const START_PATIENCE: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
-/// HTTP/2's preface begins with this. As the first byte of a Kafka frame it would declare more than a gigabyte.
-const HTTP2_FIRST_BYTE: u8 = b'P';
 
-/// Accepts connections for ever. Those that speak gRPC go to `grpc`, if this listener has that.
-pub async fn listen(
-    context: Arc<Context>,
-    gate: Arc<Gate>,
-    name: Arc<str>,
-    listener: TcpListener,
-    grpc: Option<mpsc::Sender<TcpStream>>,
-) {
-    let mut quiet_until = Instant::now();
-    loop {
-        match listener.accept().await {
-            Ok((socket, peer)) => {
-                context.spawn(serve(context.clone(), gate.clone(), name.clone(), socket, peer, grpc.clone()));
-            }
-            Err(error) => {
-                // Most likely the process is out of descriptors, and open segments can give some up.
-                context.storage.release_files();
-                if Instant::now() >= quiet_until {
-                    quiet_until = Instant::now() + COMPLAINT_INTERVAL;
-                    warn!("listener {name} cannot accept a connection: {error}");
-                }
-                sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
+/// One listener.
+pub struct Entrance {
+    pub context: Arc<Context>,
+    pub gate: Arc<Gate>,
+    pub name: Arc<str>,
+    pub guard: Arc<Guard>,
+    /// Where the connections of other brokers go, if this is their listener.
+    pub nodes: Option<mpsc::Sender<NodeSocket>>,
 }
 
-async fn serve(
-    context: Arc<Context>,
-    gate: Arc<Gate>,
-    listener: Arc<str>,
-    mut socket: TcpStream,
-    peer: SocketAddr,
-    grpc: Option<mpsc::Sender<TcpStream>>,
-) {
-    if channel::tune(&socket).is_err() || timeout(START_PATIENCE, context.ready.cancelled()).await.is_err() {
-        return;
-    }
-    if let Some(grpc) = grpc {
-        let mut first = [0];
-        match timeout(gate.idle_limit, socket.peek(&mut first)).await {
-            Ok(Ok(1)) if first == [HTTP2_FIRST_BYTE] => return grpc.send(socket).await.unwrap_or(()),
-            Ok(Ok(1)) => {}
-            _ => return,
+/// A connection past its TLS handshake, if it had one.
+enum Arrival {
+    Client {
+        stream: Stream,
+        user: String,
+    },
+    /// It has been let in as a node, and speaks gRPC from here on.
+    Node(Stream),
+}
+
+impl Entrance {
+    /// Accepts connections for ever.
+    pub async fn listen(self, listener: TcpListener) {
+        let (this, mut quiet_until) = (Arc::new(self), Instant::now());
+        loop {
+            match listener.accept().await {
+                Ok((socket, peer)) => this.context.spawn(this.clone().serve(socket, peer)),
+                Err(error) => {
+                    // Most likely the process is out of descriptors, and open segments can give some up.
+                    this.context.storage.release_files();
+                    if Instant::now() >= quiet_until {
+                        quiet_until = Instant::now() + COMPLAINT_INTERVAL;
+                        warn!("listener {} cannot accept a connection: {error}", this.name);
+                    }
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
         }
     }
-    // Replication is not counted: clients must not be able to crowd it out.
-    let Some(_pass) = gate.admit(peer.ip()) else {
-        return debug!("refusing {peer}: max.connections or max.connections.per.ip is reached");
-    };
-    let Err(closed) = Connection::new(Caller { context, listener, peer, principal: "User:ANONYMOUS".into() }, &gate)
-        .run(&mut socket)
-        .await;
-    debug!("closing the connection from {peer}: {closed}");
+
+    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr) {
+        if let Err(closed) = self.run(socket, peer).await {
+            closed.log(peer, &self.name);
+        }
+    }
+
+    async fn run(&self, socket: TcpStream, peer: SocketAddr) -> Result<(), Closed> {
+        let (gate, opened) = (&self.gate, Instant::now());
+        let pass = gate.admit(peer.ip());
+        // Boxed, like the connection below, so that the task is never as large as the two together.
+        let arriving = Box::pin(self.arrive(socket, peer));
+        let arrival = match &pass {
+            Ok(_) if self.guard.is_plaintext() => timeout(gate.idle_limit, arriving).await.map_err(|_| Closed::Idle)?,
+            Ok(_) => timeout(gate.login_limit, arriving).await.map_err(|_| Closed::SlowLogin)?,
+            // Clients must not be able to crowd out replication, so it gets a moment to show that it is a broker.
+            Err(_) if self.nodes.is_some() => gate.lobby.host(arriving).await.flatten(),
+            Err(_) => None,
+        };
+        match (arrival, &self.nodes) {
+            (Some(Arrival::Node(stream)), Some(nodes)) => {
+                _ = nodes.send(NodeSocket::new(stream, gate.admit_node()?)).await;
+                Ok(())
+            }
+            (Some(Arrival::Client { stream, user }), _) => {
+                let _pass = pass?;
+                let (context, listener) = (self.context.clone(), self.name.clone());
+                let caller = Caller { context, listener, peer, principal: format!("User:{user}").into() };
+                let account = gate.memory.account();
+                let transport = Transport::new(stream, gate, &account)?;
+                let connection = Connection::new(caller, &self.guard, transport);
+                tokio::select! {
+                    biased;
+                    closed = Box::pin(connection.run(opened + gate.login_limit)) => Err(closed),
+                    () = account.evicted() => Err(Closed::Memory),
+                }
+            }
+            _ => pass.map(drop),
+        }
+    }
+
+    async fn arrive(&self, socket: TcpStream, address: SocketAddr) -> Option<Arrival> {
+        // Until then the broker has no users and no rules, and so it lets nobody in.
+        timeout(START_PATIENCE, self.context.ready.cancelled()).await.ok()?;
+        let (mut stream, user) = channel::accept(socket, address, &self.guard).await?;
+        if self.nodes.is_none() || stream.peek().await.ok()?? != node_login::FIRST_BYTE {
+            return Some(Arrival::Client { stream, user });
+        }
+        let (visitor, image) = (Visitor { stream: &mut stream, user, address }, self.context.view().image.clone());
+        self.gate.doorkeeper.admits(visitor, &self.guard, &image).await.then_some(Arrival::Node(stream))
+    }
 }

@@ -1,17 +1,20 @@
-//! Responses on their way out. Records go from the log's files to the socket without passing through this process.
+//! Responses on their way out. Without TLS, records go from the log's files to the socket without passing through this
+//! process.
 
 use std::io;
 use std::os::unix::fs::FileExt;
 
 use bytes::BytesMut;
 use highwater_log::Slice;
+use highwater_security::Stream;
 use tokio::io::AsyncWriteExt;
-use tokio::net::tcp::WriteHalf;
 
 /// Records up to this size are copied, which is cheaper than the two system calls that splicing them takes.
 const COPY_BELOW: usize = 16 << 10;
-/// The most that is gathered for one write, and that an idle connection keeps.
+/// The most that is gathered for one write.
 const GATHER_BYTES: usize = 64 << 10;
+/// The most that an idle connection keeps.
+const KEPT_BYTES: usize = 2 << 10;
 
 #[derive(Default)]
 pub struct Output {
@@ -22,35 +25,39 @@ pub struct Output {
 }
 
 impl Output {
+    /// What a flush takes besides the buffer, here and in TLS.
+    pub const FLUSH_BYTES: usize = 3 * GATHER_BYTES;
+
     pub fn is_empty(&self) -> bool {
         self.buffer.is_empty()
     }
 
     /// Writes everything. After an error the peer has part of a frame, so the connection must close.
-    pub async fn flush(&mut self, socket: &mut WriteHalf<'_>) -> io::Result<()> {
+    pub async fn flush(&mut self, socket: &mut Stream) -> io::Result<()> {
         if self.splices.is_empty() {
             socket.write_all(&self.buffer).await?;
         } else {
             self.write_spliced(socket).await?;
         }
+        socket.flush().await?;
         self.buffer.clear();
-        if self.buffer.capacity() > GATHER_BYTES {
+        if self.buffer.capacity() > KEPT_BYTES {
             self.buffer = BytesMut::new();
         }
         Ok(())
     }
 
-    async fn write_spliced(&mut self, socket: &mut WriteHalf<'_>) -> io::Result<()> {
+    async fn write_spliced(&mut self, socket: &mut Stream) -> io::Result<()> {
         let (mut gathered, mut taken) = (Vec::new(), 0);
         for (position, slice) in std::mem::take(&mut self.splices) {
             gathered.extend_from_slice(&self.buffer[taken..position]);
             taken = position;
             let file = slice.file()?;
             #[cfg(target_os = "linux")]
-            if slice.len() >= COPY_BELOW {
-                linux::send_before_more(socket.as_ref(), &gathered).await?;
+            if let (Stream::Plain(socket), COPY_BELOW..) = (&*socket, slice.len()) {
+                linux::send_before_more(socket, &gathered).await?;
                 gathered.clear();
-                linux::send_file(socket.as_ref(), &file, slice.position(), slice.len()).await?;
+                linux::send_file(socket, &file, slice.position(), slice.len()).await?;
                 continue;
             }
             for done in (0..slice.len()).step_by(GATHER_BYTES) {

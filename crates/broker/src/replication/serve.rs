@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use highwater_metadata::{BrokerEpoch, Moment, NodeId, PartitionId};
-use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::channel;
 use highwater_proto::replication::v1 as pb;
 use pb::replication_server::{Replication, ReplicationServer};
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -20,6 +19,7 @@ use tracing::{debug, error};
 use super::convert::{decode_partition, decode_progress, decode_subscribe};
 use super::{Lane, Outbox};
 use crate::context::Context;
+use crate::net::NodeSocket;
 use crate::replica::Verdict;
 use crate::replica::messages::{Subscribe, SubscriptionId};
 use crate::view::View;
@@ -29,12 +29,18 @@ pub(super) const PING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long new marks wait for records to travel with.
 const MARKS_LINGER: Duration = Duration::from_millis(10);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// Enough to subscribe half a million partitions at once.
+const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
+/// A broker opens one on a connection.
+const MAX_STREAMS: u32 = 4;
 
 /// Serves the gRPC connections that the inter-broker listener passes on.
-pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<TcpStream>) {
-    let service = ReplicationServer::new(Service(context)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<NodeSocket>) {
+    let service = ReplicationServer::new(Service(context)).max_decoding_message_size(MAX_FOLLOWER_MESSAGE_BYTES);
     let incoming = ReceiverStream::new(sockets).map(Ok::<_, std::io::Error>);
-    if let Err(failure) = channel::server().serve_with_incoming(service, incoming).await {
+    if let Err(failure) =
+        channel::server().max_concurrent_streams(MAX_STREAMS).serve_with_incoming(service, incoming).await
+    {
         error!("replication is no longer served: {failure}");
     }
 }

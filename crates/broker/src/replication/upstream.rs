@@ -153,7 +153,7 @@ impl Upstream {
         context: &Context,
         address: &Address,
     ) -> Result<(OpenUplink, Streaming<pb::LeaderMessage>), String> {
-        let channel = channel::connect(address).await.map_err(|error| error.to_string())?;
+        let channel = channel::connect(address, &context.credentials).await.map_err(|error| error.to_string())?;
         let uplink = OpenUplink(Arc::new(Uplink::new(pb::Hello {
             cluster_id: context.directory.cluster_id().unwrap_or_default(),
             follower: context.me.0,

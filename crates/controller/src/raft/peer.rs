@@ -107,8 +107,9 @@ impl Peer {
             tracing::warn!("controller {} at {} is not available: {}", self.id, self.address, cause.escape_debug());
         }
         let dial = || {
-            let address = self.address.clone();
-            let channel = async move { channel::connect(&address).await.map_err(Arc::new) }.boxed().shared();
+            let (address, credentials) = (self.address.clone(), self.context.credentials.clone());
+            let channel =
+                async move { channel::connect(&address, &credentials).await.map_err(Arc::new) }.boxed().shared();
             Arc::new(Connection { channel, retired: CancellationToken::new() })
         };
         state.current.get_or_insert_with(dial).clone()

@@ -78,7 +78,14 @@ impl Cluster {
         let controller = until("the store's lock", || {
             let listener = self.listeners[&id].try_clone().unwrap();
             let (directory, settings, voters) = (directory.clone(), self.settings.clone(), self.voters.clone());
-            match process.run(Controller::start(ControllerConfig { directory, settings, voters, listener })) {
+            match process.run(Controller::start(ControllerConfig {
+                directory,
+                settings,
+                voters,
+                listener,
+                guard: Default::default(),
+                credentials: Default::default(),
+            })) {
                 Err(error) if error.to_string().contains("could not acquire lock") => None,
                 started => Some(started.unwrap()),
             }
@@ -152,7 +159,13 @@ impl Cluster {
         };
         let heartbeat_interval = Duration::from_millis(200);
         let process = Process::new();
-        let config = LinkConfig { voters: self.voters.clone(), registration, heartbeat_interval, directory };
+        let config = LinkConfig {
+            voters: self.voters.clone(),
+            registration,
+            heartbeat_interval,
+            directory,
+            credentials: Default::default(),
+        };
         let link = ControllerLink::start(config, &process.runtime);
         let (applier, mut images) = (link.clone(), link.images());
         process.runtime.spawn(async move {

@@ -41,7 +41,7 @@ impl Server {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(refused())?;
         let bench = Arc::new(Bench::new(cluster));
         let watched = bench.clone();
-        let page = highwater_page::routes(move || {
+        let page = highwater_page::routes(Default::default(), move || {
             watched.shown().with_role(Role::Broker).map(|node| (NodeId(node.id()), node.address())).collect()
         });
         let routes = page.merge(api::routes(bench.home.clone())).merge(bench.routes()).layer(from_fn(guard::admit));

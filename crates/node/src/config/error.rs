@@ -5,8 +5,10 @@ use std::{fmt, io};
 
 use highwater_metadata::NodeId;
 use highwater_metadata::settings::{SettingError, keys};
+use highwater_security::Protocol;
 
 use super::Origin;
+use super::protection::ProtectionError;
 
 /// A problem, and where the setting at fault was given.
 #[derive(Debug, thiserror::Error)]
@@ -83,11 +85,20 @@ pub enum Problem {
     NoInterBrokerListener { name: String, choices: String },
     #[error("listener.security.protocol.map lacks the listener {0}; add {0}:PLAINTEXT")]
     Unmapped(String),
+
+    #[error("the listener {name} cannot have {protocol}: {source}")]
+    Protection { name: String, protocol: Protocol, source: Box<ProtectionError> },
+    #[error("http.listener cannot have TLS: {0}")]
+    Https(Box<ProtectionError>),
+    #[error("cannot read the JAAS file {path}: {cause}")]
+    JaasFile { path: PathBuf, cause: String },
+    #[error("authorizer.class.name names a Java class, which Highwater cannot run; write {0}")]
+    Authorizer(&'static str),
     #[error(
-        "the listener {name} asks for {protocol}, which this release lacks; \
-         remove it, or write {name}:PLAINTEXT in listener.security.protocol.map to run it unprotected"
+        "the listener {0} does not ask who is calling, so the authorizer would turn every node away; give it SASL or \
+         ssl.client.auth=required, or add User:ANONYMOUS to super.users and keep it on a private network"
     )]
-    Protected { name: String, protocol: String },
+    AnonymousNodes(String),
 }
 
 impl Problem {
@@ -104,7 +115,9 @@ impl Problem {
             Self::NoBrokerListener | Self::NoControllerListener(_) => keys::LISTENERS.name(),
             Self::NotListening(_) | Self::AdvertisesEverywhere { .. } => keys::ADVERTISED_LISTENERS.name(),
             Self::NoInterBrokerListener { .. } => keys::INTER_BROKER_LISTENER_NAME.name(),
-            Self::Unmapped(_) | Self::Protected { .. } => keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
+            Self::Unmapped(_) | Self::AnonymousNodes(_) => keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
+            Self::JaasFile { .. } => keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG.name(),
+            Self::Authorizer(_) => keys::AUTHORIZER_CLASS_NAME.name(),
             _ => return None,
         })
     }

@@ -3,25 +3,22 @@
 use std::collections::BTreeMap;
 
 use highwater_metadata::Overrides;
-use highwater_metadata::settings::Setting;
+use highwater_metadata::settings::{Setting, keys};
 
+use super::prefixed::{self, Prefixed};
 use super::sources::Entry;
 use super::{ConfigError, Note, Origin, Problem, quorum};
 
 const NO_ZOOKEEPER: &str = "is for ZooKeeper, which Highwater does not use; \
     remove it, and set process.roles, node.id and controller.quorum.voters";
-const NO_AUTHORIZER: &str =
-    "asks for access rules, which this release lacks; remove it to let every client do everything";
-const NO_STORES: &str = "asks for TLS, which this release lacks; remove it to run without encryption";
+const NO_STORES: &str = "names a Java keystore, and only PEM is read; \
+    convert it with `openssl pkcs12 -nodes`, and set ssl.keystore.location and ssl.truststore.location to the PEM files";
 const NO_CLASSES: &str = "names a Java class, which Highwater cannot run; remove it to run without that protection";
 
 /// To run without these would be to run a different cluster, or a less protected one, than was asked for.
 const REFUSED: &[(&str, &str)] = &[
     ("zookeeper.connect", NO_ZOOKEEPER),
-    ("authorizer.class.name", NO_AUTHORIZER),
-    ("*ssl.keystore.location", NO_STORES),
     ("*ssl.keystore.filename", NO_STORES),
-    ("*ssl.truststore.location", NO_STORES),
     ("*ssl.truststore.filename", NO_STORES),
     ("*ssl.engine.factory.class", NO_CLASSES),
     ("*principal.builder.class", NO_CLASSES),
@@ -31,14 +28,20 @@ const REFUSED: &[(&str, &str)] = &[
     ("security.providers", NO_CLASSES),
 ];
 
+/// Naming these asks for nothing but what happens anyway.
+const DEFAULT_CLASSES: &[&str] = &[
+    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder",
+    "org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler",
+];
+
 /// Patterns, with spaces between them.
 const IGNORED: &[&str] = &[
     // Java, and the scripts of the images.
     "*opts jmx.* *log4j* gc.log.* debug version home dist enable.kraft kraft.* confluent.* rest.* volume.dir *.folder",
-    "client.users client.passwords client.listener.name inter.broker.user inter.broker.password controller.user",
+    "inter.broker.user inter.broker.password controller.user",
     "controller.password tls.* certificate.password metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
     // What Kubernetes sets for a service of that name, and what our own command line reads.
-    "port port.* service.* bootstrap.server",
+    "port port.* service.* bootstrap.server command.config client.*",
     // Threads, buffers and caches.
     "*.threads *.threads.* num.replica.fetchers socket.*.buffer.bytes socket.listen.backlog.size queued.max.requests",
     "log.cleaner.io.buffer.* offsets.load.buffer.size *.purgatory.purge.interval.requests max.incremental.fetch.*",
@@ -48,26 +51,31 @@ const IGNORED: &[&str] = &[
     "inter.broker.protocol.version broker.id.generation.enable reserved.broker.max.id request.timeout.ms unstable.*",
     "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms log.roll.jitter.hours early.start.*",
     "offsets.commit.required.acks offsets.topic.compression.codec producer.id.expiration.check.interval.ms",
-    "socket.connection.setup.* connection.failed.authentication.delay.ms connections.max.reauth.ms",
+    "socket.connection.setup.*",
     // Features that clients are refused when they ask for them.
     "transaction.* transactional.* share.* group.share.* group.consumer.* group.coordinator.* remote.* quota.*",
-    // These act only on a protected listener or under an authorizer, and either of those stops the node.
-    "ssl.* sasl.* listener.name.* security.protocol super.users allow.everyone.if.no.acl.found delegation.token.*",
+    // The rest of these serve Java's stores and the mechanisms that stop the node.
+    "ssl.* sasl.* listener.name.* security.protocol delegation.token.*",
 ];
 
-/// The valid settings among `given`. The rest become notes, or stop the node.
-pub(super) fn sort_out(given: &BTreeMap<String, Entry>, notes: &mut Vec<Note>) -> Result<Overrides, ConfigError> {
-    let mut known = Overrides::new();
+/// The valid settings among `given`: the node's, and single listeners'. The rest become notes, or stop the node.
+pub(super) fn sort_out(
+    given: &BTreeMap<String, Entry>,
+    notes: &mut Vec<Note>,
+) -> Result<(Overrides, Prefixed), ConfigError> {
+    let (mut known, mut for_listeners) = (Overrides::new(), Prefixed::default());
     let mut ignored = Vec::new();
     for (name, Entry { value, origin }) in given {
-        if let Some(&(_, advice)) = REFUSED.iter().find(|(pattern, _)| matches(pattern, name)) {
+        if let Some(advice) = refusal(name, value) {
             return Err(Problem::Unsupported { name: name.escape_debug().to_string(), advice }.at(origin));
         }
+        let normalize = |row: &Setting| row.normalize(row.name, value).map_err(|error| Problem::from(error).at(origin));
+        if let Some((_, row)) = prefixed::split(name) {
+            for_listeners.0.insert(name.clone(), normalize(row)?);
+            continue;
+        }
         match Setting::of_node(name) {
-            Ok(row) => {
-                let value = row.normalize(row.name, value).map_err(|error| Problem::from(error).at(origin))?;
-                known.insert(name.clone(), value);
-            }
+            Ok(row) => _ = known.insert(name.clone(), normalize(row)?),
             Err(_) if name == quorum::BOOTSTRAP_SERVERS => {}
             Err(_) if is_ignored(name) => ignored.push(match origin {
                 Origin::Variable(_) => origin.to_string(),
@@ -79,14 +87,25 @@ pub(super) fn sort_out(given: &BTreeMap<String, Entry>, notes: &mut Vec<Note>) -
     if !ignored.is_empty() {
         notes.push(Note::Ignored(ignored));
     }
-    Ok(known)
+    Ok((known, for_listeners))
+}
+
+fn refusal(name: &str, value: &str) -> Option<&'static str> {
+    let is_java_store = [".jks", ".p12", ".pfx"].iter().any(|ending| value.to_lowercase().ends_with(ending));
+    match REFUSED.iter().find(|(pattern, _)| matches(pattern, name)) {
+        Some(_) if DEFAULT_CLASSES.contains(&value) => None,
+        Some((_, advice)) => Some(advice),
+        None => (matches("*ssl.*store.location", name) && is_java_store).then_some(NO_STORES),
+    }
 }
 
 fn is_ignored(name: &str) -> bool {
     // A slip in a setting that matters must not hide behind a pattern.
     let is_slip = || {
-        let close = |known: &str| strsim::damerau_levenshtein(known, name) <= 2;
-        highwater_metadata::settings::keys::ALL.iter().any(|row| close(row.name))
+        let close = |known: &str, name: &str| strsim::damerau_levenshtein(known, name) <= 2;
+        let endings =
+            || name.match_indices('.').map(|(at, _)| &name[at + 1..]).filter(|_| name.starts_with("listener."));
+        keys::ALL.iter().any(|row| close(row.name, name) || row.for_listener && endings().any(|it| close(row.name, it)))
     };
     IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name)) && !is_slip()
 }

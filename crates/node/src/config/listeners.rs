@@ -5,11 +5,11 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use highwater_metadata::settings::{Key, Settings, keys};
 use highwater_metadata::{Address, Overrides};
+use highwater_security::Protocol;
 
 use super::{Note, Problem, Roles};
 
 const PLAINTEXT: &str = "PLAINTEXT";
-const PROTOCOLS: [&str; 4] = [PLAINTEXT, "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 const DEFAULT_PORT: u16 = 9092;
 
 /// Names are in upper case. An empty host to bind means every interface, and port 0 any free one.
@@ -18,8 +18,13 @@ pub(crate) struct Listeners {
     /// Empty unless the node is a broker.
     pub broker: Vec<BrokerListener>,
     pub inter_broker: String,
+    /// The name of the controllers' listener, which a broker dials though it has none itself.
+    pub quorum: String,
     /// `None` unless the node is a controller.
-    pub controller: Option<(String, Address)>,
+    pub controller: Option<Address>,
+    /// Whether nobody asked for that, and only this node's own broker uses it.
+    pub controller_is_private: bool,
+    pub protocols: Protocols,
 }
 
 #[derive(Debug)]
@@ -60,6 +65,7 @@ impl Listeners {
         for_controller.sort_by_key(|(name, _)| controller_names.iter().position(|other| other == name));
 
         let controller_name = controller_names.first().cloned().unwrap_or_else(|| "CONTROLLER".to_owned());
+        let controller_is_private = roles.controller && for_controller.is_empty() && voter.is_none();
         let controller = match voter {
             _ if !roles.controller => None,
             _ if !for_controller.is_empty() => Some(for_controller.remove(0)),
@@ -82,15 +88,23 @@ impl Listeners {
             notes.push(Note::Warning(format!("the listener {name} is not opened: this node has no use for it")));
         }
 
-        // A broker dials the controllers with the protocol of their listener, though it has no such listener itself.
-        let quorum_name = controller.as_ref().map_or(&controller_name, |(name, _)| name);
-        let protocols = Protocols::of(settings)?;
-        protocols.check(quorum_name, settings.is_set(keys::CONTROLLER_LISTENER_NAMES))?;
-        for (name, _) in &for_broker {
-            protocols.check(name, true)?;
+        let (quorum, controller) = controller.map_or((controller_name, None), |(name, address)| (name, Some(address)));
+        let protocols = Protocols::read(settings)?;
+        let named_quorum = settings.is_set(keys::CONTROLLER_LISTENER_NAMES).then_some(&quorum);
+        for name in named_quorum.into_iter().chain(for_broker.iter().map(|(name, _)| name)) {
+            if !protocols.0.is_empty() && !protocols.0.contains_key(name) {
+                return Err(Problem::Unmapped(name.clone()));
+            }
         }
         let inter_broker = if roles.broker { inter_broker(settings, &for_broker)? } else { String::new() };
-        Ok(Self { broker: advertise(for_broker, &advertised)?, inter_broker, controller })
+        Ok(Self {
+            broker: advertise(for_broker, &advertised)?,
+            inter_broker,
+            quorum,
+            controller,
+            controller_is_private,
+            protocols,
+        })
     }
 
     pub(super) fn check_ports(&self, http: Option<&Address>) -> Result<(), Problem> {
@@ -125,13 +139,16 @@ impl Listeners {
 
     fn bound(&self) -> impl Iterator<Item = (&String, &Address)> {
         let broker = self.broker.iter().map(|listener| (&listener.name, &listener.bind));
-        broker.chain(self.controller.iter().map(|(name, address)| (name, address)))
+        broker.chain(self.controller.iter().map(|address| (&self.quorum, address)))
     }
 }
 
-pub(super) fn http_address(text: &str) -> Result<Address, Problem> {
-    let bare = text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http"));
-    parse_address(bare.map_or(text, |(_, rest)| rest.trim_end_matches('/'))).ok_or_else(|| Problem::Malformed {
+/// Returns whether it asks for TLS too.
+pub(super) fn http_address(text: &str) -> Result<(Address, bool), Problem> {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+    let is_tls = scheme.eq_ignore_ascii_case("https");
+    let address = parse_address(rest.trim_end_matches('/')).filter(|_| is_tls || scheme.eq_ignore_ascii_case("http"));
+    address.map(|address| (address, is_tls)).ok_or_else(|| Problem::Malformed {
         setting: keys::HTTP_LISTENER.name(),
         entry: text.to_owned(),
         form: "host:port, such as localhost:8080, or :8080 for every interface",
@@ -159,36 +176,33 @@ pub(super) fn machine_name() -> String {
 }
 
 /// The listeners' security protocols, if a map gives them.
-struct Protocols(BTreeMap<String, String>);
+#[derive(Debug)]
+pub(crate) struct Protocols(BTreeMap<String, Protocol>);
 
 impl Protocols {
-    fn of(settings: &Settings) -> Result<Self, Problem> {
+    pub(super) fn of(&self, name: &str) -> Protocol {
+        self.0.get(name).copied().or(Protocol::named(name)).unwrap_or_default()
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    fn read(settings: &Settings) -> Result<Self, Problem> {
         let setting = keys::LISTENER_SECURITY_PROTOCOL_MAP.name();
         let mut map = BTreeMap::new();
         for entry in settings.get(keys::LISTENER_SECURITY_PROTOCOL_MAP) {
             let upper = entry.to_uppercase();
-            let pair = upper.split_once(':').map(|(name, protocol)| (name.trim(), protocol.trim()));
-            let Some((name, protocol)) = pair.filter(|(_, protocol)| PROTOCOLS.contains(protocol)) else {
+            let pair =
+                upper.split_once(':').and_then(|(name, rest)| Some((name.trim(), Protocol::named(rest.trim())?)));
+            let Some((name, protocol)) = pair else {
                 return Err(Problem::Malformed { setting, entry, form: "NAME:PROTOCOL, such as INTERNAL:PLAINTEXT" });
             };
-            if map.insert(name.to_owned(), protocol.to_owned()).is_some_and(|earlier| earlier != protocol) {
+            if map.insert(name.to_owned(), protocol).is_some_and(|earlier| earlier != protocol) {
                 return Err(Problem::Repeated { setting, what: format!("the name {name:?}") });
             }
         }
         Ok(Self(map))
-    }
-
-    fn check(&self, name: &str, must_be_mapped: bool) -> Result<(), Problem> {
-        let protocol = match self.0.get(name) {
-            Some(protocol) => protocol,
-            None if must_be_mapped && !self.0.is_empty() => return Err(Problem::Unmapped(name.to_owned())),
-            None if PROTOCOLS.contains(&name) => name,
-            None => PLAINTEXT,
-        };
-        match protocol {
-            PLAINTEXT => Ok(()),
-            _ => Err(Problem::Protected { name: name.to_owned(), protocol: protocol.to_owned() }),
-        }
     }
 }
 

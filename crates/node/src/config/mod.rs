@@ -3,8 +3,13 @@
 mod error;
 mod foreign;
 mod listeners;
+mod prefixed;
 mod properties;
+mod protection;
 mod quorum;
+mod security;
+#[cfg(test)]
+mod security_tests;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -16,6 +21,8 @@ pub use error::{ConfigError, Problem};
 use highwater_metadata::settings::{self, Settings, keys};
 use highwater_metadata::{Address, NodeId, Overrides, Voters};
 pub(crate) use listeners::Listeners;
+use prefixed::Prefixed;
+pub(crate) use security::Security;
 pub use sources::{Origin, Sources};
 
 /// A configuration that is valid as a whole.
@@ -28,6 +35,9 @@ pub struct Config {
     /// Empty for a node that is the whole quorum and does not say where it is.
     pub(crate) voters: Voters,
     pub(crate) http: Option<Address>,
+    pub(crate) security: Security,
+    /// The settings for single listeners, with the values that are no secrets.
+    prefixed: Vec<(String, Option<String>)>,
     notes: Vec<Note>,
 }
 
@@ -48,12 +58,12 @@ impl Config {
         if let Some(path) = sources.file.as_ref().filter(|_| !given.values().any(is_from_file)) {
             notes.push(Note::Warning(format!("no setting comes from {}", path.display())));
         }
-        let mut known = foreign::sort_out(&given, &mut notes)?;
+        let (mut known, prefixed) = foreign::sort_out(&given, &mut notes)?;
         if let Some(directory) = sources.image_directory() {
             known.entry(keys::LOG_DIR.name().to_owned()).or_insert_with(|| directory.to_owned());
         }
         let bootstrap_servers = given.get(quorum::BOOTSTRAP_SERVERS).map(|entry| entry.value.as_str());
-        Self::check(&known, bootstrap_servers, sources.in_image(), notes).map_err(|problem| ConfigError {
+        Self::check(&known, &prefixed, bootstrap_servers, sources.in_image(), notes).map_err(|problem| ConfigError {
             origin: problem.setting().and_then(|name| given.get(name)).map(|entry| entry.origin.clone()),
             problem,
         })
@@ -66,20 +76,24 @@ impl Config {
     /// Every setting that has a value, as the lines of a properties file. Secrets are hidden.
     pub fn effective(&self) -> String {
         let is_synonym = |name| keys::ALL.iter().any(|row| row.synonyms.iter().any(|&(other, _)| other == name));
-        let lines = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter_map(|found| {
-            let name = found.name;
-            match found.value {
-                _ if is_synonym(name) => None,
-                Some(value) if !value.is_empty() => Some(format!("{name}={}\n", properties::escape(&value))),
-                None if found.secret && !found.synonyms.is_empty() => Some(format!("# {name} is set, and hidden\n")),
-                _ => None,
-            }
+        let found = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter(|found| {
+            let is_given = found.source == settings::Source::Node;
+            // Only this one means something by an empty value.
+            let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
+            let has_value = found.value.as_ref().is_some_and(|value| may_be_empty || !value.is_empty());
+            !is_synonym(found.name) && (has_value || found.secret && is_given)
+        });
+        let all = found.map(|found| (found.name.to_owned(), found.value)).chain(self.prefixed.iter().cloned());
+        let lines = all.map(|(name, value)| match value {
+            Some(value) => format!("{}={}\n", name.escape_debug(), properties::escape(&value)),
+            None => format!("# {} is set, and hidden\n", name.escape_debug()),
         });
         lines.collect()
     }
 
     fn check(
         known: &Overrides,
+        prefixed: &Prefixed,
         bootstrap_servers: Option<&str>,
         in_image: bool,
         mut notes: Vec<Note>,
@@ -90,7 +104,9 @@ impl Config {
         let voters = quorum::voters(&settings, node_id, roles, bootstrap_servers)?;
         let listeners = Listeners::of(&settings, roles, voters.get(&node_id), in_image, &mut notes)?;
         let http = settings.get(keys::HTTP_LISTENER).map(|text| listeners::http_address(&text)).transpose()?;
+        let (http, https) = http.unzip();
         listeners.check_ports(http.as_ref())?;
+        let security = Security::of(&settings, prefixed, &listeners, https == Some(true), &mut notes)?;
         let (heartbeat, session) = (keys::BROKER_HEARTBEAT_INTERVAL_MS, keys::BROKER_SESSION_TIMEOUT_MS);
         if roles.broker && settings.get(heartbeat) >= settings.get(session) {
             return Err(Problem::SlowHeartbeat { session: settings.get(session).as_millis() });
@@ -106,7 +122,17 @@ impl Config {
         let directory = directory(&settings)?;
         derived.insert(keys::LOG_DIRS.name().to_owned(), directory.clone());
         let settings = settings.with(&derived);
-        Ok(Self { settings, node_id, directory: directory.into(), listeners, voters, http, notes })
+        Ok(Self {
+            settings,
+            node_id,
+            directory: directory.into(),
+            listeners,
+            voters,
+            http,
+            security,
+            prefixed: prefixed.shown(),
+            notes,
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use encoding_rs::UTF_8;
 use highwater_metadata::settings::{Kind, Setting};
 use java_properties::{LineContent, PropertiesIter};
 
-use super::{ConfigError, Origin, Problem};
+use super::{ConfigError, Origin, Problem, prefixed};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -30,7 +30,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
         let parsed = parsed.map_err(|error| Problem::BadEscape.at(&origin(error.line_number().unwrap_or(1))))?;
         let (line, origin) = (lines.get(parsed.line_number() - 1).unwrap_or(&""), origin(parsed.line_number()));
         let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
-        let row = Setting::of_node(&name.trim().to_lowercase()).ok();
+        let lower = name.trim().to_lowercase();
+        let row = Setting::of_node(&lower).ok().or_else(|| prefixed::split(&lower).map(|(_, row)| row));
         if line.contains('\0') || row.is_some() && value.contains(char::REPLACEMENT_CHARACTER) {
             return Err(Problem::NotText.at(&origin));
         }

@@ -46,7 +46,8 @@ impl Sources {
         let mut add = |name: &str, value: &str, origin| {
             let name = unquote(name).to_lowercase();
             match unquote(value) {
-                "" => given.remove(&name),
+                // Here an empty value is Kafka's way to turn the check off.
+                "" if !name.ends_with(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name()) => given.remove(&name),
                 value => given.insert(name, Entry { value: value.to_owned(), origin }),
             };
         };
@@ -61,10 +62,15 @@ impl Sources {
             .collect();
         variables.sort();
         for ((_, name), variable, value) in variables {
+            if let Some(path) = jaas_option(&name, value) {
+                add(keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG.name(), path, Origin::Variable(variable.clone()));
+            }
             add(&name, value, Origin::Variable(variable.clone()));
         }
         for text in &self.overrides {
-            let no_value = || Problem::NoValue(text.escape_debug().to_string()).at(&Origin::Flag);
+            // What follows a slip for the equals sign may be a secret.
+            let name = || text.split([' ', ':']).next().unwrap_or_default().escape_debug().to_string();
+            let no_value = || Problem::NoValue(name()).at(&Origin::Flag);
             let (name, value) = text.split_once('=').ok_or_else(no_value)?;
             add(name, value, Origin::Flag);
         }
@@ -103,6 +109,13 @@ fn setting_of(variable: &str) -> Option<(usize, String)> {
             Some((index + 1, parts.join("_")))
         }),
     }
+}
+
+/// The JAAS file that a variable such as `KAFKA_OPTS` passes to Java.
+fn jaas_option<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+    let options = unquote(value).split_whitespace().filter(|_| name.ends_with("opts"));
+    let mut properties = options.filter_map(|option| option.strip_prefix("-D")?.split_once('='));
+    properties.rfind(|(property, _)| *property == keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG.name()).map(|(_, path)| path)
 }
 
 /// In a compose file's list of variables, quotes reach the process as part of the value.

@@ -6,7 +6,7 @@ use super::*;
 const CLEAN: &str = "node.id=2\nprocess.roles=broker,controller\nlisteners=PLAINTEXT://a:1,CONTROLLER://a:2\n\
     controller.quorum.voters=1@b:2,2@a:2\nauto.create.topics.enable=false\nlog.dirs=/données\n";
 
-fn load(file: &[u8], environment: &[(&str, &str)], overrides: &[&str]) -> Result<Config, String> {
+pub(super) fn load(file: &[u8], environment: &[(&str, &str)], overrides: &[&str]) -> Result<Config, String> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("server.properties");
     std::fs::write(&path, file).unwrap();
@@ -167,16 +167,9 @@ fn what_cannot_be_honoured_stops_the_node_in_one_line() {
         ("controller.quorum.bootstrap.servers=a:1,b:1", "set controller.quorum.voters"),
         ("listeners=A://:1,CONTROLLER://:2 controller.quorum.bootstrap.servers=localhost:3", "single node only"),
         ("process.roles=broker controller.quorum.bootstrap.servers=localhost:1", "single node only"),
-        ("listener.name.out.ssl.keystore.location=/a.jks", "ssl.keystore.location asks for TLS"),
+        ("listener.name.out.ssl.keystore.location=/a.jks", "ssl.keystore.location names a Java keystore"),
         ("principal.builder.class=a.B", "principal.builder.class names a Java class"),
-        ("authorizer.class.name=a.B", "authorizer.class.name asks for access rules"),
-        ("listeners=SSL://:1", "the listener SSL asks for SSL"),
-        ("listeners=A://:1 listener.security.protocol.map=A:SASL_SSL", "the listener A asks for SASL_SSL"),
-        (
-            "process.roles=broker node.id=2 controller.quorum.voters=1@a:1 \
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:SSL",
-            "the listener CONTROLLER asks for SSL",
-        ),
+        ("authorizer.class.name=a.B", "authorizer.class.name names a Java class"),
         ("security.inter.broker.protocol=SSL", "the listener SSL is not among them"),
         ("advertised.listeners=PLAINTEXT://0.0.0.0:1", "advertised.listeners gives PLAINTEXT the host 0.0.0.0"),
         ("listeners=A://:1 listener.security.protocol.map=B:PLAINTEXT", "add A:PLAINTEXT"),

@@ -90,7 +90,7 @@ impl Attendance {
     }
 
     async fn try_open(&self, number: u64) -> Result<Session, Box<dyn std::error::Error + Send + Sync>> {
-        let channel = channel::connect(&self.address).await?;
+        let channel = channel::connect(&self.address, &self.link.config.credentials).await?;
         let mut client = ControllerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
             let mut standings = client.attend(heartbeats(self.link.clone())).await?.into_inner();

@@ -14,6 +14,7 @@ use std::time::Duration;
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::{QuorumStatus, Refusal, RefusalKind, Registration, Reply, Request};
 use highwater_metadata::{Address, BrokerEpoch, BrokerState, Image, NodeId, Position, Voters};
+use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
 use tokio::time::sleep;
@@ -25,6 +26,7 @@ use crate::controller::v1::controller_client::ControllerClient;
 
 pub struct LinkConfig {
     pub voters: Voters,
+    pub credentials: Credentials,
     pub registration: Registration,
     pub heartbeat_interval: Duration,
     pub directory: Arc<DataDirectory>,

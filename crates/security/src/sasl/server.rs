@@ -52,6 +52,13 @@ struct Challenge {
 /// Stands in for the password of a user who does not exist, so that the login goes the same way and fails at the end.
 static DECOY: LazyLock<Secret> = LazyLock::new(Secret::random);
 
+impl Refusal {
+    /// The start of the name that the caller gave, for the log.
+    pub fn user(&self) -> Option<String> {
+        if let Self::Wrong { user } = self { Some(user.chars().take(100).collect()) } else { None }
+    }
+}
+
 impl Server {
     pub fn new(mechanism: Mechanism) -> Self {
         Self { mechanism, challenge: None }

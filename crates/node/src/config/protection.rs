@@ -1,0 +1,213 @@
+//! One listener's TLS and SASL settings: what it asks of callers, and what this node shows when it calls one like it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use highwater_metadata::settings::{Key, Settings, keys};
+use highwater_security::jaas::{self, Module};
+use highwater_security::sasl::{Login, Mechanism};
+use highwater_security::tls::{Acceptor, ClientAuth, Pem, RuleError, TlsError, TlsSettings};
+use highwater_security::{Credentials, Guard, Logins, Password, Protocol};
+
+use super::prefixed::Prefixed;
+
+/// The sections of a JAAS file.
+pub(super) type JaasFile = BTreeMap<String, Vec<Module>>;
+
+pub(super) struct Protection<'a> {
+    name: &'a str,
+    protocol: Protocol,
+    /// The node's, with the listener's own on top.
+    settings: Settings,
+    prefixed: &'a Prefixed,
+    jaas_file: &'a JaasFile,
+}
+
+/// Why a listener cannot have its protocol. No message has a secret in it.
+#[derive(Debug, thiserror::Error)]
+pub enum ProtectionError {
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("{0} is {1:?}, and only PEM is read; convert the store with `openssl pkcs12 -nodes`, and set {0}=PEM")]
+    StoreType(&'static str, String),
+    #[error("{0} and {1} are both set; remove one")]
+    Both(&'static str, &'static str),
+    #[error("ssl.principal.mapping.rules is wrong: {0}")]
+    Rules(#[from] RuleError),
+    #[error("{0} has {1:?}, which Highwater lacks; use PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512")]
+    Mechanism(&'static str, String),
+    #[error("it has no mechanism; set sasl.enabled.mechanisms")]
+    NoMechanism,
+    #[error("its sasl.jaas.config for {0} is malformed: {1}")]
+    Jaas(Mechanism, jaas::SyntaxError),
+    #[error("its login module for {0} is a Java class that Highwater lacks; use Kafka's {module}", module = class(*.0))]
+    Module(Mechanism),
+    #[error("PLAIN has no users; set {0} to Kafka's PlainLoginModule with a user_NAME=\"PASSWORD\" for each")]
+    NoUsers(String),
+    #[error("this node has no login for it; give the login module in {0} a username and a password")]
+    NoLogin(String),
+}
+
+impl<'a> Protection<'a> {
+    pub fn new(
+        name: &'a str,
+        protocol: Protocol,
+        node: &Settings,
+        prefixed: &'a Prefixed,
+        jaas_file: &'a JaasFile,
+    ) -> Self {
+        Self { name, protocol, settings: node.with(&prefixed.of(name, None)), prefixed, jaas_file }
+    }
+
+    /// `own` is this node's login, on a listener that nodes use.
+    pub fn guard(&self, own: Option<&Login>) -> Result<Guard, ProtectionError> {
+        Ok(Guard {
+            tls: self.protocol.uses_tls().then(|| self.acceptor(self.client_auth())).transpose()?,
+            sasl: self.protocol.uses_sasl().then(|| self.logins(own)).transpose()?,
+        })
+    }
+
+    /// `chosen` names the mechanism.
+    pub fn credentials(&self, chosen: Key<Option<String>>) -> Result<Credentials, ProtectionError> {
+        let connector = || Ok::<_, ProtectionError>(self.tls()?.connector()?);
+        Ok(Credentials {
+            tls: self.protocol.uses_tls().then(connector).transpose()?,
+            login: self.protocol.uses_sasl().then(|| self.own_login(chosen)).transpose()?,
+        })
+    }
+
+    pub fn acceptor(&self, client_auth: ClientAuth) -> Result<Acceptor, ProtectionError> {
+        Ok(self.tls()?.acceptor(client_auth, self.settings.get(keys::SSL_PRINCIPAL_MAPPING_RULES).parse()?)?)
+    }
+
+    /// Kafka does not apply the node's `ssl.client.auth` to a listener that has SASL too.
+    pub fn ignores_client_auth(&self) -> bool {
+        self.protocol == Protocol::SaslSsl
+            && self.settings.get(keys::SSL_CLIENT_AUTH) != "none"
+            && !self.prefixed.of(self.name, None).contains_key(keys::SSL_CLIENT_AUTH.name())
+    }
+
+    fn client_auth(&self) -> ClientAuth {
+        match self.settings.get(keys::SSL_CLIENT_AUTH).as_str() {
+            _ if self.ignores_client_auth() => ClientAuth::None,
+            "required" => ClientAuth::Required,
+            "requested" => ClientAuth::Requested,
+            _ => ClientAuth::None,
+        }
+    }
+
+    fn tls(&self) -> Result<TlsSettings, ProtectionError> {
+        let settings = &self.settings;
+        let keystore = |text| self.pem(keys::SSL_KEYSTORE_TYPE, keys::SSL_KEYSTORE_LOCATION, text);
+        Ok(TlsSettings {
+            key: keystore(keys::SSL_KEYSTORE_KEY)?,
+            chain: keystore(keys::SSL_KEYSTORE_CERTIFICATE_CHAIN)?,
+            key_password: settings.get(keys::SSL_KEY_PASSWORD).map(Into::into),
+            trusted: self.pem(
+                keys::SSL_TRUSTSTORE_TYPE,
+                keys::SSL_TRUSTSTORE_LOCATION,
+                keys::SSL_TRUSTSTORE_CERTIFICATES,
+            )?,
+            any_host: settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_none(),
+            versions: settings.get(keys::SSL_ENABLED_PROTOCOLS),
+            cipher_suites: settings.get(keys::SSL_CIPHER_SUITES),
+        })
+    }
+
+    fn pem(
+        &self,
+        format: Key<String>,
+        file: Key<Option<String>>,
+        text: Key<Option<String>>,
+    ) -> Result<Option<Pem>, ProtectionError> {
+        let own = self.prefixed.of(self.name, None);
+        // A listener's own store replaces the node's, in whichever form that is given.
+        let yields = |key: Key<_>, other: Key<_>| own.contains_key(other.name()) && !own.contains_key(key.name());
+        let get = |key: Key<Option<String>>, other| self.settings.get(key).filter(|_| !yields(key, other));
+        let pem = match (get(file, text), get(text, file)) {
+            (Some(_), Some(_)) => return Err(ProtectionError::Both(file.name(), text.name())),
+            (Some(path), None) => Pem::File(path.into()),
+            (None, Some(value)) => Pem::Text(text.name(), value.into()),
+            (None, None) => return Ok(None),
+        };
+        match self.settings.get(format) {
+            found if found.eq_ignore_ascii_case("PEM") => Ok(Some(pem)),
+            found => Err(ProtectionError::StoreType(format.name(), found)),
+        }
+    }
+
+    fn logins(&self, own: Option<&Login>) -> Result<Logins, ProtectionError> {
+        let (mechanisms, mut passwords) = (self.mechanisms()?, BTreeMap::new());
+        let mut lifetime = None;
+        for &mechanism in &mechanisms {
+            let module = self.module(mechanism)?;
+            if mechanism == Mechanism::Plain {
+                let module = module.ok_or_else(|| ProtectionError::NoUsers(self.jaas_setting(mechanism)))?;
+                passwords.extend(module.users().map(|(user, text)| (user.to_owned(), Password::new(text.clone()))));
+            }
+            // If the mechanisms differ in this, the shortest counts for all.
+            let settings = self.settings.with(&self.prefixed.of(self.name, Some(mechanism)));
+            let given = Some(settings.get(keys::CONNECTIONS_MAX_REAUTH_MS)).filter(|given| *given > Duration::ZERO);
+            lifetime = lifetime.into_iter().chain(given).min();
+        }
+        let own = own.map(|login| (login.user.clone(), Password::new(login.password.clone())));
+        Ok(Logins { mechanisms, passwords, own, lifetime })
+    }
+
+    fn own_login(&self, chosen: Key<Option<String>>) -> Result<Login, ProtectionError> {
+        let candidates = match self.settings.get(chosen) {
+            Some(name) => vec![mechanism(chosen.name(), name)?],
+            None => self.mechanisms()?,
+        };
+        for &mechanism in &candidates {
+            if let Some((user, password)) = self.module(mechanism)?.as_ref().and_then(Module::own_login) {
+                return Ok(Login { mechanism, user: user.to_owned(), password: password.clone() });
+            }
+        }
+        Err(ProtectionError::NoLogin(self.jaas_setting(candidates[0])))
+    }
+
+    /// It is never empty.
+    fn mechanisms(&self) -> Result<Vec<Mechanism>, ProtectionError> {
+        let named = self.settings.get(keys::SASL_ENABLED_MECHANISMS).into_iter();
+        let named = named.map(|name| mechanism(keys::SASL_ENABLED_MECHANISMS.name(), name));
+        let mut mechanisms = named.collect::<Result<Vec<_>, _>>()?;
+        if mechanisms.is_empty() {
+            for mechanism in Mechanism::ALL {
+                mechanisms.extend(self.module(mechanism)?.map(|_| mechanism));
+            }
+        }
+        if mechanisms.is_empty() { Err(ProtectionError::NoMechanism) } else { Ok(mechanisms) }
+    }
+
+    /// The first of: the mechanism's entry, the listener's, the node's, and the two sections of the JAAS file.
+    fn module(&self, mechanism: Mechanism) -> Result<Option<Module>, ProtectionError> {
+        let parse = |text: &String| jaas::parse_entry(text).map_err(|error| ProtectionError::Jaas(mechanism, error));
+        let own = self.prefixed.of(self.name, Some(mechanism)).remove(keys::SASL_JAAS_CONFIG.name());
+        let section = |name: &str| self.jaas_file.get(name).cloned();
+        let modules = match own.clone().or_else(|| self.settings.get(keys::SASL_JAAS_CONFIG)) {
+            Some(text) => vec![parse(&text)?],
+            None => {
+                let for_listener = section(&format!("{}.KafkaServer", self.name.to_lowercase()));
+                for_listener.or_else(|| section("KafkaServer")).unwrap_or_default()
+            }
+        };
+        // Another class may do checks of its own, which would be skipped.
+        if modules.iter().any(|module| !module.is_plain() && !module.is_scram()) {
+            return Err(ProtectionError::Module(mechanism));
+        }
+        Ok(modules.into_iter().find(|module| own.is_some() || module.is_plain() == (mechanism == Mechanism::Plain)))
+    }
+
+    fn jaas_setting(&self, mechanism: Mechanism) -> String {
+        format!("listener.name.{}.{mechanism}.{}", self.name, keys::SASL_JAAS_CONFIG.name()).to_lowercase()
+    }
+}
+
+fn mechanism(setting: &'static str, name: String) -> Result<Mechanism, ProtectionError> {
+    Mechanism::named(&name).ok_or(ProtectionError::Mechanism(setting, name))
+}
+
+fn class(mechanism: Mechanism) -> &'static str {
+    if mechanism == Mechanism::Plain { "PlainLoginModule" } else { "ScramLoginModule" }
+}

@@ -1,0 +1,113 @@
+//! The routes on `http.listener`: health checks, metrics and the page.
+
+mod login;
+mod server;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{ConnectInfo, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use highwater_security::Guard;
+use highwater_security::tls::Acceptor;
+use tokio::net::TcpListener;
+use tokio::sync::Mutex;
+
+use self::login::Denied;
+pub(crate) use self::login::Porter;
+use crate::run::Roles;
+use crate::{group_lag, metrics};
+
+const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(crate) struct Http {
+    pub socket: std::net::TcpListener,
+    pub tls: Option<Acceptor>,
+    pub porter: Porter,
+}
+
+struct Shared {
+    roles: Arc<Roles>,
+    porter: Porter,
+    scraping: Arc<Mutex<()>>,
+}
+
+impl Http {
+    /// Serves on the current runtime.
+    pub fn start(self, roles: Arc<Roles>) -> std::io::Result<()> {
+        let shared = Arc::new(Shared { roles: roles.clone(), porter: self.porter, scraping: Arc::default() });
+        let page = highwater_page::routes(roles.to_brokers.clone(), move || locate_brokers(&roles));
+        let routes = Router::new()
+            .route("/health/live", get("live\n"))
+            .route("/health/ready", get(ready))
+            .route("/metrics", get(scrape))
+            .with_state(shared.clone())
+            .merge(page.route_layer(middleware::from_fn_with_state(shared, require_login)));
+        tokio::spawn(server::serve(TcpListener::from_std(self.socket)?, Guard { tls: self.tls, sasl: None }, routes));
+        Ok(())
+    }
+}
+
+async fn require_login(
+    State(shared): State<Arc<Shared>>,
+    ConnectInfo(from): ConnectInfo<SocketAddr>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Denied> {
+    let (head, body) = request.into_parts();
+    shared.porter.check(shared.roles.image(), &head.headers, from).await?;
+    Ok(next.run(Request::from_parts(head, body)).await)
+}
+
+/// A node's own state decides this, so that one death does not turn its peers red.
+async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
+    let roles = &shared.roles;
+    let obstacle = match (roles.broker.get(), roles.controller.get()) {
+        _ if roles.stop.is_cancelled() => "stopping\n",
+        (Some(broker), _) if !broker.is_ready() => "waiting for the controllers to admit this broker\n",
+        (None, Some(controller)) if !roles.is_broker() && !controller.status().ready => "waiting for a quorum\n",
+        (None, controller) if roles.is_broker() || controller.is_none() => "starting\n",
+        _ => return (StatusCode::OK, "ready\n"),
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, obstacle)
+}
+
+/// A scrape walks every partition, so it runs off the async workers, and one at a time.
+async fn scrape(
+    State(shared): State<Arc<Shared>>,
+    ConnectInfo(from): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Response {
+    let roles = shared.roles.clone();
+    let with_names = match shared.porter.check(roles.image(), &headers, from).await {
+        Ok(()) => true,
+        Err(Denied::NoLogin) => false,
+        Err(denied) => return denied.into_response(),
+    };
+    let turn = shared.scraping.clone().lock_owned().await;
+    let group_lag = match (roles.broker.get(), &roles.broker_address) {
+        (Some(broker), Some(address)) if with_names => group_lag::measure(broker, address, &roles.to_brokers).await,
+        _ => None,
+    };
+    let text = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        metrics::render(&roles, with_names, group_lag.unwrap_or_default())
+    });
+    match text.await {
+        Ok(Ok(text)) => ([(header::CONTENT_TYPE, METRICS_TYPE)], text).into_response(),
+        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+/// Every node can reach these addresses, which is not true of the ones that clients are given.
+fn locate_brokers(roles: &Roles) -> highwater_page::Brokers {
+    let image = roles.image();
+    let brokers = image.brokers.values().filter_map(|broker| {
+        Some((broker.id, broker.profile.listeners.get(&broker.profile.inter_broker_listener)?.to_string()))
+    });
+    brokers.collect()
+}

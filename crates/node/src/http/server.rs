@@ -1,0 +1,46 @@
+//! The HTTP side's connections, and their limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::ConnectInfo;
+use axum::{Extension, Router};
+use highwater_proto::channel;
+use highwater_proto::lobby::Lobby;
+use highwater_security::Guard;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::time::sleep;
+
+/// Each is for one request. Beyond this many the oldest is closed, so that stalled ones cannot fail a health check.
+const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// No route reads a request's body.
+pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router) {
+    let shared = Arc::new((Lobby::new(MAX_CONNECTIONS, CONNECTION_TIMEOUT), guard));
+    loop {
+        let Ok((socket, address)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let (shared, routes) = (shared.clone(), routes.clone());
+        tokio::spawn(async move {
+            let (lobby, guard) = &*shared;
+            let exchange = async {
+                let (stream, _) = channel::accept(socket, address, guard).await?;
+                let service = TowerToHyperService::new(routes.layer(Extension(ConnectInfo(address))));
+                let mut http = http1::Builder::new();
+                http.keep_alive(false).max_buf_size(MAX_HEAD_BYTES).half_close(true);
+                http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+                http.serve_connection(TokioIo::new(stream), service).await.ok()
+            };
+            lobby.host(exchange).await
+        });
+    }
+}

@@ -1,0 +1,182 @@
+//! How one node gets in at another's protected listener, after TLS and before gRPC.
+//!
+//! The caller sends [`GREETING`] and one byte: the number of a SCRAM hash, or 0 if it has no password. SCRAM's messages
+//! follow, each after a status byte and a 16-bit length. The listener's last message, empty without SCRAM, is its
+//! consent. A plaintext listener has none of this.
+
+use std::io;
+use std::net::SocketAddr;
+
+use highwater_metadata::access::{Authorizer, Operation, Resource};
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{Hush, Image};
+use highwater_security::sasl::{ClientError, Hash, Login, Mechanism, Refusal, Server, Step};
+use highwater_security::{ANONYMOUS, Credentials, Guard, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tracing::warn;
+
+/// HTTP/2's preface and [`GREETING`] both begin with this. As the first byte of a Kafka frame it would declare more
+/// than a gigabyte.
+pub const FIRST_BYTE: u8 = b'P';
+/// The last character is the version.
+const GREETING: &[u8; 6] = b"PEER/1";
+const NO_PASSWORD: u8 = 0;
+const GO_ON: u8 = 0;
+const REFUSED: u8 = 1;
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+static REFUSALS: Hush = Hush::new();
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoginError {
+    #[error("it refuses this node: {0:?}")]
+    Refused(String),
+    #[error("it does not use the same security protocol on this listener")]
+    OtherProtocol,
+    #[error("{}{}", .0, wrong_user(.0))]
+    Sasl(#[from] Refusal),
+    #[error(transparent)]
+    Scram(#[from] ClientError),
+    #[error("{0:?} may not act as a node; add it to super.users, or allow it ClusterAction on the cluster")]
+    NotAllowed(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Decides who may act as a node: replicate, register or vote.
+pub struct Doorkeeper {
+    authorizer: Authorizer,
+    is_open_by_default: bool,
+}
+
+/// The caller's side.
+pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Result<(), LoginError> {
+    let Some(login) = &credentials.login else {
+        if credentials.tls.is_some() {
+            greet(stream, NO_PASSWORD).await?;
+            receive(stream).await?;
+        }
+        return Ok(());
+    };
+    let hash = if let Mechanism::Scram(hash) = login.mechanism { hash } else { Hash::Sha256 };
+    let login = Login { mechanism: Mechanism::Scram(hash), ..login.clone() };
+    greet(stream, hash.code() as u8).await?;
+    let (mut client, mut message) = login.start();
+    loop {
+        send(stream, GO_ON, &message).await?;
+        let Some(next) = client.step(&receive(stream).await?)? else { return Ok(()) };
+        message = next;
+    }
+}
+
+impl Doorkeeper {
+    pub fn new(settings: &Settings) -> Self {
+        let is_open_by_default = settings.get(keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND);
+        Self { authorizer: Authorizer::new(settings), is_open_by_default }
+    }
+
+    /// The listener's side. `user` is whom the TLS handshake showed. A refusal is logged.
+    pub async fn admits(&self, caller: Visitor<'_>, guard: &Guard, image: &Image) -> bool {
+        let Visitor { stream, user, address } = caller;
+        let outcome = async {
+            let (user, consent) = identify(stream, user, guard, image).await?;
+            self.check(&user, address, guard, image)?;
+            if !guard.is_plaintext() {
+                send(stream, GO_ON, &consent).await?;
+            }
+            Ok(())
+        };
+        match outcome.await {
+            Ok(()) => return true,
+            Err(LoginError::Io(_)) => {}
+            Err(error) => {
+                if let Some(left_out) = REFUSALS.allow() {
+                    warn!("refusing {address} as a node: {error}{left_out}");
+                }
+                _ = send(stream, REFUSED, error.to_string().as_bytes()).await;
+            }
+        }
+        false
+    }
+
+    fn check(&self, user: &str, address: SocketAddr, guard: &Guard, image: &Image) -> Result<(), LoginError> {
+        let principal = format!("User:{user}");
+        // Whoever has this node's own credential is as good as this node.
+        let is_own = user != ANONYMOUS && guard.own_user().as_deref() == Some(user);
+        // Rules are stored by a quorum, so there are none before it has formed.
+        let is_forming = image.cluster_id.is_none() && self.is_open_by_default && !guard.authenticates();
+        let (operation, resource) = (Operation::ClusterAction, Resource::Cluster);
+        if is_own || is_forming || self.authorizer.allows(image, &principal, address.ip(), operation, resource) {
+            Ok(())
+        } else {
+            Err(LoginError::NotAllowed(principal))
+        }
+    }
+}
+
+/// A connection that is past its TLS handshake, if it had one.
+pub struct Visitor<'a> {
+    pub stream: &'a mut Stream,
+    pub user: String,
+    pub address: SocketAddr,
+}
+
+/// Returns the user, and the message that completes the login.
+async fn identify(
+    stream: &mut Stream,
+    user: String,
+    guard: &Guard,
+    image: &Image,
+) -> Result<(String, Vec<u8>), LoginError> {
+    if guard.is_plaintext() {
+        return Ok((user, Vec::new()));
+    }
+    let mut greeting = [0; GREETING.len() + 1];
+    stream.read_exact(&mut greeting).await?;
+    let [greeting @ .., code] = greeting;
+    let (logins, hash) = match (&guard.sasl, Hash::from_code(code as i8)) {
+        (None, _) if greeting == *GREETING && code == NO_PASSWORD => return Ok((user, Vec::new())),
+        (Some(logins), Some(hash)) if greeting == *GREETING => (logins, hash),
+        _ => return Err(LoginError::OtherProtocol),
+    };
+    let mut server = Server::new(Mechanism::Scram(hash));
+    loop {
+        let message = receive(stream).await?;
+        let step = server.step(&logins.of_nodes(|user, hash| image.credential(user, hash).cloned()), &message)?;
+        match step {
+            Step::LoggedIn { user, reply } => return Ok((user, reply)),
+            Step::Challenge(next, challenge) => {
+                send(stream, GO_ON, &challenge).await?;
+                server = next;
+            }
+        }
+    }
+}
+
+async fn greet(stream: &mut Stream, code: u8) -> io::Result<()> {
+    stream.write_all(&[&GREETING[..], &[code]].concat()).await?;
+    stream.flush().await
+}
+
+async fn send(stream: &mut Stream, status: u8, message: &[u8]) -> io::Result<()> {
+    let message = &message[..message.len().min(MAX_MESSAGE_BYTES)];
+    stream.write_all(&[&[status][..], &(message.len() as u16).to_be_bytes(), message].concat()).await?;
+    stream.flush().await
+}
+
+async fn receive(stream: &mut Stream) -> Result<Vec<u8>, LoginError> {
+    let mut header = [0; 3];
+    stream.read_exact(&mut header).await?;
+    let [status, length @ ..] = header;
+    let length = usize::from(u16::from_be_bytes(length));
+    if status > REFUSED || length > MAX_MESSAGE_BYTES {
+        return Err(LoginError::OtherProtocol);
+    }
+    let mut message = vec![0; length];
+    stream.read_exact(&mut message).await?;
+    if status == GO_ON { Ok(message) } else { Err(LoginError::Refused(String::from_utf8_lossy(&message).into())) }
+}
+
+fn wrong_user(refusal: &Refusal) -> String {
+    refusal.user().map(|user| format!(" for {user:?}")).unwrap_or_default()
+}

@@ -1,0 +1,122 @@
+//! What a listener asks of its callers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+
+use crate::sasl::{Credential, Hash, Mechanism, Users};
+use crate::tls::{Acceptor, ClientAuth};
+use crate::{ANONYMOUS, Secret, Stream};
+
+/// The default asks nothing.
+#[derive(Debug, Default)]
+pub struct Guard {
+    pub tls: Option<Acceptor>,
+    pub sasl: Option<Logins>,
+}
+
+/// The logins that a listener's configuration gives it. SCRAM's users are the controller's to keep.
+#[derive(Debug, Default)]
+pub struct Logins {
+    pub mechanisms: Vec<Mechanism>,
+    /// PLAIN's users.
+    pub passwords: BTreeMap<String, Password>,
+    /// On a listener that nodes use, this node's own login. A cluster could not form if that had to be stored first.
+    pub own: Option<(String, Password)>,
+    /// How long a client's login lasts.
+    pub lifetime: Option<Duration>,
+}
+
+/// A password from the configuration. It serves for SCRAM too.
+#[derive(Debug)]
+pub struct Password {
+    text: Secret,
+    salted: [OnceLock<Credential>; 2],
+}
+
+impl Guard {
+    /// Takes the TLS handshake, if the listener has one. Returns who the caller is, unless a login follows.
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
+        match &self.tls {
+            // Boxed, or every plaintext connection would carry room for a handshake.
+            Some(acceptor) => Box::pin(acceptor.accept(socket)).await,
+            None => Ok((Stream::Plain(socket), ANONYMOUS.to_owned())),
+        }
+    }
+
+    pub fn is_plaintext(&self) -> bool {
+        self.tls.is_none() && self.sasl.is_none()
+    }
+
+    /// Whether every caller has to prove who they are.
+    pub fn authenticates(&self) -> bool {
+        self.sasl.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_auth() == ClientAuth::Required)
+    }
+
+    /// Who this node would be if it called here.
+    pub fn own_user(&self) -> Option<String> {
+        match &self.sasl {
+            Some(logins) => logins.own.as_ref().map(|(user, _)| user.clone()),
+            None => self.tls.as_ref()?.own_user(),
+        }
+    }
+}
+
+impl Logins {
+    /// Whom a Kafka client can log in as. `stored` finds a SCRAM user.
+    pub fn of_clients(&self, stored: impl Fn(&str, Hash) -> Option<Credential>) -> impl Users {
+        Known { logins: self, stored, for_nodes: false }
+    }
+
+    /// Whom another node can log in as. Nodes speak SCRAM whatever their mechanism, so that no password is sent and
+    /// each side proves itself to the other.
+    pub fn of_nodes(&self, stored: impl Fn(&str, Hash) -> Option<Credential>) -> impl Users {
+        Known { logins: self, stored, for_nodes: true }
+    }
+
+    /// The password that the configuration gives a user.
+    pub fn password(&self, user: &str) -> Option<&Secret> {
+        self.passwords.get(user).or_else(|| self.own_password(user)).map(|password| &password.text)
+    }
+
+    fn own_password(&self, user: &str) -> Option<&Password> {
+        self.own.as_ref().filter(|(name, _)| name == user).map(|(_, password)| password)
+    }
+}
+
+impl Password {
+    pub fn new(text: Secret) -> Self {
+        Self { text, salted: Default::default() }
+    }
+
+    fn credential(&self, hash: Hash) -> Credential {
+        let salt = || Credential::from_password(hash, self.text.expose().as_bytes());
+        self.salted[hash as usize].get_or_init(salt).clone()
+    }
+}
+
+struct Known<'a, F> {
+    logins: &'a Logins,
+    stored: F,
+    for_nodes: bool,
+}
+
+impl<F: Fn(&str, Hash) -> Option<Credential>> Users for Known<'_, F> {
+    fn password(&self, user: &str) -> Option<&Secret> {
+        self.logins.password(user)
+    }
+
+    fn credential(&self, user: &str, hash: Hash) -> Option<Credential> {
+        let own = self.logins.own_password(user);
+        let stored = || (self.stored)(user, hash).filter(|_| self.logins.mechanisms.contains(&Mechanism::Scram(hash)));
+        if self.for_nodes {
+            // The configuration comes first, so that no change to the stored users can lock the nodes out.
+            own.or_else(|| self.logins.passwords.get(user)).map(|it| it.credential(hash)).or_else(stored)
+        } else {
+            stored().or_else(|| own.map(|it| it.credential(hash)))
+        }
+    }
+}
