@@ -84,13 +84,15 @@ impl Ledger {
     /// Returns whether the wish is granted at once. Otherwise a verdict follows.
     pub fn ask(&mut self, id: Id, wish: Wish) -> bool {
         self.withdraw(id);
-        if self.waiting.first().is_none_or(|(first, _)| wish < *first) && self.try_grant(id, wish) {
+        let is_first = self.overdrawn == Some(id) || self.waiting.first().is_none_or(|(first, _)| wish < *first);
+        if is_first && self.try_grant(id, wish) {
             return true;
         }
         // From here on it is the broker that keeps it waiting.
         let account = self.accounts.entry(id).or_default();
         (account.wish, account.stalled_since) = (Some(wish), None);
         self.waiting.insert((wish, id));
+        self.grant();
         false
     }
 
