@@ -1,11 +1,32 @@
 //! The expected failures of a request, and Kafka's error code for each.
 
 use highwater_log::SequenceError;
+use highwater_metadata::access::{Operation, ResourceType};
 use highwater_metadata::protocol::{Refusal, RefusalKind, Reply};
 use highwater_wire::batch::BatchError;
 use kafka_protocol::ResponseError;
 
 use crate::replica::WriteRefusal;
+
+/// The access rules do not allow something. It says nothing of the resource, not even that it exists.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error("the access rules do not allow {operation} on the {}", resource_type.noun())]
+pub struct Denied {
+    pub operation: Operation,
+    pub resource_type: ResourceType,
+}
+
+impl From<Denied> for ResponseError {
+    fn from(denied: Denied) -> Self {
+        match denied.resource_type {
+            ResourceType::Topic => Self::TopicAuthorizationFailed,
+            ResourceType::Group => Self::GroupAuthorizationFailed,
+            ResourceType::TransactionalId => Self::TransactionalIdAuthorizationFailed,
+            ResourceType::DelegationToken => Self::DelegationTokenAuthorizationFailed,
+            ResourceType::Cluster | ResourceType::User => Self::ClusterAuthorizationFailed,
+        }
+    }
+}
 
 /// Why a request failed for one partition.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -40,6 +61,10 @@ pub enum PartitionError {
     CompactedOnly,
     #[error("transactions are not supported")]
     Transactional,
+    #[error("the request names the partition more than once")]
+    Repeated,
+    #[error(transparent)]
+    Denied(#[from] Denied),
     #[error(transparent)]
     Batch(#[from] BatchError),
     #[error(transparent)]
@@ -64,6 +89,8 @@ impl PartitionError {
             Self::InternalTopic => ResponseError::InvalidTopicException,
             Self::CompactedOnly => ResponseError::PolicyViolation,
             Self::Transactional => ResponseError::TransactionalIdAuthorizationFailed,
+            Self::Repeated => ResponseError::InvalidRequest,
+            Self::Denied(denied) => (*denied).into(),
             Self::Batch(error) => error.code(),
             Self::Sequence(error) => error.code(),
         }
@@ -115,6 +142,12 @@ impl AdminError {
     }
 }
 
+impl From<Denied> for AdminError {
+    fn from(denied: Denied) -> Self {
+        Self::new(denied.into(), denied.to_string())
+    }
+}
+
 impl From<Refusal> for AdminError {
     fn from(refusal: Refusal) -> Self {
         let error = match refusal.kind {
@@ -136,6 +169,9 @@ impl From<Refusal> for AdminError {
             RefusalKind::PreferredLeaderNotAvailable => ResponseError::PreferredLeaderNotAvailable,
             RefusalKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
             RefusalKind::NoLiveReplica => ResponseError::EligibleLeadersNotAvailable,
+            RefusalKind::UnacceptableCredential => ResponseError::UnacceptableCredential,
+            RefusalKind::UnknownCredential => ResponseError::ResourceNotFound,
+            RefusalKind::OverLimit => ResponseError::PolicyViolation,
         };
         Self { error, message: refusal.message }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::Rule;
 use crate::words::{Count, List, Text};
 use crate::{BrokerEpoch, BrokerState, Election, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp};
 
@@ -105,6 +106,38 @@ pub enum Change {
         generation: i32,
         members: u32,
     },
+    RuleAdded {
+        rule: Arc<Rule>,
+    },
+    RuleRemoved {
+        rule: Arc<Rule>,
+    },
+    CredentialSet {
+        user: String,
+        mechanism: String,
+    },
+    CredentialRemoved {
+        user: String,
+        mechanism: String,
+    },
+    /// More rules or credentials changed in one decision than are worth a line each.
+    MoreAccessChanges {
+        count: usize,
+    },
+}
+
+impl Change {
+    /// Whether it is about the access rules or the users.
+    pub fn is_of_access(&self) -> bool {
+        matches!(
+            self,
+            Self::RuleAdded { .. }
+                | Self::RuleRemoved { .. }
+                | Self::CredentialSet { .. }
+                | Self::CredentialRemoved { .. }
+                | Self::MoreAccessChanges { .. }
+        )
+    }
 }
 
 /// Who did what for a partition, at one time.
@@ -202,6 +235,15 @@ impl fmt::Display for Change {
             }
             Self::Rebalanced { generation, members } => {
                 write!(f, "rebalanced to generation {generation} with {}", Count(i64::from(*members), "member"))
+            }
+            Self::RuleAdded { rule } => write!(f, "added the rule to {rule}"),
+            Self::RuleRemoved { rule } => write!(f, "removed the rule to {rule}"),
+            Self::CredentialSet { user, mechanism } => write!(f, "set the {mechanism} password of user {}", Text(user)),
+            Self::CredentialRemoved { user, mechanism } => {
+                write!(f, "removed the {mechanism} password of user {}", Text(user))
+            }
+            Self::MoreAccessChanges { count: more } => {
+                write!(f, "made {} to the rules or the users", count(more, "more change"))
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use highwater_security::sasl::Mechanism;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Report, Truncation};
@@ -21,6 +22,8 @@ const FAIR_SHARE: usize = 48;
 const THINNED: usize = 1536;
 /// One decision gives this many partitions an event of their own. The rest share one for each topic.
 const DETAILED_PARTITIONS: usize = 256;
+/// Likewise for rules and credentials. The rest share one.
+const DETAILED_ACCESS_CHANGES: usize = 256;
 
 /// The latest events. Each kind has a shelf of its own, on which a busy topic or group crowds out only itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,6 +84,8 @@ enum Shelf {
     /// Whatever did or may have cost committed records.
     Losses,
     Groups,
+    /// Rules and users.
+    Access,
 }
 
 impl Shelf {
@@ -88,6 +93,7 @@ impl Shelf {
         match (&event.subject, &event.change) {
             (_, Change::Partition { election: Some(election), .. }) if election.is_unclean() => Self::Losses,
             (_, Change::Truncated { committed: 1.., .. } | Change::Repaired { .. }) => Self::Losses,
+            (_, change) if change.is_of_access() => Self::Access,
             (Subject::Partition { .. }, _) | (_, Change::MorePartitions { .. }) => Self::Partitions,
             (Subject::Topic { .. }, _) => Self::Topics,
             (Subject::Group { .. }, _) => Self::Groups,
@@ -117,6 +123,7 @@ pub(crate) struct Chronicler {
     detailed: usize,
     totals: Totals,
     summaries: BTreeMap<Arc<str>, Summary>,
+    access_changes: usize,
 }
 
 struct Summary {
@@ -128,7 +135,14 @@ struct Summary {
 
 impl Chronicler {
     pub(crate) fn new(time: Timestamp) -> Self {
-        Self { time, events: Vec::new(), detailed: 0, totals: Totals::default(), summaries: BTreeMap::new() }
+        Self {
+            time,
+            events: Vec::new(),
+            detailed: 0,
+            totals: Totals::default(),
+            summaries: BTreeMap::new(),
+            access_changes: 0,
+        }
     }
 
     /// Notes what `record` is about to do to `image`.
@@ -172,6 +186,19 @@ impl Chronicler {
             }
             Record::ProducerIdsAllocated { .. } => {}
             Record::Reported { broker, report } => self.report(image, *broker, report),
+            Record::RulesAdded { rules, reason } => {
+                rules.iter().for_each(|rule| self.access(Change::RuleAdded { rule: rule.clone() }, reason));
+            }
+            Record::RulesRemoved { rules, reason } => {
+                rules.iter().for_each(|rule| self.access(Change::RuleRemoved { rule: rule.clone() }, reason));
+            }
+            Record::CredentialChanged { change, reason } => {
+                let (user, mechanism) = (change.user.clone(), Mechanism::Scram(change.hash).to_string());
+                match change.credential {
+                    Some(_) => self.access(Change::CredentialSet { user, mechanism }, reason),
+                    None => self.access(Change::CredentialRemoved { user, mechanism }, reason),
+                }
+            }
         }
     }
 
@@ -185,6 +212,15 @@ impl Chronicler {
 
     fn add(&mut self, subject: Subject, change: Change, reason: &Reason) {
         self.events.push(Event { sequence: 0, time: self.time, subject, change, reason: reason.clone() });
+    }
+
+    fn access(&mut self, change: Change, reason: &Reason) {
+        self.access_changes += 1;
+        match self.events.last_mut().map(|event| &mut event.change) {
+            Some(Change::MoreAccessChanges { count }) => *count += 1,
+            _ if self.access_changes <= DETAILED_ACCESS_CHANGES => self.add(Subject::Cluster, change, reason),
+            _ => self.add(Subject::Cluster, Change::MoreAccessChanges { count: 1 }, reason),
+        }
     }
 
     fn settings(&mut self, subject: &Subject, before: &Overrides, after: &Overrides) {

@@ -18,8 +18,6 @@ pub type Overrides = BTreeMap<String, String>;
 /// The topic in which consumer groups keep their offsets and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
-const LONGEST_NAME: usize = 249;
-
 /// The index of an entry in the controller's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -90,10 +88,12 @@ pub struct Topic {
 }
 
 impl Topic {
+    pub const LONGEST_NAME: usize = 249;
+
     /// Says what is wrong with a name that no topic may have.
     pub fn check_name(name: &str) -> Result<(), String> {
-        if name.len() > LONGEST_NAME {
-            Err(format!("a topic name can have {LONGEST_NAME} characters at most, not {}", name.len()))
+        if name.len() > Self::LONGEST_NAME {
+            Err(format!("a topic name can have {} characters at most, not {}", Self::LONGEST_NAME, name.len()))
         } else if matches!(name, "" | "." | "..") {
             Err(format!("a topic cannot be called {name:?}"))
         } else if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {

@@ -2,8 +2,12 @@
 //!
 //! A reply never carries partition state. Brokers learn that from the committed records alone, in order.
 
+use std::net::IpAddr;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
+use crate::access::{CredentialChange, Filter, Rule};
 use crate::{
     BrokerEpoch, BrokerProfile, Fault, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides, PartitionEpoch,
     PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId,
@@ -148,6 +152,26 @@ pub enum AdminRequest {
         kind: ElectionKind,
         partitions: Vec<PartitionId>,
     },
+    /// A rule that exists already is no error.
+    CreateRules {
+        rules: Vec<Arc<Rule>>,
+        by: Requester,
+    },
+    DeleteRules {
+        filters: Vec<Filter>,
+        by: Requester,
+    },
+    ChangeCredentials {
+        changes: Vec<CredentialChange>,
+        by: Requester,
+    },
+}
+
+/// The client who asked for a change, for the history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Requester {
+    pub principal: Arc<str>,
+    pub host: IpAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -211,6 +235,8 @@ pub enum Reply {
         count: i64,
     },
     Created(Vec<Result<CreatedTopic, Refusal>>),
+    /// The rules that each filter selected.
+    RulesDeleted(Vec<Result<Vec<Arc<Rule>>, Refusal>>),
     /// The results of every other admin request.
     Results(Vec<Result<(), Refusal>>),
     Refused(Refusal),
@@ -253,6 +279,10 @@ pub enum RefusalKind {
     ElectionNotNeeded,
     PreferredLeaderNotAvailable,
     NoLiveReplica,
+    UnacceptableCredential,
+    UnknownCredential,
+    /// The request, or what the cluster would then hold, is too large.
+    OverLimit,
 }
 
 /// The Raft quorum, as the active controller sees it.

@@ -6,15 +6,18 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::words::Text;
+use crate::access::{Operation, Resource};
+use crate::words::{Excerpt, Text};
 use crate::{
-    Address, Broker, BrokerState, Cause, Controller, Event, Fault, Image, LeaderEpoch, LogEnd, NodeId, Offset,
-    Partition, Position, Timestamp, Topic, TopicId,
+    Address, Broker, BrokerState, Cause, Change, Controller, Event, Fault, Image, LeaderEpoch, LogEnd, NodeId, Offset,
+    Partition, Position, Subject, Timestamp, Topic, TopicId,
 };
 
 pub const VERSION: u32 = 1;
 /// A page of topics or partitions has at most this many, whatever was asked for.
 pub const LARGEST_PAGE: usize = 1000;
+/// No query has more than one name in it.
+const LARGEST_REQUEST: usize = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -60,6 +63,9 @@ pub enum QueryError {
     Malformed { problem: String },
     #[error("the broker is starting or stopping")]
     NotReady,
+    /// It does not tell whether the topic exists.
+    #[error("{}", Text(problem))]
+    Denied { problem: String },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -179,7 +185,7 @@ pub struct Overview {
     pub controller: Option<Arc<Controller>>,
     pub brokers: Vec<BrokerSummary>,
     pub latest_event: u64,
-    /// Over all topics.
+    /// Over all the topics that the caller may describe.
     pub tally: Tally,
     /// How many topics match, listed or not.
     pub matching: usize,
@@ -248,7 +254,11 @@ pub struct Source<'a> {
     pub time: Timestamp,
     /// The listener whose addresses to give, or `None` for each broker's inter-broker listener.
     pub listener: Option<&'a str>,
+    pub rights: Rights<'a>,
 }
+
+/// What the caller may do. Lists leave out whatever the caller may not describe.
+pub type Rights<'a> = &'a (dyn Fn(Operation, Resource<'_>) -> bool + Sync);
 
 impl Query {
     /// Reads a [`Request`]. The version comes first, so that another one is not mistaken for a malformed query.
@@ -257,10 +267,26 @@ impl Query {
         struct Versioned {
             version: u32,
         }
-        let malformed = |error: serde_json::Error| QueryError::Malformed { problem: error.to_string() };
+        if json.len() > LARGEST_REQUEST {
+            let problem = format!("it has {} bytes, and the most is {LARGEST_REQUEST}", json.len());
+            return Err(QueryError::Malformed { problem });
+        }
+        let malformed =
+            |error: serde_json::Error| QueryError::Malformed { problem: Excerpt(&error.to_string()).to_string() };
         match serde_json::from_slice::<Versioned>(json).map_err(malformed)?.version {
             VERSION => Ok(serde_json::from_slice::<Request>(json).map_err(malformed)?.query),
             asked => Err(QueryError::Version { asked, served: VERSION }),
+        }
+    }
+
+    /// The topic that it is about, if it names one.
+    pub fn topic(&self) -> Option<&str> {
+        match self {
+            Self::Events(query) => query.topic.as_deref(),
+            Self::Partition(PartitionQuery { topic, .. }) | Self::Partitions(PartitionsQuery { topic, .. }) => {
+                Some(topic)
+            }
+            Self::Overview(_) => None,
         }
     }
 
@@ -270,8 +296,17 @@ impl Query {
 }
 
 impl EventsQuery {
-    pub fn matches(&self, event: &Event) -> bool {
-        self.topic.is_none() || event.subject.topic() == self.topic.as_deref()
+    /// An event is shown to those who could learn the same through Kafka's API. For rules and users, as for nodes,
+    /// that takes Describe on the cluster.
+    pub fn matches(&self, event: &Event, rights: Rights<'_>) -> bool {
+        let resource = match &event.subject {
+            Subject::Cluster | Subject::Controller { .. } | Subject::Broker { .. } => Resource::Cluster,
+            Subject::Topic { topic } | Subject::Partition { topic, .. } => Resource::Topic(topic),
+            Subject::Group { group } => Resource::Group(group),
+        };
+        (self.topic.is_none() || event.subject.topic() == self.topic.as_deref())
+            && rights(Operation::Describe, resource)
+            && (!matches!(event.change, Change::Setting { .. }) || rights(Operation::DescribeConfigs, resource))
     }
 }
 
@@ -324,7 +359,7 @@ impl Source<'_> {
     pub fn events(&self, query: &EventsQuery) -> EventPage {
         let (latest, mut events) = (self.image.history.latest(), self.image.history.since(query.after));
         let dropped = latest.saturating_sub(query.after).saturating_sub(events.len() as u64);
-        events.retain(|event| query.matches(event));
+        events.retain(|event| query.matches(event, self.rights));
         let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
         let events = events.into_iter().skip(older).cloned().collect();
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
@@ -342,7 +377,8 @@ impl Source<'_> {
     }
 
     pub fn overview(&self, query: &OverviewQuery) -> Overview {
-        let matching = self.image.topics.values().filter(|topic| topic.name.contains(&query.containing));
+        let visible: Vec<_> = self.image.topics.values().filter(|topic| self.shows(topic)).collect();
+        let matching = visible.iter().copied().filter(|topic| topic.name.contains(&query.containing));
         let summary =
             |topic: &Arc<Topic>| TopicSummary { name: topic.name.clone(), tally: Tally::of(&topic.partitions) };
         let mut topics: Vec<_> = matching.map(summary).collect();
@@ -358,7 +394,7 @@ impl Source<'_> {
             controller: self.image.controller.clone(),
             brokers: self.image.brokers.values().map(|broker| self.summary(broker)).collect(),
             latest_event: self.image.history.latest(),
-            tally: Tally::of(self.image.partitions().map(|(_, partition)| partition)),
+            tally: Tally::of(visible.iter().flat_map(|topic| &topic.partitions)),
             matching,
             topics,
         }
@@ -389,7 +425,12 @@ impl Source<'_> {
     }
 
     fn topic(&self, name: &str) -> Result<&Arc<Topic>, QueryError> {
-        self.image.topic_named(name).ok_or_else(|| QueryError::UnknownTopic { topic: name.to_owned() })
+        let topic = self.image.topic_named(name).filter(|topic| self.shows(topic));
+        topic.ok_or_else(|| QueryError::UnknownTopic { topic: name.to_owned() })
+    }
+
+    fn shows(&self, topic: &Topic) -> bool {
+        (self.rights)(Operation::Describe, Resource::Topic(&topic.name))
     }
 
     fn summary(&self, broker: &Broker) -> BrokerSummary {

@@ -1,6 +1,8 @@
 //! Why something changed, with the evidence. Logs, the CLI, the page and tests all render these values.
 
 use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +74,8 @@ pub enum Reason {
     Setting { name: String, value: String },
     /// Somebody asked for it through the admin API.
     Operator,
+    /// This client asked for it through the admin API.
+    Requested { principal: Arc<str>, host: IpAddr },
     /// A client used a topic that did not exist.
     FirstUse,
 
@@ -191,6 +195,7 @@ impl fmt::Display for Reason {
             }
             Self::Setting { name, value } => write!(f, "{} is now {}", Text(name), Text(value)),
             Self::Operator => write!(f, "an operator asked for it"),
+            Self::Requested { principal, host } => write!(f, "{} asked for it from {host}", Text(principal)),
             Self::FirstUse => write!(f, "a client used it for the first time"),
             Self::Diverged { leader_epoch } => write!(f, "the leader of epoch {leader_epoch} does not have them"),
             Self::ChecksumMismatch => write!(f, "they did not match their checksums"),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{CredentialChange, Rule};
 use crate::history::Chronicler;
 use crate::protocol::Report;
 use crate::{
@@ -76,6 +77,18 @@ pub enum Record {
     Reported {
         broker: NodeId,
         report: Report,
+    },
+    RulesAdded {
+        rules: Vec<Arc<Rule>>,
+        reason: Reason,
+    },
+    RulesRemoved {
+        rules: Vec<Arc<Rule>>,
+        reason: Reason,
+    },
+    CredentialChanged {
+        change: CredentialChange,
+        reason: Reason,
     },
 }
 
@@ -162,6 +175,9 @@ impl Image {
                 }
             }
             Record::Reported { .. } => {}
+            Record::RulesAdded { rules, reason: _ } => self.rules.insert(rules),
+            Record::RulesRemoved { rules, reason: _ } => self.rules.remove(rules),
+            Record::CredentialChanged { change, reason: _ } => self.users.apply(change),
         }
     }
 

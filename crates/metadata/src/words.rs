@@ -49,7 +49,13 @@ impl Display for Text<'_> {
 impl Display for Excerpt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const LONGEST: usize = 255;
-        let (shown, rest) = self.0.split_at(self.0.floor_char_boundary(LONGEST));
-        write!(f, "{}{}", Text(shown), if rest.is_empty() { "" } else { "..." })
+        let mut written = 0;
+        for (place, c) in self.0.char_indices() {
+            written += if c.is_control() { c.escape_default().len() } else { c.len_utf8() };
+            if written > LONGEST {
+                return write!(f, "{}...", Text(&self.0[..place]));
+            }
+        }
+        Text(self.0).fmt(f)
     }
 }

@@ -6,17 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::protocol::{AdminRequest, Reply};
-use highwater_metadata::{Image, PartitionId, Topic};
+use highwater_metadata::settings::keys;
+use highwater_metadata::words::Excerpt;
+use highwater_metadata::{Image, Topic};
+use highwater_proto::link::Answer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
 
 use super::{LEAST_ADMIN_TIMEOUT, consult, text};
 use crate::context::Context;
-use crate::error::AdminError;
+use crate::error::{AdminError, Denied};
+use crate::view::View;
 
 /// A message may quote what the client sent, and has to fit a string of the protocol.
 const LONGEST_MESSAGE: usize = 2000;
+/// For requests that bring no timeout. It lets the reason arrive before clients give up, at 30 s by default.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
+/// A listing should work while no controller does.
+const LISTING_PATIENCE: Duration = Duration::from_millis(500);
 
 pub type Outcome = Result<(), AdminError>;
 
@@ -40,13 +48,15 @@ impl<'a> Errand<'a> {
         self.image.as_deref().map_err(Clone::clone)
     }
 
-    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, AdminError> {
+    /// `right` is the outcome of the caller's check. It comes first, so that a refusal tells nothing of the topic.
+    pub fn topic(&self, right: Result<(), Denied>, name: &str) -> Result<&Arc<Topic>, AdminError> {
+        right?;
         self.image()?.topic_named(name).ok_or_else(|| unknown_topic(name))
     }
 
-    /// The controller checks the index.
-    pub fn partition(&self, topic: &str, index: i32) -> Result<PartitionId, AdminError> {
-        Ok(PartitionId { topic: self.topic(topic)?.id, index })
+    /// For a request whose reply is not a plain result for each item.
+    pub async fn consult(&self, request: AdminRequest) -> Result<Answer, AdminError> {
+        consult(self.context, request, false, self.deadline).await
     }
 
     /// Has the controller decide the items that are in order, and returns an outcome for every item.
@@ -86,8 +96,36 @@ impl<'a> Errand<'a> {
     }
 }
 
+/// Looking for the setting that a wrong name was meant to be takes the controller milliseconds. So it does that for the
+/// first few of a request, and the rest are refused here.
+#[derive(Default)]
+pub struct Misspellings(usize);
+
+impl Misspellings {
+    const EXPLAINED: usize = 8;
+
+    /// Checks the names of one topic's settings.
+    pub fn check<'a>(&mut self, mut names: impl Iterator<Item = &'a str>) -> Outcome {
+        let wrong = names.find(|name| keys::ALL.iter().all(|row| row.topic_name != Some(name)));
+        self.0 += usize::from(wrong.is_some());
+        match wrong.filter(|_| self.0 > Self::EXPLAINED) {
+            Some(name) => Err(AdminError::new(
+                ResponseError::InvalidConfig,
+                format!("\"{}\" is not a topic setting", Excerpt(name)),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A view with everything that the controller has committed so far, or else the latest that there is.
+pub async fn recent_view(context: &Context) -> Arc<View> {
+    _ = current_image(context, Instant::now() + LISTING_PATIENCE).await;
+    context.view()
+}
+
 /// An image with everything that the controller has committed so far.
-pub async fn current_image(context: &Context, deadline: Instant) -> Result<Arc<Image>, AdminError> {
+async fn current_image(context: &Context, deadline: Instant) -> Result<Arc<Image>, AdminError> {
     let answer = consult(context, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
         AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
     })?;
@@ -120,5 +158,5 @@ pub fn invalid_request(message: impl Into<String>) -> AdminError {
 }
 
 pub fn unknown_topic(name: &str) -> AdminError {
-    AdminError::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic called {name:?}"))
+    AdminError::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic called \"{}\"", Excerpt(name)))
 }

@@ -1,9 +1,10 @@
 //! DescribeCluster, DescribeQuorum and DescribeLogDirs.
 
-use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::Position;
+use highwater_metadata::access::Resource;
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
 use highwater_metadata::settings::keys;
 use kafka_protocol::ResponseError;
@@ -17,9 +18,10 @@ use kafka_protocol::messages::{
     DescribeQuorumRequest, DescribeQuorumResponse,
 };
 
-use super::metadata::{CLUSTER_OPERATIONS, admin_broker};
-use super::{Call, OPERATIONS_NOT_ASKED, text};
+use super::metadata::admin_broker;
+use super::{Call, OPERATIONS_NOT_ASKED, by_topic, text};
 use crate::context::Context;
+use crate::view::LocalTopic;
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -48,12 +50,13 @@ pub async fn describe_cluster(call: &Call<'_>, request: DescribeClusterRequest) 
         Some(described.with_rack(broker.profile.rack.as_deref().map(text)))
     });
     let asked = request.include_cluster_authorized_operations;
+    let operations = if asked { call.caller.access(&view).operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
     DescribeClusterResponse::default()
         .with_error_message(None)
         .with_cluster_id(text(view.image.cluster_id.as_deref().unwrap_or_default()))
         .with_controller_id(admin_broker(call, &view).0.into())
         .with_brokers(brokers.collect())
-        .with_cluster_authorized_operations(if asked { CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED })
+        .with_cluster_authorized_operations(operations)
 }
 
 pub async fn describe_quorum(call: &Call<'_>, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
@@ -80,8 +83,11 @@ pub async fn describe_quorum(call: &Call<'_>, request: DescribeQuorumRequest) ->
 }
 
 pub async fn describe_log_dirs(call: &Call<'_>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-    let context = call.context.clone();
-    let directory = call.context.blocking(move || describe_directory(&context, &request)).await;
+    let (context, view) = (call.context.clone(), call.context.view());
+    // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
+    let visible = view.topics.values().filter(|local| call.caller.access(&view).may_describe(&local.topic.name));
+    let visible: Vec<_> = visible.cloned().collect();
+    let directory = call.context.blocking(move || describe_directory(&context, &visible, &request)).await;
     DescribeLogDirsResponse::default().with_results(vec![directory])
 }
 
@@ -116,16 +122,18 @@ fn voter_nodes(context: &Context) -> Vec<Node> {
 }
 
 /// It blocks.
-fn describe_directory(context: &Context, request: &DescribeLogDirsRequest) -> DescribeLogDirsResult {
-    let wanted = request.topics.as_ref().map(|topics| {
-        let pairs = topics.iter().flat_map(|it| it.partitions.iter().map(|index| (it.topic.as_str(), *index)));
-        pairs.collect::<HashSet<_>>()
-    });
-    let (view, path) = (context.view(), context.directory.path());
-    let topics = view.topics.values().filter_map(|local| {
+fn describe_directory(
+    context: &Context,
+    topics: &[Arc<LocalTopic>],
+    request: &DescribeLogDirsRequest,
+) -> DescribeLogDirsResult {
+    let wanted = request.topics.as_ref().map(|all| by_topic(all.iter().map(|it| (it.topic.as_str(), &it.partitions))));
+    let path = context.directory.path();
+    let topics = topics.iter().filter_map(|local| {
         let name = &*local.topic.name;
+        let wanted = if let Some(wanted) = &wanted { Some(wanted.get(name)?) } else { None };
         let replicas = local.replicas.iter().flatten();
-        let replicas = replicas.filter(|it| wanted.as_ref().is_none_or(|wanted| wanted.contains(&(name, it.id.index))));
+        let replicas = replicas.filter(|it| wanted.is_none_or(|wanted| wanted.contains(&it.id.index)));
         let partitions = replicas.map(|replica| {
             let size = replica.inspect(|state| state.log.size()).try_into().unwrap_or(i64::MAX);
             DescribeLogDirsPartition::default().with_partition_index(replica.id.index).with_partition_size(size)

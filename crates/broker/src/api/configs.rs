@@ -1,12 +1,13 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
+use highwater_metadata::access::{self, Operation};
 use highwater_metadata::protocol::{AdminRequest, Edit, SettingsChange};
 use highwater_metadata::settings::{
     Description, Target, describe_broker, describe_cluster_defaults, describe_topic, keys,
 };
+use highwater_metadata::words::Excerpt;
 use highwater_metadata::{Image, NodeId, Overrides, Topic};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_response::{
@@ -18,12 +19,14 @@ use kafka_protocol::messages::{
     incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
+use tokio::sync::Mutex;
+use tokio::task::yield_now;
 use tracing::warn;
 
-use super::admin::{Errand, Outcome, distinct, invalid_request, status, unknown_topic};
+use super::admin::{Errand, Misspellings, Outcome, TIMEOUT, distinct, invalid_request, status, unknown_topic};
 use super::{Call, text};
 use crate::context::Context;
-use crate::error::AdminError;
+use crate::error::{AdminError, Denied};
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -34,8 +37,12 @@ const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-/// These requests bring no timeout. This one lets the reason arrive before clients give up, at 30 s by default.
-const TIMEOUT: Duration = Duration::from_secs(20);
+/// The memory that one description may take while it is built. That is enough for about 10,000 topics.
+const MAX_DESCRIPTION_BYTES: usize = 64 << 20;
+/// Other connections get a turn after this many resources.
+const RESOURCES_PER_TURN: usize = 16;
+/// Held while a description of more than one turn is built, so that only one takes that memory at a time.
+static LONG_DESCRIPTION: Mutex<()> = Mutex::const_new(());
 
 enum Resource<'a> {
     Topic(&'a str),
@@ -51,24 +58,33 @@ struct Alteration {
 }
 
 pub async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
-    let view = call.context.view();
-    // Each is answered once, so that the size of the cluster bounds that of the response.
+    // Each is answered once.
     let resources = distinct(&request.resources, |it| (it.resource_type, it.resource_name.clone()));
-    let results = resources.into_iter().map(|(resource, _)| {
+    let _alone = if resources.len() > RESOURCES_PER_TURN { Some(LONG_DESCRIPTION.lock().await) } else { None };
+    let (mut results, mut bytes) = (Vec::new(), 0);
+    for (resource, _) in resources {
+        if !results.is_empty() && results.len() % RESOURCES_PER_TURN == 0 {
+            yield_now().await;
+        }
         let wanted: HashSet<_> = resource.configuration_keys.iter().flatten().map(StrBytes::as_str).collect();
-        let found = Resource::parse(resource.resource_type, &resource.resource_name);
-        let found = found.and_then(|resource| resource.describe(call.context, &view.image));
+        let found = if bytes < MAX_DESCRIPTION_BYTES {
+            describe(call, resource.resource_type, &resource.resource_name)
+        } else {
+            let message = "the response is full; ask for fewer resources or settings at a time";
+            Err(AdminError::new(ResponseError::PolicyViolation, message))
+        };
         let settings = found.iter().flatten().filter(|setting| wanted.is_empty() || wanted.contains(setting.name));
-        let configs = settings.map(|setting| to_wire(setting, &request)).collect();
+        let configs: Vec<_> = settings.map(|setting| to_wire(setting, &request)).collect();
+        bytes += configs.iter().map(memory).sum::<usize>();
         let (code, message) = status(found.map(drop));
-        DescribeConfigsResult::default()
+        let result = DescribeConfigsResult::default()
             .with_error_code(code)
             .with_error_message(message)
             .with_resource_type(resource.resource_type)
-            .with_resource_name(resource.resource_name.clone())
-            .with_configs(configs)
-    });
-    DescribeConfigsResponse::default().with_results(results.collect())
+            .with_resource_name(resource.resource_name.clone());
+        results.push(result.with_configs(configs));
+    }
+    DescribeConfigsResponse::default().with_results(results)
 }
 
 pub async fn alter_configs(call: &Call<'_>, request: AlterConfigsRequest) -> AlterConfigsResponse {
@@ -77,7 +93,7 @@ pub async fn alter_configs(call: &Call<'_>, request: AlterConfigsRequest) -> Alt
         name: resource.resource_name,
         operations: resource.configs.into_iter().map(|config| (config.name, SET, config.value)).collect(),
     });
-    let outcomes = alter(call.context, alterations.collect(), true, request.validate_only).await;
+    let outcomes = alter(call, alterations.collect(), true, request.validate_only).await;
     let responses = outcomes.into_iter().map(|(alteration, outcome)| {
         let (code, message) = status(outcome);
         alter_configs_response::AlterConfigsResourceResponse::default()
@@ -98,7 +114,7 @@ pub async fn incremental_alter_configs(
         name: resource.resource_name,
         operations: resource.configs.into_iter().map(|it| (it.name, it.config_operation, it.value)).collect(),
     });
-    let outcomes = alter(call.context, alterations.collect(), false, request.validate_only).await;
+    let outcomes = alter(call, alterations.collect(), false, request.validate_only).await;
     let responses = outcomes.into_iter().map(|(alteration, outcome)| {
         let (code, message) = status(outcome);
         incremental_alter_configs_response::AlterConfigsResourceResponse::default()
@@ -110,16 +126,27 @@ pub async fn incremental_alter_configs(
     IncrementalAlterConfigsResponse::default().with_responses(responses.collect())
 }
 
+fn describe(call: &Call<'_>, kind: i8, name: &str) -> Result<Vec<Description>, AdminError> {
+    require(call, Operation::DescribeConfigs, kind, name)?;
+    Resource::parse(kind, name)?.describe(call.context, &call.context.view().image)
+}
+
+/// Whatever is not a topic belongs to the cluster.
+fn require(call: &Call<'_>, operation: Operation, kind: i8, name: &str) -> Result<(), Denied> {
+    call.caller
+        .require(operation, if kind == TOPIC { access::Resource::Topic(name) } else { access::Resource::Cluster })
+}
+
 async fn alter(
-    context: &Context,
+    call: &Call<'_>,
     alterations: Vec<Alteration>,
     replace: bool,
     validate_only: bool,
 ) -> Vec<(Alteration, Outcome)> {
-    let errand = Errand::begin(context, TIMEOUT).await;
+    let (errand, mut misspellings) = (Errand::begin(call.context, TIMEOUT).await, Misspellings::default());
     let (mut outcomes, mut changes, mut pending) = (Vec::new(), Vec::new(), Vec::new());
     for (alteration, once) in distinct(alterations, |it| (it.kind, it.name.clone())) {
-        match once.and_then(|()| alteration.change(&errand, replace)).transpose() {
+        match once.and_then(|()| alteration.change(call, &errand, &mut misspellings, replace)).transpose() {
             None => outcomes.push(Some(Ok(()))),
             Some(change) => {
                 outcomes.push(None);
@@ -136,10 +163,22 @@ async fn alter(
 
 impl Alteration {
     /// What to ask of the controller, if anything.
-    fn change(&self, errand: &Errand<'_>, replace: bool) -> Result<Option<SettingsChange>, AdminError> {
+    fn change(
+        &self,
+        call: &Call<'_>,
+        errand: &Errand<'_>,
+        misspellings: &mut Misspellings,
+        replace: bool,
+    ) -> Result<Option<SettingsChange>, AdminError> {
+        let right = require(call, Operation::AlterConfigs, self.kind, &self.name);
+        right?;
         let (resource, edits) = (Resource::parse(self.kind, &self.name)?, self.edits()?);
         let topic = match resource {
-            Resource::Topic(name) => Some(errand.topic(name)?.id),
+            Resource::Topic(name) => {
+                let id = errand.topic(right, name)?.id;
+                misspellings.check(edits.iter().map(|(name, _)| name.as_str()))?;
+                Some(id)
+            }
             Resource::ClusterDefaults => None,
             Resource::Broker(id) => return check_for_one_broker(errand.image()?, id, &edits).map(|()| None),
         };
@@ -149,18 +188,20 @@ impl Alteration {
     fn edits(&self) -> Result<Vec<(String, Edit)>, AdminError> {
         let mut seen = HashSet::new();
         let edits = self.operations.iter().map(|(name, operation, value)| {
-            let name = name.as_str();
+            let (name, quoted) = (name.as_str(), Excerpt(name));
             if !seen.insert(name) {
-                return Err(invalid_request(format!("the request changes {name:?} more than once")));
+                return Err(invalid_request(format!("the request changes \"{quoted}\" more than once")));
             }
-            let null = || invalid_request(format!("{name:?} has no value"));
+            let null = || invalid_request(format!("\"{quoted}\" has no value"));
             let value = || value.as_deref().map(str::to_owned).ok_or_else(null);
             let edit = match *operation {
                 SET => Edit::Set(value()?),
                 DELETE => Edit::Delete,
                 APPEND => Edit::Append(value()?),
                 SUBTRACT => Edit::Subtract(value()?),
-                other => return Err(invalid_request(format!("there is no operation {other} to apply to {name:?}"))),
+                other => {
+                    return Err(invalid_request(format!("there is no operation {other} to apply to \"{quoted}\"")));
+                }
             };
             Ok((name.to_owned(), edit))
         });
@@ -200,7 +241,7 @@ impl<'a> Resource<'a> {
             BROKER if name.is_empty() => Ok(Self::ClusterDefaults),
             BROKER => match name.parse().map(NodeId) {
                 Ok(id) if id.to_string() == name => Ok(Self::Broker(id)),
-                _ => Err(invalid_request(format!("{name:?} is neither a broker's id nor empty"))),
+                _ => Err(invalid_request(format!("\"{}\" is neither a broker's id nor empty", Excerpt(name)))),
             },
             BROKER_LOGGER => Err(invalid_request("loggers are not settings here; the log level is set at the start")),
             _ => Err(invalid_request(format!("only topics and brokers have settings, not resource type {kind}"))),
@@ -238,4 +279,11 @@ fn to_wire(setting: &Description, request: &DescribeConfigsRequest) -> DescribeC
         .with_synonyms(synonyms.collect())
         .with_config_type(setting.kind.code())
         .with_documentation(request.include_documentation.then(|| StrBytes::from_static_str(setting.documentation)))
+}
+
+/// About what a setting takes in a response, before that is encoded or after, whichever is more.
+fn memory(setting: &DescribeConfigsResourceResult) -> usize {
+    let length = |text: &Option<StrBytes>| text.as_ref().map_or(0, |text| text.len());
+    let synonyms = setting.synonyms.iter().map(|synonym| size_of_val(synonym) + length(&synonym.value));
+    size_of_val(setting) + length(&setting.value) + length(&setting.documentation) + synonyms.sum::<usize>()
 }

@@ -1,49 +1,65 @@
 //! CreateTopics, and the creation of topics on first use.
 
-use std::collections::HashMap;
+use std::cell::LazyCell;
 use std::time::Duration;
 
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
 use highwater_metadata::settings::{describe_topic, keys};
-use highwater_metadata::{NodeId, OFFSETS_TOPIC, Overrides, TopicId};
+use highwater_metadata::words::Excerpt;
+use highwater_metadata::{NodeId, OFFSETS_TOPIC, Overrides, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use uuid::Uuid;
 
+use super::admin::{Misspellings, distinct, status};
 use super::{Call, administer, millis, text};
 use crate::context::Context;
 use crate::error::AdminError;
 
+/// A response gives the settings of this many new topics. Each topic's take fifty times the room of its name.
+const MAX_DESCRIBED: usize = 1000;
+
 pub async fn create_topics(call: &Call<'_>, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let mut mentions = HashMap::<_, usize>::new();
-    let mut wanted = Vec::new();
-    for topic in &request.topics {
-        if *mentions.entry(&topic.name).and_modify(|count| *count += 1).or_insert(1) == 1 {
-            wanted.push(topic);
-        }
-    }
-    let parsed: Vec<_> = wanted
-        .iter()
-        .map(|topic| match mentions[&topic.name] {
-            1 => parse(call.context, topic),
-            _ => Err(AdminError::new(ResponseError::InvalidRequest, "the request names this topic more than once")),
-        })
-        .collect();
+    let (wanted, mut misspellings) = (distinct(&request.topics, |topic| &topic.name), Misspellings::default());
+    let parsed = wanted.iter().map(|(topic, once)| {
+        once.clone()?;
+        call.caller.access(&call.context.view()).require_on_cluster_or_topic(Operation::Create, &topic.name)?;
+        Topic::check_name(&topic.name)
+            .map_err(|problem| AdminError::new(ResponseError::InvalidTopicException, problem))?;
+        misspellings.check(topic.configs.iter().map(|config| config.name.as_str()))?;
+        parse(call.context, topic)
+    });
+    let parsed: Vec<Result<_, AdminError>> = parsed.collect();
     let valid = parsed.iter().flatten().cloned().collect();
     let mut results = create(call.context, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
-    let topics = wanted.into_iter().zip(parsed).filter_map(|(topic, parsed)| {
-        let result = match parsed {
-            Ok(new) => results.next()?.map(|created| describe(call.context, created, &new.overrides)),
+
+    let view = call.context.view();
+    let access = call.caller.access(&view);
+    let sees_all = LazyCell::new(|| access.may_describe_everything());
+    let topics = wanted.into_iter().zip(parsed).enumerate().filter_map(|(place, ((topic, _), parsed))| {
+        let created = match parsed {
+            Ok(new) => match results.next()? {
+                // The name itself is valid, so the controller's message names the topic that it collides with.
+                Err(refused) if refused.error == ResponseError::InvalidTopicException && !*sees_all => Err(
+                    AdminError::new(refused.error, "the name is not available, since '.' and '_' count as the same"),
+                ),
+                result => result.map(|created| (created, new.overrides)),
+            },
             Err(error) => Err(error),
         };
-        let refused = |error: AdminError| {
-            CreatableTopicResult::default()
-                .with_error_code(error.error.code())
-                .with_error_message(Some(text(error.message)))
+        let result = match &created {
+            Ok((created, _)) if !access.allows(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => {
+                undescribed(*created, ResponseError::TopicAuthorizationFailed)
+            }
+            Ok((created, _)) if place >= MAX_DESCRIBED => undescribed(*created, ResponseError::PolicyViolation),
+            Ok((created, overrides)) => describe(call.context, *created, overrides),
+            Err(_) => CreatableTopicResult::default(),
         };
-        Some(result.unwrap_or_else(refused).with_name(topic.name.clone()))
+        let (code, message) = status(created.map(drop));
+        Some(result.with_name(topic.name.clone()).with_error_code(code).with_error_message(message))
     });
     CreateTopicsResponse::default().with_topics(topics.collect())
 }
@@ -86,7 +102,8 @@ pub async fn create(
 fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, AdminError> {
     let mut new = default_topic(context, &topic.name, false);
     for config in &topic.configs {
-        let null = || AdminError::new(ResponseError::InvalidConfig, format!("{:?} has no value", config.name.as_str()));
+        let null =
+            || AdminError::new(ResponseError::InvalidConfig, format!("\"{}\" has no value", Excerpt(&config.name)));
         new.overrides.insert(config.name.to_string(), config.value.as_ref().ok_or_else(null)?.to_string());
     }
     let partitions = Some(topic.num_partitions).filter(|count| *count != -1);
@@ -120,9 +137,13 @@ fn describe(context: &Context, created: CreatedTopic, overrides: &Overrides) -> 
                 .with_config_source(setting.source as i8)
         });
     CreatableTopicResult::default()
-        .with_error_message(None)
         .with_topic_id(created.id.0)
         .with_num_partitions(created.partitions)
         .with_replication_factor(created.replication_factor)
         .with_configs(Some(configs.collect()))
+}
+
+/// Clients report the error only if they are asked for the new topic's settings or size.
+fn undescribed(created: CreatedTopic, error: ResponseError) -> CreatableTopicResult {
+    CreatableTopicResult::default().with_topic_id(created.id.0).with_topic_config_error_code(error.code())
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use highwater_metadata::access::Operation;
 use highwater_metadata::{LeaderEpoch, Offset};
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
@@ -12,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Call, LEAST_ADMIN_TIMEOUT, millis};
 use crate::error::PartitionError;
 use crate::partition::{Partition, State};
-use crate::view::View;
+use crate::view::LocalTopic;
 
 const HIGH_WATERMARK: i64 = -1;
 
@@ -28,7 +29,8 @@ pub async fn delete_records(call: &Call<'_>, request: DeleteRecordsRequest) -> D
     let view = call.context.view();
     // All begin before any is waited for, so that their flushes overlap.
     let begun = request.topics.iter().map(|topic| {
-        topic.partitions.iter().map(|wanted| Deletion::begin(&view, &topic.name, wanted)).collect::<Vec<_>>()
+        let found = call.caller.access(&view).topic_named(Operation::Delete, &topic.name);
+        topic.partitions.iter().map(|wanted| Deletion::begin(found.clone()?, wanted)).collect::<Vec<_>>()
     });
     let begun: Vec<_> = begun.collect();
     drop(view);
@@ -48,8 +50,7 @@ pub async fn delete_records(call: &Call<'_>, request: DeleteRecordsRequest) -> D
 }
 
 impl Deletion {
-    fn begin(view: &View, topic: &str, wanted: &DeleteRecordsPartition) -> Result<Self, PartitionError> {
-        let topic = view.topic_named(topic)?;
+    fn begin(topic: &LocalTopic, wanted: &DeleteRecordsPartition) -> Result<Self, PartitionError> {
         if topic.topic.is_internal() {
             return Err(PartitionError::InternalTopic);
         }

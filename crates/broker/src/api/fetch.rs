@@ -1,21 +1,27 @@
 //! Fetch: finds committed records, waits for them if there are too few, and leaves the sending to the kernel.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use highwater_log::Slice;
+use highwater_metadata::access::{Operation, Resource, ResourceType};
 use highwater_metadata::{Offset, TopicId};
 use highwater_wire::fetch::{self, EpochEnd, PartitionResponse, TOPIC_IDS_SINCE};
 use highwater_wire::{Endpoint, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::FetchTopic;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Call, known_epoch, millis};
+use crate::error::Denied;
 use crate::net::Output;
 use crate::partition::ReadRequest;
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
+/// A request with no more partitions than this costs little even if they are all the same one.
+const FEW_PARTITIONS: usize = 64;
 
 /// One look at every partition of a request.
 #[derive(Default)]
@@ -28,12 +34,15 @@ struct Round {
     complete: bool,
 }
 
-pub async fn fetch(call: &Call<'_>, request: FetchRequest, out: &mut Output) -> Result<(), WireError> {
+pub async fn fetch(call: &Call<'_>, mut request: FetchRequest, out: &mut Output) -> Result<(), WireError> {
     let correlation_id = call.header.correlation_id;
     // No session is ever handed out, so one that is named is another broker's. The client goes back to full requests.
     if request.session_id != 0 && request.session_epoch > 0 {
         let error = ResponseError::FetchSessionIdNotFound.code();
         return fetch::write_response(&mut out.buffer, correlation_id, call.version, error, &[], &[]).map(drop);
+    }
+    if request.topics.iter().map(|topic| topic.partitions.len().max(1)).sum::<usize>() > FEW_PARTITIONS {
+        drop_repetitions(&mut request.topics);
     }
     let deadline = Instant::now() + millis(request.max_wait_ms);
     let min_bytes = size(request.min_bytes);
@@ -65,13 +74,34 @@ pub async fn fetch(call: &Call<'_>, request: FetchRequest, out: &mut Output) -> 
     Ok(())
 }
 
+/// Otherwise one write would make a waiting request read the same partition as many times as it has elements.
+fn drop_repetitions(topics: &mut Vec<FetchTopic>) {
+    let mut seen = HashMap::<_, HashSet<_>>::new();
+    topics.retain_mut(|topic| {
+        let seen = seen.entry((topic.topic.clone(), topic.topic_id)).or_default();
+        topic.partitions.retain(|partition| seen.insert(partition.partition));
+        !topic.partitions.is_empty()
+    });
+}
+
+/// Each look asks the rules again, so a request that has waited gets nothing once its right is withdrawn.
 fn look(call: &Call<'_>, request: &FetchRequest, watcher: Option<&Arc<Notify>>) -> Round {
     let view = call.context.view();
     let max_bytes = size(request.max_bytes).min(call.context.max_fetch_bytes);
+    let access = call.caller.access(&view);
+    // As in Kafka, a caller who claims to be a broker needs that right and no other. It is served like any consumer.
+    let as_broker = (request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0)
+        .then(|| access.require(Operation::ClusterAction, Resource::Cluster));
     let mut round = Round::default();
     for wanted in &request.topics {
         let by_id = call.version >= TOPIC_IDS_SINCE;
-        let topic = if by_id { view.topic(TopicId(wanted.topic_id)) } else { view.topic_named(&wanted.topic) };
+        let topic = match as_broker {
+            None if by_id => access.topic(Operation::Read, TopicId(wanted.topic_id)),
+            None => access.topic_named(Operation::Read, &wanted.topic),
+            Some(Ok(())) if by_id => view.topic(TopicId(wanted.topic_id)),
+            Some(Ok(())) => view.topic_named(&wanted.topic),
+            Some(Err(denied)) => Err(Denied { resource_type: ResourceType::Topic, ..denied }.into()),
+        };
         for partition in &wanted.partitions {
             let index = partition.partition;
             let read = ReadRequest {

@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use highwater_metadata::ProducerId;
+use highwater_metadata::{ProducerId, Topic};
 use highwater_wire::batch::Producer;
 use tokio::time::Instant;
 
@@ -27,7 +27,9 @@ impl FirstBatches {
     pub fn on_refused(&mut self, producer: Option<Producer>, topic: &str, index: i32, error: &PartitionError) {
         use PartitionError::{NotEnoughReplicas, NotLeader, Storage, UnknownTopicOrPartition};
         let Some(producer) = producer.filter(|producer| producer.base_sequence == 0) else { return };
-        if matches!(error, UnknownTopicOrPartition | NotLeader | NotEnoughReplicas | Storage(_)) {
+        if matches!(error, UnknownTopicOrPartition | NotLeader | NotEnoughReplicas | Storage(_))
+            && topic.len() <= Topic::LONGEST_NAME
+        {
             if self.0.len() == self.0.capacity() {
                 self.0.retain(|_, (_, refused)| refused.elapsed() < REMEMBERED_FOR);
             }

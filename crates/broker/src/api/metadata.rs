@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::settings::keys;
 use highwater_metadata::{NodeId, Topic, TopicId};
 use kafka_protocol::ResponseError;
@@ -14,11 +15,11 @@ use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 
 use super::create_topics::{create, default_topic};
 use super::{Call, OPERATIONS_NOT_ASKED, broker_ids, text};
+use crate::error::PartitionError;
 use crate::view::View;
 
-/// A bit for each operation, by Kafka's code for it. Without access control, all that apply are allowed.
-pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-pub const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+/// The topics that one request creates by naming them. Its client is told to ask again for the rest.
+const MAX_CREATED: usize = 100;
 const LISTENER_NOT_FOUND_SINCE: i16 = 6;
 const NAMELESS_TOPICS_SINCE: i16 = 12;
 
@@ -26,41 +27,43 @@ pub async fn metadata(call: &Call<'_>, request: MetadataRequest) -> MetadataResp
     // Version 0 cannot say null, and asks for everything with an empty list.
     let mut wanted = request.topics.filter(|topics| call.version > 0 || !topics.is_empty());
     let mut seen = HashSet::new();
-    wanted.iter_mut().for_each(|topics| topics.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id))));
+    // Where there is an id, the name does not count.
+    let key = |topic: &MetadataRequestTopic| (topic.name.clone().filter(|_| topic.topic_id.is_nil()), topic.topic_id);
+    wanted.iter_mut().for_each(|topics| topics.retain(|topic| seen.insert(key(topic))));
+    drop(seen);
     let not_created = match &wanted {
         Some(topics) if request.allow_auto_topic_creation => create_missing(call, topics).await,
         _ => BTreeMap::new(),
     };
 
     let view = call.context.view();
-    let operations = if request.include_topic_authorized_operations { TOPIC_OPERATIONS } else { OPERATIONS_NOT_ASKED };
-    let found = |topic: &Topic| describe(call, &view, topic).with_topic_authorized_operations(operations);
+    let access = call.caller.access(&view);
+    let found = |topic: &Topic| {
+        let asked = request.include_topic_authorized_operations;
+        let operations = if asked { access.operations(Resource::Topic(&topic.name)) } else { OPERATIONS_NOT_ASKED };
+        describe(call, &view, topic).with_topic_authorized_operations(operations)
+    };
     let look_up = |wanted: MetadataRequestTopic| {
-        let missing = MetadataResponseTopic::default().with_topic_id(wanted.topic_id);
-        match wanted.name.filter(|_| wanted.topic_id.is_nil()) {
-            Some(name) => view.image.topic_named(&name).map_or_else(
-                || {
-                    let error = not_created.get(name.as_str()).copied().unwrap_or_else(|| unknown(&name));
-                    missing.with_error_code(error.code()).with_name(Some(name.clone()))
-                },
-                |topic| found(topic),
-            ),
-            None => view.image.topics.get(&TopicId(wanted.topic_id)).map_or_else(
-                || {
-                    let name = (call.version < NAMELESS_TOPICS_SINCE).then(TopicName::default);
-                    MetadataResponseTopic::default()
-                        .with_topic_id(wanted.topic_id)
-                        .with_error_code(ResponseError::UnknownTopicId.code())
-                        .with_name(name)
-                },
-                |topic| found(topic),
-            ),
-        }
+        let name = wanted.name.filter(|_| wanted.topic_id.is_nil());
+        let topic = match &name {
+            Some(name) => access.topic_named(Operation::Describe, name),
+            None => access.topic(Operation::Describe, TopicId(wanted.topic_id)),
+        };
+        let code = match (topic, &name) {
+            (Ok(local), _) => return found(&local.topic),
+            (Err(PartitionError::UnknownTopicOrPartition), Some(name)) => {
+                not_created.get(name).copied().unwrap_or_else(|| unknown(name)).code()
+            }
+            (Err(error), _) => error.code(),
+        };
+        let name = name.or_else(|| (call.version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
+        MetadataResponseTopic::default().with_topic_id(wanted.topic_id).with_error_code(code).with_name(name)
     };
     let topics = match wanted {
         Some(wanted) => wanted.into_iter().map(look_up).collect(),
         None => {
-            view.image.topic_ids.values().filter_map(|id| view.image.topics.get(id)).map(|topic| found(topic)).collect()
+            let all = view.image.topic_ids.values().filter_map(|id| view.image.topics.get(id));
+            all.filter(|topic| access.may_describe(&topic.name)).map(|topic| found(topic)).collect()
         }
     };
     let brokers = view.image.brokers.values().filter_map(|broker| {
@@ -69,8 +72,8 @@ pub async fn metadata(call: &Call<'_>, request: MetadataRequest) -> MetadataResp
             MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
         Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
     });
-    let operations =
-        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED };
+    let asked = request.include_cluster_authorized_operations;
+    let operations = if asked { access.operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
     MetadataResponse::default()
         .with_brokers(brokers.collect())
         .with_cluster_id(view.image.cluster_id.as_deref().map(text))
@@ -87,15 +90,25 @@ pub fn admin_broker(call: &Call<'_>, view: &View) -> NodeId {
     candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.context.me)
 }
 
-/// Returns the error for each topic that it tried to create, for as long as that is not in the view.
-async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTreeMap<String, ResponseError> {
+/// Returns the error for each topic that was to be created, for as long as that is not in the view.
+async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTreeMap<TopicName, ResponseError> {
     let view = call.context.view();
+    let access = call.caller.access(&view);
     let names = wanted.iter().filter(|topic| topic.topic_id.is_nil()).filter_map(|topic| topic.name.as_ref());
-    let missing: Vec<_> =
-        names.filter(|name| view.image.topic_named(name).is_none() && Topic::check_name(name).is_ok()).collect();
-    if missing.is_empty() || !call.context.settings.get(keys::AUTO_CREATE_TOPICS_ENABLE) {
-        return BTreeMap::new();
+    let is_creatable = |name: &str| Topic::check_name(name).is_ok() && access.may_describe(name);
+    let names: Vec<_> = names.filter(|name| view.image.topic_named(name).is_none() && is_creatable(name)).collect();
+    let (mut missing, mut not_created) = (Vec::new(), BTreeMap::new());
+    if names.is_empty() || !call.context.settings.get(keys::AUTO_CREATE_TOPICS_ENABLE) {
+        return not_created;
     }
+    for name in names {
+        match access.require_on_cluster_or_topic(Operation::Create, name) {
+            Ok(()) if missing.len() < MAX_CREATED => missing.push(name),
+            Ok(()) => _ = not_created.insert(name.clone(), ResponseError::LeaderNotAvailable),
+            Err(denied) => _ = not_created.insert(name.clone(), denied.into()),
+        }
+    }
+    drop(view);
     let topics = missing.iter().map(|name| default_topic(call.context, name, true)).collect();
     let errors = create(call.context, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
         Err(refused)
@@ -105,7 +118,8 @@ async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTr
         }
         _ => ResponseError::LeaderNotAvailable,
     });
-    missing.into_iter().map(|name| name.to_string()).zip(errors).collect()
+    not_created.extend(missing.into_iter().cloned().zip(errors));
+    not_created
 }
 
 fn unknown(name: &str) -> ResponseError {

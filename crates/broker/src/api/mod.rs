@@ -1,5 +1,6 @@
 //! The Kafka API: which handler answers which request, and what they have in common.
 
+mod access;
 mod admin;
 mod cluster;
 mod configs;
@@ -13,8 +14,12 @@ mod produce;
 mod producer_ids;
 mod query;
 mod replicas;
+mod rules;
+mod terms;
 mod topics;
+mod users;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,12 +31,14 @@ use highwater_proto::link::Answer;
 use highwater_wire::{Endpoint, Guarded, LeaderHint, RequestHeader, WireError, decode_request, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
-use kafka_protocol::protocol::{Request, StrBytes};
+use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
 
+pub use self::access::Access;
 pub use self::create_topics::{create, default_topic};
 pub use self::produce::Pipeline;
 pub use self::producer_ids::ProducerIds;
+use self::terms::Terms;
 use crate::context::Context;
 use crate::error::AdminError;
 use crate::groups::api as groups;
@@ -59,11 +66,13 @@ pub struct Call<'a> {
     pub context: &'a Arc<Context>,
     pub header: &'a RequestHeader,
     pub version: i16,
+    /// The size of its body.
+    pub bytes: usize,
 }
 
 /// Answers any request but Produce, which goes through the [`Pipeline`].
 pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &mut Output) -> Result<(), WireError> {
-    let call = Call { caller, context: &caller.context, header, version: header.version };
+    let call = Call { caller, context: &caller.context, header, version: header.version, bytes: body.len() };
     match ApiKey::try_from(header.api_key) {
         Ok(ApiKey::Fetch) => fetch::fetch(&call, decode_request(body, call.version)?, out).await,
         Ok(ApiKey::ApiVersions) => {
@@ -87,6 +96,11 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::ElectLeaders) => call.serve(body, out, replicas::elect_leaders).await,
         Ok(ApiKey::AlterPartitionReassignments) => call.serve(body, out, replicas::alter_partition_reassignments).await,
         Ok(ApiKey::ListPartitionReassignments) => call.serve(body, out, replicas::list_partition_reassignments).await,
+        Ok(ApiKey::CreateAcls) => call.serve(body, out, rules::create_acls).await,
+        Ok(ApiKey::DescribeAcls) => call.serve(body, out, rules::describe_acls).await,
+        Ok(ApiKey::DeleteAcls) => call.serve(body, out, rules::delete_acls).await,
+        Ok(ApiKey::AlterUserScramCredentials) => call.serve(body, out, users::alter_user_scram_credentials).await,
+        Ok(ApiKey::DescribeUserScramCredentials) => call.serve(body, out, users::describe_user_scram_credentials).await,
         Err(_) if header.api_key == highwater_wire::api::PRIVATE_KEY => Box::pin(query::serve(&call, &body, out)).await,
         Ok(ApiKey::FindCoordinator) => call.serve(body, out, groups::find_coordinator).await,
         Ok(ApiKey::JoinGroup) => call.serve(body, out, groups::join_group).await,
@@ -105,7 +119,7 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
 }
 
 impl<'a> Call<'a> {
-    /// Decodes the request, and encodes what the handler makes of it.
+    /// Decodes the request, holds it to its [`Terms`], and encodes what the handler makes of it.
     async fn serve<R, F>(
         &'a self,
         body: Bytes,
@@ -113,10 +127,13 @@ impl<'a> Call<'a> {
         handler: impl FnOnce(&'a Self, R) -> F,
     ) -> Result<(), WireError>
     where
-        R: Request + Guarded,
+        R: Terms + Guarded,
         F: Future<Output = R::Response>,
     {
-        let request = decode_request(body, self.version)?;
+        let request: R = decode_request(body, self.version)?;
+        if let Some(refusal) = request.refusal(self) {
+            return encode_response(&mut out.buffer, self.header.correlation_id, self.version, &refusal);
+        }
         // Boxed, so that every connection does not carry room for the largest handler.
         let response = Box::pin(handler(self, request)).await;
         encode_response(&mut out.buffer, self.header.correlation_id, self.version, &response)
@@ -177,6 +194,13 @@ pub fn millis(value: i32) -> Duration {
 /// A leader epoch from the wire, where a negative one means that the client does not know.
 fn known_epoch(epoch: i32) -> Option<LeaderEpoch> {
     (epoch >= 0).then_some(LeaderEpoch(epoch))
+}
+
+/// The partitions that a request names, each once. A name may be long, so it is not looked at again for each of them.
+pub fn by_topic<'a, N: Ord>(topics: impl Iterator<Item = (N, &'a Vec<i32>)>) -> BTreeMap<N, BTreeSet<i32>> {
+    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+    topics.for_each(|(topic, partitions)| wanted.entry(topic).or_default().extend(partitions));
+    wanted
 }
 
 pub fn text(text: impl Into<String>) -> StrBytes {

@@ -1,6 +1,9 @@
 //! ListOffsets and OffsetForLeaderEpoch: where a partition, a time or an epoch begins or ends.
 
+use std::collections::HashMap;
+
 use highwater_log::TimeQuery;
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
@@ -13,7 +16,7 @@ use kafka_protocol::messages::{
 
 use super::{Call, known_epoch};
 use crate::error::PartitionError;
-use crate::view::View;
+use crate::view::LocalTopic;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -22,18 +25,31 @@ const EARLIEST_LOCAL: i64 = -4;
 const EPOCHS_SINCE: i16 = 4;
 const OFFSET_NOT_AVAILABLE_SINCE: i16 = 5;
 
+/// A topic of a request, or the error for all its partitions.
+type Found<'a> = Result<&'a LocalTopic, PartitionError>;
 /// An offset, with the time and the leader epoch of its record where those apply.
 type Listed = (Offset, Option<Timestamp>, Option<LeaderEpoch>);
 
 pub async fn list_offsets(call: &Call<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
     let (view, version) = (call.context.view(), call.version);
-    let mut topics = Vec::new();
-    for topic in request.topics {
-        let mut listed = Vec::new();
+    // A search by time reads records. As in Kafka, a partition that is named twice gets no answer.
+    let mut repeated = HashMap::<_, HashMap<_, bool>>::new();
+    for topic in &request.topics {
+        let repeated = repeated.entry(&topic.name).or_default();
         for wanted in &topic.partitions {
-            listed.push(list_offset(&view, &topic.name, wanted, version).await);
+            repeated.entry(wanted.partition_index).and_modify(|repeated| *repeated = true).or_default();
         }
-        topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name));
+    }
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let found = call.caller.access(&view).topic_named(Operation::Describe, &topic.name);
+        let (repeated, mut listed) = (&repeated[&topic.name], Vec::new());
+        for wanted in &topic.partitions {
+            let once =
+                |found| if repeated[&wanted.partition_index] { Err(PartitionError::Repeated) } else { Ok(found) };
+            listed.push(list_offset(found.clone().and_then(once), wanted, version).await);
+        }
+        topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name.clone()));
     }
     ListOffsetsResponse::default().with_topics(topics)
 }
@@ -43,21 +59,20 @@ pub async fn offset_for_leader_epoch(
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
     let view = call.context.view();
+    let access = call.caller.access(&view);
+    let as_broker = access.allows(Operation::ClusterAction, Resource::Cluster);
     let topics = request.topics.into_iter().map(|topic| {
-        let ends = topic.partitions.iter().map(|wanted| epoch_end(&view, &topic.topic, wanted));
+        let name = &topic.topic;
+        let found = if as_broker { view.topic_named(name) } else { access.topic_named(Operation::Describe, name) };
+        let ends = topic.partitions.iter().map(|wanted| epoch_end(found.clone(), wanted));
         OffsetForLeaderTopicResult::default().with_partitions(ends.collect()).with_topic(topic.topic)
     });
     OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
 }
 
-async fn list_offset(
-    view: &View,
-    topic: &str,
-    wanted: &ListOffsetsPartition,
-    version: i16,
-) -> ListOffsetsPartitionResponse {
+async fn list_offset(topic: Found<'_>, wanted: &ListOffsetsPartition, version: i16) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
-    match find_offset(view, topic, wanted).await {
+    match find_offset(topic, wanted).await {
         Ok(None) => response,
         Ok(Some((offset, time, epoch))) => response
             .with_offset(offset.0)
@@ -70,12 +85,8 @@ async fn list_offset(
     }
 }
 
-async fn find_offset(
-    view: &View,
-    topic: &str,
-    wanted: &ListOffsetsPartition,
-) -> Result<Option<Listed>, PartitionError> {
-    let partition = view.topic_named(topic)?.serving(wanted.partition_index)?;
+async fn find_offset(topic: Found<'_>, wanted: &ListOffsetsPartition) -> Result<Option<Listed>, PartitionError> {
+    let partition = topic?.serving(wanted.partition_index)?;
     let leader_epoch = known_epoch(wanted.current_leader_epoch);
     let query = match wanted.timestamp {
         MAX_TIMESTAMP => Some(TimeQuery::Newest),
@@ -99,9 +110,9 @@ async fn find_offset(
     })
 }
 
-fn epoch_end(view: &View, topic: &str, wanted: &OffsetForLeaderPartition) -> EpochEndOffset {
+fn epoch_end(topic: Found<'_>, wanted: &OffsetForLeaderPartition) -> EpochEndOffset {
     let response = EpochEndOffset::default().with_partition(wanted.partition);
-    let found = view.topic_named(topic).and_then(|topic| {
+    let found = topic.and_then(|topic| {
         topic.serving(wanted.partition)?.inspect(|state| {
             state.check_leader(known_epoch(wanted.current_leader_epoch))?;
             Ok(known_epoch(wanted.leader_epoch).and_then(|epoch| state.epoch_end(epoch)))

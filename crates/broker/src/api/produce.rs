@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use highwater_metadata::access::Operation;
 use highwater_metadata::settings::TopicSettings;
 use highwater_wire::batch::{Header, Producer, Rules, ValidBatch, validate};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
@@ -23,6 +24,8 @@ use crate::view::View;
 /// A connection is not read while this much of it waits for acknowledgements.
 const MAX_PENDING_REQUESTS: usize = 1024;
 const MAX_PENDING_BYTES: usize = 8 << 20;
+/// About what each partition of a request takes until it is answered, however few bytes it came in.
+const SLOT_BYTES: usize = 256;
 const ZSTD_SINCE: i16 = 7;
 const STORAGE_ERRORS_SINCE: i16 = 4;
 
@@ -70,6 +73,7 @@ impl Pipeline {
         self.pending.is_empty()
     }
 
+    /// The memory that its requests hold.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -82,6 +86,7 @@ impl Pipeline {
     pub fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
         let (bytes, arrived) = (body.len(), Instant::now());
         let request = produce::Request::parse(body, header.version)?;
+        let bytes = bytes + request.partitions.len() * SLOT_BYTES;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
             0 => Ok(Acks::None),
@@ -97,7 +102,7 @@ impl Pipeline {
             let mut slot =
                 Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
             let checked = acks.clone().and_then(|acks| {
-                let (partition, batch) = slot.check(&caller.context, &view, header.version, records)?;
+                let (partition, batch) = slot.check(caller, &view, header.version, records)?;
                 self.first_batches.admit(producer, &partition)?;
                 Ok((acks, partition, batch))
             });
@@ -215,18 +220,18 @@ impl Pending {
 impl Slot {
     fn check(
         &mut self,
-        context: &Context,
+        caller: &Caller,
         view: &View,
         version: i16,
         records: BytesMut,
     ) -> Result<(Arc<Partition>, ValidBatch), PartitionError> {
-        let topic = view.topic_named(&self.topic)?;
+        let topic = caller.access(view).topic_named(Operation::Write, &self.topic)?;
         let partition = topic.serving(self.index)?;
         if topic.topic.is_internal() {
             return Err(PartitionError::InternalTopic);
         }
         self.log_append_time = topic.settings.log_append_time;
-        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(context, &topic.settings) };
+        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.context, &topic.settings) };
         Ok((partition.clone(), validate(records, &rules)?))
     }
 

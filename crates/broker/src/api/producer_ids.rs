@@ -31,15 +31,12 @@ impl ProducerIds {
 }
 
 /// A producer that names its old id gets a new one too, as from Kafka.
-pub async fn init_producer_id(call: &Call<'_>, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let refusal =
-        |error: ResponseError| InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1);
-    if request.transactional_id.is_some() {
-        return refusal(ResponseError::TransactionalIdAuthorizationFailed);
-    }
+pub async fn init_producer_id(call: &Call<'_>, _: InitProducerIdRequest) -> InitProducerIdResponse {
     match timeout(ALLOCATION_TIMEOUT, call.context.producer_ids.next(call.context)).await {
         Ok(Some(id)) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
-        Ok(None) | Err(_) => refusal(ResponseError::CoordinatorLoadInProgress),
+        Ok(None) | Err(_) => InitProducerIdResponse::default()
+            .with_error_code(ResponseError::CoordinatorLoadInProgress.code())
+            .with_producer_epoch(-1),
     }
 }
 

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use highwater_log::Log;
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::query::{
     Answer, EpochStart, EventsQuery, FollowerReport, Leading, Query, QueryError, ReplicaReport, Response, Source,
 };
+use highwater_metadata::words::Excerpt;
 use highwater_metadata::{LeaderEpoch, Moment, PartitionId};
 use highwater_wire::WireError;
 use tokio::time::timeout;
 
-use super::Call;
+use super::{Call, Caller};
 use crate::Broker;
 use crate::context::{Context, wall_clock};
 use crate::net::Output;
@@ -23,28 +25,39 @@ const EPOCHS: usize = 64;
 
 impl Broker {
     /// Answers a query of the private API. Other brokers' addresses are those of `listener`, or else of their
-    /// inter-broker listeners.
+    /// inter-broker listeners. No access rules apply: that is for the caller to see to.
     pub async fn query(&self, query: Query, listener: Option<&str>) -> Result<Answer, QueryError> {
-        answer(&self.context, query, listener).await
+        answer(&self.context, query, listener, None).await
     }
 }
 
 pub async fn serve(call: &Call<'_>, json: &[u8], out: &mut Output) -> Result<(), WireError> {
-    let result = async { answer(call.context, Query::from_json(json)?, Some(&call.caller.listener)).await }.await;
+    let (caller, listener) = (Some(call.caller), Some(&*call.caller.listener));
+    let result = async { answer(call.context, Query::from_json(json)?, listener, caller).await }.await;
     let json = Response::new(result).to_json();
     highwater_wire::private::encode_response(&mut out.buffer, call.header.correlation_id, &json)
 }
 
-async fn answer(context: &Context, query: Query, listener: Option<&str>) -> Result<Answer, QueryError> {
+async fn answer(
+    context: &Context,
+    query: Query,
+    listener: Option<&str>,
+    caller: Option<&Caller>,
+) -> Result<Answer, QueryError> {
+    if let (Some(caller), Some(topic)) = (caller, query.topic()) {
+        let refusal = |denied| QueryError::Denied { problem: format!("{denied} {}", Excerpt(topic)) };
+        caller.require(Operation::Describe, Resource::Topic(topic)).map_err(refusal)?;
+    }
     if let Query::Events(query) = &query {
-        await_events(context, query).await;
+        await_events(context, query, caller).await;
     }
     let view = context.view();
     // Before and after its run, a broker's view is empty, which must not be taken for the cluster's state.
     if !context.ready.is_cancelled() || context.stopped.is_cancelled() {
         return Err(QueryError::NotReady);
     }
-    let source = Source { image: &view.image, broker: context.me, time: wall_clock(), listener };
+    let rights = &rights(caller, &view);
+    let source = Source { image: &view.image, broker: context.me, time: wall_clock(), listener, rights };
     Ok(match query {
         Query::Events(query) => Answer::Events(source.events(&query)),
         Query::Overview(query) => Answer::Overview(source.overview(&query)),
@@ -62,11 +75,16 @@ async fn answer(context: &Context, query: Query, listener: Option<&str>) -> Resu
     })
 }
 
-async fn await_events(context: &Context, query: &EventsQuery) {
+fn rights<'a>(caller: Option<&'a Caller>, view: &'a View) -> impl Fn(Operation, Resource<'_>) -> bool + Sync {
+    move |operation, resource| caller.is_none_or(|caller| caller.access(view).allows(operation, resource))
+}
+
+/// An event that the caller may not see does not end the wait.
+async fn await_events(context: &Context, query: &EventsQuery, caller: Option<&Caller>) {
     let mut seen = query.after;
     let has_news = |view: &View| {
         let history = &view.image.history;
-        let found = history.since(seen).into_iter().any(|event| query.matches(event));
+        let found = history.since(seen).into_iter().any(|event| query.matches(event, &rights(caller, view)));
         seen = seen.max(history.latest());
         found
     };

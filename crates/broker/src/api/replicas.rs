@@ -1,10 +1,9 @@
 //! ElectLeaders, AlterPartitionReassignments and ListPartitionReassignments.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
 use highwater_metadata::protocol::{AdminRequest, ElectionKind};
-use highwater_metadata::{Image, NodeId, Partition, PartitionId};
+use highwater_metadata::{Image, NodeId, Partition, PartitionId, Topic};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
@@ -17,14 +16,14 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse, ElectLeadersRequest, ElectLeadersResponse,
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
-use tokio::time::Instant;
 
-use super::admin::{Errand, current_image, invalid_request, status};
-use super::{Call, broker_ids, millis, text};
+use super::admin::{Errand, invalid_request, recent_view, status};
+use super::{Call, broker_ids, by_topic, millis, text};
+use crate::error::Denied;
 
-const ELECTION_ERROR_SINCE: i16 = 1;
-/// Describing a topic lists its reassignments too, and should work while no controller does.
-const LISTING_PATIENCE: Duration = Duration::from_millis(500);
+pub const ELECTION_ERROR_SINCE: i16 = 1;
+/// The terms of these requests have checked that. It covers every topic, since it lets the caller change the rules too.
+const MAY_ALTER_CLUSTER: Result<(), Denied> = Ok(());
 
 pub async fn elect_leaders(call: &Call<'_>, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
@@ -40,33 +39,36 @@ pub async fn elect_leaders(call: &Call<'_>, request: ElectLeadersRequest) -> Ele
         ElectionKind::Unclean => partition.leader.is_none(),
     };
     let view = call.context.view();
-    let wanted: BTreeSet<(&str, i32)> = match &request.topic_partitions {
-        Some(topics) => {
-            topics.iter().flat_map(|it| it.partitions.iter().map(|index| (it.topic.as_str(), *index))).collect()
-        }
+    let wanted: BTreeMap<&str, BTreeSet<i32>> = match &request.topic_partitions {
+        Some(topics) => by_topic(topics.iter().map(|it| (it.topic.as_str(), &it.partitions))),
         None => {
-            let needy = view.image.partitions().filter(|(_, partition)| needs_election(partition));
-            needy.map(|(id, _)| (&*view.image.topics[&id.topic].name, id.index)).collect()
+            let needy = |topic: &Topic| {
+                (0..).zip(&topic.partitions).filter(|(_, it)| needs_election(it)).map(|(index, _)| index).collect()
+            };
+            view.image.topics.values().map(|topic| (&*topic.name, needy(topic))).collect()
         }
     };
-    let ids = wanted.iter().map(|(topic, index)| ready.clone().and_then(|_| errand.partition(topic, *index)));
+    let mut ids = Vec::new();
+    for (topic, indexes) in &wanted {
+        let topic = ready.clone().and_then(|_| errand.topic(MAY_ALTER_CLUSTER, topic));
+        ids.extend(indexes.iter().map(|index| Ok(PartitionId { topic: topic.clone()?.id, index: *index })));
+    }
     let was_elected = |id: &PartitionId, before: &Image, after: &Image| {
         [before, after].map(|image| image.partition(*id).map(|it| needs_election(it))) == [Some(true), Some(false)]
     };
     let elect = |partitions| AdminRequest::Elect { kind, partitions };
-    let outcomes = errand.decide(ids.collect(), false, elect, was_elected).await;
+    let mut outcomes = errand.decide(ids, false, elect, was_elected).await.into_iter();
 
-    let mut topics = BTreeMap::<_, Vec<_>>::new();
-    for ((topic, index), outcome) in wanted.into_iter().zip(outcomes) {
-        let (code, message) = status(outcome);
+    let results = wanted.into_iter().filter_map(|(topic, indexes)| {
+        let partitions = indexes.into_iter().zip(&mut outcomes).map(|(index, outcome)| {
+            let (code, message) = status(outcome);
+            PartitionResult::default().with_partition_id(index).with_error_code(code).with_error_message(message)
+        });
         // Whoever asks for all partitions hears only of those that needed an election.
-        if request.topic_partitions.is_some() || code != ResponseError::ElectionNotNeeded.code() {
-            let result = PartitionResult::default().with_partition_id(index);
-            topics.entry(topic).or_default().push(result.with_error_code(code).with_error_message(message));
-        }
-    }
-    let results = topics.into_iter().map(|(topic, partitions)| {
-        ReplicaElectionResult::default().with_topic(text(topic).into()).with_partition_result(partitions)
+        let not_needed = ResponseError::ElectionNotNeeded.code();
+        let partitions = partitions.filter(|it| request.topic_partitions.is_some() || it.error_code != not_needed);
+        let result = ReplicaElectionResult::default().with_partition_result(partitions.collect());
+        (!result.partition_result.is_empty()).then(|| result.with_topic(text(topic).into()))
     });
     let error = ready.err().filter(|_| call.version >= ELECTION_ERROR_SINCE);
     ElectLeadersResponse::default()
@@ -81,9 +83,10 @@ pub async fn alter_partition_reassignments(
     let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
     let mut moves = Vec::new();
     for topic in &request.topics {
+        let found = errand.topic(MAY_ALTER_CLUSTER, &topic.name);
         moves.extend(topic.partitions.iter().map(|partition| {
             let target = partition.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
-            Ok((errand.partition(&topic.name, partition.partition_index)?, target))
+            Ok((PartitionId { topic: found.clone()?.id, index: partition.partition_index }, target))
         }));
     }
     let was_cancelled = |(id, target): &(PartitionId, Option<Vec<NodeId>>), before: &Image, after: &Image| {
@@ -106,15 +109,15 @@ pub async fn list_partition_reassignments(
     call: &Call<'_>,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
-    let image = current_image(call.context, Instant::now() + LISTING_PATIENCE).await;
-    let image = image.unwrap_or_else(|_| call.context.view().image.clone());
-    let wanted = request.topics.as_ref().map(|topics| {
-        let pairs = topics.iter().flat_map(|it| it.partition_indexes.iter().map(|index| (it.name.as_str(), *index)));
-        pairs.collect::<HashSet<_>>()
-    });
-    let topics = image.topics.values().filter_map(|topic| {
+    let view = recent_view(call.context).await;
+    let wanted = request.topics.as_ref();
+    let wanted = wanted.map(|all| by_topic(all.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
+    // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
+    let visible = view.image.topics.values().filter(|topic| call.caller.access(&view).may_describe(&topic.name));
+    let topics = visible.filter_map(|topic| {
+        let wanted = if let Some(wanted) = &wanted { Some(wanted.get(&*topic.name)?) } else { None };
         let moving = (0..).zip(&topic.partitions).filter(|(index, state)| {
-            state.reassignment.is_some() && wanted.as_ref().is_none_or(|it| it.contains(&(&*topic.name, *index)))
+            state.reassignment.is_some() && wanted.is_none_or(|wanted| wanted.contains(index))
         });
         let partitions = moving.map(|(index, state)| {
             OngoingPartitionReassignment::default()

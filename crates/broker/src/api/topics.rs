@@ -1,9 +1,11 @@
 //! DeleteTopics and CreatePartitions.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::protocol::{AdminRequest, NewPartitions};
-use highwater_metadata::{Image, NodeId, TopicId};
+use highwater_metadata::{Image, NodeId, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
@@ -13,7 +15,7 @@ use kafka_protocol::messages::{
 use uuid::Uuid;
 
 use super::admin::{Errand, distinct, invalid_request, status};
-use super::{Call, millis, text};
+use super::{Access, Call, millis, text};
 use crate::error::AdminError;
 
 const DELETION_DISABLED_SINCE: i16 = 3;
@@ -25,14 +27,8 @@ pub async fn delete_topics(call: &Call<'_>, request: DeleteTopicsRequest) -> Del
     let by_id: HashSet<_> = wanted.iter().map(|((_, id), _)| TopicId(*id)).collect();
     let by_name: HashSet<_> = wanted.iter().filter_map(|((name, _), _)| Some(name.as_ref()?.as_str())).collect();
     let find = |name: &Option<TopicName>, id: &Uuid| {
-        let topic =
-            match (name, id.is_nil()) {
-                (Some(name), true) => errand.topic(name)?,
-                (None, false) => errand.image()?.topics.get(&TopicId(*id)).ok_or_else(|| {
-                    AdminError::new(ResponseError::UnknownTopicId, format!("no topic has the id {id}"))
-                })?,
-                _ => return Err(invalid_request("give either a topic's name or its id")),
-            };
+        let view = call.context.view();
+        let topic = deletable(call.caller.access(&view), &errand, name.as_ref(), TopicId(*id))?;
         if by_id.contains(&topic.id) && by_name.contains(&*topic.name) {
             return Err(invalid_request("the request names this topic both by its name and by its id"));
         }
@@ -68,7 +64,8 @@ pub async fn create_partitions(call: &Call<'_>, request: CreatePartitionsRequest
         let assignment = topic.assignments.as_ref().map(|assignments| {
             assignments.iter().map(|it| it.broker_ids.iter().map(|id| NodeId(id.0)).collect()).collect()
         });
-        Ok(NewPartitions { topic: errand.topic(&topic.name)?.id, total: topic.count, assignment })
+        let right = call.caller.require(Operation::Alter, Resource::Topic(&topic.name));
+        Ok(NewPartitions { topic: errand.topic(right, &topic.name)?.id, total: topic.count, assignment })
     });
     let has_grown = |new: &NewPartitions, before: &Image, after: &Image| {
         let count = |image: &Image| image.topics.get(&new.topic).map(|topic| topic.partitions.len());
@@ -81,4 +78,32 @@ pub async fn create_partitions(call: &Call<'_>, request: CreatePartitionsRequest
         result.with_error_code(code).with_error_message(message)
     });
     CreatePartitionsResponse::default().with_results(results.collect())
+}
+
+fn deletable<'a>(
+    access: Access<'_>,
+    errand: &'a Errand<'_>,
+    name: Option<&TopicName>,
+    id: TopicId,
+) -> Result<&'a Arc<Topic>, AdminError> {
+    match (name, id.0.is_nil()) {
+        (Some(name), true) => {
+            let describable = || access.require(Operation::Describe, Resource::Topic(name));
+            let right = access.require_on_cluster_or_topic(Operation::Delete, name).and_then(|()| {
+                // Delete implies Describe, unless a rule denies that.
+                if access.allows(Operation::Delete, Resource::Cluster) { Ok(()) } else { describable() }
+            });
+            errand.topic(right, name)
+        }
+        (None, false) => {
+            let unknown = || AdminError::new(ResponseError::UnknownTopicId, format!("no topic has the id {id}"));
+            let topic = errand.image()?.topics.get(&id).ok_or_else(unknown)?;
+            match access.require_on_cluster_or_topic(Operation::Delete, &topic.name) {
+                Ok(()) => Ok(topic),
+                Err(denied) if access.may_describe(&topic.name) => Err(denied.into()),
+                Err(_) => Err(unknown()),
+            }
+        }
+        _ => Err(invalid_request("give either a topic's name or its id")),
+    }
 }

@@ -7,7 +7,10 @@ use highwater_metadata::{Overrides, PartitionId, Reason, Record};
 use super::draft::Draft;
 use super::topics::{Builder, find_partition, find_topic};
 use super::transition::{Trigger, Wish};
-use super::{reassignment, refusal, topics};
+use super::{access, reassignment, refusal, topics};
+
+/// Appending could make a list longer than a string of Kafka's protocol can be, and it could then not be described.
+const LONGEST_VALUE: usize = i16::MAX as usize;
 
 pub fn decide(draft: &mut Draft<'_>, request: AdminRequest) -> Result<Reply, Refusal> {
     Ok(Reply::Results(match request {
@@ -34,6 +37,13 @@ pub fn decide(draft: &mut Draft<'_>, request: AdminRequest) -> Result<Reply, Ref
             }
             partitions.into_iter().map(|id| elect(draft, kind, id)).collect()
         }
+        AdminRequest::CreateRules { rules, by } => access::create_rules(draft, rules, by),
+        AdminRequest::DeleteRules { filters, by } => {
+            return Ok(Reply::RulesDeleted(access::delete_rules(draft, &filters, by)));
+        }
+        AdminRequest::ChangeCredentials { changes, by } => {
+            changes.into_iter().map(|change| access::change_credential(draft, change, by.clone())).collect()
+        }
     }))
 }
 
@@ -52,6 +62,9 @@ fn alter_settings(draft: &mut Draft<'_>, change: &SettingsChange) -> Result<(), 
     let base = if change.replace { &Overrides::new() } else { &**current };
     let edited = target.edit(base, &change.edits);
     let overrides = edited.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
+    if let Some((name, _)) = overrides.iter().find(|(_, value)| value.len() > LONGEST_VALUE) {
+        return Err(refusal(RefusalKind::InvalidSetting, format!("{name} can have {LONGEST_VALUE} bytes at most")));
+    }
     if overrides != **current {
         draft.push(Record::SettingsChanged { topic: change.topic, overrides });
         draft.apply_settings(change.topic);

@@ -9,6 +9,7 @@
 //! 3. It commits and applies the records of one call before it replies, and before it makes the next. If it cannot, it
 //!    calls [`Decider::deactivate`].
 
+mod access;
 mod admin;
 mod brokers;
 mod draft;

@@ -134,6 +134,7 @@ impl Desk<'_> {
         let partitions = entry.records.iter().map(|record| match record {
             Record::TopicCreated { partitions, .. } | Record::PartitionsAdded { partitions, .. } => partitions.len(),
             Record::PartitionsChanged { changes, .. } => changes.len(),
+            Record::RulesAdded { rules, .. } | Record::RulesRemoved { rules, .. } => rules.len(),
             _ => 1,
         });
         let entry = by_size(partitions.sum::<usize>() * PARTITION_BYTES, move || json::encode(&entry)).await;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::check_text;
 use crate::words::{Excerpt, Text};
 
 /// As a literal name it means every resource of its type, and as a host every address.
@@ -96,6 +97,23 @@ coded! {
 }
 
 impl Rule {
+    /// The most bytes in a name, and in a principal.
+    pub const LONGEST_TEXT: usize = 512;
+
+    /// Says what is wrong with a rule that may not be stored.
+    pub fn check(&self) -> Result<(), String> {
+        for (noun, text) in [("resource name", &self.name), ("principal", &self.principal)] {
+            check_text(noun, text, Self::LONGEST_TEXT)?;
+        }
+        if self.resource_type == ResourceType::Cluster && *self.name != *CLUSTER_NAME {
+            return Err(format!("a rule for the cluster must have the name {CLUSTER_NAME}"));
+        }
+        match self.principal.split_once(':') {
+            Some((kind, name)) if !kind.is_empty() && !name.is_empty() => Ok(()),
+            _ => Err(format!("{} is no principal; write one as User:name", Excerpt(&self.principal))),
+        }
+    }
+
     /// Whether it says anything about `wanted`. Only a rule that allows has implied operations.
     pub fn speaks_of(&self, wanted: Operation) -> bool {
         use Operation::{All, Alter, AlterConfigs, Delete, Describe, DescribeConfigs, Read, Write};
@@ -177,7 +195,7 @@ impl From<Host> for String {
 }
 
 impl ResourceType {
-    fn noun(self) -> &'static str {
+    pub fn noun(self) -> &'static str {
         match self {
             Self::Topic => "topic",
             Self::Group => "group",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Hash};
+use super::{Credential, Hash, check_text};
 
 /// By name, without `User:`. Clones share them until one of them changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,6 +17,14 @@ pub struct Users(Arc<BTreeMap<Arc<str>, Arc<User>>>);
 pub struct User {
     /// One for each hash at most, in order.
     pub credentials: Vec<(Hash, Credential)>,
+}
+
+/// Sets one credential of a user, or with `None` removes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CredentialChange {
+    pub user: String,
+    pub hash: Hash,
+    pub credential: Option<Credential>,
 }
 
 impl Users {
@@ -36,8 +44,8 @@ impl Users {
         self.0.iter().map(|(name, user)| (&**name, &**user))
     }
 
-    /// Sets a credential, or with `None` removes it.
-    pub fn set(&mut self, name: &str, hash: Hash, credential: Option<&Credential>) {
+    pub fn apply(&mut self, change: &CredentialChange) {
+        let (name, hash, credential) = (change.user.as_str(), change.hash, change.credential.as_ref());
         let users = Arc::make_mut(&mut self.0);
         let credentials = &mut Arc::make_mut(users.entry(name.into()).or_default()).credentials;
         credentials.retain(|(known, _)| *known != hash);
@@ -52,5 +60,24 @@ impl Users {
 impl User {
     pub fn credential(&self, hash: Hash) -> Option<&Credential> {
         self.credentials.iter().find(|(known, _)| *known == hash).map(|(_, credential)| credential)
+    }
+}
+
+impl CredentialChange {
+    const LONGEST_NAME: usize = 255;
+    const LONGEST_SALT: usize = 256;
+
+    /// Says what is wrong with a change that may not be stored.
+    pub fn check(&self) -> Result<(), String> {
+        check_text("user name", &self.user, Self::LONGEST_NAME)?;
+        let Some(Credential { salt, iterations, .. }) = &self.credential else { return Ok(()) };
+        if !Credential::ITERATIONS.contains(iterations) {
+            let (least, most) = Credential::ITERATIONS.into_inner();
+            Err(format!("a credential needs {least} to {most} iterations"))
+        } else if !(1..=Self::LONGEST_SALT).contains(&salt.len()) {
+            Err(format!("a salt needs 1 to {} bytes, not {}", Self::LONGEST_SALT, salt.len()))
+        } else {
+            Ok(())
+        }
     }
 }

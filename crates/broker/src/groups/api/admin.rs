@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
+use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
@@ -11,17 +12,14 @@ use kafka_protocol::messages::{
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse, GroupId,
     ListGroupsRequest, ListGroupsResponse,
 };
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Encodable, StrBytes};
 
-use super::{code, text, unexpected};
-use crate::api::Call;
-use crate::groups::coordinator::{Answer, Description, Outcome, Request};
-use crate::groups::{ask, list};
+use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, text, unexpected};
+use crate::api::{Access, Call};
+use crate::groups::coordinator::{Answer, Description, Outcome, Request, Roster, subscribed_topics};
+use crate::groups::list;
 
 const GROUP_TYPE: &str = "classic";
-
-/// Kafka's bits for read, delete and describe, which is all that can be done to a group.
-const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 
 /// How many groups of one request are at their coordinators at once.
 const IN_FLIGHT: usize = 256;
@@ -32,10 +30,15 @@ pub async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> ListGro
         |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
     let (states, types) = (lowered(&request.states_filter), lowered(&request.types_filter));
     let mut response = ListGroupsResponse::default();
-    for listed in list(call.context).await {
+    let (listings, view) = (list(call.context).await, call.context.view());
+    let access = call.caller.access(&view);
+    let sees_all = access.allows(Operation::Describe, Resource::Cluster);
+    for listed in listings {
         match listed {
             Ok(groups) => {
                 let groups = groups.iter().filter(|group| passes(&states, group.state) && passes(&types, GROUP_TYPE));
+                let groups =
+                    groups.filter(|it| sees_all || access.allows(Operation::Describe, Resource::Group(&it.group)));
                 response.groups.extend(groups.map(|group| {
                     ListedGroup::default()
                         .with_group_id(text(&group.group).into())
@@ -53,39 +56,63 @@ pub async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> ListGro
 }
 
 pub async fn describe_groups(call: &Call<'_>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    let groups = ask_each(call, request.groups, Request::Describe).await.into_iter().map(|(id, outcome)| {
+    let mut outcomes = ask_each(call, request.groups, Request::Describe);
+    let (mut groups, mut bytes) = (Vec::new(), 0);
+    while let Some((id, outcome)) = outcomes.next().await {
         let group = match outcome {
-            Ok(Answer::Described(description)) if request.include_authorized_operations => {
-                described(description).with_authorized_operations(ALL_OPERATIONS)
+            Ok(_) if bytes >= FULL_RESPONSE_BYTES => DescribedGroup::default().with_error_code(RESPONSE_FULL.code()),
+            Ok(Answer::Described(mut description)) => {
+                let view = call.context.view();
+                let access = call.caller.access(&view);
+                if call.context.authorizer.is_enabled() {
+                    hide_topics(access, &mut description.roster);
+                }
+                let mut group = described(description);
+                if request.include_authorized_operations {
+                    group.authorized_operations = access.operations(Resource::Group(&id));
+                }
+                bytes += group.compute_size(call.version).unwrap_or_default();
+                group
             }
-            Ok(Answer::Described(description)) => described(description),
             Ok(other) => unexpected(&other),
             Err(error) => DescribedGroup::default().with_error_code(error.code()),
         };
-        group.with_group_id(id)
-    });
-    DescribeGroupsResponse::default().with_groups(groups.collect())
+        groups.push(group.with_group_id(id));
+    }
+    DescribeGroupsResponse::default().with_groups(groups)
 }
 
 pub async fn delete_groups(call: &Call<'_>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
-    let outcomes = ask_each(call, request.groups_names, Request::Delete).await.into_iter();
+    let outcomes = ask_each(call, request.groups_names, Request::Delete);
     let results =
         outcomes.map(|(id, outcome)| DeletableGroupResult::default().with_group_id(id).with_error_code(code(&outcome)));
-    DeleteGroupsResponse::default().with_results(results.collect())
+    DeleteGroupsResponse::default().with_results(results.collect().await)
 }
 
 /// A group that is named twice is answered once, so that a small request cannot make a huge response.
-async fn ask_each(call: &Call<'_>, mut groups: Vec<GroupId>, request: Request) -> Vec<(GroupId, Outcome)> {
+fn ask_each(call: &Call<'_>, mut groups: Vec<GroupId>, request: Request) -> impl Stream<Item = (GroupId, Outcome)> {
     let mut seen = BTreeSet::new();
     groups.retain(|group| seen.insert(group.clone()));
-    let asks = stream::iter(groups).map(|group| {
+    let asks = stream::iter(groups).map(move |group| {
         let request = request.clone();
         async move {
-            let outcome = ask(call.context, &group, request).await;
+            let outcome = ask(call, &group, request).await;
             (group, outcome)
         }
     });
-    asks.buffered(IN_FLIGHT).collect().await
+    asks.buffered(IN_FLIGHT)
+}
+
+/// Subscriptions and assignments name topics. If the caller may not describe one of them, they are left out, as they
+/// are during a rebalance.
+fn hide_topics(access: Access<'_>, roster: &mut Roster) {
+    let subscriptions = roster.members.iter().filter_map(|member| subscribed_topics(&member.subscription));
+    let hidden = subscriptions.flat_map(|all| all.map_while(|topic| topic)).any(|topic| !access.may_describe(topic));
+    if hidden && *roster.protocol_type == *"consumer" {
+        for member in &mut roster.members {
+            (member.subscription, member.assignment) = Default::default();
+        }
+    }
 }
 
 fn described(Description { state, roster }: Description) -> DescribedGroup {

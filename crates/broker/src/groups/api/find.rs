@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::{Address, Image, NodeId, OFFSETS_TOPIC};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
@@ -10,7 +11,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::text;
 use crate::api::{Call, create, default_topic};
-use crate::error::AdminError;
+use crate::error::{AdminError, Denied};
 use crate::groups::partition_of;
 
 const GROUP: i8 = 0;
@@ -18,10 +19,19 @@ const TRANSACTION: i8 = 1;
 const BATCHED_SINCE: i16 = 4;
 
 pub async fn find_coordinator(call: &Call<'_>, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let prepared = prepare(call, request.key_type).await.map_err(|refusal| (refusal.error, text(&refusal.message)));
+    let keys = if call.version >= BATCHED_SINCE { request.coordinator_keys } else { vec![request.key] };
+    let right = |key: &StrBytes| match request.key_type {
+        GROUP => call.caller.require(Operation::Describe, Resource::Group(key)),
+        _ => Ok(()),
+    };
+    let rights: Vec<_> = keys.iter().map(right).collect();
+    // A caller without any right does not get the topic created.
+    let prepared = if rights.iter().any(Result::is_ok) { prepare(call, request.key_type).await } else { Ok(()) };
+    let prepared = prepared.map_err(|refusal| (refusal.error, text(&refusal.message)));
     let image = call.context.view().image.clone();
-    let find = |key: StrBytes| {
-        let found = match prepared.clone().and_then(|()| locate(call, &image, &key)) {
+    let find = |(key, right): (StrBytes, Result<(), Denied>)| {
+        let right = right.map_err(|denied| (denied.into(), text(&denied.to_string())));
+        let found = match right.and(prepared.clone()).and_then(|()| locate(call, &image, &key)) {
             Ok((id, address)) => Coordinator::default()
                 .with_node_id(id.0.into())
                 .with_host(text(&address.host))
@@ -35,11 +45,10 @@ pub async fn find_coordinator(call: &Call<'_>, request: FindCoordinatorRequest) 
         };
         found.with_key(key)
     };
-    if call.version >= BATCHED_SINCE {
-        return FindCoordinatorResponse::default()
-            .with_coordinators(request.coordinator_keys.into_iter().map(find).collect());
-    }
-    let found = find(request.key);
+    let mut coordinators: Vec<_> = keys.into_iter().zip(rights).map(find).collect();
+    let Some(found) = coordinators.pop_if(|_| call.version < BATCHED_SINCE) else {
+        return FindCoordinatorResponse::default().with_coordinators(coordinators);
+    };
     FindCoordinatorResponse::default()
         .with_error_code(found.error_code)
         .with_error_message(found.error_message)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
@@ -11,9 +12,8 @@ use kafka_protocol::messages::{
     JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 
-use super::{code, identity, item_codes, text, unexpected};
+use super::{ask, code, identity, item_codes, text, unexpected};
 use crate::api::{Call, millis};
-use crate::groups::ask;
 use crate::groups::coordinator::{Answer, Join, Joined, Profile, Request, Sync};
 
 pub async fn join_group(call: &Call<'_>, request: JoinGroupRequest) -> JoinGroupResponse {
@@ -44,11 +44,14 @@ pub async fn join_group(call: &Call<'_>, request: JoinGroupRequest) -> JoinGroup
             .with_protocol_name((call.version < 7).then(|| text("")))
             .with_member_id(text(member))
     };
-    match ask(call.context, &request.group_id, Request::Join(join)).await {
+    let (group, member) = (request.group_id.to_string(), join.member.id.clone());
+    // The wait can take minutes.
+    drop(request);
+    match ask(call, &group, Request::Join(join)).await {
         Ok(Answer::Joined(joined)) => joined_response(joined),
         Ok(Answer::MemberIdRequired(id)) => refusal(ResponseError::MemberIdRequired, &id),
         Ok(other) => unexpected(&other),
-        Err(error) => refusal(error, &request.member_id),
+        Err(error) => refusal(error, &member),
     }
 }
 
@@ -64,7 +67,9 @@ pub async fn sync_group(call: &Call<'_>, request: SyncGroupRequest) -> SyncGroup
             .collect(),
     };
     let response = SyncGroupResponse::default();
-    match ask(call.context, &request.group_id, Request::Sync(sync)).await {
+    let group = request.group_id.to_string();
+    drop(request);
+    match ask(call, &group, Request::Sync(sync)).await {
         Ok(Answer::Synced(synced)) => response
             .with_protocol_type(Some(text(&synced.protocol_type)))
             .with_protocol_name(Some(text(&synced.protocol)))
@@ -80,7 +85,7 @@ pub async fn sync_group(call: &Call<'_>, request: SyncGroupRequest) -> SyncGroup
 
 pub async fn heartbeat(call: &Call<'_>, request: HeartbeatRequest) -> HeartbeatResponse {
     let member = identity(&request.member_id, request.group_instance_id.as_deref());
-    match ask(call.context, &request.group_id, Request::Heartbeat { member, generation: request.generation_id }).await {
+    match ask(call, &request.group_id, Request::Heartbeat { member, generation: request.generation_id }).await {
         // Clients take that error for fatal here, and every session starts afresh after loading anyway.
         Err(ResponseError::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
         outcome => HeartbeatResponse::default().with_error_code(code(&outcome)),
@@ -90,7 +95,7 @@ pub async fn heartbeat(call: &Call<'_>, request: HeartbeatRequest) -> HeartbeatR
 pub async fn leave_group(call: &Call<'_>, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let listed = request.members.iter().map(|it| identity(&it.member_id, it.group_instance_id.as_deref()));
     let leavers = if call.version >= 3 { listed.collect() } else { vec![identity(&request.member_id, None)] };
-    let outcome = ask(call.context, &request.group_id, Request::Leave(leavers)).await;
+    let outcome = ask(call, &request.group_id, Request::Leave(leavers)).await;
     if call.version < 3 || outcome.is_err() {
         return LeaveGroupResponse::default().with_error_code(item_codes(outcome)());
     }
@@ -105,9 +110,13 @@ pub async fn leave_group(call: &Call<'_>, request: LeaveGroupRequest) -> LeaveGr
 }
 
 pub async fn consumer_group_heartbeat(
-    _: &Call<'_>,
-    _: ConsumerGroupHeartbeatRequest,
+    call: &Call<'_>,
+    request: ConsumerGroupHeartbeatRequest,
 ) -> ConsumerGroupHeartbeatResponse {
+    if let Err(denied) = call.caller.require(Operation::Read, Resource::Group(&request.group_id)) {
+        let response = ConsumerGroupHeartbeatResponse::default().with_error_code(ResponseError::from(denied).code());
+        return response.with_error_message(Some(text(&denied.to_string())));
+    }
     let message = "Highwater has only the classic group protocol; set group.protocol=classic";
     ConsumerGroupHeartbeatResponse::default()
         .with_error_code(ResponseError::UnsupportedVersion.code())

@@ -9,6 +9,7 @@ mod offsets;
 
 use std::sync::Arc;
 
+use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
@@ -16,7 +17,26 @@ pub use self::admin::{delete_groups, describe_groups, list_groups};
 pub use self::find::find_coordinator;
 pub use self::membership::{consumer_group_heartbeat, heartbeat, join_group, leave_group, sync_group};
 pub use self::offsets::{offset_commit, offset_delete, offset_fetch};
-use super::coordinator::{Answer, Identity, Outcome};
+use super::coordinator::{Answer, Identity, Outcome, Request};
+use crate::api::Call;
+
+/// A response about several groups takes no more of them once it has this many bytes.
+const FULL_RESPONSE_BYTES: usize = 16 << 20;
+/// What the rest get. Clients then ask again for just those.
+const RESPONSE_FULL: ResponseError = ResponseError::CoordinatorLoadInProgress;
+
+/// The way to a coordinator, for those who have the right that the request takes.
+async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
+    let operation = match request {
+        Request::Join(_) | Request::Sync(_) | Request::Heartbeat { .. } | Request::Leave(_) | Request::Commit(_) => {
+            Operation::Read
+        }
+        Request::Fetch { .. } | Request::Describe => Operation::Describe,
+        Request::DeleteOffsets(_) | Request::Delete => Operation::Delete,
+    };
+    call.caller.require(operation, Resource::Group(group))?;
+    super::ask(call.context, group, request).await
+}
 
 fn code<T>(result: &Result<T, ResponseError>) -> i16 {
     result.as_ref().err().map_or(0, ResponseError::code)

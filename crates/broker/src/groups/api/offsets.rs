@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::Offset;
+use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
@@ -16,17 +17,18 @@ use kafka_protocol::messages::{
     OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse, OffsetFetchRequest,
     OffsetFetchResponse,
 };
+use kafka_protocol::protocol::Encodable;
 
-use super::{code, identity, item_codes, text, unexpected};
-use crate::api::Call;
-use crate::groups::ask;
-use crate::groups::coordinator::{Answer, Commit, Fetched, Position, Request, TopicName};
+use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, identity, item_codes, text, unexpected};
+use crate::api::{Call, by_topic};
+use crate::groups::coordinator::{Answer, Commit, Fetched, Outcome, Position, Request, TopicName};
 
 /// The partitions that a fetch names, each once however often it is repeated. `None` means all.
 type Wanted = Option<BTreeMap<TopicName, BTreeSet<i32>>>;
 
 pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    let topics = request.topics.iter().map(|topic| {
+    let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
+    let topics = request.topics.iter().zip(&readable).filter(|(_, readable)| **readable).map(|(topic, _)| {
         let positions = topic.partitions.iter().map(|partition| {
             let metadata = partition.committed_metadata.as_deref().filter(|metadata| !metadata.is_empty());
             let position = Position {
@@ -44,12 +46,12 @@ pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> Off
         retention: request.retention_time_ms.try_into().ok().map(Duration::from_millis),
         topics: topics.collect(),
     };
-    let mut next_code = item_codes(ask(call.context, &request.group_id, Request::Commit(commit)).await);
-    let topics = request.topics.into_iter().map(|topic| {
+    let mut next_code = partition_codes(ask(call, &request.group_id, Request::Commit(commit)).await);
+    let topics = request.topics.into_iter().zip(readable).map(|(topic, readable)| {
         let partitions = topic.partitions.iter().map(|it| {
             OffsetCommitResponsePartition::default()
                 .with_partition_index(it.partition_index)
-                .with_error_code(next_code())
+                .with_error_code(next_code(readable))
         });
         OffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
     });
@@ -61,31 +63,39 @@ pub async fn offset_fetch(call: &Call<'_>, request: OffsetFetchRequest) -> Offse
         return fetch_for_one_group(call, request).await;
     }
     let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut bytes = 0;
     for group in request.groups.into_iter().filter(|group| seen.insert(group.group_id.clone())) {
         let topics =
             group.topics.map(|topics| wanted(topics.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
-        let fetched = fetch(call, &group.group_id, topics, request.require_stable).await;
+        let fetched = match bytes {
+            ..FULL_RESPONSE_BYTES => fetch(call, &group.group_id, topics, request.require_stable).await,
+            _ => Err(RESPONSE_FULL),
+        };
         let response =
             OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(code(&fetched));
-        groups.push(response.with_topics(fetched.unwrap_or_default().iter().map(topic_response).collect()));
+        let response = response.with_topics(fetched.unwrap_or_default().iter().map(topic_response).collect());
+        let partitions: usize = response.topics.iter().map(|topic| size_of_val(&*topic.partitions)).sum();
+        bytes += partitions + response.compute_size(call.version).unwrap_or_default();
+        groups.push(response);
     }
     OffsetFetchResponse::default().with_groups(groups)
 }
 
 pub async fn offset_delete(call: &Call<'_>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    let topics = request.topics.iter().map(|topic| {
+    let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
+    let topics = request.topics.iter().zip(&readable).filter(|(_, readable)| **readable).map(|(topic, _)| {
         (topic.name.as_str().into(), topic.partitions.iter().map(|partition| partition.partition_index).collect())
     });
-    let outcome = ask(call.context, &request.group_id, Request::DeleteOffsets(topics.collect())).await;
+    let outcome = ask(call, &request.group_id, Request::DeleteOffsets(topics.collect())).await;
     if outcome.is_err() {
         return OffsetDeleteResponse::default().with_error_code(code(&outcome));
     }
-    let mut next_code = item_codes(outcome);
-    let topics = request.topics.into_iter().map(|topic| {
+    let mut next_code = partition_codes(outcome);
+    let topics = request.topics.into_iter().zip(readable).map(|(topic, readable)| {
         let partitions = topic.partitions.iter().map(|it| {
             OffsetDeleteResponsePartition::default()
                 .with_partition_index(it.partition_index)
-                .with_error_code(next_code())
+                .with_error_code(next_code(readable))
         });
         OffsetDeleteResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
     });
@@ -118,22 +128,40 @@ async fn fetch_for_one_group(call: &Call<'_>, request: OffsetFetchRequest) -> Of
     OffsetFetchResponse::default().with_topics(topics.collect())
 }
 
+/// A topic that the caller may not describe is refused if it was named, and left out if all were asked for.
 async fn fetch(
     call: &Call<'_>,
     group: &str,
-    topics: Wanted,
+    mut topics: Wanted,
     stable: bool,
 ) -> Result<Vec<(TopicName, Vec<(i32, Fetched)>)>, ResponseError> {
-    match ask(call.context, group, Request::Fetch { topics, stable }).await? {
-        Answer::Offsets(topics) => Ok(topics),
+    let is_denied = |topic: &str| call.caller.require(Operation::Describe, Resource::Topic(topic)).is_err();
+    let denied: Vec<_> = topics.iter_mut().flat_map(|all| all.extract_if(.., |topic, _| is_denied(topic))).collect();
+    let mut fetched = match ask(call, group, Request::Fetch { topics, stable }).await? {
+        Answer::Offsets(topics) => topics,
         other => unexpected(&other),
-    }
+    };
+    let view = call.context.view();
+    fetched.retain(|(topic, _)| call.caller.access(&view).may_describe(topic));
+    let refused = |index| (index, Err(ResponseError::TopicAuthorizationFailed));
+    fetched.extend(denied.into_iter().map(|(topic, indexes)| (topic, indexes.into_iter().map(refused).collect())));
+    Ok(fetched)
 }
 
 fn wanted<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> BTreeMap<TopicName, BTreeSet<i32>> {
-    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
-    topics.for_each(|(topic, partitions)| wanted.entry(topic.into()).or_default().extend(partitions));
-    wanted
+    by_topic(topics.map(|(topic, partitions)| (topic.into(), partitions)))
+}
+
+/// Whether the caller may read each topic. The coordinator hears only of those that it may.
+fn readable<'a>(call: &Call<'_>, topics: impl Iterator<Item = &'a str>) -> Vec<bool> {
+    topics.map(|topic| call.caller.require(Operation::Read, Resource::Topic(topic)).is_ok()).collect()
+}
+
+/// The error code of each partition, given whether its topic is [`readable`].
+fn partition_codes(outcome: Outcome) -> impl FnMut(bool) -> i16 {
+    let group_denied = matches!(outcome, Err(ResponseError::GroupAuthorizationFailed));
+    let mut next_code = item_codes(outcome);
+    move |readable| if readable || group_denied { next_code() } else { ResponseError::TopicAuthorizationFailed.code() }
 }
 
 fn topic_response((topic, partitions): &(TopicName, Vec<(i32, Fetched)>)) -> OffsetFetchResponseTopics {

@@ -1,5 +1,6 @@
 //! Each rule of the controller, against a decider whose records are committed at once.
 
+mod access;
 mod admin;
 mod elections;
 mod health;
