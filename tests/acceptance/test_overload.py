@@ -133,12 +133,13 @@ def test_a_broker_takes_every_abuse_at_once_in_512_mib_while_a_client_keeps_writ
         topic, full, empty = cluster.topic(min_insync_replicas=2), cluster.topic(), cluster.topic()
         for _ in range(20):
             cluster.write(full, [bytes(MIB - 1000)])
-        cluster.topic([(2,)] * 2000)
+        with node.connect() as connection:
+            assert connection.create_topic("wide", assignment=[(2,)] * 1000) == Error.NONE
         done = threading.Event()
 
         def keep_writing():
             written = 0
-            with node.connect(60) as connection:
+            with node.connect(20) as connection:
                 while not done.is_set():
                     for size in 100, 300_000:
                         assert connection.produce(topic, batch([bytes(size)]), timeout_ms=60_000) == (0, written)

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 /// Longer than a fetch usually waits. Nobody who is stalled for less is closed, unless memory is far over the limit.
 const GRACE: Duration = Duration::from_secs(1);
-/// Clients send nothing larger unless told to. Larger requests leave a quarter of the memory to the others.
+/// Clients send nothing larger unless told to.
 const USUAL_REQUEST_BYTES: usize = 2 << 20;
 /// An overdraft ends when its holder is down to this.
 const REPAID_BYTES: usize = 256 << 10;
@@ -159,8 +159,9 @@ impl Ledger {
         self.used - self.held(id) + wish.total <= self.room_for(wish)
     }
 
+    /// A quarter is kept for the usual requests of clients that are known to finish them.
     fn room_for(&self, wish: Wish) -> usize {
-        if wish.request_bytes <= USUAL_REQUEST_BYTES { self.limit } else { self.limit - self.limit / 4 }
+        if wish.request_bytes <= USUAL_REQUEST_BYTES && !wish.is_unproven { self.limit } else { self.limit - self.limit / 4 }
     }
 
     fn held(&self, id: Id) -> usize {
@@ -193,7 +194,7 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     fn wish(total: usize) -> Wish {
-        Wish { is_unproven: true, request_bytes: total, total, may_overdraw: true }
+        Wish { is_unproven: false, request_bytes: total, total, may_overdraw: true }
     }
 
     #[test]
@@ -242,7 +243,7 @@ mod tests {
                     ledger.hold(id, 0, None);
                 } else {
                     *asked = (*asked * 2).max(16 << 10).min(*size);
-                    running.extend(ledger.ask(id, Wish { request_bytes: *size, ..wish(*asked) }).then_some(id));
+                    running.extend(ledger.ask(id, Wish { is_unproven: id % 2 == 0, request_bytes: *size, ..wish(*asked) }).then_some(id));
                 }
                 running.extend(ledger.verdicts.drain(..).map(|(id, _)| id));
                 assert!(ledger.used <= 8 * MIB, "seed {seed}");
