@@ -8,9 +8,9 @@ COPY . .
 RUN cargo build --locked --release && strip -o /highwater target/release/highwater
 
 FROM ${RUNTIME_IMAGE}
-# Health checks that were written for other Kafka images often use nc.
+# Health checks that were written for other Kafka images often use nc. Ours needs openssl for a node on HTTPS.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends netcat-openbsd \
+    && apt-get install -y --no-install-recommends netcat-openbsd openssl \
     && rm -rf /var/lib/apt/lists/*
 COPY deploy/bin /usr/local/bin
 # Kafka's tools where each of those images has them, and the places where their compose files mount a volume, which any
