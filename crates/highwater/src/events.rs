@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use highwater_client::inspect::{InspectError, Inspector};
+use highwater_metadata::access::Rule;
 use highwater_metadata::query::{EventPage, EventsQuery};
 use highwater_metadata::words::Count;
 use highwater_metadata::{Change, Event, NodeId, Reason, Standing, Subject};
@@ -123,6 +124,10 @@ fn to_json(event: &Event) -> Value {
             json!({ "broker": broker, "first_offset": from, "last_offset": *to + -1 })
         }
         Change::Rebalanced { generation, members } => json!({ "generation": generation, "members": members }),
+        Change::RuleAdded { rule: it } | Change::RuleRemoved { rule: it } => json!({ "rule": rule(it) }),
+        Change::CredentialSet { user, mechanism } | Change::CredentialRemoved { user, mechanism } => {
+            json!({ "user": user, "mechanism": mechanism })
+        }
         _ => json!({}),
     };
     merge([common, subject, change])
@@ -137,10 +142,21 @@ fn reason(reason: &Reason) -> Value {
         | Reason::NotFollowing { millis, .. }
         | Reason::MemberSilent { millis, .. }
         | Reason::MemberDidNotSync { millis, .. } => json!({ "duration_ms": millis }),
+        Reason::Requested { principal, host } => json!({ "principal": principal, "host": host }),
         _ => json!({}),
     };
     let broker = reason.broker().map_or(json!({}), |NodeId(id)| json!({ "broker": id }));
     merge([json!({ "kind": kind(reason), "text": reason.to_string() }), broker, evidence])
+}
+
+/// As `highwater acl list` prints it.
+fn rule(rule: &Rule) -> Value {
+    let word = |value: Value| value.as_str().map(|word| word.replace('_', "-"));
+    json!({
+        "principal": rule.principal, "permission": rule.permission, "operation": word(json!(rule.operation)),
+        "resource": word(json!(rule.resource_type)), "name": rule.name, "pattern": rule.pattern,
+        "host": rule.host,
+    })
 }
 
 fn standing(standing: &Standing) -> Value {
