@@ -84,6 +84,10 @@ impl Encoding {
 /// Reads a tagged field's tag and size, and checks that so many bytes follow.
 pub(crate) fn get_tag(input: &mut impl Buf) -> Result<(u32, usize), WireError> {
     let tag = get_varint(input)?;
+    // The library would keep it as a negative number, and could not write the message again.
+    if i32::try_from(tag).is_err() {
+        return Err(WireError::malformed("a tag exceeds 31 bits"));
+    }
     let size = get_varint(input)? as usize;
     within(input, Some(size))?;
     Ok((tag, size))

@@ -119,3 +119,11 @@ fn a_known_tag_cannot_hide_bytes_from_the_guard() {
     let error = decode_request::<FetchRequest>(body.freeze(), 12).unwrap_err();
     assert_eq!(error.to_string(), "malformed message: cluster_id is shorter than its declared size");
 }
+
+#[test]
+fn a_tag_that_the_library_would_take_for_negative_is_refused() {
+    let with_tag = |top: u8| Bytes::from(vec![1, 1, 0xff, 0xff, 0xff, 0xff, top, 0]);
+    decode_request::<SaslAuthenticateRequest>(with_tag(0x07), 2).unwrap();
+    let error = decode_request::<SaslAuthenticateRequest>(with_tag(0x0c), 2).unwrap_err();
+    assert_eq!(error.to_string(), "malformed message: a tag exceeds 31 bits");
+}
