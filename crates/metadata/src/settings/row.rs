@@ -213,14 +213,25 @@ fn find(
         let name = shorten(name);
         let lower = name.to_lowercase();
         // A topic's name for a node's setting, or the reverse, is as likely a slip as a typing error.
-        let distance = |row: &Setting| {
-            let spellings = [row.name, row.topic_name.unwrap_or(row.name)];
-            spellings.iter().map(|known| strsim::damerau_levenshtein(&lower, known)).min().unwrap_or(usize::MAX)
+        let near = |row: &Setting| {
+            let known = name_of(row)?;
+            let spellings = [Some(row.name), row.topic_name.filter(|other| *other != row.name)].into_iter().flatten();
+            Some((spellings.filter_map(|spelling| distance(&lower, spelling, name.len() / 3)).min()?, known))
         };
-        let nearest = keys::ALL.iter().filter_map(|row| Some((distance(row), name_of(row)?))).min();
-        let nearest = nearest.filter(|&(distance, _)| distance <= name.len() / 3).map(|(_, known)| known);
+        let nearest = keys::ALL.iter().filter_map(|row| near(row)).min().map(|(_, known)| known);
         SettingError::Unknown { name, scope, nearest }
     })
+}
+
+/// The number of slips between a text and a setting's name, unless it is above `most`.
+fn distance(text: &str, known: &str, most: usize) -> Option<usize> {
+    // A request may bring thousands of unknown names, and counting letters rules out most settings far more cheaply.
+    let mut letters = [0_u8; 128];
+    known.bytes().for_each(|letter| letters[usize::from(letter & 127)] += 1);
+    let mut take = |letter| letters.get_mut(letter as usize).filter(|left| **left > 0).map(|left| *left -= 1).is_some();
+    let shared = text.chars().filter(|&letter| take(letter)).count();
+    let may_be_near = text.chars().count().max(known.len()) - shared <= most;
+    may_be_near.then(|| strsim::damerau_levenshtein(text, known)).filter(|distance| *distance <= most)
 }
 
 /// Keeps a message short, and the search for a nearest name quick, whatever a client sent.

@@ -102,7 +102,9 @@ fn refusal(name: &str, value: &str) -> Option<&'static str> {
 fn is_ignored(name: &str) -> bool {
     // A slip in a setting that matters must not hide behind a pattern.
     let is_slip = || {
-        let close = |known: &str, name: &str| strsim::damerau_levenshtein(known, name) <= 2;
+        let close = |known: &str, name: &str| {
+            known.len().abs_diff(name.len()) <= 2 && strsim::damerau_levenshtein(known, name) <= 2
+        };
         let endings =
             || name.match_indices('.').map(|(at, _)| &name[at + 1..]).filter(|_| name.starts_with("listener."));
         keys::ALL.iter().any(|row| close(row.name, name) || row.for_listener && endings().any(|it| close(row.name, it)))
