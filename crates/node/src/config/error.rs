@@ -8,6 +8,7 @@ use highwater_metadata::settings::{SettingError, keys};
 use highwater_security::Protocol;
 
 use super::Origin;
+use super::properties::printable;
 use super::protection::ProtectionError;
 
 /// A problem, and where the setting at fault was given.
@@ -135,9 +136,7 @@ impl From<Problem> for ConfigError {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.origin {
-            Some(origin) => write!(f, "{origin}: {}", self.problem),
-            None => self.problem.fmt(f),
-        }
+        let place = self.origin.as_ref().map(|origin| format!("{origin}: ")).unwrap_or_default();
+        f.write_str(&printable(&format!("{place}{}", self.problem)))
     }
 }

@@ -76,12 +76,16 @@ impl Config {
     /// Every setting that has a value, as the lines of a properties file. Secrets are hidden.
     pub fn effective(&self) -> String {
         let is_synonym = |name| keys::ALL.iter().any(|row| row.synonyms.iter().any(|&(other, _)| other == name));
+        // Once this is written out, the map of protocols has to name it.
+        let names = keys::CONTROLLER_LISTENER_NAMES;
+        let is_implied = !self.settings.is_set(names) && self.settings.is_set(keys::LISTENER_SECURITY_PROTOCOL_MAP);
         let found = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter(|found| {
             let is_given = found.source == settings::Source::Node;
             // Only this one means something by an empty value.
             let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
             let has_value = found.value.as_ref().is_some_and(|value| may_be_empty || !value.is_empty());
-            !is_synonym(found.name) && (has_value || found.secret && is_given)
+            let is_left_out = is_synonym(found.name) || (is_implied && found.name == names.name());
+            !is_left_out && (has_value || found.secret && is_given)
         });
         let all = found.map(|found| (found.name.to_owned(), found.value)).chain(self.prefixed.iter().cloned());
         let lines = all.map(|(name, value)| match value {
@@ -139,7 +143,7 @@ impl Config {
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Warning(text) => f.write_str(text),
+            Self::Warning(text) => f.write_str(&properties::printable(text)),
             Self::Ignored(names) => write!(f, "ignored, since Highwater has no use for them: {}", names.join(", ")),
         }
     }

@@ -8,6 +8,7 @@ use encoding_rs::UTF_8;
 use highwater_metadata::settings::{Kind, Setting};
 use java_properties::{LineContent, PropertiesIter};
 
+use super::sources::unquote;
 use super::{ConfigError, Origin, Problem, prefixed};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -55,7 +56,21 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
 
 /// `value` as a properties file must spell it.
 pub(super) fn escape(value: &str) -> String {
-    value.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r").replace('#', "\\#")
+    // Reading takes one pair of quotes off.
+    let quote = if unquote(value) == value { "" } else { "\"" };
+    let escaped = value.replace('\\', "\\\\").replace('#', "\\#");
+    format!("{quote}{}{quote}", printable(&escaped))
+}
+
+/// `text` with its control characters spelled as in a properties file.
+pub(super) fn printable(text: &str) -> String {
+    let spell = |letter| match letter {
+        '\n' => "\\n".to_owned(),
+        '\r' => "\\r".to_owned(),
+        _ if char::is_control(letter) => format!("\\u{:04x}", letter as u32),
+        _ => letter.to_string(),
+    };
+    text.chars().map(spell).collect()
 }
 
 fn looks_like_a_setting(name: &str) -> bool {

@@ -119,7 +119,7 @@ fn jaas_option<'a>(name: &str, value: &'a str) -> Option<&'a str> {
 }
 
 /// In a compose file's list of variables, quotes reach the process as part of the value.
-fn unquote(text: &str) -> &str {
+pub(super) fn unquote(text: &str) -> &str {
     let text = text.trim();
     let mut pairs = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')].into_iter();
     pairs.find_map(|(open, close)| text.strip_prefix(open)?.strip_suffix(close)).map_or(text, str::trim)

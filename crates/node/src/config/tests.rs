@@ -84,8 +84,51 @@ fn an_untidy_file_reads_like_a_clean_one() {
 
 #[test]
 fn the_effective_settings_are_a_file_that_means_the_same() {
-    let first = load(CLEAN.as_bytes(), &[], &["broker.rack=a\\b #1", "log.retention.hours=1"]).unwrap().effective();
-    assert_eq!(load(first.as_bytes(), &[], &[]).unwrap().effective(), first);
+    let map = "listener.security.protocol.map=PLAINTEXT:PLAINTEXT";
+    for setting in
+        ["broker.rack=a\\b #1", "broker.rack=\"'a'\"", "broker.rack=a\u{1b}\0\tb", "log.retention.hours=1", map]
+    {
+        let first = load(CLEAN.as_bytes(), &[], &[setting]).unwrap().effective();
+        assert_eq!(load(first.as_bytes(), &[], &[]).unwrap().effective(), first);
+        assert!(!first.replace('\n', "").contains(char::is_control), "{setting:?}");
+    }
+}
+
+#[test]
+fn a_message_never_holds_a_control_character() {
+    let error = with("process.roles=controller controller.listener.names=a\u{1b}b").unwrap_err();
+    assert!(error.contains("add A\\u001bB://"), "{error:?}");
+}
+
+#[test]
+fn a_scrambled_file_is_refused_in_one_line_or_can_be_written_out_and_read_again() {
+    let text = format!(
+        "{CLEAN}broker.rack=a.b\nnum.partitons=2\nlistener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT"
+    );
+    let pieces: Vec<_> = text.split_inclusive(['=', ',', ':', '\n']).collect();
+    let marks = ["\\u001b", "\\t", "\\n", "\\\n", "\\", "\"", "'", " ", "#", "\n", "=", "-1", "99999999999999999999"];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..150 {
+        let mut changed = pieces.clone();
+        for _ in 0..random.usize(1..4) {
+            let from = if random.u8(..4) == 0 { &pieces[..] } else { &marks };
+            changed.insert(random.usize(..=changed.len()), from[random.usize(..from.len())]);
+        }
+        let file = changed.concat();
+        let lines: Vec<_> = match load(file.as_bytes(), &[], &[]) {
+            Ok(config) => {
+                let effective = config.effective();
+                assert_eq!(
+                    load(effective.as_bytes(), &[], &[]).map(|it| it.effective()),
+                    Ok(effective.clone()),
+                    "{file:?}"
+                );
+                effective.lines().map(str::to_owned).chain(config.notes().iter().map(Note::to_string)).collect()
+            }
+            Err(error) => vec![error],
+        };
+        assert!(!lines.concat().contains(char::is_control), "{lines:?}");
+    }
 }
 
 #[test]
