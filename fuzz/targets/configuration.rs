@@ -41,7 +41,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             config.notes().iter().for_each(|note| assert_one_line(&note.to_string()));
             let effective = config.effective();
             effective.lines().for_each(assert_one_line);
-            if !effective.contains("is set, and hidden") {
+            // A file with the replacement character is taken to be in the wrong encoding.
+            if !effective.contains("is set, and hidden") && !effective.contains('\u{fffd}') {
                 let again = load(effective.as_bytes(), "").unwrap_or_else(|error| panic!("{error}"));
                 assert_eq!(again.effective(), effective, "the effective settings are a file that means the same");
             }

@@ -12,7 +12,7 @@ use highwater_wire::{
     Guarded, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, produce,
 };
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{HeaderVersion, Request};
+use kafka_protocol::protocol::Request;
 
 /// What is done with the messages of one API.
 struct Codec {

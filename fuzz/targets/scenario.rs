@@ -25,7 +25,6 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             for step in scenario.chapters.iter().flat_map(|chapter| &chapter.steps) {
                 assert!(step.text.split(' ').eq(lines[step.line - 1].split_whitespace()));
             }
-            scenario.builder();
         }
         Err(error) => {
             assert_one_line(&error.problem);

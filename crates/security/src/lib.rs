@@ -7,6 +7,8 @@ mod guard;
 pub mod jaas;
 mod protocol;
 pub mod sasl;
+#[cfg(test)]
+mod scrambled;
 mod secret;
 mod stream;
 pub mod tls;
