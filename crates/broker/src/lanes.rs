@@ -18,7 +18,6 @@ const MOST_TURNS: usize = 4;
 
 pub struct Lanes {
     /// For batches that producers send.
-    #[expect(dead_code)]
     pub writes: Lane,
     /// For stored batches. It may wait for the disk.
     pub searches: Lane,

@@ -18,12 +18,18 @@ use crate::partition::Partition;
 /// By then the batches that were under way have arrived.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
 const MAX_REMEMBERED: usize = 4096;
+/// With a topic's name of the greatest length.
+const ENTRY_BYTES: usize = 400;
 
 /// The first batches that one connection has had turned away, by producer id, epoch, topic and partition.
 #[derive(Default)]
 pub struct FirstBatches(HashMap<(i64, i16, String, i32), (PartitionError, Instant)>);
 
 impl FirstBatches {
+    pub fn bytes(&self) -> usize {
+        self.0.capacity() * ENTRY_BYTES
+    }
+
     pub fn on_refused(&mut self, producer: Option<Producer>, topic: &str, index: i32, error: &PartitionError) {
         use PartitionError::{NotEnoughReplicas, NotLeader, Storage, UnknownTopicOrPartition};
         let Some(producer) = producer.filter(|producer| producer.base_sequence == 0) else { return };

@@ -18,6 +18,7 @@ mod rules;
 mod terms;
 mod topics;
 mod users;
+mod validator;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use highwater_metadata::access::Operation;
 use highwater_metadata::settings::TopicSettings;
-use highwater_wire::batch::{Header, Producer, Rules, ValidBatch, validate};
+use highwater_wire::batch::{Header, Producer, Rules, ValidBatch};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::messages::ApiKey;
@@ -15,6 +15,7 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
 use super::first_batches::FirstBatches;
+use super::validator::Validator;
 use super::{Caller, millis};
 use crate::context::{Context, wall_clock};
 use crate::error::PartitionError;
@@ -36,6 +37,7 @@ pub struct Pipeline {
     bytes: usize,
     staged: Vec<Staged>,
     first_batches: FirstBatches,
+    validator: Validator,
     /// The first error of a request that gets no response.
     silent_failure: Option<PartitionError>,
 }
@@ -78,14 +80,21 @@ impl Pipeline {
         self.bytes
     }
 
+    /// The memory that it holds between requests too.
+    pub fn kept_bytes(&self) -> usize {
+        self.first_batches.bytes()
+    }
+
     pub fn has_room(&self) -> bool {
         self.pending.len() < MAX_PENDING_REQUESTS && self.bytes < MAX_PENDING_BYTES
     }
 
-    /// Validates a request. [`Self::append`] has to follow before anything is answered.
-    pub fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
+    /// Validates a request. [`Self::append`] has to follow before anything is answered. Compressed batches may
+    /// have to wait for their turn, and if this is cancelled the connection has to end.
+    pub async fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
         let (bytes, arrived) = (body.len(), Instant::now());
         let request = produce::Request::parse(body, header.version)?;
+        self.validator.begin_request(&caller.context, bytes);
         let bytes = bytes + request.partitions.len() * SLOT_BYTES;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
@@ -101,12 +110,13 @@ impl Pipeline {
             let producer = Header::parse(&records).ok().and_then(Header::producer);
             let mut slot =
                 Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
-            let checked = acks.clone().and_then(|acks| {
-                let (partition, batch) = slot.check(caller, &view, header.version, records)?;
+            let checked = async {
+                let (acks, (partition, rules)) = (acks.clone()?, slot.destination(caller, &view, header.version)?);
+                let batch = self.validator.validate(&caller.context, records, rules).await?;
                 self.first_batches.admit(producer, &partition)?;
                 Ok((acks, partition, batch))
-            });
-            match checked {
+            };
+            match checked.await {
                 Ok((acks, partition, batch)) => {
                     self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
                 }
@@ -218,13 +228,13 @@ impl Pending {
 }
 
 impl Slot {
-    fn check(
+    /// The partition, and what it allows.
+    fn destination(
         &mut self,
         caller: &Caller,
         view: &View,
         version: i16,
-        records: BytesMut,
-    ) -> Result<(Arc<Partition>, ValidBatch), PartitionError> {
+    ) -> Result<(Arc<Partition>, Rules), PartitionError> {
         let topic = caller.access(view).topic_named(Operation::Write, &self.topic)?;
         let partition = topic.serving(self.index)?;
         if topic.topic.is_internal() {
@@ -232,7 +242,7 @@ impl Slot {
         }
         self.log_append_time = topic.settings.log_append_time;
         let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.context, &topic.settings) };
-        Ok((partition.clone(), validate(records, &rules)?))
+        Ok((partition.clone(), rules))
     }
 
     fn refuse(&mut self, error: PartitionError, first_batches: &mut FirstBatches) {

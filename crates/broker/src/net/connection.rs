@@ -22,6 +22,9 @@ const LINGER: Duration = Duration::from_secs(2);
 const ELEMENT_BYTES: usize = 256;
 /// A request up to this size cannot have enough elements to matter.
 const UNCOUNTED_BYTES: usize = 64;
+/// A produce request with so few partitions is charged only once it has been appended.
+const UNCOUNTED_PARTITIONS: usize = 64;
+const LEAST_PARTITION_BYTES: usize = 6;
 
 pub struct Connection<'a> {
     caller: Caller,
@@ -54,9 +57,9 @@ impl<'a> Connection<'a> {
         // One timer for every limit and produce timeout. It is moved only to fire sooner, which is rare.
         let mut timer = pin!(sleep(idle_limit));
         loop {
-            self.take_requests();
+            self.take_requests().await;
             self.pipeline.write_ready(&self.caller, &mut self.transport.output.buffer)?;
-            self.transport.in_hand = self.pipeline.bytes();
+            (self.transport.in_hand, self.transport.kept) = (self.pipeline.bytes(), self.pipeline.kept_bytes());
             self.transport.flush().await?;
             if self.pipeline.is_empty()
                 && let Some(next) = self.next.take()
@@ -95,9 +98,9 @@ impl<'a> Connection<'a> {
     }
 
     /// Appends all the produce requests that have arrived, together.
-    fn take_requests(&mut self) {
+    async fn take_requests(&mut self) {
         while self.next.is_none() && self.pipeline.has_room() {
-            match self.take_request() {
+            match self.take_request().await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(closed) => self.next = Some(Err(closed)),
@@ -108,16 +111,30 @@ impl<'a> Connection<'a> {
         }
     }
 
-    fn take_request(&mut self) -> Result<bool, Closed> {
+    async fn take_request(&mut self) -> Result<bool, Closed> {
         let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
         let header = RequestHeader::parse(&mut frame)?;
         self.session.check(&header)?;
         if header.api_key == ApiKey::Produce as i16 {
-            self.pipeline.stage(&self.caller, &header, frame)?;
+            self.reserve_for_partitions(&header, &frame).await?;
+            self.pipeline.stage(&self.caller, &header, frame).await?;
         } else {
             self.next = Some(Ok((header, frame.freeze())));
         }
         Ok(true)
+    }
+
+    /// A produce request may wait for its turn to decompress, with all its partitions decoded.
+    async fn reserve_for_partitions(&mut self, header: &RequestHeader, body: &[u8]) -> Result<(), Closed> {
+        let is_counted = body.len() > UNCOUNTED_PARTITIONS * LEAST_PARTITION_BYTES;
+        let elements = if is_counted { count_elements(header.api_key, header.version, body)? } else { 0 };
+        if elements > UNCOUNTED_PARTITIONS {
+            let request_bytes = body.len() + elements * ELEMENT_BYTES;
+            self.transport.in_hand = self.pipeline.bytes() + request_bytes;
+            let total = self.transport.held();
+            self.transport.account.reserve(Wish { is_unproven: false, request_bytes, total, may_overdraw: true }).await;
+        }
+        Ok(())
     }
 
     async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), Closed> {

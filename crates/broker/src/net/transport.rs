@@ -26,6 +26,8 @@ pub struct Transport<'a> {
     pub output: Output,
     /// The memory of the requests that have been taken and not answered.
     pub in_hand: usize,
+    /// The memory that the connection keeps between requests.
+    pub kept: usize,
     /// Since when the broker has been waiting for the rest of a frame.
     half_sent_since: Option<Instant>,
 }
@@ -41,7 +43,7 @@ impl<'a> Transport<'a> {
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(stream.socket()).set_tcp_notsent_lowat(UNSENT_BYTES as u32)?;
         let reader = Reader { stream, input: Input::new(gate.max_request_bytes), client_sends: true };
-        Ok(Self { gate, account, reader, output: Output::default(), in_hand: 0, half_sent_since: None })
+        Ok(Self { gate, account, reader, output: Output::default(), in_hand: 0, kept: 0, half_sent_since: None })
     }
 
     pub fn next_frame(&mut self) -> Result<Option<BytesMut>, Closed> {
@@ -56,7 +58,7 @@ impl<'a> Transport<'a> {
     }
 
     pub fn held(&self) -> usize {
-        self.reader.input.allocated() + self.in_hand + self.output.buffer.capacity()
+        self.reader.input.allocated() + self.in_hand + self.kept + self.output.buffer.capacity()
     }
 
     /// Enters what the connection holds before it waits. If it waits for nothing but the rest of a frame, this returns

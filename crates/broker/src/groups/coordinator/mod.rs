@@ -198,8 +198,9 @@ impl Coordinator {
 
     /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted at the next poll.
     pub fn set_image(&mut self, image: Arc<Image>) {
-        let (before, after) = (&self.context.image.topic_ids, &image.topic_ids);
-        if !Arc::ptr_eq(before, after) && before.values().any(|id| !image.topics.contains_key(id)) {
+        // Both are in order, so one pass finds a missing id.
+        let (before, mut ids) = (&self.context.image, image.topics.keys());
+        if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && !before.topics.keys().all(|id| ids.any(|it| it == id)) {
             self.next_sweep = self.context.now.moment;
         }
         self.context.image = image;

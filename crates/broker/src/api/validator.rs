@@ -1,0 +1,92 @@
+//! Validates one connection's batches, in a way that keeps compressed ones from holding up other connections.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use highwater_wire::batch::{BatchError, Codec, Header, Rules, ValidBatch, validate, validate_in};
+use highwater_wire::compression::DecompressError;
+
+use crate::context::Context;
+
+/// The most that is decompressed on the thread that serves the socket. Stock clients send no more unless told to.
+const INLINE_BYTES: usize = 1 << 20;
+/// A connection that has decompressed for so long lets the others have a turn.
+const TURN: Duration = Duration::from_micros(500);
+/// The batches of one request may take so many times the limit of one batch, and so many times the request's size.
+const BATCHES_PER_REQUEST: usize = 4;
+const RATIO_PER_REQUEST: usize = 32;
+
+thread_local! {
+    static BUFFER: RefCell<Vec<u8>> = RefCell::new(Vec::with_capacity(INLINE_BYTES + 1));
+}
+
+#[derive(Default)]
+pub struct Validator {
+    /// How much the current request's batches may take when decompressed, and how much they have taken.
+    allowance: usize,
+    spent: usize,
+    /// The time spent inline since it last gave way.
+    busy: Duration,
+    /// Whether the last compressed batch was too large to be inline. The next is then likely to be so too.
+    was_large: bool,
+}
+
+/// A verdict, and how many bytes were decompressed for it.
+type Attempt = (Result<ValidBatch, BatchError>, usize);
+
+impl Validator {
+    pub fn begin_request(&mut self, context: &Context, size: usize) {
+        let for_size = size.saturating_mul(RATIO_PER_REQUEST);
+        self.allowance = context.max_decompressed_bytes.saturating_mul(BATCHES_PER_REQUEST).saturating_add(for_size);
+        self.spent = 0;
+    }
+
+    /// An uncompressed batch never waits.
+    pub async fn validate(
+        &mut self,
+        context: &Context,
+        mut records: BytesMut,
+        rules: Rules,
+    ) -> Result<ValidBatch, BatchError> {
+        let inline_input = match Header::parse(&records).and_then(Header::codec) {
+            Ok(Codec::None) | Err(_) => return validate(records, &rules),
+            Ok(Codec::Snappy | Codec::Lz4) => INLINE_BYTES,
+            // These build tables for each block, which takes time even if the block is empty.
+            Ok(Codec::Gzip | Codec::Zstd) => 128 << 10,
+        };
+        if self.spent >= self.allowance {
+            return Err(BatchError::RequestTooLarge(self.allowance));
+        }
+        let limit = rules.max_decompressed_bytes;
+        let mut attempted = None;
+        if !self.was_large && records.len() <= inline_input {
+            if self.busy >= TURN {
+                self.busy = Duration::ZERO;
+                tokio::task::yield_now().await;
+            }
+            let began = Instant::now();
+            attempted = BUFFER.with_borrow_mut(|buffer| attempt(&mut records, rules, limit.min(INLINE_BYTES), buffer));
+            self.busy += began.elapsed();
+        }
+        if attempted.is_none() {
+            let work = move |limit, buffer: &mut _| attempt(&mut records, rules, limit, buffer);
+            attempted = Box::pin(context.lanes.writes.run(context, limit, work)).await;
+        }
+        let (verdict, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
+        self.spent = self.spent.saturating_add(size);
+        self.was_large = size > INLINE_BYTES;
+        verdict
+    }
+}
+
+/// `None` if the records take more than `limit` bytes.
+fn attempt(records: &mut BytesMut, rules: Rules, limit: usize, buffer: &mut Vec<u8>) -> Option<Attempt> {
+    buffer.clear();
+    match validate_in(records, &Rules { max_decompressed_bytes: limit, ..rules }, buffer) {
+        Err(error) if error.needs_room() => None,
+        // Nothing says how far a codec came before it failed.
+        verdict @ Err(BatchError::Decompress(_)) => Some((verdict, limit)),
+        verdict => Some((verdict, buffer.len())),
+    }
+}
