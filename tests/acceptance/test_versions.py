@@ -1,18 +1,21 @@
 """The data and admin APIs in every version that the broker advertises."""
 
+import itertools
 import uuid
 
 import pytest
 
 from cluster import until
 from schema import ask, versions
-from wire import EARLIEST, LATEST, Error, batch, batches
+from wire import EARLIEST, LATEST, Error, array, batch, batches, blob, pack, string
 
 TOPIC, BROKER, BROKER_LOGGER = 2, 4, 8
 SET, DELETE, APPEND = 0, 1, 2
 ON_TOPIC, CLUSTER_DEFAULT, DEFAULT = 1, 3, 5
 INVALID_REPLICA_ASSIGNMENT, INVALID_REQUEST, POLICY_VIOLATION = 39, 42, 44
 ELECTION_NOT_NEEDED, NO_REASSIGNMENT, UNKNOWN_TOPIC_ID, MISMATCHED_ENDPOINT_TYPE = 84, 85, 100, 114
+SECURITY_DISABLED, RESOURCE_NOT_FOUND, DUPLICATE_RESOURCE, UNACCEPTABLE_CREDENTIAL = 54, 91, 92, 93
+LEADER_NOT_AVAILABLE, COORDINATOR_LOAD_IN_PROGRESS, UNSUPPORTED_SASL_MECHANISM = 5, 14, 33
 
 
 def describe(node, topic):
@@ -295,3 +298,112 @@ def test_describe_quorum(cluster):
         if version >= 2:
             assert {n.node_id: n.listeners[0].port for n in nodes} == {n: cluster[n].controller_port for n in ends}
         assert describe_quorum("other")[0].error_code == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+
+def test_rules_are_refused_where_nothing_would_apply_them(cluster):
+    rule = {"resource_type": TOPIC, "resource_name": "t", "resource_pattern_type": 3, "principal": "User:a"}
+    rule |= {"host": "*", "operation": 3, "permission_type": 3}
+    every = {"resource_type_filter": 1, "pattern_type_filter": 1, "operation": 1, "permission_type": 1}
+    for version in versions(cluster[1], "CreateAcls"):
+        (created,) = ask(cluster[1], "CreateAcls", version, creations=[rule]).results
+        (deleted,) = ask(cluster[1], "DeleteAcls", version, filters=[every]).filter_results
+        described = ask(cluster[1], "DescribeAcls", version, **every)
+        assert created.error_code == deleted.error_code == described.error_code == SECURITY_DISABLED
+
+
+def test_scram_credentials(cluster):
+    def change(*upsertions, delete=()):
+        good = {"mechanism": 1, "iterations": 4096, "salt": b"salt", "salted_password": bytes(32)}
+        fields = {"upsertions": [good | each for each in upsertions]}
+        fields["deletions"] = [{"name": name, "mechanism": mechanism} for name, mechanism in delete]
+        return [result.error_code for result in ask(cluster[1], "AlterUserScramCredentials", 0, **fields).results]
+
+    def described(*names):
+        results = ask(cluster[2], "DescribeUserScramCredentials", 0, users=[{"name": n} for n in names] or None).results
+        return {r.user: r.error_code or [(c.mechanism, c.iterations) for c in r.credential_infos] for r in results}
+
+    faults = [{"name": ""}, {"name": "x" * 256}, {"iterations": 4095}, {"iterations": 16385}, {"iterations": -1}]
+    for fault in [*faults, {"salt": b""}, {"salted_password": b"plain"}]:
+        assert change({"name": "ann"} | fault) == [UNACCEPTABLE_CREDENTIAL], fault
+    assert change({"name": "ann", "mechanism": 0}) == [UNSUPPORTED_SASL_MECHANISM]
+    assert change({"name": "ann"}, {"name": "bob"}, delete=[("ann", 2)]) == [DUPLICATE_RESOURCE, 0]
+    assert change({"name": "bob", "mechanism": 2, "iterations": 8192, "salted_password": bytes(64)}) == [0]
+    assert described() == {"bob": [(1, 4096), (2, 8192)]}
+    assert described("ann", "bob", "bob") == {"ann": RESOURCE_NOT_FOUND, "bob": DUPLICATE_RESOURCE}
+    assert change(delete=[("bob", 1), ("ann", 1)]) == [0, RESOURCE_NOT_FOUND]
+    assert described("bob") == {"bob": [(2, 8192)]}
+
+
+def test_what_a_request_repeats_is_answered_once(cluster):
+    topic, node = topic_on_all(cluster), cluster[1]
+    cluster.write(topic, [b"a"])
+    topic_id = describe(node, topic).topic_id
+    disguises = [{"name": f"alias{number}", "topic_id": topic_id} for number in range(100)]
+    assert len(ask(node, "Metadata", 12, topics=disguises).topics) == 1
+    resources = [{"resource_type": TOPIC, "resource_name": topic}] * 100
+    assert len(ask(node, "DescribeConfigs", 4, resources=resources).results) == 1
+    wanted = [{"topic": topic, "partitions": [{"partition": 0, "partition_max_bytes": 1000}] * 10}] * 10
+    assert [len(t.partitions) for t in ask(node, "Fetch", 12, replica_id=-1, topics=wanted).responses] == [1]
+    wanted = [{"name": topic, "partitions": [{"partition_index": 0, "timestamp": 0}]}] * 2
+    assert [t.partitions[0].error_code for t in ask(node, "ListOffsets", 9, topics=wanted).topics] == [42, 42]
+
+
+def test_a_response_about_many_large_groups_leaves_the_rest_for_the_next(cluster):
+    # Java's hash is the same for "Aa" and "BB", so these share a coordinator.
+    groups = ["large" + "".join(pair) for pair in itertools.product(["Aa", "BB"], repeat=5)][:21]
+    broker, connection = cluster.at_coordinator(groups[0])
+    with connection:
+        for group in groups:
+            head = string(group) + pack("i", 60_000) + string("") + string("consumer")
+            joined = connection.call(11, 0, head + array([string("range") + blob(bytes(900_000))]))
+            error, generation = joined.get("hi")
+            assert (error, connection.sync(group, generation, [joined.string() for _ in range(3)][2])) == (0, 0)
+    errors = [group.error_code for group in ask(cluster[broker], "DescribeGroups", 5, groups=groups * 3).groups]
+    assert errors == [0] * 19 + [COORDINATOR_LOAD_IN_PROGRESS] * 2
+    assert {group.error_code for group in ask(cluster[broker], "DescribeGroups", 5, groups=groups[19:]).groups} == {0}
+
+
+def test_a_long_name_is_not_repeated_for_each_partition(cluster):
+    request = array([string("\x01" * 30_000) + array(pack("i", n) for n in range(2000))]) + pack("i", 9000)
+    with cluster[1].connect() as connection:
+        assert len(connection.call(43, 0, request).data) < 30_000 + 2000 * 400
+
+
+def test_a_request_for_too_many_changes_makes_none(cluster):
+    topics = array(string(f"many{n}") + pack("ihii", 1, 1, 0, 0) for n in range(10_001))
+    with cluster[1].connect() as connection:
+        reader = connection.call(19, 4, topics + pack("i?", 9000, False))
+    reader.get("i")
+    results = reader.array(lambda: (reader.string(), reader.get("h"), reader.string()))
+    assert {code for _, code, _ in results} == {POLICY_VIOLATION} and "10000 topics at most" in results[0][2]
+    assert describe(cluster[1], "many0").error_code == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+
+def test_only_the_first_misspelt_settings_of_a_request_get_a_suggestion(cluster):
+    new = {"num_partitions": 1, "replication_factor": 1, "configs": [{"name": "retention.mz", "value": "1"}]}
+    results = ask(cluster[1], "CreateTopics", 7, topics=[new | {"name": f"typo{n}"} for n in range(50)]).topics
+    assert {result.error_code for result in results} == {Error.INVALID_CONFIG}
+    assert ["did you mean" in result.error_message for result in results] == [True] * 8 + [False] * 42
+
+
+def test_a_list_cannot_grow_beyond_what_can_be_described(cluster):
+    topic, name = topic_on_all(cluster), "leader.replication.throttled.replicas"
+    errors = [alter(cluster[1], TOPIC, topic, (name, APPEND, digit * 20_000)).error_code for digit in "12"]
+    assert errors == [0, Error.INVALID_CONFIG] and len(settings(cluster[1], TOPIC, topic, 1)[name].value) == 20_000
+
+
+def test_an_oversized_private_query_is_refused_unread(cluster):
+    with cluster[1].connect() as connection:
+        reader = connection.call(0x4857, 0, b'{"version": 1, "query": "' + b"x" * 1_000_000 + b'"}')
+    assert b"the most is 16384" in bytes(reader.data) and len(reader.data) < 300
+
+
+def test_one_metadata_request_creates_a_hundred_topics_at_most(cluster):
+    names = [{"name": f"used{n:03}"} for n in range(150)]
+    results = ask(cluster[1], "Metadata", 12, topics=names, allow_auto_topic_creation=True).topics
+    assert {result.error_code for result in results[100:]} == {LEADER_NOT_AVAILABLE}
+
+    def used():
+        return [t.name for t in ask(cluster[1], "Metadata", 12, topics=None).topics if t.name.startswith("used")]
+
+    assert until(used) == [name["name"] for name in names[:100]]

@@ -3,15 +3,26 @@
 //! Handlers find topics through [`Access`], which asks the rules before it looks. So a caller who is refused gets the
 //! same answer whether or not the topic exists.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use highwater_metadata::access::{Operation, Resource, ResourceType};
 use highwater_metadata::protocol::Requester;
 use highwater_metadata::words::Excerpt;
 use highwater_metadata::{Hush, Image, TopicId};
+use parking_lot::Mutex;
 use tracing::warn;
 
 use super::Caller;
 use crate::error::{Denied, PartitionError};
 use crate::view::{LocalTopic, View};
+
+/// A connection remembers the names of this many topics.
+const MAX_KNOWN_TOPICS: usize = 64;
+
+/// The topics that a connection has been allowed to use by their ids.
+#[derive(Default)]
+pub struct KnownTopics(Mutex<BTreeMap<TopicId, Arc<str>>>);
 
 #[derive(Clone, Copy)]
 pub struct Access<'a> {
@@ -78,14 +89,28 @@ impl<'a> Access<'a> {
 
     /// Rules know topics by name, and an id that no topic has gives none. So that the two cases look alike, the id of a
     /// topic that the caller may not describe is unknown too.
-    #[inline]
+    ///
+    /// librdkafka would then stall without a word when its right is withdrawn. So a connection that has used the id
+    /// before is refused by the name that it stood for, whether or not the topic still exists.
     pub fn topic(self, operation: Operation, id: TopicId) -> Result<&'a LocalTopic, PartitionError> {
-        let topic = self.view.topic(id)?;
-        match self.require(operation, Resource::Topic(&topic.topic.name)) {
-            Ok(()) => Ok(topic),
-            Err(denied) if self.may_describe(&topic.topic.name) => Err(denied.into()),
-            Err(_) => Err(PartitionError::UnknownTopicId),
+        let found = self.view.topic(id);
+        if !self.caller.context.authorizer.is_enabled() {
+            return found;
         }
+        let mut known = self.caller.known_topics.0.lock();
+        if let Some(name) = known.get(&id) {
+            self.require(operation, Resource::Topic(name))?;
+            return found;
+        }
+        let topic = found?;
+        let name = &topic.topic.name;
+        if let Err(denied) = self.require(operation, Resource::Topic(name)) {
+            return Err(if self.may_describe(name) { denied.into() } else { PartitionError::UnknownTopicId });
+        }
+        if known.len() < MAX_KNOWN_TOPICS {
+            known.insert(id, name.clone());
+        }
+        Ok(topic)
     }
 
     /// Kafka's field of authorized operations: a bit for each, at its code.

@@ -35,7 +35,7 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::access::Access;
+pub use self::access::{Access, KnownTopics};
 pub use self::create_topics::{create, default_topic};
 pub use self::produce::Pipeline;
 pub use self::producer_ids::ProducerIds;
@@ -59,6 +59,7 @@ pub struct Caller {
     pub peer: SocketAddr,
     /// Who they have proved to be, such as `User:app`.
     pub principal: Arc<str>,
+    pub known_topics: KnownTopics,
 }
 
 /// One request of a caller.

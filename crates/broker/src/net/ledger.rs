@@ -161,7 +161,11 @@ impl Ledger {
 
     /// A quarter is kept for the usual requests of clients that are known to finish them.
     fn room_for(&self, wish: Wish) -> usize {
-        if wish.request_bytes <= USUAL_REQUEST_BYTES && !wish.is_unproven { self.limit } else { self.limit - self.limit / 4 }
+        if wish.request_bytes <= USUAL_REQUEST_BYTES && !wish.is_unproven {
+            self.limit
+        } else {
+            self.limit - self.limit / 4
+        }
     }
 
     fn held(&self, id: Id) -> usize {
@@ -243,7 +247,11 @@ mod tests {
                     ledger.hold(id, 0, None);
                 } else {
                     *asked = (*asked * 2).max(16 << 10).min(*size);
-                    running.extend(ledger.ask(id, Wish { is_unproven: id % 2 == 0, request_bytes: *size, ..wish(*asked) }).then_some(id));
+                    running.extend(
+                        ledger
+                            .ask(id, Wish { is_unproven: id % 2 == 0, request_bytes: *size, ..wish(*asked) })
+                            .then_some(id),
+                    );
                 }
                 running.extend(ledger.verdicts.drain(..).map(|(id, _)| id));
                 assert!(ledger.used <= 8 * MIB, "seed {seed}");

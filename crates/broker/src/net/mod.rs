@@ -103,7 +103,8 @@ impl Entrance {
             (Some(Arrival::Client { stream, user }), _) => {
                 let _pass = pass?;
                 let (context, listener) = (self.context.clone(), self.name.clone());
-                let caller = Caller { context, listener, peer, principal: format!("User:{user}").into() };
+                let principal = format!("User:{user}").into();
+                let caller = Caller { context, listener, peer, principal, known_topics: Default::default() };
                 let account = gate.memory.account();
                 let transport = Transport::new(stream, gate, &account)?;
                 let connection = Connection::new(caller, &self.guard, transport);
