@@ -529,11 +529,12 @@ def test_the_reassignment_of_a_hidden_topic_is_not_listed(cluster, home, app):
 def test_describe_on_a_topic_is_enough_to_have_it_explained(cluster, home, walk, app):
     def explain(name):
         command = [BINARY, "explain", f"{name}/0", "--bootstrap-server", f"127.0.0.1:{home.port}"]
-        command += ["--user", app.user, "--sasl-mechanism", "PLAIN"]
+        command += ["--user", app.user]
         password = {"HIGHWATER_CLIENT_PASSWORD": "password"}
         return subprocess.run(command, env=password, capture_output=True, text=True, timeout=60)
 
     topic(cluster, home, "explained")
+    assert alter_users(home, [upsertion(app.user, "password")]) == [0]
     create(home, rule(app.user, "Describe", TOPIC, "explained"))
     for node in cluster.brokers.values():
         assert listed(node, user=app.user) == ["explained"]
