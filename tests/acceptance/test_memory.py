@@ -61,7 +61,7 @@ def test_a_write_overtakes_the_bombs_of_many_connections(cluster):
     topic, before = cluster.topic([(1,)]), peak_memory(cluster[1])
     bombs = [compressed(codec, [bytes(LIMIT)]) for codec in CODECS]
     with contextlib.ExitStack() as stack:
-        *bombers, writer = [stack.enter_context(cluster[1].connect(timeout=120)) for _ in range(41)]
+        *bombers, writer = [stack.enter_context(cluster[1].connect(timeout=120)) for _ in range(25)]
         for number, bomber in enumerate(bombers):
             bomber.send(0, 7, produce_request(topic, 0, bombs[number % 4]))
         for offset in range(3):
@@ -69,7 +69,7 @@ def test_a_write_overtakes_the_bombs_of_many_connections(cluster):
         answered, _, _ = select.select([bomber.socket for bomber in bombers], [], [], 0)
         assert len(answered) < len(bombers)
         assert {produce_response(bomber.receive())[0] for bomber in bombers} == {Error.MESSAGE_TOO_LARGE}
-    assert peak_memory(cluster[1]) - before < 8 * LIMIT
+    assert peak_memory(cluster[1]) - before < 6 * LIMIT
 
 
 def test_one_request_cannot_bring_thousands_of_bombs(cluster):

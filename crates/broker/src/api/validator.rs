@@ -8,6 +8,7 @@ use highwater_wire::batch::{BatchError, Codec, Header, Rules, ValidBatch, valida
 use highwater_wire::compression::DecompressError;
 
 use crate::context::Context;
+use crate::lanes::Purpose;
 
 /// The most that is decompressed on the thread that serves the socket. Stock clients send no more unless told to.
 const INLINE_BYTES: usize = 1 << 20;
@@ -71,7 +72,7 @@ impl Validator {
         }
         if attempted.is_none() {
             let work = move |limit, buffer: &mut _| attempt(&mut records, rules, limit, buffer);
-            attempted = Box::pin(context.lanes.writes.run(context, limit, work)).await;
+            attempted = Box::pin(context.lanes.run(Purpose::Write, limit, work)).await;
         }
         let (verdict, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
         self.spent = self.spent.saturating_add(size);

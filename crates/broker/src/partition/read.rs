@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 
 use super::{Partition, State};
 use crate::error::PartitionError;
+use crate::lanes::Purpose;
 
 pub struct ReadRequest {
     /// The epoch in which the client believes this broker to lead.
@@ -92,7 +93,7 @@ impl Partition {
                 Searched::Needs(job) => {
                     // The batch has passed the limit that held when it was written.
                     let work = move |limit, buffer: &mut _| job.run_within(limit, buffer);
-                    let scan = context.lanes.searches.run(context, i32::MAX as usize, work).await;
+                    let scan = context.lanes.run(Purpose::Search, i32::MAX as usize, work).await;
                     scans
                         .push(scan.ok_or_else(|| PartitionError::storage("a stored batch has over 2 GiB of records"))?);
                 }
