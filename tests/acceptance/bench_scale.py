@@ -10,7 +10,7 @@ import time
 
 from bench import GIB, MIB, cpu, outage, pick, resident_mib, round_trips, settle, timed
 from cluster import Cluster, Node, until
-from wire import Error, batch, produce_request, produce_response
+from wire import Error, array, batch, pack, produce_request, produce_response, string
 
 PARTS = []
 
@@ -91,7 +91,28 @@ def spread(cluster, count):
     began = time.monotonic()
     cluster[victim].start()
     await_all(cluster, "many", count, victim % 3 + 1, lambda state: len(state.isr) == 3)
-    return figures | {"rejoin_s": time.monotonic() - began}
+    return figures | {"rejoin_s": time.monotonic() - began, "rejoined_mib": resident_mib(cluster)}
+
+
+@at_sizes(300, 3000)
+def topics(cluster, count):
+    """What one more topic costs when there are this many, each of one partition with three replicas."""
+    more = 100
+
+    def create():
+        for n in range(more):
+            assert connection.create_topic(f"more-{n}", 1, 3) == Error.NONE
+
+    with cluster[1].connect(120) as connection:
+        wanted = array(string(f"many-{n}") + pack("ihii", 1, 3, 0, 0) for n in range(count))
+        answer = connection.call(19, 4, wanted + pack("i?", 100_000, False))
+        answer.get("i")
+        assert answer.array(lambda: (answer.string(), answer.get("h"), answer.string())[1]) == [Error.NONE] * count
+        for node in cluster.brokers.values():
+            until(lambda: len(list(node.data.glob("many-*"))) == count, 120, f"the logs of broker {node.id}")
+        time.sleep(1)
+        wall, used = timed(cluster, create)
+    return {"create_ms": wall / more * 1000, "create_cpu_ms": used / more * 1000}
 
 
 @at_sizes(1, 10)
