@@ -119,8 +119,9 @@ impl Reconciler {
         }
         let before = self.context.view();
         self.missing.retain(|id, _| is_assigned(&self.context, &image, *id));
+        let changed = changed_topics(&before.image, &image);
         // First, since a new topic may need the directory of a deleted one.
-        self.delete_unassigned(&before, &image);
+        self.delete_unassigned(&before, &image, &changed);
         let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
         let all_affected =
             brokers_changed || !self.missing.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults);
@@ -130,13 +131,17 @@ impl Reconciler {
         let must_give_way = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
         let mut round =
             Round { image: &image, all_affected, must_give_way, backlog, created: [0; 2], new_epochs: Vec::new() };
-        let topics = image.topics.iter().map(|(&id, topic)| match before.topics.get(&id) {
-            Some(old) if Arc::ptr_eq(&old.topic, topic) && !all_affected && !round.backlog.contains(&id) => {
-                (id, old.clone())
-            }
-            old => (id, self.apply_topic(&mut round, topic, old.map(Arc::as_ref))),
-        });
-        let view = View { topics: topics.collect(), image: image.clone() };
+        let due = if all_affected { image.topics.keys().copied().collect() } else { round.backlog.clone() };
+        let mut topics = before.topics.clone();
+        for &id in due.union(&changed) {
+            match image.topics.get(&id) {
+                Some(topic) => {
+                    topics.insert(id, self.apply_topic(&mut round, topic, before.topics.get(&id).map(Arc::as_ref)))
+                }
+                None => topics.remove(&id),
+            };
+        }
+        let view = View { topics, image: image.clone() };
         self.context.views.send_replace(Arc::new(view));
         // Last, since what the leader then sends finds its partition through the view.
         round.new_epochs.iter().for_each(Partition::follow);
@@ -199,7 +204,7 @@ impl Reconciler {
         }
     }
 
-    fn delete_unassigned(&mut self, before: &View, image: &Image) {
+    fn delete_unassigned(&mut self, before: &View, image: &Image, changed: &BTreeSet<TopicId>) {
         let context = &self.context;
         let mut remains = Vec::new();
         let mut collect = |what: &dyn std::fmt::Display, result: Result<Option<Remains>, LogError>| match result {
@@ -213,9 +218,8 @@ impl Reconciler {
             info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
             collect(&partition, partition.delete());
         }
-        let changed =
-            |old: &&Arc<LocalTopic>| image.topics.get(&old.topic.id).is_none_or(|new| !Arc::ptr_eq(new, &old.topic));
-        let replicas = before.topics.values().filter(changed).flat_map(|old| old.replicas.iter().flatten());
+        let replicas =
+            changed.iter().filter_map(|id| before.topics.get(id)).flat_map(|old| old.replicas.iter().flatten());
         for partition in replicas.filter(|partition| !is_assigned(context, image, partition.id)) {
             collect(partition, partition.delete());
         }
@@ -228,4 +232,53 @@ impl Reconciler {
 
 fn is_assigned(context: &Context, image: &Image, id: PartitionId) -> bool {
     image.partition(id).is_some_and(|partition| partition.replicas.contains(&context.me))
+}
+
+/// The topics that were created, changed or deleted. Most images change one of thousands, so this walks the two maps
+/// side by side and compares only pointers.
+fn changed_topics(before: &Image, after: &Image) -> BTreeSet<TopicId> {
+    let (mut changed, mut old) = (BTreeSet::new(), before.topics.iter().peekable());
+    for (id, topic) in &after.topics {
+        let same_id = loop {
+            match old.next_if(|(old_id, _)| *old_id <= id) {
+                Some((deleted, _)) if deleted != id => changed.insert(*deleted),
+                other => break other,
+            };
+        };
+        if same_id.is_none_or(|(_, old)| !Arc::ptr_eq(old, topic)) {
+            changed.insert(*id);
+        }
+    }
+    changed.extend(old.map(|(deleted, _)| *deleted));
+    changed
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    #[test]
+    fn every_mix_of_created_changed_and_deleted_topics_is_found() {
+        const FATES: u32 = 5;
+        for mix in 0..FATES.pow(4) {
+            let (mut before, mut after, mut expected) = (Image::default(), Image::default(), BTreeSet::new());
+            for place in 0..4 {
+                let (id, topic) = (TopicId(Uuid::from_u128(place.into())), Arc::<Topic>::default());
+                let fate = mix / FATES.pow(place) % FATES;
+                let (old, new) = match fate {
+                    0 => (None, None),
+                    1 => (Some(topic.clone()), Some(topic)),
+                    2 => (None, Some(topic)),
+                    3 => (Some(topic), None),
+                    _ => (Some(topic), Some(Arc::new(Topic::default()))),
+                };
+                before.topics.extend(old.map(|topic| (id, topic)));
+                after.topics.extend(new.map(|topic| (id, topic)));
+                expected.extend((fate > 1).then_some(id));
+            }
+            assert_eq!(changed_topics(&before, &after), expected, "mix {mix}");
+        }
+    }
 }
