@@ -193,7 +193,7 @@ impl Accumulator {
 
     /// Fails the batches whose time is up, and takes those that can be sent.
     pub fn drain(&mut self, now: Instant, mut room: impl FnMut(i32) -> Room) -> Work {
-        let mut work = Work { stale_topics: std::mem::take(&mut self.stale_topics), ..Work::default() };
+        let mut work = Work::default();
         let mut request_sizes = BTreeMap::<i32, usize>::new();
         let hurry = self.closed || self.blocked_senders > 0;
         let mut busy = std::mem::take(&mut self.busy);
@@ -235,6 +235,7 @@ impl Accumulator {
             queue.listed
         });
         self.busy = busy;
+        work.stale_topics.append(&mut self.stale_topics);
         work
     }
 

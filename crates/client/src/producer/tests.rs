@@ -204,3 +204,15 @@ fn a_producer_that_runs_out_of_epochs_asks_for_a_new_id() {
     let sequence = harness.drain()[0].batch.sequence.unwrap();
     assert_eq!((sequence.id, sequence.epoch, sequence.base_sequence), (8, 0, 0));
 }
+
+#[test]
+fn a_denied_topic_fails_at_once_and_is_asked_about_again() {
+    let mut harness = Harness::new(1, |_| {});
+    let mut metadata = led_by(&[(1, 0)]);
+    metadata.topics.insert("t".into(), Err(Error::refused(ErrorCode::TOPIC_AUTHORIZATION_FAILED, "topic t")));
+    harness.accumulator.update(&metadata);
+    let delivery = harness.send(b"x");
+    let work = harness.accumulator.drain(harness.now, |_| Room::Free);
+    assert!(!delivery.result().unwrap().unwrap_err().may_be_stored());
+    assert!(work.stale_topics.contains("t"));
+}

@@ -6,4 +6,5 @@ mod consumer;
 mod faults;
 mod groups;
 mod producer;
+mod security;
 mod support;
