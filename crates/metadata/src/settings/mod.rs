@@ -100,10 +100,12 @@ fn check_order(given: &Overrides, name_of: fn(&Setting) -> Option<&'static str>)
         (keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS.row, keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS.row),
         (keys::GROUP_MIN_SESSION_TIMEOUT_MS.row, keys::GROUP_MAX_SESSION_TIMEOUT_MS.row),
     ];
-    let number = |name: &'static str| Some((name, given.get(name)?.parse::<i64>().ok()?));
+    let number = |row: &Setting| {
+        let name = name_of(row)?;
+        Some((name, given.get(name).map(String::as_str).or(row.default)?.parse::<i64>().ok()?))
+    };
     for (lower, upper) in pairs {
-        if let (Some((lower, least)), Some((upper, most))) =
-            (name_of(lower).and_then(number), name_of(upper).and_then(number))
+        if let (Some((lower, least)), Some((upper, most))) = (number(lower), number(upper))
             && least > most
         {
             return Err(SettingError::Order { lower, upper });

@@ -78,6 +78,8 @@ fn a_refusal_names_the_setting_and_what_is_allowed() {
     assert!(refusal(Target::Cluster, "node.id", "2").contains("cannot change while the cluster runs"));
     let lags = overrides(&[("min.compaction.lag.ms", "2"), ("max.compaction.lag.ms", "1")]);
     assert!(matches!(Target::Topic.validate(&lags), Err(SettingError::Order { .. })));
+    let below_the_default_least = Settings::new([("group.max.session.timeout.ms", "180")]);
+    assert!(matches!(below_the_default_least, Err(SettingError::Order { .. })));
 }
 
 #[test]
