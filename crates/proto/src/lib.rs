@@ -4,6 +4,7 @@
 //! and stay compatible within it.
 
 pub mod channel;
+pub mod follow;
 mod identity;
 pub mod json;
 pub mod link;

@@ -1,19 +1,23 @@
 //! A leader's end of a follower's stream.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
 use highwater_metadata::{BrokerEpoch, Moment, NodeId, PartitionId};
-use highwater_proto::channel;
 use highwater_proto::replication::v1 as pb;
-use pb::replication_server::{Replication, ReplicationServer};
+use highwater_proto::{channel, follow};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::body::Body;
+use tonic::codegen::http;
+use tonic::server::Grpc;
 use tonic::{Request, Response, Status, Streaming};
+use tonic_prost::ProstCodec;
+use tower::service_fn;
 use tracing::{debug, error};
 
 use super::convert::{decode_partition, decode_progress, decode_subscribe};
@@ -33,11 +37,12 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
 /// A broker opens one on a connection.
 const MAX_STREAMS: u32 = 4;
+const COPY_PATH: &str = "/highwater.replication.v1.Replication/Copy";
 
 /// Serves the gRPC connections that the inter-broker listener passes on.
 pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<NodeSocket>) {
-    let service = ReplicationServer::new(Service(context)).max_decoding_message_size(MAX_FOLLOWER_MESSAGE_BYTES);
-    let incoming = ReceiverStream::new(sockets).map(Ok::<_, std::io::Error>);
+    let service = service_fn(move |request| route(context.clone(), request).map(Ok::<_, Infallible>));
+    let incoming = ReceiverStream::new(sockets).map(Ok::<_, Infallible>);
     if let Err(failure) =
         channel::server().max_concurrent_streams(MAX_STREAMS).serve_with_incoming(service, incoming).await
     {
@@ -45,40 +50,44 @@ pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<NodeSocket>) {
     }
 }
 
-struct Service(Arc<Context>);
-
-#[tonic::async_trait]
-impl Replication for Service {
-    type FollowStream = Pin<Box<dyn Stream<Item = Result<pb::LeaderMessage, Status>> + Send>>;
-
-    async fn copy(&self, request: Request<pb::CopyRequest>) -> Result<Response<pb::CopyResponse>, Status> {
-        crate::maintenance::serve_copy(&self.0, request.into_inner()).await.map(Response::new)
-    }
-
-    async fn follow(
-        &self,
-        request: Request<Streaming<pb::FollowerMessage>>,
-    ) -> Result<Response<Self::FollowStream>, Status> {
-        let (context, mut inbound) = (&self.0, request.into_inner());
-        let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
-        let hello =
-            first.hello.as_ref().ok_or_else(|| Status::invalid_argument("the stream must begin with a hello"))?;
-        let cluster_id = context.directory.cluster_id().unwrap_or_default();
-        if (hello.leader, &hello.cluster_id) != (context.me.0, &cluster_id) {
-            let message = format!("this address belongs to broker {} of cluster {cluster_id:?}", context.me);
-            return Err(Status::failed_precondition(message));
+/// It stands in for the generated server, which would copy every batch; see [`follow`].
+async fn route(context: Arc<Context>, request: http::Request<Body>) -> http::Response<Body> {
+    match request.uri().path() {
+        follow::PATH => {
+            let inbound = follow::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
+            let outbox = open(&context, inbound).await;
+            outbox.map_or_else(Status::into_http, |it| {
+                follow::respond(stream::poll_fn(move |task| it.poll_message(task)))
+            })
         }
-        let outbox = Arc::new(Outbox::new(NodeId(hello.follower)));
-        let session = Session {
-            context: context.clone(),
-            outbox: outbox.clone(),
-            broker_epoch: BrokerEpoch(hello.broker_epoch),
-            early: BTreeMap::new(),
-            last_heard: context.clock.now(),
-        };
-        context.spawn(session.run(first, inbound));
-        Ok(Response::new(Box::pin(stream::poll_fn(move |task| outbox.poll_message(task)).map(Ok))))
+        COPY_PATH => {
+            let copy = service_fn(|request: Request<pb::CopyRequest>| {
+                crate::maintenance::serve_copy(&context, request.into_inner()).map_ok(Response::new)
+            });
+            Grpc::new(ProstCodec::default()).unary(copy, request).await
+        }
+        _ => Status::unimplemented("this listener serves replication only").into_http(),
     }
+}
+
+async fn open(context: &Arc<Context>, mut inbound: Streaming<pb::FollowerMessage>) -> Result<Arc<Outbox>, Status> {
+    let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
+    let hello = first.hello.as_ref().ok_or_else(|| Status::invalid_argument("the stream must begin with a hello"))?;
+    let cluster_id = context.directory.cluster_id().unwrap_or_default();
+    if (hello.leader, &hello.cluster_id) != (context.me.0, &cluster_id) {
+        let message = format!("this address belongs to broker {} of cluster {cluster_id:?}", context.me);
+        return Err(Status::failed_precondition(message));
+    }
+    let outbox = Arc::new(Outbox::new(NodeId(hello.follower)));
+    let session = Session {
+        context: context.clone(),
+        outbox: outbox.clone(),
+        broker_epoch: BrokerEpoch(hello.broker_epoch),
+        early: BTreeMap::new(),
+        last_heard: context.clock.now(),
+    };
+    context.spawn(session.run(first, inbound));
+    Ok(outbox)
 }
 
 struct Session {

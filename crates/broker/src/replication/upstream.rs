@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use futures_util::stream;
 use highwater_metadata::{Address, BrokerEpoch, Moment, NodeId, PartitionId};
-use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::channel;
+use highwater_proto::follow::{self, Inbound};
 use highwater_proto::replication::v1 as pb;
 use parking_lot::Mutex;
-use pb::replication_client::ReplicationClient;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
-use tonic::Streaming;
 use tracing::{info, warn};
 
 use super::Uplink;
@@ -148,11 +147,7 @@ impl Upstream {
         }
     }
 
-    async fn open(
-        &self,
-        context: &Context,
-        address: &Address,
-    ) -> Result<(OpenUplink, Streaming<pb::LeaderMessage>), String> {
+    async fn open(&self, context: &Context, address: &Address) -> Result<(OpenUplink, Inbound), String> {
         let channel = channel::connect(address, &context.credentials).await.map_err(|error| error.to_string())?;
         let uplink = OpenUplink(Arc::new(Uplink::new(pb::Hello {
             cluster_id: context.directory.cluster_id().unwrap_or_default(),
@@ -161,9 +156,8 @@ impl Upstream {
             leader: self.leader.0,
         })));
         let outgoing = uplink.0.clone();
-        let mut client = ReplicationClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let response = client.follow(stream::poll_fn(move |task| outgoing.poll_message(task))).await;
-        Ok((uplink, response.map_err(|status| format!("{address}: {}", status.message()))?.into_inner()))
+        let inbound = follow::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
+        Ok((uplink, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
     }
 }
 
