@@ -79,6 +79,13 @@ def test_a_connection_over_the_limit_is_closed_and_replication_is_not_counted(la
         until(lambda: admitted[0].produce(topic, batch([b"x"]))[0] == Error.NONE)
 
 
+def test_a_header_cannot_carry_memory_that_is_not_charged(cluster):
+    with cluster[1].connect() as connection:
+        assert connection.call(3, 9, b"\1\7\4" + bytes(4) + b"\1\0\0\0\0").data
+        connection.send(3, 9, b"\1\7\x80\x80\x40" + bytes(MIB) + b"\1\0\0\0\0")
+        assert is_closed(connection.socket)
+
+
 def test_honest_writers_wait_for_memory_and_none_is_closed(launch):
     cluster = launch({"queued.max.request.bytes": 2 * MIB})
     topic = cluster.topic(max_message_bytes=8 * MIB)

@@ -1,13 +1,14 @@
 """A node without the cluster's credential can neither register, replicate nor vote."""
 
 import socket
+import ssl
 import subprocess
 
 import pytest
 
 from certificates import Authority
 from cluster import BINARY, KAFKA_HOME, Cluster, stays, until
-from wire import Error, batch
+from wire import Connection, Error, batch
 
 pytestmark = [pytest.mark.beyond, pytest.mark.skipif(bool(KAFKA_HOME), reason="it reads Highwater's messages")]
 
@@ -108,6 +109,26 @@ def test_a_registered_broker_without_the_credential_for_replication_gets_no_reco
         until(lambda: cause in logs(cluster))
         assert cluster.metadata(topic, via=1)[2][0].isr == {1, 2}
         assert cluster[3].log_bytes(topic) == b"" != cluster[2].log_bytes(topic)
+
+
+@pytest.mark.parametrize("hosts", [("localhost",), ()])
+def test_a_trusted_certificate_that_is_no_authority_admits_its_holder_and_signs_for_nobody(tmp_path, hosts):
+    ours, app = Authority(tmp_path / "ours"), Authority(tmp_path / "theirs").issue("app")
+    forger = Authority(tmp_path / "forger")
+    forger.key, forger.certificate = app.key, app.certificate
+    mutual = protocols("SSL") | {"ssl.client.auth": "required"} | keys(ours, app)
+
+    def brokers_seen_with(identity):
+        context = ssl.create_default_context(cafile=ours.certificate)
+        context.load_cert_chain(identity.keystore)
+        with Connection(cluster[1].internal_port) as connection:
+            connection.socket = context.wrap_socket(connection.socket, server_hostname="localhost")
+            return connection.metadata("none")[0]
+
+    with Cluster(tmp_path, mutual) as cluster:
+        assert brokers_seen_with(app) == {1, 2, 3}
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            brokers_seen_with(forger.issue("node", hosts=hosts))
 
 
 def test_silent_connections_do_not_keep_a_node_out_and_bare_grpc_is_not_served(launch):

@@ -15,6 +15,7 @@ use highwater_proto::login::{Doorkeeper, Visitor};
 use highwater_security::{Guard, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
@@ -49,6 +50,7 @@ pub(crate) async fn accept(
     admitted: mpsc::Sender<Socket>,
 ) -> Infallible {
     let lobby = Lobby::new(LOBBY_PLACES, context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS));
+    let logins = if guard.tls.is_some() { handshake_thread(stopping) } else { Handle::current() };
     let shared = Arc::new((lobby, Doorkeeper::new(&context.settings), guard, admitted));
     let mut logged = false;
     loop {
@@ -65,7 +67,7 @@ pub(crate) async fn accept(
         logged = false;
         let (shared, image) = (shared.clone(), context.committed.borrow().image.clone());
         let end = Box::pin(stopping.clone().cancelled_owned());
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(async move {
+        logins.spawn(stopping.clone().run_until_cancelled_owned(async move {
             let (lobby, doorkeeper, guard, admitted) = &*shared;
             let entering = async {
                 let (mut stream, user) = channel::accept(socket, address, guard).await?;
@@ -76,6 +78,15 @@ pub(crate) async fn accept(
             admitted.send(Socket { stream, connection: Connection::default(), stopping: end }).await.ok()
         }));
     }
+}
+
+/// A handshake costs a signature before the caller has proved anything, and a flood of them must not delay Raft.
+fn handshake_thread(stopping: &CancellationToken) -> Handle {
+    let started = Builder::new_current_thread().enable_time().build().and_then(|runtime| {
+        let (handle, stopped) = (runtime.handle().clone(), stopping.clone().cancelled_owned());
+        std::thread::Builder::new().name("handshakes".into()).spawn(move || runtime.block_on(stopped)).map(|_| handle)
+    });
+    started.unwrap_or_else(|_| Handle::current())
 }
 
 impl Connection {

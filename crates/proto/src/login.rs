@@ -6,6 +6,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use highwater_metadata::access::{Authorizer, Operation, Resource};
 use highwater_metadata::settings::{Settings, keys};
@@ -13,6 +14,7 @@ use highwater_metadata::{Hush, Image};
 use highwater_security::sasl::{ClientError, Hash, Login, Mechanism, Refusal, Server, Step};
 use highwater_security::{ANONYMOUS, Credentials, Guard, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::sleep;
 use tracing::warn;
 
 /// HTTP/2's preface and [`GREETING`] both begin with this. As the first byte of a Kafka frame it would declare more
@@ -47,6 +49,7 @@ pub enum LoginError {
 pub struct Doorkeeper {
     authorizer: Authorizer,
     is_open_by_default: bool,
+    failure_delay: Duration,
 }
 
 /// The caller's side.
@@ -72,7 +75,8 @@ pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Re
 impl Doorkeeper {
     pub fn new(settings: &Settings) -> Self {
         let is_open_by_default = settings.get(keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND);
-        Self { authorizer: Authorizer::new(settings), is_open_by_default }
+        let failure_delay = settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
+        Self { authorizer: Authorizer::new(settings), is_open_by_default, failure_delay }
     }
 
     /// The listener's side. `user` is whom the TLS handshake showed. A refusal is logged.
@@ -93,6 +97,7 @@ impl Doorkeeper {
                 if let Some(left_out) = REFUSALS.allow() {
                     warn!("refusing {address} as a node: {error}{left_out}");
                 }
+                sleep(self.failure_delay).await;
                 _ = send(stream, REFUSED, error.to_string().as_bytes()).await;
             }
         }

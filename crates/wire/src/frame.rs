@@ -11,6 +11,9 @@ use crate::guard::{self, MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
 use crate::primitives::{Encoding, write_frame};
 use crate::{Guarded, WireError, api};
 
+/// Kafka defines none. They share the body's buffer, and a request is charged for its body.
+const MAX_HEADER_TAG_BYTES: usize = 1024;
+
 /// What precedes every request's body.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestHeader {
@@ -40,7 +43,11 @@ impl RequestHeader {
             let id = frame.split_to(length).freeze();
             StrBytes::from_utf8(id.clone()).unwrap_or_else(|_| String::from_utf8_lossy(&id).into_owned().into())
         });
+        let before_tags = frame.len();
         encoding.skip_tagged_fields(frame)?;
+        if before_tags - frame.len() > MAX_HEADER_TAG_BYTES {
+            return Err(WireError::malformed(format_args!("the header has over {MAX_HEADER_TAG_BYTES} bytes of tags")));
+        }
         Ok(Self { api_key, version, correlation_id, client_id })
     }
 }

@@ -95,7 +95,7 @@ impl Pipeline {
         let (bytes, arrived) = (body.len(), Instant::now());
         let request = produce::Request::parse(body, header.version)?;
         self.validator.begin_request(&caller.context, bytes);
-        let bytes = bytes + request.partitions.len() * SLOT_BYTES;
+        let bytes = bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * SLOT_BYTES;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
             0 => Ok(Acks::None),

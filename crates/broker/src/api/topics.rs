@@ -99,9 +99,11 @@ fn deletable<'a>(
             let unknown = || AdminError::new(ResponseError::UnknownTopicId, format!("no topic has the id {id}"));
             let topic = errand.image()?.topics.get(&id).ok_or_else(unknown)?;
             match access.require_on_cluster_or_topic(Operation::Delete, &topic.name) {
-                Ok(()) => Ok(topic),
+                Ok(()) if access.may_describe(&topic.name) || access.allows(Operation::Delete, Resource::Cluster) => {
+                    Ok(topic)
+                }
                 Err(denied) if access.may_describe(&topic.name) => Err(denied.into()),
-                Err(_) => Err(unknown()),
+                _ => Err(unknown()),
             }
         }
         _ => Err(invalid_request("give either a topic's name or its id")),

@@ -23,6 +23,8 @@ const MAX_NODE_CONNECTIONS: usize = 1024;
 /// For connections beyond the limit, which are kept only if they turn out to be brokers.
 const LOBBY_PLACES: usize = 32;
 const LOBBY_PATIENCE: Duration = Duration::from_secs(1);
+/// An unfinished TLS handshake can hold 64 KiB, which is charged to nobody.
+const MAX_HANDSHAKES: usize = 1024;
 
 pub struct Gate {
     pub idle_limit: Duration,
@@ -33,6 +35,7 @@ pub struct Gate {
     pub max_login_bytes: Limit,
     pub memory: Memory,
     pub lobby: Lobby,
+    pub handshakes: Lobby,
     pub doorkeeper: Doorkeeper,
     max_connections: Limit,
     max_per_address: Limit,
@@ -78,6 +81,7 @@ impl Gate {
             // As in Kafka, 0 too means no limit.
             memory: Memory::new(settings.get(keys::QUEUED_MAX_REQUEST_BYTES).filter(|limit| *limit > 0)),
             lobby: Lobby::new(LOBBY_PLACES, LOBBY_PATIENCE),
+            handshakes: Lobby::new(MAX_HANDSHAKES, settings.get(keys::CONNECTIONS_MAX_LOGIN_MS)),
             doorkeeper: Doorkeeper::new(settings),
             max_connections,
             max_per_address: limit(keys::MAX_CONNECTIONS_PER_IP),

@@ -249,7 +249,7 @@ mod tests {
                     *asked = (*asked * 2).max(16 << 10).min(*size);
                     running.extend(
                         ledger
-                            .ask(id, Wish { is_unproven: id % 2 == 0, request_bytes: *size, ..wish(*asked) })
+                            .ask(id, Wish { is_unproven: id < 20, request_bytes: *size, ..wish(*asked) })
                             .then_some(id),
                     );
                 }

@@ -12,6 +12,7 @@ use kafka_protocol::messages::{
 };
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::gate::Limit;
 use super::{Closed, Transport};
 use crate::api::{self, Caller, text};
 
@@ -114,6 +115,12 @@ impl<'a> Session<'a> {
         body: Bytes,
     ) -> Result<(), Closed> {
         let RequestHeader { version, correlation_id, .. } = header;
+        // A renewal was read under the limit for ordinary requests, and is not charged from here on.
+        if let Limit { value: limit, setting } = io.gate.max_login_bytes
+            && body.len() > limit
+        {
+            return Err(Closed::FrameSize { declared: body.len() as i32, setting, limit });
+        }
         let asked = decode_request::<SaslHandshakeRequest>(body, version)?.mechanism;
         let mechanism = logins.mechanisms.iter().copied().find(|mechanism| mechanism.name() == asked.as_str());
         let asked: String = asked.chars().take(40).collect();

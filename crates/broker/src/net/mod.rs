@@ -90,6 +90,7 @@ impl Entrance {
         let arriving = Box::pin(self.arrive(socket, peer));
         let arrival = match &pass {
             Ok(_) if self.guard.is_plaintext() => timeout(gate.idle_limit, arriving).await.map_err(|_| Closed::Idle)?,
+            Ok(_) if self.guard.tls.is_some() => gate.handshakes.host(arriving).await.ok_or(Closed::SlowLogin)?,
             Ok(_) => timeout(gate.login_limit, arriving).await.map_err(|_| Closed::SlowLogin)?,
             // Clients must not be able to crowd out replication, so it gets a moment to show that it is a broker.
             Err(_) if self.nodes.is_some() => gate.lobby.host(arriving).await.flatten(),

@@ -25,6 +25,8 @@ pub(super) struct Feed {
     behind: bool,
     /// Whether it waits in the outbox to send its marks.
     noticed: bool,
+    /// Whether it has had new records since its marks were last due.
+    flowing: bool,
 }
 
 impl Partition {
@@ -48,6 +50,7 @@ impl Partition {
                 sent: None,
                 behind: false,
                 noticed: false,
+                flowing: false,
             });
             if next < state.log.end() {
                 self.fall_behind(state, state.feeds.len() - 1);
@@ -100,8 +103,10 @@ impl Partition {
         let marks = state.replica.marks(&state.log);
         let feed = &mut state.feeds[index];
         feed.noticed = false;
+        let flowing = std::mem::take(&mut feed.flowing);
         if !feed.behind && feed.sent != Some(marks) {
-            self.offer(state, index, Vec::new());
+            // The next records are probably near, and a message of its own would be in their way.
+            if flowing { self.notice_marks(state) } else { self.offer(state, index, Vec::new()) }
         }
     }
 
@@ -133,6 +138,7 @@ impl Partition {
         for index in 0..state.feeds.len() {
             if !state.feeds[index].behind {
                 assert_eq!(state.feeds[index].next, from, "a feed of {self} that is in step has missed records");
+                state.feeds[index].flowing = true;
                 self.offer(state, index, chunks.clone());
             }
         }

@@ -13,6 +13,8 @@ const NO_ZOOKEEPER: &str = "is for ZooKeeper, which Highwater does not use; \
     remove it, and set process.roles, node.id and controller.quorum.voters";
 const NO_STORES: &str = "names a Java keystore, and only PEM is read; \
     convert it with `openssl pkcs12 -nodes`, and set ssl.keystore.location and ssl.truststore.location to the PEM files";
+const NO_PROVIDERS: &str = "asks for placeholders to be filled in, which Highwater would take as they are; \
+    give those settings in environment variables instead";
 const NO_CLASSES: &str = "names a Java class, which Highwater cannot run; remove it to run without that protection";
 
 /// To run without these would be to run a different cluster, or a less protected one, than was asked for.
@@ -25,6 +27,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("*.callback.handler.class", NO_CLASSES),
     ("*sasl.login.class", NO_CLASSES),
     ("*.policy.class.name", NO_CLASSES),
+    ("config.providers*", NO_PROVIDERS),
     ("security.providers", NO_CLASSES),
 ];
 

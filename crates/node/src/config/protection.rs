@@ -62,7 +62,7 @@ impl<'a> Protection<'a> {
     /// `own` is this node's login, on a listener that nodes use.
     pub fn guard(&self, own: Option<&Login>) -> Result<Guard, ProtectionError> {
         Ok(Guard {
-            tls: self.protocol.uses_tls().then(|| self.acceptor(self.client_auth())).transpose()?,
+            tls: self.protocol.uses_tls().then(|| self.acceptor()).transpose()?,
             sasl: self.protocol.uses_sasl().then(|| self.logins(own)).transpose()?,
         })
     }
@@ -76,8 +76,10 @@ impl<'a> Protection<'a> {
         })
     }
 
-    pub fn acceptor(&self, client_auth: ClientAuth) -> Result<Acceptor, ProtectionError> {
-        Ok(self.tls()?.acceptor(client_auth, self.settings.get(keys::SSL_PRINCIPAL_MAPPING_RULES).parse()?)?)
+    pub fn acceptor(&self) -> Result<Acceptor, ProtectionError> {
+        // With SASL, the certificate does not name the caller.
+        let rules = (!self.protocol.uses_sasl()).then(|| self.settings.get(keys::SSL_PRINCIPAL_MAPPING_RULES).parse());
+        Ok(self.tls()?.acceptor(self.client_auth(), rules.transpose()?.unwrap_or_default())?)
     }
 
     /// Kafka does not apply the node's `ssl.client.auth` to a listener that has SASL too.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use highwater_metadata::access::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_security::sasl::{Login, Mechanism};
-use highwater_security::tls::{Acceptor, ClientAuth};
+use highwater_security::tls::Acceptor;
 use highwater_security::{ANONYMOUS, Credentials, Guard, Logins, Password, Protocol, Secret, jaas};
 
 use super::prefixed::Prefixed;
@@ -77,8 +77,8 @@ impl Security {
         }
         security.guarded |= authorizer.is_enabled();
         if wants_https {
-            let acceptor =
-                Protection::new(HTTP, Protocol::Ssl, settings, prefixed, &jaas_file).acceptor(ClientAuth::None);
+            // As under SASL, the login names the caller, and a certificate is asked for only by the listener's own setting.
+            let acceptor = Protection::new(HTTP, Protocol::SaslSsl, settings, prefixed, &jaas_file).acceptor();
             security.https = Some(acceptor.map_err(|source| Problem::Https(Box::new(source)))?);
         }
         if security.guarded && listeners.controller_is_private && protocol(quorum) == Protocol::Plaintext {
@@ -124,6 +124,11 @@ impl Security {
             };
             notes.push(Note::Warning(format!("the listener {name} does not ask who is calling: {warning}")));
         }
+        let for_clients = listeners.broker.iter().map(|it| &it.name).filter(|name| **name != listeners.inter_broker);
+        for name in for_clients.filter(|name| self.guarded && is_anyone_a_node && !self.guards[*name].authenticates()) {
+            let warning = "and nothing keeps an anonymous caller from doing everything";
+            notes.push(Note::Warning(format!("the listener {name} does not ask who is calling, {warning}")));
+        }
         Ok(())
     }
 }
@@ -149,6 +154,12 @@ fn jaas_file(settings: &Settings) -> Result<JaasFile, Problem> {
     let Some(path) = settings.get(keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG) else { return Ok(JaasFile::new()) };
     let text = fs::read_to_string(&path).map_err(|error| error.to_string());
     let sections = text.and_then(|text| jaas::parse_file(&text).map_err(|error| error.to_string()));
+    // Java would fill these in. Taken as it is, one would be a password that anybody can guess.
+    let has_placeholder = |module: &jaas::Module| module.options.values().any(|value| value.expose().contains("${"));
+    let sections = sections.and_then(|sections| match sections.values().flatten().any(has_placeholder) {
+        true => Err("it has a ${placeholder}, which Highwater does not fill in".to_owned()),
+        false => Ok(sections),
+    });
     sections.map_err(|cause| Problem::JaasFile { path: path.into(), cause })
 }
 

@@ -37,6 +37,7 @@ fn protection_that_cannot_be_given_stops_the_node_in_one_line_without_secrets() 
         (format!("{TWO}{jaas}={PLAIN} user_a=\"hunter2;"), "malformed: expected a closing quote"),
         (format!("{TWO}{jaas}=my.Ldap required user_a=hunter2;"), "use Kafka's PlainLoginModule"),
         (format!("{TWO}java.security.auth.login.config=/missing"), "cannot read the JAAS file /missing"),
+        ("config.providers=env".to_owned(), "which Highwater would take as they are"),
         (format!("{AUTHORIZER}\nsuper.users=admin"), "write User:NAME"),
         (format!("{AUTHORIZER}\nlisteners=A://:1,CONTROLLER://:2"), "would turn every node away"),
         ("listener.name.a.ssl.client.auth=always".to_owned(), "ssl.client.auth cannot be \"always\""),

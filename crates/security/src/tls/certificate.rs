@@ -5,7 +5,7 @@ use rustls::{CertificateError, Error};
 use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::certificate::Version;
 use x509_cert::der::{Decode, Encode, EncodeValue, Tag, Tagged};
-use x509_cert::ext::pkix::{NameConstraints, SubjectAltName};
+use x509_cert::ext::pkix::{BasicConstraints, KeyUsage, NameConstraints, SubjectAltName};
 
 /// The attributes that RFC 2253 has a keyword for.
 const KEYWORDS: [(&str, &str); 9] = [
@@ -43,6 +43,14 @@ impl Certificate {
     pub fn is_version_1(&self) -> bool {
         let fields = self.0.tbs_certificate();
         fields.version() == Version::V1 && fields.extensions().is_none()
+    }
+
+    /// Whether it may sign others. A version 1 certificate cannot say, and old authorities have one.
+    pub fn is_authority(&self) -> bool {
+        let fields = self.0.tbs_certificate();
+        let is_marked = matches!(fields.get_extension::<BasicConstraints>(), Ok(Some((_, limits))) if limits.ca);
+        let may_sign = fields.get_extension::<KeyUsage>().is_ok_and(|it| it.is_none_or(|(_, it)| it.key_cert_sign()));
+        (self.is_version_1() && fields.subject() == fields.issuer()) || (is_marked && may_sign)
     }
 
     /// Whether it has no alternative names, and `host` is its common name.

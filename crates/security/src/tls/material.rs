@@ -37,7 +37,10 @@ pub enum TlsError {
     Lacks(Pem, &'static str),
     #[error("the key in {0} is encrypted; set ssl.key.password")]
     NoPassword(Pem),
-    #[error("the key in {0} cannot be decrypted; check ssl.key.password, and that it uses PKCS #5 version 2")]
+    #[error(
+        "the key in {0} cannot be decrypted; check ssl.key.password, \
+         and convert a key with older encryption by `openssl pkcs8 -topk8 -v2 aes-256-cbc`"
+    )]
     WrongPassword(Pem),
     #[error("the key in {0} is of no usable kind; use RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519")]
     UnusableKey(Pem),

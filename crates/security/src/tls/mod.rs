@@ -61,7 +61,7 @@ impl TlsSettings {
     pub fn connector(&self) -> Result<Connector, TlsError> {
         let provider = self.provider()?;
         let trusted = self.trusted.as_ref().map_or_else(material::system_roots, material::certificates)?;
-        let trust = Trust::new(trusted, &provider)?.of_servers(self.any_host);
+        let trust = Trust::new(trusted, &provider).of_servers(self.any_host);
         let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&self.versions())?;
         let builder = builder.dangerous().with_custom_certificate_verifier(trust);
         let config = match material::identity(self, &provider)? {
@@ -82,7 +82,7 @@ impl TlsSettings {
             // The system's authorities would let in whoever has bought a certificate.
             (_, None) => return Err(TlsError::NoTrust),
             (_, Some(trusted)) => {
-                let trust = Trust::new(material::certificates(trusted)?, &provider)?;
+                let trust = Trust::new(material::certificates(trusted)?, &provider);
                 builder.with_client_cert_verifier(trust.of_clients(client_auth == ClientAuth::Required))
             }
         };

@@ -16,32 +16,43 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 
-use super::{TlsError, certificate};
+use super::certificate::{self, Certificate};
 
 #[derive(Debug)]
 pub struct Trust {
     trusted: Vec<CertificateDer<'static>>,
+    /// Those of them that may sign others.
+    authorities: Vec<Certificate>,
     roots: Arc<RootCertStore>,
-    client_chains: Arc<dyn ClientCertVerifier>,
+    /// `None` without an authority.
+    client_chains: Option<Arc<dyn ClientCertVerifier>>,
+    /// Tells a client which of its certificates to show.
+    subjects: Vec<DistinguishedName>,
     algorithms: WebPkiSupportedAlgorithms,
     any_host: bool,
     certificate_required: bool,
 }
 
 impl Trust {
-    pub fn new(trusted: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Result<Self, TlsError> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(trusted.iter().cloned());
+    pub fn new(trusted: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Self {
+        let (mut all, mut roots) = (RootCertStore::empty(), RootCertStore::empty());
+        all.add_parsable_certificates(trusted.iter().cloned());
+        // rustls would let any trusted certificate sign, and so whoever holds a pinned one could be anybody.
+        let parsed = trusted.iter().filter_map(|der| Some((der.clone(), certificate::parse(der).ok()?)));
+        let (signers, authorities): (Vec<_>, _) = parsed.filter(|(_, parsed)| parsed.is_authority()).unzip();
+        roots.add_parsable_certificates(signers);
         let roots = Arc::new(roots);
         let client_chains = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build();
-        Ok(Self {
+        Self {
             trusted,
+            authorities,
             roots,
-            client_chains: client_chains.map_err(|_| TlsError::NoTrust)?,
+            client_chains: client_chains.ok(),
+            subjects: all.subjects(),
             algorithms: provider.signature_verification_algorithms,
             any_host: false,
             certificate_required: true,
-        })
+        }
     }
 
     pub fn of_servers(self, any_host: bool) -> Arc<dyn ServerCertVerifier> {
@@ -65,18 +76,23 @@ impl Trust {
         if !shown.is_version_1() {
             return check_chain();
         }
-        let mut authorities = self.trusted.iter().filter_map(|der| certificate::parse(der).ok());
-        if authorities.any(|it| !it.limits_names() && it.has_issued(&shown, self.algorithms.all)) {
+        if self.authorities.iter().any(|it| !it.limits_names() && it.has_issued(&shown, self.algorithms.all)) {
             shown.check_dates(now)
         } else {
             Err(CertificateError::UnknownIssuer.into())
         }
     }
 
-    fn check_host(&self, der: &CertificateDer<'_>, host: &ServerName<'_>) -> Result<(), Error> {
+    fn check_host(
+        &self,
+        der: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        host: &ServerName<'_>,
+    ) -> Result<(), Error> {
         let shown = certificate::parse(der)?;
         // An authority's limits on names are not applied to common names, so there they must not count.
-        let limits_apply = || self.trusted.iter().any(|der| certificate::parse(der).is_ok_and(|it| it.limits_names()));
+        let is_limited = |der| certificate::parse(der).map_or(true, |it| it.limits_names());
+        let limits_apply = || self.authorities.iter().any(Certificate::limits_names) || chain.iter().any(is_limited);
         if self.any_host || shown.is_named_only(&host.to_str()) && !limits_apply() {
             Ok(())
         } else if shown.is_version_1() {
@@ -134,7 +150,7 @@ impl ServerCertVerifier for Trust {
             let parsed = ParsedCertificate::try_from(der)?;
             verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all)
         })?;
-        self.check_host(der, host).map(|()| ServerCertVerified::assertion())
+        self.check_host(der, intermediates, host).map(|()| ServerCertVerified::assertion())
     }
 }
 
@@ -146,7 +162,7 @@ impl ClientCertVerifier for Trust {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.client_chains.root_hint_subjects()
+        &self.subjects
     }
 
     fn verify_client_cert(
@@ -155,7 +171,10 @@ impl ClientCertVerifier for Trust {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.check_issuer(der, now, || self.client_chains.verify_client_cert(der, intermediates, now).map(drop))?;
+        self.check_issuer(der, now, || {
+            let chains = self.client_chains.as_ref().ok_or(CertificateError::UnknownIssuer)?;
+            chains.verify_client_cert(der, intermediates, now).map(drop)
+        })?;
         Ok(ClientCertVerified::assertion())
     }
 }

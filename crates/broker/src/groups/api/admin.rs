@@ -14,9 +14,9 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::{Encodable, StrBytes};
 
-use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, text, unexpected};
+use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, text, turn_for, unexpected};
 use crate::api::{Access, Call};
-use crate::groups::coordinator::{Answer, Description, Outcome, Request, Roster, subscribed_topics};
+use crate::groups::coordinator::{Answer, Description, Outcome, Request, Roster, assigned_topics, subscribed_topics};
 use crate::groups::list;
 
 const GROUP_TYPE: &str = "classic";
@@ -56,6 +56,7 @@ pub async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> ListGro
 }
 
 pub async fn describe_groups(call: &Call<'_>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    let _turn = turn_for(request.groups.len()).await;
     let mut outcomes = ask_each(call, request.groups, Request::Describe);
     let (mut groups, mut bytes) = (Vec::new(), 0);
     while let Some((id, outcome)) = outcomes.next().await {
@@ -107,7 +108,11 @@ fn ask_each(call: &Call<'_>, mut groups: Vec<GroupId>, request: Request) -> impl
 /// are during a rebalance.
 fn hide_topics(access: Access<'_>, roster: &mut Roster) {
     let subscriptions = roster.members.iter().filter_map(|member| subscribed_topics(&member.subscription));
-    let hidden = subscriptions.flat_map(|all| all.map_while(|topic| topic)).any(|topic| !access.may_describe(topic));
+    let assigned = roster.members.iter().filter_map(|member| assigned_topics(&member.assignment)).flatten();
+    let hidden = subscriptions
+        .flat_map(|all| all.map_while(|topic| topic))
+        .chain(assigned)
+        .any(|topic| !access.may_describe(topic));
     if hidden && *roster.protocol_type == *"consumer" {
         for member in &mut roster.members {
             (member.subscription, member.assignment) = Default::default();

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use self::admin::{delete_groups, describe_groups, list_groups};
 pub use self::find::find_coordinator;
@@ -59,4 +60,11 @@ fn text(text: &str) -> StrBytes {
 
 fn unexpected(answer: &Answer) -> ! {
     unreachable!("the coordinator gave the answer to another kind of request: {answer:?}")
+}
+
+/// An answer about several groups grows while it waits for their coordinators, and is charged to its connection only
+/// once it is complete. So only a few are made at a time.
+async fn turn_for(groups: usize) -> Option<SemaphorePermit<'static>> {
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    if groups > 1 { TURNS.acquire().await.ok() } else { None }
 }

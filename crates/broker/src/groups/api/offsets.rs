@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Encodable;
 
-use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, identity, item_codes, text, unexpected};
+use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, identity, item_codes, text, turn_for, unexpected};
 use crate::api::{Call, by_topic};
 use crate::groups::coordinator::{Answer, Commit, Fetched, Outcome, Position, Request, TopicName};
 
@@ -62,6 +62,7 @@ pub async fn offset_fetch(call: &Call<'_>, request: OffsetFetchRequest) -> Offse
     if call.version < 8 {
         return fetch_for_one_group(call, request).await;
     }
+    let _turn = turn_for(request.groups.len()).await;
     let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
     let mut bytes = 0;
     for group in request.groups.into_iter().filter(|group| seen.insert(group.group_id.clone())) {

@@ -32,7 +32,7 @@ use self::group::Group;
 pub use self::memory::Usage;
 pub use self::messages::*;
 use self::record::Record;
-pub use self::record::subscribed_topics;
+pub use self::record::{assigned_topics, subscribed_topics};
 use self::writes::{Waiter, Write, Writes};
 
 #[derive(Clone, Debug)]

@@ -93,6 +93,17 @@ pub fn subscribed_topics(subscription: &[u8]) -> Option<impl Iterator<Item = Opt
     Some((0..reader.i32()?).map(move |_| reader.nullable_str()?))
 }
 
+/// The topics in a consumer's assignment, as far as it can be read.
+pub fn assigned_topics(assignment: &[u8]) -> Option<impl Iterator<Item = &str>> {
+    let mut reader = Reader(assignment);
+    reader.i16()?;
+    Some((0..reader.i32()?).map_while(move |_| {
+        let topic = reader.nullable_str()??;
+        (0..reader.i32()?).try_for_each(|_| reader.i32().map(drop))?;
+        Some(topic)
+    }))
+}
+
 fn encode_offset(committed: &Committed) -> Vec<u8> {
     let mut out = Vec::new();
     out.put_i16(if committed.expires.is_some() { EXPIRING_OFFSET_VALUE } else { OFFSET_VALUE });
