@@ -2,11 +2,12 @@
 //!
 //! The database is read once, when it is opened. From then on one thread writes it, in the order of submission.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use highwater_metadata::directory::sync_directory;
 use highwater_proto::raft::v1 as proto;
@@ -54,6 +55,7 @@ const ENTRIES: &[u8] = b"log/";
 /// sled moves a page of larger values to a file of its own, which it never syncs.
 const CHUNK_BYTES: usize = 4096;
 const CACHE_BYTES: u64 = 1 << 20;
+const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 const QUEUED_JOBS: usize = 256;
 
 enum Job {
@@ -188,7 +190,17 @@ impl Database {
             waiting.into_iter().for_each(|done| done(if failed { Err(stopped()) } else { Ok(()) }));
         }
         // Before the queue, whose end tells `close` that sled's lock is free.
-        drop(self);
+        self.close();
+    }
+
+    /// sled's own threads keep its file, and with it its lock, for a moment after the last handle is gone.
+    fn close(self) {
+        let Self { tree, file, .. } = self;
+        drop(tree);
+        let deadline = Instant::now() + CLOSE_PATIENCE;
+        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     fn apply(&self, changes: Vec<Change>) -> io::Result<()> {

@@ -94,7 +94,7 @@ fn what_keeps_a_cluster_from_starting_takes_one_line() {
         (["--brokers", "0"], "1 to 100 brokers"),
         (["--override", "num.partitions=0"], "num.partitions cannot be"),
         (["--override", "node.id=4"], "sets node.id itself"),
-        (["--override", "listener.security.protocol.map=PLAINTEXT:SSL"], "asks for SSL"),
+        (["--override", "listener.security.protocol.map=PLAINTEXT:SSL"], "cannot have SSL"),
     ] {
         let line = refusal(&mut up(data.path(), &arguments));
         assert!(line.contains(expected), "{line}");
