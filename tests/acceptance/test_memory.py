@@ -66,8 +66,10 @@ def test_a_write_overtakes_the_bombs_of_many_connections(cluster):
             bomber.send(0, 7, produce_request(topic, 0, bombs[number % 4]))
         for offset in range(3):
             assert writer.produce(topic, compressed(ZSTD, [b"ordinary"])) == (Error.NONE, offset)
-        answered, _, _ = select.select([bomber.socket for bomber in bombers], [], [], 0)
-        assert len(answered) < len(bombers)
+        answered = select.poll()
+        for bomber in bombers:
+            answered.register(bomber.socket, select.POLLIN)
+        assert len(answered.poll(0)) < len(bombers)
         assert {produce_response(bomber.receive())[0] for bomber in bombers} == {Error.MESSAGE_TOO_LARGE}
     assert peak_memory(cluster[1]) - before < 6 * LIMIT
 

@@ -51,6 +51,20 @@ pub(crate) fn raise_open_file_limit() {
     }
 }
 
+/// By default glibc gives a batch's buffer back to the kernel as soon as it is freed, and the next batch pays for new
+/// pages. Three nodes took 16,000 to 125,000 page faults for 600 MiB of large batches.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code, reason = "no safe interface sets the allocator's thresholds")]
+pub(crate) fn keep_freed_buffers() {
+    const LARGEST_KEPT: libc::c_int = 4 << 20;
+    const MOST_KEPT: libc::c_int = 16 << 20;
+    // SAFETY: mallopt takes two integers, and changes only the allocator's own settings, under its lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGEST_KEPT);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, MOST_KEPT);
+    }
+}
+
 /// A runtime on a thread of its own, where no load of data delays Raft or a heartbeat.
 pub(crate) fn control_runtime() -> io::Result<Handle> {
     let runtime = Builder::new_current_thread().enable_all().thread_name("control-disk").build()?;

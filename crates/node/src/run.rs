@@ -86,6 +86,8 @@ struct Resources {
 
 fn run_to_end(config: Config) -> Result<(), NodeError> {
     process::raise_open_file_limit();
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    process::keep_freed_buffers();
     let control = process::control_runtime()?;
     let stop = process::stop_on_signal(&control)?;
     let resources = Resources::take(&config)?;
