@@ -25,6 +25,9 @@ const EXAMPLES: &str = "Examples:
   highwater consume orders --group billing";
 /// How often `--exit` looks whether the end is reached, while no records come.
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
+/// Each poll's lines cost two hand-overs to the thread that writes them. A group member keeps the usual 500, since a
+/// slow reader must not make it miss its poll interval.
+const LONE_POLL_RECORDS: usize = 10_000;
 
 /// Print a topic's records, a value per line; by default those that are written from now on
 #[derive(Args)]
@@ -66,7 +69,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let reset = if group.is_none() || arguments.from_beginning { OffsetReset::Earliest } else { OffsetReset::Latest };
     let mut consumer = options.consumer(|consumer| {
         let consumer = consumer.offset_reset(reset);
-        if let Some(group) = group { consumer.group(group) } else { consumer }
+        if let Some(group) = group { consumer.group(group) } else { consumer.max_poll_records(LONE_POLL_RECORDS) }
     })?;
     let admin = options.helper_admin()?;
     let partitions = target.resolve(&admin).await?;
