@@ -121,7 +121,7 @@ fn check_produce(body: BytesMut, version: i16) {
 }
 
 /// An empty request, and an empty response behind a request's header.
-fn seeds<R: Request<Response: Default> + Default>(version: i16) -> [Vec<u8>; 2] {
+fn seeds<R: Request<Response: Default + Guarded> + Default + Guarded>(version: i16) -> [Vec<u8>; 2] {
     let (mut request, mut response) = (BytesMut::new(), BytesMut::new());
     // Where a default cannot be written in this version, the fuzzer starts from the header alone.
     let _ = encode_request(&mut request, 0, "", version, &R::default());

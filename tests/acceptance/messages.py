@@ -6,6 +6,7 @@ from kafka.protocol.admin import groups
 from kafka.protocol.consumer import group
 from kafka.protocol.metadata import find_coordinator
 
+from schema import OLD
 from wire import Reader
 
 
@@ -14,11 +15,11 @@ def message_class(name):
 
 
 def advertised(connection, api):
-    """The versions of an API that the broker lists."""
+    """The versions of an API that the broker lists, but for the old ones that the codec lacks."""
     reader = connection.call(18, 0, b"")
     reader.get("h")
     ranges = {key: range(low, high + 1) for key, low, high in reader.array(lambda: reader.get("hhh"))}
-    return ranges[message_class(f"{api}Request").API_KEY]
+    return [version for version in ranges[message_class(f"{api}Request").API_KEY] if version not in OLD.get(api, [])]
 
 
 def build(struct, schema, values):

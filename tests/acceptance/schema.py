@@ -2,6 +2,19 @@
 
 from kafka.protocol import admin, consumer, metadata, producer
 
+# Served, but gone from the codec. test_old_versions.py sends them.
+OLD = {
+    "OffsetCommit": [1],
+    "CreateTopics": [0, 1],
+    "DeleteTopics": [0],
+    "OffsetForLeaderEpoch": [0, 1],
+    "DescribeAcls": [0],
+    "CreateAcls": [0],
+    "DeleteAcls": [0],
+    "DescribeConfigs": [0],
+    "DescribeLogDirs": [0],
+}
+
 
 def message(name):
     return next(getattr(module, name) for module in (admin, consumer, metadata, producer) if hasattr(module, name))
@@ -33,7 +46,7 @@ def ask(node, api, version, **fields):
 
 
 def versions(node, api):
-    """Every version that both the broker advertises and the codec has, which is all of them but Produce 0 to 2."""
+    """Every version that both the broker advertises and the codec has, which is all but Produce 0 to 2 and OLD."""
     request = message(f"{api}Request")
     (listed,) = (row for row in ask(node, "ApiVersions", 0).api_keys if row.api_key == request.API_KEY)
     return range(max(listed.min_version, request.valid_versions[0]), listed.max_version + 1)

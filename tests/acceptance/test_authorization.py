@@ -13,7 +13,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from clients import admin, consumer, take
 from cluster import BINARY, Cluster, until
-from schema import ask, build, message, versions
+from schema import OLD, ask, build, message, versions
 from wire import Connection, Error, array, batch, blob, fetch_request, fetch_response, pack, string
 
 TOPIC, GROUP, CLUSTER, TRANSACTIONAL_ID = 2, 3, 4, 5
@@ -311,10 +311,11 @@ def walk(cluster, home):
 
 @pytest.fixture(scope="module")
 def served(home):
-    """The versions of every API key, from the broker's own list."""
+    """The versions of every API key, from the broker's own list. The old ones are refused in test_old_versions.py."""
     rows = ask(home, "ApiVersions", 0).api_keys
     advertised = {row.api_key: range(row.min_version, row.max_version + 1) for row in rows}
-    return advertised | {0: versions(home, "Produce"), PRIVATE: range(1)}
+    coded = {message(f"{api}Request").API_KEY: versions(home, api) for api in ("Produce", *OLD)}
+    return advertised | coded | {PRIVATE: range(1)}
 
 
 def test_every_served_api_refuses_a_user_without_rights_in_every_version(home, walk, served):

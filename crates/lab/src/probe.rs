@@ -32,7 +32,11 @@ pub(crate) async fn query(port: u16, query: Query) -> Option<Result<Answer, Quer
     Some(Response::from_json(&private::decode_response(answer).ok()?.1).ok()?.result)
 }
 
-pub(crate) async fn call<R: Request<Response: Guarded>>(port: u16, version: i16, request: &R) -> Option<R::Response> {
+pub(crate) async fn call<R: Request<Response: Guarded> + Guarded>(
+    port: u16,
+    version: i16,
+    request: &R,
+) -> Option<R::Response> {
     exchange(connect(port).await?, version, request).await
 }
 
@@ -42,7 +46,7 @@ pub(crate) async fn connect(port: u16) -> Option<TcpStream> {
 
 pub(crate) async fn exchange<R>(socket: TcpStream, version: i16, request: &R) -> Option<R::Response>
 where
-    R: Request<Response: Guarded>,
+    R: Request<Response: Guarded> + Guarded,
 {
     let mut frame = BytesMut::new();
     highwater_wire::encode_request(&mut frame, 0, CLIENT_ID, version, request).ok()?;

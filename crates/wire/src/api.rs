@@ -1,8 +1,7 @@
 //! The one table of served APIs and their versions.
 //!
-//! Each range ends where Apache Kafka 3.9's does. It starts at the oldest version that `kafka-protocol` still has,
-//! which leaves out Produce 0 to 2, Fetch 0 to 3, OffsetCommit and CreateTopics and OffsetForLeaderEpoch 0 and 1, and
-//! version 0 of ListOffsets, OffsetFetch, DeleteTopics, DescribeConfigs, DescribeLogDirs and the ACL APIs.
+//! Each range ends where Apache Kafka 3.9's does. It starts there too, but for the versions that go with older record
+//! formats (Produce 0 to 2, Fetch 0 to 3, ListOffsets 0) or with ZooKeeper (OffsetCommit 0, OffsetFetch 0).
 //!
 //! Old versions matter even when no client sends them, because librdkafka infers features from them: compression from
 //! Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit 2,
@@ -35,7 +34,7 @@ pub const SERVED: &[Api] = &[
     Api::new(ApiKey::Fetch, 4, 17),
     Api::new(ApiKey::ListOffsets, 1, 9),
     Api::new(ApiKey::Metadata, 0, 12),
-    Api::new(ApiKey::OffsetCommit, 2, 9),
+    Api::new(ApiKey::OffsetCommit, 1, 9),
     Api::new(ApiKey::OffsetFetch, 1, 9),
     Api::new(ApiKey::FindCoordinator, 0, 6),
     Api::new(ApiKey::JoinGroup, 0, 9),
@@ -46,17 +45,17 @@ pub const SERVED: &[Api] = &[
     Api::new(ApiKey::ListGroups, 0, 5),
     Api::new(ApiKey::SaslHandshake, 0, 1),
     Api::new(ApiKey::ApiVersions, 0, 4),
-    Api::new(ApiKey::CreateTopics, 2, 7),
-    Api::new(ApiKey::DeleteTopics, 1, 6),
+    Api::new(ApiKey::CreateTopics, 0, 7),
+    Api::new(ApiKey::DeleteTopics, 0, 6),
     Api::new(ApiKey::DeleteRecords, 0, 2),
     Api::new(ApiKey::InitProducerId, 0, 5),
-    Api::new(ApiKey::OffsetForLeaderEpoch, 2, 4),
-    Api::new(ApiKey::DescribeAcls, 1, 3),
-    Api::new(ApiKey::CreateAcls, 1, 3),
-    Api::new(ApiKey::DeleteAcls, 1, 3),
-    Api::new(ApiKey::DescribeConfigs, 1, 4),
+    Api::new(ApiKey::OffsetForLeaderEpoch, 0, 4),
+    Api::new(ApiKey::DescribeAcls, 0, 3),
+    Api::new(ApiKey::CreateAcls, 0, 3),
+    Api::new(ApiKey::DeleteAcls, 0, 3),
+    Api::new(ApiKey::DescribeConfigs, 0, 4),
     Api::new(ApiKey::AlterConfigs, 0, 2),
-    Api::new(ApiKey::DescribeLogDirs, 1, 4),
+    Api::new(ApiKey::DescribeLogDirs, 0, 4),
     Api::new(ApiKey::SaslAuthenticate, 0, 2),
     Api::new(ApiKey::CreatePartitions, 0, 3),
     Api::new(ApiKey::DeleteGroups, 0, 2),
@@ -111,6 +110,11 @@ pub(crate) fn check(key: i16, version: i16) -> Result<&'static Api, WireError> {
 impl Api {
     const fn new(key: ApiKey, min: i16, max: i16) -> Self {
         Self { key, advertised_min: min, min, max }
+    }
+
+    /// The oldest version that `kafka-protocol` has. A message in an older one is copied into this one, and back.
+    pub fn oldest_coded(&self) -> i16 {
+        self.key.valid_versions().min
     }
 
     pub(crate) fn encoding(&self, version: i16) -> crate::primitives::Encoding {

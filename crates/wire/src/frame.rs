@@ -5,11 +5,11 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Message, Request, StrBytes};
 
 use crate::guard::{self, MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
 use crate::primitives::{Encoding, write_frame};
-use crate::{Guarded, WireError, api};
+use crate::{Guarded, WireError, api, old_versions};
 
 /// Kafka defines none. They share the body's buffer, and a request is charged for its body.
 const MAX_HEADER_TAG_BYTES: usize = 1024;
@@ -58,7 +58,7 @@ pub fn decode_request<R: Request + Guarded>(body: Bytes, version: i16) -> Result
 }
 
 /// Appends a response frame to `out`, or nothing if the response sets a field that `version` cannot leave out.
-pub fn encode_response<R: Encodable + HeaderVersion>(
+pub fn encode_response<R: Encodable + HeaderVersion + Message + Guarded>(
     out: &mut BytesMut,
     correlation_id: i32,
     version: i16,
@@ -67,13 +67,13 @@ pub fn encode_response<R: Encodable + HeaderVersion>(
     write_frame(out, |out| {
         out.put_i32(correlation_id);
         response_header_encoding::<R>(version).put_tag_count(out, 0);
-        response.encode(out, version).map_err(WireError::unencodable)?;
+        encode_body(out, version, response)?;
         Ok(0)
     })
 }
 
 /// Appends a request frame to `out`, or nothing if the request sets a field that `version` cannot leave out.
-pub fn encode_request<R: Request>(
+pub fn encode_request<R: Request + Guarded>(
     out: &mut BytesMut,
     correlation_id: i32,
     client_id: &str,
@@ -83,7 +83,7 @@ pub fn encode_request<R: Request>(
     write_frame(out, |out| {
         put_request_header(out, R::KEY, version, correlation_id, client_id);
         Encoding { flexible: R::header_version(version) >= 2 }.put_tag_count(out, 0);
-        request.encode(out, version).map_err(WireError::unencodable)?;
+        encode_body(out, version, request)?;
         Ok(0)
     })
 }
@@ -111,7 +111,20 @@ pub(crate) fn put_request_header(out: &mut BytesMut, key: i16, version: i16, cor
     Encoding::CLASSIC.put_string(out, Some(client_id));
 }
 
-fn decode_guarded<M: Decodable + Guarded>(
+fn encode_body<M: Encodable + Message + Guarded>(
+    out: &mut BytesMut,
+    version: i16,
+    message: &M,
+) -> Result<(), WireError> {
+    if version >= M::VERSIONS.min {
+        return message.encode(out, version).map_err(WireError::unencodable);
+    }
+    let mut newer = BytesMut::new();
+    message.encode(&mut newer, M::VERSIONS.min).map_err(WireError::unencodable)?;
+    old_versions::convert(&newer, M::LAYOUT, M::VERSIONS.min, version, out)
+}
+
+fn decode_guarded<M: Decodable + Message + Guarded>(
     mut body: Bytes,
     key: i16,
     version: i16,
@@ -119,7 +132,12 @@ fn decode_guarded<M: Decodable + Guarded>(
 ) -> Result<M, WireError> {
     let encoding = api::check(key, version)?.encoding(version);
     body.truncate(guard::check(&body, M::LAYOUT, version, encoding, limit)?);
-    M::decode(&mut body, version).map_err(WireError::malformed)
+    if version < M::VERSIONS.min {
+        let mut newer = BytesMut::with_capacity(body.len());
+        old_versions::convert(&body, M::LAYOUT, version, M::VERSIONS.min, &mut newer)?;
+        body = newer.freeze();
+    }
+    M::decode(&mut body, version.max(M::VERSIONS.min)).map_err(WireError::malformed)
 }
 
 fn response_header_encoding<R: HeaderVersion>(version: i16) -> Encoding {

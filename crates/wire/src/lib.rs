@@ -7,6 +7,7 @@ mod frame;
 mod guard;
 mod hint;
 mod layout;
+mod old_versions;
 mod primitives;
 pub mod private;
 pub mod produce;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use highwater_metadata::access::{self, Operation};
 use highwater_metadata::protocol::{AdminRequest, Edit, SettingsChange};
 use highwater_metadata::settings::{
-    Description, Target, describe_broker, describe_cluster_defaults, describe_topic, keys,
+    Description, Source, Target, describe_broker, describe_cluster_defaults, describe_topic, keys,
 };
 use highwater_metadata::words::Excerpt;
 use highwater_metadata::{Image, NodeId, Overrides, Topic};
@@ -74,7 +74,7 @@ pub async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRequest) 
             Err(AdminError::new(ResponseError::PolicyViolation, message))
         };
         let settings = found.iter().flatten().filter(|setting| wanted.is_empty() || wanted.contains(setting.name));
-        let configs: Vec<_> = settings.map(|setting| to_wire(setting, &request)).collect();
+        let configs: Vec<_> = settings.map(|setting| to_wire(setting, &request, call.version)).collect();
         bytes += configs.iter().map(memory).sum::<usize>();
         let (code, message) = status(found.map(drop));
         let result = DescribeConfigsResult::default()
@@ -263,7 +263,9 @@ impl<'a> Resource<'a> {
     }
 }
 
-fn to_wire(setting: &Description, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {
+fn to_wire(setting: &Description, request: &DescribeConfigsRequest, version: i16) -> DescribeConfigsResourceResult {
+    // In this place, version 0 says whether the value is the default.
+    let source = if version == 0 { (setting.source == Source::Default).into() } else { setting.source as i8 };
     let synonyms = setting.synonyms.iter().filter(|_| request.include_synonyms).map(|synonym| {
         DescribeConfigsSynonym::default()
             .with_name(StrBytes::from_static_str(synonym.name))
@@ -274,7 +276,7 @@ fn to_wire(setting: &Description, request: &DescribeConfigsRequest) -> DescribeC
         .with_name(StrBytes::from_static_str(setting.name))
         .with_value(setting.value.as_deref().map(text))
         .with_read_only(setting.read_only)
-        .with_config_source(setting.source as i8)
+        .with_config_source(source)
         .with_is_sensitive(setting.secret)
         .with_synonyms(synonyms.collect())
         .with_config_type(setting.kind.code())

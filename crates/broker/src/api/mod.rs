@@ -129,7 +129,7 @@ impl<'a> Call<'a> {
         handler: impl FnOnce(&'a Self, R) -> F,
     ) -> Result<(), WireError>
     where
-        R: Terms + Guarded,
+        R: Terms<Response: Guarded> + Guarded,
         F: Future<Output = R::Response>,
     {
         let request: R = decode_request(body, self.version)?;

@@ -144,7 +144,9 @@ impl<'a> Connection<'a> {
         }
         let is_counted = body.len() > UNCOUNTED_BYTES;
         let elements = if is_counted { count_elements(header.api_key, header.version, &body)? } else { 0 };
-        transport.in_hand = body.len() + elements * ELEMENT_BYTES;
+        let is_copied =
+            highwater_wire::api::find(header.api_key).is_some_and(|api| header.version < api.oldest_coded());
+        transport.in_hand = body.len() * (1 + usize::from(is_copied)) + elements * ELEMENT_BYTES;
         let (account, total) = (transport.account, transport.held());
         account.reserve(Wish { is_unproven: false, request_bytes: transport.in_hand, total, may_overdraw: true }).await;
         account.make_way().await;

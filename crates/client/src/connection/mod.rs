@@ -40,8 +40,8 @@ const TLS_ALERT: [u8; 2] = [0x15, 0x03];
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request whose response can be decoded safely.
-pub(crate) trait Call: Request<Response: Guarded + Send> + Send + Sync + Clone {}
-impl<R: Request<Response: Guarded + Send> + Send + Sync + Clone> Call for R {}
+pub(crate) trait Call: Request<Response: Guarded + Send> + Guarded + Send + Sync + Clone {}
+impl<R: Request<Response: Guarded + Send> + Guarded + Send + Sync + Clone> Call for R {}
 
 /// Where to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -339,7 +339,8 @@ fn common_version<R: Call>(versions: &Versions, address: &str) -> Result<i16, Er
     let ours = highwater_wire::api::find(R::KEY);
     let common = ours.zip(versions.get(&R::KEY)).and_then(|(ours, &(least, most))| {
         let version = most.min(ours.max).min(highest_version(ours.key));
-        (version >= least.max(ours.min)).then_some(version)
+        // An older version would silently drop fields, such as a rule's pattern.
+        (version >= least.max(ours.oldest_coded())).then_some(version)
     });
     common.ok_or_else(|| Error::Unsupported {
         address: address.to_owned(),

@@ -1,8 +1,9 @@
 //! The shape of each message, declared for the guard.
 //!
-//! A field reads `name: kind [since VERSION] [until VERSION] [tag NUMBER]`, with both versions inclusive. A kind is a
-//! primitive, `[kind]` for an array, `{ fields }` for a struct, or `({ fields })` for a struct that may be null. Whether
-//! anything else may be null is the decoder's concern.
+//! A field reads `name: kind [since VERSION] [until VERSION] [tag NUMBER] [else NUMBER]`, with both versions inclusive.
+//! A kind is a primitive, `[kind]` for an array, `{ fields }` for a struct, or `({ fields })` for a struct that may be
+//! null. Whether anything else may be null is the decoder's concern. `else` gives the number that the
+//! [old versions](crate::old_versions) without the field mean, if that is not 0.
 
 /// A message whose layout is declared, so that it can be checked before it is decoded.
 pub trait Guarded {
@@ -17,6 +18,7 @@ pub struct Field {
     since: i16,
     until: i16,
     pub(crate) tag: Option<u32>,
+    pub(crate) implied: i64,
 }
 
 #[derive(Debug)]
@@ -54,13 +56,17 @@ macro_rules! layouts {
             const LAYOUT: &'static [Field] = layouts!(@fields $fields);
         })*
     };
-    (@fields { $($name:ident: $kind:tt $(since $since:literal)? $(until $until:literal)? $(tag $tag:literal)?),* $(,)? }) => {
+    (@fields { $(
+        $name:ident: $kind:tt $(since $since:literal)? $(until $until:literal)? $(tag $tag:literal)?
+        $(else $implied:literal)?
+    ),* $(,)? }) => {
         &[$(Field {
             name: stringify!($name),
             kind: layouts!(@kind $kind),
             since: [$($since,)? 0][0],
             until: [$($until,)? i16::MAX][0],
             tag: [$(Some($tag),)? None][0],
+            implied: [$($implied,)? 0][0],
         }),*]
     };
     (@kind bool) => { Kind::Boolean };

@@ -34,12 +34,12 @@ layouts! {
     }
     OffsetCommitRequest {
         group_id: string, generation_id_or_member_epoch: i32, member_id: string, group_instance_id: string since 7,
-        retention_time_ms: i64 until 4,
+        retention_time_ms: i64 since 2 until 4 else -1,
         topics: [{
             name: string,
             partitions: [{
                 partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 since 6,
-                committed_metadata: string,
+                commit_timestamp: i64 until 1 else -1, committed_metadata: string,
             }],
         }],
     }
@@ -79,7 +79,7 @@ layouts! {
             assignments: [{ partition_index: i32, broker_ids: [i32] }],
             configs: [{ name: string, value: string }],
         }],
-        timeout_ms: i32, validate_only: bool,
+        timeout_ms: i32, validate_only: bool since 1,
     }
     DeleteTopicsRequest {
         topics: [{ name: string, topic_id: uuid }] since 6,
@@ -94,27 +94,31 @@ layouts! {
     }
     OffsetForLeaderEpochRequest {
         replica_id: i32 since 3,
-        topics: [{ topic: string, partitions: [{ partition: i32, current_leader_epoch: i32, leader_epoch: i32 }] }],
+        topics: [{
+            topic: string,
+            partitions: [{ partition: i32, current_leader_epoch: i32 since 2 else -1, leader_epoch: i32 }],
+        }],
     }
+    // Pattern type 3 is a literal name.
     DescribeAclsRequest {
-        resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8, principal_filter: string,
-        host_filter: string, operation: i8, permission_type: i8,
+        resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8 since 1 else 3,
+        principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
     }
     CreateAclsRequest {
         creations: [{
-            resource_type: i8, resource_name: string, resource_pattern_type: i8, principal: string, host: string,
-            operation: i8, permission_type: i8,
+            resource_type: i8, resource_name: string, resource_pattern_type: i8 since 1 else 3, principal: string,
+            host: string, operation: i8, permission_type: i8,
         }],
     }
     DeleteAclsRequest {
         filters: [{
-            resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8, principal_filter: string,
-            host_filter: string, operation: i8, permission_type: i8,
+            resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8 since 1 else 3,
+            principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
         }],
     }
     DescribeConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configuration_keys: [string] }],
-        include_synonyms: bool, include_documentation: bool since 3,
+        include_synonyms: bool since 1, include_documentation: bool since 3,
     }
     AlterConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configs: [{ name: string, value: string }] }],

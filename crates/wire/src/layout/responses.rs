@@ -128,16 +128,16 @@ layouts! {
         zk_migration_ready: bool tag 3,
     }
     CreateTopicsResponse {
-        throttle_time_ms: i32,
+        throttle_time_ms: i32 since 2,
         topics: [{
-            name: string, topic_id: uuid since 7, error_code: i16, error_message: string, num_partitions: i32 since 5,
-            replication_factor: i16 since 5,
+            name: string, topic_id: uuid since 7, error_code: i16, error_message: string since 1,
+            num_partitions: i32 since 5, replication_factor: i16 since 5,
             configs: [{ name: string, value: string, read_only: bool, config_source: i8, is_sensitive: bool }] since 5,
             topic_config_error_code: i16 tag 0,
         }],
     }
     DeleteTopicsResponse {
-        throttle_time_ms: i32,
+        throttle_time_ms: i32 since 1,
         responses: [{ name: string, topic_id: uuid since 6, error_code: i16, error_message: string since 5 }],
     }
     DeleteRecordsResponse {
@@ -146,16 +146,16 @@ layouts! {
     }
     InitProducerIdResponse { throttle_time_ms: i32, error_code: i16, producer_id: i64, producer_epoch: i16 }
     OffsetForLeaderEpochResponse {
-        throttle_time_ms: i32,
+        throttle_time_ms: i32 since 2,
         topics: [{
             topic: string,
-            partitions: [{ error_code: i16, partition: i32, leader_epoch: i32, end_offset: i64 }],
+            partitions: [{ error_code: i16, partition: i32, leader_epoch: i32 since 1 else -1, end_offset: i64 }],
         }],
     }
     DescribeAclsResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
         resources: [{
-            resource_type: i8, resource_name: string, pattern_type: i8,
+            resource_type: i8, resource_name: string, pattern_type: i8 since 1 else 3,
             acls: [{ principal: string, host: string, operation: i8, permission_type: i8 }],
         }],
     }
@@ -165,8 +165,8 @@ layouts! {
         filter_results: [{
             error_code: i16, error_message: string,
             matching_acls: [{
-                error_code: i16, error_message: string, resource_type: i8, resource_name: string, pattern_type: i8,
-                principal: string, host: string, operation: i8, permission_type: i8,
+                error_code: i16, error_message: string, resource_type: i8, resource_name: string,
+                pattern_type: i8 since 1 else 3, principal: string, host: string, operation: i8, permission_type: i8,
             }],
         }],
     }
@@ -176,7 +176,7 @@ layouts! {
             error_code: i16, error_message: string, resource_type: i8, resource_name: string,
             configs: [{
                 name: string, value: string, read_only: bool, config_source: i8, is_sensitive: bool,
-                synonyms: [{ name: string, value: string, source: i8 }],
+                synonyms: [{ name: string, value: string, source: i8 }] since 1,
                 config_type: i8 since 3, documentation: string since 3,
             }],
         }],

@@ -7,8 +7,11 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 
 use super::sample::Sampler;
-use super::versions;
-use crate::{Guarded, MAX_REQUEST_ELEMENTS, WireError, api, decode_request, decode_response, guard, produce};
+use super::{unframed, versions};
+use crate::{
+    Guarded, MAX_REQUEST_ELEMENTS, WireError, api, decode_request, decode_response, encode_request, encode_response,
+    guard, produce,
+};
 
 /// Calls a function for each served request type, and checks that none is left out.
 macro_rules! for_each_api {
@@ -34,8 +37,10 @@ macro_rules! for_each_api {
 #[test]
 fn each_layout_describes_exactly_what_the_library_reads_and_writes() {
     fn both<R: Request<Response: Guarded> + Guarded>(version: i16) {
-        agrees::<R>(R::KEY, version);
-        agrees::<R::Response>(R::KEY, version);
+        if version >= R::VERSIONS.min {
+            agrees::<R>(R::KEY, version);
+            agrees::<R::Response>(R::KEY, version);
+        }
     }
     fn agrees<M: Guarded + Decodable + Encodable>(key: i16, version: i16) {
         for seed in 0..40 {
@@ -61,6 +66,30 @@ fn each_layout_describes_exactly_what_the_library_reads_and_writes() {
         }
     }
     for_each_api!(both);
+}
+
+#[test]
+fn a_version_that_the_library_lacks_survives_the_way_through_its_oldest() {
+    fn survives<R: Request<Response: Guarded> + Guarded>(version: i16) {
+        assert_eq!(api::find(R::KEY).unwrap().oldest_coded(), R::VERSIONS.min);
+        for seed in (0..40).filter(|_| version < R::VERSIONS.min) {
+            let case = format!("{} version {version} seed {seed}", type_name::<R>());
+            let mut sampler = Sampler::new(R::KEY, version, seed);
+            let (sample, mut out) = (sampler.message(R::LAYOUT).freeze(), BytesMut::new());
+            let request: R = decode_request(sample.clone(), version).expect(&case);
+            encode_request(&mut out, 7, "", version, &request).expect(&case);
+            let again = unframed(out).split_off(10);
+            // The time of a commit is the one field that a newer version has no place for.
+            assert!(again == sample || (R::KEY == OffsetCommitRequest::KEY && again.len() == sample.len()), "{case}");
+
+            let (mut sample, mut out) = (BytesMut::zeroed(4), BytesMut::new());
+            sample.put(sampler.message(R::Response::LAYOUT));
+            let (_, response) = decode_response::<R>(sample.clone().freeze(), version).expect(&case);
+            encode_response(&mut out, 0, version, &response).expect(&case);
+            assert_eq!(unframed(out), sample, "{case}");
+        }
+    }
+    for_each_api!(survives);
 }
 
 #[test]
