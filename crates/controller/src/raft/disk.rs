@@ -37,6 +37,7 @@ pub(super) enum Change {
     Admission(proto::Admission),
     Vote(Vote),
     Committed(Option<LogId>),
+    /// The entries up to this one no longer count. They are removed later, while nothing else is to be written.
     Purged(LogId),
     Append(LogEntry),
     Remove(Range<u64>),
@@ -54,6 +55,8 @@ const PURGED: &[u8] = b"purged";
 const ENTRIES: &[u8] = b"log/";
 /// sled moves a page of larger values to a file of its own, which it never syncs.
 const CHUNK_BYTES: usize = 4096;
+/// How many chunks are removed before the queue is looked at again.
+const SWEPT_CHUNKS: usize = 16;
 const CACHE_BYTES: u64 = 1 << 20;
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 const QUEUED_JOBS: usize = 256;
@@ -139,7 +142,8 @@ impl Database {
     fn read(&self) -> io::Result<Contents> {
         let purged = self.get(PURGED)?.map(read_id);
         let mut encoded: Vec<Vec<u8>> = Vec::new();
-        for chunk in self.tree.scan_prefix(ENTRIES) {
+        let first = purged.map_or(0, |id| id.index + 1);
+        for chunk in self.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
             let (key, value) = chunk?;
             match encoded.last_mut() {
                 Some(entry) if !key.ends_with(&0u32.to_be_bytes()) => entry.extend_from_slice(&value),
@@ -148,7 +152,7 @@ impl Database {
         }
         let decode = |bytes: Vec<u8>| Ok(read_entry(proto::Entry::decode(bytes.as_slice())?)?);
         let entries = encoded.into_iter().map(decode).collect::<io::Result<Vec<_>>>()?;
-        let mut indexes = (purged.map_or(0, |id| id.index + 1)..).zip(&entries);
+        let mut indexes = (first..).zip(&entries);
         if let Some((index, _)) = indexes.find(|(index, entry)| entry.log_id.index != *index) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, format!("its log lacks entry {index}")));
         }
@@ -168,7 +172,7 @@ impl Database {
     /// After a failure nothing more is written: what the disk holds is no longer known.
     fn serve(self, mut queue: mpsc::Receiver<Job>, failure: &Failure) {
         let mut jobs = Vec::new();
-        let mut open = true;
+        let (mut open, mut unswept) = (true, true);
         while open && queue.blocking_recv_many(&mut jobs, QUEUED_JOBS) > 0 {
             let (mut outcome, mut waiting) = (Ok(()), Vec::new());
             for job in jobs.drain(..) {
@@ -176,6 +180,7 @@ impl Database {
                     open = false;
                     break;
                 };
+                unswept |= changes.iter().any(|change| matches!(change, Change::Purged(_)));
                 outcome = outcome.and_then(|()| self.apply(changes));
                 waiting.extend(done);
             }
@@ -188,6 +193,15 @@ impl Database {
                 open = false;
             }
             waiting.into_iter().for_each(|done| done(if failed { Err(stopped()) } else { Ok(()) }));
+            while open && unswept && queue.is_empty() {
+                match self.sweep() {
+                    Ok(more) => unswept = more,
+                    Err(error) => {
+                        failure.report(ControllerError::storage(&self.path, error));
+                        open = false;
+                    }
+                }
+            }
         }
         // Before the queue, whose end tells `close` that sled's lock is free.
         self.close();
@@ -227,6 +241,16 @@ impl Database {
         Ok(self.tree.apply_batch(batch)?)
     }
 
+    /// Removes a few purged chunks, and returns whether there may be more. In one batch they would hold up the next
+    /// entry, and sled would keep every page that it rewrites in memory until the end.
+    fn sweep(&self) -> io::Result<bool> {
+        let Some(purged) = self.get(PURGED)?.map(read_id) else { return Ok(false) };
+        let keys = self.tree.range(chunk_key(0, 0)..chunk_key(purged.index + 1, 0)).keys();
+        let keys = keys.take(SWEPT_CHUNKS).collect::<Result<Vec<_>, _>>()?;
+        keys.iter().try_for_each(|key| self.tree.remove(key).map(drop))?;
+        Ok(keys.len() == SWEPT_CHUNKS)
+    }
+
     /// sled's `flush` only hands the data to the kernel.
     fn sync(&self) -> io::Result<()> {
         self.tree.flush()?;
@@ -258,4 +282,23 @@ fn chunk_key(index: u64, number: u32) -> Vec<u8> {
 
 fn stopped() -> io::Error {
     io::Error::other("the Raft log is no longer written")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::storage_tests::{entry, id};
+    use super::*;
+
+    #[test]
+    fn purged_entries_are_gone_at_once_and_swept_up_in_steps() {
+        let root = tempfile::tempdir().unwrap();
+        let database = Database::open(&root.path().join("log")).unwrap();
+        let appends = [entry(1, 0, 100_000), entry(1, 1, 100_000), entry(1, 2, 10)].map(Change::Append);
+        database.apply(appends.into_iter().chain([Change::Purged(id(1, 1))]).collect()).unwrap();
+        let mut steps = 0;
+        while database.read().unwrap().entries == [entry(1, 2, 10)] && database.sweep().unwrap() {
+            steps += 1;
+        }
+        assert_eq!((steps, database.tree.scan_prefix(ENTRIES).count()), (3, 1));
+    }
 }

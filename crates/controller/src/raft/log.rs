@@ -163,12 +163,14 @@ impl RaftLogStorage<Types> for Log {
         self.disk.write(vec![Change::Remove(first..u64::MAX)]).await
     }
 
+    /// Waits for the disk. openraft does not repeat a purge after a start, so a voter that is killed after each of its
+    /// snapshots would keep its whole log.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         {
             let mut memory = self.memory.lock();
             memory.purged = Some(last);
             memory.entries = memory.entries.split_off(&(last.index + 1));
         }
-        self.disk.write_lazily(vec![Change::Purged(last), Change::Remove(0..last.index + 1)]).await
+        self.disk.write(vec![Change::Purged(last)]).await
     }
 }

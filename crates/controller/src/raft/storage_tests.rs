@@ -36,11 +36,11 @@ fn open(root: &Path) -> Log {
     Log::open(&root.join("log"), Failure::default()).unwrap()
 }
 
-fn id(term: u64, index: u64) -> LogId {
+pub(super) fn id(term: u64, index: u64) -> LogId {
     LogId::new(LeaderId { term, node_id: 1 }, index)
 }
 
-fn entry(term: u64, index: u64, bytes: usize) -> LogEntry {
+pub(super) fn entry(term: u64, index: u64, bytes: usize) -> LogEntry {
     let entry = (0..bytes).map(|at| (at as u64 * 31 / 7 + index) as u8).collect();
     LogEntry { log_id: id(term, index), payload: EntryPayload::Normal(Decision { entry, founding: None }) }
 }
@@ -67,6 +67,19 @@ async fn a_reopened_log_has_what_was_appended_and_not_what_was_removed() {
     assert_eq!(log.read_committed().await.unwrap(), Some(id(1, 2)));
     assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(id(1, 0)));
     assert_eq!(log.try_get_log_entries(..).await.unwrap(), [entry(1, 1, 0), entry(1, 2, 4096), entry(2, 3, 10)]);
+}
+
+#[tokio::test]
+async fn a_purge_outlives_a_kill_that_comes_before_the_next_entry() {
+    let (root, killed) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut log = open(root.path());
+    log.blocking_append([entry(1, 0, 10), entry(1, 1, 10)]).await.unwrap();
+    log.purge(id(1, 0)).await.unwrap();
+    fs::create_dir(killed.path().join("log")).unwrap();
+    for file in ["log/conf", "log/db"] {
+        fs::copy(root.path().join(file), killed.path().join(file)).unwrap();
+    }
+    assert_eq!(open(killed.path()).try_get_log_entries(..).await.unwrap(), [entry(1, 1, 10)]);
 }
 
 #[tokio::test]
