@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::support::{Site, TOPIC, in_time};
+use crate::support::{Site, TOPIC, in_time, until};
 
 #[derive(Debug)]
 struct Run {
@@ -105,7 +105,13 @@ async fn health_filters_and_waits_follow_a_broker_down_and_up() {
         assert_eq!(json!(found), json!(expected), "{filter}");
     }
     assert!(site.run("cluster health").await.fails_with("").contains("1 partition offline: orders/2"));
-    assert_eq!(site.json("cluster status").await["brokers"][2]["state"], "down");
+    // It left the ISRs before it ended. It is fenced only when it has had a moment to reconnect.
+    until("the broker to show as down", async || {
+        let state = site.json("cluster status").await["brokers"][2]["state"].take();
+        assert!(state == "down" || state == "unreachable", "{state}");
+        state == "down"
+    })
+    .await;
     let explanation = site.run("wait leader orders/2 --timeout 2s").await.fails_with("orders/2 has no leader");
     assert!(explanation.contains("orders/2") && explanation.contains("offline"), "{explanation}");
     site.pipe("x\n", "produce orders/1 --timeout 2s").await.fails_with("1 of 1 records were not acknowledged; 0 of");
