@@ -6,8 +6,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, fmt};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::{env, fmt, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -54,6 +54,8 @@ struct Process {
     paused: bool,
     /// A caller is ending it, and waits for that.
     doomed: bool,
+    /// Keeps alive the thread that started it.
+    _parent: mpsc::Sender<()>,
 }
 
 impl Node {
@@ -153,12 +155,11 @@ impl Node {
             }
         }
         // However this process dies, the pipe closes and the node exits. A process group of its own keeps Ctrl-C from
-        // the node, so that the cluster can stop in order; and if the node is paused, the system hangs it up once that
-        // group is orphaned.
+        // the node, so that the cluster can stop in order.
         command.arg("server").arg(self.config_file()).arg("--exit-with-stdin").process_group(0);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(output).spawn();
-        let child = child.map_err(Error::io(format!("run the program {}", self.program.display())))?;
-        *process = Some(Process { child, paused: false, doomed: false });
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(output);
+        let started = Process::start(command);
+        *process = Some(started.map_err(Error::io(format!("run the program {}", self.program.display())))?);
         Ok(())
     }
 
@@ -248,6 +249,17 @@ impl fmt::Display for Role {
 }
 
 impl Process {
+    /// On Linux a paused node is woken when its parent ends, and its parent is the thread that started it. The
+    /// caller's thread may end at any time, so each node gets one that lasts as long as it does.
+    fn start(mut command: Command) -> io::Result<Self> {
+        let ((started, child), (_parent, ended)) = (mpsc::channel(), mpsc::channel());
+        thread::Builder::new().name("node-parent".into()).spawn(move || {
+            let _ = started.send(command.spawn());
+            let _ = ended.recv();
+        })?;
+        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, doomed: false, _parent })
+    }
+
     fn is_alive(&mut self) -> bool {
         matches!(self.child.try_wait(), Ok(None))
     }

@@ -107,6 +107,10 @@ pub(crate) fn stop_on_signal(control: &Handle) -> io::Result<CancellationToken> 
 
 /// Ends the process when its standard input does, which a parent's death brings about however it dies.
 pub fn exit_with_standard_input() -> io::Result<()> {
+    // A paused process must be woken to notice. The hang-up of an orphaned process group does that too, but not if the
+    // pause is still taking effect, nor if process 1 of a container is in the same session.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;
     let watch = || {
         // An error ends the input too.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());

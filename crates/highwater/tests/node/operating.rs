@@ -1,5 +1,9 @@
 //! Health checks and metrics, on a cluster whose nodes are killed, paused and started again.
 
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
 use highwater_client::Admin;
 use highwater_client::admin::NewTopic;
 use highwater_lab::{Cluster, Error};
@@ -80,4 +84,24 @@ async fn a_cluster_that_cannot_start_says_why_and_a_dropped_one_leaves_nothing()
     let (directory, http) = (cluster.directory().to_owned(), cluster.node(1).unwrap().http_address());
     drop(cluster);
     assert!(!directory.exists() && get(&http, "/health/live").is_none());
+}
+
+#[tokio::test]
+async fn a_paused_node_stays_paused_when_the_thread_that_started_it_ends() {
+    let cluster = Cluster::builder().program(PROGRAM).brokers(1).controllers(1).start().await.unwrap();
+    cluster.kill(1).await.unwrap();
+    let runtime = tokio::runtime::Handle::current();
+    let restart_and_pause = || {
+        runtime.block_on(cluster.start(1)).unwrap();
+        until("the broker is live", || status(&cluster, 1, "/health/live") == Some(200));
+        runtime.block_on(cluster.pause(1)).unwrap();
+    };
+    std::thread::scope(|scope| scope.spawn(restart_and_pause).join().unwrap());
+
+    until("a request goes unanswered", || {
+        let mut socket = TcpStream::connect(cluster.node(1).unwrap().http_address()).unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        socket.write_all(b"GET /health/live HTTP/1.0\r\n\r\n").unwrap();
+        socket.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    });
 }

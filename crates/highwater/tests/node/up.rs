@@ -1,5 +1,6 @@
 //! `highwater up`: it keeps its data, says what goes wrong, and leaves nothing running.
 
+use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
@@ -37,8 +38,9 @@ fn start(command: &mut Command) -> (Running, Vec<Row>) {
     (running, rows.collect())
 }
 
+/// Connecting to a paused node times out once its backlog is full, which does not show that it is gone.
 fn is_running(row: &Row) -> bool {
-    TcpStream::connect(&row.address).is_ok()
+    TcpStream::connect(&row.address).err().is_none_or(|error| error.kind() == ErrorKind::TimedOut)
 }
 
 fn metric(row: &Row, line: &str) -> bool {
