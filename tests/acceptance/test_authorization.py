@@ -140,21 +140,30 @@ def login(user, password="password", mechanism="PLAIN"):
     )
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("authorization"), SECURED)
+def secured_cluster(directory):
+    """A cluster, not yet started, whose nodes connect as a super user."""
+    cluster = Cluster(directory, SECURED)
     for node in cluster.brokers.values():
         node.connect = As(node.port, "root").connect
-    with cluster:
+    return cluster
+
+
+def coordinator(cluster):
+    broker, connection = cluster.at_coordinator("any")
+    connection.socket.close()
+    return cluster[broker]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with secured_cluster(tmp_path_factory.mktemp("authorization")) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def home(cluster):
     """The broker that coordinates every group, and leads every topic that these checks make with `topic`."""
-    broker, connection = cluster.at_coordinator("any")
-    connection.socket.close()
-    return cluster[broker]
+    return coordinator(cluster)
 
 
 @pytest.fixture

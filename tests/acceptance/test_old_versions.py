@@ -2,7 +2,6 @@
 
 import pytest
 
-from cluster import Cluster
 from schema import OLD, ask, message, versions
 from test_authorization import (
     ALLOW,
@@ -11,32 +10,28 @@ from test_authorization import (
     CODES,
     GROUP_DENIED,
     PREFIXED,
-    SECURED,
     TOPIC,
     TOPIC_DENIED,
     As,
+    coordinator,
     create,
     listed,
     rule,
+    secured_cluster,
 )
 from wire import Error, array, pack, string
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("old"), SECURED)
-    for node in cluster.brokers.values():
-        node.connect = As(node.port, "root").connect
-    with cluster:
+    with secured_cluster(tmp_path_factory.mktemp("old")) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def root(cluster):
     """A super user at the broker that coordinates every group."""
-    broker, connection = cluster.at_coordinator("any")
-    connection.socket.close()
-    return cluster[broker]
+    return coordinator(cluster)
 
 
 @pytest.fixture
