@@ -6,6 +6,7 @@
 
 pub mod access;
 mod clock;
+mod deleted_topics;
 pub mod directory;
 mod event;
 pub mod explain;
@@ -24,6 +25,7 @@ mod totals;
 pub mod words;
 
 pub use clock::*;
+pub use deleted_topics::*;
 pub use event::*;
 pub use history::*;
 pub use hush::*;

@@ -158,6 +158,7 @@ impl Image {
             Record::TopicDeleted { id } => {
                 let topic = self.topics.remove(id).expect("a record names an existing topic");
                 Arc::make_mut(&mut self.topic_ids).remove(&topic.name);
+                self.deleted_topics.insert(*id);
             }
             Record::SettingsChanged { topic: None, overrides } => self.defaults = Arc::new(overrides.clone()),
             Record::SettingsChanged { topic: Some(topic), overrides } => {
