@@ -159,7 +159,7 @@ impl Broker {
         let reconciler = Arc::new(Mutex::new(Reconciler::new(&context, logs, strays, &watermarks)));
 
         let (grpc_sockets, incoming) = mpsc::channel(16);
-        let gate = Gate::new(&context.settings);
+        let gate = Gate::new(&context);
         for Listener { name, socket, guard, .. } in listeners {
             let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
             let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;

@@ -51,7 +51,7 @@ pub(crate) async fn accept(
 ) -> Infallible {
     let lobby = Lobby::new(LOBBY_PLACES, context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS));
     let logins = if guard.tls.is_some() { handshake_thread(stopping) } else { Handle::current() };
-    let shared = Arc::new((lobby, Doorkeeper::new(&context.settings), guard, admitted));
+    let shared = Arc::new((lobby, Doorkeeper::new(&context.settings, context.directory.clone()), guard, admitted));
     let mut logged = false;
     loop {
         let (socket, address) = match listener.accept().await {

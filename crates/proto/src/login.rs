@@ -6,9 +6,11 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::access::{Authorizer, Operation, Resource};
+use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{Hush, Image};
 use highwater_security::sasl::{ClientError, Hash, Login, Mechanism, Refusal, Server, Step};
@@ -50,6 +52,7 @@ pub struct Doorkeeper {
     authorizer: Authorizer,
     is_open_by_default: bool,
     failure_delay: Duration,
+    directory: Arc<DataDirectory>,
 }
 
 /// The caller's side.
@@ -73,17 +76,17 @@ pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Re
 }
 
 impl Doorkeeper {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, directory: Arc<DataDirectory>) -> Self {
         let is_open_by_default = settings.get(keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND);
         let failure_delay = settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
-        Self { authorizer: Authorizer::new(settings), is_open_by_default, failure_delay }
+        Self { authorizer: Authorizer::new(settings), is_open_by_default, failure_delay, directory }
     }
 
     /// The listener's side. `user` is whom the TLS handshake showed. A refusal is logged.
     pub async fn admits(&self, caller: Visitor<'_>, guard: &Guard, image: &Image) -> bool {
         let Visitor { stream, user, address } = caller;
         let outcome = async {
-            let (user, consent) = identify(stream, user, guard, image).await?;
+            let (user, consent) = identify(stream, user, guard, image, &self.directory).await?;
             self.check(&user, address, guard, image)?;
             if !guard.is_plaintext() {
                 send(stream, GO_ON, &consent).await?;
@@ -132,6 +135,7 @@ async fn identify(
     user: String,
     guard: &Guard,
     image: &Image,
+    directory: &DataDirectory,
 ) -> Result<(String, Vec<u8>), LoginError> {
     if guard.is_plaintext() {
         return Ok((user, Vec::new()));
@@ -147,7 +151,7 @@ async fn identify(
     let mut server = Server::new(Mechanism::Scram(hash));
     loop {
         let message = receive(stream).await?;
-        let step = server.step(&logins.of_nodes(|user, hash| image.credential(user, hash).cloned()), &message)?;
+        let step = server.step(&logins.of_nodes(&image.users, directory.quorum_id()), &message)?;
         match step {
             Step::LoggedIn { user, reply } => return Ok((user, reply)),
             Step::Challenge(next, challenge) => {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-use crate::sasl::{Credential, Hash, Mechanism, Users};
+use crate::sasl::{Credential, Hash, Mechanism, SaltShapes, Salting, Users};
 use crate::tls::{Acceptor, ClientAuth};
 use crate::{ANONYMOUS, Secret, Stream};
 
@@ -34,7 +34,14 @@ pub struct Logins {
 #[derive(Debug)]
 pub struct Password {
     text: Secret,
-    salted: [OnceLock<Credential>; 2],
+    /// The latest credential for each hash, since making one takes milliseconds.
+    salted: [Mutex<Option<Credential>>; 2],
+}
+
+/// The SCRAM users that the controller keeps.
+pub trait StoredUsers {
+    fn credential(&self, user: &str, hash: Hash) -> Option<&Credential>;
+    fn salt_shapes(&self) -> &SaltShapes;
 }
 
 impl Guard {
@@ -66,15 +73,15 @@ impl Guard {
 }
 
 impl Logins {
-    /// Whom a Kafka client can log in as. `stored` finds a SCRAM user.
-    pub fn of_clients(&self, stored: impl Fn(&str, Hash) -> Option<Credential>) -> impl Users {
-        Known { logins: self, stored, for_nodes: false }
+    /// Whom a Kafka client can log in as. `cluster_key` is a secret that all nodes share, once this one has it.
+    pub fn of_clients<'a>(&'a self, stored: &'a impl StoredUsers, cluster_key: Option<String>) -> impl Users {
+        Known { logins: self, stored, cluster_key, for_nodes: false }
     }
 
     /// Whom another node can log in as. Nodes speak SCRAM whatever their mechanism, so that no password is sent and
     /// each side proves itself to the other.
-    pub fn of_nodes(&self, stored: impl Fn(&str, Hash) -> Option<Credential>) -> impl Users {
-        Known { logins: self, stored, for_nodes: true }
+    pub fn of_nodes<'a>(&'a self, stored: &'a impl StoredUsers, cluster_key: Option<String>) -> impl Users {
+        Known { logins: self, stored, cluster_key, for_nodes: true }
     }
 
     /// The password that the configuration gives a user.
@@ -92,31 +99,47 @@ impl Password {
         Self { text, salted: Default::default() }
     }
 
-    fn credential(&self, hash: Hash) -> Credential {
-        let salt = || Credential::from_password(hash, self.text.expose().as_bytes());
-        self.salted[hash as usize].get_or_init(salt).clone()
+    fn credential(&self, hash: Hash, Salting { salt, iterations }: Salting) -> Credential {
+        let mut latest = self.salted[hash as usize].lock().unwrap_or_else(PoisonError::into_inner);
+        latest.take_if(|latest| latest.salt != salt || latest.iterations != iterations);
+        let credential = latest.get_or_insert_with(|| {
+            let salted_password = hash.salt_password(self.text.expose().as_bytes(), &salt, iterations);
+            Credential::from_salted_password(hash, &salted_password, salt, iterations)
+        });
+        credential.clone()
     }
 }
 
-struct Known<'a, F> {
+struct Known<'a, S> {
     logins: &'a Logins,
-    stored: F,
+    stored: &'a S,
+    cluster_key: Option<String>,
     for_nodes: bool,
 }
 
-impl<F: Fn(&str, Hash) -> Option<Credential>> Users for Known<'_, F> {
+impl<S: StoredUsers> Users for Known<'_, S> {
     fn password(&self, user: &str) -> Option<&Secret> {
         self.logins.password(user)
     }
 
     fn credential(&self, user: &str, hash: Hash) -> Option<Credential> {
+        let is_enabled = self.logins.mechanisms.contains(&Mechanism::Scram(hash));
+        let stored = self.stored.credential(user, hash).filter(|_| is_enabled).cloned();
         let own = self.logins.own_password(user);
-        let stored = || (self.stored)(user, hash).filter(|_| self.logins.mechanisms.contains(&Mechanism::Scram(hash)));
-        if self.for_nodes {
+        let configured = if self.for_nodes {
             // The configuration comes first, so that no change to the stored users can lock the nodes out.
-            own.or_else(|| self.logins.passwords.get(user)).map(|it| it.credential(hash)).or_else(stored)
+            own.or_else(|| self.logins.passwords.get(user))
         } else {
-            stored().or_else(|| own.map(|it| it.credential(hash)))
-        }
+            own.filter(|_| stored.is_none())
+        };
+        // A configured user shows the salt that the name would show anyway, or comparing two answers would reveal it.
+        let derived = self.derived_salting(user, hash);
+        let salting =
+            stored.as_ref().map_or(derived, |it| Salting { salt: it.salt.clone(), iterations: it.iterations });
+        configured.map(|password| password.credential(hash, salting)).or(stored)
+    }
+
+    fn derived_salting(&self, user: &str, hash: Hash) -> Salting {
+        self.stored.salt_shapes().derive(self.cluster_key.as_deref(), user, hash)
     }
 }

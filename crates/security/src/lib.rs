@@ -15,7 +15,7 @@ pub mod tls;
 
 use std::io;
 
-pub use guard::{Guard, Logins, Password};
+pub use guard::{Guard, Logins, Password, StoredUsers};
 pub use protocol::Protocol;
 pub use secret::Secret;
 pub use stream::Stream;

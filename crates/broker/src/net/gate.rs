@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::settings::{Key, Settings, keys};
+use highwater_metadata::settings::{Key, keys};
 use highwater_proto::lobby::Lobby;
 use highwater_proto::login::Doorkeeper;
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Closed;
 use super::memory::Memory;
+use crate::context::Context;
 
 /// Stands for no idle limit, and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -63,7 +64,8 @@ pub struct Pass<'a> {
 }
 
 impl Gate {
-    pub fn new(settings: &Settings) -> Arc<Self> {
+    pub fn new(context: &Context) -> Arc<Self> {
+        let settings = &context.settings;
         let limit = |key: Key<usize>| Limit { value: settings.get(key), setting: key.name() };
         let mut max_connections = limit(keys::MAX_CONNECTIONS);
         // The rest are for segments and for other nodes.
@@ -82,7 +84,7 @@ impl Gate {
             memory: Memory::new(settings.get(keys::QUEUED_MAX_REQUEST_BYTES).filter(|limit| *limit > 0)),
             lobby: Lobby::new(LOBBY_PLACES, LOBBY_PATIENCE),
             handshakes: Lobby::new(MAX_HANDSHAKES, settings.get(keys::CONNECTIONS_MAX_LOGIN_MS)),
-            doorkeeper: Doorkeeper::new(settings),
+            doorkeeper: Doorkeeper::new(settings, context.directory.clone()),
             max_connections,
             max_per_address: limit(keys::MAX_CONNECTIONS_PER_IP),
             open: Mutex::default(),

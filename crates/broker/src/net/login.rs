@@ -148,7 +148,7 @@ impl<'a> Session<'a> {
         loop {
             let (header, message) = next_message(io, is_bare).await?;
             let image = caller.context.view().image.clone();
-            let step = server.step(&logins.of_clients(|user, hash| image.credential(user, hash).cloned()), &message);
+            let step = server.step(&logins.of_clients(&image.users, caller.context.directory.quorum_id()), &message);
             let response = SaslAuthenticateResponse::default();
             let refusal = match step {
                 Ok(Step::Challenge(next, challenge)) => {

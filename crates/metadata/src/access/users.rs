@@ -1,16 +1,23 @@
 //! The users who log in with SCRAM.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use highwater_security::StoredUsers;
+use highwater_security::sasl::SaltShapes;
 use serde::{Deserialize, Serialize};
 
 use super::{Credential, Hash, check_text};
 
 /// By name, without `User:`. Clones share them until one of them changes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Users(Arc<BTreeMap<Arc<str>, Arc<User>>>);
+pub struct Users {
+    by_name: Arc<BTreeMap<Arc<str>, Arc<User>>>,
+    /// Counted at the first login after a change.
+    #[serde(skip)]
+    salt_shapes: Arc<OnceLock<SaltShapes>>,
+}
 
 /// A user exists for as long as it has a credential.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,24 +36,25 @@ pub struct CredentialChange {
 
 impl Users {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.by_name.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_name.is_empty()
     }
 
     pub fn get(&self, name: &str) -> Option<&User> {
-        self.0.get(name).map(Arc::as_ref)
+        self.by_name.get(name).map(Arc::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &User)> {
-        self.0.iter().map(|(name, user)| (&**name, &**user))
+        self.by_name.iter().map(|(name, user)| (&**name, &**user))
     }
 
     pub fn apply(&mut self, change: &CredentialChange) {
         let (name, hash, credential) = (change.user.as_str(), change.hash, change.credential.as_ref());
-        let users = Arc::make_mut(&mut self.0);
+        self.salt_shapes = Arc::default();
+        let users = Arc::make_mut(&mut self.by_name);
         let credentials = &mut Arc::make_mut(users.entry(name.into()).or_default()).credentials;
         credentials.retain(|(known, _)| *known != hash);
         credentials.extend(credential.map(|credential| (hash, credential.clone())));
@@ -54,6 +62,23 @@ impl Users {
         if credentials.is_empty() {
             users.remove(name);
         }
+    }
+}
+
+impl PartialEq for Users {
+    fn eq(&self, other: &Self) -> bool {
+        self.by_name == other.by_name
+    }
+}
+
+impl StoredUsers for Users {
+    fn credential(&self, user: &str, hash: Hash) -> Option<&Credential> {
+        self.get(user)?.credential(hash)
+    }
+
+    fn salt_shapes(&self) -> &SaltShapes {
+        let credentials = self.by_name.values().flat_map(|user| &user.credentials);
+        self.salt_shapes.get_or_init(|| SaltShapes::count(credentials.map(|(hash, credential)| (*hash, credential))))
     }
 }
 

@@ -4,6 +4,7 @@
 mod client;
 mod credential;
 mod message;
+mod salt;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::fmt;
 
 pub use client::{Client, ClientError, Login};
 pub use credential::{Credential, Hash};
+pub use salt::{SaltShapes, Salting};
 pub use server::{Refusal, Server, Step, Users};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

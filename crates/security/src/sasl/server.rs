@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::message::{attributes, decode, encode, nonce, unescape};
-use super::{Credential, Hash, Mechanism};
+use super::{Credential, Hash, Mechanism, SaltShapes, Salting};
 use crate::Secret;
 
 /// Whom a listener knows.
@@ -12,6 +12,10 @@ pub trait Users {
     fn password(&self, user: &str) -> Option<&Secret>;
     /// For SCRAM.
     fn credential(&self, user: &str, hash: Hash) -> Option<Credential>;
+    /// What SCRAM shows for a name that has no stored credential.
+    fn derived_salting(&self, user: &str, hash: Hash) -> Salting {
+        SaltShapes::default().derive(None, user, hash)
+    }
 }
 
 /// One login under way.
@@ -95,7 +99,9 @@ fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Ste
         return Some(Err(Refusal::Impersonation));
     }
     let user = unescape(name)?;
-    let credential = users.credential(&user, hash).unwrap_or_else(|| decoy(hash, &user));
+    // The decoy is made for every name, so that the answer takes as long for one that exists.
+    let decoy = decoy(hash, users.derived_salting(&user, hash));
+    let credential = users.credential(&user, hash).unwrap_or(decoy);
     let nonce = format!("{client_nonce}{}", nonce());
     let reply = format!("r={nonce},s={},i={}", encode(&credential.salt), credential.iterations);
     let header = encode(&message[..message.len() - greeting.len()]);
@@ -118,9 +124,6 @@ fn check_proof(challenge: Challenge, hash: Hash, message: &str) -> Option<Result
     Some(Ok(Step::LoggedIn { user, reply: reply.into_bytes() }))
 }
 
-/// Its salt is the same each time, as a real user's is.
-fn decoy(hash: Hash, user: &str) -> Credential {
-    let mut salt = hash.sign(DECOY.expose().as_bytes(), user.as_bytes());
-    salt.truncate(Credential::SALT_BYTES);
-    Credential::from_salted_password(hash, DECOY.expose().as_bytes(), salt, *Credential::ITERATIONS.start())
+fn decoy(hash: Hash, Salting { salt, iterations }: Salting) -> Credential {
+    Credential::from_salted_password(hash, DECOY.expose().as_bytes(), salt, iterations)
 }
