@@ -108,6 +108,11 @@ pub struct PartitionChange {
 impl Image {
     /// Applies the entry at `position`, and adds what it did to the history.
     pub fn apply(&mut self, position: Position, entry: &Entry) {
+        if entry.records.iter().any(|record| matches!(record, Record::ControllerChanged { .. }))
+            && let Some(last_entry) = self.entry_id()
+        {
+            self.lineage.push(last_entry);
+        }
         self.position = position;
         let mut chronicler = Chronicler::new(entry.time);
         for record in &entry.records {

@@ -59,9 +59,10 @@ impl controller_server::Controller for BrokerService {
     }
 
     async fn follow(&self, request: Request<FollowRequest>) -> Answer<Self::FollowStream> {
-        let FollowRequest { identity, after } = request.into_inner();
-        check(&self.context, identity)?;
-        let state = (self.context.committed.subscribe(), Position(after));
+        let request = request.into_inner();
+        let after = request.resume_after(&self.context.committed.borrow().image).map_err(unreadable)?;
+        check(&self.context, request.identity)?;
+        let state = (self.context.committed.subscribe(), after);
         let updates = stream::unfold(state, |(mut committed, after)| async move {
             let update = next_update(&mut committed, after).await?;
             let position = Position(update.position);

@@ -162,7 +162,7 @@ fn missing_and_wrong_indexes_are_rebuilt() {
 #[test]
 fn files_of_a_later_version_are_left_alone() {
     let (replica, _) = pair();
-    fs::write(replica.log.path().join("checkpoint.json"), r#"{"version":2,"contents":{}}"#).unwrap();
+    highwater_metadata::directory::write_versioned(&replica.log.path().join("checkpoint.json"), 2, &()).unwrap();
     let found = &replica.storage.discover().unwrap()[0];
     let error = replica.storage.open(found, replica.log.settings().clone(), NOW).unwrap_err();
     assert!(error.to_string().contains("format version 2"), "{error}");

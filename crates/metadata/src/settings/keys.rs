@@ -80,6 +80,9 @@ table! {
         HTTP_LISTENER: Option<String> = ("http.listener", Text, "")
             "The host:port for health checks, metrics and the page, after https:// for TLS. They are off unless it is \
              set.";
+        HTTP_ALLOWED_HOSTS: Vec<String> = ("http.allowed.hosts", List, "")
+            "More host names under which the page is served without a login or TLS, such as a proxy's. One that \
+             begins with a dot stands for a whole domain.";
     }
 
     "TLS" {

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use highwater_metadata::{Address, NodeId, protocol};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
-use super::{Claim, Link, LinkError};
+use super::{Claim, Link, LinkError, continuity};
 use crate::channel::{self, Channel, MAX_MESSAGE_BYTES};
 use crate::controller::v1::controller_client::ControllerClient;
 use crate::controller::v1::{Heartbeat, Standing};
@@ -26,10 +27,19 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
     let link = &attendance.link;
     let patience = link.config.heartbeat_interval * UNANSWERED_HEARTBEATS;
     let mut warned = false;
+    let mut term_check = JoinSet::new();
     let mut session = attendance.open(0).await;
     loop {
         match attendance.judge(&session).await {
-            Ok(claim) => link.set_claim(voter, claim),
+            Ok(claim) => {
+                link.set_claim(voter, claim.clone());
+                term_check.try_join_next();
+                if let Some(outdated) = claim.filter(|claim| (claim.term, voter) < link.claims.borrow().latest)
+                    && term_check.is_empty()
+                {
+                    term_check.spawn(continuity::check_term(link.clone(), outdated));
+                }
+            }
             // A broker that is serving has more to lose by stopping than by ignoring strangers.
             Err(error) if link.epoch.initialized() => {
                 link.set_claim(voter, None);

@@ -1,13 +1,15 @@
 //! A broker's link to the controller quorum: its registration, heartbeats, requests and committed images.
 //!
 //! The link attends every voter (`attend`), and so learns at once which of them is active. It follows that one's log
-//! (`follow`) and sends requests there (`call`).
+//! (`follow`), unless that log has gone back (`continuity`), and sends requests there (`call`).
 
 mod attend;
 mod call;
+mod continuity;
 mod follow;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +22,7 @@ use tokio::sync::{SetOnce, watch};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use self::continuity::Continuity;
 use crate::channel::Channel;
 use crate::controller::v1::Identity;
 use crate::controller::v1::controller_client::ControllerClient;
@@ -63,6 +66,13 @@ pub enum LinkError {
     OtherVoter { address: Address, found: NodeId, wanted: NodeId },
     #[error("cannot read the controller's metadata: {0}; run the same release on all nodes")]
     Unreadable(String),
+    #[error(
+        "the controllers' metadata has gone back, as after a restore from an older backup: {evidence}. This broker has \
+         changed nothing. Give the controllers their latest data, or accept the older metadata: remove {} and start \
+         this node again",
+        file.display()
+    )]
+    RolledBack { evidence: String, file: PathBuf },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,6 +89,7 @@ impl ControllerLink {
     /// Starts to send heartbeats, register and follow. The tasks run on `runtime`; the methods may be used from any.
     pub fn start(config: LinkConfig, runtime: &Handle) -> Self {
         let link = Arc::new(Link {
+            continuity: Continuity::open(&config.directory),
             config,
             claims: watch::Sender::default(),
             images: watch::Sender::default(),
@@ -91,6 +102,7 @@ impl ControllerLink {
             link.spawn(runtime, attend::run(link.clone(), voter, address.clone()));
         }
         link.spawn(runtime, follow::run(link.clone()));
+        link.spawn(runtime, continuity::save_applied(link.clone()));
         link.spawn(runtime, link.clone().stay_registered());
         Self { _close: Arc::new(link.closed.clone().drop_guard()), link }
     }
@@ -108,6 +120,13 @@ impl ControllerLink {
     /// The committed images, starting with an empty one. Their position never goes back.
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
         self.link.images.subscribe()
+    }
+
+    /// Whether the published images are shown to descend from what this data directory has applied before. It is
+    /// false if the directory has no record of that, or if the controller's lineage does not reach back far enough.
+    /// It is set before the image that decides it is published, and once false after an image it stays so.
+    pub fn is_continuous(&self) -> bool {
+        self.link.continuity.is_shown()
     }
 
     /// Sets the position that heartbeats report. A fenced broker reports it at once, since that may unfence it.
@@ -134,9 +153,11 @@ impl ControllerLink {
         self.link.claims.borrow().active().map(|active| active.voter)
     }
 
-    /// Ends the heartbeats, which tells the controllers that this broker is gone.
+    /// Ends the heartbeats, which tells the controllers that this broker is gone. It then blocks to record the last
+    /// image that the broker was given.
     pub fn close(&self) {
         self.link.closed.cancel();
+        continuity::save_latest(&self.link);
     }
 }
 
@@ -151,6 +172,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 struct Link {
     config: LinkConfig,
+    continuity: Continuity,
     claims: watch::Sender<Claims>,
     images: watch::Sender<Arc<Image>>,
     /// Its receivers are woken only when a heartbeat is due at once.
