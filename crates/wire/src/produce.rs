@@ -33,6 +33,8 @@ pub struct PartitionResponse {
     pub index: i32,
     pub error_code: i16,
     pub error_message: Option<String>,
+    /// The records at fault, each with its position in the batch and a message.
+    pub record_errors: Vec<(i32, String)>,
     pub base_offset: i64,
     /// -1 unless the topic stamps records with the broker's time.
     pub log_append_time_ms: i64,
@@ -78,6 +80,7 @@ impl PartitionResponse {
             index,
             error_code,
             error_message: None,
+            record_errors: Vec::new(),
             base_offset: -1,
             log_append_time_ms: -1,
             log_start_offset: -1,
@@ -126,7 +129,12 @@ fn put_partition(out: &mut BytesMut, version: i16, partition: &PartitionResponse
         out.put_i64(partition.log_start_offset);
     }
     if version >= 8 {
-        encoding.put_length(out, 0); // Errors of single records.
+        encoding.put_length(out, partition.record_errors.len());
+        for (index, message) in &partition.record_errors {
+            out.put_i32(*index);
+            encoding.put_string(out, Some(message));
+            encoding.put_tag_count(out, 0);
+        }
         encoding.put_string(out, partition.error_message.as_deref());
     }
     let leader = partition.current_leader.filter(|_| version >= HINTS_SINCE);

@@ -50,6 +50,9 @@ pub enum BatchError {
     Timestamp { index: i32, timestamp: i64, earliest: i64, latest: i64 },
     #[error("a producer may not set the timestamp type to LogAppendTime")]
     TimestampType,
+    /// Several records are at fault. It has the first of them, in order.
+    #[error("{}, and more records are at fault", .0[0])]
+    Records(Vec<BatchError>),
 }
 
 impl BatchError {
@@ -62,7 +65,11 @@ impl BatchError {
             }
             Self::UnknownCodec(_) | Self::ZstdNotAllowed => ResponseError::UnsupportedCompressionType,
             Self::Timestamp { .. } | Self::TimestampType => ResponseError::InvalidTimestamp,
+            Self::Records(faults) if faults.iter().any(|fault| matches!(fault, Self::Timestamp { .. })) => {
+                ResponseError::InvalidTimestamp
+            }
             Self::Missing
+            | Self::Records(_)
             | Self::Several
             | Self::Magic(_)
             | Self::Decompress(DecompressError::Malformed { .. })
@@ -81,6 +88,12 @@ impl BatchError {
     /// Whether the batch may be sound, and only needs more room to be decompressed.
     pub fn needs_room(&self) -> bool {
         matches!(self, Self::Decompress(DecompressError::TooLarge { .. }))
+    }
+
+    /// The records that are at fault, each with its position in the batch.
+    pub fn record_faults(&self) -> impl Iterator<Item = (i32, &Self)> {
+        let faults = if let Self::Records(faults) = self { faults } else { std::slice::from_ref(self) };
+        faults.iter().filter_map(|fault| Some((fault.record_index()?, fault)))
     }
 
     /// The position in the batch of the record that is at fault, if it is a single one.

@@ -31,6 +31,21 @@ fn read(batch: &Bytes) -> Vec<Record> {
 }
 
 #[test]
+fn a_refusal_names_the_first_thousand_records_at_fault() {
+    let rules = Rules { keys_required: true, timestamp_after_max_ms: 10, ..Rules::default() };
+    let refusal = |records: &[(i64, Option<&[u8]>)]| {
+        let mut builder = BatchBuilder::new();
+        records.iter().for_each(|(timestamp, key)| builder.append(*timestamp, *key, None, []));
+        let error = validate(builder.finish(Codec::None, Producer::NONE), &rules).unwrap_err();
+        (error.code(), error.record_faults().map(|(index, _)| index).collect::<Vec<_>>())
+    };
+    let (sound, keyless, early) = ((1, Some(&b"k"[..])), (1, None), (99, Some(&b"k"[..])));
+    assert_eq!(refusal(&[sound, keyless]), (ResponseError::InvalidRecord, vec![1]));
+    assert_eq!(refusal(&[keyless, sound, early]), (ResponseError::InvalidTimestamp, vec![0, 2]));
+    assert_eq!(refusal(&[keyless; 5000]), (ResponseError::InvalidRecord, (0..1000).collect()));
+}
+
+#[test]
 fn each_kind_of_bad_batch_gets_kafkas_error() {
     use ResponseError::{CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge, UnsupportedCompressionType};
     let good = sample(Codec::None);

@@ -8,6 +8,9 @@ use super::{Batch, BatchError, Codec, Header, NO_TIMESTAMP, Producer};
 /// A compressed batch of the default size limit may grow a hundredfold and more, but cannot exhaust the memory.
 pub const DEFAULT_MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
 
+/// A batch is not checked any further once so many of its records are at fault.
+const MAX_RECORD_FAULTS: usize = 1000;
+
 /// What a topic and a request allow. The default allows every well-formed batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
@@ -133,19 +136,28 @@ fn check_records(batch: Batch<'_>, rules: &Rules, scratch: &mut Vec<u8>) -> Resu
         )
     };
     let mut max_timestamp = NO_TIMESTAMP;
+    let mut faults = Vec::new();
     for (index, record) in (0..).zip(batch.records_in(rules.max_decompressed_bytes, scratch)?) {
         let record = record?;
         let timestamp = record.timestamp;
-        if record.offset_delta != index {
-            return Err(BatchError::OffsetDelta { index, delta: record.offset_delta });
+        let fault = if record.offset_delta != index {
+            BatchError::OffsetDelta { index, delta: record.offset_delta }
+        } else if rules.keys_required && record.key.is_none() {
+            BatchError::NoKey(index)
+        } else if (timestamp < earliest || timestamp > latest) && timestamp != NO_TIMESTAMP {
+            BatchError::Timestamp { index, timestamp, earliest, latest }
+        } else {
+            max_timestamp = max_timestamp.max(timestamp);
+            continue;
+        };
+        faults.push(fault);
+        if faults.len() == MAX_RECORD_FAULTS {
+            break;
         }
-        if rules.keys_required && record.key.is_none() {
-            return Err(BatchError::NoKey(index));
-        }
-        if (timestamp < earliest || timestamp > latest) && timestamp != NO_TIMESTAMP {
-            return Err(BatchError::Timestamp { index, timestamp, earliest, latest });
-        }
-        max_timestamp = max_timestamp.max(timestamp);
     }
-    Ok(max_timestamp)
+    match faults.len() {
+        0 => Ok(max_timestamp),
+        1 => Err(faults.remove(0)),
+        _ => Err(BatchError::Records(faults)),
+    }
 }

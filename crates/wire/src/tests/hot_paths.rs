@@ -71,6 +71,7 @@ fn produce_responses_are_the_bytes_that_the_library_writes() {
     };
     let refused = produce::PartitionResponse {
         error_message: Some("moved".into()),
+        record_errors: vec![(3, "no key".into())],
         current_leader: Some(LEADER),
         ..produce::PartitionResponse::new("a".into(), 1, 6)
     };
@@ -83,9 +84,14 @@ fn produce_responses_are_the_bytes_that_the_library_writes() {
     };
     let leader = LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(9);
     let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("two".into()).with_port(49_092);
+    let keyless =
+        BatchIndexAndErrorMessage::default().with_batch_index(3).with_batch_index_error_message(Some("no key".into()));
     let first = vec![
         failed(0, 0).with_base_offset(10).with_log_append_time_ms(11).with_log_start_offset(12),
-        failed(1, 6).with_error_message(Some("moved".into())).with_current_leader(leader),
+        failed(1, 6)
+            .with_error_message(Some("moved".into()))
+            .with_current_leader(leader)
+            .with_record_errors(vec![keyless]),
     ];
     let response = ProduceResponse::default()
         .with_responses(vec![topic("a", first), topic("b", vec![failed(0, 3)])])
