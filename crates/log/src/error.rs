@@ -39,6 +39,8 @@ pub enum FollowError {
 pub enum SequenceError {
     #[error("producer {producer} sent sequence number {found}, and the next one is {expected}")]
     OutOfOrder { producer: ProducerId, found: i32, expected: i32 },
+    #[error("producer {producer} sent sequence number {found}, and a partition that was never written takes only 0")]
+    NotFirst { producer: ProducerId, found: i32 },
     #[error("producer {producer} sent epoch {found}, which is older than its epoch {current}")]
     OldEpoch { producer: ProducerId, found: i16, current: i16 },
 }
@@ -69,6 +71,9 @@ impl SequenceError {
     pub fn code(&self) -> ResponseError {
         match self {
             Self::OutOfOrder { .. } => ResponseError::OutOfOrderSequenceNumber,
+            // A producer whose topic was created anew starts again at 0 on this error. OUT_OF_ORDER_SEQUENCE_NUMBER
+            // would be fatal to librdkafka.
+            Self::NotFirst { .. } => ResponseError::UnknownProducerId,
             Self::OldEpoch { .. } => ResponseError::InvalidProducerEpoch,
         }
     }

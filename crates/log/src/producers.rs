@@ -42,12 +42,16 @@ pub(crate) struct Cutback {
 }
 
 impl Producers {
-    /// Decides on a batch of `count` records. A retry gives the batch as it was first written.
-    pub fn check(&self, producer: Producer, count: i64) -> Result<Option<Written>, SequenceError> {
+    /// Decides on a batch of `count` records. A retry gives the batch as it was first written. `end` is the log's.
+    pub fn check(&self, producer: Producer, count: i64, end: Offset) -> Result<Option<Written>, SequenceError> {
         let Producer { id, epoch, base_sequence: found } = producer;
         let producer = ProducerId(id);
-        // As in Kafka, an unknown producer may start anywhere: its state may have expired.
-        let Some(state) = self.0.get(&producer) else { return Ok(None) };
+        let Some(state) = self.0.get(&producer) else {
+            // An unknown producer may start anywhere, since its state may have expired. That cannot have happened in a
+            // log that was never written.
+            let skips_a_batch = found != 0 && end == Offset(0);
+            return if skips_a_batch { Err(SequenceError::NotFirst { producer, found }) } else { Ok(None) };
+        };
         if epoch < state.epoch {
             return Err(SequenceError::OldEpoch { producer, found: epoch, current: state.epoch });
         }

@@ -54,7 +54,8 @@ impl Log {
         for batch in batches {
             let (info, base) = (BatchInfo::new(batch.header(), 0), self.end());
             let count = info.next - info.base;
-            if let Some(verdict) = info.producer.and_then(|producer| self.producers.check(producer, count).transpose())
+            if let Some(verdict) =
+                info.producer.and_then(|producer| self.producers.check(producer, count, base).transpose())
             {
                 out.push(verdict.map(|original| Appended {
                     base: original.base,

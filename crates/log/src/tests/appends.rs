@@ -12,11 +12,25 @@ fn from_producer(epoch: i16, base_sequence: i32, records: usize) -> ValidBatch {
 }
 
 #[test]
+fn a_log_that_was_never_written_takes_only_the_first_sequence_number() {
+    let mut replica = Replica::new(small_segments());
+    let refusal = replica.append(from_producer(0, 3, 1), 0).unwrap_err();
+    assert_eq!(refusal, SequenceError::NotFirst { producer: ProducerId(1), found: 3 });
+    replica.append(from_producer(0, 0, 3), 0).unwrap();
+
+    replica.log.advance_start(Offset(3));
+    assert_eq!(replica.log.expire_producers(NOW, Duration::ZERO), 1);
+    assert_eq!(replica.append(from_producer(0, 3, 1), 0).unwrap().base, Offset(3), "an emptied log was written");
+}
+
+#[test]
 fn sequence_numbers_follow_kafkas_rules() {
     let mut replica = Replica::new(small_segments());
+    replica.append(from_producer(0, 0, 1), 0).unwrap();
+    replica.log.expire_producers(NOW, Duration::ZERO);
     let mut send = |epoch, sequence, records| {
         let appended = replica.append(from_producer(epoch, sequence, records), 0);
-        appended.map(|appended| (appended.base.0, appended.bytes.is_some()))
+        appended.map(|appended| (appended.base.0 - 1, appended.bytes.is_some()))
     };
     let (producer, last) = (ProducerId(1), i32::MAX);
     let out_of_order = |found, expected| Err(SequenceError::OutOfOrder { producer, found, expected });
