@@ -413,6 +413,25 @@ def test_lists_and_messages_name_no_hidden_topic(cluster, home, app):
     assert all(b"veiled.name" in raw(app, *request) for request in asked[1:])
 
 
+def test_a_member_that_has_stopped_reading_a_hidden_topic_does_not_give_it_away(cluster, home, app):
+    create(home, rule(app.user, "Describe", GROUP, "moved"), rule(app.user, "Describe", TOPIC, "plain"))
+    owned = array(string(name) + array([pack("i", 0)]) for name in ("former", "plain"))
+    subscription = pack("h", 1) + array([string("plain")]) + pack("i", 6) + b"former" + owned
+    joining = {"group_id": "moved", "session_timeout_ms": 60_000, "protocol_type": "consumer"}
+    joining["protocols"] = [{"name": "cooperative-sticky", "metadata": subscription}]
+    member = ask(home, "JoinGroup", 8, member_id="", **joining).member_id
+    for reason in ("new", "metadata has changed from {former=1}"):
+        generation = ask(home, "JoinGroup", 8, member_id=member, reason=reason, **joining).generation_id
+        with home.connect() as connection:
+            assert connection.sync("moved", generation, member) == 0
+
+    until(lambda: "former" in str(As(home.port, "root").events()))
+    assert "member_rejoined" in str(app.events()) and "former" not in str(app.events())
+    asked = "DescribeGroups", 5, {"groups": ["moved"]}
+    assert subscription in raw(home, *asked)
+    assert b"former" not in raw(app, *asked) and raw(app, *asked).count(b"plain") == 2
+
+
 def test_one_request_gets_an_answer_for_each_topic(cluster, home, walk, app):
     topic(cluster, home, "mine")
     create(home, rule(app.user, "Read", TOPIC, "mine"))

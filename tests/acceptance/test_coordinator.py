@@ -17,7 +17,7 @@ from wire import Error, pack, string
 
 OFFSETS = "__consumer_offsets"
 PRIVATE_API = 0x4857
-COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR, FENCED_INSTANCE_ID = 15, 16, 82
+COORDINATOR_LOAD_IN_PROGRESS, COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR, FENCED_INSTANCE_ID = 14, 15, 16, 82
 
 
 def commit(cluster, group, topic, offset):
@@ -230,10 +230,13 @@ def test_a_deposed_coordinator_answers_nothing_even_before_it_hears_of_it(launch
     # It waits in the socket, so a paused broker finds it before anything else.
     stale.send(9, 2, string("deposed") + pack("i", -1))
     cluster[old].resume()
-    refusals = COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR
+    refusals = COORDINATOR_LOAD_IN_PROGRESS, COORDINATOR_NOT_AVAILABLE, NOT_COORDINATOR
     assert stale.receive().get("ih") in [(0, error) for error in refusals]
     assert stale.commit("deposed", topic, 99) in refusals
     assert stale.join("deposed")[0] in refusals
+    # It cannot find out, and must not keep members waiting for that.
+    until(lambda: stale.heartbeat("deposed", 1, "member") == NOT_COORDINATOR, 10)
+    assert stale.commit("deposed", topic, 99) == NOT_COORDINATOR
     cluster[old].link.up.set()
     cluster.await_brokers()
     stays(lambda: committed(cluster, "deposed", topic) == 2, 1)

@@ -32,7 +32,7 @@ CODECS = {
     ).compress,
 }
 ZSTD = 4
-COORDINATOR_NOT_AVAILABLE, INVALID_COMMIT_OFFSET_SIZE = 15, 28
+INVALID_COMMIT_OFFSET_SIZE, GROUP_MAX_SIZE_REACHED = 28, 81
 
 
 def compressed(codec, values, **fields):
@@ -126,7 +126,7 @@ def test_floods_of_offsets_and_members_stop_at_the_limit_and_spare_a_group_in_us
             return ask(connection, "JoinGroup", 0, group_id=group, protocols=protocols, **fields).error_code
 
         taken = []
-        for request, refusal in [(join, COORDINATOR_NOT_AVAILABLE), (commit, INVALID_COMMIT_OFFSET_SIZE)]:
+        for request, refusal in [(join, GROUP_MAX_SIZE_REACHED), (commit, INVALID_COMMIT_OFFSET_SIZE)]:
             while not (error := request(group := next(here))):
                 taken.append(group)
                 assert connection.heartbeat(own, generation, member) == Error.NONE

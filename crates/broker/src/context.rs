@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::ProducerIds;
+use crate::api::{ControllerPosition, ProducerIds};
 use crate::courier::Courier;
 use crate::groups::Groups;
 use crate::lanes::Lanes;
@@ -54,6 +54,7 @@ pub struct Context {
     pub damaged: Damaged,
     pub upstreams: Upstreams,
     pub producer_ids: ProducerIds,
+    pub controller_position: ControllerPosition,
     pub request_times: RequestTimes,
     /// Notified when a high watermark moves.
     pub checkpoint_due: Notify,

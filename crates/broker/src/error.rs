@@ -105,6 +105,17 @@ impl PartitionError {
         }
     }
 
+    /// Whether clients send the same request again.
+    pub fn is_retriable(&self) -> bool {
+        ResponseError::try_from_code(self.code()).is_some_and(|error| error.is_retriable())
+    }
+
+    /// The records that are at fault, each with its position in the batch.
+    pub fn record_faults(&self) -> impl Iterator<Item = (i32, &BatchError)> {
+        let batch = if let Self::Batch(error) = self { Some(error) } else { None };
+        batch.into_iter().flat_map(BatchError::record_faults)
+    }
+
     /// Whether the client should be told who leads now.
     pub fn wants_leader_hint(&self) -> bool {
         matches!(self, Self::NotLeader | Self::FencedEpoch)

@@ -151,6 +151,7 @@ impl Broker {
             damaged: Default::default(),
             upstreams: Default::default(),
             producer_ids: Default::default(),
+            controller_position: Default::default(),
             request_times: Default::default(),
             checkpoint_due: Default::default(),
             ready: Default::default(),

@@ -71,6 +71,12 @@ impl<'a> Access<'a> {
         context.authorizer.may_describe_everything(self.image(), principal, peer.ip())
     }
 
+    /// Whether no topic is hidden from the caller, or ever could be under these rules.
+    pub fn may_describe_every_topic(self) -> bool {
+        let Caller { context, principal, peer, .. } = self.caller;
+        context.authorizer.may_describe_every(self.image(), principal, peer.ip(), ResourceType::Topic)
+    }
+
     pub fn may_write_some_topic(self) -> bool {
         let Caller { context, principal, peer, .. } = self.caller;
         context.authorizer.allows_on_some(self.image(), principal, peer.ip(), Operation::Write, ResourceType::Topic)

@@ -24,7 +24,7 @@ use tokio::task::yield_now;
 use tracing::warn;
 
 use super::admin::{Errand, Misspellings, Outcome, TIMEOUT, distinct, invalid_request, status, unknown_topic};
-use super::{Call, text};
+use super::{BRIEFLY, Call, text};
 use crate::context::Context;
 use crate::error::{AdminError, Denied};
 
@@ -60,6 +60,17 @@ struct Alteration {
 pub async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     // Each is answered once.
     let resources = distinct(&request.resources, |it| (it.resource_type, it.resource_name.clone()));
+    let is_unknown = |name: &str| call.context.view().image.topic_named(name).is_none();
+    let may_ask = |name: &str| {
+        call.caller.access(&call.context.view()).allows(Operation::DescribeConfigs, access::Resource::Topic(name))
+    };
+    if request
+        .resources
+        .iter()
+        .any(|it| it.resource_type == TOPIC && may_ask(&it.resource_name) && is_unknown(&it.resource_name))
+    {
+        call.catch_up(BRIEFLY).await;
+    }
     let _alone = if resources.len() > RESOURCES_PER_TURN { Some(LONG_DESCRIPTION.lock().await) } else { None };
     let (mut results, mut bytes) = (Vec::new(), 0);
     for (resource, _) in resources {

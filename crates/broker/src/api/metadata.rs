@@ -14,7 +14,7 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 
 use super::create_topics::{create, default_topic};
-use super::{Call, OPERATIONS_NOT_ASKED, broker_ids, text};
+use super::{BRIEFLY, Call, OPERATIONS_NOT_ASKED, broker_ids, text};
 use crate::error::PartitionError;
 use crate::view::View;
 
@@ -35,6 +35,9 @@ pub async fn metadata(call: &Call<'_>, request: MetadataRequest) -> MetadataResp
         Some(topics) if request.allow_auto_topic_creation => create_missing(call, topics).await,
         _ => BTreeMap::new(),
     };
+    if wanted.as_ref().is_some_and(|topics| names_unknown_topic(call, topics, &not_created)) {
+        call.catch_up(BRIEFLY).await;
+    }
 
     let view = call.context.view();
     let access = call.caller.access(&view);
@@ -120,6 +123,22 @@ async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTr
     });
     not_created.extend(missing.into_iter().cloned().zip(errors));
     not_created
+}
+
+/// Whether the answer would say that a topic does not exist. The id of a hidden topic counts as unknown here too.
+fn names_unknown_topic(
+    call: &Call<'_>,
+    wanted: &[MetadataRequestTopic],
+    not_created: &BTreeMap<TopicName, ResponseError>,
+) -> bool {
+    let view = call.context.view();
+    let access = call.caller.access(&view);
+    wanted.iter().any(|topic| match topic.name.as_ref().filter(|_| topic.topic_id.is_nil()) {
+        Some(name) => {
+            access.may_describe(name) && view.image.topic_named(name).is_none() && !not_created.contains_key(name)
+        }
+        None => view.topic(TopicId(topic.topic_id)).ok().is_none_or(|local| !access.may_describe(&local.topic.name)),
+    })
 }
 
 fn unknown(name: &str) -> ResponseError {

@@ -2,17 +2,18 @@
 
 mod access;
 mod admin;
+mod catch_up;
 mod cluster;
 mod configs;
 mod create_topics;
 mod delete_records;
 mod fetch;
-mod first_batches;
 mod metadata;
 mod offsets;
 mod produce;
 mod producer_ids;
 mod query;
+mod refused_batches;
 mod replicas;
 mod rules;
 mod terms;
@@ -33,9 +34,11 @@ use highwater_wire::{Endpoint, Guarded, LeaderHint, RequestHeader, WireError, de
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::access::{Access, KnownTopics};
+pub use self::catch_up::{BRIEFLY, ControllerPosition, Freshness, PATIENTLY};
 pub use self::create_topics::{create, default_topic};
 pub use self::produce::Pipeline;
 pub use self::producer_ids::ProducerIds;
@@ -70,11 +73,22 @@ pub struct Call<'a> {
     pub version: i16,
     /// The size of its body.
     pub bytes: usize,
+    arrived: Instant,
+    /// Set once it has had to catch up with the controller.
+    freshness: OnceCell<Freshness>,
 }
 
 /// Answers any request but Produce, which goes through the [`Pipeline`].
 pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &mut Output) -> Result<(), WireError> {
-    let call = Call { caller, context: &caller.context, header, version: header.version, bytes: body.len() };
+    let call = Call {
+        caller,
+        context: &caller.context,
+        header,
+        version: header.version,
+        bytes: body.len(),
+        arrived: Instant::now(),
+        freshness: OnceCell::new(),
+    };
     match ApiKey::try_from(header.api_key) {
         Ok(ApiKey::Fetch) => fetch::fetch(&call, decode_request(body, call.version)?, out).await,
         Ok(ApiKey::ApiVersions) => {

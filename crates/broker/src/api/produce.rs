@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use highwater_log::SequenceError;
 use highwater_metadata::access::Operation;
 use highwater_metadata::settings::TopicSettings;
-use highwater_wire::batch::{Header, Producer, Rules, ValidBatch};
+use highwater_wire::batch::{BatchError, Header, Producer, Rules, ValidBatch};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
-use super::first_batches::FirstBatches;
+use super::refused_batches::{BatchId, RefusedBatches};
 use super::validator::Validator;
 use super::{Caller, millis};
 use crate::context::{Context, wall_clock};
@@ -27,6 +28,9 @@ const MAX_PENDING_REQUESTS: usize = 1024;
 const MAX_PENDING_BYTES: usize = 8 << 20;
 /// About what each partition of a request takes until it is answered, however few bytes it came in.
 const SLOT_BYTES: usize = 256;
+/// Once a response names so many records at fault, it names only the first of each further batch.
+const MAX_NAMED_RECORDS: usize = 1000;
+const NAMED_RECORD_BYTES: usize = 256;
 const ZSTD_SINCE: i16 = 7;
 const STORAGE_ERRORS_SINCE: i16 = 4;
 
@@ -36,7 +40,7 @@ pub struct Pipeline {
     pending: VecDeque<Pending>,
     bytes: usize,
     staged: Vec<Staged>,
-    first_batches: FirstBatches,
+    refused_batches: RefusedBatches,
     validator: Validator,
     /// The first error of a request that gets no response.
     silent_failure: Option<PartitionError>,
@@ -82,7 +86,7 @@ impl Pipeline {
 
     /// The memory that it holds between requests too.
     pub fn kept_bytes(&self) -> usize {
-        self.first_batches.bytes()
+        self.refused_batches.bytes()
     }
 
     pub fn has_room(&self) -> bool {
@@ -105,6 +109,8 @@ impl Pipeline {
         };
         let view = caller.context.view();
         let mut slots = Vec::with_capacity(request.partitions.len());
+        let mut named_records = 0;
+        self.refused_batches.expire(arrived);
         for PartitionData { topic, index, records } in request.partitions {
             let records = records.unwrap_or_default();
             let producer = Header::parse(&records).ok().and_then(Header::producer);
@@ -113,18 +119,29 @@ impl Pipeline {
             let checked = async {
                 let (acks, (partition, rules)) = (acks.clone()?, slot.destination(caller, &view, header.version)?);
                 let batch = self.validator.validate(&caller.context, records, rules).await?;
-                self.first_batches.admit(producer, &partition)?;
                 Ok((acks, partition, batch))
             };
             match checked.await {
-                Ok((acks, partition, batch)) => {
-                    self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
-                }
+                Ok((acks, partition, batch)) => match slot.admit(&partition, &mut self.refused_batches) {
+                    Ok(()) => {
+                        self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
+                    }
+                    Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
+                    Err(error) => slot.result = Err(error),
+                },
                 Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
-                Err(error) => slot.refuse(error, &mut self.first_batches),
+                Err(mut error) => {
+                    if let PartitionError::Batch(BatchError::Records(faults)) = &mut error {
+                        faults.truncate(MAX_NAMED_RECORDS.saturating_sub(named_records).max(1));
+                        faults.shrink_to_fit();
+                        named_records += faults.len();
+                    }
+                    slot.refuse(error, &mut self.refused_batches);
+                }
             }
             slots.push(slot);
         }
+        let bytes = bytes + named_records * NAMED_RECORD_BYTES;
         self.bytes += bytes;
         self.pending.push_back(Pending {
             correlation_id: header.correlation_id,
@@ -153,7 +170,7 @@ impl Pipeline {
             for ((request, slot), result) in places.into_iter().zip(partition.append(batches, acks)) {
                 match result {
                     Err(error) if acks == Acks::None => _ = self.silent_failure.get_or_insert(error),
-                    Err(error) => self.pending[request].slots[slot].refuse(error, &mut self.first_batches),
+                    Err(error) => self.pending[request].slots[slot].refuse(error, &mut self.refused_batches),
                     Ok(write) => self.pending[request].slots[slot].result = Ok(write),
                 }
             }
@@ -215,8 +232,12 @@ impl Pending {
                 let state = view.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
                 // The replicas learn of a new leader a moment before the view does.
                 let state = state.filter(|state| error.wants_leader_hint() && state.leader != Some(caller.context.me));
+                let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
                 PartitionResponse {
                     error_message: Some(error.to_string()),
+                    record_errors: error.record_faults().map(|(index, fault)| (index, fault.to_string())).collect(),
+                    // Java's producer starts its sequence again only once it has been told where the log starts.
+                    log_start_offset: if is_never_written { 0 } else { -1 },
                     current_leader: state.and_then(|state| caller.leader_hint(&view, state, &mut endpoints)),
                     ..PartitionResponse::new(topic, index, error.code_for(self.version >= STORAGE_ERRORS_SINCE))
                 }
@@ -245,9 +266,21 @@ impl Slot {
         Ok((partition.clone(), rules))
     }
 
-    fn refuse(&mut self, error: PartitionError, first_batches: &mut FirstBatches) {
-        first_batches.on_refused(self.producer, &self.topic, self.index, &error);
-        self.result = Err(error);
+    /// `None` unless its producer is idempotent.
+    fn batch_id(&self) -> Option<BatchId<'_>> {
+        Some(BatchId { producer: self.producer?, topic: &self.topic, index: self.index })
+    }
+
+    fn admit(&self, partition: &Partition, refused: &mut RefusedBatches) -> Result<(), PartitionError> {
+        let log_knows = |producer| partition.inspect(|state| state.log.knows_producer(producer));
+        self.batch_id().map_or(Ok(()), |batch| refused.admit(batch, log_knows))
+    }
+
+    fn refuse(&mut self, error: PartitionError, refused: &mut RefusedBatches) {
+        self.result = Err(match self.batch_id() {
+            Some(batch) => refused.on_refused(batch, error, Instant::now()),
+            None => error,
+        });
     }
 
     fn is_settled(&mut self) -> bool {

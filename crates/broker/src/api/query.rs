@@ -1,5 +1,6 @@
 //! The private API: events, partitions and replicas, for Highwater's own tools.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_log::Log;
@@ -8,7 +9,7 @@ use highwater_metadata::query::{
     Answer, EpochStart, EventsQuery, FollowerReport, Leading, Query, QueryError, ReplicaReport, Response, Source,
 };
 use highwater_metadata::words::Excerpt;
-use highwater_metadata::{LeaderEpoch, Moment, PartitionId};
+use highwater_metadata::{Event, LeaderEpoch, Moment, PartitionId, Reason};
 use highwater_wire::WireError;
 use tokio::time::timeout;
 
@@ -59,7 +60,13 @@ async fn answer(
     let rights = &rights(caller, &view);
     let source = Source { image: &view.image, broker: context.me, time: wall_clock(), listener, rights };
     Ok(match query {
-        Query::Events(query) => Answer::Events(source.events(&query)),
+        Query::Events(query) => {
+            let mut page = source.events(&query);
+            if caller.is_some_and(|caller| !caller.access(&view).may_describe_every_topic()) {
+                page.events.iter_mut().for_each(hide_clients_words);
+            }
+            Answer::Events(page)
+        }
         Query::Overview(query) => Answer::Overview(source.overview(&query)),
         Query::Partitions(query) => Answer::Partitions(source.partitions(&query)?),
         Query::Partition(query) => {
@@ -73,6 +80,13 @@ async fn answer(
             Answer::Partition(report)
         }
     })
+}
+
+/// Java's consumer names topics when it says why it joins again.
+fn hide_clients_words(event: &mut Arc<Event>) {
+    if let Reason::MemberRejoined { member, detail: Some(_) } = &event.reason {
+        Arc::make_mut(event).reason = Reason::MemberRejoined { member: member.clone(), detail: None };
+    }
 }
 
 fn rights<'a>(caller: Option<&'a Caller>, view: &'a View) -> impl Fn(Operation, Resource<'_>) -> bool + Sync {

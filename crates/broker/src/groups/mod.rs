@@ -7,6 +7,7 @@
 pub mod api;
 mod coordinator;
 mod limits;
+mod refusal;
 mod reports;
 mod shard;
 
@@ -22,8 +23,10 @@ use tokio::sync::Notify;
 pub use self::coordinator::GroupOffset;
 use self::coordinator::{Listing, Outcome, Request};
 use self::limits::Limits;
+use self::refusal::{RequestKind, Role, refusal};
 use self::reports::Reports;
 use self::shard::{Command, Shard};
+use crate::api::{Call, PATIENTLY};
 use crate::context::Context;
 use crate::view::View;
 
@@ -67,17 +70,50 @@ pub async fn committed_offsets(context: &Arc<Context>) -> Vec<GroupOffset> {
 }
 
 /// Puts a request to the group's coordinator, if that is here.
-async fn ask(context: &Arc<Context>, group: &str, request: Request) -> Outcome {
-    let view = context.view();
-    let topic = view.image.topic_named(OFFSETS_TOPIC).ok_or(ResponseError::NotCoordinator)?;
-    let shard = shard(context, &view, partition_of(group, topic)).ok_or(ResponseError::NotCoordinator)?;
-    drop(view);
-    shard.ask(|reply| Command::Request { group: group.into(), request, reply }).await
+async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
+    let kind = RequestKind::of(&request);
+    let mut shard = shard_of(call.context, group);
+    if shard.is_none() {
+        // The client may have heard of this broker's job sooner than the broker.
+        call.catch_up(PATIENTLY).await;
+        shard = shard_of(call.context, group);
+    }
+    if let Some(shard) = shard {
+        match shard.ask(|reply| Command::Request { group: group.into(), request, reply }).await {
+            // The epoch has ended, or may have. That does not say who leads in the next.
+            Err(ResponseError::NotCoordinator) => {}
+            outcome => return outcome,
+        }
+    }
+    let freshness = call.catch_up(PATIENTLY).await;
+    let view = call.context.view();
+    let partition = view.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(partition_of(group, topic)));
+    Err(refusal(kind, Role::in_partition(partition.map(Arc::as_ref), call.context.me), freshness))
 }
 
-/// Each coordinator's groups.
+/// Each coordinator's groups. A partition that this broker leads is never left out without an error.
 async fn list(context: &Arc<Context>) -> Vec<Result<Vec<Listing>, ResponseError>> {
-    futures_util::future::join_all(shards(context).iter().map(|shard| shard.ask(Command::List))).await
+    let view = context.view();
+    let count = view.image.topic_named(OFFSETS_TOPIC).map_or(0, |topic| topic.partitions.len());
+    let shards: Vec<_> = (0..count as i32).map(|index| (index, shard(context, &view, index))).collect();
+    drop(view);
+    let listings = shards.into_iter().map(|(index, shard)| async move {
+        if let Some(shard) = shard {
+            match shard.ask(Command::List).await {
+                Err(ResponseError::NotCoordinator) => {}
+                listing => return listing,
+            }
+        }
+        let view = context.view();
+        let leader = view.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(index)?.leader);
+        if leader == Some(context.me) { Err(ResponseError::CoordinatorLoadInProgress) } else { Ok(Vec::new()) }
+    });
+    futures_util::future::join_all(listings).await
+}
+
+fn shard_of(context: &Arc<Context>, group: &str) -> Option<Shard> {
+    let view = context.view();
+    shard(context, &view, partition_of(group, view.image.topic_named(OFFSETS_TOPIC)?))
 }
 
 fn shards(context: &Arc<Context>) -> Vec<Shard> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use highwater_metadata::{LeaderEpoch, Offset, PartitionId};
+use highwater_metadata::{Image, LeaderEpoch, Offset, PartitionId};
 use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, batches, validate};
 use kafka_protocol::ResponseError;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -17,6 +17,7 @@ use super::limits::Account;
 use crate::context::{Context, wall_clock};
 use crate::error::PartitionError;
 use crate::partition::Partition;
+use crate::view::View;
 
 /// More waiting requests than this are told to come back later.
 const QUEUE: usize = 8192;
@@ -25,7 +26,9 @@ const ROUND: usize = 256;
 /// How long requests wait for a coordinator that is loading or in doubt, which is mostly over before a client's retry.
 const PATIENCE: Duration = Duration::from_secs(1);
 const LOAD_BYTES: usize = 1 << 20;
-const LOAD_RETRY: Duration = Duration::from_secs(5);
+/// A failed read starts a repair, which is mostly quick. The pause before the next try doubles up to the limit.
+const FIRST_LOAD_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_LOAD_RETRY: Duration = Duration::from_secs(5);
 /// Less lost time than this may be the gap between reading two clocks.
 const FREEZE: Duration = Duration::from_millis(100);
 
@@ -61,7 +64,7 @@ impl Shard {
         (self.partition, self.epoch) == (partition, epoch)
     }
 
-    /// A coordinator whose epoch ends drops its replies, and so sends every waiting client to look for the next.
+    /// A coordinator whose epoch ends drops its replies, which gives NOT_COORDINATOR.
     pub async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, ResponseError> {
         let (reply, answer) = oneshot::channel();
         if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
@@ -88,7 +91,13 @@ async fn coordinate(log: &OffsetsLog, mut commands: mpsc::Receiver<Command>) -> 
     let turn_away = async {
         sleep(PATIENCE).await;
         while let Some(command) = commands.recv().await {
-            command.refuse(ResponseError::CoordinatorLoadInProgress);
+            // Loading never ends on a broker that was replaced and is cut off from the controller.
+            let is_deserted = log.partition.is_deserted();
+            command.refuse(if is_deserted {
+                ResponseError::NotCoordinator
+            } else {
+                ResponseError::CoordinatorLoadInProgress
+            });
         }
     };
     let loader = tokio::select! {
@@ -96,7 +105,7 @@ async fn coordinate(log: &OffsetsLog, mut commands: mpsc::Receiver<Command>) -> 
         () = turn_away => return None,
     };
     let mut views = context.views.subscribe();
-    let image = views.borrow_and_update().image.clone();
+    let image = log.image(&views.borrow_and_update())?;
     let coordinator = loader.finish(Config::new(&context.settings), image, fastrand::u64(..), log.now());
     let account = Account::new(context.groups.limits.clone());
     let mut desk = Desk { coordinator, account, tickets: 0, waiting: BTreeMap::new() };
@@ -113,7 +122,7 @@ async fn coordinate(log: &OffsetsLog, mut commands: mpsc::Receiver<Command>) -> 
             desk.coordinator.doubt(now);
             patience = Instant::now() + PATIENCE;
         }
-        desk.coordinator.set_image(views.borrow_and_update().image.clone());
+        desk.coordinator.set_image(log.image(&views.borrow_and_update())?);
         if desk.coordinator.is_sure() || Instant::now() >= patience {
             inbox.drain(..).for_each(|command| desk.serve(command, now));
         }
@@ -148,7 +157,7 @@ impl Desk {
                 self.waiting.insert(Ticket(self.tickets), reply);
                 self.coordinator.handle(Ticket(self.tickets), &group, request, now);
             }
-            _ if !self.coordinator.is_sure() => command.refuse(ResponseError::CoordinatorNotAvailable),
+            _ if !self.coordinator.is_sure() => command.refuse(ResponseError::CoordinatorLoadInProgress),
             Command::List(reply) => _ = reply.send(Ok(self.coordinator.list())),
             Command::Offsets(reply) => _ = reply.send(Ok(self.coordinator.offsets())),
         }
@@ -187,6 +196,7 @@ struct OffsetsLog {
 impl OffsetsLog {
     /// Reads to the log's end, since the last leader may have acknowledged all of it, and waits until that is committed.
     async fn load(&self) -> Option<Loader> {
+        let mut pause = FIRST_LOAD_RETRY;
         let (loader, end) = loop {
             let (partition, epoch) = (self.partition.clone(), self.epoch);
             let outcome = self.context.blocking(move || replay(&partition, epoch)).await;
@@ -197,12 +207,18 @@ impl OffsetsLog {
                     error!("cannot load the consumer groups in {}, and will try again: {error}", self.partition)
                 }
             }
-            sleep(LOAD_RETRY).await;
+            sleep(pause).await;
+            pause = LONGEST_LOAD_RETRY.min(pause * 2);
         };
         while self.high_watermark(true)? < end {
             self.moved.notified().await;
         }
         Some(loader)
+    }
+
+    /// A view without this replica, such as that of a broker which is stopping, says nothing about the groups' topics.
+    fn image(&self, view: &View) -> Option<Arc<Image>> {
+        view.replica(self.partition.id).map(|_| view.image.clone())
     }
 
     /// With `watch`, `moved` is notified once when it moves or the epoch ends.
@@ -227,6 +243,10 @@ fn replay(partition: &Partition, epoch: LeaderEpoch) -> Result<(Loader, Offset),
         for batch in batches(&slice.read().map_err(PartitionError::storage)?) {
             let batch = batch?;
             batch.verify_crc()?;
+            // The checksum does not cover the offsets, and a wrong one would make this skip batches.
+            if !(next.0..end.0).contains(&batch.last_offset()) {
+                return Err(PartitionError::storage(format_args!("the batch after offset {next} has a wrong offset")));
+            }
             for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?.records() {
                 skipped += usize::from(!loader.replay(&record?));
             }

@@ -82,15 +82,20 @@ impl Authorizer {
 
     /// Whether Describe is allowed on the cluster, and on every topic and group that could exist. It reads all the rules.
     pub fn may_describe_everything(&self, image: &Image, principal: &str, host: IpAddr) -> bool {
+        self.allows(image, principal, host, Operation::Describe, Resource::Cluster)
+            && self.may_describe_every(image, principal, host, ResourceType::Topic)
+            && self.may_describe_every(image, principal, host, ResourceType::Group)
+    }
+
+    /// Whether Describe is allowed on every resource of the type that could exist. It reads all the rules of the type.
+    pub fn may_describe_every(&self, image: &Image, principal: &str, host: IpAddr, of_type: ResourceType) -> bool {
         let wish = Wish::new(principal, host, Operation::Describe);
-        let on_every = |resource_type| {
-            let rules = image.rules.of_type(resource_type);
+        let on_every = || {
+            let rules = image.rules.of_type(of_type);
             let mut patterns = rules.chunk_by(|a, b| a.pattern == b.pattern && a.name == b.name);
             self.allows_unnamed(wish, rules) && patterns.all(|same| self.allows_within(wish, rules, &same[0]))
         };
-        !self.enabled
-            || self.allows(image, principal, host, wish.operation, Resource::Cluster)
-                && self.by_rules(image, principal, || on_every(ResourceType::Topic) && on_every(ResourceType::Group))
+        !self.enabled || self.by_rules(image, principal, on_every)
     }
 
     /// An image that was never loaded has no rules, which must not be taken for a cluster that has none.

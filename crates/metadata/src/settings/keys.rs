@@ -324,7 +324,7 @@ table! {
             "The longest session timeout that a member may ask for.";
         GROUP_MAX_SIZE: usize = ("group.max.size", Int(1, INT), "10000")
             "The most members of a group. Kafka's default is no limit.";
-        GROUP_MEMORY_MAX_BYTES: usize = ("group.memory.max.bytes", Long(1, LONG), "100663296")
+        GROUP_MEMORY_MAX_BYTES: usize = ("group.memory.max.bytes", Long(1, LONG), "536870912")
             "The most memory for the groups that a broker coordinates: their members, assignments and offsets.";
         OFFSET_METADATA_MAX_BYTES: usize = ("offset.metadata.max.bytes", Int(0, INT), "4096")
             "The most metadata that a committed offset carries.";

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use futures_util::{Stream, StreamExt, stream};
 use highwater_metadata::access::{Operation, Resource};
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
@@ -14,9 +13,10 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::{Encodable, StrBytes};
 
+use super::hidden_topics::hide_topics;
 use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, text, turn_for, unexpected};
-use crate::api::{Access, Call};
-use crate::groups::coordinator::{Answer, Description, Outcome, Request, Roster, assigned_topics, subscribed_topics};
+use crate::api::Call;
+use crate::groups::coordinator::{Answer, Description, Outcome, Request};
 use crate::groups::list;
 
 const GROUP_TYPE: &str = "classic";
@@ -47,8 +47,6 @@ pub async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> ListGro
                         .with_group_type(GROUP_TYPE.into())
                 }));
             }
-            // Those groups have moved, and their new coordinator lists them.
-            Err(ResponseError::NotCoordinator) => {}
             Err(error) => response.error_code = error.code(),
         }
     }
@@ -59,14 +57,15 @@ pub async fn describe_groups(call: &Call<'_>, request: DescribeGroupsRequest) ->
     let _turn = turn_for(request.groups.len()).await;
     let mut outcomes = ask_each(call, request.groups, Request::Describe);
     let (mut groups, mut bytes) = (Vec::new(), 0);
+    let mut sees_every_topic = None;
     while let Some((id, outcome)) = outcomes.next().await {
         let group = match outcome {
             Ok(_) if bytes >= FULL_RESPONSE_BYTES => DescribedGroup::default().with_error_code(RESPONSE_FULL.code()),
             Ok(Answer::Described(mut description)) => {
                 let view = call.context.view();
                 let access = call.caller.access(&view);
-                if call.context.authorizer.is_enabled() {
-                    hide_topics(access, &mut description.roster);
+                if !*sees_every_topic.get_or_insert_with(|| access.may_describe_every_topic()) {
+                    hide_topics(&mut description.roster, |topic| access.may_describe(topic));
                 }
                 let mut group = described(description);
                 if request.include_authorized_operations {
@@ -102,22 +101,6 @@ fn ask_each(call: &Call<'_>, mut groups: Vec<GroupId>, request: Request) -> impl
         }
     });
     asks.buffered(IN_FLIGHT)
-}
-
-/// Subscriptions and assignments name topics. If the caller may not describe one of them, they are left out, as they
-/// are during a rebalance.
-fn hide_topics(access: Access<'_>, roster: &mut Roster) {
-    let subscriptions = roster.members.iter().filter_map(|member| subscribed_topics(&member.subscription));
-    let assigned = roster.members.iter().filter_map(|member| assigned_topics(&member.assignment)).flatten();
-    let hidden = subscriptions
-        .flat_map(|all| all.map_while(|topic| topic))
-        .chain(assigned)
-        .any(|topic| !access.may_describe(topic));
-    if hidden && *roster.protocol_type == *"consumer" {
-        for member in &mut roster.members {
-            (member.subscription, member.assignment) = Default::default();
-        }
-    }
 }
 
 fn described(Description { state, roster }: Description) -> DescribedGroup {

@@ -4,6 +4,7 @@
 
 mod admin;
 mod find;
+mod hidden_topics;
 mod membership;
 mod offsets;
 
@@ -36,7 +37,7 @@ async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
         Request::DeleteOffsets(_) | Request::Delete => Operation::Delete,
     };
     call.caller.require(operation, Resource::Group(group))?;
-    super::ask(call.context, group, request).await
+    super::ask(call, group, request).await
 }
 
 fn code<T>(result: &Result<T, ResponseError>) -> i16 {

@@ -20,7 +20,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::Encodable;
 
 use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, identity, item_codes, text, turn_for, unexpected};
-use crate::api::{Call, by_topic};
+use crate::api::{Call, Freshness, PATIENTLY, by_topic};
 use crate::groups::coordinator::{Answer, Commit, Fetched, Outcome, Position, Request, TopicName};
 
 /// The partitions that a fetch names, each once however often it is repeated. `None` means all.
@@ -28,6 +28,8 @@ type Wanted = Option<BTreeMap<TopicName, BTreeSet<i32>>>;
 
 pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
+    let is_behind =
+        names_unknown_partition(call, &request, &readable) && call.catch_up(PATIENTLY).await == Freshness::Behind;
     let topics = request.topics.iter().zip(&readable).filter(|(_, readable)| **readable).map(|(topic, _)| {
         let positions = topic.partitions.iter().map(|partition| {
             let metadata = partition.committed_metadata.as_deref().filter(|metadata| !metadata.is_empty());
@@ -46,7 +48,13 @@ pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> Off
         retention: request.retention_time_ms.try_into().ok().map(Duration::from_millis),
         topics: topics.collect(),
     };
-    let mut next_code = partition_codes(ask(call, &request.group_id, Request::Commit(commit)).await);
+    let mut outcome = ask(call, &request.group_id, Request::Commit(commit)).await;
+    if is_behind && let Ok(Answer::Each(results)) = &mut outcome {
+        // Java's consumer takes an unknown topic for final.
+        let unknown = results.iter_mut().filter(|result| **result == Err(ResponseError::UnknownTopicOrPartition));
+        unknown.for_each(|result| *result = Err(ResponseError::CoordinatorLoadInProgress));
+    }
+    let mut next_code = partition_codes(outcome);
     let topics = request.topics.into_iter().zip(readable).map(|(topic, readable)| {
         let partitions = topic.partitions.iter().map(|it| {
             OffsetCommitResponsePartition::default()
@@ -151,6 +159,14 @@ async fn fetch(
 
 fn wanted<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> BTreeMap<TopicName, BTreeSet<i32>> {
     by_topic(topics.map(|(topic, partitions)| (topic.into(), partitions)))
+}
+
+fn names_unknown_partition(call: &Call<'_>, request: &OffsetCommitRequest, readable: &[bool]) -> bool {
+    let view = call.context.view();
+    request.topics.iter().zip(readable).filter(|(_, readable)| **readable).any(|(wanted, _)| {
+        let topic = view.image.topic_named(&wanted.name);
+        topic.is_none_or(|topic| wanted.partitions.iter().any(|it| topic.partition(it.partition_index).is_none()))
+    })
 }
 
 /// Whether the caller may read each topic. The coordinator hears only of those that it may.

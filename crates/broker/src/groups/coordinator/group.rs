@@ -8,6 +8,7 @@ use highwater_metadata::{Moment, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::record::Record;
+use super::small_map::SmallMap;
 use super::writes::{MAX_WRITE_BYTES, Waiter, Write};
 use super::{
     Answer, Committed, Context, Description, GroupId, Handled, Identity, Listing, MemberId, Profile, Request, Roster,
@@ -30,7 +31,7 @@ pub struct Group {
     /// Ids that were handed out and have not joined yet, each with the time at which it lapses.
     pub invited: BTreeMap<MemberId, Moment>,
     /// Committed offsets only.
-    pub offsets: BTreeMap<TopicName, BTreeMap<i32, Committed>>,
+    pub offsets: SmallMap<(TopicName, i32), Box<Committed>>,
     /// How many of its writes are neither committed nor refused.
     pub open_writes: usize,
     /// The coordinator's entry for this group.
@@ -46,7 +47,7 @@ pub enum Phase {
     Empty,
     /// Waiting for the members to join again.
     Joining {
-        cause: Reason,
+        cause: Box<Reason>,
         began: Moment,
         deadline: Moment,
         /// The group was empty, so nobody knows how many are coming, and it waits until the deadline.
@@ -111,7 +112,7 @@ impl Group {
             members: BTreeMap::new(),
             instances: BTreeMap::new(),
             invited: BTreeMap::new(),
-            offsets: BTreeMap::new(),
+            offsets: SmallMap::new(),
             open_writes: 0,
             alarm: None,
             offset_bytes: 0,

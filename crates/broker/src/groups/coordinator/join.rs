@@ -1,5 +1,6 @@
 //! JoinGroup: who is let in, under which id, and whether that takes a rebalance.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,7 +9,8 @@ use highwater_metadata::settings::keys;
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member, Phase, clipped};
-use super::memory::{FIRST_MEMBER, assignment_bytes, member_bytes, profile_bytes, text};
+use super::memory::{FIRST_MEMBER, NO_ROOM_FOR_MEMBER, assignment_bytes, member_bytes, profile_bytes, text};
+use super::record::{CONSUMER, subscribed_topics};
 use super::writes::{MAX_WRITE_BYTES, Waiter};
 use super::{Answer, Context, Handled, Identity, Join, Joined, MemberId, Ticket, Usage};
 
@@ -42,7 +44,7 @@ impl Group {
         }
         let more = self.memory_for(&join, predecessor.as_ref().unwrap_or(&id));
         if !self.may_grow(Usage { members: more, ..Usage::default() }, context) {
-            return Err(ResponseError::CoordinatorNotAvailable);
+            return Err(NO_ROOM_FOR_MEMBER);
         }
 
         if let Some(predecessor) = predecessor {
@@ -135,6 +137,12 @@ impl Group {
         Ok(())
     }
 
+    /// The topics that a consumer subscribes to. The rest of a subscription differs after every restart.
+    fn topics_of(&self, member: &Member) -> Option<BTreeSet<String>> {
+        let subscription = member.subscription(self.protocol.as_ref()?).filter(|_| *self.protocol_type == *CONSUMER)?;
+        subscribed_topics(subscription)?.map(|topic| topic.map(str::to_owned)).collect()
+    }
+
     fn all_know(&self, protocol: &str) -> bool {
         self.members.values().all(|member| member.subscription(protocol).is_some())
     }
@@ -204,17 +212,20 @@ impl Group {
         None
     }
 
-    /// A new process takes over a static member's instance and assignment. The old id is fenced.
+    /// A new process takes over a static member's instance, and its assignment if it reads the same topics. The old id
+    /// is fenced.
     fn succeed(&mut self, predecessor: &MemberId, ticket: Ticket, join: Join, context: &mut Context) {
         let id = new_id(&join, context);
         let old = self.remove(predecessor, ResponseError::FencedInstanceId, context).expect("an instance has a member");
+        let topics_before = self.topics_of(&old);
         self.insert(id.clone(), Member { profile: join.profile, joining: Some(ticket), ..old });
         let led = self.leader.as_ref() == Some(predecessor);
         if led {
             self.leader = Some(id.clone());
         }
 
-        if self.phase == Phase::Stable && self.elect_protocol() == self.protocol {
+        let same_topics = self.topics_of(&self.members[&id]) == topics_before;
+        if self.phase == Phase::Stable && self.elect_protocol() == self.protocol && same_topics {
             let mut joined = Joined { skip_assignment: led && join.can_skip_assignment, ..self.joined(&id) };
             if led && !join.can_skip_assignment {
                 // If it knew that it leads, it would make assignments that nobody hands out.

@@ -8,12 +8,16 @@ use std::ops::{Add, Sub};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_metadata::Moment;
 use highwater_metadata::settings::keys;
+use highwater_metadata::{Moment, Reason};
+use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member};
 use super::writes::Write;
 use super::{Committed, Context, GroupId, MemberId, Position, Profile, TopicName};
+
+/// Clients show this error to the application. They would retry a coordinator's other errors for ever, without a word.
+pub const NO_ROOM_FOR_MEMBER: ResponseError = ResponseError::GroupMaxSizeReached;
 
 /// A member or an offset is charged this much from the start, so that it can change in ordinary ways at the limit.
 const PREPAID_PROFILE: usize = 640;
@@ -22,10 +26,14 @@ const PREPAID_METADATA: usize = 64;
 
 /// What the allocator adds to a block, with the counts of an `Arc` or of `Bytes`.
 const BLOCK: usize = 40;
+/// What the allocator adds to a plain block.
+const BOX: usize = 16;
 /// The shell's end of a request that waits for a rebalance.
 const WAITING_REQUEST: usize = 320;
 /// The cause of a rebalance under way.
-const CAUSE: usize = 2 * (BLOCK + 255);
+const CAUSE: usize = BLOCK + size_of::<Reason>() + 2 * (BLOCK + 255);
+/// The coordinator's entry for a group that has a deadline.
+const ALARM: usize = entry::<(Moment, GroupId), ()>();
 /// So much may be on its way into one partition however much waits in the others.
 const ASSURED_WRITE_BYTES: usize = 256 << 10;
 
@@ -124,7 +132,7 @@ impl Group {
         let members =
             names.filter(|name| !name.is_empty()).map(|name| text(name)).chain(members).chain(invited).sum::<usize>()
                 + if self.members.is_empty() { 0 } else { FIRST_MEMBER }
-                + if self.invited.is_empty() { 0 } else { node::<MemberId, Moment>() };
+                + if self.invited.is_empty() { 0 } else { node::<MemberId, Moment>() + ALARM };
         self.charge(Usage { members: if self.is_vacant() { 0 } else { members }, ..self.charged }, context);
     }
 
@@ -133,13 +141,12 @@ impl Group {
     }
 
     fn own_bytes(&self) -> usize {
-        let maps = entry::<GroupId, Self>() + entry::<(Moment, GroupId), ()>();
-        maps + node::<TopicName, BTreeMap<i32, Committed>>() + text(&self.id)
+        entry::<GroupId, Box<Self>>() + BLOCK + size_of::<Self>() + text(&self.id)
     }
 }
 
 /// What a group needs once it has any member.
-pub const FIRST_MEMBER: usize = node::<MemberId, Member>() + node::<Arc<str>, MemberId>() + CAUSE;
+pub const FIRST_MEMBER: usize = node::<MemberId, Member>() + node::<Arc<str>, MemberId>() + CAUSE + ALARM;
 
 /// Without its assignment.
 pub fn member_bytes(id_length: usize, instance: Option<&str>, profile: &Profile) -> usize {
@@ -157,13 +164,10 @@ pub fn assignment_bytes(assignment: &Bytes) -> usize {
     (BLOCK + assignment.len()).max(PREPAID_ASSIGNMENT)
 }
 
-/// What a group needs once it has any offset in a topic.
-pub fn topic_bytes(name: &str) -> usize {
-    entry::<TopicName, BTreeMap<i32, Committed>>() + text(name) + node::<i32, Committed>()
-}
-
+/// The topic's name is not counted, since all offsets share it.
 pub fn offset_bytes(position: &Position) -> usize {
-    entry::<i32, Committed>() + text(&position.metadata).max(PREPAID_METADATA)
+    let entry = entry::<(TopicName, i32), Box<Committed>>();
+    entry + BOX + size_of::<Committed>() + text(&position.metadata).max(PREPAID_METADATA)
 }
 
 pub fn text(text: &str) -> usize {

@@ -13,11 +13,13 @@ mod messages;
 mod offsets;
 mod rebalance;
 mod record;
+mod small_map;
 #[cfg(test)]
 mod tests;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,7 +34,7 @@ use self::group::Group;
 pub use self::memory::Usage;
 pub use self::messages::*;
 use self::record::Record;
-pub use self::record::{assigned_topics, subscribed_topics};
+pub use self::record::{CONSUMER, Reader};
 use self::writes::{Waiter, Write, Writes};
 
 #[derive(Clone, Debug)]
@@ -58,16 +60,22 @@ pub struct Now {
 /// The groups in a log, while it is being read.
 #[derive(Debug, Default)]
 pub struct Loader {
-    groups: BTreeMap<GroupId, Group>,
+    groups: BTreeMap<GroupId, Box<Group>>,
+    /// One copy of each name, which its offsets share.
+    topics: BTreeSet<TopicName>,
 }
 
 #[derive(Debug)]
 pub struct Coordinator {
-    groups: BTreeMap<GroupId, Group>,
+    groups: BTreeMap<GroupId, Box<Group>>,
     /// When to look at each group again. It may be too early, since a heartbeat does not move it.
     alarms: BTreeSet<(Moment, GroupId)>,
     next_sweep: Moment,
+    /// While a sweep is under way, the time of its next step and the last group that it has looked at.
+    sweeping: Option<(Moment, GroupId)>,
     leadership: Leadership,
+    /// When it last ceased to be sure.
+    doubt_began: Moment,
     context: Context,
 }
 
@@ -107,6 +115,15 @@ enum Leadership {
 /// How soon a record that is to confirm the leadership is offered again, if the log refused it.
 const CONFIRMATION_RETRY: Duration = Duration::from_millis(500);
 
+/// For so long, a coordinator in doubt has clients wait. It is less than any session that a successor would restart.
+const LONGEST_DOUBT: Duration = Duration::from_secs(3);
+
+/// A sweep looks at so many groups at a time, so that requests go between and its tombstones do not crowd them out.
+const SWEEP_STEP_GROUPS: usize = 256;
+const SWEEP_STEP_INTERVAL: Duration = Duration::from_millis(20);
+/// How soon a sweep is repeated if its tombstones were refused.
+const SWEEP_RETRY: Duration = Duration::from_secs(10);
+
 /// `None` while the request waits for something.
 type Handled = Result<Option<Answer>, ResponseError>;
 
@@ -130,9 +147,13 @@ impl Loader {
     /// Applies the log's next record, and says whether it was in a known format.
     pub fn replay(&mut self, record: &RecordRef<'_>) -> bool {
         let Some((id, record)) = Record::decode(record) else { return false };
-        let group = self.groups.entry(id.clone()).or_insert_with(|| Group::new(id.clone()));
+        let group = self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id.clone())));
         match record {
-            Record::Offset { topic, partition, committed } => group.set_offset(topic, partition, committed),
+            Record::Offset { topic, partition, committed } => {
+                let topic = self.topics.get(&topic).cloned().unwrap_or(topic);
+                self.topics.insert(topic.clone());
+                group.set_offset(topic, partition, committed);
+            }
             Record::Roster(roster) => group.restore(roster.unwrap_or_default()),
         }
         if group.is_vacant() {
@@ -142,8 +163,6 @@ impl Loader {
     }
 
     /// Starts coordinating, with a fresh session for every member. All that was replayed must be committed by now.
-    ///
-    /// `image` must be no older than the one that began this leader epoch, or offsets of new topics would be dropped.
     pub fn finish(self, config: Config, image: Arc<Image>, seed: u64, now: Now) -> Coordinator {
         let rng = fastrand::Rng::with_seed(seed);
         let (writes, replies, reports, used, elsewhere, limits_met) = Default::default();
@@ -152,7 +171,9 @@ impl Loader {
             groups: self.groups,
             alarms: BTreeSet::new(),
             next_sweep: now.moment,
+            sweeping: None,
             leadership: Leadership::Sure,
+            doubt_began: now.moment,
             context,
         };
         coordinator.each_group(Group::resume);
@@ -165,11 +186,13 @@ impl Coordinator {
     pub fn handle(&mut self, ticket: Ticket, id: &GroupId, request: Request, now: Now) {
         self.context.now = now;
         if !self.is_sure() {
-            return self.context.reply(ticket, Err(ResponseError::NotCoordinator));
+            let is_brief = now.moment < self.doubt_began + LONGEST_DOUBT;
+            let error = if is_brief { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator };
+            return self.context.reply(ticket, Err(error));
         }
         // These are nearly all requests, and they never bring a deadline forward.
         let keeps_deadlines = matches!(request, Request::Heartbeat { .. } | Request::Commit(_) | Request::Fetch { .. });
-        let group = self.groups.entry(id.clone()).or_insert_with(|| Group::new(id.clone()));
+        let group = self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id.clone())));
         if let Some(outcome) = group.handle(ticket, request, &mut self.context).transpose() {
             self.context.reply(ticket, outcome);
         }
@@ -180,10 +203,10 @@ impl Coordinator {
     }
 
     pub fn list(&self) -> Vec<Listing> {
-        self.groups.values().map(Group::listing).collect()
+        self.groups.values().map(|group| group.listing()).collect()
     }
 
-    /// Every group's committed offsets.
+    /// Every group's committed offsets in the topics that exist.
     pub fn offsets(&self) -> Vec<GroupOffset> {
         let all = self.groups.values().flat_map(|group| {
             group.current_offsets(&self.context.image).map(|(topic, partition, committed)| GroupOffset {
@@ -193,14 +216,14 @@ impl Coordinator {
                 offset: committed.position.offset,
             })
         });
-        all.collect()
+        all.filter(|it| self.context.image.topic_ids.contains_key(&it.topic)).collect()
     }
 
-    /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted at the next poll.
+    /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted by a sweep.
     pub fn set_image(&mut self, image: Arc<Image>) {
-        // Both are in order, so one pass finds a missing id.
-        let (before, mut ids) = (&self.context.image, image.topics.keys());
-        if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && !before.topics.keys().all(|id| ids.any(|it| it == id)) {
+        // Most images change no topic's name, and are told apart by a pointer.
+        let before = &self.context.image;
+        if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && before.deleted_topics != image.deleted_topics {
             self.next_sweep = self.context.now.moment;
         }
         self.context.image = image;
@@ -210,6 +233,9 @@ impl Coordinator {
     /// until a new write of its own commits, which none can once its followers have another leader.
     pub fn doubt(&mut self, now: Now) {
         self.context.now = now;
+        if self.is_sure() {
+            self.doubt_began = now.moment;
+        }
         self.leadership = Leadership::InDoubt { retry: now.moment };
     }
 
@@ -228,8 +254,9 @@ impl Coordinator {
 
     /// When [`poll`](Self::poll) next has something to do.
     pub fn deadline(&self) -> Option<Moment> {
+        let sweep = self.sweep_due();
         let own = match self.leadership {
-            Leadership::Sure => Some(self.alarms.first().map_or(self.next_sweep, |(at, _)| self.next_sweep.min(*at))),
+            Leadership::Sure => Some(self.alarms.first().map_or(sweep, |(at, _)| sweep.min(*at))),
             Leadership::InDoubt { retry } => Some(retry),
             Leadership::Offered | Leadership::Confirming { .. } => None,
         };
@@ -249,9 +276,8 @@ impl Coordinator {
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
             self.with_group(&id, Group::poll);
         }
-        if self.next_sweep <= now.moment {
-            self.next_sweep = now.moment + self.context.config.retention_check_interval;
-            self.each_group(Group::sweep);
+        if self.sweep_due() <= now.moment {
+            self.sweep_some();
         }
     }
 
@@ -291,6 +317,9 @@ impl Coordinator {
             self.leadership = Leadership::InDoubt { retry: self.context.now.moment + CONFIRMATION_RETRY };
         }
         for write in self.context.writes.take_unsent() {
+            if write.waiter.is_none() {
+                self.next_sweep = self.next_sweep.min(self.context.now.moment + SWEEP_RETRY);
+            }
             self.settle(write, Err(ResponseError::CoordinatorNotAvailable));
         }
     }
@@ -319,6 +348,23 @@ impl Coordinator {
     /// The names of the settings that have refused something, each with the latest group that it happened to.
     pub fn take_limits_met(&mut self) -> BTreeMap<&'static str, GroupId> {
         std::mem::take(&mut self.context.limits_met)
+    }
+
+    fn sweep_due(&self) -> Moment {
+        self.sweeping.as_ref().map_or(self.next_sweep, |(due, _)| *due)
+    }
+
+    /// Begins a sweep, or takes the one under way a step further.
+    fn sweep_some(&mut self) {
+        let now = self.context.now.moment;
+        let from = self.sweeping.take().map_or(Bound::Unbounded, |(_, last)| Bound::Excluded(last));
+        if from == Bound::Unbounded {
+            self.next_sweep = now + self.context.config.retention_check_interval;
+        }
+        let groups = self.groups.range((from, Bound::Unbounded)).take(SWEEP_STEP_GROUPS);
+        let ids: Vec<_> = groups.map(|(id, _)| id.clone()).collect();
+        ids.iter().for_each(|id| self.with_group(id, Group::sweep));
+        self.sweeping = ids.get(SWEEP_STEP_GROUPS - 1).map(|last| (now + SWEEP_STEP_INTERVAL, last.clone()));
     }
 
     fn settle(&mut self, write: Write, result: Result<(), ResponseError>) {

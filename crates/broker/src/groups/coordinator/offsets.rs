@@ -8,13 +8,10 @@ use highwater_metadata::{Image, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Phase};
-use super::memory::{offset_bytes, topic_bytes};
-use super::record::{Record, subscribed_topics};
+use super::memory::offset_bytes;
+use super::record::{CONSUMER, Record, subscribed_topics};
 use super::writes::{BATCH_BYTES, MAX_WRITE_BYTES, Waiter};
 use super::{Answer, Commit, Committed, Context, Handled, Identity, Ticket, TopicName, Usage};
-
-/// The protocol type whose subscriptions the coordinator can read.
-const CONSUMER: &str = "consumer";
 
 type Partitions = BTreeSet<(TopicName, i32)>;
 
@@ -26,8 +23,7 @@ impl Group {
         let (mut results, mut records, mut size, mut reserved) = (Vec::new(), Vec::new(), 0, 0);
         let image = context.image.clone();
         for (name, positions) in commit.topics {
-            let (topic, offsets) = (image.topic_named(&name), self.offsets.get(&name));
-            let mut for_topic = if offsets.is_none() { topic_bytes(&name) } else { 0 };
+            let topic = image.topic_named(&name);
             results.extend(positions.into_iter().map(|(partition, position)| {
                 let topic = topic.filter(|topic| topic.partition(partition).is_some());
                 let topic = topic.ok_or(ResponseError::UnknownTopicOrPartition)?;
@@ -35,14 +31,13 @@ impl Group {
                     context.refuse_for(keys::OFFSET_METADATA_MAX_BYTES.name(), &self.id);
                     return Err(ResponseError::OffsetMetadataTooLarge);
                 }
-                let old = offsets.and_then(|offsets| offsets.get(&partition));
-                let more = for_topic
-                    + offset_bytes(&position).saturating_sub(old.map_or(0, |old| offset_bytes(&old.position)));
+                let old = self.offsets.get(&(name.clone(), partition));
+                let more = offset_bytes(&position).saturating_sub(old.map_or(0, |old| offset_bytes(&old.position)));
                 // Clients report this error. They would retry others for minutes, and stop their heartbeats meanwhile.
                 if more > 0 && !self.may_grow(Usage { offsets: reserved + more, ..Usage::default() }, context) {
                     return Err(ResponseError::InvalidCommitOffsetSize);
                 }
-                (reserved, for_topic) = (reserved + more, 0);
+                reserved += more;
                 let committed = Some(Committed { position, topic_id: topic.id, time, expires });
                 let record = Record::Offset { topic: topic.name.clone(), partition, committed };
                 size += record.size(&self.id);
@@ -72,13 +67,12 @@ impl Group {
             all
         });
         let answers = topics.into_iter().map(|(topic, partitions)| {
-            let (offsets, id) = (self.offsets.get(&topic), context.image.topic_ids.get(&topic));
             let fetched = partitions.into_iter().map(|partition| {
                 if unstable.contains(&(topic.clone(), partition)) {
                     return (partition, Err(ResponseError::UnstableOffsetCommit));
                 }
-                let committed = offsets.and_then(|offsets| offsets.get(&partition));
-                (partition, Ok(committed.filter(|committed| Some(&committed.topic_id) == id).cloned()))
+                let committed = self.offsets.get(&(topic.clone(), partition)).map(Box::as_ref);
+                (partition, Ok(committed.filter(|committed| is_current(&topic, committed, &context.image)).cloned()))
             });
             (topic.clone(), fetched.collect())
         });
@@ -131,7 +125,7 @@ impl Group {
         Ok(None)
     }
 
-    /// Deletes the offsets that have expired or whose topic is gone, and then the group if nothing is left of it.
+    /// Deletes the offsets that have expired or whose topic was deleted, and then the group if nothing is left of it.
     pub fn sweep(&mut self, context: &mut Context) {
         if self.phase == Phase::Deleting {
             return;
@@ -145,7 +139,8 @@ impl Group {
             let in_use = subscribed.as_ref().is_none_or(|subscribed| subscribed.contains(topic));
             let expired = !in_use && self.expiry(committed, context).is_some_and(|expiry| expiry <= context.now.wall);
             let key = (topic.clone(), partition);
-            if (expired || !is_current(topic, committed, &context.image)) && !committing.contains(&key) {
+            let deleted = context.image.deleted_topics.contains(committed.topic_id);
+            if (expired || deleted) && !committing.contains(&key) {
                 doomed.insert(key);
             } else {
                 any_left = true;
@@ -158,28 +153,21 @@ impl Group {
     }
 
     pub fn set_offset(&mut self, topic: TopicName, partition: i32, committed: Option<Committed>) {
-        let offsets = self.offsets.entry(topic.clone()).or_default();
         self.offset_bytes += committed.as_ref().map_or(0, |new| offset_bytes(&new.position));
-        self.offset_bytes += if offsets.is_empty() { topic_bytes(&topic) } else { 0 };
         let old = match committed {
-            Some(committed) => offsets.insert(partition, committed),
-            None => offsets.remove(&partition),
+            Some(committed) => self.offsets.insert((topic, partition), Box::new(committed)),
+            None => self.offsets.remove(&(topic, partition)),
         };
         self.offset_bytes -= old.map_or(0, |old| offset_bytes(&old.position));
-        if offsets.is_empty() {
-            self.offsets.remove(&topic);
-            self.offset_bytes -= topic_bytes(&topic);
-        }
     }
 
-    /// Its offsets in the topics that exist now.
+    /// Its offsets, without those of topics that were deleted or replaced.
     pub fn current_offsets(&self, image: &Image) -> impl Iterator<Item = (&TopicName, i32, &Committed)> {
         self.all_offsets().filter(|(topic, _, committed)| is_current(topic, committed, image))
     }
 
     fn all_offsets(&self) -> impl Iterator<Item = (&TopicName, i32, &Committed)> {
-        let topics = self.offsets.iter();
-        topics.flat_map(|(topic, offsets)| offsets.iter().map(move |(partition, offset)| (topic, *partition, offset)))
+        self.offsets.iter().map(|((topic, partition), committed)| (topic, *partition, &**committed))
     }
 
     fn check_committer(&mut self, who: &Identity, generation: i32, context: &Context) -> Result<(), ResponseError> {
@@ -207,12 +195,14 @@ impl Group {
         Some(committed.expires.unwrap_or(after(unused_since, context.config.retention)))
     }
 
-    /// The existing topics that its members read, or `None` if it cannot tell.
+    /// The topics that its members read, of those that exist or that it has offsets in. `None` if it cannot tell.
     fn subscribed(&self, image: &Image) -> Option<BTreeSet<TopicName>> {
         let mut topics = BTreeSet::new();
+        let with_offsets: BTreeSet<_> = self.all_offsets().map(|(topic, _, _)| topic.clone()).collect();
         for (_, subscription) in self.members.values().flat_map(|member| &member.profile.protocols) {
             for name in subscribed_topics(subscription).filter(|_| *self.protocol_type == *CONSUMER)? {
-                topics.extend(image.topic_named(name?).map(|topic| topic.name.clone()));
+                let name = name?;
+                topics.extend(image.topic_named(name).map(|topic| &topic.name).or(with_offsets.get(name)).cloned());
             }
         }
         Some(topics)
@@ -249,8 +239,12 @@ impl Group {
     }
 }
 
+/// Whether an offset may be shown. That the image merely lacks its topic is no reason to deny that it was committed.
 fn is_current(topic: &str, committed: &Committed, image: &Image) -> bool {
-    image.topic_ids.get(topic) == Some(&committed.topic_id)
+    match image.topic_ids.get(topic) {
+        Some(id) => *id == committed.topic_id,
+        None => !image.deleted_topics.contains(committed.topic_id),
+    }
 }
 
 fn after(time: Timestamp, duration: Duration) -> Timestamp {

@@ -9,7 +9,7 @@ use highwater_metadata::{Moment, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member, Phase, clipped};
-use super::memory::assignment_bytes;
+use super::memory::{NO_ROOM_FOR_MEMBER, assignment_bytes};
 use super::writes::Waiter;
 use super::{Answer, Context, Handled, Identity, MemberId, Sync, Synced, Ticket, Usage};
 
@@ -28,7 +28,8 @@ impl Group {
             }
         }
         let gathering = self.phase == Phase::Empty;
-        self.phase = Phase::Joining { cause, began: now, deadline: now + self.rebalance_timeout(), gathering };
+        self.phase =
+            Phase::Joining { cause: Box::new(cause), began: now, deadline: now + self.rebalance_timeout(), gathering };
     }
 
     /// Each newcomer to a group that was empty starts the initial delay again, up to the rebalance timeout.
@@ -168,7 +169,7 @@ impl Group {
         (self.leader, self.protocol, self.since) = (leader, self.elect_protocol(), context.now.wall);
         if let Phase::Joining { cause, .. } = std::mem::replace(&mut self.phase, next) {
             let (group, members) = (clipped(&self.id), self.members.len() as u32);
-            context.reports.push(Report::Rebalanced { group, generation: self.generation, members, reason: cause });
+            context.reports.push(Report::Rebalanced { group, generation: self.generation, members, reason: *cause });
         }
         if self.members.is_empty() {
             return self.store(None, context).expect("an empty roster is small");
@@ -196,7 +197,7 @@ impl Group {
         let before = self.members.values().map(|member| assignment_bytes(&member.assignment)).sum();
         let more = new.iter().map(assignment_bytes).sum::<usize>().saturating_sub(before);
         if !self.may_grow(Usage { members: more, ..Usage::default() }, context) {
-            return Err(ResponseError::CoordinatorNotAvailable);
+            return Err(NO_ROOM_FOR_MEMBER);
         }
         self.members.values_mut().zip(new).for_each(|(member, assignment)| member.assignment = assignment);
         self.store(Some(Waiter::Assignments { generation: self.generation }), context)

@@ -19,6 +19,9 @@ pub enum Record {
     Roster(Option<Roster>),
 }
 
+/// The protocol type whose subscriptions the coordinator can read.
+pub const CONSUMER: &str = "consumer";
+
 const OFFSET_KEY: i16 = 1;
 const ROSTER_KEY: i16 = 2;
 /// The only version of an offset's value that has an expiry time. It has no leader epoch.
@@ -91,17 +94,6 @@ pub fn subscribed_topics(subscription: &[u8]) -> Option<impl Iterator<Item = Opt
     let mut reader = Reader(subscription);
     reader.i16()?;
     Some((0..reader.i32()?).map(move |_| reader.nullable_str()?))
-}
-
-/// The topics in a consumer's assignment, as far as it can be read.
-pub fn assigned_topics(assignment: &[u8]) -> Option<impl Iterator<Item = &str>> {
-    let mut reader = Reader(assignment);
-    reader.i16()?;
-    Some((0..reader.i32()?).map_while(move |_| {
-        let topic = reader.nullable_str()??;
-        (0..reader.i32()?).try_for_each(|_| reader.i32().map(drop))?;
-        Some(topic)
-    }))
 }
 
 fn encode_offset(committed: &Committed) -> Vec<u8> {
@@ -196,14 +188,14 @@ fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
 }
 
 /// Each method gives `None` for input that is cut off or malformed.
-struct Reader<'a>(&'a [u8]);
+pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
-    fn i16(&mut self) -> Option<i16> {
+    pub fn i16(&mut self) -> Option<i16> {
         self.0.try_get_i16().ok()
     }
 
-    fn i32(&mut self) -> Option<i32> {
+    pub fn i32(&mut self) -> Option<i32> {
         self.0.try_get_i32().ok()
     }
 
@@ -223,7 +215,7 @@ impl<'a> Reader<'a> {
         Some(self.nullable_str()?.map(Arc::from))
     }
 
-    fn nullable_str(&mut self) -> Option<Option<&'a str>> {
+    pub fn nullable_str(&mut self) -> Option<Option<&'a str>> {
         let Ok(length) = usize::try_from(self.i16()?) else { return Some(None) };
         Some(Some(str::from_utf8(self.0.split_off(..length)?).ok()?))
     }

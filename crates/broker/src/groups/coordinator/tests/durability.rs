@@ -94,7 +94,9 @@ fn a_coordinator_in_doubt_answers_nothing_until_a_new_write_commits() {
     rig.coordinator.doubt(at(rig.millis));
     rig.run();
     rig.coordinator.committed(before, at(rig.millis));
-    assert_eq!(rig.fetch("a", false), Err(NotCoordinator), "an older write proves nothing");
+    assert_eq!(rig.fetch("a", false), Err(CoordinatorLoadInProgress), "an older write proves nothing");
+    assert_eq!(rig.commit(&member, "a", 2), Err(CoordinatorLoadInProgress));
+    rig.pass(3000);
     assert_eq!(rig.heartbeat(&member), Err(NotCoordinator));
     assert_eq!(rig.commit(&member, "a", 2), Err(NotCoordinator));
 

@@ -67,10 +67,35 @@ fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
 }
 
 #[test]
+fn the_default_holds_200_000_used_groups_in_little_memory() {
+    const SAMPLE: usize = 1000;
+    let mut rig = Rig::new(&[]);
+    let allocated = allocation_counter::measure(|| {
+        for number in 0..SAMPLE {
+            rig.group = format!("{number:036}").into();
+            let [member] = rig.form([Client::new()]);
+            let topics = vec![("a".into(), (0..4).map(|partition| (partition, position(1, ""))).collect())];
+            assert_eq!(rig.ask(Request::Commit(Commit { topics, ..member.commit_fields("a", 0) })), each([Ok(()); 4]));
+            rig.send(member.leave());
+        }
+        (rig.log, rig.replies, rig.causes) = Default::default();
+    });
+    let real = (allocated.bytes_current + 16 * allocated.count_current) as usize;
+    assert!(real / SAMPLE < 1200, "a group takes {} bytes", real / SAMPLE);
+
+    let Usage { offsets, members, .. } = rig.coordinator.usage();
+    let scale = 200_000 / SAMPLE;
+    rig.coordinator.set_usage_elsewhere(Usage { offsets: offsets * scale, members: members * scale, writes: 0 });
+    rig.group = "one more".into();
+    let [member] = rig.form([Client::new()]);
+    assert_eq!(rig.commit(&member, "a", 1), Ok(()));
+}
+
+#[test]
 fn a_flood_of_new_groups_is_refused_and_leaves_room_for_those_in_use() {
     let mut rig = limited();
     let [mut first] = rig.form([Client::new()]);
-    assert_eq!(flood(&mut rig, "members", || Request::Join(join_of(&Client::new(), 5000))), CoordinatorNotAvailable);
+    assert_eq!(flood(&mut rig, "members", || Request::Join(join_of(&Client::new(), 5000))), GroupMaxSizeReached);
     assert_eq!(flood(&mut rig, "offsets", || commit_of(0..5, 4000)), InvalidCommitOffsetSize);
     assert_eq!(rig.coordinator.take_limits_met().into_keys().collect::<Vec<_>>(), [SETTING]);
     let Usage { offsets, members, .. } = rig.coordinator.usage();
@@ -100,8 +125,8 @@ fn with_no_memory_left_groups_load_whole_and_do_all_but_grow() {
         each([Ok(()), Err(InvalidCommitOffsetSize), Err(InvalidCommitOffsetSize)])
     );
     assert_eq!(rig.offset("a"), Some(2));
-    assert_eq!(rig.ask(Client::new().join()), Err(CoordinatorNotAvailable));
-    assert_eq!(rig.ask(Request::Join(join_of(&member, 5000))), Err(CoordinatorNotAvailable));
+    assert_eq!(rig.ask(Client::new().join()), Err(GroupMaxSizeReached));
+    assert_eq!(rig.ask(Request::Join(join_of(&member, 5000))), Err(GroupMaxSizeReached));
 
     // The static member restarts, and both subscribe to another topic.
     (member.topic, fixed.topic, fixed.identity.id) = ("other", "other", "".into());
@@ -111,7 +136,7 @@ fn with_no_memory_left_groups_load_whole_and_do_all_but_grow() {
         rig.joined(&mut fixed, tickets[1]);
         let assignments = [(member.identity.id.clone(), vec![0; assignment].into())].into();
         let outcome = rig.ask(Request::Sync(Sync { assignments, ..member.sync_fields(&[]) }));
-        assert_eq!(outcome.err(), (assignment == 5000).then_some(CoordinatorNotAvailable));
+        assert_eq!(outcome.err(), (assignment == 5000).then_some(GroupMaxSizeReached));
     }
     assert_eq!(rig.standing(), ("Stable", 2));
 }

@@ -135,8 +135,10 @@ impl Rig {
         self.run();
     }
 
-    fn set_topics(&mut self, topics: &[(&str, u128)]) {
+    fn set_topics(&mut self, topics: &[(&str, u128)], deleted: &[u128]) {
         self.image = image(topics);
+        let deleted_topics = &mut Arc::make_mut(&mut self.image).deleted_topics;
+        deleted.iter().for_each(|id| deleted_topics.insert(TopicId(Uuid::from_u128(*id))));
         self.coordinator.set_image(self.image.clone());
         self.run();
     }

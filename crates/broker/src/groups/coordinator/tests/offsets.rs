@@ -107,7 +107,7 @@ fn a_deleted_topics_offsets_are_hidden_at_once_and_then_deleted() {
     rig.commit(&Client::new(), "a", 1).unwrap();
     rig.commit(&Client::new(), "b", 2).unwrap();
     rig.set_replicas(Replicas::Stalled);
-    rig.set_topics(&[("b", 2)]);
+    rig.set_topics(&[("b", 2)], &[1]);
     assert_eq!((rig.offset("a"), rig.coordinator.offsets().len()), (None, 1));
 
     // Only a tombstone keeps it from showing under the old id.
@@ -121,10 +121,55 @@ fn a_topic_that_was_replaced_while_no_coordinator_looked_starts_without_offsets(
     let mut rig = Rig::new(&[]);
     rig.commit(&Client::new(), "a", 1).unwrap();
     rig.image = image(&[("a", 7)]);
+    Arc::make_mut(&mut rig.image).deleted_topics.insert(TopicId(Uuid::from_u128(1)));
     rig.fail_over();
     assert_eq!((rig.offset("a"), rig.standing()), (None, ("Dead", 0)));
     rig.commit(&Client::new(), "a", 2).unwrap();
     assert_eq!(rig.offset("a"), Some(2));
+}
+
+#[test]
+fn offsets_outlive_an_image_that_merely_lacks_their_topic() {
+    let mut rig = Rig::new(&[]);
+    let [member] = rig.form([Client::new()]);
+    rig.commit(&member, "a", 1).unwrap();
+    rig.commit(&member, "b", 2).unwrap();
+    rig.set_topics(&[], &[]);
+    rig.fail_over();
+    assert_eq!((rig.offset("a"), rig.offset("b")), (Some(1), Some(2)));
+
+    rig.pass_with(11 * MINUTE, &[&member]);
+    rig.set_topics(&[("a", 1), ("b", 2)], &[]);
+    assert_eq!((rig.offset("a"), rig.offset("b")), (Some(1), None), "only what no member reads expires");
+}
+
+#[test]
+fn another_topic_of_the_same_name_hides_offsets_and_does_not_delete_them() {
+    let mut rig = Rig::new(&[]);
+    rig.commit(&Client::new(), "a", 1).unwrap();
+    rig.set_topics(&[("a", 7)], &[]);
+    rig.fail_over();
+    assert_eq!(rig.offset("a"), None);
+    assert_eq!(rig.ask(Request::Fetch { topics: None, stable: false }), Ok(Answer::Offsets(vec![])));
+    rig.set_topics(&[("a", 1)], &[]);
+    assert_eq!(rig.offset("a"), Some(1));
+}
+
+#[test]
+fn a_sweep_goes_in_steps_and_is_repeated_if_its_tombstones_are_refused() {
+    let mut rig = Rig::new(&[("offsets.retention.check.interval.ms", "600000")]);
+    for number in 0..1000 {
+        rig.group = format!("group-{number}").into();
+        rig.commit(&Client::new(), "a", 1).unwrap();
+    }
+    rig.set_replicas(Replicas::TooFew);
+    rig.set_topics(&[], &[1]);
+    rig.pass(1000);
+    rig.set_replicas(Replicas::InStep);
+    rig.pass(9000);
+    assert_eq!(rig.coordinator.list().len(), 1000 - SWEEP_STEP_GROUPS);
+    rig.pass(1000);
+    assert_eq!(rig.coordinator.list(), []);
 }
 
 #[test]

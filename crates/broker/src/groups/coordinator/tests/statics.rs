@@ -52,6 +52,21 @@ fn a_restart_that_changes_the_protocol_rebalances() {
 }
 
 #[test]
+fn a_restart_rebalances_if_the_topics_change_but_not_for_the_rest_of_the_subscription() {
+    let mut rig = Rig::new(&[]);
+    rig.form([Client::instance("one")]);
+    rig.fail_over();
+    let mut same_topic = Client::instance("one").join_fields();
+    same_topic.profile.protocols[0].1 = [&same_topic.profile.protocols[0].1, &b"owned"[..]].concat().into();
+    let join = rig.send(Request::Join(same_topic));
+    assert_eq!(rig.joined(&mut Client::new(), join).generation, 1);
+
+    let join = rig.send(Client { topic: "b", ..Client::instance("one") }.join());
+    let joined = rig.joined(&mut Client::new(), join);
+    assert_eq!((joined.generation, joined.members.len()), (2, 1));
+}
+
+#[test]
 fn a_restart_in_a_rebalance_fences_the_request_that_was_waiting() {
     let mut rig = Rig::new(&[]);
     let [leader, follower] = rig.form([Client::instance("one"), Client::instance("two")]);

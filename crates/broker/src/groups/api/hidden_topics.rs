@@ -1,0 +1,134 @@
+//! Takes the names of hidden topics out of a group's description.
+//!
+//! Members write their subscriptions and assignments themselves. Only what can be read and checked is passed on, so
+//! an assignor's own data, which often lists topics, never is.
+
+use bytes::{BufMut, Bytes};
+
+use crate::groups::coordinator::{CONSUMER, Reader, Roster};
+
+const OWNED_PARTITIONS_SINCE: i16 = 1;
+const GENERATION_SINCE: i16 = 2;
+const RACK_SINCE: i16 = 3;
+/// What a later version adds is left out.
+const LATEST_VERSION: i16 = 3;
+
+/// If a member reads a hidden topic, all subscriptions and assignments are left out, as they are during a rebalance.
+pub fn hide_topics(roster: &mut Roster, is_visible: impl Fn(&str) -> bool) {
+    let mut shown = Vec::new();
+    if *roster.protocol_type == *CONSUMER {
+        let members = roster.members.iter().map(|member| {
+            Some((subscription(&member.subscription, &is_visible)?, assignment(&member.assignment, &is_visible)?))
+        });
+        shown = members.collect::<Option<_>>().unwrap_or_default();
+    }
+    let mut shown = shown.into_iter();
+    for member in &mut roster.members {
+        (member.subscription, member.assignment) = shown.next().unwrap_or_default();
+    }
+}
+
+/// `None` if it is malformed, or subscribes to a hidden topic.
+fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Bytes> {
+    let (mut reader, mut out) = (Reader(bytes), Vec::new());
+    let Some(version) = copy_version(&mut reader, &mut out) else { return Some(Bytes::new()) };
+    out.put_slice(span(&mut reader, |reader| {
+        (0..reader.i32()?).try_for_each(|_| is_visible(reader.nullable_str()??).then_some(()))
+    })?);
+    skip_user_data(&mut reader, &mut out)?;
+    if version >= OWNED_PARTITIONS_SINCE {
+        let mut owned = Vec::new();
+        for _ in 0..reader.i32()? {
+            let (topic, entry) = topic_with_partitions(&mut reader)?;
+            owned.extend(is_visible(topic).then_some(entry));
+        }
+        out.put_i32(owned.len() as i32);
+        owned.into_iter().for_each(|entry| out.put_slice(entry));
+    }
+    if version >= GENERATION_SINCE {
+        out.put_i32(reader.i32()?);
+    }
+    if version >= RACK_SINCE {
+        out.put_slice(span(&mut reader, |reader| reader.nullable_str().map(drop))?);
+    }
+    Some(out.into())
+}
+
+/// `None` if it is malformed, or assigns a hidden topic.
+fn assignment(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Bytes> {
+    let (mut reader, mut out) = (Reader(bytes), Vec::new());
+    if copy_version(&mut reader, &mut out).is_none() {
+        return Some(Bytes::new());
+    }
+    out.put_slice(span(&mut reader, |reader| {
+        (0..reader.i32()?).try_for_each(|_| is_visible(topic_with_partitions(reader)?.0).then_some(()))
+    })?);
+    skip_user_data(&mut reader, &mut out)?;
+    Some(out.into())
+}
+
+fn copy_version(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<i16> {
+    let version = reader.i16()?.min(LATEST_VERSION);
+    out.put_i16(version);
+    Some(version)
+}
+
+/// Writes empty data in its place, or null if it was null.
+fn skip_user_data(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<()> {
+    let length = reader.i32()?;
+    reader.0.split_off(..usize::try_from(length).unwrap_or(0))?;
+    out.put_i32(length.clamp(-1, 0));
+    Some(())
+}
+
+/// The topic's name, and the bytes of the whole entry.
+fn topic_with_partitions<'a>(reader: &mut Reader<'a>) -> Option<(&'a str, &'a [u8])> {
+    let topic = Reader(reader.0).nullable_str()??;
+    let entry = span(reader, |reader| {
+        reader.nullable_str()?;
+        (0..reader.i32()?).try_for_each(|_| reader.i32().map(drop))
+    })?;
+    Some((topic, entry))
+}
+
+/// The bytes that `read` takes.
+fn span<'a>(reader: &mut Reader<'a>, read: impl FnOnce(&mut Reader<'a>) -> Option<()>) -> Option<&'a [u8]> {
+    let before = reader.0;
+    read(reader)?;
+    Some(&before[..before.len() - reader.0.len()])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OPEN: &[u8] = b"\0\x04open";
+    const SECRET: &[u8] = b"\0\x06secret";
+    const NONE: &[u8] = b"\0\0\0\0";
+    const ONE: &[u8] = b"\0\0\0\x01";
+    const PARTITIONS: &[u8] = b"\0\0\0\x01\0\0\0\x07";
+    const USER_DATA: &[u8] = b"\0\0\0\x06secret";
+    const GENERATION_AND_RACK: &[u8] = b"\0\0\0\x09\0\x01r";
+
+    fn is_open(topic: &str) -> bool {
+        topic == "open"
+    }
+
+    #[test]
+    fn a_subscription_keeps_only_what_names_no_hidden_topic() {
+        let owned = [b"\0\0\0\x02", SECRET, PARTITIONS, OPEN, PARTITIONS].concat();
+        let sent = [b"\0\x04", ONE, OPEN, USER_DATA, &owned, GENERATION_AND_RACK, SECRET].concat();
+        let shown = [b"\0\x03", ONE, OPEN, NONE, ONE, OPEN, PARTITIONS, GENERATION_AND_RACK].concat();
+        assert_eq!(subscription(&sent, &is_open).unwrap(), shown);
+        assert_eq!(subscription(&shown, &is_open).unwrap(), shown);
+        assert!((2..shown.len()).all(|length| subscription(&shown[..length], &is_open).is_none()));
+        assert_eq!(subscription(&[b"\0\0", ONE, SECRET, NONE].concat(), &is_open), None);
+    }
+
+    #[test]
+    fn an_assignment_loses_its_assignors_data() {
+        let of = |topic, user_data| [b"\0\0", ONE, topic, PARTITIONS, user_data].concat();
+        assert_eq!(assignment(&of(OPEN, USER_DATA), &is_open).unwrap(), of(OPEN, NONE));
+        assert_eq!(assignment(&of(SECRET, NONE), &is_open), None);
+    }
+}
