@@ -232,10 +232,8 @@ fn reseal_json(bytes: &[u8]) -> Option<Vec<u8>> {
 /// What clients may ask for before a scrub has found the damage.
 fn look_around(log: &Log) {
     for step in (0..100).step_by(7) {
-        if let Ok(Some(slice)) = log.read(Offset(step), ALL, 300, true)
-            && let Ok(bytes) = slice.read()
-        {
-            let _ = log.verify(&slice, &bytes);
+        if let Ok(Some(slice)) = log.read(Offset(step), ALL, 300, true) {
+            let _ = (slice.read(), slice.check());
         }
         let _ = log.find_by_time(TimeQuery::Since(Timestamp(step * 2)), ALL);
     }

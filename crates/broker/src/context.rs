@@ -58,6 +58,8 @@ pub struct Context {
     pub request_times: RequestTimes,
     /// Notified when a high watermark moves.
     pub checkpoint_due: Notify,
+    /// Notified when a log or a topic has been deleted.
+    pub removal_due: Notify,
     /// Cancelled once the broker has joined the cluster, and may answer clients.
     pub ready: CancellationToken,
     /// Cancelled once the broker has handed over what it could.

@@ -101,9 +101,9 @@ pub async fn report_truncations(context: Arc<Context>) {
         }
         let reports = cuts.iter().map(|cut| Report::Truncated(cut.truncation.clone())).collect();
         let storage = context.storage.clone();
-        let done = context.tell(BrokerRequest::Report(reports), CALL_TIMEOUT).await
-            && context.blocking(move || cuts.iter().try_for_each(|cut| storage.mark_reported(cut))).await.is_ok();
-        if !done {
+        if context.tell(BrokerRequest::Report(reports), CALL_TIMEOUT).await {
+            context.blocking(move || storage.mark_reported(&cuts)).await;
+        } else {
             sleep(CALL_TIMEOUT).await;
         }
     }

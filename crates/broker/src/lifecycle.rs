@@ -154,6 +154,7 @@ impl Broker {
             controller_position: Default::default(),
             request_times: Default::default(),
             checkpoint_due: Default::default(),
+            removal_due: Default::default(),
             ready: Default::default(),
             stopped: Default::default(),
         });
@@ -265,7 +266,12 @@ fn recover(directory: &DataDirectory, settings: &Settings) -> Result<Recovered, 
     let storage = Storage::new(directory.path(), StorageOptions { set_aside_bytes, ..StorageOptions::default() })?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
-    let (found, strays) = storage.discover()?.into_iter().partition(|found| found.topic_id.is_some());
+    let watermarks = checkpoint::read_watermarks(directory.path())?;
+    let (mut found, strays): (Vec<_>, _) = storage.discover()?.into_iter().partition(|found| found.topic_id.is_some());
+    for found in &mut found {
+        let watermark = found.topic_id.and_then(|topic| watermarks.get(PartitionId { topic, index: found.index }));
+        found.committed = watermark.unwrap_or_default().offset;
+    }
     let logs = storage.open_all(found, &topic_settings, wall_clock())?;
     let logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
     let ends: Offsets = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
@@ -275,5 +281,5 @@ fn recover(directory: &DataDirectory, settings: &Settings) -> Result<Recovered, 
         warn!("a log is shorter than it was at the last stop, so this start counts as one after a crash");
     }
     let stopped_cleanly = marker.filter(intact).map(|marker| marker.broker_epoch);
-    Ok(Recovered { storage, logs, strays, watermarks: checkpoint::read_watermarks(directory.path())?, stopped_cleanly })
+    Ok(Recovered { storage, logs, strays, watermarks, stopped_cleanly })
 }

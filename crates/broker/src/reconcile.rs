@@ -2,12 +2,14 @@
 //!
 //! Creating thousands of logs takes seconds, so it gives way to a change that may be a failover. A replica whose log
 //! has been postponed is in no view: it acknowledges nothing, and clients are told to try again.
+//!
+//! A log is destroyed only if the metadata shows that it was deleted or moved. One that it merely lacks is set aside.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Found, Log, LogError, Remains};
+use highwater_log::{Cut, Found, Log, LogError};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic, TopicId};
@@ -20,7 +22,7 @@ use crate::context::Context;
 use crate::partition::{Partition, fault_of};
 use crate::view::{LocalTopic, View};
 
-/// How often the creation of a log is tried again after it failed.
+/// How often the creation or deletion of a log is tried again after it failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How many logs a round creates although something else is waiting.
 const CREATED_REGARDLESS: usize = 64;
@@ -28,14 +30,24 @@ const CREATED_REGARDLESS: usize = 64;
 pub struct Reconciler {
     context: Arc<Context>,
     /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
-    opened: BTreeMap<PartitionId, Arc<Partition>>,
-    /// Partition directories that do not say whose they are.
+    /// Each is listed with the topic name of its directory, since a copy has the id of its original.
+    opened: BTreeMap<(PartitionId, Arc<str>), Arc<Partition>>,
+    /// Partition directories that do not say whose they are. They stay until a partition needs the name.
     strays: Vec<Found>,
-    /// Assigned replicas whose log could not be created.
-    missing: BTreeMap<PartitionId, Fault>,
+    /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
+    leftovers: Vec<(Arc<Partition>, Disposal)>,
+    /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
+    missing: BTreeMap<PartitionId, Option<Fault>>,
     /// The topics with assigned replicas whose logs the last round has left to the next.
     postponed: BTreeSet<TopicId>,
     retired: bool,
+}
+
+/// What becomes of a log that is no longer assigned to this broker.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Disposal {
+    Delete,
+    SetAside,
 }
 
 /// One application of an image.
@@ -64,11 +76,11 @@ pub async fn run(context: Arc<Context>, reconciler: Arc<Mutex<Reconciler>>) {
         let round = move || {
             let mut reconciler = reconciler.lock();
             let faults = reconciler.apply(image, || later.has_changed().unwrap_or(false));
-            (faults, !reconciler.postponed.is_empty())
+            let failed = !reconciler.missing.is_empty() || !reconciler.leftovers.is_empty();
+            (faults, failed, !reconciler.postponed.is_empty())
         };
-        let (faults, unfinished) = context.blocking(round).await;
+        let (faults, failed, unfinished) = context.blocking(round).await;
         context.link.applied(position);
-        let failed = !faults.is_empty();
         let view = context.view();
         let is_news = |(id, fault): &(PartitionId, Fault)| {
             view.image.partition(*id).is_some_and(|partition| partition.fault(context.me) != Some(fault))
@@ -96,17 +108,31 @@ impl Reconciler {
         watermarks: &Offsets,
     ) -> Self {
         let opened = logs.into_iter().map(|(id, found, log)| {
-            (id, Partition::new(context, id, found.topic.into(), log, watermarks.get(id).unwrap_or_default()))
+            let topic: Arc<str> = found.topic.into();
+            ((id, topic.clone()), Partition::new(context, id, topic, log, watermarks.get(id).unwrap_or_default()))
         });
-        let (missing, postponed) = Default::default();
-        Self { context: context.clone(), opened: opened.collect(), strays, missing, postponed, retired: false }
+        Self {
+            context: context.clone(),
+            opened: opened.collect(),
+            strays,
+            leftovers: Vec::new(),
+            missing: BTreeMap::new(),
+            postponed: BTreeSet::new(),
+            retired: false,
+        }
     }
 
-    /// Ends the role of every replica, for good, and returns them all.
+    /// Ends the role of every replica, for good, and returns them all. The view keeps its topics.
     pub fn retire(&mut self) -> Vec<Arc<Partition>> {
         self.retired = true;
         self.postponed.clear();
-        let view = self.context.views.send_replace(Arc::default());
+        self.leftovers.clear();
+        let view = self.context.view();
+        let without_replicas = |local: &LocalTopic| {
+            Arc::new(LocalTopic { topic: local.topic.clone(), settings: local.settings.clone(), replicas: Vec::new() })
+        };
+        let topics = view.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
+        self.context.views.send_replace(Arc::new(View { image: view.image.clone(), topics }));
         let replicas: Vec<_> = view.replicas().cloned().chain(std::mem::take(&mut self.opened).into_values()).collect();
         replicas.iter().for_each(Partition::retire);
         replicas
@@ -121,7 +147,7 @@ impl Reconciler {
         self.missing.retain(|id, _| is_assigned(&self.context, &image, *id));
         let changed = changed_topics(&before.image, &image);
         // First, since a new topic may need the directory of a deleted one.
-        self.delete_unassigned(&before, &image, &changed);
+        let has_disposed = self.dispose_of_unassigned(&before, &image, &changed);
         let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
         let all_affected =
             brokers_changed || !self.missing.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults);
@@ -145,7 +171,10 @@ impl Reconciler {
         self.context.views.send_replace(Arc::new(view));
         // Last, since what the leader then sends finds its partition through the view.
         round.new_epochs.iter().for_each(Partition::follow);
-        self.missing.clone()
+        if has_disposed || changed.iter().any(|id| !image.topics.contains_key(id)) {
+            self.context.removal_due.notify_one();
+        }
+        self.missing.iter().filter_map(|(&id, fault)| Some((id, fault.clone()?))).collect()
     }
 
     fn apply_topic(&mut self, round: &mut Round<'_>, topic: &Arc<Topic>, old: Option<&LocalTopic>) -> Arc<LocalTopic> {
@@ -163,9 +192,8 @@ impl Reconciler {
                 if existing.is_some() && unchanged && !all_affected {
                     return existing;
                 }
-                let partition = existing
-                    .or_else(|| self.opened.remove(&id))
-                    .or_else(|| self.create(round, id, topic, &settings))?;
+                let partition =
+                    existing.or_else(|| self.adopt(id, topic)).or_else(|| self.create(round, id, topic, &settings))?;
                 if partition.apply(image, &settings) {
                     round.new_epochs.push(partition.clone());
                 }
@@ -174,6 +202,13 @@ impl Reconciler {
             replicas.push(replica.flatten());
         }
         Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
+    }
+
+    /// Takes the log that was on disk at the start.
+    fn adopt(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
+        let partition = self.opened.remove(&(id, topic.name.clone()))?;
+        partition.update(|state, _| state.log.confirm_name());
+        Some(partition)
     }
 
     fn create(
@@ -189,7 +224,7 @@ impl Reconciler {
             return None;
         }
         *created += 1;
-        match self.context.storage.create(&topic.name, id, settings.clone()) {
+        match self.clear_name(id, topic).and_then(|()| self.context.storage.create(&topic.name, id, settings.clone())) {
             Ok(log) => {
                 self.missing.remove(&id);
                 Some(Partition::new(&self.context, id, topic.name.clone(), log, LogEnd::default()))
@@ -198,36 +233,84 @@ impl Reconciler {
                 if self.missing.is_empty() {
                     error!("cannot create the log of {}/{}, and keeps trying: {failure}", topic.name, id.index);
                 }
-                self.missing.insert(id, fault_of(&failure));
+                self.missing.insert(id, (!failure.is_out_of_descriptors()).then(|| fault_of(&failure)));
                 None
             }
         }
     }
 
-    fn delete_unassigned(&mut self, before: &View, image: &Image, changed: &BTreeSet<TopicId>) {
-        let context = &self.context;
-        let mut remains = Vec::new();
-        let mut collect = |what: &dyn std::fmt::Display, result: Result<Option<Remains>, LogError>| match result {
-            Ok(files) => remains.extend(files),
-            Err(failure) => warn!("cannot delete the log of {what}: {failure}"),
-        };
-        for stray in std::mem::take(&mut self.strays) {
-            collect(&stray.path.display(), context.storage.delete_stray(&stray).map(Some));
+    /// Sets aside a stray that has the name of this partition's directory.
+    fn clear_name(&mut self, id: PartitionId, topic: &Topic) -> Result<(), LogError> {
+        let has_name = |stray: &Found| stray.topic == *topic.name && stray.index == id.index;
+        if let Some(index) = self.strays.iter().position(has_name) {
+            let cut = self.context.storage.set_aside_stray(&self.strays[index], id)?;
+            let stray = self.strays.swap_remove(index);
+            self.report(&format_args!("{}, which does not tell its topic id", stray.path.display()), cut);
+            self.context.removal_due.notify_one();
         }
-        for (_, partition) in self.opened.extract_if(.., |id, _| !is_assigned(context, image, *id)) {
-            info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
-            collect(&partition, partition.delete());
+        Ok(())
+    }
+
+    /// Returns whether there was any such log.
+    fn dispose_of_unassigned(&mut self, before: &View, image: &Image, changed: &BTreeSet<TopicId>) -> bool {
+        let context = self.context.clone();
+        let mut fresh = Vec::new();
+        let is_here = |id: PartitionId, name: &str| {
+            is_assigned(&context, image, id) && image.topics.get(&id.topic).is_some_and(|topic| *topic.name == *name)
+        };
+        for ((id, name), partition) in self.opened.extract_if(.., |(id, name), _| !is_here(*id, name)) {
+            if image.topics.get(&id.topic).is_some_and(|topic| topic.name != name) {
+                warn!("leaving the directory of {partition} alone: it is a copy of another topic's");
+                continue;
+            }
+            // Only metadata that continues what this broker once applied can show that the log was moved meanwhile.
+            let disposal = match partition.inspect(|state| state.log.has_confirmed_name()) {
+                true => disposal(image, id, context.link.is_continuous()),
+                false => Disposal::SetAside,
+            };
+            if disposal == Disposal::Delete {
+                info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
+            }
+            fresh.push((partition, disposal));
         }
         let replicas =
             changed.iter().filter_map(|id| before.topics.get(id)).flat_map(|old| old.replicas.iter().flatten());
-        for partition in replicas.filter(|partition| !is_assigned(context, image, partition.id)) {
-            collect(partition, partition.delete());
+        let unassigned = replicas.filter(|partition| !is_assigned(&context, image, partition.id));
+        fresh.extend(unassigned.map(|partition| (partition.clone(), disposal(image, partition.id, true))));
+
+        let earlier = std::mem::take(&mut self.leftovers);
+        let any = !earlier.is_empty() || !fresh.is_empty();
+        let attempts = earlier.into_iter().map(|log| (log, false)).chain(fresh.into_iter().map(|log| (log, true)));
+        for ((partition, disposal), is_first_attempt) in attempts {
+            let result = match disposal {
+                Disposal::Delete => partition.delete(),
+                Disposal::SetAside => partition.set_aside().map(|cut| {
+                    self.report(&format_args!("the log of {partition}, which the metadata does not account for"), cut);
+                }),
+            };
+            if let Err(failure) = result {
+                if is_first_attempt {
+                    warn!("cannot delete the log of {partition}, and keeps trying: {failure}");
+                }
+                self.leftovers.push((partition, disposal));
+            }
         }
-        // Removing gigabytes takes seconds, and the next image may be a failover.
-        if !remains.is_empty() {
-            context.runtime.spawn_blocking(move || drop(remains));
+        any
+    }
+
+    fn report(&self, what: &dyn std::fmt::Display, set_aside: Option<Cut>) {
+        if let Some(path) = set_aside.and_then(|cut| cut.truncation.kept_at) {
+            warn!("{what}, has been set aside at {path}");
+            self.context.courier.truncated();
         }
     }
+}
+
+/// What to do with the log of a partition that `image` does not assign to this broker. `is_continuous` says whether the
+/// image descends from the one that did.
+fn disposal(image: &Image, id: PartitionId, is_continuous: bool) -> Disposal {
+    let was_moved = is_continuous && image.partition(id).is_some();
+    if was_moved || image.deleted_topics.contains(id.topic) { Disposal::Delete } else { Disposal::SetAside }
 }
 
 fn is_assigned(context: &Context, image: &Image, id: PartitionId) -> bool {

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use base64::Engine;
 use highwater_log::inspect::{Item, inspect};
+use highwater_metadata::Reason;
 use highwater_metadata::protocol::Truncation;
 use highwater_wire::batch::{Batch, RecordRef};
 use serde_json::{Value, json};
@@ -85,12 +86,13 @@ impl<W: Write> Dump<'_, W> {
                 || json!({"kind": "partition", "topic_id": topic_id, "log_start": start, "recovery_point": recovery_point}),
             ),
             Item::SetAside { log, time, truncation } => {
-                let Truncation { from, to, epoch, leader_epoch, committed, kept_at, .. } = truncation;
-                let kept = if kept_at.is_some() { "" } else { "; there was no room to keep the records" };
+                let Truncation { from, to, epoch, leader_epoch, committed, kept_at, cause, .. } = truncation;
+                let kept = if kept_at.is_some() { "" } else { "; the records are not kept" };
+                let reason = Reason::Diverged { leader_epoch: *leader_epoch, cause: cause.clone() };
                 self.print(
                     || {
                         format!(
-                            "offsets {from}..{to}, cut from {} at {} to follow the leader of epoch {leader_epoch}; \
+                            "offsets {from}..{to}, cut from {} at {} because {reason}; \
                              {committed} known to be committed{kept}",
                             log.escape_debug(),
                             time_text(time.0)

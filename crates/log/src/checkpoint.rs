@@ -1,23 +1,21 @@
-//! The two small files of a partition's directory: the topic that it belongs to, and the state of its flushed part.
+//! The state of a log's flushed part, which its directory holds twice.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use highwater_metadata::directory::{encode_versioned, read_versioned};
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
+use crate::checked_file;
 use crate::epochs::Epochs;
 use crate::producers::Producers;
 use crate::segment::Summary;
 use crate::survey::Damage;
 
-pub(crate) const TOPIC_FILE: &str = "topic.json";
-pub(crate) const CHECKPOINT_FILE: &str = "checkpoint.json";
-pub(crate) const DRAFT_FILE: &str = "checkpoint.json.tmp";
-const VERSION: u32 = 1;
+/// The same bytes twice. The directory is changed to suit a checkpoint only once both are on disk, so after a crash
+/// either will do.
+pub(crate) const CHECKPOINT_FILES: [&str; 2] = ["checkpoint.json", "checkpoint.copy.json"];
 
 /// A log as it was at its recovery point. Everything that it describes was on disk before it was.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,16 +52,42 @@ pub(crate) struct Cleaned {
 }
 
 impl Checkpoint {
-    /// Damage is [`InvalidData`](io::ErrorKind::InvalidData).
+    /// The first sound copy. If there is a damaged one and no other, that is [`InvalidData`](io::ErrorKind::InvalidData).
     pub fn read(directory: &Path) -> io::Result<Option<Self>> {
-        read_checked(&directory.join(CHECKPOINT_FILE))
+        let read = |index: usize| checked_file::read(&directory.join(CHECKPOINT_FILES[index]));
+        match read(0) {
+            Ok(None) => read(1),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => read(1)?.ok_or(error).map(Some),
+            first => first,
+        }
     }
 
-    /// Writes it beside the current one.
-    pub fn write_draft(&self, directory: &Path) -> io::Result<File> {
-        let mut file = File::create(directory.join(DRAFT_FILE))?;
-        file.write_all(&encode_checked(self)?)?;
-        Ok(file)
+    /// Whether both copies are the same, or there is none.
+    pub fn copies_agree(directory: &Path) -> io::Result<bool> {
+        let [first, second] = CHECKPOINT_FILES.map(|name| match fs::read(directory.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some),
+        });
+        Ok(first? == second?)
+    }
+
+    /// Where the copies are written before they replace the current ones.
+    pub fn drafts(directory: &Path) -> [PathBuf; 2] {
+        CHECKPOINT_FILES.map(|name| directory.join(name).with_added_extension("tmp"))
+    }
+
+    /// With `flush`, it returns when they are on disk.
+    pub fn write_drafts(&self, directory: &Path, flush: bool) -> io::Result<()> {
+        let bytes = checked_file::encode(self)?;
+        Self::drafts(directory).iter().try_for_each(|path| {
+            let mut file = File::create(path)?;
+            file.write_all(&bytes)?;
+            if flush { file.sync_data() } else { Ok(()) }
+        })
+    }
+
+    pub fn adopt_drafts(directory: &Path) -> io::Result<()> {
+        Self::drafts(directory).iter().try_for_each(|draft| fs::rename(draft, draft.with_extension("")))
     }
 }
 
@@ -72,45 +96,4 @@ impl Cleaned {
         self.below = self.below.min(end);
         self.tombstones.iter_mut().for_each(|(below, _)| *below = end.min(*below));
     }
-}
-
-/// Not durable until the log's first checkpoint.
-pub(crate) fn write_topic_id(directory: &Path, topic_id: TopicId) -> io::Result<()> {
-    fs::write(directory.join(TOPIC_FILE), encode_checked(&Identity { topic_id })?)
-}
-
-/// `None` if a power cut came before the first checkpoint. After that, the checkpoint has a second copy.
-pub(crate) fn read_topic_id(directory: &Path) -> io::Result<Option<TopicId>> {
-    let identity = match read_checked::<Identity>(&directory.join(TOPIC_FILE)) {
-        Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
-        Ok(Some(identity)) => Some(identity),
-        _ => read_checked(&directory.join(CHECKPOINT_FILE))?,
-    };
-    Ok(identity.map(|identity| identity.topic_id))
-}
-
-#[derive(Serialize, Deserialize)]
-struct Identity {
-    topic_id: TopicId,
-}
-
-/// A flipped bit in a digit leaves valid JSON, hence the checksum.
-#[derive(Serialize, Deserialize)]
-struct Checked {
-    crc32c: u32,
-    state: Box<RawValue>,
-}
-
-fn encode_checked(state: &impl Serialize) -> io::Result<Vec<u8>> {
-    let state = serde_json::value::to_raw_value(state)?;
-    encode_versioned(VERSION, &Checked { crc32c: crc32c::crc32c(state.get().as_bytes()), state })
-}
-
-fn read_checked<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let Some(Checked { crc32c, state }) = read_versioned(path, VERSION)? else { return Ok(None) };
-    if crc32c != crc32c::crc32c(state.get().as_bytes()) {
-        let message = format!("{} does not match its checksum", path.display());
-        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-    }
-    Ok(Some(serde_json::from_str(state.get())?))
 }

@@ -104,13 +104,29 @@ impl Cursor {
         Ok(crc == batch.crc)
     }
 
+    /// Whether all from `position` on is what a crash leaves of a write: the first part of a batch, or zeros.
+    pub fn is_unfinished_write(&mut self, position: u64) -> io::Result<bool> {
+        let left = self.end - position;
+        let Some(header) = self.bytes(position, HEADER_BYTES)? else { return Ok(true) };
+        let Ok(header) = Header::parse(header) else { return Ok(header.iter().all(|&byte| byte == 0)) };
+        let batch = BatchInfo::new(header, position);
+        // A whole batch whose length has grown looks cut off too.
+        Ok(batch.size > left && !self.checksum_matches(&BatchInfo { size: left, ..batch })?)
+    }
+
+    /// Takes the buffer, if it holds exactly the bytes from `position` to the end.
+    pub fn into_bytes(mut self, position: u64) -> Option<Vec<u8>> {
+        self.buffer.truncate(self.valid);
+        (self.start == position && position + self.valid as u64 == self.end).then_some(self.buffer)
+    }
+
     /// All of a batch's bytes.
     pub fn contents(&mut self, batch: &BatchInfo) -> io::Result<&[u8]> {
         self.bytes(batch.position, batch.size as usize)?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }
 
     /// `None` if the file ends first.
-    fn bytes(&mut self, position: u64, length: usize) -> io::Result<Option<&[u8]>> {
+    pub fn bytes(&mut self, position: u64, length: usize) -> io::Result<Option<&[u8]>> {
         if position + length as u64 > self.end {
             return Ok(None);
         }

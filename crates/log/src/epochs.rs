@@ -18,6 +18,24 @@ impl Epochs {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
+    /// The last epoch, and its first offset.
+    pub fn last_start(&self) -> Option<(LeaderEpoch, Offset)> {
+        self.0.last().copied()
+    }
+
+    /// Those of the records from `from` up to `to`.
+    pub fn between(&self, from: Offset, to: Offset) -> Self {
+        let first = self.0.partition_point(|&(_, start)| start <= from).saturating_sub(1);
+        Self(self.0[first..].iter().copied().take_while(|&(_, start)| start < to).collect())
+    }
+
+    /// These, followed by the epochs of `later` that begin at or after `end`.
+    pub fn continued_by(&self, later: &Self, end: Offset) -> Self {
+        let mut all = self.clone();
+        later.0.iter().filter(|&&(_, start)| start >= end).for_each(|&(epoch, start)| all.note_batch(epoch, start));
+        all
+    }
+
     pub fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.0[..self.0.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
     }

@@ -3,16 +3,18 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use highwater_metadata::{Offset, directory};
+use highwater_metadata::{Offset, PartitionId, directory};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::error::{Context, LogError};
+use crate::suspects::Suspects;
 
 /// Decides which files stay open. Only opening a file takes its lock: using an open one just sets a mark, which spares
 /// the file when its turn to be closed comes.
@@ -29,6 +31,8 @@ pub(crate) struct Folder {
     pub cache: Arc<FileCache>,
     /// Whether its flushes leave [marks](crate::outage).
     pub watched: bool,
+    pub partition: PartitionId,
+    pub suspects: Arc<Suspects>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +77,8 @@ struct HandleState {
     life: Life,
     file: Option<Arc<File>>,
     used: bool,
+    /// Whether it is retired, and its removal has failed.
+    left_behind: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,6 +171,10 @@ impl FileCache {
 impl Folder {
     pub fn sync(&self) -> Result<(), LogError> {
         self.cache.sync_directory(&self.path)
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn path_of(&self, name: Name) -> PathBuf {
@@ -280,11 +290,33 @@ impl Handle {
         let kept = self.is_leased().then(|| self.file().ok()).flatten();
         let mut state = self.state.lock();
         state.file = kept;
-        std::mem::replace(&mut state.life, Life::Retired) != Life::Retired
+        let left_behind = std::mem::take(&mut state.left_behind);
+        std::mem::replace(&mut state.life, Life::Retired) != Life::Retired || left_behind
     }
 
+    /// After an error, the call may be repeated.
     pub fn remove(self: &Arc<Self>) -> Result<(), LogError> {
-        if self.retire() { remove_if_present(&self.path()) } else { Ok(()) }
+        if !self.retire() {
+            return Ok(());
+        }
+        remove_if_present(&self.path()).inspect_err(|_| self.state.lock().left_behind = true)
+    }
+
+    /// Lets go of a file that was deleted while it was open, so that its loss shows before the next start.
+    pub fn close_if_deleted(&self) {
+        let open = self.state.lock().file.clone();
+        if open.is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)) {
+            let mut state = self.state.lock();
+            if state.life == Life::Linked {
+                state.file = None;
+            }
+        }
+    }
+
+    /// Asks for a scrub of its segment.
+    pub fn suspect(&self) {
+        let base = self.state.lock().name.base;
+        self.folder.suspects.add(self.folder.partition, base);
     }
 
     /// Gives a staged file its final name.
@@ -299,7 +331,7 @@ impl Handle {
     }
 
     fn new(folder: &Arc<Folder>, name: Name, life: Life) -> Arc<Self> {
-        let state = Mutex::new(HandleState { name, life, file: None, used: false });
+        let state = Mutex::new(HandleState { name, life, file: None, used: false, left_behind: false });
         Arc::new(Self { folder: folder.clone(), state, leases: AtomicUsize::new(0) })
     }
 
@@ -309,7 +341,8 @@ impl Handle {
         }
         let new = state.life == Life::Planned;
         let path = self.folder.path_of(state.name);
-        let file = File::options().read(true).write(true).create(new).truncate(new).open(path)?;
+        // A file that somebody has deleted comes back empty, which is damage like any other.
+        let file = File::options().read(true).write(true).create(true).truncate(new).open(path)?;
         state.life = Life::Linked;
         Ok(file)
     }
@@ -318,6 +351,12 @@ impl Handle {
 impl Lease {
     pub fn handle(&self) -> &Arc<Handle> {
         &self.0
+    }
+}
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        self.0.lease()
     }
 }
 
@@ -333,6 +372,14 @@ pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
 
 pub(crate) fn remove_if_present(path: &Path) -> Result<(), LogError> {
     match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.context("remove", path),
+    }
+}
+
+/// Removes a directory with all that it holds, if it is there.
+pub(crate) fn remove_directory(cache: &FileCache, path: &Path) -> Result<(), LogError> {
+    match cache.with_room(|| fs::remove_dir_all(path)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.context("remove", path),
     }

@@ -1,11 +1,13 @@
 //! A segment's sparse indexes, in Kafka's formats. The newest entries wait in memory to be written together.
 
+use std::io;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::LogError;
-use crate::files::Handle;
+use crate::files::{Handle, Lease};
 
 /// A batch's last offset, relative to the segment's base, and where the batch begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,18 @@ pub(crate) struct Index<E> {
     written: usize,
     pending: Vec<u8>,
     entry: PhantomData<E>,
+}
+
+/// Finds offset entries by their position, for a reader that mostly moves forward.
+#[derive(Clone, Debug)]
+pub(crate) struct IndexReader {
+    index: Index<OffsetEntry>,
+    _lease: Lease,
+    /// The entries that were read last.
+    page: Vec<OffsetEntry>,
+    /// The positions for which `page` has every entry.
+    covered: Range<u64>,
+    next_page: usize,
 }
 
 /// How many entries are worth a write.
@@ -94,11 +108,16 @@ impl<E: Entry> Index<E> {
     }
 
     pub fn entries(&self) -> Result<Vec<E>, LogError> {
-        let mut bytes = vec![0; self.written * E::BYTES];
-        if self.written > 0 {
-            self.file.with("read", |file| file.read_exact_at(&mut bytes, 0))?;
+        self.read(0..self.len())
+    }
+
+    fn read(&self, range: Range<usize>) -> Result<Vec<E>, LogError> {
+        let mut bytes = vec![0; range.end.min(self.written).saturating_sub(range.start) * E::BYTES];
+        if !bytes.is_empty() {
+            self.file.with("read", |file| file.read_exact_at(&mut bytes, (range.start * E::BYTES) as u64))?;
         }
-        bytes.extend_from_slice(&self.pending);
+        let in_pending = |entry: usize| entry.saturating_sub(self.written) * E::BYTES;
+        bytes.extend_from_slice(&self.pending[in_pending(range.start)..in_pending(range.end)]);
         Ok(decode_all(&bytes))
     }
 
@@ -133,6 +152,41 @@ impl<E: Entry> Index<E> {
             middle = low.midpoint(high);
         }
         Ok(found)
+    }
+}
+
+impl IndexReader {
+    pub fn new(index: &Index<OffsetEntry>) -> Self {
+        Self { index: index.clone(), _lease: index.file.lease(), page: Vec::new(), covered: 0..0, next_page: 0 }
+    }
+
+    /// The entry of the batch at `position`, if it has one.
+    pub fn entry_at(&mut self, position: u64) -> io::Result<Option<OffsetEntry>> {
+        let length = self.index.len();
+        let (mut low, mut high) = (0, length.div_ceil(PAGE_ENTRIES));
+        let mut number = if self.next_page < high { self.next_page } else { 0 };
+        while !self.covered.contains(&position) {
+            if low == high {
+                return Ok(None);
+            }
+            // One more entry tells where the next page begins.
+            let first = number * PAGE_ENTRIES;
+            self.page = self
+                .index
+                .read(first..length.min(first + PAGE_ENTRIES + 1))
+                .inspect_err(|_| self.index.file.suspect())?;
+            let start = if number == 0 { 0 } else { self.page[0].position.into() };
+            self.covered = start..self.page.get(PAGE_ENTRIES).map_or(u64::MAX, |entry| entry.position.into());
+            self.next_page = number + 1;
+            if position < start {
+                high = number
+            } else {
+                low = number + 1
+            }
+            number = low.midpoint(high);
+        }
+        let found = self.page.binary_search_by_key(&position, |entry| entry.position.into());
+        Ok(found.ok().map(|index| self.page[index]))
     }
 }
 

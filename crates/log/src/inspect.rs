@@ -9,13 +9,15 @@ use highwater_metadata::protocol::Truncation;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::Batch;
 
-use crate::checkpoint::{Checkpoint, SavedSegment, read_topic_id};
+use crate::checkpoint::{Checkpoint, SavedSegment};
 use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::error::{Context, LogError};
 use crate::files::{Kind, Name};
+use crate::identity::Identity;
 use crate::index::{Entry, OffsetEntry, TimeEntry, decode_all};
+use crate::placement::{NO_LIMIT, Placement};
 use crate::set_aside::Description;
-use crate::survey::{Finding, NO_LIMIT, Survey};
+use crate::survey::{Finding, Survey};
 
 /// Something that [`inspect`] has come across.
 #[derive(Debug)]
@@ -83,7 +85,7 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
     } else {
         let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last());
         visit(Item::Partition {
-            topic_id: read_topic_id(path).unwrap_or(None),
+            topic_id: Identity::read(path).unwrap_or(None).map(|identity| identity.topic_id),
             start: checkpoint.as_ref().map(|checkpoint| checkpoint.start),
             recovery_point: last.map(|last| last.summary.next),
         })?;
@@ -139,7 +141,8 @@ fn inspect_segment(
     let complete = saved.filter(|saved| saved.size >= size);
     let epochs = checkpoint.filter(|_| complete.is_some()).map(|checkpoint| checkpoint.epochs.clone());
     let cursor = Cursor::new(Arc::new(file), complete.map_or(size, |saved| saved.size), SCAN_BYTES);
-    let mut survey = Survey::new(cursor, 0, base, complete.map_or(NO_LIMIT, |saved| saved.next), epochs);
+    let placement = complete.map_or(Placement::UNKNOWN, |saved| saved.placement(saved.next, epochs));
+    let mut survey = Survey::new(cursor, 0, base, placement);
     let (mut end, mut damaged) = (Some(base), false);
     while let Some(finding) = survey.next_finding().context("read", path)? {
         match finding {

@@ -7,25 +7,30 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release. Its file formats may not.
 
+mod checked_file;
 mod checkpoint;
 mod cursor;
+mod epoch_file;
 mod epochs;
 mod error;
 mod files;
+mod identity;
 mod index;
 pub mod inspect;
 mod key_map;
 mod log;
 pub mod outage;
+mod placement;
 mod producers;
 mod segment;
 mod set_aside;
 mod storage;
 mod survey;
+mod suspects;
 #[cfg(test)]
 mod tests;
 
 pub use error::{FollowError, LogError, ReadError, SequenceError};
 pub use log::*;
 pub use set_aside::Cut;
-pub use storage::{Found, Remains, Storage, StorageOptions};
+pub use storage::{Found, Storage, StorageOptions};

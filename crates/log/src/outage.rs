@@ -12,6 +12,7 @@ use highwater_wire::batch::batches;
 
 use crate::checkpoint::Checkpoint;
 use crate::files::{Folder, Kind, Name};
+use crate::identity::Identity;
 use crate::storage::parse_directory_name;
 
 /// The version of the marks' format is in the name.
@@ -28,7 +29,8 @@ pub fn drop_unflushed(data_directory: &Path) -> io::Result<u64> {
     let mut dropped = 0;
     for entry in fs::read_dir(data_directory)? {
         let entry = entry?;
-        if entry.file_name().to_str().and_then(parse_directory_name).is_some() && entry.file_type()?.is_dir() {
+        let has_such_a_name = entry.file_name().to_str().and_then(parse_directory_name).is_some();
+        if has_such_a_name && entry.file_type()?.is_dir() && is_original(&entry)? {
             dropped += cut_log(&entry.path())?;
         }
     }
@@ -45,6 +47,12 @@ pub(crate) fn mark_flush(folder: &Folder, end: Offset) {
     // One write in place, so that a kill leaves the old mark or the new one.
     let file = File::options().write(true).create(true).truncate(false).open(path);
     let _ = file.and_then(|mut file| file.write_all(&end.0.to_be_bytes()));
+}
+
+/// Whether it is a partition's own directory, and not a copy or somebody else's.
+fn is_original(entry: &fs::DirEntry) -> io::Result<bool> {
+    let identity = Identity::read(&entry.path())?;
+    Ok(identity.is_some_and(|identity| identity.directory.is_none_or(|name| entry.file_name() == *name)))
 }
 
 fn mark_path(folder: &Path) -> Option<PathBuf> {

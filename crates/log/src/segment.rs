@@ -12,8 +12,9 @@ use crate::checkpoint::SavedSegment;
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
 use crate::epochs::Epochs;
 use crate::files::{Folder, Handle, Kind, Name, write_parts};
-use crate::index::{Index, OffsetEntry, TimeEntry};
-use crate::survey::{Damage, Finding, NO_LIMIT, Survey};
+use crate::index::{Index, IndexReader, OffsetEntry, TimeEntry};
+use crate::placement::{Gaps, NO_LIMIT, Placement};
+use crate::survey::{Damage, Finding, Survey};
 use crate::{LogError, ReadError};
 
 /// Index entries hold positions and relative offsets as 32-bit signed integers.
@@ -48,6 +49,10 @@ pub(crate) struct Summary {
     /// By the broker's clock. These stand in for records that have no timestamp.
     pub first_write: Timestamp,
     pub last_write: Timestamp,
+    /// A checksum of the base offsets that follow a gap, each of which also has an entry in the offset index. It is
+    /// zero if there is no gap, and `None` if nothing is known of the gaps.
+    #[serde(default)]
+    pub gaps: Option<u32>,
     /// The last entry of each index.
     indexed_position: u64,
     indexed_timestamp: i64,
@@ -72,9 +77,20 @@ impl Summary {
             max_timestamp_offset: base,
             first_write: Timestamp(0),
             last_write: Timestamp(0),
+            gaps: Some(0),
             indexed_position: 0,
             indexed_timestamp: NO_TIMESTAMP,
         }
+    }
+
+    /// Whether each batch is known to begin where the one before it ends.
+    pub fn is_contiguous(&self) -> bool {
+        self.gaps == Some(0)
+    }
+
+    /// What its batches are held against when the offset index is not to be relied on.
+    pub fn placement(&self, limit: Offset, epochs: Option<Epochs>) -> Placement {
+        Placement { limit, epochs, gaps: if self.is_contiguous() { Gaps::Nowhere } else { Gaps::UpTo(NO_LIMIT) } }
     }
 
     /// The time by which the age of its oldest records is judged.
@@ -151,9 +167,15 @@ impl Segment {
         if batch.max_timestamp > summary.max_timestamp {
             (summary.max_timestamp, summary.max_timestamp_offset) = (batch.max_timestamp, batch.next + -1);
         }
+        let follows_gap = batch.base > summary.next;
         (summary.size, summary.next, summary.last_write) = (batch.end_position(), batch.next, now);
         let offset = batch.next - summary.base - 1;
-        if batch.position - summary.indexed_position > index_interval && offset.max(batch.position as i64) <= MAX_SPAN {
+        let fits_index = offset.max(batch.position as i64) <= MAX_SPAN;
+        if follows_gap {
+            let add = |sum| crc32c::crc32c_append(sum, &batch.base.0.to_be_bytes()).max(1);
+            summary.gaps = summary.gaps.filter(|_| fits_index).map(add);
+        }
+        if fits_index && (follows_gap || batch.position - summary.indexed_position > index_interval) {
             summary.indexed_position = batch.position;
             self.offsets.push(OffsetEntry { offset: offset as u32, position: batch.position as u32 });
             self.index_time();
@@ -198,7 +220,8 @@ impl Segment {
         Mark { summary: Summary::empty(self.summary.base), offset_entries: 0, time_entries: 0 }
     }
 
-    /// A state that it had at an index entry before `position`, or its empty state if the indexes cannot be trusted.
+    /// A state that it had at an index entry before `position`, or its empty state if the indexes cannot be trusted or
+    /// it may have gaps.
     pub fn mark_before(&self, position: u64) -> Mark {
         let find = || {
             let (mut offsets, mut times) = (self.offsets.entries().ok()?, self.times.entries().ok()?);
@@ -218,7 +241,7 @@ impl Segment {
             Some(Mark { summary, offset_entries: offsets.len(), time_entries: times.len() })
                 .filter(|_| summary.size <= position)
         };
-        find().unwrap_or_else(|| self.empty_mark())
+        self.summary.is_contiguous().then(find).flatten().unwrap_or_else(|| self.empty_mark())
     }
 
     pub fn write(&self, position: u64, parts: &mut [IoSlice<'_>]) -> Result<(), LogError> {
@@ -244,9 +267,19 @@ impl Segment {
         Ok(Cursor::new(self.log.file()?, self.summary.size, read_ahead))
     }
 
+    /// What its batches are held against.
+    pub fn placement(&self, epochs: Option<Epochs>) -> Placement {
+        let mut placement = self.summary.placement(self.summary.next, epochs);
+        if let Some(1..) = self.summary.gaps {
+            placement.gaps =
+                Gaps::Indexed { base: self.summary.base, index: Box::new(IndexReader::new(&self.offsets)) };
+        }
+        placement
+    }
+
     /// Verifies it from its beginning.
-    pub fn survey(&self, epochs: Option<&Epochs>) -> Result<Survey, LogError> {
-        Ok(Survey::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, self.summary.next, epochs.cloned()))
+    pub fn survey(&self, placement: Placement) -> Result<Survey, LogError> {
+        Ok(Survey::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, placement))
     }
 
     /// Returns to `mark` and accounts anew for what lies between there and `end`, which is a position and an offset.
@@ -260,7 +293,8 @@ impl Segment {
     ) -> Result<(), LogError> {
         let Summary { first_write, last_write, .. } = self.summary;
         let cursor = Cursor::new(self.log.file()?, end.0, SCAN_BYTES);
-        let mut survey = Survey::new(cursor, mark.summary.size, mark.summary.next, end.1, epochs.cloned());
+        let placement = self.summary.placement(end.1, epochs.cloned());
+        let mut survey = Survey::new(cursor, mark.summary.size, mark.summary.next, placement);
         self.rewind(mark);
         self.saved_size = None;
         while let Some(finding) = survey.next_finding().map_err(|error| self.log.error("read", error))? {

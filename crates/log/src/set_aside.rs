@@ -1,4 +1,5 @@
-//! The size-capped folder that keeps what truncations cut, each tail with a description for its report.
+//! The folder that keeps what was cut from logs, and whole logs that the metadata does not account for. Each entry
+//! has a description for its report.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -6,15 +7,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use highwater_metadata::Timestamp;
 use highwater_metadata::directory::{read_versioned, write_versioned};
 use highwater_metadata::protocol::Truncation;
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, Timestamp, TopicId, TruncationCause};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::LogError;
+use crate::cursor::{BatchInfo, Cursor, SCAN_BYTES};
 use crate::error::Context;
-use crate::files::{FileCache, Handle, Kind, Name};
+use crate::files::{FileCache, Handle, Kind, Name, remove_directory, remove_if_present};
+use crate::placement::Placement;
+use crate::survey::{Finding, Survey};
 
 const FOLDER: &str = "set-aside";
 const DESCRIPTION_FILE: &str = "truncation.json";
@@ -45,7 +49,9 @@ pub(crate) struct SetAside {
     limit: u64,
     cache: Arc<FileCache>,
     /// Oldest first. This lock is never held during I/O.
-    tails: Mutex<Vec<(String, Description)>>,
+    entries: Mutex<Vec<Entry>>,
+    /// Held while descriptions are written or folders removed, so that a write cannot bring a folder back.
+    writing: Mutex<()>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,121 +60,229 @@ pub(crate) struct Description {
     pub log: String,
     pub time: Timestamp,
     pub truncation: Truncation,
-    /// The size of the records that are kept.
+    /// The size of the records that count towards the cap. Those that may be the only copy do not.
     bytes: u64,
     reported: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    id: String,
+    description: Description,
+    /// Whether the description on disk is this one.
+    written: bool,
+    /// Whether the cap has taken it, and its folder has yet to be removed.
+    evicted: bool,
 }
 
 impl Description {
     pub fn read(folder: &Path) -> io::Result<Option<Self>> {
         read_versioned(&folder.join(DESCRIPTION_FILE), VERSION)
     }
+
+    fn new(log: &str, truncation: Truncation, bytes: u64) -> Self {
+        Self { log: log.to_owned(), time: SystemTime::now().into(), truncation, bytes, reported: false }
+    }
+
+    /// The name of its folder. The log's is shortened to fit a file name.
+    fn id(&self) -> String {
+        let Truncation { partition, from, to, leader_epoch, .. } = self.truncation;
+        format!("{:.150}.cut-{from}-{to}.epoch-{leader_epoch}.{}-{}", self.log, partition.topic, partition.index)
+    }
+
+    /// As much as the name of a folder tells, if it is one of ours.
+    fn from_name(folder: &Path) -> Option<Self> {
+        let (log, rest) = folder.file_name()?.to_str()?.rsplit_once(".cut-")?;
+        let (offsets, rest) = rest.split_once(".epoch-")?;
+        let (from, to) = offsets.split_once('-')?;
+        let (leader_epoch, partition) = rest.split_once('.')?;
+        let (topic, index) = partition.rsplit_once('-')?;
+        let truncation = Truncation {
+            partition: PartitionId { topic: TopicId(topic.parse().ok()?), index: index.parse().ok()? },
+            from: Offset(from.parse().ok()?),
+            to: Offset(to.parse().ok()?),
+            epoch: None,
+            leader_epoch: LeaderEpoch(leader_epoch.parse().ok()?),
+            committed: 0,
+            kept_at: Some(folder.display().to_string()),
+            cause: TruncationCause::default(),
+        };
+        Some(Self { reported: true, ..Self::new(log, truncation, 0) })
+    }
+
+    /// Whether the cap applies to it.
+    fn is_capped(&self) -> bool {
+        self.bytes > 0 || self.truncation.kept_at.is_none()
+    }
+}
+
+impl Piece {
+    /// Where its batches end, as far as they can be made out. `None` if it holds only an unfinished write.
+    pub fn end(&self) -> Result<Option<LogEnd>, LogError> {
+        let cursor = Cursor::new(self.file.file()?, self.position + self.length, SCAN_BYTES);
+        let mut survey = Survey::new(cursor, self.position, self.name.base, Placement::UNKNOWN);
+        let mut read = || {
+            let mut end = None;
+            while let Some(finding) = survey.next_finding()? {
+                end = match finding {
+                    Finding::Batch(BatchInfo { epoch, next, .. }) => Some(LogEnd { epoch: Some(epoch), offset: next }),
+                    Finding::Damage(damage) if survey.cursor.is_unfinished_write(damage.start)? => end,
+                    // A damaged batch had at least one record.
+                    Finding::Damage(damage) => Some(LogEnd { offset: damage.from + 1, ..end.unwrap_or_default() }),
+                };
+            }
+            Ok(end)
+        };
+        read().map_err(|error| self.file.error("read", error))
+    }
 }
 
 impl SetAside {
     pub fn open(data_directory: &Path, limit: u64, cache: &Arc<FileCache>) -> Result<Self, LogError> {
         let path = data_directory.join(FOLDER);
-        let mut tails = Vec::new();
+        let mut entries = Vec::new();
         for id in if path.is_dir() { cache.list(&path)? } else { Vec::new() } {
             let folder = path.join(&id);
-            match Description::read(&folder) {
-                Ok(Some(description)) => tails.push((id, description)),
-                // A crash came while the tail was being copied, so the log still has it.
-                Ok(None) if id.contains(".cut-") => fs::remove_dir_all(&folder).context("remove", &folder)?,
-                Ok(None) => {}
-                Err(error) => tracing::warn!("ignoring {}: {error}", folder.display()),
-            }
+            let Some(named) = Description::from_name(&folder) else { continue };
+            let (description, written) = match Description::read(&folder) {
+                Ok(Some(description)) => (description, true),
+                Err(error) if error.kind() != io::ErrorKind::InvalidData => {
+                    tracing::warn!("ignoring {}: {error}", folder.display());
+                    continue;
+                }
+                _ => (named, false),
+            };
+            entries.push(Entry { id, description, written, evicted: false });
         }
-        tails.sort_by_key(|(_, description)| description.time);
-        Ok(Self { path, limit, cache: cache.clone(), tails: Mutex::new(tails) })
+        entries.sort_by_key(|entry| entry.description.time);
+        Ok(Self { path, limit, cache: cache.clone(), entries: Mutex::new(entries), writing: Mutex::new(()) })
     }
 
-    /// Copies a tail that is about to be cut. If that fails, the cut has no `kept_at`, and nothing is on disk until
-    /// [`describe`](Self::describe) is called.
+    /// Copies a tail that is about to be cut. If that fails, the cut has no `kept_at`.
+    ///
+    /// What recovery cuts may be the only copy of committed records, so the cap does not apply to that.
     pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[Piece]) -> Cut {
-        // The same cut, repeated after a crash, gets the same name. The log's is shortened to fit a file name.
-        let Truncation { partition, from, to, leader_epoch, .. } = truncation;
-        let id = format!("{log:.150}.cut-{from}-{to}.epoch-{leader_epoch}.{}-{}", partition.topic, partition.index);
+        let capped = truncation.cause != TruncationCause::Damaged;
+        let bytes = if capped { pieces.iter().map(|piece| piece.length).sum() } else { 0 };
+        let mut description = Description::new(log, truncation, bytes);
+        // The same cut, repeated after a crash, gets the same name.
+        let id = description.id();
         let folder = self.path.join(&id);
-        let bytes = pieces.iter().map(|piece| piece.length).sum();
-        let time = SystemTime::now().into();
-        let mut description = Description { log: log.to_owned(), time, truncation, bytes, reported: false };
-        description.truncation.kept_at = Some(folder.display().to_string());
-        self.tails.lock().retain(|(other, _)| *other != id);
-        let kept = if self.make_room(bytes) {
-            self.copy(&folder, pieces).and_then(|()| self.write(&id, &description))
+        self.entries.lock().retain(|entry| entry.id != id);
+        let kept = if !capped || self.make_room(bytes) {
+            self.copy(&folder, pieces)
         } else {
             Err(io::Error::other("they are larger than the whole folder may be"))
                 .context("keep the records in", &folder)
         };
-        if let Err(error) = kept {
-            tracing::warn!("the records cut from {log} are not kept: {error}");
-            let _ = fs::remove_dir_all(&folder);
-            (description.bytes, description.truncation.kept_at) = (0, None);
+        match kept {
+            Ok(()) => description.truncation.kept_at = (!pieces.is_empty()).then(|| folder.display().to_string()),
+            Err(error) => {
+                tracing::warn!("the records cut from {log} are not kept: {error}");
+                let _ = fs::remove_dir_all(&folder);
+                description.bytes = 0;
+            }
         }
-        let cut = Cut { id: id.clone(), truncation: description.truncation.clone() };
-        self.tails.lock().push((id, description));
-        cut
+        self.add(id, description)
     }
 
-    /// Stores the description of a tail that could not be kept. Without room for it, only this run can report it.
-    pub fn describe(&self, cut: &Cut) -> bool {
-        self.find(&cut.id).is_some_and(|description| self.write(&cut.id, &description).is_ok())
+    /// Moves a partition's whole directory here, whatever its size.
+    pub fn keep_directory(&self, directory: &Path, log: &str, truncation: Truncation) -> Result<Cut, LogError> {
+        let mut description = Description::new(log, truncation, 0);
+        let name = description.id();
+        let mut ids = [name.clone()].into_iter().chain((2..).map(|number| format!("{number}.{name}")));
+        let id = ids.find(|id| !self.path.join(id).exists()).expect("the numbers do not run out");
+        let folder = self.path.join(&id);
+        fs::create_dir_all(&self.path).context("create", &self.path)?;
+        fs::rename(directory, &folder).context("rename", directory)?;
+        description.truncation.kept_at = Some(folder.display().to_string());
+        Ok(self.add(id, description))
+    }
+
+    /// Stores the descriptions that have changed. Without room for one, only this run can report it.
+    pub fn write_descriptions(&self) {
+        let _writing = self.writing.lock();
+        let mut changed = Vec::new();
+        for entry in self.entries.lock().iter_mut().filter(|entry| !entry.written && !entry.evicted) {
+            entry.written = true;
+            changed.push(entry.clone());
+        }
+        for entry in changed {
+            if let Err(error) = self.write(&entry) {
+                tracing::debug!("{error}");
+                self.update(&entry.id, |entry| entry.written = false);
+            }
+        }
     }
 
     pub fn unreported(&self) -> Vec<Cut> {
-        let tails = self.tails.lock();
-        let unreported = tails.iter().filter(|(_, description)| !description.reported);
-        unreported.map(|(id, description)| Cut { id: id.clone(), truncation: description.truncation.clone() }).collect()
+        let entries = self.entries.lock();
+        let unreported = entries.iter().filter(|entry| !entry.description.reported);
+        unreported.map(|entry| Cut { id: entry.id.clone(), truncation: entry.description.truncation.clone() }).collect()
     }
 
-    pub fn mark_reported(&self, cut: &Cut) -> Result<(), LogError> {
-        let marked = self.tails.lock().iter_mut().find(|(id, _)| *id == cut.id).map(|(_, description)| {
-            description.reported = true;
-            description.clone()
-        });
-        marked.map_or(Ok(()), |description| self.write(&cut.id, &description))
+    pub fn mark_reported(&self, cuts: &[Cut]) {
+        for cut in cuts {
+            self.update(&cut.id, |entry| {
+                entry.description.reported = true;
+                entry.written = false;
+            });
+        }
+        self.write_descriptions();
     }
 
-    fn find(&self, id: &str) -> Option<Description> {
-        self.tails.lock().iter().find(|(other, _)| other == id).map(|(_, description)| description.clone())
+    /// Removes the entries that `expired` picks by their topic and time, and those that the cap has taken. Those that
+    /// cannot be removed stay for the next call.
+    pub fn remove(&self, expired: impl Fn(TopicId, Timestamp) -> bool) -> Result<(), LogError> {
+        let _writing = self.writing.lock();
+        let is_due = |entry: &&Entry| {
+            entry.evicted || expired(entry.description.truncation.partition.topic, entry.description.time)
+        };
+        let due: Vec<_> = self.entries.lock().iter().filter(is_due).map(|entry| entry.id.clone()).collect();
+        let mut result = Ok(());
+        for id in due {
+            match remove_directory(&self.cache, &self.path.join(&id)) {
+                Ok(()) => self.entries.lock().retain(|entry| entry.id != id),
+                failed => result = failed,
+            }
+        }
+        result
+    }
+
+    fn add(&self, id: String, description: Description) -> Cut {
+        let cut = Cut { id: id.clone(), truncation: description.truncation.clone() };
+        self.entries.lock().push(Entry { id, description, written: false, evicted: false });
+        self.write_descriptions();
+        cut
+    }
+
+    fn update(&self, id: &str, change: impl FnOnce(&mut Entry)) {
+        self.entries.lock().iter_mut().find(|entry| entry.id == id).map(change);
     }
 
     /// Drops the oldest tails. One that has not been reported keeps its description.
     fn make_room(&self, bytes: u64) -> bool {
         let Some(room) = self.limit.checked_sub(bytes + OVERHEAD_BYTES) else { return false };
-        let mut dropped = Vec::new();
-        let mut tails = self.tails.lock();
-        let mut used: u64 = tails.iter().map(|(_, description)| description.bytes + OVERHEAD_BYTES).sum();
-        tails.retain_mut(|(id, description)| {
-            if used <= room || (description.bytes == 0 && !description.reported) {
-                return true;
+        let mut entries = self.entries.lock();
+        let capped: Vec<_> = entries.iter_mut().filter(|it| it.description.is_capped() && !it.evicted).collect();
+        let mut used: u64 = capped.iter().map(|entry| entry.description.bytes + OVERHEAD_BYTES).sum();
+        for entry in capped {
+            let description = &mut entry.description;
+            if used <= room {
+                break;
             }
             used -= description.bytes + if description.reported { OVERHEAD_BYTES } else { 0 };
-            (description.bytes, description.truncation.kept_at) = (0, None);
-            dropped.push((id.clone(), description.clone()));
-            !description.reported
-        });
-        drop(tails);
-        for (id, description) in dropped {
-            if let Err(error) = self.drop_records(&id, &description) {
-                tracing::warn!("{error}");
-            }
+            entry.evicted = description.reported;
+            entry.written &= description.bytes == 0;
+            description.bytes = 0;
+            description.truncation.kept_at = None;
+        }
+        drop(entries);
+        self.write_descriptions();
+        if let Err(error) = self.remove(|_, _| false) {
+            tracing::warn!("{error}");
         }
         true
-    }
-
-    fn drop_records(&self, id: &str, description: &Description) -> Result<(), LogError> {
-        let folder = self.path.join(id);
-        if description.reported {
-            return self.cache.with_room(|| fs::remove_dir_all(&folder)).context("remove", &folder);
-        }
-        for name in self.cache.list(&folder)? {
-            if Name::parse(&name).is_some_and(|name| name.kind == Kind::Log) {
-                crate::files::remove_if_present(&folder.join(name))?;
-            }
-        }
-        self.write(id, description)
     }
 
     fn copy(&self, folder: &Path, pieces: &[Piece]) -> Result<(), LogError> {
@@ -180,11 +294,17 @@ impl SetAside {
         })
     }
 
-    fn write(&self, id: &str, description: &Description) -> Result<(), LogError> {
-        let folder = self.path.join(id);
-        let path = folder.join(DESCRIPTION_FILE);
+    /// Also removes the records of an entry that no longer keeps them.
+    fn write(&self, entry: &Entry) -> Result<(), LogError> {
+        let folder = self.path.join(&entry.id);
         fs::create_dir_all(&folder).context("create", &folder)?;
-        self.cache.with_room(|| write_versioned(&path, VERSION, description)).context("write", &path)?;
+        if entry.description.truncation.kept_at.is_none() {
+            let segments = self.cache.list(&folder)?.into_iter();
+            let mut segments = segments.filter(|name| Name::parse(name).is_some_and(|name| name.kind == Kind::Log));
+            segments.try_for_each(|name| remove_if_present(&folder.join(name)))?;
+        }
+        let path = folder.join(DESCRIPTION_FILE);
+        self.cache.with_room(|| write_versioned(&path, VERSION, &entry.description)).context("write", &path)?;
         self.path.ancestors().take(2).try_for_each(|directory| self.cache.sync_directory(directory))
     }
 }

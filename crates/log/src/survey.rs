@@ -2,15 +2,12 @@
 
 use std::io;
 
-use highwater_metadata::Offset;
+use highwater_metadata::{LeaderEpoch, Offset};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::{BatchInfo, Cursor};
-use crate::epochs::Epochs;
-
-/// The limit of a survey that does not know where its segment ends.
-pub(crate) const NO_LIMIT: Offset = Offset(i64::MAX);
+use crate::placement::Placement;
 
 /// A stretch of a segment that holds no sound batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,28 +26,34 @@ pub(crate) enum Finding {
     Damage(Damage),
 }
 
-/// A checksum leaves out a batch's base offset and leader epoch, so those are checked against what else is known.
+/// Reads batches in order, and checks each one's checksum and [placement](Placement).
 #[derive(Debug)]
 pub(crate) struct Survey {
     pub cursor: Cursor,
     pub position: u64,
     /// The offset after the last batch or damage.
     next: Offset,
-    limit: Offset,
-    epochs: Option<Epochs>,
+    /// The epoch of the last batch.
+    epoch: Option<LeaderEpoch>,
+    placement: Placement,
 }
 
 impl Survey {
-    /// Starts at `position`, where batches from offset `next` up to `limit` should follow.
-    pub fn new(cursor: Cursor, position: u64, next: Offset, limit: Offset, epochs: Option<Epochs>) -> Self {
-        Self { cursor, position, next, limit, epochs }
+    /// Starts at `position`, where batches from offset `next` on should follow.
+    pub fn new(cursor: Cursor, position: u64, next: Offset, placement: Placement) -> Self {
+        Self { cursor, position, next, epoch: None, placement }
+    }
+
+    /// Sets the epoch of the batch before the first.
+    pub fn after_epoch(self, epoch: Option<LeaderEpoch>) -> Self {
+        Self { epoch, ..self }
     }
 
     /// The next batch, or `None` at the end or at damage.
     pub fn next_sound(&mut self) -> io::Result<Option<BatchInfo>> {
         let batch = self.sound_at(self.position)?;
         if let Some(batch) = &batch {
-            (self.position, self.next) = (batch.end_position(), batch.next);
+            (self.position, self.next, self.epoch) = (batch.end_position(), batch.next, Some(batch.epoch));
         }
         Ok(batch)
     }
@@ -68,7 +71,7 @@ impl Survey {
             Ok(Some(batch)) => (batch.position, batch.base),
             // An unreadable sector is damage too.
             Err(error) if Errno::from_io_error(&error) != Some(Errno::IO) => return Err(error),
-            _ => (self.cursor.end(), self.limit),
+            _ => (self.cursor.end(), self.placement.limit),
         };
         let damage = Damage { from: self.next, to, start: self.position, end };
         (self.position, self.next) = (end, to);
@@ -94,19 +97,20 @@ impl Survey {
 
     fn sound_at(&mut self, position: u64) -> io::Result<Option<BatchInfo>> {
         let Some(batch) = self.cursor.batch(position)? else { return Ok(None) };
-        let in_place = batch.base >= self.next
-            && batch.next <= self.limit
-            && self.epochs.as_ref().is_none_or(|epochs| epochs.at(batch.base) == Some(batch.epoch));
-        if !in_place || !self.cursor.checksum_matches(&batch)? {
-            return Ok(None);
+        let sound = self.placement.admits(&mut self.cursor, &batch, self.next, position != self.position)?
+            && self.cursor.checksum_matches(&batch)?
+            && (self.placement.epochs.is_some() || self.fits_neighbours(&batch)?);
+        Ok(sound.then_some(batch))
+    }
+
+    /// Where the epochs are not known, they must at least not fall.
+    fn fits_neighbours(&mut self, batch: &BatchInfo) -> io::Result<bool> {
+        let before = self.epoch.unwrap_or_default();
+        if batch.epoch <= before {
+            return Ok(batch.epoch == before);
         }
-        // A gap is compaction's work, unless the following batch shows that this one's base offset has grown.
-        if batch.base > self.next
-            && let Some(following) = self.cursor.batch(batch.end_position())?
-            && (self.next + (batch.next - batch.base)..batch.next).contains(&following.base)
-        {
-            return Ok(None);
-        }
-        Ok(Some(batch))
+        let following = self.cursor.batch(batch.end_position())?;
+        Ok(following
+            .is_none_or(|following| following.base < batch.next || !(before..batch.epoch).contains(&following.epoch)))
     }
 }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::Rule;
 use crate::words::{Count, List, Text};
-use crate::{BrokerEpoch, BrokerState, Election, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp};
+use crate::{
+    BrokerEpoch, BrokerState, Election, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp, TruncationCause,
+};
 
 /// It displays as one line, without its sequence number and time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +20,14 @@ pub struct Event {
     pub subject: Subject,
     pub change: Change,
     pub reason: Reason,
+}
+
+impl Event {
+    /// Whether a replica cut records that it knew to be committed, other than to copy them again.
+    pub fn cuts_committed_records(&self) -> bool {
+        matches!(self.change, Change::Truncated { committed: 1.., .. })
+            && !matches!(self.reason, Reason::Diverged { cause: TruncationCause::FullCopy, .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -227,7 +237,7 @@ impl fmt::Display for Change {
                 write!(f, "{committed} known to be committed, ")?;
                 match kept_at {
                     Some(path) => write!(f, "kept at {})", Text(path)),
-                    None => write!(f, "no room to keep them)"),
+                    None => write!(f, "not kept)"),
                 }
             }
             Self::Repaired { broker, from, to, peer } => {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{Report, Truncation};
 use crate::{
     Change, Election, Event, Image, NodeId, Overrides, PartitionChange, PartitionId, Reason, Record, Standing, Subject,
-    Timestamp, Topic, Totals,
+    Timestamp, Topic, Totals, TruncationCause,
 };
 
 /// A shelf is thinned out when it has more events than this.
@@ -92,7 +92,8 @@ impl Shelf {
     fn of(event: &Event) -> Self {
         match (&event.subject, &event.change) {
             (_, Change::Partition { election: Some(election), .. }) if election.is_unclean() => Self::Losses,
-            (_, Change::Truncated { committed: 1.., .. } | Change::Repaired { .. }) => Self::Losses,
+            (_, Change::Truncated { .. }) if event.cuts_committed_records() => Self::Losses,
+            (_, Change::Repaired { .. }) => Self::Losses,
             (_, change) if change.is_of_access() => Self::Access,
             (Subject::Partition { .. }, _) | (_, Change::MorePartitions { .. }) => Self::Partitions,
             (Subject::Topic { .. }, _) => Self::Topics,
@@ -259,9 +260,15 @@ impl Chronicler {
             Some(Subject::Partition { topic: topic.name.clone(), index: id.index })
         };
         let (subject, change, reason) = match report.clone() {
-            Report::Truncated(Truncation { partition, from, to, epoch, leader_epoch, committed, kept_at }) => {
+            Report::Truncated(Truncation { partition, from, to, epoch, leader_epoch, committed, kept_at, cause }) => {
                 let change = Change::Truncated { broker, from, to, epoch, committed, kept_at };
-                (subject(partition), change, Reason::Diverged { leader_epoch })
+                let subject = match &cause {
+                    TruncationCause::NotInMetadata { topic } => {
+                        Some(Subject::Partition { topic: topic.clone(), index: partition.index })
+                    }
+                    _ => subject(partition),
+                };
+                (subject, change, Reason::Diverged { leader_epoch, cause })
             }
             Report::Repaired { partition, from, to, peer } => {
                 (subject(partition), Change::Repaired { broker, from, to, peer }, Reason::ChecksumMismatch)

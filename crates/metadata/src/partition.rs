@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Truncation;
-use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp};
+use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
@@ -31,6 +31,10 @@ pub struct Partition {
     /// Replicas whose broker came back with new storage, and that have not been in the ISR since.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wiped: Vec<NodeId>,
+    /// Replicas that have not been in the ISR since an unclean election passed them over. Compaction may have removed
+    /// records, from their logs or the leader's, in favour of later ones that the election took back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stale: Vec<NodeId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reassignment: Option<Arc<Reassignment>>,
     /// How it came to be as it is. Nothing is decided by this: applying a record derives it from the record's reason.
@@ -169,7 +173,9 @@ pub struct Loss {
 impl Loss {
     /// Whether these records were cut because of this election.
     pub fn explains(&self, truncation: &Truncation) -> bool {
-        truncation.epoch < Some(self.leader_epoch) && truncation.leader_epoch >= self.leader_epoch
+        truncation.cause == TruncationCause::NotInLeader
+            && truncation.epoch < Some(self.leader_epoch)
+            && truncation.leader_epoch >= self.leader_epoch
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{CredentialChange, Filter, Rule};
 use crate::{
     BrokerEpoch, BrokerProfile, Fault, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides, PartitionEpoch,
-    PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId,
+    PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,7 +122,7 @@ pub enum Report {
     },
 }
 
-/// The records from `from` up to `to`, which a replica cut because its leader does not have them.
+/// The records from `from` up to `to`, which a replica has cut from its log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Truncation {
     pub partition: PartitionId,
@@ -134,8 +134,10 @@ pub struct Truncation {
     pub leader_epoch: LeaderEpoch,
     /// How many of them the replica knew to be committed.
     pub committed: i64,
-    /// Where they are kept on that broker, unless there was no room.
+    /// Where they are kept on that broker, unless there was no room or nothing was left of them.
     pub kept_at: Option<String>,
+    #[serde(default)]
+    pub cause: TruncationCause,
 }
 
 /// Each item of a list is decided by itself, and has its own result in the reply, in the same order.

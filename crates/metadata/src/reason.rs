@@ -79,8 +79,12 @@ pub enum Reason {
     /// A client used a topic that did not exist.
     FirstUse,
 
-    /// A follower's log had records that the leader of this epoch lacks.
-    Diverged { leader_epoch: LeaderEpoch },
+    /// A replica cut records in this leader epoch.
+    Diverged {
+        leader_epoch: LeaderEpoch,
+        #[serde(default)]
+        cause: TruncationCause,
+    },
     /// Records did not match their checksums.
     ChecksumMismatch,
 
@@ -96,6 +100,21 @@ pub enum Reason {
     MemberDidNotSync { member: String, millis: u64 },
     /// A group's coordinator could not store a generation's assignments on enough replicas.
     AssignmentsNotStored,
+}
+
+/// Why a replica cut records from its log.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TruncationCause {
+    /// Its leader does not have them.
+    #[default]
+    NotInLeader,
+    /// Its leader cannot continue its log, so it copies the leader's from the start.
+    FullCopy,
+    /// Recovery found the first of them damaged or missing.
+    Damaged,
+    /// The metadata does not give this broker the log, which is of a topic of this name.
+    NotInMetadata { topic: Arc<str> },
 }
 
 impl Reason {
@@ -197,7 +216,16 @@ impl fmt::Display for Reason {
             Self::Operator => write!(f, "an operator asked for it"),
             Self::Requested { principal, host } => write!(f, "{} asked for it from {host}", Text(principal)),
             Self::FirstUse => write!(f, "a client used it for the first time"),
-            Self::Diverged { leader_epoch } => write!(f, "the leader of epoch {leader_epoch} does not have them"),
+            Self::Diverged { leader_epoch, cause } => match cause {
+                TruncationCause::NotInLeader => write!(f, "the leader of epoch {leader_epoch} does not have them"),
+                TruncationCause::FullCopy => {
+                    write!(f, "it has to copy the whole log from the leader of epoch {leader_epoch}")
+                }
+                TruncationCause::Damaged => write!(f, "the first of them was damaged or missing when it started"),
+                TruncationCause::NotInMetadata { .. } => {
+                    write!(f, "the metadata neither gives it that log nor shows that the log was deleted")
+                }
+            },
             Self::ChecksumMismatch => write!(f, "they did not match their checksums"),
             Self::MemberJoined { member } => write!(f, "member {} joined", Text(member)),
             Self::MemberLeft { member } => write!(f, "member {} left", Text(member)),

@@ -295,6 +295,7 @@ impl World {
         let state = me.state;
         let mut new_epoch = false;
         if let Some(partition) = image.partition(PARTITION).filter(|partition| partition.replicas.contains(&id)) {
+            disk.log.compacted = self.plan.compact;
             let (log, now) = (&disk.log, process.clock(self.agenda.now()));
             let replica = process.replica.get_or_insert_with(|| {
                 let progress = Progress { stored: log.end(), flushed: log.flushed(), start: log.durable_start() };

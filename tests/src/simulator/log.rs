@@ -31,6 +31,8 @@ pub enum Removal {
 
 #[derive(Default)]
 pub struct Log {
+    /// Whether its topic is compacted.
+    pub compacted: bool,
     batches: Vec<Batch>,
     /// Each epoch that has had a batch, with its first offset.
     epochs: Vec<(LeaderEpoch, Offset)>,
@@ -128,7 +130,8 @@ impl Log {
     pub fn restart_at(&mut self, end: LogEnd) {
         let epochs = end.epoch.map(|epoch| (epoch, end.offset + -1)).into_iter().collect();
         let marks = Bounds { start: end.offset, purged_below: self.marks.purged_below.min(end.offset) };
-        *self = Self { batches: Vec::new(), epochs, base: end.offset, marks, durable: marks, flushed: end.offset };
+        *self =
+            Self { batches: Vec::new(), epochs, base: end.offset, marks, durable: marks, flushed: end.offset, ..*self };
     }
 
     /// The process ends. The records from `surviving` on are lost, as far as they were not flushed.
@@ -204,5 +207,9 @@ impl LogView for Log {
 
     fn purged_below(&self) -> Offset {
         self.marks.purged_below
+    }
+
+    fn is_compacted(&self) -> bool {
+        self.compacted
     }
 }

@@ -3,7 +3,7 @@
 use highwater_broker::replica::messages::{Marks, Mismatch, Subscribe, SubscriptionId};
 use highwater_broker::replica::{Adjustment, Delivery, LogView, Verdict};
 use highwater_metadata::protocol::{Report, Truncation};
-use highwater_metadata::{Moment, NodeId, Offset};
+use highwater_metadata::{Moment, NodeId, Offset, TruncationCause};
 
 use super::Checked;
 use super::agenda::{Chore, Event};
@@ -279,6 +279,7 @@ impl World {
                     leader_epoch: replica.state().leader_epoch,
                     committed: (committed - disk.log.end()).max(0),
                     kept_at: None,
+                    cause: TruncationCause::NotInLeader,
                 }));
             }
             Adjustment::Restart(point) => disk.log.restart_at(point),

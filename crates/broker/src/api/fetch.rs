@@ -1,9 +1,9 @@
-//! Fetch: finds committed records, waits for them if there are too few, and leaves the sending to the kernel.
+//! Fetch: finds committed records, waits for them if there are too few, checks them, and leaves the sending to the kernel.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use highwater_log::Slice;
+use highwater_log::{CheckedSlice, Slice};
 use highwater_metadata::access::{Operation, Resource, ResourceType};
 use highwater_metadata::{Offset, TopicId};
 use highwater_wire::fetch::{self, EpochEnd, PartitionResponse, TOPIC_IDS_SINCE};
@@ -12,16 +12,19 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::FetchTopic;
 use tokio::sync::Notify;
+use tokio::task::yield_now;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Call, known_epoch, millis};
-use crate::error::Denied;
+use crate::error::{Denied, PartitionError};
 use crate::net::Output;
 use crate::partition::ReadRequest;
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
 /// A request with no more partitions than this costs little even if they are all the same one.
 const FEW_PARTITIONS: usize = 64;
+/// How much is checked before other connections get a turn.
+const TURN_BYTES: usize = 2 << 20;
 
 /// One look at every partition of a request.
 #[derive(Default)]
@@ -66,12 +69,33 @@ pub async fn fetch(call: &Call<'_>, mut request: FetchRequest, out: &mut Output)
             _ => break round,
         }
     };
+    let mut records = check_records(&mut round, call.version).await;
     let splices =
         fetch::write_response(&mut out.buffer, correlation_id, call.version, 0, &round.partitions, &round.endpoints)?;
-    let records =
-        splices.into_iter().filter_map(|splice| Some((splice.position, round.records[splice.partition].take()?)));
-    out.splices.extend(records);
+    out.splices
+        .extend(splices.into_iter().filter_map(|splice| Some((splice.position, records[splice.partition].take()?))));
     Ok(())
+}
+
+/// Ends each partition's records before the first batch that is damaged. If that is the very first, the client gets an
+/// error that makes it try again, and the repair has begun by then.
+async fn check_records(round: &mut Round, version: i16) -> Vec<Option<CheckedSlice>> {
+    let mut checked = Vec::with_capacity(round.records.len());
+    let mut in_this_turn = 0;
+    for (response, records) in round.partitions.iter_mut().zip(round.records.drain(..)) {
+        if in_this_turn >= TURN_BYTES {
+            in_this_turn = 0;
+            yield_now().await;
+        }
+        in_this_turn += response.records_len;
+        let records = records.map(Slice::check).transpose().unwrap_or_else(|error| {
+            response.error_code = PartitionError::storage(error).code_for(version >= STORAGE_ERRORS_SINCE);
+            None
+        });
+        response.records_len = records.as_ref().map_or(0, CheckedSlice::len);
+        checked.push(records);
+    }
+    checked
 }
 
 /// Otherwise one write would make a waiting request read the same partition as many times as it has elements.

@@ -4,6 +4,7 @@
 //! lock. The log drops a result that a truncation has overtaken, and asks for the flush that makes any other durable.
 
 mod cleaner;
+mod removal;
 mod repair;
 mod retention;
 mod scrub;
@@ -18,6 +19,7 @@ use crate::context::Context;
 pub fn start(context: &Arc<Context>) {
     context.spawn(retention::run(context.clone()));
     context.spawn(retention::expire_producers(context.clone()));
+    context.spawn(removal::run(context.clone()));
     context.spawn(cleaner::run(context.clone()));
     context.spawn(scrub::sweep(context.clone()));
     context.spawn(scrub::check_suspects(context.clone()));

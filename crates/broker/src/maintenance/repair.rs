@@ -108,11 +108,7 @@ pub async fn serve_copy(context: &Context, request: pb::CopyRequest) -> Result<p
     let copy = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
         let (slice, purged_below) =
             partition.inspect(|state| (state.log.read_for_repair(wanted, COPY_BYTES), state.log.purged_below()));
-        let mut batches = Bytes::new();
-        if let Some(slice) = slice? {
-            batches = slice.read()?;
-            partition.inspect(|state| state.log.verify(&slice, &batches))?;
-        }
+        let batches = slice?.map(|slice| slice.read()).transpose()?.unwrap_or_default();
         Ok(pb::CopyResponse { batches, purged_below: purged_below.0 })
     };
     context.blocking(copy).await.map_err(|error| Status::unavailable(error.to_string()))

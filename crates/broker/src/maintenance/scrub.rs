@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use highwater_metadata::Offset;
 use highwater_metadata::settings::keys;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::throttle::Throttle;
 use crate::context::Context;
 use crate::partition::Partition;
 
-/// The shortest time between two checks of a segment that readers keep stumbling over.
-const SUSPECT_INTERVAL: Duration = Duration::from_secs(1);
+/// The shortest pause between two checks of suspects. A longer check is followed by a pause as long as itself, so that a
+/// segment which readers keep stumbling over cannot take the whole disk.
+const SUSPECT_PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn sweep(context: Arc<Context>) {
     let Some(interval) = context.settings.get(keys::LOG_SCRUB_INTERVAL_MS) else { return };
@@ -27,11 +28,13 @@ pub async fn sweep(context: Arc<Context>) {
 pub async fn check_suspects(context: Arc<Context>) {
     loop {
         context.storage.suspected().await;
+        let began = Instant::now();
         for (id, base) in context.storage.take_suspects() {
             let (shared, partition) = (context.clone(), context.view().replica(id).cloned());
-            context.blocking(move || scrub_segment(&shared, &partition?, base, &throttle(&shared))).await;
+            let full_speed = Throttle::new(f64::INFINITY, &context.stopped);
+            context.blocking(move || scrub_segment(&shared, &partition?, base, &full_speed)).await;
         }
-        sleep(SUSPECT_INTERVAL).await;
+        sleep(began.elapsed().max(SUSPECT_PAUSE)).await;
     }
 }
 
@@ -40,6 +43,9 @@ fn sweep_once(context: &Context) {
     let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
     let (logs, throttle): (Vec<_>, _) = (context.view().replicas().map(end_of).collect(), throttle(context));
     for (partition, end) in logs {
+        if partition.inspect(|state| state.log.small_files()).are_sound().is_ok_and(|sound| !sound) {
+            partition.update(|state, _| state.log.rewrite_small_files());
+        }
         let mut next = Some(Offset(0));
         while let Some(from) = next.filter(|&from| from < end && !context.stopped.is_cancelled()) {
             next = scrub_segment(context, &partition, from, &throttle);

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use bytes::BytesMut;
-use highwater_log::Slice;
+use highwater_log::CheckedSlice;
 use highwater_security::Stream;
 use tokio::io::AsyncWriteExt;
 
@@ -21,7 +21,7 @@ pub struct Output {
     /// Whole response frames, less their records.
     pub buffer: BytesMut,
     /// Records, each with the position in `buffer` that it goes before, in order.
-    pub splices: Vec<(usize, Slice)>,
+    pub splices: Vec<(usize, CheckedSlice)>,
 }
 
 impl Output {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Log, LogError, Remains};
-use highwater_metadata::{Fault, LeaderEpoch, Moment};
+use highwater_log::{Cut, Log, LogError};
+use highwater_metadata::{Fault, LeaderEpoch, Moment, TruncationCause};
 use tracing::{error, info};
 
 use super::{Partition, State};
@@ -49,11 +49,19 @@ impl Partition {
         PartitionError::storage(error)
     }
 
-    /// Ends the replica, and frees the name of its directory. It blocks.
-    pub fn delete(self: &Arc<Self>) -> Result<Option<Remains>, LogError> {
+    /// Ends the replica, and frees the name of its directory. It blocks, and may be repeated.
+    pub fn delete(self: &Arc<Self>) -> Result<(), LogError> {
         self.retire();
         let _job = self.disk_job.lock();
         self.context.storage.delete(&mut self.state.lock().log)
+    }
+
+    /// Like [`delete`](Self::delete), and keeps the records.
+    pub fn set_aside(self: &Arc<Self>) -> Result<Option<Cut>, LogError> {
+        self.retire();
+        let _job = self.disk_job.lock();
+        let state = &mut *self.state.lock();
+        self.context.storage.set_aside_log(&mut state.log, &self.topic, state.replica.high_watermark())
     }
 
     /// Tells the rules, and a follower's leader, how far the disk has come. Starts a flush if the log asks for one.
@@ -93,17 +101,15 @@ impl Partition {
         }
     }
 
-    /// A batch's checksum does not cover its epoch, so recovery cannot tell that one is damaged. But no leader has had
-    /// an epoch above the committed one, and a log that claimed it would win every comparison. It blocks.
+    /// Without the log's epoch file, recovery cannot tell that the epoch of the last batch is damaged. But no leader has
+    /// had an epoch above the committed one, and a log that claimed it would win every comparison. It blocks.
     pub(super) fn cut_impossible_epochs(self: &Arc<Self>, latest: LeaderEpoch) {
-        if self.inspect(|state| state.log.log_end().epoch <= Some(latest)) {
-            return;
-        }
+        let Some(to) = self.inspect(|state| state.log.unconfirmed_epoch_after(latest)) else { return };
         let _job = self.disk_job.lock();
         self.update(|state, _| {
-            let to = state.log.epoch_end(latest).offset;
             error!("{self} is damaged at offset {to}, where it has a leader epoch that never was; cutting it there");
-            if let Err(error) = state.log.truncate(to, state.replica.high_watermark(), latest) {
+            if let Err(error) = state.log.truncate(to, state.replica.high_watermark(), latest, TruncationCause::Damaged)
+            {
                 self.on_disk_error(state, &error);
             }
             state.replica.on_adjusted(&state.log);

@@ -206,8 +206,7 @@ impl Partition {
         lane: Lane,
         now: Moment,
     ) -> bool {
-        let verified = |bytes: Bytes| state.log.verify(slice, &bytes).map(|()| bytes).map_err(io::Error::other);
-        let chunks = match bytes.and_then(verified) {
+        let chunks = match bytes {
             Ok(bytes) => vec![bytes],
             Err(error) => {
                 self.end_feed(state, index, Update::Unavailable(error.to_string()), now);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_log::{FollowError, LogError};
-use highwater_metadata::Offset;
+use highwater_metadata::{Offset, TruncationCause};
 use tracing::{info, warn};
 
 use super::disk::refuse_writes;
@@ -90,18 +90,22 @@ impl Partition {
         let _job = self.disk_job.lock();
         let adjusted = self.update(|state, _| {
             let adjustment = state.replica.on_mismatch(subscription, mismatch, &state.log)?;
+            let (committed, epoch) = (state.replica.high_watermark(), state.replica.state().leader_epoch);
             let result = match adjustment {
                 Adjustment::Truncate { to, committed } => {
-                    let result = state.log.truncate(to, committed, state.replica.state().leader_epoch);
-                    self.context.courier.truncated();
-                    result.map(drop)
+                    state.log.truncate(to, committed, epoch, TruncationCause::NotInLeader).map(drop)
                 }
                 Adjustment::Restart(point) => {
                     let end = state.log.end();
                     info!("{self} starts again at offset {}: its leader cannot continue from {end}", point.offset);
-                    state.log.restart_at(point)
+                    let cause = match mismatch {
+                        Mismatch::Diverged(_) => TruncationCause::NotInLeader,
+                        Mismatch::Restart(_) => TruncationCause::FullCopy,
+                    };
+                    state.log.restart_at(point, committed, epoch, cause)
                 }
             };
+            self.context.courier.truncated();
             state.replica.on_adjusted(&state.log);
             result.map_err(|error| self.on_write_error(state, &error)).ok()
         });

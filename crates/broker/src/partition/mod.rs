@@ -119,7 +119,9 @@ impl Partition {
                 }
                 state.end_epoch();
             }
-            if committed.leader.is_none() || committed.fault(self.context.me) != state.fault.as_ref() {
+            if state.replica.log_end_answer(&state.log).is_some()
+                || committed.fault(self.context.me) != state.fault.as_ref()
+            {
                 self.context.courier.summon(self);
             }
             new_epoch
@@ -154,7 +156,9 @@ impl Partition {
         self.inspect(|state| {
             let (replica, waits_for_room) = (&state.replica, state.fault == Some(Fault::DiskFull));
             let fault = (replica.state().fault(self.context.me) != state.fault.as_ref()).then(|| state.fault.clone());
-            let (log_end, proposal) = (replica.log_end_answer(&state.log), replica.proposal().cloned());
+            let end_is_sound = state.log.unconfirmed_epoch_after(replica.state().leader_epoch).is_none();
+            let log_end = replica.log_end_answer(&state.log).filter(|_| end_is_sound);
+            let proposal = replica.proposal().cloned();
             let busy = waits_for_room || fault.is_some() || log_end.is_some() || proposal.is_some();
             errands.faults.extend(fault.filter(|_| replica.is_assigned()).map(|fault| (self.id, fault)));
             errands.log_ends.extend(log_end);
@@ -235,5 +239,9 @@ impl LogView for Log {
 
     fn purged_below(&self) -> Offset {
         self.purged_below()
+    }
+
+    fn is_compacted(&self) -> bool {
+        self.is_compacted()
     }
 }

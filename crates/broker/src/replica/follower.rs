@@ -20,7 +20,7 @@ pub enum Delivery {
 pub enum Adjustment {
     /// Set aside and report the records from `to` on. Those below `committed` were known to be committed.
     Truncate { to: Offset, committed: Offset },
-    /// Drop everything, and go on from here.
+    /// Set aside and report every record, and go on from here.
     Restart(LogEnd),
 }
 

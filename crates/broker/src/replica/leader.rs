@@ -118,7 +118,13 @@ impl Replica {
         // For the others it counts in full, since a new leader's high watermark may trail it.
         let is_complete = self.state.isr.contains(&from) || self.state.eligible.contains(&from);
         let purged_below = if is_complete { log.purged_below().min(self.high_watermark) } else { log.purged_below() };
-        let mismatch = compare(subscribe, purged_below, log);
+        let mut mismatch = compare(subscribe, purged_below, log);
+        // Logs that an unclean election has parted can agree on every epoch and still lack different records.
+        if mismatch.is_none() && log.is_compacted() && self.state.stale.contains(&from) && !peer.has_copied_from_start {
+            let restart_point = log.restart_point();
+            peer.has_copied_from_start = subscribe.end == restart_point;
+            mismatch = (!peer.has_copied_from_start).then_some(Mismatch::Restart(restart_point));
+        }
         match mismatch {
             Some(_) => peer.reject(subscribe.id, now),
             None => peer.accept(subscribe, leader.log_end, now),

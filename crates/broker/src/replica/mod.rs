@@ -41,6 +41,8 @@ pub trait LogView {
     fn restart_point(&self) -> LogEnd;
     /// Compaction may have removed tombstones below this offset, here or in a log that this one was copied from.
     fn purged_below(&self) -> Offset;
+    /// Whether compaction removes records from this partition.
+    fn is_compacted(&self) -> bool;
 }
 
 #[derive(Debug)]
@@ -139,6 +141,8 @@ impl Replica {
         if new_epoch {
             self.role = match state.leader {
                 None => Role::Leaderless,
+                // The metadata has gone back. The replica's log end tells the controller, which then compares the logs.
+                Some(_) if log.log_end().epoch > Some(state.leader_epoch) => Role::Leaderless,
                 Some(leader) if leader == self.me => Role::Leader(Box::new(Leader::new(log.log_end().offset, now))),
                 Some(leader) => Role::Follower(Follower::new(leader)),
             };

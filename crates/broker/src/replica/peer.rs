@@ -32,6 +32,8 @@ pub(super) struct Peer {
     /// Its registration, if the metadata lets it join the ISR.
     pub may_join_as: Option<BrokerEpoch>,
     pub progress: Option<Progress>,
+    /// Whether it had to begin with an empty log, and has done so.
+    pub has_copied_from_start: bool,
     /// Its latest subscription, even if that has ended.
     latest: Option<SubscriptionId>,
     /// Since when it has had no subscription.
@@ -59,7 +61,15 @@ enum CatchUp {
 impl Peer {
     pub fn new(id: NodeId, now: Moment) -> Self {
         let catch_up = CatchUp::Resting { until: now };
-        Self { id, may_join_as: None, progress: None, latest: None, absent_since: Some(now), catch_up }
+        Self {
+            id,
+            may_join_as: None,
+            progress: None,
+            has_copied_from_start: false,
+            latest: None,
+            absent_since: Some(now),
+            catch_up,
+        }
     }
 
     pub fn stored(&self) -> Offset {

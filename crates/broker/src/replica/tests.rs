@@ -15,6 +15,7 @@ struct Log {
     epochs: Vec<i32>,
     start: i64,
     purged_below: i64,
+    compacted: bool,
 }
 
 impl Log {
@@ -46,6 +47,10 @@ impl LogView for Log {
 
     fn purged_below(&self) -> Offset {
         Offset(self.purged_below)
+    }
+
+    fn is_compacted(&self) -> bool {
+        self.compacted
     }
 }
 
@@ -303,7 +308,7 @@ fn leftovers_of_an_earlier_subscription_are_ignored_on_both_sides() {
 
 #[test]
 fn a_follower_behind_the_log_start_or_a_removed_tombstone_starts_again() {
-    let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 2, purged_below: 6 }, &[1, 2]);
+    let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 2, purged_below: 6, compacted: true }, &[1, 2]);
     leader.subscribe(2, 1, &Log::of(&[4; 9]), 0);
     let restart = Verdict::Mismatch(Mismatch::Restart(leader.log.restart_point()));
     for (number, (records, verdict)) in
@@ -315,7 +320,7 @@ fn a_follower_behind_the_log_start_or_a_removed_tombstone_starts_again() {
 
 #[test]
 fn a_removed_tombstone_counts_while_a_new_leaders_watermark_still_trails_it() {
-    let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 0, purged_below: 6 }, &[1]);
+    let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 0, purged_below: 6, compacted: true }, &[1]);
     let restart = Verdict::Mismatch(Mismatch::Restart(LogEnd::default()));
     assert_eq!((leader.committed(), leader.subscribe(3, 1, &Log::of(&[4; 5]), 0)), (0, restart));
 }
@@ -326,4 +331,27 @@ fn a_saved_watermark_does_not_vouch_for_records_that_replaced_lost_ones() {
     let id = PartitionId { topic: TopicId::default(), index: 0 };
     let replica = Replica::new(NodeId(1), id, LAG, saved, stored(5), &Log::of(&[1, 1, 2, 2, 2]));
     assert_eq!(replica.high_watermark(), Offset(2));
+}
+
+#[test]
+fn after_an_unclean_election_a_compacted_log_is_copied_from_the_start_once() {
+    for compacted in [false, true] {
+        let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], compacted, ..Log::default() }, &[1]);
+        let state = Partition { stale: vec![NodeId(3)], ..Partition::clone(leader.replica.state()) };
+        leader.replica.on_metadata(Arc::new(state), |_| Some(REGISTRATION), &leader.log, at(0));
+        let restart = Verdict::Mismatch(Mismatch::Restart(LogEnd::default()));
+        assert_eq!(leader.subscribe(2, 1, &Log::of(&[4; 5]), 0), Verdict::Accepted);
+        assert_eq!(leader.subscribe(3, 1, &Log::of(&[4; 5]), 0), if compacted { restart } else { Verdict::Accepted });
+        assert_eq!(leader.subscribe(3, 2, &Log::default(), 0), Verdict::Accepted);
+        assert_eq!(leader.subscribe(3, 3, &Log::of(&[4; 5]), 0), Verdict::Accepted);
+    }
+}
+
+#[test]
+fn a_log_that_is_ahead_of_the_metadata_takes_no_role_and_tells_its_end() {
+    for me in [1, 2] {
+        let Fixture { replica, log } = Fixture::new(me, Log::of(&[4, 6]), &[1, 2]);
+        assert_eq!((replica.leads(), replica.follows()), (None, None));
+        assert_eq!(replica.log_end_answer(&log).map(|answer| answer.end), Some(log.log_end()));
+    }
 }

@@ -78,10 +78,12 @@ fn note_log_ends(draft: &mut Draft<'_>, from: (NodeId, BrokerEpoch), answers: &[
     let now = draft.now;
     for answer in answers {
         let (image, inquiries) = draft.image_and_inquiries();
-        if let Some(partition) = image.partition(answer.partition)
-            && (partition.leader, partition.leader_epoch) == (None, answer.leader_epoch)
-            && partition.replicas.contains(&from.0)
-        {
+        let partition = image.partition(answer.partition).filter(|partition| partition.replicas.contains(&from.0));
+        let Some(partition) = partition else { continue };
+        if let Some(epoch) = answer.end.epoch.filter(|&epoch| epoch > partition.leader_epoch) {
+            let trigger = Trigger { reasons: &[Reason::LogsCompared], wish: Wish::PassEpoch(epoch) };
+            draft.change(answer.partition, &trigger);
+        } else if (partition.leader, partition.leader_epoch) == (None, answer.leader_epoch) {
             inquiries.answer(answer.partition, partition, from, answer.end, now);
             draft.change(answer.partition, &Trigger::because(&[Reason::LogsCompared]));
         }

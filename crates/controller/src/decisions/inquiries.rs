@@ -4,12 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use highwater_metadata::{BrokerEpoch, Election, Image, LeaderEpoch, LogEnd, Moment, NodeId, Partition, PartitionId};
+use highwater_metadata::{
+    BrokerEpoch, Election, Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Partition, PartitionId,
+};
 
 use super::transition::Circumstances;
 
 /// How long an election that has enough answers waits for the rest.
 pub const WAIT: Duration = Duration::from_secs(1);
+/// How long it waits for the repair of a damaged log that reaches further than every sound one.
+pub const REPAIR_WAIT: Duration = Duration::from_secs(5);
 
 /// The answers of the replicas of leaderless partitions.
 #[derive(Default)]
@@ -63,7 +67,8 @@ impl Inquiries {
         self.open.retain(|id, inquiry| image.partition(*id).is_some_and(|it| it.leader_epoch == inquiry.leader_epoch));
     }
 
-    /// The replica with the most complete log, once the answers allow an election and the wait for more is over.
+    /// The replica with the most complete log, once the answers allow an election and the wait for more is over. A
+    /// damaged log is chosen only if no sound one has answered.
     pub fn elect(
         &mut self,
         id: PartitionId,
@@ -76,14 +81,23 @@ impl Inquiries {
             inquiry.ripe_since = None;
             return None;
         };
-        let end_of_wait = *inquiry.ripe_since.get_or_insert(around.now) + WAIT;
-        if !is_final && !forced && around.now < end_of_wait {
+        let logs = election.logs().iter().copied();
+        let is_damaged = |id| matches!(partition.fault(id), Some(Fault::Damaged { .. }));
+        let (leader, end) =
+            logs.clone().min_by_key(|&(id, end)| (is_damaged(id), Reverse(end), partition.fault(id).is_some()))?;
+        let wait = if logs.clone().any(|(_, other)| other > end) {
+            REPAIR_WAIT
+        } else if is_final {
+            Duration::ZERO
+        } else {
+            WAIT
+        };
+        let end_of_wait = *inquiry.ripe_since.get_or_insert(around.now) + wait;
+        if !forced && around.now < end_of_wait {
             self.deadline = Some(self.deadline.map_or(end_of_wait, |deadline| deadline.min(end_of_wait)));
             return None;
         }
-        let logs = election.logs().iter();
-        let (leader, _) = logs.min_by_key(|(id, end)| (Reverse(*end), partition.fault(*id).is_some()))?;
-        Some((*leader, election))
+        Some((leader, election))
     }
 
     fn inquiry(&mut self, id: PartitionId, partition: &Partition, now: Moment) -> &mut Inquiry {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use highwater_metadata::{
-    Election, Fault, Image, Moment, NodeId, Partition, PartitionChange, PartitionId, Reason, Reassignment,
+    Election, Fault, Image, LeaderEpoch, Moment, NodeId, Partition, PartitionChange, PartitionId, Reason, Reassignment,
 };
 
 use super::health::Health;
@@ -32,6 +32,9 @@ pub enum Wish<'a> {
     UncleanElection,
     Reassign(&'a [NodeId]),
     CancelReassignment,
+    /// A replica has batches of this epoch, which the partition has not reached. So the metadata has gone back, and
+    /// what it says of who is complete cannot be trusted.
+    PassEpoch(LeaderEpoch),
 }
 
 /// The state of the cluster around a partition.
@@ -82,6 +85,12 @@ pub fn transition(
     match trigger.wish {
         Wish::Reassign(target) => begin_reassignment(&mut next, target),
         Wish::CancelReassignment => end_reassignment(&mut next, |reassignment| &reassignment.original),
+        Wish::PassEpoch(_) => {
+            next.leader = None;
+            next.isr.clear();
+            next.eligible.clear();
+            next.unverified = next.replicas.clone();
+        }
         _ => {}
     }
 
@@ -90,6 +99,7 @@ pub fn transition(
         if how.is_unclean() {
             next.eligible.clear();
             next.unverified.clear();
+            next.stale = next.replicas.clone();
         } else if let Election::MostComplete { .. } = how {
             // If too many disks lost data, the winner's log and a dead eligible replica's differ in what is committed.
             // Going from one to the other must then be a reported election too.
@@ -123,6 +133,9 @@ pub fn transition(
     }
     if next.leader != before.leader || before.replicas.iter().any(|replica| !next.replicas.contains(replica)) {
         next.leader_epoch = before.leader_epoch.next();
+    }
+    if let Wish::PassEpoch(epoch) = trigger.wish {
+        next.leader_epoch = epoch.next();
     }
     if trigger.wish != Wish::NewEpoch && (Partition { story: before.story.clone(), ..next.clone() }) == *before {
         return None;
@@ -174,6 +187,7 @@ fn elect(
     let eligible = best(next, &next.eligible, around).map(|leader| (leader, Election::Eligible));
     let healthy = [&in_sync, &eligible].into_iter().flatten().find(|(leader, _)| is_healthy(leader)).cloned();
     match next.leader {
+        None if matches!(wish, Wish::PassEpoch(_)) => None,
         Some(leader) if !is_healthy(&leader) => healthy,
         Some(leader) => {
             let preferred = next.replicas.first().filter(|_| wish == Wish::PreferredLeader)?;
@@ -197,7 +211,7 @@ fn join_isr(partition: &mut Partition, replica: NodeId) {
     if !partition.isr.contains(&replica) {
         partition.isr.push(replica);
     }
-    for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped] {
+    for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped, &mut partition.stale] {
         remove(set, replica);
     }
 }
@@ -220,7 +234,7 @@ fn doubt(partition: &mut Partition, replica: NodeId) {
 /// Nothing that was known of the replica's files holds any more.
 fn forget(partition: &mut Partition, replica: NodeId) {
     leave_isr(partition, replica);
-    for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped] {
+    for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped, &mut partition.stale] {
         remove(set, replica);
     }
     partition.faults.retain(|(id, _)| *id != replica);

@@ -179,7 +179,7 @@ fn is_alarming(event: &Event) -> bool {
             after.leader.is_none() || election.as_ref().is_some_and(|election| election.is_unclean())
         }
         Change::MorePartitions { offline, .. } => *offline > 0,
-        Change::Truncated { committed, .. } => *committed > 0,
+        Change::Truncated { .. } => event.cuts_committed_records(),
         _ => false,
     }
 }

@@ -8,6 +8,8 @@ use highwater_wire::batch::{Batch, ValidBatch};
 
 use super::{Log, millis};
 use crate::cursor::BatchInfo;
+use crate::epoch_file::EpochFile;
+use crate::error::Context;
 use crate::producers::ProducerState;
 use crate::segment::{MAX_SPAN, Mark};
 use crate::{FollowError, LogError, SequenceError};
@@ -145,6 +147,11 @@ impl Log {
         {
             run.producers.push((id, self.producers.get(id).cloned()));
         }
+        if batch.base > self.end() {
+            // Only a checkpoint says exactly where the gaps are.
+            self.last_gap = batch.base;
+            self.durability.note_change();
+        }
         if self.recent.is_empty() {
             self.recent.push_back((self.end(), batch.position));
         } else if self.recent.len() == RECENT_BATCHES {
@@ -163,12 +170,15 @@ impl Log {
     }
 
     fn write_run(&mut self, run: Run) -> Result<(), LogError> {
+        if run.parts.is_empty() {
+            return Ok(());
+        }
+        let prepared = self.update_epoch_file();
         let (active, position) = (self.active_mut(), run.mark.summary.size);
-        let written = match &run.parts[..] {
-            [] => return Ok(()),
+        let written = prepared.and_then(|()| match &run.parts[..] {
             [part] => active.write(position, &mut [IoSlice::new(part)]),
             parts => active.write(position, &mut parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
-        };
+        });
         // The indexes come last, so that their files never get an entry that has to be taken back.
         if written.is_ok() {
             // Entries that cannot be written now stay in memory, and the next flush reports the cause.
@@ -185,6 +195,20 @@ impl Log {
         // If this fails, the next append tries again.
         let _ = self.cut_torn_write();
         written
+    }
+
+    #[inline]
+    fn update_epoch_file(&mut self) -> Result<(), LogError> {
+        let current = self.epochs.last_start().map(|last| (last, self.last_gap));
+        if current != self.in_epoch_file {
+            let file = EpochFile { topic_id: self.id.topic, epochs: self.epochs.clone(), last_gap: self.last_gap };
+            let path = &self.folder.path;
+            self.in_epoch_file = None;
+            self.durability.epoch_file_writes += 1;
+            self.folder.cache.with_room(|| file.write(path)).context("write the leader epochs of", path)?;
+            self.in_epoch_file = current;
+        }
+        Ok(())
     }
 
     pub(super) fn cut_torn_write(&mut self) -> Result<(), LogError> {

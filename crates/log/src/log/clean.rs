@@ -69,6 +69,11 @@ impl Log {
         self.purged_below
     }
 
+    /// Whether compaction may have removed records, or may yet.
+    pub fn is_compacted(&self) -> bool {
+        self.settings.compact || self.cleaned.below > self.start
+    }
+
     /// For a log that copies another. It does no I/O: the next flush makes it durable.
     pub fn raise_purged_below(&mut self, offset: Offset) {
         if offset > self.purged_below {
@@ -293,7 +298,7 @@ fn each_batch(
     mut visit: impl FnMut(&BatchInfo, Batch<'_>) -> Result<ControlFlow<()>, ReadError>,
 ) -> Result<ControlFlow<()>, Halt> {
     let mut read = || {
-        let mut survey = segment.survey(Some(&job.epochs))?;
+        let mut survey = segment.survey(segment.placement(Some(job.epochs.clone())))?;
         let unreadable = |error| segment.log.error("read", error);
         let mut just_read = 0;
         while pace(just_read) {

@@ -3,7 +3,7 @@
 //! A plain flush syncs the active segment and nothing else. One that writes a checkpoint also commits whatever has
 //! changed in the list of segments: it is the only place where retention's and compaction's work reaches the directory.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,9 +14,11 @@ use parking_lot::Mutex;
 
 use super::Log;
 use crate::LogError;
-use crate::checkpoint::{CHECKPOINT_FILE, Checkpoint, DRAFT_FILE, TOPIC_FILE};
+use crate::checkpoint::Checkpoint;
+use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
 use crate::files::{FileCache, Folder, Handle};
+use crate::identity::{Identity, TOPIC_FILE};
 use crate::outage::mark_flush;
 use crate::segment::Segment;
 
@@ -35,6 +37,8 @@ pub struct FlushJob {
     generation: u64,
     end: Offset,
     active: Arc<Handle>,
+    /// The number of writes of the epoch file, if some have yet to be flushed.
+    epoch_file_writes: Option<u64>,
     save: Option<Box<Save>>,
 }
 
@@ -56,12 +60,15 @@ pub(super) struct Durability {
     /// Whether the checkpoint on disk describes batches that have been cut. Nothing may take their place until it is
     /// replaced.
     pub checkpoint_overtaken: bool,
+    /// How often this run has written the epoch file, and how many of those writes are flushed.
+    pub epoch_file_writes: u64,
+    flushed_epoch_file_writes: u64,
     gate: Arc<Mutex<Gate>>,
     tickets: u64,
     /// Counts what only a checkpoint makes durable.
     changes: u64,
     saved_changes: u64,
-    /// When this run last read or wrote a checkpoint.
+    /// When this run last read or wrote a checkpoint, unless the small files have been found wrong since.
     saved_at: Option<Instant>,
     closed: bool,
 }
@@ -79,8 +86,8 @@ struct Gate {
 struct Save {
     checkpoint: Checkpoint,
     changes: u64,
-    /// Whether the directory itself and its topic id have yet to become durable.
-    first: bool,
+    /// Set if the directory itself or its topic file may not be on disk as it should.
+    identity: Option<Identity>,
     unsaved: Vec<Segment>,
     expired: Vec<Segment>,
     replaced: Vec<Segment>,
@@ -129,8 +136,13 @@ impl Log {
         let Some(job) = flushed.0.filter(|job| job.generation == self.generation) else { return };
         let durability = &mut self.durability;
         durability.flushed = durability.flushed.max(job.end);
+        durability.flushed_epoch_file_writes =
+            durability.flushed_epoch_file_writes.max(job.epoch_file_writes.unwrap_or(0));
         let Some(save) = job.save.filter(|save| save.changes >= durability.saved_changes) else { return };
-        (durability.saved_changes, durability.saved_at) = (save.changes, Some(Instant::now()));
+        durability.saved_changes = save.changes;
+        if save.identity.is_some() || durability.saved_at.is_some() {
+            durability.saved_at = Some(Instant::now());
+        }
         (durability.start, durability.checkpoint_overtaken) = (save.checkpoint.start, false);
         durability.expired.retain(|segment| !segment.log.is_retired());
         durability.replaced.retain(|segment| !segment.log.is_retired());
@@ -172,7 +184,7 @@ impl Log {
             Box::new(Save {
                 checkpoint,
                 changes: self.durability.changes,
-                first: self.durability.saved_at.is_none(),
+                identity: self.durability.saved_at.is_none().then(|| self.identity.clone()),
                 unsaved: self.segments.iter().filter(|segment| !segment.is_saved()).cloned().collect(),
                 expired: self.durability.expired.clone(),
                 replaced: self.durability.replaced.clone(),
@@ -185,6 +197,8 @@ impl Log {
             generation: self.generation,
             end: self.end(),
             active: self.active().log.clone(),
+            epoch_file_writes: Some(self.durability.epoch_file_writes)
+                .filter(|&writes| writes > self.durability.flushed_epoch_file_writes),
             save,
         }
     }
@@ -198,6 +212,14 @@ impl FlushJob {
         let mut gate = gate.lock();
         if !gate.admits(&self)? {
             return Ok(Flushed(None));
+        }
+        if self.epoch_file_writes.is_some() {
+            let path = self.folder.path.join(EPOCH_FILE);
+            match self.folder.cache.with_room(|| File::open(&path)) {
+                // Recovery does without a missing one. It is an outdated one that must not survive.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                file => gate.sync(&file.context("open", &path)?, || path.clone())?,
+            }
         }
         let Some(save) = &mut self.save else {
             gate.sync(&*self.active.file()?, || self.active.path())?;
@@ -231,7 +253,8 @@ impl FlushJob {
             let mut gate = gate.lock();
             if let Some(mut save) = if gate.admits(&job)? { job.save } else { None } {
                 gate.ticket = job.ticket;
-                save.draft(&job.folder)?;
+                save.draft(&job.folder, false)?;
+                save.save_identity(&job.folder)?;
                 drafted.push((job.folder, save));
                 locks.push(gate);
             }
@@ -246,6 +269,12 @@ impl FlushJob {
 impl Durability {
     pub fn note_change(&mut self) {
         self.changes += 1;
+    }
+
+    /// Has the next flush write the topic file and the checkpoint anew.
+    pub fn note_small_files_wrong(&mut self) {
+        self.saved_at = None;
+        self.note_change();
     }
 
     pub fn note_checkpoint_read(&mut self) {
@@ -266,10 +295,9 @@ impl Durability {
         self.gate.lock().ticket = self.tickets;
     }
 
-    /// Returns false if it was closed already.
-    pub fn close(&mut self) -> bool {
+    pub fn close(&mut self) {
         self.overtake_jobs();
-        !std::mem::replace(&mut self.closed, true)
+        self.closed = true;
     }
 
     pub fn check_open(&self, path: &Path) -> Result<(), LogError> {
@@ -308,15 +336,12 @@ impl Gate {
 
 impl Save {
     fn write(&mut self, folder: &Folder, gate: &mut Gate) -> Result<(), LogError> {
-        let draft = self.draft(folder)?;
-        draft.sync_data().context("flush", &folder.path.join(DRAFT_FILE))?;
-        drop(draft);
+        self.draft(folder, true)?;
         for file in self.unsaved.iter().flat_map(Segment::files) {
             gate.sync(&*file.file()?, || file.path())?;
         }
-        if self.first {
-            let path = folder.path.join(TOPIC_FILE);
-            gate.sync(&folder.cache.with_room(|| File::open(&path)).context("open", &path)?, || path.clone())?;
+        if let Some(file) = self.save_identity(folder)? {
+            gate.sync(&file, || folder.path.join(TOPIC_FILE))?;
             folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
         }
         // The files that the checkpoint names must be found after a crash.
@@ -327,15 +352,20 @@ impl Save {
         folder.sync()
     }
 
-    /// Writes everything, and syncs nothing.
-    fn draft(&mut self, folder: &Folder) -> Result<File, LogError> {
+    fn save_identity(&self, folder: &Folder) -> Result<Option<File>, LogError> {
+        let save = |identity: &Identity| folder.cache.with_room(|| identity.save(&folder.path));
+        self.identity.as_ref().map(save).transpose().context("write the topic id of", &folder.path)
+    }
+
+    /// Writes the indexes and the drafts of the checkpoint. With `flush`, it syncs the drafts.
+    fn draft(&mut self, folder: &Folder, flush: bool) -> Result<(), LogError> {
         for segment in &mut self.unsaved {
             segment.log.create()?;
             segment.write_indexes()?;
         }
         folder
             .cache
-            .with_room(|| self.checkpoint.write_draft(&folder.path))
+            .with_room(|| self.checkpoint.write_drafts(&folder.path, flush))
             .context("write a checkpoint in", &folder.path)
     }
 
@@ -357,8 +387,7 @@ pub(super) fn remove(segments: &[Segment]) -> Result<(), LogError> {
 }
 
 fn adopt_draft(folder: &Folder) -> Result<(), LogError> {
-    let draft = folder.path.join(DRAFT_FILE);
-    fs::rename(&draft, folder.path.join(CHECKPOINT_FILE)).context("rename", &draft)
+    Checkpoint::adopt_drafts(&folder.path).context("replace the checkpoint of", &folder.path)
 }
 
 #[cfg(target_os = "linux")]

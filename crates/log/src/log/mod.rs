@@ -10,6 +10,7 @@ mod retention;
 mod rewrite;
 mod scrub;
 mod search;
+mod slice;
 mod truncate;
 
 use std::collections::VecDeque;
@@ -23,15 +24,17 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, ProducerId, T
 pub use append::Appended;
 pub use clean::{CleanJob, Compacted};
 pub use flush::{FlushJob, Flushed};
-pub use read::Slice;
 pub use repair::{RepairJob, Wanted};
 pub use rewrite::Rewrite;
-pub use scrub::{ScrubJob, Scrubbed};
+pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
 pub use search::{Scan, ScanJob, Searched, TimeQuery, TimedOffset};
+pub use slice::{CheckedSlice, Slice};
 
 use crate::checkpoint::Cleaned;
 use crate::epochs::Epochs;
+use crate::error::Context;
 use crate::files::Folder;
+use crate::identity::Identity;
 use crate::producers::Producers;
 use crate::segment::Segment;
 use crate::{LogError, Storage};
@@ -42,6 +45,7 @@ pub struct Log {
     storage: Storage,
     folder: Arc<Folder>,
     id: PartitionId,
+    identity: Identity,
     settings: Arc<TopicSettings>,
     start: Offset,
     /// Never empty, and each begins where the one before ends. Appends go to the last, the active one.
@@ -49,6 +53,12 @@ pub struct Log {
     /// Where the active segment's latest batches end, as offset and position. Reads at the tail need nothing else.
     recent: VecDeque<(Offset, u64)>,
     epochs: Epochs,
+    /// The base offset of the last batch that this run has appended after a gap.
+    last_gap: Offset,
+    /// The last epoch with its start, and the last gap, as this run has written them to the epoch file.
+    in_epoch_file: Option<((LeaderEpoch, Offset), Offset)>,
+    /// From here on, recovery had nothing but the batches themselves to tell their epochs.
+    unconfirmed_from: Option<Offset>,
     producers: Producers,
     cleaned: Cleaned,
     purged_below: Offset,
@@ -57,6 +67,8 @@ pub struct Log {
     generation: u64,
     /// Whether a failed write may have left bytes after the active segment's last batch.
     torn: bool,
+    /// Whether its directory has been renamed, to be removed or set aside.
+    pub(crate) moved: bool,
 }
 
 impl Log {
@@ -107,6 +119,26 @@ impl Log {
         self.epochs.at(offset)
     }
 
+    /// The first offset with an epoch above `latest`, if nothing but that batch's own header vouches for the epoch.
+    pub fn unconfirmed_epoch_after(&self, latest: LeaderEpoch) -> Option<Offset> {
+        let offset = self.epoch_end(latest).offset;
+        (offset < self.end() && self.unconfirmed_from.is_some_and(|from| from <= offset)).then_some(offset)
+    }
+
+    /// The metadata has shown that the directory's name is the partition's. It does no I/O: if the topic file lacks
+    /// the name, the next flush adds it.
+    pub fn confirm_name(&mut self) {
+        if self.identity.directory.is_none() {
+            self.identity.directory = Some(self.folder.name());
+            self.durability.note_small_files_wrong();
+        }
+    }
+
+    /// Whether the directory is known not to be a copy under another name.
+    pub fn has_confirmed_name(&self) -> bool {
+        self.identity.directory.is_some()
+    }
+
     /// Whether the producer's next batch will be checked against its last.
     pub fn knows_producer(&self, id: ProducerId) -> bool {
         self.producers.get(id).is_some()
@@ -120,41 +152,51 @@ impl Log {
     pub(crate) fn create(
         storage: Storage,
         folder: Arc<Folder>,
-        id: PartitionId,
+        identity: Identity,
         settings: Arc<TopicSettings>,
     ) -> Result<Self, LogError> {
-        let mut log = Self::without_segments(storage, folder, id, settings);
+        folder.cache.with_room(|| identity.write(&folder.path)).context("write the topic id of", &folder.path)?;
+        let mut log = Self::without_segments(storage, folder, identity, settings);
         log.segments = vec![Segment::planned(&log.folder, Offset(0), None)];
         log.active().log.create()?;
         Ok(log)
     }
 
-    /// Lets go of the directory, so that nothing touches another that takes its name. Returns false if it had already.
-    pub(crate) fn close(&mut self) -> bool {
+    /// Lets go of the directory, so that nothing touches another that takes its name.
+    pub(crate) fn close(&mut self) {
         self.generation += 1;
-        let was_open = self.durability.close();
+        self.durability.close();
         for file in self.segments.iter().chain(self.durability.doomed()).flat_map(Segment::files) {
             file.retire();
         }
-        was_open
     }
 
-    fn without_segments(storage: Storage, folder: Arc<Folder>, id: PartitionId, settings: Arc<TopicSettings>) -> Self {
+    fn without_segments(
+        storage: Storage,
+        folder: Arc<Folder>,
+        identity: Identity,
+        settings: Arc<TopicSettings>,
+    ) -> Self {
         Self {
             storage,
+            id: folder.partition,
             folder,
-            id,
+            identity,
             settings,
             start: Offset(0),
             segments: Vec::new(),
             recent: VecDeque::new(),
             epochs: Epochs::default(),
+            last_gap: Offset(0),
+            in_epoch_file: None,
+            unconfirmed_from: None,
             producers: Producers::default(),
             cleaned: Cleaned::default(),
             purged_below: Offset(0),
             durability: flush::Durability::default(),
             generation: 0,
             torn: false,
+            moved: false,
         }
     }
 

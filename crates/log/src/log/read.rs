@@ -1,69 +1,24 @@
 //! Finds batches by offset.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
-
-use bytes::Bytes;
 use highwater_metadata::{LogEnd, Offset};
 
-use super::Log;
-use super::append::check_replicated;
+use super::slice::unreadable;
+use super::{Log, Slice};
 use crate::ReadError;
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES};
-use crate::files::Lease;
+use crate::placement::Placement;
 use crate::segment::Segment;
-
-/// Whole batches in one file. Their bytes stay the same whatever happens to the log.
-///
-/// It holds no descriptor, so a fetch may have one for each of thousands of partitions.
-#[derive(Debug)]
-pub struct Slice {
-    lease: Lease,
-    position: u64,
-    length: usize,
-    /// The offset that was asked for.
-    from: Offset,
-    next_offset: Offset,
-}
 
 /// Steps through the batch headers of one segment, as far as no damage is known.
 pub(super) struct Walk<'a> {
     log: &'a Log,
     segment: &'a Segment,
     cursor: Cursor,
+    placement: Placement,
     pub position: u64,
     /// No batch before `position` reaches this offset.
     pub next: Offset,
     end: u64,
-}
-
-impl Slice {
-    /// For `sendfile`. Keep it only while sending.
-    pub fn file(&self) -> io::Result<Arc<File>> {
-        Ok(self.lease.handle().file()?)
-    }
-
-    pub fn position(&self) -> u64 {
-        self.position
-    }
-
-    #[expect(clippy::len_without_is_empty, reason = "a slice has at least one batch")]
-    pub fn len(&self) -> usize {
-        self.length
-    }
-
-    /// The offset after the last batch.
-    pub fn next_offset(&self) -> Offset {
-        self.next_offset
-    }
-
-    pub fn read(&self) -> io::Result<Bytes> {
-        let mut bytes = vec![0; self.length];
-        self.lease.handle().with("read", |file| file.read_exact_at(&mut bytes, self.position))?;
-        Ok(bytes.into())
-    }
 }
 
 impl Log {
@@ -92,32 +47,6 @@ impl Log {
     ) -> Result<Option<Slice>, ReadError> {
         let below = below.min(self.end());
         self.read_from_first(|batch| !batch.emptied || batch.next >= below, from, below, max_bytes, whole_first)
-    }
-
-    /// Checks what was read from a slice before another replica gets it. That one could not tell a damaged offset or
-    /// epoch, which no checksum covers, from a gap or a new leader. A failure makes the segment a suspect.
-    pub fn verify(&self, slice: &Slice, bytes: &[u8]) -> Result<(), ReadError> {
-        let (mut rest, mut next, mut after_gap) = (bytes, None, false);
-        let damaged = |from| {
-            self.suspect(from);
-            ReadError::Damaged { from, to: slice.next_offset }
-        };
-        while !rest.is_empty() {
-            let from = next.unwrap_or(slice.from);
-            let batch = check_replicated(rest, LogEnd { epoch: None, offset: next.unwrap_or_default() });
-            let in_place = |batch: &BatchInfo| {
-                let known_epoch = self.epochs.at(batch.base).filter(|_| batch.base >= self.base());
-                batch.next <= slice.next_offset && known_epoch.is_none_or(|epoch| epoch == batch.epoch)
-            };
-            let batch = batch.ok().filter(in_place).ok_or_else(|| damaged(from))?;
-            (rest, next, after_gap) = (&rest[batch.size as usize..], Some(batch.next), batch.base > from);
-        }
-        // Only the batch that follows shows whether a gap before the last one is real.
-        let index = self.segment_at(slice.from);
-        if let Some(next) = next.filter(|&next| after_gap && next < self.segments[index].summary.next) {
-            self.walk(&self.segments[index], slice.from).and_then(|mut walk| walk.step_past(next))?;
-        }
-        Ok(())
     }
 
     /// Where a follower that has fallen behind the start continues: at the last batch boundary up to the start.
@@ -168,7 +97,7 @@ impl Log {
         } else if end.1 < limit {
             walk.skip_towards(below, limit - 1);
             // Damage that has not been found yet ends the slice, and fails the read that begins there.
-            while let Ok(Some(batch)) = walk.step()
+            while let Ok(Some(batch)) = walk.step_unchecked()
                 && batch.next <= below
             {
                 if batch.end_position() > limit {
@@ -178,7 +107,7 @@ impl Log {
                 end = (batch.next, batch.end_position());
             }
         }
-        Ok(Some(slice(segment, from, first.position, end)))
+        Ok(Some(self.slice(segment, (first.base, first.position), end)))
     }
 
     /// The first wanted batch that holds or follows `offset`, and a walk that has just passed it.
@@ -193,6 +122,7 @@ impl Log {
                 if wanted(&batch) {
                     return Ok(Some((walk, batch)));
                 }
+                walk.check(&batch)?;
             }
         }
         Ok(None)
@@ -203,7 +133,8 @@ impl Log {
         let (sound, cursor) = (segment.sound_range(offset)?, segment.cursor(LOOKUP_BYTES)?);
         let damage_before = segment.damage.iter().rfind(|damage| damage.to <= offset);
         let next = damage_before.map_or(segment.summary.base, |damage| damage.to);
-        let mut walk = Walk { log: self, segment, cursor, position: sound.start, next, end: sound.end };
+        let placement = segment.placement(None);
+        let mut walk = Walk { log: self, segment, cursor, placement, position: sound.start, next, end: sound.end };
         if offset > next {
             walk.skip_towards(offset, sound.end);
         }
@@ -223,32 +154,53 @@ impl Log {
         let position = self.recent[first - 1].1;
         let limit = position.saturating_add(max_bytes).max(if whole_first { self.recent[first].1 } else { 0 });
         let after = self.recent.partition_point(|&(offset, end)| offset <= below && end <= limit);
-        (after > first).then(|| slice(self.active(), from, position, self.recent[after - 1]))
+        (after > first).then(|| self.slice(self.active(), self.recent[first - 1], self.recent[after - 1]))
     }
 }
 
 impl Walk<'_> {
-    /// The next batch, or `None` at the end of the segment.
+    /// The next batch, or `None` at the end of the segment. Its checksum has been verified.
     pub fn step(&mut self) -> Result<Option<BatchInfo>, ReadError> {
+        let batch = self.step_unchecked()?;
+        batch.iter().try_for_each(|batch| self.check(batch))?;
+        Ok(batch)
+    }
+
+    /// The next batch that ends after `offset`. Its checksum has not been verified.
+    pub fn step_past(&mut self, offset: Offset) -> Result<Option<BatchInfo>, ReadError> {
+        loop {
+            match self.step_unchecked()? {
+                // A batch that seems to end too early is given away by a following one that must begin at its end.
+                Some(batch) if batch.next <= offset => {
+                    if !self.segment.summary.is_contiguous() || self.position == self.end {
+                        self.check(&batch)?;
+                    }
+                }
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// Verifies the checksum of a batch that it has passed.
+    pub fn check(&mut self, batch: &BatchInfo) -> Result<(), ReadError> {
+        let sound = self.cursor.checksum_matches(batch).map_err(|error| unreadable(&self.segment.log, error))?;
+        if sound { Ok(()) } else { Err(self.damage_ahead(batch.base)) }
+    }
+
+    /// Like [`step`](Self::step), and reads only the header.
+    fn step_unchecked(&mut self) -> Result<Option<BatchInfo>, ReadError> {
         if self.position >= self.end {
             let damage = self.segment.damage.iter().find(|damage| damage.start == self.end && damage.to > self.next);
             return damage.map_or(Ok(None), |damage| Err(ReadError::Damaged { from: damage.from, to: damage.to }));
         }
-        let batch = self.cursor.batch(self.position).map_err(|error| self.segment.log.error("read", error))?;
-        let in_place = |batch: &BatchInfo| batch.base >= self.next && batch.next <= self.segment.summary.next;
-        let batch = batch.filter(in_place).ok_or_else(|| self.damage_ahead(self.next))?;
+        let unreadable = |error| unreadable(&self.segment.log, error);
+        let batch = self.cursor.batch(self.position).map_err(unreadable)?;
+        let batch = batch.ok_or_else(|| self.damage_ahead(self.next))?;
+        if !self.placement.admits(&mut self.cursor, &batch, self.next, false).map_err(unreadable)? {
+            return Err(self.damage_ahead(self.next));
+        }
         (self.position, self.next) = (batch.end_position(), batch.next);
         Ok(Some(batch))
-    }
-
-    /// The next batch that ends after `offset`.
-    pub fn step_past(&mut self, offset: Offset) -> Result<Option<BatchInfo>, ReadError> {
-        loop {
-            match self.step()? {
-                Some(batch) if batch.next <= offset => {}
-                found => return Ok(found),
-            }
-        }
     }
 
     /// Uses the index to get closer to `offset` or `position`, whichever comes first.
@@ -264,7 +216,7 @@ impl Walk<'_> {
 
     /// One of the batches that it has passed.
     pub fn slice_of(&self, batch: &BatchInfo) -> Slice {
-        slice(self.segment, batch.base, batch.position, (batch.next, batch.end_position()))
+        self.log.slice(self.segment, (batch.base, batch.position), (batch.next, batch.end_position()))
     }
 
     /// Only a scrub can tell where it ends.
@@ -272,8 +224,4 @@ impl Walk<'_> {
         self.log.suspect(self.segment.summary.base);
         ReadError::Damaged { from, to: self.segment.summary.next }
     }
-}
-
-fn slice(segment: &Segment, from: Offset, position: u64, (next_offset, end): (Offset, u64)) -> Slice {
-    Slice { lease: segment.log.lease(), position, length: (end - position) as usize, from, next_offset }
 }

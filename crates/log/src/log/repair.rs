@@ -75,10 +75,6 @@ impl Log {
         self.read(wanted.from, wanted.to, max_bytes, true)
     }
 
-    fn is_compacted(&self) -> bool {
-        self.settings.compact || self.cleaned.below > self.start
-    }
-
     fn repair_job(&mut self, range: Range<Offset>, damage: Range<Offset>, scope: Scope) -> RepairJob {
         if range.end > self.active().summary.base {
             self.roll();
@@ -116,7 +112,7 @@ impl RepairJob {
         fetch(Wanted { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
             .map_err(FollowError::Invalid)?;
         let mut writer = Writer::new(&self.origin, &self.segments, u64::MAX);
-        let mut survey = first.survey(Some(&self.epochs))?;
+        let mut survey = first.survey(first.placement(Some(self.epochs.clone())))?;
         let unreadable = |error| first.log.error("read", error);
         while let Some(finding) = survey.next_finding().map_err(unreadable)? {
             match finding {

@@ -1,15 +1,21 @@
 //! Verifies a log's segments one at a time: notes damage, and replaces indexes that are wrong.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use highwater_metadata::Offset;
 
 use super::Log;
 use super::rewrite::Origin;
 use crate::LogError;
+use crate::checkpoint::Checkpoint;
 use crate::epochs::Epochs;
+use crate::error::Context;
+use crate::files::Folder;
+use crate::identity::Identity;
+use crate::placement::Placement;
 use crate::segment::Segment;
-use crate::survey::Finding;
+use crate::survey::{Damage, Finding};
 
 /// See [`Log::begin_scrub`].
 #[derive(Debug)]
@@ -30,7 +36,24 @@ pub struct Scrubbed {
     indexes_right: bool,
 }
 
+/// See [`Log::small_files`].
+#[derive(Debug)]
+pub struct SmallFiles {
+    folder: Arc<Folder>,
+    identity: Identity,
+}
+
 impl Log {
+    /// The topic file and the checkpoints, to be checked without the log's lock.
+    pub fn small_files(&self) -> SmallFiles {
+        SmallFiles { folder: self.folder.clone(), identity: self.identity.clone() }
+    }
+
+    /// It does no I/O: the next flush writes them.
+    pub fn rewrite_small_files(&mut self) {
+        self.durability.note_small_files_wrong();
+    }
+
     /// The first offsets from the start on that are known to be damaged.
     pub fn damage(&self) -> Option<Range<Offset>> {
         let mut damage = self.segments.iter().flat_map(|segment| &segment.damage);
@@ -39,7 +62,7 @@ impl Log {
 
     /// Lists the segment that covers `offset` among the [suspects](crate::Storage::take_suspects).
     pub fn suspect(&self, offset: Offset) {
-        self.storage.suspect(self.id, self.segments[self.segment_at(offset)].summary.base);
+        self.segments[self.segment_at(offset)].log.suspect();
     }
 
     /// A job for the first segment with batches that ends after `from`, as far as it goes now.
@@ -61,10 +84,18 @@ impl Log {
         if segment.damage != seen.damage {
             segment.damage = seen.damage;
             self.durability.note_change();
-        } else if indexes_right {
+        } else if indexes_right && segment.summary.gaps.is_some() {
+            return true;
+        } else if indexes_right && segment.summary.size == seen.summary.size {
+            if seen.summary.gaps.is_some() {
+                segment.summary.gaps = seen.summary.gaps;
+                self.durability.note_change();
+            }
             return true;
         }
         if job.sealed && segment.is_saved() && segment.stage.is_none() {
+            segment.offsets.file.retire();
+            segment.times.file.retire();
             (segment.summary, segment.offsets, segment.times) = (seen.summary, seen.offsets, seen.times);
             segment.saved_size = None;
             self.durability.note_change();
@@ -79,6 +110,15 @@ impl Log {
     }
 }
 
+impl SmallFiles {
+    /// It blocks.
+    pub fn are_sound(&self) -> Result<bool, LogError> {
+        let path = &self.folder.path;
+        let check = || Ok(self.identity.is_stored(path)? && Checkpoint::copies_agree(path)?);
+        self.folder.cache.with_room(check).context("read the small files of", path)
+    }
+}
+
 impl ScrubJob {
     /// Where the next job is to begin.
     pub fn next_offset(&self) -> Offset {
@@ -88,7 +128,8 @@ impl ScrubJob {
     /// Blocks for long. `pace` is told of the bytes that were read, and may sleep. The result is `None` if it returned
     /// false or the segment went away.
     pub fn run(self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
-        let seen = match self.read(pace) {
+        self.segment.files().into_iter().for_each(|file| file.close_if_deleted());
+        let seen = match self.verify(pace) {
             Err(_) if self.segment.log.is_retired() => None,
             read => read?,
         };
@@ -99,10 +140,29 @@ impl ScrubJob {
         }))
     }
 
-    fn read(&self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
+    /// The offset index may itself be wrong, so it is asked only where the gaps do not match their checksum.
+    fn verify(&self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
+        let known = self.segment.summary;
+        let epochs = || Some(self.epochs.clone());
+        let Some(mut seen) = self.read(known.placement(known.next, epochs()), pace)? else { return Ok(None) };
+        let gaps_differ = known.gaps.is_some() && seen.summary.gaps != known.gaps;
+        if gaps_differ && seen.damage.is_empty() {
+            let Some(located) = self.read(self.segment.placement(epochs()), pace)? else { return Ok(None) };
+            seen = located;
+            if seen.damage.is_empty() {
+                seen.damage.push(Damage { from: known.base, to: known.next, start: 0, end: known.size });
+            }
+        }
+        if !seen.damage.is_empty() {
+            seen.summary.gaps = known.gaps;
+        }
+        Ok(Some(seen))
+    }
+
+    fn read(&self, placement: Placement, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
         let (segment, known) = (&self.segment, self.segment.summary);
         let mut seen = Segment::planned(&self.origin.folder, known.base, None);
-        let mut survey = segment.survey(Some(&self.epochs))?;
+        let mut survey = segment.survey(placement)?;
         while let Some(finding) = survey.next_finding().map_err(|error| segment.log.error("read", error))? {
             let before = seen.summary.size;
             match finding {

@@ -128,7 +128,6 @@ impl ScanJob {
 impl Question {
     fn put_to(self, batch: &[u8], limit: usize, scratch: &mut Vec<u8>) -> Result<Times, BatchError> {
         let (batch, mut times) = (Batch::parse(batch)?, Times::default());
-        batch.verify_crc()?;
         for record in batch.records_in(limit, scratch)? {
             let (offset, timestamp) = record.map(|record| (Offset(record.offset), record.timestamp))?;
             if offset >= self.from {
@@ -181,9 +180,9 @@ impl Search<'_> {
         let from = from.max(self.log.start);
         let mut walk = self.log.walk(segment, from)?;
         while let Some(batch) = walk.step_past(from)? {
-            if batch.max_timestamp >= since
-                && let Some((offset, timestamp)) = self.times(&walk, &batch, since)?.first_since
-            {
+            if batch.max_timestamp < since {
+                walk.check(&batch)?;
+            } else if let Some((offset, timestamp)) = self.times(&walk, &batch, since)?.first_since {
                 return Ok(Some(TimedOffset { offset, timestamp: Timestamp(timestamp), epoch: batch.epoch }));
             }
         }
@@ -202,7 +201,11 @@ impl Search<'_> {
             from = summary.base + entry.map_or(0, |entry| entry.offset.into());
         }
         let (mut walk, mut best) = (self.log.walk(segment, from)?, None);
-        while let Some(batch) = walk.step_past(from)?.filter(|batch| batch.next <= below) {
+        while let Some(batch) = walk.step_past(from)? {
+            walk.check(&batch)?;
+            if batch.next > below {
+                break;
+            }
             let timestamp =
                 if batch.base < start { self.times(&walk, &batch, i64::MAX)?.max } else { Some(batch.max_timestamp) };
             if timestamp > best.map(|(timestamp, _)| timestamp) {

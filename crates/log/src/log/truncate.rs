@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use highwater_metadata::protocol::Truncation;
-use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp};
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp, TruncationCause};
 
 use super::Log;
 use super::flush::remove;
@@ -15,6 +15,7 @@ use crate::files::{Handle, Kind, Name};
 use crate::producers::{Cutback, Producers};
 use crate::segment::Segment;
 use crate::set_aside::{Piece, copy_range};
+use crate::survey::{Finding, Survey};
 use crate::{Cut, LogError, ReadError};
 
 /// How far back producers' earlier batches are first looked for, and how far at most unless one has no other left.
@@ -24,13 +25,17 @@ const LONGEST_SEARCH_BYTES: u64 = 64 << 20;
 impl Log {
     /// Cuts every batch that reaches past `to`, after setting those aside. Blocks until that is durable.
     ///
-    /// `known_committed` and `leader_epoch` go into the report, which [`Storage`](crate::Storage) keeps until it is
-    /// marked as made. After an error, the call may be repeated.
+    /// If compaction has removed earlier records in favour of those, the rest is no longer a copy of anybody's log. It
+    /// is then set aside too, and the log is left empty.
+    ///
+    /// `known_committed`, `leader_epoch` and `cause` go into the report, which [`Storage`](crate::Storage) keeps until
+    /// it is marked as made. After an error, the call may be repeated.
     pub fn truncate(
         &mut self,
         to: Offset,
         known_committed: Offset,
         leader_epoch: LeaderEpoch,
+        cause: TruncationCause,
     ) -> Result<Option<Cut>, LogError> {
         if to >= self.end() {
             return if self.durability.checkpoint_overtaken { self.save_now().map(|()| None) } else { Ok(None) };
@@ -38,27 +43,52 @@ impl Log {
         self.settle()?;
         let index = self.segment_at(to);
         let (position, end) = self.boundary(&self.segments[index], to)?;
-        let cut = self.set_aside(index, position, end, known_committed, leader_epoch);
-        let undescribed = cut.as_ref().filter(|cut| cut.truncation.kept_at.is_none());
-        let undescribed = undescribed.filter(|cut| !self.storage.set_aside().describe(cut));
+        let (head, tail) = self.pieces(index, position, end);
+        let cut = self.set_aside(&tail, self.truncation(end, self.log_end(), known_committed, leader_epoch, cause));
         if to < self.base() {
             self.empty(LogEnd { epoch: self.epochs.at(to + -1), offset: to })?;
+        } else if to < self.cleaned.below && to > self.start {
+            let end = LogEnd { epoch: self.epochs.at(end + -1), offset: end };
+            let rest = self.truncation(self.start, end, known_committed, leader_epoch, TruncationCause::FullCopy);
+            self.set_aside(&head, rest);
+            self.empty(LogEnd::default())?;
         } else {
             self.cut(index, position, end, end < known_committed)?;
         }
-        if let Some(cut) = undescribed {
-            // There may be room now.
-            self.storage.set_aside().describe(cut);
-        }
-        self.save_now()?;
+        self.finish_cutting()?;
         Ok(cut)
     }
 
-    /// Drops every batch and all producer state, and continues from `end`. Blocks until that is durable.
-    pub fn restart_at(&mut self, end: LogEnd) -> Result<(), LogError> {
+    /// Sets every batch aside, drops all producer state, and continues from `end`. Blocks until that is durable. The
+    /// other arguments are those of [`truncate`](Self::truncate).
+    pub fn restart_at(
+        &mut self,
+        end: LogEnd,
+        known_committed: Offset,
+        leader_epoch: LeaderEpoch,
+        cause: TruncationCause,
+    ) -> Result<(), LogError> {
         self.settle()?;
+        if self.start < self.end() {
+            let (_, all) = self.pieces(0, 0, self.base());
+            self.set_aside(&all, self.truncation(self.start, self.log_end(), known_committed, leader_epoch, cause));
+        }
         self.empty(end)?;
-        self.save_now()
+        self.finish_cutting()
+    }
+
+    /// The report of a cut from `from` up to `end`.
+    pub(crate) fn truncation(
+        &self,
+        from: Offset,
+        end: LogEnd,
+        known_committed: Offset,
+        leader_epoch: LeaderEpoch,
+        cause: TruncationCause,
+    ) -> Truncation {
+        let (from, to) = (from.min(end.offset), end.offset);
+        let committed = known_committed.clamp(from, to) - from;
+        Truncation { partition: self.id, from, to, epoch: end.epoch, leader_epoch, committed, kept_at: None, cause }
     }
 
     /// Forgets what the log knew of the offsets past its end.
@@ -67,6 +97,7 @@ impl Log {
         self.recent.clear();
         self.start = self.start.min(end);
         self.epochs.truncate(end);
+        self.last_gap = self.last_gap.min(end);
         self.cleaned.truncate(end);
         self.purged_below = self.purged_below.min(end);
         self.durability.flushed = self.durability.flushed.min(end);
@@ -108,25 +139,30 @@ impl Log {
         }
     }
 
-    fn set_aside(
-        &self,
-        index: usize,
-        position: u64,
-        from: Offset,
-        known_committed: Offset,
-        leader_epoch: LeaderEpoch,
-    ) -> Option<Cut> {
-        let pieces = self.segments[index..].iter().enumerate().map(|(count, segment)| {
-            let (base, position) = if count == 0 { (from, position) } else { (segment.summary.base, 0) };
-            let name = Name { base, kind: Kind::Log, stage: None };
-            Piece { file: segment.log.clone(), name, position, length: segment.summary.size - position }
-        });
-        let pieces: Vec<_> = pieces.filter(|piece| piece.length > 0).collect();
-        let LogEnd { epoch, offset: to } = self.log_end();
-        let committed = known_committed.clamp(from, to) - from;
-        let truncation = Truncation { partition: self.id, from, to, epoch, leader_epoch, committed, kept_at: None };
-        let name = self.folder.path.file_name().unwrap_or_default().to_string_lossy();
-        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&name, truncation, &pieces))
+    /// The log's bytes before and after a position in a segment, at which the offset is `at`.
+    fn pieces(&self, index: usize, position: u64, at: Offset) -> (Vec<Piece>, Vec<Piece>) {
+        let piece = |segment: &Segment, base, position, end: u64| Piece {
+            file: segment.log.clone(),
+            name: Name { base, kind: Kind::Log, stage: None },
+            position,
+            length: end - position,
+        };
+        let whole = |segment: &Segment| piece(segment, segment.summary.base, 0, segment.summary.size);
+        let split = &self.segments[index];
+        let head = self.segments[..index].iter().map(whole).chain([piece(split, split.summary.base, 0, position)]);
+        let tail = [piece(split, at, position, split.summary.size)].into_iter();
+        let tail = tail.chain(self.segments[index + 1..].iter().map(whole));
+        (head.filter(|piece| piece.length > 0).collect(), tail.filter(|piece| piece.length > 0).collect())
+    }
+
+    fn set_aside(&self, pieces: &[Piece], truncation: Truncation) -> Option<Cut> {
+        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces))
+    }
+
+    fn finish_cutting(&mut self) -> Result<(), LogError> {
+        // A full disk may have room for them now.
+        self.storage.set_aside().write_descriptions();
+        self.save_now()
     }
 
     /// The files are cut before the checkpoint is replaced. A crash in between leaves a log that is shorter than its
@@ -159,6 +195,7 @@ impl Log {
         self.purged_below = self.purged_below.min(end.offset);
         self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
         self.recent.clear();
+        self.last_gap = Offset(0);
         (self.start, self.durability.flushed, self.torn) = (end.offset, end.offset, false);
         (self.epochs, self.producers, self.cleaned) =
             (Epochs::ending_at(end), Producers::default(), Cleaned::default());
@@ -218,17 +255,13 @@ impl Log {
             if skipped < segment.summary.size {
                 let mut cursor = segment.cursor(SCAN_BYTES)?;
                 let indexed = segment.indexed_before(&mut cursor, segment.summary.next, skipped).ok().flatten();
-                let mut position = indexed.map_or(0, |batch| batch.position);
-                loop {
-                    if let Some(damage) =
-                        segment.damage.iter().find(|damage| (damage.start..damage.end).contains(&position))
-                    {
-                        position = damage.end;
+                let (position, next) = indexed.map_or((0, segment.summary.base), |batch| (batch.position, batch.base));
+                let placement = segment.summary.placement(segment.summary.next, None);
+                let mut survey = Survey::new(cursor, position, next, placement);
+                while let Some(finding) = survey.next_finding().map_err(|error| segment.log.error("read", error))? {
+                    if let Finding::Batch(batch) = finding {
+                        producers.note_batch(&batch, now);
                     }
-                    let batch = cursor.batch(position).map_err(|error| segment.log.error("read", error))?;
-                    let Some(batch) = batch else { break };
-                    producers.note_batch(&batch, now);
-                    position = batch.end_position();
                 }
             }
             skipped = skipped.saturating_sub(segment.summary.size);

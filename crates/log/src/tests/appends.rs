@@ -64,7 +64,7 @@ fn producer_state_outlives_retention_and_restarts_until_it_expires() {
 fn truncation_brings_back_the_batches_that_the_cut_ones_displaced() {
     let mut replica = Replica::new(small_segments());
     (0..40).for_each(|sequence| drop(replica.append(from_producer(0, sequence, 1), 0).unwrap()));
-    replica.log.truncate(Offset(10), Offset(0), LeaderEpoch(1)).unwrap();
+    replica.log.truncate(Offset(10), Offset(0), LeaderEpoch(1), NotInLeader).unwrap();
     assert_eq!(replica.append(from_producer(0, 5, 1), 1).unwrap().base, Offset(5));
     assert!(replica.append(from_producer(0, 11, 1), 1).is_err());
 }
@@ -101,7 +101,7 @@ fn a_follower_gets_the_same_files_and_refuses_bad_batches() {
     }
     leader.stop();
     follower.stop();
-    assert_eq!(names(follower.log.path()).len(), 3 * 3 + 2);
+    assert_eq!(names(follower.log.path()).len(), 3 * 3 + 4);
     for name in names(leader.log.path()) {
         let read = |replica: &Replica| fs::read(replica.log.path().join(&name)).unwrap();
         assert_eq!(read(&follower), read(&leader), "{name}");
@@ -114,7 +114,8 @@ fn every_offset_and_time_is_found_through_a_long_index() {
     replica.fill(1500, 0);
     for offset in 0..1500 {
         let slice = replica.log.read(Offset(offset), ALL, 600, false).unwrap().unwrap();
-        assert_eq!((slice.position(), slice.next_offset().0), (offset as u64 * 170, 1500.min(offset + 3)));
+        assert_eq!(slice.next_offset().0, 1500.min(offset + 3));
+        assert_eq!(slice.check().unwrap().position(), offset as u64 * 170);
         assert_eq!(
             replica.log.find_by_time(TimeQuery::Since(Timestamp(offset)), ALL).unwrap().unwrap().offset.0,
             offset
@@ -134,8 +135,11 @@ fn a_follower_restarts_at_the_batch_that_holds_the_start() {
     follower.fill(3, 1);
     let point = leader.log.restart_point().unwrap();
     assert_eq!(point, LogEnd { epoch: Some(LeaderEpoch(1)), offset: Offset(12) });
-    follower.log.restart_at(point).unwrap();
+    follower.log.restart_at(point, Offset(2), LeaderEpoch(2), TruncationCause::FullCopy).unwrap();
     let mut follower = follower.reopen();
+    let [cut] = &follower.storage.unreported()[..] else { panic!("one report is due") };
+    assert_eq!((cut.truncation.from, cut.truncation.to, cut.truncation.committed), (Offset(0), Offset(3), 2));
+    assert_eq!(set_aside_records(cut).len(), 3);
     assert_eq!(follower.log.log_end(), point);
     follower.log.append_as_follower(&chunks(&leader.log, point.offset, 1000), NOW).unwrap();
     follower.log.advance_start(Offset(14));
@@ -147,14 +151,14 @@ fn cutting_committed_records_leaves_the_pages_that_consumers_hold() {
     let mut replica = Replica::new(small_segments());
     replica.fill(8, 0);
     let sending = fs::File::open(replica.file(0, "log")).unwrap();
-    let cut = replica.log.truncate(Offset(2), Offset(6), LeaderEpoch(3)).unwrap().unwrap();
+    let cut = replica.log.truncate(Offset(2), Offset(6), LeaderEpoch(3), NotInLeader).unwrap().unwrap();
     assert_eq!((cut.truncation.committed, cut.truncation.epoch), (4, Some(LeaderEpoch(0))));
     assert_eq!(sending.metadata().unwrap().len(), 8 * 170);
     assert_eq!(problems(Path::new(cut.truncation.kept_at.as_ref().unwrap())), [""; 0]);
 
     let replica = replica.reopen();
     assert_eq!((replica.log.end(), replica.storage.unreported()), (Offset(2), vec![cut.clone()]));
-    replica.storage.mark_reported(&cut).unwrap();
+    replica.storage.mark_reported(&[cut]);
     assert_eq!(replica.reopen().storage.unreported(), []);
 }
 
@@ -163,7 +167,7 @@ fn the_set_aside_folder_is_capped_and_still_reports_everything() {
     let mut replica = Replica::new(TopicSettings::default());
     for (epoch, batches) in [(0, 200), (1, 200), (2, 600)] {
         replica.fill(batches, epoch);
-        replica.log.truncate(Offset(0), Offset(0), LeaderEpoch(epoch + 1)).unwrap();
+        replica.log.truncate(Offset(0), Offset(0), LeaderEpoch(epoch + 1), NotInLeader).unwrap();
     }
     let mut cuts = replica.reopen().storage.unreported();
     cuts.sort_by_key(|cut| cut.truncation.leader_epoch);
@@ -191,28 +195,13 @@ fn a_deleted_log_frees_its_name_and_its_slices_stay_readable() {
     let mut old = Replica { log, storage: storage.clone(), directory };
     old.fill(30, 0);
     let (slice, flush) = (old.log.read(Offset(0), ALL, 1, true).unwrap().unwrap(), old.log.begin_flush().unwrap());
-    old.log.truncate(Offset(25), Offset(0), LeaderEpoch(1)).unwrap().unwrap().truncation.kept_at.unwrap();
+    old.log.truncate(Offset(25), Offset(0), LeaderEpoch(1), NotInLeader).unwrap().unwrap().truncation.kept_at.unwrap();
     storage.delete(&mut old.log).unwrap();
     let new = storage.create(&topic, partition(99_999), settings).unwrap();
     old.log.finish_flush(flush.run().unwrap());
     storage.delete(&mut old.log).unwrap();
     assert_eq!(records_in(slice.read().unwrap()).len(), 1);
     assert_eq!(names(new.path()), ["00000000000000000000.log", "topic.json"]);
-}
-
-#[test]
-fn discovery_finds_partitions_only_and_finishes_deletions() {
-    let Replica { log, directory, .. } = Replica::new(small_segments());
-    for other in ["lost+found", "raft", "topic-01", "-1", "7.deleted"] {
-        fs::create_dir(directory.path().join(other)).unwrap();
-    }
-    fs::write(directory.path().join("file-1"), "").unwrap();
-    let storage = storage(directory.path());
-    let ids = || storage.discover().unwrap().into_iter().map(|found| found.topic_id).collect::<Vec<_>>();
-    assert_eq!(ids(), [Some(partition(0).topic)]);
-    assert!(!directory.path().join("7.deleted").exists());
-    fs::write(log.path().join("topic.json"), "").unwrap();
-    assert_eq!(ids(), [None], "a power cut before the first flush");
 }
 
 #[test]

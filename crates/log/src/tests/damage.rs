@@ -1,5 +1,7 @@
 //! Recovery, scrub and repair of files that have been harmed.
 
+use std::os::unix::fs::FileExt;
+
 use super::*;
 use crate::{FollowError, ReadError, RepairJob};
 
@@ -18,7 +20,7 @@ fn pair() -> (Replica, Replica) {
 pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowError> {
     let rewrite = job.run(&mut |wanted| {
         let slice = peer.log.read_for_repair(wanted, 400).map_err(|error| error.to_string())?;
-        Ok(slice.map(|slice| slice.read().unwrap()).unwrap_or_default())
+        slice.map_or(Ok(Bytes::new()), |slice| slice.read().map_err(|error| error.to_string()))
     })?;
     assert!(replica.log.install(rewrite));
     replica.flush();
@@ -57,12 +59,92 @@ fn a_flipped_bit_never_reaches_a_follower() {
         edit(&leader.file(10, "log"), |bytes| bytes[4 * 170 + byte] ^= 1);
         while let Ok(Some(slice)) = leader.log.read(follower.log.end(), ALL, max_bytes, true)
             && let Ok(bytes) = slice.read()
-            && leader.log.verify(&slice, &bytes).is_ok()
         {
             follower.log.append_as_follower(&[bytes], NOW).unwrap();
         }
         assert!(follower.log.end() <= Offset(14), "byte {byte} in reads of {max_bytes}");
         assert_eq!(leader.storage.take_suspects(), [(partition(0), Offset(10))]);
+    }
+}
+
+/// What a consumer that starts at `from` gets before a read fails.
+fn consumed(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<u8> {
+    let mut consumed = Vec::new();
+    while let Ok(Some(slice)) = log.read_records(from, ALL, max_bytes, true)
+        && let Ok(slice) = slice.check()
+    {
+        let mut bytes = vec![0; slice.len()];
+        slice.file().unwrap().read_exact_at(&mut bytes, slice.position()).unwrap();
+        from = Offset(batch::batches(&bytes).last().unwrap().unwrap().next_offset());
+        consumed.extend(bytes);
+    }
+    consumed
+}
+
+/// A compacted log whose first segment has gaps of several widths, some of them around a single batch.
+fn with_gaps() -> Replica {
+    let settings = TopicSettings { compact: true, segment_bytes: 6000, ..TopicSettings::default() };
+    let mut replica = Replica::new(settings);
+    for offset in 0..100 {
+        let key = if [0, 17, 34, 35, 60].contains(&offset) { offset } else { 255 };
+        let fields = [(100, Some(&[key][..]), Some(&b"value"[..]))];
+        replica.append(batch_of(&fields, Codec::None, Producer::NONE), 0).unwrap();
+    }
+    replica.clean(0, ALL);
+    replica.stop();
+    replica.reopen()
+}
+
+#[test]
+fn no_flipped_bit_in_a_header_changes_what_a_consumer_gets() {
+    // The second batch follows a gap and is followed by one, so its base offset can change and stay in order.
+    let plain = || {
+        let mut replica = Replica::new(small_segments());
+        replica.fill(4, 3);
+        replica
+    };
+    for replica in [with_gaps(), plain()] {
+        let path = replica.file(0, "log");
+        let start = batch::batches(&fs::read(&path).unwrap()).next().unwrap().unwrap().size();
+        for (from, max_bytes) in [(0, 1), (0, 1 << 20), (1, 200), (17.min(replica.log.end().0 - 2), 1 << 20)] {
+            let expected = consumed(&replica.log, Offset(from), max_bytes);
+            for bit in 0..8 * 70 {
+                let flip = || edit(&path, |bytes| bytes[start + bit / 8] ^= 1 << (bit % 8));
+                flip();
+                let found = consumed(&replica.log, Offset(from), max_bytes);
+                flip();
+                assert!(expected.starts_with(&found), "bit {bit}, from {from}");
+                let suspects = replica.storage.take_suspects();
+                assert!(found == expected || suspects == [(partition(0), Offset(0))], "bit {bit}, from {from}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_scrub_tells_a_moved_batch_from_a_wrong_index() {
+    let mut moved = with_gaps();
+    let start = batch::batches(&fs::read(moved.file(0, "log")).unwrap()).next().unwrap().unwrap().size();
+    edit(&moved.file(0, "log"), |bytes| bytes[start + 7] ^= 2);
+    moved.scrub();
+    assert_eq!(moved.log.damage(), Some(Offset(1)..Offset(34)));
+
+    let mut misindexed = with_gaps();
+    let expected = records(&misindexed.log);
+    edit(&misindexed.file(0, "index"), |bytes| bytes[3] ^= 2);
+    misindexed.scrub();
+    assert_eq!((misindexed.log.damage(), records(&misindexed.log)), (None, expected));
+}
+
+#[test]
+fn a_segment_that_is_deleted_under_a_running_log_is_repaired() {
+    for base in [0, 20] {
+        let (mut replica, peer) = pair();
+        records(&replica.log);
+        fs::remove_file(replica.file(base, "log")).unwrap();
+        replica.scrub();
+        assert_eq!(replica.log.damage().unwrap().start, Offset(base));
+        assert_repairs(replica, &peer);
     }
 }
 
@@ -87,7 +169,7 @@ fn without_a_good_copy_only_the_damaged_range_is_unreadable() {
 #[test]
 fn a_peer_with_other_records_there_is_not_used() {
     let (mut replica, mut peer) = pair();
-    peer.log.truncate(Offset(15), Offset(0), LeaderEpoch(1)).unwrap();
+    peer.log.truncate(Offset(15), Offset(0), LeaderEpoch(1), NotInLeader).unwrap();
     peer.fill(10, 1);
     edit(&replica.file(10, "log"), |bytes| bytes[7 * 170 + 99] ^= 1);
     replica.scrub();
@@ -105,12 +187,25 @@ fn a_missing_or_short_old_segment_is_damage_and_does_not_shorten_the_log() {
 }
 
 #[test]
-fn a_damaged_checkpoint_costs_no_record() {
+fn a_first_segment_that_is_lost_before_any_checkpoint_is_damage_and_does_not_move_the_start() {
+    let mut replica = Replica::new(small_segments());
+    replica.fill(15, 0);
+    replica.fill(10, 2);
+    fs::remove_file(replica.file(0, "log")).unwrap();
+    let replica = replica.reopen();
+    assert_eq!((replica.log.start(), replica.log.damage()), (Offset(0), Some(Offset(0)..Offset(10))));
+    assert_repairs(replica, &pair().0);
+}
+
+#[test]
+fn damage_to_both_checkpoints_costs_no_record() {
     let (replica, peer) = pair();
-    edit(&replica.log.path().join("checkpoint.json"), |bytes| {
-        let digit = bytes.iter().rposition(u8::is_ascii_digit).unwrap();
-        bytes[digit] ^= 1;
-    });
+    for name in ["checkpoint.json", "checkpoint.copy.json"] {
+        edit(&replica.log.path().join(name), |bytes| {
+            let digit = bytes.iter().rposition(u8::is_ascii_digit).unwrap();
+            bytes[digit] ^= 1;
+        });
+    }
     edit(&replica.file(0, "log"), |bytes| bytes[1690] ^= 1);
     edit(&replica.file(10, "log"), |bytes| bytes.truncate(7 * 170));
     let mut replica = replica.reopen();

@@ -2,8 +2,10 @@
 
 mod appends;
 mod damage;
+mod directories;
 mod model;
 mod outages;
+mod recovery;
 mod upkeep;
 
 use std::fs;
@@ -11,13 +13,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use highwater_metadata::TruncationCause::{self, NotInLeader};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
 use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, Record, Rules, ValidBatch};
 use tempfile::TempDir;
 
 use crate::inspect::{Item, inspect};
-use crate::{Appended, Log, SequenceError, Storage, StorageOptions, TimeQuery};
+use crate::{Appended, Cut, Log, SequenceError, Storage, StorageOptions, TimeQuery};
 
 const NOW: Timestamp = Timestamp(1_000_000);
 const ALL: Offset = Offset(i64::MAX);
@@ -129,9 +132,8 @@ fn chunks(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<Bytes> {
     let mut chunks = Vec::new();
     while let Some(slice) = log.read(from, ALL, max_bytes, true).unwrap() {
         from = slice.next_offset();
-        let bytes = slice.read().unwrap();
-        log.verify(&slice, &bytes).unwrap();
-        chunks.push(bytes);
+        chunks.push(slice.read().unwrap());
+        assert_eq!(slice.len(), slice.check().unwrap().len());
     }
     assert_eq!(from, log.end(), "reading gets to the end");
     chunks
@@ -151,6 +153,12 @@ fn records_in(mut bytes: Bytes) -> Vec<Record> {
 fn records(log: &Log) -> Vec<Record> {
     let all = chunks(log, log.start(), 1000).into_iter().flat_map(records_in);
     all.filter(|record| record.offset >= log.start().0).collect()
+}
+
+fn set_aside_records(cut: &Cut) -> Vec<Record> {
+    let folder = Path::new(cut.truncation.kept_at.as_ref().unwrap());
+    let logs = names(folder).into_iter().filter(|name| name.ends_with(".log"));
+    logs.flat_map(|name| records_in(fs::read(folder.join(name)).unwrap().into())).collect()
 }
 
 /// What inspection finds wrong.

@@ -186,17 +186,14 @@ impl World {
         let log = &mut self.replica.log;
         let slice = log.read(Offset(self.committed), ALL, 2000, true).unwrap().filter(|_| self.random.bool());
         let before = slice.as_ref().map(|slice| slice.read().unwrap());
-        let cut = log.truncate(Offset(to), Offset(self.committed), LeaderEpoch(self.epoch)).unwrap();
+        let cut = log.truncate(Offset(to), Offset(self.committed), LeaderEpoch(self.epoch), NotInLeader).unwrap();
         let kept = self.stored.partition_point(|stored| stored.next() <= to);
         let lost: Vec<_> = self.stored.drain(kept..).flat_map(|stored| stored.records).collect();
         assert_eq!(cut.is_some(), !lost.is_empty());
         if let Some(cut) = cut {
             assert_eq!((cut.truncation.from.0, cut.truncation.to.0), (self.end(), end));
-            let folder = PathBuf::from(cut.truncation.kept_at.as_ref().unwrap());
-            let logs = names(&folder).into_iter().filter(|name| name.ends_with(".log"));
-            let kept: Vec<_> = logs.flat_map(|name| records_in(fs::read(folder.join(name)).unwrap().into())).collect();
-            assert_eq!(kept, lost);
-            self.replica.storage.mark_reported(&cut).unwrap();
+            assert_eq!(set_aside_records(&cut), lost);
+            self.replica.storage.mark_reported(&[cut]);
             self.epoch += 1;
             self.append();
         }

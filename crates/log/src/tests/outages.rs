@@ -1,5 +1,6 @@
 //! The lab's power cut keeps exactly what was flushed.
 
+use highwater_metadata::TruncationCause::NotInLeader;
 use highwater_metadata::{LeaderEpoch, Offset};
 
 use super::{Replica, small_segments};
@@ -36,7 +37,7 @@ fn records_that_took_the_place_of_flushed_ones_are_not_flushed() {
         replica.fill(4, 0);
         replica.flush();
     }
-    replica.log.truncate(Offset(2), Offset(0), LeaderEpoch(1)).unwrap();
+    replica.log.truncate(Offset(2), Offset(0), LeaderEpoch(1), NotInLeader).unwrap();
     replica.fill(4, 1);
     assert_eq!(end_after_power_cut(replica), 2);
 }

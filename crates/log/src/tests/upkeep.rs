@@ -175,3 +175,13 @@ fn a_batch_that_inflates_beyond_a_lowered_limit_is_still_searched_and_compacted(
     replica.clean(NOW.0, ALL);
     assert_eq!(offsets(&replica), [1, 2, 3]);
 }
+
+#[test]
+fn a_log_that_loses_the_records_for_which_it_removed_others_starts_again() {
+    let mut replica = with(compacted(), "a=1 b=1 a=2 c=1");
+    replica.clean(0, ALL);
+    replica.log.truncate(Offset(2), Offset(4), LeaderEpoch(1), NotInLeader).unwrap();
+    let replica = replica.reopen();
+    let kept: Vec<_> = replica.storage.unreported().iter().flat_map(set_aside_records).map(|it| it.offset).collect();
+    assert_eq!((replica.log.end(), kept.len()), (Offset(0), 3));
+}

@@ -270,9 +270,11 @@ table! {
             "The time between two checks of old segments for damage, after the one at each start. -1 turns the checks \
              off.";
         LOG_SCRUB_MAX_BYTES_PER_SECOND: u64 = ("log.scrub.max.bytes.per.second", Long(1, LONG), "33554432")
-            "The fastest that those checks read.";
+            "The fastest that those checks read. A segment in which a read has failed is checked at full speed.";
         LOG_SET_ASIDE_MAX_BYTES: u64 = ("log.set.aside.max.bytes", Long(0, LONG), "1073741824")
             "The most bytes of truncated records that a broker keeps. The oldest go first.";
+        LOG_SET_ASIDE_RETENTION_MS: Option<Duration> = ("log.set.aside.retention.ms", Long(-1, LONG), "604800000")
+            "How long a broker keeps what it has set aside. -1 sets no limit.";
     }
 
     "Retention and compaction" {

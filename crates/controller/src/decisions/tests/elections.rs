@@ -99,12 +99,22 @@ fn unclean_election_set_later_takes_the_most_complete_live_log_and_tells_the_los
     assert_eq!(cluster.standing(), "offline, eligible 1");
     succeeded(cluster.set(Some(TOPIC), "unclean.leader.election.enable", "true"));
     assert_eq!(cluster.standing(), "leader 3, isr 3");
+    assert_eq!(cluster.partition().stale, ids(&[1, 2]));
     let loss = cluster.partition().loss().unwrap();
     assert_eq!((loss.kept, &loss.awaited, loss.cut), (Offset(20), &ids(&[1]), None));
 
     cluster.start(1, Start::Crashed);
     let (from, to, epoch, leader_epoch) = (Offset(20), Offset(30), Some(LeaderEpoch(0)), LeaderEpoch(2));
-    let cut = Truncation { partition: PARTITION, from, to, epoch, leader_epoch, committed: 8, kept_at: None };
+    let cut = Truncation {
+        partition: PARTITION,
+        from,
+        to,
+        epoch,
+        leader_epoch,
+        committed: 8,
+        kept_at: None,
+        cause: Default::default(),
+    };
     let events = cluster.image.history.latest();
     for _ in 0..2 {
         succeeded(cluster.tell(1, BrokerRequest::Report(vec![Report::Truncated(cut.clone())])));
@@ -177,4 +187,29 @@ fn the_preferred_leader_returns_by_itself_unless_that_is_turned_off() {
         cluster.wait(50);
         assert_eq!(cluster.partition().leader, Some(NodeId(leader)));
     }
+}
+
+#[test]
+fn a_damaged_log_wins_a_comparison_only_once_it_is_repaired() {
+    for (repaired, standing) in [(false, "leader 2, isr 2, unverified 13"), (true, "leader 1, isr 1, unverified 23")] {
+        let mut cluster = all_unverified();
+        cluster.fault(1, Some(Fault::Damaged { from: Offset(3), to: Offset(4) }));
+        [(1, 30), (2, 20), (3, 10)].into_iter().for_each(|(id, end)| cluster.answer(id, 0, end));
+        cluster.wait(4000);
+        assert_eq!(cluster.partition().leader, None);
+        if repaired {
+            cluster.fault(1, None);
+        }
+        cluster.wait(1000);
+        assert_eq!(cluster.standing(), standing);
+    }
+}
+
+#[test]
+fn a_log_with_a_later_epoch_than_the_partitions_has_the_logs_compared() {
+    let mut cluster = Cluster::with_partition(&[1, 2, 3], 2);
+    cluster.answer(2, 7, 20);
+    assert_eq!((&*cluster.standing(), cluster.partition().leader_epoch), ("offline, unverified 123", LeaderEpoch(8)));
+    [(1, 0, 30), (2, 7, 20), (3, 7, 15)].into_iter().for_each(|(id, epoch, end)| cluster.answer(id, epoch, end));
+    assert_eq!(cluster.standing(), "leader 2, isr 2, unverified 13");
 }

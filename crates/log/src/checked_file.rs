@@ -1,0 +1,41 @@
+//! The format of the small files in a partition's directory: JSON with a version and a checksum.
+
+use std::io;
+use std::path::Path;
+
+use highwater_metadata::directory::{encode_versioned, read_versioned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+const VERSION: u32 = 1;
+
+/// A flipped bit in a digit leaves valid JSON, hence the checksum.
+#[derive(Serialize, Deserialize)]
+struct Checked {
+    crc32c: u32,
+    state: Box<RawValue>,
+}
+
+pub(crate) fn encode(state: &impl Serialize) -> io::Result<Vec<u8>> {
+    let state = serde_json::value::to_raw_value(state)?;
+    encode_versioned(VERSION, &Checked { crc32c: crc32c::crc32c(state.get().as_bytes()), state })
+}
+
+/// `None` if there is no such file. Damage is [`InvalidData`](io::ErrorKind::InvalidData).
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let Some(Checked { crc32c, state }) = read_versioned(path, VERSION)? else { return Ok(None) };
+    if crc32c != crc32c::crc32c(state.get().as_bytes()) {
+        let message = format!("{} does not match its checksum", path.display());
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+    }
+    Ok(Some(serde_json::from_str(state.get())?))
+}
+
+/// Like [`read`], and takes a damaged file for a missing one.
+pub(crate) fn read_if_sound<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    match read(path) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
+        read => read,
+    }
+}

@@ -1,0 +1,63 @@
+//! What is found in a data directory, and what may be removed from it.
+
+use super::*;
+
+fn copy_directory(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    names(from).iter().for_each(|name| _ = fs::copy(from.join(name), to.join(name)).unwrap());
+}
+
+#[test]
+fn discovery_finds_partitions_only_and_only_deleted_logs_are_removed() {
+    let Replica { log, directory, .. } = Replica::new(small_segments());
+    let (root, deleted) = (directory.path(), "04611686018427387904.deleted");
+    for other in ["lost+found", "raft", "topic-01", "-1", "7.deleted", "backup-2026", "set-aside/a.cut-b", deleted] {
+        fs::create_dir_all(root.join(other)).unwrap();
+        fs::write(root.join(other).join("notes.txt"), "").unwrap();
+    }
+    fs::write(root.join("file-1"), "").unwrap();
+    copy_directory(log.path(), &root.join("copy-0"));
+    copy_directory(log.path(), &root.join("topic-1"));
+    let (mut expected, storage) = (names(root), storage(root));
+    let found =
+        || storage.discover().unwrap().into_iter().map(|found| (found.path, found.topic_id)).collect::<Vec<_>>();
+    assert_eq!(found(), [(log.path().to_owned(), Some(partition(0).topic))]);
+    storage.remove_deleted().unwrap();
+    storage.remove_set_aside(|_, _| true).unwrap();
+    expected.retain(|name| name != deleted);
+    assert_eq!((names(root), names(&root.join("set-aside")).len()), (expected, 1));
+    fs::write(log.path().join("topic.json"), "").unwrap();
+    assert_eq!(found(), [(log.path().to_owned(), None)], "a power cut before the first flush");
+}
+
+#[test]
+fn a_whole_log_is_set_aside_whatever_its_size_until_its_topic_goes() {
+    let mut replica = Replica::new(TopicSettings::default());
+    replica.fill(1000, 0);
+    let (storage, expected) = (replica.storage.clone(), records(&replica.log));
+    let cut = storage.set_aside_log(&mut replica.log, "topic", Offset(900)).unwrap().unwrap();
+    replica.log = storage.create("topic", partition(0), replica.log.settings().clone()).unwrap();
+    replica.fill(400, 0);
+    replica.log.truncate(Offset(0), Offset(0), LeaderEpoch(1), NotInLeader).unwrap();
+    fs::remove_file(Path::new(cut.truncation.kept_at.as_ref().unwrap()).join("truncation.json")).unwrap();
+
+    let replica = replica.reopen();
+    replica.storage.remove_set_aside(|topic, _| topic != partition(0).topic).unwrap();
+    assert_eq!((set_aside_records(&cut), cut.truncation.committed), (expected, 900));
+    replica.storage.remove_set_aside(|topic, _| topic == partition(0).topic).unwrap();
+    assert_eq!(names(&replica.directory.path().join("set-aside")), [""; 0]);
+}
+
+#[test]
+fn a_directory_without_a_topic_id_keeps_its_records_when_its_name_is_needed() {
+    for batches in [0, 12] {
+        let mut replica = Replica::new(small_segments());
+        replica.fill(batches, 0);
+        let small_files = names(replica.log.path()).into_iter().filter(|name| name.ends_with(".json"));
+        small_files.for_each(|name| fs::remove_file(replica.log.path().join(name)).unwrap());
+        let storage = storage(replica.directory.path());
+        let cut = storage.set_aside_stray(&storage.discover().unwrap()[0], partition(0)).unwrap();
+        assert_eq!(cut.iter().flat_map(set_aside_records).count(), batches);
+        storage.create("topic", partition(0), replica.log.settings().clone()).unwrap();
+    }
+}
