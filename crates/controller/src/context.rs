@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use crate::Status;
 use crate::error::ControllerError;
-use crate::raft::{Committed, Phase};
+use crate::raft::{Committed, FOLDER, Phase};
 use crate::service::Health;
 
 pub(crate) struct Context {
@@ -23,6 +23,7 @@ pub(crate) struct Context {
     pub voters: Voters,
     pub credentials: Credentials,
     pub directory: Arc<DataDirectory>,
+    pub trial_program: Option<PathBuf>,
     pub settings: Arc<Settings>,
     pub timing: Timing,
     pub clock: Arc<AwakeClock>,
@@ -56,7 +57,6 @@ pub(crate) struct Timing {
     pub isolation: Duration,
 }
 
-const FOLDER: &str = "controller";
 /// A follower gives its leader up only after it has missed at least this many heartbeats.
 const HEARTBEATS_PER_SILENCE: u32 = 5;
 /// However long the timeouts are, a voter that starts soon hears its leader.
@@ -86,6 +86,7 @@ impl Context {
         settings: Arc<Settings>,
         voters: Voters,
         credentials: Credentials,
+        trial_program: Option<PathBuf>,
     ) -> Self {
         let (timing, clock) = (Timing::new(&settings), Arc::new(AwakeClock::default()));
         Self {
@@ -95,6 +96,7 @@ impl Context {
             voters,
             credentials,
             directory,
+            trial_program,
             settings,
             clock,
             phase: watch::Sender::default(),

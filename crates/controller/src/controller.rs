@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::context::Context;
 use crate::error::{ControllerError, Failure};
 use crate::listener;
-use crate::raft::{Phase, RaftService, Store};
+use crate::raft::{self, Phase, RaftService, Store};
 use crate::service::{BrokerService, desk};
 
 pub struct ControllerConfig {
@@ -32,6 +33,9 @@ pub struct ControllerConfig {
     pub guard: Arc<Guard>,
     /// For the other voters.
     pub credentials: Credentials,
+    /// A program that has the subcommand [`TRIAL_READ_COMMAND`](crate::TRIAL_READ_COMMAND). Without one, some damage
+    /// to the log is a panic.
+    pub trial_program: Option<PathBuf>,
 }
 
 /// A handle to a running controller. Its methods may be used from any runtime.
@@ -55,7 +59,7 @@ pub struct Status {
 }
 
 const QUEUED_REQUESTS: usize = 1024;
-const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 /// The pause grows to this while the disk fills again and again, as under a quota that the free space does not show.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// With less room than this, a voter would fill its disk again at once.
@@ -64,15 +68,15 @@ const RESUME_BYTES: u64 = 2 << 20;
 impl Controller {
     /// Opens the store and starts to serve, on the current runtime. That should carry no data load.
     pub async fn start(config: ControllerConfig) -> Result<Self, ControllerError> {
-        let ControllerConfig { directory, settings, voters, listener, guard, credentials } = config;
-        let context = Arc::new(Context::new(directory, settings, voters, credentials));
+        let ControllerConfig { directory, settings, voters, listener, guard, credentials, trial_program } = config;
+        let context = Arc::new(Context::new(directory, settings, voters, credentials, trial_program));
         if !context.voters.contains_key(&context.id) {
             return Err(ControllerError::NotAVoter(context.id));
         }
         let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
         let listener = listener.map_err(|error| ControllerError::Listener(error.into()))?;
         let store = match Store::open(context.clone()).await {
-            Err(error) if !error.is_full_disk() => return Err(error),
+            Err(error) if !error.is_shortage() && error.damage().is_none() => return Err(error),
             store => store,
         };
         let (failure, stop, stopped) = Default::default();
@@ -97,7 +101,7 @@ impl Controller {
         self.context.committed.borrow().image.clone()
     }
 
-    /// Waits until the controller has stopped for good by itself. A full disk is no such case: it waits for room.
+    /// Waits until the controller has stopped for good by itself. A shortage is no such case: it waits for that to pass.
     pub async fn failed(&self) -> ControllerError {
         self.failure.wait().await
     }
@@ -140,13 +144,13 @@ impl Controller {
         mut store: Result<Store, ControllerError>,
         jobs: &mut mpsc::Receiver<desk::Job>,
     ) -> Result<(), ControllerError> {
-        let (mut was_full, mut pause) = (false, Duration::ZERO);
+        let (mut was_short, mut pause) = (false, Duration::ZERO);
         loop {
             let started = Instant::now();
             let outcome = match store {
                 Ok(store) => {
-                    if std::mem::take(&mut was_full) {
-                        tracing::info!("the controller's disk has room again");
+                    if std::mem::take(&mut was_short) {
+                        tracing::info!("the controller has room again, and has opened its store");
                     }
                     let outcome = self.vote(&store, jobs).await.map_err(|error| store.failure.or(error));
                     self.context.clear_role();
@@ -155,17 +159,32 @@ impl Controller {
                 }
                 Err(error) => Err(error),
             };
-            match outcome {
-                Err(error) if error.is_full_disk() => {
-                    if !std::mem::replace(&mut was_full, true) {
-                        tracing::error!("{error}");
-                    }
+            let Err(error) = outcome else { return Ok(()) };
+            let recovery = async {
+                let error = match error.damage() {
+                    Some(cause) => match raft::replace_lost_store(&self.context, &cause).await {
+                        Ok(()) => return Ok(()),
+                        Err(error) => error,
+                    },
+                    None => error,
+                };
+                if !error.is_shortage() {
+                    return Err(error);
                 }
-                outcome => return outcome,
-            }
-            pause = if started.elapsed() < LONGEST_PAUSE { pause * 2 } else { Duration::ZERO };
-            pause = pause.clamp(FULL_DISK_PAUSE, LONGEST_PAUSE);
-            if self.stop.run_until_cancelled(self.room(pause)).await.is_none() {
+                if !std::mem::replace(&mut was_short, true) {
+                    tracing::error!("{error}");
+                }
+                let directory = self.context.directory.clone();
+                if !error.is_full_disk() {
+                    sleep(SHORTAGE_PAUSE).await;
+                } else if !aside(move || raft::release_spare(directory.path())).await {
+                    pause = if started.elapsed() < LONGEST_PAUSE { pause * 2 } else { Duration::ZERO };
+                    pause = pause.clamp(SHORTAGE_PAUSE, LONGEST_PAUSE);
+                    self.room(pause).await;
+                }
+                Ok(())
+            };
+            if self.stop.run_until_cancelled(recovery).await.transpose()?.is_none() {
                 return Ok(());
             }
             store = Store::open(self.context.clone()).await;
@@ -191,11 +210,10 @@ impl Controller {
         sleep(pause).await;
         loop {
             let path = self.context.directory.path().to_owned();
-            let space = aside(move || rustix::fs::statvfs(&path)).await;
-            if space.map_or(true, |space| space.f_bavail.saturating_mul(space.f_frsize) >= RESUME_BYTES) {
+            if aside(move || raft::free_bytes(&path)).await.map_or(true, |free| free >= RESUME_BYTES) {
                 return;
             }
-            sleep(FULL_DISK_PAUSE).await;
+            sleep(SHORTAGE_PAUSE).await;
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use highwater_metadata::NodeId;
 use highwater_metadata::directory::DirectoryError;
+use rustix::io::Errno;
 use tokio::sync::SetOnce;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -28,9 +29,15 @@ pub enum ControllerError {
     VotersChanged { stored: Vec<NodeId>, configured: Vec<NodeId> },
     #[error(
         "{0} is empty although this node belongs to a cluster, and no other voter has a copy; \
-         restore it, or empty the whole data directory to start a new cluster"
+         restore it, correct metadata.log.dir, or empty the node's data directories to start a new cluster"
     )]
     StoreLost(PathBuf),
+    #[error(
+        "the controller does not trust {path}, and no other voter has a copy: {cause}. Put the latest copy of that \
+         folder back, or {}",
+        how_to_accept_older_store(record)
+    )]
+    StoreUntrusted { path: PathBuf, cause: String, record: PathBuf },
     #[error("the controller has failed: {0}")]
     Broken(String),
 }
@@ -43,13 +50,24 @@ impl ControllerError {
     }
 
     pub(crate) fn storage(path: &Path, source: io::Error) -> Self {
-        // sled passes on the operating system's error in its debug form.
-        let source = if is_full(&source) { source.kind().into() } else { source };
         Self::Storage { path: path.to_owned(), source: source.into() }
     }
 
     pub(crate) fn is_full_disk(&self) -> bool {
         matches!(self, Self::Storage { source, .. } if is_full(source))
+    }
+
+    /// Whether it passes by itself.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self, Self::Storage { source, .. } if is_shortage(source))
+    }
+
+    /// What is wrong with the store, if it is damaged or went back.
+    pub(crate) fn damage(&self) -> Option<String> {
+        match self {
+            Self::Storage { source, .. } if is_damage(source) => Some(source.to_string()),
+            _ => None,
+        }
     }
 }
 
@@ -75,6 +93,31 @@ impl Failure {
     }
 }
 
+/// The error for a store that is not as it was written.
+pub(crate) fn damage(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what.into())
+}
+
+pub(crate) fn is_damage(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::InvalidData
+}
+
+/// A lack of space, file descriptors, memory or threads.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    use io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
+    is_full(error)
+        || matches!(error.kind(), OutOfMemory | WouldBlock | Interrupted)
+        || matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+pub(crate) fn how_to_accept_older_store(record: &Path) -> String {
+    format!(
+        "accept an older store that is intact, and lose the changes that it lacks: stop the node, delete {}, and \
+         start it again",
+        record.display()
+    )
+}
+
 fn is_full(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
@@ -82,8 +125,9 @@ fn is_full(error: &io::Error) -> bool {
 fn advice(error: &io::Error) -> &'static str {
     match error.kind() {
         _ if is_full(error) => "it resumes when there is room",
+        _ if is_shortage(error) => "it resumes when that passes",
         io::ErrorKind::Unsupported => "run the release that wrote it, or a later one",
-        io::ErrorKind::InvalidData => "if the other voters are healthy, remove its controller folder to copy theirs",
+        io::ErrorKind::InvalidData => "it copies the log of the other voters, if there are any",
         _ => "mend the disk and restart the node",
     }
 }

@@ -64,6 +64,11 @@ enum Command {
     Chaos(chaos::Arguments),
     #[command(subcommand)]
     Scenario(scenario::Command),
+    /// A starting node runs this on its controller's log.
+    #[command(name = highwater_node::TRIAL_READ_COMMAND, hide = true)]
+    TrialRead {
+        path: std::path::PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
@@ -86,6 +91,7 @@ fn main() -> ExitCode {
         Command::Fault(arguments) => block_on(fault::run(arguments)),
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
+        Command::TrialRead { path } => highwater_node::run_trial_read(&path),
     }
 }
 

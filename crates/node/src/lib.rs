@@ -4,6 +4,7 @@
 
 mod bind;
 mod config;
+mod directories;
 mod group_lag;
 mod http;
 mod metrics;
@@ -11,5 +12,6 @@ mod process;
 mod run;
 
 pub use config::{Config, ConfigError, Note, Origin, Problem, Sources};
+pub use highwater_controller::{TRIAL_READ_COMMAND, run_trial_read};
 pub use process::exit_with_standard_input;
 pub use run::run;

@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 
 use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
 use highwater_controller::{Controller, ControllerConfig, ControllerError};
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{Address, Image, Voters};
 use highwater_security::{Credentials, Guard};
@@ -17,6 +16,7 @@ use tracing::{error, info, warn};
 
 use crate::bind::{BindError, bind};
 use crate::config::Security;
+use crate::directories::{Directories, DirectoriesError};
 use crate::http::{Http, Porter};
 use crate::{Config, Note, process};
 
@@ -25,7 +25,7 @@ enum NodeError {
     #[error(transparent)]
     Bind(#[from] BindError),
     #[error(transparent)]
-    Directory(#[from] DirectoryError),
+    Directory(#[from] DirectoriesError),
     #[error(transparent)]
     Controller(#[from] ControllerError),
     #[error(transparent)]
@@ -76,7 +76,7 @@ impl Roles {
 /// Everything that a node can be refused by the machine. It has all of it before any role starts.
 struct Resources {
     settings: Arc<Settings>,
-    directory: Arc<DataDirectory>,
+    directories: Directories,
     voters: Voters,
     listeners: Vec<Listener>,
     inter_broker_listener: String,
@@ -103,7 +103,7 @@ fn run_to_end(config: Config) -> Result<(), NodeError> {
         config.node_id,
         config.settings.get(keys::PROCESS_ROLES).join(", "),
         config.settings.get(keys::LISTENERS).join(", "),
-        config.directory.display(),
+        resources.directories.broker.path().display(),
     );
     let data = process::data_runtime()?;
     let outcome = data.block_on(serve(resources, config.security, control, stop));
@@ -118,7 +118,7 @@ async fn serve(
     control: Handle,
     stop: CancellationToken,
 ) -> Result<(), NodeError> {
-    let Resources { settings, directory, voters, listeners, inter_broker_listener, controller, http } = resources;
+    let Resources { settings, directories, voters, listeners, inter_broker_listener, controller, http } = resources;
     let broker_address = listeners.iter().find(|it| it.name == inter_broker_listener).map(|it| it.advertised.clone());
     let Security { to_controllers, to_brokers, guarded, .. } = security;
     let roles = Arc::new(Roles {
@@ -132,16 +132,22 @@ async fn serve(
         http.start(roles.clone())?;
     }
     if let Some((listener, guard)) = controller {
-        let (directory, settings, voters) = (directory.clone(), settings.clone(), voters.clone());
-        let config =
-            ControllerConfig { directory, settings, voters, listener, guard, credentials: to_controllers.clone() };
+        let config = ControllerConfig {
+            directory: directories.controller,
+            settings: settings.clone(),
+            voters: voters.clone(),
+            listener,
+            guard,
+            credentials: to_controllers.clone(),
+            trial_program: std::env::current_exe().ok(),
+        };
         let started = on(&control, Controller::start(config)).await?;
         roles.controller.get_or_init(|| started);
     }
     if roles.is_broker() {
         let control = control.clone();
         let config = BrokerConfig {
-            directory,
+            directory: directories.broker,
             settings,
             listeners,
             inter_broker_listener,
@@ -208,13 +214,9 @@ impl Resources {
             let host = if own.ip().is_unspecified() { "127.0.0.1".to_owned() } else { own.ip().to_string() };
             voters.insert(config.node_id, Address { host, port: own.port() });
         }
-        let directory = DataDirectory::open(&config.directory, config.node_id)?;
-        if let Some(cluster_id) = config.settings.get(keys::CLUSTER_ID) {
-            directory.join(&cluster_id)?;
-        }
         Ok(Self {
             settings: Arc::new(config.settings.clone()),
-            directory: Arc::new(directory),
+            directories: Directories::open(config)?,
             voters,
             listeners,
             inter_broker_listener: config.listeners.inter_broker.clone(),

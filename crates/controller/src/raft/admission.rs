@@ -1,11 +1,13 @@
 //! What a voter with an empty store may do. It may be new, or it may have forgotten its votes and its log.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use highwater_metadata::NodeId;
 use highwater_proto::controller::v1::Identity;
+use highwater_proto::json::aside;
 use highwater_proto::raft::v1::admission::Stage;
 use highwater_proto::raft::v1::{Admission, SurveyRequest, SurveyResponse};
 use openraft::EntryPayload;
@@ -15,9 +17,9 @@ use super::codec::{read_id, read_vote, write_id};
 use super::log::Log;
 use super::network::Network;
 use super::peer::Peer;
-use super::{LeaderId, LogEntry, LogId, Membership, Vote, raft_id};
+use super::{LeaderId, LogEntry, LogId, Membership, Phase, Vote, folder, raft_id, synced};
 use crate::context::Context;
-use crate::error::ControllerError;
+use crate::error::{ControllerError, how_to_accept_older_store};
 
 /// A voter that holds the cluster's data has this long to prevent a second cluster.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,14 +29,56 @@ const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 /// Asks the other voters until it is safe to take part, and then gives the store its first contents.
 pub(super) async fn admit(context: &Context, log: &Log, network: &Network) -> Result<(), ControllerError> {
-    let mut survey = Survey { voters: context.voters.len(), own: Identity::default(), answers: BTreeMap::new() };
+    let (admission, vote) = survey(context, network, None).await?;
+    // The same on every voter, and older than anything that a leader writes.
+    let voters = context.voters.keys().copied().map(raft_id).collect();
+    let first = LogEntry {
+        log_id: LogId::new(LeaderId { term: 0, node_id: 0 }, 0),
+        payload: EntryPayload::Membership(Membership::new_with_defaults(vec![voters], [])),
+    };
+    log.begin(admission, vote, first).await.map_err(|error| context.storage_error(error))
+}
+
+/// Sets aside a store that is damaged or went back, as soon as the other voters can replace it. Until then it stays
+/// where it is, since it may be the best that is left.
+pub(crate) async fn replace_lost_store(context: &Arc<Context>, cause: &str) -> Result<(), ControllerError> {
+    let folder = context.folder();
+    if context.voters.len() > 1 {
+        tracing::error!("the controller does not trust {}, and will copy the others' log: {cause}", folder.display());
+    }
+    context.phase.send_replace(Phase::Surveying);
+    let network = Network::new(context.clone(), None);
+    let outcome = survey(context, &network, Some(cause)).await;
+    network.peers().for_each(Peer::hang_up);
+    outcome?;
+    let directory = context.directory.clone();
+    let moved = aside(move || folder::set_aside(directory.path())).await;
+    if let Some(path) = moved.map_err(|error| context.storage_error(error))? {
+        tracing::warn!("the controller's store has been set aside as {}", path.display());
+    }
+    Ok(())
+}
+
+/// Asks the other voters until it is safe to take part, and returns as what and with which vote. `loss` says why the
+/// store is not trusted, if there is one.
+async fn survey(
+    context: &Context,
+    network: &Network,
+    loss: Option<&str>,
+) -> Result<(Admission, Option<Vote>), ControllerError> {
+    let directory = context.directory.clone();
+    let synced = aside(move || folder::last_synced(directory.path())).await;
+    let recorded_vote = read_vote(synced.map_err(|error| context.storage_error(error))?.vote).ok();
+    let mut survey =
+        Survey { voters: context.voters.len(), own: Identity::default(), recorded_vote, answers: BTreeMap::new() };
+    let record = context.directory.path().join(synced::FILE_NAME);
     let (mut pause, mut speak_at) = (FIRST_PAUSE, Some(Instant::now() + QUIET_WAIT));
-    let admission = loop {
+    loop {
         let answers = join_all(network.peers().map(|peer| ask(network, peer))).await;
         survey.answers.extend(answers.into_iter().flatten());
         survey.own = Identity::of(&context.directory);
         match survey.verdict() {
-            Verdict::Admit(admission) => break admission,
+            Verdict::Admit(admission) => return Ok((admission, survey.highest_vote())),
             Verdict::Stranger(voter, found) => {
                 return Err(ControllerError::OtherCluster {
                     voter,
@@ -42,31 +86,33 @@ pub(super) async fn admit(context: &Context, log: &Log, network: &Network) -> Re
                     own: survey.own.to_string(),
                 });
             }
-            Verdict::Orphan => return Err(ControllerError::StoreLost(context.folder())),
-            Verdict::Wait(why) => {
-                if speak_at.take_if(|at| *at <= Instant::now()).is_some() {
-                    tracing::warn!("this controller's store is empty; {why}");
-                }
+            Verdict::Orphan => {
+                let path = context.folder();
+                return Err(match loss.filter(|_| path.exists()) {
+                    Some(cause) => ControllerError::StoreUntrusted { path, cause: cause.to_owned(), record },
+                    None => ControllerError::StoreLost(path),
+                });
             }
+            Verdict::Wait(why) if speak_at.take_if(|at| *at <= Instant::now()).is_some() => match loss {
+                None => tracing::warn!("this controller's store is empty; {why}"),
+                Some(_) => tracing::warn!(
+                    "this controller's store is lost; {why}. If they never will, {}",
+                    how_to_accept_older_store(&record)
+                ),
+            },
+            Verdict::Wait(_) => {}
         }
         sleep(pause).await;
         pause = (pause * 5 / 4).min(LONGEST_PAUSE);
-    };
-    // The same on every voter, and older than anything that a leader writes.
-    let voters = context.voters.keys().copied().map(raft_id).collect();
-    let first = LogEntry {
-        log_id: LogId::new(LeaderId { term: 0, node_id: 0 }, 0),
-        payload: EntryPayload::Membership(Membership::new_with_defaults(vec![voters], [])),
-    };
-    log.begin(admission, survey.highest_vote(), first).await.map_err(|error| context.storage_error(error))
+    }
 }
 
 /// Lets a voter that is catching up vote again, if it now holds all that it may have acknowledged before. `matched` is
-/// durable here and agrees with the leader's log.
-pub(super) async fn note_progress(log: &Log, matched: Option<LogId>, committed: Option<LogId>) -> std::io::Result<()> {
+/// durable here and agrees with the leader's log. The leader has committed `counted`, or counts on this voter for it.
+pub(super) async fn note_progress(log: &Log, matched: Option<LogId>, counted: Option<LogId>) -> std::io::Result<()> {
     let admission = log.admission();
     // The leader may have committed more since the survey, on the strength of an acknowledgement from before the loss.
-    let caught_up = admission.stage() == Stage::CatchingUp && matched >= admission.target.map(read_id).max(committed);
+    let caught_up = admission.stage() == Stage::CatchingUp && matched >= admission.target.map(read_id).max(counted);
     if caught_up && log.set_admission(VOTING).await? {
         tracing::info!("this controller began with an empty store, has caught up with the others, and votes");
     }
@@ -85,6 +131,8 @@ struct Survey {
     voters: usize,
     /// This node's stamp.
     own: Identity,
+    /// The last vote of the lost store, if its record has survived.
+    recorded_vote: Option<Vote>,
     /// The latest answer of each other voter. All of them were given after this store was lost.
     answers: BTreeMap<NodeId, SurveyResponse>,
 }
@@ -114,8 +162,11 @@ impl Survey {
         let shows_cluster = |answer: &SurveyResponse| {
             answer.stage() == Stage::CatchingUp || answer.last.is_some_and(|last| last.term > 0)
         };
-        let cluster_exists =
-            !self.own.quorum_id.is_empty() || founded().next().is_some() || self.answers.values().any(shows_cluster);
+        let has_voted = self.recorded_vote.is_some_and(|vote| vote.leader_id.term > 0);
+        let cluster_exists = has_voted
+            || !self.own.quorum_id.is_empty()
+            || founded().next().is_some()
+            || self.answers.values().any(shows_cluster);
         let majority = self.voters / 2 + 1;
         if !cluster_exists {
             if self.answers.len() + 1 >= majority {
@@ -141,7 +192,10 @@ impl Survey {
     /// Never as a won election, which for this voter's own id would make it a leader without a log.
     fn highest_vote(&self) -> Option<Vote> {
         let leaders = self.answers.values().filter_map(|answer| Some(read_vote(answer.vote).ok()?.leader_id));
-        leaders.max().map(|leader_id| Vote { leader_id, committed: false })
+        leaders
+            .chain(self.recorded_vote.map(|vote| vote.leader_id))
+            .max()
+            .map(|leader_id| Vote { leader_id, committed: false })
     }
 }
 
@@ -152,7 +206,12 @@ mod tests {
     use super::*;
 
     fn survey(voters: usize, answers: impl IntoIterator<Item = SurveyResponse>) -> Survey {
-        Survey { voters, own: Identity::default(), answers: (2..).map(NodeId).zip(answers).collect() }
+        Survey {
+            voters,
+            own: Identity::default(),
+            recorded_vote: None,
+            answers: (2..).map(NodeId).zip(answers).collect(),
+        }
     }
 
     fn quorum(id: &str) -> Identity {
@@ -209,6 +268,14 @@ mod tests {
         assert_eq!(survey.highest_vote(), Some(Vote::new(5, 2)));
         let Verdict::Admit(admission) = survey.verdict() else { panic!("three witnesses are enough") };
         assert_eq!(admission.target, Some(proto::LogId { term: 5, leader: 2, index: 71 }));
+    }
+
+    #[test]
+    fn a_recorded_vote_is_kept_and_prevents_a_second_cluster() {
+        let recorded_vote = Some(Vote::new_committed(7, 1));
+        let survey = Survey { recorded_vote, ..survey(3, [SurveyResponse::default()]) };
+        assert!(waits(&survey));
+        assert_eq!(survey.highest_vote(), Some(Vote::new(7, 1)));
     }
 
     #[test]

@@ -4,7 +4,8 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,8 +16,11 @@ use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 
 use super::codec::{read_entry, read_id, read_vote, write_entry, write_id, write_vote};
-use super::{LogEntry, LogId, Vote};
-use crate::error::{ControllerError, Failure};
+use super::reserve::Reserve;
+use super::summary::Summary;
+use super::synced::SyncedFile;
+use super::{LogEntry, LogId, Vote, folder};
+use crate::error::{ControllerError, Failure, damage, is_damage, is_shortage};
 
 #[derive(Clone)]
 pub(super) struct Disk {
@@ -31,6 +35,7 @@ pub(super) struct Contents {
     pub committed: Option<LogId>,
     pub purged: Option<LogId>,
     pub entries: Vec<LogEntry>,
+    pub summary: Summary,
 }
 
 pub(super) enum Change {
@@ -40,11 +45,14 @@ pub(super) enum Change {
     /// The entries up to this one no longer count. They are removed later, while nothing else is to be written.
     Purged(LogId),
     Append(LogEntry),
-    Remove(Range<u64>),
+    /// Removes the entries from this index on.
+    Truncate(u64),
 }
 
 type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
+pub(super) const DATA_FILE: &str = "db";
+const BLOB_FOLDER: &str = "blobs";
 const FORMAT_VERSION: u8 = 1;
 const FORMAT: &[u8] = b"format";
 const ADMISSION: &[u8] = b"admission";
@@ -58,22 +66,28 @@ const CHUNK_BYTES: usize = 4096;
 /// How many chunks are removed before the queue is looked at again.
 const SWEPT_CHUNKS: usize = 16;
 const CACHE_BYTES: u64 = 1 << 20;
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const QUEUED_JOBS: usize = 256;
 
 enum Job {
     /// The changes are atomic. If somebody waits for them they are synced, and otherwise go along with the next sync.
     Write(Vec<Change>, Option<Done>),
+    /// Syncs the record of what is synced, and takes the reserve again.
+    Maintain,
+    /// The voter once acknowledged this entry, and the store lacks it.
+    Lacks(LogId),
     Close,
 }
 
 impl Disk {
-    /// Blocks. The caller holds the data directory's lock. A write that fails later is reported to `failure`.
-    pub fn open(path: &Path, failure: Failure) -> io::Result<(Self, Contents)> {
-        let database = Database::open(path)?;
-        let contents = database.read()?;
+    /// Blocks. The caller holds the lock of `directory`. A write that fails later is reported to `failure`.
+    pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<(Self, Contents)> {
+        let reserve = Reserve::for_disk_of(directory)?;
+        let (database, mut contents, synced) = folder::open(directory, trial_program)?;
+        let summary = std::mem::take(&mut contents.summary);
+        let writer = Writer { directory: directory.to_owned(), database, summary, synced, reserve };
         let (jobs, queue) = mpsc::channel(QUEUED_JOBS);
-        thread::Builder::new().name("raft-disk".into()).spawn(move || database.serve(queue, &failure))?;
+        thread::Builder::new().name("raft-disk".into()).spawn(move || writer.serve(queue, &failure))?;
         Ok((Self { jobs }, contents))
     }
 
@@ -97,6 +111,16 @@ impl Disk {
         self.jobs.send(Job::Write(changes, None)).await.map_err(|_| stopped())
     }
 
+    /// A busy disk skips it.
+    pub fn maintain(&self) {
+        let _ = self.jobs.try_send(Job::Maintain);
+    }
+
+    /// Puts on record that the store has lost an entry, and fails it.
+    pub async fn report_lost(&self, acknowledged: LogId) {
+        let _ = self.jobs.send(Job::Lacks(acknowledged)).await;
+    }
+
     /// Returns when the database can be opened again.
     pub async fn close(&self) {
         let _ = self.jobs.send(Job::Close).await;
@@ -104,141 +128,230 @@ impl Disk {
     }
 }
 
-struct Database {
+/// The state of the thread that writes.
+struct Writer {
+    directory: PathBuf,
+    database: Database,
+    /// Of all that has been applied to the database, synced or not.
+    summary: Summary,
+    synced: SyncedFile,
+    reserve: Reserve,
+}
+
+impl Writer {
+    /// After a failure nothing more is written: what the disk holds is no longer known.
+    fn serve(mut self, mut queue: mpsc::Receiver<Job>, failure: &Failure) {
+        let mut waiting = Vec::new();
+        let mut is_disk_broken = false;
+        if let Err(error) = self.write_until_closed(&mut queue, &mut waiting) {
+            is_disk_broken = !is_shortage(&error) && !is_damage(&error);
+            failure.report(ControllerError::storage(&self.directory.join(folder::FOLDER), error));
+        }
+        waiting.into_iter().for_each(|done| done(Err(stopped())));
+        if is_disk_broken {
+            // sled syncs once more when it is dropped, and panics if that fails.
+            std::mem::forget(self.database);
+        } else {
+            // Before the queue, whose end tells `close` that sled's lock is free.
+            self.database.close();
+        }
+    }
+
+    /// Leaves in `waiting` those whom an error keeps from being answered.
+    fn write_until_closed(&mut self, queue: &mut mpsc::Receiver<Job>, waiting: &mut Vec<Done>) -> io::Result<()> {
+        self.maintain()?;
+        let mut jobs = Vec::new();
+        let mut unswept = true;
+        while queue.blocking_recv_many(&mut jobs, QUEUED_JOBS) > 0 {
+            let (mut outcome, mut closing, mut maintaining) = (Ok(()), false, false);
+            for job in jobs.drain(..) {
+                match job {
+                    Job::Write(changes, done) => {
+                        unswept |= changes.iter().any(|change| matches!(change, Change::Purged(_)));
+                        outcome = outcome.and_then(|()| self.apply(changes));
+                        waiting.extend(done);
+                    }
+                    Job::Maintain => maintaining = true,
+                    Job::Lacks(acknowledged) => outcome = outcome.and_then(|()| self.record_loss(acknowledged)),
+                    Job::Close => {
+                        closing = true;
+                        break;
+                    }
+                }
+            }
+            outcome?;
+            if !waiting.is_empty() || closing {
+                self.sync()?;
+                waiting.drain(..).for_each(|done| done(Ok(())));
+                let _ = self.reserve.extend_log(&self.database.file);
+            }
+            if closing {
+                break;
+            }
+            if maintaining {
+                self.maintain()?;
+            }
+            while unswept && queue.is_empty() {
+                unswept = self.database.sweep()?;
+            }
+        }
+        self.synced.sync()
+    }
+
+    fn apply(&mut self, changes: Vec<Change>) -> io::Result<()> {
+        let mut batch = sled::Batch::default();
+        for change in changes {
+            match change {
+                Change::Admission(admission) => {
+                    self.summary.admission = admission;
+                    batch.insert(ADMISSION, admission.encode_to_vec());
+                }
+                Change::Vote(vote) => {
+                    self.summary.vote = Some(vote);
+                    batch.insert(VOTE, write_vote(vote).encode_to_vec());
+                }
+                Change::Committed(Some(id)) => batch.insert(COMMITTED, write_id(id).encode_to_vec()),
+                Change::Committed(None) => batch.remove(COMMITTED),
+                Change::Purged(id) => {
+                    self.summary.purge(id);
+                    batch.insert(PURGED, write_id(id).encode_to_vec());
+                }
+                Change::Append(entry) => {
+                    let encoded = write_entry(&entry).encode_to_vec();
+                    self.summary.append(entry.log_id, &encoded);
+                    for (number, chunk) in (0..).zip(encoded.chunks(CHUNK_BYTES)) {
+                        batch.insert(chunk_key(entry.log_id.index, number), chunk);
+                    }
+                }
+                Change::Truncate(first) => {
+                    // The record goes back first. A crash in between then leaves a store that is ahead of it.
+                    self.summary.truncate(first);
+                    self.sync()?;
+                    self.synced.sync()?;
+                    for key in self.database.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)).keys() {
+                        batch.remove(key.map_err(from_sled)?);
+                    }
+                }
+            }
+        }
+        self.database.tree.apply_batch(batch).map_err(from_sled)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.database.sync()?;
+        let synced = self.summary.to_synced();
+        // An empty store has nothing to record, and must not erase the vote of the one that it replaces.
+        if synced.last.is_some() || synced.vote.is_some() { self.synced.write(synced) } else { Ok(()) }
+    }
+
+    fn maintain(&mut self) -> io::Result<()> {
+        self.database.check_linked()?;
+        self.synced.sync()?;
+        // These fail during a shortage, and are tried again at the next call.
+        let _ = self.synced.restore();
+        let _ = self.reserve.extend_log(&self.database.file);
+        let _ = self.reserve.fill_spare(&self.directory);
+        Ok(())
+    }
+
+    /// The record then names the lost entry, so that a restart does not make the store pass for sound.
+    fn record_loss(&mut self, acknowledged: LogId) -> io::Result<()> {
+        self.synced.write(proto::Synced { last: Some(write_id(acknowledged)), ..self.summary.to_synced() })?;
+        self.synced.sync()?;
+        Err(damage(format!("its log lacks entry {}, which it has acknowledged to the leader", acknowledged.index)))
+    }
+}
+
+pub(super) struct Database {
     path: PathBuf,
     tree: sled::Db,
     /// sled's own data file.
     file: File,
+    /// Held open, so that a commit needs no new file descriptor.
+    blobs: rustix::fs::Dir,
 }
 
 impl Database {
-    fn open(path: &Path) -> io::Result<Self> {
-        fs::create_dir_all(path)?;
-        // A kill can leave one of these behind, and sled then fails every open.
-        for file in fs::read_dir(path)? {
-            let file = file?.path();
-            if file.extension().is_some_and(|extension| extension == "generating") {
-                fs::remove_file(file)?;
+    pub fn open(path: &Path) -> io::Result<(Self, Contents)> {
+        let tree = open_tree(path)?;
+        let file = File::options().write(true).open(path.join(DATA_FILE))?;
+        let blobs = rustix::fs::Dir::new(File::open(path.join(BLOB_FOLDER))?)?;
+        let mut database = Self { path: path.to_owned(), tree, file, blobs };
+        match database.check_format().and_then(|()| database.read()) {
+            Ok(contents) => Ok((database, contents)),
+            Err(error) => {
+                database.close();
+                Err(error)
             }
         }
-        let tree = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
-        let database = Self { path: path.to_owned(), tree, file: File::open(path.join("db"))? };
-        match database.tree.get(FORMAT)?.as_deref() {
+    }
+
+    /// sled's own threads keep its file, and with it its lock, for a moment after the last handle is gone.
+    pub fn close(self) {
+        let Self { tree, file, .. } = self;
+        drop(tree);
+        await_lock(&file);
+    }
+
+    fn check_format(&mut self) -> io::Result<()> {
+        match self.tree.get(FORMAT).map_err(from_sled)?.as_deref() {
             Some([FORMAT_VERSION]) => {}
             Some(other) => {
                 let message = format!("its log has format version {other:?}, and this release reads {FORMAT_VERSION}");
                 return Err(io::Error::new(io::ErrorKind::Unsupported, message));
             }
             None => {
-                database.tree.insert(FORMAT, &[FORMAT_VERSION])?;
-                path.ancestors().take(3).try_for_each(sync_directory)?;
+                self.tree.insert(FORMAT, &[FORMAT_VERSION]).map_err(from_sled)?;
+                self.path.ancestors().take(3).try_for_each(sync_directory)?;
             }
         }
         // What a killed process wrote may be in the page cache alone, and is about to be taken as durable.
-        database.sync()?;
-        Ok(database)
+        self.sync()
     }
 
     fn read(&self) -> io::Result<Contents> {
-        let purged = self.get(PURGED)?.map(read_id);
-        let mut encoded: Vec<Vec<u8>> = Vec::new();
-        let first = purged.map_or(0, |id| id.index + 1);
-        for chunk in self.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
-            let (key, value) = chunk?;
-            match encoded.last_mut() {
-                Some(entry) if !key.ends_with(&0u32.to_be_bytes()) => entry.extend_from_slice(&value),
-                _ => encoded.push(value.to_vec()),
-            }
-        }
-        let decode = |bytes: Vec<u8>| Ok(read_entry(proto::Entry::decode(bytes.as_slice())?)?);
-        let entries = encoded.into_iter().map(decode).collect::<io::Result<Vec<_>>>()?;
-        let mut indexes = (first..).zip(&entries);
-        if let Some((index, _)) = indexes.find(|(index, entry)| entry.log_id.index != *index) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, format!("its log lacks entry {index}")));
-        }
-        Ok(Contents {
+        let mut contents = Contents {
             admission: self.get(ADMISSION)?.unwrap_or_default(),
             vote: self.get(VOTE)?.map(|vote| read_vote(Some(vote))).transpose()?,
             committed: self.get(COMMITTED)?.map(read_id),
-            purged,
-            entries,
-        })
+            purged: self.get(PURGED)?.map(read_id),
+            ..Contents::default()
+        };
+        contents.summary.admission = contents.admission;
+        contents.summary.vote = contents.vote;
+        contents.purged.inspect(|purged| contents.summary.purge(*purged));
+        let first = contents.purged.map_or(0, |id| id.index + 1);
+        let mut previous = contents.purged;
+        for (index, encoded) in (first..).zip(self.read_encoded_entries(first)?) {
+            let entry = proto::Entry::decode(encoded.as_slice()).ok().and_then(|entry| read_entry(entry).ok());
+            let entry = entry.filter(|entry| entry.log_id.index == index && Some(entry.log_id) > previous);
+            let entry = entry.ok_or_else(|| damage(format!("entry {index} of its log is damaged")))?;
+            previous = Some(entry.log_id);
+            contents.summary.append(entry.log_id, &encoded);
+            contents.entries.push(entry);
+        }
+        Ok(contents)
+    }
+
+    /// Joins the chunks of each entry from `first` on, and fails at a hole.
+    fn read_encoded_entries(&self, first: u64) -> io::Result<Vec<Vec<u8>>> {
+        let mut entries: Vec<Vec<u8>> = Vec::new();
+        for chunk in self.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
+            let (key, value) = chunk.map_err(from_sled)?;
+            let next = first + entries.len() as u64;
+            match entries.last_mut() {
+                Some(entry) if key == chunk_key(next - 1, (entry.len() / CHUNK_BYTES) as u32) => {
+                    entry.extend_from_slice(&value);
+                }
+                _ if key == chunk_key(next, 0) => entries.push(value.to_vec()),
+                _ => return Err(damage(format!("its log has a hole at entry {next}"))),
+            }
+        }
+        Ok(entries)
     }
 
     fn get<T: Message + Default>(&self, key: &[u8]) -> io::Result<Option<T>> {
-        Ok(self.tree.get(key)?.map(|value| T::decode(&*value)).transpose()?)
-    }
-
-    /// After a failure nothing more is written: what the disk holds is no longer known.
-    fn serve(self, mut queue: mpsc::Receiver<Job>, failure: &Failure) {
-        let mut jobs = Vec::new();
-        let (mut open, mut unswept) = (true, true);
-        while open && queue.blocking_recv_many(&mut jobs, QUEUED_JOBS) > 0 {
-            let (mut outcome, mut waiting) = (Ok(()), Vec::new());
-            for job in jobs.drain(..) {
-                let Job::Write(changes, done) = job else {
-                    open = false;
-                    break;
-                };
-                unswept |= changes.iter().any(|change| matches!(change, Change::Purged(_)));
-                outcome = outcome.and_then(|()| self.apply(changes));
-                waiting.extend(done);
-            }
-            if !waiting.is_empty() || !open {
-                outcome = outcome.and_then(|()| self.sync());
-            }
-            let failed = outcome.is_err();
-            if let Err(error) = outcome {
-                failure.report(ControllerError::storage(&self.path, error));
-                open = false;
-            }
-            waiting.into_iter().for_each(|done| done(if failed { Err(stopped()) } else { Ok(()) }));
-            while open && unswept && queue.is_empty() {
-                match self.sweep() {
-                    Ok(more) => unswept = more,
-                    Err(error) => {
-                        failure.report(ControllerError::storage(&self.path, error));
-                        open = false;
-                    }
-                }
-            }
-        }
-        // Before the queue, whose end tells `close` that sled's lock is free.
-        self.close();
-    }
-
-    /// sled's own threads keep its file, and with it its lock, for a moment after the last handle is gone.
-    fn close(self) {
-        let Self { tree, file, .. } = self;
-        drop(tree);
-        let deadline = Instant::now() + CLOSE_PATIENCE;
-        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
-
-    fn apply(&self, changes: Vec<Change>) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
-        for change in changes {
-            match change {
-                Change::Admission(admission) => batch.insert(ADMISSION, admission.encode_to_vec()),
-                Change::Vote(vote) => batch.insert(VOTE, write_vote(vote).encode_to_vec()),
-                Change::Committed(Some(id)) => batch.insert(COMMITTED, write_id(id).encode_to_vec()),
-                Change::Committed(None) => batch.remove(COMMITTED),
-                Change::Purged(id) => batch.insert(PURGED, write_id(id).encode_to_vec()),
-                Change::Append(entry) => {
-                    for (number, chunk) in (0..).zip(write_entry(&entry).encode_to_vec().chunks(CHUNK_BYTES)) {
-                        batch.insert(chunk_key(entry.log_id.index, number), chunk);
-                    }
-                }
-                Change::Remove(indexes) => {
-                    for key in self.tree.range(chunk_key(indexes.start, 0)..chunk_key(indexes.end, 0)).keys() {
-                        batch.remove(key?);
-                    }
-                }
-            }
-        }
-        Ok(self.tree.apply_batch(batch)?)
+        Ok(self.tree.get(key).map_err(from_sled)?.map(|value| T::decode(&*value)).transpose()?)
     }
 
     /// Removes a few purged chunks, and returns whether there may be more. In one batch they would hold up the next
@@ -246,34 +359,110 @@ impl Database {
     fn sweep(&self) -> io::Result<bool> {
         let Some(purged) = self.get(PURGED)?.map(read_id) else { return Ok(false) };
         let keys = self.tree.range(chunk_key(0, 0)..chunk_key(purged.index + 1, 0)).keys();
-        let keys = keys.take(SWEPT_CHUNKS).collect::<Result<Vec<_>, _>>()?;
-        keys.iter().try_for_each(|key| self.tree.remove(key).map(drop))?;
+        let keys = keys.take(SWEPT_CHUNKS).collect::<Result<Vec<_>, _>>().map_err(from_sled)?;
+        keys.iter().try_for_each(|key| self.tree.remove(key).map(drop)).map_err(from_sled)?;
         Ok(keys.len() == SWEPT_CHUNKS)
     }
 
     /// sled's `flush` only hands the data to the kernel.
-    fn sync(&self) -> io::Result<()> {
-        self.tree.flush()?;
-        // Never reported as a full disk, which is retried: the kernel may have dropped the pages that it could not write.
-        self.sync_files().map_err(|error| io::Error::other(format!("fsync failed: {error}")))
+    fn sync(&mut self) -> io::Result<()> {
+        self.tree.flush().map_err(from_sled)?;
+        self.sync_blobs()?;
+        self.file.sync_data().map_err(failed_sync)?;
+        self.check_linked()
     }
 
-    fn sync_files(&self) -> io::Result<()> {
-        // Chunks keep pages small, but sled may split a page late.
-        let blobs = self.path.join("blobs");
+    /// Chunks keep pages small, but sled may split a page late.
+    fn sync_blobs(&mut self) -> io::Result<()> {
+        let folder = self.path.join(BLOB_FOLDER);
         let mut any = false;
-        for blob in fs::read_dir(&blobs)? {
+        self.blobs.rewind();
+        for blob in &mut self.blobs {
+            let blob = blob?;
+            let name = blob.file_name().to_bytes();
+            if name.starts_with(b".") {
+                continue;
+            }
             any = true;
-            match File::open(blob?.path()) {
+            match File::open(folder.join(std::ffi::OsStr::from_bytes(name))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => file?.sync_data()?,
+                file => file?.sync_data().map_err(failed_sync)?,
             }
         }
         if any {
-            sync_directory(&blobs)?;
+            rustix::fs::fsync(self.blobs.fd()?).map_err(|error| failed_sync(error.into()))?;
         }
-        self.file.sync_data()
+        Ok(())
     }
+
+    /// Writes to a deleted file succeed, and are gone at the next start.
+    fn check_linked(&self) -> io::Result<()> {
+        if self.file.metadata()?.nlink() == 0 { Err(damage("its log's file has been deleted")) } else { Ok(()) }
+    }
+}
+
+/// Has sled recover the database and read every page of it, in a process that ends next.
+pub(super) fn read_through(path: &Path) -> io::Result<()> {
+    // Never dropped, since sled would then sync, and a failure of that is a panic that would pass for damage.
+    let tree = std::mem::ManuallyDrop::new(open_tree(path)?);
+    tree.iter().try_for_each(|pair| pair.map(drop)).map_err(from_sled)
+}
+
+/// Removes the files that sled writes anew if they are missing: its parameters, and its table of pages.
+pub(super) fn remove_derived_files(path: &Path) -> io::Result<()> {
+    remove_files(path, |name| name == "conf" || name.starts_with("snap."))
+}
+
+fn open_tree(path: &Path) -> io::Result<sled::Db> {
+    fs::create_dir_all(path)?;
+    // The trial read of a node that was killed may still be under way.
+    if let Ok(file) = File::open(path.join(DATA_FILE)) {
+        await_lock(&file);
+    }
+    // A kill can leave one of these behind, and sled then fails every open.
+    remove_files(path, |name| name.ends_with(".generating"))?;
+    sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open().map_err(from_sled)
+}
+
+fn remove_files(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> io::Result<()> {
+    for file in fs::read_dir(folder)? {
+        let file = file?;
+        if file.file_name().to_str().is_some_and(&is_chosen) {
+            fs::remove_file(file.path())?;
+        }
+    }
+    Ok(())
+}
+
+/// Waits a while for nobody to hold sled's lock.
+fn await_lock(file: &File) {
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(1));
+    }
+    // A child that is being started shares the descriptor, so closing it might not be enough.
+    let _ = file.unlock();
+}
+
+/// Whatever the operating system did not cause comes from files that are not as sled wrote them.
+fn from_sled(error: sled::Error) -> io::Error {
+    match error {
+        sled::Error::Io(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound) => {
+            damage("a file of its log is missing or cut short")
+        }
+        sled::Error::Io(error) => {
+            // sled copies an error by way of its debug form, such as `Os { code: 24, kind: ...`.
+            let text = error.to_string();
+            let number = text.split_once("Os { code: ").and_then(|(_, rest)| rest.split_once(',')?.0.parse().ok());
+            number.filter(|_| !text.starts_with("could not acquire lock")).map_or(error, io::Error::from_raw_os_error)
+        }
+        _ => damage("its log is damaged"),
+    }
+}
+
+/// Never reported as a full disk, which is retried: the kernel may have dropped the pages that it could not write.
+fn failed_sync(error: io::Error) -> io::Error {
+    io::Error::other(format!("fsync failed: {error}"))
 }
 
 fn chunk_key(index: u64, number: u32) -> Vec<u8> {
@@ -289,16 +478,44 @@ mod tests {
     use super::super::storage_tests::{entry, id};
     use super::*;
 
+    fn writer(directory: &Path) -> Writer {
+        let (database, Contents { summary, .. }, synced) = folder::open(directory, None).unwrap();
+        Writer {
+            directory: directory.to_owned(),
+            database,
+            summary,
+            synced,
+            reserve: Reserve::for_disk_of(directory).unwrap(),
+        }
+    }
+
     #[test]
     fn purged_entries_are_gone_at_once_and_swept_up_in_steps() {
         let root = tempfile::tempdir().unwrap();
-        let database = Database::open(&root.path().join("log")).unwrap();
+        let mut writer = writer(root.path());
         let appends = [entry(1, 0, 100_000), entry(1, 1, 100_000), entry(1, 2, 10)].map(Change::Append);
-        database.apply(appends.into_iter().chain([Change::Purged(id(1, 1))]).collect()).unwrap();
-        let mut steps = 0;
+        writer.apply(appends.into_iter().chain([Change::Purged(id(1, 1))]).collect()).unwrap();
+        let (database, mut steps) = (writer.database, 0);
         while database.read().unwrap().entries == [entry(1, 2, 10)] && database.sweep().unwrap() {
             steps += 1;
         }
         assert_eq!((steps, database.tree.scan_prefix(ENTRIES).count()), (3, 1));
+    }
+
+    #[test]
+    fn a_missing_chunk_is_damage_wherever_it_is() {
+        for (index, number) in [(0, 0), (0, 1), (0, 2), (1, 0), (2, 0), (2, 2)] {
+            let root = tempfile::tempdir().unwrap();
+            let mut writer = writer(root.path());
+            writer.apply([entry(1, 0, 9000), entry(1, 1, 9), entry(1, 2, 9000)].map(Change::Append).into()).unwrap();
+            writer.database.tree.remove(chunk_key(index, number)).unwrap();
+            assert!(writer.database.read().is_err_and(|error| is_damage(&error)), "chunk {number} of entry {index}");
+        }
+    }
+
+    #[test]
+    fn the_operating_systems_error_is_found_in_sleds_copy_of_it() {
+        let error = sled::Error::Io(rustix::io::Errno::MFILE.into());
+        assert!(is_shortage(&from_sled(error.clone().clone())));
     }
 }

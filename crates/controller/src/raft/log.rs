@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use highwater_proto::controller::v1::Identity;
 use highwater_proto::raft::v1::Admission;
+use highwater_proto::raft::v1::admission::Stage;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
@@ -34,10 +35,16 @@ struct Memory {
     entries: BTreeMap<u64, LogEntry>,
 }
 
+impl Memory {
+    fn last(&self) -> Option<LogId> {
+        self.entries.last_key_value().map(|(_, entry)| entry.log_id).or(self.purged)
+    }
+}
+
 impl Log {
     /// Blocks.
-    pub fn open(path: &Path, failure: Failure) -> io::Result<Self> {
-        let (disk, stored) = Disk::open(path, failure)?;
+    pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<Self> {
+        let (disk, stored) = Disk::open(directory, trial_program, failure)?;
         let memory = Memory {
             admission: stored.admission,
             vote: stored.vote,
@@ -57,8 +64,29 @@ impl Log {
     }
 
     pub fn last(&self) -> Option<LogId> {
-        let memory = self.memory.lock();
-        memory.entries.last_key_value().map(|(_, entry)| entry.log_id).or(memory.purged)
+        self.memory.lock().last()
+    }
+
+    /// To be called about once a second.
+    pub fn maintain(&self) {
+        self.disk.maintain();
+    }
+
+    /// Fails the store if it lacks an entry that this voter has acknowledged to `leader`, as when the whole data
+    /// directory comes from a backup.
+    pub async fn check_acknowledged(&self, leader: Vote, acknowledged: LogId) -> io::Result<()> {
+        let went_back = {
+            let memory = self.memory.lock();
+            // Only a later leader may have removed the entry. A voter that is catching up knows of its loss.
+            memory.admission.stage() == Stage::Voting
+                && memory.vote <= Some(leader)
+                && memory.last() < Some(acknowledged)
+        };
+        if went_back {
+            self.disk.report_lost(acknowledged).await;
+            return Err(io::Error::other("the Raft log went back"));
+        }
+        Ok(())
     }
 
     pub fn admission(&self) -> Admission {
@@ -160,7 +188,7 @@ impl RaftLogStorage<Types> for Log {
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
         self.memory.lock().entries.split_off(&first);
-        self.disk.write(vec![Change::Remove(first..u64::MAX)]).await
+        self.disk.write(vec![Change::Truncate(first)]).await
     }
 
     /// Waits for the disk. openraft does not repeat a purge after a start, so a voter that is killed after each of its

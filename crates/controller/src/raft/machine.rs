@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
@@ -16,12 +17,12 @@ use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::SnapshotMetaOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::codec::{write_id, write_membership};
 use super::snapshot::{self, Snapshot, SnapshotFile};
-use super::{LogId, StoredMembership, Types};
-use crate::error::{ControllerError, Failure};
+use super::{LogId, StoredMembership, Types, folder};
+use crate::error::{ControllerError, Failure, is_damage, is_shortage};
 
 /// What this voter has applied.
 #[derive(Default)]
@@ -43,7 +44,7 @@ struct Step {
     entry: Bytes,
 }
 
-const SNAPSHOT_FILE: &str = "snapshot";
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 const RECENT_ENTRIES: usize = 1024;
 const RECENT_BYTES: usize = 16 << 20;
 
@@ -81,7 +82,7 @@ pub(crate) struct Machine {
 
 struct Files {
     folder: PathBuf,
-    snapshot: SnapshotFile,
+    snapshot: Arc<SnapshotFile>,
     failure: Failure,
 }
 
@@ -96,15 +97,14 @@ pub(crate) struct SnapshotBuilder {
 pub(super) const ENTRIES_KEPT: usize = 8;
 
 impl Machine {
-    /// Starts from the snapshot in `folder`, if there is one.
+    /// Starts from the snapshot, if there is one.
     pub(super) async fn open(
-        folder: &Path,
+        snapshot: Arc<SnapshotFile>,
         directory: Arc<DataDirectory>,
         committed: watch::Sender<Committed>,
         failure: Failure,
     ) -> io::Result<Self> {
-        let files =
-            Files { folder: folder.to_owned(), snapshot: SnapshotFile::new(folder.join(SNAPSHOT_FILE)), failure };
+        let files = Files { folder: directory.path().join(folder::FOLDER), snapshot, failure };
         let (applied, membership) = Default::default();
         let mut machine = Self { applied, membership, committed, directory, files: Arc::new(files) };
         machine.committed.send_replace(Committed::default());
@@ -136,6 +136,18 @@ impl Machine {
         Ok(committed)
     }
 
+    fn builder(&self) -> SnapshotBuilder {
+        let committed = self.committed.borrow();
+        let contents = proto::Snapshot {
+            last: self.applied.map(write_id),
+            membership_id: self.membership.log_id().map(write_id),
+            membership: Some(write_membership(self.membership.membership())),
+            identity: committed.identity.clone(),
+            image: Bytes::new(),
+        };
+        SnapshotBuilder { contents, image: committed.image.clone(), files: self.files.clone() }
+    }
+
     fn adopt(&mut self, meta: SnapshotMetaOf<Types>, committed: Committed) {
         (self.applied, self.membership) = (meta.last_log_id, meta.last_membership);
         self.committed.send_replace(committed);
@@ -155,9 +167,16 @@ impl Files {
         self.failure.report(ControllerError::storage(&self.folder, error))
     }
 
-    async fn save(self: &Arc<Self>, snapshot: Snapshot) -> io::Result<Snapshot> {
-        let files = self.clone();
-        aside(move || files.snapshot.write(&snapshot).map(|()| snapshot).map_err(|error| files.fail(error))).await
+    async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
+        let file = self.snapshot.clone();
+        aside(move || file.write(&snapshot)).await
+    }
+}
+
+impl SnapshotBuilder {
+    async fn encode(&self) -> Snapshot {
+        let (contents, image) = (self.contents.clone(), self.image.clone());
+        aside(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents })).await
     }
 }
 
@@ -195,39 +214,56 @@ impl RaftStateMachine<Types> for Machine {
             committed.forget_beyond(ENTRIES_KEPT);
             false
         });
-        let committed = self.committed.borrow();
-        let contents = proto::Snapshot {
-            last: self.applied.map(write_id),
-            membership_id: self.membership.log_id().map(write_id),
-            membership: Some(write_membership(self.membership.membership())),
-            identity: committed.identity.clone(),
-            image: Bytes::new(),
-        };
-        SnapshotBuilder { contents, image: committed.image.clone(), files: self.files.clone() }
+        self.builder()
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, file: Bytes) -> io::Result<()> {
         let snapshot = Snapshot { meta: meta.clone(), snapshot: file };
         // First, so that a snapshot which cannot be used never replaces one that can.
         let committed = self.unpack(&snapshot).await?;
-        let snapshot = self.files.save(snapshot).await?;
+        self.files.save(snapshot.clone()).await.map_err(|error| self.files.fail(error))?;
         self.adopt(snapshot.meta, committed);
         Ok(())
     }
 
+    /// A running voter has the image in memory, and does not depend on the file to send one to a peer.
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        let files = self.files.clone();
-        aside(move || files.snapshot.read().map_err(|error| files.fail(error))).await
+        let file = self.files.snapshot.clone();
+        let error = match aside(move || file.read()).await {
+            Ok(snapshot) => return Ok(snapshot),
+            Err(error) if self.applied.is_some() && (is_damage(&error) || is_shortage(&error)) => error,
+            Err(error) => return Err(self.files.fail(error)),
+        };
+        let snapshot = self.builder().encode().await;
+        if is_damage(&error) {
+            tracing::warn!("{}: {error}; it is written anew from memory", self.files.folder.display());
+            if let Err(error) = self.files.save(snapshot.clone()).await
+                && !is_shortage(&error)
+            {
+                return Err(self.files.fail(error));
+            }
+        }
+        Ok(Some(snapshot))
     }
 }
 
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = Bytes;
 
+    /// Waits out a shortage. The voter goes on meanwhile, and only its log grows.
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let (contents, image) = (self.contents.clone(), self.image.clone());
-        let snapshot = aside(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents }));
-        self.files.save(snapshot.await).await
+        let snapshot = self.encode().await;
+        let mut is_logged = false;
+        while let Err(error) = self.files.save(snapshot.clone()).await {
+            if !is_shortage(&error) {
+                return Err(self.files.fail(error));
+            }
+            if !std::mem::replace(&mut is_logged, true) {
+                tracing::warn!("the controller cannot save a snapshot, and keeps trying: {error}");
+            }
+            sleep(SHORTAGE_PAUSE).await;
+        }
+        Ok(snapshot)
     }
 }
 

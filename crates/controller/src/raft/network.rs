@@ -1,6 +1,6 @@
 //! openraft's way to the other voters: the sending side of the Raft service.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,19 +16,26 @@ use openraft::raft::{
     VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::codec::{read_append_response, read_vote, read_vote_response, write_entry, write_id, write_vote};
 use super::log::Log;
 use super::peer::{Peer, PeerError};
 use super::snapshot::Snapshot;
-use super::{Types, Vote, raft_id};
+use super::{LogId, Types, Vote, raft_id};
 use crate::context::Context;
 
 #[derive(Clone)]
 pub(super) struct Network {
     context: Arc<Context>,
-    log: Log,
+    /// `None` while the voter's store cannot be used, and it only asks the others.
+    log: Option<Log>,
     peers: Arc<BTreeMap<u64, Peer>>,
+    /// For each voter, the last entry that it has acknowledged to this one, which also wrote it.
+    acknowledged: Arc<Mutex<BTreeMap<u64, LogId>>>,
+    /// This voter's latest election, and the others that have granted it.
+    grants: watch::Sender<(Option<Vote>, BTreeSet<u64>)>,
 }
 
 pub(super) struct Client {
@@ -43,10 +50,16 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 impl Network {
-    pub fn new(context: Arc<Context>, log: Log) -> Self {
+    pub fn new(context: Arc<Context>, log: Option<Log>) -> Self {
         let others = context.voters.iter().filter(|(id, _)| **id != context.id);
         let peers = others.map(|(&id, address)| (raft_id(id), Peer::new(id, address.clone(), context.clone())));
-        Self { peers: Arc::new(peers.collect()), context, log }
+        Self {
+            peers: Arc::new(peers.collect()),
+            context,
+            log,
+            acknowledged: Arc::default(),
+            grants: watch::Sender::default(),
+        }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
@@ -58,7 +71,7 @@ impl Network {
     pub fn envelope(&self, to: u64) -> Option<Envelope> {
         let applied = self.context.committed.borrow().identity.clone();
         let unfounded = || Identity { quorum_id: String::new(), ..Identity::of(&self.context.directory) };
-        let identity = applied.or_else(|| self.log.founding()).unwrap_or_else(unfounded);
+        let identity = applied.or_else(|| self.log.as_ref()?.founding()).unwrap_or_else(unfounded);
         let voters = self.context.voters.keys().copied().map(raft_id).collect();
         Some(Envelope { identity: Some(identity), from: raft_id(self.context.id), to, voters })
     }
@@ -66,13 +79,31 @@ impl Network {
     /// If this voter leads, tells the others to elect another. It works without openraft, which a failed disk stops.
     pub async fn resign(&self) {
         let id = raft_id(self.context.id);
-        let Some(vote) = self.log.vote().filter(|vote| vote.committed && vote.leader_id.node_id == id) else { return };
+        let vote = self.log.as_ref().and_then(Log::vote);
+        let Some(vote) = vote.filter(|vote| vote.committed && vote.leader_id.node_id == id) else { return };
         let notices = self.peers.iter().map(|(&to, peer)| {
             let (envelope, vote) = (self.envelope(to), Some(write_vote(vote)));
             let request = proto::HandOverRequest { envelope, vote, successor: id, last: None };
             within(RESIGNATION_TIMEOUT, peer.call(|mut client| async move { client.hand_over(request).await }))
         });
         join_all(notices).await;
+    }
+
+    /// Counts a granted vote, and waits until a majority has granted the same.
+    async fn await_majority(&self, vote: Vote, granter: u64) {
+        self.grants.send_modify(|(election, granters)| {
+            if *election < Some(vote) {
+                *election = Some(vote);
+                granters.clear();
+            }
+            if *election == Some(vote) {
+                granters.insert(granter);
+            }
+        });
+        let others_needed = self.context.voters.len() / 2;
+        let mut grants = self.grants.subscribe();
+        let _ =
+            grants.wait_for(|(election, granters)| *election == Some(vote) && granters.len() >= others_needed).await;
     }
 }
 
@@ -107,24 +138,50 @@ impl RaftNetworkV2<Types> for Client {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        let leader = request.vote.leader_id;
+        // An entry of an earlier leader may be cut for a moment, when a snapshot replaces what follows it.
+        let is_own = |id: &LogId| id.leader_id == leader;
+        let last_sent = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id).filter(is_own);
+        let acknowledged = self.network.acknowledged.lock().get(&self.target).copied().filter(is_own);
         let request = proto::AppendRequest {
             envelope: self.network.envelope(self.target),
             vote: Some(write_vote(request.vote)),
             previous: request.prev_log_id.map(write_id),
             entries: request.entries.iter().map(write_entry).collect(),
             committed: request.leader_commit.map(write_id),
+            acknowledged: acknowledged.map(write_id),
         };
         let call = self.peer()?.call(|mut client| async move { client.append(request).await });
-        Ok(read_append_response(within(TRANSFER_TIMEOUT, call).await?).map_err(unreachable)?)
+        let response = read_append_response(within(TRANSFER_TIMEOUT, call).await?).map_err(unreachable)?;
+        if let (AppendEntriesResponse::Success, Some(id)) = (&response, last_sent) {
+            let mut acknowledged = self.network.acknowledged.lock();
+            acknowledged.entry(self.target).and_modify(|known| *known = id.max(*known)).or_insert(id);
+        }
+        Ok(response)
     }
 
+    /// Where one grant is no majority, a voter could grant, lose its store, and rejoin before anybody but this
+    /// candidate knows of the election. So a grant counts only when it is repeated after a majority has granted: a
+    /// voter that loses its store after that learns the vote from the others.
     async fn vote(
         &mut self,
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let (vote, peer) = (request.vote, self.peer()?);
         let request = self.vote_request(request);
-        let call = self.peer()?.call(|mut client| async move { client.request_vote(request).await });
+        let ask = || {
+            let request = request.clone();
+            peer.call(|mut client| async move { client.request_vote(request).await })
+        };
+        let call = async {
+            let response = ask().await?;
+            if !response.granted || self.network.context.voters.len() <= 3 {
+                return Ok(response);
+            }
+            self.network.await_majority(vote, self.target).await;
+            ask().await
+        };
         Ok(read_vote_response(within(option.hard_ttl(), call).await?).map_err(unreachable)?)
     }
 

@@ -69,7 +69,9 @@ impl RaftService {
         }
         match &*phase.borrow() {
             Phase::Running(voter) => Ok(voter.clone()),
-            Phase::Surveying => Err(Status::unavailable("its store is empty, and it waits for the other voters")),
+            Phase::Surveying => {
+                Err(Status::unavailable("its store is empty or lost, and it waits for the other voters"))
+            }
             Phase::Closed => Err(stopped(())),
         }
     }
@@ -81,6 +83,7 @@ impl raft_server::Raft for RaftService {
         let closed = closed(&request);
         let request = request.into_inner();
         let voter = self.voter_for(request.envelope).await?;
+        let acknowledged = request.acknowledged.map(read_id);
         let request = AppendEntriesRequest::<Types> {
             vote: read_leader(request.vote)?,
             prev_log_id: request.previous.map(read_id),
@@ -94,11 +97,14 @@ impl raft_server::Raft for RaftService {
                 return Err(Malformed("sequence of entries").into());
             }
         }
-        let committed = request.leader_commit;
+        if let Some(acknowledged) = acknowledged {
+            voter.log.check_acknowledged(request.vote, acknowledged).await.map_err(stopped)?;
+        }
+        let counted = request.leader_commit.max(acknowledged);
         voter.heard_leader(request.vote, closed);
         let response = voter.raft.append_entries(request).await.map_err(stopped)?;
         if matches!(response, AppendEntriesResponse::Success) {
-            admission::note_progress(&voter.log, matched, committed).await.map_err(stopped)?;
+            admission::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
         }
         Ok(Response::new(write_append_response(response)))
     }

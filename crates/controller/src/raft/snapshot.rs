@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::codec::{read_id, read_membership};
-use super::{LogId, StoredMembership, Types};
+use super::{LogId, StoredMembership, Types, folder};
+use crate::error::damage;
 
 pub(super) type Snapshot = SnapshotOf<Types, Bytes>;
 
@@ -24,30 +25,53 @@ const HEADER_BYTES: usize = MAGIC.len() + 8;
 /// Its methods block.
 pub(super) struct SnapshotFile {
     path: PathBuf,
-    /// The last entry in the file. The lock is held while the file is replaced.
-    last: Mutex<Option<LogId>>,
+    /// The lock is held while the file is read or replaced.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The last entry in the file.
+    last: Option<LogId>,
+    is_closed: bool,
 }
 
 impl SnapshotFile {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, last: Mutex::new(None) }
+        Self { path, state: Mutex::default() }
     }
 
     pub fn read(&self) -> io::Result<Option<Snapshot>> {
-        match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            contents => parse(contents?.into()).map(Some),
+        let mut state = self.state.lock();
+        let snapshot = match fs::read(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            contents => Some(parse(contents?.into())?),
+        };
+        let last = snapshot.as_ref().and_then(|snapshot| snapshot.meta.last_log_id);
+        if last < state.last {
+            return Err(damage("the snapshot has been deleted, or replaced by an older one"));
         }
+        state.last = last;
+        Ok(snapshot)
     }
 
     /// Does nothing if the file is newer: the leader's snapshot can overtake one that is being built here.
     pub fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
-        let mut last = self.last.lock();
-        if snapshot.meta.last_log_id >= *last {
+        let mut state = self.state.lock();
+        if state.is_closed {
+            return Err(io::Error::other("the controller's store is closed"));
+        }
+        if snapshot.meta.last_log_id >= state.last {
             replace_file(&self.path, &snapshot.snapshot)?;
-            *last = snapshot.meta.last_log_id;
+            folder::keep_private(&self.path);
+            state.last = snapshot.meta.last_log_id;
         }
         Ok(())
+    }
+
+    /// A snapshot that is still being built must not land in the store that replaces this one.
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
     }
 }
 
@@ -66,16 +90,17 @@ pub(super) fn parse(file: Bytes) -> io::Result<Snapshot> {
 }
 
 pub(super) fn decode(mut file: Bytes) -> io::Result<proto::Snapshot> {
-    let damaged = || io::Error::new(io::ErrorKind::InvalidData, "the snapshot is damaged");
+    let damaged = || damage("the snapshot is damaged");
     if file.len() < HEADER_BYTES || file.split_to(MAGIC.len()) != MAGIC {
         return Err(damaged());
     }
     let (version, checksum) = (file.get_u32(), file.get_u32());
-    if version != FORMAT_VERSION {
+    // From version 2 on the checksum covers the version too, which tells a later format from a damaged field.
+    if version > FORMAT_VERSION && crc32c::crc32c_append(crc32c::crc32c(&version.to_be_bytes()), &file) == checksum {
         let message = format!("the snapshot has format version {version}, and this release reads {FORMAT_VERSION}");
         return Err(io::Error::new(io::ErrorKind::Unsupported, message));
     }
-    if crc32c::crc32c(&file) != checksum {
+    if version != FORMAT_VERSION || crc32c::crc32c(&file) != checksum {
         return Err(damaged());
     }
     Ok(proto::Snapshot::decode(file)?)

@@ -17,7 +17,7 @@ use super::codec::write_id;
 use super::log::Log;
 use super::machine::Machine;
 use super::snapshot::{self, SnapshotFile};
-use super::{LeaderId, LogEntry, LogId, Types, Vote};
+use super::{LeaderId, LogEntry, LogId, Types, Vote, folder};
 use crate::error::Failure;
 
 struct OnDisk;
@@ -26,15 +26,41 @@ impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
         let root = tempdir().unwrap();
         let directory = Arc::new(DataDirectory::open(root.path(), NodeId(1)).unwrap());
-        let machine = Machine::open(root.path(), directory, watch::Sender::default(), Failure::default()).await;
         let log = open(root.path());
+        let snapshot = Arc::new(SnapshotFile::new(root.path().join("controller/snapshot")));
+        let machine = Machine::open(snapshot, directory, watch::Sender::default(), Failure::default()).await;
         Ok((root, log, machine.unwrap()))
     }
 }
 
 fn open(root: &Path) -> Log {
-    Log::open(&root.join("log"), Failure::default()).unwrap()
+    Log::open(root, None, Failure::default()).unwrap()
 }
+
+/// A new log that has been admitted to vote.
+async fn begun(root: &Path, first: LogEntry) -> Log {
+    let log = open(root);
+    log.begin(proto::Admission { stage: proto::admission::Stage::Voting.into(), target: None }, None, first)
+        .await
+        .unwrap();
+    log
+}
+
+fn save_snapshot(root: &Path, last: LogId) {
+    let contents = proto::Snapshot { last: Some(write_id(last)), ..Default::default() };
+    SnapshotFile::new(root.join("controller/snapshot")).write(&snapshot::encode(&contents)).unwrap();
+}
+
+/// Copies the files that exist, as a kill would leave them.
+fn copy_files(from: &Path, to: &Path, files: &[&str]) {
+    fs::create_dir_all(to.join("controller/log")).unwrap();
+    for file in files.iter().filter(|file| from.join(file).exists()) {
+        fs::copy(from.join(file), to.join(file)).unwrap();
+    }
+}
+
+const STORE_FILES: &[&str] = &["controller/log/conf", "controller/log/db", "controller/snapshot"];
+const RECORD_FILE: &[&str] = &["controller.synced"];
 
 pub(super) fn id(term: u64, index: u64) -> LogId {
     LogId::new(LeaderId { term, node_id: 1 }, index)
@@ -53,12 +79,13 @@ async fn the_store_passes_openrafts_suite() {
 #[tokio::test]
 async fn a_reopened_log_has_what_was_appended_and_not_what_was_removed() {
     let root = tempdir().unwrap();
-    let mut log = open(root.path());
+    let mut log = begun(root.path(), entry(1, 0, 9000)).await;
     log.save_vote(&Vote::new_committed(2, 1)).await.unwrap();
-    log.blocking_append([entry(1, 0, 9000), entry(1, 1, 0), entry(1, 2, 4096), entry(1, 3, 50_000)]).await.unwrap();
+    log.blocking_append([entry(1, 1, 0), entry(1, 2, 4096), entry(1, 3, 50_000)]).await.unwrap();
     log.truncate_after(Some(id(1, 2))).await.unwrap();
     log.blocking_append([entry(2, 3, 10)]).await.unwrap();
     log.save_committed(Some(id(1, 2))).await.unwrap();
+    save_snapshot(root.path(), id(1, 0));
     log.purge(id(1, 0)).await.unwrap();
     log.close().await;
 
@@ -72,22 +99,19 @@ async fn a_reopened_log_has_what_was_appended_and_not_what_was_removed() {
 #[tokio::test]
 async fn a_purge_outlives_a_kill_that_comes_before_the_next_entry() {
     let (root, killed) = (tempdir().unwrap(), tempdir().unwrap());
-    let mut log = open(root.path());
-    log.blocking_append([entry(1, 0, 10), entry(1, 1, 10)]).await.unwrap();
+    let mut log = begun(root.path(), entry(1, 0, 10)).await;
+    log.blocking_append([entry(1, 1, 10)]).await.unwrap();
+    save_snapshot(root.path(), id(1, 0));
     log.purge(id(1, 0)).await.unwrap();
-    fs::create_dir(killed.path().join("log")).unwrap();
-    for file in ["log/conf", "log/db"] {
-        fs::copy(root.path().join(file), killed.path().join(file)).unwrap();
-    }
+    copy_files(root.path(), killed.path(), &[STORE_FILES, RECORD_FILE].concat());
     assert_eq!(open(killed.path()).try_get_log_entries(..).await.unwrap(), [entry(1, 1, 10)]);
 }
 
 #[tokio::test]
 async fn a_large_entry_stays_in_the_file_that_is_synced() {
     let root = tempdir().unwrap();
-    let mut log = open(root.path());
-    log.blocking_append([entry(1, 0, 2 << 20)]).await.unwrap();
-    assert_eq!(fs::read_dir(root.path().join("log/blobs")).unwrap().count(), 0);
+    let log = begun(root.path(), entry(1, 0, 2 << 20)).await;
+    assert_eq!(fs::read_dir(root.path().join("controller/log/blobs")).unwrap().count(), 0);
     log.close().await;
     assert!(open(root.path()).try_get_log_entries(..).await.unwrap() == [entry(1, 0, 2 << 20)]);
 }
@@ -95,10 +119,9 @@ async fn a_large_entry_stays_in_the_file_that_is_synced() {
 #[tokio::test]
 async fn what_a_kill_leaves_of_sleds_own_snapshot_does_not_prevent_a_start() {
     let root = tempdir().unwrap();
-    let mut log = open(root.path());
-    log.blocking_append([entry(1, 0, 10)]).await.unwrap();
+    let log = begun(root.path(), entry(1, 0, 10)).await;
     log.close().await;
-    fs::write(root.path().join("log/snap.00000000FFFFFFFF.generating"), b"half").unwrap();
+    fs::write(root.path().join("controller/log/snap.00000000FFFFFFFF.generating"), b"half").unwrap();
     assert_eq!(open(root.path()).last(), Some(id(1, 0)));
 }
 
@@ -117,8 +140,46 @@ fn a_snapshot_is_checked_and_never_replaced_by_an_older_one() {
     for at in 0..intact.len() {
         let mut changed = intact.clone();
         changed[at] ^= 1;
-        let expected = if (8..12).contains(&at) { io::ErrorKind::Unsupported } else { io::ErrorKind::InvalidData };
-        assert_eq!(snapshot::parse(changed.into()).unwrap_err().kind(), expected, "byte {at}");
+        assert_eq!(snapshot::parse(changed.into()).unwrap_err().kind(), io::ErrorKind::InvalidData, "byte {at}");
         assert!(snapshot::parse(intact[..at].to_vec().into()).is_err(), "cut at {at}");
+    }
+
+    let covered = [&2u32.to_be_bytes(), &intact[16..]].concat();
+    let later = [&intact[..8], &covered[..4], &crc32c::crc32c(&covered).to_be_bytes(), &covered[4..]].concat();
+    assert_eq!(snapshot::parse(later.into()).unwrap_err().kind(), io::ErrorKind::Unsupported);
+}
+
+#[tokio::test]
+async fn a_store_opens_with_its_own_record_or_the_one_before_and_with_no_later_one() {
+    let root = tempdir().unwrap();
+    let mut log = begun(root.path(), entry(1, 0, 10)).await;
+    let mut stages = Vec::new();
+    for step in 0..6 {
+        match step {
+            0 => log.blocking_append([entry(1, 1, 5000), entry(1, 2, 10)]).await.unwrap(),
+            1 => log.save_vote(&Vote::new(2, 1)).await.unwrap(),
+            2 => log.truncate_after(Some(id(1, 1))).await.unwrap(),
+            3 => log.blocking_append([entry(2, 2, 10)]).await.unwrap(),
+            4 => {
+                save_snapshot(root.path(), id(1, 1));
+                log.purge(id(1, 1)).await.unwrap();
+            }
+            _ => log.blocking_append([entry(2, 3, 10)]).await.unwrap(),
+        }
+        let stage = tempdir().unwrap();
+        copy_files(root.path(), stage.path(), &[STORE_FILES, RECORD_FILE].concat());
+        stages.push(stage);
+    }
+    let opens = |store: usize, record: usize| {
+        let mixed = tempdir().unwrap();
+        copy_files(stages[store].path(), mixed.path(), STORE_FILES);
+        copy_files(stages[record].path(), mixed.path(), RECORD_FILE);
+        let opened = folder::open(mixed.path(), None).map(|(database, ..)| database.close());
+        opened.map_err(|error| assert_eq!(error.kind(), io::ErrorKind::InvalidData)).is_ok()
+    };
+    for step in 1..6 {
+        // A truncation is recorded before it is made, and everything else afterwards.
+        let (ahead, behind) = if step == 2 { (step - 1, step) } else { (step, step - 1) };
+        assert!(opens(step, step) && opens(ahead, behind) && !opens(behind, ahead), "step {step}");
     }
 }

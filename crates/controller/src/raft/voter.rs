@@ -17,10 +17,12 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::election::Watch;
+use super::folder::SNAPSHOT_FILE;
 use super::log::Log;
 use super::machine::{ENTRIES_KEPT, Machine};
 use super::network::Network;
 use super::peer::Peer;
+use super::snapshot::SnapshotFile;
 use super::vigil::Vigil;
 use super::{LeaderId, Raft, admission, node_id, raft_id};
 use crate::context::{Context, ago};
@@ -41,6 +43,7 @@ pub(crate) enum Phase {
 pub(crate) struct Store {
     context: Arc<Context>,
     log: Log,
+    snapshot: Arc<SnapshotFile>,
     network: Network,
     pub failure: Failure,
 }
@@ -57,27 +60,29 @@ pub(crate) struct Voter {
 #[derive(Debug)]
 pub(crate) struct NotLeading;
 
-const LOG_FOLDER: &str = "log";
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Store {
     pub async fn open(context: Arc<Context>) -> Result<Self, ControllerError> {
-        let (path, failure) = (context.folder().join(LOG_FOLDER), Failure::default());
-        let reporter = failure.clone();
-        let log = aside(move || Log::open(&path, reporter)).await.map_err(|error| context.storage_error(error))?;
-        Ok(Self { network: Network::new(context.clone(), log.clone()), context, log, failure })
+        let failure = Failure::default();
+        let (shared, reporter) = (context.clone(), failure.clone());
+        let log = aside(move || Log::open(shared.directory.path(), shared.trial_program.as_deref(), reporter));
+        let log = log.await.map_err(|error| context.storage_error(error))?;
+        let snapshot = Arc::new(SnapshotFile::new(context.folder().join(SNAPSHOT_FILE)));
+        Ok(Self { network: Network::new(context.clone(), Some(log.clone())), context, log, snapshot, failure })
     }
 
     /// If the store is empty, this first waits for the other voters.
     pub async fn start(&self) -> Result<Arc<Voter>, ControllerError> {
-        let Self { context, log, network, failure } = self;
+        let Self { context, log, snapshot, network, failure } = self;
         if log.admission().stage() == Stage::Empty {
             context.phase.send_replace(Phase::Surveying);
             admission::admit(context, log, network).await?;
         }
         let (id, timing) = (raft_id(context.id), &context.timing);
         let machine =
-            Machine::open(&context.folder(), context.directory.clone(), context.committed.clone(), failure.clone())
+            Machine::open(snapshot.clone(), context.directory.clone(), context.committed.clone(), failure.clone())
                 .await
                 .map_err(|error| failure.or(context.storage_error(error)))?;
         let raft = Raft::new(id, Arc::new(config(context)), network.clone(), log.clone(), machine)
@@ -108,6 +113,7 @@ impl Store {
         }
         self.network.peers().for_each(Peer::hang_up);
         self.log.close().await;
+        aside(move || self.snapshot.close()).await;
     }
 }
 
@@ -209,8 +215,13 @@ impl Voter {
         let settings = &self.context.settings;
         let most_bytes = settings.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS);
         let longest = Some(settings.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS)).filter(|age| !age.is_zero());
+        let mut maintained = self.context.clock.now();
         for tick in (0..self.context.timing.ticks_per_heartbeat).cycle() {
             self.context.ticked.notified().await;
+            if self.context.clock.now() - maintained >= MAINTENANCE_INTERVAL {
+                maintained = self.context.clock.now();
+                self.log.maintain();
+            }
             if self.leadership().is_some() {
                 if tick == 0 {
                     let _ = self.raft.trigger().heartbeat().await;

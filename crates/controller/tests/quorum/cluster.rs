@@ -85,6 +85,7 @@ impl Cluster {
                 listener,
                 guard: Default::default(),
                 credentials: Default::default(),
+                trial_program: None,
             })) {
                 Err(error) if error.to_string().contains("could not acquire lock") => None,
                 started => Some(started.unwrap()),

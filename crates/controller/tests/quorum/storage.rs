@@ -177,6 +177,37 @@ fn a_damaged_snapshot_stops_the_node() {
 }
 
 #[test]
+fn a_leader_whose_snapshot_is_damaged_or_deleted_still_refills_a_wiped_voter() {
+    let mut cluster = Cluster::started(3, &[FREQUENT_SNAPSHOTS, LONG_SESSIONS]);
+    let broker = cluster.broker(10);
+    (0..25).for_each(|number| broker.create(&format!("topic-{number}"), 1));
+    for contents in [Some("HWSNAPSH and no more"), None] {
+        let (leader, follower) = (cluster.active(), cluster.followers()[0]);
+        await_snapshot(&cluster, leader);
+        let path = cluster.path(leader).join("controller/snapshot");
+        contents.map_or_else(|| fs::remove_file(&path), |contents| fs::write(&path, contents)).unwrap();
+        cluster.wipe(follower);
+        cluster.start(follower);
+        await_copy(&cluster, follower, &broker);
+        cluster.await_ready();
+    }
+}
+
+#[test]
+fn five_voters_elect_a_leader_with_two_of_them_gone_and_refill_one_with_one_gone() {
+    let mut cluster = Cluster::started(5, &[]);
+    let broker = cluster.broker(10);
+    let (first, wiped) = (cluster.active(), cluster.followers()[0]);
+    cluster.kill(first);
+    cluster.wipe(wiped);
+    broker.create("with-three", 1);
+    cluster.start(wiped);
+    cluster.await_ready();
+    cluster.kill(cluster.active());
+    broker.create("with-the-refilled-one", 1);
+}
+
+#[test]
 fn a_leader_whose_disk_fails_gives_way_and_spares_its_broker() {
     let cluster = Cluster::started(3, &[FREQUENT_SNAPSHOTS, ("controller.quorum.fetch.timeout.ms", NEVER)]);
     let broker = cluster.broker(10);

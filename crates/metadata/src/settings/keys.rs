@@ -58,6 +58,8 @@ table! {
             "The data directory. There is only one.";
         LOG_DIR: Option<String> = ("log.dir", Text, "")
             "Another name for log.dirs.";
+        METADATA_LOG_DIR: Option<String> = ("metadata.log.dir", Text, "")
+            "The directory for a controller's store. Without it, log.dirs.";
     }
 
     "Listeners" {

@@ -51,8 +51,8 @@ pub enum Problem {
     NoId,
     #[error("log.dirs names {0} directories; give one, and join several disks below it with RAID or LVM")]
     SeveralDirectories(usize),
-    #[error("log.dirs is a Windows path; write one such as /var/lib/kafka/data")]
-    WindowsPath,
+    #[error("{0} is a Windows path; write one such as /var/lib/kafka/data")]
+    WindowsPath(&'static str),
     #[error("broker.heartbeat.interval.ms must be less than broker.session.timeout.ms, which is {session}")]
     SlowHeartbeat { session: u128 },
 
@@ -109,7 +109,8 @@ impl Problem {
             Self::Malformed { setting, .. } | Self::Repeated { setting, .. } => setting,
             Self::NoRole => keys::PROCESS_ROLES.name(),
             Self::TwoIds { .. } => keys::BROKER_ID.name(),
-            Self::SeveralDirectories(_) | Self::WindowsPath => keys::LOG_DIRS.name(),
+            Self::SeveralDirectories(_) => keys::LOG_DIRS.name(),
+            Self::WindowsPath(setting) => setting,
             Self::SlowHeartbeat { .. } => keys::BROKER_HEARTBEAT_INTERVAL_MS.name(),
             Self::DynamicQuorum => super::quorum::BOOTSTRAP_SERVERS,
             Self::NotAVoter(_) | Self::BrokerIsVoter(_) => keys::CONTROLLER_QUORUM_VOTERS.name(),

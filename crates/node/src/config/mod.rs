@@ -31,6 +31,8 @@ pub struct Config {
     pub(crate) settings: Settings,
     pub(crate) node_id: NodeId,
     pub(crate) directory: PathBuf,
+    /// Where the controller keeps its store, if the node has one and names a place for it.
+    pub(crate) metadata_directory: Option<PathBuf>,
     pub(crate) listeners: Listeners,
     /// Empty for a node that is the whole quorum and does not say where it is.
     pub(crate) voters: Voters,
@@ -125,11 +127,15 @@ impl Config {
         }
         let directory = directory(&settings)?;
         derived.insert(keys::LOG_DIRS.name().to_owned(), directory.clone());
+        let metadata_directory = settings.get(keys::METADATA_LOG_DIR).filter(|_| roles.controller);
+        let metadata_directory =
+            metadata_directory.map(|path| local_path(keys::METADATA_LOG_DIR.name(), &path)).transpose()?;
         let settings = settings.with(&derived);
         Ok(Self {
             settings,
             node_id,
             directory: directory.into(),
+            metadata_directory: metadata_directory.map(PathBuf::from),
             listeners,
             voters,
             http,
@@ -181,8 +187,12 @@ fn directory(settings: &Settings) -> Result<String, Problem> {
     let list = settings.get(keys::LOG_DIRS);
     let paths: Vec<_> = list.split(',').map(str::trim).filter(|path| !path.is_empty()).collect();
     let [path] = paths[..] else { return Err(Problem::SeveralDirectories(paths.len())) };
+    local_path(keys::LOG_DIRS.name(), path)
+}
+
+fn local_path(setting: &'static str, path: &str) -> Result<String, Problem> {
     match path.as_bytes() {
-        [drive, b':', ..] if drive.is_ascii_alphabetic() => Err(Problem::WindowsPath),
+        [drive, b':', ..] if drive.is_ascii_alphabetic() => Err(Problem::WindowsPath(setting)),
         _ => Ok(path.to_owned()),
     }
 }

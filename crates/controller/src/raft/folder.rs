@@ -1,0 +1,180 @@
+//! The `controller` folder as a whole: opening and checking it, keeping it private, and setting it aside.
+//!
+//! Each function takes the directory that holds the folder, and blocks.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use highwater_metadata::Timestamp;
+use highwater_metadata::directory::sync_directory;
+use highwater_proto::raft::v1::Synced;
+use highwater_proto::raft::v1::admission::Stage;
+
+use super::disk::{self, Contents, Database};
+use super::snapshot::SnapshotFile;
+use super::synced::{self, SyncedFile};
+use super::{LogId, trial};
+use crate::error::{damage, is_damage};
+
+pub(crate) const FOLDER: &str = "controller";
+pub(super) const LOG_FOLDER: &str = "log";
+pub(super) const SNAPSHOT_FILE: &str = "snapshot";
+/// Followed by the time in milliseconds.
+const SET_ASIDE_PREFIX: &str = "controller.set-aside.";
+const MOST_SET_ASIDE: usize = 3;
+const SET_ASIDE_MILLIS: i64 = 7 * 24 * 3600 * 1000;
+const GROUP_AND_OTHERS: u32 = 0o077;
+
+/// Opens the store, or fails with [`InvalidData`](io::ErrorKind::InvalidData) if it is not the one that was synced.
+/// `trial_program` reads an existing log first.
+pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result<(Database, Contents, SyncedFile)> {
+    let folder = directory.join(FOLDER);
+    let synced = match synced::read(directory) {
+        Err(error) if is_damage(&error) => {
+            tracing::warn!("{error}, so the controller cannot tell whether its store went back; it is written anew");
+            None
+        }
+        synced => synced?,
+    };
+    if !folder.try_exists()? {
+        if synced.is_some_and(|synced| synced.last.is_some()) {
+            return Err(damage("the folder is missing"));
+        }
+        create_private(&folder)?;
+    }
+    keep_private(&folder);
+    // Before sled writes anything, since a later release's store is left as it is.
+    let snapshot = SnapshotFile::new(folder.join(SNAPSHOT_FILE)).read()?;
+    let snapshot = snapshot.and_then(|snapshot| snapshot.meta.last_log_id);
+
+    let log = folder.join(LOG_FOLDER);
+    let (database, mut contents) = match open_log(&log, trial_program) {
+        // sled can do without these files, and the record shows whether what it then finds is complete.
+        Err(error) if is_damage(&error) && synced.is_some() => {
+            tracing::warn!("{}: {error}; sled's conf and snap files are removed, to be rebuilt", folder.display());
+            disk::remove_derived_files(&log)?;
+            open_log(&log, trial_program)?
+        }
+        opened => opened?,
+    };
+    let checked = check(&mut contents, snapshot, synced).and_then(|()| {
+        // The vote of a store that was set aside stays on record until the new store has one.
+        let found = contents.summary.to_synced();
+        SyncedFile::create(directory, synced.filter(|_| found.last.is_none()).unwrap_or(found))
+    });
+    match checked {
+        Ok(file) => {
+            keep_private(&folder);
+            remove_old_set_aside(directory);
+            Ok((database, contents, file))
+        }
+        Err(error) => {
+            database.close();
+            Err(error)
+        }
+    }
+}
+
+/// What the voter last synced, if that is known.
+pub(super) fn last_synced(directory: &Path) -> io::Result<Synced> {
+    match synced::read(directory) {
+        Err(error) if is_damage(&error) => Ok(Synced::default()),
+        synced => Ok(synced?.unwrap_or_default()),
+    }
+}
+
+/// Moves the store out of the way, and returns where to, if there was one. Only its vote stays on record.
+pub(super) fn set_aside(directory: &Path) -> io::Result<Option<PathBuf>> {
+    let vote = last_synced(directory)?.vote;
+    let Timestamp(now) = SystemTime::now().into();
+    let target = directory.join(format!("{SET_ASIDE_PREFIX}{now}"));
+    let moved = match fs::rename(directory.join(FOLDER), &target) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        renamed => renamed.map(|()| Some(target))?,
+    };
+    sync_directory(directory)?;
+    SyncedFile::create(directory, Synced { vote, ..Synced::default() })?;
+    if let Some(folder) = &moved {
+        // This frees the blocks that were reserved past its end.
+        let file = File::options().write(true).open(folder.join(LOG_FOLDER).join(disk::DATA_FILE));
+        let _ = file.and_then(|file| file.set_len(file.metadata()?.len()));
+    }
+    Ok(moved)
+}
+
+pub(super) fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(folder)
+}
+
+/// The store holds credentials. A node that does not own its files, and reaches them through a group, only warns.
+pub(super) fn keep_private(path: &Path) {
+    if let Err(error) = make_private(path) {
+        tracing::warn!("cannot keep other users from reading {}, which holds credentials: {error}", path.display());
+    }
+}
+
+fn make_private(path: &Path) -> io::Result<()> {
+    let found = fs::metadata(path)?;
+    let mode = found.permissions().mode();
+    if mode & GROUP_AND_OTHERS != 0 {
+        fs::set_permissions(path, Permissions::from_mode(mode & !GROUP_AND_OTHERS))?;
+    }
+    if found.is_dir() {
+        for entry in fs::read_dir(path)? {
+            let entry = entry?;
+            if !entry.file_type()?.is_symlink() {
+                make_private(&entry.path())?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn open_log(path: &Path, trial_program: Option<&Path>) -> io::Result<(Database, Contents)> {
+    if let Some(program) = trial_program
+        && path.try_exists()?
+    {
+        trial::read_in_child(program, path)?;
+    }
+    Database::open(path)
+}
+
+/// Holds the log against the snapshot and against the record of what was synced.
+fn check(contents: &mut Contents, snapshot: Option<LogId>, synced: Option<Synced>) -> io::Result<()> {
+    contents.summary.check(&synced.unwrap_or_default()).map_err(damage)?;
+    let last = contents.entries.last().map(|entry| entry.log_id).or(contents.purged);
+    if (contents.admission.stage() == Stage::Empty) != last.is_none() {
+        return Err(damage("its log is incomplete"));
+    }
+    if last.is_none() && snapshot.is_some() {
+        return Err(damage("it has a snapshot, but its log is empty"));
+    }
+    if let Some(purged) = contents.purged.filter(|purged| snapshot < Some(*purged)) {
+        return Err(damage(format!("its log begins after entry {}, and no snapshot reaches that far", purged.index)));
+    }
+    // This hint may have reached the disk before the snapshot that it belongs to.
+    contents.committed = contents.committed.filter(|committed| Some(*committed) <= last.max(snapshot));
+    Ok(())
+}
+
+/// A failure is only logged, and the next start tries again.
+fn remove_old_set_aside(directory: &Path) {
+    let Timestamp(now) = SystemTime::now().into();
+    let folders = fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| {
+        let time: i64 = entry.file_name().to_str()?.strip_prefix(SET_ASIDE_PREFIX)?.parse().ok()?;
+        Some((time, entry.path()))
+    });
+    let mut folders = Vec::from_iter(folders);
+    folders.sort();
+    for (newer, (time, folder)) in folders.into_iter().rev().enumerate() {
+        if newer >= MOST_SET_ASIDE || now.saturating_sub(time) > SET_ASIDE_MILLIS {
+            match fs::remove_dir_all(&folder) {
+                Ok(()) => tracing::info!("removed {}, a controller's store that was set aside", folder.display()),
+                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Disk space that a voter holds back, so that it can commit the deletion of a topic when others have filled the disk.
+//!
+//! Space that is given back may go to any writer. So the log's share is allocated to the log's own file, past its end.
+//! A spare file holds the rest, for the small files that a start writes and for file systems that cannot do that.
+//! All functions block.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+pub(super) const SPARE_FILE: &str = "controller.reserve";
+const LOG_BYTES: u64 = 8 << 20;
+/// On a small disk the log's share is this fraction of it.
+const DISK_SHARE: u64 = 32;
+const SMALLEST_RELEASE: u64 = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) struct Reserve {
+    log_bytes: u64,
+}
+
+impl Reserve {
+    pub fn for_disk_of(directory: &Path) -> io::Result<Self> {
+        let disk = rustix::fs::statvfs(directory)?;
+        Ok(Self { log_bytes: LOG_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / DISK_SHARE) })
+    }
+
+    /// Allocates blocks past the end of the log's file, if it has used up a quarter of them.
+    pub fn extend_log(self, file: &File) -> io::Result<()> {
+        let found = file.metadata()?;
+        if found.blocks() * 512 >= found.len() + self.log_bytes * 3 / 4 {
+            return Ok(());
+        }
+        allocate(file, found.len() + self.log_bytes)
+    }
+
+    /// Brings the spare file to its full size, unless that would take the disk's last room.
+    pub fn fill_spare(self, directory: &Path) -> io::Result<()> {
+        let (path, wanted) = (directory.join(SPARE_FILE), self.log_bytes / 4);
+        let held = path.metadata().map_or(0, |found| found.len());
+        if held >= wanted || free_bytes(directory)? < 2 * wanted {
+            return Ok(());
+        }
+        // Zeros would take no room on a file system that compresses.
+        let mut filling = vec![0; (wanted - held) as usize];
+        fastrand::fill(&mut filling);
+        File::options().write(true).create(true).truncate(false).open(path)?.write_all_at(&filling, held)
+    }
+}
+
+/// Gives half of the spare file back to the disk, and returns whether there was anything to give.
+pub(crate) fn release_spare(directory: &Path) -> bool {
+    let shrink = || {
+        let file = File::options().write(true).open(directory.join(SPARE_FILE))?;
+        let held = file.metadata()?.len();
+        file.set_len((held / 2).min(held.saturating_sub(SMALLEST_RELEASE)))?;
+        io::Result::Ok(held > 0)
+    };
+    shrink().unwrap_or(false)
+}
+
+pub(crate) fn free_bytes(directory: &Path) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(directory)?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(target_os = "linux")]
+fn allocate(file: &File, bytes: u64) -> io::Result<()> {
+    Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, bytes)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn allocate(_: &File, _: u64) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
