@@ -40,6 +40,17 @@ def test_a_groups_lag_covers_partitions_on_other_brokers_and_its_name_stays_text
     until(lambda: values(cluster[coordinator], "group_lag_records", group=group, topic=topic) == [6])
 
 
+def test_every_histogram_ends_with_an_infinite_bucket_that_holds_its_count(cluster):
+    with urllib.request.urlopen(f"http://127.0.0.1:{cluster[1].http_port}/metrics", timeout=10) as response:
+        text = response.read().decode()
+    names = re.findall(r"^# TYPE (\w+) histogram$", text, re.MULTILINE)
+    assert names
+    for name in names:
+        counts = re.findall(rf"^{name}_count{{(.*)}} (\d+)$", text, re.MULTILINE)
+        infinite = re.findall(rf'^{name}_bucket{{le="\+Inf",(.*)}} (\d+)$', text, re.MULTILINE)
+        assert counts and infinite == counts, text
+
+
 def test_writes_are_counted_and_a_frozen_follower_lags(cluster):
     topic = cluster.topic([(1, 2)])
     cluster.write(topic, [b"first"])

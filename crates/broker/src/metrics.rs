@@ -82,7 +82,7 @@ impl Histograms {
     fn of(all: &RequestTimes) -> Self {
         let seconds = |micros| micros as f64 / 1e6;
         let used = (0_i16..).zip(all.0.iter()).filter_map(|(key, times)| {
-            let bounds = BOUNDS.into_iter().map(seconds).chain([f64::MAX]);
+            let bounds = BOUNDS.into_iter().map(seconds).chain([f64::INFINITY]);
             let buckets: Vec<_> = bounds.zip(times.buckets.iter().map(|count| count.load(Ordering::Relaxed))).collect();
             let total = seconds(times.total_micros.load(Ordering::Relaxed));
             buckets.iter().any(|&(_, count)| count > 0).then_some((ApiKey::try_from(key).ok()?, total, buckets))
