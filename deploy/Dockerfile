@@ -27,6 +27,9 @@ RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin /opt/bitnami/scripts/kafka /e
        done \
     && install -d -m 777 /var/lib/kafka /var/lib/kafka/data /bitnami /bitnami/kafka /bitnami/kafka/data \
     && useradd --uid 1000 --create-home appuser
+# The parents of the two data directories. A volume declared on a data directory itself would hide the data of a compose
+# file that mounts its parent.
+VOLUME ["/var/lib/kafka", "/bitnami"]
 COPY --from=build /highwater /usr/local/bin/highwater
 ENV HIGHWATER_IMAGE=true
 USER 1000:1000
