@@ -10,7 +10,7 @@ use crate::metadata::known;
 /// A guard against a batch that expands without end. Real ones are a thousand times smaller.
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
-/// Whole batches with good checksums.
+/// Whole batches, with good checksums unless `check.crcs` is off.
 pub(super) struct Chunk {
     pub bytes: Bytes,
     /// Where the next fetch begins.
@@ -30,14 +30,15 @@ pub(super) struct Reader {
 
 impl Chunk {
     /// Takes the sound batches at the start of `records`. A damaged one is an error only if it is the first.
-    pub fn check(records: &Bytes, from: i64) -> Result<Option<Self>, BatchError> {
+    pub fn check(records: &Bytes, from: i64, check_crcs: bool) -> Result<Option<Self>, BatchError> {
         let (mut length, mut end, mut epochs) = (0, None, Vec::<(i32, i64)>::new());
         for batch in batch::batches(records) {
-            let batch = match batch.and_then(|batch| batch.verify_crc().map(|()| batch)) {
-                Ok(batch) => batch,
-                Err(error) if end.is_none() => return Err(error),
-                Err(_) => break,
-            };
+            let batch =
+                match batch.and_then(|batch| if check_crcs { batch.verify_crc().map(|()| batch) } else { Ok(batch) }) {
+                    Ok(batch) => batch,
+                    Err(error) if end.is_none() => return Err(error),
+                    Err(_) => break,
+                };
             length += batch.size();
             if batch.next_offset() > from {
                 let epoch = known(batch.leader_epoch());
@@ -119,7 +120,7 @@ pub(super) mod tests {
     #[test]
     fn reading_starts_inside_a_batch_crosses_gaps_and_ignores_a_cut_off_tail() {
         let records = batches(&[(1, 0..3), (2, 7..9), (2, 9..12)]);
-        let chunk = Chunk::check(&records.slice(..records.len() - 1), 2).unwrap().unwrap();
+        let chunk = Chunk::check(&records.slice(..records.len() - 1), 2, true).unwrap().unwrap();
         assert_eq!((chunk.end.offset, &chunk.epochs[..]), (9, &[(1, 0), (2, 7)][..]));
         let (mut reader, mut position) = (Reader::new(chunk.bytes), Position::at(2));
         let offsets: Vec<_> =
@@ -132,8 +133,9 @@ pub(super) mod tests {
         let mut records = batches(&[(0, 0..1), (0, 1..2)]).to_vec();
         *records.last_mut().unwrap() ^= 1;
         let records = Bytes::from(records);
-        let chunk = Chunk::check(&records, 0).unwrap().unwrap();
+        let chunk = Chunk::check(&records, 0, true).unwrap().unwrap();
         assert_eq!(chunk.end.offset, 1);
-        assert!(matches!(Chunk::check(&records.slice(chunk.bytes.len()..), 1), Err(BatchError::Checksum { .. })));
+        assert!(matches!(Chunk::check(&records.slice(chunk.bytes.len()..), 1, true), Err(BatchError::Checksum { .. })));
+        assert_eq!(Chunk::check(&records, 0, false).unwrap().unwrap().end.offset, 2);
     }
 }

@@ -40,6 +40,7 @@ pub(super) struct ConsumerConfig {
     pub reset: OffsetReset,
     pub auto_commit: bool,
     pub create_topics: bool,
+    pub check_crcs: bool,
     pub auto_commit_interval: Duration,
     pub session_timeout: Duration,
     pub heartbeat_interval: Duration,
@@ -69,6 +70,7 @@ impl ConsumerBuilder {
             reset: OffsetReset::Latest,
             auto_commit: false,
             create_topics: true,
+            check_crcs: true,
             auto_commit_interval: Duration::from_secs(5),
             session_timeout: Duration::from_secs(45),
             heartbeat_interval: Duration::from_secs(3),
@@ -205,6 +207,7 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
             }
             "enable.auto.commit" => self.auto_commit = Some(property.boolean()?),
             "allow.auto.create.topics" => config.create_topics = property.boolean()?,
+            "check.crcs" => config.check_crcs = property.boolean()?,
             "auto.commit.interval.ms" => config.auto_commit_interval = property.milliseconds()?,
             "session.timeout.ms" => config.session_timeout = property.milliseconds()?,
             "heartbeat.interval.ms" => config.heartbeat_interval = property.milliseconds()?,

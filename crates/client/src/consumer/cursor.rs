@@ -232,7 +232,7 @@ mod tests {
         let mut cursor = Cursor::new(TopicPartition::new("t", 0), 1);
         cursor.seek(Position::at(0));
         let reading = cursor.reading_mut().unwrap();
-        reading.push(Chunk::check(&batches(&[(1, 0..10), (3, 10..20)]), 0).unwrap().unwrap());
+        reading.push(Chunk::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true).unwrap().unwrap());
         let mut reader = reading.next_chunk().unwrap();
         (0..polled).for_each(|_| drop(reader.next(&mut reading.polled)));
         cursor

@@ -95,7 +95,7 @@ pub(super) async fn fetch(
         if let Err(error) = check(result.error_code, partition) {
             return Answer::Failed(error.into());
         }
-        match Chunk::check(result.records.as_ref().unwrap_or(&Bytes::new()), position.offset) {
+        match Chunk::check(result.records.as_ref().unwrap_or(&Bytes::new()), position.offset, config.check_crcs) {
             Ok(chunk) => Answer::Records { chunk, high_watermark: result.high_watermark },
             Err(error) => {
                 let (partition, problem) = (partition.clone(), error.to_string());
