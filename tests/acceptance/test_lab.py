@@ -103,6 +103,22 @@ def test_the_command_and_the_api_see_the_same_cluster(lab):
     assert (refused.returncode, refused.stderr) == (1, "error: the cluster has no node 7\n")
 
 
+def test_only_a_group_that_exists_has_a_coordinator(lab):
+    def states():
+        return [node["state"] for node in request(lab, "GET", "/v1/cluster")[1]["nodes"]]
+
+    servers = request(lab, "GET", "/v1/cluster")[1]["bootstrap_servers"]
+    assert highwater("produce", "orders", "-b", servers, input="a\n").returncode == 0
+    assert highwater("group", "reset", "billing", "--topic", "orders", "--to-latest", "-b", servers).returncode == 0
+    refused = highwater("fault", "kill", "coordinator:biling")
+    assert (refused.returncode, refused.stderr) == (1, "error: there is no group called biling\n")
+    assert set(states()) == {"running"}
+    paused = highwater("fault", "pause", "coordinator:billing").stdout
+    assert highwater("fault", "resume", "coordinator:billing").stdout == paused.replace("paused", "resumed")
+    assert highwater("fault", "kill", "coordinator:billing").returncode == 0
+    assert states().count("down") == 1
+
+
 def test_only_the_lab_takes_faults_and_only_under_its_own_name(lab):
     kill = {"fault": "kill 1"}
     for headers in {"Origin": "http://other.test"}, {"Origin": "null"}, {"Host": "other.test"}:
@@ -120,6 +136,12 @@ def test_only_the_lab_takes_faults_and_only_under_its_own_name(lab):
 def test_chaos_loses_nothing_at_acks_all():
     run = highwater("chaos", "--seed", 1, "--duration", "15s")
     assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
+
+
+def test_chaos_damages_replicas_and_no_reader_sees_that():
+    run = highwater("chaos", "--seed", 1, "--duration", "10s", "--faults", "corrupt", "--controllers", 1)
+    assert run.returncode == 0 and "damaged offsets" in run.stdout, run.stdout + run.stderr
+    assert re.search(r"read live +[1-9]", run.stdout), run.stdout
 
 
 def test_chaos_names_the_records_that_acks_1_loses(tmp_path):

@@ -93,10 +93,10 @@ class Caller:
     def asks(self, *arguments):
         return json.loads(self.does(*arguments, "--json"))
 
-    def is_refused(self, *arguments, given=""):
+    def is_refused(self, *arguments, given="", code=1):
         """The error. A client that retried would outlast the minute that `run` allows."""
         done = self.run(*arguments, "--timeout", "1h", given=given)
-        assert done.returncode == 1, done.stdout + done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
         assert "secret" not in done.stderr
         return done.stderr
 
@@ -208,9 +208,9 @@ def test_settings_that_would_not_protect_are_refused_before_connecting(site):
     assert "unknown property" in refusal("security.protocl=SSL")
     assert "line 2" in refusal(f"sasl.jaas.config={MODULES}.plain.PlainLoginModule required\npassword=secret;")
     assert "only PEM" in refusal("security.protocol=SSL\nssl.truststore.password=secret")
-    assert "needs a password" in site.caller("both", "--user", "root").is_refused("topic", "list")
+    assert "needs a password" in site.caller("both", "--user", "root").is_refused("topic", "list", code=2)
     unencrypted = site.caller("sasl", "--user", "root", "--sasl-mechanism", "PLAIN", password="secret")
-    assert "unencrypted" in unencrypted.is_refused("topic", "list")
+    assert "unencrypted" in unencrypted.is_refused("topic", "list", code=2)
 
 
 def test_a_password_is_asked_for_once_and_not_echoed(site):
@@ -288,9 +288,11 @@ def test_rules_are_listed_as_librdkafka_sees_them_and_removed(site, root):
 
 
 def test_a_rule_that_could_never_apply_is_refused(root):
-    assert "no operation on a group" in root.is_refused("acl", "add", "a", "--operation", "write", "--group", "g")
-    assert "--topic-prefix" in root.is_refused("acl", "add", "a", "--producer", "--topic", "shop.*")
-    assert "about group g" in root.is_refused("acl", "add", "a", "--producer", "--topic", "t", "--group", "g")
+    assert "no operation on a group" in root.is_refused(
+        "acl", "add", "a", "--operation", "write", "--group", "g", code=2
+    )
+    assert "--topic-prefix" in root.is_refused("acl", "add", "a", "--producer", "--topic", "shop.*", code=2)
+    assert "about group g" in root.is_refused("acl", "add", "a", "--producer", "--topic", "t", "--group", "g", code=2)
     assert root.asks("acl", "list", "a") == []
 
 

@@ -1,5 +1,6 @@
 """The image in place of other Kafka images, and the other files in deploy/."""
 
+import contextlib
 import re
 import subprocess
 
@@ -32,7 +33,8 @@ def test_a_compose_file_for_another_image_comes_up_healthy(style):
         with broker.connect() as connection:
             assert len(connection.metadata("orders")[2]) == 3
         assert not [line for line in project.logs("kafka") if "is not a node setting" in line or "ERROR" in line]
-        if project.inspect("kafka")["Mounts"]:
+        # The image's own volumes have no name, so they do not outlast `down`.
+        if any(mount.get("Name", "").startswith(project.name) for mount in project.inspect("kafka")["Mounts"]):
             project.compose("down")
             project.up()
             assert project.execute("kafka", f"{TOPICS} --list") == "orders"
@@ -46,7 +48,7 @@ def plain(tmp_path):
     mount = f"{file}:/mnt/shared/config/server.properties:ro"
     name = docker("run", "--detach", "--network", "none", "--user", "4321", "--volume", mount, IMAGE)
     yield lambda command: subprocess.run(["docker", "exec", name, "sh", "-c", command], capture_output=True, text=True)
-    docker("rm", "--force", name)
+    docker("rm", "--force", "--volumes", name)
 
 
 def test_the_aliases_answer_as_kafkas_tools_do(plain):
@@ -54,6 +56,7 @@ def test_the_aliases_answer_as_kafkas_tools_do(plain):
     assert plain("kafka-cluster.sh cluster-id --bootstrap-server :9092").stdout == "Cluster ID: mounted\n"
     assert plain(f"{TOPICS} --create --topic a --config retention.ms=5000").returncode == 0
     assert plain(f"{TOPICS} --create --topic a").returncode == 1
+    assert plain(f"{TOPICS} --create --topic b --partitions none").returncode == 1
     assert plain(f"{TOPICS} --alter --topic a --partitions 3").returncode == 0
     described = plain(f"{TOPICS} --describe --topic a")
     assert described.returncode == 0 and "retention.ms" in described.stdout
@@ -66,6 +69,23 @@ def test_the_aliases_answer_as_kafkas_tools_do(plain):
     assert "--frobnicate" in plain(f"{TOPICS} --list --frobnicate").stderr
     assert plain("kafka-topics --bootstrap-server localhost:1 --list").returncode == 1
     assert plain("kafka-broker-api-versions --bootstrap-server localhost:1").returncode == 1
+
+
+@pytest.mark.parametrize("variable", ["KAFKA_NODE_ID=1", "KAFKA_CFG_NODE_ID=1"])
+def test_a_container_without_a_mount_keeps_its_data_in_a_volume(variable):
+    """Compose passes such volumes on when it recreates a container, as `--volumes-from` does here."""
+
+    def start(*options):
+        name = docker("run", "--detach", "--network", "none", "--user", "4321", "--env", variable, *options, IMAGE)
+        stack.callback(docker, "rm", "--force", "--volumes", name)
+        docker("exec", name, "highwater", "wait", "healthy")
+        return name
+
+    with contextlib.ExitStack() as stack:
+        first = start()
+        docker("exec", first, "highwater", "topic", "create", "kept")
+        docker("stop", first)
+        assert docker("exec", start("--volumes-from", first), "highwater", "topic", "list") == "kept"
 
 
 def test_a_volume_that_cannot_be_written_stops_the_node_in_one_line(tmp_path):

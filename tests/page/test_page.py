@@ -94,8 +94,8 @@ def test_a_lesson_is_stepped_through_to_a_tail_that_is_cut(page, up):
 
 def test_records_and_names_stay_text(page, up):
     up.run("produce", "orders", stdin=MARKUP + "\n")
-    up.run("fault", "resume", f"coordinator:{MARKUP}")
     up.run("consume", "orders", "--group", MARKUP, "--from-beginning", "--exit")
+    up.run("fault", "resume", f"coordinator:{MARKUP}")
     page.goto(up.lab)
     for panel in "#records", "#groups", "#events":
         expect(page.locator(panel)).to_contain_text(MARKUP)

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use crate::local::{Error, Shape, Signals, say};
 
 const EXAMPLES: &str = "\
-A checker writes to the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
+A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
 
 COMMAND finds the cluster in $BOOTSTRAP_SERVERS. The faults end when it does, or after --duration; if it fails, its exit
 code is passed on.
@@ -28,6 +28,9 @@ Examples:
 
 /// The second is what this program's own commands read.
 const ADDRESS_VARIABLES: [&str; 2] = ["BOOTSTRAP_SERVERS", "HIGHWATER_BOOTSTRAP_SERVER"];
+
+/// Nobody reads from a follower, so only a scrub finds what `corrupt` did to one.
+const SCRUB_INTERVAL_MS: u32 = 5000;
 
 /// Run random faults on a new cluster, and check that nothing acknowledged is lost
 #[derive(clap::Args)]
@@ -63,7 +66,7 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let mut signals = Signals::new()?;
-    let builder = arguments.shape.builder()?;
+    let builder = arguments.shape.apply(Cluster::builder().setting("log.scrub.interval.ms", SCRUB_INTERVAL_MS))?;
     let scratch =
         arguments.data_dir.is_none().then(|| tempfile::TempDir::with_prefix("highwater-chaos-")).transpose()?;
     let directory = scratch.as_ref().map(|it| it.path().to_owned()).or(arguments.data_dir.clone()).unwrap_or_default();

@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::Failure;
-use crate::options::{Options, Selector, moment};
+use crate::options::{Options, Selector, moment, short_name};
 use crate::output::remark;
 use crate::reach::offsets;
 use crate::record_json::JsonRecord;
@@ -45,7 +45,7 @@ pub struct Arguments {
     #[arg(long, group = "start", conflicts_with = "group", value_name = "TIME", value_parser = moment)]
     since: Option<i64>,
     /// Share the topic with this group, and commit what is printed
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = short_name)]
     group: Option<String>,
     /// Stop at the end that the topic had at the start
     #[arg(short, long)]

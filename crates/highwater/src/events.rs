@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::failure::Failure;
-use crate::options::Options;
+use crate::options::{Options, topic_name};
 use crate::output::{json_line, remark};
 
 const EXAMPLES: &str = "Times are in UTC. With --json, each event is an object on a line of its own.
@@ -33,7 +33,7 @@ pub struct Arguments {
     #[arg(short, long)]
     follow: bool,
     /// Only the events of this topic and its partitions
-    #[arg(short, long, value_name = "TOPIC")]
+    #[arg(short, long, value_name = "TOPIC", value_parser = topic_name)]
     topic: Option<String>,
     #[command(flatten)]
     options: Options,

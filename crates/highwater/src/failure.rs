@@ -1,11 +1,18 @@
 //! Why a command on a cluster failed.
 
+use std::fmt::Display;
 use std::io;
 
 use highwater_client::consumer::ConsumeError;
 use highwater_client::inspect::InspectError;
 use highwater_client::{ConfigError, Error, ErrorCode};
 use highwater_metadata::words::Text;
+
+/// An error that ends a command.
+pub trait CommandError: Display {
+    /// Whether the arguments are wrong in themselves, so that the command could succeed on no cluster.
+    fn is_usage(&self) -> bool;
+}
 
 /// Brokers' messages may quote what other users wrote, so they are escaped.
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +30,32 @@ pub enum Failure {
     /// What was asked for cannot be done, or was done only in part.
     #[error("{}", Text(.0))]
     Refused(String),
+    /// A mistake in the arguments that the argument parser cannot see.
+    #[error("{}", Text(.0))]
+    Usage(String),
+}
+
+impl Failure {
+    pub fn usage(problem: impl Display) -> Self {
+        Self::Usage(problem.to_string())
+    }
+}
+
+impl CommandError for Failure {
+    fn is_usage(&self) -> bool {
+        match self {
+            Self::Usage(_) | Self::Consume(ConsumeError::Misuse(_)) => true,
+            // Only the cluster knows its settings and their values.
+            Self::Cluster(error) => error.code() == Some(ErrorCode::INVALID_CONFIG),
+            Self::Config(_) | Self::Consume(_) | Self::Inspect(_) | Self::Io(..) | Self::Refused(_) => false,
+        }
+    }
+}
+
+impl CommandError for io::Error {
+    fn is_usage(&self) -> bool {
+        false
+    }
 }
 
 /// Whether the caller is not let in, or may not do what it asked.

@@ -2,9 +2,10 @@
 
 use std::process::ExitCode;
 
-use highwater_lab::internal::send;
+use highwater_lab::internal::{check_fault, send};
 use serde_json::{Value, json};
 
+use crate::failure::Failure;
 use crate::local::say;
 
 const EXAMPLES: &str = "\
@@ -45,19 +46,29 @@ pub struct Arguments {
     delay: Option<String>,
     /// The lab's address, as `highwater up` prints it
     #[arg(long, value_name = "HOST:PORT", env = "HIGHWATER_LAB", default_value = "localhost:9080")]
+    #[arg(value_parser = lab_address)]
     lab: String,
 }
 
-pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Result<ExitCode, String> {
+fn lab_address(text: &str) -> Result<String, &'static str> {
+    let address = text.trim_start_matches("http://").trim_end_matches('/');
+    let is_valid = address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    is_valid.then(|| address.to_owned()).ok_or("expected HOST:PORT, such as localhost:9080")
+}
+
+pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Result<ExitCode, Failure> {
     words.extend(one_way.then(|| "--one-way".to_owned()));
     words.extend(delay.map(|delay| format!("--delay={delay}")));
-    let address = lab.trim_start_matches("http://").trim_end_matches('/');
-    let no_lab = |cause: &str| format!("no lab answers at {address}: {cause}; start `highwater up`, or give --lab");
-    let request = json!({ "fault": words.join(" ") }).to_string();
-    let (_, body) = send(address, "POST", "/v1/faults", &request).await.map_err(|error| no_lab(&error.to_string()))?;
+    let fault = words.join(" ");
+    check_fault(&fault).map_err(Failure::Usage)?;
+    let no_lab = |cause: &str| {
+        Failure::Refused(format!("no lab answers at {lab}: {cause}; start `highwater up`, or give --lab"))
+    };
+    let request = json!({ "fault": fault }).to_string();
+    let (_, body) = send(&lab, "POST", "/v1/faults", &request).await.map_err(|error| no_lab(&error.to_string()))?;
     let reply: Value = serde_json::from_str(&body).unwrap_or_default();
     match (reply["message"].as_str(), reply["error"].as_str()) {
-        (_, Some(error)) => Err(error.to_owned()),
+        (_, Some(error)) => Err(Failure::Refused(error.to_owned())),
         (Some(message), None) => {
             say(message);
             Ok(ExitCode::SUCCESS)

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::failure::Failure;
-use crate::options::{Actions, Selector, moment};
+use crate::options::{Actions, Selector, moment, short_name};
 use crate::output::{cell, remark, show, table};
 use crate::reach::offsets;
 
@@ -32,17 +32,24 @@ pub enum Action {
     List,
     /// Show a group's members, offsets and lag
     #[command(after_help = "Example:\n  highwater group describe billing --json | jq .lag")]
-    Describe { group: String },
+    Describe {
+        #[arg(value_parser = short_name)]
+        group: String,
+    },
     /// Move the offsets of a group that has no members
     #[command(after_help = RESET_EXAMPLES)]
     Reset(Reset),
     /// Delete a group that has no members, and its offsets
     #[command(after_help = "Example:\n  highwater group delete billing")]
-    Delete { group: String },
+    Delete {
+        #[arg(value_parser = short_name)]
+        group: String,
+    },
 }
 
 #[derive(Args)]
 pub struct Reset {
+    #[arg(value_parser = short_name)]
     group: String,
     /// What to reset [default: every partition that has an offset]
     #[arg(long = "topic", value_name = "TOPIC[/PARTITION]")]

@@ -2,9 +2,12 @@
 
 use std::io::{self, Write};
 
-use highwater_lab::{Builder, Cluster};
+use highwater_lab::Builder;
+use highwater_lab::internal::check_shape;
 use highwater_node::{Config, ConfigError, Sources};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::failure::CommandError;
 
 #[derive(clap::Args)]
 pub struct Shape {
@@ -23,6 +26,9 @@ pub struct Shape {
 pub enum Error {
     #[error(transparent)]
     Config(#[from] ConfigError),
+    /// The arguments describe a cluster that cannot be.
+    #[error(transparent)]
+    Shape(highwater_lab::Error),
     #[error(transparent)]
     Lab(#[from] highwater_lab::Error),
     #[error(transparent)]
@@ -33,14 +39,24 @@ pub enum Error {
 pub struct Signals([Signal; 3]);
 
 impl Shape {
-    pub fn builder(&self) -> Result<Builder, Error> {
+    /// Completes `builder`. The overrides beat its settings.
+    pub fn apply(&self, builder: Builder) -> Result<Builder, Error> {
         // The nodes would say the same, but each in its own log.
         let sources = Sources { overrides: self.overrides.clone(), ..Sources::default() };
         crate::server::print_notes(&Config::load(&sources)?)?;
-        let builder = Cluster::builder().program(std::env::current_exe()?);
+        let builder = builder.program(std::env::current_exe()?);
         let builder = builder.brokers(self.brokers).controllers(self.controllers);
         let settings = self.overrides.iter().filter_map(|text| text.split_once('='));
-        Ok(settings.fold(builder, |builder, (name, value)| builder.setting(name, value)))
+        let builder = settings.fold(builder, |builder, (name, value)| builder.setting(name, value));
+        check_shape(&builder).map_err(Error::Shape)?;
+        Ok(builder)
+    }
+}
+
+impl CommandError for Error {
+    fn is_usage(&self) -> bool {
+        // Arguments are the only source of a local cluster's settings.
+        matches!(self, Self::Config(_) | Self::Shape(_))
     }
 }
 

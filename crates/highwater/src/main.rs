@@ -11,6 +11,7 @@ mod failure;
 mod fault;
 mod group;
 mod health;
+mod lines;
 mod local;
 mod log;
 mod options;
@@ -26,13 +27,16 @@ mod up;
 mod user;
 mod wait;
 
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::failure::CommandError;
 use self::options::Actions;
+
+/// The argument parser ends with the same code.
+const USAGE_EXIT_CODE: u8 = 2;
 
 /// A replicated log cluster that speaks the Kafka protocol.
 #[derive(Parser)]
@@ -96,7 +100,7 @@ fn main() -> ExitCode {
 }
 
 /// Runs a command that needs a runtime.
-fn block_on<E: Display>(command: impl Future<Output = Result<ExitCode, E>>) -> ExitCode {
+fn block_on<E: CommandError>(command: impl Future<Output = Result<ExitCode, E>>) -> ExitCode {
     match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
             let code = finish(runtime.block_on(command));
@@ -108,11 +112,11 @@ fn block_on<E: Display>(command: impl Future<Output = Result<ExitCode, E>>) -> E
     }
 }
 
-/// Turns a command's failure into one line and exit code 1.
-fn finish<E: Display>(outcome: Result<ExitCode, E>) -> ExitCode {
+/// Turns a command's failure into one line, and an exit code of 1 or 2.
+fn finish<E: CommandError>(outcome: Result<ExitCode, E>) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         // With standard error closed, the exit code is all that is left to tell.
         let _ = writeln!(io::stderr(), "error: {error}");
-        ExitCode::FAILURE
+        if error.is_usage() { ExitCode::from(USAGE_EXIT_CODE) } else { ExitCode::FAILURE }
     })
 }

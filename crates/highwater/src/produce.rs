@@ -1,6 +1,7 @@
 //! `highwater produce`: a record for each line of standard input.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,15 +10,20 @@ use clap::builder::NonEmptyStringValueParser;
 use highwater_client::producer::{Delivery, Receipt, SendCause, SendError};
 use highwater_client::{Producer, Record};
 use serde::Serialize;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::AsyncReadExt;
 
 use crate::failure::Failure;
+use crate::lines::{BadLine, LineSplitter, Problem};
 use crate::options::{Options, Selector, name_and_value};
 use crate::output::{remark, show};
 use crate::reach::check_writable;
 use crate::record_json::{Data, JsonRecord};
 
-const EXAMPLES: &str = "Examples:
+const EXAMPLES: &str = "\
+The input is UTF-8, or UTF-16 with a byte-order mark, and its records are UTF-8. Lines end with LF or CR LF. Empty lines
+at the end are not records.
+
+Examples:
   echo hello | highwater produce orders
   printf 'alice:3 apples\\nbob:1 pear\\n' | highwater produce orders --key-separator :
   highwater produce orders -X compression.type=zstd < orders.txt
@@ -25,6 +31,7 @@ const EXAMPLES: &str = "Examples:
 /// How long a topic that does not exist is given to be created.
 pub const TOPIC_WAIT: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: usize = 256 << 20;
+const READ_BYTES: usize = 256 << 10;
 const MAX_UNSETTLED: usize = 1 << 20;
 const MAX_ERRORS_SHOWN: u64 = 10;
 
@@ -40,6 +47,9 @@ pub struct Arguments {
     /// Add a header to every record
     #[arg(short = 'H', long = "header", value_name = "NAME=VALUE", value_parser = name_and_value)]
     headers: Vec<(String, String)>,
+    /// Take the input as bytes, not as text: every LF ends a record, and nothing else is changed
+    #[arg(long, conflicts_with = "json")]
+    binary: bool,
     /// With --json, write each record to the partition that it names
     #[arg(long, requires = "json")]
     keep_partitions: bool,
@@ -91,55 +101,75 @@ pub async fn send_patiently(
     }
 }
 
+fn stop_at(number: u64, problem: impl Display) -> Failure {
+    Failure::Refused(format!("line {number}: {problem}; the rest of the input was not sent"))
+}
+
 impl Arguments {
     async fn send_lines(&self, producer: &Producer, tally: &mut Tally) -> Result<(), Failure> {
-        let mut input = BufReader::with_capacity(256 << 10, tokio::io::stdin()).take(0);
-        let mut line = Vec::new();
-        for number in 1.. {
-            line.clear();
-            input.set_limit(MAX_LINE_BYTES as u64 + 1);
+        let mut lines =
+            if self.binary { LineSplitter::binary(MAX_LINE_BYTES) } else { LineSplitter::text(MAX_LINE_BYTES) };
+        let mut input = tokio::io::stdin();
+        let mut piece = vec![0; READ_BYTES];
+        // Empty lines of text are held back until another line shows that they are not the last.
+        let mut first_unsent = 1;
+        while lines.is_open() {
             // Failures are told as they happen, also while somebody is typing.
-            loop {
-                tokio::select! {
-                    biased;
-                    read = input.read_until(b'\n', &mut line), if tally.unsettled.len() < MAX_UNSETTLED => {
-                        read.map_err(|error| Failure::Io("read the input", error))?;
-                        break;
-                    }
-                    Some(()) = tally.settle_one() => {}
+            tokio::select! {
+                biased;
+                read = input.read(&mut piece), if tally.unsettled.len() < MAX_UNSETTLED => {
+                    let count = read.map_err(|error| Failure::Io("read the input", error))?;
+                    lines.push(&piece[..count]);
                 }
+                Some(()) = tally.settle_one() => continue,
             }
-            if line.is_empty() {
-                break;
-            }
-            let stop =
-                |problem| Failure::Refused(format!("line {number}: {problem}; the rest of the input was not sent"));
-            let Some(parsed) = self.parse(line.strip_suffix(b"\n").unwrap_or(&line)).map_err(stop)? else { continue };
-            match send_patiently(producer, self.record(&parsed)).await {
-                Ok(delivery) => tally.unsettled.push_back((number, delivery)),
-                Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => tally.count(number, Err(error)),
-                Err(error) => return Err(stop(error.to_string())),
-            }
-            while let Some((number, Some(result))) =
-                tally.unsettled.front().map(|(number, front)| (*number, front.result()))
-            {
-                tally.unsettled.pop_front();
-                tally.count(number, result);
+            while let Some((number, line)) = lines.next_line().map_err(|bad| self.refuse(bad))? {
+                if line.is_empty() && !self.binary {
+                    continue;
+                }
+                for empty in first_unsent..number {
+                    self.send_line(empty, &[], producer, tally).await?;
+                }
+                self.send_line(number, line, producer, tally).await?;
+                first_unsent = number + 1;
             }
         }
         Ok(())
     }
 
-    /// `None` for a blank line among JSON.
-    fn parse<'a>(&self, line: &'a [u8]) -> Result<Option<JsonRecord<'a>>, String> {
-        if line.len() > MAX_LINE_BYTES {
-            return Err(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20));
+    async fn send_line(&self, number: u64, line: &[u8], producer: &Producer, tally: &mut Tally) -> Result<(), Failure> {
+        let Some(parsed) = self.parse(line).map_err(|problem| stop_at(number, problem))? else { return Ok(()) };
+        match send_patiently(producer, self.record(&parsed)).await {
+            Ok(delivery) => tally.unsettled.push_back((number, delivery)),
+            Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => tally.count(number, Err(error)),
+            Err(error) => return Err(stop_at(number, error)),
         }
+        while let Some((number, Some(result))) =
+            tally.unsettled.front().map(|(number, front)| (*number, front.result()))
+        {
+            tally.unsettled.pop_front();
+            tally.count(number, result);
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, BadLine { number, problem }: BadLine) -> Failure {
+        match problem {
+            Problem::NotText if !self.options.json => {
+                stop_at(number, format_args!("{problem} (convert it, or pass --binary to send its bytes as they are)"))
+            }
+            _ => stop_at(number, problem),
+        }
+    }
+
+    /// `None` for a blank line where each record needs JSON or a key.
+    fn parse<'a>(&self, line: &'a [u8]) -> Result<Option<JsonRecord<'a>>, String> {
         if self.options.json {
             let parsed = (!line.trim_ascii().is_empty()).then(|| serde_json::from_slice(line)).transpose();
             return parsed.map_err(|error| format!("it is not a record as `consume --json` prints them ({error})"));
         }
         let (key, value) = match &self.key_separator {
+            Some(_) if line.is_empty() => return Ok(None),
             Some(separator) => {
                 let at = line.windows(separator.len()).position(|window| window == separator.as_bytes());
                 let at = at.ok_or_else(|| format!("it has no key separator {separator:?}"))?;

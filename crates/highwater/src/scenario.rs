@@ -1,12 +1,14 @@
 //! `highwater scenario`: the lessons, and scenario files.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::process::ExitCode;
 
 use highwater_lab::internal::{Door, LESSONS, LineError, Run, Scenario, Server};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::failure::CommandError;
+use crate::lines::read_text;
 use crate::local::{Signals, say};
 
 const EXAMPLES: &str = "\
@@ -14,7 +16,7 @@ Examples:
   highwater scenario list
   highwater scenario run leader-failover --step
   highwater scenario show acks > mine.scenario; highwater scenario run mine.scenario";
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
 const WIDTH: usize = 100;
 
 /// Run a lesson, or a scenario file, on a cluster of its own
@@ -49,6 +51,16 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
+impl CommandError for Error {
+    fn is_usage(&self) -> bool {
+        match self {
+            Self::NoLesson(_) => true,
+            Self::Unreadable(_, error) => error.kind() == io::ErrorKind::NotFound,
+            Self::Line(..) | Self::Lab(_) | Self::Io(_) => false,
+        }
+    }
+}
+
 pub async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::List => {
@@ -74,13 +86,7 @@ fn lesson(name: &str) -> Option<&'static str> {
 }
 
 fn load(source: &str) -> Result<Scenario, Error> {
-    let read = || {
-        let mut bytes = Vec::new();
-        match File::open(source)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
-            ..=MAX_FILE_BYTES => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-            _ => Err(io::Error::other("it is larger than 1 MiB")),
-        }
-    };
+    let read = || read_text(File::open(source)?, MAX_FILE_BYTES);
     let text = lesson(source).map(str::to_owned).map_or_else(read, Ok);
     let text = text.map_err(|error| Error::Unreadable(source.to_owned(), error))?;
     Scenario::parse(&text).map_err(|error| Error::Line(source.to_owned(), error))

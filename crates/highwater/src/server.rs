@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use highwater_node::{Config, ConfigError, Note, Sources};
+use highwater_node::{Config, ConfigError, Note, Origin, Sources};
+
+use crate::failure::CommandError;
 
 const EXAMPLES: &str = "\
 Settings also come from KAFKA_*, KAFKA_CFG_* and HIGHWATER_* variables, such as KAFKA_NUM_PARTITIONS=3.
@@ -38,6 +40,12 @@ pub enum Error {
     Config(#[from] ConfigError),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl CommandError for Error {
+    fn is_usage(&self) -> bool {
+        matches!(self, Self::Config(ConfigError { origin: Some(Origin::Flag), .. }))
+    }
 }
 
 pub fn run(Arguments { file, overrides, check, exit_with_stdin }: Arguments) -> Result<ExitCode, Error> {

@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use highwater_lab::Cluster;
 use highwater_lab::internal::{Door, Server};
 
 use crate::local::{Error, Shape, Signals, say};
@@ -38,10 +39,11 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let mut signals = Signals::new()?;
-    let mut builder = arguments.shape.builder()?.directory(&arguments.data_dir);
+    let mut builder = Cluster::builder().directory(&arguments.data_dir);
     if arguments.port != 0 {
         builder = builder.first_port(arguments.port);
     }
+    let builder = arguments.shape.apply(builder)?;
     let door = open_door(&arguments)?;
     let cluster = tokio::select! {
         started = builder.start() => started?,

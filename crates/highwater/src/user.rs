@@ -8,7 +8,7 @@ use highwater_metadata::words::Text;
 use serde_json::json;
 
 use crate::failure::{Failure, happened};
-use crate::options::{Actions, password};
+use crate::options::{Actions, password, short_name};
 use crate::output::{cell, show, table};
 
 const EXAMPLES: &str = "Examples:
@@ -23,9 +23,10 @@ pub enum Action {
     /// Add a user or change its password, which is typed or comes from standard input
     #[command(visible_alias = "add", after_help = EXAMPLES)]
     Set {
+        #[arg(value_parser = short_name)]
         name: String,
         /// Only SCRAM-SHA-256 or only SCRAM-SHA-512 [default: both]
-        #[arg(long, value_name = "NAME")]
+        #[arg(long, value_name = "NAME", value_parser = scram_mechanism)]
         mechanism: Option<Mechanism>,
     },
     /// List the users
@@ -34,11 +35,17 @@ pub enum Action {
     /// Remove a user. Its access rules stay
     #[command(alias = "delete", after_help = "Example:\n  highwater user remove alice --if-exists")]
     Remove {
+        #[arg(value_parser = short_name)]
         name: String,
         /// Succeed if there is no such user
         #[arg(long)]
         if_exists: bool,
     },
+}
+
+fn scram_mechanism(text: &str) -> Result<Mechanism, &'static str> {
+    let mechanism = text.parse().ok().filter(|mechanism| Mechanism::SCRAM.contains(mechanism));
+    mechanism.ok_or("expected SCRAM-SHA-256 or SCRAM-SHA-512")
 }
 
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {

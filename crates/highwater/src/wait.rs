@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::failure::{Failure, is_denial};
 use crate::health::{ClusterState, PATIENCE, State};
-use crate::options::{Actions, Selector};
+use crate::options::{Actions, Selector, broker_id};
 use crate::output::{cell, remark, show};
 
 const EXAMPLES: &str = "Examples:
@@ -32,10 +32,10 @@ pub enum Condition {
         #[arg(value_name = "TOPIC[/PARTITION]")]
         target: Selector,
         /// The leader must be this broker
-        #[arg(long, value_name = "BROKER", conflicts_with = "not")]
+        #[arg(long, value_name = "BROKER", value_parser = broker_id(), conflicts_with = "not")]
         is: Option<i32>,
         /// The leader must be another than this broker
-        #[arg(long, value_name = "BROKER")]
+        #[arg(long, value_name = "BROKER", value_parser = broker_id())]
         not: Option<i32>,
     },
     /// Until every replica is in sync

@@ -62,7 +62,8 @@ impl Builder {
         Self { controllers, ..self }
     }
 
-    /// Keeps the cluster's data here, and goes on from what an earlier cluster left.
+    /// Keeps the cluster's data here, and goes on from what an earlier cluster left. The start fails if a node's folder
+    /// holds files of something else.
     pub fn directory(self, path: impl Into<PathBuf>) -> Self {
         Self { directory: Some(path.into()), ..self }
     }
@@ -84,7 +85,10 @@ impl Builder {
     /// Starts the nodes, and waits until the cluster is [ready](Cluster::ready).
     pub async fn start(self) -> Result<Cluster, Error> {
         self.validate()?;
-        let home = Home::open(self.directory.as_deref())?;
+        let brokers = (1..).take(self.brokers).map(|id| (Role::Broker, id));
+        let controllers = (FIRST_CONTROLLER..).take(self.controllers).map(|id| (Role::Controller, id));
+        let members: Vec<_> = brokers.chain(controllers).collect();
+        let home = Home::open(self.directory.as_deref(), &members)?;
         self.check_quorum(&home)?;
         let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
         let program = program.unwrap_or_else(|| "highwater".into());
@@ -103,6 +107,7 @@ impl Builder {
         (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
         (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
         let network = Network::start()?;
+        members.iter().try_for_each(|&(role, id)| home.claim(role, id))?;
         for node in &nodes {
             node.configure(&self.configuration(node, &nodes, &network)?)?;
         }
@@ -179,6 +184,11 @@ impl Builder {
         }
         Ok(own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(self.settings.clone()).collect())
     }
+}
+
+/// Finds the mistakes that show without a look at the directory or the ports.
+pub fn check_shape(builder: &Builder) -> Result<(), Error> {
+    builder.validate()
 }
 
 pub(crate) fn check_setting(name: &str) -> Result<(), String> {

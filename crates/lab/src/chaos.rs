@@ -1,22 +1,25 @@
 //! Random faults under the checker, within what the cluster promises to survive.
 //!
 //! A round is up to three faults, a while to suffer them, and the mending of all. At most one node in a round loses
-//! data, and only while every replica is complete. The seed fixes the rounds, and not the nodes' timing.
+//! or damages data, and only while every replica is complete and sound. The seed fixes the rounds, and not the nodes' timing.
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{FusedFuture, FutureExt, join_all};
+use highwater_client::TopicPartition;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
 use highwater_metadata::query::{Answer, OverviewQuery, Query, Tally};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Cluster, Error, Node, Role, Verdict, probe};
+use crate::fault::{Fault, has_damage, replica_directory};
+use crate::{Applied, Cluster, Error, Node, Role, Verdict, probe};
 
 /// The kinds of fault that a run can draw.
-pub const KINDS: [&str; 8] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe"];
+pub const KINDS: [&str; 9] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe", "corrupt"];
 const TOPIC: &str = "chaos";
 /// Small, so that faults meet rolls and checkpoints too.
 const SEGMENT_BYTES: u32 = 256 << 10;
@@ -64,14 +67,19 @@ impl Chaos {
         let ids = |role| cluster.with_role(role).map(Node::id).collect();
         let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
         let (mut random, mut end) = (Rng::with_seed(self.seed), pin!(end.fuse()));
+        // The replicas that were damaged, until their files are sound again.
+        let mut damaged = Vec::new();
         while !end.is_terminated() {
             let round = self.draw(&pool, &mut random);
             if round.loses_data {
-                recover(cluster).await?;
+                recover(cluster, &mut damaged).await?;
             }
             for (fault, pause) in &round.faults {
                 match cluster.fault(fault).await {
-                    Ok(applied) => tell(&format!("{fault}: {applied}")),
+                    Ok(applied) => {
+                        tell(&format!("{fault}: {applied}"));
+                        damaged.extend(damaged_replicas(fault, &applied));
+                    }
                     // An earlier fault of this round has taken its target.
                     Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
                     Err(error) => return Err(error),
@@ -85,11 +93,11 @@ impl Chaos {
             }
             tell("healed every link, and resumed or started every node");
             if round.recovers {
-                recover(cluster).await?;
+                recover(cluster, &mut damaged).await?;
             }
             suffer(cluster, round.rest, end.as_mut()).await?;
         }
-        recover(cluster).await?;
+        recover(cluster, &mut damaged).await?;
         checker.wait_for(self.partitions as usize).await?;
         checker.finish().await
     }
@@ -101,7 +109,15 @@ impl Chaos {
         for index in 0..count {
             let mut kind = self.kinds[random.usize(..self.kinds.len())].as_str();
             let mut target = self.draw_target(pool, index == 0, random);
-            if matches!(kind, "power-cut" | "wipe") {
+            if kind == "corrupt" {
+                let can_lose = pool.brokers.len() >= 2 && !loses_data;
+                if can_lose {
+                    loses_data = true;
+                    target = self.draw_replica(pool, index == 0, random);
+                } else {
+                    kind = "kill";
+                }
+            } else if matches!(kind, "power-cut" | "wipe") {
                 let is_controller =
                     target == "controller" || pool.controllers.iter().any(|id| id.to_string() == target);
                 let can_lose = if is_controller { pool.controllers.len() >= 3 } else { pool.brokers.len() >= 2 };
@@ -125,6 +141,15 @@ impl Chaos {
         Round { faults, loses_data, recovers: random.u8(..3) > 0, rest: millis(random, 100..1200) }
     }
 
+    /// A broker and a partition. Leaders are favoured, since their damage is what a consumer could get.
+    fn draw_replica(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
+        let partition = format!("{TOPIC}/{}", random.i32(0..self.partitions));
+        if by_role && random.u8(..3) > 0 {
+            return format!("leader:{partition}");
+        }
+        format!("{} {partition}", pool.brokers[random.usize(..pool.brokers.len())])
+    }
+
     /// After a round's first fault, a role may have no holder for as long as the round lasts.
     fn draw_target(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
         let any = |ids: &[i32], random: &mut Rng| ids[random.usize(..ids.len())].to_string();
@@ -134,6 +159,13 @@ impl Chaos {
             (0..7, _) => any(&pool.brokers, random),
             _ => any(&pool.controllers, random),
         }
+    }
+}
+
+fn damaged_replicas(fault: &str, applied: &Applied) -> Vec<(i32, TopicPartition)> {
+    match Fault::parse(&fault.split(' ').collect::<Vec<_>>()) {
+        Ok(Fault::Corrupt(_, partition)) => applied.nodes().iter().map(|&id| (id, partition.clone())).collect(),
+        _ => Vec::new(),
     }
 }
 
@@ -154,10 +186,10 @@ async fn suffer(
     }
 }
 
-/// Waits until every replica is in sync, and every controller has all that is committed.
-async fn recover(cluster: &Cluster) -> Result<(), Error> {
+/// Waits until every replica is repaired and in sync, and every controller has all that is committed.
+async fn recover(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -> Result<(), Error> {
     let deadline = Instant::now() + RECOVERY_PATIENCE;
-    while let Some(obstacle) = obstacle(cluster).await {
+    while let Some(obstacle) = obstacle(cluster, damaged).await {
         if let Some(exit) = cluster.unasked_exit() {
             return Err(Error::Exited(exit));
         }
@@ -170,7 +202,15 @@ async fn recover(cluster: &Cluster) -> Result<(), Error> {
     Ok(())
 }
 
-async fn obstacle(cluster: &Cluster) -> Option<String> {
+async fn obstacle(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -> Option<String> {
+    // A replica stays in the ISR until its broker has found the damage, so only its files tell.
+    while let Some((id, partition)) = damaged.last() {
+        let directory = replica_directory(cluster.node(*id).expect("a fault has hit it"), partition);
+        if !matches!(spawn_blocking(move || has_damage(&directory)).await, Ok(Ok(false))) {
+            return Some(format!("broker {id} has not repaired {partition}"));
+        }
+        damaged.pop();
+    }
     // Every broker is asked, since only one that has restarted is sure to know that it has.
     let ask = async |node: &Node| match probe::query(node.port(), Query::Overview(OverviewQuery::default())).await {
         Some(Ok(Answer::Overview(overview))) => {
@@ -200,7 +240,6 @@ async fn obstacle(cluster: &Cluster) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fault::Fault;
 
     fn rounds(seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
         let chaos = Chaos { seed, kinds: KINDS.map(str::to_owned).to_vec(), partitions: 3, acks: Acks::All, rate: 1 };
@@ -210,7 +249,11 @@ mod tests {
     }
 
     fn losses(round: &Round) -> usize {
-        round.faults.iter().filter(|(fault, _)| fault.starts_with("wipe") || fault.starts_with("power-cut")).count()
+        round
+            .faults
+            .iter()
+            .filter(|(fault, _)| ["wipe", "power-cut", "corrupt"].iter().any(|kind| fault.starts_with(kind)))
+            .count()
     }
 
     #[test]

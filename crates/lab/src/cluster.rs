@@ -1,8 +1,10 @@
 //! A running cluster, and what can be done to its nodes.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -25,6 +27,8 @@ pub struct Cluster {
     nodes: Vec<Node>,
     pub(crate) network: Network,
     home: Home,
+    /// The groups that a coordinator has described, since one that is paused cannot be asked again.
+    pub(crate) seen_groups: Mutex<BTreeSet<String>>,
 }
 
 impl Cluster {
@@ -129,7 +133,7 @@ impl Cluster {
     }
 
     pub(crate) fn new(nodes: Vec<Node>, network: Network, home: Home) -> Self {
-        Self { nodes, network, home }
+        Self { nodes, network, home, seen_groups: Mutex::default() }
     }
 
     /// What dropping it does to the nodes.

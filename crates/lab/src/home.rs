@@ -1,6 +1,7 @@
 //! The directory of a cluster, with a folder for each node.
 
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -8,6 +9,10 @@ use tempfile::TempDir;
 use crate::{Error, Role};
 
 const LOCK_FILE: &str = ".cluster.lock";
+/// Marks a node's folder as the lab's, which may then overwrite and delete what is in it.
+const MARK_FILE: &str = "lab-node.v1";
+/// What a lab left in each node's folder before there were marks.
+const UNMARKED_NODE_FILES: [&str; 2] = ["server.properties", "output.log"];
 
 #[derive(Debug)]
 pub(crate) struct Home {
@@ -18,7 +23,8 @@ pub(crate) struct Home {
 
 impl Home {
     /// Locks `path`, or else a new directory that goes with the value.
-    pub fn open(path: Option<&Path>) -> Result<Self, Error> {
+    /// It touches nothing if one of the nodes' folders is not the lab's.
+    pub fn open(path: Option<&Path>, nodes: &[(Role, i32)]) -> Result<Self, Error> {
         let (path, temporary) = match path {
             Some(path) => (path.to_owned(), None),
             None => {
@@ -26,6 +32,7 @@ impl Home {
                 (made.path().to_owned(), Some(made))
             }
         };
+        nodes.iter().try_for_each(|&(role, id)| check_folder(&path, &node_folder(&path, role, id)))?;
         let unusable = || Error::io(format!("use the data directory {}", path.display()));
         let lock = fs::create_dir_all(&path).and_then(|()| File::create(path.join(LOCK_FILE))).map_err(unusable())?;
         match lock.try_lock() {
@@ -36,8 +43,36 @@ impl Home {
     }
 
     pub fn folder(&self, role: Role, id: i32) -> PathBuf {
-        self.path.join(format!("{role}-{id}"))
+        node_folder(&self.path, role, id)
     }
+
+    /// Makes the folder of a node that was given to [`Self::open`], and marks it.
+    pub fn claim(&self, role: Role, id: i32) -> Result<(), Error> {
+        let folder = self.folder(role, id);
+        let marked = fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(MARK_FILE), ""));
+        marked.map_err(Error::io(format!("write to {}", folder.display())))
+    }
+}
+
+fn node_folder(home: &Path, role: Role, id: i32) -> PathBuf {
+    home.join(format!("{role}-{id}"))
+}
+
+fn check_folder(home: &Path, folder: &Path) -> Result<(), Error> {
+    let is_unused = match fs::read_dir(folder) {
+        Ok(mut entries) => entries.next().is_none(),
+        Err(error) if error.kind() == ErrorKind::NotFound => true,
+        Err(error) => return Err(Error::io(format!("use {}", folder.display()))(error)),
+    };
+    let predates_marks =
+        home.join(LOCK_FILE).exists() && UNMARKED_NODE_FILES.iter().all(|name| folder.join(name).exists());
+    if is_unused || folder.join(MARK_FILE).exists() || predates_marks {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{} was not made by a local cluster, and is left untouched; move it, or choose another data directory",
+        folder.display()
+    )))
 }
 
 impl Drop for Home {

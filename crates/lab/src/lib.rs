@@ -46,7 +46,9 @@ pub use node::{Exit, Node, Role};
 /// What the `highwater` command is made of. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::builder::check_shape;
     pub use crate::chaos::{Chaos, KINDS};
+    pub use crate::fault::check_fault;
     pub use crate::http::send;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};
     pub use crate::server::{Door, Server};

@@ -131,8 +131,7 @@ impl Node {
         let lines: String =
             settings.iter().map(|(name, value)| format!("{}={}\n", escape(name), escape(value))).collect();
         let path = self.config_file();
-        let written = fs::create_dir_all(&self.folder).and_then(|()| fs::write(&path, lines));
-        written.map_err(Error::io(format!("write {}", path.display())))
+        fs::write(&path, lines).map_err(Error::io(format!("write {}", path.display())))
     }
 
     pub(crate) fn spawn(&self) -> Result<(), Error> {

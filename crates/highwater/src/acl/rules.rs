@@ -86,7 +86,7 @@ impl Resources {
 impl Rules {
     /// In order, each once.
     pub fn spell_out(&self) -> Result<Vec<Acl>, Failure> {
-        let refused = |problem: &str| Err(Failure::Refused(problem.to_owned()));
+        let refused = |problem: &str| Err(Failure::Usage(problem.to_owned()));
         let resources = self.resources.patterns();
         if (self.producer || self.consumer) && resources.iter().all(|each| each.kind != ResourceKind::Topic) {
             return refused("--producer and --consumer need --topic or --topic-prefix");
@@ -131,11 +131,11 @@ pub fn check_can_apply(Acl { resource, operation, .. }: &Acl) -> Result<(), Fail
     let ResourcePattern { kind, name, prefixed, .. } = resource;
     if !possible.contains(operation) {
         let problem = format!("{operation} is no operation on a {kind}; those are {}", List(possible));
-        return Err(Failure::Refused(problem));
+        return Err(Failure::Usage(problem));
     }
     if name.ends_with('*') && (*prefixed || name != "*") {
         let problem = format!("{name} would be taken literally; give --{kind}-prefix without the *, or --{kind} '*'");
-        return Err(Failure::Refused(problem));
+        return Err(Failure::Usage(problem));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! A file of client properties, as Kafka's tools take with `--command-config`.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use encoding_rs::UTF_8;
@@ -12,15 +12,16 @@ use java_properties::{LineContent, PropertiesIter};
 
 use super::Builder;
 use crate::failure::Failure;
+use crate::lines::read_text;
 use crate::output::remark;
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: usize = 4 << 20;
 
 /// The properties that some kind of client knows, in order. Such a file often serves other programs too, so the rest get
 /// a warning. No message quotes a line, since any may hold a password.
 pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
     // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
-    let text = read_text(path)?;
+    let text = read_file(path)?;
     let lines = text.lines().map(str::trim).map(|line| if line.starts_with(['#', '!']) { "#" } else { line });
     let tidy: String = lines.flat_map(|line| [line, "\n"]).collect();
     let at = |line: usize, problem: &str| format!("{}, line {line}: {problem}", path.display());
@@ -51,16 +52,12 @@ pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
     Ok(properties)
 }
 
-/// A small file's text, without the mark that some editors put first.
-pub fn read_text(path: &Path) -> Result<String, Failure> {
-    let read = || {
-        let mut text = String::new();
-        if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)? as u64 > MAX_FILE_BYTES {
-            return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
-        }
-        Ok(text.trim_start_matches('\u{feff}').to_owned())
-    };
-    read().map_err(|error| Failure::Refused(format!("cannot read {}: {error}", path.display())))
+fn read_file(path: &Path) -> Result<String, Failure> {
+    File::open(path).and_then(|file| read_text(file, MAX_FILE_BYTES)).map_err(|error| unreadable(path, &error))
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    Failure::Refused(format!("cannot read {}: {error}", path.display()))
 }
 
 fn is_known(name: &str) -> bool {

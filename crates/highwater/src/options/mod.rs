@@ -9,11 +9,13 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use clap::{Args, Subcommand};
+use clap::builder::RangedI64ValueParser;
+use clap::{Args, Subcommand, value_parser};
 use highwater_client::admin::AdminBuilder;
 use highwater_client::consumer::ConsumerBuilder;
 use highwater_client::producer::ProducerBuilder;
 use highwater_client::{Admin, ConfigError, Consumer, Mechanism, Producer, Tls, TopicDescription, TopicPartition};
+use highwater_metadata::Topic;
 
 use self::security::{Access, Security};
 use crate::failure::Failure;
@@ -108,13 +110,13 @@ impl Options {
     /// The user's properties override the command's `defaults`.
     pub fn producer(&self, defaults: impl FnOnce(ProducerBuilder) -> ProducerBuilder) -> Result<Producer, Failure> {
         let builder = defaults(Producer::builder(self.bootstrap_servers()?).delivery_timeout(self.timeout));
-        Ok(self.configure(builder, |_| true)?.build()?)
+        self.configure(builder, |_| true)?.build().map_err(|error| self.blame(error))
     }
 
     pub fn consumer(&self, defaults: impl FnOnce(ConsumerBuilder) -> ConsumerBuilder) -> Result<Consumer, Failure> {
         let builder = Consumer::builder(self.bootstrap_servers()?).api_timeout(self.timeout);
         let builder = defaults(builder.set("allow.auto.create.topics", "false")?);
-        Ok(self.configure(builder, |_| true)?.build()?)
+        self.configure(builder, |_| true)?.build().map_err(|error| self.blame(error))
     }
 
     pub fn bootstrap_servers(&self) -> Result<&str, Failure> {
@@ -124,7 +126,8 @@ impl Options {
 
     fn admin_with(&self, applies: fn(&str) -> bool) -> Result<Admin, Failure> {
         let builder = Admin::builder(self.bootstrap_servers()?);
-        Ok(self.configure(builder.connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout), applies)?.build()?)
+        let builder = builder.connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout);
+        self.configure(builder, applies)?.build().map_err(|error| self.blame(error))
     }
 
     /// Applies the file, then the flags, and then those of the -X properties that `applies` chooses.
@@ -135,7 +138,15 @@ impl Options {
         let builder = properties.iter().filter(|(name, _)| is_used(name)).try_fold(builder, set)?;
         let builder = tls.iter().cloned().fold(builder, B::tls);
         let builder = login.iter().cloned().fold(builder, B::login);
-        Ok(self.properties.iter().filter(|(name, _)| applies(name)).try_fold(builder, set)?)
+        self.properties.iter().filter(|(name, _)| applies(name)).try_fold(builder, set).map_err(Failure::usage)
+    }
+
+    /// Settings that do not fit together are a mistake in the arguments, unless the file may have caused it.
+    fn blame(&self, error: ConfigError) -> Failure {
+        let ConfigError::Invalid { name, .. } = &error else { return error.into() };
+        let is_argument = self.properties.iter().any(|(given, _)| given == name)
+            || (name == BOOTSTRAP_SERVERS && self.bootstrap_server.is_some());
+        if is_argument || !self.security.has_file() { Failure::usage(error) } else { error.into() }
     }
 
     fn access(&self) -> Result<&Access, Failure> {
@@ -167,13 +178,13 @@ impl Selector {
 }
 
 impl FromStr for Selector {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (topic, partition) = text.split_once('/').map_or((text, None), |(topic, index)| (topic, Some(index)));
         match partition.map(str::parse).transpose() {
-            Ok(partition @ (None | Some(0..))) if !topic.is_empty() => Ok(Self { topic: topic.to_owned(), partition }),
-            _ => Err("expected TOPIC or TOPIC/PARTITION, such as orders/0"),
+            Ok(partition @ (None | Some(0..))) => Ok(Self { topic: topic_name(topic)?, partition }),
+            _ => Err("expected TOPIC or TOPIC/PARTITION, such as orders/0".to_owned()),
         }
     }
 }
@@ -183,6 +194,20 @@ impl fmt::Display for Selector {
         formatter.write_str(&self.topic)?;
         self.partition.map_or(Ok(()), |index| write!(formatter, "/{index}"))
     }
+}
+
+pub fn topic_name(text: &str) -> Result<String, String> {
+    Topic::check_name(text).map(|()| text.to_owned())
+}
+
+/// A group's or a user's name, which the protocol sends with a 16-bit length.
+pub fn short_name(text: &str) -> Result<String, &'static str> {
+    let fits = (1..=i16::MAX as usize).contains(&text.len());
+    fits.then(|| text.to_owned()).ok_or("expected a name of 1 to 32767 bytes")
+}
+
+pub fn broker_id() -> RangedI64ValueParser<i32> {
+    value_parser!(i32).range(0..)
 }
 
 pub fn name_and_value(text: &str) -> Result<(String, String), &'static str> {

@@ -1,18 +1,20 @@
 //! Ways to get a password that keep it out of the list of processes and the shell's history.
 
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::fs::File;
+use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use console::Term;
 
-use super::file::read_text;
+use super::file::unreadable;
 use crate::failure::Failure;
+use crate::lines::read_first_line;
 
-const MAX_LINE_BYTES: u64 = 64 << 10;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// The file's first line.
 pub fn from_file(path: &Path) -> Result<String, Failure> {
-    Ok(read_text(path)?.lines().next().unwrap_or_default().to_owned())
+    File::open(path).and_then(|file| read_first_line(file, MAX_LINE_BYTES)).map_err(|error| unreadable(path, &error))
 }
 
 /// Asks without echo. `None` if nobody is at a terminal.
@@ -34,11 +36,6 @@ pub fn new_from_input() -> Result<String, Failure> {
             _ => Err(Failure::Refused("cannot ask for the password; pipe it to standard input".to_owned())),
         };
     }
-    let line = io::stdin().lock().take(MAX_LINE_BYTES + 1).lines().next().transpose();
-    match line.map_err(|error| Failure::Io("read the password from standard input", error))?.unwrap_or_default() {
-        line if line.len() as u64 > MAX_LINE_BYTES => {
-            Err(Failure::Refused(format!("the password is longer than {} KiB", MAX_LINE_BYTES >> 10)))
-        }
-        line => Ok(line),
-    }
+    read_first_line(io::stdin(), MAX_LINE_BYTES)
+        .map_err(|error| Failure::Io("read the password from standard input", error))
 }

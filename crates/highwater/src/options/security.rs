@@ -49,6 +49,10 @@ pub struct Access {
 }
 
 impl Security {
+    pub fn has_file(&self) -> bool {
+        self.command_config.is_some()
+    }
+
     pub fn resolve(&self) -> Result<Access, Failure> {
         let mut properties = self.command_config.as_deref().map(file::properties).transpose()?.unwrap_or_default();
         let mut add = |name: &str, value: String| properties.push((name.to_owned(), value));
@@ -71,7 +75,7 @@ impl Security {
         let tls = self.tls_ca.iter().fold(Tls::new(), Tls::trust);
         match (&self.tls_cert, &self.tls_key) {
             (Some(certificate), key) => Ok(Some(tls.identity(certificate, key.as_ref().unwrap_or(certificate)))),
-            (None, Some(_)) => Err(Failure::Refused("--tls-key needs --tls-cert".to_owned())),
+            (None, Some(_)) => Err(Failure::usage("--tls-key needs --tls-cert")),
             (None, None) => Ok((self.tls || self.tls_ca.is_some()).then_some(tls)),
         }
     }
@@ -84,7 +88,7 @@ fn login(user: &str, properties: &[(String, String)]) -> Result<(Mechanism, Stri
         None => password::from_terminal(&format!("Password for {}: ", Text(user)))?,
         given => given,
     };
-    let missing = || Failure::Refused(format!("--user needs a password; give --password-file or ${PASSWORD_VARIABLE}"));
+    let missing = || Failure::Usage(format!("--user needs a password; give --password-file or ${PASSWORD_VARIABLE}"));
     Ok((mechanism, user.to_owned(), password.ok_or_else(missing)?))
 }
 

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use crate::failure::Failure;
 use crate::health::{PATIENCE, State, TopicState, assess};
+use crate::options::topic_name;
 use crate::output::{cell, remark, show, table};
 
 const EXAMPLES: &str = "Examples:
@@ -30,6 +31,7 @@ pub struct List {
 #[command(after_help = EXAMPLES)]
 pub struct Describe {
     /// [default: every topic]
+    #[arg(value_parser = topic_name)]
     names: Vec<String>,
     /// Only partitions with a replica that is not in sync
     #[arg(long, alias = "under-replicated-partitions")]

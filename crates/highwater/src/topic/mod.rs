@@ -3,6 +3,7 @@
 mod describe;
 mod replicas;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use clap::{ArgGroup, Args, Subcommand, value_parser};
@@ -12,7 +13,7 @@ use highwater_metadata::words::Count;
 use serde_json::json;
 
 use crate::failure::{Failure, happened};
-use crate::options::{Actions, name_and_value};
+use crate::options::{Actions, name_and_value, topic_name};
 use crate::output::{remark, show};
 
 const EXAMPLES: &str = "Examples:
@@ -43,6 +44,7 @@ pub enum Action {
 #[derive(Args)]
 #[command(after_help = CREATE_EXAMPLE)]
 pub struct Create {
+    #[arg(value_parser = topic_name)]
     name: String,
     /// [default: the cluster's num.partitions]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
@@ -62,6 +64,7 @@ pub struct Create {
 #[derive(Args)]
 #[command(after_help = ALTER_EXAMPLES, group = ArgGroup::new("change").required(true).multiple(true))]
 pub struct Alter {
+    #[arg(value_parser = topic_name)]
     name: String,
     /// Override a setting
     #[arg(short = 'c', long = "config", group = "change", value_name = "NAME=VALUE", value_parser = name_and_value)]
@@ -73,7 +76,7 @@ pub struct Alter {
     #[arg(short, long, group = "change", value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
     /// Add or remove replicas, and wait until the new ones are in sync
-    #[arg(short, long, group = "change", value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    #[arg(short, long, group = "change", value_name = "N", value_parser = value_parser!(u16).range(1..=i16::MAX.into()))]
     replication_factor: Option<u16>,
     /// Return once the replicas have started to move
     #[arg(long, requires = "replication_factor")]
@@ -84,6 +87,7 @@ pub struct Alter {
 #[derive(Args)]
 #[command(after_help = "Example:\n  highwater topic delete orders --if-exists")]
 pub struct Delete {
+    #[arg(value_parser = topic_name)]
     name: String,
     /// Succeed if there is no such topic
     #[arg(long)]
@@ -104,9 +108,18 @@ pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCod
     Ok(ExitCode::SUCCESS)
 }
 
+fn check_named_once<'a>(mut settings: impl Iterator<Item = &'a String>) -> Result<(), Failure> {
+    let mut seen = BTreeSet::new();
+    match settings.find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Failure::Usage(format!("the setting {name} is named twice"))),
+        None => Ok(()),
+    }
+}
+
 impl Create {
     async fn run(self, admin: &Admin, json: bool) -> Result<(), Failure> {
         let name = &self.name;
+        check_named_once(self.settings.iter().map(|(name, _)| name))?;
         let mut topic =
             self.settings.iter().fold(NewTopic::new(name), |topic, (name, value)| topic.setting(name, value));
         if let Some(partitions) = self.partitions {
@@ -126,6 +139,7 @@ impl Create {
 impl Alter {
     async fn run(self, admin: &Admin, json: bool) -> Result<(), Failure> {
         let name = &self.name;
+        check_named_once(self.settings.iter().map(|(name, _)| name).chain(&self.deleted_settings))?;
         let mut done = Vec::new();
         let result = self.apply(admin, &mut done).await;
         // The steps are separate requests, so those before a failure have happened.

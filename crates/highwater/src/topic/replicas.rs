@@ -1,6 +1,6 @@
 //! `highwater topic reassign` and `elect`, and changing a replication factor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use clap::Args;
@@ -10,7 +10,7 @@ use highwater_metadata::words::Count;
 use serde_json::json;
 
 use crate::failure::Failure;
-use crate::options::Selector;
+use crate::options::{Selector, broker_id};
 use crate::output::{Progress, cell, remark, show, table};
 
 const REASSIGN_EXAMPLES: &str = "Examples:
@@ -30,7 +30,11 @@ pub struct Reassign {
     target: Option<Selector>,
     /// The new replicas, preferred leader first. For a whole topic, the order rotates by partition
     #[arg(long, visible_alias = "replicas", value_name = "BROKERS", value_delimiter = ',', requires = "target")]
+    #[arg(value_parser = broker_id())]
     to: Vec<i32>,
+    /// Let --to name fewer brokers than a partition has now, which lowers its replication factor
+    #[arg(long, requires = "to")]
+    allow_fewer_replicas: bool,
     /// Stop moving, and go back to the old replicas
     #[arg(long, conflicts_with = "to", requires = "target")]
     cancel: bool,
@@ -56,6 +60,9 @@ type Results = BTreeMap<TopicPartition, Result<(), Error>>;
 
 impl Reassign {
     pub async fn run(self, admin: &Admin, json: bool) -> Result<(), Failure> {
+        if BTreeSet::from_iter(&self.to).len() < self.to.len() {
+            return Err(Failure::usage("--to names a broker twice"));
+        }
         let partitions = match &self.target {
             Some(target) => target.resolve(admin).await?,
             None => Vec::new(),
@@ -66,6 +73,7 @@ impl Reassign {
             return report(&results, "cancelled", "No reassignment is under way.", json);
         }
         if !self.to.is_empty() {
+            self.check_factors(admin, &partitions).await?;
             let rotated =
                 |turn| self.to.iter().cycle().skip(turn % self.to.len()).take(self.to.len()).copied().collect();
             let moves: Moves = partitions.into_iter().zip((0..).map(rotated)).collect();
@@ -82,6 +90,38 @@ impl Reassign {
             .iter()
             .map(|each| [each.partition.to_string(), cell(&each.replicas), cell(&each.adding), cell(&each.removing)]);
         show(json, &Vec::from_iter(entries), |_| table(["PARTITION", "REPLICAS", "ADDING", "REMOVING"], rows))
+    }
+
+    /// Refuses to lower a replication factor unless that was asked for, and tells of every change of one.
+    async fn check_factors(&self, admin: &Admin, partitions: &[TopicPartition]) -> Result<(), Failure> {
+        let Some(first) = partitions.first() else { return Ok(()) };
+        let moves = admin.list_reassignments().await?;
+        let topic = admin.describe_topic(first.topic()).await?;
+        let mut by_factor = BTreeMap::<usize, Vec<&TopicPartition>>::new();
+        for name in partitions {
+            // During a move, a partition lists its old replicas and its new ones together.
+            let factor = match moves.iter().find(|moving| moving.partition == *name) {
+                Some(moving) => moving.replicas.len().saturating_sub(moving.adding.len()),
+                None => topic.partitions.get(name.partition() as usize).map_or(0, |each| each.replicas.len()),
+            };
+            by_factor.entry(factor).or_default().push(name);
+        }
+        let wanted = self.to.len();
+        // The highest comes first, so a refusal precedes every remark.
+        for (&factor, names) in by_factor.iter().rev().filter(|(factor, _)| **factor != wanted) {
+            let whose = match names[..] {
+                [only] => only.to_string(),
+                _ => format!("{} partitions of {}", names.len(), topic.name),
+            };
+            let change = format!("the replication factor of {whose} from {factor} to {wanted}");
+            if factor > wanted && !self.allow_fewer_replicas {
+                return Err(Failure::Refused(format!(
+                    "this would lower {change}; name all {factor} replicas in --to, or pass --allow-fewer-replicas"
+                )));
+            }
+            remark(format_args!("Changing {change}."));
+        }
+        Ok(())
     }
 }
 

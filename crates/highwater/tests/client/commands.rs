@@ -75,7 +75,7 @@ async fn topic_commands_create_alter_move_and_delete() {
     assert!(altered.errors.contains("keys will map") && altered.errors.contains("3 of 3 partitions"), "{altered:?}");
     altered.succeeds();
     site.run("topic alter orders --replication-factor 4").await.fails_with("more than the 3 live brokers");
-    site.run("topic reassign orders/1 --to 3,2").await.succeeds();
+    site.run("topic reassign orders/1 --to 3,2 --allow-fewer-replicas").await.succeeds();
     site.run("topic elect").await.succeeds();
     site.run("wait leader orders/1 --is 3").await.succeeds();
     let topic = &site.json("topic describe orders").await[0];
@@ -92,7 +92,7 @@ async fn topic_commands_create_alter_move_and_delete() {
 async fn health_filters_and_waits_follow_a_broker_down_and_up() {
     let site = Site::with_topic(&[&[1, 2, 3][..]; 4], &[("min.insync.replicas", "2")]).await;
     for (partition, replicas) in [(1, "1,3"), (2, "3"), (3, "2")] {
-        site.run(&format!("topic reassign orders/{partition} --to {replicas}")).await.succeeds();
+        site.run(&format!("topic reassign orders/{partition} --to {replicas} --allow-fewer-replicas")).await.succeeds();
     }
     site.run("wait healthy --brokers 3").await.succeeds();
     assert_eq!(site.run("cluster health").await.succeeds(), "healthy\n");

@@ -31,12 +31,14 @@ async fn after_a_power_cut_of_every_broker(builder: Builder) -> Verdict {
 async fn a_power_cut_of_every_broker_loses_what_was_not_flushed() {
     let verdict = after_a_power_cut_of_every_broker(cluster()).await;
     assert!(verdict.lost.len() >= 50, "{verdict}");
+    // The live reader was given records that the log no longer has.
+    assert!(!verdict.read_wrong.is_empty(), "{verdict}");
 }
 
 #[tokio::test]
 async fn a_power_cut_of_every_broker_loses_nothing_if_each_write_is_flushed() {
     let verdict = after_a_power_cut_of_every_broker(cluster().setting("log.flush.interval.messages", 1)).await;
-    assert!(verdict.is_clean(), "{verdict}");
+    assert!(verdict.is_clean() && verdict.read >= Some(verdict.acknowledged), "{verdict}");
 }
 
 #[tokio::test]
@@ -68,6 +70,16 @@ async fn the_checker_finds_a_damaged_replica() {
     let verdict = checker.finish().await.unwrap();
     assert_eq!(Vec::from_iter(verdict.diverged.iter().map(|replica| replica.broker)), damaged.nodes(), "{verdict}");
     assert!(damaged.to_string().starts_with(&format!("damaged offsets {} to", verdict.diverged[0].offset)));
+}
+
+#[tokio::test]
+async fn a_power_cut_leaves_alone_a_folder_that_is_no_partition() {
+    let cluster = cluster().brokers(1).start().await.unwrap();
+    let backup = cluster.node(1).unwrap().data_directory().join("backup-2026");
+    std::fs::create_dir(&backup).unwrap();
+    std::fs::write(backup.join("00000000000000000000.log"), "precious").unwrap();
+    cluster.power_cut(1).await.unwrap();
+    assert_eq!(std::fs::read_to_string(backup.join("00000000000000000000.log")).unwrap(), "precious");
 }
 
 #[tokio::test]

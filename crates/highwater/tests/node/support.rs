@@ -21,10 +21,15 @@ pub fn highwater(arguments: &[&str]) -> Command {
 
 /// The one line with which the command must fail.
 pub fn refusal(command: &mut Command) -> String {
+    last_words(command, 1)
+}
+
+/// The one line with which the command must end, with this exit code.
+pub fn last_words(command: &mut Command, code: i32) -> String {
     let mut running = Running::start(command);
     let status = running.wait();
     let lines: Vec<_> = running.lines.iter().collect();
-    assert!(status.code() == Some(1) && lines.len() == 1, "{status}: {lines:#?}");
+    assert!(status.code() == Some(code) && lines.len() == 1, "{status}: {lines:#?}");
     lines.concat()
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use tempfile::tempdir;
 
-use crate::support::{Running, get, highwater, refusal, signal, until};
+use crate::support::{Running, get, highwater, last_words, refusal, signal, until};
 
 /// A row of the table that the command prints.
 struct Row {
@@ -60,6 +60,8 @@ fn six_nodes_start_and_stop_and_the_next_run_has_their_data() {
     assert!(!rows.iter().any(is_running));
 
     assert!(refusal(&mut up(data.path(), &["--controllers", "1"])).contains("is 3, and cannot change"));
+    // Folders from before the lab marked them are still taken for its own.
+    std::fs::remove_file(data.path().join("broker-1/lab-node.v1")).unwrap();
     let (_running, rows) = start(&mut up(data.path(), &[]));
     assert!(metric(&rows[0], "highwater_topics 1"));
 }
@@ -90,15 +92,15 @@ fn nodes_die_with_a_killed_parent_even_if_paused() {
 fn what_keeps_a_cluster_from_starting_takes_one_line() {
     let (data, taken) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port().to_string();
+    assert!(refusal(&mut up(data.path(), &["--port", &port])).contains(&format!("the port {port} is in use")));
     for (arguments, expected) in [
-        (["--port", &port], &*format!("the port {port} is in use")),
         (["--port", "65535"], "not all between 1 and 65535"),
         (["--brokers", "0"], "1 to 100 brokers"),
         (["--override", "num.partitions=0"], "num.partitions cannot be"),
         (["--override", "node.id=4"], "sets node.id itself"),
         (["--override", "listener.security.protocol.map=PLAINTEXT:SSL"], "cannot have SSL"),
     ] {
-        let line = refusal(&mut up(data.path(), &arguments));
+        let line = last_words(&mut up(data.path(), &arguments), 2);
         assert!(line.contains(expected), "{line}");
     }
 }

@@ -27,8 +27,14 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 type Fingerprint = (i64, Option<(i32, u32)>);
 
 impl Ledger {
-    /// Waits for each partition to settle, since a record above the high watermark is neither readable nor lost.
     pub(crate) async fn audit(&self, cluster: &Cluster) -> Result<Verdict, Error> {
+        Ok(self.audit_with_records(cluster).await?.0)
+    }
+
+    /// Also returns the ledger's records that the log holds, in its order.
+    ///
+    /// Waits for each partition to settle, since a record above the high watermark is neither readable nor lost.
+    pub(super) async fn audit_with_records(&self, cluster: &Cluster) -> Result<(Verdict, Vec<Finding>), Error> {
         let (writes, deadline) = (self.writes(), Instant::now() + PATIENCE);
         let (mut stored, mut diverged) = (Vec::new(), Vec::new());
         for index in 0..=writes.iter().map(|write| write.partition).max().unwrap_or(-1) {
@@ -49,13 +55,14 @@ impl Ledger {
                 sleep(POLL_INTERVAL).await;
             }
         }
-        Ok(Verdict::judge(&writes, &stored, diverged))
+        Ok((Verdict::judge(&writes, &stored, diverged), stored))
     }
 
     async fn read_back(&self, cluster: &Cluster, evidence: &Evidence) -> Option<Vec<Finding>> {
         let (mut found, partition) = (Vec::new(), evidence.report.index);
         read(cluster, evidence, 0, |record| {
-            found.extend(self.recognize(&record).map(|write| Finding {
+            let headers = record.headers.iter().map(|header| (&header.key[..], header.value.as_deref()));
+            found.extend(self.recognize(headers, record.value.as_deref()).map(|write| Finding {
                 write,
                 partition,
                 offset: Some(record.offset),

@@ -2,10 +2,9 @@
 
 use std::time::Instant;
 
-use highwater_wire::batch::Record;
 use parking_lot::Mutex;
 
-use super::verdict::{Outcome, Write};
+use super::verdict::{Outcome, UNREADABLE, Write};
 
 pub(crate) const HEADER: &str = "checker";
 
@@ -50,11 +49,14 @@ impl Ledger {
         self.writes.lock().clone()
     }
 
-    /// The number of the write that a record claims to be. One that cannot be read gets a number that no write has.
-    pub fn recognize(&self, record: &Record) -> Option<u64> {
-        let is_tag = |value: Option<&[u8]>| value == Some(self.tag.as_bytes());
-        record.headers.iter().find(|header| header.key == HEADER && is_tag(header.value.as_deref()))?;
-        let number = || str::from_utf8(record.value.as_ref()?).ok()?.strip_prefix("write ")?.parse().ok();
-        Some(number().unwrap_or(u64::MAX))
+    /// The number of the write that a record claims to be, which may be [`UNREADABLE`]. `None` if it is another's.
+    pub fn recognize<'a>(
+        &self,
+        mut headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+        value: Option<&[u8]>,
+    ) -> Option<u64> {
+        headers.find(|&header| header == (HEADER.as_bytes(), Some(self.tag.as_bytes())))?;
+        let number = || str::from_utf8(value?).ok()?.strip_prefix("write ")?.parse().ok();
+        Some(number().unwrap_or(UNREADABLE))
     }
 }

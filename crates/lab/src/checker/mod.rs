@@ -3,6 +3,7 @@
 mod audit;
 mod ledger;
 mod load;
+mod reader;
 mod verdict;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep};
 pub(crate) use self::audit::read;
 pub(crate) use self::ledger::{HEADER, Ledger};
 pub(crate) use self::load::{Load, Shape};
+use self::reader::Reader;
 pub(crate) use self::verdict::Outcome;
 pub use self::verdict::{Divergence, Finding, Verdict};
 use crate::{Cluster, Error};
@@ -25,6 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Writes numbered records to every partition of a topic, in the background, until it is asked for a [`Verdict`].
+/// Meanwhile it reads them, as a consumer that does not check CRCs.
 ///
 /// Others may write to the topic too. It must keep its records meanwhile: what retention or compaction removes counts
 /// as lost.
@@ -33,6 +36,7 @@ pub struct Checker<'a> {
     cluster: &'a Cluster,
     ledger: Arc<Ledger>,
     load: Load,
+    reader: Reader,
 }
 
 /// How a [`Checker`] writes. Unless told otherwise: 200 records a second, with `acks=all` and idempotence.
@@ -93,8 +97,9 @@ impl<'a> CheckerBuilder<'a> {
         }
         let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
         let ledger = Arc::new(Ledger::new(&topic));
+        let reader = Reader::start(cluster, ledger.clone(), partitions).await?;
         let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
-        let checker = Checker { cluster, ledger, load };
+        let checker = Checker { cluster, ledger, load, reader };
         checker.wait_for(1).await?;
         Ok(checker)
     }
@@ -117,11 +122,13 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// Stops writing, reads the topic back and compares the in-sync replicas' files.
+    /// Stops writing, reads the topic back, and compares it with what was read live and with the in-sync replicas' files.
     ///
     /// It mends nothing. It waits for up to a minute until each partition has a leader whose whole log is committed.
     pub async fn finish(self) -> Result<Verdict, Error> {
         self.load.finish().await;
-        self.ledger.audit(self.cluster).await
+        let (mut verdict, stored) = self.ledger.audit_with_records(self.cluster).await?;
+        verdict.judge_reads(&self.reader.finish(&stored).await, &stored);
+        Ok(verdict)
     }
 }

@@ -1,6 +1,6 @@
 //! Judges a history of writes against what the log holds. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -12,6 +12,9 @@ use crate::words::millis;
 const STALL: Duration = Duration::from_millis(250);
 /// How many runs of records a verdict names of each kind, when it is displayed.
 const NAMED_RUNS: usize = 10;
+
+/// Stands for the write of a record whose value makes no sense. No write has this number.
+pub(super) const UNREADABLE: u64 = u64::MAX;
 
 /// What became of a [`Checker`](crate::Checker)'s writes. It displays as a short report.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,6 +34,16 @@ pub struct Verdict {
     pub reordered: Vec<Finding>,
     /// In the log, although the write had failed.
     pub unexpected: Vec<Finding>,
+    /// How many records the live reader got as they were written. `None` if there was no such reader.
+    pub read: Option<u64>,
+    /// Given to the live reader, and not what the log holds at that offset.
+    pub read_wrong: Vec<Finding>,
+    /// In the log, and passed over by the live reader.
+    pub read_missing: Vec<Finding>,
+    /// Given to the live reader more than once.
+    pub read_repeated: Vec<Finding>,
+    /// Given to the live reader after a later record.
+    pub read_reordered: Vec<Finding>,
     /// In-sync replicas whose files differ from the leader's below the high watermark.
     pub diverged: Vec<Divergence>,
     /// For how long some partition kept a write waiting, counting only waits of 250 ms or more.
@@ -43,7 +56,7 @@ pub struct Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// The number of the write, from 0. The record's value is `write N`.
+    /// The number of the write, from 0. The record's value is `write N`. It is `u64::MAX` if the record cannot be read.
     pub write: u64,
     /// The partition's index.
     pub partition: i32,
@@ -74,6 +87,15 @@ pub(crate) struct Write {
     pub outcome: Outcome,
 }
 
+/// What the live reader got, in the order in which it came.
+#[derive(Debug, Default)]
+pub(super) struct Reads {
+    /// Of each partition, every record as it was written.
+    pub live: BTreeMap<i32, Vec<Finding>>,
+    /// Later readings of one partition from its start, which differed from the live one. They may stop anywhere.
+    pub differing: Vec<Vec<Finding>>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Acknowledged(Option<i64>),
@@ -82,9 +104,10 @@ pub(crate) enum Outcome {
 }
 
 impl Verdict {
-    /// Whether something was acknowledged, and nothing is lost, duplicated, reordered, unexpected or diverged.
+    /// Whether something was acknowledged, and nothing is lost, duplicated, reordered, unexpected, misread or diverged.
     pub fn is_clean(&self) -> bool {
-        self.acknowledged > 0 && self.findings().iter().all(|(_, found)| found.is_empty()) && self.diverged.is_empty()
+        let mut findings = self.findings().into_iter().chain(self.read_findings());
+        self.acknowledged > 0 && findings.all(|(_, found)| found.is_empty()) && self.diverged.is_empty()
     }
 
     /// `stored` is each partition's records in the order of its log.
@@ -128,6 +151,47 @@ impl Verdict {
         verdict
     }
 
+    /// Holds what the live reader got against `stored`, which is each partition's records in the order of its log.
+    pub(super) fn judge_reads(&mut self, reads: &Reads, stored: &[Finding]) {
+        self.read = Some(reads.live.values().map(|reading| reading.len() as u64).sum());
+        let logs: BTreeMap<_, _> =
+            stored.chunk_by(|a, b| a.partition == b.partition).map(|log| (log[0].partition, log)).collect();
+        let log_of = |partition| logs.get(&partition).copied().unwrap_or_default();
+        for partition in BTreeSet::from_iter(logs.keys().chain(reads.live.keys()).copied()) {
+            self.judge_reading(reads.live.get(&partition).map_or(&[], Vec::as_slice), log_of(partition));
+        }
+        for reading in &reads.differing {
+            let Some(furthest) = reading.iter().max_by_key(|record| record.offset) else { continue };
+            let log = log_of(furthest.partition);
+            self.judge_reading(reading, &log[..log.partition_point(|record| record.offset <= furthest.offset)]);
+        }
+        for found in [&mut self.read_wrong, &mut self.read_missing, &mut self.read_repeated, &mut self.read_reordered] {
+            found.sort_by_key(|record| (record.partition, record.offset));
+            found.dedup();
+        }
+    }
+
+    fn judge_reading(&mut self, reading: &[Finding], log: &[Finding]) {
+        let mut seen = vec![false; log.len()];
+        let mut furthest = 0;
+        for &record in reading {
+            let Ok(index) = log.binary_search_by_key(&record.offset, |held| held.offset) else {
+                self.read_wrong.push(record);
+                continue;
+            };
+            if log[index] != record {
+                self.read_wrong.push(record);
+            } else if seen[index] {
+                self.read_repeated.push(record);
+            } else if index < furthest {
+                self.read_reordered.push(record);
+            }
+            seen[index] = true;
+            furthest = furthest.max(index);
+        }
+        self.read_missing.extend(log.iter().zip(seen).filter(|(_, seen)| !seen).map(|(record, _)| *record));
+    }
+
     fn measure_waits(&mut self, writes: &[Write]) {
         // For each partition: since when a write has waited, and until when the last one did.
         let mut partitions = BTreeMap::<i32, (Option<Duration>, Duration)>::new();
@@ -157,22 +221,25 @@ impl Verdict {
         let Self { lost, duplicated, reordered, unexpected, .. } = self;
         [("lost", lost), ("duplicated", duplicated), ("reordered", reordered), ("unexpected", unexpected)]
     }
+
+    fn read_findings(&self) -> [(&'static str, &[Finding]); 4] {
+        [
+            ("read wrong", &self.read_wrong),
+            ("not read", &self.read_missing),
+            ("read twice", &self.read_repeated),
+            ("read late", &self.read_reordered),
+        ]
+    }
 }
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { acknowledged, failed, unknown, .. } = self;
         writeln!(f, "writes       {acknowledged} acknowledged, {failed} failed, {unknown} unknown")?;
-        for (name, found) in self.findings() {
-            writeln!(f, "{name:<13}{}", found.len())?;
-            let follows =
-                |a: &Finding, b: &Finding| a.partition == b.partition && a.offset.map(|it| it + 1) == b.offset;
-            let mut runs = found.chunk_by(follows);
-            runs.by_ref().take(NAMED_RUNS).try_for_each(|run| name_run(f, run))?;
-            match runs.flatten().count() {
-                0 => {}
-                more => writeln!(f, "  and {more} more")?,
-            }
+        self.findings().into_iter().try_for_each(|(name, found)| list_findings(f, name, found))?;
+        if let Some(read) = self.read {
+            writeln!(f, "read live    {}", Count(read as i64, "record"))?;
+            self.read_findings().into_iter().try_for_each(|(name, found)| list_findings(f, name, found))?;
         }
         writeln!(f, "diverged     {}", Count(self.diverged.len() as i64, "replica"))?;
         for Divergence { partition, broker, offset } in &self.diverged {
@@ -185,6 +252,21 @@ impl fmt::Display for Verdict {
     }
 }
 
+fn list_findings(f: &mut fmt::Formatter<'_>, name: &str, found: &[Finding]) -> fmt::Result {
+    writeln!(f, "{name:<13}{}", found.len())?;
+    let follows = |a: &Finding, b: &Finding| {
+        a.partition == b.partition
+            && a.offset.map(|it| it + 1) == b.offset
+            && (a.write == UNREADABLE) == (b.write == UNREADABLE)
+    };
+    let mut runs = found.chunk_by(follows);
+    runs.by_ref().take(NAMED_RUNS).try_for_each(|run| name_run(f, run))?;
+    match runs.flatten().count() {
+        0 => Ok(()),
+        more => writeln!(f, "  and {more} more"),
+    }
+}
+
 fn name_run(f: &mut fmt::Formatter<'_>, run: &[Finding]) -> fmt::Result {
     let (first, last) = (run[0], run[run.len() - 1]);
     let span = |noun, from: i64, to: i64| match from == to {
@@ -192,7 +274,10 @@ fn name_run(f: &mut fmt::Formatter<'_>, run: &[Finding]) -> fmt::Result {
         false => format!("{noun}s {from} to {to}"),
     };
     let offsets = first.offset.zip(last.offset).map(|(from, to)| format!(", {}", span("offset", from, to)));
-    let writes = span("write", first.write as i64, last.write as i64);
+    let writes = match first.write {
+        UNREADABLE => "unreadable".to_owned(),
+        _ => span("write", first.write as i64, last.write as i64),
+    };
     writeln!(f, "  partition {}{}: {writes}", first.partition, offsets.unwrap_or_default())
 }
 
@@ -233,6 +318,32 @@ mod tests {
             let counts = verdict.findings().map(|(_, found)| found.len());
             assert_eq!((counts, verdict.is_clean()), (expected, false), "{log:?}");
         }
+    }
+
+    /// The counts of wrong, missing, repeated and reordered records, for a log that has write N at offset N.
+    fn misreads(live: &[(i64, u64)], again: &[(i64, u64)]) -> [usize; 4] {
+        let records = |pairs: &[(i64, u64)]| {
+            Vec::from_iter(pairs.iter().map(|&(offset, write)| Finding { write, partition: 0, offset: Some(offset) }))
+        };
+        let mut verdict = judge(&[Acknowledged(None); 3], &[0, 1, 2]);
+        let reads = Reads { live: [(0, records(live))].into(), differing: vec![records(again)] };
+        verdict.judge_reads(&reads, &records(&[(0, 0), (1, 1), (2, 2)]));
+        let counts = verdict.read_findings().map(|(_, found)| found.len());
+        assert_eq!(verdict.is_clean(), counts == [0; 4]);
+        counts
+    }
+
+    #[test]
+    fn each_kind_of_misreading_is_found_and_no_other() {
+        let whole = [(0, 0), (1, 1), (2, 2)];
+        assert_eq!(misreads(&whole, &whole[..1]), [0, 0, 0, 0]);
+        assert_eq!(misreads(&[(0, 0), (1, UNREADABLE), (2, 2)], &[]), [1, 0, 0, 0]);
+        assert_eq!(misreads(&[(0, 0), (1, 1), (2, 2), (3, 3)], &[]), [1, 0, 0, 0]);
+        assert_eq!(misreads(&whole[..2], &[]), [0, 1, 0, 0]);
+        assert_eq!(misreads(&[(0, 0), (1, 1), (1, 1), (2, 2)], &[]), [0, 0, 1, 0]);
+        assert_eq!(misreads(&[(0, 0), (2, 2), (1, 1)], &[]), [0, 0, 0, 1]);
+        assert_eq!(misreads(&whole, &[(0, 7)]), [1, 0, 0, 0]);
+        assert_eq!(misreads(&whole, &[(1, 1)]), [0, 1, 0, 0]);
     }
 
     #[test]

@@ -53,6 +53,16 @@ pub(super) fn corrupt(node: &Node, partition: &TopicPartition) -> Result<(i64, i
     flipped.map(|()| offsets).map_err(Error::io(format!("write to {}", segment.display())))
 }
 
+/// Whether a replica's files hold a damaged batch. It blocks.
+pub(crate) fn has_damage(directory: &Path) -> io::Result<bool> {
+    let mut is_damaged = false;
+    inspect(directory, &mut |item| {
+        is_damaged |= matches!(item, Item::Damage { .. });
+        Ok(())
+    })?;
+    Ok(is_damaged)
+}
+
 pub(crate) fn replica_directory(node: &Node, partition: &TopicPartition) -> PathBuf {
     Path::join(&node.data_directory(), format!("{}-{}", partition.topic(), partition.partition()))
 }

@@ -11,12 +11,22 @@ use futures_util::future::try_join_all;
 use highwater_metadata::words::{Count, List, Seconds};
 use rustix::process::Signal;
 
-pub(crate) use self::disk::replica_directory;
+pub(crate) use self::disk::{has_damage, replica_directory};
 pub(crate) use self::parse::{Fault, Target, VERBS, Verb};
 use crate::cluster::ended;
 use crate::network::Trouble;
 use crate::words::{millis, parse_partition};
 use crate::{Cluster, Error, Node, Role};
+
+/// Finds the mistakes in a fault that show without a cluster.
+pub fn check_fault(text: &str) -> Result<(), String> {
+    match Fault::parse(&text.split_whitespace().collect::<Vec<_>>())? {
+        Fault::Link { from, to, .. } if from == to && !from.is_group() => {
+            Err(format!("a link has two ends, but both targets are {from}"))
+        }
+        _ => Ok(()),
+    }
+}
 
 /// What a fault did. It displays as a short sentence, such as "killed broker 2".
 #[derive(Clone, Debug)]

@@ -7,8 +7,11 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use highwater_client::TopicPartition;
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
+use highwater_metadata::words::Text;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
-use kafka_protocol::messages::{DescribeQuorumRequest, FindCoordinatorRequest, describe_quorum_response};
+use kafka_protocol::messages::{
+    DescribeGroupsRequest, DescribeQuorumRequest, FindCoordinatorRequest, GroupId, describe_quorum_response,
+};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Target;
@@ -16,11 +19,20 @@ use crate::{Cluster, Error, Node, Role, probe};
 
 /// Longer than any election takes at default settings.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a group is given to appear, since its first member may only just have been started.
+const GROUP_PATIENCE: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+enum Coordinator {
+    Broker(i32),
+    NoGroup,
+    Unknown,
+}
 
 impl Cluster {
     /// The id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`, or
-    /// `coordinator:GROUP`. While no running node holds the role, this waits for up to ten seconds.
+    /// `coordinator:GROUP`. While no running node holds the role, this waits for up to ten seconds. A topic or group
+    /// that does not exist is an error.
     pub async fn find(&self, target: &str) -> Result<i32, Error> {
         let target: Target = target.parse().map_err(Error::Invalid)?;
         if target.is_group() {
@@ -31,7 +43,7 @@ impl Cluster {
 
     /// At least one node.
     pub(crate) async fn resolve(&self, target: &Target) -> Result<Vec<&Node>, Error> {
-        let deadline = Instant::now() + PATIENCE;
+        let began = Instant::now();
         loop {
             let holder = match target {
                 Target::Node(id) => return Ok(vec![self.node(*id)?]),
@@ -45,11 +57,17 @@ impl Cluster {
                     replicas.find(|&id| Some(id) != state.leader && self.running(id.0).is_some()).map(|id| id.0)
                 }),
                 Target::Controller => self.quorum().await.map(|quorum| quorum.leader_id.0),
-                Target::Coordinator(group) => self.coordinator(group).await,
+                Target::Coordinator(group) => match self.coordinator_of_group(group).await {
+                    Coordinator::Broker(id) => Some(id),
+                    Coordinator::NoGroup if began.elapsed() > GROUP_PATIENCE => {
+                        return Err(Error::Invalid(format!("there is no group called {}", Text(group))));
+                    }
+                    Coordinator::NoGroup | Coordinator::Unknown => None,
+                },
             };
             match holder.and_then(|id| self.running(id)) {
                 Some(node) => return Ok(vec![node]),
-                None if Instant::now() < deadline => sleep(POLL_INTERVAL).await,
+                None if began.elapsed() < PATIENCE => sleep(POLL_INTERVAL).await,
                 None => return Err(Error::Unavailable(format!("no running node is known to be {target}"))),
             }
         }
@@ -100,6 +118,27 @@ impl Cluster {
 
     pub(crate) async fn leader(&self, partition: &TopicPartition) -> Result<Option<i32>, Error> {
         Ok(self.evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
+    }
+
+    /// Brokers name a coordinator for any name at all, so that one is asked whether it has the group.
+    async fn coordinator_of_group(&self, group: &str) -> Coordinator {
+        let Some(node) = self.coordinator(group).await.and_then(|id| self.running(id)) else {
+            return Coordinator::Unknown;
+        };
+        if node.is_paused() {
+            let was_seen = self.seen_groups.lock().contains(group);
+            return if was_seen { Coordinator::Broker(node.id()) } else { Coordinator::Unknown };
+        }
+        let request = DescribeGroupsRequest::default().with_groups(vec![GroupId(group.to_owned().into())]);
+        let response = timeout(probe::TIMEOUT, probe::call(node.port(), 0, &request)).await.ok().flatten();
+        match response.and_then(|mut response| response.groups.pop()).filter(|described| described.error_code == 0) {
+            Some(described) if described.group_state.as_str() == "Dead" => Coordinator::NoGroup,
+            Some(_) => {
+                self.seen_groups.lock().insert(group.to_owned());
+                Coordinator::Broker(node.id())
+            }
+            None => Coordinator::Unknown,
+        }
     }
 
     /// Where brokers disagree, the one that is cut off is wrong, and it cannot describe the quorum.
