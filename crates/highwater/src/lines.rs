@@ -16,6 +16,8 @@ pub struct LineSplitter {
     searched: usize,
     /// The number of the next line, from 1.
     number: u64,
+    /// Whether the text so far ends with a CR, to which an LF may still belong.
+    after_cr: bool,
     input: Input,
 }
 
@@ -43,14 +45,24 @@ enum Input {
 }
 
 impl LineSplitter {
-    /// For UTF-8, or UTF-16 with a byte-order mark. The lines are UTF-8, without the mark and without LF or CR LF.
+    /// For UTF-8, or UTF-16 with a byte-order mark. The lines are UTF-8, without the mark. As for Kafka's console
+    /// producer, a line ends with LF, CR LF or CR.
     pub fn text(max_line_bytes: usize) -> Self {
         Self { decoder: Some(UTF_8.new_decoder()), ..Self::binary(max_line_bytes) }
     }
 
     /// The lines keep every byte but their line feed.
     pub fn binary(max_line_bytes: usize) -> Self {
-        Self { decoder: None, max_line_bytes, buffer: Vec::new(), start: 0, searched: 0, number: 1, input: Input::Open }
+        Self {
+            decoder: None,
+            max_line_bytes,
+            buffer: Vec::new(),
+            start: 0,
+            searched: 0,
+            number: 1,
+            after_cr: false,
+            input: Input::Open,
+        }
     }
 
     /// Whether it takes more input.
@@ -76,6 +88,9 @@ impl LineSplitter {
         if result != DecoderResult::InputEmpty {
             self.input = Input::Malformed;
         }
+        if self.after_cr || self.buffer[held..].contains(&b'\r') {
+            self.unify_line_ends(held);
+        }
     }
 
     /// The next line and its number. `None` if that needs more input, or the input has ended.
@@ -95,14 +110,24 @@ impl LineSplitter {
                 Input::Ended | Input::Open => return Ok(None),
             }
         }
-        let is_text = self.decoder.is_some();
         // No text has a NUL. Binary data often has, and so has UTF-16 without its mark.
-        if is_text && line.contains(&0) {
+        if self.decoder.is_some() && line.contains(&0) {
             return bad(Problem::NotText);
         }
         self.start = self.searched;
         self.number += 1;
-        Ok(Some((number, line.strip_suffix(b"\r").filter(|_| is_text).unwrap_or(line))))
+        Ok(Some((number, line)))
+    }
+
+    fn unify_line_ends(&mut self, from: usize) {
+        for byte in self.buffer.split_off(from) {
+            match byte {
+                b'\n' if self.after_cr => {}
+                b'\r' => self.buffer.push(b'\n'),
+                _ => self.buffer.push(byte),
+            }
+            self.after_cr = byte == b'\r';
+        }
     }
 }
 
@@ -119,7 +144,7 @@ pub fn read_text(source: impl Read, max_bytes: usize) -> io::Result<String> {
     }
     let mut text = String::new();
     while let Some((_, line)) = lines.next_line().map_err(io::Error::other)? {
-        text.push_str(&str::from_utf8(line).map_err(io::Error::other)?.replace('\r', "\n"));
+        text.push_str(str::from_utf8(line).map_err(io::Error::other)?);
         text.push('\n');
     }
     Ok(text)
@@ -169,6 +194,7 @@ mod tests {
         let windows = "\u{feff}größe\r\n\r\n上 🙂\u{a0a}\r\n";
         for saved in [
             "größe\n\n上 🙂\u{a0a}".into(),
+            "größe\r\r上 🙂\u{a0a}\r".into(),
             windows.into(),
             windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             windows.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<u8>>(),

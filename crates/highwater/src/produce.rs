@@ -20,8 +20,8 @@ use crate::reach::check_writable;
 use crate::record_json::{Data, JsonRecord};
 
 const EXAMPLES: &str = "\
-The input is UTF-8, or UTF-16 with a byte-order mark, and its records are UTF-8. Lines end with LF or CR LF. Empty lines
-at the end are not records.
+The input is UTF-8, or UTF-16 with a byte-order mark, and its records are UTF-8. Lines end with LF, CR LF or CR. Empty
+lines at the end are not records.
 
 Examples:
   echo hello | highwater produce orders

@@ -14,7 +14,13 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// The file's first line.
 pub fn from_file(path: &Path) -> Result<String, Failure> {
-    File::open(path).and_then(|file| read_first_line(file, MAX_LINE_BYTES)).map_err(|error| unreadable(path, &error))
+    let line = File::open(path).and_then(|file| read_first_line(file, MAX_LINE_BYTES));
+    match line.map_err(|error| unreadable(path, &error))? {
+        line if line.is_empty() => {
+            Err(Failure::Refused(format!("{} has no password on its first line", path.display())))
+        }
+        line => Ok(line),
+    }
 }
 
 /// Asks without echo. `None` if nobody is at a terminal.
