@@ -42,6 +42,8 @@ pub enum Closed {
     Login(String),
     #[error("it has not logged in again within connections.max.reauth.ms")]
     LoginExpired,
+    #[error("its user has been removed")]
+    UserRemoved,
 }
 
 /// Separate, so that a flood of one kind hides none of the other.
@@ -52,7 +54,7 @@ impl Closed {
     pub fn log(&self, peer: SocketAddr, listener: &str) {
         let left_out = match self {
             Self::ByClient | Self::Idle | Self::UnacknowledgedWrite(_) | Self::Io(_) => None,
-            Self::NoLogin | Self::Login(_) | Self::LoginExpired => LOGINS.allow(),
+            Self::NoLogin | Self::Login(_) | Self::LoginExpired | Self::UserRemoved => LOGINS.allow(),
             _ => LIMITS.allow(),
         };
         match left_out {

@@ -114,7 +114,7 @@ impl<'a> Connection<'a> {
     async fn take_request(&mut self) -> Result<bool, Closed> {
         let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
         let header = RequestHeader::parse(&mut frame)?;
-        self.session.check(&header)?;
+        self.session.check(&header, &self.caller)?;
         if header.api_key == ApiKey::Produce as i16 {
             self.reserve_for_partitions(&header, &frame).await?;
             self.pipeline.stage(&self.caller, &header, frame).await?;

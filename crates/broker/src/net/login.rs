@@ -25,11 +25,13 @@ pub struct Session<'a> {
     logins: Option<&'a Logins>,
     is_logged_in: bool,
     expires: Option<Instant>,
+    /// The user, if the login was checked against a stored credential.
+    stored_user: Option<String>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(guard: &'a Guard) -> Self {
-        Self { logins: guard.sasl.as_ref(), is_logged_in: false, expires: None }
+        Self { logins: guard.sasl.as_ref(), is_logged_in: false, expires: None, stored_user: None }
     }
 
     /// Returns once `caller` is who it will be for the rest of the connection.
@@ -66,7 +68,10 @@ impl<'a> Session<'a> {
     }
 
     /// Whether the login still covers a request that has just arrived.
-    pub fn check(&self, header: &RequestHeader) -> Result<(), Closed> {
+    pub fn check(&self, header: &RequestHeader, caller: &Caller) -> Result<(), Closed> {
+        if self.stored_user.as_ref().is_some_and(|user| caller.context.view().image.users.get(user).is_none()) {
+            return Err(Closed::UserRemoved);
+        }
         let is_expired = self.expires.is_some_and(|end| Instant::now() >= end);
         if is_expired && header.api_key != HANDSHAKE { Err(Closed::LoginExpired) } else { Ok(()) }
     }
@@ -160,6 +165,9 @@ impl<'a> Session<'a> {
                     let principal = Arc::from(format!("User:{user}"));
                     if !self.is_logged_in || principal == caller.principal {
                         (caller.principal, self.is_logged_in) = (principal, true);
+                        let is_stored =
+                            matches!(mechanism, Mechanism::Scram(hash) if image.credential(&user, hash).is_some());
+                        self.stored_user = is_stored.then_some(user);
                         self.expires = logins.lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
                         let lifetime = logins.lifetime.map_or(0, |lifetime| lifetime.as_millis() as i64);
                         let response = response.with_auth_bytes(reply.into()).with_session_lifetime_ms(lifetime);
