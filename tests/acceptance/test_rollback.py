@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
-from cluster import CONTROLLER, stays, until
+from cluster import CONTROLLER, KAFKA_HOME, stays, until
 from damage import flip
+
+pytestmark = [pytest.mark.beyond, pytest.mark.skipif(bool(KAFKA_HOME), reason="it knows Highwater's own ways")]
 
 APPLIED = "applied-metadata.json"
 VALUES = [b"acknowledged after the backup"]

@@ -107,7 +107,8 @@ def test_a_registered_broker_without_the_credential_for_replication_gets_no_reco
         topic = cluster.topic()
         cluster.write(topic, [b"withheld"])
         until(lambda: cause in logs(cluster))
-        assert cluster.metadata(topic, via=1)[2][0].isr == {1, 2}
+        # A leader acts on a new ISR before it shows it.
+        cluster.await_state(topic, lambda state: state.isr == {1, 2}, via=1)
         assert cluster[3].log_bytes(topic) == b"" != cluster[2].log_bytes(topic)
 
 

@@ -10,6 +10,7 @@ use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
 use highwater_metadata::settings::{Settings, TopicSettings, keys};
 use highwater_metadata::{Address, BrokerEpoch, BrokerProfile, Fault, Image, IncarnationId, PartitionId, Voters};
+use highwater_proto::descriptors::DescriptorShares;
 use highwater_proto::link::{ControllerLink, LinkConfig, LinkError};
 use highwater_security::{Credentials, Guard};
 use parking_lot::Mutex;
@@ -263,7 +264,8 @@ async fn become_ready(context: Arc<Context>) {
 fn recover(directory: &DataDirectory, settings: &Settings) -> Result<Recovered, BrokerError> {
     let marker = CleanStop::take(directory.path())?;
     let set_aside_bytes = settings.get(keys::LOG_SET_ASIDE_MAX_BYTES);
-    let storage = Storage::new(directory.path(), StorageOptions { set_aside_bytes, ..StorageOptions::default() })?;
+    let open_files = DescriptorShares::new(settings).segment_files;
+    let storage = Storage::new(directory.path(), StorageOptions { open_files, set_aside_bytes })?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
     let watermarks = checkpoint::read_watermarks(directory.path())?;

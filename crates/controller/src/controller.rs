@@ -10,7 +10,7 @@ use futures_util::stream;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{Image, NodeId, Voters};
-use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::channel::MAX_MESSAGE_BYTES;
 use highwater_proto::controller::v1::controller_server::ControllerServer;
 use highwater_proto::json::aside;
 use highwater_proto::raft::v1::raft_server::RaftServer;
@@ -125,7 +125,7 @@ impl Controller {
         let sockets = CancellationToken::new();
         let _teardown = Teardown { context, sockets: &sockets };
         let (admitted, mut incoming) = mpsc::channel(1);
-        let server = channel::server()
+        let server = listener::server()
             .add_service(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(brokers.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .serve_with_incoming(stream::poll_fn(|task| {

@@ -8,17 +8,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use highwater_metadata::Hush;
 use highwater_metadata::settings::keys;
 use highwater_proto::channel;
+use highwater_proto::descriptors::DescriptorShares;
 use highwater_proto::lobby::Lobby;
 use highwater_proto::login::{Doorkeeper, Visitor};
+use highwater_proto::node_connections::{Activity, NodeConnections, Place};
+use highwater_proto::whole_messages::whole_messages;
 use highwater_security::{Guard, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tonic::body::Body;
+use tonic::codegen::http::Request;
+use tonic::transport::Server;
 use tonic::transport::server::Connected;
+use tower::layer::util::{Identity, Stack};
+use tower::util::MapRequestLayer;
 
 /// What a request's handler knows of its connection.
 #[derive(Clone, Default)]
@@ -26,11 +35,13 @@ pub(crate) struct Connection {
     /// Cancelled when the connection has ended, unless this side gave it up.
     pub closed: CancellationToken,
     given_up: Arc<AtomicBool>,
+    activity: Option<Arc<Activity>>,
 }
 
 pub(crate) struct Socket {
     stream: Stream,
     connection: Connection,
+    place: Place,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -39,6 +50,20 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Several for each broker of a large cluster, since they all dial at once when a voter starts.
 const LOBBY_PLACES: usize = 512;
+/// A broker has its heartbeats, the metadata and each of its requests on one connection.
+const MAX_STREAMS: u32 = 1024;
+
+static REFUSALS: Hush = Hush::new();
+
+type RequestFilter = MapRequestLayer<fn(Request<Body>) -> Request<Body>>;
+
+/// The gRPC server for the sockets that [`accept`] passes on.
+pub(crate) fn server() -> Server<Stack<RequestFilter, Identity>> {
+    channel::server().max_concurrent_streams(MAX_STREAMS).layer(RequestFilter::new(|request| {
+        let activity = request.extensions().get::<Connection>().and_then(|connection| connection.activity.clone());
+        whole_messages(request, channel::MAX_MESSAGE_BYTES, activity)
+    }))
+}
 
 /// Passes on the connections of those who may act as nodes. They break when `stopping` is cancelled: a graceful end
 /// would wait for streams that never finish.
@@ -49,11 +74,21 @@ pub(crate) async fn accept(
     stopping: &CancellationToken,
     admitted: mpsc::Sender<Socket>,
 ) -> Infallible {
-    let lobby = Lobby::new(LOBBY_PLACES, context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS));
+    let share = DescriptorShares::new(&context.settings).controller;
+    let login_limit = context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS);
+    let lobby = Arc::new(Lobby::within(LOBBY_PLACES, share.lobby, login_limit));
+    let nodes = NodeConnections::new(share.admitted, login_limit);
     let logins = if guard.tls.is_some() { handshake_thread(stopping) } else { Handle::current() };
-    let shared = Arc::new((lobby, Doorkeeper::new(&context.settings, context.directory.clone()), guard, admitted));
+    let shared = Arc::new((
+        lobby.clone(),
+        nodes,
+        Doorkeeper::new(&context.settings, context.directory.clone()),
+        guard,
+        admitted,
+    ));
     let mut logged = false;
     loop {
+        let ticket = lobby.ticket().await;
         let (socket, address) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
@@ -68,14 +103,24 @@ pub(crate) async fn accept(
         let (shared, image) = (shared.clone(), context.committed.borrow().image.clone());
         let end = Box::pin(stopping.clone().cancelled_owned());
         logins.spawn(stopping.clone().run_until_cancelled_owned(async move {
-            let (lobby, doorkeeper, guard, admitted) = &*shared;
+            let _ticket = ticket;
+            let (lobby, nodes, doorkeeper, guard, admitted) = &*shared;
             let entering = async {
                 let (mut stream, user) = channel::accept(socket, address, guard).await?;
                 stream.peek().await.ok()??;
                 doorkeeper.admits(Visitor { stream: &mut stream, user, address }, guard, &image).await.then_some(stream)
             };
             let stream = lobby.host(entering).await??;
-            admitted.send(Socket { stream, connection: Connection::default(), stopping: end }).await.ok()
+            let Some(place) = nodes.admit() else {
+                let (left_out, count) = (REFUSALS.allow()?, nodes.capacity());
+                tracing::warn!(
+                    "refusing {address}: {count} nodes are connected to the controller, which is all that its share of \
+                     the limit on open files allows{left_out}"
+                );
+                return None;
+            };
+            let connection = Connection { activity: Some(place.activity()), ..Connection::default() };
+            admitted.send(Socket { stream, connection, place, stopping: end }).await.ok()
         }));
     }
 }
@@ -107,7 +152,10 @@ impl Socket {
         operation: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
-        if self.connection.was_given_up() || self.stopping.as_mut().poll(context).is_ready() {
+        if self.connection.was_given_up()
+            || self.place.is_revoked(context)
+            || self.stopping.as_mut().poll(context).is_ready()
+        {
             self.connection.given_up.store(true, Ordering::Relaxed);
             return Poll::Ready(Err(ConnectionAborted.into()));
         }

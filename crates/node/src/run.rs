@@ -9,6 +9,7 @@ use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
 use highwater_controller::{Controller, ControllerConfig, ControllerError};
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{Address, Image, Voters};
+use highwater_proto::descriptors::DescriptorShares;
 use highwater_security::{Credentials, Guard};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -224,6 +225,7 @@ impl Resources {
             http: http.map(|socket| Http {
                 socket,
                 tls: config.security.https.clone(),
+                descriptors: DescriptorShares::new(&config.settings).http,
                 porter: Porter::new(&config.settings, &config.security, !config.listeners.broker.is_empty()),
             }),
         })

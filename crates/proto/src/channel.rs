@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use highwater_metadata::{Address, Hush};
 use highwater_security::{Credentials, Guard, Stream};
 use hyper_util::rt::TokioIo;
+use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
@@ -72,7 +73,8 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Cha
         .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
 }
 
-/// A server for sockets that the caller passes through [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper).
+/// A server for sockets that the caller passes through [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper). Its
+/// requests must go through [`whole_messages`](crate::whole_messages::whole_messages).
 pub fn server() -> Server {
     Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -136,7 +138,7 @@ async fn dial(address: &Address) -> Result<TcpStream, DialError> {
                 Some(Ok(socket)) => return Ok(socket),
                 Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => refused = true,
                 Some(Err(error)) => failure = error,
-                None if refused && failure.kind() != io::ErrorKind::TimedOut => {
+                None if refused && !is_inconclusive(&failure) => {
                     return Err(DialError::Refused(address.clone()));
                 }
                 None => return Err(unreachable(failure)),
@@ -144,6 +146,13 @@ async fn dial(address: &Address) -> Result<TcpStream, DialError> {
             () = sleep(ADDRESS_STAGGER), if waiting.len() > 0 => {}
         }
     }
+}
+
+/// Whether something may listen at an address although dialling it has failed like this.
+fn is_inconclusive(error: &io::Error) -> bool {
+    let is_shortage =
+        matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM));
+    is_shortage || error.kind() == io::ErrorKind::TimedOut
 }
 
 async fn attempt(address: SocketAddr) -> io::Result<TcpStream> {

@@ -4,12 +4,15 @@
 //! and stay compatible within it.
 
 pub mod channel;
+pub mod descriptors;
 pub mod follow;
 mod identity;
 pub mod json;
 pub mod link;
 pub mod lobby;
 pub mod login;
+pub mod node_connections;
+pub mod whole_messages;
 
 /// Between brokers and the controller quorum.
 pub mod controller {

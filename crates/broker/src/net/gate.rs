@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::settings::{Key, keys};
+use highwater_proto::descriptors::DescriptorShares;
 use highwater_proto::lobby::Lobby;
 use highwater_proto::login::Doorkeeper;
+use highwater_proto::node_connections::{NodeConnections, Place};
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Closed;
 use super::memory::Memory;
@@ -19,8 +19,6 @@ use crate::context::Context;
 
 /// Stands for no idle limit, and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// Each other broker holds one, and a second while it repairs a segment.
-const MAX_NODE_CONNECTIONS: usize = 1024;
 /// For connections beyond the limit, which are kept only if they turn out to be brokers.
 const LOBBY_PLACES: usize = 32;
 const LOBBY_PATIENCE: Duration = Duration::from_secs(1);
@@ -41,7 +39,7 @@ pub struct Gate {
     max_connections: Limit,
     max_per_address: Limit,
     open: Mutex<Open>,
-    nodes: Arc<Semaphore>,
+    nodes: NodeConnections,
 }
 
 /// A number, and where it is set.
@@ -58,8 +56,8 @@ struct Open {
 }
 
 /// One connection's place, until it is dropped.
-pub struct Pass<'a> {
-    gate: &'a Gate,
+pub struct Pass {
+    gate: Arc<Gate>,
     address: IpAddr,
 }
 
@@ -68,10 +66,9 @@ impl Gate {
         let settings = &context.settings;
         let limit = |key: Key<usize>| Limit { value: settings.get(key), setting: key.name() };
         let mut max_connections = limit(keys::MAX_CONNECTIONS);
-        // The rest are for segments and for other nodes.
-        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |all| (all - all / 4) as usize);
-        if descriptors < max_connections.value {
-            max_connections = Limit { value: descriptors, setting: "the limit on open files" };
+        let shares = DescriptorShares::new(settings);
+        if shares.clients < max_connections.value {
+            max_connections = Limit { value: shares.clients, setting: "the limit on open files" };
         }
         Arc::new(Self {
             idle_limit: settings.get(keys::CONNECTIONS_MAX_IDLE_MS).map_or(A_CENTURY, |limit| limit.min(A_CENTURY)),
@@ -82,17 +79,17 @@ impl Gate {
             max_login_bytes: limit(keys::SASL_SERVER_MAX_RECEIVE_SIZE),
             // As in Kafka, 0 too means no limit.
             memory: Memory::new(settings.get(keys::QUEUED_MAX_REQUEST_BYTES).filter(|limit| *limit > 0)),
-            lobby: Lobby::new(LOBBY_PLACES, LOBBY_PATIENCE),
+            lobby: Lobby::within(LOBBY_PLACES, shares.replication.lobby, LOBBY_PATIENCE),
             handshakes: Lobby::new(MAX_HANDSHAKES, settings.get(keys::CONNECTIONS_MAX_LOGIN_MS)),
             doorkeeper: Doorkeeper::new(settings, context.directory.clone()),
             max_connections,
             max_per_address: limit(keys::MAX_CONNECTIONS_PER_IP),
             open: Mutex::default(),
-            nodes: Arc::new(Semaphore::new(MAX_NODE_CONNECTIONS)),
+            nodes: NodeConnections::new(shares.replication.admitted, settings.get(keys::CONNECTIONS_MAX_LOGIN_MS)),
         })
     }
 
-    pub(super) fn admit(&self, address: IpAddr) -> Result<Pass<'_>, Closed> {
+    pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<Pass, Closed> {
         let mut open = self.open.lock();
         let from_there = open.by_address.get(&address).copied().unwrap_or(0);
         for (count, limit) in [(open.total, self.max_connections), (from_there, self.max_per_address)] {
@@ -102,16 +99,16 @@ impl Gate {
         }
         open.total += 1;
         open.by_address.insert(address, from_there + 1);
-        Ok(Pass { gate: self, address })
+        Ok(Pass { gate: self.clone(), address })
     }
 
-    pub(super) fn admit_node(&self) -> Result<OwnedSemaphorePermit, Closed> {
-        let full = Closed::TooMany { count: MAX_NODE_CONNECTIONS, limit: "replication" };
-        self.nodes.clone().try_acquire_owned().map_err(|_| full)
+    pub(super) fn admit_node(&self) -> Result<Place, Closed> {
+        let limit = "replication's share of the limit on open files";
+        self.nodes.admit().ok_or(Closed::TooMany { count: self.nodes.capacity(), limit })
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for Pass {
     fn drop(&mut self) {
         let mut open = self.gate.open.lock();
         open.total -= 1;

@@ -26,6 +26,7 @@ use tracing::warn;
 use self::closed::Closed;
 use self::connection::Connection;
 pub use self::gate::Gate;
+use self::gate::Pass;
 pub use self::node_socket::NodeSocket;
 pub use self::output::Output;
 use self::transport::Transport;
@@ -63,7 +64,7 @@ impl Entrance {
         let (this, mut quiet_until) = (Arc::new(self), Instant::now());
         loop {
             match listener.accept().await {
-                Ok((socket, peer)) => this.context.spawn(this.clone().serve(socket, peer)),
+                Ok((socket, peer)) => this.take_in(socket, peer).await,
                 Err(error) => {
                     // Most likely the process is out of descriptors, and open segments can give some up.
                     this.context.storage.release_files();
@@ -77,15 +78,25 @@ impl Entrance {
         }
     }
 
-    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr) {
-        if let Err(closed) = self.run(socket, peer).await {
-            closed.log(peer, &self.name);
-        }
+    /// Counts the socket before the next is accepted, so that a burst cannot go beyond the limits.
+    async fn take_in(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
+        let pass = self.gate.admit(peer.ip());
+        let ticket = match &pass {
+            Ok(_) => None,
+            Err(_) if self.nodes.is_some() => Some(self.gate.lobby.ticket().await),
+            Err(closed) => return closed.log(peer, &self.name),
+        };
+        let this = self.clone();
+        self.context.spawn(async move {
+            if let Err(closed) = this.run(socket, peer, pass).await {
+                closed.log(peer, &this.name);
+            }
+            drop(ticket);
+        });
     }
 
-    async fn run(&self, socket: TcpStream, peer: SocketAddr) -> Result<(), Closed> {
+    async fn run(&self, socket: TcpStream, peer: SocketAddr, pass: Result<Pass, Closed>) -> Result<(), Closed> {
         let (gate, opened) = (&self.gate, Instant::now());
-        let pass = gate.admit(peer.ip());
         // Boxed, like the connection below, so that the task is never as large as the two together.
         let arriving = Box::pin(self.arrive(socket, peer));
         let arrival = match &pass {
@@ -93,8 +104,7 @@ impl Entrance {
             Ok(_) if self.guard.tls.is_some() => gate.handshakes.host(arriving).await.ok_or(Closed::SlowLogin)?,
             Ok(_) => timeout(gate.login_limit, arriving).await.map_err(|_| Closed::SlowLogin)?,
             // Clients must not be able to crowd out replication, so it gets a moment to show that it is a broker.
-            Err(_) if self.nodes.is_some() => gate.lobby.host(arriving).await.flatten(),
-            Err(_) => None,
+            Err(_) => gate.lobby.host(arriving).await.flatten(),
         };
         match (arrival, &self.nodes) {
             (Some(Arrival::Node(stream)), Some(nodes)) => {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
 use highwater_metadata::{BrokerEpoch, Moment, NodeId, PartitionId};
 use highwater_proto::replication::v1 as pb;
+use highwater_proto::whole_messages::whole_messages;
 use highwater_proto::{channel, follow};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -35,6 +36,7 @@ const MARKS_LINGER: Duration = Duration::from_millis(10);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough to subscribe half a million partitions at once.
 const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
+const MAX_COPY_REQUEST_BYTES: usize = 64 << 10;
 /// A broker opens one on a connection.
 const MAX_STREAMS: u32 = 4;
 const COPY_PATH: &str = "/highwater.replication.v1.Replication/Copy";
@@ -52,8 +54,10 @@ pub async fn serve(context: Arc<Context>, sockets: mpsc::Receiver<NodeSocket>) {
 
 /// It stands in for the generated server, which would copy every batch; see [`follow`].
 async fn route(context: Arc<Context>, request: http::Request<Body>) -> http::Response<Body> {
+    let activity = request.extensions().get().cloned();
     match request.uri().path() {
         follow::PATH => {
+            let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES, activity);
             let inbound = follow::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
             let outbox = open(&context, inbound).await;
             outbox.map_or_else(Status::into_http, |it| {
@@ -64,7 +68,9 @@ async fn route(context: Arc<Context>, request: http::Request<Body>) -> http::Res
             let copy = service_fn(|request: Request<pb::CopyRequest>| {
                 crate::maintenance::serve_copy(&context, request.into_inner()).map_ok(Response::new)
             });
-            Grpc::new(ProstCodec::default()).unary(copy, request).await
+            Grpc::new(ProstCodec::default())
+                .unary(copy, whole_messages(request, MAX_COPY_REQUEST_BYTES, activity))
+                .await
         }
         _ => Status::unimplemented("this listener serves replication only").into_http(),
     }

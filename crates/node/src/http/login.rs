@@ -11,13 +11,14 @@ use base64::engine::general_purpose::STANDARD;
 use highwater_metadata::access::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{Hush, Image};
-use highwater_security::Guard;
 use highwater_security::sasl::Hash;
+use highwater_security::{Guard, StoredUsers};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
+use super::hosts::AllowedHosts;
 use crate::config::Security;
 
 const CHALLENGE: &str = "Basic realm=\"Highwater\", charset=\"UTF-8\"";
@@ -26,6 +27,8 @@ static FAILURES: Hush = Hush::new();
 
 pub(crate) struct Porter {
     guarded: bool,
+    /// `None` with TLS, where no browser accepts this node's certificate for another site's name.
+    hosts: Option<AllowedHosts>,
     /// A controller without an authorizer cannot tell what the brokers' authorizers would allow.
     can_judge: bool,
     guards: Vec<Arc<Guard>>,
@@ -36,6 +39,7 @@ pub(crate) struct Porter {
 }
 
 pub(super) enum Denied {
+    UnknownHost,
     NoLogin,
     WrongLogin,
     NotAllowed,
@@ -47,6 +51,7 @@ impl Porter {
         let authorizer = Authorizer::new(settings);
         Self {
             guarded: security.guarded,
+            hosts: security.https.is_none().then(|| AllowedHosts::new(settings)),
             guards: security.guards.values().cloned().collect(),
             can_judge: is_broker || authorizer.is_enabled(),
             authorizer,
@@ -58,8 +63,10 @@ impl Porter {
     pub(super) async fn check(&self, image: Arc<Image>, headers: &HeaderMap, from: SocketAddr) -> Result<(), Denied> {
         // This node may be a controller, whose own configuration says nothing of the brokers' listeners.
         if !self.guarded && !image.brokers.values().any(|broker| broker.profile.guarded) {
-            return Ok(());
+            let is_known = self.hosts.as_ref().is_none_or(|hosts| hosts.admit(headers, &image));
+            return if is_known { Ok(()) } else { Err(Denied::UnknownHost) };
         }
+        // A browser keeps a login for one site, so from here on any host name will do.
         let (user, password) = basic(headers).ok_or(Denied::NoLogin)?;
         if image.cluster_id.is_none() {
             return Err(Denied::Starting);
@@ -84,10 +91,21 @@ impl Porter {
             return true;
         }
         let stored = Hash::ALL.map(|hash| Some((hash, image.credential(user, hash)?.clone())));
+        let lacking = Hash::ALL.map(|hash| {
+            let decoy = image.users.salt_shapes().derive(None, user, hash);
+            image.credential(user, hash).is_none().then_some((hash, decoy))
+        });
         let turn = self.hashing.clone().acquire_owned().await;
         let check = spawn_blocking(move || {
             let _turn = turn;
-            stored.iter().flatten().any(|(hash, credential)| credential.accepts_password(*hash, &password))
+            if stored.iter().flatten().any(|(hash, credential)| credential.accepts_password(*hash, &password)) {
+                return true;
+            }
+            // Every failure costs the same, or the time that a queue of guesses takes would show who exists.
+            for (hash, decoy) in lacking.iter().flatten() {
+                std::hint::black_box(hash.salt_password(&password, &decoy.salt, decoy.iterations));
+            }
+            false
         });
         check.await.unwrap_or(false)
     }
@@ -98,6 +116,11 @@ impl IntoResponse for Denied {
         let challenge =
             |text| (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, CHALLENGE)], text).into_response();
         match self {
+            Self::UnknownHost => {
+                let text =
+                    "this node does not know that host name; use its address, or add the name to http.allowed.hosts\n";
+                (StatusCode::FORBIDDEN, text).into_response()
+            }
             Self::NoLogin => challenge("log in as a PLAIN or SCRAM user of this cluster\n"),
             Self::WrongLogin => challenge("the user name or the password is wrong\n"),
             Self::NotAllowed => {

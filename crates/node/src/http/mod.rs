@@ -1,5 +1,6 @@
 //! The routes on `http.listener`: health checks, metrics and the page.
 
+mod hosts;
 mod login;
 mod server;
 
@@ -12,10 +13,13 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use highwater_metadata::Hush;
+use highwater_metadata::words::Excerpt;
 use highwater_security::Guard;
 use highwater_security::tls::Acceptor;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
+use tracing::warn;
 
 use self::login::Denied;
 pub(crate) use self::login::Porter;
@@ -28,6 +32,8 @@ pub(crate) struct Http {
     pub socket: std::net::TcpListener,
     pub tls: Option<Acceptor>,
     pub porter: Porter,
+    /// Its share of the limit on open files.
+    pub descriptors: usize,
 }
 
 struct Shared {
@@ -47,7 +53,12 @@ impl Http {
             .route("/metrics", get(scrape))
             .with_state(shared.clone())
             .merge(page.route_layer(middleware::from_fn_with_state(shared, require_login)));
-        tokio::spawn(server::serve(TcpListener::from_std(self.socket)?, Guard { tls: self.tls, sasl: None }, routes));
+        tokio::spawn(server::serve(
+            TcpListener::from_std(self.socket)?,
+            Guard { tls: self.tls, sasl: None },
+            routes,
+            self.descriptors,
+        ));
         Ok(())
     }
 }
@@ -85,6 +96,11 @@ async fn scrape(
     let roles = shared.roles.clone();
     let with_names = match shared.porter.check(roles.image(), &headers, from).await {
         Ok(()) => true,
+        Err(Denied::UnknownHost) if hosts::is_scraper(&headers) => true,
+        Err(Denied::UnknownHost) => {
+            warn_of_unknown_host(&headers, from);
+            false
+        }
         Err(Denied::NoLogin) => false,
         Err(denied) => return denied.into_response(),
     };
@@ -100,6 +116,18 @@ async fn scrape(
     match text.await {
         Ok(Ok(text)) => ([(header::CONTENT_TYPE, METRICS_TYPE)], text).into_response(),
         _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+fn warn_of_unknown_host(headers: &HeaderMap, from: SocketAddr) {
+    static WARNINGS: Hush = Hush::new();
+    if let Some(left_out) = WARNINGS.allow() {
+        let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        warn!(
+            "{from} gets only the metrics that name no topic or group, because it asks for the host {}; if that is \
+             this node, add it to http.allowed.hosts{left_out}",
+            Excerpt(host)
+        );
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::extract::ConnectInfo;
 use axum::{Extension, Router};
+use highwater_metadata::Hush;
 use highwater_proto::channel;
 use highwater_proto::lobby::Lobby;
 use highwater_security::Guard;
@@ -13,6 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::time::sleep;
+use tracing::warn;
 
 /// Each is for one request. Beyond this many the oldest is closed, so that stalled ones cannot fail a health check.
 const MAX_CONNECTIONS: usize = 64;
@@ -21,16 +23,26 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+static ACCEPT_FAILURES: Hush = Hush::new();
+
 /// No route reads a request's body.
-pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router) {
-    let shared = Arc::new((Lobby::new(MAX_CONNECTIONS, CONNECTION_TIMEOUT), guard));
+pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, descriptors: usize) {
+    let shared = Arc::new((Lobby::within(MAX_CONNECTIONS, descriptors, CONNECTION_TIMEOUT), guard));
     loop {
-        let Ok((socket, address)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
+        let ticket = shared.0.ticket().await;
+        let (socket, address) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                if let Some(left_out) = ACCEPT_FAILURES.allow() {
+                    warn!("http.listener cannot accept a connection: {error}{left_out}");
+                }
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
         };
         let (shared, routes) = (shared.clone(), routes.clone());
         tokio::spawn(async move {
+            let _ticket = ticket;
             let (lobby, guard) = &*shared;
             let exchange = async {
                 let (stream, _) = channel::accept(socket, address, guard).await?;

@@ -199,7 +199,8 @@ mod tests {
 
     #[test]
     fn shapes_come_in_the_stored_proportions_and_a_new_user_changes_few() {
-        let (common, rare): ((&[u8], u32), (&[u8], u32)) = ((&[200; 24], 4096), (&[200; 64], 8192));
+        let common = (&[200; 24][..], 4096);
+        let rare = (&[200; 64][..], 8192);
         let before = derive_many(&shapes(&[common, common, common, rare]));
         assert!((70..130).contains(&before.iter().filter(|salting| salting.iterations == 8192).count()));
         let after = derive_many(&shapes(&[common, common, common, common, rare]));
