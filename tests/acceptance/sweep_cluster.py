@@ -1,13 +1,12 @@
 """The sweep's cluster: asks it until it answers, moves its leaders, and tells whether it has healed."""
 
 import json
-import struct
 import time
 
 from cluster import Cluster
 from damage import highwater
 from schema import ask
-from sweep_damage import split_batches
+from sweep_damage import BATCH_HEADER_BYTES
 from wire import Error
 
 NODES = (1, 2, 3)
@@ -136,7 +135,7 @@ class SweptCluster(Cluster):
             starts = self._require_in_sync()
             self._require_voters()
             for topic in PLAIN, IDEMPOTENT:
-                copies = {n: self._stored_batches(n, topic, starts[topic, 0]) for n in NODES}
+                copies = self._stored_bytes(topic, starts[topic, 0])
                 sizes = {n: len(copy) for n, copy in copies.items()}
                 require(len(set(copies.values())) == 1, f"the replicas of {topic} differ; their bytes are {sizes}")
             folders = [self[n].data / f"{topic}-{index}" for n in NODES for topic, index in PARTITIONS]
@@ -175,11 +174,16 @@ class SweptCluster(Cluster):
         caught_up = [n for n in NODES if ends.get(n, -1) >= log.high_watermark]
         require(len(caught_up) == 3, f"the voters' logs end at {ends}, and {log.high_watermark} are committed")
 
-    def _stored_batches(self, n, topic, start):
-        """Replicas remove the segments below the log start at different times, so those batches are left out."""
-
-        def last_offset(batch):
-            return struct.unpack_from(">q", batch)[0] + struct.unpack_from(">i", batch, 23)[0]
-
-        stored = [batch for path in self[n].segments(topic) for _, batch in split_batches(path.read_bytes())]
-        return b"".join(batch for batch in stored if last_offset(batch) >= start)
+    def _stored_bytes(self, topic, start):
+        """Each replica's, from the batch that holds the log start. What lies before that is not repaired."""
+        leader = self._report(1, topic, 0)["state"]["leader"]
+        require(leader, f"{topic} has no leader")
+        with self[leader].connect() as connection:
+            header = bytes(connection.fetch(topic, start, max_bytes=1).data[:BATCH_HEADER_BYTES])
+        require(header, f"node {leader} does not serve {topic} at {start}")
+        copies = {}
+        for n in NODES:
+            _, found, rest = self[n].log_bytes(topic).partition(header)
+            require(found, f"node {n} lacks the batch of {topic} at {start}")
+            copies[n] = found + rest
+        return copies

@@ -5,7 +5,10 @@ import subprocess
 
 import pytest
 
-from cluster import BINARY, KAFKA_HOME, free_port
+from cluster import BINARY, KAFKA_HOME, free_port, until
+from damage import flip, serves, single
+from schema import ask
+from wire import Error, batch
 
 pytestmark = pytest.mark.skipif(bool(KAFKA_HOME), reason="drives Highwater's command line")
 WINDOWS_TEXT = "\ufeffgröße\r\n\r\n上 🙂\r\n\r\n"
@@ -148,6 +151,24 @@ def test_a_mistake_in_the_arguments_exits_with_2_and_a_failure_with_1(line, expe
 def test_a_setting_that_the_cluster_does_not_take_is_a_mistake_too(cluster):
     for setting in "retention.ms=soon", "no.such.setting=1":
         assert run("topic", "create", "unmade", "--config", setting, "-b", cluster.bootstrap)[0] == 2
+
+
+def test_log_dump_fails_for_damage_unless_its_records_are_deleted(tmp_path):
+    with single(tmp_path) as node:
+        node.start()
+        assert serves(node)
+        with node.connect() as connection:
+            assert connection.create_topic("orders") == Error.NONE
+            for value in b"deleted", b"kept":
+                until(lambda: connection.produce("orders", batch([value]))[0] == Error.NONE)
+        wanted = [{"name": "orders", "partitions": [{"partition_index": 0, "offset": 1}]}]
+        ask(node, "DeleteRecords", 1, topics=wanted, timeout_ms=10_000)
+        node.stop()
+    (segment,) = node.segments("orders")
+    for value, expected, words in (b"deleted", 0, "deleted, and damaged: offsets 0..1"), (b"kept", 1, "DAMAGED"):
+        flip(segment, segment.read_bytes().index(value))
+        code, output, _ = run("log", "dump", segment.parent)
+        assert code == expected and words in output, output
 
 
 def test_up_leaves_alone_a_folder_that_it_did_not_make(tmp_path):

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use base64::Engine;
 use highwater_log::inspect::{Item, inspect};
+use highwater_metadata::Offset;
 use highwater_metadata::Reason;
 use highwater_metadata::protocol::Truncation;
 use highwater_wire::batch::{Batch, RecordRef};
@@ -49,12 +50,17 @@ struct Dump<'a, W> {
     batches: u64,
     records: u64,
     problems: u64,
+    /// Of the partition that is being printed, if its checkpoint tells.
+    log_start: Option<Offset>,
 }
 
 pub fn run(Command::Dump(arguments): Command) -> io::Result<ExitCode> {
     let output = BufWriter::new(io::stdout().lock());
-    let mut dump = Dump { arguments: &arguments, output, batches: 0, records: 0, problems: 0 };
-    let result = arguments.paths.iter().try_for_each(|path| inspect(path, &mut |item| dump.item(item)));
+    let mut dump = Dump { arguments: &arguments, output, batches: 0, records: 0, problems: 0, log_start: None };
+    let result = arguments.paths.iter().try_for_each(|path| {
+        dump.log_start = None;
+        inspect(path, &mut |item| dump.item(item))
+    });
     match result.and_then(|()| dump.totals()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
         _ => Ok(if dump.problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
@@ -63,14 +69,25 @@ pub fn run(Command::Dump(arguments): Command) -> io::Result<ExitCode> {
 
 impl<W: Write> Dump<'_, W> {
     fn item(&mut self, item: Item<'_>) -> io::Result<()> {
+        if let Item::Partition { start, .. } = item {
+            self.log_start = start;
+        }
         match item {
             Item::Batch { position, batch } => self.batch(position, batch),
             Item::Damage { from, to, start, end } => {
-                self.problems += 1;
+                // Deleted records are neither served nor repaired, and go with their segment.
+                let deleted = to.zip(self.log_start).is_some_and(|(to, log_start)| to <= log_start);
+                self.problems += u64::from(!deleted);
+                let label = if deleted { "deleted, and damaged" } else { "DAMAGED" };
                 let offsets = to.map_or(format!("offsets from {from} on"), |to| format!("offsets {from}..{to}"));
                 self.print(
-                    || format!("DAMAGED: {offsets}, bytes {start}..{end} of the segment"),
-                    || json!({"kind": "damage", "from": from, "to": to, "start_position": start, "end_position": end}),
+                    || format!("{label}: {offsets}, bytes {start}..{end} of the segment"),
+                    || {
+                        json!({
+                            "kind": "damage", "from": from, "to": to, "start_position": start, "end_position": end,
+                            "deleted": deleted,
+                        })
+                    },
                 )
             }
             Item::Problem(message) => self.problem(&message),
