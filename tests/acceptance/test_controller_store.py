@@ -290,3 +290,22 @@ def test_a_controller_decides_and_starts_on_a_full_disk_and_takes_its_reserve_ag
         assert spare.stat().st_size < reserved
         (small_disk / "filling").unlink()
         until(lambda: spare.stat().st_size == reserved and (small_disk / "controller/snapshot").exists())
+
+
+def test_a_cluster_starts_on_the_full_disk_that_it_shares_and_deletes_a_topic(small_disk, tmp_path):
+    cluster = Cluster(tmp_path)
+    for node in cluster.nodes.values():
+        node.data = small_disk / str(node.id)
+        node.config.write_text(node.config.read_text() + f"log.dirs={node.data}\n")
+    with cluster:
+        big, small = cluster.topic(), cluster.topic()
+        for _ in range(8):
+            cluster.write(big, [bytes(900_000)])
+        cluster.write(small, [b"kept"])
+        fill_up(small_disk)
+    with cluster:
+        assert highwater("topic", "delete", big, "-b", cluster.bootstrap).returncode == 0
+        until(lambda: not any(node.segments(big) for node in cluster.nodes.values()))
+        cluster.await_state(small, lambda p: len(p.isr) == 3)
+        cluster.write(small, [b"more"])
+        assert cluster.values(small) == [b"kept", b"more"]

@@ -150,7 +150,7 @@ impl Controller {
             let outcome = match store {
                 Ok(store) => {
                     if std::mem::take(&mut was_short) {
-                        tracing::info!("the controller has room again, and has opened its store");
+                        tracing::info!("the shortage has passed, and the controller has opened its store");
                     }
                     let outcome = self.vote(&store, jobs).await.map_err(|error| store.failure.or(error));
                     self.context.clear_role();
@@ -171,13 +171,17 @@ impl Controller {
                 if !error.is_shortage() {
                     return Err(error);
                 }
+                let directory = self.context.directory.clone();
+                if error.is_full_disk() && aside(move || raft::release_spare(directory.path())).await {
+                    tracing::warn!("the controller's disk is full, so it draws on its reserve");
+                    return Ok(());
+                }
                 if !std::mem::replace(&mut was_short, true) {
                     tracing::error!("{error}");
                 }
-                let directory = self.context.directory.clone();
                 if !error.is_full_disk() {
                     sleep(SHORTAGE_PAUSE).await;
-                } else if !aside(move || raft::release_spare(directory.path())).await {
+                } else {
                     pause = if started.elapsed() < LONGEST_PAUSE { pause * 2 } else { Duration::ZERO };
                     pause = pause.clamp(SHORTAGE_PAUSE, LONGEST_PAUSE);
                     self.room(pause).await;

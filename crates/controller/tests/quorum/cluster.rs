@@ -64,6 +64,11 @@ impl Cluster {
         cluster
     }
 
+    /// For a test that plays this voter itself.
+    pub fn listener(&self, id: i32) -> TcpListener {
+        self.listeners[&id].try_clone().unwrap()
+    }
+
     pub fn path(&self, id: i32) -> PathBuf {
         self.root.path().join(id.to_string())
     }
@@ -210,7 +215,7 @@ impl Broker {
 }
 
 impl Process {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let (handle, (kill, killed)) = (runtime.handle().clone(), oneshot::channel());
         let thread = thread::spawn(move || drop(runtime.block_on(killed)));

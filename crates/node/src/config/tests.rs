@@ -138,6 +138,7 @@ fn a_file_that_could_be_misread_is_refused_with_its_line() {
         (b"log.dirs=/donn\xe9es", "line 1: this is not UTF-8"),
         (b"n\0o\0d\0e\0", "line 1: this is not UTF-8"),
         (b"log.dirs=C:\\kafka\\data", "line 1: log.dirs is a Windows path"),
+        (b"metadata.log.dir=D:\\kafka", "line 1: metadata.log.dir is a Windows path"),
         (b"\nlog.dirs=\\users", "line 2: \\u is not followed"),
         (b"\n\nnum.partitions=many", "line 3: num.partitions cannot be \"many\""),
         (b"node.id\n", "line 1: node.id has no value"),
