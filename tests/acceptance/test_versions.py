@@ -16,6 +16,13 @@ INVALID_REPLICA_ASSIGNMENT, INVALID_REQUEST, POLICY_VIOLATION = 39, 42, 44
 ELECTION_NOT_NEEDED, NO_REASSIGNMENT, UNKNOWN_TOPIC_ID, MISMATCHED_ENDPOINT_TYPE = 84, 85, 100, 114
 SECURITY_DISABLED, RESOURCE_NOT_FOUND, DUPLICATE_RESOURCE, UNACCEPTABLE_CREDENTIAL = 54, 91, 92, 93
 LEADER_NOT_AVAILABLE, COORDINATOR_LOAD_IN_PROGRESS, UNSUPPORTED_SASL_MECHANISM = 5, 14, 33
+SOFTWARE = {"client_software_name": "checks", "client_software_version": "1"}
+
+
+def feature_level(node):
+    """The first release reports none."""
+    finalized = ask(node, "ApiVersions", 3, **SOFTWARE).finalized_features
+    return finalized[0].max_version_level if finalized else 1
 
 
 def describe(node, topic):
@@ -41,6 +48,13 @@ def alter(node, kind, name, *changes, version=1, **flags):
     resource = {"resource_type": kind, "resource_name": name, "configs": configs}
     (response,) = ask(node, "IncrementalAlterConfigs", version, resources=[resource], **flags).responses
     return response
+
+
+@pytest.mark.beyond
+def test_the_feature_level_rises_to_what_the_nodes_support(cluster):
+    (supported,) = ask(cluster[1], "ApiVersions", 3, **SOFTWARE).supported_features
+    assert (supported.name, supported.min_version) == ("highwater.feature.level", 1)
+    until(lambda: feature_level(cluster[1]) == supported.max_version > 1)
 
 
 def test_api_versions(cluster):

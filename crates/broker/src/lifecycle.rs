@@ -4,12 +4,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, net};
 
+use futures_util::future::BoxFuture;
 use highwater_log::{Found, Log, LogError, Storage, StorageOptions};
 use highwater_metadata::access::Authorizer;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
 use highwater_metadata::settings::{Settings, TopicSettings, keys};
-use highwater_metadata::{Address, BrokerEpoch, BrokerProfile, Fault, Image, IncarnationId, PartitionId, Voters};
+use highwater_metadata::{
+    Address, BrokerEpoch, BrokerProfile, Fault, FeatureLevel, Image, IncarnationId, PartitionId, Voters,
+};
 use highwater_proto::descriptors::DescriptorShares;
 use highwater_proto::link::{ControllerLink, LinkConfig, LinkError};
 use highwater_security::{Credentials, Guard};
@@ -88,7 +91,13 @@ struct Recovered {
 impl Broker {
     /// Recovers the logs and starts to register. The broker runs on the caller's runtime, and answers clients from the
     /// moment that it [is ready](Self::is_ready).
-    pub async fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
+    ///
+    /// The future is boxed so that it is compiled in this crate, and not again in each that awaits it.
+    pub fn start(config: BrokerConfig) -> BoxFuture<'static, Result<Self, BrokerError>> {
+        Box::pin(Self::recover_and_start(config))
+    }
+
+    async fn recover_and_start(config: BrokerConfig) -> Result<Self, BrokerError> {
         let BrokerConfig {
             directory,
             settings,
@@ -120,6 +129,7 @@ impl Broker {
                 guarded,
             },
             stopped_cleanly,
+            feature_level: FeatureLevel::LATEST,
         };
         let heartbeat_interval = settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS);
         let link = LinkConfig {
@@ -201,7 +211,11 @@ impl Broker {
     }
 
     /// Hands over its leaderships, flushes, and leaves the marker of a clean stop.
-    pub async fn shutdown(&self) {
+    pub fn shutdown(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.hand_over_and_stop())
+    }
+
+    async fn hand_over_and_stop(&self) {
         let context = &self.context;
         if self.is_ready() && context.settings.get(keys::CONTROLLED_SHUTDOWN_ENABLE) {
             match timeout(HANDOVER_TIMEOUT, self.hand_over()).await {

@@ -91,7 +91,7 @@ impl Context {
         let (timing, clock) = (Timing::new(&settings), Arc::new(AwakeClock::default()));
         Self {
             id: directory.node_id(),
-            health: Health::new(&directory, &settings, voters.len(), timing.isolation, clock.clone()),
+            health: Health::new(&directory, &settings, &voters, timing.isolation, clock.clone()),
             timing,
             voters,
             credentials,

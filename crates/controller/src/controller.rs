@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use futures_util::stream;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
@@ -67,7 +68,13 @@ const RESUME_BYTES: u64 = 2 << 20;
 
 impl Controller {
     /// Opens the store and starts to serve, on the current runtime. That should carry no data load.
-    pub async fn start(config: ControllerConfig) -> Result<Self, ControllerError> {
+    ///
+    /// The future is boxed so that openraft's generic code is compiled in this crate, and not again in each that awaits it.
+    pub fn start(config: ControllerConfig) -> BoxFuture<'static, Result<Self, ControllerError>> {
+        Box::pin(Self::open_and_start(config))
+    }
+
+    async fn open_and_start(config: ControllerConfig) -> Result<Self, ControllerError> {
         let ControllerConfig { directory, settings, voters, listener, guard, credentials, trial_program } = config;
         let context = Arc::new(Context::new(directory, settings, voters, credentials, trial_program));
         if !context.voters.contains_key(&context.id) {

@@ -111,6 +111,7 @@ fn to_json(event: &Event) -> Value {
     };
     let change = match &event.change {
         Change::BrokerState { before, after } => json!({ "before": before.to_string(), "after": after.to_string() }),
+        Change::FeatureLevel { before, after } => json!({ "before": before, "after": after }),
         Change::PartitionsAdded { before, after } => json!({ "before": before, "after": after }),
         Change::Setting { name, before, after } => json!({ "setting": name, "before": before, "after": after }),
         Change::Partition { before, after, election, .. } => {

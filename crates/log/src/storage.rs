@@ -13,7 +13,6 @@ use highwater_metadata::protocol::Truncation;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LogEnd, Offset, PartitionId, Timestamp, Topic, TopicId, TruncationCause};
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
 use crate::checkpoint::CHECKPOINT_FILES;
 use crate::epoch_file::EPOCH_FILE;
@@ -30,7 +29,7 @@ pub struct Storage(Arc<Shared>);
 
 #[derive(Clone, Copy, Debug)]
 pub struct StorageOptions {
-    /// How many segment files may stay open. The default is half of the process's limit.
+    /// How many segment files may stay open.
     pub open_files: usize,
     /// How many bytes of truncated records are kept.
     pub set_aside_bytes: u64,
@@ -70,8 +69,7 @@ const MOST_RECOVERY_THREADS: usize = 8;
 
 impl Default for StorageOptions {
     fn default() -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Self { open_files: (descriptors / 2).min(1 << 16) as usize, set_aside_bytes: 1 << 30 }
+        Self { open_files: 128, set_aside_bytes: 1 << 30 }
     }
 }
 

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::Rule;
 use crate::words::{Count, List, Text};
 use crate::{
-    BrokerEpoch, BrokerState, Election, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp, TruncationCause,
+    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp,
+    TruncationCause,
 };
 
 /// It displays as one line, without its sequence number and time.
@@ -56,6 +57,10 @@ impl Subject {
 pub enum Change {
     ClusterCreated {
         cluster_id: String,
+    },
+    FeatureLevel {
+        before: FeatureLevel,
+        after: FeatureLevel,
     },
     ControllerActive {
         previous: Option<NodeId>,
@@ -215,6 +220,7 @@ impl fmt::Display for Change {
         let count = |count: &usize, noun| Count(i64::try_from(*count).unwrap_or(i64::MAX), noun);
         match self {
             Self::ClusterCreated { cluster_id } => write!(f, "created with id {}", Text(cluster_id)),
+            Self::FeatureLevel { before, after } => write!(f, "feature level {before} -> {after}"),
             Self::ControllerActive { term, .. } => write!(f, "active in term {term}"),
             Self::Registered { epoch } => write!(f, "registered with epoch {epoch}"),
             Self::BrokerState { before, after } => write!(f, "{before} -> {after}"),

@@ -153,6 +153,10 @@ impl Chronicler {
             Record::ClusterCreated { cluster_id } => {
                 self.add(Subject::Cluster, Change::ClusterCreated { cluster_id: cluster_id.clone() }, &Reason::Started);
             }
+            Record::FeatureLevelRaised { level } => {
+                let change = Change::FeatureLevel { before: image.feature_level, after: *level };
+                self.add(Subject::Cluster, change, &Reason::SupportedByAll);
+            }
             Record::ControllerChanged { id, term, reason } => {
                 let previous = image.controller.as_ref().map(|controller| controller.id);
                 self.add(Subject::Controller { id: *id }, Change::ControllerActive { previous, term: *term }, reason);

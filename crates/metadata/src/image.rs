@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::{Credential, Hash, Rules, Users};
 use crate::{
-    BrokerEpoch, Cause, DeletedTopics, History, IncarnationId, Lineage, NodeId, Partition, PartitionId, ProducerId,
-    StorageId, Timestamp, TopicId,
+    BrokerEpoch, Cause, DeletedTopics, FeatureLevel, History, IncarnationId, Lineage, NodeId, Partition, PartitionId,
+    ProducerId, StorageId, Timestamp, TopicId,
 };
 
 /// Settings that somebody gave a value, by name. They were validated on the way in.
@@ -45,6 +45,8 @@ pub struct Image {
     pub users: Users,
     #[serde(default)]
     pub deleted_topics: DeletedTopics,
+    #[serde(default)]
+    pub feature_level: FeatureLevel,
     #[serde(default)]
     pub lineage: Lineage,
 }

@@ -2,7 +2,8 @@
 //! messages between brokers and the controller.
 //!
 //! This crate is internal to Highwater: its items may change in any release. What it serializes is stored by the
-//! controller, so a field or variant is never renamed or removed, and a new field has a default.
+//! controller, so a field or variant is never renamed or removed, a new field has a default, and a new variant needs a
+//! new [`FeatureLevel`].
 
 pub mod access;
 mod clock;
@@ -12,6 +13,7 @@ pub mod directory;
 mod directory_tests;
 mod event;
 pub mod explain;
+mod feature_level;
 mod history;
 mod hush;
 mod ids;
@@ -30,6 +32,7 @@ pub mod words;
 pub use clock::*;
 pub use deleted_topics::*;
 pub use event::*;
+pub use feature_level::*;
 pub use history::*;
 pub use hush::*;
 pub use ids::*;

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::{CredentialChange, Filter, Rule};
 use crate::{
-    BrokerEpoch, BrokerProfile, Fault, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides, PartitionEpoch,
-    PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
+    BrokerEpoch, BrokerProfile, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides,
+    PartitionEpoch, PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +34,9 @@ pub struct Registration {
     pub profile: BrokerProfile,
     /// The registration that it ended with a clean stop, if every log is still as long as it was then.
     pub stopped_cleanly: Option<BrokerEpoch>,
+    /// The highest that it supports.
+    #[serde(default)]
+    pub feature_level: FeatureLevel,
 }
 
 /// Sent to every voter, so that a new active controller already knows who is alive.
@@ -43,6 +46,9 @@ pub struct Heartbeat {
     pub incarnation: IncarnationId,
     /// The image that its replicas follow.
     pub applied: Position,
+    /// The highest that it supports. It is repeated here because an older controller may have taken the registration.
+    #[serde(default)]
+    pub feature_level: FeatureLevel,
 }
 
 /// All of these are safe to repeat.

@@ -22,6 +22,8 @@ pub struct Cause {
 pub enum Reason {
     /// The cluster, or its controller quorum, started.
     Started,
+    /// Every broker and controller supports a higher feature level.
+    SupportedByAll,
     /// The active controller was not heard for this long.
     ControllerSilent { previous: NodeId, millis: u64 },
     /// The active controller's process ended.
@@ -177,6 +179,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Started => write!(f, "the controllers started"),
+            Self::SupportedByAll => write!(f, "every node supports it"),
             Self::ControllerSilent { previous, millis } => {
                 write!(f, "controller {previous} was silent for {}", Seconds(*millis))
             }

@@ -8,8 +8,8 @@ use crate::access::{CredentialChange, Rule};
 use crate::history::Chronicler;
 use crate::protocol::Report;
 use crate::{
-    Broker, BrokerEpoch, BrokerProfile, BrokerState, Cause, Controller, Election, Image, IncarnationId, NodeId,
-    Overrides, Partition, Position, ProducerId, Reason, StorageId, Story, Timestamp, Topic, TopicId,
+    Broker, BrokerEpoch, BrokerProfile, BrokerState, Cause, Controller, Election, FeatureLevel, Image, IncarnationId,
+    NodeId, Overrides, Partition, Position, ProducerId, Reason, StorageId, Story, Timestamp, Topic, TopicId,
 };
 
 /// One decision: what an entry of the controller's log holds. Nobody sees the state between two of its records.
@@ -90,6 +90,34 @@ pub enum Record {
         change: CredentialChange,
         reason: Reason,
     },
+    /// Every node supports this level.
+    FeatureLevelRaised {
+        level: FeatureLevel,
+    },
+}
+
+impl Record {
+    /// The level that the cluster must have reached before this is written.
+    pub fn required_level(&self) -> FeatureLevel {
+        match self {
+            Self::ClusterCreated { .. }
+            | Self::ControllerChanged { .. }
+            | Self::BrokerRegistered { .. }
+            | Self::BrokerChanged { .. }
+            | Self::TopicCreated { .. }
+            | Self::PartitionsAdded { .. }
+            | Self::TopicDeleted { .. }
+            | Self::SettingsChanged { .. }
+            | Self::PartitionsChanged { .. }
+            | Self::ProducerIdsAllocated { .. }
+            | Self::Reported { .. }
+            | Self::RulesAdded { .. }
+            | Self::RulesRemoved { .. }
+            | Self::CredentialChanged { .. } => FeatureLevel::INITIAL,
+            // It is written when every node has shown that it supports the new level.
+            Self::FeatureLevelRaised { .. } => FeatureLevel::INITIAL,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -184,6 +212,7 @@ impl Image {
             Record::RulesAdded { rules, reason: _ } => self.rules.insert(rules),
             Record::RulesRemoved { rules, reason: _ } => self.rules.remove(rules),
             Record::CredentialChanged { change, reason: _ } => self.users.apply(change),
+            Record::FeatureLevelRaised { level } => self.feature_level = *level,
         }
     }
 

@@ -6,8 +6,8 @@ use highwater_broker::replica::messages::Progress;
 use highwater_broker::replica::{LogView, Replica};
 use highwater_metadata::protocol::{BrokerRequest, Heartbeat, Registration, Report, Request};
 use highwater_metadata::{
-    BrokerEpoch, BrokerProfile, BrokerState, Fault, IncarnationId, LeaderEpoch, LogEnd, Moment, NodeId, Offset,
-    PartitionEpoch, StorageId,
+    BrokerEpoch, BrokerProfile, BrokerState, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, Moment, NodeId,
+    Offset, PartitionEpoch, StorageId,
 };
 use uuid::Uuid;
 
@@ -253,6 +253,7 @@ impl World {
         let is_behind = process.applied < self.quorum.position();
         if process.epoch.is_none() {
             let registration = Registration {
+                feature_level: FeatureLevel::LATEST,
                 id,
                 cluster_id: None,
                 incarnation: process.incarnation_id(),
@@ -272,7 +273,8 @@ impl World {
     fn send_heartbeat(&mut self, id: NodeId) {
         let Some(process) = &self.brokers[id].process else { return };
         let applied = self.quorum.images[process.applied].position;
-        let heartbeat = Heartbeat { id, incarnation: process.incarnation_id(), applied };
+        let heartbeat =
+            Heartbeat { id, incarnation: process.incarnation_id(), applied, feature_level: FeatureLevel::LATEST };
         let delay = self.network.delay(&mut self.agenda);
         self.agenda.after(delay, Event::Heartbeat(heartbeat));
     }

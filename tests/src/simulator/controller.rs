@@ -190,5 +190,13 @@ fn start_voter(plan: &Plan, index: usize, now: Moment) -> Decider {
         ("leader.imbalance.check.interval.seconds", plan.rebalance_seconds),
     ];
     let overrides = settings.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect();
-    Decider::new(DeciderConfig { node_id: voter_id(index), cluster_id: "simulated".to_owned(), overrides }, now)
+    Decider::new(
+        DeciderConfig {
+            node_id: voter_id(index),
+            cluster_id: "simulated".to_owned(),
+            overrides,
+            voters: vec![voter_id(index)],
+        },
+        now,
+    )
 }

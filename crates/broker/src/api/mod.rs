@@ -28,11 +28,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_metadata::protocol::{AdminRequest, Reply};
-use highwater_metadata::{Address, Broker, BrokerState, LeaderEpoch, NodeId, Partition, protocol};
+use highwater_metadata::{Address, Broker, BrokerState, FeatureLevel, Image, LeaderEpoch, NodeId, Partition, protocol};
 use highwater_proto::link::Answer;
 use highwater_wire::{Endpoint, Guarded, LeaderHint, RequestHeader, WireError, decode_request, encode_response};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
+use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use kafka_protocol::protocol::StrBytes;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
@@ -93,6 +94,7 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::Fetch) => fetch::fetch(&call, decode_request(body, call.version)?, out).await,
         Ok(ApiKey::ApiVersions) => {
             let (response, version) = highwater_wire::api::versions_response(call.version);
+            let response = with_feature_level(response, &call.context.view().image);
             encode_response(&mut out.buffer, header.correlation_id, version, &response)
         }
         Ok(ApiKey::Metadata) => call.serve(body, out, metadata::metadata).await,
@@ -132,6 +134,22 @@ pub async fn answer(caller: &Caller, header: &RequestHeader, body: Bytes, out: &
         Ok(ApiKey::DeleteGroups) => call.serve(body, out, groups::delete_groups).await,
         _ => Err(WireError::UnknownApi(header.api_key)),
     }
+}
+
+/// Adds the feature levels that this broker supports, and the cluster's. Old versions leave them out.
+fn with_feature_level(response: ApiVersionsResponse, image: &Image) -> ApiVersionsResponse {
+    let name = StrBytes::from_static_str(FeatureLevel::NAME);
+    let supported = SupportedFeatureKey::default()
+        .with_name(name.clone())
+        .with_min_version(FeatureLevel::INITIAL.0)
+        .with_max_version(FeatureLevel::LATEST.0);
+    let level = image.feature_level.0;
+    let finalized =
+        FinalizedFeatureKey::default().with_name(name).with_min_version_level(level).with_max_version_level(level);
+    response
+        .with_supported_features(vec![supported])
+        .with_finalized_features(vec![finalized])
+        .with_finalized_features_epoch(image.position.0.cast_signed())
 }
 
 impl<'a> Call<'a> {

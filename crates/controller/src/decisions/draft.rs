@@ -52,6 +52,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn push(&mut self, record: Record) {
+        assert!(record.required_level() <= self.image().feature_level, "some node may not know {record:?}");
         self.image.to_mut().apply_record(self.wall, &record);
         if matches!(record, Record::BrokerRegistered { .. } | Record::SettingsChanged { topic: None, .. }) {
             self.policy.refresh(&self.image);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use highwater_metadata::protocol::Heartbeat;
-use highwater_metadata::{Broker, IncarnationId, Moment, NodeId, Position, Reason};
+use highwater_metadata::{Broker, FeatureLevel, IncarnationId, Moment, NodeId, Position, Reason};
 
 /// How long a broker has to come back after its side closed the connection.
 pub const RECONNECT_GRACE: Duration = Duration::from_millis(100);
@@ -22,6 +22,7 @@ pub struct Health {
 struct Contact {
     heard: Moment,
     applied: Position,
+    feature_level: FeatureLevel,
     line: Line,
 }
 
@@ -39,7 +40,8 @@ impl Health {
 
     pub fn heard(&mut self, heartbeat: Heartbeat, now: Moment) {
         let contact = self.contact_mut(heartbeat.id, heartbeat.incarnation, now);
-        *contact = Contact { heard: now, applied: contact.applied.max(heartbeat.applied), line: Line::Open };
+        let applied = contact.applied.max(heartbeat.applied);
+        *contact = Contact { heard: now, applied, feature_level: heartbeat.feature_level, line: Line::Open };
     }
 
     /// A registration starts a session.
@@ -93,6 +95,11 @@ impl Health {
         self.contact(broker).filter(|contact| contact.line == Line::Open).map(|contact| contact.heard)
     }
 
+    /// The highest level that the broker's registered process is known to support.
+    pub fn feature_level(&self, broker: &Broker) -> FeatureLevel {
+        self.contact(broker).map_or(FeatureLevel::INITIAL, |contact| contact.feature_level)
+    }
+
     pub fn heard_since_activation(&self, broker: &Broker) -> bool {
         self.last_heard(broker) >= Some(self.active_since)
     }
@@ -124,7 +131,12 @@ impl Health {
         {
             self.contacts.remove(&oldest);
         }
-        let new = Contact { heard: now, applied: Position::default(), line: Line::Open };
+        let new = Contact {
+            heard: now,
+            applied: Position::default(),
+            feature_level: FeatureLevel::INITIAL,
+            line: Line::Open,
+        };
         self.contacts.entry((id, incarnation)).or_insert(new)
     }
 }

@@ -36,6 +36,14 @@ impl Membership {
             );
             return Err(refusal(RefusalKind::OtherCluster, message));
         }
+        let (supported, level) = (registration.feature_level, draft.image().feature_level);
+        if supported < level {
+            let message = format!(
+                "broker {id} supports feature levels up to {supported}, and this cluster is at level {level}; \
+                 run a later release"
+            );
+            return Err(refusal(RefusalKind::InvalidRequest, message));
+        }
         let registered = |draft: &Draft<'_>| {
             let broker = draft.image().brokers.get(&id).filter(|broker| broker.incarnation == incarnation)?;
             Some(Reply::Registered(broker.epoch))
@@ -85,6 +93,10 @@ impl Membership {
         if !records.is_empty() {
             change_brokers(draft, records);
         }
+    }
+
+    pub fn has_held_registrations(&self) -> bool {
+        !self.held.is_empty()
     }
 
     /// When the next broker will count as dead.

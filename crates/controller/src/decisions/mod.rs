@@ -13,6 +13,7 @@ mod access;
 mod admin;
 mod brokers;
 mod draft;
+mod feature_level;
 mod health;
 mod inquiries;
 mod membership;
@@ -28,9 +29,10 @@ use std::sync::Arc;
 
 use highwater_metadata::protocol::{Heartbeat, Refusal, RefusalKind, Reply, Request};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{Image, IncarnationId, Moment, NodeId, Overrides, Reason, Record, Timestamp};
+use highwater_metadata::{FeatureLevel, Image, IncarnationId, Moment, NodeId, Overrides, Reason, Record, Timestamp};
 
 use self::draft::Draft;
+use self::feature_level::VoterLevels;
 use self::health::Health;
 use self::inquiries::Inquiries;
 use self::membership::Membership;
@@ -43,6 +45,8 @@ pub struct DeciderConfig {
     pub cluster_id: String,
     /// The settings in this node's configuration.
     pub overrides: Overrides,
+    /// Every voter, this one included.
+    pub voters: Vec<NodeId>,
 }
 
 /// The reply counts once the records are committed.
@@ -57,6 +61,7 @@ pub struct Decider {
     cluster_id: String,
     policy: Arc<Policy>,
     health: Health,
+    voter_levels: VoterLevels,
     office: Option<Office>,
 }
 
@@ -74,7 +79,15 @@ struct Office {
 impl Decider {
     pub fn new(config: DeciderConfig, now: Moment) -> Self {
         let policy = Arc::new(Policy::new(Settings::default().with(&config.overrides), &Image::default()));
-        Self { node_id: config.node_id, cluster_id: config.cluster_id, policy, health: Health::new(now), office: None }
+        let voter_levels = VoterLevels::new(config.voters.into_iter().filter(|&id| id != config.node_id));
+        Self {
+            node_id: config.node_id,
+            cluster_id: config.cluster_id,
+            policy,
+            health: Health::new(now),
+            voter_levels,
+            office: None,
+        }
     }
 
     pub fn heard(&mut self, heartbeat: Heartbeat, now: Moment) {
@@ -89,6 +102,11 @@ impl Decider {
     /// The broker's process has ended. It is fenced at once.
     pub fn process_gone(&mut self, id: NodeId, incarnation: IncarnationId, now: Moment) {
         self.health.process_gone(id, incarnation, now);
+    }
+
+    /// Another voter has named the highest feature level that it supports. Returns whether that is news.
+    pub fn voter_supports(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
+        self.voter_levels.set(voter, level)
     }
 
     /// This voter was itself out of reach until now, so nobody's silence so far counts.
@@ -110,6 +128,7 @@ impl Decider {
 
     pub fn deactivate(&mut self) {
         self.office = None;
+        self.voter_levels.forget();
     }
 
     pub fn decide(&mut self, image: &Image, request: Request, now: Moment, wall: Timestamp) -> Decision {
@@ -167,6 +186,9 @@ impl Decider {
             draft.apply_settings(None);
         }
         let result = work(&mut draft, &mut office.membership);
+        if !office.membership.has_held_registrations() {
+            feature_level::raise_if_supported(&mut draft, &self.voter_levels);
+        }
         let fencing = office.membership.deadline(&draft);
         let rebalancing = draft.policy.rebalance_interval.map(|interval| office.rebalanced + interval);
         let records = draft.into_records();

@@ -3,6 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
+use highwater_metadata::FeatureLevel;
 use highwater_proto::raft::v1::{self as proto, append_response, entry};
 use openraft::EntryPayload;
 use openraft::raft::{AppendEntriesResponse, VoteResponse};
@@ -87,7 +88,7 @@ pub(super) fn write_append_response(response: AppendEntriesResponse<Types>) -> p
         AppendEntriesResponse::Conflict => Outcome::Conflict(Conflict {}),
         AppendEntriesResponse::HigherVote(vote) => Outcome::HigherVote(write_vote(vote)),
     };
-    proto::AppendResponse { outcome: Some(outcome) }
+    proto::AppendResponse { outcome: Some(outcome), feature_level: FeatureLevel::LATEST.0.into() }
 }
 
 pub(super) fn read_append_response(response: proto::AppendResponse) -> Result<AppendEntriesResponse<Types>, Malformed> {
@@ -98,6 +99,10 @@ pub(super) fn read_append_response(response: proto::AppendResponse) -> Result<Ap
         Outcome::Conflict(_) => AppendEntriesResponse::Conflict,
         Outcome::HigherVote(vote) => AppendEntriesResponse::HigherVote(read_vote(Some(vote))?),
     })
+}
+
+pub(super) fn read_feature_level(level: i32) -> FeatureLevel {
+    FeatureLevel(level.try_into().unwrap_or_default()).max(FeatureLevel::INITIAL)
 }
 
 pub(super) fn write_vote_response(response: VoteResponse<Types>) -> proto::VoteResponse {

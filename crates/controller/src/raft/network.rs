@@ -19,7 +19,9 @@ use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::codec::{read_append_response, read_vote, read_vote_response, write_entry, write_id, write_vote};
+use super::codec::{
+    read_append_response, read_feature_level, read_vote, read_vote_response, write_entry, write_id, write_vote,
+};
 use super::log::Log;
 use super::peer::{Peer, PeerError};
 use super::snapshot::Snapshot;
@@ -152,7 +154,9 @@ impl RaftNetworkV2<Types> for Client {
             acknowledged: acknowledged.map(write_id),
         };
         let call = self.peer()?.call(|mut client| async move { client.append(request).await });
-        let response = read_append_response(within(TRANSFER_TIMEOUT, call).await?).map_err(unreachable)?;
+        let response = within(TRANSFER_TIMEOUT, call).await?;
+        self.network.context.health.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
+        let response = read_append_response(response).map_err(unreachable)?;
         if let (AppendEntriesResponse::Success, Some(id)) = (&response, last_sent) {
             let mut acknowledged = self.network.acknowledged.lock();
             acknowledged.entry(self.target).and_modify(|known| *known = id.max(*known)).or_insert(id);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{Heartbeat, QuorumMember};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{AwakeClock, Broker, IncarnationId, Moment, NodeId, Position};
+use highwater_metadata::{AwakeClock, Broker, FeatureLevel, IncarnationId, Moment, NodeId, Position, Voters};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use uuid::Uuid;
@@ -43,7 +43,7 @@ impl Health {
     pub fn new(
         directory: &DataDirectory,
         settings: &Settings,
-        voters: usize,
+        voters: &Voters,
         isolation: Duration,
         clock: Arc<AwakeClock>,
     ) -> Self {
@@ -51,13 +51,14 @@ impl Health {
             node_id: directory.node_id(),
             cluster_id: directory.cluster_id().unwrap_or_else(random_id),
             overrides: settings.for_controller(),
+            voters: voters.keys().copied().collect(),
         };
         let now = clock.now();
         let state = State { decider: Decider::new(config, now), attending: BTreeMap::new(), heard_anyone: now };
         Self {
             news: Notify::new(),
             clock,
-            local: (voters > 1).then(|| directory.node_id()),
+            local: (voters.len() > 1).then(|| directory.node_id()),
             isolation,
             state: Mutex::new(state),
         }
@@ -66,6 +67,12 @@ impl Health {
     pub fn heard_voter(&self) {
         let (mut state, now) = self.state();
         state.heard_anyone = now;
+    }
+
+    pub fn voter_supports(&self, voter: NodeId, level: FeatureLevel) {
+        if self.state().0.decider.voter_supports(voter, level) {
+            self.news.notify_one();
+        }
     }
 
     /// This voter is not part of a working quorum, so the silence that it hears may be its own.

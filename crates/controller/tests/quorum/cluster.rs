@@ -11,7 +11,9 @@ use highwater_controller::{Controller, ControllerConfig, ControllerError};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{AdminRequest, NewTopic, Registration, Reply, Request};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{Address, BrokerProfile, BrokerState, Image, IncarnationId, NodeId, TopicId, Voters};
+use highwater_metadata::{
+    Address, BrokerProfile, BrokerState, FeatureLevel, Image, IncarnationId, NodeId, TopicId, Voters,
+};
 use highwater_proto::link::{Answer, CallError, ControllerLink, LinkConfig};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Handle};
@@ -156,6 +158,7 @@ impl Cluster {
     /// A broker without replicas: it applies each image at once.
     pub fn broker_with(&self, directory: Arc<DataDirectory>, profile: BrokerProfile) -> Broker {
         let registration = Registration {
+            feature_level: FeatureLevel::LATEST,
             id: directory.node_id(),
             cluster_id: directory.cluster_id(),
             incarnation: IncarnationId(Uuid::new_v4()),

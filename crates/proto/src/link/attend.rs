@@ -132,8 +132,13 @@ fn heartbeats(link: Arc<Link>) -> impl Stream<Item = Heartbeat> {
     applied.mark_changed();
     stream::unfold((link, applied), |(link, mut applied)| async move {
         let _ = link.closed.run_until_cancelled(timeout(link.config.heartbeat_interval, applied.changed())).await?;
-        let protocol::Registration { id, incarnation, .. } = link.config.registration;
-        let heartbeat = json::encode(&protocol::Heartbeat { id, incarnation, applied: *applied.borrow_and_update() });
+        let protocol::Registration { id, incarnation, feature_level, .. } = link.config.registration;
+        let heartbeat = json::encode(&protocol::Heartbeat {
+            id,
+            incarnation,
+            applied: *applied.borrow_and_update(),
+            feature_level,
+        });
         Some((Heartbeat { identity: link.identity(), heartbeat }, (link, applied)))
     })
 }

@@ -9,7 +9,10 @@ fn a_registration_is_fenced_until_its_broker_has_applied_it() {
     let reply = cluster.register(process.clone());
     assert_eq!(cluster.register(process.clone()), reply);
     let applied = Position(cluster.image.position.0 - 1);
-    cluster.decider.heard(Heartbeat { id: process.id, incarnation: process.incarnation, applied }, cluster.now);
+    cluster.decider.heard(
+        Heartbeat { id: process.id, incarnation: process.incarnation, applied, feature_level: process.feature_level },
+        cluster.now,
+    );
     cluster.poll();
     assert_eq!(cluster.broker(1).state, BrokerState::Fenced);
     cluster.beat();

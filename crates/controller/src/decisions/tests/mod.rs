@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod elections;
+mod feature_level;
 mod health;
 mod isr;
 mod topics;
@@ -17,6 +18,7 @@ use uuid::Uuid;
 use super::{Decider, DeciderConfig};
 
 const STEP: Duration = Duration::from_millis(50);
+const OTHER_VOTER: NodeId = NodeId(101);
 const TOPIC: TopicId = TopicId(Uuid::from_u128(1));
 const PARTITION: PartitionId = PartitionId { topic: TOPIC, index: 0 };
 
@@ -46,7 +48,15 @@ fn overrides(pairs: &[(&str, &str)]) -> Overrides {
 }
 
 fn decider(settings: &[(&str, &str)], now: Moment) -> Decider {
-    Decider::new(DeciderConfig { node_id: NodeId(100), cluster_id: "c".into(), overrides: overrides(settings) }, now)
+    Decider::new(
+        DeciderConfig {
+            node_id: NodeId(100),
+            cluster_id: "c".into(),
+            overrides: overrides(settings),
+            voters: vec![NodeId(100), OTHER_VOTER],
+        },
+        now,
+    )
 }
 
 fn refused(reply: Reply) -> RefusalKind {
@@ -114,8 +124,12 @@ impl Cluster {
 
     fn beat(&mut self) {
         for (process, _) in self.processes.values().filter(|(_, beats)| *beats) {
-            let heartbeat =
-                Heartbeat { id: process.id, incarnation: process.incarnation, applied: self.image.position };
+            let heartbeat = Heartbeat {
+                id: process.id,
+                incarnation: process.incarnation,
+                applied: self.image.position,
+                feature_level: process.feature_level,
+            };
             self.decider.heard(heartbeat, self.now);
         }
         self.poll();
@@ -139,6 +153,7 @@ impl Cluster {
             storage: previous.as_ref().map_or(StorageId(self.unique()), |broker| broker.storage),
             profile: BrokerProfile::default(),
             stopped_cleanly: previous.filter(|_| matches!(how, Start::Clean)).map(|broker| broker.epoch),
+            feature_level: self.image.feature_level,
         }
     }
 

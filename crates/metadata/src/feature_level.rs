@@ -1,0 +1,38 @@
+//! Feature levels, which let a cluster run nodes of different releases.
+//!
+//! A node stops on a record, reason or message that it does not know. So each new one belongs to a new level, and is
+//! written only once the image has reached that level. The controller raises the level when every node supports it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The default is that of a node or an image that names none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct FeatureLevel(pub i16);
+
+impl FeatureLevel {
+    /// The name under which ApiVersions reports it.
+    pub const NAME: &str = "highwater.feature.level";
+
+    /// The records and messages of the first release.
+    pub const INITIAL: Self = Self(1);
+    /// Adds the record that raises the level, and its event.
+    pub const FEATURE_LEVELS: Self = Self(2);
+
+    /// The highest that this build supports. It supports every lower one too.
+    pub const LATEST: Self = Self::FEATURE_LEVELS;
+}
+
+impl Default for FeatureLevel {
+    fn default() -> Self {
+        Self::INITIAL
+    }
+}
+
+impl fmt::Display for FeatureLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
