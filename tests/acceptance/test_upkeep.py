@@ -200,3 +200,18 @@ def test_a_broker_holds_more_partitions_than_it_may_open_files(launch):
     source.assign([TopicPartition(topic, partition, 0) for partition in range(count)])
     assert {(m.partition(), m.value()) for m in take(source, count)} == {(n, b"%d" % n) for n in range(count)}
     source.close()
+
+
+@pytest.mark.beyond
+def test_a_new_replica_copies_a_large_compacted_segment_without_a_setback(launch):
+    """Every batch follows a gap, so each read for the follower ends at one."""
+    cluster = launch(SETTINGS, split=True)
+    topic = cluster.topic(**EAGER | {"segment_bytes": 1 << 24})
+    cluster[3].stop()
+    for number in range(40):
+        put(cluster, topic, filler=b""), put(cluster, topic, **{f"key-{number}": bytes(100_000)})
+    until(lambda: contents(cluster, topic)[-1][0] == 79 and stored(cluster[1], topic)[38].offset == 77)
+    cluster[3].start()
+    cluster.await_state(topic, lambda p: p.isr == ALL, via=1)
+    assert len(stored_keys(cluster[3], topic)) == 40
+    assert "cannot copy" not in cluster[3].output.read_text()

@@ -1,5 +1,6 @@
 //! Starting a broker, and stopping it so that neither clients nor the next start notice.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, net};
@@ -289,7 +290,9 @@ fn recover(directory: &DataDirectory, settings: &Settings) -> Result<Recovered, 
         found.committed = watermark.unwrap_or_default().offset;
     }
     let logs = storage.open_all(found, &topic_settings, wall_clock())?;
-    let logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
+    let mut logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
+    // A copy may have the id of its original, and then the shorter of the two counts.
+    logs.sort_by_key(|(_, _, log)| Reverse(log.end()));
     let ends: Offsets = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
     let intact =
         |marker: &CleanStop| marker.ends.iter().all(|(id, end)| ends.get(id).unwrap_or_default().offset >= end);

@@ -12,7 +12,7 @@ use std::time::Duration;
 use highwater_log::{Cut, Found, Log, LogError};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{Fault, Image, LogEnd, PartitionId, Topic, TopicId};
+use highwater_metadata::{Change, Fault, Image, LogEnd, PartitionId, Topic, TopicId};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
@@ -31,8 +31,8 @@ pub struct Reconciler {
     context: Arc<Context>,
     /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
     /// Each is listed with the topic name of its directory, since a copy has the id of its original.
-    opened: BTreeMap<(PartitionId, Arc<str>), Arc<Partition>>,
-    /// Partition directories that do not say whose they are. They stay until a partition needs the name.
+    opened: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, Found)>,
+    /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
     strays: Vec<Found>,
     /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
     leftovers: Vec<(Arc<Partition>, Disposal)>,
@@ -108,8 +108,9 @@ impl Reconciler {
         watermarks: &Offsets,
     ) -> Self {
         let opened = logs.into_iter().map(|(id, found, log)| {
-            let topic: Arc<str> = found.topic.into();
-            ((id, topic.clone()), Partition::new(context, id, topic, log, watermarks.get(id).unwrap_or_default()))
+            let topic: Arc<str> = found.topic.as_str().into();
+            let partition = Partition::new(context, id, topic.clone(), log, watermarks.get(id).unwrap_or_default());
+            ((id, topic), (partition, found))
         });
         Self {
             context: context.clone(),
@@ -133,7 +134,8 @@ impl Reconciler {
         };
         let topics = view.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
         self.context.views.send_replace(Arc::new(View { image: view.image.clone(), topics }));
-        let replicas: Vec<_> = view.replicas().cloned().chain(std::mem::take(&mut self.opened).into_values()).collect();
+        let opened = std::mem::take(&mut self.opened).into_values().map(|(partition, _)| partition);
+        let replicas: Vec<_> = view.replicas().cloned().chain(opened).collect();
         replicas.iter().for_each(Partition::retire);
         replicas
     }
@@ -206,7 +208,7 @@ impl Reconciler {
 
     /// Takes the log that was on disk at the start.
     fn adopt(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
-        let partition = self.opened.remove(&(id, topic.name.clone()))?;
+        let (partition, _) = self.opened.remove(&(id, topic.name.clone()))?;
         partition.update(|state, _| state.log.confirm_name());
         Some(partition)
     }
@@ -245,7 +247,7 @@ impl Reconciler {
         if let Some(index) = self.strays.iter().position(has_name) {
             let cut = self.context.storage.set_aside_stray(&self.strays[index], id)?;
             let stray = self.strays.swap_remove(index);
-            self.report(&format_args!("{}, which does not tell its topic id", stray.path.display()), cut);
+            self.report(&format_args!("{}, which is not known to be this partition's log", stray.path.display()), cut);
             self.context.removal_due.notify_one();
         }
         Ok(())
@@ -258,16 +260,14 @@ impl Reconciler {
         let is_here = |id: PartitionId, name: &str| {
             is_assigned(&context, image, id) && image.topics.get(&id.topic).is_some_and(|topic| *topic.name == *name)
         };
-        for ((id, name), partition) in self.opened.extract_if(.., |(id, name), _| !is_here(*id, name)) {
-            if image.topics.get(&id.topic).is_some_and(|topic| topic.name != name) {
-                warn!("leaving the directory of {partition} alone: it is a copy of another topic's");
+        for ((id, name), (partition, found)) in self.opened.extract_if(.., |(id, name), _| !is_here(*id, name)) {
+            if !partition.inspect(|state| state.log.has_confirmed_name()) && !was_called(image, id, &name) {
+                warn!("leaving {} alone: it may be a copy of another partition's log", found.path.display());
+                self.strays.push(found);
                 continue;
             }
             // Only metadata that continues what this broker once applied can show that the log was moved meanwhile.
-            let disposal = match partition.inspect(|state| state.log.has_confirmed_name()) {
-                true => disposal(image, id, context.link.is_continuous()),
-                false => Disposal::SetAside,
-            };
+            let disposal = disposal(image, id, context.link.is_continuous());
             if disposal == Disposal::Delete {
                 info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
             }
@@ -311,6 +311,17 @@ impl Reconciler {
 fn disposal(image: &Image, id: PartitionId, is_continuous: bool) -> Disposal {
     let was_moved = is_continuous && image.partition(id).is_some();
     if was_moved || image.deleted_topics.contains(id.topic) { Disposal::Delete } else { Disposal::SetAside }
+}
+
+/// Whether the image shows that the partition's topic has this name, or had it when it was deleted.
+fn was_called(image: &Image, id: PartitionId, name: &str) -> bool {
+    match image.topics.get(&id.topic) {
+        Some(topic) => *topic.name == *name && topic.partition(id.index).is_some(),
+        None => {
+            let events = image.history.since(0);
+            events.into_iter().any(|event| event.change == Change::TopicDeleted && event.subject.topic() == Some(name))
+        }
+    }
 }
 
 fn is_assigned(context: &Context, image: &Image, id: PartitionId) -> bool {

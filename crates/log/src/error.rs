@@ -56,6 +56,11 @@ impl LogError {
         crate::files::is_out_of_descriptors(&self.source)
     }
 
+    /// Whether it met damage that no scrub has marked yet. A scrub has been asked for, and the call may succeed after it.
+    pub fn is_unmarked_damage(&self) -> bool {
+        self.source.get_ref().is_some_and(|source| source.is::<ReadError>())
+    }
+
     pub(crate) fn new(action: &'static str, path: &Path, source: io::Error) -> Self {
         Self { action, path: path.to_owned(), source }
     }

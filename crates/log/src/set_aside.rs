@@ -158,10 +158,12 @@ impl SetAside {
         Ok(Self { path, limit, cache: cache.clone(), entries: Mutex::new(entries), writing: Mutex::new(()) })
     }
 
-    /// Copies a tail that is about to be cut. If that fails, the cut has no `kept_at`.
+    /// Copies a tail that is about to be cut. If there is no room for it, the cut has no `kept_at`.
     ///
-    /// What recovery cuts may be the only copy of committed records, so the cap does not apply to that.
-    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[Piece]) -> Cut {
+    /// What recovery cuts may be the only copy of committed records. The cap does not apply to that, and any failure
+    /// to keep it is an error.
+    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[Piece]) -> Result<Cut, LogError> {
+        let is_full_copy = truncation.cause == TruncationCause::FullCopy;
         let capped = truncation.cause != TruncationCause::Damaged;
         let bytes = if capped { pieces.iter().map(|piece| piece.length).sum() } else { 0 };
         let mut description = Description::new(log, truncation, bytes);
@@ -169,21 +171,33 @@ impl SetAside {
         let id = description.id();
         let folder = self.path.join(&id);
         self.entries.lock().retain(|entry| entry.id != id);
-        let kept = if !capped || self.make_room(bytes) {
+        let kept = if pieces.is_empty() {
+            Ok(())
+        } else if !capped || self.make_room(bytes, is_full_copy) {
             self.copy(&folder, pieces)
         } else {
-            Err(io::Error::other("they are larger than the whole folder may be"))
+            Err(io::Error::other("log.set.aside.max.bytes leaves no room for them"))
                 .context("keep the records in", &folder)
         };
         match kept {
             Ok(()) => description.truncation.kept_at = (!pieces.is_empty()).then(|| folder.display().to_string()),
             Err(error) => {
-                tracing::warn!("the records cut from {log} are not kept: {error}");
                 let _ = fs::remove_dir_all(&folder);
+                if !capped || error.is_out_of_descriptors() {
+                    return Err(error);
+                }
+                tracing::warn!("the records cut from {log} are not kept: {error}");
                 description.bytes = 0;
             }
         }
-        self.add(id, description)
+        Ok(self.add(id, description))
+    }
+
+    /// Whether a truncation has taken the record before `end` from this partition.
+    pub fn has_cut(&self, partition: PartitionId, end: Offset) -> bool {
+        let entries = self.entries.lock();
+        let mut cuts = entries.iter().map(|entry| &entry.description.truncation);
+        cuts.any(|cut| cut.partition == partition && cut.from < end && end <= cut.to)
     }
 
     /// Moves a partition's whole directory here, whatever its size.
@@ -261,11 +275,21 @@ impl SetAside {
     }
 
     /// Drops the oldest tails. One that has not been reported keeps its description.
-    fn make_room(&self, bytes: u64) -> bool {
+    ///
+    /// A log that was set aside for a full copy is mostly what the leader has too. Those go first, and never take the
+    /// place of anything else.
+    fn make_room(&self, bytes: u64, for_full_copy: bool) -> bool {
         let Some(room) = self.limit.checked_sub(bytes + OVERHEAD_BYTES) else { return false };
         let mut entries = self.entries.lock();
-        let capped: Vec<_> = entries.iter_mut().filter(|it| it.description.is_capped() && !it.evicted).collect();
-        let mut used: u64 = capped.iter().map(|entry| entry.description.bytes + OVERHEAD_BYTES).sum();
+        let mut capped: Vec<_> = entries.iter_mut().filter(|it| it.description.is_capped() && !it.evicted).collect();
+        let is_tail = |entry: &&mut Entry| entry.description.truncation.cause != TruncationCause::FullCopy;
+        let charge = |entry: &&mut Entry| entry.description.bytes + OVERHEAD_BYTES;
+        if for_full_copy && capped.iter().filter(|entry| is_tail(entry)).map(charge).sum::<u64>() > room {
+            return false;
+        }
+        let mut used: u64 = capped.iter().map(charge).sum();
+        capped.retain(|entry| !for_full_copy || !is_tail(entry));
+        capped.sort_by_key(is_tail);
         for entry in capped {
             let description = &mut entry.description;
             if used <= room {

@@ -3,6 +3,7 @@
 //! Other programs and people keep things there too, so a directory is touched only if its contents show that it is a
 //! partition's.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -111,6 +112,13 @@ impl Storage {
                 found.push(Found { topic: topic.to_owned(), index, topic_id, path, committed: Offset(0), named });
             }
         }
+        // A copy that was made before topic files named their directory shows by its original's topic name.
+        let named = found.iter().filter(|found| found.named);
+        let topics: BTreeMap<_, _> = named.map(|found| (found.topic_id, found.topic.clone())).collect();
+        let is_copy = |found: &mut Found| topics.get(&found.topic_id).is_some_and(|topic| *topic != found.topic);
+        for copy in found.extract_if(.., is_copy) {
+            tracing::warn!("leaving {} alone: it is a copy of another topic's log", copy.path.display());
+        }
         Ok(found)
     }
 
@@ -203,7 +211,7 @@ impl Storage {
         Ok(Some(cut))
     }
 
-    /// The same for a directory without a topic id, whose name the partition `id` needs.
+    /// The same for a directory that is not open as a log, and whose name the partition `id` needs.
     pub fn set_aside_stray(&self, found: &Found, id: PartitionId) -> Result<Option<Cut>, LogError> {
         let folder = self.folder(found.path.clone(), id);
         let (mut from, mut end) = (Offset(i64::MAX), None::<LogEnd>);

@@ -106,6 +106,9 @@ pub struct LogEndAnswer {
     /// The epoch in which the partition has no leader.
     pub leader_epoch: LeaderEpoch,
     pub end: LogEnd,
+    /// Whether the replica knows that it has lost records since it was last in the ISR.
+    #[serde(default)]
+    pub has_lost_records: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

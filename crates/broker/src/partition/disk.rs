@@ -32,10 +32,10 @@ impl Partition {
         }
     }
 
-    /// Takes the replica out of service for writes, and has the controller told. A lack of descriptors says nothing
-    /// about the disk and soon passes, so it fails only the one operation.
+    /// Takes the replica out of service for writes, and has the controller told. A lack of descriptors soon passes,
+    /// and damage is the scrub's to report, so those fail only the one operation.
     pub fn on_disk_error(self: &Arc<Self>, state: &mut State, error: &LogError) -> PartitionError {
-        if error.is_out_of_descriptors() {
+        if error.is_out_of_descriptors() || error.is_unmarked_damage() {
             return PartitionError::storage(error);
         }
         let fault = fault_of(error);
@@ -115,6 +115,7 @@ impl Partition {
             state.replica.on_adjusted(&state.log);
         });
         self.context.courier.truncated();
+        self.context.damaged.review(&self.context, self);
     }
 
     /// Appends go on meanwhile, and all that arrive during one fsync share the next.

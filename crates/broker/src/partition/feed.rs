@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use highwater_log::Slice;
 use highwater_metadata::{Moment, NodeId, Offset};
+use highwater_wire::batch::batches;
 
 use super::{Partition, State};
 use crate::replica::messages::{Marks, Mismatch, Progress, Subscribe, SubscriptionId};
@@ -187,6 +188,10 @@ impl Partition {
             Update::Mismatch(Mismatch::Restart(LogView::restart_point(&state.log)))
         } else {
             match state.log.read(next.max(start), end, TURN_BYTES, true) {
+                // The follower was sent to the log start itself, because the batch that holds it could not be read.
+                Ok(Some(slice)) if slice.first_offset() < next => {
+                    Update::Mismatch(Mismatch::Restart(LogView::restart_point(&state.log)))
+                }
                 Ok(Some(slice)) => return Some((subscription, slice)),
                 Ok(None) => Update::Unavailable(format!("the leader has no batch between offsets {next} and {end}")),
                 Err(error) => Update::Unavailable(error.to_string()),
@@ -206,17 +211,24 @@ impl Partition {
         lane: Lane,
         now: Moment,
     ) -> bool {
-        let chunks = match bytes {
-            Ok(bytes) => vec![bytes],
+        let bytes = match bytes {
+            Ok(bytes) => bytes,
             Err(error) => {
                 self.end_feed(state, index, Update::Unavailable(error.to_string()), now);
                 return false;
             }
         };
+        // The slice may reach on through a compaction gap, and the follower's log does not.
+        let end = batches(&bytes).flatten().last().map_or(slice.next_offset(), |last| Offset(last.next_offset()));
         let marks = state.replica.marks(&state.log);
         let feed = &mut state.feeds[index];
-        feed.outbox.send(self.id, feed.subscription, Update::Records { from: feed.next, chunks, marks }, lane);
-        (feed.next, feed.sent) = (slice.next_offset(), Some(marks));
+        feed.outbox.send(
+            self.id,
+            feed.subscription,
+            Update::Records { from: feed.next, chunks: vec![bytes], marks },
+            lane,
+        );
+        (feed.next, feed.sent) = (end, Some(marks));
         feed.behind = feed.next < state.log.end();
         true
     }

@@ -90,6 +90,12 @@ impl Partition {
         let _job = self.disk_job.lock();
         let adjusted = self.update(|state, _| {
             let adjustment = state.replica.on_mismatch(subscription, mismatch, &state.log)?;
+            // A cut takes damage whole, and so committed records too. That must wait until the replica cannot be elected.
+            let sets = state.replica.state();
+            if state.log.damage().is_some() && sets.isr.iter().chain(&sets.eligible).any(|&id| id == self.context.me) {
+                self.retry_later(state, "the controller has yet to hear of this replica's damage");
+                return None;
+            }
             let (committed, epoch) = (state.replica.high_watermark(), state.replica.state().leader_epoch);
             let result = match adjustment {
                 Adjustment::Truncate { to, committed } => {
@@ -109,13 +115,15 @@ impl Partition {
             state.replica.on_adjusted(&state.log);
             result.map_err(|error| self.on_write_error(state, &error)).ok()
         });
+        // A truncation reads part of the log again, and may have found damage there.
+        self.context.damaged.review(&self.context, self);
         if adjusted.is_some() {
             self.follow();
         }
     }
 
     fn on_write_error(self: &Arc<Self>, state: &mut State, error: &LogError) {
-        if error.is_out_of_descriptors() {
+        if error.is_out_of_descriptors() || error.is_unmarked_damage() {
             self.retry_later(state, &error.to_string());
         } else {
             self.on_disk_error(state, error);

@@ -69,7 +69,10 @@ impl Partition {
     /// A replica without a role. `committed` is its saved high watermark.
     pub fn new(context: &Arc<Context>, id: PartitionId, topic: Arc<str>, log: Log, committed: LogEnd) -> Arc<Self> {
         let progress = Progress { stored: log.flushed(), flushed: log.flushed(), start: log.durable_start() };
-        let replica = Replica::new(context.me, id, context.lag_limit, committed, progress, &log);
+        let mut replica = Replica::new(context.me, id, context.lag_limit, committed, progress, &log);
+        if log.lost_in_recovery() {
+            replica.on_records_lost();
+        }
         let state = State {
             fault: damage_fault(&log),
             log,

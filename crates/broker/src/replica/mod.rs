@@ -56,6 +56,8 @@ pub struct Replica {
     high_watermark: Offset,
     /// How far this replica's own disk has come.
     progress: Progress,
+    /// Whether its log is known to have lost records since it was last in the ISR.
+    has_lost_records: bool,
 }
 
 #[derive(Debug)]
@@ -80,7 +82,16 @@ impl Replica {
     ) -> Self {
         let surviving = committed.epoch.map(|epoch| log.epoch_end(epoch)).filter(|end| end.epoch == committed.epoch);
         let high_watermark = surviving.map_or(Offset(0), |end| end.offset.min(committed.offset)).max(log.start());
-        Self { me, id, lag_limit, state: Arc::default(), role: Role::Unassigned, high_watermark, progress }
+        Self {
+            me,
+            id,
+            lag_limit,
+            state: Arc::default(),
+            role: Role::Unassigned,
+            high_watermark,
+            progress,
+            has_lost_records: false,
+        }
     }
 
     /// The partition as the controller committed it.
@@ -123,6 +134,7 @@ impl Replica {
             partition: self.id,
             leader_epoch: self.state.leader_epoch,
             end: log.log_end(),
+            has_lost_records: self.has_lost_records,
         })
     }
 
@@ -147,12 +159,18 @@ impl Replica {
                 Some(leader) => Role::Follower(Follower::new(leader)),
             };
         }
+        self.has_lost_records &= !state.isr.contains(&self.me);
         self.state = state;
         if let Role::Leader(leader) = &mut self.role {
             leader.adopt(self.me, &self.state, active, now);
         }
         self.settle(now);
         new_epoch
+    }
+
+    /// Recovery has found that the log lost records.
+    pub fn on_records_lost(&mut self) {
+        self.has_lost_records = true;
     }
 
     /// The replica is being deleted, or its broker is stopping. From now on it neither leads nor follows.

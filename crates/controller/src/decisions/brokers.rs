@@ -84,7 +84,7 @@ fn note_log_ends(draft: &mut Draft<'_>, from: (NodeId, BrokerEpoch), answers: &[
             let trigger = Trigger { reasons: &[Reason::LogsCompared], wish: Wish::PassEpoch(epoch) };
             draft.change(answer.partition, &trigger);
         } else if (partition.leader, partition.leader_epoch) == (None, answer.leader_epoch) {
-            inquiries.answer(answer.partition, partition, from, answer.end, now);
+            inquiries.answer(partition, from, *answer, now);
             draft.change(answer.partition, &Trigger::because(&[Reason::LogsCompared]));
         }
     }

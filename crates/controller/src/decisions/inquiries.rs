@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use highwater_metadata::protocol::LogEndAnswer;
 use highwater_metadata::{
     BrokerEpoch, Election, Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Partition, PartitionId,
 };
@@ -25,22 +26,15 @@ pub struct Inquiries {
 struct Inquiry {
     leader_epoch: LeaderEpoch,
     opened: Moment,
-    answers: BTreeMap<NodeId, (BrokerEpoch, LogEnd)>,
+    answers: BTreeMap<NodeId, (BrokerEpoch, LogEndAnswer)>,
     /// Since when an election has been possible.
     ripe_since: Option<Moment>,
 }
 
 impl Inquiries {
     /// Notes where a replica's log ends, in the partition's current epoch.
-    pub fn answer(
-        &mut self,
-        id: PartitionId,
-        partition: &Partition,
-        from: (NodeId, BrokerEpoch),
-        end: LogEnd,
-        now: Moment,
-    ) {
-        self.inquiry(id, partition, now).answers.insert(from.0, (from.1, end));
+    pub fn answer(&mut self, partition: &Partition, from: (NodeId, BrokerEpoch), answer: LogEndAnswer, now: Moment) {
+        self.inquiry(answer.partition, partition, now).answers.insert(from.0, (from.1, answer));
     }
 
     /// Whether a live replica has yet to answer, and has not had long to do so.
@@ -114,8 +108,8 @@ impl Inquiries {
 impl Inquiry {
     /// The replica's answer, if its broker could lead and has not restarted since.
     fn log(&self, replica: NodeId, image: &Image) -> Option<LogEnd> {
-        let (epoch, end) = self.answers.get(&replica)?;
-        (image.active_epoch(replica) == Some(*epoch)).then_some(*end)
+        let (epoch, answer) = self.answers.get(&replica)?;
+        (image.active_epoch(replica) == Some(*epoch)).then_some(answer.end)
     }
 
     /// The election that the answers allow, and whether no more answers are worth waiting for.
@@ -131,8 +125,11 @@ impl Inquiry {
         // Every candidate once held every committed record. Fewer than the minimum may have lost any, so that many
         // answers include a complete log, and the most complete one contains it.
         let candidates = partition.eligible.len() + partition.unverified.len();
-        if !unverified.is_empty() && unverified.len() >= candidates.min(partition.min_isr.into()) {
-            let is_final = unverified.len() == candidates;
+        let is_final = unverified.len() == candidates;
+        // If every answer is known to lack records, too many have, and only another candidate can do better.
+        let may_be_complete = unverified.iter().any(|(id, _)| !self.answers[id].1.has_lost_records);
+        let is_enough = may_be_complete && unverified.len() >= partition.min_isr.into();
+        if !unverified.is_empty() && (is_final || is_enough) {
             return Some((Election::MostComplete { logs: unverified }, is_final));
         }
         if logs.is_empty() {

@@ -59,6 +59,7 @@ pub struct Log {
     in_epoch_file: Option<((LeaderEpoch, Offset), Offset)>,
     /// From here on, recovery had nothing but the batches themselves to tell their epochs.
     unconfirmed_from: Option<Offset>,
+    lost_in_recovery: bool,
     producers: Producers,
     cleaned: Cleaned,
     purged_below: Offset,
@@ -123,6 +124,11 @@ impl Log {
     pub fn unconfirmed_epoch_after(&self, latest: LeaderEpoch) -> Option<Offset> {
         let offset = self.epoch_end(latest).offset;
         (offset < self.end() && self.unconfirmed_from.is_some_and(|from| from <= offset)).then_some(offset)
+    }
+
+    /// Whether recovery found that it has lost more than an unfinished write.
+    pub fn lost_in_recovery(&self) -> bool {
+        self.lost_in_recovery
     }
 
     /// The metadata has shown that the directory's name is the partition's. It does no I/O: if the topic file lacks
@@ -190,6 +196,7 @@ impl Log {
             last_gap: Offset(0),
             in_epoch_file: None,
             unconfirmed_from: None,
+            lost_in_recovery: false,
             producers: Producers::default(),
             cleaned: Cleaned::default(),
             purged_below: Offset(0),

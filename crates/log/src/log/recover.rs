@@ -266,7 +266,12 @@ impl Log {
     }
 
     /// Takes whatever is no part of the log out of its directory, and returns whether any segment lay past its end.
-    fn cut_rest(&self, listing: Listing, recovery_point: LogEnd, known_committed: Offset) -> Result<bool, LogError> {
+    fn cut_rest(
+        &mut self,
+        listing: Listing,
+        recovery_point: LogEnd,
+        known_committed: Offset,
+    ) -> Result<bool, LogError> {
         let (active, end) = (self.active(), self.end());
         let name = |base| Name { base, kind: Kind::Log, stage: None };
         let length = fs::metadata(active.log.path()).map_or(0, |file| file.len());
@@ -280,11 +285,15 @@ impl Log {
         pieces.retain(|piece| piece.length > 0);
 
         let found = pieces.iter().map(Piece::end).collect::<Result<Vec<_>, _>>()?;
-        let reach = found.into_iter().flatten().chain([recovery_point]).max_by_key(|reach| reach.offset);
-        if let Some(reach) = reach.filter(|reach| reach.offset > end) {
+        // A crash in the middle of a truncation leaves less than the checkpoint and the high watermark say.
+        let known = [recovery_point, LogEnd { epoch: None, offset: known_committed }].into_iter();
+        let known = known.filter(|known| !self.storage.set_aside().has_cut(self.id, known.offset));
+        let reach = found.into_iter().flatten().chain(known).max_by_key(|reach| (reach.offset, reach.epoch));
+        let reach = reach.filter(|reach| reach.offset > end);
+        if let Some(reach) = reach {
             let epoch = reach.epoch.max(self.epochs.last()).unwrap_or_default();
             let truncation = self.truncation(end, reach, known_committed, epoch, TruncationCause::Damaged);
-            let cut = self.storage.set_aside().keep(&self.folder.name(), truncation, &pieces);
+            let cut = self.storage.set_aside().keep(&self.folder.name(), truncation, &pieces)?;
             let kept = cut.truncation.kept_at.map(|path| format!("; what is left of them is at {path}"));
             let (path, last) = (self.path().display(), reach.offset + -1);
             tracing::warn!("{path} is damaged, and loses offsets {end} to {last}{}", kept.unwrap_or_default());
@@ -302,6 +311,7 @@ impl Log {
             // Durably, so that another crash cannot bring back bytes behind newer batches.
             active.log.with("cut", |file| file.set_len(position).and_then(|()| file.sync_data()))?;
         }
+        self.lost_in_recovery = reach.is_some() || end < known_committed;
         Ok(past_end)
     }
 

@@ -59,7 +59,12 @@ impl Slice {
         self.length
     }
 
-    /// The offset after the last batch.
+    /// Where the first batch begins, or the gap before it.
+    pub fn first_offset(&self) -> Offset {
+        self.from
+    }
+
+    /// Where the last batch ends, or the gap after it.
     pub fn next_offset(&self) -> Offset {
         self.placement.limit
     }

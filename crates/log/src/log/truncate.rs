@@ -1,5 +1,6 @@
 //! Cuts a log back, or empties it to continue elsewhere.
 
+use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -44,13 +45,13 @@ impl Log {
         let index = self.segment_at(to);
         let (position, end) = self.boundary(&self.segments[index], to)?;
         let (head, tail) = self.pieces(index, position, end);
-        let cut = self.set_aside(&tail, self.truncation(end, self.log_end(), known_committed, leader_epoch, cause));
+        let cut = self.set_aside(&tail, self.truncation(end, self.log_end(), known_committed, leader_epoch, cause))?;
         if to < self.base() {
             self.empty(LogEnd { epoch: self.epochs.at(to + -1), offset: to })?;
         } else if to < self.cleaned.below && to > self.start {
             let end = LogEnd { epoch: self.epochs.at(end + -1), offset: end };
             let rest = self.truncation(self.start, end, known_committed, leader_epoch, TruncationCause::FullCopy);
-            self.set_aside(&head, rest);
+            self.set_aside(&head, rest)?;
             self.empty(LogEnd::default())?;
         } else {
             self.cut(index, position, end, end < known_committed)?;
@@ -71,7 +72,7 @@ impl Log {
         self.settle()?;
         if self.start < self.end() {
             let (_, all) = self.pieces(0, 0, self.base());
-            self.set_aside(&all, self.truncation(self.start, self.log_end(), known_committed, leader_epoch, cause));
+            self.set_aside(&all, self.truncation(self.start, self.log_end(), known_committed, leader_epoch, cause))?;
         }
         self.empty(end)?;
         self.finish_cutting()
@@ -113,7 +114,7 @@ impl Log {
         if self.durability.doomed().next().is_some() { self.save_now() } else { Ok(()) }
     }
 
-    /// The position and the offset at which the last batch that ends by `to` ends. Damage around `to` goes whole.
+    /// The position and the offset at which the last batch that ends by `to` ends. Known damage around `to` goes whole.
     fn boundary(&self, segment: &Segment, mut to: Offset) -> Result<(u64, Offset), LogError> {
         if let Some(damage) = segment.damage.iter().find(|damage| (damage.from..damage.to).contains(&to)) {
             to = damage.from;
@@ -133,7 +134,10 @@ impl Log {
             let boundary = (walk.position, walk.next);
             match walk.step() {
                 Ok(Some(batch)) if batch.next <= to => {}
-                Err(ReadError::Io(error)) => return Err(error),
+                Err(error) if boundary.1 < to && !segment.damage.iter().any(|damage| damage.start == boundary.0) => {
+                    // Cutting here would take committed records, and with them the evidence of the damage.
+                    return Err(segment.log.error("read", io::Error::other(error)));
+                }
                 _ => return Ok(boundary),
             }
         }
@@ -155,8 +159,8 @@ impl Log {
         (head.filter(|piece| piece.length > 0).collect(), tail.filter(|piece| piece.length > 0).collect())
     }
 
-    fn set_aside(&self, pieces: &[Piece], truncation: Truncation) -> Option<Cut> {
-        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces))
+    fn set_aside(&self, pieces: &[Piece], truncation: Truncation) -> Result<Option<Cut>, LogError> {
+        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces)).transpose()
     }
 
     fn finish_cutting(&mut self) -> Result<(), LogError> {

@@ -319,3 +319,14 @@ fn logs_that_are_opened_together_each_get_their_own_records_and_any_failure_is_r
         assert!(storage.open_all(found, log.settings(), NOW).unwrap_err().to_string().contains("gone"));
     }
 }
+
+#[test]
+fn a_truncation_does_not_cut_at_damage_that_no_scrub_has_marked() {
+    let (mut replica, _) = pair();
+    edit(&replica.file(20, "log"), |bytes| bytes.truncate(200));
+    let truncate = |replica: &mut Replica| replica.log.truncate(Offset(24), Offset(24), LeaderEpoch(3), NotInLeader);
+    assert!(truncate(&mut replica).unwrap_err().is_unmarked_damage());
+    assert_eq!((replica.log.end(), replica.storage.take_suspects()), (Offset(25), vec![(partition(0), Offset(20))]));
+    replica.scrub();
+    assert_eq!(truncate(&mut replica).unwrap().unwrap().truncation.from, Offset(21));
+}

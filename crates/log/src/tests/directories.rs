@@ -61,3 +61,13 @@ fn a_directory_without_a_topic_id_keeps_its_records_when_its_name_is_needed() {
         storage.create("topic", partition(0), replica.log.settings().clone()).unwrap();
     }
 }
+
+#[test]
+fn a_log_that_is_set_aside_for_a_full_copy_takes_no_tails_place() {
+    let mut replica = Replica::new(TopicSettings::default());
+    replica.fill(500, 0);
+    let tail = replica.log.truncate(Offset(300), Offset(0), LeaderEpoch(1), NotInLeader).unwrap().unwrap();
+    replica.log.restart_at(Default::default(), Offset(0), LeaderEpoch(1), TruncationCause::FullCopy).unwrap();
+    let kept: Vec<_> = replica.storage.unreported().iter().map(|cut| cut.truncation.kept_at.is_some()).collect();
+    assert_eq!((kept, set_aside_records(&tail).len()), (vec![true, false], 200));
+}

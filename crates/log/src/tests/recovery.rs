@@ -92,3 +92,15 @@ fn a_log_that_was_never_flushed_has_its_topic_id_twice() {
     let log = replica.reopen().log;
     assert_eq!((log.id(), log.end()), (partition(0), Offset(3)));
 }
+
+#[test]
+fn a_crash_in_the_middle_of_a_truncation_is_not_reported_as_damage() {
+    let mut replica = killed();
+    replica.flush();
+    let checkpoints = ["checkpoint.json", "checkpoint.copy.json"].map(|name| replica.log.path().join(name));
+    let before = fs::read(&checkpoints[0]).unwrap();
+    let cut = replica.log.truncate(Offset(17), Offset(0), LeaderEpoch(3), NotInLeader).unwrap().unwrap();
+    checkpoints.iter().for_each(|path| fs::write(path, &before).unwrap());
+    let replica = replica.reopen();
+    assert_eq!((replica.log.end(), replica.storage.unreported()), (Offset(17), vec![cut]));
+}

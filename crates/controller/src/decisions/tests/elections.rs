@@ -83,7 +83,12 @@ fn an_answer_is_void_after_a_restart_or_from_another_epoch() {
     let mut cluster = all_unverified();
     cluster.answer(1, 0, 99);
     cluster.start(1, Start::Crashed);
-    let old = LogEndAnswer { partition: PARTITION, leader_epoch: LeaderEpoch(0), end: LogEnd::default() };
+    let old = LogEndAnswer {
+        partition: PARTITION,
+        leader_epoch: LeaderEpoch(0),
+        end: LogEnd::default(),
+        has_lost_records: false,
+    };
     succeeded(cluster.tell(3, BrokerRequest::LogEnds(vec![old])));
     cluster.answer(2, 0, 20);
     cluster.wait(2000);
@@ -212,4 +217,19 @@ fn a_log_with_a_later_epoch_than_the_partitions_has_the_logs_compared() {
     assert_eq!((&*cluster.standing(), cluster.partition().leader_epoch), ("offline, unverified 123", LeaderEpoch(8)));
     [(1, 0, 30), (2, 7, 20), (3, 7, 15)].into_iter().for_each(|(id, epoch, end)| cluster.answer(id, epoch, end));
     assert_eq!(cluster.standing(), "leader 2, isr 2, unverified 13");
+}
+
+#[test]
+fn a_log_that_is_known_to_have_lost_records_does_not_lead_before_the_others_answer() {
+    let mut cluster = Cluster::with_partition(&[1, 2], 1);
+    cluster.kill(&[1, 2]);
+    cluster.start(1, Start::Crashed);
+    let (leader_epoch, end) = (cluster.partition().leader_epoch, LogEnd::default());
+    let answer = LogEndAnswer { partition: PARTITION, leader_epoch, end, has_lost_records: true };
+    succeeded(cluster.tell(1, BrokerRequest::LogEnds(vec![answer])));
+    cluster.wait(10_000);
+    assert_eq!(cluster.partition().leader, None);
+    cluster.start(2, Start::Crashed);
+    cluster.answer(2, 0, 20);
+    assert_eq!(cluster.partition().leader, Some(NodeId(2)));
 }

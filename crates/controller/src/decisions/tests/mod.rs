@@ -281,7 +281,12 @@ impl Cluster {
 
     fn answer(&mut self, id: i32, epoch: i32, offset: i64) {
         let end = LogEnd { epoch: Some(LeaderEpoch(epoch)), offset: Offset(offset) };
-        let answer = LogEndAnswer { partition: PARTITION, leader_epoch: self.partition().leader_epoch, end };
+        let answer = LogEndAnswer {
+            partition: PARTITION,
+            leader_epoch: self.partition().leader_epoch,
+            end,
+            has_lost_records: false,
+        };
         succeeded(self.tell(id, BrokerRequest::LogEnds(vec![answer])));
     }
 
