@@ -6,6 +6,8 @@
 pub mod channel;
 pub mod descriptors;
 pub mod follow;
+#[cfg(test)]
+mod golden_tests;
 mod identity;
 pub mod json;
 pub mod link;
