@@ -1,6 +1,7 @@
 """A controller's store that is damaged, goes back, is moved, or meets a shortage."""
 
 import contextlib
+import fcntl
 import os
 import random
 import re
@@ -309,3 +310,65 @@ def test_a_cluster_starts_on_the_full_disk_that_it_shares_and_deletes_a_topic(sm
         cluster.await_state(small, lambda p: len(p.isr) == 3)
         cluster.write(small, [b"more"])
         assert cluster.values(small) == [b"kept", b"more"]
+
+
+def test_a_damaged_log_keeps_its_bytes_while_no_other_copy_is_known(tmp_path):
+    with single(tmp_path) as node:
+        node.start(), serves(node), create(node, "early-topic"), create(node, "late-topic"), node.kill()
+        log = node.data / "controller/log"
+        sound = (log / "db").read_bytes()
+        (log / "db").write_bytes(sound.replace(b"early-topic", b"EARLY-topic"))
+        before = {path: path.read_bytes() for path in log.rglob("*") if path.is_file()}
+        node.start()
+        assert node.process.wait(30) == 1, said(node)
+        assert before == {path: path.read_bytes() for path in log.rglob("*") if path.is_file()}
+        # As a kill leaves it, when a failed read has made sled overwrite a sound log.
+        shutil.copytree(log, log.with_name("log.backup"))
+        (log.with_name("log.backup") / "db").write_bytes(sound)
+        node.start()
+        assert serves(node) and knows(node, "late-topic"), said(node)
+        assert not log.with_name("log.backup").exists()
+
+
+def test_metadata_log_dir_may_be_the_stores_own_folder_but_nothing_inside_it(tmp_path):
+    with single(tmp_path) as node:
+        node.start(), serves(node), create(node, "kept"), node.stop()
+        config = node.config.read_text()
+        (tmp_path / "link").symlink_to(node.data)
+        node.config.write_text(config + f"metadata.log.dir={tmp_path}/link/controller/inner\n")
+        node.start()
+        assert node.process.wait(30) == 1 and "metadata.log.dir is inside" in said(node)
+        node.config.write_text(config + f"metadata.log.dir={node.data}/controller/\n")
+        node.start()
+        assert serves(node) and knows(node, "kept"), said(node)
+        assert {path.name for path in (node.data / "controller").iterdir()} <= {"log", "snapshot"}
+
+
+def test_a_controller_alone_leaves_a_store_in_log_dirs_only_if_it_is_anothers(launch, tmp_path):
+    cluster = launch(split=True)
+    node = cluster[CONTROLLER]
+    create(cluster[1], "before")
+    node.kill()
+    config = node.config.read_text()
+    node.config.write_text(config + f"metadata.log.dir={tmp_path}/metadata\n")
+
+    def assert_refused(cause):
+        since = len(said(node))
+        node.start()
+        assert node.process.wait(30) == 1 and cause in said(node, since), said(node, since)
+        assert not (tmp_path / "metadata/controller").exists()
+
+    with (node.data / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert_refused("is locked")
+    stamp = (node.data / "node.json").read_bytes()
+    (node.data / "node.json").unlink(), (node.data / "node.copy.json").unlink()
+    assert_refused("nothing says whose it is")
+    (node.data / "node.json").write_bytes(stamp)
+    node.start(), create(cluster[1], "moved"), node.kill()
+
+    # Broker 1 has locked its directory, and its stamp names it.
+    (cluster[1].data / "controller").mkdir()
+    node.config.write_text(node.config.read_text() + f"log.dirs={cluster[1].data}\n")
+    node.start(), create(cluster[1], "after")
+    assert knows(cluster[1], "before") and "is another node's" in said(node)

@@ -14,4 +14,4 @@ mod service;
 
 pub use controller::{Controller, ControllerConfig, Status};
 pub use error::ControllerError;
-pub use raft::{TRIAL_READ_COMMAND, carry_store_over, holds_store, run_trial_read};
+pub use raft::{TRIAL_READ_COMMAND, carry_store_over, holds_store, run_trial_read, store_folder};

@@ -81,6 +81,23 @@ struct Stamp {
     storage_id: StorageId,
 }
 
+/// Whose a directory is, by its stamp.
+#[derive(Debug)]
+pub struct Owner {
+    pub node_id: NodeId,
+    pub cluster_id: Option<String>,
+    pub quorum_id: Option<String>,
+}
+
+impl Owner {
+    /// Takes no lock and writes nothing. `None` if neither copy of the stamp can be read.
+    pub fn of(directory: &Path) -> Option<Self> {
+        let read = |name| read_versioned::<Stamp>(&directory.join(name), STAMP_VERSION).ok().flatten();
+        let Stamp { node_id, cluster_id, quorum_id, .. } = read(STAMP_FILE).or_else(|| read(STAMP_COPY_FILE))?;
+        Some(Self { node_id, cluster_id, quorum_id })
+    }
+}
+
 impl DataDirectory {
     /// Locks `path`, creating and stamping it if it is new.
     pub fn open(path: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {

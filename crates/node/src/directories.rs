@@ -1,11 +1,11 @@
 //! The directories that a node locks: `log.dirs` for its broker, and `metadata.log.dir` for its controller.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use highwater_controller::{carry_store_over, holds_store};
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_controller::{carry_store_over, holds_store, store_folder};
+use highwater_metadata::directory::{DataDirectory, DirectoryError, Owner};
 use highwater_metadata::settings::keys;
 
 use crate::Config;
@@ -22,14 +22,21 @@ pub(crate) enum DirectoriesError {
     Data(#[from] DirectoryError),
     #[error("{0} (this one is metadata.log.dir, which takes the place of log.dirs for the controller)")]
     Metadata(DirectoryError),
+    #[error(
+        "log.dirs holds a controller's store that may be this node's, so the node does not start without it: {0} (if \
+         the store is another node's, set log.dirs to another directory)"
+    )]
+    Former(DirectoryError),
+    #[error("{setting} is inside {store}, the folder of the controller's store; set it to a directory outside of that")]
+    InsideStore { setting: &'static str, store: PathBuf },
     #[error("cannot move the controller's store from log.dirs, {old}, to metadata.log.dir, {new}: {source}")]
     Move { old: PathBuf, new: PathBuf, source: io::Error },
 }
 
 impl Directories {
     pub fn open(config: &Config) -> Result<Self, DirectoriesError> {
-        let path = config.metadata_directory.as_deref();
         let is_broker = !config.listeners.broker.is_empty();
+        let path = metadata_directory(config, is_broker)?;
         let data = if is_broker || path.is_none() { Some(open_one(config, &config.directory)?) } else { None };
         let path = path.unwrap_or(&config.directory);
         if let Some(data) = &data
@@ -41,7 +48,7 @@ impl Directories {
         let controller = open_one(config, path).map_err(DirectoriesError::Metadata)?;
         let old = match &data {
             Some(data) => Some(data.clone()),
-            None => open_former_directory(config, &controller)?,
+            None => open_former_directory(config, &controller).map_err(DirectoriesError::Former)?,
         };
         // A controller whose own directory is new must know that its node belongs to a cluster.
         if let Some(old) = &old
@@ -59,6 +66,24 @@ impl Directories {
     }
 }
 
+/// `metadata.log.dir`, unless that names the very folder which the store has in `log.dirs`. The store then stays there.
+fn metadata_directory(config: &Config, is_broker: bool) -> Result<Option<&Path>, DirectoriesError> {
+    let Some(path) = config.metadata_directory.as_deref() else { return Ok(None) };
+    let old_store = store_folder(&config.directory);
+    if is_same(path, &old_store) {
+        return Ok(None);
+    }
+    if resolve(path).starts_with(resolve(&old_store)) {
+        return Err(DirectoriesError::InsideStore { setting: keys::METADATA_LOG_DIR.name(), store: old_store });
+    }
+    let new_store = store_folder(path);
+    let is_in_use = is_broker || holds_store(&config.directory).unwrap_or(true);
+    if is_in_use && resolve(&config.directory).starts_with(resolve(&new_store)) {
+        return Err(DirectoriesError::InsideStore { setting: "log.dirs", store: new_store });
+    }
+    Ok(Some(path))
+}
+
 fn open_one(config: &Config, path: &Path) -> Result<Arc<DataDirectory>, DirectoryError> {
     let directory = DataDirectory::open(path, config.node_id)?;
     if let Some(cluster_id) = config.settings.get(keys::CLUSTER_ID) {
@@ -73,24 +98,44 @@ fn open_former_directory(
     config: &Config,
     current: &DataDirectory,
 ) -> Result<Option<Arc<DataDirectory>>, DirectoryError> {
-    if !holds_store(&config.directory) || is_same(&config.directory, current.path()) {
+    let path = &config.directory;
+    let may_hold_store = match holds_store(path) {
+        Ok(holds) => holds,
+        // Once the node has its store in the new place, it need not be able to look into the old one.
+        Err(_) if holds_store(current.path()).unwrap_or(false) => false,
+        Err(error) => error.kind() != io::ErrorKind::NotADirectory,
+    };
+    if !may_hold_store || is_same(path, current.path()) {
         return Ok(None);
     }
-    // Once this node has its store in the new place, whatever keeps it out of the old one does not matter.
-    let is_settled = holds_store(current.path());
-    match open_one(config, &config.directory) {
-        Ok(old) if current.quorum_id().is_some_and(|own| old.quorum_id() != Some(own)) => Ok(None),
-        Ok(old) => Ok(Some(old)),
-        Err(error @ DirectoryError::Unusable { .. }) if !is_settled => Err(error),
-        Err(error) => {
-            if !is_settled {
-                tracing::info!("the controller's store in log.dirs is not this node's, and is left alone: {error}");
-            }
-            Ok(None)
-        }
+    if Owner::of(path).is_some_and(|owner| is_stranger(owner, current)) {
+        tracing::info!("the controller's store in {} is another node's, and is left alone", path.display());
+        return Ok(None);
     }
+    open_one(config, path).map(Some)
+}
+
+fn is_stranger(owner: Owner, current: &DataDirectory) -> bool {
+    let differ = |one: Option<String>, other: Option<String>| one.zip(other).is_some_and(|(one, other)| one != other);
+    owner.node_id != current.node_id()
+        || differ(owner.cluster_id, current.cluster_id())
+        || differ(owner.quorum_id, current.quorum_id())
 }
 
 fn is_same(one: &Path, other: &Path) -> bool {
-    one == other || matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
+    resolve(one) == resolve(other)
+}
+
+/// The absolute path without links and dots. Its end need not exist yet.
+fn resolve(path: &Path) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path).as_deref().unwrap_or(path).components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(component);
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+        }
+    }
+    resolved
 }

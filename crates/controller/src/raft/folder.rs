@@ -14,6 +14,7 @@ use highwater_proto::raft::v1::Synced;
 use highwater_proto::raft::v1::admission::Stage;
 
 use super::disk::{self, Contents, Database};
+use super::log_backup::LogBackup;
 use super::snapshot::SnapshotFile;
 use super::synced::{self, SyncedFile};
 use super::{LogId, trial};
@@ -29,7 +30,7 @@ const SET_ASIDE_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 const GROUP_AND_OTHERS: u32 = 0o077;
 
 /// Opens the store, or fails with [`InvalidData`](io::ErrorKind::InvalidData) if it is not the one that was synced.
-/// `trial_program` reads an existing log first.
+/// `trial_program` reads an existing log first. A log that fails is left with the bytes that it had.
 pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result<(Database, Contents, SyncedFile)> {
     let folder = directory.join(FOLDER);
     let synced = match synced::read(directory) {
@@ -51,21 +52,43 @@ pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result
     let snapshot = snapshot.and_then(|snapshot| snapshot.meta.last_log_id);
 
     let log = folder.join(LOG_FOLDER);
-    let (database, mut contents) = match open_log(&log, trial_program) {
-        // sled can do without these files, and the record shows whether what it then finds is complete.
-        Err(error) if is_damage(&error) && synced.is_some() => {
-            tracing::warn!("{}: {error}; sled's conf and snap files are removed, to be rebuilt", folder.display());
-            disk::remove_derived_files(&log)?;
-            open_log(&log, trial_program)?
+    let open_checked = || {
+        let (database, mut contents) = open_log(&log, trial_program)?;
+        match check(&mut contents, snapshot, synced) {
+            Ok(()) => Ok((database, contents)),
+            Err(error) => {
+                database.close();
+                Err(error)
+            }
         }
-        opened => opened?,
     };
-    let checked = check(&mut contents, snapshot, synced).and_then(|()| {
+    let backup = if log.try_exists()? { Some(LogBackup::take(&folder)?) } else { None };
+    let mut opened = open_checked();
+    // A read may have failed only once, so a log that looks damaged gets a second try.
+    if let (Err(error), Some(backup)) = (&opened, &backup)
+        && is_damage(error)
+    {
+        tracing::warn!("{}: {error}; the log is read once more", folder.display());
+        backup.restore()?;
+        // sled can do without these files, and the record shows whether what it then finds is complete.
+        let removed = if synced.is_some() { disk::remove_derived_files(&log) } else { Ok(()) };
+        opened = removed.and_then(|()| open_checked());
+    }
+    let (database, contents) = match (opened, &backup) {
+        (Ok(opened), _) => opened,
+        (Err(error), None) => return Err(error),
+        (Err(error), Some(backup)) => {
+            backup.restore()?;
+            backup.discard()?;
+            return Err(error);
+        }
+    };
+    let recorded = backup.as_ref().map_or(Ok(()), LogBackup::discard).and_then(|()| {
         // The vote of a store that was set aside stays on record until the new store has one.
         let found = contents.summary.to_synced();
         SyncedFile::create(directory, synced.filter(|_| found.last.is_none()).unwrap_or(found))
     });
-    match checked {
+    match recorded {
         Ok(file) => {
             keep_private(&folder);
             remove_old_set_aside(directory);

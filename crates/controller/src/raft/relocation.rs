@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use highwater_metadata::directory::{replace_file, sync_directory};
 
@@ -20,8 +20,13 @@ const COPIED: &str = "controller.copied";
 const MOVED: &str = "controller.moved";
 
 /// Whether `directory` holds a store, or the remains of one that was carried over.
-pub fn holds_store(directory: &Path) -> bool {
-    [FOLDER, MOVED].iter().any(|name| directory.join(name).exists())
+pub fn holds_store(directory: &Path) -> io::Result<bool> {
+    Ok(directory.join(FOLDER).try_exists()? || directory.join(MOVED).try_exists()?)
+}
+
+/// Where the store of `directory` is, or would be.
+pub fn store_folder(directory: &Path) -> PathBuf {
+    directory.join(FOLDER)
 }
 
 /// Moves the store in `old`, if there is one, to `new`, or finishes such a move. The caller has locked both. It blocks.
@@ -67,7 +72,7 @@ fn copy_store(old: &Path, new: &Path) -> io::Result<()> {
     sync_directory(new)
 }
 
-fn copy_folder(source: &Path, target: &Path) -> io::Result<()> {
+pub(super) fn copy_folder(source: &Path, target: &Path) -> io::Result<()> {
     create_private(target)?;
     for entry in fs::read_dir(source)? {
         let entry = entry?;
@@ -82,7 +87,7 @@ fn copy_folder(source: &Path, target: &Path) -> io::Result<()> {
     sync_directory(target)
 }
 
-fn remove_folder(path: &Path) -> io::Result<()> {
+pub(super) fn remove_folder(path: &Path) -> io::Result<()> {
     ignore_absence(fs::remove_dir_all(path))
 }
 

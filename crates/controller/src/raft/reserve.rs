@@ -8,22 +8,29 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 pub(super) const SPARE_FILE: &str = "controller.reserve";
 const LOG_BYTES: u64 = 8 << 20;
 /// On a small disk the log's share is this fraction of it.
 const DISK_SHARE: u64 = 32;
 const SMALLEST_RELEASE: u64 = 256 << 10;
+/// The store is opened again after each release. Under a quota that the disk's figures do not show, a refill right
+/// then would take back the room that was just made.
+const REFILL_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(super) struct Reserve {
     log_bytes: u64,
+    /// Before this, a spare file that has been drawn on is left as it is.
+    refill_from: Instant,
 }
 
 impl Reserve {
     pub fn for_disk_of(directory: &Path) -> io::Result<Self> {
         let disk = rustix::fs::statvfs(directory)?;
-        Ok(Self { log_bytes: LOG_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / DISK_SHARE) })
+        let log_bytes = LOG_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / DISK_SHARE);
+        Ok(Self { log_bytes, refill_from: Instant::now() + REFILL_PAUSE })
     }
 
     /// Allocates blocks past the end of the log's file, if it has used up a quarter of them.
@@ -38,6 +45,9 @@ impl Reserve {
     /// Brings the spare file to its full size, unless that would take the disk's last room.
     pub fn fill_spare(self, directory: &Path) -> io::Result<()> {
         let (path, wanted) = (directory.join(SPARE_FILE), self.log_bytes / 4);
+        if Instant::now() < self.refill_from && path.exists() {
+            return Ok(());
+        }
         let held = path.metadata().map_or(0, |found| found.len());
         if held >= wanted || free_bytes(directory)? < 2 * wanted {
             return Ok(());
@@ -45,7 +55,9 @@ impl Reserve {
         // Zeros would take no room on a file system that compresses.
         let mut filling = vec![0; (wanted - held) as usize];
         fastrand::fill(&mut filling);
-        File::options().write(true).create(true).truncate(false).open(path)?.write_all_at(&filling, held)
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        // The part that was written would hold on to a quota's last room.
+        file.write_all_at(&filling, held).inspect_err(|_| _ = file.set_len(held))
     }
 }
 
@@ -73,4 +85,23 @@ fn allocate(file: &File, bytes: u64) -> io::Result<()> {
 #[cfg(not(target_os = "linux"))]
 fn allocate(_: &File, _: u64) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spare_that_was_drawn_on_is_refilled_only_after_a_pause() {
+        let root = tempfile::tempdir().unwrap();
+        let size_after_filling = |reserve: Reserve| {
+            reserve.fill_spare(root.path()).unwrap();
+            root.path().join(SPARE_FILE).metadata().unwrap().len()
+        };
+        let full = size_after_filling(Reserve::for_disk_of(root.path()).unwrap());
+        assert!(release_spare(root.path()));
+        let reopened = Reserve::for_disk_of(root.path()).unwrap();
+        assert!(size_after_filling(reopened) < full);
+        assert_eq!(size_after_filling(Reserve { refill_from: Instant::now(), ..reopened }), full);
+    }
 }
