@@ -4,6 +4,7 @@
 """
 
 import os
+import subprocess
 
 import pytest
 
@@ -59,4 +60,8 @@ def test_a_cluster_is_upgraded_one_node_at_a_time(tmp_path, order):
             cluster.await_identical(topic, partition)
         assert all(node.answers for node in cluster.nodes.values())
         assert "after a crash" not in events(cluster)
+        assert "feature level 1 -> " in events(cluster)
+        command = [os.environ["HIGHWATER_RELEASE"], "events", "-b", cluster.bootstrap]
+        released = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        assert released.returncode == 0 and topic in released.stdout, released.stderr
         assert not [node.id for node in cluster.nodes.values() if " ERROR " in node.output.read_text()]

@@ -69,7 +69,7 @@ impl Inspector {
     /// The events that come after `page`.
     pub fn follow(&self, page: &EventPage, topic: Option<String>) -> EventStream {
         let wait_ms = POLL.as_millis().try_into().unwrap_or(u32::MAX);
-        let query = EventsQuery { after: page.latest, topic, newest: None, wait_ms };
+        let query = EventsQuery { after: page.latest, topic, wait_ms, ..EventsQuery::default() };
         EventStream { inspector: self.clone(), query, cluster_id: page.cluster_id.clone() }
     }
 

@@ -24,6 +24,14 @@ pub struct Event {
 }
 
 impl Event {
+    /// The lowest level at which a program can read it. Every new kind of subject, change or reason belongs here.
+    pub fn required_level(&self) -> FeatureLevel {
+        match self.change {
+            Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
+            _ => FeatureLevel::INITIAL,
+        }
+    }
+
     /// Whether a replica cut records that it knew to be committed, other than to copy them again.
     pub fn cuts_committed_records(&self) -> bool {
         matches!(self.change, Change::Truncated { committed: 1.., .. })

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Operation, Resource};
 use crate::words::{Excerpt, Text};
 use crate::{
-    Address, Broker, BrokerState, Cause, Change, Controller, Event, Fault, Image, LeaderEpoch, LogEnd, NodeId, Offset,
-    Partition, Position, Subject, Timestamp, Topic, TopicId,
+    Address, Broker, BrokerState, Cause, Change, Controller, Event, Fault, FeatureLevel, Image, LeaderEpoch, LogEnd,
+    NodeId, Offset, Partition, Position, Subject, Timestamp, Topic, TopicId,
 };
 
 pub const VERSION: u32 = 1;
@@ -68,7 +68,7 @@ pub enum QueryError {
     Denied { problem: String },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EventsQuery {
     /// The sequence number of the last event that the caller has.
@@ -79,6 +79,16 @@ pub struct EventsQuery {
     pub newest: Option<usize>,
     /// How long the broker may wait for there to be any.
     pub wait_ms: u32,
+    /// Events of a higher level are left out, since the caller could not read them. A request that names none is
+    /// taken for one of the first level.
+    #[serde(default)]
+    pub feature_level: FeatureLevel,
+}
+
+impl Default for EventsQuery {
+    fn default() -> Self {
+        Self { after: 0, topic: None, newest: None, wait_ms: 0, feature_level: FeatureLevel::LATEST }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -304,7 +314,8 @@ impl EventsQuery {
             Subject::Topic { topic } | Subject::Partition { topic, .. } => Resource::Topic(topic),
             Subject::Group { group } => Resource::Group(group),
         };
-        (self.topic.is_none() || event.subject.topic() == self.topic.as_deref())
+        event.required_level() <= self.feature_level
+            && (self.topic.is_none() || event.subject.topic() == self.topic.as_deref())
             && rights(Operation::Describe, resource)
             && (!matches!(event.change, Change::Setting { .. }) || rights(Operation::DescribeConfigs, resource))
     }
