@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from confluent_kafka import Consumer, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
 from clients import admin, consumer, result, settings, take
 from cluster import CONTROLLER, Cluster, stays, until
@@ -240,6 +240,37 @@ def test_a_deposed_coordinator_answers_nothing_even_before_it_hears_of_it(launch
     cluster[old].link.up.set()
     cluster.await_brokers()
     stays(lambda: committed(cluster, "deposed", topic) == 2, 1)
+
+
+@pytest.mark.beyond
+@pytest.mark.parametrize("fault", ["cut_off", "moved"])
+def test_librdkafka_without_heartbeats_takes_its_offset_fetch_to_the_next_coordinator(launch, fault):
+    cluster = launch(SHORT_SESSIONS | {"offsets.topic.num.partitions": 1}, split=True)
+    topic = cluster.topic()
+    cluster.write(topic, [b"a", b"b", b"c"])
+    commit(cluster, "quiet", topic, 1)
+    asking, reading = (consumer(cluster, "quiet") for _ in range(2))
+    for client in asking, reading:
+        assert client.committed([TopicPartition(topic, 0)], 30)[0].offset == 1
+    old, _ = cluster.at_coordinator("quiet")
+    cluster[old].link.up.clear()
+    with cluster[old % 3 + 1].connect() as other:
+        new = until(lambda: (found := other.coordinator("quiet")) != old and found)
+    with cluster[new].connect() as successor:
+        until(lambda: successor.commit("quiet", topic, 2) == Error.NONE)
+    with cluster[old].connect() as stale:
+        if fault == "moved":
+            cluster[old].link.up.set()
+            until(lambda: stale.coordinator("quiet") == new)
+        until(lambda: stale.committed("quiet", topic)[0] == NOT_COORDINATOR)
+
+    reading.assign([TopicPartition(topic, 0)])
+    assert asking.committed([TopicPartition(topic, 0)], 40)[0].offset == 2
+    # The records are another matter: their leader may be the broker that is cut off.
+    cluster[old].link.up.set()
+    assert take(reading, 1)[0].value() == b"c"
+    for client in asking, reading:
+        client.close()
 
 
 def test_a_commit_without_enough_replicas_is_refused_and_the_last_one_stays_readable(launch):

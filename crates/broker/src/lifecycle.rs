@@ -206,9 +206,10 @@ impl Broker {
         self.context.link.failed().await.into()
     }
 
-    /// The committed offsets of the groups that this broker coordinates.
-    pub async fn group_offsets(&self) -> Vec<groups::GroupOffset> {
-        groups::committed_offsets(&self.context).await
+    /// The committed offsets of the groups that this broker coordinates, for at most `limit` pairs of a group and a
+    /// topic, and the number of pairs that are left out. Groups with members come first.
+    pub async fn group_offsets(&self, limit: usize) -> (Vec<groups::GroupOffset>, usize) {
+        groups::committed_offsets(&self.context, limit).await
     }
 
     /// Hands over its leaderships, flushes, and leaves the marker of a clean stop.

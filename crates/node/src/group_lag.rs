@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_broker::Broker;
+use highwater_broker::{Broker, GroupOffset};
 use highwater_client::{Admin, OffsetSpec, TopicPartition};
 use highwater_metadata::Address;
 use highwater_security::Credentials;
@@ -12,13 +12,27 @@ use highwater_security::Credentials;
 /// A frozen leader must not make a scrape time out, and take every other metric with it.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// A broker can hold far more groups than a monitoring system should be given series.
+const MOST_SERIES: usize = 20_000;
+
 /// Records, by group and topic.
-pub(crate) type GroupLag = BTreeMap<(Arc<str>, Arc<str>), i64>;
+type Series = BTreeMap<(Arc<str>, Arc<str>), i64>;
+
+#[derive(Default)]
+pub(crate) struct GroupLag {
+    pub series: Series,
+    /// How many series are past the limit.
+    pub left_out: usize,
+}
+
+pub(crate) async fn measure(broker: &Broker, address: &Address, credentials: &Credentials) -> GroupLag {
+    let (committed, left_out) = broker.group_offsets(MOST_SERIES).await;
+    GroupLag { series: sum_by_topic(committed, address, credentials).await.unwrap_or_default(), left_out }
+}
 
 /// Only leaders know where their partitions end, so this asks them as a client of the broker at `address`. A topic
 /// with a partition whose end is unknown is left out, since a partial sum would look like progress.
-pub(crate) async fn measure(broker: &Broker, address: &Address, credentials: &Credentials) -> Option<GroupLag> {
-    let committed = broker.group_offsets().await;
+async fn sum_by_topic(committed: Vec<GroupOffset>, address: &Address, credentials: &Credentials) -> Option<Series> {
     let partitions: BTreeSet<_> =
         committed.iter().map(|it| TopicPartition::new(it.topic.clone(), it.partition)).collect();
     if partitions.is_empty() {

@@ -27,10 +27,14 @@ pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Re
     if let Some(broker) = broker {
         broker.register_metrics(&mut registry, with_names);
         let lags = Family::<_, Gauge>::default();
-        for ((group, topic), lag) in group_lag {
+        for ((group, topic), lag) in group_lag.series {
             lags.get_or_create(&[("group", group.to_string()), ("topic", topic.to_string())]).set(lag);
         }
         registry.register("group_lag_records", "Records after a group's committed offsets", lags);
+        if with_names {
+            let left_out = ConstGauge::new(group_lag.left_out as i64);
+            registry.register("group_lag_series_omitted", "Series of group lag that are past the limit", left_out);
+        }
     }
     let mut text = String::new();
     encode(&mut text, &registry)?;

@@ -14,6 +14,7 @@ mod shard;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::{OFFSETS_TOPIC, Topic};
 use kafka_protocol::ResponseError;
@@ -21,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use self::coordinator::GroupOffset;
-use self::coordinator::{Listing, Outcome, Request};
+use self::coordinator::{Listing, Outcome, Request, SubscriptionCount};
 use self::limits::Limits;
 use self::refusal::{RequestKind, Role, refusal};
 use self::reports::Reports;
@@ -64,9 +65,35 @@ pub async fn report_rebalances(context: Arc<Context>) {
 }
 
 /// The committed offsets of the groups that this broker coordinates, without those that it is still loading.
-pub async fn committed_offsets(context: &Arc<Context>) -> Vec<GroupOffset> {
-    let answers = futures_util::future::join_all(shards(context).iter().map(|shard| shard.ask(Command::Offsets))).await;
-    answers.into_iter().flatten().flatten().collect()
+///
+/// It takes at most `limit` pairs of a group and a topic, groups with members first, and returns how many it left out.
+pub async fn committed_offsets(context: &Arc<Context>, limit: usize) -> (Vec<GroupOffset>, usize) {
+    let shards = shards(context);
+    // Asking for none counts them, and copies nothing.
+    let none = SubscriptionCount::default();
+    let answers = join_all(shards.iter().map(|shard| shard.ask(move |reply| Command::Offsets(none, reply)))).await;
+    let counted = shards.iter().zip(answers).filter_map(|(shard, answer)| Some((shard, answer.ok()?.left_out)));
+    let (shards, counts): (Vec<_>, Vec<_>) = counted.unzip();
+
+    let shares = shards.into_iter().zip(share_out(limit, counts));
+    let samples = join_all(shares.map(|(shard, room)| shard.ask(move |reply| Command::Offsets(room, reply)))).await;
+    let (mut offsets, mut left_out) = (Vec::new(), 0);
+    for sample in samples.into_iter().flatten() {
+        offsets.extend(sample.offsets);
+        left_out += sample.left_out.with_members + sample.left_out.without_members;
+    }
+    (offsets, left_out)
+}
+
+/// Lowers the counts until their sum is within `limit`. Groups with members are served first.
+fn share_out(mut limit: usize, mut counts: Vec<SubscriptionCount>) -> Vec<SubscriptionCount> {
+    let mut grant = |wanted: &mut usize| {
+        *wanted = limit.min(*wanted);
+        limit -= *wanted;
+    };
+    counts.iter_mut().for_each(|count| grant(&mut count.with_members));
+    counts.iter_mut().for_each(|count| grant(&mut count.without_members));
+    counts
 }
 
 /// Puts a request to the group's coordinator, if that is here.
@@ -108,7 +135,7 @@ async fn list(context: &Arc<Context>) -> Vec<Result<Vec<Listing>, ResponseError>
         let leader = view.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(index)?.leader);
         if leader == Some(context.me) { Err(ResponseError::CoordinatorLoadInProgress) } else { Ok(Vec::new()) }
     });
-    futures_util::future::join_all(listings).await
+    join_all(listings).await
 }
 
 fn shard_of(context: &Arc<Context>, group: &str) -> Option<Shard> {
@@ -149,6 +176,17 @@ fn java_hash(text: &str) -> i32 {
 
 #[cfg(test)]
 mod tests {
+    use super::{SubscriptionCount, share_out};
+
+    #[test]
+    fn groups_with_members_get_their_share_first_in_whichever_partition() {
+        let count = |with_members, without_members| SubscriptionCount { with_members, without_members };
+        let wanted = vec![count(1, 100), count(5, 100)];
+        assert_eq!(share_out(10, wanted.clone()), [count(1, 4), count(5, 0)]);
+        assert_eq!(share_out(3, wanted.clone()), [count(1, 0), count(2, 0)]);
+        assert_eq!(share_out(1000, wanted.clone()), wanted);
+    }
+
     #[test]
     fn group_ids_hash_as_in_java() {
         let hashes = ["", "hello", "polygenelubricants", "\u{1f600}"].map(super::java_hash);

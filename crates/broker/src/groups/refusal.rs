@@ -8,8 +8,6 @@ use crate::api::Freshness;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RequestKind {
-    /// librdkafka never repeats one that was told to look elsewhere, so it waits for as long as there is any doubt.
-    OffsetFetch,
     /// One that is told to wait counts as answered, and its member stays while another coordinator may be expiring it.
     Heartbeat,
     Other,
@@ -21,8 +19,6 @@ pub enum Role {
     /// The view lacks the topic.
     Unknown,
     Leader,
-    /// It has a replica, and the partition has no leader.
-    Candidate,
     Follower,
     None,
 }
@@ -34,7 +30,6 @@ pub fn refusal(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseE
         (Freshness::Behind, Role::None) => false,
         (Freshness::Behind, _) | (Freshness::Unknown, Role::Unknown) => true,
         // A leader that hears neither from its followers nor from a controller has probably been replaced.
-        (_, Role::Leader | Role::Candidate) => kind == RequestKind::OffsetFetch,
         _ => false,
     };
     if may_have_the_job { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator }
@@ -43,7 +38,6 @@ pub fn refusal(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseE
 impl RequestKind {
     pub fn of(request: &Request) -> Self {
         match request {
-            Request::Fetch { .. } => Self::OffsetFetch,
             Request::Heartbeat { .. } => Self::Heartbeat,
             _ => Self::Other,
         }
@@ -56,7 +50,6 @@ impl Role {
             None => Self::Unknown,
             Some(partition) if partition.leader == Some(me) => Self::Leader,
             Some(partition) if !partition.replicas.contains(&me) => Self::None,
-            Some(partition) if partition.leader.is_none() => Self::Candidate,
             Some(_) => Self::Follower,
         }
     }
@@ -68,16 +61,15 @@ mod tests {
 
     #[test]
     fn only_a_broker_that_may_have_the_job_tells_clients_to_wait() {
-        use RequestKind::{Heartbeat, OffsetFetch, Other};
+        use RequestKind::{Heartbeat, Other};
         let waiting = |role, freshness| {
             let waits = |kind: &RequestKind| refusal(*kind, role, freshness) != ResponseError::NotCoordinator;
-            [OffsetFetch, Other, Heartbeat].into_iter().filter(waits).collect::<Vec<_>>()
+            [Other, Heartbeat].into_iter().filter(waits).collect::<Vec<_>>()
         };
-        assert_eq!(waiting(Role::Leader, Freshness::Current), [OffsetFetch, Other, Heartbeat]);
-        assert_eq!(waiting(Role::Follower, Freshness::Behind), [OffsetFetch, Other]);
-        assert_eq!(waiting(Role::Unknown, Freshness::Behind), [OffsetFetch, Other]);
-        assert_eq!(waiting(Role::Leader, Freshness::Unknown), [OffsetFetch]);
-        assert_eq!(waiting(Role::Candidate, Freshness::Current), [OffsetFetch]);
+        assert_eq!(waiting(Role::Leader, Freshness::Current), [Other, Heartbeat]);
+        assert_eq!(waiting(Role::Follower, Freshness::Behind), [Other]);
+        assert_eq!(waiting(Role::Unknown, Freshness::Behind), [Other]);
+        assert_eq!(waiting(Role::Leader, Freshness::Unknown), []);
         assert_eq!(waiting(Role::Follower, Freshness::Current), []);
         assert_eq!(waiting(Role::Follower, Freshness::Unknown), []);
         assert_eq!(waiting(Role::None, Freshness::Behind), []);

@@ -12,7 +12,9 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, error, warn};
 
-use super::coordinator::{Config, Coordinator, GroupId, GroupOffset, Listing, Loader, Now, Outcome, Request, Ticket};
+use super::coordinator::{
+    Config, Coordinator, GroupId, Listing, Loader, Now, OffsetSample, Outcome, Request, SubscriptionCount, Ticket,
+};
 use super::limits::Account;
 use crate::context::{Context, wall_clock};
 use crate::error::PartitionError;
@@ -43,7 +45,7 @@ pub struct Shard {
 pub enum Command {
     Request { group: GroupId, request: Request, reply: oneshot::Sender<Outcome> },
     List(Reply<Vec<Listing>>),
-    Offsets(Reply<Vec<GroupOffset>>),
+    Offsets(SubscriptionCount, Reply<OffsetSample>),
 }
 
 type Reply<T> = oneshot::Sender<Result<T, ResponseError>>;
@@ -79,7 +81,7 @@ impl Command {
         match self {
             Self::Request { reply, .. } => _ = reply.send(Err(error)),
             Self::List(reply) => _ = reply.send(Err(error)),
-            Self::Offsets(reply) => _ = reply.send(Err(error)),
+            Self::Offsets(_, reply) => _ = reply.send(Err(error)),
         }
     }
 }
@@ -159,7 +161,7 @@ impl Desk {
             }
             _ if !self.coordinator.is_sure() => command.refuse(ResponseError::CoordinatorLoadInProgress),
             Command::List(reply) => _ = reply.send(Ok(self.coordinator.list())),
-            Command::Offsets(reply) => _ = reply.send(Ok(self.coordinator.offsets())),
+            Command::Offsets(room, reply) => _ = reply.send(Ok(self.coordinator.offsets(room))),
         }
     }
 

@@ -107,11 +107,11 @@ async fn scrape(
     let turn = shared.scraping.clone().lock_owned().await;
     let group_lag = match (roles.broker.get(), &roles.broker_address) {
         (Some(broker), Some(address)) if with_names => group_lag::measure(broker, address, &roles.to_brokers).await,
-        _ => None,
+        _ => group_lag::GroupLag::default(),
     };
     let text = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        metrics::render(&roles, with_names, group_lag.unwrap_or_default())
+        metrics::render(&roles, with_names, group_lag)
     });
     match text.await {
         Ok(Ok(text)) => ([(header::CONTENT_TYPE, METRICS_TYPE)], text).into_response(),

@@ -28,7 +28,7 @@ pub fn hide_topics(roster: &mut Roster, is_visible: impl Fn(&str) -> bool) {
     }
 }
 
-/// `None` if it is malformed, or subscribes to a hidden topic.
+/// `None` if it is malformed, or subscribes to a hidden topic. It may end after any field, as kafka-go's does.
 fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Bytes> {
     let (mut reader, mut out) = (Reader(bytes), Vec::new());
     let Some(version) = copy_version(&mut reader, &mut out) else { return Some(Bytes::new()) };
@@ -36,7 +36,7 @@ fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Byte
         (0..reader.i32()?).try_for_each(|_| is_visible(reader.nullable_str()??).then_some(()))
     })?);
     skip_user_data(&mut reader, &mut out)?;
-    if version >= OWNED_PARTITIONS_SINCE {
+    if version >= OWNED_PARTITIONS_SINCE && !reader.0.is_empty() {
         let mut owned = Vec::new();
         for _ in 0..reader.i32()? {
             let (topic, entry) = topic_with_partitions(&mut reader)?;
@@ -45,10 +45,10 @@ fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Byte
         out.put_i32(owned.len() as i32);
         owned.into_iter().for_each(|entry| out.put_slice(entry));
     }
-    if version >= GENERATION_SINCE {
+    if version >= GENERATION_SINCE && !reader.0.is_empty() {
         out.put_i32(reader.i32()?);
     }
-    if version >= RACK_SINCE {
+    if version >= RACK_SINCE && !reader.0.is_empty() {
         out.put_slice(span(&mut reader, |reader| reader.nullable_str().map(drop))?);
     }
     Some(out.into())
@@ -73,8 +73,11 @@ fn copy_version(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<i16> {
     Some(version)
 }
 
-/// Writes empty data in its place, or null if it was null.
+/// Writes empty data in its place, null if it was null, and nothing if the input has ended.
 fn skip_user_data(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<()> {
+    if reader.0.is_empty() {
+        return Some(());
+    }
     let length = reader.i32()?;
     reader.0.split_off(..usize::try_from(length).unwrap_or(0))?;
     out.put_i32(length.clamp(-1, 0));
@@ -121,8 +124,17 @@ mod tests {
         let shown = [b"\0\x03", ONE, OPEN, NONE, ONE, OPEN, PARTITIONS, GENERATION_AND_RACK].concat();
         assert_eq!(subscription(&sent, &is_open).unwrap(), shown);
         assert_eq!(subscription(&shown, &is_open).unwrap(), shown);
-        assert!((2..shown.len()).all(|length| subscription(&shown[..length], &is_open).is_none()));
+        let readable = (2..shown.len()).filter_map(|length| subscription(&shown[..length], &is_open));
+        // These are the ends of the topics, the user data, the owned partitions and the generation.
+        assert_eq!(readable.collect::<Vec<_>>(), [12, 16, 34, 38].map(|length| &shown[..length]));
         assert_eq!(subscription(&[b"\0\0", ONE, SECRET, NONE].concat(), &is_open), None);
+    }
+
+    #[test]
+    fn kafka_gos_subscription_is_shown_although_it_lacks_the_owned_partitions() {
+        let of = |topic, user_data| [b"\0\x01", ONE, topic, user_data].concat();
+        assert_eq!(subscription(&of(OPEN, USER_DATA), &is_open).unwrap(), of(OPEN, NONE));
+        assert_eq!(subscription(&of(SECRET, NONE), &is_open), None);
     }
 
     #[test]

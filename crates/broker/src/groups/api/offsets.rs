@@ -25,6 +25,10 @@ use crate::groups::coordinator::{Answer, Commit, Fetched, Outcome, Position, Req
 
 /// The partitions that a fetch names, each once however often it is repeated. `None` means all.
 type Wanted = Option<BTreeMap<TopicName, BTreeSet<i32>>>;
+type FetchedTopics = Vec<(TopicName, Vec<(i32, Fetched)>)>;
+
+/// The first version of OffsetFetch that has UNSTABLE_OFFSET_COMMIT.
+const UNSTABLE_SINCE: i16 = 7;
 
 pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
@@ -77,12 +81,13 @@ pub async fn offset_fetch(call: &Call<'_>, request: OffsetFetchRequest) -> Offse
         let topics =
             group.topics.map(|topics| wanted(topics.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
         let fetched = match bytes {
-            ..FULL_RESPONSE_BYTES => fetch(call, &group.group_id, topics, request.require_stable).await,
+            ..FULL_RESPONSE_BYTES => fetch(call, &group.group_id, topics.clone(), request.require_stable).await,
             _ => Err(RESPONSE_FULL),
         };
         let response =
             OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(code(&fetched));
-        let response = response.with_topics(fetched.unwrap_or_default().iter().map(topic_response).collect());
+        let fetched = fetched.unwrap_or_else(|error| refused_topics(call, topics, error));
+        let response = response.with_topics(fetched.iter().map(topic_response).collect());
         let partitions: usize = response.topics.iter().map(|topic| size_of_val(&*topic.partitions)).sum();
         bytes += partitions + response.compute_size(call.version).unwrap_or_default();
         groups.push(response);
@@ -114,15 +119,9 @@ pub async fn offset_delete(call: &Call<'_>, request: OffsetDeleteRequest) -> Off
 /// The older form of the response, which has the same contents in other types.
 async fn fetch_for_one_group(call: &Call<'_>, request: OffsetFetchRequest) -> OffsetFetchResponse {
     let topics = request.topics.map(|topics| wanted(topics.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
-    let fetched = match fetch(call, &request.group_id, topics.clone(), request.require_stable).await {
-        Ok(fetched) => fetched,
-        Err(error) if call.version >= 2 => return OffsetFetchResponse::default().with_error_code(error.code()),
-        // Version 1 has no error for the whole request.
-        Err(error) => {
-            let failed = |partitions: BTreeSet<i32>| partitions.into_iter().map(|index| (index, Err(error))).collect();
-            topics.into_iter().flatten().map(|(topic, partitions)| (topic, failed(partitions))).collect()
-        }
-    };
+    let fetched = fetch(call, &request.group_id, topics.clone(), request.require_stable).await;
+    let error_code = if call.version >= 2 { code(&fetched) } else { 0 };
+    let fetched = fetched.unwrap_or_else(|error| refused_topics(call, topics, error));
     let topics = fetched.iter().map(topic_response).map(|topic| {
         let partitions = topic.partitions.into_iter().map(|partition| {
             OffsetFetchResponsePartition::default()
@@ -134,16 +133,24 @@ async fn fetch_for_one_group(call: &Call<'_>, request: OffsetFetchRequest) -> Of
         });
         OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
     });
-    OffsetFetchResponse::default().with_topics(topics.collect())
+    OffsetFetchResponse::default().with_error_code(error_code).with_topics(topics.collect())
+}
+
+/// What a fetch that has failed as a whole says about the partitions that it named.
+fn refused_topics(call: &Call<'_>, topics: Wanted, error: ResponseError) -> FetchedTopics {
+    let error = match error {
+        // Version 1 has no error for the whole request.
+        _ if call.version < 2 => error,
+        // On this error librdkafka looks for the coordinator, but repeats the fetch only if a partition is unstable.
+        ResponseError::NotCoordinator if call.version >= UNSTABLE_SINCE => ResponseError::UnstableOffsetCommit,
+        _ => return Vec::new(),
+    };
+    let failed = |partitions: BTreeSet<i32>| partitions.into_iter().map(|index| (index, Err(error))).collect();
+    topics.into_iter().flatten().map(|(topic, partitions)| (topic, failed(partitions))).collect()
 }
 
 /// A topic that the caller may not describe is refused if it was named, and left out if all were asked for.
-async fn fetch(
-    call: &Call<'_>,
-    group: &str,
-    mut topics: Wanted,
-    stable: bool,
-) -> Result<Vec<(TopicName, Vec<(i32, Fetched)>)>, ResponseError> {
+async fn fetch(call: &Call<'_>, group: &str, mut topics: Wanted, stable: bool) -> Result<FetchedTopics, ResponseError> {
     let is_denied = |topic: &str| call.caller.require(Operation::Describe, Resource::Topic(topic)).is_err();
     let denied: Vec<_> = topics.iter_mut().flat_map(|all| all.extract_if(.., |topic, _| is_denied(topic))).collect();
     let mut fetched = match ask(call, group, Request::Fetch { topics, stable }).await? {

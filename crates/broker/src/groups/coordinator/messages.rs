@@ -194,3 +194,17 @@ pub struct GroupOffset {
     pub partition: i32,
     pub offset: Offset,
 }
+
+/// A number of subscriptions, each being one group's offsets in one topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SubscriptionCount {
+    pub with_members: usize,
+    pub without_members: usize,
+}
+
+/// The offsets of some subscriptions, each of them whole, and how many others there are.
+#[derive(Debug, Default)]
+pub struct OffsetSample {
+    pub offsets: Vec<GroupOffset>,
+    pub left_out: SubscriptionCount,
+}

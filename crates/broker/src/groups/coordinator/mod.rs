@@ -206,17 +206,40 @@ impl Coordinator {
         self.groups.values().map(|group| group.listing()).collect()
     }
 
-    /// Every group's committed offsets in the topics that exist.
-    pub fn offsets(&self) -> Vec<GroupOffset> {
-        let all = self.groups.values().flat_map(|group| {
-            group.current_offsets(&self.context.image).map(|(topic, partition, committed)| GroupOffset {
-                group: group.id.clone(),
-                topic: topic.clone(),
-                partition,
-                offset: committed.position.offset,
-            })
-        });
-        all.filter(|it| self.context.image.topic_ids.contains_key(&it.topic)).collect()
+    /// The committed offsets in the topics that exist, of as many subscriptions as there is `room` for.
+    pub fn offsets(&self, mut room: SubscriptionCount) -> OffsetSample {
+        let image = &self.context.image;
+        let mut sample = OffsetSample::default();
+        for group in self.groups.values() {
+            let (room, left_out) = if group.members.is_empty() {
+                (&mut room.without_members, &mut sample.left_out.without_members)
+            } else {
+                (&mut room.with_members, &mut sample.left_out.with_members)
+            };
+            let mut previous_topic = None;
+            let mut is_taken = false;
+            let offsets = group.current_offsets(image).filter(|(topic, ..)| image.topic_ids.contains_key(*topic));
+            for (topic, partition, committed) in offsets {
+                if previous_topic.replace(topic) != Some(topic) {
+                    is_taken = *room > 0;
+                    if is_taken {
+                        *room -= 1;
+                    } else {
+                        *left_out += 1;
+                    }
+                }
+                if is_taken {
+                    let offset = committed.position.offset;
+                    sample.offsets.push(GroupOffset {
+                        group: group.id.clone(),
+                        topic: topic.clone(),
+                        partition,
+                        offset,
+                    });
+                }
+            }
+        }
+        sample
     }
 
     /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted by a sweep.

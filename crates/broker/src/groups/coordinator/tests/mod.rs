@@ -210,6 +210,10 @@ impl Rig {
         self.fetch(topic, false).unwrap().map(|committed| committed.position.offset.0)
     }
 
+    fn all_offsets(&self) -> Vec<GroupOffset> {
+        self.coordinator.offsets(SubscriptionCount { with_members: usize::MAX, without_members: usize::MAX }).offsets
+    }
+
     fn describe(&mut self) -> Description {
         let Ok(Answer::Described(description)) = self.ask(Request::Describe) else { panic!("not a description") };
         description

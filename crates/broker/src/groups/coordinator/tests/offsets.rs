@@ -33,7 +33,20 @@ fn each_partition_of_a_commit_has_its_own_result() {
     let unknown = Err(UnknownTopicOrPartition);
     assert_eq!(outcome, each([Ok(()), Err(OffsetMetadataTooLarge), unknown, unknown]));
     let only = GroupOffset { group: "group".into(), topic: "a".into(), partition: 0, offset: Offset(1) };
-    assert_eq!(rig.coordinator.offsets(), [only]);
+    assert_eq!(rig.all_offsets(), [only]);
+}
+
+#[test]
+fn a_sample_of_the_offsets_takes_whole_topics_and_counts_the_rest() {
+    let mut rig = Rig::new(&[]);
+    let topics = ["a", "b"].map(|topic| (topic.into(), vec![(0, position(1, "")), (1, position(1, ""))])).into();
+    rig.ask(Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) })).unwrap();
+    let count = |with_members, without_members| SubscriptionCount { with_members, without_members };
+    let sample = rig.coordinator.offsets(count(0, 1));
+    assert_eq!((sample.offsets.as_slice(), sample.left_out), (&rig.all_offsets()[..2], count(0, 1)));
+    rig.form([Client::new()]);
+    let sample = rig.coordinator.offsets(count(0, 1));
+    assert_eq!((sample.offsets.len(), sample.left_out), (0, count(2, 0)));
 }
 
 #[test]
@@ -108,7 +121,7 @@ fn a_deleted_topics_offsets_are_hidden_at_once_and_then_deleted() {
     rig.commit(&Client::new(), "b", 2).unwrap();
     rig.set_replicas(Replicas::Stalled);
     rig.set_topics(&[("b", 2)], &[1]);
-    assert_eq!((rig.offset("a"), rig.coordinator.offsets().len()), (None, 1));
+    assert_eq!((rig.offset("a"), rig.all_offsets().len()), (None, 1));
 
     // Only a tombstone keeps it from showing under the old id.
     rig.image = image(&[("a", 1), ("b", 2)]);

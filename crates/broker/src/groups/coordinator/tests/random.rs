@@ -64,7 +64,7 @@ fn wander(rng: &mut fastrand::Rng) {
     rig.pass(3 * REBALANCE);
     assert!(open.keys().all(|ticket| !rig.waits(*ticket)), "a request was never answered");
     assert_eq!(rig.standing().1, 0, "a silent member stayed");
-    let before = (rig.coordinator.offsets(), rig.coordinator.usage().offsets);
+    let before = (rig.all_offsets(), rig.coordinator.usage().offsets);
     rig.fail_over();
-    assert_eq!((rig.coordinator.offsets(), rig.coordinator.usage().offsets), before);
+    assert_eq!((rig.all_offsets(), rig.coordinator.usage().offsets), before);
 }
