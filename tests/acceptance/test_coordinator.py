@@ -262,7 +262,7 @@ def test_librdkafka_without_heartbeats_takes_its_offset_fetch_to_the_next_coordi
         if fault == "moved":
             cluster[old].link.up.set()
             until(lambda: stale.coordinator("quiet") == new)
-        until(lambda: stale.committed("quiet", topic)[0] == NOT_COORDINATOR)
+        until(lambda: stale.heartbeat("quiet", 1, "member") == NOT_COORDINATOR)
 
     reading.assign([TopicPartition(topic, 0)])
     assert asking.committed([TopicPartition(topic, 0)], 40)[0].offset == 2

@@ -66,7 +66,7 @@ def test_a_consumer_that_starts_while_its_coordinator_is_unsure_reads_once_that_
     source = consumer(cluster, "patient", bootstrap_servers=f"127.0.0.1:{cluster[coordinator].port}")
     source.assign([TopicPartition(topic, 0)])
     until(lambda: connection.heartbeat("patient", 1, "member") == NOT_COORDINATOR)
-    assert connection.committed("patient", topic)[0] == NOT_COORDINATOR
+    assert connection.committed("patient", topic)[0] == COORDINATOR_LOAD_IN_PROGRESS
     for node in others:
         node.resume()
     assert take(source, 1)[0].value() == b"unread"
