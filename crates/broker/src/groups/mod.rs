@@ -98,7 +98,7 @@ fn share_out(mut limit: usize, mut counts: Vec<SubscriptionCount>) -> Vec<Subscr
 
 /// Puts a request to the group's coordinator, if that is here.
 async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
-    let kind = RequestKind::of(&request, call.version);
+    let kind = RequestKind::of(&request);
     let mut shard = shard_of(call.context, group);
     if shard.is_none() {
         // The client may have heard of this broker's job sooner than the broker.

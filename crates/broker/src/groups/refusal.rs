@@ -6,14 +6,11 @@ use kafka_protocol::ResponseError;
 use super::coordinator::Request;
 use crate::api::Freshness;
 
-/// The first version of OffsetFetch that has UNSTABLE_OFFSET_COMMIT, which makes librdkafka repeat it.
-pub const UNSTABLE_SINCE: i16 = 7;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RequestKind {
-    /// One before [`UNSTABLE_SINCE`]. librdkafka never repeats it once it was told to look elsewhere, so it waits for
-    /// as long as there is any doubt.
-    OldOffsetFetch,
+    /// One that does not ask for stable offsets. It waits for as long as there is any doubt: told to look elsewhere, an
+    /// old librdkafka consumer never repeats it, and librdkafka's admin client crashes.
+    PlainOffsetFetch,
     /// One that is told to wait counts as answered, and its member stays while another coordinator may be expiring it.
     Heartbeat,
     Other,
@@ -38,16 +35,16 @@ pub fn refusal(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseE
         (Freshness::Behind, Role::None) => false,
         (Freshness::Behind, _) | (Freshness::Unknown, Role::Unknown) => true,
         // A leader that hears neither from its followers nor from a controller has probably been replaced.
-        (_, Role::Leader | Role::Candidate) => kind == RequestKind::OldOffsetFetch,
+        (_, Role::Leader | Role::Candidate) => kind == RequestKind::PlainOffsetFetch,
         _ => false,
     };
     if may_have_the_job { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator }
 }
 
 impl RequestKind {
-    pub fn of(request: &Request, version: i16) -> Self {
+    pub fn of(request: &Request) -> Self {
         match request {
-            Request::Fetch { .. } if version < UNSTABLE_SINCE => Self::OldOffsetFetch,
+            Request::Fetch { stable: false, .. } => Self::PlainOffsetFetch,
             Request::Heartbeat { .. } => Self::Heartbeat,
             _ => Self::Other,
         }
@@ -72,16 +69,16 @@ mod tests {
 
     #[test]
     fn only_a_broker_that_may_have_the_job_tells_clients_to_wait() {
-        use RequestKind::{Heartbeat, OldOffsetFetch, Other};
+        use RequestKind::{Heartbeat, Other, PlainOffsetFetch};
         let waiting = |role, freshness| {
             let waits = |kind: &RequestKind| refusal(*kind, role, freshness) != ResponseError::NotCoordinator;
-            [OldOffsetFetch, Other, Heartbeat].into_iter().filter(waits).collect::<Vec<_>>()
+            [PlainOffsetFetch, Other, Heartbeat].into_iter().filter(waits).collect::<Vec<_>>()
         };
-        assert_eq!(waiting(Role::Leader, Freshness::Current), [OldOffsetFetch, Other, Heartbeat]);
-        assert_eq!(waiting(Role::Follower, Freshness::Behind), [OldOffsetFetch, Other]);
-        assert_eq!(waiting(Role::Unknown, Freshness::Behind), [OldOffsetFetch, Other]);
-        assert_eq!(waiting(Role::Leader, Freshness::Unknown), [OldOffsetFetch]);
-        assert_eq!(waiting(Role::Candidate, Freshness::Current), [OldOffsetFetch]);
+        assert_eq!(waiting(Role::Leader, Freshness::Current), [PlainOffsetFetch, Other, Heartbeat]);
+        assert_eq!(waiting(Role::Follower, Freshness::Behind), [PlainOffsetFetch, Other]);
+        assert_eq!(waiting(Role::Unknown, Freshness::Behind), [PlainOffsetFetch, Other]);
+        assert_eq!(waiting(Role::Leader, Freshness::Unknown), [PlainOffsetFetch]);
+        assert_eq!(waiting(Role::Candidate, Freshness::Current), [PlainOffsetFetch]);
         assert_eq!(waiting(Role::Follower, Freshness::Current), []);
         assert_eq!(waiting(Role::Follower, Freshness::Unknown), []);
         assert_eq!(waiting(Role::None, Freshness::Behind), []);

@@ -22,11 +22,13 @@ use kafka_protocol::protocol::Encodable;
 use super::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, identity, item_codes, text, turn_for, unexpected};
 use crate::api::{Call, Freshness, PATIENTLY, by_topic};
 use crate::groups::coordinator::{Answer, Commit, Fetched, Outcome, Position, Request, TopicName};
-use crate::groups::refusal::UNSTABLE_SINCE;
 
 /// The partitions that a fetch names, each once however often it is repeated. `None` means all.
 type Wanted = Option<BTreeMap<TopicName, BTreeSet<i32>>>;
 type FetchedTopics = Vec<(TopicName, Vec<(i32, Fetched)>)>;
+
+/// The first version of OffsetFetch that has UNSTABLE_OFFSET_COMMIT.
+const UNSTABLE_SINCE: i16 = 7;
 
 pub async fn offset_commit(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
