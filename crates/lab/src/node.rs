@@ -141,7 +141,7 @@ impl Node {
         }
         if self.role == Role::Broker {
             let data = self.data_directory();
-            highwater_log::outage::watch(&data).map_err(Error::io(format!("write to {}", data.display())))?;
+            highwater_log::power_loss::watch(&data).map_err(Error::io(format!("write to {}", data.display())))?;
         }
         let log = self.log_file();
         let output = File::options().create(true).append(true).open(&log);

@@ -35,7 +35,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         log.append_as_leader([batch], LeaderEpoch(0), NOW, &mut Vec::new())?;
     }
 
-    let (began, size, mut passes) = (Instant::now(), log.size(), 0);
+    let began = Instant::now();
+    let size = log.size();
+    let mut passes = 0;
     while let Some(job) = log.begin_clean(NOW, log.end(), log.end()) {
         let compacted = job.run(mebibytes << 20, &|_| true, &mut |rewrite| log.install(rewrite))?;
         log.finish_clean(compacted.ok_or("the pass was cut short")?, NOW);
@@ -52,9 +54,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Exactly the second record of each key must be left.
+/// Checks that only the second record of each key is left.
 fn check(log: &Log) -> Result<(), Box<dyn Error>> {
-    let (mut from, mut expected) = (Offset(0), KEYS..2 * KEYS);
+    let mut from = Offset(0);
+    let mut expected = KEYS..2 * KEYS;
     while let Some(slice) = log.read(from, log.end(), 1 << 20, true)? {
         for batch in batch::batches(&slice.read()?) {
             for record in batch?.payload(usize::MAX)?.records() {

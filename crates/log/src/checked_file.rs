@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 const VERSION: u32 = 1;
 
-/// A flipped bit in a digit leaves valid JSON, hence the checksum.
+/// The envelope of a file. The checksum is needed because a flipped bit in a digit still leaves valid JSON.
 #[derive(Serialize, Deserialize)]
 struct Checked {
     crc32c: u32,
@@ -22,7 +22,8 @@ pub(crate) fn encode(state: &impl Serialize) -> io::Result<Vec<u8>> {
     encode_versioned(VERSION, &Checked { crc32c: crc32c::crc32c(state.get().as_bytes()), state })
 }
 
-/// `None` if there is no such file. Damage is [`InvalidData`](io::ErrorKind::InvalidData).
+/// Reads the file, or returns `None` if it does not exist. Damage is reported as
+/// [`InvalidData`](io::ErrorKind::InvalidData).
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     let Some(Checked { crc32c, state }) = read_versioned(path, VERSION)? else { return Ok(None) };
     if crc32c != crc32c::crc32c(state.get().as_bytes()) {
@@ -32,8 +33,8 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     Ok(Some(serde_json::from_str(state.get())?))
 }
 
-/// Like [`read`], and takes a damaged file for a missing one.
-pub(crate) fn read_if_sound<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+/// Like [`read`], but treats a damaged file as a missing one.
+pub(crate) fn read_if_valid<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     match read(path) {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
         read => read,

@@ -1,4 +1,4 @@
-//! The state of a log's flushed part, which its directory holds twice.
+//! The checkpoint: the state of a log's flushed part, stored twice in the partition's directory.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,51 +8,53 @@ use highwater_metadata::{Offset, Timestamp, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::checked_file;
-use crate::epochs::Epochs;
-use crate::producers::Producers;
-use crate::segment::Summary;
-use crate::survey::Damage;
+use crate::epochs::LeaderEpochCache;
+use crate::producers::ProducerStateManager;
+use crate::segment::SegmentSummary;
+use crate::verifier::Damage;
 
-/// The same bytes twice. The directory is changed to suit a checkpoint only once both are on disk, so after a crash
-/// either will do.
+/// Both files hold the same bytes. Segments are removed or renamed only after both are on disk, so after a crash either
+/// copy is safe to use.
 pub(crate) const CHECKPOINT_FILES: [&str; 2] = ["checkpoint.json", "checkpoint.copy.json"];
 
-/// A log as it was at its recovery point. Everything that it describes was on disk before it was.
+/// The state of a log at its recovery point. All the data that it describes was flushed before it was written.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub topic_id: TopicId,
     pub start: Offset,
-    /// Never empty. The last one's end is the recovery point.
+    /// There is at least one segment. The end of the last one is the recovery point.
     pub segments: Vec<SavedSegment>,
-    pub epochs: Epochs,
-    pub producers: Producers,
+    pub epochs: LeaderEpochCache,
+    pub producers: ProducerStateManager,
     pub cleaned: Cleaned,
     pub purged_below: Offset,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SavedSegment {
-    pub summary: Summary,
+    pub summary: SegmentSummary,
     pub offset_entries: usize,
     pub time_entries: usize,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub damage: Vec<Damage>,
-    /// If staged files with this mark exist, they are the segment's, and have yet to be renamed.
+    /// If staged files with this id exist, they belong to the segment and have not been renamed yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stage: Option<u64>,
 }
 
-/// How far compaction has come.
+/// The progress of the log cleaner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cleaned {
     /// No key occurs twice below this offset.
     pub below: Offset,
-    /// For each pass that left tombstones which are still there: the offset that it reached, and when. Both rise.
+    /// For each cleaner pass whose tombstones are still in the log, the offset that it reached and its time. Both
+    /// increase along the list.
     pub tombstones: Vec<(Offset, Timestamp)>,
 }
 
 impl Checkpoint {
-    /// The first sound copy. If there is a damaged one and no other, that is [`InvalidData`](io::ErrorKind::InvalidData).
+    /// Reads the first valid copy. Fails with [`InvalidData`](io::ErrorKind::InvalidData) if every existing copy is
+    /// damaged.
     pub fn read(directory: &Path) -> io::Result<Option<Self>> {
         let read = |index: usize| checked_file::read(&directory.join(CHECKPOINT_FILES[index]));
         match read(0) {
@@ -62,7 +64,7 @@ impl Checkpoint {
         }
     }
 
-    /// Whether both copies are the same, or there is none.
+    /// Returns whether both copies are identical or both are missing.
     pub fn copies_agree(directory: &Path) -> io::Result<bool> {
         let [first, second] = CHECKPOINT_FILES.map(|name| match fs::read(directory.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -71,23 +73,23 @@ impl Checkpoint {
         Ok(first? == second?)
     }
 
-    /// Where the copies are written before they replace the current ones.
-    pub fn drafts(directory: &Path) -> [PathBuf; 2] {
+    /// Returns the temporary paths to which the copies are written before they replace the current ones.
+    pub fn temp_paths(directory: &Path) -> [PathBuf; 2] {
         CHECKPOINT_FILES.map(|name| directory.join(name).with_added_extension("tmp"))
     }
 
-    /// With `flush`, it returns when they are on disk.
-    pub fn write_drafts(&self, directory: &Path, flush: bool) -> io::Result<()> {
+    /// Writes both temporary files. With `flush`, it also syncs them.
+    pub fn write_temp_files(&self, directory: &Path, flush: bool) -> io::Result<()> {
         let bytes = checked_file::encode(self)?;
-        Self::drafts(directory).iter().try_for_each(|path| {
+        Self::temp_paths(directory).iter().try_for_each(|path| {
             let mut file = File::create(path)?;
             file.write_all(&bytes)?;
             if flush { file.sync_data() } else { Ok(()) }
         })
     }
 
-    pub fn adopt_drafts(directory: &Path) -> io::Result<()> {
-        Self::drafts(directory).iter().try_for_each(|draft| fs::rename(draft, draft.with_extension("")))
+    pub fn commit_temp_files(directory: &Path) -> io::Result<()> {
+        Self::temp_paths(directory).iter().try_for_each(|temp_path| fs::rename(temp_path, temp_path.with_extension("")))
     }
 }
 

@@ -8,40 +8,41 @@ use std::sync::Arc;
 use highwater_metadata::{LeaderEpoch, Offset};
 use highwater_wire::batch::{CRC_START, HEADER_BYTES, Header, NO_TIMESTAMP, Producer};
 
-/// The buffer for finding a batch: the default distance between index entries, and a header.
+/// The buffer size for finding a batch. It covers the default `index.interval.bytes` and one header.
 pub(crate) const LOOKUP_BYTES: usize = 4096 + HEADER_BYTES;
-/// The buffer for reading through a segment.
+/// The buffer size for scanning a whole segment.
 pub(crate) const SCAN_BYTES: usize = 256 << 10;
 
-/// The most that a stored batch's records may take. It has passed the limit that held when it was written.
+/// The decompression limit for stored batches. It can be this high because each batch passed the configured limit when
+/// it was produced.
 pub(crate) const DECOMPRESSED_BYTES: usize = i32::MAX as usize;
 
-/// What a batch's header says, and where the batch lies in its segment.
+/// The header fields of a batch, and the batch's position in its segment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BatchInfo {
     pub position: u64,
     pub size: u64,
     pub base: Offset,
-    /// The offset after the last that it covers.
+    /// The batch's last offset plus one.
     pub next: Offset,
     pub epoch: LeaderEpoch,
-    /// Whether compaction has removed all its records. It then has no timestamp.
+    /// Whether compaction has removed all its records. Such a batch has no timestamp.
     pub emptied: bool,
     /// Whether compaction has removed any of its records.
-    pub thinned: bool,
+    pub compacted: bool,
     pub max_timestamp: i64,
     pub producer: Option<Producer>,
     pub crc: u32,
 }
 
-/// A window on the first `end` bytes of a file.
+/// A buffered reader of the first `end` bytes of a file.
 #[derive(Debug)]
 pub(crate) struct Cursor {
     file: Arc<File>,
     end: u64,
     read_ahead: usize,
     buffer: Vec<u8>,
-    /// Where in the file the valid part of `buffer` comes from.
+    /// The file position of the first byte in `buffer`.
     start: u64,
     valid: usize,
 }
@@ -57,7 +58,7 @@ impl BatchInfo {
             next: Offset(header.next_offset()),
             epoch: LeaderEpoch(header.leader_epoch()),
             emptied,
-            thinned: header.base_offset().saturating_add(header.record_count().into()) < header.next_offset(),
+            compacted: header.base_offset().saturating_add(header.record_count().into()) < header.next_offset(),
             max_timestamp: if emptied { NO_TIMESTAMP } else { header.max_timestamp() },
             producer: header.producer(),
             crc: header.crc(),
@@ -82,7 +83,7 @@ impl Cursor {
         Ok(self.file.metadata()?.len())
     }
 
-    /// The batch at `position`, or `None` if what is there is no header of a batch that fits.
+    /// Returns the batch at `position`, or `None` if there is no valid header or the batch runs past the end.
     pub fn batch(&mut self, position: u64) -> io::Result<Option<BatchInfo>> {
         let end = self.end;
         let header = self.bytes(position, HEADER_BYTES)?.and_then(|bytes| Header::parse(bytes).ok());
@@ -90,9 +91,10 @@ impl Cursor {
         Ok(batch.filter(|batch| batch.end_position() <= end && batch.next > batch.base))
     }
 
-    /// Works in pieces, since a damaged length may be huge.
+    /// Verifies the batch's CRC. The batch is read in pieces, because a damaged length field may be huge.
     pub fn checksum_matches(&mut self, batch: &BatchInfo) -> io::Result<bool> {
-        let (mut position, mut crc) = (batch.position + CRC_START as u64, 0);
+        let mut position = batch.position + CRC_START as u64;
+        let mut crc = 0;
         while position < batch.end_position() {
             let buffered = (self.start + self.valid as u64).saturating_sub(position);
             let most = if buffered > 0 && position >= self.start { buffered } else { self.read_ahead as u64 };
@@ -104,13 +106,13 @@ impl Cursor {
         Ok(crc == batch.crc)
     }
 
-    /// Whether all from `position` on is what a crash leaves of a write: the first part of a batch, or zeros.
+    /// Returns whether the bytes from `position` on look like a torn write: the first part of a batch, or zeros.
     pub fn is_unfinished_write(&mut self, position: u64) -> io::Result<bool> {
         let left = self.end - position;
         let Some(header) = self.bytes(position, HEADER_BYTES)? else { return Ok(true) };
         let Ok(header) = Header::parse(header) else { return Ok(header.iter().all(|&byte| byte == 0)) };
         let batch = BatchInfo::new(header, position);
-        // A whole batch whose length has grown looks cut off too.
+        // A complete batch with a damaged, larger length field also looks torn. Its CRC tells the two cases apart.
         Ok(batch.size > left && !self.checksum_matches(&BatchInfo { size: left, ..batch })?)
     }
 
@@ -120,12 +122,12 @@ impl Cursor {
         (self.start == position && position + self.valid as u64 == self.end).then_some(self.buffer)
     }
 
-    /// All of a batch's bytes.
+    /// Returns the bytes of a whole batch.
     pub fn contents(&mut self, batch: &BatchInfo) -> io::Result<&[u8]> {
         self.bytes(batch.position, batch.size as usize)?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }
 
-    /// `None` if the file ends first.
+    /// Returns `length` bytes at `position`, or `None` if the file ends first.
     pub fn bytes(&mut self, position: u64, length: usize) -> io::Result<Option<&[u8]>> {
         if position + length as u64 > self.end {
             return Ok(None);
@@ -135,7 +137,8 @@ impl Cursor {
             if self.buffer.len() < wanted {
                 self.buffer = vec![0; wanted];
             }
-            (self.start, self.valid) = (position, 0);
+            self.start = position;
+            self.valid = 0;
             while self.valid < length {
                 match self.file.read_at(&mut self.buffer[self.valid..wanted], position + self.valid as u64) {
                     Ok(0) => return Ok(None),

@@ -1,15 +1,15 @@
-//! Where each leader epoch's batches begin in a log.
+//! The leader epoch cache, which records the start offset of each leader epoch in a log.
 
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
 use serde::{Deserialize, Serialize};
 
-/// Epochs with their first offsets, both rising. Only an epoch that has had a batch is listed.
+/// Leader epochs with their start offsets, in increasing order. An epoch is listed only once it has a batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Epochs(Vec<(LeaderEpoch, Offset)>);
+pub(crate) struct LeaderEpochCache(Vec<(LeaderEpoch, Offset)>);
 
-impl Epochs {
-    /// For a log that holds nothing before `end`.
+impl LeaderEpochCache {
+    /// Creates the cache of an empty log that continues from `end`.
     pub fn ending_at(end: LogEnd) -> Self {
         Self(end.epoch.map(|epoch| (epoch, end.offset + -1)).into_iter().collect())
     }
@@ -18,18 +18,18 @@ impl Epochs {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
-    /// The last epoch, and its first offset.
+    /// Returns the latest epoch and its start offset.
     pub fn last_start(&self) -> Option<(LeaderEpoch, Offset)> {
         self.0.last().copied()
     }
 
-    /// Those of the records from `from` up to `to`.
+    /// Returns the epochs of the records in `from..to`.
     pub fn between(&self, from: Offset, to: Offset) -> Self {
         let first = self.0.partition_point(|&(_, start)| start <= from).saturating_sub(1);
         Self(self.0[first..].iter().copied().take_while(|&(_, start)| start < to).collect())
     }
 
-    /// These, followed by the epochs of `later` that begin at or after `end`.
+    /// Returns these epochs, followed by the epochs of `later` that start at or after `end`.
     pub fn continued_by(&self, later: &Self, end: Offset) -> Self {
         let mut all = self.clone();
         later.0.iter().filter(|&&(_, start)| start >= end).for_each(|&(epoch, start)| all.note_batch(epoch, start));
@@ -44,7 +44,7 @@ impl Epochs {
         self.0.binary_search_by_key(&offset, |&(_, start)| start).is_ok()
     }
 
-    /// The largest epoch not above `epoch`, and the offset at which the one after it starts.
+    /// Returns the largest epoch not above `epoch` and its end offset, as OffsetForLeaderEpoch does.
     pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> LogEnd {
         let (earlier, later) = self.0.split_at(self.0.partition_point(|&(known, _)| known <= epoch));
         LogEnd {

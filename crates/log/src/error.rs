@@ -1,4 +1,4 @@
-//! The ways in which a log's operations fail.
+//! The errors of log operations.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use highwater_metadata::{Offset, ProducerId};
 use kafka_protocol::ResponseError;
 
-/// The disk did not do what was asked.
+/// An I/O error, with the action and the path that caused it.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {path}: {source}")]
 pub struct LogError {
@@ -25,7 +25,7 @@ pub enum ReadError {
     Io(#[from] LogError),
 }
 
-/// Why a peer's batches were not stored.
+/// The reason why replicated batches were not appended.
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
     #[error("the peer's batches cannot be used: {0}")]
@@ -34,7 +34,7 @@ pub enum FollowError {
     Log(#[from] LogError),
 }
 
-/// Why an idempotent producer's batch was refused.
+/// The reason why an idempotent producer's batch was rejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SequenceError {
     #[error("producer {producer} sent sequence number {found}, and the next one is {expected}")]
@@ -46,17 +46,19 @@ pub enum SequenceError {
 }
 
 impl LogError {
-    /// Whether there was no room. Nothing stored is harmed, and the same call may succeed once there is.
+    /// Returns whether the disk or the quota is full. Stored data is intact, and the call may succeed once space is
+    /// freed.
     pub fn is_full(&self) -> bool {
         matches!(self.source.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
     }
 
-    /// Whether the process ran out of file descriptors, which says nothing against the disk.
+    /// Returns whether the process ran out of file descriptors. This does not mean that the disk has failed.
     pub fn is_out_of_descriptors(&self) -> bool {
         crate::files::is_out_of_descriptors(&self.source)
     }
 
-    /// Whether it met damage that no scrub has marked yet. A scrub has been asked for, and the call may succeed after it.
+    /// Returns whether the call ran into damage that no scrub has recorded yet. A scrub has been requested, and the
+    /// call may succeed after it.
     pub fn is_unmarked_damage(&self) -> bool {
         self.source.get_ref().is_some_and(|source| source.is::<ReadError>())
     }
@@ -85,7 +87,7 @@ impl SequenceError {
 }
 
 pub(crate) trait Context<T> {
-    /// Says what failed, as in "cannot `action` `path`".
+    /// Adds the action and the path, for the message "cannot `action` `path`".
     fn context(self, action: &'static str, path: &Path) -> Result<T, LogError>;
 }
 

@@ -14,10 +14,10 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::error::{Context, LogError};
-use crate::suspects::Suspects;
+use crate::scrub_queue::ScrubQueue;
 
-/// Decides which files stay open. Only opening a file takes its lock: using an open one just sets a mark, which spares
-/// the file when its turn to be closed comes.
+/// Limits the number of open files, with second-chance eviction. Only opening a file takes the cache's lock. Using an
+/// open file just sets a flag, which saves the file from the next eviction.
 #[derive(Debug)]
 pub(crate) struct FileCache {
     limit: usize,
@@ -26,17 +26,17 @@ pub(crate) struct FileCache {
 
 /// A partition's directory.
 #[derive(Debug)]
-pub(crate) struct Folder {
+pub(crate) struct PartitionDir {
     pub path: PathBuf,
     pub cache: Arc<FileCache>,
-    /// Whether its flushes leave [marks](crate::outage).
+    /// Whether each flush writes a [mark](crate::power_loss) for the lab's simulated power loss.
     pub watched: bool,
     pub partition: PartitionId,
-    pub suspects: Arc<Suspects>,
+    pub scrub_queue: Arc<ScrubQueue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum FileKind {
     Log,
     Index,
     TimeIndex,
@@ -44,49 +44,50 @@ pub(crate) enum Kind {
 
 /// The name of a segment file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Name {
+pub(crate) struct SegmentFileName {
     pub base: Offset,
-    pub kind: Kind,
-    /// Set in a file that is to replace another, and tells it from those of other attempts.
+    pub kind: FileKind,
+    /// A random id in the name of a staged file, which is one that will replace another. It keeps the files of
+    /// different attempts apart.
     pub stage: Option<u64>,
 }
 
-/// One particular file, open or not. It never comes to mean another file that takes its name.
+/// One segment or index file, open or not. The value never refers to another file that later takes the same name.
 #[derive(Debug)]
-pub(crate) struct Handle {
-    folder: Arc<Folder>,
-    state: Mutex<HandleState>,
-    /// The number of [`Lease`]s.
+pub(crate) struct SegmentFile {
+    folder: Arc<PartitionDir>,
+    state: Mutex<SegmentFileInner>,
+    /// The number of [`FileLease`]s.
     leases: AtomicUsize,
 }
 
-/// Keeps a file readable after it is removed or replaced, without holding a descriptor before that.
+/// Keeps a file readable after it is removed or replaced. Until then, a lease holds no file descriptor.
 #[derive(Debug)]
-pub(crate) struct Lease(Arc<Handle>);
+pub(crate) struct FileLease(Arc<SegmentFile>);
 
 #[derive(Debug)]
 struct CacheState {
-    open: VecDeque<Weak<Handle>>,
-    /// A lower limit, and when the process ran out of descriptors.
+    open: VecDeque<Weak<SegmentFile>>,
+    /// The reduced limit after the process ran out of file descriptors, and the time when that happened.
     shrunk: Option<(usize, Instant)>,
 }
 
 #[derive(Debug)]
-struct HandleState {
-    name: Name,
-    life: Life,
+struct SegmentFileInner {
+    name: SegmentFileName,
+    file_state: FileState,
     file: Option<Arc<File>>,
     used: bool,
-    /// Whether it is retired, and its removal has failed.
+    /// Whether the file is retired but could not be removed.
     left_behind: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
-    /// Its first use creates it.
+enum FileState {
+    /// The file does not exist yet, and is created on first use.
     Planned,
     Linked,
-    /// Its name is no longer its own.
+    /// The file has been removed or replaced, so its name may belong to another file.
     Retired,
 }
 
@@ -110,8 +111,9 @@ impl FileCache {
         open > 0
     }
 
-    /// Runs something that opens files, making room for as long as it lacks descriptors.
-    pub fn with_room<T>(&self, mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    /// Runs an operation that opens files. While it fails for lack of file descriptors, this closes cached files and
+    /// retries.
+    pub fn retry_on_emfile<T>(&self, mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         loop {
             match operation() {
                 Err(error) if is_out_of_descriptors(&error) && self.shrink() => {}
@@ -121,17 +123,17 @@ impl FileCache {
     }
 
     pub fn sync_directory(&self, path: &Path) -> Result<(), LogError> {
-        self.with_room(|| directory::sync_directory(path)).context("flush", path)
+        self.retry_on_emfile(|| directory::sync_directory(path)).context("flush", path)
     }
 
-    /// The names in a directory. Those that are not text cannot be ours.
+    /// Lists the names in a directory. Names that are not UTF-8 are skipped, because no log file has one.
     pub fn list(&self, path: &Path) -> Result<Vec<String>, LogError> {
         let names = || fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>();
-        let names = self.with_room(names).context("list", path)?;
+        let names = self.retry_on_emfile(names).context("list", path)?;
         Ok(names.into_iter().filter_map(|name| name.into_string().ok()).collect())
     }
 
-    fn admit(&self, handle: &Arc<Handle>) {
+    fn admit(&self, handle: &Arc<SegmentFile>) {
         let limit = {
             let mut state = self.state.lock();
             state.shrunk.take_if(|(_, since)| since.elapsed() > SHRUNK_FOR);
@@ -141,7 +143,8 @@ impl FileCache {
         self.close_down_to(limit);
     }
 
-    /// Never holds its own lock together with a handle's, nor while it closes a file.
+    /// Closes files until at most `limit` are open. The cache's lock is never held together with a file's lock, or
+    /// while a file is closed.
     fn close_down_to(&self, limit: usize) {
         let mut chances = limit;
         loop {
@@ -154,7 +157,7 @@ impl FileCache {
             };
             let Some(handle) = oldest.as_ref().and_then(Weak::upgrade) else { continue };
             let mut state = handle.state.lock();
-            if state.life == Life::Retired {
+            if state.file_state == FileState::Retired {
                 continue;
             }
             if std::mem::take(&mut state.used) && chances > 0 {
@@ -168,7 +171,7 @@ impl FileCache {
     }
 }
 
-impl Folder {
+impl PartitionDir {
     pub fn sync(&self) -> Result<(), LogError> {
         self.cache.sync_directory(&self.path)
     }
@@ -177,12 +180,12 @@ impl Folder {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    pub fn path_of(&self, name: Name) -> PathBuf {
+    pub fn path_of(&self, name: SegmentFileName) -> PathBuf {
         self.path.join(name.to_string())
     }
 }
 
-impl Kind {
+impl FileKind {
     pub const ALL: [Self; 3] = [Self::Log, Self::Index, Self::TimeIndex];
 
     pub fn extension(self) -> &'static str {
@@ -194,32 +197,32 @@ impl Kind {
     }
 }
 
-impl Name {
+impl SegmentFileName {
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.split('.');
         let base = Offset(parts.next()?.parse().ok().filter(|&base| base >= 0)?);
         let extension = parts.next()?;
-        let kind = Kind::ALL.into_iter().find(|kind| kind.extension() == extension)?;
+        let kind = FileKind::ALL.into_iter().find(|kind| kind.extension() == extension)?;
         let stage = parts.next().and_then(|stage| u64::from_str_radix(stage, 16).ok());
         Some(Self { base, kind, stage }).filter(|name| name.to_string() == text)
     }
 }
 
-impl std::fmt::Display for Name {
+impl std::fmt::Display for SegmentFileName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:020}.{}", self.base.0, self.kind.extension())?;
         self.stage.map_or(Ok(()), |stage| write!(f, ".{stage:016x}.staged"))
     }
 }
 
-impl Handle {
-    /// A file that is created, empty, when it is first used.
-    pub fn planned(folder: &Arc<Folder>, name: Name) -> Arc<Self> {
-        Self::new(folder, name, Life::Planned)
+impl SegmentFile {
+    /// Returns a file that is created empty on first use.
+    pub fn planned(folder: &Arc<PartitionDir>, name: SegmentFileName) -> Arc<Self> {
+        Self::new(folder, name, FileState::Planned)
     }
 
-    pub fn existing(folder: &Arc<Folder>, name: Name) -> Arc<Self> {
-        Self::new(folder, name, Life::Linked)
+    pub fn existing(folder: &Arc<PartitionDir>, name: SegmentFileName) -> Arc<Self> {
+        Self::new(folder, name, FileState::Linked)
     }
 
     pub fn path(&self) -> PathBuf {
@@ -227,17 +230,17 @@ impl Handle {
         self.folder.path_of(name)
     }
 
-    pub fn folder(&self) -> &Arc<Folder> {
+    pub fn folder(&self) -> &Arc<PartitionDir> {
         &self.folder
     }
 
     pub fn is_retired(&self) -> bool {
-        self.state.lock().life == Life::Retired
+        self.state.lock().file_state == FileState::Retired
     }
 
     pub fn file(self: &Arc<Self>) -> Result<Arc<File>, LogError> {
         let mut opened = false;
-        let file = self.folder.cache.with_room(|| {
+        let file = self.folder.cache.retry_on_emfile(|| {
             let mut state = self.state.lock();
             state.used = true;
             if let Some(file) = &state.file {
@@ -270,31 +273,31 @@ impl Handle {
     pub fn create(&self) -> Result<(), LogError> {
         let create = || {
             let mut state = self.state.lock();
-            if state.life == Life::Planned { self.open(&mut state).map(drop) } else { Ok(()) }
+            if state.file_state == FileState::Planned { self.open(&mut state).map(drop) } else { Ok(()) }
         };
-        self.folder.cache.with_room(create).map_err(|source| self.error("create", source))
+        self.folder.cache.retry_on_emfile(create).map_err(|source| self.error("create", source))
     }
 
-    pub fn lease(self: &Arc<Self>) -> Lease {
+    pub fn lease(self: &Arc<Self>) -> FileLease {
         self.leases.fetch_add(1, Ordering::Relaxed);
-        Lease(self.clone())
+        FileLease(self.clone())
     }
 
     pub fn is_leased(&self) -> bool {
         self.leases.load(Ordering::Acquire) > 0
     }
 
-    /// Gives up the name, before the file is removed or another takes its place. Returns false if it had already.
+    /// Marks the file as retired, before it is removed or replaced. Returns false if it was already retired.
     pub fn retire(self: &Arc<Self>) -> bool {
-        // If it cannot be kept open, its readers get an error.
+        // Lease holders need the file kept open. If that fails, their reads get an error.
         let kept = self.is_leased().then(|| self.file().ok()).flatten();
         let mut state = self.state.lock();
         state.file = kept;
         let left_behind = std::mem::take(&mut state.left_behind);
-        std::mem::replace(&mut state.life, Life::Retired) != Life::Retired || left_behind
+        std::mem::replace(&mut state.file_state, FileState::Retired) != FileState::Retired || left_behind
     }
 
-    /// After an error, the call may be repeated.
+    /// Retires and removes the file. After an error, the call may be repeated.
     pub fn remove(self: &Arc<Self>) -> Result<(), LogError> {
         if !self.retire() {
             return Ok(());
@@ -302,65 +305,66 @@ impl Handle {
         remove_if_present(&self.path()).inspect_err(|_| self.state.lock().left_behind = true)
     }
 
-    /// Lets go of a file that was deleted while it was open, so that its loss shows before the next start.
+    /// Closes the file if it was deleted while open, so that the loss is noticed before the next restart.
     pub fn close_if_deleted(&self) {
         let open = self.state.lock().file.clone();
         if open.is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)) {
             let mut state = self.state.lock();
-            if state.life == Life::Linked {
+            if state.file_state == FileState::Linked {
                 state.file = None;
             }
         }
     }
 
-    /// Asks for a scrub of its segment.
+    /// Requests a scrub of the segment that this file belongs to.
     pub fn suspect(&self) {
         let base = self.state.lock().name.base;
-        self.folder.suspects.add(self.folder.partition, base);
+        self.folder.scrub_queue.add(self.folder.partition, base);
     }
 
     /// Gives a staged file its final name.
     pub fn promote(&self) -> Result<(), LogError> {
         let mut state = self.state.lock();
-        if state.name.stage.is_some() && state.life == Life::Linked {
-            let (from, name) = (self.folder.path_of(state.name), Name { stage: None, ..state.name });
+        if state.name.stage.is_some() && state.file_state == FileState::Linked {
+            let from = self.folder.path_of(state.name);
+            let name = SegmentFileName { stage: None, ..state.name };
             fs::rename(&from, self.folder.path_of(name)).context("rename", &from)?;
             state.name = name;
         }
         Ok(())
     }
 
-    fn new(folder: &Arc<Folder>, name: Name, life: Life) -> Arc<Self> {
-        let state = Mutex::new(HandleState { name, life, file: None, used: false, left_behind: false });
+    fn new(folder: &Arc<PartitionDir>, name: SegmentFileName, file_state: FileState) -> Arc<Self> {
+        let state = Mutex::new(SegmentFileInner { name, file_state, file: None, used: false, left_behind: false });
         Arc::new(Self { folder: folder.clone(), state, leases: AtomicUsize::new(0) })
     }
 
-    fn open(&self, state: &mut HandleState) -> io::Result<File> {
-        if state.life == Life::Retired {
+    fn open(&self, state: &mut SegmentFileInner) -> io::Result<File> {
+        if state.file_state == FileState::Retired {
             return Err(io::Error::new(io::ErrorKind::NotFound, "the segment has been removed or replaced"));
         }
-        let new = state.life == Life::Planned;
+        let new = state.file_state == FileState::Planned;
         let path = self.folder.path_of(state.name);
-        // A file that somebody has deleted comes back empty, which is damage like any other.
+        // A file that was deleted from outside is recreated empty, and is then detected as damaged.
         let file = File::options().read(true).write(true).create(true).truncate(new).open(path)?;
-        state.life = Life::Linked;
+        state.file_state = FileState::Linked;
         Ok(file)
     }
 }
 
-impl Lease {
-    pub fn handle(&self) -> &Arc<Handle> {
+impl FileLease {
+    pub fn handle(&self) -> &Arc<SegmentFile> {
         &self.0
     }
 }
 
-impl Clone for Lease {
+impl Clone for FileLease {
     fn clone(&self) -> Self {
         self.0.lease()
     }
 }
 
-impl Drop for Lease {
+impl Drop for FileLease {
     fn drop(&mut self) {
         self.0.leases.fetch_sub(1, Ordering::Release);
     }
@@ -377,15 +381,15 @@ pub(crate) fn remove_if_present(path: &Path) -> Result<(), LogError> {
     }
 }
 
-/// Removes a directory with all that it holds, if it is there.
+/// Removes a directory and its contents, if it exists.
 pub(crate) fn remove_directory(cache: &FileCache, path: &Path) -> Result<(), LogError> {
-    match cache.with_room(|| fs::remove_dir_all(path)) {
+    match cache.retry_on_emfile(|| fs::remove_dir_all(path)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.context("remove", path),
     }
 }
 
-/// Writes all of `parts` at `position`, with one system call unless the kernel takes less.
+/// Writes all of `parts` at `position`. This takes one system call unless the write is short.
 pub(crate) fn write_parts(file: &File, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
     while !parts.is_empty() {
         match rustix::io::retry_on_intr(|| rustix::io::pwritev(file, parts, position))? {

@@ -1,4 +1,4 @@
-//! The file that says which partition a directory holds.
+//! The topic file, which records the partition that a directory holds. Kafka's counterpart is `partition.metadata`.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,30 +15,30 @@ use crate::epoch_file::EPOCH_FILE;
 pub(crate) const TOPIC_FILE: &str = "topic.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct TopicFile {
     pub topic_id: TopicId,
-    /// The directory's own name, which tells it from a copy under another.
+    /// The directory's original name, which is used to detect a copy under another name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub directory: Option<String>,
 }
 
-impl Identity {
-    /// Each small file of a partition has the topic id, so any sound one will do.
+impl TopicFile {
+    /// Reads the topic id from the first valid file that has it: the topic file, the epoch file or a checkpoint.
     pub fn read(directory: &Path) -> io::Result<Option<Self>> {
         let mut names = [TOPIC_FILE, EPOCH_FILE].into_iter().chain(CHECKPOINT_FILES);
-        names.find_map(|name| checked_file::read_if_sound(&directory.join(name)).transpose()).transpose()
+        names.find_map(|name| checked_file::read_if_valid(&directory.join(name)).transpose()).transpose()
     }
 
-    /// It is not durable until it is [saved](Self::save).
+    /// Writes the file without syncing it. [`save`](Self::save) makes it durable.
     pub fn write(&self, directory: &Path) -> io::Result<()> {
         fs::write(directory.join(TOPIC_FILE), checked_file::encode(self)?)
     }
 
     pub fn is_stored(&self, directory: &Path) -> io::Result<bool> {
-        Ok(checked_file::read_if_sound(&directory.join(TOPIC_FILE))?.as_ref() == Some(self))
+        Ok(checked_file::read_if_valid(&directory.join(TOPIC_FILE))?.as_ref() == Some(self))
     }
 
-    /// Replaces the file if it says anything else, and returns it for a flush.
+    /// Replaces the file if its contents differ, and returns it so that the caller can sync it.
     pub fn save(&self, directory: &Path) -> io::Result<File> {
         let path = directory.join(TOPIC_FILE);
         if !self.is_stored(directory)? {

@@ -1,4 +1,4 @@
-//! A segment's sparse indexes, in Kafka's formats. The newest entries wait in memory to be written together.
+//! A segment's sparse offset and time indexes, in Kafka's formats. New entries are buffered and written together.
 
 use std::io;
 use std::marker::PhantomData;
@@ -7,9 +7,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::LogError;
-use crate::files::{Handle, Lease};
+use crate::files::{FileLease, SegmentFile};
 
-/// A batch's last offset, relative to the segment's base, and where the batch begins.
+/// A batch's last offset, relative to the segment's base offset, and the batch's position in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OffsetEntry {
     pub offset: u32,
@@ -28,15 +28,15 @@ pub(crate) trait Entry: Copy {
 
     fn encode(self, output: &mut Vec<u8>);
 
-    /// `bytes` has exactly [`BYTES`](Self::BYTES) bytes.
+    /// Decodes an entry from exactly [`BYTES`](Self::BYTES) bytes.
     fn decode(bytes: &[u8]) -> Self;
 }
 
-/// Entries in rising order.
+/// An index file, whose entries are in increasing order.
 #[derive(Clone, Debug)]
 pub(crate) struct Index<E> {
-    pub file: Arc<Handle>,
-    /// The number of entries in the file. What follows them there is ignored.
+    pub file: Arc<SegmentFile>,
+    /// The number of entries in the file. Any bytes after them are ignored.
     written: usize,
     pending: Vec<u8>,
     entry: PhantomData<E>,
@@ -46,7 +46,7 @@ pub(crate) struct Index<E> {
 #[derive(Clone, Debug)]
 pub(crate) struct IndexReader {
     index: Index<OffsetEntry>,
-    _lease: Lease,
+    _lease: FileLease,
     /// The entries that were read last.
     page: Vec<OffsetEntry>,
     /// The positions for which `page` has every entry.
@@ -54,13 +54,13 @@ pub(crate) struct IndexReader {
     next_page: usize,
 }
 
-/// How many entries are worth a write.
+/// The number of buffered entries that triggers a write.
 const WRITE_ENTRIES: usize = 128;
 /// How many entries a search reads at a time.
 const PAGE_ENTRIES: usize = 256;
 
 impl<E: Entry> Index<E> {
-    pub fn new(file: Arc<Handle>, written: usize) -> Self {
+    pub fn new(file: Arc<SegmentFile>, written: usize) -> Self {
         Self { file, written, pending: Vec::new(), entry: PhantomData }
     }
 
@@ -72,13 +72,13 @@ impl<E: Entry> Index<E> {
         entry.encode(&mut self.pending);
     }
 
-    /// Forgets all but the first `length` entries.
+    /// Drops all but the first `length` entries.
     pub fn truncate(&mut self, length: usize) {
         self.written = self.written.min(length);
         self.pending.truncate((length - self.written) * E::BYTES);
     }
 
-    /// Makes the file hold the entries and nothing else.
+    /// Writes the buffered entries, and truncates the file after the last one.
     pub fn rewrite_tail(&mut self) -> Result<(), LogError> {
         self.write()?;
         self.file.with("cut", |file| file.set_len((self.written * E::BYTES) as u64))
@@ -88,7 +88,8 @@ impl<E: Entry> Index<E> {
         if self.pending.len() >= WRITE_ENTRIES * E::BYTES { self.write() } else { Ok(()) }
     }
 
-    /// A clone may do this while the original goes on: both write the same bytes at the same place.
+    /// Writes the buffered entries. A clone may do so while the original is in use, because both write the same bytes
+    /// at the same position.
     pub fn write(&mut self) -> Result<(), LogError> {
         if self.pending.is_empty() {
             return self.file.create();
@@ -99,7 +100,7 @@ impl<E: Entry> Index<E> {
         Ok(())
     }
 
-    /// Takes note of what a clone has written.
+    /// Drops the buffered entries that a clone has written.
     pub fn catch_up_with(&mut self, clone: &Self) {
         if Arc::ptr_eq(&self.file, &clone.file) && clone.written > self.written {
             self.pending = self.pending.split_off((clone.written - self.written) * E::BYTES);
@@ -121,8 +122,8 @@ impl<E: Entry> Index<E> {
         Ok(decode_all(&bytes))
     }
 
-    /// The last entry that satisfies `before`, which must hold for some first entries and no others. The search starts
-    /// at `hint`, a fraction of the length, so that one read usually does.
+    /// Returns the last entry that satisfies `before`, which must hold for a prefix of the entries. The search starts
+    /// at `hint`, a fraction of the length, so that one read is usually enough.
     pub fn last(&self, hint: f64, before: impl Fn(E) -> bool) -> Result<Option<E>, LogError> {
         let last_in = |bytes: &[u8]| {
             let (mut low, mut high) = (0, bytes.len() / E::BYTES);
@@ -136,7 +137,9 @@ impl<E: Entry> Index<E> {
         if let Some((_, entry)) = last_in(&self.pending) {
             return Ok(Some(entry));
         }
-        let (mut low, mut high, mut found) = (0, self.written, None);
+        let mut low = 0;
+        let mut high = self.written;
+        let mut found = None;
         let mut middle = (self.len() as f64 * hint) as usize;
         let mut page = Vec::new();
         while low < high {
@@ -160,7 +163,7 @@ impl IndexReader {
         Self { index: index.clone(), _lease: index.file.lease(), page: Vec::new(), covered: 0..0, next_page: 0 }
     }
 
-    /// The entry of the batch at `position`, if it has one.
+    /// Returns the entry of the batch at `position`, if it has one.
     pub fn entry_at(&mut self, position: u64) -> io::Result<Option<OffsetEntry>> {
         let length = self.index.len();
         let (mut low, mut high) = (0, length.div_ceil(PAGE_ENTRIES));
@@ -169,7 +172,7 @@ impl IndexReader {
             if low == high {
                 return Ok(None);
             }
-            // One more entry tells where the next page begins.
+            // One extra entry is read to learn where the next page begins.
             let first = number * PAGE_ENTRIES;
             self.page = self
                 .index

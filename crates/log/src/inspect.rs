@@ -1,4 +1,4 @@
-//! Reads and verifies log files without changing them, also those of a running broker.
+//! Reads and verifies log files without changing them. This also works on the files of a running broker.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,16 +10,16 @@ use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::Batch;
 
 use crate::checkpoint::{Checkpoint, SavedSegment};
+use crate::constraints::{BatchConstraints, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::error::{Context, LogError};
-use crate::files::{Kind, Name};
-use crate::identity::Identity;
+use crate::files::{FileKind, SegmentFileName};
+use crate::identity::TopicFile;
 use crate::index::{Entry, OffsetEntry, TimeEntry, decode_all};
-use crate::placement::{NO_LIMIT, Placement};
 use crate::set_aside::Description;
-use crate::survey::{Finding, Survey};
+use crate::verifier::{ScanItem, SegmentVerifier};
 
-/// Something that [`inspect`] has come across.
+/// An item that [`inspect`] has found.
 #[derive(Debug)]
 pub enum Item<'a> {
     /// A partition's directory. Without a checkpoint, it has no start or recovery point.
@@ -28,7 +28,7 @@ pub enum Item<'a> {
         start: Option<Offset>,
         recovery_point: Option<Offset>,
     },
-    /// The folder of a tail that was cut from the partition directory named `log`.
+    /// The folder of a tail that was truncated from the partition directory named `log`.
     SetAside {
         log: &'a str,
         time: Timestamp,
@@ -44,18 +44,18 @@ pub enum Item<'a> {
         position: u64,
         batch: Batch<'a>,
     },
-    /// The bytes from `start` up to `end` hold no sound batch. `to` is unknown if no sound batch follows.
+    /// The bytes in `start..end` hold no valid batch. `to` is unknown if no valid batch follows.
     Damage {
         from: Offset,
         to: Option<Offset>,
         start: u64,
         end: u64,
     },
-    /// Anything else that is wrong, as a sentence.
+    /// Any other problem, described in a sentence.
     Problem(String),
 }
 
-/// Shows `visit` what is at `path`: a segment's file, a partition's directory, or a set-aside tail's folder.
+/// Calls `visit` for each item at `path`, which is a segment file, a partition directory, or a set-aside tail's folder.
 pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -> io::Result<()> {
     let is_directory = fs::metadata(path).context("read", path)?.is_dir();
     let directory = if is_directory { path } else { path.parent().unwrap_or(path) };
@@ -68,15 +68,16 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
         if name.is_none() && path.extension().is_some_and(|extension| extension == "json") {
             return Err(not_a_log(path).into());
         }
-        let log =
-            name.map_or(path.to_owned(), |name| path.with_file_name(Name { kind: Kind::Log, ..name }.to_string()));
+        let log = name.map_or(path.to_owned(), |name| {
+            path.with_file_name(SegmentFileName { kind: FileKind::Log, ..name }.to_string())
+        });
         return inspect_segment(&log, checkpoint.as_ref().filter(|_| name.is_some()), visit).map(drop);
     }
 
     let mut segments = Vec::new();
     for entry in fs::read_dir(path).context("list", path)? {
         let file = entry?.path();
-        segments.extend(name_of(&file).filter(|name| name.kind == Kind::Log && name.stage.is_none()).map(|_| file));
+        segments.extend(name_of(&file).filter(|name| name.kind == FileKind::Log && name.stage.is_none()).map(|_| file));
     }
     if let Some(Description { log, time, truncation, .. }) = &Description::read(path)? {
         visit(Item::SetAside { log, time: *time, truncation })?;
@@ -85,7 +86,7 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
     } else {
         let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last());
         visit(Item::Partition {
-            topic_id: Identity::read(path).unwrap_or(None).map(|identity| identity.topic_id),
+            topic_id: TopicFile::read(path).unwrap_or(None).map(|identity| identity.topic_id),
             start: checkpoint.as_ref().map(|checkpoint| checkpoint.start),
             recovery_point: last.map(|last| last.summary.next),
         })?;
@@ -108,10 +109,12 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
     Ok(())
 }
 
-/// The files that recovery would use: those that the checkpoint lists, and the later ones.
+/// Returns the files that recovery would use: those that the checkpoint lists, and the later ones.
 fn current_segments(directory: &Path, checkpoint: &Checkpoint, listed: Vec<PathBuf>) -> Vec<PathBuf> {
     let path_of = |saved: &SavedSegment| {
-        let path = |stage| directory.join(Name { base: saved.summary.base, kind: Kind::Log, stage }.to_string());
+        let path = |stage| {
+            directory.join(SegmentFileName { base: saved.summary.base, kind: FileKind::Log, stage }.to_string())
+        };
         Some(path(saved.stage)).filter(|staged| staged.exists()).unwrap_or_else(|| path(None))
     };
     let last = checkpoint.segments.last().map(|last| last.summary.base);
@@ -127,9 +130,9 @@ fn inspect_segment(
 ) -> io::Result<Option<Offset>> {
     let name = name_of(path);
     let base = name.map_or(Offset(0), |name| name.base);
-    // The indexes come first, since a running broker writes them last.
-    let mut offsets = read_index::<OffsetEntry>(path, Kind::Index)?.into_iter().peekable();
-    let mut times = read_index::<TimeEntry>(path, Kind::TimeIndex)?.into_iter().peekable();
+    // The indexes are read first, because a running broker writes them after the batches.
+    let mut offsets = read_index::<OffsetEntry>(path, FileKind::Index)?.into_iter().peekable();
+    let mut times = read_index::<TimeEntry>(path, FileKind::TimeIndex)?.into_iter().peekable();
     let file = File::open(path).context("open", path)?;
     let size = file.metadata()?.len();
     visit(Item::Segment { path, base, size })?;
@@ -137,50 +140,53 @@ fn inspect_segment(
     let all = checkpoint.map_or(&[][..], |checkpoint| &checkpoint.segments);
     let index = all.iter().position(|saved| saved.summary.base == base);
     let saved = index.map(|index| all[index].summary);
-    // The checkpoint knows the end and the epochs only of a segment that has not grown since.
+    // The checkpoint's end offset and epochs apply only to a segment that has not grown since.
     let complete = saved.filter(|saved| saved.size >= size);
     let epochs = checkpoint.filter(|_| complete.is_some()).map(|checkpoint| checkpoint.epochs.clone());
     let cursor = Cursor::new(Arc::new(file), complete.map_or(size, |saved| saved.size), SCAN_BYTES);
-    let placement = complete.map_or(Placement::UNKNOWN, |saved| saved.placement(saved.next, epochs));
-    let mut survey = Survey::new(cursor, 0, base, placement);
-    let (mut end, mut damaged) = (Some(base), false);
-    while let Some(finding) = survey.next_finding().context("read", path)? {
-        match finding {
-            Finding::Batch(info) => {
+    let constraints = complete.map_or(BatchConstraints::UNKNOWN, |saved| saved.constraints(saved.next, epochs));
+    let mut verifier = SegmentVerifier::new(cursor, 0, base, constraints);
+    let mut end = Some(base);
+    let mut damaged = false;
+    while let Some(item) = verifier.next_item().context("read", path)? {
+        match item {
+            ScanItem::Batch(info) => {
                 let last = info.next - base - 1;
                 offsets.next_if(|entry| (i64::from(entry.offset), u64::from(entry.position)) == (last, info.position));
                 times.next_if(|entry| (i64::from(entry.offset), entry.timestamp) == (last, info.max_timestamp));
                 end = Some(info.next);
-                let batch = Batch::parse(survey.cursor.contents(&info)?).map_err(io::Error::other)?;
+                let batch = Batch::parse(verifier.cursor.contents(&info)?).map_err(io::Error::other)?;
                 visit(Item::Batch { position: info.position, batch })?;
             }
-            Finding::Damage(damage) => {
-                (end, damaged) = (Some(damage.to).filter(|&to| to != NO_LIMIT), true);
+            ScanItem::Damage(damage) => {
+                end = Some(damage.to).filter(|&to| to != NO_LIMIT);
+                damaged = true;
                 visit(Item::Damage { from: damage.from, to: end, start: damage.start, end: damage.end })?;
             }
         }
     }
-    for (kind, unmatched) in [(Kind::Index, offsets.len()), (Kind::TimeIndex, times.len())] {
+    for (kind, unmatched) in [(FileKind::Index, offsets.len()), (FileKind::TimeIndex, times.len())] {
         if unmatched > 0 && !damaged {
-            let (index, kind) = (path.display(), kind.extension());
+            let index = path.display();
+            let kind = kind.extension();
             visit(Item::Problem(format!("the .{kind} file of {index} does not match it; a broker rebuilds it")))?;
         }
     }
     Ok(complete.map(|saved| saved.next).or(end))
 }
 
-/// A missing index has no entries.
-fn read_index<E: Entry>(log: &Path, kind: Kind) -> Result<Vec<E>, LogError> {
+/// Reads a segment's index. A missing index has no entries.
+fn read_index<E: Entry>(log: &Path, kind: FileKind) -> Result<Vec<E>, LogError> {
     let Some(name) = name_of(log) else { return Ok(Vec::new()) };
-    let path = log.with_file_name(Name { kind, ..name }.to_string());
+    let path = log.with_file_name(SegmentFileName { kind, ..name }.to_string());
     match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         read => Ok(decode_all(&read.context("read", &path)?)),
     }
 }
 
-fn name_of(path: &Path) -> Option<Name> {
-    Name::parse(path.file_name()?.to_str()?)
+fn name_of(path: &Path) -> Option<SegmentFileName> {
+    SegmentFileName::parse(path.file_name()?.to_str()?)
 }
 
 fn not_a_log(path: &Path) -> LogError {

@@ -1,4 +1,5 @@
-//! The latest offset of each key, within a memory budget. Keys are compared whole, so a hash collision loses nothing.
+//! The log cleaner's map from each key to its latest offset, within a memory budget. Whole keys are compared, so a hash
+//! collision loses no record.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -11,7 +12,7 @@ pub(crate) struct KeyMap {
     base: Offset,
     budget: usize,
     hasher: RandomState,
-    /// Its length is a power of two.
+    /// The number of slots is a power of two.
     slots: Vec<Slot>,
     used: usize,
     /// For each key: its offset relative to `base`, its length, and its bytes.
@@ -40,7 +41,7 @@ impl KeyMap {
         }
     }
 
-    /// Returns false, and changes nothing, if the map is full. The first key always fits.
+    /// Records the key's offset. Returns false, and changes nothing, if the map is full. The first key always fits.
     pub fn insert(&mut self, key: &[u8], offset: Offset) -> bool {
         if self.used == 0 {
             self.base = offset;

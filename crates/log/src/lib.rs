@@ -1,14 +1,15 @@
-//! One partition on disk: segments, indexes, leader epochs, producer state, recovery and clean-up.
+//! One partition on disk: segments, indexes, leader epochs, producer state, recovery, retention and compaction.
 //!
-//! A [`Storage`] is a data directory, and hands out a [`Log`] for each partition in it. Everything is synchronous. The
-//! owner of a log keeps it under a lock, so slow work comes in three steps: a `begin_*` method takes what the work
-//! needs, the job runs without the lock while appends and reads go on, and a last method takes in the result. Jobs on
-//! one log may overlap, and one that a truncation has overtaken has no effect.
+//! A [`Storage`] manages a data directory, and opens a [`Log`] for each partition in it. Everything is synchronous. The
+//! owner of a log keeps it under a lock, so slow work has three steps. A `begin_*` method creates a job, the job runs
+//! without the lock while appends and reads continue, and a `finish_*` method applies the result. Jobs on one log may
+//! overlap. A job has no effect if the log was truncated while it ran.
 //!
 //! This crate is internal to Highwater: its items may change in any release. Its file formats may not.
 
 mod checked_file;
 mod checkpoint;
+mod constraints;
 mod cursor;
 mod epoch_file;
 mod epochs;
@@ -19,16 +20,15 @@ mod index;
 pub mod inspect;
 mod key_map;
 mod log;
-pub mod outage;
-mod placement;
+pub mod power_loss;
 mod producers;
+mod scrub_queue;
 mod segment;
 mod set_aside;
 mod storage;
-mod survey;
-mod suspects;
 #[cfg(test)]
 mod tests;
+mod verifier;
 
 pub use error::{FollowError, LogError, ReadError, SequenceError};
 pub use log::*;

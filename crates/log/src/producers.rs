@@ -1,4 +1,4 @@
-//! What a log remembers of idempotent producers: each one's epoch and last five batches.
+//! The state of idempotent producers: each producer's epoch and its last five batches.
 
 use std::collections::BTreeMap;
 
@@ -9,46 +9,48 @@ use serde::{Deserialize, Serialize};
 use crate::SequenceError;
 use crate::cursor::BatchInfo;
 
-/// As many as a producer may have in flight.
+/// This matches the number of requests that an idempotent producer may have in flight.
 const REMEMBERED_BATCHES: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Producers(BTreeMap<ProducerId, ProducerState>);
+pub(crate) struct ProducerStateManager(BTreeMap<ProducerId, ProducerState>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ProducerState {
     epoch: i16,
-    /// By the broker's clock.
+    /// This time comes from the broker's clock.
     last_write: Timestamp,
-    /// Oldest first, and never empty.
-    batches: Vec<Written>,
+    /// There is at least one batch, and the oldest comes first.
+    batches: Vec<BatchMetadata>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Written {
+pub(crate) struct BatchMetadata {
     sequence: i32,
     pub base: Offset,
     pub next: Offset,
     pub max_timestamp: i64,
 }
 
-/// A producer whose latest batches were cut from the log.
+/// A producer whose latest batches were truncated from the log.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Cutback {
+pub(crate) struct TruncatedProducer {
     pub id: ProducerId,
-    /// Whether it had displaced earlier batches, and now has none left. It cannot be checked until one is found again.
+    /// Whether all its cached batches are gone although it may have earlier ones. Its sequence numbers cannot be
+    /// checked until one is found in the log.
     pub lost: bool,
 }
 
-impl Producers {
-    /// Decides on a batch of `count` records. A retry gives the batch as it was first written. `end` is the log's.
-    pub fn check(&self, producer: Producer, count: i64, end: Offset) -> Result<Option<Written>, SequenceError> {
+impl ProducerStateManager {
+    /// Checks the epoch and the sequence number of a batch of `count` records. For a duplicate, this returns the
+    /// original batch. `end` is the log end offset.
+    pub fn check(&self, producer: Producer, count: i64, end: Offset) -> Result<Option<BatchMetadata>, SequenceError> {
         let Producer { id, epoch, base_sequence: found } = producer;
         let producer = ProducerId(id);
         let Some(state) = self.0.get(&producer) else {
-            // An unknown producer may start anywhere, since its state may have expired. That cannot have happened in a
-            // log that was never written.
+            // An unknown producer may start at any sequence number, because its state may have expired. That cannot
+            // have happened in a log that was never written.
             let skips_a_batch = found != 0 && end == Offset(0);
             return if skips_a_batch { Err(SequenceError::NotFirst { producer, found }) } else { Ok(None) };
         };
@@ -60,7 +62,7 @@ impl Producers {
         {
             return Ok(Some(*original));
         }
-        match batches.last().map_or(0, Written::next_sequence) {
+        match batches.last().map_or(0, BatchMetadata::next_sequence) {
             expected if expected == found => Ok(None),
             expected => Err(SequenceError::OutOfOrder { producer, found, expected }),
         }
@@ -75,8 +77,9 @@ impl Producers {
         } else if state.batches.len() == REMEMBERED_BATCHES {
             state.batches.remove(0);
         }
-        (state.epoch, state.last_write) = (epoch, now);
-        state.batches.push(Written {
+        state.epoch = epoch;
+        state.last_write = now;
+        state.batches.push(BatchMetadata {
             sequence,
             base: batch.base,
             next: batch.next,
@@ -95,32 +98,33 @@ impl Producers {
         };
     }
 
-    /// Forgets the producers that last wrote at or before `time`, and returns how many there were.
+    /// Drops the producers that last wrote at or before `time`, and returns their number.
     pub fn expire(&mut self, time: Timestamp) -> usize {
         self.0.extract_if(.., |_, state| state.last_write <= time).count()
     }
 
-    /// The base offset of each producer's last batch.
+    /// Returns the base offset of each producer's last batch.
     pub fn last_batches(&self) -> impl Iterator<Item = Offset> {
         self.0.values().filter_map(|state| Some(state.batches.last()?.base))
     }
 
-    /// Forgets the batches past `end`, and returns the producers that may have earlier ones in the log.
-    pub fn truncate(&mut self, end: Offset) -> Vec<Cutback> {
+    /// Drops the batches past `end`, and returns the producers that may have earlier batches in the log.
+    pub fn truncate(&mut self, end: Offset) -> Vec<TruncatedProducer> {
         let mut cut = Vec::new();
         self.0.retain(|&id, state| {
-            let (before, newcomer) = (state.batches.len(), state.epoch == 0 && state.begins_its_epoch());
+            let before = state.batches.len();
+            let newcomer = state.epoch == 0 && state.begins_its_epoch();
             state.batches.retain(|batch| batch.next <= end);
             if state.batches.len() < before && !newcomer {
-                cut.push(Cutback { id, lost: before == REMEMBERED_BATCHES && state.batches.is_empty() });
+                cut.push(TruncatedProducer { id, lost: before == REMEMBERED_BATCHES && state.batches.is_empty() });
             }
             !state.batches.is_empty()
         });
         cut
     }
 
-    /// Takes what reading the end of the log has shown of a producer, if that is more than is known. Returns whether
-    /// reading further back can add nothing.
+    /// Takes a producer's state from `read`, a scan of the log's tail, if that has more batches. Returns whether
+    /// scanning further back can add nothing.
     pub fn learn(&mut self, id: ProducerId, read: &Self) -> bool {
         let Some(read) = read.get(id) else { return false };
         let adds = |known: &ProducerState| {
@@ -139,8 +143,8 @@ impl ProducerState {
     }
 }
 
-impl Written {
-    /// Sequence numbers wrap from the largest to zero.
+impl BatchMetadata {
+    /// Returns the sequence number that follows this batch. Sequence numbers wrap from `i32::MAX` to zero.
     fn next_sequence(&self) -> i32 {
         ((i64::from(self.sequence) + (self.next - self.base)) & i64::from(i32::MAX)) as i32
     }

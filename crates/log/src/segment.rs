@@ -1,4 +1,4 @@
-//! One segment: its three files, and what is known of them without opening any.
+//! One log segment: its three files, and a summary that can be used without opening them.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -9,36 +9,36 @@ use highwater_wire::batch::NO_TIMESTAMP;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::SavedSegment;
+use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
-use crate::epochs::Epochs;
-use crate::files::{Folder, Handle, Kind, Name, write_parts};
+use crate::epochs::LeaderEpochCache;
+use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName, write_parts};
 use crate::index::{Index, IndexReader, OffsetEntry, TimeEntry};
-use crate::placement::{Gaps, NO_LIMIT, Placement};
-use crate::survey::{Damage, Finding, Survey};
+use crate::verifier::{Damage, ScanItem, SegmentVerifier};
 use crate::{LogError, ReadError};
 
 /// Index entries hold positions and relative offsets as 32-bit signed integers.
 pub(crate) const MAX_SPAN: i64 = i32::MAX as i64;
 
-/// A clone is a snapshot that shares the files.
+/// A log segment. A clone is a snapshot that shares the files.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
-    pub summary: Summary,
-    pub log: Arc<Handle>,
+    pub summary: SegmentSummary,
+    pub log: Arc<SegmentFile>,
     pub offsets: Index<OffsetEntry>,
     pub times: Index<TimeEntry>,
-    /// In the order of the file.
+    /// The damaged ranges, in file order.
     pub damage: Vec<Damage>,
-    /// The mark in the names that its files had before they replaced others.
+    /// The id in the staged names of its files, until they are renamed.
     pub stage: Option<u64>,
-    /// Its size when all three files were last on disk, if they ever were.
+    /// The segment's size when all three files were last flushed, if they ever were.
     pub saved_size: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub(crate) struct SegmentSummary {
     pub base: Offset,
-    /// The following segment's base, or the log end.
+    /// The next segment's base offset, or the log end offset.
     pub next: Offset,
     pub size: u64,
     /// The largest timestamp of the first batch.
@@ -46,11 +46,11 @@ pub(crate) struct Summary {
     pub max_timestamp: i64,
     /// The last offset of the first batch with the largest timestamp.
     pub max_timestamp_offset: Offset,
-    /// By the broker's clock. These stand in for records that have no timestamp.
+    /// These times come from the broker's clock. They are used for records that have no timestamp.
     pub first_write: Timestamp,
     pub last_write: Timestamp,
-    /// A checksum of the base offsets that follow a gap, each of which also has an entry in the offset index. It is
-    /// zero if there is no gap, and `None` if nothing is known of the gaps.
+    /// A checksum of the base offsets that follow a compaction gap. Each such batch also has an entry in the offset
+    /// index. The value is zero if there is no gap, and `None` if the gaps are unknown.
     #[serde(default)]
     pub gaps: Option<u32>,
     /// The last entry of each index.
@@ -58,15 +58,15 @@ pub(crate) struct Summary {
     indexed_timestamp: i64,
 }
 
-/// A state to which a segment can return.
+/// An earlier state of a segment, to which it can be rewound.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Mark {
-    pub summary: Summary,
+pub(crate) struct SegmentMark {
+    pub summary: SegmentSummary,
     offset_entries: usize,
     time_entries: usize,
 }
 
-impl Summary {
+impl SegmentSummary {
     pub fn empty(base: Offset) -> Self {
         Self {
             base,
@@ -83,49 +83,54 @@ impl Summary {
         }
     }
 
-    /// Whether each batch is known to begin where the one before it ends.
+    /// Returns whether each batch is known to begin where the one before it ends.
     pub fn is_contiguous(&self) -> bool {
         self.gaps == Some(0)
     }
 
-    /// What its batches are held against when the offset index is not to be relied on.
-    pub fn placement(&self, limit: Offset, epochs: Option<Epochs>) -> Placement {
-        Placement { limit, epochs, gaps: if self.is_contiguous() { Gaps::Nowhere } else { Gaps::UpTo(NO_LIMIT) } }
+    /// Returns the constraints on the segment's batches, without relying on the offset index.
+    pub fn constraints(&self, limit: Offset, epochs: Option<LeaderEpochCache>) -> BatchConstraints {
+        BatchConstraints {
+            limit,
+            epochs,
+            gaps: if self.is_contiguous() { Gaps::Nowhere } else { Gaps::UpTo(NO_LIMIT) },
+        }
     }
 
-    /// The time by which the age of its oldest records is judged.
+    /// Returns the timestamp of the oldest records, or the time of the first write if they have none.
     pub fn oldest(&self) -> i64 {
         if self.first_timestamp >= 0 { self.first_timestamp } else { self.first_write.0 }
     }
 
-    /// The time by which the age of its newest records is judged.
+    /// Returns the timestamp of the newest records, or the time of the last write if they have none.
     pub fn newest(&self) -> i64 {
         if self.max_timestamp >= 0 { self.max_timestamp } else { self.last_write.0 }
     }
 }
 
 impl Segment {
-    /// An empty segment, whose files are created when they are first used.
-    pub fn planned(folder: &Arc<Folder>, base: Offset, stage: Option<u64>) -> Self {
-        let file = |kind| Handle::planned(folder, Name { base, kind, stage });
+    /// Returns an empty segment, whose files are created when they are first used.
+    pub fn planned(folder: &Arc<PartitionDir>, base: Offset, stage: Option<u64>) -> Self {
+        let file = |kind| SegmentFile::planned(folder, SegmentFileName { base, kind, stage });
         Self {
-            summary: Summary::empty(base),
-            log: file(Kind::Log),
-            offsets: Index::new(file(Kind::Index), 0),
-            times: Index::new(file(Kind::TimeIndex), 0),
+            summary: SegmentSummary::empty(base),
+            log: file(FileKind::Log),
+            offsets: Index::new(file(FileKind::Index), 0),
+            times: Index::new(file(FileKind::TimeIndex), 0),
             damage: Vec::new(),
             stage,
             saved_size: None,
         }
     }
 
-    pub fn restore(folder: &Arc<Folder>, saved: SavedSegment) -> Self {
-        let file = |kind| Handle::existing(folder, Name { base: saved.summary.base, kind, stage: None });
+    pub fn restore(folder: &Arc<PartitionDir>, saved: SavedSegment) -> Self {
+        let file =
+            |kind| SegmentFile::existing(folder, SegmentFileName { base: saved.summary.base, kind, stage: None });
         Self {
             summary: saved.summary,
-            log: file(Kind::Log),
-            offsets: Index::new(file(Kind::Index), saved.offset_entries),
-            times: Index::new(file(Kind::TimeIndex), saved.time_entries),
+            log: file(FileKind::Log),
+            offsets: Index::new(file(FileKind::Index), saved.offset_entries),
+            times: Index::new(file(FileKind::TimeIndex), saved.time_entries),
             damage: saved.damage,
             stage: None,
             saved_size: Some(saved.summary.size),
@@ -142,7 +147,7 @@ impl Segment {
         }
     }
 
-    pub fn files(&self) -> [&Arc<Handle>; 3] {
+    pub fn files(&self) -> [&Arc<SegmentFile>; 3] {
         [&self.log, &self.offsets.file, &self.times.file]
     }
 
@@ -154,7 +159,7 @@ impl Segment {
         self.saved_size == Some(self.summary.size)
     }
 
-    /// Accounts for a batch at the end of the file.
+    /// Updates the summary and the indexes for a batch at the end of the file.
     #[inline]
     pub fn note_batch(&mut self, batch: &BatchInfo, index_interval: u64, now: Timestamp) {
         let summary = &mut self.summary;
@@ -165,10 +170,13 @@ impl Segment {
             summary.first_timestamp = batch.max_timestamp;
         }
         if batch.max_timestamp > summary.max_timestamp {
-            (summary.max_timestamp, summary.max_timestamp_offset) = (batch.max_timestamp, batch.next + -1);
+            summary.max_timestamp = batch.max_timestamp;
+            summary.max_timestamp_offset = batch.next + -1;
         }
         let follows_gap = batch.base > summary.next;
-        (summary.size, summary.next, summary.last_write) = (batch.end_position(), batch.next, now);
+        summary.size = batch.end_position();
+        summary.next = batch.next;
+        summary.last_write = now;
         let offset = batch.next - summary.base - 1;
         let fits_index = offset.max(batch.position as i64) <= MAX_SPAN;
         if follows_gap {
@@ -182,9 +190,9 @@ impl Segment {
         }
     }
 
-    /// Gives the time index an entry for the largest timestamp, unless it has one.
+    /// Adds a time index entry for the largest timestamp, unless there is one.
     pub fn index_time(&mut self) {
-        let Summary { base, max_timestamp: timestamp, max_timestamp_offset, .. } = self.summary;
+        let SegmentSummary { base, max_timestamp: timestamp, max_timestamp_offset, .. } = self.summary;
         if timestamp > self.summary.indexed_timestamp && max_timestamp_offset - base <= MAX_SPAN {
             self.summary.indexed_timestamp = timestamp;
             self.times.push(TimeEntry { timestamp, offset: (max_timestamp_offset - base) as u32 });
@@ -192,11 +200,12 @@ impl Segment {
     }
 
     pub fn note_damage(&mut self, damage: Damage) {
-        (self.summary.size, self.summary.next) = (damage.end, damage.to);
+        self.summary.size = damage.end;
+        self.summary.next = damage.to;
         self.damage.push(damage);
     }
 
-    /// Gives damage at the end of the file, whose last offset could not be known, the one before `next`.
+    /// Sets the end offset of damage at the end of the file to `next`, if it was unknown.
     pub fn limit_trailing_damage(&mut self, next: Offset) {
         if let Some(damage) = self.damage.last_mut().filter(|damage| damage.to == NO_LIMIT) {
             damage.to = next.max(damage.from);
@@ -204,32 +213,33 @@ impl Segment {
         }
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark { summary: self.summary, offset_entries: self.offsets.len(), time_entries: self.times.len() }
+    pub fn mark(&self) -> SegmentMark {
+        SegmentMark { summary: self.summary, offset_entries: self.offsets.len(), time_entries: self.times.len() }
     }
 
-    /// Leaves the files as they are.
-    pub fn rewind(&mut self, mark: Mark) {
+    /// Returns to an earlier state in memory. The files are not changed.
+    pub fn rewind(&mut self, mark: SegmentMark) {
         self.summary = mark.summary;
         self.offsets.truncate(mark.offset_entries);
         self.times.truncate(mark.time_entries);
         self.damage.retain(|damage| damage.start < mark.summary.size);
     }
 
-    pub fn empty_mark(&self) -> Mark {
-        Mark { summary: Summary::empty(self.summary.base), offset_entries: 0, time_entries: 0 }
+    pub fn empty_mark(&self) -> SegmentMark {
+        SegmentMark { summary: SegmentSummary::empty(self.summary.base), offset_entries: 0, time_entries: 0 }
     }
 
-    /// A state that it had at an index entry before `position`, or its empty state if the indexes cannot be trusted or
-    /// it may have gaps.
-    pub fn mark_before(&self, position: u64) -> Mark {
+    /// Returns the segment's state at an index entry before `position`. Returns the empty state if the indexes cannot
+    /// be trusted or the segment may have gaps.
+    pub fn mark_before(&self, position: u64) -> SegmentMark {
         let find = || {
-            let (mut offsets, mut times) = (self.offsets.entries().ok()?, self.times.entries().ok()?);
+            let mut offsets = self.offsets.entries().ok()?;
+            let mut times = self.times.entries().ok()?;
             offsets.truncate(offsets.partition_point(|entry| u64::from(entry.position) < position));
             let batch = self.indexed_batch(&mut self.cursor(LOOKUP_BYTES).ok()?, *offsets.last()?)?;
             times.truncate(times.partition_point(|entry| self.summary.base + entry.offset.into() < batch.next));
             let time = times.last().filter(|&&entry| self.confirms(entry) && entry.timestamp >= batch.max_timestamp)?;
-            let summary = Summary {
+            let summary = SegmentSummary {
                 next: batch.next,
                 size: batch.end_position(),
                 max_timestamp: time.timestamp,
@@ -238,7 +248,7 @@ impl Segment {
                 indexed_timestamp: time.timestamp,
                 ..self.summary
             };
-            Some(Mark { summary, offset_entries: offsets.len(), time_entries: times.len() })
+            Some(SegmentMark { summary, offset_entries: offsets.len(), time_entries: times.len() })
                 .filter(|_| summary.size <= position)
         };
         self.summary.is_contiguous().then(find).flatten().unwrap_or_else(|| self.empty_mark())
@@ -257,7 +267,7 @@ impl Segment {
         self.times.write()
     }
 
-    /// Makes the index files hold the entries and nothing else.
+    /// Writes the buffered index entries, and truncates the index files after them.
     pub fn trim_indexes(&mut self) -> Result<(), LogError> {
         self.offsets.rewrite_tail()?;
         self.times.rewrite_tail()
@@ -267,51 +277,53 @@ impl Segment {
         Ok(Cursor::new(self.log.file()?, self.summary.size, read_ahead))
     }
 
-    /// What its batches are held against.
-    pub fn placement(&self, epochs: Option<Epochs>) -> Placement {
-        let mut placement = self.summary.placement(self.summary.next, epochs);
+    /// Returns the constraints on the segment's batches.
+    pub fn constraints(&self, epochs: Option<LeaderEpochCache>) -> BatchConstraints {
+        let mut constraints = self.summary.constraints(self.summary.next, epochs);
         if let Some(1..) = self.summary.gaps {
-            placement.gaps =
+            constraints.gaps =
                 Gaps::Indexed { base: self.summary.base, index: Box::new(IndexReader::new(&self.offsets)) };
         }
-        placement
+        constraints
     }
 
-    /// Verifies it from its beginning.
-    pub fn survey(&self, placement: Placement) -> Result<Survey, LogError> {
-        Ok(Survey::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, placement))
+    /// Returns a verifier that starts at the beginning of the segment.
+    pub fn verifier(&self, constraints: BatchConstraints) -> Result<SegmentVerifier, LogError> {
+        Ok(SegmentVerifier::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, constraints))
     }
 
-    /// Returns to `mark` and accounts anew for what lies between there and `end`, which is a position and an offset.
+    /// Rewinds to `mark`, and rebuilds the summary and the indexes from there to `end`, which is a position and an
+    /// offset.
     pub fn reread(
         &mut self,
-        mark: Mark,
+        mark: SegmentMark,
         end: (u64, Offset),
-        epochs: Option<&Epochs>,
+        epochs: Option<&LeaderEpochCache>,
         index_interval: u64,
         mut each: impl FnMut(&BatchInfo),
     ) -> Result<(), LogError> {
-        let Summary { first_write, last_write, .. } = self.summary;
+        let SegmentSummary { first_write, last_write, .. } = self.summary;
         let cursor = Cursor::new(self.log.file()?, end.0, SCAN_BYTES);
-        let placement = self.summary.placement(end.1, epochs.cloned());
-        let mut survey = Survey::new(cursor, mark.summary.size, mark.summary.next, placement);
+        let constraints = self.summary.constraints(end.1, epochs.cloned());
+        let mut verifier = SegmentVerifier::new(cursor, mark.summary.size, mark.summary.next, constraints);
         self.rewind(mark);
         self.saved_size = None;
-        while let Some(finding) = survey.next_finding().map_err(|error| self.log.error("read", error))? {
-            match finding {
-                Finding::Batch(batch) => {
+        while let Some(item) = verifier.next_item().map_err(|error| self.log.error("read", error))? {
+            match item {
+                ScanItem::Batch(batch) => {
                     self.note_batch(&batch, index_interval, last_write);
                     each(&batch);
                 }
-                Finding::Damage(damage) => self.note_damage(damage),
+                ScanItem::Damage(damage) => self.note_damage(damage),
             }
         }
-        (self.summary.first_write, self.summary.last_write) = (first_write, last_write);
+        self.summary.first_write = first_write;
+        self.summary.last_write = last_write;
         Ok(())
     }
 
-    /// The positions, around `offset`, between which no damage is known.
-    pub fn sound_range(&self, offset: Offset) -> Result<Range<u64>, ReadError> {
+    /// Returns the range of positions around `offset` in which no damage is known.
+    pub fn undamaged_range(&self, offset: Offset) -> Result<Range<u64>, ReadError> {
         let (before, after) = self.damage.split_at(self.damage.partition_point(|damage| damage.to <= offset));
         match after.first() {
             Some(&Damage { from, to, .. }) if from <= offset => Err(ReadError::Damaged { from, to }),
@@ -319,17 +331,17 @@ impl Segment {
         }
     }
 
-    /// An indexed batch that ends at or before `offset` and begins at or before `position`, close to the nearer one.
-    /// The error means that the index is unreadable or wrong.
+    /// Returns a nearby indexed batch that ends at or before `offset` and starts at or before `position`. An error
+    /// means that the index is unreadable or wrong.
     pub fn indexed_before(&self, cursor: &mut Cursor, offset: Offset, position: u64) -> Result<Option<BatchInfo>, ()> {
-        let Summary { base, next, size, .. } = self.summary;
+        let SegmentSummary { base, next, size, .. } = self.summary;
         let hint = ((offset - base) as f64 / (next - base) as f64).min(position as f64 / size as f64);
         let before = |entry: OffsetEntry| base + entry.offset.into() < offset && u64::from(entry.position) <= position;
         let entry = self.offsets.last(hint, before).map_err(drop)?;
         entry.map(|entry| self.indexed_batch(cursor, entry).ok_or(())).transpose()
     }
 
-    /// Whether a batch with that last offset and timestamp exists.
+    /// Returns whether a batch with the entry's last offset and timestamp exists.
     pub fn confirms(&self, entry: TimeEntry) -> bool {
         let next = self.summary.base + entry.offset.into() + 1;
         let find = || {

@@ -1,5 +1,5 @@
-//! The folder that keeps what was cut from logs, and whole logs that the metadata does not account for. Each entry
-//! has a description for its report.
+//! The `set-aside` folder, which keeps truncated records and whole logs that the metadata does not know. Each entry has
+//! a description, from which its report to the controller is made.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -14,19 +14,19 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::LogError;
+use crate::constraints::BatchConstraints;
 use crate::cursor::{BatchInfo, Cursor, SCAN_BYTES};
 use crate::error::Context;
-use crate::files::{FileCache, Handle, Kind, Name, remove_directory, remove_if_present};
-use crate::placement::Placement;
-use crate::survey::{Finding, Survey};
+use crate::files::{FileCache, FileKind, SegmentFile, SegmentFileName, remove_directory, remove_if_present};
+use crate::verifier::{ScanItem, SegmentVerifier};
 
 const FOLDER: &str = "set-aside";
 const DESCRIPTION_FILE: &str = "truncation.json";
 const VERSION: u32 = 1;
-/// What a tail is charged besides its records, so that the cap also bounds their number.
+/// Each tail counts this much on top of its records, so that the size limit also bounds the number of tails.
 const OVERHEAD_BYTES: u64 = 16 << 10;
 
-/// A truncation, as it is to be reported.
+/// A truncation to report to the controller.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cut {
     /// The name of its folder.
@@ -34,11 +34,11 @@ pub struct Cut {
     pub truncation: Truncation,
 }
 
-/// The part of one segment that is cut.
+/// The byte range of one segment that is truncated.
 #[derive(Debug)]
-pub(crate) struct Piece {
-    pub file: Arc<Handle>,
-    pub name: Name,
+pub(crate) struct SegmentRange {
+    pub file: Arc<SegmentFile>,
+    pub name: SegmentFileName,
     pub position: u64,
     pub length: u64,
 }
@@ -48,9 +48,10 @@ pub(crate) struct SetAside {
     path: PathBuf,
     limit: u64,
     cache: Arc<FileCache>,
-    /// Oldest first. This lock is never held during I/O.
+    /// The oldest entry comes first. This lock is never held during I/O.
     entries: Mutex<Vec<Entry>>,
-    /// Held while descriptions are written or folders removed, so that a write cannot bring a folder back.
+    /// This is held while descriptions are written or folders are removed, so that a write cannot recreate a removed
+    /// folder.
     writing: Mutex<()>,
 }
 
@@ -60,7 +61,7 @@ pub(crate) struct Description {
     pub log: String,
     pub time: Timestamp,
     pub truncation: Truncation,
-    /// The size of the records that count towards the cap. Those that may be the only copy do not.
+    /// The size that counts towards the limit. Records that may be the only copy do not count.
     bytes: u64,
     reported: bool,
 }
@@ -69,9 +70,9 @@ pub(crate) struct Description {
 struct Entry {
     id: String,
     description: Description,
-    /// Whether the description on disk is this one.
+    /// Whether the description on disk is up to date.
     written: bool,
-    /// Whether the cap has taken it, and its folder has yet to be removed.
+    /// Whether the entry was evicted by the size limit, and its folder has not been removed yet.
     evicted: bool,
 }
 
@@ -84,13 +85,13 @@ impl Description {
         Self { log: log.to_owned(), time: SystemTime::now().into(), truncation, bytes, reported: false }
     }
 
-    /// The name of its folder. The log's is shortened to fit a file name.
+    /// Returns the name of the entry's folder. The log's name is shortened to fit in a file name.
     fn id(&self) -> String {
         let Truncation { partition, from, to, leader_epoch, .. } = self.truncation;
         format!("{:.150}.cut-{from}-{to}.epoch-{leader_epoch}.{}-{}", self.log, partition.topic, partition.index)
     }
 
-    /// As much as the name of a folder tells, if it is one of ours.
+    /// Recovers a partial description from a folder's name, if the name has our format.
     fn from_name(folder: &Path) -> Option<Self> {
         let (log, rest) = folder.file_name()?.to_str()?.rsplit_once(".cut-")?;
         let (offsets, rest) = rest.split_once(".epoch-")?;
@@ -110,25 +111,25 @@ impl Description {
         Some(Self { reported: true, ..Self::new(log, truncation, 0) })
     }
 
-    /// Whether the cap applies to it.
+    /// Returns whether the size limit applies to this entry.
     fn is_capped(&self) -> bool {
         self.bytes > 0 || self.truncation.kept_at.is_none()
     }
 }
 
-impl Piece {
-    /// Where its batches end, as far as they can be made out. `None` if it holds only an unfinished write.
+impl SegmentRange {
+    /// Returns where the range's batches end, as far as they can be read. Returns `None` if it holds only a torn write.
     pub fn end(&self) -> Result<Option<LogEnd>, LogError> {
         let cursor = Cursor::new(self.file.file()?, self.position + self.length, SCAN_BYTES);
-        let mut survey = Survey::new(cursor, self.position, self.name.base, Placement::UNKNOWN);
+        let mut verifier = SegmentVerifier::new(cursor, self.position, self.name.base, BatchConstraints::UNKNOWN);
         let mut read = || {
             let mut end = None;
-            while let Some(finding) = survey.next_finding()? {
-                end = match finding {
-                    Finding::Batch(BatchInfo { epoch, next, .. }) => Some(LogEnd { epoch: Some(epoch), offset: next }),
-                    Finding::Damage(damage) if survey.cursor.is_unfinished_write(damage.start)? => end,
+            while let Some(item) = verifier.next_item()? {
+                end = match item {
+                    ScanItem::Batch(BatchInfo { epoch, next, .. }) => Some(LogEnd { epoch: Some(epoch), offset: next }),
+                    ScanItem::Damage(damage) if verifier.cursor.is_unfinished_write(damage.start)? => end,
                     // A damaged batch had at least one record.
-                    Finding::Damage(damage) => Some(LogEnd { offset: damage.from + 1, ..end.unwrap_or_default() }),
+                    ScanItem::Damage(damage) => Some(LogEnd { offset: damage.from + 1, ..end.unwrap_or_default() }),
                 };
             }
             Ok(end)
@@ -158,22 +159,22 @@ impl SetAside {
         Ok(Self { path, limit, cache: cache.clone(), entries: Mutex::new(entries), writing: Mutex::new(()) })
     }
 
-    /// Copies a tail that is about to be cut. If there is no room for it, the cut has no `kept_at`.
+    /// Copies a tail that is about to be truncated. If there is no space for it, the result has no `kept_at`.
     ///
-    /// What recovery cuts may be the only copy of committed records. The cap does not apply to that, and any failure
-    /// to keep it is an error.
-    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[Piece]) -> Result<Cut, LogError> {
+    /// A tail that recovery truncates may be the only copy of committed records. The size limit does not apply to it,
+    /// and any failure to keep it is an error.
+    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[SegmentRange]) -> Result<Cut, LogError> {
         let is_full_copy = truncation.cause == TruncationCause::FullCopy;
         let capped = truncation.cause != TruncationCause::Damaged;
         let bytes = if capped { pieces.iter().map(|piece| piece.length).sum() } else { 0 };
         let mut description = Description::new(log, truncation, bytes);
-        // The same cut, repeated after a crash, gets the same name.
+        // A truncation that is repeated after a crash gets the same name.
         let id = description.id();
         let folder = self.path.join(&id);
         self.entries.lock().retain(|entry| entry.id != id);
         let kept = if pieces.is_empty() {
             Ok(())
-        } else if !capped || self.make_room(bytes, is_full_copy) {
+        } else if !capped || self.evict_for(bytes, is_full_copy) {
             self.copy(&folder, pieces)
         } else {
             Err(io::Error::other("log.set.aside.max.bytes leaves no room for them"))
@@ -193,7 +194,7 @@ impl SetAside {
         Ok(self.add(id, description))
     }
 
-    /// Whether a truncation has taken the record before `end` from this partition.
+    /// Returns whether a recorded truncation removed the record before `end` from this partition.
     pub fn has_cut(&self, partition: PartitionId, end: Offset) -> bool {
         let entries = self.entries.lock();
         let mut cuts = entries.iter().map(|entry| &entry.description.truncation);
@@ -213,7 +214,8 @@ impl SetAside {
         Ok(self.add(id, description))
     }
 
-    /// Stores the descriptions that have changed. Without room for one, only this run can report it.
+    /// Writes the descriptions that have changed. If the disk is full, an entry can be reported only until the next
+    /// restart.
     pub fn write_descriptions(&self) {
         let _writing = self.writing.lock();
         let mut changed = Vec::new();
@@ -245,8 +247,8 @@ impl SetAside {
         self.write_descriptions();
     }
 
-    /// Removes the entries that `expired` picks by their topic and time, and those that the cap has taken. Those that
-    /// cannot be removed stay for the next call.
+    /// Removes the evicted entries, and those that `expired` selects by topic and time. Entries that cannot be removed
+    /// stay for the next call.
     pub fn remove(&self, expired: impl Fn(TopicId, Timestamp) -> bool) -> Result<(), LogError> {
         let _writing = self.writing.lock();
         let is_due = |entry: &&Entry| {
@@ -274,11 +276,11 @@ impl SetAside {
         self.entries.lock().iter_mut().find(|entry| entry.id == id).map(change);
     }
 
-    /// Drops the oldest tails. One that has not been reported keeps its description.
+    /// Evicts the oldest tails to make space for `bytes`. An unreported tail keeps its description.
     ///
-    /// A log that was set aside for a full copy is mostly what the leader has too. Those go first, and never take the
-    /// place of anything else.
-    fn make_room(&self, bytes: u64, for_full_copy: bool) -> bool {
+    /// A log that was set aside before a full copy mostly duplicates the leader's. Such logs are evicted first, and
+    /// never cause the eviction of a tail.
+    fn evict_for(&self, bytes: u64, for_full_copy: bool) -> bool {
         let Some(room) = self.limit.checked_sub(bytes + OVERHEAD_BYTES) else { return false };
         let mut entries = self.entries.lock();
         let mut capped: Vec<_> = entries.iter_mut().filter(|it| it.description.is_capped() && !it.evicted).collect();
@@ -309,31 +311,33 @@ impl SetAside {
         true
     }
 
-    fn copy(&self, folder: &Path, pieces: &[Piece]) -> Result<(), LogError> {
+    fn copy(&self, folder: &Path, pieces: &[SegmentRange]) -> Result<(), LogError> {
         fs::create_dir_all(folder).context("create", folder)?;
         pieces.iter().try_for_each(|piece| {
             let path = folder.join(piece.name.to_string());
-            let copy = self.cache.with_room(|| File::create(&path)).context("create", &path)?;
+            let copy = self.cache.retry_on_emfile(|| File::create(&path)).context("create", &path)?;
             copy_range(&*piece.file.file()?, piece.position, piece.length, &copy).context("write", &path)
         })
     }
 
-    /// Also removes the records of an entry that no longer keeps them.
+    /// Writes an entry's description, and removes its records if they are no longer kept.
     fn write(&self, entry: &Entry) -> Result<(), LogError> {
         let folder = self.path.join(&entry.id);
         fs::create_dir_all(&folder).context("create", &folder)?;
         if entry.description.truncation.kept_at.is_none() {
             let segments = self.cache.list(&folder)?.into_iter();
-            let mut segments = segments.filter(|name| Name::parse(name).is_some_and(|name| name.kind == Kind::Log));
+            let mut segments =
+                segments.filter(|name| SegmentFileName::parse(name).is_some_and(|name| name.kind == FileKind::Log));
             segments.try_for_each(|name| remove_if_present(&folder.join(name)))?;
         }
         let path = folder.join(DESCRIPTION_FILE);
-        self.cache.with_room(|| write_versioned(&path, VERSION, &entry.description)).context("write", &path)?;
+        self.cache.retry_on_emfile(|| write_versioned(&path, VERSION, &entry.description)).context("write", &path)?;
         self.path.ancestors().take(2).try_for_each(|directory| self.cache.sync_directory(directory))
     }
 }
 
-/// Copies into an empty file, and flushes that. Only a truncation uses a segment file's own position.
+/// Copies a range into an empty file, and syncs that file. Seeking is safe, because only a truncation uses a segment
+/// file's own position.
 pub(crate) fn copy_range(mut from: &File, position: u64, length: u64, mut to: &File) -> io::Result<()> {
     from.seek(SeekFrom::Start(position))?;
     io::copy(&mut from.take(length), &mut to)?;

@@ -1,6 +1,6 @@
-//! A data directory: finds, creates, opens and deletes the partition directories in it.
+//! Manages a data directory: finds, creates, opens and deletes the partition directories in it.
 //!
-//! Other programs and people keep things there too, so a directory is touched only if its contents show that it is a
+//! Operators and other programs keep files there too, so a directory is touched only if its contents show that it is a
 //! partition's.
 
 use std::collections::BTreeMap;
@@ -18,13 +18,15 @@ use parking_lot::Mutex;
 use crate::checkpoint::CHECKPOINT_FILES;
 use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
-use crate::files::{FileCache, Folder, Handle, Kind, Name, remove_directory, remove_if_present};
-use crate::identity::{Identity, TOPIC_FILE};
-use crate::set_aside::{Piece, SetAside};
-use crate::suspects::Suspects;
-use crate::{Cut, FlushJob, Log, LogError, outage};
+use crate::files::{
+    FileCache, FileKind, PartitionDir, SegmentFile, SegmentFileName, remove_directory, remove_if_present,
+};
+use crate::identity::{TOPIC_FILE, TopicFile};
+use crate::scrub_queue::ScrubQueue;
+use crate::set_aside::{SegmentRange, SetAside};
+use crate::{Cut, FlushJob, Log, LogError, power_loss};
 
-/// What the logs of one data directory share. Clones are handles to the same one.
+/// The manager of the logs in one data directory. Clones share the same state.
 #[derive(Clone, Debug)]
 pub struct Storage(Arc<Shared>);
 
@@ -36,15 +38,15 @@ pub struct StorageOptions {
     pub set_aside_bytes: u64,
 }
 
-/// A partition's directory.
+/// A partition directory that was found on disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Found {
     pub topic: String,
     pub index: i32,
-    /// `None` if the directory holds only files that a log has, and none of them tells the id.
+    /// This is `None` if the directory holds only log files, and none of them has the topic id.
     pub topic_id: Option<TopicId>,
     pub path: PathBuf,
-    /// The offset below which its records are known to be committed, for the report of what recovery cuts.
+    /// The checkpointed high watermark. It goes into the report if recovery truncates the log.
     pub committed: Offset,
     /// Whether its topic file has the directory's name.
     named: bool,
@@ -55,17 +57,18 @@ struct Shared {
     path: PathBuf,
     cache: Arc<FileCache>,
     set_aside: SetAside,
-    suspects: Arc<Suspects>,
+    scrub_queue: Arc<ScrubQueue>,
     /// The directories of deleted logs that have yet to be removed.
     deleted: Mutex<Vec<PathBuf>>,
     watched: bool,
 }
 
-/// Ends the name of a directory that is being removed, after a random number. A partition's ends in a number.
+/// A directory that is being removed is named by a random number and this suffix. No partition directory ends like
+/// that.
 const DELETED_SUFFIX: &str = ".deleted";
-/// A shorter number before that suffix is somebody else's.
+/// A name with fewer digits before the suffix was not created by a broker.
 const FEWEST_DELETED_DIGITS: usize = 15;
-/// More would only wait for the disk.
+/// More threads would only wait for the disk.
 const MOST_RECOVERY_THREADS: usize = 8;
 
 impl Default for StorageOptions {
@@ -75,7 +78,7 @@ impl Default for StorageOptions {
 }
 
 impl Storage {
-    /// The caller holds the directory's lock.
+    /// Opens a data directory. The caller must hold the directory's lock.
     pub fn new(path: &Path, options: StorageOptions) -> Result<Self, LogError> {
         let cache = Arc::new(FileCache::new(options.open_files));
         let is_random = |mark: &str| mark.len() >= FEWEST_DELETED_DIGITS && mark.parse::<u64>().is_ok();
@@ -85,19 +88,19 @@ impl Storage {
             path: path.to_owned(),
             set_aside: SetAside::open(path, options.set_aside_bytes, &cache)?,
             cache,
-            suspects: Arc::default(),
+            scrub_queue: Arc::default(),
             deleted: Mutex::new(deleted),
-            watched: outage::is_watched(path),
+            watched: power_loss::is_watched(path),
         })))
     }
 
-    /// The partition directories, in no particular order. A copy of one under another name is left out.
+    /// Lists the partition directories, in no particular order. Copies under another name are skipped.
     pub fn discover(&self) -> Result<Vec<Found>, LogError> {
         let mut found = Vec::new();
         for name in self.0.cache.list(&self.0.path)? {
             let path = self.0.path.join(&name);
             let Some((topic, index)) = parse_directory_name(&name).filter(|_| path.is_dir()) else { continue };
-            let identity = match self.0.cache.with_room(|| Identity::read(&path)) {
+            let identity = match self.0.cache.retry_on_emfile(|| TopicFile::read(&path)) {
                 Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) => {
                     tracing::warn!("leaving {} alone: {error}", path.display());
                     continue;
@@ -108,11 +111,13 @@ impl Storage {
             if let Some(original) = original.filter(|original| **original != name) {
                 tracing::warn!("leaving {} alone: it is a copy of {original:?}", path.display());
             } else if identity.is_some() || self.0.cache.list(&path)?.iter().all(|name| is_log_file(name)) {
-                let (named, topic_id) = (original.is_some(), identity.map(|identity| identity.topic_id));
+                let named = original.is_some();
+                let topic_id = identity.map(|identity| identity.topic_id);
                 found.push(Found { topic: topic.to_owned(), index, topic_id, path, committed: Offset(0), named });
             }
         }
-        // A copy that was made before topic files named their directory shows by its original's topic name.
+        // Older topic files do not record their directory's name. A copy of one is recognized because another directory
+        // has the same topic id under its confirmed topic name.
         let named = found.iter().filter(|found| found.named);
         let topics: BTreeMap<_, _> = named.map(|found| (found.topic_id, found.topic.clone())).collect();
         let is_copy = |found: &mut Found| topics.get(&found.topic_id).is_some_and(|topic| *topic != found.topic);
@@ -122,17 +127,17 @@ impl Storage {
         Ok(found)
     }
 
-    /// Recovers a log. Blocks while it reads whatever had not been flushed. It fails without a topic id.
+    /// Opens and recovers a log, and blocks while it reads the unflushed part. Fails if the directory has no topic id.
     pub fn open(&self, found: &Found, settings: Arc<TopicSettings>, now: Timestamp) -> Result<Log, LogError> {
         let topic_id =
             found.topic_id.ok_or_else(|| io::Error::other("it has no topic id")).context("open", &found.path)?;
         let folder = self.folder(found.path.clone(), PartitionId { topic: topic_id, index: found.index });
-        let identity = Identity { topic_id, directory: found.named.then(|| folder.name()) };
+        let identity = TopicFile { topic_id, directory: found.named.then(|| folder.name()) };
         Log::recover(self.clone(), folder, identity, settings, found.committed, now)
     }
 
-    /// [Opens](Self::open) several logs at a time, and returns each with its directory, in no particular order. The
-    /// first failure ends it.
+    /// [Opens](Self::open) several logs in parallel, and returns each with its directory, in no particular order. Stops
+    /// at the first failure.
     pub fn open_all(
         &self,
         found: Vec<Found>,
@@ -148,7 +153,7 @@ impl Storage {
             opened.inspect_err(|_| unopened.lock().clear())
         };
         thread::scope(|scope| {
-            // This thread works too, so a process that may start no more of them is only slower.
+            // This thread also opens logs, so a failure to start more threads only slows recovery down.
             let helpers: Vec<_> = (1..threads)
                 .filter_map(|_| thread::Builder::new().name("recovery".into()).spawn_scoped(scope, work).ok())
                 .collect();
@@ -160,7 +165,7 @@ impl Storage {
         })
     }
 
-    /// Creates an empty log, which its first flush makes durable. It fails if the directory exists.
+    /// Creates an empty log, which becomes durable with its first flush. Fails if the directory exists.
     pub fn create(&self, topic: &str, id: PartitionId, settings: Arc<TopicSettings>) -> Result<Log, LogError> {
         let path = self.0.path.join(format!("{topic}-{}", id.index));
         let in_the_way = |error: io::Error| match error.kind() {
@@ -169,18 +174,18 @@ impl Storage {
         };
         fs::create_dir(&path).map_err(in_the_way).context("create", &path)?;
         let folder = self.folder(path.clone(), id);
-        let identity = Identity { topic_id: id.topic, directory: Some(folder.name()) };
+        let identity = TopicFile { topic_id: id.topic, directory: Some(folder.name()) };
         Log::create(self.clone(), folder, identity, settings).inspect_err(|_| {
-            // These calls need no descriptor, which may be what is lacking.
-            let first_segment = Name { base: Offset(0), kind: Kind::Log, stage: None };
+            // These calls need no file descriptor, and a lack of descriptors may be what caused the error.
+            let first_segment = SegmentFileName { base: Offset(0), kind: FileKind::Log, stage: None };
             let _ = remove_if_present(&path.join(first_segment.to_string()));
             let _ = remove_if_present(&path.join(TOPIC_FILE));
             let _ = fs::remove_dir(&path);
         })
     }
 
-    /// Frees the name of a log's directory, and leaves its files to [`remove_deleted`](Self::remove_deleted). Slices
-    /// stay readable, and everything else on the log fails. The call may be repeated.
+    /// Renames a log's directory to free its name, and leaves the files to [`remove_deleted`](Self::remove_deleted).
+    /// Existing slices stay readable, and every other operation on the log fails. The call may be repeated.
     pub fn delete(&self, log: &mut Log) -> Result<(), LogError> {
         log.close();
         if log.moved {
@@ -189,51 +194,53 @@ impl Storage {
         let renamed = self.discard(log.path());
         log.moved = renamed.is_ok();
         if renamed.as_ref().is_err_and(LogError::is_full) {
-            // Even a new name can take room, so this makes some for the next attempt.
+            // Even a rename can need disk space, so this frees some for the next attempt.
             let names = self.0.cache.list(log.path())?;
-            let mut segments = names.iter().filter(|name| Name::parse(name).is_some());
+            let mut segments = names.iter().filter(|name| SegmentFileName::parse(name).is_some());
             segments.try_for_each(|name| remove_if_present(&log.path().join(name)))?;
         }
         renamed
     }
 
-    /// Like [`delete`](Self::delete), for a log of which nothing shows that it may be destroyed: its directory is set
-    /// aside and reported, unless it has no records. `topic` is the name that the directory gives its topic.
+    /// Like [`delete`](Self::delete), but for a log whose deletion the metadata does not confirm. Its directory is set
+    /// aside and reported, unless it has no records. `topic` is the topic name in the directory's name.
     pub fn set_aside_log(&self, log: &mut Log, topic: &str, committed: Offset) -> Result<Option<Cut>, LogError> {
         if log.moved || log.size() == 0 {
             return self.delete(log).map(|()| None);
         }
         log.close();
-        let (end, cause) = (log.log_end(), TruncationCause::NotInMetadata { topic: topic.into() });
+        let end = log.log_end();
+        let cause = TruncationCause::NotInMetadata { topic: topic.into() };
         let truncation = log.truncation(log.start(), end, committed, end.epoch.unwrap_or_default(), cause);
         let cut = self.0.set_aside.keep_directory(log.path(), &format!("{topic}-{}", log.id().index), truncation)?;
         log.moved = true;
         Ok(Some(cut))
     }
 
-    /// The same for a directory that is not open as a log, and whose name the partition `id` needs.
+    /// Sets aside a directory that is not open as a log, because the partition `id` needs its name.
     pub fn set_aside_stray(&self, found: &Found, id: PartitionId) -> Result<Option<Cut>, LogError> {
         let folder = self.folder(found.path.clone(), id);
-        let (mut from, mut end) = (Offset(i64::MAX), None::<LogEnd>);
-        for name in self.0.cache.list(&found.path)?.iter().filter_map(|name| Name::parse(name)) {
-            let file = Handle::existing(&folder, name);
+        let mut from = Offset(i64::MAX);
+        let mut end = None::<LogEnd>;
+        for name in self.0.cache.list(&found.path)?.iter().filter_map(|name| SegmentFileName::parse(name)) {
+            let file = SegmentFile::existing(&folder, name);
             let length = fs::metadata(file.path()).context("read", &file.path())?.len();
-            if name.kind == Kind::Log {
+            if name.kind == FileKind::Log {
                 from = from.min(name.base);
-                let piece_end = Piece { file, name, position: 0, length }.end()?;
+                let piece_end = SegmentRange { file, name, position: 0, length }.end()?;
                 end = end.into_iter().chain(piece_end).max_by_key(|end| end.offset);
             }
         }
         let Some(LogEnd { epoch, offset: to }) = end else { return self.discard(&found.path).map(|()| None) };
-        let (leader_epoch, cause) =
-            (epoch.unwrap_or_default(), TruncationCause::NotInMetadata { topic: found.topic.as_str().into() });
+        let leader_epoch = epoch.unwrap_or_default();
+        let cause = TruncationCause::NotInMetadata { topic: found.topic.as_str().into() };
         let truncation =
             Truncation { partition: id, from, to, epoch, leader_epoch, committed: 0, kept_at: None, cause };
         self.0.set_aside.keep_directory(&found.path, &folder.name(), truncation).map(Some)
     }
 
-    /// Removes the files of deleted logs, also those that an earlier run did not get to. It blocks, and for long if
-    /// they are large. What cannot be removed stays for the next call.
+    /// Removes the files of deleted logs, including those left from before a restart. This blocks, for a long time if
+    /// they are large. Directories that cannot be removed stay for the next call.
     pub fn remove_deleted(&self) -> Result<(), LogError> {
         let mut result = Ok(());
         let deleted = std::mem::take(&mut *self.0.deleted.lock());
@@ -246,54 +253,62 @@ impl Storage {
         result
     }
 
-    /// Removes what was set aside, if `expired` says so of its topic and the time when that was. It blocks. What cannot
-    /// be removed stays for the next call.
+    /// Removes the set-aside entries that `expired` selects by topic and time. This call blocks. Entries that cannot be
+    /// removed stay for the next call.
     pub fn remove_set_aside(&self, expired: impl Fn(TopicId, Timestamp) -> bool) -> Result<(), LogError> {
         let removed = self.0.set_aside.remove(expired);
         self.0.set_aside.write_descriptions();
         removed
     }
 
-    /// Runs the jobs of a clean stop. Where the system can, it flushes many logs in two passes over the file system.
+    /// Runs the flush jobs of a clean shutdown. On Linux, many logs are flushed together with two `syncfs` calls.
     pub fn flush_all(&self, jobs: impl IntoIterator<Item = FlushJob>) -> Result<(), LogError> {
         FlushJob::run_all(jobs.into_iter().collect(), &self.0.path, &self.0.cache)
     }
 
-    /// The truncations that have not been [marked as reported](Self::mark_reported), also those of earlier runs.
+    /// Returns the truncations that have not been [marked as reported](Self::mark_reported), including those from
+    /// before a restart.
     pub fn unreported(&self) -> Vec<Cut> {
         self.0.set_aside.unreported()
     }
 
-    /// Blocks for a flush.
+    /// Records that the controller has these reports, and blocks until that is on disk.
     pub fn mark_reported(&self, cuts: &[Cut]) {
         self.0.set_aside.mark_reported(cuts);
     }
 
-    /// Closes half of the open files, for when something else lacks descriptors. Returns false if there were none.
+    /// Closes half of the open files, to free descriptors for another use. Returns false if none was open.
     pub fn release_files(&self) -> bool {
         self.0.cache.shrink()
     }
 
-    /// The segments, by base offset, in which something wrong was met since this was last asked. They need a scrub.
+    /// Takes the queue of segments that need a scrub because a read found a problem. Each is given by its base offset.
     pub fn take_suspects(&self) -> Vec<(PartitionId, Offset)> {
-        self.0.suspects.take()
+        self.0.scrub_queue.take()
     }
 
-    /// Waits until there are suspects to take. Only one task may wait.
+    /// Waits until the scrub queue is not empty. Only one task may wait.
     pub async fn suspected(&self) {
-        self.0.suspects.wait().await;
+        self.0.scrub_queue.wait().await;
     }
 
     pub(crate) fn set_aside(&self) -> &SetAside {
         &self.0.set_aside
     }
 
-    fn folder(&self, path: PathBuf, partition: PartitionId) -> Arc<Folder> {
-        let Shared { cache, suspects, watched, .. } = &*self.0;
-        Arc::new(Folder { path, cache: cache.clone(), watched: *watched, partition, suspects: suspects.clone() })
+    fn folder(&self, path: PathBuf, partition: PartitionId) -> Arc<PartitionDir> {
+        let Shared { cache, scrub_queue, watched, .. } = &*self.0;
+        Arc::new(PartitionDir {
+            path,
+            cache: cache.clone(),
+            watched: *watched,
+            partition,
+            scrub_queue: scrub_queue.clone(),
+        })
     }
 
-    /// The rename frees the name at once, and a crash cannot leave half a log under it.
+    /// Renames a directory for later removal. This frees the name at once, and a crash cannot leave half a log under
+    /// it.
     fn discard(&self, path: &Path) -> Result<(), LogError> {
         let deleted = self.0.path.join(format!("{:020}{DELETED_SUFFIX}", fastrand::u64(..)));
         match fs::rename(path, &deleted) {
@@ -312,5 +327,7 @@ pub(crate) fn parse_directory_name(name: &str) -> Option<(&str, i32)> {
 
 fn is_log_file(name: &str) -> bool {
     let small = name.strip_suffix(".tmp").unwrap_or(name);
-    Name::parse(name).is_some() || [TOPIC_FILE, EPOCH_FILE].contains(&small) || CHECKPOINT_FILES.contains(&small)
+    SegmentFileName::parse(name).is_some()
+        || [TOPIC_FILE, EPOCH_FILE].contains(&small)
+        || CHECKPOINT_FILES.contains(&small)
 }

@@ -18,7 +18,7 @@ const WATERMARKS_FILE: &str = "high-watermarks.json";
 pub(super) fn drop_unflushed(node: &Node) -> Result<u64, Error> {
     node.with_files(|data| {
         if_present(fs::remove_file(data.join(WATERMARKS_FILE)))?;
-        if data.exists() { highwater_log::outage::drop_unflushed(data) } else { Ok(0) }
+        if data.exists() { highwater_log::power_loss::drop_unflushed(data) } else { Ok(0) }
     })
 }
 

@@ -1,4 +1,4 @@
-//! Appends batches as a leader or as a follower. Batches that come together share one write.
+//! Appends batches as a leader or as a follower. Batches that arrive together share one write.
 
 use std::io::IoSlice;
 
@@ -11,13 +11,13 @@ use crate::cursor::BatchInfo;
 use crate::epoch_file::EpochFile;
 use crate::error::Context;
 use crate::producers::ProducerState;
-use crate::segment::{MAX_SPAN, Mark};
+use crate::segment::{MAX_SPAN, SegmentMark};
 use crate::{FollowError, LogError, SequenceError};
 
-/// How many batches at the end of a log are found without the disk.
+/// The number of batches at the log end whose positions are cached in memory.
 const RECENT_BATCHES: usize = 64;
 
-/// Where a producer's batch is in the log.
+/// The result of appending a producer's batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Appended {
     pub base: Offset,
@@ -25,20 +25,21 @@ pub struct Appended {
     pub end: Offset,
     /// Under LogAppendTime, this is the append time.
     pub max_timestamp: Timestamp,
-    /// The batch as it is stored, or `None` for a retry of one that the log already had.
+    /// The stored bytes, or `None` if the batch is a duplicate of one in the log.
     pub bytes: Option<Bytes>,
 }
 
-/// Batches that the log's state accounts for and its active segment's file has yet to get, with what undoes that.
-struct Run {
-    mark: Mark,
+/// Batches that are counted in the log's state but not yet written to the active segment, with the data to roll that
+/// state back.
+struct PendingWrite {
+    mark: SegmentMark,
     parts: Vec<Bytes>,
     producers: Vec<(ProducerId, Option<ProducerState>)>,
 }
 
 impl Log {
-    /// Gives the batches their offsets and stores them, and pushes a result for each to `out`. After an error, `out`
-    /// has results for some first batches only, and nothing remains of the others.
+    /// Assigns offsets to the batches, writes them, and pushes a result for each to `out`. After an error, `out` has
+    /// results only for a prefix of the batches, and the others leave no trace.
     ///
     /// # Panics
     ///
@@ -51,15 +52,16 @@ impl Log {
         out: &mut Vec<Result<Appended, SequenceError>>,
     ) -> Result<(), LogError> {
         assert!(self.epochs.last() <= Some(epoch), "{} has batches after epoch {epoch}", self.path().display());
-        let mut run = self.begin_run()?;
-        let mut settled = out.len();
+        let mut pending = self.begin_write()?;
+        let mut completed = out.len();
         for batch in batches {
-            let (info, base) = (BatchInfo::new(batch.header(), 0), self.end());
+            let info = BatchInfo::new(batch.header(), 0);
+            let base = self.end();
             let count = info.next - info.base;
-            if let Some(verdict) =
+            if let Some(result) =
                 info.producer.and_then(|producer| self.producers.check(producer, count, base).transpose())
             {
-                out.push(verdict.map(|original| Appended {
+                out.push(result.map(|original| Appended {
                     base: original.base,
                     end: original.next,
                     max_timestamp: Timestamp(original.max_timestamp),
@@ -69,57 +71,60 @@ impl Log {
             }
             let info = BatchInfo { base, next: base + count, epoch, ..info };
             if self.must_roll(&info, now) {
-                self.write_run(run).inspect_err(|_| out.truncate(settled))?;
-                settled = out.len();
+                self.finish_write(pending).inspect_err(|_| out.truncate(completed))?;
+                completed = out.len();
                 self.roll();
-                run = self.begin_run()?;
+                pending = self.begin_write()?;
             }
             let bytes = batch.stamp(base.0, epoch.0);
-            self.stage(&mut run, info, now);
-            run.parts.push(bytes.clone());
+            self.stage(&mut pending, info, now);
+            pending.parts.push(bytes.clone());
             let max_timestamp = Timestamp(info.max_timestamp);
             out.push(Ok(Appended { base, end: info.next, max_timestamp, bytes: Some(bytes) }));
         }
-        self.write_run(run).inspect_err(|_| out.truncate(settled))
+        self.finish_write(pending).inspect_err(|_| out.truncate(completed))
     }
 
-    /// Stores a leader's batches as they are. Each chunk is whole batches. After an error, the log ends with some
-    /// first batches, and nothing remains of the others.
+    /// Appends a leader's batches unchanged. Each chunk holds whole batches. After an error, the log ends with a prefix
+    /// of the batches, and the others leave no trace.
     pub fn append_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowError> {
-        let mut run = self.begin_run()?;
+        let mut pending = self.begin_write()?;
         for chunk in chunks {
-            let (mut unwritten, mut position) = (0, 0);
-            let mut verdict = Ok(());
+            let mut unwritten = 0;
+            let mut position = 0;
+            let mut result = Ok(());
             while position < chunk.len() {
                 let info = match check_replicated(&chunk[position..], self.log_end()) {
                     Ok(info) => info,
                     Err(error) => {
-                        verdict = Err(error);
+                        result = Err(error);
                         break;
                     }
                 };
                 if self.must_roll(&info, now) {
-                    run.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
+                    pending.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
                     unwritten = position;
-                    self.write_run(run)?;
+                    self.finish_write(pending)?;
                     self.roll();
-                    run = self.begin_run()?;
+                    pending = self.begin_write()?;
                 }
-                self.stage(&mut run, info, now);
+                self.stage(&mut pending, info, now);
                 position += info.size as usize;
             }
-            run.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
-            if verdict.is_err() {
-                self.write_run(run)?;
-                return verdict;
+            pending.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
+            if result.is_err() {
+                self.finish_write(pending)?;
+                return result;
             }
         }
-        Ok(self.write_run(run)?)
+        Ok(self.finish_write(pending)?)
     }
 
-    /// Age is measured between record timestamps, so that replicas roll at the same batches.
+    /// Returns whether `batch` must start a new segment. Age is measured between record timestamps, so that all
+    /// replicas roll at the same batches.
     fn must_roll(&self, batch: &BatchInfo, now: Timestamp) -> bool {
-        let (active, settings) = (&self.active().summary, &self.settings);
+        let active = &self.active().summary;
+        let settings = &self.settings;
         let age = match active.first_timestamp {
             first if first >= 0 => batch.max_timestamp.saturating_sub(first),
             _ => now.0.saturating_sub(active.first_write.0),
@@ -132,23 +137,23 @@ impl Log {
                 || batch.next - active.base > MAX_SPAN)
     }
 
-    fn begin_run(&mut self) -> Result<Run, LogError> {
+    fn begin_write(&mut self) -> Result<PendingWrite, LogError> {
         self.durability.check_appendable(&self.folder.path)?;
         if self.torn {
-            self.cut_torn_write()?;
+            self.truncate_torn_write()?;
         }
-        Ok(Run { mark: self.active().mark(), parts: Vec::new(), producers: Vec::new() })
+        Ok(PendingWrite { mark: self.active().mark(), parts: Vec::new(), producers: Vec::new() })
     }
 
-    fn stage(&mut self, run: &mut Run, batch: BatchInfo, now: Timestamp) {
+    fn stage(&mut self, pending: &mut PendingWrite, batch: BatchInfo, now: Timestamp) {
         let batch = BatchInfo { position: self.active().summary.size, ..batch };
         if let Some(id) = batch.producer.map(|producer| ProducerId(producer.id))
-            && run.producers.last().is_none_or(|(last, _)| *last != id)
+            && pending.producers.last().is_none_or(|(last, _)| *last != id)
         {
-            run.producers.push((id, self.producers.get(id).cloned()));
+            pending.producers.push((id, self.producers.get(id).cloned()));
         }
         if batch.base > self.end() {
-            // Only a checkpoint says exactly where the gaps are.
+            // Only a checkpoint records the exact compaction gaps, so one is now needed.
             self.last_gap = batch.base;
             self.durability.note_change();
         }
@@ -161,7 +166,7 @@ impl Log {
         self.note_batch(&batch, now);
     }
 
-    /// Accounts for a batch at the end of the active segment.
+    /// Updates the segment, the epoch cache and the producer state for a batch at the log end.
     pub(super) fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
         let index_interval = self.settings.index_interval_bytes;
         self.active_mut().note_batch(batch, index_interval, now);
@@ -169,31 +174,32 @@ impl Log {
         self.producers.note_batch(batch, now);
     }
 
-    fn write_run(&mut self, run: Run) -> Result<(), LogError> {
-        if run.parts.is_empty() {
+    fn finish_write(&mut self, pending: PendingWrite) -> Result<(), LogError> {
+        if pending.parts.is_empty() {
             return Ok(());
         }
         let prepared = self.update_epoch_file();
-        let (active, position) = (self.active_mut(), run.mark.summary.size);
-        let written = prepared.and_then(|()| match &run.parts[..] {
+        let active = self.active_mut();
+        let position = pending.mark.summary.size;
+        let written = prepared.and_then(|()| match &pending.parts[..] {
             [part] => active.write(position, &mut [IoSlice::new(part)]),
             parts => active.write(position, &mut parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
         });
-        // The indexes come last, so that their files never get an entry that has to be taken back.
+        // The indexes are written last, so that their files never get an entry that has to be rolled back.
         if written.is_ok() {
             // Entries that cannot be written now stay in memory, and the next flush reports the cause.
             let _ = active.offsets.write_if_due().and_then(|()| active.times.write_if_due());
             return Ok(());
         }
-        active.rewind(run.mark);
+        active.rewind(pending.mark);
         self.recent.clear();
-        self.epochs.truncate(run.mark.summary.next);
-        for (id, state) in run.producers.into_iter().rev() {
+        self.epochs.truncate(pending.mark.summary.next);
+        for (id, state) in pending.producers.into_iter().rev() {
             self.producers.set(id, state);
         }
         self.torn = true;
         // If this fails, the next append tries again.
-        let _ = self.cut_torn_write();
+        let _ = self.truncate_torn_write();
         written
     }
 
@@ -205,13 +211,13 @@ impl Log {
             let path = &self.folder.path;
             self.in_epoch_file = None;
             self.durability.epoch_file_writes += 1;
-            self.folder.cache.with_room(|| file.write(path)).context("write the leader epochs of", path)?;
+            self.folder.cache.retry_on_emfile(|| file.write(path)).context("write the leader epochs of", path)?;
             self.in_epoch_file = current;
         }
         Ok(())
     }
 
-    pub(super) fn cut_torn_write(&mut self) -> Result<(), LogError> {
+    pub(super) fn truncate_torn_write(&mut self) -> Result<(), LogError> {
         let active = self.active();
         active.log.with("cut", |file| file.set_len(active.summary.size))?;
         self.torn = false;
@@ -219,7 +225,7 @@ impl Log {
     }
 }
 
-/// Checks that `bytes` begin with a sound batch that may follow `end`.
+/// Checks that `bytes` start with a valid batch that may follow `end`.
 pub(super) fn check_replicated(bytes: &[u8], end: LogEnd) -> Result<BatchInfo, FollowError> {
     let invalid = |error| FollowError::Invalid(format!("after offset {}, {error}", end.offset));
     let batch = Batch::parse(bytes).map_err(invalid)?;

@@ -1,6 +1,6 @@
-//! Compaction: removes the records that a later one with the same key has superseded, and old tombstones.
+//! Compaction, which removes old tombstones and the records that a later record with the same key has superseded.
 //!
-//! A pass reads as many keys of the dirty part as its memory allows, then rewrites the log from its start to there.
+//! A pass reads as many keys from the dirty part of the log as fit in memory, and then rewrites the log up to there.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -10,26 +10,26 @@ use highwater_metadata::{Offset, Timestamp};
 use highwater_wire::batch::{self, Batch, BatchError, Header, RecordRef};
 use rustc_hash::FxHashSet;
 
-use super::rewrite::{Origin, Writer};
+use super::rewrite::{JobContext, Writer};
 use super::{Log, Rewrite, before};
 use crate::ReadError;
 use crate::cursor::{BatchInfo, DECOMPRESSED_BYTES};
-use crate::epochs::Epochs;
+use crate::epochs::LeaderEpochCache;
 use crate::key_map::KeyMap;
 use crate::segment::{MAX_SPAN, Segment};
-use crate::survey::Finding;
+use crate::verifier::ScanItem;
 
-/// How many passes' times are kept. Beyond that, some tombstones count from a later pass.
+/// The number of passes whose times are kept. Beyond that, some tombstones' retention counts from a later pass.
 const REMEMBERED_PASSES: usize = 64;
 
-/// One pass over one log. See [`Log::begin_clean`].
+/// One cleaner pass over one log. See [`Log::begin_clean`].
 #[derive(Debug)]
 pub struct CleanJob {
-    origin: Origin,
+    origin: JobContext,
     settings: Arc<TopicSettings>,
-    /// The sealed segments that may be touched, from the first on.
+    /// The cleanable segments, starting with the log's first.
     segments: Vec<Segment>,
-    epochs: Epochs,
+    epochs: LeaderEpochCache,
     /// The base offsets of the live producers' last batches.
     producers_last: FxHashSet<Offset>,
     start: Offset,
@@ -47,34 +47,36 @@ pub struct Compacted {
     saw_tombstones: bool,
 }
 
-/// What a pass has learnt from the dirty part.
+/// The state of a running pass.
 struct Pass<'a> {
     job: &'a CleanJob,
     keys: KeyMap,
-    /// Where the keys that fitted end. Nothing from here on is removed.
+    /// The end of the range whose keys fitted in the map. No record at or after this offset is removed.
     below: Offset,
     saw_tombstones: bool,
-    pace: &'a dyn Fn(u64) -> bool,
+    throttle: &'a dyn Fn(u64) -> bool,
 }
 
-/// Why a pass ends early.
-enum Halt {
+/// The reason why a pass ended early.
+enum EarlyExit {
     Stopped,
     Failed(ReadError),
 }
 
 impl Log {
-    /// The offset below which tombstones may be missing, because this log or one that it copied has removed them.
+    /// Returns the offset below which tombstones may be missing, because this log or a log that it replicated has
+    /// removed them.
     pub fn purged_below(&self) -> Offset {
         self.purged_below
     }
 
-    /// Whether compaction may have removed records, or may yet.
+    /// Returns whether compaction is enabled or has already run on this log.
     pub fn is_compacted(&self) -> bool {
         self.settings.compact || self.cleaned.below > self.start
     }
 
-    /// For a log that copies another. It does no I/O: the next flush makes it durable.
+    /// Raises [`purged_below`](Self::purged_below) to the value of the log that this one replicates. This does no I/O:
+    /// the next flush makes it durable.
     pub fn raise_purged_below(&mut self, offset: Offset) {
         if offset > self.purged_below {
             self.purged_below = offset;
@@ -82,8 +84,8 @@ impl Log {
         }
     }
 
-    /// A pass of compaction, if one is due. Only segments below `high_watermark` are touched. Tombstones stay from
-    /// `flushed_by_all` on: a replica that lacks one would keep the deleted value for ever.
+    /// Returns a cleaner pass if one is due. Only segments below `high_watermark` are cleaned. Tombstones at or after
+    /// `flushed_by_all` are kept, because a replica that missed one would keep the deleted value for ever.
     pub fn begin_clean(&mut self, now: Timestamp, high_watermark: Offset, flushed_by_all: Offset) -> Option<CleanJob> {
         let settings = self.settings.clone();
         if !settings.compact || self.damage().is_some() || !self.durability.is_open() {
@@ -128,7 +130,8 @@ impl Log {
         })
     }
 
-    /// From `now`, `delete.retention.ms` runs for the tombstones that the pass has met for the first time.
+    /// Records a finished pass. For the tombstones that it saw for the first time, `delete.retention.ms` starts at
+    /// `now`.
     pub fn finish_clean(&mut self, compacted: Compacted, now: Timestamp) {
         if compacted.generation != self.generation {
             return;
@@ -151,17 +154,17 @@ impl Log {
 }
 
 impl CleanJob {
-    /// Blocks for long. Keys take at most `memory` bytes. `install` is to pass each rewritten stretch to
-    /// [`Log::install`]. `pace` is told of the bytes that were read, and may sleep. The result is `None` if either
-    /// returned false or the segments went away.
+    /// Runs the pass, which can block for a long time. The key map takes at most `memory` bytes. `install` must pass
+    /// each rewritten range to [`Log::install`]. `throttle` gets the number of bytes read, and may sleep. Returns
+    /// `None` if either callback returned false or the segments were removed.
     pub fn run(
         &self,
         memory: usize,
-        pace: &dyn Fn(u64) -> bool,
+        throttle: &dyn Fn(u64) -> bool,
         install: &mut dyn FnMut(Rewrite) -> bool,
     ) -> Result<Option<Compacted>, ReadError> {
         let below = self.segments[self.segments.len() - 1].summary.next;
-        let mut pass = Pass { job: self, keys: KeyMap::new(memory), below, saw_tombstones: false, pace };
+        let mut pass = Pass { job: self, keys: KeyMap::new(memory), below, saw_tombstones: false, throttle };
         match pass.read_keys().and_then(|()| pass.rewrite(install)) {
             Ok(()) => Ok(Some(Compacted {
                 generation: self.origin.generation,
@@ -169,17 +172,18 @@ impl CleanJob {
                 tombstones_below: self.tombstones_below,
                 saw_tombstones: pass.saw_tombstones,
             })),
-            Err(Halt::Stopped) => Ok(None),
-            Err(Halt::Failed(error)) => Err(error),
+            Err(EarlyExit::Stopped) => Ok(None),
+            Err(EarlyExit::Failed(error)) => Err(error),
         }
     }
 }
 
 impl Pass<'_> {
-    fn read_keys(&mut self) -> Result<(), Halt> {
-        let (job, pace) = (self.job, self.pace);
+    fn read_keys(&mut self) -> Result<(), EarlyExit> {
+        let job = self.job;
+        let throttle = self.throttle;
         for segment in job.segments.iter().filter(|segment| segment.summary.next > job.dirty_from) {
-            let flow = each_batch(job, segment, pace, |info, batch| {
+            let flow = each_batch(job, segment, throttle, |info, batch| {
                 if info.next <= job.dirty_from {
                     return Ok(ControlFlow::Continue(()));
                 }
@@ -204,8 +208,8 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Merges neighbours that fit one segment, so that compaction does not leave ever more small ones.
-    fn rewrite(&self, install: &mut dyn FnMut(Rewrite) -> bool) -> Result<(), Halt> {
+    /// Rewrites the segments. Adjacent ones that fit in one segment are merged, so that small segments do not pile up.
+    fn rewrite(&self, install: &mut dyn FnMut(Rewrite) -> bool) -> Result<(), EarlyExit> {
         let job = self.job;
         let mut rest = &job.segments[..job.segments.partition_point(|segment| segment.summary.base < self.below)];
         while let Some(first) = rest.first() {
@@ -219,21 +223,22 @@ impl Pass<'_> {
             let group;
             (group, rest) = rest.split_at(fit.count().max(1));
             if (group.len() > 1 || self.changes(first)?) && !install(self.rewrite_group(group)?) {
-                return Err(Halt::Stopped);
+                return Err(EarlyExit::Stopped);
             }
         }
         Ok(())
     }
 
-    /// Retention goes by a segment's newest record, so merging old records with ever newer ones would keep them for ever.
+    /// Returns whether two segments are close enough in age to be merged. Retention uses a segment's newest record, so
+    /// merging old records with ever newer ones would keep them for ever.
     fn expire_together(&self, first: &Segment, other: &Segment) -> bool {
         let retention = self.job.settings.retention.filter(|_| self.job.settings.delete);
         retention.is_none_or(|retention| first.summary.oldest() >= before(Timestamp(other.summary.newest()), retention))
     }
 
-    fn changes(&self, segment: &Segment) -> Result<bool, Halt> {
-        let flow = each_batch(self.job, segment, self.pace, |info, batch| {
-            let mut changes = batch.record_count() == 0 && !self.is_landmark(info, segment.summary.next);
+    fn changes(&self, segment: &Segment) -> Result<bool, EarlyExit> {
+        let flow = each_batch(self.job, segment, self.throttle, |info, batch| {
+            let mut changes = batch.record_count() == 0 && !self.must_retain_batch(info, segment.summary.next);
             let damaged = |_| damaged(info);
             for record in batch.payload(DECOMPRESSED_BYTES).map_err(damaged)?.records() {
                 changes = changes || !self.keeps(&record.map_err(damaged)?);
@@ -243,12 +248,12 @@ impl Pass<'_> {
         Ok(flow.is_break())
     }
 
-    fn rewrite_group(&self, group: &[Segment]) -> Result<Rewrite, Halt> {
+    fn rewrite_group(&self, group: &[Segment]) -> Result<Rewrite, EarlyExit> {
         let mut writer = Writer::new(&self.job.origin, group, u64::MAX);
         let end = group[group.len() - 1].summary.next;
         let mut purged_below = Offset(0);
         for segment in group {
-            let _ = each_batch(self.job, segment, self.pace, |info, batch| {
+            let _ = each_batch(self.job, segment, self.throttle, |info, batch| {
                 let damaged = |_: BatchError| damaged(info);
                 let keeps = |record: &RecordRef<'_>| {
                     if self.has_expired(record) {
@@ -259,18 +264,19 @@ impl Pass<'_> {
                 let smaller = batch::retain(batch, DECOMPRESSED_BYTES, keeps).map_err(damaged)?;
                 let bytes = smaller.as_deref().unwrap_or(batch.bytes());
                 let header = Header::parse(bytes).map_err(damaged)?;
-                if header.record_count() > 0 || self.is_landmark(info, end) {
+                if header.record_count() > 0 || self.must_retain_batch(info, end) {
                     writer.push(&BatchInfo::new(header, 0), bytes)?;
                 }
                 Ok(ControlFlow::Continue(()))
             })?;
         }
-        let mut rewrite = writer.finish().map_err(|error| Halt::Failed(error.into()))?;
+        let mut rewrite = writer.finish().map_err(|error| EarlyExit::Failed(error.into()))?;
         rewrite.purged_below = purged_below;
         Ok(rewrite)
     }
 
-    /// As in Kafka, a record without a key goes: it was written before the topic became compacted.
+    /// Returns whether the record survives. As in Kafka, a record without a key is removed: it was written before the
+    /// topic became compacted.
     fn keeps(&self, record: &RecordRef<'_>) -> bool {
         let offset = Offset(record.offset);
         let is_latest = |key| self.keys.get(key).is_none_or(|latest| latest <= offset);
@@ -281,36 +287,37 @@ impl Pass<'_> {
         record.value.is_none() && record.offset < self.job.tombstones_below.0
     }
 
-    /// Whether a batch stays even when it is empty. From these, a replica that copies the log learns where each epoch
-    /// starts and what each producer wrote last, and a reader gets to the end of every segment.
-    fn is_landmark(&self, batch: &BatchInfo, segment_end: Offset) -> bool {
+    /// Returns whether a batch is kept even when it has no records left. From such batches, a follower learns each
+    /// epoch's start offset and each producer's last sequence number, and a consumer gets to the end of every segment.
+    fn must_retain_batch(&self, batch: &BatchInfo, segment_end: Offset) -> bool {
         batch.next == segment_end
             || self.job.epochs.starts_at(batch.base)
             || self.job.producers_last.contains(&batch.base)
     }
 }
 
-/// Verifies each batch first, so that damage never gets a fresh checksum.
+/// Calls `visit` for each batch of a segment. Each batch is verified first, so that damaged data never gets a new CRC.
 fn each_batch(
     job: &CleanJob,
     segment: &Segment,
-    pace: &dyn Fn(u64) -> bool,
+    throttle: &dyn Fn(u64) -> bool,
     mut visit: impl FnMut(&BatchInfo, Batch<'_>) -> Result<ControlFlow<()>, ReadError>,
-) -> Result<ControlFlow<()>, Halt> {
+) -> Result<ControlFlow<()>, EarlyExit> {
     let mut read = || {
-        let mut survey = segment.survey(segment.placement(Some(job.epochs.clone())))?;
+        let mut verifier = segment.verifier(segment.constraints(Some(job.epochs.clone())))?;
         let unreadable = |error| segment.log.error("read", error);
         let mut just_read = 0;
-        while pace(just_read) {
-            let info = match survey.next_finding().map_err(unreadable)? {
-                Some(Finding::Batch(info)) => info,
-                // Nobody can read what lies below the start.
-                Some(Finding::Damage(damage)) if damage.to <= job.start => continue,
-                Some(Finding::Damage(damage)) => return Err(ReadError::Damaged { from: damage.from, to: damage.to }),
+        while throttle(just_read) {
+            let info = match verifier.next_item().map_err(unreadable)? {
+                Some(ScanItem::Batch(info)) => info,
+                // Damage below the log start offset does not matter, because nobody can read it.
+                Some(ScanItem::Damage(damage)) if damage.to <= job.start => continue,
+                Some(ScanItem::Damage(damage)) => return Err(ReadError::Damaged { from: damage.from, to: damage.to }),
                 None => return Ok(Some(ControlFlow::Continue(()))),
             };
             just_read = info.size;
-            let batch = Batch::parse(survey.cursor.contents(&info).map_err(unreadable)?).map_err(|_| damaged(&info))?;
+            let batch =
+                Batch::parse(verifier.cursor.contents(&info).map_err(unreadable)?).map_err(|_| damaged(&info))?;
             if visit(&info, batch)?.is_break() {
                 return Ok(Some(ControlFlow::Break(())));
             }
@@ -318,9 +325,9 @@ fn each_batch(
         Ok(None)
     };
     match read() {
-        Ok(flow) => flow.ok_or(Halt::Stopped),
-        Err(_) if segment.log.is_retired() => Err(Halt::Stopped),
-        Err(error) => Err(Halt::Failed(error)),
+        Ok(flow) => flow.ok_or(EarlyExit::Stopped),
+        Err(_) if segment.log.is_retired() => Err(EarlyExit::Stopped),
+        Err(error) => Err(EarlyExit::Failed(error)),
     }
 }
 

@@ -1,7 +1,7 @@
-//! Makes a log durable without holding its lock.
+//! Flushes a log without holding its lock.
 //!
-//! A plain flush syncs the active segment and nothing else. One that writes a checkpoint also commits whatever has
-//! changed in the list of segments: it is the only place where retention's and compaction's work reaches the directory.
+//! A plain flush syncs only the active segment. A flush with a checkpoint also commits changes to the list of segments.
+//! That is the only place where retention and compaction remove or rename files.
 
 use std::fs::File;
 use std::io;
@@ -17,104 +17,107 @@ use crate::LogError;
 use crate::checkpoint::Checkpoint;
 use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
-use crate::files::{FileCache, Folder, Handle};
-use crate::identity::{Identity, TOPIC_FILE};
-use crate::outage::mark_flush;
+use crate::files::{FileCache, PartitionDir, SegmentFile};
+use crate::identity::{TOPIC_FILE, TopicFile};
+use crate::power_loss::mark_flush;
 use crate::segment::Segment;
 
-/// After this much, or this long, a flush also writes a checkpoint. They bound what recovery reads.
+/// After this many bytes, or this much time, a flush also writes a checkpoint. This bounds the work of recovery.
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
-/// Fewer logs are flushed one by one, which does not wait for what other programs have written.
+/// With fewer logs than this, each is flushed by itself. That avoids `syncfs`, which also waits for other programs'
+/// writes.
 const MANY_LOGS: usize = 32;
 
-/// See [`Log::begin_flush`].
+/// A flush that runs without the log's lock. See [`Log::begin_flush`].
 #[derive(Debug)]
 pub struct FlushJob {
-    gate: Arc<Mutex<Gate>>,
-    folder: Arc<Folder>,
-    ticket: u64,
+    flush_lock: Arc<Mutex<FlushState>>,
+    folder: Arc<PartitionDir>,
+    job_id: u64,
     generation: u64,
     end: Offset,
-    active: Arc<Handle>,
+    active: Arc<SegmentFile>,
     /// The number of writes of the epoch file, if some have yet to be flushed.
     epoch_file_writes: Option<u64>,
-    save: Option<Box<Save>>,
+    save: Option<Box<CheckpointWrite>>,
 }
 
-/// What a [`FlushJob`] has achieved, for [`Log::finish_flush`].
+/// The result of a [`FlushJob`], for [`Log::finish_flush`].
 #[derive(Debug)]
 #[must_use]
 pub struct Flushed(Option<FlushJob>);
 
-/// How the disk differs from a log's state in memory.
+/// Tracks which parts of a log's state in memory are not on disk yet.
 #[derive(Debug, Default)]
 pub(super) struct Durability {
     pub flushed: Offset,
-    /// The start in the checkpoint.
+    /// The log start offset in the checkpoint.
     pub start: Offset,
-    /// Segments that lie below the start.
+    /// Segments below the log start offset, which the next checkpoint deletes.
     pub expired: Vec<Segment>,
-    /// Segments that staged ones have replaced.
+    /// Segments that staged ones have replaced, which the next checkpoint deletes.
     pub replaced: Vec<Segment>,
-    /// Whether the checkpoint on disk describes batches that have been cut. Nothing may take their place until it is
+    /// Whether the checkpoint on disk describes batches that have been truncated. Appends are refused until it is
     /// replaced.
-    pub checkpoint_overtaken: bool,
-    /// How often this run has written the epoch file, and how many of those writes are flushed.
+    pub checkpoint_stale: bool,
+    /// The number of writes of the epoch file since the log was opened, and the number of those that are flushed.
     pub epoch_file_writes: u64,
     flushed_epoch_file_writes: u64,
-    gate: Arc<Mutex<Gate>>,
-    tickets: u64,
-    /// Counts what only a checkpoint makes durable.
+    flush_lock: Arc<Mutex<FlushState>>,
+    last_job_id: u64,
+    /// Counts the changes that only a checkpoint makes durable.
     changes: u64,
     saved_changes: u64,
-    /// When this run last read or wrote a checkpoint, unless the small files have been found wrong since.
+    /// The time when a checkpoint was last read or written. It is reset if the topic file or a checkpoint turns out to
+    /// be wrong.
     saved_at: Option<Instant>,
     closed: bool,
 }
 
-/// Its lock is held by whoever changes the directory.
+/// The state that a log's flush jobs share. A job holds its lock while it changes the directory.
 #[derive(Debug, Default)]
-struct Gate {
-    /// Jobs with a lower ticket have been overtaken.
-    ticket: u64,
-    /// After a failed fsync the kernel may drop the pages and let the next one succeed, so no later one counts.
+struct FlushState {
+    /// Jobs with an id up to this one are obsolete, and do nothing.
+    job_id: u64,
+    /// The first fsync error. After one, the kernel may drop the dirty pages and let the next fsync succeed, so no
+    /// later fsync can be trusted.
     failure: Option<String>,
 }
 
 #[derive(Debug)]
-struct Save {
+struct CheckpointWrite {
     checkpoint: Checkpoint,
     changes: u64,
-    /// Set if the directory itself or its topic file may not be on disk as it should.
-    identity: Option<Identity>,
+    /// This is set if the directory or its topic file may not be durable yet.
+    identity: Option<TopicFile>,
     unsaved: Vec<Segment>,
     expired: Vec<Segment>,
     replaced: Vec<Segment>,
 }
 
 impl Log {
-    /// The offset below which every record is on disk.
+    /// Returns the offset below which every record is on disk.
     pub fn flushed(&self) -> Offset {
         self.durability.flushed
     }
 
-    /// The [start](Self::start) that a crash would leave.
+    /// Returns the log start offset that would survive a crash.
     pub fn durable_start(&self) -> Offset {
         self.durability.start.min(self.start)
     }
 
-    /// Whether `flush.messages` records are unflushed. They may not be acknowledged before a flush.
+    /// Returns whether at least `flush.messages` records are unflushed. They must not be acknowledged before a flush.
     pub fn flush_required(&self) -> bool {
         self.settings.flush_messages.is_some_and(|limit| (self.end() - self.flushed()) as u64 >= limit.max(1))
     }
 
-    /// Whether the list of segments or the start has changed, so that a flush should run in the background.
+    /// Returns whether the segments or the log start offset have changed, so that a background flush should run.
     pub fn flush_wanted(&self) -> bool {
         self.durability.changes > self.durability.saved_changes && self.durability.is_open()
     }
 
-    /// A job that makes everything up to now durable, or `None` if it is.
+    /// Returns a job that makes the whole log durable, or `None` if it already is.
     pub fn begin_flush(&mut self) -> Option<FlushJob> {
         let wanted = self.flush_wanted();
         if !wanted && (self.flushed() == self.end() || !self.durability.is_open()) {
@@ -126,7 +129,8 @@ impl Log {
         Some(self.flush_job(wanted || due))
     }
 
-    /// Like [`begin_flush`](Self::begin_flush), and leaves nothing for the next start to read.
+    /// Like [`begin_flush`](Self::begin_flush), but always writes a checkpoint, so that the next start has nothing to
+    /// recover.
     pub fn begin_checkpoint(&mut self) -> Option<FlushJob> {
         let behind = self.flush_wanted() || (self.active().summary.size > 0 && !self.active().is_saved());
         (behind && self.durability.is_open()).then(|| self.flush_job(true))
@@ -143,7 +147,8 @@ impl Log {
         if save.identity.is_some() || durability.saved_at.is_some() {
             durability.saved_at = Some(Instant::now());
         }
-        (durability.start, durability.checkpoint_overtaken) = (save.checkpoint.start, false);
+        durability.start = save.checkpoint.start;
+        durability.checkpoint_stale = false;
         durability.expired.retain(|segment| !segment.log.is_retired());
         durability.replaced.retain(|segment| !segment.log.is_retired());
         for saved in &save.unsaved {
@@ -153,10 +158,11 @@ impl Log {
                 segment.offsets.catch_up_with(&saved.offsets);
                 segment.times.catch_up_with(&saved.times);
                 let same_indexes = Arc::ptr_eq(&segment.offsets.file, &saved.offsets.file);
-                // Sealing adds a time entry without adding a batch.
+                // Rolling a segment adds a time index entry without adding a batch.
                 let sealed_since = segment.summary.size == saved.summary.size && segment.summary != saved.summary;
                 if same_indexes && !sealed_since {
-                    (segment.saved_size, segment.stage) = (Some(saved.summary.size), None);
+                    segment.saved_size = Some(saved.summary.size);
+                    segment.stage = None;
                 }
             }
         }
@@ -170,7 +176,7 @@ impl Log {
     }
 
     fn flush_job(&mut self, with_checkpoint: bool) -> FlushJob {
-        self.durability.tickets += 1;
+        self.durability.last_job_id += 1;
         let save = with_checkpoint.then(|| {
             let checkpoint = Checkpoint {
                 topic_id: self.id.topic,
@@ -181,7 +187,7 @@ impl Log {
                 cleaned: self.cleaned.clone(),
                 purged_below: self.purged_below,
             };
-            Box::new(Save {
+            Box::new(CheckpointWrite {
                 checkpoint,
                 changes: self.durability.changes,
                 identity: self.durability.saved_at.is_none().then(|| self.identity.clone()),
@@ -191,9 +197,9 @@ impl Log {
             })
         });
         FlushJob {
-            gate: self.durability.gate.clone(),
+            flush_lock: self.durability.flush_lock.clone(),
             folder: self.folder.clone(),
-            ticket: self.durability.tickets,
+            job_id: self.durability.last_job_id,
             generation: self.generation,
             end: self.end(),
             active: self.active().log.clone(),
@@ -205,39 +211,39 @@ impl Log {
 }
 
 impl FlushJob {
-    /// Blocks. After an error other than a [full disk](LogError::is_full) or a
-    /// [lack of descriptors](LogError::is_out_of_descriptors), no later flush of this log succeeds.
+    /// Runs the flush, which blocks. After an error other than a [full disk](LogError::is_full) or a [lack of file
+    /// descriptors](LogError::is_out_of_descriptors), every later flush of this log fails.
     pub fn run(mut self) -> Result<Flushed, LogError> {
-        let gate = self.gate.clone();
-        let mut gate = gate.lock();
-        if !gate.admits(&self)? {
+        let flush_lock = self.flush_lock.clone();
+        let mut flush_lock = flush_lock.lock();
+        if !flush_lock.should_run(&self)? {
             return Ok(Flushed(None));
         }
         if self.epoch_file_writes.is_some() {
             let path = self.folder.path.join(EPOCH_FILE);
-            match self.folder.cache.with_room(|| File::open(&path)) {
-                // Recovery does without a missing one. It is an outdated one that must not survive.
+            match self.folder.cache.retry_on_emfile(|| File::open(&path)) {
+                // Recovery works without an epoch file. Only an outdated one would mislead it.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => gate.sync(&file.context("open", &path)?, || path.clone())?,
+                file => flush_lock.sync(&file.context("open", &path)?, || path.clone())?,
             }
         }
         let Some(save) = &mut self.save else {
-            gate.sync(&*self.active.file()?, || self.active.path())?;
+            flush_lock.sync(&*self.active.file()?, || self.active.path())?;
             mark_flush(&self.folder, self.end);
             return Ok(Flushed(Some(self)));
         };
-        gate.ticket = self.ticket;
-        let saved = save.write(&self.folder, &mut gate);
+        flush_lock.job_id = self.job_id;
+        let saved = save.write(&self.folder, &mut flush_lock);
         if saved.as_ref().is_err_and(LogError::is_full) && save.replaced.is_empty() && !save.expired.is_empty() {
-            // Retention must be able to free a full disk. A crash just now shows the removed segments as damage below
-            // the leader's start.
+            // Retention must be able to free a full disk, so the segments go before the checkpoint. After a crash at
+            // this point, they show as damage below the leader's log start offset.
             remove(&save.expired)?;
-            save.write(&self.folder, &mut gate)?;
+            save.write(&self.folder, &mut flush_lock)?;
         } else {
             saved?;
         }
         mark_flush(&self.folder, self.end);
-        save.tidy()?;
+        save.apply_to_directory()?;
         Ok(Flushed(Some(self)))
     }
 
@@ -245,24 +251,25 @@ impl FlushJob {
         if jobs.len() < MANY_LOGS || !cfg!(target_os = "linux") {
             return jobs.into_iter().try_for_each(|job| job.run().map(drop));
         }
-        // Opened first, because it reports the write errors since then.
-        let directory = cache.with_room(|| File::open(root)).context("open", root)?;
-        let gates: Vec<_> = jobs.iter().map(|job| job.gate.clone()).collect();
-        let (mut drafted, mut locks) = (Vec::new(), Vec::new());
-        for (job, gate) in jobs.into_iter().zip(&gates) {
-            let mut gate = gate.lock();
-            if let Some(mut save) = if gate.admits(&job)? { job.save } else { None } {
-                gate.ticket = job.ticket;
-                save.draft(&job.folder, false)?;
+        // The directory is opened first, because `syncfs` reports only the write errors since the open.
+        let directory = cache.retry_on_emfile(|| File::open(root)).context("open", root)?;
+        let flush_locks: Vec<_> = jobs.iter().map(|job| job.flush_lock.clone()).collect();
+        let mut prepared = Vec::new();
+        let mut locks = Vec::new();
+        for (job, flush_lock) in jobs.into_iter().zip(&flush_locks) {
+            let mut flush_lock = flush_lock.lock();
+            if let Some(mut save) = if flush_lock.should_run(&job)? { job.save } else { None } {
+                flush_lock.job_id = job.job_id;
+                save.prepare(&job.folder, false)?;
                 save.save_identity(&job.folder)?;
-                drafted.push((job.folder, save));
-                locks.push(gate);
+                prepared.push((job.folder, save));
+                locks.push(flush_lock);
             }
         }
         sync_file_system(&directory).context("flush", root)?;
-        drafted.iter().try_for_each(|(folder, _)| adopt_draft(folder))?;
+        prepared.iter().try_for_each(|(folder, _)| commit_checkpoint(folder))?;
         sync_file_system(&directory).context("flush", root)?;
-        drafted.iter().try_for_each(|(_, save)| save.tidy())
+        prepared.iter().try_for_each(|(_, save)| save.apply_to_directory())
     }
 }
 
@@ -271,7 +278,7 @@ impl Durability {
         self.changes += 1;
     }
 
-    /// Has the next flush write the topic file and the checkpoint anew.
+    /// Makes the next flush rewrite the topic file and the checkpoint.
     pub fn note_small_files_wrong(&mut self) {
         self.saved_at = None;
         self.note_change();
@@ -285,18 +292,18 @@ impl Durability {
         !self.closed
     }
 
-    pub fn doomed(&self) -> impl Iterator<Item = &Segment> {
+    pub fn pending_deletion(&self) -> impl Iterator<Item = &Segment> {
         self.expired.iter().chain(&self.replaced)
     }
 
-    /// Waits for a running job, and voids those that have yet to run.
-    pub fn overtake_jobs(&mut self) {
-        self.tickets += 1;
-        self.gate.lock().ticket = self.tickets;
+    /// Waits for the running flush job, if any, and cancels those that have not started.
+    pub fn cancel_jobs(&mut self) {
+        self.last_job_id += 1;
+        self.flush_lock.lock().job_id = self.last_job_id;
     }
 
     pub fn close(&mut self) {
-        self.overtake_jobs();
+        self.cancel_jobs();
         self.closed = true;
     }
 
@@ -306,7 +313,7 @@ impl Durability {
 
     #[inline]
     pub fn check_appendable(&self, path: &Path) -> Result<(), LogError> {
-        if self.checkpoint_overtaken {
+        if self.checkpoint_stale {
             let cause = io::Error::new(io::ErrorKind::StorageFull, "its truncation has yet to reach the disk");
             return Err(cause).context("write to", path);
         }
@@ -314,80 +321,81 @@ impl Durability {
     }
 }
 
-impl Gate {
-    fn admits(&self, job: &FlushJob) -> Result<bool, LogError> {
+impl FlushState {
+    fn should_run(&self, job: &FlushJob) -> Result<bool, LogError> {
         match &self.failure {
             Some(failure) => Err(io::Error::other(failure.clone())).context("flush", &job.folder.path),
-            None => Ok(job.ticket > self.ticket),
+            None => Ok(job.job_id > self.job_id),
         }
     }
 
     fn sync(&mut self, file: &File, path: impl FnOnce() -> std::path::PathBuf) -> Result<(), LogError> {
         file.sync_data().map_err(|error| {
-            // The kernel may keep the unwritten pages as clean ones. Recovery has to see what the disk has instead.
+            // The kernel may mark the unwritten pages as clean. They are dropped so that recovery reads what is really
+            // on disk.
             #[cfg(target_os = "linux")]
             let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
-            // Even for want of room, a failure here may have cost data.
+            // Even ENOSPC from an fsync may have lost data, so it is not reported as a full disk.
             let failure = self.failure.insert(format!("an fsync failed: {error}"));
             LogError::new("flush", &path(), io::Error::other(failure.clone()))
         })
     }
 }
 
-impl Save {
-    fn write(&mut self, folder: &Folder, gate: &mut Gate) -> Result<(), LogError> {
-        self.draft(folder, true)?;
+impl CheckpointWrite {
+    fn write(&mut self, folder: &PartitionDir, flush_lock: &mut FlushState) -> Result<(), LogError> {
+        self.prepare(folder, true)?;
         for file in self.unsaved.iter().flat_map(Segment::files) {
-            gate.sync(&*file.file()?, || file.path())?;
+            flush_lock.sync(&*file.file()?, || file.path())?;
         }
         if let Some(file) = self.save_identity(folder)? {
-            gate.sync(&file, || folder.path.join(TOPIC_FILE))?;
+            flush_lock.sync(&file, || folder.path.join(TOPIC_FILE))?;
             folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
         }
-        // The files that the checkpoint names must be found after a crash.
+        // The new files that the checkpoint lists must survive a crash.
         if self.unsaved.iter().any(|segment| segment.saved_size.is_none()) {
             folder.sync()?;
         }
-        adopt_draft(folder)?;
+        commit_checkpoint(folder)?;
         folder.sync()
     }
 
-    fn save_identity(&self, folder: &Folder) -> Result<Option<File>, LogError> {
-        let save = |identity: &Identity| folder.cache.with_room(|| identity.save(&folder.path));
+    fn save_identity(&self, folder: &PartitionDir) -> Result<Option<File>, LogError> {
+        let save = |identity: &TopicFile| folder.cache.retry_on_emfile(|| identity.save(&folder.path));
         self.identity.as_ref().map(save).transpose().context("write the topic id of", &folder.path)
     }
 
-    /// Writes the indexes and the drafts of the checkpoint. With `flush`, it syncs the drafts.
-    fn draft(&mut self, folder: &Folder, flush: bool) -> Result<(), LogError> {
+    /// Writes the indexes and the temporary checkpoint files. With `flush`, it syncs the latter.
+    fn prepare(&mut self, folder: &PartitionDir, flush: bool) -> Result<(), LogError> {
         for segment in &mut self.unsaved {
             segment.log.create()?;
             segment.write_indexes()?;
         }
         folder
             .cache
-            .with_room(|| self.checkpoint.write_drafts(&folder.path, flush))
+            .retry_on_emfile(|| self.checkpoint.write_temp_files(&folder.path, flush))
             .context("write a checkpoint in", &folder.path)
     }
 
-    /// Brings the directory in line with the checkpoint. Recovery does the same if a crash comes first.
-    fn tidy(&self) -> Result<(), LogError> {
+    /// Removes and renames segment files to match the checkpoint. Recovery does the same after a crash.
+    fn apply_to_directory(&self) -> Result<(), LogError> {
         remove(&self.expired)?;
         remove(&self.replaced)?;
         let mut staged = self.unsaved.iter().filter(|segment| segment.stage.is_some()).peekable();
         let Some(folder) = staged.peek().map(|segment| segment.log.folder()) else { return Ok(()) };
         staged.flat_map(Segment::files).try_for_each(|file| file.promote())?;
-        // The next checkpoint no longer mentions the staged names.
+        // The renames must be durable, because the next checkpoint no longer lists the staged names.
         folder.sync()
     }
 }
 
 pub(super) fn remove(segments: &[Segment]) -> Result<(), LogError> {
-    // The log file goes last, since it tells whether the segment is gone.
+    // The `.log` file is removed last, because its state decides whether the segment counts as gone.
     segments.iter().flat_map(|segment| segment.files().into_iter().rev()).try_for_each(|file| file.remove())
 }
 
-fn adopt_draft(folder: &Folder) -> Result<(), LogError> {
-    Checkpoint::adopt_drafts(&folder.path).context("replace the checkpoint of", &folder.path)
+fn commit_checkpoint(folder: &PartitionDir) -> Result<(), LogError> {
+    Checkpoint::commit_temp_files(&folder.path).context("replace the checkpoint of", &folder.path)
 }
 
 #[cfg(target_os = "linux")]

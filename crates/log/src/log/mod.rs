@@ -1,4 +1,4 @@
-//! One partition's log. This file has its state; each of the others has one thing that is done to it.
+//! One partition's log. This file defines its state, and each of the other files implements one operation on it.
 
 mod append;
 mod clean;
@@ -31,40 +31,41 @@ pub use search::{Scan, ScanJob, Searched, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
 
 use crate::checkpoint::Cleaned;
-use crate::epochs::Epochs;
+use crate::epochs::LeaderEpochCache;
 use crate::error::Context;
-use crate::files::Folder;
-use crate::identity::Identity;
-use crate::producers::Producers;
+use crate::files::PartitionDir;
+use crate::identity::TopicFile;
+use crate::producers::ProducerStateManager;
 use crate::segment::Segment;
 use crate::{LogError, Storage};
 
-/// One replica's records. Methods that can block for long say so.
+/// The log of one replica. Methods that can block for a long time say so.
 #[derive(Debug)]
 pub struct Log {
     storage: Storage,
-    folder: Arc<Folder>,
+    folder: Arc<PartitionDir>,
     id: PartitionId,
-    identity: Identity,
+    identity: TopicFile,
     settings: Arc<TopicSettings>,
     start: Offset,
-    /// Never empty, and each begins where the one before ends. Appends go to the last, the active one.
+    /// There is at least one segment, and each starts where the previous one ends. Appends go to the last, the active
+    /// segment.
     segments: Vec<Segment>,
-    /// Where the active segment's latest batches end, as offset and position. Reads at the tail need nothing else.
+    /// The end offset and end position of the active segment's latest batches. Reads at the tail need no index.
     recent: VecDeque<(Offset, u64)>,
-    epochs: Epochs,
-    /// The base offset of the last batch that this run has appended after a gap.
+    epochs: LeaderEpochCache,
+    /// The base offset of the last batch that was appended after a compaction gap, since the log was opened.
     last_gap: Offset,
-    /// The last epoch with its start, and the last gap, as this run has written them to the epoch file.
+    /// The latest epoch with its start offset, and the last gap, as last written to the epoch file.
     in_epoch_file: Option<((LeaderEpoch, Offset), Offset)>,
-    /// From here on, recovery had nothing but the batches themselves to tell their epochs.
+    /// From this offset on, recovery could not verify the batches' epochs against a checkpoint or the epoch file.
     unconfirmed_from: Option<Offset>,
     lost_in_recovery: bool,
-    producers: Producers,
+    producers: ProducerStateManager,
     cleaned: Cleaned,
     purged_below: Offset,
     durability: flush::Durability,
-    /// Rises with each truncation, which voids the jobs that began before it.
+    /// Incremented by each truncation, which invalidates the jobs that began before it.
     generation: u64,
     /// Whether a failed write may have left bytes after the active segment's last batch.
     torn: bool,
@@ -81,12 +82,12 @@ impl Log {
         &self.folder.path
     }
 
-    /// The first offset that consumers may read. It can lie inside a batch.
+    /// Returns the log start offset, which is the first that consumers may read. It can lie inside a batch.
     pub fn start(&self) -> Offset {
         self.start
     }
 
-    /// The offset that the next record gets.
+    /// Returns the log end offset, which the next record gets.
     pub fn end(&self) -> Offset {
         self.active().summary.next
     }
@@ -95,7 +96,7 @@ impl Log {
         LogEnd { epoch: self.epochs.last(), offset: self.end() }
     }
 
-    /// The size of the batches in all segments, in bytes.
+    /// Returns the size of the batches in all segments, in bytes.
     pub fn size(&self) -> u64 {
         self.segments.iter().map(|segment| segment.summary.size).sum()
     }
@@ -108,31 +109,32 @@ impl Log {
         self.settings = settings;
     }
 
-    /// The largest epoch not above `epoch` that has had batches, and where it ends. If there is none: no epoch, and
-    /// the offset where the first known one starts, or else the log end.
+    /// Returns the largest epoch not above `epoch` that has had batches, and its end offset. If there is no such epoch,
+    /// the offset is the start of the first known epoch, or else the log end offset.
     pub fn epoch_end(&self, epoch: LeaderEpoch) -> LogEnd {
         self.epochs.end_of(epoch, self.end())
     }
 
-    /// The epoch of the record at `offset`, or the last epoch if that is past the end. It is known from the record
-    /// before the first segment on.
+    /// Returns the leader epoch of the record at `offset`, or the latest epoch if `offset` is past the end. Epochs are
+    /// known from the record before the first segment on.
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.epochs.at(offset)
     }
 
-    /// The first offset with an epoch above `latest`, if nothing but that batch's own header vouches for the epoch.
+    /// Returns the first offset with an epoch above `latest`, if recovery took that epoch from the batch's header
+    /// alone.
     pub fn unconfirmed_epoch_after(&self, latest: LeaderEpoch) -> Option<Offset> {
         let offset = self.epoch_end(latest).offset;
         (offset < self.end() && self.unconfirmed_from.is_some_and(|from| from <= offset)).then_some(offset)
     }
 
-    /// Whether recovery found that it has lost more than an unfinished write.
+    /// Returns whether recovery found that more than a torn write was lost.
     pub fn lost_in_recovery(&self) -> bool {
         self.lost_in_recovery
     }
 
-    /// The metadata has shown that the directory's name is the partition's. It does no I/O: if the topic file lacks
-    /// the name, the next flush adds it.
+    /// Records that the metadata confirms the directory's name. This does no I/O: if the topic file lacks the name, the
+    /// next flush adds it.
     pub fn confirm_name(&mut self) {
         if self.identity.directory.is_none() {
             self.identity.directory = Some(self.folder.name());
@@ -140,47 +142,47 @@ impl Log {
         }
     }
 
-    /// Whether the directory is known not to be a copy under another name.
+    /// Returns whether the directory is known not to be a copy under another name.
     pub fn has_confirmed_name(&self) -> bool {
         self.identity.directory.is_some()
     }
 
-    /// Whether the producer's next batch will be checked against its last.
+    /// Returns whether the log has sequence numbers for this producer.
     pub fn knows_producer(&self, id: ProducerId) -> bool {
         self.producers.get(id).is_some()
     }
 
-    /// Forgets the producers that have not written for `after`, and returns how many there were.
+    /// Drops the state of producers that have not written for `after`, and returns their number.
     pub fn expire_producers(&mut self, now: Timestamp, after: Duration) -> usize {
         self.producers.expire(Timestamp(before(now, after)))
     }
 
     pub(crate) fn create(
         storage: Storage,
-        folder: Arc<Folder>,
-        identity: Identity,
+        folder: Arc<PartitionDir>,
+        identity: TopicFile,
         settings: Arc<TopicSettings>,
     ) -> Result<Self, LogError> {
-        folder.cache.with_room(|| identity.write(&folder.path)).context("write the topic id of", &folder.path)?;
+        folder.cache.retry_on_emfile(|| identity.write(&folder.path)).context("write the topic id of", &folder.path)?;
         let mut log = Self::without_segments(storage, folder, identity, settings);
         log.segments = vec![Segment::planned(&log.folder, Offset(0), None)];
         log.active().log.create()?;
         Ok(log)
     }
 
-    /// Lets go of the directory, so that nothing touches another that takes its name.
+    /// Cancels the jobs and retires the files, so that this log never touches a new directory of the same name.
     pub(crate) fn close(&mut self) {
         self.generation += 1;
         self.durability.close();
-        for file in self.segments.iter().chain(self.durability.doomed()).flat_map(Segment::files) {
+        for file in self.segments.iter().chain(self.durability.pending_deletion()).flat_map(Segment::files) {
             file.retire();
         }
     }
 
     fn without_segments(
         storage: Storage,
-        folder: Arc<Folder>,
-        identity: Identity,
+        folder: Arc<PartitionDir>,
+        identity: TopicFile,
         settings: Arc<TopicSettings>,
     ) -> Self {
         Self {
@@ -192,12 +194,12 @@ impl Log {
             start: Offset(0),
             segments: Vec::new(),
             recent: VecDeque::new(),
-            epochs: Epochs::default(),
+            epochs: LeaderEpochCache::default(),
             last_gap: Offset(0),
             in_epoch_file: None,
             unconfirmed_from: None,
             lost_in_recovery: false,
-            producers: Producers::default(),
+            producers: ProducerStateManager::default(),
             cleaned: Cleaned::default(),
             purged_below: Offset(0),
             durability: flush::Durability::default(),
@@ -215,17 +217,17 @@ impl Log {
         self.segments.last_mut().expect("a log has a segment")
     }
 
-    /// Where the first segment begins, at or before the start.
+    /// Returns the base offset of the first segment, which is at or before the log start offset.
     fn base(&self) -> Offset {
         self.segments[0].summary.base
     }
 
-    /// The segment that covers `offset`, or the nearest one.
+    /// Returns the index of the segment that contains `offset`, or of the nearest one.
     fn segment_at(&self, offset: Offset) -> usize {
         self.segments.partition_point(|segment| segment.summary.base <= offset).saturating_sub(1)
     }
 
-    /// Starts a new segment, unless the active one is empty. It does no I/O.
+    /// Starts a new segment, unless the active one is empty. This does no I/O.
     fn roll(&mut self) {
         if self.end() > self.active().summary.base && !self.torn && self.durability.is_open() {
             let sealed = self.active_mut();
@@ -238,7 +240,7 @@ impl Log {
     }
 }
 
-/// The timestamp that lies `duration` before `now`.
+/// Returns the timestamp that lies `duration` before `now`.
 fn before(now: Timestamp, duration: Duration) -> i64 {
     now.0.saturating_sub(millis(duration))
 }

@@ -5,27 +5,27 @@ use highwater_metadata::{LogEnd, Offset};
 use super::slice::unreadable;
 use super::{Log, Slice};
 use crate::ReadError;
+use crate::constraints::BatchConstraints;
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES};
-use crate::placement::Placement;
 use crate::segment::Segment;
 
-/// Steps through the batch headers of one segment, as far as no damage is known.
-pub(super) struct Walk<'a> {
+/// Steps through the batch headers of one segment, up to the next known damage.
+pub(super) struct BatchWalker<'a> {
     log: &'a Log,
     segment: &'a Segment,
     cursor: Cursor,
-    placement: Placement,
+    constraints: BatchConstraints,
     pub position: u64,
-    /// No batch before `position` reaches this offset.
+    /// Every batch before `position` ends at or before this offset.
     pub next: Offset,
     end: u64,
 }
 
 impl Log {
-    /// The batches from the one that holds or follows `from`, as far as they end by `below`, lie in one segment and fit
-    /// `max_bytes`. With `whole_first`, the first one need not fit.
+    /// Returns batches of one segment, starting with the one that contains or follows `from`. They end at or before
+    /// `below`, and fit in `max_bytes`. With `whole_first`, the first batch is returned even if it is larger.
     ///
-    /// `from` may lie before the [start](Self::start) as long as the first segment does, since followers need that.
+    /// For followers, `from` may lie before the [log start offset](Self::start), as long as it is in the first segment.
     pub fn read(
         &self,
         from: Offset,
@@ -36,8 +36,8 @@ impl Log {
         self.read_from_first(|_| true, from, below, max_bytes, whole_first)
     }
 
-    /// Like [`read`](Self::read), for consumers: it passes over batches that compaction has emptied, unless no record
-    /// follows them. Some clients take a response without records for the end of the log.
+    /// Like [`read`](Self::read), but for consumers. It skips batches that compaction has emptied, unless no record
+    /// follows them, because some clients treat a response without records as the end of the log.
     pub fn read_records(
         &self,
         from: Offset,
@@ -49,9 +49,11 @@ impl Log {
         self.read_from_first(|batch| !batch.emptied || batch.next >= below, from, below, max_bytes, whole_first)
     }
 
-    /// Where a follower that has fallen behind the start continues: at the last batch boundary up to the start.
+    /// Returns where a follower restarts if it is behind the log start offset: the last batch boundary at or before
+    /// that offset.
     ///
-    /// The start itself will not do, even in a compaction gap. It may lie inside a batch that the next leader still has.
+    /// The log start offset itself is not safe, even in a compaction gap, because it may lie inside a batch that the
+    /// next leader still has.
     pub fn restart_point(&self) -> Result<LogEnd, ReadError> {
         let mut offset = self.start;
         if self.start > self.base() {
@@ -79,7 +81,8 @@ impl Log {
         if from < self.base() || from > self.end() {
             return Err(ReadError::OutOfRange(from));
         }
-        let (below, max_bytes) = (below.min(self.end()), max_bytes as u64);
+        let below = below.min(self.end());
+        let max_bytes = max_bytes as u64;
         if from >= below || (max_bytes == 0 && !whole_first) {
             return Ok(None);
         }
@@ -90,13 +93,14 @@ impl Log {
         if first.next > below || (first.size > max_bytes && !whole_first) {
             return Ok(None);
         }
-        let (segment, limit) = (walk.segment, first.position.saturating_add(max_bytes).min(walk.end));
+        let segment = walk.segment;
+        let limit = first.position.saturating_add(max_bytes).min(walk.end);
         let mut end = (first.next, first.end_position());
         if limit == segment.summary.size && below >= segment.summary.next {
             end = (segment.summary.next, limit);
         } else if end.1 < limit {
             walk.skip_towards(below, limit - 1);
-            // Damage that has not been found yet ends the slice, and fails the read that begins there.
+            // Unrecorded damage ends the slice here. The next read starts at the damage, and fails.
             while let Ok(Some(batch)) = walk.step_unchecked()
                 && batch.next <= below
             {
@@ -110,12 +114,12 @@ impl Log {
         Ok(Some(self.slice(segment, (first.base, first.position), end)))
     }
 
-    /// The first wanted batch that holds or follows `offset`, and a walk that has just passed it.
+    /// Returns the first wanted batch that contains or follows `offset`, and a walker that is positioned after it.
     fn find(
         &self,
         offset: Offset,
         wanted: impl Fn(&BatchInfo) -> bool,
-    ) -> Result<Option<(Walk<'_>, BatchInfo)>, ReadError> {
+    ) -> Result<Option<(BatchWalker<'_>, BatchInfo)>, ReadError> {
         for segment in self.segments_between(offset, self.end()) {
             let mut walk = self.walk(segment, offset)?;
             while let Some(batch) = walk.step_past(offset)? {
@@ -128,20 +132,22 @@ impl Log {
         Ok(None)
     }
 
-    /// A walk that starts a little before `offset`.
-    pub(super) fn walk<'a>(&'a self, segment: &'a Segment, offset: Offset) -> Result<Walk<'a>, ReadError> {
-        let (sound, cursor) = (segment.sound_range(offset)?, segment.cursor(LOOKUP_BYTES)?);
+    /// Returns a walker that starts at or shortly before `offset`.
+    pub(super) fn walk<'a>(&'a self, segment: &'a Segment, offset: Offset) -> Result<BatchWalker<'a>, ReadError> {
+        let sound = segment.undamaged_range(offset)?;
+        let cursor = segment.cursor(LOOKUP_BYTES)?;
         let damage_before = segment.damage.iter().rfind(|damage| damage.to <= offset);
         let next = damage_before.map_or(segment.summary.base, |damage| damage.to);
-        let placement = segment.placement(None);
-        let mut walk = Walk { log: self, segment, cursor, placement, position: sound.start, next, end: sound.end };
+        let constraints = segment.constraints(None);
+        let mut walk =
+            BatchWalker { log: self, segment, cursor, constraints, position: sound.start, next, end: sound.end };
         if offset > next {
             walk.skip_towards(offset, sound.end);
         }
         Ok(walk)
     }
 
-    /// The segments that have offsets from `from` up to `below`.
+    /// Returns the segments that overlap `from..below`.
     pub(super) fn segments_between(&self, from: Offset, below: Offset) -> impl Iterator<Item = &Segment> {
         let segments = self.segments[self.segment_at(from)..].iter();
         segments
@@ -158,19 +164,20 @@ impl Log {
     }
 }
 
-impl Walk<'_> {
-    /// The next batch, or `None` at the end of the segment. Its checksum has been verified.
+impl BatchWalker<'_> {
+    /// Returns the next batch after verifying its CRC, or `None` at the end of the segment.
     pub fn step(&mut self) -> Result<Option<BatchInfo>, ReadError> {
         let batch = self.step_unchecked()?;
         batch.iter().try_for_each(|batch| self.check(batch))?;
         Ok(batch)
     }
 
-    /// The next batch that ends after `offset`. Its checksum has not been verified.
+    /// Returns the next batch that ends after `offset`, without verifying its CRC.
     pub fn step_past(&mut self, offset: Offset) -> Result<Option<BatchInfo>, ReadError> {
         loop {
             match self.step_unchecked()? {
-                // A batch that seems to end too early is given away by a following one that must begin at its end.
+                // A damaged header could make a batch seem to end too early. In a segment without gaps, the next
+                // batch's base offset reveals that. Otherwise the CRC has to be verified.
                 Some(batch) if batch.next <= offset => {
                     if !self.segment.summary.is_contiguous() || self.position == self.end {
                         self.check(&batch)?;
@@ -181,13 +188,13 @@ impl Walk<'_> {
         }
     }
 
-    /// Verifies the checksum of a batch that it has passed.
+    /// Verifies the CRC of a batch that the walker has passed.
     pub fn check(&mut self, batch: &BatchInfo) -> Result<(), ReadError> {
         let sound = self.cursor.checksum_matches(batch).map_err(|error| unreadable(&self.segment.log, error))?;
         if sound { Ok(()) } else { Err(self.damage_ahead(batch.base)) }
     }
 
-    /// Like [`step`](Self::step), and reads only the header.
+    /// Like [`step`](Self::step), but reads only the header.
     fn step_unchecked(&mut self) -> Result<Option<BatchInfo>, ReadError> {
         if self.position >= self.end {
             let damage = self.segment.damage.iter().find(|damage| damage.start == self.end && damage.to > self.next);
@@ -196,10 +203,11 @@ impl Walk<'_> {
         let unreadable = |error| unreadable(&self.segment.log, error);
         let batch = self.cursor.batch(self.position).map_err(unreadable)?;
         let batch = batch.ok_or_else(|| self.damage_ahead(self.next))?;
-        if !self.placement.admits(&mut self.cursor, &batch, self.next, false).map_err(unreadable)? {
+        if !self.constraints.admits(&mut self.cursor, &batch, self.next, false).map_err(unreadable)? {
             return Err(self.damage_ahead(self.next));
         }
-        (self.position, self.next) = (batch.end_position(), batch.next);
+        self.position = batch.end_position();
+        self.next = batch.next;
         Ok(Some(batch))
     }
 
@@ -214,12 +222,13 @@ impl Walk<'_> {
         }
     }
 
-    /// One of the batches that it has passed.
+    /// Returns a slice of one batch that the walker has passed.
     pub fn slice_of(&self, batch: &BatchInfo) -> Slice {
         self.log.slice(self.segment, (batch.base, batch.position), (batch.next, batch.end_position()))
     }
 
-    /// Only a scrub can tell where it ends.
+    /// Requests a scrub, and returns an error that covers the rest of the segment. Only a scrub can tell where the
+    /// damage ends.
     pub fn damage_ahead(&self, from: Offset) -> ReadError {
         self.log.suspect(self.segment.summary.base);
         ReadError::Damaged { from, to: self.segment.summary.next }

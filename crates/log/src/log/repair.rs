@@ -1,4 +1,4 @@
-//! Replaces damaged batches with a peer's.
+//! Replaces damaged batches with copies from another replica.
 
 use std::ops::Range;
 
@@ -7,58 +7,58 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
 use highwater_wire::batch::Header;
 
 use super::append::check_replicated;
-use super::rewrite::{Origin, Writer};
+use super::rewrite::{JobContext, Writer};
 use super::{Log, Rewrite, Slice};
-use crate::epochs::Epochs;
+use crate::epochs::LeaderEpochCache;
 use crate::segment::Segment;
-use crate::survey::Finding;
+use crate::verifier::ScanItem;
 use crate::{FollowError, ReadError};
 
-/// See [`Log::begin_repair`].
+/// A repair that runs without the log's lock. See [`Log::begin_repair`].
 #[derive(Debug)]
 pub struct RepairJob {
-    origin: Origin,
+    origin: JobContext,
     segments: Vec<Segment>,
-    epochs: Epochs,
+    epochs: LeaderEpochCache,
     start: Offset,
     damage: Range<Offset>,
     scope: Scope,
 }
 
-/// The batches that a repair asks a peer for.
+/// The range of batches that a repair requests from another replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wanted {
     pub from: Offset,
     pub to: Offset,
-    /// The epoch of the record before `to`. Two logs that agree on it agree on everything before.
+    /// The leader epoch of the record before `to`. Two logs that agree on it also agree on every earlier record.
     pub epoch: Option<LeaderEpoch>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Scope {
-    /// The damaged batches. If the log is compacted, the peer must still have every one of their records.
+    /// Only the damaged batches are replaced. If the log is compacted, the peer must still have all their records.
     Damage { compacted: bool },
-    /// Everything in the segments, into new ones of at most this size.
+    /// The segments are replaced completely, by new ones of at most this size.
     Whole { segment_bytes: u64 },
 }
 
-/// Gets some first batches of what is wanted from a peer, or none if compaction has left it none.
+/// Fetches a prefix of the range from a peer. The result is empty if compaction has left no batches there.
 type Fetch<'a> = &'a mut dyn FnMut(Wanted) -> Result<Bytes, String>;
 
 impl Log {
-    /// A job that mends the first damaged segment, if there is one.
+    /// Returns a job that repairs the first damaged segment, if there is one.
     ///
-    /// Replicas compact on their own, and a mix of two could pair one's deleted value with the other's removed
-    /// tombstone. So in a compacted log, this job works only where neither has removed anything. Where it fails or
-    /// there is none, use [`begin_refill`](Self::begin_refill).
+    /// Replicas compact independently, so mixing two logs could combine one's deleted value with the other's removed
+    /// tombstone. In a compacted log, this job therefore works only where neither replica has removed anything. If it
+    /// fails or there is no job, use [`begin_refill`](Self::begin_refill).
     pub fn begin_repair(&mut self) -> Option<RepairJob> {
         let damage = self.damage().filter(|damage| damage.start >= self.cleaned.below)?;
         let scope = Scope::Damage { compacted: self.is_compacted() };
         Some(self.repair_job(damage.clone(), damage, scope))
     }
 
-    /// For a damaged compacted log: a job that takes a peer's copy of everything from the start to past both the damage
-    /// and the part that has been compacted.
+    /// Returns a job for a damaged compacted log. The job copies the peer's log from the start to beyond both the
+    /// damage and the compacted part.
     pub fn begin_refill(&mut self) -> Option<RepairJob> {
         let first = self.damage().filter(|_| self.is_compacted())?;
         let last = self.segments.iter().flat_map(|segment| &segment.damage).next_back()?.to;
@@ -66,8 +66,8 @@ impl Log {
         Some(self.repair_job(self.base()..last.max(self.cleaned.below), first.start..last, scope))
     }
 
-    /// The peer's side of a repair: some first batches of what is wanted, or `None` if compaction has left none. A log
-    /// that does not have the same records there gives [`ReadError::OutOfRange`].
+    /// Serves another replica's repair. Returns a prefix of the range, or `None` if compaction has left no batches
+    /// there. Fails with [`ReadError::OutOfRange`] if this log does not have the same records.
     pub fn read_for_repair(&self, wanted: Wanted, max_bytes: usize) -> Result<Option<Slice>, ReadError> {
         if wanted.to > self.end() || self.epochs.at(wanted.to + -1) != wanted.epoch {
             return Err(ReadError::OutOfRange(wanted.to));
@@ -86,18 +86,19 @@ impl Log {
 }
 
 impl RepairJob {
-    /// The damage that this job is for.
+    /// Returns the damaged offsets that this job repairs.
     pub fn damage(&self) -> Range<Offset> {
         self.damage.clone()
     }
 
-    /// Whether the log takes over what the peer's compaction has done, and so its [`purged_below`](Log::purged_below).
+    /// Returns whether the job copies the peer's compacted state, so that the log must also take its
+    /// [`purged_below`](Log::purged_below).
     pub fn copies_compaction(&self) -> bool {
         matches!(self.scope, Scope::Whole { .. })
     }
 
-    /// Blocks for long. The log is untouched until the result is passed to [`Log::install`]. After an error, the job
-    /// may be run again with another peer.
+    /// Runs the repair, which can block for a long time. The log is unchanged until the result is passed to
+    /// [`Log::install`]. After an error, the job may be run again with another peer.
     pub fn run(&self, fetch: Fetch<'_>) -> Result<Rewrite, FollowError> {
         let (first, last) = (&self.segments[0], &self.segments[self.segments.len() - 1]);
         if let Scope::Whole { segment_bytes } = self.scope {
@@ -107,17 +108,17 @@ impl RepairJob {
             rewrite.undoes_compaction = true;
             return Ok(rewrite);
         }
-        // A peer that cannot help should say so before a whole segment has been copied.
+        // A first fetch checks that the peer has the range, before a whole segment is copied.
         let Range { start, end } = self.damage;
         fetch(Wanted { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
             .map_err(FollowError::Invalid)?;
         let mut writer = Writer::new(&self.origin, &self.segments, u64::MAX);
-        let mut survey = first.survey(first.placement(Some(self.epochs.clone())))?;
+        let mut verifier = first.verifier(first.constraints(Some(self.epochs.clone())))?;
         let unreadable = |error| first.log.error("read", error);
-        while let Some(finding) = survey.next_finding().map_err(unreadable)? {
-            match finding {
-                Finding::Batch(batch) => writer.push(&batch, survey.cursor.contents(&batch).map_err(unreadable)?)?,
-                Finding::Damage(damage) => self.copy_from_peer(damage.from..damage.to, fetch, &mut writer)?,
+        while let Some(item) = verifier.next_item().map_err(unreadable)? {
+            match item {
+                ScanItem::Batch(batch) => writer.push(&batch, verifier.cursor.contents(&batch).map_err(unreadable)?)?,
+                ScanItem::Damage(damage) => self.copy_from_peer(damage.from..damage.to, fetch, &mut writer)?,
             }
         }
         if let Some(missing) = first.damage.last().filter(|damage| damage.start == damage.end) {
@@ -132,8 +133,10 @@ impl RepairJob {
         fetch: Fetch<'_>,
         writer: &mut Writer<'_>,
     ) -> Result<(), FollowError> {
-        let (first, epoch) = (range.start.max(self.start), self.epochs.at(range.end + -1));
-        let (mut next, mut records) = (range.start, 0);
+        let first = range.start.max(self.start);
+        let epoch = self.epochs.at(range.end + -1);
+        let mut next = range.start;
+        let mut records = 0;
         while next.max(first) < range.end {
             let bytes = fetch(Wanted { from: next.max(first), to: range.end, epoch }).map_err(FollowError::Invalid)?;
             if bytes.is_empty() {

@@ -1,11 +1,12 @@
-//! Moves a log's start, and works out where retention puts it.
+//! Retention: computes and advances the log start offset.
 
 use highwater_metadata::{Offset, Timestamp};
 
 use super::{Log, before};
 
 impl Log {
-    /// The start that `retention.ms` and `retention.bytes` call for: the end of the last whole segment that may go.
+    /// Returns the log start offset that `retention.ms` and `retention.bytes` call for. That is the end of the last
+    /// whole segment that may be deleted.
     pub fn retention_start(&self, now: Timestamp, high_watermark: Offset) -> Offset {
         let settings = &self.settings;
         let mut start = self.start;
@@ -24,8 +25,8 @@ impl Log {
         start
     }
 
-    /// Raises the start, at most to the end. It does no I/O: the next flush makes it durable, and removes the segments
-    /// that lie wholly below it.
+    /// Raises the log start offset, at most to the log end. This does no I/O: the next flush makes it durable, and
+    /// deletes the segments that lie wholly below it.
     pub fn advance_start(&mut self, start: Offset) {
         let start = start.min(self.end());
         if start <= self.start {

@@ -1,7 +1,7 @@
-//! Replaces segments with others that were written beside them.
+//! Replaces segments with rewritten ones, for compaction and repair.
 //!
-//! The new files have staged names, which recovery removes unless the checkpoint lists them. So a replacement takes
-//! effect at once in memory, and as a whole on disk with the next checkpoint.
+//! The new files have staged names, and recovery removes them unless the checkpoint lists them. So a replacement takes
+//! effect at once in memory, and atomically on disk with the next checkpoint.
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -13,10 +13,10 @@ use super::flush::remove;
 use crate::LogError;
 use crate::checkpoint::Cleaned;
 use crate::cursor::{BatchInfo, SCAN_BYTES};
-use crate::files::Folder;
+use crate::files::PartitionDir;
 use crate::segment::{MAX_SPAN, Segment};
 
-/// Segments that are ready to take the place of others, for [`Log::install`]. Dropping it removes their files.
+/// Staged segments that are ready for [`Log::install`]. Dropping the value removes their files.
 #[derive(Debug)]
 #[must_use]
 pub struct Rewrite {
@@ -28,10 +28,10 @@ pub struct Rewrite {
     pub(super) purged_below: Offset,
 }
 
-/// What a job needs of its log to write segments for it.
+/// The parts of a log that a job needs in order to write segments for it.
 #[derive(Clone, Debug)]
-pub(super) struct Origin {
-    pub folder: Arc<Folder>,
+pub(super) struct JobContext {
+    pub folder: Arc<PartitionDir>,
     pub generation: u64,
     pub index_interval: u64,
 }
@@ -39,17 +39,17 @@ pub(super) struct Origin {
 /// Writes the batches of a [`Rewrite`].
 #[derive(Debug)]
 pub(super) struct Writer<'a> {
-    origin: &'a Origin,
+    origin: &'a JobContext,
     rewrite: Rewrite,
     segment_bytes: u64,
     written_at: Timestamp,
-    /// The last bytes of the last staged segment.
+    /// The unwritten bytes at the end of the last staged segment.
     buffer: Vec<u8>,
 }
 
 impl Log {
-    /// Returns false if the segments have been truncated or removed meanwhile. It does no I/O on success: the next
-    /// flush makes the change durable and frees the old files.
+    /// Swaps in the rewritten segments. Returns false if their sources have been truncated or removed meanwhile. On
+    /// success this does no I/O: the next flush makes the change durable and deletes the old files.
     pub fn install(&mut self, mut rewrite: Rewrite) -> bool {
         let first = self.segment_at(rewrite.sources[0].summary.base);
         let range = first..first + rewrite.sources.len();
@@ -68,8 +68,8 @@ impl Log {
         unchanged
     }
 
-    pub(super) fn origin(&self) -> Origin {
-        Origin {
+    pub(super) fn origin(&self) -> JobContext {
+        JobContext {
             folder: self.folder.clone(),
             generation: self.generation,
             index_interval: self.settings.index_interval_bytes,
@@ -78,7 +78,8 @@ impl Log {
 }
 
 impl Rewrite {
-    /// The offset after the last tombstone that it removes, or zero. Every replica must have flushed that far.
+    /// Returns the offset after the last tombstone that this rewrite removes, or zero. Every replica must have flushed
+    /// up to that offset.
     pub fn purged_below(&self) -> Offset {
         self.purged_below
     }
@@ -86,14 +87,15 @@ impl Rewrite {
 
 impl Drop for Rewrite {
     fn drop(&mut self) {
-        // Recovery removes them if this fails.
+        // If this fails, recovery removes the files.
         let _ = remove(&self.staged);
     }
 }
 
 impl<'a> Writer<'a> {
-    /// `sources` are adjacent sealed segments. A new segment begins whenever one would exceed `segment_bytes`.
-    pub fn new(origin: &'a Origin, sources: &[Segment], segment_bytes: u64) -> Self {
+    /// Starts a rewrite of `sources`, which are adjacent inactive segments. A new segment starts whenever one would
+    /// exceed `segment_bytes`.
+    pub fn new(origin: &'a JobContext, sources: &[Segment], segment_bytes: u64) -> Self {
         let staged = vec![Segment::planned(&origin.folder, sources[0].summary.base, Some(fastrand::u64(..)))];
         Self {
             origin,
@@ -117,7 +119,8 @@ impl<'a> Writer<'a> {
             self.seal(summary.next)?;
             self.rewrite.staged.push(Segment::planned(&self.origin.folder, summary.next, Some(fastrand::u64(..))));
         }
-        let (index_interval, written_at) = (self.origin.index_interval, self.written_at);
+        let index_interval = self.origin.index_interval;
+        let written_at = self.written_at;
         let segment = self.current();
         segment.note_batch(&BatchInfo { position: segment.summary.size, ..*batch }, index_interval, written_at);
         self.buffer.extend_from_slice(bytes);
@@ -129,7 +132,8 @@ impl<'a> Writer<'a> {
         Ok(self.rewrite)
     }
 
-    /// The fsync here spares the log's next flush, which writes may be waiting for.
+    /// Finishes the current segment. Syncing it here shortens the log's next flush, which produce requests may be
+    /// waiting for.
     fn seal(&mut self, next: Offset) -> Result<(), LogError> {
         self.current().index_time();
         self.write_buffer()?;

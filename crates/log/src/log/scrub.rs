@@ -1,4 +1,4 @@
-//! Verifies a log's segments one at a time: notes damage, and replaces indexes that are wrong.
+//! The scrub, which verifies a log's segments one at a time, records damage, and rebuilds wrong indexes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,74 +6,76 @@ use std::sync::Arc;
 use highwater_metadata::Offset;
 
 use super::Log;
-use super::rewrite::Origin;
+use super::rewrite::JobContext;
 use crate::LogError;
 use crate::checkpoint::Checkpoint;
-use crate::epochs::Epochs;
+use crate::constraints::BatchConstraints;
+use crate::epochs::LeaderEpochCache;
 use crate::error::Context;
-use crate::files::Folder;
-use crate::identity::Identity;
-use crate::placement::Placement;
+use crate::files::PartitionDir;
+use crate::identity::TopicFile;
 use crate::segment::Segment;
-use crate::survey::{Damage, Finding};
+use crate::verifier::{Damage, ScanItem};
 
-/// See [`Log::begin_scrub`].
+/// The scrub of one segment. See [`Log::begin_scrub`].
 #[derive(Debug)]
 pub struct ScrubJob {
-    origin: Origin,
+    origin: JobContext,
     segment: Segment,
     sealed: bool,
-    epochs: Epochs,
+    epochs: LeaderEpochCache,
 }
 
-/// What a [`ScrubJob`] has found, for [`Log::finish_scrub`].
+/// The result of a [`ScrubJob`], for [`Log::finish_scrub`].
 #[derive(Debug)]
 #[must_use]
 pub struct Scrubbed {
     job: ScrubJob,
-    /// The segment as its log file shows it, with indexes that are in memory only.
+    /// The segment as rebuilt from its `.log` file. Its indexes are only in memory.
     seen: Segment,
     indexes_right: bool,
 }
 
-/// See [`Log::small_files`].
+/// The topic file and the checkpoints of a log. See [`Log::small_files`].
 #[derive(Debug)]
 pub struct SmallFiles {
-    folder: Arc<Folder>,
-    identity: Identity,
+    folder: Arc<PartitionDir>,
+    identity: TopicFile,
 }
 
 impl Log {
-    /// The topic file and the checkpoints, to be checked without the log's lock.
+    /// Returns a handle for verifying the topic file and the checkpoints without the log's lock.
     pub fn small_files(&self) -> SmallFiles {
         SmallFiles { folder: self.folder.clone(), identity: self.identity.clone() }
     }
 
-    /// It does no I/O: the next flush writes them.
+    /// Makes the next flush rewrite the topic file and the checkpoints. This does no I/O.
     pub fn rewrite_small_files(&mut self) {
         self.durability.note_small_files_wrong();
     }
 
-    /// The first offsets from the start on that are known to be damaged.
+    /// Returns the first damaged range that ends after the log start offset.
     pub fn damage(&self) -> Option<Range<Offset>> {
         let mut damage = self.segments.iter().flat_map(|segment| &segment.damage);
         damage.find(|damage| damage.to > self.start).map(|damage| damage.from..damage.to)
     }
 
-    /// Lists the segment that covers `offset` among the [suspects](crate::Storage::take_suspects).
+    /// Adds the segment that contains `offset` to the [scrub queue](crate::Storage::take_suspects).
     pub fn suspect(&self, offset: Offset) {
         self.segments[self.segment_at(offset)].log.suspect();
     }
 
-    /// A job for the first segment with batches that ends after `from`, as far as it goes now.
+    /// Returns a job for the first non-empty segment that ends after `from`. The job covers the batches that the
+    /// segment has now.
     pub fn begin_scrub(&self, from: Offset) -> Option<ScrubJob> {
         let segment = self.segments_between(from, self.end()).find(|segment| segment.summary.size > 0)?;
-        let (sealed, epochs) = (!segment.is(self.active()), self.epochs.clone());
+        let sealed = !segment.is(self.active());
+        let epochs = self.epochs.clone();
         self.durability.is_open().then(|| ScrubJob { origin: self.origin(), segment: segment.clone(), sealed, epochs })
     }
 
-    /// Returns false if the segment has been truncated or replaced meanwhile. It does no I/O: the next flush writes what
-    /// has changed.
+    /// Applies the result of a scrub. Returns false if the segment has been truncated or replaced meanwhile. This does
+    /// no I/O: the next flush writes the changes.
     pub fn finish_scrub(&mut self, scrubbed: Scrubbed) -> bool {
         let Scrubbed { job, seen, indexes_right } = scrubbed;
         let index = self.segment_at(seen.summary.base);
@@ -96,12 +98,15 @@ impl Log {
         if job.sealed && segment.is_saved() && segment.stage.is_none() {
             segment.offsets.file.retire();
             segment.times.file.retire();
-            (segment.summary, segment.offsets, segment.times) = (seen.summary, seen.offsets, seen.times);
+            segment.summary = seen.summary;
+            segment.offsets = seen.offsets;
+            segment.times = seen.times;
             segment.saved_size = None;
             self.durability.note_change();
             return true;
         }
-        // Only a segment that no append or flush is working on gets new indexes. This one will be such soon.
+        // Indexes can be replaced only when no append or flush uses the segment. So the segment is rolled and scrubbed
+        // again.
         if index + 1 == self.segments.len() {
             self.roll();
         }
@@ -111,25 +116,25 @@ impl Log {
 }
 
 impl SmallFiles {
-    /// It blocks.
+    /// Returns whether the files are intact. This call blocks.
     pub fn are_sound(&self) -> Result<bool, LogError> {
         let path = &self.folder.path;
         let check = || Ok(self.identity.is_stored(path)? && Checkpoint::copies_agree(path)?);
-        self.folder.cache.with_room(check).context("read the small files of", path)
+        self.folder.cache.retry_on_emfile(check).context("read the small files of", path)
     }
 }
 
 impl ScrubJob {
-    /// Where the next job is to begin.
+    /// Returns the offset at which the next job should start.
     pub fn next_offset(&self) -> Offset {
         self.segment.summary.next
     }
 
-    /// Blocks for long. `pace` is told of the bytes that were read, and may sleep. The result is `None` if it returned
-    /// false or the segment went away.
-    pub fn run(self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
+    /// Runs the scrub, which can block for a long time. `throttle` gets the number of bytes read, and may sleep.
+    /// Returns `None` if `throttle` returned false or the segment was removed.
+    pub fn run(self, throttle: &dyn Fn(u64) -> bool) -> Result<Option<Scrubbed>, LogError> {
         self.segment.files().into_iter().for_each(|file| file.close_if_deleted());
-        let seen = match self.verify(pace) {
+        let seen = match self.verify(throttle) {
             Err(_) if self.segment.log.is_retired() => None,
             read => read?,
         };
@@ -140,14 +145,15 @@ impl ScrubJob {
         }))
     }
 
-    /// The offset index may itself be wrong, so it is asked only where the gaps do not match their checksum.
-    fn verify(&self, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
+    /// Scans the segment. The offset index may itself be wrong, so it is used only if the compaction gaps do not match
+    /// their checksum.
+    fn verify(&self, throttle: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
         let known = self.segment.summary;
         let epochs = || Some(self.epochs.clone());
-        let Some(mut seen) = self.read(known.placement(known.next, epochs()), pace)? else { return Ok(None) };
+        let Some(mut seen) = self.read(known.constraints(known.next, epochs()), throttle)? else { return Ok(None) };
         let gaps_differ = known.gaps.is_some() && seen.summary.gaps != known.gaps;
         if gaps_differ && seen.damage.is_empty() {
-            let Some(located) = self.read(self.segment.placement(epochs()), pace)? else { return Ok(None) };
+            let Some(located) = self.read(self.segment.constraints(epochs()), throttle)? else { return Ok(None) };
             seen = located;
             if seen.damage.is_empty() {
                 seen.damage.push(Damage { from: known.base, to: known.next, start: 0, end: known.size });
@@ -159,26 +165,28 @@ impl ScrubJob {
         Ok(Some(seen))
     }
 
-    fn read(&self, placement: Placement, pace: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
-        let (segment, known) = (&self.segment, self.segment.summary);
+    fn read(&self, constraints: BatchConstraints, throttle: &dyn Fn(u64) -> bool) -> Result<Option<Segment>, LogError> {
+        let segment = &self.segment;
+        let known = self.segment.summary;
         let mut seen = Segment::planned(&self.origin.folder, known.base, None);
-        let mut survey = segment.survey(placement)?;
-        while let Some(finding) = survey.next_finding().map_err(|error| segment.log.error("read", error))? {
+        let mut verifier = segment.verifier(constraints)?;
+        while let Some(item) = verifier.next_item().map_err(|error| segment.log.error("read", error))? {
             let before = seen.summary.size;
-            match finding {
-                Finding::Batch(batch) => seen.note_batch(&batch, self.origin.index_interval, known.last_write),
-                Finding::Damage(damage) => seen.note_damage(damage),
+            match item {
+                ScanItem::Batch(batch) => seen.note_batch(&batch, self.origin.index_interval, known.last_write),
+                ScanItem::Damage(damage) => seen.note_damage(damage),
             }
-            if !pace(seen.summary.size - before) {
+            if !throttle(seen.summary.size - before) {
                 return Ok(None);
             }
         }
-        // Records that are missing without a trace in the file cannot be found again by reading it.
+        // Missing records that take up no bytes in the file cannot be found by a scan, so they are carried over.
         seen.damage.extend(segment.damage.iter().filter(|damage| damage.start == damage.end));
         if self.sealed {
             seen.index_time();
         }
-        (seen.summary.next, seen.summary.first_write) = (known.next, known.first_write);
+        seen.summary.next = known.next;
+        seen.summary.first_write = known.first_write;
         Ok(Some(seen))
     }
 }

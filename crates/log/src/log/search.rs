@@ -1,12 +1,12 @@
-//! Finds records by time.
+//! Finds records by timestamp, for ListOffsets.
 //!
-//! The indexes and the batches' headers lead to a batch, whose records may be huge once they are decompressed. So a
-//! search stops there, the batch is scanned without the log's lock, and the search starts again with the result.
+//! The indexes and the batch headers lead to one batch, whose records may be huge when decompressed. So the search
+//! stops there, the caller scans that batch without the log's lock, and the search is repeated with the result.
 
 use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
 use highwater_wire::batch::{Batch, BatchError, NO_TIMESTAMP};
 
-use super::read::Walk;
+use super::read::BatchWalker;
 use super::{Log, Slice};
 use crate::ReadError;
 use crate::cursor::{BatchInfo, DECOMPRESSED_BYTES};
@@ -21,16 +21,16 @@ pub struct TimedOffset {
     pub epoch: LeaderEpoch,
 }
 
-/// Which record to find, from the log's start on.
+/// Selects the record to find, among those from the log start offset on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeQuery {
-    /// The first whose timestamp is at least this.
+    /// The first record whose timestamp is at least this.
     Since(Timestamp),
-    /// The first with the largest timestamp.
+    /// The first record with the largest timestamp.
     Newest,
 }
 
-/// How far [`Log::search`] has come.
+/// The result of one call of [`Log::search`].
 #[derive(Debug)]
 pub enum Searched {
     Done(Option<TimedOffset>),
@@ -40,21 +40,21 @@ pub enum Searched {
 /// The scan of one batch's timestamps.
 #[derive(Debug)]
 pub struct ScanJob {
-    question: Question,
+    scan_query: ScanQuery,
     batch: Slice,
 }
 
-/// What a [`ScanJob`] has found.
+/// The result of a [`ScanJob`].
 #[derive(Debug)]
 pub struct Scan {
-    question: Question,
-    /// `None` if the batch is damaged.
-    times: Option<Times>,
+    scan_query: ScanQuery,
+    /// This is `None` if the batch is damaged.
+    times: Option<ScanResult>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Question {
-    /// With the checksum, this tells the batch from one that has taken its place.
+struct ScanQuery {
+    /// The base offset and the CRC identify the batch, in case a truncation has replaced it.
     base: Offset,
     crc: u32,
     /// Records before this offset do not count.
@@ -63,13 +63,13 @@ struct Question {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Times {
+struct ScanResult {
     first_since: Option<(Offset, i64)>,
     max: Option<i64>,
 }
 
-/// Why a search has no answer.
-enum Halt {
+/// The reason why a search stopped without an answer.
+enum EarlyExit {
     Needs(ScanJob),
     Failed(ReadError),
 }
@@ -81,8 +81,8 @@ struct Search<'a> {
 }
 
 impl Log {
-    /// Looks for a record before `below`, and may wait for the disk. `scans` are the results of the jobs that earlier
-    /// calls for this query have asked for. Most queries need one, provided that `below` stays the same.
+    /// Looks for a record before `below`, and may block on the disk. `scans` holds the results of the jobs that earlier
+    /// calls returned for this query. Most queries need one scan, as long as `below` stays the same.
     pub fn search(&self, query: TimeQuery, below: Offset, scans: &[Scan]) -> Result<Searched, ReadError> {
         let search = Search { log: self, below, scans };
         let found = match query {
@@ -91,12 +91,13 @@ impl Log {
         };
         match found {
             Ok(found) => Ok(Searched::Done(found)),
-            Err(Halt::Needs(job)) => Ok(Searched::Needs(job)),
-            Err(Halt::Failed(error)) => Err(error),
+            Err(EarlyExit::Needs(job)) => Ok(Searched::Needs(job)),
+            Err(EarlyExit::Failed(error)) => Err(error),
         }
     }
 
-    /// A whole [search](Self::search), for a log that nobody else waits for.
+    /// Runs a [search](Self::search) and its scans to the end. This is for tests, since a broker must not scan under
+    /// the log's lock.
     pub fn find_by_time(&self, query: TimeQuery, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
         let mut scans = Vec::new();
         loop {
@@ -109,25 +110,28 @@ impl Log {
 }
 
 impl ScanJob {
-    /// Blocks, and takes as much memory as the batch's records do.
+    /// Runs the scan. This blocks, and needs memory for all the batch's decompressed records.
     pub fn run(&self) -> Scan {
-        self.run_within(DECOMPRESSED_BYTES, &mut Vec::new()).unwrap_or(Scan { question: self.question, times: None })
+        self.run_within(DECOMPRESSED_BYTES, &mut Vec::new())
+            .unwrap_or(Scan { scan_query: self.scan_query, times: None })
     }
 
-    /// Like [`run`](Self::run), in `scratch`. `None` if the records take more than `limit` bytes when decompressed.
+    /// Like [`run`](Self::run), but decompresses into `scratch`. Returns `None` if the records take more than `limit`
+    /// bytes.
     pub fn run_within(&self, limit: usize, scratch: &mut Vec<u8>) -> Option<Scan> {
-        let times = match self.batch.read().map(|bytes| self.question.put_to(&bytes, limit, scratch)) {
+        let times = match self.batch.read().map(|bytes| self.scan_query.scan(&bytes, limit, scratch)) {
             Ok(Err(error)) if error.needs_room() => return None,
             Ok(Ok(times)) => Some(times),
             Ok(Err(_)) | Err(_) => None,
         };
-        Some(Scan { question: self.question, times })
+        Some(Scan { scan_query: self.scan_query, times })
     }
 }
 
-impl Question {
-    fn put_to(self, batch: &[u8], limit: usize, scratch: &mut Vec<u8>) -> Result<Times, BatchError> {
-        let (batch, mut times) = (Batch::parse(batch)?, Times::default());
+impl ScanQuery {
+    fn scan(self, batch: &[u8], limit: usize, scratch: &mut Vec<u8>) -> Result<ScanResult, BatchError> {
+        let batch = Batch::parse(batch)?;
+        let mut times = ScanResult::default();
         for record in batch.records_in(limit, scratch)? {
             let (offset, timestamp) = record.map(|record| (Offset(record.offset), record.timestamp))?;
             if offset >= self.from {
@@ -140,7 +144,7 @@ impl Question {
 }
 
 impl Search<'_> {
-    fn since(&self, timestamp: i64) -> Result<Option<TimedOffset>, Halt> {
+    fn since(&self, timestamp: i64) -> Result<Option<TimedOffset>, EarlyExit> {
         for segment in self.log.segments_between(self.log.start, self.below) {
             if segment.summary.max_timestamp >= timestamp {
                 let entry = self.time_entry(segment, |entry| entry.timestamp < timestamp);
@@ -153,8 +157,8 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// Only batches that end by `below` count.
-    fn newest(&self) -> Result<Option<TimedOffset>, Halt> {
+    /// Finds the first record with the largest timestamp, among the batches that end at or before `below`.
+    fn newest(&self) -> Result<Option<TimedOffset>, EarlyExit> {
         let mut best: Option<(i64, &Segment, Offset)> = None;
         for segment in self.log.segments_between(self.log.start, self.below) {
             if let Some((timestamp, offset)) = self.max_timestamp_in(segment)?
@@ -176,7 +180,12 @@ impl Search<'_> {
         }
     }
 
-    fn first_record_since(&self, segment: &Segment, from: Offset, since: i64) -> Result<Option<TimedOffset>, Halt> {
+    fn first_record_since(
+        &self,
+        segment: &Segment,
+        from: Offset,
+        since: i64,
+    ) -> Result<Option<TimedOffset>, EarlyExit> {
         let from = from.max(self.log.start);
         let mut walk = self.log.walk(segment, from)?;
         while let Some(batch) = walk.step_past(from)? {
@@ -189,9 +198,11 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// The largest timestamp in the visible part of a segment, and an offset in the first batch that has it.
-    fn max_timestamp_in(&self, segment: &Segment) -> Result<Option<(i64, Offset)>, Halt> {
-        let (summary, start, below) = (&segment.summary, self.log.start, self.below);
+    /// Returns the largest timestamp in the visible part of a segment, and an offset in the first batch that has it.
+    fn max_timestamp_in(&self, segment: &Segment) -> Result<Option<(i64, Offset)>, EarlyExit> {
+        let summary = &segment.summary;
+        let start = self.log.start;
+        let below = self.below;
         let mut from = start;
         if summary.base >= start {
             if summary.max_timestamp_offset < below {
@@ -200,7 +211,8 @@ impl Search<'_> {
             let entry = self.time_entry(segment, |entry| summary.base + entry.offset.into() < below);
             from = summary.base + entry.map_or(0, |entry| entry.offset.into());
         }
-        let (mut walk, mut best) = (self.log.walk(segment, from)?, None);
+        let mut walk = self.log.walk(segment, from)?;
+        let mut best = None;
         while let Some(batch) = walk.step_past(from)? {
             walk.check(&batch)?;
             if batch.next > below {
@@ -215,16 +227,16 @@ impl Search<'_> {
         Ok(best)
     }
 
-    fn times(&self, walk: &Walk<'_>, batch: &BatchInfo, since: i64) -> Result<Times, Halt> {
-        let question = Question { base: batch.base, crc: batch.crc, from: self.log.start.max(batch.base), since };
-        match self.scans.iter().find(|scan| scan.question == question) {
+    fn times(&self, walk: &BatchWalker<'_>, batch: &BatchInfo, since: i64) -> Result<ScanResult, EarlyExit> {
+        let scan_query = ScanQuery { base: batch.base, crc: batch.crc, from: self.log.start.max(batch.base), since };
+        match self.scans.iter().find(|scan| scan.scan_query == scan_query) {
             Some(scan) => scan.times.ok_or_else(|| walk.damage_ahead(batch.base).into()),
-            None => Err(Halt::Needs(ScanJob { question, batch: walk.slice_of(batch) })),
+            None => Err(EarlyExit::Needs(ScanJob { scan_query, batch: walk.slice_of(batch) })),
         }
     }
 }
 
-impl<E: Into<ReadError>> From<E> for Halt {
+impl<E: Into<ReadError>> From<E> for EarlyExit {
     fn from(error: E) -> Self {
         Self::Failed(error.into())
     }

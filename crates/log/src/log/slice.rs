@@ -1,4 +1,4 @@
-//! Batches that a read has found. Their bytes can be had only by checking them.
+//! Ranges of batches that a read has located. Their bytes are available only after they are verified.
 
 use std::fs::File;
 use std::io;
@@ -9,46 +9,47 @@ use highwater_metadata::Offset;
 
 use super::Log;
 use crate::ReadError;
+use crate::constraints::BatchConstraints;
 use crate::cursor::Cursor;
-use crate::files::{Handle, Lease};
-use crate::placement::Placement;
+use crate::files::{FileLease, SegmentFile};
 use crate::segment::Segment;
-use crate::survey::Survey;
+use crate::verifier::SegmentVerifier;
 
-/// How much a check reads at a time. It stays in the processor's cache until its checksum has been computed.
+/// The read size for verification. It is small enough to stay in the CPU cache until the CRC is computed.
 const CHECK_BYTES: usize = 128 << 10;
 
-/// Whole batches in one file. Their bytes stay the same whatever happens to the log.
+/// A range of whole batches in one file. Its bytes stay the same even if the log is truncated or compacted.
 ///
-/// It holds no descriptor, so a fetch may have one for each of thousands of partitions.
+/// A slice holds no file descriptor, so a fetch can have one for each of thousands of partitions.
 #[derive(Debug)]
 pub struct Slice {
-    lease: Lease,
+    lease: FileLease,
     position: u64,
     length: usize,
-    /// The first batch begins here, or later after a gap.
+    /// The first batch starts at this offset, or later if there is a compaction gap.
     from: Offset,
-    placement: Placement,
+    constraints: BatchConstraints,
 }
 
-/// Batches that were found sound a moment ago.
+/// A range of batches that have just been verified.
 #[derive(Debug)]
 pub struct CheckedSlice {
-    lease: Lease,
+    lease: FileLease,
     position: u64,
     length: usize,
 }
 
 impl Log {
-    /// `start` and `end` are each an offset and a position between two batches.
+    /// Creates a slice. `start` and `end` are batch boundaries, each given as an offset and a position.
     pub(super) fn slice(&self, segment: &Segment, start: (Offset, u64), end: (Offset, u64)) -> Slice {
-        let placement = Placement { limit: end.0, ..segment.placement(Some(self.epochs.between(start.0, end.0))) };
+        let constraints =
+            BatchConstraints { limit: end.0, ..segment.constraints(Some(self.epochs.between(start.0, end.0))) };
         Slice {
             lease: segment.log.lease(),
             position: start.1,
             length: (end.1 - start.1) as usize,
             from: start.0,
-            placement,
+            constraints,
         }
     }
 }
@@ -59,43 +60,44 @@ impl Slice {
         self.length
     }
 
-    /// Where the first batch begins, or the gap before it.
+    /// Returns the offset at which the first batch, or the compaction gap before it, starts.
     pub fn first_offset(&self) -> Offset {
         self.from
     }
 
-    /// Where the last batch ends, or the gap after it.
+    /// Returns the offset at which the last batch, or the compaction gap after it, ends.
     pub fn next_offset(&self) -> Offset {
-        self.placement.limit
+        self.constraints.limit
     }
 
-    /// The batches, if all of them are sound. A failure makes the segment a suspect.
+    /// Reads the batches, and fails unless all are valid. A failure requests a scrub of the segment.
     pub fn read(&self) -> io::Result<Bytes> {
-        let (sound, cursor) = self.survey(self.length).map_err(io::Error::other)?;
+        let (sound, cursor) = self.valid_prefix(self.length).map_err(io::Error::other)?;
         let bytes = cursor.into_bytes(self.position).filter(|_| sound == self.length);
         bytes.map(Bytes::from).ok_or_else(|| io::Error::other(self.damaged()))
     }
 
-    /// The batches before the first that is not sound, unless there are none. Damage makes the segment a suspect.
+    /// Returns the valid batches at the start of the slice, and fails if there are none. Damage requests a scrub of the
+    /// segment.
     pub fn check(self) -> Result<CheckedSlice, ReadError> {
-        match self.survey(CHECK_BYTES)? {
+        match self.valid_prefix(CHECK_BYTES)? {
             (0, _) => Err(self.damaged()),
             (length, _) => Ok(CheckedSlice { lease: self.lease, position: self.position, length }),
         }
     }
 
-    /// Returns how many first bytes are sound.
-    fn survey(&self, read_ahead: usize) -> Result<(usize, Cursor), ReadError> {
+    /// Returns the length of the valid batches at the start of the slice.
+    fn valid_prefix(&self, read_ahead: usize) -> Result<(usize, Cursor), ReadError> {
         let file = self.lease.handle();
         let mut cursor = Cursor::new(file.file()?, self.position + self.length as u64, read_ahead);
         cursor.bytes(self.position, read_ahead.min(self.length)).map_err(|error| unreadable(file, error))?;
-        let mut survey = Survey::new(cursor, self.position, self.from, self.placement.clone());
-        while survey.next_sound().map_err(|error| unreadable(file, error))?.is_some() {}
-        let sound = (survey.position - self.position) as usize;
+        let mut verifier = SegmentVerifier::new(cursor, self.position, self.from, self.constraints.clone());
+        while verifier.next_valid().map_err(|error| unreadable(file, error))?.is_some() {}
+        let sound = (verifier.position - self.position) as usize;
         if sound < self.length {
             file.suspect();
         }
-        Ok((sound, survey.cursor))
+        Ok((sound, verifier.cursor))
     }
 
     fn damaged(&self) -> ReadError {
@@ -104,7 +106,7 @@ impl Slice {
 }
 
 impl CheckedSlice {
-    /// For `sendfile`. Keep it only while sending.
+    /// Returns the open file, for `sendfile`. Keep it only while sending.
     pub fn file(&self) -> io::Result<Arc<File>> {
         Ok(self.lease.handle().file()?)
     }
@@ -119,8 +121,8 @@ impl CheckedSlice {
     }
 }
 
-/// The error for a failed read of a segment's file, which makes the segment a suspect.
-pub(super) fn unreadable(file: &Handle, error: io::Error) -> ReadError {
+/// Requests a scrub of the segment, and returns the error for a failed read of its file.
+pub(super) fn unreadable(file: &SegmentFile, error: io::Error) -> ReadError {
     file.suspect();
     file.error("read", error).into()
 }

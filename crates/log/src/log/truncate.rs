@@ -1,4 +1,4 @@
-//! Cuts a log back, or empties it to continue elsewhere.
+//! Truncates a log, or empties it so that it starts again at another offset.
 
 use std::io;
 use std::sync::Arc;
@@ -11,26 +11,27 @@ use super::Log;
 use super::flush::remove;
 use crate::checkpoint::Cleaned;
 use crate::cursor::SCAN_BYTES;
-use crate::epochs::Epochs;
-use crate::files::{Handle, Kind, Name};
-use crate::producers::{Cutback, Producers};
+use crate::epochs::LeaderEpochCache;
+use crate::files::{FileKind, SegmentFile, SegmentFileName};
+use crate::producers::{ProducerStateManager, TruncatedProducer};
 use crate::segment::Segment;
-use crate::set_aside::{Piece, copy_range};
-use crate::survey::{Finding, Survey};
+use crate::set_aside::{SegmentRange, copy_range};
+use crate::verifier::{ScanItem, SegmentVerifier};
 use crate::{Cut, LogError, ReadError};
 
-/// How far back producers' earlier batches are first looked for, and how far at most unless one has no other left.
+/// The initial and the largest number of bytes to scan when producer state is rebuilt. The scan goes further only for a
+/// producer that has no batch left.
 const FIRST_SEARCH_BYTES: u64 = 1 << 20;
 const LONGEST_SEARCH_BYTES: u64 = 64 << 20;
 
 impl Log {
-    /// Cuts every batch that reaches past `to`, after setting those aside. Blocks until that is durable.
+    /// Truncates every batch that ends after `to`, after setting those batches aside. Blocks until that is durable.
     ///
-    /// If compaction has removed earlier records in favour of those, the rest is no longer a copy of anybody's log. It
-    /// is then set aside too, and the log is left empty.
+    /// If compaction has removed earlier records in favour of the truncated ones, the rest is no longer a prefix of any
+    /// replica's log. It is then set aside too, and the log is left empty.
     ///
     /// `known_committed`, `leader_epoch` and `cause` go into the report, which [`Storage`](crate::Storage) keeps until
-    /// it is marked as made. After an error, the call may be repeated.
+    /// it is marked as reported. After an error, the call may be repeated.
     pub fn truncate(
         &mut self,
         to: Offset,
@@ -39,9 +40,9 @@ impl Log {
         cause: TruncationCause,
     ) -> Result<Option<Cut>, LogError> {
         if to >= self.end() {
-            return if self.durability.checkpoint_overtaken { self.save_now().map(|()| None) } else { Ok(None) };
+            return if self.durability.checkpoint_stale { self.save_now().map(|()| None) } else { Ok(None) };
         }
-        self.settle()?;
+        self.quiesce()?;
         let index = self.segment_at(to);
         let (position, end) = self.boundary(&self.segments[index], to)?;
         let (head, tail) = self.pieces(index, position, end);
@@ -54,14 +55,15 @@ impl Log {
             self.set_aside(&head, rest)?;
             self.empty(LogEnd::default())?;
         } else {
-            self.cut(index, position, end, end < known_committed)?;
+            self.truncate_files(index, position, end, end < known_committed)?;
         }
-        self.finish_cutting()?;
+        self.finish_truncation()?;
         Ok(cut)
     }
 
-    /// Sets every batch aside, drops all producer state, and continues from `end`. Blocks until that is durable. The
-    /// other arguments are those of [`truncate`](Self::truncate).
+    /// Sets every batch aside, drops all producer state, and continues from `end`, like Kafka's
+    /// `truncateFullyAndStartAt`. Blocks until that is durable. The other arguments are those of
+    /// [`truncate`](Self::truncate).
     pub fn restart_at(
         &mut self,
         end: LogEnd,
@@ -69,16 +71,16 @@ impl Log {
         leader_epoch: LeaderEpoch,
         cause: TruncationCause,
     ) -> Result<(), LogError> {
-        self.settle()?;
+        self.quiesce()?;
         if self.start < self.end() {
             let (_, all) = self.pieces(0, 0, self.base());
             self.set_aside(&all, self.truncation(self.start, self.log_end(), known_committed, leader_epoch, cause))?;
         }
         self.empty(end)?;
-        self.finish_cutting()
+        self.finish_truncation()
     }
 
-    /// The report of a cut from `from` up to `end`.
+    /// Builds the report of a truncation of the records from `from` up to `end`.
     pub(crate) fn truncation(
         &self,
         from: Offset,
@@ -92,8 +94,8 @@ impl Log {
         Truncation { partition: self.id, from, to, epoch: end.epoch, leader_epoch, committed, kept_at: None, cause }
     }
 
-    /// Forgets what the log knew of the offsets past its end.
-    pub(super) fn note_shortened(&mut self, now: Timestamp) -> Result<(), LogError> {
+    /// Drops the epochs, producer state and cleaner progress that lie past the new log end.
+    pub(super) fn truncate_state(&mut self, now: Timestamp) -> Result<(), LogError> {
         let end = self.end();
         self.recent.clear();
         self.start = self.start.min(end);
@@ -106,15 +108,17 @@ impl Log {
         self.rebuild_producers(cut, now)
     }
 
-    /// Ends the jobs under way, and leaves no removal or rename pending that could hit a new file of the same name.
-    fn settle(&mut self) -> Result<(), LogError> {
+    /// Cancels the running jobs, and completes any pending removal or rename, which could otherwise hit a new file of
+    /// the same name.
+    fn quiesce(&mut self) -> Result<(), LogError> {
         self.durability.check_open(&self.folder.path)?;
-        self.durability.overtake_jobs();
+        self.durability.cancel_jobs();
         self.generation += 1;
-        if self.durability.doomed().next().is_some() { self.save_now() } else { Ok(()) }
+        if self.durability.pending_deletion().next().is_some() { self.save_now() } else { Ok(()) }
     }
 
-    /// The position and the offset at which the last batch that ends by `to` ends. Known damage around `to` goes whole.
+    /// Returns the end position and end offset of the last batch that ends at or before `to`. If `to` lies in a damaged
+    /// range, the whole range is truncated.
     fn boundary(&self, segment: &Segment, mut to: Offset) -> Result<(u64, Offset), LogError> {
         if let Some(damage) = segment.damage.iter().find(|damage| (damage.from..damage.to).contains(&to)) {
             to = damage.from;
@@ -135,7 +139,7 @@ impl Log {
             match walk.step() {
                 Ok(Some(batch)) if batch.next <= to => {}
                 Err(error) if boundary.1 < to && !segment.damage.iter().any(|damage| damage.start == boundary.0) => {
-                    // Cutting here would take committed records, and with them the evidence of the damage.
+                    // Truncating here would remove committed records, and with them the evidence of the damage.
                     return Err(segment.log.error("read", io::Error::other(error)));
                 }
                 _ => return Ok(boundary),
@@ -143,11 +147,12 @@ impl Log {
         }
     }
 
-    /// The log's bytes before and after a position in a segment, at which the offset is `at`.
-    fn pieces(&self, index: usize, position: u64, at: Offset) -> (Vec<Piece>, Vec<Piece>) {
-        let piece = |segment: &Segment, base, position, end: u64| Piece {
+    /// Splits the log's bytes into those before and those after `position` in segment `index`. `at` is the offset at
+    /// that position.
+    fn pieces(&self, index: usize, position: u64, at: Offset) -> (Vec<SegmentRange>, Vec<SegmentRange>) {
+        let piece = |segment: &Segment, base, position, end: u64| SegmentRange {
             file: segment.log.clone(),
-            name: Name { base, kind: Kind::Log, stage: None },
+            name: SegmentFileName { base, kind: FileKind::Log, stage: None },
             position,
             length: end - position,
         };
@@ -159,25 +164,27 @@ impl Log {
         (head.filter(|piece| piece.length > 0).collect(), tail.filter(|piece| piece.length > 0).collect())
     }
 
-    fn set_aside(&self, pieces: &[Piece], truncation: Truncation) -> Result<Option<Cut>, LogError> {
+    fn set_aside(&self, pieces: &[SegmentRange], truncation: Truncation) -> Result<Option<Cut>, LogError> {
         (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces)).transpose()
     }
 
-    fn finish_cutting(&mut self) -> Result<(), LogError> {
-        // A full disk may have room for them now.
+    fn finish_truncation(&mut self) -> Result<(), LogError> {
+        // If the disk was full, the truncation may have freed enough space for these.
         self.storage.set_aside().write_descriptions();
         self.save_now()
     }
 
-    /// The files are cut before the checkpoint is replaced. A crash in between leaves a log that is shorter than its
-    /// checkpoint says, which recovery accepts.
-    fn cut(&mut self, index: usize, position: u64, end: Offset, was_served: bool) -> Result<(), LogError> {
+    /// Truncates the files. This comes before the checkpoint is replaced, so a crash in between leaves a log that is
+    /// shorter than its checkpoint says. Recovery accepts that.
+    fn truncate_files(&mut self, index: usize, position: u64, end: Offset, was_served: bool) -> Result<(), LogError> {
         let mut kept = self.segments[index].clone();
-        let (mark, interval) = (kept.mark_before(position), self.settings.index_interval_bytes);
+        let mark = kept.mark_before(position);
+        let interval = self.settings.index_interval_bytes;
         kept.reread(mark, (position, end), Some(&self.epochs), interval, |_| {})?;
-        self.begin_cutting();
+        self.begin_truncation();
         self.remove_segments_after(index)?;
-        // Slices and sockets refer to the file's pages, and must not see other bytes there.
+        // Slices and `sendfile` may still refer to the file's pages, and must not see new bytes there. So the file is
+        // replaced by a copy.
         if was_served || kept.log.is_leased() {
             match self.replace_by_copy(&kept.log, kept.summary.base, position) {
                 Ok(copy) => kept.log = copy,
@@ -187,31 +194,34 @@ impl Log {
         }
         self.segments[index] = kept;
         self.torn = true;
-        let cut = self.cut_torn_write();
-        self.note_shortened(SystemTime::now().into()).and(cut)?;
+        let cut = self.truncate_torn_write();
+        self.truncate_state(SystemTime::now().into()).and(cut)?;
         self.active_mut().trim_indexes()
     }
 
     fn empty(&mut self, end: LogEnd) -> Result<(), LogError> {
-        self.begin_cutting();
+        self.begin_truncation();
         self.remove_segments_after(0)?;
         remove(&self.segments)?;
         self.purged_below = self.purged_below.min(end.offset);
         self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
         self.recent.clear();
         self.last_gap = Offset(0);
-        (self.start, self.durability.flushed, self.torn) = (end.offset, end.offset, false);
-        (self.epochs, self.producers, self.cleaned) =
-            (Epochs::ending_at(end), Producers::default(), Cleaned::default());
+        self.start = end.offset;
+        self.durability.flushed = end.offset;
+        self.torn = false;
+        self.epochs = LeaderEpochCache::ending_at(end);
+        self.producers = ProducerStateManager::default();
+        self.cleaned = Cleaned::default();
         Ok(())
     }
 
-    fn begin_cutting(&mut self) {
-        self.durability.checkpoint_overtaken = true;
+    fn begin_truncation(&mut self) {
+        self.durability.checkpoint_stale = true;
         self.durability.note_change();
     }
 
-    /// Last first, so that what a crash leaves is a log.
+    /// Removes the segments after `index`. The last goes first, so that a crash leaves a contiguous log.
     fn remove_segments_after(&mut self, index: usize) -> Result<(), LogError> {
         if self.segments.len() == index + 1 {
             return Ok(());
@@ -219,16 +229,24 @@ impl Log {
         let later = self.segments.split_off(index + 1);
         self.recent.clear();
         let removed = later.rchunks(1).try_for_each(remove).and_then(|()| self.folder.sync());
-        // The caller may not get to cut any further.
-        self.note_shortened(SystemTime::now().into()).and(removed)
+        // The state is updated now, because an error may stop the caller from truncating any further.
+        self.truncate_state(SystemTime::now().into()).and(removed)
     }
 
-    /// Puts a new file with the first `length` bytes in the place of `file`.
-    fn replace_by_copy(&self, file: &Arc<Handle>, base: Offset, length: u64) -> Result<Arc<Handle>, LogError> {
-        let copy = Handle::planned(&self.folder, Name { base, kind: Kind::Log, stage: Some(fastrand::u64(..)) });
+    /// Replaces `file` with a copy of its first `length` bytes.
+    fn replace_by_copy(
+        &self,
+        file: &Arc<SegmentFile>,
+        base: Offset,
+        length: u64,
+    ) -> Result<Arc<SegmentFile>, LogError> {
+        let copy = SegmentFile::planned(
+            &self.folder,
+            SegmentFileName { base, kind: FileKind::Log, stage: Some(fastrand::u64(..)) },
+        );
         let copied = file.file().and_then(|from| copy.with("write", |to| copy_range(&from, 0, length, to)));
         if let Err(error) = copied {
-            // Recovery removes it if this fails.
+            // If this fails, recovery removes the file.
             let _ = copy.remove();
             return Err(error);
         }
@@ -237,9 +255,11 @@ impl Log {
         Ok(copy)
     }
 
-    /// Finds the batches of these producers that later ones, now cut, had displaced.
-    fn rebuild_producers(&mut self, mut wanted: Vec<Cutback>, now: Timestamp) -> Result<(), LogError> {
-        let (size, mut reach) = (self.size(), FIRST_SEARCH_BYTES);
+    /// Rebuilds the state of producers whose latest batches were truncated, by scanning the log for their earlier
+    /// batches.
+    fn rebuild_producers(&mut self, mut wanted: Vec<TruncatedProducer>, now: Timestamp) -> Result<(), LogError> {
+        let size = self.size();
+        let mut reach = FIRST_SEARCH_BYTES;
         while !wanted.is_empty() {
             let read = self.producers_since(size.saturating_sub(reach), now)?;
             wanted.retain(|producer| {
@@ -252,18 +272,18 @@ impl Log {
         Ok(())
     }
 
-    /// The producer state that the batches after about `skipped` bytes of the log give.
-    fn producers_since(&self, mut skipped: u64, now: Timestamp) -> Result<Producers, LogError> {
-        let mut producers = Producers::default();
+    /// Builds producer state from the batches after roughly the first `skipped` bytes of the log.
+    fn producers_since(&self, mut skipped: u64, now: Timestamp) -> Result<ProducerStateManager, LogError> {
+        let mut producers = ProducerStateManager::default();
         for segment in &self.segments {
             if skipped < segment.summary.size {
                 let mut cursor = segment.cursor(SCAN_BYTES)?;
                 let indexed = segment.indexed_before(&mut cursor, segment.summary.next, skipped).ok().flatten();
                 let (position, next) = indexed.map_or((0, segment.summary.base), |batch| (batch.position, batch.base));
-                let placement = segment.summary.placement(segment.summary.next, None);
-                let mut survey = Survey::new(cursor, position, next, placement);
-                while let Some(finding) = survey.next_finding().map_err(|error| segment.log.error("read", error))? {
-                    if let Finding::Batch(batch) = finding {
+                let constraints = segment.summary.constraints(segment.summary.next, None);
+                let mut verifier = SegmentVerifier::new(cursor, position, next, constraints);
+                while let Some(item) = verifier.next_item().map_err(|error| segment.log.error("read", error))? {
+                    if let ScanItem::Batch(batch) = item {
                         producers.note_batch(&batch, now);
                     }
                 }

@@ -32,7 +32,8 @@ fn sequence_numbers_follow_kafkas_rules() {
         let appended = replica.append(from_producer(epoch, sequence, records), 0);
         appended.map(|appended| (appended.base.0 - 1, appended.bytes.is_some()))
     };
-    let (producer, last) = (ProducerId(1), i32::MAX);
+    let producer = ProducerId(1);
+    let last = i32::MAX;
     let out_of_order = |found, expected| Err(SequenceError::OutOfOrder { producer, found, expected });
     assert_eq!(send(1, last, 2), Ok((0, true)), "an unknown producer starts anywhere");
     assert_eq!(send(1, 2, 1), out_of_order(2, 1));
@@ -89,7 +90,8 @@ fn a_failed_write_leaves_nothing_behind() {
 
 #[test]
 fn a_follower_gets_the_same_files_and_refuses_bad_batches() {
-    let (mut leader, mut follower) = (Replica::new(small_segments()), Replica::new(small_segments()));
+    let mut leader = Replica::new(small_segments());
+    let mut follower = Replica::new(small_segments());
     leader.fill(25, 3);
     let all = Bytes::from(chunks(&leader.log, Offset(0), 1000).concat());
     follower.log.append_as_follower(&[all.slice(..170), all.slice(170..)], NOW).unwrap();
@@ -128,7 +130,8 @@ fn every_offset_and_time_is_found_through_a_long_index() {
 
 #[test]
 fn a_follower_restarts_at_the_batch_that_holds_the_start() {
-    let (mut leader, mut follower) = (Replica::new(small_segments()), Replica::new(small_segments()));
+    let mut leader = Replica::new(small_segments());
+    let mut follower = Replica::new(small_segments());
     leader.fill(12, 1);
     leader.append(from_producer(0, 0, 5), 2).unwrap();
     leader.log.advance_start(Offset(14));
@@ -190,11 +193,14 @@ fn flush_messages_counts_unflushed_records() {
 #[test]
 fn a_deleted_log_frees_its_name_and_its_slices_stay_readable() {
     let directory = scratch();
-    let (storage, settings, topic) = (storage(directory.path()), Arc::new(small_segments()), "x".repeat(249));
+    let storage = storage(directory.path());
+    let settings = Arc::new(small_segments());
+    let topic = "x".repeat(249);
     let log = storage.create(&topic, partition(99_999), settings.clone()).unwrap();
     let mut old = Replica { log, storage: storage.clone(), directory };
     old.fill(30, 0);
-    let (slice, flush) = (old.log.read(Offset(0), ALL, 1, true).unwrap().unwrap(), old.log.begin_flush().unwrap());
+    let slice = old.log.read(Offset(0), ALL, 1, true).unwrap().unwrap();
+    let flush = old.log.begin_flush().unwrap();
     old.log.truncate(Offset(25), Offset(0), LeaderEpoch(1), NotInLeader).unwrap().unwrap().truncation.kept_at.unwrap();
     storage.delete(&mut old.log).unwrap();
     let new = storage.create(&topic, partition(99_999), settings).unwrap();
@@ -207,7 +213,8 @@ fn a_deleted_log_frees_its_name_and_its_slices_stay_readable() {
 #[test]
 fn many_logs_stop_together_and_start_with_nothing_to_read() {
     let directory = scratch();
-    let (storage, settings) = (storage(directory.path()), Arc::new(small_segments()));
+    let storage = storage(directory.path());
+    let settings = Arc::new(small_segments());
     let jobs = (0..50).filter_map(|index| {
         let mut log = storage.create("topic", partition(index), settings.clone()).unwrap();
         log.append_as_follower(&[from_producer(0, 0, 2).stamp(0, 0)], NOW).unwrap();

@@ -1,11 +1,11 @@
-//! Recovery, scrub and repair of files that have been harmed.
+//! Recovery, scrub and repair of damaged files.
 
 use std::os::unix::fs::FileExt;
 
 use super::*;
 use crate::{FollowError, ReadError, RepairJob};
 
-/// Two replicas with 25 batches in two epochs, both stopped cleanly.
+/// Returns two replicas with 25 batches in two epochs, both shut down cleanly.
 fn pair() -> (Replica, Replica) {
     let filled = || {
         let mut replica = Replica::new(small_segments());
@@ -55,7 +55,8 @@ fn a_flipped_bit_anywhere_in_a_batch_is_found_and_repaired() {
 #[test]
 fn a_flipped_bit_never_reaches_a_follower() {
     for (max_bytes, byte) in [1, 400, 1 << 20].into_iter().flat_map(|max| (0..24).map(move |byte| (max, byte))) {
-        let (leader, mut follower) = (pair().0, Replica::new(small_segments()));
+        let leader = pair().0;
+        let mut follower = Replica::new(small_segments());
         edit(&leader.file(10, "log"), |bytes| bytes[4 * 170 + byte] ^= 1);
         while let Ok(Some(slice)) = leader.log.read(follower.log.end(), ALL, max_bytes, true)
             && let Ok(bytes) = slice.read()
@@ -67,7 +68,7 @@ fn a_flipped_bit_never_reaches_a_follower() {
     }
 }
 
-/// What a consumer that starts at `from` gets before a read fails.
+/// Returns what a consumer that starts at `from` gets before a read fails.
 fn consumed(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<u8> {
     let mut consumed = Vec::new();
     while let Ok(Some(slice)) = log.read_records(from, ALL, max_bytes, true)
@@ -81,7 +82,7 @@ fn consumed(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<u8> {
     consumed
 }
 
-/// A compacted log whose first segment has gaps of several widths, some of them around a single batch.
+/// Returns a compacted log whose first segment has gaps of several widths, some of them around a single batch.
 fn with_gaps() -> Replica {
     let settings = TopicSettings { compact: true, segment_bytes: 6000, ..TopicSettings::default() };
     let mut replica = Replica::new(settings);
@@ -114,8 +115,8 @@ fn no_flipped_bit_in_a_header_changes_what_a_consumer_gets() {
                 let found = consumed(&replica.log, Offset(from), max_bytes);
                 flip();
                 assert!(expected.starts_with(&found), "bit {bit}, from {from}");
-                let suspects = replica.storage.take_suspects();
-                assert!(found == expected || suspects == [(partition(0), Offset(0))], "bit {bit}, from {from}");
+                let scrub_queue = replica.storage.take_suspects();
+                assert!(found == expected || scrub_queue == [(partition(0), Offset(0))], "bit {bit}, from {from}");
             }
         }
     }
@@ -278,7 +279,7 @@ fn whatever_is_done_to_its_files_a_log_opens_the_same_twice_and_keeps_what_came_
                 .choice(names(replica.log.path()).into_iter().filter(|name| name != "topic.json").collect::<Vec<_>>())
                 .unwrap();
             edit(&replica.log.path().join(&name), |bytes| {
-                // The checkpoint's version stays, since a later one is refused.
+                // The checkpoint's version is left intact, because a later version is refused.
                 let at = random.usize(if name.ends_with(".json") { 14.min(bytes.len()) } else { 0 }..=bytes.len());
                 let end = bytes.len().min(at + [0, 1, 8, 9999][random.usize(..4)]);
                 bytes.splice(at..end, (0..random.usize(..9)).map(|_| random.u8(..)));

@@ -10,7 +10,8 @@ fn copy_directory(from: &Path, to: &Path) {
 #[test]
 fn discovery_finds_partitions_only_and_only_deleted_logs_are_removed() {
     let Replica { log, directory, .. } = Replica::new(small_segments());
-    let (root, deleted) = (directory.path(), "04611686018427387904.deleted");
+    let root = directory.path();
+    let deleted = "04611686018427387904.deleted";
     for other in ["lost+found", "raft", "topic-01", "-1", "7.deleted", "backup-2026", "set-aside/a.cut-b", deleted] {
         fs::create_dir_all(root.join(other)).unwrap();
         fs::write(root.join(other).join("notes.txt"), "").unwrap();
@@ -18,7 +19,8 @@ fn discovery_finds_partitions_only_and_only_deleted_logs_are_removed() {
     fs::write(root.join("file-1"), "").unwrap();
     copy_directory(log.path(), &root.join("copy-0"));
     copy_directory(log.path(), &root.join("topic-1"));
-    let (mut expected, storage) = (names(root), storage(root));
+    let mut expected = names(root);
+    let storage = storage(root);
     let found =
         || storage.discover().unwrap().into_iter().map(|found| (found.path, found.topic_id)).collect::<Vec<_>>();
     assert_eq!(found(), [(log.path().to_owned(), Some(partition(0).topic))]);
@@ -34,7 +36,8 @@ fn discovery_finds_partitions_only_and_only_deleted_logs_are_removed() {
 fn a_whole_log_is_set_aside_whatever_its_size_until_its_topic_goes() {
     let mut replica = Replica::new(TopicSettings::default());
     replica.fill(1000, 0);
-    let (storage, expected) = (replica.storage.clone(), records(&replica.log));
+    let storage = replica.storage.clone();
+    let expected = records(&replica.log);
     let cut = storage.set_aside_log(&mut replica.log, "topic", Offset(900)).unwrap().unwrap();
     replica.log = storage.create("topic", partition(0), replica.log.settings().clone()).unwrap();
     replica.fill(400, 0);

@@ -1,12 +1,12 @@
-//! Tests of whole logs on real files, and what they share.
+//! Tests of whole logs on real files, and their shared helpers.
 
 mod appends;
+mod cleanup;
 mod damage;
 mod directories;
 mod model;
-mod outages;
+mod power_loss;
 mod recovery;
-mod upkeep;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,7 +46,7 @@ impl Replica {
         Self { log, storage, directory }
     }
 
-    /// As after kill -9, which loses nothing that was written.
+    /// Reopens the log as after `kill -9`, which loses nothing that was written.
     fn reopen(self) -> Self {
         Self::open(self.directory, self.log.settings().clone())
     }
@@ -93,12 +93,12 @@ impl Replica {
     }
 }
 
-/// In memory where there is such a place, since the tests flush thousands of times.
+/// Creates a temporary directory, in memory if possible, because the tests flush thousands of times.
 fn scratch() -> TempDir {
     tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
 }
 
-/// With so few open files, every test also closes and reopens them.
+/// Allows very few open files, so that every test also closes and reopens them.
 fn storage(path: &Path) -> Storage {
     Storage::new(path, StorageOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
 }
@@ -107,7 +107,7 @@ fn partition(index: i32) -> PartitionId {
     PartitionId { topic: TopicId("6f1c1c0e-8f0b-4f0e-9a53-0d5f4c3b2a19".parse().unwrap()), index }
 }
 
-/// Ten of [`Replica::fill`]'s batches to a segment.
+/// Returns settings under which a segment holds ten of [`Replica::fill`]'s batches.
 fn small_segments() -> TopicSettings {
     TopicSettings { segment_bytes: 1700, index_interval_bytes: 200, ..TopicSettings::default() }
 }
@@ -127,7 +127,7 @@ fn flush(log: &mut Log) {
     }
 }
 
-/// The bytes from `from` to the end, in the pieces that reads of this size give.
+/// Returns the bytes from `from` to the end, in the pieces that reads of this size give.
 fn chunks(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<Bytes> {
     let mut chunks = Vec::new();
     while let Some(slice) = log.read(from, ALL, max_bytes, true).unwrap() {
@@ -149,7 +149,7 @@ fn records_in(mut bytes: Bytes) -> Vec<Record> {
     records
 }
 
-/// The records from the start on.
+/// Returns the records from the start on.
 fn records(log: &Log) -> Vec<Record> {
     let all = chunks(log, log.start(), 1000).into_iter().flat_map(records_in);
     all.filter(|record| record.offset >= log.start().0).collect()
@@ -161,7 +161,7 @@ fn set_aside_records(cut: &Cut) -> Vec<Record> {
     logs.flat_map(|name| records_in(fs::read(folder.join(name)).unwrap().into())).collect()
 }
 
-/// What inspection finds wrong.
+/// Returns what inspection finds wrong.
 fn problems(path: &Path) -> Vec<String> {
     let mut problems = Vec::new();
     let mut visit = |item: Item<'_>| {

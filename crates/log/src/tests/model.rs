@@ -1,4 +1,4 @@
-//! Drives a log at random beside a list of all that it was given, and compares the two after every step.
+//! Runs random operations on a log and on a simple model, and compares the two after every step.
 //!
 //! `HIGHWATER_LOG_SEEDS=FROM..TO` runs other seeds.
 
@@ -28,7 +28,7 @@ struct World {
     random: Rng,
     replica: Replica,
     stored: Vec<Stored>,
-    /// Truncation stays above it, and clean-up below.
+    /// The high watermark. Truncation stays above it, and retention and compaction stay below it.
     committed: i64,
     /// Compaction may have removed superseded records and tombstones below these.
     compacted_below: i64,
@@ -105,7 +105,8 @@ impl World {
 
     fn step(&mut self) {
         self.now += self.random.i64(0..60);
-        let (end, choice) = (self.end(), self.random.u8(0..100));
+        let end = self.end();
+        let choice = self.random.u8(0..100);
         println!("  step {choice} at {:?}", self.replica.log.start().0..end);
         let log = &mut self.replica.log;
         match choice {
@@ -141,7 +142,8 @@ impl World {
         let mut batches = Vec::new();
         let first = self.stored.len();
         for _ in 0..self.random.usize(1..4) {
-            let (base, id) = (self.end(), self.random.i64(-1..3));
+            let base = self.end();
+            let id = self.random.i64(-1..3);
             let previous = self.stored.iter().rfind(|stored| stored.producer.id == id);
             let base_sequence = previous.map_or(0, |last| last.producer.base_sequence + last.records.len() as i32);
             let producer = if id < 0 { Producer::NONE } else { Producer { id, epoch: 0, base_sequence } };
@@ -158,7 +160,8 @@ impl World {
             batches.push(stored.batch(codec));
             self.stored.push(stored);
         }
-        let (log, now) = (&mut self.replica.log, Timestamp(self.now));
+        let log = &mut self.replica.log;
+        let now = Timestamp(self.now);
         if self.random.bool() {
             let mut out = Vec::new();
             log.append_as_leader(batches, LeaderEpoch(self.epoch), now, &mut out).unwrap();
@@ -171,7 +174,8 @@ impl World {
         }
     }
 
-    /// A producer's last batch is recognised, unless clean-up has removed it and the log has been cut back to it since.
+    /// Checks that a retry of a producer's last batch is a duplicate, unless compaction removed the batch and the log
+    /// was later truncated back to it.
     fn retry(&mut self) {
         let id = self.random.i64(0..3);
         let last = self.stored.iter().rfind(|stored| stored.producer.id == id);
@@ -182,7 +186,8 @@ impl World {
     }
 
     fn truncate(&mut self) {
-        let (end, to) = (self.end(), self.random.i64(self.committed..=self.end()));
+        let end = self.end();
+        let to = self.random.i64(self.committed..=self.end());
         let log = &mut self.replica.log;
         let slice = log.read(Offset(self.committed), ALL, 2000, true).unwrap().filter(|_| self.random.bool());
         let before = slice.as_ref().map(|slice| slice.read().unwrap());
@@ -249,7 +254,7 @@ impl World {
         self.check_after_crash(&between);
     }
 
-    /// Each file loses or zeroes some of what had not been flushed.
+    /// Simulates a power loss, in which each file loses or zeroes some of its unflushed bytes.
     fn power_cut(&mut self) {
         let flushed = self.replica.log.flushed();
         let mut files = files(&self.replica.log);
@@ -336,7 +341,8 @@ impl World {
         let newest = log.find_by_time(TimeQuery::Newest, Offset(below)).unwrap().map(|found| found.offset.0);
         assert_eq!(newest, committed().rev().max_by_key(|record| record.timestamp).map(|record| record.offset));
 
-        let (from, max_bytes) = (random.i64(log.start().0..below), random.usize(0..1500));
+        let from = random.i64(log.start().0..below);
+        let max_bytes = random.usize(0..1500);
         let slice = log.read(Offset(from), Offset(below), max_bytes, true).unwrap();
         let (bytes, next) = slice.map_or((Bytes::new(), below), |slice| (slice.read().unwrap(), slice.next_offset().0));
         assert!(next > from && next <= below && (bytes.len() <= max_bytes || batch::batches(&bytes).count() == 1));
@@ -344,7 +350,7 @@ impl World {
         assert!(read.eq(found.iter().filter(|record| (from..next).contains(&record.offset)).cloned()));
     }
 
-    /// With everything committed and enough time, exactly the latest values remain.
+    /// Checks that exactly the latest values remain, once everything is committed and enough time has passed.
     fn converge(mut self) {
         let settings = self.replica.log.settings().as_ref().clone();
         if !settings.compact {

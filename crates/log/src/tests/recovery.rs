@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// 25 batches in two epochs and three segments, of which the first five batches are flushed.
+/// Returns a killed replica with 25 batches in two epochs and three segments. The first five batches are flushed.
 fn killed() -> Replica {
     let mut replica = Replica::new(small_segments());
     replica.fill(5, 0);
@@ -70,7 +70,8 @@ fn any_one_small_file_can_be_lost_or_damaged_and_is_written_again() {
         replica.log.advance_start(Offset(13));
         replica.flush();
         replica.fill(3, 4);
-        let (path, expected) = (replica.log.path().join(name), records(&replica.log));
+        let path = replica.log.path().join(name);
+        let expected = records(&replica.log);
         if lost {
             fs::remove_file(&path).unwrap()
         } else {

@@ -1,43 +1,44 @@
-//! What a batch's base offset and leader epoch are held against, since its checksum covers neither.
+//! Constraints on a batch's base offset and leader epoch. They need their own check because the CRC covers neither
+//! field.
 
 use std::io;
 
 use highwater_metadata::Offset;
 
 use crate::cursor::{BatchInfo, Cursor};
-use crate::epochs::Epochs;
+use crate::epochs::LeaderEpochCache;
 use crate::index::IndexReader;
 
 /// The limit of a segment whose end is not known.
 pub(crate) const NO_LIMIT: Offset = Offset(i64::MAX);
 
-/// What is known of where a segment's batches belong.
+/// The offsets and epochs that a segment's batches may have.
 #[derive(Clone, Debug)]
-pub(crate) struct Placement {
+pub(crate) struct BatchConstraints {
     /// No batch reaches past this offset.
     pub limit: Offset,
-    pub epochs: Option<Epochs>,
+    pub epochs: Option<LeaderEpochCache>,
     pub gaps: Gaps,
 }
 
-/// Where a batch may begin later than the one before it ends. Such gaps are compaction's work.
+/// Says where compaction may have left a gap between one batch's end and the next batch's base offset.
 #[derive(Clone, Debug)]
 pub(crate) enum Gaps {
     Nowhere,
-    /// Where the offset index has an entry for the batch.
+    /// A gap may precede a batch that has an entry in the offset index.
     Indexed {
         base: Offset,
         index: Box<IndexReader>,
     },
-    /// Anywhere up to this offset, unless the following batch contradicts it.
+    /// A gap may end anywhere up to this offset, unless the following batch contradicts it.
     UpTo(Offset),
 }
 
-impl Placement {
-    /// For batches of which nothing else is known.
+impl BatchConstraints {
+    /// The constraints for batches of which nothing is known.
     pub const UNKNOWN: Self = Self { limit: NO_LIMIT, epochs: None, gaps: Gaps::UpTo(NO_LIMIT) };
 
-    /// Whether `batch` can follow one that ends at `next`, either directly or with damage in between.
+    /// Returns whether `batch` can follow one that ends at `next`, either directly or with damage in between.
     pub fn admits(
         &mut self,
         cursor: &mut Cursor,
@@ -63,7 +64,7 @@ impl Placement {
         if !may_follow_gap && !after_damage {
             return Ok(false);
         }
-        // If the following batch begins inside this one, this one's base offset has grown.
+        // If the following batch starts inside this one, this one's base offset is damaged.
         let overlap = next + (batch.next - batch.base)..batch.next;
         Ok(cursor.batch(batch.end_position())?.is_none_or(|following| !overlap.contains(&following.base)))
     }

@@ -1,7 +1,8 @@
-//! What a power cut does to a data directory, for the lab to imitate.
+//! Simulates a power loss in a data directory, for the lab.
 //!
-//! Nothing on disk says how far a plain flush has come, since recovery finds that out by reading. So in a data
-//! directory that is [watched](watch), each flush leaves a mark before anybody learns of it. Brokers never read these.
+//! Nothing on disk records how far a plain flush has got, because recovery finds that out by reading. So in a
+//! [watched](watch) data directory, each flush writes a mark before it is reported as complete. Brokers never read
+//! these marks.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
@@ -11,20 +12,20 @@ use highwater_metadata::Offset;
 use highwater_wire::batch::batches;
 
 use crate::checkpoint::Checkpoint;
-use crate::files::{Folder, Kind, Name};
-use crate::identity::Identity;
+use crate::files::{FileKind, PartitionDir, SegmentFileName};
+use crate::identity::TopicFile;
 use crate::storage::parse_directory_name;
 
-/// The version of the marks' format is in the name.
+/// The folder's name includes the version of the marks' format.
 const MARKS_FOLDER: &str = "flush-marks.v1";
 
-/// Has every flush leave a mark, from the next time that this data directory is opened.
+/// Makes every flush write a mark, from the next time that this data directory is opened.
 pub fn watch(data_directory: &Path) -> io::Result<()> {
     fs::create_dir_all(data_directory.join(MARKS_FOLDER))
 }
 
-/// Drops every record that was not flushed from a watched directory, which no process may be using. Returns how many
-/// bytes of records that was.
+/// Drops every unflushed record from a watched directory, which no process may be using. Returns the number of bytes
+/// dropped.
 pub fn drop_unflushed(data_directory: &Path) -> io::Result<u64> {
     let mut dropped = 0;
     for entry in fs::read_dir(data_directory)? {
@@ -41,17 +42,17 @@ pub(crate) fn is_watched(data_directory: &Path) -> bool {
     data_directory.join(MARKS_FOLDER).is_dir()
 }
 
-/// Says that the log in `folder` is on disk up to `end`, if anybody watches.
-pub(crate) fn mark_flush(folder: &Folder, end: Offset) {
+/// Records that the log in `folder` is flushed up to `end`, if the data directory is watched.
+pub(crate) fn mark_flush(folder: &PartitionDir, end: Offset) {
     let Some(path) = folder.watched.then(|| mark_path(&folder.path)).flatten() else { return };
-    // One write in place, so that a kill leaves the old mark or the new one.
+    // The mark is written in place with one call, so that a kill leaves either the old or the new one.
     let file = File::options().write(true).create(true).truncate(false).open(path);
     let _ = file.and_then(|mut file| file.write_all(&end.0.to_be_bytes()));
 }
 
-/// Whether it is a partition's own directory, and not a copy or somebody else's.
+/// Returns whether the entry is a partition's own directory, and not a copy or an unrelated directory.
 fn is_original(entry: &fs::DirEntry) -> io::Result<bool> {
-    let identity = Identity::read(&entry.path())?;
+    let identity = TopicFile::read(&entry.path())?;
     Ok(identity.is_some_and(|identity| identity.directory.is_none_or(|name| entry.file_name() == *name)))
 }
 
@@ -68,13 +69,13 @@ fn read_mark(folder: &Path) -> io::Result<Option<i64>> {
 
 fn cut_log(folder: &Path) -> io::Result<u64> {
     let checkpoint = Checkpoint::read(folder)?;
-    // A flush that follows a roll writes a checkpoint, so no later segment than its last has been flushed.
+    // The first flush after a roll writes a checkpoint, so no segment after the checkpoint's last has been flushed.
     let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last()).map(|saved| saved.summary);
     let mut dropped = 0;
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        let Some(name) = entry.file_name().to_str().and_then(Name::parse) else { continue };
-        let holds_records = name.kind == Kind::Log && name.stage.is_none();
+        let Some(name) = entry.file_name().to_str().and_then(SegmentFileName::parse) else { continue };
+        let holds_records = name.kind == FileKind::Log && name.stage.is_none();
         match last {
             Some(last) if name.base == last.base && holds_records => {
                 dropped += cut_segment(&entry.path(), last.size, read_mark(folder)?.unwrap_or(0))?;

@@ -1,4 +1,4 @@
-//! The segments in which a read has met something wrong, and which wait for a scrub.
+//! The queue of segments that wait for a scrub because a read found a problem in them.
 
 use std::collections::BTreeSet;
 use std::task::{Poll, Waker};
@@ -7,7 +7,7 @@ use highwater_metadata::{Offset, PartitionId};
 use parking_lot::Mutex;
 
 #[derive(Debug, Default)]
-pub(crate) struct Suspects(Mutex<State>);
+pub(crate) struct ScrubQueue(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -15,7 +15,7 @@ struct State {
     waiter: Option<Waker>,
 }
 
-impl Suspects {
+impl ScrubQueue {
     pub fn add(&self, partition: PartitionId, base: Offset) {
         let mut state = self.0.lock();
         state.segments.insert((partition, base));
@@ -26,7 +26,7 @@ impl Suspects {
         std::mem::take(&mut self.0.lock().segments).into_iter().collect()
     }
 
-    /// Waits until there are some to take. Only one task may wait.
+    /// Waits until the queue is not empty. Only one task may wait.
     pub async fn wait(&self) {
         std::future::poll_fn(|task| {
             let mut state = self.0.lock();

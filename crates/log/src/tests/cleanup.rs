@@ -6,7 +6,7 @@ use super::damage::run_repair;
 use super::*;
 use crate::Searched;
 
-/// Each batch gets a segment of its own, and tombstones stay for a second.
+/// Returns settings under which each batch gets its own segment, and tombstones stay for a second.
 fn compacted() -> TopicSettings {
     TopicSettings {
         compact: true,

@@ -1,4 +1,4 @@
-//! Verifies a segment batch by batch, and finds where damage begins and ends.
+//! Verifies a segment batch by batch, and finds where damage starts and ends.
 
 use std::io;
 
@@ -6,42 +6,42 @@ use highwater_metadata::{LeaderEpoch, Offset};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::constraints::BatchConstraints;
 use crate::cursor::{BatchInfo, Cursor};
-use crate::placement::Placement;
 
-/// A stretch of a segment that holds no sound batch.
+/// A range of a segment that holds no valid batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Damage {
-    /// The offsets between the sound batches on either side.
+    /// The offsets between the valid batches on either side.
     pub from: Offset,
     pub to: Offset,
-    /// The same as positions in the file.
+    /// The same range as file positions.
     pub start: u64,
     pub end: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Finding {
+pub(crate) enum ScanItem {
     Batch(BatchInfo),
     Damage(Damage),
 }
 
-/// Reads batches in order, and checks each one's checksum and [placement](Placement).
+/// Reads batches in order, and checks each one's CRC and [constraints](BatchConstraints).
 #[derive(Debug)]
-pub(crate) struct Survey {
+pub(crate) struct SegmentVerifier {
     pub cursor: Cursor,
     pub position: u64,
-    /// The offset after the last batch or damage.
+    /// The offset after the last batch or damaged range.
     next: Offset,
     /// The epoch of the last batch.
     epoch: Option<LeaderEpoch>,
-    placement: Placement,
+    constraints: BatchConstraints,
 }
 
-impl Survey {
+impl SegmentVerifier {
     /// Starts at `position`, where batches from offset `next` on should follow.
-    pub fn new(cursor: Cursor, position: u64, next: Offset, placement: Placement) -> Self {
-        Self { cursor, position, next, epoch: None, placement }
+    pub fn new(cursor: Cursor, position: u64, next: Offset, constraints: BatchConstraints) -> Self {
+        Self { cursor, position, next, epoch: None, constraints }
     }
 
     /// Sets the epoch of the batch before the first.
@@ -49,61 +49,64 @@ impl Survey {
         Self { epoch, ..self }
     }
 
-    /// The next batch, or `None` at the end or at damage.
-    pub fn next_sound(&mut self) -> io::Result<Option<BatchInfo>> {
-        let batch = self.sound_at(self.position)?;
+    /// Returns the next batch, or `None` at the end or at damage.
+    pub fn next_valid(&mut self) -> io::Result<Option<BatchInfo>> {
+        let batch = self.valid_batch_at(self.position)?;
         if let Some(batch) = &batch {
-            (self.position, self.next, self.epoch) = (batch.end_position(), batch.next, Some(batch.epoch));
+            self.position = batch.end_position();
+            self.next = batch.next;
+            self.epoch = Some(batch.epoch);
         }
         Ok(batch)
     }
 
-    pub fn next_finding(&mut self) -> io::Result<Option<Finding>> {
+    pub fn next_item(&mut self) -> io::Result<Option<ScanItem>> {
         if self.position >= self.cursor.end() {
             return Ok(None);
         }
-        let resumption = match self.next_sound() {
-            Ok(Some(batch)) => return Ok(Some(Finding::Batch(batch))),
-            Ok(None) => self.resumption(),
+        let next_valid = match self.next_valid() {
+            Ok(Some(batch)) => return Ok(Some(ScanItem::Batch(batch))),
+            Ok(None) => self.next_valid_after_damage(),
             Err(error) => Err(error),
         };
-        let (end, to) = match resumption {
+        let (end, to) = match next_valid {
             Ok(Some(batch)) => (batch.position, batch.base),
             // An unreadable sector is damage too.
             Err(error) if Errno::from_io_error(&error) != Some(Errno::IO) => return Err(error),
-            _ => (self.cursor.end(), self.placement.limit),
+            _ => (self.cursor.end(), self.constraints.limit),
         };
         let damage = Damage { from: self.next, to, start: self.position, end };
-        (self.position, self.next) = (end, to);
-        Ok(Some(Finding::Damage(damage)))
+        self.position = end;
+        self.next = to;
+        Ok(Some(ScanItem::Damage(damage)))
     }
 
-    /// The first sound batch after the damaged one at the current position.
-    fn resumption(&mut self) -> io::Result<Option<BatchInfo>> {
-        // The length is usually intact. Trying it first passes over record values that look like batches.
+    /// Returns the first valid batch after the damaged one at the current position.
+    fn next_valid_after_damage(&mut self) -> io::Result<Option<BatchInfo>> {
+        // The length field is usually intact. Trying it first avoids mistaking a record value for a batch.
         if let Some(damaged) = self.cursor.batch(self.position)?
-            && let Some(batch) = self.sound_at(damaged.end_position())?
+            && let Some(batch) = self.valid_batch_at(damaged.end_position())?
             && batch.base == self.next + (damaged.next - damaged.base)
         {
             return Ok(Some(batch));
         }
         for position in self.position + 1..self.cursor.end().min(self.cursor.file_length()?) {
-            if let Some(batch) = self.sound_at(position)?.filter(|batch| batch.base > self.next) {
+            if let Some(batch) = self.valid_batch_at(position)?.filter(|batch| batch.base > self.next) {
                 return Ok(Some(batch));
             }
         }
         Ok(None)
     }
 
-    fn sound_at(&mut self, position: u64) -> io::Result<Option<BatchInfo>> {
+    fn valid_batch_at(&mut self, position: u64) -> io::Result<Option<BatchInfo>> {
         let Some(batch) = self.cursor.batch(position)? else { return Ok(None) };
-        let sound = self.placement.admits(&mut self.cursor, &batch, self.next, position != self.position)?
+        let sound = self.constraints.admits(&mut self.cursor, &batch, self.next, position != self.position)?
             && self.cursor.checksum_matches(&batch)?
-            && (self.placement.epochs.is_some() || self.fits_neighbours(&batch)?);
+            && (self.constraints.epochs.is_some() || self.fits_neighbours(&batch)?);
         Ok(sound.then_some(batch))
     }
 
-    /// Where the epochs are not known, they must at least not fall.
+    /// Checks that the leader epoch does not decrease. This is used when the epochs are not known.
     fn fits_neighbours(&mut self, batch: &BatchInfo) -> io::Result<bool> {
         let before = self.epoch.unwrap_or_default();
         if batch.epoch <= before {

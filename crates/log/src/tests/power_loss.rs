@@ -4,7 +4,7 @@ use highwater_metadata::TruncationCause::NotInLeader;
 use highwater_metadata::{LeaderEpoch, Offset};
 
 use super::{Replica, small_segments};
-use crate::outage::{drop_unflushed, watch};
+use crate::power_loss::{drop_unflushed, watch};
 
 fn watched() -> Replica {
     let replica = Replica::new(small_segments());
