@@ -1,25 +1,25 @@
-//! A monotonic clock that stands still while the process does.
+//! A monotonic clock that stops while the process is paused.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::Moment;
 
-/// Measures the time for which its owner was running. Peers are judged by it, so that a node that was frozen does not
-/// wake up to find everybody else silent.
+/// Measures the time for which the process was running. Peer timeouts use this clock, so that a node that was frozen
+/// does not wake up and time out all its peers.
 ///
-/// The owner calls [`tick`](Self::tick) every [`TICK`](Self::TICK), from the runtime that listens to those peers. When
-/// ticks stay away, the clock stops.
+/// The owner calls [`tick`](Self::tick) every [`TICK`](Self::TICK), from the runtime that receives the peers' messages.
+/// When the ticks stop, so does the clock.
 #[derive(Debug)]
 pub struct AwakeClock {
     origin: Instant,
-    /// Microseconds since `origin` that do not count.
+    /// The total time for which the process was paused, in microseconds.
     frozen: AtomicU64,
     /// The reading, in microseconds, at which the clock stops unless it is ticked.
     limit: AtomicU64,
 }
 
-/// How long after a tick the process counts as frozen. A busy machine delays a tick by less.
+/// The process counts as paused this long after a tick. A busy machine delays a tick by less.
 const GRACE_MICROS: u64 = 400_000;
 
 impl AwakeClock {
@@ -35,7 +35,7 @@ impl AwakeClock {
 
     fn tick_at(&self, elapsed: u64) {
         let reading = self.reading(elapsed);
-        // In this order, a reader that sees the new limit also sees the time that was lost.
+        // With the stores in this order, a reader that sees the new limit also sees the paused time.
         self.frozen.store(elapsed - reading, Ordering::Release);
         self.limit.store(reading + GRACE_MICROS, Ordering::Release);
     }

@@ -1,4 +1,4 @@
-//! The ids of the topics that were deleted last.
+//! The ids of the most recently deleted topics.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::TopicId;
 
-/// The proof that a topic was deleted. That an image lacks a topic proves nothing, so data is destroyed only for an
-/// id that is in here. The oldest ids are forgotten beyond [`Self::CAPACITY`].
+/// The proof that a topic was deleted. A topic's absence from an image proves nothing, so a broker deletes data only
+/// for an id in this set. The oldest ids are dropped beyond [`Self::CAPACITY`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "VecDeque<TopicId>", into = "VecDeque<TopicId>")]
 pub struct DeletedTopics(Arc<Ids>);

@@ -1,4 +1,4 @@
-//! A node's data directory: its lock, its stamp, and the way small files in it are written.
+//! A node's data directory: its lock, its `node.json` (Kafka's `meta.properties`), and atomic writes of small files.
 
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -15,23 +15,24 @@ use uuid::Uuid;
 
 use crate::{NodeId, StorageId};
 
-/// For a directory that the node creates. Whoever can read the records needs no login and meets no access rule.
+/// The mode of a directory that the node creates. Other users are kept out, because reading the files bypasses
+/// authentication and ACLs.
 const DIRECTORY_MODE: u32 = 0o750;
 const LOCK_FILE: &str = ".lock";
-const STAMP_FILE: &str = "node.json";
-/// It is written second, so it is never newer than [`STAMP_FILE`].
-const STAMP_COPY_FILE: &str = "node.copy.json";
-const STAMP_VERSION: u32 = 1;
-/// The stamp holds the quorum id, which only the nodes may know.
-const STAMP_MODE: u32 = 0o600;
+const NODE_FILE: &str = "node.json";
+/// The copy is written second, so it is never newer than [`NODE_FILE`].
+const NODE_COPY_FILE: &str = "node.copy.json";
+const NODE_FILE_VERSION: u32 = 1;
+/// The file holds the quorum id, which only the nodes may know.
+const NODE_FILE_MODE: u32 = 0o600;
 /// Any of these shows that a node has used the directory, and so does a folder that holds [`TOPIC_FILE`].
 const SIGNS_OF_USE: [&str; 5] =
     ["controller/log", "controller/snapshot", "high-watermarks.json", "clean-stop.json", "applied-metadata.json"];
 const TOPIC_FILE: &str = "topic.json";
 /// The only format version that was ever written without a checksum.
 const UNCHECKED_VERSION: u32 = 1;
-/// Apache Kafka's counterpart of the stamp.
-const KAFKA_STAMP_FILE: &str = "meta.properties";
+/// Apache Kafka's counterpart of `node.json`.
+const KAFKA_META_FILE: &str = "meta.properties";
 
 /// A data directory that this process has locked, and that belongs to this node.
 #[derive(Debug)]
@@ -39,8 +40,8 @@ pub struct DataDirectory {
     path: PathBuf,
     node_id: NodeId,
     storage_id: StorageId,
-    stamp: Mutex<Stamp>,
-    /// Held while the stamp is written, so that its readers need not wait for the disk.
+    properties: Mutex<MetaProperties>,
+    /// This is held while `node.json` is written, so that readers of its contents need not wait for the disk.
     writing: Mutex<()>,
     _lock: File,
 }
@@ -67,21 +68,21 @@ pub enum DirectoryError {
     OtherQuorum(PathBuf),
     #[error(
         "the data directory {path} is left untouched, because nothing says whose it is: {cause}, and there is no sound \
-         {STAMP_COPY_FILE}; restore either file, or empty the directory. If the data is this node's, you can instead \
-         have it count as new storage by writing this to {STAMP_FILE}: {replacement}"
+         {NODE_COPY_FILE}; restore either file, or empty the directory. If the data is this node's, you can instead \
+         have it count as new storage by writing this to {NODE_FILE}: {replacement}"
     )]
-    StampLost { path: PathBuf, cause: String, replacement: String },
+    NodeFileLost { path: PathBuf, cause: String, replacement: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Stamp {
+struct MetaProperties {
     cluster_id: Option<String>,
     quorum_id: Option<String>,
     node_id: NodeId,
     storage_id: StorageId,
 }
 
-/// Whose a directory is, by its stamp.
+/// The node and the cluster that a directory belongs to, according to its `node.json`.
 #[derive(Debug)]
 pub struct Owner {
     pub node_id: NodeId,
@@ -90,19 +91,19 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// Takes no lock and writes nothing. `None` if neither copy of the stamp can be read.
+    /// Reads `node.json` without locking or writing anything. Returns `None` if neither copy can be read.
     pub fn of(directory: &Path) -> Option<Self> {
-        let read = |name| read_versioned::<Stamp>(&directory.join(name), STAMP_VERSION).ok().flatten();
-        let Stamp { node_id, cluster_id, quorum_id, .. } = read(STAMP_FILE).or_else(|| read(STAMP_COPY_FILE))?;
+        let read = |name| read_versioned::<MetaProperties>(&directory.join(name), NODE_FILE_VERSION).ok().flatten();
+        let MetaProperties { node_id, cluster_id, quorum_id, .. } = read(NODE_FILE).or_else(|| read(NODE_COPY_FILE))?;
         Some(Self { node_id, cluster_id, quorum_id })
     }
 }
 
 impl DataDirectory {
-    /// Locks `path`, creating and stamping it if it is new.
+    /// Locks `path`. A new directory is created and gets a `node.json`.
     pub fn open(path: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
         let unusable = |source| DirectoryError::Unusable { path: path.to_owned(), source };
-        if path.join(KAFKA_STAMP_FILE).exists() {
+        if path.join(KAFKA_META_FILE).exists() {
             return Err(DirectoryError::Kafka(path.to_owned()));
         }
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(unusable)?;
@@ -112,13 +113,18 @@ impl DataDirectory {
             TryLockError::WouldBlock => DirectoryError::Locked(path.to_owned()),
             TryLockError::Error(source) => unusable(source),
         })?;
-        let stamp = Stamp::read_or_create(path, node_id)?;
-        if stamp.node_id != node_id {
-            return Err(DirectoryError::OtherNode { path: path.to_owned(), found: stamp.node_id, wanted: node_id });
+        let properties = MetaProperties::read_or_create(path, node_id)?;
+        if properties.node_id != node_id {
+            return Err(DirectoryError::OtherNode {
+                path: path.to_owned(),
+                found: properties.node_id,
+                wanted: node_id,
+            });
         }
-        stamp.mend_copies(path);
-        let (storage_id, stamp) = (stamp.storage_id, Mutex::new(stamp));
-        Ok(Self { path: path.to_owned(), node_id, storage_id, stamp, writing: Mutex::new(()), _lock: lock })
+        properties.repair_copies(path);
+        let storage_id = properties.storage_id;
+        let properties = Mutex::new(properties);
+        Ok(Self { path: path.to_owned(), node_id, storage_id, properties, writing: Mutex::new(()), _lock: lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -133,34 +139,36 @@ impl DataDirectory {
         self.storage_id
     }
 
-    /// The cluster that this directory belongs to, once it has joined one.
+    /// Returns the cluster that this directory belongs to, once it has joined one.
     pub fn cluster_id(&self) -> Option<String> {
-        self.stamp().cluster_id
+        self.properties().cluster_id
     }
 
-    /// The quorum whose decisions this directory has followed, once it has. The id is random, and no client is told
-    /// it, so it also serves as a secret that all nodes share.
+    /// Returns the id of the quorum that this directory has joined, if any. The id is random and never sent to clients,
+    /// so it also serves as a secret that all nodes share.
     pub fn quorum_id(&self) -> Option<String> {
-        self.stamp().quorum_id
+        self.properties().quorum_id
     }
 
-    /// Stamps the directory as part of this cluster, unless it is part of another.
+    /// Records the cluster id, and fails if the directory belongs to another cluster.
     pub fn join(&self, cluster_id: &str) -> Result<(), DirectoryError> {
-        self.restamp(cluster_id, None)
+        self.store_identity(cluster_id, None)
     }
 
-    /// Also ties it to one quorum. A quorum that starts afresh gets a new id, even under the same cluster id.
+    /// Records the cluster id and the quorum id. A quorum that is formed again gets a new id, even under the same
+    /// cluster id.
     pub fn join_quorum(&self, cluster_id: &str, quorum_id: &str) -> Result<(), DirectoryError> {
-        self.restamp(cluster_id, Some(quorum_id))
+        self.store_identity(cluster_id, Some(quorum_id))
     }
 
-    fn stamp(&self) -> Stamp {
-        self.stamp.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    fn properties(&self) -> MetaProperties {
+        self.properties.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    fn restamp(&self, cluster_id: &str, quorum_id: Option<&str>) -> Result<(), DirectoryError> {
+    fn store_identity(&self, cluster_id: &str, quorum_id: Option<&str>) -> Result<(), DirectoryError> {
         let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
-        let (old, path) = (self.stamp(), self.path.clone());
+        let old = self.properties();
+        let path = self.path.clone();
         let mut new = old.clone();
         let found = new.cluster_id.get_or_insert_with(|| cluster_id.to_owned());
         if found != cluster_id {
@@ -171,59 +179,61 @@ impl DataDirectory {
         }
         if new != old {
             new.write(&path).map_err(|source| DirectoryError::Unusable { path, source })?;
-            *self.stamp.lock().unwrap_or_else(PoisonError::into_inner) = new;
+            *self.properties.lock().unwrap_or_else(PoisonError::into_inner) = new;
         }
         Ok(())
     }
 }
 
-impl Stamp {
+impl MetaProperties {
     fn read_or_create(directory: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
         let unusable = |source| DirectoryError::Unusable { path: directory.to_owned(), source };
-        let [first, second] = [STAMP_FILE, STAMP_COPY_FILE].map(|name| directory.join(name));
+        let [first, second] = [NODE_FILE, NODE_COPY_FILE].map(|name| directory.join(name));
         let problem = |path: &Path, read: &io::Result<Option<Self>>| match read {
             Ok(_) => format!("{} is missing", path.display()),
             Err(error) => error.to_string(),
         };
-        match [&first, &second].map(|path| read_versioned::<Self>(path, STAMP_VERSION)) {
+        match [&first, &second].map(|path| read_versioned::<Self>(path, NODE_FILE_VERSION)) {
             [Err(error), _] if error.kind() == io::ErrorKind::Unsupported => Err(unusable(error)),
-            [Ok(Some(stamp)), copy] => {
+            [Ok(Some(properties)), copy] => {
                 if copy.is_err() {
-                    warn!("{}; restoring it from {STAMP_FILE}", problem(&second, &copy));
+                    warn!("{}; restoring it from {NODE_FILE}", problem(&second, &copy));
                 }
-                Ok(stamp)
+                Ok(properties)
             }
-            [original, Ok(Some(stamp))] => {
-                warn!("{}; restoring it from {STAMP_COPY_FILE}", problem(&first, &original));
-                Ok(stamp)
+            [original, Ok(Some(properties))] => {
+                warn!("{}; restoring it from {NODE_COPY_FILE}", problem(&first, &original));
+                Ok(properties)
             }
             [Err(error), _] | [_, Err(error)] if error.kind() != io::ErrorKind::InvalidData => Err(unusable(error)),
             [original, copy] => {
-                let stamp = Self { cluster_id: None, quorum_id: None, node_id, storage_id: StorageId(Uuid::new_v4()) };
+                let properties =
+                    Self { cluster_id: None, quorum_id: None, node_id, storage_id: StorageId(Uuid::new_v4()) };
                 if original.is_err() || copy.is_err() || has_been_used(directory).map_err(unusable)? {
-                    let replacement = encode_versioned(STAMP_VERSION, &stamp).map_err(unusable)?;
-                    return Err(DirectoryError::StampLost {
+                    let replacement = encode_versioned(NODE_FILE_VERSION, &properties).map_err(unusable)?;
+                    return Err(DirectoryError::NodeFileLost {
                         path: directory.to_owned(),
                         cause: problem(&first, &original),
                         replacement: String::from_utf8_lossy(&replacement).into_owned(),
                     });
                 }
-                stamp.write(directory).map_err(unusable)?;
-                Ok(stamp)
+                properties.write(directory).map_err(unusable)?;
+                Ok(properties)
             }
         }
     }
 
-    /// It succeeds if the first copy is on disk.
+    /// Writes both copies, and succeeds if the first one is on disk.
     fn write(&self, directory: &Path) -> io::Result<()> {
-        self.write_copy(&directory.join(STAMP_FILE))?;
-        self.mend_copies(directory);
+        self.write_copy(&directory.join(NODE_FILE))?;
+        self.repair_copies(directory);
         Ok(())
     }
 
-    /// Rewrites each copy that differs. One sound copy is enough to run on, so a full disk is no failure.
-    fn mend_copies(&self, directory: &Path) {
-        for path in [STAMP_FILE, STAMP_COPY_FILE].map(|name| directory.join(name)) {
+    /// Rewrites each copy that differs. One valid copy is enough to run, so an error such as a full disk is only
+    /// logged.
+    fn repair_copies(&self, directory: &Path) {
+        for path in [NODE_FILE, NODE_COPY_FILE].map(|name| directory.join(name)) {
             if let Err(error) = self.write_copy(&path) {
                 warn!("cannot write {}: {error}; the next start tries again", path.display());
             }
@@ -231,11 +241,11 @@ impl Stamp {
     }
 
     fn write_copy(&self, path: &Path) -> io::Result<()> {
-        let contents = encode_versioned(STAMP_VERSION, self)?;
+        let contents = encode_versioned(NODE_FILE_VERSION, self)?;
         if fs::read(path).is_ok_and(|found| found == contents) {
             return Ok(());
         }
-        replace_file_with_mode(path, &contents, STAMP_MODE)
+        replace_file_with_mode(path, &contents, NODE_FILE_MODE)
     }
 }
 
@@ -248,8 +258,7 @@ fn has_been_used(directory: &Path) -> io::Result<bool> {
     Ok(SIGNS_OF_USE.iter().any(|name| directory.join(name).exists()))
 }
 
-/// Replaces a file so that a crash leaves either the old or the new contents, and a return means that the new ones
-/// are on disk.
+/// Replaces a file atomically and durably. A crash leaves either the old or the new contents.
 pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
     replace_file_with_mode(path, contents, 0o666)
 }
@@ -258,7 +267,7 @@ fn replace_file_with_mode(path: &Path, contents: &[u8], mode: u32) -> io::Result
     let temporary = path.with_added_extension("tmp");
     let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&temporary)?;
     if let Err(error) = file.write_all(contents).and_then(|()| file.sync_data()) {
-        // On a full disk, the part that was written would hold on to the last room.
+        // On a full disk, the partial file would use up the last free space.
         _ = fs::remove_file(&temporary);
         return Err(error);
     }
@@ -272,7 +281,7 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// `contents` as a JSON file that names its format version, with a checksum of both.
+/// Encodes `contents` as a JSON file with a format version, and a checksum of both.
 pub fn encode_versioned<T: Serialize>(version: u32, contents: &T) -> io::Result<Vec<u8>> {
     let contents = &serde_json::value::to_raw_value(contents)?;
     Ok(serde_json::to_vec(&Versioned { version, contents, crc32c: Some(checksum(version, contents)) })?)
@@ -309,7 +318,8 @@ pub fn read_versioned<T: DeserializeOwned>(path: &Path, version: u32) -> io::Res
     serde_json::from_str(file.contents.get()).map(Some).map_err(|error| damaged(&error))
 }
 
-/// Every format version has this envelope. An unknown field is damage: it may be the checksum under a spoilt name.
+/// The envelope of every format version. An unknown field counts as damage, because it may be the checksum with a
+/// corrupted name.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Versioned<'a> {

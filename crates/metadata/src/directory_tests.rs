@@ -81,7 +81,9 @@ fn data_without_a_stamp_is_refused_until_the_operator_writes_one() {
         let path = folder.path().join(file);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, "").unwrap();
-        let Err(DirectoryError::StampLost { replacement, .. }) = open(folder.path()) else { panic!("{file} passes") };
+        let Err(DirectoryError::NodeFileLost { replacement, .. }) = open(folder.path()) else {
+            panic!("{file} passes")
+        };
         fs::write(folder.path().join(STAMPS[0]), replacement + "\n").unwrap();
         open(folder.path()).unwrap();
     }

@@ -1,4 +1,4 @@
-//! One line of the cluster's history: what changed, from what to what, and why.
+//! An event in the cluster's history: what changed, from what to what, and why.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use crate::{
     TruncationCause,
 };
 
-/// It displays as one line, without its sequence number and time.
+/// An event. It displays as one line, without its sequence number and time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// Counts from 1, and is the same on every node.
+    /// The sequence number starts at 1, and is the same on every node.
     pub sequence: u64,
     pub time: Timestamp,
     pub subject: Subject,
@@ -24,7 +24,8 @@ pub struct Event {
 }
 
 impl Event {
-    /// The lowest level at which a program can read it. Every new kind of subject, change or reason belongs here.
+    /// Returns the lowest level at which a program can read it. Every new kind of subject, change or reason belongs
+    /// here.
     pub fn required_level(&self) -> FeatureLevel {
         match self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
@@ -32,7 +33,7 @@ impl Event {
         }
     }
 
-    /// Whether a replica cut records that it knew to be committed, other than to copy them again.
+    /// Returns whether a replica truncated records that it knew to be committed, other than to copy them again.
     pub fn cuts_committed_records(&self) -> bool {
         matches!(self.change, Change::Truncated { committed: 1.., .. })
             && !matches!(self.reason, Reason::Diverged { cause: TruncationCause::FullCopy, .. })
@@ -51,7 +52,7 @@ pub enum Subject {
 }
 
 impl Subject {
-    /// The topic that it is, or is a partition of.
+    /// Returns the topic, if the subject is a topic or a partition.
     pub fn topic(&self) -> Option<&str> {
         match self {
             Self::Topic { topic } | Self::Partition { topic, .. } => Some(topic),
@@ -90,7 +91,7 @@ pub enum Change {
         before: usize,
         after: usize,
     },
-    /// `None` is the default.
+    /// A setting changed. `None` stands for the default.
     Setting {
         name: String,
         before: Option<String>,
@@ -104,13 +105,14 @@ pub enum Change {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         also: Vec<Reason>,
     },
-    /// More partitions of a topic changed in one decision than are worth a line each. The reason is the first one's.
+    /// Summarizes the partitions of a topic that changed in one decision and got no event of their own. The reason is
+    /// that of the first.
     MorePartitions {
         count: usize,
         new_leaders: usize,
         offline: usize,
     },
-    /// A replica cut the records from `from` up to `to`, knowing `committed` of them to be committed.
+    /// A replica truncated the records from `from` up to `to`, and knew that `committed` of them were committed.
     Truncated {
         broker: NodeId,
         from: Offset,
@@ -143,14 +145,14 @@ pub enum Change {
         user: String,
         mechanism: String,
     },
-    /// More rules or credentials changed in one decision than are worth a line each.
+    /// Summarizes the ACLs and credentials that changed in one decision and got no event of their own.
     MoreAccessChanges {
         count: usize,
     },
 }
 
 impl Change {
-    /// Whether it is about the access rules or the users.
+    /// Returns whether the change is about ACLs or users.
     pub fn is_of_access(&self) -> bool {
         matches!(
             self,
@@ -163,7 +165,7 @@ impl Change {
     }
 }
 
-/// Who did what for a partition, at one time.
+/// A partition's leader, ISR and other replica sets at one time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
     pub leader: Option<NodeId>,
@@ -177,7 +179,7 @@ pub struct Standing {
     pub unverified: Vec<NodeId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faulty: Vec<NodeId>,
-    /// The replicas that a reassignment is to end with.
+    /// The target replicas of a reassignment.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub target: Vec<NodeId>,
 }

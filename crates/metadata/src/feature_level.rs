@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The default is that of a node or an image that names none.
+/// A feature level. The default applies to a node or an image that does not state one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct FeatureLevel(pub i16);
@@ -21,7 +21,7 @@ impl FeatureLevel {
     /// Adds the record that raises the level, and its event.
     pub const FEATURE_LEVELS: Self = Self(2);
 
-    /// The highest that this build supports. It supports every lower one too.
+    /// The highest level that this build supports. It supports every lower level too.
     pub const LATEST: Self = Self::FEATURE_LEVELS;
 }
 

@@ -12,30 +12,31 @@ use crate::{
     Timestamp, Topic, Totals, TruncationCause,
 };
 
-/// A shelf is thinned out when it has more events than this.
-const SHELF_LIMIT: usize = 2048;
-/// Thinning keeps this many of the newest events, whatever they are about.
+/// A category is compacted when it has more events than this.
+const CATEGORY_LIMIT: usize = 2048;
+/// Compaction keeps this many of the newest events, whatever their subject.
 const RECENT: usize = 768;
-/// Of the older ones it keeps this many for each topic, group or node.
+/// Of the older events, compaction keeps this many for each topic, group or node.
 const FAIR_SHARE: usize = 48;
-/// And it keeps no more than this in all.
-const THINNED: usize = 1536;
-/// One decision gives this many partitions an event of their own. The rest share one for each topic.
+/// Compaction keeps at most this many events in total.
+const COMPACTED_LIMIT: usize = 1536;
+/// In one decision, this many partitions get their own event. The rest share one event for each topic.
 const DETAILED_PARTITIONS: usize = 256;
-/// Likewise for rules and credentials. The rest share one.
+/// In one decision, this many ACLs and credentials get their own event. The rest share one.
 const DETAILED_ACCESS_CHANGES: usize = 256;
 
-/// The latest events. Each kind has a shelf of its own, on which a busy topic or group crowds out only itself.
+/// The latest events. Each category is bounded separately, and within one a busy topic or group evicts only its own
+/// events.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     latest: u64,
     #[serde(default)]
     totals: Totals,
-    shelves: BTreeMap<Shelf, Arc<Vec<Arc<Event>>>>,
+    shelves: BTreeMap<EventCategory, Arc<Vec<Arc<Event>>>>,
 }
 
 impl History {
-    /// The sequence number of the latest event, or 0.
+    /// Returns the sequence number of the latest event, or 0.
     pub fn latest(&self) -> u64 {
         self.latest
     }
@@ -44,7 +45,7 @@ impl History {
         self.totals
     }
 
-    /// The events after this sequence number that are still kept, oldest first.
+    /// Returns the events after this sequence number that are still kept, oldest first.
     pub fn since(&self, sequence: u64) -> Vec<&Arc<Event>> {
         let newer = self.shelves.values().flat_map(|all| &all[all.partition_point(|it| it.sequence <= sequence)..]);
         let mut events: Vec<_> = newer.collect();
@@ -55,40 +56,41 @@ impl History {
     fn push(&mut self, mut event: Event) {
         self.latest += 1;
         event.sequence = self.latest;
-        let shelf = Arc::make_mut(self.shelves.entry(Shelf::of(&event)).or_default());
-        shelf.push(Arc::new(event));
-        if shelf.len() > SHELF_LIMIT {
-            *shelf = thinned(shelf);
+        let category = Arc::make_mut(self.shelves.entry(EventCategory::of(&event)).or_default());
+        category.push(Arc::new(event));
+        if category.len() > CATEGORY_LIMIT {
+            *category = compacted(category);
         }
     }
 }
 
 impl Image {
-    /// Whether a report is about something that exists, and is not a repetition of one in the history.
+    /// Returns whether a report is about something that exists, and does not repeat an event in the history.
     pub fn is_news(&self, broker: NodeId, report: &Report) -> bool {
-        let mut chronicler = Chronicler::new(Timestamp::default());
-        chronicler.report(self, broker, report);
-        chronicler.events.first().is_some_and(|new| {
-            let mut shelf = self.history.shelves.get(&Shelf::of(new)).into_iter().flat_map(|shelf| shelf.iter());
-            !shelf.any(|old| old.subject == new.subject && old.change == new.change && old.reason == new.reason)
+        let mut builder = EventBuilder::new(Timestamp::default());
+        builder.report(self, broker, report);
+        builder.events.first().is_some_and(|new| {
+            let mut category =
+                self.history.shelves.get(&EventCategory::of(new)).into_iter().flat_map(|category| category.iter());
+            !category.any(|old| old.subject == new.subject && old.change == new.change && old.reason == new.reason)
         })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Shelf {
+enum EventCategory {
     Nodes,
     Topics,
     Partitions,
-    /// Whatever did or may have cost committed records.
+    /// Events that lost, or may have lost, committed records.
     Losses,
     Groups,
-    /// Rules and users.
+    /// Changes to ACLs and users.
     Access,
 }
 
-impl Shelf {
+impl EventCategory {
     fn of(event: &Event) -> Self {
         match (&event.subject, &event.change) {
             (_, Change::Partition { election: Some(election), .. }) if election.is_unclean() => Self::Losses,
@@ -103,22 +105,22 @@ impl Shelf {
     }
 }
 
-fn thinned(shelf: &[Arc<Event>]) -> Vec<Arc<Event>> {
-    let (older, recent) = shelf.split_at(shelf.len() - RECENT);
+fn compacted(category: &[Arc<Event>]) -> Vec<Arc<Event>> {
+    let (older, recent) = category.split_at(category.len() - RECENT);
     let mut shares = BTreeMap::new();
     let within_share = older.iter().rev().filter(|event| {
         let share = shares.entry(event.subject.topic().ok_or(&event.subject)).or_insert(0);
         *share += 1;
         *share <= FAIR_SHARE
     });
-    let mut kept: Vec<_> = within_share.take(THINNED - RECENT).cloned().collect();
+    let mut kept: Vec<_> = within_share.take(COMPACTED_LIMIT - RECENT).cloned().collect();
     kept.reverse();
     kept.extend_from_slice(recent);
     kept
 }
 
 /// Collects the events of one entry.
-pub(crate) struct Chronicler {
+pub(crate) struct EventBuilder {
     time: Timestamp,
     events: Vec<Event>,
     detailed: usize,
@@ -134,7 +136,7 @@ struct Summary {
     offline: usize,
 }
 
-impl Chronicler {
+impl EventBuilder {
     pub(crate) fn new(time: Timestamp) -> Self {
         Self {
             time,
@@ -146,7 +148,7 @@ impl Chronicler {
         }
     }
 
-    /// Notes what `record` is about to do to `image`.
+    /// Adds the events for `record`, which has not been applied to `image` yet.
     pub(crate) fn observe(&mut self, image: &Image, record: &Record) {
         let topic_subject = |id| Subject::Topic { topic: image.topics[id].name.clone() };
         match record {
@@ -198,7 +200,8 @@ impl Chronicler {
                 rules.iter().for_each(|rule| self.access(Change::RuleRemoved { rule: rule.clone() }, reason));
             }
             Record::CredentialChanged { change, reason } => {
-                let (user, mechanism) = (change.user.clone(), Mechanism::Scram(change.hash).to_string());
+                let user = change.user.clone();
+                let mechanism = Mechanism::Scram(change.hash).to_string();
                 match change.credential {
                     Some(_) => self.access(Change::CredentialSet { user, mechanism }, reason),
                     None => self.access(Change::CredentialRemoved { user, mechanism }, reason),
@@ -245,7 +248,8 @@ impl Chronicler {
             if before != after {
                 self.detailed += 1;
                 let subject = Subject::Partition { topic: topic.name.clone(), index: change.index };
-                let (election, also) = (change.election.clone(), change.also.clone());
+                let election = change.election.clone();
+                let also = change.also.clone();
                 self.add(subject, Change::Partition { before, after, election, also }, reason);
             }
         } else {

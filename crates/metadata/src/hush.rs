@@ -1,4 +1,4 @@
-//! Keeps a message that outsiders can provoke from flooding the log.
+//! Rate-limits log messages that remote peers can trigger.
 
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 const LINES: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
-/// One for each kind of message, as a static.
+/// A rate limiter. Declare one static for each kind of message.
 #[derive(Default)]
 pub struct Hush(Mutex<State>);
 
-/// The end of a message. It tells of those that were left out since the last, if any were.
+/// A suffix for a log message, with the number of messages suppressed since the last one. It is empty if there were
+/// none.
 pub struct LeftOut(u64);
 
 #[derive(Default)]
@@ -26,11 +27,12 @@ impl Hush {
         Self(Mutex::new(State { period_ends: None, lines: 0, left_out: 0 }))
     }
 
-    /// `None` if this message is to be left out.
+    /// Returns the suffix for the message, or `None` if the message must be suppressed.
     pub fn allow(&self) -> Option<LeftOut> {
         let (mut state, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         if state.period_ends.is_none_or(|end| now >= end) {
-            (state.period_ends, state.lines) = (Some(now + PERIOD), 0);
+            state.period_ends = Some(now + PERIOD);
+            state.lines = 0;
         }
         if state.lines == LINES {
             state.left_out += 1;

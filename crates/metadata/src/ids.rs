@@ -22,23 +22,23 @@ macro_rules! newtype {
 }
 
 newtype! {
-    /// A broker or a controller: its `node.id`.
+    /// The `node.id` of a broker or a controller.
     NodeId(i32)
 }
 newtype! {
-    /// A topic. One that is deleted and created again gets a new id.
+    /// The id of a topic. A topic that is deleted and created again gets a new id.
     TopicId(Uuid)
 }
 newtype! {
-    /// A data directory. It is drawn at random when an empty directory is first used.
+    /// The id of a data directory, drawn at random when an empty directory is first used.
     StorageId(Uuid)
 }
 newtype! {
-    /// One run of a broker's process. It is drawn at random at each start.
+    /// The id of one run of a broker's process, drawn at random at each start.
     IncarnationId(Uuid)
 }
 newtype! {
-    /// A broker's registration. Each one is higher than every earlier one in the cluster.
+    /// The epoch of a broker's registration. Each is higher than every earlier one in the cluster.
     BrokerEpoch(u64)
 }
 newtype! {
@@ -46,15 +46,16 @@ newtype! {
     Offset(i64)
 }
 newtype! {
-    /// Rises whenever a partition's leader changes, also to no leader. Batches are stamped with it.
+    /// The leader epoch increases whenever a partition's leader changes, including to no leader. Every batch carries
+    /// it.
     LeaderEpoch(i32)
 }
 newtype! {
-    /// Rises with every change to a partition's state.
+    /// The partition epoch increases with every change to a partition's state.
     PartitionEpoch(i32)
 }
 newtype! {
-    /// An idempotent producer.
+    /// The id of an idempotent producer.
     ProducerId(i64)
 }
 
@@ -95,7 +96,7 @@ pub struct PartitionId {
     pub index: i32,
 }
 
-/// Where a log ends. The order is that of completeness: by the epoch of the last batch, then by offset.
+/// The end of a log. A more complete log compares as greater: first by the epoch of the last batch, and then by offset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LogEnd {
     /// The leader epoch of the last batch, if there ever was one.

@@ -1,4 +1,4 @@
-//! The cluster image: everything that the controller has committed, as of one position in its log.
+//! The metadata image: everything that the controller has committed, as of one position in its log.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,19 +12,19 @@ use crate::{
     ProducerId, StorageId, Timestamp, TopicId,
 };
 
-/// Settings that somebody gave a value, by name. They were validated on the way in.
+/// Explicitly set configs, by name. They were validated when they were set.
 pub type Overrides = BTreeMap<String, String>;
 
 /// The topic in which consumer groups keep their offsets and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
-/// The index of an entry in the controller's log.
+/// The index of an entry in the controller's metadata log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Position(pub u64);
 
-/// A clone shares its topics and partitions, and applying a record replaces only those that it changes. So
-/// [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
+/// The cluster's metadata at one position. A clone shares its topics and partitions, and applying a record replaces
+/// only those that it changes. So [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Image {
     /// The last entry that was applied.
@@ -33,7 +33,7 @@ pub struct Image {
     pub brokers: BTreeMap<NodeId, Arc<Broker>>,
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
-    /// Cluster-wide defaults that were set at run time, under their broker names.
+    /// The dynamic cluster-wide defaults, under their broker config names.
     pub defaults: Arc<Overrides>,
     pub next_producer_id: ProducerId,
     /// The controller that was active when the last entry was written.
@@ -60,17 +60,17 @@ impl Image {
         self.topics.get(&id.topic)?.partition(id.index)
     }
 
-    /// Every partition, in the order of their ids.
+    /// Returns every partition, in the order of their ids.
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
         self.topics.values().flat_map(|topic| topic.identified_partitions())
     }
 
-    /// What checks a SCRAM login of this user. The name has no `User:` before it.
+    /// Returns the user's SCRAM credential. The name has no `User:` prefix.
     pub fn credential(&self, user: &str, hash: Hash) -> Option<&Credential> {
         self.users.get(user)?.credential(hash)
     }
 
-    /// The broker's registration, if it may lead and may join an ISR.
+    /// Returns the broker's epoch if it is neither fenced nor stopping, and so may lead and join an ISR.
     pub fn active_epoch(&self, id: NodeId) -> Option<BrokerEpoch> {
         self.brokers.get(&id).filter(|broker| broker.state == BrokerState::Active).map(|broker| broker.epoch)
     }
@@ -80,7 +80,7 @@ impl Image {
 pub struct Controller {
     pub id: NodeId,
     pub term: u64,
-    /// Why it took over.
+    /// The reason why it became active.
     pub cause: Cause,
 }
 
@@ -96,7 +96,7 @@ pub struct Topic {
 impl Topic {
     pub const LONGEST_NAME: usize = 249;
 
-    /// Says what is wrong with a name that no topic may have.
+    /// Validates a topic name by Kafka's rules.
     pub fn check_name(name: &str) -> Result<(), String> {
         if name.len() > Self::LONGEST_NAME {
             Err(format!("a topic name can have {} characters at most, not {}", Self::LONGEST_NAME, name.len()))
@@ -109,7 +109,7 @@ impl Topic {
         }
     }
 
-    /// Whether only brokers write to it.
+    /// Returns whether this is an internal topic, to which only brokers write.
     pub fn is_internal(&self) -> bool {
         *self.name == *OFFSETS_TOPIC
     }
@@ -132,33 +132,34 @@ pub struct Broker {
     pub storage: StorageId,
     pub profile: BrokerProfile,
     pub state: BrokerState,
-    /// Why it is in that state.
+    /// The reason for the current state.
     pub cause: Cause,
-    /// The entry that put it in that state.
+    /// The position of the entry that set the current state.
     pub since: Position,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BrokerState {
-    /// Not ready yet, or taken for dead. It leads nothing, is in no ISR, and is hidden from clients.
+    /// The broker is not ready yet, or its session has expired. It leads nothing, is in no ISR, and is hidden from
+    /// clients.
     Fenced,
     Active,
-    /// It has asked to stop, and is given no new duties.
+    /// The broker is in controlled shutdown, and gets no new leaderships.
     Stopping,
 }
 
-/// What a broker's configuration tells the rest of the cluster.
+/// The parts of a broker's configuration that the rest of the cluster needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BrokerProfile {
     /// The advertised address of each listener, by its name in upper case.
     pub listeners: BTreeMap<String, Address>,
-    /// The listener at which followers reach it.
+    /// The name of the listener to which followers connect.
     pub inter_broker_listener: String,
     pub rack: Option<String>,
-    /// Those of its settings that the controller acts on, such as `min.insync.replicas`, if they are set.
+    /// The broker's explicit values of the settings that the controller acts on, such as `min.insync.replicas`.
     pub overrides: Overrides,
-    /// Whether it authenticates its clients or applies access rules.
+    /// Whether the broker authenticates its clients or enforces ACLs.
     #[serde(default)]
     pub guarded: bool,
 }
@@ -178,5 +179,5 @@ impl fmt::Display for Address {
     }
 }
 
-/// The controller quorum, as `controller.quorum.voters` spells it.
+/// The controller quorum, as `controller.quorum.voters` gives it.
 pub type Voters = BTreeMap<NodeId, Address>;

@@ -1,7 +1,8 @@
-//! Whether an image descends from one that a broker applied earlier.
+//! Determines whether an image descends from one that a broker applied earlier.
 //!
-//! A position alone cannot tell, because a controller that has lost entries writes new ones at the same positions. But
-//! it first becomes active again, and that activation differs from the one that wrote the lost entries.
+//! The position alone cannot tell, because a controller that has lost entries writes new ones at the same positions.
+//! But such a controller first becomes active again, and that activation differs from the one that wrote the lost
+//! entries.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,12 +16,12 @@ use crate::{Image, Position, Timestamp};
 pub struct EntryId {
     pub position: Position,
     pub term: u64,
-    /// When that controller became active. A store that went back may use a term for the second time.
+    /// The time when that controller became active. A store that was rolled back may reuse a term.
     pub activated: Timestamp,
 }
 
-/// The last entry of each activation that has ended, oldest first and without gaps. It does not reach back beyond
-/// [`Self::CAPACITY`] activations, nor beyond a snapshot that was written without it.
+/// The last entry of each finished activation, oldest first and without gaps. The list reaches back at most
+/// [`Self::CAPACITY`] activations, and not beyond a snapshot that was written without it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Lineage(Arc<VecDeque<EntryId>>);
@@ -28,7 +29,7 @@ pub struct Lineage(Arc<VecDeque<EntryId>>);
 /// How an image relates to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descent {
-    /// The image has applied that very entry.
+    /// The image has applied exactly that entry.
     Includes,
     /// The image has not reached the entry's position. Either it lags, or the entry is lost.
     Behind,
@@ -51,7 +52,7 @@ impl Lineage {
 }
 
 impl Image {
-    /// The last entry that was applied, if there is one.
+    /// Returns the last entry that was applied, if there is one.
     pub fn entry_id(&self) -> Option<EntryId> {
         let controller = self.controller.as_ref()?;
         Some(EntryId { position: self.position, term: controller.term, activated: controller.cause.time })
@@ -67,7 +68,7 @@ impl Image {
         } else if earlier_activations > 0 || end.term < entry.term {
             Descent::Diverged
         } else {
-            // It is not known where the oldest activation began, so the entry may lie before it.
+            // The start of the oldest activation is unknown, so the entry may lie before it.
             Descent::Unknown
         }
     }
@@ -99,7 +100,8 @@ mod tests {
     fn an_image_includes_its_ancestors_and_is_behind_its_descendants() {
         let mut images = vec![activate(&Image::default(), 2, 1, 100)];
         for step in 1..12 {
-            let (last, position) = (images.last().unwrap(), 2 + 2 * step);
+            let last = images.last().unwrap();
+            let position = 2 + 2 * step;
             // Terms repeat, and the clock goes back.
             let next = if step % 3 == 0 {
                 activate(last, position, 1 + step / 6, -(step as i64))

@@ -1,4 +1,4 @@
-//! What the controller has committed about one partition.
+//! The committed metadata of one partition.
 
 use std::sync::Arc;
 
@@ -9,35 +9,38 @@ use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
-    /// The assigned replicas, the preferred leader first. During a reassignment: the targets and the old ones.
+    /// The assigned replicas, with the preferred leader first. During a reassignment, these are both the target and the
+    /// old replicas.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
     pub epoch: PartitionEpoch,
-    /// The in-sync replicas. It holds the leader, and is empty if there is none.
+    /// The in-sync replicas. The ISR includes the leader, and is empty if there is no leader.
     pub isr: Vec<NodeId>,
-    /// The high watermark stands still while the ISR is smaller than this: `min.insync.replicas`, capped at the
-    /// replica count.
+    /// The effective `min.insync.replicas`, capped at the replica count. The high watermark does not advance while the
+    /// ISR is smaller.
     pub min_isr: u16,
-    /// Replicas outside the ISR that still hold every committed record.
+    /// Replicas outside the ISR that still hold every committed record. Kafka calls them eligible leader replicas
+    /// (ELR).
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub eligible: Vec<NodeId>,
     /// Replicas that held every committed record, but may have lost their tail since.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unverified: Vec<NodeId>,
-    /// Replicas whose broker has reported trouble with their files. They do not join the ISR.
+    /// Replicas whose broker has reported a problem with their files. They do not join the ISR.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<(NodeId, Fault)>,
     /// Replicas whose broker came back with new storage, and that have not been in the ISR since.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wiped: Vec<NodeId>,
-    /// Replicas that have not been in the ISR since an unclean election passed them over. Compaction may have removed
-    /// records, from their logs or the leader's, in favour of later ones that the election took back.
+    /// Replicas that have not been in the ISR since an unclean election chose another leader. Compaction may have
+    /// removed records, from their logs or the leader's, in favour of later records that the election discarded.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stale: Vec<NodeId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reassignment: Option<Arc<Reassignment>>,
-    /// How it came to be as it is. Nothing is decided by this: applying a record derives it from the record's reason.
+    /// The reasons for the current state, for explanations only. No decision depends on this field, which is derived
+    /// when a record is applied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub story: Option<Arc<Story>>,
 }
@@ -51,32 +54,33 @@ impl Partition {
         self.faults.iter().find(|(id, _)| *id == replica).map(|(_, fault)| fault)
     }
 
-    /// The replicas that a reassignment is adding.
+    /// Returns the replicas that a reassignment is adding.
     pub fn adding(&self) -> impl Iterator<Item = NodeId> {
         self.reassignment.iter().flat_map(|it| it.target.iter().copied().filter(|id| !it.original.contains(id)))
     }
 
-    /// The replicas that a reassignment will remove.
+    /// Returns the replicas that a reassignment will remove.
     pub fn removing(&self) -> impl Iterator<Item = NodeId> {
         self.reassignment.iter().flat_map(|it| self.replicas.iter().copied().filter(|id| !it.target.contains(id)))
     }
 
-    /// Why it has this leader, or none. `None` means that it has had it since it was created.
+    /// Returns the latest leader change, or `None` if there has been none since the partition was created.
     pub fn leadership(&self) -> Option<&Leadership> {
         self.story.as_ref()?.leadership.as_ref()
     }
 
-    /// Why a replica is not in the ISR. `None` for one that is, or that has been away since the partition was created.
+    /// Returns why a replica is not in the ISR. Returns `None` if it is, or if it has been out since the partition was
+    /// created.
     pub fn absence(&self, replica: NodeId) -> Option<&Cause> {
         self.story.as_ref()?.absences.iter().find(|(id, _)| *id == replica).map(|(_, cause)| &**cause)
     }
 
-    /// The latest election that may have lost committed records.
+    /// Returns the latest election that may have lost committed records.
     pub fn loss(&self) -> Option<&Loss> {
         self.story.as_ref()?.loss.as_deref()
     }
 
-    /// The story of this state, which follows `before` because of `cause`.
+    /// Derives the history of this state, which follows `before` because of `cause`.
     pub(crate) fn story_after(
         &self,
         before: &Self,
@@ -112,7 +116,7 @@ impl Partition {
         story
     }
 
-    /// Takes in what a replica has cut, if it tells what an election lost.
+    /// Records a replica's truncation, if it shows what an unclean election lost.
     pub(crate) fn note_truncation(&mut self, replica: NodeId, truncation: &Truncation) {
         let story = Arc::make_mut(self.story.get_or_insert_default());
         if let Some(loss) = story.loss.as_mut().filter(|loss| loss.explains(truncation)) {
@@ -127,15 +131,15 @@ impl Partition {
     }
 }
 
-/// A change of replicas that is under way. It completes when every target is in the ISR.
+/// A reassignment in progress. It completes when every target replica is in the ISR.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reassignment {
-    /// The replicas that cancelling goes back to.
+    /// The replicas to restore if the reassignment is cancelled.
     pub original: Vec<NodeId>,
     pub target: Vec<NodeId>,
 }
 
-/// What is needed to explain a partition after the history has forgotten it.
+/// The facts that are needed to explain a partition after its events have left the cluster's history.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Story {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -159,19 +163,19 @@ pub struct Leadership {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Loss {
     pub time: Timestamp,
-    /// The epoch that the election began.
+    /// The leader epoch that the election started.
     pub leader_epoch: LeaderEpoch,
     /// Where the elected leader's log ended.
     pub kept: Offset,
-    /// The replicas that may hold what was lost, and have not come back to say so. Once this is empty, no more will
+    /// The replicas that may hold the lost records, and have not returned yet. Once this is empty, nothing more will
     /// become known.
     pub awaited: Vec<NodeId>,
-    /// What returning replicas have cut from their logs.
+    /// The records that returning replicas have truncated.
     pub cut: Option<Cut>,
 }
 
 impl Loss {
-    /// Whether these records were cut because of this election.
+    /// Returns whether this election caused the truncation.
     pub fn explains(&self, truncation: &Truncation) -> bool {
         truncation.cause == TruncationCause::NotInLeader
             && truncation.epoch < Some(self.leader_epoch)
@@ -188,13 +192,13 @@ pub struct Cut {
     pub committed: i64,
 }
 
-/// Trouble with a replica's files.
+/// A problem with a replica's files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Fault {
-    /// It cannot take more records. Those that it has are intact.
+    /// The replica cannot append. Its existing records are intact.
     DiskFull,
-    /// A write or an fsync failed, so what it has acknowledged may not be on the disk.
+    /// A write or an fsync failed, so acknowledged records may not be on the disk.
     DiskFailed { error: String },
     /// The records from `from` up to `to` do not match their checksums.
     Damaged { from: Offset, to: Offset },

@@ -1,6 +1,6 @@
-//! What brokers ask of the controller, and what it answers.
+//! The requests that brokers send to the controller, and its replies.
 //!
-//! A reply never carries partition state. Brokers learn that from the committed records alone, in order.
+//! A reply never carries partition state. Brokers learn that only from the committed records, in order.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,61 +16,62 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Repeating it with the same incarnation gives the same registration.
+    /// Registers a broker. A retry with the same incarnation returns the same broker epoch.
     Register(Registration),
-    /// Refused unless `epoch` is the broker's current registration.
+    /// A broker's own request. It is refused unless `epoch` is the broker's current epoch.
     Broker { id: NodeId, epoch: BrokerEpoch, request: BrokerRequest },
-    /// With `validate_only`, the reply is the same and nothing changes.
+    /// A forwarded admin request. With `validate_only`, the reply is the same and nothing changes.
     Admin { request: AdminRequest, validate_only: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Registration {
     pub id: NodeId,
-    /// The cluster that its data directory or its configuration names, if any.
+    /// The cluster id in the broker's data directory or configuration, if any.
     pub cluster_id: Option<String>,
     pub incarnation: IncarnationId,
     pub storage: StorageId,
     pub profile: BrokerProfile,
-    /// The registration that it ended with a clean stop, if every log is still as long as it was then.
+    /// The broker epoch of the last clean shutdown, if every log is still as long as it was then.
     pub stopped_cleanly: Option<BrokerEpoch>,
-    /// The highest that it supports.
+    /// The highest feature level that the broker supports.
     #[serde(default)]
     pub feature_level: FeatureLevel,
 }
 
-/// Sent to every voter, so that a new active controller already knows who is alive.
+/// A broker's heartbeat. It goes to every voter, so that a new active controller already knows which brokers are alive.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
     pub id: NodeId,
     pub incarnation: IncarnationId,
-    /// The image that its replicas follow.
+    /// The position of the image that the broker's replicas have applied.
     pub applied: Position,
-    /// The highest that it supports. It is repeated here because an older controller may have taken the registration.
+    /// The highest feature level that the broker supports. It is repeated here because an older controller may have
+    /// handled the registration.
     #[serde(default)]
     pub feature_level: FeatureLevel,
 }
 
-/// All of these are safe to repeat.
+/// The requests of a registered broker. All of them are safe to retry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BrokerRequest {
     AlterIsr(Vec<IsrProposal>),
     AllocateProducerIds,
-    /// The broker's logs of leaderless partitions. It repeats this for as long as they have no leader.
+    /// Reports the log ends of leaderless partitions. The broker repeats this for as long as they have no leader.
     LogEnds(Vec<LogEndAnswer>),
     /// Sets or clears the fault of the broker's replicas.
     Faults(Vec<(PartitionId, Option<Fault>)>),
-    /// Things that happened at the broker, for the history.
+    /// Reports events at the broker, for the cluster's history.
     Report(Vec<Report>),
-    /// Moves its leaderships away and takes it out of the ISRs.
+    /// Starts a controlled shutdown, which moves the broker's leaderships away and removes it from the ISRs.
     Stop,
 }
 
-/// A leader's wish to change its ISR, which counts only if both epochs are still current.
+/// A leader's request to change its ISR, like Kafka's AlterPartition. It applies only if both epochs are current.
 ///
-/// If they are, the partition epoch always moves, even when every addition is turned down. So a leader needs no answer:
-/// it repeats the proposal until it sees that epoch move, and from then on no copy that is still under way can apply.
+/// If they are, the partition epoch is always bumped, even when every addition is refused. So a leader needs no reply.
+/// It retries until it sees the new epoch, and from then on no delayed copy can apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub partition: PartitionId,
@@ -80,30 +81,30 @@ pub struct IsrProposal {
     pub remove: Vec<(NodeId, Lag)>,
 }
 
-/// A follower that has caught up.
+/// A follower that has caught up, and should join the ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Joiner {
     pub id: NodeId,
-    /// The registration under which it reported its log end.
+    /// The broker epoch under which the follower reported its log end.
     pub epoch: BrokerEpoch,
     pub log_end: Offset,
 }
 
-/// A leader's evidence against a follower.
+/// The reason why a leader removes a follower from the ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Lag {
-    /// An append has waited for it this long.
+    /// An append has waited this long for the follower.
     Behind { records: i64, millis: u64 },
-    /// It has not followed for this long.
+    /// The follower has not replicated for this long.
     Silent { millis: u64 },
 }
 
-/// A replica's log, after it has stopped replicating.
+/// A replica's log end, after it has stopped replicating.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogEndAnswer {
     pub partition: PartitionId,
-    /// The epoch in which the partition has no leader.
+    /// The leader epoch in which the partition has no leader.
     pub leader_epoch: LeaderEpoch,
     pub end: LogEnd,
     /// Whether the replica knows that it has lost records since it was last in the ISR.
@@ -131,25 +132,25 @@ pub enum Report {
     },
 }
 
-/// The records from `from` up to `to`, which a replica has cut from its log.
+/// The records from `from` up to `to`, which a replica has truncated from its log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Truncation {
     pub partition: PartitionId,
     pub from: Offset,
     pub to: Offset,
-    /// The epoch of the last batch that was cut.
+    /// The leader epoch of the last truncated batch.
     pub epoch: Option<LeaderEpoch>,
-    /// The epoch of the leader that it follows.
+    /// The epoch of the leader that the replica follows.
     pub leader_epoch: LeaderEpoch,
-    /// How many of them the replica knew to be committed.
+    /// The number of truncated records that the replica knew to be committed.
     pub committed: i64,
-    /// Where they are kept on that broker, unless there was no room or nothing was left of them.
+    /// The path at which that broker keeps the records, unless there was no space or nothing was left of them.
     pub kept_at: Option<String>,
     #[serde(default)]
     pub cause: TruncationCause,
 }
 
-/// Each item of a list is decided by itself, and has its own result in the reply, in the same order.
+/// An admin request. Each item of a list is decided separately, and has its own result in the reply, in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AdminRequest {
@@ -163,7 +164,7 @@ pub enum AdminRequest {
         kind: ElectionKind,
         partitions: Vec<PartitionId>,
     },
-    /// A rule that exists already is no error.
+    /// Creates ACLs. An ACL that already exists is not an error.
     CreateRules {
         rules: Vec<Arc<Rule>>,
         by: Requester,
@@ -187,7 +188,7 @@ pub struct Requester {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NewTopic {
-    /// Drawn by the broker, so that a repeated request recognises the topic that its first copy created.
+    /// The broker generates the id, so that a retry recognizes the topic that the first attempt created.
     pub id: TopicId,
     pub name: String,
     /// `None` takes the default.
@@ -197,7 +198,7 @@ pub struct NewTopic {
     /// The replicas of each partition. If it is empty, the controller places them.
     pub assignment: Vec<Vec<NodeId>>,
     pub overrides: Overrides,
-    /// Whether a client's first use creates it, as opposed to a request to do so.
+    /// Whether the topic is auto-created on a client's first use.
     pub automatic: bool,
 }
 
@@ -260,7 +261,7 @@ pub struct CreatedTopic {
     pub replication_factor: i16,
 }
 
-/// Why the controller did not do something.
+/// The reason why the controller refused a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
@@ -271,7 +272,7 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusalKind {
-    /// The controller cannot decide this yet. Ask again.
+    /// The controller cannot decide this yet, and the request should be retried.
     NotYet,
     OtherCluster,
     DuplicateBroker,

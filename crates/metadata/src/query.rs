@@ -31,7 +31,7 @@ pub struct Response {
     pub result: Result<Answer, QueryError>,
 }
 
-/// No query changes anything, so each is safe to repeat.
+/// A query. None changes anything, so each is safe to retry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Query {
@@ -63,7 +63,7 @@ pub enum QueryError {
     Malformed { problem: String },
     #[error("the broker is starting or stopping")]
     NotReady,
-    /// It does not tell whether the topic exists.
+    /// The caller is not authorized. This does not reveal whether the topic exists.
     #[error("{}", Text(problem))]
     Denied { problem: String },
 }
@@ -140,7 +140,7 @@ pub struct ReplicaReport {
     pub fault: Option<Fault>,
     /// Where the log's latest leader epochs begin, oldest first.
     pub epochs: Vec<EpochStart>,
-    /// Set if it takes itself for the leader.
+    /// This is set if the replica acts as the leader.
     pub leading: Option<Leading>,
 }
 
@@ -163,9 +163,9 @@ pub struct Leading {
 pub struct FollowerReport {
     pub id: NodeId,
     pub subscribed: bool,
-    /// What it has acknowledged in this leader epoch.
+    /// The log end offset that the follower has acknowledged in this leader epoch.
     pub stored: Option<Offset>,
-    /// For how long it has kept the leader waiting.
+    /// The time for which the follower has kept the leader waiting.
     pub late_ms: Option<u64>,
 }
 
@@ -174,7 +174,8 @@ pub struct BrokerSummary {
     pub id: NodeId,
     pub state: BrokerState,
     pub cause: Cause,
-    /// On the listener through which the query came. A fenced broker has one too, since it may be alive.
+    /// The broker's address on the listener that received the query. A fenced broker has one too, because it may be
+    /// alive.
     pub address: Option<Address>,
     pub rack: Option<String>,
 }
@@ -195,11 +196,11 @@ pub struct Overview {
     pub controller: Option<Arc<Controller>>,
     pub brokers: Vec<BrokerSummary>,
     pub latest_event: u64,
-    /// Over all the topics that the caller may describe.
+    /// The counts over all the topics that the caller may describe.
     pub tally: Tally,
     /// How many topics match, listed or not.
     pub matching: usize,
-    /// Those in the worst health first, then by name.
+    /// The topics with the worst health come first, and then they are sorted by name.
     pub topics: Vec<TopicSummary>,
 }
 
@@ -209,7 +210,7 @@ pub struct TopicSummary {
     pub tally: Tally,
 }
 
-/// Partitions, counted. Each is counted under its [`Health`] alone.
+/// Partition counts by [`Health`]. Each partition is counted under one state only.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     pub partitions: usize,
@@ -271,7 +272,8 @@ pub struct Source<'a> {
 pub type Rights<'a> = &'a (dyn Fn(Operation, Resource<'_>) -> bool + Sync);
 
 impl Query {
-    /// Reads a [`Request`]. The version comes first, so that another one is not mistaken for a malformed query.
+    /// Parses a [`Request`]. The version is checked first, so that another version is not reported as a malformed
+    /// query.
     pub fn from_json(json: &[u8]) -> Result<Self, QueryError> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -289,7 +291,7 @@ impl Query {
         }
     }
 
-    /// The topic that it is about, if it names one.
+    /// Returns the topic that the query names, if any.
     pub fn topic(&self) -> Option<&str> {
         match self {
             Self::Events(query) => query.topic.as_deref(),
@@ -306,8 +308,8 @@ impl Query {
 }
 
 impl EventsQuery {
-    /// An event is shown to those who could learn the same through Kafka's API. For rules and users, as for nodes,
-    /// that takes Describe on the cluster.
+    /// Returns whether to show an event. The caller must be able to learn the same through Kafka's API. For ACLs, users
+    /// and nodes, that takes Describe on the cluster.
     pub fn matches(&self, event: &Event, rights: Rights<'_>) -> bool {
         let resource = match &event.subject {
             Subject::Cluster | Subject::Controller { .. } | Subject::Broker { .. } => Resource::Cluster,
@@ -368,7 +370,8 @@ impl Tally {
 
 impl Source<'_> {
     pub fn events(&self, query: &EventsQuery) -> EventPage {
-        let (latest, mut events) = (self.image.history.latest(), self.image.history.since(query.after));
+        let latest = self.image.history.latest();
+        let mut events = self.image.history.since(query.after);
         let dropped = latest.saturating_sub(query.after).saturating_sub(events.len() as u64);
         events.retain(|event| query.matches(event, self.rights));
         let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
@@ -376,9 +379,10 @@ impl Source<'_> {
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
     }
 
-    /// The report, without the broker's own replica.
+    /// Returns the report, without the broker's own replica.
     pub fn partition(&self, query: &PartitionQuery) -> Result<PartitionReport, QueryError> {
-        let (topic, index) = (self.topic(&query.topic)?, query.index);
+        let topic = self.topic(&query.topic)?;
+        let index = query.index;
         let partitions = topic.partitions.len();
         let unknown = || QueryError::UnknownPartition { topic: query.topic.clone(), index, partitions };
         let state = topic.partition(index).ok_or_else(unknown)?.clone();

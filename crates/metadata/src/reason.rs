@@ -1,4 +1,4 @@
-//! Why something changed, with the evidence. Logs, the CLI, the page and tests all render these values.
+//! The reasons for changes, with their evidence. Logs, the CLI, the page and tests all render these values.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ pub struct Cause {
     pub reason: Reason,
 }
 
-/// What set a change off. It displays as a clause that can follow "because".
+/// The trigger of a change. It displays as a clause that can follow "because".
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Reason {
@@ -28,14 +28,14 @@ pub enum Reason {
     ControllerSilent { previous: NodeId, millis: u64 },
     /// The active controller's process ended.
     ControllerGone { previous: NodeId },
-    /// The active controller handed over, in order to stop.
+    /// The active controller transferred its leadership in order to stop.
     ControllerStopping { previous: NodeId },
     /// The active controller lost its majority, or restarted.
     ControllerDeposed { previous: NodeId },
 
     /// A broker registered for the first time.
     Joined { broker: NodeId },
-    /// A broker registered again, with every log as it left it.
+    /// A broker registered again after a clean shutdown.
     RestartedCleanly { broker: NodeId },
     /// A broker registered again, and may have lost the tails of its logs.
     RestartedUncleanly { broker: NodeId },
@@ -49,7 +49,7 @@ pub enum Reason {
     Disconnected { broker: NodeId, millis: u64 },
     /// The broker's process is known to have ended.
     ProcessGone { broker: NodeId },
-    /// The broker asked to stop.
+    /// The broker requested a controlled shutdown.
     Stopping { broker: NodeId },
 
     /// An append has waited for the follower for too long.
@@ -60,9 +60,9 @@ pub enum Reason {
     CaughtUp { follower: NodeId, log_end: Offset },
     /// The leader proposed a follower that was fenced, stopping, faulty, restarted or no longer assigned.
     JoinRefused { follower: NodeId },
-    /// A broker reported trouble with a replica's files.
+    /// A broker reported a problem with a replica's files.
     Faulty { broker: NodeId, fault: Fault },
-    /// A broker reported that the trouble is over.
+    /// A broker reported that the problem is over.
     FaultCleared { broker: NodeId },
     /// The replicas of a leaderless partition said where their logs end.
     LogsCompared,
@@ -81,7 +81,7 @@ pub enum Reason {
     /// A client used a topic that did not exist.
     FirstUse,
 
-    /// A replica cut records in this leader epoch.
+    /// A replica truncated records in this leader epoch.
     Diverged {
         leader_epoch: LeaderEpoch,
         #[serde(default)]
@@ -104,23 +104,23 @@ pub enum Reason {
     AssignmentsNotStored,
 }
 
-/// Why a replica cut records from its log.
+/// The reason why a replica truncated its log.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TruncationCause {
-    /// Its leader does not have them.
+    /// The leader does not have the records.
     #[default]
     NotInLeader,
-    /// Its leader cannot continue its log, so it copies the leader's from the start.
+    /// The leader cannot continue the replica's log, so the replica copies the leader's log from the start.
     FullCopy,
-    /// Recovery found the first of them damaged or missing.
+    /// Recovery found the first of the records damaged or missing.
     Damaged,
-    /// The metadata does not give this broker the log, which is of a topic of this name.
+    /// The metadata does not assign this log to the broker. `topic` is the name in the log's directory.
     NotInMetadata { topic: Arc<str> },
 }
 
 impl Reason {
-    /// The broker that it is about.
+    /// Returns the broker that the reason is about.
     pub fn broker(&self) -> Option<NodeId> {
         match self {
             Self::Joined { broker }
@@ -143,25 +143,25 @@ impl Reason {
     }
 }
 
-/// Why a partition's leader is this replica and no other.
+/// The way in which a partition's leader was chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Election {
-    /// It was in the ISR.
+    /// The new leader was in the ISR.
     InSync,
-    /// It was outside the ISR, but known to hold every committed record.
+    /// The new leader was outside the ISR, but known to hold every committed record.
     Eligible,
-    /// Every live candidate might have lost its tail, and it had the most complete of their logs. No committed record
-    /// is lost, unless at least the minimum ISR's number of replicas lost data.
+    /// Every live candidate might have lost its tail, and the new leader had the most complete of their logs. No
+    /// committed record is lost, unless at least `min.insync.replicas` replicas lost data.
     MostComplete { logs: Vec<(NodeId, LogEnd)> },
-    /// No complete replica was alive, and it had the most complete of the live logs.
+    /// No complete replica was alive, and the new leader had the most complete of the live logs.
     Unclean { logs: Vec<(NodeId, LogEnd)>, forced: bool },
     /// Every replica had lost its storage.
     AllStorageNew { logs: Vec<(NodeId, LogEnd)> },
 }
 
 impl Election {
-    /// The logs that were compared.
+    /// Returns the logs that were compared.
     pub fn logs(&self) -> &[(NodeId, LogEnd)] {
         match self {
             Self::InSync | Self::Eligible => &[],
@@ -169,7 +169,7 @@ impl Election {
         }
     }
 
-    /// Whether the leader was chosen without any claim to hold every committed record.
+    /// Returns whether the leader was chosen without a guarantee that it holds every committed record.
     pub fn is_unclean(&self) -> bool {
         matches!(self, Self::Unclean { .. } | Self::AllStorageNew { .. })
     }

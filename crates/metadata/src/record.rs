@@ -1,18 +1,18 @@
-//! The change records that the controller commits, and what each does to the image.
+//! The metadata records that the controller commits, and how each changes the image.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::access::{CredentialChange, Rule};
-use crate::history::Chronicler;
+use crate::history::EventBuilder;
 use crate::protocol::Report;
 use crate::{
     Broker, BrokerEpoch, BrokerProfile, BrokerState, Cause, Controller, Election, FeatureLevel, Image, IncarnationId,
     NodeId, Overrides, Partition, Position, ProducerId, Reason, StorageId, Story, Timestamp, Topic, TopicId,
 };
 
-/// One decision: what an entry of the controller's log holds. Nobody sees the state between two of its records.
+/// One entry of the metadata log, which holds one decision. Its records are applied atomically.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub time: Timestamp,
@@ -30,7 +30,7 @@ pub enum Record {
         term: u64,
         reason: Reason,
     },
-    /// It replaces any earlier registration, and starts fenced.
+    /// Replaces any earlier registration. The broker starts fenced.
     BrokerRegistered {
         id: NodeId,
         epoch: BrokerEpoch,
@@ -97,7 +97,7 @@ pub enum Record {
 }
 
 impl Record {
-    /// The level that the cluster must have reached before this is written.
+    /// Returns the level that the cluster must have reached before this is written.
     pub fn required_level(&self) -> FeatureLevel {
         match self {
             Self::ClusterCreated { .. }
@@ -114,7 +114,7 @@ impl Record {
             | Self::RulesAdded { .. }
             | Self::RulesRemoved { .. }
             | Self::CredentialChanged { .. } => FeatureLevel::INITIAL,
-            // It is written when every node has shown that it supports the new level.
+            // This record is written only after every node has shown that it supports the new level.
             Self::FeatureLevelRaised { .. } => FeatureLevel::INITIAL,
         }
     }
@@ -123,7 +123,7 @@ impl Record {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PartitionChange {
     pub index: i32,
-    /// The new state, without its story.
+    /// The new state, without the derived `story` field.
     pub state: Partition,
     /// How the leader was chosen, if this change chose one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -142,19 +142,21 @@ impl Image {
             self.lineage.push(last_entry);
         }
         self.position = position;
-        let mut chronicler = Chronicler::new(entry.time);
+        let mut builder = EventBuilder::new(entry.time);
         for record in &entry.records {
-            chronicler.observe(self, record);
+            builder.observe(self, record);
             self.apply_record(entry.time, record);
         }
-        chronicler.write(&mut self.history);
+        builder.write(&mut self.history);
     }
 
-    /// Changes the state alone, without the history. The controller drafts a decision of several steps with this.
+    /// Applies one record without adding events to the history. The controller uses this to build a decision in several
+    /// steps.
     ///
     /// # Panics
     ///
-    /// If the record changes a broker, topic or partition that does not exist: it was decided on another image.
+    /// If the record changes a broker, topic or partition that does not exist, which means that it was decided on
+    /// another image.
     pub fn apply_record(&mut self, time: Timestamp, record: &Record) {
         let cause = |reason: &Reason| Cause { time, reason: reason.clone() };
         match record {
@@ -177,10 +179,13 @@ impl Image {
             }
             Record::BrokerChanged { id, state, reason } => {
                 let broker = Arc::make_mut(self.brokers.get_mut(id).expect("a record names a registered broker"));
-                (broker.state, broker.cause, broker.since) = (*state, cause(reason), self.position);
+                broker.state = *state;
+                broker.cause = cause(reason);
+                broker.since = self.position;
             }
             Record::TopicCreated { id, name, overrides, partitions, reason: _ } => {
-                let (overrides, partitions) = (Arc::new(overrides.clone()), partitions.clone());
+                let overrides = Arc::new(overrides.clone());
+                let partitions = partitions.clone();
                 let topic = Topic { id: *id, name: name.clone(), overrides, partitions, created: time };
                 self.topics.insert(*id, Arc::new(topic));
                 Arc::make_mut(&mut self.topic_ids).insert(name.clone(), *id);
@@ -223,7 +228,7 @@ impl Image {
 
 impl Topic {
     fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>) {
-        // One failure gives thousands of partitions one of a few stories, so they share the recent ones.
+        // One broker failure gives thousands of partitions one of a few histories, so equal recent values are shared.
         let mut recent: Vec<Arc<Story>> = Vec::new();
         for change in changes {
             let partition = self.partition_mut(change.index);

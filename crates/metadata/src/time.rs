@@ -1,4 +1,4 @@
-//! The two kinds of time that the pure cores are given.
+//! The two kinds of time that are passed to the pure state machines.
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
@@ -26,7 +26,7 @@ impl Add<Duration> for Moment {
 impl Sub for Moment {
     type Output = Duration;
 
-    /// Zero if `earlier` is in fact later.
+    /// Returns zero if `earlier` is in fact later.
     fn sub(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }

@@ -1,4 +1,4 @@
-//! Counts of what has happened to partitions since the cluster was created, for metrics.
+//! Counters of ISR changes and elections since the cluster was created, for metrics.
 
 use std::ops::AddAssign;
 
@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Election, Partition, PartitionChange};
 
-/// Part of the image, and so the same on every node and across restarts.
+/// The counters are part of the image, so they are the same on every node and survive restarts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
-    /// Replicas that left an ISR.
+    /// The number of times that a replica left an ISR.
     pub isr_shrinks: u64,
-    /// Replicas that joined one.
+    /// The number of times that a replica joined an ISR.
     pub isr_expansions: u64,
     pub clean_elections: u64,
     pub unclean_elections: u64,

@@ -1,4 +1,4 @@
-//! Small pieces of plain English, for reasons and events.
+//! `Display` helpers for reasons, events and error messages.
 
 use std::fmt::{self, Display, Write};
 
@@ -11,11 +11,11 @@ pub struct Count(pub i64, pub &'static str);
 /// Items with commas between them.
 pub struct List<I>(pub I);
 
-/// Text that a user chose, with control characters escaped so that it stays on its line and off the terminal's controls.
+/// User-supplied text, with control characters escaped so that it can neither break a line nor control a terminal.
 pub struct Text<'a>(pub &'a str);
 
-/// Like [`Text`], but cut short if it is longer than any valid topic name. A message that quotes what a caller sent
-/// uses this, and so has a bounded size.
+/// Like [`Text`], but truncated if it is longer than any valid topic name. Messages that quote a client's input use
+/// this to bound their size.
 pub struct Excerpt<'a>(pub &'a str);
 
 impl Display for Seconds {

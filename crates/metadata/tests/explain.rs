@@ -24,7 +24,7 @@ fn offline(eligible: &[i32], unverified: &[i32]) -> Partition {
     Partition { leader: None, isr: Vec::new(), eligible: ids(eligible), unverified: ids(unverified), ..led_by(1) }
 }
 
-/// What `broker` says, whose log ends at `end`, while only the `live` brokers are unfenced.
+/// Returns what `broker` says, whose log ends at `end`, while only the `live` brokers are unfenced.
 fn report(broker: i32, end: i64, state: &Partition, live: &[i32]) -> PartitionReport {
     let summary = |&id: &NodeId| BrokerSummary {
         id,

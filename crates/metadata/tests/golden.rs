@@ -20,7 +20,7 @@ fn samples(name: &str) -> Vec<Value> {
     samples
 }
 
-/// Whether `written` has all that `golden` has. It may have fields that were added later.
+/// Returns whether `written` has all that `golden` has. It may have fields that were added later.
 fn keeps(written: &Value, golden: &Value) -> bool {
     match (written, golden) {
         (Value::Object(written), Value::Object(golden)) => {

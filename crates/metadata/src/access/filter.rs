@@ -1,10 +1,11 @@
-//! Selecting rules, to list or to delete them.
+//! Filters that select ACLs, for DescribeAcls and DeleteAcls.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Host, Operation, Pattern, Permission, ResourceType, Rule};
 
-/// `None` selects any value. Wildcards are not expanded: the principal `User:*` selects the rules that say `User:*`.
+/// An ACL filter, in which `None` matches any value. Wildcards are not expanded: the principal `User:*` matches only
+/// the ACLs that say `User:*`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub resource_type: Option<ResourceType>,

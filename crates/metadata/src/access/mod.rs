@@ -1,5 +1,5 @@
-//! Access control: the rules (Kafka's ACLs) and the SCRAM users that the controller stores, and the authorizer that
-//! reads the rules.
+//! Access control: the ACLs (called rules in messages) and the SCRAM users that the controller stores, and the
+//! authorizer.
 
 mod authorizer;
 mod filter;

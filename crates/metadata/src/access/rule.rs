@@ -1,4 +1,4 @@
-//! One access rule, and the words that it is made of.
+//! One ACL, and the types of its fields.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::check_text;
 use crate::words::{Excerpt, Text};
 
-/// As a literal name it means every resource of its type, and as a host every address.
+/// As a literal name this matches every resource of its type, and as a host it matches every address.
 pub const WILDCARD: &str = "*";
 /// The principal of a rule that applies to every caller.
 pub const EVERYONE: &str = "User:*";
-/// The name under which rules know the cluster.
+/// The resource name of the cluster in ACLs.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 
 /// Allows or denies one operation on some resources, to one principal at one host.
@@ -24,14 +24,14 @@ pub struct Rule {
     pub resource_type: ResourceType,
     pub pattern: Pattern,
     pub name: Arc<str>,
-    /// Such as `User:app`.
+    /// The principal, such as `User:app`.
     pub principal: Arc<str>,
     pub host: Host,
     pub operation: Operation,
     pub permission: Permission,
 }
 
-/// What a caller wants to act on.
+/// A resource that a client wants to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource<'a> {
     Cluster,
@@ -40,7 +40,7 @@ pub enum Resource<'a> {
     TransactionalId(&'a str),
 }
 
-/// One address, or all of them. It keeps the spelling that it was given, since tools compare what they read back.
+/// One IP address, or the wildcard. The original spelling is kept, because tools compare what they read back.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Host {
@@ -60,7 +60,7 @@ macro_rules! coded {
         impl $name {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// Its number in Kafka's requests.
+            /// Returns the code that Kafka's protocol uses.
             pub fn code(self) -> i8 {
                 self as i8
             }
@@ -79,7 +79,7 @@ macro_rules! coded {
 }
 
 coded! {
-    /// Nothing here is a delegation token or asks about a user, but tools create rules for them all the same.
+    /// No operation here uses the types `DelegationToken` and `User`, but tools still create ACLs for them.
     ResourceType { Topic = 2, Group = 3, Cluster = 4, TransactionalId = 5, DelegationToken = 6, User = 7 }
 }
 coded! {
@@ -97,10 +97,10 @@ coded! {
 }
 
 impl Rule {
-    /// The most bytes in a name, and in a principal.
+    /// The maximum length of a resource name and of a principal, in bytes.
     pub const LONGEST_TEXT: usize = 512;
 
-    /// Says what is wrong with a rule that may not be stored.
+    /// Validates the ACL before it is stored.
     pub fn check(&self) -> Result<(), String> {
         for (noun, text) in [("resource name", &self.name), ("principal", &self.principal)] {
             check_text(noun, text, Self::LONGEST_TEXT)?;
@@ -114,8 +114,8 @@ impl Rule {
         }
     }
 
-    /// Whether it says anything about `wanted`. Only a rule that allows has implied operations.
-    pub fn speaks_of(&self, wanted: Operation) -> bool {
+    /// Returns whether the ACL applies to the operation `wanted`. Only an ACL that allows has implied operations.
+    pub fn covers_operation(&self, wanted: Operation) -> bool {
         use Operation::{All, Alter, AlterConfigs, Delete, Describe, DescribeConfigs, Read, Write};
         let implied = matches!(
             (self.operation, wanted),
@@ -124,7 +124,7 @@ impl Rule {
         self.operation == All || self.operation == wanted || (implied && self.permission == Permission::Allow)
     }
 
-    /// Whether it is about the resource of its type that has this name.
+    /// Returns whether the ACL's pattern matches this resource name.
     pub fn covers(&self, name: &str) -> bool {
         match self.pattern {
             Pattern::Literal => *self.name == *name || self.is_wildcard(),
@@ -156,10 +156,10 @@ impl<'a> Resource<'a> {
 }
 
 impl Host {
-    /// The longest IPv6 address, with the longest zone.
+    /// The length of the longest IPv6 address with the longest zone.
     const LONGEST: usize = 64;
 
-    /// `None` unless it is `*` or an IP address. Java adds a zone to some IPv6 addresses, which is ignored.
+    /// Parses `*` or an IP address. Java adds a zone to some IPv6 addresses, which is ignored.
     pub fn parse(spelling: &str) -> Option<Self> {
         let address = match spelling.split_once('%') {
             _ if spelling == WILDCARD => None,
@@ -170,7 +170,7 @@ impl Host {
         Some(Self { address: address.map(|address| address.to_canonical()), spelling: spelling.into() })
     }
 
-    /// `None` for every address. An IPv4 address is never in its IPv6 form.
+    /// Returns the address, or `None` for the wildcard. An IPv4 address is never in its IPv6-mapped form.
     pub fn address(&self) -> Option<IpAddr> {
         self.address
     }
@@ -211,7 +211,8 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.permission == Permission::Allow { "allow" } else { "deny" };
         write!(f, "{verb} {} {} on ", Text(&self.principal), self.operation)?;
-        let (noun, name) = (self.resource_type.noun(), Text(&self.name));
+        let noun = self.resource_type.noun();
+        let name = Text(&self.name);
         match self.pattern {
             _ if self.resource_type == ResourceType::Cluster => write!(f, "the cluster")?,
             _ if self.is_wildcard() => write!(f, "every {noun}")?,

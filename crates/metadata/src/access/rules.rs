@@ -1,4 +1,4 @@
-//! The cluster's rules, sorted so that those about one resource and one caller are found by binary search.
+//! The cluster's ACLs, sorted so that binary search finds those for one resource and one principal.
 
 use std::cmp::Ordering;
 use std::net::IpAddr;
@@ -8,12 +8,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{EVERYONE, Filter, Names, Pattern, ResourceType, Rule, WILDCARD};
 
-/// A set of rules. Clones share it until one of them changes.
+/// A set of ACLs. Clones share it until one of them changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(transparent)]
 pub struct Rules(Arc<Vec<Arc<Rule>>>);
 
-/// Rules that lie side by side in the set.
+/// A contiguous range of the sorted set.
 pub(super) type Section<'a> = &'a [Arc<Rule>];
 
 impl Rules {
@@ -29,12 +29,12 @@ impl Rules {
         self.0.binary_search_by(|it| (**it).cmp(rule)).is_ok()
     }
 
-    /// The rules that the filter selects, in order.
+    /// Returns the rules that the filter selects, in order.
     pub fn selected_by<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Arc<Rule>> {
         self.candidates(filter).flatten().filter(|rule| filter.selects(rule))
     }
 
-    /// How many rules [`selected_by`](Self::selected_by) has to look at.
+    /// Returns how many rules [`selected_by`](Self::selected_by) has to look at.
     pub fn cost_of(&self, filter: &Filter) -> usize {
         self.candidates(filter).map(<[_]>::len).sum()
     }
@@ -47,9 +47,9 @@ impl Rules {
     }
 
     pub fn remove(&mut self, rules: &[Arc<Rule>]) {
-        let mut doomed: Vec<_> = rules.iter().collect();
-        doomed.sort();
-        Arc::make_mut(&mut self.0).retain(|rule| doomed.binary_search(&rule).is_err());
+        let mut removed: Vec<_> = rules.iter().collect();
+        removed.sort();
+        Arc::make_mut(&mut self.0).retain(|rule| removed.binary_search(&rule).is_err());
     }
 
     pub(super) fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
@@ -71,7 +71,7 @@ impl Rules {
 }
 
 impl<'de> Deserialize<'de> for Rules {
-    /// Sorts again, so that the order is no part of the stored format.
+    /// Sorts the ACLs again, so that their order is not part of the stored format.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut rules = Self::default();
         rules.insert(&Vec::deserialize(deserializer)?);
@@ -79,19 +79,22 @@ impl<'de> Deserialize<'de> for Rules {
     }
 }
 
-/// Of one type's rules, those about the resource with this name: a section for each pattern.
+/// Returns the ACLs that match the resource `name`, as one section for each pattern. `rules` are those of one resource
+/// type.
 pub(super) fn covering<'a>(rules: Section<'a>, name: &'a str) -> impl Iterator<Item = Section<'a>> {
     std::iter::once(named(rules, Pattern::Literal, name)).chain(covering_all_that_start_with(rules, name))
 }
 
-/// Of one type's rules, those about every resource whose name starts with `prefix`: a section for each pattern.
+/// Returns the ACLs that match every resource whose name starts with `prefix`, as one section for each pattern. `rules`
+/// are those of one resource type.
 pub(super) fn covering_all_that_start_with<'a>(
     rules: Section<'a>,
     prefix: &'a str,
 ) -> impl Iterator<Item = Section<'a>> {
     let mut rest = &rules[rules.partition_point(|rule| rule.pattern < Pattern::Prefixed)..];
     let mut prefix = prefix.as_bytes();
-    // The last name that does not sort after `prefix` either starts it, or shows how much of it another name can share.
+    // The last name that does not sort after `prefix` is either a prefix of it, or shows how long a matching name can
+    // be.
     let prefixed = std::iter::from_fn(move || {
         loop {
             rest = &rest[..rest.partition_point(|rule| rule.name.as_bytes() <= prefix)];
@@ -107,7 +110,7 @@ pub(super) fn covering_all_that_start_with<'a>(
     std::iter::once(named(rules, Pattern::Literal, WILDCARD)).chain(prefixed)
 }
 
-/// Of one pattern's rules, those that apply to this caller. `host` is in its canonical form.
+/// Returns the ACLs of one pattern that apply to this principal and host. `host` must be in its canonical form.
 pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Rule> {
     [principal, EVERYONE].into_iter().flat_map(move |principal| {
         let rules = section(rules, |rule| (*rule.principal).cmp(principal));
@@ -116,7 +119,7 @@ pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAd
     })
 }
 
-/// Of one type's rules, those with exactly this pattern.
+/// Returns the ACLs of one resource type that have exactly this pattern and name.
 pub(super) fn named<'a>(rules: Section<'a>, pattern: Pattern, name: &str) -> Section<'a> {
     section(rules, |rule| rule.pattern.cmp(&pattern).then_with(|| (*rule.name).cmp(name)))
 }

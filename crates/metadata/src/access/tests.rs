@@ -26,7 +26,9 @@ fn ip(address: &str) -> IpAddr {
 }
 
 fn topic_rule(permission: Permission, operation: Operation, name: &str) -> Rule {
-    let (resource_type, pattern, host) = (ResourceType::Topic, Pattern::Literal, Host::parse("*").unwrap());
+    let resource_type = ResourceType::Topic;
+    let pattern = Pattern::Literal;
+    let host = Host::parse("*").unwrap();
     Rule { resource_type, pattern, name: name.into(), principal: APP.into(), host, operation, permission }
 }
 
@@ -40,7 +42,7 @@ fn allows(rules: &[Rule], host: &str, operation: Operation) -> bool {
     authorizer(false).allows(&image(rules), APP, ip(host), operation, Resource::Topic("t"))
 }
 
-/// Every name of up to `longest` of these letters.
+/// Returns every name of up to `longest` of these letters.
 fn names(letters: &str, longest: usize) -> Vec<String> {
     let mut names = vec![String::new()];
     for _ in 0..longest {
@@ -72,15 +74,17 @@ fn the_search_agrees_with_reading_every_rule() {
     let resources = [resources, vec!["*z".to_owned()]].concat();
     let mut seen_everything = 0;
     for seed in 0..400 {
-        let (mut rules, open) = (random_rules(&mut Rng::with_seed(seed)), seed % 2 == 0);
+        let mut rules = random_rules(&mut Rng::with_seed(seed));
+        let open = seed % 2 == 0;
         rules.push(Rule { resource_type: ResourceType::Cluster, ..topic_rule(Allow, Describe, CLUSTER_NAME) });
-        let (authorizer, image) = (authorizer(open), image(&rules));
+        let authorizer = authorizer(open);
+        let image = image(&rules);
         let allows = |operation, resource: Resource<'_>| {
             let about = |rule: &&Rule| rule.resource_type == resource.resource_type() && rule.covers(resource.name());
             let says = |permission| {
                 rules.iter().filter(about).any(|rule| {
                     let to_caller = *rule.principal != *"User:other" && rule.host.as_str() != "10.0.0.2";
-                    to_caller && rule.permission == permission && rule.speaks_of(operation)
+                    to_caller && rule.permission == permission && rule.covers_operation(operation)
                 })
             };
             let expected = !says(Deny) && (says(Allow) || (open && rules.iter().filter(about).count() == 0));
@@ -104,7 +108,8 @@ fn the_search_agrees_with_reading_every_rule() {
 fn a_filter_finds_what_it_selects() {
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
-        let (all, everything) = (image(&random_rules(&mut rng)).rules, Filter::default());
+        let all = image(&random_rules(&mut rng)).rules;
+        let everything = Filter::default();
         let filter = Filter {
             resource_type: rng.bool().then_some(ResourceType::Topic),
             names: rng.choice([Names::Any, Names::Covering, Names::Only(Pattern::Prefixed)]).unwrap(),
@@ -143,7 +148,8 @@ fn hosts_compare_as_addresses() {
 #[test]
 fn an_image_that_was_never_loaded_admits_only_super_users() {
     let admits = |authorizer: &Authorizer, principal| {
-        let (image, host) = (&Image::default(), ip(HERE));
+        let image = &Image::default();
+        let host = ip(HERE);
         [
             authorizer.allows(image, principal, host, Read, Resource::Topic("t")),
             authorizer.allows_on_some(image, principal, host, Write, ResourceType::Topic),
@@ -158,7 +164,9 @@ fn an_image_that_was_never_loaded_admits_only_super_users() {
 #[test]
 fn a_check_allocates_nothing() {
     let prefixed = |name| Rule { pattern: Pattern::Prefixed, ..topic_rule(Allow, Write, name) };
-    let (image, authorizer, host) = (image(&["s", "sa", "shop."].map(prefixed)), authorizer(false), ip(HERE));
+    let image = image(&["s", "sa", "shop."].map(prefixed));
+    let authorizer = authorizer(false);
+    let host = ip(HERE);
     let check = || assert!(authorizer.allows(&image, APP, host, Write, Resource::Topic("shop.orders")));
     assert_eq!(allocation_counter::measure(check).count_total, 0);
 }

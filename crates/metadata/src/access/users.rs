@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Credential, Hash, check_text};
 
-/// By name, without `User:`. Clones share them until one of them changes.
+/// The SCRAM users, by name without `User:`. Clones share them until one of them changes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Users {
     by_name: Arc<BTreeMap<Arc<str>, Arc<User>>>,
-    /// Counted at the first login after a change.
+    /// This is computed at the first login after a change.
     #[serde(skip)]
     salt_shapes: Arc<OnceLock<SaltShapes>>,
 }
@@ -22,7 +22,7 @@ pub struct Users {
 /// A user exists for as long as it has a credential.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct User {
-    /// One for each hash at most, in order.
+    /// There is at most one for each hash, sorted by hash.
     pub credentials: Vec<(Hash, Credential)>,
 }
 
@@ -52,7 +52,9 @@ impl Users {
     }
 
     pub fn apply(&mut self, change: &CredentialChange) {
-        let (name, hash, credential) = (change.user.as_str(), change.hash, change.credential.as_ref());
+        let name = change.user.as_str();
+        let hash = change.hash;
+        let credential = change.credential.as_ref();
         self.salt_shapes = Arc::default();
         let users = Arc::make_mut(&mut self.by_name);
         let credentials = &mut Arc::make_mut(users.entry(name.into()).or_default()).credentials;
@@ -92,7 +94,7 @@ impl CredentialChange {
     const LONGEST_NAME: usize = 255;
     const LONGEST_SALT: usize = 256;
 
-    /// Says what is wrong with a change that may not be stored.
+    /// Validates the change before it is stored.
     pub fn check(&self) -> Result<(), String> {
         check_text("user name", &self.user, Self::LONGEST_NAME)?;
         let Some(Credential { salt, iterations, .. }) = &self.credential else { return Ok(()) };

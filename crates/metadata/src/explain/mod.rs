@@ -1,7 +1,7 @@
-//! Why a partition is as it is: facts and plain sentences, from what its brokers say of it.
+//! Explains a partition's state in facts and sentences, from its brokers' reports.
 //!
-//! An [`Explanation`] is what `highwater explain --json` prints. Its fields and their values are public for good, so
-//! it holds numbers, names and text, and none of the controller's own types.
+//! An [`Explanation`] is what `highwater explain --json` prints. Its fields and their values are a stable public
+//! format, so it holds only numbers, names and text, and none of the controller's own types.
 
 mod sentences;
 
@@ -14,10 +14,10 @@ use serde::Serialize;
 use crate::query::{BrokerSummary, FollowerReport, Health, Leading, PartitionReport, ReplicaReport};
 use crate::{BrokerState, Fault, LeaderEpoch, NodeId, Offset, Partition, Timestamp};
 
-/// A follower under load is always a moment behind. It counts as late from here on.
+/// A follower under load is always slightly behind. It counts as late only after this long.
 const NOTICEABLY_LATE_MS: u64 = 250;
 
-/// What the brokers that answered say of one partition.
+/// The reports of one partition from the brokers that answered.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Evidence {
     /// The answer with the newest metadata.
@@ -26,7 +26,8 @@ pub struct Evidence {
     pub replicas: BTreeMap<NodeId, ReplicaReport>,
 }
 
-/// It displays as a few short paragraphs. Whatever is `None` is unknown, or does not apply.
+/// The explanation of one partition. It displays as a few short paragraphs. A field that is `None` is unknown or does
+/// not apply.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Explanation {
     pub topic: String,
@@ -36,9 +37,9 @@ pub struct Explanation {
     pub leader_epoch: LeaderEpoch,
     pub min_isr: u16,
     pub high_watermark: Option<Offset>,
-    /// Unknown if the leader does not answer.
+    /// This is unknown if the leader does not answer.
     pub accepts_acks_all: Option<bool>,
-    /// In the order of the assignment.
+    /// The replicas, in the order of the assignment.
     pub replicas: Vec<ReplicaFacts>,
     /// The brokers whose return would let an offline partition elect a leader cleanly, or bring that nearer.
     pub waiting_for: Vec<NodeId>,
@@ -46,11 +47,11 @@ pub struct Explanation {
     pub forced_election: Option<ForcedElection>,
     /// The latest unclean election.
     pub loss: Option<LossFacts>,
-    /// The replicas that a reassignment is to end with.
+    /// The target replicas of a reassignment.
     pub reassigning_to: Option<Vec<NodeId>>,
-    /// One sentence.
+    /// The state in one sentence.
     pub summary: String,
-    /// Who leads and why, what becomes of writes, and whatever else applies.
+    /// The details: who leads and why, what happens to writes, and whatever else applies.
     pub paragraphs: Vec<String>,
 }
 
@@ -60,13 +61,13 @@ pub struct ReplicaFacts {
     pub standing: ReplicaStanding,
     pub answered: bool,
     pub log_start: Option<Offset>,
-    /// By its own word, or else by its last acknowledgement to the leader.
+    /// The log end offset that the replica reports, or else the last that it acknowledged to the leader.
     pub log_end: Option<Offset>,
-    /// How many offsets it is behind the leader.
+    /// The number of offsets by which the replica is behind the leader.
     pub lag: Option<i64>,
-    /// When the leader will have it taken out of the ISR, unless it catches up.
+    /// The time until the leader removes the replica from the ISR, unless it catches up.
     pub evicted_in_ms: Option<u64>,
-    /// Trouble with its files.
+    /// A problem with the replica's files.
     pub fault: Option<String>,
     /// All of this and the reasons for it, in sentences.
     pub text: String,
@@ -115,7 +116,7 @@ impl Evidence {
         Self { report, replicas }
     }
 
-    /// Takes in another broker's answer. One about an earlier topic of the same name says nothing about this one.
+    /// Adds another broker's report. A report about an earlier topic of the same name is ignored.
     pub fn add(&mut self, report: PartitionReport) {
         let is_newer = report.origin.position > self.report.origin.position;
         if report.topic_id != self.report.topic_id {
@@ -177,7 +178,7 @@ impl Evidence {
         self.broker(id).is_some_and(|broker| broker.state == BrokerState::Active)
     }
 
-    /// The leader's own answer, if it knows of its current epoch.
+    /// Returns the leader's own report, if the leader knows of the current leader epoch.
     fn leader(&self) -> Option<(&ReplicaReport, &Leading)> {
         let replica = self.replicas.get(&self.state().leader?)?;
         Some((replica, replica.leading.as_ref().filter(|leading| leading.epoch == self.state().leader_epoch)?))
@@ -187,12 +188,12 @@ impl Evidence {
         self.leader()?.1.followers.iter().find(|follower| follower.id == id)
     }
 
-    /// A broker knows of trouble before the controller does.
+    /// Returns a replica's fault. The broker's own report comes first, because it knows before the controller does.
     fn fault(&self, id: NodeId) -> Option<&Fault> {
         self.replicas.get(&id).and_then(|replica| replica.fault.as_ref()).or(self.state().fault(id))
     }
 
-    /// A fault that keeps the replica from taking records.
+    /// Returns a fault that prevents the replica from appending.
     fn blocking_fault(&self, id: NodeId) -> Option<&Fault> {
         self.fault(id).filter(|fault| !matches!(fault, Fault::Damaged { .. }))
     }
@@ -209,7 +210,9 @@ impl Evidence {
     }
 
     fn replica_facts(&self, id: NodeId) -> ReplicaFacts {
-        let (own, follower, standing) = (self.replicas.get(&id), self.follower(id), self.standing(id));
+        let own = self.replicas.get(&id);
+        let follower = self.follower(id);
+        let standing = self.standing(id);
         let log_end = own.map(|own| own.log_end.offset).or(follower.and_then(|follower| follower.stored));
         let late_ms = follower.and_then(|follower| follower.late_ms);
         let late_ms = late_ms.filter(|late| standing == ReplicaStanding::InSync && *late >= NOTICEABLY_LATE_MS);
@@ -220,7 +223,7 @@ impl Evidence {
             answered: own.is_some(),
             log_start: own.map(|own| own.log_start),
             log_end,
-            // The brokers answer one after the other, so a follower may seem to be ahead.
+            // The brokers answer at different times, so a follower may seem to be ahead.
             lag: leader.zip(log_end).map(|((leader, _), end)| (leader.log_end.offset - end).max(0)),
             evicted_in_ms: leader.zip(late_ms).map(|((_, leading), late)| leading.lag_limit_ms.saturating_sub(late)),
             fault: self.fault(id).map(Fault::to_string),
@@ -230,13 +233,13 @@ impl Evidence {
         facts
     }
 
-    /// The replicas that hold, or once held, every committed record.
+    /// Returns the replicas that hold, or once held, every committed record.
     fn candidates(&self) -> impl Iterator<Item = NodeId> {
         let state = self.state();
         state.replicas.iter().copied().filter(|id| state.eligible.contains(id) || state.unverified.contains(id))
     }
 
-    /// How many unverified logs the controller compares before it trusts the most complete.
+    /// Returns how many unverified logs the controller compares before it trusts the most complete.
     fn logs_needed(&self) -> usize {
         self.candidates().count().min(self.state().min_isr.into())
     }

@@ -7,7 +7,8 @@ use crate::{BrokerState, Cause, Election, NodeId, Timestamp};
 
 impl Evidence {
     pub(super) fn summary(&self, facts: &Explanation) -> String {
-        let (state, name) = (self.state(), format!("{}/{}", facts.topic, facts.partition));
+        let state = self.state();
+        let name = format!("{}/{}", facts.topic, facts.partition);
         let in_sync = format!("{} of {}", state.isr.len(), count(state.replicas.len(), "replica"));
         let in_sync = format!("{in_sync} {} in sync", verb(state.isr.len(), "is", "are"));
         let is_doubtful = |replica: &ReplicaFacts| {
@@ -38,7 +39,8 @@ impl Evidence {
     }
 
     pub(super) fn about_replica(&self, facts: &ReplicaFacts) -> String {
-        let (state, id) = (self.state(), facts.broker);
+        let state = self.state();
+        let id = facts.broker;
         let mut text = vec![match facts.standing {
             ReplicaStanding::Leader => format!("Broker {id} leads."),
             ReplicaStanding::InSync => format!("Broker {id} is in sync."),
@@ -154,7 +156,8 @@ impl Evidence {
         let state = self.state();
         let mut text = Vec::new();
         text.extend(state.leadership().map(|it| format!("It has had no leader {}.", self.since(&it.cause))));
-        let (needed, live) = (self.logs_needed(), self.candidates().filter(|id| self.is_active(*id)).count());
+        let needed = self.logs_needed();
+        let live = self.candidates().filter(|id| self.is_active(*id)).count();
         let eligible: Vec<_> = awaited.iter().copied().filter(|id| state.eligible.contains(id)).collect();
         text.push(if state.replicas.iter().all(|id| state.wiped.contains(id)) {
             "Every replica has lost its disk, so the partition is about to begin again, empty.".to_owned()
@@ -203,7 +206,8 @@ impl Evidence {
 
     fn about_reassignment(&self, target: &[NodeId]) -> String {
         let missing: Vec<_> = target.iter().copied().filter(|id| !self.state().isr.contains(id)).collect();
-        let (moving, are) = (brokers(target, "and"), verb(missing.len(), "is", "are"));
+        let moving = brokers(target, "and");
+        let are = verb(missing.len(), "is", "are");
         format!("It is being reassigned to {moving}. That completes when {} {are} in sync.", brokers(&missing, "and"))
     }
 
@@ -238,7 +242,7 @@ impl Evidence {
         format!("{election} {lost}, {committed} known to have been committed.{more}")
     }
 
-    /// Such as "for 12 s, because broker 1 is stopping".
+    /// Returns a phrase such as "for 12 s, because broker 1 is stopping".
     fn since(&self, cause: &Cause) -> String {
         format!("for {}, because {}", self.age(cause.time), cause.reason)
     }
@@ -254,7 +258,7 @@ impl Evidence {
     }
 }
 
-/// Such as "broker 1", "brokers 1, 2 and 3" or "broker 1 or 2".
+/// Returns a phrase such as "broker 1", "brokers 1, 2 and 3" or "broker 1 or 2".
 fn brokers(ids: &[NodeId], conjunction: &str) -> String {
     match ids {
         [] => "no broker".to_owned(),

@@ -6,14 +6,14 @@ use super::topic::Layers;
 use super::{Kind, Scope, Setting, Settings, keys};
 use crate::Overrides;
 
-/// One setting as it is in force.
+/// One setting with its effective value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     pub name: &'static str,
     /// `None` if it has no value, or is a secret.
     pub value: Option<String>,
     pub source: Source,
-    /// Everything that gives it a value, strongest first.
+    /// Every source that gives the setting a value, in order of precedence.
     pub synonyms: Vec<Synonym>,
     pub kind: Kind,
     pub read_only: bool,
@@ -38,18 +38,18 @@ pub enum Source {
     Default = 5,
 }
 
-/// Every topic setting, by name.
+/// Returns every topic setting, by name.
 pub fn describe_topic(topic: &Overrides, cluster_defaults: &Overrides, node: &Settings) -> Vec<Description> {
     describe_all(&Layers { topic, cluster_defaults, node }, |row| row.topic_name)
 }
 
-/// Every node setting, by name.
+/// Returns every node setting, by name.
 pub fn describe_broker(cluster_defaults: &Overrides, node: &Settings) -> Vec<Description> {
     let layers = Layers { topic: &Overrides::new(), cluster_defaults, node };
     describe_all(&layers, |row| (row.scope != Scope::Topic).then_some(row.name))
 }
 
-/// The cluster-wide defaults that are set, which is what Kafka shows for the broker with the empty name.
+/// Returns the cluster-wide defaults that are set, which is what Kafka shows for the broker with the empty name.
 pub fn describe_cluster_defaults(cluster_defaults: &Overrides) -> Vec<Description> {
     let mut all = describe_broker(cluster_defaults, &Settings::default());
     all.retain(|description| description.source == Source::ClusterDefault);
@@ -73,7 +73,7 @@ fn describe(layers: &Layers, row: &Setting, name: &'static str) -> Description {
         .filter_map(|(name, given, source)| Some(Synonym { name, value: shown(given.get(name)?), source }))
         .chain(row.default.map(|value| Synonym { name: row.name, value: shown(value), source: Source::Default }))
         .collect();
-    // A list is empty and never null.
+    // An unset list is reported as empty, and never as null.
     let unset = matches!(row.kind, Kind::List).then_some("");
     Description {
         name,

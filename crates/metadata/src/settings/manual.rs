@@ -1,4 +1,4 @@
-//! Holds the tables of `docs/configuration.md` to the settings table.
+//! Checks that the tables in `docs/configuration.md` match the settings table.
 
 use std::fmt::Write;
 use std::{env, fs};

@@ -44,7 +44,7 @@ pub enum SettingError {
 }
 
 impl Settings {
-    /// Validates node settings. Where a name repeats, its last value counts.
+    /// Validates node settings. If a name repeats, its last value wins.
     pub fn new<N, V>(pairs: impl IntoIterator<Item = (N, V)>) -> Result<Self, SettingError>
     where
         N: AsRef<str>,
@@ -59,24 +59,24 @@ impl Settings {
         Ok(Self { given })
     }
 
-    /// The setting's value, or else its default. This parses text, so a hot path keeps the result.
+    /// Returns the setting's value, or else its default. This parses text, so a hot path should cache the result.
     pub fn get<T: Value>(&self, key: Key<T>) -> T {
         key.read(key.row.given_in(&self.given).as_deref())
     }
 
-    /// Whether the configuration gives the setting a value, under its name or a synonym.
+    /// Returns whether the configuration gives the setting a value, under its name or a synonym.
     pub fn is_set<T>(&self, key: Key<T>) -> bool {
         key.row.given_in(&self.given).is_some()
     }
 
-    /// The settings that the controller acts on and that this node sets, for its [`crate::BrokerProfile`].
+    /// Returns the settings that the controller acts on and that this node sets, for its [`crate::BrokerProfile`].
     pub fn for_controller(&self) -> Overrides {
         let rows = keys::ALL.iter().filter(|row| row.for_controller);
         rows.filter_map(|row| Some((row.name.to_owned(), row.given_in(&self.given)?.into_owned()))).collect()
     }
 
-    /// These settings with others on top, such as the cluster-wide defaults or a broker's
-    /// [`for_controller`](Self::for_controller). What this release does not understand is skipped.
+    /// Returns these settings with overrides on top, such as the cluster-wide defaults or a broker's
+    /// [`for_controller`](Self::for_controller). Overrides that this release does not understand are skipped.
     #[must_use]
     pub fn with(&self, overrides: &Overrides) -> Self {
         let understood = overrides.iter().filter_map(|(name, value)| {
@@ -88,13 +88,13 @@ impl Settings {
 }
 
 impl std::fmt::Debug for Settings {
-    /// Names only, since a value may be a secret.
+    /// Prints only the names, because a value may be a secret.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_set().entries(self.given.keys()).finish()
     }
 }
 
-/// Checks the pairs of settings that bound each other, where `name_of` tells how `given` names a row.
+/// Checks the pairs of settings that bound each other. `name_of` returns the name that a row has in `given`.
 fn check_order(given: &Overrides, name_of: fn(&Setting) -> Option<&'static str>) -> Result<(), SettingError> {
     let pairs = [
         (keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS.row, keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS.row),

@@ -1,11 +1,11 @@
-//! Validating the settings that clients give to a topic or to the whole cluster.
+//! Validates the dynamic configs that clients set on a topic or on the whole cluster.
 
 use super::row::items;
 use super::{Kind, Scope, Setting, SettingError, check_order};
 use crate::Overrides;
 use crate::protocol::Edit;
 
-/// What a client's settings are for.
+/// The resource that a dynamic config applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Topic,
@@ -14,13 +14,14 @@ pub enum Target {
 }
 
 impl Target {
-    /// `overrides` in their usual spelling, as they are to be stored, if all are valid.
+    /// Validates `overrides`, and returns them in the normalized form in which they are stored.
     pub fn validate(self, overrides: &Overrides) -> Result<Overrides, SettingError> {
         let edits: Vec<_> = overrides.iter().map(|(name, value)| (name.clone(), Edit::Set(value.clone()))).collect();
         self.edit(&Overrides::new(), &edits)
     }
 
-    /// `current` after `edits`, if all are valid. As in Kafka, a list that is not set is edited from its default.
+    /// Applies `edits` to `current`, and fails if any is invalid. As in Kafka, an unset list is edited from its
+    /// default.
     pub fn edit(self, current: &Overrides, edits: &[(String, Edit)]) -> Result<Overrides, SettingError> {
         let mut edited = current.clone();
         for (name, edit) in edits {

@@ -8,16 +8,16 @@ use crate::Overrides;
 /// One setting. The default of a topic setting is a node setting, and the two share a row.
 #[derive(Debug)]
 pub struct Setting {
-    /// Its name on a node; if its scope is [`Scope::Topic`], on a topic.
+    /// The node setting's name, or the topic setting's name if the scope is [`Scope::Topic`].
     pub name: &'static str,
-    /// Its name on a topic, if a topic can set it.
+    /// The topic setting's name, if a topic can override it.
     pub topic_name: Option<&'static str>,
     pub scope: Scope,
     pub kind: Kind,
     pub default: Option<&'static str>,
     pub description: &'static str,
-    /// The settings that stand in for this one when it is not set, best first, each with the factor that converts its
-    /// unit.
+    /// The settings that are used when this one is not set, in order of precedence. Each has the factor that converts
+    /// its unit.
     pub synonyms: &'static [(&'static str, i64)],
     /// Whether one listener can have a value of its own, after `listener.name.NAME.`.
     pub for_listener: bool,
@@ -27,11 +27,11 @@ pub struct Setting {
 /// Where a setting can be given, apart from on a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// In a node's configuration.
+    /// Only in a node's configuration.
     Node,
-    /// There, and for the whole cluster while it runs.
+    /// In a node's configuration, or as a dynamic cluster-wide default.
     Cluster,
-    /// Nowhere else.
+    /// Only on a topic.
     Topic,
 }
 
@@ -54,17 +54,17 @@ pub enum Kind {
 }
 
 impl Setting {
-    /// The node setting of this name.
+    /// Returns the node setting of this name.
     pub fn of_node(name: &str) -> Result<&'static Self, SettingError> {
         find(name, "node", |row| (row.scope != Scope::Topic).then_some(row.name))
     }
 
-    /// The topic setting of this name.
+    /// Returns the topic setting of this name.
     pub fn of_topic(name: &str) -> Result<&'static Self, SettingError> {
         find(name, "topic", |row| row.topic_name)
     }
 
-    /// `value` in its usual spelling, if it is allowed. An error calls the setting `name`.
+    /// Validates `value`, and returns its normalized form. An error refers to the setting as `name`.
     pub fn normalize(&self, name: &'static str, value: &str) -> Result<String, SettingError> {
         self.kind.normalize(value.trim()).ok_or_else(|| SettingError::Invalid {
             name,
@@ -73,7 +73,7 @@ impl Setting {
         })
     }
 
-    /// What node settings give this one, under its name or a synonym.
+    /// Returns the value that `given` has for this setting, under its name or a synonym.
     pub(super) fn given_in<'a>(&self, given: &'a Overrides) -> Option<Cow<'a, str>> {
         if let Some(value) = given.get(self.name) {
             return Some(value.into());
@@ -103,7 +103,7 @@ impl Setting {
         }
     }
 
-    /// It is the default of the topic setting `name`.
+    /// Makes this setting the default of the topic setting `name`.
     pub(super) const fn topic(self, name: &'static str) -> Self {
         Self { topic_name: Some(name), ..self.cluster() }
     }
@@ -130,7 +130,7 @@ impl Setting {
 }
 
 impl Kind {
-    /// The allowed values in words, to follow "use".
+    /// Returns the allowed values in words, to follow "use".
     pub fn allowed(self) -> String {
         let whole = |least: i64, most: i64, limit: i64| match (least, most) {
             (i64::MIN, _) => "a whole number".to_owned(),
@@ -152,7 +152,7 @@ impl Kind {
         }
     }
 
-    /// The type's code in a DescribeConfigs response.
+    /// Returns the type's code in a DescribeConfigs response.
     pub fn code(self) -> i8 {
         match self {
             Self::Boolean | Self::Off(_) => 1,
@@ -199,7 +199,7 @@ impl Kind {
     }
 }
 
-/// The items of a list, without the spaces around them.
+/// Returns the items of a list, without the spaces around them.
 pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
@@ -212,7 +212,7 @@ fn find(
     keys::ALL.iter().copied().find(|row| name_of(row) == Some(name)).ok_or_else(|| {
         let name = shorten(name);
         let lower = name.to_lowercase();
-        // A topic's name for a node's setting, or the reverse, is as likely a slip as a typing error.
+        // Using a topic's name for a node setting, or the reverse, is as likely as a typo.
         let near = |row: &Setting| {
             let known = name_of(row)?;
             let spellings = [Some(row.name), row.topic_name.filter(|other| *other != row.name)].into_iter().flatten();
@@ -223,7 +223,7 @@ fn find(
     })
 }
 
-/// The number of slips between a text and a setting's name, unless it is above `most`.
+/// Returns the edit distance between a text and a setting's name, unless it is above `most`.
 fn distance(text: &str, known: &str, most: usize) -> Option<usize> {
     // A request may bring thousands of unknown names, and counting letters rules out most settings far more cheaply.
     let mut letters = [0_u8; 128];
@@ -234,7 +234,7 @@ fn distance(text: &str, known: &str, most: usize) -> Option<usize> {
     may_be_near.then(|| strsim::damerau_levenshtein(text, known)).filter(|distance| *distance <= most)
 }
 
-/// Keeps a message short, and the search for a nearest name quick, whatever a client sent.
+/// Truncates a client's text, to keep messages short and the search for the nearest name fast.
 fn shorten(text: &str) -> String {
     const LONGEST: usize = 100;
     match text.char_indices().nth(LONGEST) {

@@ -38,7 +38,8 @@ fn what_describe_configs_shows_for_a_topic_can_be_sent_back() {
 #[test]
 fn a_topic_beats_the_cluster_which_beats_the_node() {
     let node = Settings::new([("log.retention.hours", "2")]).unwrap();
-    let (none, cluster) = (Overrides::new(), overrides(&[("log.retention.ms", "7")]));
+    let none = Overrides::new();
+    let cluster = overrides(&[("log.retention.ms", "7")]);
     let topic = overrides(&[("retention.ms", "-1")]);
     assert_eq!(TopicSettings::resolve(&none, &none, &node).retention, Some(Duration::from_secs(7200)));
     assert_eq!(TopicSettings::resolve(&none, &cluster, &node).retention, Some(Duration::from_millis(7)));

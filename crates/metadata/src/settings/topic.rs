@@ -1,4 +1,4 @@
-//! The settings that are in force for one topic.
+//! The effective settings of one topic.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -20,18 +20,18 @@ pub struct TopicSettings {
     pub min_compaction_lag: Duration,
     pub max_compaction_lag: Option<Duration>,
     pub segment_bytes: u64,
-    /// `segment.ms`.
+    /// The value of `segment.ms`.
     pub segment_age: Duration,
     pub index_interval_bytes: u64,
     pub flush_messages: Option<u64>,
-    /// `flush.ms`.
+    /// The value of `flush.ms`.
     pub flush_interval: Option<Duration>,
     pub max_message_bytes: usize,
     /// Whether `message.timestamp.type` is `LogAppendTime`.
     pub log_append_time: bool,
     pub timestamp_before_max: Option<Duration>,
     pub timestamp_after_max: Option<Duration>,
-    /// For the controller. A leader uses the minimum in the partition's record.
+    /// Only the controller uses this. A leader uses the minimum in the partition's metadata.
     pub min_insync_replicas: usize,
     pub unclean_leader_election: bool,
 }
@@ -71,7 +71,7 @@ impl Default for TopicSettings {
     }
 }
 
-/// The places that can give a setting a value, strongest first.
+/// The sources of a setting's value, in order of precedence.
 pub(super) struct Layers<'a> {
     pub topic: &'a Overrides,
     pub cluster_defaults: &'a Overrides,

@@ -1,4 +1,4 @@
-//! Reading a setting's text as a Rust type.
+//! Parses a setting's text as a Rust type.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Key<T> {
 /// An `Option` is `None` for a setting that has no value. For a number it is also `None` when the number means "no
 /// limit": when it is negative, or the greatest 64-bit number.
 pub trait Value: Sized {
-    /// `None` if `text` is not of this type.
+    /// Returns `None` if `text` is not of this type.
     fn read(row: &Setting, text: &str) -> Option<Self>;
 }
 
@@ -29,7 +29,7 @@ impl<T> Key<T> {
 }
 
 impl<T: Value> Key<T> {
-    /// Stored text that another release validated may mean nothing to this one, which then takes the default.
+    /// Parses the value. This falls back to the default if another release stored text that this one cannot parse.
     pub(super) fn read(self, given: Option<&str>) -> T {
         given
             .and_then(|text| T::read(self.row, text))
@@ -59,7 +59,7 @@ macro_rules! parsed {
 parsed!(bool, i16, i32, i64, u32, u64, usize, f64, String);
 
 impl Value for Duration {
-    /// The unit is the last word of the setting's name.
+    /// Takes the unit from the last word of the setting's name.
     fn read(row: &Setting, text: &str) -> Option<Self> {
         let millis = match row.name.rsplit('.').next()? {
             "ms" => 1,
