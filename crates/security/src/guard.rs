@@ -1,4 +1,4 @@
-//! What a listener asks of its callers.
+//! The server-side security of a listener.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,22 +11,23 @@ use crate::sasl::{Credential, Hash, Mechanism, SaltShapes, Salting, Users};
 use crate::tls::{Acceptor, ClientAuth};
 use crate::{ANONYMOUS, Secret, Stream};
 
-/// The default asks nothing.
+/// A listener's TLS and SASL configuration. The default is plaintext.
 #[derive(Debug, Default)]
 pub struct Guard {
     pub tls: Option<Acceptor>,
     pub sasl: Option<Logins>,
 }
 
-/// The logins that a listener's configuration gives it. SCRAM's users are the controller's to keep.
+/// A listener's SASL configuration. The controller stores the SCRAM users.
 #[derive(Debug, Default)]
 pub struct Logins {
     pub mechanisms: Vec<Mechanism>,
-    /// PLAIN's users.
+    /// The users for SASL/PLAIN.
     pub passwords: BTreeMap<String, Password>,
-    /// On a listener that nodes use, this node's own login. A cluster could not form if that had to be stored first.
+    /// This node's own login, on a listener that nodes use. A cluster could not form if the controller had to store it
+    /// first.
     pub own: Option<(String, Password)>,
-    /// How long a client's login lasts.
+    /// The SASL session lifetime, after which a client must re-authenticate.
     pub lifetime: Option<Duration>,
 }
 
@@ -34,7 +35,7 @@ pub struct Logins {
 #[derive(Debug)]
 pub struct Password {
     text: Secret,
-    /// The latest credential for each hash, since making one takes milliseconds.
+    /// The latest credential for each hash. It is cached because deriving one takes milliseconds.
     salted: [Mutex<Option<Credential>>; 2],
 }
 
@@ -45,10 +46,11 @@ pub trait StoredUsers {
 }
 
 impl Guard {
-    /// Takes the TLS handshake, if the listener has one. Returns who the caller is, unless a login follows.
+    /// Runs the TLS handshake, if the listener has TLS. Returns the caller's user name, which a SASL login may then
+    /// replace.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
         match &self.tls {
-            // Boxed, or every plaintext connection would carry room for a handshake.
+            // The future is boxed, or every plaintext connection would carry the memory of a TLS handshake.
             Some(acceptor) => Box::pin(acceptor.accept(socket)).await,
             None => Ok((Stream::Plain(socket), ANONYMOUS.to_owned())),
         }
@@ -58,12 +60,12 @@ impl Guard {
         self.tls.is_none() && self.sasl.is_none()
     }
 
-    /// Whether every caller has to prove who they are.
+    /// Returns whether every caller must authenticate.
     pub fn authenticates(&self) -> bool {
         self.sasl.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_auth() == ClientAuth::Required)
     }
 
-    /// Who this node would be if it called here.
+    /// Returns the user name that this node would have on this listener.
     pub fn own_user(&self) -> Option<String> {
         match &self.sasl {
             Some(logins) => logins.own.as_ref().map(|(user, _)| user.clone()),
@@ -73,18 +75,19 @@ impl Guard {
 }
 
 impl Logins {
-    /// Whom a Kafka client can log in as. `cluster_key` is a secret that all nodes share, once this one has it.
+    /// Returns the users that a Kafka client can log in as. `cluster_key` is a secret that all nodes share, once this
+    /// one has it.
     pub fn of_clients<'a>(&'a self, stored: &'a impl StoredUsers, cluster_key: Option<String>) -> impl Users {
-        Known { logins: self, stored, cluster_key, for_nodes: false }
+        ListenerUsers { logins: self, stored, cluster_key, for_nodes: false }
     }
 
-    /// Whom another node can log in as. Nodes speak SCRAM whatever their mechanism, so that no password is sent and
-    /// each side proves itself to the other.
+    /// Returns the users that another node can log in as. Nodes use SCRAM whatever their configured mechanism, so that
+    /// no password is sent and both sides are authenticated.
     pub fn of_nodes<'a>(&'a self, stored: &'a impl StoredUsers, cluster_key: Option<String>) -> impl Users {
-        Known { logins: self, stored, cluster_key, for_nodes: true }
+        ListenerUsers { logins: self, stored, cluster_key, for_nodes: true }
     }
 
-    /// The password that the configuration gives a user.
+    /// Returns the password that the configuration gives a user.
     pub fn password(&self, user: &str) -> Option<&Secret> {
         self.passwords.get(user).or_else(|| self.own_password(user)).map(|password| &password.text)
     }
@@ -110,14 +113,14 @@ impl Password {
     }
 }
 
-struct Known<'a, S> {
+struct ListenerUsers<'a, S> {
     logins: &'a Logins,
     stored: &'a S,
     cluster_key: Option<String>,
     for_nodes: bool,
 }
 
-impl<S: StoredUsers> Users for Known<'_, S> {
+impl<S: StoredUsers> Users for ListenerUsers<'_, S> {
     fn password(&self, user: &str) -> Option<&Secret> {
         self.logins.password(user)
     }

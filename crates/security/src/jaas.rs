@@ -1,4 +1,4 @@
-//! Java's syntax for login modules, in which Kafka's users give their passwords.
+//! Parses JAAS, Java's syntax for the login modules in which Kafka's users give their passwords.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ pub struct Module {
     pub options: BTreeMap<String, Secret>,
 }
 
-/// It quotes nothing, since any part of the text may be a password.
+/// A syntax error. It quotes nothing, because any part of the text may be a password.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("expected {expected} at line {line}, column {column}")]
 pub struct SyntaxError {
@@ -31,12 +31,12 @@ impl Module {
         self.class == "org.apache.kafka.common.security.scram.ScramLoginModule"
     }
 
-    /// The name and the password that its holder logs in with.
+    /// Returns the name and the password that its holder logs in with.
     pub fn own_login(&self) -> Option<(&str, &Secret)> {
         Some((self.options.get("username")?.expose(), self.options.get("password")?))
     }
 
-    /// The users that it lets in, with their passwords.
+    /// Returns the users that it lets in, with their passwords.
     pub fn users(&self) -> impl Iterator<Item = (&str, &Secret)> {
         self.options.iter().filter_map(|(name, password)| Some((name.strip_prefix("user_")?, password)))
     }
@@ -85,7 +85,7 @@ impl Reader<'_> {
         Ok(Module { class, options })
     }
 
-    /// Text in quotes, or a run of characters that mean nothing else.
+    /// Reads a quoted string or an unquoted word.
     fn word(&mut self, expected: &'static str) -> Result<String, SyntaxError> {
         if let Some(quote) = ['"', '\''].into_iter().find(|quote| self.take(*quote)) {
             return self.quoted(quote);
@@ -97,7 +97,8 @@ impl Reader<'_> {
     }
 
     fn quoted(&mut self, quote: char) -> Result<String, SyntaxError> {
-        let (mut characters, mut word) = (self.rest.chars(), String::new());
+        let mut characters = self.rest.chars();
+        let mut word = String::new();
         loop {
             match characters.next() {
                 None | Some('\n') => return Err(self.expected("a closing quote for the text")),
@@ -129,7 +130,7 @@ impl Reader<'_> {
         self.rest.is_empty()
     }
 
-    /// Comments too.
+    /// Skips whitespace and comments.
     fn skip_blanks(&mut self) {
         loop {
             self.rest = self.rest.trim_start();

@@ -1,14 +1,14 @@
-//! Who is at the other end of a connection: TLS from PEM, the SASL mechanisms, and JAAS entries. Brokers, controllers
-//! and the client share it.
+//! Encryption and authentication: TLS from PEM, the SASL mechanisms, and JAAS entries. Brokers, controllers and the
+//! client share this crate.
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
 mod guard;
 pub mod jaas;
+#[cfg(test)]
+mod mutation_tests;
 mod protocol;
 pub mod sasl;
-#[cfg(test)]
-mod scrambled;
 mod secret;
 mod stream;
 pub mod tls;
@@ -24,7 +24,7 @@ use tokio::net::TcpStream;
 /// The user name of a caller who has shown neither a password nor a certificate.
 pub const ANONYMOUS: &str = "ANONYMOUS";
 
-/// What a caller needs to get in at a listener. The default suits a plaintext one.
+/// A client's TLS and SASL credentials. The default suits a plaintext listener.
 #[derive(Clone, Debug, Default)]
 pub struct Credentials {
     pub tls: Option<tls::Connector>,
@@ -32,7 +32,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Starts TLS, if these have it, on a socket that was opened to `host`. The login is the caller's next step.
+    /// Starts TLS, if it is configured, on a socket that is connected to `host`. SASL is the caller's next step.
     pub async fn encrypt(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
         match &self.tls {
             Some(connector) => connector.connect(host, socket).await,

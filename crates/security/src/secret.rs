@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 pub struct Secret(String);
 
 impl Secret {
-    /// One that cannot be guessed.
+    /// Generates a secret that cannot be guessed.
     pub fn random() -> Self {
         Self(random::<24>().iter().map(|byte| format!("{byte:02x}")).collect())
     }
@@ -20,7 +20,7 @@ impl Secret {
         &self.0
     }
 
-    /// Compares in a time that tells nothing of this secret, not even its length.
+    /// Compares in constant time, which does not reveal even this secret's length.
     pub fn matches(&self, guess: &[u8]) -> bool {
         digest(&SHA256, self.0.as_bytes()).as_ref().ct_eq(digest(&SHA256, guess).as_ref()).into()
     }

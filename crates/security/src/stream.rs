@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-/// What is written to it may stay in a buffer until it is flushed.
+/// A plaintext or TLS stream. Written bytes may stay in a buffer until the stream is flushed.
 #[derive(Debug)]
 pub enum Stream {
     Plain(TcpStream),
@@ -16,7 +16,7 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// For its options. Bytes must go through the stream.
+    /// Returns the socket, for setting options. Bytes must go through the stream.
     pub fn socket(&self) -> &TcpStream {
         match self {
             Self::Plain(socket) => socket,
@@ -32,7 +32,7 @@ impl Stream {
         }
     }
 
-    /// Waits for the next byte, and leaves it to be read. `None` is the end.
+    /// Waits for the next byte without consuming it. Returns `None` at the end of the stream.
     pub async fn peek(&mut self) -> io::Result<Option<u8>> {
         match self {
             Self::Plain(socket) => {
@@ -47,8 +47,8 @@ impl Stream {
     }
 }
 
-/// Many clients close without TLS's farewell, and so does a killed process. Every protocol here frames its messages, so
-/// that cannot pass off part of one as the whole.
+/// Returns whether the peer closed without TLS's `close_notify`, as many clients and killed processes do. That is
+/// harmless, because every protocol here frames its messages.
 fn is_abrupt_end(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::UnexpectedEof
 }

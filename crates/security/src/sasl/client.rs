@@ -1,4 +1,4 @@
-//! The side that proves who it is.
+//! The client side of SASL.
 
 use subtle::ConstantTimeEq;
 
@@ -6,9 +6,9 @@ use super::message::{attributes, decode, encode, escape, nonce};
 use super::{Credential, Hash, Mechanism};
 use crate::Secret;
 
-/// No channel binding, and no acting for another user.
+/// The GS2 header: no channel binding, and no authorization id.
 const HEADER: &str = "n,,";
-/// Far more than any Kafka allows, and still no way for a server to tie up its client.
+/// This is far more than any Kafka allows, but too few for a server to tie up its client.
 const MAX_ITERATIONS: u32 = 100_000;
 
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct Login {
     pub password: Secret,
 }
 
-/// One login under way.
+/// The state of one SASL exchange.
 pub struct Client<'a> {
     login: &'a Login,
     state: State,
@@ -42,7 +42,7 @@ enum State {
 }
 
 impl Login {
-    /// Returns the first message too.
+    /// Starts an exchange, and returns its first message too.
     pub fn start(&self) -> (Client<'_>, Vec<u8>) {
         self.start_with(nonce())
     }

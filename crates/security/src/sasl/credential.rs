@@ -1,4 +1,4 @@
-//! What is kept of a SCRAM password. It checks a login, and cannot make one.
+//! The stored form of a SCRAM password. It can verify a login, but cannot be used to log in.
 //!
 //! The controller stores these types, so a field or variant is never renamed or removed.
 
@@ -30,7 +30,7 @@ pub struct Credential {
 impl Hash {
     pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
 
-    /// Its number in Kafka's requests.
+    /// Returns the mechanism's code in Kafka's protocol.
     pub fn code(self) -> i8 {
         match self {
             Self::Sha256 => 1,
@@ -42,12 +42,12 @@ impl Hash {
         Self::ALL.into_iter().find(|hash| hash.code() == code)
     }
 
-    /// The length of a salted password.
+    /// Returns the length of a salted password.
     pub fn output_len(self) -> usize {
         self.hmac().digest_algorithm().output_len()
     }
 
-    /// The form in which a client hands a new password to the cluster. It takes milliseconds.
+    /// Computes the salted password, which a client sends to the cluster to set a password. This takes milliseconds.
     pub fn salt_password(self, password: &[u8], salt: &[u8], iterations: u32) -> Vec<u8> {
         let algorithm = match self {
             Self::Sha256 => pbkdf2::PBKDF2_HMAC_SHA256,
@@ -79,7 +79,7 @@ impl Hash {
 }
 
 impl Credential {
-    /// As in Kafka. The least is the usual one.
+    /// The range that Kafka allows. The minimum is the usual value.
     pub const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
     pub(super) const SALT_BYTES: usize = 24;
 
@@ -87,9 +87,10 @@ impl Credential {
         random::<{ Self::SALT_BYTES }>().to_vec()
     }
 
-    /// With a new salt.
+    /// Derives a credential with a new salt.
     pub fn from_password(hash: Hash, password: &[u8]) -> Self {
-        let (salt, iterations) = (Self::random_salt(), *Self::ITERATIONS.start());
+        let salt = Self::random_salt();
+        let iterations = *Self::ITERATIONS.start();
         Self::from_salted_password(hash, &hash.salt_password(password, &salt, iterations), salt, iterations)
     }
 
@@ -98,7 +99,7 @@ impl Credential {
         Self { salt, iterations, stored_key, server_key: hash.sign(salted_password, b"Server Key") }
     }
 
-    /// For a login that brings the password itself. It takes milliseconds.
+    /// Verifies a plaintext password. This takes milliseconds.
     pub fn accepts_password(&self, hash: Hash, password: &[u8]) -> bool {
         self.accepts_key(hash, &hash.client_key(&hash.salt_password(password, &self.salt, self.iterations)))
     }
@@ -107,7 +108,7 @@ impl Credential {
         hash.digest(client_key).ct_eq(&self.stored_key).into()
     }
 
-    /// A client's key, hidden or recovered: the operation is its own inverse.
+    /// Converts a client key to a client proof, or back. The operation is its own inverse.
     pub(super) fn mask(&self, hash: Hash, key: &[u8], transcript: &str) -> Vec<u8> {
         hash.sign(&self.stored_key, transcript.as_bytes()).iter().zip(key).map(|(mask, byte)| mask ^ byte).collect()
     }

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 
 use crate::secret::random;
 
-/// The values of the attributes that `text` begins with. Extensions may follow.
+/// Returns the values of the attributes that `text` begins with. Extensions may follow.
 pub fn attributes<'a, const N: usize>(text: &'a str, names: [&str; N]) -> Option<[&'a str; N]> {
     let (mut parts, mut values) = (text.split(','), [""; N]);
     for (name, value) in names.into_iter().zip(&mut values) {

@@ -1,5 +1,5 @@
-//! Both sides of a login by password: PLAIN (RFC 4616) and SCRAM (RFC 5802). Messages go in and out; carrying them is
-//! the caller's job.
+//! Both sides of SASL/PLAIN (RFC 4616) and SASL/SCRAM (RFC 5802). This module produces and consumes messages, and the
+//! caller transports them.
 
 mod client;
 mod credential;
@@ -25,7 +25,7 @@ pub enum Mechanism {
 impl Mechanism {
     pub const ALL: [Self; 3] = [Self::Plain, Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512)];
 
-    /// In any case.
+    /// Parses a mechanism's name, ignoring case.
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|mechanism| mechanism.name().eq_ignore_ascii_case(name))
     }

@@ -1,5 +1,6 @@
-//! Salts for the names that have no stored credential. SCRAM tells anybody a name's salt and iterations, so these must
-//! pass for a stored user's: the same on every node and after every restart, of the same shape, and unpredictable.
+//! Derives salts for user names that have no stored credential. SCRAM reveals a name's salt and iterations to anybody,
+//! so these must look like a stored user's: the same on every node and after every restart, of the same shape, and
+//! unpredictable.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -67,12 +68,12 @@ impl SaltShapes {
         Self(counts)
     }
 
-    /// `cluster_key` is a secret that all nodes share.
+    /// Derives the salt and iterations for a name. `cluster_key` is a secret that all nodes share.
     pub fn derive(&self, cluster_key: Option<&str>, user: &str, hash: Hash) -> Salting {
         let key = cluster_key.unwrap_or(PROCESS_KEY.expose());
         let seed = hash.sign(key.as_bytes(), user.as_bytes());
-        // The shapes race, each as fast as it is common. So names get them in the proportions of the stored users,
-        // and a new user changes the shape of as few names as possible.
+        // This is weighted rendezvous hashing. Names get the shapes in the same proportions as the stored users, and a
+        // new user changes the shape of as few names as possible.
         let finish = |(shape, count): (&Shape, &u32)| {
             let draw = Hash::Sha256.sign(&seed, &shape.to_bytes());
             let uniform = f64::from(u32::from_be_bytes([draw[0], draw[1], draw[2], draw[3]])) / f64::from(u32::MAX);
@@ -90,7 +91,8 @@ impl Shape {
         Self { hash, iterations: *Credential::ITERATIONS.start(), form: Form::Bytes { length: Credential::SALT_BYTES } }
     }
 
-    /// The same in every release and on every machine, or an upgrade would change the derived salts.
+    /// Encodes the shape. The encoding must be the same in every release and on every machine, or an upgrade would
+    /// change the derived salts.
     fn to_bytes(self) -> Vec<u8> {
         let form = match self.form {
             Form::Java => "java".to_owned(),
@@ -137,7 +139,7 @@ impl Form {
     }
 }
 
-/// `number` is big-endian.
+/// Converts a big-endian number to base 36.
 fn in_base_36(mut number: Vec<u8>) -> Vec<u8> {
     let mut digits = Vec::new();
     while number.iter().any(|byte| *byte != 0) {

@@ -1,4 +1,4 @@
-//! The side that checks who is calling.
+//! The server side of SASL.
 
 use std::sync::LazyLock;
 
@@ -6,26 +6,26 @@ use super::message::{attributes, decode, encode, nonce, unescape};
 use super::{Credential, Hash, Mechanism, SaltShapes, Salting};
 use crate::Secret;
 
-/// Whom a listener knows.
+/// The users that a listener knows.
 pub trait Users {
-    /// For PLAIN.
+    /// Returns the user's password, for PLAIN.
     fn password(&self, user: &str) -> Option<&Secret>;
-    /// For SCRAM.
+    /// Returns the user's credential, for SCRAM.
     fn credential(&self, user: &str, hash: Hash) -> Option<Credential>;
-    /// What SCRAM shows for a name that has no stored credential.
+    /// Returns what SCRAM shows for a name that has no stored credential.
     fn derived_salting(&self, user: &str, hash: Hash) -> Salting {
         SaltShapes::default().derive(None, user, hash)
     }
 }
 
-/// One login under way.
+/// The state of one SASL exchange.
 pub struct Server {
     mechanism: Mechanism,
     challenge: Option<Challenge>,
 }
 
 pub enum Step {
-    /// Send this, and come back with the answer.
+    /// Send this challenge, and call the server again with the response.
     Challenge(Server, Vec<u8>),
     LoggedIn {
         user: String,
@@ -33,7 +33,7 @@ pub enum Step {
     },
 }
 
-/// It is told to the caller, so it does not say whether the user exists.
+/// An authentication failure. The client sees it, so it does not say whether the user exists.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the message is not valid {0}")]
@@ -57,7 +57,7 @@ struct Challenge {
 static DECOY: LazyLock<Secret> = LazyLock::new(Secret::random);
 
 impl Refusal {
-    /// The start of the name that the caller gave, for the log.
+    /// Returns the start of the name that the caller gave, for the log.
     pub fn user(&self) -> Option<String> {
         if let Self::Wrong { user } = self { Some(user.chars().take(100).collect()) } else { None }
     }

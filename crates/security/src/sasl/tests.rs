@@ -1,7 +1,7 @@
 use super::*;
 use crate::Secret;
 
-/// Its name needs escaping.
+/// This name needs escaping.
 const USER: &str = "a,b=c";
 
 struct OneUser(Secret, [Credential; 2]);
@@ -66,7 +66,8 @@ fn the_client_follows_the_example_of_rfc_7677_and_notices_an_impostor() {
 
 #[test]
 fn a_recorded_login_cannot_be_played_again() {
-    let (users, login) = (OneUser::new(), login(Mechanism::Scram(Hash::Sha256), USER, "right"));
+    let users = OneUser::new();
+    let login = login(Mechanism::Scram(Hash::Sha256), USER, "right");
     let (mut client, first) = login.start();
     let greet = || match Server::new(login.mechanism).step(&users, &first) {
         Ok(Step::Challenge(server, challenge)) => (server, challenge),

@@ -1,4 +1,4 @@
-//! What is read from a certificate besides what rustls reads: its subject, and the fields of one without extensions.
+//! Reads what rustls does not from a certificate: its subject, and the fields of a version 1 certificate.
 
 use rustls::pki_types::{CertificateDer, SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{CertificateError, Error};
@@ -28,7 +28,7 @@ pub fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Error> {
 }
 
 impl Certificate {
-    /// As Java prints it, since that is what Kafka's principals are: `CN=app,OU=shop,O=Example`.
+    /// Returns the subject as Java prints it, because Kafka's principals use that form: `CN=app,OU=shop,O=Example`.
     pub fn subject(&self) -> String {
         let parts = self.0.tbs_certificate().subject().iter_rdn();
         let mut parts: Vec<_> = parts.map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+")).collect();
@@ -45,7 +45,8 @@ impl Certificate {
         fields.version() == Version::V1 && fields.extensions().is_none()
     }
 
-    /// Whether it may sign others. A version 1 certificate cannot say, and old authorities have one.
+    /// Returns whether the certificate may sign others. A version 1 certificate cannot say, and old authorities have
+    /// one.
     pub fn is_authority(&self) -> bool {
         let fields = self.0.tbs_certificate();
         let is_marked = matches!(fields.get_extension::<BasicConstraints>(), Ok(Some((_, limits))) if limits.ca);
@@ -53,7 +54,7 @@ impl Certificate {
         (self.is_version_1() && fields.subject() == fields.issuer()) || (is_marked && may_sign)
     }
 
-    /// Whether it has no alternative names, and `host` is its common name.
+    /// Returns whether it has no alternative names, and `host` is its common name.
     pub fn is_named_only(&self, host: &str) -> bool {
         let fields = self.0.tbs_certificate();
         let name = fields.subject().iter().filter(|it| keyword(it) == Some("CN")).last().and_then(text);
@@ -90,7 +91,7 @@ impl Certificate {
     }
 }
 
-/// Its encoding, without tag and length.
+/// Returns the DER encoding, without tag and length.
 fn contents(value: &impl EncodeValue) -> Vec<u8> {
     let mut bytes = Vec::new();
     value.encode_value(&mut bytes).map(|()| bytes).unwrap_or_default()
@@ -116,7 +117,7 @@ fn text(attribute: &AttributeTypeAndValue) -> Option<&str> {
     str::from_utf8(attribute.value.value()).ok().filter(|_| is_text.contains(&attribute.value.tag()))
 }
 
-/// Without this, a common name could pass for a longer subject.
+/// Escapes an attribute's value. Otherwise a common name could pass for a longer subject.
 fn escape(text: &str) -> String {
     let inner = text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
     let mut escaped = String::new();

@@ -24,7 +24,7 @@ pub enum Pem {
     Text(&'static str, Secret),
 }
 
-/// No message has any part of a key in it.
+/// An error in the TLS settings. No message contains any part of a key.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
     #[error("cannot read {path}: {source}")]
@@ -71,7 +71,7 @@ pub(super) fn system_roots() -> Result<Vec<CertificateDer<'static>>, TlsError> {
     Some(rustls_native_certs::load_native_certs().certs).filter(|roots| !roots.is_empty()).ok_or(TlsError::NoTrust)
 }
 
-/// The key with its chain, if the settings give them.
+/// Returns the key with its chain, if the settings give them.
 pub(super) fn identity(settings: &TlsSettings, provider: &CryptoProvider) -> Result<Option<CertifiedKey>, TlsError> {
     let (key_pem, chain_pem) = match (&settings.key, &settings.chain) {
         (Some(key), Some(chain)) => (key, chain),
@@ -100,7 +100,7 @@ fn private_key(pem: &Pem, password: Option<&Secret>) -> Result<PrivateKeyDer<'st
 }
 
 impl Pem {
-    /// A PEM library would want line breaks, which a value in a properties file has lost.
+    /// Parses the PEM blocks. A PEM library would need line breaks, which a value in a properties file has lost.
     fn blocks(&self) -> Result<Vec<Block>, TlsError> {
         let text = match self {
             Self::Text(_, text) => text.expose().replace("\\n", "\n"),

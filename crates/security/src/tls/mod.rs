@@ -21,7 +21,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use self::trust::Trust;
 use crate::{ANONYMOUS, Secret, Stream};
 
-/// One side's key, and whom it trusts. The default has no key, and trusts what the system does.
+/// One side's key and trust store. The default has no key, and uses the system's trust store.
 #[derive(Clone, Debug, Default)]
 pub struct TlsSettings {
     /// This and `chain` may be the same file.
@@ -31,9 +31,9 @@ pub struct TlsSettings {
     pub trusted: Option<Pem>,
     /// Whether a server's certificate may name another host than the one that was dialled.
     pub any_host: bool,
-    /// Such as `TLSv1.3`. Empty for all that there are.
+    /// The allowed versions, such as `TLSv1.3`. An empty list allows all.
     pub versions: Vec<String>,
-    /// By their standard names. Empty for all that there are.
+    /// The allowed cipher suites, by their standard names. An empty list allows all.
     pub cipher_suites: Vec<String>,
 }
 
@@ -57,7 +57,7 @@ pub struct Acceptor {
 }
 
 impl TlsSettings {
-    /// Reads the files.
+    /// Reads the files, and builds the client side.
     pub fn connector(&self) -> Result<Connector, TlsError> {
         let provider = self.provider()?;
         let trusted = self.trusted.as_ref().map_or_else(material::system_roots, material::certificates)?;
@@ -71,7 +71,7 @@ impl TlsSettings {
         Ok(Connector(Arc::new(config).into()))
     }
 
-    /// Reads the files.
+    /// Reads the files, and builds the server side.
     pub fn acceptor(&self, client_auth: ClientAuth, rules: PrincipalRules) -> Result<Acceptor, TlsError> {
         let provider = self.provider()?;
         let identity = material::identity(self, &provider)?.ok_or(TlsError::NoIdentity)?;
@@ -110,7 +110,7 @@ impl TlsSettings {
 }
 
 impl Connector {
-    /// An error of the kind `InvalidData` is a refusal by either side, which trying again will not mend.
+    /// Runs the handshake. An `InvalidData` error means that one side rejected the other, which a retry will not fix.
     pub async fn connect(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let name = name.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
@@ -119,7 +119,7 @@ impl Connector {
 }
 
 impl Acceptor {
-    /// Returns the caller's user name too, which is [`ANONYMOUS`] without a certificate.
+    /// Runs the handshake. Returns the client's user name too, which is [`ANONYMOUS`] without a certificate.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
         let stream = self.inner.accept(socket).await?;
         let user = match stream.get_ref().1.peer_certificates() {
@@ -137,7 +137,7 @@ impl Acceptor {
         self.client_auth
     }
 
-    /// Who a caller with this listener's own key would be.
+    /// Returns the user name of a client that presents this listener's own certificate.
     pub fn own_user(&self) -> Option<String> {
         if self.client_auth == ClientAuth::None { None } else { self.rules.apply(&self.own_subject) }
     }

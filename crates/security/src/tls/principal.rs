@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use regex_lite::Regex;
 
-/// The first rule that fits counts. The default keeps every subject as it is.
+/// The mapping rules, of which the first that matches applies. The default keeps every subject as it is.
 #[derive(Clone, Debug)]
 pub struct PrincipalRules(Vec<Rule>);
 
@@ -23,7 +23,7 @@ enum Rule {
 }
 
 impl PrincipalRules {
-    /// `None` if no rule fits.
+    /// Maps a subject to a user name, or returns `None` if no rule matches.
     pub fn apply(&self, subject: &str) -> Option<String> {
         self.0.iter().find_map(|rule| match rule {
             Rule::Keep => Some(subject.to_owned()),
@@ -89,9 +89,11 @@ fn until_slash(text: &str) -> Option<(&str, &str)> {
     })
 }
 
-/// Java ends a group's number at the first other character, and escapes with a backslash.
+/// Converts a replacement from Java's syntax, which ends a group's number at the first other character, and escapes
+/// with a backslash.
 fn from_java(replacement: &str) -> String {
-    let (mut characters, mut ours) = (replacement.chars().peekable(), String::new());
+    let mut characters = replacement.chars().peekable();
+    let mut ours = String::new();
     while let Some(character) = characters.next() {
         match character {
             '\\' => ours.extend(characters.next().map(|escaped| escaped.to_string().replace('$', "$$"))),

@@ -21,7 +21,7 @@ use super::certificate::{self, Certificate};
 #[derive(Debug)]
 pub struct Trust {
     trusted: Vec<CertificateDer<'static>>,
-    /// Those of them that may sign others.
+    /// The trusted certificates that may sign others.
     authorities: Vec<Certificate>,
     roots: Arc<RootCertStore>,
     /// `None` without an authority.
@@ -35,7 +35,8 @@ pub struct Trust {
 
 impl Trust {
     pub fn new(trusted: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Self {
-        let (mut all, mut roots) = (RootCertStore::empty(), RootCertStore::empty());
+        let mut all = RootCertStore::empty();
+        let mut roots = RootCertStore::empty();
         all.add_parsable_certificates(trusted.iter().cloned());
         // rustls would let any trusted certificate sign, and so whoever holds a pinned one could be anybody.
         let parsed = trusted.iter().filter_map(|der| Some((der.clone(), certificate::parse(der).ok()?)));
