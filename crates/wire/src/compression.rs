@@ -51,8 +51,8 @@ impl Codec {
         Ok(output)
     }
 
-    /// Like [`decompress`](Self::decompress), in place of what `output` holds. Besides `output`, only lz4 needs much
-    /// memory: up to 16 MiB for its blocks.
+    /// Like [`decompress`](Self::decompress), but overwrites `output`. Besides `output`, only lz4 needs much memory: up
+    /// to 16 MiB for its blocks.
     pub fn decompress_into(self, input: &[u8], limit: usize, output: &mut Vec<u8>) -> Result<(), DecompressError> {
         output.clear();
         let fits = match self {
@@ -117,7 +117,7 @@ const XERIAL_BLOCK_BYTES: usize = 32 << 10;
 const SNAPPY_MAX_RATIO: usize = 22;
 const LIKELY_RATIO: usize = 8;
 const ZSTD_MARK: &[u8] = b"\x28\xb5\x2f\xfd";
-/// How a frame's header spells a window of 128 MiB.
+/// The window descriptor for 128 MiB in a frame's header.
 const ZSTD_MAX_WINDOW: u8 = 17 << 3;
 const ZSTD_SINGLE_SEGMENT: u8 = 0x20;
 const ZSTD_OUTPUT_FULL: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
@@ -162,13 +162,13 @@ fn decompress_zstd(input: &[u8], limit: usize, output: &mut Vec<u8>) -> io::Resu
     Ok(false)
 }
 
-/// The sum of the sizes that the frames declare. A frame need not declare any.
+/// Returns the sum of the sizes that the frames declare. A frame need not declare any.
 fn zstd_declared_size(mut input: &[u8]) -> io::Result<usize> {
     let mut total = 0_usize;
     while !input.is_empty() {
         let frame = input.split_off(..zstd_safe::find_frame_compressed_size(input).map_err(zstd_error)?);
         let frame = frame.ok_or_else(|| io::Error::other("a frame is cut off"))?;
-        // Consumers that decode it as a stream would refuse it.
+        // Consumers that decode the frame as a stream would refuse a larger window.
         if let Some(&[flags, window, ..]) = frame.strip_prefix(ZSTD_MARK)
             && flags & ZSTD_SINGLE_SEGMENT == 0
             && window > ZSTD_MAX_WINDOW
@@ -230,7 +230,8 @@ fn decompress_snappy(input: &[u8], limit: usize, output: &mut Vec<u8>) -> io::Re
 }
 
 fn decompress_snappy_block(block: &[u8], limit: usize, output: &mut Vec<u8>) -> io::Result<bool> {
-    let (start, length) = (output.len(), snap::raw::decompress_len(block)?);
+    let start = output.len();
+    let length = snap::raw::decompress_len(block)?;
     if length > block.len().saturating_mul(SNAPPY_MAX_RATIO) {
         return Err(io::Error::other("a block declares more than it can hold"));
     }

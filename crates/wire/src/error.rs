@@ -1,6 +1,6 @@
 //! Why a frame could not be read or written.
 
-/// A fault in one frame. The connection that carried it cannot go on, since the peer's framing is in doubt.
+/// An error in one frame. The connection must close, because the peer's framing can no longer be trusted.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum WireError {
     #[error("API key {0} is not served")]

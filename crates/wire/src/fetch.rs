@@ -1,4 +1,5 @@
-//! Fetch responses, by hand: everything but the records, which go from the log's files to the socket.
+//! A hand-written encoder for Fetch responses. It writes everything but the records, which go from the log's files to
+//! the socket.
 
 use bytes::{BufMut, BytesMut};
 use kafka_protocol::protocol::StrBytes;
@@ -29,7 +30,7 @@ pub struct PartitionResponse {
     pub records_len: usize,
 }
 
-/// The last epoch that the reader's log shares with the leader's, and where it ends.
+/// The diverging epoch: the last that the fetcher's log shares with the leader's, and its end offset.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct EpochEnd {
     pub epoch: i32,
@@ -46,7 +47,7 @@ pub struct Splice {
 }
 
 impl PartitionResponse {
-    /// A response with this error code, no records, and everything else unknown.
+    /// Returns a response with this error code, no records, and everything else unknown.
     pub fn new(topic: StrBytes, topic_id: Uuid, index: i32, error_code: i16) -> Self {
         Self {
             topic,

@@ -1,7 +1,7 @@
-//! Checks a message against its layout before `kafka-protocol` sees it.
+//! Checks a message's counts and lengths against its layout before `kafka-protocol` decodes it.
 //!
 //! That decoder reserves memory for whatever an array's count claims, so a few bytes could abort the process. After
-//! the guard, every count is backed by elements that are really there, and their total is bounded.
+//! this check, every count is backed by elements that are really there, and their total is bounded.
 
 use bytes::Buf;
 
@@ -27,16 +27,17 @@ pub(crate) fn check(
     limit: usize,
 ) -> Result<usize, WireError> {
     let mut rest = body;
-    Guard { version, encoding, budget: Budget::new(limit) }.fields(&mut rest, layout)?;
+    BoundsChecker { version, encoding, budget: Budget::new(limit) }.fields(&mut rest, layout)?;
     Ok(body.len() - rest.len())
 }
 
-/// How many elements a request's body has, for a caller who wants to know what decoding it will cost.
+/// Returns how many elements a request's body has, for a caller who wants to know what decoding it will cost.
 pub fn count_elements(key: i16, version: i16, mut body: &[u8]) -> Result<usize, WireError> {
     let (Ok(api), Some(layout)) = (api::check(key, version), layout::requests::by_key(key)) else { return Ok(0) };
-    let mut guard = Guard { version, encoding: api.encoding(version), budget: Budget::new(MAX_REQUEST_ELEMENTS) };
-    guard.fields(&mut body, layout)?;
-    Ok(MAX_REQUEST_ELEMENTS - guard.budget.left)
+    let mut checker =
+        BoundsChecker { version, encoding: api.encoding(version), budget: Budget::new(MAX_REQUEST_ELEMENTS) };
+    checker.fields(&mut body, layout)?;
+    Ok(MAX_REQUEST_ELEMENTS - checker.budget.left)
 }
 
 /// Counts a message's elements against a limit.
@@ -56,13 +57,13 @@ impl Budget {
     }
 }
 
-struct Guard {
+struct BoundsChecker {
     version: i16,
     encoding: Encoding,
     budget: Budget,
 }
 
-impl Guard {
+impl BoundsChecker {
     fn fields(&mut self, input: &mut &[u8], fields: &[Field]) -> Result<(), WireError> {
         for field in fields {
             if field.tag.is_none() && field.is_in(self.version) {
@@ -82,8 +83,8 @@ impl Guard {
         let (tag, size) = get_tag(input)?;
         let (mut value, rest) = input.split_at(size);
         *input = rest;
-        // The decoder ignores the declared size of a tag that it knows. Were the two to differ, it would go on from
-        // another place than the guard did, and read counts that nobody checked.
+        // The decoder ignores the declared size of a tag that it knows. If the real size differed, the decoder would
+        // continue from another position than this check, and read counts that were never checked.
         if let Some(field) = fields.iter().find(|field| field.tag == Some(tag) && field.is_in(self.version)) {
             self.value(&mut value, &field.kind, field.name)?;
             if !value.is_empty() {

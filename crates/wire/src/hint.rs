@@ -1,17 +1,17 @@
-//! What Produce and Fetch responses tell a client that asked the wrong broker, so that it need not ask for metadata.
+//! The leader hints in Produce and Fetch responses (KIP-951), which save a Metadata request after a leader change.
 
 use bytes::{BufMut, BytesMut};
 
 use crate::primitives::{Encoding, put_tag};
 
-/// Who leads a partition now.
+/// A partition's current leader.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LeaderHint {
     pub id: i32,
     pub epoch: i32,
 }
 
-/// Where a hinted leader listens.
+/// The address of a hinted leader.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint {
     pub id: i32,

@@ -1,4 +1,4 @@
-//! Produce requests and responses, by hand: records stay in the buffer that they arrived in, and can be changed there.
+//! A hand-written codec for Produce. Records stay in the buffer that they arrived in, and can be changed there.
 
 use bytes::{Buf, BufMut, BytesMut};
 use kafka_protocol::protocol::StrBytes;
@@ -36,7 +36,7 @@ pub struct PartitionResponse {
     /// The records at fault, each with its position in the batch and a message.
     pub record_errors: Vec<(i32, String)>,
     pub base_offset: i64,
-    /// -1 unless the topic stamps records with the broker's time.
+    /// This is -1 unless the topic uses LogAppendTime.
     pub log_append_time_ms: i64,
     pub log_start_offset: i64,
     pub current_leader: Option<LeaderHint>,
@@ -73,7 +73,7 @@ impl Request {
 }
 
 impl PartitionResponse {
-    /// A response with this error code, and everything else unknown.
+    /// Returns a response with this error code, and everything else unknown.
     pub fn new(topic: StrBytes, index: i32, error_code: i16) -> Self {
         Self {
             topic,

@@ -1,4 +1,4 @@
-//! Writes batches: new ones record by record, and compacted ones from what is left of another.
+//! Builds record batches: new ones record by record, and compacted ones from the retained records of another.
 
 use bytes::{Bytes, BytesMut};
 
@@ -27,14 +27,15 @@ pub fn stamp_producer(batch: &mut [u8], producer: Producer) {
     seal(batch);
 }
 
-/// `batch` with only the records that `keep` accepts, or `None` if that is all of them. The result covers the same
+/// Returns `batch` with only the records that `keep` accepts, or `None` if it accepts all. The result covers the same
 /// offsets and has the same epoch, producer and codec, so the records keep their offsets and sequence numbers.
 pub fn retain(
     batch: Batch<'_>,
     decompressed_limit: usize,
     mut keep: impl FnMut(&RecordRef<'_>) -> bool,
 ) -> Result<Option<Vec<u8>>, BatchError> {
-    let (mut count, mut max_timestamp) = (0_i32, NO_TIMESTAMP);
+    let mut count = 0_i32;
+    let mut max_timestamp = NO_TIMESTAMP;
     let kept = batch.payload(decompressed_limit)?.retain(|record| {
         let stays = keep(record);
         if stays {
@@ -77,12 +78,13 @@ impl BatchBuilder {
         self.count == 0
     }
 
-    /// The size of the batch so far, before compression.
+    /// Returns the size of the batch so far, before compression.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
 
-    /// By how many bytes [`append`](Self::append) with the same arguments would raise [`size`](Self::size).
+    /// Returns the number of bytes that [`append`](Self::append) with the same arguments would add to
+    /// [`size`](Self::size).
     #[inline]
     pub fn record_size<'h>(
         &self,
@@ -126,6 +128,8 @@ impl BatchBuilder {
         self.max_timestamp = self.max_timestamp.max(timestamp);
     }
 
+    /// Compresses the records, and returns the finished batch.
+    ///
     /// # Panics
     ///
     /// If the batch has grown to 2 GiB, which its length field cannot express.
@@ -147,7 +151,7 @@ impl BatchBuilder {
         Bytes::from(bytes).into()
     }
 
-    /// The size of a record without its length field, and the number of its headers.
+    /// Returns the size of a record without its length field, and the number of its headers.
     #[inline]
     fn measure<'h>(
         &self,

@@ -1,4 +1,4 @@
-//! What can be wrong with a batch, and Kafka's error code for each.
+//! The errors of record batches, and Kafka's error code for each.
 
 use kafka_protocol::ResponseError;
 
@@ -50,13 +50,13 @@ pub enum BatchError {
     Timestamp { index: i32, timestamp: i64, earliest: i64, latest: i64 },
     #[error("a producer may not set the timestamp type to LogAppendTime")]
     TimestampType,
-    /// Several records are at fault. It has the first of them, in order.
+    /// Several records are invalid. This holds the errors of the first ones, in order.
     #[error("{}, and more records are at fault", .0[0])]
     Records(Vec<BatchError>),
 }
 
 impl BatchError {
-    /// What Kafka answers a producer with.
+    /// Returns the error code that Kafka sends to the producer.
     pub fn code(&self) -> ResponseError {
         match self {
             Self::CutOff(_) | Self::Length(_) | Self::Checksum { .. } => ResponseError::CorruptMessage,
@@ -85,19 +85,19 @@ impl BatchError {
         }
     }
 
-    /// Whether the batch may be sound, and only needs more room to be decompressed.
+    /// Returns whether the batch may be valid, and only exceeded the decompression limit.
     pub fn needs_room(&self) -> bool {
         matches!(self, Self::Decompress(DecompressError::TooLarge { .. }))
     }
 
-    /// The records that are at fault, each with its position in the batch.
+    /// Returns the errors of single records, each with the record's index in the batch.
     pub fn record_faults(&self) -> impl Iterator<Item = (i32, &Self)> {
         let faults = if let Self::Records(faults) = self { faults } else { std::slice::from_ref(self) };
         faults.iter().filter_map(|fault| Some((fault.record_index()?, fault)))
     }
 
-    /// The position in the batch of the record that is at fault, if it is a single one.
-    pub fn record_index(&self) -> Option<i32> {
+    /// Returns the index of the invalid record, if the error is about a single one.
+    fn record_index(&self) -> Option<i32> {
         match *self {
             Self::Record(index)
             | Self::NoKey(index)

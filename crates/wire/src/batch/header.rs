@@ -22,7 +22,7 @@ pub struct Batch<'a> {
     bytes: &'a [u8],
 }
 
-/// Who wrote a batch, and the sequence number of its first record.
+/// A batch's producer id and epoch, and the sequence number of its first record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Producer {
     pub id: i64,
@@ -37,8 +37,8 @@ pub struct Batches<'a> {
     failed: bool,
 }
 
-/// The whole batches in `bytes`. A malformed one gives an error and ends the iteration. A cut-off last one just ends
-/// it, and is left in [`Batches::rest`]. Checksums are not verified.
+/// Iterates over the whole batches in `bytes`. A malformed batch gives an error and ends the iteration. A truncated
+/// last batch just ends it, and is left in [`Batches::rest`]. CRCs are not verified.
 pub fn batches(bytes: &[u8]) -> Batches<'_> {
     Batches { rest: bytes, failed: false }
 }
@@ -73,7 +73,7 @@ impl<'a> Header<'a> {
         i32::from_be_bytes(self.field(at::LAST_OFFSET_DELTA))
     }
 
-    /// The last offset that the batch covers. Compaction may have removed the record there.
+    /// Returns the last offset that the batch covers. Compaction may have removed the record there.
     #[inline]
     pub fn last_offset(self) -> i64 {
         self.base_offset().saturating_add(self.last_offset_delta().into())
@@ -84,7 +84,7 @@ impl<'a> Header<'a> {
         self.last_offset().saturating_add(1)
     }
 
-    /// The size of the whole batch in bytes.
+    /// Returns the size of the whole batch in bytes.
     #[inline]
     pub fn size(self) -> usize {
         at::LEADER_EPOCH + self.length() as usize
@@ -106,7 +106,7 @@ impl<'a> Header<'a> {
         Codec::from_id(id).ok_or(BatchError::UnknownCodec(id))
     }
 
-    /// Whether every record's timestamp is [`max_timestamp`](Self::max_timestamp), as set by the leader.
+    /// Returns whether every record's timestamp is [`max_timestamp`](Self::max_timestamp), as set by the leader.
     #[inline]
     pub fn is_log_append_time(self) -> bool {
         self.flags() & flag::LOG_APPEND_TIME != 0
@@ -147,7 +147,7 @@ impl<'a> Header<'a> {
         i32::from_be_bytes(self.field(at::BASE_SEQUENCE))
     }
 
-    /// `None` if the batch was written without idempotence.
+    /// Returns `None` if the batch was written without idempotence.
     #[inline]
     pub fn producer(self) -> Option<Producer> {
         let id = self.producer_id();
@@ -159,7 +159,7 @@ impl<'a> Header<'a> {
         i32::from_be_bytes(self.field(at::RECORD_COUNT))
     }
 
-    /// For bytes that this module has built or checked.
+    /// Wraps bytes that this module has built or checked, without validation.
     #[inline]
     pub(super) fn trusted(bytes: &'a [u8]) -> Self {
         Self(bytes.first_chunk().expect("a batch that was built or validated has a header"))
@@ -184,7 +184,7 @@ impl<'a> Header<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// The batch at the start of `bytes`. Too few bytes give [`BatchError::CutOff`].
+    /// Parses the batch at the start of `bytes`. Too few bytes give [`BatchError::CutOff`].
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, BatchError> {
         let header = Header::parse(bytes)?;
@@ -196,15 +196,16 @@ impl<'a> Batch<'a> {
         self.header
     }
 
-    /// The whole batch.
+    /// Returns the whole batch.
     #[inline]
     pub fn bytes(self) -> &'a [u8] {
         self.bytes
     }
 
-    /// The checksum covers everything but the base offset, the length, the leader epoch and the format version.
+    /// Verifies the CRC, which covers everything but the base offset, the length, the leader epoch and the magic byte.
     pub fn verify_crc(self) -> Result<(), BatchError> {
-        let (stored, computed) = (self.crc(), checksum(self.bytes));
+        let stored = self.crc();
+        let computed = checksum(self.bytes);
         if stored == computed { Ok(()) } else { Err(BatchError::Checksum { stored, computed }) }
     }
 }
@@ -219,7 +220,7 @@ impl<'a> Deref for Batch<'a> {
 }
 
 impl<'a> Batches<'a> {
-    /// The bytes that have not been returned as a batch.
+    /// Returns the bytes that have not been returned as a batch.
     pub fn rest(&self) -> &'a [u8] {
         self.rest
     }

@@ -1,7 +1,7 @@
 //! Record batches in Kafka's v2 format, which is the same in requests, in responses and on disk.
 //!
-//! [`Header`] and [`batches`] look at batches where they lie. [`validate`] is what a leader does with a producer's
-//! batch. [`records`] and [`Payload`] read records, [`BatchBuilder`] writes them, and [`retain`] removes some.
+//! [`Header`] and [`batches`] read batches in place. [`validate`] checks a producer's batch on the leader. [`records`]
+//! and [`Payload`] read records, [`BatchBuilder`] writes them, and [`retain`] removes some.
 
 mod build;
 mod error;

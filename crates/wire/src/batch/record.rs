@@ -13,13 +13,13 @@ pub struct Record {
     pub timestamp: i64,
     pub key: Option<Bytes>,
     pub value: Option<Bytes>,
-    /// In their order. A key may repeat.
+    /// The headers in order. A key may repeat.
     pub headers: Vec<RecordHeader>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordHeader {
-    /// Meant to be UTF-8, which brokers do not enforce.
+    /// The key is meant to be UTF-8, which brokers do not enforce.
     pub key: Bytes,
     pub value: Option<Bytes>,
 }
@@ -28,14 +28,14 @@ pub struct RecordHeader {
 #[derive(Clone, Debug)]
 pub struct Records {
     rest: Bytes,
-    walk: Walk,
+    decoder: RecordDecoder,
 }
 
 /// A batch's records, decompressed if need be.
 #[derive(Debug)]
 pub struct Payload<'a> {
     bytes: Cow<'a, [u8]>,
-    walk: Walk,
+    decoder: RecordDecoder,
 }
 
 /// A record that borrows from a [`Payload`].
@@ -55,26 +55,26 @@ pub struct RecordRef<'a> {
 #[derive(Clone, Debug)]
 pub struct RecordRefs<'a> {
     rest: &'a [u8],
-    walk: Walk,
+    decoder: RecordDecoder,
 }
 
 /// The keys and values of a record's headers.
 #[derive(Clone, Debug)]
 pub struct Headers<'a>(&'a [u8]);
 
-/// The records of the batch at the start of `batch`, which may take `limit` bytes when decompressed. An error ends the
-/// iteration. The checksum is not verified.
+/// Returns the records of the batch at the start of `batch`, which may take `limit` bytes when decompressed. An error
+/// ends the iteration. The checksum is not verified.
 pub fn records(batch: &Bytes, limit: usize) -> Result<Records, BatchError> {
-    let Payload { bytes, walk } = Batch::parse(batch)?.payload(limit)?;
+    let Payload { bytes, decoder } = Batch::parse(batch)?.payload(limit)?;
     let rest = match bytes {
         Cow::Borrowed(bytes) => batch.slice_ref(bytes),
         Cow::Owned(bytes) => bytes.into(),
     };
-    Ok(Records { rest, walk })
+    Ok(Records { rest, decoder })
 }
 
 impl<'a> Batch<'a> {
-    /// The records, which may take `limit` bytes when decompressed. Uncompressed ones are not copied.
+    /// Returns the records, which may take `limit` bytes when decompressed. Uncompressed ones are not copied.
     #[inline]
     pub fn payload(self, limit: usize) -> Result<Payload<'a>, BatchError> {
         let stored = &self.bytes()[HEADER_BYTES..];
@@ -82,10 +82,10 @@ impl<'a> Batch<'a> {
             codec if codec == Codec::None || stored.is_empty() => Cow::Borrowed(stored),
             codec => Cow::Owned(codec.decompress(stored, limit)?),
         };
-        Ok(Payload { bytes, walk: Walk::new(self.header()) })
+        Ok(Payload { bytes, decoder: RecordDecoder::new(self.header()) })
     }
 
-    /// Like [`payload`](Self::payload), but compressed records take the place of what `scratch` holds.
+    /// Like [`payload`](Self::payload), but decompresses into `scratch`.
     #[inline]
     pub fn records_in(self, limit: usize, scratch: &'a mut Vec<u8>) -> Result<RecordRefs<'a>, BatchError> {
         let mut rest = &self.bytes()[HEADER_BYTES..];
@@ -94,21 +94,23 @@ impl<'a> Batch<'a> {
             codec.decompress_into(rest, limit, scratch)?;
             rest = scratch;
         }
-        Ok(RecordRefs { rest, walk: Walk::new(self.header()) })
+        Ok(RecordRefs { rest, decoder: RecordDecoder::new(self.header()) })
     }
 }
 
 impl Payload<'_> {
     #[inline]
     pub fn records(&self) -> RecordRefs<'_> {
-        RecordRefs { rest: &self.bytes, walk: self.walk }
+        RecordRefs { rest: &self.bytes, decoder: self.decoder }
     }
 
-    /// The encoded records that `keep` accepts. They move up in place, since they may be large.
+    /// Returns the encoded records that `keep` accepts. They are moved in place, because they may be large.
     pub(super) fn retain(self, mut keep: impl FnMut(&RecordRef<'_>) -> bool) -> Result<Vec<u8>, BatchError> {
-        let (mut bytes, mut walk) = (self.bytes.into_owned(), self.walk);
-        let (mut read, mut written) = (0, 0);
-        while let Some(record) = walk.step(&mut &bytes[read..]).transpose()? {
+        let mut bytes = self.bytes.into_owned();
+        let mut decoder = self.decoder;
+        let mut read = 0;
+        let mut written = 0;
+        while let Some(record) = decoder.step(&mut &bytes[read..]).transpose()? {
             let length = record.bytes.len();
             if keep(&record) {
                 bytes.copy_within(read..read + length, written);
@@ -132,7 +134,7 @@ impl<'a> Iterator for RecordRefs<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        self.walk.step(&mut self.rest)
+        self.decoder.step(&mut self.rest)
     }
 }
 
@@ -142,7 +144,7 @@ impl Iterator for Records {
     fn next(&mut self) -> Option<Self::Item> {
         let mut rest = &self.rest[..];
         let share = |part| self.rest.slice_ref(part);
-        let record = self.walk.step(&mut rest)?.map(|record| Record {
+        let record = self.decoder.step(&mut rest)?.map(|record| Record {
             offset: record.offset,
             timestamp: record.timestamp,
             key: record.key.map(share),
@@ -167,9 +169,9 @@ impl<'a> Iterator for Headers<'a> {
     }
 }
 
-/// What reading a batch's records needs to know of its header, and how far it has come.
+/// The header fields that are needed to decode a batch's records, and the progress through them.
 #[derive(Clone, Copy, Debug)]
-struct Walk {
+struct RecordDecoder {
     base_offset: i64,
     base_timestamp: i64,
     append_time: Option<i64>,
@@ -177,7 +179,7 @@ struct Walk {
     index: i32,
 }
 
-impl Walk {
+impl RecordDecoder {
     #[inline]
     fn new(header: Header<'_>) -> Self {
         Self {

@@ -39,7 +39,9 @@ fn a_refusal_names_the_first_thousand_records_at_fault() {
         let error = validate(builder.finish(Codec::None, Producer::NONE), &rules).unwrap_err();
         (error.code(), error.record_faults().map(|(index, _)| index).collect::<Vec<_>>())
     };
-    let (sound, keyless, early) = ((1, Some(&b"k"[..])), (1, None), (99, Some(&b"k"[..])));
+    let sound = (1, Some(&b"k"[..]));
+    let keyless = (1, None);
+    let early = (99, Some(&b"k"[..]));
     assert_eq!(refusal(&[sound, keyless]), (ResponseError::InvalidRecord, vec![1]));
     assert_eq!(refusal(&[keyless, sound, early]), (ResponseError::InvalidTimestamp, vec![0, 2]));
     assert_eq!(refusal(&[keyless; 5000]), (ResponseError::InvalidRecord, (0..1000).collect()));
@@ -99,7 +101,7 @@ fn decompression_stops_at_the_limit() {
     }
 }
 
-/// A zstd frame of so many blocks of 128 KiB, as a stream writes it: with a window, and without its size.
+/// Returns a zstd frame of so many blocks of 128 KiB, as a stream writes it: with a window, and without its size.
 fn zstd_zeros(window_log: u8, blocks: usize) -> Vec<u8> {
     [&[0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3], &[2, 0, 0x10, 0].repeat(blocks)[..], &[1, 0, 0]].concat()
 }

@@ -1,4 +1,4 @@
-//! What a leader checks before it appends a producer's batch.
+//! Validates a producer's batch before the leader appends it, like Kafka's `LogValidator`.
 
 use bytes::{Bytes, BytesMut};
 
@@ -8,10 +8,10 @@ use super::{Batch, BatchError, Codec, Header, NO_TIMESTAMP, Producer};
 /// A compressed batch of the default size limit may grow a hundredfold and more, but cannot exhaust the memory.
 pub const DEFAULT_MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
 
-/// A batch is not checked any further once so many of its records are at fault.
+/// Validation of a batch stops after this many invalid records.
 const MAX_RECORD_FAULTS: usize = 1000;
 
-/// What a topic and a request allow. The default allows every well-formed batch.
+/// The limits that a topic and a request set on a batch. The default allows every well-formed batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     /// `max.message.bytes`.
@@ -40,8 +40,8 @@ pub fn validate(mut records: BytesMut, rules: &Rules) -> Result<ValidBatch, Batc
     validate_in(&mut records, rules, &mut Vec::new())
 }
 
-/// Like [`validate`], but compressed records take the place of what `scratch` holds. After an error `records` is as it
-/// was, so that it can be tried with a higher limit.
+/// Like [`validate`], but decompresses into `scratch`. After an error `records` is unchanged, so that it can be retried
+/// with a higher limit.
 pub fn validate_in(records: &mut BytesMut, rules: &Rules, scratch: &mut Vec<u8>) -> Result<ValidBatch, BatchError> {
     if records.is_empty() {
         return Err(BatchError::Missing);
@@ -88,7 +88,7 @@ impl ValidBatch {
         Header::trusted(&self.0)
     }
 
-    /// Gives the batch its place in a log. The checksum does not cover these fields.
+    /// Sets the batch's base offset and leader epoch. The CRC does not cover these fields.
     #[inline]
     pub fn stamp(mut self, base_offset: i64, leader_epoch: i32) -> Bytes {
         put(&mut self.0, at::BASE_OFFSET, base_offset.to_be_bytes());
@@ -98,7 +98,8 @@ impl ValidBatch {
 }
 
 fn check_header(header: Header<'_>, rules: &Rules) -> Result<(), BatchError> {
-    let (count, last_offset_delta) = (header.record_count(), header.last_offset_delta());
+    let count = header.record_count();
+    let last_offset_delta = header.last_offset_delta();
     if header.is_control() {
         return Err(BatchError::Control);
     }

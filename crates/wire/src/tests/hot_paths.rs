@@ -98,7 +98,8 @@ fn produce_responses_are_the_bytes_that_the_library_writes() {
         .with_node_endpoints(vec![endpoint.with_rack(Some("east".into()))]);
 
     for version in versions_of(ApiKey::Produce) {
-        let (mut ours, mut theirs) = (BytesMut::from("earlier"), BytesMut::from("earlier"));
+        let mut ours = BytesMut::from("earlier");
+        let mut theirs = BytesMut::from("earlier");
         produce::write_response(&mut ours, 7, version, &partitions, &endpoints()).unwrap();
         encode_response(&mut theirs, 7, version, &response).unwrap();
         assert_eq!(ours, theirs, "version {version}");
@@ -108,7 +109,8 @@ fn produce_responses_are_the_bytes_that_the_library_writes() {
 #[test]
 fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_writes() {
     use fetch_response::*;
-    let (a, b) = (Uuid::from_u128(1), Uuid::from_u128(2));
+    let a = Uuid::from_u128(1);
+    let b = Uuid::from_u128(2);
     let records = [Bytes::from(vec![1; 300]), Bytes::new(), Bytes::from("xyz")];
     let read = |name: &'static str, id, records: &Bytes| fetch::PartitionResponse {
         high_watermark: 20,
@@ -146,10 +148,12 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
         .with_node_endpoints(vec![endpoint.with_rack(Some("east".into()))]);
 
     for version in versions_of(ApiKey::Fetch) {
-        let (mut outline, mut theirs) = (BytesMut::from("earlier"), BytesMut::from("earlier"));
+        let mut outline = BytesMut::from("earlier");
+        let mut theirs = BytesMut::from("earlier");
         let splices = fetch::write_response(&mut outline, 7, version, 70, &partitions, &endpoints()).unwrap();
         assert_eq!(splices.iter().map(|splice| splice.partition).collect::<Vec<_>>(), [0, 2]);
-        let (mut ours, mut sent) = (BytesMut::new(), 0);
+        let mut ours = BytesMut::new();
+        let mut sent = 0;
         for splice in splices {
             ours.put_slice(&outline[sent..splice.position]);
             ours.put_slice(&records[splice.partition]);

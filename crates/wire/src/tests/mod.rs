@@ -17,7 +17,7 @@ fn versions_of(key: ApiKey) -> std::ops::RangeInclusive<i16> {
     versions(key as i16)
 }
 
-/// The one frame in `out`, without its size prefix.
+/// Returns the one frame in `out`, without its size prefix.
 fn unframed(mut out: BytesMut) -> BytesMut {
     assert_eq!(out.get_i32() as usize, out.len(), "the size prefix");
     out

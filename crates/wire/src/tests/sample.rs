@@ -26,7 +26,7 @@ impl Sampler {
         out
     }
 
-    /// A message with a few bytes changed, often into what reads as a huge count or as null.
+    /// Returns a message with a few bytes changed, often into what reads as a huge count or as null.
     pub fn damaged(&mut self, fields: &[Field]) -> BytesMut {
         const PATCHES: [&[u8]; 6] =
             [&[0x7f, 0xff, 0xff, 0xff], &[0xff, 0xff, 0xff, 0xff, 0x07], &[0xff; 4], &[0, 1, 0, 0], &[0], &[1]];
