@@ -6,7 +6,7 @@ use std::path::Path;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    // A link to the workspace's folder, so that `cargo package` takes the files along.
+    // This is a symbolic link to the workspace's folder, so that `cargo package` includes the files.
     let folder = "proto";
     println!("cargo::rerun-if-changed={folder}");
     let mut files = fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
@@ -20,20 +20,23 @@ fn main() -> Result<(), Box<dyn Error>> {
         while let Some((scope, message)) = messages.pop() {
             let name = format!("{scope}.{}", message.name());
             for field in &message.field {
-                let (number, label, kind) = (field.number(), field.label(), field.r#type());
+                let number = field.number();
+                let label = field.label();
+                let kind = field.r#type();
                 writeln!(fields, "{name} {number} {label:?} {kind:?}{}", field.type_name())?;
             }
             messages.extend(message.nested_type.iter().map(|nested| (name.clone(), nested)));
         }
         for service in &file.service {
             for method in &service.method {
-                let (input, output) = (method.input_type(), method.output_type());
+                let input = method.input_type();
+                let output = method.output_type();
                 writeln!(fields, "/{}.{}/{} {input} {output}", file.package(), service.name(), method.name())?;
             }
         }
     }
     fs::write(Path::new(&env::var("OUT_DIR")?).join("fields.txt"), fields)?;
-    // openraft demands this of what its log holds.
+    // openraft requires serde for the types in its log.
     let serde = "#[derive(serde::Serialize, serde::Deserialize)]";
     tonic_prost_build::configure()
         .bytes(".")

@@ -1,4 +1,4 @@
-//! How every gRPC connection between nodes is dialled and served.
+//! Sets up the gRPC connections between nodes, on both the client and the server side.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,20 +18,20 @@ use tonic::transport::{Endpoint, Server};
 
 use crate::login::{LoginError, log_in};
 
-/// For `max_decoding_message_size` on every client and service. The largest messages are whole cluster images.
+/// The `max_decoding_message_size` of every client and service. The largest messages are whole metadata images.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 const STREAM_WINDOW_BYTES: u32 = 16 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Long enough for one lost SYN to be sent again.
+/// This is long enough for one lost SYN to be retransmitted.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
-/// For the TLS handshake and the login together. A starting broker keeps its callers waiting for up to two seconds.
+/// This covers the TLS handshake and the login together. A starting broker delays a login by up to two seconds.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(3);
-/// The head start of each of a name's addresses over the next.
+/// The delay between connection attempts to the different addresses of one host name.
 const ADDRESS_STAGGER: Duration = Duration::from_millis(25);
-/// Only frees the sockets of vanished peers. Each protocol notices silence much sooner by itself.
+/// TCP keepalive only frees the sockets of vanished peers. Each protocol has its own, much shorter timeouts.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 static REFUSALS: Hush = Hush::new();
@@ -39,27 +39,30 @@ static HANDSHAKES: Hush = Hush::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// The host is there, and nothing listens at the port.
+    /// The host is up, but nothing listens on the port.
     #[error("{0} refuses connections")]
     Refused(Address),
-    /// The name does not resolve, or the host does not answer. The process may well be running.
+    /// The name does not resolve, or the host does not answer. The process may still be running.
     #[error("cannot reach {address}: {source}")]
     Unreachable { address: Address, source: io::Error },
     #[error("cannot log in at {address}: {source}")]
     Login { address: Address, source: LoginError },
 }
 
-/// Opens a connection, whose tasks run on the current runtime. If it breaks, the channel's next call dials again. Every
-/// dial resolves the name anew.
+/// Opens a connection, whose tasks run on the current runtime. If it breaks, the channel's next call reconnects. Every
+/// attempt resolves the host name again.
 pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Channel, DialError> {
-    let mut first = Some(enter(address, credentials).await?);
-    let (target, credentials) = (address.clone(), credentials.clone());
+    let mut first = Some(connect_and_authenticate(address, credentials).await?);
+    let target = address.clone();
+    let credentials = credentials.clone();
     let connector = tower::service_fn(move |_| {
-        let (first, target, credentials) = (first.take(), target.clone(), credentials.clone());
+        let first = first.take();
+        let target = target.clone();
+        let credentials = credentials.clone();
         async move {
             match first {
                 Some(socket) => Ok(TokioIo::new(socket)),
-                None => enter(&target, &credentials).await.map(TokioIo::new),
+                None => connect_and_authenticate(&target, &credentials).await.map(TokioIo::new),
             }
         }
     });
@@ -73,7 +76,7 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Cha
         .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
 }
 
-/// A server for sockets that the caller passes through [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper). Its
+/// Returns a server for sockets that have passed [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper). Its
 /// requests must go through [`whole_messages`](crate::whole_messages::whole_messages).
 pub fn server() -> Server {
     Server::builder()
@@ -82,11 +85,12 @@ pub fn server() -> Server {
         .max_frame_size(FRAME_BYTES)
 }
 
-/// Sets up a socket that a listener has accepted, with TLS if its guard has that. Returns whom the handshake showed.
+/// Configures an accepted socket, and runs the TLS handshake if the listener has TLS. Returns the stream and the user
+/// name from the handshake.
 pub async fn accept(socket: TcpStream, address: SocketAddr, guard: &Guard) -> Option<(Stream, String)> {
     tune(&socket).ok()?;
     let outcome = guard.accept(socket).await;
-    // A health check that only opens the port is not worth a line.
+    // A health check that only opens the port is not logged.
     if let Err(error) = &outcome
         && matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other)
         && let Some(left_out) = HANDSHAKES.allow()
@@ -101,20 +105,20 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
 }
 
-async fn enter(address: &Address, credentials: &Credentials) -> Result<Stream, DialError> {
+async fn connect_and_authenticate(address: &Address, credentials: &Credentials) -> Result<Stream, DialError> {
     let socket = dial(address).await?;
-    let entering = Box::pin(async {
+    let login = Box::pin(async {
         let mut stream = credentials.encrypt(&address.host, socket).await?;
         log_in(&mut stream, credentials).await.map(|()| stream)
     });
-    let outcome = timeout(LOGIN_TIMEOUT, entering).await;
+    let outcome = timeout(LOGIN_TIMEOUT, login).await;
     match outcome.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())) {
         Ok(stream) => Ok(stream),
         Err(LoginError::Io(source)) if source.kind() != io::ErrorKind::InvalidData => {
             Err(DialError::Unreachable { address: address.clone(), source })
         }
         Err(source) => {
-            // Callers keep quiet about peers that are away, but this will not mend by itself.
+            // Callers do not log unreachable peers, but a failed login needs an operator's attention.
             let error = DialError::Login { address: address.clone(), source };
             if let Some(left_out) = REFUSALS.allow() {
                 tracing::warn!("{error}{left_out}");
@@ -148,7 +152,7 @@ async fn dial(address: &Address) -> Result<TcpStream, DialError> {
     }
 }
 
-/// Whether something may listen at an address although dialling it has failed like this.
+/// Returns whether a process may be listening at the address despite this connection error.
 fn is_inconclusive(error: &io::Error) -> bool {
     let is_shortage =
         matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM));
@@ -157,7 +161,8 @@ fn is_inconclusive(error: &io::Error) -> bool {
 
 async fn attempt(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = within(CONNECT_TIMEOUT, TcpStream::connect(address)).await?;
-    // Dialling a free local port often enough ends in a socket that is connected to itself, and occupies that port.
+    // Repeated connects to a free local port eventually give a socket that is connected to itself, which occupies the
+    // port.
     if socket.local_addr()? == address {
         SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());

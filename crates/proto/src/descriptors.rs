@@ -1,14 +1,16 @@
-//! How a node divides its limit on open files, so that no use of them can starve another.
+//! Divides a node's limit on open files between its uses, so that none can starve another.
 
 use highwater_metadata::settings::{Settings, keys};
 use rustix::process::{Resource, getrlimit};
 
-/// For the standard streams, the runtimes, the listeners, the controller's store, and files that are open for a moment.
+/// These are reserved for the standard streams, the runtimes, the listeners, the controller's store, and briefly opened
+/// files.
 const FOR_PROCESS: usize = 26;
-/// More open segment files than this save nothing.
+/// Keeping more segment files open than this brings no benefit.
 const MOST_SEGMENT_FILES: usize = 1 << 16;
 
-/// The most descriptors that each use may hold. What no share covers is for the process and the connections it dials.
+/// The number of file descriptors that each use may hold. The remainder is for the process and its outgoing
+/// connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DescriptorShares {
     pub clients: usize,
@@ -18,16 +20,16 @@ pub struct DescriptorShares {
     pub http: usize,
 }
 
-/// The share of a listener that other nodes dial.
+/// The share of a listener to which other nodes connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeShare {
-    /// Connections that have not yet shown that they are nodes.
+    /// The limit on connections that have not yet authenticated as nodes.
     pub lobby: usize,
     pub admitted: usize,
 }
 
 impl DescriptorShares {
-    /// The shares of this process's limit.
+    /// Computes the shares from this process's limit.
     pub fn new(settings: &Settings) -> Self {
         let limit = getrlimit(Resource::Nofile).current.and_then(|limit| u32::try_from(limit).ok()).unwrap_or(u32::MAX);
         let roles = settings.get(keys::PROCESS_ROLES);

@@ -1,5 +1,7 @@
-//! The `Follow` call, which carries every record. On the wire it is ordinary gRPC. But tonic would copy each batch into
-//! its buffer at the leader, and out of HTTP/2's at the follower, so the leader's messages are framed here instead.
+//! The zero-copy codec of the `Follow` call, which replicates every record.
+//!
+//! On the wire this is ordinary gRPC. But tonic would copy each batch into its buffer at the leader, and out of
+//! HTTP/2's buffer at the follower, so the leader's messages are framed here instead.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -24,16 +26,17 @@ use crate::replication::v1::{FollowerMessage, LeaderMessage};
 
 pub const PATH: &str = "/highwater.replication.v1.Replication/Follow";
 
-/// A compression flag, and the length.
+/// The gRPC message prefix is a compression flag and the length.
 const PREFIX_BYTES: usize = 5;
-/// A chunk that is not copied takes a system call of its own, which costs about as much as copying this.
+/// Smaller chunks are copied. Sending a chunk without a copy takes an extra system call, which costs about as much as
+/// copying this many bytes.
 const COPY_BELOW: usize = 64 << 10;
-/// The numbers of `LeaderMessage.updates`, `Update.records` and `Records.chunks`.
+/// The field numbers of `LeaderMessage.updates`, `Update.records` and `Records.chunks`.
 const UPDATES: u32 = 1;
 const RECORDS: u32 = 3;
 const CHUNKS: u32 = 2;
 
-/// The leader's messages, as they reach a follower.
+/// The stream of leader messages that a follower receives.
 pub struct Inbound {
     body: Body,
     arrived: Rope,
@@ -41,7 +44,7 @@ pub struct Inbound {
     length: Option<usize>,
 }
 
-/// The follower's side: makes the call.
+/// Starts the call, on the follower's side.
 pub async fn call(
     channel: Channel,
     messages: impl Stream<Item = FollowerMessage> + Send + 'static,
@@ -57,13 +60,13 @@ pub async fn call(
     }
 }
 
-/// The leader's side: the messages of a follower's call.
+/// Decodes the follower's messages, on the leader's side.
 pub fn read_request(request: Request<Body>, max_message_bytes: usize) -> Streaming<FollowerMessage> {
     let decoder = ProstCodec::<LeaderMessage, FollowerMessage>::default().decoder();
     Streaming::new_request(decoder, request.into_body(), None, Some(max_message_bytes))
 }
 
-/// The leader's side: the answer to that call.
+/// Builds the streaming response, on the leader's side.
 pub fn respond(messages: impl Stream<Item = LeaderMessage> + Send + 'static) -> Response<Body> {
     let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from(0))]);
     let frames = messages.flat_map(|message| stream::iter(encode(message))).map(Frame::data);
@@ -74,7 +77,7 @@ pub fn respond(messages: impl Stream<Item = LeaderMessage> + Send + 'static) -> 
 }
 
 impl Inbound {
-    /// `None` is the end of the stream. It is safe to cancel.
+    /// Returns the next message, or `None` at the end of the stream. This is cancel-safe.
     pub async fn message(&mut self) -> Result<Option<LeaderMessage>, Status> {
         loop {
             if let Some(message) = self.take_message()? {
@@ -100,7 +103,7 @@ impl Inbound {
     }
 }
 
-/// The message with its prefix, in parts. Each large chunk is one.
+/// Encodes a message and its prefix as a list of buffers. Each large chunk is its own buffer, and is not copied.
 fn encode(mut message: LeaderMessage) -> Vec<Bytes> {
     let length = message.encoded_len();
     let chunks = message.updates.iter().flat_map(|update| match &update.kind {
@@ -108,10 +111,11 @@ fn encode(mut message: LeaderMessage) -> Vec<Bytes> {
         _ => &[],
     });
     let shared: usize = chunks.map(Bytes::len).filter(|size| *size >= COPY_BELOW).sum();
-    let (mut parts, mut out) = (Vec::with_capacity(1), BytesMut::with_capacity(PREFIX_BYTES + length - shared));
+    let mut parts = Vec::with_capacity(1);
+    let mut out = BytesMut::with_capacity(PREFIX_BYTES + length - shared);
     out.put_u8(0);
     out.put_u32(length as u32);
-    // Fields may come in any order. With the chunks last, no part follows the last large one.
+    // Protobuf allows any field order. The chunks go last, so that no small buffer follows the last large one.
     let updates = std::mem::take(&mut message.updates);
     message.encode_raw(&mut out);
     for mut update in updates {
@@ -140,10 +144,11 @@ fn begin(field: u32, length: usize, out: &mut BytesMut) {
     encode_varint(length as u64, out);
 }
 
-/// Bytes in the pieces that they arrived in. What lies within one piece is taken out without a copy.
+/// A byte queue that keeps the buffers in which the bytes arrived. A range within one buffer is taken out without a
+/// copy.
 #[derive(Default)]
 struct Rope {
-    /// None is empty.
+    /// None of these buffers is empty.
     pieces: VecDeque<Bytes>,
     remaining: usize,
 }
@@ -215,7 +220,8 @@ mod tests {
             for (message, bytes) in sent.iter().zip(&framed) {
                 assert!(LeaderMessage::decode(&bytes[PREFIX_BYTES..]).as_ref() == Ok(message), "seed {seed}");
             }
-            let (mut rest, mut received) = (Bytes::from(framed.concat()), Vec::new());
+            let mut rest = Bytes::from(framed.concat());
+            let mut received = Vec::new();
             while !rest.is_empty() {
                 inbound.arrived.push(rest.split_to((random.usize(..1 << 19) >> random.u32(..20)).min(rest.len())));
                 received.extend(std::iter::from_fn(|| inbound.take_message().unwrap()));

@@ -1,4 +1,4 @@
-//! Comparing the clusters that two nodes belong to.
+//! Compares and stores the identity of the cluster that a node belongs to.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::controller::v1::Identity;
 use crate::json::aside;
 
 impl Identity {
-    /// What the directory is stamped with.
+    /// Returns the identity that is stored in the data directory.
     pub fn of(directory: &DataDirectory) -> Self {
         Self {
             cluster_id: directory.cluster_id().unwrap_or_default(),
@@ -17,16 +17,18 @@ impl Identity {
         }
     }
 
-    /// Stamps the directory with this identity, which must be complete and committed.
-    pub async fn stamp(&self, directory: &Arc<DataDirectory>) -> Result<(), DirectoryError> {
+    /// Stores this identity in the data directory. The identity must be complete and committed.
+    pub async fn save_to(&self, directory: &Arc<DataDirectory>) -> Result<(), DirectoryError> {
         if Self::of(directory) == *self {
             return Ok(());
         }
-        let (identity, target) = (self.clone(), directory.clone());
+        let identity = self.clone();
+        let target = directory.clone();
         aside(move || target.join_quorum(&identity.cluster_id, &identity.quorum_id)).await
     }
 
-    /// Whether the two are known to be different clusters. A part that either does not know yet proves nothing.
+    /// Returns whether the two are known to be different clusters. An id that either side does not know yet is not
+    /// compared.
     pub fn contradicts(&self, other: &Self) -> bool {
         let differ = |ours: &str, theirs: &str| !ours.is_empty() && !theirs.is_empty() && ours != theirs;
         differ(&self.cluster_id, &other.cluster_id) || differ(&self.quorum_id, &other.quorum_id)

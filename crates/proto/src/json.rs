@@ -1,16 +1,18 @@
-//! The metadata types travel as JSON inside protobuf fields.
+//! Encodes and decodes the metadata types, which travel as JSON inside protobuf fields.
 
 use bytes::Bytes;
 use highwater_metadata::{Image, Position};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Working through more than this would hold up the heartbeats that share the thread.
+/// Processing more bytes than this inline would delay the heartbeats that share the thread.
 const INLINE_BYTES: usize = 32 << 10;
 
+/// Encodes a value as JSON.
+///
 /// # Panics
 ///
-/// If JSON cannot express the type, which is so for none of the metadata types.
+/// If the type has no JSON form. All metadata types have one.
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
     serde_json::to_vec(value).expect("metadata types have a JSON form").into()
 }
@@ -19,7 +21,7 @@ pub async fn decode<T: DeserializeOwned + Send + 'static>(json: Bytes) -> serde_
     by_size(json.len(), move || serde_json::from_slice(&json)).await
 }
 
-/// The image that follows from applying an encoded entry to `image`.
+/// Returns the image that results from applying an encoded entry to `image`.
 pub async fn apply(image: &Image, position: Position, entry: Bytes) -> serde_json::Result<Image> {
     let mut image = image.clone();
     by_size(entry.len(), move || {
@@ -29,12 +31,12 @@ pub async fn apply(image: &Image, position: Position, entry: Bytes) -> serde_jso
     .await
 }
 
-/// Does work on this many bytes in place if they are few, and otherwise on a blocking thread.
+/// Runs `work` inline if `bytes` is small, and otherwise on a blocking thread.
 pub async fn by_size<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
     if bytes <= INLINE_BYTES { work() } else { aside(work).await }
 }
 
-/// Does long work on a blocking thread. Its panic is the caller's.
+/// Runs `work` on a blocking thread. If it panics, the panic is resumed in the caller.
 pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,

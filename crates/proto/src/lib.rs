@@ -1,8 +1,9 @@
-//! The gRPC between Highwater's nodes: generated code, channel set-up, and a broker's link to the controller.
+//! The gRPC between Highwater's nodes: generated code, connection set-up, and a broker's client for the controller.
 //!
 //! This crate is internal to Highwater: its items may change in any release. The packages in `proto/` carry a version,
 //! and stay compatible within it.
 
+pub mod backoff;
 pub mod channel;
 pub mod descriptors;
 pub mod follow;
@@ -16,14 +17,14 @@ pub mod login;
 pub mod node_connections;
 pub mod whole_messages;
 
-/// Between brokers and the controller quorum.
+/// The service between brokers and the controller quorum.
 pub mod controller {
     pub mod v1 {
         tonic::include_proto!("highwater.controller.v1");
     }
 }
 
-/// Between the voters of the controller quorum.
+/// The service between the voters of the controller quorum.
 pub mod raft {
     pub mod v1 {
         tonic::include_proto!("highwater.raft.v1");
@@ -36,7 +37,7 @@ pub mod raft {
     }
 }
 
-/// Between a partition's leader and its followers.
+/// The service between a partition's leader and its followers.
 pub mod replication {
     pub mod v1 {
         tonic::include_proto!("highwater.replication.v1");

@@ -1,4 +1,4 @@
-//! A bounded place for connections that have not yet shown who they are.
+//! Limits the connections that have not authenticated yet.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,49 +7,50 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::timeout;
 
-/// When it is full, the one that has been there longest makes room. An honest caller is through in milliseconds, so
-/// silent connections cannot keep it out, however many they are.
+/// When the limit is reached, the oldest unauthenticated connection is closed. A legitimate peer authenticates within
+/// milliseconds, so no number of idle connections can lock it out.
 pub struct Lobby {
     capacity: usize,
-    patience: Duration,
-    /// Dropping a sender turns its connection out.
-    places: Mutex<VecDeque<oneshot::Sender<()>>>,
+    time_limit: Duration,
+    /// Dropping a sender closes its connection.
+    pending: Mutex<VecDeque<oneshot::Sender<()>>>,
     tickets: Arc<Semaphore>,
 }
 
 impl Lobby {
-    pub fn new(capacity: usize, patience: Duration) -> Self {
-        Self::within(capacity, Semaphore::MAX_PERMITS, patience)
+    pub fn new(capacity: usize, time_limit: Duration) -> Self {
+        Self::within(capacity, Semaphore::MAX_PERMITS, time_limit)
     }
 
-    /// A lobby with `sockets` [tickets](Self::ticket). At least a quarter of them are for those that have just arrived
-    /// or are leaving, since a busy runtime would be slow to work off a backlog one connection at a time.
-    pub fn within(capacity: usize, sockets: usize, patience: Duration) -> Self {
+    /// Creates a limiter with `sockets` [permits](Self::ticket). At least a quarter of them are reserved for
+    /// connections that are just opening or closing, because a busy runtime would be slow to clear a backlog one
+    /// connection at a time.
+    pub fn within(capacity: usize, sockets: usize, time_limit: Duration) -> Self {
         let capacity = capacity.min(sockets - sockets.div_ceil(4));
-        Self { capacity, patience, places: Mutex::default(), tickets: Arc::new(Semaphore::new(sockets)) }
+        Self { capacity, time_limit, pending: Mutex::default(), tickets: Arc::new(Semaphore::new(sockets)) }
     }
 
-    /// An accept loop takes one for each socket, and keeps it for as long as the socket is here. Otherwise a burst
-    /// could use up the process's descriptors before any of its connections had been turned out.
+    /// Waits for a permit. An accept loop takes one for each socket, and holds it until the socket has authenticated or
+    /// closed. Otherwise a burst could use up the process's file descriptors before any connection was evicted.
     pub async fn ticket(&self) -> OwnedSemaphorePermit {
         self.tickets.clone().acquire_owned().await.expect("the semaphore is never closed")
     }
 
-    /// `None` if the work took too long, or had to make room.
+    /// Runs a connection's handshake. Returns `None` if it timed out or was evicted.
     pub async fn host<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let (place, turned_out) = oneshot::channel();
+        let (evict, evicted) = oneshot::channel();
         {
-            let mut places = self.places.lock().unwrap_or_else(PoisonError::into_inner);
-            places.retain(|place| !place.is_closed());
-            if places.len() >= self.capacity {
-                places.pop_front();
+            let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+            pending.retain(|evict| !evict.is_closed());
+            if pending.len() >= self.capacity {
+                pending.pop_front();
             }
-            places.push_back(place);
+            pending.push_back(evict);
         }
         tokio::select! {
             biased;
-            outcome = timeout(self.patience, work) => outcome.ok(),
-            _ = turned_out => None,
+            outcome = timeout(self.time_limit, work) => outcome.ok(),
+            _ = evicted => None,
         }
     }
 }

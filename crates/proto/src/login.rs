@@ -1,8 +1,8 @@
-//! How one node gets in at another's protected listener, after TLS and before gRPC.
+//! Authentication between nodes on a secured listener. It runs after TLS and before gRPC.
 //!
-//! The caller sends [`GREETING`] and one byte: the number of a SCRAM hash, or 0 if it has no password. SCRAM's messages
-//! follow, each after a status byte and a 16-bit length. The listener's last message, empty without SCRAM, is its
-//! consent. A plaintext listener has none of this.
+//! The client sends [`GREETING`] and one byte: the code of a SCRAM hash, or 0 if it has no password. SCRAM's messages
+//! follow, each after a status byte and a 16-bit length. The server's last message, which is empty without SCRAM,
+//! accepts the client. A plaintext listener skips all of this.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,13 +19,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 use tracing::warn;
 
-/// HTTP/2's preface and [`GREETING`] both begin with this. As the first byte of a Kafka frame it would declare more
-/// than a gigabyte.
+/// HTTP/2's preface and [`GREETING`] both start with this byte. A Kafka request cannot, because its size would be over
+/// a gigabyte.
 pub const FIRST_BYTE: u8 = b'P';
 /// The last character is the version.
 const GREETING: &[u8; 6] = b"PEER/1";
 const NO_PASSWORD: u8 = 0;
-const GO_ON: u8 = 0;
+const CONTINUE: u8 = 0;
 const REFUSED: u8 = 1;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
@@ -47,7 +47,7 @@ pub enum LoginError {
     Io(#[from] io::Error),
 }
 
-/// Decides who may act as a node: replicate, register or vote.
+/// Authenticates peers, and decides which may act as a node: replicate, register or vote.
 pub struct Doorkeeper {
     authorizer: Authorizer,
     is_open_by_default: bool,
@@ -55,7 +55,7 @@ pub struct Doorkeeper {
     directory: Arc<DataDirectory>,
 }
 
-/// The caller's side.
+/// Runs the client side of the login.
 pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Result<(), LoginError> {
     let Some(login) = &credentials.login else {
         if credentials.tls.is_some() {
@@ -69,7 +69,7 @@ pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Re
     greet(stream, hash.code() as u8).await?;
     let (mut client, mut message) = login.start();
     loop {
-        send(stream, GO_ON, &message).await?;
+        send(stream, CONTINUE, &message).await?;
         let Some(next) = client.step(&receive(stream).await?)? else { return Ok(()) };
         message = next;
     }
@@ -82,14 +82,14 @@ impl Doorkeeper {
         Self { authorizer: Authorizer::new(settings), is_open_by_default, failure_delay, directory }
     }
 
-    /// The listener's side. `user` is whom the TLS handshake showed. A refusal is logged.
+    /// Runs the server side of the login, and returns whether the peer may act as a node. A refusal is logged.
     pub async fn admits(&self, caller: Visitor<'_>, guard: &Guard, image: &Image) -> bool {
         let Visitor { stream, user, address } = caller;
         let outcome = async {
-            let (user, consent) = identify(stream, user, guard, image, &self.directory).await?;
+            let (user, final_message) = identify(stream, user, guard, image, &self.directory).await?;
             self.check(&user, address, guard, image)?;
             if !guard.is_plaintext() {
-                send(stream, GO_ON, &consent).await?;
+                send(stream, CONTINUE, &final_message).await?;
             }
             Ok(())
         };
@@ -109,11 +109,12 @@ impl Doorkeeper {
 
     fn check(&self, user: &str, address: SocketAddr, guard: &Guard, image: &Image) -> Result<(), LoginError> {
         let principal = format!("User:{user}");
-        // Whoever has this node's own credential is as good as this node.
+        // A peer with this node's own credential is always allowed.
         let is_own = user != ANONYMOUS && guard.own_user().as_deref() == Some(user);
-        // Rules are stored by a quorum, so there are none before it has formed.
+        // ACLs are stored by the quorum, so there are none before it has formed.
         let is_forming = image.cluster_id.is_none() && self.is_open_by_default && !guard.authenticates();
-        let (operation, resource) = (Operation::ClusterAction, Resource::Cluster);
+        let operation = Operation::ClusterAction;
+        let resource = Resource::Cluster;
         if is_own || is_forming || self.authorizer.allows(image, &principal, address.ip(), operation, resource) {
             Ok(())
         } else {
@@ -122,14 +123,14 @@ impl Doorkeeper {
     }
 }
 
-/// A connection that is past its TLS handshake, if it had one.
+/// An incoming connection that has completed its TLS handshake, if the listener has TLS.
 pub struct Visitor<'a> {
     pub stream: &'a mut Stream,
     pub user: String,
     pub address: SocketAddr,
 }
 
-/// Returns the user, and the message that completes the login.
+/// Authenticates the peer. Returns its user name, and the message that completes the login.
 async fn identify(
     stream: &mut Stream,
     user: String,
@@ -155,7 +156,7 @@ async fn identify(
         match step {
             Step::LoggedIn { user, reply } => return Ok((user, reply)),
             Step::Challenge(next, challenge) => {
-                send(stream, GO_ON, &challenge).await?;
+                send(stream, CONTINUE, &challenge).await?;
                 server = next;
             }
         }
@@ -183,7 +184,7 @@ async fn receive(stream: &mut Stream) -> Result<Vec<u8>, LoginError> {
     }
     let mut message = vec![0; length];
     stream.read_exact(&mut message).await?;
-    if status == GO_ON { Ok(message) } else { Err(LoginError::Refused(String::from_utf8_lossy(&message).into())) }
+    if status == CONTINUE { Ok(message) } else { Err(LoginError::Refused(String::from_utf8_lossy(&message).into())) }
 }
 
 fn wrong_user(refusal: &Refusal) -> String {

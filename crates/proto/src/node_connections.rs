@@ -1,7 +1,7 @@
-//! A bounded place for the gRPC connections that a listener has admitted.
+//! Limits the authenticated gRPC connections of a listener.
 //!
-//! Followers, brokers and Raft leaders send a message every second or sooner. So when the places run out, a connection
-//! that sends none makes room, and idle connections cannot keep a node out, however many they are.
+//! Followers, brokers and Raft leaders send a message at least once a second. So at the limit, an idle connection is
+//! closed to admit a new one, and no number of idle connections can lock a node out.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::task::AtomicWaker;
 use tokio::time::{Instant, sleep};
 
-/// A connection that has sent a whole message keeps its place until it has been silent for this long.
+/// A connection that has sent a whole message is not evicted until it has been idle for this long.
 const PROTECTED_SILENCE: Duration = Duration::from_secs(3);
 
 pub struct NodeConnections {
@@ -20,13 +20,13 @@ pub struct NodeConnections {
     open: Mutex<Vec<Arc<Activity>>>,
 }
 
-/// One connection's place, until it is dropped.
+/// One connection's slot, which is freed on drop.
 pub struct Place(Arc<Activity>);
 
-/// What the calls on one connection have sent. HTTP/2's own frames, such as pings, do not count.
+/// Tracks the gRPC traffic of one connection. HTTP/2's own frames, such as pings, do not count.
 pub struct Activity {
     opened: Instant,
-    /// In microseconds since `opened`.
+    /// The time of the last bytes, in microseconds since `opened`.
     last_bytes: AtomicU64,
     has_sent_message: AtomicBool,
     is_closed: AtomicBool,
@@ -34,7 +34,8 @@ pub struct Activity {
 }
 
 impl NodeConnections {
-    /// A connection that stalls for `first_message_limit` before its first whole message is closed in any case.
+    /// Creates a limiter. A connection that stalls for `first_message_limit` before its first whole message is closed
+    /// even below the limit.
     pub fn new(capacity: usize, first_message_limit: Duration) -> Self {
         Self { capacity, first_message_limit, open: Mutex::default() }
     }
@@ -43,7 +44,7 @@ impl NodeConnections {
         self.capacity
     }
 
-    /// `None` if every place is held by a connection that is in use.
+    /// Takes a slot for a new connection. Returns `None` if every slot is held by a connection that is in use.
     pub fn admit(&self) -> Option<Place> {
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|activity| !activity.is_closed.load(Ordering::SeqCst));
@@ -70,7 +71,7 @@ impl Place {
         self.0.clone()
     }
 
-    /// Whether the connection must close. If not, the task is woken when it must.
+    /// Returns whether the connection must close. If not, the task is woken when that changes.
     pub fn is_revoked(&self, task: &Context<'_>) -> bool {
         self.0.socket_task.register(task.waker());
         self.0.is_closed.load(Ordering::SeqCst)
@@ -133,7 +134,8 @@ mod tests {
     #[tokio::test]
     async fn an_idle_connection_makes_room_and_one_in_use_does_not() {
         let connections = NodeConnections::new(2, Duration::from_secs(60));
-        let (busy, idle) = (connections.admit().unwrap(), connections.admit().unwrap());
+        let busy = connections.admit().unwrap();
+        let idle = connections.admit().unwrap();
         busy.activity().note_message();
         let newcomer = connections.admit().unwrap();
         assert_eq!([&busy, &idle, &newcomer].map(is_revoked), [false, true, false]);

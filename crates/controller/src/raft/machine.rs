@@ -155,7 +155,7 @@ impl Machine {
 
     async fn stamp(&self, identity: Option<&Identity>) -> io::Result<()> {
         let Some(identity) = identity else { return Ok(()) };
-        identity.stamp(&self.directory).await.map_err(|error| match error {
+        identity.save_to(&self.directory).await.map_err(|error| match error {
             DirectoryError::Unusable { source, .. } => self.files.fail(source),
             mismatch => self.files.failure.report(ControllerError::Directory(mismatch.into())),
         })

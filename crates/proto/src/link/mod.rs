@@ -1,12 +1,13 @@
-//! A broker's link to the controller quorum: its registration, heartbeats, requests and committed images.
+//! A broker's client for the controller quorum: registration, heartbeats, requests and committed metadata images.
 //!
-//! The link attends every voter (`attend`), and so learns at once which of them is active. It follows that one's log
-//! (`follow`), unless that log has gone back (`continuity`), and sends requests there (`call`).
+//! The link sends heartbeats to every voter (`heartbeat`), and so learns at once which of them is active. It fetches
+//! the metadata log from that voter (`metadata_fetcher`), checks that the log was not rolled back (`rollback`), and
+//! sends requests there (`request`).
 
-mod attend;
-mod call;
-mod continuity;
-mod follow;
+mod heartbeat;
+mod metadata_fetcher;
+mod request;
+mod rollback;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,7 +23,7 @@ use tokio::sync::{SetOnce, watch};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::continuity::Continuity;
+use self::rollback::RollbackDetector;
 use crate::channel::Channel;
 use crate::controller::v1::Identity;
 use crate::controller::v1::controller_client::ControllerClient;
@@ -35,7 +36,7 @@ pub struct LinkConfig {
     pub directory: Arc<DataDirectory>,
 }
 
-/// The link closes when its last clone is dropped.
+/// A handle to the link. The link closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct ControllerLink {
     link: Arc<Link>,
@@ -45,19 +46,19 @@ pub struct ControllerLink {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
     pub reply: Reply,
-    /// An image at this position or later shows the outcome.
+    /// An image at this position or later shows the request's effect.
     pub position: Position,
-    /// Whether an earlier copy of the request may have been applied, so that the reply is to a repetition.
+    /// Whether an earlier attempt may have been applied, in which case this is the reply to a duplicate.
     pub repeated: bool,
 }
 
-/// Why the broker cannot go on.
+/// A fatal error, after which the broker must stop.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LinkError {
-    /// The controllers are another cluster's, or the stamp cannot be written.
+    /// The controllers belong to another cluster, or the cluster's identity cannot be stored.
     #[error(transparent)]
     Directory(Arc<DirectoryError>),
-    /// Another process runs with this id, for instance.
+    /// The registration was refused, for example because another process runs with this id.
     #[error("the controller refuses this broker: {0}")]
     Refused(Refusal),
     #[error("another process has registered as broker {0}; give each broker its own node.id")]
@@ -86,12 +87,13 @@ pub enum CallError {
 }
 
 impl ControllerLink {
-    /// Starts to send heartbeats, register and follow. The tasks run on `runtime`; the methods may be used from any.
+    /// Starts to send heartbeats, register and fetch metadata. The tasks run on `runtime`, and the methods may be
+    /// called from any runtime.
     pub fn start(config: LinkConfig, runtime: &Handle) -> Self {
         let link = Arc::new(Link {
-            continuity: Continuity::open(&config.directory),
+            rollback_detector: RollbackDetector::open(&config.directory),
             config,
-            claims: watch::Sender::default(),
+            controllers: watch::Sender::default(),
             images: watch::Sender::default(),
             applied: watch::Sender::default(),
             epoch: SetOnce::new(),
@@ -99,37 +101,39 @@ impl ControllerLink {
             closed: CancellationToken::new(),
         });
         for (&voter, address) in &link.config.voters {
-            link.spawn(runtime, attend::run(link.clone(), voter, address.clone()));
+            link.spawn(runtime, heartbeat::run(link.clone(), voter, address.clone()));
         }
-        link.spawn(runtime, follow::run(link.clone()));
-        link.spawn(runtime, continuity::save_applied(link.clone()));
+        link.spawn(runtime, metadata_fetcher::run(link.clone()));
+        link.spawn(runtime, rollback::save_applied(link.clone()));
         link.spawn(runtime, link.clone().stay_registered());
         Self { _close: Arc::new(link.closed.clone().drop_guard()), link }
     }
 
-    /// Waits for this process's registration, however long that takes. By then the directory has the cluster's stamp.
+    /// Waits for this process's registration, without a timeout. By then the data directory has the cluster's identity.
     pub async fn registered(&self) -> BrokerEpoch {
         *self.link.epoch.wait().await
     }
 
-    /// Waits for a reason why the broker must stop. The link has closed by then.
+    /// Waits for a fatal error. The link has closed by then.
     pub async fn failed(&self) -> LinkError {
         self.link.failure.wait().await.clone()
     }
 
-    /// The committed images, starting with an empty one. Their position never goes back.
+    /// Subscribes to the committed images, starting with an empty one. Their position never decreases.
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
         self.link.images.subscribe()
     }
 
-    /// Whether the published images are shown to descend from what this data directory has applied before. It is
-    /// false if the directory has no record of that, or if the controller's lineage does not reach back far enough.
-    /// It is set before the image that decides it is published, and once false after an image it stays so.
+    /// Returns whether the published images are known to descend from the metadata that this data directory applied
+    /// earlier. This is false if the directory has no record of that, or if the controller's lineage does not reach
+    /// back far enough. The value is set before the image that decides it is published. Once it is false after an
+    /// image, it stays false.
     pub fn is_continuous(&self) -> bool {
-        self.link.continuity.is_shown()
+        self.link.rollback_detector.is_verified()
     }
 
-    /// Sets the position that heartbeats report. A fenced broker reports it at once, since that may unfence it.
+    /// Sets the applied position that heartbeats report. A fenced broker sends a heartbeat at once, because that may
+    /// unfence it.
     pub fn applied(&self, position: Position) {
         let id = self.link.config.registration.id;
         let fenced = self.link.images.borrow().brokers.get(&id).is_some_and(|it| it.state == BrokerState::Fenced);
@@ -139,8 +143,8 @@ impl ControllerLink {
         });
     }
 
-    /// Has the active controller decide a request. It is repeated across failovers, and while the controller answers
-    /// [`NotYet`](RefusalKind::NotYet).
+    /// Sends a request to the active controller. The request is retried across failovers, and while the controller
+    /// answers [`NotYet`](RefusalKind::NotYet).
     pub async fn call(&self, request: Request, timeout: Duration) -> Result<Answer, CallError> {
         self.link.decide(&request, timeout).await
     }
@@ -150,48 +154,42 @@ impl ControllerLink {
     }
 
     pub fn active_controller(&self) -> Option<NodeId> {
-        self.link.claims.borrow().active().map(|active| active.voter)
+        self.link.controllers.borrow().active().map(|active| active.voter)
     }
 
-    /// Ends the heartbeats, which tells the controllers that this broker is gone. It then blocks to record the last
-    /// image that the broker was given.
+    /// Ends the heartbeats, which tells the controllers that this broker is gone. Then blocks to record the last image
+    /// that the broker received.
     pub fn close(&self) {
         self.link.closed.cancel();
-        continuity::save_latest(&self.link);
+        rollback::save_latest(&self.link);
     }
 }
 
-impl CallError {
-    pub fn certainly_not_applied(&self) -> bool {
-        *self == Self::NotApplied
-    }
-}
-
-/// How long a starting broker waits for the controller before it says so.
-const QUIET_WAIT: Duration = Duration::from_secs(3);
+/// A starting broker logs a message after it has waited this long for the controller.
+const LOG_WAIT_AFTER: Duration = Duration::from_secs(3);
 
 struct Link {
     config: LinkConfig,
-    continuity: Continuity,
-    claims: watch::Sender<Claims>,
+    rollback_detector: RollbackDetector,
+    controllers: watch::Sender<ActiveControllers>,
     images: watch::Sender<Arc<Image>>,
-    /// Its receivers are woken only when a heartbeat is due at once.
+    /// The receivers are notified only when a heartbeat must be sent at once.
     applied: watch::Sender<Position>,
     epoch: SetOnce<BrokerEpoch>,
     failure: SetOnce<LinkError>,
     closed: CancellationToken,
 }
 
-/// The voters that say they are active. A frozen or isolated one goes on saying so.
+/// The voters that report themselves as active. A frozen or isolated voter may still be listed after it was deposed.
 #[derive(Default)]
-struct Claims {
-    by_voter: BTreeMap<NodeId, Claim>,
-    /// The latest leadership that was ever claimed. All earlier ones are over.
+struct ActiveControllers {
+    by_voter: BTreeMap<NodeId, ActiveController>,
+    /// The highest term and voter that were ever reported as active. All earlier leaderships are over.
     latest: (u64, NodeId),
 }
 
 #[derive(Clone)]
-struct Claim {
+struct ActiveController {
     voter: NodeId,
     term: u64,
     /// Counts the connections to this voter.
@@ -199,14 +197,14 @@ struct Claim {
     client: ControllerClient<Channel>,
 }
 
-impl Claims {
-    fn active(&self) -> Option<&Claim> {
+impl ActiveControllers {
+    fn active(&self) -> Option<&ActiveController> {
         let (term, voter) = self.latest;
-        self.by_voter.get(&voter).filter(|claim| claim.term == term)
+        self.by_voter.get(&voter).filter(|controller| controller.term == term)
     }
 }
 
-impl Claim {
+impl ActiveController {
     fn key(&self) -> (NodeId, u64, u64) {
         (self.voter, self.term, self.session)
     }
@@ -223,37 +221,39 @@ impl Link {
 
     fn fail(&self, error: LinkError) {
         self.closed.cancel();
-        // The first failure is the cause of any other.
+        // Only the first failure is kept, because it causes any later one.
         let _ = self.failure.set(error);
     }
 
-    fn set_claim(&self, voter: NodeId, claim: Option<Claim>) {
-        self.claims.send_if_modified(|claims| {
-            let before = claims.active().map(Claim::key);
-            claims.by_voter.remove(&voter);
-            if let Some(claim) = claim {
-                claims.latest = claims.latest.max((claim.term, voter));
-                claims.by_voter.insert(voter, claim);
+    fn set_active(&self, voter: NodeId, controller: Option<ActiveController>) {
+        self.controllers.send_if_modified(|controllers| {
+            let before = controllers.active().map(ActiveController::key);
+            controllers.by_voter.remove(&voter);
+            if let Some(controller) = controller {
+                controllers.latest = controllers.latest.max((controller.term, voter));
+                controllers.by_voter.insert(voter, controller);
             }
-            claims.active().map(Claim::key) != before
+            controllers.active().map(ActiveController::key) != before
         });
     }
 
     /// Waits until there is an active controller.
-    async fn active(&self) -> Claim {
-        let mut claims = self.claims.subscribe();
+    async fn active(&self) -> ActiveController {
+        let mut controllers = self.controllers.subscribe();
         loop {
-            if let Some(claim) = claims.borrow_and_update().active() {
-                return claim.clone();
+            if let Some(controller) = controllers.borrow_and_update().active() {
+                return controller.clone();
             }
-            let _ = claims.changed().await;
+            let _ = controllers.changed().await;
         }
     }
 
-    /// Waits until another controller is active, or this one can be reached only through a new connection.
-    async fn superseded(&self, claim: &Claim) {
-        let other = |claims: &Claims| claims.active().is_some_and(|active| active.key() != claim.key());
-        let _ = self.claims.subscribe().wait_for(other).await;
+    /// Waits until another controller is active, or until the connection to this one has been replaced.
+    async fn superseded(&self, controller: &ActiveController) {
+        let other = |controllers: &ActiveControllers| {
+            controllers.active().is_some_and(|active| active.key() != controller.key())
+        };
+        let _ = self.controllers.subscribe().wait_for(other).await;
     }
 
     async fn stay_registered(self: Arc<Self>) {
@@ -286,9 +286,9 @@ impl Link {
         tokio::pin!(registration);
         tokio::select! {
             outcome = &mut registration => return outcome,
-            () = sleep(QUIET_WAIT) => {}
+            () = sleep(LOG_WAIT_AFTER) => {}
         }
-        let active = self.claims.borrow().active().map(|claim| claim.voter);
+        let active = self.controllers.borrow().active().map(|controller| controller.voter);
         if let Some(voter) = active {
             tracing::info!("waiting for controller {voter} to register this broker");
         } else {

@@ -1,4 +1,4 @@
-//! The heartbeat stream to one voter, and what that voter says of itself in return.
+//! Sends broker heartbeats to one voter, and learns from the replies whether that voter is the active controller.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,59 +9,62 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
-use super::{Claim, Link, LinkError, continuity};
+use super::{ActiveController, Link, LinkError, rollback};
+use crate::backoff::Backoff;
 use crate::channel::{self, Channel, MAX_MESSAGE_BYTES};
 use crate::controller::v1::controller_client::ControllerClient;
 use crate::controller::v1::{Heartbeat, Standing};
 use crate::json;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// A voter that comes back is attended within this time, well before it could miss this broker.
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this many unanswered heartbeats, the connection may lead nowhere: one end has a new IP address, perhaps.
+/// The longest delay lets a restarted voter get heartbeats well before this broker's session could expire.
+const RETRY_BACKOFF: Backoff = Backoff::gradual(Duration::from_millis(10), Duration::from_millis(250));
+const FIRST_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this many unanswered heartbeats, a second connection is opened. The first may be dead, for example because one
+/// end has a new IP address.
 const UNANSWERED_HEARTBEATS: u32 = 3;
 
 pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
-    let attendance = Attendance { link, voter, address };
-    let link = &attendance.link;
-    let patience = link.config.heartbeat_interval * UNANSWERED_HEARTBEATS;
+    let task = HeartbeatTask { link, voter, address };
+    let link = &task.link;
+    let reply_timeout = link.config.heartbeat_interval * UNANSWERED_HEARTBEATS;
     let mut warned = false;
     let mut term_check = JoinSet::new();
-    let mut session = attendance.open(0).await;
+    let mut session = task.open(0).await;
     loop {
-        match attendance.judge(&session).await {
-            Ok(claim) => {
-                link.set_claim(voter, claim.clone());
+        match task.check_status(&session).await {
+            Ok(controller) => {
+                link.set_active(voter, controller.clone());
                 term_check.try_join_next();
-                if let Some(outdated) = claim.filter(|claim| (claim.term, voter) < link.claims.borrow().latest)
+                if let Some(outdated) =
+                    controller.filter(|controller| (controller.term, voter) < link.controllers.borrow().latest)
                     && term_check.is_empty()
                 {
-                    term_check.spawn(continuity::check_term(link.clone(), outdated));
+                    term_check.spawn(rollback::check_term(link.clone(), outdated));
                 }
             }
-            // A broker that is serving has more to lose by stopping than by ignoring strangers.
+            // A registered broker ignores a misconfigured or foreign voter, because stopping would do more harm.
             Err(error) if link.epoch.initialized() => {
-                link.set_claim(voter, None);
+                link.set_active(voter, None);
                 if !std::mem::replace(&mut warned, true) {
-                    tracing::error!("ignoring controller {voter} at {}: {error}", attendance.address);
+                    tracing::error!("ignoring controller {voter} at {}: {error}", task.address);
                 }
             }
             Err(error) => return link.fail(error),
         }
         let next = session.number + 1;
-        // The old connection stays open until the new one works, since closing it would announce this broker's death.
+        // The old connection stays open until the new one works, because the controller fences a broker that closes its
+        // last connection.
         let replacement = async {
-            sleep(patience).await;
-            attendance.open(next).await
+            sleep(reply_timeout).await;
+            task.open(next).await
         };
         tokio::select! {
             biased;
             standing = session.standings.message() => match standing {
                 Ok(Some(standing)) => session.standing = standing,
                 Ok(None) | Err(_) => {
-                    link.set_claim(voter, None);
-                    session = attendance.open(next).await;
+                    link.set_active(voter, None);
+                    session = task.open(next).await;
                 }
             },
             replacement = replacement => session = replacement,
@@ -69,49 +72,49 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
     }
 }
 
-struct Attendance {
+struct HeartbeatTask {
     link: Arc<Link>,
     voter: NodeId,
     address: Address,
 }
 
-struct Session {
+struct HeartbeatStream {
     number: u64,
     client: ControllerClient<Channel>,
     standings: Streaming<Standing>,
-    /// The latest of them.
+    /// The voter's latest status.
     standing: Standing,
 }
 
-impl Attendance {
-    /// Dials until the voter answers, the first time without delay.
-    async fn open(&self, number: u64) -> Session {
-        let mut pause = FIRST_PAUSE;
+impl HeartbeatTask {
+    /// Connects until the voter answers. The first attempt has no delay.
+    async fn open(&self, number: u64) -> HeartbeatStream {
+        let mut backoff = RETRY_BACKOFF;
         loop {
-            // From the start of the attempt, so that one which timed out and was closed has a successor at once.
-            let next = sleep(pause);
+            // The delay counts from the start of the attempt, so that an attempt which timed out is replaced at once.
+            let next = sleep(backoff.next_delay());
             match self.try_open(number).await {
                 Ok(session) => return session,
                 Err(error) => tracing::debug!("cannot attend controller {}: {error}", self.voter),
             }
             next.await;
-            pause = (pause * 5 / 4).min(LONGEST_PAUSE);
         }
     }
 
-    async fn try_open(&self, number: u64) -> Result<Session, Box<dyn std::error::Error + Send + Sync>> {
+    async fn try_open(&self, number: u64) -> Result<HeartbeatStream, Box<dyn std::error::Error + Send + Sync>> {
         let channel = channel::connect(&self.address, &self.link.config.credentials).await?;
         let mut client = ControllerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
             let mut standings = client.attend(heartbeats(self.link.clone())).await?.into_inner();
             let standing = standings.message().await?.ok_or("it hung up")?;
-            Ok(Session { number, client, standings, standing })
+            Ok(HeartbeatStream { number, client, standings, standing })
         };
-        timeout(GREETING_TIMEOUT, greeting).await?
+        timeout(FIRST_REPLY_TIMEOUT, greeting).await?
     }
 
-    /// The voter's claim to be this cluster's active controller. The first such claim stamps the directory.
-    async fn judge(&self, session: &Session) -> Result<Option<Claim>, LinkError> {
+    /// Returns the voter if it reports that it is this cluster's active controller. The first such report stores the
+    /// cluster's identity in the data directory.
+    async fn check_status(&self, session: &HeartbeatStream) -> Result<Option<ActiveController>, LinkError> {
         let Standing { identity: Some(identity), term, active: true, voter } = &session.standing else {
             return Ok(None);
         };
@@ -122,8 +125,13 @@ impl Attendance {
                 wanted: self.voter,
             });
         }
-        identity.stamp(&self.link.config.directory).await.map_err(|error| LinkError::Directory(error.into()))?;
-        Ok(Some(Claim { voter: self.voter, term: *term, session: session.number, client: session.client.clone() }))
+        identity.save_to(&self.link.config.directory).await.map_err(|error| LinkError::Directory(error.into()))?;
+        Ok(Some(ActiveController {
+            voter: self.voter,
+            term: *term,
+            session: session.number,
+            client: session.client.clone(),
+        }))
     }
 }
 

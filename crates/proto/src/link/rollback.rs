@@ -1,7 +1,8 @@
-//! Keeps metadata that has gone back away from the broker.
+//! Detects that the controllers' metadata was rolled back, as by a restore from backup, before the broker applies it.
 //!
-//! The data directory records the last entry that the broker was given, and every whole image is held against that. A
-//! deposed controller may also show an old image or an old term, so those count only if a majority still follows it.
+//! The data directory records the last metadata entry that the broker received, and every full image is checked against
+//! it. A deposed controller may also show an old image or an old term, so these count as evidence only if a majority
+//! still follows that controller.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,27 +16,27 @@ use highwater_metadata::{Descent, EntryId, Image, Position};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use super::{Claim, Link, LinkError};
+use super::{ActiveController, Link, LinkError};
 use crate::controller::v1::{DecideRequest, DescribeQuorumRequest};
 use crate::json::{self, aside};
 
 const FILE: &str = "applied-metadata.json";
 const VERSION: u32 = 1;
-/// Keeps the file's fsync out of a failover, and lets a burst of entries share one.
+/// The delay keeps the file's fsync out of a failover, and lets a burst of entries share one fsync.
 const SAVE_DELAY: Duration = Duration::from_millis(100);
 const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Continuity {
+pub(super) struct RollbackDetector {
     file: PathBuf,
-    /// What the file held when this process started.
+    /// The entry that the file held when this process started.
     inherited: Option<EntryId>,
     /// The position in the file. The lock is held while the file is written.
     saved: Mutex<Position>,
-    shown: AtomicBool,
+    verified: AtomicBool,
 }
 
-impl Continuity {
+impl RollbackDetector {
     pub fn open(directory: &DataDirectory) -> Self {
         let file = directory.path().join(FILE);
         let inherited: Option<EntryId> = read_versioned(&file, VERSION).unwrap_or_else(|error| {
@@ -43,11 +44,11 @@ impl Continuity {
             None
         });
         let saved = Mutex::new(inherited.map(|entry| entry.position).unwrap_or_default());
-        Self { file, inherited, saved, shown: AtomicBool::new(false) }
+        Self { file, inherited, saved, verified: AtomicBool::new(false) }
     }
 
-    pub fn is_shown(&self) -> bool {
-        self.shown.load(Ordering::SeqCst)
+    pub fn is_verified(&self) -> bool {
+        self.verified.load(Ordering::SeqCst)
     }
 
     fn save(&self, entry: EntryId) -> io::Result<()> {
@@ -64,27 +65,28 @@ impl Continuity {
     }
 }
 
-/// Whether a whole image from this voter may be published. One that only lags may not, and is no error.
-pub(super) async fn admit(link: &Link, claim: &Claim, image: &Image) -> Result<bool, LinkError> {
-    let continuity = &link.continuity;
+/// Returns whether a full image from this controller may be published. An image that merely lags is not published, and
+/// is not an error.
+pub(super) async fn check_image(link: &Link, controller: &ActiveController, image: &Image) -> Result<bool, LinkError> {
+    let rollback_detector = &link.rollback_detector;
     let published = link.images.borrow().entry_id();
-    let Some(known) = published.or(continuity.inherited) else { return Ok(true) };
+    let Some(known) = published.or(rollback_detector.inherited) else { return Ok(true) };
     let applied = known.position.0;
     match image.descent_from(known) {
-        Descent::Includes if published.is_none() => continuity.shown.store(true, Ordering::SeqCst),
+        Descent::Includes if published.is_none() => rollback_detector.verified.store(true, Ordering::SeqCst),
         Descent::Includes => {}
-        Descent::Unknown => continuity.shown.store(false, Ordering::SeqCst),
+        Descent::Unknown => rollback_detector.verified.store(false, Ordering::SeqCst),
         Descent::Diverged => {
             let evidence =
                 format!("their log lacks entry {applied} of term {}, which this broker has applied", known.term);
-            return Err(continuity.rolled_back(evidence));
+            return Err(rollback_detector.rolled_back(evidence));
         }
         Descent::Behind => {
-            return match confirmed_position(link, claim.clone()).await {
+            return match confirmed_position(link, controller.clone()).await {
                 Some(Position(end)) if end < applied => {
                     let evidence =
                         format!("their log ends at entry {end}, and this broker has applied entry {applied}");
-                    Err(continuity.rolled_back(evidence))
+                    Err(rollback_detector.rolled_back(evidence))
                 }
                 _ => Ok(false),
             };
@@ -93,22 +95,22 @@ pub(super) async fn admit(link: &Link, claim: &Claim, image: &Image) -> Result<b
     Ok(true)
 }
 
-/// The end of the committed log, if the voter can show that it still leads. It shows that for any request that changes
-/// nothing.
-async fn confirmed_position(link: &Link, mut claim: Claim) -> Option<Position> {
+/// Returns the end of the committed metadata log, if a majority confirms the controller's leadership. A request that
+/// changes nothing triggers that confirmation.
+async fn confirmed_position(link: &Link, mut controller: ActiveController) -> Option<Position> {
     let nothing = Request::Admin { request: AdminRequest::DeleteTopics(Vec::new()), validate_only: true };
     let request = DecideRequest { identity: link.identity(), request: json::encode(&nothing) };
-    let response = timeout(CONFIRMATION_TIMEOUT, claim.client.decide(request)).await.ok()?.ok()?.into_inner();
+    let response = timeout(CONFIRMATION_TIMEOUT, controller.client.decide(request)).await.ok()?.ok()?.into_inner();
     let reply: Reply = json::decode(response.reply?).await.ok()?;
     (!matches!(reply, Reply::Refused(_))).then_some(Position(response.position))
 }
 
-/// For a voter that claims an earlier leadership than the latest. The link follows no such voter, so it would never see
-/// its image. A voter describes the quorum only after a majority has confirmed its leadership.
-pub(super) async fn check_term(link: Arc<Link>, mut claim: Claim) {
-    let latest = link.claims.borrow().latest;
+/// Checks a voter that reports an older leadership than the latest known one. The link never fetches from such a voter,
+/// so its image would not be checked. A voter describes the quorum only after a majority has confirmed its leadership.
+pub(super) async fn check_term(link: Arc<Link>, mut controller: ActiveController) {
+    let latest = link.controllers.borrow().latest;
     let request = DescribeQuorumRequest { identity: link.identity() };
-    if let Ok(Ok(response)) = timeout(CONFIRMATION_TIMEOUT, claim.client.describe_quorum(request)).await
+    if let Ok(Ok(response)) = timeout(CONFIRMATION_TIMEOUT, controller.client.describe_quorum(request)).await
         && let Some(status) = response.into_inner().status
         && let Ok(QuorumStatus { term, leader, .. }) = json::decode(status).await
         && (term, leader) < latest
@@ -118,11 +120,11 @@ pub(super) async fn check_term(link: Arc<Link>, mut claim: Claim) {
             "controller {leader} leads in term {term}, and this broker has followed controller {latest_leader} in term \
              {latest_term}"
         );
-        save_and_fail(&link, link.continuity.rolled_back(evidence)).await;
+        save_and_fail(&link, link.rollback_detector.rolled_back(evidence)).await;
     }
 }
 
-/// Keeps the file up to date. A full disk only makes it late.
+/// Keeps the file up to date. A full disk only delays the write.
 pub(super) async fn save_applied(link: Arc<Link>) {
     let mut images = link.images.subscribe();
     loop {
@@ -135,7 +137,7 @@ pub(super) async fn save_applied(link: Arc<Link>) {
             sleep(SAVE_DELAY).await;
         }
         let saver = link.clone();
-        match aside(move || saver.continuity.save(entry)).await {
+        match aside(move || saver.rollback_detector.save(entry)).await {
             Ok(()) => _ = images.changed().await,
             Err(error) => {
                 debug!("cannot write {FILE}: {error}");
@@ -145,25 +147,25 @@ pub(super) async fn save_applied(link: Arc<Link>) {
     }
 }
 
-/// Brings the file up to date at once. It blocks.
+/// Updates the file at once. This call blocks.
 pub(super) fn save_latest(link: &Link) {
     let entry = link.images.borrow().entry_id();
     if let Some(entry) = entry.filter(|entry| may_save(link, *entry))
-        && let Err(error) = link.continuity.save(entry)
+        && let Err(error) = link.rollback_detector.save(entry)
     {
         warn!("cannot write {FILE}: {error}");
     }
 }
 
-/// Saves first, so that a restart comes to the same conclusion.
+/// Saves the latest entry and then fails the link, so that a restart detects the same rollback.
 pub(super) async fn save_and_fail(link: &Arc<Link>, error: LinkError) {
     let saver = link.clone();
     aside(move || save_latest(&saver)).await;
     link.fail(error);
 }
 
-/// The next start takes the directory to be in line with the saved entry. If the entry's descent is not shown, that is
-/// true only once the broker has applied it.
+/// Returns whether `entry` may be saved. The next start assumes that the data directory matches the saved entry. If the
+/// entry is not known to descend from the previous one, that holds only after the broker has applied it.
 fn may_save(link: &Link, entry: EntryId) -> bool {
-    link.continuity.is_shown() || *link.applied.borrow() >= entry.position
+    link.rollback_detector.is_verified() || *link.applied.borrow() >= entry.position
 }
