@@ -1,4 +1,4 @@
-//! What the parts of a controller share for as long as it runs.
+//! The state that the parts of a controller share for as long as it runs.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use crate::Status;
 use crate::error::ControllerError;
-use crate::raft::{Committed, FOLDER, Phase};
-use crate::service::Health;
+use crate::raft::{AppliedState, FOLDER, Phase};
+use crate::service::HeartbeatReceiver;
 
 pub(crate) struct Context {
     pub id: NodeId,
@@ -27,19 +27,19 @@ pub(crate) struct Context {
     pub settings: Arc<Settings>,
     pub timing: Timing,
     pub clock: Arc<AwakeClock>,
-    pub health: Health,
+    pub heartbeats: HeartbeatReceiver,
     pub phase: watch::Sender<Phase>,
-    pub committed: watch::Sender<Committed>,
+    pub committed: watch::Sender<AppliedState>,
     pub status: watch::Sender<Status>,
     /// The term in which this voter is the active controller, if it is.
     pub active: watch::Sender<Option<u64>>,
     pub ticked: Notify,
-    /// Woken at each tick, and when the leader or this voter's role may have changed.
+    /// This is notified at each tick, and when the leader or this voter's role may have changed.
     pub changed: Notify,
     last_led: Mutex<Option<Led>>,
 }
 
-/// The last time that this voter had a leader with a majority.
+/// The last time that this voter knew a leader with a majority.
 #[derive(Clone, Copy)]
 struct Led {
     leader: NodeId,
@@ -49,17 +49,17 @@ struct Led {
 
 pub(crate) struct Timing {
     pub tick: Duration,
-    /// How many ticks pass between the leader's heartbeats, which are most of what an idle quorum costs.
+    /// The number of ticks between Raft heartbeats. Heartbeats are most of an idle quorum's CPU use.
     pub ticks_per_heartbeat: u32,
     pub leader_silence: Duration,
     pub election_timeout: Duration,
-    /// Hearing nobody at all for this long means that this voter is the one that is cut off.
+    /// A voter that gets no message from any node for this long assumes that it is the one that is isolated.
     pub isolation: Duration,
 }
 
-/// A follower gives its leader up only after it has missed at least this many heartbeats.
+/// A follower considers its leader lost only after it has missed at least this many heartbeats.
 const HEARTBEATS_PER_SILENCE: u32 = 5;
-/// However long the timeouts are, a voter that starts soon hears its leader.
+/// This limit lets a starting voter hear from its leader soon, however long the timeouts are.
 const MOST_TICKS_PER_HEARTBEAT: u32 = 2;
 
 impl Timing {
@@ -68,7 +68,7 @@ impl Timing {
         let election_timeout = settings.get(keys::CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS);
         let session = settings.get(keys::BROKER_SESSION_TIMEOUT_MS);
         let isolation = (session / 3).max(settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS) * 3 / 2);
-        // When every broker is silent, only the heartbeats show that this voter is not the one that is cut off.
+        // When every broker is silent, only Raft heartbeats show that this voter is not isolated.
         let longest_pause = (leader_silence / HEARTBEATS_PER_SILENCE).min(isolation / 2);
         let tick = AwakeClock::TICK.min(longest_pause);
         let ticks_per_heartbeat = (longest_pause.div_duration_f64(tick) as u32).clamp(1, MOST_TICKS_PER_HEARTBEAT);
@@ -88,10 +88,11 @@ impl Context {
         credentials: Credentials,
         trial_program: Option<PathBuf>,
     ) -> Self {
-        let (timing, clock) = (Timing::new(&settings), Arc::new(AwakeClock::default()));
+        let timing = Timing::new(&settings);
+        let clock = Arc::new(AwakeClock::default());
         Self {
             id: directory.node_id(),
-            health: Health::new(&directory, &settings, &voters, timing.isolation, clock.clone()),
+            heartbeats: HeartbeatReceiver::new(&directory, &settings, &voters, timing.isolation, clock.clone()),
             timing,
             voters,
             credentials,
@@ -117,14 +118,15 @@ impl Context {
         ControllerError::storage(&self.folder(), error)
     }
 
-    /// `leader` is one that this voter is in touch with, or itself with a majority.
+    /// Publishes the voter's status. `leader` is a leader that this voter hears from, or this voter if a majority
+    /// follows it.
     pub fn set_role(&self, term: u64, leader: Option<NodeId>, now: Moment) {
         let mut last_led = self.last_led.lock();
         let before = *last_led;
         if let Some(leader) = leader {
             *last_led = Some(Led { leader, term, at: now });
         }
-        // An ordinary change of leader takes less, and is no reason to call a voter unready.
+        // A normal leader change takes less time than this, and should not make the voter unready.
         let ready = last_led.is_some_and(|led| now - led.at < self.timing.leader_silence);
         let was_ready = self.status.send_replace(Status { term, leader, active: false, ready }).ready;
         let same = before.is_some_and(|led| (Some(led.leader), led.term) == (leader, term));
@@ -133,7 +135,7 @@ impl Context {
                 tracing::warn!("this controller cannot reach a majority of the voters; nothing is decided without one");
             }
             Some(_) if same && !was_ready => tracing::info!("this controller has reached a majority again"),
-            // A new leader announces itself through the history.
+            // If this voter is the new leader, the history's event logs that instead.
             Some(leader) if !same && leader != self.id => {
                 tracing::info!("following controller {leader} in term {term}")
             }
@@ -141,19 +143,19 @@ impl Context {
         }
     }
 
-    /// Forgets the role of a voter that has stopped.
+    /// Clears the status of a voter that has stopped.
     pub fn clear_role(&self) {
         self.active.send_replace(None);
         self.status.send_modify(|status| *status = Status { term: status.term, ..Status::default() });
         *self.last_led.lock() = None;
     }
 
-    /// The controller's only timer while nothing happens.
+    /// Runs the tick loop, which is the only timer of an idle controller.
     pub async fn tick(&self) {
         loop {
             self.clock.tick();
             if !self.status.borrow().ready {
-                self.health.cut_off();
+                self.heartbeats.reset_session_timers();
             }
             self.ticked.notify_waiters();
             self.changed.notify_waiters();
@@ -162,7 +164,7 @@ impl Context {
     }
 }
 
-/// The wall-clock time that long ago.
+/// Returns the wall-clock time `duration` ago.
 pub(crate) fn ago(duration: Duration) -> Timestamp {
     SystemTime::now().checked_sub(duration).unwrap_or(SystemTime::UNIX_EPOCH).into()
 }

@@ -24,7 +24,7 @@ use crate::context::Context;
 use crate::error::{ControllerError, Failure};
 use crate::listener;
 use crate::raft::{self, Phase, RaftService, Store};
-use crate::service::{BrokerService, desk};
+use crate::service::{BrokerService, event_loop};
 
 pub struct ControllerConfig {
     pub directory: Arc<DataDirectory>,
@@ -32,7 +32,7 @@ pub struct ControllerConfig {
     pub voters: Voters,
     pub listener: TcpListener,
     pub guard: Arc<Guard>,
-    /// For the other voters.
+    /// The credentials for connecting to the other voters.
     pub credentials: Credentials,
     /// A program that has the subcommand [`TRIAL_READ_COMMAND`](crate::TRIAL_READ_COMMAND). Without one, some damage
     /// to the log is a panic.
@@ -51,25 +51,26 @@ pub struct Controller {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub term: u64,
-    /// The Raft leader, if this voter is in touch with one, or is one with a majority.
+    /// The Raft leader, if this voter hears from one or leads a majority itself.
     pub leader: Option<NodeId>,
     /// Whether this voter is the active controller.
     pub active: bool,
-    /// Whether it votes in a quorum that works. This stays true through a change of leader.
+    /// Whether this voter is part of a working quorum. This stays true through a normal leader change.
     pub ready: bool,
 }
 
 const QUEUED_REQUESTS: usize = 1024;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
-/// The pause grows to this while the disk fills again and again, as under a quota that the free space does not show.
+/// The retry delay grows to this while the disk keeps filling up, as under a quota that the free space does not show.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// With less room than this, a voter would fill its disk again at once.
+/// With less free space than this, a voter would fill its disk again at once.
 const RESUME_BYTES: u64 = 2 << 20;
 
 impl Controller {
     /// Opens the store and starts to serve, on the current runtime. That should carry no data load.
     ///
-    /// The future is boxed so that openraft's generic code is compiled in this crate, and not again in each that awaits it.
+    /// The future is boxed so that openraft's generic code is compiled in this crate, and not again in each that awaits
+    /// it.
     pub fn start(config: ControllerConfig) -> BoxFuture<'static, Result<Self, ControllerError>> {
         Box::pin(Self::open_and_start(config))
     }
@@ -86,9 +87,14 @@ impl Controller {
             Err(error) if !error.is_shortage() && error.damage().is_none() => return Err(error),
             store => store,
         };
-        let (failure, stop, stopped) = Default::default();
-        let controller = Self { context, failure, stop, stopped };
-        let (task, handle) = (tokio::spawn(controller.clone().run(listener, guard, store)), controller.clone());
+        let controller = Self {
+            context,
+            failure: Failure::default(),
+            stop: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+        };
+        let task = tokio::spawn(controller.clone().run(listener, guard, store));
+        let handle = controller.clone();
         tokio::spawn(async move {
             if let Err(error) = task.await.unwrap_or_else(|panic| Err(ControllerError::Broken(panic.to_string()))) {
                 handle.failure.report(error);
@@ -103,17 +109,18 @@ impl Controller {
         Status { active: self.context.active.borrow().is_some() && status.leader == Some(self.context.id), ..status }
     }
 
-    /// What this voter has applied.
+    /// Returns the latest image that this voter has applied.
     pub fn image(&self) -> Arc<Image> {
         self.context.committed.borrow().image.clone()
     }
 
-    /// Waits until the controller has stopped for good by itself. A shortage is no such case: it waits for that to pass.
+    /// Waits until the controller fails permanently. Running out of disk space or another resource does not count,
+    /// because the controller waits and resumes.
     pub async fn failed(&self) -> ControllerError {
         self.failure.wait().await
     }
 
-    /// Hands over, if this is the active controller, and closes the listener and the store.
+    /// Transfers leadership if this is the active controller, and then closes the listener and the store.
     pub async fn shutdown(&self) {
         self.stop.cancel();
         self.stopped.cancelled().await;
@@ -126,9 +133,9 @@ impl Controller {
         store: Result<Store, ControllerError>,
     ) -> Result<(), ControllerError> {
         let context = &self.context;
-        let (jobs, mut queue) = mpsc::channel(QUEUED_REQUESTS);
+        let (requests, mut queue) = mpsc::channel(QUEUED_REQUESTS);
         let raft = RaftServer::new(RaftService::new(context.clone()));
-        let brokers = ControllerServer::new(BrokerService { context: context.clone(), jobs });
+        let brokers = ControllerServer::new(BrokerService { context: context.clone(), requests });
         let sockets = CancellationToken::new();
         let _teardown = Teardown { context, sockets: &sockets };
         let (admitted, mut incoming) = mpsc::channel(1);
@@ -149,9 +156,10 @@ impl Controller {
     async fn vote_while_possible(
         &self,
         mut store: Result<Store, ControllerError>,
-        jobs: &mut mpsc::Receiver<desk::Job>,
+        requests: &mut mpsc::Receiver<event_loop::QueuedRequest>,
     ) -> Result<(), ControllerError> {
-        let (mut was_short, mut pause) = (false, Duration::ZERO);
+        let mut was_short = false;
+        let mut pause = Duration::ZERO;
         loop {
             let started = Instant::now();
             let outcome = match store {
@@ -159,7 +167,7 @@ impl Controller {
                     if std::mem::take(&mut was_short) {
                         tracing::info!("the shortage has passed, and the controller has opened its store");
                     }
-                    let outcome = self.vote(&store, jobs).await.map_err(|error| store.failure.or(error));
+                    let outcome = self.vote(&store, requests).await.map_err(|error| store.failure.or(error));
                     self.context.clear_role();
                     store.close().await;
                     outcome
@@ -191,7 +199,7 @@ impl Controller {
                 } else {
                     pause = if started.elapsed() < LONGEST_PAUSE { pause * 2 } else { Duration::ZERO };
                     pause = pause.clamp(SHORTAGE_PAUSE, LONGEST_PAUSE);
-                    self.room(pause).await;
+                    self.wait_for_free_space(pause).await;
                 }
                 Ok(())
             };
@@ -202,8 +210,12 @@ impl Controller {
         }
     }
 
-    /// Returns when the controller is to stop, or the voter has failed.
-    async fn vote(&self, store: &Store, jobs: &mut mpsc::Receiver<desk::Job>) -> Result<(), ControllerError> {
+    /// Runs the voter until the controller is told to stop or the voter fails.
+    async fn vote(
+        &self,
+        store: &Store,
+        requests: &mut mpsc::Receiver<event_loop::QueuedRequest>,
+    ) -> Result<(), ControllerError> {
         let Some(voter) = self.stop.run_until_cancelled(store.start()).await.transpose()? else { return Ok(()) };
         let stop = async {
             self.stop.cancelled().await;
@@ -213,11 +225,11 @@ impl Controller {
             () = stop => Ok(()),
             error = store.failure.wait() => Err(error),
             error = voter.run() => Err(error),
-            never = desk::run(&self.context, &voter, jobs) => match never {},
+            never = event_loop::run(&self.context, &voter, requests) => match never {},
         }
     }
 
-    async fn room(&self, pause: Duration) {
+    async fn wait_for_free_space(&self, pause: Duration) {
         sleep(pause).await;
         loop {
             let path = self.context.directory.path().to_owned();
@@ -229,7 +241,7 @@ impl Controller {
     }
 }
 
-/// Lets go of everything when the controller's task ends, also if it panics or its runtime is dropped.
+/// Releases everything when the controller's task ends, even if it panics or its runtime is dropped.
 struct Teardown<'a> {
     context: &'a Context,
     sockets: &'a CancellationToken,
@@ -239,7 +251,7 @@ impl Drop for Teardown<'_> {
     fn drop(&mut self) {
         self.sockets.cancel();
         self.context.clear_role();
-        // The voter refers to the context in turn.
+        // This breaks the reference cycle between the context and the voter.
         self.context.phase.send_replace(Phase::Closed);
     }
 }

@@ -1,4 +1,4 @@
-//! Why a controller stops.
+//! The errors that stop a controller.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -43,8 +43,8 @@ pub enum ControllerError {
 }
 
 impl ControllerError {
-    /// Whether a broker in the same process can go on with the other voters.
-    pub fn spares_broker(&self) -> bool {
+    /// Returns whether a broker in the same process can keep running with the other voters.
+    pub fn broker_can_continue(&self) -> bool {
         use io::ErrorKind::{InvalidData, Unsupported};
         matches!(self, Self::Storage { source, .. } if !matches!(source.kind(), InvalidData | Unsupported))
     }
@@ -57,12 +57,12 @@ impl ControllerError {
         matches!(self, Self::Storage { source, .. } if is_full(source))
     }
 
-    /// Whether it passes by itself.
+    /// Returns whether the error is a temporary lack of resources.
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(self, Self::Storage { source, .. } if is_shortage(source))
     }
 
-    /// What is wrong with the store, if it is damaged or went back.
+    /// Returns the cause if the store is damaged or was rolled back.
     pub(crate) fn damage(&self) -> Option<String> {
         match self {
             Self::Storage { source, .. } if is_damage(source) => Some(source.to_string()),
@@ -71,19 +71,19 @@ impl ControllerError {
     }
 }
 
-/// Holds the first error of a voter's storage, of which openraft would pass on only a description.
+/// Holds the first error of a voter's storage, because openraft passes on only its text.
 #[derive(Clone, Default)]
 pub(crate) struct Failure(Arc<SetOnce<ControllerError>>);
 
 impl Failure {
-    /// Returns an error to stop openraft with.
+    /// Records the error, and returns an I/O error that stops openraft.
     pub fn report(&self, error: ControllerError) -> io::Error {
         let description = io::Error::other(error.to_string());
         let _ = self.0.set(error);
         description
     }
 
-    /// The reported error, which is the cause of any `other`.
+    /// Returns the recorded error, which is the root cause, or else `other`.
     pub fn or(&self, other: ControllerError) -> ControllerError {
         self.0.get().cloned().unwrap_or(other)
     }
@@ -93,7 +93,7 @@ impl Failure {
     }
 }
 
-/// The error for a store that is not as it was written.
+/// Returns the error for a damaged store.
 pub(crate) fn damage(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
@@ -102,7 +102,7 @@ pub(crate) fn is_damage(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::InvalidData
 }
 
-/// A lack of space, file descriptors, memory or threads.
+/// Returns whether the error is a lack of disk space, file descriptors, memory or threads.
 pub(crate) fn is_shortage(error: &io::Error) -> bool {
     use io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
     is_full(error)

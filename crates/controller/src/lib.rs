@@ -1,16 +1,16 @@
-//! The controller: a Raft quorum that registers brokers, watches their health, and decides who leads each partition.
+//! The controller: a Raft quorum that registers brokers, tracks their heartbeats, and elects partition leaders.
 //!
-//! [`decisions`] is the pure core. `raft` replicates what it decides, and `service` connects it to the brokers.
+//! [`state`] is the pure state machine. `raft` replicates its decisions, and `service` connects it to the brokers.
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
 mod context;
 mod controller;
-pub mod decisions;
 mod error;
 mod listener;
 mod raft;
 mod service;
+pub mod state;
 
 pub use controller::{Controller, ControllerConfig, Status};
 pub use error::ControllerError;

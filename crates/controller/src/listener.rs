@@ -1,4 +1,5 @@
-//! The controller's listener. Its connections tell how they ended, which is evidence about the process at the far end.
+//! The controller's listener. Each connection records how it ended, because a close by the peer suggests that the
+//! peer's process is gone.
 
 use std::convert::Infallible;
 use std::io;
@@ -29,10 +30,10 @@ use tonic::transport::server::Connected;
 use tower::layer::util::{Identity, Stack};
 use tower::util::MapRequestLayer;
 
-/// What a request's handler knows of its connection.
+/// The state of a connection that its request handlers can see.
 #[derive(Clone, Default)]
 pub(crate) struct Connection {
-    /// Cancelled when the connection has ended, unless this side gave it up.
+    /// This is cancelled when the peer closes the connection, but not when this side abandons it.
     pub closed: CancellationToken,
     given_up: Arc<AtomicBool>,
     activity: Option<Arc<Activity>>,
@@ -45,19 +46,19 @@ pub(crate) struct Socket {
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
-/// An accept that fails, for want of file descriptors say, would fail again at once.
+/// After a failed accept, such as for lack of file descriptors, an immediate retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Several for each broker of a large cluster, since they all dial at once when a voter starts.
+/// This allows several for each broker of a large cluster, because they all connect at once when a voter starts.
 const LOBBY_PLACES: usize = 512;
-/// A broker has its heartbeats, the metadata and each of its requests on one connection.
+/// A broker uses one connection for its heartbeats, its metadata stream and all its requests.
 const MAX_STREAMS: u32 = 1024;
 
 static REFUSALS: Hush = Hush::new();
 
 type RequestFilter = MapRequestLayer<fn(Request<Body>) -> Request<Body>>;
 
-/// The gRPC server for the sockets that [`accept`] passes on.
+/// Returns the gRPC server for the sockets that [`accept`] passes on.
 pub(crate) fn server() -> Server<Stack<RequestFilter, Identity>> {
     channel::server().max_concurrent_streams(MAX_STREAMS).layer(RequestFilter::new(|request| {
         let activity = request.extensions().get::<Connection>().and_then(|connection| connection.activity.clone());
@@ -65,8 +66,8 @@ pub(crate) fn server() -> Server<Stack<RequestFilter, Identity>> {
     }))
 }
 
-/// Passes on the connections of those who may act as nodes. They break when `stopping` is cancelled: a graceful end
-/// would wait for streams that never finish.
+/// Accepts connections, and passes on those that authenticate as nodes. They are aborted when `stopping` is cancelled,
+/// because a graceful shutdown would wait for streams that never end.
 pub(crate) async fn accept(
     context: &Arc<crate::context::Context>,
     listener: TcpListener,
@@ -100,7 +101,8 @@ pub(crate) async fn accept(
             }
         };
         logged = false;
-        let (shared, image) = (shared.clone(), context.committed.borrow().image.clone());
+        let shared = shared.clone();
+        let image = context.committed.borrow().image.clone();
         let end = Box::pin(stopping.clone().cancelled_owned());
         logins.spawn(stopping.clone().run_until_cancelled_owned(async move {
             let _ticket = ticket;
@@ -112,7 +114,8 @@ pub(crate) async fn accept(
             };
             let stream = lobby.host(entering).await??;
             let Some(place) = nodes.admit() else {
-                let (left_out, count) = (REFUSALS.allow()?, nodes.capacity());
+                let left_out = REFUSALS.allow()?;
+                let count = nodes.capacity();
                 tracing::warn!(
                     "refusing {address}: {count} nodes are connected to the controller, which is all that its share of \
                      the limit on open files allows{left_out}"
@@ -125,10 +128,12 @@ pub(crate) async fn accept(
     }
 }
 
-/// A handshake costs a signature before the caller has proved anything, and a flood of them must not delay Raft.
+/// Starts a thread for TLS handshakes. Each costs a signature before the peer is authenticated, and a flood of them
+/// must not delay Raft.
 fn handshake_thread(stopping: &CancellationToken) -> Handle {
     let started = Builder::new_current_thread().enable_time().build().and_then(|runtime| {
-        let (handle, stopped) = (runtime.handle().clone(), stopping.clone().cancelled_owned());
+        let handle = runtime.handle().clone();
+        let stopped = stopping.clone().cancelled_owned();
         std::thread::Builder::new().name("handshakes".into()).spawn(move || runtime.block_on(stopped)).map(|_| handle)
     });
     started.unwrap_or_else(|_| Handle::current())
@@ -139,7 +144,8 @@ impl Connection {
         request.extensions().get().cloned()
     }
 
-    /// Whether it ended by a timeout or a shutdown on this side, which says nothing of the peer's process.
+    /// Returns whether this side ended the connection by a timeout or a shutdown, which says nothing about the peer's
+    /// process.
     pub fn was_given_up(&self) -> bool {
         self.given_up.load(Ordering::Relaxed)
     }

@@ -181,7 +181,7 @@ async fn serve(
 async fn controller_failure(roles: &Roles) -> ControllerError {
     if let Some(controller) = roles.controller.get() {
         let error = controller.failed().await;
-        if !(roles.is_broker() && error.spares_broker()) {
+        if !(roles.is_broker() && error.broker_can_continue()) {
             return error;
         }
         error!("this node goes on as a broker only: {error}");

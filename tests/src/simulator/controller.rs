@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_controller::decisions::{Decider, DeciderConfig};
+use highwater_controller::state::{ControllerState, ControllerStateConfig};
 use highwater_metadata::protocol::{Heartbeat, RefusalKind, Reply, Request};
 use highwater_metadata::{Entry, Image, IncarnationId, Moment, NodeId, Position, Reason, Timestamp};
 
@@ -22,7 +22,7 @@ pub struct Quorum {
     pub active: Option<usize>,
     /// The image at each position.
     pub images: Vec<Arc<Image>>,
-    voters: Vec<Decider>,
+    voters: Vec<ControllerState>,
     calls: VecDeque<Request>,
     uncommitted: Option<Entry>,
     poll_at: Option<Moment>,
@@ -78,14 +78,14 @@ impl World {
 
     pub fn hear(&mut self, heartbeat: Heartbeat) {
         let now = self.agenda.moment();
-        self.voters_reached_by(heartbeat.id).for_each(|voter| voter.heard(heartbeat, now));
+        self.voters_reached_by(heartbeat.id).for_each(|voter| voter.handle_heartbeat(heartbeat, now));
         self.work();
     }
 
     /// The voters see a broker's connections close, and perhaps know that its process is gone.
     pub fn hang_up(&mut self, id: NodeId, incarnation: IncarnationId, is_gone: bool) {
         let now = self.agenda.moment();
-        let tell = if is_gone { Decider::process_gone } else { Decider::connection_closed };
+        let tell = if is_gone { ControllerState::process_gone } else { ControllerState::connection_closed };
         self.voters_reached_by(id).for_each(|voter| tell(voter, id, incarnation, now));
         self.agenda.within(0, 1, Event::Poll);
     }
@@ -136,7 +136,7 @@ impl World {
             self.commit()?;
         }
         let quorum = &mut self.quorum;
-        quorum.voters.iter_mut().for_each(Decider::deactivate);
+        quorum.voters.iter_mut().for_each(ControllerState::deactivate);
         restarted.for_each(|index| quorum.voters[index] = start_voter(&self.plan, index, self.agenda.moment()));
         (quorum.term, quorum.active, quorum.uncommitted) = (quorum.term + 1, None, None);
         quorum.calls.clear();
@@ -150,7 +150,7 @@ impl World {
             let previous = self.quorum.image().controller.as_ref().map(|controller| controller.id);
             let reason = previous.map_or(Reason::Started, |previous| Reason::ControllerDeposed { previous });
             if self.agenda.chance(30) {
-                self.quorum.voters[index].cut_off(now);
+                self.quorum.voters[index].reset_session_timers(now);
             }
             self.quorum.voters[index].activate(term, reason, now);
             self.quorum.active = Some(index);
@@ -178,20 +178,20 @@ impl World {
         self.check_entry(&before, &entry)
     }
 
-    fn voters_reached_by(&mut self, id: NodeId) -> impl Iterator<Item = &mut Decider> {
+    fn voters_reached_by(&mut self, id: NodeId) -> impl Iterator<Item = &mut ControllerState> {
         let (voters, network) = (self.quorum.voters.iter_mut().enumerate(), &self.network);
         voters.filter(move |(index, _)| network.reaches(Host::Broker(id), Host::Voter(*index))).map(|(_, voter)| voter)
     }
 }
 
-fn start_voter(plan: &Plan, index: usize, now: Moment) -> Decider {
+fn start_voter(plan: &Plan, index: usize, now: Moment) -> ControllerState {
     let settings = [
         ("broker.session.timeout.ms", plan.session_millis),
         ("leader.imbalance.check.interval.seconds", plan.rebalance_seconds),
     ];
     let overrides = settings.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect();
-    Decider::new(
-        DeciderConfig {
+    ControllerState::new(
+        ControllerStateConfig {
             node_id: voter_id(index),
             cluster_id: "simulated".to_owned(),
             overrides,

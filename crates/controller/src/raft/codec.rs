@@ -1,4 +1,4 @@
-//! Between openraft's types and the protobuf messages that are sent and stored in their place.
+//! Converts between openraft's types and the protobuf messages that are sent and stored.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use openraft::raft::{AppendEntriesResponse, VoteResponse};
 
 use super::{LeaderId, LogEntry, LogId, Membership, Types, Vote};
 
-/// A message lacks something that it must have.
+/// The error for a message that lacks a required field.
 #[derive(Debug, thiserror::Error)]
 #[error("a Raft message has no valid {0}")]
 pub(super) struct Malformed(pub &'static str);
@@ -72,7 +72,7 @@ pub(super) fn read_entry(entry: proto::Entry) -> Result<LogEntry, Malformed> {
     let payload = match entry.payload.ok_or(Malformed("payload"))? {
         entry::Payload::Blank(_) => EntryPayload::Blank,
         entry::Payload::Membership(membership) => EntryPayload::Membership(read_membership(membership)),
-        // The log would otherwise keep a whole receive buffer alive for each entry.
+        // The bytes are copied, or the log would keep a whole receive buffer alive for each entry.
         entry::Payload::Decision(decision) => {
             EntryPayload::Normal(proto::Decision { entry: Bytes::copy_from_slice(&decision.entry), ..decision })
         }

@@ -1,6 +1,6 @@
-//! The Raft log and vote in sled, with the guards that sled needs to be durable. No other module touches sled.
+//! Stores the Raft log and vote in sled, with the workarounds that sled needs to be durable. No other module uses sled.
 //!
-//! The database is read once, when it is opened. From then on one thread writes it, in the order of submission.
+//! The database is read once, when it is opened. From then on, one thread writes to it in the order of submission.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -27,7 +27,7 @@ pub(super) struct Disk {
     jobs: mpsc::Sender<Job>,
 }
 
-/// What the database held when it was opened.
+/// The contents of the database when it was opened.
 #[derive(Default)]
 pub(super) struct Contents {
     pub admission: proto::Admission,
@@ -42,7 +42,7 @@ pub(super) enum Change {
     Admission(proto::Admission),
     Vote(Vote),
     Committed(Option<LogId>),
-    /// The entries up to this one no longer count. They are removed later, while nothing else is to be written.
+    /// Purges the entries up to this one. They are physically removed later, while the writer is idle.
     Purged(LogId),
     Append(LogEntry),
     /// Removes the entries from this index on.
@@ -59,28 +59,29 @@ const ADMISSION: &[u8] = b"admission";
 const VOTE: &[u8] = b"vote";
 const COMMITTED: &[u8] = b"committed";
 const PURGED: &[u8] = b"purged";
-/// Followed by the entry's index and the chunk's number, both big-endian.
+/// The key prefix of log entries. The entry's index and the chunk's number follow, both big-endian.
 const ENTRIES: &[u8] = b"log/";
-/// sled moves a page of larger values to a file of its own, which it never syncs.
+/// Entries are split into chunks, because sled moves a page with larger values to a separate file that it never syncs.
 const CHUNK_BYTES: usize = 4096;
-/// How many chunks are removed before the queue is looked at again.
-const SWEPT_CHUNKS: usize = 16;
+/// The number of purged chunks to remove before the queue is checked again.
+const PURGE_BATCH_CHUNKS: usize = 16;
 const CACHE_BYTES: u64 = 1 << 20;
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 const QUEUED_JOBS: usize = 256;
 
 enum Job {
-    /// The changes are atomic. If somebody waits for them they are synced, and otherwise go along with the next sync.
+    /// Writes the changes atomically. With a callback they are synced at once, and otherwise with the next sync.
     Write(Vec<Change>, Option<Done>),
-    /// Syncs the record of what is synced, and takes the reserve again.
+    /// Syncs `controller.synced`, and refills the disk space reserve.
     Maintain,
-    /// The voter once acknowledged this entry, and the store lacks it.
+    /// Reports that the store lacks this entry, although the voter once acknowledged it.
     Lacks(LogId),
     Close,
 }
 
 impl Disk {
-    /// Blocks. The caller holds the lock of `directory`. A write that fails later is reported to `failure`.
+    /// Opens the database, which blocks. The caller must hold the lock of `directory`. Later write errors are reported
+    /// to `failure`.
     pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<(Self, Contents)> {
         let reserve = Reserve::for_disk_of(directory)?;
         let (database, mut contents, synced) = folder::open(directory, trial_program)?;
@@ -106,40 +107,40 @@ impl Disk {
         outcome.await.map_err(|_| stopped())?
     }
 
-    /// For changes that a crash may lose.
+    /// Writes changes that may be lost in a crash.
     pub async fn write_lazily(&self, changes: Vec<Change>) -> io::Result<()> {
         self.jobs.send(Job::Write(changes, None)).await.map_err(|_| stopped())
     }
 
-    /// A busy disk skips it.
+    /// Requests periodic maintenance, unless the queue is full.
     pub fn maintain(&self) {
         let _ = self.jobs.try_send(Job::Maintain);
     }
 
-    /// Puts on record that the store has lost an entry, and fails it.
+    /// Records that the store has lost an entry, and fails the store.
     pub async fn report_lost(&self, acknowledged: LogId) {
         let _ = self.jobs.send(Job::Lacks(acknowledged)).await;
     }
 
-    /// Returns when the database can be opened again.
+    /// Closes the database, and returns when it can be opened again.
     pub async fn close(&self) {
         let _ = self.jobs.send(Job::Close).await;
         self.jobs.closed().await;
     }
 }
 
-/// The state of the thread that writes.
+/// The state of the writer thread.
 struct Writer {
     directory: PathBuf,
     database: Database,
-    /// Of all that has been applied to the database, synced or not.
+    /// The summary of everything that has been applied to the database, synced or not.
     summary: Summary,
     synced: SyncedFile,
     reserve: Reserve,
 }
 
 impl Writer {
-    /// After a failure nothing more is written: what the disk holds is no longer known.
+    /// Runs the writer thread. It stops at the first error, because the state of the disk is then unknown.
     fn serve(mut self, mut queue: mpsc::Receiver<Job>, failure: &Failure) {
         let mut waiting = Vec::new();
         let mut is_disk_broken = false;
@@ -152,22 +153,24 @@ impl Writer {
             // sled syncs once more when it is dropped, and panics if that fails.
             std::mem::forget(self.database);
         } else {
-            // Before the queue, whose end tells `close` that sled's lock is free.
+            // The database closes before the queue is dropped, because that tells `close` that sled's lock is free.
             self.database.close();
         }
     }
 
-    /// Leaves in `waiting` those whom an error keeps from being answered.
+    /// Processes jobs until the close. After an error, `waiting` holds the callbacks that were not called.
     fn write_until_closed(&mut self, queue: &mut mpsc::Receiver<Job>, waiting: &mut Vec<Done>) -> io::Result<()> {
         self.maintain()?;
         let mut jobs = Vec::new();
-        let mut unswept = true;
+        let mut has_purged = true;
         while queue.blocking_recv_many(&mut jobs, QUEUED_JOBS) > 0 {
-            let (mut outcome, mut closing, mut maintaining) = (Ok(()), false, false);
+            let mut outcome = Ok(());
+            let mut closing = false;
+            let mut maintaining = false;
             for job in jobs.drain(..) {
                 match job {
                     Job::Write(changes, done) => {
-                        unswept |= changes.iter().any(|change| matches!(change, Change::Purged(_)));
+                        has_purged |= changes.iter().any(|change| matches!(change, Change::Purged(_)));
                         outcome = outcome.and_then(|()| self.apply(changes));
                         waiting.extend(done);
                     }
@@ -191,8 +194,8 @@ impl Writer {
             if maintaining {
                 self.maintain()?;
             }
-            while unswept && queue.is_empty() {
-                unswept = self.database.sweep()?;
+            while has_purged && queue.is_empty() {
+                has_purged = self.database.remove_purged()?;
             }
         }
         self.synced.sync()
@@ -224,7 +227,8 @@ impl Writer {
                     }
                 }
                 Change::Truncate(first) => {
-                    // The record goes back first. A crash in between then leaves a store that is ahead of it.
+                    // `controller.synced` is lowered first. A crash in between then leaves a store that is ahead of it,
+                    // which is allowed.
                     self.summary.truncate(first);
                     self.sync()?;
                     self.synced.sync()?;
@@ -240,21 +244,21 @@ impl Writer {
     fn sync(&mut self) -> io::Result<()> {
         self.database.sync()?;
         let synced = self.summary.to_synced();
-        // An empty store has nothing to record, and must not erase the vote of the one that it replaces.
+        // An empty store has nothing to record, and must not erase the vote of the store that it replaces.
         if synced.last.is_some() || synced.vote.is_some() { self.synced.write(synced) } else { Ok(()) }
     }
 
     fn maintain(&mut self) -> io::Result<()> {
         self.database.check_linked()?;
         self.synced.sync()?;
-        // These fail during a shortage, and are tried again at the next call.
+        // These fail while resources are short, and are retried at the next call.
         let _ = self.synced.restore();
         let _ = self.reserve.extend_log(&self.database.file);
         let _ = self.reserve.fill_spare(&self.directory);
         Ok(())
     }
 
-    /// The record then names the lost entry, so that a restart does not make the store pass for sound.
+    /// Writes the lost entry to `controller.synced`, so that the store is still rejected after a restart.
     fn record_loss(&mut self, acknowledged: LogId) -> io::Result<()> {
         self.synced.write(proto::Synced { last: Some(write_id(acknowledged)), ..self.summary.to_synced() })?;
         self.synced.sync()?;
@@ -267,7 +271,7 @@ pub(super) struct Database {
     tree: sled::Db,
     /// sled's own data file.
     file: File,
-    /// Held open, so that a commit needs no new file descriptor.
+    /// The folder is kept open, so that a commit needs no new file descriptor.
     blobs: rustix::fs::Dir,
 }
 
@@ -286,7 +290,8 @@ impl Database {
         }
     }
 
-    /// sled's own threads keep its file, and with it its lock, for a moment after the last handle is gone.
+    /// Closes the database and waits for its lock. sled's threads keep the file open for a moment after the last handle
+    /// is dropped.
     pub fn close(self) {
         let Self { tree, file, .. } = self;
         drop(tree);
@@ -305,7 +310,7 @@ impl Database {
                 self.path.ancestors().take(3).try_for_each(sync_directory)?;
             }
         }
-        // What a killed process wrote may be in the page cache alone, and is about to be taken as durable.
+        // The writes of a killed process may be only in the page cache, and are about to be treated as durable.
         self.sync()
     }
 
@@ -333,7 +338,7 @@ impl Database {
         Ok(contents)
     }
 
-    /// Joins the chunks of each entry from `first` on, and fails at a hole.
+    /// Joins the chunks of each entry from `first` on, and fails if one is missing.
     fn read_encoded_entries(&self, first: u64) -> io::Result<Vec<Vec<u8>>> {
         let mut entries: Vec<Vec<u8>> = Vec::new();
         for chunk in self.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
@@ -354,17 +359,17 @@ impl Database {
         Ok(self.tree.get(key).map_err(from_sled)?.map(|value| T::decode(&*value)).transpose()?)
     }
 
-    /// Removes a few purged chunks, and returns whether there may be more. In one batch they would hold up the next
-    /// entry, and sled would keep every page that it rewrites in memory until the end.
-    fn sweep(&self) -> io::Result<bool> {
+    /// Removes a few purged chunks, and returns whether there may be more. Removing all in one batch would delay the
+    /// next entry, and sled would keep every rewritten page in memory until the end.
+    fn remove_purged(&self) -> io::Result<bool> {
         let Some(purged) = self.get(PURGED)?.map(read_id) else { return Ok(false) };
         let keys = self.tree.range(chunk_key(0, 0)..chunk_key(purged.index + 1, 0)).keys();
-        let keys = keys.take(SWEPT_CHUNKS).collect::<Result<Vec<_>, _>>().map_err(from_sled)?;
+        let keys = keys.take(PURGE_BATCH_CHUNKS).collect::<Result<Vec<_>, _>>().map_err(from_sled)?;
         keys.iter().try_for_each(|key| self.tree.remove(key).map(drop)).map_err(from_sled)?;
-        Ok(keys.len() == SWEPT_CHUNKS)
+        Ok(keys.len() == PURGE_BATCH_CHUNKS)
     }
 
-    /// sled's `flush` only hands the data to the kernel.
+    /// Syncs the database. sled's own `flush` only hands the data to the kernel.
     fn sync(&mut self) -> io::Result<()> {
         self.tree.flush().map_err(from_sled)?;
         self.sync_blobs()?;
@@ -372,7 +377,7 @@ impl Database {
         self.check_linked()
     }
 
-    /// Chunks keep pages small, but sled may split a page late.
+    /// Syncs sled's blob files. Chunks keep pages small, but a page that sled splits late can still become a blob.
     fn sync_blobs(&mut self) -> io::Result<()> {
         let folder = self.path.join(BLOB_FOLDER);
         let mut any = false;
@@ -395,27 +400,27 @@ impl Database {
         Ok(())
     }
 
-    /// Writes to a deleted file succeed, and are gone at the next start.
+    /// Fails if the data file has been deleted. Writes to it would succeed, and be gone at the next start.
     fn check_linked(&self) -> io::Result<()> {
         if self.file.metadata()?.nlink() == 0 { Err(damage("its log's file has been deleted")) } else { Ok(()) }
     }
 }
 
-/// Has sled recover the database and read every page of it, in a process that ends next.
+/// Makes sled recover the database and read every page. The calling process must exit afterwards.
 pub(super) fn read_through(path: &Path) -> io::Result<()> {
-    // Never dropped, since sled would then sync, and a failure of that is a panic that would pass for damage.
+    // The database is never dropped. sled would sync on drop and panic if that failed, which would look like damage.
     let tree = std::mem::ManuallyDrop::new(open_tree(path)?);
     tree.iter().try_for_each(|pair| pair.map(drop)).map_err(from_sled)
 }
 
-/// Removes the files that sled writes anew if they are missing: its parameters, and its table of pages.
+/// Removes the files that sled rebuilds if they are missing: its configuration and its page table.
 pub(super) fn remove_derived_files(path: &Path) -> io::Result<()> {
     remove_files(path, |name| name == "conf" || name.starts_with("snap."))
 }
 
 fn open_tree(path: &Path) -> io::Result<sled::Db> {
     fs::create_dir_all(path)?;
-    // The trial read of a node that was killed may still be under way.
+    // The trial read of a node that was killed may still be running.
     if let Ok(file) = File::open(path.join(DATA_FILE)) {
         await_lock(&file);
     }
@@ -434,24 +439,25 @@ fn remove_files(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> io::Result<(
     Ok(())
 }
 
-/// Waits a while for nobody to hold sled's lock.
+/// Waits a limited time for sled's lock to be free.
 fn await_lock(file: &File) {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(1));
     }
-    // A child that is being started shares the descriptor, so closing it might not be enough.
+    // A child process that is being spawned shares the descriptor, so closing it might not release the lock.
     let _ = file.unlock();
 }
 
-/// Whatever the operating system did not cause comes from files that are not as sled wrote them.
+/// Converts a sled error. Any error that does not come from the operating system counts as damage.
 fn from_sled(error: sled::Error) -> io::Error {
     match error {
         sled::Error::Io(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound) => {
             damage("a file of its log is missing or cut short")
         }
         sled::Error::Io(error) => {
-            // sled copies an error by way of its debug form, such as `Os { code: 24, kind: ...`.
+            // sled clones an error through its debug text, such as `Os { code: 24, kind: ...`, so the code is parsed
+            // from that.
             let text = error.to_string();
             let number = text.split_once("Os { code: ").and_then(|(_, rest)| rest.split_once(',')?.0.parse().ok());
             number.filter(|_| !text.starts_with("could not acquire lock")).map_or(error, io::Error::from_raw_os_error)
@@ -460,7 +466,8 @@ fn from_sled(error: sled::Error) -> io::Error {
     }
 }
 
-/// Never reported as a full disk, which is retried: the kernel may have dropped the pages that it could not write.
+/// Wraps an fsync error so that it is never retried as a full disk. The kernel may have dropped the pages that it could
+/// not write.
 fn failed_sync(error: io::Error) -> io::Error {
     io::Error::other(format!("fsync failed: {error}"))
 }
@@ -495,8 +502,9 @@ mod tests {
         let mut writer = writer(root.path());
         let appends = [entry(1, 0, 100_000), entry(1, 1, 100_000), entry(1, 2, 10)].map(Change::Append);
         writer.apply(appends.into_iter().chain([Change::Purged(id(1, 1))]).collect()).unwrap();
-        let (database, mut steps) = (writer.database, 0);
-        while database.read().unwrap().entries == [entry(1, 2, 10)] && database.sweep().unwrap() {
+        let database = writer.database;
+        let mut steps = 0;
+        while database.read().unwrap().entries == [entry(1, 2, 10)] && database.remove_purged().unwrap() {
             steps += 1;
         }
         assert_eq!((steps, database.tree.scan_prefix(ENTRIES).count()), (3, 1));

@@ -1,73 +1,73 @@
-//! Watches the leader, and starts an election when the [`Vigil`] calls for one.
+//! Watches the Raft leader, and starts an election when the [`ElectionTimer`] calls for one.
 
 use std::time::Duration;
 
+use highwater_proto::backoff::Backoff;
 use openraft::raft::TransferLeaderRequest;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::vigil::{Departure, Vigil};
+use super::election_timer::{ElectionTimer, LeaderLoss};
 use super::{Vote, Voter, raft_id};
 
-/// Lets the other followers see the leader's connection close too.
-const SETTLE: Duration = Duration::from_millis(3);
-/// Each voter bids this much later than the one with the next lower id.
+/// This delay lets the other followers also see the leader's connection close.
+const BASE_DELAY: Duration = Duration::from_millis(3);
+/// Each voter starts its pre-vote this much later than the voter with the next lower id.
 const STAGGER: Duration = Duration::from_millis(25);
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(300);
+const RETRY_BACKOFF: Backoff = Backoff::gradual(Duration::from_millis(20), Duration::from_millis(300));
 
-pub(super) struct Watch {
-    pub vigil: Vigil,
-    /// Cancelled when the leader closes the connection over which it was last heard.
+pub(super) struct LeaderWatch {
+    pub election_timer: ElectionTimer,
+    /// This is cancelled when the leader closes the connection that carried its last message.
     pub leader_closed: Option<CancellationToken>,
 }
 
 impl Voter {
-    /// Runs for as long as the voter does.
+    /// Starts an election whenever there is no leader. This runs for as long as the voter does.
     pub(super) async fn campaign(&self) {
         loop {
-            self.until(|| self.may_bid()).await;
-            sleep(self.head_start_of_others()).await;
-            let mut pause = FIRST_PAUSE;
-            while self.may_bid() {
-                if self.vigil().bid(self.context.clock.now()) {
+            self.until(|| self.may_campaign()).await;
+            sleep(self.election_delay()).await;
+            let mut backoff = RETRY_BACKOFF;
+            while self.may_campaign() {
+                if self.election_timer().should_pre_vote(self.context.clock.now()) {
                     self.end_lease().await;
                     let _ = self.raft.trigger().elect(true).await;
                 }
                 tokio::select! {
-                    () = sleep(pause.mul_f64(1.0 + fastrand::f64() / 2.0)) => {}
-                    () = self.until(|| !self.may_bid()) => {}
+                    () = sleep(backoff.next_delay().mul_f64(1.0 + fastrand::f64() / 2.0)) => {}
+                    () = self.until(|| !self.may_campaign()) => {}
                 }
-                pause = (pause * 5 / 4).min(LONGEST_PAUSE);
             }
         }
     }
 
-    /// The vigil, brought up to date.
-    pub(super) fn vigil(&self) -> MappedMutexGuard<'_, Vigil> {
+    /// Updates the election timer, and returns it locked.
+    pub(super) fn election_timer(&self) -> MappedMutexGuard<'_, ElectionTimer> {
         let mut watch = self.watch.lock();
         if watch.leader_closed.take_if(|closed| closed.is_cancelled()).is_some() {
-            watch.vigil.departed(Departure::ConnectionClosed);
+            watch.election_timer.on_leader_lost(LeaderLoss::ConnectionClosed);
         }
-        watch.vigil.observe(self.log.vote(), self.context.clock.now());
-        MutexGuard::map(watch, |watch| &mut watch.vigil)
+        watch.election_timer.observe(self.log.vote(), self.context.clock.now());
+        MutexGuard::map(watch, |watch| &mut watch.election_timer)
     }
 
-    /// Called when a leader's message arrives, and not when the disk is done with it, which may take long.
-    pub(super) fn heard_leader(&self, vote: Vote, closed: Option<CancellationToken>) {
+    /// Records a message from the leader. This is called on arrival, because waiting for the disk could take long.
+    pub(super) fn on_leader_message(&self, vote: Vote, closed: Option<CancellationToken>) {
         if !vote.committed || self.log.vote().is_some_and(|own| own > vote) {
             return;
         }
-        self.context.health.heard_voter();
+        self.context.heartbeats.on_voter_message();
         let mut watch = self.watch.lock();
-        watch.vigil.heard(vote, self.context.clock.now());
+        watch.election_timer.on_leader_message(vote, self.context.clock.now());
         watch.leader_closed = closed;
         self.context.changed.notify_waiters();
     }
 
-    /// openraft neither asks for nor grants a vote for a while after it has heard a leader, unless that leader has
-    /// handed over. Once the vigil has given the leader up, this says so in its name, naming no successor.
+    /// Works around openraft's leader lease, during which it neither requests nor grants votes. Once our election timer
+    /// considers the leader lost, this ends the lease by feeding openraft a fake TransferLeader from the old leader to
+    /// itself.
     pub(super) async fn end_lease(&self) {
         if let Some(vote) = self.log.vote().filter(|vote| vote.committed && vote.leader_id.node_id != self.id()) {
             let request = TransferLeaderRequest::new(vote, vote.leader_id.node_id, None);
@@ -75,17 +75,18 @@ impl Voter {
         }
     }
 
-    fn may_bid(&self) -> bool {
-        self.votes() && self.leadership().is_none() && self.vigil().is_vacant(self.context.clock.now())
+    fn may_campaign(&self) -> bool {
+        self.votes() && self.leadership().is_none() && self.election_timer().is_leaderless(self.context.clock.now())
     }
 
-    fn head_start_of_others(&self) -> Duration {
-        let lost = self.vigil().last_leader().map(|(leader, _)| leader);
+    fn election_delay(&self) -> Duration {
+        let lost = self.election_timer().last_leader().map(|(leader, _)| leader);
         let voters = self.context.voters.keys().copied().map(raft_id);
-        SETTLE + STAGGER * voters.filter(|id| *id < self.id() && Some(*id) != lost).count() as u32
+        BASE_DELAY + STAGGER * voters.filter(|id| *id < self.id() && Some(*id) != lost).count() as u32
     }
 
-    /// Looks again at every tick, and whenever the leader, its connection or this voter's role changes.
+    /// Waits until `holds` is true. It is checked at every tick, and whenever the leader, its connection or this
+    /// voter's role changes.
     pub(super) async fn until(&self, holds: impl Fn() -> bool) {
         loop {
             let changed = self.context.changed.notified();
@@ -95,8 +96,8 @@ impl Voter {
             let closed = self.watch.lock().leader_closed.clone().unwrap_or_default();
             tokio::select! {
                 () = changed => {}
-                // The guard is not wanted, only the update, which takes the spent token away.
-                () = closed.cancelled() => drop(self.vigil()),
+                // The call is made only for its update, which removes the cancelled token.
+                () = closed.cancelled() => drop(self.election_timer()),
             }
         }
     }

@@ -1,6 +1,6 @@
-//! The `controller` folder as a whole: opening and checking it, keeping it private, and setting it aside.
+//! Opens and verifies the `controller` folder, keeps it private, and sets it aside.
 //!
-//! Each function takes the directory that holds the folder, and blocks.
+//! Each function takes the directory that contains the folder, and blocks.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
@@ -23,13 +23,13 @@ use crate::error::{damage, is_damage};
 pub(crate) const FOLDER: &str = "controller";
 pub(super) const LOG_FOLDER: &str = "log";
 pub(super) const SNAPSHOT_FILE: &str = "snapshot";
-/// Followed by the time in milliseconds.
+/// The time in milliseconds follows this prefix.
 const SET_ASIDE_PREFIX: &str = "controller.set-aside.";
 const MOST_SET_ASIDE: usize = 3;
 const SET_ASIDE_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 const GROUP_AND_OTHERS: u32 = 0o077;
 
-/// Opens the store, or fails with [`InvalidData`](io::ErrorKind::InvalidData) if it is not the one that was synced.
+/// Opens the store, or fails with [`InvalidData`](io::ErrorKind::InvalidData) if it does not match `controller.synced`.
 /// `trial_program` reads an existing log first. A log that fails is left with the bytes that it had.
 pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result<(Database, Contents, SyncedFile)> {
     let folder = directory.join(FOLDER);
@@ -47,7 +47,7 @@ pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result
         create_private(&folder)?;
     }
     keep_private(&folder);
-    // Before sled writes anything, since a later release's store is left as it is.
+    // The snapshot is read before sled writes anything, so that a later release's store is left unchanged.
     let snapshot = SnapshotFile::new(folder.join(SNAPSHOT_FILE)).read()?;
     let snapshot = snapshot.and_then(|snapshot| snapshot.meta.last_log_id);
 
@@ -70,7 +70,7 @@ pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result
     {
         tracing::warn!("{}: {error}; the log is read once more", folder.display());
         backup.restore()?;
-        // sled can do without these files, and the record shows whether what it then finds is complete.
+        // sled can rebuild these files, and `controller.synced` shows whether the result is complete.
         let removed = if synced.is_some() { disk::remove_derived_files(&log) } else { Ok(()) };
         opened = removed.and_then(|()| open_checked());
     }
@@ -84,7 +84,7 @@ pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result
         }
     };
     let recorded = backup.as_ref().map_or(Ok(()), LogBackup::discard).and_then(|()| {
-        // The vote of a store that was set aside stays on record until the new store has one.
+        // The vote of a store that was set aside stays in `controller.synced` until the new store has one.
         let found = contents.summary.to_synced();
         SyncedFile::create(directory, synced.filter(|_| found.last.is_none()).unwrap_or(found))
     });
@@ -101,7 +101,7 @@ pub(super) fn open(directory: &Path, trial_program: Option<&Path>) -> io::Result
     }
 }
 
-/// What the voter last synced, if that is known.
+/// Returns the contents of `controller.synced`, or the default if it is missing or damaged.
 pub(super) fn last_synced(directory: &Path) -> io::Result<Synced> {
     match synced::read(directory) {
         Err(error) if is_damage(&error) => Ok(Synced::default()),
@@ -109,7 +109,7 @@ pub(super) fn last_synced(directory: &Path) -> io::Result<Synced> {
     }
 }
 
-/// Moves the store out of the way, and returns where to, if there was one. Only its vote stays on record.
+/// Renames the store, if there is one, and returns its new path. Only its vote stays in `controller.synced`.
 pub(super) fn set_aside(directory: &Path) -> io::Result<Option<PathBuf>> {
     let vote = last_synced(directory)?.vote;
     let Timestamp(now) = SystemTime::now().into();
@@ -132,7 +132,8 @@ pub(super) fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(folder)
 }
 
-/// The store holds credentials. A node that does not own its files, and reaches them through a group, only warns.
+/// Hides the store from other users, because it holds credentials. This only warns if the node does not own the files,
+/// and uses them through a group.
 pub(super) fn keep_private(path: &Path) {
     if let Err(error) = make_private(path) {
         tracing::warn!("cannot keep other users from reading {}, which holds credentials: {error}", path.display());
@@ -165,7 +166,7 @@ fn open_log(path: &Path, trial_program: Option<&Path>) -> io::Result<(Database, 
     Database::open(path)
 }
 
-/// Holds the log against the snapshot and against the record of what was synced.
+/// Checks the log against the snapshot and against `controller.synced`.
 fn check(contents: &mut Contents, snapshot: Option<LogId>, synced: Option<Synced>) -> io::Result<()> {
     contents.summary.check(&synced.unwrap_or_default()).map_err(damage)?;
     let last = contents.entries.last().map(|entry| entry.log_id).or(contents.purged);
@@ -178,12 +179,12 @@ fn check(contents: &mut Contents, snapshot: Option<LogId>, synced: Option<Synced
     if let Some(purged) = contents.purged.filter(|purged| snapshot < Some(*purged)) {
         return Err(damage(format!("its log begins after entry {}, and no snapshot reaches that far", purged.index)));
     }
-    // This hint may have reached the disk before the snapshot that it belongs to.
+    // The committed index may have reached the disk before the snapshot that contains that entry.
     contents.committed = contents.committed.filter(|committed| Some(*committed) <= last.max(snapshot));
     Ok(())
 }
 
-/// A failure is only logged, and the next start tries again.
+/// Removes old set-aside stores. A failure is only logged, and the next start tries again.
 fn remove_old_set_aside(directory: &Path) {
     let Timestamp(now) = SystemTime::now().into();
     let folders = fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| {

@@ -1,4 +1,4 @@
-//! openraft's log store. It is read from memory and written through to the disk; snapshots keep it short.
+//! openraft's log store. Reads come from memory, and writes go through to the disk. Snapshots keep the log short.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -18,7 +18,7 @@ use super::disk::{Change, Disk};
 use super::{LogEntry, LogId, Types, Vote};
 use crate::error::Failure;
 
-/// One append carries no more than this, unless a single entry is larger.
+/// The size limit of one AppendEntries request, unless a single entry is larger.
 const APPEND_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl Memory {
 }
 
 impl Log {
-    /// Blocks.
+    /// Opens the log. This call blocks.
     pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<Self> {
         let (disk, stored) = Disk::open(directory, trial_program, failure)?;
         let memory = Memory {
@@ -67,17 +67,17 @@ impl Log {
         self.memory.lock().last()
     }
 
-    /// To be called about once a second.
+    /// Runs periodic maintenance. Call this about once a second.
     pub fn maintain(&self) {
         self.disk.maintain();
     }
 
     /// Fails the store if it lacks an entry that this voter has acknowledged to `leader`, as when the whole data
-    /// directory comes from a backup.
+    /// directory was restored from a backup.
     pub async fn check_acknowledged(&self, leader: Vote, acknowledged: LogId) -> io::Result<()> {
         let went_back = {
             let memory = self.memory.lock();
-            // Only a later leader may have removed the entry. A voter that is catching up knows of its loss.
+            // Only a later leader may have truncated the entry. A voter that is catching up already knows of its loss.
             memory.admission.stage() == Stage::Voting
                 && memory.vote <= Some(leader)
                 && memory.last() < Some(acknowledged)
@@ -93,25 +93,26 @@ impl Log {
         self.memory.lock().admission
     }
 
-    /// The cluster that an entry of this log creates, committed or not.
-    pub fn founding(&self) -> Option<Identity> {
+    /// Returns the identity in the entry that creates the cluster, if this log has that entry, committed or not.
+    pub fn cluster_identity(&self) -> Option<Identity> {
         self.memory.lock().entries.values().find_map(|entry| match &entry.payload {
             EntryPayload::Normal(decision) => decision.founding.clone(),
             _ => None,
         })
     }
 
-    /// Gives an empty store its first contents, all at once.
+    /// Writes the first contents of an empty store, atomically.
     pub async fn begin(&self, admission: Admission, vote: Option<Vote>, first: LogEntry) -> io::Result<()> {
         let changes = [Change::Admission(admission), Change::Append(first.clone())];
         self.disk.write(changes.into_iter().chain(vote.map(Change::Vote)).collect()).await?;
         let mut memory = self.memory.lock();
-        (memory.admission, memory.vote) = (admission, vote);
+        memory.admission = admission;
+        memory.vote = vote;
         memory.entries.insert(first.log_id.index, first);
         Ok(())
     }
 
-    /// Returns whether that is a change.
+    /// Stores the bootstrap stage, and returns whether it changed.
     pub async fn set_admission(&self, admission: Admission) -> io::Result<bool> {
         self.disk.write(vec![Change::Admission(admission)]).await?;
         Ok(std::mem::replace(&mut self.memory.lock().admission, admission) != admission)
@@ -124,7 +125,7 @@ impl RaftLogReader<Types> for Log {
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
         let memory = self.memory.lock();
-        // openraft may ask for a range that ends before it starts, at which a map's own `range` panics.
+        // openraft may ask for a range that ends before it starts, which would make `BTreeMap::range` panic.
         let from = memory.entries.range((range.start_bound(), Bound::Unbounded));
         Ok(from.take_while(|(index, _)| range.contains(index)).map(|(_, entry)| entry.clone()).collect())
     }
@@ -164,7 +165,8 @@ impl RaftLogStorage<Types> for Log {
         self.disk.write(vec![Change::Vote(*vote)]).await
     }
 
-    /// Only a hint for the next start. No voter decides or serves brokers before a quorum has confirmed its log.
+    /// Saves the committed index lazily, as a hint for the next start. No voter serves brokers before a quorum has
+    /// confirmed its log.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.memory.lock().committed = committed;
         self.disk.write_lazily(vec![Change::Committed(committed)]).await
@@ -184,15 +186,16 @@ impl RaftLogStorage<Types> for Log {
         self.disk.write_then(changes, |outcome| callback.io_completed(outcome)).await
     }
 
-    /// Waits for the disk, since a snapshot that contradicts the removed entries may be installed next.
+    /// Truncates the log and waits for the disk, because a snapshot that contradicts the removed entries may be
+    /// installed next.
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
         self.memory.lock().entries.split_off(&first);
         self.disk.write(vec![Change::Truncate(first)]).await
     }
 
-    /// Waits for the disk. openraft does not repeat a purge after a start, so a voter that is killed after each of its
-    /// snapshots would keep its whole log.
+    /// Purges the log and waits for the disk. openraft does not repeat a purge after a restart, so a voter that is
+    /// killed after each snapshot would otherwise keep its whole log.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         {
             let mut memory = self.memory.lock();

@@ -1,7 +1,7 @@
 //! A copy of the log's files, held from before sled opens them until the store has passed its check.
 //!
 //! sled's recovery overwrites whatever follows a message that it cannot read, even if only the read has failed. The
-//! copy is on disk, so that it outlives a crash. On a disk without room for it, it is in memory. Everything blocks.
+//! copy is on disk, so that it survives a crash, or in memory if the disk is full. All functions block.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ use super::relocation::{copy_folder, remove_folder};
 use super::reserve::free_bytes;
 
 const BACKUP_FOLDER: &str = "log.backup";
-/// Its name while it is being written or removed.
+/// The backup's name while it is being written or removed.
 const PARTIAL_FOLDER: &str = "log.backup.tmp";
 /// The copy must leave sled this much room for its recovery.
 const HEADROOM_BYTES: u64 = 8 << 20;
@@ -32,7 +32,7 @@ pub(super) struct LogBackup {
 }
 
 impl LogBackup {
-    /// A copy that a crash has left behind is used again, since the log may have been overwritten after it.
+    /// Takes a backup. One that a crash has left behind is reused, because the log may have been overwritten after it.
     pub fn take(folder: &Path) -> io::Result<Self> {
         let mut backup = Self { folder: folder.to_owned(), in_memory: None };
         if !folder.join(BACKUP_FOLDER).try_exists()? && backup.copy_to_disk().is_err() {
@@ -42,7 +42,7 @@ impl LogBackup {
         Ok(backup)
     }
 
-    /// Undoes what sled has done. It writes in place, which needs no room and keeps the log's reserve.
+    /// Undoes sled's changes. This writes in place, which needs no free space and keeps the log's reserve.
     pub fn restore(&self) -> io::Result<()> {
         let log = self.folder.join(LOG_FOLDER);
         let files = match &self.in_memory {
@@ -62,9 +62,10 @@ impl LogBackup {
         sync_directory(&log)
     }
 
-    /// This must succeed before the log is written to, or a later start could bring the copy back.
+    /// Deletes the backup. This must succeed before the log is written to, or a later start could restore it.
     pub fn discard(&self) -> io::Result<()> {
-        let (backup, partial) = (self.folder.join(BACKUP_FOLDER), self.folder.join(PARTIAL_FOLDER));
+        let backup = self.folder.join(BACKUP_FOLDER);
+        let partial = self.folder.join(PARTIAL_FOLDER);
         if backup.try_exists()? {
             remove_folder(&partial)?;
             fs::rename(backup, &partial)?;
@@ -74,7 +75,8 @@ impl LogBackup {
     }
 
     fn copy_to_disk(&self) -> io::Result<()> {
-        let (log, partial) = (self.folder.join(LOG_FOLDER), self.folder.join(PARTIAL_FOLDER));
+        let log = self.folder.join(LOG_FOLDER);
+        let partial = self.folder.join(PARTIAL_FOLDER);
         remove_folder(&partial)?;
         if free_bytes(&self.folder)? < fs::metadata(log.join(DATA_FILE))?.len() + HEADROOM_BYTES {
             return Err(io::ErrorKind::StorageFull.into());
@@ -89,7 +91,7 @@ fn read_files(folder: &Path) -> io::Result<Files> {
     file_names(folder)?.into_iter().map(|name| fs::read(folder.join(&name)).map(|contents| (name, contents))).collect()
 }
 
-/// Relative to `folder`, with those in its subfolders.
+/// Lists the files in `folder` and its subfolders, as relative paths.
 fn file_names(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(folder)? {

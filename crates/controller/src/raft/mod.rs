@@ -1,40 +1,40 @@
 //! One voter of the quorum: openraft, with its log in sled and its messages over gRPC.
 //!
-//! openraft keeps the log consistent. When to hold an election is decided here (`vigil`, `election`), as is whether a
-//! voter with an empty store may take part (`admission`). A store that is not the one that was synced counts as
-//! empty (`folder`, `synced`).
+//! openraft keeps the log consistent. This module decides when to hold an election (`election_timer`, `election`), and
+//! when a voter with an empty store may join (`bootstrap`). A store that is damaged or was rolled back counts as empty
+//! (`folder`, `synced`).
 
-mod admission;
+mod bootstrap;
 mod codec;
 mod disk;
 mod election;
+mod election_timer;
 mod folder;
 mod log;
 mod log_backup;
-mod machine;
 mod network;
 mod peer;
 mod relocation;
 mod reserve;
 mod service;
 mod snapshot;
+mod state_machine;
 #[cfg(test)]
 mod storage_tests;
 mod summary;
 mod synced;
 mod trial;
-mod vigil;
 mod voter;
 
-pub(crate) use admission::replace_lost_store;
+pub(crate) use bootstrap::replace_lost_store;
 pub(crate) use folder::FOLDER;
 use highwater_metadata::NodeId;
 use highwater_proto::raft::v1::Decision;
-pub(crate) use machine::Committed;
 use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, StoredMembershipOf, VoteOf};
 pub use relocation::{carry_store_over, holds_store, store_folder};
 pub(crate) use reserve::{free_bytes, release_spare};
 pub(crate) use service::RaftService;
+pub(crate) use state_machine::AppliedState;
 pub use trial::TRIAL_READ_COMMAND;
 pub use trial::run_trial_read;
 pub(crate) use voter::{NotLeading, Phase, Store, Voter};
@@ -43,7 +43,7 @@ openraft::declare_raft_types!(pub(crate) Types: D = Decision, R = (), Node = ope
 
 /// One voter's leadership in one term.
 pub(crate) type LeaderId = LeaderIdOf<Types>;
-type Raft = openraft::Raft<Types, machine::Machine>;
+type Raft = openraft::Raft<Types, state_machine::StateMachine>;
 type Vote = VoteOf<Types>;
 type LogId = LogIdOf<Types>;
 type LogEntry = EntryOf<Types>;

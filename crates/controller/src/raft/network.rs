@@ -1,4 +1,4 @@
-//! openraft's way to the other voters: the sending side of the Raft service.
+//! openraft's network layer, which is the client side of the Raft service.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use highwater_proto::backoff::Backoff;
 use highwater_proto::controller::v1::Identity;
 use highwater_proto::raft::v1::{self as proto, Envelope};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{Backoff, RPCOption};
+use openraft::network::RPCOption;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
     VoteRequest, VoteResponse,
@@ -31,12 +32,12 @@ use crate::context::Context;
 #[derive(Clone)]
 pub(super) struct Network {
     context: Arc<Context>,
-    /// `None` while the voter's store cannot be used, and it only asks the others.
+    /// This is `None` while the voter's store is unusable and the voter only polls the others.
     log: Option<Log>,
     peers: Arc<BTreeMap<u64, Peer>>,
-    /// For each voter, the last entry that it has acknowledged to this one, which also wrote it.
+    /// For each voter, the last entry of this voter's own leadership that it has acknowledged.
     acknowledged: Arc<Mutex<BTreeMap<u64, LogId>>>,
-    /// This voter's latest election, and the others that have granted it.
+    /// This voter's latest election, and the other voters that have granted their vote in it.
     grants: watch::Sender<(Option<Vote>, BTreeSet<u64>)>,
 }
 
@@ -45,11 +46,10 @@ pub(super) struct Client {
     target: u64,
 }
 
-/// A lost peer is noticed by its heartbeats. This only ends a transfer that is stuck on a connection that works.
+/// Heartbeats detect a lost peer. This timeout only ends a transfer that is stuck on a working connection.
 pub(super) const TRANSFER_TIMEOUT: Duration = Duration::from_secs(120);
 const RESIGNATION_TIMEOUT: Duration = Duration::from_millis(200);
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_BACKOFF: Backoff = Backoff::doubling(Duration::from_millis(10), Duration::from_millis(250));
 
 impl Network {
     pub fn new(context: Arc<Context>, log: Option<Log>) -> Self {
@@ -68,30 +68,33 @@ impl Network {
         self.peers.values()
     }
 
-    /// It names the cluster whose history this log holds, even if that is not known to be committed. So a voter that
-    /// knows its cluster can demand that name of every leader and candidate.
+    /// Builds the envelope of a request. It names the cluster that this log belongs to, even if the entry that creates
+    /// it is not known to be committed. So a voter that knows its cluster can require that name from every leader and
+    /// candidate.
     pub fn envelope(&self, to: u64) -> Option<Envelope> {
         let applied = self.context.committed.borrow().identity.clone();
         let unfounded = || Identity { quorum_id: String::new(), ..Identity::of(&self.context.directory) };
-        let identity = applied.or_else(|| self.log.as_ref()?.founding()).unwrap_or_else(unfounded);
+        let identity = applied.or_else(|| self.log.as_ref()?.cluster_identity()).unwrap_or_else(unfounded);
         let voters = self.context.voters.keys().copied().map(raft_id).collect();
         Some(Envelope { identity: Some(identity), from: raft_id(self.context.id), to, voters })
     }
 
-    /// If this voter leads, tells the others to elect another. It works without openraft, which a failed disk stops.
+    /// Tells the other voters to elect a new leader, if this voter leads. This works without openraft, which stops when
+    /// the disk fails.
     pub async fn resign(&self) {
         let id = raft_id(self.context.id);
         let vote = self.log.as_ref().and_then(Log::vote);
         let Some(vote) = vote.filter(|vote| vote.committed && vote.leader_id.node_id == id) else { return };
         let notices = self.peers.iter().map(|(&to, peer)| {
-            let (envelope, vote) = (self.envelope(to), Some(write_vote(vote)));
+            let envelope = self.envelope(to);
+            let vote = Some(write_vote(vote));
             let request = proto::HandOverRequest { envelope, vote, successor: id, last: None };
             within(RESIGNATION_TIMEOUT, peer.call(|mut client| async move { client.hand_over(request).await }))
         });
         join_all(notices).await;
     }
 
-    /// Counts a granted vote, and waits until a majority has granted the same.
+    /// Counts a granted vote, and waits until a majority has granted the same vote.
     async fn await_majority(&self, vote: Vote, granter: u64) {
         self.grants.send_modify(|(election, granters)| {
             if *election < Some(vote) {
@@ -141,7 +144,8 @@ impl RaftNetworkV2<Types> for Client {
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
         let leader = request.vote.leader_id;
-        // An entry of an earlier leader may be cut for a moment, when a snapshot replaces what follows it.
+        // Only this leader's own entries are tracked. An earlier leader's entry may be missing briefly while a snapshot
+        // replaces the log.
         let is_own = |id: &LogId| id.leader_id == leader;
         let last_sent = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id).filter(is_own);
         let acknowledged = self.network.acknowledged.lock().get(&self.target).copied().filter(is_own);
@@ -155,7 +159,7 @@ impl RaftNetworkV2<Types> for Client {
         };
         let call = self.peer()?.call(|mut client| async move { client.append(request).await });
         let response = within(TRANSFER_TIMEOUT, call).await?;
-        self.network.context.health.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
+        self.network.context.heartbeats.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
         let response = read_append_response(response).map_err(unreachable)?;
         if let (AppendEntriesResponse::Success, Some(id)) = (&response, last_sent) {
             let mut acknowledged = self.network.acknowledged.lock();
@@ -164,15 +168,16 @@ impl RaftNetworkV2<Types> for Client {
         Ok(response)
     }
 
-    /// Where one grant is no majority, a voter could grant, lose its store, and rejoin before anybody but this
-    /// candidate knows of the election. So a grant counts only when it is repeated after a majority has granted: a
-    /// voter that loses its store after that learns the vote from the others.
+    /// Requests a vote. With more than three voters, a voter could grant its vote, lose its store, and rejoin before
+    /// anybody but this candidate knows of the election. So a grant counts only when it is repeated after a majority
+    /// has granted. A voter that loses its store after that learns the vote from the others.
     async fn vote(
         &mut self,
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let (vote, peer) = (request.vote, self.peer()?);
+        let vote = request.vote;
+        let peer = self.peer()?;
         let request = self.vote_request(request);
         let ask = || {
             let request = request.clone();
@@ -233,9 +238,8 @@ impl RaftNetworkV2<Types> for Client {
         Ok(Ok(()))
     }
 
-    fn backoff(&self) -> Option<Backoff> {
-        let pauses = std::iter::successors(Some(FIRST_PAUSE), |pause| Some((*pause * 2).min(LONGEST_PAUSE)));
-        Some(Backoff::new(pauses))
+    fn backoff(&self) -> Option<openraft::network::Backoff> {
+        Some(openraft::network::Backoff::new(RETRY_BACKOFF))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The connection to one other voter.
 //!
-//! A follower takes the end of its leader's connection for the end of the leader. So a connection that has gone quiet
-//! is closed only after its replacement has been answered.
+//! A follower starts an election when its leader's connection closes. So an unresponsive connection is closed only
+//! after its replacement has got an answer.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -35,23 +35,23 @@ pub(super) enum PeerError {
     Silent,
 }
 
-/// Voters that start together, or restart, are away for less than this, and are not worth a line.
-const QUIET_ABSENCE: Duration = Duration::from_secs(3);
+/// A shorter absence is not logged, because it is normal when voters start or restart.
+const LOG_ABSENCE_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct State {
     current: Option<Arc<Connection>>,
-    /// The one before, which may still come back to life.
+    /// The previous connection, which may still recover.
     previous: Option<Arc<Connection>>,
-    /// Since when the current connection has owed an answer.
-    owing_since: Option<Moment>,
-    /// Since when nothing has succeeded, and whether that has been logged.
+    /// The time since which the current connection has had an unanswered request.
+    awaiting_reply_since: Option<Moment>,
+    /// The time since which no request has succeeded, and whether that has been logged.
     absence: Option<(Moment, bool)>,
     last_error: Option<String>,
 }
 
 struct Connection {
-    /// Shared, so that a dial outlasts the short timeout of the heartbeat that began it.
+    /// The future is shared, so that a connection attempt outlives the short timeout of the heartbeat that started it.
     channel: Shared<BoxFuture<'static, Result<Channel, Arc<DialError>>>>,
     retired: CancellationToken,
 }
@@ -61,7 +61,7 @@ impl Peer {
         Self { id, address, context, state: Mutex::default() }
     }
 
-    /// The caller sets the timeout.
+    /// Sends a request. The caller must apply a timeout.
     pub async fn call<T, F>(&self, request: impl FnOnce(RaftClient<Channel>) -> F) -> Result<T, PeerError>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -77,14 +77,14 @@ impl Peer {
         outcome
     }
 
-    /// Closes the connections, and forgets that the voter was missed: this one has no more use for it.
-    pub fn hang_up(&self) {
+    /// Closes the connections, and clears the record of the peer's absence.
+    pub fn disconnect(&self) {
         let State { current, previous, .. } = std::mem::take(&mut *self.state.lock());
         current.into_iter().chain(previous).for_each(|connection| connection.retired.cancel());
     }
 
-    /// Time in which nothing was asked of the voter is no absence.
-    pub fn excuse(&self) {
+    /// Resets an absence that has not been logged yet. Time without requests must not count as absence.
+    pub fn reset_silence(&self) {
         let mut state = self.state.lock();
         state.absence.take_if(|(_, logged)| !*logged);
     }
@@ -92,22 +92,23 @@ impl Peer {
     fn connection(&self) -> Arc<Connection> {
         let now = self.context.clock.now();
         let mut state = self.state.lock();
-        let overdue = state.owing_since.is_some_and(|since| now - since > self.context.timing.leader_silence);
+        let overdue = state.awaiting_reply_since.is_some_and(|since| now - since > self.context.timing.leader_silence);
         if let Some(quiet) = state.current.take_if(|current| overdue && current.channel.peek().is_some()) {
-            state.owing_since = None;
+            state.awaiting_reply_since = None;
             match state.previous {
                 Some(_) => quiet.retired.cancel(),
                 None => state.previous = Some(quiet),
             }
         }
-        state.owing_since.get_or_insert(now);
+        state.awaiting_reply_since.get_or_insert(now);
         let (since, logged) = state.absence.get_or_insert((now, false));
-        if now - *since > QUIET_ABSENCE && !std::mem::replace(logged, true) {
+        if now - *since > LOG_ABSENCE_AFTER && !std::mem::replace(logged, true) {
             let cause = state.last_error.take().unwrap_or_else(|| PeerError::Silent.to_string());
             tracing::warn!("controller {} at {} is not available: {}", self.id, self.address, cause.escape_debug());
         }
         let dial = || {
-            let (address, credentials) = (self.address.clone(), self.context.credentials.clone());
+            let address = self.address.clone();
+            let credentials = self.context.credentials.clone();
             let channel =
                 async move { channel::connect(&address, &credentials).await.map_err(Arc::new) }.boxed().shared();
             Arc::new(Connection { channel, retired: CancellationToken::new() })
@@ -120,20 +121,21 @@ impl Peer {
         let is_current = state.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, connection));
         let answered = match error {
             None => true,
-            // A status that the transport made up has a source, or else one of its own codes.
+            // A status that comes from the transport, and not from the peer, has a source or the code `Unknown`.
             Some(PeerError::Failed(status)) => status.source().is_none() && status.code() != Code::Unknown,
             Some(PeerError::Dial(_) | PeerError::Silent) => false,
         };
         if is_current && answered {
-            state.owing_since = None;
+            state.awaiting_reply_since = None;
             state.previous.take().inspect(|previous| previous.retired.cancel());
         }
         if is_current && matches!(error, Some(PeerError::Dial(_))) {
-            (state.current, state.owing_since) = (None, None);
+            state.current = None;
+            state.awaiting_reply_since = None;
         }
         state.last_error = error.map(PeerError::to_string);
         if error.is_none() {
-            self.context.health.heard_voter();
+            self.context.heartbeats.on_voter_message();
             if let Some((_, true)) = state.absence.take() {
                 tracing::info!("controller {} at {} is available again", self.id, self.address);
             }

@@ -1,7 +1,7 @@
-//! Carries a controller's store over from `log.dirs` to `metadata.log.dir`, which may be on another file system.
+//! Moves a controller's store from `log.dirs` to `metadata.log.dir`, which may be on another file system.
 //!
-//! At every step exactly one folder is named `controller`, or a complete copy waits to get that name. So a crash loses
-//! nothing, and no release can vote from the store that was left behind.
+//! At every step, either exactly one folder is named `controller`, or a complete copy is waiting for that name. So a
+//! crash loses nothing, and no release can vote from the old store.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,24 +12,25 @@ use highwater_metadata::directory::{replace_file, sync_directory};
 use super::folder::{FOLDER, create_private};
 use super::{reserve, synced};
 
-/// In the new directory, while it is incomplete.
+/// The name of the copy in the new directory while it is incomplete.
 const COPYING: &str = "controller.copying";
-/// In the new directory, once it is complete and synced.
+/// The name of the copy in the new directory once it is complete and synced.
 const COPIED: &str = "controller.copied";
-/// In the old directory, once it no longer counts.
+/// The name of the original in the old directory once it has been copied.
 const MOVED: &str = "controller.moved";
 
-/// Whether `directory` holds a store, or the remains of one that was carried over.
+/// Returns whether `directory` holds a store, or the remains of one that was moved.
 pub fn holds_store(directory: &Path) -> io::Result<bool> {
     Ok(directory.join(FOLDER).try_exists()? || directory.join(MOVED).try_exists()?)
 }
 
-/// Where the store of `directory` is, or would be.
+/// Returns where the store of `directory` is, or would be.
 pub fn store_folder(directory: &Path) -> PathBuf {
     directory.join(FOLDER)
 }
 
-/// Moves the store in `old`, if there is one, to `new`, or finishes such a move. The caller has locked both. It blocks.
+/// Moves the store in `old`, if there is one, to `new`, or finishes an interrupted move. The caller must hold both
+/// directories' locks. This call blocks.
 pub fn carry_store_over(old: Option<&Path>, new: &Path) -> io::Result<()> {
     if let Some(old) = old
         && old.join(FOLDER).try_exists()?

@@ -1,8 +1,8 @@
-//! Disk space that a voter holds back, so that it can commit the deletion of a topic when others have filled the disk.
+//! Reserves disk space for a voter, so that it can still commit a topic's deletion when the disk is full.
 //!
-//! Space that is given back may go to any writer. So the log's share is allocated to the log's own file, past its end.
-//! A spare file holds the rest, for the small files that a start writes and for file systems that cannot do that.
-//! All functions block.
+//! Freed space may go to any writer. So the log's share is preallocated in the log's own file, past its end. A spare
+//! file holds the rest, for the small files that are written at startup and for file systems without preallocation. All
+//! functions block.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub(super) const SPARE_FILE: &str = "controller.reserve";
 const LOG_BYTES: u64 = 8 << 20;
-/// On a small disk the log's share is this fraction of it.
+/// On a small disk, the log's reserve is the disk's size divided by this.
 const DISK_SHARE: u64 = 32;
 const SMALLEST_RELEASE: u64 = 256 << 10;
 /// The store is opened again after each release. Under a quota that the disk's figures do not show, a refill right
@@ -33,7 +33,7 @@ impl Reserve {
         Ok(Self { log_bytes, refill_from: Instant::now() + REFILL_PAUSE })
     }
 
-    /// Allocates blocks past the end of the log's file, if it has used up a quarter of them.
+    /// Preallocates blocks past the end of the log's file, once a quarter of the reserve is used.
     pub fn extend_log(self, file: &File) -> io::Result<()> {
         let found = file.metadata()?;
         if found.blocks() * 512 >= found.len() + self.log_bytes * 3 / 4 {
@@ -42,9 +42,10 @@ impl Reserve {
         allocate(file, found.len() + self.log_bytes)
     }
 
-    /// Brings the spare file to its full size, unless that would take the disk's last room.
+    /// Refills the spare file, unless that would take the last free space.
     pub fn fill_spare(self, directory: &Path) -> io::Result<()> {
-        let (path, wanted) = (directory.join(SPARE_FILE), self.log_bytes / 4);
+        let path = directory.join(SPARE_FILE);
+        let wanted = self.log_bytes / 4;
         if Instant::now() < self.refill_from && path.exists() {
             return Ok(());
         }
@@ -52,7 +53,7 @@ impl Reserve {
         if held >= wanted || free_bytes(directory)? < 2 * wanted {
             return Ok(());
         }
-        // Zeros would take no room on a file system that compresses.
+        // The filling is random, because zeros take no space on a file system that compresses.
         let mut filling = vec![0; (wanted - held) as usize];
         fastrand::fill(&mut filling);
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
@@ -61,7 +62,7 @@ impl Reserve {
     }
 }
 
-/// Gives half of the spare file back to the disk, and returns whether there was anything to give.
+/// Frees half of the spare file, and returns whether there was anything to free.
 pub(crate) fn release_spare(directory: &Path) -> bool {
     let shrink = || {
         let file = File::options().write(true).open(directory.join(SPARE_FILE))?;

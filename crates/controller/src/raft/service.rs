@@ -1,4 +1,4 @@
-//! The receiving side of the Raft service. It lets through to openraft only what this voter may take part in.
+//! The server side of the Raft service. It validates each request before passing it to openraft.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use tonic::{Request, Response, Status};
 use super::codec::{
     Malformed, read_entry, read_id, read_vote, write_append_response, write_id, write_vote, write_vote_response,
 };
-use super::vigil::Departure;
-use super::{Phase, Types, Vote, Voter, admission, raft_id, snapshot};
+use super::election_timer::LeaderLoss;
+use super::{Phase, Types, Vote, Voter, bootstrap, raft_id, snapshot};
 use crate::context::Context;
 use crate::listener::Connection;
 
@@ -27,7 +27,7 @@ pub(crate) struct RaftService {
     refused: Mutex<BTreeSet<u64>>,
 }
 
-/// A voter that is starting is usually ready sooner than the sender would try again.
+/// A request waits this long for a starting voter, which is usually ready sooner than the sender would retry.
 const START_WAIT: Duration = Duration::from_millis(500);
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -37,10 +37,11 @@ impl RaftService {
         Self { context, refused: Mutex::default() }
     }
 
-    /// Checks that the sender is a fellow voter, by its configuration.
-    fn fellow(&self, envelope: Option<Envelope>) -> Result<Envelope, Status> {
+    /// Checks that the request is meant for this voter, and that the sender has the same set of voters.
+    fn check_sender(&self, envelope: Option<Envelope>) -> Result<Envelope, Status> {
         let envelope = envelope.ok_or(Malformed("envelope"))?;
-        let (id, voters) = (self.context.id, Vec::from_iter(self.context.voters.keys().copied().map(raft_id)));
+        let id = self.context.id;
+        let voters = Vec::from_iter(self.context.voters.keys().copied().map(raft_id));
         if envelope.to != raft_id(id) {
             return Err(Status::failed_precondition(format!("it is node {id}; correct controller.quorum.voters")));
         }
@@ -51,25 +52,26 @@ impl RaftService {
         Ok(envelope)
     }
 
-    /// Checks that the sender is also of this cluster, and waits briefly for this voter to run.
+    /// Also checks that the sender belongs to this cluster, and waits briefly for this voter to start.
     async fn voter_for(&self, envelope: Option<Envelope>) -> Result<Arc<Voter>, Status> {
-        let Envelope { identity, from, .. } = self.fellow(envelope)?;
+        let Envelope { identity, from, .. } = self.check_sender(envelope)?;
         let mut phase = self.context.phase.subscribe();
         let _ = timeout(START_WAIT, phase.wait_for(|phase| matches!(phase, Phase::Running(_)))).await;
-        let (own, theirs) = (Identity::of(&self.context.directory), identity.unwrap_or_default());
-        let stranger = own.contradicts(&theirs);
-        if stranger && self.refused.lock().insert(from) {
+        let own = Identity::of(&self.context.directory);
+        let theirs = identity.unwrap_or_default();
+        let other_cluster = own.contradicts(&theirs);
+        if other_cluster && self.refused.lock().insert(from) {
             tracing::error!(
                 "refusing controller {from}: it is in {theirs}, and this one is in {own} and keeps its data"
             );
         }
-        // Whoever may lead this cluster holds the entry that created it.
-        if stranger || (!own.quorum_id.is_empty() && theirs.quorum_id.is_empty()) {
+        // Any legitimate leader or candidate has the entry that created the cluster, and so knows the quorum id.
+        if other_cluster || (!own.quorum_id.is_empty() && theirs.quorum_id.is_empty()) {
             return Err(Status::failed_precondition(format!("it is in {own}")));
         }
         match &*phase.borrow() {
             Phase::Running(voter) => Ok(voter.clone()),
-            Phase::Surveying => {
+            Phase::Bootstrapping => {
                 Err(Status::unavailable("its store is empty or lost, and it waits for the other voters"))
             }
             Phase::Closed => Err(stopped(())),
@@ -101,10 +103,10 @@ impl raft_server::Raft for RaftService {
             voter.log.check_acknowledged(request.vote, acknowledged).await.map_err(stopped)?;
         }
         let counted = request.leader_commit.max(acknowledged);
-        voter.heard_leader(request.vote, closed);
+        voter.on_leader_message(request.vote, closed);
         let response = voter.raft.append_entries(request).await.map_err(stopped)?;
         if matches!(response, AppendEntriesResponse::Success) {
-            admission::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
+            bootstrap::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
         }
         Ok(Response::new(write_append_response(response)))
     }
@@ -113,8 +115,11 @@ impl raft_server::Raft for RaftService {
         let request = request.into_inner();
         let voter = self.voter_for(request.envelope).await?;
         let request = VoteRequest::<Types>::new(read_vote(request.vote)?, request.last.map(read_id));
-        let (candidate, now) = (request.vote.leader_id.node_id, self.context.clock.now());
-        if !voter.votes() || !voter.vigil().support(candidate, request.last_log_id, voter.log.last(), now) {
+        let candidate = request.vote.leader_id.node_id;
+        let now = self.context.clock.now();
+        if !voter.votes()
+            || !voter.election_timer().grant_pre_vote(candidate, request.last_log_id, voter.log.last(), now)
+        {
             return Ok(refusal(&voter));
         }
         voter.end_lease().await;
@@ -124,12 +129,14 @@ impl raft_server::Raft for RaftService {
     async fn request_vote(&self, request: Request<proto::VoteRequest>) -> Answer<proto::VoteResponse> {
         let proto::VoteRequest { envelope, vote, last, handed_over } = request.into_inner();
         let voter = self.voter_for(envelope).await?;
-        let (vote, last_log_id, now) = (read_vote(vote)?, last.map(read_id), self.context.clock.now());
-        if !voter.votes() || (!handed_over && voter.vigil().has_leader(now)) {
+        let vote = read_vote(vote)?;
+        let last_log_id = last.map(read_id);
+        let now = self.context.clock.now();
+        if !voter.votes() || (!handed_over && voter.election_timer().has_leader(now)) {
             return Ok(refusal(&voter));
         }
         if last_log_id >= voter.log.last() && Some(vote) > voter.log.vote() {
-            voter.vigil().join_election(now);
+            voter.election_timer().join_election(now);
         }
         voter.end_lease().await;
         let request = VoteRequest { vote, last_log_id, leadership_transfer: handed_over };
@@ -139,8 +146,9 @@ impl raft_server::Raft for RaftService {
     async fn install_snapshot(&self, request: Request<proto::SnapshotRequest>) -> Answer<proto::SnapshotResponse> {
         let closed = closed(&request);
         let proto::SnapshotRequest { envelope, vote, snapshot } = request.into_inner();
-        let (voter, vote) = (self.voter_for(envelope).await?, read_leader(vote)?);
-        voter.heard_leader(vote, closed);
+        let voter = self.voter_for(envelope).await?;
+        let vote = read_leader(vote)?;
+        voter.on_leader_message(vote, closed);
         let snapshot = by_size(snapshot.len(), move || snapshot::parse(snapshot)).await;
         let snapshot = snapshot.map_err(|error| Status::invalid_argument(error.to_string()))?;
         let response = voter.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
@@ -149,14 +157,16 @@ impl raft_server::Raft for RaftService {
 
     async fn hand_over(&self, request: Request<proto::HandOverRequest>) -> Answer<proto::HandOverResponse> {
         let proto::HandOverRequest { envelope, vote, successor, last } = request.into_inner();
-        let (voter, vote) = (self.voter_for(envelope).await?, read_leader(vote)?);
+        let voter = self.voter_for(envelope).await?;
+        let vote = read_leader(vote)?;
         if voter.votes() && voter.log.vote() == Some(vote) {
             {
-                let mut vigil = voter.vigil();
-                vigil.departed(Departure::HandedOver);
-                // A successor needs no pre-vote, and nobody is to bid against it. A leader that names itself has none.
+                let mut election_timer = voter.election_timer();
+                election_timer.on_leader_lost(LeaderLoss::HandedOver);
+                // The successor skips the pre-vote, and no voter should compete with it. A leader that names itself has
+                // no successor.
                 if successor != vote.leader_id.node_id {
-                    vigil.join_election(self.context.clock.now());
+                    election_timer.join_election(self.context.clock.now());
                 }
             }
             self.context.changed.notify_waiters();
@@ -168,9 +178,10 @@ impl raft_server::Raft for RaftService {
     }
 
     async fn survey(&self, request: Request<proto::SurveyRequest>) -> Answer<proto::SurveyResponse> {
-        self.fellow(request.into_inner().envelope)?;
+        self.check_sender(request.into_inner().envelope)?;
         let mut phase = self.context.phase.subscribe();
-        // No answer here would count as a voter that is down, and might let a second cluster form.
+        // This waits instead of failing. An error would look like a voter that is down, and might let a second cluster
+        // form.
         let phase = phase.wait_for(|phase| !matches!(phase, Phase::Closed)).await.map_err(stopped)?;
         let mut answer =
             proto::SurveyResponse { identity: Some(Identity::of(&self.context.directory)), ..Default::default() };

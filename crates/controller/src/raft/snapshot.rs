@@ -22,7 +22,7 @@ const MAGIC: &[u8] = b"HWSNAPSH";
 const FORMAT_VERSION: u32 = 1;
 const HEADER_BYTES: usize = MAGIC.len() + 8;
 
-/// Its methods block.
+/// The snapshot on disk. All its methods block.
 pub(super) struct SnapshotFile {
     path: PathBuf,
     /// The lock is held while the file is read or replaced.
@@ -55,7 +55,7 @@ impl SnapshotFile {
         Ok(snapshot)
     }
 
-    /// Does nothing if the file is newer: the leader's snapshot can overtake one that is being built here.
+    /// Writes the snapshot, unless the file is newer. The leader's snapshot can arrive while one is being built here.
     pub fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
         let mut state = self.state.lock();
         if state.is_closed {
@@ -69,7 +69,7 @@ impl SnapshotFile {
         Ok(())
     }
 
-    /// A snapshot that is still being built must not land in the store that replaces this one.
+    /// Refuses further writes, so that a snapshot that is still being built does not end up in a replacement store.
     pub fn close(&self) {
         self.state.lock().is_closed = true;
     }
@@ -94,7 +94,8 @@ pub(super) fn decode(mut file: Bytes) -> io::Result<proto::Snapshot> {
     if file.len() < HEADER_BYTES || file.split_to(MAGIC.len()) != MAGIC {
         return Err(damaged());
     }
-    let (version, checksum) = (file.get_u32(), file.get_u32());
+    let version = file.get_u32();
+    let checksum = file.get_u32();
     // From version 2 on the checksum covers the version too, which tells a later format from a damaged field.
     if version > FORMAT_VERSION && crc32c::crc32c_append(crc32c::crc32c(&version.to_be_bytes()), &file) == checksum {
         let message = format!("the snapshot has format version {version}, and this release reads {FORMAT_VERSION}");

@@ -15,20 +15,20 @@ use tokio::sync::watch;
 
 use super::codec::write_id;
 use super::log::Log;
-use super::machine::Machine;
 use super::snapshot::{self, SnapshotFile};
+use super::state_machine::StateMachine;
 use super::{LeaderId, LogEntry, LogId, Types, Vote, folder};
 use crate::error::Failure;
 
 struct OnDisk;
 
-impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
-    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let root = tempdir().unwrap();
         let directory = Arc::new(DataDirectory::open(root.path(), NodeId(1)).unwrap());
         let log = open(root.path());
         let snapshot = Arc::new(SnapshotFile::new(root.path().join("controller/snapshot")));
-        let machine = Machine::open(snapshot, directory, watch::Sender::default(), Failure::default()).await;
+        let machine = StateMachine::open(snapshot, directory, watch::Sender::default(), Failure::default()).await;
         Ok((root, log, machine.unwrap()))
     }
 }
@@ -37,7 +37,7 @@ fn open(root: &Path) -> Log {
     Log::open(root, None, Failure::default()).unwrap()
 }
 
-/// A new log that has been admitted to vote.
+/// Returns a new log of a voter that may vote.
 async fn begun(root: &Path, first: LogEntry) -> Log {
     let log = open(root);
     log.begin(proto::Admission { stage: proto::admission::Stage::Voting.into(), target: None }, None, first)
@@ -98,7 +98,8 @@ async fn a_reopened_log_has_what_was_appended_and_not_what_was_removed() {
 
 #[tokio::test]
 async fn a_purge_outlives_a_kill_that_comes_before_the_next_entry() {
-    let (root, killed) = (tempdir().unwrap(), tempdir().unwrap());
+    let root = tempdir().unwrap();
+    let killed = tempdir().unwrap();
     let mut log = begun(root.path(), entry(1, 0, 10)).await;
     log.blocking_append([entry(1, 1, 10)]).await.unwrap();
     save_snapshot(root.path(), id(1, 0));

@@ -1,4 +1,4 @@
-//! A running summary of the Raft log and vote, and its comparison with what was once synced. Pure.
+//! A running summary of the Raft log and vote, and its comparison with `controller.synced`. This module does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -47,7 +47,7 @@ impl Summary {
         }
     }
 
-    /// Says in what way this store is older than `synced`, or differs from it. It may well be newer.
+    /// Fails with a description if this store is older than `synced`, or differs from it. A newer store passes.
     pub fn check(&self, synced: &Synced) -> Result<(), String> {
         let Some(last) = synced.last.map(read_id) else { return Ok(()) };
         let Some(own_last) = self.last() else {
@@ -70,7 +70,7 @@ impl Summary {
         let purged = synced.purged.map(read_id);
         let has_last = self.entries.get(&last.index).is_none_or(|(id, _)| *id == last);
         let checksum = sum(self.entries.range(..=last.index).map(|(_, entry)| entry));
-        // After a crash between a purge and its record, the recorded sum covers entries that are gone.
+        // After a crash between a purge and its record, the recorded checksum covers entries that are gone.
         let has_the_rest = self.purged > purged || (self.purged == purged && checksum == synced.checksum);
         if !(has_last && has_the_rest) {
             return Err(format!("its log up to entry {} is not the one that it synced", last.index));

@@ -1,9 +1,8 @@
-//! The file `controller.synced`, which says what the voter's store held when it was last synced.
+//! The file `controller.synced`, which records what the voter's store held when it was last synced.
 //!
-//! sled takes damage for a torn write and silently drops all that follows, and a restored backup looks sound. Only a
-//! record outside the store can show that it went back. The file never names more than the store has synced: it is
-//! raised after a sync, and lowered durably before a truncation. So it may lag after a power cut, and raises no false
-//! alarm.
+//! sled treats damage as a torn write and silently drops everything after it, and a restored backup looks valid. Only a
+//! record outside the store can reveal such a rollback. The file is never ahead of the store: it is raised after a
+//! sync, and lowered durably before a truncation. So it may lag after a power loss, but never raises a false alarm.
 
 use std::fs::{self, File};
 use std::io;
@@ -23,7 +22,7 @@ const FORMAT_VERSION: u32 = 1;
 /// The file has two equal slots, each in a block of its own, so that a flipped bit or a torn write leaves one.
 const SLOT_BYTES: usize = 4096;
 
-/// Its methods block.
+/// The open file. All its methods block.
 pub(super) struct SyncedFile {
     path: PathBuf,
     file: File,
@@ -34,7 +33,7 @@ pub(super) struct SyncedFile {
 impl SyncedFile {
     pub fn create(directory: &Path, synced: Synced) -> io::Result<Self> {
         let path = directory.join(FILE_NAME);
-        // An existing file is overwritten in place, which takes no room on a full disk.
+        // An existing file is overwritten in place, which works on a full disk.
         if !path.try_exists()? {
             replace_file(&path, &encode(&synced, FORMAT_VERSION))?;
         }
@@ -44,7 +43,7 @@ impl SyncedFile {
         Ok(Self { path, file, written: synced, is_durable: true })
     }
 
-    /// The record then outlives a kill. It outlives a power cut after the next [`sync`](Self::sync).
+    /// Writes the record. It then survives a kill, and survives a power loss after the next [`sync`](Self::sync).
     pub fn write(&mut self, synced: Synced) -> io::Result<()> {
         if synced != self.written {
             self.is_durable = false;
@@ -62,7 +61,7 @@ impl SyncedFile {
         Ok(())
     }
 
-    /// Writes the file anew if it has been deleted or cut short.
+    /// Recreates the file if it has been deleted or truncated.
     pub fn restore(&mut self) -> io::Result<()> {
         let found = self.file.metadata()?;
         if found.nlink() == 0 || found.len() < 2 * SLOT_BYTES as u64 {
@@ -72,7 +71,7 @@ impl SyncedFile {
     }
 }
 
-/// `None` if there is no such file, as beside a store from an earlier release.
+/// Reads the record. Returns `None` if there is no such file, as with a store from an earlier release.
 pub(super) fn read(directory: &Path) -> io::Result<Option<Synced>> {
     let contents = match fs::read(directory.join(FILE_NAME)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -88,7 +87,8 @@ pub(super) fn read(directory: &Path) -> io::Result<Option<Synced>> {
     }
 }
 
-/// A slot is the magic, the version, the length of the message, the message, zeros, and a CRC-32C of all that.
+/// Encodes both slots. A slot holds the magic, the version, the message's length, the message, zeros, and a CRC-32C of
+/// all that.
 fn encode(synced: &Synced, version: u32) -> Vec<u8> {
     let mut slot = Vec::with_capacity(2 * SLOT_BYTES);
     slot.put_slice(MAGIC);
@@ -101,7 +101,7 @@ fn encode(synced: &Synced, version: u32) -> Vec<u8> {
     slot
 }
 
-/// The version and the message of a slot that is intact.
+/// Returns the version and the message of a slot that is intact.
 fn checked_slot(slot: &[u8]) -> Option<(u32, &[u8])> {
     let (covered, checksum) = slot.split_last_chunk()?;
     if crc32c::crc32c(covered) != u32::from_be_bytes(*checksum) {
@@ -120,7 +120,8 @@ mod tests {
     #[test]
     fn one_flipped_bit_changes_nothing_and_is_no_later_version() {
         let root = tempfile::tempdir().unwrap();
-        let (path, synced) = (root.path().join(FILE_NAME), Synced { checksum: 7, ..Synced::default() });
+        let path = root.path().join(FILE_NAME);
+        let synced = Synced { checksum: 7, ..Synced::default() };
         let intact = encode(&synced, FORMAT_VERSION);
         for at in (0..40).chain(SLOT_BYTES - 8..SLOT_BYTES + 40) {
             let mut changed = intact.clone();

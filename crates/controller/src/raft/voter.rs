@@ -1,4 +1,4 @@
-//! A running voter, from opening its store to handing over.
+//! The life cycle of a voter, from opening its store to transferring its leadership.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,26 +16,26 @@ use openraft::{Config, Instant, ReadPolicy, ServerState, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::election::Watch;
+use super::election::LeaderWatch;
+use super::election_timer::ElectionTimer;
 use super::folder::SNAPSHOT_FILE;
 use super::log::Log;
-use super::machine::{ENTRIES_KEPT, Machine};
 use super::network::Network;
 use super::peer::Peer;
 use super::snapshot::SnapshotFile;
-use super::vigil::Vigil;
-use super::{LeaderId, Raft, admission, node_id, raft_id};
+use super::state_machine::{ENTRIES_KEPT, StateMachine};
+use super::{LeaderId, Raft, bootstrap, node_id, raft_id};
 use crate::context::{Context, ago};
 use crate::error::{ControllerError, Failure};
 
-/// How far this process's voter has come.
+/// The state of this process's voter.
 #[derive(Clone, Default)]
 pub(crate) enum Phase {
-    /// It is starting or stopping, or its disk has failed.
+    /// The voter is starting or stopping, or its disk has failed.
     #[default]
     Closed,
-    /// Its store is empty, and it is asking the others.
-    Surveying,
+    /// The voter's store is empty, and it is polling the other voters.
+    Bootstrapping,
     Running(Arc<Voter>),
 }
 
@@ -52,11 +52,11 @@ pub(crate) struct Voter {
     pub(super) context: Arc<Context>,
     pub(super) raft: Raft,
     pub(super) log: Log,
-    pub(super) watch: Mutex<Watch>,
+    pub(super) watch: Mutex<LeaderWatch>,
     network: Network,
 }
 
-/// This voter does not lead, or cannot reach a majority.
+/// The error when this voter does not lead, or cannot reach a majority.
 #[derive(Debug)]
 pub(crate) struct NotLeading;
 
@@ -66,23 +66,25 @@ const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
 impl Store {
     pub async fn open(context: Arc<Context>) -> Result<Self, ControllerError> {
         let failure = Failure::default();
-        let (shared, reporter) = (context.clone(), failure.clone());
+        let shared = context.clone();
+        let reporter = failure.clone();
         let log = aside(move || Log::open(shared.directory.path(), shared.trial_program.as_deref(), reporter));
         let log = log.await.map_err(|error| context.storage_error(error))?;
         let snapshot = Arc::new(SnapshotFile::new(context.folder().join(SNAPSHOT_FILE)));
         Ok(Self { network: Network::new(context.clone(), Some(log.clone())), context, log, snapshot, failure })
     }
 
-    /// If the store is empty, this first waits for the other voters.
+    /// Starts the voter. If the store is empty, this first waits for the other voters.
     pub async fn start(&self) -> Result<Arc<Voter>, ControllerError> {
         let Self { context, log, snapshot, network, failure } = self;
         if log.admission().stage() == Stage::Empty {
-            context.phase.send_replace(Phase::Surveying);
-            admission::admit(context, log, network).await?;
+            context.phase.send_replace(Phase::Bootstrapping);
+            bootstrap::initialize_store(context, log, network).await?;
         }
-        let (id, timing) = (raft_id(context.id), &context.timing);
+        let id = raft_id(context.id);
+        let timing = &context.timing;
         let machine =
-            Machine::open(snapshot.clone(), context.directory.clone(), context.committed.clone(), failure.clone())
+            StateMachine::open(snapshot.clone(), context.directory.clone(), context.committed.clone(), failure.clone())
                 .await
                 .map_err(|error| failure.or(context.storage_error(error)))?;
         let raft = Raft::new(id, Arc::new(config(context)), network.clone(), log.clone(), machine)
@@ -97,8 +99,8 @@ impl Store {
                 configured: context.voters.keys().copied().collect(),
             });
         }
-        let vigil = Vigil::new(id, log.vote(), timing.leader_silence, timing.election_timeout);
-        let watch = Mutex::new(Watch { vigil, leader_closed: None });
+        let election_timer = ElectionTimer::new(id, log.vote(), timing.leader_silence, timing.election_timeout);
+        let watch = Mutex::new(LeaderWatch { election_timer, leader_closed: None });
         let voter =
             Arc::new(Voter { context: context.clone(), raft, log: log.clone(), watch, network: network.clone() });
         context.phase.send_replace(Phase::Running(voter.clone()));
@@ -108,40 +110,41 @@ impl Store {
     pub async fn close(self) {
         let phase = self.context.phase.send_replace(Phase::Closed);
         if let Phase::Running(voter) = phase {
-            // openraft may be waiting for a disk that hangs, and the others should not.
+            // The two run together, because openraft may be stuck on a hanging disk, and the other voters should not
+            // wait for that.
             let _ = tokio::join!(voter.raft.shutdown(), self.network.resign());
         }
-        self.network.peers().for_each(Peer::hang_up);
+        self.network.peers().for_each(Peer::disconnect);
         self.log.close().await;
         aside(move || self.snapshot.close()).await;
     }
 }
 
 impl Voter {
-    /// Does the voter's chores. It returns only if openraft stops.
+    /// Runs the voter's background tasks. Returns only if openraft stops.
     pub async fn run(&self) -> ControllerError {
         tokio::select! {
             () = self.campaign() => {}
-            () = self.keep_time() => {}
+            () = self.run_periodic_tasks() => {}
             () = self.publish_role() => {}
         }
         let cause = self.raft.metrics().borrow_watched().running_state.clone().err();
         ControllerError::Broken(cause.map_or_else(|| "Raft has stopped".to_owned(), |fatal| fatal.to_string()))
     }
 
-    /// This voter's leadership, if it has one. It may be over without the voter knowing.
+    /// Returns this voter's leadership, if it has one. The voter may already be deposed without knowing it.
     pub fn leadership(&self) -> Option<LeaderId> {
         let metrics = self.raft.server_metrics();
         let metrics = metrics.borrow_watched();
         (metrics.state == ServerState::Leader).then_some(metrics.vote.leader_id)
     }
 
-    /// Waits until this voter is elected, and says why it was.
+    /// Waits until this voter is elected, and returns the reason for the election.
     pub async fn elected(&self) -> (LeaderId, Reason) {
         loop {
             self.until(|| self.leadership().is_some()).await;
             if let Some(leadership) = self.leadership() {
-                return (leadership, self.vigil().take_office(self.context.clock.now()));
+                return (leadership, self.election_timer().on_elected(self.context.clock.now()));
             }
         }
     }
@@ -150,20 +153,20 @@ impl Voter {
         self.until(|| self.leadership() != Some(leadership)).await;
     }
 
-    /// Has a majority confirm this leadership, and waits until all that was committed before is applied.
+    /// Confirms this leadership with a majority (ReadIndex), and waits until every committed entry is applied.
     pub async fn confirm(&self, leadership: LeaderId) -> Result<(), NotLeading> {
         self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| NotLeading)?;
         (self.leadership() == Some(leadership)).then_some(()).ok_or(NotLeading)
     }
 
-    /// Commits and applies a decision, unless the leadership in which it was taken is over.
+    /// Commits and applies a decision, unless the leadership under which it was made is over.
     pub async fn commit(&self, leadership: LeaderId, decision: Decision) -> Result<(), NotLeading> {
         let (responder, outcome) = ProgressResponder::complete_only();
         self.raft.write(decision).with_leader(leadership).responder(responder).await.map_err(|_| NotLeading)?;
         outcome.await.map_err(|_| NotLeading)?.map(drop).map_err(|_| NotLeading)
     }
 
-    /// If this voter leads, lets the follower with the longest log take over, and waits a little for that.
+    /// Transfers leadership to the follower with the longest log, if this voter leads, and waits briefly for that.
     pub async fn hand_over(&self) {
         let Some(leadership) = self.leadership() else { return };
         let metrics = self.raft.metrics().borrow_watched().clone();
@@ -174,13 +177,14 @@ impl Voter {
         let followers = metrics.replication.iter().flatten().filter(|(id, _)| **id != self.id() && recent(id));
         let Some((&successor, _)) = followers.max_by_key(|(_, matched)| **matched) else { return };
         let _ = self.raft.trigger().transfer_leader(successor).await;
-        // Its vote may be needed, so it stays until the successor has won.
-        let succeeded =
-            self.until(|| self.leadership() != Some(leadership) && self.vigil().has_leader(self.context.clock.now()));
+        // The successor may need this voter's vote, so this waits until there is a new leader.
+        let succeeded = self.until(|| {
+            self.leadership() != Some(leadership) && self.election_timer().has_leader(self.context.clock.now())
+        });
         let _ = timeout(HAND_OVER_TIMEOUT, succeeded).await;
     }
 
-    /// The voters, if this one leads them. The caller adds the observers.
+    /// Describes the quorum, if this voter leads it. The caller adds the observers.
     pub fn describe(&self) -> Option<QuorumStatus> {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let heard = metrics.heartbeat?;
@@ -210,8 +214,9 @@ impl Voter {
         self.log.admission().stage() == Stage::Voting
     }
 
-    /// openraft's own timer is off, so that an idle controller wakes once for each tick and no more.
-    async fn keep_time(&self) {
+    /// Triggers heartbeats, snapshots and maintenance on each tick. openraft's own timer is off, so that an idle
+    /// controller wakes only once per tick.
+    async fn run_periodic_tasks(&self) {
         let settings = &self.context.settings;
         let most_bytes = settings.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS);
         let longest = Some(settings.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS)).filter(|age| !age.is_zero());
@@ -226,8 +231,8 @@ impl Voter {
                 if tick == 0 {
                     let _ = self.raft.trigger().heartbeat().await;
                 }
-            } else if self.vigil().has_leader(self.context.clock.now()) {
-                self.network.peers().for_each(Peer::excuse);
+            } else if self.election_timer().has_leader(self.context.clock.now()) {
+                self.network.peers().for_each(Peer::reset_silence);
             }
             let unsaved = self.context.committed.borrow().unsaved;
             if unsaved
@@ -239,7 +244,7 @@ impl Voter {
         }
     }
 
-    /// Returns when openraft has stopped.
+    /// Publishes the status whenever the role changes. Returns when openraft has stopped.
     async fn publish_role(&self) {
         let mut metrics = self.raft.server_metrics();
         loop {
@@ -261,7 +266,7 @@ impl Voter {
         let silence = match self.leadership() {
             Some(_) if self.context.voters.len() == 1 => Some(Duration::ZERO),
             Some(_) => acknowledged.map(|acknowledged| acknowledged.elapsed()),
-            None => self.vigil().last_leader().map(|(_, heard)| now - heard),
+            None => self.election_timer().last_leader().map(|(_, heard)| now - heard),
         };
         let in_quorum = self.votes() && silence.is_some_and(|silence| silence < self.context.timing.leader_silence);
         self.context.set_role(term, leader.filter(|_| in_quorum).map(node_id), now);
@@ -273,14 +278,14 @@ fn config(context: &Context) -> Config {
     Config {
         enable_tick: false,
         enable_elect: false,
-        // With the timer off, these only limit how long a heartbeat and a vote may take, and how long a leader that
-        // no majority answers still takes entries.
+        // With the timer off, these only limit how long a heartbeat and a vote may take, and how long a leader without
+        // a majority still accepts entries.
         heartbeat_interval: silence / 3,
         election_timeout_min: silence * 2,
         election_timeout_max: silence * 2 + 1,
-        // A leader sends entries before they are on its own disk, so after a crash it must be elected anew.
+        // A leader sends entries before they are on its own disk, so after a crash it must be elected again.
         enable_leader_restore: Some(false),
-        // A wiped follower's log is shorter than it was. Admission is what makes that safe.
+        // A follower that lost its disk has a shorter log than before. The `bootstrap` module makes that safe.
         allow_log_reversion: Some(true),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(
             context.settings.get(keys::METADATA_LOG_MAX_ENTRIES_BETWEEN_SNAPSHOTS),

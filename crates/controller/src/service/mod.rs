@@ -1,13 +1,13 @@
-//! The gRPC service that brokers use: heartbeats (`health`, `probe`), requests (`desk`) and the committed log.
+//! The gRPC service that brokers use: heartbeats (`heartbeats`, `probe`), requests (`event_loop`) and the metadata log.
 
-pub(crate) mod desk;
-mod health;
+pub(crate) mod event_loop;
+mod heartbeats;
 mod probe;
 
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-pub(crate) use health::Health;
+pub(crate) use heartbeats::HeartbeatReceiver;
 use highwater_metadata::{Position, protocol};
 use highwater_proto::controller::v1::update::Change;
 use highwater_proto::controller::v1::{
@@ -21,11 +21,11 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::context::Context;
 use crate::listener::Connection;
-use crate::raft::{Committed, Phase};
+use crate::raft::{AppliedState, Phase};
 
 pub(crate) struct BrokerService {
     pub context: Arc<Context>,
-    pub jobs: mpsc::Sender<desk::Job>,
+    pub requests: mpsc::Sender<event_loop::QueuedRequest>,
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -38,7 +38,7 @@ impl controller_server::Controller for BrokerService {
     async fn attend(&self, request: Request<Streaming<Heartbeat>>) -> Answer<Self::AttendStream> {
         let connection = Connection::of(&request).unwrap_or_default();
         let (heard, heartbeats) = watch::channel(());
-        // A task of its own, so that heartbeats count even while the broker reads nothing.
+        // A separate task receives the heartbeats, so that they count even while the broker reads no replies.
         tokio::spawn(listen(self.context.clone(), request.into_inner(), connection, heard));
         let state = (self.context.clone(), heartbeats, self.context.active.subscribe());
         let standings = stream::unfold(state, |(context, mut heartbeats, mut active)| async move {
@@ -80,7 +80,7 @@ impl controller_server::Controller for BrokerService {
         }
         let unknown = || Status::aborted("the controller was deposed before the outcome was known");
         let (answer, outcome) = oneshot::channel();
-        self.jobs.send(desk::Job { request, answer }).await.map_err(|_| unknown())?;
+        self.requests.send(event_loop::QueuedRequest { request, answer }).await.map_err(|_| unknown())?;
         let decided = |(reply, Position(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
         Ok(Response::new(outcome.await.map_err(|_| unknown())?.map(decided).unwrap_or_default()))
     }
@@ -95,31 +95,33 @@ impl controller_server::Controller for BrokerService {
         let status = voter.confirm(leadership).await.ok().and_then(|()| voter.describe()).map(|mut status| {
             let image = context.committed.borrow().image.clone();
             let observers = image.brokers.values().filter(|broker| !context.voters.contains_key(&broker.id));
-            status.observers = observers.filter_map(|broker| context.health.describe(broker)).collect();
+            status.observers = observers.filter_map(|broker| context.heartbeats.describe(broker)).collect();
             json::encode(&status)
         });
         Ok(Response::new(DescribeQuorumResponse { status }))
     }
 }
 
-/// Passes on one stream's heartbeats, and then how it ended.
+/// Passes on the heartbeats of one stream, and then reports how the stream ended.
 async fn listen(
     context: Arc<Context>,
     mut stream: Streaming<Heartbeat>,
     connection: Connection,
     heard: watch::Sender<()>,
 ) {
-    let (mut sender, mut locating) = (None, JoinSet::new());
+    let mut sender = None;
+    let mut locating = JoinSet::new();
     let by_broker = loop {
         let Ok(Some(message)) = stream.message().await else { break !connection.was_given_up() };
         let Ok(heartbeat) = json::decode::<protocol::Heartbeat>(message.heartbeat).await else { break false };
-        // Another cluster's broker is still answered, which tells it of its mistake.
+        // A broker from another cluster still gets a reply, from which it learns of its misconfiguration.
         if check(&context, message.identity).is_ok() {
-            let (first, process) = (sender.is_none(), (heartbeat.id, heartbeat.incarnation));
+            let first = sender.is_none();
+            let process = (heartbeat.id, heartbeat.incarnation);
             if *sender.get_or_insert(process) != process {
                 break false;
             }
-            context.health.heard(heartbeat, first);
+            context.heartbeats.handle_heartbeat(heartbeat, first);
             if locating.is_empty()
                 && let Some(broker) = context.committed.borrow().image.brokers.get(&heartbeat.id).cloned()
                 && broker.incarnation == heartbeat.incarnation
@@ -131,18 +133,18 @@ async fn listen(
     };
     drop(heard);
     let Some((id, incarnation)) = sender else { return };
-    if context.health.ended(id, incarnation, by_broker)
+    if context.heartbeats.on_stream_closed(id, incarnation, by_broker)
         && let Some(Ok(Some(listener))) = locating.try_join_next()
-        && probe::is_deserted(listener).await
+        && probe::refuses_connections(listener).await
     {
-        context.health.deserted(id, incarnation);
+        context.heartbeats.on_port_refused(id, incarnation);
     }
 }
 
-async fn next_update(committed: &mut watch::Receiver<Committed>, after: Position) -> Option<Update> {
+async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: Position) -> Option<Update> {
     let image = {
         let committed = committed.wait_for(|committed| committed.image.position > after).await.ok()?;
-        // A broker that starts has no use for the images of the past.
+        // A starting broker gets the latest image instead of replaying old entries.
         if let Some((position, entry)) = committed.entry_after(after).filter(|_| after > Position::default()) {
             return Some(Update { position: position.0, change: Some(Change::Entry(entry)) });
         }

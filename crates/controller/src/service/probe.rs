@@ -1,7 +1,7 @@
-//! Tells a broker that has died from one whose connection was reset, sooner than waiting for its return does.
+//! Tells a dead broker from one whose connection was reset, sooner than the reconnect grace period does.
 //!
-//! A port that took connections while the broker ran, and refuses them after the broker hung up, shows that the
-//! process has ended. Any other outcome shows nothing, and leaves the wait to run its course.
+//! If a port accepted connections while the broker ran, and refuses them after the broker disconnected, the process has
+//! ended. Any other result proves nothing, and the grace period applies.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -12,18 +12,18 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A process that ends closes its sockets one by one, so its listener may outlast its connection.
+/// An exiting process closes its sockets one by one, so its listener may outlive its connection.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(5), Duration::from_millis(20)];
 const PROBE_TIMEOUT: Duration = Duration::from_millis(25);
 
-/// Where the broker takes connections, if this voter can reach it there at all. What a broker advertises need not be
-/// valid where the controller runs.
+/// Returns the broker's socket address, if this voter can connect to it. An advertised address need not be reachable
+/// from the controller.
 pub(super) async fn locate(broker: &Broker) -> Option<SocketAddr> {
     let Address { host, port } = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?;
     timeout(LOCATE_TIMEOUT, TcpStream::connect((host.as_str(), *port))).await.ok()?.ok()?.peer_addr().ok()
 }
 
-pub(super) async fn is_deserted(listener: SocketAddr) -> bool {
+pub(super) async fn refuses_connections(listener: SocketAddr) -> bool {
     for pause in PAUSES {
         sleep(pause).await;
         match timeout(PROBE_TIMEOUT, TcpStream::connect(listener)).await {

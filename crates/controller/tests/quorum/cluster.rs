@@ -20,18 +20,19 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Cluster {
     pub voters: Voters,
     pub running: BTreeMap<i32, (Controller, Process)>,
-    /// Bound for the whole test, so that no other test takes a dead voter's port. A dead voter is therefore silent.
+    /// The ports stay bound for the whole test, so that no other test takes a dead voter's port. A dead voter therefore
+    /// never refuses connections.
     listeners: BTreeMap<i32, TcpListener>,
     settings: Arc<Settings>,
     root: TempDir,
 }
 
-/// Dropping it is a kill: its tasks end where they stand, and its sockets close.
+/// A simulated process. Dropping it acts as a kill: its tasks end at once, and its sockets close.
 pub struct Process {
     pub runtime: Handle,
     kill: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
@@ -43,7 +44,7 @@ pub struct Broker {
 }
 
 impl Cluster {
-    /// Voters 1 to `voters`, none of them started.
+    /// Creates voters 1 to `voters` without starting them.
     pub fn new(voters: i32, settings: &[(&str, &str)]) -> Self {
         let listeners: BTreeMap<_, _> =
             (1..=voters).map(|id| (id, TcpListener::bind("127.0.0.1:0").unwrap())).collect();
@@ -58,7 +59,7 @@ impl Cluster {
         }
     }
 
-    /// Returns when all of them vote.
+    /// Starts the voters, and returns when all of them vote.
     pub fn started(voters: i32, settings: &[(&str, &str)]) -> Self {
         let mut cluster = Self::new(voters, settings);
         (1..=voters).for_each(|id| cluster.start(id));
@@ -66,7 +67,7 @@ impl Cluster {
         cluster
     }
 
-    /// For a test that plays this voter itself.
+    /// Returns a voter's listener, for a test that plays that voter itself.
     pub fn listener(&self, id: i32) -> TcpListener {
         self.listeners[&id].try_clone().unwrap()
     }
@@ -80,11 +81,14 @@ impl Cluster {
     }
 
     pub fn start(&mut self, id: i32) {
-        let (process, directory) = (Process::new(), self.directory(id));
+        let process = Process::new();
+        let directory = self.directory(id);
         // The disk thread of a killed voter lets go of its files a moment after the rest.
         let controller = until("the store's lock", || {
             let listener = self.listeners[&id].try_clone().unwrap();
-            let (directory, settings, voters) = (directory.clone(), self.settings.clone(), self.voters.clone());
+            let directory = directory.clone();
+            let settings = self.settings.clone();
+            let voters = self.voters.clone();
             match process.run(Controller::start(ControllerConfig {
                 directory,
                 settings,
@@ -155,7 +159,7 @@ impl Cluster {
         self.broker_with(directory, BrokerProfile::default())
     }
 
-    /// A broker without replicas: it applies each image at once.
+    /// Starts a broker without replicas, which applies each image at once.
     pub fn broker_with(&self, directory: Arc<DataDirectory>, profile: BrokerProfile) -> Broker {
         let registration = Registration {
             feature_level: FeatureLevel::LATEST,
@@ -176,7 +180,8 @@ impl Cluster {
             credentials: Default::default(),
         };
         let link = ControllerLink::start(config, &process.runtime);
-        let (applier, mut images) = (link.clone(), link.images());
+        let applier = link.clone();
+        let mut images = link.images();
         process.runtime.spawn(async move {
             loop {
                 let position = images.borrow_and_update().position;
@@ -197,7 +202,7 @@ impl Broker {
 
     /// Creates a topic, and waits until this broker sees it.
     pub fn create(&self, name: &str, partitions: i32) {
-        let answer = self.call(creation(name, partitions, false), PATIENCE).unwrap();
+        let answer = self.call(creation(name, partitions, false), TIMEOUT).unwrap();
         assert!(matches!(&answer.reply, Reply::Created(results) if results[0].is_ok()), "{answer:?}");
         let image = self.await_image("the answer's position", |image| image.position >= answer.position);
         assert!(image.topic_named(name).is_some());
@@ -228,7 +233,7 @@ impl Process {
     pub fn run<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> T {
         let (done, outcome) = mpsc::channel();
         self.runtime.spawn(async move { drop(done.send(task.await)) });
-        outcome.recv_timeout(PATIENCE * 2).expect("the task ends")
+        outcome.recv_timeout(TIMEOUT * 2).expect("the task ends")
     }
 
     /// Stops the process until the result is dropped.
@@ -266,12 +271,12 @@ pub fn creation(name: &str, partitions: i32, validate_only: bool) -> Request {
 
 #[track_caller]
 pub fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(Instant::now() < deadline, "not within {PATIENCE:?}: {what}");
+        assert!(Instant::now() < deadline, "not within {TIMEOUT:?}: {what}");
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -6,11 +6,11 @@ use highwater_metadata::{NodeId, Reason};
 use highwater_proto::link::CallError;
 
 use crate::NEVER;
-use crate::cluster::{Broker, Cluster, PATIENCE, creation, until};
+use crate::cluster::{Broker, Cluster, TIMEOUT, creation, until};
 
 const ONLY_EVIDENCE: &[(&str, &str)] = &[("controller.quorum.fetch.timeout.ms", NEVER)];
 
-/// Why the controller that is active now took over.
+/// Returns why the controller that is active now took over.
 fn succession(broker: &Broker) -> Reason {
     broker.image().controller.as_ref().unwrap().cause.reason.clone()
 }
@@ -75,7 +75,8 @@ fn a_call_leaves_a_frozen_leader_for_its_successor() {
 fn a_follower_that_restarts_does_not_disturb_the_leader() {
     let mut cluster = Cluster::started(3, ONLY_EVIDENCE);
     let broker = cluster.broker(10);
-    let (leader, follower) = (cluster.active(), cluster.followers()[0]);
+    let leader = cluster.active();
+    let follower = cluster.followers()[0];
     let term = cluster.controller(leader).status().term;
     for _ in 0..3 {
         cluster.kill(follower);
@@ -83,7 +84,7 @@ fn a_follower_that_restarts_does_not_disturb_the_leader() {
         cluster.await_ready();
     }
     let link = broker.link.clone();
-    let quorum = broker.process.run(async move { link.quorum(PATIENCE).await }).unwrap();
+    let quorum = broker.process.run(async move { link.quorum(TIMEOUT).await }).unwrap();
     assert_eq!((quorum.leader, quorum.term), (NodeId(leader), term));
     assert_eq!(Vec::from_iter(quorum.voters.iter().chain(&quorum.observers).map(|it| it.id.0)), [1, 2, 3, 10]);
 }
@@ -92,7 +93,8 @@ fn a_follower_that_restarts_does_not_disturb_the_leader() {
 fn a_leader_without_a_majority_answers_nothing_and_recovers_with_one() {
     let mut cluster = Cluster::started(3, &[]);
     let broker = cluster.broker(10);
-    let (leader, followers) = (cluster.active(), cluster.followers());
+    let leader = cluster.active();
+    let followers = cluster.followers();
     followers.iter().for_each(|id| cluster.kill(*id));
     assert!(broker.call(creation("rehearsal", 1, true), Duration::from_secs(1)).is_err());
     until("it is no longer ready", || (!cluster.controller(leader).status().ready).then_some(()));

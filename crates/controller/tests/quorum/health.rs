@@ -28,7 +28,8 @@ fn elsewhere(cluster: &Cluster, id: i32) -> Arc<DataDirectory> {
 #[test]
 fn a_closed_connection_fences_without_waiting_for_the_session() {
     let cluster = Cluster::started(3, LONG_SESSIONS);
-    let (witness, victim) = (cluster.broker(10), cluster.broker(11));
+    let witness = cluster.broker(10);
+    let victim = cluster.broker(11);
     witness.await_image("it sees the other", |image| image.active_epoch(NodeId(11)).is_some());
     victim.link.close();
     assert!(matches!(witness.await_fenced(11).cause.reason, Reason::Disconnected { .. }));
@@ -62,7 +63,8 @@ fn only_a_port_that_used_to_take_connections_shows_that_its_process_is_gone() {
 #[test]
 fn a_new_controller_knows_who_died_with_the_old_one() {
     let mut cluster = Cluster::started(3, LONG_SESSIONS);
-    let (witness, victim) = (cluster.broker(10), cluster.broker(11));
+    let witness = cluster.broker(10);
+    let victim = cluster.broker(11);
     witness.await_image("it sees the other", |image| image.active_epoch(NodeId(11)).is_some());
     cluster.kill(cluster.active());
     drop(victim);
@@ -72,7 +74,8 @@ fn a_new_controller_knows_who_died_with_the_old_one() {
 #[test]
 fn silence_fences_after_the_session_and_the_broker_can_return() {
     let cluster = Cluster::started(3, &[]);
-    let (witness, sleeper) = (cluster.broker(10), cluster.broker(11));
+    let witness = cluster.broker(10);
+    let sleeper = cluster.broker(11);
     witness.await_image("it sees the other", |image| image.active_epoch(NodeId(11)).is_some());
     let frozen = sleeper.process.freeze();
     assert!(matches!(witness.await_fenced(11).cause.reason, Reason::Silent { millis: 3000.., .. }));
@@ -143,7 +146,8 @@ fn a_broker_refuses_controllers_that_started_afresh_under_the_same_cluster_id() 
     let mut cluster = Cluster::new(1, &[]);
     cluster.directory(1).join("same").unwrap();
     cluster.start(1);
-    let (running, stopped) = (cluster.broker(10), cluster.broker(11));
+    let running = cluster.broker(10);
+    let stopped = cluster.broker(11);
     running.create("kept", 1);
     drop(stopped);
     cluster.wipe(1);

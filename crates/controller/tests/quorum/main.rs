@@ -6,5 +6,5 @@ mod health;
 mod storage;
 mod votes;
 
-/// Far longer than any test waits, so that whatever happens is not the work of a timeout.
+/// This is far longer than any test waits, so that no result is caused by a timeout.
 const NEVER: &str = "600000";

@@ -24,7 +24,8 @@ fn await_snapshot(cluster: &Cluster, id: i32) {
 #[test]
 fn a_voter_and_a_broker_that_are_behind_the_purged_log_catch_up() {
     let mut cluster = Cluster::started(3, &[FREQUENT_SNAPSHOTS, LONG_SESSIONS]);
-    let (broker, sleeper) = (cluster.broker(10), cluster.broker(11));
+    let broker = cluster.broker(10);
+    let sleeper = cluster.broker(11);
     let absent = cluster.followers()[0];
     cluster.kill(absent);
     let frozen = sleeper.process.freeze();
@@ -58,7 +59,8 @@ fn thirty_thousand_partitions_fit_in_an_entry_and_in_a_snapshot() {
     let broker = cluster.broker(10);
     broker.create("large", 30_000);
     (0..10).for_each(|number| broker.create(&format!("small-{number}"), 1));
-    let (leader, follower) = (cluster.active(), cluster.followers()[0]);
+    let leader = cluster.active();
+    let follower = cluster.followers()[0];
     await_snapshot(&cluster, leader);
     cluster.wipe(follower);
     cluster.start(follower);
@@ -88,8 +90,10 @@ fn a_wiped_leader_refills_and_then_votes_again() {
 fn a_wiped_voter_does_not_elect_one_that_missed_a_committed_entry() {
     let mut cluster = Cluster::started(3, &[]);
     let broker = cluster.broker(10);
-    let (leader, followers) = (cluster.active(), cluster.followers());
-    let (stale, wiped) = (followers[0], followers[1]);
+    let leader = cluster.active();
+    let followers = cluster.followers();
+    let stale = followers[0];
+    let wiped = followers[1];
     cluster.kill(stale);
     broker.create("on-two-voters", 1);
     cluster.kill(leader);
@@ -173,7 +177,7 @@ fn a_damaged_snapshot_stops_the_node() {
     fs::write(&path, snapshot).unwrap();
     cluster.start(1);
     let error = cluster.failure(1);
-    assert!(error.to_string().contains("the snapshot is damaged") && !error.spares_broker(), "{error}");
+    assert!(error.to_string().contains("the snapshot is damaged") && !error.broker_can_continue(), "{error}");
 }
 
 #[test]
@@ -182,7 +186,8 @@ fn a_leader_whose_snapshot_is_damaged_or_deleted_still_refills_a_wiped_voter() {
     let broker = cluster.broker(10);
     (0..25).for_each(|number| broker.create(&format!("topic-{number}"), 1));
     for contents in [Some("HWSNAPSH and no more"), None] {
-        let (leader, follower) = (cluster.active(), cluster.followers()[0]);
+        let leader = cluster.active();
+        let follower = cluster.followers()[0];
         await_snapshot(&cluster, leader);
         let path = cluster.path(leader).join("controller/snapshot");
         contents.map_or_else(|| fs::remove_file(&path), |contents| fs::write(&path, contents)).unwrap();
@@ -197,7 +202,8 @@ fn a_leader_whose_snapshot_is_damaged_or_deleted_still_refills_a_wiped_voter() {
 fn five_voters_elect_a_leader_with_two_of_them_gone_and_refill_one_with_one_gone() {
     let mut cluster = Cluster::started(5, &[]);
     let broker = cluster.broker(10);
-    let (first, wiped) = (cluster.active(), cluster.followers()[0]);
+    let first = cluster.active();
+    let wiped = cluster.followers()[0];
     cluster.kill(first);
     cluster.wipe(wiped);
     broker.create("with-three", 1);
@@ -214,7 +220,7 @@ fn a_leader_whose_disk_fails_gives_way_and_spares_its_broker() {
     let leader = cluster.active();
     fs::create_dir(cluster.path(leader).join("controller/snapshot.tmp")).unwrap();
     (0..20).for_each(|number| broker.create(&format!("topic-{number}"), 1));
-    assert!(cluster.failure(leader).spares_broker());
+    assert!(cluster.failure(leader).broker_can_continue());
     assert!(!cluster.controller(leader).status().ready);
     broker.create("after", 1);
     let successor = broker.image().controller.clone().unwrap();

@@ -61,7 +61,8 @@ fn among_five_voters_a_grant_that_is_not_repeated_elects_nobody() {
     let mut cluster = Cluster::new(5, &[("controller.quorum.election.timeout.ms", "200")]);
     let process = Process::new();
     let [steady, wiped] = [2, 3].map(|id| {
-        let (voter, listener) = (Arc::new(ScriptedVoter::default()), cluster.listener(id));
+        let voter = Arc::new(ScriptedVoter::default());
+        let listener = cluster.listener(id);
         listener.set_nonblocking(true).unwrap();
         let service = raft_server::RaftServer::from_arc(voter.clone());
         process.runtime.spawn(async move {

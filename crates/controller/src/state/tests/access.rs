@@ -33,7 +33,7 @@ impl Cluster {
         self.admin(AdminRequest::CreateRules { rules: numbers.into_iter().map(rule).collect(), by: root() })
     }
 
-    /// How many rules each filter deleted.
+    /// Returns how many rules each filter deleted.
     fn delete_rules(&mut self, filters: Vec<Filter>) -> Vec<Result<usize, RefusalKind>> {
         let Reply::RulesDeleted(results) = self.admin(AdminRequest::DeleteRules { filters, by: root() }) else {
             panic!("another kind of reply")

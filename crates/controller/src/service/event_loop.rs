@@ -1,4 +1,5 @@
-//! The active controller's loop. One decision at a time: read the image, decide, commit, apply, answer.
+//! The active controller's event loop. It handles one request at a time: read the image, decide, commit, apply and
+//! reply.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,114 +14,124 @@ use highwater_proto::raft::v1::Decision;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
-use super::health::random_id;
+use super::heartbeats::random_id;
 use crate::context::Context;
 use crate::raft::{LeaderId, NotLeading, Voter};
 
-pub(crate) struct Job {
+pub(crate) struct QueuedRequest {
     pub request: Request,
-    /// `None` says that nothing was done. It is dropped if the outcome is unknown.
+    /// `None` means that nothing was done. The sender is dropped if the outcome is unknown.
     pub answer: oneshot::Sender<Option<(Reply, Position)>>,
 }
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// About what a partition takes in an entry.
+/// The approximate size of one partition in an encoded entry.
 const PARTITION_BYTES: usize = 200;
-/// An entry gets this many lines about partitions. The rest are counted.
+/// At most this many partition events are logged for one entry. The rest are only counted.
 const PARTITION_LINES: usize = 16;
 
-/// Decides whenever this voter leads.
-pub(crate) async fn run(context: &Context, voter: &Voter, jobs: &mut mpsc::Receiver<Job>) -> Infallible {
+/// Acts as the active controller whenever this voter leads, and rejects requests otherwise.
+pub(crate) async fn run(context: &Context, voter: &Voter, requests: &mut mpsc::Receiver<QueuedRequest>) -> Infallible {
     loop {
-        let (leadership, reason) = turn_away_until(voter.elected(), jobs).await;
+        let (leadership, reason) = reject_until(voter.elected(), requests).await;
         let logged = (reason != Reason::Started).then(|| context.committed.borrow().image.history.latest());
-        let mut desk = Desk { context, voter, leadership, logged };
-        let office = async {
+        let mut controller = ActiveController { context, voter, leadership, logged };
+        let serving = async {
             loop {
-                let Err(NotLeading) = desk.serve(reason.clone(), jobs).await;
-                context.health.decider().0.deactivate();
-                turn_away_until(sleep(RETRY_PAUSE), jobs).await;
+                let Err(NotLeading) = controller.serve(reason.clone(), requests).await;
+                context.heartbeats.controller_state().0.deactivate();
+                reject_until(sleep(RETRY_PAUSE), requests).await;
             }
         };
         tokio::select! {
             biased;
             () = voter.deposed(leadership) => {}
-            () = office => {}
+            () = serving => {}
         }
-        context.health.decider().0.deactivate();
+        context.heartbeats.controller_state().0.deactivate();
         context.active.send_replace(None);
     }
 }
 
-async fn turn_away_until<T>(event: impl Future<Output = T>, jobs: &mut mpsc::Receiver<Job>) -> T {
+async fn reject_until<T>(event: impl Future<Output = T>, requests: &mut mpsc::Receiver<QueuedRequest>) -> T {
     tokio::pin!(event);
     loop {
         tokio::select! {
             biased;
             value = &mut event => return value,
-            Some(job) = jobs.recv() => drop(job.answer.send(None)),
+            Some(queued) = requests.recv() => drop(queued.answer.send(None)),
         }
     }
 }
 
-struct Desk<'a> {
+struct ActiveController<'a> {
     context: &'a Context,
     voter: &'a Voter,
     leadership: LeaderId,
-    /// The last event that is in some controller's log. It is unknown while a starting voter replays its entries.
+    /// The last event that some controller has logged. This is unknown while a starting voter replays its entries.
     logged: Option<u64>,
 }
 
-impl Desk<'_> {
-    async fn serve(&mut self, reason: Reason, jobs: &mut mpsc::Receiver<Job>) -> Result<Infallible, NotLeading> {
-        let (health, term) = (&self.context.health, self.leadership.term);
-        turn_away_until(self.voter.confirm(self.leadership), jobs).await?;
+impl ActiveController<'_> {
+    async fn serve(
+        &mut self,
+        reason: Reason,
+        requests: &mut mpsc::Receiver<QueuedRequest>,
+    ) -> Result<Infallible, NotLeading> {
+        let heartbeats = &self.context.heartbeats;
+        let term = self.leadership.term;
+        reject_until(self.voter.confirm(self.leadership), requests).await?;
         self.log_events();
         {
-            let (mut decider, now) = health.decider();
-            decider.activate(term, reason, now);
+            let (mut controller_state, now) = heartbeats.controller_state();
+            controller_state.activate(term, reason, now);
         }
         loop {
             let (records, time, wait) = {
-                let (time, (mut decider, now)) = (SystemTime::now().into(), health.decider());
-                (decider.poll(&self.image(), now, time), time, decider.deadline().map(|deadline| deadline - now))
+                let (time, (mut controller_state, now)) = (SystemTime::now().into(), heartbeats.controller_state());
+                (
+                    controller_state.poll(&self.image(), now, time),
+                    time,
+                    controller_state.deadline().map(|deadline| deadline - now),
+                )
             };
             let idle = records.is_empty();
             if !idle {
                 self.commit(Entry { time, records }).await?;
             }
-            // Not before the first entry, which creates the cluster that brokers are told about.
+            // The controller is announced only after its first entry, which may be the one that creates the cluster.
             self.context.active.send_if_modified(|active| active.replace(term).is_none());
             if idle {
                 tokio::select! {
-                    Some(job) = jobs.recv() => self.decide(job).await?,
-                    () = health.news.notified() => {}
+                    Some(queued) = requests.recv() => self.decide(queued).await?,
+                    () = heartbeats.changed.notified() => {}
                     () = sleep(wait.unwrap_or_default().max(Duration::from_millis(1))), if wait.is_some() => {}
                 }
             }
         }
     }
 
-    async fn decide(&mut self, job: Job) -> Result<(), NotLeading> {
-        // Its sender has given up, and may since have sent something that must not be overtaken.
-        if job.answer.is_closed() {
+    async fn decide(&mut self, queued: QueuedRequest) -> Result<(), NotLeading> {
+        // The sender has given up, and may since have sent a later request that this one must not undo.
+        if queued.answer.is_closed() {
             return Ok(());
         }
         let time = SystemTime::now().into();
         let decision = {
-            let (mut decider, now) = self.context.health.decider();
-            decider.decide(&self.image(), job.request, now, time)
+            let (mut controller_state, now) = self.context.heartbeats.controller_state();
+            controller_state.decide(&self.image(), queued.request, now, time)
         };
         if !decision.records.is_empty() {
             self.commit(Entry { time, records: decision.records }).await?;
         } else if !matches!(&decision.reply, Reply::Refused(refusal) if refusal.kind == RefusalKind::NotYet) {
-            // No entry will show that this voter still leads, and so that its image is the latest.
+            // No commit will prove that this voter still leads, so a majority must confirm that its image is the
+            // latest.
             if let Err(error) = self.voter.confirm(self.leadership).await {
-                let _ = job.answer.send(None);
+                let _ = queued.answer.send(None);
                 return Err(error);
             }
         }
-        let _ = job.answer.send(Some((decision.reply, self.image().position)));
+        let _ = queued.answer.send(Some((decision.reply, self.image().position)));
         Ok(())
     }
 
@@ -150,7 +161,8 @@ impl Desk<'_> {
     fn log_events(&mut self) {
         let history = &self.image().history;
         let Some(logged) = self.logged.replace(history.latest()) else { return };
-        let (mut lines, mut unlisted) = (0, 0);
+        let mut lines = 0;
+        let mut unlisted = 0;
         for event in history.since(logged) {
             let partitions = match event.change {
                 Change::Partition { .. } => 1,
@@ -172,7 +184,7 @@ impl Desk<'_> {
     }
 }
 
-/// Whether records are unavailable, or may be lost.
+/// Returns whether the event means that records are unavailable or may be lost.
 fn is_alarming(event: &Event) -> bool {
     match &event.change {
         Change::Partition { after, election, .. } => {

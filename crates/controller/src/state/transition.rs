@@ -1,7 +1,7 @@
 //! The one function that changes a partition's leader, ISR or replicas.
 //!
-//! It keeps this true: **every replica in the ISR or the eligible set holds every committed record**, and every
-//! unverified one did, up to whatever its disk has lost since.
+//! It maintains this invariant: **every replica in the ISR or the eligible set holds every committed record**. Every
+//! unverified replica also held them, but may have lost some in a crash.
 
 use std::sync::Arc;
 
@@ -9,83 +9,83 @@ use highwater_metadata::{
     Election, Fault, Image, LeaderEpoch, Moment, NodeId, Partition, PartitionChange, PartitionId, Reason, Reassignment,
 };
 
-use super::health::Health;
-use super::inquiries::Inquiries;
-use super::policy::{MIN_ISR, Policy, TopicPolicy};
+use super::heartbeats::HeartbeatTracker;
+use super::settings::{ControllerSettings, ElectionSettings, MIN_ISR};
+use super::unclean_recovery::UncleanRecoveries;
 
-/// What has happened to a partition, or what somebody wants of it.
+/// The events and the intent that may change a partition.
 #[derive(Clone, Copy, Default)]
-pub struct Trigger<'a> {
-    /// Those that name a broker count only where that broker has a replica. They are acted on: a follower that has
-    /// caught up joins the ISR, a lagging one leaves, and so on.
+pub struct ChangeRequest<'a> {
+    /// The events to apply. For example, a follower that has caught up joins the ISR, and a lagging one leaves it. An
+    /// event that names a broker applies only to partitions with a replica on that broker.
     pub reasons: &'a [Reason],
-    pub wish: Wish<'a>,
+    pub intent: Intent<'a>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Wish<'a> {
+pub enum Intent<'a> {
     #[default]
     Nothing,
-    /// Move the partition epoch even if nothing else changes.
+    /// Bump the partition epoch even if nothing else changes.
     NewEpoch,
     PreferredLeader,
     UncleanElection,
     Reassign(&'a [NodeId]),
     CancelReassignment,
-    /// A replica has batches of this epoch, which the partition has not reached. So the metadata has gone back, and
-    /// what it says of who is complete cannot be trusted.
+    /// A replica has batches of this leader epoch, which is above the partition's. So the metadata was rolled back, and
+    /// its ISR and eligible set cannot be trusted.
     PassEpoch(LeaderEpoch),
 }
 
-/// The state of the cluster around a partition.
-pub struct Circumstances<'a> {
-    /// Its brokers are as they will be after the decision.
+/// The cluster state that a transition depends on.
+pub struct ElectionContext<'a> {
+    /// The brokers in this image already have the states that the decision gives them.
     pub image: &'a Image,
-    pub health: &'a Health,
-    pub policy: &'a Policy,
-    pub topic: TopicPolicy,
+    pub heartbeats: &'a HeartbeatTracker,
+    pub settings: &'a ControllerSettings,
+    pub topic: ElectionSettings,
     pub now: Moment,
 }
 
-impl<'a> Trigger<'a> {
+impl<'a> ChangeRequest<'a> {
     pub fn because(reasons: &'a [Reason]) -> Self {
-        Self { reasons, wish: Wish::Nothing }
+        Self { reasons, intent: Intent::Nothing }
     }
 }
 
-impl Circumstances<'_> {
+impl ElectionContext<'_> {
     pub fn is_active(&self, id: NodeId) -> bool {
         self.image.active_epoch(id).is_some()
     }
 
-    /// Whether nothing suggests that the broker is about to be fenced.
+    /// Returns whether the broker has an open heartbeat stream, so that it is not about to be fenced.
     fn is_connected(&self, id: NodeId) -> bool {
-        self.image.brokers.get(&id).and_then(|broker| self.health.last_heard(broker)).is_some()
+        self.image.brokers.get(&id).and_then(|broker| self.heartbeats.last_heard(broker)).is_some()
     }
 }
 
-/// The state that follows `before`, with its main reason, or `None` if that is the same state.
+/// Returns the partition's next state and the main reason for it, or `None` if nothing changes.
 pub fn transition(
     id: PartitionId,
     before: &Partition,
-    trigger: &Trigger<'_>,
-    around: &Circumstances<'_>,
-    inquiries: &mut Inquiries,
+    request: &ChangeRequest<'_>,
+    cx: &ElectionContext<'_>,
+    recoveries: &mut UncleanRecoveries,
 ) -> Option<(Reason, PartitionChange)> {
     let mut next = Partition { story: None, ..before.clone() };
     let concerns = |reason: &&Reason| reason.broker().is_none_or(|broker| before.replicas.contains(&broker));
-    let mut reasons: Vec<Reason> = trigger.reasons.iter().filter(concerns).cloned().collect();
+    let mut reasons: Vec<Reason> = request.reasons.iter().filter(concerns).cloned().collect();
 
-    reasons.iter().for_each(|reason| act_on(&mut next, reason));
+    reasons.iter().for_each(|reason| apply_reason(&mut next, reason));
     for &replica in &before.isr {
-        if !around.is_active(replica) {
+        if !cx.is_active(replica) {
             leave_isr(&mut next, replica);
         }
     }
-    match trigger.wish {
-        Wish::Reassign(target) => begin_reassignment(&mut next, target),
-        Wish::CancelReassignment => end_reassignment(&mut next, |reassignment| &reassignment.original),
-        Wish::PassEpoch(_) => {
+    match request.intent {
+        Intent::Reassign(target) => begin_reassignment(&mut next, target),
+        Intent::CancelReassignment => end_reassignment(&mut next, |reassignment| &reassignment.original),
+        Intent::PassEpoch(_) => {
             next.leader = None;
             next.isr.clear();
             next.eligible.clear();
@@ -95,25 +95,26 @@ pub fn transition(
     }
 
     let mut election = None;
-    if let Some((leader, how)) = elect(id, before, &next, trigger.wish, around, inquiries) {
+    if let Some((leader, how)) = elect(id, before, &next, request.intent, cx, recoveries) {
         if how.is_unclean() {
             next.eligible.clear();
             next.unverified.clear();
             next.stale = next.replicas.clone();
         } else if let Election::MostComplete { .. } = how {
-            // If too many disks lost data, the winner's log and a dead eligible replica's differ in what is committed.
-            // Going from one to the other must then be a reported election too.
+            // If too many disks lost data, the new leader and a dead eligible replica may differ in their committed
+            // records. A later failover to that replica must then compare logs and be reported too.
             next.unverified.append(&mut next.eligible);
         }
         join_isr(&mut next, leader);
-        (next.leader, election) = (Some(leader), Some(how));
+        next.leader = Some(leader);
+        election = Some(how);
     }
-    // Only now, so that a faulty replica still leads when it is the only one that can.
+    // Faulty replicas are removed after the election, so that one can still lead if no other replica can.
     for (replica, fault) in next.faults.clone() {
         if next.leader != Some(replica) {
             leave_isr(&mut next, replica);
             if fault != Fault::DiskFull {
-                doubt(&mut next, replica);
+                mark_unverified(&mut next, replica);
             }
         }
     }
@@ -121,46 +122,63 @@ pub fn transition(
         end_reassignment(&mut next, |reassignment| &reassignment.target);
         reasons.push(Reason::ReassignmentComplete);
         if next.leader.is_none() {
-            (next.leader, election) = (best(&next, &next.isr, around), Some(Election::InSync));
+            next.leader = best(&next, &next.isr, cx);
+            election = Some(Election::InSync);
         }
     }
 
-    next.min_isr = around.topic.minimum(&next);
+    next.min_isr = cx.topic.minimum(&next);
     if next.has_min_isr() {
-        // The high watermark moves again, and leaves everybody else behind.
+        // The high watermark can advance again, so replicas outside the ISR will miss committed records.
         next.eligible.clear();
         next.unverified.clear();
     }
     if next.leader != before.leader || before.replicas.iter().any(|replica| !next.replicas.contains(replica)) {
         next.leader_epoch = before.leader_epoch.next();
     }
-    if let Wish::PassEpoch(epoch) = trigger.wish {
+    if let Intent::PassEpoch(epoch) = request.intent {
         next.leader_epoch = epoch.next();
     }
-    if trigger.wish != Wish::NewEpoch && (Partition { story: before.story.clone(), ..next.clone() }) == *before {
+    if request.intent != Intent::NewEpoch && (Partition { story: before.story.clone(), ..next.clone() }) == *before {
         return None;
     }
     next.epoch = before.epoch.next();
+    assert_invariants(id, &next);
 
     let minimum_was_set = next.min_isr != before.min_isr && next.reassignment == before.reassignment;
     if reasons.is_empty() || (minimum_was_set && next.replicas == before.replicas) {
-        reasons.push(Reason::Setting { name: MIN_ISR.to_owned(), value: around.topic.min_isr.to_string() });
+        reasons.push(Reason::Setting { name: MIN_ISR.to_owned(), value: cx.topic.min_isr.to_string() });
     }
     let about_leader = reasons.iter().position(|reason| before.leader.is_some() && reason.broker() == before.leader);
     let reason = reasons.remove(about_leader.unwrap_or(0));
     Some((reason, PartitionChange { index: id.index, state: next, election, also: reasons }))
 }
 
-fn act_on(partition: &mut Partition, reason: &Reason) {
+/// Checks how the leader and the replica sets relate. A state that breaks these rules must never be committed.
+fn assert_invariants(id: PartitionId, partition: &Partition) {
+    let Partition { leader, replicas, isr, eligible, unverified, .. } = partition;
+    match leader {
+        Some(leader) => assert!(isr.contains(leader), "the leader of {id:?} is not in its ISR: {partition:?}"),
+        None => assert!(isr.is_empty(), "{id:?} has an ISR but no leader: {partition:?}"),
+    }
+    let members = || isr.iter().chain(eligible).chain(unverified);
+    for member in members() {
+        assert!(replicas.contains(member), "broker {member} is not a replica of {id:?}: {partition:?}");
+        let sets = members().filter(|other| *other == member).count();
+        assert!(sets == 1, "broker {member} is in more than one replica set of {id:?}: {partition:?}");
+    }
+}
+
+fn apply_reason(partition: &mut Partition, reason: &Reason) {
     match *reason {
         Reason::CaughtUp { follower, .. } => join_isr(partition, follower),
         Reason::Lagging { follower, .. } | Reason::NotFollowing { follower, .. } => leave_isr(partition, follower),
         Reason::RestartedUncleanly { broker } => {
             leave_isr(partition, broker);
-            doubt(partition, broker);
+            mark_unverified(partition, broker);
         }
         Reason::NewStorage { broker } => {
-            forget(partition, broker);
+            remove_from_all_sets(partition, broker);
             partition.wiped.push(broker);
         }
         Reason::Faulty { broker, ref fault } => {
@@ -173,38 +191,40 @@ fn act_on(partition: &mut Partition, reason: &Reason) {
     }
 }
 
-/// A new leader, if the partition needs one and has one.
+/// Returns a new leader, if the partition needs one and a replica qualifies.
 fn elect(
     id: PartitionId,
     before: &Partition,
     next: &Partition,
-    wish: Wish<'_>,
-    around: &Circumstances<'_>,
-    inquiries: &mut Inquiries,
+    intent: Intent<'_>,
+    cx: &ElectionContext<'_>,
+    recoveries: &mut UncleanRecoveries,
 ) -> Option<(NodeId, Election)> {
     let is_healthy = |replica: &NodeId| next.fault(*replica).is_none();
-    let in_sync = best(next, &next.isr, around).map(|leader| (leader, Election::InSync));
-    let eligible = best(next, &next.eligible, around).map(|leader| (leader, Election::Eligible));
+    let in_sync = best(next, &next.isr, cx).map(|leader| (leader, Election::InSync));
+    let eligible = best(next, &next.eligible, cx).map(|leader| (leader, Election::Eligible));
     let healthy = [&in_sync, &eligible].into_iter().flatten().find(|(leader, _)| is_healthy(leader)).cloned();
     match next.leader {
-        None if matches!(wish, Wish::PassEpoch(_)) => None,
+        None if matches!(intent, Intent::PassEpoch(_)) => None,
         Some(leader) if !is_healthy(&leader) => healthy,
         Some(leader) => {
-            let preferred = next.replicas.first().filter(|_| wish == Wish::PreferredLeader)?;
+            let preferred = next.replicas.first().filter(|_| intent == Intent::PreferredLeader)?;
             let can_lead = next.isr.contains(preferred) && is_healthy(preferred);
             (can_lead && *preferred != leader).then_some((*preferred, Election::InSync))
         }
         None => healthy.or(in_sync).or(eligible).or_else(|| {
-            // Until they have seen that there is no leader, replicas may still be replicating.
-            before.leader.is_none().then(|| inquiries.elect(id, next, wish == Wish::UncleanElection, around))?
+            // Logs are compared only once the partition is already leaderless. Until the replicas have seen that, they
+            // may still be replicating.
+            before.leader.is_none().then(|| recoveries.elect(id, next, intent == Intent::UncleanElection, cx))?
         }),
     }
 }
 
-/// The member of `set` that is most fit to lead: healthy, connected, and early in the assignment.
-fn best(partition: &Partition, set: &[NodeId], around: &Circumstances<'_>) -> Option<NodeId> {
-    let live = partition.replicas.iter().copied().filter(|id| set.contains(id) && around.is_active(*id));
-    live.min_by_key(|id| (partition.fault(*id).is_some(), !around.is_connected(*id)))
+/// Returns the best leader in `set`. It prefers a replica without a fault, then a connected one, and then the
+/// assignment order.
+fn best(partition: &Partition, set: &[NodeId], cx: &ElectionContext<'_>) -> Option<NodeId> {
+    let live = partition.replicas.iter().copied().filter(|id| set.contains(id) && cx.is_active(*id));
+    live.min_by_key(|id| (partition.fault(*id).is_some(), !cx.is_connected(*id)))
 }
 
 fn join_isr(partition: &mut Partition, replica: NodeId) {
@@ -216,7 +236,8 @@ fn join_isr(partition: &mut Partition, replica: NodeId) {
     }
 }
 
-/// The replica is complete for now. It stays eligible if the ISR ends up too small for the high watermark to move.
+/// Moves a replica from the ISR to the eligible set. It stays there only if the ISR ends up below the minimum, which
+/// stops the high watermark.
 fn leave_isr(partition: &mut Partition, replica: NodeId) {
     if remove(&mut partition.isr, replica) {
         partition.eligible.push(replica);
@@ -224,15 +245,15 @@ fn leave_isr(partition: &mut Partition, replica: NodeId) {
     }
 }
 
-/// The replica may have lost some of what it had.
-fn doubt(partition: &mut Partition, replica: NodeId) {
+/// Moves an eligible replica to the unverified set, because it may have lost records.
+fn mark_unverified(partition: &mut Partition, replica: NodeId) {
     if remove(&mut partition.eligible, replica) {
         partition.unverified.push(replica);
     }
 }
 
-/// Nothing that was known of the replica's files holds any more.
-fn forget(partition: &mut Partition, replica: NodeId) {
+/// Removes a replica from every set and clears its fault, because nothing is known about its log any more.
+fn remove_from_all_sets(partition: &mut Partition, replica: NodeId) {
     leave_isr(partition, replica);
     for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped, &mut partition.stale] {
         remove(set, replica);
@@ -244,7 +265,7 @@ fn begin_reassignment(partition: &mut Partition, target: &[NodeId]) {
     let original = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original).clone();
     let leaving = partition.replicas.iter().filter(|replica| !target.contains(replica));
     partition.replicas = target.iter().chain(leaving).copied().collect();
-    // A new order of the same replicas has nothing to wait for.
+    // Reordering the same replicas moves no data, so it completes at once.
     let moves_data = partition.replicas.len() > target.len().min(original.len());
     partition.reassignment = moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec() }));
 }
@@ -253,7 +274,7 @@ fn end_reassignment(partition: &mut Partition, outcome: fn(&Reassignment) -> &Ve
     let Some(reassignment) = partition.reassignment.take() else { return };
     for replica in std::mem::replace(&mut partition.replicas, outcome(&reassignment).clone()) {
         if !partition.replicas.contains(&replica) {
-            forget(partition, replica);
+            remove_from_all_sets(partition, replica);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use highwater_metadata::{FeatureLevel, NodeId, Record};
 
-use super::draft::Draft;
+use super::builder::DecisionBuilder;
 
 /// The highest level that each of the other voters supports.
 pub struct VoterLevels(BTreeMap<NodeId, FeatureLevel>);
@@ -14,26 +14,27 @@ impl VoterLevels {
         Self(others.map(|id| (id, FeatureLevel::INITIAL)).collect())
     }
 
-    /// Returns whether that is news.
+    /// Records a voter's level, and returns whether it changed.
     pub fn set(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
         self.0.get_mut(&voter).is_some_and(|known| std::mem::replace(known, level) != level)
     }
 
-    /// Any voter may have been replaced by an older release while this one was not active.
-    pub fn forget(&mut self) {
+    /// Resets the levels, because any voter may be downgraded while this one is not active.
+    pub fn reset(&mut self) {
         self.0.values_mut().for_each(|level| *level = FeatureLevel::INITIAL);
     }
 }
 
-/// A registered broker counts even while it is down, since it may come back with the release that it had.
-pub fn raise_if_supported(draft: &mut Draft<'_>, voters: &VoterLevels) {
-    let image = draft.image();
+/// Raises the level to the highest that every node supports. A registered broker counts even while it is down, because
+/// it may come back with the same release.
+pub fn raise_if_supported(builder: &mut DecisionBuilder<'_>, voters: &VoterLevels) {
+    let image = builder.image();
     if image.feature_level >= FeatureLevel::LATEST || image.brokers.is_empty() {
         return;
     }
-    let brokers = image.brokers.values().map(|broker| draft.health.feature_level(broker));
+    let brokers = image.brokers.values().map(|broker| builder.heartbeats.feature_level(broker));
     let level = brokers.chain(voters.0.values().copied()).fold(FeatureLevel::LATEST, Ord::min);
     if level > image.feature_level {
-        draft.push(Record::FeatureLevelRaised { level });
+        builder.push(Record::FeatureLevelRaised { level });
     }
 }

@@ -1,4 +1,4 @@
-//! Changes to the access rules and the SCRAM users. The broker has checked that the requester may make them.
+//! Changes to the ACLs and the SCRAM users. The broker has already authorized the request.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,19 +8,25 @@ use highwater_metadata::protocol::{Refusal, RefusalKind, Requester};
 use highwater_metadata::words::Text;
 use highwater_metadata::{Reason, Record};
 
-use super::draft::Draft;
+use super::builder::DecisionBuilder;
 use super::refusal;
 
-/// Every node holds all the rules and users in memory.
+/// These limits exist because every node holds all ACLs and users in memory.
 pub(super) const MAX_RULES: usize = 50_000;
 pub(super) const MAX_USERS: usize = 20_000;
-/// The rules that the filters of one request may select, each as often as it is selected. It bounds the reply.
+/// The number of ACLs that the filters of one request may match, counting repeats. This bounds the reply.
 pub(super) const MAX_SELECTED: usize = 10_000;
-/// The rules that they may be compared with. It bounds the time for which nothing else is decided.
+/// The number of ACLs that one request's filters may be compared with. This bounds the time for which the controller is
+/// blocked.
 pub(super) const MAX_COMPARED: usize = 5_000_000;
 
-pub fn create_rules(draft: &mut Draft<'_>, rules: Vec<Arc<Rule>>, by: Requester) -> Vec<Result<(), Refusal>> {
-    let (known, mut added) = (&draft.image().rules, BTreeSet::new());
+pub fn create_rules(
+    builder: &mut DecisionBuilder<'_>,
+    rules: Vec<Arc<Rule>>,
+    by: Requester,
+) -> Vec<Result<(), Refusal>> {
+    let known = &builder.image().rules;
+    let mut added = BTreeSet::new();
     let create = |rule: Arc<Rule>| {
         rule.check().map_err(|problem| refusal(RefusalKind::InvalidRequest, problem))?;
         if !known.contains(&rule) && !added.contains(&rule) {
@@ -34,15 +40,21 @@ pub fn create_rules(draft: &mut Draft<'_>, rules: Vec<Arc<Rule>>, by: Requester)
     };
     let results = rules.into_iter().map(create).collect();
     if !added.is_empty() {
-        draft.push(Record::RulesAdded { rules: added.into_iter().collect(), reason: reason(by) });
+        builder.push(Record::RulesAdded { rules: added.into_iter().collect(), reason: reason(by) });
     }
     results
 }
 
-/// As in Kafka, every filter sees the rules as they were before the request. One that is refused deletes nothing.
-pub fn delete_rules(draft: &mut Draft<'_>, filters: &[Filter], by: Requester) -> Vec<Result<Vec<Arc<Rule>>, Refusal>> {
-    let rules = &draft.image().rules;
-    let (mut room, mut comparisons) = (MAX_SELECTED, MAX_COMPARED);
+/// Deletes the ACLs that the filters match. As in Kafka, every filter sees the ACLs as they were before the request. A
+/// refused filter deletes nothing.
+pub fn delete_rules(
+    builder: &mut DecisionBuilder<'_>,
+    filters: &[Filter],
+    by: Requester,
+) -> Vec<Result<Vec<Arc<Rule>>, Refusal>> {
+    let rules = &builder.image().rules;
+    let mut room = MAX_SELECTED;
+    let mut comparisons = MAX_COMPARED;
     let select = |filter: &Filter| {
         comparisons = comparisons.checked_sub(rules.cost_of(filter)).ok_or_else(|| {
             refusal(RefusalKind::OverLimit, "the request has too many broad filters; send this one in another")
@@ -57,14 +69,18 @@ pub fn delete_rules(draft: &mut Draft<'_>, filters: &[Filter], by: Requester) ->
     let results: Vec<Result<Vec<_>, _>> = filters.iter().map(select).collect();
     let removed: BTreeSet<_> = results.iter().flatten().flatten().cloned().collect();
     if !removed.is_empty() {
-        draft.push(Record::RulesRemoved { rules: removed.into_iter().collect(), reason: reason(by) });
+        builder.push(Record::RulesRemoved { rules: removed.into_iter().collect(), reason: reason(by) });
     }
     results
 }
 
-pub fn change_credential(draft: &mut Draft<'_>, change: CredentialChange, by: Requester) -> Result<(), Refusal> {
+pub fn change_credential(
+    builder: &mut DecisionBuilder<'_>,
+    change: CredentialChange,
+    by: Requester,
+) -> Result<(), Refusal> {
     change.check().map_err(|problem| refusal(RefusalKind::UnacceptableCredential, problem))?;
-    let image = draft.image();
+    let image = builder.image();
     match (image.credential(&change.user, change.hash), &change.credential) {
         (None, None) => {
             let message = format!("user {} has no password for this mechanism", Text(&change.user));
@@ -74,7 +90,7 @@ pub fn change_credential(draft: &mut Draft<'_>, change: CredentialChange, by: Re
             return Err(refusal(RefusalKind::OverLimit, format!("a cluster can have {MAX_USERS} users at most")));
         }
         (Some(old), Some(new)) if old == new => {}
-        _ => draft.push(Record::CredentialChanged { change, reason: reason(by) }),
+        _ => builder.push(Record::CredentialChanged { change, reason: reason(by) }),
     }
     Ok(())
 }

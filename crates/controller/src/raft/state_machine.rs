@@ -1,4 +1,4 @@
-//! openraft's state machine: applies committed entries to the image, and takes and installs snapshots of it.
+//! openraft's state machine. It applies committed entries to the metadata image, and builds and installs snapshots.
 
 use std::collections::VecDeque;
 use std::io;
@@ -24,20 +24,20 @@ use super::snapshot::{self, Snapshot, SnapshotFile};
 use super::{LogId, StoredMembership, Types, folder};
 use crate::error::{ControllerError, Failure, is_damage, is_shortage};
 
-/// What this voter has applied.
+/// The state that this voter has applied.
 #[derive(Default)]
-pub(crate) struct Committed {
+pub(crate) struct AppliedState {
     pub image: Arc<Image>,
-    /// Set by the entry that creates the cluster.
+    /// The entry that creates the cluster sets this.
     pub identity: Option<Identity>,
     /// The latest entries, for brokers that are nearly up to date.
     recent: VecDeque<Step>,
     recent_bytes: usize,
-    /// Since when there have been entries that no snapshot holds, and their size.
+    /// The time of the oldest entry that is in no snapshot yet, and the total size of such entries.
     pub(super) unsaved: Option<(Instant, u64)>,
 }
 
-/// Positions are not consecutive, since openraft's own entries lie between them.
+/// One applied entry. Positions are not consecutive, because openraft's own entries lie between them.
 struct Step {
     from: Position,
     to: Position,
@@ -48,8 +48,8 @@ const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 const RECENT_ENTRIES: usize = 1024;
 const RECENT_BYTES: usize = 16 << 20;
 
-impl Committed {
-    /// The entry that follows the image at `position`, and its own position, if it is still at hand.
+impl AppliedState {
+    /// Returns the entry that follows `position`, with its own position, if it is still in memory.
     pub fn entry_after(&self, position: Position) -> Option<(Position, Bytes)> {
         let step = &self.recent[self.recent.binary_search_by_key(&position, |step| step.from).ok()?];
         Some((step.to, step.entry.clone()))
@@ -72,10 +72,10 @@ impl Committed {
     }
 }
 
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     applied: Option<LogId>,
     membership: StoredMembership,
-    committed: watch::Sender<Committed>,
+    committed: watch::Sender<AppliedState>,
     directory: Arc<DataDirectory>,
     files: Arc<Files>,
 }
@@ -87,27 +87,32 @@ struct Files {
 }
 
 pub(crate) struct SnapshotBuilder {
-    /// All but the image.
+    /// Every field of the snapshot except the image.
     contents: proto::Snapshot,
     image: Arc<Image>,
     files: Arc<Files>,
 }
 
-/// A snapshot keeps as many entries for brokers as the log keeps for voters.
+/// The number of entries that are kept after a snapshot, both for brokers and for lagging voters.
 pub(super) const ENTRIES_KEPT: usize = 8;
 
-impl Machine {
+impl StateMachine {
     /// Starts from the snapshot, if there is one.
     pub(super) async fn open(
         snapshot: Arc<SnapshotFile>,
         directory: Arc<DataDirectory>,
-        committed: watch::Sender<Committed>,
+        committed: watch::Sender<AppliedState>,
         failure: Failure,
     ) -> io::Result<Self> {
         let files = Files { folder: directory.path().join(folder::FOLDER), snapshot, failure };
-        let (applied, membership) = Default::default();
-        let mut machine = Self { applied, membership, committed, directory, files: Arc::new(files) };
-        machine.committed.send_replace(Committed::default());
+        let mut machine = Self {
+            applied: None,
+            membership: StoredMembership::default(),
+            committed,
+            directory,
+            files: Arc::new(files),
+        };
+        machine.committed.send_replace(AppliedState::default());
         if let Some(snapshot) = machine.get_current_snapshot().await? {
             let committed = machine.unpack(&snapshot).await?;
             machine.adopt(snapshot.meta, committed);
@@ -116,7 +121,7 @@ impl Machine {
     }
 
     async fn apply_decision(&self, position: Position, decision: Decision) -> io::Result<()> {
-        self.stamp(decision.founding.as_ref()).await?;
+        self.save_identity(decision.founding.as_ref()).await?;
         let before = self.committed.borrow().image.clone();
         let image = json::apply(&before, position, decision.entry.clone()).await;
         let image = image.map_err(|error| self.files.fail(unreadable(&format!("entry {}", position.0), &error)))?;
@@ -124,15 +129,15 @@ impl Machine {
         Ok(())
     }
 
-    async fn unpack(&self, snapshot: &Snapshot) -> io::Result<Committed> {
+    async fn unpack(&self, snapshot: &Snapshot) -> io::Result<AppliedState> {
         let file = snapshot.snapshot.clone();
         let unpacked = aside(move || {
             let contents = snapshot::decode(file)?;
             let image = serde_json::from_slice(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
-            Ok(Committed { image, identity: contents.identity, ..Committed::default() })
+            Ok(AppliedState { image, identity: contents.identity, ..AppliedState::default() })
         });
         let committed = unpacked.await.map_err(|error| self.files.fail(error))?;
-        self.stamp(committed.identity.as_ref()).await?;
+        self.save_identity(committed.identity.as_ref()).await?;
         Ok(committed)
     }
 
@@ -148,12 +153,13 @@ impl Machine {
         SnapshotBuilder { contents, image: committed.image.clone(), files: self.files.clone() }
     }
 
-    fn adopt(&mut self, meta: SnapshotMetaOf<Types>, committed: Committed) {
-        (self.applied, self.membership) = (meta.last_log_id, meta.last_membership);
+    fn adopt(&mut self, meta: SnapshotMetaOf<Types>, committed: AppliedState) {
+        self.applied = meta.last_log_id;
+        self.membership = meta.last_membership;
         self.committed.send_replace(committed);
     }
 
-    async fn stamp(&self, identity: Option<&Identity>) -> io::Result<()> {
+    async fn save_identity(&self, identity: Option<&Identity>) -> io::Result<()> {
         let Some(identity) = identity else { return Ok(()) };
         identity.save_to(&self.directory).await.map_err(|error| match error {
             DirectoryError::Unusable { source, .. } => self.files.fail(source),
@@ -175,12 +181,13 @@ impl Files {
 
 impl SnapshotBuilder {
     async fn encode(&self) -> Snapshot {
-        let (contents, image) = (self.contents.clone(), self.image.clone());
+        let contents = self.contents.clone();
+        let image = self.image.clone();
         aside(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents })).await
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = Bytes;
     type SnapshotBuilder = SnapshotBuilder;
 
@@ -202,7 +209,8 @@ impl RaftStateMachine<Types> for Machine {
             if let Some(responder) = responder {
                 responder.send(());
             }
-            // A voter that catches up applies thousands in a row, on the thread that also answers heartbeats.
+            // A voter that catches up applies thousands of entries in a row, on the thread that also answers
+            // heartbeats.
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
@@ -219,14 +227,14 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, file: Bytes) -> io::Result<()> {
         let snapshot = Snapshot { meta: meta.clone(), snapshot: file };
-        // First, so that a snapshot which cannot be used never replaces one that can.
+        // The snapshot is decoded first, so that an unusable one never replaces a good one.
         let committed = self.unpack(&snapshot).await?;
         self.files.save(snapshot.clone()).await.map_err(|error| self.files.fail(error))?;
         self.adopt(snapshot.meta, committed);
         Ok(())
     }
 
-    /// A running voter has the image in memory, and does not depend on the file to send one to a peer.
+    /// Reads the snapshot file. If that fails, a running voter builds a snapshot from the image in memory.
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let file = self.files.snapshot.clone();
         let error = match aside(move || file.read()).await {
@@ -250,7 +258,8 @@ impl RaftStateMachine<Types> for Machine {
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = Bytes;
 
-    /// Waits out a shortage. The voter goes on meanwhile, and only its log grows.
+    /// Builds and saves a snapshot, and retries while resources are short. The voter keeps working meanwhile, and only
+    /// its log grows.
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let snapshot = self.encode().await;
         let mut is_logged = false;

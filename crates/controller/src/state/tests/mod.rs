@@ -1,10 +1,10 @@
-//! Each rule of the controller, against a decider whose records are committed at once.
+//! Tests of the controller's state machine, whose records are committed at once.
 
 mod access;
 mod admin;
 mod elections;
 mod feature_level;
-mod health;
+mod heartbeats;
 mod isr;
 mod topics;
 
@@ -15,7 +15,7 @@ use highwater_metadata::protocol::*;
 use highwater_metadata::*;
 use uuid::Uuid;
 
-use super::{Decider, DeciderConfig};
+use super::{ControllerState, ControllerStateConfig};
 
 const STEP: Duration = Duration::from_millis(50);
 const OTHER_VOTER: NodeId = NodeId(101);
@@ -24,7 +24,7 @@ const PARTITION: PartitionId = PartitionId { topic: TOPIC, index: 0 };
 
 /// A controller and the processes of some brokers. Most tests have one partition, `t/0`.
 struct Cluster {
-    decider: Decider,
+    controller_state: ControllerState,
     image: Image,
     now: Moment,
     /// Each broker's latest process, and whether it sends heartbeats.
@@ -47,9 +47,9 @@ fn overrides(pairs: &[(&str, &str)]) -> Overrides {
     pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
 }
 
-fn decider(settings: &[(&str, &str)], now: Moment) -> Decider {
-    Decider::new(
-        DeciderConfig {
+fn controller_state(settings: &[(&str, &str)], now: Moment) -> ControllerState {
+    ControllerState::new(
+        ControllerStateConfig {
             node_id: NodeId(100),
             cluster_id: "c".into(),
             overrides: overrides(settings),
@@ -83,9 +83,10 @@ impl Cluster {
 
     fn configured(brokers: i32, settings: &[(&str, &str)]) -> Self {
         let now = Moment::default();
-        let (decider, image) = (decider(settings, now), Image::default());
-        let mut cluster = Self { decider, image, now, processes: BTreeMap::new(), serial: 1 };
-        cluster.decider.activate(1, Reason::Started, now);
+        let controller_state = controller_state(settings, now);
+        let image = Image::default();
+        let mut cluster = Self { controller_state, image, now, processes: BTreeMap::new(), serial: 1 };
+        cluster.controller_state.activate(1, Reason::Started, now);
         (1..=brokers).for_each(|id| cluster.start(id, Start::Wiped));
         cluster
     }
@@ -112,13 +113,13 @@ impl Cluster {
     }
 
     fn ask(&mut self, request: Request) -> Reply {
-        let decision = self.decider.decide(&self.image, request, self.now, Timestamp(7));
+        let decision = self.controller_state.decide(&self.image, request, self.now, Timestamp(7));
         self.commit(decision.records);
         decision.reply
     }
 
     fn poll(&mut self) {
-        let records = self.decider.poll(&self.image, self.now, Timestamp(7));
+        let records = self.controller_state.poll(&self.image, self.now, Timestamp(7));
         self.commit(records);
     }
 
@@ -130,7 +131,7 @@ impl Cluster {
                 applied: self.image.position,
                 feature_level: process.feature_level,
             };
-            self.decider.heard(heartbeat, self.now);
+            self.controller_state.handle_heartbeat(heartbeat, self.now);
         }
         self.poll();
     }
@@ -143,7 +144,7 @@ impl Cluster {
         }
     }
 
-    /// A new process for this broker, which has not registered yet.
+    /// Returns a new process for this broker, which has not registered yet.
     fn process(&mut self, id: i32, how: Start) -> Registration {
         let previous = self.image.brokers.get(&NodeId(id)).cloned().filter(|_| !matches!(how, Start::Wiped));
         Registration {
@@ -182,7 +183,7 @@ impl Cluster {
     fn kill(&mut self, brokers: &[i32]) {
         for &id in brokers {
             let incarnation = self.set_beating(id, false);
-            self.decider.process_gone(NodeId(id), incarnation, self.now);
+            self.controller_state.process_gone(NodeId(id), incarnation, self.now);
         }
         self.poll();
     }
@@ -191,17 +192,17 @@ impl Cluster {
         brokers.iter().for_each(|id| self.kill(&[*id]));
     }
 
-    /// Brings back the process that was taken for dead.
+    /// Resumes a process whose session had expired.
     fn resume(&mut self, id: i32) {
         self.set_beating(id, true);
         self.beat();
     }
 
-    /// Every process ends, and a controller that knows nothing but the image takes over.
+    /// Kills every process, and activates a new controller that has only the image.
     fn restart_controller_after_blackout(&mut self) {
         self.processes.values_mut().for_each(|(_, beats)| *beats = false);
-        self.decider = decider(&[], self.now);
-        self.decider.activate(2, Reason::Started, self.now);
+        self.controller_state = controller_state(&[], self.now);
+        self.controller_state.activate(2, Reason::Started, self.now);
         self.poll();
     }
 
@@ -246,7 +247,7 @@ impl Cluster {
         self.image.partition(PARTITION).unwrap()
     }
 
-    /// The leader and every set that is not empty.
+    /// Returns the leader and every set that is not empty.
     fn standing(&self) -> String {
         let partition = self.partition();
         let mut words = vec![partition.leader.map_or("offline".to_owned(), |id| format!("leader {id}"))];

@@ -1,15 +1,15 @@
-//! Choosing the brokers for new replicas.
+//! Chooses the brokers for new replicas.
 //!
-//! A partition's replicas go to as many racks as there are. Within that, leaders and replicas are spread evenly over
-//! the brokers: within the topic first, and across topics where that leaves a choice. Brokers that are not active
-//! come last, and never lead.
+//! A partition's replicas are spread over as many racks as possible. Within that, leaders and replicas are spread
+//! evenly over the brokers, first within the topic and then across topics. Fenced and stopping brokers come last, and
+//! never lead.
 
 use std::sync::Arc;
 
 use highwater_metadata::{BrokerState, Image, NodeId, Partition};
 
-pub struct Placer {
-    /// In the order of their ids.
+pub struct ReplicaPlacer {
+    /// The brokers, sorted by id.
     brokers: Vec<Candidate>,
 }
 
@@ -19,8 +19,8 @@ struct Candidate {
     is_active: bool,
     topic: Load,
     cluster: Load,
-    /// For each broker, by index: how many of the partitions that this one leads would go to that one next.
-    heirs: Vec<usize>,
+    /// For each broker, by index, the number of this broker's partitions that would fail over to it.
+    second_choice_counts: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -29,7 +29,7 @@ struct Load {
     replicas: usize,
 }
 
-impl Placer {
+impl ReplicaPlacer {
     pub fn new(image: &Image) -> Self {
         let brokers = image.brokers.values().map(|broker| Candidate {
             id: broker.id,
@@ -37,14 +37,14 @@ impl Placer {
             is_active: broker.state == BrokerState::Active,
             topic: Load::default(),
             cluster: Load::default(),
-            heirs: vec![0; image.brokers.len()],
+            second_choice_counts: vec![0; image.brokers.len()],
         });
         let mut placer = Self { brokers: brokers.collect() };
         image.partitions().for_each(|(_, partition)| placer.count(&partition.replicas));
         placer
     }
 
-    /// Turns to a topic that has these partitions so far.
+    /// Starts to place a topic that already has these partitions.
     pub fn start_topic(&mut self, partitions: &[Arc<Partition>]) {
         self.brokers.iter_mut().for_each(|broker| broker.topic = Load::default());
         for (place, id) in partitions.iter().flat_map(|partition| partition.replicas.iter().enumerate()) {
@@ -54,7 +54,8 @@ impl Placer {
         }
     }
 
-    /// The replicas of one more partition: as many as there are brokers for, and none if no broker is active.
+    /// Returns the replicas for one more partition. There are fewer if brokers are lacking, and none if no broker is
+    /// active.
     pub fn place(&mut self, replication_factor: usize) -> Vec<NodeId> {
         let active = self.brokers.iter().enumerate().filter(|(_, broker)| broker.is_active);
         let least_led =
@@ -66,14 +67,15 @@ impl Placer {
         {
             chosen.push(follower);
         }
-        // When a broker fails, its leaderships should not all land on the same other one.
-        chosen[1..].sort_by_key(|index| (!self.brokers[*index].is_active, self.brokers[leader].heirs[*index]));
+        // When a broker fails, its leaderships should not all move to the same other broker.
+        chosen[1..]
+            .sort_by_key(|index| (!self.brokers[*index].is_active, self.brokers[leader].second_choice_counts[*index]));
         let replicas: Vec<_> = chosen.into_iter().map(|index| self.brokers[index].id).collect();
         self.count(&replicas);
         replicas
     }
 
-    /// `replicas` and up to `more` active brokers, with whichever of them leads least in front.
+    /// Returns `replicas` plus up to `more` active brokers. The one with the fewest leaderships comes first.
     pub fn grow(&mut self, replicas: &[NodeId], more: usize) -> Vec<NodeId> {
         let mut chosen: Vec<_> = replicas.iter().filter_map(|id| self.index(*id)).collect();
         while chosen.len() < replicas.len() + more
@@ -90,7 +92,7 @@ impl Placer {
         chosen.into_iter().map(|index| self.brokers[index].id).collect()
     }
 
-    /// Takes a partition with these replicas into account.
+    /// Adds a partition with these replicas to the load counts.
     pub fn count(&mut self, replicas: &[NodeId]) {
         for (place, id) in replicas.iter().enumerate() {
             let Some(index) = self.index(*id) else { continue };
@@ -99,7 +101,7 @@ impl Placer {
             if place == 1
                 && let Some(leader) = self.index(replicas[0])
             {
-                self.brokers[leader].heirs[index] += 1;
+                self.brokers[leader].second_choice_counts[index] += 1;
             }
         }
     }
@@ -109,9 +111,9 @@ impl Placer {
         let free = self.brokers.iter().enumerate().filter(|(index, _)| !chosen.contains(index));
         let best = free.min_by_key(|(index, it)| {
             let rack_mates = chosen.iter().filter(|other| it.rack.is_some() && self.brokers[**other].rack == it.rack);
-            // Leaderships are shared out by themselves, so only the rest tells who is due to follow.
+            // Leaders are balanced separately, so only follower replicas count here.
             let [topic, cluster] = [it.topic, it.cluster].map(|load| load.replicas - load.leaders);
-            (!it.is_active, rack_mates.count(), topic, it.topic.replicas, cluster, leader.heirs[*index])
+            (!it.is_active, rack_mates.count(), topic, it.topic.replicas, cluster, leader.second_choice_counts[*index])
         });
         best.map(|(index, _)| index)
     }
@@ -122,7 +124,7 @@ impl Placer {
 }
 
 impl Load {
-    /// Counts a replica at this place in its assignment.
+    /// Counts a replica at this index of its assignment. Index 0 is the preferred leader.
     fn add(&mut self, place: usize) {
         self.leaders += usize::from(place == 0);
         self.replicas += 1;

@@ -1,31 +1,32 @@
-//! Beginning and cancelling a change of a partition's replicas.
+//! Starts and cancels partition reassignments.
 
 use highwater_metadata::protocol::{Refusal, RefusalKind};
 use highwater_metadata::words::Count;
 use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionId, Reason};
 
-use super::draft::Draft;
-use super::placement::Placer;
+use super::builder::DecisionBuilder;
+use super::placement::ReplicaPlacer;
 use super::refusal;
 use super::topics::{check_replicas, find_partition};
-use super::transition::{Trigger, Wish};
+use super::transition::{ChangeRequest, Intent};
 
-pub fn begin(draft: &mut Draft<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), Refusal> {
-    let (_, partition) = find_partition(draft.image(), id)?;
-    check_replicas(draft.image(), target)?;
+pub fn begin(builder: &mut DecisionBuilder<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), Refusal> {
+    let (_, partition) = find_partition(builder.image(), id)?;
+    check_replicas(builder.image(), target)?;
     if partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.target) != target {
-        draft.change(id, &Trigger { reasons: &[Reason::Operator], wish: Wish::Reassign(target) });
+        builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent: Intent::Reassign(target) });
     }
     Ok(())
 }
 
-pub fn cancel(draft: &mut Draft<'_>, id: PartitionId) -> Result<(), Refusal> {
-    let (name, partition) = find_partition(draft.image(), id)?;
+pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), Refusal> {
+    let (name, partition) = find_partition(builder.image(), id)?;
     let Some(reassignment) = &partition.reassignment else {
         return Err(refusal(RefusalKind::NoReassignment, format!("{name} is not being reassigned")));
     };
     let stays = |id: &&NodeId| reassignment.original.contains(id);
-    // Records may have been committed on the strength of the new replicas. Those cannot simply be dropped.
+    // Records may have been committed with the new replicas counting towards the minimum ISR, so those replicas cannot
+    // simply be dropped.
     let complete = || partition.isr.iter().chain(&partition.eligible);
     let relies_on_new = !complete().chain(&partition.unverified).all(|id| stays(&id));
     let loses_leader = partition.leader.is_some() && partition.isr.iter().find(stays).is_none();
@@ -37,14 +38,14 @@ pub fn cancel(draft: &mut Draft<'_>, id: PartitionId) -> Result<(), Refusal> {
         );
         return Err(refusal(RefusalKind::InvalidAssignment, message));
     }
-    draft.change(id, &Trigger { reasons: &[Reason::Operator], wish: Wish::CancelReassignment });
+    builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent: Intent::CancelReassignment });
     Ok(())
 }
 
-/// Gives `__consumer_offsets` the replicas that there were no brokers for when it was created.
-pub fn grow_offsets_topic(draft: &mut Draft<'_>) {
-    let Some(topic) = draft.image().topic_named(OFFSETS_TOPIC).cloned() else { return };
-    let wanted = draft.policy.offsets_replication_factor;
+/// Adds replicas to `__consumer_offsets` if it was created with too few brokers.
+pub fn grow_offsets_topic(builder: &mut DecisionBuilder<'_>) {
+    let Some(topic) = builder.image().topic_named(OFFSETS_TOPIC).cloned() else { return };
+    let wanted = builder.settings.offsets_replication_factor;
     let mut placer = None;
     for (id, partition) in topic.identified_partitions() {
         let short = usize::try_from(wanted).unwrap_or(0).saturating_sub(partition.replicas.len());
@@ -52,14 +53,14 @@ pub fn grow_offsets_topic(draft: &mut Draft<'_>) {
             continue;
         }
         let placer = placer.get_or_insert_with(|| {
-            let mut placer = Placer::new(draft.image());
+            let mut placer = ReplicaPlacer::new(builder.image());
             placer.start_topic(&topic.partitions);
             placer
         });
         let target = placer.grow(&partition.replicas, short);
         if target.len() > partition.replicas.len() {
             let reasons = [Reason::ReplicationFactorShort { wanted }];
-            draft.change(id, &Trigger { reasons: &reasons, wish: Wish::Reassign(&target) });
+            builder.change(id, &ChangeRequest { reasons: &reasons, intent: Intent::Reassign(&target) });
         }
     }
 }

@@ -8,7 +8,7 @@ impl Cluster {
         self.create(NewTopic { partitions: Some(partitions), replication_factor: Some(replication_factor), ..topic })
     }
 
-    /// How many more the busiest broker has than the least busy: of preferred leaderships, and of replicas.
+    /// Returns how many more the busiest broker has than the least busy: of preferred leaderships, and of replicas.
     fn imbalance(&self) -> [usize; 2] {
         [1, usize::MAX].map(|places| {
             let load = |id| {

@@ -1,4 +1,4 @@
-//! Creating, extending and deleting topics, with Kafka's checks.
+//! Creates, extends and deletes topics, with Kafka's validation.
 
 use std::sync::Arc;
 
@@ -8,48 +8,48 @@ use highwater_metadata::{
     Image, NodeId, OFFSETS_TOPIC, Overrides, Partition, PartitionId, Reason, Record, Topic, TopicId,
 };
 
-use super::draft::Draft;
-use super::placement::Placer;
+use super::builder::DecisionBuilder;
+use super::placement::ReplicaPlacer;
 use super::refusal;
 
-/// The partitions that one request may create. It bounds the size of an entry.
+/// The number of partitions that one request may create. This bounds the size of a metadata entry.
 const PARTITIONS_PER_REQUEST: usize = 50_000;
 /// Kafka keeps this name for its metadata log.
 const RESERVED_NAME: &str = "__cluster_metadata";
 
-/// Makes the new partitions of one request.
-pub struct Builder {
-    placer: Placer,
+/// Creates the new topics and partitions of one request.
+pub struct TopicCreator {
+    placer: ReplicaPlacer,
     existing: usize,
     created: usize,
 }
 
-/// Where new partitions are to go.
+/// The replica assignment of new partitions, either given by the client or left to the controller.
 enum Layout {
     Assigned(Vec<Vec<NodeId>>),
     Placed { partitions: usize, replication_factor: usize },
 }
 
-impl Builder {
+impl TopicCreator {
     pub fn new(image: &Image) -> Self {
         let existing = image.topics.values().map(|topic| topic.partitions.len()).sum();
-        Self { placer: Placer::new(image), existing, created: 0 }
+        Self { placer: ReplicaPlacer::new(image), existing, created: 0 }
     }
 
-    pub fn create(&mut self, draft: &mut Draft<'_>, mut new: NewTopic) -> Result<CreatedTopic, Refusal> {
-        if let Some(topic) = draft.image().topics.get(&new.id) {
+    pub fn create(&mut self, builder: &mut DecisionBuilder<'_>, mut new: NewTopic) -> Result<CreatedTopic, Refusal> {
+        if let Some(topic) = builder.image().topics.get(&new.id) {
             let taken = || refusal(RefusalKind::InvalidRequest, format!("another topic has the id {}", new.id));
             return if *topic.name == new.name { Ok(describe(topic)) } else { Err(taken()) };
         }
-        check_name(draft.image(), &new.name)?;
+        check_name(builder.image(), &new.name)?;
         if new.name == OFFSETS_TOPIC {
-            complete_offsets_topic(draft, &mut new);
+            complete_offsets_topic(builder, &mut new);
         }
         let overrides = Target::Topic.validate(&new.overrides);
         let overrides = overrides.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
         let layout = if new.assignment.is_empty() {
-            let partitions = new.partitions.unwrap_or(draft.policy.default_partitions);
-            let replication_factor = new.replication_factor.unwrap_or(draft.policy.default_replication_factor);
+            let partitions = new.partitions.unwrap_or(builder.settings.default_partitions);
+            let replication_factor = new.replication_factor.unwrap_or(builder.settings.default_replication_factor);
             Layout::Placed {
                 replication_factor: positive(replication_factor, RefusalKind::InvalidReplicationFactor, "replica")?,
                 partitions: positive(partitions, RefusalKind::InvalidPartitions, "partition")?,
@@ -60,15 +60,16 @@ impl Builder {
         } else {
             Layout::Assigned(new.assignment)
         };
-        let partitions = self.build(draft, &[], &overrides, layout)?;
+        let partitions = self.build(builder, &[], &overrides, layout)?;
         let reason = if new.automatic { Reason::FirstUse } else { Reason::Operator };
-        draft.push(Record::TopicCreated { id: new.id, name: new.name.into(), overrides, partitions, reason });
-        Ok(describe(find_topic(draft.image(), new.id)?))
+        builder.push(Record::TopicCreated { id: new.id, name: new.name.into(), overrides, partitions, reason });
+        Ok(describe(find_topic(builder.image(), new.id)?))
     }
 
-    pub fn add_partitions(&mut self, draft: &mut Draft<'_>, new: NewPartitions) -> Result<(), Refusal> {
-        let topic = find_topic(draft.image(), new.topic)?;
-        let (name, current) = (&topic.name, topic.partitions.len());
+    pub fn add_partitions(&mut self, builder: &mut DecisionBuilder<'_>, new: NewPartitions) -> Result<(), Refusal> {
+        let topic = find_topic(builder.image(), new.topic)?;
+        let name = &topic.name;
+        let current = topic.partitions.len();
         if **name == *OFFSETS_TOPIC {
             let message =
                 format!("{name} cannot get more partitions, since groups are assigned to them by their count");
@@ -87,42 +88,42 @@ impl Builder {
             Some(assignment) => Layout::Assigned(assignment),
             None => Layout::Placed { partitions: added, replication_factor: replication_factor(&topic.partitions) },
         };
-        let partitions = self.build(draft, &topic.partitions, &topic.overrides, layout)?;
-        draft.push(Record::PartitionsAdded { topic: new.topic, partitions });
+        let partitions = self.build(builder, &topic.partitions, &topic.overrides, layout)?;
+        builder.push(Record::PartitionsAdded { topic: new.topic, partitions });
         Ok(())
     }
 
-    /// The partitions to put after a topic's `earlier` ones.
+    /// Builds the partitions that follow a topic's `earlier` ones.
     fn build(
         &mut self,
-        draft: &Draft<'_>,
+        builder: &DecisionBuilder<'_>,
         earlier: &[Arc<Partition>],
         overrides: &Overrides,
         layout: Layout,
     ) -> Result<Vec<Arc<Partition>>, Refusal> {
-        let image = draft.image();
+        let image = builder.image();
         self.placer.start_topic(earlier);
         let assignment = match layout {
             Layout::Assigned(assignment) => {
-                self.check_room(draft, assignment.len())?;
+                self.check_partition_limits(builder, assignment.len())?;
                 check_assignment(image, earlier, &assignment)?;
                 assignment.iter().for_each(|replicas| self.placer.count(replicas));
                 assignment
             }
             Layout::Placed { partitions, replication_factor } => {
-                self.check_room(draft, partitions)?;
+                self.check_partition_limits(builder, partitions)?;
                 check_replication_factor(image, replication_factor)?;
                 (0..partitions).map(|_| self.placer.place(replication_factor)).collect()
             }
         };
         self.created += assignment.len();
-        let policy = draft.policy.of_topic(overrides);
+        let settings = builder.settings.of_topic(overrides);
         let partitions = assignment.into_iter().map(|replicas| {
             let (isr, absent): (Vec<_>, _) = replicas.iter().partition(|id| image.active_epoch(**id).is_some());
             let mut partition = Partition { replicas, leader: isr.first().copied(), isr, ..Partition::default() };
-            partition.min_isr = policy.minimum(&partition);
+            partition.min_isr = settings.minimum(&partition);
             if !partition.has_min_isr() {
-                // Nothing can be committed yet, so they lack nothing.
+                // Nothing can be committed below the minimum ISR, so the absent replicas lack no committed record.
                 partition.eligible = absent;
             }
             Arc::new(partition)
@@ -130,8 +131,9 @@ impl Builder {
         Ok(partitions.collect())
     }
 
-    fn check_room(&self, draft: &Draft<'_>, partitions: usize) -> Result<(), Refusal> {
-        let (created, limit) = (self.created.saturating_add(partitions), draft.policy.max_partitions);
+    fn check_partition_limits(&self, builder: &DecisionBuilder<'_>, partitions: usize) -> Result<(), Refusal> {
+        let created = self.created.saturating_add(partitions);
+        let limit = builder.settings.max_partitions;
         let message = if created > PARTITIONS_PER_REQUEST {
             format!("one request can create {PARTITIONS_PER_REQUEST} partitions at most, not {created}")
         } else if self.existing + created > limit {
@@ -143,12 +145,12 @@ impl Builder {
     }
 }
 
-pub fn delete(draft: &mut Draft<'_>, id: TopicId) -> Result<(), Refusal> {
-    if !draft.policy.may_delete_topics {
+pub fn delete(builder: &mut DecisionBuilder<'_>, id: TopicId) -> Result<(), Refusal> {
+    if !builder.settings.may_delete_topics {
         return Err(refusal(RefusalKind::DeletionDisabled, "topics cannot be deleted: delete.topic.enable is false"));
     }
-    find_topic(draft.image(), id)?;
-    draft.push(Record::TopicDeleted { id });
+    find_topic(builder.image(), id)?;
+    builder.push(Record::TopicDeleted { id });
     Ok(())
 }
 
@@ -157,7 +159,7 @@ pub fn find_topic(image: &Image, id: TopicId) -> Result<&Arc<Topic>, Refusal> {
     image.topics.get(&id).ok_or_else(unknown)
 }
 
-/// The partition, and what to call it in a message.
+/// Returns the partition's name for messages, and the partition.
 pub fn find_partition(image: &Image, id: PartitionId) -> Result<(String, &Arc<Partition>), Refusal> {
     let topic = find_topic(image, id.topic)?;
     let partition = topic.partition(id.index).ok_or_else(|| {
@@ -192,7 +194,7 @@ fn check_name(image: &Image, name: &str) -> Result<(), Refusal> {
     if image.topic_ids.contains_key(name) {
         return Err(refusal(RefusalKind::TopicExists, format!("topic {name} already exists")));
     }
-    // Names that collide agree up to the first of those characters.
+    // Two colliding names are equal up to their first '.' or '_', so only names with that prefix are compared.
     let Some(first) = name.find(['.', '_']) else { return Ok(()) };
     let unified = |byte| if byte == b'.' { b'_' } else { byte };
     let neighbours = image.topic_ids.range(Arc::from(&name[..first])..).map(|(other, _)| other);
@@ -232,15 +234,15 @@ fn check_replication_factor(image: &Image, replication_factor: usize) -> Result<
     Err(refusal(RefusalKind::InvalidReplicationFactor, message))
 }
 
-/// Fills in what the request leaves open. The topic starts with the brokers that there are.
-fn complete_offsets_topic(draft: &Draft<'_>, new: &mut NewTopic) {
+/// Fills in the defaults of `__consumer_offsets`. Its replication factor is capped at the number of registered brokers.
+fn complete_offsets_topic(builder: &DecisionBuilder<'_>, new: &mut NewTopic) {
     if new.assignment.is_empty() {
-        let registered = i16::try_from(draft.image().brokers.len()).unwrap_or(i16::MAX).max(1);
-        new.partitions.get_or_insert(draft.policy.offsets_partitions);
-        let replication_factor = new.replication_factor.get_or_insert(draft.policy.offsets_replication_factor);
+        let registered = i16::try_from(builder.image().brokers.len()).unwrap_or(i16::MAX).max(1);
+        new.partitions.get_or_insert(builder.settings.offsets_partitions);
+        let replication_factor = new.replication_factor.get_or_insert(builder.settings.offsets_replication_factor);
         *replication_factor = registered.min(*replication_factor);
     }
-    let segment_bytes = draft.policy.offsets_segment_bytes.to_string();
+    let segment_bytes = builder.settings.offsets_segment_bytes.to_string();
     for (name, value) in
         [("cleanup.policy", "compact"), ("compression.type", "producer"), ("segment.bytes", &segment_bytes)]
     {
@@ -254,7 +256,7 @@ fn positive(count: impl Into<i32>, kind: RefusalKind, noun: &str) -> Result<usiz
     usize::try_from(count).ok().filter(|count| *count > 0).ok_or_else(too_few)
 }
 
-/// That of the first partition, as it will be once any reassignment is complete.
+/// Returns the replication factor that the first partition will have once any reassignment is complete.
 fn replication_factor(partitions: &[Arc<Partition>]) -> usize {
     partitions.first().map_or(0, |first| first.replicas.len() - first.removing().count())
 }

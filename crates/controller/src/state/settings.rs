@@ -1,7 +1,7 @@
 //! The effective values of the settings that the controller acts on.
 //!
-//! A topic's own value comes first, then the cluster-wide default that was set at run time, then the configurations of
-//! this controller and of the registered brokers. Where those disagree, the safer value counts.
+//! A topic's override comes first, then the dynamic cluster-wide default, and then the static configurations of this
+//! controller and of the registered brokers. If those disagree, the safer value wins.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use highwater_metadata::{BrokerEpoch, Image, NodeId, Overrides, Partition};
 pub const MIN_ISR: &str = "min.insync.replicas";
 pub const UNCLEAN: &str = "unclean.leader.election.enable";
 
-pub struct Policy {
+pub struct ControllerSettings {
     pub rebalance_interval: Option<Duration>,
     pub may_delete_topics: bool,
     pub default_partitions: i32,
@@ -22,36 +22,36 @@ pub struct Policy {
     pub offsets_partitions: i32,
     pub offsets_replication_factor: i16,
     pub offsets_segment_bytes: u64,
-    topic_defaults: TopicPolicy,
-    sessions: BTreeMap<NodeId, Duration>,
+    topic_defaults: ElectionSettings,
+    session_timeouts: BTreeMap<NodeId, Duration>,
     own: Settings,
-    /// What it was computed from: the run-time defaults, and the latest registration.
+    /// The inputs of this value: the dynamic defaults, and the latest broker epoch.
     sources: (Arc<Overrides>, BrokerEpoch),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct TopicPolicy {
+pub struct ElectionSettings {
     pub min_isr: usize,
     pub unclean: bool,
 }
 
-impl TopicPolicy {
-    /// The partition's minimum ISR. Replicas that are still being added do not raise it, or writes would be refused
-    /// until they have caught up.
+impl ElectionSettings {
+    /// Returns the partition's minimum ISR size. Replicas that a reassignment is still adding do not raise it, or
+    /// writes would be refused until they had caught up.
     pub fn minimum(self, partition: &Partition) -> u16 {
         let replicas = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original);
         u16::try_from(self.min_isr.min(replicas.len())).unwrap_or(u16::MAX)
     }
 }
 
-impl Policy {
+impl ControllerSettings {
     pub fn new(own: Settings, image: &Image) -> Self {
         let read = |overrides| Settings::default().with(overrides);
         let brokers: Vec<_> =
             image.brokers.values().map(|broker| (broker.id, read(&broker.profile.overrides))).collect();
         let dynamic = read(&image.defaults);
         let all = Sources { dynamic: &dynamic, files: brokers.iter().map(|(_, file)| file).chain([&own]).collect() };
-        let session =
+        let session_timeout =
             |file| Sources { dynamic: &dynamic, files: vec![file, &own] }.highest(keys::BROKER_SESSION_TIMEOUT_MS);
         let rebalances = all.lowest(keys::AUTO_LEADER_REBALANCE_ENABLE);
         Self {
@@ -63,37 +63,37 @@ impl Policy {
             offsets_partitions: all.highest(keys::OFFSETS_TOPIC_NUM_PARTITIONS),
             offsets_replication_factor: all.highest(keys::OFFSETS_TOPIC_REPLICATION_FACTOR),
             offsets_segment_bytes: all.lowest(keys::OFFSETS_TOPIC_SEGMENT_BYTES),
-            topic_defaults: TopicPolicy {
+            topic_defaults: ElectionSettings {
                 min_isr: all.highest(keys::MIN_INSYNC_REPLICAS),
                 unclean: all.lowest(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
             },
-            sessions: brokers.iter().map(|(id, file)| (*id, session(file))).collect(),
+            session_timeouts: brokers.iter().map(|(id, file)| (*id, session_timeout(file))).collect(),
             sources: (image.defaults.clone(), latest_epoch(image)),
             own,
         }
     }
 
-    /// Computes it again if `image` has other sources.
+    /// Recomputes the settings if their inputs in `image` have changed.
     pub fn refresh(self: &mut Arc<Self>, image: &Image) {
         if self.sources.0 != image.defaults || self.sources.1 != latest_epoch(image) {
             *self = Arc::new(Self::new(self.own.clone(), image));
         }
     }
 
-    pub fn topic_defaults(&self) -> TopicPolicy {
+    pub fn topic_defaults(&self) -> ElectionSettings {
         self.topic_defaults
     }
 
-    pub fn of_topic(&self, overrides: &Overrides) -> TopicPolicy {
-        let TopicPolicy { min_isr, unclean } = self.topic_defaults;
-        TopicPolicy {
+    pub fn of_topic(&self, overrides: &Overrides) -> ElectionSettings {
+        let ElectionSettings { min_isr, unclean } = self.topic_defaults;
+        ElectionSettings {
             min_isr: overrides.get(MIN_ISR).and_then(|value| value.parse().ok()).unwrap_or(min_isr),
             unclean: overrides.get(UNCLEAN).and_then(|value| value.parse().ok()).unwrap_or(unclean),
         }
     }
 
-    pub fn session(&self, broker: NodeId) -> Duration {
-        self.sessions.get(&broker).copied().unwrap_or_else(|| self.own.get(keys::BROKER_SESSION_TIMEOUT_MS))
+    pub fn session_timeout(&self, broker: NodeId) -> Duration {
+        self.session_timeouts.get(&broker).copied().unwrap_or_else(|| self.own.get(keys::BROKER_SESSION_TIMEOUT_MS))
     }
 }
 
@@ -115,7 +115,7 @@ impl Sources<'_> {
         self.pick(key, T::min)
     }
 
-    /// A configuration that does not mention a setting has no say in it.
+    /// Returns the effective value. A configuration that does not set the key is ignored.
     fn pick<T: Value>(&self, key: Key<T>, safer: fn(T, T) -> T) -> T {
         let given = self.files.iter().filter(|file| file.is_set(key) && !self.dynamic.is_set(key));
         given.map(|file| file.get(key)).reduce(safer).unwrap_or_else(|| self.dynamic.get(key))

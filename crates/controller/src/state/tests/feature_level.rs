@@ -18,11 +18,11 @@ fn the_level_rises_when_the_last_broker_and_the_last_voter_support_it() {
         if voter_is_last {
             restart(&mut cluster, 2, FeatureLevel::LATEST);
         } else {
-            cluster.decider.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
+            cluster.controller_state.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
         }
         cluster.wait(10_000);
         assert_eq!(cluster.image.feature_level, FeatureLevel::INITIAL);
-        cluster.decider.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
+        cluster.controller_state.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
         restart(&mut cluster, 2, FeatureLevel::LATEST);
         assert_eq!(cluster.image.feature_level, FeatureLevel::LATEST);
     }
@@ -31,7 +31,7 @@ fn the_level_rises_when_the_last_broker_and_the_last_voter_support_it() {
 #[test]
 fn a_broker_below_the_clusters_level_is_refused() {
     let mut cluster = Cluster::new(1);
-    cluster.decider.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
+    cluster.controller_state.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
     restart(&mut cluster, 1, FeatureLevel::LATEST);
     let Reply::Refused(refusal) = restart(&mut cluster, 1, FeatureLevel::INITIAL) else { panic!("it is registered") };
     assert!(refusal.message.contains("run a later release"), "{refusal}");

@@ -1,8 +1,8 @@
-//! The order of candidates, and what is said when records are lost.
+//! The order of candidates, and the reports of lost records.
 
 use super::*;
 
-/// All three replicas crashed together and are back.
+/// Returns a cluster whose three replicas crashed together and have restarted.
 fn all_unverified() -> Cluster {
     let mut cluster = Cluster::with_partition(&[1, 2, 3], 2);
     cluster.kill(&[1, 2, 3]);
@@ -11,7 +11,7 @@ fn all_unverified() -> Cluster {
     cluster
 }
 
-/// The only complete replica is dead, and 2 and 3 are behind.
+/// Returns a cluster in which the only complete replica is dead, and replicas 2 and 3 are behind.
 fn only_stale_replicas() -> Cluster {
     let mut cluster = Cluster::with_partition(&[1, 2, 3], 1);
     cluster.alter_isr(&[], &[2, 3]);
@@ -60,7 +60,10 @@ fn enough_answers_elect_after_a_short_wait_for_the_rest() {
     cluster.answer(1, 0, 10);
     cluster.answer(2, 0, 20);
     cluster.wait(950);
-    assert_eq!((cluster.partition().leader, cluster.decider.deadline()), (None, Some(Moment::from_millis(1000))));
+    assert_eq!(
+        (cluster.partition().leader, cluster.controller_state.deadline()),
+        (None, Some(Moment::from_millis(1000)))
+    );
     cluster.wait(50);
     assert_eq!(cluster.standing(), "leader 2, isr 2, unverified 13");
 }
@@ -109,7 +112,10 @@ fn unclean_election_set_later_takes_the_most_complete_live_log_and_tells_the_los
     assert_eq!((loss.kept, &loss.awaited, loss.cut), (Offset(20), &ids(&[1]), None));
 
     cluster.start(1, Start::Crashed);
-    let (from, to, epoch, leader_epoch) = (Offset(20), Offset(30), Some(LeaderEpoch(0)), LeaderEpoch(2));
+    let from = Offset(20);
+    let to = Offset(30);
+    let epoch = Some(LeaderEpoch(0));
+    let leader_epoch = LeaderEpoch(2);
     let cut = Truncation {
         partition: PARTITION,
         from,
@@ -224,7 +230,8 @@ fn a_log_that_is_known_to_have_lost_records_does_not_lead_before_the_others_answ
     let mut cluster = Cluster::with_partition(&[1, 2], 1);
     cluster.kill(&[1, 2]);
     cluster.start(1, Start::Crashed);
-    let (leader_epoch, end) = (cluster.partition().leader_epoch, LogEnd::default());
+    let leader_epoch = cluster.partition().leader_epoch;
+    let end = LogEnd::default();
     let answer = LogEndAnswer { partition: PARTITION, leader_epoch, end, has_lost_records: true };
     succeeded(cluster.tell(1, BrokerRequest::LogEnds(vec![answer])));
     cluster.wait(10_000);

@@ -9,7 +9,7 @@ fn a_registration_is_fenced_until_its_broker_has_applied_it() {
     let reply = cluster.register(process.clone());
     assert_eq!(cluster.register(process.clone()), reply);
     let applied = Position(cluster.image.position.0 - 1);
-    cluster.decider.heard(
+    cluster.controller_state.handle_heartbeat(
         Heartbeat { id: process.id, incarnation: process.incarnation, applied, feature_level: process.feature_level },
         cluster.now,
     );
@@ -24,7 +24,7 @@ fn silence_fences_after_the_session_and_not_before() {
     let mut cluster = Cluster::with_partition(&[1, 2, 3], 2);
     cluster.set_beating(1, false);
     cluster.wait(2950);
-    assert_eq!(cluster.decider.deadline(), Some(Moment::from_millis(3000)));
+    assert_eq!(cluster.controller_state.deadline(), Some(Moment::from_millis(3000)));
     assert_eq!(cluster.standing(), "leader 1, isr 123");
     cluster.wait(50);
     assert_eq!(
@@ -42,7 +42,7 @@ fn a_closed_connection_fences_only_a_broker_that_stays_away() {
     let mut cluster = Cluster::new(2);
     for id in [1, 2] {
         let incarnation = cluster.set_beating(id, id == 2);
-        cluster.decider.connection_closed(NodeId(id), incarnation, cluster.now);
+        cluster.controller_state.connection_closed(NodeId(id), incarnation, cluster.now);
     }
     cluster.wait(100);
     assert_eq!(cluster.broker(1).cause.reason, Reason::Disconnected { broker: NodeId(1), millis: 100 });
@@ -52,10 +52,10 @@ fn a_closed_connection_fences_only_a_broker_that_stays_away() {
 #[test]
 fn a_new_active_controller_starts_no_new_session_for_a_silent_broker() {
     let mut cluster = Cluster::new(2);
-    cluster.decider.deactivate();
+    cluster.controller_state.deactivate();
     cluster.set_beating(1, false);
     cluster.wait(2500);
-    cluster.decider.activate(2, Reason::ControllerGone { previous: NodeId(1) }, cluster.now);
+    cluster.controller_state.activate(2, Reason::ControllerGone { previous: NodeId(1) }, cluster.now);
     cluster.wait(500);
     assert_eq!(cluster.broker(1).state, BrokerState::Fenced);
     assert_eq!(cluster.image.controller.as_ref().unwrap().term, 2);
@@ -66,7 +66,7 @@ fn a_controller_that_was_cut_off_fences_nobody_for_that_time() {
     let mut cluster = Cluster::new(1);
     cluster.set_beating(1, false);
     cluster.now = Moment::from_millis(60_000);
-    cluster.decider.cut_off(cluster.now);
+    cluster.controller_state.reset_session_timers(cluster.now);
     cluster.wait(2950);
     assert_eq!(cluster.broker(1).state, BrokerState::Active);
     cluster.wait(50);
@@ -78,7 +78,7 @@ fn a_longer_session_in_the_brokers_own_configuration_counts() {
     let mut cluster = Cluster::new(0);
     let overrides = overrides(&[("broker.session.timeout.ms", "9000")]);
     cluster.start_with(1, Start::Wiped, BrokerProfile { overrides, ..BrokerProfile::default() });
-    assert_eq!(cluster.decider.deadline(), Some(Moment::from_millis(9000)));
+    assert_eq!(cluster.controller_state.deadline(), Some(Moment::from_millis(9000)));
 }
 
 #[test]
@@ -116,7 +116,8 @@ fn a_replacement_for_a_silent_broker_waits_out_its_session() {
 #[test]
 fn the_same_storage_takes_over_at_once_and_a_late_request_does_not_undo_that() {
     let mut cluster = Cluster::with_partition(&[1], 1);
-    let (old, old_epoch) = (cluster.processes[&1].0.clone(), cluster.broker(1).epoch);
+    let old = cluster.processes[&1].0.clone();
+    let old_epoch = cluster.broker(1).epoch;
     cluster.start(1, Start::Clean);
     assert_eq!((cluster.standing().as_str(), cluster.partition().leader_epoch), ("leader 1, isr 1", LeaderEpoch(2)));
     assert_eq!(refused(cluster.ask(Request::Register(old))), RefusalKind::DuplicateBroker);

@@ -1,0 +1,161 @@
+//! Passes broker heartbeats to the controller's state. Every voter does this, whether it leads or not.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::protocol::{Heartbeat, QuorumMember};
+use highwater_metadata::settings::Settings;
+use highwater_metadata::{AwakeClock, Broker, FeatureLevel, IncarnationId, Moment, NodeId, Position, Voters};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::Notify;
+use uuid::Uuid;
+
+use crate::context::ago;
+use crate::state::{ControllerState, ControllerStateConfig};
+
+pub(crate) struct HeartbeatReceiver {
+    /// This holds a permit when the state has changed since it was last polled.
+    pub(super) changed: Notify,
+    clock: Arc<AwakeClock>,
+    /// The broker in this process, whose heartbeats do not prove that this voter can reach the network.
+    local: Option<NodeId>,
+    isolation: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    controller_state: ControllerState,
+    /// The processes that have a heartbeat stream open.
+    processes: BTreeMap<(NodeId, IncarnationId), HeartbeatStreams>,
+    last_message: Moment,
+}
+
+#[derive(Default)]
+struct HeartbeatStreams {
+    open: usize,
+    applied: Position,
+    heard: Moment,
+}
+
+impl HeartbeatReceiver {
+    pub fn new(
+        directory: &DataDirectory,
+        settings: &Settings,
+        voters: &Voters,
+        isolation: Duration,
+        clock: Arc<AwakeClock>,
+    ) -> Self {
+        let config = ControllerStateConfig {
+            node_id: directory.node_id(),
+            cluster_id: directory.cluster_id().unwrap_or_else(random_id),
+            overrides: settings.for_controller(),
+            voters: voters.keys().copied().collect(),
+        };
+        let now = clock.now();
+        let state = State {
+            controller_state: ControllerState::new(config, now),
+            processes: BTreeMap::new(),
+            last_message: now,
+        };
+        Self {
+            changed: Notify::new(),
+            clock,
+            local: (voters.len() > 1).then(|| directory.node_id()),
+            isolation,
+            state: Mutex::new(state),
+        }
+    }
+
+    pub fn on_voter_message(&self) {
+        let (mut state, now) = self.state();
+        state.last_message = now;
+    }
+
+    pub fn voter_supports(&self, voter: NodeId, level: FeatureLevel) {
+        if self.state().0.controller_state.voter_supports(voter, level) {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Restarts the brokers' session timeouts. This voter is not in a working quorum, so it may be the one that is
+    /// isolated.
+    pub fn reset_session_timers(&self) {
+        let (mut state, now) = self.state();
+        state.controller_state.reset_session_timers(now);
+    }
+
+    /// Records a heartbeat. `first` means that it opens a stream, which [`on_stream_closed`](Self::on_stream_closed)
+    /// must close.
+    pub(super) fn handle_heartbeat(&self, heartbeat: Heartbeat, first: bool) {
+        let (mut state, now) = self.state();
+        if self.local != Some(heartbeat.id) {
+            state.last_message = now;
+        }
+        let streams = state.processes.entry((heartbeat.id, heartbeat.incarnation)).or_default();
+        *streams = HeartbeatStreams { open: streams.open + usize::from(first), applied: heartbeat.applied, heard: now };
+        state.controller_state.handle_heartbeat(heartbeat, now);
+        self.changed.notify_one();
+    }
+
+    /// Records the end of a stream. Returns whether the broker has closed its last stream.
+    pub(super) fn on_stream_closed(&self, id: NodeId, incarnation: IncarnationId, by_broker: bool) -> bool {
+        let (mut state, now) = self.state();
+        let Some(streams) = state.processes.get_mut(&(id, incarnation)) else { return false };
+        streams.open -= 1;
+        if streams.open > 0 {
+            return false;
+        }
+        state.processes.remove(&(id, incarnation));
+        if by_broker {
+            state.controller_state.connection_closed(id, incarnation, now);
+            self.changed.notify_one();
+        }
+        by_broker
+    }
+
+    /// Records that the port of a disconnected broker refuses connections.
+    pub(super) fn on_port_refused(&self, id: NodeId, incarnation: IncarnationId) {
+        let (mut state, now) = self.state();
+        if !state.processes.contains_key(&(id, incarnation)) {
+            state.controller_state.process_gone(id, incarnation, now);
+            self.changed.notify_one();
+        }
+    }
+
+    pub(super) fn describe(&self, broker: &Broker) -> Option<QuorumMember> {
+        let (state, now) = self.state();
+        let streams = state.processes.get(&(broker.id, broker.incarnation))?;
+        Some(QuorumMember {
+            id: broker.id,
+            position: Some(streams.applied),
+            last_heard: Some(ago(now - streams.heard)),
+        })
+    }
+
+    pub(super) fn controller_state(&self) -> (MappedMutexGuard<'_, ControllerState>, Moment) {
+        let (state, now) = self.state();
+        (MutexGuard::map(state, |state| &mut state.controller_state), now)
+    }
+
+    fn state(&self) -> (MutexGuard<'_, State>, Moment) {
+        let mut state = self.state.lock();
+        let now = self.clock.now();
+        if now - state.last_message > self.isolation {
+            state.controller_state.reset_session_timers(now);
+        }
+        (state, now)
+    }
+}
+
+/// Returns an id in the format of Kafka's cluster ids: a UUID in URL-safe base64 that does not start with a dash.
+pub(super) fn random_id() -> String {
+    use base64::Engine;
+    loop {
+        let id = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(Uuid::new_v4());
+        if !id.starts_with('-') {
+            return id;
+        }
+    }
+}

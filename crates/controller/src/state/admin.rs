@@ -1,0 +1,109 @@
+//! Dispatches admin requests, and handles config changes and ElectLeaders.
+
+use highwater_metadata::protocol::{AdminRequest, ElectionKind, Refusal, RefusalKind, Reply, SettingsChange};
+use highwater_metadata::settings::Target;
+use highwater_metadata::{Overrides, PartitionId, Reason, Record};
+
+use super::builder::DecisionBuilder;
+use super::topics::{TopicCreator, find_partition, find_topic};
+use super::transition::{ChangeRequest, Intent};
+use super::{access, reassignment, refusal, topics};
+
+/// Appending could make a list too long for a string in Kafka's protocol, and DescribeConfigs could then not return it.
+const LONGEST_VALUE: usize = i16::MAX as usize;
+
+pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, Refusal> {
+    Ok(Reply::Results(match request {
+        AdminRequest::CreateTopics(topics) => {
+            let mut creator = TopicCreator::new(builder.image());
+            return Ok(Reply::Created(topics.into_iter().map(|topic| creator.create(builder, topic)).collect()));
+        }
+        AdminRequest::CreatePartitions(additions) => {
+            let mut creator = TopicCreator::new(builder.image());
+            additions.into_iter().map(|addition| creator.add_partitions(builder, addition)).collect()
+        }
+        AdminRequest::DeleteTopics(ids) => ids.into_iter().map(|id| topics::delete(builder, id)).collect(),
+        AdminRequest::AlterSettings(changes) => changes.iter().map(|change| alter_settings(builder, change)).collect(),
+        AdminRequest::Reassign(moves) => {
+            let decide = |(id, target): (_, Option<Vec<_>>)| match target {
+                Some(target) => reassignment::begin(builder, id, &target),
+                None => reassignment::cancel(builder, id),
+            };
+            moves.into_iter().map(decide).collect()
+        }
+        AdminRequest::Elect { kind, partitions } => {
+            if kind == ElectionKind::Unclean {
+                await_log_ends(builder, &partitions)?;
+            }
+            partitions.into_iter().map(|id| elect(builder, kind, id)).collect()
+        }
+        AdminRequest::CreateRules { rules, by } => access::create_rules(builder, rules, by),
+        AdminRequest::DeleteRules { filters, by } => {
+            return Ok(Reply::RulesDeleted(access::delete_rules(builder, &filters, by)));
+        }
+        AdminRequest::ChangeCredentials { changes, by } => {
+            changes.into_iter().map(|change| access::change_credential(builder, change, by.clone())).collect()
+        }
+    }))
+}
+
+pub fn restore_preferred_leaders(builder: &mut DecisionBuilder<'_>) {
+    let request = ChangeRequest { reasons: &[Reason::PreferredLeader], intent: Intent::PreferredLeader };
+    builder.change_all(None, &request, |partition, _| {
+        partition.leader.is_some_and(|leader| partition.replicas.first() != Some(&leader))
+    });
+}
+
+fn alter_settings(builder: &mut DecisionBuilder<'_>, change: &SettingsChange) -> Result<(), Refusal> {
+    let (target, current) = match change.topic {
+        Some(id) => (Target::Topic, &find_topic(builder.image(), id)?.overrides),
+        None => (Target::Cluster, &builder.image().defaults),
+    };
+    let base = if change.replace { &Overrides::new() } else { &**current };
+    let edited = target.edit(base, &change.edits);
+    let overrides = edited.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
+    if let Some((name, _)) = overrides.iter().find(|(_, value)| value.len() > LONGEST_VALUE) {
+        return Err(refusal(RefusalKind::InvalidSetting, format!("{name} can have {LONGEST_VALUE} bytes at most")));
+    }
+    if overrides != **current {
+        builder.push(Record::SettingsChanged { topic: change.topic, overrides });
+        builder.apply_settings(change.topic);
+    }
+    Ok(())
+}
+
+/// Refuses a forced unclean election until the live replicas have reported their log ends, because it must still choose
+/// the most complete log.
+fn await_log_ends(builder: &mut DecisionBuilder<'_>, ids: &[PartitionId]) -> Result<(), Refusal> {
+    let now = builder.now;
+    let (image, recoveries) = builder.image_and_recoveries();
+    let offline = ids.iter().filter_map(|id| Some((*id, image.partition(*id).filter(|it| it.leader.is_none())?)));
+    match offline.filter(|(id, partition)| recoveries.expects_answer(*id, partition, image, now)).count() {
+        0 => Ok(()),
+        _ => Err(refusal(RefusalKind::NotYet, "the live replicas have not yet said where their logs end")),
+    }
+}
+
+fn elect(builder: &mut DecisionBuilder<'_>, kind: ElectionKind, id: PartitionId) -> Result<(), Refusal> {
+    let (name, partition) = find_partition(builder.image(), id)?;
+    let preferred = partition.replicas.first().copied().unwrap_or_default();
+    let (intent, failure) = match (kind, partition.leader) {
+        (ElectionKind::Preferred, leader) if leader != Some(preferred) => {
+            let message = format!("broker {preferred}, the preferred leader of {name}, is not in sync");
+            (Intent::PreferredLeader, refusal(RefusalKind::PreferredLeaderNotAvailable, message))
+        }
+        (ElectionKind::Unclean, None) => {
+            (Intent::UncleanElection, refusal(RefusalKind::NoLiveReplica, format!("no replica of {name} is alive")))
+        }
+        (_, leader) => {
+            let message = format!("broker {} already leads {name}", leader.unwrap_or(preferred));
+            return Err(refusal(RefusalKind::ElectionNotNeeded, message));
+        }
+    };
+    let possible = kind == ElectionKind::Unclean || partition.isr.contains(&preferred);
+    if possible && builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent }) {
+        Ok(())
+    } else {
+        Err(failure)
+    }
+}

@@ -1,0 +1,103 @@
+//! Handles the requests of registered brokers: ISR changes, producer ids, controlled shutdown, and reports.
+
+use highwater_metadata::protocol::{BrokerRequest, IsrProposal, Lag, LogEndAnswer, Refusal, RefusalKind, Reply};
+use highwater_metadata::{BrokerEpoch, BrokerState, Fault, NodeId, PartitionId, ProducerId, Reason, Record};
+
+use super::broker_registry::change_brokers;
+use super::builder::DecisionBuilder;
+use super::refusal;
+use super::transition::{ChangeRequest, Intent};
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+pub fn decide(
+    builder: &mut DecisionBuilder<'_>,
+    id: NodeId,
+    epoch: BrokerEpoch,
+    request: BrokerRequest,
+) -> Result<Reply, Refusal> {
+    let Some(broker) = builder.image().brokers.get(&id).filter(|broker| broker.epoch == epoch) else {
+        return Err(refusal(RefusalKind::StaleBroker, format!("broker {id} is not registered with epoch {epoch}")));
+    };
+    match request {
+        BrokerRequest::AlterIsr(proposals) => proposals.iter().for_each(|proposal| alter_isr(builder, id, proposal)),
+        BrokerRequest::AllocateProducerIds => {
+            let first = builder.image().next_producer_id;
+            builder.push(Record::ProducerIdsAllocated { broker: id, next: ProducerId(first.0 + PRODUCER_ID_BLOCK) });
+            return Ok(Reply::ProducerIds { first, count: PRODUCER_ID_BLOCK });
+        }
+        BrokerRequest::LogEnds(answers) => handle_log_ends(builder, (id, epoch), &answers),
+        BrokerRequest::Faults(faults) => {
+            faults.into_iter().for_each(|(partition, fault)| set_fault(builder, id, partition, fault));
+        }
+        BrokerRequest::Report(reports) => {
+            for report in reports {
+                if builder.image().is_news(id, &report) {
+                    builder.push(Record::Reported { broker: id, report });
+                }
+            }
+        }
+        BrokerRequest::Stop if broker.state == BrokerState::Stopping => {}
+        BrokerRequest::Stop => {
+            let reason = Reason::Stopping { broker: id };
+            change_brokers(builder, vec![Record::BrokerChanged { id, state: BrokerState::Stopping, reason }]);
+        }
+    }
+    Ok(Reply::Done)
+}
+
+/// Holds the elections that have waited long enough for more replicas to report their log ends.
+pub fn hold_due_elections(builder: &mut DecisionBuilder<'_>) {
+    let now = builder.now;
+    let (image, recoveries) = builder.image_and_recoveries();
+    for id in recoveries.take_due(image, now) {
+        builder.change(id, &ChangeRequest::because(&[Reason::LogsCompared]));
+    }
+}
+
+fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &IsrProposal) {
+    let image = builder.image();
+    let Some(partition) = image.partition(proposal.partition) else { return };
+    if (partition.leader, partition.leader_epoch, partition.epoch)
+        != (Some(leader), proposal.leader_epoch, proposal.partition_epoch)
+    {
+        return;
+    }
+    let leaving = proposal.remove.iter().filter(|(id, _)| *id != leader).map(|&(follower, lag)| match lag {
+        Lag::Behind { records, millis } => Reason::Lagging { follower, records, millis },
+        Lag::Silent { millis } => Reason::NotFollowing { follower, millis },
+    });
+    // The leader's metadata may be stale. The follower may have been fenced, or may have restarted and lost records.
+    let joining = proposal.add.iter().map(|joiner| {
+        if image.active_epoch(joiner.id) == Some(joiner.epoch) && partition.fault(joiner.id).is_none() {
+            Reason::CaughtUp { follower: joiner.id, log_end: joiner.log_end }
+        } else {
+            Reason::JoinRefused { follower: joiner.id }
+        }
+    });
+    let reasons: Vec<_> = leaving.chain(joining).collect();
+    builder.change(proposal.partition, &ChangeRequest { reasons: &reasons, intent: Intent::NewEpoch });
+}
+
+fn handle_log_ends(builder: &mut DecisionBuilder<'_>, from: (NodeId, BrokerEpoch), answers: &[LogEndAnswer]) {
+    let now = builder.now;
+    for answer in answers {
+        let (image, recoveries) = builder.image_and_recoveries();
+        let partition = image.partition(answer.partition).filter(|partition| partition.replicas.contains(&from.0));
+        let Some(partition) = partition else { continue };
+        if let Some(epoch) = answer.end.epoch.filter(|&epoch| epoch > partition.leader_epoch) {
+            let request = ChangeRequest { reasons: &[Reason::LogsCompared], intent: Intent::PassEpoch(epoch) };
+            builder.change(answer.partition, &request);
+        } else if (partition.leader, partition.leader_epoch) == (None, answer.leader_epoch) {
+            recoveries.answer(partition, from, *answer, now);
+            builder.change(answer.partition, &ChangeRequest::because(&[Reason::LogsCompared]));
+        }
+    }
+    let (image, recoveries) = builder.image_and_recoveries();
+    recoveries.remove_finished(image);
+}
+
+fn set_fault(builder: &mut DecisionBuilder<'_>, broker: NodeId, partition: PartitionId, fault: Option<Fault>) {
+    let reason = fault.map_or(Reason::FaultCleared { broker }, |fault| Reason::Faulty { broker, fault });
+    builder.change(partition, &ChangeRequest::because(&[reason]));
+}

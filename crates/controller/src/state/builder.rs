@@ -1,0 +1,129 @@
+//! Builds one decision: collects its records, and keeps the image that they would produce.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use highwater_metadata::{
+    Image, Moment, Partition, PartitionChange, PartitionId, Reason, Record, Timestamp, Topic, TopicId,
+};
+
+use super::heartbeats::HeartbeatTracker;
+use super::settings::{ControllerSettings, ElectionSettings, UNCLEAN};
+use super::transition::{ChangeRequest, ElectionContext, transition};
+use super::unclean_recovery::UncleanRecoveries;
+
+pub struct DecisionBuilder<'a> {
+    pub settings: Arc<ControllerSettings>,
+    pub heartbeats: &'a HeartbeatTracker,
+    pub now: Moment,
+    recoveries: &'a mut UncleanRecoveries,
+    wall: Timestamp,
+    image: Cow<'a, Image>,
+    records: Vec<Record>,
+}
+
+impl<'a> DecisionBuilder<'a> {
+    pub fn new(
+        image: &'a Image,
+        settings: Arc<ControllerSettings>,
+        heartbeats: &'a HeartbeatTracker,
+        recoveries: &'a mut UncleanRecoveries,
+        now: Moment,
+        wall: Timestamp,
+    ) -> Self {
+        Self { settings, heartbeats, recoveries, now, wall, image: Cow::Borrowed(image), records: Vec::new() }
+    }
+
+    /// Returns a scratch builder that continues from this one, for `validate_only` requests.
+    pub fn dry_run(&mut self) -> DecisionBuilder<'_> {
+        DecisionBuilder::new(&self.image, self.settings.clone(), self.heartbeats, self.recoveries, self.now, self.wall)
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    pub fn image_and_recoveries(&mut self) -> (&Image, &mut UncleanRecoveries) {
+        (&self.image, self.recoveries)
+    }
+
+    pub fn into_records(self) -> Vec<Record> {
+        self.records
+    }
+
+    pub fn push(&mut self, record: Record) {
+        assert!(record.required_level() <= self.image().feature_level, "some node may not know {record:?}");
+        self.image.to_mut().apply_record(self.wall, &record);
+        if matches!(record, Record::BrokerRegistered { .. } | Record::SettingsChanged { topic: None, .. }) {
+            self.settings.refresh(&self.image);
+        }
+        self.records.push(record);
+    }
+
+    /// Applies a [`transition`] to one partition, and returns whether the partition changed.
+    pub fn change(&mut self, id: PartitionId, request: &ChangeRequest<'_>) -> bool {
+        let Some(topic) = self.image.topics.get(&id.topic) else { return false };
+        let settings = self.settings.of_topic(&topic.overrides);
+        let Some(partition) = topic.partition(id.index).cloned() else { return false };
+        let Some((reason, change)) = self.transition(id, &partition, settings, request) else { return false };
+        self.push(Record::PartitionsChanged { topic: id.topic, reason, changes: vec![change] });
+        true
+    }
+
+    /// Applies a [`transition`] to the `affected` partitions of one topic, or of all topics.
+    pub fn change_all(
+        &mut self,
+        topic: Option<TopicId>,
+        request: &ChangeRequest<'_>,
+        affected: impl Fn(&Partition, ElectionSettings) -> bool,
+    ) {
+        let topics: Vec<Arc<Topic>> = match topic {
+            Some(id) => self.image.topics.get(&id).cloned().into_iter().collect(),
+            None => self.image.topics.values().cloned().collect(),
+        };
+        for topic in topics {
+            let settings = self.settings.of_topic(&topic.overrides);
+            let mut groups: Vec<(Reason, Vec<PartitionChange>)> = Vec::new();
+            for (id, partition) in topic.identified_partitions().filter(|(_, partition)| affected(partition, settings))
+            {
+                let Some((reason, change)) = self.transition(id, partition, settings, request) else { continue };
+                match groups.iter_mut().find(|(shared, _)| *shared == reason) {
+                    Some((_, changes)) => changes.push(change),
+                    None => groups.push((reason, vec![change])),
+                }
+            }
+            for (reason, changes) in groups {
+                self.push(Record::PartitionsChanged { topic: topic.id, reason, changes });
+            }
+        }
+    }
+
+    /// Applies the effective `min.insync.replicas` and unclean election settings to the partitions of one topic, or of
+    /// all topics.
+    pub fn apply_settings(&mut self, topic: Option<TopicId>) {
+        let unclean = [Reason::Setting { name: UNCLEAN.to_owned(), value: true.to_string() }];
+        let stale_minimum =
+            |partition: &Partition, settings: ElectionSettings| partition.min_isr != settings.minimum(partition);
+        self.change_all(topic, &ChangeRequest::default(), stale_minimum);
+        self.change_all(topic, &ChangeRequest::because(&unclean), |partition, settings| {
+            settings.unclean && partition.leader.is_none()
+        });
+    }
+
+    fn transition(
+        &mut self,
+        id: PartitionId,
+        partition: &Partition,
+        settings: ElectionSettings,
+        request: &ChangeRequest<'_>,
+    ) -> Option<(Reason, PartitionChange)> {
+        let cx = ElectionContext {
+            image: &self.image,
+            heartbeats: self.heartbeats,
+            settings: &self.settings,
+            topic: settings,
+            now: self.now,
+        };
+        transition(id, partition, request, &cx, self.recoveries)
+    }
+}

@@ -1,0 +1,213 @@
+//! The controller's state machine, which makes every decision. It holds no socket, file, lock or clock.
+//!
+//! A shell drives the [`ControllerState`] like this:
+//!
+//! 1. On every voter, all the time, it passes on heartbeats and other evidence of the brokers' health. So a voter that
+//!    becomes active already knows who has been silent, and for how long.
+//! 2. While the voter is active, it calls [`ControllerState::decide`] for each request, and [`ControllerState::poll`] after every event
+//!    and at [`ControllerState::deadline`].
+//! 3. It commits and applies the records of one call before it replies, and before it makes the next. If it cannot, it
+//!    calls [`ControllerState::deactivate`].
+
+mod access;
+mod admin;
+mod broker_registry;
+mod broker_requests;
+mod builder;
+mod feature_level;
+mod heartbeats;
+mod placement;
+mod reassignment;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod topics;
+mod transition;
+mod unclean_recovery;
+
+use std::sync::Arc;
+
+use highwater_metadata::protocol::{Heartbeat, Refusal, RefusalKind, Reply, Request};
+use highwater_metadata::settings::Settings;
+use highwater_metadata::{FeatureLevel, Image, IncarnationId, Moment, NodeId, Overrides, Reason, Record, Timestamp};
+
+use self::broker_registry::BrokerRegistry;
+use self::builder::DecisionBuilder;
+use self::feature_level::VoterLevels;
+use self::heartbeats::HeartbeatTracker;
+use self::settings::ControllerSettings;
+use self::unclean_recovery::UncleanRecoveries;
+
+#[derive(Clone, Debug)]
+pub struct ControllerStateConfig {
+    pub node_id: NodeId,
+    /// The id that the cluster gets, if it has none yet.
+    pub cluster_id: String,
+    /// The settings in this node's configuration.
+    pub overrides: Overrides,
+    /// Every voter, this one included.
+    pub voters: Vec<NodeId>,
+}
+
+/// The result of a request. The reply may be sent only after the records are committed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub records: Vec<Record>,
+    pub reply: Reply,
+}
+
+pub struct ControllerState {
+    node_id: NodeId,
+    cluster_id: String,
+    settings: Arc<ControllerSettings>,
+    heartbeats: HeartbeatTracker,
+    voter_levels: VoterLevels,
+    active: Option<ActiveState>,
+}
+
+/// The state that only the active controller has. A new active controller rebuilds it, because brokers retry their
+/// requests.
+struct ActiveState {
+    /// The term and the reason of this activation, until its record is written.
+    pending_activation: Option<(u64, Reason)>,
+    registry: BrokerRegistry,
+    recoveries: UncleanRecoveries,
+    /// The time of the last preferred leader election.
+    rebalanced: Moment,
+    deadline: Option<Moment>,
+}
+
+impl ControllerState {
+    pub fn new(config: ControllerStateConfig, now: Moment) -> Self {
+        let settings =
+            Arc::new(ControllerSettings::new(Settings::default().with(&config.overrides), &Image::default()));
+        let voter_levels = VoterLevels::new(config.voters.into_iter().filter(|&id| id != config.node_id));
+        Self {
+            node_id: config.node_id,
+            cluster_id: config.cluster_id,
+            settings,
+            heartbeats: HeartbeatTracker::new(now),
+            voter_levels,
+            active: None,
+        }
+    }
+
+    pub fn handle_heartbeat(&mut self, heartbeat: Heartbeat, now: Moment) {
+        self.heartbeats.handle_heartbeat(heartbeat, now);
+    }
+
+    /// Records that a broker closed its last connection to this voter. The broker is fenced unless it reconnects at
+    /// once.
+    pub fn connection_closed(&mut self, id: NodeId, incarnation: IncarnationId, now: Moment) {
+        self.heartbeats.connection_closed(id, incarnation, now);
+    }
+
+    /// Records that a broker's process has ended. The broker is fenced at once.
+    pub fn process_gone(&mut self, id: NodeId, incarnation: IncarnationId, now: Moment) {
+        self.heartbeats.process_gone(id, incarnation, now);
+    }
+
+    /// Records the highest feature level that another voter supports. Returns whether it changed.
+    pub fn voter_supports(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
+        self.voter_levels.set(voter, level)
+    }
+
+    /// Restarts every broker's session timeout, because this voter was itself isolated until now.
+    pub fn reset_session_timers(&mut self, now: Moment) {
+        self.heartbeats.reset_session_timers(now);
+    }
+
+    /// Makes this the active controller. The voter must lead the quorum, and must have applied every entry of earlier
+    /// terms.
+    pub fn activate(&mut self, term: u64, reason: Reason, now: Moment) {
+        self.heartbeats.activate(now);
+        self.active = Some(ActiveState {
+            pending_activation: Some((term, reason)),
+            registry: BrokerRegistry::default(),
+            recoveries: UncleanRecoveries::default(),
+            rebalanced: now,
+            deadline: Some(now),
+        });
+    }
+
+    pub fn deactivate(&mut self) {
+        self.active = None;
+        self.voter_levels.reset();
+    }
+
+    pub fn decide(&mut self, image: &Image, request: Request, now: Moment, wall: Timestamp) -> Decision {
+        let decided = self.build_decision(image, now, wall, |builder, registry| match request {
+            Request::Register(registration) => registry.register(builder, registration),
+            Request::Broker { id, epoch, request } => broker_requests::decide(builder, id, epoch, request),
+            Request::Admin { request, validate_only: false } => admin::decide(builder, request),
+            Request::Admin { request, validate_only: true } => admin::decide(&mut builder.dry_run(), request),
+        });
+        let inactive = || (Vec::new(), Err(refusal(RefusalKind::NotYet, "this controller is not the active one")));
+        let (records, reply) = decided.unwrap_or_else(inactive);
+        Decision { records, reply: reply.unwrap_or_else(Reply::Refused) }
+    }
+
+    /// Returns the records that are due, such as fencings and elections. If nothing is due, this looks only at the
+    /// brokers and not at the partitions.
+    pub fn poll(&mut self, image: &Image, now: Moment, wall: Timestamp) -> Vec<Record> {
+        self.settings.refresh(image);
+        let interval = self.settings.rebalance_interval;
+        let Some(active) = &mut self.active else { return Vec::new() };
+        let rebalance = interval.is_some_and(|interval| now >= active.rebalanced + interval);
+        if rebalance {
+            active.rebalanced = now;
+        }
+        let polled = self.build_decision(image, now, wall, |builder, registry| {
+            registry.update_broker_states(builder);
+            broker_requests::hold_due_elections(builder);
+            if rebalance {
+                admin::restore_preferred_leaders(builder);
+            }
+        });
+        polled.map(|(records, ())| records).unwrap_or_default()
+    }
+
+    /// Returns the time of the next poll, if no event comes first. [`Self::poll`] and [`Self::decide`] update it.
+    pub fn deadline(&self) -> Option<Moment> {
+        self.active.as_ref()?.deadline
+    }
+
+    fn build_decision<T>(
+        &mut self,
+        image: &Image,
+        now: Moment,
+        wall: Timestamp,
+        work: impl FnOnce(&mut DecisionBuilder<'_>, &mut BrokerRegistry) -> T,
+    ) -> Option<(Vec<Record>, T)> {
+        let active = self.active.as_mut()?;
+        self.settings.refresh(image);
+        let mut builder =
+            DecisionBuilder::new(image, self.settings.clone(), &self.heartbeats, &mut active.recoveries, now, wall);
+        if let Some((term, reason)) = active.pending_activation.take() {
+            if image.cluster_id.is_none() {
+                builder.push(Record::ClusterCreated { cluster_id: self.cluster_id.clone() });
+            }
+            builder.push(Record::ControllerChanged { id: self.node_id, term, reason });
+            // The previous controller may have had other settings.
+            builder.apply_settings(None);
+        }
+        let result = work(&mut builder, &mut active.registry);
+        if !active.registry.has_deferred_registrations() {
+            feature_level::raise_if_supported(&mut builder, &self.voter_levels);
+        }
+        let fencing = active.registry.deadline(&builder);
+        let rebalancing = builder.settings.rebalance_interval.map(|interval| active.rebalanced + interval);
+        let records = builder.into_records();
+        active.deadline = [fencing, rebalancing, active.recoveries.deadline()].into_iter().flatten().min();
+        for record in &records {
+            if let Record::BrokerRegistered { id, incarnation, .. } = record {
+                self.heartbeats.registered(*id, *incarnation, now);
+            }
+        }
+        Some((records, result))
+    }
+}
+
+fn refusal(kind: RefusalKind, message: impl Into<String>) -> Refusal {
+    Refusal { kind, message: message.into() }
+}
