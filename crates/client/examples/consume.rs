@@ -45,7 +45,7 @@ async fn main() -> Result<(), BoxError> {
                 for record in records {
                     println!("{} at {}: {:?} = {:?}", record.partition, record.offset, record.key, record.value);
                 }
-                // Nothing need wait for this one: the next commit, or the listener's, makes up for a failure.
+                // There is no need to wait for this commit. If it fails, the next commit or the listener's covers it.
                 consumer.commit_async();
             }
             Err(error) => eprintln!("{error}"),

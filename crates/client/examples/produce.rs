@@ -16,7 +16,8 @@ async fn main() -> Result<(), BoxError> {
     // Sending first and waiting afterwards lets the records share batches.
     let mut deliveries = Vec::new();
     for number in 0..10 {
-        let (customer, order) = (format!("customer-{}", number % 3), format!("order {number}"));
+        let customer = format!("customer-{}", number % 3);
+        let order = format!("order {number}");
         let record = Record::new("orders").key(&customer).value(&order).header("source", "example");
         deliveries.push((producer.send(record).await?, order));
     }

@@ -38,7 +38,8 @@ async fn measure(name: &str, partitioner: impl Partitioner, bootstrap: &str, top
     latencies.sort();
     let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1000.0;
     let stats = producer.stats();
-    let (records, bytes) = (stats.records / stats.batches, stats.bytes / stats.batches);
+    let records = stats.records / stats.batches;
+    let bytes = stats.bytes / stats.batches;
     println!("{name:11}  {records:13}  {bytes:11}  {:6.1}  {:6.1}", percentile(50), percentile(99));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A client's way into the cluster: shared connections, requests that any broker can answer, and metadata.
+//! A client's access to the cluster: shared connections, requests that any broker can answer, and metadata.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -16,12 +16,12 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::config::{CommonConfig, ConfigError};
 use crate::connection::{Call, Connection, Target};
 use crate::error::{Error, ErrorCode};
-use crate::metadata::{Hints, Metadata};
+use crate::metadata::{LeaderHints, Metadata};
 use crate::partition::topic_name;
 
-/// How late a response may be before the client asks the rest of the cluster whether it still waits on the right broker.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(200);
-/// How long one broker has to answer a question before the next is asked as well.
+/// When a response is this late, the client refreshes its metadata to check that it is waiting on the right broker.
+pub(crate) const SLOW_RESPONSE: Duration = Duration::from_millis(200);
+/// The time that one broker has to answer before the request also goes to the next.
 const HEDGE_DELAY: Duration = Duration::from_millis(100);
 
 pub(crate) struct Cluster {
@@ -34,10 +34,11 @@ pub(crate) struct Cluster {
 
 #[derive(Default)]
 struct Pool {
-    /// For requests that are answered at once. One that the broker may hold would delay those behind it.
+    /// The connections for requests that are answered at once. A request that the broker may hold would delay those
+    /// behind it.
     connections: HashMap<String, Arc<Connection>>,
-    /// Asked first, so that successive answers come from one view of the cluster.
-    favourite: Option<Target>,
+    /// The broker that is asked first, so that successive responses come from one view of the cluster.
+    preferred: Option<Target>,
     ever_reached: HashSet<String>,
 }
 
@@ -73,26 +74,26 @@ impl Cluster {
         self.metadata.borrow().clone()
     }
 
-    /// Changes after every refresh, whether it succeeded or not.
+    /// Subscribes to the metadata. The value changes after every refresh, whether it succeeded or not.
     pub fn watch(&self) -> watch::Receiver<Arc<Metadata>> {
         self.metadata.subscribe()
     }
 
-    /// Takes in the leaders that a broker named when it refused a request, which saves asking for them.
-    pub fn take_hints(&self, hints: Hints) {
+    /// Applies the leader hints from an error response, which saves a Metadata request.
+    pub fn apply_hints(&self, hints: LeaderHints) {
         if !hints.leaders.is_empty() {
-            self.metadata.send_modify(|metadata| Arc::make_mut(metadata).take_hints(hints));
+            self.metadata.send_modify(|metadata| Arc::make_mut(metadata).apply_hints(hints));
         }
     }
 
-    /// A new connection, for the caller alone.
+    /// Opens a new connection that is not shared.
     pub async fn connect(&self, target: &Target) -> Result<Connection, Error> {
         let connection = Connection::open(target, &self.config, &self.credentials).await?;
         self.pool.lock().ever_reached.insert(target.address.clone());
         Ok(connection)
     }
 
-    /// The shared connection to an address.
+    /// Returns the shared connection to an address.
     pub async fn shared(&self, target: &Target) -> Result<Arc<Connection>, Error> {
         let pooled = self.pool.lock().connections.get(&target.address).filter(|each| each.is_open()).cloned();
         if let Some(connection) = pooled {
@@ -114,7 +115,7 @@ impl Cluster {
         self.shared(target).await?.call(request).await
     }
 
-    /// Puts a harmless question to one broker after another until one answers, without waiting for a slow one.
+    /// Sends a read-only request to one broker after another until one answers, without waiting for a slow one.
     pub async fn ask_any<T, F>(&self, ask: impl Fn(Arc<Connection>) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
@@ -140,14 +141,14 @@ impl Cluster {
             match finished {
                 Some((target, Ok(answer))) => {
                     let mut pool = self.pool.lock();
-                    // Unanswered questions would pile up on the connection to a frozen broker.
+                    // Unanswered requests would pile up on the connection to a frozen broker.
                     for slow in asked.iter().take_while(|address| **address != target.address) {
                         pool.connections.remove(slow);
                     }
-                    pool.favourite = Some(target);
+                    pool.preferred = Some(target);
                     return Ok(answer);
                 }
-                // An answer from a broker says more than the absence of another.
+                // An error from a broker is more informative than a failure to connect.
                 Some((_, Err(error))) if matches!(failure, None | Some(Error::Unreachable { .. })) => {
                     failure = Some(error)
                 }
@@ -157,19 +158,19 @@ impl Cluster {
         }
     }
 
-    /// The broker that answered last.
-    pub fn favourite(&self) -> Option<Target> {
-        self.pool.lock().favourite.clone()
+    /// Returns the broker that answered last.
+    pub fn preferred(&self) -> Option<Target> {
+        self.pool.lock().preferred.clone()
     }
 
-    /// Turns to another broker, in case the last one is cut off and its answers are stale.
+    /// Switches to another broker, in case the current one is isolated and its metadata is stale.
     pub fn rotate(&self) {
         let metadata = self.metadata();
         let mut pool = self.pool.lock();
-        let last = pool.favourite.as_ref().map(|target| &target.address);
+        let last = pool.preferred.as_ref().map(|target| &target.address);
         let following = metadata.brokers.values().skip_while(|broker| Some(&broker.address) != last).nth(1);
         if let Some(broker) = following.or(metadata.brokers.values().next()) {
-            pool.favourite = Some(broker.target());
+            pool.preferred = Some(broker.target());
         }
     }
 
@@ -195,7 +196,7 @@ impl Cluster {
         Ok(merged)
     }
 
-    /// Repeats `attempt` while it fails in a way that may pass, for at most `default.api.timeout.ms`.
+    /// Retries `attempt` while its error is retriable, for at most `default.api.timeout.ms`.
     ///
     /// An address that this client has never reached is more likely wrong than down, and gets less time.
     pub async fn retry<T, F>(&self, doing: &'static str, mut attempt: impl FnMut() -> F) -> Result<T, Error>
@@ -221,21 +222,21 @@ impl Cluster {
     pub fn is_worth_retrying(&self, error: &Error, elapsed: Duration) -> bool {
         match error {
             Error::Unreachable { address, broker, .. } if !self.pool.lock().ever_reached.contains(address) => {
-                (broker.is_some() || self.favourite().is_some()) && elapsed < self.config.connect_timeout
+                (broker.is_some() || self.preferred().is_some()) && elapsed < self.config.connect_timeout
             }
             error => error.is_retriable() && error.code() != Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
         }
     }
 
-    /// The favourite, the brokers that follow it, and then the bootstrap servers.
+    /// Returns the brokers to try in order: the preferred one, the brokers after it, and then the bootstrap servers.
     fn candidates(&self) -> Vec<Target> {
-        let favourite = self.favourite();
+        let preferred = self.preferred();
         let mut brokers: Vec<_> = self.metadata().brokers.values().map(|broker| broker.target()).collect();
-        let place = brokers.iter().position(|broker| Some(broker) == favourite.as_ref());
+        let place = brokers.iter().position(|broker| Some(broker) == preferred.as_ref());
         brokers.rotate_left(place.unwrap_or(0));
         let bootstrap = self.bootstrap.iter().map(|address| Target { address: address.clone(), broker: None });
         let mut seen = HashSet::new();
-        favourite.into_iter().chain(brokers).chain(bootstrap).filter(|each| seen.insert(each.address.clone())).collect()
+        preferred.into_iter().chain(brokers).chain(bootstrap).filter(|each| seen.insert(each.address.clone())).collect()
     }
 }
 

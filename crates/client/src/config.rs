@@ -55,7 +55,7 @@ pub(crate) struct CommonConfig {
     pub retry_backoff: Duration,
     pub metadata_max_age: Duration,
     pub security: SecurityConfig,
-    /// Ready-made ones, which take the place of `security`.
+    /// Ready-made credentials, which replace `security`.
     pub credentials: Option<Credentials>,
 }
 
@@ -160,7 +160,7 @@ pub(crate) fn check_range(name: &str, value: usize, range: RangeInclusive<usize>
     Err(ConfigError::invalid(name, format!("must be from {} to {}, not {value}", range.start(), range.end())))
 }
 
-/// The upper bound also keeps deadlines from overflowing.
+/// Checks the range of a duration. The upper bound also keeps deadlines from overflowing.
 pub(crate) fn check_duration(name: &str, value: Duration, least_milliseconds: usize) -> Result<(), ConfigError> {
     check_range(name, value.as_millis().try_into().unwrap_or(usize::MAX), least_milliseconds..=WIRE_MAX)
 }

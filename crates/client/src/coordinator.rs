@@ -1,4 +1,4 @@
-//! Finding a group's coordinator, talking to it, and the offsets that it stores.
+//! Finds a group's coordinator, sends requests to it, and fetches and commits offsets.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,17 +11,17 @@ use kafka_protocol::messages::{FindCoordinatorRequest, GroupId, OffsetCommitRequ
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, PATIENCE};
+use crate::cluster::{Cluster, SLOW_RESPONSE};
 use crate::connection::{Call, Connection, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::{TopicPartition, by_topic};
 
-/// A line to one group's coordinator, wherever that is. It displays as the group.
+/// A client for one group's coordinator, whichever broker that is. It displays as the group.
 pub(crate) struct Coordinator {
     cluster: Arc<Cluster>,
     group: GroupId,
-    /// Taken for the length of a call, so a call that is cancelled leaves no request in the next one's way.
+    /// A call takes the connection out, so a cancelled call drops it and leaves no request in the next call's way.
     idle: Mutex<Option<(Target, Connection)>>,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Position {
     pub epoch: Option<i32>,
 }
 
-/// On whose behalf a commit is made.
+/// The member id and the generation of a commit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Membership {
     pub member_id: String,
@@ -96,7 +96,7 @@ impl Coordinator {
         Ok(Broker::new(found.node_id, &found.host, found.port, None))
     }
 
-    /// The committed offsets of some partitions, or of all. One that has none is left out.
+    /// Returns the committed offsets of some partitions, or of all. One that has none is left out.
     pub async fn committed(
         &self,
         partitions: Option<&[TopicPartition]>,
@@ -155,9 +155,9 @@ impl Coordinator {
     }
 
     async fn moves_from(&self, target: &Target) {
-        // A join is rightly held for a whole rebalance, so the questions thin out.
+        // A JoinGroup can be held for a whole rebalance, so the checks become less frequent.
         for round in 1.. {
-            sleep(PATIENCE * (1 + round / 20).min(10)).await;
+            sleep(SLOW_RESPONSE * (1 + round / 20).min(10)).await;
             self.cluster.rotate();
             if self.find().await.is_ok_and(|found| found.target() != *target) {
                 return;

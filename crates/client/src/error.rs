@@ -1,4 +1,4 @@
-//! What can go wrong in talking to a cluster.
+//! The errors of requests to a cluster.
 
 use std::time::Duration;
 use std::{fmt, io};
@@ -180,7 +180,7 @@ error_codes! {
 }
 
 impl Error {
-    /// The broker's error code: this error's own, or that of the last attempt before a timeout.
+    /// Returns the broker's error code: this error's own, or that of the last attempt before a timeout.
     pub fn code(&self) -> Option<ErrorCode> {
         match self {
             Self::Refused { code, .. } => Some(*code),
@@ -189,7 +189,7 @@ impl Error {
         }
     }
 
-    /// Whether the same request may succeed later.
+    /// Returns whether the same request may succeed later.
     pub fn is_retriable(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Disconnected { .. } | Self::TimedOut { .. } => true,
@@ -217,12 +217,12 @@ impl Error {
 }
 
 impl ErrorCode {
-    /// The number on the wire.
+    /// Returns the number on the wire.
     pub fn number(self) -> i16 {
         self.0
     }
 
-    /// `None` for 0, which means success.
+    /// Returns `None` for 0, which means success.
     pub(crate) fn from_wire(code: i16) -> Option<Self> {
         (code != 0).then_some(Self(code))
     }

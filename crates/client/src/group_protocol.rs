@@ -1,6 +1,6 @@
-//! The bytes that consumers exchange through the coordinator: subscriptions and assignments.
+//! The consumer protocol: the subscriptions and assignments that consumers exchange through the coordinator.
 //!
-//! They come from other clients, so they are read here with every length checked against what is left.
+//! These bytes come from other clients, so every length is checked against what is left.
 
 use std::sync::Arc;
 
@@ -12,13 +12,13 @@ use crate::partition::{TopicPartition, by_topic};
 /// The protocol type of a group of consumers.
 pub(crate) const CONSUMER: &str = "consumer";
 
-/// What a member tells the group's leader.
+/// The subscription that a member sends to the group's leader.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Subscription {
     pub topics: Vec<Arc<str>>,
-    /// The partitions that it goes on reading during the rebalance.
+    /// The partitions that the member keeps reading during the rebalance.
     pub owned: Vec<TopicPartition>,
-    /// The generation in which it was given them, or -1.
+    /// The generation in which they were assigned, or -1.
     pub generation: i32,
 }
 
@@ -36,7 +36,7 @@ impl Subscription {
         bytes.into()
     }
 
-    /// Later versions only add fields at the end, which are ignored.
+    /// Decodes a subscription. Later versions only add fields at the end, which are ignored.
     pub fn decode(mut bytes: Bytes) -> Option<Self> {
         let version = bytes.try_get_i16().ok()?;
         let topics = (0..bytes.try_get_i32().ok()?).map(|_| get_string(&mut bytes)).collect::<Option<_>>()?;
@@ -65,7 +65,7 @@ pub(crate) fn encode_assignment(partitions: &[TopicPartition]) -> Bytes {
     bytes.into()
 }
 
-/// Empty bytes are an empty assignment, which is what a member that the leader left out receives.
+/// Decodes an assignment. Empty bytes mean no partitions, which is what a member gets if the leader left it out.
 pub(crate) fn decode_assignment(mut bytes: Bytes) -> Result<Vec<TopicPartition>, Error> {
     if bytes.is_empty() {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! Asking brokers through Highwater's private API. This is for Highwater's own tools, and may change in any release.
+//! A client for Highwater's private API. This is for Highwater's own tools, and may change in any release.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ pub enum InspectError {
     Query(#[from] QueryError),
 }
 
-/// Its clones share their connections, with each other and with the [`Admin`] that it was made from.
+/// A client for the private API. Its clones share their connections with each other, and with the [`Admin`] that it was
+/// made from.
 #[derive(Clone)]
 pub struct Inspector {
     cluster: Arc<Cluster>,
@@ -47,7 +48,7 @@ pub struct EventStream {
 }
 
 impl Inspector {
-    /// An inspector that gives each broker a second to answer.
+    /// Returns an inspector that gives each broker a second to answer.
     pub fn new(admin: &Admin) -> Self {
         Self { cluster: admin.cluster.clone(), patience: Duration::from_secs(1) }
     }
@@ -58,7 +59,7 @@ impl Inspector {
         Self { patience, ..self }
     }
 
-    /// The events that are kept, without waiting for more.
+    /// Returns the events that are kept, without waiting for more.
     pub async fn events(&self, query: EventsQuery) -> Result<EventPage, InspectError> {
         match self.ask(Query::Events(EventsQuery { wait_ms: 0, ..query })).await? {
             Answer::Events(page) => Ok(page),
@@ -66,14 +67,14 @@ impl Inspector {
         }
     }
 
-    /// The events that come after `page`.
+    /// Returns the events that come after `page`.
     pub fn follow(&self, page: &EventPage, topic: Option<String>) -> EventStream {
         let wait_ms = POLL.as_millis().try_into().unwrap_or(u32::MAX);
         let query = EventsQuery { after: page.latest, topic, wait_ms, ..EventsQuery::default() };
         EventStream { inspector: self.clone(), query, cluster_id: page.cluster_id.clone() }
     }
 
-    /// The brokers, the controller and the topics.
+    /// Returns the brokers, the controller and the topics.
     pub async fn overview(&self, query: OverviewQuery) -> Result<Overview, InspectError> {
         match self.ask(Query::Overview(query)).await? {
             Answer::Overview(overview) => Ok(overview),
@@ -81,7 +82,7 @@ impl Inspector {
         }
     }
 
-    /// One page of a topic's partitions.
+    /// Returns one page of a topic's partitions.
     pub async fn partitions(&self, query: PartitionsQuery) -> Result<PartitionPage, InspectError> {
         match self.ask(Query::Partitions(query)).await? {
             Answer::Partitions(page) => Ok(page),
@@ -106,7 +107,7 @@ impl Inspector {
             let unasked = evidence.report.brokers.iter().filter(|broker| asked.insert(broker.id));
             let questions = unasked.filter_map(|broker| {
                 let target = Target { address: broker.address.as_ref()?.to_string(), broker: Some(broker.id.0) };
-                // A fenced broker seldom answers, and should not slow down every look at its partitions.
+                // A fenced broker seldom answers, and should not slow down every query about its partitions.
                 let patience = if broker.state == BrokerState::Fenced { self.patience / 4 } else { self.patience };
                 Some(async move { self.ask_within(&target, query.clone(), patience).await })
             });
@@ -138,7 +139,7 @@ impl Inspector {
         let deadline = tokio::time::Instant::now() + patience;
         let connection = timeout(patience, self.cluster.shared(target)).await.map_err(late)??;
         let response = tokio::time::timeout_at(deadline, call(&connection, &query.into_json())).await;
-        // Unanswered questions would pile up on the connection to a frozen broker.
+        // Unanswered requests would pile up on the connection to a frozen broker.
         let response = response.inspect_err(|_| connection.close("it did not answer in time"));
         Ok(response.map_err(late)??.result?)
     }
@@ -151,7 +152,8 @@ impl EventStream {
         loop {
             let page = self.poll().await?;
             if page.cluster_id != self.cluster_id {
-                (self.cluster_id, self.query.after) = (page.cluster_id, 0);
+                self.cluster_id = page.cluster_id;
+                self.query.after = 0;
                 continue;
             }
             self.query.after = self.query.after.max(page.latest);
@@ -163,10 +165,11 @@ impl EventStream {
     }
 
     async fn poll(&self) -> Result<EventPage, InspectError> {
-        let (cluster, json) = (&self.inspector.cluster, &Query::Events(self.query.clone()).into_json());
+        let cluster = &self.inspector.cluster;
+        let json = &Query::Events(self.query.clone()).into_json();
         // This also finds a live broker, and learns of the others before the last known one goes away.
         cluster.retry("following events", || cluster.refresh(Topics::NONE)).await?;
-        let target = cluster.favourite().expect("a broker has just answered");
+        let target = cluster.preferred().expect("a broker has just answered");
         // The broker holds the request, which must not hold up the shared connection.
         let held = async { call(&cluster.connect(&target).await?, json).await };
         match timeout(POLL + self.inspector.patience, held).await {

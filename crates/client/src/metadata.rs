@@ -1,4 +1,4 @@
-//! What the client knows of brokers, topics and leaders.
+//! The client's metadata cache of brokers, topics and leaders.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -59,7 +59,7 @@ pub struct PartitionDescription {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Leader {
     pub id: i32,
-    /// -1 if unknown, as on the wire.
+    /// This is -1 if unknown, as on the wire.
     pub epoch: i32,
 }
 
@@ -76,7 +76,7 @@ pub(crate) struct Metadata {
 
 /// The current leaders, and their addresses, that came with a Produce or Fetch error.
 #[derive(Default)]
-pub(crate) struct Hints {
+pub(crate) struct LeaderHints {
     pub leaders: Vec<(TopicPartition, Leader)>,
     pub brokers: Vec<Broker>,
 }
@@ -94,7 +94,7 @@ impl Broker {
 }
 
 impl TopicDescription {
-    /// The name of each partition.
+    /// Returns the name of each partition.
     pub fn topic_partitions(&self) -> Vec<TopicPartition> {
         let topic = Arc::<str>::from(self.name.as_str());
         self.partitions.iter().map(|each| TopicPartition::new(topic.clone(), each.partition)).collect()
@@ -123,7 +123,8 @@ impl TopicDescription {
         Ok(Self { name: name.to_owned(), internal: topic.is_internal, partitions, id: topic.topic_id })
     }
 
-    /// Brokers learn of an election at different times, so an answer may be older than what is already known.
+    /// Keeps the cached leaders whose epoch is newer. Brokers learn of an election at different times, so a response
+    /// may be stale.
     fn keep_newer_leaders(&mut self, known: &Self) {
         if self.id != known.id {
             return;
@@ -144,7 +145,7 @@ impl Metadata {
     pub fn topic(&self, name: &str) -> Result<&Arc<TopicDescription>, Error> {
         match self.topics.get(name) {
             Some(Ok(topic)) => Ok(topic),
-            // An old answer that says to wait must not hide that no new one will come.
+            // A cached retriable error must not hide a later fatal one.
             Some(Err(error)) => Err(self.failure.as_ref().filter(|it| !it.is_retriable()).unwrap_or(error).clone()),
             None => Err(self.failure.clone().unwrap_or_else(|| {
                 Error::refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, format_args!("topic {name}"))
@@ -160,7 +161,7 @@ impl Metadata {
         Ok(Leader { id, epoch: described.leader_epoch.unwrap_or(-1) })
     }
 
-    /// Whether a broker other than `broker` is known to lead the partition.
+    /// Returns whether a broker other than `broker` is known to lead the partition.
     pub fn has_moved(&self, partition: &TopicPartition, broker: i32) -> bool {
         self.leader(partition).is_ok_and(|leader| leader.id != broker)
     }
@@ -170,7 +171,7 @@ impl Metadata {
         self.brokers.get(&broker).map(Broker::target).ok_or_else(unknown)
     }
 
-    pub fn take_hints(&mut self, hints: Hints) {
+    pub fn apply_hints(&mut self, hints: LeaderHints) {
         self.brokers.extend(hints.brokers.into_iter().map(|broker| (broker.id, broker)));
         for (partition, leader) in hints.leaders {
             let Some(Ok(topic)) = self.topics.get_mut(partition.topic()) else { continue };
@@ -182,7 +183,7 @@ impl Metadata {
         }
     }
 
-    /// Takes in a response. If it is `complete`, topics that it does not name are forgotten.
+    /// Merges a Metadata response. If it is `complete`, topics that it does not name are dropped.
     pub fn merge(&mut self, response: &MetadataResponse, complete: bool) {
         self.failure = None;
         self.cluster_id = response.cluster_id.as_deref().map(str::to_owned);
@@ -210,7 +211,7 @@ pub(crate) fn broker_ids(ids: &[BrokerId]) -> Vec<i32> {
     ids.iter().map(|id| id.0).collect()
 }
 
-/// The protocol writes "none" as -1.
+/// Converts the protocol's -1 to `None`.
 pub(crate) fn known<N: PartialOrd + Default>(number: N) -> Option<N> {
     (number >= N::default()).then_some(number)
 }
@@ -267,7 +268,7 @@ pub(crate) mod tests {
         let mut metadata = led_by(&[(2, 5)]);
         for (id, epoch, expected) in [(1, 5, (2, 5)), (9, 6, (2, 5)), (-1, -1, (2, 5)), (3, 6, (3, 6))] {
             let leaders = vec![(TopicPartition::new("t", 0), Leader { id, epoch })];
-            metadata.take_hints(Hints { leaders, brokers: Vec::new() });
+            metadata.apply_hints(LeaderHints { leaders, brokers: Vec::new() });
             assert_eq!(leader(&metadata), expected);
         }
     }

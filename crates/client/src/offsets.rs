@@ -1,4 +1,4 @@
-//! Asking leaders for offsets: the start, the end, or the first at a time.
+//! ListOffsets requests for the log start, the log end, or the first offset at a timestamp.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::cluster::{Cluster, PATIENCE, Topics};
+use crate::cluster::{Cluster, SLOW_RESPONSE, Topics};
 use crate::error::{Error, ErrorCode, check};
 use crate::metadata::{Metadata, known};
 use crate::partition::{TopicPartition, by_topic};
@@ -101,9 +101,9 @@ pub(crate) async fn ask_leader(
     answers.into_iter().map(complete).collect()
 }
 
-/// Resolves once metadata names another leader for one of the partitions, which is how a frozen broker is left.
+/// Resolves once the metadata names another leader for one of the partitions. This ends a wait for a frozen broker.
 pub(crate) async fn leadership_moves(cluster: &Cluster, broker: i32, partitions: &[TopicPartition]) -> Error {
-    let mut pause = PATIENCE;
+    let mut pause = SLOW_RESPONSE;
     let topics = topics_of(partitions);
     loop {
         sleep(std::mem::replace(&mut pause, cluster.config.retry_backoff)).await;

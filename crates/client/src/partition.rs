@@ -19,12 +19,12 @@ impl TopicPartition {
         Self { topic: topic.into(), partition }
     }
 
-    /// The topic's name.
+    /// Returns the topic's name.
     pub fn topic(&self) -> &str {
         &self.topic
     }
 
-    /// The partition's index, from 0.
+    /// Returns the partition's index, from 0.
     pub fn partition(&self) -> i32 {
         self.partition
     }

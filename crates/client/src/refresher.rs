@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::{Cluster, Topics};
 
-/// Requests are remembered for one refresh. Whoever still waits after it asks again, and is paced by the backoff.
+/// The background refresher. A request is valid for one refresh. A caller that still waits afterwards asks again,
+/// subject to the backoff.
 pub(crate) struct Refresher {
     cluster: Arc<Cluster>,
     create_topics: bool,
@@ -28,7 +29,7 @@ impl Refresher {
         }
     }
 
-    /// Never returns.
+    /// Runs the refresher. This never returns.
     pub async fn run(&self) {
         let mut not_before = Instant::now();
         let mut last = Vec::new();
@@ -56,7 +57,7 @@ impl Refresher {
         }
     }
 
-    /// The first use of a topic is no retry, and need not wait like one.
+    /// Returns whether a topic is requested for the first time. That is not a retry, and skips the backoff.
     fn wants_a_new_topic(&self, last: &[Arc<str>]) -> bool {
         let metadata = self.cluster.metadata();
         let is_new = |name: &Arc<str>| !metadata.topics.contains_key(name) && !last.contains(name);

@@ -1,4 +1,4 @@
-//! A client's TLS and login: the types that set them, Kafka's properties for them, and the check that they agree.
+//! A client's TLS and SASL settings: their types, Kafka's properties for them, and their validation.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -40,14 +40,14 @@ pub enum Mechanism {
     ScramSha512,
 }
 
-/// What a builder has been told so far.
+/// The security settings that a builder has collected.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SecurityConfig {
     protocol: Option<Protocol>,
-    /// What the builder's methods have turned on. Properties alone turn on nothing, as in Kafka.
+    /// Whether the builder's methods have turned TLS on. As in Kafka, `ssl.*` properties alone do not.
     wants_tls: bool,
     wants_login: bool,
-    /// A setting that only TLS uses, and one that only SASL does, to name if they would go unused.
+    /// A setting that only TLS uses, and one that only SASL uses. An error names them if they would be unused.
     tls_setting: Option<String>,
     sasl_setting: Option<String>,
     tls: TlsSettings,
@@ -70,7 +70,8 @@ impl Tls {
 
     /// `ssl.keystore.location`: shows this certificate chain, for mutual TLS. The two may be one file.
     pub fn identity(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        (self.0.chain, self.0.key) = (Some(Pem::File(certificate.into())), Some(Pem::File(key.into())));
+        self.0.chain = Some(Pem::File(certificate.into()));
+        self.0.key = Some(Pem::File(key.into()));
         self
     }
 
@@ -110,7 +111,7 @@ impl FromStr for Mechanism {
 }
 
 impl SecurityConfig {
-    /// What `tls` leaves unsaid stays as the properties have set it.
+    /// Turns TLS on. Fields that `tls` does not set keep their values from the properties.
     pub fn use_tls(&mut self, Tls(tls): Tls) {
         self.wants_tls = true;
         self.tls.trusted = tls.trusted.or(self.tls.trusted.take());
@@ -121,10 +122,12 @@ impl SecurityConfig {
 
     pub fn use_login(&mut self, mechanism: Mechanism, user: String, password: String) {
         self.wants_login = true;
-        (self.mechanism, self.user, self.password) = (Some(mechanism), Some(user), Some(password.into()));
+        self.mechanism = Some(mechanism);
+        self.user = Some(user);
+        self.password = Some(password.into());
     }
 
-    /// Takes Java's names and librdkafka's.
+    /// Sets a property by its Java or librdkafka name.
     pub fn set(&mut self, property: Property<'_>) -> Result<(), ConfigError> {
         if property.name == "security.protocol" {
             self.protocol = Some(property.choice(&Protocol::ALL.map(|each| (each.name(), each)))?);
@@ -236,7 +239,8 @@ impl SecurityConfig {
                     return Err(invalid("must name Kafka's PlainLoginModule or ScramLoginModule"));
                 }
                 let (user, password) = module.own_login().ok_or_else(|| invalid("needs a username and a password"))?;
-                (self.user, self.password) = (Some(user.to_owned()), Some(password.clone()));
+                self.user = Some(user.to_owned());
+                self.password = Some(password.clone());
             }
             _ => return Err(property.unknown()),
         }
@@ -291,7 +295,8 @@ mod tests {
 
     #[test]
     fn no_secret_is_in_debug_output_or_an_error() {
-        let (entry, key) = (format!("{SCRAM} required username=a password=hunter2"), "-----BEGIN X-----hunter2");
+        let entry = format!("{SCRAM} required username=a password=hunter2");
+        let key = "-----BEGIN X-----hunter2";
         let tls = Tls::new().key_password("hunter2");
         let shown = [
             format!("{:?}", with(&[("sasl.jaas.config", &format!("{entry};")), ("ssl.keystore.key", key)]).unwrap()),

@@ -1,4 +1,4 @@
-//! Access rules.
+//! ACLs, which Highwater's messages call access rules.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use super::Admin;
 use crate::error::{Error, check_explained};
 
 const SUBJECT: &str = "the access rules";
-/// In a filter, for any kind, pattern, operation or permission.
+/// The filter code that matches any resource type, pattern type, operation or permission.
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
 const LITERAL: i8 = 3;
@@ -27,9 +27,9 @@ const PREFIXED: i8 = 4;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Acl {
-    /// Whom it is about, such as `User:alice`. `User:*` is everyone.
+    /// The principal that the rule applies to, such as `User:alice`. `User:*` matches everyone.
     pub principal: String,
-    /// What it is about.
+    /// The resources that the rule applies to.
     pub resource: ResourcePattern,
     /// What is allowed or denied.
     pub operation: Operation,
@@ -130,12 +130,12 @@ coded! {
 }
 
 impl Acl {
-    /// A rule that allows, from any host.
+    /// Returns a rule that allows, from any host.
     pub fn allow(principal: impl Into<String>, operation: Operation, resource: ResourcePattern) -> Self {
         Self { principal: principal.into(), resource, operation, permission: Permission::Allow, host: "*".to_owned() }
     }
 
-    /// A rule that denies, from any host.
+    /// Returns a rule that denies, from any host.
     pub fn deny(principal: impl Into<String>, operation: Operation, resource: ResourcePattern) -> Self {
         Self { permission: Permission::Deny, ..Self::allow(principal, operation, resource) }
     }
@@ -153,17 +153,17 @@ impl Acl {
 }
 
 impl ResourcePattern {
-    /// One topic, or with `*` all.
+    /// Returns one topic, or with `*` all.
     pub fn topic(name: impl Into<String>) -> Self {
         Self { kind: ResourceKind::Topic, name: name.into(), prefixed: false }
     }
 
-    /// One group, or with `*` all.
+    /// Returns one group, or with `*` all.
     pub fn group(name: impl Into<String>) -> Self {
         Self { kind: ResourceKind::Group, name: name.into(), prefixed: false }
     }
 
-    /// The cluster itself.
+    /// Returns the cluster itself.
     pub fn cluster() -> Self {
         Self { kind: ResourceKind::Cluster, name: "kafka-cluster".to_owned(), prefixed: false }
     }

@@ -72,7 +72,7 @@ pub struct GroupOffset {
 }
 
 impl GroupOffset {
-    /// How many offsets the group has yet to read.
+    /// Returns how many offsets the group has yet to read.
     pub fn lag(&self) -> Option<i64> {
         Some(self.end?.saturating_sub(self.committed?).max(0))
     }

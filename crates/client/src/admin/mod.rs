@@ -1,4 +1,4 @@
-//! Looking at a cluster and changing it: brokers, topics, settings, groups, replicas, users and access rules.
+//! The admin client, which describes and changes brokers, topics, settings, groups, replicas, users and ACLs.
 
 mod acls;
 mod groups;
@@ -105,7 +105,7 @@ impl AdminBuilder {
         Ok(self)
     }
 
-    /// What a node shows when it calls brokers. This is for Highwater's own tools, and may change in any release.
+    /// Uses a node's own TLS and SASL credentials. This is for Highwater's own tools, and may change in any release.
     #[cfg(feature = "inspect")]
     #[doc(hidden)]
     pub fn credentials(mut self, credentials: highwater_security::Credentials) -> Self {
@@ -182,10 +182,10 @@ impl Admin {
         Ok(reply.into())
     }
 
-    /// Sends a request that the controller decides, and reads the response with `read`.
+    /// Sends a request that the controller handles, and reads the response with `read`.
     ///
-    /// It goes to the broker that has just shown itself alive, which forwards it. Only a cluster that runs on ZooKeeper
-    /// insists on the broker that metadata names.
+    /// The request goes to the broker that answered last, which forwards it. Only a ZooKeeper-based cluster requires
+    /// the controller that the metadata names.
     async fn ask_controller<R: Call, T>(
         &self,
         doing: &'static str,
@@ -202,9 +202,10 @@ impl Admin {
         requests: &[R],
         read: impl Fn(Vec<R::Response>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        // The controller may take a while, which must not hold up the shared connection.
+        // The controller may be slow, so this uses its own connection instead of blocking the shared one.
         let ask = |target: Target| async move {
-            let (connection, mut responses) = (self.cluster.connect(&target).await?, Vec::new());
+            let connection = self.cluster.connect(&target).await?;
+            let mut responses = Vec::new();
             for request in requests {
                 responses.push(connection.call(request).await?);
             }
@@ -212,7 +213,7 @@ impl Admin {
         };
         let attempt = || async {
             let metadata = self.cluster.refresh(Topics::NONE).await?;
-            let target = self.cluster.favourite().expect("a broker has just answered");
+            let target = self.cluster.preferred().expect("a broker has just answered");
             let result = read(ask(target).await?);
             match (result, metadata.controller) {
                 (Err(error), Some(controller)) if error.code() == Some(ErrorCode::NOT_CONTROLLER) => {
@@ -224,7 +225,8 @@ impl Admin {
         self.cluster.retry(doing, attempt).await
     }
 
-    /// The time that a request gives the controller: short enough that its answer, with a reason, beats our timeouts.
+    /// Returns the `timeout_ms` for a request. It is short enough that the controller's error arrives before our own
+    /// timeouts.
     fn controller_timeout(&self) -> i32 {
         let config = &self.cluster.config;
         wire_milliseconds(config.request_timeout.min(config.api_timeout).mul_f32(0.9))
@@ -237,7 +239,7 @@ impl fmt::Debug for Admin {
     }
 }
 
-/// The result for the one thing that a request was about.
+/// Returns the single result of a request about one resource.
 fn only<T>(results: Vec<T>, subject: impl fmt::Display) -> Result<T, Error> {
     results.into_iter().next().ok_or_else(|| Error::left_out(subject))
 }

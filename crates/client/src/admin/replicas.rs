@@ -19,7 +19,7 @@ use crate::partition::{TopicPartition, by_topic};
 pub struct Reassignment {
     /// The partition that is moving.
     pub partition: TopicPartition,
-    /// Its replicas for now: the old and the new together.
+    /// The current replicas, which are the old and the new together.
     pub replicas: Vec<i32>,
     /// The replicas that are being added.
     pub adding: Vec<i32>,

@@ -138,7 +138,7 @@ impl Admin {
         }
     }
 
-    /// Only a broker itself knows its own settings, so `owner` decides who is asked.
+    /// Describes the configs of resources. Only a broker knows its own settings, so `owner` decides which one is asked.
     async fn read_settings(
         &self,
         resources: &[Resource],

@@ -18,7 +18,7 @@ use crate::metadata::TopicDescription;
 use crate::offsets::{self, OffsetSpec};
 use crate::partition::{TopicPartition, topic_name};
 
-/// How long a change that has succeeded is given to show in metadata.
+/// The longest wait for a successful change to show in the metadata.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// A topic to create. What is not set takes the cluster's default.
@@ -33,25 +33,26 @@ pub struct NewTopic {
 }
 
 impl NewTopic {
-    /// A topic with this name.
+    /// Returns a topic with this name.
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
         Self { name, partitions: None, replication_factor: None, replicas: Vec::new(), settings: BTreeMap::new() }
     }
 
-    /// The number of partitions.
+    /// Sets the number of partitions.
     pub fn partitions(mut self, count: i32) -> Self {
         self.partitions = Some(count);
         self
     }
 
-    /// The number of replicas of each partition.
+    /// Sets the number of replicas of each partition.
     pub fn replication_factor(mut self, factor: i16) -> Self {
         self.replication_factor = Some(factor);
         self
     }
 
-    /// The brokers of each partition, preferred leader first, in place of a partition count and replication factor.
+    /// Sets the brokers of each partition, preferred leader first, in place of a partition count and replication
+    /// factor.
     pub fn replicas(mut self, replicas: Vec<Vec<i32>>) -> Self {
         self.replicas = replicas;
         self
@@ -152,7 +153,8 @@ impl Admin {
         offsets::look_up(&self.cluster, partitions, spec, false).await
     }
 
-    /// A broker may answer before it has applied the change. Waiting for that lets the caller's next call see it.
+    /// Waits until the metadata shows a change. A broker may reply before it has applied the change, and the caller's
+    /// next call should see it.
     async fn settle(&self, name: &str, partition_count_shows_change: impl Fn(usize) -> bool) {
         let names = [Arc::from(name)];
         let shown = async {

@@ -67,7 +67,8 @@ impl Admin {
         self.alter_user("deleting a user", name, &Hash::ALL.map(|hash| deletion(name, hash))).await
     }
 
-    /// Kafka allows one change to a user in a request. They share a connection, since the caller may be that user.
+    /// Sends each change in its own request, because Kafka allows only one change to a user per request. The requests
+    /// share a connection, because the caller may be that user.
     async fn alter_user(
         &self,
         doing: &'static str,
@@ -98,7 +99,8 @@ fn hash(mechanism: Mechanism) -> Option<Hash> {
 }
 
 fn upsertion(name: &str, password: &str, hash: Hash) -> AlterUserScramCredentialsRequest {
-    let (salt, iterations) = (Credential::random_salt(), *Credential::ITERATIONS.start());
+    let salt = Credential::random_salt();
+    let iterations = *Credential::ITERATIONS.start();
     let upsertion = ScramCredentialUpsertion::default()
         .with_name(name.to_owned().into())
         .with_mechanism(hash.code())

@@ -2,7 +2,7 @@
 //!
 //! [`Connection::open`] is the only place that makes a socket.
 
-mod greeting;
+mod handshake;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -23,20 +23,21 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadHalf};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::greeting::{ExpectsTls, Session, Versions};
+use self::handshake::{ExpectsTls, Session, Versions};
 use crate::config::CommonConfig;
 use crate::error::Error;
 
-/// Far above any real response, and below what the first four bytes of an HTTP or SSH greeting would mean.
+/// This is far above any real response, and below the size that the first four bytes of an HTTP or SSH banner would
+/// mean.
 const MAX_RESPONSE_BYTES: usize = 1 << 30;
 const READ_BYTES: usize = 16 << 10;
-/// The most that is allocated on the word of a size prefix, before the bytes have arrived.
+/// The most memory that is reserved from a size prefix, before the bytes have arrived.
 const MAX_RESERVE_BYTES: usize = 64 << 20;
-/// The correlation id of the requests that open a connection or renew its login, which overtake the queued ones.
-const GREETING_ID: i32 = i32::MAX;
+/// The correlation id of handshake and re-authentication requests, which go ahead of the queued ones.
+const HANDSHAKE_ID: i32 = i32::MAX;
 /// The first two bytes of a TLS alert.
 const TLS_ALERT: [u8; 2] = [0x15, 0x03];
-/// How long a broker that hung up has for saying whether it wants a login.
+/// The timeout for finding out whether a broker that closed the connection requires SASL.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request whose response can be decoded safely.
@@ -51,7 +52,7 @@ pub(crate) struct Target {
     pub broker: Option<i32>,
 }
 
-/// Dropping it closes the socket.
+/// A connection to a broker. Dropping it closes the socket.
 pub(crate) struct Connection {
     shared: Arc<Shared>,
     client_id: String,
@@ -80,7 +81,7 @@ struct Shared {
     closed: Notify,
 }
 
-/// Callers bound these, by the number of requests that they keep in flight.
+/// The requests that wait to be written or answered. Callers bound them by limiting their requests in flight.
 #[derive(Default)]
 struct Queues {
     correlation_id: i32,
@@ -89,14 +90,15 @@ struct Queues {
     awaiting_write: Vec<oneshot::Sender<Bytes>>,
     awaiting_greeting: Option<oneshot::Sender<Bytes>>,
     sent_one_way: bool,
-    /// Whether any request after the greeting has had its response.
+    /// Whether any request after the handshake has had a response.
     served: bool,
     failure: Option<Error>,
 }
 
 impl Target {
     fn unreachable(&self, error: &io::Error) -> Error {
-        let (address, broker) = (self.address.clone(), self.broker);
+        let address = self.address.clone();
+        let broker = self.broker;
         Error::Unreachable { address, broker, kind: error.kind(), cause: error.to_string() }
     }
 }
@@ -129,7 +131,7 @@ impl Connection {
         self.shared.fail(self.shared.disconnected(cause));
     }
 
-    /// The highest version of a request that both sides speak.
+    /// Returns the highest version of a request that both sides speak.
     pub fn version<R: Call>(&self) -> Result<i16, Error> {
         common_version::<R>(&self.versions, self.address())
     }
@@ -139,7 +141,7 @@ impl Connection {
         self.call_waiting(request, self.version::<R>()?, Duration::ZERO).await
     }
 
-    /// Like [`Self::call`], for a request that the broker may rightly hold for `wait`.
+    /// Like [`Self::call`], for a request that the broker may legitimately hold for `wait`.
     pub async fn call_waiting<R: Call>(&self, request: &R, version: i16, wait: Duration) -> Result<R::Response, Error> {
         self.within(self.request_timeout + wait, self.send(request, version)?).await
     }
@@ -168,7 +170,7 @@ impl Connection {
     ) -> Result<Frame, Error> {
         let (sender, receiver) = oneshot::channel();
         let mut queues = self.shared.open_queues()?;
-        let id = (queues.correlation_id + 1) % GREETING_ID;
+        let id = (queues.correlation_id + 1) % HANDSHAKE_ID;
         queues.correlation_id = id;
         encode(&mut queues.unwritten, id).map_err(Error::protocol)?;
         if answered {
@@ -182,7 +184,8 @@ impl Connection {
         Ok(Frame { receiver, shared: self.shared.clone() })
     }
 
-    /// Responses come in order, so one that is overdue makes the whole connection useless.
+    /// Waits for a response, and closes the connection on a timeout. Responses come in order, so an overdue one blocks
+    /// all the others.
     async fn within<T>(&self, limit: Duration, response: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         tokio::time::timeout(limit, response).await.unwrap_or_else(|_| {
             self.close(&format!("the request timed out after {limit:?}"));
@@ -212,7 +215,8 @@ impl Running {
     }
 
     async fn write_requests(&mut self) -> io::Result<Infallible> {
-        let (session, mut writing) = (&mut self.0, BytesMut::new());
+        let session = &mut self.0;
+        let mut writing = BytesMut::new();
         loop {
             session.shared.writable.notified().await;
             session.renew().await?;
@@ -286,7 +290,7 @@ impl Shared {
             if !(4..=MAX_RESPONSE_BYTES).contains(&size) {
                 return Err(not_kafka());
             }
-            // Checking the id first spares a wait for the rest of something that is no response.
+            // The id is checked first, to avoid waiting for the rest of something that is not a Kafka response.
             fill(&mut reader, &mut buffer, 4).await?;
             let id = (&buffer[..4]).get_i32();
             let waiting = self.waiting_for(id)?;
@@ -301,7 +305,7 @@ impl Shared {
     fn waiting_for(&self, correlation_id: i32) -> io::Result<bool> {
         let queues = self.queues.lock();
         let expected = match correlation_id {
-            GREETING_ID => queues.awaiting_greeting.is_some(),
+            HANDSHAKE_ID => queues.awaiting_greeting.is_some(),
             _ => queues.awaiting_response.front().is_some_and(|(id, _)| *id == correlation_id),
         };
         // Some servers answer even a request that asks for no response.
@@ -310,7 +314,7 @@ impl Shared {
 
     fn take_waiter(&self, correlation_id: i32) -> Option<oneshot::Sender<Bytes>> {
         let mut queues = self.queues.lock();
-        if correlation_id == GREETING_ID {
+        if correlation_id == HANDSHAKE_ID {
             return queues.awaiting_greeting.take();
         }
         queues.served = true;
@@ -348,8 +352,8 @@ fn common_version<R: Call>(versions: &Versions, address: &str) -> Result<i16, Er
     })
 }
 
-/// Later versions of these add nothing that this client uses. Some change shape in order to batch, and librdkafka's mock
-/// cluster lists but misreads the compact encoding of others.
+/// Returns the highest version that this client sends. Later versions add nothing that it uses, some change shape for
+/// batching, and librdkafka's mock cluster advertises but misreads the compact encoding of others.
 fn highest_version(key: ApiKey) -> i16 {
     match key {
         ApiKey::FindCoordinator | ApiKey::LeaveGroup => 2,

@@ -1,4 +1,4 @@
-//! How a group's leader shares partitions among the members.
+//! The partition assignors that a group's leader runs.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
@@ -23,14 +23,14 @@ pub enum Assignor {
 pub(super) type PartitionCounts = BTreeMap<Arc<str>, i32>;
 
 /// A topic, and the members that subscribe to it, by index.
-struct Demand<'a> {
+struct TopicSubscribers<'a> {
     topic: &'a Arc<str>,
     partitions: i32,
     members: Vec<usize>,
 }
 
-/// Each member's partitions, by the index of their topic's [`Demand`].
-struct Holdings {
+/// Each member's partitions, by the index of their topic's [`TopicSubscribers`].
+struct Assignments {
     held: Vec<BTreeMap<usize, Vec<i32>>>,
     loads: Vec<usize>,
 }
@@ -44,17 +44,17 @@ impl Assignor {
         }
     }
 
-    /// The partitions of each member. The members must be in order of id.
+    /// Returns the partitions of each member. The members must be in order of id.
     pub(super) fn assign(self, members: &[Subscription], counts: &PartitionCounts) -> Vec<Vec<TopicPartition>> {
-        let demands = counts.iter().map(|(topic, &partitions)| {
+        let subscribers = counts.iter().map(|(topic, &partitions)| {
             let members = (0..members.len()).filter(|member| members[*member].topics.contains(topic)).collect();
-            Demand { topic, partitions, members }
+            TopicSubscribers { topic, partitions, members }
         });
-        let demands: Vec<_> = demands.filter(|demand| !demand.members.is_empty()).collect();
+        let subscribers: Vec<_> = subscribers.filter(|demand| !demand.members.is_empty()).collect();
         let placed = match self {
-            Self::Range => range(&demands),
-            Self::RoundRobin => round_robin(&demands),
-            Self::CooperativeSticky => cooperative_sticky(&demands, members),
+            Self::Range => range(&subscribers),
+            Self::RoundRobin => round_robin(&subscribers),
+            Self::CooperativeSticky => cooperative_sticky(&subscribers, members),
         };
         let mut assignment = vec![Vec::new(); members.len()];
         placed.into_iter().for_each(|(member, partition)| assignment[member].push(partition));
@@ -62,34 +62,34 @@ impl Assignor {
     }
 }
 
-impl Demand<'_> {
+impl TopicSubscribers<'_> {
     fn partition(&self, index: i32) -> TopicPartition {
         TopicPartition::new(self.topic.clone(), index)
     }
 }
 
-impl Holdings {
+impl Assignments {
     fn give(&mut self, member: usize, topic: usize, partition: i32) {
         self.held[member].entry(topic).or_default().push(partition);
         self.loads[member] += 1;
     }
 
-    fn least_loaded(&self, demand: &Demand<'_>) -> usize {
+    fn least_loaded(&self, demand: &TopicSubscribers<'_>) -> usize {
         *demand.members.iter().min_by_key(|member| self.loads[**member]).expect("a demand has a member")
     }
 
     /// Moves one partition from a member to another that has at least two fewer. Each move lowers the sum of the
-    /// squares of the loads, so moving ends.
-    fn improve(&mut self, demands: &[Demand<'_>]) -> bool {
+    /// squares of the loads, so the balancing terminates.
+    fn improve(&mut self, subscribers: &[TopicSubscribers<'_>]) -> bool {
         let mut by_load: Vec<_> = (0..self.loads.len()).collect();
         by_load.sort_by_key(|member| Reverse(self.loads[*member]));
         let found = by_load.into_iter().find_map(|from| {
             let topics = self.held[from].iter().filter(|(_, partitions)| !partitions.is_empty());
-            let moves = topics.map(|(topic, _)| (from, *topic, self.least_loaded(&demands[*topic])));
+            let moves = topics.map(|(topic, _)| (from, *topic, self.least_loaded(&subscribers[*topic])));
             moves.filter(|(.., to)| self.loads[*to] + 1 < self.loads[from]).min_by_key(|(.., to)| self.loads[*to])
         });
         let Some((from, topic, to)) = found else { return false };
-        // The last is the one that the member was given most recently, and may not have been reading.
+        // The last partition is the one that was assigned most recently, so the member may not have been reading it.
         let partition = self.held[from].get_mut(&topic).and_then(Vec::pop).expect("the member holds the topic");
         self.loads[from] -= 1;
         self.give(to, topic, partition);
@@ -97,10 +97,11 @@ impl Holdings {
     }
 }
 
-fn range(demands: &[Demand<'_>]) -> Vec<(usize, TopicPartition)> {
+fn range(subscribers: &[TopicSubscribers<'_>]) -> Vec<(usize, TopicPartition)> {
     let mut placed = Vec::new();
-    for demand in demands {
-        let (total, members) = (demand.partitions as usize, demand.members.len());
+    for demand in subscribers {
+        let total = demand.partitions as usize;
+        let members = demand.members.len();
         let mut indexes = 0..demand.partitions;
         for (rank, member) in demand.members.iter().enumerate() {
             let share = total / members + usize::from(rank < total % members);
@@ -110,10 +111,10 @@ fn range(demands: &[Demand<'_>]) -> Vec<(usize, TopicPartition)> {
     placed
 }
 
-fn round_robin(demands: &[Demand<'_>]) -> Vec<(usize, TopicPartition)> {
+fn round_robin(subscribers: &[TopicSubscribers<'_>]) -> Vec<(usize, TopicPartition)> {
     let mut placed = Vec::new();
     let mut turn = 0;
-    for demand in demands {
+    for demand in subscribers {
         for index in 0..demand.partitions {
             let next = demand.members.partition_point(|member| *member < turn);
             let member = demand.members[next % demand.members.len()];
@@ -124,13 +125,13 @@ fn round_robin(demands: &[Demand<'_>]) -> Vec<(usize, TopicPartition)> {
     placed
 }
 
-/// A partition that is to change hands goes to nobody in this generation. Its owner gives it up and joins again, and
-/// the next generation hands it out.
-fn cooperative_sticky(demands: &[Demand<'_>], members: &[Subscription]) -> Vec<(usize, TopicPartition)> {
+/// Runs the cooperative sticky assignor. A partition that must move is unassigned in this generation. Its owner revokes
+/// it and rejoins, and the next generation assigns it.
+fn cooperative_sticky(subscribers: &[TopicSubscribers<'_>], members: &[Subscription]) -> Vec<(usize, TopicPartition)> {
     let owners = owners(members);
-    let mut holdings = Holdings { held: vec![BTreeMap::new(); members.len()], loads: vec![0; members.len()] };
+    let mut holdings = Assignments { held: vec![BTreeMap::new(); members.len()], loads: vec![0; members.len()] };
     let mut free = Vec::new();
-    for (topic, demand) in demands.iter().enumerate() {
+    for (topic, demand) in subscribers.iter().enumerate() {
         for index in 0..demand.partitions {
             match owners.get(&demand.partition(index)) {
                 Some((_, Some(owner))) if demand.members.contains(owner) => holdings.give(*owner, topic, index),
@@ -138,24 +139,25 @@ fn cooperative_sticky(demands: &[Demand<'_>], members: &[Subscription]) -> Vec<(
             }
         }
     }
-    // Those with the least choice go first.
-    free.sort_by_key(|(topic, _)| demands[*topic].members.len());
+    // The partitions with the fewest possible owners are assigned first.
+    free.sort_by_key(|(topic, _)| subscribers[*topic].members.len());
     for (topic, index) in free {
-        holdings.give(holdings.least_loaded(&demands[topic]), topic, index);
+        holdings.give(holdings.least_loaded(&subscribers[topic]), topic, index);
     }
-    while holdings.improve(demands) {}
+    while holdings.improve(subscribers) {}
 
     let mut placed = Vec::new();
     for (member, held) in holdings.held.into_iter().enumerate() {
         for (topic, indexes) in held {
-            placed.extend(indexes.into_iter().map(|index| (member, demands[topic].partition(index))));
+            placed.extend(indexes.into_iter().map(|index| (member, subscribers[topic].partition(index))));
         }
     }
     placed.retain(|(member, partition)| owners.get(partition).is_none_or(|(_, owner)| *owner == Some(*member)));
     placed
 }
 
-/// The generation and owner of each claimed partition. Of two claims the later wins, and in a tie neither does.
+/// Returns the generation and owner of each owned partition. If two members claim one, the later generation wins, and
+/// in a tie neither does.
 fn owners(members: &[Subscription]) -> BTreeMap<&TopicPartition, (i32, Option<usize>)> {
     let mut owners = BTreeMap::new();
     for (member, subscription) in members.iter().enumerate() {

@@ -1,4 +1,5 @@
-//! Commits. They are sent one at a time, so a retry never overwrites a later one; those that wait are merged.
+//! Offset commits. They are sent one at a time, so that a retry never overwrites a later commit. Waiting commits are
+//! merged.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,7 +22,7 @@ pub struct Commit(BoxFuture<'static, Result<(), ConsumeError>>);
 
 type Outcome = Option<Result<(), ConsumeError>>;
 
-/// With each position, the tenure in which it was reached, if the partition belongs to a group's member.
+/// The positions to commit. For a group member, each has the id of the assignment under which it was reached.
 pub(super) type Offsets = BTreeMap<TopicPartition, (Position, Option<u64>)>;
 
 #[derive(Default)]
@@ -68,12 +69,13 @@ impl Commits {
     }
 }
 
-/// Never returns.
+/// Sends the queued commits. This never returns.
 pub(super) async fn run(shared: &Shared) {
     loop {
         shared.wake_committer.notified().await;
         let Some((offsets, outcome)) = shared.state.lock().commits.waiting.take() else { continue };
-        let (allowed, mut last) = (shared.cluster.config.api_timeout, None);
+        let allowed = shared.cluster.config.api_timeout;
+        let mut last = None;
         let result = timeout(allowed, commit(shared, &offsets, &mut last)).await;
         let result = result.unwrap_or_else(|_| Err(Error::timed_out("committing", allowed, last).into()));
         if let Err(error) = &result {
@@ -86,12 +88,16 @@ pub(super) async fn run(shared: &Shared) {
 async fn commit(shared: &Shared, offsets: &Offsets, last: &mut Option<Error>) -> Result<(), ConsumeError> {
     let coordinator = shared.coordinator()?;
     loop {
-        // A partition that has left since may have been read further by another member, whose commit must stand.
-        let (mut positions, mut gone) = (BTreeMap::new(), None);
+        // Another member may have read further in a partition that was revoked meanwhile, and its commit must not be
+        // overwritten.
+        let mut positions = BTreeMap::new();
+        let mut gone = None;
         let membership = {
             let state = shared.state.lock();
-            for (partition, (position, tenure)) in offsets {
-                if tenure.is_none() || *tenure == state.cursors.get(partition).map(|cursor| cursor.tenure) {
+            for (partition, (position, assignment_id)) in offsets {
+                if assignment_id.is_none()
+                    || *assignment_id == state.cursors.get(partition).map(|cursor| cursor.assignment_id)
+                {
                     positions.insert(partition.clone(), *position);
                 } else {
                     gone = Some(ConsumeError::NotAssigned(partition.clone()));

@@ -176,7 +176,7 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
         self
     }
 
-    /// The [`Deserializer`](super::Deserializer)s of keys and of values. The default for both is [`Raw`].
+    /// Sets the [`Deserializer`](super::Deserializer)s of keys and of values. The default for both is [`Raw`].
     pub fn deserializers<K, V>(self, key: K, value: V) -> ConsumerBuilder<K, V> {
         let Self { common, config, auto_commit, deserializers: _ } = self;
         ConsumerBuilder { common, config, auto_commit, deserializers: (key, value) }
@@ -235,7 +235,8 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
 }
 
 impl ConsumerConfig {
-    /// Partitions can be kept through a rebalance only if every assignor that might be chosen respects that.
+    /// Returns whether partitions are kept through a rebalance. That requires every configured assignor to be
+    /// cooperative.
     pub fn is_cooperative(&self) -> bool {
         self.assignors.iter().all(|assignor| *assignor == Assignor::CooperativeSticky)
     }

@@ -12,24 +12,24 @@ use crate::coordinator::Position;
 use crate::offsets::{self, OffsetSpec};
 use crate::partition::TopicPartition;
 
-/// Steers a [`Consumer`](super::Consumer), which dereferences to it. A rebalance listener is lent one too.
+/// Controls a [`Consumer`](super::Consumer), which dereferences to it. A rebalance listener also gets one.
 pub struct Control {
     pub(super) shared: Arc<Shared>,
 }
 
 impl Control {
-    /// The partitions that are being read, in order.
+    /// Returns the partitions that are being read, in order.
     pub fn assignment(&self) -> Vec<TopicPartition> {
         self.shared.state.lock().assignment()
     }
 
-    /// The offset after the last record that was returned. `None` until the partition is assigned and its starting
-    /// offset is found.
+    /// Returns the offset after the last record that was returned. Returns `None` until the partition is assigned and
+    /// its starting offset is found.
     pub fn position(&self, partition: &TopicPartition) -> Option<i64> {
         Some(self.shared.state.lock().cursors.get(partition)?.position()?.offset)
     }
 
-    /// How far the position is behind the partition's end, as of the last fetch.
+    /// Returns how far the position is behind the partition's end, as of the last fetch.
     pub fn lag(&self, partition: &TopicPartition) -> Option<i64> {
         let state = self.shared.state.lock();
         let cursor = state.cursors.get(partition)?;
@@ -44,12 +44,12 @@ impl Control {
     /// Starts to commit the position of every assigned partition. Commits take effect in the order of the calls.
     pub fn commit_async(&self) -> Commit {
         self.commit(|state| {
-            // Committing where a truncation has moved the position would hide it from the next reader too.
+            // Committing a position that a truncation has moved would hide the truncation from the next consumer too.
             let told =
                 state.cursors.values().filter(|cursor| !matches!(cursor.error, Some(ConsumeError::Truncated { .. })));
             let positions = told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)));
             Ok(positions
-                .map(|(partition, position)| (partition.clone(), (position, state.tenure(partition))))
+                .map(|(partition, position)| (partition.clone(), (position, state.assignment_id(partition))))
                 .collect())
         })
     }
@@ -62,22 +62,22 @@ impl Control {
         self.commit(|state| {
             let entry = |(partition, offset): (TopicPartition, i64)| {
                 check_offset(offset)?;
-                let tenure = state.tenure(&partition);
-                if tenure.is_none() && !state.subscription.is_empty() {
+                let assignment_id = state.assignment_id(&partition);
+                if assignment_id.is_none() && !state.subscription.is_empty() {
                     return Err(ConsumeError::NotAssigned(partition));
                 }
                 // The epoch is known only at the position. It lets the next reader detect truncation.
                 let polled = state.cursors.get(&partition).and_then(Cursor::position);
                 Ok((
                     partition,
-                    (polled.filter(|polled| polled.offset == offset).unwrap_or(Position::at(offset)), tenure),
+                    (polled.filter(|polled| polled.offset == offset).unwrap_or(Position::at(offset)), assignment_id),
                 ))
             };
             offsets.into_iter().map(entry).collect()
         })
     }
 
-    /// The group's committed offsets. A partition that has none is left out.
+    /// Returns the group's committed offsets. A partition that has none is left out.
     pub async fn committed(
         &self,
         partitions: &[TopicPartition],
@@ -121,7 +121,7 @@ impl Control {
         }
         for partition in partitions {
             state.cursors.get_mut(partition).into_iter().for_each(&change);
-            state.announce(partition);
+            state.mark_ready(partition);
         }
         self.shared.wake_fetcher.notify_one();
         Ok(())
@@ -146,9 +146,10 @@ impl fmt::Debug for Control {
 }
 
 impl State {
-    /// Only what a group has assigned can be taken away behind the caller's back.
-    fn tenure(&self, partition: &TopicPartition) -> Option<u64> {
-        self.cursors.get(partition).filter(|_| !self.subscription.is_empty()).map(|cursor| cursor.tenure)
+    /// Returns the id of the partition's assignment, if a group assigned it. Only such a partition can be revoked
+    /// without the caller knowing.
+    fn assignment_id(&self, partition: &TopicPartition) -> Option<u64> {
+        self.cursors.get(partition).filter(|_| !self.subscription.is_empty()).map(|cursor| cursor.assignment_id)
     }
 }
 

@@ -1,4 +1,5 @@
-//! One assigned partition: how far it is polled, how far it is fetched, and what lies between. No I/O and no clock.
+//! The state of one assigned partition: its polled and fetched positions, and the records in between. This module uses
+//! no I/O and no clock.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -6,7 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::chunk::{Chunk, Reader};
+use super::completed_fetch::{CompletedFetch, Reader};
 use super::config::OffsetReset;
 use super::error::ConsumeError;
 use crate::coordinator::Position;
@@ -19,38 +20,38 @@ const REMEMBERED_EPOCHS: usize = 32;
 
 pub(super) struct Cursor {
     pub partition: TopicPartition,
-    /// Differs each time that the partition is assigned.
-    pub tenure: u64,
-    /// Rises whenever the position jumps. With the tenure, it tells whether an answer is still wanted.
+    /// This differs each time that the partition is assigned.
+    pub assignment_id: u64,
+    /// This increases whenever the position jumps. Together with the assignment id, it identifies obsolete responses.
     jumps: u64,
-    pub place: Place,
+    pub place: PositionState,
     pub paused: bool,
     /// Whether a request about it is in flight.
     pub busy: bool,
     /// Whether it is in the queue of partitions that have something to poll.
     pub listed: bool,
-    /// No request before this time, unless the leader is no longer this one.
+    /// No request is sent before this time, unless the leader changes.
     pub backoff: Option<(Instant, Option<Leader>)>,
-    /// Returned after the records that are already fetched. Nothing more is fetched until then.
+    /// An error that is returned after the records already fetched. Nothing more is fetched until then.
     pub error: Option<ConsumeError>,
     pub high_watermark: Option<i64>,
     pub topic_id: Uuid,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Stamp(u64, u64);
+pub(super) struct CursorVersion(u64, u64);
 
-pub(super) enum Place {
-    /// At the group's committed offset, which is yet to be looked up.
+pub(super) enum PositionState {
+    /// The position is the group's committed offset, which has not been fetched yet.
     Committed,
     Spec(OffsetSpec),
-    /// Nowhere, until a seek.
+    /// There is no position until the caller seeks.
     Stopped,
     Reading(Box<Reading>),
 }
 
 pub(super) struct Reading {
-    /// After the last record that the caller was given.
+    /// The position after the last record that was returned to the caller.
     pub polled: Position,
     pub fetched: Position,
     /// The leader epoch in which `fetched` was last known to be in the leader's log.
@@ -64,9 +65,9 @@ pub(super) struct Reading {
 
 /// The request that a partition needs next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Need {
+pub(super) enum NextRequest {
     Offset(OffsetSpec),
-    /// The leader is new, so its log may not have what was read.
+    /// The leader has changed, so the position must be validated with OffsetForLeaderEpoch.
     Verify(Position),
     Fetch(Position),
     /// The known leader is older than records that were read.
@@ -75,12 +76,12 @@ pub(super) enum Need {
 }
 
 impl Cursor {
-    pub fn new(partition: TopicPartition, tenure: u64) -> Self {
+    pub fn new(partition: TopicPartition, assignment_id: u64) -> Self {
         Self {
             partition,
-            tenure,
+            assignment_id,
             jumps: 0,
-            place: Place::Committed,
+            place: PositionState::Committed,
             paused: false,
             busy: false,
             listed: false,
@@ -91,30 +92,30 @@ impl Cursor {
         }
     }
 
-    pub fn stamp(&self) -> Stamp {
-        Stamp(self.tenure, self.jumps)
+    pub fn version(&self) -> CursorVersion {
+        CursorVersion(self.assignment_id, self.jumps)
     }
 
     pub fn reading(&self) -> Option<&Reading> {
-        if let Place::Reading(reading) = &self.place { Some(reading) } else { None }
+        if let PositionState::Reading(reading) = &self.place { Some(reading) } else { None }
     }
 
     pub fn reading_mut(&mut self) -> Option<&mut Reading> {
-        if let Place::Reading(reading) = &mut self.place { Some(reading) } else { None }
+        if let PositionState::Reading(reading) = &mut self.place { Some(reading) } else { None }
     }
 
     pub fn position(&self) -> Option<Position> {
         self.reading().map(|reading| reading.polled)
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         let has_records = self.reading().is_some_and(|reading| reading.reader.is_some() || !reading.chunks.is_empty());
         !self.paused && (has_records || self.error.is_some())
     }
 
     /// Drops whatever was fetched or is being fetched.
     pub fn seek(&mut self, position: Position) {
-        self.jump(Place::Reading(Box::new(Reading {
+        self.jump(PositionState::Reading(Box::new(Reading {
             polled: position,
             fetched: position,
             verified_in: -1,
@@ -128,7 +129,8 @@ impl Cursor {
     /// Drops what was fetched but not polled.
     pub fn rewind(&mut self) {
         let Some(reading) = self.reading_mut() else { return };
-        let (position, mut epochs) = (reading.polled, std::mem::take(&mut reading.epochs));
+        let position = reading.polled;
+        let mut epochs = std::mem::take(&mut reading.epochs);
         epochs.retain(|(_, first)| *first < position.offset);
         self.seek(position);
         self.reading_mut().expect("it was just set").epochs = epochs;
@@ -136,8 +138,9 @@ impl Cursor {
 
     /// Applies `auto.offset.reset`, because there is no offset or because this one is not in the log.
     pub fn reset(&mut self, policy: OffsetReset) {
-        let (partition, position) = (self.partition.clone(), self.position());
-        self.jump(policy.spec().map_or(Place::Stopped, Place::Spec));
+        let partition = self.partition.clone();
+        let position = self.position();
+        self.jump(policy.spec().map_or(PositionState::Stopped, PositionState::Spec));
         if policy == OffsetReset::None {
             self.error = Some(match position {
                 Some(Position { offset, .. }) => ConsumeError::OffsetOutOfRange { partition, offset },
@@ -146,7 +149,7 @@ impl Cursor {
         }
     }
 
-    /// Offsets mean nothing in another topic of the same name.
+    /// Records the topic's id, and resets the position if the topic was recreated.
     pub fn see_topic(&mut self, id: Uuid, policy: OffsetReset) {
         let known = std::mem::replace(&mut self.topic_id, id);
         if known != id && !known.is_nil() && !id.is_nil() && self.reading().is_some() {
@@ -154,22 +157,22 @@ impl Cursor {
         }
     }
 
-    pub fn need(&self, leader: Leader) -> Need {
+    pub fn need(&self, leader: Leader) -> NextRequest {
         match &self.place {
-            Place::Spec(spec) => Need::Offset(*spec),
-            Place::Committed | Place::Stopped => Need::Nothing,
-            Place::Reading(reading) => match reading.fetched.epoch {
-                Some(epoch) if leader.epoch >= 0 && leader.epoch < epoch => Need::NewerMetadata,
+            PositionState::Spec(spec) => NextRequest::Offset(*spec),
+            PositionState::Committed | PositionState::Stopped => NextRequest::Nothing,
+            PositionState::Reading(reading) => match reading.fetched.epoch {
+                Some(epoch) if leader.epoch >= 0 && leader.epoch < epoch => NextRequest::NewerMetadata,
                 Some(epoch) if leader.epoch > epoch && reading.verified_in != leader.epoch => {
-                    Need::Verify(reading.fetched)
+                    NextRequest::Verify(reading.fetched)
                 }
-                _ => Need::Fetch(reading.fetched),
+                _ => NextRequest::Fetch(reading.fetched),
             },
         }
     }
 
-    /// Takes a new leader's word on where its log leaves the epoch that was last fetched. `end.epoch` is the latest
-    /// epoch that it has, up to that one.
+    /// Validates the position against a new leader's OffsetForLeaderEpoch response for the last fetched epoch.
+    /// `end.epoch` is the leader's latest epoch up to that one.
     pub fn verify(&mut self, leader_epoch: i32, end: Position, policy: OffsetReset) {
         let Some(reading) = self.reading_mut() else { return };
         // A whole epoch that was read may be missing, though the one before it reaches further than ours did.
@@ -183,25 +186,28 @@ impl Cursor {
         if diverged_at >= reading.fetched.offset {
             reading.verified_in = leader_epoch;
         } else if reading.fetched.offset > position {
-            // What was polled may be older, and must be verified by its own epoch.
+            // The polled position may be in an older epoch, and must be validated with that epoch.
             self.rewind();
         } else {
             match policy {
-                OffsetReset::None => self.jump(Place::Stopped),
+                OffsetReset::None => self.jump(PositionState::Stopped),
                 _ => self.seek(Position { offset: diverged_at, epoch: end.epoch }),
             }
             self.error = Some(ConsumeError::Truncated { partition: self.partition.clone(), diverged_at, position });
         }
     }
 
-    fn jump(&mut self, place: Place) {
+    fn jump(&mut self, place: PositionState) {
         self.jumps += 1;
-        (self.place, self.busy, self.backoff, self.error) = (place, false, None, None);
+        self.place = place;
+        self.busy = false;
+        self.backoff = None;
+        self.error = None;
     }
 }
 
 impl Reading {
-    pub fn push(&mut self, chunk: Chunk) {
+    pub fn push(&mut self, chunk: CompletedFetch) {
         self.fetched = chunk.end;
         self.queued_bytes += chunk.bytes.len();
         self.chunks.push_back(chunk.bytes);
@@ -222,31 +228,33 @@ impl Reading {
 
 #[cfg(test)]
 mod tests {
-    use super::super::chunk::tests::batches;
+    use super::super::completed_fetch::tests::batches;
     use super::*;
 
     const NEW_LEADER: Leader = Leader { id: 2, epoch: 9 };
 
-    /// Has fetched offsets 0 to 9 in epoch 1 and 10 to 19 in epoch 3, and polled `polled` of them.
+    /// Returns a partition that has fetched offsets 0 to 9 in epoch 1 and 10 to 19 in epoch 3, and polled `polled` of
+    /// them.
     fn cursor(polled: usize) -> Cursor {
         let mut cursor = Cursor::new(TopicPartition::new("t", 0), 1);
         cursor.seek(Position::at(0));
         let reading = cursor.reading_mut().unwrap();
-        reading.push(Chunk::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true).unwrap().unwrap());
+        reading.push(CompletedFetch::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true).unwrap().unwrap());
         let mut reader = reading.next_chunk().unwrap();
         (0..polled).for_each(|_| drop(reader.next(&mut reading.polled)));
         cursor
     }
 
-    /// Answers as a leader whose epochs end at these offsets, until the cursor is content. Returns where it fetches.
+    /// Answers as a leader whose epochs end at these offsets, until the position is validated. Returns the fetch
+    /// offset.
     fn verify(cursor: &mut Cursor, ends: &[(i32, i64)]) -> i64 {
         loop {
             match cursor.need(NEW_LEADER) {
-                Need::Verify(asked) => {
+                NextRequest::Verify(asked) => {
                     let (epoch, offset) = *ends.iter().rfind(|(epoch, _)| Some(*epoch) <= asked.epoch).unwrap();
                     cursor.verify(NEW_LEADER.epoch, Position { offset, epoch: Some(epoch) }, OffsetReset::Latest);
                 }
-                Need::Fetch(position) => return position.offset,
+                NextRequest::Fetch(position) => return position.offset,
                 other => panic!("{other:?}"),
             }
         }
@@ -282,6 +290,6 @@ mod tests {
 
     #[test]
     fn a_leader_older_than_what_was_read_is_not_asked() {
-        assert_eq!(cursor(0).need(Leader { id: 1, epoch: 2 }), Need::NewerMetadata);
+        assert_eq!(cursor(0).need(Leader { id: 1, epoch: 2 }), NextRequest::NewerMetadata);
     }
 }

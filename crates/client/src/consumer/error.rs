@@ -1,4 +1,4 @@
-//! What can go wrong in consuming.
+//! The consumer's errors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::error::Error;
 use crate::partition::TopicPartition;
 
-/// Something that the caller should know of. None of these ends the consumer: it can be polled again.
+/// An error from the consumer. None of these is fatal: the consumer can be polled again.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConsumeError {
@@ -74,7 +74,7 @@ pub enum ConsumeError {
         /// `max.poll.interval.ms`.
         limit: Duration,
     },
-    /// The partition is not this consumer's, or has been another's since.
+    /// The partition is not assigned to this consumer, or was assigned to another in the meantime.
     #[error("{0} is not assigned to this consumer")]
     NotAssigned(TopicPartition),
     /// The call does not suit this consumer, or one of its arguments is not valid.

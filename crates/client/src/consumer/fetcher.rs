@@ -1,4 +1,5 @@
-//! The consumer's background task: it finds each partition's place, and keeps a bounded supply of its records.
+//! The consumer's background task, which finds each partition's position and prefetches a bounded amount of its
+//! records.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,19 +10,19 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{sleep, sleep_until};
 
-use super::cursor::{Cursor, Need, Place};
+use super::cursor::{Cursor, NextRequest, PositionState};
 use super::error::ConsumeError;
-use super::requests::{self, Answer, Question};
+use super::requests::{self, Answer, PartitionRequest};
 use super::state::{Shared, State};
 use crate::connection::Connection;
 use crate::coordinator::Position;
 use crate::error::{Error, ErrorCode};
-use crate::metadata::{Hints, Metadata, known};
+use crate::metadata::{LeaderHints, Metadata, known};
 use crate::offsets::{self, OffsetSpec};
 
-/// A broker holds an idle fetch, and reads nothing more from that connection meanwhile. A partition that becomes
-/// fetchable in that time (after a seek, a resume, a new leader or a poll that made room) goes by a second connection,
-/// with this short wait, until the next long fetch can include it.
+/// The `max_wait_ms` of a fetch on the second connection. A broker holds an idle fetch, and reads no other request from
+/// that connection meanwhile. A partition that becomes fetchable in that time (after a seek, a resume, a new leader or
+/// a poll that freed memory) uses a second connection, until the next long fetch can include it.
 const EXPRESS_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Fetcher {
@@ -53,13 +54,13 @@ struct Slot {
 
 struct Done {
     job: Job,
-    answers: Vec<(Question, Answer)>,
+    answers: Vec<(PartitionRequest, Answer)>,
     connection: Option<Connection>,
 }
 
 #[derive(Default)]
 struct Plan {
-    jobs: BTreeMap<Job, Vec<Question>>,
+    jobs: BTreeMap<Job, Vec<PartitionRequest>>,
     wake_at: Option<Instant>,
 }
 
@@ -68,7 +69,7 @@ impl Fetcher {
         Self { shared, lanes: BTreeMap::new(), running: FuturesUnordered::new() }
     }
 
-    /// Never returns.
+    /// Runs the fetcher. This never returns.
     pub async fn run(mut self) {
         let shared = self.shared.clone();
         let mut changes = shared.cluster.watch();
@@ -90,9 +91,10 @@ impl Fetcher {
     fn plan(&self, state: &mut State, metadata: &Metadata, now: Instant) -> Plan {
         let config = &self.shared.config;
         let queued = |cursor: &Cursor| cursor.reading().map_or(0, |reading| reading.queued_bytes);
-        // What is paused will not be polled, and must not take the room of what will.
+        // Paused partitions will not be polled, so their records must not count against the others' memory.
         let total: usize = state.cursors.values().filter(|cursor| !cursor.paused).map(queued).sum();
-        let (mut plan, mut with_errors) = (Plan::default(), Vec::new());
+        let mut plan = Plan::default();
+        let mut with_errors = Vec::new();
         state.fetcher_wants_room = false;
         for cursor in state.cursors.values_mut().filter(|cursor| !cursor.busy && cursor.error.is_none()) {
             let leader = metadata.leader(&cursor.partition).ok();
@@ -111,17 +113,19 @@ impl Fetcher {
                 continue;
             }
             cursor.busy = true;
-            let (partition, stamp, topic_id) = (cursor.partition.clone(), cursor.stamp(), cursor.topic_id);
-            plan.jobs.entry(job).or_default().push(Question { partition, stamp, topic_id, leader, position });
+            let partition = cursor.partition.clone();
+            let version = cursor.version();
+            let topic_id = cursor.topic_id;
+            plan.jobs.entry(job).or_default().push(PartitionRequest { partition, version, topic_id, leader, position });
         }
-        with_errors.iter().for_each(|partition| state.announce(partition));
+        with_errors.iter().for_each(|partition| state.mark_ready(partition));
         plan
     }
 
     fn next_job(&self, cursor: &mut Cursor, metadata: &Metadata) -> Option<(Job, Position)> {
         let Shared { config, refresher, coordinator, .. } = &*self.shared;
         let unknown = Position::at(-1);
-        if matches!(cursor.place, Place::Committed) {
+        if matches!(cursor.place, PositionState::Committed) {
             if coordinator.is_some() {
                 return Some((Job::Committed, unknown));
             }
@@ -139,27 +143,28 @@ impl Fetcher {
         };
         cursor.see_topic(metadata.topic(cursor.partition.topic()).ok()?.id, config.reset);
         match cursor.need(leader) {
-            Need::Offset(OffsetSpec::Earliest) => Some((Job::Earliest(leader.id), unknown)),
-            Need::Offset(_) => Some((Job::Latest(leader.id), unknown)),
-            Need::Verify(position) => Some((Job::Verify(leader.id), position)),
-            Need::Fetch(position) if !cursor.paused => {
+            NextRequest::Offset(OffsetSpec::Earliest) => Some((Job::Earliest(leader.id), unknown)),
+            NextRequest::Offset(_) => Some((Job::Latest(leader.id), unknown)),
+            NextRequest::Verify(position) => Some((Job::Verify(leader.id), position)),
+            NextRequest::Fetch(position) if !cursor.paused => {
                 Some((Job::Fetch(leader.id, self.free_lane(leader.id)?), position))
             }
-            Need::NewerMetadata => {
+            NextRequest::NewerMetadata => {
                 refresher.request(&cursor.partition.topic);
                 None
             }
-            Need::Fetch(_) | Need::Nothing => None,
+            NextRequest::Fetch(_) | NextRequest::Nothing => None,
         }
     }
 
-    /// The main lane waits for the express lane, so that it takes over that one's partitions.
+    /// Returns a free connection to the broker. The main one waits for the express one, so that it can take over its
+    /// partitions.
     fn free_lane(&self, broker: i32) -> Option<Lane> {
         let busy = |lane| self.lanes.get(&(broker, lane)).is_some_and(|slot| slot.busy);
         (!busy(Lane::Express)).then(|| if busy(Lane::Main) { Lane::Express } else { Lane::Main })
     }
 
-    fn start(&mut self, job: Job, questions: Vec<Question>, metadata: Arc<Metadata>) {
+    fn start(&mut self, job: Job, questions: Vec<PartitionRequest>, metadata: Arc<Metadata>) {
         let mut connection = None;
         if let Job::Fetch(broker, lane) = job {
             let slot = self.lanes.entry((broker, lane)).or_default();
@@ -187,11 +192,11 @@ impl Fetcher {
         }
         let mut state = self.shared.state.lock();
         for (question, answer) in answers {
-            state.update(&question.partition, question.stamp, |cursor| self.apply(cursor, &question, answer));
+            state.update(&question.partition, question.version, |cursor| self.apply(cursor, &question, answer));
         }
     }
 
-    fn apply(&self, cursor: &mut Cursor, question: &Question, answer: Answer) {
+    fn apply(&self, cursor: &mut Cursor, question: &PartitionRequest, answer: Answer) {
         let Shared { cluster, config, refresher, .. } = &*self.shared;
         cursor.busy = false;
         let mut verified = None;
@@ -205,7 +210,7 @@ impl Fetcher {
                 verified = Some(chunk);
             }
             Answer::Failed(ConsumeError::Cluster(error)) if error.code() == Some(ErrorCode::OFFSET_OUT_OF_RANGE) => {
-                // What is already fetched is good, and a reset would drop it.
+                // The records that are already fetched are valid, and a reset would drop them.
                 if cursor.position().is_some_and(|polled| polled.offset < question.position.offset) {
                     cursor.backoff = Some((Instant::now() + cluster.config.retry_backoff, question.leader));
                 } else {
@@ -227,7 +232,8 @@ impl Fetcher {
     }
 }
 
-/// The protocol counts damage as retriable, but a consumer that is stuck on it must say so.
+/// Returns whether to retry silently. CORRUPT_MESSAGE is retriable in the protocol, but a consumer that is stuck on it
+/// must report it.
 fn is_transient(error: &Error) -> bool {
     error.is_retriable() && error.code() != Some(ErrorCode::CORRUPT_MESSAGE)
 }
@@ -243,7 +249,7 @@ fn fetch_wait(shared: &Shared, job: Job) -> Duration {
 async fn ask(
     shared: &Shared,
     job: Job,
-    questions: &[Question],
+    questions: &[PartitionRequest],
     metadata: &Metadata,
     connection: &mut Option<Connection>,
 ) -> Result<Vec<Answer>, Error> {
@@ -269,16 +275,16 @@ async fn ask(
                 Some(connection) => connection,
                 None => connection.insert(cluster.connect(&metadata.target(broker)?).await?),
             };
-            let mut hints = Hints::default();
+            let mut hints = LeaderHints::default();
             let answers =
                 requests::fetch(connection, &shared.config, questions, fetch_wait(shared, job), &mut hints).await;
-            cluster.take_hints(hints);
+            cluster.apply_hints(hints);
             answers
         }
     }
 }
 
-async fn leader_is_replaced(shared: &Shared, job: Job, questions: &[Question]) -> Error {
+async fn leader_is_replaced(shared: &Shared, job: Job, questions: &[PartitionRequest]) -> Error {
     let (Job::Earliest(broker) | Job::Latest(broker) | Job::Verify(broker) | Job::Fetch(broker, _)) = job else {
         return std::future::pending().await;
     };

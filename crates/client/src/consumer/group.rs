@@ -1,4 +1,4 @@
-//! Membership of a group: joining, heartbeats and leaving, in a task of its own so that a slow caller stays a member.
+//! Group membership: joining, heartbeats and leaving. It runs in its own task, so that a slow caller stays a member.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::assignor::PartitionCounts;
 use super::error::ConsumeError;
-use super::listener::Notice;
+use super::listener::RebalanceEvent;
 use super::state::{Shared, State};
 use crate::cluster::Topics;
 use crate::config::wire_milliseconds;
@@ -24,28 +24,29 @@ use crate::group_protocol::{CONSUMER, Subscription, decode_assignment, encode_as
 use crate::metadata::Metadata;
 use crate::partition::TopicPartition;
 
-/// Leaving only spares the others a session timeout, so it is not worth a long wait.
+/// LeaveGroup only saves the other members a session timeout, so it is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The pause after an error that retrying is unlikely to mend.
+/// The delay after an error that a retry is unlikely to fix.
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Member {
     shared: Arc<Shared>,
     coordinator: Coordinator,
     id: String,
-    /// The topics that it last joined with.
+    /// The topics of the last JoinGroup request.
     topics: Vec<Arc<str>>,
-    /// What it assigned, if it leads the group. Only the leader need notice that partitions have been added.
+    /// The partition counts that this member assigned, if it leads the group. Only the leader has to notice new
+    /// partitions.
     counts: PartitionCounts,
     must_rejoin: bool,
-    /// When a request was sent that the coordinator accepted.
+    /// The send time of the last request that the coordinator accepted.
     last_contact: Instant,
     next_heartbeat: Instant,
     next_refresh: Instant,
 }
 
-/// Why a generation ended other than by a rebalance. The partitions are lost.
-enum Expulsion {
+/// The reason why a generation ended without a rebalance. The member's partitions are then lost.
+enum MembershipLost {
     NotPolled,
     SessionExpired,
     Refused(Error),
@@ -68,11 +69,11 @@ impl Member {
     }
 
     pub async fn run(mut self, stop: CancellationToken) {
-        stop.run_until_cancelled(self.take_part()).await;
+        stop.run_until_cancelled(self.participate()).await;
         self.leave().await;
     }
 
-    async fn take_part(&mut self) {
+    async fn participate(&mut self) {
         loop {
             // A caller that does not poll would hold up every rebalance.
             while !self.state(|state| state.last_poll.is_some() && is_settled(state)) {
@@ -86,7 +87,7 @@ impl Member {
             };
             self.lose_partitions();
             match expulsion {
-                Expulsion::NotPolled => {
+                MembershipLost::NotPolled => {
                     let limit = self.shared.config.max_poll_interval;
                     self.state(|state| {
                         state.last_poll = None;
@@ -94,8 +95,8 @@ impl Member {
                     });
                     self.leave().await;
                 }
-                Expulsion::SessionExpired => tracing::warn!("{} is out of reach", self.coordinator),
-                Expulsion::Refused(error) => match error.code() {
+                MembershipLost::SessionExpired => tracing::warn!("{} is out of reach", self.coordinator),
+                MembershipLost::Refused(error) => match error.code() {
                     Some(ErrorCode::UNKNOWN_MEMBER_ID) => self.id.clear(),
                     Some(ErrorCode::ILLEGAL_GENERATION) => {}
                     _ => {
@@ -107,48 +108,49 @@ impl Member {
         }
     }
 
-    /// Joins, takes up the assignment, and stays until the next rebalance.
-    async fn generation(&mut self) -> Result<(), Expulsion> {
+    /// Joins the group, applies the assignment, and sends heartbeats until the next rebalance.
+    async fn generation(&mut self) -> Result<(), MembershipLost> {
         self.topics = self.state(|state| state.subscription.clone());
         let cooperative = self.shared.config.is_cooperative();
         let (owned, given_up): (Vec<_>, Vec<_>) = (self.state(|state| state.assignment()).into_iter())
             .partition(|partition| cooperative && self.topics.contains(&partition.topic));
         if !given_up.is_empty() {
-            self.hand_over(Notice::Revoked(given_up)).await?;
+            self.hand_over(RebalanceEvent::Revoked(given_up)).await?;
         }
 
         self.state(|state| state.joining = true);
         let assigned = self.join(&owned).await;
         self.state(|state| state.joining = false);
-        let (assigned, owned) = (BTreeSet::from_iter(assigned?), BTreeSet::from_iter(owned));
+        let assigned = BTreeSet::from_iter(assigned?);
+        let owned = BTreeSet::from_iter(owned);
         let revoked: Vec<_> = owned.difference(&assigned).cloned().collect();
-        // What is revoked now can be handed out only by another rebalance.
+        // The partitions that are revoked now can be reassigned only by another rebalance.
         self.must_rejoin = !revoked.is_empty();
         if !revoked.is_empty() {
-            self.hand_over(Notice::Revoked(revoked)).await?;
+            self.hand_over(RebalanceEvent::Revoked(revoked)).await?;
         }
-        self.hand_over(Notice::Assigned(assigned.difference(&owned).cloned().collect())).await?;
+        self.hand_over(RebalanceEvent::Assigned(assigned.difference(&owned).cloned().collect())).await?;
         self.heartbeat_until(|member| {
             member.must_rejoin || member.state(|state| state.subscription != member.topics) || member.topics_changed()
         })
         .await
     }
 
-    async fn hand_over(&mut self, notice: Notice) -> Result<(), Expulsion> {
+    async fn hand_over(&mut self, event: RebalanceEvent) -> Result<(), MembershipLost> {
         self.state(|state| {
-            state.notice = Some(notice);
+            state.event = Some(event);
             state.wake_poller();
         });
         self.heartbeat_until(|member| member.state(|state| is_settled(state))).await
     }
 
-    async fn heartbeat_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<(), Expulsion> {
+    async fn heartbeat_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<(), MembershipLost> {
         let mut metadata = self.shared.cluster.watch();
         while !done(self) {
             let now = Instant::now();
             let poll_by = self.state(|state| state.last_poll).unwrap_or(now) + self.shared.config.max_poll_interval;
             if now >= poll_by {
-                return Err(Expulsion::NotPolled);
+                return Err(MembershipLost::NotPolled);
             }
             if now >= self.next_heartbeat {
                 self.refresh_topics(now);
@@ -164,27 +166,27 @@ impl Member {
         Ok(())
     }
 
-    async fn heartbeat(&mut self, now: Instant) -> Result<(), Expulsion> {
+    async fn heartbeat(&mut self, now: Instant) -> Result<(), MembershipLost> {
         let request = HeartbeatRequest::default()
             .with_group_id(self.coordinator.group())
             .with_member_id(self.id.clone().into())
             .with_generation_id(self.state(|state| state.membership.generation));
         let response = timeout_at(self.session_end().into(), self.coordinator.call(&request)).await;
-        let response = response.map_err(|_| Expulsion::SessionExpired)?;
+        let response = response.map_err(|_| MembershipLost::SessionExpired)?;
         match response.and_then(|response| self.coordinator.check(response.error_code)) {
             Ok(()) => {}
             Err(error) if error.code() == Some(ErrorCode::REBALANCE_IN_PROGRESS) => self.must_rejoin = true,
             Err(error) if error.is_retriable() => {
                 self.next_heartbeat = Instant::now() + self.shared.cluster.config.retry_backoff;
-                return if now < self.session_end() { Ok(()) } else { Err(Expulsion::SessionExpired) };
+                return if now < self.session_end() { Ok(()) } else { Err(MembershipLost::SessionExpired) };
             }
-            Err(error) => return Err(Expulsion::Refused(error)),
+            Err(error) => return Err(MembershipLost::Refused(error)),
         }
         self.made_contact(now);
         Ok(())
     }
 
-    async fn join(&mut self, owned: &[TopicPartition]) -> Result<Vec<TopicPartition>, Expulsion> {
+    async fn join(&mut self, owned: &[TopicPartition]) -> Result<Vec<TopicPartition>, MembershipLost> {
         loop {
             let error = match self.try_join(owned).await {
                 Ok(assigned) => return Ok(assigned),
@@ -194,8 +196,8 @@ impl Member {
             match error.code() {
                 Some(ErrorCode::MEMBER_ID_REQUIRED) => continue,
                 Some(ErrorCode::REBALANCE_IN_PROGRESS) => self.made_contact(Instant::now()),
-                _ if !error.is_retriable() => return Err(Expulsion::Refused(error)),
-                _ if Instant::now() >= self.session_end() => return Err(Expulsion::SessionExpired),
+                _ if !error.is_retriable() => return Err(MembershipLost::Refused(error)),
+                _ if Instant::now() >= self.session_end() => return Err(MembershipLost::SessionExpired),
                 _ => {}
             }
             sleep(self.shared.cluster.config.retry_backoff).await;
@@ -255,7 +257,7 @@ impl Member {
             })?;
         let mut members: Vec<_> = joined.members.iter().collect();
         members.sort_unstable_by_key(|member| &member.member_id);
-        // One member that makes no sense gets nothing, and does not stop the rest.
+        // A member with a malformed subscription gets no partitions, and does not block the others.
         let nothing = || Subscription { topics: Vec::new(), owned: Vec::new(), generation: -1 };
         let subscriptions: Vec<_> = members
             .iter()
@@ -278,7 +280,7 @@ impl Member {
         self.shared.cluster.refresh(Topics::Named { names, create: self.shared.config.create_topics }).await
     }
 
-    /// A topic that does not exist yet is looked for with every heartbeat.
+    /// Refreshes the subscribed topics. A topic that does not exist yet is looked up with every heartbeat.
     fn refresh_topics(&mut self, now: Instant) {
         let all = now >= self.next_refresh;
         if all {
@@ -299,7 +301,7 @@ impl Member {
             state.cursors.clear();
             state.ready.clear();
             state.membership = Membership::NONE;
-            state.notice = (!lost.is_empty()).then_some(Notice::Lost(lost));
+            state.event = (!lost.is_empty()).then_some(RebalanceEvent::Lost(lost));
             state.wake_poller();
         });
     }
@@ -320,7 +322,7 @@ impl Member {
         (self.last_contact, self.next_heartbeat) = (time, time + self.shared.config.heartbeat_interval);
     }
 
-    /// From then on the coordinator may have given the partitions to others.
+    /// Returns the time at which the session expires. After that, the coordinator may have reassigned the partitions.
     fn session_end(&self) -> Instant {
         self.last_contact + self.shared.config.session_timeout
     }
@@ -331,7 +333,7 @@ impl Member {
 }
 
 fn is_settled(state: &State) -> bool {
-    state.notice.is_none() && !state.in_listener
+    state.event.is_none() && !state.in_listener
 }
 
 fn partition_count(metadata: &Metadata, topic: &str) -> i32 {

@@ -1,4 +1,4 @@
-//! The caller's part in a rebalance.
+//! The rebalance listener.
 
 use futures_util::future::BoxFuture;
 
@@ -7,12 +7,12 @@ use super::error::ConsumeError;
 use crate::BoxError;
 use crate::partition::TopicPartition;
 
-/// Hears of changes to a subscribed consumer's partitions. Implement the methods that you need, as `async fn`.
+/// Is notified of changes to a subscribed consumer's partitions. Implement the methods that you need, as `async fn`.
 ///
 /// They run inside a poll, and no record is returned meanwhile. If that poll is cancelled, the next one resumes them.
 pub trait RebalanceListener: Send + 'static {
-    /// These partitions were added, and none of their records has been returned yet: the moment to seek. It is called
-    /// after every rebalance, even with none.
+    /// Called after these partitions were assigned, before any of their records is returned. This is the place to seek.
+    /// It is called after every rebalance, even with no partitions.
     fn on_assigned(
         &mut self,
         consumer: &Control,
@@ -22,7 +22,8 @@ pub trait RebalanceListener: Send + 'static {
         async { Ok(()) }
     }
 
-    /// These partitions are about to go. No other member gets them until this returns: the moment to commit.
+    /// Called before these partitions are revoked. No other member gets them until this returns, so this is the place
+    /// to commit.
     fn on_revoked(
         &mut self,
         consumer: &Control,
@@ -32,7 +33,7 @@ pub trait RebalanceListener: Send + 'static {
         async { Ok(()) }
     }
 
-    /// These partitions are already gone, because the group has given this member up. It is too late to commit.
+    /// Called after these partitions were lost, because the group has removed this member. It is too late to commit.
     fn on_lost(
         &mut self,
         consumer: &Control,
@@ -43,31 +44,31 @@ pub trait RebalanceListener: Send + 'static {
     }
 }
 
-pub(super) enum Notice {
+pub(super) enum RebalanceEvent {
     Assigned(Vec<TopicPartition>),
     Revoked(Vec<TopicPartition>),
     Lost(Vec<TopicPartition>),
 }
 
-/// A listener of any type.
+/// A type-erased rebalance listener.
 pub(super) trait Listener: Send {
-    /// Carries out the change. The future owns the listener, so that it can outlive a cancelled poll.
-    fn take_up(self: Box<Self>, consumer: Control, notice: Notice) -> Hearing;
+    /// Handles the event. The future owns the listener, so that it can outlive a cancelled poll.
+    fn handle(self: Box<Self>, consumer: Control, event: RebalanceEvent) -> ListenerFuture;
 }
 
-pub(super) type Hearing = BoxFuture<'static, (Box<dyn Listener>, Result<(), ConsumeError>)>;
+pub(super) type ListenerFuture = BoxFuture<'static, (Box<dyn Listener>, Result<(), ConsumeError>)>;
 
-pub(super) struct Silent;
+pub(super) struct NoopListener;
 
-impl RebalanceListener for Silent {}
+impl RebalanceListener for NoopListener {}
 
 impl<L: RebalanceListener> Listener for L {
-    fn take_up(mut self: Box<Self>, consumer: Control, notice: Notice) -> Hearing {
+    fn handle(mut self: Box<Self>, consumer: Control, event: RebalanceEvent) -> ListenerFuture {
         Box::pin(async move {
             let shared = &consumer.shared;
-            let result = match &notice {
-                Notice::Assigned(partitions) => self.on_assigned(&consumer, partitions).await,
-                Notice::Revoked(partitions) => {
+            let result = match &event {
+                RebalanceEvent::Assigned(partitions) => self.on_assigned(&consumer, partitions).await,
+                RebalanceEvent::Revoked(partitions) => {
                     if shared.config.auto_commit {
                         // A failure is logged, and means only that the next owner reads some records again.
                         let _ = consumer.commit_sync().await;
@@ -78,7 +79,7 @@ impl<L: RebalanceListener> Listener for L {
                     shared.remove(partitions);
                     result
                 }
-                Notice::Lost(partitions) => self.on_lost(&consumer, partitions).await,
+                RebalanceEvent::Lost(partitions) => self.on_lost(&consumer, partitions).await,
             };
             (self as Box<dyn Listener>, result.map_err(|error| ConsumeError::Listener(error.into())))
         })

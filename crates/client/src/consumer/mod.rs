@@ -1,11 +1,11 @@
-//! Reading records, alone or in a group.
+//! The consumer, which reads records alone or in a group.
 //!
-//! A background task prefetches each partition into a bounded queue, which [`Consumer::poll`] drains. Another keeps up
-//! the membership of the group, and hands each change of assignment to the next poll.
+//! A background task prefetches each partition into a bounded queue, which [`Consumer::poll`] drains. Another task
+//! maintains the group membership, and passes each change of assignment to the next poll.
 
 mod assignor;
-mod chunk;
 mod commit;
+mod completed_fetch;
 mod config;
 mod control;
 mod cursor;
@@ -45,15 +45,12 @@ pub use record::{ConsumerRecord, Deserializer, Header, Utf8};
 use self::config::ConsumerConfig;
 use self::fetcher::Fetcher;
 use self::group::Member;
-use self::listener::{Hearing, Listener, Notice, Silent};
+use self::listener::{Listener, ListenerFuture, NoopListener, RebalanceEvent};
 use self::state::Shared;
 use crate::Raw;
 use crate::cluster::Cluster;
 use crate::coordinator::Membership;
 use crate::partition::TopicPartition;
-
-/// Kafka's limit on the length of a topic's name.
-const MAX_TOPIC_BYTES: usize = 249;
 
 /// Reads records, by [`poll`](Self::poll) or as a [`Stream`] that never ends. Commits, seeks and pauses are the methods
 /// of [`Control`].
@@ -86,7 +83,7 @@ pub struct Consumer<KD = Raw, VD = Raw> {
 }
 
 /// The listener, or the future that has it.
-type Listening = (Option<Box<dyn Listener>>, Option<Hearing>);
+type Listening = (Option<Box<dyn Listener>>, Option<ListenerFuture>);
 
 impl Consumer {
     /// Starts from `bootstrap.servers`: one or more `HOST:PORT`, separated by commas.
@@ -99,7 +96,9 @@ impl<KD, VD> Consumer<KD, VD> {
     /// Shares these topics with the rest of the group, in place of any earlier ones. The first poll joins the group.
     pub fn subscribe<T: AsRef<str>>(&mut self, topics: impl IntoIterator<Item = T>) -> Result<(), ConsumeError> {
         let topics: BTreeSet<Arc<str>> = topics.into_iter().map(|topic| topic.as_ref().into()).collect();
-        if topics.is_empty() || topics.iter().any(|topic| !(1..=MAX_TOPIC_BYTES).contains(&topic.len())) {
+        if topics.is_empty()
+            || topics.iter().any(|topic| !(1..=highwater_metadata::Topic::LONGEST_NAME).contains(&topic.len()))
+        {
             return Err(ConsumeError::Misuse("a subscription needs topics, with names of 1 to 249 characters"));
         }
         let shared = &self.control.shared;
@@ -157,8 +156,9 @@ impl<KD, VD> Consumer<KD, VD> {
     /// It does all of that even if a step fails, and returns the first error.
     pub async fn unsubscribe(&mut self) -> Result<(), ConsumeError> {
         let shared = self.control.shared.clone();
-        let (mut result, mut committing) = (Ok(()), false);
-        // The group task may hand over a notice of its own meanwhile, so this goes on until nothing is left.
+        let mut result = Ok(());
+        let mut committing = false;
+        // The group task may deliver another event meanwhile, so this loops until none is left.
         loop {
             if let Err(error) = poll_fn(|context| self.poll_listener(context)).await {
                 result = result.and(Err(error));
@@ -169,7 +169,7 @@ impl<KD, VD> Consumer<KD, VD> {
                 break;
             }
             committing = shared.config.auto_commit;
-            shared.state.lock().notice.get_or_insert(Notice::Revoked(owned));
+            shared.state.lock().event.get_or_insert(RebalanceEvent::Revoked(owned));
         }
         let commits = shared.state.lock().commits.latest();
         let committed = commits.await;
@@ -181,10 +181,13 @@ impl<KD, VD> Consumer<KD, VD> {
             let _ = task.await;
         }
         self.member = None;
-        self.listening.get_mut().0 = Some(Box::new(Silent));
+        self.listening.get_mut().0 = Some(Box::new(NoopListener));
         let mut state = shared.state.lock();
         state.subscription.clear();
-        (state.notice, state.error, state.joining, state.membership) = (None, None, false, Membership::NONE);
+        state.event = None;
+        state.error = None;
+        state.joining = false;
+        state.membership = Membership::NONE;
         result
     }
 
@@ -199,12 +202,17 @@ impl<KD, VD> Consumer<KD, VD> {
         let control = Control { shared: shared.clone() };
         let background = runtime.spawn(async move {
             let fetcher = Fetcher::new(shared.clone());
-            tokio::join!(fetcher.run(), shared.refresher.run(), commit::run(&shared), nudge(&shared));
+            tokio::join!(
+                fetcher.run(),
+                shared.refresher.run(),
+                commit::run(&shared),
+                wake_poller_periodically(&shared)
+            );
         });
         Self {
             control,
             deserializers,
-            listening: Mutex::new((Some(Box::new(Silent)), None)),
+            listening: Mutex::new((Some(Box::new(NoopListener)), None)),
             next_auto_commit,
             member: None,
             runtime,
@@ -264,8 +272,9 @@ impl<KD, VD> fmt::Debug for Consumer<KD, VD> {
     }
 }
 
-/// Wakes a poll that waits for records, so that it shows itself alive and auto-commits. One that was cancelled does not.
-async fn nudge(shared: &Shared) {
+/// Periodically wakes a poll that waits for records, so that it counts as active and auto-commits. A cancelled poll
+/// does neither.
+async fn wake_poller_periodically(shared: &Shared) {
     let config = &shared.config;
     let interval = config.auto_commit_interval.min(config.max_poll_interval) / 4;
     while config.group.is_some() {

@@ -1,4 +1,5 @@
-//! One step of polling: take up a rebalance, or hand out records. A position moves only as its records are returned.
+//! One step of a poll, which handles a rebalance or returns records. A position advances only as its records are
+//! returned.
 
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -8,26 +9,26 @@ use highwater_wire::batch::Record;
 use parking_lot::MutexGuard;
 
 use super::Consumer;
-use super::chunk::Reader;
+use super::completed_fetch::Reader;
 use super::control::Control;
-use super::cursor::Stamp;
+use super::cursor::CursorVersion;
 use super::error::ConsumeError;
-use super::listener::Notice;
+use super::listener::RebalanceEvent;
 use super::record::{ConsumerRecord, Deserializer, Header};
 use super::state::State;
 use crate::coordinator::Position;
 use crate::partition::TopicPartition;
 
-/// How long a partition rests after an error, so that one that persists is not reported in a tight loop.
+/// A partition backs off this long after an error, so that a persistent error is not reported in a tight loop.
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
 
-/// The most records that a poll makes room for in advance.
+/// The most records for which a poll reserves memory in advance.
 const RESERVED_RECORDS: usize = 512;
 
 /// A partition's reader, taken out of the shared state so that decompressing and deserializing hold no lock.
 struct Lease {
     partition: TopicPartition,
-    stamp: Stamp,
+    version: CursorVersion,
     position: Position,
     reader: Reader,
 }
@@ -41,7 +42,7 @@ enum Stop {
 }
 
 impl<KD, VD> Consumer<KD, VD> {
-    /// Runs the listener until no notice is left.
+    /// Runs the listener until no event is left.
     pub(super) fn poll_listener(&mut self, context: &mut Context<'_>) -> Poll<Result<(), ConsumeError>> {
         let shared = &self.control.shared;
         let (listener, hearing) = self.listening.get_mut();
@@ -54,16 +55,17 @@ impl<KD, VD> Consumer<KD, VD> {
                 result?;
             }
             let mut state = shared.state.lock();
-            let Some(notice) = state.notice.take() else { return Poll::Ready(Ok(())) };
+            let Some(event) = state.event.take() else { return Poll::Ready(Ok(())) };
             state.in_listener = true;
-            // Under the same lock, so that a loss finds the partitions either in the notice or in the state.
-            if let Notice::Assigned(partitions) = &notice {
+            // This happens under the same lock, so that a lost membership finds the partitions either in the event or
+            // in the state.
+            if let RebalanceEvent::Assigned(partitions) = &event {
                 state.add(partitions);
                 shared.wake_fetcher.notify_one();
             }
             drop(state);
             let listener = listener.take().expect("the listener is back after each notice");
-            *hearing = Some(listener.take_up(Control { shared: shared.clone() }, notice));
+            *hearing = Some(listener.handle(Control { shared: shared.clone() }, event));
         }
     }
 }
@@ -84,7 +86,7 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
             if state.last_poll.replace(now).is_none() {
                 shared.wake_group.notify_one();
             }
-            let result = if state.notice.is_some() || state.in_listener {
+            let result = if state.event.is_some() || state.in_listener {
                 state.poller = Some(context.waker().clone());
                 drop(state);
                 match ready!(self.poll_listener(context)) {
@@ -100,8 +102,8 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
                 Err(error)
             } else {
                 match self.read(&mut state, limit, records, now) {
-                    // The lock was let go meanwhile, and the wake-up for this would have been missed.
-                    Ok(()) if records.is_empty() && (state.notice.is_some() || state.error.is_some()) => continue,
+                    // The lock was released meanwhile, so the wake-up for this would have been missed.
+                    Ok(()) if records.is_empty() && (state.event.is_some() || state.error.is_some()) => continue,
                     Ok(()) if records.is_empty() => {
                         state.poller = Some(context.waker().clone());
                         return Poll::Pending;
@@ -114,7 +116,7 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
         }
     }
 
-    /// An error is returned only if no record is.
+    /// Reads records from one partition. An error is returned only if no record is.
     fn read(
         &self,
         state: &mut MutexGuard<'_, State>,
@@ -128,11 +130,11 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
         {
             let wants_room = state.fetcher_wants_room;
             let Some(cursor) = state.cursors.get_mut(&partition) else { continue };
-            if !cursor.has_news() {
+            if !cursor.has_pending() {
                 cursor.listed = false;
                 continue;
             }
-            let stamp = cursor.stamp();
+            let version = cursor.version();
             let reader = cursor.reading_mut().and_then(|reading| {
                 let make_room = |_: &Reader| {
                     if wants_room {
@@ -155,15 +157,15 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
                 return Err(error);
             };
 
-            let mut lease = Lease { partition, stamp, position, reader };
+            let mut lease = Lease { partition, version, position, reader };
             let before = records.len();
             let stop = MutexGuard::unlocked(state, || self.decode(&mut lease, limit, records));
-            let Lease { partition, stamp, position, reader } = lease;
+            let Lease { partition, version, position, reader } = lease;
             let Some(cursor) = state.cursors.get_mut(&partition) else {
                 records.truncate(before);
                 continue;
             };
-            let current = cursor.stamp() == stamp;
+            let current = cursor.version() == version;
             let Some(reading) = cursor.reading_mut().filter(|_| current) else {
                 records.truncate(before);
                 state.ready.push_back(partition);
@@ -171,7 +173,7 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
             };
             reading.polled = position;
             match stop {
-                // A partition keeps its turn until the end of its chunk.
+                // A partition keeps its turn until its completed fetch is drained.
                 Stop::Enough | Stop::Undeserializable(_) => {
                     reading.reader = Some(reader);
                     state.ready.push_front(partition);
@@ -204,7 +206,8 @@ impl<KD: Deserializer, VD: Deserializer> Consumer<KD, VD> {
                 Ok(Some(record)) => record,
                 Ok(None) => return Stop::Exhausted,
                 Err(error) => {
-                    let (partition, problem) = (partition.clone(), error.to_string());
+                    let partition = partition.clone();
+                    let problem = error.to_string();
                     return Stop::Corrupt(ConsumeError::Corrupt { partition, offset: position.offset, problem });
                 }
             };

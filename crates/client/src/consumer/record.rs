@@ -11,17 +11,17 @@ use crate::{BoxError, Raw};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConsumerRecord<K = Bytes, V = Bytes> {
-    /// Its topic and partition.
+    /// The record's topic and partition.
     pub partition: TopicPartition,
-    /// Its offset.
+    /// The record's offset.
     pub offset: i64,
-    /// Its time, in milliseconds since 1970; or -1 if it has none.
+    /// The timestamp in milliseconds since 1970, or -1 if there is none.
     pub timestamp: i64,
-    /// Its key. Null and empty differ.
+    /// The key. A null key differs from an empty one.
     pub key: Option<K>,
-    /// Its value. Null is a tombstone.
+    /// The value. A null value is a tombstone.
     pub value: Option<V>,
-    /// Its headers, in order. Names may repeat.
+    /// The headers, in order. Names may repeat.
     pub headers: Vec<Header>,
 }
 
@@ -29,9 +29,9 @@ pub struct ConsumerRecord<K = Bytes, V = Bytes> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Header {
-    /// Its name. It is meant to be UTF-8, but brokers do not insist.
+    /// The header's name. It should be UTF-8, but brokers do not enforce that.
     pub name: Bytes,
-    /// Its value.
+    /// The header's value.
     pub value: Option<Bytes>,
 }
 

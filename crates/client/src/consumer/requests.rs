@@ -1,4 +1,4 @@
-//! The consumer's questions to a leader: Fetch and OffsetForLeaderEpoch.
+//! The consumer's requests to a leader: Fetch and OffsetForLeaderEpoch.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,44 +10,44 @@ use kafka_protocol::messages::{BrokerId, FetchRequest, OffsetForLeaderEpochReque
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
-use super::chunk::Chunk;
+use super::completed_fetch::CompletedFetch;
 use super::config::ConsumerConfig;
-use super::cursor::Stamp;
+use super::cursor::CursorVersion;
 use super::error::ConsumeError;
 use crate::config::wire_milliseconds;
 use crate::connection::Connection;
 use crate::coordinator::Position;
 use crate::error::{Error, check};
-use crate::metadata::{Broker, Hints, Leader, known};
+use crate::metadata::{Broker, Leader, LeaderHints, known};
 use crate::partition::{TopicPartition, by_topic};
 
 /// The last version of Fetch that names topics. Later ones use their ids.
 const LAST_FETCH_BY_NAME: i16 = 12;
 
 /// One partition of a request, as it stood when the request was planned.
-pub(super) struct Question {
+pub(super) struct PartitionRequest {
     pub partition: TopicPartition,
-    pub stamp: Stamp,
+    pub version: CursorVersion,
     pub topic_id: Uuid,
     pub leader: Option<Leader>,
     pub position: Position,
 }
 
 pub(super) enum Answer {
-    /// Where to start. `None` if the group has committed nothing.
+    /// The starting position, or `None` if the group has committed nothing.
     Start(Option<Position>),
-    /// Where the leader's log leaves the epoch. `None` if it has never heard of one so late.
+    /// The end of the epoch in the leader's log, or `None` if the leader does not know such a late epoch.
     EpochEnd(Option<Position>),
-    /// The leader is too old to be asked about epochs.
+    /// The leader is too old to support OffsetForLeaderEpoch.
     Unverifiable,
     Records {
-        chunk: Option<Chunk>,
+        chunk: Option<CompletedFetch>,
         high_watermark: i64,
     },
     Failed(ConsumeError),
 }
 
-impl Question {
+impl PartitionRequest {
     pub fn leader_epoch(&self) -> i32 {
         self.leader.map_or(-1, |leader| leader.epoch)
     }
@@ -59,13 +59,13 @@ impl From<Result<Answer, Error>> for Answer {
     }
 }
 
-/// The answers are in the order of the questions.
+/// Sends a Fetch request. The results are in the order of the requested partitions.
 pub(super) async fn fetch(
     connection: &Connection,
     config: &ConsumerConfig,
-    questions: &[Question],
+    questions: &[PartitionRequest],
     wait: Duration,
-    hints: &mut Hints,
+    hints: &mut LeaderHints,
 ) -> Result<Vec<Answer>, Error> {
     let mut version = connection.version::<FetchRequest>()?;
     if questions.iter().any(|question| question.topic_id.is_nil()) {
@@ -82,8 +82,8 @@ pub(super) async fn fetch(
         let key = |index| (topic.topic.as_str(), topic.topic_id, index);
         results.extend(topic.partitions.iter().map(|each| (key(each.partition_index), each)));
     }
-    let answer = |question: &Question| {
-        let Question { partition, position, .. } = question;
+    let answer = |question: &PartitionRequest| {
+        let PartitionRequest { partition, position, .. } = question;
         let key = match version {
             ..=LAST_FETCH_BY_NAME => (partition.topic(), Uuid::nil(), partition.partition),
             _ => ("", question.topic_id, partition.partition),
@@ -95,10 +95,15 @@ pub(super) async fn fetch(
         if let Err(error) = check(result.error_code, partition) {
             return Answer::Failed(error.into());
         }
-        match Chunk::check(result.records.as_ref().unwrap_or(&Bytes::new()), position.offset, config.check_crcs) {
+        match CompletedFetch::check(
+            result.records.as_ref().unwrap_or(&Bytes::new()),
+            position.offset,
+            config.check_crcs,
+        ) {
             Ok(chunk) => Answer::Records { chunk, high_watermark: result.high_watermark },
             Err(error) => {
-                let (partition, problem) = (partition.clone(), error.to_string());
+                let partition = partition.clone();
+                let problem = error.to_string();
                 Answer::Failed(ConsumeError::Corrupt { partition, offset: position.offset, problem })
             }
         }
@@ -106,7 +111,7 @@ pub(super) async fn fetch(
     Ok(questions.iter().map(answer).collect())
 }
 
-pub(super) async fn epoch_ends(connection: &Connection, questions: &[Question]) -> Result<Vec<Answer>, Error> {
+pub(super) async fn epoch_ends(connection: &Connection, questions: &[PartitionRequest]) -> Result<Vec<Answer>, Error> {
     if connection.version::<OffsetForLeaderEpochRequest>().is_err() {
         return Ok(questions.iter().map(|_| Answer::Unverifiable).collect());
     }
@@ -124,7 +129,7 @@ pub(super) async fn epoch_ends(connection: &Connection, questions: &[Question]) 
     for topic in &response.topics {
         results.extend(topic.partitions.iter().map(|each| ((topic.topic.as_str(), each.partition), each)));
     }
-    let answer = |Question { partition, .. }: &Question| {
+    let answer = |PartitionRequest { partition, .. }: &PartitionRequest| {
         let result =
             results.get(&(partition.topic(), partition.partition)).ok_or_else(|| Error::left_out(partition))?;
         check(result.error_code, partition)?;
@@ -135,7 +140,7 @@ pub(super) async fn epoch_ends(connection: &Connection, questions: &[Question]) 
     Ok(questions.iter().map(|question| answer(question).into()).collect())
 }
 
-fn fetch_request(config: &ConsumerConfig, questions: &[Question], wait: Duration) -> FetchRequest {
+fn fetch_request(config: &ConsumerConfig, questions: &[PartitionRequest], wait: Duration) -> FetchRequest {
     let ids: BTreeMap<_, _> =
         questions.iter().map(|question| (question.partition.topic(), question.topic_id)).collect();
     let entries = questions.iter().map(|question| {

@@ -1,4 +1,4 @@
-//! What the caller, the fetcher and the group task share.
+//! The state that the caller, the fetcher and the group task share.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use tokio::sync::Notify;
 
 use super::commit::Commits;
 use super::config::ConsumerConfig;
-use super::cursor::{Cursor, Stamp};
+use super::cursor::{Cursor, CursorVersion};
 use super::error::ConsumeError;
-use super::listener::Notice;
+use super::listener::RebalanceEvent;
 use crate::cluster::Cluster;
 use crate::coordinator::{Coordinator, Membership};
 use crate::partition::TopicPartition;
@@ -22,7 +22,7 @@ pub(super) struct Shared {
     pub cluster: Arc<Cluster>,
     pub config: ConsumerConfig,
     pub refresher: Refresher,
-    /// For offsets. Membership has a connection of its own, since a join blocks it.
+    /// The connection for offset requests. Membership has its own, because a JoinGroup blocks it.
     pub coordinator: Option<Coordinator>,
     pub state: Mutex<State>,
     pub wake_fetcher: Notify,
@@ -34,17 +34,18 @@ pub(super) struct State {
     pub cursors: BTreeMap<TopicPartition, Cursor>,
     /// The partitions that have something to poll, in the order of their turns.
     pub ready: VecDeque<TopicPartition>,
-    /// Whether the fetcher has left something unfetched for want of room.
+    /// Whether the fetcher has skipped a partition because the buffer was full.
     pub fetcher_wants_room: bool,
     /// An error that is about no partition.
     pub error: Option<ConsumeError>,
-    /// Empty unless the consumer is subscribed.
+    /// This is empty unless the consumer is subscribed.
     pub subscription: Vec<Arc<str>>,
     pub membership: Membership,
-    /// Between JoinGroup and the end of SyncGroup, when a commit cannot know its generation.
+    /// This is true from JoinGroup to the end of SyncGroup, while a commit cannot know its generation.
     pub joining: bool,
-    /// A change of assignment that the caller has yet to take up. The group task waits for each before the next.
-    pub notice: Option<Notice>,
+    /// A change of assignment that the caller has not handled yet. The group task waits for each before it sends the
+    /// next.
+    pub event: Option<RebalanceEvent>,
     pub in_listener: bool,
     /// `None` while the group task waits for a poll.
     pub last_poll: Option<Instant>,
@@ -63,7 +64,7 @@ impl Shared {
             subscription: Vec::new(),
             membership: Membership::NONE,
             joining: false,
-            notice: None,
+            event: None,
             in_listener: false,
             last_poll: None,
             commits: Commits::default(),
@@ -107,17 +108,17 @@ impl State {
         self.cursors.keys().cloned().collect()
     }
 
-    /// Changes a cursor, unless it has jumped or gone since the stamp was taken.
-    pub fn update(&mut self, partition: &TopicPartition, stamp: Stamp, change: impl FnOnce(&mut Cursor)) {
-        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| cursor.stamp() == stamp) {
+    /// Changes a partition's state, unless the partition has been repositioned or revoked since the version was read.
+    pub fn update(&mut self, partition: &TopicPartition, version: CursorVersion, change: impl FnOnce(&mut Cursor)) {
+        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| cursor.version() == version) {
             change(cursor);
-            self.announce(partition);
+            self.mark_ready(partition);
         }
     }
 
-    /// Gives a partition a turn, if it has something to poll.
-    pub fn announce(&mut self, partition: &TopicPartition) {
-        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| !cursor.listed && cursor.has_news()) {
+    /// Queues a partition for polling, if it has records or an error.
+    pub fn mark_ready(&mut self, partition: &TopicPartition) {
+        if let Some(cursor) = self.cursors.get_mut(partition).filter(|cursor| !cursor.listed && cursor.has_pending()) {
             cursor.listed = true;
             self.ready.push_back(partition.clone());
             self.wake_poller();

@@ -1,4 +1,5 @@
-//! Where records wait: it places them, counts their memory, and says which batches to send. No I/O and no clock.
+//! The record accumulator, which partitions records, accounts for their memory, and selects the batches to send. This
+//! module uses no I/O and no clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::batch::{Batch, Entry};
 use super::config::ProducerConfig;
 use super::delivery::{Delivery, Outcome, Receipt, SendCause, SendError};
 use super::partitioner::{Partitioner, Placement};
-use super::queue::{Answer, Identity, Queue, Readiness};
+use super::queue::{Answer, ProducerIdAndEpoch, Queue, Readiness};
 use crate::error::{Error, ErrorCode};
 use crate::metadata::Metadata;
 use crate::partition::TopicPartition;
@@ -21,20 +22,20 @@ pub(super) struct Accumulator {
     config: ProducerConfig,
     partitioner: Box<dyn Partitioner>,
     topics: FxHashMap<Arc<str>, Topic>,
-    /// Never shrinks, so that an index stays valid and a partition's sequence numbers are never forgotten.
+    /// This never shrinks, so that an index stays valid and a partition's sequence numbers are never lost.
     queues: Vec<Queue>,
     /// The queues that have batches, so that idle partitions cost nothing.
     busy: Vec<usize>,
     stale_topics: BTreeSet<Arc<str>>,
-    pub identity: Option<Identity>,
-    /// Callers that wait for room. Newcomers queue behind them, or a large record would never find any.
+    pub identity: Option<ProducerIdAndEpoch>,
+    /// The number of callers that wait for memory. New callers queue behind them, or a large record would starve.
     pub blocked_senders: usize,
     pub closed: bool,
     pub stats: ProducerStats,
 }
 
 pub(super) enum Appended {
-    /// With `wake`, the sender has something new to consider.
+    /// The record was appended. With `wake`, the sender has new work.
     Accepted {
         delivery: Delivery,
         wake: bool,
@@ -45,21 +46,21 @@ pub(super) enum Appended {
 
 /// Whether the connection to a broker can take a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Room {
+pub(super) enum LinkState {
     Free,
     Busy,
-    /// It has failed or is slow to open, so the broker may have been replaced.
+    /// The connection has failed or is slow to open, so the broker may have been replaced.
     Troubled,
 }
 
-/// A batch on its way, and the queue to which its answer goes.
+/// A batch in flight, and the queue that gets its result.
 pub(super) struct Outgoing {
     pub queue: usize,
     pub partition: TopicPartition,
     pub batch: Batch,
 }
 
-/// What the sender is to do.
+/// The sender's next actions.
 #[derive(Default)]
 pub(super) struct Work {
     /// At most one request for each broker, with at most one batch for each partition.
@@ -73,7 +74,7 @@ struct Topic {
     name: Arc<str>,
     partition_count: i32,
     available: Vec<i32>,
-    /// By partition.
+    /// The index of each partition's queue.
     queues: Vec<usize>,
     refresh_at: Instant,
 }
@@ -120,7 +121,7 @@ impl Accumulator {
         self.topics.values_mut().for_each(|topic| topic.update(&mut self.queues, metadata));
     }
 
-    /// `now` is read only when a batch begins.
+    /// Appends a record to its partition's open batch. `now` is called only when a new batch starts.
     pub fn append(
         &mut self,
         topic: &str,
@@ -140,7 +141,7 @@ impl Accumulator {
             }
         }
         let Some(topic) = self.topics.get_mut(topic) else { return Ok(Appended::NeedsMetadata) };
-        // Before the partitioner, which must see each record once.
+        // This check comes before the partitioner, which must see each record only once.
         if self.stats.buffered_bytes + size > config.buffer_memory {
             return Ok(Appended::NeedsRoom);
         }
@@ -161,7 +162,7 @@ impl Accumulator {
                     self.stats.buffered_bytes += batch.size - before;
                     return Ok(Appended::Accepted { delivery, wake: batch.size >= config.batch_size });
                 }
-                // It is full, and need not linger even if the next batch begins in another partition.
+                // The batch is full, and need not linger even if the next batch starts in another partition.
                 batch.urgent = true;
             }
             if !std::mem::take(&mut may_move) {
@@ -184,7 +185,7 @@ impl Accumulator {
         Ok(Appended::Accepted { delivery, wake: true })
     }
 
-    /// Hurries every batch so far, and returns their outcomes.
+    /// Makes every batch so far skip its linger, and returns their outcomes.
     pub fn flush(&mut self) -> Vec<Arc<Outcome>> {
         let mut outcomes = Vec::new();
         self.busy.iter().for_each(|index| self.queues[*index].flush(&mut outcomes));
@@ -192,7 +193,7 @@ impl Accumulator {
     }
 
     /// Fails the batches whose time is up, and takes those that can be sent.
-    pub fn drain(&mut self, now: Instant, mut room: impl FnMut(i32) -> Room) -> Work {
+    pub fn drain(&mut self, now: Instant, mut room: impl FnMut(i32) -> LinkState) -> Work {
         let mut work = Work::default();
         let mut request_sizes = BTreeMap::<i32, usize>::new();
         let hurry = self.closed || self.blocked_senders > 0;
@@ -205,14 +206,14 @@ impl Accumulator {
             let size = front.size;
             work.wake_by(front.created + self.config.delivery_timeout);
             let broker = queue.leader.as_ref().ok().map(|leader| leader.id);
-            let room = broker.map_or(Room::Troubled, &mut room);
-            if room == Room::Troubled || queue.last_error.is_some() {
+            let room = broker.map_or(LinkState::Troubled, &mut room);
+            if room == LinkState::Troubled || queue.last_error.is_some() {
                 work.stale_topics.insert(queue.partition.topic.clone());
             }
             work.needs_identity |= self.config.idempotent && self.identity.is_none();
             match (queue.readiness(&self.config, hurry, now), broker) {
                 (Readiness::At(time), _) => work.wake_by(time),
-                (Readiness::Now, Some(broker)) if room == Room::Free => {
+                (Readiness::Now, Some(broker)) if room == LinkState::Free => {
                     let request_size = request_sizes.entry(broker).or_default();
                     if *request_size + size > self.config.max_request_size {
                         first_left_out.get_or_insert(place);
@@ -246,8 +247,8 @@ impl Accumulator {
         }
     }
 
-    /// Notes why the batches for one broker, or for all, cannot be sent. If that will not pass, they fail.
-    pub fn obstruct(&mut self, broker: Option<i32>, error: &Error) {
+    /// Records why the batches for one broker, or for all, cannot be sent. If the error is not retriable, they fail.
+    pub fn report_send_error(&mut self, broker: Option<i32>, error: &Error) {
         for index in self.busy.clone() {
             let queue = &mut self.queues[index];
             if broker.is_some() && queue.leader.as_ref().ok().map(|leader| leader.id) != broker {
@@ -258,7 +259,8 @@ impl Accumulator {
                 && let Some(batch) = self.queues[index].give_up_front()
             {
                 let error = match error.code() {
-                    // A producer id is denied to whoever may write to no topic, and this is the one that was meant.
+                    // InitProducerId is denied to a principal that may write to no topic, so the error is reported for
+                    // this topic.
                     Some(code @ ErrorCode::CLUSTER_AUTHORIZATION_FAILED) => Error::Refused {
                         code,
                         subject: format!("topic {}", self.queues[index].partition.topic()),
@@ -271,7 +273,7 @@ impl Accumulator {
         }
     }
 
-    /// Ends every waiting batch as closed, since the sender is gone.
+    /// Fails every waiting batch as closed, because the sender is gone.
     pub fn abandon(&mut self) {
         self.closed = true;
         self.busy.clear();
@@ -325,7 +327,7 @@ impl Topic {
     }
 
     fn update(&mut self, queues: &mut Vec<Queue>, metadata: &Metadata) {
-        // While a topic is not described, records keep their places by the last partition count.
+        // While a topic's metadata is unavailable, records are partitioned by the last known partition count.
         if let Ok(described) = metadata.topic(&self.name) {
             self.partition_count = described.partitions.len() as i32;
         }

@@ -19,11 +19,11 @@ pub(super) struct Entry<'a> {
 }
 
 pub(super) struct Batch {
-    /// Its place in its partition's order.
+    /// The batch's position in its partition's send order.
     pub serial: u64,
     pub created: Instant,
     pub records: i32,
-    /// Before compression. This is what `buffer.memory` counts.
+    /// The size before compression, which is what `buffer.memory` counts.
     pub size: usize,
     /// Whether a flush wants it sent without lingering.
     pub urgent: bool,
@@ -41,7 +41,7 @@ enum Body {
 }
 
 impl Entry<'_> {
-    /// An upper bound on what the record adds to any batch.
+    /// Returns an upper bound on what the record adds to any batch.
     pub fn size_bound(&self) -> usize {
         // The longest varints: the record's length, attributes, two deltas, and the lengths of key, value and headers.
         const FRAMING: usize = 5 + 1 + 10 + 5 + 3 * 5;
@@ -68,7 +68,7 @@ impl Batch {
         }
     }
 
-    /// Adds the record if the batch has never left and has room. An empty batch takes a record of any size.
+    /// Adds the record if the batch has never been sent and has space. An empty batch takes a record of any size.
     #[inline]
     pub fn try_append(&mut self, entry: &Entry<'_>, limit: usize) -> Option<Delivery> {
         let (Body::Open(builder), 0) = (&mut self.body, self.attempts) else { return None };
@@ -100,7 +100,7 @@ impl Batch {
     }
 }
 
-/// If the runtime goes away with batches unsent or in flight, their futures must still end.
+/// Resolves the batch's futures even if the runtime shuts down while it is unsent or in flight.
 impl Drop for Batch {
     fn drop(&mut self) {
         self.outcome.resolve(Err(SendError::new(SendCause::Closed, self.attempts > 0)));

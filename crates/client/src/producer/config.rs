@@ -15,7 +15,7 @@ use crate::config::{
 
 /// A broker remembers this many of a producer's batches in each partition, and recognizes only their retries.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
-/// Leaves a batch that compression has made larger well within its length field.
+/// With this limit, a batch that compression has made larger still fits in its length field.
 const MAX_REQUEST_BYTES: usize = 1 << 30;
 
 /// Who must have a record before it counts as delivered.
@@ -178,7 +178,7 @@ impl<KS, VS> ProducerBuilder<KS, VS> {
         self
     }
 
-    /// The [`Serializer`](super::Serializer)s of keys and of values. The default for both is [`Raw`].
+    /// Sets the [`Serializer`](super::Serializer)s of keys and of values. The default for both is [`Raw`].
     pub fn serializers<K, V>(self, key: K, value: V) -> ProducerBuilder<K, V> {
         let Self { common, config, idempotence, partitioner, serializers: _ } = self;
         ProducerBuilder { common, config, idempotence, partitioner, serializers: (key, value) }

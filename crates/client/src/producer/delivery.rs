@@ -1,4 +1,4 @@
-//! What becomes of a record: its future, its receipt and its errors. The records of a batch share one outcome.
+//! The result of sending a record: its future, its receipt and its errors. The records of a batch share one outcome.
 
 use std::fmt;
 use std::pin::Pin;
@@ -25,7 +25,8 @@ pub struct Delivery {
 pub struct Receipt {
     /// Its partition.
     pub partition: i32,
-    /// Its offset. `None` with [`Acks::None`](super::Acks::None), or if the broker knew only that it already had it.
+    /// The offset. This is `None` with [`Acks::None`](super::Acks::None), or if the broker reported a duplicate without
+    /// its offset.
     pub offset: Option<i64>,
 }
 
@@ -43,21 +44,21 @@ pub enum SendCause {
     /// The cluster refused it, or did not acknowledge it in time.
     #[error(transparent)]
     Cluster(#[from] Error),
-    /// Its key or value could not be serialized.
+    /// The record's key or value could not be serialized.
     #[error("cannot serialize: {0}")]
     Serialize(Arc<dyn std::error::Error + Send + Sync>),
-    /// It is larger than the producer can send.
+    /// The record is larger than the producer can send.
     #[error("{size} bytes are more than {setting}, which is {limit}")]
     #[non_exhaustive]
     TooLarge {
-        /// Its size as a batch of one, before compression.
+        /// The record's size as a batch of one, before compression.
         size: usize,
         /// `max.request.size` or `buffer.memory`.
         setting: &'static str,
         /// That setting's value.
         limit: usize,
     },
-    /// It, or the partitioner, named a partition that the topic does not have.
+    /// The record, or the partitioner, named a partition that the topic does not have.
     #[error("topic {topic} has no partition {partition}, only 0 to {}", count - 1)]
     #[non_exhaustive]
     NoSuchPartition {
@@ -88,13 +89,13 @@ pub(super) struct Outcome {
 }
 
 impl SendError {
-    /// `false` if the record is certainly not in the log, and never will be, so that sending it again cannot duplicate
-    /// it. `true` if a broker may have stored it.
+    /// Returns `false` if the record is certainly not in the log, and never will be, so that sending it again cannot
+    /// duplicate it. `true` if a broker may have stored it.
     pub fn may_be_stored(&self) -> bool {
         self.may_be_stored
     }
 
-    /// What went wrong.
+    /// Returns what went wrong.
     pub fn cause(&self) -> &SendCause {
         &self.cause
     }
@@ -118,7 +119,7 @@ impl fmt::Display for SendError {
 impl std::error::Error for SendError {}
 
 impl Delivery {
-    /// The result, if there is one yet. This never waits.
+    /// Returns the result, if there is one yet. This never waits.
     pub fn result(&self) -> Option<Result<Receipt, SendError>> {
         let own = |first: Receipt| Receipt {
             offset: first.offset.map(|base| base.saturating_add(self.index.into())),
@@ -161,7 +162,7 @@ impl Outcome {
         Arc::new(Self { result: OnceLock::new(), wakers: Mutex::default() })
     }
 
-    /// Only the first call counts.
+    /// Sets the result. Later calls have no effect.
     pub fn resolve(&self, result: Result<Receipt, SendError>) {
         if self.result.set(result).is_ok() {
             let wakers = std::mem::take(&mut *self.wakers.lock());

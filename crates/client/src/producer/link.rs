@@ -11,31 +11,31 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use rustc_hash::FxHashMap;
 
-use super::accumulator::{Outgoing, Room};
+use super::accumulator::{LinkState, Outgoing};
 use super::config::{Acks, ProducerConfig};
 use super::queue::Answer;
-use crate::cluster::{Cluster, PATIENCE};
+use crate::cluster::{Cluster, SLOW_RESPONSE};
 use crate::config::wire_milliseconds;
 use crate::connection::{Connection, Frame, Response};
 use crate::error::{Error, check_explained};
-use crate::metadata::{Broker, Hints, Leader, known};
+use crate::metadata::{Broker, Leader, LeaderHints, known};
 use crate::partition::by_topic;
 
 pub(super) struct Link {
     broker: i32,
     state: State,
     in_flight: VecDeque<Request>,
-    /// Since when the link has waited without progress.
+    /// The time since which the link has waited without progress.
     waiting_since: Instant,
     /// Whether the last connection, or the last attempt at one, failed.
     failed: bool,
 }
 
-/// What a link has to tell the accumulator.
+/// The responses and errors that a link has collected for the accumulator.
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct LinkEvents {
     pub answers: Vec<(Outgoing, Answer)>,
-    pub hints: Hints,
+    pub hints: LeaderHints,
     pub unreachable: Vec<(i32, Error)>,
 }
 
@@ -63,26 +63,34 @@ impl Link {
         Self { broker, state, in_flight: VecDeque::new(), waiting_since: now, failed: false }
     }
 
-    /// Whether a request can be sent now. Asking is what makes the link connect.
-    pub fn room(&mut self, cluster: &Arc<Cluster>, max_in_flight: usize, now: Instant) -> Room {
+    /// Returns whether a request can be sent now, and starts to connect if there is no connection.
+    pub fn room(&mut self, cluster: &Arc<Cluster>, max_in_flight: usize, now: Instant) -> LinkState {
         if matches!(&self.state, State::Open(connection) if !connection.is_open()) && self.in_flight.is_empty() {
-            (self.state, self.failed) = (State::Closed { retry_at: now }, true);
+            self.state = State::Closed { retry_at: now };
+            self.failed = true;
         }
         if matches!(self.state, State::Closed { retry_at } if retry_at <= now) {
-            let (cluster, broker) = (cluster.clone(), self.broker);
+            let cluster = cluster.clone();
+            let broker = self.broker;
             self.state =
                 State::Connecting(async move { cluster.connect(&cluster.metadata().target(broker)?).await }.boxed());
             self.waiting_since = now;
         }
         match &self.state {
-            State::Open(connection) if connection.is_open() && self.in_flight.len() < max_in_flight => Room::Free,
-            State::Open(_) => Room::Busy,
-            _ if self.failed || self.is_overdue(now) => Room::Troubled,
-            _ => Room::Busy,
+            State::Open(connection) if connection.is_open() && self.in_flight.len() < max_in_flight => LinkState::Free,
+            State::Open(_) => LinkState::Busy,
+            _ if self.failed || self.is_overdue(now) => LinkState::Troubled,
+            _ => LinkState::Busy,
         }
     }
 
-    pub fn send(&mut self, mut batches: Vec<Outgoing>, config: &ProducerConfig, timeout: Duration, news: &mut News) {
+    pub fn send(
+        &mut self,
+        mut batches: Vec<Outgoing>,
+        config: &ProducerConfig,
+        timeout: Duration,
+        events: &mut LinkEvents,
+    ) {
         let State::Open(connection) = &self.state else { unreachable!("only an open link has room") };
         let request = produce_request(&mut batches, config, timeout);
         let reply = connection.version::<ProduceRequest>().and_then(|version| match config.acks {
@@ -99,11 +107,11 @@ impl Link {
                 let deadline = expiries.fold(now + timeout, Instant::min);
                 self.in_flight.push_back(Request { batches, reply, deadline });
             }
-            Err(error) => news.answers.extend(batches.into_iter().map(|each| (each, Answer::Unsent(error.clone())))),
+            Err(error) => events.answers.extend(batches.into_iter().map(|each| (each, Answer::Unsent(error.clone())))),
         }
     }
 
-    /// The batches whose answer is late enough to ask whether the broker still leads.
+    /// Returns the batches whose response is late enough to check whether the broker still leads.
     pub fn overdue(&self, now: Instant) -> impl Iterator<Item = &Outgoing> {
         let requests = self.is_overdue(now).then_some(&self.in_flight);
         requests.into_iter().flatten().flat_map(|request| &request.batches)
@@ -113,32 +121,33 @@ impl Link {
         self.in_flight.iter().map(|request| request.deadline).min()
     }
 
-    /// The next moment at which time alone changes something.
+    /// Returns the next time at which a timeout or a backoff ends.
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
         let own = match self.state {
             State::Closed { retry_at } => Some(retry_at),
             State::Open(_) if self.in_flight.is_empty() => None,
-            _ => Some(self.waiting_since + PATIENCE),
+            _ => Some(self.waiting_since + SLOW_RESPONSE),
         };
         own.filter(|time| *time > now).into_iter().chain(self.deadline()).min()
     }
 
-    /// Gives up the requests in flight. Their failures come out of [`Self::poll`].
+    /// Aborts the requests in flight. [`Self::poll`] returns their failures.
     pub fn abort(&self, cause: &str) {
         if let State::Open(connection) = &self.state {
             connection.close(cause);
         }
     }
 
-    /// Collects what has happened. Returns whether anything has.
-    pub fn poll(&mut self, context: &mut Context<'_>, backoff: Duration, news: &mut News) -> bool {
+    /// Collects new events, and returns whether there were any.
+    pub fn poll(&mut self, context: &mut Context<'_>, backoff: Duration, events: &mut LinkEvents) -> bool {
         let mut happened = false;
         if let State::Connecting(connecting) = &mut self.state
             && let Poll::Ready(result) = connecting.poll_unpin(context)
         {
-            (happened, self.failed) = (true, result.is_err());
+            happened = true;
+            self.failed = result.is_err();
             self.state = result.map(State::Open).unwrap_or_else(|error| {
-                news.unreachable.push((self.broker, error));
+                events.unreachable.push((self.broker, error));
                 State::Closed { retry_at: Instant::now() + backoff }
             });
         }
@@ -146,12 +155,13 @@ impl Link {
             && let Poll::Ready(result) = request.reply.poll(context)
             && let Some(Request { batches, .. }) = self.in_flight.pop_front()
         {
-            (happened, self.waiting_since) = (true, Instant::now());
+            happened = true;
+            self.waiting_since = Instant::now();
             match result {
-                Ok(Some(response)) => read_response(batches, &response, news),
-                Ok(None) => news.answers.extend(batches.into_iter().map(|each| (each, Answer::Stored(None)))),
+                Ok(Some(response)) => read_response(batches, &response, events),
+                Ok(None) => events.answers.extend(batches.into_iter().map(|each| (each, Answer::Stored(None)))),
                 Err(error) => {
-                    news.answers.extend(batches.into_iter().map(|each| (each, Answer::Failed(error.clone()))))
+                    events.answers.extend(batches.into_iter().map(|each| (each, Answer::Failed(error.clone()))))
                 }
             }
         }
@@ -159,7 +169,7 @@ impl Link {
     }
 
     fn is_overdue(&self, now: Instant) -> bool {
-        now >= self.waiting_since + PATIENCE
+        now >= self.waiting_since + SLOW_RESPONSE
     }
 }
 
@@ -190,13 +200,14 @@ fn produce_request(batches: &mut [Outgoing], config: &ProducerConfig, timeout: D
         .with_topic_data(topics)
 }
 
-fn read_response(batches: Vec<Outgoing>, response: &ProduceResponse, news: &mut News) {
+fn read_response(batches: Vec<Outgoing>, response: &ProduceResponse, events: &mut LinkEvents) {
     let mut results = FxHashMap::default();
     for topic in &response.responses {
         results.extend(topic.partition_responses.iter().map(|each| ((topic.name.as_str(), each.index), each)));
     }
     let endpoints = response.node_endpoints.iter();
-    news.hints
+    events
+        .hints
         .brokers
         .extend(endpoints.map(|node| Broker::new(node.node_id, &node.host, node.port, node.rack.as_deref())));
     for outgoing in batches {
@@ -204,10 +215,13 @@ fn read_response(batches: Vec<Outgoing>, response: &ProduceResponse, news: &mut 
         let result = results.get(&(partition.topic(), partition.partition)).ok_or_else(|| Error::left_out(partition));
         let result = result.and_then(|result| {
             if let Some(id) = known(result.current_leader.leader_id.0) {
-                news.hints.leaders.push((partition.clone(), Leader { id, epoch: result.current_leader.leader_epoch }));
+                events
+                    .hints
+                    .leaders
+                    .push((partition.clone(), Leader { id, epoch: result.current_leader.leader_epoch }));
             }
             check_explained(result.error_code, &result.error_message, partition).map(|()| known(result.base_offset))
         });
-        news.answers.push((outgoing, result.map_or_else(Answer::Failed, Answer::Stored)));
+        events.answers.push((outgoing, result.map_or_else(Answer::Failed, Answer::Stored)));
     }
 }

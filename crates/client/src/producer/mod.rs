@@ -71,7 +71,7 @@ pub struct ProducerStats {
     pub bytes: u64,
     /// Records that were accepted and then failed.
     pub failed_records: u64,
-    /// Attempts at a batch that failed and were not the last word.
+    /// Attempts at a batch that failed and were retried.
     pub retries: u64,
     /// How much of `buffer.memory` is in use.
     pub buffered_bytes: usize,
@@ -83,7 +83,7 @@ struct Shared {
     refresher: Refresher,
     accumulator: Mutex<Accumulator>,
     wake_sender: Notify,
-    /// Callers that wait for room take turns here, in order of arrival.
+    /// Callers that wait for memory queue on this lock, in order of arrival.
     line: tokio::sync::Mutex<()>,
     /// Tells the caller at the head of the line that memory was freed.
     room: Notify,
@@ -141,7 +141,7 @@ impl<KS, VS> Producer<KS, VS> {
         self.flush().await;
     }
 
-    /// The counts so far.
+    /// Returns the counts so far.
     pub fn stats(&self) -> ProducerStats {
         self.shared.accumulator.lock().stats
     }
@@ -162,7 +162,8 @@ impl<KS, VS> Producer<KS, VS> {
             line: tokio::sync::Mutex::new(()),
             room: Notify::new(),
         });
-        let (sender, background) = (Sender::new(shared.clone()), shared.clone());
+        let sender = Sender::new(shared.clone());
+        let background = shared.clone();
         runtime.spawn(async move {
             tokio::select! {
                 () = sender.run() => {}
@@ -206,7 +207,8 @@ impl Shared {
     }
 
     async fn append_waiting(&self, envelope: &Envelope<'_>, entry: &Entry<'_>) -> Result<Delivery, SendCause> {
-        let (start, allowed) = (Instant::now(), self.config.max_block);
+        let start = Instant::now();
+        let allowed = self.config.max_block;
         let remaining = || allowed.saturating_sub(start.elapsed());
         let topic = Arc::from(envelope.topic);
         let mut refreshed = false;
@@ -272,7 +274,7 @@ impl Shared {
 impl<'a> Blocked<'a> {
     fn new(shared: &'a Shared) -> Self {
         shared.accumulator.lock().blocked_senders += 1;
-        // Batches that linger hold memory, and must leave now.
+        // Lingering batches hold memory, and must be sent now.
         shared.wake_sender.notify_one();
         Self(shared)
     }

@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 ///
 /// The producer calls it under its lock, so it should be quick, and must not call the producer.
 pub trait Partitioner: Send + 'static {
-    /// The record's partition, from 0 to below [`Placement::partition_count`].
+    /// Returns the record's partition, from 0 to below [`Placement::partition_count`].
     fn partition(&mut self, record: &Placement<'_>) -> i32;
 
     /// Called when the record would begin a new batch in the partition that was `chosen`, because the last one there is
-    /// full or has left. Returns where the record goes after all. This is the moment for a sticky partitioner to move on.
+    /// full or has left. Returns where the record goes after all. This is the moment for a sticky partitioner to move
+    /// on.
     fn on_new_batch(&mut self, record: &Placement<'_>, chosen: i32) -> i32 {
         let _ = record;
         chosen
@@ -46,7 +47,7 @@ pub struct RoundRobin {
     sent: PerTopic<usize>,
 }
 
-/// The hash of a key that Kafka's Java client uses, made positive as it does. Its remainder is the partition.
+/// Returns the hash of a key that Kafka's Java client uses, made positive as it does. Its remainder is the partition.
 pub fn murmur2(key: &[u8]) -> i32 {
     const SEED: u32 = 0x9747_b28c;
     const MULTIPLIER: u32 = 0x5bd1_e995;
@@ -64,27 +65,27 @@ pub fn murmur2(key: &[u8]) -> i32 {
 }
 
 impl<'a> Placement<'a> {
-    /// The topic's name.
+    /// Returns the topic's name.
     pub fn topic(&self) -> &'a str {
         self.topic
     }
 
-    /// The serialized key.
+    /// Returns the serialized key.
     pub fn key(&self) -> Option<&'a [u8]> {
         self.key
     }
 
-    /// The serialized value.
+    /// Returns the serialized value.
     pub fn value(&self) -> Option<&'a [u8]> {
         self.value
     }
 
-    /// The number of partitions, which is at least 1.
+    /// Returns the number of partitions, which is at least 1.
     pub fn partition_count(&self) -> i32 {
         self.partition_count
     }
 
-    /// The partitions that have a leader, in order; or all of them, if none has. It is never empty.
+    /// Returns the partitions that have a leader, in order; or all of them, if none has. It is never empty.
     pub fn available(&self) -> &'a [i32] {
         self.available
     }
@@ -135,7 +136,7 @@ impl Partitioner for RoundRobin {
 struct PerTopic<T>(FxHashMap<String, T>);
 
 impl<T: Default> PerTopic<T> {
-    /// Allocates only for a new topic.
+    /// Updates a topic's value. This allocates only for a new topic.
     fn update<R>(&mut self, topic: &str, change: impl FnOnce(&mut T) -> R) -> R {
         match self.0.get_mut(topic) {
             Some(state) => change(state),
@@ -168,14 +169,16 @@ mod tests {
 
     #[test]
     fn a_key_keeps_its_partition_even_when_that_is_offline() {
-        let (mut partitioner, record) = (DefaultPartitioner::default(), placement(Some(b"21")));
+        let mut partitioner = DefaultPartitioner::default();
+        let record = placement(Some(b"21"));
         assert_eq!(partitioner.partition(&record), 0);
         assert_eq!(partitioner.on_new_batch(&record, 0), 0);
     }
 
     #[test]
     fn sticky_stays_until_a_new_batch_and_then_moves() {
-        let (mut partitioner, record) = (DefaultPartitioner::default(), placement(None));
+        let mut partitioner = DefaultPartitioner::default();
+        let record = placement(None);
         for _ in 0..50 {
             let before = partitioner.partition(&record);
             assert_eq!(partitioner.partition(&record), before);
@@ -187,7 +190,8 @@ mod tests {
 
     #[test]
     fn round_robin_skips_nothing_at_a_new_batch() {
-        let (mut partitioner, record) = (RoundRobin::default(), placement(Some(b"key")));
+        let mut partitioner = RoundRobin::default();
+        let record = placement(Some(b"key"));
         let mut place = || {
             let chosen = partitioner.partition(&record);
             partitioner.on_new_batch(&record, chosen)

@@ -1,7 +1,8 @@
-//! One partition's batches, and the rules that keep them in order through retries. No I/O and no clock.
+//! One partition's batches, and the rules that keep them in order through retries. This module uses no I/O and no
+//! clock.
 //!
-//! Batches leave from the front, and are in flight to one broker at a time. After a failure nothing more leaves until
-//! all of those are answered, and the failed ones then go first.
+//! Batches are sent from the front, and are in flight to one broker at a time. After a failure, nothing more is sent
+//! until all batches in flight are answered, and the failed ones then go first.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use crate::error::{Error, ErrorCode};
 use crate::metadata::Leader;
 use crate::partition::TopicPartition;
 
-/// For how long an acknowledgement is taken as proof that the leader remembers this producer.
+/// For this long, an acknowledgement is taken as proof that the leader has this producer's state.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 
 pub(super) struct Queue {
@@ -34,26 +35,28 @@ pub(super) struct Queue {
     next_serial: u64,
     last_batch_size: usize,
     next_sequence: Option<Sequence>,
-    /// A numbered batch was given up, so the broker may never accept the numbers that follow it.
+    /// Whether a batch with a sequence number was abandoned, so that the broker may never accept the later sequence
+    /// numbers.
     gap: bool,
-    /// The broker has shown that it has none of the waiting batches, and will not take them as they are numbered.
+    /// Whether the broker has shown that it has none of the waiting batches, and will not accept their sequence
+    /// numbers.
     renumber: bool,
-    /// A broker that does not know a producer accepts any first sequence number. Until it does know, a second batch in
-    /// flight could overtake a first that it refused.
+    /// The time of the last acknowledgement. A broker accepts any first sequence number from an unknown producer. Until
+    /// it knows the producer, a second batch in flight could overtake a first that it refused.
     acknowledged_at: Option<Instant>,
 }
 
 /// A producer id from the cluster, and its first epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Identity {
+pub(super) struct ProducerIdAndEpoch {
     pub id: i64,
     pub epoch: i16,
 }
 
-/// What the broker said of one attempt.
+/// The result of one attempt.
 pub(super) enum Answer {
     Stored(Option<i64>),
-    /// Sent, and refused or unanswered.
+    /// The batch was sent, and was refused or not answered.
     Failed(Error),
     Unsent(Error),
 }
@@ -63,7 +66,7 @@ pub(super) enum Answer {
 pub(super) enum Readiness {
     Now,
     At(Instant),
-    /// Not before a response, or there is no batch.
+    /// A response must arrive first, or there is no batch.
     Blocked,
 }
 
@@ -101,7 +104,8 @@ impl Queue {
 
     /// Begins a batch with this record.
     pub fn open(&mut self, entry: &Entry<'_>, batch_size: usize, now: Instant) -> (Delivery, usize) {
-        // Sized by the last one, so that a trickle to many partitions does not hold a full buffer for each.
+        // The buffer is sized by the last batch, so that a trickle to many partitions does not hold a full buffer for
+        // each.
         let last = self.waiting.back().map_or(self.last_batch_size, |batch| batch.size);
         let mut batch = Batch::new(self.next_serial, (last * 2).max(256).min(batch_size), now);
         self.next_serial += 1;
@@ -115,7 +119,7 @@ impl Queue {
         if leader.as_ref().ok() != self.leader.as_ref().ok() {
             self.draining = true;
             self.acknowledged_at = None;
-            // The backoff protects the broker that failed, not its successor.
+            // The backoff applies to the broker that failed, and not to the new leader.
             self.retry_at = None;
         }
         self.leader = leader;
@@ -128,7 +132,7 @@ impl Queue {
         outcomes.extend(self.waiting.iter().map(|batch| batch.outcome.clone()));
     }
 
-    /// With `hurry`, no batch lingers.
+    /// Returns when the front batch may be sent. With `hurry`, no batch lingers.
     pub fn readiness(&self, config: &ProducerConfig, hurry: bool, now: Instant) -> Readiness {
         let Some(front) = self.waiting.front() else { return Readiness::Blocked };
         if let Some((oldest, _)) = self.in_flight.front() {
@@ -148,7 +152,7 @@ impl Queue {
 
     /// Takes the front batch, which must be ready. Returns `None` if it needs a producer id, and clears one that is
     /// used up.
-    pub fn take(&mut self, config: &ProducerConfig, identity: &mut Option<Identity>) -> Option<Batch> {
+    pub fn take(&mut self, config: &ProducerConfig, identity: &mut Option<ProducerIdAndEpoch>) -> Option<Batch> {
         if std::mem::take(&mut self.renumber) {
             self.waiting.iter_mut().for_each(|batch| batch.sequence = None);
             self.gap = true;
@@ -186,12 +190,13 @@ impl Queue {
             }
             Answer::Stored(offset) => {
                 if !self.draining {
-                    (self.acknowledged_at, self.last_error) = (Some(now), None);
+                    self.acknowledged_at = Some(now);
+                    self.last_error = None;
                 }
                 return Some((batch, Ok(offset)));
             }
             Answer::Failed(error) => {
-                batch.may_be_stored |= !rules_out_storage(&error);
+                batch.may_be_stored |= !proves_not_appended(&error);
                 error
             }
             Answer::Unsent(error) => error,
@@ -206,7 +211,7 @@ impl Queue {
             return Some((batch, Err(error)));
         }
         let place = self.waiting.partition_point(|waiting| waiting.serial < batch.serial);
-        // Behind a batch that failed, being out of order is only to be expected.
+        // After an earlier batch has failed, an out-of-order sequence number is expected.
         if place == 0 {
             self.renumber |= misnumbered;
             self.last_error = Some(error);
@@ -218,20 +223,21 @@ impl Queue {
         None
     }
 
-    /// Brokers track epochs by partition, so a producer can start one partition afresh by raising its own. That also
-    /// shuts out whatever of the old epoch is still on its way.
-    fn number(&mut self, records: i32, identity: &mut Option<Identity>) -> Option<Sequence> {
+    /// Assigns the next sequence number. Brokers track producer epochs per partition, so a producer can restart one
+    /// partition's sequence by bumping its epoch. That also fences the old epoch's batches that are still in flight.
+    fn number(&mut self, records: i32, identity: &mut Option<ProducerIdAndEpoch>) -> Option<Sequence> {
         let sequence = match self.next_sequence {
             Some(next) if !self.gap => next,
             last => {
-                let Identity { id, epoch } = (*identity)?;
+                let ProducerIdAndEpoch { id, epoch } = (*identity)?;
                 let next_epoch =
                     last.filter(|last| last.id == id).map_or(Some(epoch), |last| last.epoch.checked_add(1));
                 let Some(epoch) = next_epoch else {
                     *identity = None;
                     return None;
                 };
-                (self.gap, self.acknowledged_at) = (false, None);
+                self.gap = false;
+                self.acknowledged_at = None;
                 Sequence { id, epoch, base_sequence: 0 }
             }
         };
@@ -241,9 +247,9 @@ impl Queue {
     }
 }
 
-/// Whether a broker gives this error only before it appends. A leader that is deposed while it waits for its followers
-/// says NOT_LEADER_OR_FOLLOWER, so that is not among them.
-fn rules_out_storage(error: &Error) -> bool {
+/// Returns whether this error proves that the batch was not appended. NOT_LEADER_OR_FOLLOWER does not, because a leader
+/// also sends it when it is deposed while waiting for its followers.
+fn proves_not_appended(error: &Error) -> bool {
     matches!(
         error.code(),
         Some(

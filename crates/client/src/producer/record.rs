@@ -26,7 +26,7 @@ pub struct Null;
 
 /// Turns a key or value of type `T` into bytes.
 pub trait Serializer<T: ?Sized> {
-    /// The bytes to store, which may borrow from the value.
+    /// Returns the bytes to store, which may borrow from the value.
     fn serialize<'a>(&self, topic: &str, value: &'a T) -> Result<Cow<'a, [u8]>, BoxError>;
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Envelope<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// A record for this topic, with a null key and a null value.
+    /// Returns a record for this topic, with a null key and a null value.
     pub fn new(topic: &'a str) -> Self {
         Self {
             envelope: Envelope { topic, partition: None, timestamp: None, headers: Vec::new() },
@@ -56,12 +56,12 @@ impl<'a> Record<'a> {
 }
 
 impl<'a, K, V> Record<'a, K, V> {
-    /// The key: a reference, or an optional one.
+    /// Sets the key: a reference, or an optional one.
     pub fn key<T>(self, key: T) -> Record<'a, T, V> {
         Record { envelope: self.envelope, key, value: self.value }
     }
 
-    /// The value: a reference, or an optional one.
+    /// Sets the value: a reference, or an optional one.
     pub fn value<T>(self, value: T) -> Record<'a, K, T> {
         Record { envelope: self.envelope, key: self.key, value }
     }
@@ -72,7 +72,7 @@ impl<'a, K, V> Record<'a, K, V> {
         self
     }
 
-    /// Its time, in milliseconds since 1970. The default is the time of sending.
+    /// Sets the timestamp, in milliseconds since 1970. The default is the time of sending.
     pub fn timestamp(mut self, milliseconds: i64) -> Self {
         self.envelope.timestamp = Some(milliseconds);
         self

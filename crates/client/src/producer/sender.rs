@@ -1,4 +1,4 @@
-//! The producer's background task: it moves batches from the accumulator to the links, and answers back.
+//! The producer's background task, which moves batches from the accumulator to the connections, and responses back.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -14,23 +14,23 @@ use tokio::time::sleep_until;
 
 use super::Shared;
 use super::accumulator::Work;
-use super::link::{Link, News};
-use super::queue::Identity;
+use super::link::{Link, LinkEvents};
+use super::queue::ProducerIdAndEpoch;
 use crate::cluster::Cluster;
 use crate::error::{Error, check};
 
 pub(super) struct Sender {
     shared: Arc<Shared>,
     links: BTreeMap<i32, Link>,
-    news: News,
-    asking_identity: Option<BoxFuture<'static, Result<Identity, Error>>>,
+    events: LinkEvents,
+    asking_identity: Option<BoxFuture<'static, Result<ProducerIdAndEpoch, Error>>>,
     ask_identity_at: Instant,
 }
 
 impl Sender {
     pub fn new(shared: Arc<Shared>) -> Self {
         let ask_identity_at = Instant::now();
-        Self { shared, links: BTreeMap::new(), news: News::default(), asking_identity: None, ask_identity_at }
+        Self { shared, links: BTreeMap::new(), events: LinkEvents::default(), asking_identity: None, ask_identity_at }
     }
 
     /// Runs until the producer is closed and every batch has an outcome.
@@ -63,17 +63,18 @@ impl Sender {
         }
     }
 
-    /// Gives the accumulator the news and takes its work, under one lock. `None` once there will be no more.
+    /// Passes the link events to the accumulator and drains it, under one lock. Returns `None` once there will be no
+    /// more work.
     fn exchange(&mut self, now: Instant) -> Option<Work> {
         let Shared { accumulator, cluster, config, room, .. } = &*self.shared;
-        cluster.take_hints(std::mem::take(&mut self.news.hints));
+        cluster.apply_hints(std::mem::take(&mut self.events.hints));
         let mut accumulator = accumulator.lock();
         let buffered = accumulator.stats.buffered_bytes;
-        for (outgoing, answer) in self.news.answers.drain(..) {
+        for (outgoing, answer) in self.events.answers.drain(..) {
             accumulator.answer(outgoing, answer, now);
         }
-        for (broker, error) in self.news.unreachable.drain(..) {
-            accumulator.obstruct(Some(broker), &error);
+        for (broker, error) in self.events.unreachable.drain(..) {
+            accumulator.report_send_error(Some(broker), &error);
         }
         let work = accumulator.drain(now, |broker| {
             self.links.entry(broker).or_insert_with(|| Link::new(broker, now)).room(cluster, config.max_in_flight, now)
@@ -88,19 +89,19 @@ impl Sender {
         let Shared { cluster, config, refresher, .. } = &*self.shared;
         for (broker, batches) in std::mem::take(&mut work.requests) {
             let link = self.links.get_mut(&broker).expect("a link had room");
-            link.send(batches, config, cluster.config.request_timeout, &mut self.news);
+            link.send(batches, config, cluster.config.request_timeout, &mut self.events);
         }
         work.stale_topics.iter().for_each(|topic| refresher.request(topic));
         if work.needs_identity && self.asking_identity.is_none() {
             if now >= self.ask_identity_at {
-                self.asking_identity = Some(ask_identity(cluster.clone()).boxed());
+                self.asking_identity = Some(init_producer_id(cluster.clone()).boxed());
             } else {
                 work.wake_by(self.ask_identity_at);
             }
         }
     }
 
-    /// Leaves a broker that is out of time, or that is silent while another has taken its place.
+    /// Aborts a connection that has timed out, or whose broker is silent while another has become the leader.
     fn watch_links(&self, work: &mut Work, now: Instant) {
         let Shared { cluster, refresher, .. } = &*self.shared;
         for (broker, link) in &self.links {
@@ -123,15 +124,16 @@ impl Sender {
         let backoff = self.shared.config.retry_backoff;
         let mut happened = false;
         for link in self.links.values_mut() {
-            happened |= link.poll(context, backoff, &mut self.news);
+            happened |= link.poll(context, backoff, &mut self.events);
         }
         if let Some(Poll::Ready(result)) = self.asking_identity.as_mut().map(|asking| asking.poll_unpin(context)) {
-            (happened, self.asking_identity) = (true, None);
+            happened = true;
+            self.asking_identity = None;
             self.ask_identity_at = Instant::now() + backoff;
             match result {
                 Ok(identity) => self.shared.accumulator.lock().identity = Some(identity),
                 Err(error) => {
-                    self.shared.accumulator.lock().obstruct(None, &error);
+                    self.shared.accumulator.lock().report_send_error(None, &error);
                     self.shared.room.notify_one();
                 }
             }
@@ -147,12 +149,12 @@ impl Drop for Sender {
     }
 }
 
-async fn ask_identity(cluster: Arc<Cluster>) -> Result<Identity, Error> {
+async fn init_producer_id(cluster: Arc<Cluster>) -> Result<ProducerIdAndEpoch, Error> {
     let request = &InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
     let asking = cluster.ask_any(|connection| async move {
         let response = connection.call(request).await?;
         check(response.error_code, "a producer id")?;
-        Ok(Identity { id: response.producer_id.0, epoch: response.producer_epoch })
+        Ok(ProducerIdAndEpoch { id: response.producer_id.0, epoch: response.producer_epoch })
     });
     asking.await
 }

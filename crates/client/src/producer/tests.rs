@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use highwater_wire::batch::{Batch, records};
 use highwater_wire::compression::Codec;
 
-use super::accumulator::{Accumulator, Appended, Outgoing, Room};
+use super::accumulator::{Accumulator, Appended, LinkState, Outgoing};
 use super::batch::Entry;
 use super::config::{ProducerConfig, REMEMBERED_BATCHES};
-use super::queue::{Answer, Identity};
+use super::queue::{Answer, ProducerIdAndEpoch};
 use super::{DefaultPartitioner, Delivery, SendCause};
 use crate::config::CommonConfig;
 use crate::error::{Error, ErrorCode};
@@ -38,7 +38,7 @@ impl Harness {
         let mut accumulator = Accumulator::new(config, Box::new(DefaultPartitioner::default()));
         let now = Instant::now();
         accumulator.add_topic(&"t".into(), &led_by(&vec![(1, 0); partitions]), now);
-        accumulator.identity = Some(Identity { id: 7, epoch: 0 });
+        accumulator.identity = Some(ProducerIdAndEpoch { id: 7, epoch: 0 });
         Self { accumulator, now }
     }
 
@@ -53,7 +53,7 @@ impl Harness {
     }
 
     fn drain(&mut self) -> Vec<Outgoing> {
-        self.accumulator.drain(self.now, |_| Room::Free).requests.into_values().flatten().collect()
+        self.accumulator.drain(self.now, |_| LinkState::Free).requests.into_values().flatten().collect()
     }
 
     fn answer_next(&mut self, answer: Answer) {
@@ -67,7 +67,8 @@ impl Log {
         let bytes = outgoing.batch.encode(Codec::None);
         let batch = Batch::parse(&bytes).unwrap();
         batch.verify_crc().unwrap();
-        let (epoch, first) = (batch.producer_epoch(), batch.base_sequence());
+        let epoch = batch.producer_epoch();
+        let first = batch.base_sequence();
         assert!(epoch >= self.epoch);
         if let Some((.., offset)) = self.recent.iter().find(|recent| epoch == self.epoch && recent.0 == first) {
             return Answer::Stored(Some(*offset));
@@ -94,11 +95,15 @@ fn refusal(code: ErrorCode) -> Answer {
 
 #[test]
 fn random_failures_never_duplicate_reorder_or_misreport_a_record() {
-    let (mut delivered, mut uncertain, mut certain) = (0, 0, 0);
+    let mut delivered = 0;
+    let mut uncertain = 0;
+    let mut certain = 0;
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut harness = Harness::new(1, |config| (config.batch_size, config.delivery_timeout) = (90, 3 * SECOND));
-        let (mut log, mut deliveries, mut in_flight) = (Log::default(), Vec::new(), VecDeque::new());
+        let mut log = Log::default();
+        let mut deliveries = Vec::new();
+        let mut in_flight = VecDeque::new();
         for step in 0.. {
             if step < 300 && random.bool() {
                 deliveries.push(harness.send(&(deliveries.len() as u32).to_be_bytes()));
@@ -195,12 +200,12 @@ fn a_full_buffer_has_room_again_once_a_batch_is_answered() {
 #[test]
 fn a_producer_that_runs_out_of_epochs_asks_for_a_new_id() {
     let mut harness = Harness::new(1, |_| {});
-    harness.accumulator.identity = Some(Identity { id: 7, epoch: i16::MAX });
+    harness.accumulator.identity = Some(ProducerIdAndEpoch { id: 7, epoch: i16::MAX });
     harness.send(b"refused");
     harness.answer_next(refusal(ErrorCode::INVALID_RECORD));
     harness.send(b"next");
-    assert!(harness.accumulator.drain(harness.now, |_| Room::Free).needs_identity);
-    harness.accumulator.identity = Some(Identity { id: 8, epoch: 0 });
+    assert!(harness.accumulator.drain(harness.now, |_| LinkState::Free).needs_identity);
+    harness.accumulator.identity = Some(ProducerIdAndEpoch { id: 8, epoch: 0 });
     let sequence = harness.drain()[0].batch.sequence.unwrap();
     assert_eq!((sequence.id, sequence.epoch, sequence.base_sequence), (8, 0, 0));
 }
@@ -212,7 +217,7 @@ fn a_denied_topic_fails_at_once_and_is_asked_about_again() {
     metadata.topics.insert("t".into(), Err(Error::refused(ErrorCode::TOPIC_AUTHORIZATION_FAILED, "topic t")));
     harness.accumulator.update(&metadata);
     let delivery = harness.send(b"x");
-    let work = harness.accumulator.drain(harness.now, |_| Room::Free);
+    let work = harness.accumulator.drain(harness.now, |_| LinkState::Free);
     assert!(!delivery.result().unwrap().unwrap_err().may_be_stored());
     assert!(work.stale_topics.contains("t"));
 }

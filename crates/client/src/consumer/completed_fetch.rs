@@ -1,4 +1,4 @@
-//! The batches that one fetch brought for one partition: checked on arrival, and decoded as they are polled.
+//! The batches that one fetch returned for one partition. They are verified on arrival, and decoded as they are polled.
 
 use bytes::{Buf, Bytes};
 use highwater_wire::batch::{self, Batch, BatchError, Record, Records};
@@ -7,11 +7,11 @@ use super::error::ConsumeError;
 use crate::coordinator::Position;
 use crate::metadata::known;
 
-/// A guard against a batch that expands without end. Real ones are a thousand times smaller.
+/// This limit guards against decompression bombs. Real batches are a thousand times smaller.
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
 /// Whole batches, with good checksums unless `check.crcs` is off.
-pub(super) struct Chunk {
+pub(super) struct CompletedFetch {
     pub bytes: Bytes,
     /// Where the next fetch begins.
     pub end: Position,
@@ -19,7 +19,7 @@ pub(super) struct Chunk {
     pub epochs: Vec<(i32, i64)>,
 }
 
-/// Hands out a chunk's records.
+/// Iterates over the records of one completed fetch.
 pub(super) struct Reader {
     rest: Bytes,
     /// The batch being read, and the position after it.
@@ -28,10 +28,12 @@ pub(super) struct Reader {
     pub held: Option<(ConsumeError, Position)>,
 }
 
-impl Chunk {
-    /// Takes the sound batches at the start of `records`. A damaged one is an error only if it is the first.
+impl CompletedFetch {
+    /// Takes the valid batches at the start of `records`. A corrupt batch is an error only if it is the first.
     pub fn check(records: &Bytes, from: i64, check_crcs: bool) -> Result<Option<Self>, BatchError> {
-        let (mut length, mut end, mut epochs) = (0, None, Vec::<(i32, i64)>::new());
+        let mut length = 0;
+        let mut end = None;
+        let mut epochs = Vec::<(i32, i64)>::new();
         for batch in batch::batches(records) {
             let batch =
                 match batch.and_then(|batch| if check_crcs { batch.verify_crc().map(|()| batch) } else { Ok(batch) }) {
@@ -56,7 +58,8 @@ impl Reader {
         Self { rest: bytes, open: None, held: None }
     }
 
-    /// The next record at or after `position`, which moves past it. At the end it moves past trailing gaps too.
+    /// Returns the next record at or after `position`, and advances `position` past it. At the end, `position` also
+    /// skips trailing compaction gaps.
     #[inline]
     pub fn next(&mut self, position: &mut Position) -> Result<Option<Record>, BatchError> {
         loop {
@@ -75,8 +78,8 @@ impl Reader {
                 return Ok(None);
             }
             let batch = Batch::parse(&self.rest)?;
-            let (size, end) =
-                (batch.size(), Position { offset: batch.next_offset(), epoch: known(batch.leader_epoch()) });
+            let size = batch.size();
+            let end = Position { offset: batch.next_offset(), epoch: known(batch.leader_epoch()) };
             if batch.is_control() {
                 position.advance_to(end);
             } else {
@@ -120,9 +123,10 @@ pub(super) mod tests {
     #[test]
     fn reading_starts_inside_a_batch_crosses_gaps_and_ignores_a_cut_off_tail() {
         let records = batches(&[(1, 0..3), (2, 7..9), (2, 9..12)]);
-        let chunk = Chunk::check(&records.slice(..records.len() - 1), 2, true).unwrap().unwrap();
+        let chunk = CompletedFetch::check(&records.slice(..records.len() - 1), 2, true).unwrap().unwrap();
         assert_eq!((chunk.end.offset, &chunk.epochs[..]), (9, &[(1, 0), (2, 7)][..]));
-        let (mut reader, mut position) = (Reader::new(chunk.bytes), Position::at(2));
+        let mut reader = Reader::new(chunk.bytes);
+        let mut position = Position::at(2);
         let offsets: Vec<_> =
             std::iter::from_fn(|| reader.next(&mut position).unwrap()).map(|each| each.offset).collect();
         assert_eq!((offsets, position), (vec![2, 7, 8], chunk.end));
@@ -133,9 +137,12 @@ pub(super) mod tests {
         let mut records = batches(&[(0, 0..1), (0, 1..2)]).to_vec();
         *records.last_mut().unwrap() ^= 1;
         let records = Bytes::from(records);
-        let chunk = Chunk::check(&records, 0, true).unwrap().unwrap();
+        let chunk = CompletedFetch::check(&records, 0, true).unwrap().unwrap();
         assert_eq!(chunk.end.offset, 1);
-        assert!(matches!(Chunk::check(&records.slice(chunk.bytes.len()..), 1, true), Err(BatchError::Checksum { .. })));
-        assert_eq!(Chunk::check(&records, 0, false).unwrap().unwrap().end.offset, 2);
+        assert!(matches!(
+            CompletedFetch::check(&records.slice(chunk.bytes.len()..), 1, true),
+            Err(BatchError::Checksum { .. })
+        ));
+        assert_eq!(CompletedFetch::check(&records, 0, false).unwrap().unwrap().end.offset, 2);
     }
 }

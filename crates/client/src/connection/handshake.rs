@@ -1,6 +1,6 @@
-//! What comes before a connection's first request: TLS, the list of versions, and the login.
+//! The handshake before a connection's first request: TLS, ApiVersions and SASL.
 //!
-//! It also tells a listener that will never let this client in from one that is merely down.
+//! This module also tells a security mismatch from a broker that is merely down.
 
 use std::collections::HashMap;
 use std::io;
@@ -18,18 +18,19 @@ use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
-use super::{Call, GREETING_ID, Shared, Target};
+use super::{Call, HANDSHAKE_ID, Shared, Target};
 use crate::error::{Error, ErrorCode, check};
 
-/// How much of a login's lifetime passes before it is renewed. The rest is for requests that are on their way.
+/// The fraction of a SASL session's lifetime after which the client re-authenticates. The rest is a margin for requests
+/// in flight.
 const RENEW_AFTER: f32 = 0.75;
-/// The first version that wraps the login's messages in requests.
+/// The first SaslHandshake version that wraps the SASL messages in SaslAuthenticate requests.
 const HANDSHAKE_VERSION: i16 = 1;
 
 /// The broker's lowest and highest version, by API key.
 pub(super) type Versions = HashMap<i16, (i16, i16)>;
 
-/// The writing side of a connection, with what it takes to log in on it.
+/// The write half of a connection, with the state that is needed to authenticate on it.
 pub(super) struct Session {
     pub shared: Arc<Shared>,
     pub writer: WriteHalf<Stream>,
@@ -49,15 +50,15 @@ impl Session {
     pub async fn open(target: &Target, client_id: &str, credentials: &Credentials) -> Result<Opened, Error> {
         let (mut session, mut reader) = Self::connect(target, client_id, credentials).await?;
         let shared = session.shared.clone();
-        let greeting = async {
+        let handshake = async {
             session.list_versions().await?;
             session.log_in().await
         };
-        while_reading(target, &shared, &mut reader, greeting).await?;
+        while_reading(target, &shared, &mut reader, handshake).await?;
         Ok((session, reader))
     }
 
-    /// Logs in again if the broker has set a lifetime that is nearly over. Requests wait meanwhile.
+    /// Re-authenticates if the SASL session is about to expire. Requests wait meanwhile.
     pub async fn renew(&mut self) -> io::Result<()> {
         if self.renew_at.is_some_and(|time| time <= Instant::now()) {
             self.log_in().await.map_err(io::Error::other)?;
@@ -65,13 +66,15 @@ impl Session {
         Ok(())
     }
 
-    /// A listener that wants a login hangs up on any other request, without a word. This asks it on a new connection.
+    /// Checks on a new connection whether the listener requires SASL. Such a listener closes the connection on any
+    /// other request, without an error.
     pub async fn missing_login(&self, target: &Target) -> Option<Error> {
         if self.credentials.login.is_some() || !self.versions.contains_key(&SaslHandshakeRequest::KEY) {
             return None;
         }
         let (mut probe, mut reader) = Self::connect(target, &self.client_id, &self.credentials).await.ok()?;
-        let (shared, request) = (probe.shared.clone(), SaslHandshakeRequest::default());
+        let shared = probe.shared.clone();
+        let request = SaslHandshakeRequest::default();
         let answer = while_reading(target, &shared, &mut reader, probe.exchange(&request, HANDSHAKE_VERSION)).await;
         let offered = answer.ok().filter(|it| it.error_code == ErrorCode::UNSUPPORTED_SASL_MECHANISM.number())?;
         let protocol = if self.credentials.tls.is_some() { "SASL_SSL" } else { "SASL_PLAINTEXT" };
@@ -87,7 +90,7 @@ impl Session {
         let host = target.address.rsplit_once(':').map_or(&*target.address, |(host, _)| host);
         let stream = credentials.encrypt(host, socket).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => tls_failure(target, &error),
-            // That is what a plaintext listener does, but so does a broker that is stopping, so it is worth a retry.
+            // A plaintext listener does this, but so does a broker that is stopping, so the error is retriable.
             kind => target.unreachable(&io::Error::new(kind, "the other side hung up during the TLS handshake")),
         })?;
         let (reader, writer) = tokio::io::split(stream);
@@ -156,10 +159,10 @@ impl Session {
     /// Sends a request ahead of those that are queued, and waits for its response.
     async fn exchange<R: Call>(&mut self, request: &R, version: i16) -> Result<R::Response, Error> {
         let (mut bytes, (sender, receiver)) = (BytesMut::new(), oneshot::channel());
-        highwater_wire::encode_request(&mut bytes, GREETING_ID, &self.client_id, version, request)
+        highwater_wire::encode_request(&mut bytes, HANDSHAKE_ID, &self.client_id, version, request)
             .map_err(Error::protocol)?;
         self.shared.open_queues()?.awaiting_greeting = Some(sender);
-        // If this fails then so does the reader, which may have heard why.
+        // If the write fails, the reader fails too, and may have a better error.
         if self.writer.write_all(&bytes).await.is_ok() {
             let _ = self.writer.flush().await;
         }
@@ -186,7 +189,7 @@ async fn dial(address: &str) -> io::Result<TcpStream> {
     Ok(socket)
 }
 
-/// Runs a new connection's exchanges, before it has a task that reads.
+/// Runs a new connection's handshake requests, before the connection has a task that reads.
 async fn while_reading<T>(
     target: &Target,
     shared: &Shared,
@@ -203,7 +206,7 @@ async fn while_reading<T>(
         Some(inner) if inner.is::<ExpectsTls>() => {
             Error::SecurityMismatch { address: target.address.clone(), cause: inner.to_string() }
         }
-        // In TLS 1.3 a client hears only now that its certificate is refused.
+        // In TLS 1.3, a client learns only at this point that its certificate was refused.
         Some(inner) if inner.is::<rustls::Error>() => tls_failure(target, &error),
         _ => target.unreachable(&error),
     });
@@ -250,7 +253,7 @@ fn either(mechanisms: &[StrBytes]) -> String {
     printable(&mechanisms.iter().map(StrBytes::as_str).collect::<Vec<_>>().join(" or "))
 }
 
-/// These words come from a server that has not been believed yet.
+/// Sanitizes text from a server that is not authenticated yet.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
