@@ -5,7 +5,7 @@
 
 mod observer;
 mod picture;
-mod survey;
+mod poller;
 
 use std::sync::Arc;
 
@@ -37,18 +37,19 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
     ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
 ];
-/// However many pages are open, the brokers get the questions of this many at a time.
+/// However many pages are open, the brokers are queried for at most this many at a time.
 const CONCURRENT_PICTURES: usize = 4;
 
-/// The page, for the cluster whose brokers `locate` names at each moment, and let in with `credentials`. Nothing here
-/// changes that cluster, or asks who is looking.
+/// Returns the page's routes. `locate` names the cluster's current brokers, and `credentials` authenticate to them.
+/// These routes change nothing in the cluster, and do not authenticate their caller.
 pub fn routes(credentials: Credentials, locate: impl Fn() -> Brokers + Send + Sync + 'static) -> Router {
     let shared = Arc::new((locate, Mutex::new(None::<Arc<Observer>>), Semaphore::new(CONCURRENT_PICTURES)));
     let picture = async move |Query(selection): Query<Selection>| {
         let (locate, latest, turns) = &*shared;
         let _turn = turns.acquire().await;
         let observer = {
-            let (brokers, mut latest) = (locate(), latest.lock());
+            let brokers = locate();
+            let mut latest = latest.lock();
             *latest = latest
                 .take()
                 .filter(|observer| observer.brokers == brokers)

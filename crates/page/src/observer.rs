@@ -1,7 +1,7 @@
-//! Asks the brokers, and puts their answers together.
+//! Queries the brokers, and merges their responses.
 //!
-//! Every broker is asked, because one that is cut off goes on telling an old story. One that has not answered is left
-//! out until it answers in the background, so that a frozen broker does not freeze the page.
+//! Every broker is queried, because an isolated one has stale metadata. A broker that has not answered is skipped until
+//! it answers a background retry, so that a frozen broker does not freeze the page.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,14 +18,14 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::picture::{Broker, Cut, Line, Partition, Picture, Selection};
-use crate::survey::Surveyor;
+use crate::poller::BackgroundPoller;
 use crate::{Brokers, CLIENT_ID};
 
-const PATIENCE: Duration = Duration::from_millis(750);
+const QUERY_TIMEOUT: Duration = Duration::from_millis(750);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LISTED_TOPICS: usize = 50;
 const LISTED_PARTITIONS: usize = 96;
-/// Of each kind: the partitions', the others, and the chosen topic's.
+/// This limit applies separately to the partitions' events, the other events, and the selected topic's.
 const LISTED_EVENTS: usize = 60;
 /// One broker's death is an event for many partitions, which must not crowd out the broker's own.
 const SEARCHED_EVENTS: usize = 400;
@@ -33,28 +33,28 @@ const SEARCHED_EVENTS: usize = 400;
 pub(crate) struct Observer {
     pub brokers: Brokers,
     inspector: Inspector,
-    surveyor: Arc<Surveyor>,
+    poller: Arc<BackgroundPoller>,
     /// The brokers that have not answered, and whether each is being asked again.
     silent: Mutex<BTreeMap<NodeId, bool>>,
 }
 
 impl Observer {
-    /// `None` without brokers.
+    /// Returns `None` without brokers.
     pub fn new(brokers: Brokers, credentials: &Credentials) -> Option<Arc<Self>> {
         let servers = brokers.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(",");
         let admin = Admin::builder(servers).client_id(CLIENT_ID).credentials(credentials.clone()).build().ok()?;
-        let inspector = Inspector::new(&admin).patience(PATIENCE);
+        let inspector = Inspector::new(&admin).patience(QUERY_TIMEOUT);
         Some(Arc::new(Self {
             brokers,
             inspector,
-            surveyor: Surveyor::new(credentials.clone()),
+            poller: BackgroundPoller::new(credentials.clone()),
             silent: Mutex::default(),
         }))
     }
 
-    /// `None` if no broker answers.
+    /// Returns `None` if no broker answers.
     pub async fn picture(self: &Arc<Self>, selection: &Selection) -> Option<Picture> {
-        self.ask_the_silent_again();
+        self.retry_silent_brokers();
         let query = OverviewQuery { containing: selection.search.clone(), limit: LISTED_TOPICS };
         let answers = self.ask_all(Query::Overview(query)).await.into_iter();
         let overviews: Vec<_> =
@@ -104,7 +104,7 @@ impl Observer {
             partitions,
             partition: evidence.map(|evidence| describe(evidence, events.values())),
             events: events.values().rev().map(|event| Line::from(&**event)).collect(),
-            survey: self.surveyor.latest(self.address(source)?),
+            survey: self.poller.latest(self.address(source)?),
             topics: overview.topics,
             cluster_id: overview.cluster_id,
         })
@@ -144,7 +144,7 @@ impl Observer {
         self.brokers.iter().find(|(id, _)| *id == broker).map(|(_, address)| address.as_str())
     }
 
-    fn ask_the_silent_again(self: &Arc<Self>) {
+    fn retry_silent_brokers(self: &Arc<Self>) {
         for (&broker, asking) in self.silent.lock().iter_mut().filter(|(_, asking)| !**asking) {
             *asking = true;
             let this = self.clone();
@@ -160,7 +160,7 @@ impl Observer {
     }
 }
 
-/// `events` are oldest first.
+/// Describes a partition for the page. `events` are oldest first.
 fn describe<'a>(evidence: Evidence, events: impl Iterator<Item = &'a Arc<Event>>) -> Partition {
     let subject = Subject::Partition { topic: evidence.report.topic.clone(), index: evidence.report.index };
     let mut cuts = BTreeMap::new();

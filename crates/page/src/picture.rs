@@ -1,4 +1,4 @@
-//! What the page asks for, and what it gets. `assets/types.d.ts` says the same to the scripts.
+//! The page's request and response types. `assets/types.d.ts` declares the same for the scripts.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +36,7 @@ pub(crate) struct Picture {
     /// Newest first.
     pub events: Vec<Line>,
     #[serde(flatten)]
-    pub survey: Survey,
+    pub survey: PolledState,
 }
 
 #[derive(Serialize)]
@@ -50,9 +50,9 @@ pub(crate) struct Broker {
 #[derive(Serialize)]
 pub(crate) struct Partition {
     pub explanation: Explanation,
-    /// Those whose broker has answered.
+    /// The replicas whose broker has answered.
     pub replicas: BTreeMap<NodeId, ReplicaReport>,
-    /// The latest tail that each replica has cut.
+    /// The latest truncation of each replica.
     pub cuts: BTreeMap<NodeId, Cut>,
 }
 
@@ -86,9 +86,9 @@ enum Tone {
     Election,
 }
 
-/// What takes longer to find out, and is a moment old.
+/// The state that is polled in the background, and so may be slightly out of date.
 #[derive(Clone, Default, Serialize)]
-pub(crate) struct Survey {
+pub(crate) struct PolledState {
     pub voters: Vec<Voter>,
     /// Whether an active controller has answered the last question. Unknown before the first.
     pub quorum: Option<bool>,
@@ -115,7 +115,9 @@ pub(crate) struct Group {
 
 impl From<&Event> for Line {
     fn from(event: &Event) -> Self {
-        let (subject, change, whole) = (event.subject.to_string(), event.change.to_string(), event.to_string());
+        let subject = event.subject.to_string();
+        let change = event.change.to_string();
+        let whole = event.to_string();
         let reason = whole.strip_prefix(&format!("{subject}: {change}, ")).unwrap_or(&whole).to_owned();
         let partition = match &event.subject {
             Subject::Partition { topic, index } => Some((topic.to_string(), *index)),

@@ -1,4 +1,4 @@
-//! The quorum and the groups. Asking about them can take seconds, so it happens in the background, while a page is open.
+//! Polls the quorum and the groups. That can take seconds, so it runs in the background while a page is open.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,31 +13,31 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use crate::CLIENT_ID;
-use crate::picture::{Group, Survey, Voter};
+use crate::picture::{Group, PolledState, Voter};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(500);
 const LISTED_GROUPS: usize = 20;
-/// Several of Raft's heartbeats.
+/// This covers several Raft heartbeats.
 const VOTER_SILENCE_MS: i64 = 2000;
 
-pub(crate) struct Surveyor {
+pub(crate) struct BackgroundPoller {
     credentials: Credentials,
     /// A client that begins at the broker with this address.
     admin: Mutex<Option<(String, Admin)>>,
-    latest: Mutex<Survey>,
-    /// One turn each, so that a dead coordinator does not delay news of the quorum.
+    latest: Mutex<PolledState>,
+    /// The two polls have a permit each, so that a dead coordinator does not delay the quorum's status.
     turns: [Arc<Semaphore>; 2],
 }
 
-impl Surveyor {
+impl BackgroundPoller {
     pub fn new(credentials: Credentials) -> Arc<Self> {
         let turns = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
         Arc::new(Self { credentials, admin: Mutex::default(), latest: Mutex::default(), turns })
     }
 
-    /// Also starts to find out more, from the broker at `source`. Any other might be one that is cut off.
-    pub fn latest(self: &Arc<Self>, source: &str) -> Survey {
+    /// Returns the latest state, and starts a refresh from the broker at `source`. Any other broker might be isolated.
+    pub fn latest(self: &Arc<Self>, source: &str) -> PolledState {
         let mut admin = self.admin.lock();
         *admin = admin.take().filter(|(address, _)| address == source).or_else(|| {
             let builder = Admin::builder(source).client_id(CLIENT_ID).api_timeout(TIMEOUT).request_timeout(TIMEOUT / 2);
@@ -52,7 +52,8 @@ impl Surveyor {
 
     async fn ask_about_quorum(self: Arc<Self>, admin: Admin) {
         let described = admin.describe_quorum().await;
-        let (mut latest, now) = (self.latest.lock(), Timestamp::from(SystemTime::now()));
+        let mut latest = self.latest.lock();
+        let now = Timestamp::from(SystemTime::now());
         latest.quorum = Some(described.is_ok());
         if let Ok(quorum) = described {
             let voters = quorum.voters.iter().map(|voter| {
@@ -68,7 +69,9 @@ impl Surveyor {
         let asking: Vec<_> = listed.iter().take(LISTED_GROUPS).map(|group| Self::describe(&admin, group)).collect();
         let groups = join_all(asking).await;
         let mut latest = self.latest.lock();
-        (latest.groups, latest.group_count, latest.groups_stale) = (groups, listed.len(), false);
+        latest.groups = groups;
+        latest.group_count = listed.len();
+        latest.groups_stale = false;
     }
 
     async fn describe(admin: &Admin, listing: &GroupListing) -> Group {
