@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use highwater_metadata::Address;
 use socket2::{Domain, Socket, Type};
 
-/// Every client of a failed broker arrives at once. The kernel lowers this to its own limit.
+/// The backlog is large because all clients of a failed broker reconnect at once. The kernel lowers it to its own
+/// limit.
 const BACKLOG: i32 = 4096;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +20,7 @@ pub enum BindError {
     Other { setting: &'static str, address: Address, source: io::Error },
 }
 
-/// A non-blocking socket at `address`, which `setting` gave. An empty host means every interface.
+/// Binds a non-blocking socket at `address`, which comes from `setting`. An empty host means every interface.
 pub(crate) fn bind(setting: &'static str, address: &Address) -> Result<TcpListener, BindError> {
     candidates(address).and_then(first_that_opens).map_err(|source| match source.kind() {
         io::ErrorKind::AddrInUse => BindError::InUse { setting, address: address.clone() },
@@ -41,7 +42,7 @@ fn first_that_opens(candidates: Vec<SocketAddr>) -> io::Result<TcpListener> {
     let mut failure = io::Error::other("the name has no address");
     for candidate in candidates {
         match open(candidate) {
-            // To go on would share the port with another program, each under one address of the same name.
+            // Trying the next address would share the port with another program, each on one address of the same name.
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => failure = error,
             outcome => return outcome,
         }

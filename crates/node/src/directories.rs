@@ -10,7 +10,7 @@ use highwater_metadata::settings::keys;
 
 use crate::Config;
 
-/// They are one and the same unless the node has both roles and `metadata.log.dir` names another.
+/// A node's directories. They are the same unless the node has both roles and `metadata.log.dir` differs.
 pub(crate) struct Directories {
     pub broker: Arc<DataDirectory>,
     pub controller: Arc<DataDirectory>,
@@ -92,8 +92,8 @@ fn open_one(config: &Config, path: &Path) -> Result<Arc<DataDirectory>, Director
     Ok(Arc::new(directory))
 }
 
-/// The `log.dirs` of a node that is only a controller, if its store is still there. That is often the default, which
-/// another node or cluster on the machine may have taken.
+/// Returns the `log.dirs` of a node that is only a controller, if its store is still there. That is often the default,
+/// which another node or cluster on the machine may have taken.
 fn open_former_directory(
     config: &Config,
     current: &DataDirectory,
@@ -126,7 +126,7 @@ fn is_same(one: &Path, other: &Path) -> bool {
     resolve(one) == resolve(other)
 }
 
-/// The absolute path without links and dots. Its end need not exist yet.
+/// Returns the absolute path without links and dots. Its end need not exist yet.
 fn resolve(path: &Path) -> PathBuf {
     let mut resolved = PathBuf::new();
     for component in std::path::absolute(path).as_deref().unwrap_or(path).components() {

@@ -1,4 +1,4 @@
-//! How far the groups that a broker coordinates trail their topics.
+//! Measures the consumer lag of the groups that a broker coordinates.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use highwater_metadata::Address;
 use highwater_security::Credentials;
 
 /// A frozen leader must not make a scrape time out, and take every other metric with it.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A broker can hold far more groups than a monitoring system should be given series.
 const MOST_SERIES: usize = 20_000;
 
-/// Records, by group and topic.
+/// The lag in records, by group and topic.
 type Series = BTreeMap<(Arc<str>, Arc<str>), i64>;
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ async fn sum_by_topic(committed: Vec<GroupOffset>, address: &Address, credential
         return None;
     }
     let admin =
-        Admin::builder(address.to_string()).credentials(credentials.clone()).api_timeout(PATIENCE).build().ok()?;
+        Admin::builder(address.to_string()).credentials(credentials.clone()).api_timeout(TIMEOUT).build().ok()?;
     let ends = admin.list_offsets(&Vec::from_iter(partitions), OffsetSpec::Latest).await;
     let mut sums = BTreeMap::new();
     for it in committed {

@@ -15,7 +15,8 @@ use crate::run::Roles;
 
 pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("highwater");
-    let (broker, controller) = (roles.broker.get(), roles.controller.get());
+    let broker = roles.broker.get();
+    let controller = roles.controller.get();
     let image = roles.image();
     // A node that has not heard from the cluster yet knows nothing, which is not the same as zero.
     if image.cluster_id.is_some() {
@@ -41,7 +42,7 @@ pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Re
     Ok(text)
 }
 
-/// The whole cluster, as this node last heard of it.
+/// Registers the cluster-wide metrics, from this node's latest image.
 fn register_cluster(registry: &mut Registry, image: &Image) {
     let partitions = |holds: fn(&Partition) -> bool| {
         image.topics.values().flat_map(|topic| &topic.partitions).filter(|partition| holds(partition)).count()
@@ -74,7 +75,7 @@ fn register_cluster(registry: &mut Registry, image: &Image) {
     registry.register("metadata_position", "The last entry of the controller's log that this node applied", position);
 }
 
-/// A replica that a reassignment is still adding is no cause for alarm.
+/// Returns whether the partition is under-replicated. A replica that a reassignment is still adding does not count.
 fn is_under_replicated(partition: &Partition) -> bool {
     partition.isr.len() + partition.adding().count() < partition.replicas.len()
 }

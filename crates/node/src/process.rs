@@ -1,4 +1,4 @@
-//! What a node sets up once for its whole process: output, panics, limits, threads and signals.
+//! Process-wide set-up: logging, panics, limits, runtimes and signals.
 
 use std::backtrace::Backtrace;
 use std::io::{self, IsTerminal};
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 use tracing_subscriber::EnvFilter;
 
-/// As for an uncaught panic in a main thread.
+/// Rust exits with the same code after a panic in the main thread.
 const PANIC_EXIT_CODE: i32 = 101;
 /// What macOS allows when its hard limit claims to be infinite.
 const FALLBACK_OPEN_FILES: u64 = 10_240;
@@ -31,8 +31,8 @@ pub(crate) fn start_logging(settings: &Settings) {
     }
 }
 
-/// A node that has lost one of its tasks could go on sending heartbeats while it does no work. Its peers cope with
-/// a dead one.
+/// Makes any panic end the process. A node that has lost one of its tasks could keep sending heartbeats while it does
+/// no work, whereas its peers can handle a dead node.
 pub(crate) fn exit_on_panic() {
     panic::set_hook(Box::new(|panic| {
         error!("stopping, because of a bug in Highwater: {panic}\n{}", Backtrace::force_capture());
@@ -40,7 +40,8 @@ pub(crate) fn exit_on_panic() {
     }));
 }
 
-/// The soft limit is often 1024, for the sake of programs that use `select`. A node works under a low one too.
+/// Raises the soft limit on open files, which is often 1024 for the sake of `select`. A node also works under a low
+/// limit.
 pub(crate) fn raise_open_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(FALLBACK_OPEN_FILES);
@@ -51,8 +52,8 @@ pub(crate) fn raise_open_file_limit() {
     }
 }
 
-/// By default glibc gives a batch's buffer back to the kernel as soon as it is freed, and the next batch pays for new
-/// pages. Three nodes took 16,000 to 125,000 page faults for 600 MiB of large batches.
+/// Makes glibc keep freed batch buffers. By default it returns each to the kernel at once, and the next batch pays for
+/// new pages. Three nodes took 16,000 to 125,000 page faults for 600 MiB of large batches.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "no safe interface sets the allocator's thresholds")]
 pub(crate) fn keep_freed_buffers() {
@@ -65,7 +66,7 @@ pub(crate) fn keep_freed_buffers() {
     }
 }
 
-/// A runtime on a thread of its own, where no load of data delays Raft or a heartbeat.
+/// Starts a runtime on its own thread, where no data load delays Raft or a heartbeat.
 pub(crate) fn control_runtime() -> io::Result<Handle> {
     let runtime = Builder::new_current_thread().enable_all().thread_name("control-disk").build()?;
     let handle = runtime.handle().clone();
@@ -73,8 +74,8 @@ pub(crate) fn control_runtime() -> io::Result<Handle> {
     Ok(handle)
 }
 
-/// The runtime for clients and replication. It leaves half the cores to the kernel's network and disk work, and with
-/// a single worker it saves the hand-overs between threads.
+/// Builds the runtime for clients and replication. It leaves half the cores to the kernel's network and disk work, and
+/// a single worker avoids switches between threads.
 pub(crate) fn data_runtime() -> io::Result<Runtime> {
     match thread::available_parallelism().map_or(1, NonZero::get) {
         ..=2 => Builder::new_current_thread().enable_all().thread_name("data-disk").build(),
@@ -82,10 +83,11 @@ pub(crate) fn data_runtime() -> io::Result<Runtime> {
     }
 }
 
-/// A token that the first SIGTERM or SIGINT cancels. The second ends the process.
+/// Returns a token that the first SIGTERM or SIGINT cancels. The second ends the process.
 pub(crate) fn stop_on_signal(control: &Handle) -> io::Result<CancellationToken> {
     let _inside = control.enter();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let stop = CancellationToken::new();
     let token = stop.clone();
     control.spawn(async move {

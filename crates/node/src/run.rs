@@ -1,4 +1,4 @@
-//! A node's life: it takes its ports and its directory, starts its roles, and stops them in order.
+//! A node's life cycle: it binds its ports, locks its directory, starts its roles, and stops them in order.
 
 use std::io;
 use std::net::TcpListener;
@@ -18,7 +18,7 @@ use tracing::{error, info, warn};
 use crate::bind::{BindError, bind};
 use crate::config::Security;
 use crate::directories::{Directories, DirectoriesError};
-use crate::http::{Http, Porter};
+use crate::http::{Http, HttpAuth};
 use crate::{Config, Note, process};
 
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +53,7 @@ pub fn run(config: Config) -> ExitCode {
 
 /// What the HTTP routes can see of the node.
 pub(crate) struct Roles {
-    /// Its inter-broker listener, if it is a broker.
+    /// The node's inter-broker address, if it is a broker.
     pub broker_address: Option<Address>,
     pub to_brokers: Credentials,
     /// Each is set once it has started.
@@ -67,14 +67,15 @@ impl Roles {
         self.broker_address.is_some()
     }
 
-    /// The latest that either role has applied.
+    /// Returns the latest image that either role has applied.
     pub fn image(&self) -> Arc<Image> {
         let images = [self.broker.get().map(Broker::image), self.controller.get().map(Controller::image)];
         images.into_iter().flatten().max_by_key(|image| image.position).unwrap_or_default()
     }
 }
 
-/// Everything that a node can be refused by the machine. It has all of it before any role starts.
+/// The ports, directories and other resources that the operating system may refuse. All are acquired before any role
+/// starts.
 struct Resources {
     settings: Arc<Settings>,
     directories: Directories,
@@ -162,7 +163,7 @@ async fn serve(
         roles.broker.get_or_init(|| started);
     }
 
-    // After a failure nothing is handed over or marked as clean: to its peers the node has crashed.
+    // After a failure there is no controlled shutdown and no clean-shutdown mark, so the node's peers see a crash.
     tokio::select! {
         () = roles.stop.cancelled() => {}
         error = controller_failure(&roles) => return Err(error.into()),
@@ -226,7 +227,7 @@ impl Resources {
                 socket,
                 tls: config.security.https.clone(),
                 descriptors: DescriptorShares::new(&config.settings).http,
-                porter: Porter::new(&config.settings, &config.security, !config.listeners.broker.is_empty()),
+                auth: HttpAuth::new(&config.settings, &config.security, !config.listeners.broker.is_empty()),
             }),
         })
     }

@@ -1,4 +1,4 @@
-//! What can be wrong with a configuration. Each message is one line that names the setting and the way out.
+//! Configuration errors. Each message is one line that names the setting and the fix.
 
 use std::path::PathBuf;
 use std::{fmt, io};
@@ -8,8 +8,8 @@ use highwater_metadata::settings::{SettingError, keys};
 use highwater_security::Protocol;
 
 use super::Origin;
+use super::listener_security::ListenerSecurityError;
 use super::properties::printable;
-use super::protection::ProtectionError;
 
 /// A problem, and where the setting at fault was given.
 #[derive(Debug, thiserror::Error)]
@@ -88,9 +88,9 @@ pub enum Problem {
     Unmapped(String),
 
     #[error("the listener {name} cannot have {protocol}: {source}")]
-    Protection { name: String, protocol: Protocol, source: Box<ProtectionError> },
+    ListenerSecurityConfig { name: String, protocol: Protocol, source: Box<ListenerSecurityError> },
     #[error("http.listener cannot have TLS: {0}")]
-    Https(Box<ProtectionError>),
+    Https(Box<ListenerSecurityError>),
     #[error("cannot read the JAAS file {path}: {cause}")]
     JaasFile { path: PathBuf, cause: String },
     #[error("authorizer.class.name names a Java class, which Highwater cannot run; write {0}")]
@@ -103,7 +103,7 @@ pub enum Problem {
 }
 
 impl Problem {
-    /// The setting to correct, where the problem arose from settings together.
+    /// Returns the setting to correct, where the problem arose from settings together.
     pub(super) fn setting(&self) -> Option<&'static str> {
         Some(match self {
             Self::Malformed { setting, .. } | Self::Repeated { setting, .. } => setting,

@@ -1,4 +1,4 @@
-//! Working out what a node listens on, and what it tells others.
+//! Resolves a node's listeners and advertised listeners.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -12,7 +12,8 @@ use super::{Note, Problem, Roles};
 const PLAINTEXT: &str = "PLAINTEXT";
 const DEFAULT_PORT: u16 = 9092;
 
-/// Names are in upper case. An empty host to bind means every interface, and port 0 any free one.
+/// A node's listeners. Names are in upper case. An empty bind host means every interface, and port 0 means any free
+/// port.
 #[derive(Debug)]
 pub(crate) struct Listeners {
     /// Empty unless the node is a broker.
@@ -22,7 +23,7 @@ pub(crate) struct Listeners {
     pub quorum: String,
     /// `None` unless the node is a controller.
     pub controller: Option<Address>,
-    /// Whether nobody asked for that, and only this node's own broker uses it.
+    /// Whether the controller listener was not configured, so that only this node's own broker uses it.
     pub controller_is_private: bool,
     pub protocols: Protocols,
 }
@@ -37,7 +38,7 @@ pub(crate) struct BrokerListener {
 type Named = Vec<(String, Address)>;
 
 impl Listeners {
-    /// `voter` is this node's address in the quorum, if that is given.
+    /// Resolves the listeners. `voter` is this node's address in the quorum, if that is given.
     pub(super) fn of(
         settings: &Settings,
         roles: Roles,
@@ -125,7 +126,7 @@ impl Listeners {
         }
     }
 
-    /// The settings that would say all this outright.
+    /// Returns the settings that would configure these listeners explicitly.
     pub(super) fn as_settings(&self) -> Overrides {
         let spell = |(name, address): (&String, &Address)| format!("{name}://{address}");
         let advertised = self.broker.iter().map(|listener| spell((&listener.name, &listener.advertised)));
@@ -143,7 +144,7 @@ impl Listeners {
     }
 }
 
-/// Returns whether it asks for TLS too.
+/// Parses `http.listener`, and also returns whether it asks for TLS.
 pub(super) fn http_address(text: &str) -> Result<(Address, bool), Problem> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
     let is_tls = scheme.eq_ignore_ascii_case("https");
@@ -155,7 +156,7 @@ pub(super) fn http_address(text: &str) -> Result<(Address, bool), Problem> {
     })
 }
 
-/// `host:port`, where the host may be empty, and an IPv6 address is in brackets.
+/// Parses `host:port`, where the host may be empty, and an IPv6 address is in brackets.
 pub(super) fn parse_address(text: &str) -> Option<Address> {
     let (host, port) = text.rsplit_once(':')?;
     let host = match host.trim().strip_prefix('[') {
@@ -242,7 +243,8 @@ fn advertise(bound: Named, advertised: &Named) -> Result<Vec<BrokerListener>, Pr
 }
 
 fn inter_broker(settings: &Settings, bound: &Named) -> Result<String, Problem> {
-    let (by_name, by_protocol) = (keys::INTER_BROKER_LISTENER_NAME, keys::SECURITY_INTER_BROKER_PROTOCOL);
+    let by_name = keys::INTER_BROKER_LISTENER_NAME;
+    let by_protocol = keys::SECURITY_INTER_BROKER_PROTOCOL;
     let name = settings.get(by_name).unwrap_or_else(|| settings.get(by_protocol)).to_uppercase();
     let names: Vec<_> = bound.iter().map(|(name, _)| name.as_str()).collect();
     match names[..] {

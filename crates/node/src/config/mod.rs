@@ -1,11 +1,10 @@
 //! Reading a node's configuration, as it would be written for Apache Kafka or for one of its container images.
 
 mod error;
-mod foreign;
+mod listener_security;
 mod listeners;
 mod prefixed;
 mod properties;
-mod protection;
 mod quorum;
 mod security;
 #[cfg(test)]
@@ -13,6 +12,7 @@ mod security_tests;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod unknown_keys;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -34,16 +34,16 @@ pub struct Config {
     /// Where the controller keeps its store, if the node has one and names a place for it.
     pub(crate) metadata_directory: Option<PathBuf>,
     pub(crate) listeners: Listeners,
-    /// Empty for a node that is the whole quorum and does not say where it is.
+    /// This is empty for a node that is the only voter and does not configure its address.
     pub(crate) voters: Voters,
     pub(crate) http: Option<Address>,
     pub(crate) security: Security,
-    /// The settings for single listeners, with the values that are no secrets.
+    /// The per-listener settings, with their values unless those are secret.
     prefixed: Vec<(String, Option<String>)>,
     notes: Vec<Note>,
 }
 
-/// Something in a valid configuration that its author should hear about.
+/// A remark about a valid configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Note {
     /// Probably a mistake.
@@ -60,7 +60,7 @@ impl Config {
         if let Some(path) = sources.file.as_ref().filter(|_| !given.values().any(is_from_file)) {
             notes.push(Note::Warning(format!("no setting comes from {}", path.display())));
         }
-        let (mut known, prefixed) = foreign::sort_out(&given, &mut notes)?;
+        let (mut known, prefixed) = unknown_keys::classify(&given, &mut notes)?;
         if let Some(directory) = sources.image_directory() {
             known.entry(keys::LOG_DIR.name().to_owned()).or_insert_with(|| directory.to_owned());
         }
@@ -75,7 +75,7 @@ impl Config {
         &self.notes
     }
 
-    /// Every setting that has a value, as the lines of a properties file. Secrets are hidden.
+    /// Returns every setting that has a value, as the lines of a properties file. Secrets are hidden.
     pub fn effective(&self) -> String {
         let is_synonym = |name| keys::ALL.iter().any(|row| row.synonyms.iter().any(|&(other, _)| other == name));
         // Once this is written out, the map of protocols has to name it.
@@ -83,7 +83,7 @@ impl Config {
         let is_implied = !self.settings.is_set(names) && self.settings.is_set(keys::LISTENER_SECURITY_PROTOCOL_MAP);
         let found = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter(|found| {
             let is_given = found.source == settings::Source::Node;
-            // Only this one means something by an empty value.
+            // An empty value has a meaning only for this setting.
             let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
             let has_value = found.value.as_ref().is_some_and(|value| may_be_empty || !value.is_empty());
             let is_left_out = is_synonym(found.name) || (is_implied && found.name == names.name());
@@ -113,7 +113,8 @@ impl Config {
         let (http, https) = http.unzip();
         listeners.check_ports(http.as_ref())?;
         let security = Security::of(&settings, prefixed, &listeners, https == Some(true), &mut notes)?;
-        let (heartbeat, session) = (keys::BROKER_HEARTBEAT_INTERVAL_MS, keys::BROKER_SESSION_TIMEOUT_MS);
+        let heartbeat = keys::BROKER_HEARTBEAT_INTERVAL_MS;
+        let session = keys::BROKER_SESSION_TIMEOUT_MS;
         if roles.broker && settings.get(heartbeat) >= settings.get(session) {
             return Err(Problem::SlowHeartbeat { session: settings.get(session).as_millis() });
         }

@@ -8,11 +8,11 @@ use highwater_security::sasl::Mechanism;
 
 const PREFIX: &str = "listener.name.";
 
-/// By their whole names. It has no `Debug`, since some are secrets.
+/// The per-listener settings, by their full names. The type has no `Debug`, because some are secrets.
 #[derive(Default)]
 pub(super) struct Prefixed(pub BTreeMap<String, String>);
 
-/// What lies between the prefix and the setting in `name`, and that setting.
+/// Splits `name` into the part between the prefix and the setting, and that setting.
 pub(super) fn split(name: &str) -> Option<(&str, &'static Setting)> {
     let rest = name.strip_prefix(PREFIX)?;
     let mut rows = keys::ALL.iter().filter(|row| row.for_listener);
@@ -20,14 +20,14 @@ pub(super) fn split(name: &str) -> Option<(&str, &'static Setting)> {
 }
 
 impl Prefixed {
-    /// The settings for a listener, or for one of its mechanisms, without their prefix.
+    /// Returns the settings for a listener, or for one of its mechanisms, without their prefix.
     pub fn of(&self, listener: &str, mechanism: Option<Mechanism>) -> Overrides {
         let fitting = self.entries().filter(|(_, middle, ..)| is_for(middle, listener, mechanism));
         fitting.map(|(_, _, row, value)| (row.name.to_owned(), value.to_owned())).collect()
     }
 
-    /// The names that are for none of these listeners.
-    pub fn strays<'a>(&'a self, listeners: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    /// Returns the names that are for none of these listeners.
+    pub fn unmatched<'a>(&'a self, listeners: &'a [&str]) -> impl Iterator<Item = &'a str> {
         let is_placed = |middle: &str| {
             let mechanisms = || Mechanism::ALL.into_iter().map(Some).chain([None]);
             listeners.iter().any(|listener| mechanisms().any(|mechanism| is_for(middle, listener, mechanism)))
@@ -35,7 +35,7 @@ impl Prefixed {
         self.entries().filter(move |(_, middle, ..)| !is_placed(middle)).map(|(name, ..)| name)
     }
 
-    /// Each name, with its value unless that is a secret.
+    /// Returns each name, with its value unless that is a secret.
     pub fn shown(&self) -> Vec<(String, Option<String>)> {
         let shown = self.entries().map(|(name, _, row, value)| (name, (row.kind != Kind::Secret).then_some(value)));
         shown.map(|(name, value)| (name.to_owned(), value.map(str::to_owned))).collect()
@@ -46,7 +46,8 @@ impl Prefixed {
     }
 }
 
-/// In the name of an environment variable, `_`, `-` and `.` are easily confused, so they count as the same.
+/// Returns whether `middle` names this listener and mechanism. `_`, `-` and `.` count as equal, because they are easily
+/// confused in environment variables.
 fn is_for(middle: &str, listener: &str, mechanism: Option<Mechanism>) -> bool {
     let plain = |text: &str| text.to_lowercase().replace(['_', '-'], ".");
     plain(middle) == plain(&mechanism.map_or(listener.to_owned(), |mechanism| format!("{listener}.{mechanism}")))

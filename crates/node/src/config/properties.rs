@@ -1,4 +1,4 @@
-//! Reading a Java properties file, as editors and people really save them.
+//! Reads a Java properties file, and tolerates the ways in which editors really save one.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,7 +13,7 @@ use super::{ConfigError, Origin, Problem, prefixed};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// The file's names and values, in order.
+/// Returns the file's names and values, in order.
 pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigError> {
     let bytes = contents(path).map_err(|source| Problem::Unreadable { path: path.to_owned(), source })?;
     let text = UTF_8.decode(&bytes).0.replace("\r\n", "\n");
@@ -29,7 +29,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
     let mut has_setting = false;
     for parsed in PropertiesIter::new_with_encoding(tidy.as_bytes(), UTF_8) {
         let parsed = parsed.map_err(|error| Problem::BadEscape.at(&origin(error.line_number().unwrap_or(1))))?;
-        let (line, origin) = (lines.get(parsed.line_number() - 1).unwrap_or(&""), origin(parsed.line_number()));
+        let line = lines.get(parsed.line_number() - 1).unwrap_or(&"");
+        let origin = origin(parsed.line_number());
         let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
         let lower = name.trim().to_lowercase();
         let row = Setting::of_node(&lower).ok().or_else(|| prefixed::split(&lower).map(|(_, row)| row));
@@ -54,7 +55,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
     Ok(entries)
 }
 
-/// `value` as a properties file must spell it.
+/// Escapes `value` for a properties file.
 pub(super) fn escape(value: &str) -> String {
     // Reading takes one pair of quotes off.
     let quote = if unquote(value) == value { "" } else { "\"" };
@@ -62,7 +63,7 @@ pub(super) fn escape(value: &str) -> String {
     format!("{quote}{}{quote}", printable(&escaped))
 }
 
-/// `text` with its control characters spelled as in a properties file.
+/// Escapes the control characters in `text` as a properties file does.
 pub(super) fn printable(text: &str) -> String {
     let spell = |letter| match letter {
         '\n' => "\\n".to_owned(),

@@ -1,4 +1,4 @@
-//! A node's id, and the controllers that it belongs with.
+//! Resolves a node's id and its controller quorum.
 
 use std::net::UdpSocket;
 
@@ -8,7 +8,7 @@ use highwater_metadata::{Address, NodeId, Voters};
 use super::listeners::{is_everywhere, machine_name, parse_address};
 use super::{Problem, Roles};
 
-/// Kafka's way to find a quorum whose members change. Ours is fixed.
+/// Kafka's setting for a dynamic quorum. Highwater's quorum is static.
 pub(super) const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
 
 pub(super) fn node_id(settings: &Settings) -> Result<NodeId, Problem> {
@@ -21,7 +21,7 @@ pub(super) fn node_id(settings: &Settings) -> Result<NodeId, Problem> {
     }
 }
 
-/// Empty if the node is the only controller, and no setting gives its address.
+/// Returns the voters. There are none if the node is the only controller, and no setting gives its address.
 pub(super) fn voters(
     settings: &Settings,
     id: NodeId,
@@ -67,9 +67,11 @@ fn parse_voter(entry: &str) -> Option<(NodeId, Address)> {
     Some((NodeId(id.trim().parse().ok().filter(|id| *id >= 0)?), address))
 }
 
-/// Were it another node, this one would found a second cluster instead of joining that one's.
+/// Returns whether the address is this node's. If it were another node's, this one would form a second cluster instead
+/// of joining.
 fn is_this_node(address: &Address, settings: &Settings) -> bool {
-    let (listeners, advertised) = (settings.get(keys::LISTENERS), settings.get(keys::ADVERTISED_LISTENERS));
+    let listeners = settings.get(keys::LISTENERS);
+    let advertised = settings.get(keys::ADVERTISED_LISTENERS);
     let own = || listeners.iter().chain(&advertised).filter_map(|entry| parse_address(entry.split_once("://")?.1));
     let has_port = listeners.is_empty() || own().any(|own| own.port == address.port);
     let has_name = address.host == machine_name() || own().any(|own| own.host == address.host);

@@ -1,4 +1,5 @@
-//! A node's protection as a whole. What it is asked for and cannot give stops it; what is left open gets a warning.
+//! Validates a node's security as a whole. A protection that is configured but unsupported stops the node, and an
+//! unprotected listener gets a warning.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,17 +11,17 @@ use highwater_security::sasl::{Login, Mechanism};
 use highwater_security::tls::Acceptor;
 use highwater_security::{ANONYMOUS, Credentials, Guard, Logins, Password, Protocol, Secret, jaas};
 
+use super::listener_security::{JaasFile, ListenerSecurityConfig, ListenerSecurityError};
 use super::prefixed::Prefixed;
-use super::protection::{JaasFile, Protection, ProtectionError};
 use super::{Listeners, Note, Problem};
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
-/// What `http.listener` is called in the prefix of its own settings.
+/// The listener name of `http.listener` in per-listener settings.
 const HTTP: &str = "HTTP";
 
 #[derive(Debug, Default)]
 pub(crate) struct Security {
-    /// For each listener that the node opens, by its name.
+    /// The security of each listener that the node opens, by name.
     pub guards: BTreeMap<String, Arc<Guard>>,
     pub to_controllers: Credentials,
     pub to_brokers: Credentials,
@@ -42,12 +43,17 @@ impl Security {
         let broker = listeners.broker.iter().map(|listener| listener.name.as_str());
         let in_use: Vec<_> = broker.clone().chain([listeners.quorum.as_str()]).map(protocol).collect();
         let jaas_file = if in_use.iter().any(|it| it.uses_sasl()) { jaas_file(settings)? } else { JaasFile::new() };
-        let protection = |name| Protection::new(name, protocol(name), settings, prefixed, &jaas_file);
+        let protection = |name| ListenerSecurityConfig::new(name, protocol(name), settings, prefixed, &jaas_file);
         let unable = |name: &str| {
             let (name, protocol) = (name.to_owned(), protocol(name));
-            move |source: ProtectionError| Problem::Protection { name, protocol, source: Box::new(source) }
+            move |source: ListenerSecurityError| Problem::ListenerSecurityConfig {
+                name,
+                protocol,
+                source: Box::new(source),
+            }
         };
-        let (quorum, inter_broker) = (listeners.quorum.as_str(), listeners.inter_broker.as_str());
+        let quorum = listeners.quorum.as_str();
+        let inter_broker = listeners.inter_broker.as_str();
 
         let mut security = Self::default();
         let to_controllers = protection(quorum).credentials(keys::SASL_MECHANISM_CONTROLLER_PROTOCOL);
@@ -77,32 +83,35 @@ impl Security {
         }
         security.guarded |= authorizer.is_enabled();
         if wants_https {
-            // As under SASL, the login names the caller, and a certificate is asked for only by the listener's own setting.
-            let acceptor = Protection::new(HTTP, Protocol::SaslSsl, settings, prefixed, &jaas_file).acceptor();
+            // As under SASL, the login names the caller, and a certificate is asked for only by the listener's own
+            // setting.
+            let acceptor =
+                ListenerSecurityConfig::new(HTTP, Protocol::SaslSsl, settings, prefixed, &jaas_file).acceptor();
             security.https = Some(acceptor.map_err(|source| Problem::Https(Box::new(source)))?);
         }
         if security.guarded && listeners.controller_is_private && protocol(quorum) == Protocol::Plaintext {
             security.lock_private(quorum);
         }
 
-        security.check_side_doors(settings, &authorizer, listeners, notes)?;
+        security.check_unprotected_listeners(settings, &authorizer, listeners, notes)?;
         warn_of_unused(settings, &in_use, wants_https, &authorizer, notes);
         let known: Vec<_> = listeners.protocols.names().chain(opened).chain([quorum, &named, HTTP]).collect();
-        let strays = prefixed.strays(&known).map(|name| name.escape_debug());
-        notes.extend(strays.map(|name| Note::Warning(format!("{name} has no effect: there is no such listener"))));
+        let unmatched = prefixed.unmatched(&known).map(|name| name.escape_debug());
+        notes.extend(unmatched.map(|name| Note::Warning(format!("{name} has no effect: there is no such listener"))));
         Ok(security)
     }
 
-    /// A single node that names no controller listener has one on loopback all the same. Other users of the machine
-    /// could reach that, so it gets a password that never leaves the process.
+    /// Protects the implicit controller listener of a single node. It is on loopback, where other users of the machine
+    /// could reach it, so it gets a password that never leaves the process.
     fn lock_private(&mut self, name: &str) {
-        let (user, password) = ("highwater".to_owned(), Secret::random());
+        let user = "highwater".to_owned();
+        let password = Secret::random();
         let logins = Logins { own: Some((user.clone(), Password::new(password.clone()))), ..Logins::default() };
         self.guards.insert(name.to_owned(), Guard { tls: None, sasl: Some(logins) }.into());
         self.to_controllers.login = Some(Login { mechanism: Mechanism::Plain, user, password });
     }
 
-    fn check_side_doors(
+    fn check_unprotected_listeners(
         &self,
         settings: &Settings,
         authorizer: &Authorizer,
@@ -154,7 +163,7 @@ fn jaas_file(settings: &Settings) -> Result<JaasFile, Problem> {
     let Some(path) = settings.get(keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG) else { return Ok(JaasFile::new()) };
     let text = fs::read_to_string(&path).map_err(|error| error.to_string());
     let sections = text.and_then(|text| jaas::parse_file(&text).map_err(|error| error.to_string()));
-    // Java would fill these in. Taken as it is, one would be a password that anybody can guess.
+    // Java would substitute these placeholders. Taken literally, one would be a password that anybody can guess.
     let has_placeholder = |module: &jaas::Module| module.options.values().any(|value| value.expose().contains("${"));
     let sections = sections.and_then(|sections| match sections.values().flatten().any(has_placeholder) {
         true => Err("it has a ${placeholder}, which Highwater does not fill in".to_owned()),
@@ -163,7 +172,7 @@ fn jaas_file(settings: &Settings) -> Result<JaasFile, Problem> {
     sections.map_err(|cause| Problem::JaasFile { path: path.into(), cause })
 }
 
-/// Whoever sets these expects a protection that they are not getting.
+/// Warns about security settings that have no effect, because their author expects a protection that is not there.
 fn warn_of_unused(
     settings: &Settings,
     in_use: &[Protocol],

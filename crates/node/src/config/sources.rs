@@ -14,15 +14,15 @@ const IMAGE_FILE: &str = "/mnt/shared/config/server.properties";
 const IMAGE_DIRECTORY: &str = "/var/lib/kafka/data";
 const BITNAMI_DIRECTORY: &str = "/bitnami/kafka/data";
 const BITNAMI_PREFIX: &str = "KAFKA_CFG_";
-/// Weakest first.
+/// The prefixes of environment variables, from the lowest precedence to the highest.
 const PREFIXES: [&str; 3] = ["KAFKA_", BITNAMI_PREFIX, "HIGHWATER_"];
 
-/// Where settings come from. Each field beats those before it.
+/// The sources of settings. Each field overrides those before it.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
     pub file: Option<PathBuf>,
     pub environment: BTreeMap<String, String>,
-    /// Each as `name=value`.
+    /// Each override is `name=value`.
     pub overrides: Vec<String>,
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Entry {
 }
 
 impl Sources {
-    /// The strongest value of each name. An empty value unsets its name.
+    /// Returns the value of each name that has the highest precedence. An empty value unsets its name.
     pub(super) fn read(&self) -> Result<BTreeMap<String, Entry>, ConfigError> {
         let mut given = BTreeMap::new();
         let mut add = |name: &str, value: &str, origin| {
@@ -68,7 +68,7 @@ impl Sources {
             add(&name, value, Origin::Variable(variable.clone()));
         }
         for text in &self.overrides {
-            // What follows a slip for the equals sign may be a secret.
+            // If the equals sign was mistyped, the rest of the text may be a secret.
             let name = || text.split([' ', ':']).next().unwrap_or_default().escape_debug().to_string();
             let no_value = || Problem::NoValue(name()).at(&Origin::Flag);
             let (name, value) = text.split_once('=').ok_or_else(no_value)?;
@@ -81,7 +81,7 @@ impl Sources {
         self.environment.get(IMAGE_VARIABLE).is_some_and(|value| !value.is_empty())
     }
 
-    /// Where a compose file that was written for another image mounts its volume.
+    /// Returns where a compose file that was written for another image mounts its volume.
     pub(super) fn image_directory(&self) -> Option<&'static str> {
         let bitnami = self.environment.keys().any(|variable| variable.starts_with(BITNAMI_PREFIX));
         self.in_image().then_some(if bitnami { BITNAMI_DIRECTORY } else { IMAGE_DIRECTORY })
@@ -98,7 +98,7 @@ impl fmt::Display for Origin {
     }
 }
 
-/// The strength of an environment variable and the setting that it names, if it is meant for a node.
+/// Returns the precedence of an environment variable and the setting that it names, if it is meant for a node.
 fn setting_of(variable: &str) -> Option<(usize, String)> {
     match variable {
         IMAGE_VARIABLE => None,
@@ -111,14 +111,14 @@ fn setting_of(variable: &str) -> Option<(usize, String)> {
     }
 }
 
-/// The JAAS file that a variable such as `KAFKA_OPTS` passes to Java.
+/// Returns the JAAS file that a variable such as `KAFKA_OPTS` passes to Java.
 fn jaas_option<'a>(name: &str, value: &'a str) -> Option<&'a str> {
     let options = unquote(value).split_whitespace().filter(|_| name.ends_with("opts"));
     let mut properties = options.filter_map(|option| option.strip_prefix("-D")?.split_once('='));
     properties.rfind(|(property, _)| *property == keys::JAVA_SECURITY_AUTH_LOGIN_CONFIG.name()).map(|(_, path)| path)
 }
 
-/// In a compose file's list of variables, quotes reach the process as part of the value.
+/// Removes surrounding quotes. In a compose file's list of variables, quotes reach the process as part of the value.
 pub(super) fn unquote(text: &str) -> &str {
     let text = text.trim();
     let mut pairs = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')].into_iter();

@@ -1,6 +1,6 @@
-//! The host names under which a node shows names without a login.
+//! The host names under which a node serves topic and group names without a login. This guards against DNS rebinding.
 //!
-//! A web site can point its own name at a node's address, and its scripts may then read what the node answers. Such a
+//! A web site can point its own name at a node's address, and its scripts may then read the node's responses. Such a
 //! request has the site's name as its Host. That is always a public name, and never one of this cluster's.
 
 use std::fs;
@@ -16,7 +16,7 @@ const PRIVATE_DOMAINS: [&str; 8] =
     [".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa", ".svc", ".default"];
 
 pub(super) struct AllowedHosts {
-    /// In lower case. One that begins with a dot is a domain.
+    /// The names are in lower case. One that starts with a dot stands for a domain.
     names: Vec<String>,
 }
 
@@ -35,9 +35,9 @@ impl AllowedHosts {
         Self { names: names.map(|name| name.to_ascii_lowercase()).collect() }
     }
 
-    /// Any port passes, since a tunnel or a container may change it.
+    /// Returns whether the request's Host is allowed. Any port passes, because a tunnel or a container may change it.
     pub fn admit(&self, headers: &HeaderMap, image: &Image) -> bool {
-        // Every browser sends one.
+        // Every browser sends a Host header.
         let Some(host) = headers.get(header::HOST) else { return true };
         let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
         let host = authority.host().to_ascii_lowercase();
@@ -49,18 +49,20 @@ impl AllowedHosts {
     }
 }
 
-/// Whether the request is a metrics scraper's. Those may reach a node under any name that their discovery gives them.
-/// A script can imitate their headers, but a browser always adds an Accept-Language to them.
+/// Returns whether the request is a metrics scraper's. Those may reach a node under any name that their discovery gives
+/// them. A script can imitate their headers, but a browser always adds an Accept-Language to them.
 pub(super) fn is_scraper(headers: &HeaderMap) -> bool {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let (accept, agent) = (text(header::ACCEPT), text(header::USER_AGENT));
+    let accept = text(header::ACCEPT);
+    let agent = text(header::USER_AGENT);
     let asks_for_metrics = ["openmetrics", "version=0.0.4", "io.prometheus"].iter().any(|kind| accept.contains(kind))
         || agent.starts_with("Prometheus/")
         || headers.contains_key("x-prometheus-scrape-timeout-seconds");
     asks_for_metrics && !headers.contains_key(header::ACCEPT_LANGUAGE) && !agent.starts_with("Mozilla/")
 }
 
-/// An address, a name without a domain, or one such as compose's `node1.shop_default`, whose end is no top-level domain.
+/// Returns whether the name cannot be a public DNS name: an IP address, a name without a domain, or one such as
+/// compose's `node1.shop_default`, which has no top-level domain.
 fn cannot_be_public(name: &str) -> bool {
     let Some((_, top)) = name.rsplit_once('.') else { return true };
     name.starts_with('[')
@@ -77,7 +79,7 @@ fn covers(known: &str, name: &str) -> bool {
         || short.is_some_and(|short| short == name || short.split_once('.').is_some_and(|(_, service)| service == name))
 }
 
-/// The machine's name, its aliases in the hosts file, and the name in each of the resolver's search domains.
+/// Returns the machine's name, its aliases in the hosts file, and the name in each of the resolver's search domains.
 fn full_names(machine: &str, hosts_file: &str, resolver_file: &str) -> Vec<String> {
     let words = |line: &str| -> Vec<String> {
         line.split('#').next().unwrap_or_default().split_whitespace().map(str::to_owned).collect()

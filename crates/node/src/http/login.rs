@@ -1,4 +1,4 @@
-//! Who may see names over HTTP. The page shows the whole cluster, so it is for those who may describe all of it.
+//! Authenticates and authorizes HTTP requests. The page shows the whole cluster, so it requires Describe on all of it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,12 +25,12 @@ const CHALLENGE: &str = "Basic realm=\"Highwater\", charset=\"UTF-8\"";
 
 static FAILURES: Hush = Hush::new();
 
-pub(crate) struct Porter {
+pub(crate) struct HttpAuth {
     guarded: bool,
-    /// `None` with TLS, where no browser accepts this node's certificate for another site's name.
+    /// This is `None` with TLS, because no browser accepts this node's certificate for another site's name.
     hosts: Option<AllowedHosts>,
     /// A controller without an authorizer cannot tell what the brokers' authorizers would allow.
-    can_judge: bool,
+    can_authorize: bool,
     guards: Vec<Arc<Guard>>,
     authorizer: Authorizer,
     failure_delay: Duration,
@@ -46,14 +46,14 @@ pub(super) enum Denied {
     Starting,
 }
 
-impl Porter {
+impl HttpAuth {
     pub fn new(settings: &Settings, security: &Security, is_broker: bool) -> Self {
         let authorizer = Authorizer::new(settings);
         Self {
             guarded: security.guarded,
             hosts: security.https.is_none().then(|| AllowedHosts::new(settings)),
             guards: security.guards.values().cloned().collect(),
-            can_judge: is_broker || authorizer.is_enabled(),
+            can_authorize: is_broker || authorizer.is_enabled(),
             authorizer,
             failure_delay: settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS),
             hashing: Arc::new(Semaphore::new(1)),
@@ -71,7 +71,7 @@ impl Porter {
         if image.cluster_id.is_none() {
             return Err(Denied::Starting);
         }
-        // Counted from before the check, which also hides whether the user exists.
+        // The delay counts from before the check, which also hides whether the user exists.
         let answer_at = Instant::now() + self.failure_delay;
         if !self.knows(&image, &user, password).await {
             if let Some(left_out) = FAILURES.allow() {
@@ -81,7 +81,8 @@ impl Porter {
             sleep_until(answer_at).await;
             return Err(Denied::WrongLogin);
         }
-        let may = self.can_judge && self.authorizer.may_describe_everything(&image, &format!("User:{user}"), from.ip());
+        let may =
+            self.can_authorize && self.authorizer.may_describe_everything(&image, &format!("User:{user}"), from.ip());
         if may { Ok(()) } else { Err(Denied::NotAllowed) }
     }
 

@@ -22,7 +22,7 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use self::login::Denied;
-pub(crate) use self::login::Porter;
+pub(crate) use self::login::HttpAuth;
 use crate::run::Roles;
 use crate::{group_lag, metrics};
 
@@ -31,21 +31,21 @@ const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset
 pub(crate) struct Http {
     pub socket: std::net::TcpListener,
     pub tls: Option<Acceptor>,
-    pub porter: Porter,
-    /// Its share of the limit on open files.
+    pub auth: HttpAuth,
+    /// The listener's share of the limit on open files.
     pub descriptors: usize,
 }
 
 struct Shared {
     roles: Arc<Roles>,
-    porter: Porter,
+    auth: HttpAuth,
     scraping: Arc<Mutex<()>>,
 }
 
 impl Http {
     /// Serves on the current runtime.
     pub fn start(self, roles: Arc<Roles>) -> std::io::Result<()> {
-        let shared = Arc::new(Shared { roles: roles.clone(), porter: self.porter, scraping: Arc::default() });
+        let shared = Arc::new(Shared { roles: roles.clone(), auth: self.auth, scraping: Arc::default() });
         let page = highwater_page::routes(roles.to_brokers.clone(), move || locate_brokers(&roles));
         let routes = Router::new()
             .route("/health/live", get("live\n"))
@@ -70,11 +70,11 @@ async fn require_login(
     next: Next,
 ) -> Result<Response, Denied> {
     let (head, body) = request.into_parts();
-    shared.porter.check(shared.roles.image(), &head.headers, from).await?;
+    shared.auth.check(shared.roles.image(), &head.headers, from).await?;
     Ok(next.run(Request::from_parts(head, body)).await)
 }
 
-/// A node's own state decides this, so that one death does not turn its peers red.
+/// Answers the readiness check from the node's own state, so that one failed node does not make its peers unready.
 async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
     let roles = &shared.roles;
     let obstacle = match (roles.broker.get(), roles.controller.get()) {
@@ -87,14 +87,14 @@ async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) 
     (StatusCode::SERVICE_UNAVAILABLE, obstacle)
 }
 
-/// A scrape walks every partition, so it runs off the async workers, and one at a time.
+/// Serves `/metrics`. A scrape visits every partition, so scrapes run on a blocking thread, one at a time.
 async fn scrape(
     State(shared): State<Arc<Shared>>,
     ConnectInfo(from): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
 ) -> Response {
     let roles = shared.roles.clone();
-    let with_names = match shared.porter.check(roles.image(), &headers, from).await {
+    let with_names = match shared.auth.check(roles.image(), &headers, from).await {
         Ok(()) => true,
         Err(Denied::UnknownHost) if hosts::is_scraper(&headers) => true,
         Err(Denied::UnknownHost) => {
@@ -131,7 +131,8 @@ fn warn_of_unknown_host(headers: &HeaderMap, from: SocketAddr) {
     }
 }
 
-/// Every node can reach these addresses, which is not true of the ones that clients are given.
+/// Returns the brokers' inter-broker addresses. Every node can reach those, which is not true of the addresses for
+/// clients.
 fn locate_brokers(roles: &Roles) -> highwater_page::Brokers {
     let image = roles.image();
     let brokers = image.brokers.values().filter_map(|broker| {

@@ -1,4 +1,4 @@
-//! The HTTP side's connections, and their limits.
+//! Accepts and limits HTTP connections.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,8 @@ use tokio::net::TcpListener;
 use tokio::time::sleep;
 use tracing::warn;
 
-/// Each is for one request. Beyond this many the oldest is closed, so that stalled ones cannot fail a health check.
+/// Each connection serves one request. Beyond this many the oldest is closed, so that stalled ones cannot fail a health
+/// check.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,7 +26,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 static ACCEPT_FAILURES: Hush = Hush::new();
 
-/// No route reads a request's body.
+/// Serves the routes. None of them reads a request's body.
 pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, descriptors: usize) {
     let shared = Arc::new((Lobby::within(MAX_CONNECTIONS, descriptors, CONNECTION_TIMEOUT), guard));
     loop {
@@ -40,7 +41,8 @@ pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, d
                 continue;
             }
         };
-        let (shared, routes) = (shared.clone(), routes.clone());
+        let shared = shared.clone();
+        let routes = routes.clone();
         tokio::spawn(async move {
             let _ticket = ticket;
             let (lobby, guard) = &*shared;

@@ -1,4 +1,5 @@
-//! One listener's TLS and SASL settings: what it asks of callers, and what this node shows when it calls one like it.
+//! One listener's TLS and SASL settings, both for accepting connections and for connecting to the same listener on
+//! other nodes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,10 +15,10 @@ use super::prefixed::Prefixed;
 /// The sections of a JAAS file.
 pub(super) type JaasFile = BTreeMap<String, Vec<Module>>;
 
-pub(super) struct Protection<'a> {
+pub(super) struct ListenerSecurityConfig<'a> {
     name: &'a str,
     protocol: Protocol,
-    /// The node's, with the listener's own on top.
+    /// The node's settings, with the listener's own on top.
     settings: Settings,
     prefixed: &'a Prefixed,
     jaas_file: &'a JaasFile,
@@ -25,7 +26,7 @@ pub(super) struct Protection<'a> {
 
 /// Why a listener cannot have its protocol. No message has a secret in it.
 #[derive(Debug, thiserror::Error)]
-pub enum ProtectionError {
+pub enum ListenerSecurityError {
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error("{0} is {1:?}, and only PEM is read; convert the store with `openssl pkcs12 -nodes`, and set {0}=PEM")]
@@ -48,7 +49,7 @@ pub enum ProtectionError {
     NoLogin(String),
 }
 
-impl<'a> Protection<'a> {
+impl<'a> ListenerSecurityConfig<'a> {
     pub fn new(
         name: &'a str,
         protocol: Protocol,
@@ -59,30 +60,31 @@ impl<'a> Protection<'a> {
         Self { name, protocol, settings: node.with(&prefixed.of(name, None)), prefixed, jaas_file }
     }
 
-    /// `own` is this node's login, on a listener that nodes use.
-    pub fn guard(&self, own: Option<&Login>) -> Result<Guard, ProtectionError> {
+    /// Builds the listener's server-side security. `own` is this node's login, on a listener that nodes use.
+    pub fn guard(&self, own: Option<&Login>) -> Result<Guard, ListenerSecurityError> {
         Ok(Guard {
             tls: self.protocol.uses_tls().then(|| self.acceptor()).transpose()?,
             sasl: self.protocol.uses_sasl().then(|| self.logins(own)).transpose()?,
         })
     }
 
-    /// `chosen` names the mechanism.
-    pub fn credentials(&self, chosen: Key<Option<String>>) -> Result<Credentials, ProtectionError> {
-        let connector = || Ok::<_, ProtectionError>(self.tls()?.connector()?);
+    /// Builds the client-side credentials. `chosen` is the setting that names the SASL mechanism.
+    pub fn credentials(&self, chosen: Key<Option<String>>) -> Result<Credentials, ListenerSecurityError> {
+        let connector = || Ok::<_, ListenerSecurityError>(self.tls()?.connector()?);
         Ok(Credentials {
             tls: self.protocol.uses_tls().then(connector).transpose()?,
             login: self.protocol.uses_sasl().then(|| self.own_login(chosen)).transpose()?,
         })
     }
 
-    pub fn acceptor(&self) -> Result<Acceptor, ProtectionError> {
+    pub fn acceptor(&self) -> Result<Acceptor, ListenerSecurityError> {
         // With SASL, the certificate does not name the caller.
         let rules = (!self.protocol.uses_sasl()).then(|| self.settings.get(keys::SSL_PRINCIPAL_MAPPING_RULES).parse());
         Ok(self.tls()?.acceptor(self.client_auth(), rules.transpose()?.unwrap_or_default())?)
     }
 
-    /// Kafka does not apply the node's `ssl.client.auth` to a listener that has SASL too.
+    /// Returns whether the node's `ssl.client.auth` is ignored. Kafka does not apply it to a listener that also has
+    /// SASL.
     pub fn ignores_client_auth(&self) -> bool {
         self.protocol == Protocol::SaslSsl
             && self.settings.get(keys::SSL_CLIENT_AUTH) != "none"
@@ -98,7 +100,7 @@ impl<'a> Protection<'a> {
         }
     }
 
-    fn tls(&self) -> Result<TlsSettings, ProtectionError> {
+    fn tls(&self) -> Result<TlsSettings, ListenerSecurityError> {
         let settings = &self.settings;
         let keystore = |text| self.pem(keys::SSL_KEYSTORE_TYPE, keys::SSL_KEYSTORE_LOCATION, text);
         Ok(TlsSettings {
@@ -121,30 +123,31 @@ impl<'a> Protection<'a> {
         format: Key<String>,
         file: Key<Option<String>>,
         text: Key<Option<String>>,
-    ) -> Result<Option<Pem>, ProtectionError> {
+    ) -> Result<Option<Pem>, ListenerSecurityError> {
         let own = self.prefixed.of(self.name, None);
         // A listener's own store replaces the node's, in whichever form that is given.
         let yields = |key: Key<_>, other: Key<_>| own.contains_key(other.name()) && !own.contains_key(key.name());
         let get = |key: Key<Option<String>>, other| self.settings.get(key).filter(|_| !yields(key, other));
         let pem = match (get(file, text), get(text, file)) {
-            (Some(_), Some(_)) => return Err(ProtectionError::Both(file.name(), text.name())),
+            (Some(_), Some(_)) => return Err(ListenerSecurityError::Both(file.name(), text.name())),
             (Some(path), None) => Pem::File(path.into()),
             (None, Some(value)) => Pem::Text(text.name(), value.into()),
             (None, None) => return Ok(None),
         };
         match self.settings.get(format) {
             found if found.eq_ignore_ascii_case("PEM") => Ok(Some(pem)),
-            found => Err(ProtectionError::StoreType(format.name(), found)),
+            found => Err(ListenerSecurityError::StoreType(format.name(), found)),
         }
     }
 
-    fn logins(&self, own: Option<&Login>) -> Result<Logins, ProtectionError> {
-        let (mechanisms, mut passwords) = (self.mechanisms()?, BTreeMap::new());
+    fn logins(&self, own: Option<&Login>) -> Result<Logins, ListenerSecurityError> {
+        let mechanisms = self.mechanisms()?;
+        let mut passwords = BTreeMap::new();
         let mut lifetime = None;
         for &mechanism in &mechanisms {
             let module = self.module(mechanism)?;
             if mechanism == Mechanism::Plain {
-                let module = module.ok_or_else(|| ProtectionError::NoUsers(self.jaas_setting(mechanism)))?;
+                let module = module.ok_or_else(|| ListenerSecurityError::NoUsers(self.jaas_setting(mechanism)))?;
                 passwords.extend(module.users().map(|(user, text)| (user.to_owned(), Password::new(text.clone()))));
             }
             // If the mechanisms differ in this, the shortest counts for all.
@@ -156,7 +159,7 @@ impl<'a> Protection<'a> {
         Ok(Logins { mechanisms, passwords, own, lifetime })
     }
 
-    fn own_login(&self, chosen: Key<Option<String>>) -> Result<Login, ProtectionError> {
+    fn own_login(&self, chosen: Key<Option<String>>) -> Result<Login, ListenerSecurityError> {
         let candidates = match self.settings.get(chosen) {
             Some(name) => vec![mechanism(chosen.name(), name)?],
             None => self.mechanisms()?,
@@ -166,11 +169,11 @@ impl<'a> Protection<'a> {
                 return Ok(Login { mechanism, user: user.to_owned(), password: password.clone() });
             }
         }
-        Err(ProtectionError::NoLogin(self.jaas_setting(candidates[0])))
+        Err(ListenerSecurityError::NoLogin(self.jaas_setting(candidates[0])))
     }
 
-    /// It is never empty.
-    fn mechanisms(&self) -> Result<Vec<Mechanism>, ProtectionError> {
+    /// Returns the enabled SASL mechanisms. There is at least one.
+    fn mechanisms(&self) -> Result<Vec<Mechanism>, ListenerSecurityError> {
         let named = self.settings.get(keys::SASL_ENABLED_MECHANISMS).into_iter();
         let named = named.map(|name| mechanism(keys::SASL_ENABLED_MECHANISMS.name(), name));
         let mut mechanisms = named.collect::<Result<Vec<_>, _>>()?;
@@ -179,12 +182,14 @@ impl<'a> Protection<'a> {
                 mechanisms.extend(self.module(mechanism)?.map(|_| mechanism));
             }
         }
-        if mechanisms.is_empty() { Err(ProtectionError::NoMechanism) } else { Ok(mechanisms) }
+        if mechanisms.is_empty() { Err(ListenerSecurityError::NoMechanism) } else { Ok(mechanisms) }
     }
 
-    /// The first of: the mechanism's entry, the listener's, the node's, and the two sections of the JAAS file.
-    fn module(&self, mechanism: Mechanism) -> Result<Option<Module>, ProtectionError> {
-        let parse = |text: &String| jaas::parse_entry(text).map_err(|error| ProtectionError::Jaas(mechanism, error));
+    /// Returns the mechanism's login module. The order of precedence is the mechanism's entry, the listener's, the
+    /// node's, and the two sections of the JAAS file.
+    fn module(&self, mechanism: Mechanism) -> Result<Option<Module>, ListenerSecurityError> {
+        let parse =
+            |text: &String| jaas::parse_entry(text).map_err(|error| ListenerSecurityError::Jaas(mechanism, error));
         let own = self.prefixed.of(self.name, Some(mechanism)).remove(keys::SASL_JAAS_CONFIG.name());
         let section = |name: &str| self.jaas_file.get(name).cloned();
         let modules = match own.clone().or_else(|| self.settings.get(keys::SASL_JAAS_CONFIG)) {
@@ -196,7 +201,7 @@ impl<'a> Protection<'a> {
         };
         // Another class may do checks of its own, which would be skipped.
         if modules.iter().any(|module| !module.is_plain() && !module.is_scram()) {
-            return Err(ProtectionError::Module(mechanism));
+            return Err(ListenerSecurityError::Module(mechanism));
         }
         Ok(modules.into_iter().find(|module| own.is_some() || module.is_plain() == (mechanism == Mechanism::Plain)))
     }
@@ -206,8 +211,8 @@ impl<'a> Protection<'a> {
     }
 }
 
-fn mechanism(setting: &'static str, name: String) -> Result<Mechanism, ProtectionError> {
-    Mechanism::named(&name).ok_or(ProtectionError::Mechanism(setting, name))
+fn mechanism(setting: &'static str, name: String) -> Result<Mechanism, ListenerSecurityError> {
+    Mechanism::named(&name).ok_or(ListenerSecurityError::Mechanism(setting, name))
 }
 
 fn class(mechanism: Mechanism) -> &'static str {

@@ -1,4 +1,4 @@
-//! The names that are not in the settings table: those that must stop the node, those that are harmless, and slips.
+//! Classifies the keys that are not in the settings table: those that must stop the node, harmless ones, and typos.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ const NO_PROVIDERS: &str = "asks for placeholders to be filled in, which Highwat
     give those settings in environment variables instead";
 const NO_CLASSES: &str = "names a Java class, which Highwater cannot run; remove it to run without that protection";
 
-/// To run without these would be to run a different cluster, or a less protected one, than was asked for.
+/// Ignoring these keys would give a different or less secure cluster than the one that was configured.
 const REFUSED: &[(&str, &str)] = &[
     ("zookeeper.connect", NO_ZOOKEEPER),
     ("*ssl.keystore.filename", NO_STORES),
@@ -31,13 +31,13 @@ const REFUSED: &[(&str, &str)] = &[
     ("security.providers", NO_CLASSES),
 ];
 
-/// Naming these asks for nothing but what happens anyway.
+/// These classes only select the behaviour that applies anyway.
 const DEFAULT_CLASSES: &[&str] = &[
     "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder",
     "org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler",
 ];
 
-/// Patterns, with spaces between them.
+/// The patterns of ignored keys, separated by spaces.
 const IGNORED: &[&str] = &[
     // Java, and the scripts of the images.
     "*opts jmx.* *log4j* gc.log.* debug version home dist enable.kraft kraft.* confluent.* rest.* volume.dir *.folder",
@@ -61,12 +61,14 @@ const IGNORED: &[&str] = &[
     "ssl.* sasl.* listener.name.* security.protocol delegation.token.*",
 ];
 
-/// The valid settings among `given`: the node's, and single listeners'. The rest become notes, or stop the node.
-pub(super) fn sort_out(
+/// Returns the valid settings among `given`, for the node and for single listeners. The rest become notes, or stop the
+/// node.
+pub(super) fn classify(
     given: &BTreeMap<String, Entry>,
     notes: &mut Vec<Note>,
 ) -> Result<(Overrides, Prefixed), ConfigError> {
-    let (mut known, mut for_listeners) = (Overrides::new(), Prefixed::default());
+    let mut known = Overrides::new();
+    let mut for_listeners = Prefixed::default();
     let mut ignored = Vec::new();
     for (name, Entry { value, origin }) in given {
         if let Some(advice) = refusal(name, value) {
@@ -103,8 +105,8 @@ fn refusal(name: &str, value: &str) -> Option<&'static str> {
 }
 
 fn is_ignored(name: &str) -> bool {
-    // A slip in a setting that matters must not hide behind a pattern.
-    let is_slip = || {
+    // A typo in a real setting must not be hidden by a pattern.
+    let is_typo = || {
         let close = |known: &str, name: &str| {
             known.len().abs_diff(name.len()) <= 2 && strsim::damerau_levenshtein(known, name) <= 2
         };
@@ -112,10 +114,10 @@ fn is_ignored(name: &str) -> bool {
             || name.match_indices('.').map(|(at, _)| &name[at + 1..]).filter(|_| name.starts_with("listener."));
         keys::ALL.iter().any(|row| close(row.name, name) || row.for_listener && endings().any(|it| close(row.name, it)))
     };
-    IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name)) && !is_slip()
+    IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name)) && !is_typo()
 }
 
-/// A `*` stands for any text.
+/// Matches a name against a pattern, in which `*` stands for any text.
 fn matches(pattern: &str, name: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == name,
