@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::process::ExitCode;
 
-use highwater_lab::internal::{Door, LESSONS, LineError, Run, Scenario, Server};
+use highwater_lab::internal::{BoundPort, LESSONS, LineError, Run, Scenario, Server};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::failure::CommandError;
@@ -95,7 +95,7 @@ fn load(source: &str) -> Result<Scenario, Error> {
 async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(), Error> {
     say(if scenario.title.is_empty() { source } else { &scenario.title });
     let cluster = scenario.builder().program(std::env::current_exe()?).start().await?;
-    let server = Server::start(cluster, Door::open(0)?)?;
+    let server = Server::start(cluster, BoundPort::open(0)?)?;
     if is_stepped {
         say(&format!(
             "Watch it at http://{}, or connect to {}",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use highwater_lab::Cluster;
-use highwater_lab::internal::{Door, Server};
+use highwater_lab::internal::{BoundPort, Server};
 
 use crate::local::{Error, Shape, Signals, say};
 
@@ -44,14 +44,14 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         builder = builder.first_port(arguments.port);
     }
     let builder = arguments.shape.apply(builder)?;
-    let door = open_door(&arguments)?;
+    let bound_port = bind_lab_port(&arguments)?;
     let cluster = tokio::select! {
         started = builder.start() => started?,
         () = signals.next() => return Ok(ExitCode::FAILURE),
     };
     // `cargo run` leaves the program outside the PATH, so the hints name it as it was called.
     let command = std::env::args_os().next().map_or("highwater".into(), PathBuf::from).display().to_string();
-    let server = Server::start(cluster, door)?;
+    let server = Server::start(cluster, bound_port)?;
     let is_default = server.address() == format!("localhost:{DEFAULT_LAB_PORT}");
     let lab = if is_default { String::new() } else { format!(" --lab {}", server.address()) };
     say(&welcome(&server, &command, &lab, &arguments));
@@ -74,16 +74,16 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 }
 
 /// Only a port that was asked for is worth failing over.
-fn open_door(arguments: &Arguments) -> Result<Door, Error> {
-    let usual = || (arguments.port == DEFAULT_PORT).then(|| Door::open(DEFAULT_LAB_PORT).ok()).flatten();
+fn bind_lab_port(arguments: &Arguments) -> Result<BoundPort, Error> {
+    let usual = || (arguments.port == DEFAULT_PORT).then(|| BoundPort::open(DEFAULT_LAB_PORT).ok()).flatten();
     match arguments.lab_port {
-        Some(port) => Door::open(port).map_err(|error| match error {
+        Some(port) => BoundPort::open(port).map_err(|error| match error {
             highwater_lab::Error::PortInUse(_) => {
                 io::Error::other(format!("the port {port} is in use; choose another --lab-port")).into()
             }
             other => other.into(),
         }),
-        None => Ok(usual().map_or_else(|| Door::open(0), Ok)?),
+        None => Ok(usual().map_or_else(|| BoundPort::open(0), Ok)?),
     }
 }
 

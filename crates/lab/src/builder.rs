@@ -1,10 +1,10 @@
-//! Choosing a cluster's shape, and writing its nodes' configurations.
+//! Configures a local cluster, and writes its nodes' configurations.
 
 use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
-use crate::home::Home;
+use crate::cluster_dir::ClusterDir;
 use crate::network::{Caller, Network};
 use crate::ports::Port;
 use crate::{Cluster, Error, Node, Role};
@@ -13,7 +13,7 @@ pub(crate) const FIRST_CONTROLLER: i32 = 101;
 pub(crate) const MAX_BROKERS: usize = 100;
 pub(crate) const MAX_CONTROLLERS: usize = 9;
 const PROTOCOLS: &str = "PLAINTEXT:PLAINTEXT,REPLICATION:PLAINTEXT,CONTROLLER:PLAINTEXT";
-/// What tells the nodes apart, and how they find each other.
+/// The settings that the lab sets itself, because they identify the nodes and their addresses.
 const RESERVED: [&str; 12] = [
     "node.id",
     "broker.id",
@@ -47,17 +47,18 @@ impl Builder {
         Self { program: None, brokers: 3, controllers: 3, directory: None, first_port: None, settings: BTreeMap::new() }
     }
 
-    /// The `highwater` program. By default it is what the variable `HIGHWATER` names, or else the one on the `PATH`.
+    /// Sets the `highwater` program. By default it is what the variable `HIGHWATER` names, or else the one on the
+    /// `PATH`.
     pub fn program(self, path: impl Into<PathBuf>) -> Self {
         Self { program: Some(path.into()), ..self }
     }
 
-    /// The number of brokers, from 1 to 100.
+    /// Sets the number of brokers, from 1 to 100.
     pub fn brokers(self, brokers: usize) -> Self {
         Self { brokers, ..self }
     }
 
-    /// The number of controllers, from 1 to 9. It cannot change once the directory has data.
+    /// Sets the number of controllers, from 1 to 9. It cannot change once the directory has data.
     pub fn controllers(self, controllers: usize) -> Self {
         Self { controllers, ..self }
     }
@@ -88,8 +89,8 @@ impl Builder {
         let brokers = (1..).take(self.brokers).map(|id| (Role::Broker, id));
         let controllers = (FIRST_CONTROLLER..).take(self.controllers).map(|id| (Role::Controller, id));
         let members: Vec<_> = brokers.chain(controllers).collect();
-        let home = Home::open(self.directory.as_deref(), &members)?;
-        self.check_quorum(&home)?;
+        let cluster_dir = ClusterDir::open(self.directory.as_deref(), &members)?;
+        self.check_quorum(&cluster_dir)?;
         let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
         let program = program.unwrap_or_else(|| "highwater".into());
 
@@ -101,18 +102,18 @@ impl Builder {
         let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
         let mut nodes = Vec::new();
         let mut add = |role, id, port| {
-            nodes.push(Node::new(id, role, program.clone(), home.folder(role, id), port)?);
+            nodes.push(Node::new(id, role, program.clone(), cluster_dir.folder(role, id), port)?);
             Ok::<_, Error>(())
         };
         (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
         (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
         let network = Network::start()?;
-        members.iter().try_for_each(|&(role, id)| home.claim(role, id))?;
+        members.iter().try_for_each(|&(role, id)| cluster_dir.claim(role, id))?;
         for node in &nodes {
             node.configure(&self.configuration(node, &nodes, &network)?)?;
         }
 
-        let cluster = Cluster::new(nodes, network, home);
+        let cluster = Cluster::new(nodes, network, cluster_dir);
         cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
         cluster.ready().await?;
         Ok(cluster)
@@ -134,21 +135,22 @@ impl Builder {
         Err(Error::Invalid(problem))
     }
 
-    /// Other voters than before could outvote the ones that hold the cluster's metadata.
-    fn check_quorum(&self, home: &Home) -> Result<(), Error> {
+    /// Refuses a changed set of voters, because new ones could outvote those that hold the cluster's metadata.
+    fn check_quorum(&self, cluster_dir: &ClusterDir) -> Result<(), Error> {
         let ids = (FIRST_CONTROLLER..).take(MAX_CONTROLLERS);
-        let earlier = ids.filter(|&id| home.folder(Role::Controller, id).exists()).last();
+        let earlier = ids.filter(|&id| cluster_dir.folder(Role::Controller, id).exists()).last();
         match earlier.map(|id| (id - FIRST_CONTROLLER + 1) as usize) {
             Some(earlier) if earlier != self.controllers => Err(Error::Invalid(format!(
                 "the number of controllers of the cluster in {} is {earlier}, and cannot change; \
                  keep it, or choose another data directory",
-                home.path.display()
+                cluster_dir.path.display()
             ))),
             _ => Ok(()),
         }
     }
 
-    /// Opens the relays at which the node finds the controllers, and at which its followers find it.
+    /// Returns a node's settings. This opens the relays through which it reaches the controllers and its followers
+    /// reach it.
     fn configuration(&self, node: &Node, all: &[Node], network: &Network) -> Result<BTreeMap<String, String>, Error> {
         let mut voters = Vec::new();
         for voter in all.iter().filter(|other| other.role() == Role::Controller) {
@@ -186,7 +188,7 @@ impl Builder {
     }
 }
 
-/// Finds the mistakes that show without a look at the directory or the ports.
+/// Validates the builder, without looking at the directory or the ports.
 pub fn check_shape(builder: &Builder) -> Result<(), Error> {
     builder.validate()
 }

@@ -1,7 +1,8 @@
-//! Random faults under the checker, within what the cluster promises to survive.
+//! Injects random faults while the checker runs, within what the cluster promises to survive.
 //!
-//! A round is up to three faults, a while to suffer them, and the mending of all. At most one node in a round loses
-//! or damages data, and only while every replica is complete and sound. The seed fixes the rounds, and not the nodes' timing.
+//! A round applies up to three faults, waits for a while, and then heals them all. At most one node in a round loses or
+//! damages data, and only while every replica is complete and intact. The seed determines the rounds, but not the
+//! nodes' timing.
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
@@ -21,9 +22,9 @@ use crate::{Applied, Cluster, Error, Node, Role, Verdict, probe};
 /// The kinds of fault that a run can draw.
 pub const KINDS: [&str; 9] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe", "corrupt"];
 const TOPIC: &str = "chaos";
-/// Small, so that faults meet rolls and checkpoints too.
+/// Segments are small, so that faults also hit rolls and checkpoints.
 const SEGMENT_BYTES: u32 = 256 << 10;
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(90);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
@@ -53,7 +54,8 @@ struct Pool {
 }
 
 impl Chaos {
-    /// Applies faults until `end`, and then mends the cluster and judges it. `tell` hears of each step.
+    /// Applies faults until `end`, then heals the cluster and returns the checker's verdict. `tell` is called for each
+    /// step.
     pub async fn run(
         &self,
         cluster: &Cluster,
@@ -66,8 +68,9 @@ impl Chaos {
         let checker = cluster.checker(TOPIC).acks(self.acks).rate(self.rate).start().await?;
         let ids = |role| cluster.with_role(role).map(Node::id).collect();
         let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
-        let (mut random, mut end) = (Rng::with_seed(self.seed), pin!(end.fuse()));
-        // The replicas that were damaged, until their files are sound again.
+        let mut random = Rng::with_seed(self.seed);
+        let mut end = pin!(end.fuse());
+        // These are the replicas that were damaged and have not been repaired yet.
         let mut damaged = Vec::new();
         while !end.is_terminated() {
             let round = self.draw(&pool, &mut random);
@@ -84,7 +87,7 @@ impl Chaos {
                     Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
                     Err(error) => return Err(error),
                 }
-                if !suffer(cluster, *pause, end.as_mut()).await? {
+                if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
                     break;
                 }
             }
@@ -95,7 +98,7 @@ impl Chaos {
             if round.recovers {
                 recover(cluster, &mut damaged).await?;
             }
-            suffer(cluster, round.rest, end.as_mut()).await?;
+            wait_under_faults(cluster, round.rest, end.as_mut()).await?;
         }
         recover(cluster, &mut damaged).await?;
         checker.wait_for(self.partitions as usize).await?;
@@ -104,7 +107,8 @@ impl Chaos {
 
     fn draw(&self, pool: &Pool, random: &mut Rng) -> Round {
         let millis = |random: &mut Rng, range| Duration::from_millis(random.u64(range));
-        let (mut faults, mut loses_data) = (Vec::new(), false);
+        let mut faults = Vec::new();
+        let mut loses_data = false;
         let count = [1, 1, 2, 2, 3][random.usize(..5)];
         for index in 0..count {
             let mut kind = self.kinds[random.usize(..self.kinds.len())].as_str();
@@ -135,13 +139,13 @@ impl Chaos {
             if kind == "slow" {
                 fault += &format!(" --delay {}ms", random.u32(2..80) * 25);
             }
-            // The longest outlast a broker's session, and the lag limit.
+            // The longest pauses exceed the broker session timeout and the replica lag limit.
             faults.push((fault, if index + 1 == count { millis(random, 200..7000) } else { millis(random, 0..1200) }));
         }
         Round { faults, loses_data, recovers: random.u8(..3) > 0, rest: millis(random, 100..1200) }
     }
 
-    /// A broker and a partition. Leaders are favoured, since their damage is what a consumer could get.
+    /// Draws a broker and a partition. Leaders are favoured, because their damage could reach a consumer.
     fn draw_replica(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
         let partition = format!("{TOPIC}/{}", random.i32(0..self.partitions));
         if by_role && random.u8(..3) > 0 {
@@ -150,7 +154,7 @@ impl Chaos {
         format!("{} {partition}", pool.brokers[random.usize(..pool.brokers.len())])
     }
 
-    /// After a round's first fault, a role may have no holder for as long as the round lasts.
+    /// Draws a target. After a round's first fault, a role may have no holder for the rest of the round.
     fn draw_target(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
         let any = |ids: &[i32], random: &mut Rng| ids[random.usize(..ids.len())].to_string();
         match (random.u8(..10), by_role) {
@@ -169,8 +173,8 @@ fn damaged_replicas(fault: &str, applied: &Applied) -> Vec<(i32, TopicPartition)
     }
 }
 
-/// Returns false once the run is to end. A node that ends by itself is a finding.
-async fn suffer(
+/// Waits while the faults are in effect. Returns false once the run is to end. A node that exits by itself is an error.
+async fn wait_under_faults(
     cluster: &Cluster,
     time: Duration,
     end: Pin<&mut impl FusedFuture<Output = ()>>,
@@ -188,13 +192,13 @@ async fn suffer(
 
 /// Waits until every replica is repaired and in sync, and every controller has all that is committed.
 async fn recover(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -> Result<(), Error> {
-    let deadline = Instant::now() + RECOVERY_PATIENCE;
+    let deadline = Instant::now() + RECOVERY_TIMEOUT;
     while let Some(obstacle) = obstacle(cluster, damaged).await {
-        if let Some(exit) = cluster.unasked_exit() {
+        if let Some(exit) = cluster.unexpected_exit() {
             return Err(Error::Exited(exit));
         }
         if Instant::now() > deadline {
-            let waited = RECOVERY_PATIENCE.as_secs();
+            let waited = RECOVERY_TIMEOUT.as_secs();
             return Err(Error::Unavailable(format!("{waited} s after the last fault was mended, {obstacle}")));
         }
         sleep(POLL_INTERVAL).await;
@@ -227,7 +231,7 @@ async fn obstacle(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -
     if let Some(voter) = quorum.current_voters.iter().find(|voter| voter.log_end_offset < quorum.high_watermark) {
         return Some(format!("controller {} is behind", voter.replica_id.0));
     }
-    // The active controller remembers a wiped one as it was.
+    // The active controller still reports a wiped voter's old position, so each voter is asked directly.
     for node in cluster.with_role(Role::Controller) {
         let ready = timeout(probe::TIMEOUT, crate::http::send(&node.http_address(), "GET", "/health/ready", "")).await;
         if !matches!(ready, Ok(Ok((200, _)))) {

@@ -1,4 +1,4 @@
-//! A running cluster, and what can be done to its nodes.
+//! A running cluster, and the operations on its nodes.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,25 +8,25 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::home::Home;
+use crate::cluster_dir::ClusterDir;
 use crate::network::Network;
 use crate::{Builder, Error, Exit, Node, Role, probe};
 
-/// Long enough to recover large logs on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// This is long enough to recover large logs on a busy machine.
+const WAIT_LIMIT: Duration = Duration::from_secs(120);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// For a watch that lasts as long as the cluster does.
+/// The polling interval of a watch that lasts as long as the cluster.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A cluster of child processes on loopback. Dropping it kills them, and deletes its directory if that is temporary.
 /// They also end if this process is killed.
 #[derive(Debug)]
 pub struct Cluster {
-    // In this order, the processes are gone before their directory is given up.
+    // Fields drop in order, so the processes are gone before their directory is released.
     nodes: Vec<Node>,
     pub(crate) network: Network,
-    home: Home,
+    cluster_dir: ClusterDir,
     /// The groups that a coordinator has described, since one that is paused cannot be asked again.
     pub(crate) seen_groups: Mutex<BTreeSet<String>>,
 }
@@ -37,33 +37,33 @@ impl Cluster {
         Builder::new()
     }
 
-    /// Every broker's address, as a client's `bootstrap.servers`.
+    /// Returns every broker's address, as a client's `bootstrap.servers`.
     pub fn bootstrap_servers(&self) -> String {
         self.with_role(Role::Broker).map(Node::address).collect::<Vec<_>>().join(",")
     }
 
-    /// The brokers and then the controllers, by id.
+    /// Returns the brokers and then the controllers, by id.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
 
-    /// The node with this id.
+    /// Returns the node with this id.
     pub fn node(&self, id: i32) -> Result<&Node, Error> {
         self.nodes.iter().find(|node| node.id() == id).ok_or(Error::UnknownNode(id))
     }
 
-    /// The directory that holds every node's files.
+    /// Returns the directory that holds every node's files.
     pub fn directory(&self) -> &Path {
-        &self.home.path
+        &self.cluster_dir.path
     }
 
     /// Waits until each broker that runs and is not paused shows all those brokers to its clients. It fails if a node
     /// has ended by itself, and after two minutes.
     pub async fn ready(&self) -> Result<(), Error> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_LIMIT;
         loop {
             let laggard = self.first_unready().await;
-            if let Some(exit) = self.unasked_exit() {
+            if let Some(exit) = self.unexpected_exit() {
                 return Err(Error::Exited(exit));
             }
             match laggard {
@@ -103,10 +103,11 @@ impl Cluster {
         self.node(id)?.signal(Signal::CONT)
     }
 
-    /// Waits for a node to end in any way but through this value. Each end is told once. This is cancel-safe.
+    /// Waits for a node to exit unexpectedly, meaning not through this value. Each exit is reported once. This is
+    /// cancel-safe.
     pub async fn exited(&self) -> Exit {
         loop {
-            if let Some(exit) = self.unasked_exit() {
+            if let Some(exit) = self.unexpected_exit() {
                 return exit;
             }
             sleep(WATCH_INTERVAL).await;
@@ -132,20 +133,20 @@ impl Cluster {
         outcome
     }
 
-    pub(crate) fn new(nodes: Vec<Node>, network: Network, home: Home) -> Self {
-        Self { nodes, network, home, seen_groups: Mutex::default() }
+    pub(crate) fn new(nodes: Vec<Node>, network: Network, cluster_dir: ClusterDir) -> Self {
+        Self { nodes, network, cluster_dir, seen_groups: Mutex::default() }
     }
 
-    /// What dropping it does to the nodes.
-    pub(crate) fn abandon(&self) {
-        self.nodes.iter().for_each(Node::abandon);
+    /// Kills the nodes, as dropping the cluster does.
+    pub(crate) fn kill_now(&self) {
+        self.nodes.iter().for_each(Node::kill_now);
     }
 
     pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(move |node| node.role() == role)
     }
 
-    pub(crate) fn unasked_exit(&self) -> Option<Exit> {
+    pub(crate) fn unexpected_exit(&self) -> Option<Exit> {
         self.nodes.iter().find_map(|node| node.take_exit(false))
     }
 
@@ -176,9 +177,10 @@ async fn stopped(node: &Node) -> Result<(), Error> {
     }
 }
 
-/// `None` if another caller saw the end first.
+/// Returns `None` if another caller saw the end first.
 pub(crate) async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
-    let (deadline, pid) = (Instant::now() + PATIENCE, node.pid());
+    let deadline = Instant::now() + WAIT_LIMIT;
+    let pid = node.pid();
     while pid.is_some() && node.pid() == pid {
         if Instant::now() > deadline {
             return Err(timed_out(node, "stop"));
@@ -189,5 +191,5 @@ pub(crate) async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
 }
 
 fn timed_out(node: &Node, action: &'static str) -> Error {
-    Error::TimedOut { node: node.id(), action, waited: PATIENCE, log: node.log_file() }
+    Error::TimedOut { node: node.id(), action, waited: WAIT_LIMIT, log: node.log_file() }
 }

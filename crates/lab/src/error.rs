@@ -1,4 +1,4 @@
-//! What can go wrong with a local cluster.
+//! The errors of a local cluster.
 
 use std::io;
 use std::path::PathBuf;

@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 
 const MAX_RESPONSE_BYTES: u64 = 1 << 20;
 
-/// Returns the status and the body. With HTTP/1.0, that is never chunked.
+/// Sends a request, and returns the status and the body. With HTTP/1.0, the body is never chunked.
 pub async fn send(address: &str, method: &str, path: &str, json: &str) -> io::Result<(u16, String)> {
     let mut socket = TcpStream::connect(address).await?;
     let headers = format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());

@@ -21,9 +21,9 @@ mod builder;
 mod chaos;
 mod checker;
 mod cluster;
+mod cluster_dir;
 mod error;
 mod fault;
-mod home;
 mod http;
 mod network;
 mod node;
@@ -33,7 +33,7 @@ mod probe;
 mod scenario;
 #[allow(missing_docs)]
 mod server;
-mod words;
+mod values;
 
 pub use builder::Builder;
 pub use checker::{Checker, CheckerBuilder, Divergence, Finding, Verdict};
@@ -43,7 +43,7 @@ pub use fault::Applied;
 pub use highwater_client::producer::Acks;
 pub use node::{Exit, Node, Role};
 
-/// What the `highwater` command is made of. It may change in any release.
+/// The parts that only the `highwater` command uses. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::builder::check_shape;
@@ -51,6 +51,6 @@ pub mod internal {
     pub use crate::fault::check_fault;
     pub use crate::http::send;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};
-    pub use crate::server::{Door, Server};
-    pub use crate::words::parse_duration;
+    pub use crate::server::{BoundPort, Server};
+    pub use crate::values::parse_duration;
 }

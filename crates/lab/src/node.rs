@@ -18,9 +18,9 @@ use crate::ports::Port;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// It holds partitions and serves clients.
+    /// A broker holds partitions and serves clients.
     Broker,
-    /// It is a voter in the quorum that keeps the metadata.
+    /// A controller is a voter in the quorum that keeps the metadata.
     Controller,
 }
 
@@ -47,65 +47,66 @@ pub struct Exit {
     last_line: String,
 }
 
-/// A process that runs, or whose end nobody has been told of yet.
+/// A process that is running, or whose exit has not been reported yet.
 #[derive(Debug)]
 struct Process {
     child: Child,
     paused: bool,
-    /// A caller is ending it, and waits for that.
-    doomed: bool,
-    /// Keeps alive the thread that started it.
+    /// Whether a caller is ending the process, and waits for its exit.
+    exit_expected: bool,
+    /// This keeps alive the thread that spawned the process.
     _parent: mpsc::Sender<()>,
 }
 
 impl Node {
-    /// Its `node.id`.
+    /// Returns the node's `node.id`.
     pub fn id(&self) -> i32 {
         self.id
     }
 
-    /// What it does.
+    /// Returns the node's role.
     pub fn role(&self) -> Role {
         self.role
     }
 
-    /// The `host:port` at which a broker serves clients, and a controller the other nodes.
+    /// Returns the `host:port` at which a broker serves clients, and a controller the other nodes.
     pub fn address(&self) -> String {
         format!("localhost:{}", self.port.number)
     }
 
-    /// The `host:port` of its health checks and metrics.
+    /// Returns the `host:port` of its health checks and metrics.
     pub fn http_address(&self) -> String {
         format!("localhost:{}", self.http_port.number)
     }
 
-    /// The id of its process, unless that has ended.
+    /// Returns the id of its process, unless that has ended.
     pub fn pid(&self) -> Option<u32> {
         self.process().as_mut().and_then(|process| process.is_alive().then(|| process.child.id()))
     }
 
-    /// Whether its process is frozen by [`Cluster::pause`](crate::Cluster::pause).
+    /// Returns whether its process is frozen by [`Cluster::pause`](crate::Cluster::pause).
     pub fn is_paused(&self) -> bool {
         self.process().as_mut().is_some_and(|process| process.paused && process.is_alive())
     }
 
-    /// Its `log.dirs`.
+    /// Returns the node's `log.dirs`.
     pub fn data_directory(&self) -> PathBuf {
         self.folder.join("data")
     }
 
-    /// Its `server.properties`, which is written anew when a cluster starts.
+    /// Returns the node's `server.properties`, which is rewritten when a cluster starts.
     pub fn config_file(&self) -> PathBuf {
         self.folder.join("server.properties")
     }
 
-    /// The file with the output of all its runs.
+    /// Returns the file with the output of all its runs.
     pub fn log_file(&self) -> PathBuf {
         self.folder.join("output.log")
     }
 
     pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port) -> Result<Self, Error> {
-        let (http_port, replication_port) = (Port::free()?, (role == Role::Broker).then(Port::free).transpose()?);
+        let http_port = Port::free()?;
+        let replication_port = (role == Role::Broker).then(Port::free).transpose()?;
         Ok(Self { id, role, program, folder, port, http_port, replication_port, process: Mutex::new(None) })
     }
 
@@ -118,7 +119,7 @@ impl Node {
     }
 
     /// Kills its process, and waits for that.
-    pub(crate) fn abandon(&self) {
+    pub(crate) fn kill_now(&self) {
         *self.process() = None;
     }
 
@@ -172,12 +173,12 @@ impl Node {
         match signal {
             Signal::STOP => process.paused = true,
             Signal::CONT => process.paused = false,
-            _ => process.doomed = true,
+            _ => process.exit_expected = true,
         }
         Ok(())
     }
 
-    /// Changes its files while it has no process, and lets none start meanwhile.
+    /// Changes the node's files while it has no process, and prevents a start meanwhile.
     pub(crate) fn with_files<T>(&self, change: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
         let mut process = self.process();
         if process.as_mut().is_some_and(Process::is_alive) {
@@ -187,15 +188,17 @@ impl Node {
         change(&data).map_err(Error::io(format!("change the files in {}", data.display())))
     }
 
-    /// Whether it was started and has been neither paused nor told to end.
+    /// Returns whether it was started and has been neither paused nor told to end.
     pub(crate) fn should_answer(&self) -> bool {
-        self.process().as_ref().is_some_and(|process| !process.paused && !process.doomed)
+        self.process().as_ref().is_some_and(|process| !process.paused && !process.exit_expected)
     }
 
-    /// The end of its process, once, if it has ended and was or was not `doomed` to.
-    pub(crate) fn take_exit(&self, doomed: bool) -> Option<Exit> {
+    /// Takes the exit of the node's process, if it has exited and `exit_expected` says rightly whether that was
+    /// requested.
+    pub(crate) fn take_exit(&self, exit_expected: bool) -> Option<Exit> {
         let mut process = self.process();
-        let status = process.as_mut().filter(|process| process.doomed == doomed)?.child.try_wait().ok()??;
+        let status =
+            process.as_mut().filter(|process| process.exit_expected == exit_expected)?.child.try_wait().ok()??;
         *process = None;
         Some(Exit { node: self.id, role: self.role, status, last_line: self.last_line().unwrap_or_default() })
     }
@@ -216,12 +219,12 @@ impl Node {
 }
 
 impl Exit {
-    /// The node's id.
+    /// Returns the node's id.
     pub fn node(&self) -> i32 {
         self.node
     }
 
-    /// How its process ended.
+    /// Returns how its process ended.
     pub fn status(&self) -> ExitStatus {
         self.status
     }
@@ -248,15 +251,15 @@ impl fmt::Display for Role {
 }
 
 impl Process {
-    /// On Linux a paused node is woken when its parent ends, and its parent is the thread that started it. The
-    /// caller's thread may end at any time, so each node gets one that lasts as long as it does.
+    /// Spawns the process from a dedicated thread. On Linux, a paused node is woken when its parent thread ends. The
+    /// caller's thread may end at any time, so each node gets a thread that lives as long as the process.
     fn start(mut command: Command) -> io::Result<Self> {
         let ((started, child), (_parent, ended)) = (mpsc::channel(), mpsc::channel());
         thread::Builder::new().name("node-parent".into()).spawn(move || {
             let _ = started.send(command.spawn());
             let _ = ended.recv();
         })?;
-        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, doomed: false, _parent })
+        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, exit_expected: false, _parent })
     }
 
     fn is_alive(&mut self) -> bool {

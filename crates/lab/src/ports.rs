@@ -1,4 +1,4 @@
-//! Ports that stay a node's own while it is down.
+//! Ports that stay reserved for a node while it is down.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::Error;
 
-/// Below the ranges from which systems draw the ports of outgoing connections.
+/// This range is below the ephemeral ports of outgoing connections.
 const FREE_RANGE: Range<u16> = 10_000..19_000;
 const ATTEMPTS: usize = 1000;
 
@@ -34,7 +34,7 @@ impl Port {
         claimed.map_err(Error::io("find a free port"))
     }
 
-    /// A listening socket keeps others away by itself, so this ends the claim.
+    /// Listens on the port. The listening socket reserves the port by itself, so this releases the UDP claim.
     pub fn listen(self) -> Result<TcpListener, Error> {
         let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, self.number));
         let bound = bound.and_then(|listener| listener.set_nonblocking(true).map(|()| listener));

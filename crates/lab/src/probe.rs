@@ -12,19 +12,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// For a broker that runs. One that is starting accepts connections and does not answer yet.
+/// The timeout for a running broker. A starting broker accepts connections, but does not answer yet.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(1);
 const CLIENT_ID: &str = "highwater-lab";
 const METADATA_VERSION: i16 = 4;
 const MAX_RESPONSE_BYTES: u32 = 256 << 20;
 
-/// Their ids, or `None` if there is no proper answer.
+/// Returns the ids of the brokers in a Metadata response, or `None` if there is no valid response.
 pub(crate) async fn listed_brokers(port: u16) -> Option<Vec<i32>> {
     let request = MetadataRequest::default().with_topics(Some(Vec::new()));
     Some(call(port, METADATA_VERSION, &request).await?.brokers.iter().map(|broker| broker.node_id.0).collect())
 }
 
-/// A question of the private API.
+/// Sends a query of the private API.
 pub(crate) async fn query(port: u16, query: Query) -> Option<Result<Answer, QueryError>> {
     let mut frame = BytesMut::new();
     private::encode_request(&mut frame, 0, CLIENT_ID, &query.into_json()).ok()?;

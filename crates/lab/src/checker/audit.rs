@@ -17,7 +17,7 @@ use super::verdict::{Divergence, Finding, Verdict};
 use crate::fault::replica_directory;
 use crate::{Cluster, Error, probe};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FETCH_VERSION: i16 = 11;
 const FETCH_BYTES: i32 = 4 << 20;
@@ -31,12 +31,15 @@ impl Ledger {
         Ok(self.audit_with_records(cluster).await?.0)
     }
 
-    /// Also returns the ledger's records that the log holds, in its order.
+    /// Audits the topic, and also returns the ledger's records that the log holds, in log order.
     ///
-    /// Waits for each partition to settle, since a record above the high watermark is neither readable nor lost.
+    /// This waits until each partition's whole log is committed, because a record above the high watermark is neither
+    /// readable nor lost.
     pub(super) async fn audit_with_records(&self, cluster: &Cluster) -> Result<(Verdict, Vec<Finding>), Error> {
-        let (writes, deadline) = (self.writes(), Instant::now() + PATIENCE);
-        let (mut stored, mut diverged) = (Vec::new(), Vec::new());
+        let writes = self.writes();
+        let deadline = Instant::now() + WAIT_LIMIT;
+        let mut stored = Vec::new();
+        let mut diverged = Vec::new();
         for index in 0..=writes.iter().map(|write| write.partition).max().unwrap_or(-1) {
             let partition = TopicPartition::new(self.topic.as_str(), index);
             loop {
@@ -59,7 +62,8 @@ impl Ledger {
     }
 
     async fn read_back(&self, cluster: &Cluster, evidence: &Evidence) -> Option<Vec<Finding>> {
-        let (mut found, partition) = (Vec::new(), evidence.report.index);
+        let mut found = Vec::new();
+        let partition = evidence.report.index;
         read(cluster, evidence, 0, |record| {
             let headers = record.headers.iter().map(|header| (&header.key[..], header.value.as_deref()));
             found.extend(self.recognize(headers, record.value.as_deref()).map(|write| Finding {
@@ -73,15 +77,18 @@ impl Ledger {
     }
 }
 
-/// Shows `visit` every record from `start` on that the leader gives a consumer. `None` if it cannot be read to the end.
+/// Calls `visit` for every record from `start` on that the leader serves. Returns `None` if the log cannot be read to
+/// the end.
 pub(crate) async fn read(
     cluster: &Cluster,
     evidence: &Evidence,
     start: i64,
     mut visit: impl FnMut(Record),
 ) -> Option<()> {
-    let (report, leader) = (&evidence.report, evidence.report.state.leader?);
-    let (port, replica) = (cluster.node(leader.0).ok()?.port(), evidence.replicas.get(&leader)?);
+    let report = &evidence.report;
+    let leader = evidence.report.state.leader?;
+    let port = cluster.node(leader.0).ok()?.port();
+    let replica = evidence.replicas.get(&leader)?;
     let mut next = replica.log_start.0.max(start);
     loop {
         let wanted = FetchPartition::default()
@@ -93,25 +100,28 @@ pub(crate) async fn read(
         let request = FetchRequest::default().with_topics(vec![topic]);
         let mut response = timeout(FETCH_TIMEOUT, probe::call(port, FETCH_VERSION, &request)).await.ok()??;
         let answer = response.responses.pop()?.partitions.pop().filter(|answer| answer.error_code == 0)?;
-        let (mut bytes, from) = (answer.records.unwrap_or_default(), next);
+        let mut bytes = answer.records.unwrap_or_default();
+        let from = next;
         while let Ok(batch) = Batch::parse(&bytes) {
             batch.verify_crc().ok()?;
-            let (size, after) = (batch.bytes().len(), batch.header().next_offset());
+            let size = batch.bytes().len();
+            let after = batch.header().next_offset();
             for record in records(&bytes.split_to(size), DEFAULT_MAX_DECOMPRESSED_BYTES).ok()? {
                 record.map(|record| (record.offset >= next).then(|| visit(record))).ok()?;
             }
             next = after;
         }
-        // Somebody else may go on writing for ever.
+        // Another producer may keep writing for ever.
         if next == from || next > replica.log_end.offset.0 {
             return (next >= replica.high_watermark.0).then_some(());
         }
     }
 }
 
-/// Whether the leader has committed its whole log, and every in-sync replica has answered.
+/// Returns whether the leader has committed its whole log, and every in-sync replica has answered.
 fn is_settled(evidence: &Evidence) -> bool {
-    let (state, end) = (&evidence.report.state, evidence.explain().high_watermark);
+    let state = &evidence.report.state;
+    let end = evidence.explain().high_watermark;
     let leader = state.leader.and_then(|id| evidence.replicas.get(&id));
     leader.is_some_and(|leader| Some(leader.log_end.offset) == end)
         && state.isr.iter().all(|id| evidence.replicas.contains_key(id))
@@ -126,7 +136,8 @@ async fn compare_replicas(
     let replicas = || state.isr.iter().filter_map(|id| evidence.replicas.get(id));
     let start = replicas().map(|replica| replica.log_start.0).max().unwrap_or(0);
     let end = evidence.explain().high_watermark.unwrap_or_default().0;
-    let (mut leaders, mut diverged) = (None, Vec::new());
+    let mut leaders = None;
+    let mut diverged = Vec::new();
     for id in state.leader.iter().chain(state.isr.iter().filter(|&&id| Some(id) != state.leader)) {
         let directory = replica_directory(cluster.node(id.0)?, partition);
         let read = spawn_blocking(move || fingerprints(&directory)).await.unwrap_or_else(|error| Err(error.into()));

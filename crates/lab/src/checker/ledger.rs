@@ -1,4 +1,4 @@
-//! The history of one topic's writes, and how a record tells which write it is.
+//! The history of the writes to one topic, and the mapping from a record to its write.
 
 use std::time::Instant;
 
@@ -23,9 +23,10 @@ impl Ledger {
         Self { topic: topic.to_owned(), tag, began: Instant::now(), writes: Mutex::default() }
     }
 
-    /// Notes a write before it is sent. Returns its number, and its record's value.
+    /// Records a write before it is sent. Returns its number, and its record's value.
     pub fn open(&self, writer: u32, partition: i32) -> (u64, String) {
-        let (mut writes, now) = (self.writes.lock(), self.began.elapsed());
+        let mut writes = self.writes.lock();
+        let now = self.began.elapsed();
         let number = writes.len() as u64;
         writes.push(Write { writer, partition, sent: now, ended: now, outcome: Outcome::Unknown });
         (number, format!("write {number}"))
@@ -33,14 +34,15 @@ impl Ledger {
 
     pub fn close(&self, number: u64, outcome: Outcome) {
         let write = &mut self.writes.lock()[number as usize];
-        (write.ended, write.outcome) = (self.began.elapsed(), outcome);
+        write.ended = self.began.elapsed();
+        write.outcome = outcome;
     }
 
     pub fn len(&self) -> usize {
         self.writes.lock().len()
     }
 
-    /// How many of the writes from number `first` on have been acknowledged.
+    /// Returns how many of the writes from number `first` on have been acknowledged.
     pub fn acknowledged_since(&self, first: usize) -> usize {
         self.writes.lock()[first..].iter().filter(|write| matches!(write.outcome, Outcome::Acknowledged(_))).count()
     }
@@ -49,7 +51,8 @@ impl Ledger {
         self.writes.lock().clone()
     }
 
-    /// The number of the write that a record claims to be, which may be [`UNREADABLE`]. `None` if it is another's.
+    /// Returns the number of the write that a record claims to be, which may be [`UNREADABLE`]. Returns `None` for
+    /// another producer's record.
     pub fn recognize<'a>(
         &self,
         mut headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,

@@ -1,4 +1,4 @@
-//! A producer that writes at a steady rate, and notes in a ledger what becomes of each write.
+//! A producer that writes at a steady rate, and records the outcome of each write in a ledger.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use super::verdict::Outcome;
 use crate::Error;
 
 const TICK: Duration = Duration::from_millis(10);
-/// Short, so that a frozen or cut-off leader is given up about as soon as the controller gives it up.
+/// This is short, so that the producer leaves a frozen or isolated leader about as soon as the controller fences it.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Dropping it ends the writing at once.
+/// A running load. Dropping it stops the writing at once.
 #[derive(Debug)]
 pub(crate) struct Load {
     stop: oneshot::Sender<()>,
@@ -63,7 +63,9 @@ impl Load {
 }
 
 async fn run(producer: Producer, ledger: Arc<Ledger>, writer: u32, shape: Shape, mut stopped: oneshot::Receiver<()>) {
-    let (began, mut ticks, mut count) = (Instant::now(), interval(TICK), 0_u64);
+    let began = Instant::now();
+    let mut ticks = interval(TICK);
+    let mut count = 0_u64;
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut pending = FuturesUnordered::new();
     loop {
@@ -73,7 +75,7 @@ async fn run(producer: Producer, ledger: Arc<Ledger>, writer: u32, shape: Shape,
             Some((number, result)) = pending.next() => ledger.close(number, outcome(result)),
             _ = ticks.tick() => {
                 let due = (began.elapsed().as_secs_f64() * f64::from(shape.rate)) as u64 + 1;
-                // What a stall has missed is not made up for.
+                // Writes that were missed during a stall are skipped.
                 count = count.max(due.saturating_sub(u64::from(shape.rate / 10 + 1)));
                 while count < due {
                     let partition = (count % shape.partitions as u64) as i32;

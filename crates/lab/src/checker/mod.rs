@@ -1,4 +1,4 @@
-//! The checker: it writes, remembers what it was told, and holds the cluster to its word.
+//! The checker, which writes records, remembers the acknowledgements, and verifies them against the log.
 
 mod audit;
 mod ledger;
@@ -23,7 +23,7 @@ pub use self::verdict::{Divergence, Finding, Verdict};
 use crate::{Cluster, Error};
 
 pub(crate) const MAX_RATE: u32 = 100_000;
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Writes numbered records to every partition of a topic, in the background, until it is asked for a [`Verdict`].
@@ -68,8 +68,9 @@ impl Cluster {
         {
             return Err(Error::Unavailable(error.to_string()));
         }
-        let (first, deadline) = (TopicPartition::new(name, 0), Instant::now() + Duration::from_secs(2));
-        // One that is cut off never hears of it.
+        let first = TopicPartition::new(name, 0);
+        let deadline = Instant::now() + Duration::from_secs(2);
+        // An isolated broker never learns of the topic, so the wait has a deadline.
         while Instant::now() < deadline && self.reports(&first).await.iter().any(Result::is_err) {
             sleep(POLL_INTERVAL).await;
         }
@@ -79,7 +80,7 @@ impl Cluster {
 }
 
 impl<'a> CheckerBuilder<'a> {
-    /// Who must have a record before it counts as acknowledged.
+    /// Sets who must have a record before it counts as acknowledged.
     pub fn acks(self, acks: Acks) -> Self {
         Self { acks, ..self }
     }
@@ -106,15 +107,17 @@ impl<'a> CheckerBuilder<'a> {
 }
 
 impl Checker<'_> {
-    /// Waits until `count` writes that are sent from now on have been acknowledged. It fails after a minute without one.
+    /// Waits until `count` writes that are sent from now on have been acknowledged. It fails after a minute without
+    /// one.
     pub async fn wait_for(&self, count: usize) -> Result<(), Error> {
-        let (first, mut progress) = (self.ledger.len(), (0, Instant::now()));
+        let first = self.ledger.len();
+        let mut progress = (0, Instant::now());
         while progress.0 < count {
             sleep(POLL_INTERVAL).await;
             let acknowledged = self.ledger.acknowledged_since(first);
             if acknowledged > progress.0 {
                 progress = (acknowledged, Instant::now());
-            } else if progress.1.elapsed() > PATIENCE {
+            } else if progress.1.elapsed() > WAIT_LIMIT {
                 let topic = &self.ledger.topic;
                 return Err(Error::Unavailable(format!("no write to {topic} was acknowledged for a minute")));
             }
@@ -122,9 +125,10 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// Stops writing, reads the topic back, and compares it with what was read live and with the in-sync replicas' files.
+    /// Stops writing, reads the topic back, and compares it with what was read live and with the in-sync replicas'
+    /// files.
     ///
-    /// It mends nothing. It waits for up to a minute until each partition has a leader whose whole log is committed.
+    /// This heals no fault. It waits for up to a minute until each partition has a leader whose whole log is committed.
     pub async fn finish(self) -> Result<Verdict, Error> {
         self.load.finish().await;
         let (mut verdict, stored) = self.ledger.audit_with_records(self.cluster).await?;

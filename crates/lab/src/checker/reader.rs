@@ -19,15 +19,15 @@ use crate::{Cluster, Error};
 
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// The rest between two readings from the start grows with the log, so that they take a bounded share of the CPU.
+/// The pause between two full reads grows with the log, so that they take a bounded share of the CPU.
 const REST: Duration = Duration::from_secs(1);
 const REST_FOR_EACH_RECORD: Duration = Duration::from_micros(50);
 /// One is enough to fail the verdict, and the rest would only take memory.
 const MAX_DIFFERING_READINGS: usize = 16;
-/// At the end, how long the reader may get no further before the records that it lacks count as missing.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// At the end, the reader may stall for this long before the records that it lacks count as missing.
+const WAIT_LIMIT: Duration = Duration::from_secs(30);
 
-/// Dropping it ends the reading at once.
+/// The live reader. Dropping it stops the reading at once.
 #[derive(Debug)]
 pub(super) struct Reader {
     reads: Arc<Mutex<Reads>>,
@@ -43,11 +43,11 @@ struct Source {
 }
 
 impl Reader {
-    /// To be called before the ledger's first write.
+    /// Starts the reader. Call this before the ledger's first write.
     pub async fn start(cluster: &Cluster, ledger: Arc<Ledger>, partitions: i32) -> Result<Self, Error> {
         let partitions: Vec<_> = (0..partitions).map(|index| TopicPartition::new(&*ledger.topic, index)).collect();
         let ends = cluster.admin().list_offsets(&partitions, OffsetSpec::Latest).await;
-        // One that has no leader now is read from its beginning.
+        // A partition that has no leader now is read from its beginning.
         let starts: BTreeMap<_, _> = ends.into_iter().map(|(partition, end)| (partition, end.unwrap_or(0))).collect();
         let reads = Arc::<Mutex<Reads>>::default();
         let source = || Source::new(&cluster.bootstrap_servers(), ledger.clone(), starts.clone());
@@ -60,13 +60,13 @@ impl Reader {
     pub async fn finish(self, stored: &[Finding]) -> Reads {
         let ends: BTreeMap<_, _> = stored.iter().map(|record| (record.partition, record.offset)).collect();
         let mut reached = BTreeMap::new();
-        let mut deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + WAIT_LIMIT;
         while Instant::now() < deadline && !has_reached(&reached, &ends) {
             sleep(RETRY_PAUSE).await;
             let now_reached = last_offsets(&self.reads.lock().live);
             if now_reached != reached {
                 reached = now_reached;
-                deadline = Instant::now() + PATIENCE;
+                deadline = Instant::now() + WAIT_LIMIT;
             }
         }
         std::mem::take(&mut self.reads.lock())
@@ -90,7 +90,7 @@ impl Source {
         }
     }
 
-    /// Empty if nothing came in time.
+    /// Polls for records, and returns none after a timeout.
     async fn poll(&mut self) -> Vec<Finding> {
         let error = match self.consumer.poll(POLL_TIMEOUT).await {
             Ok(records) => {
@@ -106,11 +106,11 @@ impl Source {
         sleep(RETRY_PAUSE).await;
         match error {
             ConsumeError::Corrupt { partition, offset, .. } => {
-                // It would be fetched again for as long as the broker serves it.
+                // The corrupt batch is skipped, or it would be fetched again for as long as the broker serves it.
                 let _ = self.consumer.seek(&partition, offset.saturating_add(1));
                 vec![Finding { write: UNREADABLE, partition: partition.partition(), offset: Some(offset) }]
             }
-            // Whatever another error costs shows in the records that come or fail to come.
+            // Any other error is ignored, because its effect shows in the records that arrive or do not.
             _ => Vec::new(),
         }
     }

@@ -1,4 +1,4 @@
-//! Judges a history of writes against what the log holds. Pure.
+//! Compares a history of writes with what the log holds. This module does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use highwater_metadata::words::{Count, Seconds};
 
-use crate::words::millis;
+use crate::values::millis;
 
 /// A shorter wait for an acknowledgement is latency, and does not count as time unavailable.
 const STALL: Duration = Duration::from_millis(250);
 /// How many runs of records a verdict names of each kind, when it is displayed.
 const NAMED_RUNS: usize = 10;
 
-/// Stands for the write of a record whose value makes no sense. No write has this number.
+/// The write number of a record whose value cannot be parsed. No real write has this number.
 pub(super) const UNREADABLE: u64 = u64::MAX;
 
 /// What became of a [`Checker`](crate::Checker)'s writes. It displays as a short report.
@@ -76,7 +76,7 @@ pub struct Divergence {
     pub offset: i64,
 }
 
-/// A write's number is its place in the history. Times count from the history's start.
+/// One write. Its number is its index in the history, and its times count from the history's start.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Write {
     /// Order is promised only among the writes of one writer.
@@ -90,7 +90,7 @@ pub(crate) struct Write {
 /// What the live reader got, in the order in which it came.
 #[derive(Debug, Default)]
 pub(super) struct Reads {
-    /// Of each partition, every record as it was written.
+    /// For each partition, every record that was read as it was written.
     pub live: BTreeMap<i32, Vec<Finding>>,
     /// Later readings of one partition from its start, which differed from the live one. They may stop anywhere.
     pub differing: Vec<Vec<Finding>>,
@@ -104,13 +104,14 @@ pub(crate) enum Outcome {
 }
 
 impl Verdict {
-    /// Whether something was acknowledged, and nothing is lost, duplicated, reordered, unexpected, misread or diverged.
+    /// Returns whether something was acknowledged, and nothing is lost, duplicated, reordered, unexpected, misread or
+    /// diverged.
     pub fn is_clean(&self) -> bool {
         let mut findings = self.findings().into_iter().chain(self.read_findings());
         self.acknowledged > 0 && findings.all(|(_, found)| found.is_empty()) && self.diverged.is_empty()
     }
 
-    /// `stored` is each partition's records in the order of its log.
+    /// Compares the writes with `stored`, which has each partition's records in log order.
     pub(crate) fn judge(writes: &[Write], stored: &[Finding], diverged: Vec<Divergence>) -> Self {
         let mut verdict = Self { diverged, ..Self::default() };
         let (mut seen, mut latest) = (vec![false; writes.len()], BTreeMap::new());
@@ -151,7 +152,7 @@ impl Verdict {
         verdict
     }
 
-    /// Holds what the live reader got against `stored`, which is each partition's records in the order of its log.
+    /// Compares what the live reader got with `stored`, which has each partition's records in log order.
     pub(super) fn judge_reads(&mut self, reads: &Reads, stored: &[Finding]) {
         self.read = Some(reads.live.values().map(|reading| reading.len() as u64).sum());
         let logs: BTreeMap<_, _> =
@@ -320,7 +321,7 @@ mod tests {
         }
     }
 
-    /// The counts of wrong, missing, repeated and reordered records, for a log that has write N at offset N.
+    /// Returns the counts of wrong, missing, repeated and reordered records, for a log that has write N at offset N.
     fn misreads(live: &[(i64, u64)], again: &[(i64, u64)]) -> [usize; 4] {
         let records = |pairs: &[(i64, u64)]| {
             Vec::from_iter(pairs.iter().map(|&(offset, write)| Finding { write, partition: 0, offset: Some(offset) }))

@@ -1,4 +1,4 @@
-//! What faults do to a node's files.
+//! Faults in a node's files.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -11,10 +11,11 @@ use highwater_wire::batch::HEADER_BYTES;
 
 use crate::{Error, Node};
 
-/// A broker never flushes this one.
+/// A broker never flushes this file.
 const WATERMARKS_FILE: &str = "high-watermarks.json";
 
-/// Returns how many bytes of records were lost. A controller loses none: it flushes before it answers.
+/// Drops a node's unflushed records, and returns their size. A controller loses none, because it flushes before it
+/// replies.
 pub(super) fn drop_unflushed(node: &Node) -> Result<u64, Error> {
     node.with_files(|data| {
         if_present(fs::remove_file(data.join(WATERMARKS_FILE)))?;
@@ -26,17 +27,19 @@ pub(super) fn wipe(node: &Node) -> Result<(), Error> {
     node.with_files(|data| if_present(fs::remove_dir_all(data)))
 }
 
-/// Flips a byte among the records of the middle batch in the oldest segment that has a sound one. Returns the batch's
+/// Flips a byte in the records of the middle batch of the oldest segment that has a valid batch. Returns that batch's
 /// first and last offset.
 pub(super) fn corrupt(node: &Node, partition: &TopicPartition) -> Result<(i64, i64), Error> {
     let directory = replica_directory(node, partition);
-    let (mut segment, mut victims) = (PathBuf::new(), Vec::new());
+    let mut segment = PathBuf::new();
+    let mut victims = Vec::new();
     let listed = inspect(&directory, &mut |item| {
         match item {
             Item::Segment { path, .. } if victims.is_empty() => segment = path.to_owned(),
             Item::Segment { .. } => return Err(ErrorKind::Interrupted.into()),
             Item::Batch { position, batch } if batch.bytes().len() > HEADER_BYTES => {
-                let (header, at) = (batch.header(), HEADER_BYTES.midpoint(batch.bytes().len()));
+                let header = batch.header();
+                let at = HEADER_BYTES.midpoint(batch.bytes().len());
                 victims.push((position + at as u64, batch.bytes()[at], (header.base_offset(), header.last_offset())));
             }
             _ => {}
@@ -53,7 +56,7 @@ pub(super) fn corrupt(node: &Node, partition: &TopicPartition) -> Result<(i64, i
     flipped.map(|()| offsets).map_err(Error::io(format!("write to {}", segment.display())))
 }
 
-/// Whether a replica's files hold a damaged batch. It blocks.
+/// Returns whether a replica's files hold a damaged batch. This call blocks.
 pub(crate) fn has_damage(directory: &Path) -> io::Result<bool> {
     let mut is_damaged = false;
     inspect(directory, &mut |item| {

@@ -14,11 +14,11 @@ use rustix::process::Signal;
 pub(crate) use self::disk::{has_damage, replica_directory};
 pub(crate) use self::parse::{Fault, Target, VERBS, Verb};
 use crate::cluster::ended;
-use crate::network::Trouble;
-use crate::words::{millis, parse_partition};
+use crate::network::LinkFault;
+use crate::values::{millis, parse_partition};
 use crate::{Cluster, Error, Node, Role};
 
-/// Finds the mistakes in a fault that show without a cluster.
+/// Validates a fault's text, without a cluster.
 pub fn check_fault(text: &str) -> Result<(), String> {
     match Fault::parse(&text.split_whitespace().collect::<Vec<_>>())? {
         Fault::Link { from, to, .. } if from == to && !from.is_group() => {
@@ -36,7 +36,7 @@ pub struct Applied {
 }
 
 impl Applied {
-    /// The nodes that it hit. For a link, those at its first end come first.
+    /// Returns the nodes that it hit. For a link, those at its first end come first.
     pub fn nodes(&self) -> &[i32] {
         &self.nodes
     }
@@ -62,15 +62,15 @@ impl Cluster {
 
     /// Cuts the link between two nodes, both ways. Their connections stay open, and go silent.
     pub async fn cut(&self, a: i32, b: i32) -> Result<(), Error> {
-        self.impair(&Target::Node(a), &Target::Node(b), None, false).await.map(drop)
+        self.apply_to_links(&Target::Node(a), &Target::Node(b), None, false).await.map(drop)
     }
 
     /// Delays every byte between two nodes, in each direction.
     pub async fn slow(&self, a: i32, b: i32, delay: Duration) -> Result<(), Error> {
-        self.impair(&Target::Node(a), &Target::Node(b), Some(delay), false).await.map(drop)
+        self.apply_to_links(&Target::Node(a), &Target::Node(b), Some(delay), false).await.map(drop)
     }
 
-    /// Mends every link. It neither starts nor resumes a node.
+    /// Heals every link. This neither starts nor resumes a node.
     pub async fn heal(&self) -> Result<(), Error> {
         self.apply(&Fault::Heal(Vec::new())).await.map(drop)
     }
@@ -93,8 +93,8 @@ impl Cluster {
 
     pub(crate) async fn apply(&self, fault: &Fault) -> Result<Applied, Error> {
         match fault {
-            Fault::Nodes(verb, targets) => self.strike(*verb, targets).await,
-            Fault::Link { from, to, delay, one_way } => self.impair(from, to, *delay, *one_way).await,
+            Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
+            Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
             Fault::Heal(targets) if targets.is_empty() => {
                 self.network.change(|links| links.clear());
                 Ok(applied(&[], "healed every link".to_owned()))
@@ -117,7 +117,7 @@ impl Cluster {
         }
     }
 
-    async fn strike(&self, verb: Verb, targets: &[Target]) -> Result<Applied, Error> {
+    async fn apply_to_nodes(&self, verb: Verb, targets: &[Target]) -> Result<Applied, Error> {
         let nodes = self.select(targets, |node| match (verb, node.pid()) {
             (Verb::Start, Some(_)) => Err(Error::AlreadyRunning(node.id())),
             (Verb::Kill | Verb::Stop | Verb::Pause | Verb::Resume, None) => Err(Error::NotRunning(node.id())),
@@ -140,7 +140,7 @@ impl Cluster {
                 format!("stopped {names}")
             }
             Verb::Isolate => {
-                self.set_links(&nodes, &self.nodes().iter().collect::<Vec<_>>(), Trouble::Cut, false);
+                self.set_links(&nodes, &self.nodes().iter().collect::<Vec<_>>(), LinkFault::Cut, false);
                 format!("isolated {names}")
             }
             Verb::PowerCut => {
@@ -157,7 +157,7 @@ impl Cluster {
         Ok(applied(&nodes, message))
     }
 
-    async fn impair(
+    async fn apply_to_links(
         &self,
         from: &Target,
         to: &Target,
@@ -171,7 +171,7 @@ impl Cluster {
                 return Err(Error::Invalid(format!("a link has two ends, but both targets are node {}", only.id())));
             }
         }
-        self.set_links(&from, &to, delay.map_or(Trouble::Cut, Trouble::Slow), one_way);
+        self.set_links(&from, &to, delay.map_or(LinkFault::Cut, LinkFault::Slow), one_way);
         let (first, second) = (Names(&from), Names(&to));
         let link = if one_way { format!("from {first} to {second}") } else { format!("between {first} and {second}") };
         let message = match delay {
@@ -181,17 +181,18 @@ impl Cluster {
         Ok(applied(&[from, to].concat(), message))
     }
 
-    fn set_links(&self, from: &[&Node], to: &[&Node], trouble: Trouble, one_way: bool) {
+    fn set_links(&self, from: &[&Node], to: &[&Node], fault: LinkFault, one_way: bool) {
         let pairs = from.iter().flat_map(|a| to.iter().map(|b| (a.id(), b.id()))).filter(|(a, b)| a != b);
         self.network.change(|links| {
             for (a, b) in pairs {
-                links.insert((a, b), trouble);
-                links.extend((!one_way).then_some(((b, a), trouble)));
+                links.insert((a, b), fault);
+                links.extend((!one_way).then_some(((b, a), fault)));
             }
         });
     }
 
-    /// Finds every node before any is touched. One that does not `suit` is an error, unless a group brought it in.
+    /// Resolves all targets before any node is touched. A node that fails `suit` is an error, unless it was named
+    /// through a group.
     async fn select(&self, targets: &[Target], suit: impl Fn(&Node) -> Result<(), Error>) -> Result<Vec<&Node>, Error> {
         let mut nodes = Vec::new();
         for target in targets {
@@ -209,7 +210,7 @@ impl Cluster {
     }
 }
 
-/// None of them gets to see another die.
+/// Kills the nodes so that none of them sees another die.
 async fn kill_together(nodes: &[&Node]) -> Result<(), Error> {
     for signal in [Signal::STOP, Signal::KILL] {
         for node in nodes {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use highwater_client::TopicPartition;
 
-use crate::words::{parse_duration, parse_partition};
+use crate::values::{parse_duration, parse_partition};
 
 const DEFAULT_DELAY: Duration = Duration::from_millis(500);
 const NODE_VERBS: [(&str, Verb); 8] = [
@@ -32,7 +32,7 @@ pub(crate) enum Fault {
         delay: Option<Duration>,
         one_way: bool,
     },
-    /// Without targets, every link.
+    /// Heals the targets' links, or every link if there are no targets.
     Heal(Vec<Target>),
     Corrupt(Target, TopicPartition),
 }
@@ -68,7 +68,9 @@ impl Fault {
         if !VERBS.contains(&verb) {
             return Err(format!("{verb:?} is not a fault; the faults are {}", VERBS.join(", ")));
         }
-        let (mut operands, mut one_way, mut delay) = (Vec::new(), false, (verb == "slow").then_some(DEFAULT_DELAY));
+        let mut operands = Vec::new();
+        let mut one_way = false;
+        let mut delay = (verb == "slow").then_some(DEFAULT_DELAY);
         while let Some(word) = words.next() {
             match (verb, word, word.strip_prefix("--delay=")) {
                 ("cut" | "slow", "--one-way", _) => one_way = true,
@@ -160,7 +162,9 @@ mod tests {
     #[test]
     fn options_and_roles_are_read_wherever_they_stand() {
         let orders = TopicPartition::new("orders", 3);
-        let (from, to, delay) = (Target::Leader(orders.clone()), Target::Controllers, Some(Duration::from_secs(2)));
+        let from = Target::Leader(orders.clone());
+        let to = Target::Controllers;
+        let delay = Some(Duration::from_secs(2));
         let slow = Fault::Link { from, to, delay, one_way: true };
         assert_eq!(parse("slow --delay 2s leader:orders/3 controllers --one-way"), Ok(slow));
         assert_eq!(parse("corrupt follower:orders/3"), Ok(Fault::Corrupt(Target::Follower(orders.clone()), orders)));

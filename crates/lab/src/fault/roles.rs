@@ -17,10 +17,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Target;
 use crate::{Cluster, Error, Node, Role, probe};
 
-/// Longer than any election takes at default settings.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// This is longer than any election takes at default settings.
+const WAIT_LIMIT: Duration = Duration::from_secs(10);
 /// How long a group is given to appear, since its first member may only just have been started.
-const GROUP_PATIENCE: Duration = Duration::from_secs(2);
+const GROUP_WAIT_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 enum Coordinator {
@@ -30,7 +30,7 @@ enum Coordinator {
 }
 
 impl Cluster {
-    /// The id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`, or
+    /// Returns the id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`, or
     /// `coordinator:GROUP`. While no running node holds the role, this waits for up to ten seconds. A topic or group
     /// that does not exist is an error.
     pub async fn find(&self, target: &str) -> Result<i32, Error> {
@@ -41,7 +41,7 @@ impl Cluster {
         Ok(self.resolve(&target).await?[0].id())
     }
 
-    /// At least one node.
+    /// Returns the nodes that a target names. There is at least one.
     pub(crate) async fn resolve(&self, target: &Target) -> Result<Vec<&Node>, Error> {
         let began = Instant::now();
         loop {
@@ -59,7 +59,7 @@ impl Cluster {
                 Target::Controller => self.quorum().await.map(|quorum| quorum.leader_id.0),
                 Target::Coordinator(group) => match self.coordinator_of_group(group).await {
                     Coordinator::Broker(id) => Some(id),
-                    Coordinator::NoGroup if began.elapsed() > GROUP_PATIENCE => {
+                    Coordinator::NoGroup if began.elapsed() > GROUP_WAIT_LIMIT => {
                         return Err(Error::Invalid(format!("there is no group called {}", Text(group))));
                     }
                     Coordinator::NoGroup | Coordinator::Unknown => None,
@@ -67,16 +67,17 @@ impl Cluster {
             };
             match holder.and_then(|id| self.running(id)) {
                 Some(node) => return Ok(vec![node]),
-                None if began.elapsed() < PATIENCE => sleep(POLL_INTERVAL).await,
+                None if began.elapsed() < WAIT_LIMIT => sleep(POLL_INTERVAL).await,
                 None => return Err(Error::Unavailable(format!("no running node is known to be {target}"))),
             }
         }
     }
 
-    /// A partition by the latest metadata that any broker has, since one that is cut off goes on telling an old story.
-    /// `None` if no broker answers.
+    /// Describes a partition from the latest metadata that any broker has, because an isolated broker's is stale.
+    /// Returns `None` if no broker answers.
     pub(crate) async fn evidence(&self, partition: &TopicPartition) -> Result<Option<Evidence>, Error> {
-        let (mut evidence, mut refusal) = (None::<Evidence>, None);
+        let mut evidence = None::<Evidence>;
+        let mut refusal = None;
         for report in self.reports(partition).await {
             match (report, &mut evidence) {
                 (Ok(report), Some(evidence)) => evidence.add(report),
@@ -100,18 +101,18 @@ impl Cluster {
         reports.collect()
     }
 
-    /// The answers of the brokers that give one in time.
+    /// Returns the answers of the brokers that give one in time.
     pub(crate) async fn ask_all(&self, query: Query) -> Vec<Result<Answer, QueryError>> {
         let asking: Vec<_> = self.answering().map(|node| probe::query(node.port(), query.clone())).collect();
         join_all(asking).await.into_iter().flatten().collect()
     }
 
-    /// What the active controller says of the quorum.
+    /// Returns what the active controller says of the quorum.
     pub(crate) async fn quorum(&self) -> Option<describe_quorum_response::PartitionData> {
         self.first_answer(describe_quorum).await
     }
 
-    /// The brokers that run and are not paused.
+    /// Returns the brokers that run and are not paused.
     pub(crate) fn answering(&self) -> impl Iterator<Item = &Node> {
         self.with_role(Role::Broker).filter(|node| node.should_answer())
     }
@@ -120,7 +121,8 @@ impl Cluster {
         Ok(self.evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
     }
 
-    /// Brokers name a coordinator for any name at all, so that one is asked whether it has the group.
+    /// Finds a group's coordinator. FindCoordinator succeeds for any name, so the coordinator is also asked whether it
+    /// has the group.
     async fn coordinator_of_group(&self, group: &str) -> Coordinator {
         let Some(node) = self.coordinator(group).await.and_then(|id| self.running(id)) else {
             return Coordinator::Unknown;
@@ -141,7 +143,8 @@ impl Cluster {
         }
     }
 
-    /// Where brokers disagree, the one that is cut off is wrong, and it cannot describe the quorum.
+    /// Finds the coordinator for a name. If brokers disagree, the isolated one is wrong, and it is the one that cannot
+    /// describe the quorum.
     async fn coordinator(&self, group: &str) -> Option<i32> {
         let request = &FindCoordinatorRequest::default().with_key(group.to_owned().into());
         self.first_answer(|port| async move {

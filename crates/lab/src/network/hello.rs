@@ -1,4 +1,4 @@
-//! Reads who is calling from the first bytes of a replication stream: HTTP/2, gRPC, and the `Hello` in it.
+//! Identifies the caller from the first bytes of a replication stream: HTTP/2, gRPC, and the `Hello` message.
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const FRAME_HEADER_BYTES: usize = 9;
@@ -10,16 +10,16 @@ const CLUSTER_ID: u8 = 0x0a;
 const FOLLOWER: u8 = 0x10;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Greeting {
+pub(super) enum CallerKind {
     Follower(i32),
-    /// Anybody else is a client, and faults leave clients alone.
+    /// Any other caller is a client, and faults do not affect clients.
     Client,
 }
 
-/// `None` until there are enough bytes to tell.
-pub(super) fn read(bytes: &[u8]) -> Option<Greeting> {
+/// Returns `None` until there are enough bytes to tell.
+pub(super) fn read(bytes: &[u8]) -> Option<CallerKind> {
     let Some(mut frames) = bytes.strip_prefix(PREFACE) else {
-        return (!PREFACE.starts_with(bytes)).then_some(Greeting::Client);
+        return (!PREFACE.starts_with(bytes)).then_some(CallerKind::Client);
     };
     let mut data = Vec::new();
     while let Some((header, rest)) = frames.split_first_chunk::<FRAME_HEADER_BYTES>() {
@@ -32,7 +32,7 @@ pub(super) fn read(bytes: &[u8]) -> Option<Greeting> {
     }
     let mut message = data.get(GRPC_PREFIX_BYTES..)?;
     if take_byte(&mut message)? != HELLO {
-        return Some(Greeting::Client);
+        return Some(CallerKind::Client);
     }
     take_varint(&mut message)?;
     let mut key = take_byte(&mut message)?;
@@ -41,7 +41,7 @@ pub(super) fn read(bytes: &[u8]) -> Option<Greeting> {
         message = message.get(length as usize..)?;
         key = take_byte(&mut message)?;
     }
-    Some(if key == FOLLOWER { Greeting::Follower(take_varint(&mut message)? as i32) } else { Greeting::Client })
+    Some(if key == FOLLOWER { CallerKind::Follower(take_varint(&mut message)? as i32) } else { CallerKind::Client })
 }
 
 fn take_byte(bytes: &mut &[u8]) -> Option<u8> {

@@ -1,7 +1,7 @@
-//! The cables between the nodes: relays on loopback, whose links can be cut and slowed.
+//! The network between the nodes: TCP relays on loopback, whose links can be cut and slowed.
 //!
-//! Each node is told its own address for each controller, so those relays know who calls. All followers of a broker
-//! share one, which learns the caller from the first message.
+//! Each node gets its own relay to each controller, so those relays know the caller. All followers of a broker share
+//! one relay, which learns the caller from the first message.
 
 mod hello;
 mod relay;
@@ -18,11 +18,11 @@ use tokio::sync::watch;
 use crate::Error;
 use crate::ports::Port;
 
-/// The links that are not in order, by sender and receiver.
-pub(crate) type Links = BTreeMap<(i32, i32), Trouble>;
+/// The faulty links, by sender and receiver.
+pub(crate) type Links = BTreeMap<(i32, i32), LinkFault>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Trouble {
+pub(crate) enum LinkFault {
     Cut,
     Slow(Duration),
 }
@@ -31,14 +31,14 @@ pub(crate) enum Trouble {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Caller {
     Node(i32),
-    /// Whichever broker says hello.
+    /// Any follower, which identifies itself in its `Hello`.
     Follower,
 }
 
 #[derive(Debug)]
 pub(crate) struct Network {
     links: watch::Sender<Links>,
-    /// A thread of its own, since a test that blocks its runtime must not cut every cable.
+    /// The relays have their own thread, so that a test which blocks its runtime does not stall every link.
     runtime: Option<Runtime>,
 }
 
@@ -66,7 +66,7 @@ impl Network {
         self.links.borrow().clone()
     }
 
-    /// Once this returns, no byte that is sent later escapes the change.
+    /// Changes the links. The change applies to every byte that is sent after this returns.
     pub fn change(&self, change: impl FnOnce(&mut Links)) {
         self.links.send_modify(change);
     }

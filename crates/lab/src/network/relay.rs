@@ -1,7 +1,8 @@
 //! One relay, and the connections through it.
 //!
-//! Nodes take a closed connection as evidence of death, so a cut must never close one. It holds bytes back, as TCP does
-//! with a cable that is pulled, and a close travels like any byte: at once, late, or after the link has healed.
+//! Nodes treat a closed connection as a sign that the peer has died, so a cut must never close one. A cut holds bytes
+//! back, as TCP does when a cable is pulled. A close travels like any byte: at once, late, or after the link has
+//! healed.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -15,16 +16,16 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::hello::{self, Greeting};
-use super::{Caller, Links, Trouble};
+use super::hello::{self, CallerKind};
+use super::{Caller, LinkFault, Links};
 
 /// What one direction holds at most, like a TCP window. Beyond it, the sender has to wait.
 const HELD_BYTES: usize = 4 << 20;
-/// What a read is charged besides its bytes, so that the limit also bounds their number.
+/// Each read counts this much on top of its bytes, so that the limit also bounds the number of reads.
 const OVERHEAD_BYTES: usize = 64;
 const READ_BYTES: usize = 128 << 10;
 const SMALLEST_READ_BYTES: usize = 16 << 10;
-/// An accept that fails, for want of file descriptors say, would fail again at once.
+/// After a failed accept, such as for lack of file descriptors, an immediate retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -40,7 +41,7 @@ struct Pump {
     /// The sender and the receiver. A client's connection is on no link.
     link: Option<(i32, i32)>,
     links: watch::Receiver<Links>,
-    /// What was read, and when. An empty one is the close.
+    /// The bytes that were read, with their time. An empty entry stands for the close.
     held: VecDeque<(Instant, Bytes)>,
     held_bytes: usize,
 }
@@ -57,9 +58,9 @@ impl Relay {
 
     async fn connect(mut self, mut near: TcpStream) -> Option<()> {
         let mut early = BytesMut::new();
-        let caller = self.wait_for_passage(&mut near, &mut early).await?;
+        let caller = self.wait_until_connectable(&mut near, &mut early).await?;
         let mut far = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await.ok()?;
-        // Dialling a free local port often enough ends in a socket that is connected to itself.
+        // Repeated connects to a free local port eventually give a socket that is connected to itself.
         (far.local_addr().ok()?.port() != self.port).then_some(())?;
         near.set_nodelay(true).and_then(|()| far.set_nodelay(true)).ok()?;
 
@@ -74,9 +75,9 @@ impl Relay {
         Some(())
     }
 
-    /// Returns the calling node, if it is one, once a handshake could pass both ways. If the caller gives up before
-    /// that, the callee never hears of it.
-    async fn wait_for_passage(&mut self, near: &mut TcpStream, early: &mut BytesMut) -> Option<Option<i32>> {
+    /// Waits until a TCP handshake could pass both ways, and returns the calling node, if it is one. If the caller
+    /// gives up before that, the callee never sees the connection.
+    async fn wait_until_connectable(&mut self, near: &mut TcpStream, early: &mut BytesMut) -> Option<Option<i32>> {
         let mut caller = match self.caller {
             Caller::Node(id) => Some(id),
             Caller::Follower => None,
@@ -84,14 +85,14 @@ impl Relay {
         loop {
             if caller.is_none() {
                 match hello::read(early) {
-                    Some(Greeting::Follower(id)) => caller = Some(id),
+                    Some(CallerKind::Follower(id)) => caller = Some(id),
                     None if early.len() < READ_BYTES => {}
                     _ => return Some(None),
                 }
             }
             if let Some(id) = caller {
                 let links = self.links.borrow_and_update();
-                if [(id, self.callee), (self.callee, id)].iter().all(|link| links.get(link) != Some(&Trouble::Cut)) {
+                if [(id, self.callee), (self.callee, id)].iter().all(|link| links.get(link) != Some(&LinkFault::Cut)) {
                     return Some(caller);
                 }
             }
@@ -106,16 +107,18 @@ impl Relay {
 }
 
 impl Pump {
-    /// Ends when it has passed on the close.
+    /// Forwards bytes, until it has passed on the close.
     async fn run(mut self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) {
-        let (mut buffer, mut closed) = (BytesMut::new(), false);
+        let mut buffer = BytesMut::new();
+        let mut closed = false;
         loop {
-            let trouble = self.link.and_then(|link| self.links.borrow_and_update().get(&link).copied());
-            let (mut due, mut blocked) = (None, false);
+            let fault = self.link.and_then(|link| self.links.borrow_and_update().get(&link).copied());
+            let mut due = None;
+            let mut blocked = false;
             while let Some((read_at, bytes)) = self.held.front_mut() {
-                match trouble {
-                    Some(Trouble::Cut) => break,
-                    Some(Trouble::Slow(delay)) if read_at.elapsed() < delay => {
+                match fault {
+                    Some(LinkFault::Cut) => break,
+                    Some(LinkFault::Slow(delay)) if read_at.elapsed() < delay => {
                         due = Some(*read_at + delay);
                         break;
                     }
@@ -128,7 +131,7 @@ impl Pump {
                         blocked = true;
                         break;
                     }
-                    // The receiver is gone. It is for the other direction to say so, when its link lets it.
+                    // The receiver is gone. The other direction reports that when its link allows.
                     Err(_) => bytes.len(),
                 };
                 bytes.advance(count);
@@ -144,8 +147,8 @@ impl Pump {
             tokio::select! {
                 read = from.read_buf(&mut buffer), if !closed && self.held_bytes < HELD_BYTES => {
                     closed = !read.is_ok_and(|count| count > 0);
-                    if closed && trouble == Some(Trouble::Cut) {
-                        // Nobody is left to send these again.
+                    if closed && fault == Some(LinkFault::Cut) {
+                        // The sender is gone, so these bytes would never be retransmitted.
                         self.held.clear();
                     }
                     self.hold(buffer.split().freeze());

@@ -6,8 +6,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use super::hello::{self, Greeting};
-use super::{Caller, Network, Trouble};
+use super::hello::{self, CallerKind};
+use super::{Caller, LinkFault, Network};
 
 /// How long a test listens to make sure of silence.
 const QUIET: Duration = Duration::from_millis(100);
@@ -21,7 +21,8 @@ struct Cable {
 
 impl Cable {
     async fn new(caller: Caller) -> Self {
-        let (network, listener) = (Network::start().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let network = Network::start().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = network.relay(caller, 2, listener.local_addr().unwrap().port()).unwrap();
         Self { network, address, listener }
     }
@@ -36,8 +37,8 @@ impl Cable {
         (self.dial(b"").await, self.listener.accept().await.unwrap().0)
     }
 
-    fn set(&self, links: &[(i32, i32)], trouble: Trouble) {
-        self.network.change(|all| *all = links.iter().map(|&link| (link, trouble)).collect());
+    fn set(&self, links: &[(i32, i32)], fault: LinkFault) {
+        self.network.change(|all| *all = links.iter().map(|&link| (link, fault)).collect());
     }
 
     fn heal(&self) {
@@ -55,7 +56,7 @@ async fn rest(socket: &mut TcpStream) -> Vec<u8> {
     bytes
 }
 
-/// A preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
+/// Returns a preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
 fn greeting(follower: u8) -> Vec<u8> {
     let frame = |kind, payload: &[u8]| [&[0, 0, payload.len() as u8, kind, 0, 0, 0, 0, 1], payload].concat();
     let frames = [frame(4, b""), frame(0, b"\0\0\0\0\x63\x0a\x09\x0a\x03a"), frame(0, &[b'b', b'c', 0x10, follower])];
@@ -78,7 +79,7 @@ async fn more_than_the_relay_holds_arrives_whole_and_then_the_close() {
 async fn a_one_way_cut_holds_bytes_back_until_it_heals() {
     let cable = Cable::new(Caller::Node(1)).await;
     let (mut near, mut far) = cable.pair().await;
-    cable.set(&[(1, 2)], Trouble::Cut);
+    cable.set(&[(1, 2)], LinkFault::Cut);
     near.write_u8(7).await.unwrap();
     far.write_u8(8).await.unwrap();
     assert_eq!(near.read_u8().await.unwrap(), 8);
@@ -91,7 +92,7 @@ async fn a_one_way_cut_holds_bytes_back_until_it_heals() {
 async fn a_close_does_not_cross_a_cut() {
     let cable = Cable::new(Caller::Node(1)).await;
     let (near, mut far) = cable.pair().await;
-    cable.set(&[(1, 2)], Trouble::Cut);
+    cable.set(&[(1, 2)], LinkFault::Cut);
     drop(near);
     for _ in 0..3 {
         far.write_u8(7).await.unwrap();
@@ -104,7 +105,7 @@ async fn a_close_does_not_cross_a_cut() {
 #[tokio::test]
 async fn a_call_that_is_given_up_during_a_cut_never_arrives() {
     let cable = Cable::new(Caller::Node(1)).await;
-    cable.set(&[(2, 1)], Trouble::Cut);
+    cable.set(&[(2, 1)], LinkFault::Cut);
     let mut given_up = cable.dial(b"first").await;
     given_up.shutdown().await.unwrap();
     assert_eq!(rest(&mut given_up).await, b"");
@@ -118,12 +119,12 @@ async fn a_call_that_is_given_up_during_a_cut_never_arrives() {
 async fn a_slow_link_delays_and_healing_releases_what_it_holds() {
     let cable = Cable::new(Caller::Node(1)).await;
     let (mut near, mut far) = cable.pair().await;
-    cable.set(&[(1, 2)], Trouble::Slow(QUIET));
+    cable.set(&[(1, 2)], LinkFault::Slow(QUIET));
     let began = Instant::now();
     near.write_u8(7).await.unwrap();
     assert_eq!(far.read_u8().await.unwrap(), 7);
     assert!(began.elapsed() >= QUIET);
-    cable.set(&[(1, 2)], Trouble::Slow(Duration::from_secs(3600)));
+    cable.set(&[(1, 2)], LinkFault::Slow(Duration::from_secs(3600)));
     near.write_u8(8).await.unwrap();
     assert!(is_silent(&mut far).await);
     cable.heal();
@@ -133,7 +134,7 @@ async fn a_slow_link_delays_and_healing_releases_what_it_holds() {
 #[tokio::test]
 async fn a_shared_relay_cuts_one_follower_and_neither_another_nor_a_client() {
     let cable = Cable::new(Caller::Follower).await;
-    cable.set(&[(1, 2), (2, 1)], Trouble::Cut);
+    cable.set(&[(1, 2), (2, 1)], LinkFault::Cut);
     let _cut_off = cable.dial(&greeting(1)).await;
     for first in [greeting(3), b"\0\0\0\x20".to_vec()] {
         drop(cable.dial(&first).await);
@@ -145,5 +146,5 @@ async fn a_shared_relay_cuts_one_follower_and_neither_another_nor_a_client() {
 fn a_greeting_is_not_judged_before_it_is_whole() {
     let whole = greeting(42);
     assert!((0..whole.len()).all(|length| hello::read(&whole[..length]).is_none()));
-    assert_eq!(hello::read(&whole), Some(Greeting::Follower(42)));
+    assert_eq!(hello::read(&whole), Some(CallerKind::Follower(42)));
 }

@@ -11,7 +11,7 @@ use super::{Measure, Run, Test};
 use crate::checker::read;
 use crate::{Error, Verdict};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const WAIT_LIMIT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many of the latest events a failure shows.
 const SHOWN_EVENTS: usize = 15;
@@ -27,7 +27,7 @@ impl Run<'_> {
             };
             return if is_met { Ok(verdict.to_string()) } else { Err(self.unmet(&format!("\n{verdict}")).await) };
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_LIMIT;
         loop {
             let found = self.measure(measure).await?;
             let met = found.iter().flat_map(|found| found.lines().rev()).find(|line| test.accepts(line));
@@ -42,7 +42,7 @@ impl Run<'_> {
         }
     }
 
-    /// Ends the topic's loads first.
+    /// Stops the topic's loads, and returns its verdict.
     async fn verdict(&mut self, topic: &str) -> Result<Verdict, Error> {
         let topic = self.topics.get_mut(topic).expect("the parser has seen it created");
         for load in topic.loads.drain(..) {
@@ -51,7 +51,7 @@ impl Run<'_> {
         topic.ledger.audit(self.cluster).await
     }
 
-    /// `None` while nobody can tell.
+    /// Returns the measured value, or `None` while it is unknown.
     async fn measure(&self, measure: &Measure) -> Result<Option<String>, Error> {
         let evidence = match measure {
             Measure::Leader(partition)
@@ -68,7 +68,8 @@ impl Run<'_> {
             Measure::Verdict(_) | Measure::Lost(_) => None,
         };
         let Some(evidence) = evidence else { return Ok(None) };
-        let (state, replica) = (&evidence.report.state, |id| evidence.replicas.get(&id));
+        let state = &evidence.report.state;
+        let replica = |id| evidence.replicas.get(&id);
         Ok(match measure {
             Measure::Leader(_) => Some(sorted(state.leader.map(|id| id.0))),
             Measure::Isr(_) => Some(sorted(state.isr.iter().map(|id| id.0))),
@@ -114,7 +115,7 @@ impl Test {
     }
 }
 
-/// A set of brokers, as an expectation spells it.
+/// Returns a set of brokers, as an expectation spells it.
 pub(super) fn sorted(ids: impl IntoIterator<Item = i32>) -> String {
     let mut ids = Vec::from_iter(ids);
     ids.sort_unstable();

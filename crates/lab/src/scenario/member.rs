@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::Error;
 
-/// Its heartbeats, which tell it of a rebalance, and its commits.
+/// The interval of its heartbeats, which reveal a rebalance, and of its commits.
 const PACE: Duration = Duration::from_millis(250);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,7 +29,7 @@ impl Member {
         let ((assigned, partitions), (stop, mut stopped)) = (watch::channel(0), oneshot::channel());
         let task = tokio::spawn(async move {
             while stopped.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
-                // A fault is what it is here for, so it goes on after any error.
+                // Faults are expected here, so the member keeps polling after any error.
                 if consumer.poll(PACE).await.is_err() {
                     sleep(PACE).await;
                 }

@@ -60,7 +60,7 @@ pub struct Chapter {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub line: usize,
-    /// As it was written.
+    /// The step's source text.
     pub text: String,
     action: Action,
 }
@@ -125,7 +125,7 @@ enum Test {
 }
 
 impl Scenario {
-    /// The cluster that it needs.
+    /// Returns the cluster that it needs.
     pub fn builder(&self) -> Builder {
         let builder = Cluster::builder().brokers(self.brokers).controllers(self.controllers);
         self.settings.iter().fold(builder, |builder, (name, value)| builder.setting(name, value))
@@ -133,7 +133,7 @@ impl Scenario {
 }
 
 impl Step {
-    /// The topic that it writes to or looks at, for a page to show.
+    /// Returns the topic that it writes to or looks at, for a page to show.
     pub(crate) fn topic(&self) -> Option<&str> {
         match &self.action {
             Action::Topic { name: topic, .. }

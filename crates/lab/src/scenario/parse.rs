@@ -14,7 +14,7 @@ use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
 use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_setting};
 use crate::checker::MAX_RATE;
 use crate::fault::{Fault, Target, VERBS};
-use crate::words::{parse_duration, parse_partition, parse_topic};
+use crate::values::{parse_duration, parse_partition, parse_topic};
 
 const MAX_PARTITIONS: i32 = 10_000;
 const MAX_RECORDS: usize = 1_000_000;
@@ -41,8 +41,14 @@ impl Scenario {
     pub fn parse(text: &str) -> Result<Self, LineError> {
         let scenario =
             Self { title: String::new(), chapters: Vec::new(), brokers: 3, controllers: 3, settings: vec![] };
-        let (topics, written, has_write, members, groups) = Default::default();
-        let mut parser = Parser { scenario, topics, written, has_write, members, groups };
+        let mut parser = Parser {
+            scenario,
+            topics: BTreeMap::new(),
+            written: BTreeSet::new(),
+            has_write: false,
+            members: Default::default(),
+            groups: Default::default(),
+        };
         let mut last = 1;
         for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
             parser.read(line, text.trim()).map_err(|problem| LineError { line, problem })?;
@@ -127,7 +133,9 @@ impl Parser {
     }
 
     fn topic(&mut self, name: &str, options: &[&str]) -> Result<Action, String> {
-        let (mut partitions, mut replicas, mut settings) = (1, Vec::new(), Vec::new());
+        let mut partitions = 1;
+        let mut replicas = Vec::new();
+        let mut settings = Vec::new();
         for option in options {
             match pair(option)? {
                 ("partitions", count) => partitions = number(count, 1..=MAX_PARTITIONS)?,
@@ -142,7 +150,8 @@ impl Parser {
     }
 
     fn write(&mut self, partition: &str, count: &str, options: &[&str]) -> Result<Action, String> {
-        let (partition, count) = (self.partition(partition)?, number(count, 1..=MAX_RECORDS)?);
+        let partition = self.partition(partition)?;
+        let count = number(count, 1..=MAX_RECORDS)?;
         let mut batch = Batch { partition, count, acks: Acks::All, via: None, keys: None, timeout: WRITE_TIMEOUT };
         for option in options {
             match pair(option)? {
@@ -159,7 +168,9 @@ impl Parser {
     }
 
     fn load(&mut self, topic: &str, options: &[&str]) -> Result<Action, String> {
-        let (topic, mut wanted, mut rate) = (self.known_topic(topic)?, Acks::All, LOAD_RATE);
+        let topic = self.known_topic(topic)?;
+        let mut wanted = Acks::All;
+        let mut rate = LOAD_RATE;
         for option in options {
             match pair(option)? {
                 ("acks", value) => wanted = acks(value)?,
@@ -173,7 +184,8 @@ impl Parser {
 
     fn fault(&self, words: &[&str]) -> Result<Action, String> {
         let fault = Fault::parse(words)?;
-        let (brokers, controllers) = (self.scenario.brokers as i32, self.scenario.controllers as i32);
+        let brokers = self.scenario.brokers as i32;
+        let controllers = self.scenario.controllers as i32;
         let exists = |id| (1..=brokers).contains(id) || (FIRST_CONTROLLER..FIRST_CONTROLLER + controllers).contains(id);
         for target in fault.targets() {
             match target {
@@ -191,7 +203,8 @@ impl Parser {
     fn expectation(&self, words: &[&str]) -> Result<Action, String> {
         let at = words.iter().skip(1).position(|word| matches!(*word, "=" | "<" | ">" | "has")).map(|at| at + 1);
         let at = at.filter(|at| at + 1 < words.len()).ok_or_else(|| usage("expect"))?;
-        let (measure, value) = (self.measure(&words[..at])?, words[at + 1..].join(" "));
+        let measure = self.measure(&words[..at])?;
+        let value = words[at + 1..].join(" ");
         let is_text = matches!(measure, Measure::Explanation(_) | Measure::Write | Measure::Events);
         let count = || number(&value, 0..=i64::MAX);
         let test = match (&measure, words[at]) {

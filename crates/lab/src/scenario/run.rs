@@ -15,7 +15,7 @@ pub struct Run<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) topics: BTreeMap<String, Topic>,
     pub(super) members: BTreeMap<String, Member>,
-    /// What became of the latest `write`.
+    /// The outcome of the latest `write`.
     pub(super) last_write: String,
     /// Each load is a writer of its own. Writer 0 makes the `write` steps.
     writers: u32,
@@ -32,7 +32,7 @@ impl<'a> Run<'a> {
         Self { cluster, topics: BTreeMap::new(), members: BTreeMap::new(), last_write: String::new(), writers: 0 }
     }
 
-    /// Returns what came of it, in words. Steps must come in their order, since each relies on the parser's checks.
+    /// Runs a step, and describes its result. Steps must run in order, because each relies on the parser's checks.
     pub async fn step(&mut self, step: &Step) -> Result<String, LineError> {
         let cluster = self.cluster;
         let outcome = tokio::select! {

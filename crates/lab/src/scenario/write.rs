@@ -12,28 +12,30 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Batch;
 use crate::checker::{HEADER, Ledger, Outcome};
-use crate::words::millis;
+use crate::values::millis;
 use crate::{Cluster, Error, Node, probe};
 
 const PRODUCE_VERSION: i16 = 7;
-/// Small, so that a topic with small segments rolls them.
+/// Requests are small, so that a topic with small segments rolls them.
 const RECORDS_PER_REQUEST: usize = 10;
 /// How long a new leader gets to learn that it leads.
-const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+const LEADER_WAIT_LIMIT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 impl Batch {
-    /// Stops at the first request that is not acknowledged. Returns what became of the records, in words.
+    /// Writes the records, and describes the outcome. This stops at the first request that is not acknowledged.
     pub(super) async fn write(&self, cluster: &Cluster, ledger: &Ledger) -> Result<String, Error> {
         let Some(id) = self.broker(cluster).await? else { return Ok("refused: there is no leader".to_owned()) };
-        let (node, mut offsets) = (cluster.node(id)?, None);
+        let node = cluster.node(id)?;
+        let mut offsets = None;
         for done in (0..self.count).step_by(RECORDS_PER_REQUEST) {
-            let (mut batch, mut numbers) = (BatchBuilder::new(), Vec::new());
+            let mut batch = BatchBuilder::new();
+            let mut numbers = Vec::new();
             for _ in 0..RECORDS_PER_REQUEST.min(self.count - done) {
                 let (number, value) = ledger.open(0, self.partition.partition());
                 let key = self.keys.map(|keys| format!("key {}", number % keys));
-                let (now, header) =
-                    (Timestamp::from(SystemTime::now()), (HEADER.as_bytes(), Some(ledger.tag.as_bytes())));
+                let now = Timestamp::from(SystemTime::now());
+                let header = (HEADER.as_bytes(), Some(ledger.tag.as_bytes()));
                 batch.append(now.0, key.as_ref().map(String::as_bytes), Some(value.as_bytes()), [header]);
                 numbers.push(number);
             }
@@ -56,7 +58,7 @@ impl Batch {
     }
 
     async fn broker(&self, cluster: &Cluster) -> Result<Option<i32>, Error> {
-        let deadline = Instant::now() + LEADER_PATIENCE;
+        let deadline = Instant::now() + LEADER_WAIT_LIMIT;
         while self.via.is_none() {
             let explanation = cluster.evidence(&self.partition).await?.map(|evidence| evidence.explain());
             let leader = explanation.as_ref().and_then(|explanation| explanation.leader).map(|id| id.0);
@@ -96,7 +98,7 @@ impl Batch {
     }
 }
 
-/// As Kafka spells it, such as `NOT_ENOUGH_REPLICAS`.
+/// Returns Kafka's name for the error, such as `NOT_ENOUGH_REPLICAS`.
 fn name(error: ResponseError) -> String {
     let spaced = |letter: char| letter.is_uppercase().then_some('_').into_iter().chain(letter.to_uppercase());
     error.to_string().chars().flat_map(spaced).skip(1).collect()

@@ -11,14 +11,14 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::network::Trouble;
-use crate::words::millis;
+use crate::network::LinkFault;
+use crate::values::millis;
 use crate::{Cluster, Error, Node};
 
-pub(super) type Reply = Result<Json<Value>, Refusal>;
+pub(super) type Reply = Result<Json<Value>, ApiError>;
 
 /// A status, and one line that says why.
-pub(super) struct Refusal(pub StatusCode, pub String);
+pub(super) struct ApiError(pub StatusCode, pub String);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,14 +43,14 @@ pub(super) async fn apply(cluster: Arc<Cluster>, request: Result<Json<FaultReque
     let Json(FaultRequest { fault }) = request?;
     // A caller that hangs up must not leave a fault half done.
     let applied = tokio::spawn(async move { cluster.fault(&fault).await }).await;
-    let applied = applied.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
+    let applied = applied.map_err(|error| ApiError(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
     Ok(Json(json!({ "nodes": applied.nodes(), "message": applied.to_string() })))
 }
 
 pub(super) fn describe(cluster: &Cluster) -> Value {
-    let links = cluster.network.links().into_iter().map(|((from, to), trouble)| match trouble {
-        Trouble::Cut => json!({ "from": from, "to": to, "state": "cut" }),
-        Trouble::Slow(delay) => json!({ "from": from, "to": to, "state": "slow", "delay_ms": millis(delay) }),
+    let links = cluster.network.links().into_iter().map(|((from, to), fault)| match fault {
+        LinkFault::Cut => json!({ "from": from, "to": to, "state": "cut" }),
+        LinkFault::Slow(delay) => json!({ "from": from, "to": to, "state": "slow", "delay_ms": millis(delay) }),
     });
     json!({
         "bootstrap_servers": cluster.bootstrap_servers(),
@@ -60,7 +60,7 @@ pub(super) fn describe(cluster: &Cluster) -> Value {
 }
 
 async fn find(State(cluster): State<Arc<Cluster>>, request: Result<Query<FindRequest>, QueryRejection>) -> Reply {
-    let request = request.map_err(|rejection| Refusal(rejection.status(), rejection.body_text()))?;
+    let request = request.map_err(|rejection| ApiError(rejection.status(), rejection.body_text()))?;
     Ok(Json(describe_node(cluster.node(cluster.find(&request.target).await?)?)))
 }
 
@@ -70,11 +70,13 @@ fn describe_node(node: &Node) -> Value {
         Some(_) if node.is_paused() => "paused",
         Some(_) => "running",
     };
-    let (role, address, http_address) = (node.role().to_string(), node.address(), node.http_address());
+    let role = node.role().to_string();
+    let address = node.address();
+    let http_address = node.http_address();
     json!({ "id": node.id(), "role": role, "state": state, "address": address, "http_address": http_address })
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::Invalid(_) | Error::UnknownNode(_) => StatusCode::BAD_REQUEST,
@@ -85,13 +87,13 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<JsonRejection> for Refusal {
+impl From<JsonRejection> for ApiError {
     fn from(rejection: JsonRejection) -> Self {
         Self(StatusCode::BAD_REQUEST, rejection.body_text())
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, Json(json!({ "error": self.1 }))).into_response()
     }

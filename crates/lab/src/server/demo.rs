@@ -15,9 +15,9 @@ use crate::{Cluster, Error, Verdict};
 
 const TOPIC: &str = "demo";
 const GROUP: &str = "demo-readers";
-/// Slow enough for the eye to follow.
+/// The rate is slow enough to follow on the page.
 const RATE: u32 = 5;
-/// The checker remembers every write, so one that is forgotten must end.
+/// The checker remembers every write, so a demo that is left running must end by itself.
 const LONGEST: Duration = Duration::from_secs(4 * 3600);
 
 pub(super) struct Demo {
@@ -36,8 +36,10 @@ pub(super) enum Progress {
 
 impl Demo {
     pub fn start(cluster: Arc<Cluster>, acks: Acks) -> Self {
-        let (progress, stop) = (Arc::new(Mutex::new(Progress::Writing)), CancellationToken::new());
-        let (told, stopped) = (progress.clone(), stop.clone());
+        let progress = Arc::new(Mutex::new(Progress::Writing));
+        let stop = CancellationToken::new();
+        let told = progress.clone();
+        let stopped = stop.clone();
         let task = tokio::spawn(async move {
             let (clean, report) = match run(&cluster, acks, &stopped).await {
                 Ok(verdict) => (verdict.is_clean(), verdict.to_string()),

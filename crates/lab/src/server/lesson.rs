@@ -20,7 +20,7 @@ pub(super) struct Lesson {
 pub(super) struct Progress {
     title: String,
     state: State,
-    /// From 1.
+    /// The chapter's number, starting at 1.
     chapter: usize,
     chapters: usize,
     narration: String,
@@ -59,11 +59,13 @@ impl Lesson {
         let progress =
             Progress { title: scenario.title.clone(), chapters: scenario.chapters.len(), ..Progress::default() };
         let shared = Arc::new(Shared { progress: Mutex::new(progress), ..Shared::default() });
-        let (own, builder) = (shared.clone(), scenario.builder().program(program));
+        let own = shared.clone();
+        let builder = scenario.builder().program(program);
         let task = tokio::spawn(async move {
             if let Err(error) = own.run(&scenario, builder).await {
                 let mut progress = own.progress.lock();
-                (progress.state, progress.error) = (State::Failed, Some(error));
+                progress.state = State::Failed;
+                progress.error = Some(error);
             }
         });
         Self { shared, _task: AbortOnDropHandle::new(task) }
@@ -77,7 +79,7 @@ impl Lesson {
         self.shared.progress.lock().clone()
     }
 
-    /// A second click does not skip a chapter.
+    /// Advances to the next chapter. A second click does not skip one.
     pub fn next(&self) {
         let mut progress = self.shared.progress.lock();
         if progress.state == State::Waiting {
@@ -89,7 +91,7 @@ impl Lesson {
 
 impl Drop for Lesson {
     fn drop(&mut self) {
-        self.cluster().iter().for_each(|cluster| cluster.abandon());
+        self.cluster().iter().for_each(|cluster| cluster.kill_now());
     }
 }
 
@@ -101,8 +103,10 @@ impl Shared {
         for (number, chapter) in (1..).zip(&scenario.chapters) {
             self.update(|progress| {
                 let steps = chapter.steps.iter().map(|step| StepProgress { text: step.text.clone(), result: None });
-                (progress.state, progress.chapter) = (State::Running, number);
-                (progress.narration, progress.steps) = (chapter.narration.clone(), steps.collect());
+                progress.state = State::Running;
+                progress.chapter = number;
+                progress.narration = chapter.narration.clone();
+                progress.steps = steps.collect();
             });
             for (index, step) in chapter.steps.iter().enumerate() {
                 let result = run.step(step).await.map_err(|error| error.to_string())?;

@@ -1,4 +1,4 @@
-//! What the page does in the lab, under `/page/lab`. While a lesson runs, it shows and breaks the lesson's own cluster.
+//! The page's lab actions, under `/page/lab`. While a lesson runs, they apply to the lesson's own cluster.
 
 use std::sync::Arc;
 
@@ -24,16 +24,16 @@ use crate::{Cluster, Error};
 const SHOWN_RECORDS: i64 = 5;
 const SHOWN_BYTES: usize = 120;
 
-pub(super) struct Bench {
+pub(super) struct PageController {
     /// The cluster that the server was started for.
-    pub home: Arc<Cluster>,
+    pub main_cluster: Arc<Cluster>,
     lesson: Mutex<Option<Lesson>>,
     demo: Mutex<Option<Demo>>,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
-enum Order {
+enum Command {
     StartDemo { acks_all: bool },
     StopDemo,
     StartLesson { name: String },
@@ -41,15 +41,15 @@ enum Order {
     EndLesson,
 }
 
-impl Bench {
+impl PageController {
     pub fn new(cluster: Cluster) -> Self {
-        Self { home: Arc::new(cluster), lesson: Mutex::default(), demo: Mutex::default() }
+        Self { main_cluster: Arc::new(cluster), lesson: Mutex::default(), demo: Mutex::default() }
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {
         let lessons = LESSONS.iter().map(|&(name, text)| (name, Scenario::parse(text).map(|it| it.title).ok()));
         Router::new()
-            .route("/page/lab", get(describe).post(obey))
+            .route("/page/lab", get(describe).post(execute))
             .route("/page/lab/lessons", get(Json(lessons.collect::<Vec<_>>())))
             .route("/page/lab/records", get(records))
             .route(
@@ -60,7 +60,7 @@ impl Bench {
     }
 
     pub fn shown(&self) -> Arc<Cluster> {
-        self.lesson.lock().as_ref().and_then(Lesson::cluster).unwrap_or_else(|| self.home.clone())
+        self.lesson.lock().as_ref().and_then(Lesson::cluster).unwrap_or_else(|| self.main_cluster.clone())
     }
 
     pub fn clear(&self) {
@@ -68,34 +68,44 @@ impl Bench {
     }
 }
 
-async fn describe(State(bench): State<Arc<Bench>>) -> Json<Value> {
-    let cluster = api::describe(&bench.shown());
-    let (lesson, demo) =
-        (bench.lesson.lock().as_ref().map(Lesson::progress), bench.demo.lock().as_ref().map(Demo::progress));
+async fn describe(State(page_controller): State<Arc<PageController>>) -> Json<Value> {
+    let cluster = api::describe(&page_controller.shown());
+    let (lesson, demo) = (
+        page_controller.lesson.lock().as_ref().map(Lesson::progress),
+        page_controller.demo.lock().as_ref().map(Demo::progress),
+    );
     Json(json!({ "cluster": cluster, "lesson": lesson, "demo": demo }))
 }
 
-async fn obey(State(bench): State<Arc<Bench>>, order: Result<Json<Order>, JsonRejection>) -> Reply {
-    match order?.0 {
-        Order::StartDemo { acks_all } => {
-            *bench.demo.lock() = Some(Demo::start(bench.home.clone(), if acks_all { Acks::All } else { Acks::Leader }));
+async fn execute(
+    State(page_controller): State<Arc<PageController>>,
+    command: Result<Json<Command>, JsonRejection>,
+) -> Reply {
+    match command?.0 {
+        Command::StartDemo { acks_all } => {
+            *page_controller.demo.lock() = Some(Demo::start(
+                page_controller.main_cluster.clone(),
+                if acks_all { Acks::All } else { Acks::Leader },
+            ));
         }
-        Order::StopDemo => bench.demo.lock().iter().for_each(Demo::stop),
-        Order::StartLesson { name } => {
+        Command::StopDemo => page_controller.demo.lock().iter().for_each(Demo::stop),
+        Command::StartLesson { name } => {
             let text = LESSONS.iter().find(|(known, _)| *known == name).map(|(_, text)| text);
             let scenario = text.and_then(|text| Scenario::parse(text).ok());
             let scenario = scenario.ok_or_else(|| Error::Invalid(format!("there is no lesson {name:?}")))?;
-            *bench.lesson.lock() = Some(Lesson::start(scenario, bench.home.nodes()[0].program()));
+            *page_controller.lesson.lock() =
+                Some(Lesson::start(scenario, page_controller.main_cluster.nodes()[0].program()));
         }
-        Order::NextStep => bench.lesson.lock().iter().for_each(Lesson::next),
-        Order::EndLesson => *bench.lesson.lock() = None,
+        Command::NextStep => page_controller.lesson.lock().iter().for_each(Lesson::next),
+        Command::EndLesson => *page_controller.lesson.lock() = None,
     }
     Ok(Json(json!({})))
 }
 
-/// A partition's last committed records. Only the lab shows these, since a node's page asks for no login.
-async fn records(State(bench): State<Arc<Bench>>, Query(selection): Query<Selection>) -> Reply {
-    let (cluster, mut found) = (bench.shown(), Vec::new());
+/// Returns a partition's last committed records. Only the lab shows these, since a node's page asks for no login.
+async fn records(State(page_controller): State<Arc<PageController>>, Query(selection): Query<Selection>) -> Reply {
+    let cluster = page_controller.shown();
+    let mut found = Vec::new();
     if let Some(evidence) = cluster.evidence(&TopicPartition::new(selection.topic, selection.index)).await? {
         let end = evidence.explain().high_watermark.unwrap_or_default().0;
         let text = |bytes: Bytes| String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN_BYTES)]).into_owned();

@@ -1,14 +1,14 @@
-//! The words that faults and scenarios share: durations and the names of partitions.
+//! Parses the values that faults and scenarios share: durations, and the names of topics and partitions.
 
 use std::time::Duration;
 
 use highwater_client::TopicPartition;
+use highwater_metadata::Topic;
 
-/// Keeps sums of durations and moments far from overflow.
+/// This limit keeps sums of durations and times far from overflow.
 const LONGEST: Duration = Duration::from_secs(1000 * 3600);
-const MAX_TOPIC_BYTES: usize = 249;
 
-/// A whole number and its unit, such as `500ms`, `60s`, `10m` or `2h`.
+/// Parses a whole number and its unit, such as `500ms`, `60s`, `10m` or `2h`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let units = [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000)];
     let read = |&(unit, millis): &(&str, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(millis);
@@ -23,10 +23,9 @@ pub(crate) fn parse_partition(text: &str) -> Result<TopicPartition, String> {
     Ok(TopicPartition::new(parse_topic(topic)?, index))
 }
 
-/// The name goes into paths, so nothing passes that a broker would refuse.
+/// Validates a topic name as a broker does, because the name goes into paths.
 pub(crate) fn parse_topic(text: &str) -> Result<&str, String> {
-    let is_legal = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    if is_legal && (1..=MAX_TOPIC_BYTES).contains(&text.len()) && !matches!(text, "." | "..") {
+    if Topic::check_name(text).is_ok() {
         return Ok(text);
     }
     Err(format!("{text:?} is not a topic's name, which has letters, digits, '.', '_' and '-'"))

@@ -11,19 +11,19 @@ use crate::{Error, Role};
 const LOCK_FILE: &str = ".cluster.lock";
 /// Marks a node's folder as the lab's, which may then overwrite and delete what is in it.
 const MARK_FILE: &str = "lab-node.v1";
-/// What a lab left in each node's folder before there were marks.
+/// The files that earlier releases, which wrote no mark, left in each node's folder.
 const UNMARKED_NODE_FILES: [&str; 2] = ["server.properties", "output.log"];
 
 #[derive(Debug)]
-pub(crate) struct Home {
+pub(crate) struct ClusterDir {
     pub path: PathBuf,
     lock: File,
     _temporary: Option<TempDir>,
 }
 
-impl Home {
-    /// Locks `path`, or else a new directory that goes with the value.
-    /// It touches nothing if one of the nodes' folders is not the lab's.
+impl ClusterDir {
+    /// Locks `path`, or else a temporary directory that is deleted on drop. This changes nothing if one of the nodes'
+    /// folders is not the lab's.
     pub fn open(path: Option<&Path>, nodes: &[(Role, i32)]) -> Result<Self, Error> {
         let (path, temporary) = match path {
             Some(path) => (path.to_owned(), None),
@@ -54,18 +54,18 @@ impl Home {
     }
 }
 
-fn node_folder(home: &Path, role: Role, id: i32) -> PathBuf {
-    home.join(format!("{role}-{id}"))
+fn node_folder(cluster_dir: &Path, role: Role, id: i32) -> PathBuf {
+    cluster_dir.join(format!("{role}-{id}"))
 }
 
-fn check_folder(home: &Path, folder: &Path) -> Result<(), Error> {
+fn check_folder(cluster_dir: &Path, folder: &Path) -> Result<(), Error> {
     let is_unused = match fs::read_dir(folder) {
         Ok(mut entries) => entries.next().is_none(),
         Err(error) if error.kind() == ErrorKind::NotFound => true,
         Err(error) => return Err(Error::io(format!("use {}", folder.display()))(error)),
     };
     let predates_marks =
-        home.join(LOCK_FILE).exists() && UNMARKED_NODE_FILES.iter().all(|name| folder.join(name).exists());
+        cluster_dir.join(LOCK_FILE).exists() && UNMARKED_NODE_FILES.iter().all(|name| folder.join(name).exists());
     if is_unused || folder.join(MARK_FILE).exists() || predates_marks {
         return Ok(());
     }
@@ -75,7 +75,7 @@ fn check_folder(home: &Path, folder: &Path) -> Result<(), Error> {
     )))
 }
 
-impl Drop for Home {
+impl Drop for ClusterDir {
     fn drop(&mut self) {
         // Closing is not enough while a child that another thread is starting shares the file.
         let _ = self.lock.unlock();

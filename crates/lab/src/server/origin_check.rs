@@ -1,24 +1,24 @@
-//! Keeps other web sites away. A browser lets any page send requests to loopback, under its own origin or, by
-//! rebinding its name, under its own Host.
+//! Rejects requests from other web sites. A browser lets any page send requests to loopback, under its own Origin or,
+//! through DNS rebinding, under its own Host.
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::api::Refusal;
+use super::api::ApiError;
 
 pub(super) async fn admit(request: Request, next: Next) -> Response {
-    match objection(request.headers()) {
-        Some(message) => Refusal(StatusCode::FORBIDDEN, message.to_owned()).into_response(),
+    match rejection_reason(request.headers()) {
+        Some(message) => ApiError(StatusCode::FORBIDDEN, message.to_owned()).into_response(),
         None => next.run(request).await,
     }
 }
 
-fn objection(headers: &HeaderMap) -> Option<&'static str> {
+fn rejection_reason(headers: &HeaderMap) -> Option<&'static str> {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(header::HOST.as_str()).unwrap_or_default();
-    // Any port, since a tunnel may change it.
+    // Any port is allowed, because a tunnel may change it.
     let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
     if !["localhost", "127.0.0.1", "[::1]"].iter().any(|own| own.eq_ignore_ascii_case(name)) {
         return Some("the lab answers only as localhost or 127.0.0.1");
