@@ -13,7 +13,7 @@ use highwater_lab::{Acks, Cluster};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
-use crate::local::{Error, Shape, Signals, say};
+use crate::local::{Error, Shape, Signals, print_line};
 
 const EXAMPLES: &str = "\
 A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
@@ -26,10 +26,10 @@ Examples:
   highwater chaos --acks 1 --faults isolate      # see the checker fail
   highwater chaos --duration 5m -- python my_test.py";
 
-/// The second is what this program's own commands read.
+/// The variables that give a command the cluster's address. This program's own commands read the second.
 const ADDRESS_VARIABLES: [&str; 2] = ["BOOTSTRAP_SERVERS", "HIGHWATER_BOOTSTRAP_SERVER"];
 
-/// Nobody reads from a follower, so only a scrub finds what `corrupt` did to one.
+/// Consumers do not read from followers, so only a scrub finds a follower's corruption.
 const SCRUB_INTERVAL_MS: u32 = 5000;
 
 /// Run random faults on a new cluster, and check that nothing acknowledged is lost
@@ -84,7 +84,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         () = signals.next() => return Ok(ExitCode::FAILURE),
     };
     if !matches!(judged, Ok(true)) {
-        say(&format!("The nodes' data and logs are in {}.", directory.display()));
+        print_line(&format!("The nodes' data and logs are in {}.", directory.display()));
         drop(scratch.map(tempfile::TempDir::keep));
     }
     let is_clean = judged?;
@@ -93,7 +93,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             status = child.wait() => status?,
             () = signals.next() => return Ok(ExitCode::FAILURE),
         };
-        say(&format!("The command ended with {status}."));
+        print_line(&format!("The command ended with {status}."));
         if !status.success() {
             return Ok(exit_code(status));
         }
@@ -110,7 +110,7 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
         acks: if arguments.acks == "1" { Acks::Leader } else { Acks::All },
         rate: arguments.rate,
     };
-    say(&format!("Seed {}. The cluster is at {}", chaos.seed, cluster.bootstrap_servers()));
+    print_line(&format!("Seed {}. The cluster is at {}", chaos.seed, cluster.bootstrap_servers()));
     let began = Instant::now();
     let end = async {
         tokio::select! {
@@ -119,8 +119,8 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
         }
     };
     let verdict =
-        chaos.run(cluster, end, |step| say(&format!("{:7.1}s  {step}", began.elapsed().as_secs_f64()))).await?;
-    say(&format!("\n{verdict}"));
+        chaos.run(cluster, end, |step| print_line(&format!("{:7.1}s  {step}", began.elapsed().as_secs_f64()))).await?;
+    print_line(&format!("\n{verdict}"));
     Ok(verdict.is_clean())
 }
 
@@ -132,7 +132,7 @@ fn start_command(command: &[OsString], cluster: &Cluster) -> io::Result<Option<C
     command.spawn().map(Some).map_err(refused)
 }
 
-/// As a shell reports it.
+/// Returns the exit code as a shell reports it.
 fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

@@ -23,10 +23,10 @@ const EXAMPLES: &str = "Examples:
   highwater consume orders/0 --offset -10 --key-separator :
   highwater consume orders --since 15m --json | jq .value
   highwater consume orders --group billing";
-/// How often `--exit` looks whether the end is reached, while no records come.
+/// While no records arrive, `--exit` checks this often whether the end is reached.
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
-/// Each poll's lines cost two hand-overs to the thread that writes them. A group member keeps the usual 500, since a
-/// slow reader must not make it miss its poll interval.
+/// The `max.poll.records` without a group. It is high because each poll's output costs two thread switches. A group
+/// member keeps the usual 500, so that a slow reader does not make it miss its poll interval.
 const LONE_POLL_RECORDS: usize = 10_000;
 
 /// Print a topic's records, a value per line; by default those that are written from now on
@@ -60,7 +60,7 @@ pub struct Arguments {
     options: Options,
 }
 
-/// Since when the consumer has had its share. `None` between two generations, when it has no partitions either.
+/// The time of the consumer's current assignment. It is `None` during a rebalance, when the consumer has no partitions.
 #[derive(Clone, Default)]
 struct Assigned(Arc<Mutex<Option<Instant>>>);
 
@@ -105,7 +105,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
 }
 
 impl Arguments {
-    /// An offline partition has no end, which matters only if the command is to stop there.
+    /// Returns the end offsets. An offline partition has none, which matters only if the command must stop there.
     async fn ends(
         &self,
         admin: &Admin,
@@ -123,7 +123,7 @@ impl Arguments {
         Ok(ends)
     }
 
-    /// A partition that is left out starts at the group's offset, or at its beginning.
+    /// Returns the start offsets. A partition that is left out starts at the group's offset, or at its beginning.
     async fn starts(
         &self,
         admin: &Admin,
@@ -144,7 +144,8 @@ impl Arguments {
         let Some(offset) = self.offset else { return Ok(starts) };
         let firsts = offsets(admin, partitions, OffsetSpec::Earliest).await?;
         for (partition, start) in &mut starts {
-            let (first, end) = (firsts[partition], *start);
+            let first = firsts[partition];
+            let end = *start;
             *start = if offset < 0 { end + offset } else { offset }.min(end).max(first);
             if offset >= 0 && *start != offset {
                 remark(format_args!("{partition} begins at offset {first} and ends at {end}: starting at {start}"));
@@ -160,7 +161,7 @@ impl Arguments {
         assigned: &Assigned,
         is_done: impl Fn(&Control) -> bool,
     ) -> Result<(), Failure> {
-        // Tokio's, so that a slow reader does not stop the heartbeats.
+        // This uses Tokio's stdout, so that a slow reader does not stop the heartbeats.
         let mut output = tokio::io::stdout();
         let mut lines = Vec::new();
         let mut remaining = self.max_records.unwrap_or(usize::MAX);
@@ -189,12 +190,14 @@ impl Arguments {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
                 Err(error) => return Err(Failure::Io("write the output", error)),
             }
-            (remaining, last_progress) = (remaining - count, Instant::now());
+            remaining -= count;
+            last_progress = Instant::now();
         }
         Ok(())
     }
 
-    /// A consumer rides out any outage, but a script that waits for the end must not hang on one.
+    /// Fails if no records have arrived for too long. A consumer retries for ever, but a script that waits for the end
+    /// must not hang.
     fn on_silence(&self, assigned: &Assigned) -> Result<(), Failure> {
         if assigned.since().is_none() {
             remark("still waiting to join the group");
@@ -246,7 +249,8 @@ impl RebalanceListener for Assigned {
 }
 
 async fn interruption() -> io::Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),

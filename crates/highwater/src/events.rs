@@ -91,7 +91,7 @@ fn time(event: &Event) -> String {
     format!("{:.3}", jiff::Timestamp::from_millisecond(event.time.0).unwrap_or_default())
 }
 
-/// The public form of an event. A field is never renamed or removed, and one that does not apply is left out.
+/// Returns the public form of an event. A field is never renamed or removed, and one that does not apply is left out.
 fn to_json(event: &Event) -> Value {
     let common = json!({
         "sequence": event.sequence,
@@ -150,7 +150,7 @@ fn reason(reason: &Reason) -> Value {
     merge([json!({ "kind": kind(reason), "text": reason.to_string() }), broker, evidence])
 }
 
-/// As `highwater acl list` prints it.
+/// Formats an ACL as `highwater acl list` prints it.
 fn rule(rule: &Rule) -> Value {
     let word = |value: Value| value.as_str().map(|word| word.replace('_', "-"));
     json!({
@@ -165,7 +165,7 @@ fn standing(standing: &Standing) -> Value {
     json!({ "leader": leader, "leader_epoch": leader_epoch, "replicas": replicas, "isr": isr })
 }
 
-/// The name under which the controller stores a variant, which therefore never changes.
+/// Returns the name under which the controller stores a variant, which therefore never changes.
 fn kind(value: &impl Serialize) -> Value {
     json!(value)["kind"].take()
 }

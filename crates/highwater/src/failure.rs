@@ -10,11 +10,11 @@ use highwater_metadata::words::Text;
 
 /// An error that ends a command.
 pub trait CommandError: Display {
-    /// Whether the arguments are wrong in themselves, so that the command could succeed on no cluster.
+    /// Returns whether the arguments are wrong in themselves, so that the command could succeed on no cluster.
     fn is_usage(&self) -> bool;
 }
 
-/// Brokers' messages may quote what other users wrote, so they are escaped.
+/// A command's error. Brokers' messages may quote other users' input, so they are escaped.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{}", Text(&.0.to_string()))]
@@ -58,7 +58,7 @@ impl CommandError for io::Error {
     }
 }
 
-/// Whether the caller is not let in, or may not do what it asked.
+/// Returns whether the error is an authentication or authorization failure.
 pub fn is_denial(error: &Error) -> bool {
     matches!(error, Error::Tls { .. } | Error::Login { .. } | Error::SecurityMismatch { .. })
         || matches!(
@@ -71,7 +71,7 @@ pub fn is_denial(error: &Error) -> bool {
         )
 }
 
-/// `false` if the request failed with the code that is excused.
+/// Returns `false` if the request failed with the `excused` error code.
 pub fn happened(result: Result<(), Error>, excused: Option<ErrorCode>) -> Result<bool, Error> {
     match result {
         Err(error) if excused.is_some() && error.code() == excused => Ok(false),

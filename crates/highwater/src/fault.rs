@@ -1,4 +1,4 @@
-//! `highwater fault`: asks the lab of a running `highwater up` to break or mend something.
+//! `highwater fault`: injects or heals a fault in the cluster of a running `highwater up`.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ use highwater_lab::internal::{check_fault, send};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
-use crate::local::say;
+use crate::local::print_line;
 
 const EXAMPLES: &str = "\
 Faults:
@@ -70,7 +70,7 @@ pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Res
     match (reply["message"].as_str(), reply["error"].as_str()) {
         (_, Some(error)) => Err(Failure::Refused(error.to_owned())),
         (Some(message), None) => {
-            say(message);
+            print_line(message);
             Ok(ExitCode::SUCCESS)
         }
         (None, None) => Err(no_lab("something else is there")),

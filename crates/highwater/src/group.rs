@@ -141,10 +141,13 @@ fn describe(group: &GroupDescription, json: bool) -> Result<(), Failure> {
     });
     show(json, &result, |_| {
         let assignor = group.assignor.as_ref().map(|name| format!(", assignor {name}")).unwrap_or_default();
-        let (id, state, count) = (&group.id, &group.state, Count(group.members.len() as i64, "member"));
+        let id = &group.id;
+        let state = &group.state;
+        let count = Count(group.members.len() as i64, "member");
         let heading = format!("Group {id}: {state}, {count}, lag {lag}, coordinator {}{assignor}", group.coordinator);
         let rows = offsets.iter().map(|each| {
-            let (topic, partition) = (each.topic.to_owned(), each.partition.to_string());
+            let topic = each.topic.to_owned();
+            let partition = each.partition.to_string();
             [topic, partition, cell(each.committed), cell(each.end_offset), cell(each.lag), cell(each.member)]
         });
         let mut text = format!(

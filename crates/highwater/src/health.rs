@@ -1,4 +1,4 @@
-//! Judges partitions and clusters by what Kafka's standard APIs tell.
+//! Assesses the health of partitions and clusters through Kafka's standard APIs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,8 +12,8 @@ use tokio::time::timeout;
 
 use crate::failure::is_denial;
 
-/// How long a report waits for a part of the cluster that may be the very thing that is broken.
-pub const PATIENCE: Duration = Duration::from_secs(4);
+/// The timeout for each request of a report. It is short because the request's target may be what is broken.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 /// A controller that the active one has not heard from for this long counts as down.
 const SILENT_VOTER_MILLISECONDS: i64 = 5000;
 
@@ -85,7 +85,7 @@ pub async fn assess(admin: &Admin, topics: Vec<TopicDescription>) -> Result<Vec<
     .into_iter();
     // A replica that is being added is not missing. Only the controller knows of those, and it may be down.
     let short = topics.iter().flat_map(|topic| &topic.partitions).any(|each| each.isr.len() < each.replicas.len());
-    let moves = if short { timeout(PATIENCE / 4, admin.list_reassignments()).await.ok() } else { None };
+    let moves = if short { timeout(REQUEST_TIMEOUT / 4, admin.list_reassignments()).await.ok() } else { None };
     let moves = moves.and_then(Result::ok).unwrap_or_default();
     let assess = |topic| topic_state(topic, settings.next().unwrap_or(Ok(Vec::new())), &moves);
     Ok(topics.into_iter().map(assess).collect())
@@ -96,20 +96,20 @@ impl ClusterState {
         let cluster = admin.describe_cluster().await?;
         let ping = async |broker: Broker| {
             let silent = || format!("broker {} at {} does not answer", broker.id, broker.address);
-            let answer = timeout(PATIENCE, admin.ping(&broker)).await;
+            let answer = timeout(REQUEST_TIMEOUT, admin.ping(&broker)).await;
             let answer = answer.map_err(|_| silent()).and_then(|answer| answer.map_err(|error| error.to_string()));
             (broker, answer)
         };
         let topics = async { assess(admin, admin.list_topics().await?).await };
         let (brokers, quorum, topics) = tokio::join!(
             join_all(cluster.brokers.into_iter().map(ping)),
-            timeout(PATIENCE, admin.describe_quorum()),
+            timeout(REQUEST_TIMEOUT, admin.describe_quorum()),
             topics
         );
         let quorum = match quorum {
             Ok(Err(Error::Unsupported { .. })) => None,
             Ok(Ok(quorum)) if quorum.leader.is_some() => Some(Ok(quorum)),
-            // Whoever may not see the controllers can learn nothing of the cluster's health.
+            // A caller that may not describe the quorum cannot assess the cluster's health.
             Ok(Err(error)) if is_denial(&error) => return Err(error),
             Ok(Err(error)) => Some(Err(error.to_string())),
             _ => Some(Err("no controller is active".to_owned())),
@@ -121,13 +121,13 @@ impl ClusterState {
         self.topics.iter().flat_map(|topic| &topic.partitions)
     }
 
-    /// The brokers that hold replicas but are not live.
+    /// Returns the brokers that hold replicas but are not live.
     pub fn missing_brokers(&self) -> BTreeSet<i32> {
         let holders = self.partitions().flat_map(|partition| &partition.replicas).copied();
         holders.filter(|id| self.brokers.iter().all(|(broker, _)| broker.id != *id)).collect()
     }
 
-    /// One sentence for each thing that is wrong.
+    /// Returns one sentence for each thing that is wrong.
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::new();
         match &self.quorum {
@@ -197,7 +197,8 @@ fn partition_state(
         State::Healthy
     };
     let preferred_leader = replicas.first().copied();
-    let (start_offset, end_offset) = (None, None);
+    let start_offset = None;
+    let end_offset = None;
     PartitionState {
         name,
         partition,

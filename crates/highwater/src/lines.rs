@@ -1,4 +1,4 @@
-//! Cuts input into lines. Every text that the command line reads is decoded here.
+//! Splits input into lines. Every text that the command line reads is decoded here.
 
 use std::io::{self, BufRead, Read};
 
@@ -45,13 +45,13 @@ enum Input {
 }
 
 impl LineSplitter {
-    /// For UTF-8, or UTF-16 with a byte-order mark. The lines are UTF-8, without the mark. As for Kafka's console
-    /// producer, a line ends with LF, CR LF or CR.
+    /// Creates a splitter for UTF-8, or for UTF-16 with a byte-order mark. The lines are UTF-8, without the mark. As
+    /// for Kafka's console producer, a line ends with LF, CR LF or CR.
     pub fn text(max_line_bytes: usize) -> Self {
         Self { decoder: Some(UTF_8.new_decoder()), ..Self::binary(max_line_bytes) }
     }
 
-    /// The lines keep every byte but their line feed.
+    /// Creates a splitter whose lines keep every byte except their line feed.
     pub fn binary(max_line_bytes: usize) -> Self {
         Self {
             decoder: None,
@@ -65,7 +65,7 @@ impl LineSplitter {
         }
     }
 
-    /// Whether it takes more input.
+    /// Returns whether it takes more input.
     pub fn is_open(&self) -> bool {
         self.input == Input::Open
     }
@@ -93,7 +93,7 @@ impl LineSplitter {
         }
     }
 
-    /// The next line and its number. `None` if that needs more input, or the input has ended.
+    /// Returns the next line and its number. Returns `None` if that needs more input, or the input has ended.
     pub fn next_line(&mut self) -> Result<Option<(u64, &[u8])>, BadLine> {
         let number = self.number;
         let bad = |problem| Err(BadLine { number, problem });
@@ -110,7 +110,7 @@ impl LineSplitter {
                 Input::Ended | Input::Open => return Ok(None),
             }
         }
-        // No text has a NUL. Binary data often has, and so has UTF-16 without its mark.
+        // Text never contains NUL. Binary data often does, and so does UTF-16 without its mark.
         if self.decoder.is_some() && line.contains(&0) {
             return bad(Problem::NotText);
         }
@@ -131,7 +131,7 @@ impl LineSplitter {
     }
 }
 
-/// All of a small text. Each of its lines then ends with a line feed, whether it had CR LF, CR or LF.
+/// Reads a small text completely. Each of its lines then ends with a line feed, whether it had CR LF, CR or LF.
 pub fn read_text(source: impl Read, max_bytes: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
     if source.take(max_bytes as u64 + 1).read_to_end(&mut bytes)? > max_bytes {
@@ -150,7 +150,7 @@ pub fn read_text(source: impl Read, max_bytes: usize) -> io::Result<String> {
     Ok(text)
 }
 
-/// The first line of a text, without waiting for the rest.
+/// Reads the first line of a text, without waiting for the rest.
 pub fn read_first_line(mut source: impl Read, max_bytes: usize) -> io::Result<String> {
     let mut lines = LineSplitter::text(max_bytes);
     let mut piece = [0; 4096];
@@ -168,10 +168,11 @@ pub fn read_first_line(mut source: impl Read, max_bytes: usize) -> io::Result<St
 mod tests {
     use super::*;
 
-    /// The lines and then the error, which must be the same however the input is cut into pieces.
+    /// Returns the lines and then the error, which must be the same however the input is cut into pieces.
     fn split(new: fn(usize) -> LineSplitter, input: &[u8]) -> (Vec<Vec<u8>>, Option<BadLine>) {
         let in_pieces = |size| {
-            let (mut splitter, mut lines) = (new(16), Vec::new());
+            let mut splitter = new(16);
+            let mut lines = Vec::new();
             for piece in input.chunks(size).chain([&[][..]]) {
                 splitter.push(piece);
                 loop {

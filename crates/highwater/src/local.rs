@@ -1,4 +1,4 @@
-//! What the commands that start a local cluster share.
+//! The options and helpers of the commands that start a local cluster.
 
 use std::io::{self, Write};
 
@@ -39,7 +39,7 @@ pub enum Error {
 pub struct Signals([Signal; 3]);
 
 impl Shape {
-    /// Completes `builder`. The overrides beat its settings.
+    /// Applies the options to `builder`. The overrides replace its settings.
     pub fn apply(&self, builder: Builder) -> Result<Builder, Error> {
         // The nodes would say the same, but each in its own log.
         let sources = Sources { overrides: self.overrides.clone(), ..Sources::default() };
@@ -75,7 +75,7 @@ impl Signals {
     }
 }
 
-/// A cluster must go on, and later stop in order, when nobody reads the output any more.
-pub fn say(text: &str) {
+/// Prints text and ignores errors. A cluster must keep running, and later stop cleanly, when nobody reads the output.
+pub fn print_line(text: &str) {
     let _ = writeln!(io::stdout(), "{text}");
 }

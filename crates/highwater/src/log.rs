@@ -50,7 +50,7 @@ struct Dump<'a, W> {
     batches: u64,
     records: u64,
     problems: u64,
-    /// Of the partition that is being printed, if its checkpoint tells.
+    /// The log start offset of the partition that is being printed, if its checkpoint has it.
     log_start: Option<Offset>,
 }
 
@@ -131,12 +131,16 @@ impl<W: Write> Dump<'_, W> {
     }
 
     fn batch(&mut self, position: u64, batch: Batch<'_>) -> io::Result<()> {
-        let (base, next, count) = (batch.base_offset(), batch.next_offset(), batch.record_count());
+        let base = batch.base_offset();
+        let next = batch.next_offset();
+        let count = batch.record_count();
         self.batches += 1;
         if !self.arguments.quiet {
             let codec = batch.codec().map_or("unknown".to_owned(), |codec| codec.to_string());
-            let (epoch, size, time, producer) =
-                (batch.leader_epoch(), batch.size(), batch.max_timestamp(), batch.producer());
+            let epoch = batch.leader_epoch();
+            let size = batch.size();
+            let time = batch.max_timestamp();
+            let producer = batch.producer();
             self.print(
                 || {
                     let producer = producer.map_or(String::new(), |producer| {
@@ -215,7 +219,7 @@ impl<W: Write> Dump<'_, W> {
     }
 }
 
-/// Escaped, so that a record cannot send control codes to the terminal.
+/// Quotes and escapes bytes, so that a record cannot send control codes to the terminal.
 fn quoted(bytes: Option<&[u8]>) -> String {
     bytes.map_or("null".to_owned(), |bytes| match str::from_utf8(bytes) {
         Ok(text) => format!("{text:?}"),
@@ -223,7 +227,7 @@ fn quoted(bytes: Option<&[u8]>) -> String {
     })
 }
 
-/// A string if the bytes are text, and otherwise an object that holds them in Base64.
+/// Returns a string if the bytes are text, and otherwise an object that holds them in Base64.
 fn bytes_json(bytes: Option<&[u8]>) -> Value {
     bytes.map_or(Value::Null, |bytes| match str::from_utf8(bytes) {
         Ok(text) => text.into(),

@@ -15,7 +15,7 @@ pub fn show<T: Serialize>(json: bool, result: &T, text: impl FnOnce(&T) -> Strin
     print(&if json { json_line(result) } else { text(result) })
 }
 
-/// JSON allows some control characters in a string as they are, and a terminal would act on them.
+/// Formats JSON with all control characters escaped. JSON allows some of them raw, and a terminal would act on them.
 pub fn json_line(value: &impl Serialize) -> String {
     let json = serde_json::to_string(value).expect("results have only strings as keys");
     json.chars().fold(String::with_capacity(json.len()), |mut line, letter| {
@@ -28,7 +28,7 @@ pub fn json_line(value: &impl Serialize) -> String {
     })
 }
 
-/// A reader that has gone away, like `head`, has all that it wants.
+/// Prints to standard output. A closed pipe, as with `head`, is not an error.
 pub fn print(text: &str) -> Result<(), Failure> {
     match text.lines().try_for_each(|line| writeln!(io::stdout(), "{line}")) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Io("write the output", error)),
@@ -40,7 +40,7 @@ pub fn remark(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", Text(&text.to_string()));
 }
 
-/// Columns without borders, so that `awk` and `grep` can read them.
+/// Formats columns without borders, so that `awk` and `grep` can read them.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
@@ -49,7 +49,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.trim_fmt()
 }
 
-/// One cell with no spaces in it, and a dash for nothing.
+/// Formats a list as one cell without spaces, or as a dash if it is empty.
 pub fn cell(items: impl IntoIterator<Item: Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "-".to_owned() } else { items.join(",") }

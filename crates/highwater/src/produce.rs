@@ -58,11 +58,11 @@ pub struct Arguments {
 }
 
 #[derive(Default, Serialize)]
-struct Tally {
+struct SendCounts {
     acknowledged: u64,
     not_stored: u64,
     may_be_stored: u64,
-    /// With their line numbers.
+    /// The deliveries in flight, with their line numbers.
     #[serde(skip)]
     unsettled: VecDeque<(u64, Delivery)>,
 }
@@ -71,25 +71,25 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let options = &arguments.options;
     let producer = options.producer(|producer| producer.linger(Duration::from_millis(5)).max_block(TOPIC_WAIT))?;
     check_writable(&options.helper_admin()?, &arguments.target).await?;
-    let mut tally = Tally::default();
+    let mut counts = SendCounts::default();
     // After bad input, the lines before it are still delivered and counted.
-    let reading = arguments.send_lines(&producer, &mut tally).await;
+    let reading = arguments.send_lines(&producer, &mut counts).await;
     producer.close().await;
-    while tally.settle_one().await.is_some() {}
-    show(options.json, &tally, |_| String::new())?;
+    while counts.settle_one().await.is_some() {}
+    show(options.json, &counts, |_| String::new())?;
     reading?;
-    match tally.failed() {
+    match counts.failed() {
         0 => Ok(ExitCode::SUCCESS),
         failed => Err(Failure::Refused(format!(
             "{failed} of {} records were not acknowledged; {} of those may be stored",
-            failed + tally.acknowledged,
-            tally.may_be_stored
+            failed + counts.acknowledged,
+            counts.may_be_stored
         ))),
     }
 }
 
-/// Sends a record, however long the buffer stays full: the delivery timeout empties it in the end.
-pub async fn send_patiently(
+/// Sends a record, and waits for as long as the buffer is full. The delivery timeout frees it eventually.
+pub async fn send_waiting(
     producer: &Producer,
     record: Record<'_, Option<&[u8]>, Option<&[u8]>>,
 ) -> Result<Delivery, SendError> {
@@ -106,7 +106,7 @@ fn stop_at(number: u64, problem: impl Display) -> Failure {
 }
 
 impl Arguments {
-    async fn send_lines(&self, producer: &Producer, tally: &mut Tally) -> Result<(), Failure> {
+    async fn send_lines(&self, producer: &Producer, counts: &mut SendCounts) -> Result<(), Failure> {
         let mut lines =
             if self.binary { LineSplitter::binary(MAX_LINE_BYTES) } else { LineSplitter::text(MAX_LINE_BYTES) };
         let mut input = tokio::io::stdin();
@@ -114,41 +114,47 @@ impl Arguments {
         // Empty lines of text are held back until another line shows that they are not the last.
         let mut first_unsent = 1;
         while lines.is_open() {
-            // Failures are told as they happen, also while somebody is typing.
+            // Failures are reported as they happen, even while waiting for input.
             tokio::select! {
                 biased;
-                read = input.read(&mut piece), if tally.unsettled.len() < MAX_UNSETTLED => {
+                read = input.read(&mut piece), if counts.unsettled.len() < MAX_UNSETTLED => {
                     let count = read.map_err(|error| Failure::Io("read the input", error))?;
                     lines.push(&piece[..count]);
                 }
-                Some(()) = tally.settle_one() => continue,
+                Some(()) = counts.settle_one() => continue,
             }
             while let Some((number, line)) = lines.next_line().map_err(|bad| self.refuse(bad))? {
                 if line.is_empty() && !self.binary {
                     continue;
                 }
                 for empty in first_unsent..number {
-                    self.send_line(empty, &[], producer, tally).await?;
+                    self.send_line(empty, &[], producer, counts).await?;
                 }
-                self.send_line(number, line, producer, tally).await?;
+                self.send_line(number, line, producer, counts).await?;
                 first_unsent = number + 1;
             }
         }
         Ok(())
     }
 
-    async fn send_line(&self, number: u64, line: &[u8], producer: &Producer, tally: &mut Tally) -> Result<(), Failure> {
+    async fn send_line(
+        &self,
+        number: u64,
+        line: &[u8],
+        producer: &Producer,
+        counts: &mut SendCounts,
+    ) -> Result<(), Failure> {
         let Some(parsed) = self.parse(line).map_err(|problem| stop_at(number, problem))? else { return Ok(()) };
-        match send_patiently(producer, self.record(&parsed)).await {
-            Ok(delivery) => tally.unsettled.push_back((number, delivery)),
-            Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => tally.count(number, Err(error)),
+        match send_waiting(producer, self.record(&parsed)).await {
+            Ok(delivery) => counts.unsettled.push_back((number, delivery)),
+            Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => counts.count(number, Err(error)),
             Err(error) => return Err(stop_at(number, error)),
         }
         while let Some((number, Some(result))) =
-            tally.unsettled.front().map(|(number, front)| (*number, front.result()))
+            counts.unsettled.front().map(|(number, front)| (*number, front.result()))
         {
-            tally.unsettled.pop_front();
-            tally.count(number, result);
+            counts.unsettled.pop_front();
+            counts.count(number, result);
         }
         Ok(())
     }
@@ -162,7 +168,7 @@ impl Arguments {
         }
     }
 
-    /// `None` for a blank line where each record needs JSON or a key.
+    /// Returns `None` for a blank line where each record needs JSON or a key.
     fn parse<'a>(&self, line: &'a [u8]) -> Result<Option<JsonRecord<'a>>, String> {
         if self.options.json {
             let parsed = (!line.trim_ascii().is_empty()).then(|| serde_json::from_slice(line)).transpose();
@@ -195,7 +201,7 @@ impl Arguments {
     }
 }
 
-impl Tally {
+impl SendCounts {
     fn failed(&self) -> u64 {
         self.not_stored + self.may_be_stored
     }

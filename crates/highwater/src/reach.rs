@@ -1,4 +1,4 @@
-//! Checks made before a producer or consumer starts, since those wait patiently for what may be a wrong address.
+//! Connectivity checks before a producer or consumer starts, because those would retry a wrong address for ever.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use highwater_client::{Admin, Error, ErrorCode, OffsetSpec, TopicPartition};
 use crate::failure::{Failure, is_denial};
 use crate::options::Selector;
 
-/// An offset in every partition, or the first failure.
+/// Returns an offset in every partition, or the first failure.
 pub async fn offsets(
     admin: &Admin,
     partitions: &[TopicPartition],

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use highwater_client::ConsumerRecord;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Unknown fields are refused, or any JSON document would pass as a record with no value.
+/// A record in JSON. Unknown fields are refused, or any JSON document would pass as a record with no value.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct JsonRecord<'a> {

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::failure::CommandError;
 use crate::lines::read_text;
-use crate::local::{Signals, say};
+use crate::local::{Signals, print_line};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -66,12 +66,13 @@ pub async fn run(command: Command) -> Result<ExitCode, Error> {
         Command::List => {
             let width = LESSONS.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
             for (name, _) in LESSONS {
-                say(&format!("{name:<width$}  {}", load(name)?.title));
+                print_line(&format!("{name:<width$}  {}", load(name)?.title));
             }
         }
-        Command::Show { name } => say(lesson(&name).ok_or(Error::NoLesson(name))?.trim_end()),
+        Command::Show { name } => print_line(lesson(&name).ok_or(Error::NoLesson(name))?.trim_end()),
         Command::Run { source, step } => {
-            let (scenario, mut signals) = (load(&source)?, Signals::new()?);
+            let scenario = load(&source)?;
+            let mut signals = Signals::new()?;
             tokio::select! {
                 played = play(&source, &scenario, step) => played?,
                 () = signals.next() => return Ok(ExitCode::FAILURE),
@@ -93,36 +94,38 @@ fn load(source: &str) -> Result<Scenario, Error> {
 }
 
 async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(), Error> {
-    say(if scenario.title.is_empty() { source } else { &scenario.title });
+    print_line(if scenario.title.is_empty() { source } else { &scenario.title });
     let cluster = scenario.builder().program(std::env::current_exe()?).start().await?;
     let server = Server::start(cluster, BoundPort::open(0)?)?;
     if is_stepped {
-        say(&format!(
+        print_line(&format!(
             "Watch it at http://{}, or connect to {}",
             server.address(),
             server.cluster().bootstrap_servers()
         ));
     }
-    let (mut run, mut input) = (Run::new(server.cluster()), BufReader::new(tokio::io::stdin()));
+    let mut run = Run::new(server.cluster());
+    let mut input = BufReader::new(tokio::io::stdin());
     for chapter in &scenario.chapters {
-        say(&wrapped(&chapter.narration));
+        print_line(&wrapped(&chapter.narration));
         for step in &chapter.steps {
-            say(&format!("    {}", step.text));
+            print_line(&format!("    {}", step.text));
             let result = run.step(step).await.map_err(|error| Error::Line(source.to_owned(), error))?;
-            result.lines().for_each(|line| say(format!("      | {line}").trim_end()));
+            result.lines().for_each(|line| print_line(format!("      | {line}").trim_end()));
         }
         if is_stepped {
-            say("\nPress Enter to go on.");
+            print_line("\nPress Enter to go on.");
             input.read_until(b'\n', &mut Vec::new()).await?;
         }
     }
-    say("\nEvery expectation was met.");
+    print_line("\nEvery expectation was met.");
     Ok(())
 }
 
-/// A paragraph, after an empty line.
+/// Returns a paragraph, after an empty line.
 fn wrapped(text: &str) -> String {
-    let (mut wrapped, mut column) = (String::new(), WIDTH);
+    let mut wrapped = String::new();
+    let mut column = WIDTH;
     for word in text.split_whitespace() {
         let length = word.chars().count() + 1;
         wrapped.push(if column + length > WIDTH { '\n' } else { ' ' });

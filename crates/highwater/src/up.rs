@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use highwater_lab::Cluster;
 use highwater_lab::internal::{BoundPort, Server};
 
-use crate::local::{Error, Shape, Signals, say};
+use crate::local::{Error, Shape, Signals, print_line};
 
 const DEFAULT_PORT: u16 = 9092;
 const DEFAULT_LAB_PORT: u16 = 9080;
@@ -54,26 +54,26 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let server = Server::start(cluster, bound_port)?;
     let is_default = server.address() == format!("localhost:{DEFAULT_LAB_PORT}");
     let lab = if is_default { String::new() } else { format!(" --lab {}", server.address()) };
-    say(&welcome(&server, &command, &lab, &arguments));
+    print_line(&welcome(&server, &command, &lab, &arguments));
 
     loop {
         tokio::select! {
             exit = server.cluster().exited() => {
-                say(&format!("{exit}\nTo start it again: {command} fault start {}{lab}", exit.node()));
+                print_line(&format!("{exit}\nTo start it again: {command} fault start {}{lab}", exit.node()));
             }
             () = signals.next() => break,
         }
     }
-    say("Stopping. Press Ctrl-C again to kill the nodes.");
+    print_line("Stopping. Press Ctrl-C again to kill the nodes.");
     tokio::select! {
         stopped = server.shutdown() => stopped?,
         () = signals.next() => return Ok(ExitCode::FAILURE),
     }
-    say(&format!("Stopped. The data stays in {}.", arguments.data_dir.display()));
+    print_line(&format!("Stopped. The data stays in {}.", arguments.data_dir.display()));
     Ok(ExitCode::SUCCESS)
 }
 
-/// Only a port that was asked for is worth failing over.
+/// Binds the lab's port. A port that is in use is an error only if the user asked for that port.
 fn bind_lab_port(arguments: &Arguments) -> Result<BoundPort, Error> {
     let usual = || (arguments.port == DEFAULT_PORT).then(|| BoundPort::open(DEFAULT_LAB_PORT).ok()).flatten();
     match arguments.lab_port {
@@ -88,11 +88,15 @@ fn bind_lab_port(arguments: &Arguments) -> Result<BoundPort, Error> {
 }
 
 fn welcome(server: &Server, command: &str, lab: &str, arguments: &Arguments) -> String {
-    let (cluster, page) = (server.cluster(), server.address());
+    let cluster = server.cluster();
+    let page = server.address();
     let mut text = format!("{:<6}{:<12}{:<18}{:<9}{}\n", "NODE", "ROLE", "ADDRESS", "PID", "HTTP");
     for node in cluster.nodes() {
         let pid = node.pid().map_or_else(|| "-".to_owned(), |pid| pid.to_string());
-        let (id, role, address, http) = (node.id(), node.role(), node.address(), node.http_address());
+        let id = node.id();
+        let role = node.role();
+        let address = node.address();
+        let http = node.http_address();
         let _ = writeln!(text, "{id:<6}{role:<12}{address:<18}{pid:<9}http://{http}/metrics");
     }
     let servers = cluster.bootstrap_servers();

@@ -49,7 +49,8 @@ fn scram_mechanism(text: &str) -> Result<Mechanism, &'static str> {
 }
 
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
-    let (admin, json) = (options.admin()?, options.json);
+    let admin = options.admin()?;
+    let json = options.json;
     let names = |mechanisms: &[Mechanism]| mechanisms.iter().map(ToString::to_string).collect::<Vec<_>>();
     match action {
         Action::Set { name, mechanism } => {

@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::failure::{Failure, is_denial};
-use crate::health::{ClusterState, PATIENCE, State};
+use crate::health::{ClusterState, REQUEST_TIMEOUT, State};
 use crate::options::{Actions, Selector, broker_id};
 use crate::output::{cell, remark, show};
 
@@ -56,7 +56,7 @@ pub enum Condition {
     },
 }
 
-/// What keeps a condition from holding.
+/// The reasons why a condition does not hold yet.
 #[derive(Default)]
 struct Obstacles {
     problems: Vec<String>,
@@ -69,7 +69,8 @@ pub async fn run(Actions { action: condition, options }: Actions<Condition>) -> 
     let mut obstacles = Obstacles::only(format!("{} does not answer", options.bootstrap_servers()?));
     let waiting = async {
         loop {
-            // A client of its own each time, so that one broker's stale view cannot last, nor one failure be retried for long.
+            // Each attempt uses a new client, so that one broker's stale metadata cannot persist, and no failure is
+            // retried for long.
             let found = async { condition.check(&options.admin()?).await }.await;
             obstacles = match found {
                 Err(Failure::Cluster(error)) if is_denial(&error) => return Err(error),
@@ -84,10 +85,12 @@ pub async fn run(Actions { action: condition, options }: Actions<Condition>) -> 
     let met = timeout(options.timeout, waiting).await.ok().transpose()?.is_some();
     let waited_ms = start.elapsed().as_millis() as u64;
 
-    let (inspector, mut explanations) = (Inspector::new(&admin), Vec::new());
+    let inspector = Inspector::new(&admin);
+    let mut explanations = Vec::new();
     for partition in obstacles.partitions.iter().take(EXPLAINED) {
-        // Only Highwater can explain itself.
-        if let Ok(Ok(evidence)) = timeout(PATIENCE, inspector.evidence(partition.topic(), partition.partition())).await
+        // Only Highwater brokers serve the private API, so a failure is ignored.
+        if let Ok(Ok(evidence)) =
+            timeout(REQUEST_TIMEOUT, inspector.evidence(partition.topic(), partition.partition())).await
         {
             explanations.push(evidence.explain());
         }
@@ -147,7 +150,8 @@ async fn check_partitions(
         let partition = &topic.partitions[name.partition() as usize];
         if !holds(partition) {
             let leader = partition.leader.map_or("no leader".to_owned(), |leader| format!("leader {leader}"));
-            let (isr, replicas) = (cell(&partition.isr), cell(&partition.replicas));
+            let isr = cell(&partition.isr);
+            let replicas = cell(&partition.replicas);
             obstacles.problems.push(format!("{name} has {leader}, ISR {isr} and replicas {replicas}"));
             obstacles.partitions.push(name);
         }

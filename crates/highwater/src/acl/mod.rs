@@ -62,7 +62,7 @@ pub struct Remove {
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     let admin = &options.admin()?;
     let rules = match action {
-        Action::Add(rules) => add(admin, rules.spell_out()?).await,
+        Action::Add(rules) => add(admin, rules.to_acls()?).await,
         Action::List(list) => list.run(admin).await,
         Action::Remove(remove) => remove.run(admin).await,
     }?;
@@ -96,7 +96,7 @@ impl Remove {
         let filters = if self.all {
             filters(AclFilter::all().principal(&self.rules.principal), &self.rules.resources, AclFilter::resource)
         } else {
-            self.rules.spell_out()?.iter().map(AclFilter::from).collect()
+            self.rules.to_acls()?.iter().map(AclFilter::from).collect()
         };
         let removed = admin.delete_acls(&filters).await?;
         if removed.is_empty() && !self.if_exists {
@@ -108,7 +108,7 @@ impl Remove {
     }
 }
 
-/// One filter for each resource, or `whose` itself if none is given.
+/// Returns one filter for each resource, or `whose` itself if none is given.
 fn filters(
     whose: AclFilter,
     resources: &Resources,
@@ -123,7 +123,9 @@ fn print(rules: &[Acl], json: bool) -> Result<(), Failure> {
     const HEADER: [&str; 7] = ["PRINCIPAL", "PERMISSION", "OPERATION", "RESOURCE", "NAME", "PATTERN", "HOST"];
     let rows = rules.iter().map(|Acl { principal, permission, operation, resource, host, .. }| {
         let pattern = if resource.prefixed { "prefixed" } else { "literal" };
-        let (permission, operation, kind) = (permission.to_string(), operation.to_string(), resource.kind.to_string());
+        let permission = permission.to_string();
+        let operation = operation.to_string();
+        let kind = resource.kind.to_string();
         [principal.clone(), permission, operation, kind, resource.name.clone(), pattern.to_owned(), host.clone()]
     });
     let entries = rows.clone().map(|row| FIELDS.into_iter().zip(row).collect::<serde_json::Value>());

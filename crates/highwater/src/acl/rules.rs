@@ -1,4 +1,4 @@
-//! The arguments that spell out access rules.
+//! The arguments that describe ACLs.
 
 use std::net::IpAddr;
 
@@ -84,8 +84,8 @@ impl Resources {
 }
 
 impl Rules {
-    /// In order, each once.
-    pub fn spell_out(&self) -> Result<Vec<Acl>, Failure> {
+    /// Returns the ACLs that the arguments describe, sorted and without duplicates.
+    pub fn to_acls(&self) -> Result<Vec<Acl>, Failure> {
         let refused = |problem: &str| Err(Failure::Usage(problem.to_owned()));
         let resources = self.resources.patterns();
         if (self.producer || self.consumer) && resources.iter().all(|each| each.kind != ResourceKind::Topic) {
@@ -109,7 +109,7 @@ impl Rules {
         Ok(rules)
     }
 
-    /// The shortcuts are those of Kafka's tool.
+    /// Returns the operations for a resource type. The `--producer` and `--consumer` shortcuts match kafka-acls.
     fn operations_on(&self, kind: ResourceKind) -> Vec<Operation> {
         let shortcuts = [
             (self.producer, ResourceKind::Topic, &[Write, Describe, Create][..]),
@@ -121,7 +121,8 @@ impl Rules {
     }
 }
 
-/// The cluster would store a rule that can never apply, and one that was meant to deny would protect nothing.
+/// Refuses an ACL that can never apply. The cluster would store it, and one that was meant to deny would protect
+/// nothing.
 pub fn check_can_apply(Acl { resource, operation, .. }: &Acl) -> Result<(), Failure> {
     let possible: &[_] = match resource.kind {
         ResourceKind::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs, All],
@@ -140,7 +141,7 @@ pub fn check_can_apply(Acl { resource, operation, .. }: &Acl) -> Result<(), Fail
     Ok(())
 }
 
-/// A name is a user's, unless it begins with a capitalized kind of principal.
+/// Parses a principal. A name is a user's, unless it starts with a capitalized principal type.
 pub fn principal(text: &str) -> Result<String, &'static str> {
     let is_kind = |kind: &str| kind.starts_with(char::is_uppercase) && kind.chars().all(char::is_alphabetic);
     let (kind, name) = text.split_once(':').filter(|(kind, _)| is_kind(kind)).unwrap_or(("User", text));

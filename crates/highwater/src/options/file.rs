@@ -17,8 +17,8 @@ use crate::output::remark;
 
 const MAX_FILE_BYTES: usize = 4 << 20;
 
-/// The properties that some kind of client knows, in order. Such a file often serves other programs too, so the rest get
-/// a warning. No message quotes a line, since any may hold a password.
+/// Returns the properties that some kind of client knows, in order. Such a file often serves other programs too, so the
+/// rest only get a warning. No message quotes a line, since any may hold a password.
 pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
     // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
     let text = read_file(path)?;
@@ -43,7 +43,7 @@ pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
             return Err(Failure::Refused(at(line, problem)));
         }
         let unknown = at(line, &format!("unknown property {name:?}"));
-        // To go on without one of these might be to go on unprotected.
+        // Ignoring one of these could leave the connection unprotected.
         if ["security.", "ssl.", "sasl."].iter().any(|start| name.starts_with(start)) {
             return Err(Failure::Refused(unknown));
         }

@@ -20,13 +20,13 @@ use highwater_metadata::Topic;
 use self::security::{Access, Security};
 use crate::failure::Failure;
 
-/// Somebody is waiting at a terminal, and a wrong address should not keep them long.
+/// This is short because a user is waiting at a terminal, and the address may be wrong.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The longest time that the protocol can express.
 const MAX_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
-/// In a file, these must not beat the command's own arguments. An application's file would otherwise make a look at a
-/// topic move that application's offsets.
+/// These properties are ignored in a file, because the command's arguments decide them. Otherwise, reading a topic with
+/// an application's file would move that application's offsets.
 const LEFT_TO_FLAGS: [&str; 4] = [BOOTSTRAP_SERVERS, "group.id", "auto.offset.reset", "enable.auto.commit"];
 
 // A command with subcommands. Its help is that of `A`, which a doc comment here would replace.
@@ -102,21 +102,21 @@ impl Options {
         self.admin_with(|_| true)
     }
 
-    /// For a command whose properties are meant for its producer or consumer.
+    /// Returns an admin client for a command whose properties are meant for its producer or consumer.
     pub fn helper_admin(&self) -> Result<Admin, Failure> {
         self.admin_with(AdminBuilder::knows)
     }
 
-    /// The user's properties override the command's `defaults`.
+    /// Builds a producer. The user's properties override the command's `defaults`.
     pub fn producer(&self, defaults: impl FnOnce(ProducerBuilder) -> ProducerBuilder) -> Result<Producer, Failure> {
         let builder = defaults(Producer::builder(self.bootstrap_servers()?).delivery_timeout(self.timeout));
-        self.configure(builder, |_| true)?.build().map_err(|error| self.blame(error))
+        self.configure(builder, |_| true)?.build().map_err(|error| self.config_failure(error))
     }
 
     pub fn consumer(&self, defaults: impl FnOnce(ConsumerBuilder) -> ConsumerBuilder) -> Result<Consumer, Failure> {
         let builder = Consumer::builder(self.bootstrap_servers()?).api_timeout(self.timeout);
         let builder = defaults(builder.set("allow.auto.create.topics", "false")?);
-        self.configure(builder, |_| true)?.build().map_err(|error| self.blame(error))
+        self.configure(builder, |_| true)?.build().map_err(|error| self.config_failure(error))
     }
 
     pub fn bootstrap_servers(&self) -> Result<&str, Failure> {
@@ -127,7 +127,7 @@ impl Options {
     fn admin_with(&self, applies: fn(&str) -> bool) -> Result<Admin, Failure> {
         let builder = Admin::builder(self.bootstrap_servers()?);
         let builder = builder.connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout);
-        self.configure(builder, applies)?.build().map_err(|error| self.blame(error))
+        self.configure(builder, applies)?.build().map_err(|error| self.config_failure(error))
     }
 
     /// Applies the file, then the flags, and then those of the -X properties that `applies` chooses.
@@ -141,8 +141,8 @@ impl Options {
         self.properties.iter().filter(|(name, _)| applies(name)).try_fold(builder, set).map_err(Failure::usage)
     }
 
-    /// Settings that do not fit together are a mistake in the arguments, unless the file may have caused it.
-    fn blame(&self, error: ConfigError) -> Failure {
+    /// Classifies a configuration error. Conflicting settings are a usage error, unless the file may have caused them.
+    fn config_failure(&self, error: ConfigError) -> Failure {
         let ConfigError::Invalid { name, .. } = &error else { return error.into() };
         let is_argument = self.properties.iter().any(|(given, _)| given == name)
             || (name == BOOTSTRAP_SERVERS && self.bootstrap_server.is_some());
@@ -200,7 +200,7 @@ pub fn topic_name(text: &str) -> Result<String, String> {
     Topic::check_name(text).map(|()| text.to_owned())
 }
 
-/// A group's or a user's name, which the protocol sends with a 16-bit length.
+/// Parses a group's or a user's name, which the protocol sends with a 16-bit length.
 pub fn short_name(text: &str) -> Result<String, &'static str> {
     let fits = (1..=i16::MAX as usize).contains(&text.len());
     fits.then(|| text.to_owned()).ok_or("expected a name of 1 to 32767 bytes")
@@ -215,7 +215,7 @@ pub fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.to_owned(), value.to_owned()))
 }
 
-/// A moment in milliseconds since 1970, from a timestamp, those milliseconds, or how long ago it was.
+/// Parses a time as milliseconds since 1970. The text is a timestamp, those milliseconds, or a duration ago.
 pub fn moment(text: &str) -> Result<i64, &'static str> {
     let ago = duration(text).and_then(|ago| i64::try_from(ago.as_millis()).ok());
     (ago.map(|ago| jiff::Timestamp::now().as_millisecond().saturating_sub(ago)))

@@ -12,7 +12,7 @@ use crate::lines::read_first_line;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-/// The file's first line.
+/// Reads the file's first line.
 pub fn from_file(path: &Path) -> Result<String, Failure> {
     let line = File::open(path).and_then(|file| read_first_line(file, MAX_LINE_BYTES));
     match line.map_err(|error| unreadable(path, &error))? {
@@ -23,7 +23,7 @@ pub fn from_file(path: &Path) -> Result<String, Failure> {
     }
 }
 
-/// Asks without echo. `None` if nobody is at a terminal.
+/// Asks without echo. Returns `None` if nobody is at a terminal.
 pub fn from_terminal(prompt: &str) -> Result<Option<String>, Failure> {
     let terminal = Term::stderr();
     if !terminal.is_term() {
@@ -33,7 +33,7 @@ pub fn from_terminal(prompt: &str) -> Result<Option<String>, Failure> {
     typed.map(Some).map_err(|error| Failure::Io("ask for the password", error))
 }
 
-/// A new password: typed twice at a terminal, or else the first line of standard input.
+/// Reads a new password. It is typed twice at a terminal, or else is the first line of standard input.
 pub fn new_from_input() -> Result<String, Failure> {
     if io::stdin().is_terminal() {
         return match (from_terminal("New password: ")?, from_terminal("Again: ")?) {

@@ -1,4 +1,4 @@
-//! The options for getting in: a properties file, TLS and a login.
+//! The security options: a properties file, TLS and SASL.
 
 use std::path::PathBuf;
 
@@ -41,7 +41,7 @@ pub struct Security {
     tls_key: Option<PathBuf>,
 }
 
-/// What the options come to. It is made once, since a pipe or a person gives its answer only once.
+/// The resolved security options. They are resolved once, because a pipe or a prompt can be read only once.
 pub struct Access {
     pub properties: Vec<(String, String)>,
     pub tls: Option<Tls>,
@@ -92,7 +92,7 @@ fn login(user: &str, properties: &[(String, String)]) -> Result<(Mechanism, Stri
     Ok((mechanism, user.to_owned(), password.ok_or_else(missing)?))
 }
 
-/// The argument parser does not read it, so that no help text or error can show it.
+/// Reads the password variable. The argument parser does not, so that no help text or error can show the password.
 fn password_variable() -> Result<Option<String>, Failure> {
     let password = std::env::var_os(PASSWORD_VARIABLE).filter(|password| !password.is_empty());
     let not_text = |_| Failure::Refused(format!("${PASSWORD_VARIABLE} is not UTF-8"));

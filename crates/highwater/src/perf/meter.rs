@@ -57,7 +57,9 @@ impl Meter {
         let (then, before) = self.reported;
         if now >= then + REPORT_INTERVAL {
             let rate = (self.records - before) as f64 / (now - then).as_secs_f64();
-            let (records, total, p99) = (self.records, self.total, self.percentile(0.99));
+            let records = self.records;
+            let total = self.total;
+            let p99 = self.percentile(0.99);
             self.progress
                 .report(records, format!("{records} of {total} records, {rate:.0} records/s, p99 {p99:.2} ms"));
             self.reported = (now, records);

@@ -17,7 +17,7 @@ use self::meter::{Figures, Meter};
 use crate::failure::Failure;
 use crate::options::{Actions, Options, Selector};
 use crate::output::show;
-use crate::produce::{TOPIC_WAIT, send_patiently};
+use crate::produce::{TOPIC_WAIT, send_waiting};
 use crate::reach::{check_writable, offsets};
 
 const EXAMPLES: &str = "Examples:
@@ -116,7 +116,7 @@ impl Produce {
                 if let Some(partition) = self.target.partition {
                     record = record.partition(partition);
                 }
-                unsettled.push_back((now, send_patiently(&producer, record).await.map_err(failed)?));
+                unsettled.push_back((now, send_waiting(&producer, record).await.map_err(failed)?));
                 sent += 1;
             } else if may_send || !unsettled.is_empty() {
                 tokio::select! {
@@ -162,7 +162,8 @@ impl Consume {
             if !records.is_empty() {
                 last_record = now;
             } else if now > last_record + options.timeout {
-                let (read, waited) = (meter.records, options.timeout);
+                let read = meter.records;
+                let waited = options.timeout;
                 return Err(Failure::Refused(format!(
                     "only {read} of {total} records came, and then none for {waited:?}"
                 )));
@@ -186,7 +187,7 @@ impl Consume {
     }
 }
 
-/// The least count for which the producer's rate is below one consumer's rate times the count.
+/// Returns the least count for which the producer's rate is below one consumer's rate times the count.
 fn partitions_needed(producer_rate: u64, consumer_rate: f64) -> u64 {
     ((producer_rate as f64 / consumer_rate) as u64).saturating_add(1)
 }

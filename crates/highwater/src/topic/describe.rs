@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::failure::Failure;
-use crate::health::{PATIENCE, State, TopicState, assess};
+use crate::health::{REQUEST_TIMEOUT, State, TopicState, assess};
 use crate::options::topic_name;
 use crate::output::{cell, remark, show, table};
 
@@ -85,11 +85,12 @@ impl Describe {
     }
 }
 
-/// The rest of the description is most wanted just when a leader does not answer, so a missing offset is no failure.
+/// Adds the offsets. A missing one is not an error, because the description is needed most when a leader does not
+/// answer.
 async fn add_offsets(admin: &Admin, topics: &mut [TopicState]) {
     let led = topics.iter().flat_map(|topic| &topic.partitions).filter(|partition| partition.leader.is_some());
     let names: Vec<_> = led.map(|partition| partition.name.clone()).collect();
-    let look_up = async |spec| timeout(PATIENCE, admin.list_offsets(&names, spec)).await;
+    let look_up = async |spec| timeout(REQUEST_TIMEOUT, admin.list_offsets(&names, spec)).await;
     let (Ok(starts), Ok(ends)) = tokio::join!(look_up(OffsetSpec::Earliest), look_up(OffsetSpec::Latest)) else {
         return remark("warning: offsets are left out, because a leader does not answer");
     };

@@ -95,7 +95,8 @@ pub struct Delete {
 }
 
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
-    let (admin, json) = (&options.admin()?, options.json);
+    let admin = &options.admin()?;
+    let json = options.json;
     match action {
         Action::Create(create) => create.run(admin, json).await,
         Action::List(list) => list.run(admin, json).await,

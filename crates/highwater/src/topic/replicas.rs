@@ -83,7 +83,8 @@ impl Reassign {
         let mut moves = admin.list_reassignments().await?;
         moves.retain(|moving| self.target.as_ref().is_none_or(|target| target.includes(&moving.partition)));
         let entries = moves.iter().map(|each| {
-            let (topic, partition) = (each.partition.topic(), each.partition.partition());
+            let topic = each.partition.topic();
+            let partition = each.partition.partition();
             json!({ "topic": topic, "partition": partition, "replicas": each.replicas, "adding": each.adding, "removing": each.removing })
         });
         let rows = moves
@@ -168,14 +169,14 @@ pub async fn change_factor(admin: &Admin, name: &str, factor: usize, wait: bool)
 
 /// Chooses replicas to add or remove.
 struct Planner<'a> {
-    /// Of the live brokers.
+    /// The rack of each live broker.
     racks: BTreeMap<i32, Option<&'a str>>,
     loads: BTreeMap<i32, usize>,
 }
 
 impl Planner<'_> {
-    /// Adds from unused racks, and then the emptiest brokers. Removes those out of sync, and then the fullest other than
-    /// the preferred leader.
+    /// Changes a partition's replica count. It adds brokers from unused racks first, and then the emptiest. It removes
+    /// replicas that are out of sync first, and then those on the fullest brokers, other than the preferred leader.
     fn resize(&mut self, replicas: &[i32], isr: &[i32], factor: usize) -> Option<Vec<i32>> {
         let mut replicas = replicas.to_vec();
         while replicas.len() != factor {
@@ -196,7 +197,7 @@ impl Planner<'_> {
     }
 }
 
-/// The moves must be of one topic.
+/// Starts the reassignments, which must all be of one topic.
 async fn start(admin: &Admin, moves: &Moves, wait: bool) -> Result<Results, Failure> {
     let Some((first, _)) = moves.first() else { return Ok(Results::new()) };
     let results = admin.reassign(moves).await?;

@@ -13,7 +13,8 @@ async fn a_cancelled_poll_loses_no_record() {
     let site = Site::with_topic(&[&[1]], &[]).await;
     let mut consumer = site.consumer().group("cancelled").max_poll_records(7).build().unwrap();
     consumer.subscribe([TOPIC]).unwrap();
-    let (mut seen, mut cancelled) = (Vec::new(), 0);
+    let mut seen = Vec::new();
+    let mut cancelled = 0;
     let reading = until("every record", async || {
         // Polled once and dropped, through joining, looking up offsets and fetching.
         while let Some(records) = consumer.poll(DEADLINE).now_or_never() {

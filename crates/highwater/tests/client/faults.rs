@@ -17,8 +17,10 @@ const NEVER: Duration = Duration::from_secs(3600);
 async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
     let site = Site::with_topic(&[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]], MIN_ISR).await;
     let producer = Producer::builder(&site.bootstrap).batch_size(200).build().unwrap();
-    let (sent, killing) = (Cell::new(0_i64), Cell::new(true));
-    // Record n goes to partition n % 3, so it belongs at offset n / 3, and the group should see each partition in order.
+    let sent = Cell::new(0_i64);
+    let killing = Cell::new(true);
+    // Record n goes to partition n % 3, so it belongs at offset n / 3, and the group should see each partition in
+    // order.
     let next_unseen = RefCell::new([0; 3]);
     let seen = || next_unseen.borrow().iter().sum::<i64>();
 

@@ -68,7 +68,9 @@ async fn a_listener_commits_before_its_partitions_go_to_another_member() {
         [(Assignor::Range, &eager[..]), (Assignor::RoundRobin, &eager), (Assignor::CooperativeSticky, &cooperative)]
     {
         let member = || site.consumer().group(format!("{assignor:?}")).assignors([assignor]).auto_commit(false).build();
-        let (mut first, mut second, diary) = (member().unwrap(), member().unwrap(), Diary::default());
+        let mut first = member().unwrap();
+        let mut second = member().unwrap();
+        let diary = Diary::default();
         first.subscribe_with([TOPIC], diary.clone()).unwrap();
         take(&mut first, 10).await;
         second.subscribe([TOPIC]).unwrap();
@@ -125,8 +127,8 @@ async fn a_member_that_stops_polling_loses_its_partitions_but_one_that_waits_in_
     let site = Site::with_topic(&[&[1]], &[]).await;
     site.write(0, 0..2).await;
     let limit = Duration::from_secs(2);
-    let (mut consumer, diary) =
-        (site.consumer().group("slow").max_poll_interval(limit).build().unwrap(), Diary::default());
+    let mut consumer = site.consumer().group("slow").max_poll_interval(limit).build().unwrap();
+    let diary = Diary::default();
     consumer.subscribe_with([TOPIC], diary.clone()).unwrap();
     take(&mut consumer, 2).await;
     assert!(consumer.poll(limit * 2).await.unwrap().is_empty());

@@ -102,8 +102,8 @@ async fn a_timeout_is_uncertain_only_if_a_broker_may_have_taken_the_record() {
 async fn a_full_buffer_holds_the_caller_back_until_the_broker_catches_up() {
     let site = Site::with_topic(&[&[1]], &[]).await;
     let builder = || Producer::builder(&site.bootstrap).buffer_memory(10_000);
-    let (patient, impatient) =
-        (builder().build().unwrap(), builder().max_block(Duration::from_secs(2)).build().unwrap());
+    let patient = builder().build().unwrap();
+    let impatient = builder().max_block(Duration::from_secs(2)).build().unwrap();
     let record = || Record::new(TOPIC).value(&[0; 4000]);
     for producer in [&patient, &impatient] {
         producer.send(record()).await.unwrap().await.unwrap();

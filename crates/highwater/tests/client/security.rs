@@ -16,7 +16,8 @@ async fn a_producer_and_consumers_report_a_refused_login_instead_of_retrying() {
     assert!(!error.may_be_stored());
 
     let consumer = || site.consumer().login(Mechanism::ScramSha256, "a", "b");
-    let (mut reader, mut member) = (consumer().build().unwrap(), consumer().group("g").build().unwrap());
+    let mut reader = consumer().build().unwrap();
+    let mut member = consumer().group("g").build().unwrap();
     reader.assign([partition(0)]).unwrap();
     member.subscribe([TOPIC]).unwrap();
     for mut consumer in [reader, member] {

@@ -47,7 +47,7 @@ impl Site {
         Consumer::builder(&self.bootstrap).offset_reset(OffsetReset::Earliest).heartbeat_interval(MOMENT * 2)
     }
 
-    /// A consumer of partition 0, from its beginning.
+    /// Returns a consumer of partition 0, from its beginning.
     pub fn reader(&self) -> Consumer {
         let mut consumer = self.consumer().build().unwrap();
         consumer.assign([partition(0)]).unwrap();

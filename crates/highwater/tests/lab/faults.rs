@@ -95,7 +95,8 @@ async fn a_fault_that_cannot_apply_touches_no_node_and_dropping_ends_them_all() 
     assert_eq!(cluster.fault("start all").await.unwrap().nodes(), [2]);
     assert_eq!(cluster.find("controller").await.unwrap(), 101);
 
-    let (directory, address) = (cluster.directory().to_owned(), cluster.node(1).unwrap().address());
+    let directory = cluster.directory().to_owned();
+    let address = cluster.node(1).unwrap().address();
     drop(cluster);
     assert!(!directory.exists() && std::net::TcpStream::connect(address).is_err());
 }

@@ -81,7 +81,8 @@ async fn a_cluster_that_cannot_start_says_why_and_a_dropped_one_leaves_nothing()
     assert!(error.to_string().contains("num.partitions cannot be \"many\""), "{error}");
 
     let cluster = small.start().await.unwrap();
-    let (directory, http) = (cluster.directory().to_owned(), cluster.node(1).unwrap().http_address());
+    let directory = cluster.directory().to_owned();
+    let http = cluster.node(1).unwrap().http_address();
     drop(cluster);
     assert!(!directory.exists() && get(&http, "/health/live").is_none());
 }

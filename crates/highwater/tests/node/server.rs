@@ -13,7 +13,7 @@ use crate::support::{Running, highwater, refusal};
 /// What a node logs once clients can use it.
 const SERVING: &str = "is ready";
 
-/// A combined node on any free port.
+/// Returns a combined node on any free port.
 fn server(directory: &Path, settings: &[&str]) -> Command {
     let mut command = highwater(&["server", "--override", "listeners=PLAINTEXT://localhost:0"]);
     command.env("KAFKA_LOG_DIRS", directory).args(settings.iter().flat_map(|setting| ["--override", setting]));
@@ -23,7 +23,8 @@ fn server(directory: &Path, settings: &[&str]) -> Command {
 #[test]
 fn a_bad_configuration_gives_one_line_and_writes_nothing() {
     let folder = tempdir().unwrap();
-    let (file, data) = (folder.path().join("server.properties"), folder.path().join("data"));
+    let file = folder.path().join("server.properties");
+    let data = folder.path().join("data");
     assert!(refusal(server(&data, &[]).arg(&file)).contains("cannot read the configuration file"));
     fs::write(&file, "num.io.threads=8\nnum.partitions=several\n").unwrap();
     assert!(refusal(server(&data, &[]).arg(&file)).contains("server.properties, line 2: num.partitions cannot be"));
@@ -44,8 +45,10 @@ fn check_prints_the_settings_in_force_and_writes_nothing() {
 
 #[test]
 fn a_busy_port_gives_one_line_and_writes_nothing() {
-    let (folder, taken) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (data, port) = (folder.path().join("data"), taken.local_addr().unwrap().port());
+    let folder = tempdir().unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let data = folder.path().join("data");
+    let port = taken.local_addr().unwrap().port();
     for (setting, scheme) in [("listeners", "PLAINTEXT://"), ("http.listener", "")] {
         let line = refusal(&mut server(&data, &[&format!("{setting}={scheme}localhost:{port}"), "num.io.threads=8"]));
         assert!(line.contains(&format!("localhost:{port}: the port is in use")) && line.ends_with(setting), "{line}");
@@ -93,7 +96,8 @@ fn a_healthy_run_logs_a_few_lines_of_json_and_no_warning() {
 
 #[test]
 fn a_broker_that_never_finds_its_controller_still_stops_cleanly() {
-    let (data, silent) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let data = tempdir().unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let voters = format!("controller.quorum.voters=9@{}", silent.local_addr().unwrap());
     let mut node = Running::start(&mut server(data.path(), &["process.roles=broker", "node.id=1", &voters]));
     node.read_to("is starting");

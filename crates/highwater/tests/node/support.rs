@@ -12,19 +12,19 @@ use rustix::process::{Pid, Signal, kill_process};
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_highwater");
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// The program, out of reach of any settings in the environment of the tests.
+/// Returns the program, out of reach of any settings in the environment of the tests.
 pub fn highwater(arguments: &[&str]) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_clear().args(arguments).stdin(Stdio::null());
     command
 }
 
-/// The one line with which the command must fail.
+/// Returns the one line with which the command must fail.
 pub fn refusal(command: &mut Command) -> String {
     last_words(command, 1)
 }
 
-/// The one line with which the command must end, with this exit code.
+/// Returns the one line with which the command must end, with this exit code.
 pub fn last_words(command: &mut Command, code: i32) -> String {
     let mut running = Running::start(command);
     let status = running.wait();
@@ -46,7 +46,7 @@ pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
-/// The status and body of an HTTP response, if there is one.
+/// Returns the status and body of an HTTP response, if there is one.
 pub fn get(address: &str, path: &str) -> Option<(u16, String)> {
     let mut socket = TcpStream::connect(address).ok()?;
     socket.set_read_timeout(Some(PATIENCE)).ok()?;
@@ -78,7 +78,7 @@ impl Running {
         Self { child, lines }
     }
 
-    /// The next lines, up to and with the first that contains `text`.
+    /// Returns the next lines, up to and with the first that contains `text`.
     #[track_caller]
     pub fn read_to(&self, text: &str) -> Vec<String> {
         let mut lines: Vec<String> = Vec::new();

@@ -90,7 +90,8 @@ fn nodes_die_with_a_killed_parent_even_if_paused() {
 
 #[test]
 fn what_keeps_a_cluster_from_starting_takes_one_line() {
-    let (data, taken) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let data = tempdir().unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     assert!(refusal(&mut up(data.path(), &["--port", &port])).contains(&format!("the port {port} is in use")));
     for (arguments, expected) in [
