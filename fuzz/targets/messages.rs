@@ -27,20 +27,10 @@ macro_rules! codecs {
     };
 }
 
-const CODECS: &[Codec] = codecs! {
-    ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest OffsetFetchRequest
-    FindCoordinatorRequest JoinGroupRequest HeartbeatRequest LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest
-    ListGroupsRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
-    DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest CreateAclsRequest
-    DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest SaslAuthenticateRequest
-    CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest IncrementalAlterConfigsRequest
-    AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest OffsetDeleteRequest
-    DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeQuorumRequest DescribeClusterRequest
-    ConsumerGroupHeartbeatRequest
-};
+const CODECS: &[Codec] = highwater_wire::with_request_types!(codecs);
 
 hints!({
-    let versions = |api: &'static api::Api| (api.min..=api.max).flat_map(codec(api.key as i16).seeds);
+    let versions = |api: &'static api::VersionRange| (api.min..=api.max).flat_map(codec(api.key as i16).seeds);
     let words: [&[u8]; 8] = [
         &[0x7f, 0xff, 0xff, 0xff],
         &[0xff, 0xff, 0xff, 0xff, 0x07],
@@ -51,7 +41,7 @@ hints!({
         &[0; 16],
         &[1; 16],
     ];
-    Hints::new(api::SERVED.iter().flat_map(versions), words)
+    Hints::new(api::SUPPORTED.iter().flat_map(versions), words)
 });
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -66,7 +56,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn codec(key: i16) -> &'static Codec {
-    CODECS.iter().find(|codec| codec.key == key).expect("every served API is listed in CODECS")
+    CODECS.iter().find(|codec| codec.key == key).expect("CODECS has every supported API")
 }
 
 /// The fixed part is for the backtrace that an error of the library may capture.

@@ -15,12 +15,11 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{ControllerPosition, ProducerIds};
+use crate::api::{ControllerPosition, ProducerIds, RequestTimes};
 use crate::courier::Courier;
 use crate::groups::Groups;
 use crate::lanes::Lanes;
 use crate::maintenance::Damaged;
-use crate::metrics::RequestTimes;
 use crate::replication::Upstreams;
 use crate::timers::Timers;
 use crate::view::View;

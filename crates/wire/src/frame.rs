@@ -24,14 +24,17 @@ pub struct RequestHeader {
 }
 
 impl RequestHeader {
-    /// Takes the header off the front of `frame`, leaving the body.
-    ///
-    /// Refuses an API or version that is not served. ApiVersions passes in any version, since it must be answered.
+    /// Takes the header of any supported request off the front of `frame`, leaving the body.
     pub fn parse(frame: &mut BytesMut) -> Result<Self, WireError> {
+        Self::parse_among(api::SUPPORTED, frame)
+    }
+
+    /// Refuses an API or version that is not in `served`. ApiVersions passes in any version, since it must be answered.
+    pub fn parse_among(served: &[api::VersionRange], frame: &mut BytesMut) -> Result<Self, WireError> {
         let api_key = frame.try_get_i16()?;
         let version = frame.try_get_i16()?;
         let correlation_id = frame.try_get_i32()?;
-        let encoding = match api::check(api_key, version) {
+        let encoding = match api::check_among(served, api_key, version) {
             Ok(api) => api.encoding(version),
             Err(_) if api_key == ApiKey::ApiVersions as i16 || (api_key, version) == (api::PRIVATE_KEY, 0) => {
                 Encoding::CLASSIC

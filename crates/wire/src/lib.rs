@@ -6,6 +6,7 @@ pub mod fetch;
 mod frame;
 mod guard;
 mod hint;
+#[macro_use]
 mod layout;
 mod old_versions;
 mod primitives;

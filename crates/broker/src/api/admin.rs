@@ -5,16 +5,17 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::protocol::{AdminRequest, Reply};
+use highwater_metadata::protocol::{AdminRequest, Reply, Request};
 use highwater_metadata::settings::keys;
 use highwater_metadata::words::Excerpt;
-use highwater_metadata::{Image, Topic};
+use highwater_metadata::{Image, NodeId, Topic};
 use highwater_proto::link::Answer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
 
-use super::{LEAST_ADMIN_TIMEOUT, consult, text};
+use super::convert::text;
+use super::request::Call;
 use crate::context::Context;
 use crate::error::{AdminError, Denied};
 use crate::view::View;
@@ -25,6 +26,11 @@ const LONGEST_MESSAGE: usize = 2000;
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 /// A listing should work while no controller does.
 const LISTING_PATIENCE: Duration = Duration::from_millis(500);
+/// Kafka takes a timeout of zero to mean that the caller will not wait for the outcome. Here that is soon known.
+pub const LEAST_ADMIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The [`Access`](super::definition::Access) of the request has checked this right. It covers every topic, because it
+/// also lets the client change the ACLs.
+pub const MAY_ALTER_CLUSTER: Result<(), Denied> = Ok(());
 
 pub type Outcome = Result<(), AdminError>;
 
@@ -159,4 +165,44 @@ pub fn invalid_request(message: impl Into<String>) -> AdminError {
 
 pub fn unknown_topic(name: &str) -> AdminError {
     AdminError::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic called \"{}\"", Excerpt(name)))
+}
+
+/// Has the controller decide, and waits until this broker shows the outcome.
+pub async fn administer(
+    context: &Context,
+    request: AdminRequest,
+    validate_only: bool,
+    timeout: Duration,
+) -> Result<Reply, AdminError> {
+    let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
+    Ok(consult(context, request, validate_only, deadline).await?.reply)
+}
+
+async fn consult(
+    context: &Context,
+    request: AdminRequest,
+    validate_only: bool,
+    deadline: Instant,
+) -> Result<Answer, AdminError> {
+    let timeout = deadline.saturating_duration_since(Instant::now());
+    let answer = context.link.call(Request::Admin { request, validate_only }, timeout).await;
+    let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;
+    // It is committed, so the caller is told so even if this broker is slow to follow.
+    _ = timeout_at(deadline, context.view_at(answer.position)).await;
+    match answer.reply {
+        Reply::Refused(refusal) => Err(refusal.into()),
+        _ => Ok(answer),
+    }
+}
+
+/// The broker that clients know as the controller, and send administrative requests to. Any broker takes those, so
+/// this is the active controller only if that is a broker too.
+pub fn admin_broker(call: &Call<'_>, view: &View) -> NodeId {
+    let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
+    let candidates = call.context.link.active_controller().into_iter().chain([call.context.me]);
+    candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.context.me)
+}
+
+pub fn duplicate_resource(refused: AdminError) -> AdminError {
+    AdminError::new(ResponseError::DuplicateResource, refused.message)
 }

@@ -10,7 +10,7 @@ use highwater_metadata::protocol::{AdminRequest, Request};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::Call;
+use super::request::Call;
 
 /// For an answer that clients get over by themselves, and that must not be slow while no controller is active.
 pub const BRIEFLY: Duration = Duration::from_millis(200);

@@ -4,8 +4,7 @@
 //! [`coordinator`] holds the rules, a [`shard`] runs one on each partition that this broker leads, and [`api`]
 //! translates requests.
 
-pub mod api;
-mod coordinator;
+pub mod coordinator;
 mod limits;
 mod refusal;
 mod reports;
@@ -97,7 +96,7 @@ fn share_out(mut limit: usize, mut counts: Vec<SubscriptionCount>) -> Vec<Subscr
 }
 
 /// Puts a request to the group's coordinator, if that is here.
-async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
+pub async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
     let kind = RequestKind::of(&request);
     let mut shard = shard_of(call.context, group);
     if shard.is_none() {
@@ -119,7 +118,7 @@ async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
 }
 
 /// Each coordinator's groups. A partition that this broker leads is never left out without an error.
-async fn list(context: &Arc<Context>) -> Vec<Result<Vec<Listing>, ResponseError>> {
+pub async fn list(context: &Arc<Context>) -> Vec<Result<Vec<Listing>, ResponseError>> {
     let view = context.view();
     let count = view.image.topic_named(OFFSETS_TOPIC).map_or(0, |topic| topic.partitions.len());
     let shards: Vec<_> = (0..count as i32).map(|index| (index, shard(context, &view, index))).collect();
@@ -166,7 +165,7 @@ fn shard(context: &Arc<Context>, view: &View, index: i32) -> Option<Shard> {
 }
 
 /// As in Kafka, by Java's hash of the id, so that tools which work it out for themselves find the same partition.
-fn partition_of(group: &str, topic: &Topic) -> i32 {
+pub fn partition_of(group: &str, topic: &Topic) -> i32 {
     java_hash(group).checked_abs().unwrap_or(0) % topic.partitions.len() as i32
 }
 

@@ -8,13 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use highwater_security::Guard;
 use highwater_wire::{RequestHeader, count_elements};
-use kafka_protocol::messages::ApiKey;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::ledger::Wish;
 use super::login::Session;
 use super::{Closed, Transport};
-use crate::api::{self, Caller, Pipeline};
+use crate::api::{self, Caller, Pipeline, Route};
 
 /// How long a request is still worked on after its client has closed its side.
 const LINGER: Duration = Duration::from_secs(2);
@@ -113,9 +112,9 @@ impl<'a> Connection<'a> {
 
     async fn take_request(&mut self) -> Result<bool, Closed> {
         let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
-        let header = RequestHeader::parse(&mut frame)?;
+        let header = api::parse_header(&mut frame)?;
         self.session.check(&header, &self.caller)?;
-        if header.api_key == ApiKey::Produce as i16 {
+        if api::route(header.api_key) == Route::ProducePipeline {
             self.reserve_for_partitions(&header, &frame).await?;
             self.pipeline.stage(&self.caller, &header, frame).await?;
         } else {
@@ -139,7 +138,7 @@ impl<'a> Connection<'a> {
 
     async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), Closed> {
         let (transport, began) = (&mut self.transport, Instant::now());
-        if Session::handles(&header) {
+        if api::route(header.api_key) == Route::Sasl {
             return self.session.answer(&mut self.caller, transport, header, body).await;
         }
         let is_counted = body.len() > UNCOUNTED_BYTES;
@@ -159,7 +158,7 @@ impl<'a> Connection<'a> {
         };
         tokio::select! {
             biased;
-            answered = api::answer(&self.caller, &header, body, &mut transport.output) => answered?,
+            answered = api::dispatch(&self.caller, &header, body, &mut transport.output) => answered?,
             closed = abandoned => return closed,
         }
         self.caller.context.request_times.record(header.api_key, began.elapsed());

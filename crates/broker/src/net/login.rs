@@ -50,7 +50,7 @@ impl<'a> Session<'a> {
                         return self.shake_hands(logins, caller, io, header, body).await;
                     }
                     (header, body) if header.api_key == API_VERSIONS => {
-                        api::answer(caller, &header, body, &mut io.output).await?;
+                        api::dispatch(caller, &header, body, &mut io.output).await?;
                         io.flush().await?;
                     }
                     _ => return Err(Closed::NoLogin),
@@ -61,10 +61,6 @@ impl<'a> Session<'a> {
         Box::pin(timeout_at(deadline, exchange)).await.map_err(|_| Closed::SlowLogin)??;
         io.reader.input.max_frame = io.gate.max_request_bytes;
         Ok(())
-    }
-
-    pub fn handles(header: &RequestHeader) -> bool {
-        matches!(header.api_key, HANDSHAKE | AUTHENTICATE)
     }
 
     /// Whether the login still covers a request that has just arrived.
@@ -201,7 +197,7 @@ async fn next_frame(io: &mut Transport<'_>) -> Result<BytesMut, Closed> {
 
 async fn next_request(io: &mut Transport<'_>) -> Result<(RequestHeader, Bytes), Closed> {
     let mut frame = next_frame(io).await?;
-    Ok((RequestHeader::parse(&mut frame)?, frame.freeze()))
+    Ok((api::parse_header(&mut frame)?, frame.freeze()))
 }
 
 async fn next_message(io: &mut Transport<'_>, is_bare: bool) -> Result<(Option<RequestHeader>, Bytes), Closed> {

@@ -8,7 +8,6 @@ mod ledger;
 mod login;
 mod memory;
 mod node_socket;
-mod output;
 mod transport;
 
 use std::net::SocketAddr;
@@ -28,7 +27,6 @@ use self::connection::Connection;
 pub use self::gate::Gate;
 use self::gate::Pass;
 pub use self::node_socket::NodeSocket;
-pub use self::output::Output;
 use self::transport::Transport;
 use crate::api::Caller;
 use crate::context::Context;

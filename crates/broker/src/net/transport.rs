@@ -11,7 +11,8 @@ use tokio::time::{Instant, timeout};
 use super::input::Input;
 use super::ledger::Wish;
 use super::memory::Account;
-use super::{Closed, Gate, Output};
+use super::{Closed, Gate};
+use crate::api::Output;
 
 /// The most that the kernel queues for a client beyond what is on its way. Without this, one that does not read would
 /// hold megabytes there, which a container's memory limit counts too.

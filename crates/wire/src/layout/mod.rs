@@ -41,8 +41,20 @@ impl Field {
 }
 
 macro_rules! layouts {
-    (by key: $($message:ident $fields:tt)*) => {
+    (requests: $($key:ident $min:literal..=$max:literal: $message:ident $fields:tt)*) => {
         layouts! { $($message $fields)* }
+
+        /// Every API that has layouts, in order of key.
+        pub const SUPPORTED: &[crate::api::VersionRange] = &[
+            $(crate::api::VersionRange { key: kafka_protocol::messages::ApiKey::$key, min: $min, max: $max }),*
+        ];
+
+        /// Calls a macro with the name of every request type that has a layout, for tests and fuzz targets.
+        #[macro_export]
+        macro_rules! with_request_types {
+            ($callback:ident) => { $callback! { $($message)* } };
+            ($callback:ident, $argument:tt) => { $callback! { $argument: $($message)* } };
+        }
 
         pub(crate) fn by_key(key: i16) -> Option<&'static [Field]> {
             use kafka_protocol::messages::*;
@@ -79,5 +91,6 @@ macro_rules! layouts {
     (@kind $fields:tt) => { Kind::Struct(layouts!(@fields $fields)) };
 }
 
+#[macro_use]
 pub(crate) mod requests;
 mod responses;

@@ -1,11 +1,15 @@
-//! The layout of each served request, in the served versions.
+//! Each API that this crate can read and write: its key, the versions that its layouts describe, and its request.
+//!
+//! The entries are in order of key.
 
 layouts! {
-    by key:
+    requests:
+    Produce 3..=11:
     ProduceRequest {
         transactional_id: string, acks: i16, timeout_ms: i32,
         topic_data: [{ name: string, partition_data: [{ index: i32, records: bytes }] }],
     }
+    Fetch 4..=17:
     FetchRequest {
         replica_id: i32 until 14, max_wait_ms: i32, min_bytes: i32, max_bytes: i32, isolation_level: i8,
         session_id: i32 since 7, session_epoch: i32 since 7,
@@ -20,6 +24,7 @@ layouts! {
         rack_id: string since 11, cluster_id: string tag 0,
         replica_state: { replica_id: i32, replica_epoch: i64 } since 15 tag 1,
     }
+    ListOffsets 1..=9:
     ListOffsetsRequest {
         replica_id: i32, isolation_level: i8 since 2,
         topics: [{
@@ -27,11 +32,13 @@ layouts! {
             partitions: [{ partition_index: i32, current_leader_epoch: i32 since 4, timestamp: i64 }],
         }],
     }
+    Metadata 0..=12:
     MetadataRequest {
         topics: [{ topic_id: uuid since 10, name: string }],
         allow_auto_topic_creation: bool since 4, include_cluster_authorized_operations: bool since 8 until 10,
         include_topic_authorized_operations: bool since 8,
     }
+    OffsetCommit 1..=9:
     OffsetCommitRequest {
         group_id: string, generation_id_or_member_epoch: i32, member_id: string, group_instance_id: string since 7,
         retention_time_ms: i64 since 2 until 4 else -1,
@@ -43,6 +50,7 @@ layouts! {
             }],
         }],
     }
+    OffsetFetch 1..=9:
     OffsetFetchRequest {
         group_id: string until 7,
         topics: [{ name: string, partition_indexes: [i32] }] until 7,
@@ -52,27 +60,37 @@ layouts! {
         }] since 8,
         require_stable: bool since 7,
     }
+    FindCoordinator 0..=6:
     FindCoordinatorRequest { key: string until 3, key_type: i8 since 1, coordinator_keys: [string] since 4 }
+    JoinGroup 0..=9:
     JoinGroupRequest {
         group_id: string, session_timeout_ms: i32, rebalance_timeout_ms: i32 since 1, member_id: string,
         group_instance_id: string since 5, protocol_type: string,
         protocols: [{ name: string, metadata: bytes }],
         reason: string since 8,
     }
+    Heartbeat 0..=4:
     HeartbeatRequest { group_id: string, generation_id: i32, member_id: string, group_instance_id: string since 3 }
+    LeaveGroup 0..=5:
     LeaveGroupRequest {
         group_id: string, member_id: string until 2,
         members: [{ member_id: string, group_instance_id: string, reason: string since 5 }] since 3,
     }
+    SyncGroup 0..=5:
     SyncGroupRequest {
         group_id: string, generation_id: i32, member_id: string, group_instance_id: string since 3,
         protocol_type: string since 5, protocol_name: string since 5,
         assignments: [{ member_id: string, assignment: bytes }],
     }
+    DescribeGroups 0..=5:
     DescribeGroupsRequest { groups: [string], include_authorized_operations: bool since 3 }
+    ListGroups 0..=5:
     ListGroupsRequest { states_filter: [string] since 4, types_filter: [string] since 5 }
+    SaslHandshake 0..=1:
     SaslHandshakeRequest { mechanism: string }
+    ApiVersions 0..=4:
     ApiVersionsRequest { client_software_name: string since 3, client_software_version: string since 3 }
+    CreateTopics 0..=7:
     CreateTopicsRequest {
         topics: [{
             name: string, num_partitions: i32, replication_factor: i16,
@@ -81,17 +99,21 @@ layouts! {
         }],
         timeout_ms: i32, validate_only: bool since 1,
     }
+    DeleteTopics 0..=6:
     DeleteTopicsRequest {
         topics: [{ name: string, topic_id: uuid }] since 6,
         topic_names: [string] until 5, timeout_ms: i32,
     }
+    DeleteRecords 0..=2:
     DeleteRecordsRequest {
         topics: [{ name: string, partitions: [{ partition_index: i32, offset: i64 }] }],
         timeout_ms: i32,
     }
+    InitProducerId 0..=5:
     InitProducerIdRequest {
         transactional_id: string, transaction_timeout_ms: i32, producer_id: i64 since 3, producer_epoch: i16 since 3,
     }
+    OffsetForLeaderEpoch 0..=4:
     OffsetForLeaderEpochRequest {
         replica_id: i32 since 3,
         topics: [{
@@ -100,42 +122,53 @@ layouts! {
         }],
     }
     // Pattern type 3 is a literal name.
+    DescribeAcls 0..=3:
     DescribeAclsRequest {
         resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8 since 1 else 3,
         principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
     }
+    CreateAcls 0..=3:
     CreateAclsRequest {
         creations: [{
             resource_type: i8, resource_name: string, resource_pattern_type: i8 since 1 else 3, principal: string,
             host: string, operation: i8, permission_type: i8,
         }],
     }
+    DeleteAcls 0..=3:
     DeleteAclsRequest {
         filters: [{
             resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8 since 1 else 3,
             principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
         }],
     }
+    DescribeConfigs 0..=4:
     DescribeConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configuration_keys: [string] }],
         include_synonyms: bool since 1, include_documentation: bool since 3,
     }
+    AlterConfigs 0..=2:
     AlterConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configs: [{ name: string, value: string }] }],
         validate_only: bool,
     }
+    DescribeLogDirs 0..=4:
     DescribeLogDirsRequest { topics: [{ topic: string, partitions: [i32] }] }
+    SaslAuthenticate 0..=2:
     SaslAuthenticateRequest { auth_bytes: bytes }
+    CreatePartitions 0..=3:
     CreatePartitionsRequest {
         topics: [{ name: string, count: i32, assignments: [{ broker_ids: [i32] }] }],
         timeout_ms: i32, validate_only: bool,
     }
+    DeleteGroups 0..=2:
     DeleteGroupsRequest { groups_names: [string] }
+    ElectLeaders 0..=2:
     ElectLeadersRequest {
         election_type: i8 since 1,
         topic_partitions: [{ topic: string, partitions: [i32] }],
         timeout_ms: i32,
     }
+    IncrementalAlterConfigs 0..=1:
     IncrementalAlterConfigsRequest {
         resources: [{
             resource_type: i8, resource_name: string,
@@ -143,19 +176,27 @@ layouts! {
         }],
         validate_only: bool,
     }
+    AlterPartitionReassignments 0..=0:
     AlterPartitionReassignmentsRequest {
         timeout_ms: i32,
         topics: [{ name: string, partitions: [{ partition_index: i32, replicas: [i32] }] }],
     }
+    ListPartitionReassignments 0..=0:
     ListPartitionReassignmentsRequest { timeout_ms: i32, topics: [{ name: string, partition_indexes: [i32] }] }
+    OffsetDelete 0..=0:
     OffsetDeleteRequest { group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeUserScramCredentials 0..=0:
     DescribeUserScramCredentialsRequest { users: [{ name: string }] }
+    AlterUserScramCredentials 0..=0:
     AlterUserScramCredentialsRequest {
         deletions: [{ name: string, mechanism: i8 }],
         upsertions: [{ name: string, mechanism: i8, iterations: i32, salt: bytes, salted_password: bytes }],
     }
+    DescribeQuorum 0..=2:
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeCluster 0..=1:
     DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
+    ConsumerGroupHeartbeat 0..=1:
     ConsumerGroupHeartbeatRequest {
         group_id: string, member_id: string, member_epoch: i32, instance_id: string, rack_id: string,
         rebalance_timeout_ms: i32, subscribed_topic_names: [string], subscribed_topic_regex: string since 1,

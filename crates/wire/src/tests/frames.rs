@@ -15,7 +15,7 @@ fn header(key: i16, version: i16) -> BytesMut {
 
 #[test]
 fn headers_are_read_as_the_library_writes_them_without_allocating() {
-    for api in api::SERVED {
+    for api in api::SUPPORTED {
         for version in api.min..=api.max {
             let mut frame = BytesMut::new();
             kafka_protocol::messages::RequestHeader::default()
@@ -82,26 +82,6 @@ fn a_response_that_cannot_be_encoded_leaves_the_buffer_as_it_was() {
     let response = JoinGroupResponse::default().with_skip_assignment(true);
     assert!(matches!(encode_response(&mut out, 7, 5, &response), Err(WireError::Unencodable(_))));
     assert_eq!(out, "earlier");
-}
-
-#[test]
-fn api_versions_lists_the_table_and_answers_a_newer_client_in_version_0() {
-    let ask = |version| {
-        let mut frame = header(ApiKey::ApiVersions as i16, version);
-        frame.put_u8(0);
-        assert_eq!(RequestHeader::parse(&mut frame).unwrap().version, version);
-        let (response, encoded_in) = api::versions_response(version);
-        let mut out = BytesMut::new();
-        encode_response(&mut out, 7, encoded_in, &response).unwrap();
-        let (_, response) = decode_response::<ApiVersionsRequest>(unframed(out).freeze(), version).unwrap();
-        let ranges = response.api_keys.iter().map(|api| (api.api_key, api.min_version, api.max_version));
-        (response.error_code, ranges.collect::<Vec<_>>())
-    };
-    for version in versions_of(ApiKey::ApiVersions) {
-        let (error, ranges) = ask(version);
-        assert_eq!((error, ranges.len(), ranges[0]), (0, api::SERVED.len(), (0, 0, 11)));
-    }
-    assert_eq!(ask(99), (35, vec![(18, 0, 4)]));
 }
 
 #[test]

@@ -13,23 +13,13 @@ use crate::{
     guard, produce,
 };
 
-/// Calls a function for each served request type, and checks that none is left out.
+/// Calls a function for each version of each request type, and checks that each type is listed under its own key.
 macro_rules! for_each_api {
     ($check:ident) => {
-        for_each_api! { $check:
-            ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest OffsetFetchRequest
-            FindCoordinatorRequest JoinGroupRequest HeartbeatRequest LeaveGroupRequest SyncGroupRequest
-            DescribeGroupsRequest ListGroupsRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest
-            DeleteTopicsRequest DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest
-            DescribeAclsRequest CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
-            DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
-            ElectLeadersRequest IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest
-            ListPartitionReassignmentsRequest OffsetDeleteRequest DescribeUserScramCredentialsRequest
-            AlterUserScramCredentialsRequest DescribeQuorumRequest DescribeClusterRequest ConsumerGroupHeartbeatRequest
-        }
+        with_request_types!(for_each_api, $check)
     };
     ($check:ident: $($request:ident)*) => {
-        assert!(api::SERVED.iter().map(|api| api.key as i16).eq([$($request::KEY),*]));
+        assert!(api::SUPPORTED.iter().map(|api| api.key as i16).eq([$($request::KEY),*]));
         $(versions($request::KEY).for_each($check::<$request>);)*
     };
 }

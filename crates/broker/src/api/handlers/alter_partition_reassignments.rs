@@ -1,0 +1,67 @@
+//! AlterPartitionReassignments starts or cancels reassignments.
+
+use highwater_metadata::access::Operation;
+use highwater_metadata::protocol::AdminRequest;
+use highwater_metadata::{Image, NodeId, PartitionId};
+use kafka_protocol::messages::alter_partition_reassignments_response::{
+    ReassignablePartitionResponse, ReassignableTopicResponse,
+};
+use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
+
+use crate::api::admin::{Errand, MAY_ALTER_CLUSTER, status};
+use crate::api::convert::millis;
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::limits::check_name_count;
+use crate::api::request::Call;
+use crate::error::AdminError;
+
+pub struct AlterPartitionReassignments;
+
+impl Api for AlterPartitionReassignments {
+    type Request = AlterPartitionReassignmentsRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 0);
+    const ACCESS: Access = Access::Cluster(Operation::Alter);
+
+    fn check_limits(_: &Call<'_>, request: &AlterPartitionReassignmentsRequest) -> Result<(), AdminError> {
+        check_name_count(request.topics.iter().map(|it| it.partitions.len()).sum(), "partitions")
+    }
+
+    fn error_response(
+        _: &AlterPartitionReassignmentsRequest,
+        _: i16,
+        error: &mut ApiError,
+    ) -> AlterPartitionReassignmentsResponse {
+        let response = AlterPartitionReassignmentsResponse::default();
+        response.with_error_code(error.code).with_error_message(error.message())
+    }
+
+    async fn handle(
+        call: &Call<'_>,
+        request: AlterPartitionReassignmentsRequest,
+    ) -> AlterPartitionReassignmentsResponse {
+        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let mut moves = Vec::new();
+        for topic in &request.topics {
+            let found = errand.topic(MAY_ALTER_CLUSTER, &topic.name);
+            moves.extend(topic.partitions.iter().map(|partition| {
+                let target = partition.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
+                Ok((PartitionId { topic: found.clone()?.id, index: partition.partition_index }, target))
+            }));
+        }
+        let was_cancelled = |(id, target): &(PartitionId, Option<Vec<NodeId>>), before: &Image, after: &Image| {
+            let original = before.partition(*id).and_then(|it| it.reassignment.as_ref()).map(|it| &it.original);
+            target.is_none() && after.partition(*id).is_some_and(|now| Some(&now.replicas) == original)
+        };
+        let mut outcomes = errand.decide(moves, false, AdminRequest::Reassign, was_cancelled).await.into_iter();
+        let responses = request.topics.into_iter().map(|topic| {
+            let partitions = topic.partitions.iter().zip(&mut outcomes).map(|(partition, outcome)| {
+                let (code, message) = status(outcome);
+                let response = ReassignablePartitionResponse::default().with_partition_index(partition.partition_index);
+                response.with_error_code(code).with_error_message(message)
+            });
+            ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
+        });
+        AlterPartitionReassignmentsResponse::default().with_error_message(None).with_responses(responses.collect())
+    }
+}

@@ -1,0 +1,66 @@
+//! ApiVersions lists the served APIs with their versions, and the feature levels.
+
+use bytes::Bytes;
+use highwater_metadata::{FeatureLevel, Image};
+use highwater_wire::{WireError, encode_response};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
+use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::APIS;
+use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::request::Call;
+use crate::api::response_buffer::Output;
+
+pub struct ApiVersions;
+
+impl RawApi for ApiVersions {
+    const KEY: i16 = ApiKey::ApiVersions as i16;
+    const VERSIONS: Versions = Versions::new(0, 4);
+    const ACCESS: Access = Access::Open;
+    const ROUTE: Route = Route::Dispatch;
+
+    /// The body is not decoded, because a request of any version must be answered.
+    async fn serve(call: &Call<'_>, _: Bytes, out: &mut Output) -> Result<(), WireError> {
+        let (response, version) = list_apis(call.version);
+        let response = with_feature_level(response, &call.context.view().image);
+        encode_response(&mut out.buffer, call.header.correlation_id, version, &response)
+    }
+}
+
+/// Returns the response to a request of `version`, and the version to encode it in.
+///
+/// A request that is too new gets UNSUPPORTED_VERSION in version 0, which every client can read, with the range to try
+/// again in.
+fn list_apis(version: i16) -> (ApiVersionsResponse, i16) {
+    let listed = APIS.iter().map(|api| {
+        ApiVersion::default()
+            .with_api_key(api.key as i16)
+            .with_min_version(api.versions.advertised_min)
+            .with_max_version(api.versions.max)
+    });
+    if (ApiVersions::VERSIONS.min..=ApiVersions::VERSIONS.max).contains(&version) {
+        return (ApiVersionsResponse::default().with_api_keys(listed.collect()), version);
+    }
+    let rejection = ApiVersionsResponse::default()
+        .with_error_code(ResponseError::UnsupportedVersion.code())
+        .with_api_keys(listed.filter(|api| api.api_key == ApiVersions::KEY).collect());
+    (rejection, 0)
+}
+
+/// Adds the feature levels that this broker supports, and the cluster's. Old versions leave them out.
+fn with_feature_level(response: ApiVersionsResponse, image: &Image) -> ApiVersionsResponse {
+    let name = StrBytes::from_static_str(FeatureLevel::NAME);
+    let supported = SupportedFeatureKey::default()
+        .with_name(name.clone())
+        .with_min_version(FeatureLevel::INITIAL.0)
+        .with_max_version(FeatureLevel::LATEST.0);
+    let level = image.feature_level.0;
+    let finalized =
+        FinalizedFeatureKey::default().with_name(name).with_min_version_level(level).with_max_version_level(level);
+    response
+        .with_supported_features(vec![supported])
+        .with_finalized_features(vec![finalized])
+        .with_finalized_features_epoch(image.position.0.cast_signed())
+}

@@ -1,0 +1,60 @@
+//! DescribeCluster lists the live brokers.
+
+use highwater_metadata::access::Resource;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
+
+use crate::api::admin::admin_broker;
+use crate::api::convert::{OPERATIONS_NOT_ASKED, text};
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::request::Call;
+
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+
+pub struct DescribeCluster;
+
+impl Api for DescribeCluster {
+    type Request = DescribeClusterRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 1);
+    const ACCESS: Access =
+        Access::PerResource("Nothing for the brokers, and Describe on the cluster for the authorized operations");
+
+    fn error_response(_: &DescribeClusterRequest, _: i16, error: &mut ApiError) -> DescribeClusterResponse {
+        DescribeClusterResponse::default().with_error_code(error.code).with_error_message(error.message())
+    }
+
+    async fn handle(call: &Call<'_>, request: DescribeClusterRequest) -> DescribeClusterResponse {
+        let refusal = |error: ResponseError, message: &str| {
+            DescribeClusterResponse::default().with_error_code(error.code()).with_error_message(Some(text(message)))
+        };
+        match request.endpoint_type {
+            BROKER_ENDPOINTS => {}
+            CONTROLLER_ENDPOINTS => {
+                return refusal(
+                    ResponseError::MismatchedEndpointType,
+                    "this is a broker; use it as a bootstrap server",
+                );
+            }
+            _ => return refusal(ResponseError::UnsupportedEndpointType, "there is no such type of endpoint"),
+        }
+        let view = call.context.view();
+        let brokers = view.image.brokers.values().filter_map(|broker| {
+            let address = call.caller.address_of(broker)?;
+            let described = DescribeClusterBroker::default().with_broker_id(broker.id.0.into());
+            let described = described.with_host(text(&*address.host)).with_port(address.port.into());
+            Some(described.with_rack(broker.profile.rack.as_deref().map(text)))
+        });
+        let asked = request.include_cluster_authorized_operations;
+        let operations =
+            if asked { call.caller.access(&view).operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
+        DescribeClusterResponse::default()
+            .with_error_message(None)
+            .with_cluster_id(text(view.image.cluster_id.as_deref().unwrap_or_default()))
+            .with_controller_id(admin_broker(call, &view).0.into())
+            .with_brokers(brokers.collect())
+            .with_cluster_authorized_operations(operations)
+    }
+}

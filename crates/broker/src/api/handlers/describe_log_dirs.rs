@@ -1,0 +1,68 @@
+//! DescribeLogDirs returns the size of each replica on this broker, and the space on its disk.
+
+use std::sync::Arc;
+
+use highwater_metadata::access::Operation;
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+
+use crate::api::convert::{by_topic, text};
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::request::Call;
+use crate::context::Context;
+use crate::view::LocalTopic;
+
+pub struct DescribeLogDirs;
+
+impl Api for DescribeLogDirs {
+    type Request = DescribeLogDirsRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 4);
+    const ACCESS: Access = Access::Cluster(Operation::Describe);
+
+    fn error_response(_: &DescribeLogDirsRequest, _: i16, error: &mut ApiError) -> DescribeLogDirsResponse {
+        DescribeLogDirsResponse::default().with_error_code(error.code)
+    }
+
+    async fn handle(call: &Call<'_>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
+        let (context, view) = (call.context.clone(), call.context.view());
+        // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
+        let visible = view.topics.values().filter(|local| call.caller.access(&view).may_describe(&local.topic.name));
+        let visible: Vec<_> = visible.cloned().collect();
+        let directory = call.context.blocking(move || describe_directory(&context, &visible, &request)).await;
+        DescribeLogDirsResponse::default().with_results(vec![directory])
+    }
+}
+
+/// It blocks.
+fn describe_directory(
+    context: &Context,
+    topics: &[Arc<LocalTopic>],
+    request: &DescribeLogDirsRequest,
+) -> DescribeLogDirsResult {
+    let wanted = request.topics.as_ref().map(|all| by_topic(all.iter().map(|it| (it.topic.as_str(), &it.partitions))));
+    let path = context.directory.path();
+    let topics = topics.iter().filter_map(|local| {
+        let name = &*local.topic.name;
+        let wanted = if let Some(wanted) = &wanted { Some(wanted.get(name)?) } else { None };
+        let replicas = local.replicas.iter().flatten();
+        let replicas = replicas.filter(|it| wanted.is_none_or(|wanted| wanted.contains(&it.id.index)));
+        let partitions = replicas.map(|replica| {
+            let size = replica.inspect(|state| state.log.size()).try_into().unwrap_or(i64::MAX);
+            DescribeLogDirsPartition::default().with_partition_index(replica.id.index).with_partition_size(size)
+        });
+        let topic = DescribeLogDirsTopic::default().with_name(text(name).into()).with_partitions(partitions.collect());
+        (!topic.partitions.is_empty()).then_some(topic)
+    });
+    let disk = rustix::fs::statvfs(path).ok();
+    let bytes = |blocks: fn(&rustix::fs::StatVfs) -> u64| {
+        disk.as_ref().map_or(-1, |disk| blocks(disk).saturating_mul(disk.f_frsize).try_into().unwrap_or(i64::MAX))
+    };
+    DescribeLogDirsResult::default()
+        .with_log_dir(text(std::path::absolute(path).as_deref().unwrap_or(path).to_string_lossy()))
+        .with_topics(topics.collect())
+        .with_total_bytes(bytes(|disk| disk.f_blocks))
+        .with_usable_bytes(bytes(|disk| disk.f_bavail))
+}

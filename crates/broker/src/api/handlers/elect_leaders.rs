@@ -1,0 +1,95 @@
+//! ElectLeaders asks the controller for preferred or unclean leader elections.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use highwater_metadata::access::Operation;
+use highwater_metadata::protocol::{AdminRequest, ElectionKind};
+use highwater_metadata::{Image, Partition, PartitionId, Topic};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
+use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
+
+use crate::api::admin::{Errand, MAY_ALTER_CLUSTER, invalid_request, status};
+use crate::api::convert::{by_topic, millis, text};
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::limits::check_name_count;
+use crate::api::request::Call;
+use crate::error::AdminError;
+
+const ELECTION_ERROR_SINCE: i16 = 1;
+
+pub struct ElectLeaders;
+
+impl Api for ElectLeaders {
+    type Request = ElectLeadersRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 2);
+    const ACCESS: Access = Access::Cluster(Operation::Alter);
+
+    fn check_limits(_: &Call<'_>, request: &ElectLeadersRequest) -> Result<(), AdminError> {
+        check_name_count(request.topic_partitions.iter().flatten().map(|it| it.partitions.len()).sum(), "partitions")
+    }
+
+    fn error_response(request: &ElectLeadersRequest, version: i16, error: &mut ApiError) -> ElectLeadersResponse {
+        let topics = request.topic_partitions.iter().flatten().map(|topic| {
+            let partitions = topic.partitions.iter().map(|index| {
+                let result = PartitionResult::default().with_partition_id(*index);
+                result.with_error_code(error.code).with_error_message(error.message())
+            });
+            ReplicaElectionResult::default().with_topic(topic.topic.clone()).with_partition_result(partitions.collect())
+        });
+        let response = ElectLeadersResponse::default().with_replica_election_results(topics.collect());
+        response.with_error_code(if version >= ELECTION_ERROR_SINCE { error.code } else { 0 })
+    }
+
+    async fn handle(call: &Call<'_>, request: ElectLeadersRequest) -> ElectLeadersResponse {
+        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let kind = match request.election_type {
+            0 => Ok(ElectionKind::Preferred),
+            1 => Ok(ElectionKind::Unclean),
+            other => Err(invalid_request(format!("there is no election type {other}"))),
+        };
+        let ready = errand.image().and_then(|image| Ok((image, kind.clone()?)));
+        let kind = kind.unwrap_or(ElectionKind::Preferred);
+        let needs_election = |partition: &Partition| match kind {
+            ElectionKind::Preferred => partition.leader.as_ref() != partition.replicas.first(),
+            ElectionKind::Unclean => partition.leader.is_none(),
+        };
+        let view = call.context.view();
+        let wanted: BTreeMap<&str, BTreeSet<i32>> = match &request.topic_partitions {
+            Some(topics) => by_topic(topics.iter().map(|it| (it.topic.as_str(), &it.partitions))),
+            None => {
+                let needy = |topic: &Topic| {
+                    (0..).zip(&topic.partitions).filter(|(_, it)| needs_election(it)).map(|(index, _)| index).collect()
+                };
+                view.image.topics.values().map(|topic| (&*topic.name, needy(topic))).collect()
+            }
+        };
+        let mut ids = Vec::new();
+        for (topic, indexes) in &wanted {
+            let topic = ready.clone().and_then(|_| errand.topic(MAY_ALTER_CLUSTER, topic));
+            ids.extend(indexes.iter().map(|index| Ok(PartitionId { topic: topic.clone()?.id, index: *index })));
+        }
+        let was_elected = |id: &PartitionId, before: &Image, after: &Image| {
+            [before, after].map(|image| image.partition(*id).map(|it| needs_election(it))) == [Some(true), Some(false)]
+        };
+        let elect = |partitions| AdminRequest::Elect { kind, partitions };
+        let mut outcomes = errand.decide(ids, false, elect, was_elected).await.into_iter();
+
+        let results = wanted.into_iter().filter_map(|(topic, indexes)| {
+            let partitions = indexes.into_iter().zip(&mut outcomes).map(|(index, outcome)| {
+                let (code, message) = status(outcome);
+                PartitionResult::default().with_partition_id(index).with_error_code(code).with_error_message(message)
+            });
+            // Whoever asks for all partitions hears only of those that needed an election.
+            let not_needed = ResponseError::ElectionNotNeeded.code();
+            let partitions = partitions.filter(|it| request.topic_partitions.is_some() || it.error_code != not_needed);
+            let result = ReplicaElectionResult::default().with_partition_result(partitions.collect());
+            (!result.partition_result.is_empty()).then(|| result.with_topic(text(topic).into()))
+        });
+        let error = ready.err().filter(|_| call.version >= ELECTION_ERROR_SINCE);
+        ElectLeadersResponse::default()
+            .with_error_code(error.map_or(0, |refused| refused.error.code()))
+            .with_replica_election_results(results.collect())
+    }
+}

@@ -1,0 +1,119 @@
+//! FindCoordinator names the broker that coordinates a group, and creates the offsets topic on first use.
+
+use std::time::Duration;
+
+use highwater_metadata::access::{Operation, Resource};
+use highwater_metadata::{Address, Image, NodeId, OFFSETS_TOPIC};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use crate::api::convert::copy_text;
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::limits::check_name_count;
+use crate::api::request::Call;
+use crate::api::topic_creation::{create, default_topic};
+use crate::error::{AdminError, Denied};
+use crate::groups::partition_of;
+
+const GROUP: i8 = 0;
+const TRANSACTION: i8 = 1;
+const BATCHED_SINCE: i16 = 4;
+
+pub struct FindCoordinator;
+
+impl Api for FindCoordinator {
+    type Request = FindCoordinatorRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 6);
+    const ACCESS: Access = Access::PerResource("Describe on the group");
+
+    fn check_limits(_: &Call<'_>, request: &FindCoordinatorRequest) -> Result<(), AdminError> {
+        check_name_count(request.coordinator_keys.len(), "groups")
+    }
+
+    fn error_response(request: &FindCoordinatorRequest, _: i16, error: &mut ApiError) -> FindCoordinatorResponse {
+        let keys = request.coordinator_keys.iter().map(|key| {
+            let result = Coordinator::default().with_key(key.clone()).with_node_id((-1).into()).with_port(-1);
+            result.with_error_code(error.code).with_error_message(error.message())
+        });
+        FindCoordinatorResponse::default().with_coordinators(keys.collect())
+    }
+
+    async fn handle(call: &Call<'_>, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+        let keys = if call.version >= BATCHED_SINCE { request.coordinator_keys } else { vec![request.key] };
+        let right = |key: &StrBytes| match request.key_type {
+            GROUP => call.caller.require(Operation::Describe, Resource::Group(key)),
+            _ => Ok(()),
+        };
+        let rights: Vec<_> = keys.iter().map(right).collect();
+        // A caller without any right does not get the topic created.
+        let prepared = if rights.iter().any(Result::is_ok) { prepare(call, request.key_type).await } else { Ok(()) };
+        let prepared = prepared.map_err(|refusal| (refusal.error, copy_text(&refusal.message)));
+        let image = call.context.view().image.clone();
+        let find = |(key, right): (StrBytes, Result<(), Denied>)| {
+            let right = right.map_err(|denied| (denied.into(), copy_text(&denied.to_string())));
+            let found = match right.and(prepared.clone()).and_then(|()| locate(call, &image, &key)) {
+                Ok((id, address)) => Coordinator::default()
+                    .with_node_id(id.0.into())
+                    .with_host(copy_text(&address.host))
+                    .with_port(address.port.into())
+                    .with_error_message(None),
+                Err((error, message)) => Coordinator::default()
+                    .with_node_id((-1).into())
+                    .with_port(-1)
+                    .with_error_code(error.code())
+                    .with_error_message(Some(message)),
+            };
+            found.with_key(key)
+        };
+        let mut coordinators: Vec<_> = keys.into_iter().zip(rights).map(find).collect();
+        let Some(found) = coordinators.pop_if(|_| call.version < BATCHED_SINCE) else {
+            return FindCoordinatorResponse::default().with_coordinators(coordinators);
+        };
+        FindCoordinatorResponse::default()
+            .with_error_code(found.error_code)
+            .with_error_message(found.error_message)
+            .with_node_id(found.node_id)
+            .with_host(found.host)
+            .with_port(found.port)
+    }
+}
+
+async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
+    match key_type {
+        GROUP => {}
+        // Of all errors, this is the one that every client takes as final. They retry the others until they time out.
+        TRANSACTION => {
+            let message = "Highwater does not support transactions; unset transactional.id";
+            return Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, message));
+        }
+        _ => return Err(AdminError::new(ResponseError::InvalidRequest, "only consumer groups have a coordinator")),
+    }
+    if call.context.view().image.topic_named(OFFSETS_TOPIC).is_some() {
+        return Ok(());
+    }
+    let topic = default_topic(call.context, OFFSETS_TOPIC, true);
+    match create(call.context, vec![topic], false, Duration::ZERO).await.pop() {
+        Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
+            let message = format!("cannot create {OFFSETS_TOPIC}: {refusal}");
+            Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn locate<'a>(
+    call: &Call<'_>,
+    image: &'a Image,
+    group: &str,
+) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
+    let leader = || {
+        let topic = image.topic_named(OFFSETS_TOPIC)?;
+        let id = topic.partition(partition_of(group, topic))?.leader?;
+        Some((id, call.caller.address_of(image.brokers.get(&id)?)?))
+    };
+    let message = "the group's partition of __consumer_offsets has no leader on this listener";
+    leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))
+}

@@ -1,0 +1,84 @@
+//! JoinGroup adds a member to a group, and returns when the next generation begins.
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+
+use crate::api::convert::{copy_text, millis};
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::groups::{ask, identity, unexpected};
+use crate::api::request::Call;
+use crate::groups::coordinator::{Answer, Join, Joined, Profile, Request};
+
+pub struct JoinGroup;
+
+impl Api for JoinGroup {
+    type Request = JoinGroupRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 9);
+    const ACCESS: Access = Access::PerResource("Read on the group");
+
+    fn error_response(request: &JoinGroupRequest, version: i16, error: &mut ApiError) -> JoinGroupResponse {
+        rejection(error.code, &request.member_id, version)
+    }
+
+    async fn handle(call: &Call<'_>, request: JoinGroupRequest) -> JoinGroupResponse {
+        let client_id = call.header.client_id.as_deref().unwrap_or_default();
+        let protocols =
+            request.protocols.iter().map(|it| (it.name.as_str().into(), Bytes::copy_from_slice(&it.metadata)));
+        // Version 0 has one timeout for both purposes, and decodes as a negative one here.
+        let rebalance_ms =
+            Some(request.rebalance_timeout_ms).filter(|ms| *ms >= 0).unwrap_or(request.session_timeout_ms);
+        let profile = Profile {
+            // It is stored in a string of the protocol, and mending its UTF-8 may have made it too long for one.
+            client_id: client_id[..client_id.floor_char_boundary(i16::MAX as usize)].into(),
+            client_host: format!("/{}", call.caller.peer.ip().to_canonical()).into(),
+            session_timeout: millis(request.session_timeout_ms),
+            rebalance_timeout: millis(rebalance_ms),
+            protocols: protocols.collect(),
+        };
+        let join = Join {
+            member: identity(&request.member_id, request.group_instance_id.as_deref()),
+            profile,
+            protocol_type: request.protocol_type.as_str().into(),
+            reason: request.reason.as_deref().map(str::to_owned),
+            takes_id_first: call.version >= 4,
+            can_skip_assignment: call.version >= 9,
+        };
+        let (group, member) = (request.group_id.to_string(), join.member.id.clone());
+        // The wait can take minutes.
+        drop(request);
+        match ask(call, &group, Request::Join(join)).await {
+            Ok(Answer::Joined(joined)) => joined_response(joined),
+            Ok(Answer::MemberIdRequired(id)) => rejection(ResponseError::MemberIdRequired.code(), &id, call.version),
+            Ok(other) => unexpected(&other),
+            Err(error) => rejection(error.code(), &member, call.version),
+        }
+    }
+}
+
+fn rejection(error_code: i16, member_id: &str, version: i16) -> JoinGroupResponse {
+    JoinGroupResponse::default()
+        .with_error_code(error_code)
+        .with_protocol_type(None)
+        .with_protocol_name((version < 7).then(|| copy_text("")))
+        .with_member_id(copy_text(member_id))
+}
+
+fn joined_response(joined: Joined) -> JoinGroupResponse {
+    let members = joined.members.into_iter().map(|(member, subscription)| {
+        JoinGroupResponseMember::default()
+            .with_member_id(copy_text(&member.id))
+            .with_group_instance_id(member.instance.as_deref().map(copy_text))
+            .with_metadata(subscription)
+    });
+    JoinGroupResponse::default()
+        .with_generation_id(joined.generation)
+        .with_protocol_type(Some(copy_text(&joined.protocol_type)))
+        .with_protocol_name(Some(copy_text(&joined.protocol)))
+        .with_leader(copy_text(&joined.leader))
+        .with_skip_assignment(joined.skip_assignment)
+        .with_member_id(copy_text(&joined.member))
+        .with_members(members.collect())
+}

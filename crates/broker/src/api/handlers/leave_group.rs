@@ -1,0 +1,39 @@
+//! LeaveGroup removes members from a group.
+
+use kafka_protocol::messages::leave_group_response::MemberResponse;
+use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
+
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::groups::{ask, identity, item_codes};
+use crate::api::request::Call;
+use crate::groups::coordinator::Request;
+
+pub struct LeaveGroup;
+
+impl Api for LeaveGroup {
+    type Request = LeaveGroupRequest;
+
+    const VERSIONS: Versions = Versions::new(0, 5);
+    const ACCESS: Access = Access::PerResource("Read on the group");
+
+    fn error_response(_: &LeaveGroupRequest, _: i16, error: &mut ApiError) -> LeaveGroupResponse {
+        LeaveGroupResponse::default().with_error_code(error.code)
+    }
+
+    async fn handle(call: &Call<'_>, request: LeaveGroupRequest) -> LeaveGroupResponse {
+        let listed = request.members.iter().map(|it| identity(&it.member_id, it.group_instance_id.as_deref()));
+        let leavers = if call.version >= 3 { listed.collect() } else { vec![identity(&request.member_id, None)] };
+        let outcome = ask(call, &request.group_id, Request::Leave(leavers)).await;
+        if call.version < 3 || outcome.is_err() {
+            return LeaveGroupResponse::default().with_error_code(item_codes(outcome)());
+        }
+        let mut next_code = item_codes(outcome);
+        let members = request.members.into_iter().map(|member| {
+            MemberResponse::default()
+                .with_member_id(member.member_id)
+                .with_group_instance_id(member.group_instance_id)
+                .with_error_code(next_code())
+        });
+        LeaveGroupResponse::default().with_members(members.collect())
+    }
+}

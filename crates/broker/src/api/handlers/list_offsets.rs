@@ -1,0 +1,113 @@
+//! ListOffsets finds the first or last offset of a partition, or the offset at a timestamp.
+
+use std::collections::HashMap;
+
+use highwater_log::TimeQuery;
+use highwater_metadata::access::Operation;
+use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
+use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+
+use crate::api::convert::known_epoch;
+use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::permissions::TopicLookup;
+use crate::api::request::Call;
+use crate::error::PartitionError;
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const MAX_TIMESTAMP: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const EPOCHS_SINCE: i16 = 4;
+const OFFSET_NOT_AVAILABLE_SINCE: i16 = 5;
+
+/// An offset, with the time and the leader epoch of its record where those apply.
+type Listed = (Offset, Option<Timestamp>, Option<LeaderEpoch>);
+
+pub struct ListOffsets;
+
+impl Api for ListOffsets {
+    type Request = ListOffsetsRequest;
+
+    const VERSIONS: Versions = Versions::new(1, 9);
+    const ACCESS: Access = Access::PerResource("Describe on the topic");
+
+    fn error_response(request: &ListOffsetsRequest, _: i16, error: &mut ApiError) -> ListOffsetsResponse {
+        let failed = ListOffsetsPartitionResponse::default().with_error_code(error.code);
+        let topics = request.topics.iter().map(|topic| {
+            let partitions = topic.partitions.iter().map(|it| failed.clone().with_partition_index(it.partition_index));
+            ListOffsetsTopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions.collect())
+        });
+        ListOffsetsResponse::default().with_topics(topics.collect())
+    }
+
+    async fn handle(call: &Call<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
+        let (view, version) = (call.context.view(), call.version);
+        // A search by time reads records. As in Kafka, a partition that is named twice gets no answer.
+        let mut repeated = HashMap::<_, HashMap<_, bool>>::new();
+        for topic in &request.topics {
+            let repeated = repeated.entry(&topic.name).or_default();
+            for wanted in &topic.partitions {
+                repeated.entry(wanted.partition_index).and_modify(|repeated| *repeated = true).or_default();
+            }
+        }
+        let mut topics = Vec::new();
+        for topic in &request.topics {
+            let found = call.caller.access(&view).topic_named(Operation::Describe, &topic.name);
+            let (repeated, mut listed) = (&repeated[&topic.name], Vec::new());
+            for wanted in &topic.partitions {
+                let once =
+                    |found| if repeated[&wanted.partition_index] { Err(PartitionError::Repeated) } else { Ok(found) };
+                listed.push(list_offset(found.clone().and_then(once), wanted, version).await);
+            }
+            topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name.clone()));
+        }
+        ListOffsetsResponse::default().with_topics(topics)
+    }
+}
+
+async fn list_offset(
+    topic: TopicLookup<'_>,
+    wanted: &ListOffsetsPartition,
+    version: i16,
+) -> ListOffsetsPartitionResponse {
+    let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
+    match find_offset(topic, wanted).await {
+        Ok(None) => response,
+        Ok(Some((offset, time, epoch))) => response
+            .with_offset(offset.0)
+            .with_timestamp(time.map_or(-1, |time| time.0))
+            .with_leader_epoch(epoch.filter(|_| version >= EPOCHS_SINCE).map_or(-1, |epoch| epoch.0)),
+        Err(PartitionError::OffsetNotAvailable) if version < OFFSET_NOT_AVAILABLE_SINCE => {
+            response.with_error_code(ResponseError::LeaderNotAvailable.code())
+        }
+        Err(error) => response.with_error_code(error.code()),
+    }
+}
+
+async fn find_offset(topic: TopicLookup<'_>, wanted: &ListOffsetsPartition) -> Result<Option<Listed>, PartitionError> {
+    let partition = topic?.serving(wanted.partition_index)?;
+    let leader_epoch = known_epoch(wanted.current_leader_epoch);
+    let query = match wanted.timestamp {
+        MAX_TIMESTAMP => Some(TimeQuery::Newest),
+        time => (time >= 0).then_some(TimeQuery::Since(Timestamp(time))),
+    };
+    if let Some(query) = query {
+        let found = partition.search(leader_epoch, query).await?;
+        return Ok(found.map(|found| (found.offset, Some(found.timestamp), Some(found.epoch))));
+    }
+    partition.inspect(|state| {
+        let epoch = state.check_leader(leader_epoch)?;
+        Ok(match wanted.timestamp {
+            LATEST => Some((state.latest_offset()?, None, Some(epoch))),
+            EARLIEST | EARLIEST_LOCAL => {
+                let start = state.log.start();
+                Some((start, None, state.log.epoch_at(start).or(Some(epoch))))
+            }
+            // Such as the last offset in tiered storage, of which there is none.
+            _ => None,
+        })
+    })
+}

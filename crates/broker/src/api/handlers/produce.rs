@@ -1,0 +1,328 @@
+//! Produce: validates batches where they lie, appends those that arrived together in one go, and answers in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use highwater_log::SequenceError;
+use highwater_metadata::access::Operation;
+use highwater_metadata::settings::TopicSettings;
+use highwater_wire::batch::{BatchError, Header, Producer, Rules, ValidBatch};
+use highwater_wire::produce::{self, PartitionData, PartitionResponse};
+use highwater_wire::{RequestHeader, WireError};
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::StrBytes;
+use tokio::time::Instant;
+
+use crate::api::convert::millis;
+use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::refused_batches::{BatchId, RefusedBatches};
+use crate::api::request::{Call, Caller};
+use crate::api::response_buffer::Output;
+use crate::api::validator::Validator;
+use crate::context::{Context, wall_clock};
+use crate::error::PartitionError;
+use crate::partition::{Acks, Partition, Write};
+use crate::view::View;
+
+/// A connection is not read while this much of it waits for acknowledgements.
+const MAX_PENDING_REQUESTS: usize = 1024;
+const MAX_PENDING_BYTES: usize = 8 << 20;
+/// About what each partition of a request takes until it is answered, however few bytes it came in.
+const SLOT_BYTES: usize = 256;
+/// Once a response names so many records at fault, it names only the first of each further batch.
+const MAX_NAMED_RECORDS: usize = 1000;
+const NAMED_RECORD_BYTES: usize = 256;
+const ZSTD_SINCE: i16 = 7;
+const STORAGE_ERRORS_SINCE: i16 = 4;
+
+pub struct Produce;
+
+impl RawApi for Produce {
+    const KEY: i16 = ApiKey::Produce as i16;
+    /// Older librdkafka compresses only if version 0 is advertised.
+    const VERSIONS: Versions = Versions { advertised_min: 0, ..Versions::new(3, 11) };
+    const ACCESS: Access = Access::PerResource("Write on the topic");
+    const ROUTE: Route = Route::ProducePipeline;
+
+    /// The connection never dispatches this request, because of its route.
+    async fn serve(_: &Call<'_>, _: Bytes, _: &mut Output) -> Result<(), WireError> {
+        Err(WireError::UnknownApi(Self::KEY))
+    }
+}
+
+/// The produce requests of one connection that have not been answered yet.
+#[derive(Default)]
+pub struct Pipeline {
+    pending: VecDeque<Pending>,
+    bytes: usize,
+    staged: Vec<Staged>,
+    refused_batches: RefusedBatches,
+    validator: Validator,
+    /// The first error of a request that gets no response.
+    silent_failure: Option<PartitionError>,
+}
+
+struct Pending {
+    correlation_id: i32,
+    version: i16,
+    answered: bool,
+    bytes: usize,
+    arrived: Instant,
+    deadline: Instant,
+    slots: Vec<Slot>,
+}
+
+/// One partition of one request.
+struct Slot {
+    topic: StrBytes,
+    index: i32,
+    producer: Option<Producer>,
+    log_append_time: bool,
+    result: Result<Write, PartitionError>,
+}
+
+/// A valid batch that is yet to be appended.
+struct Staged {
+    partition: Arc<Partition>,
+    acks: Acks,
+    batch: ValidBatch,
+    /// Its places in `pending` and in that request's slots.
+    place: (usize, usize),
+}
+
+impl Pipeline {
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// The memory that its requests hold.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The memory that it holds between requests too.
+    pub fn kept_bytes(&self) -> usize {
+        self.refused_batches.bytes()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.pending.len() < MAX_PENDING_REQUESTS && self.bytes < MAX_PENDING_BYTES
+    }
+
+    /// Validates a request. [`Self::append`] has to follow before anything is answered. Compressed batches may
+    /// have to wait for their turn, and if this is cancelled the connection has to end.
+    pub async fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
+        let (bytes, arrived) = (body.len(), Instant::now());
+        let request = produce::Request::parse(body, header.version)?;
+        self.validator.begin_request(&caller.context, bytes);
+        let bytes = bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * SLOT_BYTES;
+        let acks = match request.acks {
+            _ if request.transactional => Err(PartitionError::Transactional),
+            0 => Ok(Acks::None),
+            1 => Ok(Acks::Leader),
+            -1 => Ok(Acks::All),
+            _ => Err(PartitionError::InvalidAcks),
+        };
+        let view = caller.context.view();
+        let mut slots = Vec::with_capacity(request.partitions.len());
+        let mut named_records = 0;
+        self.refused_batches.expire(arrived);
+        for PartitionData { topic, index, records } in request.partitions {
+            let records = records.unwrap_or_default();
+            let producer = Header::parse(&records).ok().and_then(Header::producer);
+            let mut slot =
+                Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
+            let checked = async {
+                let (acks, (partition, rules)) = (acks.clone()?, slot.destination(caller, &view, header.version)?);
+                let batch = self.validator.validate(&caller.context, records, rules).await?;
+                Ok((acks, partition, batch))
+            };
+            match checked.await {
+                Ok((acks, partition, batch)) => match slot.admit(&partition, &mut self.refused_batches) {
+                    Ok(()) => {
+                        self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
+                    }
+                    Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
+                    Err(error) => slot.result = Err(error),
+                },
+                Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
+                Err(mut error) => {
+                    if let PartitionError::Batch(BatchError::Records(faults)) = &mut error {
+                        faults.truncate(MAX_NAMED_RECORDS.saturating_sub(named_records).max(1));
+                        faults.shrink_to_fit();
+                        named_records += faults.len();
+                    }
+                    slot.refuse(error, &mut self.refused_batches);
+                }
+            }
+            slots.push(slot);
+        }
+        let bytes = bytes + named_records * NAMED_RECORD_BYTES;
+        self.bytes += bytes;
+        self.pending.push_back(Pending {
+            correlation_id: header.correlation_id,
+            version: header.version,
+            answered: request.acks != 0,
+            bytes,
+            arrived,
+            deadline: arrived + millis(request.timeout_ms),
+            slots,
+        });
+        Ok(())
+    }
+
+    /// Appends what was staged. Fails if a write with acks=0 did.
+    pub fn append(&mut self) -> Result<(), PartitionError> {
+        // The sort is stable, so each partition's batches keep their order.
+        self.staged.sort_by_key(|staged| Arc::as_ptr(&staged.partition));
+        let mut staged = self.staged.drain(..).peekable();
+        while let Some(Staged { partition, acks, batch, place }) = staged.next() {
+            let (mut batches, mut places) = (vec![batch], vec![place]);
+            while let Some(next) = staged.next_if(|next| Arc::ptr_eq(&next.partition, &partition) && next.acks == acks)
+            {
+                batches.push(next.batch);
+                places.push(next.place);
+            }
+            for ((request, slot), result) in places.into_iter().zip(partition.append(batches, acks)) {
+                match result {
+                    Err(error) if acks == Acks::None => _ = self.silent_failure.get_or_insert(error),
+                    Err(error) => self.pending[request].slots[slot].refuse(error, &mut self.refused_batches),
+                    Ok(write) => self.pending[request].slots[slot].result = Ok(write),
+                }
+            }
+        }
+        self.silent_failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Waits until the first request can be answered. It is safe to cancel.
+    pub async fn first_confirmed(&mut self) {
+        for slot in self.pending.iter_mut().take(1).flat_map(|first| &mut first.slots) {
+            if let Ok(write) = &mut slot.result
+                && let Err(error) = write.confirmed().await
+            {
+                slot.result = Err(error);
+            }
+        }
+    }
+
+    /// When the first request times out.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.pending.front().map(|first| first.deadline)
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        for pending in self.pending.iter_mut().take_while(|pending| pending.deadline <= now) {
+            for slot in &mut pending.slots {
+                if !slot.is_settled() {
+                    slot.result = Err(PartitionError::TimedOut);
+                }
+            }
+        }
+    }
+
+    /// Writes the responses that are ready and have no unanswered request before them.
+    pub fn write_ready(&mut self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
+        while let Some(first) = self.pending.pop_front_if(|first| first.slots.iter_mut().all(Slot::is_settled)) {
+            self.bytes -= first.bytes;
+            caller.context.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
+            if first.answered {
+                first.write(caller, out)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Pending {
+    fn write(self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
+        let mut endpoints = Vec::new();
+        let respond = |Slot { topic, index, log_append_time, result, .. }| match result {
+            Ok(write) => PartitionResponse {
+                base_offset: write.base.0,
+                log_append_time_ms: if log_append_time { write.max_timestamp } else { -1 },
+                log_start_offset: write.log_start.0,
+                ..PartitionResponse::new(topic, index, 0)
+            },
+            Err(error) => {
+                let view = caller.context.view();
+                let state = view.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
+                // The replicas learn of a new leader a moment before the view does.
+                let state = state.filter(|state| error.wants_leader_hint() && state.leader != Some(caller.context.me));
+                let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
+                PartitionResponse {
+                    error_message: Some(error.to_string()),
+                    record_errors: error.record_faults().map(|(index, fault)| (index, fault.to_string())).collect(),
+                    // Java's producer starts its sequence again only once it has been told where the log starts.
+                    log_start_offset: if is_never_written { 0 } else { -1 },
+                    current_leader: state.and_then(|state| caller.leader_hint(&view, state, &mut endpoints)),
+                    ..PartitionResponse::new(topic, index, error.code_for(self.version >= STORAGE_ERRORS_SINCE))
+                }
+            }
+        };
+        let partitions: Vec<_> = self.slots.into_iter().map(respond).collect();
+        produce::write_response(out, self.correlation_id, self.version, &partitions, &endpoints)
+    }
+}
+
+impl Slot {
+    /// The partition, and what it allows.
+    fn destination(
+        &mut self,
+        caller: &Caller,
+        view: &View,
+        version: i16,
+    ) -> Result<(Arc<Partition>, Rules), PartitionError> {
+        let topic = caller.access(view).topic_named(Operation::Write, &self.topic)?;
+        let partition = topic.serving(self.index)?;
+        if topic.topic.is_internal() {
+            return Err(PartitionError::InternalTopic);
+        }
+        self.log_append_time = topic.settings.log_append_time;
+        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.context, &topic.settings) };
+        Ok((partition.clone(), rules))
+    }
+
+    /// `None` unless its producer is idempotent.
+    fn batch_id(&self) -> Option<BatchId<'_>> {
+        Some(BatchId { producer: self.producer?, topic: &self.topic, index: self.index })
+    }
+
+    fn admit(&self, partition: &Partition, refused: &mut RefusedBatches) -> Result<(), PartitionError> {
+        let log_knows = |producer| partition.inspect(|state| state.log.knows_producer(producer));
+        self.batch_id().map_or(Ok(()), |batch| refused.admit(batch, log_knows))
+    }
+
+    fn refuse(&mut self, error: PartitionError, refused: &mut RefusedBatches) {
+        self.result = Err(match self.batch_id() {
+            Some(batch) => refused.on_refused(batch, error, Instant::now()),
+            None => error,
+        });
+    }
+
+    fn is_settled(&mut self) -> bool {
+        let Ok(write) = &mut self.result else { return true };
+        match write.try_confirmed() {
+            None => return false,
+            Some(Ok(())) => {}
+            Some(Err(error)) => self.result = Err(error),
+        }
+        true
+    }
+}
+
+/// What a topic allows of a batch that arrives now.
+fn rules(context: &Context, settings: &TopicSettings) -> Rules {
+    let bound = |limit: Option<Duration>| limit.and_then(|limit| limit.as_millis().try_into().ok()).unwrap_or(i64::MAX);
+    Rules {
+        max_bytes: settings.max_message_bytes,
+        max_decompressed_bytes: context.max_decompressed_bytes,
+        keys_required: settings.compact,
+        zstd_allowed: true,
+        log_append_time: settings.log_append_time,
+        now: wall_clock().0,
+        timestamp_before_max_ms: bound(settings.timestamp_before_max),
+        timestamp_after_max_ms: bound(settings.timestamp_after_max),
+    }
+}

@@ -1,0 +1,23 @@
+//! SaslHandshake chooses a SASL mechanism. The connection runs the exchange itself, in `network/sasl.rs`.
+
+use bytes::Bytes;
+use highwater_wire::WireError;
+use kafka_protocol::messages::ApiKey;
+
+use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::request::Call;
+use crate::api::response_buffer::Output;
+
+pub struct SaslHandshake;
+
+impl RawApi for SaslHandshake {
+    const KEY: i16 = ApiKey::SaslHandshake as i16;
+    const VERSIONS: Versions = Versions::new(0, 1);
+    const ACCESS: Access = Access::Open;
+    const ROUTE: Route = Route::Sasl;
+
+    /// The connection never dispatches this request, because of its route.
+    async fn serve(_: &Call<'_>, _: Bytes, _: &mut Output) -> Result<(), WireError> {
+        Err(WireError::UnknownApi(Self::KEY))
+    }
+}

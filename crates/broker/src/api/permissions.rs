@@ -1,0 +1,157 @@
+//! What a caller may do, by the rules of one image.
+//!
+//! Handlers find topics through [`Permissions`], which asks the rules before it looks. So a caller who is refused gets the
+//! same answer whether or not the topic exists.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use highwater_metadata::access::{Operation, Resource, ResourceType};
+use highwater_metadata::protocol::Requester;
+use highwater_metadata::words::Excerpt;
+use highwater_metadata::{Hush, Image, TopicId};
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::request::Caller;
+use crate::error::{Denied, PartitionError};
+use crate::view::{LocalTopic, View};
+
+/// A connection remembers the names of this many topics.
+const MAX_KNOWN_TOPICS: usize = 64;
+
+/// A topic that a request names, or the error for all its partitions.
+pub type TopicLookup<'a> = Result<&'a LocalTopic, PartitionError>;
+
+/// The topics that a connection has been allowed to use by their ids.
+#[derive(Default)]
+pub struct KnownTopics(Mutex<BTreeMap<TopicId, Arc<str>>>);
+
+#[derive(Clone, Copy)]
+pub struct Permissions<'a> {
+    caller: &'a Caller,
+    view: &'a View,
+}
+
+impl Caller {
+    pub fn access<'a>(&'a self, view: &'a View) -> Permissions<'a> {
+        Permissions { caller: self, view }
+    }
+
+    /// [`Permissions::require`], by the latest rules that this broker has.
+    pub fn require(&self, operation: Operation, resource: Resource<'_>) -> Result<(), Denied> {
+        if self.context.authorizer.is_enabled() {
+            self.access(&self.context.view()).require(operation, resource)?;
+        }
+        Ok(())
+    }
+
+    pub fn requester(&self) -> Requester {
+        Requester { principal: self.principal.clone(), host: self.peer.ip().to_canonical() }
+    }
+}
+
+impl<'a> Permissions<'a> {
+    /// For leaving things out of a list, and for a right that is one of several that would do. It logs nothing.
+    #[inline]
+    pub fn allows(self, operation: Operation, resource: Resource<'_>) -> bool {
+        let Caller { context, principal, peer, .. } = self.caller;
+        context.authorizer.allows(self.image(), principal, peer.ip(), operation, resource)
+    }
+
+    /// For what the caller has asked for by name.
+    #[inline]
+    pub fn require(self, operation: Operation, resource: Resource<'_>) -> Result<(), Denied> {
+        if self.allows(operation, resource) { Ok(()) } else { Err(self.deny(operation, resource)) }
+    }
+
+    pub fn may_describe(self, topic: &str) -> bool {
+        self.allows(Operation::Describe, Resource::Topic(topic))
+    }
+
+    pub fn may_describe_everything(self) -> bool {
+        let Caller { context, principal, peer, .. } = self.caller;
+        context.authorizer.may_describe_everything(self.image(), principal, peer.ip())
+    }
+
+    /// Whether no topic is hidden from the caller, or ever could be under these rules.
+    pub fn may_describe_every_topic(self) -> bool {
+        let Caller { context, principal, peer, .. } = self.caller;
+        context.authorizer.may_describe_every(self.image(), principal, peer.ip(), ResourceType::Topic)
+    }
+
+    pub fn may_write_some_topic(self) -> bool {
+        let Caller { context, principal, peer, .. } = self.caller;
+        context.authorizer.allows_on_some(self.image(), principal, peer.ip(), Operation::Write, ResourceType::Topic)
+    }
+
+    /// Create or Delete on the cluster covers every topic.
+    pub fn require_on_cluster_or_topic(self, operation: Operation, topic: &str) -> Result<(), Denied> {
+        if self.allows(operation, Resource::Cluster) { Ok(()) } else { self.require(operation, Resource::Topic(topic)) }
+    }
+
+    #[inline]
+    pub fn topic_named(self, operation: Operation, name: &str) -> Result<&'a LocalTopic, PartitionError> {
+        self.require(operation, Resource::Topic(name))?;
+        self.view.topic_named(name)
+    }
+
+    /// Rules know topics by name, and an id that no topic has gives none. So that the two cases look alike, the id of a
+    /// topic that the caller may not describe is unknown too.
+    ///
+    /// librdkafka would then stall without a word when its right is withdrawn. So a connection that has used the id
+    /// before is refused by the name that it stood for, whether or not the topic still exists.
+    pub fn topic(self, operation: Operation, id: TopicId) -> Result<&'a LocalTopic, PartitionError> {
+        let found = self.view.topic(id);
+        if !self.caller.context.authorizer.is_enabled() {
+            return found;
+        }
+        let mut known = self.caller.known_topics.0.lock();
+        if let Some(name) = known.get(&id) {
+            self.require(operation, Resource::Topic(name))?;
+            return found;
+        }
+        let topic = found?;
+        let name = &topic.topic.name;
+        if let Err(denied) = self.require(operation, Resource::Topic(name)) {
+            return Err(if self.may_describe(name) { denied.into() } else { PartitionError::UnknownTopicId });
+        }
+        if known.len() < MAX_KNOWN_TOPICS {
+            known.insert(id, name.clone());
+        }
+        Ok(topic)
+    }
+
+    /// Kafka's field of authorized operations: a bit for each, at its code.
+    pub fn operations(self, resource: Resource<'_>) -> i32 {
+        use Operation::{
+            Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
+        };
+        let applicable: &[Operation] = match resource {
+            Resource::Cluster => {
+                &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite]
+            }
+            Resource::Topic(_) => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
+            Resource::Group(_) => &[Read, Delete, Describe],
+            Resource::TransactionalId(_) => &[Write, Describe],
+        };
+        if resource == Resource::Cluster && !self.allows(Describe, resource) {
+            return 0;
+        }
+        applicable.iter().filter(|operation| self.allows(**operation, resource)).map(|it| 1 << it.code()).sum()
+    }
+
+    fn image(self) -> &'a Image {
+        &self.view.image
+    }
+
+    #[cold]
+    fn deny(self, operation: Operation, resource: Resource<'_>) -> Denied {
+        static DENIALS: Hush = Hush::new();
+        if let Some(left_out) = DENIALS.allow() {
+            let (principal, host) = (Excerpt(&self.caller.principal), self.caller.peer.ip().to_canonical());
+            warn!("denied {principal} at {host} the operation {operation} on {resource}{left_out}");
+        }
+        Denied { operation, resource_type: resource.resource_type() }
+    }
+}
