@@ -1,12 +1,28 @@
-//! The expected failures of a request, and Kafka's error code for each.
+//! The failures of a broker, the expected failures of a request, and Kafka's error code for each of the latter.
 
-use highwater_log::SequenceError;
+use std::io;
+
+use highwater_log::{LogError, SequenceError};
 use highwater_metadata::access::{Operation, ResourceType};
 use highwater_metadata::protocol::{Refusal, RefusalKind, Reply};
+use highwater_proto::link::LinkError;
 use highwater_wire::batch::BatchError;
 use kafka_protocol::ResponseError;
 
 use crate::replica::WriteRefusal;
+
+/// Why a broker cannot start, go on, or stop cleanly.
+#[derive(Debug, thiserror::Error)]
+pub enum BrokerError {
+    #[error(transparent)]
+    Log(#[from] LogError),
+    #[error("cannot use the data directory: {0}")]
+    Directory(#[from] io::Error),
+    #[error("cannot serve listener {name}: {source}")]
+    Listener { name: String, source: io::Error },
+    #[error(transparent)]
+    Link(#[from] LinkError),
+}
 
 /// The access rules do not allow something. It says nothing of the resource, not even that it exists.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]

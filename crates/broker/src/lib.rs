@@ -3,23 +3,18 @@
 //! This crate is internal to Highwater: its items may change in any release.
 
 mod api;
-mod checkpoint;
-mod context;
-mod courier;
+mod broker;
+mod controller_channel;
+mod coordinator;
+mod decompression;
+mod env;
 mod error;
-mod groups;
-mod lanes;
-mod lifecycle;
-mod maintenance;
+mod group;
 mod metrics;
-mod net;
-mod partition;
-mod reconcile;
+mod network;
 pub mod replica;
 mod replication;
-mod room;
-mod timers;
-mod view;
 
-pub use groups::GroupOffset;
-pub use lifecycle::{Broker, BrokerConfig, BrokerError, Listener};
+pub use broker::{Broker, BrokerConfig, Listener};
+pub use error::BrokerError;
+pub use group::state::GroupOffset;

@@ -4,8 +4,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::Broker;
 use crate::api::Histograms;
+use crate::broker::Broker;
 
 impl Broker {
     /// Adds this broker's metrics as they are now. It takes each replica's lock in turn, so call it off the workers.
@@ -13,7 +13,7 @@ impl Broker {
     pub fn register_metrics(&self, registry: &mut Registry, with_names: bool) {
         let (mut replicas, mut leaders) = (0_i64, 0_i64);
         let lag = Family::<_, Gauge>::default();
-        for partition in self.context.view().replicas() {
+        for partition in self.services.view().replicas() {
             replicas += 1;
             partition.inspect(|state| {
                 leaders += i64::from(state.replica.leads().is_some());
@@ -28,6 +28,6 @@ impl Broker {
         registry.register("replicas", "Partitions that this broker holds", ConstGauge::new(replicas));
         registry.register("leader_partitions", "Partitions that this broker leads", ConstGauge::new(leaders));
         registry.register("replica_lag_records", "Records of this leader that a follower lacks", lag);
-        registry.register_collector(Box::new(Histograms::of(&self.context.request_times)));
+        registry.register_collector(Box::new(Histograms::of(&self.services.request_times)));
     }
 }

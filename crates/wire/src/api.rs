@@ -1,20 +1,11 @@
 //! The APIs and versions that this crate can read and write. The broker's own list says which of them are served.
 
-use kafka_protocol::messages::ApiKey;
-
 use crate::WireError;
+pub use crate::layout::VersionRange;
 pub use crate::layout::requests::SUPPORTED;
 
 /// The unadvertised key of Highwater's own queries; see [`crate::private`]. It spells "HW", far from Kafka's keys.
 pub const PRIVATE_KEY: i16 = 0x4857;
-
-/// One API, from version `min` to version `max` inclusive.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct VersionRange {
-    pub key: ApiKey,
-    pub min: i16,
-    pub max: i16,
-}
 
 /// Returns the supported versions of the API with this key.
 pub fn find(key: i16) -> Option<&'static VersionRange> {

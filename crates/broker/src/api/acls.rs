@@ -18,7 +18,7 @@ const MATCH: i8 = 2;
 pub fn enabled(call: &Call<'_>) -> Outcome {
     let message = "this broker applies no access rules; set authorizer.class.name";
     let disabled = || AdminError::new(ResponseError::SecurityDisabled, message);
-    call.context.authorizer.is_enabled().then_some(()).ok_or_else(disabled)
+    call.services.config.authorizer.is_enabled().then_some(()).ok_or_else(disabled)
 }
 
 pub fn parse_filter(filter: &DeleteAclsFilter) -> Result<Filter, AdminError> {

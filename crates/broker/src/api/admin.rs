@@ -16,9 +16,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::convert::text;
 use super::request::Call;
-use crate::context::Context;
+use super::services::ApiServices;
 use crate::error::{AdminError, Denied};
-use crate::view::View;
+use crate::replication::View;
 
 /// A message may quote what the client sent, and has to fit a string of the protocol.
 const LONGEST_MESSAGE: usize = 2000;
@@ -36,7 +36,7 @@ pub type Outcome = Result<(), AdminError>;
 
 /// One request's dealings with the controller.
 pub struct Errand<'a> {
-    context: &'a Context,
+    services: &'a ApiServices,
     deadline: Instant,
     /// Everything that was committed when the request came, or why that is not known.
     image: Result<Arc<Image>, AdminError>,
@@ -45,9 +45,9 @@ pub struct Errand<'a> {
 impl<'a> Errand<'a> {
     /// Catches up with the controller. A name must mean the topic that has it now, even if another broker has only just
     /// created that, or replaced an older one with it.
-    pub async fn begin(context: &'a Context, timeout: Duration) -> Self {
+    pub async fn begin(services: &'a ApiServices, timeout: Duration) -> Self {
         let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
-        Self { context, deadline, image: current_image(context, deadline).await }
+        Self { services, deadline, image: current_image(services, deadline).await }
     }
 
     pub fn image(&self) -> Result<&Image, AdminError> {
@@ -62,7 +62,7 @@ impl<'a> Errand<'a> {
 
     /// For a request whose reply is not a plain result for each item.
     pub async fn consult(&self, request: AdminRequest) -> Result<Answer, AdminError> {
-        consult(self.context, request, false, self.deadline).await
+        consult(self.services, request, false, self.deadline).await
     }
 
     /// Has the controller decide the items that are in order, and returns an outcome for every item.
@@ -81,7 +81,7 @@ impl<'a> Errand<'a> {
             return items.into_iter().map(|item| item.and_then(|_| self.image().map(drop))).collect();
         };
         let count = valid.len();
-        let (results, repeated) = match consult(self.context, request(valid), validate_only, self.deadline).await {
+        let (results, repeated) = match consult(self.services, request(valid), validate_only, self.deadline).await {
             Ok(answer) => match answer.reply {
                 Reply::Results(results) if results.len() == count => {
                     (results.into_iter().map(|result| Ok(result?)).collect(), answer.repeated)
@@ -90,7 +90,7 @@ impl<'a> Errand<'a> {
             },
             Err(error) => (vec![Err(error); count], false),
         };
-        let (after, mut results) = (self.context.view().image.clone(), results.into_iter());
+        let (after, mut results) = (self.services.view().image.clone(), results.into_iter());
         let outcome = |item: Result<T, AdminError>| {
             let item = item?;
             match results.next().expect("there is a result for each valid item") {
@@ -125,18 +125,18 @@ impl Misspellings {
 }
 
 /// A view with everything that the controller has committed so far, or else the latest that there is.
-pub async fn recent_view(context: &Context) -> Arc<View> {
-    _ = current_image(context, Instant::now() + LISTING_PATIENCE).await;
-    context.view()
+pub async fn recent_view(services: &ApiServices) -> Arc<View> {
+    _ = current_image(services, Instant::now() + LISTING_PATIENCE).await;
+    services.view()
 }
 
 /// An image with everything that the controller has committed so far.
-async fn current_image(context: &Context, deadline: Instant) -> Result<Arc<Image>, AdminError> {
-    let answer = consult(context, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
+async fn current_image(services: &ApiServices, deadline: Instant) -> Result<Arc<Image>, AdminError> {
+    let answer = consult(services, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
         AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
     })?;
     let behind = |_| AdminError::new(ResponseError::RequestTimedOut, "this broker is behind the controller");
-    Ok(timeout_at(deadline, context.view_at(answer.position)).await.map_err(behind)?.image.clone())
+    Ok(timeout_at(deadline, services.snapshots.wait_for_position(answer.position)).await.map_err(behind)?.image.clone())
 }
 
 /// The first item with each key, and a refusal if there are more. Kafka acts on none of them then.
@@ -169,26 +169,26 @@ pub fn unknown_topic(name: &str) -> AdminError {
 
 /// Has the controller decide, and waits until this broker shows the outcome.
 pub async fn administer(
-    context: &Context,
+    services: &ApiServices,
     request: AdminRequest,
     validate_only: bool,
     timeout: Duration,
 ) -> Result<Reply, AdminError> {
     let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
-    Ok(consult(context, request, validate_only, deadline).await?.reply)
+    Ok(consult(services, request, validate_only, deadline).await?.reply)
 }
 
 async fn consult(
-    context: &Context,
+    services: &ApiServices,
     request: AdminRequest,
     validate_only: bool,
     deadline: Instant,
 ) -> Result<Answer, AdminError> {
     let timeout = deadline.saturating_duration_since(Instant::now());
-    let answer = context.link.call(Request::Admin { request, validate_only }, timeout).await;
+    let answer = services.controller.link.call(Request::Admin { request, validate_only }, timeout).await;
     let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;
     // It is committed, so the caller is told so even if this broker is slow to follow.
-    _ = timeout_at(deadline, context.view_at(answer.position)).await;
+    _ = timeout_at(deadline, services.snapshots.wait_for_position(answer.position)).await;
     match answer.reply {
         Reply::Refused(refusal) => Err(refusal.into()),
         _ => Ok(answer),
@@ -199,8 +199,8 @@ async fn consult(
 /// this is the active controller only if that is a broker too.
 pub fn admin_broker(call: &Call<'_>, view: &View) -> NodeId {
     let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
-    let candidates = call.context.link.active_controller().into_iter().chain([call.context.me]);
-    candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.context.me)
+    let candidates = call.services.controller.link.active_controller().into_iter().chain([call.services.node_id]);
+    candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.services.node_id)
 }
 
 pub fn duplicate_resource(refused: AdminError) -> AdminError {

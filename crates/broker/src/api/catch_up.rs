@@ -40,17 +40,19 @@ impl Call<'_> {
             let Ok(Some(position)) = timeout_at(deadline, self.controller_position(patience)).await else {
                 return Freshness::Unknown;
             };
-            timeout_at(deadline, self.context.view_at(position)).await.map_or(Freshness::Behind, |_| Freshness::Current)
+            timeout_at(deadline, self.services.snapshots.wait_for_position(position))
+                .await
+                .map_or(Freshness::Behind, |_| Freshness::Current)
         };
         *self.freshness.get_or_init(catching_up).await
     }
 
     async fn controller_position(&self, patience: Duration) -> Option<Position> {
-        let mut latest = self.context.controller_position.0.lock().await;
+        let mut latest = self.services.controller_position.0.lock().await;
         if latest.is_none_or(|(asked, _)| asked < self.arrived) {
             let asked = Instant::now();
             let nothing = Request::Admin { request: AdminRequest::AlterSettings(Vec::new()), validate_only: true };
-            *latest = Some((asked, self.context.link.call(nothing, patience).await.ok()?.position));
+            *latest = Some((asked, self.services.controller.link.call(nothing, patience).await.ok()?.position));
         }
         latest.map(|(_, position)| position)
     }

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::admin::{Errand, Misspellings, Outcome, TIMEOUT, distinct, invalid_request, unknown_topic};
 use super::request::Call;
-use crate::context::Context;
+use super::services::ApiServices;
 use crate::error::{AdminError, Denied};
 
 pub const TOPIC: i8 = 2;
@@ -42,7 +42,7 @@ pub struct Alteration {
 
 pub fn describe(call: &Call<'_>, kind: i8, name: &str) -> Result<Vec<Description>, AdminError> {
     require(call, Operation::DescribeConfigs, kind, name)?;
-    Resource::parse(kind, name)?.describe(call.context, &call.context.view().image)
+    Resource::parse(kind, name)?.describe(call.services, &call.services.view().image)
 }
 
 pub async fn alter(
@@ -51,7 +51,7 @@ pub async fn alter(
     replace: bool,
     validate_only: bool,
 ) -> Vec<(Alteration, Outcome)> {
-    let (errand, mut misspellings) = (Errand::begin(call.context, TIMEOUT).await, Misspellings::default());
+    let (errand, mut misspellings) = (Errand::begin(call.services, TIMEOUT).await, Misspellings::default());
     let (mut outcomes, mut changes, mut pending) = (Vec::new(), Vec::new(), Vec::new());
     for (alteration, once) in distinct(alterations, |it| (it.kind, it.name.clone())) {
         match once.and_then(|()| alteration.change(call, &errand, &mut misspellings, replace)).transpose() {
@@ -162,17 +162,21 @@ impl<'a> Resource<'a> {
         }
     }
 
-    fn describe(&self, context: &Context, image: &Image) -> Result<Vec<Description>, AdminError> {
+    fn describe(&self, services: &ApiServices, image: &Image) -> Result<Vec<Description>, AdminError> {
         match *self {
             Self::Topic(name) => {
                 let illegal = |error: String| AdminError::new(ResponseError::InvalidTopicException, error);
                 Topic::check_name(name).map_err(illegal)?;
                 let topic = image.topic_named(name).ok_or_else(|| unknown_topic(name))?;
-                Ok(describe_topic(&topic.overrides, &image.defaults, &context.settings))
+                Ok(describe_topic(&topic.overrides, &image.defaults, &services.config.node_settings))
             }
             Self::ClusterDefaults => Ok(describe_cluster_defaults(&image.defaults)),
-            Self::Broker(id) if id == context.me => Ok(describe_broker(&image.defaults, &context.settings)),
-            Self::Broker(id) => Err(invalid_request(format!("this is broker {}; ask broker {id} itself", context.me))),
+            Self::Broker(id) if id == services.node_id => {
+                Ok(describe_broker(&image.defaults, &services.config.node_settings))
+            }
+            Self::Broker(id) => {
+                Err(invalid_request(format!("this is broker {}; ask broker {id} itself", services.node_id)))
+            }
         }
     }
 }

@@ -9,10 +9,11 @@ use futures_util::{Stream, StreamExt, stream};
 use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::GroupId;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::SemaphorePermit;
 
+use super::group_routing::send_to_coordinator;
 use super::request::Call;
-use crate::groups::coordinator::{Answer, Identity, Outcome, Request};
+use crate::group::state::{Answer, Identity, Outcome, Request};
 
 /// A response about several groups takes no more of them once it has this many bytes.
 pub const FULL_RESPONSE_BYTES: usize = 16 << 20;
@@ -31,7 +32,7 @@ pub async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
         Request::DeleteOffsets(_) | Request::Delete => Operation::Delete,
     };
     call.caller.require(operation, Resource::Group(group))?;
-    crate::groups::ask(call, group, request).await
+    send_to_coordinator(call, group, request).await
 }
 
 /// A group that is named twice is answered once, so that a small request cannot make a huge response.
@@ -81,7 +82,6 @@ pub fn unexpected(answer: &Answer) -> ! {
 
 /// An answer about several groups grows while it waits for their coordinators, and is charged to its connection only
 /// once it is complete. So only a few are made at a time.
-pub async fn turn_for(groups: usize) -> Option<SemaphorePermit<'static>> {
-    static TURNS: Semaphore = Semaphore::const_new(2);
-    if groups > 1 { TURNS.acquire().await.ok() } else { None }
+pub async fn turn_for<'a>(call: &Call<'a>, groups: usize) -> Option<SemaphorePermit<'a>> {
+    if groups > 1 { call.services.multi_group_responses.acquire().await.ok() } else { None }
 }

@@ -5,7 +5,7 @@
 
 use bytes::{BufMut, Bytes};
 
-use crate::groups::coordinator::{CONSUMER, Reader, Roster};
+use crate::group::state::{CONSUMER, Reader, Roster};
 
 const OWNED_PARTITIONS_SINCE: i16 = 1;
 const GENERATION_SINCE: i16 = 2;

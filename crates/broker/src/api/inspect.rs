@@ -15,32 +15,24 @@ use tokio::time::timeout;
 
 use super::request::{Call, Caller};
 use super::response_buffer::Output;
-use crate::Broker;
-use crate::context::{Context, wall_clock};
-use crate::partition::State;
-use crate::view::View;
+use super::services::ApiServices;
+use crate::env::wall_clock;
+use crate::replication::{State, View};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// How many of a log's leader epochs are reported, from the latest back.
 const EPOCHS: usize = 64;
 
-impl Broker {
-    /// Answers a query of the private API. Other brokers' addresses are those of `listener`, or else of their
-    /// inter-broker listeners. No access rules apply: that is for the caller to see to.
-    pub async fn query(&self, query: Query, listener: Option<&str>) -> Result<Answer, QueryError> {
-        answer(&self.context, query, listener, None).await
-    }
-}
-
 pub async fn serve(call: &Call<'_>, json: &[u8], out: &mut Output) -> Result<(), WireError> {
     let (caller, listener) = (Some(call.caller), Some(&*call.caller.listener));
-    let result = async { answer(call.context, Query::from_json(json)?, listener, caller).await }.await;
+    let result = async { answer(call.services, Query::from_json(json)?, listener, caller).await }.await;
     let json = Response::new(result).to_json();
     highwater_wire::private::encode_response(&mut out.buffer, call.header.correlation_id, &json)
 }
 
-async fn answer(
-    context: &Context,
+/// Without a `caller`, no ACLs apply.
+pub async fn answer(
+    services: &ApiServices,
     query: Query,
     listener: Option<&str>,
     caller: Option<&Caller>,
@@ -50,15 +42,15 @@ async fn answer(
         caller.require(Operation::Describe, Resource::Topic(topic)).map_err(refusal)?;
     }
     if let Query::Events(query) = &query {
-        await_events(context, query, caller).await;
+        await_events(services, query, caller).await;
     }
-    let view = context.view();
+    let view = services.view();
     // Before and after its run, a broker's view is empty, which must not be taken for the cluster's state.
-    if !context.ready.is_cancelled() || context.stopped.is_cancelled() {
+    if !services.is_serving() {
         return Err(QueryError::NotReady);
     }
     let rights = &rights(caller, &view);
-    let source = Source { image: &view.image, broker: context.me, time: wall_clock(), listener, rights };
+    let source = Source { image: &view.image, broker: services.node_id, time: wall_clock(), listener, rights };
     Ok(match query {
         Query::Events(query) => {
             let mut page = source.events(&query);
@@ -73,9 +65,9 @@ async fn answer(
             let mut report = Box::new(source.partition(&query)?);
             // A truncation holds the replica's lock while it waits for the disk.
             if let Some(replica) = view.replica(PartitionId { topic: report.topic_id, index: report.index }).cloned() {
-                let (lag_limit, now) = (context.lag_limit, context.clock.now());
+                let (lag_limit, now) = (services.config.lag_limit, services.env.clock.now());
                 let look = move || replica.inspect(|state| describe(state, lag_limit, now));
-                report.replica = Some(context.blocking(look).await);
+                report.replica = Some(services.env.blocking(look).await);
             }
             Answer::Partition(report)
         }
@@ -94,7 +86,7 @@ fn rights<'a>(caller: Option<&'a Caller>, view: &'a View) -> impl Fn(Operation, 
 }
 
 /// An event that the caller may not see does not end the wait.
-async fn await_events(context: &Context, query: &EventsQuery, caller: Option<&Caller>) {
+async fn await_events(services: &ApiServices, query: &EventsQuery, caller: Option<&Caller>) {
     let mut seen = query.after;
     let has_news = |view: &View| {
         let history = &view.image.history;
@@ -103,7 +95,11 @@ async fn await_events(context: &Context, query: &EventsQuery, caller: Option<&Ca
         found
     };
     if query.wait_ms > 0 {
-        _ = timeout(Duration::from_millis(query.wait_ms.into()).min(LONGEST_WAIT), context.view_where(has_news)).await;
+        _ = timeout(
+            Duration::from_millis(query.wait_ms.into()).min(LONGEST_WAIT),
+            services.snapshots.wait_for(has_news),
+        )
+        .await;
     }
 }
 

@@ -11,6 +11,7 @@ mod convert;
 mod definition;
 #[cfg(test)]
 mod docs;
+mod group_routing;
 mod groups;
 mod handlers;
 mod hidden_topics;
@@ -22,14 +23,15 @@ mod refused_batches;
 mod request;
 mod request_times;
 mod response_buffer;
+mod services;
 mod topic_creation;
 mod validator;
 
-pub use self::catch_up::{ControllerPosition, Freshness, PATIENTLY};
 pub use self::convert::text;
 pub use self::definition::Route;
 pub use self::handlers::{Pipeline, dispatch, parse_header, route};
-pub use self::producer_ids::ProducerIds;
-pub use self::request::{Call, Caller};
-pub use self::request_times::{Histograms, RequestTimes};
+pub use self::inspect::answer as answer_query;
+pub use self::request::Caller;
+pub use self::request_times::Histograms;
 pub use self::response_buffer::Output;
+pub use self::services::{ApiConfig, ApiServices};

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::request::Caller;
 use crate::error::{Denied, PartitionError};
-use crate::view::{LocalTopic, View};
+use crate::replication::{LocalTopic, View};
 
 /// A connection remembers the names of this many topics.
 const MAX_KNOWN_TOPICS: usize = 64;
@@ -40,8 +40,8 @@ impl Caller {
 
     /// [`Permissions::require`], by the latest rules that this broker has.
     pub fn require(&self, operation: Operation, resource: Resource<'_>) -> Result<(), Denied> {
-        if self.context.authorizer.is_enabled() {
-            self.access(&self.context.view()).require(operation, resource)?;
+        if self.services.config.authorizer.is_enabled() {
+            self.access(&self.services.view()).require(operation, resource)?;
         }
         Ok(())
     }
@@ -55,8 +55,8 @@ impl<'a> Permissions<'a> {
     /// For leaving things out of a list, and for a right that is one of several that would do. It logs nothing.
     #[inline]
     pub fn allows(self, operation: Operation, resource: Resource<'_>) -> bool {
-        let Caller { context, principal, peer, .. } = self.caller;
-        context.authorizer.allows(self.image(), principal, peer.ip(), operation, resource)
+        let Caller { services, principal, peer, .. } = self.caller;
+        services.config.authorizer.allows(self.image(), principal, peer.ip(), operation, resource)
     }
 
     /// For what the caller has asked for by name.
@@ -70,19 +70,25 @@ impl<'a> Permissions<'a> {
     }
 
     pub fn may_describe_everything(self) -> bool {
-        let Caller { context, principal, peer, .. } = self.caller;
-        context.authorizer.may_describe_everything(self.image(), principal, peer.ip())
+        let Caller { services, principal, peer, .. } = self.caller;
+        services.config.authorizer.may_describe_everything(self.image(), principal, peer.ip())
     }
 
     /// Whether no topic is hidden from the caller, or ever could be under these rules.
     pub fn may_describe_every_topic(self) -> bool {
-        let Caller { context, principal, peer, .. } = self.caller;
-        context.authorizer.may_describe_every(self.image(), principal, peer.ip(), ResourceType::Topic)
+        let Caller { services, principal, peer, .. } = self.caller;
+        services.config.authorizer.may_describe_every(self.image(), principal, peer.ip(), ResourceType::Topic)
     }
 
     pub fn may_write_some_topic(self) -> bool {
-        let Caller { context, principal, peer, .. } = self.caller;
-        context.authorizer.allows_on_some(self.image(), principal, peer.ip(), Operation::Write, ResourceType::Topic)
+        let Caller { services, principal, peer, .. } = self.caller;
+        services.config.authorizer.allows_on_some(
+            self.image(),
+            principal,
+            peer.ip(),
+            Operation::Write,
+            ResourceType::Topic,
+        )
     }
 
     /// Create or Delete on the cluster covers every topic.
@@ -103,7 +109,7 @@ impl<'a> Permissions<'a> {
     /// before is refused by the name that it stood for, whether or not the topic still exists.
     pub fn topic(self, operation: Operation, id: TopicId) -> Result<&'a LocalTopic, PartitionError> {
         let found = self.view.topic(id);
-        if !self.caller.context.authorizer.is_enabled() {
+        if !self.caller.services.config.authorizer.is_enabled() {
             return found;
         }
         let mut known = self.caller.known_topics.0.lock();

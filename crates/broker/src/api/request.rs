@@ -10,12 +10,12 @@ use tokio::time::Instant;
 
 use super::catch_up::Freshness;
 use super::permissions::KnownTopics;
-use crate::context::Context;
-use crate::view::View;
+use super::services::ApiServices;
+use crate::replication::View;
 
 /// Who is at the other end of a connection, and the broker that they have reached.
 pub struct Caller {
-    pub context: Arc<Context>,
+    pub services: Arc<ApiServices>,
     /// They are told of other brokers' listeners of the same name.
     pub listener: Arc<str>,
     pub peer: SocketAddr,
@@ -27,7 +27,7 @@ pub struct Caller {
 /// One request of a caller.
 pub struct Call<'a> {
     pub caller: &'a Caller,
-    pub context: &'a Arc<Context>,
+    pub services: &'a Arc<ApiServices>,
     pub header: &'a RequestHeader,
     pub version: i16,
     /// The size of its body.
@@ -41,7 +41,7 @@ impl<'a> Call<'a> {
     pub fn new(caller: &'a Caller, header: &'a RequestHeader, bytes: usize) -> Self {
         Self {
             caller,
-            context: &caller.context,
+            services: &caller.services,
             header,
             version: header.version,
             bytes,

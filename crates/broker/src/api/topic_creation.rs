@@ -3,25 +3,22 @@
 use std::time::Duration;
 
 use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
-use highwater_metadata::settings::keys;
 use highwater_metadata::{OFFSETS_TOPIC, Overrides, TopicId};
 use uuid::Uuid;
 
 use super::admin::administer;
-use crate::context::Context;
+use super::services::ApiServices;
 use crate::error::AdminError;
 
 /// A topic as this broker's configuration would have it. What that leaves open, the controller's decides.
-pub fn default_topic(context: &Context, name: &str, automatic: bool) -> NewTopic {
-    let settings = &context.settings;
+pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> NewTopic {
     // The offsets topic has settings of its own for both.
     let ordinary = name != OFFSETS_TOPIC;
     NewTopic {
         id: TopicId(Uuid::new_v4()),
         name: name.to_owned(),
-        partitions: (ordinary && settings.is_set(keys::NUM_PARTITIONS)).then(|| settings.get(keys::NUM_PARTITIONS)),
-        replication_factor: (ordinary && settings.is_set(keys::DEFAULT_REPLICATION_FACTOR))
-            .then(|| settings.get(keys::DEFAULT_REPLICATION_FACTOR)),
+        partitions: services.config.num_partitions.filter(|_| ordinary),
+        replication_factor: services.config.default_replication_factor.filter(|_| ordinary),
         assignment: Vec::new(),
         overrides: Overrides::new(),
         automatic,
@@ -30,7 +27,7 @@ pub fn default_topic(context: &Context, name: &str, automatic: bool) -> NewTopic
 
 /// Returns a result for each topic.
 pub async fn create(
-    context: &Context,
+    services: &ApiServices,
     topics: Vec<NewTopic>,
     validate_only: bool,
     timeout: Duration,
@@ -39,7 +36,7 @@ pub async fn create(
     if count == 0 {
         return Vec::new();
     }
-    match administer(context, AdminRequest::CreateTopics(topics), validate_only, timeout).await {
+    match administer(services, AdminRequest::CreateTopics(topics), validate_only, timeout).await {
         Ok(Reply::Created(results)) => results.into_iter().map(|result| Ok(result?)).collect(),
         Ok(other) => vec![Err(AdminError::unexpected(&other)); count],
         Err(error) => vec![Err(error); count],

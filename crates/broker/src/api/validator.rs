@@ -7,8 +7,8 @@ use bytes::BytesMut;
 use highwater_wire::batch::{BatchError, Codec, Header, Rules, ValidBatch, validate, validate_in};
 use highwater_wire::compression::DecompressError;
 
-use crate::context::Context;
-use crate::lanes::Purpose;
+use super::services::ApiServices;
+use crate::decompression::Purpose;
 
 /// The most that is decompressed on the thread that serves the socket. Stock clients send no more unless told to.
 const INLINE_BYTES: usize = 1 << 20;
@@ -37,16 +37,17 @@ pub struct Validator {
 type Attempt = (Result<ValidBatch, BatchError>, usize);
 
 impl Validator {
-    pub fn begin_request(&mut self, context: &Context, size: usize) {
+    pub fn begin_request(&mut self, services: &ApiServices, size: usize) {
         let for_size = size.saturating_mul(RATIO_PER_REQUEST);
-        self.allowance = context.max_decompressed_bytes.saturating_mul(BATCHES_PER_REQUEST).saturating_add(for_size);
+        self.allowance =
+            services.config.max_decompressed_bytes.saturating_mul(BATCHES_PER_REQUEST).saturating_add(for_size);
         self.spent = 0;
     }
 
     /// An uncompressed batch never waits.
     pub async fn validate(
         &mut self,
-        context: &Context,
+        services: &ApiServices,
         mut records: BytesMut,
         rules: Rules,
     ) -> Result<ValidBatch, BatchError> {
@@ -72,7 +73,7 @@ impl Validator {
         }
         if attempted.is_none() {
             let work = move |limit, buffer: &mut _| attempt(&mut records, rules, limit, buffer);
-            attempted = Box::pin(context.lanes.run(Purpose::Write, limit, work)).await;
+            attempted = Box::pin(services.lanes.run(Purpose::Write, limit, work)).await;
         }
         let (verdict, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
         self.spent = self.spent.saturating_add(size);

@@ -1,30 +1,33 @@
-//! The gRPC streams that carry records from leaders to followers: one for each pair of brokers and direction.
+//! This broker's replicas: their logs, the gRPC streams between leaders and followers, and the background work on them.
+//!
+//! [`ReplicaManager`] owns it all. The modules import each other in one direction:
+//!
+//! 1. [`codec`] and the two send queues know only messages.
+//! 2. A [`partition`] writes to the send queues, and leaves work for the tasks in its shared queues.
+//! 3. A [`snapshot`] lists the partitions.
+//! 4. The tasks find partitions in the snapshot or in those queues: [`leader_stream`], [`fetcher`],
+//!    [`controller_reporter`], [`timers`], [`checkpoint`], [`maintenance`] and [`metadata_applier`].
+//! 5. The [`manager`] starts and stops the tasks.
 
-mod convert;
-mod outbox;
-mod serve;
-mod uplink;
-mod upstream;
+mod checkpoint;
+mod codec;
+mod controller_reporter;
+mod disk_space;
+mod fetcher;
+mod follower_queue;
+mod leader_queue;
+mod leader_stream;
+mod maintenance;
+mod manager;
+mod metadata_applier;
+mod node_socket;
+mod partition;
+mod recovery;
+mod snapshot;
+mod timers;
 
-use bytes::Bytes;
-use highwater_metadata::Offset;
-
-pub use self::convert::{decode_partition, encode_partition};
-pub use self::outbox::{Lane, Outbox};
-pub use self::serve::serve;
-pub use self::uplink::Uplink;
-pub use self::upstream::Upstreams;
-use crate::replica::messages::{Marks, Mismatch};
-
-/// What a leader sends under one subscription.
-pub enum Update {
-    /// `chunks` hold whole batches, and go on from `from`.
-    Records {
-        from: Offset,
-        chunks: Vec<Bytes>,
-        marks: Marks,
-    },
-    Mismatch(Mismatch),
-    /// Why the leader cannot read what the follower needs. It ends the subscription.
-    Unavailable(String),
-}
+pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
+pub use self::node_socket::NodeSocket;
+pub use self::partition::{Acks, Deletion, Partition, PartitionWriter, ReadRequest, State, Write};
+pub use self::recovery::recover;
+pub use self::snapshot::{LocalTopic, Snapshots, View};

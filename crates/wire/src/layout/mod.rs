@@ -11,6 +11,14 @@ pub trait Guarded {
     const LAYOUT: &'static [Field];
 }
 
+/// One API, from version `min` to version `max` inclusive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct VersionRange {
+    pub key: kafka_protocol::messages::ApiKey,
+    pub min: i16,
+    pub max: i16,
+}
+
 #[derive(Debug)]
 pub struct Field {
     pub(crate) name: &'static str,
@@ -45,8 +53,8 @@ macro_rules! layouts {
         layouts! { $($message $fields)* }
 
         /// Every API that has layouts, in order of key.
-        pub const SUPPORTED: &[crate::api::VersionRange] = &[
-            $(crate::api::VersionRange { key: kafka_protocol::messages::ApiKey::$key, min: $min, max: $max }),*
+        pub const SUPPORTED: &[super::VersionRange] = &[
+            $(super::VersionRange { key: kafka_protocol::messages::ApiKey::$key, min: $min, max: $max }),*
         ];
 
         /// Calls a macro with the name of every request type that has a layout, for tests and fuzz targets.

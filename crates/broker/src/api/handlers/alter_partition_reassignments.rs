@@ -40,7 +40,7 @@ impl Api for AlterPartitionReassignments {
         call: &Call<'_>,
         request: AlterPartitionReassignmentsRequest,
     ) -> AlterPartitionReassignmentsResponse {
-        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
         let mut moves = Vec::new();
         for topic in &request.topics {
             let found = errand.topic(MAY_ALTER_CLUSTER, &topic.name);

@@ -53,7 +53,7 @@ impl Api for AlterUserScramCredentials {
             change.credential.is_none() && held == [true, false]
         };
         let alter = |changes| AdminRequest::ChangeCredentials { changes, by: call.caller.requester() };
-        let outcomes = Errand::begin(call.context, TIMEOUT).await.decide(changes, false, alter, was_removed).await;
+        let outcomes = Errand::begin(call.services, TIMEOUT).await.decide(changes, false, alter, was_removed).await;
         let results = wanted.iter().zip(outcomes).map(|(((user, ..), _), outcome)| {
             let (code, message) = status(outcome);
             let result = AlterUserScramCredentialsResult::default().with_user((*user).clone());

@@ -24,7 +24,7 @@ impl RawApi for ApiVersions {
     /// The body is not decoded, because a request of any version must be answered.
     async fn serve(call: &Call<'_>, _: Bytes, out: &mut Output) -> Result<(), WireError> {
         let (response, version) = list_apis(call.version);
-        let response = with_feature_level(response, &call.context.view().image);
+        let response = with_feature_level(response, &call.services.view().image);
         encode_response(&mut out.buffer, call.header.correlation_id, version, &response)
     }
 }

@@ -40,7 +40,7 @@ impl Api for CreateAcls {
             request.creations.iter().map(|creation| enabled(call).and_then(|()| parse_rule(creation))).collect();
         let create = |rules| AdminRequest::CreateRules { rules, by: call.caller.requester() };
         // Creating a rule twice is no error.
-        let outcomes = Errand::begin(call.context, TIMEOUT).await.decide(rules, false, create, |_, _, _| false).await;
+        let outcomes = Errand::begin(call.services, TIMEOUT).await.decide(rules, false, create, |_, _, _| false).await;
         let results = outcomes.into_iter().map(status);
         let results = results
             .map(|(code, message)| AclCreationResult::default().with_error_code(code).with_error_message(message));

@@ -34,7 +34,7 @@ impl Api for CreatePartitions {
     }
 
     async fn handle(call: &Call<'_>, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
-        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
         let wanted = distinct(request.topics, |topic| topic.name.clone());
         let additions = wanted.iter().map(|(topic, once)| {
             once.clone()?;

@@ -17,8 +17,8 @@ use crate::api::convert::{millis, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
 use crate::api::request::Call;
+use crate::api::services::ApiServices;
 use crate::api::topic_creation::{create, default_topic};
-use crate::context::Context;
 use crate::error::AdminError;
 
 /// A response gives the settings of this many new topics. Each topic's take fifty times the room of its name.
@@ -51,18 +51,18 @@ impl Api for CreateTopics {
         let (wanted, mut misspellings) = (distinct(&request.topics, |topic| &topic.name), Misspellings::default());
         let parsed = wanted.iter().map(|(topic, once)| {
             once.clone()?;
-            call.caller.access(&call.context.view()).require_on_cluster_or_topic(Operation::Create, &topic.name)?;
+            call.caller.access(&call.services.view()).require_on_cluster_or_topic(Operation::Create, &topic.name)?;
             Topic::check_name(&topic.name)
                 .map_err(|problem| AdminError::new(ResponseError::InvalidTopicException, problem))?;
             misspellings.check(topic.configs.iter().map(|config| config.name.as_str()))?;
-            parse(call.context, topic)
+            parse(call.services, topic)
         });
         let parsed: Vec<Result<_, AdminError>> = parsed.collect();
         let valid = parsed.iter().flatten().cloned().collect();
         let mut results =
-            create(call.context, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
+            create(call.services, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
 
-        let view = call.context.view();
+        let view = call.services.view();
         let access = call.caller.access(&view);
         let sees_all = LazyCell::new(|| access.may_describe_everything());
         let topics = wanted.into_iter().zip(parsed).enumerate().filter_map(|(place, ((topic, _), parsed))| {
@@ -84,7 +84,7 @@ impl Api for CreateTopics {
                     undescribed(*created, ResponseError::TopicAuthorizationFailed)
                 }
                 Ok((created, _)) if place >= MAX_DESCRIBED => undescribed(*created, ResponseError::PolicyViolation),
-                Ok((created, overrides)) => describe(call.context, *created, overrides),
+                Ok((created, overrides)) => describe(call.services, *created, overrides),
                 Err(_) => CreatableTopicResult::default(),
             };
             let (code, message) = status(created.map(drop));
@@ -94,8 +94,8 @@ impl Api for CreateTopics {
     }
 }
 
-fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, AdminError> {
-    let mut new = default_topic(context, &topic.name, false);
+fn parse(services: &ApiServices, topic: &CreatableTopic) -> Result<NewTopic, AdminError> {
+    let mut new = default_topic(services, &topic.name, false);
     for config in &topic.configs {
         let null =
             || AdminError::new(ResponseError::InvalidConfig, format!("\"{}\" has no value", Excerpt(&config.name)));
@@ -122,9 +122,10 @@ fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, AdminErr
     Ok(NewTopic { assignment, partitions: None, replication_factor: None, ..new })
 }
 
-fn describe(context: &Context, created: CreatedTopic, overrides: &Overrides) -> CreatableTopicResult {
-    let configs =
-        describe_topic(overrides, &context.view().image.defaults, &context.settings).into_iter().map(|setting| {
+fn describe(services: &ApiServices, created: CreatedTopic, overrides: &Overrides) -> CreatableTopicResult {
+    let configs = describe_topic(overrides, &services.view().image.defaults, &services.config.node_settings)
+        .into_iter()
+        .map(|setting| {
             CreatableTopicConfigs::default()
                 .with_name(text(setting.name))
                 .with_value(setting.value.map(text))

@@ -59,7 +59,7 @@ impl Api for DeleteAcls {
 }
 
 async fn delete(call: &Call<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, AdminError> {
-    let errand = Errand::begin(call.context, TIMEOUT).await;
+    let errand = Errand::begin(call.services, TIMEOUT).await;
     let before = &errand.image()?.rules;
     let request = AdminRequest::DeleteRules { filters: filters.clone(), by: call.caller.requester() };
     let answer = errand.consult(request).await?;
@@ -71,7 +71,7 @@ async fn delete(call: &Call<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, A
     };
     // The first copy of a request that was sent again may have been applied, and have left the second nothing to find.
     if answer.repeated {
-        let after = call.context.view().image.rules.clone();
+        let after = call.services.view().image.rules.clone();
         let everything = Filter::default();
         let gone: Vec<_> = before.selected_by(&everything).filter(|rule| !after.contains(rule)).collect();
         // Each goes to one filter, so that the response stays as bounded as the controller's.

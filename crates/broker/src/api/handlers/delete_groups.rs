@@ -9,7 +9,7 @@ use crate::api::groups::{ask_each, code};
 use crate::api::limits::check_name_count;
 use crate::api::request::Call;
 use crate::error::AdminError;
-use crate::groups::coordinator::Request;
+use crate::group::state::Request;
 
 pub struct DeleteGroups;
 

@@ -1,31 +1,20 @@
 //! DeleteRecords raises a partition's log start offset, so that no clean election can lower it again.
 
-use std::sync::Arc;
-
+use highwater_metadata::Offset;
 use highwater_metadata::access::Operation;
-use highwater_metadata::{LeaderEpoch, Offset};
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::api::admin::LEAST_ADMIN_TIMEOUT;
 use crate::api::convert::millis;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::request::Call;
 use crate::error::PartitionError;
-use crate::partition::{Partition, State};
-use crate::view::LocalTopic;
+use crate::replication::{Deletion, LocalTopic};
 
 const HIGH_WATERMARK: i64 = -1;
-
-/// A log start that the leader of `epoch` has raised, and that the ISR has yet to make durable.
-struct Deletion {
-    partition: Arc<Partition>,
-    epoch: LeaderEpoch,
-    start: Offset,
-}
 
 pub struct DeleteRecords;
 
@@ -46,11 +35,11 @@ impl Api for DeleteRecords {
 
     async fn handle(call: &Call<'_>, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
         let deadline = Instant::now() + millis(request.timeout_ms).max(LEAST_ADMIN_TIMEOUT);
-        let view = call.context.view();
+        let view = call.services.view();
         // All begin before any is waited for, so that their flushes overlap.
         let begun = request.topics.iter().map(|topic| {
             let found = call.caller.access(&view).topic_named(Operation::Delete, &topic.name);
-            topic.partitions.iter().map(|wanted| Deletion::begin(found.clone()?, wanted)).collect::<Vec<_>>()
+            topic.partitions.iter().map(|wanted| begin(found.clone()?, wanted)).collect::<Vec<_>>()
         });
         let begun: Vec<_> = begun.collect();
         drop(view);
@@ -70,51 +59,10 @@ impl Api for DeleteRecords {
     }
 }
 
-impl Deletion {
-    fn begin(topic: &LocalTopic, wanted: &DeleteRecordsPartition) -> Result<Self, PartitionError> {
-        if topic.topic.is_internal() {
-            return Err(PartitionError::InternalTopic);
-        }
-        let partition = topic.serving(wanted.partition_index)?;
-        partition.update(|state, _| {
-            let epoch = state.check_leader(None)?;
-            if !topic.settings.delete {
-                return Err(PartitionError::CompactedOnly);
-            }
-            let start = match Offset(wanted.offset) {
-                Offset(HIGH_WATERMARK) => state.latest_offset()?,
-                start if (Offset(0)..=state.replica.high_watermark()).contains(&start) => start,
-                // A new leader cannot tell yet whether the offset is committed.
-                _ => return state.latest_offset().and(Err(PartitionError::OffsetOutOfRange)),
-            };
-            state.log.advance_start(start);
-            // Deleting records is one way out of a full disk.
-            partition.start_flush_on_full_disk(state);
-            Ok(Self { partition: partition.clone(), epoch, start })
-        })
+fn begin(topic: &LocalTopic, wanted: &DeleteRecordsPartition) -> Result<Deletion, PartitionError> {
+    if topic.topic.is_internal() {
+        return Err(PartitionError::InternalTopic);
     }
-
-    async fn finish(self, deadline: Instant) -> Result<Offset, PartitionError> {
-        let watcher = Arc::new(Notify::new());
-        loop {
-            let outcome = self.partition.update(|state, _| {
-                state.watch(&watcher);
-                self.outcome(state)
-            });
-            match outcome {
-                Some(outcome) => return outcome,
-                None => timeout_at(deadline, watcher.notified()).await.map_err(|_| PartitionError::TimedOut)?,
-            }
-        }
-    }
-
-    fn outcome(&self, state: &State) -> Option<Result<Offset, PartitionError>> {
-        if state.replica.leads() != Some(self.epoch) {
-            return Some(Err(PartitionError::NotLeader));
-        }
-        let low_watermark = state.replica.low_watermark().filter(|reached| *reached >= self.start)?;
-        // Below the minimum, replicas outside the ISR may be elected too, and they still have the records.
-        let is_final = state.replica.state().has_min_isr();
-        Some(if is_final { Ok(low_watermark) } else { Err(PartitionError::NotEnoughReplicasAfterAppend) })
-    }
+    let before = (wanted.offset != HIGH_WATERMARK).then_some(Offset(wanted.offset));
+    topic.serving(wanted.partition_index)?.delete_records(before, topic.settings.delete)
 }

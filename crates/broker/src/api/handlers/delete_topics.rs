@@ -43,13 +43,13 @@ impl Api for DeleteTopics {
     }
 
     async fn handle(call: &Call<'_>, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
-        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
         let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
         let wanted = distinct(named.chain(request.topics.into_iter().map(|it| (it.name, it.topic_id))), Clone::clone);
         let by_id: HashSet<_> = wanted.iter().map(|((_, id), _)| TopicId(*id)).collect();
         let by_name: HashSet<_> = wanted.iter().filter_map(|((name, _), _)| Some(name.as_ref()?.as_str())).collect();
         let find = |name: &Option<TopicName>, id: &Uuid| {
-            let view = call.context.view();
+            let view = call.services.view();
             let topic = deletable(call.caller.access(&view), &errand, name.as_ref(), TopicId(*id))?;
             if by_id.contains(&topic.id) && by_name.contains(&*topic.name) {
                 return Err(invalid_request("the request names this topic both by its name and by its id"));

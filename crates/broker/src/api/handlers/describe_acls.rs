@@ -39,7 +39,7 @@ impl Api for DescribeAcls {
                 return DescribeAclsResponse::default().with_error_code(code).with_error_message(message);
             }
         };
-        let view = recent_view(call.context).await;
+        let view = recent_view(call.services).await;
         let rules: Vec<_> = view.image.rules.selected_by(&filter).collect();
         let patterns =
             rules.chunk_by(|a, b| (a.resource_type, a.pattern, &a.name) == (b.resource_type, b.pattern, &b.name));

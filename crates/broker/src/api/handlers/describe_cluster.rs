@@ -40,7 +40,7 @@ impl Api for DescribeCluster {
             }
             _ => return refusal(ResponseError::UnsupportedEndpointType, "there is no such type of endpoint"),
         }
-        let view = call.context.view();
+        let view = call.services.view();
         let brokers = view.image.brokers.values().filter_map(|broker| {
             let address = call.caller.address_of(broker)?;
             let described = DescribeClusterBroker::default().with_broker_id(broker.id.0.into());

@@ -10,7 +10,6 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
-use tokio::sync::Mutex;
 use tokio::task::yield_now;
 
 use crate::api::admin::{distinct, status};
@@ -26,9 +25,6 @@ use crate::error::AdminError;
 const MAX_DESCRIPTION_BYTES: usize = 64 << 20;
 /// Other connections get a turn after this many resources.
 const RESOURCES_PER_TURN: usize = 16;
-
-/// Held while a description of more than one turn is built, so that only one takes that memory at a time.
-static LONG_DESCRIPTION: Mutex<()> = Mutex::const_new(());
 
 pub struct DescribeConfigs;
 
@@ -56,9 +52,9 @@ impl Api for DescribeConfigs {
     async fn handle(call: &Call<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
         // Each is answered once.
         let resources = distinct(&request.resources, |it| (it.resource_type, it.resource_name.clone()));
-        let is_unknown = |name: &str| call.context.view().image.topic_named(name).is_none();
+        let is_unknown = |name: &str| call.services.view().image.topic_named(name).is_none();
         let may_ask = |name: &str| {
-            call.caller.access(&call.context.view()).allows(Operation::DescribeConfigs, access::Resource::Topic(name))
+            call.caller.access(&call.services.view()).allows(Operation::DescribeConfigs, access::Resource::Topic(name))
         };
         if request
             .resources
@@ -67,7 +63,8 @@ impl Api for DescribeConfigs {
         {
             call.catch_up(BRIEFLY).await;
         }
-        let _alone = if resources.len() > RESOURCES_PER_TURN { Some(LONG_DESCRIPTION.lock().await) } else { None };
+        let _alone =
+            if resources.len() > RESOURCES_PER_TURN { Some(call.services.long_description.lock().await) } else { None };
         let (mut results, mut bytes) = (Vec::new(), 0);
         for (resource, _) in resources {
             if !results.is_empty() && results.len() % RESOURCES_PER_TURN == 0 {

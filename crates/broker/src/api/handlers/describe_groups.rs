@@ -13,7 +13,7 @@ use crate::api::hidden_topics::hide_topics;
 use crate::api::limits::check_name_count;
 use crate::api::request::Call;
 use crate::error::AdminError;
-use crate::groups::coordinator::{Answer, Description, Request};
+use crate::group::state::{Answer, Description, Request};
 
 pub struct DescribeGroups;
 
@@ -34,7 +34,7 @@ impl Api for DescribeGroups {
     }
 
     async fn handle(call: &Call<'_>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-        let _turn = turn_for(request.groups.len()).await;
+        let _turn = turn_for(call, request.groups.len()).await;
         let mut outcomes = ask_each(call, request.groups, Request::Describe);
         let (mut groups, mut bytes) = (Vec::new(), 0);
         let mut sees_every_topic = None;
@@ -44,7 +44,7 @@ impl Api for DescribeGroups {
                     DescribedGroup::default().with_error_code(RESPONSE_FULL.code())
                 }
                 Ok(Answer::Described(mut description)) => {
-                    let view = call.context.view();
+                    let view = call.services.view();
                     let access = call.caller.access(&view);
                     if !*sees_every_topic.get_or_insert_with(|| access.may_describe_every_topic()) {
                         hide_topics(&mut description.roster, |topic| access.may_describe(topic));

@@ -11,8 +11,8 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 use crate::api::convert::{by_topic, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::request::Call;
-use crate::context::Context;
-use crate::view::LocalTopic;
+use crate::api::services::ApiServices;
+use crate::replication::LocalTopic;
 
 pub struct DescribeLogDirs;
 
@@ -27,23 +27,23 @@ impl Api for DescribeLogDirs {
     }
 
     async fn handle(call: &Call<'_>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-        let (context, view) = (call.context.clone(), call.context.view());
+        let (services, view) = (call.services.clone(), call.services.view());
         // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
         let visible = view.topics.values().filter(|local| call.caller.access(&view).may_describe(&local.topic.name));
         let visible: Vec<_> = visible.cloned().collect();
-        let directory = call.context.blocking(move || describe_directory(&context, &visible, &request)).await;
+        let directory = call.services.env.blocking(move || describe_directory(&services, &visible, &request)).await;
         DescribeLogDirsResponse::default().with_results(vec![directory])
     }
 }
 
 /// It blocks.
 fn describe_directory(
-    context: &Context,
+    services: &ApiServices,
     topics: &[Arc<LocalTopic>],
     request: &DescribeLogDirsRequest,
 ) -> DescribeLogDirsResult {
     let wanted = request.topics.as_ref().map(|all| by_topic(all.iter().map(|it| (it.topic.as_str(), &it.partitions))));
-    let path = context.directory.path();
+    let path = services.directory.path();
     let topics = topics.iter().filter_map(|local| {
         let name = &*local.topic.name;
         let wanted = if let Some(wanted) = &wanted { Some(wanted.get(name)?) } else { None };

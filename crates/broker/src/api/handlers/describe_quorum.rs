@@ -5,7 +5,6 @@ use std::time::Duration;
 use highwater_metadata::Position;
 use highwater_metadata::access::Operation;
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
-use highwater_metadata::settings::keys;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_quorum_response::{Listener, Node, PartitionData, ReplicaState, TopicData};
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
@@ -14,7 +13,7 @@ use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
 use crate::api::request::Call;
-use crate::context::Context;
+use crate::api::services::ApiServices;
 use crate::error::AdminError;
 
 /// Kafka's name for the controllers' log, which has one partition.
@@ -54,13 +53,13 @@ impl Api for DescribeQuorum {
             });
             return response.with_topics(topics.collect());
         }
-        let Ok(status) = call.context.link.quorum(QUORUM_TIMEOUT).await else {
+        let Ok(status) = call.services.controller.link.quorum(QUORUM_TIMEOUT).await else {
             let message = Some(text("no controller is active; a majority of the controllers must be up"));
             return response.with_error_code(ResponseError::RequestTimedOut.code()).with_error_message(message);
         };
         let log =
             TopicData::default().with_topic_name(text(METADATA_TOPIC).into()).with_partitions(vec![to_wire(&status)]);
-        let nodes = if call.version >= QUORUM_NODES_SINCE { voter_nodes(call.context) } else { Vec::new() };
+        let nodes = if call.version >= QUORUM_NODES_SINCE { voter_nodes(call.services) } else { Vec::new() };
         response.with_topics(vec![log]).with_nodes(nodes)
     }
 }
@@ -85,10 +84,10 @@ fn to_wire(status: &QuorumStatus) -> PartitionData {
         .with_observers(status.observers.iter().map(member).collect())
 }
 
-fn voter_nodes(context: &Context) -> Vec<Node> {
-    let name = context.settings.get(keys::CONTROLLER_LISTENER_NAMES).into_iter().next();
+fn voter_nodes(services: &ApiServices) -> Vec<Node> {
+    let name = &services.config.controller_listener;
     let listener = Listener::default().with_name(text(name.as_deref().unwrap_or("CONTROLLER")));
-    let nodes = context.voters.iter().map(|(id, address)| {
+    let nodes = services.controller.voters.iter().map(|(id, address)| {
         let listener = listener.clone().with_host(text(&*address.host)).with_port(address.port);
         Node::default().with_node_id(id.0.into()).with_listeners(vec![listener])
     });

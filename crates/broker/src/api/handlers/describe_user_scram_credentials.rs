@@ -41,7 +41,7 @@ impl Api for DescribeUserScramCredentials {
         call: &Call<'_>,
         request: DescribeUserScramCredentialsRequest,
     ) -> DescribeUserScramCredentialsResponse {
-        let view = recent_view(call.context).await;
+        let view = recent_view(call.services).await;
         let users = &view.image.users;
         let results = match request.users.filter(|wanted| !wanted.is_empty()) {
             None => users.iter().map(|(name, user)| describe(text(name), Ok(user))).collect(),

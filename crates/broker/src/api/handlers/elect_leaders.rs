@@ -43,7 +43,7 @@ impl Api for ElectLeaders {
     }
 
     async fn handle(call: &Call<'_>, request: ElectLeadersRequest) -> ElectLeadersResponse {
-        let errand = Errand::begin(call.context, millis(request.timeout_ms)).await;
+        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
         let kind = match request.election_type {
             0 => Ok(ElectionKind::Preferred),
             1 => Ok(ElectionKind::Unclean),
@@ -55,7 +55,7 @@ impl Api for ElectLeaders {
             ElectionKind::Preferred => partition.leader.as_ref() != partition.replicas.first(),
             ElectionKind::Unclean => partition.leader.is_none(),
         };
-        let view = call.context.view();
+        let view = call.services.view();
         let wanted: BTreeMap<&str, BTreeSet<i32>> = match &request.topic_partitions {
             Some(topics) => by_topic(topics.iter().map(|it| (it.topic.as_str(), &it.partitions))),
             None => {

@@ -21,7 +21,7 @@ use crate::api::definition::{Access, RawApi, Route, Versions};
 use crate::api::request::Call;
 use crate::api::response_buffer::Output;
 use crate::error::{Denied, PartitionError};
-use crate::partition::ReadRequest;
+use crate::replication::ReadRequest;
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
 /// A request with no more partitions than this costs little even if they are all the same one.
@@ -127,8 +127,8 @@ fn drop_repetitions(topics: &mut Vec<FetchTopic>) {
 
 /// Each look asks the rules again, so a request that has waited gets nothing once its right is withdrawn.
 fn look(call: &Call<'_>, request: &FetchRequest, watcher: Option<&Arc<Notify>>) -> Round {
-    let view = call.context.view();
-    let max_bytes = size(request.max_bytes).min(call.context.max_fetch_bytes);
+    let view = call.services.view();
+    let max_bytes = size(request.max_bytes).min(call.services.config.max_fetch_bytes);
     let access = call.caller.access(&view);
     // As in Kafka, a caller who claims to be a broker needs that right and no other. It is served like any consumer.
     let as_broker = (request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0)

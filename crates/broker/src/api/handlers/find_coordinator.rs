@@ -14,8 +14,8 @@ use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
 use crate::api::request::Call;
 use crate::api::topic_creation::{create, default_topic};
+use crate::coordinator::partition_for;
 use crate::error::{AdminError, Denied};
-use crate::groups::partition_of;
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
@@ -51,7 +51,7 @@ impl Api for FindCoordinator {
         // A caller without any right does not get the topic created.
         let prepared = if rights.iter().any(Result::is_ok) { prepare(call, request.key_type).await } else { Ok(()) };
         let prepared = prepared.map_err(|refusal| (refusal.error, copy_text(&refusal.message)));
-        let image = call.context.view().image.clone();
+        let image = call.services.view().image.clone();
         let find = |(key, right): (StrBytes, Result<(), Denied>)| {
             let right = right.map_err(|denied| (denied.into(), copy_text(&denied.to_string())));
             let found = match right.and(prepared.clone()).and_then(|()| locate(call, &image, &key)) {
@@ -91,11 +91,11 @@ async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
         }
         _ => return Err(AdminError::new(ResponseError::InvalidRequest, "only consumer groups have a coordinator")),
     }
-    if call.context.view().image.topic_named(OFFSETS_TOPIC).is_some() {
+    if call.services.view().image.topic_named(OFFSETS_TOPIC).is_some() {
         return Ok(());
     }
-    let topic = default_topic(call.context, OFFSETS_TOPIC, true);
-    match create(call.context, vec![topic], false, Duration::ZERO).await.pop() {
+    let topic = default_topic(call.services, OFFSETS_TOPIC, true);
+    match create(call.services, vec![topic], false, Duration::ZERO).await.pop() {
         Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
             let message = format!("cannot create {OFFSETS_TOPIC}: {refusal}");
             Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message))
@@ -111,7 +111,7 @@ fn locate<'a>(
 ) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
     let leader = || {
         let topic = image.topic_named(OFFSETS_TOPIC)?;
-        let id = topic.partition(partition_of(group, topic))?.leader?;
+        let id = topic.partition(partition_for(group, topic))?.leader?;
         Some((id, call.caller.address_of(image.brokers.get(&id)?)?))
     };
     let message = "the group's partition of __consumer_offsets has no leader on this listener";

@@ -6,7 +6,7 @@ use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{ask, code, identity};
 use crate::api::request::Call;
-use crate::groups::coordinator::Request;
+use crate::group::state::Request;
 
 pub struct Heartbeat;
 

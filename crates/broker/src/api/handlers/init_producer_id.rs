@@ -27,7 +27,7 @@ impl Api for InitProducerId {
         if let Err(error) = check_access(call, &request) {
             return Self::error_response(&request, call.version, &mut error.into());
         }
-        match timeout(ALLOCATION_TIMEOUT, call.context.producer_ids.next(call.context)).await {
+        match timeout(ALLOCATION_TIMEOUT, call.services.producer_ids.next(&call.services.controller)).await {
             Ok(Some(id)) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
             Ok(None) | Err(_) => InitProducerIdResponse::default()
                 .with_error_code(ResponseError::CoordinatorLoadInProgress.code())
@@ -39,7 +39,7 @@ impl Api for InitProducerId {
 fn check_access(call: &Call<'_>, request: &InitProducerIdRequest) -> Result<(), AdminError> {
     if request.transactional_id.is_some() {
         Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, "transactions are not supported"))
-    } else if call.caller.access(&call.context.view()).may_write_some_topic() {
+    } else if call.caller.access(&call.services.view()).may_write_some_topic() {
         Ok(())
     } else {
         Ok(call.caller.require(Operation::IdempotentWrite, Resource::Cluster)?)

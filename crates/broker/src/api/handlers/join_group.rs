@@ -9,7 +9,7 @@ use crate::api::convert::{copy_text, millis};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{ask, identity, unexpected};
 use crate::api::request::Call;
-use crate::groups::coordinator::{Answer, Join, Joined, Profile, Request};
+use crate::group::state::{Answer, Join, Joined, Profile, Request};
 
 pub struct JoinGroup;
 

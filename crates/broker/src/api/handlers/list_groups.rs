@@ -10,7 +10,6 @@ use kafka_protocol::protocol::StrBytes;
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::request::Call;
-use crate::groups::list;
 
 const GROUP_TYPE: &str = "classic";
 
@@ -33,7 +32,7 @@ impl Api for ListGroups {
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
         let (states, types) = (lowered(&request.states_filter), lowered(&request.types_filter));
         let mut response = ListGroupsResponse::default();
-        let (listings, view) = (list(call.context).await, call.context.view());
+        let (listings, view) = (call.services.groups.list().await, call.services.view());
         let access = call.caller.access(&view);
         let sees_all = access.allows(Operation::Describe, Resource::Cluster);
         for listed in listings {

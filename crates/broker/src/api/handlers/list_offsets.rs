@@ -1,8 +1,9 @@
 //! ListOffsets finds the first or last offset of a partition, or the offset at a timestamp.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use highwater_log::TimeQuery;
+use highwater_log::{Searched, TimeQuery, TimedOffset};
 use highwater_metadata::access::Operation;
 use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
 use kafka_protocol::ResponseError;
@@ -14,7 +15,10 @@ use crate::api::convert::known_epoch;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
 use crate::api::request::Call;
+use crate::api::services::ApiServices;
+use crate::decompression::Purpose;
 use crate::error::PartitionError;
+use crate::replication::Partition;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -44,7 +48,7 @@ impl Api for ListOffsets {
     }
 
     async fn handle(call: &Call<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
-        let (view, version) = (call.context.view(), call.version);
+        let (view, version) = (call.services.view(), call.version);
         // A search by time reads records. As in Kafka, a partition that is named twice gets no answer.
         let mut repeated = HashMap::<_, HashMap<_, bool>>::new();
         for topic in &request.topics {
@@ -60,7 +64,7 @@ impl Api for ListOffsets {
             for wanted in &topic.partitions {
                 let once =
                     |found| if repeated[&wanted.partition_index] { Err(PartitionError::Repeated) } else { Ok(found) };
-                listed.push(list_offset(found.clone().and_then(once), wanted, version).await);
+                listed.push(list_offset(call.services, found.clone().and_then(once), wanted, version).await);
             }
             topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name.clone()));
         }
@@ -69,12 +73,13 @@ impl Api for ListOffsets {
 }
 
 async fn list_offset(
+    services: &ApiServices,
     topic: TopicLookup<'_>,
     wanted: &ListOffsetsPartition,
     version: i16,
 ) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
-    match find_offset(topic, wanted).await {
+    match find_offset(services, topic, wanted).await {
         Ok(None) => response,
         Ok(Some((offset, time, epoch))) => response
             .with_offset(offset.0)
@@ -87,7 +92,11 @@ async fn list_offset(
     }
 }
 
-async fn find_offset(topic: TopicLookup<'_>, wanted: &ListOffsetsPartition) -> Result<Option<Listed>, PartitionError> {
+async fn find_offset(
+    services: &ApiServices,
+    topic: TopicLookup<'_>,
+    wanted: &ListOffsetsPartition,
+) -> Result<Option<Listed>, PartitionError> {
     let partition = topic?.serving(wanted.partition_index)?;
     let leader_epoch = known_epoch(wanted.current_leader_epoch);
     let query = match wanted.timestamp {
@@ -95,7 +104,7 @@ async fn find_offset(topic: TopicLookup<'_>, wanted: &ListOffsetsPartition) -> R
         time => (time >= 0).then_some(TimeQuery::Since(Timestamp(time))),
     };
     if let Some(query) = query {
-        let found = partition.search(leader_epoch, query).await?;
+        let found = search(services, partition, leader_epoch, query).await?;
         return Ok(found.map(|found| (found.offset, Some(found.timestamp), Some(found.epoch))));
     }
     partition.inspect(|state| {
@@ -110,4 +119,46 @@ async fn find_offset(topic: TopicLookup<'_>, wanted: &ListOffsetsPartition) -> R
             _ => None,
         })
     })
+}
+
+/// Looks for a committed record by its time. Batches are read and decompressed without the partition's lock.
+async fn search(
+    services: &ApiServices,
+    partition: &Arc<Partition>,
+    leader_epoch: Option<LeaderEpoch>,
+    query: TimeQuery,
+) -> Result<Option<TimedOffset>, PartitionError> {
+    // These stay the same throughout, or a busy partition would always have a newer batch to scan.
+    let (epoch, below, latest) = partition.inspect(|state| {
+        state.check_leader(leader_epoch).map(|epoch| (epoch, state.replica.high_watermark(), state.latest_offset()))
+    })?;
+    if query == TimeQuery::Newest {
+        latest.clone()?;
+    }
+    let mut scans = Vec::new();
+    loop {
+        let partition = partition.clone();
+        let searched;
+        (searched, scans) = services
+            .env
+            .blocking(move || {
+                let searched = partition.inspect(|state| {
+                    state.check_leader(Some(epoch)).map_err(|_| PartitionError::NotLeader)?;
+                    state.log.search(query, below, &scans).map_err(PartitionError::storage)
+                });
+                (searched, scans)
+            })
+            .await;
+        match searched? {
+            // A new leader may not know yet that such a record is committed.
+            Searched::Done(None) => return latest.map(|_| None),
+            Searched::Done(found) => return Ok(found),
+            Searched::Needs(job) => {
+                // The batch has passed the limit that held when it was written.
+                let work = move |limit, buffer: &mut _| job.run_within(limit, buffer);
+                let scan = services.lanes.run(Purpose::Search, i32::MAX as usize, work).await;
+                scans.push(scan.ok_or_else(|| PartitionError::storage("a stored batch has over 2 GiB of records"))?);
+            }
+        }
+    }
 }

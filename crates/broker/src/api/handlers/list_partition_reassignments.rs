@@ -29,7 +29,7 @@ impl Api for ListPartitionReassignments {
     }
 
     async fn handle(call: &Call<'_>, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
-        let view = recent_view(call.context).await;
+        let view = recent_view(call.services).await;
         let wanted = request.topics.as_ref();
         let wanted = wanted.map(|all| by_topic(all.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
         // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.

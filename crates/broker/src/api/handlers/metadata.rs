@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::settings::keys;
 use highwater_metadata::{NodeId, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -20,7 +19,7 @@ use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::request::Call;
 use crate::api::topic_creation::{create, default_topic};
 use crate::error::PartitionError;
-use crate::view::View;
+use crate::replication::View;
 
 /// The topics that one request creates by naming them. Its client is told to ask again for the rest.
 const MAX_CREATED: usize = 100;
@@ -63,7 +62,7 @@ impl Api for Metadata {
             call.catch_up(BRIEFLY).await;
         }
 
-        let view = call.context.view();
+        let view = call.services.view();
         let access = call.caller.access(&view);
         let found = |topic: &Topic| {
             let asked = request.include_topic_authorized_operations;
@@ -112,13 +111,13 @@ impl Api for Metadata {
 
 /// Returns the error for each topic that was to be created, for as long as that is not in the view.
 async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTreeMap<TopicName, ResponseError> {
-    let view = call.context.view();
+    let view = call.services.view();
     let access = call.caller.access(&view);
     let names = wanted.iter().filter(|topic| topic.topic_id.is_nil()).filter_map(|topic| topic.name.as_ref());
     let is_creatable = |name: &str| Topic::check_name(name).is_ok() && access.may_describe(name);
     let names: Vec<_> = names.filter(|name| view.image.topic_named(name).is_none() && is_creatable(name)).collect();
     let (mut missing, mut not_created) = (Vec::new(), BTreeMap::new());
-    if names.is_empty() || !call.context.settings.get(keys::AUTO_CREATE_TOPICS_ENABLE) {
+    if names.is_empty() || !call.services.config.auto_create_topics {
         return not_created;
     }
     for name in names {
@@ -129,8 +128,8 @@ async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTr
         }
     }
     drop(view);
-    let topics = missing.iter().map(|name| default_topic(call.context, name, true)).collect();
-    let errors = create(call.context, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
+    let topics = missing.iter().map(|name| default_topic(call.services, name, true)).collect();
+    let errors = create(call.services, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
         Err(refused)
             if !matches!(refused.error, ResponseError::TopicAlreadyExists | ResponseError::RequestTimedOut) =>
         {
@@ -148,7 +147,7 @@ fn names_unknown_topic(
     wanted: &[MetadataRequestTopic],
     not_created: &BTreeMap<TopicName, ResponseError>,
 ) -> bool {
-    let view = call.context.view();
+    let view = call.services.view();
     let access = call.caller.access(&view);
     wanted.iter().any(|topic| match topic.name.as_ref().filter(|_| topic.topic_id.is_nil()) {
         Some(name) => {

@@ -12,7 +12,7 @@ use crate::api::catch_up::{Freshness, PATIENTLY};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{ask, identity, partition_codes, readable};
 use crate::api::request::Call;
-use crate::groups::coordinator::{Answer, Commit, Position, Request};
+use crate::group::state::{Answer, Commit, Position, Request};
 
 pub struct OffsetCommit;
 
@@ -73,7 +73,7 @@ impl Api for OffsetCommit {
 }
 
 fn names_unknown_partition(call: &Call<'_>, request: &OffsetCommitRequest, readable: &[bool]) -> bool {
-    let view = call.context.view();
+    let view = call.services.view();
     request.topics.iter().zip(readable).filter(|(_, readable)| **readable).any(|(wanted, _)| {
         let topic = view.image.topic_named(&wanted.name);
         topic.is_none_or(|topic| wanted.partitions.iter().any(|it| topic.partition(it.partition_index).is_none()))

@@ -6,7 +6,7 @@ use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{ask, code, partition_codes, readable};
 use crate::api::request::Call;
-use crate::groups::coordinator::Request;
+use crate::group::state::Request;
 
 pub struct OffsetDelete;
 

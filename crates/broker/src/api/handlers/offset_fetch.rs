@@ -17,7 +17,7 @@ use crate::api::groups::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask, code, turn_for
 use crate::api::limits::check_name_count;
 use crate::api::request::Call;
 use crate::error::AdminError;
-use crate::groups::coordinator::{Answer, Fetched, Request, TopicName};
+use crate::group::state::{Answer, Fetched, Request, TopicName};
 
 /// The first version of OffsetFetch that has UNSTABLE_OFFSET_COMMIT.
 const UNSTABLE_SINCE: i16 = 7;
@@ -50,7 +50,7 @@ impl Api for OffsetFetch {
         if call.version < 8 {
             return fetch_for_one_group(call, request).await;
         }
-        let _turn = turn_for(request.groups.len()).await;
+        let _turn = turn_for(call, request.groups.len()).await;
         let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
         let mut bytes = 0;
         for group in request.groups.into_iter().filter(|group| seen.insert(group.group_id.clone())) {
@@ -113,7 +113,7 @@ async fn fetch(call: &Call<'_>, group: &str, mut topics: Wanted, stable: bool) -
         Answer::Offsets(topics) => topics,
         other => unexpected(&other),
     };
-    let view = call.context.view();
+    let view = call.services.view();
     fetched.retain(|(topic, _)| call.caller.access(&view).may_describe(topic));
     let refused = |index| (index, Err(ResponseError::TopicAuthorizationFailed));
     fetched.extend(denied.into_iter().map(|(topic, indexes)| (topic, indexes.into_iter().map(refused).collect())));

@@ -32,7 +32,7 @@ impl Api for OffsetForLeaderEpoch {
     }
 
     async fn handle(call: &Call<'_>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
-        let view = call.context.view();
+        let view = call.services.view();
         let access = call.caller.access(&view);
         let as_broker = access.allows(Operation::ClusterAction, Resource::Cluster);
         let topics = request.topics.into_iter().map(|topic| {

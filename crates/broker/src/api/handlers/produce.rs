@@ -20,11 +20,11 @@ use crate::api::definition::{Access, RawApi, Route, Versions};
 use crate::api::refused_batches::{BatchId, RefusedBatches};
 use crate::api::request::{Call, Caller};
 use crate::api::response_buffer::Output;
+use crate::api::services::ApiServices;
 use crate::api::validator::Validator;
-use crate::context::{Context, wall_clock};
+use crate::env::wall_clock;
 use crate::error::PartitionError;
-use crate::partition::{Acks, Partition, Write};
-use crate::view::View;
+use crate::replication::{Acks, Partition, View, Write};
 
 /// A connection is not read while this much of it waits for acknowledgements.
 const MAX_PENDING_REQUESTS: usize = 1024;
@@ -116,7 +116,7 @@ impl Pipeline {
     pub async fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
         let (bytes, arrived) = (body.len(), Instant::now());
         let request = produce::Request::parse(body, header.version)?;
-        self.validator.begin_request(&caller.context, bytes);
+        self.validator.begin_request(&caller.services, bytes);
         let bytes = bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * SLOT_BYTES;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
@@ -125,7 +125,7 @@ impl Pipeline {
             -1 => Ok(Acks::All),
             _ => Err(PartitionError::InvalidAcks),
         };
-        let view = caller.context.view();
+        let view = caller.services.view();
         let mut slots = Vec::with_capacity(request.partitions.len());
         let mut named_records = 0;
         self.refused_batches.expire(arrived);
@@ -136,7 +136,7 @@ impl Pipeline {
                 Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
             let checked = async {
                 let (acks, (partition, rules)) = (acks.clone()?, slot.destination(caller, &view, header.version)?);
-                let batch = self.validator.validate(&caller.context, records, rules).await?;
+                let batch = self.validator.validate(&caller.services, records, rules).await?;
                 Ok((acks, partition, batch))
             };
             match checked.await {
@@ -226,7 +226,7 @@ impl Pipeline {
     pub fn write_ready(&mut self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
         while let Some(first) = self.pending.pop_front_if(|first| first.slots.iter_mut().all(Slot::is_settled)) {
             self.bytes -= first.bytes;
-            caller.context.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
+            caller.services.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
             if first.answered {
                 first.write(caller, out)?;
             }
@@ -246,10 +246,11 @@ impl Pending {
                 ..PartitionResponse::new(topic, index, 0)
             },
             Err(error) => {
-                let view = caller.context.view();
+                let view = caller.services.view();
                 let state = view.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
                 // The replicas learn of a new leader a moment before the view does.
-                let state = state.filter(|state| error.wants_leader_hint() && state.leader != Some(caller.context.me));
+                let state =
+                    state.filter(|state| error.wants_leader_hint() && state.leader != Some(caller.services.node_id));
                 let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
                 PartitionResponse {
                     error_message: Some(error.to_string()),
@@ -280,7 +281,7 @@ impl Slot {
             return Err(PartitionError::InternalTopic);
         }
         self.log_append_time = topic.settings.log_append_time;
-        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.context, &topic.settings) };
+        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.services, &topic.settings) };
         Ok((partition.clone(), rules))
     }
 
@@ -313,11 +314,11 @@ impl Slot {
 }
 
 /// What a topic allows of a batch that arrives now.
-fn rules(context: &Context, settings: &TopicSettings) -> Rules {
+fn rules(services: &ApiServices, settings: &TopicSettings) -> Rules {
     let bound = |limit: Option<Duration>| limit.and_then(|limit| limit.as_millis().try_into().ok()).unwrap_or(i64::MAX);
     Rules {
         max_bytes: settings.max_message_bytes,
-        max_decompressed_bytes: context.max_decompressed_bytes,
+        max_decompressed_bytes: services.config.max_decompressed_bytes,
         keys_required: settings.compact,
         zstd_allowed: true,
         log_append_time: settings.log_append_time,

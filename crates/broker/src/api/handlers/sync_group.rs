@@ -10,7 +10,7 @@ use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{ask, identity, unexpected};
 use crate::api::request::Call;
-use crate::groups::coordinator::{Answer, Request, Sync};
+use crate::group::state::{Answer, Request, Sync};
 
 pub struct SyncGroup;
 

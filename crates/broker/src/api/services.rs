@@ -1,0 +1,129 @@
+//! The components that the handlers use, and the state that they keep between requests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::NodeId;
+use highwater_metadata::access::Authorizer;
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::settings::{Settings, keys};
+use tokio::sync::{Mutex, Semaphore, SetOnce};
+
+use super::catch_up::ControllerPosition;
+use super::producer_ids::ProducerIds;
+use super::request_times::RequestTimes;
+use crate::controller_channel::ControllerChannel;
+use crate::decompression::Lanes;
+use crate::env::Env;
+use crate::group::GroupCoordinator;
+use crate::replication::{Snapshots, View};
+
+/// How many responses about several groups may be built at a time.
+const MULTI_GROUP_RESPONSES: usize = 2;
+
+pub struct ApiConfig {
+    /// `message.max.decompressed.bytes`.
+    pub max_decompressed_bytes: usize,
+    /// `fetch.max.bytes`.
+    pub max_fetch_bytes: usize,
+    /// `replica.lag.time.max.ms`.
+    pub lag_limit: Duration,
+    /// `auto.create.topics.enable`.
+    pub auto_create_topics: bool,
+    /// `num.partitions`, if this node sets it. Otherwise the controller's value counts.
+    pub num_partitions: Option<i32>,
+    /// `default.replication.factor`, if this node sets it. Otherwise the controller's value counts.
+    pub default_replication_factor: Option<i16>,
+    /// The first of `controller.listener.names`.
+    pub controller_listener: Option<String>,
+    pub authorizer: Authorizer,
+    /// These are used only to describe the settings of this broker and of its topics.
+    pub node_settings: Arc<Settings>,
+}
+
+pub struct ApiServices {
+    pub node_id: NodeId,
+    pub env: Env,
+    pub directory: Arc<DataDirectory>,
+    pub request_times: RequestTimes,
+    pub(super) config: ApiConfig,
+    pub(super) snapshots: Snapshots,
+    pub(super) controller: ControllerChannel,
+    pub(super) groups: Arc<GroupCoordinator>,
+    pub(super) lanes: Lanes,
+    pub(super) producer_ids: ProducerIds,
+    pub(super) controller_position: ControllerPosition,
+    /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
+    pub(super) long_description: Mutex<()>,
+    pub(super) multi_group_responses: Semaphore,
+    ready: SetOnce<()>,
+}
+
+impl ApiConfig {
+    pub fn new(settings: &Arc<Settings>) -> Self {
+        Self {
+            max_decompressed_bytes: settings.get(keys::MESSAGE_MAX_DECOMPRESSED_BYTES),
+            max_fetch_bytes: settings.get(keys::FETCH_MAX_BYTES),
+            lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
+            auto_create_topics: settings.get(keys::AUTO_CREATE_TOPICS_ENABLE),
+            num_partitions: settings.is_set(keys::NUM_PARTITIONS).then(|| settings.get(keys::NUM_PARTITIONS)),
+            default_replication_factor: settings
+                .is_set(keys::DEFAULT_REPLICATION_FACTOR)
+                .then(|| settings.get(keys::DEFAULT_REPLICATION_FACTOR)),
+            controller_listener: settings.get(keys::CONTROLLER_LISTENER_NAMES).into_iter().next(),
+            authorizer: Authorizer::new(settings),
+            node_settings: settings.clone(),
+        }
+    }
+}
+
+impl ApiServices {
+    pub fn new(
+        config: ApiConfig,
+        env: Env,
+        directory: Arc<DataDirectory>,
+        snapshots: Snapshots,
+        controller: ControllerChannel,
+        groups: Arc<GroupCoordinator>,
+    ) -> Self {
+        Self {
+            node_id: directory.node_id(),
+            env,
+            directory,
+            request_times: RequestTimes::default(),
+            config,
+            snapshots,
+            controller,
+            groups,
+            lanes: Lanes::default(),
+            producer_ids: ProducerIds::default(),
+            controller_position: ControllerPosition::default(),
+            long_description: Mutex::new(()),
+            multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
+            ready: SetOnce::new(),
+        }
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.snapshots.current()
+    }
+
+    /// Says that the broker has joined the cluster, and may answer clients.
+    pub fn set_ready(&self) {
+        _ = self.ready.set(());
+    }
+
+    pub async fn wait_until_ready(&self) {
+        self.ready.wait().await;
+    }
+
+    /// Returns whether the broker has become ready, and has not stopped since.
+    pub fn is_serving(&self) -> bool {
+        self.ready.initialized() && !self.env.stopped.is_cancelled()
+    }
+
+    /// Gets a block of producer ids before it is needed, so that producers can start while no controller answers.
+    pub async fn prefetch_producer_ids(&self) {
+        self.producer_ids.prefetch(&self.controller).await;
+    }
+}

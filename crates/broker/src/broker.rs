@@ -1,0 +1,236 @@
+//! Builds a broker from its components, and stops it so that neither clients nor the next start notice.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, net};
+
+use futures_util::future::BoxFuture;
+use highwater_log::StorageOptions;
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
+use highwater_metadata::query::{Answer, Query, QueryError};
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{Address, BrokerProfile, FeatureLevel, Image, IncarnationId, Voters};
+use highwater_proto::descriptors::DescriptorShares;
+use highwater_proto::link::LinkConfig;
+use highwater_proto::login::Doorkeeper;
+use highwater_security::{Credentials, Guard};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use crate::api::{ApiConfig, ApiServices, answer_query};
+use crate::controller_channel::ControllerChannel;
+use crate::env::Env;
+use crate::error::BrokerError;
+use crate::group::state::GroupOffset;
+use crate::group::{self, GroupCoordinator};
+use crate::network::{Entrance, Gate, NetworkConfig};
+use crate::replication::{ReplicaManager, ReplicaManagerConfig, recover};
+
+/// How long a stopping broker waits for the controller. Docker gives a container ten seconds in all.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long it then goes on answering, so that requests under way are told the new leader instead of being cut off.
+const FAREWELL: Duration = Duration::from_millis(100);
+
+pub struct BrokerConfig {
+    pub directory: Arc<DataDirectory>,
+    pub settings: Arc<Settings>,
+    pub listeners: Vec<Listener>,
+    /// The name of the listener that also serves replication.
+    pub inter_broker_listener: String,
+    pub voters: Voters,
+    pub to_controllers: Credentials,
+    pub to_brokers: Credentials,
+    /// Whether it authenticates its clients or applies access rules.
+    pub guarded: bool,
+    /// Where heartbeats run, out of the way of data.
+    pub control: Handle,
+}
+
+pub struct Listener {
+    /// In upper case.
+    pub name: String,
+    pub socket: net::TcpListener,
+    pub advertised: Address,
+    pub guard: Arc<Guard>,
+}
+
+#[derive(Clone)]
+pub struct Broker {
+    env: Env,
+    controller: ControllerChannel,
+    replicas: Arc<ReplicaManager>,
+    groups: Arc<GroupCoordinator>,
+    pub(crate) services: Arc<ApiServices>,
+    /// `controlled.shutdown.enable`.
+    controlled_shutdown: bool,
+}
+
+impl Broker {
+    /// Recovers the logs and starts to register. The broker runs on the caller's runtime, and answers clients from the
+    /// moment that it [is ready](Self::is_ready).
+    ///
+    /// The future is boxed so that it is compiled in this crate, and not again in each that awaits it.
+    pub fn start(config: BrokerConfig) -> BoxFuture<'static, Result<Self, BrokerError>> {
+        Box::pin(Self::recover_and_start(config))
+    }
+
+    async fn recover_and_start(config: BrokerConfig) -> Result<Self, BrokerError> {
+        let BrokerConfig {
+            directory,
+            settings,
+            listeners,
+            inter_broker_listener,
+            voters,
+            to_controllers,
+            to_brokers,
+            guarded,
+            control,
+        } = config;
+        let options = StorageOptions {
+            open_files: DescriptorShares::new(&settings).segment_files,
+            set_aside_bytes: settings.get(keys::LOG_SET_ASIDE_MAX_BYTES),
+        };
+        let recovery = spawn_blocking({
+            let directory = directory.clone();
+            move || recover(&directory, options)
+        });
+        let recovered = recovery.await.map_err(io::Error::other)??;
+        let storage = recovered.storage.clone();
+
+        let registration = Registration {
+            id: directory.node_id(),
+            cluster_id: directory.cluster_id(),
+            incarnation: IncarnationId(Uuid::new_v4()),
+            storage: directory.storage_id(),
+            profile: BrokerProfile {
+                listeners: listeners.iter().map(|it| (it.name.clone(), it.advertised.clone())).collect(),
+                inter_broker_listener: inter_broker_listener.clone(),
+                rack: settings.get(keys::BROKER_RACK),
+                overrides: settings.for_controller(),
+                guarded,
+            },
+            stopped_cleanly: recovered.stopped_cleanly,
+            feature_level: FeatureLevel::LATEST,
+        };
+        let heartbeat_interval = settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS);
+        let link = LinkConfig {
+            voters,
+            registration,
+            heartbeat_interval,
+            directory: directory.clone(),
+            credentials: to_controllers,
+        };
+
+        let env = Env::new(Handle::current());
+        let controller = ControllerChannel::start(link, &control);
+        let config = ReplicaManagerConfig::new(&settings, to_brokers);
+        let replicas =
+            Arc::new(ReplicaManager::new(config, env.clone(), controller.clone(), directory.clone(), recovered));
+        let snapshots = replicas.snapshots().clone();
+        let config = group::state::Config::new(&settings);
+        let groups = Arc::new(GroupCoordinator::new(config, directory.node_id(), env.clone(), snapshots.clone()));
+        let config = ApiConfig::new(&settings);
+        let services = Arc::new(ApiServices::new(
+            config,
+            env.clone(),
+            directory.clone(),
+            snapshots,
+            controller.clone(),
+            groups.clone(),
+        ));
+
+        let (grpc_sockets, incoming) = mpsc::channel(16);
+        let gate = Gate::new(NetworkConfig::new(&settings), Doorkeeper::new(&settings, directory));
+        for Listener { name, socket, guard, .. } in listeners {
+            let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
+            let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;
+            let nodes = (name == inter_broker_listener).then(|| grpc_sockets.clone());
+            let entrance = Entrance {
+                services: services.clone(),
+                storage: storage.clone(),
+                gate: gate.clone(),
+                name: name.into(),
+                guard,
+                nodes,
+            };
+            env.spawn(entrance.listen(socket));
+        }
+        env.spawn(async move { gate.memory.police().await });
+        env.spawn(env.clone().tick_clock());
+        replicas.start(incoming);
+
+        let controlled_shutdown = settings.get(keys::CONTROLLED_SHUTDOWN_ENABLE);
+        let broker = Self { env, controller, replicas, groups, services, controlled_shutdown };
+        broker.env.spawn(broker.clone().become_ready());
+        Ok(broker)
+    }
+
+    /// Waits until the controller has unfenced this broker, and then starts what needs a registration.
+    async fn become_ready(self) {
+        let node_id = self.services.node_id;
+        self.replicas.snapshots().wait_for(|view| view.image.active_epoch(node_id).is_some()).await;
+        self.services.set_ready();
+        info!("broker {node_id} is ready");
+        self.replicas.start_maintenance();
+        self.env.spawn(self.groups.clone().run());
+        self.env.spawn(self.groups.clone().report_rebalances(self.controller.clone()));
+        self.services.prefetch_producer_ids().await;
+    }
+
+    /// Whether it has joined the cluster and answers clients. Losing the controller later does not change that.
+    pub fn is_ready(&self) -> bool {
+        self.services.is_serving()
+    }
+
+    /// The cluster as this broker shows it.
+    pub fn image(&self) -> Arc<Image> {
+        self.replicas.snapshots().current().image.clone()
+    }
+
+    /// Waits for a reason why the broker cannot go on.
+    pub async fn failed(&self) -> BrokerError {
+        self.controller.link.failed().await.into()
+    }
+
+    /// The committed offsets of the groups that this broker coordinates, for at most `limit` pairs of a group and a
+    /// topic, and the number of pairs that are left out. Groups with members come first.
+    pub async fn group_offsets(&self, limit: usize) -> (Vec<GroupOffset>, usize) {
+        self.groups.committed_offsets(limit).await
+    }
+
+    /// Answers a query of the private API. Other brokers' addresses are those of `listener`, or else of their
+    /// inter-broker listeners. No access rules apply: that is for the caller to see to.
+    pub async fn query(&self, query: Query, listener: Option<&str>) -> Result<Answer, QueryError> {
+        answer_query(&self.services, query, listener, None).await
+    }
+
+    /// Hands over its leaderships, flushes, and leaves the marker of a clean stop.
+    pub fn shutdown(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.hand_over_and_stop())
+    }
+
+    async fn hand_over_and_stop(&self) {
+        if self.is_ready() && self.controlled_shutdown {
+            match timeout(HANDOVER_TIMEOUT, self.hand_over()).await {
+                Ok(Some(())) => sleep(FAREWELL).await,
+                _ => warn!("stopping without a handover, because no controller has taken the request"),
+            }
+        }
+        self.env.stopped.cancel();
+        let replicas = self.replicas.clone();
+        if let Err(error) = self.env.blocking(move || replicas.stop()).await {
+            warn!("the next start will count as one after a crash: {error}");
+        }
+    }
+
+    async fn hand_over(&self) -> Option<()> {
+        let answer = self.controller.request(BrokerRequest::Stop, HANDOVER_TIMEOUT).await.ok()?;
+        self.replicas.snapshots().wait_for_position(answer.position).await;
+        (answer.reply == Reply::Done).then_some(())
+    }
+}

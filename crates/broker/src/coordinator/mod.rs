@@ -1,0 +1,101 @@
+//! The runtime of a coordinator, which keeps its state in the partitions of an internal topic.
+//!
+//! A key, such as a group id, picks a partition, and the leader of that partition runs a [`Shard`] for it. The runtime
+//! loads each shard, writes its batches, and drops it when the leader epoch ends. It does not know what the state means.
+
+mod runner;
+mod shard;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use highwater_metadata::{NodeId, Topic};
+use parking_lot::Mutex;
+
+pub use self::runner::ShardHandle;
+pub use self::shard::{Now, Reply, Shard};
+use crate::env::Env;
+use crate::replication::{PartitionWriter, Snapshots, View};
+
+pub struct CoordinatorRuntime<S: Shard> {
+    node_id: NodeId,
+    env: Env,
+    snapshots: Snapshots,
+    shared: Arc<S::Shared>,
+    /// The latest shard of each partition index. Its epoch may have ended.
+    shards: Mutex<BTreeMap<i32, ShardHandle<S>>>,
+}
+
+impl<S: Shard> CoordinatorRuntime<S> {
+    pub fn new(node_id: NodeId, env: Env, snapshots: Snapshots, shared: Arc<S::Shared>) -> Self {
+        Self { node_id, env, snapshots, shared, shards: Mutex::default() }
+    }
+
+    /// Starts a shard as soon as this broker leads its partition, so that its timers run without any request.
+    pub async fn run(&self) {
+        let mut views = self.snapshots.subscribe();
+        loop {
+            self.shards();
+            _ = views.changed().await;
+        }
+    }
+
+    /// Returns the shard that `key` belongs to, if it is on this broker.
+    pub fn shard_for(&self, key: &str) -> Option<ShardHandle<S>> {
+        let view = self.snapshots.current();
+        self.shard(&view, partition_for(key, view.image.topic_named(S::TOPIC)?))
+    }
+
+    /// Returns the shards on this broker.
+    pub fn shards(&self) -> Vec<ShardHandle<S>> {
+        self.shards_by_partition().into_iter().flatten().collect()
+    }
+
+    /// Returns an entry for every partition of the topic, with its shard if that is on this broker.
+    pub fn shards_by_partition(&self) -> Vec<Option<ShardHandle<S>>> {
+        let view = self.snapshots.current();
+        let count = view.image.topic_named(S::TOPIC).map_or(0, |topic| topic.partitions.len());
+        (0..count as i32).map(|index| self.shard(&view, index)).collect()
+    }
+
+    /// Returns whether the metadata names this broker as the leader of a partition of the topic.
+    pub fn is_leader(&self, index: i32) -> bool {
+        let view = self.snapshots.current();
+        view.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(index)?.leader) == Some(self.node_id)
+    }
+
+    /// Returns the partition's shard if this broker leads it, and starts a new one if the leader epoch is new.
+    fn shard(&self, view: &View, index: i32) -> Option<ShardHandle<S>> {
+        let topic = view.topic_named(S::TOPIC).ok()?;
+        let epoch = topic.topic.partition(index).filter(|state| state.leader == Some(self.node_id))?.leader_epoch;
+        let partition = topic.replica(index)?;
+        let mut shards = self.shards.lock();
+        if let Some(shard) = shards.get(&index).filter(|shard| shard.serves(partition.id, epoch)) {
+            return Some(shard.clone());
+        }
+        // A replica is never behind a snapshot. So a caller with an outdated snapshot cannot displace a newer shard.
+        partition.inspect(|state| state.check_leader(Some(epoch))).ok()?;
+        let writer = PartitionWriter { partition: partition.clone(), epoch };
+        let shard = ShardHandle::start(&self.env, self.snapshots.clone(), self.shared.clone(), writer);
+        shards.insert(index, shard.clone());
+        Some(shard)
+    }
+}
+
+/// Picks the partition as Kafka does, by Java's hash of the key, so that tools which compute it find the same one.
+pub fn partition_for(key: &str, topic: &Topic) -> i32 {
+    java_hash(key).checked_abs().unwrap_or(0) % topic.partitions.len() as i32
+}
+
+fn java_hash(text: &str) -> i32 {
+    text.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keys_hash_as_in_java() {
+        let hashes = ["", "hello", "polygenelubricants", "\u{1f600}"].map(super::java_hash);
+        assert_eq!(hashes, [0, 99_162_322, i32::MIN, 1_772_899]);
+    }
+}

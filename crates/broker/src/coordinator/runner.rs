@@ -1,0 +1,225 @@
+//! The task that runs one shard, from loading to the end of its leader epoch.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use highwater_metadata::{Image, LeaderEpoch, Moment, Offset, PartitionId};
+use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, batches, validate};
+use kafka_protocol::ResponseError;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{debug, error, warn};
+
+use super::shard::{Now, Reply, Shard};
+use crate::env::{Env, wall_clock};
+use crate::error::PartitionError;
+use crate::replication::{PartitionWriter, Snapshots, View};
+
+/// More waiting requests than this are told to come back later.
+const QUEUE: usize = 8192;
+/// So many requests are taken at once, and their records share a batch.
+const ROUND: usize = 256;
+/// How long requests wait for a coordinator that is loading or in doubt, which is mostly over before a client's retry.
+const PATIENCE: Duration = Duration::from_secs(1);
+const LOAD_BYTES: usize = 1 << 20;
+/// A failed read starts a repair, which is mostly quick. The pause before the next try doubles up to the limit.
+const FIRST_LOAD_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_LOAD_RETRY: Duration = Duration::from_secs(5);
+/// Less lost time than this may be the gap between reading two clocks.
+const FREEZE: Duration = Duration::from_millis(100);
+
+/// The way to a running shard.
+pub struct ShardHandle<S: Shard> {
+    partition: PartitionId,
+    epoch: LeaderEpoch,
+    commands: mpsc::Sender<S::Command>,
+}
+
+/// `None` from one of its methods means that the leader epoch has ended.
+struct ShardRunner<S: Shard> {
+    env: Env,
+    snapshots: Snapshots,
+    shared: Arc<S::Shared>,
+    writer: PartitionWriter,
+    high_watermark_moved: Arc<Notify>,
+}
+
+impl<S: Shard> ShardHandle<S> {
+    pub(super) fn start(env: &Env, snapshots: Snapshots, shared: Arc<S::Shared>, writer: PartitionWriter) -> Self {
+        let (commands, receiver) = mpsc::channel(QUEUE);
+        let handle = Self { partition: writer.partition.id, epoch: writer.epoch, commands };
+        let runner =
+            ShardRunner::<S> { env: env.clone(), snapshots, shared, writer, high_watermark_moved: Arc::default() };
+        env.spawn(async move {
+            runner.run(receiver).await;
+            debug!("no longer coordinating the {} of {}", S::CONTENTS, runner.writer.partition);
+        });
+        handle
+    }
+
+    pub(super) fn serves(&self, partition: PartitionId, epoch: LeaderEpoch) -> bool {
+        self.partition == partition && self.epoch == epoch
+    }
+
+    /// A shard whose epoch ends drops its reply channels, which gives NOT_COORDINATOR.
+    pub async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> S::Command) -> Result<T, ResponseError> {
+        let (reply, answer) = oneshot::channel();
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
+            return Err(ResponseError::CoordinatorLoadInProgress);
+        }
+        answer.await.unwrap_or(Err(ResponseError::NotCoordinator))
+    }
+}
+
+impl<S: Shard> Clone for ShardHandle<S> {
+    fn clone(&self) -> Self {
+        Self { partition: self.partition, epoch: self.epoch, commands: self.commands.clone() }
+    }
+}
+
+impl<S: Shard> ShardRunner<S> {
+    /// Returns when the epoch ends.
+    async fn run(&self, mut commands: mpsc::Receiver<S::Command>) -> Option<()> {
+        let mut freezes = FreezeDetector::new(&self.env);
+        let loader = tokio::select! {
+            loader = self.load() => loader?,
+            () = self.reject_while_loading(&mut commands) => return None,
+        };
+        let mut views = self.snapshots.subscribe();
+        let image = self.image(&views.borrow_and_update())?;
+        let mut shard = S::start(loader, self.shared.clone(), image, self.now());
+
+        let mut inbox = Vec::new();
+        let mut is_watching = false;
+        let mut hold_until = Instant::now();
+        loop {
+            let high_watermark = self.high_watermark(!is_watching)?;
+            is_watching = true;
+            let now = self.now();
+            shard.handle_high_watermark(high_watermark, now);
+            // A broker that was frozen, or that is cut off from the controller, is the last to hear of its successor.
+            if freezes.noticed(&self.env)
+                || (shard.is_confirmed() && !inbox.is_empty() && self.writer.partition.is_deserted())
+            {
+                shard.require_leadership_check(now);
+                hold_until = Instant::now() + PATIENCE;
+            }
+            shard.handle_metadata(self.image(&views.borrow_and_update())?);
+            if shard.is_confirmed() || Instant::now() >= hold_until {
+                inbox.drain(..).for_each(|command| shard.handle_command(command, now));
+            }
+            shard.poll(now, |batch| {
+                self.append(batch)
+                    .inspect_err(|error| debug!("cannot write to {}: {error}", self.writer.partition))
+                    .ok()
+            });
+
+            let due = shard.poll_timeout().map(|deadline| Instant::now() + (deadline - now.moment));
+            let wake = due.into_iter().chain((!inbox.is_empty()).then_some(hold_until)).min();
+            tokio::select! {
+                1.. = commands.recv_many(&mut inbox, ROUND), if inbox.is_empty() => {}
+                () = self.high_watermark_moved.notified() => is_watching = false,
+                _ = views.changed() => {}
+                () = sleep_until(wake.unwrap_or(hold_until)), if wake.is_some() => {}
+            }
+        }
+    }
+
+    async fn reject_while_loading(&self, commands: &mut mpsc::Receiver<S::Command>) {
+        sleep(PATIENCE).await;
+        while let Some(command) = commands.recv().await {
+            // Loading never ends on a broker that was replaced and is cut off from the controller.
+            let error = if self.writer.partition.is_deserted() {
+                ResponseError::NotCoordinator
+            } else {
+                ResponseError::CoordinatorLoadInProgress
+            };
+            S::reject(command, error);
+        }
+    }
+
+    /// Reads to the log end, because the last leader may have acknowledged all of it, and waits until that is committed.
+    async fn load(&self) -> Option<S::Loader> {
+        let mut pause = FIRST_LOAD_RETRY;
+        let (loader, end) = loop {
+            let writer = self.writer.clone();
+            let result = self.env.blocking(move || replay::<S>(&writer)).await;
+            self.high_watermark(false)?;
+            match result {
+                Ok(loaded) => break loaded,
+                Err(error) => {
+                    error!("cannot load the {} in {}, and will try again: {error}", S::CONTENTS, self.writer.partition)
+                }
+            }
+            sleep(pause).await;
+            pause = LONGEST_LOAD_RETRY.min(pause * 2);
+        };
+        while self.high_watermark(true)? < end {
+            self.high_watermark_moved.notified().await;
+        }
+        Some(loader)
+    }
+
+    /// A snapshot without this replica, such as that of a stopping broker, must not be shown to the shard.
+    fn image(&self, view: &View) -> Option<Arc<Image>> {
+        view.replica(self.writer.partition.id).map(|_| view.image.clone())
+    }
+
+    /// With `watch`, `high_watermark_moved` is notified once, when the high watermark moves or the epoch ends.
+    fn high_watermark(&self, watch: bool) -> Option<Offset> {
+        self.writer.high_watermark(watch.then_some(&self.high_watermark_moved)).ok()
+    }
+
+    fn append(&self, batch: BytesMut) -> Result<Offset, PartitionError> {
+        self.writer.append(validate(batch, &Rules::default())?)
+    }
+
+    fn now(&self) -> Now {
+        Now { moment: self.env.clock.now(), wall: wall_clock() }
+    }
+}
+
+/// Returns the loaded state and the log end. This blocks.
+fn replay<S: Shard>(writer: &PartitionWriter) -> Result<(S::Loader, Offset), PartitionError> {
+    let partition = &writer.partition;
+    let (mut next, end) = partition.inspect(|state| (state.log.start(), state.log.end()));
+    let mut loader = S::Loader::default();
+    let mut skipped = 0;
+    while let Some(slice) = writer.read(next, LOAD_BYTES)? {
+        for batch in batches(&slice.read().map_err(PartitionError::storage)?) {
+            let batch = batch?;
+            batch.verify_crc()?;
+            // The checksum does not cover the offsets, and a wrong one would make this skip batches.
+            if !(next.0..end.0).contains(&batch.last_offset()) {
+                return Err(PartitionError::storage(format_args!("the batch after offset {next} has a wrong offset")));
+            }
+            for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?.records() {
+                skipped += usize::from(!S::replay(&mut loader, &record?));
+            }
+            next = Offset(batch.last_offset() + 1);
+        }
+    }
+    if skipped > 0 {
+        warn!("skipped {skipped} records of an unknown format in {partition}");
+    }
+    Ok((loader, end))
+}
+
+/// Notices when the broker's clock, which stops with the process, falls behind the real one.
+struct FreezeDetector {
+    real: Instant,
+    awake: Moment,
+}
+
+impl FreezeDetector {
+    fn new(env: &Env) -> Self {
+        Self { real: Instant::now(), awake: env.clock.now() }
+    }
+
+    /// Whether there was a freeze since the last call.
+    fn noticed(&mut self, env: &Env) -> bool {
+        let before = std::mem::replace(self, Self::new(env));
+        self.real - before.real > (self.awake - before.awake) + FREEZE
+    }
+}

@@ -1,0 +1,339 @@
+//! The coordinator on a log in memory, whose commits, refusals and failovers each test controls.
+
+mod durability;
+mod membership;
+mod memory;
+mod offsets;
+mod random;
+mod statics;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use highwater_metadata::{Reason, Timestamp, Topic, TopicId};
+use highwater_wire::batch::batches;
+use kafka_protocol::ResponseError::*;
+use uuid::Uuid;
+
+use super::*;
+
+const SESSION: u64 = 10_000;
+const REBALANCE: u64 = 30_000;
+const MINUTE: u64 = 60_000;
+
+struct Rig {
+    coordinator: Coordinator,
+    config: Config,
+    image: Arc<Image>,
+    group: GroupId,
+    millis: u64,
+    /// One batch for each offset.
+    log: Vec<Bytes>,
+    replicas: Replicas,
+    tickets: u64,
+    replies: BTreeMap<Ticket, Outcome>,
+    causes: Vec<Reason>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Replicas {
+    InStep,
+    /// Appends succeed, and nothing commits.
+    Stalled,
+    TooFew,
+}
+
+impl Rig {
+    /// With the topics "a" and "b", and no initial delay unless `settings` has one.
+    fn new(settings: &[(&str, &str)]) -> Self {
+        let mut all = BTreeMap::from([
+            ("group.initial.rebalance.delay.ms", "0"),
+            ("offsets.retention.minutes", "10"),
+            ("offsets.retention.check.interval.ms", "60000"),
+        ]);
+        all.extend(settings.iter().copied());
+        let config = Config::new(&Settings::new(all).unwrap());
+        let image = image(&[("a", 1), ("b", 2)]);
+        let mut rig = Self {
+            coordinator: Loader::default().finish(config.clone(), image.clone(), 0, at(0)),
+            config,
+            image,
+            group: "group".into(),
+            millis: 0,
+            log: Vec::new(),
+            replicas: Replicas::InStep,
+            tickets: 0,
+            replies: BTreeMap::new(),
+            causes: Vec::new(),
+        };
+        rig.run();
+        rig
+    }
+
+    /// Does what the shell does after every event.
+    fn run(&mut self) {
+        loop {
+            let length = self.log.len();
+            if self.replicas == Replicas::InStep {
+                self.coordinator.committed(Offset(length as i64), at(self.millis));
+            }
+            self.coordinator.poll(at(self.millis));
+            while let Some(batch) = self.coordinator.poll_batch() {
+                if self.replicas == Replicas::TooFew {
+                    self.coordinator.refused();
+                } else {
+                    self.log.push(batch.freeze());
+                    self.coordinator.appended(Offset(self.log.len() as i64));
+                }
+            }
+            if self.log.len() == length {
+                break;
+            }
+        }
+        for (ticket, outcome) in self.coordinator.take_replies() {
+            assert!(self.replies.insert(ticket, outcome).is_none(), "{ticket:?} was answered twice");
+        }
+        self.causes.extend(self.coordinator.take_reports().into_iter().map(|report| match report {
+            Report::Rebalanced { reason, .. } => reason,
+            other => panic!("unexpected {other:?}"),
+        }));
+    }
+
+    fn set_replicas(&mut self, replicas: Replicas) {
+        self.replicas = replicas;
+        self.run();
+    }
+
+    /// Lets time pass, waking the coordinator only when it asks.
+    fn pass(&mut self, millis: u64) {
+        let end = self.millis + millis;
+        while let Some(due) = self.coordinator.deadline().filter(|due| *due <= Moment::from_millis(end)) {
+            self.millis = self.millis.max(due.0.as_millis() as u64);
+            self.run();
+            assert!(self.coordinator.deadline().is_none_or(|next| next > at(self.millis).moment), "it spins");
+        }
+        self.millis = end;
+    }
+
+    /// Lets time pass while these members send heartbeats.
+    fn pass_with(&mut self, millis: u64, members: &[&Client]) {
+        for _ in 0..millis / 1000 {
+            members.iter().for_each(|member| _ = self.heartbeat(member));
+            self.pass(1000);
+        }
+    }
+
+    /// Replaces the coordinator with one that has read the log.
+    fn fail_over(&mut self) {
+        let mut loader = Loader::default();
+        for batch in self.log.iter().flat_map(|bytes| batches(bytes)) {
+            for record in batch.unwrap().payload(usize::MAX).unwrap().records() {
+                assert!(loader.replay(&record.unwrap()));
+            }
+        }
+        self.coordinator = loader.finish(self.config.clone(), self.image.clone(), self.tickets, at(self.millis));
+        self.run();
+    }
+
+    fn set_topics(&mut self, topics: &[(&str, u128)], deleted: &[u128]) {
+        self.image = image(topics);
+        let deleted_topics = &mut Arc::make_mut(&mut self.image).deleted_topics;
+        deleted.iter().for_each(|id| deleted_topics.insert(TopicId(Uuid::from_u128(*id))));
+        self.coordinator.set_image(self.image.clone());
+        self.run();
+    }
+
+    fn send(&mut self, request: Request) -> Ticket {
+        self.tickets += 1;
+        self.coordinator.handle(Ticket(self.tickets), &self.group, request, at(self.millis));
+        self.run();
+        Ticket(self.tickets)
+    }
+
+    fn waits(&self, ticket: Ticket) -> bool {
+        !self.replies.contains_key(&ticket)
+    }
+
+    #[track_caller]
+    fn reply(&self, ticket: Ticket) -> Outcome {
+        self.replies.get(&ticket).expect("it has been answered").clone()
+    }
+
+    #[track_caller]
+    fn ask(&mut self, request: Request) -> Outcome {
+        let ticket = self.send(request);
+        self.reply(ticket)
+    }
+
+    /// Takes the answer to the client's join to heart, as a client does.
+    #[track_caller]
+    fn joined(&self, client: &mut Client, ticket: Ticket) -> Joined {
+        let Ok(Answer::Joined(joined)) = self.reply(ticket) else { panic!("{:?}", self.reply(ticket)) };
+        (client.identity.id, client.generation) = (joined.member.clone(), joined.generation);
+        joined
+    }
+
+    /// Makes a stable group of the clients, which join in this order. Each is assigned its own id.
+    fn form<const N: usize>(&mut self, mut clients: [Client; N]) -> [Client; N] {
+        for newest in 0..N {
+            let mut joins: Vec<_> = (0..=newest).rev().map(|index| self.send(clients[index].join())).collect();
+            for client in &mut clients[..=newest] {
+                self.joined(client, joins.pop().unwrap());
+            }
+        }
+        let assignments = clients[0].sync(&clients.each_ref());
+        assert_eq!(self.ask(assignments), clients[0].assigned());
+        for client in &clients[1..] {
+            assert_eq!(self.ask(client.sync(&[])), client.assigned());
+        }
+        self.causes.clear();
+        clients
+    }
+
+    fn heartbeat(&mut self, client: &Client) -> Outcome {
+        self.ask(Request::Heartbeat { member: client.identity.clone(), generation: client.generation })
+    }
+
+    #[track_caller]
+    fn commit(&mut self, client: &Client, topic: &str, offset: i64) -> Result<(), ResponseError> {
+        let Answer::Each(results) = self.ask(client.commit(topic, offset))? else { panic!("not a list") };
+        results[0]
+    }
+
+    fn fetch(&mut self, topic: &str, stable: bool) -> Fetched {
+        let topics = Some([(topic.into(), [0].into())].into());
+        let Answer::Offsets(topics) = self.ask(Request::Fetch { topics, stable })? else { panic!("not offsets") };
+        topics[0].1[0].1.clone()
+    }
+
+    fn offset(&mut self, topic: &str) -> Option<i64> {
+        self.fetch(topic, false).unwrap().map(|committed| committed.position.offset.0)
+    }
+
+    fn all_offsets(&self) -> Vec<GroupOffset> {
+        self.coordinator.offsets(SubscriptionCount { with_members: usize::MAX, without_members: usize::MAX }).offsets
+    }
+
+    fn describe(&mut self) -> Description {
+        let Ok(Answer::Described(description)) = self.ask(Request::Describe) else { panic!("not a description") };
+        description
+    }
+
+    fn standing(&mut self) -> (&'static str, usize) {
+        let description = self.describe();
+        (description.state, description.roster.members.len())
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Client {
+    identity: Identity,
+    generation: i32,
+    protocols: Vec<&'static str>,
+    topic: &'static str,
+}
+
+impl Client {
+    /// Without a join it is a simple consumer.
+    fn new() -> Self {
+        Self { identity: Identity::default(), generation: -1, protocols: vec!["range"], topic: "a" }
+    }
+
+    fn instance(name: &str) -> Self {
+        Self { identity: Identity { id: "".into(), instance: Some(name.into()) }, ..Self::new() }
+    }
+
+    fn name(&self) -> String {
+        self.identity.id.to_string()
+    }
+
+    fn subscription(&self) -> Bytes {
+        [&[0, 0, 0, 0, 0, 1, 0, self.topic.len() as u8], self.topic.as_bytes()].concat().into()
+    }
+
+    fn join_fields(&self) -> Join {
+        let profile = Profile {
+            client_id: "client".into(),
+            client_host: "/127.0.0.1".into(),
+            session_timeout: Duration::from_millis(SESSION),
+            rebalance_timeout: Duration::from_millis(REBALANCE),
+            protocols: self.protocols.iter().map(|&name| (name.into(), self.subscription())).collect(),
+        };
+        Join {
+            member: self.identity.clone(),
+            profile,
+            protocol_type: "consumer".into(),
+            reason: None,
+            takes_id_first: false,
+            can_skip_assignment: false,
+        }
+    }
+
+    fn join(&self) -> Request {
+        Request::Join(self.join_fields())
+    }
+
+    fn sync_fields(&self, members: &[&Self]) -> Sync {
+        Sync {
+            member: self.identity.clone(),
+            generation: self.generation,
+            protocol_type: None,
+            protocol: None,
+            assignments: members.iter().map(|member| (member.identity.id.clone(), member.name().into())).collect(),
+        }
+    }
+
+    fn sync(&self, members: &[&Self]) -> Request {
+        Request::Sync(self.sync_fields(members))
+    }
+
+    fn assigned(&self) -> Outcome {
+        let (protocol_type, protocol) = ("consumer".into(), "range".into());
+        Ok(Answer::Synced(Synced { protocol_type, protocol, assignment: self.name().into() }))
+    }
+
+    fn leave(&self) -> Request {
+        Request::Leave(vec![self.identity.clone()])
+    }
+
+    fn commit_fields(&self, topic: &str, offset: i64) -> Commit {
+        let topics = vec![(topic.into(), vec![(0, position(offset, "note"))])];
+        Commit { member: self.identity.clone(), generation: self.generation, retention: None, topics }
+    }
+
+    fn commit(&self, topic: &str, offset: i64) -> Request {
+        Request::Commit(self.commit_fields(topic, offset))
+    }
+}
+
+fn position(offset: i64, metadata: &str) -> Position {
+    Position { offset: Offset(offset), leader_epoch: 3, metadata: metadata.into() }
+}
+
+fn each<const N: usize>(results: [Result<(), ResponseError>; N]) -> Outcome {
+    Ok(Answer::Each(results.into()))
+}
+
+fn at(millis: u64) -> Now {
+    Now { moment: Moment::from_millis(millis), wall: Timestamp(1_000_000 + millis as i64) }
+}
+
+/// Each topic has 100 partitions.
+fn image(topics: &[(&str, u128)]) -> Arc<Image> {
+    let topics = topics.iter().map(|&(name, id)| {
+        let (id, partitions) = (TopicId(Uuid::from_u128(id)), vec![Arc::default(); 100]);
+        (
+            id,
+            Arc::new(Topic {
+                id,
+                name: name.into(),
+                created: Default::default(),
+                overrides: Arc::default(),
+                partitions,
+            }),
+        )
+    });
+    let topics: BTreeMap<_, _> = topics.collect();
+    let topic_ids = Arc::new(topics.values().map(|topic| (topic.name.clone(), topic.id)).collect());
+    Arc::new(Image { topics, topic_ids, ..Image::default() })
+}

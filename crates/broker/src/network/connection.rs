@@ -1,0 +1,173 @@
+//! One client's connection. Requests are answered in order. Produce requests are appended without waiting for earlier
+//! ones to be acknowledged, and every other request has the connection to itself.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use highwater_security::Guard;
+use highwater_wire::{RequestHeader, count_elements};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::ledger::Wish;
+use super::login::Session;
+use super::{Closed, Transport};
+use crate::api::{self, Caller, Pipeline, Route};
+
+/// How long a request is still worked on after its client has closed its side.
+const LINGER: Duration = Duration::from_secs(2);
+/// What one element of a request costs once it is decoded, with its part of the response.
+const ELEMENT_BYTES: usize = 256;
+/// A request up to this size cannot have enough elements to matter.
+const UNCOUNTED_BYTES: usize = 64;
+/// A produce request with so few partitions is charged only once it has been appended.
+const UNCOUNTED_PARTITIONS: usize = 64;
+const LEAST_PARTITION_BYTES: usize = 6;
+
+pub struct Connection<'a> {
+    caller: Caller,
+    session: Session<'a>,
+    transport: Transport<'a>,
+    pipeline: Pipeline,
+    /// What comes after the produce requests in the pipeline: another kind of request, or the end.
+    next: Option<Result<(RequestHeader, Bytes), Closed>>,
+}
+
+impl<'a> Connection<'a> {
+    pub fn new(caller: Caller, guard: &'a Guard, transport: Transport<'a>) -> Self {
+        Self { caller, session: Session::new(guard), transport, pipeline: Pipeline::default(), next: None }
+    }
+
+    pub async fn run(mut self, login_deadline: Instant) -> Closed {
+        let Err(closed) = self.serve(login_deadline).await;
+        if let Closed::UnexpectedTls = closed {
+            // To a TLS client, a mere hang-up is a reason to try again, and an answer that is not TLS is not.
+            self.transport.output.buffer.extend_from_slice(&[0; 8]);
+            _ = self.transport.flush().await;
+        }
+        closed
+    }
+
+    async fn serve(&mut self, login_deadline: Instant) -> Result<Infallible, Closed> {
+        self.session.log_in(&mut self.caller, &mut self.transport, login_deadline).await?;
+        let idle_limit = self.transport.gate.config.idle_limit;
+        let mut last_active = Instant::now();
+        // One timer for every limit and produce timeout. It is moved only to fire sooner, which is rare.
+        let mut timer = pin!(sleep(idle_limit));
+        loop {
+            self.take_requests().await;
+            self.pipeline.write_ready(&self.caller, &mut self.transport.output.buffer)?;
+            (self.transport.in_hand, self.transport.kept) = (self.pipeline.bytes(), self.pipeline.kept_bytes());
+            self.transport.flush().await?;
+            if self.pipeline.is_empty()
+                && let Some(next) = self.next.take()
+            {
+                let (header, body) = next?;
+                self.answer(header, body).await?;
+                last_active = Instant::now();
+                continue;
+            }
+            let takes_more = self.next.is_none() && self.pipeline.has_room();
+            if takes_more && !(self.transport.reader.client_sends && self.transport.reader.input.wants_more()) {
+                continue;
+            }
+            self.transport.in_hand += self.next.iter().flatten().map(|(_, body)| body.len()).sum::<usize>();
+            let frame_due = self.transport.rest(last_active).filter(|due| *due < last_active + idle_limit);
+            let deadline = self.pipeline.deadline().or(frame_due).unwrap_or(last_active + idle_limit);
+            if deadline < timer.deadline() {
+                timer.as_mut().reset(deadline);
+            }
+            tokio::select! {
+                biased;
+                () = self.pipeline.first_confirmed(), if !self.pipeline.is_empty() => {}
+                outcome = self.transport.fill(), if takes_more => outcome?,
+                () = &mut timer => {
+                    let now = Instant::now();
+                    if self.pipeline.is_empty() && now >= deadline {
+                        return Err(if frame_due.is_some() { Closed::SlowRequest } else { Closed::Idle });
+                    }
+                    self.pipeline.expire(now);
+                    timer.set(sleep_until(last_active.max(now) + idle_limit));
+                    continue;
+                }
+            }
+            last_active = Instant::now();
+        }
+    }
+
+    /// Appends all the produce requests that have arrived, together.
+    async fn take_requests(&mut self) {
+        while self.next.is_none() && self.pipeline.has_room() {
+            match self.take_request().await {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(closed) => self.next = Some(Err(closed)),
+            }
+        }
+        if let Err(error) = self.pipeline.append() {
+            self.next = Some(Err(Closed::UnacknowledgedWrite(error)));
+        }
+    }
+
+    async fn take_request(&mut self) -> Result<bool, Closed> {
+        let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
+        let header = api::parse_header(&mut frame)?;
+        self.session.check(&header, &self.caller)?;
+        if api::route(header.api_key) == Route::ProducePipeline {
+            self.reserve_for_partitions(&header, &frame).await?;
+            self.pipeline.stage(&self.caller, &header, frame).await?;
+        } else {
+            self.next = Some(Ok((header, frame.freeze())));
+        }
+        Ok(true)
+    }
+
+    /// A produce request may wait for its turn to decompress, with all its partitions decoded.
+    async fn reserve_for_partitions(&mut self, header: &RequestHeader, body: &[u8]) -> Result<(), Closed> {
+        let is_counted = body.len() > UNCOUNTED_PARTITIONS * LEAST_PARTITION_BYTES;
+        let elements = if is_counted { count_elements(header.api_key, header.version, body)? } else { 0 };
+        if elements > UNCOUNTED_PARTITIONS {
+            let request_bytes = body.len() + elements * ELEMENT_BYTES;
+            self.transport.in_hand = self.pipeline.bytes() + request_bytes;
+            let total = self.transport.held();
+            self.transport.account.reserve(Wish { is_unproven: false, request_bytes, total, may_overdraw: true }).await;
+        }
+        Ok(())
+    }
+
+    async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), Closed> {
+        let (transport, began) = (&mut self.transport, Instant::now());
+        if api::route(header.api_key) == Route::Sasl {
+            return self.session.answer(&mut self.caller, transport, header, body).await;
+        }
+        let is_counted = body.len() > UNCOUNTED_BYTES;
+        let elements = if is_counted { count_elements(header.api_key, header.version, &body)? } else { 0 };
+        let is_copied =
+            highwater_wire::api::find(header.api_key).is_some_and(|api| header.version < api.oldest_coded());
+        transport.in_hand = body.len() * (1 + usize::from(is_copied)) + elements * ELEMENT_BYTES;
+        let (account, total) = (transport.account, transport.held());
+        account.reserve(Wish { is_unproven: false, request_bytes: transport.in_hand, total, may_overdraw: true }).await;
+        account.make_way().await;
+        // A fetch or a join may wait for a long time. It should not outlast its client, or keep memory that is needed.
+        let abandoned = async {
+            account.hold(total, Some(Instant::now()));
+            transport.reader.closed().await?;
+            sleep(LINGER).await;
+            Err(Closed::ByClient)
+        };
+        tokio::select! {
+            biased;
+            answered = api::dispatch(&self.caller, &header, body, &mut transport.output) => answered?,
+            closed = abandoned => return closed,
+        }
+        self.caller.services.request_times.record(header.api_key, began.elapsed());
+        // It shares the request's buffer.
+        drop(header);
+        transport.in_hand = 0;
+        transport.flush().await?;
+        // Requests that have already arrived need no read, which is where a task would otherwise give way.
+        tokio::task::consume_budget().await;
+        Ok(())
+    }
+}

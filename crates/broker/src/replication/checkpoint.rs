@@ -1,0 +1,115 @@
+//! The broker's two files of offsets: the high watermarks, and the marker of a clean stop.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use highwater_metadata::directory::{DataDirectory, encode_versioned, read_versioned, sync_directory, write_versioned};
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Offset, PartitionId, TopicId};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use super::partition::{Partition, PartitionShared};
+use super::snapshot::Snapshots;
+
+const WATERMARKS_FILE: &str = "high-watermarks.json";
+const CLEAN_STOP_FILE: &str = "clean-stop.json";
+const VERSION: u32 = 1;
+
+/// The file is written whole, so the pause between two writes grows with the number of partitions in it.
+const PAUSE: Duration = Duration::from_millis(200);
+const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
+
+/// By topic and partition index: a leader epoch and an offset.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Offsets(BTreeMap<TopicId, BTreeMap<i32, (Option<LeaderEpoch>, Offset)>>);
+
+/// Says that everything up to `ends` was on disk when this registration ended.
+#[derive(Serialize, Deserialize)]
+pub struct CleanStop {
+    pub broker_epoch: BrokerEpoch,
+    pub ends: Offsets,
+}
+
+impl Offsets {
+    pub fn get(&self, id: PartitionId) -> Option<LogEnd> {
+        self.0.get(&id.topic)?.get(&id.index).map(|&(epoch, offset)| LogEnd { epoch, offset })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (PartitionId, Offset)> {
+        self.0.iter().flat_map(|(&topic, partitions)| {
+            partitions.iter().map(move |(&index, &(_, offset))| (PartitionId { topic, index }, offset))
+        })
+    }
+}
+
+impl FromIterator<(PartitionId, LogEnd)> for Offsets {
+    /// Leaves out what is at offset 0, which is what a missing entry means.
+    fn from_iter<I: IntoIterator<Item = (PartitionId, LogEnd)>>(ends: I) -> Self {
+        let mut offsets = Self::default();
+        for (id, end) in ends.into_iter().filter(|(_, end)| end.offset > Offset(0)) {
+            offsets.0.entry(id.topic).or_default().insert(id.index, (end.epoch, end.offset));
+        }
+        offsets
+    }
+}
+
+impl CleanStop {
+    /// Reads the marker and removes it, so that a crash from now on cannot pass for a clean stop.
+    pub fn take(directory: &Path) -> io::Result<Option<Self>> {
+        let path = directory.join(CLEAN_STOP_FILE);
+        let marker = read_or_do_without(&path)?;
+        if path.exists() {
+            fs::remove_file(&path)?;
+            sync_directory(directory)?;
+        }
+        Ok(marker)
+    }
+
+    pub fn leave(&self, directory: &Path) -> io::Result<()> {
+        write_versioned(&directory.join(CLEAN_STOP_FILE), VERSION, self)
+    }
+}
+
+pub fn read_watermarks(directory: &Path) -> io::Result<Offsets> {
+    Ok(read_or_do_without(&directory.join(WATERMARKS_FILE))?.unwrap_or_default())
+}
+
+/// There is no fsync: a lost watermark is learnt again from the other replicas.
+pub fn write_watermarks<'a>(directory: &Path, replicas: impl Iterator<Item = &'a Arc<Partition>>) -> io::Result<()> {
+    let watermarks: Offsets = replicas.map(|partition| (partition.id, partition.committed_end())).collect();
+    let path = directory.join(WATERMARKS_FILE);
+    let temporary = path.with_added_extension("tmp");
+    fs::write(&temporary, encode_versioned(VERSION, &watermarks)?)?;
+    fs::rename(temporary, path)
+}
+
+/// Saves the high watermarks soon after they move.
+pub async fn run(shared: Arc<PartitionShared>, snapshots: Snapshots, directory: Arc<DataDirectory>) {
+    loop {
+        shared.checkpoint_due.notified().await;
+        let view = snapshots.current();
+        let directory = directory.clone();
+        let partitions = u32::try_from(view.replicas().count()).unwrap_or(u32::MAX);
+        if let Err(error) = shared.env.blocking(move || write_watermarks(directory.path(), view.replicas())).await {
+            // A disk in trouble is reported through the partitions that write to it.
+            debug!("cannot save the high watermarks: {error}");
+        }
+        sleep(PAUSE + PAUSE_PER_PARTITION * partitions).await;
+    }
+}
+
+/// Both files only save work, so a damaged one is as good as none.
+fn read_or_do_without<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    match read_versioned(path, VERSION) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            warn!("{error}; going on without it");
+            Ok(None)
+        }
+        other => other,
+    }
+}

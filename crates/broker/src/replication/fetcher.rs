@@ -1,0 +1,191 @@
+//! A follower's end of its stream to one leader: dialling, subscribing, and passing on what arrives.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::stream;
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::{Address, BrokerEpoch, Moment, NodeId};
+use highwater_proto::channel;
+use highwater_proto::follow::{self, Inbound};
+use highwater_proto::replication::v1 as pb;
+use highwater_security::Credentials;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::codec::decode_update;
+use super::follower_queue::Uplink;
+use super::partition::{Partition, PartitionShared, SubscribeQueue};
+use super::snapshot::{Snapshots, View};
+use crate::controller_channel::ControllerChannel;
+use crate::replica::messages::SubscriptionId;
+
+const FIRST_REDIAL: Duration = Duration::from_millis(10);
+const LONGEST_REDIAL: Duration = Duration::from_millis(500);
+/// Leaders ping every second or sooner, so this is several pings.
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
+/// A leader that died is usually replaced sooner than this, and then there is nothing to warn of.
+const WARN_AFTER: Duration = Duration::from_secs(4);
+
+/// Starts one fetcher for each leader that this broker follows.
+pub struct Upstreams {
+    pub shared: Arc<PartitionShared>,
+    pub snapshots: Snapshots,
+    pub controller: ControllerChannel,
+    pub directory: Arc<DataDirectory>,
+    pub credentials: Credentials,
+    /// The number of the next subscription, to whichever leader.
+    pub next_subscription: AtomicU64,
+}
+
+/// The task that follows one leader. It sleeps while no partition follows that broker.
+struct Upstream {
+    manager: Arc<Upstreams>,
+    queue: Arc<SubscribeQueue>,
+}
+
+/// Where one run of the leader's process listens.
+#[derive(PartialEq)]
+struct Target {
+    broker_epoch: BrokerEpoch,
+    address: Address,
+}
+
+/// Closes the stream when its task gives up on it.
+struct OpenUplink(Arc<Uplink>);
+
+impl Upstreams {
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            let queue = self.shared.subscriptions.next_unclaimed().await;
+            self.shared.env.spawn(Upstream { manager: self.clone(), queue }.run());
+        }
+    }
+}
+
+impl Upstream {
+    async fn run(self) {
+        let Upstreams { shared, snapshots, .. } = &*self.manager;
+        let clock = &shared.env.clock;
+        let mut pause = FIRST_REDIAL;
+        let mut outage = Outage::default();
+        loop {
+            // A new stream subscribes everything that the view has, which includes these.
+            self.queue.partitions.clear();
+            let view = snapshots.current();
+            let target = self.target(&view).filter(|_| view.replicas_led_by(self.queue.leader).next().is_some());
+            drop(view);
+            let Some(target) = target else {
+                outage = Outage::default();
+                self.queue.changed.notified().await;
+                continue;
+            };
+            let began = clock.now();
+            let moved = snapshots.wait_for(|view| self.target(view).as_ref() != Some(&target));
+            tokio::select! {
+                Err(cause) = self.follow(&target, &mut outage) => {
+                    outage.on_failure(self.queue.leader, &cause, clock.now());
+                }
+                _ = moved => continue,
+            }
+            pause = if clock.now() - began > LONGEST_REDIAL { FIRST_REDIAL } else { LONGEST_REDIAL.min(pause * 2) };
+            _ = timeout(pause, self.queue.changed.notified()).await;
+        }
+    }
+
+    fn target(&self, view: &View) -> Option<Target> {
+        let broker = view.image.brokers.get(&self.queue.leader)?;
+        let address = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?.clone();
+        Some(Target { broker_epoch: broker.epoch, address })
+    }
+
+    /// Runs one stream until it fails, and returns why.
+    async fn follow(&self, target: &Target, outage: &mut Outage) -> Result<Infallible, String> {
+        let Upstreams { shared, snapshots, controller, next_subscription, .. } = &*self.manager;
+        let clock = &shared.env.clock;
+        let opening = timeout(SILENCE_LIMIT, self.open(&target.address));
+        let (OpenUplink(uplink), inbound) = &mut opening.await.map_err(|_| "it does not answer")??;
+        outage.on_connected(self.queue.leader);
+        let broker_epoch = controller.broker_epoch();
+        let subscribe = |partition: &Arc<Partition>| {
+            let number = next_subscription.fetch_add(1, Ordering::Relaxed);
+            partition.subscribe(uplink, SubscriptionId { broker_epoch, number });
+        };
+        self.queue.partitions.clear();
+        snapshots.current().replicas_led_by(self.queue.leader).for_each(subscribe);
+
+        let mut last_heard = clock.now();
+        let mut silence = std::pin::pin!(sleep(SILENCE_LIMIT));
+        let mut changed = std::pin::pin!(self.queue.changed.notified());
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut changed => {
+                    changed.set(self.queue.changed.notified());
+                    self.queue.partitions.take().for_each(|partition| subscribe(&partition));
+                }
+                received = inbound.message() => {
+                    let message = received.map_err(|status| status.message().to_owned())?.ok_or("it closed the stream")?;
+                    let view = snapshots.current();
+                    for update in message.updates {
+                        let (id, subscription, update) =
+                            decode_update(update, broker_epoch).ok_or("it sent a malformed message")?;
+                        if let Some(partition) = view.replica(id) {
+                            partition.on_update(subscription, update);
+                        }
+                    }
+                    uplink.on_received(message.sent.unwrap_or_default(), message.ping);
+                    last_heard = clock.now();
+                }
+                () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {
+                    Duration::ZERO => return Err("it has fallen silent".into()),
+                    left => silence.set(sleep(left)),
+                },
+            }
+        }
+    }
+
+    async fn open(&self, address: &Address) -> Result<(OpenUplink, Inbound), String> {
+        let Upstreams { shared, controller, directory, credentials, .. } = &*self.manager;
+        let channel = channel::connect(address, credentials).await.map_err(|error| error.to_string())?;
+        let uplink = OpenUplink(Arc::new(Uplink::new(pb::Hello {
+            cluster_id: directory.cluster_id().unwrap_or_default(),
+            follower: shared.node_id.0,
+            broker_epoch: controller.broker_epoch().0,
+            leader: self.queue.leader.0,
+        })));
+        let outgoing = uplink.0.clone();
+        let inbound = follow::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
+        Ok((uplink, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
+    }
+}
+
+impl Drop for OpenUplink {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Says once that a leader is out of reach, and once that it is back.
+#[derive(Default)]
+struct Outage {
+    since: Option<Moment>,
+    told: bool,
+}
+
+impl Outage {
+    fn on_failure(&mut self, leader: NodeId, cause: &str, now: Moment) {
+        if now - *self.since.get_or_insert(now) >= WARN_AFTER && !self.told {
+            self.told = true;
+            warn!("cannot replicate from broker {leader}, and keeps trying: {cause}");
+        }
+    }
+
+    fn on_connected(&mut self, leader: NodeId) {
+        if std::mem::take(self).told {
+            info!("replicating from broker {leader} again");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What a follower has to send on one stream to its leader.
+
+use std::task::{self, Poll, Waker};
+
+use highwater_metadata::{NodeId, PartitionId};
+use highwater_proto::replication::v1 as pb;
+use parking_lot::Mutex;
+
+use super::codec::{encode_partition, encode_progress, encode_subscribe};
+use crate::replica::messages::{Progress, Subscribe, SubscriptionId};
+
+/// A receipt goes by itself once the leader counts this much more than the last one told it.
+const RECEIPT_BYTES: u64 = 256 << 10;
+
+/// It needs no bound of its own: an acknowledgement answers what came through the leader's window, or a flush of that.
+pub struct Uplink {
+    pub leader: NodeId,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    message: pb::FollowerMessage,
+    ready: bool,
+    received: pb::Traffic,
+    told: pb::Traffic,
+    closed: bool,
+    waker: Option<Waker>,
+}
+
+impl Uplink {
+    pub fn new(hello: pb::Hello) -> Self {
+        let leader = NodeId(hello.leader);
+        let message = pb::FollowerMessage { hello: Some(hello), ..Default::default() };
+        Self { leader, inner: Mutex::new(Inner { message, ready: true, ..Inner::default() }) }
+    }
+
+    pub fn subscribe(&self, partition: PartitionId, subscribe: &Subscribe) {
+        self.send(|message| message.subscribes.push(encode_subscribe(partition, subscribe)));
+    }
+
+    pub fn unsubscribe(&self, partition: PartitionId, subscription: SubscriptionId) {
+        let unsubscribe = pb::Unsubscribe { partition: encode_partition(partition), subscription: subscription.number };
+        self.send(|message| message.unsubscribes.push(unsubscribe));
+    }
+
+    pub fn acknowledge(&self, partition: PartitionId, subscription: SubscriptionId, progress: Progress) {
+        let (partition, progress) = (encode_partition(partition), encode_progress(progress));
+        self.send(|message| {
+            message.acknowledges.push(pb::Acknowledge { partition, subscription: subscription.number, progress });
+        });
+    }
+
+    /// A leader's message has been dealt with.
+    pub fn on_received(&self, traffic: pb::Traffic, ping: bool) {
+        let mut inner = self.inner.lock();
+        inner.received = traffic;
+        let total = |traffic: pb::Traffic| traffic.live.saturating_add(traffic.catch_up);
+        if ping || total(traffic).saturating_sub(total(inner.told)) >= RECEIPT_BYTES {
+            inner.wake();
+        }
+    }
+
+    pub fn close(&self) {
+        let mut inner = self.inner.lock();
+        (inner.closed, inner.message) = (true, pb::FollowerMessage::default());
+        inner.wake();
+    }
+
+    /// Everything that is ready, as one message.
+    pub fn poll_message(&self, task: &mut task::Context<'_>) -> Poll<Option<pb::FollowerMessage>> {
+        let mut inner = self.inner.lock();
+        if inner.closed {
+            return Poll::Ready(None);
+        }
+        if !std::mem::take(&mut inner.ready) {
+            inner.waker = Some(task.waker().clone());
+            return Poll::Pending;
+        }
+        inner.told = inner.received;
+        Poll::Ready(Some(pb::FollowerMessage { received: Some(inner.told), ..std::mem::take(&mut inner.message) }))
+    }
+
+    fn send(&self, add: impl FnOnce(&mut pb::FollowerMessage)) {
+        let mut inner = self.inner.lock();
+        if !inner.closed {
+            add(&mut inner.message);
+            inner.wake();
+        }
+    }
+}
+
+impl Inner {
+    fn wake(&mut self) {
+        self.ready = true;
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! A leader's end of a follower's stream.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
+use highwater_log::Wanted;
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, Moment, NodeId, Offset, PartitionId};
+use highwater_proto::replication::v1 as pb;
+use highwater_proto::whole_messages::whole_messages;
+use highwater_proto::{channel, follow};
+use tokio::sync::mpsc;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::body::Body;
+use tonic::codegen::http;
+use tonic::server::Grpc;
+use tonic::{Request, Response, Status, Streaming};
+use tonic_prost::ProstCodec;
+use tower::service_fn;
+use tracing::{debug, error};
+
+use super::codec::{decode_partition, decode_progress, decode_subscribe};
+use super::leader_queue::{Lane, Outbox, PING_INTERVAL};
+use super::node_socket::NodeSocket;
+use super::partition::PartitionShared;
+use super::snapshot::{Snapshots, View};
+use crate::replica::Verdict;
+use crate::replica::messages::{Subscribe, SubscriptionId};
+
+/// How long new marks wait for records to travel with.
+const MARKS_LINGER: Duration = Duration::from_millis(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// Enough to subscribe half a million partitions at once.
+const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
+const MAX_COPY_REQUEST_BYTES: usize = 64 << 10;
+const COPY_RESPONSE_BYTES: usize = 1 << 20;
+/// A broker opens one on a connection.
+const MAX_STREAMS: u32 = 4;
+const COPY_PATH: &str = "/highwater.replication.v1.Replication/Copy";
+
+/// Serves the followers of this broker's partitions, and the peers that repair their own replicas.
+pub struct ReplicationServer {
+    pub shared: Arc<PartitionShared>,
+    pub snapshots: Snapshots,
+    pub directory: Arc<DataDirectory>,
+}
+
+struct Session {
+    server: Arc<ReplicationServer>,
+    outbox: Arc<Outbox>,
+    broker_epoch: BrokerEpoch,
+    /// Subscriptions that are ahead of this broker's metadata.
+    early: BTreeMap<PartitionId, Subscribe>,
+    last_heard: Moment,
+}
+
+impl ReplicationServer {
+    /// Serves the gRPC connections that the inter-broker listener passes on.
+    pub async fn serve(self: Arc<Self>, sockets: mpsc::Receiver<NodeSocket>) {
+        let service = service_fn(move |request| self.clone().route(request).map(Ok::<_, Infallible>));
+        let incoming = ReceiverStream::new(sockets).map(Ok::<_, Infallible>);
+        if let Err(failure) =
+            channel::server().max_concurrent_streams(MAX_STREAMS).serve_with_incoming(service, incoming).await
+        {
+            error!("replication is no longer served: {failure}");
+        }
+    }
+
+    /// It stands in for the generated server, which would copy every batch; see [`follow`].
+    async fn route(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
+        let activity = request.extensions().get().cloned();
+        match request.uri().path() {
+            follow::PATH => {
+                let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES, activity);
+                let inbound = follow::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
+                let outbox = self.open(inbound).await;
+                outbox.map_or_else(Status::into_http, |it| {
+                    follow::respond(stream::poll_fn(move |task| it.poll_message(task)))
+                })
+            }
+            COPY_PATH => {
+                let copy = service_fn(|request: Request<pb::CopyRequest>| {
+                    self.serve_copy(request.into_inner()).map_ok(Response::new)
+                });
+                Grpc::new(ProstCodec::default())
+                    .unary(copy, whole_messages(request, MAX_COPY_REQUEST_BYTES, activity))
+                    .await
+            }
+            _ => Status::unimplemented("this listener serves replication only").into_http(),
+        }
+    }
+
+    async fn open(self: &Arc<Self>, mut inbound: Streaming<pb::FollowerMessage>) -> Result<Arc<Outbox>, Status> {
+        let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
+        let hello =
+            first.hello.as_ref().ok_or_else(|| Status::invalid_argument("the stream must begin with a hello"))?;
+        let cluster_id = self.directory.cluster_id().unwrap_or_default();
+        if (hello.leader, &hello.cluster_id) != (self.shared.node_id.0, &cluster_id) {
+            let message = format!("this address belongs to broker {} of cluster {cluster_id:?}", self.shared.node_id);
+            return Err(Status::failed_precondition(message));
+        }
+        let outbox = Arc::new(Outbox::new(NodeId(hello.follower)));
+        let session = Session {
+            server: self.clone(),
+            outbox: outbox.clone(),
+            broker_epoch: BrokerEpoch(hello.broker_epoch),
+            early: BTreeMap::new(),
+            last_heard: self.shared.env.clock.now(),
+        };
+        self.shared.env.spawn(session.run(first, inbound));
+        Ok(outbox)
+    }
+
+    /// Answers a peer's request for batches.
+    async fn serve_copy(&self, request: pb::CopyRequest) -> Result<pb::CopyResponse, Status> {
+        let id =
+            decode_partition(request.partition).ok_or_else(|| Status::invalid_argument("no partition is named"))?;
+        let partition =
+            self.snapshots.current().replica(id).cloned().ok_or_else(|| Status::not_found("it has no such replica"))?;
+        let wanted =
+            Wanted { from: Offset(request.from), to: Offset(request.to), epoch: request.epoch.map(LeaderEpoch) };
+        let copy = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
+            let (slice, purged_below) = partition
+                .inspect(|state| (state.log.read_for_repair(wanted, COPY_RESPONSE_BYTES), state.log.purged_below()));
+            let batches = slice?.map(|slice| slice.read()).transpose()?.unwrap_or_default();
+            Ok(pb::CopyResponse { batches, purged_below: purged_below.0 })
+        };
+        self.shared.env.blocking(copy).await.map_err(|error| Status::unavailable(error.to_string()))
+    }
+}
+
+impl Session {
+    async fn run(mut self, first: pb::FollowerMessage, inbound: Streaming<pb::FollowerMessage>) {
+        let server = self.server.clone();
+        let turns = tokio::spawn(take_turns(server.clone(), self.outbox.clone()));
+        let marks = tokio::spawn(send_marks(server.snapshots.clone(), self.outbox.clone()));
+        let cause = self.listen(first, inbound).await;
+        debug!("the stream of follower {} has ended: {cause}", self.outbox.follower);
+        turns.abort();
+        marks.abort();
+        // Off this thread, since it meets the locks of followers that are truncating.
+        let (view, outbox, last_heard) = (server.snapshots.current(), self.outbox.clone(), self.last_heard);
+        server
+            .shared
+            .env
+            .blocking(move || view.replicas().for_each(|it| it.on_stream_ended(&outbox, last_heard)))
+            .await;
+    }
+
+    /// Returns why the stream has ended.
+    async fn listen(&mut self, first: pb::FollowerMessage, mut inbound: Streaming<pb::FollowerMessage>) -> String {
+        let lag_limit = self.server.shared.lag_limit;
+        let mut views = self.server.snapshots.subscribe();
+        let mut pings = interval(PING_INTERVAL.min(lag_limit / 4).max(Duration::from_millis(1)));
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut silence = std::pin::pin!(sleep(lag_limit));
+        let mut message = Some(first);
+        loop {
+            if let Some(message) = message.take()
+                && self.on_message(message).is_none()
+            {
+                return "it sent a malformed message".into();
+            }
+            tokio::select! {
+                biased;
+                _ = views.changed(), if !self.early.is_empty() => self.retry_early(),
+                _ = pings.tick() => self.outbox.ping(),
+                received = inbound.message() => match received {
+                    Ok(Some(received)) => message = Some(received),
+                    Ok(None) => return "it closed the stream".into(),
+                    Err(status) => return status.message().into(),
+                },
+                () = &mut silence => match (self.last_heard + lag_limit) - self.server.shared.env.clock.now() {
+                    Duration::ZERO => return "it has been silent for the lag limit".into(),
+                    left => silence.set(sleep(left)),
+                },
+            }
+        }
+    }
+
+    fn on_message(&mut self, message: pb::FollowerMessage) -> Option<()> {
+        self.last_heard = self.server.shared.env.clock.now();
+        self.outbox.on_heard(self.last_heard);
+        if let Some(traffic) = message.received {
+            self.outbox.on_received(traffic);
+        }
+        let view = self.server.snapshots.current();
+        for subscribe in message.subscribes {
+            let (id, subscribe) = decode_subscribe(subscribe, self.broker_epoch)?;
+            self.subscribe(&view, id, subscribe);
+        }
+        for acknowledge in message.acknowledges {
+            let (id, progress) = (decode_partition(acknowledge.partition)?, decode_progress(acknowledge.progress)?);
+            let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: acknowledge.subscription };
+            if let Some(early) = self.early.get_mut(&id).filter(|early| early.id == subscription) {
+                early.progress = progress;
+            } else if let Some(partition) = view.replica(id) {
+                partition.on_acknowledged(self.outbox.follower, subscription, progress);
+            }
+        }
+        for unsubscribe in message.unsubscribes {
+            let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: unsubscribe.subscription };
+            if let Some(partition) = view.replica(decode_partition(unsubscribe.partition)?) {
+                partition.on_unsubscribe(&self.outbox, subscription);
+            }
+        }
+        Some(())
+    }
+
+    fn subscribe(&mut self, view: &View, id: PartitionId, subscribe: Subscribe) {
+        match view.replica(id).map(|partition| partition.on_subscribe(&self.outbox, &subscribe)) {
+            None | Some(Verdict::Early) => self.early.insert(id, subscribe),
+            Some(_) => self.early.remove(&id),
+        };
+    }
+
+    fn retry_early(&mut self) {
+        let view = self.server.snapshots.current();
+        for (id, subscribe) in std::mem::take(&mut self.early) {
+            self.subscribe(&view, id, subscribe);
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.outbox.close();
+    }
+}
+
+/// Reads from disk for the partitions that are behind, in turns, as the windows allow.
+async fn take_turns(server: Arc<ReplicationServer>, outbox: Arc<Outbox>) {
+    loop {
+        outbox.turn_due.notified().await;
+        let outbox = outbox.clone();
+        let snapshots = server.snapshots.clone();
+        let turn = move |lane| {
+            let Some(id) = outbox.next_turn(lane) else { return false };
+            if let Some(partition) = snapshots.current().replica(id) {
+                partition.catch_up(&outbox, lane);
+            }
+            true
+        };
+        server.shared.env.blocking(move || while turn(Lane::Live) | turn(Lane::CatchUp) {}).await;
+    }
+}
+
+async fn send_marks(snapshots: Snapshots, outbox: Arc<Outbox>) {
+    loop {
+        outbox.marks_due.notified().await;
+        sleep(MARKS_LINGER).await;
+        let partitions = outbox.take_noticed();
+        // The snapshot is taken second, so that it has every partition that is listed and still assigned.
+        let view = snapshots.current();
+        for partition in partitions.into_iter().filter_map(|id| view.replica(id)) {
+            partition.send_marks(&outbox);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Compacts this broker's replicas, one at a time, so that one budget bounds the memory of them all.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_log::{ReadError, Rewrite};
+use highwater_metadata::Fault;
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use super::Maintenance;
+use super::throttle::Throttle;
+use crate::env::wall_clock;
+use crate::replication::partition::Partition;
+
+/// Keeps a `log.cleaner.backoff.ms` of zero from spinning.
+const SHORTEST_REST: Duration = Duration::from_millis(10);
+
+pub async fn run(maintenance: Arc<Maintenance>) {
+    if !maintenance.config.cleaner_enabled {
+        return;
+    }
+    loop {
+        let compacted: Vec<_> = {
+            let view = maintenance.snapshots.current();
+            let topics = view.topics.values().filter(|topic| topic.settings.compact);
+            topics.flat_map(|topic| topic.replicas.iter().flatten()).cloned().collect()
+        };
+        let round =
+            move |maintenance: &Maintenance| compacted.iter().filter(|partition| clean(maintenance, partition)).count();
+        if maintenance.blocking(round).await == 0 {
+            sleep(maintenance.config.cleaner_backoff.max(SHORTEST_REST)).await;
+        }
+    }
+}
+
+/// Runs a pass if one is due, and returns whether one was completed. It blocks.
+fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
+    let job = partition.update(|state, _| {
+        let marks = state.replica.marks(&state.log);
+        let writable = matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.replica.is_assigned();
+        writable.then(|| state.log.begin_clean(wall_clock(), marks.high_watermark, marks.flushed_by_all))?
+    });
+    let Some(job) = job else { return false };
+    let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env.stopped);
+    // A replica may have been added, or wiped, since the pass began.
+    let mut install = |rewrite: Rewrite| {
+        partition.update(|state, _| {
+            let flushed_by_all = state.replica.marks(&state.log).flushed_by_all;
+            state.replica.is_assigned() && rewrite.purged_below() <= flushed_by_all && state.log.install(rewrite)
+        })
+    };
+    let memory = maintenance.config.cleaner_memory_bytes;
+    match job.run(memory, &|bytes| throttle.pace(bytes), &mut install) {
+        Ok(Some(compacted)) => {
+            debug!("{partition} has been compacted");
+            partition.update(|state, _| state.log.finish_clean(compacted, wall_clock()));
+            return true;
+        }
+        Ok(None) => {}
+        Err(ReadError::Damaged { from, .. }) => partition.inspect(|state| state.log.suspect(from)),
+        Err(error) if partition.inspect(|state| state.replica.is_assigned()) => {
+            warn!("{partition} cannot be compacted now: {error}");
+        }
+        Err(_) => {}
+    }
+    false
+}

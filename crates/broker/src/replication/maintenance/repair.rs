@@ -1,0 +1,168 @@
+//! Repairs damaged replicas with batches that it copies from their peers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use highwater_log::{Log, RepairJob, Wanted};
+use highwater_metadata::protocol::{BrokerRequest, Report};
+use highwater_metadata::{NodeId, Offset, PartitionId};
+use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_proto::replication::v1 as pb;
+use pb::replication_client::ReplicationClient;
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+use tracing::{info, warn};
+
+use super::Maintenance;
+use crate::replication::codec::encode_partition;
+use crate::replication::partition::Partition;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The bounds of the pause after a round that left damage. An attempt may copy a whole segment before it fails.
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// How often a repair is offered to the controller for its history. The broker's own log has it in any case.
+const REPORT_ATTEMPTS: usize = 30;
+
+/// A connection to a peer, for a blocking thread.
+struct Peer<'a> {
+    maintenance: &'a Maintenance,
+    client: ReplicationClient<Channel>,
+    partition: PartitionId,
+    /// The highest that it has named.
+    purged_below: Offset,
+}
+
+pub async fn run(maintenance: Arc<Maintenance>) {
+    maintenance
+        .blocking(|maintenance| {
+            maintenance.snapshots.current().replicas().for_each(|replica| _ = replica.refresh_damage())
+        })
+        .await;
+    let mut pause = FIRST_RETRY;
+    loop {
+        let position = maintenance.snapshots.current().image.position;
+        if maintenance.blocking(mend_all).await {
+            maintenance.shared.repairs.found.notified().await;
+            pause = FIRST_RETRY;
+            continue;
+        }
+        sleep(FIRST_RETRY).await;
+        // New metadata may mean that a peer is back.
+        tokio::select! {
+            () = maintenance.shared.repairs.found.notified() => {}
+            _ = maintenance.snapshots.wait_for(|view| view.image.position > position) => {}
+            () = sleep(pause) => pause = LONGEST_RETRY.min(pause * 2),
+        }
+    }
+}
+
+/// Returns whether no damage is left. It blocks.
+fn mend_all(maintenance: &Maintenance) -> bool {
+    let damaged = &maintenance.shared.repairs;
+    let ids: Vec<_> = damaged.replicas.lock().keys().copied().collect();
+    for id in ids {
+        let Some(partition) = maintenance.snapshots.current().replica(id).cloned() else {
+            damaged.replicas.lock().remove(&id);
+            continue;
+        };
+        while partition.refresh_damage() && !maintenance.shared.env.stopped.is_cancelled() {
+            if let Err(cause) = mend(maintenance, &partition) {
+                let last = damaged.replicas.lock().get_mut(&id).map(|last| std::mem::replace(last, cause.clone()));
+                if last.is_some_and(|last| last != cause) {
+                    warn!("{partition} cannot be repaired yet: {cause}");
+                }
+                break;
+            }
+        }
+    }
+    damaged.replicas.lock().is_empty()
+}
+
+/// Mends the first damage from the first peer that can help. It blocks.
+fn mend(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), String> {
+    let (committed, image) =
+        (partition.inspect(|state| state.replica.state().clone()), maintenance.snapshots.current().image.clone());
+    let mut peers: Vec<_> =
+        committed.replicas.iter().copied().filter(|&peer| peer != maintenance.shared.node_id).collect();
+    peers.retain(|&peer| image.active_epoch(peer).is_some());
+    peers.sort_by_key(|&peer| (committed.fault(peer).is_some(), !committed.isr.contains(&peer)));
+    let mut causes = BTreeMap::new();
+    for begin in [Log::begin_repair, Log::begin_refill] {
+        let Some(job) = partition.update(|state, _| begin(&mut state.log)) else { continue };
+        for &peer in &peers {
+            match mend_from(maintenance, partition, &job, peer) {
+                Ok(()) => return Ok(()),
+                Err(cause) => causes.insert(peer, format!("broker {peer}: {cause}")),
+            };
+        }
+    }
+    Err(if peers.is_empty() {
+        "no other replica is live".to_owned()
+    } else {
+        Vec::from_iter(causes.into_values()).join("; ")
+    })
+}
+
+fn mend_from(
+    maintenance: &Maintenance,
+    partition: &Arc<Partition>,
+    job: &RepairJob,
+    peer: NodeId,
+) -> Result<(), String> {
+    let mut source = Peer::connect(maintenance, peer, partition.id)?;
+    let rewrite = job.run(&mut |wanted| source.copy(wanted)).map_err(|error| error.to_string())?;
+    let installed = partition.update(|state, _| {
+        let installed = state.replica.is_assigned() && state.log.install(rewrite);
+        if installed && job.copies_compaction() {
+            state.log.raise_purged_below(source.purged_below.min(state.log.end()));
+        }
+        installed
+    });
+    if !installed {
+        return Err("the log changed meanwhile".to_owned());
+    }
+    let (from, to) = (job.damage().start, job.damage().end);
+    info!("{partition} has been repaired from offset {from} up to {to}, with the records of broker {peer}");
+    let controller = maintenance.controller.clone();
+    let report = Report::Repaired { partition: partition.id, from, to, peer };
+    maintenance.shared.env.spawn(async move {
+        for _ in 0..REPORT_ATTEMPTS {
+            if controller.try_request(BrokerRequest::Report(vec![report.clone()]), CALL_TIMEOUT).await {
+                return;
+            }
+            sleep(FIRST_RETRY).await;
+        }
+    });
+    Ok(())
+}
+
+impl<'a> Peer<'a> {
+    fn connect(maintenance: &'a Maintenance, peer: NodeId, partition: PartitionId) -> Result<Self, String> {
+        let image = maintenance.snapshots.current().image.clone();
+        let profile = image.brokers.get(&peer).map(|broker| &broker.profile);
+        let address = profile.and_then(|profile| profile.listeners.get(&profile.inter_broker_listener));
+        let channel =
+            wait(maintenance, channel::connect(address.ok_or("it has no address")?, &maintenance.credentials))?;
+        let client = ReplicationClient::new(channel.map_err(|error| error.to_string())?);
+        let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self { maintenance, client, partition, purged_below: Offset(0) })
+    }
+
+    fn copy(&mut self, Wanted { from, to, epoch }: Wanted) -> Result<Bytes, String> {
+        let (partition, epoch) = (encode_partition(self.partition), epoch.map(|epoch| epoch.0));
+        let response =
+            wait(self.maintenance, self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch }))?;
+        let response = response.map_err(|status| status.message().to_owned())?.into_inner();
+        self.purged_below = self.purged_below.max(Offset(response.purged_below));
+        Ok(response.batches)
+    }
+}
+
+/// Blocks until `call` ends, times out, or the broker stops.
+fn wait<T>(maintenance: &Maintenance, call: impl Future<Output = T>) -> Result<T, &'static str> {
+    let bounded = maintenance.shared.env.stopped.run_until_cancelled(async { timeout(CALL_TIMEOUT, call).await });
+    maintenance.shared.env.runtime.block_on(bounded).ok_or("this broker is stopping")?.map_err(|_| "it does not answer")
+}

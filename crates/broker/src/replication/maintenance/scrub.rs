@@ -1,0 +1,77 @@
+//! Looks for damage: in every segment after the start and periodically, and at once where a read has met some.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::Offset;
+use tokio::time::{Instant, sleep};
+use tracing::warn;
+
+use super::Maintenance;
+use super::throttle::Throttle;
+use crate::replication::partition::Partition;
+
+/// The shortest pause between two checks of suspects. A longer check is followed by a pause as long as itself, so that a
+/// segment which readers keep stumbling over cannot take the whole disk.
+const SUSPECT_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn sweep(maintenance: Arc<Maintenance>) {
+    let Some(interval) = maintenance.config.scrub_interval else { return };
+    loop {
+        maintenance.blocking(sweep_once).await;
+        sleep(interval.max(Duration::from_millis(100))).await;
+    }
+}
+
+pub async fn check_suspects(maintenance: Arc<Maintenance>) {
+    loop {
+        maintenance.shared.storage.suspected().await;
+        let began = Instant::now();
+        for (id, base) in maintenance.shared.storage.take_suspects() {
+            let partition = maintenance.snapshots.current().replica(id).cloned();
+            let full_speed = Throttle::new(f64::INFINITY, &maintenance.shared.env.stopped);
+            maintenance.blocking(move |_| scrub_segment(&partition?, base, &full_speed)).await;
+        }
+        sleep(began.elapsed().max(SUSPECT_PAUSE)).await;
+    }
+}
+
+/// Leaves what is appended meanwhile to the next sweep, so that it ends however fast the logs grow. It blocks.
+fn sweep_once(maintenance: &Maintenance) {
+    let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
+    let (logs, throttle): (Vec<_>, _) =
+        (maintenance.snapshots.current().replicas().map(end_of).collect(), throttle(maintenance));
+    for (partition, end) in logs {
+        if partition.inspect(|state| state.log.small_files()).are_sound().is_ok_and(|sound| !sound) {
+            partition.update(|state, _| state.log.rewrite_small_files());
+        }
+        let mut next = Some(Offset(0));
+        while let Some(from) = next.filter(|&from| from < end && !maintenance.shared.env.stopped.is_cancelled()) {
+            next = scrub_segment(&partition, from, &throttle);
+        }
+    }
+}
+
+/// Checks the first segment that ends after `from`, if there is one, and returns where it ends. It blocks.
+fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) -> Option<Offset> {
+    loop {
+        let job = partition.inspect(|state| state.log.begin_scrub(from))?;
+        let next = job.next_offset();
+        match job.run(&|bytes| throttle.pace(bytes)) {
+            Ok(Some(scrubbed)) => {
+                if !partition.update(|state, _| state.log.finish_scrub(scrubbed)) {
+                    // It was truncated or replaced meanwhile.
+                    continue;
+                }
+                partition.refresh_damage();
+            }
+            Ok(None) => {}
+            Err(error) => warn!("{partition} cannot be checked for damage: {error}"),
+        }
+        return Some(next);
+    }
+}
+
+fn throttle(maintenance: &Maintenance) -> Throttle {
+    Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env.stopped)
+}

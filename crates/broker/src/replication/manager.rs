@@ -1,0 +1,163 @@
+//! Owns this broker's replicas, and starts and stops the tasks that work on them.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{BrokerEpoch, Fault};
+use highwater_security::Credentials;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::checkpoint::{self, CleanStop};
+use super::controller_reporter::ControllerReporter;
+use super::fetcher::Upstreams;
+use super::leader_stream::ReplicationServer;
+use super::maintenance::{Maintenance, MaintenanceConfig};
+use super::metadata_applier::{self, Reconciler};
+use super::node_socket::NodeSocket;
+use super::partition::{Partition, PartitionShared};
+use super::recovery::Recovered;
+use super::snapshot::Snapshots;
+use super::timers;
+use crate::controller_channel::ControllerChannel;
+use crate::env::Env;
+use crate::error::BrokerError;
+
+pub struct ReplicaManagerConfig {
+    /// `replica.lag.time.max.ms`.
+    pub lag_limit: Duration,
+    /// How often a report to the controller is repeated. It is `broker.heartbeat.interval.ms`.
+    pub report_interval: Duration,
+    pub maintenance: MaintenanceConfig,
+    /// What this broker logs in to other brokers with.
+    pub credentials: Credentials,
+    /// These are used only as the last layer of each topic's settings.
+    pub node_settings: Arc<Settings>,
+}
+
+pub struct ReplicaManager {
+    shared: Arc<PartitionShared>,
+    snapshots: Snapshots,
+    controller: ControllerChannel,
+    directory: Arc<DataDirectory>,
+    reconciler: Arc<Mutex<Reconciler>>,
+    fetchers: Arc<Upstreams>,
+    reporter: Arc<ControllerReporter>,
+    maintenance: Arc<Maintenance>,
+    /// The registration that the last run ended cleanly, if it did.
+    stopped_cleanly: Option<BrokerEpoch>,
+}
+
+impl ReplicaManagerConfig {
+    pub fn new(settings: &Arc<Settings>, credentials: Credentials) -> Self {
+        Self {
+            lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
+            report_interval: settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS),
+            maintenance: MaintenanceConfig::new(settings),
+            credentials,
+            node_settings: settings.clone(),
+        }
+    }
+}
+
+impl ReplicaManager {
+    /// No replica has a role, and no task runs, until [`Self::start`].
+    pub fn new(
+        config: ReplicaManagerConfig,
+        env: Env,
+        controller: ControllerChannel,
+        directory: Arc<DataDirectory>,
+        recovered: Recovered,
+    ) -> Self {
+        let Recovered { storage, logs, strays, watermarks, stopped_cleanly } = recovered;
+        let shared = PartitionShared::new(directory.node_id(), config.lag_limit, env, storage);
+        let snapshots = Snapshots::default();
+        let reconciler =
+            Reconciler::new(shared.clone(), snapshots.clone(), config.node_settings, logs, strays, &watermarks);
+        let fetchers = Arc::new(Upstreams {
+            shared: shared.clone(),
+            snapshots: snapshots.clone(),
+            controller: controller.clone(),
+            directory: directory.clone(),
+            credentials: config.credentials.clone(),
+            next_subscription: 0.into(),
+        });
+        let reporter = Arc::new(ControllerReporter {
+            interval: config.report_interval,
+            shared: shared.clone(),
+            controller: controller.clone(),
+            directory: directory.clone(),
+        });
+        let maintenance = Arc::new(Maintenance {
+            config: config.maintenance,
+            shared: shared.clone(),
+            snapshots: snapshots.clone(),
+            controller: controller.clone(),
+            credentials: config.credentials,
+        });
+        let reconciler = Arc::new(Mutex::new(reconciler));
+        Self { shared, snapshots, controller, directory, reconciler, fetchers, reporter, maintenance, stopped_cleanly }
+    }
+
+    pub fn snapshots(&self) -> &Snapshots {
+        &self.snapshots
+    }
+
+    /// Starts to follow the metadata and to replicate. `sockets` brings the connections of other brokers.
+    pub fn start(&self, sockets: mpsc::Receiver<NodeSocket>) {
+        let Self { shared, snapshots, controller, directory, .. } = self;
+        let server =
+            ReplicationServer { shared: shared.clone(), snapshots: snapshots.clone(), directory: directory.clone() };
+        let env = &shared.env;
+        env.spawn(Arc::new(server).serve(sockets));
+        env.spawn(self.fetchers.clone().run());
+        env.spawn(metadata_applier::run(
+            self.reconciler.clone(),
+            shared.clone(),
+            snapshots.clone(),
+            controller.clone(),
+        ));
+        env.spawn(timers::run(shared.clone()));
+        env.spawn(self.reporter.clone().run());
+    }
+
+    /// Starts the work that needs the replicas to have their roles and settings. Call this once the broker is unfenced.
+    pub fn start_maintenance(&self) {
+        let env = &self.shared.env;
+        env.spawn(checkpoint::run(self.shared.clone(), self.snapshots.clone(), self.directory.clone()));
+        self.maintenance.start();
+        env.spawn(self.reporter.clone().report_truncations());
+    }
+
+    /// Ends the role of every replica, then ends the heartbeats, and then flushes the logs. This blocks.
+    ///
+    /// The order matters: the controller elects new leaders as soon as the heartbeats end.
+    pub fn stop(&self) -> Result<(), BrokerError> {
+        let replicas = self.reconciler.lock().retire();
+        self.controller.link.close();
+        self.close_logs(&replicas)
+    }
+
+    fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
+        let directory = self.directory.path();
+        let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_job.lock()).collect();
+        // An fsync that succeeds after one that failed proves nothing.
+        if let Some(Fault::DiskFailed { error }) = replicas.iter().find_map(|partition| {
+            partition.inspect(|state| state.fault.clone().filter(|fault| matches!(fault, Fault::DiskFailed { .. })))
+        }) {
+            return Err(io::Error::other(error).into());
+        }
+        let checkpoints =
+            replicas.iter().filter_map(|partition| partition.update(|state, _| state.log.begin_checkpoint()));
+        self.shared.storage.flush_all(checkpoints)?;
+        checkpoint::write_watermarks(directory, replicas.iter())?;
+        if let Some(broker_epoch) = self.controller.registration().or(self.stopped_cleanly) {
+            let ends = replicas.iter().map(|partition| (partition.id, partition.inspect(|state| state.log.log_end())));
+            CleanStop { broker_epoch, ends: ends.collect() }.leave(directory)?;
+        }
+        Ok(())
+    }
+}

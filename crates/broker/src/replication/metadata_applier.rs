@@ -1,0 +1,405 @@
+//! Brings this broker's replicas in line with each new cluster image, and only then shows the image to clients.
+//!
+//! Creating thousands of logs takes seconds, so it gives way to a change that may be a failover. A replica whose log
+//! has been postponed is in no view: it acknowledges nothing, and clients are told to try again.
+//!
+//! A log is destroyed only if the metadata shows that it was deleted or moved. One that it merely lacks is set aside.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use highwater_log::{Cut, Found, Log, LogError};
+use highwater_metadata::protocol::BrokerRequest;
+use highwater_metadata::settings::{Settings, TopicSettings};
+use highwater_metadata::{Change, Fault, Image, LogEnd, NodeId, PartitionId, Topic, TopicId};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tracing::{error, info, warn};
+
+use super::checkpoint::Offsets;
+use super::partition::{Partition, PartitionShared, fault_of};
+use super::snapshot::{LocalTopic, Snapshots, View};
+use crate::controller_channel::ControllerChannel;
+
+/// How often the creation or deletion of a log is tried again after it failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How many logs a round creates although something else is waiting.
+const CREATED_REGARDLESS: usize = 64;
+
+pub struct Reconciler {
+    shared: Arc<PartitionShared>,
+    snapshots: Snapshots,
+    /// The node's settings, which are the last layer of each topic's.
+    node_settings: Arc<Settings>,
+    /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
+    /// Each is listed with the topic name of its directory, since a copy has the id of its original.
+    opened: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, Found)>,
+    /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
+    strays: Vec<Found>,
+    /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
+    leftovers: Vec<(Arc<Partition>, Disposal)>,
+    /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
+    missing: BTreeMap<PartitionId, Option<Fault>>,
+    /// The topics with assigned replicas whose logs the last round has left to the next.
+    postponed: BTreeSet<TopicId>,
+    retired: bool,
+}
+
+/// What becomes of a log that is no longer assigned to this broker.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Disposal {
+    Delete,
+    SetAside,
+}
+
+/// One application of an image.
+struct Round<'a> {
+    image: &'a Image,
+    /// Whether replicas may have to change although their own state has not.
+    all_affected: bool,
+    must_give_way: &'a dyn Fn() -> bool,
+    /// The topics that the round before has postponed.
+    backlog: BTreeSet<TopicId>,
+    /// Logs begun for those, and for the others. Counted apart, so that a small topic does not queue behind a large.
+    created: [usize; 2],
+    new_epochs: Vec<Arc<Partition>>,
+}
+
+/// Follows the controller from this broker's own registration on. An earlier image might still name the broker as a
+/// leader, or not yet name it as a replica.
+pub async fn run(
+    reconciler: Arc<Mutex<Reconciler>>,
+    shared: Arc<PartitionShared>,
+    snapshots: Snapshots,
+    controller: ControllerChannel,
+) {
+    let epoch = controller.wait_for_registration().await;
+    let mut images = controller.link.images();
+    let registered = |image: &Arc<Image>| image.brokers.get(&shared.node_id).is_some_and(|me| me.epoch == epoch);
+    loop {
+        let Ok(image) = images.wait_for(registered).await.map(|image| image.clone()) else { return };
+        let position = image.position;
+        let reconciler = reconciler.clone();
+        let later = images.clone();
+        let link = controller.link.clone();
+        let round = move || {
+            let mut reconciler = reconciler.lock();
+            let faults = reconciler.apply(image, link.is_continuous(), || later.has_changed().unwrap_or(false));
+            let failed = !reconciler.missing.is_empty() || !reconciler.leftovers.is_empty();
+            (faults, failed, !reconciler.postponed.is_empty())
+        };
+        let (faults, failed, unfinished) = shared.env.blocking(round).await;
+        controller.link.applied(position);
+        let view = snapshots.current();
+        let is_news = |(id, fault): &(PartitionId, Fault)| {
+            view.image.partition(*id).is_some_and(|partition| partition.fault(shared.node_id) != Some(fault))
+        };
+        let news: Vec<_> = faults.into_iter().filter(is_news).map(|(id, fault)| (id, Some(fault))).collect();
+        drop(view);
+        if !news.is_empty() {
+            controller.try_request(BrokerRequest::Faults(news), RETRY_INTERVAL).await;
+        }
+        if unfinished {
+            continue;
+        }
+        tokio::select! {
+            changed = images.changed() => if changed.is_err() { return },
+            () = sleep(RETRY_INTERVAL), if failed => {}
+        }
+    }
+}
+
+impl Reconciler {
+    pub fn new(
+        shared: Arc<PartitionShared>,
+        snapshots: Snapshots,
+        node_settings: Arc<Settings>,
+        logs: Vec<(PartitionId, Found, Log)>,
+        strays: Vec<Found>,
+        watermarks: &Offsets,
+    ) -> Self {
+        let opened = logs.into_iter().map(|(id, found, log)| {
+            let topic: Arc<str> = found.topic.as_str().into();
+            let partition = Partition::new(&shared, id, topic.clone(), log, watermarks.get(id).unwrap_or_default());
+            ((id, topic), (partition, found))
+        });
+        Self {
+            opened: opened.collect(),
+            shared,
+            snapshots,
+            node_settings,
+            strays,
+            leftovers: Vec::new(),
+            missing: BTreeMap::new(),
+            postponed: BTreeSet::new(),
+            retired: false,
+        }
+    }
+
+    /// Ends the role of every replica, for good, and returns them all. The view keeps its topics.
+    pub fn retire(&mut self) -> Vec<Arc<Partition>> {
+        self.retired = true;
+        self.postponed.clear();
+        self.leftovers.clear();
+        let view = self.snapshots.current();
+        let without_replicas = |local: &LocalTopic| {
+            Arc::new(LocalTopic { topic: local.topic.clone(), settings: local.settings.clone(), replicas: Vec::new() })
+        };
+        let topics = view.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
+        self.snapshots.publish(View { image: view.image.clone(), topics });
+        let opened = std::mem::take(&mut self.opened).into_values().map(|(partition, _)| partition);
+        let replicas: Vec<_> = view.replicas().cloned().chain(opened).collect();
+        replicas.iter().for_each(Partition::retire);
+        replicas
+    }
+
+    /// Returns the replicas whose log could not be created. This blocks.
+    ///
+    /// `is_continuous` says whether the image descends from the metadata that this data directory last applied.
+    pub fn apply(
+        &mut self,
+        image: Arc<Image>,
+        is_continuous: bool,
+        is_outdated: impl Fn() -> bool,
+    ) -> BTreeMap<PartitionId, Fault> {
+        if self.retired {
+            return BTreeMap::new();
+        }
+        let before = self.snapshots.current();
+        self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
+        let changed = changed_topics(&before.image, &image);
+        // First, since a new topic may need the directory of a deleted one.
+        let has_disposed = self.dispose_of_unassigned(&before, &image, &changed, is_continuous);
+        let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
+        let all_affected =
+            brokers_changed || !self.missing.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults);
+        let backlog = std::mem::take(&mut self.postponed);
+        let urgent = brokers_changed || (!backlog.is_empty() && image.position != before.image.position);
+        // Nobody waits for a broker that is still starting, and it should have every log when it is unfenced.
+        let must_give_way = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
+        let mut round =
+            Round { image: &image, all_affected, must_give_way, backlog, created: [0; 2], new_epochs: Vec::new() };
+        let due = if all_affected { image.topics.keys().copied().collect() } else { round.backlog.clone() };
+        let mut topics = before.topics.clone();
+        for &id in due.union(&changed) {
+            match image.topics.get(&id) {
+                Some(topic) => {
+                    topics.insert(id, self.apply_topic(&mut round, topic, before.topics.get(&id).map(Arc::as_ref)))
+                }
+                None => topics.remove(&id),
+            };
+        }
+        let view = View { topics, image: image.clone() };
+        self.snapshots.publish(view);
+        // Last, since what the leader then sends finds its partition through the view.
+        round.new_epochs.iter().for_each(Partition::follow);
+        if has_disposed || changed.iter().any(|id| !image.topics.contains_key(id)) {
+            self.shared.removal_due.notify_one();
+        }
+        self.missing.iter().filter_map(|(&id, fault)| Some((id, fault.clone()?))).collect()
+    }
+
+    fn apply_topic(&mut self, round: &mut Round<'_>, topic: &Arc<Topic>, old: Option<&LocalTopic>) -> Arc<LocalTopic> {
+        let Round { image, all_affected, .. } = *round;
+        let resolved = TopicSettings::resolve(&topic.overrides, &image.defaults, &self.node_settings);
+        let same_settings = old.filter(|old| *old.settings == resolved);
+        let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
+        let mut replicas = Vec::with_capacity(topic.partitions.len());
+        for (index, state) in (0..).zip(&topic.partitions) {
+            let id = PartitionId { topic: topic.id, index };
+            let replica = state.replicas.contains(&self.shared.node_id).then(|| {
+                let existing = old.and_then(|old| old.replica(index)).cloned();
+                let unchanged =
+                    same_settings.and_then(|old| old.topic.partition(index)).is_some_and(|old| Arc::ptr_eq(old, state));
+                if existing.is_some() && unchanged && !all_affected {
+                    return existing;
+                }
+                let partition =
+                    existing.or_else(|| self.adopt(id, topic)).or_else(|| self.create(round, id, topic, &settings))?;
+                if partition.apply(image, &settings) {
+                    round.new_epochs.push(partition.clone());
+                }
+                Some(partition)
+            });
+            replicas.push(replica.flatten());
+        }
+        Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
+    }
+
+    /// Takes the log that was on disk at the start.
+    fn adopt(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
+        let (partition, _) = self.opened.remove(&(id, topic.name.clone()))?;
+        partition.update(|state, _| state.log.confirm_name());
+        Some(partition)
+    }
+
+    fn create(
+        &mut self,
+        round: &mut Round<'_>,
+        id: PartitionId,
+        topic: &Topic,
+        settings: &Arc<TopicSettings>,
+    ) -> Option<Arc<Partition>> {
+        let created = &mut round.created[usize::from(round.backlog.contains(&id.topic))];
+        if *created >= CREATED_REGARDLESS && (round.must_give_way)() {
+            self.postponed.insert(id.topic);
+            return None;
+        }
+        *created += 1;
+        match self.clear_name(id, topic).and_then(|()| self.shared.storage.create(&topic.name, id, settings.clone())) {
+            Ok(log) => {
+                self.missing.remove(&id);
+                Some(Partition::new(&self.shared, id, topic.name.clone(), log, LogEnd::default()))
+            }
+            Err(failure) => {
+                if self.missing.is_empty() {
+                    error!("cannot create the log of {}/{}, and keeps trying: {failure}", topic.name, id.index);
+                }
+                self.missing.insert(id, (!failure.is_out_of_descriptors()).then(|| fault_of(&failure)));
+                None
+            }
+        }
+    }
+
+    /// Sets aside a stray that has the name of this partition's directory.
+    fn clear_name(&mut self, id: PartitionId, topic: &Topic) -> Result<(), LogError> {
+        let has_name = |stray: &Found| stray.topic == *topic.name && stray.index == id.index;
+        if let Some(index) = self.strays.iter().position(has_name) {
+            let cut = self.shared.storage.set_aside_stray(&self.strays[index], id)?;
+            let stray = self.strays.swap_remove(index);
+            self.report(&format_args!("{}, which is not known to be this partition's log", stray.path.display()), cut);
+            self.shared.removal_due.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was any such log.
+    fn dispose_of_unassigned(
+        &mut self,
+        before: &View,
+        image: &Image,
+        changed: &BTreeSet<TopicId>,
+        is_continuous: bool,
+    ) -> bool {
+        let node_id = self.shared.node_id;
+        let mut fresh = Vec::new();
+        let is_here = |id: PartitionId, name: &str| {
+            is_assigned(node_id, image, id) && image.topics.get(&id.topic).is_some_and(|topic| *topic.name == *name)
+        };
+        for ((id, name), (partition, found)) in self.opened.extract_if(.., |(id, name), _| !is_here(*id, name)) {
+            if !partition.inspect(|state| state.log.has_confirmed_name()) && !was_called(image, id, &name) {
+                warn!("leaving {} alone: it may be a copy of another partition's log", found.path.display());
+                self.strays.push(found);
+                continue;
+            }
+            // Only metadata that continues what this broker once applied can show that the log was moved meanwhile.
+            let disposal = disposal(image, id, is_continuous);
+            if disposal == Disposal::Delete {
+                info!("deleting the log of {partition}, which was deleted or moved while this broker was away");
+            }
+            fresh.push((partition, disposal));
+        }
+        let replicas =
+            changed.iter().filter_map(|id| before.topics.get(id)).flat_map(|old| old.replicas.iter().flatten());
+        let unassigned = replicas.filter(|partition| !is_assigned(node_id, image, partition.id));
+        fresh.extend(unassigned.map(|partition| (partition.clone(), disposal(image, partition.id, true))));
+
+        let earlier = std::mem::take(&mut self.leftovers);
+        let any = !earlier.is_empty() || !fresh.is_empty();
+        let attempts = earlier.into_iter().map(|log| (log, false)).chain(fresh.into_iter().map(|log| (log, true)));
+        for ((partition, disposal), is_first_attempt) in attempts {
+            let result = match disposal {
+                Disposal::Delete => partition.delete(),
+                Disposal::SetAside => partition.set_aside().map(|cut| {
+                    self.report(&format_args!("the log of {partition}, which the metadata does not account for"), cut);
+                }),
+            };
+            if let Err(failure) = result {
+                if is_first_attempt {
+                    warn!("cannot delete the log of {partition}, and keeps trying: {failure}");
+                }
+                self.leftovers.push((partition, disposal));
+            }
+        }
+        any
+    }
+
+    fn report(&self, what: &dyn std::fmt::Display, set_aside: Option<Cut>) {
+        if let Some(path) = set_aside.and_then(|cut| cut.truncation.kept_at) {
+            warn!("{what}, has been set aside at {path}");
+            self.shared.reports.truncated.notify_one();
+        }
+    }
+}
+
+/// What to do with the log of a partition that `image` does not assign to this broker. `is_continuous` says whether the
+/// image descends from the one that did.
+fn disposal(image: &Image, id: PartitionId, is_continuous: bool) -> Disposal {
+    let was_moved = is_continuous && image.partition(id).is_some();
+    if was_moved || image.deleted_topics.contains(id.topic) { Disposal::Delete } else { Disposal::SetAside }
+}
+
+/// Whether the image shows that the partition's topic has this name, or had it when it was deleted.
+fn was_called(image: &Image, id: PartitionId, name: &str) -> bool {
+    match image.topics.get(&id.topic) {
+        Some(topic) => *topic.name == *name && topic.partition(id.index).is_some(),
+        None => {
+            let events = image.history.since(0);
+            events.into_iter().any(|event| event.change == Change::TopicDeleted && event.subject.topic() == Some(name))
+        }
+    }
+}
+
+fn is_assigned(node_id: NodeId, image: &Image, id: PartitionId) -> bool {
+    image.partition(id).is_some_and(|partition| partition.replicas.contains(&node_id))
+}
+
+/// The topics that were created, changed or deleted. Most images change one of thousands, so this walks the two maps
+/// side by side and compares only pointers.
+fn changed_topics(before: &Image, after: &Image) -> BTreeSet<TopicId> {
+    let (mut changed, mut old) = (BTreeSet::new(), before.topics.iter().peekable());
+    for (id, topic) in &after.topics {
+        let same_id = loop {
+            match old.next_if(|(old_id, _)| *old_id <= id) {
+                Some((deleted, _)) if deleted != id => changed.insert(*deleted),
+                other => break other,
+            };
+        };
+        if same_id.is_none_or(|(_, old)| !Arc::ptr_eq(old, topic)) {
+            changed.insert(*id);
+        }
+    }
+    changed.extend(old.map(|(deleted, _)| *deleted));
+    changed
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    #[test]
+    fn every_mix_of_created_changed_and_deleted_topics_is_found() {
+        const FATES: u32 = 5;
+        for mix in 0..FATES.pow(4) {
+            let (mut before, mut after, mut expected) = (Image::default(), Image::default(), BTreeSet::new());
+            for place in 0..4 {
+                let (id, topic) = (TopicId(Uuid::from_u128(place.into())), Arc::<Topic>::default());
+                let fate = mix / FATES.pow(place) % FATES;
+                let (old, new) = match fate {
+                    0 => (None, None),
+                    1 => (Some(topic.clone()), Some(topic)),
+                    2 => (None, Some(topic)),
+                    3 => (Some(topic), None),
+                    _ => (Some(topic), Some(Arc::new(Topic::default()))),
+                };
+                before.topics.extend(old.map(|topic| (id, topic)));
+                after.topics.extend(new.map(|topic| (id, topic)));
+                expected.extend((fate > 1).then_some(id));
+            }
+            assert_eq!(changed_topics(&before, &after), expected, "mix {mix}");
+        }
+    }
+}

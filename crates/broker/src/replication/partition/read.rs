@@ -1,0 +1,89 @@
+//! What a leader shows to consumers: the records and offsets below the high watermark.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use highwater_log::Slice;
+use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
+use tokio::sync::Notify;
+
+use super::{Partition, State};
+use crate::error::PartitionError;
+
+pub struct ReadRequest {
+    /// The epoch in which the client believes this broker to lead.
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub from: Offset,
+    /// The epoch of the last record that the client read.
+    pub last_epoch: Option<LeaderEpoch>,
+    pub max_bytes: usize,
+    /// Whether the first batch comes even if it is larger.
+    pub whole_first: bool,
+}
+
+pub struct Read {
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub records: Option<Slice>,
+    /// Set if what the client has read is no longer in the log: where the two part.
+    pub diverged: Option<LogEnd>,
+}
+
+impl Partition {
+    /// Finds committed records without reading them. `watcher` is notified when another call may give more.
+    pub fn read(&self, request: &ReadRequest, watcher: Option<&Arc<Notify>>) -> Result<Read, PartitionError> {
+        let mut state = self.state.lock();
+        state.check_leader(request.leader_epoch)?;
+        let (high_watermark, log_start) = (state.replica.high_watermark(), state.log.start());
+        let mut read = Read { high_watermark, log_start, records: None, diverged: None };
+        if request.from < log_start {
+            return Err(PartitionError::OffsetOutOfRange);
+        }
+        if let Some(epoch) = request.last_epoch {
+            let ours = state.epoch_end(epoch).ok_or(PartitionError::OffsetOutOfRange)?;
+            if ours.epoch < Some(epoch) || ours.offset < request.from {
+                return Ok(Read { diverged: Some(ours), ..read });
+            }
+        }
+        // An offset above the watermark may come from a former leader, whose watermark was further on.
+        if request.from > state.log.end() {
+            return Err(PartitionError::OffsetOutOfRange);
+        }
+        if request.from < high_watermark {
+            let found = state.log.read_records(request.from, high_watermark, request.max_bytes, request.whole_first);
+            read.records = found.map_err(PartitionError::storage)?;
+        }
+        if let Some(watcher) = watcher {
+            state.watch(watcher);
+        }
+        Ok(read)
+    }
+}
+
+impl State {
+    /// Checks that this replica leads, in the epoch that the client names if it names one.
+    pub fn check_leader(&self, expected: Option<LeaderEpoch>) -> Result<LeaderEpoch, PartitionError> {
+        match expected.map(|epoch| epoch.cmp(&self.replica.state().leader_epoch)) {
+            Some(Ordering::Less) => Err(PartitionError::FencedEpoch),
+            Some(Ordering::Greater) => Err(PartitionError::UnknownEpoch),
+            Some(Ordering::Equal) | None => self.replica.leads().ok_or(PartitionError::NotLeader),
+        }
+    }
+
+    /// Where an epoch ends, as Kafka's leaders tell it: the current one at the log end even before its first batch,
+    /// one from before the log at the first epoch's start, and one from the future not at all.
+    pub fn epoch_end(&self, epoch: LeaderEpoch) -> Option<LogEnd> {
+        match epoch.cmp(&self.replica.state().leader_epoch) {
+            Ordering::Greater => None,
+            Ordering::Equal => Some(LogEnd { epoch: Some(epoch), offset: self.log.end() }),
+            Ordering::Less => {
+                let end = self.log.epoch_end(epoch);
+                Some(LogEnd { epoch: end.epoch.or(Some(epoch)), ..end })
+            }
+        }
+    }
+
+    pub fn latest_offset(&self) -> Result<Offset, PartitionError> {
+        self.replica.latest_offset().ok_or(PartitionError::OffsetNotAvailable)
+    }
+}

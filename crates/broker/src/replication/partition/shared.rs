@@ -1,0 +1,170 @@
+//! What all the partitions of a broker share.
+//!
+//! A partition never calls the tasks that work on it. It puts itself in one of these queues, and a task takes it from
+//! there. The queues hold weak references, because every partition holds the queues.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use highwater_log::Storage;
+use highwater_metadata::{Moment, NodeId, PartitionId};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::Partition;
+use crate::env::Env;
+
+pub struct PartitionShared {
+    pub node_id: NodeId,
+    /// `replica.lag.time.max.ms`.
+    pub lag_limit: Duration,
+    pub env: Env,
+    pub storage: Storage,
+    pub reports: ReportQueue,
+    pub subscriptions: SubscribeQueues,
+    pub timers: Timers,
+    pub repairs: RepairQueue,
+    /// This is notified when a high watermark moves.
+    pub checkpoint_due: Notify,
+    /// This is notified when a log or a topic has been deleted.
+    pub removal_due: Notify,
+}
+
+/// The partitions that have something new to tell the controller.
+#[derive(Default)]
+pub struct ReportQueue {
+    partitions: PartitionSet,
+    pub enqueued: Notify,
+    /// This is notified when a truncated tail waits on disk to be reported.
+    pub truncated: Notify,
+}
+
+/// One queue for each leader that this broker has followed.
+#[derive(Default)]
+pub struct SubscribeQueues {
+    by_leader: Mutex<BTreeMap<NodeId, Arc<SubscribeQueue>>>,
+    /// The queues that have no fetcher yet.
+    unclaimed: Mutex<Vec<Arc<SubscribeQueue>>>,
+    added: Notify,
+}
+
+/// The partitions that are to subscribe to one leader.
+pub struct SubscribeQueue {
+    pub leader: NodeId,
+    pub partitions: PartitionSet,
+    pub changed: Notify,
+}
+
+/// A busy replica's deadline only ever recedes, so it keeps its early timer and sets a new one when that fires. This
+/// lock is therefore taken once for each lag limit, not for each write.
+#[derive(Default)]
+pub struct Timers {
+    pending: Mutex<BTreeMap<(Moment, PartitionId), Weak<Partition>>>,
+    /// This is notified when a deadline is set before all the others.
+    pub earlier: Notify,
+}
+
+/// The replicas on this broker that have known damage.
+#[derive(Default)]
+pub struct RepairQueue {
+    /// Each replica is listed with the cause of its last failed repair, so that the same cause is logged only once.
+    pub replicas: Mutex<BTreeMap<PartitionId, String>>,
+    pub found: Notify,
+}
+
+/// A set of partitions. If a partition was deleted and assigned again, the one that was added last counts.
+#[derive(Default)]
+pub struct PartitionSet(Mutex<BTreeMap<PartitionId, Weak<Partition>>>);
+
+impl PartitionShared {
+    pub fn new(node_id: NodeId, lag_limit: Duration, env: Env, storage: Storage) -> Arc<Self> {
+        Arc::new(Self {
+            node_id,
+            lag_limit,
+            env,
+            storage,
+            reports: ReportQueue::default(),
+            subscriptions: SubscribeQueues::default(),
+            timers: Timers::default(),
+            repairs: RepairQueue::default(),
+            checkpoint_due: Notify::new(),
+            removal_due: Notify::new(),
+        })
+    }
+}
+
+impl ReportQueue {
+    pub fn enqueue(&self, partition: &Arc<Partition>) {
+        self.partitions.insert(partition);
+        self.enqueued.notify_one();
+    }
+
+    pub fn take(&self) -> BTreeMap<PartitionId, Arc<Partition>> {
+        self.partitions.take().map(|partition| (partition.id, partition)).collect()
+    }
+}
+
+impl SubscribeQueues {
+    /// Has a partition of the current snapshot subscribe to its leader.
+    pub fn add_partition(&self, leader: NodeId, partition: &Arc<Partition>) {
+        let mut by_leader = self.by_leader.lock();
+        let queue = by_leader.entry(leader).or_insert_with(|| {
+            let queue =
+                Arc::new(SubscribeQueue { leader, partitions: PartitionSet::default(), changed: Notify::new() });
+            self.unclaimed.lock().push(queue.clone());
+            self.added.notify_one();
+            queue
+        });
+        queue.partitions.insert(partition);
+        queue.changed.notify_one();
+    }
+
+    /// Waits for the queue of a leader that has no fetcher yet. Each queue is returned once.
+    pub async fn next_unclaimed(&self) -> Arc<SubscribeQueue> {
+        loop {
+            if let Some(queue) = self.unclaimed.lock().pop() {
+                return queue;
+            }
+            self.added.notified().await;
+        }
+    }
+}
+
+impl Timers {
+    pub fn set(&self, partition: &Arc<Partition>, replaces: Option<Moment>, deadline: Moment) {
+        let mut pending = self.pending.lock();
+        if let Some(old) = replaces {
+            pending.remove(&(old, partition.id));
+        }
+        if pending.first_key_value().is_none_or(|((first, _), _)| deadline < *first) {
+            self.earlier.notify_one();
+        }
+        pending.insert((deadline, partition.id), Arc::downgrade(partition));
+    }
+
+    /// A partition that is due, or else the next deadline.
+    pub fn pop(&self, now: Moment) -> Result<Weak<Partition>, Option<Moment>> {
+        match self.pending.lock().first_entry() {
+            Some(first) if first.key().0 <= now => Ok(first.remove()),
+            later => Err(later.map(|entry| entry.key().0)),
+        }
+    }
+}
+
+impl PartitionSet {
+    fn insert(&self, partition: &Arc<Partition>) {
+        self.0.lock().insert(partition.id, Arc::downgrade(partition));
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+
+    /// Empties the set, and returns the partitions that still exist. The lock is released first.
+    pub fn take(&self) -> impl Iterator<Item = Arc<Partition>> + use<> {
+        let partitions = mem::take(&mut *self.0.lock());
+        partitions.into_values().filter_map(|partition| partition.upgrade())
+    }
+}

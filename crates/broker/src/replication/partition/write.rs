@@ -1,0 +1,160 @@
+//! A leader's appends, and the producers that wait for them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use highwater_metadata::{Fault, LeaderEpoch, Moment, Offset};
+use highwater_wire::batch::ValidBatch;
+use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
+
+use super::disk::refuse_writes;
+use super::{Partition, State};
+use crate::env::wall_clock;
+use crate::error::PartitionError;
+use crate::replica::{Outcome, Replica};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+/// A batch that is in the leader's log, since now or since an earlier attempt.
+#[derive(Debug)]
+pub struct Write {
+    pub base: Offset,
+    pub max_timestamp: i64,
+    pub log_start: Offset,
+    /// Tells when the write may be acknowledged. `None` if that is at once.
+    confirmation: Option<oneshot::Receiver<Result<(), PartitionError>>>,
+}
+
+/// The writes that wait for the leader's own flush, and for the high watermark. Each queue is in order of offset.
+#[derive(Default)]
+pub(super) struct Waiters {
+    leader: VecDeque<Waiter>,
+    all: VecDeque<Waiter>,
+}
+
+struct Waiter {
+    epoch: LeaderEpoch,
+    end: Offset,
+    sender: oneshot::Sender<Result<(), PartitionError>>,
+}
+
+impl Partition {
+    /// Appends the batches in order, with one system call, and sends them to the followers that are in step. Returns a
+    /// result for each.
+    pub fn append(self: &Arc<Self>, batches: Vec<ValidBatch>, acks: Acks) -> Vec<Result<Write, PartitionError>> {
+        let count = batches.len();
+        let mut results = Vec::with_capacity(count);
+        if let Err(error) = self.update(|state, now| self.append_locked(state, batches, acks, now, &mut results)) {
+            results.resize_with(count, || Err(error.clone()));
+        }
+        results
+    }
+
+    /// An error stands for every batch that has no result.
+    pub(super) fn append_locked(
+        self: &Arc<Self>,
+        state: &mut State,
+        batches: Vec<ValidBatch>,
+        acks: Acks,
+        now: Moment,
+        results: &mut Vec<Result<Write, PartitionError>>,
+    ) -> Result<(), PartitionError> {
+        let epoch = state.replica.admit(acks == Acks::All)?;
+        refuse_writes(state.fault.as_ref())?;
+        let from = state.log.end();
+        let mut appended = Vec::with_capacity(batches.len());
+        let written = state.log.append_as_leader(batches, epoch, wall_clock(), &mut appended);
+        if state.log.end() > from {
+            state.replica.on_append(state.log.end(), now);
+            self.track_disk(state, now);
+            let chunks = appended.iter_mut().filter_map(|result| result.as_mut().ok()?.bytes.take()).collect();
+            self.feed_followers(state, from, chunks);
+        }
+        results.extend(appended.into_iter().map(|result| {
+            let appended = result?;
+            let confirmation = state.waiters.enlist(&state.replica, epoch, appended.end, acks);
+            Ok(Write {
+                base: appended.base,
+                max_timestamp: appended.max_timestamp.0,
+                log_start: state.log.start(),
+                confirmation,
+            })
+        }));
+        written.map_err(|error| self.on_disk_error(state, &error))
+    }
+}
+
+impl Write {
+    /// What [`Self::confirmed`] gives, if that is known already.
+    pub fn try_confirmed(&mut self) -> Option<Result<(), PartitionError>> {
+        let result = match self.confirmation.as_mut().map(oneshot::Receiver::try_recv) {
+            None => Ok(()),
+            Some(Ok(result)) => result,
+            Some(Err(TryRecvError::Closed)) => Err(PartitionError::NotLeader),
+            Some(Err(TryRecvError::Empty)) => return None,
+        };
+        self.confirmation = None;
+        Some(result)
+    }
+
+    /// Waits until the write may be acknowledged. A failure is told only once.
+    pub async fn confirmed(&mut self) -> Result<(), PartitionError> {
+        let Some(confirmation) = &mut self.confirmation else { return Ok(()) };
+        let result = confirmation.await.unwrap_or(Err(PartitionError::NotLeader));
+        self.confirmation = None;
+        result
+    }
+}
+
+impl Waiters {
+    fn enlist(
+        &mut self,
+        replica: &Replica,
+        epoch: LeaderEpoch,
+        end: Offset,
+        acks: Acks,
+    ) -> Option<oneshot::Receiver<Result<(), PartitionError>>> {
+        let queue = match acks {
+            Acks::None => return None,
+            Acks::Leader => &mut self.leader,
+            Acks::All => &mut self.all,
+        };
+        if replica.outcome(epoch, end, acks == Acks::All) == Some(Outcome::Acknowledged) {
+            return None;
+        }
+        // While the watermark is stuck, those that timed out must not pile up.
+        if queue.len() == queue.capacity() {
+            queue.retain(|waiter| !waiter.sender.is_closed());
+        }
+        let (sender, receiver) = oneshot::channel();
+        // A retry waits for the offset of its original, which is not the last.
+        queue.insert(queue.partition_point(|waiter| waiter.end <= end), Waiter { epoch, end, sender });
+        Some(receiver)
+    }
+
+    pub fn release(&mut self, replica: &Replica, fault: Option<&Fault>) {
+        for (queue, acks_all) in [(&mut self.leader, false), (&mut self.all, true)] {
+            while let Some(waiter) = queue.front() {
+                let result = match replica.outcome(waiter.epoch, waiter.end, acks_all) {
+                    Some(Outcome::Acknowledged) => Ok(()),
+                    Some(Outcome::LeadershipLost) => Err(PartitionError::NotLeader),
+                    Some(Outcome::NotEnoughReplicas) => Err(PartitionError::NotEnoughReplicasAfterAppend),
+                    None => match refuse_writes(fault) {
+                        // The flush that it waits for will not come.
+                        Err(error) if waiter.end > replica.progress().stored => Err(error),
+                        _ => break,
+                    },
+                };
+                if let Some(waiter) = queue.pop_front() {
+                    _ = waiter.sender.send(result);
+                }
+            }
+        }
+    }
+}
