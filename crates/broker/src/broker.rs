@@ -28,13 +28,13 @@ use crate::env::Env;
 use crate::error::BrokerError;
 use crate::group::state::GroupOffset;
 use crate::group::{self, GroupCoordinator};
-use crate::network::{Entrance, Gate, NetworkConfig};
+use crate::network::{Acceptor, ConnectionLimits, NetworkConfig};
 use crate::replication::{ReplicaManager, ReplicaManagerConfig, recover};
 
 /// How long a stopping broker waits for the controller. Docker gives a container ten seconds in all.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it then goes on answering, so that requests under way are told the new leader instead of being cut off.
-const FAREWELL: Duration = Duration::from_millis(100);
+const DRAIN_DELAY: Duration = Duration::from_millis(100);
 
 pub struct BrokerConfig {
     pub directory: Arc<DataDirectory>,
@@ -45,14 +45,14 @@ pub struct BrokerConfig {
     pub voters: Voters,
     pub to_controllers: Credentials,
     pub to_brokers: Credentials,
-    /// Whether it authenticates its clients or applies access rules.
+    /// Whether the broker authenticates its clients or applies ACLs.
     pub guarded: bool,
-    /// Where heartbeats run, out of the way of data.
+    /// The runtime for heartbeats, which data traffic cannot delay.
     pub control: Handle,
 }
 
 pub struct Listener {
-    /// In upper case.
+    /// The name, in upper case.
     pub name: String,
     pub socket: net::TcpListener,
     pub advertised: Address,
@@ -132,7 +132,7 @@ impl Broker {
         let replicas =
             Arc::new(ReplicaManager::new(config, env.clone(), controller.clone(), directory.clone(), recovered));
         let snapshots = replicas.snapshots().clone();
-        let config = group::state::Config::new(&settings);
+        let config = group::state::GroupConfig::new(&settings);
         let groups = Arc::new(GroupCoordinator::new(config, directory.node_id(), env.clone(), snapshots.clone()));
         let config = ApiConfig::new(&settings);
         let services = Arc::new(ApiServices::new(
@@ -145,22 +145,22 @@ impl Broker {
         ));
 
         let (grpc_sockets, incoming) = mpsc::channel(16);
-        let gate = Gate::new(NetworkConfig::new(&settings), Doorkeeper::new(&settings, directory));
+        let limits = ConnectionLimits::new(NetworkConfig::new(&settings), Doorkeeper::new(&settings, directory));
         for Listener { name, socket, guard, .. } in listeners {
             let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
             let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;
             let nodes = (name == inter_broker_listener).then(|| grpc_sockets.clone());
-            let entrance = Entrance {
+            let acceptor = Acceptor {
                 services: services.clone(),
                 storage: storage.clone(),
-                gate: gate.clone(),
+                limits: limits.clone(),
                 name: name.into(),
                 guard,
                 nodes,
             };
-            env.spawn(entrance.listen(socket));
+            env.spawn(acceptor.listen(socket));
         }
-        env.spawn(async move { gate.memory.police().await });
+        env.spawn(async move { limits.memory.evict_stalled().await });
         env.spawn(env.clone().tick_clock());
         replicas.start(incoming);
 
@@ -173,7 +173,7 @@ impl Broker {
     /// Waits until the controller has unfenced this broker, and then starts what needs a registration.
     async fn become_ready(self) {
         let node_id = self.services.node_id;
-        self.replicas.snapshots().wait_for(|view| view.image.active_epoch(node_id).is_some()).await;
+        self.replicas.snapshots().wait_for(|snapshot| snapshot.image.active_epoch(node_id).is_some()).await;
         self.services.set_ready();
         info!("broker {node_id} is ready");
         self.replicas.start_maintenance();
@@ -182,12 +182,13 @@ impl Broker {
         self.services.prefetch_producer_ids().await;
     }
 
-    /// Whether it has joined the cluster and answers clients. Losing the controller later does not change that.
+    /// Returns whether the broker has joined the cluster and answers clients. Losing the controller later does not
+    /// change that.
     pub fn is_ready(&self) -> bool {
         self.services.is_serving()
     }
 
-    /// The cluster as this broker shows it.
+    /// Returns the cluster as this broker shows it.
     pub fn image(&self) -> Arc<Image> {
         self.replicas.snapshots().current().image.clone()
     }
@@ -197,14 +198,14 @@ impl Broker {
         self.controller.link.failed().await.into()
     }
 
-    /// The committed offsets of the groups that this broker coordinates, for at most `limit` pairs of a group and a
-    /// topic, and the number of pairs that are left out. Groups with members come first.
+    /// Returns the committed offsets of the groups that this broker coordinates, for at most `limit` pairs of a group
+    /// and a topic, and the number of pairs that are left out. Groups with members come first.
     pub async fn group_offsets(&self, limit: usize) -> (Vec<GroupOffset>, usize) {
         self.groups.committed_offsets(limit).await
     }
 
     /// Answers a query of the private API. Other brokers' addresses are those of `listener`, or else of their
-    /// inter-broker listeners. No access rules apply: that is for the caller to see to.
+    /// inter-broker listeners. No ACLs apply, so the caller must check access itself.
     pub async fn query(&self, query: Query, listener: Option<&str>) -> Result<Answer, QueryError> {
         answer_query(&self.services, query, listener, None).await
     }
@@ -217,7 +218,7 @@ impl Broker {
     async fn hand_over_and_stop(&self) {
         if self.is_ready() && self.controlled_shutdown {
             match timeout(HANDOVER_TIMEOUT, self.hand_over()).await {
-                Ok(Some(())) => sleep(FAREWELL).await,
+                Ok(Some(())) => sleep(DRAIN_DELAY).await,
                 _ => warn!("stopping without a handover, because no controller has taken the request"),
             }
         }

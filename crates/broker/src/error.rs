@@ -9,7 +9,7 @@ use highwater_proto::link::LinkError;
 use highwater_wire::batch::BatchError;
 use kafka_protocol::ResponseError;
 
-use crate::replica::WriteRefusal;
+use crate::replica::AppendError;
 
 /// Why a broker cannot start, go on, or stop cleanly.
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +24,7 @@ pub enum BrokerError {
     Link(#[from] LinkError),
 }
 
-/// The access rules do not allow something. It says nothing of the resource, not even that it exists.
+/// The ACLs do not allow an operation. The error reveals nothing about the resource, not even whether it exists.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[error("the access rules do not allow {operation} on the {}", resource_type.noun())]
 pub struct Denied {
@@ -113,7 +113,8 @@ impl PartitionError {
         .code()
     }
 
-    /// The code for a client that may be too old to know a storage error. It is told to look for another leader.
+    /// Returns the code for a client that may be too old to know KAFKA_STORAGE_ERROR. Such a client gets
+    /// NOT_LEADER_OR_FOLLOWER instead.
     pub fn code_for(&self, knows_storage_errors: bool) -> i16 {
         match self {
             Self::Storage(_) if !knows_storage_errors => Self::NotLeader.code(),
@@ -121,18 +122,18 @@ impl PartitionError {
         }
     }
 
-    /// Whether clients send the same request again.
+    /// Returns whether clients retry after this error.
     pub fn is_retriable(&self) -> bool {
         ResponseError::try_from_code(self.code()).is_some_and(|error| error.is_retriable())
     }
 
-    /// The records that are at fault, each with its position in the batch.
+    /// Returns the records that are at fault, each with its position in the batch.
     pub fn record_faults(&self) -> impl Iterator<Item = (i32, &BatchError)> {
         let batch = if let Self::Batch(error) = self { Some(error) } else { None };
         batch.into_iter().flat_map(BatchError::record_faults)
     }
 
-    /// Whether the client should be told who leads now.
+    /// Returns whether the client should be told who leads now.
     pub fn wants_leader_hint(&self) -> bool {
         matches!(self, Self::NotLeader | Self::FencedEpoch)
     }
@@ -142,11 +143,11 @@ impl PartitionError {
     }
 }
 
-impl From<WriteRefusal> for PartitionError {
-    fn from(refusal: WriteRefusal) -> Self {
-        match refusal {
-            WriteRefusal::NotLeader => Self::NotLeader,
-            WriteRefusal::NotEnoughReplicas => Self::NotEnoughReplicas,
+impl From<AppendError> for PartitionError {
+    fn from(error: AppendError) -> Self {
+        match error {
+            AppendError::NotLeader => Self::NotLeader,
+            AppendError::NotEnoughReplicas => Self::NotEnoughReplicas,
         }
     }
 }

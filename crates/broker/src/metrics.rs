@@ -8,20 +8,21 @@ use crate::api::Histograms;
 use crate::broker::Broker;
 
 impl Broker {
-    /// Adds this broker's metrics as they are now. It takes each replica's lock in turn, so call it off the workers.
-    /// Without `with_names`, those that would name a topic are left out.
+    /// Adds this broker's current metrics. This takes each replica's lock in turn, so call it on a blocking thread.
+    /// Without `with_names`, the metrics that would name a topic are left out.
     pub fn register_metrics(&self, registry: &mut Registry, with_names: bool) {
-        let (mut replicas, mut leaders) = (0_i64, 0_i64);
+        let mut replicas = 0_i64;
+        let mut leaders = 0_i64;
         let lag = Family::<_, Gauge>::default();
-        for partition in self.services.view().replicas() {
+        for partition in self.services.snapshot().replicas() {
             replicas += 1;
             partition.inspect(|state| {
                 leaders += i64::from(state.replica.leads().is_some());
-                for peer in state.replica.peers().filter(|_| with_names) {
-                    // All that is known of a follower that has not been heard from is that it may have nothing.
-                    let stored = peer.progress.map_or(state.log.start(), |progress| progress.stored);
-                    let labels = [("topic", partition.topic.to_string()), ("follower", peer.id.to_string())];
-                    lag.get_or_create(&labels).inc_by((state.log.log_end().offset - stored).max(0));
+                for follower in state.replica.followers().filter(|_| with_names) {
+                    // A follower that has not reported in this epoch counts as empty.
+                    let written = follower.progress.map_or(state.log.start(), |progress| progress.written);
+                    let labels = [("topic", partition.topic.to_string()), ("follower", follower.id.to_string())];
+                    lag.get_or_create(&labels).inc_by((state.log.log_end().offset - written).max(0));
                 }
             });
         }

@@ -44,7 +44,7 @@ pub enum Chore {
     Metadata(usize),
     Flush,
     Follow,
-    /// A feed that is behind reads from the disk.
+    /// The leader reads from the disk for a lagging follower.
     Turn(StreamId),
     Exit,
     MendDisk,

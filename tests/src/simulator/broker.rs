@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use highwater_broker::replica::messages::Progress;
-use highwater_broker::replica::{LogView, Replica};
+use highwater_broker::replica::messages::ReplicaOffsets;
+use highwater_broker::replica::{LogView, ReplicaState};
 use highwater_metadata::protocol::{BrokerRequest, Heartbeat, Registration, Report, Request};
 use highwater_metadata::{
     BrokerEpoch, BrokerProfile, BrokerState, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, Moment, NodeId,
@@ -51,7 +51,7 @@ pub struct Process {
     pub incarnation: u64,
     /// Its registration, once it has applied that.
     pub epoch: Option<BrokerEpoch>,
-    pub replica: Option<Replica>,
+    pub replica: Option<ReplicaState>,
     pub fault: Option<Fault>,
     pub streams: Streams,
     /// The writes with acks=all that wait for their outcome.
@@ -82,7 +82,7 @@ impl Broker {
         self.process.as_ref().filter(|process| process.pause.is_none())
     }
 
-    pub fn replica(&self) -> Option<&Replica> {
+    pub fn replica(&self) -> Option<&ReplicaState> {
         self.running()?.replica.as_ref()
     }
 }
@@ -169,7 +169,7 @@ impl World {
                 broker.disk.log.flush();
             }
             Chore::Follow => self.follow(id),
-            Chore::Turn(stream) => self.take_turn(id, stream),
+            Chore::Turn(stream) => self.serve_lagging_follower(id, stream),
             Chore::Exit => self.exit(id),
             Chore::MendDisk => {
                 process.fault = None;
@@ -177,11 +177,11 @@ impl World {
                 self.follow(id);
             }
         }
-        self.settle(id)
+        self.run_effects(id)
     }
 
     /// Carries out whatever follows from a change to a broker's replica.
-    pub fn settle(&mut self, id: NodeId) -> Checked {
+    pub fn run_effects(&mut self, id: NodeId) -> Checked {
         let Broker { process: Some(process), disk: Disk { log, .. }, .. } = &mut self.brokers[id] else {
             return Ok(());
         };
@@ -190,14 +190,14 @@ impl World {
         let chore = |chore| Event::Process(id, process.incarnation, chore);
 
         let must_flush = self.plan.flush_each && log.flushed() < log.end();
-        let stored = if must_flush { replica.progress().stored.max(log.flushed()).min(log.end()) } else { log.end() };
-        let progress = Progress { stored, flushed: log.flushed(), start: log.durable_start() };
+        let written = if must_flush { replica.progress().written.max(log.flushed()).min(log.end()) } else { log.end() };
+        let progress = ReplicaOffsets { written, flushed: log.flushed(), start: log.durable_start() };
         if (must_flush || log.flush_wanted()) && !std::mem::replace(&mut process.flushing, true) {
             self.agenda.within(1, self.plan.disk_millis, chore(Chore::Flush));
         }
         if progress != replica.progress() {
             replica.on_progress(progress, now);
-            if let (Some(stream), Some(subscription)) = (process.streams.uplink, replica.subscription()) {
+            if let (Some(stream), Some(subscription)) = (process.streams.leader_stream, replica.subscription()) {
                 self.network.send(stream, End::Leader, Message::Acknowledge(subscription, progress), &mut self.agenda);
             }
         }
@@ -214,14 +214,14 @@ impl World {
             if self.consider_ambush(subject) && self.agenda.chance(50) {
                 self.mute(id);
             }
-            self.run_errands(id);
+            self.send_reports(id);
         }
-        self.feed_followers(id);
+        self.send_to_followers(id);
         self.check_replica(id)
     }
 
     /// Tells the controller whatever the metadata does not show yet.
-    pub fn run_errands(&mut self, id: NodeId) {
+    pub fn send_reports(&mut self, id: NodeId) {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return };
         let Some(epoch) = process.epoch else { return };
         let image = &self.quorum.images[process.applied];
@@ -266,7 +266,7 @@ impl World {
         if is_behind {
             self.send_metadata(id);
         }
-        self.run_errands(id);
+        self.send_reports(id);
         self.tend_streams(id);
     }
 
@@ -300,8 +300,9 @@ impl World {
             disk.log.compacted = self.plan.compact;
             let (log, now) = (&disk.log, process.clock(self.agenda.now()));
             let replica = process.replica.get_or_insert_with(|| {
-                let progress = Progress { stored: log.end(), flushed: log.flushed(), start: log.durable_start() };
-                Replica::new(id, PARTITION, self.plan.lag_limit, disk.saved_watermark, progress, log)
+                let progress =
+                    ReplicaOffsets { written: log.end(), flushed: log.flushed(), start: log.durable_start() };
+                ReplicaState::new(id, PARTITION, self.plan.lag_limit, disk.saved_watermark, progress, log)
             });
             new_epoch = replica.on_metadata(partition.clone(), |id| image.active_epoch(id), log, now);
         } else if process.replica.take().is_some() || disk.log.end() > Offset(0) {
@@ -317,9 +318,9 @@ impl World {
             trace!(self, "broker {id} applies entry {position}, with its log {}", disk.log.log_end());
             process.streams.end_epoch();
             self.follow(id);
-            self.run_errands(id);
+            self.send_reports(id);
         }
-        self.retry_early_subscriptions(id);
+        self.retry_deferred_subscriptions(id);
         if state == BrokerState::Fenced {
             self.send_heartbeat(id);
         }

@@ -1,6 +1,6 @@
 //! What must hold. The checks compare the disks and the cores' claims with the ledger, and share no logic with the cores.
 
-use highwater_broker::replica::{Adjustment, LogView, Outcome};
+use highwater_broker::replica::{AckResult, LogAction, LogView};
 use highwater_metadata::{Change, Election, Entry, Image, LeaderEpoch, LogEnd, NodeId, Offset, Record};
 
 use super::Checked;
@@ -45,8 +45,8 @@ impl World {
         }
         let mut claims = vec![];
         process.waiters.retain(|&(epoch, end)| {
-            let outcome = replica.outcome(epoch, end.offset, true);
-            claims.extend((outcome == Some(Outcome::Acknowledged)).then_some(end));
+            let outcome = replica.ack_result(epoch, end.offset, true);
+            claims.extend((outcome == Some(AckResult::Acknowledged)).then_some(end));
             outcome.is_none()
         });
         if let Some(epoch) = replica.leads()
@@ -109,10 +109,10 @@ impl World {
 
     /// A follower never cuts what is committed. It may start afresh, but only if it lacks something committed anyway,
     /// or has kept nothing that the leader has.
-    pub fn check_adjustment(&mut self, id: NodeId, start: Offset, before: LogEnd, adjustment: Adjustment) -> Checked {
+    pub fn check_log_action(&mut self, id: NodeId, start: Offset, before: LogEnd, action: LogAction) -> Checked {
         let held = self.ledger.common(before, self.ledger.committed());
-        match adjustment {
-            Adjustment::Truncate { to, .. } => {
+        match action {
+            LogAction::Truncate { to, .. } => {
                 self.count("truncations");
                 let is_current = self.brokers[id].replica().map(|replica| replica.state().leader_epoch)
                     == self.partition().map(|partition| partition.leader_epoch);
@@ -123,7 +123,7 @@ impl World {
                     ));
                 }
             }
-            Adjustment::Restart(_) => {
+            LogAction::TruncateFullyAndStartAt(_) => {
                 self.count("followers started afresh");
                 if held != self.ledger.committed() {
                     self.ledger.lose(id, Offset(0), before);

@@ -30,7 +30,7 @@ impl World {
             return Ok(());
         };
         let acks_all = self.agenda.chance(70);
-        let Ok(epoch) = replica.admit(acks_all) else { return Ok(()) };
+        let Ok(epoch) = replica.check_append(acks_all) else { return Ok(()) };
         // A key is in use for a while and then left alone, so that some values are replaced and some deletions last.
         let key = (self.agenda.now().as_secs() / 2 % u64::from(KEYS - 2)) as u8 + self.agenda.rng.u8(..3);
         let content = if self.agenda.chance(35) { Content::Tombstone(key) } else { Content::Value(key) };
@@ -41,7 +41,7 @@ impl World {
         disk.log.append(batch);
         replica.on_append(batch.end, now);
         process.waiters.extend(acks_all.then_some((epoch, batch.log_end())));
-        self.settle(id)
+        self.run_effects(id)
     }
 
     /// One replica expires or compacts part of what it knows to be committed.
@@ -52,10 +52,14 @@ impl World {
         self.agenda.within(20, self.plan.clean_up_millis, Event::CleanUp);
         let id = self.any_broker();
         let broker = &mut self.brokers[id];
-        let Some(marks) = broker.replica().map(|replica| replica.marks(&broker.disk.log)) else { return Ok(()) };
+        let Some(leader_offsets) = broker.replica().map(|replica| replica.leader_offsets(&broker.disk.log)) else {
+            return Ok(());
+        };
         let log = &mut broker.disk.log;
-        let somewhere = Offset(self.agenda.rng.i64(log.start().0.min(marks.high_watermark.0)..=marks.high_watermark.0));
-        let limit = if self.agenda.chance(50) { marks.high_watermark } else { somewhere };
+        let somewhere = Offset(
+            self.agenda.rng.i64(log.start().0.min(leader_offsets.high_watermark.0)..=leader_offsets.high_watermark.0),
+        );
+        let limit = if self.agenda.chance(50) { leader_offsets.high_watermark } else { somewhere };
         if self.plan.expire && self.agenda.chance(15) {
             // Retention goes by whole segments. A client may delete the leader's records up to any offset.
             let is_leader = broker.replica().is_some_and(|replica| replica.leads().is_some());
@@ -64,7 +68,7 @@ impl World {
             log.advance_start(start);
             trace!(self, "broker {id} moves its log start to {}", log.start());
         } else if self.plan.compact && self.plan.cleaners.contains(&id) {
-            let removed = log.compact(limit, marks.flushed_by_all);
+            let removed = log.compact(limit, leader_offsets.min_flushed_offset);
             if !removed.is_empty() {
                 trace!(self, "broker {id} compacts below {limit}");
             }
@@ -77,7 +81,7 @@ impl World {
             }
             self.check_contents(id)?;
         }
-        self.settle(id)
+        self.run_effects(id)
     }
 
     pub fn administer(&mut self, request: AdminRequest) {

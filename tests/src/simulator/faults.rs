@@ -165,7 +165,7 @@ impl World {
         let Some(process) = self.brokers[id].process.as_mut().filter(|it| it.pause.is_none()) else { return };
         trace!(self, "FAULT: broker {id} is told to stop");
         process.stopping = true;
-        self.run_errands(id);
+        self.send_reports(id);
         let patience = self.agenda.span(10, 2000);
         self.plan_chore(id, patience, Chore::Exit);
     }
@@ -238,9 +238,9 @@ impl World {
         process.fault = Some(fault);
         if !process.can_write() {
             process.replica.iter_mut().for_each(|replica| replica.unsubscribe());
-            process.streams.uplink = None;
+            process.streams.leader_stream = None;
         }
-        self.run_errands(id);
+        self.send_reports(id);
         self.plan_chore(id, lasting, Chore::MendDisk);
     }
 

@@ -38,7 +38,7 @@ pub struct Log {
     epochs: Vec<(LeaderEpoch, Offset)>,
     /// Where the files begin.
     base: Offset,
-    marks: Bounds,
+    bounds: Bounds,
     durable: Bounds,
     flushed: Offset,
 }
@@ -79,7 +79,7 @@ impl Log {
 
     /// Whether something other than records waits for a flush.
     pub fn flush_wanted(&self) -> bool {
-        self.marks != self.durable
+        self.bounds != self.durable
     }
 
     /// The batches from the one that holds or follows `offset`.
@@ -101,17 +101,17 @@ impl Log {
     }
 
     pub fn advance_start(&mut self, start: Offset) {
-        self.marks.start = self.marks.start.max(start.min(self.end()));
+        self.bounds.start = self.bounds.start.max(start.min(self.end()));
     }
 
     pub fn raise_purged_below(&mut self, offset: Offset) {
-        self.marks.purged_below = self.marks.purged_below.max(offset);
+        self.bounds.purged_below = self.bounds.purged_below.max(offset);
     }
 
     /// Makes everything durable, and deletes what lies before the start.
     pub fn flush(&mut self) {
-        (self.flushed, self.durable) = (self.end(), self.marks);
-        let expired = self.batches.len() - self.from(self.marks.start).len();
+        (self.flushed, self.durable) = (self.end(), self.bounds);
+        let expired = self.batches.len() - self.from(self.bounds.start).len();
         if let Some(last) = self.batches.drain(..expired).next_back() {
             self.base = last.end;
             let older = self.epochs.partition_point(|(_, start)| *start < self.base);
@@ -122,21 +122,28 @@ impl Log {
     /// Durably cuts every batch that reaches past `to`.
     pub fn truncate(&mut self, to: Offset) {
         self.cut(to);
-        self.durable = self.marks;
+        self.durable = self.bounds;
         self.flushed = self.end();
     }
 
     /// Durably drops everything.
     pub fn restart_at(&mut self, end: LogEnd) {
         let epochs = end.epoch.map(|epoch| (epoch, end.offset + -1)).into_iter().collect();
-        let marks = Bounds { start: end.offset, purged_below: self.marks.purged_below.min(end.offset) };
-        *self =
-            Self { batches: Vec::new(), epochs, base: end.offset, marks, durable: marks, flushed: end.offset, ..*self };
+        let bounds = Bounds { start: end.offset, purged_below: self.bounds.purged_below.min(end.offset) };
+        *self = Self {
+            batches: Vec::new(),
+            epochs,
+            base: end.offset,
+            bounds,
+            durable: bounds,
+            flushed: end.offset,
+            ..*self
+        };
     }
 
     /// The process ends. The records from `surviving` on are lost, as far as they were not flushed.
     pub fn crash(&mut self, surviving: Offset) {
-        self.marks = self.durable;
+        self.bounds = self.durable;
         self.cut(surviving.max(self.flushed));
         // Recovery makes up for a purge mark that had not reached the disk.
         let mut end = self.flushed;
@@ -181,13 +188,13 @@ impl Log {
         self.batches.truncate(self.batches.len() - self.from(to).len());
         let end = self.end();
         self.epochs.retain(|(_, start)| *start < end);
-        self.marks = Bounds { start: self.marks.start.min(end), purged_below: self.marks.purged_below.min(end) };
+        self.bounds = Bounds { start: self.bounds.start.min(end), purged_below: self.bounds.purged_below.min(end) };
     }
 }
 
 impl LogView for Log {
     fn start(&self) -> Offset {
-        self.marks.start
+        self.bounds.start
     }
 
     fn log_end(&self) -> LogEnd {
@@ -206,7 +213,7 @@ impl LogView for Log {
     }
 
     fn purged_below(&self) -> Offset {
-        self.marks.purged_below
+        self.bounds.purged_below
     }
 
     fn is_compacted(&self) -> bool {

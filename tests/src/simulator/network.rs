@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
 
-use highwater_broker::replica::messages::{Marks, Mismatch, Progress, Subscribe, SubscriptionId};
+use highwater_broker::replica::messages::{LeaderOffsets, Mismatch, ReplicaOffsets, Subscribe, SubscriptionId};
 use highwater_metadata::{NodeId, Offset};
 
 use super::agenda::{Agenda, Event};
@@ -27,8 +27,8 @@ pub enum End {
 
 pub enum Message {
     Subscribe(Subscribe),
-    Acknowledge(SubscriptionId, Progress),
-    Records { subscription: SubscriptionId, from: Offset, batches: Vec<Batch>, marks: Marks },
+    Acknowledge(SubscriptionId, ReplicaOffsets),
+    Records { subscription: SubscriptionId, from: Offset, batches: Vec<Batch>, leader_offsets: LeaderOffsets },
     Mismatch(SubscriptionId, Mismatch),
     Closed,
 }

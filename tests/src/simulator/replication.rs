@@ -1,7 +1,7 @@
 //! Both ends of the replication streams, as a broker's shell drives them.
 
-use highwater_broker::replica::messages::{Marks, Mismatch, Subscribe, SubscriptionId};
-use highwater_broker::replica::{Adjustment, Delivery, LogView, Verdict};
+use highwater_broker::replica::messages::{LeaderOffsets, Mismatch, Subscribe, SubscriptionId};
+use highwater_broker::replica::{LogAction, LogView, RecordsAction, SubscribeResult};
 use highwater_metadata::protocol::{Report, Truncation};
 use highwater_metadata::{Moment, NodeId, Offset, TruncationCause};
 
@@ -16,7 +16,7 @@ use super::world::{PARTITION, World};
 #[derive(Default)]
 pub struct Streams {
     /// The stream on which its replica has subscribed.
-    pub uplink: Option<StreamId>,
+    pub leader_stream: Option<StreamId>,
     open: Vec<Connection>,
     subscriptions: u64,
 }
@@ -27,15 +27,15 @@ struct Connection {
     peer: NodeId,
     last_heard: Moment,
     /// A subscription that is ahead of the leader's metadata.
-    early: Option<Subscribe>,
-    feed: Option<Feed>,
+    deferred: Option<Subscribe>,
+    cursor: Option<FollowerCursor>,
 }
 
-struct Feed {
+struct FollowerCursor {
     subscription: SubscriptionId,
     /// The follower's log end once it has what was sent.
     next: Offset,
-    sent: Option<Marks>,
+    sent: Option<LeaderOffsets>,
     /// Whether it waits for its turn to read from the disk.
     behind: bool,
 }
@@ -46,8 +46,8 @@ impl Streams {
     }
 
     pub fn end_epoch(&mut self) {
-        self.uplink = None;
-        self.open.iter_mut().for_each(|connection| connection.feed = None);
+        self.leader_stream = None;
+        self.open.iter_mut().for_each(|connection| connection.cursor = None);
     }
 
     fn find(&mut self, stream: StreamId) -> Option<&mut Connection> {
@@ -55,7 +55,7 @@ impl Streams {
     }
 
     fn add(&mut self, stream: StreamId, end: End, peer: NodeId, last_heard: Moment) {
-        self.open.push(Connection { stream, end, peer, last_heard, early: None, feed: None });
+        self.open.push(Connection { stream, end, peer, last_heard, deferred: None, cursor: None });
     }
 }
 
@@ -72,7 +72,7 @@ impl World {
         process.streams.subscriptions += 1;
         let subscription = SubscriptionId { broker_epoch, number: process.streams.subscriptions };
         if let Some(subscribe) = replica.subscribe(subscription, &disk.log) {
-            process.streams.uplink = Some(stream);
+            process.streams.leader_stream = Some(stream);
             self.network.send(stream, End::Leader, Message::Subscribe(subscribe), &mut self.agenda);
         }
     }
@@ -92,7 +92,7 @@ impl World {
                 self.drop_stream(id, stream);
             }
         }
-        if self.brokers[id].running().is_some_and(|process| process.streams.uplink.is_none()) {
+        if self.brokers[id].running().is_some_and(|process| process.streams.leader_stream.is_none()) {
             self.follow(id);
         }
     }
@@ -112,68 +112,68 @@ impl World {
         match message {
             Message::Subscribe(subscribe) => self.on_subscribe(id, stream, subscribe),
             Message::Acknowledge(subscription, progress) => {
-                if let Some(early) = connection.early.as_mut().filter(|early| early.id == subscription) {
-                    early.progress = progress;
+                if let Some(deferred) = connection.deferred.as_mut().filter(|deferred| deferred.id == subscription) {
+                    deferred.progress = progress;
                 } else if let (peer, Some(replica)) = (connection.peer, &mut process.replica) {
                     replica.on_acknowledged(peer, subscription, progress, now);
                 }
             }
-            Message::Records { subscription, from, batches, marks } => {
-                self.on_records(id, subscription, from, &batches, marks)?;
+            Message::Records { subscription, from, batches, leader_offsets } => {
+                self.on_records(id, subscription, from, &batches, leader_offsets)?;
             }
             Message::Mismatch(subscription, mismatch) => self.on_mismatch(id, subscription, mismatch)?,
             Message::Closed => self.drop_stream(id, stream),
         }
-        self.settle(id)
+        self.run_effects(id)
     }
 
-    pub fn retry_early_subscriptions(&mut self, id: NodeId) {
+    pub fn retry_deferred_subscriptions(&mut self, id: NodeId) {
         let Some(process) = &mut self.brokers[id].process else { return };
-        let early = process.streams.open.iter_mut().filter_map(|it| Some((it.stream, it.early.take()?)));
-        for (stream, subscribe) in early.collect::<Vec<_>>() {
+        let deferred = process.streams.open.iter_mut().filter_map(|it| Some((it.stream, it.deferred.take()?)));
+        for (stream, subscribe) in deferred.collect::<Vec<_>>() {
             self.on_subscribe(id, stream, subscribe);
         }
     }
 
-    /// Sends new records and marks to the followers that are in step, unless a full window makes them fall behind.
-    pub fn feed_followers(&mut self, id: NodeId) {
+    /// Sends new records and offsets to the followers that have caught up, unless a full window makes them lag.
+    pub fn send_to_followers(&mut self, id: NodeId) {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return };
         let Some(replica) = process.replica.as_ref().filter(|replica| replica.leads().is_some()) else { return };
-        let marks = replica.marks(&disk.log);
-        for Connection { stream, feed, .. } in &mut process.streams.open {
-            let Some(feed) = feed.as_mut().filter(|feed| !feed.behind) else { continue };
-            if feed.next < disk.log.end() && self.agenda.chance(self.network.mishaps) {
-                feed.behind = true;
+        let leader_offsets = replica.leader_offsets(&disk.log);
+        for Connection { stream, cursor, .. } in &mut process.streams.open {
+            let Some(cursor) = cursor.as_mut().filter(|cursor| !cursor.behind) else { continue };
+            if cursor.next < disk.log.end() && self.agenda.chance(self.network.mishaps) {
+                cursor.behind = true;
                 self.agenda.within(1, 300, Event::Process(id, process.incarnation, Chore::Turn(*stream)));
-            } else if feed.next < disk.log.end() || feed.sent != Some(marks) {
-                let message = feed.send(disk.log.from(feed.next), marks);
+            } else if cursor.next < disk.log.end() || cursor.sent != Some(leader_offsets) {
+                let message = cursor.send(disk.log.from(cursor.next), leader_offsets);
                 self.network.send(*stream, End::Follower, message, &mut self.agenda);
             }
         }
     }
 
-    pub fn take_turn(&mut self, id: NodeId, stream: StreamId) {
+    pub fn serve_lagging_follower(&mut self, id: NodeId, stream: StreamId) {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return };
         let (log, now) = (&disk.log, process.clock(self.agenda.now()));
         let (Some(replica), Some(connection)) = (&mut process.replica, process.streams.find(stream)) else { return };
-        let Some(feed) = connection.feed.as_mut().filter(|feed| feed.behind) else { return };
-        let message = if feed.next < log.start() && feed.next != log.restart_point().offset {
-            let subscription = feed.subscription;
-            connection.feed = None;
+        let Some(cursor) = connection.cursor.as_mut().filter(|cursor| cursor.behind) else { return };
+        let message = if cursor.next < log.start() && cursor.next != log.restart_point().offset {
+            let subscription = cursor.subscription;
+            connection.cursor = None;
             replica.on_unsubscribed(connection.peer, subscription, now, now);
-            Message::Mismatch(subscription, Mismatch::Restart(log.restart_point()))
+            Message::Mismatch(subscription, Mismatch::BelowLogStart(log.restart_point()))
         } else {
-            let rest = log.from(feed.next);
+            let rest = log.from(cursor.next);
             let count = self.agenda.rng.usize(1..=2 + rest.len() / 2).min(rest.len());
-            feed.behind = count < rest.len();
-            if feed.behind {
+            cursor.behind = count < rest.len();
+            if cursor.behind {
                 self.agenda.within(
                     1,
                     self.plan.disk_millis,
                     Event::Process(id, process.incarnation, Chore::Turn(stream)),
                 );
             }
-            feed.send(&rest[..count], replica.marks(log))
+            cursor.send(&rest[..count], replica.leader_offsets(log))
         };
         self.network.send(stream, End::Follower, message, &mut self.agenda);
     }
@@ -192,10 +192,10 @@ impl World {
         let Some(process) = &mut self.brokers[id].process else { return };
         let now = process.clock(self.agenda.now());
         let Some(connection) = process.streams.open.extract_if(.., |it| it.stream == stream).next() else { return };
-        if let (Some(feed), Some(replica)) = (connection.feed, &mut process.replica) {
-            replica.on_unsubscribed(connection.peer, feed.subscription, connection.last_heard, now);
+        if let (Some(cursor), Some(replica)) = (connection.cursor, &mut process.replica) {
+            replica.on_unsubscribed(connection.peer, cursor.subscription, connection.last_heard, now);
         }
-        if process.streams.uplink.take_if(|uplink| *uplink == stream).is_some() {
+        if process.streams.leader_stream.take_if(|leader_stream| *leader_stream == stream).is_some() {
             self.agenda.within(1, 100, Event::Process(id, process.incarnation, Chore::Follow));
         }
     }
@@ -203,18 +203,19 @@ impl World {
     fn on_subscribe(&mut self, id: NodeId, stream: StreamId, subscribe: Subscribe) {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return };
         let (peer, now) = (self.network.socket(stream, End::Follower).broker, process.clock(self.agenda.now()));
-        let verdict = process.replica.as_mut().map(|replica| replica.on_subscribe(peer, &subscribe, &disk.log, now));
-        let verdict = verdict.unwrap_or(Verdict::Early);
-        trace!(self, "broker {peer} subscribes to {id} with its log {}: {verdict:?}", subscribe.end);
+        let result = process.replica.as_mut().map(|replica| replica.on_subscribe(peer, &subscribe, &disk.log, now));
+        let result = result.unwrap_or(SubscribeResult::Deferred);
+        trace!(self, "broker {peer} subscribes to {id} with its log {}: {result:?}", subscribe.end);
         for connection in process.streams.open.iter_mut().filter(|connection| connection.peer == peer) {
-            if let Verdict::Accepted | Verdict::Mismatch(_) = verdict {
-                connection.feed = None;
+            if let SubscribeResult::Accepted | SubscribeResult::Mismatch(_) = result {
+                connection.cursor = None;
             }
             if connection.stream == stream {
-                connection.early = (verdict == Verdict::Early).then_some(subscribe);
-                if verdict == Verdict::Accepted {
+                connection.deferred = (result == SubscribeResult::Deferred).then_some(subscribe);
+                if result == SubscribeResult::Accepted {
                     let next = subscribe.end.offset;
-                    connection.feed = Some(Feed { subscription: subscribe.id, next, sent: None, behind: true });
+                    connection.cursor =
+                        Some(FollowerCursor { subscription: subscribe.id, next, sent: None, behind: true });
                     self.agenda.within(
                         0,
                         self.plan.disk_millis,
@@ -223,7 +224,7 @@ impl World {
                 }
             }
         }
-        if let Verdict::Mismatch(mismatch) = verdict {
+        if let SubscribeResult::Mismatch(mismatch) = result {
             self.network.send(stream, End::Follower, Message::Mismatch(subscribe.id, mismatch), &mut self.agenda);
         }
     }
@@ -234,29 +235,29 @@ impl World {
         subscription: SubscriptionId,
         from: Offset,
         batches: &[Batch],
-        marks: Marks,
+        leader_offsets: LeaderOffsets,
     ) -> Checked {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return Ok(()) };
         let Some(replica) = &mut process.replica else { return Ok(()) };
         let before = disk.log.log_end();
         match replica.on_records(subscription, from, &disk.log) {
-            Delivery::Drop => return Ok(()),
-            Delivery::Append if batches.first().is_none_or(|first| first.base >= before.offset) => {}
-            Delivery::Append | Delivery::Resubscribe => {
+            RecordsAction::Drop => return Ok(()),
+            RecordsAction::Append if batches.first().is_none_or(|first| first.base >= before.offset) => {}
+            RecordsAction::Append | RecordsAction::Resubscribe => {
                 return Err(format!("broker {id} is sent {:?}, which does not fit its log {before}", batches.first()));
             }
         }
         batches.iter().for_each(|batch| disk.log.append(*batch));
-        if let Some(marks) = replica.on_marks(subscription, marks, &disk.log) {
-            disk.log.advance_start(marks.log_start);
-            disk.log.raise_purged_below(marks.purged_below);
+        if let Some(leader_offsets) = replica.on_leader_offsets(subscription, leader_offsets, &disk.log) {
+            disk.log.advance_start(leader_offsets.log_start);
+            disk.log.raise_purged_below(leader_offsets.purged_below);
         }
         if batches.is_empty() {
             return Ok(());
         }
         trace!(self, "broker {id} copies from offset {from}; its log is {}", disk.log.log_end());
         // It is part of the way through records that others may have cleaned up already.
-        if self.plan.compact && disk.log.end() < marks.high_watermark {
+        if self.plan.compact && disk.log.end() < leader_offsets.high_watermark {
             let leader = replica.follows().filter(|_| self.agenda.chance(70));
             self.consider_ambush(leader.unwrap_or(id));
         }
@@ -266,10 +267,10 @@ impl World {
     fn on_mismatch(&mut self, id: NodeId, subscription: SubscriptionId, mismatch: Mismatch) -> Checked {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return Ok(()) };
         let Some(replica) = &mut process.replica else { return Ok(()) };
-        let Some(adjustment) = replica.on_mismatch(subscription, mismatch, &disk.log) else { return Ok(()) };
+        let Some(action) = replica.on_mismatch(subscription, mismatch, &disk.log) else { return Ok(()) };
         let (start, before) = (disk.log.start(), disk.log.log_end());
-        match adjustment {
-            Adjustment::Truncate { to, committed } => {
+        match action {
+            LogAction::Truncate { to, committed } => {
                 disk.log.truncate(to);
                 disk.unreported.push(Report::Truncated(Truncation {
                     partition: PARTITION,
@@ -282,12 +283,12 @@ impl World {
                     cause: TruncationCause::NotInLeader,
                 }));
             }
-            Adjustment::Restart(point) => disk.log.restart_at(point),
+            LogAction::TruncateFullyAndStartAt(point) => disk.log.restart_at(point),
         }
-        replica.on_adjusted(&disk.log);
-        trace!(self, "broker {id} adjusts its log, which was {before}: {adjustment:?}");
-        self.check_adjustment(id, start, before, adjustment)?;
-        self.settle(id)?;
+        replica.on_log_truncated(&disk.log);
+        trace!(self, "broker {id} adjusts its log, which was {before}: {action:?}");
+        self.check_log_action(id, start, before, action)?;
+        self.run_effects(id)?;
         self.follow(id);
         let leader = self.brokers[id].replica().and_then(|replica| replica.follows());
         let subject = leader.filter(|_| self.agenda.chance(50)).unwrap_or(id);
@@ -296,10 +297,10 @@ impl World {
     }
 }
 
-impl Feed {
-    fn send(&mut self, batches: &[Batch], marks: Marks) -> Message {
+impl FollowerCursor {
+    fn send(&mut self, batches: &[Batch], leader_offsets: LeaderOffsets) -> Message {
         let from = self.next;
-        (self.next, self.sent) = (batches.last().map_or(from, |last| last.end), Some(marks));
-        Message::Records { subscription: self.subscription, from, batches: batches.to_vec(), marks }
+        (self.next, self.sent) = (batches.last().map_or(from, |last| last.end), Some(leader_offsets));
+        Message::Records { subscription: self.subscription, from, batches: batches.to_vec(), leader_offsets }
     }
 }

@@ -6,19 +6,19 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::protocol::StrBytes;
 
-use super::admin::{Outcome, invalid_request};
-use super::request::Call;
+use super::admin::{AdminResult, invalid_request};
+use super::request::RequestContext;
 use crate::error::AdminError;
 
-/// In a filter, the code for every value.
+/// In a filter, this code matches every value.
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
 
-/// Rules that nothing enforces would be a false comfort.
-pub fn enabled(call: &Call<'_>) -> Outcome {
+/// Fails unless the authorizer is on, because ACLs that nothing enforces would give a false sense of security.
+pub fn enabled(cx: &RequestContext<'_>) -> AdminResult {
     let message = "this broker applies no access rules; set authorizer.class.name";
     let disabled = || AdminError::new(ResponseError::SecurityDisabled, message);
-    call.services.config.authorizer.is_enabled().then_some(()).ok_or_else(disabled)
+    cx.services.config.authorizer.is_enabled().then_some(()).ok_or_else(disabled)
 }
 
 pub fn parse_filter(filter: &DeleteAclsFilter) -> Result<Filter, AdminError> {
@@ -46,7 +46,7 @@ pub fn parse_filter(filter: &DeleteAclsFilter) -> Result<Filter, AdminError> {
     })
 }
 
-/// Kafka stores a host name or a subnet too, and never applies the rule, even if it denies.
+/// Kafka stores a host name or a subnet too, and never applies the ACL, even if it denies.
 pub fn parse_host(host: &str) -> Result<Host, AdminError> {
     Host::parse(host)
         .ok_or_else(|| invalid_request(format!("a host is one IP address or *, not \"{}\"", Excerpt(host))))

@@ -15,38 +15,40 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
 
 use super::convert::text;
-use super::request::Call;
+use super::request::RequestContext;
 use super::services::ApiServices;
 use crate::error::{AdminError, Denied};
-use crate::replication::View;
+use crate::replication::BrokerSnapshot;
 
 /// A message may quote what the client sent, and has to fit a string of the protocol.
-const LONGEST_MESSAGE: usize = 2000;
-/// For requests that bring no timeout. It lets the reason arrive before clients give up, at 30 s by default.
+const MAX_MESSAGE_BYTES: usize = 2000;
+/// This applies to requests that have no timeout field. It lets the error arrive before clients give up, at 30 s by
+/// default.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
-/// A listing should work while no controller does.
-const LISTING_PATIENCE: Duration = Duration::from_millis(500);
-/// Kafka takes a timeout of zero to mean that the caller will not wait for the outcome. Here that is soon known.
-pub const LEAST_ADMIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// A listing must work while no controller is active, so it waits only this long for current metadata.
+const LISTING_TIMEOUT: Duration = Duration::from_millis(500);
+/// Kafka takes a timeout of zero to mean that the client will not wait for the result. Here the result is known soon,
+/// so every request waits at least this long.
+pub const MIN_ADMIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// The [`Access`](super::definition::Access) of the request has checked this right. It covers every topic, because it
 /// also lets the client change the ACLs.
 pub const MAY_ALTER_CLUSTER: Result<(), Denied> = Ok(());
 
-pub type Outcome = Result<(), AdminError>;
+pub type AdminResult = Result<(), AdminError>;
 
-/// One request's dealings with the controller.
-pub struct Errand<'a> {
+/// The controller calls of one administrative request, which share a deadline.
+pub struct AdminOperation<'a> {
     services: &'a ApiServices,
     deadline: Instant,
-    /// Everything that was committed when the request came, or why that is not known.
+    /// The metadata that was committed when the request arrived, or the reason why that is not known.
     image: Result<Arc<Image>, AdminError>,
 }
 
-impl<'a> Errand<'a> {
+impl<'a> AdminOperation<'a> {
     /// Catches up with the controller. A name must mean the topic that has it now, even if another broker has only just
     /// created that, or replaced an older one with it.
     pub async fn begin(services: &'a ApiServices, timeout: Duration) -> Self {
-        let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
+        let deadline = Instant::now() + timeout.max(MIN_ADMIN_TIMEOUT);
         Self { services, deadline, image: current_image(services, deadline).await }
     }
 
@@ -54,43 +56,46 @@ impl<'a> Errand<'a> {
         self.image.as_deref().map_err(Clone::clone)
     }
 
-    /// `right` is the outcome of the caller's check. It comes first, so that a refusal tells nothing of the topic.
+    /// Looks up a topic. `right` is the result of the ACL check. It is applied first, so that a denial does not reveal
+    /// whether the topic exists.
     pub fn topic(&self, right: Result<(), Denied>, name: &str) -> Result<&Arc<Topic>, AdminError> {
         right?;
         self.image()?.topic_named(name).ok_or_else(|| unknown_topic(name))
     }
 
-    /// For a request whose reply is not a plain result for each item.
-    pub async fn consult(&self, request: AdminRequest) -> Result<Answer, AdminError> {
-        consult(self.services, request, false, self.deadline).await
+    /// Sends a request whose reply is not a plain result for each item.
+    pub async fn send_to_controller(&self, request: AdminRequest) -> Result<Answer, AdminError> {
+        send_to_controller(self.services, request, false, self.deadline).await
     }
 
-    /// Has the controller decide the items that are in order, and returns an outcome for every item.
+    /// Sends the valid items to the controller, and returns a result for every item.
     ///
-    /// If the request had to be sent again, the first copy may have been applied, and the second then be refused for
-    /// it. `is_done` tells that case from the images before and after.
+    /// If the request was retried, the first attempt may have been applied, and the retry then fails because of it.
+    /// `is_done` detects that case from the images before and after.
     pub async fn decide<T: Clone>(
         &self,
         items: Vec<Result<T, AdminError>>,
         validate_only: bool,
         request: impl FnOnce(Vec<T>) -> AdminRequest,
         is_done: impl Fn(&T, &Image, &Image) -> bool,
-    ) -> Vec<Outcome> {
+    ) -> Vec<AdminResult> {
         let valid: Vec<_> = items.iter().flatten().cloned().collect();
         let Some(before) = self.image.as_ref().ok().filter(|_| !valid.is_empty()) else {
             return items.into_iter().map(|item| item.and_then(|_| self.image().map(drop))).collect();
         };
         let count = valid.len();
-        let (results, repeated) = match consult(self.services, request(valid), validate_only, self.deadline).await {
-            Ok(answer) => match answer.reply {
-                Reply::Results(results) if results.len() == count => {
-                    (results.into_iter().map(|result| Ok(result?)).collect(), answer.repeated)
-                }
-                other => (vec![Err(AdminError::unexpected(&other)); count], false),
-            },
-            Err(error) => (vec![Err(error); count], false),
-        };
-        let (after, mut results) = (self.services.view().image.clone(), results.into_iter());
+        let (results, repeated) =
+            match send_to_controller(self.services, request(valid), validate_only, self.deadline).await {
+                Ok(answer) => match answer.reply {
+                    Reply::Results(results) if results.len() == count => {
+                        (results.into_iter().map(|result| Ok(result?)).collect(), answer.repeated)
+                    }
+                    other => (vec![Err(AdminError::unexpected(&other)); count], false),
+                },
+                Err(error) => (vec![Err(error); count], false),
+            };
+        let after = self.services.snapshot().image.clone();
+        let mut results = results.into_iter();
         let outcome = |item: Result<T, AdminError>| {
             let item = item?;
             match results.next().expect("there is a result for each valid item") {
@@ -102,16 +107,16 @@ impl<'a> Errand<'a> {
     }
 }
 
-/// Looking for the setting that a wrong name was meant to be takes the controller milliseconds. So it does that for the
-/// first few of a request, and the rest are refused here.
+/// The controller takes milliseconds to suggest a correction for an unknown config name. So only the first few unknown
+/// names of a request are sent to it, and the rest are rejected here.
 #[derive(Default)]
-pub struct Misspellings(usize);
+pub struct UnknownConfigBudget(usize);
 
-impl Misspellings {
+impl UnknownConfigBudget {
     const EXPLAINED: usize = 8;
 
     /// Checks the names of one topic's settings.
-    pub fn check<'a>(&mut self, mut names: impl Iterator<Item = &'a str>) -> Outcome {
+    pub fn check<'a>(&mut self, mut names: impl Iterator<Item = &'a str>) -> AdminResult {
         let wrong = names.find(|name| keys::ALL.iter().all(|row| row.topic_name != Some(name)));
         self.0 += usize::from(wrong.is_some());
         match wrong.filter(|_| self.0 > Self::EXPLAINED) {
@@ -124,24 +129,26 @@ impl Misspellings {
     }
 }
 
-/// A view with everything that the controller has committed so far, or else the latest that there is.
-pub async fn recent_view(services: &ApiServices) -> Arc<View> {
-    _ = current_image(services, Instant::now() + LISTING_PATIENCE).await;
-    services.view()
+/// Returns a snapshot with everything that the controller has committed so far, or else the latest snapshot.
+pub async fn recent_snapshot(services: &ApiServices) -> Arc<BrokerSnapshot> {
+    _ = current_image(services, Instant::now() + LISTING_TIMEOUT).await;
+    services.snapshot()
 }
 
-/// An image with everything that the controller has committed so far.
+/// Returns an image with everything that the controller has committed so far.
 async fn current_image(services: &ApiServices, deadline: Instant) -> Result<Arc<Image>, AdminError> {
-    let answer = consult(services, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
-        AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
-    })?;
+    let answer =
+        send_to_controller(services, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
+            AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
+        })?;
     let behind = |_| AdminError::new(ResponseError::RequestTimedOut, "this broker is behind the controller");
     Ok(timeout_at(deadline, services.snapshots.wait_for_position(answer.position)).await.map_err(behind)?.image.clone())
 }
 
-/// The first item with each key, and a refusal if there are more. Kafka acts on none of them then.
-pub fn distinct<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<(T, Outcome)> {
-    let (mut places, mut firsts) = (HashMap::new(), Vec::new());
+/// Returns the first item with each key, with an error if the key is repeated. Kafka then acts on none of those items.
+pub fn distinct<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<(T, AdminResult)> {
+    let mut places = HashMap::new();
+    let mut firsts = Vec::new();
     for item in items {
         let place = *places.entry(key(&item)).or_insert(firsts.len());
         match firsts.get_mut(place) {
@@ -152,10 +159,10 @@ pub fn distinct<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl F
     firsts
 }
 
-/// The error code and the message for a response.
-pub fn status(outcome: Outcome) -> (i16, Option<StrBytes>) {
+/// Returns the error code and the message for a response.
+pub fn status(outcome: AdminResult) -> (i16, Option<StrBytes>) {
     let Err(AdminError { error, mut message }) = outcome else { return (0, None) };
-    message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+    message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     (error.code(), Some(text(message)))
 }
 
@@ -167,18 +174,18 @@ pub fn unknown_topic(name: &str) -> AdminError {
     AdminError::new(ResponseError::UnknownTopicOrPartition, format!("there is no topic called \"{}\"", Excerpt(name)))
 }
 
-/// Has the controller decide, and waits until this broker shows the outcome.
-pub async fn administer(
+/// Sends a request to the controller, and waits until this broker's metadata shows the result.
+pub async fn forward(
     services: &ApiServices,
     request: AdminRequest,
     validate_only: bool,
     timeout: Duration,
 ) -> Result<Reply, AdminError> {
-    let deadline = Instant::now() + timeout.max(LEAST_ADMIN_TIMEOUT);
-    Ok(consult(services, request, validate_only, deadline).await?.reply)
+    let deadline = Instant::now() + timeout.max(MIN_ADMIN_TIMEOUT);
+    Ok(send_to_controller(services, request, validate_only, deadline).await?.reply)
 }
 
-async fn consult(
+async fn send_to_controller(
     services: &ApiServices,
     request: AdminRequest,
     validate_only: bool,
@@ -187,7 +194,7 @@ async fn consult(
     let timeout = deadline.saturating_duration_since(Instant::now());
     let answer = services.controller.link.call(Request::Admin { request, validate_only }, timeout).await;
     let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;
-    // It is committed, so the caller is told so even if this broker is slow to follow.
+    // The change is committed, so the client gets its result even if this broker is slow to apply it.
     _ = timeout_at(deadline, services.snapshots.wait_for_position(answer.position)).await;
     match answer.reply {
         Reply::Refused(refusal) => Err(refusal.into()),
@@ -195,12 +202,12 @@ async fn consult(
     }
 }
 
-/// The broker that clients know as the controller, and send administrative requests to. Any broker takes those, so
-/// this is the active controller only if that is a broker too.
-pub fn admin_broker(call: &Call<'_>, view: &View) -> NodeId {
-    let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
-    let candidates = call.services.controller.link.active_controller().into_iter().chain([call.services.node_id]);
-    candidates.chain(view.image.brokers.keys().copied()).find(reachable).unwrap_or(call.services.node_id)
+/// Returns the broker that clients see as the controller, and send administrative requests to. Any broker accepts
+/// those, so this is the active controller only if that node is a broker too.
+pub fn admin_broker(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot) -> NodeId {
+    let reachable = |id: &NodeId| snapshot.image.brokers.get(id).is_some_and(|it| cx.client.address_of(it).is_some());
+    let candidates = cx.services.controller.link.active_controller().into_iter().chain([cx.services.node_id]);
+    candidates.chain(snapshot.image.brokers.keys().copied()).find(reachable).unwrap_or(cx.services.node_id)
 }
 
 pub fn duplicate_resource(refused: AdminError) -> AdminError {

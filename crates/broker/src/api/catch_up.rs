@@ -1,7 +1,7 @@
-//! Catching up with the controller before a request is told that something is not there.
+//! Catches up with the controller before a client is told that something does not exist.
 //!
-//! Brokers hear of a change one after the other. So a client may know of a topic or a coordinator from one broker, and
-//! ask another that has yet to hear of it.
+//! Brokers apply a metadata change at different times. So a client may learn of a topic or a coordinator from one
+//! broker, and then ask another that does not know of it yet.
 
 use std::time::Duration;
 
@@ -10,19 +10,19 @@ use highwater_metadata::protocol::{AdminRequest, Request};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::request::Call;
+use super::request::RequestContext;
 
-/// For an answer that clients get over by themselves, and that must not be slow while no controller is active.
-pub const BRIEFLY: Duration = Duration::from_millis(200);
-/// For an answer that may stop a client.
-pub const PATIENTLY: Duration = Duration::from_secs(1);
+/// This limit is for errors that clients retry. Such a response must not be slow while no controller is active.
+pub const SHORT_CATCH_UP: Duration = Duration::from_millis(200);
+/// This limit is for errors that a client may treat as fatal.
+pub const LONG_CATCH_UP: Duration = Duration::from_secs(1);
 
-/// The latest position that the controller has given, and when it was asked. Requests that wait together share an
-/// answer, so a broker has one such question under way at most.
+/// The latest metadata position that the controller has returned, and when it was asked. Concurrent requests share one
+/// reply, so a broker has at most one such call in flight.
 #[derive(Default)]
 pub struct ControllerPosition(Mutex<Option<(Instant, Position)>>);
 
-/// How this broker's view compares with what the controller had committed when a request arrived.
+/// How this broker's snapshot compares with what the controller had committed when a request arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
     Current,
@@ -31,13 +31,13 @@ pub enum Freshness {
     Unknown,
 }
 
-impl Call<'_> {
-    /// Waits until the view has everything that was committed when the request arrived. A request waits only once,
+impl RequestContext<'_> {
+    /// Waits until the snapshot has everything that was committed when the request arrived. A request waits only once,
     /// however many of its items call this.
-    pub async fn catch_up(&self, patience: Duration) -> Freshness {
+    pub async fn catch_up(&self, limit: Duration) -> Freshness {
         let catching_up = async || {
-            let deadline = Instant::now() + patience;
-            let Ok(Some(position)) = timeout_at(deadline, self.controller_position(patience)).await else {
+            let deadline = Instant::now() + limit;
+            let Ok(Some(position)) = timeout_at(deadline, self.controller_position(limit)).await else {
                 return Freshness::Unknown;
             };
             timeout_at(deadline, self.services.snapshots.wait_for_position(position))
@@ -47,12 +47,12 @@ impl Call<'_> {
         *self.freshness.get_or_init(catching_up).await
     }
 
-    async fn controller_position(&self, patience: Duration) -> Option<Position> {
+    async fn controller_position(&self, limit: Duration) -> Option<Position> {
         let mut latest = self.services.controller_position.0.lock().await;
         if latest.is_none_or(|(asked, _)| asked < self.arrived) {
             let asked = Instant::now();
             let nothing = Request::Admin { request: AdminRequest::AlterSettings(Vec::new()), validate_only: true };
-            *latest = Some((asked, self.services.controller.link.call(nothing, patience).await.ok()?.position));
+            *latest = Some((asked, self.services.controller.link.call(nothing, limit).await.ok()?.position));
         }
         latest.map(|(_, position)| position)
     }

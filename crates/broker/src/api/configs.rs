@@ -13,8 +13,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use tracing::warn;
 
-use super::admin::{Errand, Misspellings, Outcome, TIMEOUT, distinct, invalid_request, unknown_topic};
-use super::request::Call;
+use super::admin::{
+    AdminOperation, AdminResult, TIMEOUT, UnknownConfigBudget, distinct, invalid_request, unknown_topic,
+};
+use super::request::RequestContext;
 use super::services::ApiServices;
 use crate::error::{AdminError, Denied};
 
@@ -33,28 +35,32 @@ enum Resource<'a> {
     Broker(NodeId),
 }
 
-/// What either kind of request wants of one resource: a name, an operation and a value for each setting.
+/// The changes that AlterConfigs or IncrementalAlterConfigs asks for in one resource: a name, an operation and a value
+/// for each config.
 pub struct Alteration {
     pub kind: i8,
     pub name: StrBytes,
     pub operations: Vec<(StrBytes, i8, Option<StrBytes>)>,
 }
 
-pub fn describe(call: &Call<'_>, kind: i8, name: &str) -> Result<Vec<Description>, AdminError> {
-    require(call, Operation::DescribeConfigs, kind, name)?;
-    Resource::parse(kind, name)?.describe(call.services, &call.services.view().image)
+pub fn describe(cx: &RequestContext<'_>, kind: i8, name: &str) -> Result<Vec<Description>, AdminError> {
+    require(cx, Operation::DescribeConfigs, kind, name)?;
+    Resource::parse(kind, name)?.describe(cx.services, &cx.services.snapshot().image)
 }
 
 pub async fn alter(
-    call: &Call<'_>,
+    cx: &RequestContext<'_>,
     alterations: Vec<Alteration>,
     replace: bool,
     validate_only: bool,
-) -> Vec<(Alteration, Outcome)> {
-    let (errand, mut misspellings) = (Errand::begin(call.services, TIMEOUT).await, Misspellings::default());
-    let (mut outcomes, mut changes, mut pending) = (Vec::new(), Vec::new(), Vec::new());
+) -> Vec<(Alteration, AdminResult)> {
+    let admin = AdminOperation::begin(cx.services, TIMEOUT).await;
+    let mut unknown_configs = UnknownConfigBudget::default();
+    let mut outcomes = Vec::new();
+    let mut changes = Vec::new();
+    let mut pending = Vec::new();
     for (alteration, once) in distinct(alterations, |it| (it.kind, it.name.clone())) {
-        match once.and_then(|()| alteration.change(call, &errand, &mut misspellings, replace)).transpose() {
+        match once.and_then(|()| alteration.change(cx, &admin, &mut unknown_configs, replace)).transpose() {
             None => outcomes.push(Some(Ok(()))),
             Some(change) => {
                 outcomes.push(None);
@@ -64,37 +70,37 @@ pub async fn alter(
         pending.push(alteration);
     }
     // Making the same change twice is no error.
-    let decided = errand.decide(changes, validate_only, AdminRequest::AlterSettings, |_, _, _| false).await;
+    let decided = admin.decide(changes, validate_only, AdminRequest::AlterSettings, |_, _, _| false).await;
     let mut decided = decided.into_iter();
     pending.into_iter().zip(outcomes.into_iter().filter_map(|known| known.or_else(|| decided.next()))).collect()
 }
 
-/// Whatever is not a topic belongs to the cluster.
-fn require(call: &Call<'_>, operation: Operation, kind: i8, name: &str) -> Result<(), Denied> {
-    call.caller
-        .require(operation, if kind == TOPIC { access::Resource::Topic(name) } else { access::Resource::Cluster })
+/// Checks the ACLs. Every resource other than a topic counts as the cluster.
+fn require(cx: &RequestContext<'_>, operation: Operation, kind: i8, name: &str) -> Result<(), Denied> {
+    cx.client.require(operation, if kind == TOPIC { access::Resource::Topic(name) } else { access::Resource::Cluster })
 }
 
 impl Alteration {
-    /// What to ask of the controller, if anything.
+    /// Returns the change to send to the controller, if there is one.
     fn change(
         &self,
-        call: &Call<'_>,
-        errand: &Errand<'_>,
-        misspellings: &mut Misspellings,
+        cx: &RequestContext<'_>,
+        admin: &AdminOperation<'_>,
+        unknown_configs: &mut UnknownConfigBudget,
         replace: bool,
     ) -> Result<Option<SettingsChange>, AdminError> {
-        let right = require(call, Operation::AlterConfigs, self.kind, &self.name);
+        let right = require(cx, Operation::AlterConfigs, self.kind, &self.name);
         right?;
-        let (resource, edits) = (Resource::parse(self.kind, &self.name)?, self.edits()?);
+        let resource = Resource::parse(self.kind, &self.name)?;
+        let edits = self.edits()?;
         let topic = match resource {
             Resource::Topic(name) => {
-                let id = errand.topic(right, name)?.id;
-                misspellings.check(edits.iter().map(|(name, _)| name.as_str()))?;
+                let id = admin.topic(right, name)?.id;
+                unknown_configs.check(edits.iter().map(|(name, _)| name.as_str()))?;
                 Some(id)
             }
             Resource::ClusterDefaults => None,
-            Resource::Broker(id) => return check_for_one_broker(errand.image()?, id, &edits).map(|()| None),
+            Resource::Broker(id) => return check_for_one_broker(admin.image()?, id, &edits).map(|()| None),
         };
         Ok(Some(SettingsChange { topic, replace, edits }))
     }
@@ -102,7 +108,8 @@ impl Alteration {
     fn edits(&self) -> Result<Vec<(String, Edit)>, AdminError> {
         let mut seen = HashSet::new();
         let edits = self.operations.iter().map(|(name, operation, value)| {
-            let (name, quoted) = (name.as_str(), Excerpt(name));
+            let quoted = Excerpt(name);
+            let name = name.as_str();
             if !seen.insert(name) {
                 return Err(invalid_request(format!("the request changes \"{quoted}\" more than once")));
             }
@@ -123,9 +130,9 @@ impl Alteration {
     }
 }
 
-/// A single broker has no run-time settings, so deleting one has nothing to do. Throttles are let through although they
-/// have no effect, because Kafka's reassignment tool will not go on otherwise.
-fn check_for_one_broker(image: &Image, id: NodeId, edits: &[(String, Edit)]) -> Outcome {
+/// A single broker has no dynamic configs, so deleting one does nothing. Throttles are accepted although they have no
+/// effect, because Kafka's reassignment tool fails otherwise.
+fn check_for_one_broker(image: &Image, id: NodeId, edits: &[(String, Edit)]) -> AdminResult {
     if !image.brokers.contains_key(&id) {
         return Err(invalid_request(format!("broker {id} is not registered")));
     }

@@ -6,20 +6,21 @@ use std::time::Duration;
 use highwater_metadata::{LeaderEpoch, NodeId};
 use kafka_protocol::protocol::StrBytes;
 
-/// What a response says of authorized operations that were not asked for.
+/// A response has this value for authorized operations that were not asked for.
 pub const OPERATIONS_NOT_ASKED: i32 = i32::MIN;
 
-/// A duration from the wire, where a negative one means none.
+/// Converts milliseconds from a request. A negative value becomes zero.
 pub fn millis(value: i32) -> Duration {
     Duration::from_millis(value.try_into().unwrap_or(0))
 }
 
-/// A leader epoch from the wire, where a negative one means that the client does not know.
+/// Converts a leader epoch from a request. A negative value means that the client does not know the epoch.
 pub fn known_epoch(epoch: i32) -> Option<LeaderEpoch> {
     (epoch >= 0).then_some(LeaderEpoch(epoch))
 }
 
-/// The partitions that a request names, each once. A name may be long, so it is not looked at again for each of them.
+/// Returns the partitions that a request names, each once. A topic name may be long, so it is compared once and not for
+/// each partition.
 pub fn by_topic<'a, N: Ord>(topics: impl Iterator<Item = (N, &'a Vec<i32>)>) -> BTreeMap<N, BTreeSet<i32>> {
     let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
     topics.for_each(|(topic, partitions)| wanted.entry(topic).or_default().extend(partitions));

@@ -6,8 +6,8 @@ use highwater_wire::{Guarded, WireError, decode_request, encode_response};
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::convert::text;
-use super::request::Call;
-use super::response_buffer::Output;
+use super::request::RequestContext;
+use super::response_buffer::ResponseBuffer;
 use crate::error::AdminError;
 
 /// An error response repeats its message for this many items. The rest get the code alone.
@@ -22,14 +22,14 @@ pub trait Api {
     const ACCESS: Access;
 
     /// The default suits a handler that does a small, bounded amount of work for each element of its request.
-    fn check_limits(_: &Call<'_>, _: &Self::Request) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, _: &Self::Request) -> Result<(), AdminError> {
         Ok(())
     }
 
     /// Builds the response to a request that is rejected as a whole.
     fn error_response(request: &Self::Request, version: i16, error: &mut ApiError) -> Response<Self>;
 
-    async fn handle(call: &Call<'_>, request: Self::Request) -> Response<Self>;
+    async fn handle(cx: &RequestContext<'_>, request: Self::Request) -> Response<Self>;
 }
 
 pub type Response<A> = <<A as Api>::Request as Request>::Response;
@@ -44,7 +44,7 @@ pub trait RawApi {
     const ROUTE: Route;
 
     /// Appends the response to `out`. An error closes the connection.
-    async fn serve(call: &Call<'_>, body: Bytes, out: &mut Output) -> Result<(), WireError>;
+    async fn serve(cx: &RequestContext<'_>, body: Bytes, out: &mut ResponseBuffer) -> Result<(), WireError>;
 }
 
 /// The served versions of an API, both ends included.
@@ -91,15 +91,15 @@ impl<A: Api> RawApi for A {
     const ACCESS: Access = <A as Api>::ACCESS;
     const ROUTE: Route = Route::Dispatch;
 
-    async fn serve(call: &Call<'_>, body: Bytes, out: &mut Output) -> Result<(), WireError> {
-        let request: A::Request = decode_request(body, call.version)?;
-        if let Err(error) = <A as Api>::ACCESS.check(call).and_then(|()| A::check_limits(call, &request)) {
-            let response = A::error_response(&request, call.version, &mut error.into());
-            return encode_response(&mut out.buffer, call.header.correlation_id, call.version, &response);
+    async fn serve(cx: &RequestContext<'_>, body: Bytes, out: &mut ResponseBuffer) -> Result<(), WireError> {
+        let request: A::Request = decode_request(body, cx.version)?;
+        if let Err(error) = <A as Api>::ACCESS.check(cx).and_then(|()| A::check_limits(cx, &request)) {
+            let response = A::error_response(&request, cx.version, &mut error.into());
+            return encode_response(&mut out.buffer, cx.header.correlation_id, cx.version, &response);
         }
         // The future is boxed, so that every connection does not carry room for the largest handler.
-        let response = Box::pin(A::handle(call, request)).await;
-        encode_response(&mut out.buffer, call.header.correlation_id, call.version, &response)
+        let response = Box::pin(A::handle(cx, request)).await;
+        encode_response(&mut out.buffer, cx.header.correlation_id, cx.version, &response)
     }
 }
 
@@ -110,9 +110,9 @@ impl Versions {
 }
 
 impl Access {
-    fn check(self, call: &Call<'_>) -> Result<(), AdminError> {
+    fn check(self, cx: &RequestContext<'_>) -> Result<(), AdminError> {
         match self {
-            Self::Cluster(operation) => Ok(call.caller.require(operation, Resource::Cluster)?),
+            Self::Cluster(operation) => Ok(cx.client.require(operation, Resource::Cluster)?),
             Self::Open | Self::PerResource(_) => Ok(()),
         }
     }

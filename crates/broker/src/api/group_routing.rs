@@ -1,63 +1,65 @@
-//! What a broker answers when no coordinator of its own can serve a request: wait here, or look elsewhere.
+//! Routes a group request to its shard. If no shard here can serve it, this chooses between
+//! COORDINATOR_LOAD_IN_PROGRESS, which makes the client retry here, and NOT_COORDINATOR, which makes it look elsewhere.
 
 use std::sync::Arc;
 
 use highwater_metadata::{NodeId, OFFSETS_TOPIC, Partition};
 use kafka_protocol::ResponseError;
 
-use super::catch_up::{Freshness, PATIENTLY};
-use super::request::Call;
+use super::catch_up::{Freshness, LONG_CATCH_UP};
+use super::request::RequestContext;
 use crate::coordinator::partition_for;
 use crate::group::Command;
-use crate::group::state::{Outcome, Request};
+use crate::group::state::{GroupRequest, GroupResult};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum RequestKind {
-    /// One that does not ask for stable offsets. It waits for as long as there is any doubt: told to look elsewhere, an
-    /// old librdkafka consumer never repeats it, and librdkafka's admin client crashes.
+    /// An OffsetFetch that does not require stable offsets is told to retry here while the leadership is in doubt.
+    /// After NOT_COORDINATOR an old librdkafka consumer never repeats it, and librdkafka's admin client crashes.
     PlainOffsetFetch,
-    /// One that is told to wait counts as answered, and its member stays while another coordinator may be expiring it.
+    /// A Heartbeat that is told to wait counts as successful, so its member would stay here while another coordinator
+    /// may be expiring it.
     Heartbeat,
     Other,
 }
 
-/// What the broker's view says of it, in the group's partition of the offsets topic.
+/// This broker's role in the group's partition of the offsets topic, according to its metadata.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Role {
-    /// The view lacks the topic.
+    /// The metadata does not have the offsets topic.
     Unknown,
     Leader,
-    /// It has a replica, and the partition has no leader.
+    /// This broker has a replica, and the partition has no leader.
     Candidate,
     Follower,
     None,
 }
 
-/// Puts a request to the group's coordinator, if that is here.
-pub async fn send_to_coordinator(call: &Call<'_>, group: &str, request: Request) -> Outcome {
+/// Sends a request to the group's shard, if this broker is the coordinator.
+pub async fn send_to_coordinator(cx: &RequestContext<'_>, group: &str, request: GroupRequest) -> GroupResult {
     let kind = RequestKind::of(&request);
-    let mut shard = call.services.groups.shard_for(group);
+    let mut shard = cx.services.groups.shard_for(group);
     if shard.is_none() {
-        // The client may have heard of this broker's job sooner than the broker.
-        call.catch_up(PATIENTLY).await;
-        shard = call.services.groups.shard_for(group);
+        // The client may have learnt that this broker is the coordinator before the broker did.
+        cx.catch_up(LONG_CATCH_UP).await;
+        shard = cx.services.groups.shard_for(group);
     }
     if let Some(shard) = shard {
         match shard.request(|reply| Command::Request { group: group.into(), request, reply }).await {
-            // The epoch has ended, or may have. That does not say who leads in the next.
+            // The leader epoch has ended, or may have. This broker may still lead in the next one.
             Err(ResponseError::NotCoordinator) => {}
             outcome => return outcome,
         }
     }
-    let freshness = call.catch_up(PATIENTLY).await;
-    let view = call.services.view();
+    let freshness = cx.catch_up(LONG_CATCH_UP).await;
+    let snapshot = cx.services.snapshot();
     let partition =
-        view.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(partition_for(group, topic)));
-    Err(refusal(kind, Role::in_partition(partition.map(Arc::as_ref), call.services.node_id), freshness))
+        snapshot.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(partition_for(group, topic)));
+    Err(routing_error(kind, Role::in_partition(partition.map(Arc::as_ref), cx.services.node_id), freshness))
 }
 
-fn refusal(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseError {
-    let may_have_the_job = match (freshness, role) {
+fn routing_error(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseError {
+    let may_be_coordinator = match (freshness, role) {
         (Freshness::Current, Role::Leader) => true,
         _ if kind == RequestKind::Heartbeat => false,
         (Freshness::Behind, Role::None) => false,
@@ -66,14 +68,14 @@ fn refusal(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseError
         (_, Role::Leader | Role::Candidate) => kind == RequestKind::PlainOffsetFetch,
         _ => false,
     };
-    if may_have_the_job { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator }
+    if may_be_coordinator { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator }
 }
 
 impl RequestKind {
-    fn of(request: &Request) -> Self {
+    fn of(request: &GroupRequest) -> Self {
         match request {
-            Request::Fetch { stable: false, .. } => Self::PlainOffsetFetch,
-            Request::Heartbeat { .. } => Self::Heartbeat,
+            GroupRequest::Fetch { stable: false, .. } => Self::PlainOffsetFetch,
+            GroupRequest::Heartbeat { .. } => Self::Heartbeat,
             _ => Self::Other,
         }
     }
@@ -99,7 +101,7 @@ mod tests {
     fn only_a_broker_that_may_have_the_job_tells_clients_to_wait() {
         use RequestKind::{Heartbeat, Other, PlainOffsetFetch};
         let waiting = |role, freshness| {
-            let waits = |kind: &RequestKind| refusal(*kind, role, freshness) != ResponseError::NotCoordinator;
+            let waits = |kind: &RequestKind| routing_error(*kind, role, freshness) != ResponseError::NotCoordinator;
             [PlainOffsetFetch, Other, Heartbeat].into_iter().filter(waits).collect::<Vec<_>>()
         };
         assert_eq!(waiting(Role::Leader, Freshness::Current), [PlainOffsetFetch, Other, Heartbeat]);

@@ -12,37 +12,44 @@ use kafka_protocol::messages::GroupId;
 use tokio::sync::SemaphorePermit;
 
 use super::group_routing::send_to_coordinator;
-use super::request::Call;
-use crate::group::state::{Answer, Identity, Outcome, Request};
+use super::request::RequestContext;
+use crate::group::state::{GroupRequest, GroupResponse, GroupResult, MemberIdentity};
 
 /// A response about several groups takes no more of them once it has this many bytes.
 pub const FULL_RESPONSE_BYTES: usize = 16 << 20;
-/// What the rest get. Clients then ask again for just those.
+/// The remaining groups get this error, so that clients ask again for only those.
 pub const RESPONSE_FULL: ResponseError = ResponseError::CoordinatorLoadInProgress;
 /// How many groups of one request are at their coordinators at once.
 const IN_FLIGHT: usize = 256;
 
-/// The way to a coordinator, for those who have the right that the request takes.
-pub async fn ask(call: &Call<'_>, group: &str, request: Request) -> Outcome {
+/// Checks the ACL that the request needs on the group, and sends the request to the group's coordinator.
+pub async fn send_to_group(cx: &RequestContext<'_>, group: &str, request: GroupRequest) -> GroupResult {
     let operation = match request {
-        Request::Join(_) | Request::Sync(_) | Request::Heartbeat { .. } | Request::Leave(_) | Request::Commit(_) => {
-            Operation::Read
-        }
-        Request::Fetch { .. } | Request::Describe => Operation::Describe,
-        Request::DeleteOffsets(_) | Request::Delete => Operation::Delete,
+        GroupRequest::Join(_)
+        | GroupRequest::Sync(_)
+        | GroupRequest::Heartbeat { .. }
+        | GroupRequest::Leave(_)
+        | GroupRequest::Commit(_) => Operation::Read,
+        GroupRequest::Fetch { .. } | GroupRequest::Describe => Operation::Describe,
+        GroupRequest::DeleteOffsets(_) | GroupRequest::Delete => Operation::Delete,
     };
-    call.caller.require(operation, Resource::Group(group))?;
-    send_to_coordinator(call, group, request).await
+    cx.client.require(operation, Resource::Group(group))?;
+    send_to_coordinator(cx, group, request).await
 }
 
-/// A group that is named twice is answered once, so that a small request cannot make a huge response.
-pub fn ask_each(call: &Call<'_>, mut groups: Vec<GroupId>, request: Request) -> impl Stream<Item = (GroupId, Outcome)> {
+/// Sends the request to each group. A group that is named twice is answered once, so that a small request cannot make a
+/// huge response.
+pub fn send_to_each_group(
+    cx: &RequestContext<'_>,
+    mut groups: Vec<GroupId>,
+    request: GroupRequest,
+) -> impl Stream<Item = (GroupId, GroupResult)> {
     let mut seen = BTreeSet::new();
     groups.retain(|group| seen.insert(group.clone()));
     let asks = stream::iter(groups).map(move |group| {
         let request = request.clone();
         async move {
-            let outcome = ask(call, &group, request).await;
+            let outcome = send_to_group(cx, &group, request).await;
             (group, outcome)
         }
     });
@@ -53,35 +60,36 @@ pub fn code<T>(result: &Result<T, ResponseError>) -> i16 {
     result.as_ref().err().map_or(0, ResponseError::code)
 }
 
-/// The error code of each item of a request, which is the request's own if that failed as a whole.
-pub fn item_codes(outcome: Outcome) -> impl FnMut() -> i16 {
+/// Returns a function that yields the error code of each item in turn. If the whole request failed, every item gets its
+/// code.
+pub fn item_codes(outcome: GroupResult) -> impl FnMut() -> i16 {
     let whole = code(&outcome);
-    let mut items = if let Ok(Answer::Each(items)) = outcome { items } else { Vec::new() }.into_iter();
+    let mut items = if let Ok(GroupResponse::Each(items)) = outcome { items } else { Vec::new() }.into_iter();
     move || items.next().map_or(whole, |item| code(&item))
 }
 
-/// Whether the caller may read each topic. The coordinator hears only of those that it may.
-pub fn readable<'a>(call: &Call<'_>, topics: impl Iterator<Item = &'a str>) -> Vec<bool> {
-    topics.map(|topic| call.caller.require(Operation::Read, Resource::Topic(topic)).is_ok()).collect()
+/// Returns whether the client may read each topic. Only the readable topics are passed to the coordinator.
+pub fn readable<'a>(cx: &RequestContext<'_>, topics: impl Iterator<Item = &'a str>) -> Vec<bool> {
+    topics.map(|topic| cx.client.require(Operation::Read, Resource::Topic(topic)).is_ok()).collect()
 }
 
-/// The error code of each partition, given whether its topic is [`readable`].
-pub fn partition_codes(outcome: Outcome) -> impl FnMut(bool) -> i16 {
+/// Returns a function that yields the error code of each partition, given whether its topic is [`readable`].
+pub fn partition_codes(outcome: GroupResult) -> impl FnMut(bool) -> i16 {
     let group_denied = matches!(outcome, Err(ResponseError::GroupAuthorizationFailed));
     let mut next_code = item_codes(outcome);
     move |readable| if readable || group_denied { next_code() } else { ResponseError::TopicAuthorizationFailed.code() }
 }
 
-pub fn identity(member_id: &str, instance: Option<&str>) -> Identity {
-    Identity { id: member_id.into(), instance: instance.map(Arc::from) }
+pub fn identity(member_id: &str, instance: Option<&str>) -> MemberIdentity {
+    MemberIdentity { id: member_id.into(), instance: instance.map(Arc::from) }
 }
 
-pub fn unexpected(answer: &Answer) -> ! {
+pub fn unexpected(answer: &GroupResponse) -> ! {
     unreachable!("the coordinator gave the answer to another kind of request: {answer:?}")
 }
 
-/// An answer about several groups grows while it waits for their coordinators, and is charged to its connection only
-/// once it is complete. So only a few are made at a time.
-pub async fn turn_for<'a>(call: &Call<'a>, groups: usize) -> Option<SemaphorePermit<'a>> {
-    if groups > 1 { call.services.multi_group_responses.acquire().await.ok() } else { None }
+/// A response about several groups grows while it waits for their shards, and is charged to its connection only when it
+/// is complete. So only a few are built at a time.
+pub async fn permit_for<'a>(cx: &RequestContext<'a>, groups: usize) -> Option<SemaphorePermit<'a>> {
+    if groups > 1 { cx.services.multi_group_responses.acquire().await.ok() } else { None }
 }

@@ -5,7 +5,7 @@
 
 use bytes::{BufMut, Bytes};
 
-use crate::group::state::{CONSUMER, Reader, Roster};
+use crate::group::state::{CONSUMER, GroupMetadataValue, Reader};
 
 const OWNED_PARTITIONS_SINCE: i16 = 1;
 const GENERATION_SINCE: i16 = 2;
@@ -14,23 +14,25 @@ const RACK_SINCE: i16 = 3;
 const LATEST_VERSION: i16 = 3;
 
 /// If a member reads a hidden topic, all subscriptions and assignments are left out, as they are during a rebalance.
-pub fn hide_topics(roster: &mut Roster, is_visible: impl Fn(&str) -> bool) {
+pub fn hide_topics(group_metadata: &mut GroupMetadataValue, is_visible: impl Fn(&str) -> bool) {
     let mut shown = Vec::new();
-    if *roster.protocol_type == *CONSUMER {
-        let members = roster.members.iter().map(|member| {
+    if *group_metadata.protocol_type == *CONSUMER {
+        let members = group_metadata.members.iter().map(|member| {
             Some((subscription(&member.subscription, &is_visible)?, assignment(&member.assignment, &is_visible)?))
         });
         shown = members.collect::<Option<_>>().unwrap_or_default();
     }
     let mut shown = shown.into_iter();
-    for member in &mut roster.members {
+    for member in &mut group_metadata.members {
         (member.subscription, member.assignment) = shown.next().unwrap_or_default();
     }
 }
 
-/// `None` if it is malformed, or subscribes to a hidden topic. It may end after any field, as kafka-go's does.
+/// Returns `None` if the subscription is malformed, or names a hidden topic. A subscription may end after any field, as
+/// kafka-go's does.
 fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Bytes> {
-    let (mut reader, mut out) = (Reader(bytes), Vec::new());
+    let mut reader = Reader(bytes);
+    let mut out = Vec::new();
     let Some(version) = copy_version(&mut reader, &mut out) else { return Some(Bytes::new()) };
     out.put_slice(span(&mut reader, |reader| {
         (0..reader.i32()?).try_for_each(|_| is_visible(reader.nullable_str()??).then_some(()))
@@ -54,9 +56,10 @@ fn subscription(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Byte
     Some(out.into())
 }
 
-/// `None` if it is malformed, or assigns a hidden topic.
+/// Returns `None` if the assignment is malformed, or names a hidden topic.
 fn assignment(bytes: &[u8], is_visible: &impl Fn(&str) -> bool) -> Option<Bytes> {
-    let (mut reader, mut out) = (Reader(bytes), Vec::new());
+    let mut reader = Reader(bytes);
+    let mut out = Vec::new();
     if copy_version(&mut reader, &mut out).is_none() {
         return Some(Bytes::new());
     }
@@ -73,7 +76,8 @@ fn copy_version(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<i16> {
     Some(version)
 }
 
-/// Writes empty data in its place, null if it was null, and nothing if the input has ended.
+/// Skips the user data, and writes empty data in its place. Null stays null, and nothing is written if the input has
+/// ended.
 fn skip_user_data(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<()> {
     if reader.0.is_empty() {
         return Some(());
@@ -84,7 +88,7 @@ fn skip_user_data(reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-/// The topic's name, and the bytes of the whole entry.
+/// Returns the topic's name, and the bytes of the whole entry.
 fn topic_with_partitions<'a>(reader: &mut Reader<'a>) -> Option<(&'a str, &'a [u8])> {
     let topic = Reader(reader.0).nullable_str()??;
     let entry = span(reader, |reader| {
@@ -94,7 +98,7 @@ fn topic_with_partitions<'a>(reader: &mut Reader<'a>) -> Option<(&'a str, &'a [u
     Some((topic, entry))
 }
 
-/// The bytes that `read` takes.
+/// Returns the bytes that `read` takes.
 fn span<'a>(reader: &mut Reader<'a>, read: impl FnOnce(&mut Reader<'a>) -> Option<()>) -> Option<&'a [u8]> {
     let before = reader.0;
     read(reader)?;

@@ -13,49 +13,50 @@ use highwater_metadata::{Event, LeaderEpoch, Moment, PartitionId, Reason};
 use highwater_wire::WireError;
 use tokio::time::timeout;
 
-use super::request::{Call, Caller};
-use super::response_buffer::Output;
+use super::request::{ClientConnection, RequestContext};
+use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
 use crate::env::wall_clock;
-use crate::replication::{State, View};
+use crate::replication::{BrokerSnapshot, PartitionState};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// How many of a log's leader epochs are reported, from the latest back.
 const EPOCHS: usize = 64;
 
-pub async fn serve(call: &Call<'_>, json: &[u8], out: &mut Output) -> Result<(), WireError> {
-    let (caller, listener) = (Some(call.caller), Some(&*call.caller.listener));
-    let result = async { answer(call.services, Query::from_json(json)?, listener, caller).await }.await;
+pub async fn serve(cx: &RequestContext<'_>, json: &[u8], out: &mut ResponseBuffer) -> Result<(), WireError> {
+    let client = Some(cx.client);
+    let listener = Some(&*cx.client.listener);
+    let result = async { answer(cx.services, Query::from_json(json)?, listener, client).await }.await;
     let json = Response::new(result).to_json();
-    highwater_wire::private::encode_response(&mut out.buffer, call.header.correlation_id, &json)
+    highwater_wire::private::encode_response(&mut out.buffer, cx.header.correlation_id, &json)
 }
 
-/// Without a `caller`, no ACLs apply.
+/// Without a `client`, no ACLs apply.
 pub async fn answer(
     services: &ApiServices,
     query: Query,
     listener: Option<&str>,
-    caller: Option<&Caller>,
+    client: Option<&ClientConnection>,
 ) -> Result<Answer, QueryError> {
-    if let (Some(caller), Some(topic)) = (caller, query.topic()) {
+    if let (Some(client), Some(topic)) = (client, query.topic()) {
         let refusal = |denied| QueryError::Denied { problem: format!("{denied} {}", Excerpt(topic)) };
-        caller.require(Operation::Describe, Resource::Topic(topic)).map_err(refusal)?;
+        client.require(Operation::Describe, Resource::Topic(topic)).map_err(refusal)?;
     }
     if let Query::Events(query) = &query {
-        await_events(services, query, caller).await;
+        await_events(services, query, client).await;
     }
-    let view = services.view();
-    // Before and after its run, a broker's view is empty, which must not be taken for the cluster's state.
+    let snapshot = services.snapshot();
+    // The snapshot of a starting or stopped broker is incomplete, and must not be reported as the cluster's state.
     if !services.is_serving() {
         return Err(QueryError::NotReady);
     }
-    let rights = &rights(caller, &view);
-    let source = Source { image: &view.image, broker: services.node_id, time: wall_clock(), listener, rights };
+    let rights = &rights(client, &snapshot);
+    let source = Source { image: &snapshot.image, broker: services.node_id, time: wall_clock(), listener, rights };
     Ok(match query {
         Query::Events(query) => {
             let mut page = source.events(&query);
-            if caller.is_some_and(|caller| !caller.access(&view).may_describe_every_topic()) {
-                page.events.iter_mut().for_each(hide_clients_words);
+            if client.is_some_and(|client| !client.permissions(&snapshot).may_describe_every_topic()) {
+                page.events.iter_mut().for_each(hide_rejoin_reason);
             }
             Answer::Events(page)
         }
@@ -64,8 +65,11 @@ pub async fn answer(
         Query::Partition(query) => {
             let mut report = Box::new(source.partition(&query)?);
             // A truncation holds the replica's lock while it waits for the disk.
-            if let Some(replica) = view.replica(PartitionId { topic: report.topic_id, index: report.index }).cloned() {
-                let (lag_limit, now) = (services.config.lag_limit, services.env.clock.now());
+            if let Some(replica) =
+                snapshot.replica(PartitionId { topic: report.topic_id, index: report.index }).cloned()
+            {
+                let lag_limit = services.config.lag_limit;
+                let now = services.env.clock.now();
                 let look = move || replica.inspect(|state| describe(state, lag_limit, now));
                 report.replica = Some(services.env.blocking(look).await);
             }
@@ -75,22 +79,25 @@ pub async fn answer(
 }
 
 /// Java's consumer names topics when it says why it joins again.
-fn hide_clients_words(event: &mut Arc<Event>) {
+fn hide_rejoin_reason(event: &mut Arc<Event>) {
     if let Reason::MemberRejoined { member, detail: Some(_) } = &event.reason {
         Arc::make_mut(event).reason = Reason::MemberRejoined { member: member.clone(), detail: None };
     }
 }
 
-fn rights<'a>(caller: Option<&'a Caller>, view: &'a View) -> impl Fn(Operation, Resource<'_>) -> bool + Sync {
-    move |operation, resource| caller.is_none_or(|caller| caller.access(view).allows(operation, resource))
+fn rights<'a>(
+    client: Option<&'a ClientConnection>,
+    snapshot: &'a BrokerSnapshot,
+) -> impl Fn(Operation, Resource<'_>) -> bool + Sync {
+    move |operation, resource| client.is_none_or(|client| client.permissions(snapshot).allows(operation, resource))
 }
 
-/// An event that the caller may not see does not end the wait.
-async fn await_events(services: &ApiServices, query: &EventsQuery, caller: Option<&Caller>) {
+/// An event that the client may not see does not end the wait.
+async fn await_events(services: &ApiServices, query: &EventsQuery, client: Option<&ClientConnection>) {
     let mut seen = query.after;
-    let has_news = |view: &View| {
-        let history = &view.image.history;
-        let found = history.since(seen).into_iter().any(|event| query.matches(event, &rights(caller, view)));
+    let has_news = |snapshot: &BrokerSnapshot| {
+        let history = &snapshot.image.history;
+        let found = history.since(seen).into_iter().any(|event| query.matches(event, &rights(client, snapshot)));
         seen = seen.max(history.latest());
         found
     };
@@ -103,14 +110,15 @@ async fn await_events(services: &ApiServices, query: &EventsQuery, caller: Optio
     }
 }
 
-fn describe(state: &State, lag_limit: Duration, now: Moment) -> ReplicaReport {
-    let (log, replica) = (&state.log, &state.replica);
+fn describe(state: &PartitionState, lag_limit: Duration, now: Moment) -> ReplicaReport {
+    let log = &state.log;
+    let replica = &state.replica;
     let millis = |duration: Duration| u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
-    let followers = replica.peers().map(|peer| FollowerReport {
-        id: peer.id,
-        subscribed: peer.subscribed,
-        stored: peer.progress.map(|progress| progress.stored),
-        late_ms: peer.late_since.map(|since| millis(now - since)),
+    let followers = replica.followers().map(|follower| FollowerReport {
+        id: follower.id,
+        subscribed: follower.subscribed,
+        stored: follower.progress.map(|progress| progress.written),
+        late_ms: follower.late_since.map(|since| millis(now - since)),
     });
     ReplicaReport {
         log_start: log.start(),
@@ -129,7 +137,8 @@ fn describe(state: &State, lag_limit: Duration, now: Moment) -> ReplicaReport {
 }
 
 fn epoch_starts(log: &Log) -> Vec<EpochStart> {
-    let (mut starts, mut end) = (Vec::new(), log.log_end());
+    let mut starts = Vec::new();
+    let mut end = log.log_end();
     while let Some(epoch) = end.epoch.filter(|_| end.offset > log.start() && starts.len() < EPOCHS) {
         end = log.epoch_end(LeaderEpoch(epoch.0 - 1));
         starts.push(EpochStart { epoch, start: end.offset.max(log.start()) });

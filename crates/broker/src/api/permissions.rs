@@ -1,7 +1,7 @@
-//! What a caller may do, by the rules of one image.
+//! Checks what a client may do, against the ACLs of one snapshot.
 //!
-//! Handlers find topics through [`Permissions`], which asks the rules before it looks. So a caller who is refused gets the
-//! same answer whether or not the topic exists.
+//! Handlers find topics through [`Permissions`], which checks the ACLs before the lookup. So a client that is denied
+//! gets the same response whether or not the topic exists.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +13,9 @@ use highwater_metadata::{Hush, Image, TopicId};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::request::Caller;
+use super::request::ClientConnection;
 use crate::error::{Denied, PartitionError};
-use crate::replication::{LocalTopic, View};
+use crate::replication::{BrokerSnapshot, LocalTopic};
 
 /// A connection remembers the names of this many topics.
 const MAX_KNOWN_TOPICS: usize = 64;
@@ -29,19 +29,19 @@ pub struct KnownTopics(Mutex<BTreeMap<TopicId, Arc<str>>>);
 
 #[derive(Clone, Copy)]
 pub struct Permissions<'a> {
-    caller: &'a Caller,
-    view: &'a View,
+    client: &'a ClientConnection,
+    snapshot: &'a BrokerSnapshot,
 }
 
-impl Caller {
-    pub fn access<'a>(&'a self, view: &'a View) -> Permissions<'a> {
-        Permissions { caller: self, view }
+impl ClientConnection {
+    pub fn permissions<'a>(&'a self, snapshot: &'a BrokerSnapshot) -> Permissions<'a> {
+        Permissions { client: self, snapshot }
     }
 
-    /// [`Permissions::require`], by the latest rules that this broker has.
+    /// Calls [`Permissions::require`] with the latest ACLs that this broker has.
     pub fn require(&self, operation: Operation, resource: Resource<'_>) -> Result<(), Denied> {
         if self.services.config.authorizer.is_enabled() {
-            self.access(&self.services.view()).require(operation, resource)?;
+            self.permissions(&self.services.snapshot()).require(operation, resource)?;
         }
         Ok(())
     }
@@ -52,14 +52,14 @@ impl Caller {
 }
 
 impl<'a> Permissions<'a> {
-    /// For leaving things out of a list, and for a right that is one of several that would do. It logs nothing.
+    /// Checks an operation without logging a denial. Use this to filter a list, or when any of several rights would do.
     #[inline]
     pub fn allows(self, operation: Operation, resource: Resource<'_>) -> bool {
-        let Caller { services, principal, peer, .. } = self.caller;
+        let ClientConnection { services, principal, peer, .. } = self.client;
         services.config.authorizer.allows(self.image(), principal, peer.ip(), operation, resource)
     }
 
-    /// For what the caller has asked for by name.
+    /// Checks an operation on a resource that the client has named, and logs a denial.
     #[inline]
     pub fn require(self, operation: Operation, resource: Resource<'_>) -> Result<(), Denied> {
         if self.allows(operation, resource) { Ok(()) } else { Err(self.deny(operation, resource)) }
@@ -70,18 +70,18 @@ impl<'a> Permissions<'a> {
     }
 
     pub fn may_describe_everything(self) -> bool {
-        let Caller { services, principal, peer, .. } = self.caller;
+        let ClientConnection { services, principal, peer, .. } = self.client;
         services.config.authorizer.may_describe_everything(self.image(), principal, peer.ip())
     }
 
-    /// Whether no topic is hidden from the caller, or ever could be under these rules.
+    /// Returns whether no topic is hidden from the client, or ever could be under these ACLs.
     pub fn may_describe_every_topic(self) -> bool {
-        let Caller { services, principal, peer, .. } = self.caller;
+        let ClientConnection { services, principal, peer, .. } = self.client;
         services.config.authorizer.may_describe_every(self.image(), principal, peer.ip(), ResourceType::Topic)
     }
 
     pub fn may_write_some_topic(self) -> bool {
-        let Caller { services, principal, peer, .. } = self.caller;
+        let ClientConnection { services, principal, peer, .. } = self.client;
         services.config.authorizer.allows_on_some(
             self.image(),
             principal,
@@ -99,20 +99,20 @@ impl<'a> Permissions<'a> {
     #[inline]
     pub fn topic_named(self, operation: Operation, name: &str) -> Result<&'a LocalTopic, PartitionError> {
         self.require(operation, Resource::Topic(name))?;
-        self.view.topic_named(name)
+        self.snapshot.topic_named(name)
     }
 
-    /// Rules know topics by name, and an id that no topic has gives none. So that the two cases look alike, the id of a
-    /// topic that the caller may not describe is unknown too.
+    /// Looks up a topic by id. ACLs refer to topics by name, and an unknown id has no name. So that the two cases look
+    /// alike, the id of a topic that the client may not describe is reported as unknown too.
     ///
-    /// librdkafka would then stall without a word when its right is withdrawn. So a connection that has used the id
-    /// before is refused by the name that it stood for, whether or not the topic still exists.
+    /// librdkafka would then stall silently when its right is revoked. So a connection that has used the id before is
+    /// checked against the name that the id had, whether or not the topic still exists.
     pub fn topic(self, operation: Operation, id: TopicId) -> Result<&'a LocalTopic, PartitionError> {
-        let found = self.view.topic(id);
-        if !self.caller.services.config.authorizer.is_enabled() {
+        let found = self.snapshot.topic(id);
+        if !self.client.services.config.authorizer.is_enabled() {
             return found;
         }
-        let mut known = self.caller.known_topics.0.lock();
+        let mut known = self.client.known_topics.0.lock();
         if let Some(name) = known.get(&id) {
             self.require(operation, Resource::Topic(name))?;
             return found;
@@ -128,7 +128,7 @@ impl<'a> Permissions<'a> {
         Ok(topic)
     }
 
-    /// Kafka's field of authorized operations: a bit for each, at its code.
+    /// Returns Kafka's `authorized_operations` field, which has one bit for each operation code.
     pub fn operations(self, resource: Resource<'_>) -> i32 {
         use Operation::{
             Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
@@ -148,14 +148,15 @@ impl<'a> Permissions<'a> {
     }
 
     fn image(self) -> &'a Image {
-        &self.view.image
+        &self.snapshot.image
     }
 
     #[cold]
     fn deny(self, operation: Operation, resource: Resource<'_>) -> Denied {
         static DENIALS: Hush = Hush::new();
         if let Some(left_out) = DENIALS.allow() {
-            let (principal, host) = (Excerpt(&self.caller.principal), self.caller.peer.ip().to_canonical());
+            let principal = Excerpt(&self.client.principal);
+            let host = self.client.peer.ip().to_canonical();
             warn!("denied {principal} at {host} the operation {operation} on {resource}{left_out}");
         }
         Denied { operation, resource_type: resource.resource_type() }

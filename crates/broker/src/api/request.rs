@@ -11,37 +11,37 @@ use tokio::time::Instant;
 use super::catch_up::Freshness;
 use super::permissions::KnownTopics;
 use super::services::ApiServices;
-use crate::replication::View;
+use crate::replication::BrokerSnapshot;
 
-/// Who is at the other end of a connection, and the broker that they have reached.
-pub struct Caller {
+/// The client at the other end of a connection, and the broker that it has reached.
+pub struct ClientConnection {
     pub services: Arc<ApiServices>,
-    /// They are told of other brokers' listeners of the same name.
+    /// The client is given the other brokers' addresses for the listener of this name.
     pub listener: Arc<str>,
     pub peer: SocketAddr,
-    /// Who they have proved to be, such as `User:app`.
+    /// The authenticated principal, such as `User:app`.
     pub principal: Arc<str>,
     pub known_topics: KnownTopics,
 }
 
-/// One request of a caller.
-pub struct Call<'a> {
-    pub caller: &'a Caller,
+/// One request of a client.
+pub struct RequestContext<'a> {
+    pub client: &'a ClientConnection,
     pub services: &'a Arc<ApiServices>,
     pub header: &'a RequestHeader,
     pub version: i16,
-    /// The size of its body.
+    /// The size of the request's body.
     pub bytes: usize,
     pub(super) arrived: Instant,
-    /// Set once it has had to catch up with the controller.
+    /// This is set once the request has had to catch up with the controller.
     pub(super) freshness: OnceCell<Freshness>,
 }
 
-impl<'a> Call<'a> {
-    pub fn new(caller: &'a Caller, header: &'a RequestHeader, bytes: usize) -> Self {
+impl<'a> RequestContext<'a> {
+    pub fn new(client: &'a ClientConnection, header: &'a RequestHeader, bytes: usize) -> Self {
         Self {
-            caller,
-            services: &caller.services,
+            client,
+            services: &client.services,
             header,
             version: header.version,
             bytes,
@@ -51,20 +51,21 @@ impl<'a> Call<'a> {
     }
 }
 
-impl Caller {
-    /// Where this caller reaches a broker. A fenced one, or one without such a listener, is hidden.
+impl ClientConnection {
+    /// Returns the address at which this client reaches a broker. A fenced broker, or one without this listener, has
+    /// none.
     pub fn address_of<'a>(&self, broker: &'a Broker) -> Option<&'a Address> {
         broker.profile.listeners.get(&*self.listener).filter(|_| broker.state != BrokerState::Fenced)
     }
 
-    /// Who leads instead of this broker. Its address is added to `endpoints`.
+    /// Returns the partition's current leader, and adds its address to `endpoints`.
     pub(super) fn leader_hint(
         &self,
-        view: &View,
+        snapshot: &BrokerSnapshot,
         state: &Partition,
         endpoints: &mut Vec<Endpoint>,
     ) -> Option<LeaderHint> {
-        let broker = view.image.brokers.get(&state.leader?)?;
+        let broker = snapshot.image.brokers.get(&state.leader?)?;
         let Address { host, port } = self.address_of(broker)?;
         let id = broker.id.0;
         if endpoints.iter().all(|endpoint| endpoint.id != id) {

@@ -25,7 +25,7 @@ pub struct RequestTimes(Box<[Times; API_KEYS]>);
 
 #[derive(Default)]
 struct Times {
-    /// The last is for what is above every bound.
+    /// The last bucket counts the durations above every bound.
     buckets: [AtomicU64; BOUNDS.len() + 1],
     total_micros: AtomicU64,
 }

@@ -1,4 +1,4 @@
-//! Responses on their way out. Without TLS, records go from the log's files to the socket without passing through this
+//! Buffers and sends responses. Without TLS, records go from the log's files to the socket without passing through this
 //! process.
 
 use std::io;
@@ -11,21 +11,21 @@ use tokio::io::AsyncWriteExt;
 
 /// Records up to this size are copied, which is cheaper than the two system calls that splicing them takes.
 const COPY_BELOW: usize = 16 << 10;
-/// The most that is gathered for one write.
+/// At most this many bytes are gathered for one write.
 const GATHER_BYTES: usize = 64 << 10;
-/// The most that an idle connection keeps.
+/// An idle connection keeps a buffer of at most this size.
 const KEPT_BYTES: usize = 2 << 10;
 
 #[derive(Default)]
-pub struct Output {
-    /// Whole response frames, less their records.
+pub struct ResponseBuffer {
+    /// Whole response frames, without their records.
     pub buffer: BytesMut,
     /// Records, each with the position in `buffer` that it goes before, in order.
     pub splices: Vec<(usize, CheckedSlice)>,
 }
 
-impl Output {
-    /// What a flush takes besides the buffer, here and in TLS.
+impl ResponseBuffer {
+    /// A flush takes this much memory besides the buffer, here and in TLS.
     pub const FLUSH_BYTES: usize = 3 * GATHER_BYTES;
 
     pub fn is_empty(&self) -> bool {
@@ -48,7 +48,8 @@ impl Output {
     }
 
     async fn write_spliced(&mut self, socket: &mut Stream) -> io::Result<()> {
-        let (mut gathered, mut taken) = (Vec::new(), 0);
+        let mut gathered = Vec::new();
+        let mut taken = 0;
         for (position, slice) in std::mem::take(&mut self.splices) {
             gathered.extend_from_slice(&self.buffer[taken..position]);
             taken = position;

@@ -13,10 +13,10 @@ use super::catch_up::ControllerPosition;
 use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
-use crate::decompression::Lanes;
+use crate::decompression::DecompressionPool;
 use crate::env::Env;
 use crate::group::GroupCoordinator;
-use crate::replication::{Snapshots, View};
+use crate::replication::{BrokerSnapshot, Snapshots};
 
 /// How many responses about several groups may be built at a time.
 const MULTI_GROUP_RESPONSES: usize = 2;
@@ -50,7 +50,7 @@ pub struct ApiServices {
     pub(super) snapshots: Snapshots,
     pub(super) controller: ControllerChannel,
     pub(super) groups: Arc<GroupCoordinator>,
-    pub(super) lanes: Lanes,
+    pub(super) decompression: DecompressionPool,
     pub(super) producer_ids: ProducerIds,
     pub(super) controller_position: ControllerPosition,
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
@@ -95,7 +95,7 @@ impl ApiServices {
             snapshots,
             controller,
             groups,
-            lanes: Lanes::default(),
+            decompression: DecompressionPool::default(),
             producer_ids: ProducerIds::default(),
             controller_position: ControllerPosition::default(),
             long_description: Mutex::new(()),
@@ -104,7 +104,7 @@ impl ApiServices {
         }
     }
 
-    pub fn view(&self) -> Arc<View> {
+    pub fn snapshot(&self) -> Arc<BrokerSnapshot> {
         self.snapshots.current()
     }
 

@@ -6,11 +6,11 @@ use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
 use highwater_metadata::{OFFSETS_TOPIC, Overrides, TopicId};
 use uuid::Uuid;
 
-use super::admin::administer;
+use super::admin::forward;
 use super::services::ApiServices;
 use crate::error::AdminError;
 
-/// A topic as this broker's configuration would have it. What that leaves open, the controller's decides.
+/// Returns a new topic with this broker's defaults. The controller's defaults apply where this broker sets none.
 pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> NewTopic {
     // The offsets topic has settings of its own for both.
     let ordinary = name != OFFSETS_TOPIC;
@@ -36,7 +36,7 @@ pub async fn create(
     if count == 0 {
         return Vec::new();
     }
-    match administer(services, AdminRequest::CreateTopics(topics), validate_only, timeout).await {
+    match forward(services, AdminRequest::CreateTopics(topics), validate_only, timeout).await {
         Ok(Reply::Created(results)) => results.into_iter().map(|result| Ok(result?)).collect(),
         Ok(other) => vec![Err(AdminError::unexpected(&other)); count],
         Err(error) => vec![Err(error); count],

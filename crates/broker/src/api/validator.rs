@@ -10,11 +10,12 @@ use highwater_wire::compression::DecompressError;
 use super::services::ApiServices;
 use crate::decompression::Purpose;
 
-/// The most that is decompressed on the thread that serves the socket. Stock clients send no more unless told to.
+/// At most this much is decompressed on the thread that serves the socket. Stock clients send no more by default.
 const INLINE_BYTES: usize = 1 << 20;
-/// A connection that has decompressed for so long lets the others have a turn.
+/// A connection yields to the others after it has decompressed for this long.
 const TURN: Duration = Duration::from_micros(500);
-/// The batches of one request may take so many times the limit of one batch, and so many times the request's size.
+/// When decompressed, the batches of one request may take this multiple of the limit for one batch, plus the next
+/// multiple of the request's size.
 const BATCHES_PER_REQUEST: usize = 4;
 const RATIO_PER_REQUEST: usize = 32;
 
@@ -27,13 +28,13 @@ pub struct Validator {
     /// How much the current request's batches may take when decompressed, and how much they have taken.
     allowance: usize,
     spent: usize,
-    /// The time spent inline since it last gave way.
+    /// The time spent decompressing inline since the last yield.
     busy: Duration,
     /// Whether the last compressed batch was too large to be inline. The next is then likely to be so too.
     was_large: bool,
 }
 
-/// A verdict, and how many bytes were decompressed for it.
+/// The result of a validation, and the number of bytes that it decompressed.
 type Attempt = (Result<ValidBatch, BatchError>, usize);
 
 impl Validator {
@@ -73,22 +74,22 @@ impl Validator {
         }
         if attempted.is_none() {
             let work = move |limit, buffer: &mut _| attempt(&mut records, rules, limit, buffer);
-            attempted = Box::pin(services.lanes.run(Purpose::Write, limit, work)).await;
+            attempted = Box::pin(services.decompression.run(Purpose::Write, limit, work)).await;
         }
-        let (verdict, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
+        let (result, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
         self.spent = self.spent.saturating_add(size);
         self.was_large = size > INLINE_BYTES;
-        verdict
+        result
     }
 }
 
-/// `None` if the records take more than `limit` bytes.
+/// Returns `None` if the records take more than `limit` bytes.
 fn attempt(records: &mut BytesMut, rules: Rules, limit: usize, buffer: &mut Vec<u8>) -> Option<Attempt> {
     buffer.clear();
     match validate_in(records, &Rules { max_decompressed_bytes: limit, ..rules }, buffer) {
         Err(error) if error.needs_room() => None,
-        // Nothing says how far a codec came before it failed.
-        verdict @ Err(BatchError::Decompress(_)) => Some((verdict, limit)),
-        verdict => Some((verdict, buffer.len())),
+        // A codec does not report how far it got before it failed, so the whole limit is charged.
+        result @ Err(BatchError::Decompress(_)) => Some((result, limit)),
+        result => Some((result, buffer.len())),
     }
 }

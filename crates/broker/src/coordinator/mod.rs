@@ -1,7 +1,8 @@
 //! The runtime of a coordinator, which keeps its state in the partitions of an internal topic.
 //!
 //! A key, such as a group id, picks a partition, and the leader of that partition runs a [`Shard`] for it. The runtime
-//! loads each shard, writes its batches, and drops it when the leader epoch ends. It does not know what the state means.
+//! loads each shard, writes its batches, and drops it when the leader epoch ends. It does not know what the state
+//! means.
 
 mod runner;
 mod shard;
@@ -15,7 +16,7 @@ use parking_lot::Mutex;
 pub use self::runner::ShardHandle;
 pub use self::shard::{Now, Reply, Shard};
 use crate::env::Env;
-use crate::replication::{PartitionWriter, Snapshots, View};
+use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
 pub struct CoordinatorRuntime<S: Shard> {
     node_id: NodeId,
@@ -33,17 +34,17 @@ impl<S: Shard> CoordinatorRuntime<S> {
 
     /// Starts a shard as soon as this broker leads its partition, so that its timers run without any request.
     pub async fn run(&self) {
-        let mut views = self.snapshots.subscribe();
+        let mut snapshot_updates = self.snapshots.subscribe();
         loop {
             self.shards();
-            _ = views.changed().await;
+            _ = snapshot_updates.changed().await;
         }
     }
 
     /// Returns the shard that `key` belongs to, if it is on this broker.
     pub fn shard_for(&self, key: &str) -> Option<ShardHandle<S>> {
-        let view = self.snapshots.current();
-        self.shard(&view, partition_for(key, view.image.topic_named(S::TOPIC)?))
+        let snapshot = self.snapshots.current();
+        self.shard(&snapshot, partition_for(key, snapshot.image.topic_named(S::TOPIC)?))
     }
 
     /// Returns the shards on this broker.
@@ -53,20 +54,20 @@ impl<S: Shard> CoordinatorRuntime<S> {
 
     /// Returns an entry for every partition of the topic, with its shard if that is on this broker.
     pub fn shards_by_partition(&self) -> Vec<Option<ShardHandle<S>>> {
-        let view = self.snapshots.current();
-        let count = view.image.topic_named(S::TOPIC).map_or(0, |topic| topic.partitions.len());
-        (0..count as i32).map(|index| self.shard(&view, index)).collect()
+        let snapshot = self.snapshots.current();
+        let count = snapshot.image.topic_named(S::TOPIC).map_or(0, |topic| topic.partitions.len());
+        (0..count as i32).map(|index| self.shard(&snapshot, index)).collect()
     }
 
     /// Returns whether the metadata names this broker as the leader of a partition of the topic.
     pub fn is_leader(&self, index: i32) -> bool {
-        let view = self.snapshots.current();
-        view.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(index)?.leader) == Some(self.node_id)
+        let snapshot = self.snapshots.current();
+        snapshot.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(index)?.leader) == Some(self.node_id)
     }
 
     /// Returns the partition's shard if this broker leads it, and starts a new one if the leader epoch is new.
-    fn shard(&self, view: &View, index: i32) -> Option<ShardHandle<S>> {
-        let topic = view.topic_named(S::TOPIC).ok()?;
+    fn shard(&self, snapshot: &BrokerSnapshot, index: i32) -> Option<ShardHandle<S>> {
+        let topic = snapshot.topic_named(S::TOPIC).ok()?;
         let epoch = topic.topic.partition(index).filter(|state| state.leader == Some(self.node_id))?.leader_epoch;
         let partition = topic.replica(index)?;
         let mut shards = self.shards.lock();

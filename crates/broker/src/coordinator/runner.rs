@@ -14,19 +14,20 @@ use tracing::{debug, error, warn};
 use super::shard::{Now, Reply, Shard};
 use crate::env::{Env, wall_clock};
 use crate::error::PartitionError;
-use crate::replication::{PartitionWriter, Snapshots, View};
+use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
-/// More waiting requests than this are told to come back later.
-const QUEUE: usize = 8192;
-/// So many requests are taken at once, and their records share a batch.
-const ROUND: usize = 256;
-/// How long requests wait for a coordinator that is loading or in doubt, which is mostly over before a client's retry.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// When this many commands are queued, further ones get COORDINATOR_LOAD_IN_PROGRESS.
+const MAX_QUEUED_COMMANDS: usize = 8192;
+/// Up to this many commands are handled at once, and their records share a batch.
+const COMMANDS_PER_PASS: usize = 256;
+/// Commands wait this long for a shard that is loading or checking its leadership. That mostly ends sooner than a
+/// client would retry.
+const LOAD_WAIT: Duration = Duration::from_secs(1);
 const LOAD_BYTES: usize = 1 << 20;
 /// A failed read starts a repair, which is mostly quick. The pause before the next try doubles up to the limit.
 const FIRST_LOAD_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_LOAD_RETRY: Duration = Duration::from_secs(5);
-/// Less lost time than this may be the gap between reading two clocks.
+const MAX_LOAD_RETRY: Duration = Duration::from_secs(5);
+/// A shorter loss of time is not a freeze, because it may be only the gap between reading the two clocks.
 const FREEZE: Duration = Duration::from_millis(100);
 
 /// The way to a running shard.
@@ -47,7 +48,7 @@ struct ShardRunner<S: Shard> {
 
 impl<S: Shard> ShardHandle<S> {
     pub(super) fn start(env: &Env, snapshots: Snapshots, shared: Arc<S::Shared>, writer: PartitionWriter) -> Self {
-        let (commands, receiver) = mpsc::channel(QUEUE);
+        let (commands, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
         let handle = Self { partition: writer.partition.id, epoch: writer.epoch, commands };
         let runner =
             ShardRunner::<S> { env: env.clone(), snapshots, shared, writer, high_watermark_moved: Arc::default() };
@@ -86,8 +87,8 @@ impl<S: Shard> ShardRunner<S> {
             loader = self.load() => loader?,
             () = self.reject_while_loading(&mut commands) => return None,
         };
-        let mut views = self.snapshots.subscribe();
-        let image = self.image(&views.borrow_and_update())?;
+        let mut snapshot_updates = self.snapshots.subscribe();
+        let image = self.image(&snapshot_updates.borrow_and_update())?;
         let mut shard = S::start(loader, self.shared.clone(), image, self.now());
 
         let mut inbox = Vec::new();
@@ -99,13 +100,13 @@ impl<S: Shard> ShardRunner<S> {
             let now = self.now();
             shard.handle_high_watermark(high_watermark, now);
             // A broker that was frozen, or that is cut off from the controller, is the last to hear of its successor.
-            if freezes.noticed(&self.env)
-                || (shard.is_confirmed() && !inbox.is_empty() && self.writer.partition.is_deserted())
+            if freezes.was_frozen(&self.env)
+                || (shard.is_confirmed() && !inbox.is_empty() && self.writer.partition.no_isr_follower_responding())
             {
                 shard.require_leadership_check(now);
-                hold_until = Instant::now() + PATIENCE;
+                hold_until = Instant::now() + LOAD_WAIT;
             }
-            shard.handle_metadata(self.image(&views.borrow_and_update())?);
+            shard.handle_metadata(self.image(&snapshot_updates.borrow_and_update())?);
             if shard.is_confirmed() || Instant::now() >= hold_until {
                 inbox.drain(..).for_each(|command| shard.handle_command(command, now));
             }
@@ -118,19 +119,19 @@ impl<S: Shard> ShardRunner<S> {
             let due = shard.poll_timeout().map(|deadline| Instant::now() + (deadline - now.moment));
             let wake = due.into_iter().chain((!inbox.is_empty()).then_some(hold_until)).min();
             tokio::select! {
-                1.. = commands.recv_many(&mut inbox, ROUND), if inbox.is_empty() => {}
+                1.. = commands.recv_many(&mut inbox, COMMANDS_PER_PASS), if inbox.is_empty() => {}
                 () = self.high_watermark_moved.notified() => is_watching = false,
-                _ = views.changed() => {}
+                _ = snapshot_updates.changed() => {}
                 () = sleep_until(wake.unwrap_or(hold_until)), if wake.is_some() => {}
             }
         }
     }
 
     async fn reject_while_loading(&self, commands: &mut mpsc::Receiver<S::Command>) {
-        sleep(PATIENCE).await;
+        sleep(LOAD_WAIT).await;
         while let Some(command) = commands.recv().await {
             // Loading never ends on a broker that was replaced and is cut off from the controller.
-            let error = if self.writer.partition.is_deserted() {
+            let error = if self.writer.partition.no_isr_follower_responding() {
                 ResponseError::NotCoordinator
             } else {
                 ResponseError::CoordinatorLoadInProgress
@@ -139,7 +140,8 @@ impl<S: Shard> ShardRunner<S> {
         }
     }
 
-    /// Reads to the log end, because the last leader may have acknowledged all of it, and waits until that is committed.
+    /// Reads to the log end, because the last leader may have acknowledged all of it, and waits until that is
+    /// committed.
     async fn load(&self) -> Option<S::Loader> {
         let mut pause = FIRST_LOAD_RETRY;
         let (loader, end) = loop {
@@ -153,7 +155,7 @@ impl<S: Shard> ShardRunner<S> {
                 }
             }
             sleep(pause).await;
-            pause = LONGEST_LOAD_RETRY.min(pause * 2);
+            pause = MAX_LOAD_RETRY.min(pause * 2);
         };
         while self.high_watermark(true)? < end {
             self.high_watermark_moved.notified().await;
@@ -162,8 +164,8 @@ impl<S: Shard> ShardRunner<S> {
     }
 
     /// A snapshot without this replica, such as that of a stopping broker, must not be shown to the shard.
-    fn image(&self, view: &View) -> Option<Arc<Image>> {
-        view.replica(self.writer.partition.id).map(|_| view.image.clone())
+    fn image(&self, snapshot: &BrokerSnapshot) -> Option<Arc<Image>> {
+        snapshot.replica(self.writer.partition.id).map(|_| snapshot.image.clone())
     }
 
     /// With `watch`, `high_watermark_moved` is notified once, when the high watermark moves or the epoch ends.
@@ -217,8 +219,8 @@ impl FreezeDetector {
         Self { real: Instant::now(), awake: env.clock.now() }
     }
 
-    /// Whether there was a freeze since the last call.
-    fn noticed(&mut self, env: &Env) -> bool {
+    /// Returns whether there was a freeze since the last call.
+    fn was_frozen(&mut self, env: &Env) -> bool {
         let before = std::mem::replace(self, Self::new(env));
         self.real - before.real > (self.awake - before.awake) + FREEZE
     }

@@ -54,7 +54,7 @@ pub trait Shard: Sized + Send + 'static {
 /// The channel on which a shard answers one command.
 pub type Reply<T> = oneshot::Sender<Result<T, ResponseError>>;
 
-/// Sessions run on the monotonic clock. What is stored, and so retention, goes by the wall clock.
+/// The current time. Sessions use the monotonic clock. Stored timestamps, and so retention, use the wall clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub moment: Moment,

@@ -1,4 +1,4 @@
-//! What the coordinators of one broker share of their limits: the count of their memory, and the log of refusals.
+//! Counts the memory of all the group shards of one broker, and logs the requests that a limit rejects.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,30 +7,30 @@ use highwater_metadata::Hush;
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::state::{Coordinator, Usage};
+use super::state::{GroupMetadataManager, MemoryUsage};
 
 #[derive(Default)]
-pub struct Limits {
-    usage: Mutex<Usage>,
-    /// By setting.
+pub struct SharedLimits {
+    usage: Mutex<MemoryUsage>,
+    /// One rate limiter for each setting.
     warnings: Mutex<BTreeMap<&'static str, Hush>>,
 }
 
-/// One coordinator's part of the count. Dropping it gives that part back.
-pub struct Account {
-    limits: Arc<Limits>,
-    usage: Usage,
+/// One shard's part of the total. Dropping it subtracts that part.
+pub struct MemoryShare {
+    limits: Arc<SharedLimits>,
+    usage: MemoryUsage,
 }
 
-impl Account {
-    pub fn new(limits: Arc<Limits>) -> Self {
-        Self { limits, usage: Usage::default() }
+impl MemoryShare {
+    pub fn new(limits: Arc<SharedLimits>) -> Self {
+        Self { limits, usage: MemoryUsage::default() }
     }
 
-    /// Tells the others what the coordinator takes and the coordinator what they take, and logs what it has refused.
-    pub fn settle(&mut self, coordinator: &mut Coordinator) {
-        coordinator.set_usage_elsewhere(self.replace(coordinator.usage()));
-        for (setting, group) in coordinator.take_limits_met() {
+    /// Adds the shard's usage to the total, tells the shard what the others use, and logs the limits that it has hit.
+    pub fn synchronize(&mut self, manager: &mut GroupMetadataManager) {
+        manager.set_usage_elsewhere(self.replace(manager.usage()));
+        for (setting, group) in manager.take_limits_exceeded() {
             let allowed = self.limits.warnings.lock().entry(setting).or_default().allow();
             if let Some(left_out) = allowed {
                 let group = &group[..group.floor_char_boundary(255)];
@@ -39,8 +39,8 @@ impl Account {
         }
     }
 
-    /// Returns what the others take.
-    fn replace(&mut self, usage: Usage) -> Usage {
+    /// Sets this shard's usage, and returns the usage of the others.
+    fn replace(&mut self, usage: MemoryUsage) -> MemoryUsage {
         let mut total = self.limits.usage.lock();
         let elsewhere = *total - std::mem::replace(&mut self.usage, usage);
         *total = elsewhere + usage;
@@ -48,8 +48,8 @@ impl Account {
     }
 }
 
-impl Drop for Account {
+impl Drop for MemoryShare {
     fn drop(&mut self) {
-        self.replace(Usage::default());
+        self.replace(MemoryUsage::default());
     }
 }

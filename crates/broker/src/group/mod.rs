@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 pub use self::shard::Command;
 use self::shard::{GroupShard, GroupShared};
-use self::state::{Config, GroupOffset, Listing, SubscriptionCount};
+use self::state::{GroupConfig, GroupOffset, Listing, SubscriptionCount};
 use crate::controller_channel::ControllerChannel;
 use crate::coordinator::{CoordinatorRuntime, ShardHandle};
 use crate::env::Env;
@@ -35,7 +35,7 @@ pub struct GroupCoordinator {
 }
 
 impl GroupCoordinator {
-    pub fn new(config: Config, node_id: NodeId, env: Env, snapshots: Snapshots) -> Self {
+    pub fn new(config: GroupConfig, node_id: NodeId, env: Env, snapshots: Snapshots) -> Self {
         let shared = Arc::new(GroupShared {
             config,
             limits: Arc::default(),
@@ -82,12 +82,13 @@ impl GroupCoordinator {
         join_all(listings).await
     }
 
-    /// The committed offsets of the groups that this broker coordinates, without those that it is still loading.
+    /// Returns the committed offsets of the groups that this broker coordinates, without those that are still loading.
     ///
-    /// It takes at most `limit` pairs of a group and a topic, groups with members first, and returns how many it left out.
+    /// At most `limit` pairs of a group and a topic are included, groups with members first. The second value is the
+    /// number of pairs that were left out.
     pub async fn committed_offsets(&self, limit: usize) -> (Vec<GroupOffset>, usize) {
         let shards = self.runtime.shards();
-        // Asking for none counts them, and copies nothing.
+        // The first pass asks for no offsets, which only counts them.
         let none = SubscriptionCount::default();
         let answers =
             join_all(shards.iter().map(|shard| shard.request(move |reply| Command::Offsets(none, reply)))).await;
@@ -97,7 +98,8 @@ impl GroupCoordinator {
         let shares = shards.into_iter().zip(share_out(limit, counts));
         let samples =
             join_all(shares.map(|(shard, room)| shard.request(move |reply| Command::Offsets(room, reply)))).await;
-        let (mut offsets, mut left_out) = (Vec::new(), 0);
+        let mut offsets = Vec::new();
+        let mut left_out = 0;
         for sample in samples.into_iter().flatten() {
             offsets.extend(sample.offsets);
             left_out += sample.left_out.with_members + sample.left_out.without_members;

@@ -1,4 +1,4 @@
-//! The rebalances that wait to go to the cluster's history, bounded so that no group can flood the controller.
+//! Queues rebalances for the cluster's history. The queue is bounded, so that no group can flood the controller.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,7 +12,7 @@ const PER_CALL: usize = 128;
 const PER_GROUP: usize = 4;
 const CAPACITY: usize = 1024;
 
-/// When there are too many, the oldest go: the latest one says how a group stands.
+/// When there are too many reports, the oldest are dropped, because the latest one shows a group's current state.
 #[derive(Debug, Default)]
 pub struct Reports {
     waiting: VecDeque<Report>,
@@ -30,7 +30,7 @@ impl Reports {
         self.waiting.push_back(report);
     }
 
-    /// The reports for one call.
+    /// Returns the reports for one call.
     pub fn take(&mut self) -> Vec<Report> {
         self.waiting.drain(..self.waiting.len().min(PER_CALL)).collect()
     }

@@ -10,33 +10,34 @@ use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::limits::{Account, Limits};
+use super::limits::{MemoryShare, SharedLimits};
 use super::reports::Reports;
 use super::state::{
-    Answer, Config, Coordinator, GroupId, Listing, Loader, OffsetSample, Request, SubscriptionCount, Ticket,
+    GroupConfig, GroupId, GroupMetadataManager, GroupRequest, GroupResponse, Listing, Loader, OffsetSample, RequestId,
+    SubscriptionCount,
 };
 use crate::coordinator::{Now, Reply, Shard};
 
 pub enum Command {
-    Request { group: GroupId, request: Request, reply: Reply<Answer> },
+    Request { group: GroupId, request: GroupRequest, reply: Reply<GroupResponse> },
     List(Reply<Vec<Listing>>),
     Offsets(SubscriptionCount, Reply<OffsetSample>),
 }
 
 /// What all the group shards of one broker share.
 pub struct GroupShared {
-    pub config: Config,
-    pub limits: Arc<Limits>,
+    pub config: GroupConfig,
+    pub limits: Arc<SharedLimits>,
     pub reports: Mutex<Reports>,
     pub reported: Notify,
 }
 
 pub struct GroupShard {
     shared: Arc<GroupShared>,
-    coordinator: Coordinator,
-    account: Account,
+    manager: GroupMetadataManager,
+    memory: MemoryShare,
     last_request_id: u64,
-    waiting: BTreeMap<Ticket, Reply<Answer>>,
+    waiting: BTreeMap<RequestId, Reply<GroupResponse>>,
 }
 
 impl Shard for GroupShard {
@@ -52,9 +53,9 @@ impl Shard for GroupShard {
     }
 
     fn start(loader: Loader, shared: Arc<GroupShared>, image: Arc<Image>, now: Now) -> Self {
-        let coordinator = loader.finish(shared.config.clone(), image, fastrand::u64(..), now);
-        let account = Account::new(shared.limits.clone());
-        Self { shared, coordinator, account, last_request_id: 0, waiting: BTreeMap::new() }
+        let manager = loader.finish(shared.config.clone(), image, fastrand::u64(..), now);
+        let memory = MemoryShare::new(shared.limits.clone());
+        Self { shared, manager, memory, last_request_id: 0, waiting: BTreeMap::new() }
     }
 
     fn reject(command: Command, error: ResponseError) {
@@ -68,53 +69,53 @@ impl Shard for GroupShard {
     fn handle_command(&mut self, command: Command, now: Now) {
         match command {
             Command::Request { group, request, reply } => {
-                self.account.settle(&mut self.coordinator);
+                self.memory.synchronize(&mut self.manager);
                 self.last_request_id += 1;
-                self.waiting.insert(Ticket(self.last_request_id), reply);
-                self.coordinator.handle(Ticket(self.last_request_id), &group, request, now);
+                self.waiting.insert(RequestId(self.last_request_id), reply);
+                self.manager.handle(RequestId(self.last_request_id), &group, request, now);
             }
-            _ if !self.coordinator.is_sure() => Self::reject(command, ResponseError::CoordinatorLoadInProgress),
-            Command::List(reply) => _ = reply.send(Ok(self.coordinator.list())),
-            Command::Offsets(room, reply) => _ = reply.send(Ok(self.coordinator.offsets(room))),
+            _ if !self.manager.is_confirmed() => Self::reject(command, ResponseError::CoordinatorLoadInProgress),
+            Command::List(reply) => _ = reply.send(Ok(self.manager.list())),
+            Command::Offsets(room, reply) => _ = reply.send(Ok(self.manager.offsets(room))),
         }
     }
 
     fn handle_high_watermark(&mut self, high_watermark: Offset, now: Now) {
-        self.coordinator.committed(high_watermark, now);
+        self.manager.handle_high_watermark(high_watermark, now);
     }
 
     fn handle_metadata(&mut self, image: Arc<Image>) {
-        self.coordinator.set_image(image);
+        self.manager.handle_metadata(image);
     }
 
     fn require_leadership_check(&mut self, now: Now) {
-        self.coordinator.doubt(now);
+        self.manager.require_leadership_check(now);
     }
 
     fn is_confirmed(&self) -> bool {
-        self.coordinator.is_sure()
+        self.manager.is_confirmed()
     }
 
     fn poll(&mut self, now: Now, mut append: impl FnMut(BytesMut) -> Option<Offset>) {
-        self.coordinator.poll(now);
-        self.account.settle(&mut self.coordinator);
-        while let Some(batch) = self.coordinator.poll_batch() {
+        self.manager.poll(now);
+        self.memory.synchronize(&mut self.manager);
+        while let Some(batch) = self.manager.poll_batch() {
             match append(batch) {
-                Some(end) => self.coordinator.appended(end),
-                None => self.coordinator.refused(),
+                Some(end) => self.manager.handle_appended(end),
+                None => self.manager.handle_append_failed(),
             }
         }
-        self.account.settle(&mut self.coordinator);
-        for (ticket, outcome) in self.coordinator.take_replies() {
-            _ = self.waiting.remove(&ticket).expect("a request is answered once").send(outcome);
+        self.memory.synchronize(&mut self.manager);
+        for (request_id, outcome) in self.manager.take_replies() {
+            _ = self.waiting.remove(&request_id).expect("a request is answered once").send(outcome);
         }
-        for report in self.coordinator.take_reports() {
+        for report in self.manager.take_reports() {
             self.shared.reports.lock().push(report);
             self.shared.reported.notify_one();
         }
     }
 
     fn poll_timeout(&self) -> Option<Moment> {
-        self.coordinator.deadline()
+        self.manager.poll_timeout()
     }
 }

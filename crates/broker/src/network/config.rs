@@ -5,7 +5,7 @@ use std::time::Duration;
 use highwater_metadata::settings::{Key, Settings, keys};
 use highwater_proto::descriptors::{DescriptorShares, NodeShare};
 
-/// Stands for no idle limit, and can still be added to an instant.
+/// This stands for no idle limit, and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub struct NetworkConfig {
@@ -27,7 +27,7 @@ pub struct NetworkConfig {
     pub node_share: NodeShare,
 }
 
-/// A number, and where it is set.
+/// A limit, and the name of the setting that it comes from.
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub value: usize,

@@ -10,10 +10,10 @@ use highwater_security::Guard;
 use highwater_wire::{RequestHeader, count_elements};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::ledger::Wish;
-use super::login::Session;
-use super::{Closed, Transport};
-use crate::api::{self, Caller, Pipeline, Route};
+use super::memory_state::Reservation;
+use super::sasl::SaslSession;
+use super::{CloseReason, Transport};
+use crate::api::{self, ClientConnection, ProducePipeline, Route};
 
 /// How long a request is still worked on after its client has closed its side.
 const LINGER: Duration = Duration::from_secs(2);
@@ -26,39 +26,40 @@ const UNCOUNTED_PARTITIONS: usize = 64;
 const LEAST_PARTITION_BYTES: usize = 6;
 
 pub struct Connection<'a> {
-    caller: Caller,
-    session: Session<'a>,
+    client: ClientConnection,
+    session: SaslSession<'a>,
     transport: Transport<'a>,
-    pipeline: Pipeline,
+    pipeline: ProducePipeline,
     /// What comes after the produce requests in the pipeline: another kind of request, or the end.
-    next: Option<Result<(RequestHeader, Bytes), Closed>>,
+    next: Option<Result<(RequestHeader, Bytes), CloseReason>>,
 }
 
 impl<'a> Connection<'a> {
-    pub fn new(caller: Caller, guard: &'a Guard, transport: Transport<'a>) -> Self {
-        Self { caller, session: Session::new(guard), transport, pipeline: Pipeline::default(), next: None }
+    pub fn new(client: ClientConnection, guard: &'a Guard, transport: Transport<'a>) -> Self {
+        Self { client, session: SaslSession::new(guard), transport, pipeline: ProducePipeline::default(), next: None }
     }
 
-    pub async fn run(mut self, login_deadline: Instant) -> Closed {
-        let Err(closed) = self.serve(login_deadline).await;
-        if let Closed::UnexpectedTls = closed {
-            // To a TLS client, a mere hang-up is a reason to try again, and an answer that is not TLS is not.
+    pub async fn run(mut self, login_deadline: Instant) -> CloseReason {
+        let Err(reason) = self.serve(login_deadline).await;
+        if let CloseReason::UnexpectedTls = reason {
+            // A TLS client retries after a plain close, but gives up after a response that is not TLS.
             self.transport.output.buffer.extend_from_slice(&[0; 8]);
             _ = self.transport.flush().await;
         }
-        closed
+        reason
     }
 
-    async fn serve(&mut self, login_deadline: Instant) -> Result<Infallible, Closed> {
-        self.session.log_in(&mut self.caller, &mut self.transport, login_deadline).await?;
-        let idle_limit = self.transport.gate.config.idle_limit;
+    async fn serve(&mut self, login_deadline: Instant) -> Result<Infallible, CloseReason> {
+        self.session.log_in(&mut self.client, &mut self.transport, login_deadline).await?;
+        let idle_limit = self.transport.limits.config.idle_limit;
         let mut last_active = Instant::now();
-        // One timer for every limit and produce timeout. It is moved only to fire sooner, which is rare.
+        // One timer serves every limit and produce timeout. It is reset only to fire sooner, which is rare.
         let mut timer = pin!(sleep(idle_limit));
         loop {
             self.take_requests().await;
-            self.pipeline.write_ready(&self.caller, &mut self.transport.output.buffer)?;
-            (self.transport.in_hand, self.transport.kept) = (self.pipeline.bytes(), self.pipeline.kept_bytes());
+            self.pipeline.write_ready(&self.client, &mut self.transport.output.buffer)?;
+            self.transport.in_flight_bytes = self.pipeline.bytes();
+            self.transport.retained_bytes = self.pipeline.kept_bytes();
             self.transport.flush().await?;
             if self.pipeline.is_empty()
                 && let Some(next) = self.next.take()
@@ -72,8 +73,9 @@ impl<'a> Connection<'a> {
             if takes_more && !(self.transport.reader.client_sends && self.transport.reader.input.wants_more()) {
                 continue;
             }
-            self.transport.in_hand += self.next.iter().flatten().map(|(_, body)| body.len()).sum::<usize>();
-            let frame_due = self.transport.rest(last_active).filter(|due| *due < last_active + idle_limit);
+            self.transport.in_flight_bytes += self.next.iter().flatten().map(|(_, body)| body.len()).sum::<usize>();
+            let frame_due =
+                self.transport.account_before_wait(last_active).filter(|due| *due < last_active + idle_limit);
             let deadline = self.pipeline.deadline().or(frame_due).unwrap_or(last_active + idle_limit);
             if deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
@@ -85,7 +87,7 @@ impl<'a> Connection<'a> {
                 () = &mut timer => {
                     let now = Instant::now();
                     if self.pipeline.is_empty() && now >= deadline {
-                        return Err(if frame_due.is_some() { Closed::SlowRequest } else { Closed::Idle });
+                        return Err(if frame_due.is_some() { CloseReason::SlowRequest } else { CloseReason::Idle });
                     }
                     self.pipeline.expire(now);
                     timer.set(sleep_until(last_active.max(now) + idle_limit));
@@ -102,21 +104,21 @@ impl<'a> Connection<'a> {
             match self.take_request().await {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(closed) => self.next = Some(Err(closed)),
+                Err(reason) => self.next = Some(Err(reason)),
             }
         }
         if let Err(error) = self.pipeline.append() {
-            self.next = Some(Err(Closed::UnacknowledgedWrite(error)));
+            self.next = Some(Err(CloseReason::UnacknowledgedWrite(error)));
         }
     }
 
-    async fn take_request(&mut self) -> Result<bool, Closed> {
+    async fn take_request(&mut self) -> Result<bool, CloseReason> {
         let Some(mut frame) = self.transport.next_frame()? else { return Ok(false) };
         let header = api::parse_header(&mut frame)?;
-        self.session.check(&header, &self.caller)?;
+        self.session.check(&header, &self.client)?;
         if api::route(header.api_key) == Route::ProducePipeline {
             self.reserve_for_partitions(&header, &frame).await?;
-            self.pipeline.stage(&self.caller, &header, frame).await?;
+            self.pipeline.stage(&self.client, &header, frame).await?;
         } else {
             self.next = Some(Ok((header, frame.freeze())));
         }
@@ -124,49 +126,61 @@ impl<'a> Connection<'a> {
     }
 
     /// A produce request may wait for its turn to decompress, with all its partitions decoded.
-    async fn reserve_for_partitions(&mut self, header: &RequestHeader, body: &[u8]) -> Result<(), Closed> {
+    async fn reserve_for_partitions(&mut self, header: &RequestHeader, body: &[u8]) -> Result<(), CloseReason> {
         let is_counted = body.len() > UNCOUNTED_PARTITIONS * LEAST_PARTITION_BYTES;
         let elements = if is_counted { count_elements(header.api_key, header.version, body)? } else { 0 };
         if elements > UNCOUNTED_PARTITIONS {
             let request_bytes = body.len() + elements * ELEMENT_BYTES;
-            self.transport.in_hand = self.pipeline.bytes() + request_bytes;
+            self.transport.in_flight_bytes = self.pipeline.bytes() + request_bytes;
             let total = self.transport.held();
-            self.transport.account.reserve(Wish { is_unproven: false, request_bytes, total, may_overdraw: true }).await;
+            self.transport
+                .lease
+                .reserve(Reservation { is_unproven: false, request_bytes, total, may_overdraw: true })
+                .await;
         }
         Ok(())
     }
 
-    async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), Closed> {
-        let (transport, began) = (&mut self.transport, Instant::now());
+    async fn answer(&mut self, header: RequestHeader, body: Bytes) -> Result<(), CloseReason> {
+        let transport = &mut self.transport;
+        let began = Instant::now();
         if api::route(header.api_key) == Route::Sasl {
-            return self.session.answer(&mut self.caller, transport, header, body).await;
+            return self.session.answer(&mut self.client, transport, header, body).await;
         }
         let is_counted = body.len() > UNCOUNTED_BYTES;
         let elements = if is_counted { count_elements(header.api_key, header.version, &body)? } else { 0 };
         let is_copied =
             highwater_wire::api::find(header.api_key).is_some_and(|api| header.version < api.oldest_coded());
-        transport.in_hand = body.len() * (1 + usize::from(is_copied)) + elements * ELEMENT_BYTES;
-        let (account, total) = (transport.account, transport.held());
-        account.reserve(Wish { is_unproven: false, request_bytes: transport.in_hand, total, may_overdraw: true }).await;
-        account.make_way().await;
+        transport.in_flight_bytes = body.len() * (1 + usize::from(is_copied)) + elements * ELEMENT_BYTES;
+        let lease = transport.lease;
+        let total = transport.held();
+        lease
+            .reserve(Reservation {
+                is_unproven: false,
+                request_bytes: transport.in_flight_bytes,
+                total,
+                may_overdraw: true,
+            })
+            .await;
+        lease.wait_for_drain().await;
         // A fetch or a join may wait for a long time. It should not outlast its client, or keep memory that is needed.
         let abandoned = async {
-            account.hold(total, Some(Instant::now()));
+            lease.hold(total, Some(Instant::now()));
             transport.reader.closed().await?;
             sleep(LINGER).await;
-            Err(Closed::ByClient)
+            Err(CloseReason::ByClient)
         };
         tokio::select! {
             biased;
-            answered = api::dispatch(&self.caller, &header, body, &mut transport.output) => answered?,
-            closed = abandoned => return closed,
+            answered = api::dispatch(&self.client, &header, body, &mut transport.output) => answered?,
+            reason = abandoned => return reason,
         }
-        self.caller.services.request_times.record(header.api_key, began.elapsed());
-        // It shares the request's buffer.
+        self.client.services.request_times.record(header.api_key, began.elapsed());
+        // The header keeps the request's buffer alive.
         drop(header);
-        transport.in_hand = 0;
+        transport.in_flight_bytes = 0;
         transport.flush().await?;
-        // Requests that have already arrived need no read, which is where a task would otherwise give way.
+        // Requests that have already arrived need no read, and a read is where the task would otherwise yield.
         tokio::task::consume_budget().await;
         Ok(())
     }

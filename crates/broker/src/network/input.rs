@@ -1,15 +1,15 @@
-//! Cuts what a client sends into frames, without copying them. Its buffer grows with the bytes that have arrived, never
-//! on the word of a size prefix alone.
+//! Cuts what a client sends into frames, without copying them. The buffer grows with the bytes that have arrived, never
+//! because of a size prefix alone.
 
 use bytes::{Buf, BytesMut};
 
-use super::Closed;
+use super::CloseReason;
 use super::config::Limit;
 
 const SIZE_PREFIX: usize = 4;
-/// The bounds on the room for one read. Between them, it is sized for several frames like the last.
-const LEAST_ROOM: usize = 2 << 10;
-const MOST_ROOM: usize = 128 << 10;
+/// These bound the space for one read. Between them, the space is sized for several frames like the last.
+const MIN_READ_BYTES: usize = 2 << 10;
+const MAX_READ_BYTES: usize = 128 << 10;
 const FRAMES_PER_READ: usize = 8;
 /// A client that has sent a frame is believed when it declares another like it, up to this size. A larger frame has a
 /// buffer to itself, which doubles as it fills.
@@ -31,8 +31,8 @@ impl Input {
         Self { buffer: BytesMut::new(), max_frame, allocated: 0, usual_frame: 0 }
     }
 
-    /// The next whole frame, without its size prefix.
-    pub fn next_frame(&mut self) -> Result<Option<BytesMut>, Closed> {
+    /// Returns the next whole frame, without its size prefix.
+    pub fn next_frame(&mut self) -> Result<Option<BytesMut>, CloseReason> {
         let Some(size) = self.declared_size()?.filter(|size| self.buffer.len() >= SIZE_PREFIX + size) else {
             return Ok(None);
         };
@@ -45,7 +45,7 @@ impl Input {
         Ok(Some(frame))
     }
 
-    /// Whether the next frame is still incomplete.
+    /// Returns whether the next frame is still incomplete.
     pub fn wants_more(&self) -> bool {
         self.declared_size().is_ok_and(|size| size.is_none_or(|size| self.buffer.len() < SIZE_PREFIX + size))
     }
@@ -54,30 +54,31 @@ impl Input {
         self.allocated
     }
 
-    /// The size that the next frame declares, or 0.
+    /// Returns the size that the next frame declares, or 0.
     pub fn next_size(&self) -> usize {
         self.declared_size().ok().flatten().unwrap_or(0)
     }
 
-    /// Whether the client has shown that it finishes frames like the next.
+    /// Returns whether the client has shown that it finishes frames like the next.
     pub fn is_proven(&self) -> bool {
         self.next_size() <= 2 * self.usual_frame
     }
 
-    /// The capacity that the buffer needs before the next read, unless it has room.
+    /// Returns the capacity that the buffer needs before the next read, unless it has room.
     pub fn wanted_capacity(&self) -> Option<usize> {
-        let (arrived, size) = (self.buffer.len(), self.next_size());
+        let arrived = self.buffer.len();
+        let size = self.next_size();
         let missing = (SIZE_PREFIX + size).saturating_sub(arrived);
         let spare = self.buffer.capacity() - arrived;
         let believed =
             if self.is_proven() { TRUSTED_BYTES.max(arrived) } else { (3 * arrived).min(TRUSTED_BYTES).max(arrived) };
         let needed = missing.min(believed);
-        if spare >= missing.max(if arrived == 0 { LEAST_ROOM / 4 } else { 0 }) || !self.is_proven() && spare > 0 {
+        if spare >= missing.max(if arrived == 0 { MIN_READ_BYTES / 4 } else { 0 }) || !self.is_proven() && spare > 0 {
             return None;
         }
         // What is read beyond a large frame has to be copied to the next one's buffer, so that is kept short.
-        let ahead = if self.usual_frame > MOST_ROOM / 2 { 0 } else { self.usual_frame * FRAMES_PER_READ };
-        let wanted = arrived + needed + ahead.clamp(LEAST_ROOM, MOST_ROOM);
+        let ahead = if self.usual_frame > MAX_READ_BYTES / 2 { 0 } else { self.usual_frame * FRAMES_PER_READ };
+        let wanted = arrived + needed + ahead.clamp(MIN_READ_BYTES, MAX_READ_BYTES);
         // A frame that cannot have all its room at once first fills what it has.
         (needed == missing || spare == 0).then_some(wanted)
     }
@@ -88,9 +89,9 @@ impl Input {
         }
     }
 
-    /// Lets go of a buffer that is mostly spent, so that an idle connection holds next to nothing.
-    pub fn shed(&mut self) {
-        if self.buffer.is_empty() && self.allocated > 2 * LEAST_ROOM {
+    /// Frees an empty buffer, so that an idle connection holds almost no memory.
+    pub fn shrink(&mut self) {
+        if self.buffer.is_empty() && self.allocated > 2 * MIN_READ_BYTES {
             self.move_to(0);
         }
     }
@@ -98,16 +99,18 @@ impl Input {
     fn move_to(&mut self, capacity: usize) {
         let mut fresh = BytesMut::with_capacity(capacity);
         fresh.extend_from_slice(&self.buffer);
-        (self.buffer, self.allocated) = (fresh, capacity);
+        self.buffer = fresh;
+        self.allocated = capacity;
     }
 
-    fn declared_size(&self) -> Result<Option<usize>, Closed> {
+    fn declared_size(&self) -> Result<Option<usize>, CloseReason> {
         let Some(prefix) = self.buffer.first_chunk() else { return Ok(None) };
-        let (declared, Limit { value: limit, setting }) = (i32::from_be_bytes(*prefix), self.max_frame);
+        let declared = i32::from_be_bytes(*prefix);
+        let Limit { value: limit, setting } = self.max_frame;
         match usize::try_from(declared) {
             Ok(size) if size <= limit => Ok(Some(size)),
-            _ if prefix.starts_with(&TLS_RECORD) => Err(Closed::UnexpectedTls),
-            _ => Err(Closed::FrameSize { declared, setting, limit }),
+            _ if prefix.starts_with(&TLS_RECORD) => Err(CloseReason::UnexpectedTls),
+            _ => Err(CloseReason::FrameSize { declared, setting, limit }),
         }
     }
 }
@@ -123,13 +126,15 @@ mod tests {
             let sizes: Vec<_> = (0..12).map(|_| random.usize(..3 << 20) >> random.u32(..22)).collect();
             let framed = |(n, size): (usize, &usize)| [(*size as u32).to_be_bytes().to_vec(), vec![n as u8; *size]];
             let sent = sizes.iter().enumerate().flat_map(framed).collect::<Vec<_>>().concat();
-            let (mut input, mut at, mut frames) = (Input::new(Limit { value: 4 << 20, setting: "" }), 0, 0);
+            let mut input = Input::new(Limit { value: 4 << 20, setting: "" });
+            let mut at = 0;
+            let mut frames = 0;
             while at < sent.len() {
-                input.shed();
+                input.shrink();
                 if let Some(capacity) = input.wanted_capacity() {
                     input.grow(capacity);
                 }
-                assert!(input.allocated() <= 2 * LEAST_ROOM + FRAMES_PER_READ * 2 * at, "seed {seed}");
+                assert!(input.allocated() <= 2 * MIN_READ_BYTES + FRAMES_PER_READ * 2 * at, "seed {seed}");
                 let spare = input.buffer.capacity() - input.buffer.len();
                 let count = (random.usize(1..1 << 20) >> random.u32(..20)).clamp(1, spare).min(sent.len() - at);
                 input.buffer.extend_from_slice(&sent[at..at + count]);
@@ -139,8 +144,8 @@ mod tests {
                     frames += 1;
                 }
             }
-            input.shed();
-            assert!(frames == sizes.len() && input.allocated() <= 2 * LEAST_ROOM, "seed {seed}");
+            input.shrink();
+            assert!(frames == sizes.len() && input.allocated() <= 2 * MIN_READ_BYTES, "seed {seed}");
         }
     }
 }

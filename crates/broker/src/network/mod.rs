@@ -1,13 +1,13 @@
-//! Client connections: accepting them, finding out who is calling, and moving frames in and out.
+//! Accepts client connections, authenticates them, and moves frames in and out.
 
-mod closed;
+mod close_reason;
 mod config;
 mod connection;
-mod gate;
 mod input;
-mod ledger;
-mod login;
-mod memory;
+mod limits;
+mod memory_pool;
+mod memory_state;
+mod sasl;
 mod transport;
 
 use std::net::SocketAddr;
@@ -23,26 +23,26 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
-use self::closed::Closed;
+use self::close_reason::CloseReason;
 pub use self::config::NetworkConfig;
 use self::connection::Connection;
-pub use self::gate::Gate;
-use self::gate::Pass;
+pub use self::limits::ConnectionLimits;
+use self::limits::ConnectionPermit;
 use self::transport::Transport;
-use crate::api::{ApiServices, Caller};
+use crate::api::{ApiServices, ClientConnection};
 use crate::replication::NodeSocket;
 
 /// How long a connection waits for a starting broker. Then it is closed, so that the client tries another.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// One listener.
-pub struct Entrance {
+/// Accepts the connections of one listener.
+pub struct Acceptor {
     pub services: Arc<ApiServices>,
     /// Its open segments give up their file descriptors when the process runs out.
     pub storage: Storage,
-    pub gate: Arc<Gate>,
+    pub limits: Arc<ConnectionLimits>,
     pub name: Arc<str>,
     pub guard: Arc<Guard>,
     /// Where the connections of other brokers go, if this is their listener.
@@ -50,27 +50,28 @@ pub struct Entrance {
 }
 
 /// A connection past its TLS handshake, if it had one.
-enum Arrival {
+enum AcceptedConnection {
     Client {
         stream: Stream,
         user: String,
     },
-    /// It has been let in as a node, and speaks gRPC from here on.
+    /// The peer has been authenticated as a node, and speaks gRPC from here on.
     Node(Stream),
 }
 
-impl Entrance {
+impl Acceptor {
     /// Accepts connections for ever.
     pub async fn listen(self, listener: TcpListener) {
-        let (this, mut quiet_until) = (Arc::new(self), Instant::now());
+        let this = Arc::new(self);
+        let mut quiet_until = Instant::now();
         loop {
             match listener.accept().await {
-                Ok((socket, peer)) => this.take_in(socket, peer).await,
+                Ok((socket, peer)) => this.admit(socket, peer).await,
                 Err(error) => {
                     // Most likely the process is out of descriptors, and open segments can give some up.
                     this.storage.release_files();
                     if Instant::now() >= quiet_until {
-                        quiet_until = Instant::now() + COMPLAINT_INTERVAL;
+                        quiet_until = Instant::now() + WARNING_INTERVAL;
                         warn!("listener {} cannot accept a connection: {error}", this.name);
                     }
                     sleep(ACCEPT_PAUSE).await;
@@ -80,66 +81,77 @@ impl Entrance {
     }
 
     /// Counts the socket before the next is accepted, so that a burst cannot go beyond the limits.
-    async fn take_in(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
-        let pass = self.gate.admit(peer.ip());
-        let ticket = match &pass {
+    async fn admit(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
+        let permit = self.limits.admit(peer.ip());
+        let ticket = match &permit {
             Ok(_) => None,
-            Err(_) if self.nodes.is_some() => Some(self.gate.lobby.ticket().await),
-            Err(closed) => return closed.log(peer, &self.name),
+            Err(_) if self.nodes.is_some() => Some(self.limits.over_limit.ticket().await),
+            Err(reason) => return reason.log(peer, &self.name),
         };
         let this = self.clone();
         self.services.env.spawn(async move {
-            if let Err(closed) = this.run(socket, peer, pass).await {
-                closed.log(peer, &this.name);
+            if let Err(reason) = this.run(socket, peer, permit).await {
+                reason.log(peer, &this.name);
             }
             drop(ticket);
         });
     }
 
-    async fn run(&self, socket: TcpStream, peer: SocketAddr, pass: Result<Pass, Closed>) -> Result<(), Closed> {
-        let (gate, opened) = (&self.gate, Instant::now());
-        // Boxed, like the connection below, so that the task is never as large as the two together.
-        let arriving = Box::pin(self.arrive(socket, peer));
-        let arrival = match &pass {
+    async fn run(
+        &self,
+        socket: TcpStream,
+        peer: SocketAddr,
+        permit: Result<ConnectionPermit, CloseReason>,
+    ) -> Result<(), CloseReason> {
+        let limits = &self.limits;
+        let opened = Instant::now();
+        // This future is boxed, like the connection below, so that the task is never as large as the two together.
+        let handshake = Box::pin(self.handshake(socket, peer));
+        let accepted = match &permit {
             Ok(_) if self.guard.is_plaintext() => {
-                timeout(gate.config.idle_limit, arriving).await.map_err(|_| Closed::Idle)?
+                timeout(limits.config.idle_limit, handshake).await.map_err(|_| CloseReason::Idle)?
             }
-            Ok(_) if self.guard.tls.is_some() => gate.handshakes.host(arriving).await.ok_or(Closed::SlowLogin)?,
-            Ok(_) => timeout(gate.config.login_limit, arriving).await.map_err(|_| Closed::SlowLogin)?,
-            // Clients must not be able to crowd out replication, so it gets a moment to show that it is a broker.
-            Err(_) => gate.lobby.host(arriving).await.flatten(),
+            Ok(_) if self.guard.tls.is_some() => {
+                limits.tls_handshakes.host(handshake).await.ok_or(CloseReason::SlowLogin)?
+            }
+            Ok(_) => timeout(limits.config.login_limit, handshake).await.map_err(|_| CloseReason::SlowLogin)?,
+            // Clients must not be able to crowd out replication, so a connection over the limit gets a moment to show
+            // that it is a broker's.
+            Err(_) => limits.over_limit.host(handshake).await.flatten(),
         };
-        match (arrival, &self.nodes) {
-            (Some(Arrival::Node(stream)), Some(nodes)) => {
-                _ = nodes.send(NodeSocket::new(stream, gate.admit_node()?)).await;
+        match (accepted, &self.nodes) {
+            (Some(AcceptedConnection::Node(stream)), Some(nodes)) => {
+                _ = nodes.send(NodeSocket::new(stream, limits.admit_node()?)).await;
                 Ok(())
             }
-            (Some(Arrival::Client { stream, user }), _) => {
-                let _pass = pass?;
-                let (services, listener) = (self.services.clone(), self.name.clone());
+            (Some(AcceptedConnection::Client { stream, user }), _) => {
+                let _permit = permit?;
+                let services = self.services.clone();
+                let listener = self.name.clone();
                 let principal = format!("User:{user}").into();
-                let caller = Caller { services, listener, peer, principal, known_topics: Default::default() };
-                let account = gate.memory.account();
-                let transport = Transport::new(stream, gate, &account)?;
-                let connection = Connection::new(caller, &self.guard, transport);
+                let client = ClientConnection { services, listener, peer, principal, known_topics: Default::default() };
+                let lease = limits.memory.lease();
+                let transport = Transport::new(stream, limits, &lease)?;
+                let connection = Connection::new(client, &self.guard, transport);
                 tokio::select! {
                     biased;
-                    closed = Box::pin(connection.run(opened + gate.config.login_limit)) => Err(closed),
-                    () = account.evicted() => Err(Closed::Memory),
+                    reason = Box::pin(connection.run(opened + limits.config.login_limit)) => Err(reason),
+                    () = lease.evicted() => Err(CloseReason::Memory),
                 }
             }
-            _ => pass.map(drop),
+            _ => permit.map(drop),
         }
     }
 
-    async fn arrive(&self, socket: TcpStream, address: SocketAddr) -> Option<Arrival> {
-        // Until then the broker has no users and no rules, and so it lets nobody in.
-        timeout(START_PATIENCE, self.services.wait_until_ready()).await.ok()?;
+    async fn handshake(&self, socket: TcpStream, address: SocketAddr) -> Option<AcceptedConnection> {
+        // A starting broker has no users and no ACLs yet, so it lets nobody in.
+        timeout(START_TIMEOUT, self.services.wait_until_ready()).await.ok()?;
         let (mut stream, user) = channel::accept(socket, address, &self.guard).await?;
         if self.nodes.is_none() || stream.peek().await.ok()?? != node_login::FIRST_BYTE {
-            return Some(Arrival::Client { stream, user });
+            return Some(AcceptedConnection::Client { stream, user });
         }
-        let (visitor, image) = (Visitor { stream: &mut stream, user, address }, self.services.view().image.clone());
-        self.gate.doorkeeper.admits(visitor, &self.guard, &image).await.then_some(Arrival::Node(stream))
+        let visitor = Visitor { stream: &mut stream, user, address };
+        let image = self.services.snapshot().image.clone();
+        self.limits.doorkeeper.admits(visitor, &self.guard, &image).await.then_some(AcceptedConnection::Node(stream))
     }
 }

@@ -1,4 +1,4 @@
-//! When a leader appended the records that are not committed yet.
+//! Remembers when a leader appended the records that are not committed yet, in order to measure follower lag.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -22,7 +22,7 @@ struct Entry {
 }
 
 impl AppendTimes {
-    /// What the log holds when a leadership begins counts as appended then.
+    /// The records that the log holds when a leadership begins count as appended at that time.
     pub fn new(end: Offset, now: Moment) -> Self {
         Self { entries: VecDeque::from([Entry { end, first: now, last: now }]) }
     }
@@ -44,9 +44,9 @@ impl AppendTimes {
         }
     }
 
-    /// Since when an uncommitted append has waited for a follower that has stored this much.
-    pub fn waiting_since(&self, stored: Offset) -> Option<Moment> {
-        let missing = self.entries.partition_point(|entry| entry.end <= stored);
+    /// Returns the time of the oldest uncommitted append that a follower lacks, if it has written up to `written`.
+    pub fn waiting_since(&self, written: Offset) -> Option<Moment> {
+        let missing = self.entries.partition_point(|entry| entry.end <= written);
         self.entries.get(missing).map(|entry| entry.last)
     }
 }

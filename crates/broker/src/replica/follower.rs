@@ -2,48 +2,50 @@
 
 use highwater_metadata::{LogEnd, NodeId, Offset};
 
-use super::messages::{Marks, Mismatch, Subscribe, SubscriptionId};
-use super::{LogView, Replica, Role};
+use super::messages::{LeaderOffsets, Mismatch, Subscribe, SubscriptionId};
+use super::{LogView, ReplicaState, Role};
 
 /// What to do with records from the leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
+pub enum RecordsAction {
     Append,
-    /// They are left over from an earlier subscription.
+    /// The records are left over from an earlier subscription.
     Drop,
-    /// They do not continue this log, so something before them was not written. Subscribe again.
+    /// The records do not continue this log, so something before them was not written. The follower must subscribe
+    /// again.
     Resubscribe,
 }
 
-/// What to do to the log, durably, before [`Replica::on_adjusted`] and a new subscription.
+/// What to do to the log, durably, before [`ReplicaState::on_log_truncated`] and a new subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Adjustment {
-    /// Set aside and report the records from `to` on. Those below `committed` were known to be committed.
+pub enum LogAction {
+    /// Truncate the log at `to`, and set aside and report the removed records. Those below `committed` were known to be
+    /// committed.
     Truncate { to: Offset, committed: Offset },
-    /// Set aside and report every record, and go on from here.
-    Restart(LogEnd),
+    /// Set aside and report every record, and restart the log at this point.
+    TruncateFullyAndStartAt(LogEnd),
 }
 
 #[derive(Debug)]
 pub(super) struct Follower {
     leader: NodeId,
     subscription: Option<SubscriptionId>,
-    pub flushed_by_all: Offset,
+    pub min_flushed_offset: Offset,
 }
 
 impl Follower {
     pub fn new(leader: NodeId) -> Self {
-        Self { leader, subscription: None, flushed_by_all: Offset(0) }
+        Self { leader, subscription: None, min_flushed_offset: Offset(0) }
     }
 }
 
-impl Replica {
-    /// The broker that this replica follows.
+impl ReplicaState {
+    /// Returns the broker that this replica follows.
     pub fn follows(&self) -> Option<NodeId> {
         if let Role::Follower(follower) = &self.role { Some(follower.leader) } else { None }
     }
 
-    /// The subscription under which to acknowledge [`Self::progress`].
+    /// Returns the subscription under which to acknowledge [`Self::progress`].
     pub fn subscription(&self) -> Option<SubscriptionId> {
         if let Role::Follower(follower) = &self.role { follower.subscription } else { None }
     }
@@ -55,35 +57,41 @@ impl Replica {
         Some(Subscribe { id, leader_epoch: self.state.leader_epoch, end: log.log_end(), progress: self.progress })
     }
 
-    /// Ends the subscription without another, as when the disk takes no more.
+    /// Ends the subscription without starting another, for example when the disk is full.
     pub fn unsubscribe(&mut self) {
         if let Role::Follower(follower) = &mut self.role {
             follower.subscription = None;
         }
     }
 
-    /// Records have come that the leader says continue from `from`. They may begin later, after a compaction gap.
-    pub fn on_records(&self, subscription: SubscriptionId, from: Offset, log: &impl LogView) -> Delivery {
+    /// Decides what to do with records that the leader says continue from `from`. They may begin later, after a
+    /// compaction gap.
+    pub fn on_records(&self, subscription: SubscriptionId, from: Offset, log: &impl LogView) -> RecordsAction {
         if self.subscription() != Some(subscription) {
-            Delivery::Drop
+            RecordsAction::Drop
         } else if from == log.log_end().offset {
-            Delivery::Append
+            RecordsAction::Append
         } else {
-            Delivery::Resubscribe
+            RecordsAction::Resubscribe
         }
     }
 
-    /// Takes the leader's marks, after any records that came with them. Returns them as far as this log reaches: the
-    /// log's start and purge mark are to be raised to those.
-    pub fn on_marks(&mut self, subscription: SubscriptionId, marks: Marks, log: &impl LogView) -> Option<Marks> {
+    /// Applies the leader's offsets, after any records that came with them. Returns them capped at this log's end. The
+    /// shell must raise the log's start and `purged_below` to the returned values.
+    pub fn on_leader_offsets(
+        &mut self,
+        subscription: SubscriptionId,
+        leader_offsets: LeaderOffsets,
+        log: &impl LogView,
+    ) -> Option<LeaderOffsets> {
         let end = log.log_end().offset;
-        self.subscribed(subscription)?.flushed_by_all = marks.flushed_by_all;
-        self.high_watermark = self.high_watermark.max(marks.high_watermark.min(end));
-        Some(Marks {
+        self.subscribed(subscription)?.min_flushed_offset = leader_offsets.min_flushed_offset;
+        self.high_watermark = self.high_watermark.max(leader_offsets.high_watermark.min(end));
+        Some(LeaderOffsets {
             high_watermark: self.high_watermark,
-            log_start: marks.log_start.min(end),
-            flushed_by_all: marks.flushed_by_all.min(end),
-            purged_below: marks.purged_below.min(end),
+            log_start: leader_offsets.log_start.min(end),
+            min_flushed_offset: leader_offsets.min_flushed_offset.min(end),
+            purged_below: leader_offsets.purged_below.min(end),
         })
     }
 
@@ -92,26 +100,26 @@ impl Replica {
         subscription: SubscriptionId,
         mismatch: Mismatch,
         log: &impl LogView,
-    ) -> Option<Adjustment> {
+    ) -> Option<LogAction> {
         let follower = self.subscribed(subscription)?;
         *follower = Follower::new(follower.leader);
         let theirs = match mismatch {
             Mismatch::Diverged(theirs) => theirs,
-            Mismatch::Restart(point) => return Some(Adjustment::Restart(point)),
+            Mismatch::BelowLogStart(point) => return Some(LogAction::TruncateFullyAndStartAt(point)),
         };
         // The leader's epoch may end earlier here. If this log lacks it altogether, the next round looks further back.
         let ours = theirs.epoch.map_or(theirs.offset, |epoch| log.epoch_end(epoch).offset);
         let to = theirs.offset.min(ours).max(log.start());
         Some(if to < log.log_end().offset {
-            Adjustment::Truncate { to, committed: self.high_watermark }
+            LogAction::Truncate { to, committed: self.high_watermark }
         } else {
-            // The logs part below this one's start, which only an unclean election brings about.
-            Adjustment::Restart(LogEnd::default())
+            // The logs diverge below this log's start, which only an unclean election can cause.
+            LogAction::TruncateFullyAndStartAt(LogEnd::default())
         })
     }
 
-    /// An [`Adjustment`] has reached the disk. [`Self::on_progress`] follows.
-    pub fn on_adjusted(&mut self, log: &impl LogView) {
+    /// Call this when a [`LogAction`] is durable, and then call [`Self::on_progress`].
+    pub fn on_log_truncated(&mut self, log: &impl LogView) {
         self.high_watermark = self.high_watermark.min(log.log_end().offset).max(log.start());
     }
 

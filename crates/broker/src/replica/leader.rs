@@ -4,36 +4,38 @@ use highwater_metadata::protocol::IsrProposal;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, Moment, NodeId, Offset, Partition};
 
 use super::append_times::AppendTimes;
-use super::messages::{Mismatch, Progress, Subscribe, SubscriptionId};
-use super::peer::{Peer, PeerStatus};
-use super::{LogView, Replica, Role};
+use super::follower_state::{FollowerState, FollowerStatus};
+use super::messages::{Mismatch, ReplicaOffsets, Subscribe, SubscriptionId};
+use super::{LogView, ReplicaState, Role};
 
 /// Why a write is refused before anything is appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WriteRefusal {
+pub enum AppendError {
     NotLeader,
     NotEnoughReplicas,
 }
 
 /// How the wait for an appended write ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum AckResult {
     Acknowledged,
-    /// The write may yet be committed, or be cut.
+    /// The write may still be committed by the next leader, or be truncated.
     LeadershipLost,
-    /// The ISR fell below its minimum. The write may be committed when it has grown again.
+    /// The ISR fell below `min.insync.replicas`. The write may be committed when the ISR has grown again.
     NotEnoughReplicas,
 }
 
 /// A leader's answer to a subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Send it the marks, and everything from its log end on.
+pub enum SubscribeResult {
+    /// The shell must send the follower the leader's offsets, and every record from its log end on.
     Accepted,
     Mismatch(Mismatch),
-    /// The follower has newer metadata. Offer the subscription again when ours has changed.
-    Early,
-    /// Drop it: the follower has subscribed again since, or will when it learns of the newer epoch.
+    /// The follower has newer metadata than the leader. The shell must retry the subscription when the metadata
+    /// changes.
+    Deferred,
+    /// The shell must drop the subscription. The follower has subscribed again since, or will when it learns of the
+    /// newer epoch.
     Stale,
 }
 
@@ -43,27 +45,27 @@ pub(super) struct Leader {
     epoch_start: Offset,
     log_end: Offset,
     appends: AppendTimes,
-    peers: Vec<Peer>,
+    followers: Vec<FollowerState>,
     /// The one ISR change in flight. It stays until the partition epoch moves, because until then it may still apply.
     proposal: Option<IsrProposal>,
 }
 
-impl Replica {
-    /// The epoch in which this replica leads.
+impl ReplicaState {
+    /// Returns the epoch in which this replica leads.
     pub fn leads(&self) -> Option<LeaderEpoch> {
         self.leader().map(|_| self.state.leader_epoch)
     }
 
-    /// The epoch to stamp a write with, if it may be appended now.
-    pub fn admit(&self, acks_all: bool) -> Result<LeaderEpoch, WriteRefusal> {
-        let epoch = self.leads().ok_or(WriteRefusal::NotLeader)?;
+    /// Checks that a write may be appended now, and returns the leader epoch to stamp it with.
+    pub fn check_append(&self, acks_all: bool) -> Result<LeaderEpoch, AppendError> {
+        let epoch = self.leads().ok_or(AppendError::NotLeader)?;
         if acks_all && !self.state.has_min_isr() {
-            return Err(WriteRefusal::NotEnoughReplicas);
+            return Err(AppendError::NotEnoughReplicas);
         }
         Ok(epoch)
     }
 
-    /// An admitted write has moved the log end. [`Self::on_progress`] follows, now or after a flush.
+    /// Call this when an append has moved the log end. Then call [`Self::on_progress`], at once or after a flush.
     pub fn on_append(&mut self, log_end: Offset, now: Moment) {
         if let Role::Leader(leader) = &mut self.role {
             leader.log_end = log_end;
@@ -71,80 +73,99 @@ impl Replica {
         }
     }
 
-    /// What to answer for a write that was admitted in `epoch` and ends at `end`, or `None` to keep it waiting.
-    pub fn outcome(&self, epoch: LeaderEpoch, end: Offset, acks_all: bool) -> Option<Outcome> {
-        let reached = if acks_all { self.high_watermark } else { self.progress.stored };
+    /// Returns the result of a write that was appended in `epoch` and ends at `end`, or `None` if it must keep waiting.
+    pub fn ack_result(&self, epoch: LeaderEpoch, end: Offset, acks_all: bool) -> Option<AckResult> {
+        let reached = if acks_all { self.high_watermark } else { self.progress.written };
         if self.leads() != Some(epoch) {
-            Some(Outcome::LeadershipLost)
+            Some(AckResult::LeadershipLost)
         } else if reached >= end {
-            Some(Outcome::Acknowledged)
+            Some(AckResult::Acknowledged)
         } else {
-            (acks_all && !self.state.has_min_isr()).then_some(Outcome::NotEnoughReplicas)
+            (acks_all && !self.state.has_min_isr()).then_some(AckResult::NotEnoughReplicas)
         }
     }
 
-    /// The end of the partition as clients may be told it. A new leader's high watermark can trail its predecessor's
-    /// until it reaches the start of the new epoch, and the end must not seem to move back.
+    /// Returns the latest offset that clients may be told. A new leader's high watermark can trail its predecessor's
+    /// until it reaches the start of the new epoch, and the latest offset must not seem to move back.
     pub fn latest_offset(&self) -> Option<Offset> {
         (self.high_watermark >= self.leader()?.epoch_start).then_some(self.high_watermark)
     }
 
-    /// The log start that every member of the ISR has made durable.
+    /// Returns the log start that every member of the ISR has made durable.
     pub fn low_watermark(&self) -> Option<Offset> {
         let leader = self.leader()?;
-        let starts = leader.members(&self.state).map(|peer| peer.progress.unwrap_or_default().start);
+        let starts = leader.maximal_isr(&self.state).map(|follower| follower.progress.unwrap_or_default().start);
         Some(starts.fold(self.progress.start, Offset::min))
     }
 
-    pub fn on_subscribe(&mut self, from: NodeId, subscribe: &Subscribe, log: &impl LogView, now: Moment) -> Verdict {
+    pub fn on_subscribe(
+        &mut self,
+        from: NodeId,
+        subscribe: &Subscribe,
+        log: &impl LogView,
+        now: Moment,
+    ) -> SubscribeResult {
         if !self.is_assigned() || subscribe.leader_epoch > self.state.leader_epoch {
-            return Verdict::Early;
+            return SubscribeResult::Deferred;
         }
-        let Role::Leader(leader) = &mut self.role else { return Verdict::Stale };
+        let Role::Leader(leader) = &mut self.role else { return SubscribeResult::Stale };
         if subscribe.leader_epoch < self.state.leader_epoch {
-            return Verdict::Stale;
+            return SubscribeResult::Stale;
         }
         // A reassignment adds a replica without a new leader epoch.
-        let Some(peer) = leader.peers.iter_mut().find(|peer| peer.id == from) else { return Verdict::Early };
-        if peer.has_outgrown(subscribe.id) {
-            return Verdict::Stale;
+        let Some(follower) = leader.followers.iter_mut().find(|follower| follower.id == from) else {
+            return SubscribeResult::Deferred;
+        };
+        if follower.is_stale(subscribe.id) {
+            return SubscribeResult::Stale;
         }
-        // Its new registration may have cost it its place in the ISR, and even among the candidates. Records that were
-        // committed on its word would then have one copy fewer than the controller relies on.
-        if peer.may_join_as.is_some_and(|known| known < subscribe.id.broker_epoch) {
-            return Verdict::Early;
+        // The follower's new registration may have removed it from the ISR, and even from the eligible leader replicas.
+        // Records that its acknowledgement committed would then have one copy fewer than the controller relies on.
+        if follower.may_join_as.is_some_and(|known| known < subscribe.id.broker_epoch) {
+            return SubscribeResult::Deferred;
         }
-        // A purge mark that recovery had to guess may lie past what is committed, and must not empty a complete replica.
-        // For the others it counts in full, since a new leader's high watermark may trail it.
+        // A `purged_below` that recovery had to guess may lie past the high watermark, and must not empty a complete
+        // replica. For other replicas it counts in full, because a new leader's high watermark may trail it.
         let is_complete = self.state.isr.contains(&from) || self.state.eligible.contains(&from);
         let purged_below = if is_complete { log.purged_below().min(self.high_watermark) } else { log.purged_below() };
         let mut mismatch = compare(subscribe, purged_below, log);
-        // Logs that an unclean election has parted can agree on every epoch and still lack different records.
-        if mismatch.is_none() && log.is_compacted() && self.state.stale.contains(&from) && !peer.has_copied_from_start {
+        // After an unclean election, two compacted logs can agree on every epoch and still lack different records.
+        if mismatch.is_none()
+            && log.is_compacted()
+            && self.state.stale.contains(&from)
+            && !follower.has_copied_from_start
+        {
             let restart_point = log.restart_point();
-            peer.has_copied_from_start = subscribe.end == restart_point;
-            mismatch = (!peer.has_copied_from_start).then_some(Mismatch::Restart(restart_point));
+            follower.has_copied_from_start = subscribe.end == restart_point;
+            mismatch = (!follower.has_copied_from_start).then_some(Mismatch::BelowLogStart(restart_point));
         }
         match mismatch {
-            Some(_) => peer.reject(subscribe.id, now),
-            None => peer.accept(subscribe, leader.log_end, now),
+            Some(_) => follower.reject(subscribe.id, now),
+            None => follower.accept(subscribe, leader.log_end, now),
         }
-        self.settle(now);
-        mismatch.map_or(Verdict::Accepted, Verdict::Mismatch)
+        self.advance_high_watermark(now);
+        mismatch.map_or(SubscribeResult::Accepted, SubscribeResult::Mismatch)
     }
 
-    pub fn on_acknowledged(&mut self, from: NodeId, subscription: SubscriptionId, progress: Progress, now: Moment) {
-        if let Some(peer) = self.subscriber(from, subscription) {
-            peer.progress = Some(progress);
-            self.settle(now);
+    pub fn on_acknowledged(
+        &mut self,
+        from: NodeId,
+        subscription: SubscriptionId,
+        progress: ReplicaOffsets,
+        now: Moment,
+    ) {
+        if let Some(follower) = self.subscriber(from, subscription) {
+            follower.progress = Some(progress);
+            self.advance_high_watermark(now);
         }
     }
 
-    /// A subscription has ended without a successor: its stream broke or fell silent, or the log start overtook it.
+    /// Call this when a subscription ends without a new one: its stream broke or fell silent, or the log start overtook
+    /// it.
     pub fn on_unsubscribed(&mut self, from: NodeId, subscription: SubscriptionId, last_heard: Moment, now: Moment) {
-        if let Some(peer) = self.subscriber(from, subscription) {
-            peer.lose(last_heard);
-            self.settle(now);
+        if let Some(follower) = self.subscriber(from, subscription) {
+            follower.mark_disconnected(last_heard);
+            self.advance_high_watermark(now);
         }
     }
 
@@ -152,52 +173,78 @@ impl Replica {
         self.leader()?.proposal.as_ref()
     }
 
-    /// When a follower will have been late for too long, or a hold on the high watermark ends.
+    /// Returns when a follower will have lagged for too long, or a hold on the high watermark ends.
     pub fn deadline(&self) -> Option<Moment> {
         let leader = self.leader()?;
-        let holds = leader.peers.iter().filter_map(Peer::holds_until);
+        let holds = leader.followers.iter().filter_map(FollowerState::holds_until);
         // With a proposal in flight, the next one has to wait for the metadata anyway.
-        let members = leader.members(&self.state).filter(|_| leader.proposal.is_none());
-        let evictions = members.filter_map(|peer| Some(peer.late_since(&leader.appends)? + self.lag_limit));
+        let members = leader.maximal_isr(&self.state).filter(|_| leader.proposal.is_none());
+        let evictions = members.filter_map(|follower| Some(follower.late_since(&leader.appends)? + self.lag_limit));
         holds.chain(evictions).min()
     }
 
-    /// The followers, if this replica leads.
-    pub fn peers(&self) -> impl Iterator<Item = PeerStatus> {
-        self.leader().into_iter().flat_map(|leader| leader.peers.iter().map(|peer| peer.status(&leader.appends)))
+    /// Returns the followers, if this replica leads.
+    pub fn followers(&self) -> impl Iterator<Item = FollowerStatus> {
+        self.leader()
+            .into_iter()
+            .flat_map(|leader| leader.followers.iter().map(|follower| follower.status(&leader.appends)))
     }
 
-    /// Draws a leader's conclusions from whatever has changed.
-    pub(super) fn settle(&mut self, now: Moment) {
-        // Before the high watermark moves on, so that a follower which has just reached it is not left behind again.
-        self.propose(now);
+    /// Proposes an ISR change if one is due, and then advances the high watermark as far as the maximal ISR has
+    /// written.
+    pub(super) fn advance_high_watermark(&mut self, now: Moment) {
+        // This comes before the high watermark advances, so that a follower that has just reached it is not left behind
+        // again.
+        self.propose_isr_change(now);
         let Role::Leader(leader) = &mut self.role else { return };
-        leader.watch_catch_ups(&self.state, now);
-        // Standing still below the minimum is what keeps the replicas that left the ISR complete.
+        leader.track_catch_ups(&self.state, now);
+        // The high watermark stands still below `min.insync.replicas`. That keeps the replicas that left the ISR
+        // complete, and so eligible to lead.
         if self.state.has_min_isr() {
-            let awaited =
-                leader.peers.iter().filter(|peer| leader.counts(peer, &self.state) || peer.holds_until().is_some());
-            let lowest = awaited.map(Peer::stored).fold(self.progress.stored, Offset::min);
+            let awaited = leader
+                .followers
+                .iter()
+                .filter(|follower| leader.in_maximal_isr(follower, &self.state) || follower.holds_until().is_some());
+            let lowest = awaited.map(FollowerState::written).fold(self.progress.written, Offset::min);
             self.high_watermark = self.high_watermark.max(lowest);
         }
         leader.appends.forget_committed(self.high_watermark);
+        self.debug_check_leader();
     }
 
-    fn propose(&mut self, now: Moment) {
+    /// Checks a leader's invariants. Every append and acknowledgement comes here, so release builds skip this.
+    fn debug_check_leader(&self) {
+        let Some(leader) = self.leader().filter(|_| cfg!(debug_assertions)) else { return };
+        assert_eq!(self.state.leader, Some(self.me), "the metadata names another leader: {self:?}");
+        assert!(leader.epoch_start <= leader.log_end, "the leader's log has shrunk: {self:?}");
+        assert!(self.high_watermark <= leader.log_end, "the high watermark is past the log end: {self:?}");
+        assert!(leader.followers.iter().all(|follower| follower.id != self.me), "the leader follows itself: {self:?}");
+        if let Some(proposal) = &leader.proposal {
+            let isr = &self.state.isr;
+            assert_eq!(proposal.partition_epoch, self.state.epoch, "the proposal is outdated: {self:?}");
+            assert!(proposal.add.iter().all(|added| !isr.contains(&added.id)), "a member is added: {self:?}");
+            assert!(proposal.remove.iter().all(|(id, _)| isr.contains(id)), "a non-member is removed: {self:?}");
+        }
+    }
+
+    fn propose_isr_change(&mut self, now: Moment) {
         let Role::Leader(leader) = &mut self.role else { return };
         if leader.proposal.is_some() {
             return;
         }
         let required = self.high_watermark.max(leader.epoch_start);
         let (mut add, mut remove) = (Vec::new(), Vec::new());
-        for peer in &leader.peers {
-            if self.state.isr.contains(&peer.id) {
-                remove.extend(peer.lag(&leader.appends, leader.log_end, self.lag_limit, now).map(|lag| (peer.id, lag)));
-            } else if peer.late_since(&leader.appends).is_none_or(|since| now - since < self.lag_limit / 2) {
-                // Without that margin, a stuck follower would rejoin whenever the high watermark stands still.
-                // And one that still has deleted records would bring them back if it were elected.
-                let has_start = peer.progress.is_some_and(|progress| progress.start >= self.progress.start);
-                add.extend(peer.as_joiner().filter(|joiner| joiner.log_end >= required && has_start));
+        for follower in &leader.followers {
+            if self.state.isr.contains(&follower.id) {
+                remove.extend(
+                    follower.lag(&leader.appends, leader.log_end, self.lag_limit, now).map(|lag| (follower.id, lag)),
+                );
+            } else if follower.late_since(&leader.appends).is_none_or(|since| now - since < self.lag_limit / 2) {
+                // Without that margin, a stuck follower would rejoin whenever the high watermark stands still. A
+                // follower that still has deleted records must not join either, because it would bring them back if it
+                // were elected.
+                let has_start = follower.progress.is_some_and(|progress| progress.start >= self.progress.start);
+                add.extend(follower.as_isr_addition().filter(|joiner| joiner.log_end >= required && has_start));
             }
         }
         if !add.is_empty() || !remove.is_empty() {
@@ -210,20 +257,20 @@ impl Replica {
         if let Role::Leader(leader) = &self.role { Some(leader) } else { None }
     }
 
-    fn subscriber(&mut self, id: NodeId, subscription: SubscriptionId) -> Option<&mut Peer> {
+    fn subscriber(&mut self, id: NodeId, subscription: SubscriptionId) -> Option<&mut FollowerState> {
         let Role::Leader(leader) = &mut self.role else { return None };
-        leader.peers.iter_mut().find(|peer| peer.id == id && peer.is_subscribed_as(subscription))
+        leader.followers.iter_mut().find(|follower| follower.id == id && follower.is_subscribed_as(subscription))
     }
 }
 
 impl Leader {
     pub fn new(log_end: Offset, now: Moment) -> Self {
         let appends = AppendTimes::new(log_end, now);
-        Self { epoch_start: log_end, log_end, appends, peers: Vec::new(), proposal: None }
+        Self { epoch_start: log_end, log_end, appends, followers: Vec::new(), proposal: None }
     }
 
-    /// Takes on new metadata of the same leader epoch, in which replicas are only ever added.
-    pub fn adopt(
+    /// Applies new metadata of the same leader epoch. Within one epoch, replicas are only ever added.
+    pub fn apply_metadata(
         &mut self,
         me: NodeId,
         state: &Partition,
@@ -232,37 +279,42 @@ impl Leader {
     ) {
         self.proposal.take_if(|proposal| proposal.partition_epoch != state.epoch);
         for &id in &state.replicas {
-            if id != me && self.peers.iter().all(|peer| peer.id != id) {
-                self.peers.reserve_exact(1);
-                self.peers.push(Peer::new(id, now));
+            if id != me && self.followers.iter().all(|follower| follower.id != id) {
+                self.followers.reserve_exact(1);
+                self.followers.push(FollowerState::new(id, now));
             }
         }
-        for peer in &mut self.peers {
-            peer.may_join_as = active(peer.id).filter(|_| state.fault(peer.id).is_none());
+        for follower in &mut self.followers {
+            follower.may_join_as = active(follower.id).filter(|_| state.fault(follower.id).is_none());
         }
     }
 
-    /// One that has not reported in this epoch may be new or wiped, and so counts as empty.
+    /// Returns the offset that every follower has flushed. A follower that has not reported in this epoch may be new or
+    /// wiped, so it counts as empty.
     pub fn flushed_by_followers(&self) -> Offset {
-        self.peers.iter().map(|peer| peer.progress.unwrap_or_default().flushed).fold(self.log_end, Offset::min)
+        self.followers
+            .iter()
+            .map(|follower| follower.progress.unwrap_or_default().flushed)
+            .fold(self.log_end, Offset::min)
     }
 
-    /// Whether the controller has it in the ISR, or may have by now.
-    fn counts(&self, peer: &Peer, state: &Partition) -> bool {
-        let proposed = |proposal: &IsrProposal| proposal.add.iter().any(|joiner| joiner.id == peer.id);
-        state.isr.contains(&peer.id) || self.proposal.as_ref().is_some_and(proposed)
+    /// Returns whether a follower is in the committed ISR, or in a proposal that the controller may have applied by
+    /// now.
+    fn in_maximal_isr(&self, follower: &FollowerState, state: &Partition) -> bool {
+        let proposed = |proposal: &IsrProposal| proposal.add.iter().any(|joiner| joiner.id == follower.id);
+        state.isr.contains(&follower.id) || self.proposal.as_ref().is_some_and(proposed)
     }
 
-    fn members(&self, state: &Partition) -> impl Iterator<Item = &Peer> {
-        self.peers.iter().filter(|peer| self.counts(peer, state))
+    fn maximal_isr(&self, state: &Partition) -> impl Iterator<Item = &FollowerState> {
+        self.followers.iter().filter(|follower| self.in_maximal_isr(follower, state))
     }
 
-    fn watch_catch_ups(&mut self, state: &Partition, now: Moment) {
-        for index in 0..self.peers.len() {
-            if self.counts(&self.peers[index], state) {
-                self.peers[index].stop_chasing(now);
+    fn track_catch_ups(&mut self, state: &Partition, now: Moment) {
+        for index in 0..self.followers.len() {
+            if self.in_maximal_isr(&self.followers[index], state) {
+                self.followers[index].end_catch_up(now);
             } else {
-                self.peers[index].chase(self.log_end, now);
+                self.followers[index].track_catch_up(self.log_end, now);
             }
         }
     }
@@ -277,15 +329,15 @@ fn compare(subscribe: &Subscribe, purged_below: Offset, log: &impl LogView) -> O
         if ours.offset < theirs.offset || ours.epoch.is_some_and(|found| found != epoch) {
             return Some(Mismatch::Diverged(ours));
         }
-        // Otherwise retention has taken every epoch that the follower has.
+        // If no epoch was found, retention has removed every epoch that the follower has.
         agreed = ours.epoch.is_some();
     }
-    // A follower that holds a value must not be continued past the place where the value's tombstone once was. It
-    // lacks committed records then, so emptying it takes nothing from a replica that could be elected cleanly.
+    // A follower that holds a value must not continue past the offset where the value's tombstone was removed. Such a
+    // follower lacks committed records, so emptying it never affects a replica that could be elected cleanly.
     let continuous_from = log.start().max(purged_below);
     if agreed && theirs.offset >= continuous_from {
         return None;
     }
     let restart_point = log.restart_point();
-    (theirs != restart_point).then_some(Mismatch::Restart(restart_point))
+    (theirs != restart_point).then_some(Mismatch::BelowLogStart(restart_point))
 }

@@ -9,7 +9,7 @@ use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Offset};
 pub struct SubscriptionId {
     /// The follower's registration.
     pub broker_epoch: BrokerEpoch,
-    /// Rises with every subscription of that broker, to whichever partition.
+    /// This rises with every subscription of that broker, to whichever partition.
     pub number: u64,
 }
 
@@ -19,27 +19,28 @@ pub struct Subscribe {
     pub id: SubscriptionId,
     pub leader_epoch: LeaderEpoch,
     pub end: LogEnd,
-    pub progress: Progress,
+    pub progress: ReplicaOffsets,
 }
 
-/// How far a replica's disk has come. This is a follower's acknowledgement.
+/// How much of its log a replica has on disk. A follower sends this as its acknowledgement.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    /// It vouches for the records below this: they are written, and flushed if `flush.messages` asks for that.
-    pub stored: Offset,
+pub struct ReplicaOffsets {
+    /// The records below this offset are written, and also flushed if `flush.messages` requires that.
+    pub written: Offset,
     /// The records below this survive a power cut.
     pub flushed: Offset,
     /// The log start that survives a power cut.
     pub start: Offset,
 }
 
-/// The offsets that a leader hands down, with records or by themselves.
+/// The offsets that a leader sends to its followers, with records or by themselves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
+pub struct LeaderOffsets {
     pub high_watermark: Offset,
     pub log_start: Offset,
-    /// Every assigned replica has flushed the committed records below this, so tombstones there may go.
-    pub flushed_by_all: Offset,
+    /// Every assigned replica has flushed the committed records below this offset, so compaction may remove tombstones
+    /// there.
+    pub min_flushed_offset: Offset,
     /// See [`LogView::purged_below`](super::LogView::purged_below).
     pub purged_below: Offset,
 }
@@ -47,8 +48,9 @@ pub struct Marks {
 /// Why a leader cannot go on from a follower's log end. It ends the subscription.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mismatch {
-    /// The leader's log has this as its largest epoch not above the follower's last, ending here.
+    /// The logs diverge. This is the leader's largest epoch that is not above the follower's last, and its end offset.
     Diverged(LogEnd),
-    /// The leader no longer has what the follower needs next. Its log begins here.
-    Restart(LogEnd),
+    /// The follower's log ends below the leader's log start, or it cannot be continued because of compaction. The
+    /// follower must restart its log at this point.
+    BelowLogStart(LogEnd),
 }

@@ -1,19 +1,19 @@
 //! The rules that one replica of one partition follows. They hold no socket, file, lock or clock.
 //!
-//! A shell drives a [`Replica`] like this:
+//! A shell drives a [`ReplicaState`] like this:
 //!
 //! 1. It passes on events with the `on_*` methods. The rules look at the log through [`LogView`]. Where they return
 //!    something to do to it, the shell does that before it passes on the next event.
-//! 2. After each event it reads what follows from it: [`Replica::marks`] for consumers and followers,
-//!    [`Replica::outcome`] for waiting producers, [`Replica::proposal`] to send to the controller for as long as there
-//!    is one, and [`Replica::deadline`] for the next [`Replica::on_timer`].
+//! 2. After each event it reads what follows from it: [`ReplicaState::leader_offsets`] for consumers and followers,
+//!    [`ReplicaState::ack_result`] for waiting producers, [`ReplicaState::proposal`] to send to the controller for as
+//!    long as there is one, and [`ReplicaState::deadline`] for the next [`ReplicaState::on_timer`].
 //! 3. It carries the [messages] between leader and follower, in order, for as long as their stream lasts.
 
 mod append_times;
 mod follower;
+mod follower_state;
 mod leader;
 pub mod messages;
-mod peer;
 #[cfg(test)]
 mod tests;
 
@@ -24,29 +24,29 @@ use highwater_metadata::protocol::LogEndAnswer;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Moment, NodeId, Offset, Partition, PartitionId};
 
 use self::follower::Follower;
-pub use self::follower::{Adjustment, Delivery};
+pub use self::follower::{LogAction, RecordsAction};
+pub use self::follower_state::FollowerStatus;
 use self::leader::Leader;
-pub use self::leader::{Outcome, Verdict, WriteRefusal};
-use self::messages::{Marks, Progress};
-pub use self::peer::PeerStatus;
+pub use self::leader::{AckResult, AppendError, SubscribeResult};
+use self::messages::{LeaderOffsets, ReplicaOffsets};
 
 /// What the rules need to know of a log.
 pub trait LogView {
     fn start(&self) -> Offset;
     fn log_end(&self) -> LogEnd;
-    /// The largest epoch not above `epoch` that has batches, and where it ends. If there is none: where the first
-    /// epoch starts.
+    /// Returns the largest epoch not above `epoch` that has batches, and its end offset. If there is none, the offset
+    /// is the start of the first epoch.
     fn epoch_end(&self, epoch: LeaderEpoch) -> LogEnd;
-    /// Where a copy of this log begins: at the last boundary between batches that is not past the log start.
+    /// Returns where a full copy of this log begins, which is the last batch boundary that is not past the log start.
     fn restart_point(&self) -> LogEnd;
     /// Compaction may have removed tombstones below this offset, here or in a log that this one was copied from.
     fn purged_below(&self) -> Offset;
-    /// Whether compaction removes records from this partition.
+    /// Returns whether compaction removes records from this partition.
     fn is_compacted(&self) -> bool;
 }
 
 #[derive(Debug)]
-pub struct Replica {
+pub struct ReplicaState {
     me: NodeId,
     id: PartitionId,
     /// `replica.lag.time.max.ms`.
@@ -54,9 +54,9 @@ pub struct Replica {
     state: Arc<Partition>,
     role: Role,
     high_watermark: Offset,
-    /// How far this replica's own disk has come.
-    progress: Progress,
-    /// Whether its log is known to have lost records since it was last in the ISR.
+    /// How much of the log this replica has on its own disk.
+    progress: ReplicaOffsets,
+    /// Whether the log is known to have lost records since the replica was last in the ISR.
     has_lost_records: bool,
 }
 
@@ -69,15 +69,15 @@ enum Role {
     Follower(Follower),
 }
 
-impl Replica {
-    /// A replica without a role. `committed` is the high watermark that it last saved, with the epoch of the record
-    /// before it: that record may have been lost and replaced since.
+impl ReplicaState {
+    /// Returns a replica without a role. `committed` is its checkpointed high watermark, with the epoch of the record
+    /// before it. The epoch is needed because that record may have been lost and replaced since.
     pub fn new(
         me: NodeId,
         id: PartitionId,
         lag_limit: Duration,
         committed: LogEnd,
-        progress: Progress,
+        progress: ReplicaOffsets,
         log: &impl LogView,
     ) -> Self {
         let surviving = committed.epoch.map(|epoch| log.epoch_end(epoch)).filter(|end| end.epoch == committed.epoch);
@@ -94,41 +94,42 @@ impl Replica {
         }
     }
 
-    /// The partition as the controller committed it.
+    /// Returns the partition as the controller committed it.
     pub fn state(&self) -> &Arc<Partition> {
         &self.state
     }
 
-    /// Whether it has been given a role, and still has one.
+    /// Returns whether the replica has been given a role, and still has one.
     pub fn is_assigned(&self) -> bool {
         !matches!(self.role, Role::Unassigned)
     }
 
-    /// Every record below it is committed.
+    /// Returns the offset below which every record is committed.
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> ReplicaOffsets {
         self.progress
     }
 
-    /// What a leader tells its followers, and what bounds clean-up on any replica.
-    pub fn marks(&self, log: &impl LogView) -> Marks {
-        let flushed_by_all = match &self.role {
+    /// Returns the offsets that a leader sends to its followers. On any replica they also bound compaction.
+    pub fn leader_offsets(&self, log: &impl LogView) -> LeaderOffsets {
+        let min_flushed_offset = match &self.role {
             Role::Leader(leader) => leader.flushed_by_followers().min(self.progress.flushed),
-            Role::Follower(follower) => follower.flushed_by_all,
+            Role::Follower(follower) => follower.min_flushed_offset,
             Role::Unassigned | Role::Leaderless => Offset(0),
         };
-        Marks {
+        LeaderOffsets {
             high_watermark: self.high_watermark,
             log_start: log.start(),
-            flushed_by_all: flushed_by_all.min(self.high_watermark),
+            min_flushed_offset: min_flushed_offset.min(self.high_watermark),
             purged_below: log.purged_below(),
         }
     }
 
-    /// What to tell the controller while the partition has no leader. Replication has stopped by then.
+    /// Returns the log end to report to the controller while the partition has no leader. Replication has stopped by
+    /// then.
     pub fn log_end_answer(&self, log: &impl LogView) -> Option<LogEndAnswer> {
         matches!(self.role, Role::Leaderless).then(|| LogEndAnswer {
             partition: self.id,
@@ -153,7 +154,8 @@ impl Replica {
         if new_epoch {
             self.role = match state.leader {
                 None => Role::Leaderless,
-                // The metadata has gone back. The replica's log end tells the controller, which then compares the logs.
+                // The log has a newer epoch than the metadata, so the metadata was rolled back. The replica reports its
+                // log end, and the controller then compares the logs.
                 Some(_) if log.log_end().epoch > Some(state.leader_epoch) => Role::Leaderless,
                 Some(leader) if leader == self.me => Role::Leader(Box::new(Leader::new(log.log_end().offset, now))),
                 Some(leader) => Role::Follower(Follower::new(leader)),
@@ -162,30 +164,36 @@ impl Replica {
         self.has_lost_records &= !state.isr.contains(&self.me);
         self.state = state;
         if let Role::Leader(leader) = &mut self.role {
-            leader.adopt(self.me, &self.state, active, now);
+            leader.apply_metadata(self.me, &self.state, active, now);
         }
-        self.settle(now);
+        self.advance_high_watermark(now);
+        debug_assert!(
+            self.follows().is_none_or(|leader| self.state.leader == Some(leader)),
+            "the leader changed within an epoch: {self:?}"
+        );
         new_epoch
     }
 
-    /// Recovery has found that the log lost records.
+    /// Call this when recovery has found that the log lost records.
     pub fn on_records_lost(&mut self) {
         self.has_lost_records = true;
     }
 
-    /// The replica is being deleted, or its broker is stopping. From now on it neither leads nor follows.
+    /// Call this when the replica is being deleted, or its broker is stopping. From then on it neither leads nor
+    /// follows.
     pub fn on_unassigned(&mut self) {
         self.role = Role::Unassigned;
     }
 
-    /// This replica's own disk has come further, or was cut back. A follower passes that on to its leader.
-    pub fn on_progress(&mut self, progress: Progress, now: Moment) {
+    /// Call this when the replica's own log has grown, been flushed or been truncated. A follower also tells its
+    /// leader.
+    pub fn on_progress(&mut self, progress: ReplicaOffsets, now: Moment) {
         self.progress = progress;
-        self.settle(now);
+        self.advance_high_watermark(now);
     }
 
-    /// [`Self::deadline`] has passed.
+    /// Call this when [`Self::deadline`] has passed.
     pub fn on_timer(&mut self, now: Moment) {
-        self.settle(now);
+        self.advance_high_watermark(now);
     }
 }

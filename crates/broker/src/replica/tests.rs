@@ -58,8 +58,8 @@ fn at(millis: u64) -> Moment {
     Moment::from_millis(millis)
 }
 
-fn stored(offset: i64) -> Progress {
-    Progress { stored: Offset(offset), ..Progress::default() }
+fn written(offset: i64) -> ReplicaOffsets {
+    ReplicaOffsets { written: Offset(offset), ..ReplicaOffsets::default() }
 }
 
 fn subscription(number: u64) -> SubscriptionId {
@@ -68,24 +68,24 @@ fn subscription(number: u64) -> SubscriptionId {
 
 /// One of three replicas of a partition that broker 1 leads in epoch 5, with a minimum ISR of two.
 struct Fixture {
-    replica: Replica,
+    replica: ReplicaState,
     log: Log,
 }
 
 impl Fixture {
     fn new(me: i32, log: Log, isr: &[i32]) -> Self {
         let id = PartitionId { topic: TopicId::default(), index: 0 };
-        let replica = Replica::new(NodeId(me), id, LAG, LogEnd::default(), stored(log.epochs.len() as i64), &log);
+        let replica = ReplicaState::new(NodeId(me), id, LAG, LogEnd::default(), written(log.epochs.len() as i64), &log);
         let mut fixture = Self { replica, log };
         fixture.commit_isr(isr, 0);
         fixture
     }
 
-    /// A leader with an empty log, to which the other members of `isr` have subscribed.
+    /// Returns a leader with an empty log, to which the other members of `isr` have subscribed.
     fn leader(isr: &[i32]) -> Self {
         let mut leader = Self::new(1, Log::default(), isr);
         for &follower in &isr[1..] {
-            assert_eq!(leader.subscribe(follower, 1, &Log::default(), 0), Verdict::Accepted);
+            assert_eq!(leader.subscribe(follower, 1, &Log::default(), 0), SubscribeResult::Accepted);
         }
         leader
     }
@@ -103,8 +103,9 @@ impl Fixture {
         self.replica.on_metadata(Arc::new(state), |_| Some(REGISTRATION), &self.log, at(now));
     }
 
-    fn subscribe(&mut self, follower: i32, number: u64, log: &Log, now: u64) -> Verdict {
-        let (end, progress) = (log.log_end(), stored(log.epochs.len() as i64));
+    fn subscribe(&mut self, follower: i32, number: u64, log: &Log, now: u64) -> SubscribeResult {
+        let end = log.log_end();
+        let progress = written(log.epochs.len() as i64);
         let subscribe = Subscribe { id: subscription(number), leader_epoch: LeaderEpoch(5), end, progress };
         self.replica.on_subscribe(NodeId(follower), &subscribe, &self.log, at(now))
     }
@@ -113,12 +114,12 @@ impl Fixture {
         self.log.epochs.push(5);
         let end = self.log.log_end().offset;
         self.replica.on_append(end, at(now));
-        self.replica.on_progress(stored(end.0), at(now));
+        self.replica.on_progress(written(end.0), at(now));
         end.0
     }
 
     fn acknowledge(&mut self, follower: i32, offset: i64, now: u64) {
-        self.replica.on_acknowledged(NodeId(follower), subscription(1), stored(offset), at(now));
+        self.replica.on_acknowledged(NodeId(follower), subscription(1), written(offset), at(now));
     }
 
     fn committed(&self) -> i64 {
@@ -135,11 +136,11 @@ fn a_write_is_acknowledged_when_every_member_has_it() {
     let mut leader = Fixture::leader(&[1, 2, 3]);
     leader.append(0);
     leader.acknowledge(2, 1, 1);
-    assert_eq!(leader.replica.outcome(LeaderEpoch(5), Offset(1), false), Some(Outcome::Acknowledged));
-    assert_eq!(leader.replica.outcome(LeaderEpoch(5), Offset(1), true), None);
+    assert_eq!(leader.replica.ack_result(LeaderEpoch(5), Offset(1), false), Some(AckResult::Acknowledged));
+    assert_eq!(leader.replica.ack_result(LeaderEpoch(5), Offset(1), true), None);
     leader.acknowledge(3, 1, 2);
-    assert_eq!(leader.replica.outcome(LeaderEpoch(5), Offset(1), true), Some(Outcome::Acknowledged));
-    assert_eq!(leader.replica.outcome(LeaderEpoch(4), Offset(1), true), Some(Outcome::LeadershipLost));
+    assert_eq!(leader.replica.ack_result(LeaderEpoch(5), Offset(1), true), Some(AckResult::Acknowledged));
+    assert_eq!(leader.replica.ack_result(LeaderEpoch(4), Offset(1), true), Some(AckResult::LeadershipLost));
     assert_eq!(leader.replica.deadline(), None, "an idle partition needs no timer");
 }
 
@@ -181,8 +182,8 @@ fn below_the_minimum_nothing_is_committed_and_a_stuck_follower_stays_out() {
     leader.append(0);
     leader.replica.on_timer(at(5000));
     leader.commit_isr(&[1], 5010);
-    assert_eq!(leader.replica.admit(true), Err(WriteRefusal::NotEnoughReplicas));
-    assert_eq!(leader.replica.outcome(LeaderEpoch(5), Offset(1), true), Some(Outcome::NotEnoughReplicas));
+    assert_eq!(leader.replica.check_append(true), Err(AppendError::NotEnoughReplicas));
+    assert_eq!(leader.replica.ack_result(LeaderEpoch(5), Offset(1), true), Some(AckResult::NotEnoughReplicas));
     assert_eq!((leader.committed(), leader.joiners()), (0, vec![]));
     leader.acknowledge(2, 1, 6000);
     assert_eq!((leader.committed(), leader.joiners()), (0, vec![2]));
@@ -217,7 +218,7 @@ fn a_follower_joins_only_once_it_has_given_up_the_deleted_records() {
     let mut leader = Fixture::leader(&[1, 2]);
     leader.append(0);
     leader.acknowledge(2, 1, 0);
-    let deleted = Progress { start: Offset(1), ..stored(1) };
+    let deleted = ReplicaOffsets { start: Offset(1), ..written(1) };
     leader.replica.on_progress(deleted, at(0));
     leader.subscribe(3, 1, &Log::of(&[5]), 0);
     assert_eq!(leader.replica.proposal(), None);
@@ -229,8 +230,8 @@ fn a_follower_joins_only_once_it_has_given_up_the_deleted_records() {
 fn an_old_registration_does_not_join() {
     let mut leader = Fixture::leader(&[1, 2]);
     let id = SubscriptionId { broker_epoch: BrokerEpoch(6), number: 1 };
-    let subscribe = Subscribe { id, leader_epoch: LeaderEpoch(5), end: LogEnd::default(), progress: stored(0) };
-    assert_eq!(leader.replica.on_subscribe(NodeId(3), &subscribe, &leader.log, at(0)), Verdict::Accepted);
+    let subscribe = Subscribe { id, leader_epoch: LeaderEpoch(5), end: LogEnd::default(), progress: written(0) };
+    assert_eq!(leader.replica.on_subscribe(NodeId(3), &subscribe, &leader.log, at(0)), SubscribeResult::Accepted);
     assert_eq!(leader.replica.proposal(), None);
 }
 
@@ -239,8 +240,8 @@ fn a_member_that_has_registered_again_commits_nothing_until_the_leader_knows_of_
     let mut leader = Fixture::leader(&[1, 2]);
     leader.append(0);
     let id = SubscriptionId { broker_epoch: BrokerEpoch(8), number: 1 };
-    let subscribe = Subscribe { id, leader_epoch: LeaderEpoch(5), end: leader.log.log_end(), progress: stored(1) };
-    assert_eq!(leader.replica.on_subscribe(NodeId(2), &subscribe, &leader.log, at(0)), Verdict::Early);
+    let subscribe = Subscribe { id, leader_epoch: LeaderEpoch(5), end: leader.log.log_end(), progress: written(1) };
+    assert_eq!(leader.replica.on_subscribe(NodeId(2), &subscribe, &leader.log, at(0)), SubscribeResult::Deferred);
     assert_eq!(leader.committed(), 0);
 }
 
@@ -275,17 +276,19 @@ fn truncation_repeats_until_the_logs_agree_on_an_epoch() {
     let mut cuts = Vec::new();
     for number in 1.. {
         let subscribe = follower.replica.subscribe(subscription(number), &follower.log).unwrap();
-        let Verdict::Mismatch(mismatch) = leader.replica.on_subscribe(NodeId(2), &subscribe, &leader.log, at(0)) else {
+        let SubscribeResult::Mismatch(mismatch) =
+            leader.replica.on_subscribe(NodeId(2), &subscribe, &leader.log, at(0))
+        else {
             break;
         };
         assert_eq!(leader.committed(), 0, "a diverged log is not progress");
-        let Some(Adjustment::Truncate { to, .. }) = follower.replica.on_mismatch(subscribe.id, mismatch, &follower.log)
+        let Some(LogAction::Truncate { to, .. }) = follower.replica.on_mismatch(subscribe.id, mismatch, &follower.log)
         else {
             panic!("expected a truncation");
         };
         cuts.push(to.0);
         follower.log.epochs.truncate(to.0 as usize);
-        follower.replica.on_progress(stored(to.0), at(0));
+        follower.replica.on_progress(written(to.0), at(0));
     }
     assert_eq!((cuts, leader.committed()), (vec![4, 2], 2));
 }
@@ -294,34 +297,34 @@ fn truncation_repeats_until_the_logs_agree_on_an_epoch() {
 fn leftovers_of_an_earlier_subscription_are_ignored_on_both_sides() {
     let mut leader = Fixture::leader(&[1, 2]);
     leader.subscribe(2, 3, &Log::default(), 0);
-    assert_eq!(leader.subscribe(2, 2, &Log::default(), 0), Verdict::Stale);
+    assert_eq!(leader.subscribe(2, 2, &Log::default(), 0), SubscribeResult::Stale);
     leader.append(0);
     leader.acknowledge(2, 1, 0);
     assert_eq!(leader.committed(), 0);
 
     let Fixture { mut replica, log } = Fixture::new(2, Log::default(), &[1, 2]);
     replica.subscribe(subscription(2), &log);
-    assert_eq!(replica.on_records(subscription(1), Offset(0), &log), Delivery::Drop);
-    assert_eq!(replica.on_records(subscription(2), Offset(3), &log), Delivery::Resubscribe);
-    assert_eq!(replica.on_records(subscription(2), Offset(0), &log), Delivery::Append);
+    assert_eq!(replica.on_records(subscription(1), Offset(0), &log), RecordsAction::Drop);
+    assert_eq!(replica.on_records(subscription(2), Offset(3), &log), RecordsAction::Resubscribe);
+    assert_eq!(replica.on_records(subscription(2), Offset(0), &log), RecordsAction::Append);
 }
 
 #[test]
 fn a_follower_behind_the_log_start_or_a_removed_tombstone_starts_again() {
     let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 2, purged_below: 6, compacted: true }, &[1, 2]);
     leader.subscribe(2, 1, &Log::of(&[4; 9]), 0);
-    let restart = Verdict::Mismatch(Mismatch::Restart(leader.log.restart_point()));
-    for (number, (records, verdict)) in
-        (1..).zip([(1, restart), (2, Verdict::Accepted), (5, restart), (6, Verdict::Accepted)])
+    let restart = SubscribeResult::Mismatch(Mismatch::BelowLogStart(leader.log.restart_point()));
+    for (number, (records, result)) in
+        (1..).zip([(1, restart), (2, SubscribeResult::Accepted), (5, restart), (6, SubscribeResult::Accepted)])
     {
-        assert_eq!(leader.subscribe(3, number, &Log::of(&vec![4; records]), 0), verdict, "{records} records");
+        assert_eq!(leader.subscribe(3, number, &Log::of(&vec![4; records]), 0), result, "{records} records");
     }
 }
 
 #[test]
 fn a_removed_tombstone_counts_while_a_new_leaders_watermark_still_trails_it() {
     let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], start: 0, purged_below: 6, compacted: true }, &[1]);
-    let restart = Verdict::Mismatch(Mismatch::Restart(LogEnd::default()));
+    let restart = SubscribeResult::Mismatch(Mismatch::BelowLogStart(LogEnd::default()));
     assert_eq!((leader.committed(), leader.subscribe(3, 1, &Log::of(&[4; 5]), 0)), (0, restart));
 }
 
@@ -329,7 +332,7 @@ fn a_removed_tombstone_counts_while_a_new_leaders_watermark_still_trails_it() {
 fn a_saved_watermark_does_not_vouch_for_records_that_replaced_lost_ones() {
     let saved = LogEnd { epoch: Some(LeaderEpoch(1)), offset: Offset(4) };
     let id = PartitionId { topic: TopicId::default(), index: 0 };
-    let replica = Replica::new(NodeId(1), id, LAG, saved, stored(5), &Log::of(&[1, 1, 2, 2, 2]));
+    let replica = ReplicaState::new(NodeId(1), id, LAG, saved, written(5), &Log::of(&[1, 1, 2, 2, 2]));
     assert_eq!(replica.high_watermark(), Offset(2));
 }
 
@@ -339,11 +342,14 @@ fn after_an_unclean_election_a_compacted_log_is_copied_from_the_start_once() {
         let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], compacted, ..Log::default() }, &[1]);
         let state = Partition { stale: vec![NodeId(3)], ..Partition::clone(leader.replica.state()) };
         leader.replica.on_metadata(Arc::new(state), |_| Some(REGISTRATION), &leader.log, at(0));
-        let restart = Verdict::Mismatch(Mismatch::Restart(LogEnd::default()));
-        assert_eq!(leader.subscribe(2, 1, &Log::of(&[4; 5]), 0), Verdict::Accepted);
-        assert_eq!(leader.subscribe(3, 1, &Log::of(&[4; 5]), 0), if compacted { restart } else { Verdict::Accepted });
-        assert_eq!(leader.subscribe(3, 2, &Log::default(), 0), Verdict::Accepted);
-        assert_eq!(leader.subscribe(3, 3, &Log::of(&[4; 5]), 0), Verdict::Accepted);
+        let restart = SubscribeResult::Mismatch(Mismatch::BelowLogStart(LogEnd::default()));
+        assert_eq!(leader.subscribe(2, 1, &Log::of(&[4; 5]), 0), SubscribeResult::Accepted);
+        assert_eq!(
+            leader.subscribe(3, 1, &Log::of(&[4; 5]), 0),
+            if compacted { restart } else { SubscribeResult::Accepted }
+        );
+        assert_eq!(leader.subscribe(3, 2, &Log::default(), 0), SubscribeResult::Accepted);
+        assert_eq!(leader.subscribe(3, 3, &Log::of(&[4; 5]), 0), SubscribeResult::Accepted);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The broker's two files of offsets: the high watermarks, and the marker of a clean stop.
+//! Reads and writes the high watermark checkpoint and the clean shutdown file.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,18 +24,18 @@ const VERSION: u32 = 1;
 const PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 
-/// By topic and partition index: a leader epoch and an offset.
+/// A leader epoch and an offset, for each topic id and partition index.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Offsets(BTreeMap<TopicId, BTreeMap<i32, (Option<LeaderEpoch>, Offset)>>);
+pub struct OffsetCheckpoint(BTreeMap<TopicId, BTreeMap<i32, (Option<LeaderEpoch>, Offset)>>);
 
 /// Says that everything up to `ends` was on disk when this registration ended.
 #[derive(Serialize, Deserialize)]
-pub struct CleanStop {
+pub struct CleanShutdownFile {
     pub broker_epoch: BrokerEpoch,
-    pub ends: Offsets,
+    pub ends: OffsetCheckpoint,
 }
 
-impl Offsets {
+impl OffsetCheckpoint {
     pub fn get(&self, id: PartitionId) -> Option<LogEnd> {
         self.0.get(&id.topic)?.get(&id.index).map(|&(epoch, offset)| LogEnd { epoch, offset })
     }
@@ -47,7 +47,7 @@ impl Offsets {
     }
 }
 
-impl FromIterator<(PartitionId, LogEnd)> for Offsets {
+impl FromIterator<(PartitionId, LogEnd)> for OffsetCheckpoint {
     /// Leaves out what is at offset 0, which is what a missing entry means.
     fn from_iter<I: IntoIterator<Item = (PartitionId, LogEnd)>>(ends: I) -> Self {
         let mut offsets = Self::default();
@@ -58,11 +58,11 @@ impl FromIterator<(PartitionId, LogEnd)> for Offsets {
     }
 }
 
-impl CleanStop {
+impl CleanShutdownFile {
     /// Reads the marker and removes it, so that a crash from now on cannot pass for a clean stop.
     pub fn take(directory: &Path) -> io::Result<Option<Self>> {
         let path = directory.join(CLEAN_STOP_FILE);
-        let marker = read_or_do_without(&path)?;
+        let marker = read_unless_damaged(&path)?;
         if path.exists() {
             fs::remove_file(&path)?;
             sync_directory(directory)?;
@@ -70,18 +70,18 @@ impl CleanStop {
         Ok(marker)
     }
 
-    pub fn leave(&self, directory: &Path) -> io::Result<()> {
+    pub fn write(&self, directory: &Path) -> io::Result<()> {
         write_versioned(&directory.join(CLEAN_STOP_FILE), VERSION, self)
     }
 }
 
-pub fn read_watermarks(directory: &Path) -> io::Result<Offsets> {
-    Ok(read_or_do_without(&directory.join(WATERMARKS_FILE))?.unwrap_or_default())
+pub fn read_watermarks(directory: &Path) -> io::Result<OffsetCheckpoint> {
+    Ok(read_unless_damaged(&directory.join(WATERMARKS_FILE))?.unwrap_or_default())
 }
 
-/// There is no fsync: a lost watermark is learnt again from the other replicas.
+/// Writes the checkpoint without an fsync, because a lost high watermark is learnt again from the other replicas.
 pub fn write_watermarks<'a>(directory: &Path, replicas: impl Iterator<Item = &'a Arc<Partition>>) -> io::Result<()> {
-    let watermarks: Offsets = replicas.map(|partition| (partition.id, partition.committed_end())).collect();
+    let watermarks: OffsetCheckpoint = replicas.map(|partition| (partition.id, partition.committed_end())).collect();
     let path = directory.join(WATERMARKS_FILE);
     let temporary = path.with_added_extension("tmp");
     fs::write(&temporary, encode_versioned(VERSION, &watermarks)?)?;
@@ -92,10 +92,10 @@ pub fn write_watermarks<'a>(directory: &Path, replicas: impl Iterator<Item = &'a
 pub async fn run(shared: Arc<PartitionShared>, snapshots: Snapshots, directory: Arc<DataDirectory>) {
     loop {
         shared.checkpoint_due.notified().await;
-        let view = snapshots.current();
+        let snapshot = snapshots.current();
         let directory = directory.clone();
-        let partitions = u32::try_from(view.replicas().count()).unwrap_or(u32::MAX);
-        if let Err(error) = shared.env.blocking(move || write_watermarks(directory.path(), view.replicas())).await {
+        let partitions = u32::try_from(snapshot.replicas().count()).unwrap_or(u32::MAX);
+        if let Err(error) = shared.env.blocking(move || write_watermarks(directory.path(), snapshot.replicas())).await {
             // A disk in trouble is reported through the partitions that write to it.
             debug!("cannot save the high watermarks: {error}");
         }
@@ -103,8 +103,8 @@ pub async fn run(shared: Arc<PartitionShared>, snapshots: Snapshots, directory: 
     }
 }
 
-/// Both files only save work, so a damaged one is as good as none.
-fn read_or_do_without<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+/// Treats a damaged file as a missing one. That is safe, because both files only save work.
+fn read_unless_damaged<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     match read_versioned(path, VERSION) {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
             warn!("{error}; going on without it");

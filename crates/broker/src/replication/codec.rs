@@ -1,4 +1,4 @@
-//! Between the replica rules' messages and their protobuf form. `None` means that a field is missing.
+//! Converts between the replication messages and their protobuf form. A decoder returns `None` if a field is missing.
 
 use bytes::Bytes;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Offset, PartitionId, TopicId};
@@ -6,7 +6,7 @@ use highwater_proto::replication::v1 as pb;
 use pb::update::Kind;
 use uuid::Uuid;
 
-use crate::replica::messages::{Marks, Mismatch, Progress, Subscribe, SubscriptionId};
+use crate::replica::messages::{LeaderOffsets, Mismatch, ReplicaOffsets, Subscribe, SubscriptionId};
 
 /// What a leader sends under one subscription.
 pub enum Update {
@@ -14,10 +14,10 @@ pub enum Update {
     Records {
         from: Offset,
         chunks: Vec<Bytes>,
-        marks: Marks,
+        leader_offsets: LeaderOffsets,
     },
     Mismatch(Mismatch),
-    /// Why the leader cannot read what the follower needs. It ends the subscription.
+    /// The leader cannot read what the follower needs, for this reason. This ends the subscription.
     Unavailable(String),
 }
 
@@ -48,30 +48,30 @@ pub fn decode_subscribe(message: pb::Subscribe, broker_epoch: BrokerEpoch) -> Op
         end: decode_end(message.end?),
         progress: decode_progress(message.progress)?,
     };
-    (subscribe.progress.stored <= subscribe.end.offset).then_some((decode_partition(message.partition)?, subscribe))
+    (subscribe.progress.written <= subscribe.end.offset).then_some((decode_partition(message.partition)?, subscribe))
 }
 
-pub fn encode_progress(Progress { stored, flushed, start }: Progress) -> Option<pb::Progress> {
-    Some(pb::Progress { stored: stored.0, flushed: flushed.0, start: start.0 })
+pub fn encode_progress(ReplicaOffsets { written, flushed, start }: ReplicaOffsets) -> Option<pb::Progress> {
+    Some(pb::Progress { stored: written.0, flushed: flushed.0, start: start.0 })
 }
 
-pub fn decode_progress(progress: Option<pb::Progress>) -> Option<Progress> {
+pub fn decode_progress(progress: Option<pb::Progress>) -> Option<ReplicaOffsets> {
     let pb::Progress { stored, flushed, start } = progress?;
-    Some(Progress { stored: Offset(stored), flushed: Offset(flushed), start: Offset(start) })
+    Some(ReplicaOffsets { written: Offset(stored), flushed: Offset(flushed), start: Offset(start) })
 }
 
 pub fn encode_update(id: PartitionId, subscription: SubscriptionId, update: Update) -> pb::Update {
     let kind = match update {
-        Update::Records { from, chunks, marks } => Kind::Records(pb::Records {
+        Update::Records { from, chunks, leader_offsets } => Kind::Records(pb::Records {
             from: from.0,
             chunks,
-            high_watermark: marks.high_watermark.0,
-            log_start: marks.log_start.0,
-            flushed_by_all: marks.flushed_by_all.0,
-            purged_below: marks.purged_below.0,
+            high_watermark: leader_offsets.high_watermark.0,
+            log_start: leader_offsets.log_start.0,
+            flushed_by_all: leader_offsets.min_flushed_offset.0,
+            purged_below: leader_offsets.purged_below.0,
         }),
         Update::Mismatch(Mismatch::Diverged(end)) => Kind::Diverged(encode_end(end)),
-        Update::Mismatch(Mismatch::Restart(point)) => Kind::Restart(encode_end(point)),
+        Update::Mismatch(Mismatch::BelowLogStart(point)) => Kind::Restart(encode_end(point)),
         Update::Unavailable(cause) => Kind::Unavailable(cause),
     };
     pb::Update { partition: encode_partition(id), subscription: subscription.number, kind: Some(kind) }
@@ -82,15 +82,15 @@ pub fn decode_update(message: pb::Update, broker_epoch: BrokerEpoch) -> Option<(
         Kind::Records(records) => Update::Records {
             from: Offset(records.from),
             chunks: records.chunks,
-            marks: Marks {
+            leader_offsets: LeaderOffsets {
                 high_watermark: Offset(records.high_watermark),
                 log_start: Offset(records.log_start),
-                flushed_by_all: Offset(records.flushed_by_all),
+                min_flushed_offset: Offset(records.flushed_by_all),
                 purged_below: Offset(records.purged_below),
             },
         },
         Kind::Diverged(end) => Update::Mismatch(Mismatch::Diverged(decode_end(end))),
-        Kind::Restart(point) => Update::Mismatch(Mismatch::Restart(decode_end(point))),
+        Kind::Restart(point) => Update::Mismatch(Mismatch::BelowLogStart(decode_end(point))),
         Kind::Unavailable(cause) => Update::Unavailable(cause),
     };
     Some((decode_partition(message.partition)?, SubscriptionId { broker_epoch, number: message.subscription }, update))

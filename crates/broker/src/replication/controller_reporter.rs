@@ -1,4 +1,5 @@
-//! Takes what replicas have to tell the controller there, together, and repeats it until it shows in the metadata.
+//! Sends the replicas' faults, log ends and ISR proposals to the controller in batches, and repeats each until the
+//! metadata shows it.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -10,10 +11,10 @@ use highwater_metadata::protocol::{BrokerRequest, Report};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::disk_space;
-use super::partition::{Errands, Partition, PartitionShared};
+use super::partition::{Partition, PartitionShared, PendingReports};
 use crate::controller_channel::ControllerChannel;
 
-/// How long one call may look for an active controller before its contents are gathered afresh.
+/// One call may look for an active controller for this long. Then its reports are collected again.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct ControllerReporter {
@@ -26,27 +27,27 @@ pub struct ControllerReporter {
 
 impl ControllerReporter {
     pub async fn run(self: Arc<Self>) {
-        let mut standing = BTreeMap::new();
+        let mut unresolved = BTreeMap::new();
         let mut repeat_at = Instant::now();
         loop {
             tokio::select! {
                 () = self.shared.reports.enqueued.notified() => {}
-                () = sleep_until(repeat_at), if !standing.is_empty() => {}
+                () = sleep_until(repeat_at), if !unresolved.is_empty() => {}
             }
             let mut due = self.shared.reports.take();
-            if standing.is_empty() || Instant::now() >= repeat_at {
-                // Only for those whose fault has had a round to be reported, so that a disk which seems to have room and
-                // has none costs one attempt a round.
-                self.look_for_room(standing.values()).await;
-                // A partition that was deleted and assigned again is in both, and the fresh one counts.
-                standing.append(&mut due);
-                due = mem::take(&mut standing);
+            if unresolved.is_empty() || Instant::now() >= repeat_at {
+                // Free space is checked at most once per heartbeat interval, after the fault was reported. Otherwise a
+                // nearly full disk would flap.
+                self.check_free_space(unresolved.values()).await;
+                // A partition that was deleted and assigned again is in both maps, and the new one counts.
+                unresolved.append(&mut due);
+                due = mem::take(&mut unresolved);
                 repeat_at = Instant::now() + self.interval;
             }
-            let mut errands = Errands::default();
-            standing.extend(due.into_iter().filter(|(_, partition)| partition.gather(&mut errands)));
+            let mut reports = PendingReports::default();
+            unresolved.extend(due.into_iter().filter(|(_, partition)| partition.collect_reports(&mut reports)));
             // Faults go first, so that the controller does not take a damaged log's end at face value.
-            let Errands { faults, log_ends, proposals } = errands;
+            let PendingReports { faults, log_ends, proposals } = reports;
             if !faults.is_empty() && !self.controller.try_request(BrokerRequest::Faults(faults), CALL_TIMEOUT).await {
                 continue;
             }
@@ -78,11 +79,11 @@ impl ControllerReporter {
         }
     }
 
-    async fn look_for_room(&self, partitions: impl Iterator<Item = &Arc<Partition>>) {
-        let waiting: Vec<_> = partitions.filter(|partition| partition.waits_for_room()).collect();
+    async fn check_free_space(&self, partitions: impl Iterator<Item = &Arc<Partition>>) {
+        let waiting: Vec<_> = partitions.filter(|partition| partition.is_disk_full()).collect();
         let directory = self.directory.clone();
-        if !waiting.is_empty() && self.shared.env.blocking(move || disk_space::has_room(directory.path())).await {
-            waiting.into_iter().for_each(Partition::on_room);
+        if !waiting.is_empty() && self.shared.env.blocking(move || disk_space::has_free_space(directory.path())).await {
+            waiting.into_iter().for_each(Partition::on_space_freed);
         }
     }
 }

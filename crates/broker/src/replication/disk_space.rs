@@ -1,18 +1,18 @@
-//! Whether a disk that was full has room again.
+//! Checks whether a full disk has free space again.
 
 use std::fs;
 use std::path::Path;
 
 /// This much has to be free, or a tenth of a smaller disk. With less it would be full again before a replica has
 /// rejoined the ISR.
-const ROOM_BYTES: u64 = 64 << 20;
+const MIN_FREE_BYTES: u64 = 64 << 20;
 const PROBE_BYTES: u64 = 1 << 20;
 const PROBE_FILE: &str = "room.tmp";
 
-/// It writes a file to be sure, because free blocks say nothing of a quota or of inodes. It blocks.
-pub fn has_room(directory: &Path) -> bool {
+/// Writes a file to be sure, because free blocks say nothing about a quota or about inodes. This blocks.
+pub fn has_free_space(directory: &Path) -> bool {
     let Ok(disk) = rustix::fs::statvfs(directory) else { return false };
-    let needed = ROOM_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
+    let needed = MIN_FREE_BYTES.min(disk.f_blocks * disk.f_frsize / 10);
     let probe = directory.join(PROBE_FILE);
     let written =
         disk.f_bavail * disk.f_frsize >= needed && fs::write(&probe, vec![0; PROBE_BYTES.min(needed) as usize]).is_ok();

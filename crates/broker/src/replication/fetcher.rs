@@ -1,4 +1,5 @@
-//! A follower's end of its stream to one leader: dialling, subscribing, and passing on what arrives.
+//! A follower's end of its stream to one leader. It connects, subscribes, and passes the leader's updates to the
+//! partitions.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,21 +17,21 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::codec::decode_update;
-use super::follower_queue::Uplink;
+use super::follower_queue::FollowerSendQueue;
 use super::partition::{Partition, PartitionShared, SubscribeQueue};
-use super::snapshot::{Snapshots, View};
+use super::snapshot::{BrokerSnapshot, Snapshots};
 use crate::controller_channel::ControllerChannel;
 use crate::replica::messages::SubscriptionId;
 
-const FIRST_REDIAL: Duration = Duration::from_millis(10);
-const LONGEST_REDIAL: Duration = Duration::from_millis(500);
+const MIN_RECONNECT_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_RECONNECT_BACKOFF: Duration = Duration::from_millis(500);
 /// Leaders ping every second or sooner, so this is several pings.
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// A leader that died is usually replaced sooner than this, and then there is nothing to warn of.
 const WARN_AFTER: Duration = Duration::from_secs(4);
 
 /// Starts one fetcher for each leader that this broker follows.
-pub struct Upstreams {
+pub struct ReplicaFetcherManager {
     pub shared: Arc<PartitionShared>,
     pub snapshots: Snapshots,
     pub controller: ControllerChannel,
@@ -41,12 +42,12 @@ pub struct Upstreams {
 }
 
 /// The task that follows one leader. It sleeps while no partition follows that broker.
-struct Upstream {
-    manager: Arc<Upstreams>,
+struct ReplicaFetcher {
+    manager: Arc<ReplicaFetcherManager>,
     queue: Arc<SubscribeQueue>,
 }
 
-/// Where one run of the leader's process listens.
+/// The address of one registration of the leader.
 #[derive(PartialEq)]
 struct Target {
     broker_epoch: BrokerEpoch,
@@ -54,64 +55,69 @@ struct Target {
 }
 
 /// Closes the stream when its task gives up on it.
-struct OpenUplink(Arc<Uplink>);
+struct SendQueueGuard(Arc<FollowerSendQueue>);
 
-impl Upstreams {
+impl ReplicaFetcherManager {
     pub async fn run(self: Arc<Self>) {
         loop {
             let queue = self.shared.subscriptions.next_unclaimed().await;
-            self.shared.env.spawn(Upstream { manager: self.clone(), queue }.run());
+            self.shared.env.spawn(ReplicaFetcher { manager: self.clone(), queue }.run());
         }
     }
 }
 
-impl Upstream {
+impl ReplicaFetcher {
     async fn run(self) {
-        let Upstreams { shared, snapshots, .. } = &*self.manager;
+        let ReplicaFetcherManager { shared, snapshots, .. } = &*self.manager;
         let clock = &shared.env.clock;
-        let mut pause = FIRST_REDIAL;
-        let mut outage = Outage::default();
+        let mut pause = MIN_RECONNECT_BACKOFF;
+        let mut reconnect_log = ReconnectLog::default();
         loop {
-            // A new stream subscribes everything that the view has, which includes these.
+            // A new stream subscribes every partition in the snapshot, which includes the queued ones.
             self.queue.partitions.clear();
-            let view = snapshots.current();
-            let target = self.target(&view).filter(|_| view.replicas_led_by(self.queue.leader).next().is_some());
-            drop(view);
+            let snapshot = snapshots.current();
+            let target =
+                self.target(&snapshot).filter(|_| snapshot.replicas_led_by(self.queue.leader).next().is_some());
+            drop(snapshot);
             let Some(target) = target else {
-                outage = Outage::default();
+                reconnect_log = ReconnectLog::default();
                 self.queue.changed.notified().await;
                 continue;
             };
             let began = clock.now();
-            let moved = snapshots.wait_for(|view| self.target(view).as_ref() != Some(&target));
+            let moved = snapshots.wait_for(|snapshot| self.target(snapshot).as_ref() != Some(&target));
             tokio::select! {
-                Err(cause) = self.follow(&target, &mut outage) => {
-                    outage.on_failure(self.queue.leader, &cause, clock.now());
+                Err(cause) = self.follow(&target, &mut reconnect_log) => {
+                    reconnect_log.on_failure(self.queue.leader, &cause, clock.now());
                 }
                 _ = moved => continue,
             }
-            pause = if clock.now() - began > LONGEST_REDIAL { FIRST_REDIAL } else { LONGEST_REDIAL.min(pause * 2) };
+            pause = if clock.now() - began > MAX_RECONNECT_BACKOFF {
+                MIN_RECONNECT_BACKOFF
+            } else {
+                MAX_RECONNECT_BACKOFF.min(pause * 2)
+            };
             _ = timeout(pause, self.queue.changed.notified()).await;
         }
     }
 
-    fn target(&self, view: &View) -> Option<Target> {
-        let broker = view.image.brokers.get(&self.queue.leader)?;
+    fn target(&self, snapshot: &BrokerSnapshot) -> Option<Target> {
+        let broker = snapshot.image.brokers.get(&self.queue.leader)?;
         let address = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?.clone();
         Some(Target { broker_epoch: broker.epoch, address })
     }
 
     /// Runs one stream until it fails, and returns why.
-    async fn follow(&self, target: &Target, outage: &mut Outage) -> Result<Infallible, String> {
-        let Upstreams { shared, snapshots, controller, next_subscription, .. } = &*self.manager;
+    async fn follow(&self, target: &Target, reconnect_log: &mut ReconnectLog) -> Result<Infallible, String> {
+        let ReplicaFetcherManager { shared, snapshots, controller, next_subscription, .. } = &*self.manager;
         let clock = &shared.env.clock;
         let opening = timeout(SILENCE_LIMIT, self.open(&target.address));
-        let (OpenUplink(uplink), inbound) = &mut opening.await.map_err(|_| "it does not answer")??;
-        outage.on_connected(self.queue.leader);
+        let (SendQueueGuard(send_queue), inbound) = &mut opening.await.map_err(|_| "it does not answer")??;
+        reconnect_log.on_connected(self.queue.leader);
         let broker_epoch = controller.broker_epoch();
         let subscribe = |partition: &Arc<Partition>| {
             let number = next_subscription.fetch_add(1, Ordering::Relaxed);
-            partition.subscribe(uplink, SubscriptionId { broker_epoch, number });
+            partition.subscribe(send_queue, SubscriptionId { broker_epoch, number });
         };
         self.queue.partitions.clear();
         snapshots.current().replicas_led_by(self.queue.leader).for_each(subscribe);
@@ -128,15 +134,15 @@ impl Upstream {
                 }
                 received = inbound.message() => {
                     let message = received.map_err(|status| status.message().to_owned())?.ok_or("it closed the stream")?;
-                    let view = snapshots.current();
+                    let snapshot = snapshots.current();
                     for update in message.updates {
                         let (id, subscription, update) =
                             decode_update(update, broker_epoch).ok_or("it sent a malformed message")?;
-                        if let Some(partition) = view.replica(id) {
+                        if let Some(partition) = snapshot.replica(id) {
                             partition.on_update(subscription, update);
                         }
                     }
-                    uplink.on_received(message.sent.unwrap_or_default(), message.ping);
+                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping);
                     last_heard = clock.now();
                 }
                 () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {
@@ -147,44 +153,44 @@ impl Upstream {
         }
     }
 
-    async fn open(&self, address: &Address) -> Result<(OpenUplink, Inbound), String> {
-        let Upstreams { shared, controller, directory, credentials, .. } = &*self.manager;
+    async fn open(&self, address: &Address) -> Result<(SendQueueGuard, Inbound), String> {
+        let ReplicaFetcherManager { shared, controller, directory, credentials, .. } = &*self.manager;
         let channel = channel::connect(address, credentials).await.map_err(|error| error.to_string())?;
-        let uplink = OpenUplink(Arc::new(Uplink::new(pb::Hello {
+        let send_queue = SendQueueGuard(Arc::new(FollowerSendQueue::new(pb::Hello {
             cluster_id: directory.cluster_id().unwrap_or_default(),
             follower: shared.node_id.0,
             broker_epoch: controller.broker_epoch().0,
             leader: self.queue.leader.0,
         })));
-        let outgoing = uplink.0.clone();
+        let outgoing = send_queue.0.clone();
         let inbound = follow::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
-        Ok((uplink, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
+        Ok((send_queue, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
     }
 }
 
-impl Drop for OpenUplink {
+impl Drop for SendQueueGuard {
     fn drop(&mut self) {
         self.0.close();
     }
 }
 
-/// Says once that a leader is out of reach, and once that it is back.
+/// Logs once that a leader is unreachable, and once that it is back.
 #[derive(Default)]
-struct Outage {
+struct ReconnectLog {
     since: Option<Moment>,
-    told: bool,
+    is_logged: bool,
 }
 
-impl Outage {
+impl ReconnectLog {
     fn on_failure(&mut self, leader: NodeId, cause: &str, now: Moment) {
-        if now - *self.since.get_or_insert(now) >= WARN_AFTER && !self.told {
-            self.told = true;
+        if now - *self.since.get_or_insert(now) >= WARN_AFTER && !self.is_logged {
+            self.is_logged = true;
             warn!("cannot replicate from broker {leader}, and keeps trying: {cause}");
         }
     }
 
     fn on_connected(&mut self, leader: NodeId) {
-        if std::mem::take(self).told {
+        if std::mem::take(self).is_logged {
             info!("replicating from broker {leader} again");
         }
     }

@@ -7,13 +7,14 @@ use highwater_proto::replication::v1 as pb;
 use parking_lot::Mutex;
 
 use super::codec::{encode_partition, encode_progress, encode_subscribe};
-use crate::replica::messages::{Progress, Subscribe, SubscriptionId};
+use crate::replica::messages::{ReplicaOffsets, Subscribe, SubscriptionId};
 
-/// A receipt goes by itself once the leader counts this much more than the last one told it.
+/// A receipt is sent without an acknowledgement once this many bytes have arrived since the last receipt.
 const RECEIPT_BYTES: u64 = 256 << 10;
 
-/// It needs no bound of its own: an acknowledgement answers what came through the leader's window, or a flush of that.
-pub struct Uplink {
+/// This queue needs no bound of its own, because each acknowledgement answers records that came through the leader's
+/// window, or a flush of them.
+pub struct FollowerSendQueue {
     pub leader: NodeId,
     inner: Mutex<Inner>,
 }
@@ -28,7 +29,7 @@ struct Inner {
     waker: Option<Waker>,
 }
 
-impl Uplink {
+impl FollowerSendQueue {
     pub fn new(hello: pb::Hello) -> Self {
         let leader = NodeId(hello.leader);
         let message = pb::FollowerMessage { hello: Some(hello), ..Default::default() };
@@ -44,14 +45,15 @@ impl Uplink {
         self.send(|message| message.unsubscribes.push(unsubscribe));
     }
 
-    pub fn acknowledge(&self, partition: PartitionId, subscription: SubscriptionId, progress: Progress) {
-        let (partition, progress) = (encode_partition(partition), encode_progress(progress));
+    pub fn acknowledge(&self, partition: PartitionId, subscription: SubscriptionId, progress: ReplicaOffsets) {
+        let partition = encode_partition(partition);
+        let progress = encode_progress(progress);
         self.send(|message| {
             message.acknowledges.push(pb::Acknowledge { partition, subscription: subscription.number, progress });
         });
     }
 
-    /// A leader's message has been dealt with.
+    /// Call this when a message from the leader has been handled.
     pub fn on_received(&self, traffic: pb::Traffic, ping: bool) {
         let mut inner = self.inner.lock();
         inner.received = traffic;
@@ -63,11 +65,12 @@ impl Uplink {
 
     pub fn close(&self) {
         let mut inner = self.inner.lock();
-        (inner.closed, inner.message) = (true, pb::FollowerMessage::default());
+        inner.closed = true;
+        inner.message = pb::FollowerMessage::default();
         inner.wake();
     }
 
-    /// Everything that is ready, as one message.
+    /// Returns everything that is ready, as one message.
     pub fn poll_message(&self, task: &mut task::Context<'_>) -> Poll<Option<pb::FollowerMessage>> {
         let mut inner = self.inner.lock();
         if inner.closed {

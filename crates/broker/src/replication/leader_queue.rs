@@ -18,50 +18,50 @@ use crate::replica::messages::SubscriptionId;
 pub const PING_INTERVAL: Duration = Duration::from_secs(1);
 /// A message stops growing at this size, so that the follower can write one while the next is under way.
 const MESSAGE_BYTES: u64 = 1 << 20;
-/// What an update counts beside its records, so that a window also bounds the number of small ones.
+/// Each update is charged this much besides its records, so that a window also bounds the number of small updates.
 const UPDATE_OVERHEAD: u64 = 512;
 /// The part of the live window that is kept for partitions that fell behind, so that the others cannot starve them.
 const RESERVED_BYTES: u64 = 2 << 20;
 
-/// Each lane has a window of its own. So a replica that copies a whole log puts little ahead of the records that
-/// producers wait for, and those cannot starve it either.
+/// Each priority has its own flow-control window. So a replica that copies a whole log puts little ahead of the records
+/// that producers wait for, and those records cannot starve it either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum Priority {
     /// New records, and old ones for a member of the ISR.
     Live,
     CatchUp,
 }
 
-pub struct Outbox {
+pub struct LeaderSendQueue {
     pub follower: NodeId,
     inner: Mutex<Inner>,
-    /// A partition is behind, and its lane has room.
-    pub turn_due: Notify,
-    /// A partition has new marks.
-    pub marks_due: Notify,
+    /// This is notified when a follower's partition is lagging, and its window has space.
+    pub catch_up_due: Notify,
+    /// This is notified when a partition has new leader offsets to send.
+    pub offsets_update_due: Notify,
 }
 
 #[derive(Default)]
 struct Inner {
-    updates: VecDeque<(pb::Update, Lane, u64)>,
-    lanes: [LaneState; 2],
-    noticed: Vec<PartitionId>,
+    updates: VecDeque<(pb::Update, Priority, u64)>,
+    windows: [WindowState; 2],
+    offsets_updates: Vec<PartitionId>,
     ping: bool,
-    heard: Moment,
+    last_heard: Moment,
     closed: bool,
     waker: Option<Waker>,
 }
 
 #[derive(Default)]
-struct LaneState {
-    /// Running totals of what was put in the outbox, taken out for the stream, and dealt with by the follower.
+struct WindowState {
+    /// These are running totals of the bytes that were queued, handed to the stream, and handled by the follower.
     queued: u64,
     sent: u64,
     received: u64,
-    behind: VecDeque<PartitionId>,
+    lagging: VecDeque<PartitionId>,
 }
 
-impl Lane {
+impl Priority {
     const fn window(self) -> u64 {
         match self {
             Self::Live => 10 << 20,
@@ -70,66 +70,66 @@ impl Lane {
     }
 }
 
-impl Outbox {
+impl LeaderSendQueue {
     pub fn new(follower: NodeId) -> Self {
-        Self { follower, inner: Mutex::default(), turn_due: Notify::new(), marks_due: Notify::new() }
+        Self { follower, inner: Mutex::default(), catch_up_due: Notify::new(), offsets_update_due: Notify::new() }
     }
 
     pub fn on_heard(&self, now: Moment) {
-        self.inner.lock().heard = now;
+        self.inner.lock().last_heard = now;
     }
 
-    /// Whether the follower answers its pings.
-    pub fn is_answered(&self, now: Moment) -> bool {
-        now - self.inner.lock().heard < 2 * PING_INTERVAL
+    /// Returns whether the follower answers its pings.
+    pub fn is_responding(&self, now: Moment) -> bool {
+        now - self.inner.lock().last_heard < 2 * PING_INTERVAL
     }
 
-    /// Sends an update in the live lane, if that has room.
-    pub fn offer(&self, partition: PartitionId, subscription: SubscriptionId, update: Update) -> bool {
+    /// Sends an update with live priority, and returns false instead if that window is full.
+    pub fn try_send(&self, partition: PartitionId, subscription: SubscriptionId, update: Update) -> bool {
         let mut inner = self.inner.lock();
-        let welcome = inner.room(Lane::Live) > RESERVED_BYTES;
-        if welcome {
-            inner.push(partition, subscription, update, Lane::Live);
+        let has_room = inner.available(Priority::Live) > RESERVED_BYTES;
+        if has_room {
+            inner.push(partition, subscription, update, Priority::Live);
         }
-        welcome
+        has_room
     }
 
-    /// Sends an update that has had its turn, or that ends a subscription.
-    pub fn send(&self, partition: PartitionId, subscription: SubscriptionId, update: Update, lane: Lane) {
-        self.inner.lock().push(partition, subscription, update, lane);
+    /// Sends an update whatever the window says. This is for a catch-up read, and for the end of a subscription.
+    pub fn send(&self, partition: PartitionId, subscription: SubscriptionId, update: Update, priority: Priority) {
+        self.inner.lock().push(partition, subscription, update, priority);
     }
 
-    /// Gives a partition that is behind a turn, after the others in its lane.
-    pub fn queue(&self, partition: PartitionId, lane: Lane) {
-        self.inner.lock().lanes[lane as usize].behind.push_back(partition);
-        self.turn_due.notify_one();
+    /// Queues a lagging partition for a catch-up read, after the others of the same priority.
+    pub fn enqueue_lagging(&self, partition: PartitionId, priority: Priority) {
+        self.inner.lock().windows[priority as usize].lagging.push_back(partition);
+        self.catch_up_due.notify_one();
     }
 
-    /// The partition whose turn it is in this lane, if the lane has room.
-    pub fn next_turn(&self, lane: Lane) -> Option<PartitionId> {
+    /// Returns the next lagging partition of this priority, if the window has space.
+    pub fn next_lagging(&self, priority: Priority) -> Option<PartitionId> {
         let mut inner = self.inner.lock();
-        if inner.room(lane) > 0 { inner.lanes[lane as usize].behind.pop_front() } else { None }
+        if inner.available(priority) > 0 { inner.windows[priority as usize].lagging.pop_front() } else { None }
     }
 
-    pub fn notice(&self, partition: PartitionId) {
+    pub fn schedule_offsets_update(&self, partition: PartitionId) {
         let mut inner = self.inner.lock();
-        if inner.noticed.is_empty() {
-            self.marks_due.notify_one();
+        if inner.offsets_updates.is_empty() {
+            self.offsets_update_due.notify_one();
         }
-        inner.noticed.push(partition);
+        inner.offsets_updates.push(partition);
     }
 
-    pub fn take_noticed(&self) -> Vec<PartitionId> {
-        mem::take(&mut self.inner.lock().noticed)
+    pub fn take_offsets_updates(&self) -> Vec<PartitionId> {
+        mem::take(&mut self.inner.lock().offsets_updates)
     }
 
     pub fn on_received(&self, traffic: pb::Traffic) {
         let mut inner = self.inner.lock();
-        for (lane, received) in [(Lane::Live, traffic.live), (Lane::CatchUp, traffic.catch_up)] {
-            let state = &mut inner.lanes[lane as usize];
+        for (priority, received) in [(Priority::Live, traffic.live), (Priority::CatchUp, traffic.catch_up)] {
+            let state = &mut inner.windows[priority as usize];
             state.received = received.clamp(state.received, state.sent);
-            if !state.behind.is_empty() && inner.room(lane) > 0 {
-                self.turn_due.notify_one();
+            if !state.lagging.is_empty() && inner.available(priority) > 0 {
+                self.catch_up_due.notify_one();
             }
         }
     }
@@ -140,13 +140,13 @@ impl Outbox {
         inner.wake();
     }
 
-    /// Ends the stream, and lets go of everything that waited for it.
+    /// Ends the stream, and drops everything that is queued.
     pub fn close(&self) {
         let mut before = mem::replace(&mut *self.inner.lock(), Inner { closed: true, ..Inner::default() });
         before.wake();
     }
 
-    /// Everything that is ready, as one message.
+    /// Returns everything that is ready, as one message.
     pub fn poll_message(&self, task: &mut task::Context<'_>) -> Poll<Option<pb::LeaderMessage>> {
         let mut inner = self.inner.lock();
         if inner.closed {
@@ -156,15 +156,16 @@ impl Outbox {
             inner.waker = Some(task.waker().clone());
             return Poll::Pending;
         }
-        let (mut updates, mut size) = (Vec::with_capacity(inner.updates.len()), 0);
+        let mut updates = Vec::with_capacity(inner.updates.len());
+        let mut size = 0;
         while size < MESSAGE_BYTES
-            && let Some((update, lane, cost)) = inner.updates.pop_front()
+            && let Some((update, priority, cost)) = inner.updates.pop_front()
         {
-            inner.lanes[lane as usize].sent += cost;
+            inner.windows[priority as usize].sent += cost;
             size += cost;
             updates.push(update);
         }
-        let [live, catch_up] = inner.lanes.each_ref().map(|lane| lane.sent);
+        let [live, catch_up] = inner.windows.each_ref().map(|priority| priority.sent);
         let ping = mem::take(&mut inner.ping);
         Poll::Ready(Some(pb::LeaderMessage { updates, sent: Some(pb::Traffic { live, catch_up }), ping }))
     }
@@ -172,18 +173,18 @@ impl Outbox {
 
 impl Inner {
     /// A window may be overdrawn by one update, so that a batch of any size gets through.
-    fn room(&self, lane: Lane) -> u64 {
-        let state = &self.lanes[lane as usize];
-        if self.closed { 0 } else { lane.window().saturating_sub(state.queued - state.received) }
+    fn available(&self, priority: Priority) -> u64 {
+        let state = &self.windows[priority as usize];
+        if self.closed { 0 } else { priority.window().saturating_sub(state.queued - state.received) }
     }
 
-    fn push(&mut self, partition: PartitionId, subscription: SubscriptionId, update: Update, lane: Lane) {
+    fn push(&mut self, partition: PartitionId, subscription: SubscriptionId, update: Update, priority: Priority) {
         let records = match &update {
             Update::Records { chunks, .. } => chunks.iter().map(Bytes::len).sum::<usize>() as u64,
             Update::Mismatch(_) | Update::Unavailable(_) => 0,
         };
-        self.lanes[lane as usize].queued += records + UPDATE_OVERHEAD;
-        self.updates.push_back((encode_update(partition, subscription, update), lane, records + UPDATE_OVERHEAD));
+        self.windows[priority as usize].queued += records + UPDATE_OVERHEAD;
+        self.updates.push_back((encode_update(partition, subscription, update), priority, records + UPDATE_OVERHEAD));
         self.wake();
     }
 

@@ -24,21 +24,21 @@ use tower::service_fn;
 use tracing::{debug, error};
 
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
-use super::leader_queue::{Lane, Outbox, PING_INTERVAL};
+use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
 use super::node_socket::NodeSocket;
 use super::partition::PartitionShared;
-use super::snapshot::{Snapshots, View};
-use crate::replica::Verdict;
+use super::snapshot::{BrokerSnapshot, Snapshots};
+use crate::replica::SubscribeResult;
 use crate::replica::messages::{Subscribe, SubscriptionId};
 
-/// How long new marks wait for records to travel with.
-const MARKS_LINGER: Duration = Duration::from_millis(10);
+/// New leader offsets wait this long for records to travel with.
+const OFFSETS_LINGER: Duration = Duration::from_millis(10);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// Enough to subscribe half a million partitions at once.
+/// This is enough to subscribe half a million partitions at once.
 const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
 const MAX_COPY_REQUEST_BYTES: usize = 64 << 10;
 const COPY_RESPONSE_BYTES: usize = 1 << 20;
-/// A broker opens one on a connection.
+/// A broker opens only one stream on a connection.
 const MAX_STREAMS: u32 = 4;
 const COPY_PATH: &str = "/highwater.replication.v1.Replication/Copy";
 
@@ -49,12 +49,12 @@ pub struct ReplicationServer {
     pub directory: Arc<DataDirectory>,
 }
 
-struct Session {
+struct FollowerStream {
     server: Arc<ReplicationServer>,
-    outbox: Arc<Outbox>,
+    send_queue: Arc<LeaderSendQueue>,
     broker_epoch: BrokerEpoch,
     /// Subscriptions that are ahead of this broker's metadata.
-    early: BTreeMap<PartitionId, Subscribe>,
+    deferred: BTreeMap<PartitionId, Subscribe>,
     last_heard: Moment,
 }
 
@@ -70,15 +70,15 @@ impl ReplicationServer {
         }
     }
 
-    /// It stands in for the generated server, which would copy every batch; see [`follow`].
+    /// This replaces the generated server, which would copy every batch; see [`follow`].
     async fn route(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
         let activity = request.extensions().get().cloned();
         match request.uri().path() {
             follow::PATH => {
                 let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES, activity);
                 let inbound = follow::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
-                let outbox = self.open(inbound).await;
-                outbox.map_or_else(Status::into_http, |it| {
+                let send_queue = self.open(inbound).await;
+                send_queue.map_or_else(Status::into_http, |it| {
                     follow::respond(stream::poll_fn(move |task| it.poll_message(task)))
                 })
             }
@@ -94,7 +94,10 @@ impl ReplicationServer {
         }
     }
 
-    async fn open(self: &Arc<Self>, mut inbound: Streaming<pb::FollowerMessage>) -> Result<Arc<Outbox>, Status> {
+    async fn open(
+        self: &Arc<Self>,
+        mut inbound: Streaming<pb::FollowerMessage>,
+    ) -> Result<Arc<LeaderSendQueue>, Status> {
         let first = timeout(HELLO_TIMEOUT, inbound.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
         let hello =
             first.hello.as_ref().ok_or_else(|| Status::invalid_argument("the stream must begin with a hello"))?;
@@ -103,16 +106,16 @@ impl ReplicationServer {
             let message = format!("this address belongs to broker {} of cluster {cluster_id:?}", self.shared.node_id);
             return Err(Status::failed_precondition(message));
         }
-        let outbox = Arc::new(Outbox::new(NodeId(hello.follower)));
-        let session = Session {
+        let send_queue = Arc::new(LeaderSendQueue::new(NodeId(hello.follower)));
+        let stream = FollowerStream {
             server: self.clone(),
-            outbox: outbox.clone(),
+            send_queue: send_queue.clone(),
             broker_epoch: BrokerEpoch(hello.broker_epoch),
-            early: BTreeMap::new(),
+            deferred: BTreeMap::new(),
             last_heard: self.shared.env.clock.now(),
         };
-        self.shared.env.spawn(session.run(first, inbound));
-        Ok(outbox)
+        self.shared.env.spawn(stream.run(first, inbound));
+        Ok(send_queue)
     }
 
     /// Answers a peer's request for batches.
@@ -133,28 +136,31 @@ impl ReplicationServer {
     }
 }
 
-impl Session {
+impl FollowerStream {
     async fn run(mut self, first: pb::FollowerMessage, inbound: Streaming<pb::FollowerMessage>) {
         let server = self.server.clone();
-        let turns = tokio::spawn(take_turns(server.clone(), self.outbox.clone()));
-        let marks = tokio::spawn(send_marks(server.snapshots.clone(), self.outbox.clone()));
+        let catch_up = tokio::spawn(serve_lagging_partitions(server.clone(), self.send_queue.clone()));
+        let offsets_updates = tokio::spawn(send_offsets_update(server.snapshots.clone(), self.send_queue.clone()));
         let cause = self.listen(first, inbound).await;
-        debug!("the stream of follower {} has ended: {cause}", self.outbox.follower);
-        turns.abort();
-        marks.abort();
-        // Off this thread, since it meets the locks of followers that are truncating.
-        let (view, outbox, last_heard) = (server.snapshots.current(), self.outbox.clone(), self.last_heard);
+        debug!("the stream of follower {} has ended: {cause}", self.send_queue.follower);
+        catch_up.abort();
+        offsets_updates.abort();
+        // This runs on a blocking thread, because a partition that is truncating holds its lock while it waits for the
+        // disk.
+        let snapshot = server.snapshots.current();
+        let send_queue = self.send_queue.clone();
+        let last_heard = self.last_heard;
         server
             .shared
             .env
-            .blocking(move || view.replicas().for_each(|it| it.on_stream_ended(&outbox, last_heard)))
+            .blocking(move || snapshot.replicas().for_each(|it| it.on_stream_ended(&send_queue, last_heard)))
             .await;
     }
 
     /// Returns why the stream has ended.
     async fn listen(&mut self, first: pb::FollowerMessage, mut inbound: Streaming<pb::FollowerMessage>) -> String {
         let lag_limit = self.server.shared.lag_limit;
-        let mut views = self.server.snapshots.subscribe();
+        let mut snapshot_updates = self.server.snapshots.subscribe();
         let mut pings = interval(PING_INTERVAL.min(lag_limit / 4).max(Duration::from_millis(1)));
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut silence = std::pin::pin!(sleep(lag_limit));
@@ -167,8 +173,8 @@ impl Session {
             }
             tokio::select! {
                 biased;
-                _ = views.changed(), if !self.early.is_empty() => self.retry_early(),
-                _ = pings.tick() => self.outbox.ping(),
+                _ = snapshot_updates.changed(), if !self.deferred.is_empty() => self.retry_deferred(),
+                _ = pings.tick() => self.send_queue.ping(),
                 received = inbound.message() => match received {
                     Ok(Some(received)) => message = Some(received),
                     Ok(None) => return "it closed the stream".into(),
@@ -184,80 +190,81 @@ impl Session {
 
     fn on_message(&mut self, message: pb::FollowerMessage) -> Option<()> {
         self.last_heard = self.server.shared.env.clock.now();
-        self.outbox.on_heard(self.last_heard);
+        self.send_queue.on_heard(self.last_heard);
         if let Some(traffic) = message.received {
-            self.outbox.on_received(traffic);
+            self.send_queue.on_received(traffic);
         }
-        let view = self.server.snapshots.current();
+        let snapshot = self.server.snapshots.current();
         for subscribe in message.subscribes {
             let (id, subscribe) = decode_subscribe(subscribe, self.broker_epoch)?;
-            self.subscribe(&view, id, subscribe);
+            self.subscribe(&snapshot, id, subscribe);
         }
         for acknowledge in message.acknowledges {
-            let (id, progress) = (decode_partition(acknowledge.partition)?, decode_progress(acknowledge.progress)?);
+            let id = decode_partition(acknowledge.partition)?;
+            let progress = decode_progress(acknowledge.progress)?;
             let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: acknowledge.subscription };
-            if let Some(early) = self.early.get_mut(&id).filter(|early| early.id == subscription) {
-                early.progress = progress;
-            } else if let Some(partition) = view.replica(id) {
-                partition.on_acknowledged(self.outbox.follower, subscription, progress);
+            if let Some(deferred) = self.deferred.get_mut(&id).filter(|deferred| deferred.id == subscription) {
+                deferred.progress = progress;
+            } else if let Some(partition) = snapshot.replica(id) {
+                partition.on_acknowledged(self.send_queue.follower, subscription, progress);
             }
         }
         for unsubscribe in message.unsubscribes {
             let subscription = SubscriptionId { broker_epoch: self.broker_epoch, number: unsubscribe.subscription };
-            if let Some(partition) = view.replica(decode_partition(unsubscribe.partition)?) {
-                partition.on_unsubscribe(&self.outbox, subscription);
+            if let Some(partition) = snapshot.replica(decode_partition(unsubscribe.partition)?) {
+                partition.on_unsubscribe(&self.send_queue, subscription);
             }
         }
         Some(())
     }
 
-    fn subscribe(&mut self, view: &View, id: PartitionId, subscribe: Subscribe) {
-        match view.replica(id).map(|partition| partition.on_subscribe(&self.outbox, &subscribe)) {
-            None | Some(Verdict::Early) => self.early.insert(id, subscribe),
-            Some(_) => self.early.remove(&id),
+    fn subscribe(&mut self, snapshot: &BrokerSnapshot, id: PartitionId, subscribe: Subscribe) {
+        match snapshot.replica(id).map(|partition| partition.on_subscribe(&self.send_queue, &subscribe)) {
+            None | Some(SubscribeResult::Deferred) => self.deferred.insert(id, subscribe),
+            Some(_) => self.deferred.remove(&id),
         };
     }
 
-    fn retry_early(&mut self) {
-        let view = self.server.snapshots.current();
-        for (id, subscribe) in std::mem::take(&mut self.early) {
-            self.subscribe(&view, id, subscribe);
+    fn retry_deferred(&mut self) {
+        let snapshot = self.server.snapshots.current();
+        for (id, subscribe) in std::mem::take(&mut self.deferred) {
+            self.subscribe(&snapshot, id, subscribe);
         }
     }
 }
 
-impl Drop for Session {
+impl Drop for FollowerStream {
     fn drop(&mut self) {
-        self.outbox.close();
+        self.send_queue.close();
     }
 }
 
-/// Reads from disk for the partitions that are behind, in turns, as the windows allow.
-async fn take_turns(server: Arc<ReplicationServer>, outbox: Arc<Outbox>) {
+/// Reads from disk for the lagging partitions, in round-robin order, as the windows allow.
+async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Arc<LeaderSendQueue>) {
     loop {
-        outbox.turn_due.notified().await;
-        let outbox = outbox.clone();
+        send_queue.catch_up_due.notified().await;
+        let send_queue = send_queue.clone();
         let snapshots = server.snapshots.clone();
-        let turn = move |lane| {
-            let Some(id) = outbox.next_turn(lane) else { return false };
+        let turn = move |priority| {
+            let Some(id) = send_queue.next_lagging(priority) else { return false };
             if let Some(partition) = snapshots.current().replica(id) {
-                partition.catch_up(&outbox, lane);
+                partition.catch_up(&send_queue, priority);
             }
             true
         };
-        server.shared.env.blocking(move || while turn(Lane::Live) | turn(Lane::CatchUp) {}).await;
+        server.shared.env.blocking(move || while turn(Priority::Live) | turn(Priority::CatchUp) {}).await;
     }
 }
 
-async fn send_marks(snapshots: Snapshots, outbox: Arc<Outbox>) {
+async fn send_offsets_update(snapshots: Snapshots, send_queue: Arc<LeaderSendQueue>) {
     loop {
-        outbox.marks_due.notified().await;
-        sleep(MARKS_LINGER).await;
-        let partitions = outbox.take_noticed();
+        send_queue.offsets_update_due.notified().await;
+        sleep(OFFSETS_LINGER).await;
+        let partitions = send_queue.take_offsets_updates();
         // The snapshot is taken second, so that it has every partition that is listed and still assigned.
-        let view = snapshots.current();
-        for partition in partitions.into_iter().filter_map(|id| view.replica(id)) {
-            partition.send_marks(&outbox);
+        let snapshot = snapshots.current();
+        for partition in partitions.into_iter().filter_map(|id| snapshot.replica(id)) {
+            partition.send_offsets_update(&send_queue);
         }
     }
 }

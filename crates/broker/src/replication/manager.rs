@@ -11,12 +11,12 @@ use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::checkpoint::{self, CleanStop};
+use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
-use super::fetcher::Upstreams;
+use super::fetcher::ReplicaFetcherManager;
 use super::leader_stream::ReplicationServer;
 use super::maintenance::{Maintenance, MaintenanceConfig};
-use super::metadata_applier::{self, Reconciler};
+use super::metadata_applier::{self, MetadataApplier};
 use super::node_socket::NodeSocket;
 use super::partition::{Partition, PartitionShared};
 use super::recovery::Recovered;
@@ -43,8 +43,8 @@ pub struct ReplicaManager {
     snapshots: Snapshots,
     controller: ControllerChannel,
     directory: Arc<DataDirectory>,
-    reconciler: Arc<Mutex<Reconciler>>,
-    fetchers: Arc<Upstreams>,
+    applier: Arc<Mutex<MetadataApplier>>,
+    fetchers: Arc<ReplicaFetcherManager>,
     reporter: Arc<ControllerReporter>,
     maintenance: Arc<Maintenance>,
     /// The registration that the last run ended cleanly, if it did.
@@ -75,9 +75,9 @@ impl ReplicaManager {
         let Recovered { storage, logs, strays, watermarks, stopped_cleanly } = recovered;
         let shared = PartitionShared::new(directory.node_id(), config.lag_limit, env, storage);
         let snapshots = Snapshots::default();
-        let reconciler =
-            Reconciler::new(shared.clone(), snapshots.clone(), config.node_settings, logs, strays, &watermarks);
-        let fetchers = Arc::new(Upstreams {
+        let applier =
+            MetadataApplier::new(shared.clone(), snapshots.clone(), config.node_settings, logs, strays, &watermarks);
+        let fetchers = Arc::new(ReplicaFetcherManager {
             shared: shared.clone(),
             snapshots: snapshots.clone(),
             controller: controller.clone(),
@@ -98,8 +98,8 @@ impl ReplicaManager {
             controller: controller.clone(),
             credentials: config.credentials,
         });
-        let reconciler = Arc::new(Mutex::new(reconciler));
-        Self { shared, snapshots, controller, directory, reconciler, fetchers, reporter, maintenance, stopped_cleanly }
+        let applier = Arc::new(Mutex::new(applier));
+        Self { shared, snapshots, controller, directory, applier, fetchers, reporter, maintenance, stopped_cleanly }
     }
 
     pub fn snapshots(&self) -> &Snapshots {
@@ -114,12 +114,7 @@ impl ReplicaManager {
         let env = &shared.env;
         env.spawn(Arc::new(server).serve(sockets));
         env.spawn(self.fetchers.clone().run());
-        env.spawn(metadata_applier::run(
-            self.reconciler.clone(),
-            shared.clone(),
-            snapshots.clone(),
-            controller.clone(),
-        ));
+        env.spawn(metadata_applier::run(self.applier.clone(), shared.clone(), snapshots.clone(), controller.clone()));
         env.spawn(timers::run(shared.clone()));
         env.spawn(self.reporter.clone().run());
     }
@@ -136,14 +131,14 @@ impl ReplicaManager {
     ///
     /// The order matters: the controller elects new leaders as soon as the heartbeats end.
     pub fn stop(&self) -> Result<(), BrokerError> {
-        let replicas = self.reconciler.lock().retire();
+        let replicas = self.applier.lock().stop_replicas();
         self.controller.link.close();
         self.close_logs(&replicas)
     }
 
     fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
         let directory = self.directory.path();
-        let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_job.lock()).collect();
+        let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_lock.lock()).collect();
         // An fsync that succeeds after one that failed proves nothing.
         if let Some(Fault::DiskFailed { error }) = replicas.iter().find_map(|partition| {
             partition.inspect(|state| state.fault.clone().filter(|fault| matches!(fault, Fault::DiskFailed { .. })))
@@ -156,7 +151,7 @@ impl ReplicaManager {
         checkpoint::write_watermarks(directory, replicas.iter())?;
         if let Some(broker_epoch) = self.controller.registration().or(self.stopped_cleanly) {
             let ends = replicas.iter().map(|partition| (partition.id, partition.inspect(|state| state.log.log_end())));
-            CleanStop { broker_epoch, ends: ends.collect() }.leave(directory)?;
+            CleanShutdownFile { broker_epoch, ends: ends.collect() }.write(directory)?;
         }
         Ok(())
     }

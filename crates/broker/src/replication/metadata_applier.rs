@@ -1,9 +1,10 @@
-//! Brings this broker's replicas in line with each new cluster image, and only then shows the image to clients.
+//! Applies each new metadata image to this broker's replicas, and only then publishes it to clients.
 //!
-//! Creating thousands of logs takes seconds, so it gives way to a change that may be a failover. A replica whose log
-//! has been postponed is in no view: it acknowledges nothing, and clients are told to try again.
+//! Creating thousands of logs takes seconds, so that work yields to a change that may be a failover. A replica whose
+//! log has been postponed is in no snapshot: it acknowledges nothing, and clients are told to retry.
 //!
-//! A log is destroyed only if the metadata shows that it was deleted or moved. One that it merely lacks is set aside.
+//! A log is deleted only if the metadata shows that it was deleted or moved. A log that the metadata merely lacks is
+//! set aside.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,33 +18,33 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::checkpoint::Offsets;
+use super::checkpoint::OffsetCheckpoint;
 use super::partition::{Partition, PartitionShared, fault_of};
-use super::snapshot::{LocalTopic, Snapshots, View};
+use super::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};
 use crate::controller_channel::ControllerChannel;
 
 /// How often the creation or deletion of a log is tried again after it failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// How many logs a round creates although something else is waiting.
-const CREATED_REGARDLESS: usize = 64;
+/// A pass creates this many logs even when a newer image is waiting.
+const MIN_CREATED_PER_PASS: usize = 64;
 
-pub struct Reconciler {
+pub struct MetadataApplier {
     shared: Arc<PartitionShared>,
     snapshots: Snapshots,
     /// The node's settings, which are the last layer of each topic's.
     node_settings: Arc<Settings>,
     /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
     /// Each is listed with the topic name of its directory, since a copy has the id of its original.
-    opened: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, Found)>,
+    recovered: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, Found)>,
     /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
     strays: Vec<Found>,
     /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
     leftovers: Vec<(Arc<Partition>, Disposal)>,
     /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
     missing: BTreeMap<PartitionId, Option<Fault>>,
-    /// The topics with assigned replicas whose logs the last round has left to the next.
+    /// The topics with assigned replicas whose logs the last pass has left to the next.
     postponed: BTreeSet<TopicId>,
-    retired: bool,
+    is_stopped: bool,
 }
 
 /// What becomes of a log that is no longer assigned to this broker.
@@ -54,14 +55,15 @@ enum Disposal {
 }
 
 /// One application of an image.
-struct Round<'a> {
+struct ApplyPass<'a> {
     image: &'a Image,
     /// Whether replicas may have to change although their own state has not.
     all_affected: bool,
-    must_give_way: &'a dyn Fn() -> bool,
-    /// The topics that the round before has postponed.
+    must_yield: &'a dyn Fn() -> bool,
+    /// The topics that the previous pass has postponed.
     backlog: BTreeSet<TopicId>,
-    /// Logs begun for those, and for the others. Counted apart, so that a small topic does not queue behind a large.
+    /// The numbers of logs created for other topics, and for those in the backlog. They are counted apart, so that a
+    /// small topic does not wait behind a large one.
     created: [usize; 2],
     new_epochs: Vec<Arc<Partition>>,
 }
@@ -69,7 +71,7 @@ struct Round<'a> {
 /// Follows the controller from this broker's own registration on. An earlier image might still name the broker as a
 /// leader, or not yet name it as a replica.
 pub async fn run(
-    reconciler: Arc<Mutex<Reconciler>>,
+    applier: Arc<Mutex<MetadataApplier>>,
     shared: Arc<PartitionShared>,
     snapshots: Snapshots,
     controller: ControllerChannel,
@@ -80,25 +82,26 @@ pub async fn run(
     loop {
         let Ok(image) = images.wait_for(registered).await.map(|image| image.clone()) else { return };
         let position = image.position;
-        let reconciler = reconciler.clone();
+        let applier = applier.clone();
         let later = images.clone();
         let link = controller.link.clone();
-        let round = move || {
-            let mut reconciler = reconciler.lock();
-            let faults = reconciler.apply(image, link.is_continuous(), || later.has_changed().unwrap_or(false));
-            let failed = !reconciler.missing.is_empty() || !reconciler.leftovers.is_empty();
-            (faults, failed, !reconciler.postponed.is_empty())
+        let pass = move || {
+            let mut applier = applier.lock();
+            let faults = applier.apply(image, link.is_continuous(), || later.has_changed().unwrap_or(false));
+            let failed = !applier.missing.is_empty() || !applier.leftovers.is_empty();
+            (faults, failed, !applier.postponed.is_empty())
         };
-        let (faults, failed, unfinished) = shared.env.blocking(round).await;
+        let (faults, failed, unfinished) = shared.env.blocking(pass).await;
         controller.link.applied(position);
-        let view = snapshots.current();
-        let is_news = |(id, fault): &(PartitionId, Fault)| {
-            view.image.partition(*id).is_some_and(|partition| partition.fault(shared.node_id) != Some(fault))
+        let snapshot = snapshots.current();
+        let is_unreported = |(id, fault): &(PartitionId, Fault)| {
+            snapshot.image.partition(*id).is_some_and(|partition| partition.fault(shared.node_id) != Some(fault))
         };
-        let news: Vec<_> = faults.into_iter().filter(is_news).map(|(id, fault)| (id, Some(fault))).collect();
-        drop(view);
-        if !news.is_empty() {
-            controller.try_request(BrokerRequest::Faults(news), RETRY_INTERVAL).await;
+        let unreported: Vec<_> =
+            faults.into_iter().filter(is_unreported).map(|(id, fault)| (id, Some(fault))).collect();
+        drop(snapshot);
+        if !unreported.is_empty() {
+            controller.try_request(BrokerRequest::Faults(unreported), RETRY_INTERVAL).await;
         }
         if unfinished {
             continue;
@@ -110,22 +113,22 @@ pub async fn run(
     }
 }
 
-impl Reconciler {
+impl MetadataApplier {
     pub fn new(
         shared: Arc<PartitionShared>,
         snapshots: Snapshots,
         node_settings: Arc<Settings>,
         logs: Vec<(PartitionId, Found, Log)>,
         strays: Vec<Found>,
-        watermarks: &Offsets,
+        watermarks: &OffsetCheckpoint,
     ) -> Self {
-        let opened = logs.into_iter().map(|(id, found, log)| {
+        let recovered = logs.into_iter().map(|(id, found, log)| {
             let topic: Arc<str> = found.topic.as_str().into();
             let partition = Partition::new(&shared, id, topic.clone(), log, watermarks.get(id).unwrap_or_default());
             ((id, topic), (partition, found))
         });
         Self {
-            opened: opened.collect(),
+            recovered: recovered.collect(),
             shared,
             snapshots,
             node_settings,
@@ -133,24 +136,24 @@ impl Reconciler {
             leftovers: Vec::new(),
             missing: BTreeMap::new(),
             postponed: BTreeSet::new(),
-            retired: false,
+            is_stopped: false,
         }
     }
 
-    /// Ends the role of every replica, for good, and returns them all. The view keeps its topics.
-    pub fn retire(&mut self) -> Vec<Arc<Partition>> {
-        self.retired = true;
+    /// Ends the role of every replica, for good, and returns them all. The snapshot keeps its topics.
+    pub fn stop_replicas(&mut self) -> Vec<Arc<Partition>> {
+        self.is_stopped = true;
         self.postponed.clear();
         self.leftovers.clear();
-        let view = self.snapshots.current();
+        let snapshot = self.snapshots.current();
         let without_replicas = |local: &LocalTopic| {
             Arc::new(LocalTopic { topic: local.topic.clone(), settings: local.settings.clone(), replicas: Vec::new() })
         };
-        let topics = view.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
-        self.snapshots.publish(View { image: view.image.clone(), topics });
-        let opened = std::mem::take(&mut self.opened).into_values().map(|(partition, _)| partition);
-        let replicas: Vec<_> = view.replicas().cloned().chain(opened).collect();
-        replicas.iter().for_each(Partition::retire);
+        let topics = snapshot.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
+        self.snapshots.publish(BrokerSnapshot { image: snapshot.image.clone(), topics });
+        let recovered = std::mem::take(&mut self.recovered).into_values().map(|(partition, _)| partition);
+        let replicas: Vec<_> = snapshot.replicas().cloned().chain(recovered).collect();
+        replicas.iter().for_each(Partition::stop);
         replicas
     }
 
@@ -163,13 +166,13 @@ impl Reconciler {
         is_continuous: bool,
         is_outdated: impl Fn() -> bool,
     ) -> BTreeMap<PartitionId, Fault> {
-        if self.retired {
+        if self.is_stopped {
             return BTreeMap::new();
         }
         let before = self.snapshots.current();
         self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
         let changed = changed_topics(&before.image, &image);
-        // First, since a new topic may need the directory of a deleted one.
+        // This comes first, because a new topic may need the directory of a deleted one.
         let has_disposed = self.dispose_of_unassigned(&before, &image, &changed, is_continuous);
         let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
         let all_affected =
@@ -177,31 +180,36 @@ impl Reconciler {
         let backlog = std::mem::take(&mut self.postponed);
         let urgent = brokers_changed || (!backlog.is_empty() && image.position != before.image.position);
         // Nobody waits for a broker that is still starting, and it should have every log when it is unfenced.
-        let must_give_way = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
-        let mut round =
-            Round { image: &image, all_affected, must_give_way, backlog, created: [0; 2], new_epochs: Vec::new() };
-        let due = if all_affected { image.topics.keys().copied().collect() } else { round.backlog.clone() };
+        let must_yield = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
+        let mut pass =
+            ApplyPass { image: &image, all_affected, must_yield, backlog, created: [0; 2], new_epochs: Vec::new() };
+        let due = if all_affected { image.topics.keys().copied().collect() } else { pass.backlog.clone() };
         let mut topics = before.topics.clone();
         for &id in due.union(&changed) {
             match image.topics.get(&id) {
                 Some(topic) => {
-                    topics.insert(id, self.apply_topic(&mut round, topic, before.topics.get(&id).map(Arc::as_ref)))
+                    topics.insert(id, self.apply_topic(&mut pass, topic, before.topics.get(&id).map(Arc::as_ref)))
                 }
                 None => topics.remove(&id),
             };
         }
-        let view = View { topics, image: image.clone() };
-        self.snapshots.publish(view);
-        // Last, since what the leader then sends finds its partition through the view.
-        round.new_epochs.iter().for_each(Partition::follow);
+        let snapshot = BrokerSnapshot { topics, image: image.clone() };
+        self.snapshots.publish(snapshot);
+        // This comes last, because the leader's updates find their partition through the snapshot.
+        pass.new_epochs.iter().for_each(Partition::follow);
         if has_disposed || changed.iter().any(|id| !image.topics.contains_key(id)) {
             self.shared.removal_due.notify_one();
         }
         self.missing.iter().filter_map(|(&id, fault)| Some((id, fault.clone()?))).collect()
     }
 
-    fn apply_topic(&mut self, round: &mut Round<'_>, topic: &Arc<Topic>, old: Option<&LocalTopic>) -> Arc<LocalTopic> {
-        let Round { image, all_affected, .. } = *round;
+    fn apply_topic(
+        &mut self,
+        pass: &mut ApplyPass<'_>,
+        topic: &Arc<Topic>,
+        old: Option<&LocalTopic>,
+    ) -> Arc<LocalTopic> {
+        let ApplyPass { image, all_affected, .. } = *pass;
         let resolved = TopicSettings::resolve(&topic.overrides, &image.defaults, &self.node_settings);
         let same_settings = old.filter(|old| *old.settings == resolved);
         let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
@@ -215,10 +223,11 @@ impl Reconciler {
                 if existing.is_some() && unchanged && !all_affected {
                     return existing;
                 }
-                let partition =
-                    existing.or_else(|| self.adopt(id, topic)).or_else(|| self.create(round, id, topic, &settings))?;
+                let partition = existing
+                    .or_else(|| self.take_recovered(id, topic))
+                    .or_else(|| self.create(pass, id, topic, &settings))?;
                 if partition.apply(image, &settings) {
-                    round.new_epochs.push(partition.clone());
+                    pass.new_epochs.push(partition.clone());
                 }
                 Some(partition)
             });
@@ -228,21 +237,21 @@ impl Reconciler {
     }
 
     /// Takes the log that was on disk at the start.
-    fn adopt(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
-        let (partition, _) = self.opened.remove(&(id, topic.name.clone()))?;
+    fn take_recovered(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
+        let (partition, _) = self.recovered.remove(&(id, topic.name.clone()))?;
         partition.update(|state, _| state.log.confirm_name());
         Some(partition)
     }
 
     fn create(
         &mut self,
-        round: &mut Round<'_>,
+        pass: &mut ApplyPass<'_>,
         id: PartitionId,
         topic: &Topic,
         settings: &Arc<TopicSettings>,
     ) -> Option<Arc<Partition>> {
-        let created = &mut round.created[usize::from(round.backlog.contains(&id.topic))];
-        if *created >= CREATED_REGARDLESS && (round.must_give_way)() {
+        let created = &mut pass.created[usize::from(pass.backlog.contains(&id.topic))];
+        if *created >= MIN_CREATED_PER_PASS && (pass.must_yield)() {
             self.postponed.insert(id.topic);
             return None;
         }
@@ -274,10 +283,10 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Returns whether there was any such log.
+    /// Deletes or sets aside the logs that are no longer assigned here, and returns whether there were any.
     fn dispose_of_unassigned(
         &mut self,
-        before: &View,
+        before: &BrokerSnapshot,
         image: &Image,
         changed: &BTreeSet<TopicId>,
         is_continuous: bool,
@@ -287,8 +296,8 @@ impl Reconciler {
         let is_here = |id: PartitionId, name: &str| {
             is_assigned(node_id, image, id) && image.topics.get(&id.topic).is_some_and(|topic| *topic.name == *name)
         };
-        for ((id, name), (partition, found)) in self.opened.extract_if(.., |(id, name), _| !is_here(*id, name)) {
-            if !partition.inspect(|state| state.log.has_confirmed_name()) && !was_called(image, id, &name) {
+        for ((id, name), (partition, found)) in self.recovered.extract_if(.., |(id, name), _| !is_here(*id, name)) {
+            if !partition.inspect(|state| state.log.has_confirmed_name()) && !had_name(image, id, &name) {
                 warn!("leaving {} alone: it may be a copy of another partition's log", found.path.display());
                 self.strays.push(found);
                 continue;
@@ -333,15 +342,15 @@ impl Reconciler {
     }
 }
 
-/// What to do with the log of a partition that `image` does not assign to this broker. `is_continuous` says whether the
-/// image descends from the one that did.
+/// Returns what to do with the log of a partition that `image` does not assign to this broker. `is_continuous` says
+/// whether the image descends from the one that did.
 fn disposal(image: &Image, id: PartitionId, is_continuous: bool) -> Disposal {
     let was_moved = is_continuous && image.partition(id).is_some();
     if was_moved || image.deleted_topics.contains(id.topic) { Disposal::Delete } else { Disposal::SetAside }
 }
 
-/// Whether the image shows that the partition's topic has this name, or had it when it was deleted.
-fn was_called(image: &Image, id: PartitionId, name: &str) -> bool {
+/// Returns whether the image shows that the partition's topic has this name, or had it when it was deleted.
+fn had_name(image: &Image, id: PartitionId, name: &str) -> bool {
     match image.topics.get(&id.topic) {
         Some(topic) => *topic.name == *name && topic.partition(id.index).is_some(),
         None => {
@@ -355,10 +364,11 @@ fn is_assigned(node_id: NodeId, image: &Image, id: PartitionId) -> bool {
     image.partition(id).is_some_and(|partition| partition.replicas.contains(&node_id))
 }
 
-/// The topics that were created, changed or deleted. Most images change one of thousands, so this walks the two maps
-/// side by side and compares only pointers.
+/// Returns the topics that were created, changed or deleted. Most images change one of thousands, so this walks the two
+/// maps side by side and compares only pointers.
 fn changed_topics(before: &Image, after: &Image) -> BTreeSet<TopicId> {
-    let (mut changed, mut old) = (BTreeSet::new(), before.topics.iter().peekable());
+    let mut changed = BTreeSet::new();
+    let mut old = before.topics.iter().peekable();
     for (id, topic) in &after.topics {
         let same_id = loop {
             match old.next_if(|(old_id, _)| *old_id <= id) {
@@ -384,9 +394,12 @@ mod tests {
     fn every_mix_of_created_changed_and_deleted_topics_is_found() {
         const FATES: u32 = 5;
         for mix in 0..FATES.pow(4) {
-            let (mut before, mut after, mut expected) = (Image::default(), Image::default(), BTreeSet::new());
+            let mut before = Image::default();
+            let mut after = Image::default();
+            let mut expected = BTreeSet::new();
             for place in 0..4 {
-                let (id, topic) = (TopicId(Uuid::from_u128(place.into())), Arc::<Topic>::default());
+                let id = TopicId(Uuid::from_u128(place.into()));
+                let topic = Arc::<Topic>::default();
                 let fate = mix / FATES.pow(place) % FATES;
                 let (old, new) = match fate {
                     0 => (None, None),

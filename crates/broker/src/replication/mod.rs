@@ -28,6 +28,6 @@ mod timers;
 
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
 pub use self::node_socket::NodeSocket;
-pub use self::partition::{Acks, Deletion, Partition, PartitionWriter, ReadRequest, State, Write};
+pub use self::partition::{Acks, Deletion, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest};
 pub use self::recovery::recover;
-pub use self::snapshot::{LocalTopic, Snapshots, View};
+pub use self::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};

@@ -20,7 +20,7 @@ impl NodeSocket {
         Self { stream, place }
     }
 
-    /// Fails an operation that would wait, once the connection has lost its place.
+    /// Fails an operation that would wait, once the connection has been evicted.
     fn poll<T>(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -9,7 +9,7 @@ use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{BrokerEpoch, PartitionId};
 use tracing::warn;
 
-use super::checkpoint::{self, CleanStop, Offsets};
+use super::checkpoint::{self, CleanShutdownFile, OffsetCheckpoint};
 use crate::env::wall_clock;
 use crate::error::BrokerError;
 
@@ -18,14 +18,14 @@ pub struct Recovered {
     pub storage: Storage,
     pub logs: Vec<(PartitionId, Found, Log)>,
     pub strays: Vec<Found>,
-    pub watermarks: Offsets,
+    pub watermarks: OffsetCheckpoint,
     /// The registration that the last run ended cleanly, if it did.
     pub stopped_cleanly: Option<BrokerEpoch>,
 }
 
 /// Opens every log, and works out whether the last run stopped cleanly. This blocks.
 pub fn recover(directory: &DataDirectory, options: StorageOptions) -> Result<Recovered, BrokerError> {
-    let marker = CleanStop::take(directory.path())?;
+    let marker = CleanShutdownFile::take(directory.path())?;
     let storage = Storage::new(directory.path(), options)?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
@@ -37,11 +37,11 @@ pub fn recover(directory: &DataDirectory, options: StorageOptions) -> Result<Rec
     }
     let logs = storage.open_all(found, &topic_settings, wall_clock())?;
     let mut logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
-    // A copy may have the id of its original, and then the shorter of the two counts.
+    // A copied directory may have the id of its original, and then the shorter of the two logs counts.
     logs.sort_by_key(|(_, _, log)| Reverse(log.end()));
-    let ends: Offsets = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
+    let ends: OffsetCheckpoint = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
     let intact =
-        |marker: &CleanStop| marker.ends.iter().all(|(id, end)| ends.get(id).unwrap_or_default().offset >= end);
+        |marker: &CleanShutdownFile| marker.ends.iter().all(|(id, end)| ends.get(id).unwrap_or_default().offset >= end);
     if marker.as_ref().is_some_and(|marker| !intact(marker)) {
         warn!("a log is shorter than it was at the last stop, so this start counts as one after a crash");
     }

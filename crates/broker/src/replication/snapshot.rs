@@ -1,4 +1,4 @@
-//! The cluster image together with this broker's replicas, which have already applied it.
+//! The metadata image together with this broker's replicas, which have already applied it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,11 +12,11 @@ use crate::error::PartitionError;
 
 /// The latest snapshot, and the way to wait for later ones. Clones share it.
 #[derive(Clone, Default)]
-pub struct Snapshots(watch::Sender<Arc<View>>);
+pub struct Snapshots(watch::Sender<Arc<BrokerSnapshot>>);
 
-/// It never changes: new metadata makes a new view.
+/// A snapshot never changes. New metadata makes a new snapshot.
 #[derive(Default)]
-pub struct View {
+pub struct BrokerSnapshot {
     pub image: Arc<Image>,
     /// Every topic of the image.
     pub topics: BTreeMap<TopicId, Arc<LocalTopic>>,
@@ -25,35 +25,35 @@ pub struct View {
 pub struct LocalTopic {
     pub topic: Arc<Topic>,
     pub settings: Arc<TopicSettings>,
-    /// By partition index, the replicas that this broker holds.
+    /// The replicas that this broker holds, by partition index.
     pub replicas: Vec<Option<Arc<Partition>>>,
 }
 
 impl Snapshots {
-    pub fn current(&self) -> Arc<View> {
+    pub fn current(&self) -> Arc<BrokerSnapshot> {
         self.0.borrow().clone()
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Arc<View>> {
+    pub fn subscribe(&self) -> watch::Receiver<Arc<BrokerSnapshot>> {
         self.0.subscribe()
     }
 
     /// Waits for a snapshot that satisfies `condition`.
-    pub async fn wait_for(&self, mut condition: impl FnMut(&View) -> bool) -> Arc<View> {
-        self.subscribe().wait_for(|view| condition(view)).await.expect("the sender is borrowed").clone()
+    pub async fn wait_for(&self, mut condition: impl FnMut(&BrokerSnapshot) -> bool) -> Arc<BrokerSnapshot> {
+        self.subscribe().wait_for(|snapshot| condition(snapshot)).await.expect("the sender is borrowed").clone()
     }
 
     /// Waits until this broker shows what the controller committed at `position`.
-    pub async fn wait_for_position(&self, position: Position) -> Arc<View> {
-        self.wait_for(|view| view.image.position >= position).await
+    pub async fn wait_for_position(&self, position: Position) -> Arc<BrokerSnapshot> {
+        self.wait_for(|snapshot| snapshot.image.position >= position).await
     }
 
-    pub(super) fn publish(&self, view: View) {
-        self.0.send_replace(Arc::new(view));
+    pub(super) fn publish(&self, snapshot: BrokerSnapshot) {
+        self.0.send_replace(Arc::new(snapshot));
     }
 }
 
-impl View {
+impl BrokerSnapshot {
     pub fn topic_named(&self, name: &str) -> Result<&LocalTopic, PartitionError> {
         let topic = self.image.topic_ids.get(name).and_then(|id| self.topics.get(id));
         topic.map(Arc::as_ref).ok_or(PartitionError::UnknownTopicOrPartition)
@@ -71,7 +71,7 @@ impl View {
         self.topics.values().flat_map(|topic| topic.replicas.iter().flatten())
     }
 
-    /// The replicas here of the partitions that `leader` leads.
+    /// Returns this broker's replicas of the partitions that `leader` leads.
     pub fn replicas_led_by(&self, leader: NodeId) -> impl Iterator<Item = &Arc<Partition>> {
         let pairs = self.topics.values().flat_map(|topic| topic.topic.partitions.iter().zip(&topic.replicas));
         pairs.filter(move |(state, _)| state.leader == Some(leader)).filter_map(|(_, replica)| replica.as_ref())
@@ -83,9 +83,9 @@ impl LocalTopic {
         self.replicas.get(usize::try_from(index).ok()?)?.as_ref()
     }
 
-    /// The replica that a client's request is meant for. One that does not lead may be busy truncating, so the request
-    /// is turned away without its lock.
-    pub fn serving(&self, index: i32) -> Result<&Arc<Partition>, PartitionError> {
+    /// Returns the partition if this broker leads it. A follower may hold its lock through a truncation, so a request
+    /// to one is rejected without taking the lock.
+    pub fn leader_partition(&self, index: i32) -> Result<&Arc<Partition>, PartitionError> {
         let state = self.topic.partition(index).ok_or(PartitionError::UnknownTopicOrPartition)?;
         self.replica(index).filter(|replica| state.leader == Some(replica.broker())).ok_or(PartitionError::NotLeader)
     }

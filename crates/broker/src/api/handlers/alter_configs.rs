@@ -6,7 +6,7 @@ use crate::api::admin::status;
 use crate::api::configs::{Alteration, SET, alter};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct AlterConfigs;
@@ -17,8 +17,8 @@ impl Api for AlterConfigs {
     const VERSIONS: Versions = Versions::new(0, 2);
     const ACCESS: Access = Access::PerResource("AlterConfigs on the topic, or for a broker on the cluster");
 
-    fn check_limits(call: &Call<'_>, request: &AlterConfigsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.resources.len(), "resources")
+    fn check_limits(cx: &RequestContext<'_>, request: &AlterConfigsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.resources.len(), "resources")
     }
 
     fn error_response(request: &AlterConfigsRequest, _: i16, error: &mut ApiError) -> AlterConfigsResponse {
@@ -32,13 +32,13 @@ impl Api for AlterConfigs {
         AlterConfigsResponse::default().with_responses(resources.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: AlterConfigsRequest) -> AlterConfigsResponse {
+    async fn handle(cx: &RequestContext<'_>, request: AlterConfigsRequest) -> AlterConfigsResponse {
         let alterations = request.resources.into_iter().map(|resource| Alteration {
             kind: resource.resource_type,
             name: resource.resource_name,
             operations: resource.configs.into_iter().map(|config| (config.name, SET, config.value)).collect(),
         });
-        let outcomes = alter(call, alterations.collect(), true, request.validate_only).await;
+        let outcomes = alter(cx, alterations.collect(), true, request.validate_only).await;
         let responses = outcomes.into_iter().map(|(alteration, outcome)| {
             let (code, message) = status(outcome);
             alter_configs_response::AlterConfigsResourceResponse::default()

@@ -8,11 +8,11 @@ use kafka_protocol::messages::alter_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
 
-use crate::api::admin::{Errand, MAY_ALTER_CLUSTER, status};
+use crate::api::admin::{AdminOperation, MAY_ALTER_CLUSTER, status};
 use crate::api::convert::millis;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct AlterPartitionReassignments;
@@ -23,7 +23,7 @@ impl Api for AlterPartitionReassignments {
     const VERSIONS: Versions = Versions::new(0, 0);
     const ACCESS: Access = Access::Cluster(Operation::Alter);
 
-    fn check_limits(_: &Call<'_>, request: &AlterPartitionReassignmentsRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &AlterPartitionReassignmentsRequest) -> Result<(), AdminError> {
         check_name_count(request.topics.iter().map(|it| it.partitions.len()).sum(), "partitions")
     }
 
@@ -37,13 +37,13 @@ impl Api for AlterPartitionReassignments {
     }
 
     async fn handle(
-        call: &Call<'_>,
+        cx: &RequestContext<'_>,
         request: AlterPartitionReassignmentsRequest,
     ) -> AlterPartitionReassignmentsResponse {
-        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
+        let admin = AdminOperation::begin(cx.services, millis(request.timeout_ms)).await;
         let mut moves = Vec::new();
         for topic in &request.topics {
-            let found = errand.topic(MAY_ALTER_CLUSTER, &topic.name);
+            let found = admin.topic(MAY_ALTER_CLUSTER, &topic.name);
             moves.extend(topic.partitions.iter().map(|partition| {
                 let target = partition.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
                 Ok((PartitionId { topic: found.clone()?.id, index: partition.partition_index }, target))
@@ -53,7 +53,7 @@ impl Api for AlterPartitionReassignments {
             let original = before.partition(*id).and_then(|it| it.reassignment.as_ref()).map(|it| &it.original);
             target.is_none() && after.partition(*id).is_some_and(|now| Some(&now.replicas) == original)
         };
-        let mut outcomes = errand.decide(moves, false, AdminRequest::Reassign, was_cancelled).await.into_iter();
+        let mut outcomes = admin.decide(moves, false, AdminRequest::Reassign, was_cancelled).await.into_iter();
         let responses = request.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.iter().zip(&mut outcomes).map(|(partition, outcome)| {
                 let (code, message) = status(outcome);

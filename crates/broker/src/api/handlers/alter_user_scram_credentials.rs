@@ -8,10 +8,10 @@ use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredent
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse};
 
-use crate::api::admin::{Errand, TIMEOUT, distinct, duplicate_resource, status};
+use crate::api::admin::{AdminOperation, TIMEOUT, distinct, duplicate_resource, status};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct AlterUserScramCredentials;
@@ -22,8 +22,8 @@ impl Api for AlterUserScramCredentials {
     const VERSIONS: Versions = Versions::new(0, 0);
     const ACCESS: Access = Access::Cluster(Operation::Alter);
 
-    fn check_limits(call: &Call<'_>, request: &AlterUserScramCredentialsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.deletions.len() + request.upsertions.len(), "credentials")
+    fn check_limits(cx: &RequestContext<'_>, request: &AlterUserScramCredentialsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.deletions.len() + request.upsertions.len(), "credentials")
     }
 
     fn error_response(
@@ -39,7 +39,10 @@ impl Api for AlterUserScramCredentials {
         AlterUserScramCredentialsResponse::default().with_results(results.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: AlterUserScramCredentialsRequest) -> AlterUserScramCredentialsResponse {
+    async fn handle(
+        cx: &RequestContext<'_>,
+        request: AlterUserScramCredentialsRequest,
+    ) -> AlterUserScramCredentialsResponse {
         let deletions = request.deletions.iter().map(|it| (&it.name, it.mechanism, None));
         let upsertions = request.upsertions.iter().map(|it| (&it.name, it.mechanism, Some(it)));
         let wanted = distinct(deletions.chain(upsertions), |(user, ..)| *user);
@@ -52,8 +55,9 @@ impl Api for AlterUserScramCredentials {
             let held = [before, after].map(|image| image.credential(&change.user, change.hash).is_some());
             change.credential.is_none() && held == [true, false]
         };
-        let alter = |changes| AdminRequest::ChangeCredentials { changes, by: call.caller.requester() };
-        let outcomes = Errand::begin(call.services, TIMEOUT).await.decide(changes, false, alter, was_removed).await;
+        let alter = |changes| AdminRequest::ChangeCredentials { changes, by: cx.client.requester() };
+        let outcomes =
+            AdminOperation::begin(cx.services, TIMEOUT).await.decide(changes, false, alter, was_removed).await;
         let results = wanted.iter().zip(outcomes).map(|(((user, ..), _), outcome)| {
             let (code, message) = status(outcome);
             let result = AlterUserScramCredentialsResult::default().with_user((*user).clone());

@@ -10,8 +10,8 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::APIS;
 use crate::api::definition::{Access, RawApi, Route, Versions};
-use crate::api::request::Call;
-use crate::api::response_buffer::Output;
+use crate::api::request::RequestContext;
+use crate::api::response_buffer::ResponseBuffer;
 
 pub struct ApiVersions;
 
@@ -22,10 +22,10 @@ impl RawApi for ApiVersions {
     const ROUTE: Route = Route::Dispatch;
 
     /// The body is not decoded, because a request of any version must be answered.
-    async fn serve(call: &Call<'_>, _: Bytes, out: &mut Output) -> Result<(), WireError> {
-        let (response, version) = list_apis(call.version);
-        let response = with_feature_level(response, &call.services.view().image);
-        encode_response(&mut out.buffer, call.header.correlation_id, version, &response)
+    async fn serve(cx: &RequestContext<'_>, _: Bytes, out: &mut ResponseBuffer) -> Result<(), WireError> {
+        let (response, version) = list_apis(cx.version);
+        let response = with_feature_level(response, &cx.services.snapshot().image);
+        encode_response(&mut out.buffer, cx.header.correlation_id, version, &response)
     }
 }
 

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeart
 
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 pub struct ConsumerGroupHeartbeat;
 
@@ -26,8 +26,8 @@ impl Api for ConsumerGroupHeartbeat {
         ConsumerGroupHeartbeatResponse::default().with_error_code(error.code).with_error_message(error.message())
     }
 
-    async fn handle(call: &Call<'_>, request: ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse {
-        if let Err(denied) = call.caller.require(Operation::Read, Resource::Group(&request.group_id)) {
+    async fn handle(cx: &RequestContext<'_>, request: ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse {
+        if let Err(denied) = cx.client.require(Operation::Read, Resource::Group(&request.group_id)) {
             let response =
                 ConsumerGroupHeartbeatResponse::default().with_error_code(ResponseError::from(denied).code());
             return response.with_error_message(Some(copy_text(&denied.to_string())));

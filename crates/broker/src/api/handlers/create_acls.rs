@@ -9,10 +9,10 @@ use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
 use crate::api::acls::{coded, enabled, parse_host};
-use crate::api::admin::{Errand, TIMEOUT, invalid_request, status};
+use crate::api::admin::{AdminOperation, TIMEOUT, invalid_request, status};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct CreateAcls;
@@ -23,8 +23,8 @@ impl Api for CreateAcls {
     const VERSIONS: Versions = Versions::new(0, 3);
     const ACCESS: Access = Access::Cluster(Operation::Alter);
 
-    fn check_limits(call: &Call<'_>, request: &CreateAclsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.creations.len(), "rules")
+    fn check_limits(cx: &RequestContext<'_>, request: &CreateAclsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.creations.len(), "rules")
     }
 
     fn error_response(request: &CreateAclsRequest, _: i16, error: &mut ApiError) -> CreateAclsResponse {
@@ -35,12 +35,12 @@ impl Api for CreateAcls {
         CreateAclsResponse::default().with_results(results.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: CreateAclsRequest) -> CreateAclsResponse {
-        let rules =
-            request.creations.iter().map(|creation| enabled(call).and_then(|()| parse_rule(creation))).collect();
-        let create = |rules| AdminRequest::CreateRules { rules, by: call.caller.requester() };
-        // Creating a rule twice is no error.
-        let outcomes = Errand::begin(call.services, TIMEOUT).await.decide(rules, false, create, |_, _, _| false).await;
+    async fn handle(cx: &RequestContext<'_>, request: CreateAclsRequest) -> CreateAclsResponse {
+        let rules = request.creations.iter().map(|creation| enabled(cx).and_then(|()| parse_rule(creation))).collect();
+        let create = |rules| AdminRequest::CreateRules { rules, by: cx.client.requester() };
+        // Creating an ACL twice is no error.
+        let outcomes =
+            AdminOperation::begin(cx.services, TIMEOUT).await.decide(rules, false, create, |_, _, _| false).await;
         let results = outcomes.into_iter().map(status);
         let results = results
             .map(|(code, message)| AclCreationResult::default().with_error_code(code).with_error_message(message));

@@ -6,11 +6,11 @@ use highwater_metadata::{Image, NodeId};
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
-use crate::api::admin::{Errand, distinct, status};
+use crate::api::admin::{AdminOperation, distinct, status};
 use crate::api::convert::millis;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct CreatePartitions;
@@ -21,8 +21,8 @@ impl Api for CreatePartitions {
     const VERSIONS: Versions = Versions::new(0, 3);
     const ACCESS: Access = Access::PerResource("Alter on the topic");
 
-    fn check_limits(call: &Call<'_>, request: &CreatePartitionsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.topics.len(), "topics")
+    fn check_limits(cx: &RequestContext<'_>, request: &CreatePartitionsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.topics.len(), "topics")
     }
 
     fn error_response(request: &CreatePartitionsRequest, _: i16, error: &mut ApiError) -> CreatePartitionsResponse {
@@ -33,23 +33,23 @@ impl Api for CreatePartitions {
         CreatePartitionsResponse::default().with_results(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
-        let errand = Errand::begin(call.services, millis(request.timeout_ms)).await;
+    async fn handle(cx: &RequestContext<'_>, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+        let admin = AdminOperation::begin(cx.services, millis(request.timeout_ms)).await;
         let wanted = distinct(request.topics, |topic| topic.name.clone());
         let additions = wanted.iter().map(|(topic, once)| {
             once.clone()?;
             let assignment = topic.assignments.as_ref().map(|assignments| {
                 assignments.iter().map(|it| it.broker_ids.iter().map(|id| NodeId(id.0)).collect()).collect()
             });
-            let right = call.caller.require(Operation::Alter, Resource::Topic(&topic.name));
-            Ok(NewPartitions { topic: errand.topic(right, &topic.name)?.id, total: topic.count, assignment })
+            let right = cx.client.require(Operation::Alter, Resource::Topic(&topic.name));
+            Ok(NewPartitions { topic: admin.topic(right, &topic.name)?.id, total: topic.count, assignment })
         });
         let has_grown = |new: &NewPartitions, before: &Image, after: &Image| {
             let count = |image: &Image| image.topics.get(&new.topic).map(|topic| topic.partitions.len());
             count(after) == usize::try_from(new.total).ok() && count(before) < count(after)
         };
         let outcomes =
-            errand.decide(additions.collect(), request.validate_only, AdminRequest::CreatePartitions, has_grown);
+            admin.decide(additions.collect(), request.validate_only, AdminRequest::CreatePartitions, has_grown);
         let results = wanted.iter().zip(outcomes.await).map(|((topic, _), outcome)| {
             let (code, message) = status(outcome);
             let result = CreatePartitionsTopicResult::default().with_name(topic.name.clone());

@@ -12,16 +12,16 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
-use crate::api::admin::{Misspellings, distinct, status};
+use crate::api::admin::{UnknownConfigBudget, distinct, status};
 use crate::api::convert::{millis, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::services::ApiServices;
 use crate::api::topic_creation::{create, default_topic};
 use crate::error::AdminError;
 
-/// A response gives the settings of this many new topics. Each topic's take fifty times the room of its name.
+/// A response includes the configs of this many new topics. A topic's configs take fifty times the space of its name.
 const MAX_DESCRIBED: usize = 1000;
 
 pub struct CreateTopics;
@@ -35,8 +35,8 @@ impl Api for CreateTopics {
          The response has the topic's settings only with DescribeConfigs on it.",
     );
 
-    fn check_limits(call: &Call<'_>, request: &CreateTopicsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.topics.len(), "topics")
+    fn check_limits(cx: &RequestContext<'_>, request: &CreateTopicsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.topics.len(), "topics")
     }
 
     fn error_response(request: &CreateTopicsRequest, _: i16, error: &mut ApiError) -> CreateTopicsResponse {
@@ -47,24 +47,27 @@ impl Api for CreateTopics {
         CreateTopicsResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: CreateTopicsRequest) -> CreateTopicsResponse {
-        let (wanted, mut misspellings) = (distinct(&request.topics, |topic| &topic.name), Misspellings::default());
+    async fn handle(cx: &RequestContext<'_>, request: CreateTopicsRequest) -> CreateTopicsResponse {
+        let wanted = distinct(&request.topics, |topic| &topic.name);
+        let mut unknown_configs = UnknownConfigBudget::default();
         let parsed = wanted.iter().map(|(topic, once)| {
             once.clone()?;
-            call.caller.access(&call.services.view()).require_on_cluster_or_topic(Operation::Create, &topic.name)?;
+            cx.client
+                .permissions(&cx.services.snapshot())
+                .require_on_cluster_or_topic(Operation::Create, &topic.name)?;
             Topic::check_name(&topic.name)
                 .map_err(|problem| AdminError::new(ResponseError::InvalidTopicException, problem))?;
-            misspellings.check(topic.configs.iter().map(|config| config.name.as_str()))?;
-            parse(call.services, topic)
+            unknown_configs.check(topic.configs.iter().map(|config| config.name.as_str()))?;
+            parse(cx.services, topic)
         });
         let parsed: Vec<Result<_, AdminError>> = parsed.collect();
         let valid = parsed.iter().flatten().cloned().collect();
         let mut results =
-            create(call.services, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
+            create(cx.services, valid, request.validate_only, millis(request.timeout_ms)).await.into_iter();
 
-        let view = call.services.view();
-        let access = call.caller.access(&view);
-        let sees_all = LazyCell::new(|| access.may_describe_everything());
+        let snapshot = cx.services.snapshot();
+        let permissions = cx.client.permissions(&snapshot);
+        let sees_all = LazyCell::new(|| permissions.may_describe_everything());
         let topics = wanted.into_iter().zip(parsed).enumerate().filter_map(|(place, ((topic, _), parsed))| {
             let created = match parsed {
                 Ok(new) => match results.next()? {
@@ -80,11 +83,11 @@ impl Api for CreateTopics {
                 Err(error) => Err(error),
             };
             let result = match &created {
-                Ok((created, _)) if !access.allows(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => {
+                Ok((created, _)) if !permissions.allows(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => {
                     undescribed(*created, ResponseError::TopicAuthorizationFailed)
                 }
                 Ok((created, _)) if place >= MAX_DESCRIBED => undescribed(*created, ResponseError::PolicyViolation),
-                Ok((created, overrides)) => describe(call.services, *created, overrides),
+                Ok((created, overrides)) => describe(cx.services, *created, overrides),
                 Err(_) => CreatableTopicResult::default(),
             };
             let (code, message) = status(created.map(drop));
@@ -123,7 +126,7 @@ fn parse(services: &ApiServices, topic: &CreatableTopic) -> Result<NewTopic, Adm
 }
 
 fn describe(services: &ApiServices, created: CreatedTopic, overrides: &Overrides) -> CreatableTopicResult {
-    let configs = describe_topic(overrides, &services.view().image.defaults, &services.config.node_settings)
+    let configs = describe_topic(overrides, &services.snapshot().image.defaults, &services.config.node_settings)
         .into_iter()
         .map(|setting| {
             CreatableTopicConfigs::default()

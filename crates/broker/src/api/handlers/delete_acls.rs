@@ -9,11 +9,11 @@ use kafka_protocol::messages::delete_acls_response::{DeleteAclsFilterResult, Del
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 
 use crate::api::acls::{enabled, parse_filter};
-use crate::api::admin::{Errand, TIMEOUT, status};
+use crate::api::admin::{AdminOperation, TIMEOUT, status};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 type Deleted = Result<Vec<Arc<Rule>>, AdminError>;
@@ -26,8 +26,8 @@ impl Api for DeleteAcls {
     const VERSIONS: Versions = Versions::new(0, 3);
     const ACCESS: Access = Access::Cluster(Operation::Alter);
 
-    fn check_limits(call: &Call<'_>, request: &DeleteAclsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.filters.len(), "filters")
+    fn check_limits(cx: &RequestContext<'_>, request: &DeleteAclsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.filters.len(), "filters")
     }
 
     fn error_response(request: &DeleteAclsRequest, _: i16, error: &mut ApiError) -> DeleteAclsResponse {
@@ -38,10 +38,10 @@ impl Api for DeleteAcls {
         DeleteAclsResponse::default().with_filter_results(results.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: DeleteAclsRequest) -> DeleteAclsResponse {
-        let filters: Vec<_> = request.filters.iter().map(|it| enabled(call).and_then(|()| parse_filter(it))).collect();
+    async fn handle(cx: &RequestContext<'_>, request: DeleteAclsRequest) -> DeleteAclsResponse {
+        let filters: Vec<_> = request.filters.iter().map(|it| enabled(cx).and_then(|()| parse_filter(it))).collect();
         let valid: Vec<_> = filters.iter().flatten().cloned().collect();
-        let mut decided = if valid.is_empty() { Ok(Vec::new()) } else { delete(call, valid).await }.map(Vec::into_iter);
+        let mut decided = if valid.is_empty() { Ok(Vec::new()) } else { delete(cx, valid).await }.map(Vec::into_iter);
         let results = filters.into_iter().map(|filter| {
             let deleted = filter.and_then(|_| match &mut decided {
                 Ok(results) => results.next().expect("there is a result for each valid filter"),
@@ -58,11 +58,11 @@ impl Api for DeleteAcls {
     }
 }
 
-async fn delete(call: &Call<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, AdminError> {
-    let errand = Errand::begin(call.services, TIMEOUT).await;
-    let before = &errand.image()?.rules;
-    let request = AdminRequest::DeleteRules { filters: filters.clone(), by: call.caller.requester() };
-    let answer = errand.consult(request).await?;
+async fn delete(cx: &RequestContext<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, AdminError> {
+    let admin = AdminOperation::begin(cx.services, TIMEOUT).await;
+    let before = &admin.image()?.rules;
+    let request = AdminRequest::DeleteRules { filters: filters.clone(), by: cx.client.requester() };
+    let answer = admin.send_to_controller(request).await?;
     let mut results: Vec<Deleted> = match answer.reply {
         Reply::RulesDeleted(results) if results.len() == filters.len() => {
             results.into_iter().map(|result| Ok(result?)).collect()
@@ -71,10 +71,10 @@ async fn delete(call: &Call<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, A
     };
     // The first copy of a request that was sent again may have been applied, and have left the second nothing to find.
     if answer.repeated {
-        let after = call.services.view().image.rules.clone();
+        let after = cx.services.snapshot().image.rules.clone();
         let everything = Filter::default();
         let gone: Vec<_> = before.selected_by(&everything).filter(|rule| !after.contains(rule)).collect();
-        // Each goes to one filter, so that the response stays as bounded as the controller's.
+        // Each ACL is attributed to one filter, so that the response is no larger than the controller's could be.
         let mut unclaimed: BTreeSet<_> = gone.into_iter().collect();
         results.iter().flatten().flatten().for_each(|rule| _ = unclaimed.remove(rule));
         for (filter, result) in filters.iter().zip(&mut results) {

@@ -5,11 +5,11 @@ use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse};
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask_each, code};
+use crate::api::groups::{code, send_to_each_group};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
-use crate::group::state::Request;
+use crate::group::state::GroupRequest;
 
 pub struct DeleteGroups;
 
@@ -19,7 +19,7 @@ impl Api for DeleteGroups {
     const VERSIONS: Versions = Versions::new(0, 2);
     const ACCESS: Access = Access::PerResource("Delete on the group");
 
-    fn check_limits(_: &Call<'_>, request: &DeleteGroupsRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &DeleteGroupsRequest) -> Result<(), AdminError> {
         check_name_count(request.groups_names.len(), "groups")
     }
 
@@ -29,8 +29,8 @@ impl Api for DeleteGroups {
         DeleteGroupsResponse::default().with_results(groups.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
-        let outcomes = ask_each(call, request.groups_names, Request::Delete);
+    async fn handle(cx: &RequestContext<'_>, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
+        let outcomes = send_to_each_group(cx, request.groups_names, GroupRequest::Delete);
         let results = outcomes
             .map(|(id, outcome)| DeletableGroupResult::default().with_group_id(id).with_error_code(code(&outcome)));
         DeleteGroupsResponse::default().with_results(results.collect().await)

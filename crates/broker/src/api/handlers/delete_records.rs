@@ -7,10 +7,10 @@ use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionRe
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tokio::time::Instant;
 
-use crate::api::admin::LEAST_ADMIN_TIMEOUT;
+use crate::api::admin::MIN_ADMIN_TIMEOUT;
 use crate::api::convert::millis;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::PartitionError;
 use crate::replication::{Deletion, LocalTopic};
 
@@ -33,16 +33,16 @@ impl Api for DeleteRecords {
         DeleteRecordsResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
-        let deadline = Instant::now() + millis(request.timeout_ms).max(LEAST_ADMIN_TIMEOUT);
-        let view = call.services.view();
-        // All begin before any is waited for, so that their flushes overlap.
+    async fn handle(cx: &RequestContext<'_>, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+        let deadline = Instant::now() + millis(request.timeout_ms).max(MIN_ADMIN_TIMEOUT);
+        let snapshot = cx.services.snapshot();
+        // All deletions start before any is awaited, so that their flushes overlap.
         let begun = request.topics.iter().map(|topic| {
-            let found = call.caller.access(&view).topic_named(Operation::Delete, &topic.name);
+            let found = cx.client.permissions(&snapshot).topic_named(Operation::Delete, &topic.name);
             topic.partitions.iter().map(|wanted| begin(found.clone()?, wanted)).collect::<Vec<_>>()
         });
         let begun: Vec<_> = begun.collect();
-        drop(view);
+        drop(snapshot);
         let mut topics = Vec::new();
         for (topic, deletions) in request.topics.into_iter().zip(begun) {
             let mut partitions = Vec::new();
@@ -64,5 +64,5 @@ fn begin(topic: &LocalTopic, wanted: &DeleteRecordsPartition) -> Result<Deletion
         return Err(PartitionError::InternalTopic);
     }
     let before = (wanted.offset != HIGH_WATERMARK).then_some(Offset(wanted.offset));
-    topic.serving(wanted.partition_index)?.delete_records(before, topic.settings.delete)
+    topic.leader_partition(wanted.partition_index)?.delete_records(before, topic.settings.delete)
 }

@@ -6,10 +6,10 @@ use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeA
 use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
 
 use crate::api::acls::{enabled, parse_filter};
-use crate::api::admin::{recent_view, status};
+use crate::api::admin::{recent_snapshot, status};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 pub struct DescribeAcls;
 
@@ -23,7 +23,7 @@ impl Api for DescribeAcls {
         DescribeAclsResponse::default().with_error_code(error.code).with_error_message(error.message())
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeAclsRequest) -> DescribeAclsResponse {
+    async fn handle(cx: &RequestContext<'_>, request: DescribeAclsRequest) -> DescribeAclsResponse {
         let filter = DeleteAclsFilter::default()
             .with_resource_type_filter(request.resource_type_filter)
             .with_resource_name_filter(request.resource_name_filter)
@@ -32,15 +32,15 @@ impl Api for DescribeAcls {
             .with_host_filter(request.host_filter)
             .with_operation(request.operation)
             .with_permission_type(request.permission_type);
-        let filter = match enabled(call).and_then(|()| parse_filter(&filter)) {
+        let filter = match enabled(cx).and_then(|()| parse_filter(&filter)) {
             Ok(filter) => filter,
             Err(refused) => {
                 let (code, message) = status(Err(refused));
                 return DescribeAclsResponse::default().with_error_code(code).with_error_message(message);
             }
         };
-        let view = recent_view(call.services).await;
-        let rules: Vec<_> = view.image.rules.selected_by(&filter).collect();
+        let snapshot = recent_snapshot(cx.services).await;
+        let rules: Vec<_> = snapshot.image.rules.selected_by(&filter).collect();
         let patterns =
             rules.chunk_by(|a, b| (a.resource_type, a.pattern, &a.name) == (b.resource_type, b.pattern, &b.name));
         let resources = patterns.map(|rules| {

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 use crate::api::admin::admin_broker;
 use crate::api::convert::{OPERATIONS_NOT_ASKED, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -26,7 +26,7 @@ impl Api for DescribeCluster {
         DescribeClusterResponse::default().with_error_code(error.code).with_error_message(error.message())
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeClusterRequest) -> DescribeClusterResponse {
+    async fn handle(cx: &RequestContext<'_>, request: DescribeClusterRequest) -> DescribeClusterResponse {
         let refusal = |error: ResponseError, message: &str| {
             DescribeClusterResponse::default().with_error_code(error.code()).with_error_message(Some(text(message)))
         };
@@ -40,20 +40,20 @@ impl Api for DescribeCluster {
             }
             _ => return refusal(ResponseError::UnsupportedEndpointType, "there is no such type of endpoint"),
         }
-        let view = call.services.view();
-        let brokers = view.image.brokers.values().filter_map(|broker| {
-            let address = call.caller.address_of(broker)?;
+        let snapshot = cx.services.snapshot();
+        let brokers = snapshot.image.brokers.values().filter_map(|broker| {
+            let address = cx.client.address_of(broker)?;
             let described = DescribeClusterBroker::default().with_broker_id(broker.id.0.into());
             let described = described.with_host(text(&*address.host)).with_port(address.port.into());
             Some(described.with_rack(broker.profile.rack.as_deref().map(text)))
         });
         let asked = request.include_cluster_authorized_operations;
         let operations =
-            if asked { call.caller.access(&view).operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
+            if asked { cx.client.permissions(&snapshot).operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
         DescribeClusterResponse::default()
             .with_error_message(None)
-            .with_cluster_id(text(view.image.cluster_id.as_deref().unwrap_or_default()))
-            .with_controller_id(admin_broker(call, &view).0.into())
+            .with_cluster_id(text(snapshot.image.cluster_id.as_deref().unwrap_or_default()))
+            .with_controller_id(admin_broker(cx, &snapshot).0.into())
             .with_brokers(brokers.collect())
             .with_cluster_authorized_operations(operations)
     }

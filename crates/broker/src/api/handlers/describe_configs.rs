@@ -13,12 +13,12 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::task::yield_now;
 
 use crate::api::admin::{distinct, status};
-use crate::api::catch_up::BRIEFLY;
+use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::configs::{TOPIC, describe};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 /// The memory that one description may take while it is built. That is enough for about 10,000 topics.
@@ -34,7 +34,7 @@ impl Api for DescribeConfigs {
     const VERSIONS: Versions = Versions::new(0, 4);
     const ACCESS: Access = Access::PerResource("DescribeConfigs on the topic, or for a broker on the cluster");
 
-    fn check_limits(_: &Call<'_>, request: &DescribeConfigsRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &DescribeConfigsRequest) -> Result<(), AdminError> {
         check_name_count(request.resources.len(), "resources")
     }
 
@@ -49,36 +49,39 @@ impl Api for DescribeConfigs {
         DescribeConfigsResponse::default().with_results(resources.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
-        // Each is answered once.
+    async fn handle(cx: &RequestContext<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+        // A resource that is named twice is answered once.
         let resources = distinct(&request.resources, |it| (it.resource_type, it.resource_name.clone()));
-        let is_unknown = |name: &str| call.services.view().image.topic_named(name).is_none();
+        let is_unknown = |name: &str| cx.services.snapshot().image.topic_named(name).is_none();
         let may_ask = |name: &str| {
-            call.caller.access(&call.services.view()).allows(Operation::DescribeConfigs, access::Resource::Topic(name))
+            cx.client
+                .permissions(&cx.services.snapshot())
+                .allows(Operation::DescribeConfigs, access::Resource::Topic(name))
         };
         if request
             .resources
             .iter()
             .any(|it| it.resource_type == TOPIC && may_ask(&it.resource_name) && is_unknown(&it.resource_name))
         {
-            call.catch_up(BRIEFLY).await;
+            cx.catch_up(SHORT_CATCH_UP).await;
         }
         let _alone =
-            if resources.len() > RESOURCES_PER_TURN { Some(call.services.long_description.lock().await) } else { None };
-        let (mut results, mut bytes) = (Vec::new(), 0);
+            if resources.len() > RESOURCES_PER_TURN { Some(cx.services.long_description.lock().await) } else { None };
+        let mut results = Vec::new();
+        let mut bytes = 0;
         for (resource, _) in resources {
             if !results.is_empty() && results.len() % RESOURCES_PER_TURN == 0 {
                 yield_now().await;
             }
             let wanted: HashSet<_> = resource.configuration_keys.iter().flatten().map(StrBytes::as_str).collect();
             let found = if bytes < MAX_DESCRIPTION_BYTES {
-                describe(call, resource.resource_type, &resource.resource_name)
+                describe(cx, resource.resource_type, &resource.resource_name)
             } else {
                 let message = "the response is full; ask for fewer resources or settings at a time";
                 Err(AdminError::new(ResponseError::PolicyViolation, message))
             };
             let settings = found.iter().flatten().filter(|setting| wanted.is_empty() || wanted.contains(setting.name));
-            let configs: Vec<_> = settings.map(|setting| to_wire(setting, &request, call.version)).collect();
+            let configs: Vec<_> = settings.map(|setting| to_wire(setting, &request, cx.version)).collect();
             bytes += configs.iter().map(memory).sum::<usize>();
             let (code, message) = status(found.map(drop));
             let result = DescribeConfigsResult::default()
@@ -93,7 +96,7 @@ impl Api for DescribeConfigs {
 }
 
 fn to_wire(setting: &Description, request: &DescribeConfigsRequest, version: i16) -> DescribeConfigsResourceResult {
-    // In this place, version 0 says whether the value is the default.
+    // Version 0 has `is_default` in the place of the source.
     let source = if version == 0 { (setting.source == Source::Default).into() } else { setting.source as i8 };
     let synonyms = setting.synonyms.iter().filter(|_| request.include_synonyms).map(|synonym| {
         DescribeConfigsSynonym::default()
@@ -112,7 +115,7 @@ fn to_wire(setting: &Description, request: &DescribeConfigsRequest, version: i16
         .with_documentation(request.include_documentation.then(|| StrBytes::from_static_str(setting.documentation)))
 }
 
-/// About what a setting takes in a response, before that is encoded or after, whichever is more.
+/// Estimates the memory of one config in a response: its size before or after encoding, whichever is larger.
 fn memory(setting: &DescribeConfigsResourceResult) -> usize {
     let length = |text: &Option<StrBytes>| text.as_ref().map_or(0, |text| text.len());
     let synonyms = setting.synonyms.iter().map(|synonym| size_of_val(synonym) + length(&synonym.value));

@@ -8,12 +8,12 @@ use kafka_protocol::protocol::Encodable;
 
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{FULL_RESPONSE_BYTES, RESPONSE_FULL, ask_each, turn_for, unexpected};
+use crate::api::groups::{FULL_RESPONSE_BYTES, RESPONSE_FULL, permit_for, send_to_each_group, unexpected};
 use crate::api::hidden_topics::hide_topics;
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
-use crate::group::state::{Answer, Description, Request};
+use crate::group::state::{Description, GroupRequest, GroupResponse};
 
 pub struct DescribeGroups;
 
@@ -23,7 +23,7 @@ impl Api for DescribeGroups {
     const VERSIONS: Versions = Versions::new(0, 5);
     const ACCESS: Access = Access::PerResource("Describe on the group");
 
-    fn check_limits(_: &Call<'_>, request: &DescribeGroupsRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &DescribeGroupsRequest) -> Result<(), AdminError> {
         check_name_count(request.groups.len(), "groups")
     }
 
@@ -33,27 +33,28 @@ impl Api for DescribeGroups {
         DescribeGroupsResponse::default().with_groups(groups.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-        let _turn = turn_for(call, request.groups.len()).await;
-        let mut outcomes = ask_each(call, request.groups, Request::Describe);
-        let (mut groups, mut bytes) = (Vec::new(), 0);
+    async fn handle(cx: &RequestContext<'_>, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+        let _permit = permit_for(cx, request.groups.len()).await;
+        let mut outcomes = send_to_each_group(cx, request.groups, GroupRequest::Describe);
+        let mut groups = Vec::new();
+        let mut bytes = 0;
         let mut sees_every_topic = None;
         while let Some((id, outcome)) = outcomes.next().await {
             let group = match outcome {
                 Ok(_) if bytes >= FULL_RESPONSE_BYTES => {
                     DescribedGroup::default().with_error_code(RESPONSE_FULL.code())
                 }
-                Ok(Answer::Described(mut description)) => {
-                    let view = call.services.view();
-                    let access = call.caller.access(&view);
-                    if !*sees_every_topic.get_or_insert_with(|| access.may_describe_every_topic()) {
-                        hide_topics(&mut description.roster, |topic| access.may_describe(topic));
+                Ok(GroupResponse::Described(mut description)) => {
+                    let snapshot = cx.services.snapshot();
+                    let permissions = cx.client.permissions(&snapshot);
+                    if !*sees_every_topic.get_or_insert_with(|| permissions.may_describe_every_topic()) {
+                        hide_topics(&mut description.group_metadata, |topic| permissions.may_describe(topic));
                     }
                     let mut group = described(description);
                     if request.include_authorized_operations {
-                        group.authorized_operations = access.operations(Resource::Group(&id));
+                        group.authorized_operations = permissions.operations(Resource::Group(&id));
                     }
-                    bytes += group.compute_size(call.version).unwrap_or_default();
+                    bytes += group.compute_size(cx.version).unwrap_or_default();
                     group
                 }
                 Ok(other) => unexpected(&other),
@@ -65,8 +66,8 @@ impl Api for DescribeGroups {
     }
 }
 
-fn described(Description { state, roster }: Description) -> DescribedGroup {
-    let members = roster.members.into_iter().map(|member| {
+fn described(Description { state, group_metadata }: Description) -> DescribedGroup {
+    let members = group_metadata.members.into_iter().map(|member| {
         DescribedGroupMember::default()
             .with_member_id(copy_text(&member.identity.id))
             .with_group_instance_id(member.identity.instance.as_deref().map(copy_text))
@@ -77,7 +78,7 @@ fn described(Description { state, roster }: Description) -> DescribedGroup {
     });
     DescribedGroup::default()
         .with_group_state(state.into())
-        .with_protocol_type(copy_text(&roster.protocol_type))
-        .with_protocol_data(copy_text(roster.protocol.as_deref().unwrap_or_default()))
+        .with_protocol_type(copy_text(&group_metadata.protocol_type))
+        .with_protocol_data(copy_text(group_metadata.protocol.as_deref().unwrap_or_default()))
         .with_members(members.collect())
 }

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
 use crate::api::convert::{by_topic, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::services::ApiServices;
 use crate::replication::LocalTopic;
 
@@ -26,17 +26,19 @@ impl Api for DescribeLogDirs {
         DescribeLogDirsResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-        let (services, view) = (call.services.clone(), call.services.view());
-        // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
-        let visible = view.topics.values().filter(|local| call.caller.access(&view).may_describe(&local.topic.name));
+    async fn handle(cx: &RequestContext<'_>, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
+        let services = cx.services.clone();
+        let snapshot = cx.services.snapshot();
+        // Kafka lists every topic. Here a right on the cluster does not reveal the topics that the ACLs hide.
+        let visible =
+            snapshot.topics.values().filter(|local| cx.client.permissions(&snapshot).may_describe(&local.topic.name));
         let visible: Vec<_> = visible.cloned().collect();
-        let directory = call.services.env.blocking(move || describe_directory(&services, &visible, &request)).await;
+        let directory = cx.services.env.blocking(move || describe_directory(&services, &visible, &request)).await;
         DescribeLogDirsResponse::default().with_results(vec![directory])
     }
 }
 
-/// It blocks.
+/// This blocks.
 fn describe_directory(
     services: &ApiServices,
     topics: &[Arc<LocalTopic>],

@@ -12,14 +12,14 @@ use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::services::ApiServices;
 use crate::error::AdminError;
 
 /// Kafka's name for the controllers' log, which has one partition.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 const QUORUM_NODES_SINCE: i16 = 2;
-/// Long enough to outlast the election of a controller.
+/// This is long enough to outlast the election of a controller.
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct DescribeQuorum;
@@ -30,7 +30,7 @@ impl Api for DescribeQuorum {
     const VERSIONS: Versions = Versions::new(0, 2);
     const ACCESS: Access = Access::Cluster(Operation::Describe);
 
-    fn check_limits(_: &Call<'_>, request: &DescribeQuorumRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &DescribeQuorumRequest) -> Result<(), AdminError> {
         check_name_count(request.topics.iter().map(|it| it.partitions.len()).sum(), "partitions")
     }
 
@@ -38,7 +38,7 @@ impl Api for DescribeQuorum {
         DescribeQuorumResponse::default().with_error_code(error.code).with_error_message(error.message())
     }
 
-    async fn handle(call: &Call<'_>, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
+    async fn handle(cx: &RequestContext<'_>, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
         let response = DescribeQuorumResponse::default().with_error_message(None);
         let is_metadata_log = matches!(&request.topics[..], [topic] if topic.topic_name.as_str() == METADATA_TOPIC
         && matches!(&topic.partitions[..], [partition] if partition.partition_index == 0));
@@ -53,13 +53,13 @@ impl Api for DescribeQuorum {
             });
             return response.with_topics(topics.collect());
         }
-        let Ok(status) = call.services.controller.link.quorum(QUORUM_TIMEOUT).await else {
+        let Ok(status) = cx.services.controller.link.quorum(QUORUM_TIMEOUT).await else {
             let message = Some(text("no controller is active; a majority of the controllers must be up"));
             return response.with_error_code(ResponseError::RequestTimedOut.code()).with_error_message(message);
         };
         let log =
             TopicData::default().with_topic_name(text(METADATA_TOPIC).into()).with_partitions(vec![to_wire(&status)]);
-        let nodes = if call.version >= QUORUM_NODES_SINCE { voter_nodes(call.services) } else { Vec::new() };
+        let nodes = if cx.version >= QUORUM_NODES_SINCE { voter_nodes(cx.services) } else { Vec::new() };
         response.with_topics(vec![log]).with_nodes(nodes)
     }
 }

@@ -9,11 +9,11 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 use kafka_protocol::messages::{DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use crate::api::admin::{distinct, duplicate_resource, recent_view, status};
+use crate::api::admin::{distinct, duplicate_resource, recent_snapshot, status};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct DescribeUserScramCredentials;
@@ -24,7 +24,7 @@ impl Api for DescribeUserScramCredentials {
     const VERSIONS: Versions = Versions::new(0, 0);
     const ACCESS: Access = Access::Cluster(Operation::Describe);
 
-    fn check_limits(_: &Call<'_>, request: &DescribeUserScramCredentialsRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &DescribeUserScramCredentialsRequest) -> Result<(), AdminError> {
         check_name_count(request.users.as_ref().map_or(0, Vec::len), "users")
     }
 
@@ -38,11 +38,11 @@ impl Api for DescribeUserScramCredentials {
     }
 
     async fn handle(
-        call: &Call<'_>,
+        cx: &RequestContext<'_>,
         request: DescribeUserScramCredentialsRequest,
     ) -> DescribeUserScramCredentialsResponse {
-        let view = recent_view(call.services).await;
-        let users = &view.image.users;
+        let snapshot = recent_snapshot(cx.services).await;
+        let users = &snapshot.image.users;
         let results = match request.users.filter(|wanted| !wanted.is_empty()) {
             None => users.iter().map(|(name, user)| describe(text(name), Ok(user))).collect(),
             Some(wanted) => {

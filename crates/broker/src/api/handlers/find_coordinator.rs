@@ -12,7 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::topic_creation::{create, default_topic};
 use crate::coordinator::partition_for;
 use crate::error::{AdminError, Denied};
@@ -29,7 +29,7 @@ impl Api for FindCoordinator {
     const VERSIONS: Versions = Versions::new(0, 6);
     const ACCESS: Access = Access::PerResource("Describe on the group");
 
-    fn check_limits(_: &Call<'_>, request: &FindCoordinatorRequest) -> Result<(), AdminError> {
+    fn check_limits(_: &RequestContext<'_>, request: &FindCoordinatorRequest) -> Result<(), AdminError> {
         check_name_count(request.coordinator_keys.len(), "groups")
     }
 
@@ -41,20 +41,20 @@ impl Api for FindCoordinator {
         FindCoordinatorResponse::default().with_coordinators(keys.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-        let keys = if call.version >= BATCHED_SINCE { request.coordinator_keys } else { vec![request.key] };
+    async fn handle(cx: &RequestContext<'_>, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+        let keys = if cx.version >= BATCHED_SINCE { request.coordinator_keys } else { vec![request.key] };
         let right = |key: &StrBytes| match request.key_type {
-            GROUP => call.caller.require(Operation::Describe, Resource::Group(key)),
+            GROUP => cx.client.require(Operation::Describe, Resource::Group(key)),
             _ => Ok(()),
         };
         let rights: Vec<_> = keys.iter().map(right).collect();
-        // A caller without any right does not get the topic created.
-        let prepared = if rights.iter().any(Result::is_ok) { prepare(call, request.key_type).await } else { Ok(()) };
+        // The offsets topic is not created for a client that may describe none of the groups.
+        let prepared = if rights.iter().any(Result::is_ok) { prepare(cx, request.key_type).await } else { Ok(()) };
         let prepared = prepared.map_err(|refusal| (refusal.error, copy_text(&refusal.message)));
-        let image = call.services.view().image.clone();
+        let image = cx.services.snapshot().image.clone();
         let find = |(key, right): (StrBytes, Result<(), Denied>)| {
             let right = right.map_err(|denied| (denied.into(), copy_text(&denied.to_string())));
-            let found = match right.and(prepared.clone()).and_then(|()| locate(call, &image, &key)) {
+            let found = match right.and(prepared.clone()).and_then(|()| locate(cx, &image, &key)) {
                 Ok((id, address)) => Coordinator::default()
                     .with_node_id(id.0.into())
                     .with_host(copy_text(&address.host))
@@ -69,7 +69,7 @@ impl Api for FindCoordinator {
             found.with_key(key)
         };
         let mut coordinators: Vec<_> = keys.into_iter().zip(rights).map(find).collect();
-        let Some(found) = coordinators.pop_if(|_| call.version < BATCHED_SINCE) else {
+        let Some(found) = coordinators.pop_if(|_| cx.version < BATCHED_SINCE) else {
             return FindCoordinatorResponse::default().with_coordinators(coordinators);
         };
         FindCoordinatorResponse::default()
@@ -81,7 +81,7 @@ impl Api for FindCoordinator {
     }
 }
 
-async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
+async fn prepare(cx: &RequestContext<'_>, key_type: i8) -> Result<(), AdminError> {
     match key_type {
         GROUP => {}
         // Of all errors, this is the one that every client takes as final. They retry the others until they time out.
@@ -91,11 +91,11 @@ async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
         }
         _ => return Err(AdminError::new(ResponseError::InvalidRequest, "only consumer groups have a coordinator")),
     }
-    if call.services.view().image.topic_named(OFFSETS_TOPIC).is_some() {
+    if cx.services.snapshot().image.topic_named(OFFSETS_TOPIC).is_some() {
         return Ok(());
     }
-    let topic = default_topic(call.services, OFFSETS_TOPIC, true);
-    match create(call.services, vec![topic], false, Duration::ZERO).await.pop() {
+    let topic = default_topic(cx.services, OFFSETS_TOPIC, true);
+    match create(cx.services, vec![topic], false, Duration::ZERO).await.pop() {
         Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
             let message = format!("cannot create {OFFSETS_TOPIC}: {refusal}");
             Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message))
@@ -105,14 +105,14 @@ async fn prepare(call: &Call<'_>, key_type: i8) -> Result<(), AdminError> {
 }
 
 fn locate<'a>(
-    call: &Call<'_>,
+    cx: &RequestContext<'_>,
     image: &'a Image,
     group: &str,
 ) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
     let leader = || {
         let topic = image.topic_named(OFFSETS_TOPIC)?;
         let id = topic.partition(partition_for(group, topic))?.leader?;
-        Some((id, call.caller.address_of(image.brokers.get(&id)?)?))
+        Some((id, cx.client.address_of(image.brokers.get(&id)?)?))
     };
     let message = "the group's partition of __consumer_offsets has no leader on this listener";
     leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))

@@ -4,9 +4,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, code, identity};
-use crate::api::request::Call;
-use crate::group::state::Request;
+use crate::api::groups::{code, identity, send_to_group};
+use crate::api::request::RequestContext;
+use crate::group::state::GroupRequest;
 
 pub struct Heartbeat;
 
@@ -20,10 +20,16 @@ impl Api for Heartbeat {
         HeartbeatResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: HeartbeatRequest) -> HeartbeatResponse {
+    async fn handle(cx: &RequestContext<'_>, request: HeartbeatRequest) -> HeartbeatResponse {
         let member = identity(&request.member_id, request.group_instance_id.as_deref());
-        match ask(call, &request.group_id, Request::Heartbeat { member, generation: request.generation_id }).await {
-            // Clients take that error for fatal here, and every session starts afresh after loading anyway.
+        match send_to_group(
+            cx,
+            &request.group_id,
+            GroupRequest::Heartbeat { member, generation: request.generation_id },
+        )
+        .await
+        {
+            // Clients treat this error as fatal in a Heartbeat, and every session timer restarts after loading anyway.
             Err(ResponseError::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
             outcome => HeartbeatResponse::default().with_error_code(code(&outcome)),
         }

@@ -8,7 +8,7 @@ use crate::api::admin::status;
 use crate::api::configs::{Alteration, alter};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct IncrementalAlterConfigs;
@@ -19,8 +19,8 @@ impl Api for IncrementalAlterConfigs {
     const VERSIONS: Versions = Versions::new(0, 1);
     const ACCESS: Access = Access::PerResource("AlterConfigs on the topic, or for a broker on the cluster");
 
-    fn check_limits(call: &Call<'_>, request: &IncrementalAlterConfigsRequest) -> Result<(), AdminError> {
-        check_change_count(call, request.resources.len(), "resources")
+    fn check_limits(cx: &RequestContext<'_>, request: &IncrementalAlterConfigsRequest) -> Result<(), AdminError> {
+        check_change_count(cx, request.resources.len(), "resources")
     }
 
     fn error_response(
@@ -38,13 +38,16 @@ impl Api for IncrementalAlterConfigs {
         IncrementalAlterConfigsResponse::default().with_responses(resources.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: IncrementalAlterConfigsRequest) -> IncrementalAlterConfigsResponse {
+    async fn handle(
+        cx: &RequestContext<'_>,
+        request: IncrementalAlterConfigsRequest,
+    ) -> IncrementalAlterConfigsResponse {
         let alterations = request.resources.into_iter().map(|resource| Alteration {
             kind: resource.resource_type,
             name: resource.resource_name,
             operations: resource.configs.into_iter().map(|it| (it.name, it.config_operation, it.value)).collect(),
         });
-        let outcomes = alter(call, alterations.collect(), false, request.validate_only).await;
+        let outcomes = alter(cx, alterations.collect(), false, request.validate_only).await;
         let responses = outcomes.into_iter().map(|(alteration, outcome)| {
             let (code, message) = status(outcome);
             incremental_alter_configs_response::AlterConfigsResourceResponse::default()

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::producer_ids::ALLOCATION_TIMEOUT;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
 pub struct InitProducerId;
@@ -22,12 +22,12 @@ impl Api for InitProducerId {
         InitProducerIdResponse::default().with_error_code(error.code).with_producer_epoch(-1)
     }
 
-    /// A producer that names its old id gets a new one too, as from Kafka.
-    async fn handle(call: &Call<'_>, request: InitProducerIdRequest) -> InitProducerIdResponse {
-        if let Err(error) = check_access(call, &request) {
-            return Self::error_response(&request, call.version, &mut error.into());
+    /// As in Kafka, a producer that sends its old id also gets a new one.
+    async fn handle(cx: &RequestContext<'_>, request: InitProducerIdRequest) -> InitProducerIdResponse {
+        if let Err(error) = check_access(cx, &request) {
+            return Self::error_response(&request, cx.version, &mut error.into());
         }
-        match timeout(ALLOCATION_TIMEOUT, call.services.producer_ids.next(&call.services.controller)).await {
+        match timeout(ALLOCATION_TIMEOUT, cx.services.producer_ids.next(&cx.services.controller)).await {
             Ok(Some(id)) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
             Ok(None) | Err(_) => InitProducerIdResponse::default()
                 .with_error_code(ResponseError::CoordinatorLoadInProgress.code())
@@ -36,12 +36,12 @@ impl Api for InitProducerId {
     }
 }
 
-fn check_access(call: &Call<'_>, request: &InitProducerIdRequest) -> Result<(), AdminError> {
+fn check_access(cx: &RequestContext<'_>, request: &InitProducerIdRequest) -> Result<(), AdminError> {
     if request.transactional_id.is_some() {
         Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, "transactions are not supported"))
-    } else if call.caller.access(&call.services.view()).may_write_some_topic() {
+    } else if cx.client.permissions(&cx.services.snapshot()).may_write_some_topic() {
         Ok(())
     } else {
-        Ok(call.caller.require(Operation::IdempotentWrite, Resource::Cluster)?)
+        Ok(cx.client.require(Operation::IdempotentWrite, Resource::Cluster)?)
     }
 }

@@ -7,9 +7,9 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 use crate::api::convert::{copy_text, millis};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, identity, unexpected};
-use crate::api::request::Call;
-use crate::group::state::{Answer, Join, Joined, Profile, Request};
+use crate::api::groups::{identity, send_to_group, unexpected};
+use crate::api::request::RequestContext;
+use crate::group::state::{GroupRequest, GroupResponse, Join, Joined, MemberConfig};
 
 pub struct JoinGroup;
 
@@ -23,37 +23,41 @@ impl Api for JoinGroup {
         rejection(error.code, &request.member_id, version)
     }
 
-    async fn handle(call: &Call<'_>, request: JoinGroupRequest) -> JoinGroupResponse {
-        let client_id = call.header.client_id.as_deref().unwrap_or_default();
+    async fn handle(cx: &RequestContext<'_>, request: JoinGroupRequest) -> JoinGroupResponse {
+        let client_id = cx.header.client_id.as_deref().unwrap_or_default();
         let protocols =
             request.protocols.iter().map(|it| (it.name.as_str().into(), Bytes::copy_from_slice(&it.metadata)));
-        // Version 0 has one timeout for both purposes, and decodes as a negative one here.
+        // Version 0 has no rebalance timeout, which decodes as a negative one, and uses the session timeout for both.
         let rebalance_ms =
             Some(request.rebalance_timeout_ms).filter(|ms| *ms >= 0).unwrap_or(request.session_timeout_ms);
-        let profile = Profile {
-            // It is stored in a string of the protocol, and mending its UTF-8 may have made it too long for one.
+        let config = MemberConfig {
+            // The client id is stored in a protocol string, and replacing invalid UTF-8 may have made it too long for
+            // one.
             client_id: client_id[..client_id.floor_char_boundary(i16::MAX as usize)].into(),
-            client_host: format!("/{}", call.caller.peer.ip().to_canonical()).into(),
+            client_host: format!("/{}", cx.client.peer.ip().to_canonical()).into(),
             session_timeout: millis(request.session_timeout_ms),
             rebalance_timeout: millis(rebalance_ms),
             protocols: protocols.collect(),
         };
         let join = Join {
             member: identity(&request.member_id, request.group_instance_id.as_deref()),
-            profile,
+            config,
             protocol_type: request.protocol_type.as_str().into(),
             reason: request.reason.as_deref().map(str::to_owned),
-            takes_id_first: call.version >= 4,
-            can_skip_assignment: call.version >= 9,
+            takes_id_first: cx.version >= 4,
+            can_skip_assignment: cx.version >= 9,
         };
-        let (group, member) = (request.group_id.to_string(), join.member.id.clone());
-        // The wait can take minutes.
+        let group = request.group_id.to_string();
+        let member = join.member.id.clone();
+        // The wait can take minutes, so the request's buffer is released first.
         drop(request);
-        match ask(call, &group, Request::Join(join)).await {
-            Ok(Answer::Joined(joined)) => joined_response(joined),
-            Ok(Answer::MemberIdRequired(id)) => rejection(ResponseError::MemberIdRequired.code(), &id, call.version),
+        match send_to_group(cx, &group, GroupRequest::Join(join)).await {
+            Ok(GroupResponse::Joined(joined)) => joined_response(joined),
+            Ok(GroupResponse::MemberIdRequired(id)) => {
+                rejection(ResponseError::MemberIdRequired.code(), &id, cx.version)
+            }
             Ok(other) => unexpected(&other),
-            Err(error) => rejection(error.code(), &member, call.version),
+            Err(error) => rejection(error.code(), &member, cx.version),
         }
     }
 }

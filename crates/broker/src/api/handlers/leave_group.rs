@@ -4,9 +4,9 @@ use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, identity, item_codes};
-use crate::api::request::Call;
-use crate::group::state::Request;
+use crate::api::groups::{identity, item_codes, send_to_group};
+use crate::api::request::RequestContext;
+use crate::group::state::GroupRequest;
 
 pub struct LeaveGroup;
 
@@ -20,11 +20,11 @@ impl Api for LeaveGroup {
         LeaveGroupResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: LeaveGroupRequest) -> LeaveGroupResponse {
+    async fn handle(cx: &RequestContext<'_>, request: LeaveGroupRequest) -> LeaveGroupResponse {
         let listed = request.members.iter().map(|it| identity(&it.member_id, it.group_instance_id.as_deref()));
-        let leavers = if call.version >= 3 { listed.collect() } else { vec![identity(&request.member_id, None)] };
-        let outcome = ask(call, &request.group_id, Request::Leave(leavers)).await;
-        if call.version < 3 || outcome.is_err() {
+        let leavers = if cx.version >= 3 { listed.collect() } else { vec![identity(&request.member_id, None)] };
+        let outcome = send_to_group(cx, &request.group_id, GroupRequest::Leave(leavers)).await;
+        if cx.version < 3 || outcome.is_err() {
             return LeaveGroupResponse::default().with_error_code(item_codes(outcome)());
         }
         let mut next_code = item_codes(outcome);

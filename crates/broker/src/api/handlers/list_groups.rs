@@ -9,7 +9,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 const GROUP_TYPE: &str = "classic";
 
@@ -26,22 +26,24 @@ impl Api for ListGroups {
         ListGroupsResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: ListGroupsRequest) -> ListGroupsResponse {
+    async fn handle(cx: &RequestContext<'_>, request: ListGroupsRequest) -> ListGroupsResponse {
         let lowered = |filter: &[StrBytes]| filter.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
         let passes =
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
-        let (states, types) = (lowered(&request.states_filter), lowered(&request.types_filter));
+        let states = lowered(&request.states_filter);
+        let types = lowered(&request.types_filter);
         let mut response = ListGroupsResponse::default();
-        let (listings, view) = (call.services.groups.list().await, call.services.view());
-        let access = call.caller.access(&view);
-        let sees_all = access.allows(Operation::Describe, Resource::Cluster);
+        let listings = cx.services.groups.list().await;
+        let snapshot = cx.services.snapshot();
+        let permissions = cx.client.permissions(&snapshot);
+        let sees_all = permissions.allows(Operation::Describe, Resource::Cluster);
         for listed in listings {
             match listed {
                 Ok(groups) => {
                     let groups =
                         groups.iter().filter(|group| passes(&states, group.state) && passes(&types, GROUP_TYPE));
-                    let groups =
-                        groups.filter(|it| sees_all || access.allows(Operation::Describe, Resource::Group(&it.group)));
+                    let groups = groups
+                        .filter(|it| sees_all || permissions.allows(Operation::Describe, Resource::Group(&it.group)));
                     response.groups.extend(groups.map(|group| {
                         ListedGroup::default()
                             .with_group_id(copy_text(&group.group).into())

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use crate::api::convert::known_epoch;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::services::ApiServices;
 use crate::decompression::Purpose;
 use crate::error::PartitionError;
@@ -47,8 +47,9 @@ impl Api for ListOffsets {
         ListOffsetsResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
-        let (view, version) = (call.services.view(), call.version);
+    async fn handle(cx: &RequestContext<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
+        let snapshot = cx.services.snapshot();
+        let version = cx.version;
         // A search by time reads records. As in Kafka, a partition that is named twice gets no answer.
         let mut repeated = HashMap::<_, HashMap<_, bool>>::new();
         for topic in &request.topics {
@@ -59,12 +60,13 @@ impl Api for ListOffsets {
         }
         let mut topics = Vec::new();
         for topic in &request.topics {
-            let found = call.caller.access(&view).topic_named(Operation::Describe, &topic.name);
-            let (repeated, mut listed) = (&repeated[&topic.name], Vec::new());
+            let found = cx.client.permissions(&snapshot).topic_named(Operation::Describe, &topic.name);
+            let repeated = &repeated[&topic.name];
+            let mut listed = Vec::new();
             for wanted in &topic.partitions {
                 let once =
                     |found| if repeated[&wanted.partition_index] { Err(PartitionError::Repeated) } else { Ok(found) };
-                listed.push(list_offset(call.services, found.clone().and_then(once), wanted, version).await);
+                listed.push(list_offset(cx.services, found.clone().and_then(once), wanted, version).await);
             }
             topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name.clone()));
         }
@@ -97,7 +99,7 @@ async fn find_offset(
     topic: TopicLookup<'_>,
     wanted: &ListOffsetsPartition,
 ) -> Result<Option<Listed>, PartitionError> {
-    let partition = topic?.serving(wanted.partition_index)?;
+    let partition = topic?.leader_partition(wanted.partition_index)?;
     let leader_epoch = known_epoch(wanted.current_leader_epoch);
     let query = match wanted.timestamp {
         MAX_TIMESTAMP => Some(TimeQuery::Newest),
@@ -115,7 +117,7 @@ async fn find_offset(
                 let start = state.log.start();
                 Some((start, None, state.log.epoch_at(start).or(Some(epoch))))
             }
-            // Such as the last offset in tiered storage, of which there is none.
+            // The other special values concern tiered storage, which does not exist here.
             _ => None,
         })
     })
@@ -128,7 +130,7 @@ async fn search(
     leader_epoch: Option<LeaderEpoch>,
     query: TimeQuery,
 ) -> Result<Option<TimedOffset>, PartitionError> {
-    // These stay the same throughout, or a busy partition would always have a newer batch to scan.
+    // These values are fixed for the whole search. Otherwise a busy partition would always have a newer batch to scan.
     let (epoch, below, latest) = partition.inspect(|state| {
         state.check_leader(leader_epoch).map(|epoch| (epoch, state.replica.high_watermark(), state.latest_offset()))
     })?;
@@ -154,9 +156,10 @@ async fn search(
             Searched::Done(None) => return latest.map(|_| None),
             Searched::Done(found) => return Ok(found),
             Searched::Needs(job) => {
-                // The batch has passed the limit that held when it was written.
+                // The batch met the decompression limit that applied when it was written, so today's limit does not
+                // apply.
                 let work = move |limit, buffer: &mut _| job.run_within(limit, buffer);
-                let scan = services.lanes.run(Purpose::Search, i32::MAX as usize, work).await;
+                let scan = services.decompression.run(Purpose::Search, i32::MAX as usize, work).await;
                 scans.push(scan.ok_or_else(|| PartitionError::storage("a stored batch has over 2 GiB of records"))?);
             }
         }

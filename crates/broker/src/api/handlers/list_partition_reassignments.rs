@@ -6,10 +6,10 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse};
 
-use crate::api::admin::recent_view;
+use crate::api::admin::recent_snapshot;
 use crate::api::convert::{broker_ids, by_topic, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 pub struct ListPartitionReassignments;
 
@@ -28,12 +28,16 @@ impl Api for ListPartitionReassignments {
         response.with_error_code(error.code).with_error_message(error.message())
     }
 
-    async fn handle(call: &Call<'_>, request: ListPartitionReassignmentsRequest) -> ListPartitionReassignmentsResponse {
-        let view = recent_view(call.services).await;
+    async fn handle(
+        cx: &RequestContext<'_>,
+        request: ListPartitionReassignmentsRequest,
+    ) -> ListPartitionReassignmentsResponse {
+        let snapshot = recent_snapshot(cx.services).await;
         let wanted = request.topics.as_ref();
         let wanted = wanted.map(|all| by_topic(all.iter().map(|it| (it.name.as_str(), &it.partition_indexes))));
-        // Kafka lists every topic. Here a right on the cluster does not show those that the rules hide.
-        let visible = view.image.topics.values().filter(|topic| call.caller.access(&view).may_describe(&topic.name));
+        // Kafka lists every topic. Here a right on the cluster does not reveal the topics that the ACLs hide.
+        let visible =
+            snapshot.image.topics.values().filter(|topic| cx.client.permissions(&snapshot).may_describe(&topic.name));
         let topics = visible.filter_map(|topic| {
             let wanted = if let Some(wanted) = &wanted { Some(wanted.get(&*topic.name)?) } else { None };
             let moving = (0..).zip(&topic.partitions).filter(|(index, state)| {

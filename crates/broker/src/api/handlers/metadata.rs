@@ -13,15 +13,15 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 
 use crate::api::admin::admin_broker;
-use crate::api::catch_up::BRIEFLY;
+use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::convert::{OPERATIONS_NOT_ASKED, broker_ids, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 use crate::api::topic_creation::{create, default_topic};
 use crate::error::PartitionError;
-use crate::replication::View;
+use crate::replication::BrokerSnapshot;
 
-/// The topics that one request creates by naming them. Its client is told to ask again for the rest.
+/// One request auto-creates at most this many topics. The client is told to ask again for the rest.
 const MAX_CREATED: usize = 100;
 const LISTENER_NOT_FOUND_SINCE: i16 = 6;
 const NAMELESS_TOPICS_SINCE: i16 = 12;
@@ -45,35 +45,36 @@ impl Api for Metadata {
         MetadataResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: MetadataRequest) -> MetadataResponse {
-        // Version 0 cannot say null, and asks for everything with an empty list.
-        let mut wanted = request.topics.filter(|topics| call.version > 0 || !topics.is_empty());
+    async fn handle(cx: &RequestContext<'_>, request: MetadataRequest) -> MetadataResponse {
+        // Version 0 has no null list, and asks for all topics with an empty one.
+        let mut wanted = request.topics.filter(|topics| cx.version > 0 || !topics.is_empty());
         let mut seen = HashSet::new();
-        // Where there is an id, the name does not count.
+        // If a topic has an id, its name is ignored.
         let key =
             |topic: &MetadataRequestTopic| (topic.name.clone().filter(|_| topic.topic_id.is_nil()), topic.topic_id);
         wanted.iter_mut().for_each(|topics| topics.retain(|topic| seen.insert(key(topic))));
         drop(seen);
         let not_created = match &wanted {
-            Some(topics) if request.allow_auto_topic_creation => create_missing(call, topics).await,
+            Some(topics) if request.allow_auto_topic_creation => create_missing(cx, topics).await,
             _ => BTreeMap::new(),
         };
-        if wanted.as_ref().is_some_and(|topics| names_unknown_topic(call, topics, &not_created)) {
-            call.catch_up(BRIEFLY).await;
+        if wanted.as_ref().is_some_and(|topics| names_unknown_topic(cx, topics, &not_created)) {
+            cx.catch_up(SHORT_CATCH_UP).await;
         }
 
-        let view = call.services.view();
-        let access = call.caller.access(&view);
+        let snapshot = cx.services.snapshot();
+        let permissions = cx.client.permissions(&snapshot);
         let found = |topic: &Topic| {
             let asked = request.include_topic_authorized_operations;
-            let operations = if asked { access.operations(Resource::Topic(&topic.name)) } else { OPERATIONS_NOT_ASKED };
-            describe(call, &view, topic).with_topic_authorized_operations(operations)
+            let operations =
+                if asked { permissions.operations(Resource::Topic(&topic.name)) } else { OPERATIONS_NOT_ASKED };
+            describe(cx, &snapshot, topic).with_topic_authorized_operations(operations)
         };
         let look_up = |wanted: MetadataRequestTopic| {
             let name = wanted.name.filter(|_| wanted.topic_id.is_nil());
             let topic = match &name {
-                Some(name) => access.topic_named(Operation::Describe, name),
-                None => access.topic(Operation::Describe, TopicId(wanted.topic_id)),
+                Some(name) => permissions.topic_named(Operation::Describe, name),
+                None => permissions.topic(Operation::Describe, TopicId(wanted.topic_id)),
             };
             let code = match (topic, &name) {
                 (Ok(local), _) => return found(&local.topic),
@@ -82,54 +83,58 @@ impl Api for Metadata {
                 }
                 (Err(error), _) => error.code(),
             };
-            let name = name.or_else(|| (call.version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
+            let name = name.or_else(|| (cx.version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
             MetadataResponseTopic::default().with_topic_id(wanted.topic_id).with_error_code(code).with_name(name)
         };
         let topics = match wanted {
             Some(wanted) => wanted.into_iter().map(look_up).collect(),
             None => {
-                let all = view.image.topic_ids.values().filter_map(|id| view.image.topics.get(id));
-                all.filter(|topic| access.may_describe(&topic.name)).map(|topic| found(topic)).collect()
+                let all = snapshot.image.topic_ids.values().filter_map(|id| snapshot.image.topics.get(id));
+                all.filter(|topic| permissions.may_describe(&topic.name)).map(|topic| found(topic)).collect()
             }
         };
-        let brokers = view.image.brokers.values().filter_map(|broker| {
-            let address = call.caller.address_of(broker)?;
+        let brokers = snapshot.image.brokers.values().filter_map(|broker| {
+            let address = cx.client.address_of(broker)?;
             let described =
                 MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
             Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
         });
         let asked = request.include_cluster_authorized_operations;
-        let operations = if asked { access.operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
+        let operations = if asked { permissions.operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
         MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(view.image.cluster_id.as_deref().map(text))
-            .with_controller_id(admin_broker(call, &view).0.into())
+            .with_cluster_id(snapshot.image.cluster_id.as_deref().map(text))
+            .with_controller_id(admin_broker(cx, &snapshot).0.into())
             .with_topics(topics)
             .with_cluster_authorized_operations(operations)
     }
 }
 
-/// Returns the error for each topic that was to be created, for as long as that is not in the view.
-async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTreeMap<TopicName, ResponseError> {
-    let view = call.services.view();
-    let access = call.caller.access(&view);
+/// Auto-creates the missing topics. Returns the error to give for each one while it is not in the snapshot.
+async fn create_missing(
+    cx: &RequestContext<'_>,
+    wanted: &[MetadataRequestTopic],
+) -> BTreeMap<TopicName, ResponseError> {
+    let snapshot = cx.services.snapshot();
+    let permissions = cx.client.permissions(&snapshot);
     let names = wanted.iter().filter(|topic| topic.topic_id.is_nil()).filter_map(|topic| topic.name.as_ref());
-    let is_creatable = |name: &str| Topic::check_name(name).is_ok() && access.may_describe(name);
-    let names: Vec<_> = names.filter(|name| view.image.topic_named(name).is_none() && is_creatable(name)).collect();
-    let (mut missing, mut not_created) = (Vec::new(), BTreeMap::new());
-    if names.is_empty() || !call.services.config.auto_create_topics {
+    let is_creatable = |name: &str| Topic::check_name(name).is_ok() && permissions.may_describe(name);
+    let names: Vec<_> = names.filter(|name| snapshot.image.topic_named(name).is_none() && is_creatable(name)).collect();
+    let mut missing = Vec::new();
+    let mut not_created = BTreeMap::new();
+    if names.is_empty() || !cx.services.config.auto_create_topics {
         return not_created;
     }
     for name in names {
-        match access.require_on_cluster_or_topic(Operation::Create, name) {
+        match permissions.require_on_cluster_or_topic(Operation::Create, name) {
             Ok(()) if missing.len() < MAX_CREATED => missing.push(name),
             Ok(()) => _ = not_created.insert(name.clone(), ResponseError::LeaderNotAvailable),
             Err(denied) => _ = not_created.insert(name.clone(), denied.into()),
         }
     }
-    drop(view);
-    let topics = missing.iter().map(|name| default_topic(call.services, name, true)).collect();
-    let errors = create(call.services, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
+    drop(snapshot);
+    let topics = missing.iter().map(|name| default_topic(cx.services, name, true)).collect();
+    let errors = create(cx.services, topics, false, Duration::ZERO).await.into_iter().map(|result| match result {
         Err(refused)
             if !matches!(refused.error, ResponseError::TopicAlreadyExists | ResponseError::RequestTimedOut) =>
         {
@@ -141,19 +146,25 @@ async fn create_missing(call: &Call<'_>, wanted: &[MetadataRequestTopic]) -> BTr
     not_created
 }
 
-/// Whether the answer would say that a topic does not exist. The id of a hidden topic counts as unknown here too.
+/// Returns whether the answer would say that a topic does not exist. The id of a hidden topic counts as unknown here
+/// too.
 fn names_unknown_topic(
-    call: &Call<'_>,
+    cx: &RequestContext<'_>,
     wanted: &[MetadataRequestTopic],
     not_created: &BTreeMap<TopicName, ResponseError>,
 ) -> bool {
-    let view = call.services.view();
-    let access = call.caller.access(&view);
+    let snapshot = cx.services.snapshot();
+    let permissions = cx.client.permissions(&snapshot);
     wanted.iter().any(|topic| match topic.name.as_ref().filter(|_| topic.topic_id.is_nil()) {
         Some(name) => {
-            access.may_describe(name) && view.image.topic_named(name).is_none() && !not_created.contains_key(name)
+            permissions.may_describe(name)
+                && snapshot.image.topic_named(name).is_none()
+                && !not_created.contains_key(name)
         }
-        None => view.topic(TopicId(topic.topic_id)).ok().is_none_or(|local| !access.may_describe(&local.topic.name)),
+        None => snapshot
+            .topic(TopicId(topic.topic_id))
+            .ok()
+            .is_none_or(|local| !permissions.may_describe(&local.topic.name)),
     })
 }
 
@@ -164,13 +175,13 @@ fn unknown(name: &str) -> ResponseError {
     }
 }
 
-fn describe(call: &Call<'_>, view: &View, topic: &Topic) -> MetadataResponseTopic {
-    let reachable = |id: &NodeId| view.image.brokers.get(id).is_some_and(|it| call.caller.address_of(it).is_some());
+fn describe(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot, topic: &Topic) -> MetadataResponseTopic {
+    let reachable = |id: &NodeId| snapshot.image.brokers.get(id).is_some_and(|it| cx.client.address_of(it).is_some());
     let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
         let leader = state.leader.filter(reachable);
         let error = match (state.leader, leader) {
             (_, Some(_)) => 0,
-            (Some(_), None) if call.version >= LISTENER_NOT_FOUND_SINCE => ResponseError::ListenerNotFound.code(),
+            (Some(_), None) if cx.version >= LISTENER_NOT_FOUND_SINCE => ResponseError::ListenerNotFound.code(),
             (_, None) => ResponseError::LeaderNotAvailable.code(),
         };
         let offline = state.replicas.iter().copied().filter(|id| !reachable(id) || state.fault(*id).is_some());

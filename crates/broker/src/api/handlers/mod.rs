@@ -3,10 +3,10 @@
 //! Dispatch, ApiVersions, the labels of the request metrics and the tables in the docs are all made from the list.
 //!
 //! Each range of versions ends where Apache Kafka 3.9's does. It starts there too, except for the versions that go with
-//! older record formats (Produce 0 to 2, Fetch 0 to 3, ListOffsets 0) or with ZooKeeper (OffsetCommit 0, OffsetFetch 0).
-//! Old versions matter even when no client sends them, because librdkafka infers features from them: compression from
-//! Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit 2,
-//! OffsetFetch 1 and version 0 of the membership APIs.
+//! older record formats (Produce 0 to 2, Fetch 0 to 3, ListOffsets 0) or with ZooKeeper (OffsetCommit 0, OffsetFetch
+//! 0). Old versions matter even when no client sends them, because librdkafka infers features from them: compression
+//! from Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit
+//! 2, OffsetFetch 1 and version 0 of the membership APIs.
 
 mod alter_configs;
 mod alter_partition_reassignments;
@@ -53,11 +53,11 @@ use highwater_wire::api::{PRIVATE_KEY, VersionRange};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::messages::ApiKey;
 
-pub use self::produce::Pipeline;
+pub use self::produce::ProducePipeline;
 use super::definition::{Access, RawApi, Route, Versions};
 use super::inspect;
-use super::request::{Call, Caller};
-use super::response_buffer::Output;
+use super::request::{ClientConnection, RequestContext};
+use super::response_buffer::ResponseBuffer;
 
 /// One row of the list.
 pub struct ApiInfo {
@@ -94,15 +94,15 @@ macro_rules! apis {
 
         /// Serves a request whose route is [`Route::Dispatch`], and appends the response to `out`.
         pub async fn dispatch(
-            caller: &Caller,
+            client: &ClientConnection,
             header: &RequestHeader,
             body: Bytes,
-            out: &mut Output,
+            out: &mut ResponseBuffer,
         ) -> Result<(), WireError> {
-            let call = Call::new(caller, header, body.len());
+            let cx = RequestContext::new(client, header, body.len());
             match header.api_key {
-                $($module::$name::KEY => $module::$name::serve(&call, body, out).await,)*
-                PRIVATE_KEY => Box::pin(inspect::serve(&call, &body, out)).await,
+                $($module::$name::KEY => $module::$name::serve(&cx, body, out).await,)*
+                PRIVATE_KEY => Box::pin(inspect::serve(&cx, &body, out)).await,
                 unknown => Err(WireError::UnknownApi(unknown)),
             }
         }

@@ -8,11 +8,11 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
-use crate::api::catch_up::{Freshness, PATIENTLY};
+use crate::api::catch_up::{Freshness, LONG_CATCH_UP};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, identity, partition_codes, readable};
-use crate::api::request::Call;
-use crate::group::state::{Answer, Commit, Position, Request};
+use crate::api::groups::{identity, partition_codes, readable, send_to_group};
+use crate::api::request::RequestContext;
+use crate::group::state::{Commit, GroupRequest, GroupResponse, OffsetAndMetadata};
 
 pub struct OffsetCommit;
 
@@ -31,14 +31,14 @@ impl Api for OffsetCommit {
         OffsetCommitResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
-        let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
+    async fn handle(cx: &RequestContext<'_>, request: OffsetCommitRequest) -> OffsetCommitResponse {
+        let readable = readable(cx, request.topics.iter().map(|topic| topic.name.as_str()));
         let is_behind =
-            names_unknown_partition(call, &request, &readable) && call.catch_up(PATIENTLY).await == Freshness::Behind;
+            names_unknown_partition(cx, &request, &readable) && cx.catch_up(LONG_CATCH_UP).await == Freshness::Behind;
         let topics = request.topics.iter().zip(&readable).filter(|(_, readable)| **readable).map(|(topic, _)| {
             let positions = topic.partitions.iter().map(|partition| {
                 let metadata = partition.committed_metadata.as_deref().filter(|metadata| !metadata.is_empty());
-                let position = Position {
+                let position = OffsetAndMetadata {
                     offset: Offset(partition.committed_offset),
                     leader_epoch: partition.committed_leader_epoch,
                     metadata: metadata.map(Arc::from).unwrap_or_default(),
@@ -53,9 +53,9 @@ impl Api for OffsetCommit {
             retention: request.retention_time_ms.try_into().ok().map(Duration::from_millis),
             topics: topics.collect(),
         };
-        let mut outcome = ask(call, &request.group_id, Request::Commit(commit)).await;
-        if is_behind && let Ok(Answer::Each(results)) = &mut outcome {
-            // Java's consumer takes an unknown topic for final.
+        let mut outcome = send_to_group(cx, &request.group_id, GroupRequest::Commit(commit)).await;
+        if is_behind && let Ok(GroupResponse::Each(results)) = &mut outcome {
+            // Java's consumer treats an unknown topic as a fatal error.
             let unknown = results.iter_mut().filter(|result| **result == Err(ResponseError::UnknownTopicOrPartition));
             unknown.for_each(|result| *result = Err(ResponseError::CoordinatorLoadInProgress));
         }
@@ -72,10 +72,10 @@ impl Api for OffsetCommit {
     }
 }
 
-fn names_unknown_partition(call: &Call<'_>, request: &OffsetCommitRequest, readable: &[bool]) -> bool {
-    let view = call.services.view();
+fn names_unknown_partition(cx: &RequestContext<'_>, request: &OffsetCommitRequest, readable: &[bool]) -> bool {
+    let snapshot = cx.services.snapshot();
     request.topics.iter().zip(readable).filter(|(_, readable)| **readable).any(|(wanted, _)| {
-        let topic = view.image.topic_named(&wanted.name);
+        let topic = snapshot.image.topic_named(&wanted.name);
         topic.is_none_or(|topic| wanted.partitions.iter().any(|it| topic.partition(it.partition_index).is_none()))
     })
 }

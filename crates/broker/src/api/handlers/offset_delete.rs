@@ -4,9 +4,9 @@ use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponseParti
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, code, partition_codes, readable};
-use crate::api::request::Call;
-use crate::group::state::Request;
+use crate::api::groups::{code, partition_codes, readable, send_to_group};
+use crate::api::request::RequestContext;
+use crate::group::state::GroupRequest;
 
 pub struct OffsetDelete;
 
@@ -20,12 +20,12 @@ impl Api for OffsetDelete {
         OffsetDeleteResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-        let readable = readable(call, request.topics.iter().map(|topic| topic.name.as_str()));
+    async fn handle(cx: &RequestContext<'_>, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+        let readable = readable(cx, request.topics.iter().map(|topic| topic.name.as_str()));
         let topics = request.topics.iter().zip(&readable).filter(|(_, readable)| **readable).map(|(topic, _)| {
             (topic.name.as_str().into(), topic.partitions.iter().map(|partition| partition.partition_index).collect())
         });
-        let outcome = ask(call, &request.group_id, Request::DeleteOffsets(topics.collect())).await;
+        let outcome = send_to_group(cx, &request.group_id, GroupRequest::DeleteOffsets(topics.collect())).await;
         if outcome.is_err() {
             return OffsetDeleteResponse::default().with_error_code(code(&outcome));
         }

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpoch
 use crate::api::convert::known_epoch;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
-use crate::api::request::Call;
+use crate::api::request::RequestContext;
 
 pub struct OffsetForLeaderEpoch;
 
@@ -31,13 +31,14 @@ impl Api for OffsetForLeaderEpoch {
         OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
     }
 
-    async fn handle(call: &Call<'_>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
-        let view = call.services.view();
-        let access = call.caller.access(&view);
-        let as_broker = access.allows(Operation::ClusterAction, Resource::Cluster);
+    async fn handle(cx: &RequestContext<'_>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
+        let snapshot = cx.services.snapshot();
+        let permissions = cx.client.permissions(&snapshot);
+        let as_broker = permissions.allows(Operation::ClusterAction, Resource::Cluster);
         let topics = request.topics.into_iter().map(|topic| {
             let name = &topic.topic;
-            let found = if as_broker { view.topic_named(name) } else { access.topic_named(Operation::Describe, name) };
+            let found =
+                if as_broker { snapshot.topic_named(name) } else { permissions.topic_named(Operation::Describe, name) };
             let ends = topic.partitions.iter().map(|wanted| epoch_end(found.clone(), wanted));
             OffsetForLeaderTopicResult::default().with_partitions(ends.collect()).with_topic(topic.topic)
         });
@@ -48,7 +49,7 @@ impl Api for OffsetForLeaderEpoch {
 fn epoch_end(topic: TopicLookup<'_>, wanted: &OffsetForLeaderPartition) -> EpochEndOffset {
     let response = EpochEndOffset::default().with_partition(wanted.partition);
     let found = topic.and_then(|topic| {
-        topic.serving(wanted.partition)?.inspect(|state| {
+        topic.leader_partition(wanted.partition)?.inspect(|state| {
             state.check_leader(known_epoch(wanted.current_leader_epoch))?;
             Ok(known_epoch(wanted.leader_epoch).and_then(|epoch| state.epoch_end(epoch)))
         })

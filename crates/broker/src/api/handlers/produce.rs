@@ -1,4 +1,4 @@
-//! Produce: validates batches where they lie, appends those that arrived together in one go, and answers in order.
+//! Produce validates batches in place, appends those that arrived together with one write, and responds in order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,21 +17,21 @@ use tokio::time::Instant;
 
 use crate::api::convert::millis;
 use crate::api::definition::{Access, RawApi, Route, Versions};
-use crate::api::refused_batches::{BatchId, RefusedBatches};
-use crate::api::request::{Call, Caller};
-use crate::api::response_buffer::Output;
+use crate::api::rejected_batches::{BatchId, RejectedBatches};
+use crate::api::request::{ClientConnection, RequestContext};
+use crate::api::response_buffer::ResponseBuffer;
 use crate::api::services::ApiServices;
 use crate::api::validator::Validator;
 use crate::env::wall_clock;
 use crate::error::PartitionError;
-use crate::replication::{Acks, Partition, View, Write};
+use crate::replication::{Acks, BrokerSnapshot, Partition, PendingAppend};
 
-/// A connection is not read while this much of it waits for acknowledgements.
+/// A connection is not read while this many requests or bytes wait for acknowledgements.
 const MAX_PENDING_REQUESTS: usize = 1024;
 const MAX_PENDING_BYTES: usize = 8 << 20;
-/// About what each partition of a request takes until it is answered, however few bytes it came in.
-const SLOT_BYTES: usize = 256;
-/// Once a response names so many records at fault, it names only the first of each further batch.
+/// Each partition of a request takes about this much memory until it is answered, however small its batch is.
+const PARTITION_BYTES: usize = 256;
+/// Once a response has this many record errors, it names only the first bad record of each further batch.
 const MAX_NAMED_RECORDS: usize = 1000;
 const NAMED_RECORD_BYTES: usize = 256;
 const ZSTD_SINCE: i16 = 7;
@@ -47,64 +47,64 @@ impl RawApi for Produce {
     const ROUTE: Route = Route::ProducePipeline;
 
     /// The connection never dispatches this request, because of its route.
-    async fn serve(_: &Call<'_>, _: Bytes, _: &mut Output) -> Result<(), WireError> {
+    async fn serve(_: &RequestContext<'_>, _: Bytes, _: &mut ResponseBuffer) -> Result<(), WireError> {
         Err(WireError::UnknownApi(Self::KEY))
     }
 }
 
 /// The produce requests of one connection that have not been answered yet.
 #[derive(Default)]
-pub struct Pipeline {
-    pending: VecDeque<Pending>,
+pub struct ProducePipeline {
+    pending: VecDeque<PendingProduce>,
     bytes: usize,
-    staged: Vec<Staged>,
-    refused_batches: RefusedBatches,
+    staged: Vec<StagedBatch>,
+    rejected_batches: RejectedBatches,
     validator: Validator,
-    /// The first error of a request that gets no response.
+    /// The first error of a request with acks=0, which gets no response.
     silent_failure: Option<PartitionError>,
 }
 
-struct Pending {
+struct PendingProduce {
     correlation_id: i32,
     version: i16,
-    answered: bool,
+    wants_response: bool,
     bytes: usize,
     arrived: Instant,
     deadline: Instant,
-    slots: Vec<Slot>,
+    entries: Vec<PartitionProduce>,
 }
 
 /// One partition of one request.
-struct Slot {
+struct PartitionProduce {
     topic: StrBytes,
     index: i32,
     producer: Option<Producer>,
     log_append_time: bool,
-    result: Result<Write, PartitionError>,
+    result: Result<PendingAppend, PartitionError>,
 }
 
 /// A valid batch that is yet to be appended.
-struct Staged {
+struct StagedBatch {
     partition: Arc<Partition>,
     acks: Acks,
     batch: ValidBatch,
-    /// Its places in `pending` and in that request's slots.
+    /// The index of its request in `pending`, and its index in that request's `entries`.
     place: (usize, usize),
 }
 
-impl Pipeline {
+impl ProducePipeline {
     pub fn is_empty(&self) -> bool {
         self.pending.is_empty()
     }
 
-    /// The memory that its requests hold.
+    /// Returns the memory that its requests hold.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The memory that it holds between requests too.
+    /// Returns the memory that the pipeline also holds between requests.
     pub fn kept_bytes(&self) -> usize {
-        self.refused_batches.bytes()
+        self.rejected_batches.bytes()
     }
 
     pub fn has_room(&self) -> bool {
@@ -113,11 +113,18 @@ impl Pipeline {
 
     /// Validates a request. [`Self::append`] has to follow before anything is answered. Compressed batches may
     /// have to wait for their turn, and if this is cancelled the connection has to end.
-    pub async fn stage(&mut self, caller: &Caller, header: &RequestHeader, body: BytesMut) -> Result<(), WireError> {
-        let (bytes, arrived) = (body.len(), Instant::now());
+    pub async fn stage(
+        &mut self,
+        client: &ClientConnection,
+        header: &RequestHeader,
+        body: BytesMut,
+    ) -> Result<(), WireError> {
+        let bytes = body.len();
+        let arrived = Instant::now();
         let request = produce::Request::parse(body, header.version)?;
-        self.validator.begin_request(&caller.services, bytes);
-        let bytes = bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * SLOT_BYTES;
+        self.validator.begin_request(&client.services, bytes);
+        let bytes =
+            bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * PARTITION_BYTES;
         let acks = match request.acks {
             _ if request.transactional => Err(PartitionError::Transactional),
             0 => Ok(Acks::None),
@@ -125,27 +132,38 @@ impl Pipeline {
             -1 => Ok(Acks::All),
             _ => Err(PartitionError::InvalidAcks),
         };
-        let view = caller.services.view();
-        let mut slots = Vec::with_capacity(request.partitions.len());
+        let snapshot = client.services.snapshot();
+        let mut entries = Vec::with_capacity(request.partitions.len());
         let mut named_records = 0;
-        self.refused_batches.expire(arrived);
+        self.rejected_batches.expire(arrived);
         for PartitionData { topic, index, records } in request.partitions {
             let records = records.unwrap_or_default();
             let producer = Header::parse(&records).ok().and_then(Header::producer);
-            let mut slot =
-                Slot { topic, index, producer, log_append_time: false, result: Err(PartitionError::TimedOut) };
+            let mut entry = PartitionProduce {
+                topic,
+                index,
+                producer,
+                log_append_time: false,
+                result: Err(PartitionError::TimedOut),
+            };
             let checked = async {
-                let (acks, (partition, rules)) = (acks.clone()?, slot.destination(caller, &view, header.version)?);
-                let batch = self.validator.validate(&caller.services, records, rules).await?;
+                let acks = acks.clone()?;
+                let (partition, rules) = entry.destination(client, &snapshot, header.version)?;
+                let batch = self.validator.validate(&client.services, records, rules).await?;
                 Ok((acks, partition, batch))
             };
             match checked.await {
-                Ok((acks, partition, batch)) => match slot.admit(&partition, &mut self.refused_batches) {
+                Ok((acks, partition, batch)) => match entry.admit(&partition, &mut self.rejected_batches) {
                     Ok(()) => {
-                        self.staged.push(Staged { partition, acks, batch, place: (self.pending.len(), slots.len()) });
+                        self.staged.push(StagedBatch {
+                            partition,
+                            acks,
+                            batch,
+                            place: (self.pending.len(), entries.len()),
+                        });
                     }
                     Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
-                    Err(error) => slot.result = Err(error),
+                    Err(error) => entry.result = Err(error),
                 },
                 Err(error) if request.acks == 0 => _ = self.silent_failure.get_or_insert(error),
                 Err(mut error) => {
@@ -154,157 +172,160 @@ impl Pipeline {
                         faults.shrink_to_fit();
                         named_records += faults.len();
                     }
-                    slot.refuse(error, &mut self.refused_batches);
+                    entry.reject(error, &mut self.rejected_batches);
                 }
             }
-            slots.push(slot);
+            entries.push(entry);
         }
         let bytes = bytes + named_records * NAMED_RECORD_BYTES;
         self.bytes += bytes;
-        self.pending.push_back(Pending {
+        self.pending.push_back(PendingProduce {
             correlation_id: header.correlation_id,
             version: header.version,
-            answered: request.acks != 0,
+            wants_response: request.acks != 0,
             bytes,
             arrived,
             deadline: arrived + millis(request.timeout_ms),
-            slots,
+            entries,
         });
         Ok(())
     }
 
-    /// Appends what was staged. Fails if a write with acks=0 did.
+    /// Appends the staged batches. Returns an error if a batch with acks=0 failed.
     pub fn append(&mut self) -> Result<(), PartitionError> {
         // The sort is stable, so each partition's batches keep their order.
         self.staged.sort_by_key(|staged| Arc::as_ptr(&staged.partition));
         let mut staged = self.staged.drain(..).peekable();
-        while let Some(Staged { partition, acks, batch, place }) = staged.next() {
-            let (mut batches, mut places) = (vec![batch], vec![place]);
+        while let Some(StagedBatch { partition, acks, batch, place }) = staged.next() {
+            let mut batches = vec![batch];
+            let mut places = vec![place];
             while let Some(next) = staged.next_if(|next| Arc::ptr_eq(&next.partition, &partition) && next.acks == acks)
             {
                 batches.push(next.batch);
                 places.push(next.place);
             }
-            for ((request, slot), result) in places.into_iter().zip(partition.append(batches, acks)) {
+            for ((request, entry), result) in places.into_iter().zip(partition.append(batches, acks)) {
                 match result {
                     Err(error) if acks == Acks::None => _ = self.silent_failure.get_or_insert(error),
-                    Err(error) => self.pending[request].slots[slot].refuse(error, &mut self.refused_batches),
-                    Ok(write) => self.pending[request].slots[slot].result = Ok(write),
+                    Err(error) => self.pending[request].entries[entry].reject(error, &mut self.rejected_batches),
+                    Ok(append) => self.pending[request].entries[entry].result = Ok(append),
                 }
             }
         }
         self.silent_failure.take().map_or(Ok(()), Err)
     }
 
-    /// Waits until the first request can be answered. It is safe to cancel.
+    /// Waits until the first request can be answered. This is safe to cancel.
     pub async fn first_confirmed(&mut self) {
-        for slot in self.pending.iter_mut().take(1).flat_map(|first| &mut first.slots) {
-            if let Ok(write) = &mut slot.result
-                && let Err(error) = write.confirmed().await
+        for entry in self.pending.iter_mut().take(1).flat_map(|first| &mut first.entries) {
+            if let Ok(append) = &mut entry.result
+                && let Err(error) = append.confirmed().await
             {
-                slot.result = Err(error);
+                entry.result = Err(error);
             }
         }
     }
 
-    /// When the first request times out.
+    /// Returns when the first request times out.
     pub fn deadline(&self) -> Option<Instant> {
         self.pending.front().map(|first| first.deadline)
     }
 
     pub fn expire(&mut self, now: Instant) {
         for pending in self.pending.iter_mut().take_while(|pending| pending.deadline <= now) {
-            for slot in &mut pending.slots {
-                if !slot.is_settled() {
-                    slot.result = Err(PartitionError::TimedOut);
+            for entry in &mut pending.entries {
+                if !entry.is_complete() {
+                    entry.result = Err(PartitionError::TimedOut);
                 }
             }
         }
     }
 
     /// Writes the responses that are ready and have no unanswered request before them.
-    pub fn write_ready(&mut self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
-        while let Some(first) = self.pending.pop_front_if(|first| first.slots.iter_mut().all(Slot::is_settled)) {
+    pub fn write_ready(&mut self, client: &ClientConnection, out: &mut BytesMut) -> Result<(), WireError> {
+        while let Some(first) =
+            self.pending.pop_front_if(|first| first.entries.iter_mut().all(PartitionProduce::is_complete))
+        {
             self.bytes -= first.bytes;
-            caller.services.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
-            if first.answered {
-                first.write(caller, out)?;
+            client.services.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
+            if first.wants_response {
+                first.write(client, out)?;
             }
         }
         Ok(())
     }
 }
 
-impl Pending {
-    fn write(self, caller: &Caller, out: &mut BytesMut) -> Result<(), WireError> {
+impl PendingProduce {
+    fn write(self, client: &ClientConnection, out: &mut BytesMut) -> Result<(), WireError> {
         let mut endpoints = Vec::new();
-        let respond = |Slot { topic, index, log_append_time, result, .. }| match result {
-            Ok(write) => PartitionResponse {
-                base_offset: write.base.0,
-                log_append_time_ms: if log_append_time { write.max_timestamp } else { -1 },
-                log_start_offset: write.log_start.0,
+        let respond = |PartitionProduce { topic, index, log_append_time, result, .. }| match result {
+            Ok(append) => PartitionResponse {
+                base_offset: append.base.0,
+                log_append_time_ms: if log_append_time { append.max_timestamp } else { -1 },
+                log_start_offset: append.log_start.0,
                 ..PartitionResponse::new(topic, index, 0)
             },
             Err(error) => {
-                let view = caller.services.view();
-                let state = view.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
-                // The replicas learn of a new leader a moment before the view does.
+                let snapshot = client.services.snapshot();
+                let state = snapshot.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
+                // The replicas learn of a new leader a moment before the snapshot does.
                 let state =
-                    state.filter(|state| error.wants_leader_hint() && state.leader != Some(caller.services.node_id));
+                    state.filter(|state| error.wants_leader_hint() && state.leader != Some(client.services.node_id));
                 let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
                 PartitionResponse {
                     error_message: Some(error.to_string()),
                     record_errors: error.record_faults().map(|(index, fault)| (index, fault.to_string())).collect(),
                     // Java's producer starts its sequence again only once it has been told where the log starts.
                     log_start_offset: if is_never_written { 0 } else { -1 },
-                    current_leader: state.and_then(|state| caller.leader_hint(&view, state, &mut endpoints)),
+                    current_leader: state.and_then(|state| client.leader_hint(&snapshot, state, &mut endpoints)),
                     ..PartitionResponse::new(topic, index, error.code_for(self.version >= STORAGE_ERRORS_SINCE))
                 }
             }
         };
-        let partitions: Vec<_> = self.slots.into_iter().map(respond).collect();
+        let partitions: Vec<_> = self.entries.into_iter().map(respond).collect();
         produce::write_response(out, self.correlation_id, self.version, &partitions, &endpoints)
     }
 }
 
-impl Slot {
-    /// The partition, and what it allows.
+impl PartitionProduce {
+    /// Returns the partition to append to, and the validation config of its topic.
     fn destination(
         &mut self,
-        caller: &Caller,
-        view: &View,
+        client: &ClientConnection,
+        snapshot: &BrokerSnapshot,
         version: i16,
     ) -> Result<(Arc<Partition>, Rules), PartitionError> {
-        let topic = caller.access(view).topic_named(Operation::Write, &self.topic)?;
-        let partition = topic.serving(self.index)?;
+        let topic = client.permissions(snapshot).topic_named(Operation::Write, &self.topic)?;
+        let partition = topic.leader_partition(self.index)?;
         if topic.topic.is_internal() {
             return Err(PartitionError::InternalTopic);
         }
         self.log_append_time = topic.settings.log_append_time;
-        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&caller.services, &topic.settings) };
+        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&client.services, &topic.settings) };
         Ok((partition.clone(), rules))
     }
 
-    /// `None` unless its producer is idempotent.
+    /// Returns `None` unless its producer is idempotent.
     fn batch_id(&self) -> Option<BatchId<'_>> {
         Some(BatchId { producer: self.producer?, topic: &self.topic, index: self.index })
     }
 
-    fn admit(&self, partition: &Partition, refused: &mut RefusedBatches) -> Result<(), PartitionError> {
+    fn admit(&self, partition: &Partition, rejected: &mut RejectedBatches) -> Result<(), PartitionError> {
         let log_knows = |producer| partition.inspect(|state| state.log.knows_producer(producer));
-        self.batch_id().map_or(Ok(()), |batch| refused.admit(batch, log_knows))
+        self.batch_id().map_or(Ok(()), |batch| rejected.admit(batch, log_knows))
     }
 
-    fn refuse(&mut self, error: PartitionError, refused: &mut RefusedBatches) {
+    fn reject(&mut self, error: PartitionError, rejected: &mut RejectedBatches) {
         self.result = Err(match self.batch_id() {
-            Some(batch) => refused.on_refused(batch, error, Instant::now()),
+            Some(batch) => rejected.on_rejected(batch, error, Instant::now()),
             None => error,
         });
     }
 
-    fn is_settled(&mut self) -> bool {
-        let Ok(write) = &mut self.result else { return true };
-        match write.try_confirmed() {
+    fn is_complete(&mut self) -> bool {
+        let Ok(append) = &mut self.result else { return true };
+        match append.try_confirmed() {
             None => return false,
             Some(Ok(())) => {}
             Some(Err(error)) => self.result = Err(error),
@@ -313,7 +334,7 @@ impl Slot {
     }
 }
 
-/// What a topic allows of a batch that arrives now.
+/// Returns the validation config for a batch that arrives now.
 fn rules(services: &ApiServices, settings: &TopicSettings) -> Rules {
     let bound = |limit: Option<Duration>| limit.and_then(|limit| limit.as_millis().try_into().ok()).unwrap_or(i64::MAX);
     Rules {

@@ -5,8 +5,8 @@ use highwater_wire::WireError;
 use kafka_protocol::messages::ApiKey;
 
 use crate::api::definition::{Access, RawApi, Route, Versions};
-use crate::api::request::Call;
-use crate::api::response_buffer::Output;
+use crate::api::request::RequestContext;
+use crate::api::response_buffer::ResponseBuffer;
 
 pub struct SaslHandshake;
 
@@ -17,7 +17,7 @@ impl RawApi for SaslHandshake {
     const ROUTE: Route = Route::Sasl;
 
     /// The connection never dispatches this request, because of its route.
-    async fn serve(_: &Call<'_>, _: Bytes, _: &mut Output) -> Result<(), WireError> {
+    async fn serve(_: &RequestContext<'_>, _: Bytes, _: &mut ResponseBuffer) -> Result<(), WireError> {
         Err(WireError::UnknownApi(Self::KEY))
     }
 }

@@ -8,9 +8,9 @@ use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{ask, identity, unexpected};
-use crate::api::request::Call;
-use crate::group::state::{Answer, Request, Sync};
+use crate::api::groups::{identity, send_to_group, unexpected};
+use crate::api::request::RequestContext;
+use crate::group::state::{GroupRequest, GroupResponse, Sync};
 
 pub struct SyncGroup;
 
@@ -24,7 +24,7 @@ impl Api for SyncGroup {
         SyncGroupResponse::default().with_error_code(error.code)
     }
 
-    async fn handle(call: &Call<'_>, request: SyncGroupRequest) -> SyncGroupResponse {
+    async fn handle(cx: &RequestContext<'_>, request: SyncGroupRequest) -> SyncGroupResponse {
         let assignments = request.assignments.iter();
         let sync = Sync {
             member: identity(&request.member_id, request.group_instance_id.as_deref()),
@@ -38,13 +38,14 @@ impl Api for SyncGroup {
         let response = SyncGroupResponse::default();
         let group = request.group_id.to_string();
         drop(request);
-        match ask(call, &group, Request::Sync(sync)).await {
-            Ok(Answer::Synced(synced)) => response
+        match send_to_group(cx, &group, GroupRequest::Sync(sync)).await {
+            Ok(GroupResponse::Synced(synced)) => response
                 .with_protocol_type(Some(copy_text(&synced.protocol_type)))
                 .with_protocol_name(Some(copy_text(&synced.protocol)))
                 .with_assignment(synced.assignment),
             Ok(other) => unexpected(&other),
-            // Clients take that error for fatal here. This one makes them join again, where they do retry it.
+            // Clients treat this error as fatal in a SyncGroup. REBALANCE_IN_PROGRESS makes them send JoinGroup, where
+            // they do retry it.
             Err(ResponseError::CoordinatorLoadInProgress) => {
                 response.with_error_code(ResponseError::RebalanceInProgress.code())
             }

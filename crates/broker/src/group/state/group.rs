@@ -1,4 +1,4 @@
-//! One group's state, and the questions that can be asked of it.
+//! The state of one group and its members.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ use super::record::Record;
 use super::small_map::SmallMap;
 use super::writes::{MAX_WRITE_BYTES, Waiter, Write};
 use super::{
-    Answer, Committed, Context, Description, GroupId, Handled, Identity, Listing, MemberId, Profile, Request, Roster,
-    RosterEntry, Ticket, TopicName, Usage,
+    CommittedOffset, Description, GroupId, GroupMetadataValue, GroupRequest, GroupResponse, Handled, Listing,
+    MemberConfig, MemberId, MemberIdentity, MemberMetadata, MemoryUsage, RequestId, ShardContext, TopicName,
 };
 
 #[derive(Debug)]
 pub struct Group {
     pub id: GroupId,
-    pub phase: Phase,
+    pub state: GroupState,
     pub generation: i32,
     /// When the generation began.
     pub since: Timestamp,
@@ -28,73 +28,82 @@ pub struct Group {
     pub members: BTreeMap<MemberId, Member>,
     /// Which member holds each `group.instance.id`.
     pub instances: BTreeMap<Arc<str>, MemberId>,
-    /// Ids that were handed out and have not joined yet, each with the time at which it lapses.
-    pub invited: BTreeMap<MemberId, Moment>,
-    /// Committed offsets only.
-    pub offsets: SmallMap<(TopicName, i32), Box<Committed>>,
-    /// How many of its writes are neither committed nor refused.
+    /// The member ids that were handed out with MEMBER_ID_REQUIRED and have not joined yet, each with its expiry time.
+    pub pending_members: BTreeMap<MemberId, Moment>,
+    /// Only offsets whose records are committed are here.
+    pub offsets: SmallMap<(TopicName, i32), Box<CommittedOffset>>,
+    /// The number of the group's writes that are neither committed nor failed.
     pub open_writes: usize,
-    /// The coordinator's entry for this group.
-    pub alarm: Option<Moment>,
-    /// The memory of `offsets`, and of those that its open writes will add.
+    /// The deadline under which the group is listed in the manager's timers.
+    pub timer: Option<Moment>,
+    /// The memory of `offsets`, and of the offsets that open writes will add.
     pub offset_bytes: usize,
-    /// Its part of the coordinator's count of memory.
-    pub charged: Usage,
+    /// The group's part of the shard's memory usage.
+    pub charged: MemoryUsage,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Phase {
+pub enum GroupState {
     Empty,
-    /// Waiting for the members to join again.
-    Joining {
+    /// The group waits for its members to rejoin.
+    PreparingRebalance {
         cause: Box<Reason>,
         began: Moment,
         deadline: Moment,
-        /// The group was empty, so nobody knows how many are coming, and it waits until the deadline.
-        gathering: bool,
+        /// The group was empty, so the number of members is unknown, and it waits until the deadline.
+        initial_delay: bool,
     },
-    /// Waiting for the leader's assignments, and then for them to be stored.
-    Syncing {
+    /// The group waits for the leader's assignments, and then for their record to be committed.
+    CompletingRebalance {
         storing: bool,
     },
     Stable,
-    /// Its tombstone is on its way.
+    /// The group's tombstone is being written.
     Deleting,
 }
 
 #[derive(Debug)]
 pub struct Member {
     pub instance: Option<Arc<str>>,
-    pub profile: Profile,
+    pub config: MemberConfig,
     pub assignment: Bytes,
-    pub heard: Moment,
-    /// Its JoinGroup request that waits for an answer.
-    pub joining: Option<Ticket>,
-    /// Its SyncGroup request that waits for an answer.
-    pub syncing: Option<Ticket>,
-    /// Since when it could have asked for its assignment and has not.
-    pub owes_sync: Option<Moment>,
+    pub last_heartbeat: Moment,
+    /// The member's JoinGroup request that waits for a response.
+    pub joining: Option<RequestId>,
+    /// The member's SyncGroup request that waits for a response.
+    pub syncing: Option<RequestId>,
+    /// The time since which the member's SyncGroup has been due.
+    pub pending_sync_since: Option<Moment>,
 }
 
 impl Member {
-    pub fn new(instance: Option<Arc<str>>, profile: Profile, heard: Moment) -> Self {
-        Self { instance, profile, assignment: Bytes::new(), heard, joining: None, syncing: None, owes_sync: None }
+    pub fn new(instance: Option<Arc<str>>, config: MemberConfig, last_heartbeat: Moment) -> Self {
+        Self {
+            instance,
+            config,
+            assignment: Bytes::new(),
+            last_heartbeat,
+            joining: None,
+            syncing: None,
+            pending_sync_since: None,
+        }
     }
 
     pub fn subscription(&self, protocol: &str) -> Option<&Bytes> {
-        self.profile.protocols.iter().find(|(name, _)| **name == *protocol).map(|(_, subscription)| subscription)
+        self.config.protocols.iter().find(|(name, _)| **name == *protocol).map(|(_, subscription)| subscription)
     }
 
-    /// A member that waits for the coordinator sends no heartbeats, so its session stands still.
+    /// Returns when the session expires. A member with a pending request sends no heartbeats, so its session does not
+    /// expire.
     pub fn session_end(&self) -> Option<Moment> {
-        (self.joining.is_none() && self.syncing.is_none()).then(|| self.heard + self.profile.session_timeout)
+        (self.joining.is_none() && self.syncing.is_none()).then(|| self.last_heartbeat + self.config.session_timeout)
     }
 
-    /// Fails the requests that it has waiting.
-    pub fn dismiss(&mut self, error: ResponseError, context: &mut Context) {
-        for ticket in self.joining.take().into_iter().chain(self.syncing.take()) {
-            context.reply(ticket, Err(error));
-            self.heard = context.now.moment;
+    /// Fails the member's pending JoinGroup and SyncGroup requests.
+    pub fn fail_pending_requests(&mut self, error: ResponseError, context: &mut ShardContext) {
+        for request_id in self.joining.take().into_iter().chain(self.syncing.take()) {
+            context.reply(request_id, Err(error));
+            self.last_heartbeat = context.now.moment;
         }
     }
 }
@@ -103,7 +112,7 @@ impl Group {
     pub fn new(id: GroupId) -> Self {
         Self {
             id,
-            phase: Phase::Empty,
+            state: GroupState::Empty,
             generation: 0,
             since: Timestamp::default(),
             protocol_type: Arc::default(),
@@ -111,40 +120,40 @@ impl Group {
             leader: None,
             members: BTreeMap::new(),
             instances: BTreeMap::new(),
-            invited: BTreeMap::new(),
+            pending_members: BTreeMap::new(),
             offsets: SmallMap::new(),
             open_writes: 0,
-            alarm: None,
+            timer: None,
             offset_bytes: 0,
-            charged: Usage::default(),
+            charged: MemoryUsage::default(),
         }
     }
 
-    pub fn handle(&mut self, ticket: Ticket, request: Request, context: &mut Context) -> Handled {
+    pub fn handle(&mut self, request_id: RequestId, request: GroupRequest, context: &mut ShardContext) -> Handled {
         match request {
-            Request::Describe => Ok(Some(Answer::Described(self.describe()))),
-            Request::Fetch { topics, stable } => Ok(Some(self.fetch(topics, stable, context))),
-            _ if self.phase == Phase::Deleting => Err(ResponseError::CoordinatorNotAvailable),
-            Request::Commit(commit) => self.commit(ticket, commit, context),
-            Request::Delete => self.delete(ticket, context),
-            // Old simple consumers keep offsets under the empty id. It is good for nothing else.
+            GroupRequest::Describe => Ok(Some(GroupResponse::Described(self.describe()))),
+            GroupRequest::Fetch { topics, stable } => Ok(Some(self.fetch(topics, stable, context))),
+            _ if self.state == GroupState::Deleting => Err(ResponseError::CoordinatorNotAvailable),
+            GroupRequest::Commit(commit) => self.commit(request_id, commit, context),
+            GroupRequest::Delete => self.delete(request_id, context),
+            // Old simple consumers keep offsets under the empty group id. No other request may use it.
             _ if self.id.is_empty() => Err(ResponseError::InvalidGroupId),
-            Request::Join(join) => self.join(ticket, join, context),
-            Request::Sync(sync) => self.sync(ticket, sync, context),
-            Request::Heartbeat { member, generation } => self.heartbeat(&member, generation, context),
-            Request::Leave(members) => Ok(self.leave(ticket, &members, context)),
-            Request::DeleteOffsets(topics) => self.delete_offsets(ticket, &topics, context),
+            GroupRequest::Join(join) => self.join(request_id, join, context),
+            GroupRequest::Sync(sync) => self.sync(request_id, sync, context),
+            GroupRequest::Heartbeat { member, generation } => self.heartbeat(&member, generation, context),
+            GroupRequest::Leave(members) => Ok(self.leave(request_id, &members, context)),
+            GroupRequest::DeleteOffsets(topics) => self.delete_offsets(request_id, &topics, context),
         }
     }
 
-    /// Whether it is no different from a group that never existed.
-    pub fn is_vacant(&self) -> bool {
-        let unused = self.phase == Phase::Empty && self.generation == 0 && self.invited.is_empty();
+    /// Returns whether the group is no different from one that never existed.
+    pub fn is_dead(&self) -> bool {
+        let unused = self.state == GroupState::Empty && self.generation == 0 && self.pending_members.is_empty();
         unused && self.offsets.is_empty() && self.open_writes == 0
     }
 
-    /// The member, if that is who the caller is.
-    pub fn identify(&mut self, who: &Identity) -> Result<&mut Member, ResponseError> {
+    /// Returns the member, unless it is unknown or its instance id has been fenced.
+    pub fn identify(&mut self, who: &MemberIdentity) -> Result<&mut Member, ResponseError> {
         if let Some(instance) = &who.instance
             && *self.instances.get(instance).ok_or(ResponseError::UnknownMemberId)? != who.id
         {
@@ -153,14 +162,14 @@ impl Group {
         self.members.get_mut(&who.id).ok_or(ResponseError::UnknownMemberId)
     }
 
-    /// Checks that a request comes from a member of this generation, and takes it as a sign of life.
-    pub fn hear(&mut self, who: &Identity, generation: i32, now: Moment) -> Result<(), ResponseError> {
+    /// Checks that a request comes from a member of this generation, and counts it as a heartbeat.
+    pub fn validate_member(&mut self, who: &MemberIdentity, generation: i32, now: Moment) -> Result<(), ResponseError> {
         let current = self.generation;
         let member = self.identify(who)?;
         if generation != current {
             return Err(ResponseError::IllegalGeneration);
         }
-        member.heard = now;
+        member.last_heartbeat = now;
         Ok(())
     }
 
@@ -169,25 +178,25 @@ impl Group {
         self.members.insert(id, member);
     }
 
-    pub fn remove(&mut self, id: &str, error: ResponseError, context: &mut Context) -> Option<Member> {
+    pub fn remove(&mut self, id: &str, error: ResponseError, context: &mut ShardContext) -> Option<Member> {
         let mut member = self.members.remove(id)?;
-        member.dismiss(error, context);
+        member.fail_pending_requests(error, context);
         if let Some(instance) = &member.instance {
             self.instances.remove(instance);
         }
         Some(member)
     }
 
-    pub fn write(&mut self, records: Vec<Record>, waiter: Option<Waiter>, context: &mut Context) {
+    pub fn write(&mut self, records: Vec<Record>, waiter: Option<Waiter>, context: &mut ShardContext) {
         self.open_writes += 1;
         let size = records.iter().map(|record| record.size(&self.id)).sum();
         let deadline = context.now.moment + context.config.write_timeout;
         context.writes.push(Write { group: self.id.clone(), records, size, reserved: 0, waiter, deadline });
     }
 
-    /// Writes the roster, unless it is too large.
-    pub fn store(&mut self, waiter: Option<Waiter>, context: &mut Context) -> Result<(), ResponseError> {
-        let record = Record::Roster(Some(self.roster(self.protocol.clone())));
+    /// Writes the group metadata record, unless it is too large.
+    pub fn store(&mut self, waiter: Option<Waiter>, context: &mut ShardContext) -> Result<(), ResponseError> {
+        let record = Record::GroupMetadata(Some(self.group_metadata(self.protocol.clone())));
         if record.size(&self.id) > MAX_WRITE_BYTES {
             return Err(ResponseError::MessageTooLarge);
         }
@@ -195,63 +204,66 @@ impl Group {
         Ok(())
     }
 
-    /// One of its writes was committed, or else refused.
-    pub fn settle(&mut self, records: Vec<Record>, committed: bool) {
+    /// Applies a write that was committed, or undoes the effects of one that failed.
+    pub fn complete_write(&mut self, records: Vec<Record>, committed: bool) {
         self.open_writes -= 1;
         for record in records {
             match record {
                 Record::Offset { topic, partition, committed: offset } if committed => {
                     self.set_offset(topic, partition, offset);
                 }
-                Record::Roster(None) if committed => self.restore(Roster::default()),
-                Record::Roster(None) => self.phase = Phase::Empty,
-                Record::Offset { .. } | Record::Roster(Some(_)) => {}
+                Record::GroupMetadata(None) if committed => self.restore(GroupMetadataValue::default()),
+                Record::GroupMetadata(None) => self.state = GroupState::Empty,
+                Record::Offset { .. } | Record::GroupMetadata(Some(_)) => {}
             }
         }
     }
 
     /// Replaces everything but the offsets.
-    pub fn restore(&mut self, roster: Roster) {
+    pub fn restore(&mut self, group_metadata: GroupMetadataValue) {
         self.members.clear();
         self.instances.clear();
-        self.invited.clear();
-        for entry in roster.members {
-            let profile = Profile {
+        self.pending_members.clear();
+        for entry in group_metadata.members {
+            let config = MemberConfig {
                 client_id: entry.client_id,
                 client_host: entry.client_host,
                 session_timeout: entry.session_timeout,
                 rebalance_timeout: entry.rebalance_timeout,
-                protocols: vec![(roster.protocol.clone().unwrap_or_default(), entry.subscription)],
+                protocols: vec![(group_metadata.protocol.clone().unwrap_or_default(), entry.subscription)],
             };
-            let member = Member::new(entry.identity.instance, profile, Moment::default());
+            let member = Member::new(entry.identity.instance, config, Moment::default());
             self.insert(entry.identity.id, Member { assignment: entry.assignment, ..member });
         }
-        self.phase = if self.members.is_empty() { Phase::Empty } else { Phase::Stable };
-        (self.generation, self.since) = (roster.generation, roster.since);
-        (self.protocol_type, self.protocol, self.leader) = (roster.protocol_type, roster.protocol, roster.leader);
+        self.state = if self.members.is_empty() { GroupState::Empty } else { GroupState::Stable };
+        self.generation = group_metadata.generation;
+        self.since = group_metadata.since;
+        self.protocol_type = group_metadata.protocol_type;
+        self.protocol = group_metadata.protocol;
+        self.leader = group_metadata.leader;
     }
 
     pub fn listing(&self) -> Listing {
-        Listing { group: self.id.clone(), protocol_type: self.protocol_type.clone(), state: self.state() }
+        Listing { group: self.id.clone(), protocol_type: self.protocol_type.clone(), state: self.state_name() }
     }
 
     fn describe(&self) -> Description {
-        let settled = self.protocol.clone().filter(|_| self.phase == Phase::Stable);
-        Description { state: self.state(), roster: self.roster(settled) }
+        let settled = self.protocol.clone().filter(|_| self.state == GroupState::Stable);
+        Description { state: self.state_name(), group_metadata: self.group_metadata(settled) }
     }
 
-    /// Without a protocol, it has no subscriptions or assignments.
-    fn roster(&self, protocol: Option<Arc<str>>) -> Roster {
-        let members = self.members.iter().map(|(id, member)| RosterEntry {
-            identity: Identity { id: id.clone(), instance: member.instance.clone() },
-            client_id: member.profile.client_id.clone(),
-            client_host: member.profile.client_host.clone(),
-            session_timeout: member.profile.session_timeout,
-            rebalance_timeout: member.profile.rebalance_timeout,
+    /// Returns the group's metadata. Without a protocol, subscriptions and assignments are left out.
+    fn group_metadata(&self, protocol: Option<Arc<str>>) -> GroupMetadataValue {
+        let members = self.members.iter().map(|(id, member)| MemberMetadata {
+            identity: MemberIdentity { id: id.clone(), instance: member.instance.clone() },
+            client_id: member.config.client_id.clone(),
+            client_host: member.config.client_host.clone(),
+            session_timeout: member.config.session_timeout,
+            rebalance_timeout: member.config.rebalance_timeout,
             subscription: protocol.as_ref().and_then(|name| member.subscription(name)).cloned().unwrap_or_default(),
             assignment: if protocol.is_some() { member.assignment.clone() } else { Bytes::new() },
         });
-        Roster {
+        GroupMetadataValue {
             members: members.collect(),
             protocol_type: self.protocol_type.clone(),
             generation: self.generation,
@@ -261,19 +273,19 @@ impl Group {
         }
     }
 
-    fn state(&self) -> &'static str {
-        match self.phase {
-            Phase::Empty if self.is_vacant() => "Dead",
+    fn state_name(&self) -> &'static str {
+        match self.state {
+            GroupState::Empty if self.is_dead() => "Dead",
             // A deletion shows only once it is committed.
-            Phase::Empty | Phase::Deleting => "Empty",
-            Phase::Joining { .. } => "PreparingRebalance",
-            Phase::Syncing { .. } => "CompletingRebalance",
-            Phase::Stable => "Stable",
+            GroupState::Empty | GroupState::Deleting => "Empty",
+            GroupState::PreparingRebalance { .. } => "PreparingRebalance",
+            GroupState::CompletingRebalance { .. } => "CompletingRebalance",
+            GroupState::Stable => "Stable",
         }
     }
 }
 
-/// A copy of at most 255 bytes of a client's text, for ids and reports.
-pub fn clipped(text: &str) -> String {
+/// Returns a copy of at most 255 bytes of a client's text, for ids and reports.
+pub fn truncate_255(text: &str) -> String {
     text[..text.floor_char_boundary(255)].to_owned()
 }

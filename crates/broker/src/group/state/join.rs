@@ -1,4 +1,4 @@
-//! JoinGroup: who is let in, under which id, and whether that takes a rebalance.
+//! Handles JoinGroup: whether a member is accepted, which id it gets, and whether the group must rebalance.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use highwater_metadata::Reason;
 use highwater_metadata::settings::keys;
 use kafka_protocol::ResponseError;
 
-use super::group::{Group, Member, Phase, clipped};
-use super::memory::{FIRST_MEMBER, NO_ROOM_FOR_MEMBER, assignment_bytes, member_bytes, profile_bytes, text};
+use super::group::{Group, GroupState, Member, truncate_255};
+use super::memory::{FIRST_MEMBER, NO_ROOM_FOR_MEMBER, assignment_bytes, member_bytes, member_config_bytes, text};
 use super::record::{CONSUMER, subscribed_topics};
 use super::writes::{MAX_WRITE_BYTES, Waiter};
-use super::{Answer, Context, Handled, Identity, Join, Joined, MemberId, Ticket, Usage};
+use super::{GroupResponse, Handled, Join, Joined, MemberId, MemberIdentity, MemoryUsage, RequestId, ShardContext};
 
 /// Clients know a handful of assignors, and choosing one compares every member's list.
 const MAX_PROTOCOLS: usize = 64;
@@ -21,71 +21,71 @@ const MAX_PROTOCOLS: usize = 64;
 const ID_SUFFIX_BYTES: usize = 37;
 
 impl Group {
-    pub fn join(&mut self, ticket: Ticket, join: Join, context: &mut Context) -> Handled {
-        self.check_profile(&join, context)?;
-        let Identity { id, instance } = join.member.clone();
+    pub fn join(&mut self, request_id: RequestId, join: Join, context: &mut ShardContext) -> Handled {
+        self.validate_join(&join, context)?;
+        let MemberIdentity { id, instance } = join.member.clone();
         let predecessor = instance.as_ref().filter(|_| id.is_empty()).and_then(|it| self.instances.get(it)).cloned();
-        let invited = instance.is_none() && self.invited.contains_key(&id);
-        if !id.is_empty() && !invited {
+        let is_pending = instance.is_none() && self.pending_members.contains_key(&id);
+        if !id.is_empty() && !is_pending {
             self.identify(&join.member)?;
         }
         if !self.has_room_for(predecessor.as_ref().unwrap_or(&id), context) {
-            self.invited.remove(&id);
+            self.pending_members.remove(&id);
             self.remove(&id, ResponseError::GroupMaxSizeReached, context);
-            self.advance(context);
-            context.refuse_for(keys::GROUP_MAX_SIZE.name(), &self.id);
+            self.maybe_complete_join(context);
+            context.note_limit_exceeded(keys::GROUP_MAX_SIZE.name(), &self.id);
             return Err(ResponseError::GroupMaxSizeReached);
         }
         let is_new = id.is_empty() && predecessor.is_none();
-        if is_new && self.places_taken() + self.invited.len() >= context.config.max_members {
-            // The ids that were handed out may lapse, so this is an error that clients retry.
-            context.refuse_for(keys::GROUP_MAX_SIZE.name(), &self.id);
+        if is_new && self.places_taken() + self.pending_members.len() >= context.config.max_members {
+            // The ids of pending members may expire, so this is an error that clients retry.
+            context.note_limit_exceeded(keys::GROUP_MAX_SIZE.name(), &self.id);
             return Err(ResponseError::CoordinatorLoadInProgress);
         }
         let more = self.memory_for(&join, predecessor.as_ref().unwrap_or(&id));
-        if !self.may_grow(Usage { members: more, ..Usage::default() }, context) {
+        if !self.may_grow(MemoryUsage { members: more, ..MemoryUsage::default() }, context) {
             return Err(NO_ROOM_FOR_MEMBER);
         }
 
         if let Some(predecessor) = predecessor {
-            self.succeed(&predecessor, ticket, join, context);
-        } else if invited {
-            self.invited.remove(&id);
-            self.admit(id, ticket, join, context);
+            self.replace_static_member(&predecessor, request_id, join, context);
+        } else if is_pending {
+            self.pending_members.remove(&id);
+            self.add_member(id, request_id, join, context);
         } else if !id.is_empty() {
-            return Ok(self.rejoin(ticket, join, context));
+            return Ok(self.rejoin(request_id, join, context));
         } else if instance.is_none() && join.takes_id_first {
-            return Ok(Some(self.invite(&join, context)));
+            return Ok(Some(self.add_pending_member(&join, context)));
         } else {
-            self.admit(new_id(&join, context), ticket, join, context);
+            self.add_member(new_id(&join, context), request_id, join, context);
         }
         Ok(None)
     }
 
-    /// The roster that names a static member's successor was stored, or was not.
-    pub fn successor_stored(
+    /// Answers a restarted static member, once the record with its new member id has been committed or has failed.
+    pub fn on_replacement_stored(
         &mut self,
-        ticket: Ticket,
+        request_id: RequestId,
         joined: Joined,
         result: Result<(), ResponseError>,
-        context: &mut Context,
+        context: &mut ShardContext,
     ) {
-        // If a rebalance began meanwhile, its request counts for that.
+        // If a rebalance has begun meanwhile, the JoinGroup stays pending for that rebalance.
         if let Some(member) = self.members.get_mut(&joined.member)
-            && self.phase == Phase::Stable
-            && member.joining.take_if(|waiting| *waiting == ticket).is_some()
+            && self.state == GroupState::Stable
+            && member.joining.take_if(|waiting| *waiting == request_id).is_some()
         {
-            member.heard = context.now.moment;
-            context.reply(ticket, result.map(|()| Answer::Joined(joined)));
+            member.last_heartbeat = context.now.moment;
+            context.reply(request_id, result.map(|()| GroupResponse::Joined(joined)));
         }
     }
 
-    /// What a member is told about the current generation.
+    /// Returns the JoinGroup result for a member of the current generation.
     pub fn joined(&self, id: &MemberId) -> Joined {
         let protocol = self.protocol.clone().unwrap_or_default();
         let leader = self.leader.clone().unwrap_or_default();
         let subscriptions = self.members.iter().map(|(id, member)| {
-            let identity = Identity { id: id.clone(), instance: member.instance.clone() };
+            let identity = MemberIdentity { id: id.clone(), instance: member.instance.clone() };
             (identity, member.subscription(&protocol).cloned().unwrap_or_default())
         });
         Joined {
@@ -99,13 +99,13 @@ impl Group {
         }
     }
 
-    /// Of the protocols that every member knows, the one that most of them prefer.
+    /// Returns the protocol that most members prefer, among those that every member supports.
     pub fn elect_protocol(&self) -> Option<Arc<str>> {
         let first = self.members.values().next()?;
-        let common = first.profile.protocols.iter().map(|(name, _)| name).filter(|name| self.all_know(name));
+        let common = first.config.protocols.iter().map(|(name, _)| name).filter(|name| self.all_know(name));
         let mut votes: Vec<_> = common.map(|name| (name, 0)).collect();
         for member in self.members.values() {
-            let mut preferences = member.profile.protocols.iter();
+            let mut preferences = member.config.protocols.iter();
             if let Some(at) = preferences.find_map(|(name, _)| votes.iter().position(|(common, _)| *common == name)) {
                 votes[at].1 += 1;
             }
@@ -115,9 +115,9 @@ impl Group {
         best.map(|(name, _)| name.clone())
     }
 
-    fn check_profile(&self, join: &Join, context: &Context) -> Result<(), ResponseError> {
-        let protocols = &join.profile.protocols;
-        if !context.config.session_timeouts.contains(&join.profile.session_timeout) {
+    fn validate_join(&self, join: &Join, context: &ShardContext) -> Result<(), ResponseError> {
+        let protocols = &join.config.protocols;
+        if !context.config.session_timeouts.contains(&join.config.session_timeout) {
             return Err(ResponseError::InvalidSessionTimeout);
         }
         if protocols.len() > MAX_PROTOCOLS {
@@ -137,7 +137,7 @@ impl Group {
         Ok(())
     }
 
-    /// The topics that a consumer subscribes to. The rest of a subscription differs after every restart.
+    /// Returns the topics that a consumer subscribes to. The rest of a subscription differs after every restart.
     fn topics_of(&self, member: &Member) -> Option<BTreeSet<String>> {
         let subscription = member.subscription(self.protocol.as_ref()?).filter(|_| *self.protocol_type == *CONSUMER)?;
         subscribed_topics(subscription)?.map(|topic| topic.map(str::to_owned)).collect()
@@ -147,7 +147,7 @@ impl Group {
         self.members.values().all(|member| member.subscription(protocol).is_some())
     }
 
-    fn has_room_for(&self, id: &str, context: &Context) -> bool {
+    fn has_room_for(&self, id: &str, context: &ShardContext) -> bool {
         self.members.len() < context.config.max_members
             || self.members.get(id).is_some_and(|member| self.has_place(member))
             || self.places_taken() < context.config.max_members
@@ -157,97 +157,110 @@ impl Group {
         self.members.values().filter(|member| self.has_place(member)).count()
     }
 
-    /// In a rebalance the places go to whoever joins first, so that a group shrinks to a lowered limit. Static members
-    /// stay without joining, so they keep theirs.
+    /// Returns whether a member counts towards `group.max.size`. During a rebalance only those that have rejoined do,
+    /// so that a group shrinks to a lowered limit. Static members always count, because they stay without rejoining.
     fn has_place(&self, member: &Member) -> bool {
-        !matches!(self.phase, Phase::Joining { .. }) || member.joining.is_some() || member.instance.is_some()
+        !matches!(self.state, GroupState::PreparingRebalance { .. })
+            || member.joining.is_some()
+            || member.instance.is_some()
     }
 
-    /// How much more memory it takes once the caller has joined, in the place of the member `id` if there is one.
+    /// Returns how much more memory the group takes after this join, which replaces the member `id` if that exists.
     fn memory_for(&self, join: &Join, id: &str) -> usize {
         if let Some(member) = self.members.get(id) {
-            return profile_bytes(&join.profile).saturating_sub(profile_bytes(&member.profile));
+            return member_config_bytes(&join.config).saturating_sub(member_config_bytes(&member.config));
         }
         let first = if self.members.is_empty() { FIRST_MEMBER + text(&join.protocol_type) } else { 0 };
-        let name = join.member.instance.as_ref().unwrap_or(&join.profile.client_id);
+        let name = join.member.instance.as_ref().unwrap_or(&join.config.client_id);
         let member =
-            member_bytes(clipped(name).len() + ID_SUFFIX_BYTES, join.member.instance.as_deref(), &join.profile);
+            member_bytes(truncate_255(name).len() + ID_SUFFIX_BYTES, join.member.instance.as_deref(), &join.config);
         first + member + assignment_bytes(&Bytes::new())
     }
 
-    /// Gives an id first, so that a client that times out and tries again does not leave members behind.
-    fn invite(&mut self, join: &Join, context: &mut Context) -> Answer {
+    /// Hands out a member id before the join, so that a client that times out and retries leaves no members behind.
+    fn add_pending_member(&mut self, join: &Join, context: &mut ShardContext) -> GroupResponse {
         let id = new_id(join, context);
-        self.invited.insert(id.clone(), context.now.moment + join.profile.session_timeout);
-        Answer::MemberIdRequired(id)
+        self.pending_members.insert(id.clone(), context.now.moment + join.config.session_timeout);
+        GroupResponse::MemberIdRequired(id)
     }
 
-    fn admit(&mut self, id: MemberId, ticket: Ticket, join: Join, context: &mut Context) {
+    fn add_member(&mut self, id: MemberId, request_id: RequestId, join: Join, context: &mut ShardContext) {
         if self.members.is_empty() {
             self.protocol_type = join.protocol_type;
             self.leader = Some(id.clone());
         }
-        let cause = Reason::MemberJoined { member: clipped(&id) };
-        let member = Member::new(join.member.instance, join.profile, context.now.moment);
-        self.insert(id, Member { joining: Some(ticket), ..member });
+        let cause = Reason::MemberJoined { member: truncate_255(&id) };
+        let member = Member::new(join.member.instance, join.config, context.now.moment);
+        self.insert(id, Member { joining: Some(request_id), ..member });
         self.rebalance(cause, context);
-        self.wait_for_more(context);
-        self.advance(context);
+        self.extend_initial_delay(context);
+        self.maybe_complete_join(context);
     }
 
-    fn rejoin(&mut self, ticket: Ticket, join: Join, context: &mut Context) -> Option<Answer> {
+    fn rejoin(&mut self, request_id: RequestId, join: Join, context: &mut ShardContext) -> Option<GroupResponse> {
         let id = join.member.id;
         let member = self.members.get_mut(&id)?;
-        member.heard = context.now.moment;
-        // Such a member only missed its answer. A leader of a stable group asks in order to assign anew.
-        let unchanged = member.profile.protocols == join.profile.protocols;
-        let follows = self.phase == Phase::Stable && self.leader.as_ref() != Some(&id);
-        if unchanged && (follows || matches!(self.phase, Phase::Syncing { .. })) {
-            return Some(Answer::Joined(self.joined(&id)));
+        member.last_heartbeat = context.now.moment;
+        // An unchanged member has only missed its response. The leader of a stable group, however, rejoins in order to
+        // reassign.
+        let unchanged = member.config.protocols == join.config.protocols;
+        let follows = self.state == GroupState::Stable && self.leader.as_ref() != Some(&id);
+        if unchanged && (follows || matches!(self.state, GroupState::CompletingRebalance { .. })) {
+            return Some(GroupResponse::Joined(self.joined(&id)));
         }
-        member.dismiss(ResponseError::RebalanceInProgress, context);
-        (member.profile, member.joining) = (join.profile, Some(ticket));
+        member.fail_pending_requests(ResponseError::RebalanceInProgress, context);
+        member.config = join.config;
+        member.joining = Some(request_id);
         self.rebalance(rejoined(&id, join.reason), context);
-        self.advance(context);
+        self.maybe_complete_join(context);
         None
     }
 
-    /// A new process takes over a static member's instance, and its assignment if it reads the same topics. The old id
-    /// is fenced.
-    fn succeed(&mut self, predecessor: &MemberId, ticket: Ticket, join: Join, context: &mut Context) {
+    /// Lets a new process take over a static member's instance id, and its assignment if it subscribes to the same
+    /// topics. The old member id is fenced.
+    fn replace_static_member(
+        &mut self,
+        predecessor: &MemberId,
+        request_id: RequestId,
+        join: Join,
+        context: &mut ShardContext,
+    ) {
         let id = new_id(&join, context);
         let old = self.remove(predecessor, ResponseError::FencedInstanceId, context).expect("an instance has a member");
         let topics_before = self.topics_of(&old);
-        self.insert(id.clone(), Member { profile: join.profile, joining: Some(ticket), ..old });
+        self.insert(id.clone(), Member { config: join.config, joining: Some(request_id), ..old });
         let led = self.leader.as_ref() == Some(predecessor);
         if led {
             self.leader = Some(id.clone());
         }
 
         let same_topics = self.topics_of(&self.members[&id]) == topics_before;
-        if self.phase == Phase::Stable && self.elect_protocol() == self.protocol && same_topics {
+        if self.state == GroupState::Stable && self.elect_protocol() == self.protocol && same_topics {
             let mut joined = Joined { skip_assignment: led && join.can_skip_assignment, ..self.joined(&id) };
             if led && !join.can_skip_assignment {
-                // If it knew that it leads, it would make assignments that nobody hands out.
-                (joined.leader, joined.members) = (predecessor.clone(), Vec::new());
+                // If the member knew that it is the leader, it would compute assignments that are never handed out.
+                joined.leader = predecessor.clone();
+                joined.members = Vec::new();
             }
-            if let Err(error) = self.store(Some(Waiter::Successor(ticket, Box::new(joined.clone()))), context) {
-                self.successor_stored(ticket, joined, Err(error), context);
+            if let Err(error) =
+                self.store(Some(Waiter::StaticReplacement(request_id, Box::new(joined.clone()))), context)
+            {
+                self.on_replacement_stored(request_id, joined, Err(error), context);
             }
         } else {
             self.rebalance(rejoined(&id, join.reason), context);
-            self.advance(context);
+            self.maybe_complete_join(context);
         }
     }
 }
 
 fn rejoined(id: &str, reason: Option<String>) -> Reason {
-    let detail = reason.as_deref().filter(|reason| !reason.is_empty()).map(clipped);
-    Reason::MemberRejoined { member: clipped(id), detail }
+    let detail = reason.as_deref().filter(|reason| !reason.is_empty()).map(truncate_255);
+    Reason::MemberRejoined { member: truncate_255(id), detail }
 }
 
-fn new_id(join: &Join, context: &mut Context) -> MemberId {
-    let name = join.member.instance.as_ref().unwrap_or(&join.profile.client_id);
+fn new_id(join: &Join, context: &mut ShardContext) -> MemberId {
+    let name = join.member.instance.as_ref().unwrap_or(&join.config.client_id);
     let unique = uuid::Builder::from_random_bytes(context.rng.u128(..).to_be_bytes()).into_uuid();
-    format!("{}-{unique}", clipped(name)).into()
+    format!("{}-{unique}", truncate_255(name)).into()
 }

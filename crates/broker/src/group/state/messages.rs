@@ -1,4 +1,4 @@
-//! What a coordinator is asked and what it answers, free of protocol versions.
+//! The requests and responses of the group state machine, independent of protocol versions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,37 +11,38 @@ use kafka_protocol::ResponseError;
 pub type GroupId = Arc<str>;
 pub type MemberId = Arc<str>;
 pub type TopicName = Arc<str>;
-pub type Outcome = Result<Answer, ResponseError>;
+pub type GroupResult = Result<GroupResponse, ResponseError>;
 
 /// Pairs a request with its one reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub u64);
+pub struct RequestId(pub u64);
 
 /// A request about one group.
 #[derive(Clone, Debug)]
-pub enum Request {
-    /// Answered by [`Answer::Joined`] or [`Answer::MemberIdRequired`].
+pub enum GroupRequest {
+    /// This is answered by [`GroupResponse::Joined`] or [`GroupResponse::MemberIdRequired`].
     Join(Join),
-    /// Answered by [`Answer::Synced`].
+    /// This is answered by [`GroupResponse::Synced`].
     Sync(Sync),
-    /// Answered by [`Answer::Done`].
-    Heartbeat { member: Identity, generation: i32 },
-    /// Answered by [`Answer::Each`].
-    Leave(Vec<Identity>),
-    /// Answered by [`Answer::Each`], with a result for each partition.
+    /// This is answered by [`GroupResponse::Done`].
+    Heartbeat { member: MemberIdentity, generation: i32 },
+    /// This is answered by [`GroupResponse::Each`].
+    Leave(Vec<MemberIdentity>),
+    /// This is answered by [`GroupResponse::Each`], with a result for each partition.
     Commit(Commit),
-    /// Answered by [`Answer::Offsets`]. `None` asks for all; `stable` refuses an offset that is about to change.
+    /// This is answered by [`GroupResponse::Offsets`]. `None` asks for all; `stable` refuses an offset that is about to
+    /// change.
     Fetch { topics: Option<BTreeMap<TopicName, BTreeSet<i32>>>, stable: bool },
-    /// Answered by [`Answer::Each`], with a result for each partition.
+    /// This is answered by [`GroupResponse::Each`], with a result for each partition.
     DeleteOffsets(Vec<(TopicName, Vec<i32>)>),
-    /// Answered by [`Answer::Described`].
+    /// This is answered by [`GroupResponse::Described`].
     Describe,
-    /// Answered by [`Answer::Done`].
+    /// This is answered by [`GroupResponse::Done`].
     Delete,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Answer {
+pub enum GroupResponse {
     Done,
     Joined(Joined),
     /// The member is to join again, with this id.
@@ -54,12 +55,12 @@ pub enum Answer {
 }
 
 /// A partition's committed offset, if it has one.
-pub type Fetched = Result<Option<Committed>, ResponseError>;
+pub type Fetched = Result<Option<CommittedOffset>, ResponseError>;
 
 /// Who a member claims to be.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Identity {
-    /// Empty if it has not been given one.
+pub struct MemberIdentity {
+    /// This is empty if the member has not been given an id yet.
     pub id: MemberId,
     /// A static member's `group.instance.id`.
     pub instance: Option<Arc<str>>,
@@ -67,23 +68,23 @@ pub struct Identity {
 
 /// What a member says about itself when it joins.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
+pub struct MemberConfig {
     pub client_id: Arc<str>,
     pub client_host: Arc<str>,
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
-    /// The assignors that it knows, favourite first, each with its subscription.
+    /// The assignors that the member supports, in order of preference, each with its subscription.
     pub protocols: Vec<(Arc<str>, Bytes)>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Join {
-    pub member: Identity,
-    pub profile: Profile,
+    pub member: MemberIdentity,
+    pub config: MemberConfig,
     pub protocol_type: Arc<str>,
     /// Why the client is joining, in its own words.
     pub reason: Option<String>,
-    /// Whether the client understands [`Answer::MemberIdRequired`].
+    /// Whether the client understands [`GroupResponse::MemberIdRequired`].
     pub takes_id_first: bool,
     /// Whether the client understands [`Joined::skip_assignment`].
     pub can_skip_assignment: bool,
@@ -97,14 +98,14 @@ pub struct Joined {
     pub leader: MemberId,
     pub member: MemberId,
     /// Every member's subscription. Only the leader gets them.
-    pub members: Vec<(Identity, Bytes)>,
-    /// Tells a static leader that came back that the assignment stands.
+    pub members: Vec<(MemberIdentity, Bytes)>,
+    /// This tells a restarted static leader that the current assignment stands.
     pub skip_assignment: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Sync {
-    pub member: Identity,
+    pub member: MemberIdentity,
     pub generation: i32,
     pub protocol_type: Option<Arc<str>>,
     pub protocol: Option<Arc<str>>,
@@ -120,27 +121,27 @@ pub struct Synced {
 
 #[derive(Clone, Debug)]
 pub struct Commit {
-    pub member: Identity,
-    /// Negative for a consumer that uses the group only to keep offsets.
+    pub member: MemberIdentity,
+    /// This is negative for a consumer that uses the group only to keep offsets.
     pub generation: i32,
     /// Old clients may ask for their own retention.
     pub retention: Option<Duration>,
-    pub topics: Vec<(TopicName, Vec<(i32, Position)>)>,
+    pub topics: Vec<(TopicName, Vec<(i32, OffsetAndMetadata)>)>,
 }
 
 /// Where a consumer is in a partition.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Position {
+pub struct OffsetAndMetadata {
     pub offset: Offset,
-    /// -1 if unknown.
+    /// This is -1 if the epoch is unknown.
     pub leader_epoch: i32,
     pub metadata: Arc<str>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Committed {
-    pub position: Position,
-    /// The topic that had the name at the time. The offset means nothing in a later one.
+pub struct CommittedOffset {
+    pub position: OffsetAndMetadata,
+    /// The id of the topic at the time of the commit. The offset does not apply to a later topic of the same name.
     pub topic_id: TopicId,
     pub time: Timestamp,
     pub expires: Option<Timestamp>,
@@ -148,20 +149,20 @@ pub struct Committed {
 
 /// A group's members and their assignments, as stored and as described.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Roster {
-    /// Empty for a group that only keeps offsets.
+pub struct GroupMetadataValue {
+    /// This is empty for a group that only keeps offsets.
     pub protocol_type: Arc<str>,
     pub generation: i32,
     pub protocol: Option<Arc<str>>,
     pub leader: Option<MemberId>,
     /// When the generation began.
     pub since: Timestamp,
-    pub members: Vec<RosterEntry>,
+    pub members: Vec<MemberMetadata>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct RosterEntry {
-    pub identity: Identity,
+pub struct MemberMetadata {
+    pub identity: MemberIdentity,
     pub client_id: Arc<str>,
     pub client_host: Arc<str>,
     pub session_timeout: Duration,
@@ -175,7 +176,7 @@ pub struct Description {
     /// Kafka's name for the group's state.
     pub state: &'static str,
     /// Only a stable group shows its protocol, subscriptions and assignments.
-    pub roster: Roster,
+    pub group_metadata: GroupMetadataValue,
 }
 
 /// One line in a list of groups.

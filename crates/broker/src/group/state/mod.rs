@@ -1,10 +1,10 @@
-//! The coordinator of the groups in one partition of `__consumer_offsets`, for one leader epoch. It does no I/O.
+//! The state machine of the groups in one partition of `__consumer_offsets`, for one leader epoch. It does no I/O.
 //!
-//! Requests, the time and the log's progress go in; replies, batches to append, reports and the next deadline come
-//! out. A group's offsets change only when their record is committed, so nobody reads one that could still be lost.
-//! Its members live in memory, and are stored before any of them learns its assignment.
+//! Requests, the time and the high watermark go in. Responses, batches to append, reports and the next deadline come
+//! out. A group's offsets change only when their record is committed, so nobody reads an offset that could still be
+//! lost. Members live in memory, and are stored before any of them learns its assignment.
 //!
-//! When the epoch ends the coordinator is dropped, with every request that it has not answered.
+//! When the epoch ends the state is dropped, with every request that has not been answered.
 
 mod group;
 mod join;
@@ -31,7 +31,7 @@ use highwater_wire::batch::{BatchBuilder, Codec, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 
 use self::group::Group;
-pub use self::memory::Usage;
+pub use self::memory::MemoryUsage;
 pub use self::messages::*;
 use self::record::Record;
 pub use self::record::{CONSUMER, Reader};
@@ -39,13 +39,13 @@ use self::writes::{Waiter, Write, Writes};
 use crate::coordinator::Now;
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct GroupConfig {
     pub initial_rebalance_delay: Duration,
     pub session_timeouts: std::ops::RangeInclusive<Duration>,
     pub max_members: usize,
     pub max_metadata_bytes: usize,
-    /// For all the coordinators of a broker together.
-    pub memory: Usage,
+    /// This limit is for all the shards of a broker together.
+    pub memory: MemoryUsage,
     pub write_timeout: Duration,
     pub retention: Duration,
     pub retention_check_interval: Duration,
@@ -60,47 +60,47 @@ pub struct Loader {
 }
 
 #[derive(Debug)]
-pub struct Coordinator {
+pub struct GroupMetadataManager {
     groups: BTreeMap<GroupId, Box<Group>>,
-    /// When to look at each group again. It may be too early, since a heartbeat does not move it.
-    alarms: BTreeSet<(Moment, GroupId)>,
-    next_sweep: Moment,
-    /// While a sweep is under way, the time of its next step and the last group that it has looked at.
-    sweeping: Option<(Moment, GroupId)>,
+    /// When to check each group again. A timer may fire too early, because a heartbeat does not move it.
+    timers: BTreeSet<(Moment, GroupId)>,
+    next_expiry: Moment,
+    /// While an expiry pass is under way, this has the time of its next step and the last group that it has checked.
+    expiry_cursor: Option<(Moment, GroupId)>,
     leadership: Leadership,
-    /// When it last ceased to be sure.
-    doubt_began: Moment,
-    context: Context,
+    /// When the current leadership check began.
+    unconfirmed_since: Moment,
+    context: ShardContext,
 }
 
 /// What every group works with.
 #[derive(Debug)]
-struct Context {
-    config: Config,
+struct ShardContext {
+    config: GroupConfig,
     now: Now,
     image: Arc<Image>,
     rng: fastrand::Rng,
     writes: Writes,
-    replies: Vec<(Ticket, Outcome)>,
+    replies: Vec<(RequestId, GroupResult)>,
     reports: Vec<Report>,
-    /// The memory of this coordinator's groups, and of the broker's others.
-    used: Usage,
-    elsewhere: Usage,
-    /// The settings that have refused something, each with the latest group that it happened to.
-    limits_met: BTreeMap<&'static str, GroupId>,
+    /// The memory of this shard's groups, and of the groups in the broker's other shards.
+    used: MemoryUsage,
+    elsewhere: MemoryUsage,
+    /// The settings that have rejected a request, each with the latest group that this happened to.
+    limits_exceeded: BTreeMap<&'static str, GroupId>,
 }
 
 /// Whether the coordinator may assume that no other broker has taken over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Leadership {
-    Sure,
-    /// It will append a record at this time.
-    InDoubt {
+    Confirmed,
+    /// The shard will append a record at this time, to test its leadership.
+    Unconfirmed {
         retry: Moment,
     },
     /// The shell holds a batch with that record.
     Offered,
-    /// It is sure again when the high watermark reaches the end of that batch.
+    /// The leadership is confirmed when the high watermark reaches the end of that batch.
     Confirming {
         end: Offset,
     },
@@ -109,19 +109,21 @@ enum Leadership {
 /// How soon a record that is to confirm the leadership is offered again, if the log refused it.
 const CONFIRMATION_RETRY: Duration = Duration::from_millis(500);
 
-/// For so long, a coordinator in doubt has clients wait. It is less than any session that a successor would restart.
-const LONGEST_DOUBT: Duration = Duration::from_secs(3);
+/// An unconfirmed shard tells clients to retry here for this long. That is less than any session that a new coordinator
+/// would restart.
+const MAX_UNCONFIRMED_WAIT: Duration = Duration::from_secs(3);
 
-/// A sweep looks at so many groups at a time, so that requests go between and its tombstones do not crowd them out.
-const SWEEP_STEP_GROUPS: usize = 256;
-const SWEEP_STEP_INTERVAL: Duration = Duration::from_millis(20);
-/// How soon a sweep is repeated if its tombstones were refused.
-const SWEEP_RETRY: Duration = Duration::from_secs(10);
+/// An expiry pass checks this many groups at a time, so that requests are served in between and its tombstones do not
+/// crowd them out.
+const EXPIRY_STEP_GROUPS: usize = 256;
+const EXPIRY_STEP_INTERVAL: Duration = Duration::from_millis(20);
+/// An expiry pass is repeated this soon if its tombstones could not be written.
+const EXPIRY_RETRY: Duration = Duration::from_secs(10);
 
-/// `None` while the request waits for something.
-type Handled = Result<Option<Answer>, ResponseError>;
+/// This is `Ok(None)` while the request is pending.
+type Handled = Result<Option<GroupResponse>, ResponseError>;
 
-impl Config {
+impl GroupConfig {
     pub fn new(settings: &Settings) -> Self {
         Self {
             initial_rebalance_delay: settings.get(keys::GROUP_INITIAL_REBALANCE_DELAY_MS),
@@ -129,7 +131,7 @@ impl Config {
                 ..=settings.get(keys::GROUP_MAX_SESSION_TIMEOUT_MS),
             max_members: settings.get(keys::GROUP_MAX_SIZE),
             max_metadata_bytes: settings.get(keys::OFFSET_METADATA_MAX_BYTES),
-            memory: Usage::shares_of(settings.get(keys::GROUP_MEMORY_MAX_BYTES)),
+            memory: MemoryUsage::shares_of(settings.get(keys::GROUP_MEMORY_MAX_BYTES)),
             write_timeout: settings.get(keys::OFFSETS_COMMIT_TIMEOUT_MS),
             retention: settings.get(keys::OFFSETS_RETENTION_MINUTES),
             retention_check_interval: settings.get(keys::OFFSETS_RETENTION_CHECK_INTERVAL_MS),
@@ -148,51 +150,62 @@ impl Loader {
                 self.topics.insert(topic.clone());
                 group.set_offset(topic, partition, committed);
             }
-            Record::Roster(roster) => group.restore(roster.unwrap_or_default()),
+            Record::GroupMetadata(group_metadata) => group.restore(group_metadata.unwrap_or_default()),
         }
-        if group.is_vacant() {
+        if group.is_dead() {
             self.groups.remove(&id);
         }
         true
     }
 
     /// Starts coordinating, with a fresh session for every member. All that was replayed must be committed by now.
-    pub fn finish(self, config: Config, image: Arc<Image>, seed: u64, now: Now) -> Coordinator {
+    pub fn finish(self, config: GroupConfig, image: Arc<Image>, seed: u64, now: Now) -> GroupMetadataManager {
         let rng = fastrand::Rng::with_seed(seed);
-        let (writes, replies, reports, used, elsewhere, limits_met) = Default::default();
-        let context = Context { config, now, image, rng, writes, replies, reports, used, elsewhere, limits_met };
-        let mut coordinator = Coordinator {
+        let context = ShardContext {
+            config,
+            now,
+            image,
+            rng,
+            writes: Writes::default(),
+            replies: Vec::new(),
+            reports: Vec::new(),
+            used: MemoryUsage::default(),
+            elsewhere: MemoryUsage::default(),
+            limits_exceeded: BTreeMap::new(),
+        };
+        let mut manager = GroupMetadataManager {
             groups: self.groups,
-            alarms: BTreeSet::new(),
-            next_sweep: now.moment,
-            sweeping: None,
-            leadership: Leadership::Sure,
-            doubt_began: now.moment,
+            timers: BTreeSet::new(),
+            next_expiry: now.moment,
+            expiry_cursor: None,
+            leadership: Leadership::Confirmed,
+            unconfirmed_since: now.moment,
             context,
         };
-        coordinator.each_group(Group::resume);
-        coordinator
+        manager.each_group(Group::resume);
+        manager
     }
 }
 
-impl Coordinator {
-    /// Takes a request. Its ticket gets exactly one reply, now or later.
-    pub fn handle(&mut self, ticket: Ticket, id: &GroupId, request: Request, now: Now) {
+impl GroupMetadataManager {
+    /// Handles a request. Its id gets exactly one reply, now or later.
+    pub fn handle(&mut self, request_id: RequestId, id: &GroupId, request: GroupRequest, now: Now) {
         self.context.now = now;
-        if !self.is_sure() {
-            let is_brief = now.moment < self.doubt_began + LONGEST_DOUBT;
+        if !self.is_confirmed() {
+            let is_brief = now.moment < self.unconfirmed_since + MAX_UNCONFIRMED_WAIT;
             let error = if is_brief { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator };
-            return self.context.reply(ticket, Err(error));
+            return self.context.reply(request_id, Err(error));
         }
         // These are nearly all requests, and they never bring a deadline forward.
-        let keeps_deadlines = matches!(request, Request::Heartbeat { .. } | Request::Commit(_) | Request::Fetch { .. });
+        let keeps_deadlines =
+            matches!(request, GroupRequest::Heartbeat { .. } | GroupRequest::Commit(_) | GroupRequest::Fetch { .. });
         let group = self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id.clone())));
-        if let Some(outcome) = group.handle(ticket, request, &mut self.context).transpose() {
-            self.context.reply(ticket, outcome);
+        if let Some(outcome) = group.handle(request_id, request, &mut self.context).transpose() {
+            self.context.reply(request_id, outcome);
         }
         group.charge_offsets(&mut self.context);
-        if !keeps_deadlines || group.is_vacant() {
-            self.tidy(id);
+        if !keeps_deadlines || group.is_dead() {
+            self.reschedule(id);
         }
     }
 
@@ -200,7 +213,7 @@ impl Coordinator {
         self.groups.values().map(|group| group.listing()).collect()
     }
 
-    /// The committed offsets in the topics that exist, of as many subscriptions as there is `room` for.
+    /// Returns the committed offsets in the topics that exist, of as many subscriptions as there is `room` for.
     pub fn offsets(&self, mut room: SubscriptionCount) -> OffsetSample {
         let image = &self.context.image;
         let mut sample = OffsetSample::default();
@@ -236,45 +249,45 @@ impl Coordinator {
         sample
     }
 
-    /// Follows the cluster's topics. A deleted topic's offsets are hidden at once, and deleted by a sweep.
-    pub fn set_image(&mut self, image: Arc<Image>) {
+    /// Applies new metadata. A deleted topic's offsets are hidden at once, and deleted by the next expiry pass.
+    pub fn handle_metadata(&mut self, image: Arc<Image>) {
         // Most images change no topic's name, and are told apart by a pointer.
         let before = &self.context.image;
         if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && before.deleted_topics != image.deleted_topics {
-            self.next_sweep = self.context.now.moment;
+            self.next_expiry = self.context.now.moment;
         }
         self.context.image = image;
     }
 
-    /// Says that another broker may have taken over without this one hearing of it. The coordinator then answers nothing
-    /// until a new write of its own commits, which none can once its followers have another leader.
-    pub fn doubt(&mut self, now: Now) {
+    /// Says that another broker may have taken over without this one hearing of it. The coordinator then answers
+    /// nothing until a new write of its own commits, which none can once its followers have another leader.
+    pub fn require_leadership_check(&mut self, now: Now) {
         self.context.now = now;
-        if self.is_sure() {
-            self.doubt_began = now.moment;
+        if self.is_confirmed() {
+            self.unconfirmed_since = now.moment;
         }
-        self.leadership = Leadership::InDoubt { retry: now.moment };
+        self.leadership = Leadership::Unconfirmed { retry: now.moment };
     }
 
-    pub fn is_sure(&self) -> bool {
-        self.leadership == Leadership::Sure
+    pub fn is_confirmed(&self) -> bool {
+        self.leadership == Leadership::Confirmed
     }
 
-    pub fn usage(&self) -> Usage {
-        Usage { writes: self.context.writes.appended_bytes(), ..self.context.used }
+    pub fn usage(&self) -> MemoryUsage {
+        MemoryUsage { writes: self.context.writes.appended_bytes(), ..self.context.used }
     }
 
     /// Says how much memory the broker's other coordinators take.
-    pub fn set_usage_elsewhere(&mut self, usage: Usage) {
+    pub fn set_usage_elsewhere(&mut self, usage: MemoryUsage) {
         self.context.elsewhere = usage;
     }
 
-    /// When [`poll`](Self::poll) next has something to do.
-    pub fn deadline(&self) -> Option<Moment> {
-        let sweep = self.sweep_due();
+    /// Returns when [`poll`](Self::poll) next has something to do.
+    pub fn poll_timeout(&self) -> Option<Moment> {
+        let expiry = self.expiry_due();
         let own = match self.leadership {
-            Leadership::Sure => Some(self.alarms.first().map_or(sweep, |(at, _)| sweep.min(*at))),
-            Leadership::InDoubt { retry } => Some(retry),
+            Leadership::Confirmed => Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(*at))),
+            Leadership::Unconfirmed { retry } => Some(retry),
             Leadership::Offered | Leadership::Confirming { .. } => None,
         };
         own.into_iter().chain(self.context.writes.deadline()).min()
@@ -286,75 +299,77 @@ impl Coordinator {
         while let Some((id, waiter)) = self.context.writes.take_overdue(now.moment) {
             self.notify(&id, waiter, Err(ResponseError::CoordinatorNotAvailable));
         }
-        if !self.is_sure() {
+        if !self.is_confirmed() {
             return;
         }
-        let due = self.alarms.iter().take_while(|(at, _)| *at <= now.moment);
+        let due = self.timers.iter().take_while(|(at, _)| *at <= now.moment);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
             self.with_group(&id, Group::poll);
         }
-        if self.sweep_due() <= now.moment {
-            self.sweep_some();
+        if self.expiry_due() <= now.moment {
+            self.expire_some();
         }
     }
 
-    /// The next batch to append. The caller then says [`appended`](Self::appended) or [`refused`](Self::refused).
+    /// Returns the next batch to append. The caller must then call [`handle_appended`](Self::handle_appended) or
+    /// [`handle_append_failed`](Self::handle_append_failed).
     pub fn poll_batch(&mut self) -> Option<BytesMut> {
         let now = self.context.now;
-        if matches!(self.leadership, Leadership::InDoubt { retry } if retry <= now.moment) {
+        if matches!(self.leadership, Leadership::Unconfirmed { retry } if retry <= now.moment) {
             self.leadership = Leadership::Offered;
             // No group with the empty id ever has members, so this tombstone deletes nothing.
             let mut batch = BatchBuilder::new();
-            Record::Roster(None).append_to(&mut batch, "", now.wall);
+            Record::GroupMetadata(None).append_to(&mut batch, "", now.wall);
             return Some(batch.finish(Codec::None, Producer::NONE));
         }
         let crowded_out = self.context.writes.next().filter(|write| !self.context.has_room_for(write));
         let crowded_out = crowded_out.map(|write| write.group.clone());
         if let Some(group) = &crowded_out {
-            self.context.refuse_for(keys::GROUP_MEMORY_MAX_BYTES.name(), group);
+            self.context.note_limit_exceeded(keys::GROUP_MEMORY_MAX_BYTES.name(), group);
         }
         if crowded_out.is_some() || self.context.writes.is_backed_up() {
-            self.refused();
+            self.handle_append_failed();
             return None;
         }
         self.context.writes.offer(now.wall)
     }
 
-    /// The batch is in the log, which now ends at `end`.
-    pub fn appended(&mut self, end: Offset) {
+    /// Call this when the batch is in the log, which now ends at `end`.
+    pub fn handle_appended(&mut self, end: Offset) {
         match self.leadership {
             Leadership::Offered => self.leadership = Leadership::Confirming { end },
             _ => self.context.writes.appended(end),
         }
     }
 
-    /// The batch is not in the log. The writes behind it fail too, so that none takes effect ahead of an earlier one.
-    pub fn refused(&mut self) {
+    /// Call this when the log has not taken the batch. The later writes fail too, so that none takes effect ahead of an
+    /// earlier one.
+    pub fn handle_append_failed(&mut self) {
         if self.leadership == Leadership::Offered {
-            self.leadership = Leadership::InDoubt { retry: self.context.now.moment + CONFIRMATION_RETRY };
+            self.leadership = Leadership::Unconfirmed { retry: self.context.now.moment + CONFIRMATION_RETRY };
         }
         for write in self.context.writes.take_unsent() {
             if write.waiter.is_none() {
-                self.next_sweep = self.next_sweep.min(self.context.now.moment + SWEEP_RETRY);
+                self.next_expiry = self.next_expiry.min(self.context.now.moment + EXPIRY_RETRY);
             }
-            self.settle(write, Err(ResponseError::CoordinatorNotAvailable));
+            self.complete_write(write, Err(ResponseError::CoordinatorNotAvailable));
         }
     }
 
-    /// The high watermark has reached this offset, in this leader epoch.
-    pub fn committed(&mut self, high_watermark: Offset, now: Now) {
+    /// Call this when the high watermark has reached this offset, in this leader epoch.
+    pub fn handle_high_watermark(&mut self, high_watermark: Offset, now: Now) {
         self.context.now = now;
         if matches!(self.leadership, Leadership::Confirming { end } if end <= high_watermark) {
-            self.leadership = Leadership::Sure;
-            // The members could not be heard meanwhile.
+            self.leadership = Leadership::Confirmed;
+            // The members' heartbeats were not served meanwhile, so their sessions restart.
             self.each_group(Group::resume);
         }
         while let Some(write) = self.context.writes.take_committed(high_watermark) {
-            self.settle(write, Ok(()));
+            self.complete_write(write, Ok(()));
         }
     }
 
-    pub fn take_replies(&mut self) -> Vec<(Ticket, Outcome)> {
+    pub fn take_replies(&mut self) -> Vec<(RequestId, GroupResult)> {
         std::mem::take(&mut self.context.replies)
     }
 
@@ -362,89 +377,89 @@ impl Coordinator {
         std::mem::take(&mut self.context.reports)
     }
 
-    /// The names of the settings that have refused something, each with the latest group that it happened to.
-    pub fn take_limits_met(&mut self) -> BTreeMap<&'static str, GroupId> {
-        std::mem::take(&mut self.context.limits_met)
+    /// Returns the settings that have rejected a request, each with the latest group that this happened to.
+    pub fn take_limits_exceeded(&mut self) -> BTreeMap<&'static str, GroupId> {
+        std::mem::take(&mut self.context.limits_exceeded)
     }
 
-    fn sweep_due(&self) -> Moment {
-        self.sweeping.as_ref().map_or(self.next_sweep, |(due, _)| *due)
+    fn expiry_due(&self) -> Moment {
+        self.expiry_cursor.as_ref().map_or(self.next_expiry, |(due, _)| *due)
     }
 
-    /// Begins a sweep, or takes the one under way a step further.
-    fn sweep_some(&mut self) {
+    /// Begins an expiry pass, or runs the next step of the current one.
+    fn expire_some(&mut self) {
         let now = self.context.now.moment;
-        let from = self.sweeping.take().map_or(Bound::Unbounded, |(_, last)| Bound::Excluded(last));
+        let from = self.expiry_cursor.take().map_or(Bound::Unbounded, |(_, last)| Bound::Excluded(last));
         if from == Bound::Unbounded {
-            self.next_sweep = now + self.context.config.retention_check_interval;
+            self.next_expiry = now + self.context.config.retention_check_interval;
         }
-        let groups = self.groups.range((from, Bound::Unbounded)).take(SWEEP_STEP_GROUPS);
+        let groups = self.groups.range((from, Bound::Unbounded)).take(EXPIRY_STEP_GROUPS);
         let ids: Vec<_> = groups.map(|(id, _)| id.clone()).collect();
-        ids.iter().for_each(|id| self.with_group(id, Group::sweep));
-        self.sweeping = ids.get(SWEEP_STEP_GROUPS - 1).map(|last| (now + SWEEP_STEP_INTERVAL, last.clone()));
+        ids.iter().for_each(|id| self.with_group(id, Group::expire_offsets));
+        self.expiry_cursor = ids.get(EXPIRY_STEP_GROUPS - 1).map(|last| (now + EXPIRY_STEP_INTERVAL, last.clone()));
     }
 
-    fn settle(&mut self, write: Write, result: Result<(), ResponseError>) {
+    fn complete_write(&mut self, write: Write, result: Result<(), ResponseError>) {
         let group = self.groups.get_mut(&write.group).expect("a group outlives its writes");
-        let ends_group = write.records.contains(&Record::Roster(None));
+        let ends_group = write.records.contains(&Record::GroupMetadata(None));
         group.offset_bytes -= write.reserved;
-        group.settle(write.records, result.is_ok());
+        group.complete_write(write.records, result.is_ok());
         group.charge_offsets(&mut self.context);
-        let vacant = group.is_vacant();
+        let is_dead = group.is_dead();
         self.notify(&write.group, write.waiter, result);
-        if vacant || ends_group {
-            self.tidy(&write.group);
+        if is_dead || ends_group {
+            self.reschedule(&write.group);
         }
     }
 
     fn notify(&mut self, id: &GroupId, waiter: Option<Waiter>, result: Result<(), ResponseError>) {
         match waiter {
             None => {}
-            Some(Waiter::Client(ticket, answer)) => self.context.reply(ticket, result.map(|()| answer)),
+            Some(Waiter::Client(request_id, answer)) => self.context.reply(request_id, result.map(|()| answer)),
             Some(Waiter::Assignments { generation }) => {
-                self.with_group(id, |group, context| group.assignments_stored(generation, result, context));
+                self.with_group(id, |group, context| group.on_assignments_stored(generation, result, context));
             }
-            Some(Waiter::Successor(ticket, joined)) => {
-                self.with_group(id, |group, context| group.successor_stored(ticket, *joined, result, context));
+            Some(Waiter::StaticReplacement(request_id, joined)) => {
+                self.with_group(id, |group, context| group.on_replacement_stored(request_id, *joined, result, context));
             }
         }
     }
 
-    fn with_group(&mut self, id: &GroupId, act: impl FnOnce(&mut Group, &mut Context)) {
+    fn with_group(&mut self, id: &GroupId, act: impl FnOnce(&mut Group, &mut ShardContext)) {
         if let Some(group) = self.groups.get_mut(id) {
             act(group, &mut self.context);
-            self.tidy(id);
+            self.reschedule(id);
         }
     }
 
-    fn each_group(&mut self, act: fn(&mut Group, &mut Context)) {
+    fn each_group(&mut self, act: fn(&mut Group, &mut ShardContext)) {
         for id in self.groups.keys().cloned().collect::<Vec<_>>() {
             self.with_group(&id, act);
         }
     }
 
-    /// Sets the group's alarm, counts its memory, and forgets a group of which nothing is left.
-    fn tidy(&mut self, id: &GroupId) {
+    /// Sets the group's timer, updates its memory usage, and removes the group if it is dead.
+    fn reschedule(&mut self, id: &GroupId) {
         let Some(group) = self.groups.get_mut(id) else { return };
         let deadline = group.deadline();
-        if let Some(old) = std::mem::replace(&mut group.alarm, deadline) {
-            self.alarms.remove(&(old, id.clone()));
+        if let Some(old) = std::mem::replace(&mut group.timer, deadline) {
+            self.timers.remove(&(old, id.clone()));
         }
-        self.alarms.extend(deadline.map(|at| (at, group.id.clone())));
+        self.timers.extend(deadline.map(|at| (at, group.id.clone())));
         group.charge_offsets(&mut self.context);
         group.charge_members(&mut self.context);
-        if group.is_vacant() {
+        if group.is_dead() {
             self.groups.remove(id);
         }
     }
 }
 
-impl Context {
-    fn reply(&mut self, ticket: Ticket, outcome: Outcome) {
-        self.replies.push((ticket, outcome));
+impl ShardContext {
+    fn reply(&mut self, request_id: RequestId, outcome: GroupResult) {
+        self.replies.push((request_id, outcome));
     }
 
-    fn refuse_for(&mut self, setting: &'static str, group: &GroupId) {
-        self.limits_met.insert(setting, group.clone());
+    fn note_limit_exceeded(&mut self, setting: &'static str, group: &GroupId) {
+        self.limits_exceeded.insert(setting, group.clone());
     }
 }

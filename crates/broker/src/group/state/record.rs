@@ -10,28 +10,30 @@ use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::{BatchBuilder, RecordRef};
 use uuid::Uuid;
 
-use super::{Committed, GroupId, Identity, Position, Roster, RosterEntry, TopicName};
+use super::{
+    CommittedOffset, GroupId, GroupMetadataValue, MemberIdentity, MemberMetadata, OffsetAndMetadata, TopicName,
+};
 
 /// One change to a group. `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
-    Offset { topic: TopicName, partition: i32, committed: Option<Committed> },
-    Roster(Option<Roster>),
+    Offset { topic: TopicName, partition: i32, committed: Option<CommittedOffset> },
+    GroupMetadata(Option<GroupMetadataValue>),
 }
 
 /// The protocol type whose subscriptions the coordinator can read.
 pub const CONSUMER: &str = "consumer";
 
 const OFFSET_KEY: i16 = 1;
-const ROSTER_KEY: i16 = 2;
+const GROUP_METADATA_KEY: i16 = 2;
 /// The only version of an offset's value that has an expiry time. It has no leader epoch.
 const EXPIRING_OFFSET_VALUE: i16 = 1;
 const OFFSET_VALUE: i16 = 3;
-const ROSTER_VALUE: i16 = 3;
+const GROUP_METADATA_VALUE: i16 = 3;
 const TOPIC_ID_HEADER: &[u8] = b"topic-id";
 
 impl Record {
-    /// No less than the bytes that it takes in a batch.
+    /// Returns an upper bound of the record's size in a batch.
     pub fn size(&self, group: &str) -> usize {
         const FIXED_FIELDS: usize = 96;
         let length = |text: &Option<Arc<str>>| text.as_deref().map_or(0, str::len);
@@ -39,14 +41,17 @@ impl Record {
             Self::Offset { topic, committed, .. } => {
                 topic.len() + committed.as_ref().map_or(0, |committed| committed.position.metadata.len())
             }
-            Self::Roster(None) => 0,
-            Self::Roster(Some(roster)) => {
-                let members = roster.members.iter().map(|member| {
+            Self::GroupMetadata(None) => 0,
+            Self::GroupMetadata(Some(group_metadata)) => {
+                let members = group_metadata.members.iter().map(|member| {
                     let names = member.identity.id.len() + length(&member.identity.instance);
                     let client = member.client_id.len() + member.client_host.len();
                     FIXED_FIELDS + names + client + member.subscription.len() + member.assignment.len()
                 });
-                roster.protocol_type.len() + length(&roster.protocol) + length(&roster.leader) + members.sum::<usize>()
+                group_metadata.protocol_type.len()
+                    + length(&group_metadata.protocol)
+                    + length(&group_metadata.leader)
+                    + members.sum::<usize>()
             }
         };
         FIXED_FIELDS + group.len() + variable
@@ -54,7 +59,7 @@ impl Record {
 
     pub fn append_to(&self, batch: &mut BatchBuilder, group: &str, time: Timestamp) {
         let mut key = Vec::new();
-        key.put_i16(if matches!(self, Self::Offset { .. }) { OFFSET_KEY } else { ROSTER_KEY });
+        key.put_i16(if matches!(self, Self::Offset { .. }) { OFFSET_KEY } else { GROUP_METADATA_KEY });
         put_string(&mut key, Some(group));
         let (value, topic_id) = match self {
             Self::Offset { topic, partition, committed } => {
@@ -62,16 +67,17 @@ impl Record {
                 key.put_i32(*partition);
                 (committed.as_ref().map(encode_offset), committed.as_ref().map(|committed| committed.topic_id.0))
             }
-            Self::Roster(roster) => (roster.as_ref().map(encode_roster), None),
+            Self::GroupMetadata(group_metadata) => (group_metadata.as_ref().map(encode_group_metadata), None),
         };
         let header = topic_id.as_ref().map(|id| (TOPIC_ID_HEADER, Some(&id.as_bytes()[..])));
         batch.append(time.0, Some(&key), value.as_deref(), header);
     }
 
-    /// `None` if the record is not in one of the formats that [`append_to`](Self::append_to) writes.
+    /// Returns `None` if the record is not in one of the formats that [`append_to`](Self::append_to) writes.
     pub fn decode(record: &RecordRef<'_>) -> Option<(GroupId, Self)> {
         let mut key = Reader(record.key?);
-        let (kind, group) = (key.i16()?, key.string()?);
+        let kind = key.i16()?;
+        let group = key.string()?;
         let decoded = match (kind, record.value) {
             (OFFSET_KEY, value) => {
                 let committed = match value {
@@ -80,23 +86,23 @@ impl Record {
                 };
                 Self::Offset { topic: key.string()?, partition: key.i32()?, committed }
             }
-            (ROSTER_KEY, Some(value)) => Self::Roster(Some(decode_roster(Reader(value))?)),
-            (ROSTER_KEY, None) => Self::Roster(None),
+            (GROUP_METADATA_KEY, Some(value)) => Self::GroupMetadata(Some(decode_group_metadata(Reader(value))?)),
+            (GROUP_METADATA_KEY, None) => Self::GroupMetadata(None),
             _ => return None,
         };
         Some((group, decoded))
     }
 }
 
-/// The topics in a consumer's subscription, which begins with them in every version. Either `None` means that it
-/// is malformed.
+/// Returns the topics in a consumer's subscription, which begins with them in every version. Either `None` means that
+/// the subscription is malformed.
 pub fn subscribed_topics(subscription: &[u8]) -> Option<impl Iterator<Item = Option<&str>>> {
     let mut reader = Reader(subscription);
     reader.i16()?;
     Some((0..reader.i32()?).map(move |_| reader.nullable_str()?))
 }
 
-fn encode_offset(committed: &Committed) -> Vec<u8> {
+fn encode_offset(committed: &CommittedOffset) -> Vec<u8> {
     let mut out = Vec::new();
     out.put_i16(if committed.expires.is_some() { EXPIRING_OFFSET_VALUE } else { OFFSET_VALUE });
     out.put_i64(committed.position.offset.0);
@@ -111,20 +117,20 @@ fn encode_offset(committed: &Committed) -> Vec<u8> {
     out
 }
 
-fn decode_offset(mut value: Reader<'_>, topic_id: TopicId) -> Option<Committed> {
+fn decode_offset(mut value: Reader<'_>, topic_id: TopicId) -> Option<CommittedOffset> {
     let expiring = match value.i16()? {
         EXPIRING_OFFSET_VALUE => true,
         OFFSET_VALUE => false,
         _ => return None,
     };
-    let position = Position {
+    let position = OffsetAndMetadata {
         offset: Offset(value.i64()?),
         leader_epoch: if expiring { -1 } else { value.i32()? },
         metadata: value.string()?,
     };
     let time = Timestamp(value.i64()?);
     let expires = if expiring { Some(Timestamp(value.i64()?)) } else { None };
-    Some(Committed { position, topic_id, time, expires })
+    Some(CommittedOffset { position, topic_id, time, expires })
 }
 
 fn topic_id(record: &RecordRef<'_>) -> Option<TopicId> {
@@ -132,16 +138,16 @@ fn topic_id(record: &RecordRef<'_>) -> Option<TopicId> {
     Uuid::from_slice(id?).ok().map(TopicId)
 }
 
-fn encode_roster(roster: &Roster) -> Vec<u8> {
+fn encode_group_metadata(group_metadata: &GroupMetadataValue) -> Vec<u8> {
     let mut out = Vec::new();
-    out.put_i16(ROSTER_VALUE);
-    put_string(&mut out, Some(&roster.protocol_type));
-    out.put_i32(roster.generation);
-    put_string(&mut out, roster.protocol.as_deref());
-    put_string(&mut out, roster.leader.as_deref());
-    out.put_i64(roster.since.0);
-    out.put_i32(roster.members.len() as i32);
-    for member in &roster.members {
+    out.put_i16(GROUP_METADATA_VALUE);
+    put_string(&mut out, Some(&group_metadata.protocol_type));
+    out.put_i32(group_metadata.generation);
+    put_string(&mut out, group_metadata.protocol.as_deref());
+    put_string(&mut out, group_metadata.leader.as_deref());
+    out.put_i64(group_metadata.since.0);
+    out.put_i32(group_metadata.members.len() as i32);
+    for member in &group_metadata.members {
         put_string(&mut out, Some(&member.identity.id));
         put_string(&mut out, member.identity.instance.as_deref());
         put_string(&mut out, Some(&member.client_id));
@@ -156,13 +162,13 @@ fn encode_roster(roster: &Roster) -> Vec<u8> {
     out
 }
 
-fn decode_roster(mut value: Reader<'_>) -> Option<Roster> {
-    if value.i16()? != ROSTER_VALUE {
+fn decode_group_metadata(mut value: Reader<'_>) -> Option<GroupMetadataValue> {
+    if value.i16()? != GROUP_METADATA_VALUE {
         return None;
     }
     let member = |value: &mut Reader<'_>| {
-        Some(RosterEntry {
-            identity: Identity { id: value.string()?, instance: value.nullable_string()? },
+        Some(MemberMetadata {
+            identity: MemberIdentity { id: value.string()?, instance: value.nullable_string()? },
             client_id: value.string()?,
             client_host: value.string()?,
             rebalance_timeout: value.millis()?,
@@ -171,7 +177,7 @@ fn decode_roster(mut value: Reader<'_>) -> Option<Roster> {
             assignment: value.bytes()?,
         })
     };
-    Some(Roster {
+    Some(GroupMetadataValue {
         protocol_type: value.string()?,
         generation: value.i32()?,
         protocol: value.nullable_string()?,
@@ -181,7 +187,7 @@ fn decode_roster(mut value: Reader<'_>) -> Option<Roster> {
     })
 }
 
-/// Every string came through the request guard or was clipped, so its length fits.
+/// Every string came from a request or was truncated, so its length fits.
 fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
     out.put_i16(text.map_or(-1, |text| text.len() as i16));
     out.put_slice(text.unwrap_or_default().as_bytes());

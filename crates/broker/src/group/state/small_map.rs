@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 /// Beyond this many entries, inserting into a list would take too long.
-const MOST_IN_LIST: usize = 32;
+const MAX_LIST_ENTRIES: usize = 32;
 
 #[derive(Debug)]
 pub enum SmallMap<K, V> {
-    /// In order, and without spare room.
+    /// The list is sorted, and has no spare capacity.
     List(Vec<(K, V)>),
     Tree(BTreeMap<K, V>),
 }
@@ -49,7 +49,7 @@ impl<K: Ord, V> SmallMap<K, V> {
                 list.insert(at, (key, value));
             }
         }
-        if list.len() > MOST_IN_LIST {
+        if list.len() > MAX_LIST_ENTRIES {
             *self = Self::Tree(std::mem::take(list).into_iter().collect());
         }
         None
@@ -64,7 +64,7 @@ impl<K: Ord, V> SmallMap<K, V> {
             }
             Self::Tree(tree) => {
                 let value = tree.remove(key);
-                if tree.len() <= MOST_IN_LIST / 2 {
+                if tree.len() <= MAX_LIST_ENTRIES / 2 {
                     *self = Self::List(std::mem::take(tree).into_iter().collect());
                 }
                 value
@@ -84,9 +84,11 @@ mod tests {
     #[test]
     fn it_agrees_with_a_tree_while_it_grows_and_shrinks() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut map, mut model) = (SmallMap::new(), BTreeMap::new());
+        let mut map = SmallMap::new();
+        let mut model = BTreeMap::new();
         for step in 0..6000 {
-            let (key, growing) = (rng.u8(..64), step / 1000 % 2 == 0);
+            let key = rng.u8(..64);
+            let growing = step / 1000 % 2 == 0;
             if growing && rng.u8(..8) > 0 {
                 assert_eq!(map.insert(key, step), model.insert(key, step));
             } else {

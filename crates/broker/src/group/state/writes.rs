@@ -1,4 +1,4 @@
-//! The writes that are on their way into the log, in order, and who waits for each.
+//! Queues the uncommitted writes in log order, each with whoever waits for it.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -7,9 +7,9 @@ use highwater_metadata::{Moment, Offset, Timestamp};
 use highwater_wire::batch::{BatchBuilder, Codec, Producer};
 
 use super::record::Record;
-use super::{Answer, GroupId, Joined, Ticket, TopicName};
+use super::{GroupId, GroupResponse, Joined, RequestId, TopicName};
 
-/// The most that one commit or one group's roster may take.
+/// One commit or one group metadata record may take at most this many bytes.
 pub const MAX_WRITE_BYTES: usize = 8 << 20;
 
 /// Small writes share a batch up to this size, and tombstones are split at it.
@@ -20,11 +20,11 @@ const MAX_UNCOMMITTED_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default)]
 pub struct Writes {
-    /// Not in the log yet.
+    /// These writes have not been appended yet.
     unsent: VecDeque<Write>,
     /// How many of `unsent` are in the batch that the shell holds.
     offered: usize,
-    /// In the log, each with the end of its batch.
+    /// These writes are in the log. Each is listed with the end offset of its batch.
     appended: VecDeque<(Offset, Write)>,
     appended_bytes: usize,
     /// How many of `appended` are past their deadline.
@@ -38,7 +38,8 @@ pub struct Write {
     pub size: usize,
     /// The memory that its group has been charged in advance, for the offsets that it adds.
     pub reserved: usize,
-    /// Told once: of the commit, of a refusal, or that the deadline has passed. The write may still commit after that.
+    /// The waiter is notified once: of the commit, of a failure, or of the timeout. The write may still commit after a
+    /// timeout.
     pub waiter: Option<Waiter>,
     pub deadline: Moment,
 }
@@ -46,11 +47,11 @@ pub struct Write {
 #[derive(Debug)]
 pub enum Waiter {
     /// A client, which gets this answer.
-    Client(Ticket, Answer),
+    Client(RequestId, GroupResponse),
     /// The members, for their assignments in this generation.
     Assignments { generation: i32 },
     /// A static member that took over its instance without a rebalance.
-    Successor(Ticket, Box<Joined>),
+    StaticReplacement(RequestId, Box<Joined>),
 }
 
 impl Writes {
@@ -69,7 +70,7 @@ impl Writes {
         self.unsent.back_mut().expect("a write was just made").reserved = bytes;
     }
 
-    /// The first that is not in the log yet.
+    /// Returns the first write that has not been appended yet.
     pub fn next(&self) -> Option<&Write> {
         self.unsent.front()
     }
@@ -124,7 +125,7 @@ impl Writes {
         Some((write.group.clone(), write.waiter.take()))
     }
 
-    /// The partitions for which the group has a commit on its way.
+    /// Returns the partitions for which the group has a commit on its way.
     pub fn committing(&self, group: &GroupId) -> BTreeSet<(TopicName, i32)> {
         let writes = self.appended.iter().map(|(_, write)| write).chain(&self.unsent);
         let records = writes.filter(|write| write.group == *group).flat_map(|write| &write.records);

@@ -13,8 +13,8 @@ use super::throttle::Throttle;
 use crate::env::wall_clock;
 use crate::replication::partition::Partition;
 
-/// Keeps a `log.cleaner.backoff.ms` of zero from spinning.
-const SHORTEST_REST: Duration = Duration::from_millis(10);
+/// This keeps a `log.cleaner.backoff.ms` of zero from spinning.
+const MIN_BACKOFF: Duration = Duration::from_millis(10);
 
 pub async fn run(maintenance: Arc<Maintenance>) {
     if !maintenance.config.cleaner_enabled {
@@ -22,32 +22,34 @@ pub async fn run(maintenance: Arc<Maintenance>) {
     }
     loop {
         let compacted: Vec<_> = {
-            let view = maintenance.snapshots.current();
-            let topics = view.topics.values().filter(|topic| topic.settings.compact);
+            let snapshot = maintenance.snapshots.current();
+            let topics = snapshot.topics.values().filter(|topic| topic.settings.compact);
             topics.flat_map(|topic| topic.replicas.iter().flatten()).cloned().collect()
         };
         let round =
             move |maintenance: &Maintenance| compacted.iter().filter(|partition| clean(maintenance, partition)).count();
         if maintenance.blocking(round).await == 0 {
-            sleep(maintenance.config.cleaner_backoff.max(SHORTEST_REST)).await;
+            sleep(maintenance.config.cleaner_backoff.max(MIN_BACKOFF)).await;
         }
     }
 }
 
-/// Runs a pass if one is due, and returns whether one was completed. It blocks.
+/// Runs a pass if one is due, and returns whether one was completed. This blocks.
 fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
     let job = partition.update(|state, _| {
-        let marks = state.replica.marks(&state.log);
+        let leader_offsets = state.replica.leader_offsets(&state.log);
         let writable = matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.replica.is_assigned();
-        writable.then(|| state.log.begin_clean(wall_clock(), marks.high_watermark, marks.flushed_by_all))?
+        writable.then(|| {
+            state.log.begin_clean(wall_clock(), leader_offsets.high_watermark, leader_offsets.min_flushed_offset)
+        })?
     });
     let Some(job) = job else { return false };
     let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env.stopped);
     // A replica may have been added, or wiped, since the pass began.
     let mut install = |rewrite: Rewrite| {
         partition.update(|state, _| {
-            let flushed_by_all = state.replica.marks(&state.log).flushed_by_all;
-            state.replica.is_assigned() && rewrite.purged_below() <= flushed_by_all && state.log.install(rewrite)
+            let min_flushed_offset = state.replica.leader_offsets(&state.log).min_flushed_offset;
+            state.replica.is_assigned() && rewrite.purged_below() <= min_flushed_offset && state.log.install(rewrite)
         })
     };
     let memory = maintenance.config.cleaner_memory_bytes;

@@ -1,7 +1,7 @@
 //! The background work on this broker's logs: retention, compaction, scrub and repair.
 //!
-//! Each job takes a snapshot under the replica's lock, runs on a blocking thread, and hands its result back under the
-//! lock. The log drops a result that a truncation has overtaken, and asks for the flush that makes any other durable.
+//! Each job is prepared under the partition's lock, runs on a blocking thread, and installs its result under the lock.
+//! The log drops a result that a truncation has made obsolete, and asks for a flush to make any other result durable.
 
 mod cleaner;
 mod removal;
@@ -77,7 +77,7 @@ impl Maintenance {
         env.spawn(retention::expire_producers(self.clone()));
         env.spawn(removal::run(self.clone()));
         env.spawn(cleaner::run(self.clone()));
-        env.spawn(scrub::sweep(self.clone()));
+        env.spawn(scrub::scrub_periodically(self.clone()));
         env.spawn(scrub::check_suspects(self.clone()));
         env.spawn(repair::run(self.clone()));
     }

@@ -28,10 +28,11 @@ pub async fn run(maintenance: Arc<Maintenance>) {
     }
 }
 
-/// It blocks.
+/// This blocks.
 fn remove(maintenance: &Maintenance) -> Result<(), LogError> {
     let image = maintenance.snapshots.current().image.clone();
-    let (now, retention) = (wall_clock(), maintenance.config.set_aside_retention);
+    let now = wall_clock();
+    let retention = maintenance.config.set_aside_retention;
     let age = |since: Timestamp| Duration::from_millis(u64::try_from(now.0 - since.0).unwrap_or(0));
     let deleted = maintenance.shared.storage.remove_deleted();
     let set_aside = maintenance.shared.storage.remove_set_aside(|topic, since| {

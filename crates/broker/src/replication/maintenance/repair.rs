@@ -23,15 +23,15 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The bounds of the pause after a round that left damage. An attempt may copy a whole segment before it fails.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// How often a repair is offered to the controller for its history. The broker's own log has it in any case.
+/// The report of a repair is sent to the controller at most this many times. The broker's own log has it in any case.
 const REPORT_ATTEMPTS: usize = 30;
 
 /// A connection to a peer, for a blocking thread.
-struct Peer<'a> {
+struct RepairSource<'a> {
     maintenance: &'a Maintenance,
     client: ReplicationClient<Channel>,
     partition: PartitionId,
-    /// The highest that it has named.
+    /// The highest `purged_below` that the peer has reported.
     purged_below: Offset,
 }
 
@@ -44,7 +44,7 @@ pub async fn run(maintenance: Arc<Maintenance>) {
     let mut pause = FIRST_RETRY;
     loop {
         let position = maintenance.snapshots.current().image.position;
-        if maintenance.blocking(mend_all).await {
+        if maintenance.blocking(repair_all).await {
             maintenance.shared.repairs.found.notified().await;
             pause = FIRST_RETRY;
             continue;
@@ -53,14 +53,14 @@ pub async fn run(maintenance: Arc<Maintenance>) {
         // New metadata may mean that a peer is back.
         tokio::select! {
             () = maintenance.shared.repairs.found.notified() => {}
-            _ = maintenance.snapshots.wait_for(|view| view.image.position > position) => {}
+            _ = maintenance.snapshots.wait_for(|snapshot| snapshot.image.position > position) => {}
             () = sleep(pause) => pause = LONGEST_RETRY.min(pause * 2),
         }
     }
 }
 
-/// Returns whether no damage is left. It blocks.
-fn mend_all(maintenance: &Maintenance) -> bool {
+/// Returns whether no damage is left. This blocks.
+fn repair_all(maintenance: &Maintenance) -> bool {
     let damaged = &maintenance.shared.repairs;
     let ids: Vec<_> = damaged.replicas.lock().keys().copied().collect();
     for id in ids {
@@ -69,7 +69,7 @@ fn mend_all(maintenance: &Maintenance) -> bool {
             continue;
         };
         while partition.refresh_damage() && !maintenance.shared.env.stopped.is_cancelled() {
-            if let Err(cause) = mend(maintenance, &partition) {
+            if let Err(cause) = repair(maintenance, &partition) {
                 let last = damaged.replicas.lock().get_mut(&id).map(|last| std::mem::replace(last, cause.clone()));
                 if last.is_some_and(|last| last != cause) {
                     warn!("{partition} cannot be repaired yet: {cause}");
@@ -81,10 +81,10 @@ fn mend_all(maintenance: &Maintenance) -> bool {
     damaged.replicas.lock().is_empty()
 }
 
-/// Mends the first damage from the first peer that can help. It blocks.
-fn mend(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), String> {
-    let (committed, image) =
-        (partition.inspect(|state| state.replica.state().clone()), maintenance.snapshots.current().image.clone());
+/// Repairs the first damaged range from the first peer that has it. This blocks.
+fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), String> {
+    let committed = partition.inspect(|state| state.replica.state().clone());
+    let image = maintenance.snapshots.current().image.clone();
     let mut peers: Vec<_> =
         committed.replicas.iter().copied().filter(|&peer| peer != maintenance.shared.node_id).collect();
     peers.retain(|&peer| image.active_epoch(peer).is_some());
@@ -93,7 +93,7 @@ fn mend(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), Str
     for begin in [Log::begin_repair, Log::begin_refill] {
         let Some(job) = partition.update(|state, _| begin(&mut state.log)) else { continue };
         for &peer in &peers {
-            match mend_from(maintenance, partition, &job, peer) {
+            match repair_from(maintenance, partition, &job, peer) {
                 Ok(()) => return Ok(()),
                 Err(cause) => causes.insert(peer, format!("broker {peer}: {cause}")),
             };
@@ -106,13 +106,13 @@ fn mend(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), Str
     })
 }
 
-fn mend_from(
+fn repair_from(
     maintenance: &Maintenance,
     partition: &Arc<Partition>,
     job: &RepairJob,
     peer: NodeId,
 ) -> Result<(), String> {
-    let mut source = Peer::connect(maintenance, peer, partition.id)?;
+    let mut source = RepairSource::connect(maintenance, peer, partition.id)?;
     let rewrite = job.run(&mut |wanted| source.copy(wanted)).map_err(|error| error.to_string())?;
     let installed = partition.update(|state, _| {
         let installed = state.replica.is_assigned() && state.log.install(rewrite);
@@ -139,7 +139,7 @@ fn mend_from(
     Ok(())
 }
 
-impl<'a> Peer<'a> {
+impl<'a> RepairSource<'a> {
     fn connect(maintenance: &'a Maintenance, peer: NodeId, partition: PartitionId) -> Result<Self, String> {
         let image = maintenance.snapshots.current().image.clone();
         let profile = image.brokers.get(&peer).map(|broker| &broker.profile);
@@ -152,7 +152,8 @@ impl<'a> Peer<'a> {
     }
 
     fn copy(&mut self, Wanted { from, to, epoch }: Wanted) -> Result<Bytes, String> {
-        let (partition, epoch) = (encode_partition(self.partition), epoch.map(|epoch| epoch.0));
+        let partition = encode_partition(self.partition);
+        let epoch = epoch.map(|epoch| epoch.0);
         let response =
             wait(self.maintenance, self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch }))?;
         let response = response.map_err(|status| status.message().to_owned())?.into_inner();

@@ -1,4 +1,4 @@
-//! Drops what has outlived its time: old segments, and the state of silent producers.
+//! Applies retention to old segments, and expires the state of idle producers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +11,16 @@ use super::Maintenance;
 use crate::env::wall_clock;
 use crate::replication::partition::Partition;
 
-/// The bounds of the time between two looks for silent producers, which is otherwise a tenth of their time to live.
+/// These bound the interval between checks for idle producers, which is otherwise a tenth of
+/// `producer.id.expiration.ms`.
 const SHORTEST_EXPIRY_CHECK: Duration = Duration::from_millis(100);
 const LONGEST_EXPIRY_CHECK: Duration = Duration::from_secs(600);
 
 pub async fn run(maintenance: Arc<Maintenance>) {
     sleep(maintenance.config.initial_delay).await;
     loop {
-        let view = maintenance.snapshots.current();
-        maintenance.blocking(move |_| view.replicas().for_each(apply)).await;
+        let snapshot = maintenance.snapshots.current();
+        maintenance.blocking(move |_| snapshot.replicas().for_each(apply)).await;
         sleep(maintenance.config.retention_check_interval).await;
     }
 }
@@ -27,16 +28,18 @@ pub async fn run(maintenance: Arc<Maintenance>) {
 pub async fn expire_producers(maintenance: Arc<Maintenance>) {
     let lifetime = maintenance.config.producer_expiration;
     loop {
-        let (view, now) = (maintenance.snapshots.current(), wall_clock());
+        let snapshot = maintenance.snapshots.current();
+        let now = wall_clock();
         let expire = move |partition: &Arc<Partition>| {
             partition.update(|state, _| state.log.expire_producers(now, lifetime));
         };
-        maintenance.blocking(move |_| view.replicas().for_each(expire)).await;
+        maintenance.blocking(move |_| snapshot.replicas().for_each(expire)).await;
         sleep((lifetime / 10).clamp(SHORTEST_EXPIRY_CHECK, LONGEST_EXPIRY_CHECK)).await;
     }
 }
 
-/// Followers take the log start from their leader. One with a full disk hears from none, so it makes room by itself.
+/// Applies retention on a leader. Followers take the log start from their leader, but one with a full disk is not
+/// subscribed, so it applies retention itself.
 fn apply(partition: &Arc<Partition>) {
     partition.update(|state, _| {
         let full = state.fault == Some(Fault::DiskFull);

@@ -11,14 +11,14 @@ use super::Maintenance;
 use super::throttle::Throttle;
 use crate::replication::partition::Partition;
 
-/// The shortest pause between two checks of suspects. A longer check is followed by a pause as long as itself, so that a
-/// segment which readers keep stumbling over cannot take the whole disk.
+/// The shortest pause between two checks of suspects. A longer check is followed by a pause as long as itself, so that
+/// a segment which readers keep stumbling over cannot take the whole disk.
 const SUSPECT_PAUSE: Duration = Duration::from_millis(100);
 
-pub async fn sweep(maintenance: Arc<Maintenance>) {
+pub async fn scrub_periodically(maintenance: Arc<Maintenance>) {
     let Some(interval) = maintenance.config.scrub_interval else { return };
     loop {
-        maintenance.blocking(sweep_once).await;
+        maintenance.blocking(scrub_all).await;
         sleep(interval.max(Duration::from_millis(100))).await;
     }
 }
@@ -36,8 +36,8 @@ pub async fn check_suspects(maintenance: Arc<Maintenance>) {
     }
 }
 
-/// Leaves what is appended meanwhile to the next sweep, so that it ends however fast the logs grow. It blocks.
-fn sweep_once(maintenance: &Maintenance) {
+/// Scrubs every log up to its current end, so that the pass ends however fast the logs grow. This blocks.
+fn scrub_all(maintenance: &Maintenance) {
     let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
     let (logs, throttle): (Vec<_>, _) =
         (maintenance.snapshots.current().replicas().map(end_of).collect(), throttle(maintenance));
@@ -52,7 +52,7 @@ fn sweep_once(maintenance: &Maintenance) {
     }
 }
 
-/// Checks the first segment that ends after `from`, if there is one, and returns where it ends. It blocks.
+/// Checks the first segment that ends after `from`, if there is one, and returns where it ends. This blocks.
 fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) -> Option<Offset> {
     loop {
         let job = partition.inspect(|state| state.log.begin_scrub(from))?;
@@ -60,7 +60,7 @@ fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) 
         match job.run(&|bytes| throttle.pace(bytes)) {
             Ok(Some(scrubbed)) => {
                 if !partition.update(|state, _| state.log.finish_scrub(scrubbed)) {
-                    // It was truncated or replaced meanwhile.
+                    // The segment was truncated or replaced meanwhile.
                     continue;
                 }
                 partition.refresh_damage();

@@ -11,7 +11,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 pub struct Throttle {
     bytes_per_second: f64,
     stopped: CancellationToken,
-    /// When the bytes so far will have been paid for.
+    /// The time at which the bytes so far are within the rate.
     paid_at: Cell<Instant>,
 }
 
@@ -42,7 +42,8 @@ mod tests {
 
     #[test]
     fn it_holds_the_rate_until_the_broker_stops() {
-        let (stopped, began) = (CancellationToken::new(), Instant::now());
+        let stopped = CancellationToken::new();
+        let began = Instant::now();
         let throttle = Throttle::new(10_000.0, &stopped);
         assert!((0..100).all(|_| throttle.pace(20)));
         assert!(began.elapsed() >= Duration::from_millis(200) - PAUSE);

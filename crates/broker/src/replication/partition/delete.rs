@@ -6,7 +6,7 @@ use highwater_metadata::{LeaderEpoch, Offset};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Partition, State};
+use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 
 /// A log start that the leader of `epoch` has raised, and that the ISR has yet to make durable.
@@ -59,7 +59,7 @@ impl Deletion {
         }
     }
 
-    fn outcome(&self, state: &State) -> Option<Result<Offset, PartitionError>> {
+    fn outcome(&self, state: &PartitionState) -> Option<Result<Offset, PartitionError>> {
         if state.replica.leads() != Some(self.epoch) {
             return Some(Err(PartitionError::NotLeader));
         }

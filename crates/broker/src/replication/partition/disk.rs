@@ -1,4 +1,4 @@
-//! A replica and its disk: flushes, how far it may vouch for its log, and what a failure does.
+//! Flushes a replica's log, tracks how much of it may be acknowledged, and handles disk errors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,23 +7,23 @@ use highwater_log::{Cut, Log, LogError};
 use highwater_metadata::{Fault, LeaderEpoch, Moment, TruncationCause};
 use tracing::{error, info};
 
-use super::{Partition, State};
+use super::{Partition, PartitionState};
 use crate::error::PartitionError;
-use crate::replica::messages::Progress;
+use crate::replica::messages::ReplicaOffsets;
 
 /// The pause before a flush that found no free descriptor is tried again.
 const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
 
 impl Partition {
     /// Flushes the log in the background, unless that is under way.
-    pub(in crate::replication) fn start_flush(self: &Arc<Self>, state: &mut State) {
-        if refuse_writes(state.fault.as_ref()).is_ok() {
+    pub(in crate::replication) fn start_flush(self: &Arc<Self>, state: &mut PartitionState) {
+        if check_writable(state.fault.as_ref()).is_ok() {
             self.start_flush_on_full_disk(state);
         }
     }
 
-    /// It is the flush that removes expired segments, so deletion asks for one even when there is no room.
-    pub(in crate::replication) fn start_flush_on_full_disk(self: &Arc<Self>, state: &mut State) {
+    /// Starts a flush even if the disk is full. The flush is what removes expired segments, so deletion needs one.
+    pub(in crate::replication) fn start_flush_on_full_disk(self: &Arc<Self>, state: &mut PartitionState) {
         if !state.flushing && state.replica.is_assigned() {
             state.flushing = true;
             let partition = self.clone();
@@ -31,18 +31,19 @@ impl Partition {
         }
     }
 
-    /// Takes the replica out of service for writes, and has the controller told. A lack of descriptors soon passes,
-    /// and damage is the scrub's to report, so those fail only the one operation.
+    /// Takes the replica out of service for writes, and reports the fault to the controller. A lack of file descriptors
+    /// soon passes, and the scrub reports damage, so those errors fail only the one operation.
     pub(in crate::replication) fn on_disk_error(
         self: &Arc<Self>,
-        state: &mut State,
+        state: &mut PartitionState,
         error: &LogError,
     ) -> PartitionError {
         if error.is_out_of_descriptors() || error.is_unmarked_damage() {
             return PartitionError::storage(error);
         }
         let fault = fault_of(error);
-        // After a failed fsync the kernel may have dropped the pages, so only a restart, which scans the log, mends that.
+        // After a failed fsync the kernel may have dropped the pages. Only a restart, which scans the log, clears that
+        // fault.
         if !matches!(state.fault, Some(Fault::DiskFailed { .. })) && state.fault.as_ref() != Some(&fault) {
             error!("{self} takes no more records on this broker: {error}");
             state.fault = Some(fault);
@@ -52,27 +53,29 @@ impl Partition {
         PartitionError::storage(error)
     }
 
-    /// Ends the replica, and frees the name of its directory. It blocks, and may be repeated.
+    /// Stops the replica, deletes its log, and frees the name of its directory. This blocks, and may be repeated.
     pub(in crate::replication) fn delete(self: &Arc<Self>) -> Result<(), LogError> {
-        self.retire();
-        let _job = self.disk_job.lock();
+        self.stop();
+        let _job = self.disk_lock.lock();
         self.shared.storage.delete(&mut self.state.lock().log)
     }
 
-    /// Like [`delete`](Self::delete), and keeps the records.
+    /// Does the same as [`delete`](Self::delete), but keeps the records in the set-aside directory.
     pub(in crate::replication) fn set_aside(self: &Arc<Self>) -> Result<Option<Cut>, LogError> {
-        self.retire();
-        let _job = self.disk_job.lock();
+        self.stop();
+        let _job = self.disk_lock.lock();
         let state = &mut *self.state.lock();
         self.shared.storage.set_aside_log(&mut state.log, &self.topic, state.replica.high_watermark())
     }
 
-    /// Tells the rules, and a follower's leader, how far the disk has come. Starts a flush if the log asks for one.
-    pub(super) fn track_disk(self: &Arc<Self>, state: &mut State, now: Moment) {
-        let (log, before) = (&state.log, state.replica.progress());
+    /// Tells the replica state, and a follower's leader, how much of the log is written and flushed. Starts a flush if
+    /// one is due.
+    pub(super) fn update_progress(self: &Arc<Self>, state: &mut PartitionState, now: Moment) {
+        let log = &state.log;
+        let before = state.replica.progress();
         let must_flush = log.flush_required();
-        let stored = if must_flush { before.stored.max(log.flushed()).min(log.end()) } else { log.end() };
-        let progress = Progress { stored, flushed: log.flushed(), start: log.durable_start() };
+        let written = if must_flush { before.written.max(log.flushed()).min(log.end()) } else { log.end() };
+        let progress = ReplicaOffsets { written, flushed: log.flushed(), start: log.durable_start() };
         let deadline = flush_delay(log).map(|delay| now + delay);
         state.flush_deadline = deadline.map(|deadline| deadline.min(state.flush_deadline.unwrap_or(deadline)));
         if must_flush || log.flush_wanted() || state.flush_deadline.is_some_and(|deadline| deadline <= now) {
@@ -80,18 +83,18 @@ impl Partition {
         }
         if progress != before {
             state.replica.on_progress(progress, now);
-            if let (Some(uplink), Some(subscription)) = (&state.uplink, state.replica.subscription()) {
-                uplink.acknowledge(self.id, subscription, progress);
+            if let (Some(send_queue), Some(subscription)) = (&state.send_queue, state.replica.subscription()) {
+                send_queue.acknowledge(self.id, subscription, progress);
             }
         }
     }
 
-    pub(in crate::replication) fn waits_for_room(&self) -> bool {
+    pub(in crate::replication) fn is_disk_full(&self) -> bool {
         self.inspect(|state| state.fault == Some(Fault::DiskFull))
     }
 
     /// Puts a replica whose disk was full back into service.
-    pub(in crate::replication) fn on_room(self: &Arc<Self>) {
+    pub(in crate::replication) fn on_space_freed(self: &Arc<Self>) {
         if self.update(|state, _| {
             let waited = state.fault == Some(Fault::DiskFull);
             if waited {
@@ -127,26 +130,26 @@ impl Partition {
         })
     }
 
-    /// Without the log's epoch file, recovery cannot tell that the epoch of the last batch is damaged. But no leader has
-    /// had an epoch above the committed one, and a log that claimed it would win every comparison. It blocks.
-    pub(super) fn cut_impossible_epochs(self: &Arc<Self>, latest: LeaderEpoch) {
+    /// Without the log's epoch file, recovery cannot tell that the epoch of the last batch is damaged. But no leader
+    /// has had an epoch above the committed one, and a log that claimed it would win every comparison. This blocks.
+    pub(super) fn truncate_impossible_epochs(self: &Arc<Self>, latest: LeaderEpoch) {
         let Some(to) = self.inspect(|state| state.log.unconfirmed_epoch_after(latest)) else { return };
-        let _job = self.disk_job.lock();
+        let _job = self.disk_lock.lock();
         self.update(|state, _| {
             error!("{self} is damaged at offset {to}, where it has a leader epoch that never was; cutting it there");
             if let Err(error) = state.log.truncate(to, state.replica.high_watermark(), latest, TruncationCause::Damaged)
             {
                 self.on_disk_error(state, &error);
             }
-            state.replica.on_adjusted(&state.log);
+            state.replica.on_log_truncated(&state.log);
         });
         self.shared.reports.truncated.notify_one();
         self.refresh_damage();
     }
 
-    /// Appends go on meanwhile, and all that arrive during one fsync share the next.
+    /// Flushes the log. Appends go on meanwhile, and all that arrive during one fsync share the next.
     fn flush(self: &Arc<Self>) {
-        let _job = self.disk_job.lock();
+        let _job = self.disk_lock.lock();
         let job = {
             let mut state = self.state.lock();
             state.flush_deadline = None;
@@ -169,15 +172,15 @@ impl Partition {
     }
 }
 
-/// How long the log's unflushed records may wait, if it has any and there is a limit. Besides `flush.ms`, compaction
-/// sets one: no replica removes a tombstone before all have flushed it.
+/// Returns how long the log's unflushed records may wait, if it has any and there is a limit. Besides `flush.ms`,
+/// compaction sets one: no replica removes a tombstone before all have flushed it.
 fn flush_delay(log: &Log) -> Option<Duration> {
     let settings = log.settings();
     let for_tombstones = settings.compact.then(|| settings.delete_retention.max(Duration::from_secs(1)));
     settings.flush_interval.into_iter().chain(for_tombstones).min().filter(|_| log.flushed() < log.end())
 }
 
-/// The fault of a replica whose disk is otherwise in order.
+/// Returns the fault of a replica whose disk is otherwise in order.
 pub(super) fn damage_fault(log: &Log) -> Option<Fault> {
     log.damage().map(|damage| Fault::Damaged { from: damage.start, to: damage.end })
 }
@@ -186,8 +189,8 @@ pub fn fault_of(error: &LogError) -> Fault {
     if error.is_full() { Fault::DiskFull } else { Fault::DiskFailed { error: error.to_string() } }
 }
 
-/// The error for a write to a replica with this fault. Damage in old records does not stand in the way of new ones.
-pub(super) fn refuse_writes(fault: Option<&Fault>) -> Result<(), PartitionError> {
+/// Fails if a replica with this fault cannot be written to. Damage in old records does not prevent new ones.
+pub(super) fn check_writable(fault: Option<&Fault>) -> Result<(), PartitionError> {
     match fault {
         Some(Fault::DiskFull) => Err(PartitionError::storage("this broker's disk is full")),
         Some(Fault::DiskFailed { error }) => Err(PartitionError::storage(error)),

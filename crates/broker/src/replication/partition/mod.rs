@@ -1,12 +1,12 @@
-//! One replica at work: its log and its [rules](crate::replica) under one lock, and whoever waits on them.
+//! One replica: its log and its [state machine](crate::replica) under one lock, and the requests that wait on them.
 
+mod append;
 mod delete;
 mod disk;
-mod feed;
-mod follow;
+mod follower;
+mod leader;
 mod read;
 mod shared;
-mod write;
 mod writer;
 
 use std::sync::{Arc, Weak};
@@ -18,59 +18,59 @@ use highwater_metadata::{Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Offs
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use self::append::ProducePurgatory;
+pub use self::append::{Acks, PendingAppend};
 pub use self::delete::Deletion;
 use self::disk::damage_fault;
 pub use self::disk::fault_of;
-use self::feed::Feed;
+use self::leader::FollowerCursor;
 pub use self::read::ReadRequest;
 pub use self::shared::{PartitionShared, SubscribeQueue};
-use self::write::Waiters;
-pub use self::write::{Acks, Write};
 pub use self::writer::PartitionWriter;
-use super::follower_queue::Uplink;
-use crate::replica::messages::Progress;
-use crate::replica::{LogView, Replica};
+use super::follower_queue::FollowerSendQueue;
+use crate::replica::messages::ReplicaOffsets;
+use crate::replica::{LogView, ReplicaState};
 
 pub struct Partition {
     pub id: PartitionId,
     pub topic: Arc<str>,
     shared: Arc<PartitionShared>,
-    state: Mutex<State>,
-    /// Held, before `state`, through a flush, a truncation or a deletion, so that those never overlap.
-    pub(super) disk_job: Mutex<()>,
+    state: Mutex<PartitionState>,
+    /// This is taken before `state`, and held through a flush, a truncation or a deletion, so that those never overlap.
+    pub(super) disk_lock: Mutex<()>,
 }
 
-pub struct State {
+pub struct PartitionState {
     pub log: Log,
-    pub replica: Replica,
-    /// What is wrong with this replica's files. The courier keeps the controller's record in step with it.
+    pub replica: ReplicaState,
+    /// What is wrong with this replica's files. The controller reporter keeps the metadata in step with it.
     pub fault: Option<Fault>,
-    waiters: Waiters,
+    purgatory: ProducePurgatory,
     /// Fetches that wait for the high watermark to move.
     watchers: Vec<Weak<Notify>>,
-    /// A leader's subscribers.
-    feeds: Vec<Feed>,
-    /// The stream on which a follower has subscribed.
-    uplink: Option<Arc<Uplink>>,
-    /// The log end at which a follower last failed to copy, so that it says so only once.
-    last_setback: Option<Offset>,
+    /// On a leader, this has one cursor for each subscribed follower.
+    cursors: Vec<FollowerCursor>,
+    /// On a follower, this is the queue of the stream on which it has subscribed.
+    send_queue: Option<Arc<FollowerSendQueue>>,
+    /// The log end at which a follower last failed to replicate, so that the failure is logged only once.
+    last_logged_failure: Option<Offset>,
     flushing: bool,
     /// When the records that no flush has taken up yet are due for one.
     flush_deadline: Option<Moment>,
-    seen: Seen,
+    last_notified: LastNotified,
 }
 
-/// What replicas have to say at one moment.
+/// The reports of several partitions that go to the controller together.
 #[derive(Default)]
-pub struct Errands {
+pub struct PendingReports {
     pub faults: Vec<(PartitionId, Option<Fault>)>,
     pub log_ends: Vec<LogEndAnswer>,
     pub proposals: Vec<IsrProposal>,
 }
 
-/// What [`Partition::settle`] has already acted on.
+/// What [`Partition::run_effects`] has already acted on.
 #[derive(Default)]
-struct Seen {
+struct LastNotified {
     high_watermark: Offset,
     low_watermark: Option<Offset>,
     timer: Option<Moment>,
@@ -78,7 +78,7 @@ struct Seen {
 }
 
 impl Partition {
-    /// A replica without a role. `committed` is its saved high watermark.
+    /// Returns a replica without a role. `committed` is its checkpointed high watermark.
     pub(super) fn new(
         shared: &Arc<PartitionShared>,
         id: PartitionId,
@@ -86,57 +86,58 @@ impl Partition {
         log: Log,
         committed: LogEnd,
     ) -> Arc<Self> {
-        let progress = Progress { stored: log.flushed(), flushed: log.flushed(), start: log.durable_start() };
-        let mut replica = Replica::new(shared.node_id, id, shared.lag_limit, committed, progress, &log);
+        let progress = ReplicaOffsets { written: log.flushed(), flushed: log.flushed(), start: log.durable_start() };
+        let mut replica = ReplicaState::new(shared.node_id, id, shared.lag_limit, committed, progress, &log);
         if log.lost_in_recovery() {
             replica.on_records_lost();
         }
-        let state = State {
+        let state = PartitionState {
             fault: damage_fault(&log),
             log,
             replica,
-            waiters: Waiters::default(),
+            purgatory: ProducePurgatory::default(),
             watchers: Vec::new(),
-            feeds: Vec::new(),
-            uplink: None,
-            last_setback: None,
+            cursors: Vec::new(),
+            send_queue: None,
+            last_logged_failure: None,
             flushing: false,
             flush_deadline: None,
-            seen: Seen::default(),
+            last_notified: LastNotified::default(),
         };
-        Arc::new(Self { id, topic, shared: shared.clone(), state: Mutex::new(state), disk_job: Mutex::new(()) })
+        Arc::new(Self { id, topic, shared: shared.clone(), state: Mutex::new(state), disk_lock: Mutex::new(()) })
     }
 
-    /// The broker that holds this replica.
+    /// Returns the broker that holds this replica.
     pub fn broker(&self) -> NodeId {
         self.shared.node_id
     }
 
     /// Looks at the replica under its lock.
-    pub fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    pub fn inspect<T>(&self, look: impl FnOnce(&PartitionState) -> T) -> T {
         look(&self.state.lock())
     }
 
-    /// Changes the replica under its lock, and then does whatever follows from the change.
-    pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Moment) -> T) -> T {
+    /// Changes the replica under its lock, and then runs the effects of the change.
+    pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut PartitionState, Moment) -> T) -> T {
         let mut state = self.state.lock();
         let now = self.shared.env.clock.now();
         let result = change(&mut state, now);
-        self.settle(&mut state, now);
+        self.run_effects(&mut state, now);
+        state.debug_check_cursors(self);
         result
     }
 
     /// Applies committed metadata. Returns whether a new leader epoch began.
     pub(super) fn apply(self: &Arc<Self>, image: &Image, settings: &Arc<TopicSettings>) -> bool {
         let Some(committed) = image.partition(self.id) else { return false };
-        self.cut_impossible_epochs(committed.leader_epoch);
+        self.truncate_impossible_epochs(committed.leader_epoch);
         self.update(|state, now| {
             state.log.set_settings(settings.clone());
             let subscription = state.replica.subscription();
             let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
             if new_epoch {
-                if let (Some(uplink), Some(subscription)) = (&state.uplink, subscription) {
-                    uplink.unsubscribe(self.id, subscription);
+                if let (Some(send_queue), Some(subscription)) = (&state.send_queue, subscription) {
+                    send_queue.unsubscribe(self.id, subscription);
                 }
                 state.end_epoch();
             }
@@ -150,7 +151,7 @@ impl Partition {
     }
 
     /// Ends the replica's role for good.
-    pub(super) fn retire(self: &Arc<Self>) {
+    pub(super) fn stop(self: &Arc<Self>) {
         self.update(|state, _| {
             state.replica.on_unassigned();
             state.end_epoch();
@@ -159,12 +160,12 @@ impl Partition {
 
     pub(super) fn on_timer(self: &Arc<Self>) {
         self.update(|state, now| {
-            state.seen.timer = None;
+            state.last_notified.timer = None;
             state.replica.on_timer(now);
         });
     }
 
-    /// The high watermark, with the epoch of the record before it.
+    /// Returns the high watermark, with the epoch of the record before it.
     pub(super) fn committed_end(&self) -> LogEnd {
         self.inspect(|state| {
             let offset = state.replica.high_watermark();
@@ -172,45 +173,49 @@ impl Partition {
         })
     }
 
-    /// Adds what the replica has to tell the controller. Returns whether the courier should come back.
-    pub(super) fn gather(&self, errands: &mut Errands) -> bool {
+    /// Adds the replica's reports for the controller. Returns whether they must be collected again later.
+    pub(super) fn collect_reports(&self, reports: &mut PendingReports) -> bool {
         self.inspect(|state| {
-            let (replica, waits_for_room) = (&state.replica, state.fault == Some(Fault::DiskFull));
+            let replica = &state.replica;
+            let is_disk_full = state.fault == Some(Fault::DiskFull);
             let fault =
                 (replica.state().fault(self.shared.node_id) != state.fault.as_ref()).then(|| state.fault.clone());
             let end_is_sound = state.log.unconfirmed_epoch_after(replica.state().leader_epoch).is_none();
             let log_end = replica.log_end_answer(&state.log).filter(|_| end_is_sound);
             let proposal = replica.proposal().cloned();
-            let busy = waits_for_room || fault.is_some() || log_end.is_some() || proposal.is_some();
-            errands.faults.extend(fault.filter(|_| replica.is_assigned()).map(|fault| (self.id, fault)));
-            errands.log_ends.extend(log_end);
-            errands.proposals.extend(proposal);
+            let busy = is_disk_full || fault.is_some() || log_end.is_some() || proposal.is_some();
+            reports.faults.extend(fault.filter(|_| replica.is_assigned()).map(|fault| (self.id, fault)));
+            reports.log_ends.extend(log_end);
+            reports.proposals.extend(proposal);
             busy && replica.is_assigned()
         })
     }
 
-    /// Carries out what the rules and the log ask for after a change.
-    fn settle(self: &Arc<Self>, state: &mut State, now: Moment) {
-        self.track_disk(state, now);
-        state.waiters.release(&state.replica, state.fault.as_ref());
-        let (high_watermark, low_watermark) = (state.replica.high_watermark(), state.replica.low_watermark());
-        if high_watermark != state.seen.high_watermark {
+    /// Runs the effects of a change: it flushes, acknowledges writes, wakes fetches, and schedules updates, reports and
+    /// the timer.
+    fn run_effects(self: &Arc<Self>, state: &mut PartitionState, now: Moment) {
+        self.update_progress(state, now);
+        state.purgatory.release(&state.replica, state.fault.as_ref());
+        let high_watermark = state.replica.high_watermark();
+        let low_watermark = state.replica.low_watermark();
+        if high_watermark != state.last_notified.high_watermark {
             self.shared.checkpoint_due.notify_one();
         }
-        if (high_watermark, low_watermark) != (state.seen.high_watermark, state.seen.low_watermark) {
-            (state.seen.high_watermark, state.seen.low_watermark) = (high_watermark, low_watermark);
+        if (high_watermark, low_watermark) != (state.last_notified.high_watermark, state.last_notified.low_watermark) {
+            state.last_notified.high_watermark = high_watermark;
+            state.last_notified.low_watermark = low_watermark;
             state.wake_watchers();
         }
-        self.notice_marks(state);
+        self.schedule_offsets_update(state);
         let proposal = state.replica.proposal().map(|proposal| proposal.partition_epoch);
-        if std::mem::replace(&mut state.seen.proposal, proposal) != proposal && proposal.is_some() {
+        if std::mem::replace(&mut state.last_notified.proposal, proposal) != proposal && proposal.is_some() {
             self.shared.reports.enqueue(self);
         }
         if let Some(deadline) =
             state.replica.deadline().into_iter().chain(state.flush_deadline.filter(|&at| at > now)).min()
-            && state.seen.timer.is_none_or(|timer| deadline < timer)
+            && state.last_notified.timer.is_none_or(|timer| deadline < timer)
         {
-            self.shared.timers.set(self, state.seen.timer.replace(deadline), deadline);
+            self.shared.timers.set(self, state.last_notified.timer.replace(deadline), deadline);
         }
     }
 }
@@ -221,7 +226,7 @@ impl std::fmt::Display for Partition {
     }
 }
 
-impl State {
+impl PartitionState {
     /// Has `watcher` notified when the high or low watermark moves, or the leader epoch ends.
     pub fn watch(&mut self, watcher: &Arc<Notify>) {
         if self.watchers.len() == self.watchers.capacity() {
@@ -234,9 +239,21 @@ impl State {
         self.watchers.drain(..).filter_map(|watcher| watcher.upgrade()).for_each(|watcher| watcher.notify_one());
     }
 
+    /// Checks what has been sent to the followers. Every change comes here, so release builds skip this.
+    fn debug_check_cursors(&self, partition: &Partition) {
+        debug_assert!(
+            self.cursors.is_empty() || self.replica.leads().is_some(),
+            "{partition} has followers but does not lead"
+        );
+        debug_assert!(
+            self.cursors.iter().all(|cursor| cursor.next <= self.log.end()),
+            "{partition} has sent records that it lacks"
+        );
+    }
+
     fn end_epoch(&mut self) {
-        self.feeds = Vec::new();
-        self.uplink = None;
+        self.cursors = Vec::new();
+        self.send_queue = None;
         self.wake_watchers();
     }
 }
@@ -254,7 +271,7 @@ impl LogView for Log {
         self.epoch_end(epoch)
     }
 
-    /// If the first batch cannot be read, the follower learns that when it asks for it.
+    /// If the first batch cannot be read, the follower learns that when the leader tries to send it.
     fn restart_point(&self) -> LogEnd {
         self.restart_point().unwrap_or(LogEnd { epoch: self.epoch_at(self.start() + -1), offset: self.start() })
     }

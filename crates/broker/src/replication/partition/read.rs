@@ -7,7 +7,7 @@ use highwater_log::Slice;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
 use tokio::sync::Notify;
 
-use super::{Partition, State};
+use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 
 pub struct ReadRequest {
@@ -17,7 +17,7 @@ pub struct ReadRequest {
     /// The epoch of the last record that the client read.
     pub last_epoch: Option<LeaderEpoch>,
     pub max_bytes: usize,
-    /// Whether the first batch comes even if it is larger.
+    /// Whether the first batch is returned even if it is larger than `max_bytes`.
     pub whole_first: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct Read {
     pub high_watermark: Offset,
     pub log_start: Offset,
     pub records: Option<Slice>,
-    /// Set if what the client has read is no longer in the log: where the two part.
+    /// This is set if the client has read records that are no longer in the log. It is Kafka's diverging epoch.
     pub diverged: Option<LogEnd>,
 }
 
@@ -34,7 +34,8 @@ impl Partition {
     pub fn read(&self, request: &ReadRequest, watcher: Option<&Arc<Notify>>) -> Result<Read, PartitionError> {
         let mut state = self.state.lock();
         state.check_leader(request.leader_epoch)?;
-        let (high_watermark, log_start) = (state.replica.high_watermark(), state.log.start());
+        let high_watermark = state.replica.high_watermark();
+        let log_start = state.log.start();
         let mut read = Read { high_watermark, log_start, records: None, diverged: None };
         if request.from < log_start {
             return Err(PartitionError::OffsetOutOfRange);
@@ -60,7 +61,7 @@ impl Partition {
     }
 }
 
-impl State {
+impl PartitionState {
     /// Checks that this replica leads, in the epoch that the client names if it names one.
     pub fn check_leader(&self, expected: Option<LeaderEpoch>) -> Result<LeaderEpoch, PartitionError> {
         match expected.map(|epoch| epoch.cmp(&self.replica.state().leader_epoch)) {
@@ -70,8 +71,8 @@ impl State {
         }
     }
 
-    /// Where an epoch ends, as Kafka's leaders tell it: the current one at the log end even before its first batch,
-    /// one from before the log at the first epoch's start, and one from the future not at all.
+    /// Returns where an epoch ends, as OffsetForLeaderEpoch does. The current epoch ends at the log end even before its
+    /// first batch. An epoch from before the log ends at the start of the first epoch, and a future epoch has no end.
     pub fn epoch_end(&self, epoch: LeaderEpoch) -> Option<LogEnd> {
         match epoch.cmp(&self.replica.state().leader_epoch) {
             Ordering::Greater => None,

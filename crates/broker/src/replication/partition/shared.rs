@@ -57,8 +57,8 @@ pub struct SubscribeQueue {
     pub changed: Notify,
 }
 
-/// A busy replica's deadline only ever recedes, so it keeps its early timer and sets a new one when that fires. This
-/// lock is therefore taken once for each lag limit, not for each write.
+/// The next deadline of each replica. A busy replica's deadline only ever moves later, so it keeps its early timer and
+/// sets a new one when that fires. This lock is therefore taken once for each lag limit, not for each write.
 #[derive(Default)]
 pub struct Timers {
     pending: Mutex<BTreeMap<(Moment, PartitionId), Weak<Partition>>>,
@@ -144,7 +144,7 @@ impl Timers {
         pending.insert((deadline, partition.id), Arc::downgrade(partition));
     }
 
-    /// A partition that is due, or else the next deadline.
+    /// Returns a partition that is due, or else the next deadline.
     pub fn pop(&self, now: Moment) -> Result<Weak<Partition>, Option<Moment>> {
         match self.pending.lock().first_entry() {
             Some(first) if first.key().0 <= now => Ok(first.remove()),

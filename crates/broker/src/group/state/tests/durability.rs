@@ -34,7 +34,7 @@ fn a_refused_write_changes_nothing() {
     rig.commit(&Client::new(), "a", 1).unwrap();
     rig.set_replicas(Replicas::TooFew);
     assert_eq!(rig.commit(&Client::new(), "a", 2), Err(CoordinatorNotAvailable));
-    assert_eq!(rig.ask(Request::Delete), Err(CoordinatorNotAvailable));
+    assert_eq!(rig.ask(GroupRequest::Delete), Err(CoordinatorNotAvailable));
     rig.set_replicas(Replicas::InStep);
     assert_eq!(rig.offset("a"), Some(1));
     assert_eq!(rig.commit(&Client::new(), "a", 3), Ok(()));
@@ -45,9 +45,9 @@ fn writes_are_refused_while_too_many_wait_for_their_replicas() {
     let mut rig = Rig::new(&[("group.memory.max.bytes", "1000000000")]);
     rig.set_replicas(Replicas::Stalled);
     let topics = vec![("a".into(), vec![(0, position(1, &"m".repeat(4000))); 1000])];
-    let commit = Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) });
-    let tickets: Vec<_> = (0..8).map(|_| rig.send(commit.clone())).collect();
-    assert_eq!((rig.log.len(), rig.reply(tickets[7])), (5, Err(CoordinatorNotAvailable)));
+    let commit = GroupRequest::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) });
+    let last_request_id: Vec<_> = (0..8).map(|_| rig.send(commit.clone())).collect();
+    assert_eq!((rig.log.len(), rig.reply(last_request_id[7])), (5, Err(CoordinatorNotAvailable)));
     rig.set_replicas(Replicas::InStep);
     assert_eq!(rig.commit(&Client::new(), "a", 2), Ok(()));
 }
@@ -79,7 +79,7 @@ fn the_next_coordinator_has_the_same_members_and_offsets_and_starts_their_sessio
     rig.fail_over();
     rig.pass(SESSION - 1);
     assert_eq!((rig.describe(), rig.fetch("a", false)), before);
-    assert_eq!(rig.heartbeat(&fixed), Ok(Answer::Done));
+    assert_eq!(rig.heartbeat(&fixed), Ok(GroupResponse::Done));
     rig.pass(1);
     assert_eq!(rig.heartbeat(&dynamic), Err(UnknownMemberId));
 }
@@ -91,9 +91,9 @@ fn a_coordinator_in_doubt_answers_nothing_until_a_new_write_commits() {
     rig.set_replicas(Replicas::Stalled);
     rig.send(member.commit("a", 1));
     let before = Offset(rig.log.len() as i64);
-    rig.coordinator.doubt(at(rig.millis));
+    rig.manager.require_leadership_check(at(rig.millis));
     rig.run();
-    rig.coordinator.committed(before, at(rig.millis));
+    rig.manager.handle_high_watermark(before, at(rig.millis));
     assert_eq!(rig.fetch("a", false), Err(CoordinatorLoadInProgress), "an older write proves nothing");
     assert_eq!(rig.commit(&member, "a", 2), Err(CoordinatorLoadInProgress));
     rig.pass(3000);
@@ -101,13 +101,13 @@ fn a_coordinator_in_doubt_answers_nothing_until_a_new_write_commits() {
     assert_eq!(rig.commit(&member, "a", 2), Err(NotCoordinator));
 
     rig.replicas = Replicas::TooFew;
-    rig.coordinator.doubt(at(rig.millis));
+    rig.manager.require_leadership_check(at(rig.millis));
     rig.pass(2 * SESSION);
     rig.replicas = Replicas::InStep;
     rig.pass(500);
-    assert_eq!((rig.heartbeat(&member), rig.offset("a")), (Ok(Answer::Done), Some(1)));
+    assert_eq!((rig.heartbeat(&member), rig.offset("a")), (Ok(GroupResponse::Done), Some(1)));
     rig.fail_over();
-    assert_eq!(rig.coordinator.list().len(), 1);
+    assert_eq!(rig.manager.list().len(), 1);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn records_are_in_kafkas_formats() {
     };
     let time = &1_000_000_i64.to_be_bytes()[..];
     let id = &[&[0, 38], member.identity.id.as_bytes()].concat()[..];
-    let roster: [&[u8]; 11] = [
+    let group_metadata: [&[u8]; 11] = [
         b"\0\x03\0\x08consumer\0\0\0\x01\0\x05range",
         id,
         time,
@@ -135,7 +135,7 @@ fn records_are_in_kafkas_formats() {
         b"\0\0",
         id,
     ];
-    assert_eq!(record(0), (b"\0\x02\0\x01g".to_vec(), roster.concat()));
+    assert_eq!(record(0), (b"\0\x02\0\x01g".to_vec(), group_metadata.concat()));
     let offset = [&b"\0\x03\0\0\0\0\0\0\0\x2a\0\0\0\x03\0\x04note"[..], time].concat();
     assert_eq!(record(1), (b"\0\x01\0\x01g\0\x01a\0\0\0\0".to_vec(), offset));
 }

@@ -13,14 +13,15 @@ fn a_newcomer_makes_everybody_join_again_and_only_the_leader_sees_the_members() 
     assert_eq!(rig.ask(leader.sync(&[])), Err(RebalanceInProgress));
 
     let first = rig.send(leader.join());
-    let (led, followed) = (rig.joined(&mut leader, first), rig.joined(&mut newcomer, second));
+    let led = rig.joined(&mut leader, first);
+    let followed = rig.joined(&mut newcomer, second);
     assert_eq!((led.generation, &followed.leader, followed.members.len()), (2, &leader.identity.id, 0));
     assert!(led.members.len() == 2 && led.members.contains(&(newcomer.identity.clone(), newcomer.subscription())));
     assert_eq!(rig.causes, [Reason::MemberJoined { member: newcomer.name() }]);
 
     let waiting = rig.send(newcomer.sync(&[]));
     assert!(rig.waits(waiting));
-    assert_eq!(rig.heartbeat(&leader), Ok(Answer::Done));
+    assert_eq!(rig.heartbeat(&leader), Ok(GroupResponse::Done));
     assert_eq!(rig.ask(leader.sync(&[&leader, &newcomer])), leader.assigned());
     assert_eq!(rig.reply(waiting), newcomer.assigned());
 }
@@ -29,12 +30,16 @@ fn a_newcomer_makes_everybody_join_again_and_only_the_leader_sees_the_members() 
 fn an_id_is_handed_out_first_and_holds_up_a_rebalance_until_it_lapses() {
     let mut rig = Rig::new(&[]);
     let [mut leader] = rig.form([Client::new()]);
-    let invite =
-        |rig: &mut Rig| match rig.ask(Request::Join(Join { takes_id_first: true, ..Client::new().join_fields() })) {
-            Ok(Answer::MemberIdRequired(id)) => Client { identity: Identity { id, instance: None }, ..Client::new() },
-            other => panic!("{other:?}"),
-        };
-    let (comes, stays_away) = (invite(&mut rig), invite(&mut rig));
+    let add_pending_member = |rig: &mut Rig| match rig
+        .ask(GroupRequest::Join(Join { takes_id_first: true, ..Client::new().join_fields() }))
+    {
+        Ok(GroupResponse::MemberIdRequired(id)) => {
+            Client { identity: MemberIdentity { id, instance: None }, ..Client::new() }
+        }
+        other => panic!("{other:?}"),
+    };
+    let comes = add_pending_member(&mut rig);
+    let stays_away = add_pending_member(&mut rig);
     assert_eq!(rig.standing(), ("Stable", 1));
 
     rig.send(comes.join());
@@ -73,18 +78,18 @@ fn a_bad_join_is_refused_and_leaves_no_group_behind() {
     let mut refusal = |change: &dyn Fn(&mut Join)| {
         let mut join = Client::new().join_fields();
         change(&mut join);
-        rig.ask(Request::Join(join)).unwrap_err()
+        rig.ask(GroupRequest::Join(join)).unwrap_err()
     };
-    assert_eq!(refusal(&|join| join.profile.session_timeout = Duration::from_millis(5999)), InvalidSessionTimeout);
-    assert_eq!(refusal(&|join| join.profile.session_timeout = Duration::from_secs(1801)), InvalidSessionTimeout);
-    assert_eq!(refusal(&|join| join.profile.protocols.clear()), InconsistentGroupProtocol);
+    assert_eq!(refusal(&|join| join.config.session_timeout = Duration::from_millis(5999)), InvalidSessionTimeout);
+    assert_eq!(refusal(&|join| join.config.session_timeout = Duration::from_secs(1801)), InvalidSessionTimeout);
+    assert_eq!(refusal(&|join| join.config.protocols.clear()), InconsistentGroupProtocol);
     assert_eq!(refusal(&|join| join.protocol_type = "".into()), InconsistentGroupProtocol);
     assert_eq!(refusal(&|join| join.member.id = "made-up".into()), UnknownMemberId);
-    assert_eq!(refusal(&|join| join.profile.protocols = vec![("x".into(), Bytes::new()); 65]), InvalidRequest);
-    assert_eq!(refusal(&|join| join.profile.protocols[0].1 = vec![0; 9 << 20].into()), MessageTooLarge);
+    assert_eq!(refusal(&|join| join.config.protocols = vec![("x".into(), Bytes::new()); 65]), InvalidRequest);
+    assert_eq!(refusal(&|join| join.config.protocols[0].1 = vec![0; 9 << 20].into()), MessageTooLarge);
     rig.group = "".into();
     assert_eq!(rig.ask(Client::new().join()), Err(InvalidGroupId));
-    assert_eq!(rig.coordinator.list(), []);
+    assert_eq!(rig.manager.list(), []);
 }
 
 #[test]
@@ -96,12 +101,12 @@ fn the_protocol_is_the_favourite_among_those_that_all_know() {
     rig.send(knows(&["fair", "range"]).join());
     assert_eq!(rig.ask(knows(&["sticky"]).join()), Err(InconsistentGroupProtocol));
     let connect = Join { protocol_type: "connect".into(), ..Client::new().join_fields() };
-    assert_eq!(rig.ask(Request::Join(connect)), Err(InconsistentGroupProtocol));
+    assert_eq!(rig.ask(GroupRequest::Join(connect)), Err(InconsistentGroupProtocol));
     rig.pass(1000);
     let mut leader = Client::new();
     assert_eq!(&*rig.joined(&mut leader, first).protocol, "fair");
     let sync = Sync { protocol: Some("range".into()), ..leader.sync_fields(&[]) };
-    assert_eq!(rig.ask(Request::Sync(sync)), Err(InconsistentGroupProtocol));
+    assert_eq!(rig.ask(GroupRequest::Sync(sync)), Err(InconsistentGroupProtocol));
 }
 
 #[test]
@@ -113,7 +118,7 @@ fn only_a_leader_or_a_changed_subscription_rebalances_a_stable_group() {
     assert_eq!(rig.standing(), ("Stable", 2));
 
     follower.topic = "b";
-    rig.send(Request::Join(Join { reason: Some("new topics".into()), ..follower.join_fields() }));
+    rig.send(GroupRequest::Join(Join { reason: Some("new topics".into()), ..follower.join_fields() }));
     rig.send(leader.join());
     assert_eq!(rig.causes, [Reason::MemberRejoined { member: follower.name(), detail: Some("new topics".into()) }]);
 
@@ -131,7 +136,7 @@ fn a_silent_member_is_dropped_when_its_session_ends() {
     let [silent, mut alive] = rig.form([Client::new(), Client::new()]);
     rig.pass_with(SESSION - 1000, &[&alive]);
     rig.pass(999);
-    assert_eq!(rig.heartbeat(&alive), Ok(Answer::Done));
+    assert_eq!(rig.heartbeat(&alive), Ok(GroupResponse::Done));
     rig.pass(1);
     assert_eq!(rig.heartbeat(&alive), Err(RebalanceInProgress));
     assert_eq!(rig.heartbeat(&silent), Err(UnknownMemberId));
@@ -170,7 +175,7 @@ fn a_leader_that_never_assigns_is_dropped() {
 fn leaving_rebalances_at_once_and_the_last_one_empties_the_group() {
     let mut rig = Rig::new(&[]);
     let [first, second] = rig.form([Client::new(), Client::new()]);
-    let both = Request::Leave(vec![first.identity.clone(), first.identity.clone()]);
+    let both = GroupRequest::Leave(vec![first.identity.clone(), first.identity.clone()]);
     assert_eq!(rig.ask(both), each([Ok(()), Err(UnknownMemberId)]));
     assert_eq!(rig.standing(), ("PreparingRebalance", 1));
     assert_eq!(rig.ask(second.leave()), each([Ok(())]));
@@ -197,13 +202,16 @@ fn only_a_stable_group_shows_its_protocol_and_assignments() {
     let mut rig = Rig::new(&[]);
     assert_eq!(rig.standing(), ("Dead", 0));
     let [member] = rig.form([Client::new()]);
-    let roster = rig.describe().roster;
-    assert_eq!(roster.protocol.as_deref(), Some("range"));
+    let group_metadata = rig.describe().group_metadata;
+    assert_eq!(group_metadata.protocol.as_deref(), Some("range"));
     assert_eq!(
-        (&roster.members[0].subscription, &roster.members[0].assignment),
+        (&group_metadata.members[0].subscription, &group_metadata.members[0].assignment),
         (&member.subscription(), &member.name().into())
     );
     rig.send(member.join());
-    let Description { state, roster } = rig.describe();
-    assert_eq!((state, roster.protocol, roster.members[0].assignment.len()), ("CompletingRebalance", None, 0));
+    let Description { state, group_metadata } = rig.describe();
+    assert_eq!(
+        (state, group_metadata.protocol, group_metadata.members[0].assignment.len()),
+        ("CompletingRebalance", None, 0)
+    );
 }

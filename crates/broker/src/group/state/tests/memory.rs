@@ -9,24 +9,27 @@ fn limited() -> Rig {
     Rig::new(&[(SETTING, &LIMIT.to_string())])
 }
 
-fn commit_of(partitions: std::ops::Range<i32>, metadata: usize) -> Request {
+fn commit_of(partitions: std::ops::Range<i32>, metadata: usize) -> GroupRequest {
     let positions = partitions.map(|partition| (partition, position(1, &"m".repeat(metadata))));
-    Request::Commit(Commit { topics: vec![("a".into(), positions.collect())], ..Client::new().commit_fields("a", 0) })
+    GroupRequest::Commit(Commit {
+        topics: vec![("a".into(), positions.collect())],
+        ..Client::new().commit_fields("a", 0)
+    })
 }
 
 fn join_of(client: &Client, subscription: usize) -> Join {
     let mut join = client.join_fields();
-    join.profile.protocols[0].1 = vec![0; subscription].into();
+    join.config.protocols[0].1 = vec![0; subscription].into();
     join
 }
 
 /// Sends a request for one new group after another, and returns the first refusal.
-fn flood(rig: &mut Rig, name: &str, request: impl Fn() -> Request) -> ResponseError {
+fn flood(rig: &mut Rig, name: &str, request: impl Fn() -> GroupRequest) -> ResponseError {
     let own = rig.group.clone();
     let refusal = (0..10_000).find_map(|number| {
         rig.group = format!("{name}-{number}").into();
         match rig.ask(request()) {
-            Ok(Answer::Each(results)) => results.into_iter().find_map(Result::err),
+            Ok(GroupResponse::Each(results)) => results.into_iter().find_map(Result::err),
             outcome => outcome.err(),
         }
     });
@@ -36,9 +39,9 @@ fn flood(rig: &mut Rig, name: &str, request: impl Fn() -> Request) -> ResponseEr
 
 #[test]
 fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
-    let invitation = || Request::Join(Join { takes_id_first: true, ..Client::new().join_fields() });
+    let invitation = || GroupRequest::Join(Join { takes_id_first: true, ..Client::new().join_fields() });
     /// How many groups, how many requests for each, and the request.
-    type Shape<'a> = (usize, usize, &'a dyn Fn(usize) -> Request);
+    type Shape<'a> = (usize, usize, &'a dyn Fn(usize) -> GroupRequest);
     let shapes: [Shape<'_>; 9] = [
         (300, 1, &|_| commit_of(0..1, 0)),
         (30, 1, &|_| commit_of(0..100, 0)),
@@ -46,7 +49,7 @@ fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
         (300, 1, &|_| Client::new().join()),
         (1, 300, &|_| Client::new().join()),
         (1, 300, &|round| Client::instance(&format!("{round:01000}")).join()),
-        (10, 10, &|_| Request::Join(join_of(&Client::new(), 20_000))),
+        (10, 10, &|_| GroupRequest::Join(join_of(&Client::new(), 20_000))),
         (300, 1, &|_| invitation()),
         (1, 300, &|_| invitation()),
     ];
@@ -61,7 +64,7 @@ fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
         });
         // The allocator keeps about sixteen bytes for each block.
         let real = (allocated.bytes_current + 16 * allocated.count_current) as usize;
-        let Usage { offsets, members, .. } = rig.coordinator.usage();
+        let MemoryUsage { offsets, members, .. } = rig.manager.usage();
         assert!((real..3 * real).contains(&(offsets + members)), "shape {index}: {offsets} + {members} for {real}");
     }
 }
@@ -75,7 +78,10 @@ fn the_default_holds_200_000_used_groups_in_little_memory() {
             rig.group = format!("{number:036}").into();
             let [member] = rig.form([Client::new()]);
             let topics = vec![("a".into(), (0..4).map(|partition| (partition, position(1, ""))).collect())];
-            assert_eq!(rig.ask(Request::Commit(Commit { topics, ..member.commit_fields("a", 0) })), each([Ok(()); 4]));
+            assert_eq!(
+                rig.ask(GroupRequest::Commit(Commit { topics, ..member.commit_fields("a", 0) })),
+                each([Ok(()); 4])
+            );
             rig.send(member.leave());
         }
         (rig.log, rig.replies, rig.causes) = Default::default();
@@ -83,9 +89,9 @@ fn the_default_holds_200_000_used_groups_in_little_memory() {
     let real = (allocated.bytes_current + 16 * allocated.count_current) as usize;
     assert!(real / SAMPLE < 1200, "a group takes {} bytes", real / SAMPLE);
 
-    let Usage { offsets, members, .. } = rig.coordinator.usage();
+    let MemoryUsage { offsets, members, .. } = rig.manager.usage();
     let scale = 200_000 / SAMPLE;
-    rig.coordinator.set_usage_elsewhere(Usage { offsets: offsets * scale, members: members * scale, writes: 0 });
+    rig.manager.set_usage_elsewhere(MemoryUsage { offsets: offsets * scale, members: members * scale, writes: 0 });
     rig.group = "one more".into();
     let [member] = rig.form([Client::new()]);
     assert_eq!(rig.commit(&member, "a", 1), Ok(()));
@@ -95,17 +101,17 @@ fn the_default_holds_200_000_used_groups_in_little_memory() {
 fn a_flood_of_new_groups_is_refused_and_leaves_room_for_those_in_use() {
     let mut rig = limited();
     let [mut first] = rig.form([Client::new()]);
-    assert_eq!(flood(&mut rig, "members", || Request::Join(join_of(&Client::new(), 5000))), GroupMaxSizeReached);
+    assert_eq!(flood(&mut rig, "members", || GroupRequest::Join(join_of(&Client::new(), 5000))), GroupMaxSizeReached);
     assert_eq!(flood(&mut rig, "offsets", || commit_of(0..5, 4000)), InvalidCommitOffsetSize);
-    assert_eq!(rig.coordinator.take_limits_met().into_keys().collect::<Vec<_>>(), [SETTING]);
-    let Usage { offsets, members, .. } = rig.coordinator.usage();
+    assert_eq!(rig.manager.take_limits_exceeded().into_keys().collect::<Vec<_>>(), [SETTING]);
+    let MemoryUsage { offsets, members, .. } = rig.manager.usage();
     assert!((LIMIT / 2..LIMIT).contains(&(offsets + members)));
 
     assert_eq!(rig.commit(&first, "b", 7), Ok(()));
     let mut second = Client::new();
-    let tickets = [rig.send(second.join()), rig.send(first.join())];
-    rig.joined(&mut second, tickets[0]);
-    assert_eq!(rig.joined(&mut first, tickets[1]).members.len(), 2);
+    let last_request_id = [rig.send(second.join()), rig.send(first.join())];
+    rig.joined(&mut second, last_request_id[0]);
+    assert_eq!(rig.joined(&mut first, last_request_id[1]).members.len(), 2);
 }
 
 #[test]
@@ -113,29 +119,31 @@ fn with_no_memory_left_groups_load_whole_and_do_all_but_grow() {
     let mut rig = limited();
     let [mut member, mut fixed] = rig.form([Client::new(), Client::instance("x")]);
     rig.commit(&member, "a", 1).unwrap();
-    rig.config.memory = Usage::shares_of(1);
+    rig.config.memory = MemoryUsage::shares_of(1);
     rig.fail_over();
     assert_eq!((rig.standing(), rig.offset("a")), (("Stable", 2), Some(1)));
-    assert_eq!(rig.heartbeat(&member), Ok(Answer::Done));
+    assert_eq!(rig.heartbeat(&member), Ok(GroupResponse::Done));
 
     let positions = vec![(0, position(2, "a longer note")), (1, position(2, "")), (0, position(3, &"m".repeat(999)))];
     let commit = Commit { topics: vec![("a".into(), positions)], ..member.commit_fields("a", 0) };
     assert_eq!(
-        rig.ask(Request::Commit(commit)),
+        rig.ask(GroupRequest::Commit(commit)),
         each([Ok(()), Err(InvalidCommitOffsetSize), Err(InvalidCommitOffsetSize)])
     );
     assert_eq!(rig.offset("a"), Some(2));
     assert_eq!(rig.ask(Client::new().join()), Err(GroupMaxSizeReached));
-    assert_eq!(rig.ask(Request::Join(join_of(&member, 5000))), Err(GroupMaxSizeReached));
+    assert_eq!(rig.ask(GroupRequest::Join(join_of(&member, 5000))), Err(GroupMaxSizeReached));
 
     // The static member restarts, and both subscribe to another topic.
-    (member.topic, fixed.topic, fixed.identity.id) = ("other", "other", "".into());
+    member.topic = "other";
+    fixed.topic = "other";
+    fixed.identity.id = "".into();
     for assignment in [5000, 100] {
-        let tickets = [rig.send(member.join()), rig.send(fixed.join())];
-        rig.joined(&mut member, tickets[0]);
-        rig.joined(&mut fixed, tickets[1]);
+        let last_request_id = [rig.send(member.join()), rig.send(fixed.join())];
+        rig.joined(&mut member, last_request_id[0]);
+        rig.joined(&mut fixed, last_request_id[1]);
         let assignments = [(member.identity.id.clone(), vec![0; assignment].into())].into();
-        let outcome = rig.ask(Request::Sync(Sync { assignments, ..member.sync_fields(&[]) }));
+        let outcome = rig.ask(GroupRequest::Sync(Sync { assignments, ..member.sync_fields(&[]) }));
         assert_eq!(outcome.err(), (assignment == 5000).then_some(GroupMaxSizeReached));
     }
     assert_eq!(rig.standing(), ("Stable", 2));
@@ -145,7 +153,7 @@ fn with_no_memory_left_groups_load_whole_and_do_all_but_grow() {
 fn offsets_never_keep_a_member_out_of_its_group() {
     let mut rig = limited();
     rig.commit(&Client::new(), "a", 1).unwrap();
-    rig.coordinator.set_usage_elsewhere(Usage { offsets: 2 * LIMIT, ..Usage::default() });
+    rig.manager.set_usage_elsewhere(MemoryUsage { offsets: 2 * LIMIT, ..MemoryUsage::default() });
     assert_eq!(rig.commit(&Client::new(), "b", 1), Err(InvalidCommitOffsetSize));
     rig.form([Client::new(), Client::new()]);
 }
@@ -155,17 +163,17 @@ fn offsets_count_before_they_commit_and_everything_is_given_back() {
     let mut rig = limited();
     rig.set_replicas(Replicas::Stalled);
     let waiting = rig.send(commit_of(0..100, 4000));
-    assert!(rig.coordinator.usage().offsets > 400_000);
+    assert!(rig.manager.usage().offsets > 400_000);
     // An overwrite needs no room to stay, but it does while it waits.
     let second = rig.send(commit_of(0..100, 4000));
     assert_eq!(rig.reply(second), Err(CoordinatorNotAvailable));
     rig.set_replicas(Replicas::InStep);
     assert_eq!(rig.reply(waiting), each([Ok(()); 100]));
 
-    flood(&mut rig, "members", || Request::Join(join_of(&Client::new(), 5000)));
+    flood(&mut rig, "members", || GroupRequest::Join(join_of(&Client::new(), 5000)));
     flood(&mut rig, "offsets", || commit_of(0..5, 4000));
     rig.pass(12 * MINUTE);
-    assert_eq!(rig.coordinator.usage(), Usage::default());
+    assert_eq!(rig.manager.usage(), MemoryUsage::default());
 }
 
 #[test]
@@ -173,11 +181,11 @@ fn ids_that_were_handed_out_count_as_members_until_they_lapse() {
     let mut rig = Rig::new(&[("group.max.size", "3")]);
     let [member] = rig.form([Client::new()]);
     let ask_for_id =
-        |rig: &mut Rig| rig.ask(Request::Join(Join { takes_id_first: true, ..Client::new().join_fields() }));
+        |rig: &mut Rig| rig.ask(GroupRequest::Join(Join { takes_id_first: true, ..Client::new().join_fields() }));
     assert!(ask_for_id(&mut rig).is_ok() && ask_for_id(&mut rig).is_ok());
     assert_eq!(ask_for_id(&mut rig), Err(CoordinatorLoadInProgress));
     assert_eq!(rig.ask(Client::instance("x").join()), Err(CoordinatorLoadInProgress));
-    assert_eq!(rig.coordinator.take_limits_met().into_keys().collect::<Vec<_>>(), ["group.max.size"]);
+    assert_eq!(rig.manager.take_limits_exceeded().into_keys().collect::<Vec<_>>(), ["group.max.size"]);
     rig.pass_with(SESSION, &[&member]);
     assert!(ask_for_id(&mut rig).is_ok());
 }

@@ -5,7 +5,7 @@ mod membership;
 mod memory;
 mod offsets;
 mod random;
-mod statics;
+mod static_members;
 
 use std::collections::BTreeMap;
 
@@ -22,16 +22,16 @@ const REBALANCE: u64 = 30_000;
 const MINUTE: u64 = 60_000;
 
 struct Rig {
-    coordinator: Coordinator,
-    config: Config,
+    manager: GroupMetadataManager,
+    config: GroupConfig,
     image: Arc<Image>,
     group: GroupId,
     millis: u64,
     /// One batch for each offset.
     log: Vec<Bytes>,
     replicas: Replicas,
-    tickets: u64,
-    replies: BTreeMap<Ticket, Outcome>,
+    last_request_id: u64,
+    replies: BTreeMap<RequestId, GroupResult>,
     causes: Vec<Reason>,
 }
 
@@ -44,7 +44,7 @@ enum Replicas {
 }
 
 impl Rig {
-    /// With the topics "a" and "b", and no initial delay unless `settings` has one.
+    /// Returns a rig with the topics "a" and "b", and no initial delay unless `settings` has one.
     fn new(settings: &[(&str, &str)]) -> Self {
         let mut all = BTreeMap::from([
             ("group.initial.rebalance.delay.ms", "0"),
@@ -52,17 +52,17 @@ impl Rig {
             ("offsets.retention.check.interval.ms", "60000"),
         ]);
         all.extend(settings.iter().copied());
-        let config = Config::new(&Settings::new(all).unwrap());
+        let config = GroupConfig::new(&Settings::new(all).unwrap());
         let image = image(&[("a", 1), ("b", 2)]);
         let mut rig = Self {
-            coordinator: Loader::default().finish(config.clone(), image.clone(), 0, at(0)),
+            manager: Loader::default().finish(config.clone(), image.clone(), 0, at(0)),
             config,
             image,
             group: "group".into(),
             millis: 0,
             log: Vec::new(),
             replicas: Replicas::InStep,
-            tickets: 0,
+            last_request_id: 0,
             replies: BTreeMap::new(),
             causes: Vec::new(),
         };
@@ -75,25 +75,25 @@ impl Rig {
         loop {
             let length = self.log.len();
             if self.replicas == Replicas::InStep {
-                self.coordinator.committed(Offset(length as i64), at(self.millis));
+                self.manager.handle_high_watermark(Offset(length as i64), at(self.millis));
             }
-            self.coordinator.poll(at(self.millis));
-            while let Some(batch) = self.coordinator.poll_batch() {
+            self.manager.poll(at(self.millis));
+            while let Some(batch) = self.manager.poll_batch() {
                 if self.replicas == Replicas::TooFew {
-                    self.coordinator.refused();
+                    self.manager.handle_append_failed();
                 } else {
                     self.log.push(batch.freeze());
-                    self.coordinator.appended(Offset(self.log.len() as i64));
+                    self.manager.handle_appended(Offset(self.log.len() as i64));
                 }
             }
             if self.log.len() == length {
                 break;
             }
         }
-        for (ticket, outcome) in self.coordinator.take_replies() {
-            assert!(self.replies.insert(ticket, outcome).is_none(), "{ticket:?} was answered twice");
+        for (request_id, outcome) in self.manager.take_replies() {
+            assert!(self.replies.insert(request_id, outcome).is_none(), "{request_id:?} was answered twice");
         }
-        self.causes.extend(self.coordinator.take_reports().into_iter().map(|report| match report {
+        self.causes.extend(self.manager.take_reports().into_iter().map(|report| match report {
             Report::Rebalanced { reason, .. } => reason,
             other => panic!("unexpected {other:?}"),
         }));
@@ -107,10 +107,10 @@ impl Rig {
     /// Lets time pass, waking the coordinator only when it asks.
     fn pass(&mut self, millis: u64) {
         let end = self.millis + millis;
-        while let Some(due) = self.coordinator.deadline().filter(|due| *due <= Moment::from_millis(end)) {
+        while let Some(due) = self.manager.poll_timeout().filter(|due| *due <= Moment::from_millis(end)) {
             self.millis = self.millis.max(due.0.as_millis() as u64);
             self.run();
-            assert!(self.coordinator.deadline().is_none_or(|next| next > at(self.millis).moment), "it spins");
+            assert!(self.manager.poll_timeout().is_none_or(|next| next > at(self.millis).moment), "it spins");
         }
         self.millis = end;
     }
@@ -131,7 +131,7 @@ impl Rig {
                 assert!(loader.replay(&record.unwrap()));
             }
         }
-        self.coordinator = loader.finish(self.config.clone(), self.image.clone(), self.tickets, at(self.millis));
+        self.manager = loader.finish(self.config.clone(), self.image.clone(), self.last_request_id, at(self.millis));
         self.run();
     }
 
@@ -139,37 +139,38 @@ impl Rig {
         self.image = image(topics);
         let deleted_topics = &mut Arc::make_mut(&mut self.image).deleted_topics;
         deleted.iter().for_each(|id| deleted_topics.insert(TopicId(Uuid::from_u128(*id))));
-        self.coordinator.set_image(self.image.clone());
+        self.manager.handle_metadata(self.image.clone());
         self.run();
     }
 
-    fn send(&mut self, request: Request) -> Ticket {
-        self.tickets += 1;
-        self.coordinator.handle(Ticket(self.tickets), &self.group, request, at(self.millis));
+    fn send(&mut self, request: GroupRequest) -> RequestId {
+        self.last_request_id += 1;
+        self.manager.handle(RequestId(self.last_request_id), &self.group, request, at(self.millis));
         self.run();
-        Ticket(self.tickets)
+        RequestId(self.last_request_id)
     }
 
-    fn waits(&self, ticket: Ticket) -> bool {
-        !self.replies.contains_key(&ticket)
-    }
-
-    #[track_caller]
-    fn reply(&self, ticket: Ticket) -> Outcome {
-        self.replies.get(&ticket).expect("it has been answered").clone()
+    fn waits(&self, request_id: RequestId) -> bool {
+        !self.replies.contains_key(&request_id)
     }
 
     #[track_caller]
-    fn ask(&mut self, request: Request) -> Outcome {
-        let ticket = self.send(request);
-        self.reply(ticket)
+    fn reply(&self, request_id: RequestId) -> GroupResult {
+        self.replies.get(&request_id).expect("it has been answered").clone()
     }
 
-    /// Takes the answer to the client's join to heart, as a client does.
     #[track_caller]
-    fn joined(&self, client: &mut Client, ticket: Ticket) -> Joined {
-        let Ok(Answer::Joined(joined)) = self.reply(ticket) else { panic!("{:?}", self.reply(ticket)) };
-        (client.identity.id, client.generation) = (joined.member.clone(), joined.generation);
+    fn ask(&mut self, request: GroupRequest) -> GroupResult {
+        let request_id = self.send(request);
+        self.reply(request_id)
+    }
+
+    /// Applies the JoinGroup response to the client's state, as a real client does.
+    #[track_caller]
+    fn joined(&self, client: &mut Client, request_id: RequestId) -> Joined {
+        let Ok(GroupResponse::Joined(joined)) = self.reply(request_id) else { panic!("{:?}", self.reply(request_id)) };
+        client.identity.id = joined.member.clone();
+        client.generation = joined.generation;
         joined
     }
 
@@ -190,19 +191,21 @@ impl Rig {
         clients
     }
 
-    fn heartbeat(&mut self, client: &Client) -> Outcome {
-        self.ask(Request::Heartbeat { member: client.identity.clone(), generation: client.generation })
+    fn heartbeat(&mut self, client: &Client) -> GroupResult {
+        self.ask(GroupRequest::Heartbeat { member: client.identity.clone(), generation: client.generation })
     }
 
     #[track_caller]
     fn commit(&mut self, client: &Client, topic: &str, offset: i64) -> Result<(), ResponseError> {
-        let Answer::Each(results) = self.ask(client.commit(topic, offset))? else { panic!("not a list") };
+        let GroupResponse::Each(results) = self.ask(client.commit(topic, offset))? else { panic!("not a list") };
         results[0]
     }
 
     fn fetch(&mut self, topic: &str, stable: bool) -> Fetched {
         let topics = Some([(topic.into(), [0].into())].into());
-        let Answer::Offsets(topics) = self.ask(Request::Fetch { topics, stable })? else { panic!("not offsets") };
+        let GroupResponse::Offsets(topics) = self.ask(GroupRequest::Fetch { topics, stable })? else {
+            panic!("not offsets")
+        };
         topics[0].1[0].1.clone()
     }
 
@@ -211,36 +214,38 @@ impl Rig {
     }
 
     fn all_offsets(&self) -> Vec<GroupOffset> {
-        self.coordinator.offsets(SubscriptionCount { with_members: usize::MAX, without_members: usize::MAX }).offsets
+        self.manager.offsets(SubscriptionCount { with_members: usize::MAX, without_members: usize::MAX }).offsets
     }
 
     fn describe(&mut self) -> Description {
-        let Ok(Answer::Described(description)) = self.ask(Request::Describe) else { panic!("not a description") };
+        let Ok(GroupResponse::Described(description)) = self.ask(GroupRequest::Describe) else {
+            panic!("not a description")
+        };
         description
     }
 
     fn standing(&mut self) -> (&'static str, usize) {
         let description = self.describe();
-        (description.state, description.roster.members.len())
+        (description.state, description.group_metadata.members.len())
     }
 }
 
 #[derive(Clone, Debug)]
 struct Client {
-    identity: Identity,
+    identity: MemberIdentity,
     generation: i32,
     protocols: Vec<&'static str>,
     topic: &'static str,
 }
 
 impl Client {
-    /// Without a join it is a simple consumer.
+    /// A client that never joins is a simple consumer.
     fn new() -> Self {
-        Self { identity: Identity::default(), generation: -1, protocols: vec!["range"], topic: "a" }
+        Self { identity: MemberIdentity::default(), generation: -1, protocols: vec!["range"], topic: "a" }
     }
 
     fn instance(name: &str) -> Self {
-        Self { identity: Identity { id: "".into(), instance: Some(name.into()) }, ..Self::new() }
+        Self { identity: MemberIdentity { id: "".into(), instance: Some(name.into()) }, ..Self::new() }
     }
 
     fn name(&self) -> String {
@@ -252,7 +257,7 @@ impl Client {
     }
 
     fn join_fields(&self) -> Join {
-        let profile = Profile {
+        let config = MemberConfig {
             client_id: "client".into(),
             client_host: "/127.0.0.1".into(),
             session_timeout: Duration::from_millis(SESSION),
@@ -261,7 +266,7 @@ impl Client {
         };
         Join {
             member: self.identity.clone(),
-            profile,
+            config,
             protocol_type: "consumer".into(),
             reason: None,
             takes_id_first: false,
@@ -269,8 +274,8 @@ impl Client {
         }
     }
 
-    fn join(&self) -> Request {
-        Request::Join(self.join_fields())
+    fn join(&self) -> GroupRequest {
+        GroupRequest::Join(self.join_fields())
     }
 
     fn sync_fields(&self, members: &[&Self]) -> Sync {
@@ -283,17 +288,18 @@ impl Client {
         }
     }
 
-    fn sync(&self, members: &[&Self]) -> Request {
-        Request::Sync(self.sync_fields(members))
+    fn sync(&self, members: &[&Self]) -> GroupRequest {
+        GroupRequest::Sync(self.sync_fields(members))
     }
 
-    fn assigned(&self) -> Outcome {
-        let (protocol_type, protocol) = ("consumer".into(), "range".into());
-        Ok(Answer::Synced(Synced { protocol_type, protocol, assignment: self.name().into() }))
+    fn assigned(&self) -> GroupResult {
+        let protocol_type = "consumer".into();
+        let protocol = "range".into();
+        Ok(GroupResponse::Synced(Synced { protocol_type, protocol, assignment: self.name().into() }))
     }
 
-    fn leave(&self) -> Request {
-        Request::Leave(vec![self.identity.clone()])
+    fn leave(&self) -> GroupRequest {
+        GroupRequest::Leave(vec![self.identity.clone()])
     }
 
     fn commit_fields(&self, topic: &str, offset: i64) -> Commit {
@@ -301,17 +307,17 @@ impl Client {
         Commit { member: self.identity.clone(), generation: self.generation, retention: None, topics }
     }
 
-    fn commit(&self, topic: &str, offset: i64) -> Request {
-        Request::Commit(self.commit_fields(topic, offset))
+    fn commit(&self, topic: &str, offset: i64) -> GroupRequest {
+        GroupRequest::Commit(self.commit_fields(topic, offset))
     }
 }
 
-fn position(offset: i64, metadata: &str) -> Position {
-    Position { offset: Offset(offset), leader_epoch: 3, metadata: metadata.into() }
+fn position(offset: i64, metadata: &str) -> OffsetAndMetadata {
+    OffsetAndMetadata { offset: Offset(offset), leader_epoch: 3, metadata: metadata.into() }
 }
 
-fn each<const N: usize>(results: [Result<(), ResponseError>; N]) -> Outcome {
-    Ok(Answer::Each(results.into()))
+fn each<const N: usize>(results: [Result<(), ResponseError>; N]) -> GroupResult {
+    Ok(GroupResponse::Each(results.into()))
 }
 
 fn at(millis: u64) -> Now {

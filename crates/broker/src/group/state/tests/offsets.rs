@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn delete_offset(topic: &str) -> Request {
-    Request::DeleteOffsets(vec![(topic.into(), vec![0])])
+fn delete_offset(topic: &str) -> GroupRequest {
+    GroupRequest::DeleteOffsets(vec![(topic.into(), vec![0])])
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn each_partition_of_a_commit_has_its_own_result() {
     let mut rig = Rig::new(&[("offset.metadata.max.bytes", "4")]);
     let partitions = vec![(0, position(1, "four")), (1, position(1, "five!")), (100, position(1, ""))];
     let topics = vec![("a".into(), partitions), ("missing".into(), vec![(0, position(1, ""))])];
-    let outcome = rig.ask(Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) }));
+    let outcome = rig.ask(GroupRequest::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) }));
     let unknown = Err(UnknownTopicOrPartition);
     assert_eq!(outcome, each([Ok(()), Err(OffsetMetadataTooLarge), unknown, unknown]));
     let only = GroupOffset { group: "group".into(), topic: "a".into(), partition: 0, offset: Offset(1) };
@@ -40,12 +40,12 @@ fn each_partition_of_a_commit_has_its_own_result() {
 fn a_sample_of_the_offsets_takes_whole_topics_and_counts_the_rest() {
     let mut rig = Rig::new(&[]);
     let topics = ["a", "b"].map(|topic| (topic.into(), vec![(0, position(1, "")), (1, position(1, ""))])).into();
-    rig.ask(Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) })).unwrap();
+    rig.ask(GroupRequest::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) })).unwrap();
     let count = |with_members, without_members| SubscriptionCount { with_members, without_members };
-    let sample = rig.coordinator.offsets(count(0, 1));
+    let sample = rig.manager.offsets(count(0, 1));
     assert_eq!((sample.offsets.as_slice(), sample.left_out), (&rig.all_offsets()[..2], count(0, 1)));
     rig.form([Client::new()]);
-    let sample = rig.coordinator.offsets(count(0, 1));
+    let sample = rig.manager.offsets(count(0, 1));
     assert_eq!((sample.offsets.len(), sample.left_out), (0, count(2, 0)));
 }
 
@@ -55,7 +55,7 @@ fn a_commit_that_would_swell_in_the_log_is_refused() {
     rig.group = "g".repeat(30_000).into();
     let topics = vec![("a".into(), vec![(0, position(1, "")); 1000])];
     let commit = Commit { topics, ..Client::new().commit_fields("a", 0) };
-    assert_eq!(rig.ask(Request::Commit(commit)), Err(InvalidCommitOffsetSize));
+    assert_eq!(rig.ask(GroupRequest::Commit(commit)), Err(InvalidCommitOffsetSize));
     assert!(rig.log.is_empty());
 }
 
@@ -70,7 +70,7 @@ fn a_simple_consumers_offsets_expire_one_by_one_and_the_group_with_the_last() {
     rig.pass(1);
     assert_eq!((rig.offset("a"), rig.offset("b")), (None, Some(2)));
     rig.pass(5 * MINUTE);
-    assert_eq!(rig.coordinator.list(), []);
+    assert_eq!(rig.manager.list(), []);
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_subscribed_topics_offsets_expire_only_after_the_group_has_been_empty() {
 fn an_old_clients_own_retention_is_honoured() {
     let mut rig = Rig::new(&[]);
     let retention = Some(Duration::from_millis(30 * MINUTE));
-    rig.send(Request::Commit(Commit { retention, ..Client::new().commit_fields("a", 1) }));
+    rig.send(GroupRequest::Commit(Commit { retention, ..Client::new().commit_fields("a", 1) }));
     rig.fail_over();
     rig.pass(29 * MINUTE);
     assert_eq!(rig.offset("a"), Some(1));
@@ -163,7 +163,7 @@ fn another_topic_of_the_same_name_hides_offsets_and_does_not_delete_them() {
     rig.set_topics(&[("a", 7)], &[]);
     rig.fail_over();
     assert_eq!(rig.offset("a"), None);
-    assert_eq!(rig.ask(Request::Fetch { topics: None, stable: false }), Ok(Answer::Offsets(vec![])));
+    assert_eq!(rig.ask(GroupRequest::Fetch { topics: None, stable: false }), Ok(GroupResponse::Offsets(vec![])));
     rig.set_topics(&[("a", 1)], &[]);
     assert_eq!(rig.offset("a"), Some(1));
 }
@@ -180,9 +180,9 @@ fn a_sweep_goes_in_steps_and_is_repeated_if_its_tombstones_are_refused() {
     rig.pass(1000);
     rig.set_replicas(Replicas::InStep);
     rig.pass(9000);
-    assert_eq!(rig.coordinator.list().len(), 1000 - SWEEP_STEP_GROUPS);
+    assert_eq!(rig.manager.list().len(), 1000 - EXPIRY_STEP_GROUPS);
     rig.pass(1000);
-    assert_eq!(rig.coordinator.list(), []);
+    assert_eq!(rig.manager.list(), []);
 }
 
 #[test]
@@ -198,28 +198,28 @@ fn offsets_are_deleted_unless_a_member_reads_their_topic() {
     assert_eq!((rig.offset("a"), rig.offset("b")), (Some(1), None));
 
     rig.group = "workers".into();
-    rig.send(Request::Join(Join { protocol_type: "connect".into(), ..Client::new().join_fields() }));
+    rig.send(GroupRequest::Join(Join { protocol_type: "connect".into(), ..Client::new().join_fields() }));
     assert_eq!(rig.ask(delete_offset("b")), Err(NonEmptyGroup));
 }
 
 #[test]
 fn deleting_an_empty_group_takes_its_offsets_with_it_even_those_on_their_way() {
     let mut rig = Rig::new(&[]);
-    assert_eq!(rig.ask(Request::Delete), Err(GroupIdNotFound));
+    assert_eq!(rig.ask(GroupRequest::Delete), Err(GroupIdNotFound));
     let [member] = rig.form([Client::new()]);
     rig.commit(&member, "a", 1).unwrap();
-    assert_eq!(rig.ask(Request::Delete), Err(NonEmptyGroup));
+    assert_eq!(rig.ask(GroupRequest::Delete), Err(NonEmptyGroup));
     rig.send(member.leave());
 
     rig.set_replicas(Replicas::Stalled);
     rig.send(Client::new().commit("b", 2));
-    let delete = rig.send(Request::Delete);
+    let delete = rig.send(GroupRequest::Delete);
     assert_eq!(rig.ask(Client::new().join()), Err(CoordinatorNotAvailable));
     assert_eq!(rig.offset("a"), Some(1));
     rig.set_replicas(Replicas::InStep);
-    assert_eq!((rig.reply(delete), rig.coordinator.list()), (Ok(Answer::Done), vec![]));
+    assert_eq!((rig.reply(delete), rig.manager.list()), (Ok(GroupResponse::Done), vec![]));
     rig.fail_over();
-    assert_eq!(rig.coordinator.list(), []);
+    assert_eq!(rig.manager.list(), []);
 }
 
 #[test]
@@ -227,9 +227,9 @@ fn the_tombstones_of_a_large_group_are_split_into_batches() {
     let mut rig = Rig::new(&[]);
     rig.group = "g".repeat(30_000).into();
     let topics = vec![("a".into(), (0..100).map(|partition| (partition, position(1, ""))).collect())];
-    rig.send(Request::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) }));
-    assert_eq!(rig.ask(Request::Delete), Ok(Answer::Done));
+    rig.send(GroupRequest::Commit(Commit { topics, ..Client::new().commit_fields("a", 0) }));
+    assert_eq!(rig.ask(GroupRequest::Delete), Ok(GroupResponse::Done));
     assert!(rig.log.len() > 5 && rig.log[1..].iter().all(|batch| batch.len() < 1 << 20));
     rig.fail_over();
-    assert_eq!(rig.coordinator.list(), []);
+    assert_eq!(rig.manager.list(), []);
 }

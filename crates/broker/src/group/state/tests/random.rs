@@ -21,35 +21,36 @@ fn wander(rng: &mut fastrand::Rng) {
         let slot = rng.usize(..clients.len());
         let client = clients[slot].clone();
         let request = match rng.u8(..24) {
-            0..=5 => Some(Request::Join(Join { takes_id_first: slot == 0, ..client.join_fields() })),
+            0..=5 => Some(GroupRequest::Join(Join { takes_id_first: slot == 0, ..client.join_fields() })),
             6..=10 => Some(client.sync(&clients.iter().collect::<Vec<_>>())),
             11..=13 => Some(client.commit(["a", "b"][rng.usize(..2)], step)),
             14 => Some(client.leave()),
-            15 => Some(Request::Delete),
-            16 => Some(Request::DeleteOffsets(vec![("b".into(), vec![0])])),
+            15 => Some(GroupRequest::Delete),
+            16 => Some(GroupRequest::DeleteOffsets(vec![("b".into(), vec![0])])),
             other => {
                 match other {
                     17 => clients[slot] = fresh(slot),
                     18 => rig.set_replicas([Replicas::Stalled, Replicas::TooFew][rng.usize(..2)]),
                     19 | 20 => rig.set_replicas(Replicas::InStep),
-                    21 if rng.u8(..4) == 0 => rig.coordinator.doubt(at(rig.millis)),
+                    21 if rng.u8(..4) == 0 => rig.manager.require_leadership_check(at(rig.millis)),
                     _ => rig.pass(rng.u64(..SESSION)),
                 }
                 None
             }
         };
         open.extend(request.map(|request| (rig.send(request), slot)));
-        let counted = rig.coordinator.usage();
-        rig.coordinator.each_group(|_, _| {});
-        assert_eq!(rig.coordinator.usage(), counted, "a change of memory was not counted");
-        open.retain(|ticket, slot| {
+        let counted = rig.manager.usage();
+        rig.manager.each_group(|_, _| {});
+        assert_eq!(rig.manager.usage(), counted, "a change of memory was not counted");
+        open.retain(|request_id, slot| {
             let client = &mut clients[*slot];
-            match rig.replies.get(ticket) {
+            match rig.replies.get(request_id) {
                 None => return true,
-                Some(Ok(Answer::MemberIdRequired(id))) => client.identity.id = id.clone(),
-                Some(Ok(Answer::Joined(joined))) => {
+                Some(Ok(GroupResponse::MemberIdRequired(id))) => client.identity.id = id.clone(),
+                Some(Ok(GroupResponse::Joined(joined))) => {
                     assert!(joined.members.len() <= 4);
-                    (client.identity.id, client.generation) = (joined.member.clone(), joined.generation);
+                    client.identity.id = joined.member.clone();
+                    client.generation = joined.generation;
                     generation = generation.max(joined.generation);
                 }
                 Some(Err(UnknownMemberId | FencedInstanceId)) => *client = fresh(*slot),
@@ -62,9 +63,9 @@ fn wander(rng: &mut fastrand::Rng) {
 
     rig.set_replicas(Replicas::InStep);
     rig.pass(3 * REBALANCE);
-    assert!(open.keys().all(|ticket| !rig.waits(*ticket)), "a request was never answered");
+    assert!(open.keys().all(|request_id| !rig.waits(*request_id)), "a request was never answered");
     assert_eq!(rig.standing().1, 0, "a silent member stayed");
-    let before = (rig.all_offsets(), rig.coordinator.usage().offsets);
+    let before = (rig.all_offsets(), rig.manager.usage().offsets);
     rig.fail_over();
-    assert_eq!((rig.all_offsets(), rig.coordinator.usage().offsets), before);
+    assert_eq!((rig.all_offsets(), rig.manager.usage().offsets), before);
 }

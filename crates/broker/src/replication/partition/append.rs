@@ -8,11 +8,11 @@ use highwater_wire::batch::ValidBatch;
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
 
-use super::disk::refuse_writes;
-use super::{Partition, State};
+use super::disk::check_writable;
+use super::{Partition, PartitionState};
 use crate::env::wall_clock;
 use crate::error::PartitionError;
-use crate::replica::{Outcome, Replica};
+use crate::replica::{AckResult, ReplicaState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
@@ -23,17 +23,17 @@ pub enum Acks {
 
 /// A batch that is in the leader's log, since now or since an earlier attempt.
 #[derive(Debug)]
-pub struct Write {
+pub struct PendingAppend {
     pub base: Offset,
     pub max_timestamp: i64,
     pub log_start: Offset,
-    /// Tells when the write may be acknowledged. `None` if that is at once.
+    /// This receives a result when the write may be acknowledged. It is `None` if there is nothing to wait for.
     confirmation: Option<oneshot::Receiver<Result<(), PartitionError>>>,
 }
 
 /// The writes that wait for the leader's own flush, and for the high watermark. Each queue is in order of offset.
 #[derive(Default)]
-pub(super) struct Waiters {
+pub(super) struct ProducePurgatory {
     leader: VecDeque<Waiter>,
     all: VecDeque<Waiter>,
 }
@@ -45,9 +45,13 @@ struct Waiter {
 }
 
 impl Partition {
-    /// Appends the batches in order, with one system call, and sends them to the followers that are in step. Returns a
-    /// result for each.
-    pub fn append(self: &Arc<Self>, batches: Vec<ValidBatch>, acks: Acks) -> Vec<Result<Write, PartitionError>> {
+    /// Appends the batches in order, with one system call, and sends them to the followers that are not lagging.
+    /// Returns a result for each batch.
+    pub fn append(
+        self: &Arc<Self>,
+        batches: Vec<ValidBatch>,
+        acks: Acks,
+    ) -> Vec<Result<PendingAppend, PartitionError>> {
         let count = batches.len();
         let mut results = Vec::with_capacity(count);
         if let Err(error) = self.update(|state, now| self.append_locked(state, batches, acks, now, &mut results)) {
@@ -56,30 +60,30 @@ impl Partition {
         results
     }
 
-    /// An error stands for every batch that has no result.
+    /// Pushes a result for each batch that reached the log. An error applies to all the remaining batches.
     pub(super) fn append_locked(
         self: &Arc<Self>,
-        state: &mut State,
+        state: &mut PartitionState,
         batches: Vec<ValidBatch>,
         acks: Acks,
         now: Moment,
-        results: &mut Vec<Result<Write, PartitionError>>,
+        results: &mut Vec<Result<PendingAppend, PartitionError>>,
     ) -> Result<(), PartitionError> {
-        let epoch = state.replica.admit(acks == Acks::All)?;
-        refuse_writes(state.fault.as_ref())?;
+        let epoch = state.replica.check_append(acks == Acks::All)?;
+        check_writable(state.fault.as_ref())?;
         let from = state.log.end();
         let mut appended = Vec::with_capacity(batches.len());
         let written = state.log.append_as_leader(batches, epoch, wall_clock(), &mut appended);
         if state.log.end() > from {
             state.replica.on_append(state.log.end(), now);
-            self.track_disk(state, now);
+            self.update_progress(state, now);
             let chunks = appended.iter_mut().filter_map(|result| result.as_mut().ok()?.bytes.take()).collect();
-            self.feed_followers(state, from, chunks);
+            self.send_to_followers(state, from, chunks);
         }
         results.extend(appended.into_iter().map(|result| {
             let appended = result?;
-            let confirmation = state.waiters.enlist(&state.replica, epoch, appended.end, acks);
-            Ok(Write {
+            let confirmation = state.purgatory.register(&state.replica, epoch, appended.end, acks);
+            Ok(PendingAppend {
                 base: appended.base,
                 max_timestamp: appended.max_timestamp.0,
                 log_start: state.log.start(),
@@ -90,8 +94,8 @@ impl Partition {
     }
 }
 
-impl Write {
-    /// What [`Self::confirmed`] gives, if that is known already.
+impl PendingAppend {
+    /// Returns the result of [`Self::confirmed`], if that is known already.
     pub fn try_confirmed(&mut self) -> Option<Result<(), PartitionError>> {
         let result = match self.confirmation.as_mut().map(oneshot::Receiver::try_recv) {
             None => Ok(()),
@@ -103,7 +107,7 @@ impl Write {
         Some(result)
     }
 
-    /// Waits until the write may be acknowledged. A failure is told only once.
+    /// Waits until the write may be acknowledged. A failure is returned only once.
     pub async fn confirmed(&mut self) -> Result<(), PartitionError> {
         let Some(confirmation) = &mut self.confirmation else { return Ok(()) };
         let result = confirmation.await.unwrap_or(Err(PartitionError::NotLeader));
@@ -112,10 +116,10 @@ impl Write {
     }
 }
 
-impl Waiters {
-    fn enlist(
+impl ProducePurgatory {
+    fn register(
         &mut self,
-        replica: &Replica,
+        replica: &ReplicaState,
         epoch: LeaderEpoch,
         end: Offset,
         acks: Acks,
@@ -125,29 +129,29 @@ impl Waiters {
             Acks::Leader => &mut self.leader,
             Acks::All => &mut self.all,
         };
-        if replica.outcome(epoch, end, acks == Acks::All) == Some(Outcome::Acknowledged) {
+        if replica.ack_result(epoch, end, acks == Acks::All) == Some(AckResult::Acknowledged) {
             return None;
         }
-        // While the watermark is stuck, those that timed out must not pile up.
+        // While the high watermark is stuck, waiters that have timed out must not pile up.
         if queue.len() == queue.capacity() {
             queue.retain(|waiter| !waiter.sender.is_closed());
         }
         let (sender, receiver) = oneshot::channel();
-        // A retry waits for the offset of its original, which is not the last.
+        // A duplicate batch waits for the offset of its original, which may not be the last.
         queue.insert(queue.partition_point(|waiter| waiter.end <= end), Waiter { epoch, end, sender });
         Some(receiver)
     }
 
-    pub fn release(&mut self, replica: &Replica, fault: Option<&Fault>) {
+    pub fn release(&mut self, replica: &ReplicaState, fault: Option<&Fault>) {
         for (queue, acks_all) in [(&mut self.leader, false), (&mut self.all, true)] {
             while let Some(waiter) = queue.front() {
-                let result = match replica.outcome(waiter.epoch, waiter.end, acks_all) {
-                    Some(Outcome::Acknowledged) => Ok(()),
-                    Some(Outcome::LeadershipLost) => Err(PartitionError::NotLeader),
-                    Some(Outcome::NotEnoughReplicas) => Err(PartitionError::NotEnoughReplicasAfterAppend),
-                    None => match refuse_writes(fault) {
-                        // The flush that it waits for will not come.
-                        Err(error) if waiter.end > replica.progress().stored => Err(error),
+                let result = match replica.ack_result(waiter.epoch, waiter.end, acks_all) {
+                    Some(AckResult::Acknowledged) => Ok(()),
+                    Some(AckResult::LeadershipLost) => Err(PartitionError::NotLeader),
+                    Some(AckResult::NotEnoughReplicas) => Err(PartitionError::NotEnoughReplicasAfterAppend),
+                    None => match check_writable(fault) {
+                        // The flush that this write waits for will never happen.
+                        Err(error) if waiter.end > replica.progress().written => Err(error),
                         _ => break,
                     },
                 };

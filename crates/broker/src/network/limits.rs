@@ -11,21 +11,21 @@ use highwater_proto::login::Doorkeeper;
 use highwater_proto::node_connections::{NodeConnections, Place};
 use parking_lot::Mutex;
 
-use super::Closed;
+use super::CloseReason;
 use super::config::NetworkConfig;
-use super::memory::Memory;
+use super::memory_pool::MemoryPool;
 
-/// For connections beyond the limit, which are kept only if they turn out to be brokers.
-const LOBBY_PLACES: usize = 32;
-const LOBBY_PATIENCE: Duration = Duration::from_secs(1);
+/// This many connections beyond the limit may be in their handshake. They are kept only if they turn out to be brokers.
+const MAX_OVER_LIMIT: usize = 32;
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// An unfinished TLS handshake can hold 64 KiB, which is charged to nobody.
-const MAX_HANDSHAKES: usize = 1024;
+const MAX_TLS_HANDSHAKES: usize = 1024;
 
-pub struct Gate {
+pub struct ConnectionLimits {
     pub config: NetworkConfig,
-    pub memory: Memory,
-    pub lobby: Lobby,
-    pub handshakes: Lobby,
+    pub memory: MemoryPool,
+    pub over_limit: Lobby,
+    pub tls_handshakes: Lobby,
     pub doorkeeper: Doorkeeper,
     open: Mutex<Open>,
     nodes: NodeConnections,
@@ -37,18 +37,18 @@ struct Open {
     by_address: HashMap<IpAddr, usize>,
 }
 
-/// One connection's place, until it is dropped.
-pub struct Pass {
-    gate: Arc<Gate>,
+/// Counts one connection against the limits, until it is dropped.
+pub struct ConnectionPermit {
+    limits: Arc<ConnectionLimits>,
     address: IpAddr,
 }
 
-impl Gate {
+impl ConnectionLimits {
     pub fn new(config: NetworkConfig, doorkeeper: Doorkeeper) -> Arc<Self> {
         Arc::new(Self {
-            memory: Memory::new(config.max_queued_bytes),
-            lobby: Lobby::within(LOBBY_PLACES, config.node_share.lobby, LOBBY_PATIENCE),
-            handshakes: Lobby::new(MAX_HANDSHAKES, config.login_limit),
+            memory: MemoryPool::new(config.max_queued_bytes),
+            over_limit: Lobby::within(MAX_OVER_LIMIT, config.node_share.lobby, OVER_LIMIT_TIMEOUT),
+            tls_handshakes: Lobby::new(MAX_TLS_HANDSHAKES, config.login_limit),
             doorkeeper,
             open: Mutex::default(),
             nodes: NodeConnections::new(config.node_share.admitted, config.login_limit),
@@ -56,28 +56,28 @@ impl Gate {
         })
     }
 
-    pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<Pass, Closed> {
+    pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<ConnectionPermit, CloseReason> {
         let mut open = self.open.lock();
         let from_there = open.by_address.get(&address).copied().unwrap_or(0);
         for (count, limit) in [(open.total, self.config.max_connections), (from_there, self.config.max_per_address)] {
             if count >= limit.value {
-                return Err(Closed::TooMany { count, limit: limit.setting });
+                return Err(CloseReason::TooMany { count, limit: limit.setting });
             }
         }
         open.total += 1;
         open.by_address.insert(address, from_there + 1);
-        Ok(Pass { gate: self.clone(), address })
+        Ok(ConnectionPermit { limits: self.clone(), address })
     }
 
-    pub(super) fn admit_node(&self) -> Result<Place, Closed> {
+    pub(super) fn admit_node(&self) -> Result<Place, CloseReason> {
         let limit = "replication's share of the limit on open files";
-        self.nodes.admit().ok_or(Closed::TooMany { count: self.nodes.capacity(), limit })
+        self.nodes.admit().ok_or(CloseReason::TooMany { count: self.nodes.capacity(), limit })
     }
 }
 
-impl Drop for Pass {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let mut open = self.gate.open.lock();
+        let mut open = self.limits.open.lock();
         open.total -= 1;
         match open.by_address.entry(self.address) {
             Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,

@@ -8,14 +8,14 @@ fn a_restarted_member_gets_its_assignment_back_without_a_rebalance_and_fences_it
     let [leader, old] = rig.form([Client::instance("one"), Client::instance("two")]);
     let mut new = Client::instance("two");
     rig.set_replicas(Replicas::Stalled);
-    let join = rig.send(Request::Join(Join { takes_id_first: true, ..new.join_fields() }));
+    let join = rig.send(GroupRequest::Join(Join { takes_id_first: true, ..new.join_fields() }));
     assert!(rig.waits(join), "the new id is stored first");
     rig.set_replicas(Replicas::InStep);
     assert_eq!(rig.joined(&mut new, join).generation, old.generation);
 
     for _ in ["before", "after"] {
         assert_eq!(rig.ask(new.sync(&[])), old.assigned());
-        assert_eq!(rig.heartbeat(&leader), Ok(Answer::Done));
+        assert_eq!(rig.heartbeat(&leader), Ok(GroupResponse::Done));
         assert_eq!(rig.heartbeat(&old), Err(FencedInstanceId));
         assert_eq!(rig.commit(&old, "a", 1), Err(FencedInstanceId));
         assert_eq!(rig.ask(old.join()), Err(FencedInstanceId));
@@ -36,7 +36,7 @@ fn a_restarted_leader_is_kept_from_assigning() {
     assert_eq!((joined.leader, joined.members.len(), joined.skip_assignment), (first.identity.id, 0, false));
 
     let mut third = Client::instance("one");
-    let join = rig.send(Request::Join(Join { can_skip_assignment: true, ..third.join_fields() }));
+    let join = rig.send(GroupRequest::Join(Join { can_skip_assignment: true, ..third.join_fields() }));
     let joined = rig.joined(&mut third, join);
     assert_eq!((joined.leader, joined.members.len(), joined.skip_assignment), (third.identity.id, 1, true));
 }
@@ -57,8 +57,8 @@ fn a_restart_rebalances_if_the_topics_change_but_not_for_the_rest_of_the_subscri
     rig.form([Client::instance("one")]);
     rig.fail_over();
     let mut same_topic = Client::instance("one").join_fields();
-    same_topic.profile.protocols[0].1 = [&same_topic.profile.protocols[0].1, &b"owned"[..]].concat().into();
-    let join = rig.send(Request::Join(same_topic));
+    same_topic.config.protocols[0].1 = [&same_topic.config.protocols[0].1, &b"owned"[..]].concat().into();
+    let join = rig.send(GroupRequest::Join(same_topic));
     assert_eq!(rig.joined(&mut Client::new(), join).generation, 1);
 
     let join = rig.send(Client { topic: "b", ..Client::instance("one") }.join());

@@ -10,7 +10,7 @@ use tracing::{debug, warn};
 use crate::error::PartitionError;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Closed {
+pub enum CloseReason {
     #[error("the client has closed it")]
     ByClient,
     #[error("it has made no progress for connections.max.idle.ms")]
@@ -46,11 +46,11 @@ pub enum Closed {
     UserRemoved,
 }
 
-/// Separate, so that a flood of one kind hides none of the other.
+/// There are two rate limiters, so that a flood of one kind of message hides none of the other.
 static LOGINS: Hush = Hush::new();
 static LIMITS: Hush = Hush::new();
 
-impl Closed {
+impl CloseReason {
     pub fn log(&self, peer: SocketAddr, listener: &str) {
         let left_out = match self {
             Self::ByClient | Self::Idle | Self::UnacknowledgedWrite(_) | Self::Io(_) => None,
