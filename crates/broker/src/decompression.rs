@@ -99,3 +99,17 @@ impl Drop for Workers {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_job_gets_its_whole_limit_only_after_the_small_buffer_was_too_little() {
+        let pool = DecompressionPool::default();
+        let needing = |bytes| move |limit, _: &mut Vec<u8>| (limit >= bytes).then_some(limit);
+        assert_eq!(pool.run(Purpose::Write, LARGE_BYTES, needing(1)).await, Some(SMALL_BYTES));
+        assert_eq!(pool.run(Purpose::Write, LARGE_BYTES, needing(SMALL_BYTES + 1)).await, Some(LARGE_BYTES));
+        assert_eq!(pool.run(Purpose::Search, 100, needing(101)).await, None);
+    }
+}

@@ -24,6 +24,8 @@ mod request;
 mod request_times;
 mod response_buffer;
 mod services;
+#[cfg(test)]
+mod tests;
 mod topic_creation;
 mod validator;
 

@@ -6,6 +6,8 @@
 
 mod runner;
 mod shard;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -90,13 +92,4 @@ pub fn partition_for(key: &str, topic: &Topic) -> i32 {
 
 fn java_hash(text: &str) -> i32 {
     text.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn keys_hash_as_in_java() {
-        let hashes = ["", "hello", "polygenelubricants", "\u{1f600}"].map(super::java_hash);
-        assert_eq!(hashes, [0, 99_162_322, i32::MIN, 1_772_899]);
-    }
 }

@@ -8,6 +8,8 @@ mod limits;
 mod memory_pool;
 mod memory_state;
 mod sasl;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 use std::net::SocketAddr;

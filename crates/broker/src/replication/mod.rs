@@ -24,6 +24,10 @@ mod node_socket;
 mod partition;
 mod recovery;
 mod snapshot;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 mod timers;
 
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};

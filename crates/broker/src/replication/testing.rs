@@ -1,0 +1,121 @@
+//! A broker's replicas for unit tests. The logs are real, no replication task runs, and the test supplies the metadata.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use highwater_log::StorageOptions;
+use highwater_metadata::directory::DataDirectory;
+use highwater_metadata::protocol::Registration;
+use highwater_metadata::{
+    FeatureLevel, Image, IncarnationId, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
+};
+use highwater_proto::link::LinkConfig;
+use highwater_wire::batch::{BatchBuilder, Codec, Producer};
+use tempfile::TempDir;
+use tokio::runtime::Handle;
+use uuid::Uuid;
+
+use super::metadata_applier::MetadataApplier;
+use super::partition::{Partition, PartitionShared};
+use super::recovery::{Recovered, recover};
+use super::snapshot::Snapshots;
+use crate::controller_channel::ControllerChannel;
+use crate::env::Env;
+
+/// The one partition of the one topic that these tests have.
+pub const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid::from_u128(1)), index: 0 };
+
+pub struct TestReplicas {
+    pub env: Env,
+    pub directory: Arc<DataDirectory>,
+    pub snapshots: Snapshots,
+    pub(super) shared: Arc<PartitionShared>,
+    pub(super) applier: MetadataApplier,
+    topic: &'static str,
+    changes: i32,
+    _folder: TempDir,
+}
+
+impl TestReplicas {
+    pub fn new(node_id: i32, topic: &'static str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let directory = Arc::new(DataDirectory::open(folder.path(), NodeId(node_id)).unwrap());
+        let Recovered { storage, logs, strays, watermarks, .. } = open(&directory);
+        let env = Env::new(Handle::current());
+        let shared = PartitionShared::new(NodeId(node_id), Duration::from_secs(3600), env.clone(), storage);
+        let snapshots = Snapshots::default();
+        let applier =
+            MetadataApplier::new(shared.clone(), snapshots.clone(), Arc::default(), logs, strays, &watermarks);
+        env.spawn(env.clone().tick_clock());
+        Self { env, directory, snapshots, shared, applier, topic, changes: 0, _folder: folder }
+    }
+
+    /// Applies metadata in which the partition is on brokers 1 and 2, and the first member of `isr` leads it.
+    pub fn set_isr(&mut self, leader_epoch: i32, isr: &[i32]) -> Arc<Partition> {
+        self.changes += 1;
+        let state = highwater_metadata::Partition {
+            replicas: vec![NodeId(1), NodeId(2)],
+            leader: isr.first().copied().map(NodeId),
+            leader_epoch: LeaderEpoch(leader_epoch),
+            epoch: PartitionEpoch(self.changes),
+            isr: isr.iter().copied().map(NodeId).collect(),
+            min_isr: 1,
+            ..Default::default()
+        };
+        let topic = Topic {
+            id: PARTITION.topic,
+            name: self.topic.into(),
+            partitions: vec![Arc::new(state)],
+            ..Topic::default()
+        };
+        self.apply(Image {
+            topic_ids: Arc::new(BTreeMap::from([(topic.name.clone(), topic.id)])),
+            topics: BTreeMap::from([(topic.id, Arc::new(topic))]),
+            ..Image::default()
+        });
+        self.snapshots.current().replica(PARTITION).unwrap().clone()
+    }
+
+    pub fn apply(&mut self, image: Image) {
+        assert_eq!(self.applier.apply(Arc::new(image), true, || false), BTreeMap::new(), "a log was not created");
+    }
+}
+
+pub(super) fn open(directory: &DataDirectory) -> Recovered {
+    recover(directory, StorageOptions { open_files: 16, set_aside_bytes: 1 << 20 }).unwrap()
+}
+
+/// Returns a channel to a quorum without voters, which never answers.
+pub fn absent_controller(directory: &Arc<DataDirectory>) -> ControllerChannel {
+    let registration = Registration {
+        id: directory.node_id(),
+        cluster_id: None,
+        incarnation: IncarnationId(Uuid::nil()),
+        storage: directory.storage_id(),
+        profile: Default::default(),
+        stopped_cleanly: None,
+        feature_level: FeatureLevel::LATEST,
+    };
+    let config = LinkConfig {
+        voters: BTreeMap::new(),
+        credentials: Default::default(),
+        registration,
+        heartbeat_interval: Duration::from_secs(1),
+        directory: directory.clone(),
+    };
+    ControllerChannel::start(config, &Handle::current())
+}
+
+/// Returns a batch of one record.
+pub fn batch(value: &str) -> BytesMut {
+    let mut batch = BatchBuilder::new();
+    batch.append(crate::env::wall_clock().0, None, Some(value.as_bytes()), []);
+    batch.finish(Codec::None, Producer::NONE)
+}
+
+/// Fails the test if `future` does not complete, instead of hanging.
+pub async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(30), future).await.expect("the test has waited for too long")
+}
