@@ -1,4 +1,4 @@
-"""Draws the benchmark's figures against Apache Kafka's and the targets, as SVG.
+"""Draws the benchmark's figures against Apache Kafka's, as SVG.
 
 Usage: python bench_chart.py FIGURES.json [KAFKA.json] > chart.svg    The default is kafka-3.9.json.
 """
@@ -12,49 +12,49 @@ from html import escape
 from pathlib import Path
 
 HIGHER, LOWER = 1, -1
-# By section: a figure's name, label, unit, which way is better, and target.
+# By section: a figure's name, label, unit, and which way is better.
 SECTIONS = {
     "Throughput": [
-        ("single_records_per_s", "One record in each request", "records/s", HIGHER, 23_400),
-        ("small_records_per_s", "16 KiB batches", "records/s", HIGHER, 1_388_000),
-        ("bulk_mib_per_s", "256 KiB batches", "MiB/s", HIGHER, 389),
-        ("bulk_cpu_over_floor", "Their CPU, against bare relays", "times", LOWER, 1.5),
-        ("read_cpu_s_per_gib", "CPU to serve reads", "s/GiB", LOWER, 0.46),
+        ("single_records_per_s", "One record in each request", "records/s", HIGHER),
+        ("small_records_per_s", "16 KiB batches", "records/s", HIGHER),
+        ("bulk_mib_per_s", "256 KiB batches", "MiB/s", HIGHER),
+        ("bulk_cpu_over_floor", "Their CPU, against bare relays", "times", LOWER),
+        ("read_cpu_s_per_gib", "CPU to serve reads", "s/GiB", LOWER),
     ],
     "Round trip of a write": [
-        ("ack_p50_ms", "Median", "ms", LOWER, 0.26),
-        ("ack_p99_ms", "99th percentile", "ms", LOWER, 0.6),
+        ("ack_p50_ms", "Median", "ms", LOWER),
+        ("ack_p99_ms", "99th percentile", "ms", LOWER),
     ],
     "Start and failover": [
-        ("start_to_first_ack_s", "Start to first write", "s", LOWER, 1),
-        ("kill_broker_s", "A leader is killed", "s", LOWER, 0.2),
-        ("kill_controller_s", "It is the controller too", "s", LOWER, 1),
+        ("start_to_first_ack_s", "Start to first write", "s", LOWER),
+        ("kill_broker_s", "A leader is killed", "s", LOWER),
+        ("kill_controller_s", "It is the controller too", "s", LOWER),
     ],
     "Memory of a node": [
-        ("idle_mib", "Idle", "MiB", LOWER, 25),
-        ("loaded_mib", "After load", "MiB", LOWER, 128),
+        ("idle_mib", "Idle", "MiB", LOWER),
+        ("loaded_mib", "After load", "MiB", LOWER),
     ],
     "With 3,000 partitions": [
-        ("many_create_s", "Creating them", "s", LOWER, 4.5),
-        ("many_idle_cores", "Idle CPU", "cores", LOWER, 0.02),
-        ("many_mib", "Memory of a node", "MiB", LOWER, 96),
-        ("many_ack_p50_ms", "Round trip on another", "ms", LOWER, 0.3),
-        ("many_kill_s", "A leader is killed", "s", LOWER, 0.5),
+        ("many_create_s", "Creating them", "s", LOWER),
+        ("many_idle_cores", "Idle CPU", "cores", LOWER),
+        ("many_mib", "Memory of a node", "MiB", LOWER),
+        ("many_ack_p50_ms", "Round trip on another", "ms", LOWER),
+        ("many_kill_s", "A leader is killed", "s", LOWER),
     ],
 }
-WIDTH, TOP, ROW = 900, 92, 24
+WIDTH, TOP, ROW = 900, 64, 24
 PLOT_LEFT, PLOT_RIGHT = 240, 590
 OURS_END, KAFKA_END, UNIT_START = 740, 812, 822
 # The chart brings its own background, since a page's theme need not be the one that the system reports.
 STYLE = """
 text { font-family: sans-serif; font-size: 13px; fill: #1f2328 }
 .strong { font-weight: bold } .title { font-size: 16px; font-weight: bold } .faint { fill: #59636e }
-.paper { fill: #ffffff } .grid { stroke: #d1d9e0 } .kafka { stroke: #59636e } .target { stroke: #1f2328 }
-.met { fill: #54aeff } .missed { fill: #e8a33d }
+.paper { fill: #ffffff } .grid { stroke: #d1d9e0 } .kafka { stroke: #59636e }
+.better { fill: #54aeff } .worse { fill: #e8a33d }
 @media (prefers-color-scheme: dark) {
   text { fill: #f0f6fc } .faint { fill: #9198a1 }
-  .paper { fill: #0d1117 } .grid { stroke: #3d444d } .kafka { stroke: #9198a1 } .target { stroke: #f0f6fc }
-  .met { fill: #1f6feb } .missed { fill: #b8700f }
+  .paper { fill: #0d1117 } .grid { stroke: #3d444d } .kafka { stroke: #9198a1 }
+  .better { fill: #1f6feb } .worse { fill: #b8700f }
 }
 """
 
@@ -81,8 +81,8 @@ def text(x, y, words, kind="", anchor="start"):
     return f'<text x="{x:.1f}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(words)}</text>'
 
 
-def upright(x, top, bottom, kind, width=1):
-    return f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}" class="{kind}" stroke-width="{width}"/>'
+def upright(x, top, bottom, kind):
+    return f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}" class="{kind}"/>'
 
 
 def bar(start, end, baseline, kind):
@@ -95,7 +95,7 @@ def chart(ours, kafka):
         return (value / kafka[name]) ** better
 
     rows = [row for rows in SECTIONS.values() for row in rows]
-    gains = [gain(name, better, value) for name, _, _, better, target in rows for value in (ours[name], target)]
+    gains = [gain(name, better, ours[name]) for name, _, _, better in rows]
     low, high = math.log10(min(1, *gains)), math.ceil(math.log10(max(10, *gains)))
 
     def place(ratio):
@@ -105,9 +105,6 @@ def chart(ours, kafka):
     shapes = [
         f'<rect width="{WIDTH}" height="{bottom + 36}" rx="6" class="paper"/>',
         text(16, 28, "How many times better than Apache Kafka 3.9 (logarithmic scale)", "title"),
-        bar(16, 36, 54, "met") + text(42, 54, "Target met", "faint"),
-        bar(136, 156, 54, "missed") + text(162, 54, "Target missed", "faint"),
-        upright(280, 40, 59, "target", 2) + text(288, 54, "Target", "faint"),
         text(OURS_END, TOP, "Highwater", "strong", "end") + text(KAFKA_END, TOP, "Kafka", "strong", "end"),
     ]
     for power in range(math.ceil(low), high + 1):
@@ -118,14 +115,13 @@ def chart(ours, kafka):
     y = TOP
     for section, rows in SECTIONS.items():
         shapes.append(text(16, y, section, "strong"))
-        for name, label, unit, better, target in rows:
+        for name, label, unit, better in rows:
             y += ROW
-            achieved, wanted = gain(name, better, ours[name]), gain(name, better, target)
+            achieved = gain(name, better, ours[name])
             shapes += [
                 text(26, y, label),
-                bar(place(1), place(achieved), y, "met" if achieved >= wanted else "missed"),
-                upright(place(wanted), y - 14, y + 5, "target", 2),
-                text(place(max(achieved, wanted, 1)) + 6, y, f"{number(achieved, 2)}×", "strong"),
+                bar(place(1), place(achieved), y, "better" if achieved >= 1 else "worse"),
+                text(place(max(achieved, 1)) + 6, y, f"{number(achieved, 2)}×", "strong"),
                 text(OURS_END, y, number(ours[name]), anchor="end"),
                 text(KAFKA_END, y, number(kafka[name]), anchor="end"),
                 text(UNIT_START, y, unit, "faint"),
@@ -133,7 +129,7 @@ def chart(ours, kafka):
         y += ROW
     size = f'width="{WIDTH}" height="{bottom + 36}" viewBox="0 0 {WIDTH} {bottom + 36}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">'
-    title = "<title>Highwater against Apache Kafka 3.9 and the targets, on a logarithmic scale</title>"
+    title = "<title>Highwater against Apache Kafka 3.9, on a logarithmic scale</title>"
     return "\n".join([head, title, f"<style>{STYLE}</style>", *shapes, "</svg>"])
 
 
