@@ -6,7 +6,7 @@
 
 use bytes::{Bytes, BytesMut};
 use highwater_fuzz::{Hints, hints, reseal, within};
-use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, HEADER_BYTES, Producer, Record, Rules};
+use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, HEADER_BYTES, Producer, Record, ValidationConfig};
 
 const LIMIT: usize = 256 << 10;
 /// What a codec may need for its blocks and its window.
@@ -52,14 +52,14 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert_eq!(walked + walk.rest().len(), batch.len());
 
     let leeway = if options & TIME_LIMITS == 0 { i64::MAX } else { 100 };
-    let rules = Rules {
+    let rules = ValidationConfig {
         max_decompressed_bytes: LIMIT,
         keys_required: options & KEYS_REQUIRED != 0,
         log_append_time: options & LOG_APPEND_TIME != 0,
         now: 100,
         timestamp_before_max_ms: leeway,
         timestamp_after_max_ms: leeway,
-        ..Rules::default()
+        ..ValidationConfig::default()
     };
     let sent = BytesMut::from(&batch[..]);
     let verdict = within(CODEC_BYTES, || batch::validate(sent, &rules));
@@ -94,7 +94,7 @@ fn read(batch: &Bytes) -> Result<Vec<Record>, batch::BatchError> {
 }
 
 /// An accepted batch keeps its records and obeys the rules, and so does what compaction leaves of it.
-fn check_stored(stored: &Bytes, mut sent: Vec<Record>, rules: &Rules) {
+fn check_stored(stored: &Bytes, mut sent: Vec<Record>, rules: &ValidationConfig) {
     let batch = Batch::parse(stored).unwrap();
     batch.verify_crc().unwrap();
     if rules.log_append_time {

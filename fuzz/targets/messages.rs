@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use bytes::{Buf, Bytes, BytesMut};
 use highwater_fuzz::{Hints, hints, within};
 use highwater_wire::{
-    Guarded, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, produce,
+    HasLayout, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, produce,
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -67,7 +67,7 @@ fn allowance(input: &[u8]) -> usize {
 /// Whatever is accepted means the same after it has been written and read again.
 fn check<R>(body: Bytes, version: i16)
 where
-    R: Request<Response: Guarded + PartialEq + Debug> + Guarded + PartialEq + Debug,
+    R: Request<Response: HasLayout + PartialEq + Debug> + HasLayout + PartialEq + Debug,
 {
     let limit = allowance(&body);
     if let Ok(request) = within(limit, || decode_request::<R>(body.clone(), version)) {
@@ -111,7 +111,7 @@ fn check_produce(body: BytesMut, version: i16) {
 }
 
 /// An empty request, and an empty response behind a request's header.
-fn seeds<R: Request<Response: Default + Guarded> + Default + Guarded>(version: i16) -> [Vec<u8>; 2] {
+fn seeds<R: Request<Response: Default + HasLayout> + Default + HasLayout>(version: i16) -> [Vec<u8>; 2] {
     let (mut request, mut response) = (BytesMut::new(), BytesMut::new());
     // Where a default cannot be written in this version, the fuzzer starts from the header alone.
     let _ = encode_request(&mut request, 0, "", version, &R::default());

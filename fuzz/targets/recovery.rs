@@ -11,10 +11,10 @@ use std::sync::Arc;
 use arbitrary::Arbitrary;
 use bytes::Bytes;
 use highwater_fuzz::{reseal, scratch, within};
-use highwater_log::{Log, LogError, ReadError, Storage, StorageOptions, TimeQuery};
+use highwater_log::{Log, LogError, LogManager, LogManagerOptions, ReadError, TimeQuery};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
-use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Header, Producer, Rules};
+use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Header, Producer, ValidationConfig};
 
 const NOW: Timestamp = Timestamp(1000);
 const ALL: Offset = Offset(i64::MAX);
@@ -98,8 +98,8 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     assert_eq!(log.read(end, ALL, 1, true).unwrap().unwrap().read().unwrap(), last, "a later write is lost");
 });
 
-fn storage(path: &Path) -> Storage {
-    Storage::new(path, StorageOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
+fn storage(path: &Path) -> LogManager {
+    LogManager::new(path, LogManagerOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
 }
 
 fn settings() -> Arc<TopicSettings> {
@@ -145,7 +145,7 @@ fn append(log: &mut Log, write: &Write, epoch: LeaderEpoch) -> Bytes {
     }
     let has_producer = write.shape & 0x10 != 0;
     let producer = if has_producer { Producer { id: log.end().0, epoch: 0, base_sequence: 0 } } else { Producer::NONE };
-    let batch = batch::validate(builder.finish(Codec::None, producer), &Rules::default()).unwrap();
+    let batch = batch::validate(builder.finish(Codec::None, producer), &ValidationConfig::default()).unwrap();
     let mut results = Vec::new();
     log.append_as_leader([batch], epoch, NOW, &mut results).unwrap();
     results.remove(0).unwrap().bytes.unwrap()

@@ -5,16 +5,16 @@ use std::time::Duration;
 use std::{io, net};
 
 use futures_util::future::BoxFuture;
-use highwater_log::StorageOptions;
+use highwater_log::LogManagerOptions;
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::protocol::{BrokerRequest, Registration, Reply};
+use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, BrokerProfile, FeatureLevel, Image, IncarnationId, Voters};
-use highwater_proto::descriptors::DescriptorShares;
-use highwater_proto::link::LinkConfig;
-use highwater_proto::login::Doorkeeper;
-use highwater_security::{Credentials, Guard};
+use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, Voters};
+use highwater_rpc::controller_link::LinkConfig;
+use highwater_rpc::descriptors::DescriptorShares;
+use highwater_rpc::peer_auth::PeerAuthenticator;
+use highwater_security::{Credentials, ListenerSecurity};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -56,7 +56,7 @@ pub struct Listener {
     pub name: String,
     pub socket: net::TcpListener,
     pub advertised: Address,
-    pub guard: Arc<Guard>,
+    pub guard: Arc<ListenerSecurity>,
 }
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl Broker {
             guarded,
             control,
         } = config;
-        let options = StorageOptions {
+        let options = LogManagerOptions {
             open_files: DescriptorShares::new(&settings).segment_files,
             set_aside_bytes: settings.get(keys::LOG_SET_ASIDE_MAX_BYTES),
         };
@@ -102,12 +102,12 @@ impl Broker {
         let recovered = recovery.await.map_err(io::Error::other)??;
         let storage = recovered.storage.clone();
 
-        let registration = Registration {
+        let registration = RegistrationRequest {
             id: directory.node_id(),
             cluster_id: directory.cluster_id(),
             incarnation: IncarnationId(Uuid::new_v4()),
             storage: directory.storage_id(),
-            profile: BrokerProfile {
+            profile: BrokerInfo {
                 listeners: listeners.iter().map(|it| (it.name.clone(), it.advertised.clone())).collect(),
                 inter_broker_listener: inter_broker_listener.clone(),
                 rack: settings.get(keys::BROKER_RACK),
@@ -145,7 +145,7 @@ impl Broker {
         ));
 
         let (grpc_sockets, incoming) = mpsc::channel(16);
-        let limits = ConnectionLimits::new(NetworkConfig::new(&settings), Doorkeeper::new(&settings, directory));
+        let limits = ConnectionLimits::new(NetworkConfig::new(&settings), PeerAuthenticator::new(&settings, directory));
         for Listener { name, socket, guard, .. } in listeners {
             let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
             let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;
@@ -189,7 +189,7 @@ impl Broker {
     }
 
     /// Returns the cluster as this broker shows it.
-    pub fn image(&self) -> Arc<Image> {
+    pub fn image(&self) -> Arc<MetadataImage> {
         self.replicas.snapshots().current().image.clone()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::{BrokerRequest, Reply, Request};
 use highwater_metadata::{BrokerEpoch, NodeId, Voters};
-use highwater_proto::link::{Answer, CallError, ControllerLink, LinkConfig};
+use highwater_rpc::controller_link::{CallError, ControllerLink, ControllerResponse, LinkConfig};
 use tokio::runtime::Handle;
 
 /// Clones share one link and one registration.
@@ -41,7 +41,7 @@ impl ControllerChannel {
     }
 
     /// Sends a request under this broker's registration.
-    pub async fn request(&self, request: BrokerRequest, timeout: Duration) -> Result<Answer, CallError> {
+    pub async fn request(&self, request: BrokerRequest, timeout: Duration) -> Result<ControllerResponse, CallError> {
         self.link.call(Request::Broker { id: self.node_id, epoch: self.broker_epoch(), request }, timeout).await
     }
 

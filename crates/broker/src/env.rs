@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use highwater_metadata::{AwakeClock, Timestamp};
+use highwater_metadata::{PauseAwareClock, Timestamp};
 use tokio::runtime::Handle;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 pub struct Env {
     /// The runtime that carries data. Threads outside it start their tasks through this handle.
     pub runtime: Handle,
-    pub clock: Arc<AwakeClock>,
+    pub clock: Arc<PauseAwareClock>,
     /// This is cancelled once the broker has handed over what it could.
     pub stopped: CancellationToken,
 }
@@ -42,7 +42,7 @@ impl Env {
     pub async fn tick_clock(self) {
         loop {
             self.clock.tick();
-            sleep(AwakeClock::TICK).await;
+            sleep(PauseAwareClock::TICK).await;
         }
     }
 }

@@ -4,8 +4,8 @@ use std::io;
 
 use highwater_log::{LogError, SequenceError};
 use highwater_metadata::access::{Operation, ResourceType};
-use highwater_metadata::protocol::{Refusal, RefusalKind, Reply};
-use highwater_proto::link::LinkError;
+use highwater_metadata::protocol::{Reply, RequestError, RequestErrorKind};
+use highwater_rpc::controller_link::LinkError;
 use highwater_wire::batch::BatchError;
 use kafka_protocol::ResponseError;
 
@@ -176,30 +176,30 @@ impl From<Denied> for AdminError {
     }
 }
 
-impl From<Refusal> for AdminError {
-    fn from(refusal: Refusal) -> Self {
+impl From<RequestError> for AdminError {
+    fn from(refusal: RequestError) -> Self {
         let error = match refusal.kind {
-            RefusalKind::NotYet => ResponseError::RequestTimedOut,
-            RefusalKind::OtherCluster => ResponseError::InconsistentClusterId,
-            RefusalKind::DuplicateBroker => ResponseError::DuplicateBrokerRegistration,
-            RefusalKind::StaleBroker => ResponseError::StaleBrokerEpoch,
-            RefusalKind::InvalidTopic => ResponseError::InvalidTopicException,
-            RefusalKind::TopicExists => ResponseError::TopicAlreadyExists,
-            RefusalKind::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
-            RefusalKind::InvalidPartitions => ResponseError::InvalidPartitions,
-            RefusalKind::InvalidReplicationFactor => ResponseError::InvalidReplicationFactor,
-            RefusalKind::InvalidAssignment => ResponseError::InvalidReplicaAssignment,
-            RefusalKind::InvalidSetting => ResponseError::InvalidConfig,
-            RefusalKind::InvalidRequest => ResponseError::InvalidRequest,
-            RefusalKind::ReassignmentInProgress => ResponseError::ReassignmentInProgress,
-            RefusalKind::NoReassignment => ResponseError::NoReassignmentInProgress,
-            RefusalKind::ElectionNotNeeded => ResponseError::ElectionNotNeeded,
-            RefusalKind::PreferredLeaderNotAvailable => ResponseError::PreferredLeaderNotAvailable,
-            RefusalKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
-            RefusalKind::NoLiveReplica => ResponseError::EligibleLeadersNotAvailable,
-            RefusalKind::UnacceptableCredential => ResponseError::UnacceptableCredential,
-            RefusalKind::UnknownCredential => ResponseError::ResourceNotFound,
-            RefusalKind::OverLimit => ResponseError::PolicyViolation,
+            RequestErrorKind::NotYet => ResponseError::RequestTimedOut,
+            RequestErrorKind::OtherCluster => ResponseError::InconsistentClusterId,
+            RequestErrorKind::DuplicateBroker => ResponseError::DuplicateBrokerRegistration,
+            RequestErrorKind::StaleBroker => ResponseError::StaleBrokerEpoch,
+            RequestErrorKind::InvalidTopic => ResponseError::InvalidTopicException,
+            RequestErrorKind::TopicExists => ResponseError::TopicAlreadyExists,
+            RequestErrorKind::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
+            RequestErrorKind::InvalidPartitions => ResponseError::InvalidPartitions,
+            RequestErrorKind::InvalidReplicationFactor => ResponseError::InvalidReplicationFactor,
+            RequestErrorKind::InvalidAssignment => ResponseError::InvalidReplicaAssignment,
+            RequestErrorKind::InvalidSetting => ResponseError::InvalidConfig,
+            RequestErrorKind::InvalidRequest => ResponseError::InvalidRequest,
+            RequestErrorKind::ReassignmentInProgress => ResponseError::ReassignmentInProgress,
+            RequestErrorKind::NoReassignment => ResponseError::NoReassignmentInProgress,
+            RequestErrorKind::ElectionNotNeeded => ResponseError::ElectionNotNeeded,
+            RequestErrorKind::PreferredLeaderNotAvailable => ResponseError::PreferredLeaderNotAvailable,
+            RequestErrorKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
+            RequestErrorKind::NoLiveReplica => ResponseError::EligibleLeadersNotAvailable,
+            RequestErrorKind::UnacceptableCredential => ResponseError::UnacceptableCredential,
+            RequestErrorKind::UnknownCredential => ResponseError::ResourceNotFound,
+            RequestErrorKind::OverLimit => ResponseError::PolicyViolation,
         };
         Self { error, message: refusal.message }
     }

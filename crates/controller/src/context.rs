@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{AwakeClock, Moment, NodeId, Timestamp, Voters};
+use highwater_metadata::{MonotonicTime, NodeId, PauseAwareClock, Timestamp, Voters};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -26,7 +26,7 @@ pub(crate) struct Context {
     pub trial_program: Option<PathBuf>,
     pub settings: Arc<Settings>,
     pub timing: Timing,
-    pub clock: Arc<AwakeClock>,
+    pub clock: Arc<PauseAwareClock>,
     pub heartbeats: HeartbeatReceiver,
     pub phase: watch::Sender<Phase>,
     pub committed: watch::Sender<AppliedState>,
@@ -44,7 +44,7 @@ pub(crate) struct Context {
 struct Led {
     leader: NodeId,
     term: u64,
-    at: Moment,
+    at: MonotonicTime,
 }
 
 pub(crate) struct Timing {
@@ -70,7 +70,7 @@ impl Timing {
         let isolation = (session / 3).max(settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS) * 3 / 2);
         // When every broker is silent, only Raft heartbeats show that this voter is not isolated.
         let longest_pause = (leader_silence / HEARTBEATS_PER_SILENCE).min(isolation / 2);
-        let tick = AwakeClock::TICK.min(longest_pause);
+        let tick = PauseAwareClock::TICK.min(longest_pause);
         let ticks_per_heartbeat = (longest_pause.div_duration_f64(tick) as u32).clamp(1, MOST_TICKS_PER_HEARTBEAT);
         Self { tick, ticks_per_heartbeat, leader_silence, election_timeout, isolation }
     }
@@ -89,7 +89,7 @@ impl Context {
         trial_program: Option<PathBuf>,
     ) -> Self {
         let timing = Timing::new(&settings);
-        let clock = Arc::new(AwakeClock::default());
+        let clock = Arc::new(PauseAwareClock::default());
         Self {
             id: directory.node_id(),
             heartbeats: HeartbeatReceiver::new(&directory, &settings, &voters, timing.isolation, clock.clone()),
@@ -120,7 +120,7 @@ impl Context {
 
     /// Publishes the voter's status. `leader` is a leader that this voter hears from, or this voter if a majority
     /// follows it.
-    pub fn set_role(&self, term: u64, leader: Option<NodeId>, now: Moment) {
+    pub fn set_role(&self, term: u64, leader: Option<NodeId>, now: MonotonicTime) {
         let mut last_led = self.last_led.lock();
         let before = *last_led;
         if let Some(leader) = leader {

@@ -10,12 +10,12 @@ use futures_util::future::BoxFuture;
 use futures_util::stream;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{Image, NodeId, Voters};
-use highwater_proto::channel::MAX_MESSAGE_BYTES;
-use highwater_proto::controller::v1::controller_server::ControllerServer;
-use highwater_proto::json::aside;
-use highwater_proto::raft::v1::raft_server::RaftServer;
-use highwater_security::{Credentials, Guard};
+use highwater_metadata::{MetadataImage, NodeId, Voters};
+use highwater_rpc::channel::MAX_MESSAGE_BYTES;
+use highwater_rpc::controller::v1::controller_server::ControllerServer;
+use highwater_rpc::json::run_blocking;
+use highwater_rpc::raft::v1::raft_server::RaftServer;
+use highwater_security::{Credentials, ListenerSecurity};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -31,7 +31,7 @@ pub struct ControllerConfig {
     pub settings: Arc<Settings>,
     pub voters: Voters,
     pub listener: TcpListener,
-    pub guard: Arc<Guard>,
+    pub guard: Arc<ListenerSecurity>,
     /// The credentials for connecting to the other voters.
     pub credentials: Credentials,
     /// A program that has the subcommand [`TRIAL_READ_COMMAND`](crate::TRIAL_READ_COMMAND). Without one, some damage
@@ -110,7 +110,7 @@ impl Controller {
     }
 
     /// Returns the latest image that this voter has applied.
-    pub fn image(&self) -> Arc<Image> {
+    pub fn image(&self) -> Arc<MetadataImage> {
         self.context.committed.borrow().image.clone()
     }
 
@@ -129,7 +129,7 @@ impl Controller {
     async fn run(
         self,
         listener: tokio::net::TcpListener,
-        guard: Arc<Guard>,
+        guard: Arc<ListenerSecurity>,
         store: Result<Store, ControllerError>,
     ) -> Result<(), ControllerError> {
         let context = &self.context;
@@ -187,7 +187,7 @@ impl Controller {
                     return Err(error);
                 }
                 let directory = self.context.directory.clone();
-                if error.is_full_disk() && aside(move || raft::release_spare(directory.path())).await {
+                if error.is_full_disk() && run_blocking(move || raft::release_spare(directory.path())).await {
                     tracing::warn!("the controller's disk is full, so it draws on its reserve");
                     return Ok(());
                 }
@@ -233,7 +233,7 @@ impl Controller {
         sleep(pause).await;
         loop {
             let path = self.context.directory.path().to_owned();
-            if aside(move || raft::free_bytes(&path)).await.map_or(true, |free| free >= RESUME_BYTES) {
+            if run_blocking(move || raft::free_bytes(&path)).await.map_or(true, |free| free >= RESUME_BYTES) {
                 return;
             }
             sleep(SHORTAGE_PAUSE).await;

@@ -9,15 +9,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use highwater_metadata::Hush;
+use highwater_metadata::LogRateLimiter;
 use highwater_metadata::settings::keys;
-use highwater_proto::channel;
-use highwater_proto::descriptors::DescriptorShares;
-use highwater_proto::lobby::Lobby;
-use highwater_proto::login::{Doorkeeper, Visitor};
-use highwater_proto::node_connections::{Activity, NodeConnections, Place};
-use highwater_proto::whole_messages::whole_messages;
-use highwater_security::{Guard, Stream};
+use highwater_rpc::channel;
+use highwater_rpc::descriptors::DescriptorShares;
+use highwater_rpc::handshake_limiter::HandshakeLimiter;
+use highwater_rpc::node_connections::{Activity, ConnectionSlot, NodeConnections};
+use highwater_rpc::peer_auth::{IncomingPeer, PeerAuthenticator};
+use highwater_rpc::whole_messages::whole_messages;
+use highwater_security::{ListenerSecurity, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
@@ -42,7 +42,7 @@ pub(crate) struct Connection {
 pub(crate) struct Socket {
     stream: Stream,
     connection: Connection,
-    place: Place,
+    place: ConnectionSlot,
     stopping: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -50,11 +50,11 @@ pub(crate) struct Socket {
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// This allows several for each broker of a large cluster, because they all connect at once when a voter starts.
-const LOBBY_PLACES: usize = 512;
+const MAX_UNAUTHENTICATED: usize = 512;
 /// A broker uses one connection for its heartbeats, its metadata stream and all its requests.
 const MAX_STREAMS: u32 = 1024;
 
-static REFUSALS: Hush = Hush::new();
+static REFUSALS: LogRateLimiter = LogRateLimiter::new();
 
 type RequestFilter = MapRequestLayer<fn(Request<Body>) -> Request<Body>>;
 
@@ -71,25 +71,25 @@ pub(crate) fn server() -> Server<Stack<RequestFilter, Identity>> {
 pub(crate) async fn accept(
     context: &Arc<crate::context::Context>,
     listener: TcpListener,
-    guard: Arc<Guard>,
+    guard: Arc<ListenerSecurity>,
     stopping: &CancellationToken,
     admitted: mpsc::Sender<Socket>,
 ) -> Infallible {
     let share = DescriptorShares::new(&context.settings).controller;
     let login_limit = context.settings.get(keys::CONNECTIONS_MAX_LOGIN_MS);
-    let lobby = Arc::new(Lobby::within(LOBBY_PLACES, share.lobby, login_limit));
+    let unauthenticated = Arc::new(HandshakeLimiter::within(MAX_UNAUTHENTICATED, share.unauthenticated, login_limit));
     let nodes = NodeConnections::new(share.admitted, login_limit);
     let logins = if guard.tls.is_some() { handshake_thread(stopping) } else { Handle::current() };
     let shared = Arc::new((
-        lobby.clone(),
+        unauthenticated.clone(),
         nodes,
-        Doorkeeper::new(&context.settings, context.directory.clone()),
+        PeerAuthenticator::new(&context.settings, context.directory.clone()),
         guard,
         admitted,
     ));
     let mut logged = false;
     loop {
-        let ticket = lobby.ticket().await;
+        let ticket = unauthenticated.acquire_permit().await;
         let (socket, address) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
@@ -106,13 +106,16 @@ pub(crate) async fn accept(
         let end = Box::pin(stopping.clone().cancelled_owned());
         logins.spawn(stopping.clone().run_until_cancelled_owned(async move {
             let _ticket = ticket;
-            let (lobby, nodes, doorkeeper, guard, admitted) = &*shared;
+            let (unauthenticated, nodes, authenticator, guard, admitted) = &*shared;
             let entering = async {
                 let (mut stream, user) = channel::accept(socket, address, guard).await?;
                 stream.peek().await.ok()??;
-                doorkeeper.admits(Visitor { stream: &mut stream, user, address }, guard, &image).await.then_some(stream)
+                authenticator
+                    .admits(IncomingPeer { stream: &mut stream, user, address }, guard, &image)
+                    .await
+                    .then_some(stream)
             };
-            let stream = lobby.host(entering).await??;
+            let stream = unauthenticated.run_handshake(entering).await??;
             let Some(place) = nodes.admit() else {
                 let left_out = REFUSALS.allow()?;
                 let count = nodes.capacity();

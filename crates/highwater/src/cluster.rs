@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Subcommand;
-use highwater_metadata::words::{Count, List, Text};
+use highwater_metadata::display::{Count, List, Text};
 use serde::Serialize;
 use serde_json::json;
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use clap::Args;
 use highwater_client::inspect::{InspectError, Inspector};
-use highwater_metadata::access::Rule;
+use highwater_metadata::access::Acl;
+use highwater_metadata::display::Count;
 use highwater_metadata::query::{EventPage, EventsQuery};
-use highwater_metadata::words::Count;
-use highwater_metadata::{Change, Event, NodeId, Reason, Standing, Subject};
+use highwater_metadata::{Change, Event, NodeId, Reason, ReplicaSets, Subject};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -151,7 +151,7 @@ fn reason(reason: &Reason) -> Value {
 }
 
 /// Formats an ACL as `highwater acl list` prints it.
-fn rule(rule: &Rule) -> Value {
+fn rule(rule: &Acl) -> Value {
     let word = |value: Value| value.as_str().map(|word| word.replace('_', "-"));
     json!({
         "principal": rule.principal, "permission": rule.permission, "operation": word(json!(rule.operation)),
@@ -160,8 +160,8 @@ fn rule(rule: &Rule) -> Value {
     })
 }
 
-fn standing(standing: &Standing) -> Value {
-    let Standing { leader, leader_epoch, replicas, isr, .. } = standing;
+fn standing(standing: &ReplicaSets) -> Value {
+    let ReplicaSets { leader, leader_epoch, replicas, isr, .. } = standing;
     json!({ "leader": leader, "leader_epoch": leader_epoch, "replicas": replicas, "isr": isr })
 }
 

@@ -6,7 +6,7 @@ use std::io;
 use highwater_client::consumer::ConsumeError;
 use highwater_client::inspect::InspectError;
 use highwater_client::{ConfigError, Error, ErrorCode};
-use highwater_metadata::words::Text;
+use highwater_metadata::display::Text;
 
 /// An error that ends a command.
 pub trait CommandError: Display {

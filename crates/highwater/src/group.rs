@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{Args, Subcommand};
 use highwater_client::admin::GroupDescription;
 use highwater_client::{Admin, ErrorCode, OffsetSpec, TopicPartition};
-use highwater_metadata::words::{Count, Text};
+use highwater_metadata::display::{Count, Text};
 use serde::Serialize;
 use serde_json::json;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use highwater_client::admin::{QuorumDescription, Reassignment, Setting, SettingSource};
 use highwater_client::{Admin, Broker, Error, PartitionDescription, TopicDescription, TopicPartition};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
 use serde::Serialize;
 use tokio::time::timeout;
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use comfy_table::{Table, presets};
-use highwater_metadata::words::Text;
+use highwater_metadata::display::Text;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 use highwater_client::{ErrorCode, Mechanism};
-use highwater_metadata::words::Text;
+use highwater_metadata::display::Text;
 use serde_json::json;
 
 use crate::failure::{Failure, happened};

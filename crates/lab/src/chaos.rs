@@ -12,7 +12,7 @@ use futures_util::future::{FusedFuture, FutureExt, join_all};
 use highwater_client::TopicPartition;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
-use highwater_metadata::query::{Answer, OverviewQuery, Query, Tally};
+use highwater_metadata::query::{Answer, HealthCounts, OverviewQuery, Query};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -218,7 +218,7 @@ async fn obstacle(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -
     // Every broker is asked, since only one that has restarted is sure to know that it has.
     let ask = async |node: &Node| match probe::query(node.port(), Query::Overview(OverviewQuery::default())).await {
         Some(Ok(Answer::Overview(overview))) => {
-            let healthy = Tally { partitions: overview.tally.partitions, ..Tally::default() };
+            let healthy = HealthCounts { partitions: overview.tally.partitions, ..HealthCounts::default() };
             (overview.tally != healthy).then(|| format!("broker {} knows of replicas that are not in sync", node.id()))
         }
         _ => Some(format!("broker {} does not answer", node.id())),

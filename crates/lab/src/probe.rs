@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use highwater_metadata::query::{Answer, Query, QueryError, Response};
-use highwater_wire::{Guarded, private};
+use highwater_wire::{HasLayout, private};
 use kafka_protocol::messages::{MetadataRequest, TopicName};
 use kafka_protocol::protocol::Request;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -32,7 +32,7 @@ pub(crate) async fn query(port: u16, query: Query) -> Option<Result<Answer, Quer
     Some(Response::from_json(&private::decode_response(answer).ok()?.1).ok()?.result)
 }
 
-pub(crate) async fn call<R: Request<Response: Guarded> + Guarded>(
+pub(crate) async fn call<R: Request<Response: HasLayout> + HasLayout>(
     port: u16,
     version: i16,
     request: &R,
@@ -46,7 +46,7 @@ pub(crate) async fn connect(port: u16) -> Option<TcpStream> {
 
 pub(crate) async fn exchange<R>(socket: TcpStream, version: i16, request: &R) -> Option<R::Response>
 where
-    R: Request<Response: Guarded> + Guarded,
+    R: Request<Response: HasLayout> + HasLayout,
 {
     let mut frame = BytesMut::new();
     highwater_wire::encode_request(&mut frame, 0, CLIENT_ID, version, request).ok()?;

@@ -6,10 +6,10 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use highwater_log::{Log, Storage, StorageOptions};
+use highwater_log::{Log, LogManager, LogManagerOptions};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
-use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, Rules};
+use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, ValidationConfig};
 
 const KEYS: i64 = 10_000_000;
 const BATCH_RECORDS: i64 = 500;
@@ -25,13 +25,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         ..TopicSettings::default()
     };
     let id = PartitionId { topic: TopicId::default(), index: 0 };
-    let mut log = Storage::new(directory.path(), StorageOptions::default())?.create("keys", id, Arc::new(settings))?;
+    let mut log =
+        LogManager::new(directory.path(), LogManagerOptions::default())?.create("keys", id, Arc::new(settings))?;
     for first in (0..2 * KEYS).step_by(BATCH_RECORDS as usize) {
         let mut builder = BatchBuilder::new();
         for offset in first..first + BATCH_RECORDS {
             builder.append(0, Some(format!("key-{:012}", offset % KEYS).as_bytes()), Some(&offset.to_be_bytes()), []);
         }
-        let batch = batch::validate(builder.finish(Codec::None, Producer::NONE), &Rules::default())?;
+        let batch = batch::validate(builder.finish(Codec::None, Producer::NONE), &ValidationConfig::default())?;
         log.append_as_leader([batch], LeaderEpoch(0), NOW, &mut Vec::new())?;
     }
 

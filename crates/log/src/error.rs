@@ -27,7 +27,7 @@ pub enum ReadError {
 
 /// The reason why replicated batches were not appended.
 #[derive(Debug, thiserror::Error)]
-pub enum FollowError {
+pub enum FollowerAppendError {
     #[error("the peer's batches cannot be used: {0}")]
     Invalid(String),
     #[error(transparent)]

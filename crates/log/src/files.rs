@@ -317,7 +317,7 @@ impl SegmentFile {
     }
 
     /// Requests a scrub of the segment that this file belongs to.
-    pub fn suspect(&self) {
+    pub fn request_scrub(&self) {
         let base = self.state.lock().name.base;
         self.folder.scrub_queue.add(self.folder.partition, base);
     }

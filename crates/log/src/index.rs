@@ -177,7 +177,7 @@ impl IndexReader {
             self.page = self
                 .index
                 .read(first..length.min(first + PAGE_ENTRIES + 1))
-                .inspect_err(|_| self.index.file.suspect())?;
+                .inspect_err(|_| self.index.file.request_scrub())?;
             let start = if number == 0 { 0 } else { self.page[0].position.into() };
             self.covered = start..self.page.get(PAGE_ENTRIES).map_or(u64::MAX, |entry| entry.position.into());
             self.next_page = number + 1;

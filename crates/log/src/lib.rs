@@ -1,9 +1,9 @@
 //! One partition on disk: segments, indexes, leader epochs, producer state, recovery, retention and compaction.
 //!
-//! A [`Storage`] manages a data directory, and opens a [`Log`] for each partition in it. Everything is synchronous. The
-//! owner of a log keeps it under a lock, so slow work has three steps. A `begin_*` method creates a job, the job runs
-//! without the lock while appends and reads continue, and a `finish_*` method applies the result. Jobs on one log may
-//! overlap. A job has no effect if the log was truncated while it ran.
+//! A [`LogManager`] manages a data directory, and opens a [`Log`] for each partition in it. Everything is synchronous.
+//! The owner of a log keeps it under a lock, so slow work has three steps. A `begin_*` method creates a job, the job
+//! runs without the lock while appends and reads continue, and a `finish_*` method applies the result. Jobs on one log
+//! may overlap. A job has no effect if the log was truncated while it ran.
 //!
 //! This crate is internal to Highwater: its items may change in any release. Its file formats may not.
 
@@ -20,17 +20,17 @@ mod index;
 pub mod inspect;
 mod key_map;
 mod log;
+mod manager;
 pub mod power_loss;
 mod producers;
 mod scrub_queue;
 mod segment;
 mod set_aside;
-mod storage;
 #[cfg(test)]
 mod tests;
 mod verifier;
 
-pub use error::{FollowError, LogError, ReadError, SequenceError};
+pub use error::{FollowerAppendError, LogError, ReadError, SequenceError};
 pub use log::*;
-pub use set_aside::Cut;
-pub use storage::{Found, Storage, StorageOptions};
+pub use manager::{LogDirEntry, LogManager, LogManagerOptions};
+pub use set_aside::TruncatedTail;

@@ -14,7 +14,7 @@ use highwater_wire::batch::batches;
 use crate::checkpoint::Checkpoint;
 use crate::files::{FileKind, PartitionDir, SegmentFileName};
 use crate::identity::TopicFile;
-use crate::storage::parse_directory_name;
+use crate::manager::parse_directory_name;
 
 /// The folder's name includes the version of the marks' format.
 const MARKS_FOLDER: &str = "flush-marks.v1";

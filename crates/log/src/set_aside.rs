@@ -28,7 +28,7 @@ const OVERHEAD_BYTES: u64 = 16 << 10;
 
 /// A truncation to report to the controller.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cut {
+pub struct TruncatedTail {
     /// The name of its folder.
     pub id: String,
     pub truncation: Truncation,
@@ -163,7 +163,7 @@ impl SetAside {
     ///
     /// A tail that recovery truncates may be the only copy of committed records. The size limit does not apply to it,
     /// and any failure to keep it is an error.
-    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[SegmentRange]) -> Result<Cut, LogError> {
+    pub fn keep(&self, log: &str, truncation: Truncation, pieces: &[SegmentRange]) -> Result<TruncatedTail, LogError> {
         let is_full_copy = truncation.cause == TruncationCause::FullCopy;
         let capped = truncation.cause != TruncationCause::Damaged;
         let bytes = if capped { pieces.iter().map(|piece| piece.length).sum() } else { 0 };
@@ -202,7 +202,12 @@ impl SetAside {
     }
 
     /// Moves a partition's whole directory here, whatever its size.
-    pub fn keep_directory(&self, directory: &Path, log: &str, truncation: Truncation) -> Result<Cut, LogError> {
+    pub fn keep_directory(
+        &self,
+        directory: &Path,
+        log: &str,
+        truncation: Truncation,
+    ) -> Result<TruncatedTail, LogError> {
         let mut description = Description::new(log, truncation, 0);
         let name = description.id();
         let mut ids = [name.clone()].into_iter().chain((2..).map(|number| format!("{number}.{name}")));
@@ -231,13 +236,15 @@ impl SetAside {
         }
     }
 
-    pub fn unreported(&self) -> Vec<Cut> {
+    pub fn unreported(&self) -> Vec<TruncatedTail> {
         let entries = self.entries.lock();
         let unreported = entries.iter().filter(|entry| !entry.description.reported);
-        unreported.map(|entry| Cut { id: entry.id.clone(), truncation: entry.description.truncation.clone() }).collect()
+        unreported
+            .map(|entry| TruncatedTail { id: entry.id.clone(), truncation: entry.description.truncation.clone() })
+            .collect()
     }
 
-    pub fn mark_reported(&self, cuts: &[Cut]) {
+    pub fn mark_reported(&self, cuts: &[TruncatedTail]) {
         for cut in cuts {
             self.update(&cut.id, |entry| {
                 entry.description.reported = true;
@@ -265,8 +272,8 @@ impl SetAside {
         result
     }
 
-    fn add(&self, id: String, description: Description) -> Cut {
-        let cut = Cut { id: id.clone(), truncation: description.truncation.clone() };
+    fn add(&self, id: String, description: Description) -> TruncatedTail {
+        let cut = TruncatedTail { id: id.clone(), truncation: description.truncation.clone() };
         self.entries.lock().push(Entry { id, description, written: false, evicted: false });
         self.write_descriptions();
         cut

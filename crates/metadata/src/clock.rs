@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::Moment;
+use crate::MonotonicTime;
 
 /// Measures the time for which the process was running. Peer timeouts use this clock, so that a node that was frozen
 /// does not wake up and time out all its peers.
@@ -11,7 +11,7 @@ use crate::Moment;
 /// The owner calls [`tick`](Self::tick) every [`TICK`](Self::TICK), from the runtime that receives the peers' messages.
 /// When the ticks stop, so does the clock.
 #[derive(Debug)]
-pub struct AwakeClock {
+pub struct PauseAwareClock {
     origin: Instant,
     /// The total time for which the process was paused, in microseconds.
     frozen: AtomicU64,
@@ -22,11 +22,11 @@ pub struct AwakeClock {
 /// The process counts as paused this long after a tick. A busy machine delays a tick by less.
 const GRACE_MICROS: u64 = 400_000;
 
-impl AwakeClock {
+impl PauseAwareClock {
     pub const TICK: Duration = Duration::from_millis(200);
 
-    pub fn now(&self) -> Moment {
-        Moment(Duration::from_micros(self.reading(self.elapsed())))
+    pub fn now(&self) -> MonotonicTime {
+        MonotonicTime(Duration::from_micros(self.reading(self.elapsed())))
     }
 
     pub fn tick(&self) {
@@ -50,7 +50,7 @@ impl AwakeClock {
     }
 }
 
-impl Default for AwakeClock {
+impl Default for PauseAwareClock {
     fn default() -> Self {
         Self { origin: Instant::now(), frozen: AtomicU64::new(0), limit: AtomicU64::new(GRACE_MICROS) }
     }
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_freeze_does_not_count() {
-        let clock = AwakeClock::default();
+        let clock = PauseAwareClock::default();
         clock.tick_at(200_000);
         assert_eq!(clock.reading(300_000), 300_000);
         assert_eq!(clock.reading(9_000_000), 600_000, "it stops before the next tick runs");

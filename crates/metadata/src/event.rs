@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Rule;
-use crate::words::{Count, List, Text};
+use crate::access::Acl;
+use crate::display::{Count, List, Text};
 use crate::{
-    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, Partition, Reason, Timestamp,
-    TruncationCause,
+    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, PartitionRegistration, Reason,
+    Timestamp, TruncationCause,
 };
 
 /// An event. It displays as one line, without its sequence number and time.
@@ -98,8 +98,8 @@ pub enum Change {
         after: Option<String>,
     },
     Partition {
-        before: Box<Standing>,
-        after: Box<Standing>,
+        before: Box<ReplicaSets>,
+        after: Box<ReplicaSets>,
         election: Option<Election>,
         /// Further reasons, when several things happened at once.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -132,10 +132,10 @@ pub enum Change {
         members: u32,
     },
     RuleAdded {
-        rule: Arc<Rule>,
+        rule: Arc<Acl>,
     },
     RuleRemoved {
-        rule: Arc<Rule>,
+        rule: Arc<Acl>,
     },
     CredentialSet {
         user: String,
@@ -167,7 +167,7 @@ impl Change {
 
 /// A partition's leader, ISR and other replica sets at one time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct ReplicaSets {
     pub leader: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
     pub replicas: Vec<NodeId>,
@@ -184,8 +184,8 @@ pub struct Standing {
     pub target: Vec<NodeId>,
 }
 
-impl From<&Partition> for Standing {
-    fn from(partition: &Partition) -> Self {
+impl From<&PartitionRegistration> for ReplicaSets {
+    fn from(partition: &PartitionRegistration) -> Self {
         Self {
             leader: partition.leader,
             leader_epoch: partition.leader_epoch,
@@ -285,7 +285,7 @@ impl fmt::Display for BrokerState {
     }
 }
 
-fn differences(before: &Standing, after: &Standing) -> Vec<String> {
+fn differences(before: &ReplicaSets, after: &ReplicaSets) -> Vec<String> {
     let mut parts = Vec::new();
     if before.leader != after.leader {
         let [old, new] = [before, after].map(|it| it.leader.map_or("none".to_owned(), |id| id.to_string()));

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Report, Truncation};
 use crate::{
-    Change, Election, Event, Image, NodeId, Overrides, PartitionChange, PartitionId, Reason, Record, Standing, Subject,
-    Timestamp, Topic, Totals, TruncationCause,
+    Change, ConfigMap, Election, Event, MetadataImage, NodeId, PartitionChange, PartitionId, Reason, Record,
+    ReplicaSets, Subject, Timestamp, Topic, Totals, TruncationCause,
 };
 
 /// A category is compacted when it has more events than this.
@@ -64,9 +64,9 @@ impl History {
     }
 }
 
-impl Image {
+impl MetadataImage {
     /// Returns whether a report is about something that exists, and does not repeat an event in the history.
-    pub fn is_news(&self, broker: NodeId, report: &Report) -> bool {
+    pub fn is_new_report(&self, broker: NodeId, report: &Report) -> bool {
         let mut builder = EventBuilder::new(Timestamp::default());
         builder.report(self, broker, report);
         builder.events.first().is_some_and(|new| {
@@ -149,7 +149,7 @@ impl EventBuilder {
     }
 
     /// Adds the events for `record`, which has not been applied to `image` yet.
-    pub(crate) fn observe(&mut self, image: &Image, record: &Record) {
+    pub(crate) fn observe(&mut self, image: &MetadataImage, record: &Record) {
         let topic_subject = |id| Subject::Topic { topic: image.topics[id].name.clone() };
         match record {
             Record::ClusterCreated { cluster_id } => {
@@ -231,7 +231,7 @@ impl EventBuilder {
         }
     }
 
-    fn settings(&mut self, subject: &Subject, before: &Overrides, after: &Overrides) {
+    fn settings(&mut self, subject: &Subject, before: &ConfigMap, after: &ConfigMap) {
         for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
             let (before, after) = (before.get(name).cloned(), after.get(name).cloned());
             if before != after {
@@ -244,7 +244,7 @@ impl EventBuilder {
         let Some(before) = topic.partition(change.index) else { return };
         self.totals += Totals::of(before, change);
         if self.detailed < DETAILED_PARTITIONS || change.election.as_ref().is_some_and(Election::is_unclean) {
-            let (before, after) = (Box::new(Standing::from(&**before)), Box::new(Standing::from(&change.state)));
+            let (before, after) = (Box::new(ReplicaSets::from(&**before)), Box::new(ReplicaSets::from(&change.state)));
             if before != after {
                 self.detailed += 1;
                 let subject = Subject::Partition { topic: topic.name.clone(), index: change.index };
@@ -262,7 +262,7 @@ impl EventBuilder {
         }
     }
 
-    fn report(&mut self, image: &Image, broker: NodeId, report: &Report) {
+    fn report(&mut self, image: &MetadataImage, broker: NodeId, report: &Report) {
         let subject = |id: PartitionId| {
             let topic = image.topics.get(&id.topic).filter(|topic| topic.partition(id.index).is_some())?;
             Some(Subject::Partition { topic: topic.name.clone(), index: id.index })

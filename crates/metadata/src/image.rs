@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::{Credential, Hash, Rules, Users};
+use crate::access::{AclSet, Credential, Hash, Users};
 use crate::{
-    BrokerEpoch, Cause, DeletedTopics, FeatureLevel, History, IncarnationId, Lineage, NodeId, Partition, PartitionId,
-    ProducerId, StorageId, Timestamp, TopicId,
+    BrokerEpoch, Cause, DeletedTopics, FeatureLevel, History, IncarnationId, Lineage, NodeId, PartitionId,
+    PartitionRegistration, ProducerId, StorageId, Timestamp, TopicId,
 };
 
 /// Explicitly set configs, by name. They were validated when they were set.
-pub type Overrides = BTreeMap<String, String>;
+pub type ConfigMap = BTreeMap<String, String>;
 
 /// The topic in which consumer groups keep their offsets and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -21,26 +21,26 @@ pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// The index of an entry in the controller's metadata log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Position(pub u64);
+pub struct MetadataOffset(pub u64);
 
 /// The cluster's metadata at one position. A clone shares its topics and partitions, and applying a record replaces
 /// only those that it changes. So [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Image {
+pub struct MetadataImage {
     /// The last entry that was applied.
-    pub position: Position,
+    pub position: MetadataOffset,
     pub cluster_id: Option<String>,
-    pub brokers: BTreeMap<NodeId, Arc<Broker>>,
+    pub brokers: BTreeMap<NodeId, Arc<BrokerRegistration>>,
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
     /// The dynamic cluster-wide defaults, under their broker config names.
-    pub defaults: Arc<Overrides>,
+    pub defaults: Arc<ConfigMap>,
     pub next_producer_id: ProducerId,
     /// The controller that was active when the last entry was written.
     pub controller: Option<Arc<Controller>>,
     pub history: History,
     #[serde(default)]
-    pub rules: Rules,
+    pub rules: AclSet,
     #[serde(default)]
     pub users: Users,
     #[serde(default)]
@@ -51,17 +51,17 @@ pub struct Image {
     pub lineage: Lineage,
 }
 
-impl Image {
+impl MetadataImage {
     pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
         self.topics.get(self.topic_ids.get(name)?)
     }
 
-    pub fn partition(&self, id: PartitionId) -> Option<&Arc<Partition>> {
+    pub fn partition(&self, id: PartitionId) -> Option<&Arc<PartitionRegistration>> {
         self.topics.get(&id.topic)?.partition(id.index)
     }
 
     /// Returns every partition, in the order of their ids.
-    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionRegistration>)> {
         self.topics.values().flat_map(|topic| topic.identified_partitions())
     }
 
@@ -88,8 +88,8 @@ pub struct Controller {
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
-    pub overrides: Arc<Overrides>,
-    pub partitions: Vec<Arc<Partition>>,
+    pub overrides: Arc<ConfigMap>,
+    pub partitions: Vec<Arc<PartitionRegistration>>,
     pub created: Timestamp,
 }
 
@@ -114,28 +114,28 @@ impl Topic {
         *self.name == *OFFSETS_TOPIC
     }
 
-    pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
+    pub fn partition(&self, index: i32) -> Option<&Arc<PartitionRegistration>> {
         self.partitions.get(usize::try_from(index).ok()?)
     }
 
-    pub fn identified_partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+    pub fn identified_partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionRegistration>)> {
         (0..).map(|index| PartitionId { topic: self.id, index }).zip(&self.partitions)
     }
 }
 
 /// A broker's latest registration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Broker {
+pub struct BrokerRegistration {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
     pub incarnation: IncarnationId,
     pub storage: StorageId,
-    pub profile: BrokerProfile,
+    pub profile: BrokerInfo,
     pub state: BrokerState,
     /// The reason for the current state.
     pub cause: Cause,
     /// The position of the entry that set the current state.
-    pub since: Position,
+    pub since: MetadataOffset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,14 +151,14 @@ pub enum BrokerState {
 
 /// The parts of a broker's configuration that the rest of the cluster needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct BrokerProfile {
+pub struct BrokerInfo {
     /// The advertised address of each listener, by its name in upper case.
     pub listeners: BTreeMap<String, Address>,
     /// The name of the listener to which followers connect.
     pub inter_broker_listener: String,
     pub rack: Option<String>,
     /// The broker's explicit values of the settings that the controller acts on, such as `min.insync.replicas`.
-    pub overrides: Overrides,
+    pub overrides: ConfigMap,
     /// Whether the broker authenticates its clients or enforces ACLs.
     #[serde(default)]
     pub guarded: bool,

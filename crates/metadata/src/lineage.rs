@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Image, Position, Timestamp};
+use crate::{MetadataImage, MetadataOffset, Timestamp};
 
 /// An entry of the controller's log, and the activation of a controller that wrote it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EntryId {
-    pub position: Position,
+    pub position: MetadataOffset,
     pub term: u64,
     /// The time when that controller became active. A store that was rolled back may reuse a term.
     pub activated: Timestamp,
@@ -51,7 +51,7 @@ impl Lineage {
     }
 }
 
-impl Image {
+impl MetadataImage {
     /// Returns the last entry that was applied, if there is one.
     pub fn entry_id(&self) -> Option<EntryId> {
         let controller = self.controller.as_ref()?;
@@ -79,26 +79,26 @@ mod tests {
     use super::*;
     use crate::{Entry, NodeId, Reason, Record};
 
-    fn activate(image: &Image, position: u64, term: u64, time: i64) -> Image {
+    fn activate(image: &MetadataImage, position: u64, term: u64, time: i64) -> MetadataImage {
         let records = vec![Record::ControllerChanged { id: NodeId(1), term, reason: Reason::Started }];
         let mut image = image.clone();
-        image.apply(Position(position), &Entry { time: Timestamp(time), records });
+        image.apply(MetadataOffset(position), &Entry { time: Timestamp(time), records });
         image
     }
 
-    fn advance(image: &Image, position: u64) -> Image {
+    fn advance(image: &MetadataImage, position: u64) -> MetadataImage {
         let mut image = image.clone();
-        image.apply(Position(position), &Entry::default());
+        image.apply(MetadataOffset(position), &Entry::default());
         image
     }
 
-    fn descent(image: &Image, applied: &Image) -> Descent {
+    fn descent(image: &MetadataImage, applied: &MetadataImage) -> Descent {
         image.descent_from(applied.entry_id().unwrap())
     }
 
     #[test]
     fn an_image_includes_its_ancestors_and_is_behind_its_descendants() {
-        let mut images = vec![activate(&Image::default(), 2, 1, 100)];
+        let mut images = vec![activate(&MetadataImage::default(), 2, 1, 100)];
         for step in 1..12 {
             let last = images.last().unwrap();
             let position = 2 + 2 * step;
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_restored_log_has_diverged_once_it_passes_the_lost_entries() {
-        let backup = advance(&activate(&Image::default(), 2, 1, 100), 10);
+        let backup = advance(&activate(&MetadataImage::default(), 2, 1, 100), 10);
         let restored = advance(&activate(&backup, 12, 2, 900), 50);
         let lost = [advance(&backup, 11), advance(&backup, 30), advance(&activate(&backup, 12, 2, 200), 30)];
         for applied in &lost {
@@ -131,11 +131,11 @@ mod tests {
 
     #[test]
     fn a_lineage_that_does_not_reach_back_raises_no_alarm() {
-        let applied = activate(&Image::default(), 2, 1, 100);
+        let applied = activate(&MetadataImage::default(), 2, 1, 100);
         let later = activate(&applied, 4, 2, 200);
         let mut json = serde_json::to_value(&later).unwrap();
         json.as_object_mut().unwrap().remove("lineage").unwrap();
-        let without: Image = serde_json::from_value(json).unwrap();
+        let without: MetadataImage = serde_json::from_value(json).unwrap();
         assert_eq!(descent(&without, &applied), Descent::Unknown);
         assert_eq!(descent(&activate(&without, 6, 3, 300), &applied), Descent::Unknown);
         assert_eq!(descent(&activate(&without, 6, 3, 300), &later), Descent::Includes);

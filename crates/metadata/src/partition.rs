@@ -8,7 +8,7 @@ use crate::protocol::Truncation;
 use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Partition {
+pub struct PartitionRegistration {
     /// The assigned replicas, with the preferred leader first. During a reassignment, these are both the target and the
     /// old replicas.
     pub replicas: Vec<NodeId>,
@@ -42,10 +42,10 @@ pub struct Partition {
     /// The reasons for the current state, for explanations only. No decision depends on this field, which is derived
     /// when a record is applied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub story: Option<Arc<Story>>,
+    pub story: Option<Arc<PartitionHistory>>,
 }
 
-impl Partition {
+impl PartitionRegistration {
     pub fn has_min_isr(&self) -> bool {
         self.isr.len() >= usize::from(self.min_isr)
     }
@@ -81,13 +81,13 @@ impl Partition {
     }
 
     /// Derives the history of this state, which follows `before` because of `cause`.
-    pub(crate) fn story_after(
+    pub(crate) fn history_after(
         &self,
         before: &Self,
         cause: &Arc<Cause>,
         election: Option<&Election>,
         also: &[Reason],
-    ) -> Story {
+    ) -> PartitionHistory {
         let mut story = before.story.as_deref().cloned().unwrap_or_default();
         if self.leader != before.leader || election.is_some() {
             story.leadership = Some(Leadership { cause: cause.clone(), election: election.cloned() });
@@ -121,8 +121,8 @@ impl Partition {
         let story = Arc::make_mut(self.story.get_or_insert_default());
         if let Some(loss) = story.loss.as_mut().filter(|loss| loss.explains(truncation)) {
             loss.awaited.retain(|id| *id != replica);
-            let cut = Cut { from: truncation.from, to: truncation.to, committed: truncation.committed };
-            loss.cut = Some(loss.cut.map_or(cut, |known| Cut {
+            let cut = LostRange { from: truncation.from, to: truncation.to, committed: truncation.committed };
+            loss.cut = Some(loss.cut.map_or(cut, |known| LostRange {
                 from: known.from.min(cut.from),
                 to: known.to.max(cut.to),
                 committed: known.committed.max(cut.committed),
@@ -141,7 +141,7 @@ pub struct Reassignment {
 
 /// The facts that are needed to explain a partition after its events have left the cluster's history.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Story {
+pub struct PartitionHistory {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leadership: Option<Leadership>,
     /// Why each replica outside the ISR left it, or was assigned.
@@ -171,7 +171,7 @@ pub struct Loss {
     /// become known.
     pub awaited: Vec<NodeId>,
     /// The records that returning replicas have truncated.
-    pub cut: Option<Cut>,
+    pub cut: Option<LostRange>,
 }
 
 impl Loss {
@@ -185,7 +185,7 @@ impl Loss {
 
 /// The records from `from` up to `to`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cut {
+pub struct LostRange {
     pub from: Offset,
     pub to: Offset,
     /// At least this many of them were committed.

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::{CredentialChange, Filter, Rule};
+use crate::access::{Acl, AclFilter, CredentialChange};
 use crate::{
-    BrokerEpoch, BrokerProfile, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, NodeId, Offset, Overrides,
-    PartitionEpoch, PartitionId, Position, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
+    BrokerEpoch, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, MetadataOffset,
+    NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// Registers a broker. A retry with the same incarnation returns the same broker epoch.
-    Register(Registration),
+    Register(RegistrationRequest),
     /// A broker's own request. It is refused unless `epoch` is the broker's current epoch.
     Broker { id: NodeId, epoch: BrokerEpoch, request: BrokerRequest },
     /// A forwarded admin request. With `validate_only`, the reply is the same and nothing changes.
@@ -25,13 +25,13 @@ pub enum Request {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Registration {
+pub struct RegistrationRequest {
     pub id: NodeId,
     /// The cluster id in the broker's data directory or configuration, if any.
     pub cluster_id: Option<String>,
     pub incarnation: IncarnationId,
     pub storage: StorageId,
-    pub profile: BrokerProfile,
+    pub profile: BrokerInfo,
     /// The broker epoch of the last clean shutdown, if every log is still as long as it was then.
     pub stopped_cleanly: Option<BrokerEpoch>,
     /// The highest feature level that the broker supports.
@@ -45,7 +45,7 @@ pub struct Heartbeat {
     pub id: NodeId,
     pub incarnation: IncarnationId,
     /// The position of the image that the broker's replicas have applied.
-    pub applied: Position,
+    pub applied: MetadataOffset,
     /// The highest feature level that the broker supports. It is repeated here because an older controller may have
     /// handled the registration.
     #[serde(default)]
@@ -56,7 +56,7 @@ pub struct Heartbeat {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BrokerRequest {
-    AlterIsr(Vec<IsrProposal>),
+    AlterIsr(Vec<AlterPartition>),
     AllocateProducerIds,
     /// Reports the log ends of leaderless partitions. The broker repeats this for as long as they have no leader.
     LogEnds(Vec<LogEndAnswer>),
@@ -73,17 +73,17 @@ pub enum BrokerRequest {
 /// If they are, the partition epoch is always bumped, even when every addition is refused. So a leader needs no reply.
 /// It retries until it sees the new epoch, and from then on no delayed copy can apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct IsrProposal {
+pub struct AlterPartition {
     pub partition: PartitionId,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
-    pub add: Vec<Joiner>,
+    pub add: Vec<IsrAddition>,
     pub remove: Vec<(NodeId, Lag)>,
 }
 
 /// A follower that has caught up, and should join the ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Joiner {
+pub struct IsrAddition {
     pub id: NodeId,
     /// The broker epoch under which the follower reported its log end.
     pub epoch: BrokerEpoch,
@@ -166,11 +166,11 @@ pub enum AdminRequest {
     },
     /// Creates ACLs. An ACL that already exists is not an error.
     CreateRules {
-        rules: Vec<Arc<Rule>>,
+        rules: Vec<Arc<Acl>>,
         by: Requester,
     },
     DeleteRules {
-        filters: Vec<Filter>,
+        filters: Vec<AclFilter>,
         by: Requester,
     },
     ChangeCredentials {
@@ -197,7 +197,7 @@ pub struct NewTopic {
     pub replication_factor: Option<i16>,
     /// The replicas of each partition. If it is empty, the controller places them.
     pub assignment: Vec<Vec<NodeId>>,
-    pub overrides: Overrides,
+    pub overrides: ConfigMap,
     /// Whether the topic is auto-created on a client's first use.
     pub automatic: bool,
 }
@@ -246,12 +246,12 @@ pub enum Reply {
         first: ProducerId,
         count: i64,
     },
-    Created(Vec<Result<CreatedTopic, Refusal>>),
+    Created(Vec<Result<CreatedTopic, RequestError>>),
     /// The rules that each filter selected.
-    RulesDeleted(Vec<Result<Vec<Arc<Rule>>, Refusal>>),
+    RulesDeleted(Vec<Result<Vec<Arc<Acl>>, RequestError>>),
     /// The results of every other admin request.
-    Results(Vec<Result<(), Refusal>>),
-    Refused(Refusal),
+    Results(Vec<Result<(), RequestError>>),
+    Refused(RequestError),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -264,14 +264,14 @@ pub struct CreatedTopic {
 /// The reason why the controller refused a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
-    pub kind: RefusalKind,
+pub struct RequestError {
+    pub kind: RequestErrorKind,
     pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RefusalKind {
+pub enum RequestErrorKind {
     /// The controller cannot decide this yet, and the request should be retried.
     NotYet,
     OtherCluster,
@@ -302,7 +302,7 @@ pub enum RefusalKind {
 pub struct QuorumStatus {
     pub leader: NodeId,
     pub term: u64,
-    pub committed: Position,
+    pub committed: MetadataOffset,
     pub voters: Vec<QuorumMember>,
     /// The brokers that are not voters.
     pub observers: Vec<QuorumMember>,
@@ -311,6 +311,6 @@ pub struct QuorumStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QuorumMember {
     pub id: NodeId,
-    pub position: Option<Position>,
+    pub position: Option<MetadataOffset>,
     pub last_heard: Option<Timestamp>,
 }

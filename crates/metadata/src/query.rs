@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Operation, Resource};
-use crate::words::{Excerpt, Text};
+use crate::display::{Excerpt, Text};
 use crate::{
-    Address, Broker, BrokerState, Cause, Change, Controller, Event, Fault, FeatureLevel, Image, LeaderEpoch, LogEnd,
-    NodeId, Offset, Partition, Position, Subject, Timestamp, Topic, TopicId,
+    Address, BrokerRegistration, BrokerState, Cause, Change, Controller, Event, Fault, FeatureLevel, LeaderEpoch,
+    LogEnd, MetadataImage, MetadataOffset, NodeId, Offset, PartitionRegistration, Subject, Timestamp, Topic, TopicId,
 };
 
 pub const VERSION: u32 = 1;
@@ -115,7 +115,7 @@ pub struct PartitionReport {
     pub topic: Arc<str>,
     pub topic_id: TopicId,
     pub index: i32,
-    pub state: Arc<Partition>,
+    pub state: Arc<PartitionRegistration>,
     /// The brokers of its replicas.
     pub brokers: Vec<BrokerSummary>,
     /// The answering broker's own replica, if it has one.
@@ -127,7 +127,7 @@ pub struct PartitionReport {
 pub struct Origin {
     pub broker: NodeId,
     pub time: Timestamp,
-    pub position: Position,
+    pub position: MetadataOffset,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -197,7 +197,7 @@ pub struct Overview {
     pub brokers: Vec<BrokerSummary>,
     pub latest_event: u64,
     /// The counts over all the topics that the caller may describe.
-    pub tally: Tally,
+    pub tally: HealthCounts,
     /// How many topics match, listed or not.
     pub matching: usize,
     /// The topics with the worst health come first, and then they are sorted by name.
@@ -207,12 +207,12 @@ pub struct Overview {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TopicSummary {
     pub name: Arc<str>,
-    pub tally: Tally,
+    pub tally: HealthCounts,
 }
 
 /// Partition counts by [`Health`]. Each partition is counted under one state only.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct HealthCounts {
     pub partitions: usize,
     pub under_replicated: usize,
     pub under_min_isr: usize,
@@ -244,7 +244,7 @@ pub struct PartitionsQuery {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PartitionPage {
     pub origin: Origin,
-    pub tally: Tally,
+    pub tally: HealthCounts,
     pub partitions: Vec<PartitionSummary>,
 }
 
@@ -260,7 +260,7 @@ pub struct PartitionSummary {
 
 /// Answers queries from one image.
 pub struct Source<'a> {
-    pub image: &'a Image,
+    pub image: &'a MetadataImage,
     pub broker: NodeId,
     pub time: Timestamp,
     /// The listener whose addresses to give, or `None` for each broker's inter-broker listener.
@@ -338,7 +338,7 @@ impl Response {
 }
 
 impl Health {
-    pub fn of(partition: &Partition) -> Self {
+    pub fn of(partition: &PartitionRegistration) -> Self {
         let is_missing = |id: &NodeId| !partition.isr.contains(id) && partition.adding().all(|added| added != *id);
         if partition.leader.is_none() {
             Self::Offline
@@ -352,8 +352,8 @@ impl Health {
     }
 }
 
-impl Tally {
-    fn of<'a>(partitions: impl IntoIterator<Item = &'a Arc<Partition>>) -> Self {
+impl HealthCounts {
+    fn of<'a>(partitions: impl IntoIterator<Item = &'a Arc<PartitionRegistration>>) -> Self {
         let mut tally = Self::default();
         for partition in partitions {
             tally.partitions += 1;
@@ -395,9 +395,9 @@ impl Source<'_> {
         let visible: Vec<_> = self.image.topics.values().filter(|topic| self.shows(topic)).collect();
         let matching = visible.iter().copied().filter(|topic| topic.name.contains(&query.containing));
         let summary =
-            |topic: &Arc<Topic>| TopicSummary { name: topic.name.clone(), tally: Tally::of(&topic.partitions) };
+            |topic: &Arc<Topic>| TopicSummary { name: topic.name.clone(), tally: HealthCounts::of(&topic.partitions) };
         let mut topics: Vec<_> = matching.map(summary).collect();
-        let rank = |Tally { offline, under_min_isr, under_replicated, .. }| {
+        let rank = |HealthCounts { offline, under_min_isr, under_replicated, .. }| {
             [offline, under_min_isr, under_replicated].iter().position(|count| *count > 0).unwrap_or(usize::MAX)
         };
         topics.sort_unstable_by(|one, other| (rank(one.tally), &one.name).cmp(&(rank(other.tally), &other.name)));
@@ -409,7 +409,7 @@ impl Source<'_> {
             controller: self.image.controller.clone(),
             brokers: self.image.brokers.values().map(|broker| self.summary(broker)).collect(),
             latest_event: self.image.history.latest(),
-            tally: Tally::of(visible.iter().flat_map(|topic| &topic.partitions)),
+            tally: HealthCounts::of(visible.iter().flat_map(|topic| &topic.partitions)),
             matching,
             topics,
         }
@@ -430,7 +430,7 @@ impl Source<'_> {
         });
         Ok(PartitionPage {
             origin: self.origin(),
-            tally: Tally::of(&topic.partitions),
+            tally: HealthCounts::of(&topic.partitions),
             partitions: partitions.collect(),
         })
     }
@@ -448,7 +448,7 @@ impl Source<'_> {
         (self.rights)(Operation::Describe, Resource::Topic(&topic.name))
     }
 
-    fn summary(&self, broker: &Broker) -> BrokerSummary {
+    fn summary(&self, broker: &BrokerRegistration) -> BrokerSummary {
         let profile = &broker.profile;
         BrokerSummary {
             id: broker.id,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::words::{Count, List, Seconds, Text};
+use crate::display::{Count, List, Seconds, Text};
 use crate::{Fault, LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.

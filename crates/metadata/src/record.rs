@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::{CredentialChange, Rule};
+use crate::access::{Acl, CredentialChange};
 use crate::history::EventBuilder;
 use crate::protocol::Report;
 use crate::{
-    Broker, BrokerEpoch, BrokerProfile, BrokerState, Cause, Controller, Election, FeatureLevel, Image, IncarnationId,
-    NodeId, Overrides, Partition, Position, ProducerId, Reason, StorageId, Story, Timestamp, Topic, TopicId,
+    BrokerEpoch, BrokerInfo, BrokerRegistration, BrokerState, Cause, ConfigMap, Controller, Election, FeatureLevel,
+    IncarnationId, MetadataImage, MetadataOffset, NodeId, PartitionHistory, PartitionRegistration, ProducerId, Reason,
+    StorageId, Timestamp, Topic, TopicId,
 };
 
 /// One entry of the metadata log, which holds one decision. Its records are applied atomically.
@@ -36,7 +37,7 @@ pub enum Record {
         epoch: BrokerEpoch,
         incarnation: IncarnationId,
         storage: StorageId,
-        profile: BrokerProfile,
+        profile: BrokerInfo,
         reason: Reason,
     },
     BrokerChanged {
@@ -47,13 +48,13 @@ pub enum Record {
     TopicCreated {
         id: TopicId,
         name: Arc<str>,
-        overrides: Overrides,
-        partitions: Vec<Arc<Partition>>,
+        overrides: ConfigMap,
+        partitions: Vec<Arc<PartitionRegistration>>,
         reason: Reason,
     },
     PartitionsAdded {
         topic: TopicId,
-        partitions: Vec<Arc<Partition>>,
+        partitions: Vec<Arc<PartitionRegistration>>,
     },
     TopicDeleted {
         id: TopicId,
@@ -61,7 +62,7 @@ pub enum Record {
     /// All the settings of a topic, or the cluster-wide defaults.
     SettingsChanged {
         topic: Option<TopicId>,
-        overrides: Overrides,
+        overrides: ConfigMap,
     },
     /// Partitions of one topic that change for the same reason.
     PartitionsChanged {
@@ -79,11 +80,11 @@ pub enum Record {
         report: Report,
     },
     RulesAdded {
-        rules: Vec<Arc<Rule>>,
+        rules: Vec<Arc<Acl>>,
         reason: Reason,
     },
     RulesRemoved {
-        rules: Vec<Arc<Rule>>,
+        rules: Vec<Arc<Acl>>,
         reason: Reason,
     },
     CredentialChanged {
@@ -124,7 +125,7 @@ impl Record {
 pub struct PartitionChange {
     pub index: i32,
     /// The new state, without the derived `story` field.
-    pub state: Partition,
+    pub state: PartitionRegistration,
     /// How the leader was chosen, if this change chose one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub election: Option<Election>,
@@ -133,9 +134,9 @@ pub struct PartitionChange {
     pub also: Vec<Reason>,
 }
 
-impl Image {
+impl MetadataImage {
     /// Applies the entry at `position`, and adds what it did to the history.
-    pub fn apply(&mut self, position: Position, entry: &Entry) {
+    pub fn apply(&mut self, position: MetadataOffset, entry: &Entry) {
         if entry.records.iter().any(|record| matches!(record, Record::ControllerChanged { .. }))
             && let Some(last_entry) = self.entry_id()
         {
@@ -165,7 +166,7 @@ impl Image {
                 self.controller = Some(Arc::new(Controller { id: *id, term: *term, cause: cause(reason) }));
             }
             Record::BrokerRegistered { id, epoch, incarnation, storage, profile, reason } => {
-                let broker = Broker {
+                let broker = BrokerRegistration {
                     id: *id,
                     epoch: *epoch,
                     incarnation: *incarnation,
@@ -229,22 +230,22 @@ impl Image {
 impl Topic {
     fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>) {
         // One broker failure gives thousands of partitions one of a few histories, so equal recent values are shared.
-        let mut recent: Vec<Arc<Story>> = Vec::new();
+        let mut recent: Vec<Arc<PartitionHistory>> = Vec::new();
         for change in changes {
             let partition = self.partition_mut(change.index);
-            let story = change.state.story_after(partition, cause, change.election.as_ref(), &change.also);
-            let story = (story != Story::default()).then(|| {
+            let story = change.state.history_after(partition, cause, change.election.as_ref(), &change.also);
+            let story = (story != PartitionHistory::default()).then(|| {
                 recent.iter().rev().take(8).find(|known| ***known == story).cloned().unwrap_or_else(|| {
                     let story = Arc::new(story);
                     recent.push(story.clone());
                     story
                 })
             });
-            *partition = Arc::new(Partition { story, ..change.state.clone() });
+            *partition = Arc::new(PartitionRegistration { story, ..change.state.clone() });
         }
     }
 
-    fn partition_mut(&mut self, index: i32) -> &mut Arc<Partition> {
+    fn partition_mut(&mut self, index: i32) -> &mut Arc<PartitionRegistration> {
         let partition = usize::try_from(index).ok().and_then(|index| self.partitions.get_mut(index));
         partition.expect("a record names an existing partition")
     }

@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 /// A reading of a monotonic clock, as the time since an origin that the caller chose. It is never stored or sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Moment(pub Duration);
+pub struct MonotonicTime(pub Duration);
 
-impl Moment {
+impl MonotonicTime {
     pub const fn from_millis(millis: u64) -> Self {
         Self(Duration::from_millis(millis))
     }
 }
 
-impl Add<Duration> for Moment {
+impl Add<Duration> for MonotonicTime {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
@@ -23,7 +23,7 @@ impl Add<Duration> for Moment {
     }
 }
 
-impl Sub for Moment {
+impl Sub for MonotonicTime {
     type Output = Duration;
 
     /// Returns zero if `earlier` is in fact later.

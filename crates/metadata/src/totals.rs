@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Election, Partition, PartitionChange};
+use crate::{Election, PartitionChange, PartitionRegistration};
 
 /// The counters are part of the image, so they are the same on every node and survive restarts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,8 +19,10 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn of(before: &Partition, change: &PartitionChange) -> Self {
-        let only_in = |one: &Partition, other: &Partition| one.isr.iter().filter(|id| !other.isr.contains(id)).count();
+    pub(crate) fn of(before: &PartitionRegistration, change: &PartitionChange) -> Self {
+        let only_in = |one: &PartitionRegistration, other: &PartitionRegistration| {
+            one.isr.iter().filter(|id| !other.isr.contains(id)).count()
+        };
         let unclean = change.election.as_ref().map(Election::is_unclean);
         Self {
             isr_shrinks: only_in(before, &change.state) as u64,

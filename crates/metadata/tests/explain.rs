@@ -7,7 +7,8 @@ use highwater_metadata::query::{
     BrokerSummary, Leading, Origin, PartitionReport, Query, QueryError, ReplicaReport, VERSION,
 };
 use highwater_metadata::{
-    BrokerState, Cause, Fault, LeaderEpoch, LogEnd, NodeId, Offset, Partition, Position, Reason, Timestamp, TopicId,
+    BrokerState, Cause, Fault, LeaderEpoch, LogEnd, MetadataOffset, NodeId, Offset, PartitionRegistration, Reason,
+    Timestamp, TopicId,
 };
 use serde_json::json;
 
@@ -15,17 +16,29 @@ fn ids(numbers: &[i32]) -> Vec<NodeId> {
     numbers.iter().copied().map(NodeId).collect()
 }
 
-fn led_by(leader: i32) -> Partition {
+fn led_by(leader: i32) -> PartitionRegistration {
     let replicas = ids(&[1, 2, 3]);
-    Partition { leader: Some(NodeId(leader)), isr: replicas.clone(), replicas, min_isr: 2, ..Partition::default() }
+    PartitionRegistration {
+        leader: Some(NodeId(leader)),
+        isr: replicas.clone(),
+        replicas,
+        min_isr: 2,
+        ..PartitionRegistration::default()
+    }
 }
 
-fn offline(eligible: &[i32], unverified: &[i32]) -> Partition {
-    Partition { leader: None, isr: Vec::new(), eligible: ids(eligible), unverified: ids(unverified), ..led_by(1) }
+fn offline(eligible: &[i32], unverified: &[i32]) -> PartitionRegistration {
+    PartitionRegistration {
+        leader: None,
+        isr: Vec::new(),
+        eligible: ids(eligible),
+        unverified: ids(unverified),
+        ..led_by(1)
+    }
 }
 
 /// Returns what `broker` says, whose log ends at `end`, while only the `live` brokers are unfenced.
-fn report(broker: i32, end: i64, state: &Partition, live: &[i32]) -> PartitionReport {
+fn report(broker: i32, end: i64, state: &PartitionRegistration, live: &[i32]) -> PartitionReport {
     let summary = |&id: &NodeId| BrokerSummary {
         id,
         state: if live.contains(&id.0) { BrokerState::Active } else { BrokerState::Fenced },
@@ -41,7 +54,7 @@ fn report(broker: i32, end: i64, state: &Partition, live: &[i32]) -> PartitionRe
         ..ReplicaReport::default()
     };
     PartitionReport {
-        origin: Origin { broker: NodeId(broker), time: Timestamp(5000), position: Position(1) },
+        origin: Origin { broker: NodeId(broker), time: Timestamp(5000), position: MetadataOffset(1) },
         topic: "orders".into(),
         topic_id: TopicId::default(),
         index: 0,
@@ -59,7 +72,7 @@ fn assert_says(evidence: &Evidence, sentence: &str) {
 
 #[test]
 fn the_json_keeps_its_public_fields() {
-    let state = Partition { replicas: ids(&[1]), isr: ids(&[1]), min_isr: 1, ..led_by(1) };
+    let state = PartitionRegistration { replicas: ids(&[1]), isr: ids(&[1]), min_isr: 1, ..led_by(1) };
     let expected = json!({
         "topic": "orders", "partition": 0, "health": "healthy", "leader": 1, "leader_epoch": 0, "min_isr": 1,
         "high_watermark": 7, "accepts_acks_all": true, "waiting_for": [], "forced_election": null, "loss": null,
@@ -88,8 +101,9 @@ fn nothing_is_promised_for_a_leader_that_does_not_answer() {
 #[test]
 fn the_newest_metadata_counts_and_a_deposed_leader_is_named() {
     let mut evidence = Evidence::new(report(1, 9, &led_by(1), &[1, 2, 3]));
-    let mut newer = report(2, 7, &Partition { leader_epoch: LeaderEpoch(1), isr: ids(&[2, 3]), ..led_by(2) }, &[2, 3]);
-    newer.origin.position = Position(2);
+    let mut newer =
+        report(2, 7, &PartitionRegistration { leader_epoch: LeaderEpoch(1), isr: ids(&[2, 3]), ..led_by(2) }, &[2, 3]);
+    newer.origin.position = MetadataOffset(2);
     evidence.add(newer);
     evidence.add(report(3, 7, &led_by(1), &[1, 2, 3]));
     assert_eq!((evidence.explain().leader, evidence.explain().high_watermark), (Some(NodeId(2)), Some(Offset(7))));
@@ -106,7 +120,7 @@ fn a_replica_of_an_earlier_topic_with_the_same_name_is_ignored() {
 #[test]
 fn a_failed_disk_refuses_writes_and_damage_does_not() {
     let with = |fault| {
-        let state = Partition { faults: vec![(NodeId(1), fault)], ..led_by(1) };
+        let state = PartitionRegistration { faults: vec![(NodeId(1), fault)], ..led_by(1) };
         Evidence::new(report(1, 7, &state, &[1, 2, 3]))
     };
     let failed = with(Fault::DiskFailed { error: "\x1b[2J".to_owned() });
@@ -119,13 +133,16 @@ fn a_failed_disk_refuses_writes_and_damage_does_not() {
 
 #[test]
 fn an_offline_partition_waits_for_as_many_logs_as_the_controller_compares() {
-    let seen_by_3 = |state: &Partition, live: &[i32]| Evidence::new(report(3, 4, state, live));
+    let seen_by_3 = |state: &PartitionRegistration, live: &[i32]| Evidence::new(report(3, 4, state, live));
     assert_says(&seen_by_3(&offline(&[1, 2], &[]), &[3]), "so 2 of them must return");
     assert_says(&seen_by_3(&offline(&[], &[1, 2, 3]), &[3]), "It waits for broker 1 or 2, whose log may be");
     let enough = seen_by_3(&offline(&[], &[1, 2, 3]), &[2, 3]);
     assert!(enough.explain().waiting_for.is_empty());
     assert_says(&enough, "The controller is comparing the logs");
-    assert_says(&seen_by_3(&Partition { wiped: ids(&[1, 2]), ..offline(&[], &[]) }, &[3]), "waiting will not help");
+    assert_says(
+        &seen_by_3(&PartitionRegistration { wiped: ids(&[1, 2]), ..offline(&[], &[]) }, &[3]),
+        "waiting will not help",
+    );
 }
 
 #[test]

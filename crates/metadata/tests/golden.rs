@@ -81,7 +81,7 @@ fn every_message_between_broker_and_controller_keeps_its_form() {
     check_enum::<ElectionKind>("election_kind");
     check_enum::<Names>("names");
     check_enum::<Reply>("reply");
-    check_enum::<RefusalKind>("refusal_kind");
+    check_enum::<RequestErrorKind>("refusal_kind");
     samples("heartbeat").iter().for_each(assert_read_and_written::<Heartbeat>);
     samples("quorum_status").iter().for_each(assert_read_and_written::<QuorumStatus>);
 }
@@ -91,15 +91,15 @@ fn every_message_between_broker_and_controller_keeps_its_form() {
 fn the_image_of_each_feature_level_keeps_its_form() {
     let path = |level| format!("{}/tests/golden/image-{level}.json", env!("CARGO_MANIFEST_DIR"));
     if env::var_os("UPDATE_GOLDEN").is_some() {
-        let mut image = Image::default();
+        let mut image = MetadataImage::default();
         let records = samples("record").into_iter().map(|sample| serde_json::from_value(sample).unwrap());
         let kept =
             records.filter(|record| !matches!(record, Record::TopicDeleted { .. } | Record::RulesRemoved { .. }));
-        image.apply(Position(1), &Entry { time: Timestamp(7), records: kept.collect() });
+        image.apply(MetadataOffset(1), &Entry { time: Timestamp(7), records: kept.collect() });
         image.deleted_topics.insert(TopicId::default());
         fs::write(path(FeatureLevel::LATEST.0), format!("{}\n", json!(image))).unwrap();
     }
     for level in FeatureLevel::INITIAL.0..=FeatureLevel::LATEST.0 {
-        assert_read_and_written::<Image>(&fs::read_to_string(path(level)).unwrap().parse().unwrap());
+        assert_read_and_written::<MetadataImage>(&fs::read_to_string(path(level)).unwrap().parse().unwrap());
     }
 }

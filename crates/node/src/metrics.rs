@@ -3,7 +3,7 @@
 use std::fmt;
 
 use highwater_controller::Status;
-use highwater_metadata::{BrokerState, Image, Partition};
+use highwater_metadata::{BrokerState, MetadataImage, PartitionRegistration};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -43,8 +43,8 @@ pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Re
 }
 
 /// Registers the cluster-wide metrics, from this node's latest image.
-fn register_cluster(registry: &mut Registry, image: &Image) {
-    let partitions = |holds: fn(&Partition) -> bool| {
+fn register_cluster(registry: &mut Registry, image: &MetadataImage) {
+    let partitions = |holds: fn(&PartitionRegistration) -> bool| {
         image.topics.values().flat_map(|topic| &topic.partitions).filter(|partition| holds(partition)).count()
     };
     let fenced = image.brokers.values().filter(|broker| broker.state == BrokerState::Fenced).count();
@@ -76,7 +76,7 @@ fn register_cluster(registry: &mut Registry, image: &Image) {
 }
 
 /// Returns whether the partition is under-replicated. A replica that a reassignment is still adding does not count.
-fn is_under_replicated(partition: &Partition) -> bool {
+fn is_under_replicated(partition: &PartitionRegistration) -> bool {
     partition.isr.len() + partition.adding().count() < partition.replicas.len()
 }
 

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
 use highwater_controller::{Controller, ControllerConfig, ControllerError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, Image, Voters};
-use highwater_proto::descriptors::DescriptorShares;
-use highwater_security::{Credentials, Guard};
+use highwater_metadata::{Address, MetadataImage, Voters};
+use highwater_rpc::descriptors::DescriptorShares;
+use highwater_security::{Credentials, ListenerSecurity};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
@@ -68,7 +68,7 @@ impl Roles {
     }
 
     /// Returns the latest image that either role has applied.
-    pub fn image(&self) -> Arc<Image> {
+    pub fn image(&self) -> Arc<MetadataImage> {
         let images = [self.broker.get().map(Broker::image), self.controller.get().map(Controller::image)];
         images.into_iter().flatten().max_by_key(|image| image.position).unwrap_or_default()
     }
@@ -82,7 +82,7 @@ struct Resources {
     voters: Voters,
     listeners: Vec<Listener>,
     inter_broker_listener: String,
-    controller: Option<(TcpListener, Arc<Guard>)>,
+    controller: Option<(TcpListener, Arc<ListenerSecurity>)>,
     http: Option<Http>,
 }
 

@@ -21,7 +21,7 @@ use tokio::sync::Semaphore;
 use self::observer::Observer;
 pub use self::picture::Selection;
 
-/// Each broker, and the `host:port` at which it speaks Kafka's protocol.
+/// Each broker, and the `run_handshake:port` at which it speaks Kafka's protocol.
 pub type Brokers = Vec<(NodeId, String)>;
 
 /// Only the page's own files may run or load, and no other site may frame its buttons.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use highwater_metadata::explain::Explanation;
-use highwater_metadata::query::{PartitionPage, ReplicaReport, Tally, TopicSummary};
+use highwater_metadata::query::{HealthCounts, PartitionPage, ReplicaReport, TopicSummary};
 use highwater_metadata::{BrokerState, Change, Event, LeaderEpoch, NodeId, Offset, Subject, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ pub(crate) struct Picture {
     pub brokers: Vec<Broker>,
     /// The active controller and its term, by the latest metadata.
     pub controller: Option<(NodeId, u64)>,
-    pub tally: Tally,
+    pub tally: HealthCounts,
     pub matching: usize,
     pub topics: Vec<TopicSummary>,
     pub partitions: Option<PartitionPage>,

@@ -3,8 +3,8 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
-mod guard;
 pub mod jaas;
+mod listener;
 #[cfg(test)]
 mod mutation_tests;
 mod protocol;
@@ -15,7 +15,7 @@ pub mod tls;
 
 use std::io;
 
-pub use guard::{Guard, Logins, Password, StoredUsers};
+pub use listener::{ListenerSecurity, Password, SaslConfig, StoredUsers};
 pub use protocol::Protocol;
 pub use secret::Secret;
 pub use stream::Stream;
@@ -32,7 +32,8 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Starts TLS, if it is configured, on a socket that is connected to `host`. SASL is the caller's next step.
+    /// Starts TLS, if it is configured, on a socket that is connected to `run_handshake`. SASL is the caller's next
+    /// step.
     pub async fn encrypt(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
         match &self.tls {
             Some(connector) => connector.connect(host, socket).await,

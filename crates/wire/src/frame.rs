@@ -7,9 +7,9 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Message, Request, StrBytes};
 
-use crate::guard::{self, MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
+use crate::bounds_check::{self, MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS};
 use crate::primitives::{Encoding, write_frame};
-use crate::{Guarded, WireError, api, old_versions};
+use crate::{HasLayout, WireError, api, old_versions};
 
 /// Kafka defines none. They share the body's buffer, and a request is charged for its body.
 const MAX_HEADER_TAG_BYTES: usize = 1024;
@@ -56,12 +56,12 @@ impl RequestHeader {
 }
 
 /// Decodes a request's body, after checking every count in it. Like Kafka, it ignores bytes after the message.
-pub fn decode_request<R: Request + Guarded>(body: Bytes, version: i16) -> Result<R, WireError> {
+pub fn decode_request<R: Request + HasLayout>(body: Bytes, version: i16) -> Result<R, WireError> {
     decode_guarded(body, R::KEY, version, MAX_REQUEST_ELEMENTS)
 }
 
 /// Appends a response frame to `out`, or nothing if the response sets a field that `version` cannot leave out.
-pub fn encode_response<R: Encodable + HeaderVersion + Message + Guarded>(
+pub fn encode_response<R: Encodable + HeaderVersion + Message + HasLayout>(
     out: &mut BytesMut,
     correlation_id: i32,
     version: i16,
@@ -76,7 +76,7 @@ pub fn encode_response<R: Encodable + HeaderVersion + Message + Guarded>(
 }
 
 /// Appends a request frame to `out`, or nothing if the request sets a field that `version` cannot leave out.
-pub fn encode_request<R: Request + Guarded>(
+pub fn encode_request<R: Request + HasLayout>(
     out: &mut BytesMut,
     correlation_id: i32,
     client_id: &str,
@@ -96,7 +96,7 @@ pub fn encode_request<R: Request + Guarded>(
 /// A server that finds an ApiVersions request too new answers in version 0, and this reads it so.
 pub fn decode_response<R>(mut frame: Bytes, mut version: i16) -> Result<(i32, R::Response), WireError>
 where
-    R: Request<Response: Guarded>,
+    R: Request<Response: HasLayout>,
 {
     let correlation_id = frame.try_get_i32()?;
     response_header_encoding::<R::Response>(version).skip_tagged_fields(&mut frame)?;
@@ -114,7 +114,7 @@ pub(crate) fn put_request_header(out: &mut BytesMut, key: i16, version: i16, cor
     Encoding::CLASSIC.put_string(out, Some(client_id));
 }
 
-fn encode_body<M: Encodable + Message + Guarded>(
+fn encode_body<M: Encodable + Message + HasLayout>(
     out: &mut BytesMut,
     version: i16,
     message: &M,
@@ -127,14 +127,14 @@ fn encode_body<M: Encodable + Message + Guarded>(
     old_versions::convert(&newer, M::LAYOUT, M::VERSIONS.min, version, out)
 }
 
-fn decode_guarded<M: Decodable + Message + Guarded>(
+fn decode_guarded<M: Decodable + Message + HasLayout>(
     mut body: Bytes,
     key: i16,
     version: i16,
     limit: usize,
 ) -> Result<M, WireError> {
     let encoding = api::check(key, version)?.encoding(version);
-    body.truncate(guard::check(&body, M::LAYOUT, version, encoding, limit)?);
+    body.truncate(bounds_check::check(&body, M::LAYOUT, version, encoding, limit)?);
     if version < M::VERSIONS.min {
         let mut newer = BytesMut::with_capacity(body.len());
         old_versions::convert(&body, M::LAYOUT, version, M::VERSIONS.min, &mut newer)?;

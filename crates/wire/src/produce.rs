@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 
-use crate::guard::{Budget, MAX_REQUEST_ELEMENTS};
+use crate::bounds_check::{Budget, MAX_REQUEST_ELEMENTS};
 use crate::hint::put_endpoints;
 use crate::primitives::{Encoding, write_frame};
 use crate::{Endpoint, LeaderHint, WireError};

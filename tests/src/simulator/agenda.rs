@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use highwater_metadata::protocol::{Heartbeat, Request};
-use highwater_metadata::{Moment, NodeId};
+use highwater_metadata::{MonotonicTime, NodeId};
 
 use super::network::{End, Host, StreamId};
 
 pub enum Event {
-    /// Something happens to this run of a broker's process. It waits while that is paused, and is void once it has ended.
+    /// Something happens to this run of a broker's process. It waits while that is paused, and is void once it has
+    /// ended.
     Process(NodeId, u64, Chore),
     Start(NodeId),
     Resume(NodeId),
@@ -67,8 +68,8 @@ impl Agenda {
         self.now
     }
 
-    pub fn moment(&self) -> Moment {
-        Moment(self.now)
+    pub fn moment(&self) -> MonotonicTime {
+        MonotonicTime(self.now)
     }
 
     pub fn after(&mut self, delay: Duration, event: Event) {

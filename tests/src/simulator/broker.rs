@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use highwater_broker::replica::messages::ReplicaOffsets;
 use highwater_broker::replica::{LogView, ReplicaState};
-use highwater_metadata::protocol::{BrokerRequest, Heartbeat, Registration, Report, Request};
+use highwater_metadata::protocol::{BrokerRequest, Heartbeat, RegistrationRequest, Report, Request};
 use highwater_metadata::{
-    BrokerEpoch, BrokerProfile, BrokerState, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, Moment, NodeId,
-    Offset, PartitionEpoch, StorageId,
+    BrokerEpoch, BrokerInfo, BrokerState, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, MonotonicTime,
+    NodeId, Offset, PartitionEpoch, StorageId,
 };
 use uuid::Uuid;
 
@@ -63,7 +63,7 @@ pub struct Process {
     /// The time that its clock has missed.
     frozen: Duration,
     flushing: bool,
-    timer: Option<Moment>,
+    timer: Option<MonotonicTime>,
     proposed: Option<PartitionEpoch>,
 }
 
@@ -88,8 +88,8 @@ impl Broker {
 }
 
 impl Process {
-    pub fn clock(&self, now: Duration) -> Moment {
-        Moment(now - self.frozen)
+    pub fn clock(&self, now: Duration) -> MonotonicTime {
+        MonotonicTime(now - self.frozen)
     }
 
     pub fn incarnation_id(&self) -> IncarnationId {
@@ -233,7 +233,7 @@ impl World {
             requests.extend(replica.log_end_answer(&disk.log).map(|answer| BrokerRequest::LogEnds(vec![answer])));
             requests.extend(replica.proposal().map(|proposal| BrokerRequest::AlterIsr(vec![proposal.clone()])));
         }
-        disk.unreported.retain(|report| image.is_news(id, report));
+        disk.unreported.retain(|report| image.is_new_report(id, report));
         requests.extend((!disk.unreported.is_empty()).then(|| BrokerRequest::Report(disk.unreported.clone())));
         requests.extend(process.stopping.then_some(BrokerRequest::Stop));
         requests.into_iter().for_each(|request| self.call(id, Request::Broker { id, epoch, request }));
@@ -252,13 +252,13 @@ impl World {
         }
         let is_behind = process.applied < self.quorum.position();
         if process.epoch.is_none() {
-            let registration = Registration {
+            let registration = RegistrationRequest {
                 feature_level: FeatureLevel::LATEST,
                 id,
                 cluster_id: None,
                 incarnation: process.incarnation_id(),
                 storage: StorageId(Uuid::from_u128(disk.generation.into())),
-                profile: BrokerProfile::default(),
+                profile: BrokerInfo::default(),
                 stopped_cleanly: process.stopped_cleanly,
             };
             self.call(id, Request::Register(registration));

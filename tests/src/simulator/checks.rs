@@ -1,7 +1,8 @@
-//! What must hold. The checks compare the disks and the cores' claims with the ledger, and share no logic with the cores.
+//! What must hold. The checks compare the disks and the cores' claims with the ledger, and share no logic with the
+//! cores.
 
 use highwater_broker::replica::{AckResult, LogAction, LogView};
-use highwater_metadata::{Change, Election, Entry, Image, LeaderEpoch, LogEnd, NodeId, Offset, Record};
+use highwater_metadata::{Change, Election, Entry, LeaderEpoch, LogEnd, MetadataImage, NodeId, Offset, Record};
 
 use super::Checked;
 use super::broker::Broker;
@@ -50,7 +51,7 @@ impl World {
             outcome.is_none()
         });
         if let Some(epoch) = replica.leads()
-            && self.ledger.is_news(epoch, watermark)
+            && self.ledger.is_new_report(epoch, watermark)
         {
             trace!(self, "broker {id} commits up to offset {}", watermark.offset);
             let since = &self.observations.minimums[replica.state().epoch.0 as usize..];
@@ -134,7 +135,7 @@ impl World {
     }
 
     /// Records are lost only by an election that says so in the history, and then only as the settings allow.
-    pub fn check_entry(&mut self, before: &Image, entry: &Entry) -> Checked {
+    pub fn check_entry(&mut self, before: &MetadataImage, entry: &Entry) -> Checked {
         let image = self.quorum.image().clone();
         for broker in &mut self.brokers.0 {
             let registered = image.brokers.get(&broker.id).map_or(0, |it| it.incarnation.0.as_u128());
@@ -194,7 +195,7 @@ impl World {
 
     fn check_election(
         &mut self,
-        before: &Image,
+        before: &MetadataImage,
         leader: Option<NodeId>,
         epoch: LeaderEpoch,
         election: &Election,

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_controller::state::{ControllerState, ControllerStateConfig};
-use highwater_metadata::protocol::{Heartbeat, RefusalKind, Reply, Request};
-use highwater_metadata::{Entry, Image, IncarnationId, Moment, NodeId, Position, Reason, Timestamp};
+use highwater_metadata::protocol::{Heartbeat, Reply, Request, RequestErrorKind};
+use highwater_metadata::{
+    Entry, IncarnationId, MetadataImage, MetadataOffset, MonotonicTime, NodeId, Reason, Timestamp,
+};
 
 use super::Checked;
 use super::agenda::{Chore, Event};
@@ -21,11 +23,11 @@ pub struct Quorum {
     pub term: u64,
     pub active: Option<usize>,
     /// The image at each position.
-    pub images: Vec<Arc<Image>>,
+    pub images: Vec<Arc<MetadataImage>>,
     voters: Vec<ControllerState>,
     calls: VecDeque<Request>,
     uncommitted: Option<Entry>,
-    poll_at: Option<Moment>,
+    poll_at: Option<MonotonicTime>,
 }
 
 pub fn voter_id(index: usize) -> NodeId {
@@ -38,7 +40,7 @@ impl Quorum {
             term: 1,
             active: None,
             images: vec![Arc::default()],
-            voters: (0..VOTERS).map(|index| start_voter(plan, index, Moment::default())).collect(),
+            voters: (0..VOTERS).map(|index| start_voter(plan, index, MonotonicTime::default())).collect(),
             calls: VecDeque::new(),
             uncommitted: None,
             poll_at: None,
@@ -49,7 +51,7 @@ impl Quorum {
         self.images.len() - 1
     }
 
-    pub fn image(&self) -> &Arc<Image> {
+    pub fn image(&self) -> &Arc<MetadataImage> {
         &self.images[self.position()]
     }
 }
@@ -103,7 +105,7 @@ impl World {
             let decision = self.quorum.voters[active].decide(&image, request, now, time);
             records = decision.records;
             if let (Some((id, incarnation)), Reply::Refused(refusal)) = (newcomer, decision.reply)
-                && refusal.kind != RefusalKind::NotYet
+                && refusal.kind != RequestErrorKind::NotYet
             {
                 self.agenda.within(0, 1, Event::Process(id, incarnation.0.as_u128() as u64, Chore::Exit));
             }
@@ -161,14 +163,14 @@ impl World {
     fn commit(&mut self) -> Checked {
         let Some(entry) = self.quorum.uncommitted.take() else { return Ok(()) };
         let before = self.quorum.image().clone();
-        let mut image = Image::clone(&before);
-        image.apply(Position(self.quorum.images.len() as u64), &entry);
+        let mut image = MetadataImage::clone(&before);
+        image.apply(MetadataOffset(self.quorum.images.len() as u64), &entry);
         if self.trace.is_some() {
             for event in image.history.since(before.history.latest()) {
                 trace!(self, "entry {}: {event}", image.position.0);
             }
         }
-        let epoch = |image: &Image| image.partition(PARTITION).map(|partition| partition.epoch);
+        let epoch = |image: &MetadataImage| image.partition(PARTITION).map(|partition| partition.epoch);
         if epoch(&image) != epoch(&before) {
             let victim = self.victim();
             self.consider_ambush(image.partition(PARTITION).and_then(|partition| partition.leader).unwrap_or(victim));
@@ -184,7 +186,7 @@ impl World {
     }
 }
 
-fn start_voter(plan: &Plan, index: usize, now: Moment) -> ControllerState {
+fn start_voter(plan: &Plan, index: usize, now: MonotonicTime) -> ControllerState {
     let settings = [
         ("broker.session.timeout.ms", plan.session_millis),
         ("leader.imbalance.check.interval.seconds", plan.rebalance_seconds),

@@ -66,7 +66,7 @@ impl Ledger {
     }
 
     /// Whether the leader of `epoch` commits anything new. An unclean election can bring an abandoned path back.
-    pub fn is_news(&self, epoch: LeaderEpoch, end: LogEnd) -> bool {
+    pub fn is_new_report(&self, epoch: LeaderEpoch, end: LogEnd) -> bool {
         let is_replaced = self.verdicts.last().is_some_and(|verdict| verdict.epoch > epoch);
         !if is_replaced { self.was_committed(end) } else { self.is_prefix(end, self.committed) }
     }

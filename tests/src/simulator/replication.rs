@@ -3,7 +3,7 @@
 use highwater_broker::replica::messages::{LeaderOffsets, Mismatch, Subscribe, SubscriptionId};
 use highwater_broker::replica::{LogAction, LogView, RecordsAction, SubscribeResult};
 use highwater_metadata::protocol::{Report, Truncation};
-use highwater_metadata::{Moment, NodeId, Offset, TruncationCause};
+use highwater_metadata::{MonotonicTime, NodeId, Offset, TruncationCause};
 
 use super::Checked;
 use super::agenda::{Chore, Event};
@@ -25,7 +25,7 @@ struct Connection {
     stream: StreamId,
     end: End,
     peer: NodeId,
-    last_heard: Moment,
+    last_heard: MonotonicTime,
     /// A subscription that is ahead of the leader's metadata.
     deferred: Option<Subscribe>,
     cursor: Option<FollowerCursor>,
@@ -54,7 +54,7 @@ impl Streams {
         self.open.iter_mut().find(|connection| connection.stream == stream)
     }
 
-    fn add(&mut self, stream: StreamId, end: End, peer: NodeId, last_heard: Moment) {
+    fn add(&mut self, stream: StreamId, end: End, peer: NodeId, last_heard: MonotonicTime) {
         self.open.push(Connection { stream, end, peer, last_heard, deferred: None, cursor: None });
     }
 }
@@ -77,7 +77,8 @@ impl World {
         }
     }
 
-    /// Stands in for pings: a stream on which one would arrive counts as heard, and one that is silent for too long ends.
+    /// Stands in for pings: a stream on which one would arrive counts as heard, and one that is silent for too long
+    /// ends.
     pub fn tend_streams(&mut self, id: NodeId) {
         let Some(process) = self.brokers[id].running() else { return };
         let now = process.clock(self.agenda.now());

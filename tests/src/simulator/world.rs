@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use highwater_metadata::{NodeId, Partition, PartitionId, TopicId};
+use highwater_metadata::{NodeId, PartitionId, PartitionRegistration, TopicId};
 use uuid::Uuid;
 
 use super::agenda::{Agenda, Event};
@@ -81,7 +81,7 @@ impl World {
     }
 
     /// The partition as the controller has committed it.
-    pub fn partition(&self) -> Option<&Partition> {
+    pub fn partition(&self) -> Option<&PartitionRegistration> {
         self.quorum.image().partition(PARTITION).map(|partition| &**partition)
     }
 

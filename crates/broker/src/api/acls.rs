@@ -1,7 +1,7 @@
 //! What CreateAcls, DescribeAcls and DeleteAcls share.
 
-use highwater_metadata::access::{Filter, Host, Names, Operation, Pattern, Permission, ResourceType, Rule};
-use highwater_metadata::words::Excerpt;
+use highwater_metadata::access::{Acl, AclFilter, Host, Names, Operation, Pattern, Permission, ResourceType};
+use highwater_metadata::display::Excerpt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::protocol::StrBytes;
@@ -21,17 +21,17 @@ pub fn enabled(cx: &RequestContext<'_>) -> AdminResult {
     cx.services.config.authorizer.is_enabled().then_some(()).ok_or_else(disabled)
 }
 
-pub fn parse_filter(filter: &DeleteAclsFilter) -> Result<Filter, AdminError> {
+pub fn parse_filter(filter: &DeleteAclsFilter) -> Result<AclFilter, AdminError> {
     fn optional<T>(noun: &str, code: i8, from_code: fn(i8) -> Option<T>) -> Result<Option<T>, AdminError> {
         (code != ANY).then(|| coded(noun, code, from_code)).transpose()
     }
     let bounded = |text: &Option<StrBytes>| match text.as_deref() {
-        Some(text) if text.len() > Rule::LONGEST_TEXT => {
-            Err(invalid_request(format!("a name or principal can have {} bytes at most", Rule::LONGEST_TEXT)))
+        Some(text) if text.len() > Acl::LONGEST_TEXT => {
+            Err(invalid_request(format!("a name or principal can have {} bytes at most", Acl::LONGEST_TEXT)))
         }
         text => Ok(text.map(str::to_owned)),
     };
-    Ok(Filter {
+    Ok(AclFilter {
         resource_type: optional("resource type", filter.resource_type_filter, ResourceType::from_code)?,
         names: match filter.pattern_type_filter {
             ANY => Names::Any,

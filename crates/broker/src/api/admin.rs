@@ -5,11 +5,11 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::display::Excerpt;
 use highwater_metadata::protocol::{AdminRequest, Reply, Request};
 use highwater_metadata::settings::keys;
-use highwater_metadata::words::Excerpt;
-use highwater_metadata::{Image, NodeId, Topic};
-use highwater_proto::link::Answer;
+use highwater_metadata::{MetadataImage, NodeId, Topic};
+use highwater_rpc::controller_link::ControllerResponse;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, timeout_at};
@@ -41,7 +41,7 @@ pub struct AdminOperation<'a> {
     services: &'a ApiServices,
     deadline: Instant,
     /// The metadata that was committed when the request arrived, or the reason why that is not known.
-    image: Result<Arc<Image>, AdminError>,
+    image: Result<Arc<MetadataImage>, AdminError>,
 }
 
 impl<'a> AdminOperation<'a> {
@@ -52,7 +52,7 @@ impl<'a> AdminOperation<'a> {
         Self { services, deadline, image: current_image(services, deadline).await }
     }
 
-    pub fn image(&self) -> Result<&Image, AdminError> {
+    pub fn image(&self) -> Result<&MetadataImage, AdminError> {
         self.image.as_deref().map_err(Clone::clone)
     }
 
@@ -64,7 +64,7 @@ impl<'a> AdminOperation<'a> {
     }
 
     /// Sends a request whose reply is not a plain result for each item.
-    pub async fn send_to_controller(&self, request: AdminRequest) -> Result<Answer, AdminError> {
+    pub async fn send_to_controller(&self, request: AdminRequest) -> Result<ControllerResponse, AdminError> {
         send_to_controller(self.services, request, false, self.deadline).await
     }
 
@@ -77,7 +77,7 @@ impl<'a> AdminOperation<'a> {
         items: Vec<Result<T, AdminError>>,
         validate_only: bool,
         request: impl FnOnce(Vec<T>) -> AdminRequest,
-        is_done: impl Fn(&T, &Image, &Image) -> bool,
+        is_done: impl Fn(&T, &MetadataImage, &MetadataImage) -> bool,
     ) -> Vec<AdminResult> {
         let valid: Vec<_> = items.iter().flatten().cloned().collect();
         let Some(before) = self.image.as_ref().ok().filter(|_| !valid.is_empty()) else {
@@ -136,7 +136,7 @@ pub async fn recent_snapshot(services: &ApiServices) -> Arc<BrokerSnapshot> {
 }
 
 /// Returns an image with everything that the controller has committed so far.
-async fn current_image(services: &ApiServices, deadline: Instant) -> Result<Arc<Image>, AdminError> {
+async fn current_image(services: &ApiServices, deadline: Instant) -> Result<Arc<MetadataImage>, AdminError> {
     let answer =
         send_to_controller(services, AdminRequest::AlterSettings(Vec::new()), true, deadline).await.map_err(|_| {
             AdminError::new(ResponseError::RequestTimedOut, "no controller is active, so nothing was changed")
@@ -190,7 +190,7 @@ async fn send_to_controller(
     request: AdminRequest,
     validate_only: bool,
     deadline: Instant,
-) -> Result<Answer, AdminError> {
+) -> Result<ControllerResponse, AdminError> {
     let timeout = deadline.saturating_duration_since(Instant::now());
     let answer = services.controller.link.call(Request::Admin { request, validate_only }, timeout).await;
     let answer = answer.map_err(|error| AdminError::new(ResponseError::RequestTimedOut, error.to_string()))?;

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use highwater_metadata::Position;
+use highwater_metadata::MetadataOffset;
 use highwater_metadata::protocol::{AdminRequest, Request};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
@@ -20,7 +20,7 @@ pub const LONG_CATCH_UP: Duration = Duration::from_secs(1);
 /// The latest metadata position that the controller has returned, and when it was asked. Concurrent requests share one
 /// reply, so a broker has at most one such call in flight.
 #[derive(Default)]
-pub struct ControllerPosition(Mutex<Option<(Instant, Position)>>);
+pub struct ControllerPosition(Mutex<Option<(Instant, MetadataOffset)>>);
 
 /// How this broker's snapshot compares with what the controller had committed when a request arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl RequestContext<'_> {
         *self.freshness.get_or_init(catching_up).await
     }
 
-    async fn controller_position(&self, limit: Duration) -> Option<Position> {
+    async fn controller_position(&self, limit: Duration) -> Option<MetadataOffset> {
         let mut latest = self.services.controller_position.0.lock().await;
         if latest.is_none_or(|(asked, _)| asked < self.arrived) {
             let asked = Instant::now();

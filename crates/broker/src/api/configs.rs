@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use highwater_metadata::access::{self, Operation};
+use highwater_metadata::display::Excerpt;
 use highwater_metadata::protocol::{AdminRequest, Edit, SettingsChange};
 use highwater_metadata::settings::{
     Description, Target, describe_broker, describe_cluster_defaults, describe_topic, keys,
 };
-use highwater_metadata::words::Excerpt;
-use highwater_metadata::{Image, NodeId, Overrides, Topic};
+use highwater_metadata::{ConfigMap, MetadataImage, NodeId, Topic};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use tracing::warn;
@@ -132,12 +132,12 @@ impl Alteration {
 
 /// A single broker has no dynamic configs, so deleting one does nothing. Throttles are accepted although they have no
 /// effect, because Kafka's reassignment tool fails otherwise.
-fn check_for_one_broker(image: &Image, id: NodeId, edits: &[(String, Edit)]) -> AdminResult {
+fn check_for_one_broker(image: &MetadataImage, id: NodeId, edits: &[(String, Edit)]) -> AdminResult {
     if !image.brokers.contains_key(&id) {
         return Err(invalid_request(format!("broker {id} is not registered")));
     }
     let invalid = |message| AdminError::new(ResponseError::InvalidConfig, message);
-    let given = Target::Cluster.edit(&Overrides::new(), edits).map_err(|error| invalid(error.to_string()))?;
+    let given = Target::Cluster.edit(&ConfigMap::new(), edits).map_err(|error| invalid(error.to_string()))?;
     let throttles = [
         keys::LEADER_REPLICATION_THROTTLED_RATE.row.name,
         keys::FOLLOWER_REPLICATION_THROTTLED_RATE.row.name,
@@ -169,7 +169,7 @@ impl<'a> Resource<'a> {
         }
     }
 
-    fn describe(&self, services: &ApiServices, image: &Image) -> Result<Vec<Description>, AdminError> {
+    fn describe(&self, services: &ApiServices, image: &MetadataImage) -> Result<Vec<Description>, AdminError> {
         match *self {
             Self::Topic(name) => {
                 let illegal = |error: String| AdminError::new(ResponseError::InvalidTopicException, error);

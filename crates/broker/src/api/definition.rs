@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use highwater_metadata::access::{Operation, Resource};
-use highwater_wire::{Guarded, WireError, decode_request, encode_response};
+use highwater_wire::{HasLayout, WireError, decode_request, encode_response};
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::convert::text;
@@ -15,7 +15,7 @@ const MAX_MESSAGES: usize = 1000;
 
 /// One Kafka API. A request is decoded, checked against [`Self::ACCESS`] and [`Self::check_limits`], and then handled.
 pub trait Api {
-    type Request: Request<Response: Guarded> + Guarded;
+    type Request: Request<Response: HasLayout> + HasLayout;
 
     const VERSIONS: Versions;
     /// There is no default, so whoever adds an API has to say who may use it.

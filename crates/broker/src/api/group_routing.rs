@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use highwater_metadata::{NodeId, OFFSETS_TOPIC, Partition};
+use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionRegistration};
 use kafka_protocol::ResponseError;
 
 use super::catch_up::{Freshness, LONG_CATCH_UP};
@@ -82,7 +82,7 @@ impl RequestKind {
 }
 
 impl Role {
-    fn in_partition(partition: Option<&Partition>, me: NodeId) -> Self {
+    fn in_partition(partition: Option<&PartitionRegistration>, me: NodeId) -> Self {
         match partition {
             None => Self::Unknown,
             Some(partition) if partition.leader == Some(me) => Self::Leader,

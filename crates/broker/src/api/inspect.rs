@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use highwater_log::Log;
 use highwater_metadata::access::{Operation, Resource};
+use highwater_metadata::display::Excerpt;
 use highwater_metadata::query::{
     Answer, EpochStart, EventsQuery, FollowerReport, Leading, Query, QueryError, ReplicaReport, Response, Source,
 };
-use highwater_metadata::words::Excerpt;
-use highwater_metadata::{Event, LeaderEpoch, Moment, PartitionId, Reason};
+use highwater_metadata::{Event, LeaderEpoch, MonotonicTime, PartitionId, Reason};
 use highwater_wire::WireError;
 use tokio::time::timeout;
 
@@ -110,7 +110,7 @@ async fn await_events(services: &ApiServices, query: &EventsQuery, client: Optio
     }
 }
 
-fn describe(state: &PartitionState, lag_limit: Duration, now: Moment) -> ReplicaReport {
+fn describe(state: &PartitionState, lag_limit: Duration, now: MonotonicTime) -> ReplicaReport {
     let log = &state.log;
     let replica = &state.replica;
     let millis = |duration: Duration| u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use highwater_metadata::access::{Operation, Resource, ResourceType};
+use highwater_metadata::display::Excerpt;
 use highwater_metadata::protocol::Requester;
-use highwater_metadata::words::Excerpt;
-use highwater_metadata::{Hush, Image, TopicId};
+use highwater_metadata::{LogRateLimiter, MetadataImage, TopicId};
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -147,13 +147,13 @@ impl<'a> Permissions<'a> {
         applicable.iter().filter(|operation| self.allows(**operation, resource)).map(|it| 1 << it.code()).sum()
     }
 
-    fn image(self) -> &'a Image {
+    fn image(self) -> &'a MetadataImage {
         &self.snapshot.image
     }
 
     #[cold]
     fn deny(self, operation: Operation, resource: Resource<'_>) -> Denied {
-        static DENIALS: Hush = Hush::new();
+        static DENIALS: LogRateLimiter = LogRateLimiter::new();
         if let Some(left_out) = DENIALS.allow() {
             let principal = Excerpt(&self.client.principal);
             let host = self.client.peer.ip().to_canonical();

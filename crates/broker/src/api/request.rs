@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use highwater_metadata::{Address, Broker, BrokerState, Partition};
+use highwater_metadata::{Address, BrokerRegistration, BrokerState, PartitionRegistration};
 use highwater_wire::{Endpoint, LeaderHint, RequestHeader};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -54,7 +54,7 @@ impl<'a> RequestContext<'a> {
 impl ClientConnection {
     /// Returns the address at which this client reaches a broker. A fenced broker, or one without this listener, has
     /// none.
-    pub fn address_of<'a>(&self, broker: &'a Broker) -> Option<&'a Address> {
+    pub fn address_of<'a>(&self, broker: &'a BrokerRegistration) -> Option<&'a Address> {
         broker.profile.listeners.get(&*self.listener).filter(|_| broker.state != BrokerState::Fenced)
     }
 
@@ -62,7 +62,7 @@ impl ClientConnection {
     pub(super) fn leader_hint(
         &self,
         snapshot: &BrokerSnapshot,
-        state: &Partition,
+        state: &PartitionRegistration,
         endpoints: &mut Vec<Endpoint>,
     ) -> Option<LeaderHint> {
         let broker = snapshot.image.brokers.get(&state.leader?)?;

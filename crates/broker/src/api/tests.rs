@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{Buf, BytesMut};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{NodeId, OFFSETS_TOPIC};
-use highwater_wire::{Guarded, WireError, decode_response, encode_request};
+use highwater_wire::{HasLayout, WireError, decode_response, encode_request};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
@@ -53,11 +53,11 @@ impl Rig {
         Self { replicas, client }
     }
 
-    async fn send<R: Request<Response: Guarded> + Guarded>(&self, version: i16, request: R) -> R::Response {
+    async fn send<R: Request<Response: HasLayout> + HasLayout>(&self, version: i16, request: R) -> R::Response {
         self.send_frame::<R>(version, frame(version, &request)).await
     }
 
-    async fn send_frame<R: Request<Response: Guarded>>(&self, version: i16, mut frame: BytesMut) -> R::Response {
+    async fn send_frame<R: Request<Response: HasLayout>>(&self, version: i16, mut frame: BytesMut) -> R::Response {
         let header = parse_header(&mut frame).unwrap();
         let mut out = ResponseBuffer::default();
         soon(dispatch(&self.client, &header, frame.freeze(), &mut out)).await.unwrap();
@@ -88,14 +88,14 @@ impl Rig {
 }
 
 /// Returns a request's frame without its size prefix.
-fn frame<R: Request + Guarded>(version: i16, request: &R) -> BytesMut {
+fn frame<R: Request + HasLayout>(version: i16, request: &R) -> BytesMut {
     let mut frame = BytesMut::new();
     encode_request(&mut frame, 7, "test", version, request).unwrap();
     frame.split_off(4)
 }
 
 /// Takes the first response out of `out`.
-fn response<R: Request<Response: Guarded>>(version: i16, out: &mut BytesMut) -> R::Response {
+fn response<R: Request<Response: HasLayout>>(version: i16, out: &mut BytesMut) -> R::Response {
     let size = out.get_u32() as usize;
     decode_response::<R>(out.split_to(size).freeze(), version).unwrap().1
 }

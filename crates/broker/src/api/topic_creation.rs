@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
-use highwater_metadata::{OFFSETS_TOPIC, Overrides, TopicId};
+use highwater_metadata::{ConfigMap, OFFSETS_TOPIC, TopicId};
 use uuid::Uuid;
 
 use super::admin::forward;
@@ -20,7 +20,7 @@ pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> New
         partitions: services.config.num_partitions.filter(|_| ordinary),
         replication_factor: services.config.default_replication_factor.filter(|_| ordinary),
         assignment: Vec::new(),
-        overrides: Overrides::new(),
+        overrides: ConfigMap::new(),
         automatic,
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use highwater_wire::batch::{BatchError, Codec, Header, Rules, ValidBatch, validate, validate_in};
+use highwater_wire::batch::{BatchError, Codec, Header, ValidBatch, ValidationConfig, validate, validate_in};
 use highwater_wire::compression::DecompressError;
 
 use super::services::ApiServices;
@@ -50,7 +50,7 @@ impl Validator {
         &mut self,
         services: &ApiServices,
         mut records: BytesMut,
-        rules: Rules,
+        rules: ValidationConfig,
     ) -> Result<ValidBatch, BatchError> {
         let inline_input = match Header::parse(&records).and_then(Header::codec) {
             Ok(Codec::None) | Err(_) => return validate(records, &rules),
@@ -84,10 +84,10 @@ impl Validator {
 }
 
 /// Returns `None` if the records take more than `limit` bytes.
-fn attempt(records: &mut BytesMut, rules: Rules, limit: usize, buffer: &mut Vec<u8>) -> Option<Attempt> {
+fn attempt(records: &mut BytesMut, rules: ValidationConfig, limit: usize, buffer: &mut Vec<u8>) -> Option<Attempt> {
     buffer.clear();
-    match validate_in(records, &Rules { max_decompressed_bytes: limit, ..rules }, buffer) {
-        Err(error) if error.needs_room() => None,
+    match validate_in(records, &ValidationConfig { max_decompressed_bytes: limit, ..rules }, buffer) {
+        Err(error) if error.exceeds_decompression_limit() => None,
         // A codec does not report how far it got before it failed, so the whole limit is charged.
         result @ Err(BatchError::Decompress(_)) => Some((result, limit)),
         result => Some((result, buffer.len())),

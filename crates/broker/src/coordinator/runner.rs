@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use highwater_metadata::{Image, LeaderEpoch, Moment, Offset, PartitionId};
-use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, batches, validate};
+use highwater_metadata::{LeaderEpoch, MetadataImage, MonotonicTime, Offset, PartitionId};
+use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, ValidationConfig, batches, validate};
 use kafka_protocol::ResponseError;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -164,7 +164,7 @@ impl<S: Shard> ShardRunner<S> {
     }
 
     /// A snapshot without this replica, such as that of a stopping broker, must not be shown to the shard.
-    fn image(&self, snapshot: &BrokerSnapshot) -> Option<Arc<Image>> {
+    fn image(&self, snapshot: &BrokerSnapshot) -> Option<Arc<MetadataImage>> {
         snapshot.replica(self.writer.partition.id).map(|_| snapshot.image.clone())
     }
 
@@ -174,7 +174,7 @@ impl<S: Shard> ShardRunner<S> {
     }
 
     fn append(&self, batch: BytesMut) -> Result<Offset, PartitionError> {
-        self.writer.append(validate(batch, &Rules::default())?)
+        self.writer.append(validate(batch, &ValidationConfig::default())?)
     }
 
     fn now(&self) -> Now {
@@ -211,7 +211,7 @@ fn replay<S: Shard>(writer: &PartitionWriter) -> Result<(S::Loader, Offset), Par
 /// Notices when the broker's clock, which stops with the process, falls behind the real one.
 struct FreezeDetector {
     real: Instant,
-    awake: Moment,
+    awake: MonotonicTime,
 }
 
 impl FreezeDetector {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use highwater_metadata::{Image, Moment, Offset, Timestamp};
+use highwater_metadata::{MetadataImage, MonotonicTime, Offset, Timestamp};
 use highwater_wire::batch::RecordRef;
 use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
@@ -27,7 +27,7 @@ pub trait Shard: Sized + Send + 'static {
     /// Applies the next record of the log, and returns whether its format is known.
     fn replay(loader: &mut Self::Loader, record: &RecordRef<'_>) -> bool;
 
-    fn start(loader: Self::Loader, shared: Arc<Self::Shared>, image: Arc<Image>, now: Now) -> Self;
+    fn start(loader: Self::Loader, shared: Arc<Self::Shared>, image: Arc<MetadataImage>, now: Now) -> Self;
 
     /// Answers a command that no shard will see.
     fn reject(command: Self::Command, error: ResponseError);
@@ -36,7 +36,7 @@ pub trait Shard: Sized + Send + 'static {
 
     fn handle_high_watermark(&mut self, high_watermark: Offset, now: Now);
 
-    fn handle_metadata(&mut self, image: Arc<Image>);
+    fn handle_metadata(&mut self, image: Arc<MetadataImage>);
 
     /// Says that another broker may have taken over. The shard must serve nothing until a new write of its own commits.
     fn require_leadership_check(&mut self, now: Now);
@@ -48,7 +48,7 @@ pub trait Shard: Sized + Send + 'static {
     fn poll(&mut self, now: Now, append: impl FnMut(BytesMut) -> Option<Offset>);
 
     /// Returns when [`Self::poll`] next has something to do.
-    fn poll_timeout(&self) -> Option<Moment>;
+    fn poll_timeout(&self) -> Option<MonotonicTime>;
 }
 
 /// The channel on which a shard answers one command.
@@ -57,6 +57,6 @@ pub type Reply<T> = oneshot::Sender<Result<T, ResponseError>>;
 /// The current time. Sessions use the monotonic clock. Stored timestamps, and so retention, use the wall clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
-    pub moment: Moment,
+    pub moment: MonotonicTime,
     pub wall: Timestamp,
 }

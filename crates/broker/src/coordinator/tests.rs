@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use highwater_metadata::{Image, Moment, NodeId, Offset};
+use highwater_metadata::{MetadataImage, MonotonicTime, NodeId, Offset};
 use highwater_wire::batch::RecordRef;
 use kafka_protocol::ResponseError;
 
@@ -32,7 +32,7 @@ impl Shard for Counter {
         true
     }
 
-    fn start(count: usize, _: Arc<()>, _: Arc<Image>, _: Now) -> Self {
+    fn start(count: usize, _: Arc<()>, _: Arc<MetadataImage>, _: Now) -> Self {
         Self { count, ..Self::default() }
     }
 
@@ -51,7 +51,7 @@ impl Shard for Counter {
         }
     }
 
-    fn handle_metadata(&mut self, _: Arc<Image>) {}
+    fn handle_metadata(&mut self, _: Arc<MetadataImage>) {}
 
     /// Every reply waits for a write of its own, so it needs no other check.
     fn require_leadership_check(&mut self, _: Now) {}
@@ -66,7 +66,7 @@ impl Shard for Counter {
         }
     }
 
-    fn poll_timeout(&self) -> Option<Moment> {
+    fn poll_timeout(&self) -> Option<MonotonicTime> {
         None
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use highwater_metadata::Hush;
+use highwater_metadata::LogRateLimiter;
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -13,7 +13,7 @@ use super::state::{GroupMetadataManager, MemoryUsage};
 pub struct SharedLimits {
     usage: Mutex<MemoryUsage>,
     /// One rate limiter for each setting.
-    warnings: Mutex<BTreeMap<&'static str, Hush>>,
+    warnings: Mutex<BTreeMap<&'static str, LogRateLimiter>>,
 }
 
 /// One shard's part of the total. Dropping it subtracts that part.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use highwater_metadata::{Image, Moment, OFFSETS_TOPIC, Offset};
+use highwater_metadata::{MetadataImage, MonotonicTime, OFFSETS_TOPIC, Offset};
 use highwater_wire::batch::RecordRef;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -52,7 +52,7 @@ impl Shard for GroupShard {
         loader.replay(record)
     }
 
-    fn start(loader: Loader, shared: Arc<GroupShared>, image: Arc<Image>, now: Now) -> Self {
+    fn start(loader: Loader, shared: Arc<GroupShared>, image: Arc<MetadataImage>, now: Now) -> Self {
         let manager = loader.finish(shared.config.clone(), image, fastrand::u64(..), now);
         let memory = MemoryShare::new(shared.limits.clone());
         Self { shared, manager, memory, last_request_id: 0, waiting: BTreeMap::new() }
@@ -84,7 +84,7 @@ impl Shard for GroupShard {
         self.manager.handle_high_watermark(high_watermark, now);
     }
 
-    fn handle_metadata(&mut self, image: Arc<Image>) {
+    fn handle_metadata(&mut self, image: Arc<MetadataImage>) {
         self.manager.handle_metadata(image);
     }
 
@@ -115,7 +115,7 @@ impl Shard for GroupShard {
         }
     }
 
-    fn poll_timeout(&self) -> Option<Moment> {
+    fn poll_timeout(&self) -> Option<MonotonicTime> {
         self.manager.poll_timeout()
     }
 }

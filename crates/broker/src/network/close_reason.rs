@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use highwater_metadata::Hush;
+use highwater_metadata::LogRateLimiter;
 use highwater_wire::WireError;
 use tracing::{debug, warn};
 
@@ -47,8 +47,8 @@ pub enum CloseReason {
 }
 
 /// There are two rate limiters, so that a flood of one kind of message hides none of the other.
-static LOGINS: Hush = Hush::new();
-static LIMITS: Hush = Hush::new();
+static LOGINS: LogRateLimiter = LogRateLimiter::new();
+static LIMITS: LogRateLimiter = LogRateLimiter::new();
 
 impl CloseReason {
     pub fn log(&self, peer: SocketAddr, listener: &str) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use highwater_metadata::settings::{Key, Settings, keys};
-use highwater_proto::descriptors::{DescriptorShares, NodeShare};
+use highwater_rpc::descriptors::{DescriptorShares, NodeShare};
 
 /// This stands for no idle limit, and can still be added to an instant.
 const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);

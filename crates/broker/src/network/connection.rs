@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_security::Guard;
+use highwater_security::ListenerSecurity;
 use highwater_wire::{RequestHeader, count_elements};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -35,7 +35,7 @@ pub struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    pub fn new(client: ClientConnection, guard: &'a Guard, transport: Transport<'a>) -> Self {
+    pub fn new(client: ClientConnection, guard: &'a ListenerSecurity, transport: Transport<'a>) -> Self {
         Self { client, session: SaslSession::new(guard), transport, pipeline: ProducePipeline::default(), next: None }
     }
 

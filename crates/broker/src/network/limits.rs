@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_proto::lobby::Lobby;
-use highwater_proto::login::Doorkeeper;
-use highwater_proto::node_connections::{NodeConnections, Place};
+use highwater_rpc::handshake_limiter::HandshakeLimiter;
+use highwater_rpc::node_connections::{ConnectionSlot, NodeConnections};
+use highwater_rpc::peer_auth::PeerAuthenticator;
 use parking_lot::Mutex;
 
 use super::CloseReason;
@@ -24,9 +24,9 @@ const MAX_TLS_HANDSHAKES: usize = 1024;
 pub struct ConnectionLimits {
     pub config: NetworkConfig,
     pub memory: MemoryPool,
-    pub over_limit: Lobby,
-    pub tls_handshakes: Lobby,
-    pub doorkeeper: Doorkeeper,
+    pub over_limit: HandshakeLimiter,
+    pub tls_handshakes: HandshakeLimiter,
+    pub authenticator: PeerAuthenticator,
     open: Mutex<Open>,
     nodes: NodeConnections,
 }
@@ -44,12 +44,12 @@ pub struct ConnectionPermit {
 }
 
 impl ConnectionLimits {
-    pub fn new(config: NetworkConfig, doorkeeper: Doorkeeper) -> Arc<Self> {
+    pub fn new(config: NetworkConfig, authenticator: PeerAuthenticator) -> Arc<Self> {
         Arc::new(Self {
             memory: MemoryPool::new(config.max_queued_bytes),
-            over_limit: Lobby::within(MAX_OVER_LIMIT, config.node_share.lobby, OVER_LIMIT_TIMEOUT),
-            tls_handshakes: Lobby::new(MAX_TLS_HANDSHAKES, config.login_limit),
-            doorkeeper,
+            over_limit: HandshakeLimiter::within(MAX_OVER_LIMIT, config.node_share.unauthenticated, OVER_LIMIT_TIMEOUT),
+            tls_handshakes: HandshakeLimiter::new(MAX_TLS_HANDSHAKES, config.login_limit),
+            authenticator,
             open: Mutex::default(),
             nodes: NodeConnections::new(config.node_share.admitted, config.login_limit),
             config,
@@ -69,7 +69,7 @@ impl ConnectionLimits {
         Ok(ConnectionPermit { limits: self.clone(), address })
     }
 
-    pub(super) fn admit_node(&self) -> Result<Place, CloseReason> {
+    pub(super) fn admit_node(&self) -> Result<ConnectionSlot, CloseReason> {
         let limit = "replication's share of the limit on open files";
         self.nodes.admit().ok_or(CloseReason::TooMany { count: self.nodes.capacity(), limit })
     }

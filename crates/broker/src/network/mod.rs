@@ -16,10 +16,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::Storage;
-use highwater_proto::channel;
-use highwater_proto::login::{self as node_login, Visitor};
-use highwater_security::{Guard, Stream};
+use highwater_log::LogManager;
+use highwater_rpc::channel;
+use highwater_rpc::peer_auth::{self as node_login, IncomingPeer};
+use highwater_security::{ListenerSecurity, Stream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -43,10 +43,10 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Acceptor {
     pub services: Arc<ApiServices>,
     /// Its open segments give up their file descriptors when the process runs out.
-    pub storage: Storage,
+    pub storage: LogManager,
     pub limits: Arc<ConnectionLimits>,
     pub name: Arc<str>,
-    pub guard: Arc<Guard>,
+    pub guard: Arc<ListenerSecurity>,
     /// Where the connections of other brokers go, if this is their listener.
     pub nodes: Option<mpsc::Sender<NodeSocket>>,
 }
@@ -87,7 +87,7 @@ impl Acceptor {
         let permit = self.limits.admit(peer.ip());
         let ticket = match &permit {
             Ok(_) => None,
-            Err(_) if self.nodes.is_some() => Some(self.limits.over_limit.ticket().await),
+            Err(_) if self.nodes.is_some() => Some(self.limits.over_limit.acquire_permit().await),
             Err(reason) => return reason.log(peer, &self.name),
         };
         let this = self.clone();
@@ -114,12 +114,12 @@ impl Acceptor {
                 timeout(limits.config.idle_limit, handshake).await.map_err(|_| CloseReason::Idle)?
             }
             Ok(_) if self.guard.tls.is_some() => {
-                limits.tls_handshakes.host(handshake).await.ok_or(CloseReason::SlowLogin)?
+                limits.tls_handshakes.run_handshake(handshake).await.ok_or(CloseReason::SlowLogin)?
             }
             Ok(_) => timeout(limits.config.login_limit, handshake).await.map_err(|_| CloseReason::SlowLogin)?,
             // Clients must not be able to crowd out replication, so a connection over the limit gets a moment to show
             // that it is a broker's.
-            Err(_) => limits.over_limit.host(handshake).await.flatten(),
+            Err(_) => limits.over_limit.run_handshake(handshake).await.flatten(),
         };
         match (accepted, &self.nodes) {
             (Some(AcceptedConnection::Node(stream)), Some(nodes)) => {
@@ -152,8 +152,8 @@ impl Acceptor {
         if self.nodes.is_none() || stream.peek().await.ok()?? != node_login::FIRST_BYTE {
             return Some(AcceptedConnection::Client { stream, user });
         }
-        let visitor = Visitor { stream: &mut stream, user, address };
+        let visitor = IncomingPeer { stream: &mut stream, user, address };
         let image = self.services.snapshot().image.clone();
-        self.limits.doorkeeper.admits(visitor, &self.guard, &image).await.then_some(AcceptedConnection::Node(stream))
+        self.limits.authenticator.admits(visitor, &self.guard, &image).await.then_some(AcceptedConnection::Node(stream))
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use highwater_security::sasl::{Mechanism, Refusal, Server, Step};
-use highwater_security::{Guard, Logins};
+use highwater_security::sasl::{AuthenticationError, Mechanism, Server, Step};
+use highwater_security::{ListenerSecurity, SaslConfig};
 use highwater_wire::{RequestHeader, decode_request, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
@@ -22,7 +22,7 @@ const API_VERSIONS: i16 = ApiKey::ApiVersions as i16;
 
 pub struct SaslSession<'a> {
     /// This is `None` on a listener without SASL.
-    logins: Option<&'a Logins>,
+    logins: Option<&'a SaslConfig>,
     is_logged_in: bool,
     expires: Option<Instant>,
     /// The user, if the login was checked against a stored credential.
@@ -30,7 +30,7 @@ pub struct SaslSession<'a> {
 }
 
 impl<'a> SaslSession<'a> {
-    pub fn new(guard: &'a Guard) -> Self {
+    pub fn new(guard: &'a ListenerSecurity) -> Self {
         Self { logins: guard.sasl.as_ref(), is_logged_in: false, expires: None, stored_user: None }
     }
 
@@ -110,7 +110,7 @@ impl<'a> SaslSession<'a> {
 
     async fn handshake(
         &mut self,
-        logins: &Logins,
+        logins: &SaslConfig,
         client: &mut ClientConnection,
         io: &mut Transport<'_>,
         header: RequestHeader,
@@ -140,7 +140,7 @@ impl<'a> SaslSession<'a> {
     /// After version 0 of the handshake, the messages are bare frames instead of requests.
     async fn authenticate(
         &mut self,
-        logins: &Logins,
+        logins: &SaslConfig,
         mechanism: Mechanism,
         client: &mut ClientConnection,
         io: &mut Transport<'_>,
@@ -171,7 +171,7 @@ impl<'a> SaslSession<'a> {
                         let response = response.with_auth_bytes(reply.into()).with_session_lifetime_ms(lifetime);
                         return respond(io, header, response).await;
                     }
-                    Refusal::Impersonation
+                    AuthenticationError::Impersonation
                 }
                 Err(refusal) => refusal,
             };

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use highwater_metadata::NodeId;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
-use highwater_proto::login::Doorkeeper;
+use highwater_rpc::peer_auth::PeerAuthenticator;
 use tempfile::TempDir;
 
 use super::close_reason::CloseReason;
@@ -21,7 +21,7 @@ async fn a_connection_counts_against_both_limits_until_its_permit_is_dropped() {
     let folder = TempDir::new().unwrap();
     let directory = Arc::new(DataDirectory::open(folder.path(), NodeId(1)).unwrap());
     let settings = Settings::new([("max.connections", "2"), ("max.connections.per.ip", "1")]).unwrap();
-    let limits = ConnectionLimits::new(NetworkConfig::new(&settings), Doorkeeper::new(&settings, directory));
+    let limits = ConnectionLimits::new(NetworkConfig::new(&settings), PeerAuthenticator::new(&settings, directory));
     let admit = |host| limits.admit(IpAddr::from([127, 0, 0, host]));
 
     let first = admit(1).unwrap();

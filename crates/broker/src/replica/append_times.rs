@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use highwater_metadata::{Moment, Offset};
+use highwater_metadata::{MonotonicTime, Offset};
 
 /// Appends within this fraction of the lag limit share an entry, which bounds the number of entries. A follower is
 /// judged by the last of them, so it is evicted late by that fraction at most, and never early.
@@ -17,17 +17,17 @@ pub(super) struct AppendTimes {
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     end: Offset,
-    first: Moment,
-    last: Moment,
+    first: MonotonicTime,
+    last: MonotonicTime,
 }
 
 impl AppendTimes {
     /// The records that the log holds when a leadership begins count as appended at that time.
-    pub fn new(end: Offset, now: Moment) -> Self {
+    pub fn new(end: Offset, now: MonotonicTime) -> Self {
         Self { entries: VecDeque::from([Entry { end, first: now, last: now }]) }
     }
 
-    pub fn record(&mut self, end: Offset, now: Moment, lag_limit: Duration) {
+    pub fn record(&mut self, end: Offset, now: MonotonicTime, lag_limit: Duration) {
         match self.entries.back_mut() {
             Some(open) if now - open.first < lag_limit / RESOLUTION => (open.end, open.last) = (end, now),
             _ => self.entries.push_back(Entry { end, first: now, last: now }),
@@ -45,7 +45,7 @@ impl AppendTimes {
     }
 
     /// Returns the time of the oldest uncommitted append that a follower lacks, if it has written up to `written`.
-    pub fn waiting_since(&self, written: Offset) -> Option<Moment> {
+    pub fn waiting_since(&self, written: Offset) -> Option<MonotonicTime> {
         let missing = self.entries.partition_point(|entry| entry.end <= written);
         self.entries.get(missing).map(|entry| entry.last)
     }

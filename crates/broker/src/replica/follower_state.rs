@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use highwater_metadata::protocol::{Joiner, Lag};
-use highwater_metadata::{BrokerEpoch, Moment, NodeId, Offset};
+use highwater_metadata::protocol::{IsrAddition, Lag};
+use highwater_metadata::{BrokerEpoch, MonotonicTime, NodeId, Offset};
 
 use super::append_times::AppendTimes;
 use super::messages::{ReplicaOffsets, Subscribe, SubscriptionId};
@@ -24,7 +24,7 @@ pub struct FollowerStatus {
     /// leader's.
     pub progress: Option<ReplicaOffsets>,
     /// The time since which the follower has been lagging. `replica.lag.time.max.ms` counts from here.
-    pub late_since: Option<Moment>,
+    pub late_since: Option<MonotonicTime>,
 }
 
 #[derive(Debug)]
@@ -38,7 +38,7 @@ pub(super) struct FollowerState {
     /// The follower's latest subscription, even if that has ended.
     latest: Option<SubscriptionId>,
     /// The time since which the follower has had no subscription.
-    disconnected_since: Option<Moment>,
+    disconnected_since: Option<MonotonicTime>,
     catch_up: CatchUp,
 }
 
@@ -49,18 +49,18 @@ enum CatchUp {
     /// `target` was the log end at `since`.
     Tracking {
         target: Offset,
-        since: Moment,
+        since: MonotonicTime,
     },
     Holding {
-        until: Moment,
+        until: MonotonicTime,
     },
     Cooldown {
-        until: Moment,
+        until: MonotonicTime,
     },
 }
 
 impl FollowerState {
-    pub fn new(id: NodeId, now: Moment) -> Self {
+    pub fn new(id: NodeId, now: MonotonicTime) -> Self {
         let catch_up = CatchUp::Cooldown { until: now };
         Self {
             id,
@@ -85,7 +85,7 @@ impl FollowerState {
         self.disconnected_since.is_none() && self.latest == Some(subscription)
     }
 
-    pub fn accept(&mut self, subscribe: &Subscribe, log_end: Offset, now: Moment) {
+    pub fn accept(&mut self, subscribe: &Subscribe, log_end: Offset, now: MonotonicTime) {
         self.latest = Some(subscribe.id);
         self.progress = Some(subscribe.progress);
         self.disconnected_since = None;
@@ -93,23 +93,23 @@ impl FollowerState {
     }
 
     /// Rejects a subscription whose log diverges from the leader's. The records of such a log do not count as progress.
-    pub fn reject(&mut self, subscription: SubscriptionId, now: Moment) {
+    pub fn reject(&mut self, subscription: SubscriptionId, now: MonotonicTime) {
         self.latest = Some(subscription);
         self.progress = None;
         self.mark_disconnected(now);
     }
 
-    pub fn mark_disconnected(&mut self, last_heard: Moment) {
+    pub fn mark_disconnected(&mut self, last_heard: MonotonicTime) {
         self.disconnected_since.get_or_insert(last_heard);
     }
 
     /// Returns the time since which the follower has been disconnected, or has lacked an uncommitted append.
-    pub fn late_since(&self, appends: &AppendTimes) -> Option<Moment> {
+    pub fn late_since(&self, appends: &AppendTimes) -> Option<MonotonicTime> {
         [self.disconnected_since, appends.waiting_since(self.written())].into_iter().flatten().min()
     }
 
     /// Returns the reason to remove the follower from the ISR, once it has lagged for the whole limit.
-    pub fn lag(&self, appends: &AppendTimes, log_end: Offset, limit: Duration, now: Moment) -> Option<Lag> {
+    pub fn lag(&self, appends: &AppendTimes, log_end: Offset, limit: Duration, now: MonotonicTime) -> Option<Lag> {
         let since = self.late_since(appends).filter(|since| now - *since >= limit)?;
         let millis = u64::try_from((now - since).as_millis()).unwrap_or(u64::MAX);
         Some(if self.disconnected_since == Some(since) {
@@ -120,13 +120,13 @@ impl FollowerState {
     }
 
     /// Returns the ISR addition for this follower, if it is subscribed with its current broker epoch and is not fenced.
-    pub fn as_isr_addition(&self) -> Option<Joiner> {
+    pub fn as_isr_addition(&self) -> Option<IsrAddition> {
         let epoch = self.latest.filter(|_| self.disconnected_since.is_none())?.broker_epoch;
-        (self.may_join_as == Some(epoch)).then(|| Joiner { id: self.id, epoch, log_end: self.written() })
+        (self.may_join_as == Some(epoch)).then(|| IsrAddition { id: self.id, epoch, log_end: self.written() })
     }
 
     /// Returns the time until which the high watermark waits for this follower, although it is outside the ISR.
-    pub fn holds_until(&self) -> Option<Moment> {
+    pub fn holds_until(&self) -> Option<MonotonicTime> {
         match self.catch_up {
             CatchUp::Holding { until } => Some(until),
             CatchUp::Tracking { .. } | CatchUp::Cooldown { .. } => None,
@@ -134,7 +134,7 @@ impl FollowerState {
     }
 
     /// Advances the catch-up of a follower that is outside the ISR.
-    pub fn track_catch_up(&mut self, log_end: Offset, now: Moment) {
+    pub fn track_catch_up(&mut self, log_end: Offset, now: MonotonicTime) {
         let again = CatchUp::Tracking { target: log_end, since: now };
         self.catch_up = match self.catch_up {
             _ if self.as_isr_addition().is_none() => again,
@@ -149,7 +149,7 @@ impl FollowerState {
     }
 
     /// Ends the tracking of a follower that is in the maximal ISR.
-    pub fn end_catch_up(&mut self, now: Moment) {
+    pub fn end_catch_up(&mut self, now: MonotonicTime) {
         self.catch_up = CatchUp::Cooldown { until: now };
     }
 

@@ -1,7 +1,7 @@
 //! A leader's rules: which writes it takes, when they are committed, and who belongs in the ISR.
 
-use highwater_metadata::protocol::IsrProposal;
-use highwater_metadata::{BrokerEpoch, LeaderEpoch, Moment, NodeId, Offset, Partition};
+use highwater_metadata::protocol::AlterPartition;
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, MonotonicTime, NodeId, Offset, PartitionRegistration};
 
 use super::append_times::AppendTimes;
 use super::follower_state::{FollowerState, FollowerStatus};
@@ -47,7 +47,7 @@ pub(super) struct Leader {
     appends: AppendTimes,
     followers: Vec<FollowerState>,
     /// The one ISR change in flight. It stays until the partition epoch moves, because until then it may still apply.
-    proposal: Option<IsrProposal>,
+    proposal: Option<AlterPartition>,
 }
 
 impl ReplicaState {
@@ -66,7 +66,7 @@ impl ReplicaState {
     }
 
     /// Call this when an append has moved the log end. Then call [`Self::on_progress`], at once or after a flush.
-    pub fn on_append(&mut self, log_end: Offset, now: Moment) {
+    pub fn on_append(&mut self, log_end: Offset, now: MonotonicTime) {
         if let Role::Leader(leader) = &mut self.role {
             leader.log_end = log_end;
             leader.appends.record(log_end, now, self.lag_limit);
@@ -103,7 +103,7 @@ impl ReplicaState {
         from: NodeId,
         subscribe: &Subscribe,
         log: &impl LogView,
-        now: Moment,
+        now: MonotonicTime,
     ) -> SubscribeResult {
         if !self.is_assigned() || subscribe.leader_epoch > self.state.leader_epoch {
             return SubscribeResult::Deferred;
@@ -152,7 +152,7 @@ impl ReplicaState {
         from: NodeId,
         subscription: SubscriptionId,
         progress: ReplicaOffsets,
-        now: Moment,
+        now: MonotonicTime,
     ) {
         if let Some(follower) = self.subscriber(from, subscription) {
             follower.progress = Some(progress);
@@ -162,19 +162,25 @@ impl ReplicaState {
 
     /// Call this when a subscription ends without a new one: its stream broke or fell silent, or the log start overtook
     /// it.
-    pub fn on_unsubscribed(&mut self, from: NodeId, subscription: SubscriptionId, last_heard: Moment, now: Moment) {
+    pub fn on_unsubscribed(
+        &mut self,
+        from: NodeId,
+        subscription: SubscriptionId,
+        last_heard: MonotonicTime,
+        now: MonotonicTime,
+    ) {
         if let Some(follower) = self.subscriber(from, subscription) {
             follower.mark_disconnected(last_heard);
             self.advance_high_watermark(now);
         }
     }
 
-    pub fn proposal(&self) -> Option<&IsrProposal> {
+    pub fn proposal(&self) -> Option<&AlterPartition> {
         self.leader()?.proposal.as_ref()
     }
 
     /// Returns when a follower will have lagged for too long, or a hold on the high watermark ends.
-    pub fn deadline(&self) -> Option<Moment> {
+    pub fn deadline(&self) -> Option<MonotonicTime> {
         let leader = self.leader()?;
         let holds = leader.followers.iter().filter_map(FollowerState::holds_until);
         // With a proposal in flight, the next one has to wait for the metadata anyway.
@@ -192,7 +198,7 @@ impl ReplicaState {
 
     /// Proposes an ISR change if one is due, and then advances the high watermark as far as the maximal ISR has
     /// written.
-    pub(super) fn advance_high_watermark(&mut self, now: Moment) {
+    pub(super) fn advance_high_watermark(&mut self, now: MonotonicTime) {
         // This comes before the high watermark advances, so that a follower that has just reached it is not left behind
         // again.
         self.propose_isr_change(now);
@@ -227,7 +233,7 @@ impl ReplicaState {
         }
     }
 
-    fn propose_isr_change(&mut self, now: Moment) {
+    fn propose_isr_change(&mut self, now: MonotonicTime) {
         let Role::Leader(leader) = &mut self.role else { return };
         if leader.proposal.is_some() {
             return;
@@ -249,7 +255,7 @@ impl ReplicaState {
         }
         if !add.is_empty() || !remove.is_empty() {
             let (leader_epoch, partition_epoch) = (self.state.leader_epoch, self.state.epoch);
-            leader.proposal = Some(IsrProposal { partition: self.id, leader_epoch, partition_epoch, add, remove });
+            leader.proposal = Some(AlterPartition { partition: self.id, leader_epoch, partition_epoch, add, remove });
         }
     }
 
@@ -264,7 +270,7 @@ impl ReplicaState {
 }
 
 impl Leader {
-    pub fn new(log_end: Offset, now: Moment) -> Self {
+    pub fn new(log_end: Offset, now: MonotonicTime) -> Self {
         let appends = AppendTimes::new(log_end, now);
         Self { epoch_start: log_end, log_end, appends, followers: Vec::new(), proposal: None }
     }
@@ -273,9 +279,9 @@ impl Leader {
     pub fn apply_metadata(
         &mut self,
         me: NodeId,
-        state: &Partition,
+        state: &PartitionRegistration,
         active: impl Fn(NodeId) -> Option<BrokerEpoch>,
-        now: Moment,
+        now: MonotonicTime,
     ) {
         self.proposal.take_if(|proposal| proposal.partition_epoch != state.epoch);
         for &id in &state.replicas {
@@ -300,16 +306,16 @@ impl Leader {
 
     /// Returns whether a follower is in the committed ISR, or in a proposal that the controller may have applied by
     /// now.
-    fn in_maximal_isr(&self, follower: &FollowerState, state: &Partition) -> bool {
-        let proposed = |proposal: &IsrProposal| proposal.add.iter().any(|joiner| joiner.id == follower.id);
+    fn in_maximal_isr(&self, follower: &FollowerState, state: &PartitionRegistration) -> bool {
+        let proposed = |proposal: &AlterPartition| proposal.add.iter().any(|joiner| joiner.id == follower.id);
         state.isr.contains(&follower.id) || self.proposal.as_ref().is_some_and(proposed)
     }
 
-    fn maximal_isr(&self, state: &Partition) -> impl Iterator<Item = &FollowerState> {
+    fn maximal_isr(&self, state: &PartitionRegistration) -> impl Iterator<Item = &FollowerState> {
         self.followers.iter().filter(|follower| self.in_maximal_isr(follower, state))
     }
 
-    fn track_catch_ups(&mut self, state: &Partition, now: Moment) {
+    fn track_catch_ups(&mut self, state: &PartitionRegistration, now: MonotonicTime) {
         for index in 0..self.followers.len() {
             if self.in_maximal_isr(&self.followers[index], state) {
                 self.followers[index].end_catch_up(now);

@@ -21,7 +21,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::protocol::LogEndAnswer;
-use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Moment, NodeId, Offset, Partition, PartitionId};
+use highwater_metadata::{
+    BrokerEpoch, LeaderEpoch, LogEnd, MonotonicTime, NodeId, Offset, PartitionId, PartitionRegistration,
+};
 
 use self::follower::Follower;
 pub use self::follower::{LogAction, RecordsAction};
@@ -51,7 +53,7 @@ pub struct ReplicaState {
     id: PartitionId,
     /// `replica.lag.time.max.ms`.
     lag_limit: Duration,
-    state: Arc<Partition>,
+    state: Arc<PartitionRegistration>,
     role: Role,
     high_watermark: Offset,
     /// How much of the log this replica has on its own disk.
@@ -95,7 +97,7 @@ impl ReplicaState {
     }
 
     /// Returns the partition as the controller committed it.
-    pub fn state(&self) -> &Arc<Partition> {
+    pub fn state(&self) -> &Arc<PartitionRegistration> {
         &self.state
     }
 
@@ -145,10 +147,10 @@ impl ReplicaState {
     /// Returns whether a new leader epoch began. That ends every subscription: a follower has to subscribe again.
     pub fn on_metadata(
         &mut self,
-        state: Arc<Partition>,
+        state: Arc<PartitionRegistration>,
         active: impl Fn(NodeId) -> Option<BrokerEpoch>,
         log: &impl LogView,
-        now: Moment,
+        now: MonotonicTime,
     ) -> bool {
         let new_epoch = !self.is_assigned() || state.leader_epoch != self.state.leader_epoch;
         if new_epoch {
@@ -187,13 +189,13 @@ impl ReplicaState {
 
     /// Call this when the replica's own log has grown, been flushed or been truncated. A follower also tells its
     /// leader.
-    pub fn on_progress(&mut self, progress: ReplicaOffsets, now: Moment) {
+    pub fn on_progress(&mut self, progress: ReplicaOffsets, now: MonotonicTime) {
         self.progress = progress;
         self.advance_high_watermark(now);
     }
 
     /// Call this when [`Self::deadline`] has passed.
-    pub fn on_timer(&mut self, now: Moment) {
+    pub fn on_timer(&mut self, now: MonotonicTime) {
         self.advance_high_watermark(now);
     }
 }

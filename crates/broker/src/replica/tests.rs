@@ -54,8 +54,8 @@ impl LogView for Log {
     }
 }
 
-fn at(millis: u64) -> Moment {
-    Moment::from_millis(millis)
+fn at(millis: u64) -> MonotonicTime {
+    MonotonicTime::from_millis(millis)
 }
 
 fn written(offset: i64) -> ReplicaOffsets {
@@ -91,14 +91,14 @@ impl Fixture {
     }
 
     fn commit_isr(&mut self, isr: &[i32], now: u64) {
-        let state = Partition {
+        let state = PartitionRegistration {
             replicas: [1, 2, 3].map(NodeId).into(),
             leader: Some(NodeId(1)),
             leader_epoch: LeaderEpoch(5),
             epoch: PartitionEpoch(self.replica.state().epoch.0 + 1),
             isr: isr.iter().copied().map(NodeId).collect(),
             min_isr: 2,
-            ..Partition::default()
+            ..PartitionRegistration::default()
         };
         self.replica.on_metadata(Arc::new(state), |_| Some(REGISTRATION), &self.log, at(now));
     }
@@ -340,7 +340,8 @@ fn a_saved_watermark_does_not_vouch_for_records_that_replaced_lost_ones() {
 fn after_an_unclean_election_a_compacted_log_is_copied_from_the_start_once() {
     for compacted in [false, true] {
         let mut leader = Fixture::new(1, Log { epochs: vec![4; 9], compacted, ..Log::default() }, &[1]);
-        let state = Partition { stale: vec![NodeId(3)], ..Partition::clone(leader.replica.state()) };
+        let state =
+            PartitionRegistration { stale: vec![NodeId(3)], ..PartitionRegistration::clone(leader.replica.state()) };
         leader.replica.on_metadata(Arc::new(state), |_| Some(REGISTRATION), &leader.log, at(0));
         let restart = SubscribeResult::Mismatch(Mismatch::BelowLogStart(LogEnd::default()));
         assert_eq!(leader.subscribe(2, 1, &Log::of(&[4; 5]), 0), SubscribeResult::Accepted);

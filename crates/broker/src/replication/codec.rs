@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Offset, PartitionId, TopicId};
-use highwater_proto::replication::v1 as pb;
+use highwater_rpc::replication::v1 as pb;
 use pb::update::Kind;
 use uuid::Uuid;
 

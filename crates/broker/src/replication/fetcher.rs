@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use futures_util::stream;
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::{Address, BrokerEpoch, Moment, NodeId};
-use highwater_proto::channel;
-use highwater_proto::follow::{self, Inbound};
-use highwater_proto::replication::v1 as pb;
+use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId};
+use highwater_rpc::channel;
+use highwater_rpc::replication::v1 as pb;
+use highwater_rpc::replication_codec::{self, Inbound};
 use highwater_security::Credentials;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -163,7 +163,7 @@ impl ReplicaFetcher {
             leader: self.queue.leader.0,
         })));
         let outgoing = send_queue.0.clone();
-        let inbound = follow::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
+        let inbound = replication_codec::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
         Ok((send_queue, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
     }
 }
@@ -177,12 +177,12 @@ impl Drop for SendQueueGuard {
 /// Logs once that a leader is unreachable, and once that it is back.
 #[derive(Default)]
 struct ReconnectLog {
-    since: Option<Moment>,
+    since: Option<MonotonicTime>,
     is_logged: bool,
 }
 
 impl ReconnectLog {
-    fn on_failure(&mut self, leader: NodeId, cause: &str, now: Moment) {
+    fn on_failure(&mut self, leader: NodeId, cause: &str, now: MonotonicTime) {
         if now - *self.since.get_or_insert(now) >= WARN_AFTER && !self.is_logged {
             self.is_logged = true;
             warn!("cannot replicate from broker {leader}, and keeps trying: {cause}");

@@ -3,7 +3,7 @@
 use std::task::{self, Poll, Waker};
 
 use highwater_metadata::{NodeId, PartitionId};
-use highwater_proto::replication::v1 as pb;
+use highwater_rpc::replication::v1 as pb;
 use parking_lot::Mutex;
 
 use super::codec::{encode_partition, encode_progress, encode_subscribe};

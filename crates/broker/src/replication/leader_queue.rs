@@ -6,8 +6,8 @@ use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_metadata::{Moment, NodeId, PartitionId};
-use highwater_proto::replication::v1 as pb;
+use highwater_metadata::{MonotonicTime, NodeId, PartitionId};
+use highwater_rpc::replication::v1 as pb;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -47,7 +47,7 @@ struct Inner {
     windows: [WindowState; 2],
     offsets_updates: Vec<PartitionId>,
     ping: bool,
-    last_heard: Moment,
+    last_heard: MonotonicTime,
     closed: bool,
     waker: Option<Waker>,
 }
@@ -75,12 +75,12 @@ impl LeaderSendQueue {
         Self { follower, inner: Mutex::default(), catch_up_due: Notify::new(), offsets_update_due: Notify::new() }
     }
 
-    pub fn on_heard(&self, now: Moment) {
+    pub fn on_heard(&self, now: MonotonicTime) {
         self.inner.lock().last_heard = now;
     }
 
     /// Returns whether the follower answers its pings.
-    pub fn is_responding(&self, now: Moment) -> bool {
+    pub fn is_responding(&self, now: MonotonicTime) -> bool {
         now - self.inner.lock().last_heard < 2 * PING_INTERVAL
     }
 

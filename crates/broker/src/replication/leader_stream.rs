@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
-use highwater_log::Wanted;
+use highwater_log::RepairRange;
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::{BrokerEpoch, LeaderEpoch, Moment, NodeId, Offset, PartitionId};
-use highwater_proto::replication::v1 as pb;
-use highwater_proto::whole_messages::whole_messages;
-use highwater_proto::{channel, follow};
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, MonotonicTime, NodeId, Offset, PartitionId};
+use highwater_rpc::replication::v1 as pb;
+use highwater_rpc::whole_messages::whole_messages;
+use highwater_rpc::{channel, replication_codec};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -55,7 +55,7 @@ struct FollowerStream {
     broker_epoch: BrokerEpoch,
     /// Subscriptions that are ahead of this broker's metadata.
     deferred: BTreeMap<PartitionId, Subscribe>,
-    last_heard: Moment,
+    last_heard: MonotonicTime,
 }
 
 impl ReplicationServer {
@@ -74,12 +74,12 @@ impl ReplicationServer {
     async fn route(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
         let activity = request.extensions().get().cloned();
         match request.uri().path() {
-            follow::PATH => {
+            replication_codec::PATH => {
                 let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES, activity);
-                let inbound = follow::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
+                let inbound = replication_codec::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
                 let send_queue = self.open(inbound).await;
                 send_queue.map_or_else(Status::into_http, |it| {
-                    follow::respond(stream::poll_fn(move |task| it.poll_message(task)))
+                    replication_codec::respond(stream::poll_fn(move |task| it.poll_message(task)))
                 })
             }
             COPY_PATH => {
@@ -125,7 +125,7 @@ impl ReplicationServer {
         let partition =
             self.snapshots.current().replica(id).cloned().ok_or_else(|| Status::not_found("it has no such replica"))?;
         let wanted =
-            Wanted { from: Offset(request.from), to: Offset(request.to), epoch: request.epoch.map(LeaderEpoch) };
+            RepairRange { from: Offset(request.from), to: Offset(request.to), epoch: request.epoch.map(LeaderEpoch) };
         let copy = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
             let (slice, purged_below) = partition
                 .inspect(|state| (state.log.read_for_repair(wanted, COPY_RESPONSE_BYTES), state.log.purged_below()));

@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Cut, Found, Log, LogError};
+use highwater_log::{Log, LogDirEntry, LogError, TruncatedTail};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::{Settings, TopicSettings};
-use highwater_metadata::{Change, Fault, Image, LogEnd, NodeId, PartitionId, Topic, TopicId};
+use highwater_metadata::{Change, Fault, LogEnd, MetadataImage, NodeId, PartitionId, Topic, TopicId};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
@@ -35,9 +35,9 @@ pub struct MetadataApplier {
     node_settings: Arc<Settings>,
     /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
     /// Each is listed with the topic name of its directory, since a copy has the id of its original.
-    recovered: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, Found)>,
+    recovered: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, LogDirEntry)>,
     /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
-    strays: Vec<Found>,
+    strays: Vec<LogDirEntry>,
     /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
     leftovers: Vec<(Arc<Partition>, Disposal)>,
     /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
@@ -56,7 +56,7 @@ enum Disposal {
 
 /// One application of an image.
 struct ApplyPass<'a> {
-    image: &'a Image,
+    image: &'a MetadataImage,
     /// Whether replicas may have to change although their own state has not.
     all_affected: bool,
     must_yield: &'a dyn Fn() -> bool,
@@ -78,7 +78,8 @@ pub async fn run(
 ) {
     let epoch = controller.wait_for_registration().await;
     let mut images = controller.link.images();
-    let registered = |image: &Arc<Image>| image.brokers.get(&shared.node_id).is_some_and(|me| me.epoch == epoch);
+    let registered =
+        |image: &Arc<MetadataImage>| image.brokers.get(&shared.node_id).is_some_and(|me| me.epoch == epoch);
     loop {
         let Ok(image) = images.wait_for(registered).await.map(|image| image.clone()) else { return };
         let position = image.position;
@@ -118,8 +119,8 @@ impl MetadataApplier {
         shared: Arc<PartitionShared>,
         snapshots: Snapshots,
         node_settings: Arc<Settings>,
-        logs: Vec<(PartitionId, Found, Log)>,
-        strays: Vec<Found>,
+        logs: Vec<(PartitionId, LogDirEntry, Log)>,
+        strays: Vec<LogDirEntry>,
         watermarks: &OffsetCheckpoint,
     ) -> Self {
         let recovered = logs.into_iter().map(|(id, found, log)| {
@@ -162,7 +163,7 @@ impl MetadataApplier {
     /// `is_continuous` says whether the image descends from the metadata that this data directory last applied.
     pub fn apply(
         &mut self,
-        image: Arc<Image>,
+        image: Arc<MetadataImage>,
         is_continuous: bool,
         is_outdated: impl Fn() -> bool,
     ) -> BTreeMap<PartitionId, Fault> {
@@ -273,7 +274,7 @@ impl MetadataApplier {
 
     /// Sets aside a stray that has the name of this partition's directory.
     fn clear_name(&mut self, id: PartitionId, topic: &Topic) -> Result<(), LogError> {
-        let has_name = |stray: &Found| stray.topic == *topic.name && stray.index == id.index;
+        let has_name = |stray: &LogDirEntry| stray.topic == *topic.name && stray.index == id.index;
         if let Some(index) = self.strays.iter().position(has_name) {
             let cut = self.shared.storage.set_aside_stray(&self.strays[index], id)?;
             let stray = self.strays.swap_remove(index);
@@ -287,7 +288,7 @@ impl MetadataApplier {
     fn dispose_of_unassigned(
         &mut self,
         before: &BrokerSnapshot,
-        image: &Image,
+        image: &MetadataImage,
         changed: &BTreeSet<TopicId>,
         is_continuous: bool,
     ) -> bool {
@@ -334,7 +335,7 @@ impl MetadataApplier {
         any
     }
 
-    fn report(&self, what: &dyn std::fmt::Display, set_aside: Option<Cut>) {
+    fn report(&self, what: &dyn std::fmt::Display, set_aside: Option<TruncatedTail>) {
         if let Some(path) = set_aside.and_then(|cut| cut.truncation.kept_at) {
             warn!("{what}, has been set aside at {path}");
             self.shared.reports.truncated.notify_one();
@@ -344,13 +345,13 @@ impl MetadataApplier {
 
 /// Returns what to do with the log of a partition that `image` does not assign to this broker. `is_continuous` says
 /// whether the image descends from the one that did.
-fn disposal(image: &Image, id: PartitionId, is_continuous: bool) -> Disposal {
+fn disposal(image: &MetadataImage, id: PartitionId, is_continuous: bool) -> Disposal {
     let was_moved = is_continuous && image.partition(id).is_some();
     if was_moved || image.deleted_topics.contains(id.topic) { Disposal::Delete } else { Disposal::SetAside }
 }
 
 /// Returns whether the image shows that the partition's topic has this name, or had it when it was deleted.
-fn had_name(image: &Image, id: PartitionId, name: &str) -> bool {
+fn had_name(image: &MetadataImage, id: PartitionId, name: &str) -> bool {
     match image.topics.get(&id.topic) {
         Some(topic) => *topic.name == *name && topic.partition(id.index).is_some(),
         None => {
@@ -360,13 +361,13 @@ fn had_name(image: &Image, id: PartitionId, name: &str) -> bool {
     }
 }
 
-fn is_assigned(node_id: NodeId, image: &Image, id: PartitionId) -> bool {
+fn is_assigned(node_id: NodeId, image: &MetadataImage, id: PartitionId) -> bool {
     image.partition(id).is_some_and(|partition| partition.replicas.contains(&node_id))
 }
 
 /// Returns the topics that were created, changed or deleted. Most images change one of thousands, so this walks the two
 /// maps side by side and compares only pointers.
-fn changed_topics(before: &Image, after: &Image) -> BTreeSet<TopicId> {
+fn changed_topics(before: &MetadataImage, after: &MetadataImage) -> BTreeSet<TopicId> {
     let mut changed = BTreeSet::new();
     let mut old = before.topics.iter().peekable();
     for (id, topic) in &after.topics {
@@ -394,8 +395,8 @@ mod tests {
     fn every_mix_of_created_changed_and_deleted_topics_is_found() {
         const FATES: u32 = 5;
         for mix in 0..FATES.pow(4) {
-            let mut before = Image::default();
-            let mut after = Image::default();
+            let mut before = MetadataImage::default();
+            let mut after = MetadataImage::default();
             let mut expected = BTreeSet::new();
             for place in 0..4 {
                 let id = TopicId(Uuid::from_u128(place.into()));

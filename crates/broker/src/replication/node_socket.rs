@@ -5,18 +5,18 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use highwater_proto::node_connections::{Activity, Place};
+use highwater_rpc::node_connections::{Activity, ConnectionSlot};
 use highwater_security::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::server::Connected;
 
 pub struct NodeSocket {
     stream: Stream,
-    place: Place,
+    place: ConnectionSlot,
 }
 
 impl NodeSocket {
-    pub fn new(stream: Stream, place: Place) -> Self {
+    pub fn new(stream: Stream, place: ConnectionSlot) -> Self {
         Self { stream, place }
     }
 

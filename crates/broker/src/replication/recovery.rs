@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use highwater_log::{Found, Log, Storage, StorageOptions};
+use highwater_log::{Log, LogDirEntry, LogManager, LogManagerOptions};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{BrokerEpoch, PartitionId};
@@ -15,18 +15,18 @@ use crate::error::BrokerError;
 
 /// What was in the data directory.
 pub struct Recovered {
-    pub storage: Storage,
-    pub logs: Vec<(PartitionId, Found, Log)>,
-    pub strays: Vec<Found>,
+    pub storage: LogManager,
+    pub logs: Vec<(PartitionId, LogDirEntry, Log)>,
+    pub strays: Vec<LogDirEntry>,
     pub watermarks: OffsetCheckpoint,
     /// The registration that the last run ended cleanly, if it did.
     pub stopped_cleanly: Option<BrokerEpoch>,
 }
 
 /// Opens every log, and works out whether the last run stopped cleanly. This blocks.
-pub fn recover(directory: &DataDirectory, options: StorageOptions) -> Result<Recovered, BrokerError> {
+pub fn recover(directory: &DataDirectory, options: LogManagerOptions) -> Result<Recovered, BrokerError> {
     let marker = CleanShutdownFile::take(directory.path())?;
-    let storage = Storage::new(directory.path(), options)?;
+    let storage = LogManager::new(directory.path(), options)?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
     let watermarks = checkpoint::read_watermarks(directory.path())?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{Image, NodeId, PartitionId, Position, Topic, TopicId};
+use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, PartitionId, Topic, TopicId};
 use tokio::sync::watch;
 
 use super::partition::Partition;
@@ -17,7 +17,7 @@ pub struct Snapshots(watch::Sender<Arc<BrokerSnapshot>>);
 /// A snapshot never changes. New metadata makes a new snapshot.
 #[derive(Default)]
 pub struct BrokerSnapshot {
-    pub image: Arc<Image>,
+    pub image: Arc<MetadataImage>,
     /// Every topic of the image.
     pub topics: BTreeMap<TopicId, Arc<LocalTopic>>,
 }
@@ -44,7 +44,7 @@ impl Snapshots {
     }
 
     /// Waits until this broker shows what the controller committed at `position`.
-    pub async fn wait_for_position(&self, position: Position) -> Arc<BrokerSnapshot> {
+    pub async fn wait_for_position(&self, position: MetadataOffset) -> Arc<BrokerSnapshot> {
         self.wait_for(|snapshot| snapshot.image.position >= position).await
     }
 

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use highwater_log::StorageOptions;
+use highwater_log::LogManagerOptions;
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::protocol::Registration;
+use highwater_metadata::protocol::RegistrationRequest;
 use highwater_metadata::{
-    FeatureLevel, Image, IncarnationId, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
+    FeatureLevel, IncarnationId, LeaderEpoch, MetadataImage, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
 };
-use highwater_proto::link::LinkConfig;
+use highwater_rpc::controller_link::LinkConfig;
 use highwater_wire::batch::{BatchBuilder, Codec, Producer};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
@@ -55,7 +55,7 @@ impl TestReplicas {
     /// Applies metadata in which the partition is on brokers 1 and 2, and the first member of `isr` leads it.
     pub fn set_isr(&mut self, leader_epoch: i32, isr: &[i32]) -> Arc<Partition> {
         self.changes += 1;
-        let state = highwater_metadata::Partition {
+        let state = highwater_metadata::PartitionRegistration {
             replicas: vec![NodeId(1), NodeId(2)],
             leader: isr.first().copied().map(NodeId),
             leader_epoch: LeaderEpoch(leader_epoch),
@@ -70,26 +70,26 @@ impl TestReplicas {
             partitions: vec![Arc::new(state)],
             ..Topic::default()
         };
-        self.apply(Image {
+        self.apply(MetadataImage {
             topic_ids: Arc::new(BTreeMap::from([(topic.name.clone(), topic.id)])),
             topics: BTreeMap::from([(topic.id, Arc::new(topic))]),
-            ..Image::default()
+            ..MetadataImage::default()
         });
         self.snapshots.current().replica(PARTITION).unwrap().clone()
     }
 
-    pub fn apply(&mut self, image: Image) {
+    pub fn apply(&mut self, image: MetadataImage) {
         assert_eq!(self.applier.apply(Arc::new(image), true, || false), BTreeMap::new(), "a log was not created");
     }
 }
 
 pub(super) fn open(directory: &DataDirectory) -> Recovered {
-    recover(directory, StorageOptions { open_files: 16, set_aside_bytes: 1 << 20 }).unwrap()
+    recover(directory, LogManagerOptions { open_files: 16, set_aside_bytes: 1 << 20 }).unwrap()
 }
 
 /// Returns a channel to a quorum without voters, which never answers.
 pub fn absent_controller(directory: &Arc<DataDirectory>) -> ControllerChannel {
-    let registration = Registration {
+    let registration = RegistrationRequest {
         id: directory.node_id(),
         cluster_id: None,
         incarnation: IncarnationId(Uuid::nil()),

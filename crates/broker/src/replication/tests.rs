@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::{BrokerEpoch, Image, NodeId, Offset};
-use highwater_proto::replication::v1 as pb;
-use highwater_wire::batch::{Rules, validate};
+use highwater_metadata::{BrokerEpoch, MetadataImage, NodeId, Offset};
+use highwater_rpc::replication::v1 as pb;
+use highwater_wire::batch::{ValidationConfig, validate};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
@@ -81,7 +81,7 @@ fn two_brokers() -> [TestReplicas; 2] {
 }
 
 fn append(leader: &Arc<Partition>, value: &str) -> PendingAppend {
-    let batch = validate(batch(value), &Rules::default()).unwrap();
+    let batch = validate(batch(value), &ValidationConfig::default()).unwrap();
     leader.append(vec![batch], Acks::All).remove(0).unwrap()
 }
 
@@ -185,7 +185,7 @@ async fn a_log_is_set_aside_unless_the_metadata_shows_its_deletion() {
     for is_deleted in [true, false] {
         let mut broker = TestReplicas::new(1, "orders");
         append(&broker.set_isr(1, &[1]), "a");
-        let mut image = Image::default();
+        let mut image = MetadataImage::default();
         if is_deleted {
             image.deleted_topics.insert(PARTITION.topic);
         }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use highwater_security::{Credentials, Stream};
-use highwater_wire::{Guarded, WireError};
+use highwater_wire::{HasLayout, WireError};
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Request;
 use parking_lot::{Mutex, MutexGuard};
@@ -41,8 +41,8 @@ const TLS_ALERT: [u8; 2] = [0x15, 0x03];
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request whose response can be decoded safely.
-pub(crate) trait Call: Request<Response: Guarded + Send> + Guarded + Send + Sync + Clone {}
-impl<R: Request<Response: Guarded + Send> + Guarded + Send + Sync + Clone> Call for R {}
+pub(crate) trait Call: Request<Response: HasLayout + Send> + HasLayout + Send + Sync + Clone {}
+impl<R: Request<Response: HasLayout + Send> + HasLayout + Send + Sync + Clone> Call for R {}
 
 /// Where to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use highwater_metadata::NodeId;
-use highwater_proto::backoff::Backoff;
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::json::aside;
-use highwater_proto::raft::v1::admission::Stage;
-use highwater_proto::raft::v1::{Admission, SurveyRequest, SurveyResponse};
+use highwater_rpc::backoff::Backoff;
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::json::run_blocking;
+use highwater_rpc::raft::v1::admission::Stage;
+use highwater_rpc::raft::v1::{Admission, SurveyRequest, SurveyResponse};
 use openraft::EntryPayload;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -52,7 +52,7 @@ pub(crate) async fn replace_lost_store(context: &Arc<Context>, cause: &str) -> R
     network.peers().for_each(Peer::disconnect);
     outcome?;
     let directory = context.directory.clone();
-    let moved = aside(move || folder::set_aside(directory.path())).await;
+    let moved = run_blocking(move || folder::set_aside(directory.path())).await;
     if let Some(path) = moved.map_err(|error| context.storage_error(error))? {
         tracing::warn!("the controller's store has been set aside as {}", path.display());
     }
@@ -67,7 +67,7 @@ async fn poll_peers(
     loss: Option<&str>,
 ) -> Result<(Admission, Option<Vote>), ControllerError> {
     let directory = context.directory.clone();
-    let synced = aside(move || folder::last_synced(directory.path())).await;
+    let synced = run_blocking(move || folder::last_synced(directory.path())).await;
     let recorded_vote = read_vote(synced.map_err(|error| context.storage_error(error))?.vote).ok();
     let mut peers =
         PeerStates { voters: context.voters.len(), own: Identity::default(), recorded_vote, answers: BTreeMap::new() };
@@ -205,7 +205,7 @@ impl PeerStates {
 
 #[cfg(test)]
 mod tests {
-    use highwater_proto::raft::v1 as proto;
+    use highwater_rpc::raft::v1 as proto;
 
     use super::*;
 

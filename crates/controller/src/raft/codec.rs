@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use highwater_metadata::FeatureLevel;
-use highwater_proto::raft::v1::{self as proto, append_response, entry};
+use highwater_rpc::raft::v1::{self as proto, append_response, entry};
 use openraft::EntryPayload;
 use openraft::raft::{AppendEntriesResponse, VoteResponse};
 

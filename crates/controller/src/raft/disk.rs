@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use highwater_metadata::directory::sync_directory;
-use highwater_proto::raft::v1 as proto;
+use highwater_rpc::raft::v1 as proto;
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 

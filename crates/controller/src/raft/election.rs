@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use highwater_proto::backoff::Backoff;
+use highwater_rpc::backoff::Backoff;
 use openraft::raft::TransferLeaderRequest;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 use tokio::time::sleep;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use highwater_metadata::{Moment, Reason};
+use highwater_metadata::{MonotonicTime, Reason};
 
 use super::{LogId, Vote, node_id};
 
@@ -20,17 +20,17 @@ pub(super) struct ElectionTimer {
     /// The stored vote, as last seen.
     vote: Option<Vote>,
     /// No new election starts before this time, so that the current one can finish.
-    election_until: Moment,
+    election_until: MonotonicTime,
     /// The number of elections since there was a leader. Each gets a longer timeout, so that one finishes however slow
     /// the disks are.
     elections: u32,
     /// The voter that has just got this voter's pre-vote, possibly itself, and the time until which that holds.
-    pre_voted_for: Option<(u64, Moment)>,
+    pre_voted_for: Option<(u64, MonotonicTime)>,
 }
 
 struct Leader {
     vote: Vote,
-    heard: Moment,
+    heard: MonotonicTime,
     loss: Option<LeaderLoss>,
 }
 
@@ -54,21 +54,21 @@ impl ElectionTimer {
             leader: None,
             led: false,
             vote,
-            election_until: Moment::default(),
+            election_until: MonotonicTime::default(),
             elections: 0,
             pre_voted_for: None,
         }
     }
 
     /// Records a message from a leader whose vote is at least as high as this voter's.
-    pub fn on_leader_message(&mut self, vote: Vote, now: Moment) {
+    pub fn on_leader_message(&mut self, vote: Vote, now: MonotonicTime) {
         // A message that the leader sent before its leadership transfer may arrive after the transfer.
         let handed_over = self.leader.take().filter(|leader| leader.vote == vote).and_then(|leader| leader.loss);
         let loss = handed_over.filter(|loss| *loss == LeaderLoss::HandedOver);
         self.leader = Some(Leader { vote, heard: now, loss });
         self.led = false;
         if loss.is_none() {
-            self.election_until = Moment::default();
+            self.election_until = MonotonicTime::default();
             self.elections = 0;
         }
     }
@@ -80,21 +80,21 @@ impl ElectionTimer {
     }
 
     /// Detects that this voter's own pre-vote has turned into an election.
-    pub fn observe(&mut self, vote: Option<Vote>, now: Moment) {
+    pub fn observe(&mut self, vote: Option<Vote>, now: MonotonicTime) {
         let changed = std::mem::replace(&mut self.vote, vote) != vote;
         if changed && vote.is_some_and(|vote| vote.leader_id.node_id == self.id) {
             self.join_election(now);
         }
     }
 
-    pub fn join_election(&mut self, now: Moment) {
+    pub fn join_election(&mut self, now: MonotonicTime) {
         self.election_until = now + self.election_timeout * (1 << self.elections.min(MOST_DOUBLINGS));
         self.elections += 1;
     }
 
     /// Records that this voter has been elected. Returns what happened to the previous leader.
-    pub fn on_elected(&mut self, now: Moment) -> Reason {
-        self.election_until = Moment::default();
+    pub fn on_elected(&mut self, now: MonotonicTime) -> Reason {
+        self.election_until = MonotonicTime::default();
         self.elections = 0;
         let led = std::mem::replace(&mut self.led, true);
         let Some(leader) = self.leader.take() else {
@@ -110,21 +110,21 @@ impl ElectionTimer {
     }
 
     /// Returns the last known leader, and the time of its last message.
-    pub fn last_leader(&self) -> Option<(u64, Moment)> {
+    pub fn last_leader(&self) -> Option<(u64, MonotonicTime)> {
         self.leader.as_ref().map(|leader| (leader.vote.leader_id.node_id, leader.heard))
     }
 
-    pub fn has_leader(&self, now: Moment) -> bool {
+    pub fn has_leader(&self, now: MonotonicTime) -> bool {
         self.leader.as_ref().is_some_and(|leader| leader.loss.is_none() && now - leader.heard < self.leader_silence)
     }
 
     /// Returns whether there is neither a leader nor an election in progress.
-    pub fn is_leaderless(&self, now: Moment) -> bool {
+    pub fn is_leaderless(&self, now: MonotonicTime) -> bool {
         !self.has_leader(now) && now >= self.election_until
     }
 
     /// Returns whether to request pre-votes now. If so, this voter holds its own pre-vote.
-    pub fn should_pre_vote(&mut self, now: Moment) -> bool {
+    pub fn should_pre_vote(&mut self, now: MonotonicTime) -> bool {
         let should_ask = self.is_leaderless(now) && self.held_pre_vote(now).is_none_or(|holder| holder == self.id);
         if should_ask {
             self.pre_voted_for = Some((self.id, now + PRE_VOTE_HOLD));
@@ -139,7 +139,7 @@ impl ElectionTimer {
         candidate: u64,
         its_log: Option<LogId>,
         own_log: Option<LogId>,
-        now: Moment,
+        now: MonotonicTime,
     ) -> bool {
         let free = match self.held_pre_vote(now) {
             Some(holder) if holder == self.id => its_log > own_log || candidate < self.id,
@@ -154,7 +154,7 @@ impl ElectionTimer {
         grants
     }
 
-    fn held_pre_vote(&self, now: Moment) -> Option<u64> {
+    fn held_pre_vote(&self, now: MonotonicTime) -> Option<u64> {
         self.pre_voted_for.filter(|(_, until)| now < *until).map(|(holder, _)| holder)
     }
 }
@@ -166,8 +166,8 @@ mod tests {
     use super::super::LeaderId;
     use super::*;
 
-    const fn at(millis: u64) -> Moment {
-        Moment::from_millis(millis)
+    const fn at(millis: u64) -> MonotonicTime {
+        MonotonicTime::from_millis(millis)
     }
 
     fn log(index: u64) -> Option<LogId> {

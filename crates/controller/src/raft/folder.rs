@@ -10,8 +10,8 @@ use std::time::SystemTime;
 
 use highwater_metadata::Timestamp;
 use highwater_metadata::directory::sync_directory;
-use highwater_proto::raft::v1::Synced;
-use highwater_proto::raft::v1::admission::Stage;
+use highwater_rpc::raft::v1::Synced;
+use highwater_rpc::raft::v1::admission::Stage;
 
 use super::disk::{self, Contents, Database};
 use super::log_backup::LogBackup;

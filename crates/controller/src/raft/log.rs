@@ -7,9 +7,9 @@ use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
 
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::raft::v1::Admission;
-use highwater_proto::raft::v1::admission::Stage;
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::raft::v1::Admission;
+use highwater_rpc::raft::v1::admission::Stage;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;

@@ -29,7 +29,7 @@ mod voter;
 pub(crate) use bootstrap::replace_lost_store;
 pub(crate) use folder::FOLDER;
 use highwater_metadata::NodeId;
-use highwater_proto::raft::v1::Decision;
+use highwater_rpc::raft::v1::Decision;
 use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, StoredMembershipOf, VoteOf};
 pub use relocation::{carry_store_over, holds_store, store_folder};
 pub(crate) use reserve::{free_bytes, release_spare};

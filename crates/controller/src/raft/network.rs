@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use highwater_proto::backoff::Backoff;
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::raft::v1::{self as proto, Envelope};
+use highwater_rpc::backoff::Backoff;
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::raft::v1::{self as proto, Envelope};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use highwater_metadata::{Address, Moment, NodeId};
-use highwater_proto::channel::{self, Channel, DialError, MAX_MESSAGE_BYTES};
-use highwater_proto::raft::v1::raft_client::RaftClient;
+use highwater_metadata::{Address, MonotonicTime, NodeId};
+use highwater_rpc::channel::{self, Channel, DialError, MAX_MESSAGE_BYTES};
+use highwater_rpc::raft::v1::raft_client::RaftClient;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Response, Status};
@@ -44,9 +44,9 @@ struct State {
     /// The previous connection, which may still recover.
     previous: Option<Arc<Connection>>,
     /// The time since which the current connection has had an unanswered request.
-    awaiting_reply_since: Option<Moment>,
+    awaiting_reply_since: Option<MonotonicTime>,
     /// The time since which no request has succeeded, and whether that has been logged.
-    absence: Option<(Moment, bool)>,
+    absence: Option<(MonotonicTime, bool)>,
     last_error: Option<String>,
 }
 

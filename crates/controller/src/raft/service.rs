@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::json::by_size;
-use highwater_proto::raft::v1::{self as proto, Envelope, raft_server};
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::json::run_blocking_if_large;
+use highwater_rpc::raft::v1::{self as proto, Envelope, raft_server};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -149,7 +149,7 @@ impl raft_server::Raft for RaftService {
         let voter = self.voter_for(envelope).await?;
         let vote = read_leader(vote)?;
         voter.on_leader_message(vote, closed);
-        let snapshot = by_size(snapshot.len(), move || snapshot::parse(snapshot)).await;
+        let snapshot = run_blocking_if_large(snapshot.len(), move || snapshot::parse(snapshot)).await;
         let snapshot = snapshot.map_err(|error| Status::invalid_argument(error.to_string()))?;
         let response = voter.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
         Ok(Response::new(proto::SnapshotResponse { vote: Some(write_vote(response.vote)) }))

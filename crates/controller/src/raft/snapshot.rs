@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use bytes::{Buf, BufMut, Bytes};
 use highwater_metadata::directory::replace_file;
-use highwater_proto::raft::v1 as proto;
+use highwater_rpc::raft::v1 as proto;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use parking_lot::Mutex;
 use prost::Message;

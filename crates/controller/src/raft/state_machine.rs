@@ -9,10 +9,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
-use highwater_metadata::{Image, Position};
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::json::{self, aside};
-use highwater_proto::raft::v1::{self as proto, Decision};
+use highwater_metadata::{MetadataImage, MetadataOffset};
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::json::{self, run_blocking};
+use highwater_rpc::raft::v1::{self as proto, Decision};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::SnapshotMetaOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder};
@@ -27,7 +27,7 @@ use crate::error::{ControllerError, Failure, is_damage, is_shortage};
 /// The state that this voter has applied.
 #[derive(Default)]
 pub(crate) struct AppliedState {
-    pub image: Arc<Image>,
+    pub image: Arc<MetadataImage>,
     /// The entry that creates the cluster sets this.
     pub identity: Option<Identity>,
     /// The latest entries, for brokers that are nearly up to date.
@@ -39,8 +39,8 @@ pub(crate) struct AppliedState {
 
 /// One applied entry. Positions are not consecutive, because openraft's own entries lie between them.
 struct Step {
-    from: Position,
-    to: Position,
+    from: MetadataOffset,
+    to: MetadataOffset,
     entry: Bytes,
 }
 
@@ -50,12 +50,12 @@ const RECENT_BYTES: usize = 16 << 20;
 
 impl AppliedState {
     /// Returns the entry that follows `position`, with its own position, if it is still in memory.
-    pub fn entry_after(&self, position: Position) -> Option<(Position, Bytes)> {
+    pub fn entry_after(&self, position: MetadataOffset) -> Option<(MetadataOffset, Bytes)> {
         let step = &self.recent[self.recent.binary_search_by_key(&position, |step| step.from).ok()?];
         Some((step.to, step.entry.clone()))
     }
 
-    fn advance(&mut self, image: Image, decision: Decision) {
+    fn advance(&mut self, image: MetadataImage, decision: Decision) {
         let bytes = decision.entry.len();
         self.recent.push_back(Step { from: self.image.position, to: image.position, entry: decision.entry });
         self.recent_bytes += bytes;
@@ -89,7 +89,7 @@ struct Files {
 pub(crate) struct SnapshotBuilder {
     /// Every field of the snapshot except the image.
     contents: proto::Snapshot,
-    image: Arc<Image>,
+    image: Arc<MetadataImage>,
     files: Arc<Files>,
 }
 
@@ -120,7 +120,7 @@ impl StateMachine {
         Ok(machine)
     }
 
-    async fn apply_decision(&self, position: Position, decision: Decision) -> io::Result<()> {
+    async fn apply_decision(&self, position: MetadataOffset, decision: Decision) -> io::Result<()> {
         self.save_identity(decision.founding.as_ref()).await?;
         let before = self.committed.borrow().image.clone();
         let image = json::apply(&before, position, decision.entry.clone()).await;
@@ -131,7 +131,7 @@ impl StateMachine {
 
     async fn unpack(&self, snapshot: &Snapshot) -> io::Result<AppliedState> {
         let file = snapshot.snapshot.clone();
-        let unpacked = aside(move || {
+        let unpacked = run_blocking(move || {
             let contents = snapshot::decode(file)?;
             let image = serde_json::from_slice(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
             Ok(AppliedState { image, identity: contents.identity, ..AppliedState::default() })
@@ -175,7 +175,7 @@ impl Files {
 
     async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
         let file = self.snapshot.clone();
-        aside(move || file.write(&snapshot)).await
+        run_blocking(move || file.write(&snapshot)).await
     }
 }
 
@@ -183,7 +183,7 @@ impl SnapshotBuilder {
     async fn encode(&self) -> Snapshot {
         let contents = self.contents.clone();
         let image = self.image.clone();
-        aside(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents })).await
+        run_blocking(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents })).await
     }
 }
 
@@ -203,7 +203,9 @@ impl RaftStateMachine<Types> for StateMachine {
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Membership(new) => self.membership = StoredMembership::new(Some(entry.log_id), new),
-                EntryPayload::Normal(decision) => self.apply_decision(Position(entry.log_id.index), decision).await?,
+                EntryPayload::Normal(decision) => {
+                    self.apply_decision(MetadataOffset(entry.log_id.index), decision).await?
+                }
             }
             self.applied = Some(entry.log_id);
             if let Some(responder) = responder {
@@ -237,7 +239,7 @@ impl RaftStateMachine<Types> for StateMachine {
     /// Reads the snapshot file. If that fails, a running voter builds a snapshot from the image in memory.
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let file = self.files.snapshot.clone();
-        let error = match aside(move || file.read()).await {
+        let error = match run_blocking(move || file.read()).await {
             Ok(snapshot) => return Ok(snapshot),
             Err(error) if self.applied.is_some() && (is_damage(&error) || is_shortage(&error)) => error,
             Err(error) => return Err(self.files.fail(error)),

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use highwater_metadata::NodeId;
 use highwater_metadata::directory::DataDirectory;
-use highwater_proto::raft::v1::{self as proto, Decision};
+use highwater_rpc::raft::v1::{self as proto, Decision};
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, StorageError};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use highwater_proto::raft::v1::admission::Stage;
-use highwater_proto::raft::v1::{Admission, Synced};
+use highwater_rpc::raft::v1::admission::Stage;
+use highwater_rpc::raft::v1::{Admission, Synced};
 
 use super::codec::{read_id, read_vote, write_id, write_vote};
 use super::{LogId, Vote};

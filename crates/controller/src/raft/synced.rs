@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
 use highwater_metadata::directory::replace_file;
-use highwater_proto::raft::v1::Synced;
+use highwater_rpc::raft::v1::Synced;
 use prost::Message;
 
 use crate::error::damage;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
 use highwater_metadata::settings::keys;
-use highwater_metadata::{Position, Reason};
-use highwater_proto::json::aside;
-use highwater_proto::raft::v1::Decision;
-use highwater_proto::raft::v1::admission::Stage;
+use highwater_metadata::{MetadataOffset, Reason};
+use highwater_rpc::json::run_blocking;
+use highwater_rpc::raft::v1::Decision;
+use highwater_rpc::raft::v1::admission::Stage;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::impls::ProgressResponder;
 use openraft::{Config, Instant, ReadPolicy, ServerState, SnapshotPolicy};
@@ -68,7 +68,7 @@ impl Store {
         let failure = Failure::default();
         let shared = context.clone();
         let reporter = failure.clone();
-        let log = aside(move || Log::open(shared.directory.path(), shared.trial_program.as_deref(), reporter));
+        let log = run_blocking(move || Log::open(shared.directory.path(), shared.trial_program.as_deref(), reporter));
         let log = log.await.map_err(|error| context.storage_error(error))?;
         let snapshot = Arc::new(SnapshotFile::new(context.folder().join(SNAPSHOT_FILE)));
         Ok(Self { network: Network::new(context.clone(), Some(log.clone())), context, log, snapshot, failure })
@@ -116,7 +116,7 @@ impl Store {
         }
         self.network.peers().for_each(Peer::disconnect);
         self.log.close().await;
-        aside(move || self.snapshot.close()).await;
+        run_blocking(move || self.snapshot.close()).await;
     }
 }
 
@@ -193,14 +193,14 @@ impl Voter {
             let silence = if id == self.id() { Some(Duration::ZERO) } else { silence };
             QuorumMember {
                 id: node_id(id),
-                position: matched.map(|id| Position(id.index)),
+                position: matched.map(|id| MetadataOffset(id.index)),
                 last_heard: silence.map(ago),
             }
         });
         Some(QuorumStatus {
             leader: self.context.id,
             term: metrics.current_term,
-            committed: Position(metrics.local_committed?.index),
+            committed: MetadataOffset(metrics.local_committed?.index),
             voters: voters.collect(),
             observers: Vec::new(),
         })

@@ -5,12 +5,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use highwater_metadata::protocol::{RefusalKind, Reply, Request};
-use highwater_metadata::words::Count;
-use highwater_metadata::{Change, Entry, Event, Image, Position, Reason, Record};
-use highwater_proto::controller::v1::Identity;
-use highwater_proto::json::{self, by_size};
-use highwater_proto::raft::v1::Decision;
+use highwater_metadata::display::Count;
+use highwater_metadata::protocol::{Reply, Request, RequestErrorKind};
+use highwater_metadata::{Change, Entry, Event, MetadataImage, MetadataOffset, Reason, Record};
+use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::json::{self, run_blocking_if_large};
+use highwater_rpc::raft::v1::Decision;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
@@ -21,7 +21,7 @@ use crate::raft::{LeaderId, NotLeading, Voter};
 pub(crate) struct QueuedRequest {
     pub request: Request,
     /// `None` means that nothing was done. The sender is dropped if the outcome is unknown.
-    pub answer: oneshot::Sender<Option<(Reply, Position)>>,
+    pub answer: oneshot::Sender<Option<(Reply, MetadataOffset)>>,
 }
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -123,7 +123,7 @@ impl ActiveController<'_> {
         };
         if !decision.records.is_empty() {
             self.commit(Entry { time, records: decision.records }).await?;
-        } else if !matches!(&decision.reply, Reply::Refused(refusal) if refusal.kind == RefusalKind::NotYet) {
+        } else if !matches!(&decision.reply, Reply::Refused(refusal) if refusal.kind == RequestErrorKind::NotYet) {
             // No commit will prove that this voter still leads, so a majority must confirm that its image is the
             // latest.
             if let Err(error) = self.voter.confirm(self.leadership).await {
@@ -148,13 +148,14 @@ impl ActiveController<'_> {
             Record::RulesAdded { rules, .. } | Record::RulesRemoved { rules, .. } => rules.len(),
             _ => 1,
         });
-        let entry = by_size(partitions.sum::<usize>() * PARTITION_BYTES, move || json::encode(&entry)).await;
+        let entry =
+            run_blocking_if_large(partitions.sum::<usize>() * PARTITION_BYTES, move || json::encode(&entry)).await;
         self.voter.commit(self.leadership, Decision { entry, founding }).await?;
         self.log_events();
         Ok(())
     }
 
-    fn image(&self) -> Arc<Image> {
+    fn image(&self) -> Arc<MetadataImage> {
         self.context.committed.borrow().image.clone()
     }
 

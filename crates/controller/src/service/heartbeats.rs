@@ -7,7 +7,9 @@ use std::time::Duration;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{Heartbeat, QuorumMember};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{AwakeClock, Broker, FeatureLevel, IncarnationId, Moment, NodeId, Position, Voters};
+use highwater_metadata::{
+    BrokerRegistration, FeatureLevel, IncarnationId, MetadataOffset, MonotonicTime, NodeId, PauseAwareClock, Voters,
+};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use uuid::Uuid;
@@ -18,7 +20,7 @@ use crate::state::{ControllerState, ControllerStateConfig};
 pub(crate) struct HeartbeatReceiver {
     /// This holds a permit when the state has changed since it was last polled.
     pub(super) changed: Notify,
-    clock: Arc<AwakeClock>,
+    clock: Arc<PauseAwareClock>,
     /// The broker in this process, whose heartbeats do not prove that this voter can reach the network.
     local: Option<NodeId>,
     isolation: Duration,
@@ -29,14 +31,14 @@ struct State {
     controller_state: ControllerState,
     /// The processes that have a heartbeat stream open.
     processes: BTreeMap<(NodeId, IncarnationId), HeartbeatStreams>,
-    last_message: Moment,
+    last_message: MonotonicTime,
 }
 
 #[derive(Default)]
 struct HeartbeatStreams {
     open: usize,
-    applied: Position,
-    heard: Moment,
+    applied: MetadataOffset,
+    heard: MonotonicTime,
 }
 
 impl HeartbeatReceiver {
@@ -45,7 +47,7 @@ impl HeartbeatReceiver {
         settings: &Settings,
         voters: &Voters,
         isolation: Duration,
-        clock: Arc<AwakeClock>,
+        clock: Arc<PauseAwareClock>,
     ) -> Self {
         let config = ControllerStateConfig {
             node_id: directory.node_id(),
@@ -124,7 +126,7 @@ impl HeartbeatReceiver {
         }
     }
 
-    pub(super) fn describe(&self, broker: &Broker) -> Option<QuorumMember> {
+    pub(super) fn describe(&self, broker: &BrokerRegistration) -> Option<QuorumMember> {
         let (state, now) = self.state();
         let streams = state.processes.get(&(broker.id, broker.incarnation))?;
         Some(QuorumMember {
@@ -134,12 +136,12 @@ impl HeartbeatReceiver {
         })
     }
 
-    pub(super) fn controller_state(&self) -> (MappedMutexGuard<'_, ControllerState>, Moment) {
+    pub(super) fn controller_state(&self) -> (MappedMutexGuard<'_, ControllerState>, MonotonicTime) {
         let (state, now) = self.state();
         (MutexGuard::map(state, |state| &mut state.controller_state), now)
     }
 
-    fn state(&self) -> (MutexGuard<'_, State>, Moment) {
+    fn state(&self) -> (MutexGuard<'_, State>, MonotonicTime) {
         let mut state = self.state.lock();
         let now = self.clock.now();
         if now - state.last_message > self.isolation {

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 pub(crate) use heartbeats::HeartbeatReceiver;
-use highwater_metadata::{Position, protocol};
-use highwater_proto::controller::v1::update::Change;
-use highwater_proto::controller::v1::{
+use highwater_metadata::{MetadataOffset, protocol};
+use highwater_rpc::controller::v1::update::Change;
+use highwater_rpc::controller::v1::{
     DecideRequest, DecideResponse, DescribeQuorumRequest, DescribeQuorumResponse, FollowRequest, Heartbeat, Identity,
     Standing, Update, controller_server,
 };
-use highwater_proto::json::{self, aside};
+use highwater_rpc::json::{self, run_blocking};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
@@ -65,7 +65,7 @@ impl controller_server::Controller for BrokerService {
         let state = (self.context.committed.subscribe(), after);
         let updates = stream::unfold(state, |(mut committed, after)| async move {
             let update = next_update(&mut committed, after).await?;
-            let position = Position(update.position);
+            let position = MetadataOffset(update.position);
             Some((Ok(update), (committed, position)))
         });
         Ok(Response::new(updates.boxed()))
@@ -81,7 +81,8 @@ impl controller_server::Controller for BrokerService {
         let unknown = || Status::aborted("the controller was deposed before the outcome was known");
         let (answer, outcome) = oneshot::channel();
         self.requests.send(event_loop::QueuedRequest { request, answer }).await.map_err(|_| unknown())?;
-        let decided = |(reply, Position(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
+        let decided =
+            |(reply, MetadataOffset(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
         Ok(Response::new(outcome.await.map_err(|_| unknown())?.map(decided).unwrap_or_default()))
     }
 
@@ -141,17 +142,17 @@ async fn listen(
     }
 }
 
-async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: Position) -> Option<Update> {
+async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: MetadataOffset) -> Option<Update> {
     let image = {
         let committed = committed.wait_for(|committed| committed.image.position > after).await.ok()?;
         // A starting broker gets the latest image instead of replaying old entries.
-        if let Some((position, entry)) = committed.entry_after(after).filter(|_| after > Position::default()) {
+        if let Some((position, entry)) = committed.entry_after(after).filter(|_| after > MetadataOffset::default()) {
             return Some(Update { position: position.0, change: Some(Change::Entry(entry)) });
         }
         committed.image.clone()
     };
     let position = image.position.0;
-    Some(Update { position, change: Some(Change::Image(aside(move || json::encode(&image)).await)) })
+    Some(Update { position, change: Some(Change::Image(run_blocking(move || json::encode(&image)).await)) })
 }
 
 fn check(context: &Context, identity: Option<Identity>) -> Result<(), Status> {

@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use highwater_metadata::{Address, Broker};
+use highwater_metadata::{Address, BrokerRegistration};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
@@ -18,7 +18,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(25);
 
 /// Returns the broker's socket address, if this voter can connect to it. An advertised address need not be reachable
 /// from the controller.
-pub(super) async fn locate(broker: &Broker) -> Option<SocketAddr> {
+pub(super) async fn locate(broker: &BrokerRegistration) -> Option<SocketAddr> {
     let Address { host, port } = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?;
     timeout(LOCATE_TIMEOUT, TcpStream::connect((host.as_str(), *port))).await.ok()?.ok()?.peer_addr().ok()
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use highwater_metadata::access::{CredentialChange, Filter, Rule};
-use highwater_metadata::protocol::{Refusal, RefusalKind, Requester};
-use highwater_metadata::words::Text;
+use highwater_metadata::access::{Acl, AclFilter, CredentialChange};
+use highwater_metadata::display::Text;
+use highwater_metadata::protocol::{RequestError, RequestErrorKind, Requester};
 use highwater_metadata::{Reason, Record};
 
 use super::builder::DecisionBuilder;
@@ -22,17 +22,17 @@ pub(super) const MAX_COMPARED: usize = 5_000_000;
 
 pub fn create_rules(
     builder: &mut DecisionBuilder<'_>,
-    rules: Vec<Arc<Rule>>,
+    rules: Vec<Arc<Acl>>,
     by: Requester,
-) -> Vec<Result<(), Refusal>> {
+) -> Vec<Result<(), RequestError>> {
     let known = &builder.image().rules;
     let mut added = BTreeSet::new();
-    let create = |rule: Arc<Rule>| {
-        rule.check().map_err(|problem| refusal(RefusalKind::InvalidRequest, problem))?;
+    let create = |rule: Arc<Acl>| {
+        rule.check().map_err(|problem| refusal(RequestErrorKind::InvalidRequest, problem))?;
         if !known.contains(&rule) && !added.contains(&rule) {
             if known.len() + added.len() >= MAX_RULES {
                 let message = format!("a cluster can have {MAX_RULES} rules at most; let one cover many by a prefix");
-                return Err(refusal(RefusalKind::OverLimit, message));
+                return Err(refusal(RequestErrorKind::OverLimit, message));
             }
             added.insert(rule);
         }
@@ -49,20 +49,20 @@ pub fn create_rules(
 /// refused filter deletes nothing.
 pub fn delete_rules(
     builder: &mut DecisionBuilder<'_>,
-    filters: &[Filter],
+    filters: &[AclFilter],
     by: Requester,
-) -> Vec<Result<Vec<Arc<Rule>>, Refusal>> {
+) -> Vec<Result<Vec<Arc<Acl>>, RequestError>> {
     let rules = &builder.image().rules;
     let mut room = MAX_SELECTED;
     let mut comparisons = MAX_COMPARED;
-    let select = |filter: &Filter| {
+    let select = |filter: &AclFilter| {
         comparisons = comparisons.checked_sub(rules.cost_of(filter)).ok_or_else(|| {
-            refusal(RefusalKind::OverLimit, "the request has too many broad filters; send this one in another")
+            refusal(RequestErrorKind::OverLimit, "the request has too many broad filters; send this one in another")
         })?;
         let selected: Vec<_> = rules.selected_by(filter).take(room + 1).cloned().collect();
         room = room.checked_sub(selected.len()).ok_or_else(|| {
             let message = format!("one request can delete {MAX_SELECTED} rules at most; narrow the filter");
-            refusal(RefusalKind::OverLimit, message)
+            refusal(RequestErrorKind::OverLimit, message)
         })?;
         Ok(selected)
     };
@@ -78,16 +78,16 @@ pub fn change_credential(
     builder: &mut DecisionBuilder<'_>,
     change: CredentialChange,
     by: Requester,
-) -> Result<(), Refusal> {
-    change.check().map_err(|problem| refusal(RefusalKind::UnacceptableCredential, problem))?;
+) -> Result<(), RequestError> {
+    change.check().map_err(|problem| refusal(RequestErrorKind::UnacceptableCredential, problem))?;
     let image = builder.image();
     match (image.credential(&change.user, change.hash), &change.credential) {
         (None, None) => {
             let message = format!("user {} has no password for this mechanism", Text(&change.user));
-            return Err(refusal(RefusalKind::UnknownCredential, message));
+            return Err(refusal(RequestErrorKind::UnknownCredential, message));
         }
         (None, Some(_)) if image.users.len() >= MAX_USERS && image.users.get(&change.user).is_none() => {
-            return Err(refusal(RefusalKind::OverLimit, format!("a cluster can have {MAX_USERS} users at most")));
+            return Err(refusal(RequestErrorKind::OverLimit, format!("a cluster can have {MAX_USERS} users at most")));
         }
         (Some(old), Some(new)) if old == new => {}
         _ => builder.push(Record::CredentialChanged { change, reason: reason(by) }),

@@ -1,8 +1,8 @@
 //! Dispatches admin requests, and handles config changes and ElectLeaders.
 
-use highwater_metadata::protocol::{AdminRequest, ElectionKind, Refusal, RefusalKind, Reply, SettingsChange};
+use highwater_metadata::protocol::{AdminRequest, ElectionKind, Reply, RequestError, RequestErrorKind, SettingsChange};
 use highwater_metadata::settings::Target;
-use highwater_metadata::{Overrides, PartitionId, Reason, Record};
+use highwater_metadata::{ConfigMap, PartitionId, Reason, Record};
 
 use super::builder::DecisionBuilder;
 use super::topics::{TopicCreator, find_partition, find_topic};
@@ -12,7 +12,7 @@ use super::{access, reassignment, refusal, topics};
 /// Appending could make a list too long for a string in Kafka's protocol, and DescribeConfigs could then not return it.
 const LONGEST_VALUE: usize = i16::MAX as usize;
 
-pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, Refusal> {
+pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, RequestError> {
     Ok(Reply::Results(match request {
         AdminRequest::CreateTopics(topics) => {
             let mut creator = TopicCreator::new(builder.image());
@@ -54,16 +54,19 @@ pub fn restore_preferred_leaders(builder: &mut DecisionBuilder<'_>) {
     });
 }
 
-fn alter_settings(builder: &mut DecisionBuilder<'_>, change: &SettingsChange) -> Result<(), Refusal> {
+fn alter_settings(builder: &mut DecisionBuilder<'_>, change: &SettingsChange) -> Result<(), RequestError> {
     let (target, current) = match change.topic {
         Some(id) => (Target::Topic, &find_topic(builder.image(), id)?.overrides),
         None => (Target::Cluster, &builder.image().defaults),
     };
-    let base = if change.replace { &Overrides::new() } else { &**current };
+    let base = if change.replace { &ConfigMap::new() } else { &**current };
     let edited = target.edit(base, &change.edits);
-    let overrides = edited.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
+    let overrides = edited.map_err(|error| refusal(RequestErrorKind::InvalidSetting, error.to_string()))?;
     if let Some((name, _)) = overrides.iter().find(|(_, value)| value.len() > LONGEST_VALUE) {
-        return Err(refusal(RefusalKind::InvalidSetting, format!("{name} can have {LONGEST_VALUE} bytes at most")));
+        return Err(refusal(
+            RequestErrorKind::InvalidSetting,
+            format!("{name} can have {LONGEST_VALUE} bytes at most"),
+        ));
     }
     if overrides != **current {
         builder.push(Record::SettingsChanged { topic: change.topic, overrides });
@@ -74,30 +77,31 @@ fn alter_settings(builder: &mut DecisionBuilder<'_>, change: &SettingsChange) ->
 
 /// Refuses a forced unclean election until the live replicas have reported their log ends, because it must still choose
 /// the most complete log.
-fn await_log_ends(builder: &mut DecisionBuilder<'_>, ids: &[PartitionId]) -> Result<(), Refusal> {
+fn await_log_ends(builder: &mut DecisionBuilder<'_>, ids: &[PartitionId]) -> Result<(), RequestError> {
     let now = builder.now;
     let (image, recoveries) = builder.image_and_recoveries();
     let offline = ids.iter().filter_map(|id| Some((*id, image.partition(*id).filter(|it| it.leader.is_none())?)));
     match offline.filter(|(id, partition)| recoveries.expects_answer(*id, partition, image, now)).count() {
         0 => Ok(()),
-        _ => Err(refusal(RefusalKind::NotYet, "the live replicas have not yet said where their logs end")),
+        _ => Err(refusal(RequestErrorKind::NotYet, "the live replicas have not yet said where their logs end")),
     }
 }
 
-fn elect(builder: &mut DecisionBuilder<'_>, kind: ElectionKind, id: PartitionId) -> Result<(), Refusal> {
+fn elect(builder: &mut DecisionBuilder<'_>, kind: ElectionKind, id: PartitionId) -> Result<(), RequestError> {
     let (name, partition) = find_partition(builder.image(), id)?;
     let preferred = partition.replicas.first().copied().unwrap_or_default();
     let (intent, failure) = match (kind, partition.leader) {
         (ElectionKind::Preferred, leader) if leader != Some(preferred) => {
             let message = format!("broker {preferred}, the preferred leader of {name}, is not in sync");
-            (Intent::PreferredLeader, refusal(RefusalKind::PreferredLeaderNotAvailable, message))
+            (Intent::PreferredLeader, refusal(RequestErrorKind::PreferredLeaderNotAvailable, message))
         }
-        (ElectionKind::Unclean, None) => {
-            (Intent::UncleanElection, refusal(RefusalKind::NoLiveReplica, format!("no replica of {name} is alive")))
-        }
+        (ElectionKind::Unclean, None) => (
+            Intent::UncleanElection,
+            refusal(RequestErrorKind::NoLiveReplica, format!("no replica of {name} is alive")),
+        ),
         (_, leader) => {
             let message = format!("broker {} already leads {name}", leader.unwrap_or(preferred));
-            return Err(refusal(RefusalKind::ElectionNotNeeded, message));
+            return Err(refusal(RequestErrorKind::ElectionNotNeeded, message));
         }
     };
     let possible = kind == ElectionKind::Unclean || partition.isr.contains(&preferred);

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use highwater_metadata::protocol::{Refusal, RefusalKind, Registration, Reply};
-use highwater_metadata::{Broker, BrokerEpoch, BrokerState, IncarnationId, Moment, NodeId, Reason, Record};
+use highwater_metadata::protocol::{RegistrationRequest, Reply, RequestError, RequestErrorKind};
+use highwater_metadata::{
+    BrokerEpoch, BrokerRegistration, BrokerState, IncarnationId, MonotonicTime, NodeId, Reason, Record,
+};
 
 use super::builder::DecisionBuilder;
 use super::heartbeats::RECONNECT_GRACE;
@@ -17,9 +19,9 @@ const REMEMBERED: usize = 256;
 #[derive(Default)]
 pub struct BrokerRegistry {
     /// Registrations that are deferred until the controller knows which other brokers are dead.
-    deferred: BTreeMap<NodeId, Registration>,
+    deferred: BTreeMap<NodeId, RegistrationRequest>,
     /// Processes that want the id of a broker that may still be alive, with the time of their first attempt.
-    duplicates: VecDeque<(IncarnationId, Moment)>,
+    duplicates: VecDeque<(IncarnationId, MonotonicTime)>,
     /// Processes whose registration was replaced. A delayed request from one of them must not undo that.
     replaced: VecDeque<IncarnationId>,
 }
@@ -28,8 +30,8 @@ impl BrokerRegistry {
     pub fn register(
         &mut self,
         builder: &mut DecisionBuilder<'_>,
-        registration: Registration,
-    ) -> Result<Reply, Refusal> {
+        registration: RegistrationRequest,
+    ) -> Result<Reply, RequestError> {
         let id = registration.id;
         let incarnation = registration.incarnation;
         if let (Some(theirs), Some(ours)) = (&registration.cluster_id, &builder.image().cluster_id)
@@ -39,7 +41,7 @@ impl BrokerRegistry {
                 "broker {id} belongs to cluster {theirs:?}, and these controllers to cluster {ours:?}; \
                  correct the cluster id, controller.quorum.voters or log.dirs"
             );
-            return Err(refusal(RefusalKind::OtherCluster, message));
+            return Err(refusal(RequestErrorKind::OtherCluster, message));
         }
         let supported = registration.feature_level;
         let level = builder.image().feature_level;
@@ -48,7 +50,7 @@ impl BrokerRegistry {
                 "broker {id} supports feature levels up to {supported}, and this cluster is at level {level}; \
                  run a later release"
             );
-            return Err(refusal(RefusalKind::InvalidRequest, message));
+            return Err(refusal(RequestErrorKind::InvalidRequest, message));
         }
         let registered = |builder: &DecisionBuilder<'_>| {
             let broker = builder.image().brokers.get(&id).filter(|broker| broker.incarnation == incarnation)?;
@@ -63,7 +65,10 @@ impl BrokerRegistry {
         self.deferred.insert(id, registration);
         self.update_broker_states(builder);
         registered(builder).ok_or_else(|| {
-            refusal(RefusalKind::NotYet, "the controller has just become active, and waits to learn who else is alive")
+            refusal(
+                RequestErrorKind::NotYet,
+                "the controller has just become active, and waits to learn who else is alive",
+            )
         })
     }
 
@@ -96,7 +101,7 @@ impl BrokerRegistry {
             }
             epoch = BrokerEpoch(epoch.0 + 1);
             let reason = reason_for(&registration, previous.map(|broker| &**broker));
-            let Registration { incarnation, storage, profile, .. } = registration;
+            let RegistrationRequest { incarnation, storage, profile, .. } = registration;
             records.push(Record::BrokerRegistered { id, epoch, incarnation, storage, profile, reason });
         }
         if !records.is_empty() {
@@ -109,7 +114,7 @@ impl BrokerRegistry {
     }
 
     /// Returns the time at which the next broker session expires.
-    pub fn deadline(&self, builder: &DecisionBuilder<'_>) -> Option<Moment> {
+    pub fn deadline(&self, builder: &DecisionBuilder<'_>) -> Option<MonotonicTime> {
         let deferring = self.is_deferring(builder);
         let unfenced = builder.image().brokers.values().filter(|broker| broker.state != BrokerState::Fenced);
         let expiries =
@@ -133,13 +138,13 @@ impl BrokerRegistry {
     fn check_duplicate_registration(
         &mut self,
         builder: &DecisionBuilder<'_>,
-        current: &Broker,
-        new: &Registration,
-    ) -> Result<(), Refusal> {
+        current: &BrokerRegistration,
+        new: &RegistrationRequest,
+    ) -> Result<(), RequestError> {
         let id = current.id;
         let duplicate = || {
             let message = format!("another live process is registered as broker {id}; stop it, or change node.id");
-            Err(refusal(RefusalKind::DuplicateBroker, message))
+            Err(refusal(RequestErrorKind::DuplicateBroker, message))
         };
         if self.replaced.contains(&new.incarnation) {
             return duplicate();
@@ -158,7 +163,10 @@ impl BrokerRegistry {
             Some(_) => {}
             None => remember(&mut self.duplicates, (new.incarnation, builder.now)),
         }
-        Err(refusal(RefusalKind::NotYet, format!("the process that is registered as broker {id} may still be alive")))
+        Err(refusal(
+            RequestErrorKind::NotYet,
+            format!("the process that is registered as broker {id} may still be alive"),
+        ))
     }
 }
 
@@ -189,14 +197,14 @@ pub fn change_brokers(builder: &mut DecisionBuilder<'_>, records: Vec<Record>) {
 }
 
 /// Returns whether the registration can remove a replica from an ISR or an eligible set.
-fn must_wait(builder: &DecisionBuilder<'_>, registration: &Registration) -> bool {
+fn must_wait(builder: &DecisionBuilder<'_>, registration: &RegistrationRequest) -> bool {
     builder.image().brokers.get(&registration.id).is_some_and(|previous| {
         previous.state == BrokerState::Active
             || !matches!(reason_for(registration, Some(previous)), Reason::RestartedCleanly { .. })
     })
 }
 
-fn reason_for(registration: &Registration, previous: Option<&Broker>) -> Reason {
+fn reason_for(registration: &RegistrationRequest, previous: Option<&BrokerRegistration>) -> Reason {
     let broker = registration.id;
     match previous {
         None => Reason::Joined { broker },

@@ -1,6 +1,8 @@
 //! Handles the requests of registered brokers: ISR changes, producer ids, controlled shutdown, and reports.
 
-use highwater_metadata::protocol::{BrokerRequest, IsrProposal, Lag, LogEndAnswer, Refusal, RefusalKind, Reply};
+use highwater_metadata::protocol::{
+    AlterPartition, BrokerRequest, Lag, LogEndAnswer, Reply, RequestError, RequestErrorKind,
+};
 use highwater_metadata::{BrokerEpoch, BrokerState, Fault, NodeId, PartitionId, ProducerId, Reason, Record};
 
 use super::broker_registry::change_brokers;
@@ -15,9 +17,12 @@ pub fn decide(
     id: NodeId,
     epoch: BrokerEpoch,
     request: BrokerRequest,
-) -> Result<Reply, Refusal> {
+) -> Result<Reply, RequestError> {
     let Some(broker) = builder.image().brokers.get(&id).filter(|broker| broker.epoch == epoch) else {
-        return Err(refusal(RefusalKind::StaleBroker, format!("broker {id} is not registered with epoch {epoch}")));
+        return Err(refusal(
+            RequestErrorKind::StaleBroker,
+            format!("broker {id} is not registered with epoch {epoch}"),
+        ));
     };
     match request {
         BrokerRequest::AlterIsr(proposals) => proposals.iter().for_each(|proposal| alter_isr(builder, id, proposal)),
@@ -32,7 +37,7 @@ pub fn decide(
         }
         BrokerRequest::Report(reports) => {
             for report in reports {
-                if builder.image().is_news(id, &report) {
+                if builder.image().is_new_report(id, &report) {
                     builder.push(Record::Reported { broker: id, report });
                 }
             }
@@ -55,7 +60,7 @@ pub fn hold_due_elections(builder: &mut DecisionBuilder<'_>) {
     }
 }
 
-fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &IsrProposal) {
+fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &AlterPartition) {
     let image = builder.image();
     let Some(partition) = image.partition(proposal.partition) else { return };
     if (partition.leader, partition.leader_epoch, partition.epoch)

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use highwater_metadata::{
-    Image, Moment, Partition, PartitionChange, PartitionId, Reason, Record, Timestamp, Topic, TopicId,
+    MetadataImage, MonotonicTime, PartitionChange, PartitionId, PartitionRegistration, Reason, Record, Timestamp,
+    Topic, TopicId,
 };
 
 use super::heartbeats::HeartbeatTracker;
@@ -15,20 +16,20 @@ use super::unclean_recovery::UncleanRecoveries;
 pub struct DecisionBuilder<'a> {
     pub settings: Arc<ControllerSettings>,
     pub heartbeats: &'a HeartbeatTracker,
-    pub now: Moment,
+    pub now: MonotonicTime,
     recoveries: &'a mut UncleanRecoveries,
     wall: Timestamp,
-    image: Cow<'a, Image>,
+    image: Cow<'a, MetadataImage>,
     records: Vec<Record>,
 }
 
 impl<'a> DecisionBuilder<'a> {
     pub fn new(
-        image: &'a Image,
+        image: &'a MetadataImage,
         settings: Arc<ControllerSettings>,
         heartbeats: &'a HeartbeatTracker,
         recoveries: &'a mut UncleanRecoveries,
-        now: Moment,
+        now: MonotonicTime,
         wall: Timestamp,
     ) -> Self {
         Self { settings, heartbeats, recoveries, now, wall, image: Cow::Borrowed(image), records: Vec::new() }
@@ -39,11 +40,11 @@ impl<'a> DecisionBuilder<'a> {
         DecisionBuilder::new(&self.image, self.settings.clone(), self.heartbeats, self.recoveries, self.now, self.wall)
     }
 
-    pub fn image(&self) -> &Image {
+    pub fn image(&self) -> &MetadataImage {
         &self.image
     }
 
-    pub fn image_and_recoveries(&mut self) -> (&Image, &mut UncleanRecoveries) {
+    pub fn image_and_recoveries(&mut self) -> (&MetadataImage, &mut UncleanRecoveries) {
         (&self.image, self.recoveries)
     }
 
@@ -75,7 +76,7 @@ impl<'a> DecisionBuilder<'a> {
         &mut self,
         topic: Option<TopicId>,
         request: &ChangeRequest<'_>,
-        affected: impl Fn(&Partition, ElectionSettings) -> bool,
+        affected: impl Fn(&PartitionRegistration, ElectionSettings) -> bool,
     ) {
         let topics: Vec<Arc<Topic>> = match topic {
             Some(id) => self.image.topics.get(&id).cloned().into_iter().collect(),
@@ -102,8 +103,9 @@ impl<'a> DecisionBuilder<'a> {
     /// all topics.
     pub fn apply_settings(&mut self, topic: Option<TopicId>) {
         let unclean = [Reason::Setting { name: UNCLEAN.to_owned(), value: true.to_string() }];
-        let stale_minimum =
-            |partition: &Partition, settings: ElectionSettings| partition.min_isr != settings.minimum(partition);
+        let stale_minimum = |partition: &PartitionRegistration, settings: ElectionSettings| {
+            partition.min_isr != settings.minimum(partition)
+        };
         self.change_all(topic, &ChangeRequest::default(), stale_minimum);
         self.change_all(topic, &ChangeRequest::because(&unclean), |partition, settings| {
             settings.unclean && partition.leader.is_none()
@@ -113,7 +115,7 @@ impl<'a> DecisionBuilder<'a> {
     fn transition(
         &mut self,
         id: PartitionId,
-        partition: &Partition,
+        partition: &PartitionRegistration,
         settings: ElectionSettings,
         request: &ChangeRequest<'_>,
     ) -> Option<(Reason, PartitionChange)> {

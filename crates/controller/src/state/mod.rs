@@ -27,9 +27,11 @@ mod unclean_recovery;
 
 use std::sync::Arc;
 
-use highwater_metadata::protocol::{Heartbeat, Refusal, RefusalKind, Reply, Request};
+use highwater_metadata::protocol::{Heartbeat, Reply, Request, RequestError, RequestErrorKind};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{FeatureLevel, Image, IncarnationId, Moment, NodeId, Overrides, Reason, Record, Timestamp};
+use highwater_metadata::{
+    ConfigMap, FeatureLevel, IncarnationId, MetadataImage, MonotonicTime, NodeId, Reason, Record, Timestamp,
+};
 
 use self::broker_registry::BrokerRegistry;
 use self::builder::DecisionBuilder;
@@ -44,7 +46,7 @@ pub struct ControllerStateConfig {
     /// The id that the cluster gets, if it has none yet.
     pub cluster_id: String,
     /// The settings in this node's configuration.
-    pub overrides: Overrides,
+    pub overrides: ConfigMap,
     /// Every voter, this one included.
     pub voters: Vec<NodeId>,
 }
@@ -73,14 +75,14 @@ struct ActiveState {
     registry: BrokerRegistry,
     recoveries: UncleanRecoveries,
     /// The time of the last preferred leader election.
-    rebalanced: Moment,
-    deadline: Option<Moment>,
+    rebalanced: MonotonicTime,
+    deadline: Option<MonotonicTime>,
 }
 
 impl ControllerState {
-    pub fn new(config: ControllerStateConfig, now: Moment) -> Self {
+    pub fn new(config: ControllerStateConfig, now: MonotonicTime) -> Self {
         let settings =
-            Arc::new(ControllerSettings::new(Settings::default().with(&config.overrides), &Image::default()));
+            Arc::new(ControllerSettings::new(Settings::default().with(&config.overrides), &MetadataImage::default()));
         let voter_levels = VoterLevels::new(config.voters.into_iter().filter(|&id| id != config.node_id));
         Self {
             node_id: config.node_id,
@@ -92,18 +94,18 @@ impl ControllerState {
         }
     }
 
-    pub fn handle_heartbeat(&mut self, heartbeat: Heartbeat, now: Moment) {
+    pub fn handle_heartbeat(&mut self, heartbeat: Heartbeat, now: MonotonicTime) {
         self.heartbeats.handle_heartbeat(heartbeat, now);
     }
 
     /// Records that a broker closed its last connection to this voter. The broker is fenced unless it reconnects at
     /// once.
-    pub fn connection_closed(&mut self, id: NodeId, incarnation: IncarnationId, now: Moment) {
+    pub fn connection_closed(&mut self, id: NodeId, incarnation: IncarnationId, now: MonotonicTime) {
         self.heartbeats.connection_closed(id, incarnation, now);
     }
 
     /// Records that a broker's process has ended. The broker is fenced at once.
-    pub fn process_gone(&mut self, id: NodeId, incarnation: IncarnationId, now: Moment) {
+    pub fn process_gone(&mut self, id: NodeId, incarnation: IncarnationId, now: MonotonicTime) {
         self.heartbeats.process_gone(id, incarnation, now);
     }
 
@@ -113,13 +115,13 @@ impl ControllerState {
     }
 
     /// Restarts every broker's session timeout, because this voter was itself isolated until now.
-    pub fn reset_session_timers(&mut self, now: Moment) {
+    pub fn reset_session_timers(&mut self, now: MonotonicTime) {
         self.heartbeats.reset_session_timers(now);
     }
 
     /// Makes this the active controller. The voter must lead the quorum, and must have applied every entry of earlier
     /// terms.
-    pub fn activate(&mut self, term: u64, reason: Reason, now: Moment) {
+    pub fn activate(&mut self, term: u64, reason: Reason, now: MonotonicTime) {
         self.heartbeats.activate(now);
         self.active = Some(ActiveState {
             pending_activation: Some((term, reason)),
@@ -135,21 +137,21 @@ impl ControllerState {
         self.voter_levels.reset();
     }
 
-    pub fn decide(&mut self, image: &Image, request: Request, now: Moment, wall: Timestamp) -> Decision {
+    pub fn decide(&mut self, image: &MetadataImage, request: Request, now: MonotonicTime, wall: Timestamp) -> Decision {
         let decided = self.build_decision(image, now, wall, |builder, registry| match request {
             Request::Register(registration) => registry.register(builder, registration),
             Request::Broker { id, epoch, request } => broker_requests::decide(builder, id, epoch, request),
             Request::Admin { request, validate_only: false } => admin::decide(builder, request),
             Request::Admin { request, validate_only: true } => admin::decide(&mut builder.dry_run(), request),
         });
-        let inactive = || (Vec::new(), Err(refusal(RefusalKind::NotYet, "this controller is not the active one")));
+        let inactive = || (Vec::new(), Err(refusal(RequestErrorKind::NotYet, "this controller is not the active one")));
         let (records, reply) = decided.unwrap_or_else(inactive);
         Decision { records, reply: reply.unwrap_or_else(Reply::Refused) }
     }
 
     /// Returns the records that are due, such as fencings and elections. If nothing is due, this looks only at the
     /// brokers and not at the partitions.
-    pub fn poll(&mut self, image: &Image, now: Moment, wall: Timestamp) -> Vec<Record> {
+    pub fn poll(&mut self, image: &MetadataImage, now: MonotonicTime, wall: Timestamp) -> Vec<Record> {
         self.settings.refresh(image);
         let interval = self.settings.rebalance_interval;
         let Some(active) = &mut self.active else { return Vec::new() };
@@ -168,14 +170,14 @@ impl ControllerState {
     }
 
     /// Returns the time of the next poll, if no event comes first. [`Self::poll`] and [`Self::decide`] update it.
-    pub fn deadline(&self) -> Option<Moment> {
+    pub fn deadline(&self) -> Option<MonotonicTime> {
         self.active.as_ref()?.deadline
     }
 
     fn build_decision<T>(
         &mut self,
-        image: &Image,
-        now: Moment,
+        image: &MetadataImage,
+        now: MonotonicTime,
         wall: Timestamp,
         work: impl FnOnce(&mut DecisionBuilder<'_>, &mut BrokerRegistry) -> T,
     ) -> Option<(Vec<Record>, T)> {
@@ -208,6 +210,6 @@ impl ControllerState {
     }
 }
 
-fn refusal(kind: RefusalKind, message: impl Into<String>) -> Refusal {
-    Refusal { kind, message: message.into() }
+fn refusal(kind: RequestErrorKind, message: impl Into<String>) -> RequestError {
+    RequestError { kind, message: message.into() }
 }

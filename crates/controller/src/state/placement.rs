@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use highwater_metadata::{BrokerState, Image, NodeId, Partition};
+use highwater_metadata::{BrokerState, MetadataImage, NodeId, PartitionRegistration};
 
 pub struct ReplicaPlacer {
     /// The brokers, sorted by id.
@@ -30,7 +30,7 @@ struct Load {
 }
 
 impl ReplicaPlacer {
-    pub fn new(image: &Image) -> Self {
+    pub fn new(image: &MetadataImage) -> Self {
         let brokers = image.brokers.values().map(|broker| Candidate {
             id: broker.id,
             rack: broker.profile.rack.clone(),
@@ -45,7 +45,7 @@ impl ReplicaPlacer {
     }
 
     /// Starts to place a topic that already has these partitions.
-    pub fn start_topic(&mut self, partitions: &[Arc<Partition>]) {
+    pub fn start_topic(&mut self, partitions: &[Arc<PartitionRegistration>]) {
         self.brokers.iter_mut().for_each(|broker| broker.topic = Load::default());
         for (place, id) in partitions.iter().flat_map(|partition| partition.replicas.iter().enumerate()) {
             if let Some(index) = self.index(*id) {

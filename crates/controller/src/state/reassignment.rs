@@ -1,7 +1,7 @@
 //! Starts and cancels partition reassignments.
 
-use highwater_metadata::protocol::{Refusal, RefusalKind};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
+use highwater_metadata::protocol::{RequestError, RequestErrorKind};
 use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionId, Reason};
 
 use super::builder::DecisionBuilder;
@@ -10,7 +10,7 @@ use super::refusal;
 use super::topics::{check_replicas, find_partition};
 use super::transition::{ChangeRequest, Intent};
 
-pub fn begin(builder: &mut DecisionBuilder<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), Refusal> {
+pub fn begin(builder: &mut DecisionBuilder<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), RequestError> {
     let (_, partition) = find_partition(builder.image(), id)?;
     check_replicas(builder.image(), target)?;
     if partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.target) != target {
@@ -19,10 +19,10 @@ pub fn begin(builder: &mut DecisionBuilder<'_>, id: PartitionId, target: &[NodeI
     Ok(())
 }
 
-pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), Refusal> {
+pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), RequestError> {
     let (name, partition) = find_partition(builder.image(), id)?;
     let Some(reassignment) = &partition.reassignment else {
-        return Err(refusal(RefusalKind::NoReassignment, format!("{name} is not being reassigned")));
+        return Err(refusal(RequestErrorKind::NoReassignment, format!("{name} is not being reassigned")));
     };
     let stays = |id: &&NodeId| reassignment.original.contains(id);
     // Records may have been committed with the new replicas counting towards the minimum ISR, so those replicas cannot
@@ -36,7 +36,7 @@ pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), 
              wait for the old replicas to catch up, or reassign it to those that have",
             Count(partition.min_isr.into(), "replica"),
         );
-        return Err(refusal(RefusalKind::InvalidAssignment, message));
+        return Err(refusal(RequestErrorKind::InvalidAssignment, message));
     }
     builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent: Intent::CancelReassignment });
     Ok(())

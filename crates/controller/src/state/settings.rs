@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::settings::{Key, Settings, Value, keys};
-use highwater_metadata::{BrokerEpoch, Image, NodeId, Overrides, Partition};
+use highwater_metadata::{BrokerEpoch, ConfigMap, MetadataImage, NodeId, PartitionRegistration};
 
 pub const MIN_ISR: &str = "min.insync.replicas";
 pub const UNCLEAN: &str = "unclean.leader.election.enable";
@@ -26,7 +26,7 @@ pub struct ControllerSettings {
     session_timeouts: BTreeMap<NodeId, Duration>,
     own: Settings,
     /// The inputs of this value: the dynamic defaults, and the latest broker epoch.
-    sources: (Arc<Overrides>, BrokerEpoch),
+    sources: (Arc<ConfigMap>, BrokerEpoch),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,14 +38,14 @@ pub struct ElectionSettings {
 impl ElectionSettings {
     /// Returns the partition's minimum ISR size. Replicas that a reassignment is still adding do not raise it, or
     /// writes would be refused until they had caught up.
-    pub fn minimum(self, partition: &Partition) -> u16 {
+    pub fn minimum(self, partition: &PartitionRegistration) -> u16 {
         let replicas = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original);
         u16::try_from(self.min_isr.min(replicas.len())).unwrap_or(u16::MAX)
     }
 }
 
 impl ControllerSettings {
-    pub fn new(own: Settings, image: &Image) -> Self {
+    pub fn new(own: Settings, image: &MetadataImage) -> Self {
         let read = |overrides| Settings::default().with(overrides);
         let brokers: Vec<_> =
             image.brokers.values().map(|broker| (broker.id, read(&broker.profile.overrides))).collect();
@@ -74,7 +74,7 @@ impl ControllerSettings {
     }
 
     /// Recomputes the settings if their inputs in `image` have changed.
-    pub fn refresh(self: &mut Arc<Self>, image: &Image) {
+    pub fn refresh(self: &mut Arc<Self>, image: &MetadataImage) {
         if self.sources.0 != image.defaults || self.sources.1 != latest_epoch(image) {
             *self = Arc::new(Self::new(self.own.clone(), image));
         }
@@ -84,7 +84,7 @@ impl ControllerSettings {
         self.topic_defaults
     }
 
-    pub fn of_topic(&self, overrides: &Overrides) -> ElectionSettings {
+    pub fn of_topic(&self, overrides: &ConfigMap) -> ElectionSettings {
         let ElectionSettings { min_isr, unclean } = self.topic_defaults;
         ElectionSettings {
             min_isr: overrides.get(MIN_ISR).and_then(|value| value.parse().ok()).unwrap_or(min_isr),
@@ -97,7 +97,7 @@ impl ControllerSettings {
     }
 }
 
-pub fn latest_epoch(image: &Image) -> BrokerEpoch {
+pub fn latest_epoch(image: &MetadataImage) -> BrokerEpoch {
     image.brokers.values().map(|broker| broker.epoch).max().unwrap_or_default()
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use highwater_metadata::protocol::{CreatedTopic, NewPartitions, NewTopic, Refusal, RefusalKind};
+use highwater_metadata::protocol::{CreatedTopic, NewPartitions, NewTopic, RequestError, RequestErrorKind};
 use highwater_metadata::settings::Target;
 use highwater_metadata::{
-    Image, NodeId, OFFSETS_TOPIC, Overrides, Partition, PartitionId, Reason, Record, Topic, TopicId,
+    ConfigMap, MetadataImage, NodeId, OFFSETS_TOPIC, PartitionId, PartitionRegistration, Reason, Record, Topic, TopicId,
 };
 
 use super::builder::DecisionBuilder;
@@ -31,14 +31,18 @@ enum Layout {
 }
 
 impl TopicCreator {
-    pub fn new(image: &Image) -> Self {
+    pub fn new(image: &MetadataImage) -> Self {
         let existing = image.topics.values().map(|topic| topic.partitions.len()).sum();
         Self { placer: ReplicaPlacer::new(image), existing, created: 0 }
     }
 
-    pub fn create(&mut self, builder: &mut DecisionBuilder<'_>, mut new: NewTopic) -> Result<CreatedTopic, Refusal> {
+    pub fn create(
+        &mut self,
+        builder: &mut DecisionBuilder<'_>,
+        mut new: NewTopic,
+    ) -> Result<CreatedTopic, RequestError> {
         if let Some(topic) = builder.image().topics.get(&new.id) {
-            let taken = || refusal(RefusalKind::InvalidRequest, format!("another topic has the id {}", new.id));
+            let taken = || refusal(RequestErrorKind::InvalidRequest, format!("another topic has the id {}", new.id));
             return if *topic.name == new.name { Ok(describe(topic)) } else { Err(taken()) };
         }
         check_name(builder.image(), &new.name)?;
@@ -46,17 +50,21 @@ impl TopicCreator {
             complete_offsets_topic(builder, &mut new);
         }
         let overrides = Target::Topic.validate(&new.overrides);
-        let overrides = overrides.map_err(|error| refusal(RefusalKind::InvalidSetting, error.to_string()))?;
+        let overrides = overrides.map_err(|error| refusal(RequestErrorKind::InvalidSetting, error.to_string()))?;
         let layout = if new.assignment.is_empty() {
             let partitions = new.partitions.unwrap_or(builder.settings.default_partitions);
             let replication_factor = new.replication_factor.unwrap_or(builder.settings.default_replication_factor);
             Layout::Placed {
-                replication_factor: positive(replication_factor, RefusalKind::InvalidReplicationFactor, "replica")?,
-                partitions: positive(partitions, RefusalKind::InvalidPartitions, "partition")?,
+                replication_factor: positive(
+                    replication_factor,
+                    RequestErrorKind::InvalidReplicationFactor,
+                    "replica",
+                )?,
+                partitions: positive(partitions, RequestErrorKind::InvalidPartitions, "partition")?,
             }
         } else if new.partitions.is_some() || new.replication_factor.is_some() {
             let message = "give either an assignment, or the numbers of partitions and replicas";
-            return Err(refusal(RefusalKind::InvalidRequest, message));
+            return Err(refusal(RequestErrorKind::InvalidRequest, message));
         } else {
             Layout::Assigned(new.assignment)
         };
@@ -66,24 +74,28 @@ impl TopicCreator {
         Ok(describe(find_topic(builder.image(), new.id)?))
     }
 
-    pub fn add_partitions(&mut self, builder: &mut DecisionBuilder<'_>, new: NewPartitions) -> Result<(), Refusal> {
+    pub fn add_partitions(
+        &mut self,
+        builder: &mut DecisionBuilder<'_>,
+        new: NewPartitions,
+    ) -> Result<(), RequestError> {
         let topic = find_topic(builder.image(), new.topic)?;
         let name = &topic.name;
         let current = topic.partitions.len();
         if **name == *OFFSETS_TOPIC {
             let message =
                 format!("{name} cannot get more partitions, since groups are assigned to them by their count");
-            return Err(refusal(RefusalKind::InvalidRequest, message));
+            return Err(refusal(RequestErrorKind::InvalidRequest, message));
         }
         let added = usize::try_from(new.total).unwrap_or(0).saturating_sub(current);
         if added == 0 {
             let message = format!("topic {name} has {current} partitions, so {} would not be an increase", new.total);
-            return Err(refusal(RefusalKind::InvalidPartitions, message));
+            return Err(refusal(RequestErrorKind::InvalidPartitions, message));
         }
         let layout = match new.assignment {
             Some(assignment) if assignment.len() != added => {
                 let message = format!("{added} partitions are to be added, but {} are assigned", assignment.len());
-                return Err(refusal(RefusalKind::InvalidAssignment, message));
+                return Err(refusal(RequestErrorKind::InvalidAssignment, message));
             }
             Some(assignment) => Layout::Assigned(assignment),
             None => Layout::Placed { partitions: added, replication_factor: replication_factor(&topic.partitions) },
@@ -97,10 +109,10 @@ impl TopicCreator {
     fn build(
         &mut self,
         builder: &DecisionBuilder<'_>,
-        earlier: &[Arc<Partition>],
-        overrides: &Overrides,
+        earlier: &[Arc<PartitionRegistration>],
+        overrides: &ConfigMap,
         layout: Layout,
-    ) -> Result<Vec<Arc<Partition>>, Refusal> {
+    ) -> Result<Vec<Arc<PartitionRegistration>>, RequestError> {
         let image = builder.image();
         self.placer.start_topic(earlier);
         let assignment = match layout {
@@ -120,7 +132,12 @@ impl TopicCreator {
         let settings = builder.settings.of_topic(overrides);
         let partitions = assignment.into_iter().map(|replicas| {
             let (isr, absent): (Vec<_>, _) = replicas.iter().partition(|id| image.active_epoch(**id).is_some());
-            let mut partition = Partition { replicas, leader: isr.first().copied(), isr, ..Partition::default() };
+            let mut partition = PartitionRegistration {
+                replicas,
+                leader: isr.first().copied(),
+                isr,
+                ..PartitionRegistration::default()
+            };
             partition.min_isr = settings.minimum(&partition);
             if !partition.has_min_isr() {
                 // Nothing can be committed below the minimum ISR, so the absent replicas lack no committed record.
@@ -131,7 +148,7 @@ impl TopicCreator {
         Ok(partitions.collect())
     }
 
-    fn check_partition_limits(&self, builder: &DecisionBuilder<'_>, partitions: usize) -> Result<(), Refusal> {
+    fn check_partition_limits(&self, builder: &DecisionBuilder<'_>, partitions: usize) -> Result<(), RequestError> {
         let created = self.created.saturating_add(partitions);
         let limit = builder.settings.max_partitions;
         let message = if created > PARTITIONS_PER_REQUEST {
@@ -141,36 +158,45 @@ impl TopicCreator {
         } else {
             return Ok(());
         };
-        Err(refusal(RefusalKind::InvalidPartitions, message))
+        Err(refusal(RequestErrorKind::InvalidPartitions, message))
     }
 }
 
-pub fn delete(builder: &mut DecisionBuilder<'_>, id: TopicId) -> Result<(), Refusal> {
+pub fn delete(builder: &mut DecisionBuilder<'_>, id: TopicId) -> Result<(), RequestError> {
     if !builder.settings.may_delete_topics {
-        return Err(refusal(RefusalKind::DeletionDisabled, "topics cannot be deleted: delete.topic.enable is false"));
+        return Err(refusal(
+            RequestErrorKind::DeletionDisabled,
+            "topics cannot be deleted: delete.topic.enable is false",
+        ));
     }
     find_topic(builder.image(), id)?;
     builder.push(Record::TopicDeleted { id });
     Ok(())
 }
 
-pub fn find_topic(image: &Image, id: TopicId) -> Result<&Arc<Topic>, Refusal> {
-    let unknown = || refusal(RefusalKind::UnknownTopicOrPartition, format!("no topic has the id {id}"));
+pub fn find_topic(image: &MetadataImage, id: TopicId) -> Result<&Arc<Topic>, RequestError> {
+    let unknown = || refusal(RequestErrorKind::UnknownTopicOrPartition, format!("no topic has the id {id}"));
     image.topics.get(&id).ok_or_else(unknown)
 }
 
 /// Returns the partition's name for messages, and the partition.
-pub fn find_partition(image: &Image, id: PartitionId) -> Result<(String, &Arc<Partition>), Refusal> {
+pub fn find_partition(
+    image: &MetadataImage,
+    id: PartitionId,
+) -> Result<(String, &Arc<PartitionRegistration>), RequestError> {
     let topic = find_topic(image, id.topic)?;
     let partition = topic.partition(id.index).ok_or_else(|| {
-        refusal(RefusalKind::UnknownTopicOrPartition, format!("topic {} has no partition {}", topic.name, id.index))
+        refusal(
+            RequestErrorKind::UnknownTopicOrPartition,
+            format!("topic {} has no partition {}", topic.name, id.index),
+        )
     })?;
     Ok((format!("{}/{}", topic.name, id.index), partition))
 }
 
 /// Checks that these are distinct, registered brokers, and that there is at least one.
-pub fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), Refusal> {
-    let invalid = |message| Err(refusal(RefusalKind::InvalidAssignment, message));
+pub fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), RequestError> {
+    let invalid = |message| Err(refusal(RequestErrorKind::InvalidAssignment, message));
     if replicas.is_empty() {
         return invalid("a partition needs at least one replica".to_owned());
     }
@@ -185,14 +211,14 @@ pub fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), Refusal>
     Ok(())
 }
 
-fn check_name(image: &Image, name: &str) -> Result<(), Refusal> {
-    let invalid = |message| Err(refusal(RefusalKind::InvalidTopic, message));
+fn check_name(image: &MetadataImage, name: &str) -> Result<(), RequestError> {
+    let invalid = |message| Err(refusal(RequestErrorKind::InvalidTopic, message));
     Topic::check_name(name).or_else(invalid)?;
     if name == RESERVED_NAME {
-        return Err(refusal(RefusalKind::InvalidRequest, format!("the name {name} is reserved")));
+        return Err(refusal(RequestErrorKind::InvalidRequest, format!("the name {name} is reserved")));
     }
     if image.topic_ids.contains_key(name) {
-        return Err(refusal(RefusalKind::TopicExists, format!("topic {name} already exists")));
+        return Err(refusal(RequestErrorKind::TopicExists, format!("topic {name} already exists")));
     }
     // Two colliding names are equal up to their first '.' or '_', so only names with that prefix are compared.
     let Some(first) = name.find(['.', '_']) else { return Ok(()) };
@@ -206,7 +232,11 @@ fn check_name(image: &Image, name: &str) -> Result<(), Refusal> {
     }
 }
 
-fn check_assignment(image: &Image, earlier: &[Arc<Partition>], assignment: &[Vec<NodeId>]) -> Result<(), Refusal> {
+fn check_assignment(
+    image: &MetadataImage,
+    earlier: &[Arc<PartitionRegistration>],
+    assignment: &[Vec<NodeId>],
+) -> Result<(), RequestError> {
     let wanted = if earlier.is_empty() { assignment.first().map_or(0, Vec::len) } else { replication_factor(earlier) };
     for (index, replicas) in (earlier.len()..).zip(assignment) {
         check_replicas(image, replicas)?;
@@ -217,12 +247,12 @@ fn check_assignment(image: &Image, earlier: &[Arc<Partition>], assignment: &[Vec
         } else {
             continue;
         };
-        return Err(refusal(RefusalKind::InvalidAssignment, message));
+        return Err(refusal(RequestErrorKind::InvalidAssignment, message));
     }
     Ok(())
 }
 
-fn check_replication_factor(image: &Image, replication_factor: usize) -> Result<(), Refusal> {
+fn check_replication_factor(image: &MetadataImage, replication_factor: usize) -> Result<(), RequestError> {
     let registered = image.brokers.len();
     let message = if replication_factor > registered {
         format!("a replication factor of {replication_factor} needs as many brokers, and there are {registered}")
@@ -231,7 +261,7 @@ fn check_replication_factor(image: &Image, replication_factor: usize) -> Result<
     } else {
         return Ok(());
     };
-    Err(refusal(RefusalKind::InvalidReplicationFactor, message))
+    Err(refusal(RequestErrorKind::InvalidReplicationFactor, message))
 }
 
 /// Fills in the defaults of `__consumer_offsets`. Its replication factor is capped at the number of registered brokers.
@@ -250,14 +280,14 @@ fn complete_offsets_topic(builder: &DecisionBuilder<'_>, new: &mut NewTopic) {
     }
 }
 
-fn positive(count: impl Into<i32>, kind: RefusalKind, noun: &str) -> Result<usize, Refusal> {
+fn positive(count: impl Into<i32>, kind: RequestErrorKind, noun: &str) -> Result<usize, RequestError> {
     let count = count.into();
     let too_few = || refusal(kind, format!("a topic needs at least one {noun}, not {count}"));
     usize::try_from(count).ok().filter(|count| *count > 0).ok_or_else(too_few)
 }
 
 /// Returns the replication factor that the first partition will have once any reassignment is complete.
-fn replication_factor(partitions: &[Arc<Partition>]) -> usize {
+fn replication_factor(partitions: &[Arc<PartitionRegistration>]) -> usize {
     partitions.first().map_or(0, |first| first.replicas.len() - first.removing().count())
 }
 

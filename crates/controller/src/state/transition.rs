@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use highwater_metadata::{
-    Election, Fault, Image, LeaderEpoch, Moment, NodeId, Partition, PartitionChange, PartitionId, Reason, Reassignment,
+    Election, Fault, LeaderEpoch, MetadataImage, MonotonicTime, NodeId, PartitionChange, PartitionId,
+    PartitionRegistration, Reason, Reassignment,
 };
 
 use super::heartbeats::HeartbeatTracker;
@@ -40,11 +41,11 @@ pub enum Intent<'a> {
 /// The cluster state that a transition depends on.
 pub struct ElectionContext<'a> {
     /// The brokers in this image already have the states that the decision gives them.
-    pub image: &'a Image,
+    pub image: &'a MetadataImage,
     pub heartbeats: &'a HeartbeatTracker,
     pub settings: &'a ControllerSettings,
     pub topic: ElectionSettings,
-    pub now: Moment,
+    pub now: MonotonicTime,
 }
 
 impl<'a> ChangeRequest<'a> {
@@ -67,12 +68,12 @@ impl ElectionContext<'_> {
 /// Returns the partition's next state and the main reason for it, or `None` if nothing changes.
 pub fn transition(
     id: PartitionId,
-    before: &Partition,
+    before: &PartitionRegistration,
     request: &ChangeRequest<'_>,
     cx: &ElectionContext<'_>,
     recoveries: &mut UncleanRecoveries,
 ) -> Option<(Reason, PartitionChange)> {
-    let mut next = Partition { story: None, ..before.clone() };
+    let mut next = PartitionRegistration { story: None, ..before.clone() };
     let concerns = |reason: &&Reason| reason.broker().is_none_or(|broker| before.replicas.contains(&broker));
     let mut reasons: Vec<Reason> = request.reasons.iter().filter(concerns).cloned().collect();
 
@@ -139,7 +140,9 @@ pub fn transition(
     if let Intent::PassEpoch(epoch) = request.intent {
         next.leader_epoch = epoch.next();
     }
-    if request.intent != Intent::NewEpoch && (Partition { story: before.story.clone(), ..next.clone() }) == *before {
+    if request.intent != Intent::NewEpoch
+        && (PartitionRegistration { story: before.story.clone(), ..next.clone() }) == *before
+    {
         return None;
     }
     next.epoch = before.epoch.next();
@@ -155,8 +158,8 @@ pub fn transition(
 }
 
 /// Checks how the leader and the replica sets relate. A state that breaks these rules must never be committed.
-fn assert_invariants(id: PartitionId, partition: &Partition) {
-    let Partition { leader, replicas, isr, eligible, unverified, .. } = partition;
+fn assert_invariants(id: PartitionId, partition: &PartitionRegistration) {
+    let PartitionRegistration { leader, replicas, isr, eligible, unverified, .. } = partition;
     match leader {
         Some(leader) => assert!(isr.contains(leader), "the leader of {id:?} is not in its ISR: {partition:?}"),
         None => assert!(isr.is_empty(), "{id:?} has an ISR but no leader: {partition:?}"),
@@ -169,7 +172,7 @@ fn assert_invariants(id: PartitionId, partition: &Partition) {
     }
 }
 
-fn apply_reason(partition: &mut Partition, reason: &Reason) {
+fn apply_reason(partition: &mut PartitionRegistration, reason: &Reason) {
     match *reason {
         Reason::CaughtUp { follower, .. } => join_isr(partition, follower),
         Reason::Lagging { follower, .. } | Reason::NotFollowing { follower, .. } => leave_isr(partition, follower),
@@ -194,8 +197,8 @@ fn apply_reason(partition: &mut Partition, reason: &Reason) {
 /// Returns a new leader, if the partition needs one and a replica qualifies.
 fn elect(
     id: PartitionId,
-    before: &Partition,
-    next: &Partition,
+    before: &PartitionRegistration,
+    next: &PartitionRegistration,
     intent: Intent<'_>,
     cx: &ElectionContext<'_>,
     recoveries: &mut UncleanRecoveries,
@@ -222,12 +225,12 @@ fn elect(
 
 /// Returns the best leader in `set`. It prefers a replica without a fault, then a connected one, and then the
 /// assignment order.
-fn best(partition: &Partition, set: &[NodeId], cx: &ElectionContext<'_>) -> Option<NodeId> {
+fn best(partition: &PartitionRegistration, set: &[NodeId], cx: &ElectionContext<'_>) -> Option<NodeId> {
     let live = partition.replicas.iter().copied().filter(|id| set.contains(id) && cx.is_active(*id));
     live.min_by_key(|id| (partition.fault(*id).is_some(), !cx.is_connected(*id)))
 }
 
-fn join_isr(partition: &mut Partition, replica: NodeId) {
+fn join_isr(partition: &mut PartitionRegistration, replica: NodeId) {
     if !partition.isr.contains(&replica) {
         partition.isr.push(replica);
     }
@@ -238,7 +241,7 @@ fn join_isr(partition: &mut Partition, replica: NodeId) {
 
 /// Moves a replica from the ISR to the eligible set. It stays there only if the ISR ends up below the minimum, which
 /// stops the high watermark.
-fn leave_isr(partition: &mut Partition, replica: NodeId) {
+fn leave_isr(partition: &mut PartitionRegistration, replica: NodeId) {
     if remove(&mut partition.isr, replica) {
         partition.eligible.push(replica);
         partition.leader.take_if(|leader| *leader == replica);
@@ -246,14 +249,14 @@ fn leave_isr(partition: &mut Partition, replica: NodeId) {
 }
 
 /// Moves an eligible replica to the unverified set, because it may have lost records.
-fn mark_unverified(partition: &mut Partition, replica: NodeId) {
+fn mark_unverified(partition: &mut PartitionRegistration, replica: NodeId) {
     if remove(&mut partition.eligible, replica) {
         partition.unverified.push(replica);
     }
 }
 
 /// Removes a replica from every set and clears its fault, because nothing is known about its log any more.
-fn remove_from_all_sets(partition: &mut Partition, replica: NodeId) {
+fn remove_from_all_sets(partition: &mut PartitionRegistration, replica: NodeId) {
     leave_isr(partition, replica);
     for set in [&mut partition.eligible, &mut partition.unverified, &mut partition.wiped, &mut partition.stale] {
         remove(set, replica);
@@ -261,7 +264,7 @@ fn remove_from_all_sets(partition: &mut Partition, replica: NodeId) {
     partition.faults.retain(|(id, _)| *id != replica);
 }
 
-fn begin_reassignment(partition: &mut Partition, target: &[NodeId]) {
+fn begin_reassignment(partition: &mut PartitionRegistration, target: &[NodeId]) {
     let original = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original).clone();
     let leaving = partition.replicas.iter().filter(|replica| !target.contains(replica));
     partition.replicas = target.iter().chain(leaving).copied().collect();
@@ -270,7 +273,7 @@ fn begin_reassignment(partition: &mut Partition, target: &[NodeId]) {
     partition.reassignment = moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec() }));
 }
 
-fn end_reassignment(partition: &mut Partition, outcome: fn(&Reassignment) -> &Vec<NodeId>) {
+fn end_reassignment(partition: &mut PartitionRegistration, outcome: fn(&Reassignment) -> &Vec<NodeId>) {
     let Some(reassignment) = partition.reassignment.take() else { return };
     for replica in std::mem::replace(&mut partition.replicas, outcome(&reassignment).clone()) {
         if !partition.replicas.contains(&replica) {

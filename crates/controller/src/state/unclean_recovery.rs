@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::LogEndAnswer;
 use highwater_metadata::{
-    BrokerEpoch, Election, Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Partition, PartitionId,
+    BrokerEpoch, Election, Fault, LeaderEpoch, LogEnd, MetadataImage, MonotonicTime, NodeId, PartitionId,
+    PartitionRegistration,
 };
 
 use super::transition::ElectionContext;
@@ -21,36 +22,48 @@ pub const REPAIR_WAIT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct UncleanRecoveries {
     open: BTreeMap<PartitionId, LogEndPoll>,
-    deadline: Option<Moment>,
+    deadline: Option<MonotonicTime>,
 }
 
 struct LogEndPoll {
     leader_epoch: LeaderEpoch,
-    opened: Moment,
+    opened: MonotonicTime,
     answers: BTreeMap<NodeId, (BrokerEpoch, LogEndAnswer)>,
     /// The time since which there have been enough answers for an election.
-    electable_since: Option<Moment>,
+    electable_since: Option<MonotonicTime>,
 }
 
 impl UncleanRecoveries {
     /// Records a replica's log end for the partition's current leader epoch.
-    pub fn answer(&mut self, partition: &Partition, from: (NodeId, BrokerEpoch), answer: LogEndAnswer, now: Moment) {
+    pub fn answer(
+        &mut self,
+        partition: &PartitionRegistration,
+        from: (NodeId, BrokerEpoch),
+        answer: LogEndAnswer,
+        now: MonotonicTime,
+    ) {
         self.poll(answer.partition, partition, now).answers.insert(from.0, (from.1, answer));
     }
 
     /// Returns whether a live replica has not answered yet, and still has time to do so.
-    pub fn expects_answer(&mut self, id: PartitionId, partition: &Partition, image: &Image, now: Moment) -> bool {
+    pub fn expects_answer(
+        &mut self,
+        id: PartitionId,
+        partition: &PartitionRegistration,
+        image: &MetadataImage,
+        now: MonotonicTime,
+    ) -> bool {
         let poll = self.poll(id, partition, now);
         let is_missing = |id: &NodeId| image.active_epoch(*id).is_some() && poll.log(*id, image).is_none();
         now - poll.opened < 2 * WAIT && partition.replicas.iter().any(is_missing)
     }
 
-    pub fn deadline(&self) -> Option<Moment> {
+    pub fn deadline(&self) -> Option<MonotonicTime> {
         self.deadline
     }
 
     /// Returns the partitions whose election should be tried again because a wait has ended.
-    pub fn take_due(&mut self, image: &Image, now: Moment) -> Vec<PartitionId> {
+    pub fn take_due(&mut self, image: &MetadataImage, now: MonotonicTime) -> Vec<PartitionId> {
         if self.deadline.take_if(|deadline| *deadline <= now).is_none() {
             return Vec::new();
         }
@@ -58,7 +71,7 @@ impl UncleanRecoveries {
         self.open.iter().filter(|(_, poll)| poll.electable_since.is_some()).map(|(id, _)| *id).collect()
     }
 
-    pub fn remove_finished(&mut self, image: &Image) {
+    pub fn remove_finished(&mut self, image: &MetadataImage) {
         self.open.retain(|id, poll| image.partition(*id).is_some_and(|it| it.leader_epoch == poll.leader_epoch));
     }
 
@@ -67,7 +80,7 @@ impl UncleanRecoveries {
     pub fn elect(
         &mut self,
         id: PartitionId,
-        partition: &Partition,
+        partition: &PartitionRegistration,
         forced: bool,
         cx: &ElectionContext<'_>,
     ) -> Option<(NodeId, Election)> {
@@ -95,7 +108,7 @@ impl UncleanRecoveries {
         Some((leader, election))
     }
 
-    fn poll(&mut self, id: PartitionId, partition: &Partition, now: Moment) -> &mut LogEndPoll {
+    fn poll(&mut self, id: PartitionId, partition: &PartitionRegistration, now: MonotonicTime) -> &mut LogEndPoll {
         let leader_epoch = partition.leader_epoch;
         let new = || LogEndPoll { leader_epoch, opened: now, answers: BTreeMap::new(), electable_since: None };
         let poll = self.open.entry(id).or_insert_with(new);
@@ -108,7 +121,7 @@ impl UncleanRecoveries {
 
 impl LogEndPoll {
     /// Returns the replica's log end, if its broker is unfenced and has not restarted since it answered.
-    fn log(&self, replica: NodeId, image: &Image) -> Option<LogEnd> {
+    fn log(&self, replica: NodeId, image: &MetadataImage) -> Option<LogEnd> {
         let (epoch, answer) = self.answers.get(&replica)?;
         (image.active_epoch(replica) == Some(*epoch)).then_some(answer.end)
     }
@@ -116,7 +129,7 @@ impl LogEndPoll {
     /// Returns the election that the answers allow, and whether no further answer is worth waiting for.
     fn possible_election(
         &self,
-        partition: &Partition,
+        partition: &PartitionRegistration,
         forced: bool,
         cx: &ElectionContext<'_>,
     ) -> Option<(Election, bool)> {

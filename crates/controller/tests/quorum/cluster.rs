@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use highwater_controller::{Controller, ControllerConfig, ControllerError};
 use highwater_metadata::directory::DataDirectory;
-use highwater_metadata::protocol::{AdminRequest, NewTopic, Registration, Reply, Request};
+use highwater_metadata::protocol::{AdminRequest, NewTopic, RegistrationRequest, Reply, Request};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{
-    Address, BrokerProfile, BrokerState, FeatureLevel, Image, IncarnationId, NodeId, TopicId, Voters,
+    Address, BrokerInfo, BrokerState, FeatureLevel, IncarnationId, MetadataImage, NodeId, TopicId, Voters,
 };
-use highwater_proto::link::{Answer, CallError, ControllerLink, LinkConfig};
+use highwater_rpc::controller_link::{CallError, ControllerLink, ControllerResponse, LinkConfig};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -156,12 +156,12 @@ impl Cluster {
     }
 
     pub fn broker_in(&self, directory: Arc<DataDirectory>) -> Broker {
-        self.broker_with(directory, BrokerProfile::default())
+        self.broker_with(directory, BrokerInfo::default())
     }
 
     /// Starts a broker without replicas, which applies each image at once.
-    pub fn broker_with(&self, directory: Arc<DataDirectory>, profile: BrokerProfile) -> Broker {
-        let registration = Registration {
+    pub fn broker_with(&self, directory: Arc<DataDirectory>, profile: BrokerInfo) -> Broker {
+        let registration = RegistrationRequest {
             feature_level: FeatureLevel::LATEST,
             id: directory.node_id(),
             cluster_id: directory.cluster_id(),
@@ -195,7 +195,7 @@ impl Cluster {
 }
 
 impl Broker {
-    pub fn call(&self, request: Request, timeout: Duration) -> Result<Answer, CallError> {
+    pub fn call(&self, request: Request, timeout: Duration) -> Result<ControllerResponse, CallError> {
         let link = self.link.clone();
         self.process.run(async move { link.call(request, timeout).await })
     }
@@ -208,16 +208,17 @@ impl Broker {
         assert!(image.topic_named(name).is_some());
     }
 
-    pub fn image(&self) -> Arc<Image> {
+    pub fn image(&self) -> Arc<MetadataImage> {
         self.link.images().borrow().clone()
     }
 
-    pub fn await_image(&self, what: &str, holds: impl Fn(&Image) -> bool) -> Arc<Image> {
+    pub fn await_image(&self, what: &str, holds: impl Fn(&MetadataImage) -> bool) -> Arc<MetadataImage> {
         until(what, || Some(self.image()).filter(|image| holds(image)))
     }
 
-    pub fn await_fenced(&self, id: i32) -> Arc<highwater_metadata::Broker> {
-        let fenced = |image: &Image| image.brokers.get(&NodeId(id)).is_some_and(|it| it.state == BrokerState::Fenced);
+    pub fn await_fenced(&self, id: i32) -> Arc<highwater_metadata::BrokerRegistration> {
+        let fenced =
+            |image: &MetadataImage| image.brokers.get(&NodeId(id)).is_some_and(|it| it.state == BrokerState::Fenced);
         self.await_image("the broker is fenced", fenced).brokers[&NodeId(id)].clone()
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use highwater_metadata::{NodeId, Reason};
-use highwater_proto::link::CallError;
+use highwater_rpc::controller_link::CallError;
 
 use crate::NEVER;
 use crate::cluster::{Broker, Cluster, TIMEOUT, creation, until};

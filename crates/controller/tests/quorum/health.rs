@@ -7,9 +7,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
-use highwater_metadata::protocol::RefusalKind;
-use highwater_metadata::{Address, BrokerProfile, NodeId, Reason};
-use highwater_proto::link::LinkError;
+use highwater_metadata::protocol::RequestErrorKind;
+use highwater_metadata::{Address, BrokerInfo, NodeId, Reason};
+use highwater_rpc::controller_link::LinkError;
 
 use crate::NEVER;
 use crate::cluster::{Broker, Cluster, stays};
@@ -44,7 +44,7 @@ fn only_a_port_that_used_to_take_connections_shows_that_its_process_is_gone() {
         let address = Address { host: "127.0.0.1".into(), port: listener.local_addr().unwrap().port() };
         let listener = reachable.then_some(listener);
         let listeners = [("INTERNAL".into(), address)].into();
-        let profile = BrokerProfile { listeners, inter_broker_listener: "INTERNAL".into(), ..BrokerProfile::default() };
+        let profile = BrokerInfo { listeners, inter_broker_listener: "INTERNAL".into(), ..BrokerInfo::default() };
         let victim = cluster.broker_with(cluster.directory(id), profile);
         witness.await_image("it sees the other", |image| image.active_epoch(NodeId(id)).is_some());
         // The controller has tried the port, and hung up again.
@@ -114,7 +114,9 @@ fn a_second_live_process_with_the_same_id_is_refused() {
     let first = cluster.broker(10);
     let epoch = first.image().active_epoch(NodeId(10));
     let second = cluster.broker_in(elsewhere(&cluster, 10));
-    assert!(matches!(failure(&second), LinkError::Refused(refusal) if refusal.kind == RefusalKind::DuplicateBroker));
+    assert!(
+        matches!(failure(&second), LinkError::Refused(refusal) if refusal.kind == RequestErrorKind::DuplicateBroker)
+    );
     stays("the first is left alone", Duration::from_millis(500), || first.image().active_epoch(NodeId(10)) == epoch);
 }
 

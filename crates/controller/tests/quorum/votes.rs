@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use highwater_proto::channel;
-use highwater_proto::raft::v1::{self as proto, raft_server};
+use highwater_rpc::channel;
+use highwater_rpc::raft::v1::{self as proto, raft_server};
 use parking_lot::Mutex;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Args, Subcommand};
 use highwater_client::Admin;
 use highwater_client::admin::{Acl, AclFilter, ResourcePattern};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
 
 use self::rules::{Resources, Rules, check_can_apply, principal};
 use crate::failure::Failure;

@@ -8,7 +8,7 @@ use highwater_client::admin::Operation::{
     All, Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
 };
 use highwater_client::admin::{Acl, Operation, ResourceKind, ResourcePattern};
-use highwater_metadata::words::List;
+use highwater_metadata::display::List;
 
 use crate::failure::Failure;
 

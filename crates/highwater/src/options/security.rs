@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use highwater_client::{Mechanism, Tls};
-use highwater_metadata::words::Text;
+use highwater_metadata::display::Text;
 
 use super::{file, password};
 use crate::failure::Failure;

@@ -10,7 +10,7 @@ use clap::{Args, Subcommand, value_parser};
 use highwater_client::consumer::OffsetReset;
 use highwater_client::producer::{Delivery, SendError};
 use highwater_client::{OffsetSpec, Record};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
 use serde::Serialize;
 
 use self::meter::{Figures, Meter};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::Args;
 use highwater_client::{Admin, OffsetSpec};
-use highwater_metadata::words::{Count, Text};
+use highwater_metadata::display::{Count, Text};
 use serde_json::json;
 use tokio::time::timeout;
 

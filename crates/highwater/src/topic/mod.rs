@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use highwater_client::admin::{NewTopic, Resource, SettingChange};
 use highwater_client::{Admin, ErrorCode};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
 use serde_json::json;
 
 use crate::failure::{Failure, happened};

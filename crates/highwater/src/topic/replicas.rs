@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use highwater_client::admin::Election;
 use highwater_client::{Admin, Error, ErrorCode, TopicDescription, TopicPartition};
-use highwater_metadata::words::Count;
+use highwater_metadata::display::Count;
 use serde_json::json;
 
 use crate::failure::Failure;

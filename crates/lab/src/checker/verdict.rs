@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use highwater_metadata::words::{Count, Seconds};
+use highwater_metadata::display::{Count, Seconds};
 
 use crate::values::millis;
 

@@ -8,7 +8,7 @@ use std::fmt;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use highwater_metadata::words::{Count, List, Seconds};
+use highwater_metadata::display::{Count, List, Seconds};
 use rustix::process::Signal;
 
 pub(crate) use self::disk::{has_damage, replica_directory};

@@ -5,9 +5,9 @@ use std::time::Duration;
 use futures_util::future::{join_all, ready};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use highwater_client::TopicPartition;
+use highwater_metadata::display::Text;
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
-use highwater_metadata::words::Text;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::{
     DescribeGroupsRequest, DescribeQuorumRequest, FindCoordinatorRequest, GroupId, describe_quorum_response,

@@ -12,7 +12,7 @@ use crate::epoch_file::EpochFile;
 use crate::error::Context;
 use crate::producers::ProducerState;
 use crate::segment::{MAX_SPAN, SegmentMark};
-use crate::{FollowError, LogError, SequenceError};
+use crate::{FollowerAppendError, LogError, SequenceError};
 
 /// The number of batches at the log end whose positions are cached in memory.
 const RECENT_BATCHES: usize = 64;
@@ -87,7 +87,7 @@ impl Log {
 
     /// Appends a leader's batches unchanged. Each chunk holds whole batches. After an error, the log ends with a prefix
     /// of the batches, and the others leave no trace.
-    pub fn append_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowError> {
+    pub fn append_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowerAppendError> {
         let mut pending = self.begin_write()?;
         for chunk in chunks {
             let mut unwritten = 0;
@@ -226,17 +226,22 @@ impl Log {
 }
 
 /// Checks that `bytes` start with a valid batch that may follow `end`.
-pub(super) fn check_replicated(bytes: &[u8], end: LogEnd) -> Result<BatchInfo, FollowError> {
-    let invalid = |error| FollowError::Invalid(format!("after offset {}, {error}", end.offset));
+pub(super) fn check_replicated(bytes: &[u8], end: LogEnd) -> Result<BatchInfo, FollowerAppendError> {
+    let invalid = |error| FollowerAppendError::Invalid(format!("after offset {}, {error}", end.offset));
     let batch = Batch::parse(bytes).map_err(invalid)?;
     batch.verify_crc().map_err(invalid)?;
     let info = BatchInfo::new(batch.header(), 0);
     let BatchInfo { base, next, epoch, .. } = info;
     if base < end.offset || next <= base || next.0 == i64::MAX {
-        return Err(FollowError::Invalid(format!("offsets {base} up to {next} cannot follow offset {}", end.offset)));
+        return Err(FollowerAppendError::Invalid(format!(
+            "offsets {base} up to {next} cannot follow offset {}",
+            end.offset
+        )));
     }
     match end.epoch.unwrap_or(LeaderEpoch(0)) {
-        last if epoch < last => Err(FollowError::Invalid(format!("epoch {epoch} at offset {base} is below {last}"))),
+        last if epoch < last => {
+            Err(FollowerAppendError::Invalid(format!("epoch {epoch} at offset {base} is below {last}")))
+        }
         _ => Ok(info),
     }
 }

@@ -24,10 +24,10 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, ProducerId, T
 pub use append::Appended;
 pub use clean::{CleanJob, Compacted};
 pub use flush::{FlushJob, Flushed};
-pub use repair::{RepairJob, Wanted};
+pub use repair::{RepairJob, RepairRange};
 pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
-pub use search::{Scan, ScanJob, Searched, TimeQuery, TimedOffset};
+pub use search::{Scan, ScanJob, SearchStep, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
 
 use crate::checkpoint::Cleaned;
@@ -37,12 +37,12 @@ use crate::files::PartitionDir;
 use crate::identity::TopicFile;
 use crate::producers::ProducerStateManager;
 use crate::segment::Segment;
-use crate::{LogError, Storage};
+use crate::{LogError, LogManager};
 
 /// The log of one replica. Methods that can block for a long time say so.
 #[derive(Debug)]
 pub struct Log {
-    storage: Storage,
+    storage: LogManager,
     folder: Arc<PartitionDir>,
     id: PartitionId,
     identity: TopicFile,
@@ -158,7 +158,7 @@ impl Log {
     }
 
     pub(crate) fn create(
-        storage: Storage,
+        storage: LogManager,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
@@ -180,7 +180,7 @@ impl Log {
     }
 
     fn without_segments(
-        storage: Storage,
+        storage: LogManager,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,

@@ -218,7 +218,7 @@ impl BatchWalker<'_> {
                 (self.position, self.next) = (batch.position, batch.base)
             }
             Ok(_) => {}
-            Err(()) => self.log.suspect(self.segment.summary.base),
+            Err(()) => self.log.request_scrub(self.segment.summary.base),
         }
     }
 
@@ -230,7 +230,7 @@ impl BatchWalker<'_> {
     /// Requests a scrub, and returns an error that covers the rest of the segment. Only a scrub can tell where the
     /// damage ends.
     pub fn damage_ahead(&self, from: Offset) -> ReadError {
-        self.log.suspect(self.segment.summary.base);
+        self.log.request_scrub(self.segment.summary.base);
         ReadError::Damaged { from, to: self.segment.summary.next }
     }
 }

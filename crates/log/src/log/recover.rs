@@ -24,7 +24,7 @@ use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
 use crate::segment::Segment;
 use crate::set_aside::SegmentRange;
 use crate::verifier::{Damage, SegmentVerifier};
-use crate::{LogError, Storage};
+use crate::{LogError, LogManager};
 
 /// The lengths of a segment's files, in the order of [`FileKind::ALL`].
 type Lengths = [Option<u64>; 3];
@@ -35,7 +35,7 @@ impl Log {
     /// Opens and recovers a log. `known_committed` is the checkpointed high watermark, which goes into the report of a
     /// truncation.
     pub(crate) fn recover(
-        storage: Storage,
+        storage: LogManager,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
@@ -70,7 +70,7 @@ impl Log {
         if !shortened {
             log.read_unflushed(&mut listing, now)?;
         }
-        if !log.small_files().are_sound()? {
+        if !log.small_files().are_intact()? {
             log.rewrite_small_files();
         }
         if log.truncate_excess(listing, recovery_point, known_committed)? || shortened {

@@ -12,7 +12,7 @@ use super::{Log, Rewrite, Slice};
 use crate::epochs::LeaderEpochCache;
 use crate::segment::Segment;
 use crate::verifier::ScanItem;
-use crate::{FollowError, ReadError};
+use crate::{FollowerAppendError, ReadError};
 
 /// A repair that runs without the log's lock. See [`Log::begin_repair`].
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub struct RepairJob {
 
 /// The range of batches that a repair requests from another replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct RepairRange {
     pub from: Offset,
     pub to: Offset,
     /// The leader epoch of the record before `to`. Two logs that agree on it also agree on every earlier record.
@@ -43,14 +43,14 @@ enum Scope {
 }
 
 /// Fetches a prefix of the range from a peer. The result is empty if compaction has left no batches there.
-type Fetch<'a> = &'a mut dyn FnMut(Wanted) -> Result<Bytes, String>;
+type Fetch<'a> = &'a mut dyn FnMut(RepairRange) -> Result<Bytes, String>;
 
 impl Log {
     /// Returns a job that repairs the first damaged segment, if there is one.
     ///
     /// Replicas compact independently, so mixing two logs could combine one's deleted value with the other's removed
     /// tombstone. In a compacted log, this job therefore works only where neither replica has removed anything. If it
-    /// fails or there is no job, use [`begin_refill`](Self::begin_refill).
+    /// fails or there is no job, use [`begin_full_copy`](Self::begin_full_copy).
     pub fn begin_repair(&mut self) -> Option<RepairJob> {
         let damage = self.damage().filter(|damage| damage.start >= self.cleaned.below)?;
         let scope = Scope::Damage { compacted: self.is_compacted() };
@@ -59,7 +59,7 @@ impl Log {
 
     /// Returns a job for a damaged compacted log. The job copies the peer's log from the start to beyond both the
     /// damage and the compacted part.
-    pub fn begin_refill(&mut self) -> Option<RepairJob> {
+    pub fn begin_full_copy(&mut self) -> Option<RepairJob> {
         let first = self.damage().filter(|_| self.is_compacted())?;
         let last = self.segments.iter().flat_map(|segment| &segment.damage).next_back()?.to;
         let scope = Scope::Whole { segment_bytes: self.settings.segment_bytes };
@@ -68,7 +68,7 @@ impl Log {
 
     /// Serves another replica's repair. Returns a prefix of the range, or `None` if compaction has left no batches
     /// there. Fails with [`ReadError::OutOfRange`] if this log does not have the same records.
-    pub fn read_for_repair(&self, wanted: Wanted, max_bytes: usize) -> Result<Option<Slice>, ReadError> {
+    pub fn read_for_repair(&self, wanted: RepairRange, max_bytes: usize) -> Result<Option<Slice>, ReadError> {
         if wanted.to > self.end() || self.epochs.at(wanted.to + -1) != wanted.epoch {
             return Err(ReadError::OutOfRange(wanted.to));
         }
@@ -99,7 +99,7 @@ impl RepairJob {
 
     /// Runs the repair, which can block for a long time. The log is unchanged until the result is passed to
     /// [`Log::install`]. After an error, the job may be run again with another peer.
-    pub fn run(&self, fetch: Fetch<'_>) -> Result<Rewrite, FollowError> {
+    pub fn run(&self, fetch: Fetch<'_>) -> Result<Rewrite, FollowerAppendError> {
         let (first, last) = (&self.segments[0], &self.segments[self.segments.len() - 1]);
         if let Scope::Whole { segment_bytes } = self.scope {
             let mut writer = Writer::new(&self.origin, &self.segments, segment_bytes);
@@ -110,8 +110,8 @@ impl RepairJob {
         }
         // A first fetch checks that the peer has the range, before a whole segment is copied.
         let Range { start, end } = self.damage;
-        fetch(Wanted { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
-            .map_err(FollowError::Invalid)?;
+        fetch(RepairRange { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
+            .map_err(FollowerAppendError::Invalid)?;
         let mut writer = Writer::new(&self.origin, &self.segments, u64::MAX);
         let mut verifier = first.verifier(first.constraints(Some(self.epochs.clone())))?;
         let unreadable = |error| first.log.error("read", error);
@@ -132,13 +132,14 @@ impl RepairJob {
         range: Range<Offset>,
         fetch: Fetch<'_>,
         writer: &mut Writer<'_>,
-    ) -> Result<(), FollowError> {
+    ) -> Result<(), FollowerAppendError> {
         let first = range.start.max(self.start);
         let epoch = self.epochs.at(range.end + -1);
         let mut next = range.start;
         let mut records = 0;
         while next.max(first) < range.end {
-            let bytes = fetch(Wanted { from: next.max(first), to: range.end, epoch }).map_err(FollowError::Invalid)?;
+            let bytes = fetch(RepairRange { from: next.max(first), to: range.end, epoch })
+                .map_err(FollowerAppendError::Invalid)?;
             if bytes.is_empty() {
                 break;
             }
@@ -146,7 +147,10 @@ impl RepairJob {
             while !rest.is_empty() {
                 let batch = check_replicated(rest, LogEnd { epoch: None, offset: next })?;
                 if batch.next > range.end || self.epochs.at(batch.base) != Some(batch.epoch) {
-                    return Err(FollowError::Invalid(format!("its batch at offset {} is not ours", batch.base)));
+                    return Err(FollowerAppendError::Invalid(format!(
+                        "its batch at offset {} is not ours",
+                        batch.base
+                    )));
                 }
                 records += Header::parse(rest).map_or(0, |header| i64::from(header.record_count()));
                 let contents;
@@ -156,7 +160,7 @@ impl RepairJob {
             }
         }
         if self.scope == (Scope::Damage { compacted: true }) && records < range.end - first {
-            return Err(FollowError::Invalid(format!("it has compacted the offsets from {first} on")));
+            return Err(FollowerAppendError::Invalid(format!("it has compacted the offsets from {first} on")));
         }
         Ok(())
     }

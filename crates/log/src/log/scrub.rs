@@ -60,9 +60,9 @@ impl Log {
         damage.find(|damage| damage.to > self.start).map(|damage| damage.from..damage.to)
     }
 
-    /// Adds the segment that contains `offset` to the [scrub queue](crate::Storage::take_suspects).
-    pub fn suspect(&self, offset: Offset) {
-        self.segments[self.segment_at(offset)].log.suspect();
+    /// Adds the segment that contains `offset` to the [scrub queue](crate::LogManager::take_scrub_requests).
+    pub fn request_scrub(&self, offset: Offset) {
+        self.segments[self.segment_at(offset)].log.request_scrub();
     }
 
     /// Returns a job for the first non-empty segment that ends after `from`. The job covers the batches that the
@@ -110,14 +110,14 @@ impl Log {
         if index + 1 == self.segments.len() {
             self.roll();
         }
-        self.suspect(seen.summary.base);
+        self.request_scrub(seen.summary.base);
         true
     }
 }
 
 impl SmallFiles {
     /// Returns whether the files are intact. This call blocks.
-    pub fn are_sound(&self) -> Result<bool, LogError> {
+    pub fn are_intact(&self) -> Result<bool, LogError> {
         let path = &self.folder.path;
         let check = || Ok(self.identity.is_stored(path)? && Checkpoint::copies_agree(path)?);
         self.folder.cache.retry_on_emfile(check).context("read the small files of", path)

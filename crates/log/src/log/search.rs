@@ -32,7 +32,7 @@ pub enum TimeQuery {
 
 /// The result of one call of [`Log::search`].
 #[derive(Debug)]
-pub enum Searched {
+pub enum SearchStep {
     Done(Option<TimedOffset>),
     Needs(ScanJob),
 }
@@ -83,15 +83,15 @@ struct Search<'a> {
 impl Log {
     /// Looks for a record before `below`, and may block on the disk. `scans` holds the results of the jobs that earlier
     /// calls returned for this query. Most queries need one scan, as long as `below` stays the same.
-    pub fn search(&self, query: TimeQuery, below: Offset, scans: &[Scan]) -> Result<Searched, ReadError> {
+    pub fn search(&self, query: TimeQuery, below: Offset, scans: &[Scan]) -> Result<SearchStep, ReadError> {
         let search = Search { log: self, below, scans };
         let found = match query {
             TimeQuery::Since(timestamp) => search.since(timestamp.0),
             TimeQuery::Newest => search.newest(),
         };
         match found {
-            Ok(found) => Ok(Searched::Done(found)),
-            Err(EarlyExit::Needs(job)) => Ok(Searched::Needs(job)),
+            Ok(found) => Ok(SearchStep::Done(found)),
+            Err(EarlyExit::Needs(job)) => Ok(SearchStep::Needs(job)),
             Err(EarlyExit::Failed(error)) => Err(error),
         }
     }
@@ -102,8 +102,8 @@ impl Log {
         let mut scans = Vec::new();
         loop {
             match self.search(query, below, &scans)? {
-                Searched::Done(found) => return Ok(found),
-                Searched::Needs(job) => scans.push(job.run()),
+                SearchStep::Done(found) => return Ok(found),
+                SearchStep::Needs(job) => scans.push(job.run()),
             }
         }
     }
@@ -120,7 +120,7 @@ impl ScanJob {
     /// bytes.
     pub fn run_within(&self, limit: usize, scratch: &mut Vec<u8>) -> Option<Scan> {
         let times = match self.batch.read().map(|bytes| self.scan_query.scan(&bytes, limit, scratch)) {
-            Ok(Err(error)) if error.needs_room() => return None,
+            Ok(Err(error)) if error.exceeds_decompression_limit() => return None,
             Ok(Ok(times)) => Some(times),
             Ok(Err(_)) | Err(_) => None,
         };
@@ -174,7 +174,7 @@ impl Search<'_> {
         match segment.times.last(0.5, before) {
             Ok(entry) if entry.is_none_or(|entry| segment.confirms(entry)) => entry,
             _ => {
-                self.log.suspect(segment.summary.base);
+                self.log.request_scrub(segment.summary.base);
                 None
             }
         }

@@ -95,7 +95,7 @@ impl Slice {
         while verifier.next_valid().map_err(|error| unreadable(file, error))?.is_some() {}
         let sound = (verifier.position - self.position) as usize;
         if sound < self.length {
-            file.suspect();
+            file.request_scrub();
         }
         Ok((sound, verifier.cursor))
     }
@@ -123,6 +123,6 @@ impl CheckedSlice {
 
 /// Requests a scrub of the segment, and returns the error for a failed read of its file.
 pub(super) fn unreadable(file: &SegmentFile, error: io::Error) -> ReadError {
-    file.suspect();
+    file.request_scrub();
     file.error("read", error).into()
 }

@@ -17,7 +17,7 @@ use crate::producers::{ProducerStateManager, TruncatedProducer};
 use crate::segment::Segment;
 use crate::set_aside::{SegmentRange, copy_range};
 use crate::verifier::{ScanItem, SegmentVerifier};
-use crate::{Cut, LogError, ReadError};
+use crate::{LogError, ReadError, TruncatedTail};
 
 /// The initial and the largest number of bytes to scan when producer state is rebuilt. The scan goes further only for a
 /// producer that has no batch left.
@@ -30,15 +30,15 @@ impl Log {
     /// If compaction has removed earlier records in favour of the truncated ones, the rest is no longer a prefix of any
     /// replica's log. It is then set aside too, and the log is left empty.
     ///
-    /// `known_committed`, `leader_epoch` and `cause` go into the report, which [`Storage`](crate::Storage) keeps until
-    /// it is marked as reported. After an error, the call may be repeated.
+    /// `known_committed`, `leader_epoch` and `cause` go into the report, which [`LogManager`](crate::LogManager) keeps
+    /// until it is marked as reported. After an error, the call may be repeated.
     pub fn truncate(
         &mut self,
         to: Offset,
         known_committed: Offset,
         leader_epoch: LeaderEpoch,
         cause: TruncationCause,
-    ) -> Result<Option<Cut>, LogError> {
+    ) -> Result<Option<TruncatedTail>, LogError> {
         if to >= self.end() {
             return if self.durability.checkpoint_stale { self.save_now().map(|()| None) } else { Ok(None) };
         }
@@ -164,7 +164,7 @@ impl Log {
         (head.filter(|piece| piece.length > 0).collect(), tail.filter(|piece| piece.length > 0).collect())
     }
 
-    fn set_aside(&self, pieces: &[SegmentRange], truncation: Truncation) -> Result<Option<Cut>, LogError> {
+    fn set_aside(&self, pieces: &[SegmentRange], truncation: Truncation) -> Result<Option<TruncatedTail>, LogError> {
         (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces)).transpose()
     }
 

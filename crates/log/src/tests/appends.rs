@@ -5,7 +5,7 @@ use std::time::Duration;
 use highwater_metadata::{LogEnd, ProducerId};
 
 use super::*;
-use crate::{FollowError, ReadError};
+use crate::{FollowerAppendError, ReadError};
 
 fn from_producer(epoch: i16, base_sequence: i32, records: usize) -> ValidBatch {
     batch_of(&vec![(5, None, None); records], Codec::None, Producer { id: 1, epoch, base_sequence })
@@ -99,7 +99,7 @@ fn a_follower_gets_the_same_files_and_refuses_bad_batches() {
     let mut flipped = next(25, 3).to_vec();
     flipped[30] ^= 1;
     for bad in [next(24, 3), next(25, 2), next(25, 3).slice(..65), flipped.into()] {
-        assert!(matches!(follower.log.append_as_follower(&[bad], NOW), Err(FollowError::Invalid(_))));
+        assert!(matches!(follower.log.append_as_follower(&[bad], NOW), Err(FollowerAppendError::Invalid(_))));
     }
     leader.stop();
     follower.stop();
@@ -123,7 +123,7 @@ fn every_offset_and_time_is_found_through_a_long_index() {
             offset
         );
     }
-    assert_eq!(replica.storage.take_suspects(), []);
+    assert_eq!(replica.storage.take_scrub_requests(), []);
     assert!(replica.log.read(Offset(0), ALL, 169, false).unwrap().is_none());
     assert!(matches!(replica.log.read(Offset(1501), ALL, 1, true), Err(ReadError::OutOfRange(_))));
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::damage::run_repair;
 use super::*;
-use crate::Searched;
+use crate::SearchStep;
 
 /// Returns settings under which each batch gets its own segment, and tombstones stay for a second.
 fn compacted() -> TopicSettings {
@@ -136,7 +136,7 @@ fn repair_never_brings_a_deleted_key_back() {
         replica.scrub();
         assert!(replica.log.begin_clean(NOW, ALL, ALL).is_none());
         assert!(replica.log.begin_repair().is_none_or(|job| run_repair(&job, &mut replica, &peer).is_err()));
-        run_repair(&replica.log.begin_refill().unwrap(), &mut replica, &peer).unwrap();
+        run_repair(&replica.log.begin_full_copy().unwrap(), &mut replica, &peer).unwrap();
         replica.clean(2000, ALL);
         replica.clean(3000, ALL);
         assert_eq!(offsets(&replica), [1, 3]);
@@ -167,9 +167,9 @@ fn a_batch_that_inflates_beyond_a_lowered_limit_is_still_searched_and_compacted(
     let mut replica = replica.reopen();
 
     let query = TimeQuery::Since(Timestamp(150));
-    let Ok(Searched::Needs(job)) = replica.log.search(query, ALL, &[]) else { panic!("no scan was asked for") };
+    let Ok(SearchStep::Needs(job)) = replica.log.search(query, ALL, &[]) else { panic!("no scan was asked for") };
     assert!(job.run_within(64 << 20, &mut Vec::new()).is_none());
-    let Ok(Searched::Done(Some(found))) = replica.log.search(query, ALL, &[job.run()]) else { panic!("not found") };
+    let Ok(SearchStep::Done(Some(found))) = replica.log.search(query, ALL, &[job.run()]) else { panic!("not found") };
     assert_eq!((found.offset, found.timestamp), (Offset(1), Timestamp(200)));
 
     replica.clean(NOW.0, ALL);

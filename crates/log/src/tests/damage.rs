@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use super::*;
-use crate::{FollowError, ReadError, RepairJob};
+use crate::{FollowerAppendError, ReadError, RepairJob};
 
 /// Returns two replicas with 25 batches in two epochs, both shut down cleanly.
 fn pair() -> (Replica, Replica) {
@@ -17,7 +17,7 @@ fn pair() -> (Replica, Replica) {
     (filled(), filled())
 }
 
-pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowError> {
+pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowerAppendError> {
     let rewrite = job.run(&mut |wanted| {
         let slice = peer.log.read_for_repair(wanted, 400).map_err(|error| error.to_string())?;
         slice.map_or(Ok(Bytes::new()), |slice| slice.read().map_err(|error| error.to_string()))
@@ -64,7 +64,7 @@ fn a_flipped_bit_never_reaches_a_follower() {
             follower.log.append_as_follower(&[bytes], NOW).unwrap();
         }
         assert!(follower.log.end() <= Offset(14), "byte {byte} in reads of {max_bytes}");
-        assert_eq!(leader.storage.take_suspects(), [(partition(0), Offset(10))]);
+        assert_eq!(leader.storage.take_scrub_requests(), [(partition(0), Offset(10))]);
     }
 }
 
@@ -115,7 +115,7 @@ fn no_flipped_bit_in_a_header_changes_what_a_consumer_gets() {
                 let found = consumed(&replica.log, Offset(from), max_bytes);
                 flip();
                 assert!(expected.starts_with(&found), "bit {bit}, from {from}");
-                let scrub_queue = replica.storage.take_suspects();
+                let scrub_queue = replica.storage.take_scrub_requests();
                 assert!(found == expected || scrub_queue == [(partition(0), Offset(0))], "bit {bit}, from {from}");
             }
         }
@@ -244,7 +244,7 @@ fn missing_and_wrong_indexes_are_rebuilt() {
             offset
         );
     }
-    assert!(replica.storage.take_suspects().contains(&(partition(0), Offset(20))));
+    assert!(replica.storage.take_scrub_requests().contains(&(partition(0), Offset(20))));
     for _ in 0..2 {
         replica.scrub();
         replica.flush();
@@ -327,7 +327,10 @@ fn a_truncation_does_not_cut_at_damage_that_no_scrub_has_marked() {
     edit(&replica.file(20, "log"), |bytes| bytes.truncate(200));
     let truncate = |replica: &mut Replica| replica.log.truncate(Offset(24), Offset(24), LeaderEpoch(3), NotInLeader);
     assert!(truncate(&mut replica).unwrap_err().is_unmarked_damage());
-    assert_eq!((replica.log.end(), replica.storage.take_suspects()), (Offset(25), vec![(partition(0), Offset(20))]));
+    assert_eq!(
+        (replica.log.end(), replica.storage.take_scrub_requests()),
+        (Offset(25), vec![(partition(0), Offset(20))])
+    );
     replica.scrub();
     assert_eq!(truncate(&mut replica).unwrap().unwrap().truncation.from, Offset(21));
 }

@@ -16,11 +16,11 @@ use bytes::Bytes;
 use highwater_metadata::TruncationCause::{self, NotInLeader};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
-use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, Record, Rules, ValidBatch};
+use highwater_wire::batch::{self, BatchBuilder, Codec, Producer, Record, ValidBatch, ValidationConfig};
 use tempfile::TempDir;
 
 use crate::inspect::{Item, inspect};
-use crate::{Appended, Cut, Log, SequenceError, Storage, StorageOptions, TimeQuery};
+use crate::{Appended, Log, LogManager, LogManagerOptions, SequenceError, TimeQuery, TruncatedTail};
 
 const NOW: Timestamp = Timestamp(1_000_000);
 const ALL: Offset = Offset(i64::MAX);
@@ -28,7 +28,7 @@ const ALL: Offset = Offset(i64::MAX);
 /// A log in a directory of its own.
 struct Replica {
     log: Log,
-    storage: Storage,
+    storage: LogManager,
     directory: TempDir,
 }
 
@@ -99,8 +99,8 @@ fn scratch() -> TempDir {
 }
 
 /// Allows very few open files, so that every test also closes and reopens them.
-fn storage(path: &Path) -> Storage {
-    Storage::new(path, StorageOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
+fn storage(path: &Path) -> LogManager {
+    LogManager::new(path, LogManagerOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
 }
 
 fn partition(index: i32) -> PartitionId {
@@ -118,7 +118,7 @@ type Fields<'a> = (i64, Option<&'a [u8]>, Option<&'a [u8]>);
 fn batch_of(records: &[Fields<'_>], codec: Codec, producer: Producer) -> ValidBatch {
     let mut builder = BatchBuilder::new();
     records.iter().for_each(|&(timestamp, key, value)| builder.append(timestamp, key, value, []));
-    batch::validate(builder.finish(codec, producer), &Rules::default()).unwrap()
+    batch::validate(builder.finish(codec, producer), &ValidationConfig::default()).unwrap()
 }
 
 fn flush(log: &mut Log) {
@@ -155,7 +155,7 @@ fn records(log: &Log) -> Vec<Record> {
     all.filter(|record| record.offset >= log.start().0).collect()
 }
 
-fn set_aside_records(cut: &Cut) -> Vec<Record> {
+fn set_aside_records(cut: &TruncatedTail) -> Vec<Record> {
     let folder = Path::new(cut.truncation.kept_at.as_ref().unwrap());
     let logs = names(folder).into_iter().filter(|name| name.ends_with(".log"));
     logs.flat_map(|name| records_in(fs::read(folder.join(name)).unwrap().into())).collect()

@@ -126,7 +126,7 @@ impl World {
             88..92 => self.retry(),
             92..94 => {
                 self.replica.scrub();
-                assert!(self.replica.storage.take_suspects().is_empty() && self.replica.log.damage().is_none());
+                assert!(self.replica.storage.take_scrub_requests().is_empty() && self.replica.log.damage().is_none());
             }
             94..96 => {
                 self.replica.stop();

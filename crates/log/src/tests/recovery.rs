@@ -81,7 +81,7 @@ fn any_one_small_file_can_be_lost_or_damaged_and_is_written_again() {
         assert_eq!((replica.log.start(), records(&replica.log)), (Offset(13), expected), "{name}");
         replica.log.confirm_name();
         replica.flush();
-        assert!(replica.log.small_files().are_sound().unwrap() && replica.log.has_confirmed_name(), "{name}");
+        assert!(replica.log.small_files().are_intact().unwrap() && replica.log.has_confirmed_name(), "{name}");
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::rules::{Section, applying_to, covering, covering_all_that_start_with, named};
-use super::{EVERYONE, Operation, Pattern, Permission, Resource, ResourceType, Rule, WILDCARD};
-use crate::Image;
+use super::{Acl, EVERYONE, Operation, Pattern, Permission, Resource, ResourceType, WILDCARD};
+use crate::MetadataImage;
 use crate::settings::{Settings, keys};
 
 /// The authorizer of one node. The default value allows everything.
@@ -50,7 +50,7 @@ impl Authorizer {
     #[inline]
     pub fn allows(
         &self,
-        image: &Image,
+        image: &MetadataImage,
         principal: &str,
         host: IpAddr,
         operation: Operation,
@@ -67,7 +67,7 @@ impl Authorizer {
     /// of the type.
     pub fn allows_on_some(
         &self,
-        image: &Image,
+        image: &MetadataImage,
         principal: &str,
         host: IpAddr,
         operation: Operation,
@@ -75,7 +75,7 @@ impl Authorizer {
     ) -> bool {
         let action = Action::new(principal, host, operation);
         let rules = image.rules.of_type(resource_type);
-        let granted = |rule: &Rule| rule.permission == Permission::Allow && action.is_matched_by(rule);
+        let granted = |rule: &Acl| rule.permission == Permission::Allow && action.is_matched_by(rule);
         !self.enabled
             || self.by_rules(image, principal, || {
                 self.allows_unnamed(action, rules)
@@ -85,7 +85,7 @@ impl Authorizer {
 
     /// Returns whether Describe is allowed on the cluster, and on every topic and group that could exist. This scans
     /// all ACLs.
-    pub fn may_describe_everything(&self, image: &Image, principal: &str, host: IpAddr) -> bool {
+    pub fn may_describe_everything(&self, image: &MetadataImage, principal: &str, host: IpAddr) -> bool {
         self.allows(image, principal, host, Operation::Describe, Resource::Cluster)
             && self.may_describe_every(image, principal, host, ResourceType::Topic)
             && self.may_describe_every(image, principal, host, ResourceType::Group)
@@ -93,7 +93,13 @@ impl Authorizer {
 
     /// Returns whether Describe is allowed on every resource of the type that could exist. This scans all ACLs of the
     /// type.
-    pub fn may_describe_every(&self, image: &Image, principal: &str, host: IpAddr, of_type: ResourceType) -> bool {
+    pub fn may_describe_every(
+        &self,
+        image: &MetadataImage,
+        principal: &str,
+        host: IpAddr,
+        of_type: ResourceType,
+    ) -> bool {
         let action = Action::new(principal, host, Operation::Describe);
         let on_every = || {
             let rules = image.rules.of_type(of_type);
@@ -105,7 +111,7 @@ impl Authorizer {
 
     /// Allows super users, and otherwise calls `allowed`. Before the metadata is loaded everyone else is denied,
     /// because an empty image must not be mistaken for a cluster without ACLs.
-    fn by_rules(&self, image: &Image, principal: &str, allowed: impl FnOnce() -> bool) -> bool {
+    fn by_rules(&self, image: &MetadataImage, principal: &str, allowed: impl FnOnce() -> bool) -> bool {
         self.is_super_user(principal) || (image.cluster_id.is_some() && allowed())
     }
 
@@ -115,7 +121,7 @@ impl Authorizer {
     }
 
     /// Returns the result for a resource that matches the pattern of `rule` and no narrower pattern.
-    fn allows_within(&self, action: Action<'_>, rules: Section<'_>, rule: &Rule) -> bool {
+    fn allows_within(&self, action: Action<'_>, rules: Section<'_>, rule: &Acl) -> bool {
         match rule.pattern {
             _ if rule.is_wildcard() => self.allows_unnamed(action, rules),
             Pattern::Literal => self.decide(action, covering(rules, &rule.name)),
@@ -149,7 +155,7 @@ impl<'a> Action<'a> {
         Self { principal, host: host.to_canonical(), operation }
     }
 
-    fn is_matched_by(&self, rule: &Rule) -> bool {
+    fn is_matched_by(&self, rule: &Acl) -> bool {
         rule.covers_operation(self.operation)
             && [self.principal, EVERYONE].contains(&&*rule.principal)
             && rule.host.address().is_none_or(|address| address == self.host)

@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Host, Operation, Pattern, Permission, ResourceType, Rule};
+use super::{Acl, Host, Operation, Pattern, Permission, ResourceType};
 
 /// An ACL filter, in which `None` matches any value. Wildcards are not expanded: the principal `User:*` matches only
 /// the ACLs that say `User:*`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Filter {
+pub struct AclFilter {
     pub resource_type: Option<ResourceType>,
     pub names: Names,
     pub name: Option<String>,
@@ -31,8 +31,8 @@ pub enum Names {
     Covering,
 }
 
-impl Filter {
-    pub fn selects(&self, rule: &Rule) -> bool {
+impl AclFilter {
+    pub fn selects(&self, rule: &Acl) -> bool {
         let same_name = || self.name.as_ref().is_none_or(|name| **name == *rule.name);
         self.resource_type.is_none_or(|it| it == rule.resource_type)
             && self.operation.is_none_or(|it| it == rule.operation)

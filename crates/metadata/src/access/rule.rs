@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::check_text;
-use crate::words::{Excerpt, Text};
+use crate::display::{Excerpt, Text};
 
 /// As a literal name this matches every resource of its type, and as a host it matches every address.
 pub const WILDCARD: &str = "*";
@@ -18,9 +18,9 @@ pub const CLUSTER_NAME: &str = "kafka-cluster";
 
 /// Allows or denies one operation on some resources, to one principal at one host.
 ///
-/// The order of the fields is the order in which [`Rules`](super::Rules) searches.
+/// The order of the fields is the order in which [`AclSet`](super::AclSet) searches.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Rule {
+pub struct Acl {
     pub resource_type: ResourceType,
     pub pattern: Pattern,
     pub name: Arc<str>,
@@ -96,7 +96,7 @@ coded! {
     Permission { Deny = 2, Allow = 3 }
 }
 
-impl Rule {
+impl Acl {
     /// The maximum length of a resource name and of a principal, in bytes.
     pub const LONGEST_TEXT: usize = 512;
 
@@ -207,7 +207,7 @@ impl ResourceType {
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for Acl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.permission == Permission::Allow { "allow" } else { "deny" };
         write!(f, "{verb} {} {} on ", Text(&self.principal), self.operation)?;

@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{EVERYONE, Filter, Names, Pattern, ResourceType, Rule, WILDCARD};
+use super::{Acl, AclFilter, EVERYONE, Names, Pattern, ResourceType, WILDCARD};
 
 /// A set of ACLs. Clones share it until one of them changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(transparent)]
-pub struct Rules(Arc<Vec<Arc<Rule>>>);
+pub struct AclSet(Arc<Vec<Arc<Acl>>>);
 
 /// A contiguous range of the sorted set.
-pub(super) type Section<'a> = &'a [Arc<Rule>];
+pub(super) type Section<'a> = &'a [Arc<Acl>];
 
-impl Rules {
+impl AclSet {
     pub fn len(&self) -> usize {
         self.0.len()
     }
@@ -25,28 +25,28 @@ impl Rules {
         self.0.is_empty()
     }
 
-    pub fn contains(&self, rule: &Rule) -> bool {
+    pub fn contains(&self, rule: &Acl) -> bool {
         self.0.binary_search_by(|it| (**it).cmp(rule)).is_ok()
     }
 
     /// Returns the rules that the filter selects, in order.
-    pub fn selected_by<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Arc<Rule>> {
+    pub fn selected_by<'a>(&'a self, filter: &'a AclFilter) -> impl Iterator<Item = &'a Arc<Acl>> {
         self.candidates(filter).flatten().filter(|rule| filter.selects(rule))
     }
 
     /// Returns how many rules [`selected_by`](Self::selected_by) has to look at.
-    pub fn cost_of(&self, filter: &Filter) -> usize {
+    pub fn cost_of(&self, filter: &AclFilter) -> usize {
         self.candidates(filter).map(<[_]>::len).sum()
     }
 
-    pub fn insert(&mut self, rules: &[Arc<Rule>]) {
+    pub fn insert(&mut self, rules: &[Arc<Acl>]) {
         let all = Arc::make_mut(&mut self.0);
         all.extend_from_slice(rules);
         all.sort();
         all.dedup();
     }
 
-    pub fn remove(&mut self, rules: &[Arc<Rule>]) {
+    pub fn remove(&mut self, rules: &[Arc<Acl>]) {
         let mut removed: Vec<_> = rules.iter().collect();
         removed.sort();
         Arc::make_mut(&mut self.0).retain(|rule| removed.binary_search(&rule).is_err());
@@ -56,7 +56,7 @@ impl Rules {
         section(&self.0, |rule| rule.resource_type.cmp(&resource_type))
     }
 
-    fn candidates<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = Section<'a>> {
+    fn candidates<'a>(&'a self, filter: &'a AclFilter) -> impl Iterator<Item = Section<'a>> {
         let types = ResourceType::ALL.iter().filter(|it| filter.resource_type.is_none_or(|wanted| wanted == **it));
         types.flat_map(move |resource_type| {
             let rules = self.of_type(*resource_type);
@@ -70,7 +70,7 @@ impl Rules {
     }
 }
 
-impl<'de> Deserialize<'de> for Rules {
+impl<'de> Deserialize<'de> for AclSet {
     /// Sorts the ACLs again, so that their order is not part of the stored format.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut rules = Self::default();
@@ -111,7 +111,7 @@ pub(super) fn covering_all_that_start_with<'a>(
 }
 
 /// Returns the ACLs of one pattern that apply to this principal and host. `host` must be in its canonical form.
-pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Rule> {
+pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Acl> {
     [principal, EVERYONE].into_iter().flat_map(move |principal| {
         let rules = section(rules, |rule| (*rule.principal).cmp(principal));
         let at = move |address| section(rules, |rule| rule.host.address().cmp(&address));
@@ -124,7 +124,7 @@ pub(super) fn named<'a>(rules: Section<'a>, pattern: Pattern, name: &str) -> Sec
     section(rules, |rule| rule.pattern.cmp(&pattern).then_with(|| (*rule.name).cmp(name)))
 }
 
-fn section(rules: Section<'_>, compare: impl Fn(&Rule) -> Ordering) -> Section<'_> {
+fn section(rules: Section<'_>, compare: impl Fn(&Acl) -> Ordering) -> Section<'_> {
     let rest = &rules[rules.partition_point(|rule| compare(rule).is_lt())..];
     match rest.first() {
         Some(first) if compare(first).is_eq() => &rest[..rest.partition_point(|rule| compare(rule).is_eq())],

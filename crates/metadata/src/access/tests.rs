@@ -6,7 +6,7 @@ use fastrand::Rng;
 use super::Operation::{All, Alter, AlterConfigs, Describe, DescribeConfigs, Read, Write};
 use super::Permission::{Allow, Deny};
 use super::*;
-use crate::Image;
+use crate::MetadataImage;
 use crate::settings::Settings;
 
 const APP: &str = "User:app";
@@ -25,20 +25,20 @@ fn ip(address: &str) -> IpAddr {
     address.parse().unwrap()
 }
 
-fn topic_rule(permission: Permission, operation: Operation, name: &str) -> Rule {
+fn topic_rule(permission: Permission, operation: Operation, name: &str) -> Acl {
     let resource_type = ResourceType::Topic;
     let pattern = Pattern::Literal;
     let host = Host::parse("*").unwrap();
-    Rule { resource_type, pattern, name: name.into(), principal: APP.into(), host, operation, permission }
+    Acl { resource_type, pattern, name: name.into(), principal: APP.into(), host, operation, permission }
 }
 
-fn image(rules: &[Rule]) -> Image {
-    let mut image = Image { cluster_id: Some("c".into()), ..Image::default() };
+fn image(rules: &[Acl]) -> MetadataImage {
+    let mut image = MetadataImage { cluster_id: Some("c".into()), ..MetadataImage::default() };
     image.rules.insert(&rules.iter().cloned().map(Arc::new).collect::<Vec<_>>());
     image
 }
 
-fn allows(rules: &[Rule], host: &str, operation: Operation) -> bool {
+fn allows(rules: &[Acl], host: &str, operation: Operation) -> bool {
     authorizer(false).allows(&image(rules), APP, ip(host), operation, Resource::Topic("t"))
 }
 
@@ -52,10 +52,10 @@ fn names(letters: &str, longest: usize) -> Vec<String> {
     names
 }
 
-fn random_rules(rng: &mut Rng) -> Vec<Rule> {
+fn random_rules(rng: &mut Rng) -> Vec<Acl> {
     let mut names = names("abé", 3);
     names.retain(|name| !name.is_empty());
-    let rule = |rng: &mut Rng| Rule {
+    let rule = |rng: &mut Rng| Acl {
         resource_type: rng.choice([ResourceType::Topic, ResourceType::Topic, ResourceType::Group]).unwrap(),
         pattern: *rng.choice(Pattern::ALL).unwrap(),
         name: if rng.u8(..4) == 0 { WILDCARD.into() } else { rng.choice(&names).unwrap().as_str().into() },
@@ -76,11 +76,11 @@ fn the_search_agrees_with_reading_every_rule() {
     for seed in 0..400 {
         let mut rules = random_rules(&mut Rng::with_seed(seed));
         let open = seed % 2 == 0;
-        rules.push(Rule { resource_type: ResourceType::Cluster, ..topic_rule(Allow, Describe, CLUSTER_NAME) });
+        rules.push(Acl { resource_type: ResourceType::Cluster, ..topic_rule(Allow, Describe, CLUSTER_NAME) });
         let authorizer = authorizer(open);
         let image = image(&rules);
         let allows = |operation, resource: Resource<'_>| {
-            let about = |rule: &&Rule| rule.resource_type == resource.resource_type() && rule.covers(resource.name());
+            let about = |rule: &&Acl| rule.resource_type == resource.resource_type() && rule.covers(resource.name());
             let says = |permission| {
                 rules.iter().filter(about).any(|rule| {
                     let to_caller = *rule.principal != *"User:other" && rule.host.as_str() != "10.0.0.2";
@@ -109,12 +109,12 @@ fn a_filter_finds_what_it_selects() {
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
         let all = image(&random_rules(&mut rng)).rules;
-        let everything = Filter::default();
-        let filter = Filter {
+        let everything = AclFilter::default();
+        let filter = AclFilter {
             resource_type: rng.bool().then_some(ResourceType::Topic),
             names: rng.choice([Names::Any, Names::Covering, Names::Only(Pattern::Prefixed)]).unwrap(),
             name: rng.choice([None, Some("*"), Some("ab"), Some("a")]).unwrap().map(str::to_owned),
-            ..Filter::default()
+            ..AclFilter::default()
         };
         let expected: Vec<_> = all.selected_by(&everything).filter(|rule| filter.selects(rule)).collect();
         assert_eq!(all.selected_by(&filter).collect::<Vec<_>>(), expected, "seed {seed}");
@@ -132,7 +132,7 @@ fn only_a_rule_that_allows_implies_other_operations() {
 
 #[test]
 fn hosts_compare_as_addresses() {
-    let from = |host| [Rule { host: Host::parse(host).unwrap(), ..topic_rule(Allow, Read, "t") }];
+    let from = |host| [Acl { host: Host::parse(host).unwrap(), ..topic_rule(Allow, Read, "t") }];
     for (spelling, caller) in [
         (HERE, "::ffff:10.0.0.1"),
         ("::FFFF:10.0.0.1", HERE),
@@ -148,7 +148,7 @@ fn hosts_compare_as_addresses() {
 #[test]
 fn an_image_that_was_never_loaded_admits_only_super_users() {
     let admits = |authorizer: &Authorizer, principal| {
-        let image = &Image::default();
+        let image = &MetadataImage::default();
         let host = ip(HERE);
         [
             authorizer.allows(image, principal, host, Read, Resource::Topic("t")),
@@ -163,7 +163,7 @@ fn an_image_that_was_never_loaded_admits_only_super_users() {
 
 #[test]
 fn a_check_allocates_nothing() {
-    let prefixed = |name| Rule { pattern: Pattern::Prefixed, ..topic_rule(Allow, Write, name) };
+    let prefixed = |name| Acl { pattern: Pattern::Prefixed, ..topic_rule(Allow, Write, name) };
     let image = image(&["s", "sa", "shop."].map(prefixed));
     let authorizer = authorizer(false);
     let host = ip(HERE);
@@ -179,7 +179,7 @@ fn rules_and_users_are_stored_and_an_older_image_opens_without_them() {
     assert!(!image.rules.is_empty() && !format!("{image:?}").contains("201"));
     let mut stored = serde_json::to_value(&image).unwrap();
     stored["rules"].as_array_mut().unwrap().reverse();
-    assert_eq!(serde_json::from_value::<Image>(stored.clone()).unwrap(), image);
+    assert_eq!(serde_json::from_value::<MetadataImage>(stored.clone()).unwrap(), image);
     stored.as_object_mut().unwrap().retain(|field, _| !matches!(field.as_str(), "rules" | "users"));
-    assert_eq!(serde_json::from_value::<Image>(stored).unwrap(), self::image(&[]));
+    assert_eq!(serde_json::from_value::<MetadataImage>(stored).unwrap(), self::image(&[]));
 }

@@ -12,7 +12,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::query::{BrokerSummary, FollowerReport, Health, Leading, PartitionReport, ReplicaReport};
-use crate::{BrokerState, Fault, LeaderEpoch, NodeId, Offset, Partition, Timestamp};
+use crate::{BrokerState, Fault, LeaderEpoch, NodeId, Offset, PartitionRegistration, Timestamp};
 
 /// A follower under load is always slightly behind. It counts as late only after this long.
 const NOTICEABLY_LATE_MS: u64 = 250;
@@ -166,7 +166,7 @@ impl Evidence {
         explanation
     }
 
-    fn state(&self) -> &Partition {
+    fn state(&self) -> &PartitionRegistration {
         &self.report.state
     }
 

@@ -1,8 +1,8 @@
 //! The wording of an explanation.
 
 use super::{Evidence, Explanation, ForcedElection, LossFacts, LostOffsets, ReplicaFacts, ReplicaStanding};
+use crate::display::{Count, Seconds};
 use crate::query::Health;
-use crate::words::{Count, Seconds};
 use crate::{BrokerState, Cause, Election, NodeId, Timestamp};
 
 impl Evidence {
@@ -265,7 +265,7 @@ fn brokers(ids: &[NodeId], conjunction: &str) -> String {
         [only] => format!("broker {only}"),
         [others @ .., last] => {
             let noun = if conjunction == "or" { "broker" } else { "brokers" };
-            format!("{noun} {} {conjunction} {last}", crate::words::List(others))
+            format!("{noun} {} {conjunction} {last}", crate::display::List(others))
         }
     }
 }

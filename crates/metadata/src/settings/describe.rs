@@ -4,7 +4,7 @@ use std::iter;
 
 use super::topic::Layers;
 use super::{Kind, Scope, Setting, Settings, keys};
-use crate::Overrides;
+use crate::ConfigMap;
 
 /// One setting with its effective value.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,18 +39,18 @@ pub enum Source {
 }
 
 /// Returns every topic setting, by name.
-pub fn describe_topic(topic: &Overrides, cluster_defaults: &Overrides, node: &Settings) -> Vec<Description> {
+pub fn describe_topic(topic: &ConfigMap, cluster_defaults: &ConfigMap, node: &Settings) -> Vec<Description> {
     describe_all(&Layers { topic, cluster_defaults, node }, |row| row.topic_name)
 }
 
 /// Returns every node setting, by name.
-pub fn describe_broker(cluster_defaults: &Overrides, node: &Settings) -> Vec<Description> {
-    let layers = Layers { topic: &Overrides::new(), cluster_defaults, node };
+pub fn describe_broker(cluster_defaults: &ConfigMap, node: &Settings) -> Vec<Description> {
+    let layers = Layers { topic: &ConfigMap::new(), cluster_defaults, node };
     describe_all(&layers, |row| (row.scope != Scope::Topic).then_some(row.name))
 }
 
 /// Returns the cluster-wide defaults that are set, which is what Kafka shows for the broker with the empty name.
-pub fn describe_cluster_defaults(cluster_defaults: &Overrides) -> Vec<Description> {
+pub fn describe_cluster_defaults(cluster_defaults: &ConfigMap) -> Vec<Description> {
     let mut all = describe_broker(cluster_defaults, &Settings::default());
     all.retain(|description| description.source == Source::ClusterDefault);
     all

@@ -20,12 +20,12 @@ pub use row::*;
 pub use topic::*;
 pub use value::*;
 
-use crate::Overrides;
+use crate::ConfigMap;
 
 /// A node's validated configuration.
 #[derive(Clone, Default, PartialEq)]
 pub struct Settings {
-    given: Overrides,
+    given: ConfigMap,
 }
 
 /// Why a setting was refused. The message names it, and says what is allowed.
@@ -50,7 +50,7 @@ impl Settings {
         N: AsRef<str>,
         V: AsRef<str>,
     {
-        let mut given = Overrides::new();
+        let mut given = ConfigMap::new();
         for (name, value) in pairs {
             let row = Setting::of_node(name.as_ref())?;
             given.insert(row.name.to_owned(), row.normalize(row.name, value.as_ref())?);
@@ -69,8 +69,8 @@ impl Settings {
         key.row.given_in(&self.given).is_some()
     }
 
-    /// Returns the settings that the controller acts on and that this node sets, for its [`crate::BrokerProfile`].
-    pub fn for_controller(&self) -> Overrides {
+    /// Returns the settings that the controller acts on and that this node sets, for its [`crate::BrokerInfo`].
+    pub fn for_controller(&self) -> ConfigMap {
         let rows = keys::ALL.iter().filter(|row| row.for_controller);
         rows.filter_map(|row| Some((row.name.to_owned(), row.given_in(&self.given)?.into_owned()))).collect()
     }
@@ -78,7 +78,7 @@ impl Settings {
     /// Returns these settings with overrides on top, such as the cluster-wide defaults or a broker's
     /// [`for_controller`](Self::for_controller). Overrides that this release does not understand are skipped.
     #[must_use]
-    pub fn with(&self, overrides: &Overrides) -> Self {
+    pub fn with(&self, overrides: &ConfigMap) -> Self {
         let understood = overrides.iter().filter_map(|(name, value)| {
             let row = keys::ALL.iter().find(|row| row.name == name)?;
             Some((name.clone(), row.normalize(row.name, value).ok()?))
@@ -95,7 +95,7 @@ impl std::fmt::Debug for Settings {
 }
 
 /// Checks the pairs of settings that bound each other. `name_of` returns the name that a row has in `given`.
-fn check_order(given: &Overrides, name_of: fn(&Setting) -> Option<&'static str>) -> Result<(), SettingError> {
+fn check_order(given: &ConfigMap, name_of: fn(&Setting) -> Option<&'static str>) -> Result<(), SettingError> {
     let pairs = [
         (keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS.row, keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS.row),
         (keys::GROUP_MIN_SESSION_TIMEOUT_MS.row, keys::GROUP_MAX_SESSION_TIMEOUT_MS.row),

@@ -2,7 +2,7 @@
 
 use super::row::items;
 use super::{Kind, Scope, Setting, SettingError, check_order};
-use crate::Overrides;
+use crate::ConfigMap;
 use crate::protocol::Edit;
 
 /// The resource that a dynamic config applies to.
@@ -15,14 +15,14 @@ pub enum Target {
 
 impl Target {
     /// Validates `overrides`, and returns them in the normalized form in which they are stored.
-    pub fn validate(self, overrides: &Overrides) -> Result<Overrides, SettingError> {
+    pub fn validate(self, overrides: &ConfigMap) -> Result<ConfigMap, SettingError> {
         let edits: Vec<_> = overrides.iter().map(|(name, value)| (name.clone(), Edit::Set(value.clone()))).collect();
-        self.edit(&Overrides::new(), &edits)
+        self.edit(&ConfigMap::new(), &edits)
     }
 
     /// Applies `edits` to `current`, and fails if any is invalid. As in Kafka, an unset list is edited from its
     /// default.
-    pub fn edit(self, current: &Overrides, edits: &[(String, Edit)]) -> Result<Overrides, SettingError> {
+    pub fn edit(self, current: &ConfigMap, edits: &[(String, Edit)]) -> Result<ConfigMap, SettingError> {
         let mut edited = current.clone();
         for (name, edit) in edits {
             let (row, name) = self.find(name)?;

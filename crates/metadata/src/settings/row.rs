@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{SettingError, keys};
-use crate::Overrides;
+use crate::ConfigMap;
 
 /// One setting. The default of a topic setting is a node setting, and the two share a row.
 #[derive(Debug)]
@@ -74,7 +74,7 @@ impl Setting {
     }
 
     /// Returns the value that `given` has for this setting, under its name or a synonym.
-    pub(super) fn given_in<'a>(&self, given: &'a Overrides) -> Option<Cow<'a, str>> {
+    pub(super) fn given_in<'a>(&self, given: &'a ConfigMap) -> Option<Cow<'a, str>> {
         if let Some(value) = given.get(self.name) {
             return Some(value.into());
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::*;
 use crate::protocol::Edit;
 
-fn overrides(pairs: &[(&str, &str)]) -> Overrides {
+fn overrides(pairs: &[(&str, &str)]) -> ConfigMap {
     pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
@@ -28,17 +28,17 @@ fn every_default_is_allowed_and_has_the_type_of_its_key() {
 
 #[test]
 fn what_describe_configs_shows_for_a_topic_can_be_sent_back() {
-    let described = describe_topic(&Overrides::new(), &Overrides::new(), &Settings::default());
+    let described = describe_topic(&ConfigMap::new(), &ConfigMap::new(), &Settings::default());
     assert_eq!(described.len(), 36, "Kafka 3.9 has this many topic settings");
     let all = described.into_iter().map(|found| (found.name.to_owned(), found.value.unwrap())).collect();
     let stored = Target::Topic.validate(&all).unwrap();
-    assert_eq!(TopicSettings::resolve(&stored, &Overrides::new(), &Settings::default()), TopicSettings::default());
+    assert_eq!(TopicSettings::resolve(&stored, &ConfigMap::new(), &Settings::default()), TopicSettings::default());
 }
 
 #[test]
 fn a_topic_beats_the_cluster_which_beats_the_node() {
     let node = Settings::new([("log.retention.hours", "2")]).unwrap();
-    let none = Overrides::new();
+    let none = ConfigMap::new();
     let cluster = overrides(&[("log.retention.ms", "7")]);
     let topic = overrides(&[("retention.ms", "-1")]);
     assert_eq!(TopicSettings::resolve(&none, &none, &node).retention, Some(Duration::from_secs(7200)));
@@ -85,11 +85,11 @@ fn a_refusal_names_the_setting_and_what_is_allowed() {
 
 #[test]
 fn a_list_is_edited_from_its_default() {
-    let edit = |current: &Overrides, name: &str, edit| Target::Topic.edit(current, &[(name.to_owned(), edit)]);
-    let both = edit(&Overrides::new(), "cleanup.policy", Edit::Append("compact, delete".into())).unwrap();
+    let edit = |current: &ConfigMap, name: &str, edit| Target::Topic.edit(current, &[(name.to_owned(), edit)]);
+    let both = edit(&ConfigMap::new(), "cleanup.policy", Edit::Append("compact, delete".into())).unwrap();
     assert_eq!(both["cleanup.policy"], "delete,compact");
     assert_eq!(edit(&both, "cleanup.policy", Edit::Subtract("delete".into())).unwrap()["cleanup.policy"], "compact");
-    assert_eq!(edit(&both, "cleanup.policy", Edit::Delete), Ok(Overrides::new()));
+    assert_eq!(edit(&both, "cleanup.policy", Edit::Delete), Ok(ConfigMap::new()));
     assert_eq!(edit(&both, "retention.ms", Edit::Append("1".into())), Err(SettingError::NotAList("retention.ms")));
 }
 
@@ -103,5 +103,5 @@ fn the_controller_gets_only_what_it_acts_on_and_is_set() {
 #[test]
 fn a_secret_is_never_shown() {
     let node = Settings::new([("sasl.jaas.config", "hunter2")]).unwrap();
-    assert!(!format!("{node:?} {:?}", describe_broker(&Overrides::new(), &node)).contains("hunter2"));
+    assert!(!format!("{node:?} {:?}", describe_broker(&ConfigMap::new(), &node)).contains("hunter2"));
 }

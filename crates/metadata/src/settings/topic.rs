@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::{Key, Setting, Settings, Value, keys};
-use crate::Overrides;
+use crate::ConfigMap;
 
 /// Each field is the topic setting of that name. `None` means no limit.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub struct TopicSettings {
 }
 
 impl TopicSettings {
-    pub fn resolve(topic: &Overrides, cluster_defaults: &Overrides, node: &Settings) -> Self {
+    pub fn resolve(topic: &ConfigMap, cluster_defaults: &ConfigMap, node: &Settings) -> Self {
         let layers = Layers { topic, cluster_defaults, node };
         let policy = layers.get(keys::LOG_CLEANUP_POLICY);
         let timestamp_difference = layers.get(keys::LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS);
@@ -67,14 +67,14 @@ impl TopicSettings {
 
 impl Default for TopicSettings {
     fn default() -> Self {
-        Self::resolve(&Overrides::new(), &Overrides::new(), &Settings::default())
+        Self::resolve(&ConfigMap::new(), &ConfigMap::new(), &Settings::default())
     }
 }
 
 /// The sources of a setting's value, in order of precedence.
 pub(super) struct Layers<'a> {
-    pub topic: &'a Overrides,
-    pub cluster_defaults: &'a Overrides,
+    pub topic: &'a ConfigMap,
+    pub cluster_defaults: &'a ConfigMap,
     pub node: &'a Settings,
 }
 

@@ -8,7 +8,7 @@ use highwater_metadata::settings::{Key, Settings, keys};
 use highwater_security::jaas::{self, Module};
 use highwater_security::sasl::{Login, Mechanism};
 use highwater_security::tls::{Acceptor, ClientAuth, Pem, RuleError, TlsError, TlsSettings};
-use highwater_security::{Credentials, Guard, Logins, Password, Protocol};
+use highwater_security::{Credentials, ListenerSecurity, Password, Protocol, SaslConfig};
 
 use super::prefixed::Prefixed;
 
@@ -61,8 +61,8 @@ impl<'a> ListenerSecurityConfig<'a> {
     }
 
     /// Builds the listener's server-side security. `own` is this node's login, on a listener that nodes use.
-    pub fn guard(&self, own: Option<&Login>) -> Result<Guard, ListenerSecurityError> {
-        Ok(Guard {
+    pub fn guard(&self, own: Option<&Login>) -> Result<ListenerSecurity, ListenerSecurityError> {
+        Ok(ListenerSecurity {
             tls: self.protocol.uses_tls().then(|| self.acceptor()).transpose()?,
             sasl: self.protocol.uses_sasl().then(|| self.logins(own)).transpose()?,
         })
@@ -140,7 +140,7 @@ impl<'a> ListenerSecurityConfig<'a> {
         }
     }
 
-    fn logins(&self, own: Option<&Login>) -> Result<Logins, ListenerSecurityError> {
+    fn logins(&self, own: Option<&Login>) -> Result<SaslConfig, ListenerSecurityError> {
         let mechanisms = self.mechanisms()?;
         let mut passwords = BTreeMap::new();
         let mut lifetime = None;
@@ -156,7 +156,7 @@ impl<'a> ListenerSecurityConfig<'a> {
             lifetime = lifetime.into_iter().chain(given).min();
         }
         let own = own.map(|login| (login.user.clone(), Password::new(login.password.clone())));
-        Ok(Logins { mechanisms, passwords, own, lifetime })
+        Ok(SaslConfig { mechanisms, passwords, own, lifetime })
     }
 
     fn own_login(&self, chosen: Key<Option<String>>) -> Result<Login, ListenerSecurityError> {

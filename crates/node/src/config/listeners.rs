@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
 use highwater_metadata::settings::{Key, Settings, keys};
-use highwater_metadata::{Address, Overrides};
+use highwater_metadata::{Address, ConfigMap};
 use highwater_security::Protocol;
 
 use super::{Note, Problem, Roles};
@@ -127,7 +127,7 @@ impl Listeners {
     }
 
     /// Returns the settings that would configure these listeners explicitly.
-    pub(super) fn as_settings(&self) -> Overrides {
+    pub(super) fn as_settings(&self) -> ConfigMap {
         let spell = |(name, address): (&String, &Address)| format!("{name}://{address}");
         let advertised = self.broker.iter().map(|listener| spell((&listener.name, &listener.advertised)));
         let values = [
@@ -156,7 +156,7 @@ pub(super) fn http_address(text: &str) -> Result<(Address, bool), Problem> {
     })
 }
 
-/// Parses `host:port`, where the host may be empty, and an IPv6 address is in brackets.
+/// Parses `run_handshake:port`, where the host may be empty, and an IPv6 address is in brackets.
 pub(super) fn parse_address(text: &str) -> Option<Address> {
     let (host, port) = text.rsplit_once(':')?;
     let host = match host.trim().strip_prefix('[') {

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 pub use error::{ConfigError, Problem};
 use highwater_metadata::settings::{self, Settings, keys};
-use highwater_metadata::{Address, NodeId, Overrides, Voters};
+use highwater_metadata::{Address, ConfigMap, NodeId, Voters};
 pub(crate) use listeners::Listeners;
 use prefixed::Prefixed;
 pub(crate) use security::Security;
@@ -81,7 +81,7 @@ impl Config {
         // Once this is written out, the map of protocols has to name it.
         let names = keys::CONTROLLER_LISTENER_NAMES;
         let is_implied = !self.settings.is_set(names) && self.settings.is_set(keys::LISTENER_SECURITY_PROTOCOL_MAP);
-        let found = settings::describe_broker(&Overrides::new(), &self.settings).into_iter().filter(|found| {
+        let found = settings::describe_broker(&ConfigMap::new(), &self.settings).into_iter().filter(|found| {
             let is_given = found.source == settings::Source::Node;
             // An empty value has a meaning only for this setting.
             let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
@@ -98,7 +98,7 @@ impl Config {
     }
 
     fn check(
-        known: &Overrides,
+        known: &ConfigMap,
         prefixed: &Prefixed,
         bootstrap_servers: Option<&str>,
         in_image: bool,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use highwater_metadata::Overrides;
+use highwater_metadata::ConfigMap;
 use highwater_metadata::settings::{Kind, Setting, keys};
 use highwater_security::sasl::Mechanism;
 
@@ -21,7 +21,7 @@ pub(super) fn split(name: &str) -> Option<(&str, &'static Setting)> {
 
 impl Prefixed {
     /// Returns the settings for a listener, or for one of its mechanisms, without their prefix.
-    pub fn of(&self, listener: &str, mechanism: Option<Mechanism>) -> Overrides {
+    pub fn of(&self, listener: &str, mechanism: Option<Mechanism>) -> ConfigMap {
         let fitting = self.entries().filter(|(_, middle, ..)| is_for(middle, listener, mechanism));
         fitting.map(|(_, _, row, value)| (row.name.to_owned(), value.to_owned())).collect()
     }

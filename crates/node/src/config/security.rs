@@ -9,7 +9,7 @@ use highwater_metadata::access::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_security::sasl::{Login, Mechanism};
 use highwater_security::tls::Acceptor;
-use highwater_security::{ANONYMOUS, Credentials, Guard, Logins, Password, Protocol, Secret, jaas};
+use highwater_security::{ANONYMOUS, Credentials, ListenerSecurity, Password, Protocol, SaslConfig, Secret, jaas};
 
 use super::listener_security::{JaasFile, ListenerSecurityConfig, ListenerSecurityError};
 use super::prefixed::Prefixed;
@@ -22,7 +22,7 @@ const HTTP: &str = "HTTP";
 #[derive(Debug, Default)]
 pub(crate) struct Security {
     /// The security of each listener that the node opens, by name.
-    pub guards: BTreeMap<String, Arc<Guard>>,
+    pub guards: BTreeMap<String, Arc<ListenerSecurity>>,
     pub to_controllers: Credentials,
     pub to_brokers: Credentials,
     pub https: Option<Acceptor>,
@@ -106,8 +106,8 @@ impl Security {
     fn lock_private(&mut self, name: &str) {
         let user = "highwater".to_owned();
         let password = Secret::random();
-        let logins = Logins { own: Some((user.clone(), Password::new(password.clone()))), ..Logins::default() };
-        self.guards.insert(name.to_owned(), Guard { tls: None, sasl: Some(logins) }.into());
+        let logins = SaslConfig { own: Some((user.clone(), Password::new(password.clone()))), ..SaslConfig::default() };
+        self.guards.insert(name.to_owned(), ListenerSecurity { tls: None, sasl: Some(logins) }.into());
         self.to_controllers.login = Some(Login { mechanism: Mechanism::Plain, user, password });
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use highwater_metadata::Overrides;
+use highwater_metadata::ConfigMap;
 use highwater_metadata::settings::{Setting, keys};
 
 use super::prefixed::{self, Prefixed};
@@ -66,8 +66,8 @@ const IGNORED: &[&str] = &[
 pub(super) fn classify(
     given: &BTreeMap<String, Entry>,
     notes: &mut Vec<Note>,
-) -> Result<(Overrides, Prefixed), ConfigError> {
-    let mut known = Overrides::new();
+) -> Result<(ConfigMap, Prefixed), ConfigError> {
+    let mut known = ConfigMap::new();
     let mut for_listeners = Prefixed::default();
     let mut ignored = Vec::new();
     for (name, Entry { value, origin }) in given {

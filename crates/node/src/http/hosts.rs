@@ -8,7 +8,7 @@ use std::net::Ipv4Addr;
 
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
-use highwater_metadata::Image;
+use highwater_metadata::MetadataImage;
 use highwater_metadata::settings::{Settings, keys};
 
 /// Nobody can register a name under these.
@@ -36,7 +36,7 @@ impl AllowedHosts {
     }
 
     /// Returns whether the request's Host is allowed. Any port passes, because a tunnel or a container may change it.
-    pub fn admit(&self, headers: &HeaderMap, image: &Image) -> bool {
+    pub fn admit(&self, headers: &HeaderMap, image: &MetadataImage) -> bool {
         // Every browser sends a Host header.
         let Some(host) = headers.get(header::HOST) else { return true };
         let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };

@@ -10,9 +10,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use highwater_metadata::access::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Hush, Image};
+use highwater_metadata::{LogRateLimiter, MetadataImage};
 use highwater_security::sasl::Hash;
-use highwater_security::{Guard, StoredUsers};
+use highwater_security::{ListenerSecurity, StoredUsers};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
@@ -23,7 +23,7 @@ use crate::config::Security;
 
 const CHALLENGE: &str = "Basic realm=\"Highwater\", charset=\"UTF-8\"";
 
-static FAILURES: Hush = Hush::new();
+static FAILURES: LogRateLimiter = LogRateLimiter::new();
 
 pub(crate) struct HttpAuth {
     guarded: bool,
@@ -31,7 +31,7 @@ pub(crate) struct HttpAuth {
     hosts: Option<AllowedHosts>,
     /// A controller without an authorizer cannot tell what the brokers' authorizers would allow.
     can_authorize: bool,
-    guards: Vec<Arc<Guard>>,
+    guards: Vec<Arc<ListenerSecurity>>,
     authorizer: Authorizer,
     failure_delay: Duration,
     /// Checking a password against a SCRAM user takes milliseconds, so guesses get one core at most.
@@ -60,7 +60,12 @@ impl HttpAuth {
         }
     }
 
-    pub(super) async fn check(&self, image: Arc<Image>, headers: &HeaderMap, from: SocketAddr) -> Result<(), Denied> {
+    pub(super) async fn check(
+        &self,
+        image: Arc<MetadataImage>,
+        headers: &HeaderMap,
+        from: SocketAddr,
+    ) -> Result<(), Denied> {
         // This node may be a controller, whose own configuration says nothing of the brokers' listeners.
         if !self.guarded && !image.brokers.values().any(|broker| broker.profile.guarded) {
             let is_known = self.hosts.as_ref().is_none_or(|hosts| hosts.admit(headers, &image));
@@ -86,7 +91,7 @@ impl HttpAuth {
         if may { Ok(()) } else { Err(Denied::NotAllowed) }
     }
 
-    async fn knows(&self, image: &Image, user: &str, password: Vec<u8>) -> bool {
+    async fn knows(&self, image: &MetadataImage, user: &str, password: Vec<u8>) -> bool {
         let mut configured = self.guards.iter().filter_map(|guard| guard.sasl.as_ref()?.password(user));
         if !password.is_empty() && configured.any(|known| known.matches(&password)) {
             return true;

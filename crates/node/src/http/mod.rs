@@ -13,9 +13,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use highwater_metadata::Hush;
-use highwater_metadata::words::Excerpt;
-use highwater_security::Guard;
+use highwater_metadata::LogRateLimiter;
+use highwater_metadata::display::Excerpt;
+use highwater_security::ListenerSecurity;
 use highwater_security::tls::Acceptor;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
@@ -55,7 +55,7 @@ impl Http {
             .merge(page.route_layer(middleware::from_fn_with_state(shared, require_login)));
         tokio::spawn(server::serve(
             TcpListener::from_std(self.socket)?,
-            Guard { tls: self.tls, sasl: None },
+            ListenerSecurity { tls: self.tls, sasl: None },
             routes,
             self.descriptors,
         ));
@@ -120,7 +120,7 @@ async fn scrape(
 }
 
 fn warn_of_unknown_host(headers: &HeaderMap, from: SocketAddr) {
-    static WARNINGS: Hush = Hush::new();
+    static WARNINGS: LogRateLimiter = LogRateLimiter::new();
     if let Some(left_out) = WARNINGS.allow() {
         let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         warn!(

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use axum::extract::ConnectInfo;
 use axum::{Extension, Router};
-use highwater_metadata::Hush;
-use highwater_proto::channel;
-use highwater_proto::lobby::Lobby;
-use highwater_security::Guard;
+use highwater_metadata::LogRateLimiter;
+use highwater_rpc::channel;
+use highwater_rpc::handshake_limiter::HandshakeLimiter;
+use highwater_security::ListenerSecurity;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -24,13 +24,13 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-static ACCEPT_FAILURES: Hush = Hush::new();
+static ACCEPT_FAILURES: LogRateLimiter = LogRateLimiter::new();
 
 /// Serves the routes. None of them reads a request's body.
-pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, descriptors: usize) {
-    let shared = Arc::new((Lobby::within(MAX_CONNECTIONS, descriptors, CONNECTION_TIMEOUT), guard));
+pub(super) async fn serve(listener: TcpListener, guard: ListenerSecurity, routes: Router, descriptors: usize) {
+    let shared = Arc::new((HandshakeLimiter::within(MAX_CONNECTIONS, descriptors, CONNECTION_TIMEOUT), guard));
     loop {
-        let ticket = shared.0.ticket().await;
+        let ticket = shared.0.acquire_permit().await;
         let (socket, address) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
@@ -45,7 +45,7 @@ pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, d
         let routes = routes.clone();
         tokio::spawn(async move {
             let _ticket = ticket;
-            let (lobby, guard) = &*shared;
+            let (unauthenticated, guard) = &*shared;
             let exchange = async {
                 let (stream, _) = channel::accept(socket, address, guard).await?;
                 let service = TowerToHyperService::new(routes.layer(Extension(ConnectInfo(address))));
@@ -54,7 +54,7 @@ pub(super) async fn serve(listener: TcpListener, guard: Guard, routes: Router, d
                 http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
                 http.serve_connection(TokioIo::new(stream), service).await.ok()
             };
-            lobby.host(exchange).await
+            unauthenticated.run_handshake(exchange).await
         });
     }
 }

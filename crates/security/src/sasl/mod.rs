@@ -14,7 +14,7 @@ use std::fmt;
 pub use client::{Client, ClientError, Login};
 pub use credential::{Credential, Hash};
 pub use salt::{SaltShapes, Salting};
-pub use server::{Refusal, Server, Step, Users};
+pub use server::{AuthenticationError, Server, Step, Users};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mechanism {

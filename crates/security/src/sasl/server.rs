@@ -35,7 +35,7 @@ pub enum Step {
 
 /// An authentication failure. The client sees it, so it does not say whether the user exists.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum AuthenticationError {
     #[error("the message is not valid {0}")]
     Malformed(Mechanism),
     #[error("the user name or the password is wrong")]
@@ -56,7 +56,7 @@ struct Challenge {
 /// Stands in for the password of a user who does not exist, so that the login goes the same way and fails at the end.
 static DECOY: LazyLock<Secret> = LazyLock::new(Secret::random);
 
-impl Refusal {
+impl AuthenticationError {
     /// Returns the start of the name that the caller gave, for the log.
     pub fn user(&self) -> Option<String> {
         if let Self::Wrong { user } = self { Some(user.chars().take(100).collect()) } else { None }
@@ -69,8 +69,8 @@ impl Server {
     }
 
     /// Takes the caller's next message.
-    pub fn step(self, users: &impl Users, message: &[u8]) -> Result<Step, Refusal> {
-        let malformed = Refusal::Malformed(self.mechanism);
+    pub fn step(self, users: &impl Users, message: &[u8]) -> Result<Step, AuthenticationError> {
+        let malformed = AuthenticationError::Malformed(self.mechanism);
         let step = str::from_utf8(message).ok().and_then(|message| match (self.mechanism, self.challenge) {
             (Mechanism::Plain, _) => check_password(users, message),
             (Mechanism::Scram(hash), None) => challenge(users, hash, message),
@@ -82,21 +82,21 @@ impl Server {
 
 // Each of these gives `None` for a malformed message.
 
-fn check_password(users: &impl Users, message: &str) -> Option<Result<Step, Refusal>> {
+fn check_password(users: &impl Users, message: &str) -> Option<Result<Step, AuthenticationError>> {
     let [acting_for, user, password] = message.splitn(4, '\0').collect::<Vec<_>>().try_into().ok()?;
     let is_right = users.password(user).unwrap_or(&DECOY).matches(password.as_bytes());
     Some(match user.to_owned() {
-        user if !is_right || user.is_empty() || password.is_empty() => Err(Refusal::Wrong { user }),
-        user if !acting_for.is_empty() && acting_for != user => Err(Refusal::Impersonation),
+        user if !is_right || user.is_empty() || password.is_empty() => Err(AuthenticationError::Wrong { user }),
+        user if !acting_for.is_empty() && acting_for != user => Err(AuthenticationError::Impersonation),
         user => Ok(Step::LoggedIn { user, reply: Vec::new() }),
     })
 }
 
-fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Step, Refusal>> {
+fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Step, AuthenticationError>> {
     let (acting_for, greeting) = message.strip_prefix(['n', 'y'])?.strip_prefix(',')?.split_once(',')?;
     let [name, client_nonce] = attributes(greeting, ["n", "r"])?;
     if !acting_for.is_empty() && acting_for.strip_prefix("a=")? != name {
-        return Some(Err(Refusal::Impersonation));
+        return Some(Err(AuthenticationError::Impersonation));
     }
     let user = unescape(name)?;
     // The decoy is made for every name, so that the answer takes as long for one that exists.
@@ -110,7 +110,7 @@ fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Ste
     Some(Ok(Step::Challenge(server, reply.into_bytes())))
 }
 
-fn check_proof(challenge: Challenge, hash: Hash, message: &str) -> Option<Result<Step, Refusal>> {
+fn check_proof(challenge: Challenge, hash: Hash, message: &str) -> Option<Result<Step, AuthenticationError>> {
     let Challenge { user, credential, header, nonce, transcript } = challenge;
     let (reply, proof) = message.rsplit_once(",p=")?;
     // librdkafka before 2.6.1 puts its own nonce in front once more.
@@ -118,7 +118,7 @@ fn check_proof(challenge: Challenge, hash: Hash, message: &str) -> Option<Result
     let proof = decode(proof).filter(|proof| proof.len() == hash.output_len())?;
     let transcript = format!("{transcript},{reply}");
     if !credential.accepts_key(hash, &credential.mask(hash, &proof, &transcript)) {
-        return Some(Err(Refusal::Wrong { user }));
+        return Some(Err(AuthenticationError::Wrong { user }));
     }
     let reply = format!("v={}", encode(hash.sign(&credential.server_key, transcript.as_bytes())));
     Some(Ok(Step::LoggedIn { user, reply: reply.into_bytes() }))

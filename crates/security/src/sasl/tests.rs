@@ -26,7 +26,7 @@ fn login(mechanism: Mechanism, user: &str, password: &str) -> Login {
     Login { mechanism, user: user.to_owned(), password: password.into() }
 }
 
-fn log_in(users: &OneUser, login: &Login) -> Result<String, Refusal> {
+fn log_in(users: &OneUser, login: &Login) -> Result<String, AuthenticationError> {
     let ((mut client, mut message), mut server) = (login.start(), Server::new(login.mechanism));
     loop {
         match server.step(users, &message)? {
@@ -45,7 +45,10 @@ fn each_mechanism_takes_the_right_password_only_and_hides_who_exists() {
     for mechanism in Mechanism::ALL {
         assert_eq!(log_in(&users, &login(mechanism, USER, "right")).as_deref(), Ok(USER));
         for (user, password) in [(USER, "wrong"), (USER, ""), ("nobody", "right")] {
-            assert_eq!(log_in(&users, &login(mechanism, user, password)), Err(Refusal::Wrong { user: user.into() }));
+            assert_eq!(
+                log_in(&users, &login(mechanism, user, password)),
+                Err(AuthenticationError::Wrong { user: user.into() })
+            );
         }
     }
 }
@@ -83,7 +86,7 @@ fn a_recorded_login_cannot_be_played_again() {
 fn nobody_acts_for_another() {
     let users = OneUser::new();
     let refusal = |mechanism, message: &str| Server::new(mechanism).step(&users, message.as_bytes()).err();
-    assert_eq!(refusal(Mechanism::Plain, &format!("root\0{USER}\0right")), Some(Refusal::Impersonation));
+    assert_eq!(refusal(Mechanism::Plain, &format!("root\0{USER}\0right")), Some(AuthenticationError::Impersonation));
     assert_eq!(refusal(Mechanism::Plain, &format!("{USER}\0{USER}\0right")), None);
-    assert_eq!(refusal(Mechanism::Scram(Hash::Sha256), "n,a=root,n=u,r=x"), Some(Refusal::Impersonation));
+    assert_eq!(refusal(Mechanism::Scram(Hash::Sha256), "n,a=root,n=u,r=x"), Some(AuthenticationError::Impersonation));
 }

@@ -86,7 +86,7 @@ impl BatchError {
     }
 
     /// Returns whether the batch may be valid, and only exceeded the decompression limit.
-    pub fn needs_room(&self) -> bool {
+    pub fn exceeds_decompression_limit(&self) -> bool {
         matches!(self, Self::Decompress(DecompressError::TooLarge { .. }))
     }
 

@@ -16,6 +16,6 @@ pub use build::{BatchBuilder, retain, stamp_producer};
 pub use error::BatchError;
 pub use header::{Batch, Batches, CRC_START, HEADER_BYTES, Header, NO_TIMESTAMP, Producer, batches};
 pub use record::{Headers, Payload, Record, RecordHeader, RecordRef, RecordRefs, Records, records};
-pub use validate::{DEFAULT_MAX_DECOMPRESSED_BYTES, Rules, ValidBatch, validate, validate_in};
+pub use validate::{DEFAULT_MAX_DECOMPRESSED_BYTES, ValidBatch, ValidationConfig, validate, validate_in};
 
 pub use crate::compression::Codec;

@@ -32,7 +32,7 @@ fn read(batch: &Bytes) -> Vec<Record> {
 
 #[test]
 fn a_refusal_names_the_first_thousand_records_at_fault() {
-    let rules = Rules { keys_required: true, timestamp_after_max_ms: 10, ..Rules::default() };
+    let rules = ValidationConfig { keys_required: true, timestamp_after_max_ms: 10, ..ValidationConfig::default() };
     let refusal = |records: &[(i64, Option<&[u8]>)]| {
         let mut builder = BatchBuilder::new();
         records.iter().for_each(|(timestamp, key)| builder.append(*timestamp, *key, None, []));
@@ -61,13 +61,13 @@ fn each_kind_of_bad_batch_gets_kafkas_error() {
     flipped[100] ^= 1;
     let mut keyless = BatchBuilder::new();
     keyless.append(1, None, None, []);
-    let any = Rules::default();
+    let any = ValidationConfig::default();
     let cases = [
         (BytesMut::new(), any, InvalidRecord),
         (good[..100].into(), any, CorruptMessage),
         (good.repeat(2)[..].into(), any, InvalidRecord),
         (flipped, any, CorruptMessage),
-        (good.clone(), Rules { max_bytes: good.len() - 1, ..any }, MessageTooLarge),
+        (good.clone(), ValidationConfig { max_bytes: good.len() - 1, ..any }, MessageTooLarge),
         (edited(|batch| batch[at::MAGIC] = 1), any, InvalidRecord),
         (edited(|batch| batch[7] = 1), any, InvalidRecord),
         (edited(|batch| batch[at::FLAGS] = flag::CONTROL), any, InvalidRecord),
@@ -80,22 +80,25 @@ fn each_kind_of_bad_batch_gets_kafkas_error() {
         (count(0), any, InvalidRecord),
         (count(2), any, InvalidRecord),
         (count(i32::MAX), any, InvalidRecord),
-        (keyless.finish(Codec::Lz4, Producer::NONE), Rules { keys_required: true, ..any }, InvalidRecord),
-        (sample(Codec::Zstd), Rules { zstd_allowed: false, ..any }, UnsupportedCompressionType),
-        (good.clone(), Rules { now: 200, timestamp_before_max_ms: 99, ..any }, InvalidTimestamp),
-        (good.clone(), Rules { now: 200, timestamp_after_max_ms: 99, ..any }, InvalidTimestamp),
+        (keyless.finish(Codec::Lz4, Producer::NONE), ValidationConfig { keys_required: true, ..any }, InvalidRecord),
+        (sample(Codec::Zstd), ValidationConfig { zstd_allowed: false, ..any }, UnsupportedCompressionType),
+        (good.clone(), ValidationConfig { now: 200, timestamp_before_max_ms: 99, ..any }, InvalidTimestamp),
+        (good.clone(), ValidationConfig { now: 200, timestamp_after_max_ms: 99, ..any }, InvalidTimestamp),
     ];
     for (index, (batch, rules, code)) in cases.into_iter().enumerate() {
         assert_eq!(validate(batch, &rules).map(drop).map_err(|error| error.code()), Err(code), "case {index}");
     }
-    validate(good, &Rules { now: 200, timestamp_before_max_ms: 100, timestamp_after_max_ms: 100, ..any }).unwrap();
+    validate(good, &ValidationConfig { now: 200, timestamp_before_max_ms: 100, timestamp_after_max_ms: 100, ..any })
+        .unwrap();
 }
 
 #[test]
 fn decompression_stops_at_the_limit() {
     let size = sample(Codec::None).len() - HEADER_BYTES;
     for codec in &Codec::ALL[1..] {
-        let within = |limit| validate(sample(*codec), &Rules { max_decompressed_bytes: limit, ..Rules::default() });
+        let within = |limit| {
+            validate(sample(*codec), &ValidationConfig { max_decompressed_bytes: limit, ..ValidationConfig::default() })
+        };
         assert_eq!(within(size - 1).unwrap_err().code(), ResponseError::MessageTooLarge, "{codec}");
         within(size).unwrap();
     }
@@ -149,12 +152,17 @@ fn snappy_is_read_without_framing_too() {
 #[test]
 fn a_wrong_max_timestamp_is_corrected() {
     let batch = edited(|batch| put(batch, at::MAX_TIMESTAMP, 200_i64.to_be_bytes()));
-    assert_eq!(validate(batch, &Rules::default()).unwrap().stamp(0, -1), sample(Codec::None));
+    assert_eq!(validate(batch, &ValidationConfig::default()).unwrap().stamp(0, -1), sample(Codec::None));
 }
 
 #[test]
 fn log_append_time_replaces_every_timestamp() {
-    let rules = Rules { log_append_time: true, now: 5000, timestamp_before_max_ms: 1, ..Rules::default() };
+    let rules = ValidationConfig {
+        log_append_time: true,
+        now: 5000,
+        timestamp_before_max_ms: 1,
+        ..ValidationConfig::default()
+    };
     let batch = validate(sample(Codec::Gzip), &rules).unwrap().stamp(0, 0);
     assert_eq!(read(&batch).iter().map(|record| record.timestamp).collect::<Vec<_>>(), [5000; 3]);
 }
@@ -173,7 +181,7 @@ fn a_cut_off_batch_is_told_from_a_malformed_one() {
 #[test]
 fn retained_records_keep_their_offsets_and_the_batch_its_range() {
     for codec in Codec::ALL {
-        let whole = validate(sample(codec), &Rules::default()).unwrap().stamp(40, 3);
+        let whole = validate(sample(codec), &ValidationConfig::default()).unwrap().stamp(40, 3);
         let batch = Batch::parse(&whole).unwrap();
         assert_eq!(retain(batch, LIMIT, |_| true), Ok(None));
         for (key, left) in [(b"c", &read(&whole)[2..]), (b"z", &[])] {
@@ -212,7 +220,7 @@ proptest! {
             let (key, value) = (key.map(Into::into), value.map(Into::into));
             expected.push(Record { offset, timestamp, key, value, headers: headers.collect() });
         }
-        let batch = validate(builder.finish(codec, Producer::NONE), &Rules::default()).unwrap().stamp(10, 0);
+        let batch = validate(builder.finish(codec, Producer::NONE), &ValidationConfig::default()).unwrap().stamp(10, 0);
         prop_assert_eq!(read(&batch), expected);
     }
 
@@ -225,7 +233,7 @@ proptest! {
                 batch[at] = *byte;
             }
             seal(&mut batch);
-            if let Ok(valid) = validate(batch, &Rules::default()) {
+            if let Ok(valid) = validate(batch, &ValidationConfig::default()) {
                 prop_assert_eq!(read(&valid.stamp(0, 0)).len(), 3);
             }
         }

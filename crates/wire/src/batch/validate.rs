@@ -13,7 +13,7 @@ const MAX_RECORD_FAULTS: usize = 1000;
 
 /// The limits that a topic and a request set on a batch. The default allows every well-formed batch.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct ValidationConfig {
     /// `max.message.bytes`.
     pub max_bytes: usize,
     pub max_decompressed_bytes: usize,
@@ -36,13 +36,17 @@ pub struct Rules {
 pub struct ValidBatch(BytesMut);
 
 /// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected.
-pub fn validate(mut records: BytesMut, rules: &Rules) -> Result<ValidBatch, BatchError> {
+pub fn validate(mut records: BytesMut, rules: &ValidationConfig) -> Result<ValidBatch, BatchError> {
     validate_in(&mut records, rules, &mut Vec::new())
 }
 
 /// Like [`validate`], but decompresses into `scratch`. After an error `records` is unchanged, so that it can be retried
 /// with a higher limit.
-pub fn validate_in(records: &mut BytesMut, rules: &Rules, scratch: &mut Vec<u8>) -> Result<ValidBatch, BatchError> {
+pub fn validate_in(
+    records: &mut BytesMut,
+    rules: &ValidationConfig,
+    scratch: &mut Vec<u8>,
+) -> Result<ValidBatch, BatchError> {
     if records.is_empty() {
         return Err(BatchError::Missing);
     }
@@ -67,7 +71,7 @@ pub fn validate_in(records: &mut BytesMut, rules: &Rules, scratch: &mut Vec<u8>)
     Ok(ValidBatch(std::mem::take(records)))
 }
 
-impl Default for Rules {
+impl Default for ValidationConfig {
     fn default() -> Self {
         Self {
             max_bytes: usize::MAX,
@@ -97,7 +101,7 @@ impl ValidBatch {
     }
 }
 
-fn check_header(header: Header<'_>, rules: &Rules) -> Result<(), BatchError> {
+fn check_header(header: Header<'_>, rules: &ValidationConfig) -> Result<(), BatchError> {
     let count = header.record_count();
     let last_offset_delta = header.last_offset_delta();
     if header.is_control() {
@@ -127,7 +131,7 @@ fn check_header(header: Header<'_>, rules: &Rules) -> Result<(), BatchError> {
 }
 
 /// Returns the largest timestamp.
-fn check_records(batch: Batch<'_>, rules: &Rules, scratch: &mut Vec<u8>) -> Result<i64, BatchError> {
+fn check_records(batch: Batch<'_>, rules: &ValidationConfig, scratch: &mut Vec<u8>) -> Result<i64, BatchError> {
     let (earliest, latest) = if rules.log_append_time {
         (i64::MIN, i64::MAX)
     } else {

@@ -6,7 +6,7 @@
 //! [old versions](crate::old_versions) without the field mean, if that is not 0.
 
 /// A message whose layout is declared, so that it can be checked before it is decoded.
-pub trait Guarded {
+pub trait HasLayout {
     #[doc(hidden)]
     const LAYOUT: &'static [Field];
 }
@@ -71,8 +71,8 @@ macro_rules! layouts {
         }
     };
     ($($message:ident $fields:tt)*) => {
-        use super::{Field, Guarded, Kind};
-        $(impl Guarded for kafka_protocol::messages::$message {
+        use super::{Field, HasLayout, Kind};
+        $(impl HasLayout for kafka_protocol::messages::$message {
             const LAYOUT: &'static [Field] = layouts!(@fields $fields);
         })*
     };

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::sample::Sampler;
 use super::versions_of;
-use crate::{Endpoint, Guarded, LeaderHint, WireError, decode_request, encode_response, fetch, produce};
+use crate::{Endpoint, HasLayout, LeaderHint, WireError, decode_request, encode_response, fetch, produce};
 
 const LEADER: LeaderHint = LeaderHint { id: 2, epoch: 9 };
 

@@ -9,8 +9,8 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use super::sample::Sampler;
 use super::{unframed, versions};
 use crate::{
-    Guarded, MAX_REQUEST_ELEMENTS, WireError, api, decode_request, decode_response, encode_request, encode_response,
-    guard, produce,
+    HasLayout, MAX_REQUEST_ELEMENTS, WireError, api, bounds_check, decode_request, decode_response, encode_request,
+    encode_response, produce,
 };
 
 /// Calls a function for each version of each request type, and checks that each type is listed under its own key.
@@ -26,13 +26,13 @@ macro_rules! for_each_api {
 
 #[test]
 fn each_layout_describes_exactly_what_the_library_reads_and_writes() {
-    fn both<R: Request<Response: Guarded> + Guarded>(version: i16) {
+    fn both<R: Request<Response: HasLayout> + HasLayout>(version: i16) {
         if version >= R::VERSIONS.min {
             agrees::<R>(R::KEY, version);
             agrees::<R::Response>(R::KEY, version);
         }
     }
-    fn agrees<M: Guarded + Decodable + Encodable>(key: i16, version: i16) {
+    fn agrees<M: HasLayout + Decodable + Encodable>(key: i16, version: i16) {
         for seed in 0..40 {
             let case = format!("{} version {version} seed {seed}", type_name::<M>());
             let mut sampler = Sampler::new(key, version, seed);
@@ -52,7 +52,11 @@ fn each_layout_describes_exactly_what_the_library_reads_and_writes() {
             message.encode(&mut encoded, version).expect(&case);
             assert_eq!(encoded, sample, "{case}");
             let encoding = api::find(key).unwrap().encoding(version);
-            assert_eq!(guard::check(&encoded, M::LAYOUT, version, encoding, 10_000), Ok(encoded.len()), "{case}");
+            assert_eq!(
+                bounds_check::check(&encoded, M::LAYOUT, version, encoding, 10_000),
+                Ok(encoded.len()),
+                "{case}"
+            );
         }
     }
     for_each_api!(both);
@@ -60,7 +64,7 @@ fn each_layout_describes_exactly_what_the_library_reads_and_writes() {
 
 #[test]
 fn a_version_that_the_library_lacks_survives_the_way_through_its_oldest() {
-    fn survives<R: Request<Response: Guarded> + Guarded>(version: i16) {
+    fn survives<R: Request<Response: HasLayout> + HasLayout>(version: i16) {
         assert_eq!(api::find(R::KEY).unwrap().oldest_coded(), R::VERSIONS.min);
         for seed in (0..40).filter(|_| version < R::VERSIONS.min) {
             let case = format!("{} version {version} seed {seed}", type_name::<R>());
@@ -84,7 +88,7 @@ fn a_version_that_the_library_lacks_survives_the_way_through_its_oldest() {
 
 #[test]
 fn damaged_messages_neither_panic_nor_allocate_out_of_proportion() {
-    fn survives<R: Request<Response: Guarded> + Guarded>(version: i16) {
+    fn survives<R: Request<Response: HasLayout> + HasLayout>(version: i16) {
         for seed in 0..150 {
             let mut sampler = Sampler::new(R::KEY, version, seed);
             sampler.unknown_tag = (seed % 4 == 0).then_some(9);

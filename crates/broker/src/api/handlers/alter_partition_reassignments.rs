@@ -2,7 +2,7 @@
 
 use highwater_metadata::access::Operation;
 use highwater_metadata::protocol::AdminRequest;
-use highwater_metadata::{Image, NodeId, PartitionId};
+use highwater_metadata::{MetadataImage, NodeId, PartitionId};
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
 };
@@ -49,10 +49,11 @@ impl Api for AlterPartitionReassignments {
                 Ok((PartitionId { topic: found.clone()?.id, index: partition.partition_index }, target))
             }));
         }
-        let was_cancelled = |(id, target): &(PartitionId, Option<Vec<NodeId>>), before: &Image, after: &Image| {
-            let original = before.partition(*id).and_then(|it| it.reassignment.as_ref()).map(|it| &it.original);
-            target.is_none() && after.partition(*id).is_some_and(|now| Some(&now.replicas) == original)
-        };
+        let was_cancelled =
+            |(id, target): &(PartitionId, Option<Vec<NodeId>>), before: &MetadataImage, after: &MetadataImage| {
+                let original = before.partition(*id).and_then(|it| it.reassignment.as_ref()).map(|it| &it.original);
+                target.is_none() && after.partition(*id).is_some_and(|now| Some(&now.replicas) == original)
+            };
         let mut outcomes = admin.decide(moves, false, AdminRequest::Reassign, was_cancelled).await.into_iter();
         let responses = request.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.iter().zip(&mut outcomes).map(|(partition, outcome)| {

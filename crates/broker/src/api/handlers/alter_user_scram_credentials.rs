@@ -1,6 +1,6 @@
 //! AlterUserScramCredentials sets or deletes the SCRAM credentials of users.
 
-use highwater_metadata::Image;
+use highwater_metadata::MetadataImage;
 use highwater_metadata::access::{Credential, CredentialChange, Hash, Operation};
 use highwater_metadata::protocol::AdminRequest;
 use kafka_protocol::ResponseError;
@@ -51,7 +51,7 @@ impl Api for AlterUserScramCredentials {
             parse(user, *mechanism, *upsertion)
         });
         let changes = changes.collect();
-        let was_removed = |change: &CredentialChange, before: &Image, after: &Image| {
+        let was_removed = |change: &CredentialChange, before: &MetadataImage, after: &MetadataImage| {
             let held = [before, after].map(|image| image.credential(&change.user, change.hash).is_some());
             change.credential.is_none() && held == [true, false]
         };

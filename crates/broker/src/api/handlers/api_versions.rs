@@ -1,7 +1,7 @@
 //! ApiVersions lists the served APIs with their versions, and the feature levels.
 
 use bytes::Bytes;
-use highwater_metadata::{FeatureLevel, Image};
+use highwater_metadata::{FeatureLevel, MetadataImage};
 use highwater_wire::{WireError, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
@@ -50,7 +50,7 @@ fn list_apis(version: i16) -> (ApiVersionsResponse, i16) {
 }
 
 /// Adds the feature levels that this broker supports, and the cluster's. Old versions leave them out.
-fn with_feature_level(response: ApiVersionsResponse, image: &Image) -> ApiVersionsResponse {
+fn with_feature_level(response: ApiVersionsResponse, image: &MetadataImage) -> ApiVersionsResponse {
     let name = StrBytes::from_static_str(FeatureLevel::NAME);
     let supported = SupportedFeatureKey::default()
         .with_name(name.clone())

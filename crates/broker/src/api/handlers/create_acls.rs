@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use highwater_metadata::access::{Operation, Pattern, Permission, ResourceType, Rule};
+use highwater_metadata::access::{Acl, Operation, Pattern, Permission, ResourceType};
 use highwater_metadata::protocol::AdminRequest;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
@@ -48,8 +48,8 @@ impl Api for CreateAcls {
     }
 }
 
-fn parse_rule(creation: &AclCreation) -> Result<Arc<Rule>, AdminError> {
-    let rule = Rule {
+fn parse_rule(creation: &AclCreation) -> Result<Arc<Acl>, AdminError> {
+    let rule = Acl {
         resource_type: coded("resource type", creation.resource_type, ResourceType::from_code)?,
         pattern: coded("pattern type", creation.resource_pattern_type, Pattern::from_code)?,
         name: creation.resource_name.as_str().into(),

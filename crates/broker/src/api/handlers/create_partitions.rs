@@ -2,7 +2,7 @@
 
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::protocol::{AdminRequest, NewPartitions};
-use highwater_metadata::{Image, NodeId};
+use highwater_metadata::{MetadataImage, NodeId};
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
@@ -44,8 +44,8 @@ impl Api for CreatePartitions {
             let right = cx.client.require(Operation::Alter, Resource::Topic(&topic.name));
             Ok(NewPartitions { topic: admin.topic(right, &topic.name)?.id, total: topic.count, assignment })
         });
-        let has_grown = |new: &NewPartitions, before: &Image, after: &Image| {
-            let count = |image: &Image| image.topics.get(&new.topic).map(|topic| topic.partitions.len());
+        let has_grown = |new: &NewPartitions, before: &MetadataImage, after: &MetadataImage| {
+            let count = |image: &MetadataImage| image.topics.get(&new.topic).map(|topic| topic.partitions.len());
             count(after) == usize::try_from(new.total).ok() && count(before) < count(after)
         };
         let outcomes =

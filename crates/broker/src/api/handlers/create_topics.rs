@@ -3,10 +3,10 @@
 use std::cell::LazyCell;
 
 use highwater_metadata::access::{Operation, Resource};
+use highwater_metadata::display::Excerpt;
 use highwater_metadata::protocol::{CreatedTopic, NewTopic};
 use highwater_metadata::settings::describe_topic;
-use highwater_metadata::words::Excerpt;
-use highwater_metadata::{NodeId, Overrides, Topic};
+use highwater_metadata::{ConfigMap, NodeId, Topic};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -125,7 +125,7 @@ fn parse(services: &ApiServices, topic: &CreatableTopic) -> Result<NewTopic, Adm
     Ok(NewTopic { assignment, partitions: None, replication_factor: None, ..new })
 }
 
-fn describe(services: &ApiServices, created: CreatedTopic, overrides: &Overrides) -> CreatableTopicResult {
+fn describe(services: &ApiServices, created: CreatedTopic, overrides: &ConfigMap) -> CreatableTopicResult {
     let configs = describe_topic(overrides, &services.snapshot().image.defaults, &services.config.node_settings)
         .into_iter()
         .map(|setting| {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use highwater_metadata::access::{Filter, Operation, Rule};
+use highwater_metadata::access::{Acl, AclFilter, Operation};
 use highwater_metadata::protocol::{AdminRequest, Reply};
 use kafka_protocol::messages::delete_acls_response::{DeleteAclsFilterResult, DeleteAclsMatchingAcl};
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
@@ -16,7 +16,7 @@ use crate::api::limits::check_change_count;
 use crate::api::request::RequestContext;
 use crate::error::AdminError;
 
-type Deleted = Result<Vec<Arc<Rule>>, AdminError>;
+type Deleted = Result<Vec<Arc<Acl>>, AdminError>;
 
 pub struct DeleteAcls;
 
@@ -58,7 +58,7 @@ impl Api for DeleteAcls {
     }
 }
 
-async fn delete(cx: &RequestContext<'_>, filters: Vec<Filter>) -> Result<Vec<Deleted>, AdminError> {
+async fn delete(cx: &RequestContext<'_>, filters: Vec<AclFilter>) -> Result<Vec<Deleted>, AdminError> {
     let admin = AdminOperation::begin(cx.services, TIMEOUT).await;
     let before = &admin.image()?.rules;
     let request = AdminRequest::DeleteRules { filters: filters.clone(), by: cx.client.requester() };
@@ -72,7 +72,7 @@ async fn delete(cx: &RequestContext<'_>, filters: Vec<Filter>) -> Result<Vec<Del
     // The first copy of a request that was sent again may have been applied, and have left the second nothing to find.
     if answer.repeated {
         let after = cx.services.snapshot().image.rules.clone();
-        let everything = Filter::default();
+        let everything = AclFilter::default();
         let gone: Vec<_> = before.selected_by(&everything).filter(|rule| !after.contains(rule)).collect();
         // Each ACL is attributed to one filter, so that the response is no larger than the controller's could be.
         let mut unclaimed: BTreeSet<_> = gone.into_iter().collect();
@@ -86,7 +86,7 @@ async fn delete(cx: &RequestContext<'_>, filters: Vec<Filter>) -> Result<Vec<Del
     Ok(results)
 }
 
-fn matching(rule: &Rule) -> DeleteAclsMatchingAcl {
+fn matching(rule: &Acl) -> DeleteAclsMatchingAcl {
     DeleteAclsMatchingAcl::default()
         .with_error_message(None)
         .with_resource_type(rule.resource_type.code())

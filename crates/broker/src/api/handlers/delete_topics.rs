@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::protocol::AdminRequest;
-use highwater_metadata::{Image, Topic, TopicId};
+use highwater_metadata::{MetadataImage, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
@@ -59,7 +59,7 @@ impl Api for DeleteTopics {
         let found: Vec<_> =
             wanted.iter().map(|((name, id), once)| once.clone().and_then(|()| find(name, id))).collect();
         let ids = found.iter().map(|topic| topic.clone().map(|topic| topic.id)).collect();
-        let is_gone = |id: &TopicId, _: &Image, after: &Image| !after.topics.contains_key(id);
+        let is_gone = |id: &TopicId, _: &MetadataImage, after: &MetadataImage| !after.topics.contains_key(id);
         let outcomes = admin.decide(ids, false, AdminRequest::DeleteTopics, is_gone).await;
 
         let responses = wanted.iter().zip(found).zip(outcomes).map(|((((name, id), _), topic), outcome)| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use highwater_metadata::Position;
+use highwater_metadata::MetadataOffset;
 use highwater_metadata::access::Operation;
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
 use kafka_protocol::ResponseError;
@@ -66,7 +66,7 @@ impl Api for DescribeQuorum {
 
 fn to_wire(status: &QuorumStatus) -> PartitionData {
     // Kafka's offsets point past the last entry.
-    let end = |position: Position| i64::try_from(position.0).map_or(i64::MAX, |index| index.saturating_add(1));
+    let end = |position: MetadataOffset| i64::try_from(position.0).map_or(i64::MAX, |index| index.saturating_add(1));
     let member = |member: &QuorumMember| {
         let last_heard = member.last_heard.map_or(-1, |time| time.0);
         ReplicaState::default()

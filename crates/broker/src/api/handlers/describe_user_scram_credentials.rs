@@ -1,7 +1,7 @@
 //! DescribeUserScramCredentials lists the SCRAM users and their mechanisms.
 
 use highwater_metadata::access::{Operation, User};
-use highwater_metadata::words::Excerpt;
+use highwater_metadata::display::Excerpt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_user_scram_credentials_response::{
     CredentialInfo, DescribeUserScramCredentialsResult,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use highwater_metadata::access::Operation;
 use highwater_metadata::protocol::{AdminRequest, ElectionKind};
-use highwater_metadata::{Image, Partition, PartitionId, Topic};
+use highwater_metadata::{MetadataImage, PartitionId, PartitionRegistration, Topic};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
@@ -51,7 +51,7 @@ impl Api for ElectLeaders {
         };
         let ready = admin.image().and_then(|image| Ok((image, kind.clone()?)));
         let kind = kind.unwrap_or(ElectionKind::Preferred);
-        let needs_election = |partition: &Partition| match kind {
+        let needs_election = |partition: &PartitionRegistration| match kind {
             ElectionKind::Preferred => partition.leader.as_ref() != partition.replicas.first(),
             ElectionKind::Unclean => partition.leader.is_none(),
         };
@@ -70,7 +70,7 @@ impl Api for ElectLeaders {
             let topic = ready.clone().and_then(|_| admin.topic(MAY_ALTER_CLUSTER, topic));
             ids.extend(indexes.iter().map(|index| Ok(PartitionId { topic: topic.clone()?.id, index: *index })));
         }
-        let was_elected = |id: &PartitionId, before: &Image, after: &Image| {
+        let was_elected = |id: &PartitionId, before: &MetadataImage, after: &MetadataImage| {
             [before, after].map(|image| image.partition(*id).map(|it| needs_election(it))) == [Some(true), Some(false)]
         };
         let elect = |partitions| AdminRequest::Elect { kind, partitions };

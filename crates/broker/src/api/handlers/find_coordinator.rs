@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{Address, Image, NodeId, OFFSETS_TOPIC};
+use highwater_metadata::{Address, MetadataImage, NodeId, OFFSETS_TOPIC};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
@@ -106,7 +106,7 @@ async fn prepare(cx: &RequestContext<'_>, key_type: i8) -> Result<(), AdminError
 
 fn locate<'a>(
     cx: &RequestContext<'_>,
-    image: &'a Image,
+    image: &'a MetadataImage,
     group: &str,
 ) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
     let leader = || {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use highwater_log::{Searched, TimeQuery, TimedOffset};
+use highwater_log::{SearchStep, TimeQuery, TimedOffset};
 use highwater_metadata::access::Operation;
 use highwater_metadata::{LeaderEpoch, Offset, Timestamp};
 use kafka_protocol::ResponseError;
@@ -153,9 +153,9 @@ async fn search(
             .await;
         match searched? {
             // A new leader may not know yet that such a record is committed.
-            Searched::Done(None) => return latest.map(|_| None),
-            Searched::Done(found) => return Ok(found),
-            Searched::Needs(job) => {
+            SearchStep::Done(None) => return latest.map(|_| None),
+            SearchStep::Done(found) => return Ok(found),
+            SearchStep::Needs(job) => {
                 // The batch met the decompression limit that applied when it was written, so today's limit does not
                 // apply.
                 let work = move |limit, buffer: &mut _| job.run_within(limit, buffer);

@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use highwater_log::SequenceError;
 use highwater_metadata::access::Operation;
 use highwater_metadata::settings::TopicSettings;
-use highwater_wire::batch::{BatchError, Header, Producer, Rules, ValidBatch};
+use highwater_wire::batch::{BatchError, Header, Producer, ValidBatch, ValidationConfig};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::messages::ApiKey;
@@ -295,14 +295,15 @@ impl PartitionProduce {
         client: &ClientConnection,
         snapshot: &BrokerSnapshot,
         version: i16,
-    ) -> Result<(Arc<Partition>, Rules), PartitionError> {
+    ) -> Result<(Arc<Partition>, ValidationConfig), PartitionError> {
         let topic = client.permissions(snapshot).topic_named(Operation::Write, &self.topic)?;
         let partition = topic.leader_partition(self.index)?;
         if topic.topic.is_internal() {
             return Err(PartitionError::InternalTopic);
         }
         self.log_append_time = topic.settings.log_append_time;
-        let rules = Rules { zstd_allowed: version >= ZSTD_SINCE, ..rules(&client.services, &topic.settings) };
+        let rules =
+            ValidationConfig { zstd_allowed: version >= ZSTD_SINCE, ..rules(&client.services, &topic.settings) };
         Ok((partition.clone(), rules))
     }
 
@@ -335,9 +336,9 @@ impl PartitionProduce {
 }
 
 /// Returns the validation config for a batch that arrives now.
-fn rules(services: &ApiServices, settings: &TopicSettings) -> Rules {
+fn rules(services: &ApiServices, settings: &TopicSettings) -> ValidationConfig {
     let bound = |limit: Option<Duration>| limit.and_then(|limit| limit.as_millis().try_into().ok()).unwrap_or(i64::MAX);
-    Rules {
+    ValidationConfig {
         max_bytes: settings.max_message_bytes,
         max_decompressed_bytes: services.config.max_decompressed_bytes,
         keys_required: settings.compact,

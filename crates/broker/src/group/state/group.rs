@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_metadata::{Moment, Reason, Timestamp};
+use highwater_metadata::{MonotonicTime, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::record::Record;
@@ -29,13 +29,13 @@ pub struct Group {
     /// Which member holds each `group.instance.id`.
     pub instances: BTreeMap<Arc<str>, MemberId>,
     /// The member ids that were handed out with MEMBER_ID_REQUIRED and have not joined yet, each with its expiry time.
-    pub pending_members: BTreeMap<MemberId, Moment>,
+    pub pending_members: BTreeMap<MemberId, MonotonicTime>,
     /// Only offsets whose records are committed are here.
     pub offsets: SmallMap<(TopicName, i32), Box<CommittedOffset>>,
     /// The number of the group's writes that are neither committed nor failed.
     pub open_writes: usize,
     /// The deadline under which the group is listed in the manager's timers.
-    pub timer: Option<Moment>,
+    pub timer: Option<MonotonicTime>,
     /// The memory of `offsets`, and of the offsets that open writes will add.
     pub offset_bytes: usize,
     /// The group's part of the shard's memory usage.
@@ -48,8 +48,8 @@ pub enum GroupState {
     /// The group waits for its members to rejoin.
     PreparingRebalance {
         cause: Box<Reason>,
-        began: Moment,
-        deadline: Moment,
+        began: MonotonicTime,
+        deadline: MonotonicTime,
         /// The group was empty, so the number of members is unknown, and it waits until the deadline.
         initial_delay: bool,
     },
@@ -67,17 +67,17 @@ pub struct Member {
     pub instance: Option<Arc<str>>,
     pub config: MemberConfig,
     pub assignment: Bytes,
-    pub last_heartbeat: Moment,
+    pub last_heartbeat: MonotonicTime,
     /// The member's JoinGroup request that waits for a response.
     pub joining: Option<RequestId>,
     /// The member's SyncGroup request that waits for a response.
     pub syncing: Option<RequestId>,
     /// The time since which the member's SyncGroup has been due.
-    pub pending_sync_since: Option<Moment>,
+    pub pending_sync_since: Option<MonotonicTime>,
 }
 
 impl Member {
-    pub fn new(instance: Option<Arc<str>>, config: MemberConfig, last_heartbeat: Moment) -> Self {
+    pub fn new(instance: Option<Arc<str>>, config: MemberConfig, last_heartbeat: MonotonicTime) -> Self {
         Self {
             instance,
             config,
@@ -95,7 +95,7 @@ impl Member {
 
     /// Returns when the session expires. A member with a pending request sends no heartbeats, so its session does not
     /// expire.
-    pub fn session_end(&self) -> Option<Moment> {
+    pub fn session_end(&self) -> Option<MonotonicTime> {
         (self.joining.is_none() && self.syncing.is_none()).then(|| self.last_heartbeat + self.config.session_timeout)
     }
 
@@ -163,7 +163,12 @@ impl Group {
     }
 
     /// Checks that a request comes from a member of this generation, and counts it as a heartbeat.
-    pub fn validate_member(&mut self, who: &MemberIdentity, generation: i32, now: Moment) -> Result<(), ResponseError> {
+    pub fn validate_member(
+        &mut self,
+        who: &MemberIdentity,
+        generation: i32,
+        now: MonotonicTime,
+    ) -> Result<(), ResponseError> {
         let current = self.generation;
         let member = self.identify(who)?;
         if generation != current {
@@ -232,7 +237,7 @@ impl Group {
                 rebalance_timeout: entry.rebalance_timeout,
                 protocols: vec![(group_metadata.protocol.clone().unwrap_or_default(), entry.subscription)],
             };
-            let member = Member::new(entry.identity.instance, config, Moment::default());
+            let member = Member::new(entry.identity.instance, config, MonotonicTime::default());
             self.insert(entry.identity.id, Member { assignment: entry.assignment, ..member });
         }
         self.state = if self.members.is_empty() { GroupState::Empty } else { GroupState::Stable };

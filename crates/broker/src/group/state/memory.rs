@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use highwater_metadata::settings::keys;
-use highwater_metadata::{Moment, Reason};
+use highwater_metadata::{MonotonicTime, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member};
@@ -33,7 +33,7 @@ const WAITING_REQUEST: usize = 320;
 /// The cause of a rebalance under way.
 const CAUSE: usize = BLOCK + size_of::<Reason>() + 2 * (BLOCK + 255);
 /// The manager's timer entry for a group that has a deadline.
-const TIMER: usize = entry::<(Moment, GroupId), ()>();
+const TIMER: usize = entry::<(MonotonicTime, GroupId), ()>();
 /// One partition may always have this many uncommitted bytes, however many the others have.
 const ASSURED_WRITE_BYTES: usize = 256 << 10;
 
@@ -130,7 +130,7 @@ impl Group {
         let members = self.members.iter().map(|(id, member)| {
             member_bytes(id.len(), member.instance.as_deref(), &member.config) + assignment_bytes(&member.assignment)
         });
-        let pending_members = self.pending_members.keys().map(|id| entry::<MemberId, Moment>() + text(id));
+        let pending_members = self.pending_members.keys().map(|id| entry::<MemberId, MonotonicTime>() + text(id));
         let members = names
             .filter(|name| !name.is_empty())
             .map(|name| text(name))
@@ -138,7 +138,7 @@ impl Group {
             .chain(pending_members)
             .sum::<usize>()
             + if self.members.is_empty() { 0 } else { FIRST_MEMBER }
-            + if self.pending_members.is_empty() { 0 } else { node::<MemberId, Moment>() + TIMER };
+            + if self.pending_members.is_empty() { 0 } else { node::<MemberId, MonotonicTime>() + TIMER };
         self.charge(MemoryUsage { members: if self.is_dead() { 0 } else { members }, ..self.charged }, context);
     }
 

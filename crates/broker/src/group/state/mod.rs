@@ -26,7 +26,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use highwater_metadata::protocol::Report;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Image, Moment, Offset};
+use highwater_metadata::{MetadataImage, MonotonicTime, Offset};
 use highwater_wire::batch::{BatchBuilder, Codec, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 
@@ -63,13 +63,13 @@ pub struct Loader {
 pub struct GroupMetadataManager {
     groups: BTreeMap<GroupId, Box<Group>>,
     /// When to check each group again. A timer may fire too early, because a heartbeat does not move it.
-    timers: BTreeSet<(Moment, GroupId)>,
-    next_expiry: Moment,
+    timers: BTreeSet<(MonotonicTime, GroupId)>,
+    next_expiry: MonotonicTime,
     /// While an expiry pass is under way, this has the time of its next step and the last group that it has checked.
-    expiry_cursor: Option<(Moment, GroupId)>,
+    expiry_cursor: Option<(MonotonicTime, GroupId)>,
     leadership: Leadership,
     /// When the current leadership check began.
-    unconfirmed_since: Moment,
+    unconfirmed_since: MonotonicTime,
     context: ShardContext,
 }
 
@@ -78,7 +78,7 @@ pub struct GroupMetadataManager {
 struct ShardContext {
     config: GroupConfig,
     now: Now,
-    image: Arc<Image>,
+    image: Arc<MetadataImage>,
     rng: fastrand::Rng,
     writes: Writes,
     replies: Vec<(RequestId, GroupResult)>,
@@ -96,7 +96,7 @@ enum Leadership {
     Confirmed,
     /// The shard will append a record at this time, to test its leadership.
     Unconfirmed {
-        retry: Moment,
+        retry: MonotonicTime,
     },
     /// The shell holds a batch with that record.
     Offered,
@@ -159,7 +159,7 @@ impl Loader {
     }
 
     /// Starts coordinating, with a fresh session for every member. All that was replayed must be committed by now.
-    pub fn finish(self, config: GroupConfig, image: Arc<Image>, seed: u64, now: Now) -> GroupMetadataManager {
+    pub fn finish(self, config: GroupConfig, image: Arc<MetadataImage>, seed: u64, now: Now) -> GroupMetadataManager {
         let rng = fastrand::Rng::with_seed(seed);
         let context = ShardContext {
             config,
@@ -250,7 +250,7 @@ impl GroupMetadataManager {
     }
 
     /// Applies new metadata. A deleted topic's offsets are hidden at once, and deleted by the next expiry pass.
-    pub fn handle_metadata(&mut self, image: Arc<Image>) {
+    pub fn handle_metadata(&mut self, image: Arc<MetadataImage>) {
         // Most images change no topic's name, and are told apart by a pointer.
         let before = &self.context.image;
         if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && before.deleted_topics != image.deleted_topics {
@@ -283,7 +283,7 @@ impl GroupMetadataManager {
     }
 
     /// Returns when [`poll`](Self::poll) next has something to do.
-    pub fn poll_timeout(&self) -> Option<Moment> {
+    pub fn poll_timeout(&self) -> Option<MonotonicTime> {
         let expiry = self.expiry_due();
         let own = match self.leadership {
             Leadership::Confirmed => Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(*at))),
@@ -382,7 +382,7 @@ impl GroupMetadataManager {
         std::mem::take(&mut self.context.limits_exceeded)
     }
 
-    fn expiry_due(&self) -> Moment {
+    fn expiry_due(&self) -> MonotonicTime {
         self.expiry_cursor.as_ref().map_or(self.next_expiry, |(due, _)| *due)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use highwater_metadata::settings::keys;
-use highwater_metadata::{Image, Timestamp};
+use highwater_metadata::{MetadataImage, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, GroupState};
@@ -176,7 +176,7 @@ impl Group {
     }
 
     /// Returns the group's offsets, without those of topics that were deleted or replaced.
-    pub fn current_offsets(&self, image: &Image) -> impl Iterator<Item = (&TopicName, i32, &CommittedOffset)> {
+    pub fn current_offsets(&self, image: &MetadataImage) -> impl Iterator<Item = (&TopicName, i32, &CommittedOffset)> {
         self.all_offsets().filter(|(topic, _, committed)| is_current(topic, committed, image))
     }
 
@@ -216,7 +216,7 @@ impl Group {
 
     /// Returns the subscribed topics that exist or that the group has offsets in. Returns `None` if a subscription
     /// cannot be parsed.
-    fn subscribed(&self, image: &Image) -> Option<BTreeSet<TopicName>> {
+    fn subscribed(&self, image: &MetadataImage) -> Option<BTreeSet<TopicName>> {
         let mut topics = BTreeSet::new();
         let with_offsets: BTreeSet<_> = self.all_offsets().map(|(topic, _, _)| topic.clone()).collect();
         for (_, subscription) in self.members.values().flat_map(|member| &member.config.protocols) {
@@ -262,7 +262,7 @@ impl Group {
 
 /// Returns whether an offset may be shown. An image that merely lacks the topic is no evidence that the topic was
 /// deleted.
-fn is_current(topic: &str, committed: &CommittedOffset, image: &Image) -> bool {
+fn is_current(topic: &str, committed: &CommittedOffset, image: &MetadataImage) -> bool {
     match image.topic_ids.get(topic) {
         Some(id) => *id == committed.topic_id,
         None => !image.deleted_topics.contains(committed.topic_id),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_metadata::protocol::Report;
-use highwater_metadata::{Moment, Reason};
+use highwater_metadata::{MonotonicTime, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, GroupState, Member, truncate_255};
@@ -154,7 +154,7 @@ impl Group {
         }
     }
 
-    pub fn deadline(&self) -> Option<Moment> {
+    pub fn deadline(&self) -> Option<MonotonicTime> {
         let timeout = self.rebalance_timeout();
         let members = self.members.values().flat_map(|member| [member.session_end(), sync_deadline(member, timeout)]);
         let state =
@@ -167,7 +167,7 @@ impl Group {
         let now = context.now.moment;
         let timeout = self.rebalance_timeout();
         self.pending_members.retain(|_, lapses| *lapses > now);
-        let due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
+        let due = |at: Option<MonotonicTime>| at.is_some_and(|at| at <= now);
         let overdue = self.members.iter().filter_map(|(id, member)| {
             let cause = if due(member.session_end()) {
                 Reason::MemberSilent {
@@ -267,6 +267,6 @@ impl Group {
     }
 }
 
-fn sync_deadline(member: &Member, rebalance_timeout: Duration) -> Option<Moment> {
+fn sync_deadline(member: &Member, rebalance_timeout: Duration) -> Option<MonotonicTime> {
     member.pending_sync_since.map(|since| since + rebalance_timeout)
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bytes::BytesMut;
-use highwater_metadata::{Moment, Offset, Timestamp};
+use highwater_metadata::{MonotonicTime, Offset, Timestamp};
 use highwater_wire::batch::{BatchBuilder, Codec, Producer};
 
 use super::record::Record;
@@ -41,7 +41,7 @@ pub struct Write {
     /// The waiter is notified once: of the commit, of a failure, or of the timeout. The write may still commit after a
     /// timeout.
     pub waiter: Option<Waiter>,
-    pub deadline: Moment,
+    pub deadline: MonotonicTime,
 }
 
 #[derive(Debug)]
@@ -115,11 +115,11 @@ impl Writes {
         Some(write)
     }
 
-    pub fn deadline(&self) -> Option<Moment> {
+    pub fn deadline(&self) -> Option<MonotonicTime> {
         self.appended.get(self.overdue).map(|(_, write)| write.deadline)
     }
 
-    pub fn take_overdue(&mut self, now: Moment) -> Option<(GroupId, Option<Waiter>)> {
+    pub fn take_overdue(&mut self, now: MonotonicTime) -> Option<(GroupId, Option<Waiter>)> {
         let (_, write) = self.appended.get_mut(self.overdue).filter(|(_, write)| write.deadline <= now)?;
         self.overdue += 1;
         Some((write.group.clone(), write.waiter.take()))

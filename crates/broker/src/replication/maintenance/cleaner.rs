@@ -60,7 +60,7 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
             return true;
         }
         Ok(None) => {}
-        Err(ReadError::Damaged { from, .. }) => partition.inspect(|state| state.log.suspect(from)),
+        Err(ReadError::Damaged { from, .. }) => partition.inspect(|state| state.log.request_scrub(from)),
         Err(error) if partition.inspect(|state| state.replica.is_assigned()) => {
             warn!("{partition} cannot be compacted now: {error}");
         }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_log::{Log, RepairJob, Wanted};
+use highwater_log::{Log, RepairJob, RepairRange};
 use highwater_metadata::protocol::{BrokerRequest, Report};
 use highwater_metadata::{NodeId, Offset, PartitionId};
-use highwater_proto::channel::{self, MAX_MESSAGE_BYTES};
-use highwater_proto::replication::v1 as pb;
+use highwater_rpc::channel::{self, MAX_MESSAGE_BYTES};
+use highwater_rpc::replication::v1 as pb;
 use pb::replication_client::ReplicationClient;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
@@ -90,7 +90,7 @@ fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), S
     peers.retain(|&peer| image.active_epoch(peer).is_some());
     peers.sort_by_key(|&peer| (committed.fault(peer).is_some(), !committed.isr.contains(&peer)));
     let mut causes = BTreeMap::new();
-    for begin in [Log::begin_repair, Log::begin_refill] {
+    for begin in [Log::begin_repair, Log::begin_full_copy] {
         let Some(job) = partition.update(|state, _| begin(&mut state.log)) else { continue };
         for &peer in &peers {
             match repair_from(maintenance, partition, &job, peer) {
@@ -151,7 +151,7 @@ impl<'a> RepairSource<'a> {
         Ok(Self { maintenance, client, partition, purged_below: Offset(0) })
     }
 
-    fn copy(&mut self, Wanted { from, to, epoch }: Wanted) -> Result<Bytes, String> {
+    fn copy(&mut self, RepairRange { from, to, epoch }: RepairRange) -> Result<Bytes, String> {
         let partition = encode_partition(self.partition);
         let epoch = epoch.map(|epoch| epoch.0);
         let response =

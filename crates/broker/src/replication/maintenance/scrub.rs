@@ -25,9 +25,9 @@ pub async fn scrub_periodically(maintenance: Arc<Maintenance>) {
 
 pub async fn check_suspects(maintenance: Arc<Maintenance>) {
     loop {
-        maintenance.shared.storage.suspected().await;
+        maintenance.shared.storage.scrub_requested().await;
         let began = Instant::now();
-        for (id, base) in maintenance.shared.storage.take_suspects() {
+        for (id, base) in maintenance.shared.storage.take_scrub_requests() {
             let partition = maintenance.snapshots.current().replica(id).cloned();
             let full_speed = Throttle::new(f64::INFINITY, &maintenance.shared.env.stopped);
             maintenance.blocking(move |_| scrub_segment(&partition?, base, &full_speed)).await;
@@ -42,7 +42,7 @@ fn scrub_all(maintenance: &Maintenance) {
     let (logs, throttle): (Vec<_>, _) =
         (maintenance.snapshots.current().replicas().map(end_of).collect(), throttle(maintenance));
     for (partition, end) in logs {
-        if partition.inspect(|state| state.log.small_files()).are_sound().is_ok_and(|sound| !sound) {
+        if partition.inspect(|state| state.log.small_files()).are_intact().is_ok_and(|sound| !sound) {
             partition.update(|state, _| state.log.rewrite_small_files());
         }
         let mut next = Some(Offset(0));

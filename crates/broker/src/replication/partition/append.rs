@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use highwater_metadata::{Fault, LeaderEpoch, Moment, Offset};
+use highwater_metadata::{Fault, LeaderEpoch, MonotonicTime, Offset};
 use highwater_wire::batch::ValidBatch;
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
@@ -66,7 +66,7 @@ impl Partition {
         state: &mut PartitionState,
         batches: Vec<ValidBatch>,
         acks: Acks,
-        now: Moment,
+        now: MonotonicTime,
         results: &mut Vec<Result<PendingAppend, PartitionError>>,
     ) -> Result<(), PartitionError> {
         let epoch = state.replica.check_append(acks == Acks::All)?;

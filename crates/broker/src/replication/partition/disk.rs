@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::{Cut, Log, LogError};
-use highwater_metadata::{Fault, LeaderEpoch, Moment, TruncationCause};
+use highwater_log::{Log, LogError, TruncatedTail};
+use highwater_metadata::{Fault, LeaderEpoch, MonotonicTime, TruncationCause};
 use tracing::{error, info};
 
 use super::{Partition, PartitionState};
@@ -61,7 +61,7 @@ impl Partition {
     }
 
     /// Does the same as [`delete`](Self::delete), but keeps the records in the set-aside directory.
-    pub(in crate::replication) fn set_aside(self: &Arc<Self>) -> Result<Option<Cut>, LogError> {
+    pub(in crate::replication) fn set_aside(self: &Arc<Self>) -> Result<Option<TruncatedTail>, LogError> {
         self.stop();
         let _job = self.disk_lock.lock();
         let state = &mut *self.state.lock();
@@ -70,7 +70,7 @@ impl Partition {
 
     /// Tells the replica state, and a follower's leader, how much of the log is written and flushed. Starts a flush if
     /// one is due.
-    pub(super) fn update_progress(self: &Arc<Self>, state: &mut PartitionState, now: Moment) {
+    pub(super) fn update_progress(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
         let log = &state.log;
         let before = state.replica.progress();
         let must_flush = log.flush_required();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_log::{FollowError, LogError};
+use highwater_log::{FollowerAppendError, LogError};
 use highwater_metadata::{Offset, TruncationCause};
 use tracing::{info, warn};
 
@@ -75,8 +75,8 @@ impl Partition {
         if !chunks.is_empty() {
             match state.log.append_as_follower(chunks, wall_clock()) {
                 Ok(()) => state.last_logged_failure = None,
-                Err(FollowError::Invalid(cause)) => return self.retry_later(state, &cause),
-                Err(FollowError::Log(error)) => return self.on_write_error(state, &error),
+                Err(FollowerAppendError::Invalid(cause)) => return self.retry_later(state, &cause),
+                Err(FollowerAppendError::Log(error)) => return self.on_write_error(state, &error),
             }
         }
         if let Some(leader_offsets) = state.replica.on_leader_offsets(id, leader_offsets, &state.log) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use highwater_log::Slice;
-use highwater_metadata::{Moment, NodeId, Offset};
+use highwater_metadata::{MonotonicTime, NodeId, Offset};
 use highwater_wire::batch::batches;
 
 use super::{Partition, PartitionState};
@@ -85,7 +85,7 @@ impl Partition {
     pub(in crate::replication) fn on_stream_ended(
         self: &Arc<Self>,
         send_queue: &Arc<LeaderSendQueue>,
-        last_heard: Moment,
+        last_heard: MonotonicTime,
     ) {
         self.update(|state, now| {
             if let Some(index) = state.cursor_of(send_queue) {
@@ -219,7 +219,7 @@ impl Partition {
         &self,
         state: &mut PartitionState,
         send_queue: &Arc<LeaderSendQueue>,
-        now: Moment,
+        now: MonotonicTime,
     ) -> Option<(SubscriptionId, Slice)> {
         let index = state.cursor_of(send_queue).filter(|&index| state.cursors[index].is_lagging)?;
         let FollowerCursor { next, subscription, .. } = state.cursors[index];
@@ -254,7 +254,7 @@ impl Partition {
         slice: &Slice,
         bytes: io::Result<Bytes>,
         priority: Priority,
-        now: Moment,
+        now: MonotonicTime,
     ) -> bool {
         let bytes = match bytes {
             Ok(bytes) => bytes,
@@ -279,7 +279,7 @@ impl Partition {
         true
     }
 
-    fn end_subscription(&self, state: &mut PartitionState, index: usize, ending: Update, now: Moment) {
+    fn end_subscription(&self, state: &mut PartitionState, index: usize, ending: Update, now: MonotonicTime) {
         let cursor = state.cursors.swap_remove(index);
         cursor.send_queue.send(self.id, cursor.subscription, ending, Priority::Live);
         state.replica.on_unsubscribed(cursor.send_queue.follower, cursor.subscription, now, now);

@@ -12,9 +12,11 @@ mod writer;
 use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
-use highwater_metadata::protocol::{IsrProposal, LogEndAnswer};
+use highwater_metadata::protocol::{AlterPartition, LogEndAnswer};
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{Fault, Image, LeaderEpoch, LogEnd, Moment, NodeId, Offset, PartitionEpoch, PartitionId};
+use highwater_metadata::{
+    Fault, LeaderEpoch, LogEnd, MetadataImage, MonotonicTime, NodeId, Offset, PartitionEpoch, PartitionId,
+};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -56,7 +58,7 @@ pub struct PartitionState {
     last_logged_failure: Option<Offset>,
     flushing: bool,
     /// When the records that no flush has taken up yet are due for one.
-    flush_deadline: Option<Moment>,
+    flush_deadline: Option<MonotonicTime>,
     last_notified: LastNotified,
 }
 
@@ -65,7 +67,7 @@ pub struct PartitionState {
 pub struct PendingReports {
     pub faults: Vec<(PartitionId, Option<Fault>)>,
     pub log_ends: Vec<LogEndAnswer>,
-    pub proposals: Vec<IsrProposal>,
+    pub proposals: Vec<AlterPartition>,
 }
 
 /// What [`Partition::run_effects`] has already acted on.
@@ -73,7 +75,7 @@ pub struct PendingReports {
 struct LastNotified {
     high_watermark: Offset,
     low_watermark: Option<Offset>,
-    timer: Option<Moment>,
+    timer: Option<MonotonicTime>,
     proposal: Option<PartitionEpoch>,
 }
 
@@ -118,7 +120,7 @@ impl Partition {
     }
 
     /// Changes the replica under its lock, and then runs the effects of the change.
-    pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut PartitionState, Moment) -> T) -> T {
+    pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut PartitionState, MonotonicTime) -> T) -> T {
         let mut state = self.state.lock();
         let now = self.shared.env.clock.now();
         let result = change(&mut state, now);
@@ -128,7 +130,7 @@ impl Partition {
     }
 
     /// Applies committed metadata. Returns whether a new leader epoch began.
-    pub(super) fn apply(self: &Arc<Self>, image: &Image, settings: &Arc<TopicSettings>) -> bool {
+    pub(super) fn apply(self: &Arc<Self>, image: &MetadataImage, settings: &Arc<TopicSettings>) -> bool {
         let Some(committed) = image.partition(self.id) else { return false };
         self.truncate_impossible_epochs(committed.leader_epoch);
         self.update(|state, now| {
@@ -193,7 +195,7 @@ impl Partition {
 
     /// Runs the effects of a change: it flushes, acknowledges writes, wakes fetches, and schedules updates, reports and
     /// the timer.
-    fn run_effects(self: &Arc<Self>, state: &mut PartitionState, now: Moment) {
+    fn run_effects(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
         self.update_progress(state, now);
         state.purgatory.release(&state.replica, state.fault.as_ref());
         let high_watermark = state.replica.high_watermark();

@@ -8,8 +8,8 @@ use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use highwater_log::Storage;
-use highwater_metadata::{Moment, NodeId, PartitionId};
+use highwater_log::LogManager;
+use highwater_metadata::{MonotonicTime, NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -21,7 +21,7 @@ pub struct PartitionShared {
     /// `replica.lag.time.max.ms`.
     pub lag_limit: Duration,
     pub env: Env,
-    pub storage: Storage,
+    pub storage: LogManager,
     pub reports: ReportQueue,
     pub subscriptions: SubscribeQueues,
     pub timers: Timers,
@@ -61,7 +61,7 @@ pub struct SubscribeQueue {
 /// sets a new one when that fires. This lock is therefore taken once for each lag limit, not for each write.
 #[derive(Default)]
 pub struct Timers {
-    pending: Mutex<BTreeMap<(Moment, PartitionId), Weak<Partition>>>,
+    pending: Mutex<BTreeMap<(MonotonicTime, PartitionId), Weak<Partition>>>,
     /// This is notified when a deadline is set before all the others.
     pub earlier: Notify,
 }
@@ -79,7 +79,7 @@ pub struct RepairQueue {
 pub struct PartitionSet(Mutex<BTreeMap<PartitionId, Weak<Partition>>>);
 
 impl PartitionShared {
-    pub fn new(node_id: NodeId, lag_limit: Duration, env: Env, storage: Storage) -> Arc<Self> {
+    pub fn new(node_id: NodeId, lag_limit: Duration, env: Env, storage: LogManager) -> Arc<Self> {
         Arc::new(Self {
             node_id,
             lag_limit,
@@ -133,7 +133,7 @@ impl SubscribeQueues {
 }
 
 impl Timers {
-    pub fn set(&self, partition: &Arc<Partition>, replaces: Option<Moment>, deadline: Moment) {
+    pub fn set(&self, partition: &Arc<Partition>, replaces: Option<MonotonicTime>, deadline: MonotonicTime) {
         let mut pending = self.pending.lock();
         if let Some(old) = replaces {
             pending.remove(&(old, partition.id));
@@ -145,7 +145,7 @@ impl Timers {
     }
 
     /// Returns a partition that is due, or else the next deadline.
-    pub fn pop(&self, now: Moment) -> Result<Weak<Partition>, Option<Moment>> {
+    pub fn pop(&self, now: MonotonicTime) -> Result<Weak<Partition>, Option<MonotonicTime>> {
         match self.pending.lock().first_entry() {
             Some(first) if first.key().0 <= now => Ok(first.remove()),
             later => Err(later.map(|entry| entry.key().0)),

@@ -11,8 +11,8 @@ fn root() -> Requester {
     Requester { principal: "User:root".into(), host: [10, 0, 0, 1].into() }
 }
 
-fn rule(number: usize) -> Arc<Rule> {
-    Arc::new(Rule {
+fn rule(number: usize) -> Arc<Acl> {
+    Arc::new(Acl {
         resource_type: ResourceType::Topic,
         pattern: Pattern::Prefixed,
         name: format!("t{number:05}").into(),
@@ -34,7 +34,7 @@ impl Cluster {
     }
 
     /// Returns how many rules each filter deleted.
-    fn delete_rules(&mut self, filters: Vec<Filter>) -> Vec<Result<usize, RefusalKind>> {
+    fn delete_rules(&mut self, filters: Vec<AclFilter>) -> Vec<Result<usize, RequestErrorKind>> {
         let Reply::RulesDeleted(results) = self.admin(AdminRequest::DeleteRules { filters, by: root() }) else {
             panic!("another kind of reply")
         };
@@ -55,7 +55,7 @@ fn a_rule_is_stored_once_and_the_history_says_who_asked() {
     assert_eq!((cluster.image.rules.len(), cluster.image.history.latest()), (1, before + 1));
     let rule = "the rule to allow User:app Read on every topic that starts with t00001";
     assert_eq!(cluster.last_event(), format!("cluster: added {rule}, because User:root asked for it from 10.0.0.1"));
-    assert_eq!(cluster.delete_rules(vec![Filter::default(); 2]), [Ok(1), Ok(1)]);
+    assert_eq!(cluster.delete_rules(vec![AclFilter::default(); 2]), [Ok(1), Ok(1)]);
     assert_eq!((cluster.image.rules.len(), cluster.image.history.latest()), (0, before + 2));
     assert!(cluster.last_event().starts_with(&format!("cluster: removed {rule}")));
 }
@@ -73,17 +73,17 @@ fn a_large_change_gets_a_bounded_number_of_events() {
 fn the_rules_and_the_work_of_deleting_them_are_bounded() {
     let mut cluster = Cluster::new(1);
     cluster.image.rules.insert(&(0..MAX_RULES).map(rule).collect::<Vec<_>>());
-    assert_eq!(refused(cluster.create_rules([MAX_RULES])), RefusalKind::OverLimit);
+    assert_eq!(refused(cluster.create_rules([MAX_RULES])), RequestErrorKind::OverLimit);
     succeeded(cluster.create_rules([0]));
 
     const { assert!(MAX_SELECTED < MAX_RULES) };
-    assert_eq!(cluster.delete_rules(vec![Filter::default()]), [Err(RefusalKind::OverLimit)]);
-    let broad = Filter { operation: Some(Operation::Write), ..Filter::default() };
+    assert_eq!(cluster.delete_rules(vec![AclFilter::default()]), [Err(RequestErrorKind::OverLimit)]);
+    let broad = AclFilter { operation: Some(Operation::Write), ..AclFilter::default() };
     let results = cluster.delete_rules(vec![broad; MAX_COMPARED / MAX_RULES + 1]);
-    assert_eq!(results[results.len() - 2..], [Ok(0), Err(RefusalKind::OverLimit)]);
+    assert_eq!(results[results.len() - 2..], [Ok(0), Err(RequestErrorKind::OverLimit)]);
     assert_eq!(cluster.image.rules.len(), MAX_RULES);
 
-    let exact = |number| Filter { name: Some(rule(number).name.to_string()), ..Filter::default() };
+    let exact = |number| AclFilter { name: Some(rule(number).name.to_string()), ..AclFilter::default() };
     assert_eq!(cluster.delete_rules((0..500).map(exact).collect()), [Ok(1); 500]);
 }
 
@@ -99,7 +99,10 @@ fn a_user_lasts_as_long_as_one_of_its_credentials() {
     for hash in Hash::ALL {
         assert_eq!(cluster.image.users.len(), 1);
         succeeded(cluster.change_credential(password("app", hash, None)));
-        assert_eq!(refused(cluster.change_credential(password("app", hash, None))), RefusalKind::UnknownCredential);
+        assert_eq!(
+            refused(cluster.change_credential(password("app", hash, None))),
+            RequestErrorKind::UnknownCredential
+        );
     }
     assert!(cluster.image.users.is_empty());
 }
@@ -112,6 +115,6 @@ fn a_cluster_that_is_full_of_users_still_changes_their_passwords() {
         change.user = number.to_string();
         cluster.image.users.apply(&change);
     }
-    assert_eq!(refused(cluster.change_credential(password("new", Hash::Sha256, Some(1)))), RefusalKind::OverLimit);
+    assert_eq!(refused(cluster.change_credential(password("new", Hash::Sha256, Some(1)))), RequestErrorKind::OverLimit);
     succeeded(cluster.change_credential(password("7", Hash::Sha512, Some(1))));
 }

@@ -44,7 +44,7 @@ fn new_replicas_raise_the_minimum_only_once_they_are_in_sync() {
 #[test]
 fn cancelling_goes_back_to_the_replicas_before_the_first_reassignment() {
     let mut cluster = Cluster::with_partition(&[1, 2], 2);
-    assert_eq!(refused(cluster.reassign(None)), RefusalKind::NoReassignment);
+    assert_eq!(refused(cluster.reassign(None)), RequestErrorKind::NoReassignment);
     succeeded(cluster.reassign(Some(&[3])));
     succeeded(cluster.reassign(Some(&[4, 3])));
     cluster.alter_isr(&[3], &[]);
@@ -57,25 +57,25 @@ fn cancelling_is_refused_while_committed_records_depend_on_a_new_replica() {
     let mut cluster = Cluster::with_partition(&[1, 2], 2);
     succeeded(cluster.reassign(Some(&[3, 4])));
     cluster.alter_isr(&[3], &[2]);
-    assert_eq!(refused(cluster.reassign(None)), RefusalKind::InvalidAssignment);
+    assert_eq!(refused(cluster.reassign(None)), RequestErrorKind::InvalidAssignment);
 }
 
 #[test]
 fn a_target_has_distinct_registered_brokers() {
     let mut cluster = Cluster::with_partition(&[1], 1);
     for target in [&[][..], &[1, 1], &[1, 9], &[-1]] {
-        assert_eq!(refused(cluster.reassign(Some(target))), RefusalKind::InvalidAssignment);
+        assert_eq!(refused(cluster.reassign(Some(target))), RequestErrorKind::InvalidAssignment);
     }
     let unknown = AdminRequest::Reassign(vec![(PartitionId { index: -1, ..PARTITION }, Some(ids(&[1])))]);
-    assert_eq!(refused(cluster.admin(unknown)), RefusalKind::UnknownTopicOrPartition);
+    assert_eq!(refused(cluster.admin(unknown)), RequestErrorKind::UnknownTopicOrPartition);
 }
 
 #[test]
 fn an_invalid_setting_changes_nothing() {
     let mut cluster = Cluster::with_partition(&[1], 1);
     let before = cluster.image.clone();
-    assert_eq!(refused(cluster.set(Some(TOPIC), "min.insync.replicas", "0")), RefusalKind::InvalidSetting);
-    assert_eq!(refused(cluster.set(None, "node.id", "3")), RefusalKind::InvalidSetting);
+    assert_eq!(refused(cluster.set(Some(TOPIC), "min.insync.replicas", "0")), RequestErrorKind::InvalidSetting);
+    assert_eq!(refused(cluster.set(None, "node.id", "3")), RequestErrorKind::InvalidSetting);
     assert_eq!(cluster.image, before);
 }
 
@@ -99,7 +99,7 @@ fn an_image_survives_a_snapshot_with_its_history() {
     cluster.kill_in_turn(&[3, 2, 1]);
     cluster.start(1, Start::Crashed);
     let json = serde_json::to_vec(&cluster.image).unwrap();
-    assert_eq!(serde_json::from_slice::<Image>(&json).unwrap(), cluster.image);
+    assert_eq!(serde_json::from_slice::<MetadataImage>(&json).unwrap(), cluster.image);
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn enough_answers_elect_after_a_short_wait_for_the_rest() {
     cluster.wait(950);
     assert_eq!(
         (cluster.partition().leader, cluster.controller_state.deadline()),
-        (None, Some(Moment::from_millis(1000)))
+        (None, Some(MonotonicTime::from_millis(1000)))
     );
     cluster.wait(50);
     assert_eq!(cluster.standing(), "leader 2, isr 2, unverified 13");
@@ -132,7 +132,7 @@ fn unclean_election_set_later_takes_the_most_complete_live_log_and_tells_the_los
     }
     assert_eq!(cluster.image.history.latest(), events + 1, "a repeated report is dropped");
     let loss = cluster.partition().loss().unwrap();
-    assert_eq!((loss.awaited.len(), loss.cut), (0, Some(Cut { from, to, committed: 8 })));
+    assert_eq!((loss.awaited.len(), loss.cut), (0, Some(LostRange { from, to, committed: 8 })));
 }
 
 #[test]
@@ -149,13 +149,13 @@ fn an_unclean_election_waits_briefly_for_a_live_replica_that_has_not_answered() 
 fn an_operator_can_force_an_election_once_the_logs_are_known() {
     let mut cluster = only_stale_replicas();
     cluster.answer(2, 0, 10);
-    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RefusalKind::NotYet);
+    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RequestErrorKind::NotYet);
     cluster.answer(3, 0, 20);
     succeeded(cluster.elect(ElectionKind::Unclean));
     assert_eq!(cluster.standing(), "leader 3, isr 3");
-    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RefusalKind::ElectionNotNeeded);
+    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RequestErrorKind::ElectionNotNeeded);
     cluster.kill(&[2, 3]);
-    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RefusalKind::NoLiveReplica);
+    assert_eq!(refused(cluster.elect(ElectionKind::Unclean)), RequestErrorKind::NoLiveReplica);
 }
 
 #[test]
@@ -176,9 +176,9 @@ fn a_partition_starts_empty_only_when_every_replica_has_new_storage() {
 #[test]
 fn the_preferred_leader_returns_on_request_once_it_is_in_sync() {
     let mut cluster = Cluster::with_partition(&[1, 2], 1);
-    assert_eq!(refused(cluster.elect(ElectionKind::Preferred)), RefusalKind::ElectionNotNeeded);
+    assert_eq!(refused(cluster.elect(ElectionKind::Preferred)), RequestErrorKind::ElectionNotNeeded);
     cluster.start(1, Start::Clean);
-    assert_eq!(refused(cluster.elect(ElectionKind::Preferred)), RefusalKind::PreferredLeaderNotAvailable);
+    assert_eq!(refused(cluster.elect(ElectionKind::Preferred)), RequestErrorKind::PreferredLeaderNotAvailable);
     cluster.alter_isr(&[1], &[]);
     succeeded(cluster.elect(ElectionKind::Preferred));
     assert_eq!(cluster.standing(), "leader 1, isr 12");

@@ -3,7 +3,7 @@ use highwater_metadata::FeatureLevel;
 use super::*;
 
 fn restart(cluster: &mut Cluster, id: i32, feature_level: FeatureLevel) -> Reply {
-    let process = Registration { feature_level, ..cluster.process(id, Start::Clean) };
+    let process = RegistrationRequest { feature_level, ..cluster.process(id, Start::Clean) };
     let reply = cluster.register(process);
     cluster.beat();
     reply

@@ -8,7 +8,7 @@ fn a_registration_is_fenced_until_its_broker_has_applied_it() {
     let process = cluster.process(1, Start::Wiped);
     let reply = cluster.register(process.clone());
     assert_eq!(cluster.register(process.clone()), reply);
-    let applied = Position(cluster.image.position.0 - 1);
+    let applied = MetadataOffset(cluster.image.position.0 - 1);
     cluster.controller_state.handle_heartbeat(
         Heartbeat { id: process.id, incarnation: process.incarnation, applied, feature_level: process.feature_level },
         cluster.now,
@@ -24,7 +24,7 @@ fn silence_fences_after_the_session_and_not_before() {
     let mut cluster = Cluster::with_partition(&[1, 2, 3], 2);
     cluster.set_beating(1, false);
     cluster.wait(2950);
-    assert_eq!(cluster.controller_state.deadline(), Some(Moment::from_millis(3000)));
+    assert_eq!(cluster.controller_state.deadline(), Some(MonotonicTime::from_millis(3000)));
     assert_eq!(cluster.standing(), "leader 1, isr 123");
     cluster.wait(50);
     assert_eq!(
@@ -65,7 +65,7 @@ fn a_new_active_controller_starts_no_new_session_for_a_silent_broker() {
 fn a_controller_that_was_cut_off_fences_nobody_for_that_time() {
     let mut cluster = Cluster::new(1);
     cluster.set_beating(1, false);
-    cluster.now = Moment::from_millis(60_000);
+    cluster.now = MonotonicTime::from_millis(60_000);
     cluster.controller_state.reset_session_timers(cluster.now);
     cluster.wait(2950);
     assert_eq!(cluster.broker(1).state, BrokerState::Active);
@@ -77,8 +77,8 @@ fn a_controller_that_was_cut_off_fences_nobody_for_that_time() {
 fn a_longer_session_in_the_brokers_own_configuration_counts() {
     let mut cluster = Cluster::new(0);
     let overrides = overrides(&[("broker.session.timeout.ms", "9000")]);
-    cluster.start_with(1, Start::Wiped, BrokerProfile { overrides, ..BrokerProfile::default() });
-    assert_eq!(cluster.controller_state.deadline(), Some(Moment::from_millis(9000)));
+    cluster.start_with(1, Start::Wiped, BrokerInfo { overrides, ..BrokerInfo::default() });
+    assert_eq!(cluster.controller_state.deadline(), Some(MonotonicTime::from_millis(9000)));
 }
 
 #[test]
@@ -99,16 +99,16 @@ fn one_failure_is_one_entry_however_many_partitions_it_moves() {
 fn a_second_live_process_with_the_same_id_is_refused() {
     let mut cluster = Cluster::new(1);
     let second = Request::Register(cluster.process(1, Start::Wiped));
-    assert_eq!(refused(cluster.ask(second.clone())), RefusalKind::NotYet);
+    assert_eq!(refused(cluster.ask(second.clone())), RequestErrorKind::NotYet);
     cluster.wait(500);
-    assert_eq!(refused(cluster.ask(second)), RefusalKind::DuplicateBroker);
+    assert_eq!(refused(cluster.ask(second)), RequestErrorKind::DuplicateBroker);
 }
 
 #[test]
 fn a_replacement_for_a_silent_broker_waits_out_its_session() {
     let mut cluster = Cluster::new(1);
     let replacement = cluster.process(1, Start::Wiped);
-    assert_eq!(refused(cluster.register(replacement.clone())), RefusalKind::NotYet);
+    assert_eq!(refused(cluster.register(replacement.clone())), RequestErrorKind::NotYet);
     cluster.wait(3000);
     assert_eq!(cluster.register(replacement), Reply::Registered(BrokerEpoch(2)));
 }
@@ -120,16 +120,16 @@ fn the_same_storage_takes_over_at_once_and_a_late_request_does_not_undo_that() {
     let old_epoch = cluster.broker(1).epoch;
     cluster.start(1, Start::Clean);
     assert_eq!((cluster.standing().as_str(), cluster.partition().leader_epoch), ("leader 1, isr 1", LeaderEpoch(2)));
-    assert_eq!(refused(cluster.ask(Request::Register(old))), RefusalKind::DuplicateBroker);
+    assert_eq!(refused(cluster.ask(Request::Register(old))), RequestErrorKind::DuplicateBroker);
     let late = Request::Broker { id: NodeId(1), epoch: old_epoch, request: BrokerRequest::Stop };
-    assert_eq!(refused(cluster.ask(late)), RefusalKind::StaleBroker);
+    assert_eq!(refused(cluster.ask(late)), RequestErrorKind::StaleBroker);
 }
 
 #[test]
 fn a_broker_of_another_cluster_is_refused() {
     let mut cluster = Cluster::new(1);
-    let stranger = Registration { cluster_id: Some("other".into()), ..cluster.process(2, Start::Wiped) };
-    assert_eq!(refused(cluster.ask(Request::Register(stranger))), RefusalKind::OtherCluster);
+    let stranger = RegistrationRequest { cluster_id: Some("other".into()), ..cluster.process(2, Start::Wiped) };
+    assert_eq!(refused(cluster.ask(Request::Register(stranger))), RequestErrorKind::OtherCluster);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_new_controller_removes_the_silent_and_the_restarted_together() {
     cluster.restart_controller_after_blackout();
     for id in [2, 3] {
         let process = cluster.process(id, Start::Crashed);
-        assert_eq!(refused(cluster.register(process)), RefusalKind::NotYet);
+        assert_eq!(refused(cluster.register(process)), RequestErrorKind::NotYet);
         cluster.wait(1000);
     }
     assert_eq!(cluster.standing(), "leader 1, isr 123");
@@ -167,7 +167,7 @@ fn the_hold_ends_as_soon_as_everybody_is_accounted_for() {
     let mut cluster = Cluster::new(2);
     cluster.restart_controller_after_blackout();
     let [first, second] = [1, 2].map(|id| cluster.process(id, Start::Crashed));
-    assert_eq!(refused(cluster.register(first.clone())), RefusalKind::NotYet);
+    assert_eq!(refused(cluster.register(first.clone())), RequestErrorKind::NotYet);
     assert_eq!(cluster.register(second), Reply::Registered(BrokerEpoch(4)));
     assert_eq!(cluster.register(first), Reply::Registered(BrokerEpoch(3)));
 }

@@ -15,7 +15,7 @@ fn a_removal_carries_the_leaders_evidence() {
 fn a_proposal_counts_only_from_the_leader_with_both_epochs_current() {
     let mut cluster = Cluster::with_partition(&[1, 2, 3], 1);
     let proposal = cluster.proposal(&[], &[3]);
-    cluster.propose(IsrProposal { leader_epoch: LeaderEpoch(1), ..proposal.clone() });
+    cluster.propose(AlterPartition { leader_epoch: LeaderEpoch(1), ..proposal.clone() });
     succeeded(cluster.tell(2, BrokerRequest::AlterIsr(vec![proposal.clone()])));
     assert_eq!(cluster.standing(), "leader 1, isr 123");
     cluster.propose(proposal.clone());
@@ -38,7 +38,7 @@ fn a_joiner_that_is_fenced_stopping_restarted_or_faulty_is_turned_down_and_the_e
         let proposal = cluster.proposal(&[2], &[]);
         mishap(&mut cluster);
         let partition_epoch = cluster.partition().epoch;
-        cluster.propose(IsrProposal { partition_epoch, ..proposal });
+        cluster.propose(AlterPartition { partition_epoch, ..proposal });
         assert_eq!(
             (cluster.standing().as_str(), cluster.partition().epoch),
             ("leader 1, isr 1", partition_epoch.next())
@@ -99,7 +99,7 @@ fn a_default_comes_from_the_run_time_setting_or_else_the_safest_configuration() 
     succeeded(cluster.create(topic));
     for (id, value, effective) in [(4, "1", 2), (5, "3", 3)] {
         let overrides = overrides(&[("min.insync.replicas", value)]);
-        cluster.start_with(id, Start::Wiped, BrokerProfile { overrides, ..BrokerProfile::default() });
+        cluster.start_with(id, Start::Wiped, BrokerInfo { overrides, ..BrokerInfo::default() });
         assert_eq!(cluster.partition().min_isr, effective);
     }
     succeeded(cluster.set(None, "min.insync.replicas", "1"));

@@ -25,10 +25,10 @@ const PARTITION: PartitionId = PartitionId { topic: TOPIC, index: 0 };
 /// A controller and the processes of some brokers. Most tests have one partition, `t/0`.
 struct Cluster {
     controller_state: ControllerState,
-    image: Image,
-    now: Moment,
+    image: MetadataImage,
+    now: MonotonicTime,
     /// Each broker's latest process, and whether it sends heartbeats.
-    processes: BTreeMap<i32, (Registration, bool)>,
+    processes: BTreeMap<i32, (RegistrationRequest, bool)>,
     serial: u128,
 }
 
@@ -43,11 +43,11 @@ fn ids(ids: &[i32]) -> Vec<NodeId> {
     ids.iter().copied().map(NodeId).collect()
 }
 
-fn overrides(pairs: &[(&str, &str)]) -> Overrides {
+fn overrides(pairs: &[(&str, &str)]) -> ConfigMap {
     pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
 }
 
-fn controller_state(settings: &[(&str, &str)], now: Moment) -> ControllerState {
+fn controller_state(settings: &[(&str, &str)], now: MonotonicTime) -> ControllerState {
     ControllerState::new(
         ControllerStateConfig {
             node_id: NodeId(100),
@@ -59,7 +59,7 @@ fn controller_state(settings: &[(&str, &str)], now: Moment) -> ControllerState {
     )
 }
 
-fn refused(reply: Reply) -> RefusalKind {
+fn refused(reply: Reply) -> RequestErrorKind {
     match reply {
         Reply::Refused(refusal) => refusal.kind,
         Reply::Results(mut results) => results.remove(0).unwrap_err().kind,
@@ -82,9 +82,9 @@ impl Cluster {
     }
 
     fn configured(brokers: i32, settings: &[(&str, &str)]) -> Self {
-        let now = Moment::default();
+        let now = MonotonicTime::default();
         let controller_state = controller_state(settings, now);
-        let image = Image::default();
+        let image = MetadataImage::default();
         let mut cluster = Self { controller_state, image, now, processes: BTreeMap::new(), serial: 1 };
         cluster.controller_state.activate(1, Reason::Started, now);
         (1..=brokers).for_each(|id| cluster.start(id, Start::Wiped));
@@ -108,7 +108,7 @@ impl Cluster {
     fn commit(&mut self, records: Vec<Record>) {
         if !records.is_empty() {
             let json = serde_json::to_vec(&Entry { time: Timestamp(7), records }).unwrap();
-            self.image.apply(Position(self.image.position.0 + 1), &serde_json::from_slice(&json).unwrap());
+            self.image.apply(MetadataOffset(self.image.position.0 + 1), &serde_json::from_slice(&json).unwrap());
         }
     }
 
@@ -145,32 +145,32 @@ impl Cluster {
     }
 
     /// Returns a new process for this broker, which has not registered yet.
-    fn process(&mut self, id: i32, how: Start) -> Registration {
+    fn process(&mut self, id: i32, how: Start) -> RegistrationRequest {
         let previous = self.image.brokers.get(&NodeId(id)).cloned().filter(|_| !matches!(how, Start::Wiped));
-        Registration {
+        RegistrationRequest {
             id: NodeId(id),
             cluster_id: None,
             incarnation: IncarnationId(self.unique()),
             storage: previous.as_ref().map_or(StorageId(self.unique()), |broker| broker.storage),
-            profile: BrokerProfile::default(),
+            profile: BrokerInfo::default(),
             stopped_cleanly: previous.filter(|_| matches!(how, Start::Clean)).map(|broker| broker.epoch),
             feature_level: self.image.feature_level,
         }
     }
 
-    fn register(&mut self, process: Registration) -> Reply {
+    fn register(&mut self, process: RegistrationRequest) -> Reply {
         self.processes.insert(process.id.0, (process.clone(), true));
         self.ask(Request::Register(process))
     }
 
-    fn start_with(&mut self, id: i32, how: Start, profile: BrokerProfile) {
-        let process = Registration { profile, ..self.process(id, how) };
+    fn start_with(&mut self, id: i32, how: Start, profile: BrokerInfo) {
+        let process = RegistrationRequest { profile, ..self.process(id, how) };
         assert!(matches!(self.register(process), Reply::Registered(_)));
         self.beat();
     }
 
     fn start(&mut self, id: i32, how: Start) {
-        self.start_with(id, how, BrokerProfile::default());
+        self.start_with(id, how, BrokerInfo::default());
     }
 
     fn set_beating(&mut self, id: i32, beats: bool) -> IncarnationId {
@@ -206,7 +206,7 @@ impl Cluster {
         self.poll();
     }
 
-    fn broker(&self, id: i32) -> &Broker {
+    fn broker(&self, id: i32) -> &BrokerRegistration {
         &self.image.brokers[&NodeId(id)]
     }
 
@@ -225,7 +225,7 @@ impl Cluster {
             partitions: None,
             replication_factor: None,
             assignment: Vec::new(),
-            overrides: Overrides::new(),
+            overrides: ConfigMap::new(),
             automatic: false,
         }
     }
@@ -243,7 +243,7 @@ impl Cluster {
         self.admin(AdminRequest::Elect { kind, partitions: vec![PARTITION] })
     }
 
-    fn partition(&self) -> &Partition {
+    fn partition(&self) -> &PartitionRegistration {
         self.image.partition(PARTITION).unwrap()
     }
 
@@ -261,9 +261,9 @@ impl Cluster {
         words.join(", ")
     }
 
-    fn proposal(&self, add: &[i32], remove: &[i32]) -> IsrProposal {
-        let joiner = |id: &i32| Joiner { id: NodeId(*id), epoch: self.broker(*id).epoch, log_end: Offset(9) };
-        IsrProposal {
+    fn proposal(&self, add: &[i32], remove: &[i32]) -> AlterPartition {
+        let joiner = |id: &i32| IsrAddition { id: NodeId(*id), epoch: self.broker(*id).epoch, log_end: Offset(9) };
+        AlterPartition {
             partition: PARTITION,
             leader_epoch: self.partition().leader_epoch,
             partition_epoch: self.partition().epoch,
@@ -272,7 +272,7 @@ impl Cluster {
         }
     }
 
-    fn propose(&mut self, proposal: IsrProposal) {
+    fn propose(&mut self, proposal: AlterPartition) {
         succeeded(self.tell(self.partition().leader.unwrap().0, BrokerRequest::AlterIsr(vec![proposal])));
     }
 

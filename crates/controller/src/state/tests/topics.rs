@@ -46,7 +46,7 @@ fn small_topics_are_spread_evenly_between_them() {
 fn replicas_go_to_different_racks() {
     let mut cluster = Cluster::new(0);
     for id in 1..=6 {
-        let profile = BrokerProfile { rack: Some(format!("rack {}", (id - 1) / 2)), ..BrokerProfile::default() };
+        let profile = BrokerInfo { rack: Some(format!("rack {}", (id - 1) / 2)), ..BrokerInfo::default() };
         cluster.start_with(id, Start::Wiped, profile);
     }
     succeeded(cluster.place("t", 60, 3));
@@ -71,7 +71,7 @@ fn a_fenced_broker_gets_replicas_only_where_there_is_no_other() {
 
 #[test]
 fn bad_names_and_counts_get_kafkas_errors_and_leave_nothing() {
-    use RefusalKind::*;
+    use RequestErrorKind::*;
     let mut cluster = Cluster::configured(2, &[("max.partitions", "10")]);
     succeeded(cluster.place("a.b_c", 1, 1));
     let before = cluster.image.clone();
@@ -113,9 +113,9 @@ fn partitions_can_be_added_but_not_removed() {
     let mut grow = |total, assignment| {
         cluster.admin(AdminRequest::CreatePartitions(vec![NewPartitions { topic: TOPIC, total, assignment }]))
     };
-    assert_eq!(refused(grow(1, None)), RefusalKind::InvalidPartitions);
-    assert_eq!(refused(grow(3, Some(vec![ids(&[1, 2])]))), RefusalKind::InvalidAssignment);
-    assert_eq!(refused(grow(2, Some(vec![ids(&[1])]))), RefusalKind::InvalidAssignment);
+    assert_eq!(refused(grow(1, None)), RequestErrorKind::InvalidPartitions);
+    assert_eq!(refused(grow(3, Some(vec![ids(&[1, 2])]))), RequestErrorKind::InvalidAssignment);
+    assert_eq!(refused(grow(2, Some(vec![ids(&[1])]))), RequestErrorKind::InvalidAssignment);
     succeeded(grow(4, None));
     assert_eq!(cluster.image.partitions().filter(|(_, it)| it.isr.len() == 2 && it.min_isr == 2).count(), 4);
     assert_eq!(cluster.imbalance()[0], 0);
@@ -125,10 +125,13 @@ fn partitions_can_be_added_but_not_removed() {
 fn deleting_a_topic_frees_its_name_unless_deletion_is_turned_off() {
     let mut cluster = Cluster::with_partition(&[1], 1);
     succeeded(cluster.admin(AdminRequest::DeleteTopics(vec![TOPIC])));
-    assert_eq!(refused(cluster.admin(AdminRequest::DeleteTopics(vec![TOPIC]))), RefusalKind::UnknownTopicOrPartition);
+    assert_eq!(
+        refused(cluster.admin(AdminRequest::DeleteTopics(vec![TOPIC]))),
+        RequestErrorKind::UnknownTopicOrPartition
+    );
     succeeded(cluster.place("t", 1, 1));
     let mut locked = Cluster::configured(1, &[("delete.topic.enable", "false")]);
-    assert_eq!(refused(locked.admin(AdminRequest::DeleteTopics(vec![TOPIC]))), RefusalKind::DeletionDisabled);
+    assert_eq!(refused(locked.admin(AdminRequest::DeleteTopics(vec![TOPIC]))), RequestErrorKind::DeletionDisabled);
 }
 
 #[test]
@@ -144,7 +147,7 @@ fn the_offsets_topic_starts_with_the_brokers_there_are_and_grows() {
     let preferred = |id| cluster.image.partitions().filter(|(_, it)| it.replicas[0] == NodeId(id)).count();
     assert!((1..=3).all(|id| (16..=18).contains(&preferred(id))));
     let more = AdminRequest::CreatePartitions(vec![NewPartitions { topic: TOPIC, total: 51, assignment: None }]);
-    assert_eq!(refused(cluster.admin(more)), RefusalKind::InvalidRequest);
+    assert_eq!(refused(cluster.admin(more)), RequestErrorKind::InvalidRequest);
     cluster.alter_isr(&[2, 3], &[]);
     assert_eq!(cluster.partition().reassignment, None);
 }

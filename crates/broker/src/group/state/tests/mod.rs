@@ -24,7 +24,7 @@ const MINUTE: u64 = 60_000;
 struct Rig {
     manager: GroupMetadataManager,
     config: GroupConfig,
-    image: Arc<Image>,
+    image: Arc<MetadataImage>,
     group: GroupId,
     millis: u64,
     /// One batch for each offset.
@@ -107,7 +107,7 @@ impl Rig {
     /// Lets time pass, waking the coordinator only when it asks.
     fn pass(&mut self, millis: u64) {
         let end = self.millis + millis;
-        while let Some(due) = self.manager.poll_timeout().filter(|due| *due <= Moment::from_millis(end)) {
+        while let Some(due) = self.manager.poll_timeout().filter(|due| *due <= MonotonicTime::from_millis(end)) {
             self.millis = self.millis.max(due.0.as_millis() as u64);
             self.run();
             assert!(self.manager.poll_timeout().is_none_or(|next| next > at(self.millis).moment), "it spins");
@@ -321,11 +321,11 @@ fn each<const N: usize>(results: [Result<(), ResponseError>; N]) -> GroupResult 
 }
 
 fn at(millis: u64) -> Now {
-    Now { moment: Moment::from_millis(millis), wall: Timestamp(1_000_000 + millis as i64) }
+    Now { moment: MonotonicTime::from_millis(millis), wall: Timestamp(1_000_000 + millis as i64) }
 }
 
 /// Each topic has 100 partitions.
-fn image(topics: &[(&str, u128)]) -> Arc<Image> {
+fn image(topics: &[(&str, u128)]) -> Arc<MetadataImage> {
     let topics = topics.iter().map(|&(name, id)| {
         let (id, partitions) = (TopicId(Uuid::from_u128(id)), vec![Arc::default(); 100]);
         (
@@ -341,5 +341,5 @@ fn image(topics: &[(&str, u128)]) -> Arc<Image> {
     });
     let topics: BTreeMap<_, _> = topics.collect();
     let topic_ids = Arc::new(topics.values().map(|topic| (topic.name.clone(), topic.id)).collect());
-    Arc::new(Image { topics, topic_ids, ..Image::default() })
+    Arc::new(MetadataImage { topics, topic_ids, ..MetadataImage::default() })
 }

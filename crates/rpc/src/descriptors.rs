@@ -24,7 +24,7 @@ pub struct DescriptorShares {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeShare {
     /// The limit on connections that have not yet authenticated as nodes.
-    pub lobby: usize,
+    pub unauthenticated: usize,
     pub admitted: usize,
 }
 
@@ -52,13 +52,13 @@ impl DescriptorShares {
 }
 
 impl NodeShare {
-    fn split(total: usize, largest_lobby: usize, most_admitted: usize) -> Self {
-        let lobby = (total / 3).clamp(3, largest_lobby);
-        Self { lobby, admitted: (total - lobby).min(most_admitted) }
+    fn split(total: usize, most_unauthenticated: usize, most_admitted: usize) -> Self {
+        let unauthenticated = (total / 3).clamp(3, most_unauthenticated);
+        Self { unauthenticated, admitted: (total - unauthenticated).min(most_admitted) }
     }
 
     fn total(self) -> usize {
-        self.lobby + self.admitted
+        self.unauthenticated + self.admitted
     }
 }
 

@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use highwater_metadata::directory::{DataDirectory, read_versioned, write_versioned};
 use highwater_metadata::protocol::{AdminRequest, QuorumStatus, Reply, Request};
-use highwater_metadata::{Descent, EntryId, Image, Position};
+use highwater_metadata::{Descent, EntryId, MetadataImage, MetadataOffset};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::{ActiveController, Link, LinkError};
 use crate::controller::v1::{DecideRequest, DescribeQuorumRequest};
-use crate::json::{self, aside};
+use crate::json::{self, run_blocking};
 
 const FILE: &str = "applied-metadata.json";
 const VERSION: u32 = 1;
@@ -32,7 +32,7 @@ pub(super) struct RollbackDetector {
     /// The entry that the file held when this process started.
     inherited: Option<EntryId>,
     /// The position in the file. The lock is held while the file is written.
-    saved: Mutex<Position>,
+    saved: Mutex<MetadataOffset>,
     verified: AtomicBool,
 }
 
@@ -67,7 +67,11 @@ impl RollbackDetector {
 
 /// Returns whether a full image from this controller may be published. An image that merely lags is not published, and
 /// is not an error.
-pub(super) async fn check_image(link: &Link, controller: &ActiveController, image: &Image) -> Result<bool, LinkError> {
+pub(super) async fn check_image(
+    link: &Link,
+    controller: &ActiveController,
+    image: &MetadataImage,
+) -> Result<bool, LinkError> {
     let rollback_detector = &link.rollback_detector;
     let published = link.images.borrow().entry_id();
     let Some(known) = published.or(rollback_detector.inherited) else { return Ok(true) };
@@ -83,7 +87,7 @@ pub(super) async fn check_image(link: &Link, controller: &ActiveController, imag
         }
         Descent::Behind => {
             return match confirmed_position(link, controller.clone()).await {
-                Some(Position(end)) if end < applied => {
+                Some(MetadataOffset(end)) if end < applied => {
                     let evidence =
                         format!("their log ends at entry {end}, and this broker has applied entry {applied}");
                     Err(rollback_detector.rolled_back(evidence))
@@ -97,12 +101,12 @@ pub(super) async fn check_image(link: &Link, controller: &ActiveController, imag
 
 /// Returns the end of the committed metadata log, if a majority confirms the controller's leadership. A request that
 /// changes nothing triggers that confirmation.
-async fn confirmed_position(link: &Link, mut controller: ActiveController) -> Option<Position> {
+async fn confirmed_position(link: &Link, mut controller: ActiveController) -> Option<MetadataOffset> {
     let nothing = Request::Admin { request: AdminRequest::DeleteTopics(Vec::new()), validate_only: true };
     let request = DecideRequest { identity: link.identity(), request: json::encode(&nothing) };
     let response = timeout(CONFIRMATION_TIMEOUT, controller.client.decide(request)).await.ok()?.ok()?.into_inner();
     let reply: Reply = json::decode(response.reply?).await.ok()?;
-    (!matches!(reply, Reply::Refused(_))).then_some(Position(response.position))
+    (!matches!(reply, Reply::Refused(_))).then_some(MetadataOffset(response.position))
 }
 
 /// Checks a voter that reports an older leadership than the latest known one. The link never fetches from such a voter,
@@ -137,7 +141,7 @@ pub(super) async fn save_applied(link: Arc<Link>) {
             sleep(SAVE_DELAY).await;
         }
         let saver = link.clone();
-        match aside(move || saver.rollback_detector.save(entry)).await {
+        match run_blocking(move || saver.rollback_detector.save(entry)).await {
             Ok(()) => _ = images.changed().await,
             Err(error) => {
                 debug!("cannot write {FILE}: {error}");
@@ -160,7 +164,7 @@ pub(super) fn save_latest(link: &Link) {
 /// Saves the latest entry and then fails the link, so that a restart detects the same rollback.
 pub(super) async fn save_and_fail(link: &Arc<Link>, error: LinkError) {
     let saver = link.clone();
-    aside(move || save_latest(&saver)).await;
+    run_blocking(move || save_latest(&saver)).await;
     link.fail(error);
 }
 

@@ -5,16 +5,16 @@
 
 pub mod backoff;
 pub mod channel;
+pub mod controller_link;
 pub mod descriptors;
-pub mod follow;
 #[cfg(test)]
 mod golden_tests;
+pub mod handshake_limiter;
 mod identity;
 pub mod json;
-pub mod link;
-pub mod lobby;
-pub mod login;
 pub mod node_connections;
+pub mod peer_auth;
+pub mod replication_codec;
 pub mod whole_messages;
 
 /// The service between brokers and the controller quorum.

@@ -9,11 +9,11 @@ const PERIOD: Duration = Duration::from_secs(10);
 
 /// A rate limiter. Declare one static for each kind of message.
 #[derive(Default)]
-pub struct Hush(Mutex<State>);
+pub struct LogRateLimiter(Mutex<State>);
 
 /// A suffix for a log message, with the number of messages suppressed since the last one. It is empty if there were
 /// none.
-pub struct LeftOut(u64);
+pub struct SuppressedCount(u64);
 
 #[derive(Default)]
 struct State {
@@ -22,13 +22,13 @@ struct State {
     left_out: u64,
 }
 
-impl Hush {
+impl LogRateLimiter {
     pub const fn new() -> Self {
         Self(Mutex::new(State { period_ends: None, lines: 0, left_out: 0 }))
     }
 
     /// Returns the suffix for the message, or `None` if the message must be suppressed.
-    pub fn allow(&self) -> Option<LeftOut> {
+    pub fn allow(&self) -> Option<SuppressedCount> {
         let (mut state, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         if state.period_ends.is_none_or(|end| now >= end) {
             state.period_ends = Some(now + PERIOD);
@@ -39,11 +39,11 @@ impl Hush {
             return None;
         }
         state.lines += 1;
-        Some(LeftOut(std::mem::take(&mut state.left_out)))
+        Some(SuppressedCount(std::mem::take(&mut state.left_out)))
     }
 }
 
-impl fmt::Display for LeftOut {
+impl fmt::Display for SuppressedCount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.0 == 0 { Ok(()) } else { write!(f, " ({} more such messages were left out)", self.0) }
     }

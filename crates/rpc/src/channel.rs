@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use highwater_metadata::{Address, Hush};
-use highwater_security::{Credentials, Guard, Stream};
+use highwater_metadata::{Address, LogRateLimiter};
+use highwater_security::{Credentials, ListenerSecurity, Stream};
 use hyper_util::rt::TokioIo;
 use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 pub use tonic::transport::Channel;
 use tonic::transport::{Endpoint, Server};
 
-use crate::login::{LoginError, log_in};
+use crate::peer_auth::{LoginError, log_in};
 
 /// The `max_decoding_message_size` of every client and service. The largest messages are whole metadata images.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
@@ -34,8 +34,8 @@ const ADDRESS_STAGGER: Duration = Duration::from_millis(25);
 /// TCP keepalive only frees the sockets of vanished peers. Each protocol has its own, much shorter timeouts.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
-static REFUSALS: Hush = Hush::new();
-static HANDSHAKES: Hush = Hush::new();
+static REFUSALS: LogRateLimiter = LogRateLimiter::new();
+static HANDSHAKES: LogRateLimiter = LogRateLimiter::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -76,8 +76,9 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Cha
         .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
 }
 
-/// Returns a server for sockets that have passed [`accept`] and a [`Doorkeeper`](crate::login::Doorkeeper). Its
-/// requests must go through [`whole_messages`](crate::whole_messages::whole_messages).
+/// Returns a server for sockets that have passed [`accept`] and a
+/// [`PeerAuthenticator`](crate::peer_auth::PeerAuthenticator). Its requests must go through
+/// [`whole_messages`](crate::whole_messages::whole_messages).
 pub fn server() -> Server {
     Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -87,7 +88,7 @@ pub fn server() -> Server {
 
 /// Configures an accepted socket, and runs the TLS handshake if the listener has TLS. Returns the stream and the user
 /// name from the handshake.
-pub async fn accept(socket: TcpStream, address: SocketAddr, guard: &Guard) -> Option<(Stream, String)> {
+pub async fn accept(socket: TcpStream, address: SocketAddr, guard: &ListenerSecurity) -> Option<(Stream, String)> {
     tune(&socket).ok()?;
     let outcome = guard.accept(socket).await;
     // A health check that only opens the port is not logged.

@@ -21,7 +21,7 @@ pub struct NodeConnections {
 }
 
 /// One connection's slot, which is freed on drop.
-pub struct Place(Arc<Activity>);
+pub struct ConnectionSlot(Arc<Activity>);
 
 /// Tracks the gRPC traffic of one connection. HTTP/2's own frames, such as pings, do not count.
 pub struct Activity {
@@ -45,7 +45,7 @@ impl NodeConnections {
     }
 
     /// Takes a slot for a new connection. Returns `None` if every slot is held by a connection that is in use.
-    pub fn admit(&self) -> Option<Place> {
+    pub fn admit(&self) -> Option<ConnectionSlot> {
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|activity| !activity.is_closed.load(Ordering::SeqCst));
         let now = Instant::now();
@@ -62,11 +62,11 @@ impl NodeConnections {
         });
         open.push(activity.clone());
         tokio::spawn(await_first_message(Arc::downgrade(&activity), self.first_message_limit));
-        Some(Place(activity))
+        Some(ConnectionSlot(activity))
     }
 }
 
-impl Place {
+impl ConnectionSlot {
     pub fn activity(&self) -> Arc<Activity> {
         self.0.clone()
     }
@@ -78,7 +78,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
         self.0.is_closed.store(true, Ordering::SeqCst);
         // The waker would keep the connection's task in memory.
@@ -127,7 +127,7 @@ mod tests {
 
     use super::*;
 
-    fn is_revoked(place: &Place) -> bool {
+    fn is_revoked(place: &ConnectionSlot) -> bool {
         place.is_revoked(&Context::from_waker(Waker::noop()))
     }
 

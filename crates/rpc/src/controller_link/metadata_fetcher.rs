@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::{Descent, Image, Position};
+use highwater_metadata::{Descent, MetadataImage, MetadataOffset};
 use tokio::time::sleep;
 
 use super::{ActiveController, Link, LinkError, rollback};
@@ -42,7 +42,7 @@ async fn follow(link: &Link, mut controller: ActiveController) -> Result<(), Lin
     while let Ok(Some(update)) = updates.message().await {
         let next = match update.change {
             Some(Change::Entry(entry)) => {
-                json::apply(&image, Position(update.position), entry).await.map_err(unreadable)?
+                json::apply(&image, MetadataOffset(update.position), entry).await.map_err(unreadable)?
             }
             Some(Change::Image(whole)) => {
                 let whole = json::decode(whole).await.map_err(unreadable)?;
@@ -65,9 +65,9 @@ impl FollowRequest {
     /// Returns the position after which the controller resumes sending. Entries cannot be applied to an image from
     /// another history, so a broker that may have such an image starts from zero. It then gets a full image, and checks
     /// that for a rollback itself.
-    pub fn resume_after(&self, committed: &Image) -> serde_json::Result<Position> {
+    pub fn resume_after(&self, committed: &MetadataImage) -> serde_json::Result<MetadataOffset> {
         let entry_id = self.entry_id.as_deref().map(serde_json::from_slice).transpose()?;
         let is_shared = entry_id.is_none_or(|entry_id| committed.descent_from(entry_id) == Descent::Includes);
-        Ok(Position(if is_shared { self.after } else { 0 }))
+        Ok(MetadataOffset(if is_shared { self.after } else { 0 }))
     }
 }

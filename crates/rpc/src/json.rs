@@ -1,7 +1,7 @@
 //! Encodes and decodes the metadata types, which travel as JSON inside protobuf fields.
 
 use bytes::Bytes;
-use highwater_metadata::{Image, Position};
+use highwater_metadata::{MetadataImage, MetadataOffset};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,13 +18,13 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
 }
 
 pub async fn decode<T: DeserializeOwned + Send + 'static>(json: Bytes) -> serde_json::Result<T> {
-    by_size(json.len(), move || serde_json::from_slice(&json)).await
+    run_blocking_if_large(json.len(), move || serde_json::from_slice(&json)).await
 }
 
 /// Returns the image that results from applying an encoded entry to `image`.
-pub async fn apply(image: &Image, position: Position, entry: Bytes) -> serde_json::Result<Image> {
+pub async fn apply(image: &MetadataImage, position: MetadataOffset, entry: Bytes) -> serde_json::Result<MetadataImage> {
     let mut image = image.clone();
-    by_size(entry.len(), move || {
+    run_blocking_if_large(entry.len(), move || {
         image.apply(position, &serde_json::from_slice(&entry)?);
         Ok(image)
     })
@@ -32,12 +32,12 @@ pub async fn apply(image: &Image, position: Position, entry: Bytes) -> serde_jso
 }
 
 /// Runs `work` inline if `bytes` is small, and otherwise on a blocking thread.
-pub async fn by_size<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if bytes <= INLINE_BYTES { work() } else { aside(work).await }
+pub async fn run_blocking_if_large<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if bytes <= INLINE_BYTES { work() } else { run_blocking(work).await }
 }
 
 /// Runs `work` on a blocking thread. If it panics, the panic is resumed in the caller.
-pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),

@@ -12,9 +12,9 @@ use std::time::Duration;
 use highwater_metadata::access::{Authorizer, Operation, Resource};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Hush, Image};
-use highwater_security::sasl::{ClientError, Hash, Login, Mechanism, Refusal, Server, Step};
-use highwater_security::{ANONYMOUS, Credentials, Guard, Stream};
+use highwater_metadata::{LogRateLimiter, MetadataImage};
+use highwater_security::sasl::{AuthenticationError, ClientError, Hash, Login, Mechanism, Server, Step};
+use highwater_security::{ANONYMOUS, Credentials, ListenerSecurity, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 use tracing::warn;
@@ -29,7 +29,7 @@ const CONTINUE: u8 = 0;
 const REFUSED: u8 = 1;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-static REFUSALS: Hush = Hush::new();
+static REFUSALS: LogRateLimiter = LogRateLimiter::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoginError {
@@ -38,7 +38,7 @@ pub enum LoginError {
     #[error("it does not use the same security protocol on this listener")]
     OtherProtocol,
     #[error("{}{}", .0, wrong_user(.0))]
-    Sasl(#[from] Refusal),
+    Sasl(#[from] AuthenticationError),
     #[error(transparent)]
     Scram(#[from] ClientError),
     #[error("{0:?} may not act as a node; add it to super.users, or allow it ClusterAction on the cluster")]
@@ -48,7 +48,7 @@ pub enum LoginError {
 }
 
 /// Authenticates peers, and decides which may act as a node: replicate, register or vote.
-pub struct Doorkeeper {
+pub struct PeerAuthenticator {
     authorizer: Authorizer,
     is_open_by_default: bool,
     failure_delay: Duration,
@@ -75,7 +75,7 @@ pub(crate) async fn log_in(stream: &mut Stream, credentials: &Credentials) -> Re
     }
 }
 
-impl Doorkeeper {
+impl PeerAuthenticator {
     pub fn new(settings: &Settings, directory: Arc<DataDirectory>) -> Self {
         let is_open_by_default = settings.get(keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND);
         let failure_delay = settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
@@ -83,8 +83,8 @@ impl Doorkeeper {
     }
 
     /// Runs the server side of the login, and returns whether the peer may act as a node. A refusal is logged.
-    pub async fn admits(&self, caller: Visitor<'_>, guard: &Guard, image: &Image) -> bool {
-        let Visitor { stream, user, address } = caller;
+    pub async fn admits(&self, caller: IncomingPeer<'_>, guard: &ListenerSecurity, image: &MetadataImage) -> bool {
+        let IncomingPeer { stream, user, address } = caller;
         let outcome = async {
             let (user, final_message) = identify(stream, user, guard, image, &self.directory).await?;
             self.check(&user, address, guard, image)?;
@@ -107,7 +107,13 @@ impl Doorkeeper {
         false
     }
 
-    fn check(&self, user: &str, address: SocketAddr, guard: &Guard, image: &Image) -> Result<(), LoginError> {
+    fn check(
+        &self,
+        user: &str,
+        address: SocketAddr,
+        guard: &ListenerSecurity,
+        image: &MetadataImage,
+    ) -> Result<(), LoginError> {
         let principal = format!("User:{user}");
         // A peer with this node's own credential is always allowed.
         let is_own = user != ANONYMOUS && guard.own_user().as_deref() == Some(user);
@@ -124,7 +130,7 @@ impl Doorkeeper {
 }
 
 /// An incoming connection that has completed its TLS handshake, if the listener has TLS.
-pub struct Visitor<'a> {
+pub struct IncomingPeer<'a> {
     pub stream: &'a mut Stream,
     pub user: String,
     pub address: SocketAddr,
@@ -134,8 +140,8 @@ pub struct Visitor<'a> {
 async fn identify(
     stream: &mut Stream,
     user: String,
-    guard: &Guard,
-    image: &Image,
+    guard: &ListenerSecurity,
+    image: &MetadataImage,
     directory: &DataDirectory,
 ) -> Result<(String, Vec<u8>), LoginError> {
     if guard.is_plaintext() {
@@ -187,6 +193,6 @@ async fn receive(stream: &mut Stream) -> Result<Vec<u8>, LoginError> {
     if status == CONTINUE { Ok(message) } else { Err(LoginError::Refused(String::from_utf8_lossy(&message).into())) }
 }
 
-fn wrong_user(refusal: &Refusal) -> String {
+fn wrong_user(refusal: &AuthenticationError) -> String {
     refusal.user().map(|user| format!(" for {user:?}")).unwrap_or_default()
 }

@@ -24,14 +24,14 @@ use crate::files::{
 use crate::identity::{TOPIC_FILE, TopicFile};
 use crate::scrub_queue::ScrubQueue;
 use crate::set_aside::{SegmentRange, SetAside};
-use crate::{Cut, FlushJob, Log, LogError, power_loss};
+use crate::{FlushJob, Log, LogError, TruncatedTail, power_loss};
 
 /// The manager of the logs in one data directory. Clones share the same state.
 #[derive(Clone, Debug)]
-pub struct Storage(Arc<Shared>);
+pub struct LogManager(Arc<Shared>);
 
 #[derive(Clone, Copy, Debug)]
-pub struct StorageOptions {
+pub struct LogManagerOptions {
     /// How many segment files may stay open.
     pub open_files: usize,
     /// How many bytes of truncated records are kept.
@@ -40,7 +40,7 @@ pub struct StorageOptions {
 
 /// A partition directory that was found on disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Found {
+pub struct LogDirEntry {
     pub topic: String,
     pub index: i32,
     /// This is `None` if the directory holds only log files, and none of them has the topic id.
@@ -71,15 +71,15 @@ const FEWEST_DELETED_DIGITS: usize = 15;
 /// More threads would only wait for the disk.
 const MOST_RECOVERY_THREADS: usize = 8;
 
-impl Default for StorageOptions {
+impl Default for LogManagerOptions {
     fn default() -> Self {
         Self { open_files: 128, set_aside_bytes: 1 << 30 }
     }
 }
 
-impl Storage {
+impl LogManager {
     /// Opens a data directory. The caller must hold the directory's lock.
-    pub fn new(path: &Path, options: StorageOptions) -> Result<Self, LogError> {
+    pub fn new(path: &Path, options: LogManagerOptions) -> Result<Self, LogError> {
         let cache = Arc::new(FileCache::new(options.open_files));
         let is_random = |mark: &str| mark.len() >= FEWEST_DELETED_DIGITS && mark.parse::<u64>().is_ok();
         let is_deleted = |name: &String| name.strip_suffix(DELETED_SUFFIX).is_some_and(is_random);
@@ -95,7 +95,7 @@ impl Storage {
     }
 
     /// Lists the partition directories, in no particular order. Copies under another name are skipped.
-    pub fn discover(&self) -> Result<Vec<Found>, LogError> {
+    pub fn discover(&self) -> Result<Vec<LogDirEntry>, LogError> {
         let mut found = Vec::new();
         for name in self.0.cache.list(&self.0.path)? {
             let path = self.0.path.join(&name);
@@ -113,14 +113,14 @@ impl Storage {
             } else if identity.is_some() || self.0.cache.list(&path)?.iter().all(|name| is_log_file(name)) {
                 let named = original.is_some();
                 let topic_id = identity.map(|identity| identity.topic_id);
-                found.push(Found { topic: topic.to_owned(), index, topic_id, path, committed: Offset(0), named });
+                found.push(LogDirEntry { topic: topic.to_owned(), index, topic_id, path, committed: Offset(0), named });
             }
         }
         // Older topic files do not record their directory's name. A copy of one is recognized because another directory
         // has the same topic id under its confirmed topic name.
         let named = found.iter().filter(|found| found.named);
         let topics: BTreeMap<_, _> = named.map(|found| (found.topic_id, found.topic.clone())).collect();
-        let is_copy = |found: &mut Found| topics.get(&found.topic_id).is_some_and(|topic| *topic != found.topic);
+        let is_copy = |found: &mut LogDirEntry| topics.get(&found.topic_id).is_some_and(|topic| *topic != found.topic);
         for copy in found.extract_if(.., is_copy) {
             tracing::warn!("leaving {} alone: it is a copy of another topic's log", copy.path.display());
         }
@@ -128,7 +128,7 @@ impl Storage {
     }
 
     /// Opens and recovers a log, and blocks while it reads the unflushed part. Fails if the directory has no topic id.
-    pub fn open(&self, found: &Found, settings: Arc<TopicSettings>, now: Timestamp) -> Result<Log, LogError> {
+    pub fn open(&self, found: &LogDirEntry, settings: Arc<TopicSettings>, now: Timestamp) -> Result<Log, LogError> {
         let topic_id =
             found.topic_id.ok_or_else(|| io::Error::other("it has no topic id")).context("open", &found.path)?;
         let folder = self.folder(found.path.clone(), PartitionId { topic: topic_id, index: found.index });
@@ -140,10 +140,10 @@ impl Storage {
     /// at the first failure.
     pub fn open_all(
         &self,
-        found: Vec<Found>,
+        found: Vec<LogDirEntry>,
         settings: &Arc<TopicSettings>,
         now: Timestamp,
-    ) -> Result<Vec<(Found, Log)>, LogError> {
+    ) -> Result<Vec<(LogDirEntry, Log)>, LogError> {
         let threads =
             thread::available_parallelism().map_or(1, NonZero::get).min(MOST_RECOVERY_THREADS).min(found.len());
         let unopened = Mutex::new(found);
@@ -204,7 +204,12 @@ impl Storage {
 
     /// Like [`delete`](Self::delete), but for a log whose deletion the metadata does not confirm. Its directory is set
     /// aside and reported, unless it has no records. `topic` is the topic name in the directory's name.
-    pub fn set_aside_log(&self, log: &mut Log, topic: &str, committed: Offset) -> Result<Option<Cut>, LogError> {
+    pub fn set_aside_log(
+        &self,
+        log: &mut Log,
+        topic: &str,
+        committed: Offset,
+    ) -> Result<Option<TruncatedTail>, LogError> {
         if log.moved || log.size() == 0 {
             return self.delete(log).map(|()| None);
         }
@@ -218,7 +223,7 @@ impl Storage {
     }
 
     /// Sets aside a directory that is not open as a log, because the partition `id` needs its name.
-    pub fn set_aside_stray(&self, found: &Found, id: PartitionId) -> Result<Option<Cut>, LogError> {
+    pub fn set_aside_stray(&self, found: &LogDirEntry, id: PartitionId) -> Result<Option<TruncatedTail>, LogError> {
         let folder = self.folder(found.path.clone(), id);
         let mut from = Offset(i64::MAX);
         let mut end = None::<LogEnd>;
@@ -268,12 +273,12 @@ impl Storage {
 
     /// Returns the truncations that have not been [marked as reported](Self::mark_reported), including those from
     /// before a restart.
-    pub fn unreported(&self) -> Vec<Cut> {
+    pub fn unreported(&self) -> Vec<TruncatedTail> {
         self.0.set_aside.unreported()
     }
 
     /// Records that the controller has these reports, and blocks until that is on disk.
-    pub fn mark_reported(&self, cuts: &[Cut]) {
+    pub fn mark_reported(&self, cuts: &[TruncatedTail]) {
         self.0.set_aside.mark_reported(cuts);
     }
 
@@ -283,12 +288,12 @@ impl Storage {
     }
 
     /// Takes the queue of segments that need a scrub because a read found a problem. Each is given by its base offset.
-    pub fn take_suspects(&self) -> Vec<(PartitionId, Offset)> {
+    pub fn take_scrub_requests(&self) -> Vec<(PartitionId, Offset)> {
         self.0.scrub_queue.take()
     }
 
     /// Waits until the scrub queue is not empty. Only one task may wait.
-    pub async fn suspected(&self) {
+    pub async fn scrub_requested(&self) {
         self.0.scrub_queue.wait().await;
     }
 

@@ -140,7 +140,7 @@ fn heartbeats(link: Arc<Link>) -> impl Stream<Item = Heartbeat> {
     applied.mark_changed();
     stream::unfold((link, applied), |(link, mut applied)| async move {
         let _ = link.closed.run_until_cancelled(timeout(link.config.heartbeat_interval, applied.changed())).await?;
-        let protocol::Registration { id, incarnation, feature_level, .. } = link.config.registration;
+        let protocol::RegistrationRequest { id, incarnation, feature_level, .. } = link.config.registration;
         let heartbeat = json::encode(&protocol::Heartbeat {
             id,
             incarnation,

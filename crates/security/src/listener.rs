@@ -13,14 +13,14 @@ use crate::{ANONYMOUS, Secret, Stream};
 
 /// A listener's TLS and SASL configuration. The default is plaintext.
 #[derive(Debug, Default)]
-pub struct Guard {
+pub struct ListenerSecurity {
     pub tls: Option<Acceptor>,
-    pub sasl: Option<Logins>,
+    pub sasl: Option<SaslConfig>,
 }
 
 /// A listener's SASL configuration. The controller stores the SCRAM users.
 #[derive(Debug, Default)]
-pub struct Logins {
+pub struct SaslConfig {
     pub mechanisms: Vec<Mechanism>,
     /// The users for SASL/PLAIN.
     pub passwords: BTreeMap<String, Password>,
@@ -45,7 +45,7 @@ pub trait StoredUsers {
     fn salt_shapes(&self) -> &SaltShapes;
 }
 
-impl Guard {
+impl ListenerSecurity {
     /// Runs the TLS handshake, if the listener has TLS. Returns the caller's user name, which a SASL login may then
     /// replace.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
@@ -74,7 +74,7 @@ impl Guard {
     }
 }
 
-impl Logins {
+impl SaslConfig {
     /// Returns the users that a Kafka client can log in as. `cluster_key` is a secret that all nodes share, once this
     /// one has it.
     pub fn of_clients<'a>(&'a self, stored: &'a impl StoredUsers, cluster_key: Option<String>) -> impl Users {
@@ -114,7 +114,7 @@ impl Password {
 }
 
 struct ListenerUsers<'a, S> {
-    logins: &'a Logins,
+    logins: &'a SaslConfig,
     stored: &'a S,
     cluster_key: Option<String>,
     for_nodes: bool,

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use highwater_metadata::Position;
-use highwater_metadata::protocol::{QuorumStatus, RefusalKind, Reply, Request};
+use highwater_metadata::MetadataOffset;
+use highwater_metadata::protocol::{QuorumStatus, Reply, Request, RequestErrorKind};
 use tokio::time::{sleep, timeout};
 
-use super::{ActiveController, Answer, CallError, Link};
+use super::{ActiveController, CallError, ControllerResponse, Link};
 use crate::backoff::Backoff;
 use crate::controller::v1::{DecideRequest, DescribeQuorumRequest};
 use crate::json;
@@ -15,7 +15,7 @@ use crate::json;
 const RETRY_BACKOFF: Backoff = Backoff::doubling(Duration::from_millis(10), Duration::from_millis(100));
 
 impl Link {
-    pub(super) async fn decide(&self, request: &Request, limit: Duration) -> Result<Answer, CallError> {
+    pub(super) async fn decide(&self, request: &Request, limit: Duration) -> Result<ControllerResponse, CallError> {
         let request = &json::encode(request);
         // This counts the attempts that may have been applied, because no controller has rejected them.
         let open = &AtomicU32::new(0);
@@ -25,10 +25,14 @@ impl Link {
             let response = controller.client.decide(request).await.ok()?.into_inner();
             if let Some(reply) = response.reply {
                 match json::decode(reply).await.ok()? {
-                    Reply::Refused(refusal) if refusal.kind == RefusalKind::NotYet => {}
+                    Reply::Refused(refusal) if refusal.kind == RequestErrorKind::NotYet => {}
                     reply => {
                         let repeated = open.load(Ordering::Relaxed) > 1;
-                        return Some(Answer { reply, position: Position(response.position), repeated });
+                        return Some(ControllerResponse {
+                            reply,
+                            position: MetadataOffset(response.position),
+                            repeated,
+                        });
                     }
                 }
             }

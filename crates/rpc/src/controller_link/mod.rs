@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
-use highwater_metadata::protocol::{QuorumStatus, Refusal, RefusalKind, Registration, Reply, Request};
-use highwater_metadata::{Address, BrokerEpoch, BrokerState, Image, NodeId, Position, Voters};
+use highwater_metadata::protocol::{QuorumStatus, RegistrationRequest, Reply, Request, RequestError, RequestErrorKind};
+use highwater_metadata::{Address, BrokerEpoch, BrokerState, MetadataImage, MetadataOffset, NodeId, Voters};
 use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
@@ -31,7 +31,7 @@ use crate::controller::v1::controller_client::ControllerClient;
 pub struct LinkConfig {
     pub voters: Voters,
     pub credentials: Credentials,
-    pub registration: Registration,
+    pub registration: RegistrationRequest,
     pub heartbeat_interval: Duration,
     pub directory: Arc<DataDirectory>,
 }
@@ -44,10 +44,10 @@ pub struct ControllerLink {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Answer {
+pub struct ControllerResponse {
     pub reply: Reply,
     /// An image at this position or later shows the request's effect.
-    pub position: Position,
+    pub position: MetadataOffset,
     /// Whether an earlier attempt may have been applied, in which case this is the reply to a duplicate.
     pub repeated: bool,
 }
@@ -60,7 +60,7 @@ pub enum LinkError {
     Directory(Arc<DirectoryError>),
     /// The registration was refused, for example because another process runs with this id.
     #[error("the controller refuses this broker: {0}")]
-    Refused(Refusal),
+    Refused(RequestError),
     #[error("another process has registered as broker {0}; give each broker its own node.id")]
     Replaced(NodeId),
     #[error("the controller at {address} is node {found}, not node {wanted}; correct controller.quorum.voters")]
@@ -120,7 +120,7 @@ impl ControllerLink {
     }
 
     /// Subscribes to the committed images, starting with an empty one. Their position never decreases.
-    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+    pub fn images(&self) -> watch::Receiver<Arc<MetadataImage>> {
         self.link.images.subscribe()
     }
 
@@ -134,7 +134,7 @@ impl ControllerLink {
 
     /// Sets the applied position that heartbeats report. A fenced broker sends a heartbeat at once, because that may
     /// unfence it.
-    pub fn applied(&self, position: Position) {
+    pub fn applied(&self, position: MetadataOffset) {
         let id = self.link.config.registration.id;
         let fenced = self.link.images.borrow().brokers.get(&id).is_some_and(|it| it.state == BrokerState::Fenced);
         self.link.applied.send_if_modified(|applied| {
@@ -144,8 +144,8 @@ impl ControllerLink {
     }
 
     /// Sends a request to the active controller. The request is retried across failovers, and while the controller
-    /// answers [`NotYet`](RefusalKind::NotYet).
-    pub async fn call(&self, request: Request, timeout: Duration) -> Result<Answer, CallError> {
+    /// answers [`NotYet`](RequestErrorKind::NotYet).
+    pub async fn call(&self, request: Request, timeout: Duration) -> Result<ControllerResponse, CallError> {
         self.link.decide(&request, timeout).await
     }
 
@@ -172,9 +172,9 @@ struct Link {
     config: LinkConfig,
     rollback_detector: RollbackDetector,
     controllers: watch::Sender<ActiveControllers>,
-    images: watch::Sender<Arc<Image>>,
+    images: watch::Sender<Arc<MetadataImage>>,
     /// The receivers are notified only when a heartbeat must be sent at once.
-    applied: watch::Sender<Position>,
+    applied: watch::Sender<MetadataOffset>,
     epoch: SetOnce<BrokerEpoch>,
     failure: SetOnce<LinkError>,
     closed: CancellationToken,
@@ -263,7 +263,7 @@ impl Link {
         };
         let _ = self.epoch.set(epoch);
         let id = self.config.registration.id;
-        let replaced = |image: &Arc<Image>| image.brokers.get(&id).is_some_and(|broker| broker.epoch > epoch);
+        let replaced = |image: &Arc<MetadataImage>| image.brokers.get(&id).is_some_and(|broker| broker.epoch > epoch);
         let _ = self.images.subscribe().wait_for(replaced).await;
         self.fail(LinkError::Replaced(id));
     }
@@ -274,7 +274,7 @@ impl Link {
             loop {
                 match self.decide(&request, Duration::from_secs(30)).await.map(|answer| answer.reply) {
                     Ok(Reply::Registered(epoch)) => return Ok(epoch),
-                    Ok(Reply::Refused(refusal)) if refusal.kind != RefusalKind::NotYet => {
+                    Ok(Reply::Refused(refusal)) if refusal.kind != RequestErrorKind::NotYet => {
                         return Err(LinkError::Refused(refusal));
                     }
                     Ok(other) => return Err(LinkError::Unreadable(format!("{other:?} answers a registration"))),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
 
 use crate::controller::v1::Identity;
-use crate::json::aside;
+use crate::json::run_blocking;
 
 impl Identity {
     /// Returns the identity that is stored in the data directory.
@@ -24,7 +24,7 @@ impl Identity {
         }
         let identity = self.clone();
         let target = directory.clone();
-        aside(move || target.join_quorum(&identity.cluster_id, &identity.quorum_id)).await
+        run_blocking(move || target.join_quorum(&identity.cluster_id, &identity.quorum_id)).await
     }
 
     /// Returns whether the two are known to be different clusters. An id that either side does not know yet is not
