@@ -47,6 +47,8 @@ class SweptCluster(Cluster):
         self.down = None
         # While this is set, only that node is asked, and it is made the leader again if it gives way.
         self.pinned = None
+        # The nodes that have answered since this was last cleared.
+        self.answered = set()
 
     def await_brokers(self):
         for n in NODES:
@@ -88,7 +90,9 @@ class SweptCluster(Cluster):
                 raise NotYet(f"node {self.pinned} does not become the leader")
             require(found in NODES, "there is no leader")
             with self[found].connect() as connection:
-                return question(self[found], connection)
+                answer = question(self[found], connection)
+            self.answered.add(found)
+            return answer
 
         return self.wait(what, attempt)
 

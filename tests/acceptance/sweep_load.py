@@ -187,7 +187,15 @@ class CompactedTopic(Topic):
             self.send([(key, draw.randbytes(30).hex().encode() if draw.random() < 0.7 else None) for key in keys])
 
     def check(self, draw):
-        found, expected = dict(self.read(draw).values()), dict(self.acknowledged.values())
+        def from_one_replica():
+            """Replicas compact on their own, so one may still have a value whose tombstone another has removed."""
+            self.cluster.answered.clear()
+            records = self.read(draw)
+            require(len(self.cluster.answered) == 1, "the leader changed during the read")
+            return dict(records.values())
+
+        found = self.cluster.wait(f"a read of {self.name} from one replica", from_one_replica)
+        expected = dict(self.acknowledged.values())
         for key in KEYS:
             value = found.get(key)
             assert value is None or expected[key] is not None, f"the deleted {key} of {self.name} is back"
