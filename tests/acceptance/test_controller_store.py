@@ -155,11 +155,16 @@ def test_voters_that_all_went_back_wait_until_an_operator_accepts_that(launch, t
     for node in cluster.nodes.values():
         until(lambda: f"delete {node.data}/controller.synced" in said(node), what=said(node))
         assert not list(node.data.glob("controller.set-aside.*"))
+    cluster.__exit__()
     for node in cluster[1], cluster[2]:
-        node.kill()
         (node.data / "controller.synced").unlink()
-        node.start()
+    # The brokers have applied later metadata too, and would each stop and ask for this step.
+    for node in cluster.nodes.values():
+        (node.data / "applied-metadata.json").unlink()
+    cluster.start()
     until(lambda: "has caught up" in said(cluster[3]), what=said(cluster[3]))
+    for node in cluster.nodes.values():
+        until(lambda: knows(node, "early") and not knows(node, "late-1"))
 
 
 def test_the_only_controller_names_the_step_that_accepts_an_older_store(launch, tmp_path):

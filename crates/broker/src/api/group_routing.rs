@@ -2,15 +2,32 @@
 //! COORDINATOR_LOAD_IN_PROGRESS, which makes the client retry here, and NOT_COORDINATOR, which makes it look elsewhere.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionRegistration};
+use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, OFFSETS_TOPIC, PartitionRegistration};
 use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::catch_up::{Freshness, LONG_CATCH_UP};
 use super::request::RequestContext;
 use crate::coordinator::partition_for;
 use crate::group::Command;
 use crate::group::state::{GroupRequest, GroupResult};
+
+/// A client that was sent away looks the coordinator up again within this time.
+const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
+
+/// When this broker last sent a client away from a coordinator that its own metadata names, and that metadata's position.
+#[derive(Default)]
+pub struct StaleCoordinator(Mutex<Option<(Instant, MetadataOffset)>>);
+
+impl StaleCoordinator {
+    /// Returns whether `image` is probably wrong where it names this broker as a coordinator.
+    pub fn doubts(&self, image: &MetadataImage) -> bool {
+        self.0.lock().is_some_and(|(at, position)| position == image.position && at.elapsed() < LOOKUP_WINDOW)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum RequestKind {
@@ -55,7 +72,12 @@ pub async fn send_to_coordinator(cx: &RequestContext<'_>, group: &str, request: 
     let snapshot = cx.services.snapshot();
     let partition =
         snapshot.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(partition_for(group, topic)));
-    Err(routing_error(kind, Role::in_partition(partition.map(Arc::as_ref), cx.services.node_id), freshness))
+    let role = Role::in_partition(partition.map(Arc::as_ref), cx.services.node_id);
+    let error = routing_error(kind, role, freshness);
+    if (error, role, freshness) == (ResponseError::NotCoordinator, Role::Leader, Freshness::Unknown) {
+        *cx.services.stale_coordinator.0.lock() = Some((Instant::now(), snapshot.image.position));
+    }
+    Err(error)
 }
 
 fn routing_error(kind: RequestKind, role: Role, freshness: Freshness) -> ResponseError {

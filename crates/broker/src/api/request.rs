@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use highwater_metadata::{Address, BrokerRegistration, BrokerState, PartitionRegistration};
 use highwater_wire::{Endpoint, LeaderHint, RequestHeader};
@@ -22,6 +23,8 @@ pub struct ClientConnection {
     /// The authenticated principal, such as `User:app`.
     pub principal: Arc<str>,
     pub known_topics: KnownTopics,
+    /// Once this is set, the connection is closed after the response.
+    pub must_ask_elsewhere: AtomicBool,
 }
 
 /// One request of a client.

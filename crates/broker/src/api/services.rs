@@ -10,6 +10,7 @@ use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce};
 
 use super::catch_up::ControllerPosition;
+use super::group_routing::StaleCoordinator;
 use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
@@ -53,6 +54,7 @@ pub struct ApiServices {
     pub(super) decompression: DecompressionPool,
     pub(super) producer_ids: ProducerIds,
     pub(super) controller_position: ControllerPosition,
+    pub(super) stale_coordinator: StaleCoordinator,
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
     pub(super) long_description: Mutex<()>,
     pub(super) multi_group_responses: Semaphore,
@@ -98,6 +100,7 @@ impl ApiServices {
             decompression: DecompressionPool::default(),
             producer_ids: ProducerIds::default(),
             controller_position: ControllerPosition::default(),
+            stale_coordinator: StaleCoordinator::default(),
             long_description: Mutex::new(()),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
             ready: SetOnce::new(),

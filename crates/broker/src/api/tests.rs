@@ -49,6 +49,7 @@ impl Rig {
             peer: ([127, 0, 0, 1], 1).into(),
             principal: "User:app".into(),
             known_topics: Default::default(),
+            must_ask_elsewhere: false.into(),
         };
         Self { replicas, client }
     }

@@ -18,6 +18,8 @@ pub enum CloseReason {
     /// Such a producer reads no response, so this is the only way to make it look up the leader again.
     #[error("a write with acks=0 has failed: {0}")]
     UnacknowledgedWrite(PartitionError),
+    #[error("it looks for a group's coordinator, and this broker is cut off from the cluster")]
+    StaleCoordinator,
     #[error(transparent)]
     Io(#[from] io::Error),
 
@@ -53,7 +55,7 @@ static LIMITS: LogRateLimiter = LogRateLimiter::new();
 impl CloseReason {
     pub fn log(&self, peer: SocketAddr, listener: &str) {
         let left_out = match self {
-            Self::ByClient | Self::Idle | Self::UnacknowledgedWrite(_) | Self::Io(_) => None,
+            Self::ByClient | Self::Idle | Self::UnacknowledgedWrite(_) | Self::StaleCoordinator | Self::Io(_) => None,
             Self::NoLogin | Self::Login(_) | Self::LoginExpired | Self::UserRemoved => LOGINS.allow(),
             _ => LIMITS.allow(),
         };

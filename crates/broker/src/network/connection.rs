@@ -180,6 +180,9 @@ impl<'a> Connection<'a> {
         drop(header);
         transport.in_flight_bytes = 0;
         transport.flush().await?;
+        if *self.client.must_ask_elsewhere.get_mut() {
+            return Err(CloseReason::StaleCoordinator);
+        }
         // Requests that have already arrived need no read, and a read is where the task would otherwise yield.
         tokio::task::consume_budget().await;
         Ok(())

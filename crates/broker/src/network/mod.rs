@@ -131,7 +131,14 @@ impl Acceptor {
                 let services = self.services.clone();
                 let listener = self.name.clone();
                 let principal = format!("User:{user}").into();
-                let client = ClientConnection { services, listener, peer, principal, known_topics: Default::default() };
+                let client = ClientConnection {
+                    services,
+                    listener,
+                    peer,
+                    principal,
+                    known_topics: Default::default(),
+                    must_ask_elsewhere: false.into(),
+                };
                 let lease = limits.memory.lease();
                 let transport = Transport::new(stream, limits, &lease)?;
                 let connection = Connection::new(client, &self.guard, transport);

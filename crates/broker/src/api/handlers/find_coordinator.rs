@@ -1,5 +1,6 @@
 //! FindCoordinator names the broker that coordinates a group, and creates the offsets topic on first use.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
@@ -115,5 +116,12 @@ fn locate<'a>(
         Some((id, cx.client.address_of(image.brokers.get(&id)?)?))
     };
     let message = "the group's partition of __consumer_offsets has no leader on this listener";
-    leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))
+    let (id, address) = leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))?;
+    if id == cx.services.node_id && cx.services.stale_coordinator.doubts(image) {
+        // A client keeps asking the broker that it is connected to, so only a disconnect makes it ask another.
+        cx.client.must_ask_elsewhere.store(true, Ordering::Relaxed);
+        let message = "this broker is cut off from the cluster, and does not know the group's coordinator";
+        return Err((ResponseError::CoordinatorNotAvailable, message.into()));
+    }
+    Ok((id, address))
 }
