@@ -75,6 +75,15 @@ impl Cursor {
         Self { file, end, read_ahead, buffer: Vec::new(), start: 0, valid: 0 }
     }
 
+    /// Makes a new cursor use memory that an earlier one has given up.
+    pub fn with_buffer(self, buffer: Vec<u8>) -> Self {
+        Self { buffer, valid: 0, ..self }
+    }
+
+    pub fn into_buffer(self) -> Vec<u8> {
+        self.buffer
+    }
+
     pub fn end(&self) -> u64 {
         self.end
     }

@@ -1,5 +1,6 @@
 //! Ranges of batches that a read has located. Their bytes are available only after they are verified.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -15,8 +16,13 @@ use crate::files::{FileLease, SegmentFile};
 use crate::segment::Segment;
 use crate::verifier::SegmentVerifier;
 
-/// The read size for verification. It is small enough to stay in the CPU cache until the CRC is computed.
-const CHECK_BYTES: usize = 128 << 10;
+/// How much a check reads at a time. Of the sizes from 32 KiB up to this one, it took the least CPU time.
+const CHECK_BYTES: usize = 512 << 10;
+
+thread_local! {
+    /// Checks share a buffer, which spares each of them allocating and zeroing one.
+    static CHECK_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// A range of whole batches in one file. Its bytes stay the same even if the log is truncated or compacted.
 ///
@@ -72,7 +78,7 @@ impl Slice {
 
     /// Reads the batches, and fails unless all are valid. A failure requests a scrub of the segment.
     pub fn read(&self) -> io::Result<Bytes> {
-        let (sound, cursor) = self.valid_prefix(self.length).map_err(io::Error::other)?;
+        let (sound, cursor) = self.valid_prefix(self.length, Vec::new()).map_err(io::Error::other)?;
         let bytes = cursor.into_bytes(self.position).filter(|_| sound == self.length);
         bytes.map(Bytes::from).ok_or_else(|| io::Error::other(self.damaged()))
     }
@@ -80,16 +86,18 @@ impl Slice {
     /// Returns the valid batches at the start of the slice, and fails if there are none. Damage requests a scrub of the
     /// segment.
     pub fn check(self) -> Result<CheckedSlice, ReadError> {
-        match self.valid_prefix(CHECK_BYTES)? {
-            (0, _) => Err(self.damaged()),
-            (length, _) => Ok(CheckedSlice { lease: self.lease, position: self.position, length }),
+        let (length, cursor) = self.valid_prefix(CHECK_BYTES, CHECK_BUFFER.take())?;
+        CHECK_BUFFER.set(cursor.into_buffer());
+        if length == 0 {
+            return Err(self.damaged());
         }
+        Ok(CheckedSlice { lease: self.lease, position: self.position, length })
     }
 
     /// Returns the length of the valid batches at the start of the slice.
-    fn valid_prefix(&self, read_ahead: usize) -> Result<(usize, Cursor), ReadError> {
+    fn valid_prefix(&self, read_ahead: usize, buffer: Vec<u8>) -> Result<(usize, Cursor), ReadError> {
         let file = self.lease.handle();
-        let mut cursor = Cursor::new(file.file()?, self.position + self.length as u64, read_ahead);
+        let mut cursor = Cursor::new(file.file()?, self.position + self.length as u64, read_ahead).with_buffer(buffer);
         cursor.bytes(self.position, read_ahead.min(self.length)).map_err(|error| unreadable(file, error))?;
         let mut verifier = SegmentVerifier::new(cursor, self.position, self.from, self.constraints.clone());
         while verifier.next_valid().map_err(|error| unreadable(file, error))?.is_some() {}
