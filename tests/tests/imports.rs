@@ -32,7 +32,6 @@ const KNOWN_CIRCLES: &[&str] = &[
     "log: checkpoint segment",
     "log: error files",
     "log: log manager power_loss",
-    "metadata: access event history image lineage partition protocol reason record settings totals",
     "node: http metrics run",
 ];
 

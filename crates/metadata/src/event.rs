@@ -275,16 +275,6 @@ impl fmt::Display for Change {
     }
 }
 
-impl fmt::Display for BrokerState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fenced => "fenced",
-            Self::Active => "active",
-            Self::Stopping => "stopping",
-        })
-    }
-}
-
 fn differences(before: &ReplicaSets, after: &ReplicaSets) -> Vec<String> {
     let mut parts = Vec::new();
     if before.leader != after.leader {

@@ -59,6 +59,11 @@ newtype! {
     ProducerId(i64)
 }
 
+/// The index of an entry in the controller's metadata log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct MetadataOffset(pub u64);
+
 impl Add<i64> for Offset {
     type Output = Self;
 

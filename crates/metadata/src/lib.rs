@@ -1,11 +1,20 @@
 //! What the nodes of a cluster agree on: ids, settings, the cluster image, change records and their reasons, and the
 //! messages between brokers and the controller.
 //!
+//! The modules import each other in one direction, and are best read in that order:
+//!
+//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `reason` and `report`.
+//! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event` and
+//!    `history`.
+//! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
+//! 4. What reads an image or asks for a change: `authorizer`, `query`, `explain` and `protocol`.
+//!
 //! This crate is internal to Highwater: its items may change in any release. What it serializes is stored by the
 //! controller, so a field or variant is never renamed or removed, a new field has a default, and a new variant needs a
 //! new [`FeatureLevel`].
 
 pub mod access;
+mod authorizer;
 mod clock;
 mod deleted_topics;
 pub mod directory;
@@ -18,17 +27,22 @@ mod feature_level;
 mod history;
 mod ids;
 mod image;
+mod json;
 mod lineage;
 mod log_rate_limiter;
+mod node;
 mod partition;
 pub mod protocol;
 pub mod query;
 mod reason;
 mod record;
+mod report;
 pub mod settings;
 mod time;
+mod topic;
 mod totals;
 
+pub use authorizer::*;
 pub use clock::*;
 pub use deleted_topics::*;
 pub use event::*;
@@ -36,10 +50,14 @@ pub use feature_level::*;
 pub use history::*;
 pub use ids::*;
 pub use image::*;
+pub use json::*;
 pub use lineage::*;
 pub use log_rate_limiter::*;
+pub use node::*;
 pub use partition::*;
 pub use reason::*;
 pub use record::*;
+pub use settings::ConfigMap;
 pub use time::*;
+pub use topic::*;
 pub use totals::*;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::Truncation;
-use crate::{Cause, Election, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause};
+use crate::report::Truncation;
+use crate::{Cause, Election, Fault, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PartitionRegistration {
@@ -131,6 +131,19 @@ impl PartitionRegistration {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionChange {
+    pub index: i32,
+    /// The new state, without the derived `story` field.
+    pub state: PartitionRegistration,
+    /// How the leader was chosen, if this change chose one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub election: Option<Election>,
+    /// Further reasons, when several things happened to the partition at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<Reason>,
+}
+
 /// A reassignment in progress. It completes when every target replica is in the ISR.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reassignment {
@@ -190,16 +203,4 @@ pub struct LostRange {
     pub to: Offset,
     /// At least this many of them were committed.
     pub committed: i64,
-}
-
-/// A problem with a replica's files.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Fault {
-    /// The replica cannot append. Its existing records are intact.
-    DiskFull,
-    /// A write or an fsync failed, so acknowledged records may not be on the disk.
-    DiskFailed { error: String },
-    /// The records from `from` up to `to` do not match their checksums.
-    Damaged { from: Offset, to: Offset },
 }

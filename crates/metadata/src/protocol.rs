@@ -8,9 +8,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Acl, AclFilter, CredentialChange};
+pub use crate::report::{Report, Truncation};
+pub use crate::settings::Edit;
 use crate::{
     BrokerEpoch, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, MetadataOffset,
-    NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, Reason, StorageId, Timestamp, TopicId, TruncationCause,
+    NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, StorageId, Timestamp, TopicId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,44 +114,6 @@ pub struct LogEndAnswer {
     pub has_lost_records: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Report {
-    Truncated(Truncation),
-    /// Damaged records were replaced with a peer's.
-    Repaired {
-        partition: PartitionId,
-        from: Offset,
-        to: Offset,
-        peer: NodeId,
-    },
-    /// A consumer group began a new generation.
-    Rebalanced {
-        group: String,
-        generation: i32,
-        members: u32,
-        reason: Reason,
-    },
-}
-
-/// The records from `from` up to `to`, which a replica has truncated from its log.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Truncation {
-    pub partition: PartitionId,
-    pub from: Offset,
-    pub to: Offset,
-    /// The leader epoch of the last truncated batch.
-    pub epoch: Option<LeaderEpoch>,
-    /// The epoch of the leader that the replica follows.
-    pub leader_epoch: LeaderEpoch,
-    /// The number of truncated records that the replica knew to be committed.
-    pub committed: i64,
-    /// The path at which that broker keeps the records, unless there was no space or nothing was left of them.
-    pub kept_at: Option<String>,
-    #[serde(default)]
-    pub cause: TruncationCause,
-}
-
 /// An admin request. Each item of a list is decided separately, and has its own result in the reply, in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -218,15 +182,6 @@ pub struct SettingsChange {
     /// Whether the settings that `edits` does not name go back to their defaults.
     pub replace: bool,
     pub edits: Vec<(String, Edit)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Edit {
-    Set(String),
-    Delete,
-    Append(String),
-    Subtract(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

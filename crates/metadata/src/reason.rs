@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::display::{Count, List, Seconds, Text};
-use crate::{Fault, LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
+use crate::{LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,6 +102,18 @@ pub enum Reason {
     MemberDidNotSync { member: String, millis: u64 },
     /// A group's coordinator could not store a generation's assignments on enough replicas.
     AssignmentsNotStored,
+}
+
+/// A problem with a replica's files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Fault {
+    /// The replica cannot append. Its existing records are intact.
+    DiskFull,
+    /// A write or an fsync failed, so acknowledged records may not be on the disk.
+    DiskFailed { error: String },
+    /// The records from `from` up to `to` do not match their checksums.
+    Damaged { from: Offset, to: Offset },
 }
 
 /// The reason why a replica truncated its log.

@@ -1,31 +1,24 @@
 //! Encodes and decodes the metadata types, which travel as JSON inside protobuf fields.
 
 use bytes::Bytes;
-use highwater_metadata::{MetadataImage, MetadataOffset};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use highwater_metadata::{Entry, Json, MetadataImage, MetadataOffset};
 
 /// Processing more bytes than this inline would delay the heartbeats that share the thread.
 const INLINE_BYTES: usize = 32 << 10;
 
-/// Encodes a value as JSON.
-///
-/// # Panics
-///
-/// If the type has no JSON form. All metadata types have one.
-pub fn encode<T: Serialize>(value: &T) -> Bytes {
-    serde_json::to_vec(value).expect("metadata types have a JSON form").into()
+pub fn encode<T: Json>(value: &T) -> Bytes {
+    value.to_json().into()
 }
 
-pub async fn decode<T: DeserializeOwned + Send + 'static>(json: Bytes) -> serde_json::Result<T> {
-    run_blocking_if_large(json.len(), move || serde_json::from_slice(&json)).await
+pub async fn decode<T: Json + Send + 'static>(json: Bytes) -> serde_json::Result<T> {
+    run_blocking_if_large(json.len(), move || T::from_json(&json)).await
 }
 
 /// Returns the image that results from applying an encoded entry to `image`.
 pub async fn apply(image: &MetadataImage, position: MetadataOffset, entry: Bytes) -> serde_json::Result<MetadataImage> {
     let mut image = image.clone();
     run_blocking_if_large(entry.len(), move || {
-        image.apply(position, &serde_json::from_slice(&entry)?);
+        image.apply(position, &Entry::from_json(&entry)?);
         Ok(image)
     })
     .await

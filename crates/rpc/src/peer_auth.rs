@@ -9,7 +9,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::access::{Authorizer, Operation, Resource};
+use highwater_metadata::Authorizer;
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{LogRateLimiter, MetadataImage};

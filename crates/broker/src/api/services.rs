@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::Authorizer;
 use highwater_metadata::NodeId;
-use highwater_metadata::access::Authorizer;
 use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce};

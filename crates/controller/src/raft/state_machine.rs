@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use highwater_metadata::directory::{DataDirectory, DirectoryError};
-use highwater_metadata::{MetadataImage, MetadataOffset};
+use highwater_metadata::{Json, MetadataImage, MetadataOffset};
 use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::json::{self, run_blocking};
 use highwater_rpc::raft::v1::{self as proto, Decision};
@@ -133,8 +133,9 @@ impl StateMachine {
         let file = snapshot.snapshot.clone();
         let unpacked = run_blocking(move || {
             let contents = snapshot::decode(file)?;
-            let image = serde_json::from_slice(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
-            Ok(AppliedState { image, identity: contents.identity, ..AppliedState::default() })
+            let image =
+                MetadataImage::from_json(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
+            Ok(AppliedState { image: Arc::new(image), identity: contents.identity, ..AppliedState::default() })
         });
         let committed = unpacked.await.map_err(|error| self.files.fail(error))?;
         self.save_identity(committed.identity.as_ref()).await?;
@@ -183,7 +184,7 @@ impl SnapshotBuilder {
     async fn encode(&self) -> Snapshot {
         let contents = self.contents.clone();
         let image = self.image.clone();
-        run_blocking(move || snapshot::encode(&proto::Snapshot { image: json::encode(&image), ..contents })).await
+        run_blocking(move || snapshot::encode(&proto::Snapshot { image: json::encode(&*image), ..contents })).await
     }
 }
 

@@ -152,7 +152,7 @@ async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: Metad
         committed.image.clone()
     };
     let position = image.position.0;
-    Some(Update { position, change: Some(Change::Image(run_blocking(move || json::encode(&image)).await)) })
+    Some(Update { position, change: Some(Change::Image(run_blocking(move || json::encode(&*image)).await)) })
 }
 
 fn check(context: &Context, identity: Option<Identity>) -> Result<(), Status> {

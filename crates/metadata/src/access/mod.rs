@@ -1,15 +1,10 @@
-//! Access control: the ACLs (called rules in messages) and the SCRAM users that the controller stores, and the
-//! authorizer.
+//! Access control: the ACLs (called rules in messages) and the SCRAM users that the controller stores.
 
-mod authorizer;
 mod filter;
 mod rule;
 mod rules;
-#[cfg(test)]
-mod tests;
 mod users;
 
-pub use authorizer::*;
 pub use filter::*;
 pub use highwater_security::sasl::{Credential, Hash};
 pub use rule::*;

@@ -14,7 +14,7 @@ use super::{Acl, AclFilter, EVERYONE, Names, Pattern, ResourceType, WILDCARD};
 pub struct AclSet(Arc<Vec<Arc<Acl>>>);
 
 /// A contiguous range of the sorted set.
-pub(super) type Section<'a> = &'a [Arc<Acl>];
+pub(crate) type Section<'a> = &'a [Arc<Acl>];
 
 impl AclSet {
     pub fn len(&self) -> usize {
@@ -52,7 +52,7 @@ impl AclSet {
         Arc::make_mut(&mut self.0).retain(|rule| removed.binary_search(&rule).is_err());
     }
 
-    pub(super) fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
+    pub(crate) fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
         section(&self.0, |rule| rule.resource_type.cmp(&resource_type))
     }
 
@@ -81,13 +81,13 @@ impl<'de> Deserialize<'de> for AclSet {
 
 /// Returns the ACLs that match the resource `name`, as one section for each pattern. `rules` are those of one resource
 /// type.
-pub(super) fn covering<'a>(rules: Section<'a>, name: &'a str) -> impl Iterator<Item = Section<'a>> {
+pub(crate) fn covering<'a>(rules: Section<'a>, name: &'a str) -> impl Iterator<Item = Section<'a>> {
     std::iter::once(named(rules, Pattern::Literal, name)).chain(covering_all_that_start_with(rules, name))
 }
 
 /// Returns the ACLs that match every resource whose name starts with `prefix`, as one section for each pattern. `rules`
 /// are those of one resource type.
-pub(super) fn covering_all_that_start_with<'a>(
+pub(crate) fn covering_all_that_start_with<'a>(
     rules: Section<'a>,
     prefix: &'a str,
 ) -> impl Iterator<Item = Section<'a>> {
@@ -111,7 +111,7 @@ pub(super) fn covering_all_that_start_with<'a>(
 }
 
 /// Returns the ACLs of one pattern that apply to this principal and host. `host` must be in its canonical form.
-pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Acl> {
+pub(crate) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAddr) -> impl Iterator<Item = &'a Acl> {
     [principal, EVERYONE].into_iter().flat_map(move |principal| {
         let rules = section(rules, |rule| (*rule.principal).cmp(principal));
         let at = move |address| section(rules, |rule| rule.host.address().cmp(&address));
@@ -120,7 +120,7 @@ pub(super) fn applying_to<'a>(rules: Section<'a>, principal: &'a str, host: IpAd
 }
 
 /// Returns the ACLs of one resource type that have exactly this pattern and name.
-pub(super) fn named<'a>(rules: Section<'a>, pattern: Pattern, name: &str) -> Section<'a> {
+pub(crate) fn named<'a>(rules: Section<'a>, pattern: Pattern, name: &str) -> Section<'a> {
     section(rules, |rule| rule.pattern.cmp(&pattern).then_with(|| (*rule.name).cmp(name)))
 }
 

@@ -3,8 +3,7 @@
 use std::iter;
 
 use super::topic::Layers;
-use super::{Kind, Scope, Setting, Settings, keys};
-use crate::ConfigMap;
+use super::{ConfigMap, Kind, Scope, Setting, Settings, keys};
 
 /// One setting with its effective value.
 #[derive(Clone, Debug, PartialEq)]

@@ -14,13 +14,16 @@ mod tests;
 mod topic;
 mod value;
 
+use std::collections::BTreeMap;
+
 pub use describe::*;
 pub use overrides::*;
 pub use row::*;
 pub use topic::*;
 pub use value::*;
 
-use crate::ConfigMap;
+/// Explicitly set configs, by name. They were validated when they were set.
+pub type ConfigMap = BTreeMap<String, String>;
 
 /// A node's validated configuration.
 #[derive(Clone, Default, PartialEq)]

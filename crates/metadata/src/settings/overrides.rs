@@ -1,9 +1,19 @@
 //! Validates the dynamic configs that clients set on a topic or on the whole cluster.
 
+use serde::{Deserialize, Serialize};
+
 use super::row::items;
-use super::{Kind, Scope, Setting, SettingError, check_order};
-use crate::ConfigMap;
-use crate::protocol::Edit;
+use super::{ConfigMap, Kind, Scope, Setting, SettingError, check_order};
+
+/// A change to one dynamic config.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edit {
+    Set(String),
+    Delete,
+    Append(String),
+    Subtract(String),
+}
 
 /// The resource that a dynamic config applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

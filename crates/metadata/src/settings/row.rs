@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{SettingError, keys};
-use crate::ConfigMap;
+use super::{ConfigMap, SettingError, keys};
 
 /// One setting. The default of a topic setting is a node setting, and the two share a row.
 #[derive(Debug)]

@@ -2,7 +2,6 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::*;
-use crate::protocol::Edit;
 
 fn overrides(pairs: &[(&str, &str)]) -> ConfigMap {
     pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()

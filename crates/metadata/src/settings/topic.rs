@@ -3,8 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use super::{Key, Setting, Settings, Value, keys};
-use crate::ConfigMap;
+use super::{ConfigMap, Key, Setting, Settings, Value, keys};
 
 /// Each field is the topic setting of that name. `None` means no limit.
 #[derive(Clone, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 
-use highwater_metadata::access::Authorizer;
+use highwater_metadata::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_security::sasl::{Login, Mechanism};
 use highwater_security::tls::Acceptor;

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use highwater_metadata::access::Authorizer;
+use highwater_metadata::Authorizer;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{LogRateLimiter, MetadataImage};
 use highwater_security::sasl::Hash;

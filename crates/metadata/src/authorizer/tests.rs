@@ -3,10 +3,11 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::Operation::{All, Alter, AlterConfigs, Describe, DescribeConfigs, Read, Write};
-use super::Permission::{Allow, Deny};
-use super::*;
+use super::Authorizer;
 use crate::MetadataImage;
+use crate::access::Operation::{All, Alter, AlterConfigs, Describe, DescribeConfigs, Read, Write};
+use crate::access::Permission::{Allow, Deny};
+use crate::access::*;
 use crate::settings::Settings;
 
 const APP: &str = "User:app";

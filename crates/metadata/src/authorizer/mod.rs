@@ -1,11 +1,16 @@
 //! Authorizes operations from a node's settings and the cluster's ACLs. The results match Kafka's StandardAuthorizer.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::rules::{Section, applying_to, covering, covering_all_that_start_with, named};
-use super::{Acl, EVERYONE, Operation, Pattern, Permission, Resource, ResourceType, WILDCARD};
 use crate::MetadataImage;
+use crate::access::{
+    Acl, EVERYONE, Operation, Pattern, Permission, Resource, ResourceType, Section, WILDCARD, applying_to, covering,
+    covering_all_that_start_with, named,
+};
 use crate::settings::{Settings, keys};
 
 /// The authorizer of one node. The default value allows everything.

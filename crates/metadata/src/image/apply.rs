@@ -1,0 +1,128 @@
+//! How each record changes the image.
+
+use std::sync::Arc;
+
+use super::MetadataImage;
+use super::events::EventBuilder;
+use crate::report::Report;
+use crate::{
+    BrokerRegistration, BrokerState, Cause, Controller, Entry, MetadataOffset, PartitionChange, PartitionHistory,
+    PartitionRegistration, Reason, Record, Timestamp, Topic, TopicId,
+};
+
+impl MetadataImage {
+    /// Applies the entry at `position`, and adds what it did to the history.
+    pub fn apply(&mut self, position: MetadataOffset, entry: &Entry) {
+        if entry.records.iter().any(|record| matches!(record, Record::ControllerChanged { .. }))
+            && let Some(last_entry) = self.entry_id()
+        {
+            self.lineage.push(last_entry);
+        }
+        self.position = position;
+        let mut builder = EventBuilder::new(entry.time);
+        for record in &entry.records {
+            builder.observe(self, record);
+            self.apply_record(entry.time, record);
+        }
+        builder.write(&mut self.history);
+    }
+
+    /// Applies one record without adding events to the history. The controller uses this to build a decision in several
+    /// steps.
+    ///
+    /// # Panics
+    ///
+    /// If the record changes a broker, topic or partition that does not exist, which means that it was decided on
+    /// another image.
+    pub fn apply_record(&mut self, time: Timestamp, record: &Record) {
+        let cause = |reason: &Reason| Cause { time, reason: reason.clone() };
+        match record {
+            Record::ClusterCreated { cluster_id } => self.cluster_id = Some(cluster_id.clone()),
+            Record::ControllerChanged { id, term, reason } => {
+                self.controller = Some(Arc::new(Controller { id: *id, term: *term, cause: cause(reason) }));
+            }
+            Record::BrokerRegistered { id, epoch, incarnation, storage, profile, reason } => {
+                let broker = BrokerRegistration {
+                    id: *id,
+                    epoch: *epoch,
+                    incarnation: *incarnation,
+                    storage: *storage,
+                    profile: profile.clone(),
+                    state: BrokerState::Fenced,
+                    cause: cause(reason),
+                    since: self.position,
+                };
+                self.brokers.insert(*id, Arc::new(broker));
+            }
+            Record::BrokerChanged { id, state, reason } => {
+                let broker = Arc::make_mut(self.brokers.get_mut(id).expect("a record names a registered broker"));
+                broker.state = *state;
+                broker.cause = cause(reason);
+                broker.since = self.position;
+            }
+            Record::TopicCreated { id, name, overrides, partitions, reason: _ } => {
+                let overrides = Arc::new(overrides.clone());
+                let partitions = partitions.clone();
+                let topic = Topic { id: *id, name: name.clone(), overrides, partitions, created: time };
+                self.topics.insert(*id, Arc::new(topic));
+                Arc::make_mut(&mut self.topic_ids).insert(name.clone(), *id);
+            }
+            Record::PartitionsAdded { topic, partitions } => {
+                self.topic_mut(*topic).partitions.extend_from_slice(partitions);
+            }
+            Record::TopicDeleted { id } => {
+                let topic = self.topics.remove(id).expect("a record names an existing topic");
+                Arc::make_mut(&mut self.topic_ids).remove(&topic.name);
+                self.deleted_topics.insert(*id);
+            }
+            Record::SettingsChanged { topic: None, overrides } => self.defaults = Arc::new(overrides.clone()),
+            Record::SettingsChanged { topic: Some(topic), overrides } => {
+                self.topic_mut(*topic).overrides = Arc::new(overrides.clone());
+            }
+            Record::PartitionsChanged { topic, reason, changes } => {
+                self.topic_mut(*topic).change_partitions(changes, &Arc::new(cause(reason)));
+            }
+            Record::ProducerIdsAllocated { broker: _, next } => self.next_producer_id = *next,
+            Record::Reported { broker, report: Report::Truncated(truncation) } => {
+                let id = truncation.partition;
+                if self.partition(id).and_then(|it| it.loss()).is_some_and(|loss| loss.explains(truncation)) {
+                    let partition = self.topic_mut(id.topic).partition_mut(id.index);
+                    Arc::make_mut(partition).note_truncation(*broker, truncation);
+                }
+            }
+            Record::Reported { .. } => {}
+            Record::RulesAdded { rules, reason: _ } => self.rules.insert(rules),
+            Record::RulesRemoved { rules, reason: _ } => self.rules.remove(rules),
+            Record::CredentialChanged { change, reason: _ } => self.users.apply(change),
+            Record::FeatureLevelRaised { level } => self.feature_level = *level,
+        }
+    }
+
+    fn topic_mut(&mut self, id: TopicId) -> &mut Topic {
+        Arc::make_mut(self.topics.get_mut(&id).expect("a record names an existing topic"))
+    }
+}
+
+impl Topic {
+    fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>) {
+        // One broker failure gives thousands of partitions one of a few histories, so equal recent values are shared.
+        let mut recent: Vec<Arc<PartitionHistory>> = Vec::new();
+        for change in changes {
+            let partition = self.partition_mut(change.index);
+            let story = change.state.history_after(partition, cause, change.election.as_ref(), &change.also);
+            let story = (story != PartitionHistory::default()).then(|| {
+                recent.iter().rev().take(8).find(|known| ***known == story).cloned().unwrap_or_else(|| {
+                    let story = Arc::new(story);
+                    recent.push(story.clone());
+                    story
+                })
+            });
+            *partition = Arc::new(PartitionRegistration { story, ..change.state.clone() });
+        }
+    }
+
+    fn partition_mut(&mut self, index: i32) -> &mut Arc<PartitionRegistration> {
+        let partition = usize::try_from(index).ok().and_then(|index| self.partitions.get_mut(index));
+        partition.expect("a record names an existing partition")
+    }
+}

@@ -1,0 +1,80 @@
+//! The metadata image: everything that the controller has committed, as of one position in its log.
+
+mod apply;
+mod events;
+#[cfg(test)]
+mod lineage_tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::access::{AclSet, Credential, Hash, Users};
+use crate::{
+    BrokerEpoch, BrokerRegistration, BrokerState, ConfigMap, Controller, DeletedTopics, Descent, EntryId, FeatureLevel,
+    History, Lineage, MetadataOffset, NodeId, PartitionId, PartitionRegistration, ProducerId, Topic, TopicId,
+};
+
+/// The cluster's metadata at one position. A clone shares its topics and partitions, and applying a record replaces
+/// only those that it changes. So [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MetadataImage {
+    /// The last entry that was applied.
+    pub position: MetadataOffset,
+    pub cluster_id: Option<String>,
+    pub brokers: BTreeMap<NodeId, Arc<BrokerRegistration>>,
+    pub topics: BTreeMap<TopicId, Arc<Topic>>,
+    pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
+    /// The dynamic cluster-wide defaults, under their broker config names.
+    pub defaults: Arc<ConfigMap>,
+    pub next_producer_id: ProducerId,
+    /// The controller that was active when the last entry was written.
+    pub controller: Option<Arc<Controller>>,
+    pub history: History,
+    #[serde(default)]
+    pub rules: AclSet,
+    #[serde(default)]
+    pub users: Users,
+    #[serde(default)]
+    pub deleted_topics: DeletedTopics,
+    #[serde(default)]
+    pub feature_level: FeatureLevel,
+    #[serde(default)]
+    pub lineage: Lineage,
+}
+
+impl MetadataImage {
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Arc<PartitionRegistration>> {
+        self.topics.get(&id.topic)?.partition(id.index)
+    }
+
+    /// Returns every partition, in the order of their ids.
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionRegistration>)> {
+        self.topics.values().flat_map(|topic| topic.identified_partitions())
+    }
+
+    /// Returns the user's SCRAM credential. The name has no `User:` prefix.
+    pub fn credential(&self, user: &str, hash: Hash) -> Option<&Credential> {
+        self.users.get(user)?.credential(hash)
+    }
+
+    /// Returns the broker's epoch if it is neither fenced nor stopping, and so may lead and join an ISR.
+    pub fn active_epoch(&self, id: NodeId) -> Option<BrokerEpoch> {
+        self.brokers.get(&id).filter(|broker| broker.state == BrokerState::Active).map(|broker| broker.epoch)
+    }
+
+    /// Returns the last entry that was applied, if there is one.
+    pub fn entry_id(&self) -> Option<EntryId> {
+        let controller = self.controller.as_ref()?;
+        Some(EntryId { position: self.position, term: controller.term, activated: controller.cause.time })
+    }
+
+    pub fn descent_from(&self, entry: EntryId) -> Descent {
+        self.lineage.descent(self.entry_id(), entry)
+    }
+}

@@ -1,0 +1,49 @@
+//! The committed metadata of one topic.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ConfigMap, PartitionId, PartitionRegistration, Timestamp, TopicId};
+
+/// The topic in which consumer groups keep their offsets and members.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    pub overrides: Arc<ConfigMap>,
+    pub partitions: Vec<Arc<PartitionRegistration>>,
+    pub created: Timestamp,
+}
+
+impl Topic {
+    pub const LONGEST_NAME: usize = 249;
+
+    /// Validates a topic name by Kafka's rules.
+    pub fn check_name(name: &str) -> Result<(), String> {
+        if name.len() > Self::LONGEST_NAME {
+            Err(format!("a topic name can have {} characters at most, not {}", Self::LONGEST_NAME, name.len()))
+        } else if matches!(name, "" | "." | "..") {
+            Err(format!("a topic cannot be called {name:?}"))
+        } else if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
+            Err(format!("a topic cannot be called {name:?}; use ASCII letters, digits, '.', '_' and '-'"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Returns whether this is an internal topic, to which only brokers write.
+    pub fn is_internal(&self) -> bool {
+        *self.name == *OFFSETS_TOPIC
+    }
+
+    pub fn partition(&self, index: i32) -> Option<&Arc<PartitionRegistration>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+
+    pub fn identified_partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<PartitionRegistration>)> {
+        (0..).map(|index| PartitionId { topic: self.id, index }).zip(&self.partitions)
+    }
+}
