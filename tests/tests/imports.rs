@@ -25,10 +25,7 @@ const NESTED: &[(&str, &str)] = &[("broker", "replication")];
 
 /// The sets of modules that still import each other. Shrink or remove an entry when you break its circle; add none.
 const KNOWN_CIRCLES: &[&str] = &[
-    "client: config security",
     "controller: context controller listener raft service",
-    "lab: builder cluster",
-    "lab: error node ports",
     "log: checkpoint segment",
     "log: error files",
     "log: log manager power_loss",

@@ -13,11 +13,12 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::config::{CommonConfig, ConfigError};
+use crate::config::CommonConfig;
 use crate::connection::{Call, Connection, Target};
 use crate::error::{Error, ErrorCode};
 use crate::metadata::{LeaderHints, Metadata};
 use crate::partition::topic_name;
+use crate::property::ConfigError;
 
 /// When a response is this late, the client refreshes its metadata to check that it is waiting on the right broker.
 pub(crate) const SLOW_RESPONSE: Duration = Duration::from_millis(200);

@@ -18,17 +18,18 @@ mod metadata;
 mod offsets;
 mod partition;
 pub mod producer;
+mod property;
 mod refresher;
 mod security;
 
 pub use admin::Admin;
-pub use config::ConfigError;
 pub use consumer::{Consumer, ConsumerRecord};
 pub use error::{Error, ErrorCode};
 pub use metadata::{Broker, PartitionDescription, TopicDescription};
 pub use offsets::OffsetSpec;
 pub use partition::TopicPartition;
 pub use producer::{Producer, Record};
+pub use property::ConfigError;
 pub use security::{Mechanism, Tls};
 
 /// An error of the caller's own: from a serializer, a deserializer or a rebalance listener.

@@ -8,7 +8,7 @@ use highwater_security::sasl::{self, Hash, Login};
 use highwater_security::tls::{Pem, TlsSettings};
 use highwater_security::{Credentials, Protocol, Secret, jaas};
 
-use crate::config::{ConfigError, Property};
+use crate::property::{ConfigError, Property};
 
 const ONLY_PEM: &str = "only PEM is read; convert a store with `openssl pkcs12 -in STORE -nodes -out FILE.pem`";
 

@@ -42,11 +42,21 @@ pub struct Builder {
     settings: BTreeMap<String, String>,
 }
 
-impl Builder {
-    pub(crate) fn new() -> Self {
-        Self { program: None, brokers: 3, controllers: 3, directory: None, first_port: None, settings: BTreeMap::new() }
+impl Cluster {
+    /// Begins to describe a cluster.
+    pub fn builder() -> Builder {
+        Builder {
+            program: None,
+            brokers: 3,
+            controllers: 3,
+            directory: None,
+            first_port: None,
+            settings: BTreeMap::new(),
+        }
     }
+}
 
+impl Builder {
     /// Sets the `highwater` program. By default it is what the variable `HIGHWATER` names, or else the one on the
     /// `PATH`.
     pub fn program(self, path: impl Into<PathBuf>) -> Self {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster_dir::ClusterDir;
 use crate::network::Network;
-use crate::{Builder, Error, Exit, Node, Role, probe};
+use crate::{Error, Exit, Node, Role, probe};
 
 /// This is long enough to recover large logs on a busy machine.
 const WAIT_LIMIT: Duration = Duration::from_secs(120);
@@ -32,11 +32,6 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Begins to describe a cluster.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
     /// Returns every broker's address, as a client's `bootstrap.servers`.
     pub fn bootstrap_servers(&self) -> String {
         self.with_role(Role::Broker).map(Node::address).collect::<Vec<_>>().join(",")

@@ -23,12 +23,14 @@ mod checker;
 mod cluster;
 mod cluster_dir;
 mod error;
+mod exit;
 mod fault;
 mod http;
 mod network;
 mod node;
 mod ports;
 mod probe;
+mod role;
 #[allow(missing_docs)]
 mod scenario;
 #[allow(missing_docs)]
@@ -39,9 +41,11 @@ pub use builder::Builder;
 pub use checker::{Checker, CheckerBuilder, Divergence, Finding, Verdict};
 pub use cluster::Cluster;
 pub use error::Error;
+pub use exit::Exit;
 pub use fault::Applied;
 pub use highwater_client::producer::Acks;
-pub use node::{Exit, Node, Role};
+pub use node::Node;
+pub use role::Role;
 
 /// The parts that only the `highwater` command uses. They may change in any release.
 #[doc(hidden)]

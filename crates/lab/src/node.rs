@@ -3,26 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
-use std::{env, fmt, thread};
+use std::{env, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::Error;
 use crate::ports::Port;
-
-/// What a node does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Role {
-    /// A broker holds partitions and serves clients.
-    Broker,
-    /// A controller is a voter in the quorum that keeps the metadata.
-    Controller,
-}
+use crate::{Error, Exit, Role};
 
 /// A node of a [`Cluster`](crate::Cluster). Its addresses stay the same across restarts.
 #[derive(Debug)]
@@ -36,15 +26,6 @@ pub struct Node {
     /// Where a broker's relay finds it.
     replication_port: Option<Port>,
     process: Mutex<Option<Process>>,
-}
-
-/// The end of a node's process.
-#[derive(Clone, Debug)]
-pub struct Exit {
-    node: i32,
-    role: Role,
-    status: ExitStatus,
-    last_line: String,
 }
 
 /// A process that is running, or whose exit has not been reported yet.
@@ -215,38 +196,6 @@ impl Node {
 
     fn process(&self) -> MutexGuard<'_, Option<Process>> {
         self.process.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Exit {
-    /// Returns the node's id.
-    pub fn node(&self) -> i32 {
-        self.node
-    }
-
-    /// Returns how its process ended.
-    pub fn status(&self) -> ExitStatus {
-        self.status
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { node, role, status, last_line } = self;
-        match status.signal() {
-            Some(signal) => write!(f, "{role} {node} was killed by signal {signal}"),
-            None if status.success() => write!(f, "{role} {node} stopped"),
-            None => write!(f, "{role} {node} failed: {last_line}"),
-        }
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Broker => "broker",
-            Self::Controller => "controller",
-        })
     }
 }
 

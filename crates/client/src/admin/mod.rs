@@ -22,11 +22,12 @@ pub use topics::NewTopic;
 pub use users::User;
 
 use crate::cluster::{Cluster, Topics};
-use crate::config::{CommonConfig, ConfigError, Property, common_builder_methods, wire_milliseconds};
+use crate::config::{CommonConfig, common_builder_methods, wire_milliseconds};
 use crate::connection::{Call, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::topic_name;
+use crate::property::{ConfigError, Property};
 
 /// The admin client. It connects on first use, and its clones share their connections.
 ///

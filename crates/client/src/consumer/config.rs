@@ -6,10 +6,9 @@ use super::Consumer;
 use super::assignor::Assignor;
 use crate::Raw;
 use crate::cluster::Cluster;
-use crate::config::{
-    CommonConfig, ConfigError, Property, WIRE_MAX, check_duration, check_range, common_builder_methods,
-};
+use crate::config::{CommonConfig, WIRE_MAX, check_duration, check_range, common_builder_methods};
 use crate::offsets::OffsetSpec;
+use crate::property::{ConfigError, Property};
 
 /// Where to read when there is no committed offset, or when the offset is no longer in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,9 +9,8 @@ use super::Producer;
 use super::partitioner::{DefaultPartitioner, Partitioner, RoundRobin, UniformSticky};
 use crate::Raw;
 use crate::cluster::Cluster;
-use crate::config::{
-    CommonConfig, ConfigError, Property, WIRE_MAX, check_duration, check_range, common_builder_methods,
-};
+use crate::config::{CommonConfig, WIRE_MAX, check_duration, check_range, common_builder_methods};
+use crate::property::{ConfigError, Property};
 
 /// A broker remembers this many of a producer's batches in each partition, and recognizes only their retries.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
