@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use highwater_security::Credentials;
 use kafka_protocol::messages::MetadataRequest;
@@ -88,10 +89,12 @@ impl Cluster {
     }
 
     /// Opens a new connection that is not shared.
-    pub async fn connect(&self, target: &Target) -> Result<Connection, Error> {
-        let connection = Connection::open(target, &self.config, &self.credentials).await?;
-        self.pool.lock().ever_reached.insert(target.address.clone());
-        Ok(connection)
+    pub fn connect<'a>(&'a self, target: &'a Target) -> BoxFuture<'a, Result<Connection, Error>> {
+        Box::pin(async move {
+            let connection = Connection::open(target, &self.config, &self.credentials).await?;
+            self.pool.lock().ever_reached.insert(target.address.clone());
+            Ok(connection)
+        })
     }
 
     /// Returns the shared connection to an address.
@@ -175,26 +178,28 @@ impl Cluster {
         }
     }
 
-    pub async fn refresh(&self, topics: Topics<'_>) -> Result<Arc<Metadata>, Error> {
-        let response = self
-            .ask_any(|connection| async move {
-                let version = connection.version::<MetadataRequest>()?;
-                let response = connection.call(&metadata_request(topics, version)).await?;
-                if response.brokers.is_empty() {
-                    return Err(Error::refused(ErrorCode::BROKER_NOT_AVAILABLE, connection.address()));
-                }
-                Ok(response)
-            })
-            .await
-            .inspect_err(|error| {
-                self.metadata.send_modify(|metadata| Arc::make_mut(metadata).failure = Some(error.clone()));
-            })?;
-        let mut merged = Arc::default();
-        self.metadata.send_modify(|metadata| {
-            Arc::make_mut(metadata).merge(&response, matches!(topics, Topics::All));
-            merged = metadata.clone();
-        });
-        Ok(merged)
+    pub fn refresh<'a>(&'a self, topics: Topics<'a>) -> BoxFuture<'a, Result<Arc<Metadata>, Error>> {
+        Box::pin(async move {
+            let response = self
+                .ask_any(|connection| async move {
+                    let version = connection.version::<MetadataRequest>()?;
+                    let response = connection.call(&metadata_request(topics, version)).await?;
+                    if response.brokers.is_empty() {
+                        return Err(Error::refused(ErrorCode::BROKER_NOT_AVAILABLE, connection.address()));
+                    }
+                    Ok(response)
+                })
+                .await
+                .inspect_err(|error| {
+                    self.metadata.send_modify(|metadata| Arc::make_mut(metadata).failure = Some(error.clone()));
+                })?;
+            let mut merged = Arc::default();
+            self.metadata.send_modify(|metadata| {
+                Arc::make_mut(metadata).merge(&response, matches!(topics, Topics::All));
+                merged = metadata.clone();
+            });
+            Ok(merged)
+        })
     }
 
     /// Retries `attempt` while its error is retriable, for at most `default.api.timeout.ms`.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{
     Answer, EventPage, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery, PartitionReport,
@@ -128,20 +128,29 @@ impl Inspector {
         self.ask_within(&Target { address: address.to_owned(), broker: Some(broker.0) }, query, self.patience).await
     }
 
-    async fn ask(&self, query: Query) -> Result<Answer, InspectError> {
-        let json = &query.into_json();
-        let attempt = || self.cluster.ask_any(move |connection| async move { call(&connection, json).await });
-        Ok(self.cluster.retry("asking a broker", attempt).await?.result?)
+    fn ask(&self, query: Query) -> BoxFuture<'_, Result<Answer, InspectError>> {
+        Box::pin(async move {
+            let json = &query.into_json();
+            let attempt = || self.cluster.ask_any(move |connection| async move { call(&connection, json).await });
+            Ok(self.cluster.retry("asking a broker", attempt).await?.result?)
+        })
     }
 
-    async fn ask_within(&self, target: &Target, query: Query, patience: Duration) -> Result<Answer, InspectError> {
-        let late = |_| Error::timed_out("asking a broker", patience, None);
-        let deadline = tokio::time::Instant::now() + patience;
-        let connection = timeout(patience, self.cluster.shared(target)).await.map_err(late)??;
-        let response = tokio::time::timeout_at(deadline, call(&connection, &query.into_json())).await;
-        // Unanswered requests would pile up on the connection to a frozen broker.
-        let response = response.inspect_err(|_| connection.close("it did not answer in time"));
-        Ok(response.map_err(late)??.result?)
+    fn ask_within<'a>(
+        &'a self,
+        target: &'a Target,
+        query: Query,
+        patience: Duration,
+    ) -> BoxFuture<'a, Result<Answer, InspectError>> {
+        Box::pin(async move {
+            let late = |_| Error::timed_out("asking a broker", patience, None);
+            let deadline = tokio::time::Instant::now() + patience;
+            let connection = timeout(patience, self.cluster.shared(target)).await.map_err(late)??;
+            let response = tokio::time::timeout_at(deadline, call(&connection, &query.into_json())).await;
+            // Unanswered requests would pile up on the connection to a frozen broker.
+            let response = response.inspect_err(|_| connection.close("it did not answer in time"));
+            Ok(response.map_err(late)??.result?)
+        })
     }
 }
 

@@ -3,6 +3,9 @@
 //! It uses standard APIs only and negotiates their versions, so it suits Apache Kafka as well as Highwater.
 #![deny(missing_docs)]
 
+// The body of an `async fn` is compiled again in each crate that awaits it. So the large ones that many calls share
+// return a `BoxFuture`, and are compiled only here.
+
 pub mod admin;
 mod cluster;
 mod config;

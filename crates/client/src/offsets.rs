@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -32,44 +32,46 @@ pub enum OffsetSpec {
 pub(crate) type Found = BTreeMap<TopicPartition, Result<i64, Error>>;
 
 /// Looks offsets up, with retries. With `wait_for_leaders` off, an offline partition fails at once.
-pub(crate) async fn look_up(
-    cluster: &Cluster,
-    partitions: &[TopicPartition],
+pub(crate) fn look_up<'a>(
+    cluster: &'a Cluster,
+    partitions: &'a [TopicPartition],
     spec: OffsetSpec,
     wait_for_leaders: bool,
-) -> Found {
-    let start = Instant::now();
-    let allowed = cluster.config.api_timeout;
-    let mut found = Found::new();
-    let mut remaining: BTreeMap<_, Option<Error>> = partitions.iter().map(|each| (each.clone(), None)).collect();
-    let attempts = async {
-        while !remaining.is_empty() {
-            let asked: Vec<_> = remaining.keys().cloned().collect();
-            for (partition, result) in look_up_once(cluster, &asked, spec).await {
-                let offline = |error: &Error| error.code() == Some(ErrorCode::LEADER_NOT_AVAILABLE);
-                match result {
-                    Err(error)
-                        if cluster.is_worth_retrying(&error, start.elapsed())
-                            && (wait_for_leaders || !offline(&error)) =>
-                    {
-                        remaining.insert(partition, Some(error));
-                    }
-                    result => {
-                        remaining.remove(&partition);
-                        found.insert(partition, result);
+) -> BoxFuture<'a, Found> {
+    Box::pin(async move {
+        let start = Instant::now();
+        let allowed = cluster.config.api_timeout;
+        let mut found = Found::new();
+        let mut remaining: BTreeMap<_, Option<Error>> = partitions.iter().map(|each| (each.clone(), None)).collect();
+        let attempts = async {
+            while !remaining.is_empty() {
+                let asked: Vec<_> = remaining.keys().cloned().collect();
+                for (partition, result) in look_up_once(cluster, &asked, spec).await {
+                    let offline = |error: &Error| error.code() == Some(ErrorCode::LEADER_NOT_AVAILABLE);
+                    match result {
+                        Err(error)
+                            if cluster.is_worth_retrying(&error, start.elapsed())
+                                && (wait_for_leaders || !offline(&error)) =>
+                        {
+                            remaining.insert(partition, Some(error));
+                        }
+                        result => {
+                            remaining.remove(&partition);
+                            found.insert(partition, result);
+                        }
                     }
                 }
+                if !remaining.is_empty() {
+                    sleep(cluster.config.retry_backoff).await;
+                    cluster.rotate();
+                }
             }
-            if !remaining.is_empty() {
-                sleep(cluster.config.retry_backoff).await;
-                cluster.rotate();
-            }
-        }
-    };
-    let _ = timeout_at(start + allowed, attempts).await;
-    let late = |(partition, last)| (partition, Err(Error::timed_out("looking up an offset", allowed, last)));
-    found.extend(remaining.into_iter().map(late));
-    found
+        };
+        let _ = timeout_at(start + allowed, attempts).await;
+        let late = |(partition, last)| (partition, Err(Error::timed_out("looking up an offset", allowed, last)));
+        found.extend(remaining.into_iter().map(late));
+        found
+    })
 }
 
 /// Asks one broker, once, about partitions that it leads.

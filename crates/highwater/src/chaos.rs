@@ -118,8 +118,8 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
             Some(_) = async { Some(child?.wait().await) } => {}
         }
     };
-    let verdict =
-        chaos.run(cluster, end, |step| print_line(&format!("{:7.1}s  {step}", began.elapsed().as_secs_f64()))).await?;
+    let mut report = |step: &str| print_line(&format!("{:7.1}s  {step}", began.elapsed().as_secs_f64()));
+    let verdict = chaos.run(cluster, Box::pin(end), &mut report).await?;
     print_line(&format!("\n{verdict}"));
     Ok(verdict.is_clean())
 }

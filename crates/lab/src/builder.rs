@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
+use futures_util::future::BoxFuture;
+
 use crate::cluster_dir::ClusterDir;
 use crate::network::{Caller, Network};
 use crate::ports::Port;
@@ -94,39 +96,41 @@ impl Builder {
     }
 
     /// Starts the nodes, and waits until the cluster is [ready](Cluster::ready).
-    pub async fn start(self) -> Result<Cluster, Error> {
-        self.validate()?;
-        let brokers = (1..).take(self.brokers).map(|id| (Role::Broker, id));
-        let controllers = (FIRST_CONTROLLER..).take(self.controllers).map(|id| (Role::Controller, id));
-        let members: Vec<_> = brokers.chain(controllers).collect();
-        let cluster_dir = ClusterDir::open(self.directory.as_deref(), &members)?;
-        self.check_quorum(&cluster_dir)?;
-        let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
-        let program = program.unwrap_or_else(|| "highwater".into());
+    pub fn start(self) -> BoxFuture<'static, Result<Cluster, Error>> {
+        Box::pin(async move {
+            self.validate()?;
+            let brokers = (1..).take(self.brokers).map(|id| (Role::Broker, id));
+            let controllers = (FIRST_CONTROLLER..).take(self.controllers).map(|id| (Role::Controller, id));
+            let members: Vec<_> = brokers.chain(controllers).collect();
+            let cluster_dir = ClusterDir::open(self.directory.as_deref(), &members)?;
+            self.check_quorum(&cluster_dir)?;
+            let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
+            let program = program.unwrap_or_else(|| "highwater".into());
 
-        // The fixed ports are claimed first, so that none of them is drawn as a free one.
-        let broker_ports = (0..).take(self.brokers).map(|index| match self.first_port {
-            Some(first) => Port::fixed(first + index),
-            None => Port::free(),
-        });
-        let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
-        let mut nodes = Vec::new();
-        let mut add = |role, id, port| {
-            nodes.push(Node::new(id, role, program.clone(), cluster_dir.folder(role, id), port)?);
-            Ok::<_, Error>(())
-        };
-        (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
-        (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
-        let network = Network::start()?;
-        members.iter().try_for_each(|&(role, id)| cluster_dir.claim(role, id))?;
-        for node in &nodes {
-            node.configure(&self.configuration(node, &nodes, &network)?)?;
-        }
+            // The fixed ports are claimed first, so that none of them is drawn as a free one.
+            let broker_ports = (0..).take(self.brokers).map(|index| match self.first_port {
+                Some(first) => Port::fixed(first + index),
+                None => Port::free(),
+            });
+            let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
+            let mut nodes = Vec::new();
+            let mut add = |role, id, port| {
+                nodes.push(Node::new(id, role, program.clone(), cluster_dir.folder(role, id), port)?);
+                Ok::<_, Error>(())
+            };
+            (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
+            (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
+            let network = Network::start()?;
+            members.iter().try_for_each(|&(role, id)| cluster_dir.claim(role, id))?;
+            for node in &nodes {
+                node.configure(&self.configuration(node, &nodes, &network)?)?;
+            }
 
-        let cluster = Cluster::new(nodes, network, cluster_dir);
-        cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
-        cluster.ready().await?;
-        Ok(cluster)
+            let cluster = Cluster::new(nodes, network, cluster_dir);
+            cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
+            cluster.ready().await?;
+            Ok(cluster)
+        })
     }
 
     fn validate(&self) -> Result<(), Error> {

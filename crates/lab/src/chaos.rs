@@ -8,7 +8,7 @@ use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::{FusedFuture, FutureExt, join_all};
+use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture, join_all};
 use highwater_client::TopicPartition;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
@@ -54,55 +54,57 @@ struct Pool {
 }
 
 impl Chaos {
-    /// Applies faults until `end`, then heals the cluster and returns the checker's verdict. `tell` is called for each
+    /// Applies faults until `end`, then heals the cluster and returns the checker's verdict. `report` is called for each
     /// step.
-    pub async fn run(
-        &self,
-        cluster: &Cluster,
-        end: impl Future<Output = ()>,
-        mut tell: impl FnMut(&str),
-    ) -> Result<Verdict, Error> {
-        let topic =
-            NewTopic::new(TOPIC).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
-        cluster.ensure_topic(TOPIC, &topic).await?;
-        let checker = cluster.checker(TOPIC).acks(self.acks).rate(self.rate).start().await?;
-        let ids = |role| cluster.with_role(role).map(Node::id).collect();
-        let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
-        let mut random = Rng::with_seed(self.seed);
-        let mut end = pin!(end.fuse());
-        // These are the replicas that were damaged and have not been repaired yet.
-        let mut damaged = Vec::new();
-        while !end.is_terminated() {
-            let round = self.draw(&pool, &mut random);
-            if round.loses_data {
-                recover(cluster, &mut damaged).await?;
-            }
-            for (fault, pause) in &round.faults {
-                match cluster.fault(fault).await {
-                    Ok(applied) => {
-                        tell(&format!("{fault}: {applied}"));
-                        damaged.extend(damaged_replicas(fault, &applied));
+    pub fn run<'a>(
+        &'a self,
+        cluster: &'a Cluster,
+        end: LocalBoxFuture<'a, ()>,
+        report: &'a mut dyn FnMut(&str),
+    ) -> LocalBoxFuture<'a, Result<Verdict, Error>> {
+        Box::pin(async move {
+            let topic =
+                NewTopic::new(TOPIC).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
+            cluster.ensure_topic(TOPIC, &topic).await?;
+            let checker = cluster.checker(TOPIC).acks(self.acks).rate(self.rate).start().await?;
+            let ids = |role| cluster.with_role(role).map(Node::id).collect();
+            let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
+            let mut random = Rng::with_seed(self.seed);
+            let mut end = pin!(end.fuse());
+            // These are the replicas that were damaged and have not been repaired yet.
+            let mut damaged = Vec::new();
+            while !end.is_terminated() {
+                let round = self.draw(&pool, &mut random);
+                if round.loses_data {
+                    recover(cluster, &mut damaged).await?;
+                }
+                for (fault, pause) in &round.faults {
+                    match cluster.fault(fault).await {
+                        Ok(applied) => {
+                            report(&format!("{fault}: {applied}"));
+                            damaged.extend(damaged_replicas(fault, &applied));
+                        }
+                        // An earlier fault of this round has taken its target.
+                        Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
+                        Err(error) => return Err(error),
                     }
-                    // An earlier fault of this round has taken its target.
-                    Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
-                    Err(error) => return Err(error),
+                    if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
+                        break;
+                    }
                 }
-                if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
-                    break;
+                for fault in ["heal", "resume all", "start all"] {
+                    cluster.fault(fault).await?;
                 }
+                report("healed every link, and resumed or started every node");
+                if round.recovers {
+                    recover(cluster, &mut damaged).await?;
+                }
+                wait_under_faults(cluster, round.rest, end.as_mut()).await?;
             }
-            for fault in ["heal", "resume all", "start all"] {
-                cluster.fault(fault).await?;
-            }
-            tell("healed every link, and resumed or started every node");
-            if round.recovers {
-                recover(cluster, &mut damaged).await?;
-            }
-            wait_under_faults(cluster, round.rest, end.as_mut()).await?;
-        }
-        recover(cluster, &mut damaged).await?;
-        checker.wait_for(self.partitions as usize).await?;
-        checker.finish().await
+            recover(cluster, &mut damaged).await?;
+            checker.wait_for(self.partitions as usize).await?;
+            checker.finish().await
+        })
     }
 
     fn draw(&self, pool: &Pool, random: &mut Rng) -> Round {

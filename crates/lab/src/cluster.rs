@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
@@ -114,18 +115,20 @@ impl Cluster {
         self.stop_all().await
     }
 
-    pub(crate) async fn stop_all(&self) -> Result<(), Error> {
-        self.heal().await?;
-        // These fail only for nodes that do not run.
-        self.nodes.iter().for_each(|node| drop(node.signal(Signal::CONT)));
-        let mut outcome = Ok(());
-        for role in [Role::Broker, Role::Controller] {
-            let stopping: Vec<_> = self.with_role(role).filter(|node| ask_to_stop(node).is_ok()).collect();
-            for node in stopping {
-                outcome = outcome.and(stopped(node).await);
+    pub(crate) fn stop_all(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(async move {
+            self.heal().await?;
+            // These fail only for nodes that do not run.
+            self.nodes.iter().for_each(|node| drop(node.signal(Signal::CONT)));
+            let mut outcome = Ok(());
+            for role in [Role::Broker, Role::Controller] {
+                let stopping: Vec<_> = self.with_role(role).filter(|node| ask_to_stop(node).is_ok()).collect();
+                for node in stopping {
+                    outcome = outcome.and(stopped(node).await);
+                }
             }
-        }
-        outcome
+            outcome
+        })
     }
 
     pub(crate) fn new(nodes: Vec<Node>, network: Network, cluster_dir: ClusterDir) -> Self {
@@ -145,17 +148,19 @@ impl Cluster {
         self.nodes.iter().find_map(|node| node.take_exit(false))
     }
 
-    async fn first_unready(&self) -> Option<&Node> {
-        let brokers: Vec<_> = self.with_role(Role::Broker).filter(|node| node.should_answer()).collect();
-        for &broker in &brokers {
-            let Ok(Some(listed)) = timeout(PROBE_TIMEOUT, probe::listed_brokers(broker.port())).await else {
-                return Some(broker);
-            };
-            if let Some(missing) = brokers.iter().find(|other| !listed.contains(&other.id())) {
-                return Some(missing);
+    fn first_unready(&self) -> BoxFuture<'_, Option<&Node>> {
+        Box::pin(async move {
+            let brokers: Vec<_> = self.with_role(Role::Broker).filter(|node| node.should_answer()).collect();
+            for &broker in &brokers {
+                let Ok(Some(listed)) = timeout(PROBE_TIMEOUT, probe::listed_brokers(broker.port())).await else {
+                    return Some(broker);
+                };
+                if let Some(missing) = brokers.iter().find(|other| !listed.contains(&other.id())) {
+                    return Some(missing);
+                }
             }
-        }
-        None
+            None
+        })
     }
 }
 

@@ -16,6 +16,9 @@
 
 #![warn(missing_docs)]
 
+// The body of an `async fn` is compiled again in each crate that awaits it. So the large ones return a `BoxFuture`,
+// and are compiled only here.
+
 mod builder;
 #[allow(missing_docs)]
 mod chaos;

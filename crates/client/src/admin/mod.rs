@@ -11,8 +11,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::{ApiVersionsRequest, DescribeQuorumRequest};
+use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
 pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
@@ -23,7 +25,7 @@ pub use users::User;
 
 use crate::cluster::{Cluster, Topics};
 use crate::config::{CommonConfig, common_builder_methods, wire_milliseconds};
-use crate::connection::{Call, Target};
+use crate::connection::{AnyRequest, Call, RawResponse, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::topic_name;
@@ -167,63 +169,67 @@ impl Admin {
         .await
     }
 
-    /// Sends JSON under Highwater's private API key, to one broker or to any, and returns the JSON reply.
-    ///
-    /// This is for Highwater's own tools, and may change in any release. The question must be safe to repeat. It is
-    /// not retried.
-    #[doc(hidden)]
-    pub async fn private_request(&self, broker: Option<i32>, json: &[u8]) -> Result<Vec<u8>, Error> {
-        let reply = match broker {
-            Some(id) => {
-                let target = self.cluster.refresh(Topics::NONE).await?.target(id)?;
-                self.cluster.shared(&target).await?.call_private(json).await?
-            }
-            None => self.cluster.ask_any(|connection| async move { connection.call_private(json).await }).await?,
-        };
-        Ok(reply.into())
-    }
-
     /// Sends a request that the controller handles, and reads the response with `read`.
     ///
     /// The request goes to the broker that answered last, which forwards it. Only a ZooKeeper-based cluster requires
     /// the controller that the metadata names.
-    async fn ask_controller<R: Call, T>(
+    async fn ask_controller<R: Call, T: Send>(
         &self,
         doing: &'static str,
         request: &R,
-        read: impl Fn(R::Response) -> Result<T, Error>,
+        read: impl Fn(R::Response) -> Result<T, Error> + Send + Sync,
     ) -> Result<T, Error> {
         self.ask_controller_each(doing, std::slice::from_ref(request), |responses| read(only(responses, doing)?)).await
     }
 
     /// Like [`Self::ask_controller`], for requests that go one after another on one connection.
-    async fn ask_controller_each<R: Call, T>(
+    async fn ask_controller_each<R: Call, T: Send>(
         &self,
         doing: &'static str,
         requests: &[R],
-        read: impl Fn(Vec<R::Response>) -> Result<T, Error>,
+        read: impl Fn(Vec<R::Response>) -> Result<T, Error> + Send + Sync,
     ) -> Result<T, Error> {
-        // The controller may be slow, so this uses its own connection instead of blocking the shared one.
-        let ask = |target: Target| async move {
-            let connection = self.cluster.connect(&target).await?;
-            let mut responses = Vec::new();
-            for request in requests {
-                responses.push(connection.call(request).await?);
-            }
-            Ok(responses)
+        let requests: Vec<_> = requests.iter().map(|request| request as &dyn AnyRequest).collect();
+        let answer = Mutex::new(None);
+        let read = |responses: Vec<RawResponse>| {
+            let responses = responses.into_iter().map(RawResponse::decode::<R>).collect::<Result<_, _>>()?;
+            *answer.lock() = Some(read(responses)?);
+            Ok(())
         };
-        let attempt = || async {
-            let metadata = self.cluster.refresh(Topics::NONE).await?;
-            let target = self.cluster.preferred().expect("a broker has just answered");
-            let result = read(ask(target).await?);
-            match (result, metadata.controller) {
-                (Err(error), Some(controller)) if error.code() == Some(ErrorCode::NOT_CONTROLLER) => {
-                    read(ask(metadata.target(controller)?).await?)
+        self.ask_controller_raw(doing, &requests, &read).await?;
+        Ok(answer.into_inner().expect("a successful read leaves its answer"))
+    }
+
+    /// Sends the requests again until `read` accepts their responses, or fails for good.
+    fn ask_controller_raw<'a>(
+        &'a self,
+        doing: &'static str,
+        requests: &'a [&'a dyn AnyRequest],
+        read: &'a (dyn Fn(Vec<RawResponse>) -> Result<(), Error> + Sync),
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move {
+            // The controller may be slow, so this uses its own connection instead of blocking the shared one.
+            let ask = |target: Target| async move {
+                let connection = self.cluster.connect(&target).await?;
+                let mut responses = Vec::new();
+                for request in requests {
+                    responses.push(connection.call_raw(*request, Duration::ZERO).await?);
                 }
-                (result, _) => result,
-            }
-        };
-        self.cluster.retry(doing, attempt).await
+                Ok(responses)
+            };
+            let attempt = || async {
+                let metadata = self.cluster.refresh(Topics::NONE).await?;
+                let target = self.cluster.preferred().expect("a broker has just answered");
+                let result = read(ask(target).await?);
+                match (result, metadata.controller) {
+                    (Err(error), Some(controller)) if error.code() == Some(ErrorCode::NOT_CONTROLLER) => {
+                        read(ask(metadata.target(controller)?).await?)
+                    }
+                    (result, _) => result,
+                }
+            };
+            self.cluster.retry(doing, attempt).await
+        })
     }
 
     /// Returns the `timeout_ms` for a request. It is short enough that the controller's error arrives before our own

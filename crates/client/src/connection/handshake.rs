@@ -115,7 +115,7 @@ impl Session {
 
     async fn log_in(&mut self) -> Result<(), Error> {
         let Some(login) = self.credentials.login.clone() else { return Ok(()) };
-        let version = super::common_version::<SaslAuthenticateRequest>(&self.versions, &self.shared.address)?;
+        let version = super::common_version(SaslAuthenticateRequest::KEY, &self.versions, &self.shared.address)?;
         self.agree_on_mechanism(&login).await?;
         let (mut client, mut message) = login.start();
         loop {

@@ -44,6 +44,22 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) trait Call: Request<Response: HasLayout + Send> + HasLayout + Send + Sync + Clone {}
 impl<R: Request<Response: HasLayout + Send> + HasLayout + Send + Sync + Clone> Call for R {}
 
+/// A request of any type. The code that sends a request takes this, so that it is compiled once for all types.
+pub(crate) trait AnyRequest: Sync {
+    fn api_key(&self) -> i16;
+    fn encode_frame(&self, out: &mut BytesMut, id: i32, client_id: &str, version: i16) -> Result<(), WireError>;
+}
+
+impl<R: Call> AnyRequest for R {
+    fn api_key(&self) -> i16 {
+        R::KEY
+    }
+
+    fn encode_frame(&self, out: &mut BytesMut, id: i32, client_id: &str, version: i16) -> Result<(), WireError> {
+        highwater_wire::encode_request(out, id, client_id, version, self)
+    }
+}
+
 /// Where to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Target {
@@ -66,6 +82,13 @@ pub(crate) struct Response<R> {
     frame: Frame,
     version: i16,
     request: PhantomData<fn() -> R>,
+}
+
+/// The response to an [`AnyRequest`], which the caller decodes.
+pub(crate) struct RawResponse {
+    frame: Bytes,
+    version: i16,
+    shared: Arc<Shared>,
 }
 
 /// An undecoded response; or, for a request that has none, an empty one once the request is written.
@@ -103,6 +126,12 @@ impl Target {
     }
 }
 
+impl RawResponse {
+    pub fn decode<R: Call>(self) -> Result<R::Response, Error> {
+        self.shared.decode::<R>(self.frame, self.version)
+    }
+}
+
 impl Connection {
     pub async fn open(target: &Target, config: &CommonConfig, credentials: &Credentials) -> Result<Self, Error> {
         let opening = Session::open(target, &config.client_id, credentials);
@@ -133,40 +162,52 @@ impl Connection {
 
     /// Returns the highest version of a request that both sides speak.
     pub fn version<R: Call>(&self) -> Result<i16, Error> {
-        common_version::<R>(&self.versions, self.address())
+        common_version(R::KEY, &self.versions, self.address())
     }
 
     /// Sends a request and waits for the response, for at most the request timeout.
     pub async fn call<R: Call>(&self, request: &R) -> Result<R::Response, Error> {
-        self.call_waiting(request, self.version::<R>()?, Duration::ZERO).await
+        self.call_raw(request, Duration::ZERO).await?.decode::<R>()
     }
 
     /// Like [`Self::call`], for a request that the broker may legitimately hold for `wait`.
     pub async fn call_waiting<R: Call>(&self, request: &R, version: i16, wait: Duration) -> Result<R::Response, Error> {
-        self.within(self.request_timeout + wait, self.send(request, version)?).await
+        self.exchange(request, version, wait).await?.decode::<R>()
+    }
+
+    /// Sends a request in the highest common version, and waits for at most the request timeout and `wait`.
+    pub async fn call_raw(&self, request: &dyn AnyRequest, wait: Duration) -> Result<RawResponse, Error> {
+        self.exchange(request, common_version(request.api_key(), &self.versions, self.address())?, wait).await
     }
 
     pub async fn call_private(&self, json: &[u8]) -> Result<Bytes, Error> {
         let encode = |out: &mut _, id| highwater_wire::private::encode_request(out, id, &self.client_id, json);
-        let frame = self.within(self.request_timeout, self.enqueue(true, encode)?).await?;
+        let frame = self.enqueue(true, &encode)?;
+        let frame = self.within(self.request_timeout, frame).await?;
         Ok(highwater_wire::private::decode_response(frame).map_err(Error::protocol)?.1)
     }
 
     /// Queues a request behind those already sent. An error means that nothing of it was sent.
     pub fn send<R: Call>(&self, request: &R, version: i16) -> Result<Response<R>, Error> {
-        let encode = |out: &mut _, id| highwater_wire::encode_request(out, id, &self.client_id, version, request);
-        Ok(Response { frame: self.enqueue(true, encode)?, version, request: PhantomData })
+        let frame = self.enqueue(true, &|out, id| request.encode_frame(out, id, &self.client_id, version))?;
+        Ok(Response { frame, version, request: PhantomData })
     }
 
     /// Like [`Self::send`], for a request that has no response.
-    pub fn send_one_way<R: Call>(&self, request: &R, version: i16) -> Result<Frame, Error> {
-        self.enqueue(false, |out, id| highwater_wire::encode_request(out, id, &self.client_id, version, request))
+    pub fn send_one_way(&self, request: &dyn AnyRequest, version: i16) -> Result<Frame, Error> {
+        self.enqueue(false, &|out, id| request.encode_frame(out, id, &self.client_id, version))
+    }
+
+    async fn exchange(&self, request: &dyn AnyRequest, version: i16, wait: Duration) -> Result<RawResponse, Error> {
+        let frame = self.enqueue(true, &|out, id| request.encode_frame(out, id, &self.client_id, version))?;
+        let frame = self.within(self.request_timeout + wait, frame).await?;
+        Ok(RawResponse { frame, version, shared: self.shared.clone() })
     }
 
     fn enqueue(
         &self,
         answered: bool,
-        encode: impl FnOnce(&mut BytesMut, i32) -> Result<(), WireError>,
+        encode: &dyn Fn(&mut BytesMut, i32) -> Result<(), WireError>,
     ) -> Result<Frame, Error> {
         let (sender, receiver) = oneshot::channel();
         let mut queues = self.shared.open_queues()?;
@@ -186,7 +227,7 @@ impl Connection {
 
     /// Waits for a response, and closes the connection on a timeout. Responses come in order, so an overdue one blocks
     /// all the others.
-    async fn within<T>(&self, limit: Duration, response: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    async fn within(&self, limit: Duration, response: Frame) -> Result<Bytes, Error> {
         tokio::time::timeout(limit, response).await.unwrap_or_else(|_| {
             self.close(&format!("the request timed out after {limit:?}"));
             Err(self.shared.failure())
@@ -339,16 +380,16 @@ impl<R: Call> Future for Response<R> {
     }
 }
 
-fn common_version<R: Call>(versions: &Versions, address: &str) -> Result<i16, Error> {
-    let ours = highwater_wire::api::find(R::KEY);
-    let common = ours.zip(versions.get(&R::KEY)).and_then(|(ours, &(least, most))| {
+fn common_version(key: i16, versions: &Versions, address: &str) -> Result<i16, Error> {
+    let ours = highwater_wire::api::find(key);
+    let common = ours.zip(versions.get(&key)).and_then(|(ours, &(least, most))| {
         let version = most.min(ours.max).min(highest_version(ours.key));
         // An older version would silently drop fields, such as a rule's pattern.
         (version >= least.max(ours.oldest_coded())).then_some(version)
     });
     common.ok_or_else(|| Error::Unsupported {
         address: address.to_owned(),
-        api: ours.map_or_else(|| R::KEY.to_string(), |api| format!("{:?}", api.key)),
+        api: ours.map_or_else(|| key.to_string(), |api| format!("{:?}", api.key)),
     })
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::{
@@ -68,9 +69,11 @@ impl Member {
         }
     }
 
-    pub async fn run(mut self, stop: CancellationToken) {
-        stop.run_until_cancelled(self.participate()).await;
-        self.leave().await;
+    pub fn run(mut self, stop: CancellationToken) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            stop.run_until_cancelled(self.participate()).await;
+            self.leave().await;
+        })
     }
 
     async fn participate(&mut self) {

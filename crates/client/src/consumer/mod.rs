@@ -52,6 +52,9 @@ use crate::cluster::Cluster;
 use crate::coordinator::Membership;
 use crate::partition::TopicPartition;
 
+/// Kafka's limit.
+const MAX_TOPIC_NAME_LENGTH: usize = 249;
+
 /// Reads records, by [`poll`](Self::poll) or as a [`Stream`] that never ends. Commits, seeks and pauses are the methods
 /// of [`Control`].
 ///
@@ -96,9 +99,7 @@ impl<KD, VD> Consumer<KD, VD> {
     /// Shares these topics with the rest of the group, in place of any earlier ones. The first poll joins the group.
     pub fn subscribe<T: AsRef<str>>(&mut self, topics: impl IntoIterator<Item = T>) -> Result<(), ConsumeError> {
         let topics: BTreeSet<Arc<str>> = topics.into_iter().map(|topic| topic.as_ref().into()).collect();
-        if topics.is_empty()
-            || topics.iter().any(|topic| !(1..=highwater_metadata::Topic::LONGEST_NAME).contains(&topic.len()))
-        {
+        if topics.is_empty() || topics.iter().any(|topic| !(1..=MAX_TOPIC_NAME_LENGTH).contains(&topic.len())) {
             return Err(ConsumeError::Misuse("a subscription needs topics, with names of 1 to 249 characters"));
         }
         let shared = &self.control.shared;

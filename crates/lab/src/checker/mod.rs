@@ -9,6 +9,7 @@ mod verdict;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
 use highwater_client::{Admin, ErrorCode, TopicPartition};
@@ -91,22 +92,24 @@ impl<'a> CheckerBuilder<'a> {
     }
 
     /// Starts to write, and waits for the first acknowledgement.
-    pub async fn start(self) -> Result<Checker<'a>, Error> {
-        let Self { cluster, topic, acks, rate } = self;
-        if !(1..=MAX_RATE).contains(&rate) {
-            return Err(Error::Invalid(format!("a checker writes 1 to {MAX_RATE} records a second, not {rate}")));
-        }
-        let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
-        let ledger = Arc::new(Ledger::new(&topic));
-        let reader = Reader::start(cluster, ledger.clone(), partitions).await?;
-        let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
-        let checker = Checker { cluster, ledger, load, reader };
-        checker.wait_for(1).await?;
-        Ok(checker)
+    pub fn start(self) -> BoxFuture<'a, Result<Checker<'a>, Error>> {
+        Box::pin(async move {
+            let Self { cluster, topic, acks, rate } = self;
+            if !(1..=MAX_RATE).contains(&rate) {
+                return Err(Error::Invalid(format!("a checker writes 1 to {MAX_RATE} records a second, not {rate}")));
+            }
+            let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
+            let ledger = Arc::new(Ledger::new(&topic));
+            let reader = Reader::start(cluster, ledger.clone(), partitions).await?;
+            let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
+            let checker = Checker { cluster, ledger, load, reader };
+            checker.wait_for(1).await?;
+            Ok(checker)
+        })
     }
 }
 
-impl Checker<'_> {
+impl<'a> Checker<'a> {
     /// Waits until `count` writes that are sent from now on have been acknowledged. It fails after a minute without
     /// one.
     pub async fn wait_for(&self, count: usize) -> Result<(), Error> {
@@ -129,10 +132,12 @@ impl Checker<'_> {
     /// files.
     ///
     /// This heals no fault. It waits for up to a minute until each partition has a leader whose whole log is committed.
-    pub async fn finish(self) -> Result<Verdict, Error> {
-        self.load.finish().await;
-        let (mut verdict, stored) = self.ledger.audit_with_records(self.cluster).await?;
-        verdict.judge_reads(&self.reader.finish(&stored).await, &stored);
-        Ok(verdict)
+    pub fn finish(self) -> BoxFuture<'a, Result<Verdict, Error>> {
+        Box::pin(async move {
+            self.load.finish().await;
+            let (mut verdict, stored) = self.ledger.audit_with_records(self.cluster).await?;
+            verdict.judge_reads(&self.reader.finish(&stored).await, &stored);
+            Ok(verdict)
+        })
     }
 }

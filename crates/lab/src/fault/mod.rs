@@ -7,7 +7,7 @@ mod roles;
 use std::fmt;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{BoxFuture, try_join_all};
 use highwater_metadata::display::{Count, List, Seconds};
 use rustix::process::Signal;
 
@@ -91,30 +91,33 @@ impl Cluster {
         self.apply(&Fault::Corrupt(Target::Node(id), partition)).await.map(drop)
     }
 
-    pub(crate) async fn apply(&self, fault: &Fault) -> Result<Applied, Error> {
-        match fault {
-            Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
-            Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
-            Fault::Heal(targets) if targets.is_empty() => {
-                self.network.change(|links| links.clear());
-                Ok(applied(&[], "healed every link".to_owned()))
-            }
-            Fault::Heal(targets) => {
-                let nodes = self.select(targets, |_| Ok(())).await?;
-                let is_healed = |id| nodes.iter().any(|node| node.id() == id);
-                self.network.change(|links| links.retain(|&(from, to), _| !is_healed(from) && !is_healed(to)));
-                Ok(applied(&nodes, format!("healed the links of {}", Names(&nodes))))
-            }
-            Fault::Corrupt(target, partition) => {
-                let nodes = self.resolve(target).await?;
-                let mut sentences = Vec::new();
-                for &node in &nodes {
-                    let (first, last) = disk::corrupt(node, partition)?;
-                    sentences.push(format!("damaged offsets {first} to {last} of {partition} on {}", Names(&[node])));
+    pub(crate) fn apply<'a>(&'a self, fault: &'a Fault) -> BoxFuture<'a, Result<Applied, Error>> {
+        Box::pin(async move {
+            match fault {
+                Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
+                Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
+                Fault::Heal(targets) if targets.is_empty() => {
+                    self.network.change(|links| links.clear());
+                    Ok(applied(&[], "healed every link".to_owned()))
                 }
-                Ok(applied(&nodes, sentences.join("; ")))
+                Fault::Heal(targets) => {
+                    let nodes = self.select(targets, |_| Ok(())).await?;
+                    let is_healed = |id| nodes.iter().any(|node| node.id() == id);
+                    self.network.change(|links| links.retain(|&(from, to), _| !is_healed(from) && !is_healed(to)));
+                    Ok(applied(&nodes, format!("healed the links of {}", Names(&nodes))))
+                }
+                Fault::Corrupt(target, partition) => {
+                    let nodes = self.resolve(target).await?;
+                    let mut sentences = Vec::new();
+                    for &node in &nodes {
+                        let (first, last) = disk::corrupt(node, partition)?;
+                        sentences
+                            .push(format!("damaged offsets {first} to {last} of {partition} on {}", Names(&[node])));
+                    }
+                    Ok(applied(&nodes, sentences.join("; ")))
+                }
             }
-        }
+        })
     }
 
     async fn apply_to_nodes(&self, verb: Verb, targets: &[Target]) -> Result<Applied, Error> {

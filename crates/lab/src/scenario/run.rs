@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use highwater_client::admin::{NewTopic, Resource, SettingChange};
 use tokio::time::sleep;
 
@@ -42,55 +43,66 @@ impl<'a> Run<'a> {
         outcome.map_err(|error| LineError { line: step.line, problem: error.to_string() })
     }
 
-    async fn perform(&mut self, action: &Action) -> Result<String, Error> {
-        let cluster = self.cluster;
-        match action {
-            Action::Topic { name, partitions, replicas, settings } => {
-                let topic = match &replicas[..] {
-                    [] => NewTopic::new(name).partitions(*partitions),
-                    // Each partition has another preferred leader.
-                    _ => NewTopic::new(name).replicas((0..*partitions).map(|index| rotated(replicas, index)).collect()),
-                };
-                let topic = settings.iter().fold(topic, |topic, (name, value)| topic.setting(name, value));
-                let partitions = cluster.ensure_topic(name, &topic).await?;
-                self.topics.insert(name.clone(), Topic { ledger: Ledger::new(name).into(), loads: vec![], partitions });
-                Ok("created".to_owned())
+    fn perform<'b>(&'b mut self, action: &'b Action) -> BoxFuture<'b, Result<String, Error>> {
+        Box::pin(async move {
+            let cluster = self.cluster;
+            match action {
+                Action::Topic { name, partitions, replicas, settings } => {
+                    let topic = match &replicas[..] {
+                        [] => NewTopic::new(name).partitions(*partitions),
+                        // Each partition has another preferred leader.
+                        _ => NewTopic::new(name)
+                            .replicas((0..*partitions).map(|index| rotated(replicas, index)).collect()),
+                    };
+                    let topic = settings.iter().fold(topic, |topic, (name, value)| topic.setting(name, value));
+                    let partitions = cluster.ensure_topic(name, &topic).await?;
+                    self.topics
+                        .insert(name.clone(), Topic { ledger: Ledger::new(name).into(), loads: vec![], partitions });
+                    Ok("created".to_owned())
+                }
+                Action::Alter { topic, settings } => {
+                    let changes: Vec<_> =
+                        settings.iter().map(|(name, value)| SettingChange::set(name, value)).collect();
+                    let altered = cluster.admin().alter_settings(&Resource::Topic(topic.clone()), &changes).await;
+                    altered.map(|()| "changed".to_owned()).map_err(|error| Error::Unavailable(error.to_string()))
+                }
+                Action::Write(batch) => {
+                    self.last_write = batch.write(cluster, &self.topics[batch.partition.topic()].ledger).await?;
+                    Ok(self.last_write.clone())
+                }
+                Action::Load { topic, acks, rate } => {
+                    self.writers += 1;
+                    let topic = self.topics.get_mut(topic).expect("the parser has seen it created");
+                    let shape = Shape { acks: *acks, rate: *rate, partitions: topic.partitions };
+                    topic.loads.push(Load::start(
+                        &cluster.bootstrap_servers(),
+                        topic.ledger.clone(),
+                        self.writers,
+                        shape,
+                    )?);
+                    Ok(format!("writing {rate} records a second"))
+                }
+                Action::Join { group, member, topic } => {
+                    self.members
+                        .insert(member.clone(), Member::join(&cluster.bootstrap_servers(), group, member, topic)?);
+                    Ok("joining".to_owned())
+                }
+                Action::Leave { member } => {
+                    self.members.remove(member).expect("the parser has seen it join").leave().await;
+                    Ok("left".to_owned())
+                }
+                Action::Fault(fault) => Ok(cluster.apply(fault).await?.to_string()),
+                Action::Wait(time) => {
+                    sleep(*time).await;
+                    Ok(String::new())
+                }
+                Action::Explain(partition) => {
+                    let evidence = cluster.evidence(partition).await?;
+                    Ok(evidence.map_or("No broker answers.".to_owned(), |evidence| evidence.explain().to_string()))
+                }
+                Action::Expect(measure, test) => self.expect(measure, test).await,
             }
-            Action::Alter { topic, settings } => {
-                let changes: Vec<_> = settings.iter().map(|(name, value)| SettingChange::set(name, value)).collect();
-                let altered = cluster.admin().alter_settings(&Resource::Topic(topic.clone()), &changes).await;
-                altered.map(|()| "changed".to_owned()).map_err(|error| Error::Unavailable(error.to_string()))
-            }
-            Action::Write(batch) => {
-                self.last_write = batch.write(cluster, &self.topics[batch.partition.topic()].ledger).await?;
-                Ok(self.last_write.clone())
-            }
-            Action::Load { topic, acks, rate } => {
-                self.writers += 1;
-                let topic = self.topics.get_mut(topic).expect("the parser has seen it created");
-                let shape = Shape { acks: *acks, rate: *rate, partitions: topic.partitions };
-                topic.loads.push(Load::start(&cluster.bootstrap_servers(), topic.ledger.clone(), self.writers, shape)?);
-                Ok(format!("writing {rate} records a second"))
-            }
-            Action::Join { group, member, topic } => {
-                self.members.insert(member.clone(), Member::join(&cluster.bootstrap_servers(), group, member, topic)?);
-                Ok("joining".to_owned())
-            }
-            Action::Leave { member } => {
-                self.members.remove(member).expect("the parser has seen it join").leave().await;
-                Ok("left".to_owned())
-            }
-            Action::Fault(fault) => Ok(cluster.apply(fault).await?.to_string()),
-            Action::Wait(time) => {
-                sleep(*time).await;
-                Ok(String::new())
-            }
-            Action::Explain(partition) => {
-                let evidence = cluster.evidence(partition).await?;
-                Ok(evidence.map_or("No broker answers.".to_owned(), |evidence| evidence.explain().to_string()))
-            }
-            Action::Expect(measure, test) => self.expect(measure, test).await,
-        }
+        })
     }
 }
 
