@@ -17,7 +17,7 @@ Faults:
   isolate TARGET...                  cut it off from every other node, but not from clients
   cut A B [--one-way]                silence the link between A and B, or only from A to B
   slow A B [--delay 500ms] [--one-way]
-  heal [TARGET...]                   mend every link, or those of the targets
+  heal [TARGET...]                   restore every link, or those of the targets
   power-cut TARGET...                kill it, and drop what it has not fsynced
   wipe TARGET...                     kill it, and delete its data
   corrupt TARGET [TOPIC/N]           flip a byte in a segment
@@ -31,7 +31,7 @@ Examples:
   highwater fault cut 2 controllers
   highwater fault start all";
 
-/// Break or mend the cluster of a running `highwater up`
+/// Break or repair the cluster of a running `highwater up`
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -66,7 +66,7 @@ pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Res
     };
     let request = json!({ "fault": fault }).to_string();
     let (_, body) = send(&lab, "POST", "/v1/faults", &request).await.map_err(|error| no_lab(&error.to_string()))?;
-    let reply: Value = serde_json::from_str(&body).unwrap_or_default();
+    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
     match (reply["message"].as_str(), reply["error"].as_str()) {
         (_, Some(error)) => Err(Failure::Refused(error.to_owned())),
         (Some(message), None) => {

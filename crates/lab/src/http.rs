@@ -1,22 +1,31 @@
 //! One HTTP request to a node or a lab, which is all the client that this crate needs.
 
-use std::io;
-
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use highwater_client::BoxError;
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio_util::task::AbortOnDropHandle;
 
-const MAX_RESPONSE_BYTES: u64 = 1 << 20;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-/// Sends a request, and returns the status and the body. With HTTP/1.0, the body is never chunked.
-pub async fn send(address: &str, method: &str, path: &str, json: &str) -> io::Result<(u16, String)> {
-    let mut socket = TcpStream::connect(address).await?;
-    let headers = format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());
-    socket.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes()).await?;
-    let mut response = String::new();
-    socket.take(MAX_RESPONSE_BYTES).read_to_string(&mut response).await?;
-    let parse = || {
-        let (head, body) = response.strip_prefix("HTTP/")?.split_once("\r\n\r\n")?;
-        Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
-    };
-    parse().ok_or_else(|| io::Error::other("its answer is not HTTP"))
+/// Sends a request, and returns the status and the body.
+pub fn send<'a>(
+    address: &'a str,
+    method: &'a str,
+    path: &'a str,
+    json: &'a str,
+) -> BoxFuture<'a, Result<(u16, Bytes), BoxError>> {
+    Box::pin(async move {
+        let socket = TokioIo::new(TcpStream::connect(address).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let request =
+            Request::builder().method(method).uri(path).header(HOST, address).header(CONTENT_TYPE, "application/json");
+        let (head, body) = sender.send_request(request.body(json.to_owned())?).await?.into_parts();
+        Ok((head.status.as_u16(), Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes()))
+    })
 }

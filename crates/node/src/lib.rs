@@ -11,7 +11,7 @@ mod metrics;
 mod process;
 mod run;
 
-pub use config::{Config, ConfigError, Note, Origin, Problem, Sources};
+pub use config::{Config, ConfigError, Note, Origin, Problem, Property, Sources, parse_properties};
 pub use highwater_controller::{TRIAL_READ_COMMAND, run_trial_read};
 pub use process::exit_with_standard_input;
 pub use run::run;

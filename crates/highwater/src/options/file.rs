@@ -4,11 +4,10 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use encoding_rs::UTF_8;
 use highwater_client::admin::AdminBuilder;
 use highwater_client::consumer::ConsumerBuilder;
 use highwater_client::producer::ProducerBuilder;
-use java_properties::{LineContent, PropertiesIter};
+use highwater_node::{Property, parse_properties};
 
 use super::Builder;
 use crate::failure::Failure;
@@ -20,29 +19,23 @@ const MAX_FILE_BYTES: usize = 4 << 20;
 /// Returns the properties that some kind of client knows, in order. Such a file often serves other programs too, so the
 /// rest only get a warning. No message quotes a line, since any may hold a password.
 pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
-    // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
-    let text = read_file(path)?;
-    let lines = text.lines().map(str::trim).map(|line| if line.starts_with(['#', '!']) { "#" } else { line });
-    let tidy: String = lines.flat_map(|line| [line, "\n"]).collect();
     let at = |line: usize, problem: &str| format!("{}, line {line}: {problem}", path.display());
 
     let mut properties = Vec::new();
-    for parsed in PropertiesIter::new_with_encoding(tidy.as_bytes(), UTF_8) {
-        let bad_escape = |line: Option<usize>| Failure::Refused(at(line.unwrap_or(1), "a \\u escape is not valid"));
-        let parsed = parsed.map_err(|error| bad_escape(error.line_number()))?;
-        let line = parsed.line_number();
-        let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
+    for parsed in parse_properties(&read_file(path)?) {
+        let Property { name, value, line_number, line } =
+            parsed.map_err(|line| Failure::Refused(at(line, "a \\u escape is not valid")))?;
         if is_known(&name) {
             properties.push((name, value));
             continue;
         }
         let is_plain = |letter| matches!(letter, 'a'..='z' | '0'..='9' | '.' | '-' | '_');
-        let has_value = tidy.lines().nth(line - 1).is_some_and(|text| text.len() > name.len());
+        let has_value = line.len() > name.len();
         if !(name.contains('.') && name.chars().all(is_plain) && has_value) {
             let problem = "expected a client's property as NAME=VALUE; to continue a line, end it with a backslash";
-            return Err(Failure::Refused(at(line, problem)));
+            return Err(Failure::Refused(at(line_number, problem)));
         }
-        let unknown = at(line, &format!("unknown property {name:?}"));
+        let unknown = at(line_number, &format!("unknown property {name:?}"));
         // Ignoring one of these could leave the connection unprotected.
         if ["security.", "ssl.", "sasl."].iter().any(|start| name.starts_with(start)) {
             return Err(Failure::Refused(unknown));

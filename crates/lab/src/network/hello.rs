@@ -1,13 +1,20 @@
 //! Identifies the caller from the first bytes of a replication stream: HTTP/2, gRPC, and the `Hello` message.
 
+use prost::Message;
+
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const FRAME_HEADER_BYTES: usize = 9;
 const DATA_FRAME: u8 = 0;
 const GRPC_PREFIX_BYTES: usize = 5;
-/// The keys of `FollowerMessage.hello`, `Hello.cluster_id` and `Hello.follower`.
-const HELLO: u8 = 0x0a;
-const CLUSTER_ID: u8 = 0x0a;
-const FOLLOWER: u8 = 0x10;
+/// The key of `FollowerMessage.hello`. The rest of that message can be too long to wait for.
+const HELLO_KEY: u8 = 0x0a;
+
+/// The part of `Hello` in `proto/replication.proto` that names the caller.
+#[derive(Message)]
+struct Hello {
+    #[prost(int32, tag = "2")]
+    follower: i32,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum CallerKind {
@@ -30,32 +37,8 @@ pub(super) fn read(bytes: &[u8]) -> Option<CallerKind> {
         }
         frames = rest;
     }
-    let mut message = data.get(GRPC_PREFIX_BYTES..)?;
-    if take_byte(&mut message)? != HELLO {
-        return Some(CallerKind::Client);
-    }
-    take_varint(&mut message)?;
-    let mut key = take_byte(&mut message)?;
-    if key == CLUSTER_ID {
-        let length = take_varint(&mut message)?;
-        message = message.get(length as usize..)?;
-        key = take_byte(&mut message)?;
-    }
-    Some(if key == FOLLOWER { CallerKind::Follower(take_varint(&mut message)? as i32) } else { CallerKind::Client })
-}
-
-fn take_byte(bytes: &mut &[u8]) -> Option<u8> {
-    bytes.split_off_first().copied()
-}
-
-fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = take_byte(bytes)?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            break;
-        }
-    }
-    Some(value)
+    let (&HELLO_KEY, mut rest) = data.get(GRPC_PREFIX_BYTES..)?.split_first()? else { return Some(CallerKind::Client) };
+    let length = prost::decode_length_delimiter(&mut rest).ok()?;
+    // The request for a repair begins with the same key, but its first field is no `Hello`.
+    Some(Hello::decode(rest.get(..length)?).map_or(CallerKind::Client, |hello| CallerKind::Follower(hello.follower)))
 }

@@ -56,10 +56,15 @@ async fn rest(socket: &mut TcpStream) -> Vec<u8> {
     bytes
 }
 
-/// Returns a preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
+/// Returns the start of a follower's stream.
 fn greeting(follower: u8) -> Vec<u8> {
+    call(b"\0\0\0\0\x63\x0a\x07\x0a\x03a", &[b'b', b'c', 0x10, follower])
+}
+
+/// Returns a preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
+fn call(first: &[u8], second: &[u8]) -> Vec<u8> {
     let frame = |kind, payload: &[u8]| [&[0, 0, payload.len() as u8, kind, 0, 0, 0, 0, 1], payload].concat();
-    let frames = [frame(4, b""), frame(0, b"\0\0\0\0\x63\x0a\x09\x0a\x03a"), frame(0, &[b'b', b'c', 0x10, follower])];
+    let frames = [frame(4, b""), frame(0, first), frame(0, second)];
     [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frames.concat()].concat()
 }
 
@@ -147,4 +152,10 @@ fn a_greeting_is_not_judged_before_it_is_whole() {
     let whole = greeting(42);
     assert!((0..whole.len()).all(|length| hello::read(&whole[..length]).is_none()));
     assert_eq!(hello::read(&whole), Some(CallerKind::Follower(42)));
+}
+
+#[test]
+fn a_request_for_a_repair_passes_as_a_client() {
+    let partition = [&[0x09][..], &[7; 8], &[0x11], &[7; 8]].concat();
+    assert_eq!(hello::read(&call(b"\0\0\0\0\x14\x0a\x12", &partition)), Some(CallerKind::Client));
 }

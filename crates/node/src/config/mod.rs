@@ -22,6 +22,7 @@ use highwater_metadata::settings::{self, Settings, keys};
 use highwater_metadata::{Address, ConfigMap, NodeId, Voters};
 pub(crate) use listeners::Listeners;
 use prefixed::Prefixed;
+pub use properties::{Property, parse_properties};
 pub(crate) use security::Security;
 pub use sources::{Origin, Sources};
 

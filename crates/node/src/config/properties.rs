@@ -13,25 +13,53 @@ use super::{ConfigError, Origin, Problem, prefixed};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// Returns the file's names and values, in order.
-pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigError> {
-    let bytes = contents(path).map_err(|source| Problem::Unreadable { path: path.to_owned(), source })?;
-    let text = UTF_8.decode(&bytes).0.replace("\r\n", "\n");
-    // The parser would stumble over escapes in comments, and over spaces after the backslash of a continued line.
+/// One `NAME=VALUE` of a properties file.
+pub struct Property {
+    pub name: String,
+    pub value: String,
+    pub line_number: usize,
+    /// The line on which it starts, trimmed.
+    pub line: String,
+}
+
+/// Parses the text of a properties file. An invalid escape ends the list, with the number of its line.
+pub fn parse_properties(text: &str) -> Vec<Result<Property, usize>> {
+    let text = text.replace("\r\n", "\n");
+    // The parser would fail on escapes in comments, and on spaces after the backslash of a continued line.
     let lines: Vec<_> = (text.split(['\n', '\r']))
         .map(|line| line.trim().trim_start_matches('\u{feff}'))
         .map(|line| if line.starts_with(['#', '!']) { "#" } else { line })
         .collect();
-    let tidy = lines.join("\n") + "\n";
+    let normalized = lines.join("\n") + "\n";
+    let mut properties = Vec::new();
+    for parsed in PropertiesIter::new_with_encoding(normalized.as_bytes(), UTF_8) {
+        let parsed = match parsed {
+            Ok(parsed) => parsed,
+            Err(error) => {
+                properties.push(Err(error.line_number().unwrap_or(1)));
+                break;
+            }
+        };
+        let line_number = parsed.line_number();
+        if let LineContent::KVPair(name, value) = parsed.consume_content() {
+            let line = lines.get(line_number - 1).copied().unwrap_or_default().to_owned();
+            properties.push(Ok(Property { name, value, line_number, line }));
+        }
+    }
+    properties
+}
+
+/// Returns the file's names and values, in order.
+pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigError> {
+    let bytes = contents(path).map_err(|source| Problem::Unreadable { path: path.to_owned(), source })?;
     let origin = |line| Origin::File { path: path.to_owned(), line };
 
     let mut entries = Vec::new();
     let mut has_setting = false;
-    for parsed in PropertiesIter::new_with_encoding(tidy.as_bytes(), UTF_8) {
-        let parsed = parsed.map_err(|error| Problem::BadEscape.at(&origin(error.line_number().unwrap_or(1))))?;
-        let line = lines.get(parsed.line_number() - 1).unwrap_or(&"");
-        let origin = origin(parsed.line_number());
-        let LineContent::KVPair(name, value) = parsed.consume_content() else { continue };
+    for parsed in parse_properties(&UTF_8.decode(&bytes).0) {
+        let Property { name, value, line_number, line } =
+            parsed.map_err(|line| Problem::BadEscape.at(&origin(line)))?;
+        let origin = origin(line_number);
         let lower = name.trim().to_lowercase();
         let row = Setting::of_node(&lower).ok().or_else(|| prefixed::split(&lower).map(|(_, row)| row));
         if line.contains('\0') || row.is_some() && value.contains(char::REPLACEMENT_CHARACTER) {
@@ -42,7 +70,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
             if row.kind != Kind::Secret && (line.contains(" #") || line.contains("\t#")) {
                 return Err(Problem::TrailingComment(name).at(&origin));
             }
-            if *line == name {
+            if line == name {
                 return Err(Problem::NoValue(name).at(&origin));
             }
         }

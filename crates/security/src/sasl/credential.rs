@@ -88,7 +88,8 @@ impl Credential {
     }
 
     /// Derives a credential with a new salt.
-    pub fn from_password(hash: Hash, password: &[u8]) -> Self {
+    #[cfg(test)]
+    pub(crate) fn from_password(hash: Hash, password: &[u8]) -> Self {
         let salt = Self::random_salt();
         let iterations = *Self::ITERATIONS.start();
         Self::from_salted_password(hash, &hash.salt_password(password, &salt, iterations), salt, iterations)
