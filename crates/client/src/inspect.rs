@@ -155,7 +155,7 @@ impl Inspector {
 }
 
 impl EventStream {
-    /// Waits for a page that has events, or tells of dropped ones. After an error it can be called again, and goes on
+    /// Waits for a page that has events, or reports dropped ones. After an error it can be called again, and goes on
     /// where it was. If another cluster now answers at the same addresses, it goes on with that one's first event.
     pub async fn next(&mut self) -> Result<EventPage, InspectError> {
         loop {

@@ -10,7 +10,7 @@ use crate::failure::CommandError;
 
 const EXAMPLES: &str = "\
 Settings also come from KAFKA_*, KAFKA_CFG_* and HIGHWATER_* variables, such as KAFKA_NUM_PARTITIONS=3.
---override beats the environment, which beats the file.
+--override takes precedence over the environment, and the environment over the file.
 
 Examples:
   highwater server                              # broker and controller in one, on localhost:9092

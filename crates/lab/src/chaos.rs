@@ -201,7 +201,7 @@ async fn recover(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) ->
         }
         if Instant::now() > deadline {
             let waited = RECOVERY_TIMEOUT.as_secs();
-            return Err(Error::Unavailable(format!("{waited} s after the last fault was mended, {obstacle}")));
+            return Err(Error::Unavailable(format!("{waited} s after the last fault was healed, {obstacle}")));
         }
         sleep(POLL_INTERVAL).await;
     }

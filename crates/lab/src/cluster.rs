@@ -58,11 +58,11 @@ impl Cluster {
     pub async fn ready(&self) -> Result<(), Error> {
         let deadline = Instant::now() + WAIT_LIMIT;
         loop {
-            let laggard = self.first_unready().await;
+            let unready = self.first_unready().await;
             if let Some(exit) = self.unexpected_exit() {
                 return Err(Error::Exited(exit));
             }
-            match laggard {
+            match unready {
                 None => return Ok(()),
                 Some(node) if Instant::now() > deadline => return Err(timed_out(node, "get ready")),
                 Some(_) => sleep(POLL_INTERVAL).await,

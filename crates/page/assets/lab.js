@@ -10,8 +10,8 @@ export function faultButton(label, fault, style = "") {
 /** @param {LabNode} node */
 export function powerButton({ id, state }) {
   if (state === "running") return faultButton("Kill", `kill ${id}`);
-  if (state === "paused") return faultButton("Resume", `resume ${id}`, "mend");
-  return faultButton("Start", `start ${id}`, "mend");
+  if (state === "paused") return faultButton("Resume", `resume ${id}`, "restore");
+  return faultButton("Start", `start ${id}`, "restore");
 }
 
 /** @param {State} state @param {LabNode} node */
@@ -24,7 +24,7 @@ export function faultsOf({ picture }, { id, role }) {
     faultButton("Cut from controllers", `cut ${id} controllers`),
     faultButton("Cut from brokers", `cut ${id} brokers`),
     faultButton("Slow", `slow ${id} ${role}s --delay 1s`),
-    faultButton("Heal", `heal ${id}`, "mend"),
+    faultButton("Heal", `heal ${id}`, "restore"),
     faultButton("Power cut", `power-cut ${id}`, "danger"),
     faultButton("Wipe", `wipe ${id}`, "danger"),
     shown && faultButton("Corrupt", `corrupt ${id} ${shown.topic}/${shown.partition}`, "danger"),
@@ -58,7 +58,7 @@ export function toolbar({ lab, lessons }) {
   ];
   return [
     make("select", { id: "lessons", "aria-label": "Lessons" }, make("option", { value: "" }, "Lessons"), options),
-    box("span", lab.cluster.links.length > 0 && faultButton("Heal the network", "heal", "mend")),
+    box("span", lab.cluster.links.length > 0 && faultButton("Heal the network", "heal", "restore")),
     box("span.pair", !lab.lesson && (demo === "writing" || demo === "checking" ? running : starters)),
   ];
 }

@@ -19,7 +19,7 @@ use crate::offsets::{self, OffsetSpec};
 use crate::partition::{TopicPartition, topic_name};
 
 /// The longest wait for a successful change to show in the metadata.
-const SETTLE_TIME: Duration = Duration::from_secs(2);
+const METADATA_WAIT: Duration = Duration::from_secs(2);
 
 /// A topic to create. What is not set takes the cluster's default.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +109,7 @@ impl Admin {
             check_explained(result.error_code, &result.error_message, &subject)
         })
         .await?;
-        self.settle(&topic.name, |partitions| partitions > 0).await;
+        self.wait_for_metadata(&topic.name, |partitions| partitions > 0).await;
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl Admin {
             check_explained(result.error_code, &result.error_message, &subject)
         })
         .await?;
-        self.settle(name, |partitions| partitions == 0).await;
+        self.wait_for_metadata(name, |partitions| partitions == 0).await;
         Ok(())
     }
 
@@ -140,7 +140,7 @@ impl Admin {
             check_explained(result.error_code, &result.error_message, &subject)
         })
         .await?;
-        self.settle(name, |partitions| partitions >= total as usize).await;
+        self.wait_for_metadata(name, |partitions| partitions >= total as usize).await;
         Ok(())
     }
 
@@ -155,7 +155,7 @@ impl Admin {
 
     /// Waits until the metadata shows a change. A broker may reply before it has applied the change, and the caller's
     /// next call should see it.
-    async fn settle(&self, name: &str, partition_count_shows_change: impl Fn(usize) -> bool) {
+    async fn wait_for_metadata(&self, name: &str, partition_count_shows_change: impl Fn(usize) -> bool) {
         let names = [Arc::from(name)];
         let shown = async {
             while let Ok(metadata) = self.cluster.refresh(Topics::existing(&names)).await
@@ -164,6 +164,6 @@ impl Admin {
                 sleep(self.cluster.config.retry_backoff).await;
             }
         };
-        let _ = timeout(SETTLE_TIME, shown).await;
+        let _ = timeout(METADATA_WAIT, shown).await;
     }
 }

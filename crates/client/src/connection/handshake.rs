@@ -161,7 +161,7 @@ impl Session {
         let (mut bytes, (sender, receiver)) = (BytesMut::new(), oneshot::channel());
         highwater_wire::encode_request(&mut bytes, HANDSHAKE_ID, &self.client_id, version, request)
             .map_err(Error::protocol)?;
-        self.shared.open_queues()?.awaiting_greeting = Some(sender);
+        self.shared.open_queues()?.awaiting_handshake = Some(sender);
         // If the write fails, the reader fails too, and may have a better error.
         if self.writer.write_all(&bytes).await.is_ok() {
             let _ = self.writer.flush().await;

@@ -111,7 +111,7 @@ struct Queues {
     unwritten: BytesMut,
     awaiting_response: VecDeque<(i32, oneshot::Sender<Bytes>)>,
     awaiting_write: Vec<oneshot::Sender<Bytes>>,
-    awaiting_greeting: Option<oneshot::Sender<Bytes>>,
+    awaiting_handshake: Option<oneshot::Sender<Bytes>>,
     sent_one_way: bool,
     /// Whether any request after the handshake has had a response.
     served: bool,
@@ -298,7 +298,7 @@ impl Shared {
         queues.failure.get_or_insert(error);
         queues.awaiting_response.clear();
         queues.awaiting_write.clear();
-        queues.awaiting_greeting = None;
+        queues.awaiting_handshake = None;
         self.closed.notify_one();
     }
 
@@ -346,7 +346,7 @@ impl Shared {
     fn waiting_for(&self, correlation_id: i32) -> io::Result<bool> {
         let queues = self.queues.lock();
         let expected = match correlation_id {
-            HANDSHAKE_ID => queues.awaiting_greeting.is_some(),
+            HANDSHAKE_ID => queues.awaiting_handshake.is_some(),
             _ => queues.awaiting_response.front().is_some_and(|(id, _)| *id == correlation_id),
         };
         // Some servers answer even a request that asks for no response.
@@ -356,7 +356,7 @@ impl Shared {
     fn take_waiter(&self, correlation_id: i32) -> Option<oneshot::Sender<Bytes>> {
         let mut queues = self.queues.lock();
         if correlation_id == HANDSHAKE_ID {
-            return queues.awaiting_greeting.take();
+            return queues.awaiting_handshake.take();
         }
         queues.served = true;
         queues.awaiting_response.pop_front().map(|(_, sender)| sender)

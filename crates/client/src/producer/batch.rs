@@ -88,7 +88,7 @@ impl Batch {
         let sequence = self.sequence.unwrap_or(Sequence::NONE);
         let bytes = match std::mem::replace(&mut self.body, Body::Encoded(Bytes::new(), sequence)) {
             Body::Open(builder) => builder.finish(codec, sequence).freeze(),
-            Body::Encoded(bytes, stamped) if stamped == sequence => bytes,
+            Body::Encoded(bytes, encoded_with) if encoded_with == sequence => bytes,
             Body::Encoded(bytes, _) => {
                 let mut bytes = BytesMut::from(bytes);
                 stamp_producer(&mut bytes, sequence);

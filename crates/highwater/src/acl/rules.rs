@@ -63,7 +63,7 @@ pub struct Rules {
     operation: Vec<Operation>,
     #[command(flatten)]
     pub resources: Resources,
-    /// Deny instead of allow. That beats every rule that allows
+    /// Deny instead of allow. That overrides every rule that allows
     #[arg(long)]
     deny: bool,
     /// Only for callers from this IP address [default: any]

@@ -72,10 +72,10 @@ fn a_directory_serves_one_process_one_node_and_one_cluster() {
 #[test]
 fn a_directory_of_kafkas_or_an_unusable_one_is_left_untouched() {
     let data = tempdir().unwrap();
-    let stamp = data.path().join("meta.properties");
-    fs::write(&stamp, "version=1\nnode.id=1\n").unwrap();
+    let kafka_file = data.path().join("meta.properties");
+    fs::write(&kafka_file, "version=1\nnode.id=1\n").unwrap();
     assert!(refusal(&mut server(data.path(), &[])).contains("written by Apache Kafka"));
-    assert!(refusal(&mut server(&stamp.join("below"), &[])).contains("cannot use the data directory"));
+    assert!(refusal(&mut server(&kafka_file.join("below"), &[])).contains("cannot use the data directory"));
     assert_eq!(fs::read_dir(data.path()).unwrap().count(), 1);
 }
 

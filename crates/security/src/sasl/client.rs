@@ -50,12 +50,14 @@ impl Login {
     pub(super) fn start_with(&self, nonce: String) -> (Client<'_>, Vec<u8>) {
         let (first, state) = match self.mechanism {
             Mechanism::Plain => (format!("\0{}\0{}", self.user, self.password.expose()), State::Password),
-            Mechanism::Scram(hash) => (format!("{HEADER}{}", self.greeting(&nonce)), State::Name { hash, nonce }),
+            Mechanism::Scram(hash) => {
+                (format!("{HEADER}{}", self.client_first_bare(&nonce)), State::Name { hash, nonce })
+            }
         };
         (Client { login: self, state }, first.into_bytes())
     }
 
-    fn greeting(&self, nonce: &str) -> String {
+    fn client_first_bare(&self, nonce: &str) -> String {
         format!("n={},r={nonce}", escape(&self.user))
     }
 }
@@ -91,7 +93,7 @@ impl Client<'_> {
         let salted = hash.salt_password(self.login.password.expose().as_bytes(), &salt, iterations);
         let credential = Credential::from_salted_password(hash, &salted, salt, iterations);
         let reply = format!("c={},r={nonce}", encode(HEADER));
-        let transcript = format!("{},{challenge},{reply}", self.login.greeting(own_nonce));
+        let transcript = format!("{},{challenge},{reply}", self.login.client_first_bare(own_nonce));
         let proof = credential.mask(hash, &hash.client_key(&salted), &transcript);
         Ok((format!("{reply},p={}", encode(proof)), hash.sign(&credential.server_key, transcript.as_bytes())))
     }

@@ -93,8 +93,8 @@ fn check_password(users: &impl Users, message: &str) -> Option<Result<Step, Auth
 }
 
 fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Step, AuthenticationError>> {
-    let (acting_for, greeting) = message.strip_prefix(['n', 'y'])?.strip_prefix(',')?.split_once(',')?;
-    let [name, client_nonce] = attributes(greeting, ["n", "r"])?;
+    let (acting_for, client_first_bare) = message.strip_prefix(['n', 'y'])?.strip_prefix(',')?.split_once(',')?;
+    let [name, client_nonce] = attributes(client_first_bare, ["n", "r"])?;
     if !acting_for.is_empty() && acting_for.strip_prefix("a=")? != name {
         return Some(Err(AuthenticationError::Impersonation));
     }
@@ -104,8 +104,8 @@ fn challenge(users: &impl Users, hash: Hash, message: &str) -> Option<Result<Ste
     let credential = users.credential(&user, hash).unwrap_or(decoy);
     let nonce = format!("{client_nonce}{}", nonce());
     let reply = format!("r={nonce},s={},i={}", encode(&credential.salt), credential.iterations);
-    let header = encode(&message[..message.len() - greeting.len()]);
-    let challenge = Challenge { user, credential, header, nonce, transcript: format!("{greeting},{reply}") };
+    let header = encode(&message[..message.len() - client_first_bare.len()]);
+    let challenge = Challenge { user, credential, header, nonce, transcript: format!("{client_first_bare},{reply}") };
     let server = Server { mechanism: Mechanism::Scram(hash), challenge: Some(challenge) };
     Some(Ok(Step::Challenge(server, reply.into_bytes())))
 }
