@@ -99,7 +99,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
 });
 
 fn storage(path: &Path) -> LogManager {
-    LogManager::new(path, LogManagerOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
+    LogManager::new(highwater_env::os::host(), path, LogManagerOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
 }
 
 fn settings() -> Arc<TopicSettings> {

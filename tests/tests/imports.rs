@@ -9,28 +9,20 @@ const CRATES: &[(&str, &[&str])] = &[
     ("wire", &[]),
     ("security", &[]),
     ("metadata", &["security"]),
-    ("rpc", &["metadata", "security"]),
-    ("log", &["metadata", "wire"]),
-    ("controller", &["metadata", "rpc", "security"]),
-    ("broker", &["log", "metadata", "rpc", "security", "wire"]),
+    ("env", &["metadata", "security"]),
+    ("rpc", &["env", "metadata", "security"]),
+    ("log", &["env", "metadata", "wire"]),
+    ("controller", &["env", "metadata", "rpc", "security"]),
+    ("broker", &["env", "log", "metadata", "rpc", "security", "wire"]),
     ("client", &["metadata", "security", "wire"]),
     ("page", &["client", "metadata", "security"]),
-    ("node", &["broker", "client", "controller", "metadata", "page", "rpc", "security"]),
+    ("node", &["broker", "client", "controller", "env", "log", "metadata", "page", "rpc", "security"]),
     ("lab", &["client", "log", "metadata", "page", "wire"]),
     ("highwater", &["client", "lab", "log", "metadata", "node", "wire"]),
 ];
 
 /// Modules whose own children are held to the rule too.
 const NESTED: &[(&str, &str)] = &[("broker", "replication")];
-
-/// The sets of modules that still import each other. Shrink or remove an entry when you break its circle; add none.
-const KNOWN_CIRCLES: &[&str] = &[
-    "controller: context controller listener raft service",
-    "log: checkpoint segment",
-    "log: error files",
-    "log: log manager power_loss",
-    "node: http metrics run",
-];
 
 /// For each module, the sibling modules that it imports.
 type Graph = BTreeMap<String, BTreeSet<String>>;
@@ -63,8 +55,7 @@ fn the_modules_of_a_crate_import_each_other_in_one_direction() {
             found.insert(format!("{label}: {}", Vec::from_iter(circle).join(" ")), imports);
         }
     }
-    let known: BTreeSet<_> = KNOWN_CIRCLES.iter().copied().collect();
-    assert_eq!(found.keys().map(String::as_str).collect::<BTreeSet<_>>(), known, "the imports are {found:#?}");
+    assert!(found.is_empty(), "these modules import each other: {found:#?}");
 }
 
 #[test]

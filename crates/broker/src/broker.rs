@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, net};
 
 use futures_util::future::BoxFuture;
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
+use highwater_env::net;
 use highwater_log::LogManagerOptions;
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
@@ -17,14 +18,11 @@ use highwater_rpc::peer_auth::PeerAuthenticator;
 use highwater_security::{Credentials, ListenerSecurity};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
-use uuid::Uuid;
+use tracing::{debug, info, warn};
 
 use crate::api::{ApiConfig, ApiServices, answer_query};
 use crate::controller_channel::ControllerChannel;
-use crate::env::Env;
 use crate::error::BrokerError;
 use crate::group::state::GroupOffset;
 use crate::group::{self, GroupCoordinator};
@@ -35,8 +33,11 @@ use crate::replication::{ReplicaManager, ReplicaManagerConfig, recover};
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it then goes on answering, so that requests under way are told the new leader instead of being cut off.
 const DRAIN_DELAY: Duration = Duration::from_millis(100);
+/// How long it waits for its tasks to end. One may be stuck on a disk, or in the removal of a large log.
+const JOIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct BrokerConfig {
+    /// The broker runs on this directory's host.
     pub directory: Arc<DataDirectory>,
     pub settings: Arc<Settings>,
     pub listeners: Vec<Listener>,
@@ -54,7 +55,8 @@ pub struct BrokerConfig {
 pub struct Listener {
     /// The name, in upper case.
     pub name: String,
-    pub socket: net::TcpListener,
+    /// It must have been bound for the runtime that the broker runs on.
+    pub socket: Box<dyn net::Listener>,
     pub advertised: Address,
     pub guard: Arc<ListenerSecurity>,
 }
@@ -95,17 +97,18 @@ impl Broker {
             open_files: DescriptorShares::new(&settings).segment_files,
             set_aside_bytes: settings.get(keys::LOG_SET_ASIDE_MAX_BYTES),
         };
-        let recovery = spawn_blocking({
+        let env = Env::new(directory.host().clone(), Handle::current());
+        let recovery = env.blocking({
             let directory = directory.clone();
             move || recover(&directory, options)
         });
-        let recovered = recovery.await.map_err(io::Error::other)??;
+        let recovered = recovery.await?;
         let storage = recovered.storage.clone();
 
         let registration = RegistrationRequest {
             id: directory.node_id(),
             cluster_id: directory.cluster_id(),
-            incarnation: IncarnationId(Uuid::new_v4()),
+            incarnation: IncarnationId(env.random.uuid()),
             storage: directory.storage_id(),
             profile: BrokerInfo {
                 listeners: listeners.iter().map(|it| (it.name.clone(), it.advertised.clone())).collect(),
@@ -126,7 +129,6 @@ impl Broker {
             credentials: to_controllers,
         };
 
-        let env = Env::new(Handle::current());
         let controller = ControllerChannel::start(link, &control);
         let config = ReplicaManagerConfig::new(&settings, to_brokers);
         let replicas =
@@ -147,8 +149,6 @@ impl Broker {
         let (grpc_sockets, incoming) = mpsc::channel(16);
         let limits = ConnectionLimits::new(NetworkConfig::new(&settings), PeerAuthenticator::new(&settings, directory));
         for Listener { name, socket, guard, .. } in listeners {
-            let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into());
-            let socket = socket.map_err(|source| BrokerError::Listener { name: name.clone(), source })?;
             let nodes = (name == inter_broker_listener).then(|| grpc_sockets.clone());
             let acceptor = Acceptor {
                 services: services.clone(),
@@ -222,7 +222,9 @@ impl Broker {
                 _ => warn!("stopping without a handover, because no controller has taken the request"),
             }
         }
-        self.env.stopped.cancel();
+        if timeout(JOIN_TIMEOUT, self.env.stop()).await.is_err() {
+            debug!("going on with the stop, although a background job is still running");
+        }
         let replicas = self.replicas.clone();
         if let Err(error) = self.env.blocking(move || replicas.stop()).await {
             warn!("the next start will count as one after a crash: {error}");

@@ -18,8 +18,6 @@ pub enum BrokerError {
     Log(#[from] LogError),
     #[error("cannot use the data directory: {0}")]
     Directory(#[from] io::Error),
-    #[error("cannot serve listener {name}: {source}")]
-    Listener { name: String, source: io::Error },
     #[error(transparent)]
     Link(#[from] LinkError),
 }

@@ -2,12 +2,13 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod api;
 mod broker;
 mod controller_channel;
 mod coordinator;
 mod decompression;
-mod env;
 mod error;
 mod group;
 mod metrics;

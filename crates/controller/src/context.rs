@@ -3,32 +3,43 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::directory::DataDirectory;
+use highwater_env::{Env, PauseAwareClock};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{MonotonicTime, NodeId, PauseAwareClock, Timestamp, Voters};
+use highwater_metadata::{MonotonicTime, NodeId, Voters};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
-use crate::Status;
+use crate::applied::AppliedState;
 use crate::error::ControllerError;
-use crate::raft::{AppliedState, FOLDER, Phase};
-use crate::service::HeartbeatReceiver;
+use crate::heartbeats::HeartbeatReceiver;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub term: u64,
+    /// The Raft leader, if this voter hears from one or leads a majority itself.
+    pub leader: Option<NodeId>,
+    /// Whether this voter is the active controller.
+    pub active: bool,
+    /// Whether this voter is part of a working quorum. This stays true through a normal leader change.
+    pub ready: bool,
+}
 
 pub(crate) struct Context {
+    pub env: Env,
     pub id: NodeId,
     pub voters: Voters,
     pub credentials: Credentials,
     pub directory: Arc<DataDirectory>,
-    pub trial_program: Option<PathBuf>,
+    /// The folder of the store.
+    pub folder: PathBuf,
     pub settings: Arc<Settings>,
     pub timing: Timing,
-    pub clock: Arc<PauseAwareClock>,
     pub heartbeats: HeartbeatReceiver,
-    pub phase: watch::Sender<Phase>,
     pub committed: watch::Sender<AppliedState>,
     pub status: watch::Sender<Status>,
     /// The term in which this voter is the active controller, if it is.
@@ -82,25 +93,24 @@ impl Timing {
 
 impl Context {
     pub fn new(
+        env: Env,
         directory: Arc<DataDirectory>,
         settings: Arc<Settings>,
         voters: Voters,
         credentials: Credentials,
-        trial_program: Option<PathBuf>,
+        folder: PathBuf,
     ) -> Self {
         let timing = Timing::new(&settings);
-        let clock = Arc::new(PauseAwareClock::default());
         Self {
             id: directory.node_id(),
-            heartbeats: HeartbeatReceiver::new(&directory, &settings, &voters, timing.isolation, clock.clone()),
+            heartbeats: HeartbeatReceiver::new(&directory, &settings, &voters, timing.isolation, env.clone()),
             timing,
             voters,
             credentials,
             directory,
-            trial_program,
+            folder,
             settings,
-            clock,
-            phase: watch::Sender::default(),
+            env,
             committed: watch::Sender::default(),
             status: watch::Sender::default(),
             active: watch::Sender::default(),
@@ -110,12 +120,8 @@ impl Context {
         }
     }
 
-    pub fn folder(&self) -> PathBuf {
-        self.directory.path().join(FOLDER)
-    }
-
     pub fn storage_error(&self, error: io::Error) -> ControllerError {
-        ControllerError::storage(&self.folder(), error)
+        ControllerError::storage(&self.folder, error)
     }
 
     /// Publishes the voter's status. `leader` is a leader that this voter hears from, or this voter if a majority
@@ -153,7 +159,7 @@ impl Context {
     /// Runs the tick loop, which is the only timer of an idle controller.
     pub async fn tick(&self) {
         loop {
-            self.clock.tick();
+            self.env.clock.tick();
             if !self.status.borrow().ready {
                 self.heartbeats.reset_session_timers();
             }
@@ -162,11 +168,6 @@ impl Context {
             sleep(self.timing.tick).await;
         }
     }
-}
-
-/// Returns the wall-clock time `duration` ago.
-pub(crate) fn ago(duration: Duration) -> Timestamp {
-    SystemTime::now().checked_sub(duration).unwrap_or(SystemTime::UNIX_EPOCH).into()
 }
 
 #[cfg(test)]

@@ -1,64 +1,62 @@
 //! Starts a controller, keeps its voter running, and stops it.
 
-use std::convert::Infallible;
-use std::net::TcpListener;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use futures_util::stream;
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
+use highwater_env::net::Listener;
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{MetadataImage, NodeId, Voters};
+use highwater_metadata::{MetadataImage, Voters};
 use highwater_rpc::channel::MAX_MESSAGE_BYTES;
 use highwater_rpc::controller::v1::controller_server::ControllerServer;
-use highwater_rpc::json::run_blocking;
 use highwater_rpc::raft::v1::raft_server::RaftServer;
+use highwater_rpc::server;
+use highwater_rpc::whole_messages::whole_messages;
 use highwater_security::{Credentials, ListenerSecurity};
-use tokio::sync::mpsc;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::codegen::http::Request;
+use tonic::service::Routes;
+use tower::ServiceExt;
 
-use crate::context::Context;
+use crate::context::{Context, Status};
 use crate::error::{ControllerError, Failure};
-use crate::listener;
-use crate::raft::{self, Phase, RaftService, Store};
+use crate::listener::Acceptor;
+use crate::raft::{self, Phase, RaftService, Store, StoreEngine};
 use crate::service::{BrokerService, event_loop};
 
 pub struct ControllerConfig {
+    /// The controller runs on this directory's host.
     pub directory: Arc<DataDirectory>,
     pub settings: Arc<Settings>,
     pub voters: Voters,
-    pub listener: TcpListener,
+    /// It must have been bound for the runtime that the controller runs on.
+    pub listener: Box<dyn Listener>,
     pub guard: Arc<ListenerSecurity>,
     /// The credentials for connecting to the other voters.
     pub credentials: Credentials,
-    /// A program that has the subcommand [`TRIAL_READ_COMMAND`](crate::TRIAL_READ_COMMAND). Without one, some damage
-    /// to the log is a panic.
-    pub trial_program: Option<PathBuf>,
+    /// What keeps the Raft log. A node passes [`Sled`](crate::Sled).
+    pub engine: Arc<dyn StoreEngine>,
 }
 
 /// A handle to a running controller. Its methods may be used from any runtime.
 #[derive(Clone)]
 pub struct Controller {
     context: Arc<Context>,
+    engine: Arc<dyn StoreEngine>,
+    phase: watch::Sender<Phase>,
     failure: Failure,
     stop: CancellationToken,
     stopped: CancellationToken,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Status {
-    pub term: u64,
-    /// The Raft leader, if this voter hears from one or leads a majority itself.
-    pub leader: Option<NodeId>,
-    /// Whether this voter is the active controller.
-    pub active: bool,
-    /// Whether this voter is part of a working quorum. This stays true through a normal leader change.
-    pub ready: bool,
-}
-
+/// A broker uses one connection for its heartbeats, its metadata stream and all its requests.
+const MAX_STREAMS: u32 = 1024;
 const QUEUED_REQUESTS: usize = 1024;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 /// The retry delay grows to this while the disk keeps filling up, as under a quota that the free space does not show.
@@ -76,22 +74,24 @@ impl Controller {
     }
 
     async fn open_and_start(config: ControllerConfig) -> Result<Self, ControllerError> {
-        let ControllerConfig { directory, settings, voters, listener, guard, credentials, trial_program } = config;
-        let context = Arc::new(Context::new(directory, settings, voters, credentials, trial_program));
+        let ControllerConfig { directory, settings, voters, listener, guard, credentials, engine } = config;
+        let env = Env::new(directory.host().clone(), Handle::current());
+        let folder = raft::store_folder(directory.path());
+        let context = Arc::new(Context::new(env, directory, settings, voters, credentials, folder));
         if !context.voters.contains_key(&context.id) {
             return Err(ControllerError::NotAVoter(context.id));
         }
-        let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
-        let listener = listener.map_err(|error| ControllerError::Listener(error.into()))?;
-        let store = match Store::open(context.clone()).await {
-            Err(error) if !error.is_shortage() && error.damage().is_none() => return Err(error),
-            store => store,
-        };
         let controller = Self {
             context,
+            engine,
+            phase: watch::Sender::default(),
             failure: Failure::default(),
             stop: CancellationToken::new(),
             stopped: CancellationToken::new(),
+        };
+        let store = match controller.open_store().await {
+            Err(error) if !error.is_shortage() && error.damage().is_none() => return Err(error),
+            store => store,
         };
         let task = tokio::spawn(controller.clone().run(listener, guard, store));
         let handle = controller.clone();
@@ -126,29 +126,33 @@ impl Controller {
         self.stopped.cancelled().await;
     }
 
+    async fn open_store(&self) -> Result<Store, ControllerError> {
+        Store::open(self.context.clone(), self.engine.clone(), self.phase.clone()).await
+    }
+
     async fn run(
         self,
-        listener: tokio::net::TcpListener,
+        listener: Box<dyn Listener>,
         guard: Arc<ListenerSecurity>,
         store: Result<Store, ControllerError>,
     ) -> Result<(), ControllerError> {
         let context = &self.context;
         let (requests, mut queue) = mpsc::channel(QUEUED_REQUESTS);
-        let raft = RaftServer::new(RaftService::new(context.clone()));
-        let brokers = ControllerServer::new(BrokerService { context: context.clone(), requests });
-        let sockets = CancellationToken::new();
-        let _teardown = Teardown { context, sockets: &sockets };
-        let (admitted, mut incoming) = mpsc::channel(1);
-        let server = listener::server()
-            .add_service(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .add_service(brokers.max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(stream::poll_fn(|task| {
-                incoming.poll_recv(task).map(|it| it.map(Ok::<_, Infallible>))
-            }));
+        let raft = RaftServer::new(RaftService::new(context.clone(), self.phase.clone()));
+        let brokers = BrokerService { context: context.clone(), phase: self.phase.clone(), requests };
+        let routes = Routes::new(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(ControllerServer::new(brokers).max_decoding_message_size(MAX_MESSAGE_BYTES));
+        let service = ServiceExt::<Request<Body>>::map_request(routes.prepare(), |request| {
+            whole_messages(request, MAX_MESSAGE_BYTES)
+        });
+        let (admitted, incoming) = mpsc::channel(1);
+        let server = server::serve(server::Service::new(service), MAX_STREAMS, incoming);
+        let acceptor = Acceptor::new(context.clone(), guard, admitted);
+        let _teardown = Teardown { controller: &self, acceptor: &acceptor };
         tokio::select! {
             outcome = self.vote_while_possible(store, &mut queue) => outcome,
             outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
-            never = listener::accept(context, listener, guard, &sockets, admitted) => match never {},
+            error = acceptor.run(listener) => Err(ControllerError::Listener(error.into())),
             () = context.tick() => Ok(()),
         }
     }
@@ -177,7 +181,7 @@ impl Controller {
             let Err(error) = outcome else { return Ok(()) };
             let recovery = async {
                 let error = match error.damage() {
-                    Some(cause) => match raft::replace_lost_store(&self.context, &cause).await {
+                    Some(cause) => match raft::replace_lost_store(&self.context, &self.phase, &cause).await {
                         Ok(()) => return Ok(()),
                         Err(error) => error,
                     },
@@ -187,7 +191,8 @@ impl Controller {
                     return Err(error);
                 }
                 let directory = self.context.directory.clone();
-                if error.is_full_disk() && run_blocking(move || raft::release_spare(directory.path())).await {
+                let release = move || raft::release_spare(directory.fs(), directory.path());
+                if error.is_full_disk() && self.context.env.blocking(release).await {
                     tracing::warn!("the controller's disk is full, so it draws on its reserve");
                     return Ok(());
                 }
@@ -206,7 +211,7 @@ impl Controller {
             if self.stop.run_until_cancelled(recovery).await.transpose()?.is_none() {
                 return Ok(());
             }
-            store = Store::open(self.context.clone()).await;
+            store = self.open_store().await;
         }
     }
 
@@ -232,8 +237,9 @@ impl Controller {
     async fn wait_for_free_space(&self, pause: Duration) {
         sleep(pause).await;
         loop {
-            let path = self.context.directory.path().to_owned();
-            if run_blocking(move || raft::free_bytes(&path)).await.map_or(true, |free| free >= RESUME_BYTES) {
+            let directory = self.context.directory.clone();
+            let disk = self.context.env.blocking(move || directory.fs().disk_space(directory.path())).await;
+            if disk.map_or(true, |disk| disk.free >= RESUME_BYTES) {
                 return;
             }
             sleep(SHORTAGE_PAUSE).await;
@@ -243,15 +249,15 @@ impl Controller {
 
 /// Releases everything when the controller's task ends, even if it panics or its runtime is dropped.
 struct Teardown<'a> {
-    context: &'a Context,
-    sockets: &'a CancellationToken,
+    controller: &'a Controller,
+    acceptor: &'a Acceptor,
 }
 
 impl Drop for Teardown<'_> {
     fn drop(&mut self) {
-        self.sockets.cancel();
-        self.context.clear_role();
-        // This breaks the reference cycle between the context and the voter.
-        self.context.phase.send_replace(Phase::Closed);
+        self.acceptor.close();
+        self.controller.context.clear_role();
+        // This lets go of the voter, which the handles of the controller would keep alive.
+        self.controller.phase.send_replace(Phase::Closed);
     }
 }

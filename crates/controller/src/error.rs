@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use highwater_env::directory::DirectoryError;
 use highwater_metadata::NodeId;
-use highwater_metadata::directory::DirectoryError;
 use rustix::io::Errno;
 use tokio::sync::SetOnce;
 

@@ -4,14 +4,22 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
+mod applied;
 mod context;
 mod controller;
 mod error;
+mod heartbeats;
 mod listener;
 mod raft;
 mod service;
 pub mod state;
 
-pub use controller::{Controller, ControllerConfig, Status};
+pub use context::Status;
+pub use controller::{Controller, ControllerConfig};
 pub use error::ControllerError;
-pub use raft::{TRIAL_READ_COMMAND, carry_store_over, holds_store, run_trial_read, store_folder};
+pub use raft::{
+    DATA_FILE, KeyValue, KeyValueStore, Sled, StoreEngine, TRIAL_READ_COMMAND, Update, carry_store_over, holds_store,
+    run_trial_read, store_folder,
+};

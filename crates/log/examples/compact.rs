@@ -25,8 +25,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ..TopicSettings::default()
     };
     let id = PartitionId { topic: TopicId::default(), index: 0 };
-    let mut log =
-        LogManager::new(directory.path(), LogManagerOptions::default())?.create("keys", id, Arc::new(settings))?;
+    let storage = LogManager::new(highwater_env::os::host(), directory.path(), LogManagerOptions::default())?;
+    let mut log = storage.create("keys", id, Arc::new(settings))?;
     for first in (0..2 * KEYS).step_by(BATCH_RECORDS as usize) {
         let mut builder = BatchBuilder::new();
         for offset in first..first + BATCH_RECORDS {

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use highwater_metadata::directory::{encode_versioned, read_versioned};
+use highwater_env::fs::Fs;
+use highwater_env::versioned::{encode_versioned, read_versioned};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -24,8 +25,8 @@ pub(crate) fn encode(state: &impl Serialize) -> io::Result<Vec<u8>> {
 
 /// Reads the file, or returns `None` if it does not exist. Damage is reported as
 /// [`InvalidData`](io::ErrorKind::InvalidData).
-pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let Some(Checked { crc32c, state }) = read_versioned(path, VERSION)? else { return Ok(None) };
+pub(crate) fn read<T: DeserializeOwned>(fs: &dyn Fs, path: &Path) -> io::Result<Option<T>> {
+    let Some(Checked { crc32c, state }) = read_versioned(fs, path, VERSION)? else { return Ok(None) };
     if crc32c != crc32c::crc32c(state.get().as_bytes()) {
         let message = format!("{} does not match its checksum", path.display());
         return Err(io::Error::new(io::ErrorKind::InvalidData, message));
@@ -34,8 +35,8 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
 }
 
 /// Like [`read`], but treats a damaged file as a missing one.
-pub(crate) fn read_if_valid<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    match read(path) {
+pub(crate) fn read_if_valid<T: DeserializeOwned>(fs: &dyn Fs, path: &Path) -> io::Result<Option<T>> {
+    match read(fs, path) {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
         read => read,
     }

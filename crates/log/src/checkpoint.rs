@@ -1,17 +1,16 @@
 //! The checkpoint: the state of a log's flushed part, stored twice in the partition's directory.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
+use highwater_env::fs::{Fs, OpenOptions, if_present};
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::checked_file;
 use crate::epochs::LeaderEpochCache;
 use crate::producers::ProducerStateManager;
-use crate::segment::SegmentSummary;
-use crate::verifier::Damage;
+use crate::segment::SavedSegment;
 
 /// Both files hold the same bytes. Segments are removed or renamed only after both are on disk, so after a crash either
 /// copy is safe to use.
@@ -30,18 +29,6 @@ pub(crate) struct Checkpoint {
     pub purged_below: Offset,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SavedSegment {
-    pub summary: SegmentSummary,
-    pub offset_entries: usize,
-    pub time_entries: usize,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub damage: Vec<Damage>,
-    /// If staged files with this id exist, they belong to the segment and have not been renamed yet.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stage: Option<u64>,
-}
-
 /// The progress of the log cleaner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cleaned {
@@ -55,8 +42,8 @@ pub(crate) struct Cleaned {
 impl Checkpoint {
     /// Reads the first valid copy. Fails with [`InvalidData`](io::ErrorKind::InvalidData) if every existing copy is
     /// damaged.
-    pub fn read(directory: &Path) -> io::Result<Option<Self>> {
-        let read = |index: usize| checked_file::read(&directory.join(CHECKPOINT_FILES[index]));
+    pub fn read(fs: &dyn Fs, directory: &Path) -> io::Result<Option<Self>> {
+        let read = |index: usize| checked_file::read(fs, &directory.join(CHECKPOINT_FILES[index]));
         match read(0) {
             Ok(None) => read(1),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => read(1)?.ok_or(error).map(Some),
@@ -65,11 +52,8 @@ impl Checkpoint {
     }
 
     /// Returns whether both copies are identical or both are missing.
-    pub fn copies_agree(directory: &Path) -> io::Result<bool> {
-        let [first, second] = CHECKPOINT_FILES.map(|name| match fs::read(directory.join(name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            read => read.map(Some),
-        });
+    pub fn copies_agree(fs: &dyn Fs, directory: &Path) -> io::Result<bool> {
+        let [first, second] = CHECKPOINT_FILES.map(|name| if_present(fs.read(&directory.join(name))));
         Ok(first? == second?)
     }
 
@@ -79,17 +63,17 @@ impl Checkpoint {
     }
 
     /// Writes both temporary files. With `flush`, it also syncs them.
-    pub fn write_temp_files(&self, directory: &Path, flush: bool) -> io::Result<()> {
+    pub fn write_temp_files(&self, fs: &dyn Fs, directory: &Path, flush: bool) -> io::Result<()> {
         let bytes = checked_file::encode(self)?;
         Self::temp_paths(directory).iter().try_for_each(|path| {
-            let mut file = File::create(path)?;
-            file.write_all(&bytes)?;
+            let file = fs.open(path, OpenOptions::TRUNCATE)?;
+            file.write_all_at(&bytes, 0)?;
             if flush { file.sync_data() } else { Ok(()) }
         })
     }
 
-    pub fn commit_temp_files(directory: &Path) -> io::Result<()> {
-        Self::temp_paths(directory).iter().try_for_each(|temp_path| fs::rename(temp_path, temp_path.with_extension("")))
+    pub fn commit_temp_files(fs: &dyn Fs, directory: &Path) -> io::Result<()> {
+        Self::temp_paths(directory).iter().try_for_each(|temp_path| fs.rename(temp_path, &temp_path.with_extension("")))
     }
 }
 

@@ -1,10 +1,9 @@
 //! Reads batches out of a segment file through a buffer.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use highwater_env::fs::File;
 use highwater_metadata::{LeaderEpoch, Offset};
 use highwater_wire::batch::{CRC_START, HEADER_BYTES, Header, NO_TIMESTAMP, Producer};
 
@@ -38,7 +37,7 @@ pub(crate) struct BatchInfo {
 /// A buffered reader of the first `end` bytes of a file.
 #[derive(Debug)]
 pub(crate) struct Cursor {
-    file: Arc<File>,
+    file: Arc<dyn File>,
     end: u64,
     read_ahead: usize,
     buffer: Vec<u8>,
@@ -71,7 +70,7 @@ impl BatchInfo {
 }
 
 impl Cursor {
-    pub fn new(file: Arc<File>, end: u64, read_ahead: usize) -> Self {
+    pub fn new(file: Arc<dyn File>, end: u64, read_ahead: usize) -> Self {
         Self { file, end, read_ahead, buffer: Vec::new(), start: 0, valid: 0 }
     }
 
@@ -89,7 +88,7 @@ impl Cursor {
     }
 
     pub fn file_length(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.len())
+        Ok(self.file.metadata()?.len)
     }
 
     /// Returns the batch at `position`, or `None` if there is no valid header or the batch runs past the end.

@@ -2,10 +2,10 @@
 //!
 //! The file is written before the first batch of each leader epoch, and flushed before that batch counts as flushed.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
+use highwater_env::fs::{Fs, OpenOptions};
 use highwater_metadata::{Offset, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -24,15 +24,15 @@ pub(crate) struct EpochFile {
 
 impl EpochFile {
     /// Reads the file, or returns `None` if it is missing or damaged.
-    pub fn read(directory: &Path) -> io::Result<Option<Self>> {
-        checked_file::read_if_valid(&directory.join(EPOCH_FILE))
+    pub fn read(fs: &dyn Fs, directory: &Path) -> io::Result<Option<Self>> {
+        checked_file::read_if_valid(fs, &directory.join(EPOCH_FILE))
     }
 
     /// Overwrites the file in place. An append waits for this call, and a rename could block on the disk.
-    pub fn write(&self, directory: &Path) -> io::Result<()> {
-        let mut file = File::options().write(true).create(true).truncate(false).open(directory.join(EPOCH_FILE))?;
+    pub fn write(&self, fs: &dyn Fs, directory: &Path) -> io::Result<()> {
+        let file = fs.open(&directory.join(EPOCH_FILE), OpenOptions::CREATE)?;
         let mut bytes = checked_file::encode(self)?;
-        bytes.resize(bytes.len().max(file.metadata()?.len() as usize), b' ');
-        file.write_all(&bytes)
+        bytes.resize(bytes.len().max(file.metadata()?.len as usize), b' ');
+        file.write_all_at(&bytes, 0)
     }
 }

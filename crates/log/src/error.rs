@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use highwater_metadata::{Offset, ProducerId};
 use kafka_protocol::ResponseError;
+use rustix::io::Errno;
 
 /// An I/O error, with the action and the path that caused it.
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +55,7 @@ impl LogError {
 
     /// Returns whether the process ran out of file descriptors. This does not mean that the disk has failed.
     pub fn is_out_of_descriptors(&self) -> bool {
-        crate::files::is_out_of_descriptors(&self.source)
+        is_out_of_descriptors(&self.source)
     }
 
     /// Returns whether the call ran into damage that no scrub has recorded yet. A scrub has been requested, and the
@@ -95,4 +96,8 @@ impl<T> Context<T> for io::Result<T> {
     fn context(self, action: &'static str, path: &Path) -> Result<T, LogError> {
         self.map_err(|source| LogError::new(action, path, source))
     }
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

@@ -1,25 +1,26 @@
 //! Segment files, opened on demand through a bounded cache.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, IoSlice};
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use highwater_metadata::{Offset, PartitionId, directory};
+use highwater_env::Host;
+use highwater_env::fs::{File, Fs, OpenOptions, if_present};
+use highwater_metadata::{Offset, PartitionId};
 use parking_lot::Mutex;
-use rustix::io::Errno;
+use tokio::time::Instant;
 
-use crate::error::{Context, LogError};
+use crate::error::{Context, LogError, is_out_of_descriptors};
 use crate::scrub_queue::ScrubQueue;
 
 /// Limits the number of open files, with second-chance eviction. Only opening a file takes the cache's lock. Using an
 /// open file just sets a flag, which saves the file from the next eviction.
 #[derive(Debug)]
 pub(crate) struct FileCache {
+    pub host: Arc<Host>,
     limit: usize,
     state: Mutex<CacheState>,
 }
@@ -29,8 +30,6 @@ pub(crate) struct FileCache {
 pub(crate) struct PartitionDir {
     pub path: PathBuf,
     pub cache: Arc<FileCache>,
-    /// Whether each flush writes a [mark](crate::power_loss) for the lab's simulated power loss.
-    pub watched: bool,
     pub partition: PartitionId,
     pub scrub_queue: Arc<ScrubQueue>,
 }
@@ -76,7 +75,7 @@ struct CacheState {
 struct SegmentFileInner {
     name: SegmentFileName,
     file_state: FileState,
-    file: Option<Arc<File>>,
+    file: Option<Arc<dyn File>>,
     used: bool,
     /// Whether the file is retired but could not be removed.
     left_behind: bool,
@@ -95,8 +94,12 @@ enum FileState {
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
 
 impl FileCache {
-    pub fn new(limit: usize) -> Self {
-        Self { limit: limit.max(1), state: Mutex::new(CacheState { open: VecDeque::new(), shrunk: None }) }
+    pub fn new(host: Arc<Host>, limit: usize) -> Self {
+        Self { host, limit: limit.max(1), state: Mutex::new(CacheState { open: VecDeque::new(), shrunk: None }) }
+    }
+
+    pub fn fs(&self) -> &dyn Fs {
+        &*self.host.fs
     }
 
     /// Closes half of the files. Returns false if there were none.
@@ -123,14 +126,23 @@ impl FileCache {
     }
 
     pub fn sync_directory(&self, path: &Path) -> Result<(), LogError> {
-        self.retry_on_emfile(|| directory::sync_directory(path)).context("flush", path)
+        self.retry_on_emfile(|| self.fs().sync_directory(path)).context("flush", path)
     }
 
     /// Lists the names in a directory. Names that are not UTF-8 are skipped, because no log file has one.
     pub fn list(&self, path: &Path) -> Result<Vec<String>, LogError> {
-        let names = || fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>();
-        let names = self.retry_on_emfile(names).context("list", path)?;
-        Ok(names.into_iter().filter_map(|name| name.into_string().ok()).collect())
+        let entries = self.retry_on_emfile(|| self.fs().read_dir(path)).context("list", path)?;
+        Ok(entries.into_iter().filter_map(|entry| entry.name.into_string().ok()).collect())
+    }
+
+    /// Removes a file, if it exists.
+    pub fn remove_file(&self, path: &Path) -> Result<(), LogError> {
+        if_present(self.fs().remove_file(path)).map(drop).context("remove", path)
+    }
+
+    /// Removes a directory and its contents, if it exists.
+    pub fn remove_directory(&self, path: &Path) -> Result<(), LogError> {
+        if_present(self.retry_on_emfile(|| self.fs().remove_dir_all(path))).map(drop).context("remove", path)
     }
 
     fn admit(&self, handle: &Arc<SegmentFile>) {
@@ -172,6 +184,15 @@ impl FileCache {
 }
 
 impl PartitionDir {
+    pub fn fs(&self) -> &dyn Fs {
+        self.cache.fs()
+    }
+
+    /// Returns an id for the names of staged files.
+    pub fn new_stage(&self) -> u64 {
+        self.cache.host.random.u64()
+    }
+
     pub fn sync(&self) -> Result<(), LogError> {
         self.cache.sync_directory(&self.path)
     }
@@ -238,7 +259,7 @@ impl SegmentFile {
         self.state.lock().file_state == FileState::Retired
     }
 
-    pub fn file(self: &Arc<Self>) -> Result<Arc<File>, LogError> {
+    pub fn file(self: &Arc<Self>) -> Result<Arc<dyn File>, LogError> {
         let mut opened = false;
         let file = self.folder.cache.retry_on_emfile(|| {
             let mut state = self.state.lock();
@@ -246,7 +267,7 @@ impl SegmentFile {
             if let Some(file) = &state.file {
                 return Ok(file.clone());
             }
-            let file = Arc::new(self.open(&mut state)?);
+            let file = self.open(&mut state)?;
             opened = true;
             Ok(state.file.insert(file).clone())
         });
@@ -260,7 +281,7 @@ impl SegmentFile {
     pub fn with<T>(
         self: &Arc<Self>,
         action: &'static str,
-        operation: impl FnOnce(&File) -> io::Result<T>,
+        operation: impl FnOnce(&dyn File) -> io::Result<T>,
     ) -> Result<T, LogError> {
         operation(&*self.file()?).map_err(|source| self.error(action, source))
     }
@@ -302,13 +323,13 @@ impl SegmentFile {
         if !self.retire() {
             return Ok(());
         }
-        remove_if_present(&self.path()).inspect_err(|_| self.state.lock().left_behind = true)
+        self.folder.cache.remove_file(&self.path()).inspect_err(|_| self.state.lock().left_behind = true)
     }
 
     /// Closes the file if it was deleted while open, so that the loss is noticed before the next restart.
     pub fn close_if_deleted(&self) {
         let open = self.state.lock().file.clone();
-        if open.is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)) {
+        if open.is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.links == 0)) {
             let mut state = self.state.lock();
             if state.file_state == FileState::Linked {
                 state.file = None;
@@ -328,7 +349,7 @@ impl SegmentFile {
         if state.name.stage.is_some() && state.file_state == FileState::Linked {
             let from = self.folder.path_of(state.name);
             let name = SegmentFileName { stage: None, ..state.name };
-            fs::rename(&from, self.folder.path_of(name)).context("rename", &from)?;
+            self.folder.fs().rename(&from, &self.folder.path_of(name)).context("rename", &from)?;
             state.name = name;
         }
         Ok(())
@@ -339,14 +360,14 @@ impl SegmentFile {
         Arc::new(Self { folder: folder.clone(), state, leases: AtomicUsize::new(0) })
     }
 
-    fn open(&self, state: &mut SegmentFileInner) -> io::Result<File> {
+    fn open(&self, state: &mut SegmentFileInner) -> io::Result<Arc<dyn File>> {
         if state.file_state == FileState::Retired {
             return Err(io::Error::new(io::ErrorKind::NotFound, "the segment has been removed or replaced"));
         }
         let new = state.file_state == FileState::Planned;
         let path = self.folder.path_of(state.name);
         // A file that was deleted from outside is recreated empty, and is then detected as damaged.
-        let file = File::options().read(true).write(true).create(true).truncate(new).open(path)?;
+        let file = self.folder.fs().open(&path, OpenOptions { read: true, truncate: new, ..OpenOptions::CREATE })?;
         state.file_state = FileState::Linked;
         Ok(file)
     }
@@ -368,37 +389,4 @@ impl Drop for FileLease {
     fn drop(&mut self) {
         self.0.leases.fetch_sub(1, Ordering::Release);
     }
-}
-
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
-}
-
-pub(crate) fn remove_if_present(path: &Path) -> Result<(), LogError> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result.context("remove", path),
-    }
-}
-
-/// Removes a directory and its contents, if it exists.
-pub(crate) fn remove_directory(cache: &FileCache, path: &Path) -> Result<(), LogError> {
-    match cache.retry_on_emfile(|| fs::remove_dir_all(path)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result.context("remove", path),
-    }
-}
-
-/// Writes all of `parts` at `position`. This takes one system call unless the write is short.
-pub(crate) fn write_parts(file: &File, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
-    while !parts.is_empty() {
-        match rustix::io::retry_on_intr(|| rustix::io::pwritev(file, parts, position))? {
-            0 => return Err(io::ErrorKind::WriteZero.into()),
-            written => {
-                IoSlice::advance_slices(&mut parts, written);
-                position += written as u64;
-            }
-        }
-    }
-    Ok(())
 }

@@ -1,11 +1,11 @@
 //! The topic file, which records the partition that a directory holds. Kafka's counterpart is `partition.metadata`.
 
-use std::fs::{self, File};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
+use highwater_env::fs::{File, Fs, OpenOptions};
 use highwater_metadata::TopicId;
-use highwater_metadata::directory::replace_file;
 use serde::{Deserialize, Serialize};
 
 use crate::checked_file;
@@ -24,26 +24,26 @@ pub(crate) struct TopicFile {
 
 impl TopicFile {
     /// Reads the topic id from the first valid file that has it: the topic file, the epoch file or a checkpoint.
-    pub fn read(directory: &Path) -> io::Result<Option<Self>> {
+    pub fn read(fs: &dyn Fs, directory: &Path) -> io::Result<Option<Self>> {
         let mut names = [TOPIC_FILE, EPOCH_FILE].into_iter().chain(CHECKPOINT_FILES);
-        names.find_map(|name| checked_file::read_if_valid(&directory.join(name)).transpose()).transpose()
+        names.find_map(|name| checked_file::read_if_valid(fs, &directory.join(name)).transpose()).transpose()
     }
 
     /// Writes the file without syncing it. [`save`](Self::save) makes it durable.
-    pub fn write(&self, directory: &Path) -> io::Result<()> {
-        fs::write(directory.join(TOPIC_FILE), checked_file::encode(self)?)
+    pub fn write(&self, fs: &dyn Fs, directory: &Path) -> io::Result<()> {
+        fs.write(&directory.join(TOPIC_FILE), &checked_file::encode(self)?)
     }
 
-    pub fn is_stored(&self, directory: &Path) -> io::Result<bool> {
-        Ok(checked_file::read_if_valid(&directory.join(TOPIC_FILE))?.as_ref() == Some(self))
+    pub fn is_stored(&self, fs: &dyn Fs, directory: &Path) -> io::Result<bool> {
+        Ok(checked_file::read_if_valid(fs, &directory.join(TOPIC_FILE))?.as_ref() == Some(self))
     }
 
     /// Replaces the file if its contents differ, and returns it so that the caller can sync it.
-    pub fn save(&self, directory: &Path) -> io::Result<File> {
+    pub fn save(&self, fs: &dyn Fs, directory: &Path) -> io::Result<Arc<dyn File>> {
         let path = directory.join(TOPIC_FILE);
-        if !self.is_stored(directory)? {
-            replace_file(&path, &checked_file::encode(self)?)?;
+        if !self.is_stored(fs, directory)? {
+            fs.replace_file(&path, &checked_file::encode(self)?)?;
         }
-        File::open(path)
+        fs.open(&path, OpenOptions::READ)
     }
 }

@@ -1,21 +1,22 @@
 //! Reads and verifies log files without changing them. This also works on the files of a running broker.
 
-use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use highwater_env::fs::OpenOptions;
+use highwater_env::os::FS;
 use highwater_metadata::protocol::Truncation;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::Batch;
 
-use crate::checkpoint::{Checkpoint, SavedSegment};
+use crate::checkpoint::Checkpoint;
 use crate::constraints::{BatchConstraints, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::error::{Context, LogError};
 use crate::files::{FileKind, SegmentFileName};
 use crate::identity::TopicFile;
 use crate::index::{Entry, OffsetEntry, TimeEntry, decode_all};
+use crate::segment::SavedSegment;
 use crate::set_aside::Description;
 use crate::verifier::{ScanItem, SegmentVerifier};
 
@@ -57,9 +58,9 @@ pub enum Item<'a> {
 
 /// Calls `visit` for each item at `path`, which is a segment file, a partition directory, or a set-aside tail's folder.
 pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -> io::Result<()> {
-    let is_directory = fs::metadata(path).context("read", path)?.is_dir();
+    let is_directory = FS.metadata(path).context("read", path)?.is_dir;
     let directory = if is_directory { path } else { path.parent().unwrap_or(path) };
-    let checkpoint = match Checkpoint::read(directory) {
+    let checkpoint = match Checkpoint::read(FS, directory) {
         Err(error) if is_directory => visit(Item::Problem(error.to_string())).map(|()| None)?,
         read => read.unwrap_or(None),
     };
@@ -75,18 +76,18 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
     }
 
     let mut segments = Vec::new();
-    for entry in fs::read_dir(path).context("list", path)? {
-        let file = entry?.path();
+    for entry in FS.read_dir(path).context("list", path)? {
+        let file = path.join(entry.name);
         segments.extend(name_of(&file).filter(|name| name.kind == FileKind::Log && name.stage.is_none()).map(|_| file));
     }
-    if let Some(Description { log, time, truncation, .. }) = &Description::read(path)? {
+    if let Some(Description { log, time, truncation, .. }) = &Description::read(FS, path)? {
         visit(Item::SetAside { log, time: *time, truncation })?;
     } else if segments.is_empty() && checkpoint.is_none() {
         return Err(not_a_log(path).into());
     } else {
         let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last());
         visit(Item::Partition {
-            topic_id: TopicFile::read(path).unwrap_or(None).map(|identity| identity.topic_id),
+            topic_id: TopicFile::read(FS, path).unwrap_or(None).map(|identity| identity.topic_id),
             start: checkpoint.as_ref().map(|checkpoint| checkpoint.start),
             recovery_point: last.map(|last| last.summary.next),
         })?;
@@ -100,7 +101,7 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
         if let Some((end, name)) = end.zip(name_of(&segment)).filter(|(end, name)| *end != name.base) {
             visit(Item::Problem(format!("segment {} follows one that ends at offset {end}", name.base)))?;
         }
-        end = if segment.exists() {
+        end = if FS.exists(&segment) {
             inspect_segment(&segment, checkpoint.as_ref(), visit)?
         } else {
             visit(Item::Problem(format!("{} is missing", segment.display()))).map(|()| None)?
@@ -115,7 +116,7 @@ fn current_segments(directory: &Path, checkpoint: &Checkpoint, listed: Vec<PathB
         let path = |stage| {
             directory.join(SegmentFileName { base: saved.summary.base, kind: FileKind::Log, stage }.to_string())
         };
-        Some(path(saved.stage)).filter(|staged| staged.exists()).unwrap_or_else(|| path(None))
+        Some(path(saved.stage)).filter(|staged| FS.exists(staged)).unwrap_or_else(|| path(None))
     };
     let last = checkpoint.segments.last().map(|last| last.summary.base);
     let later = listed.into_iter().filter(|path| name_of(path).map(|name| name.base) > last);
@@ -133,8 +134,8 @@ fn inspect_segment(
     // The indexes are read first, because a running broker writes them after the batches.
     let mut offsets = read_index::<OffsetEntry>(path, FileKind::Index)?.into_iter().peekable();
     let mut times = read_index::<TimeEntry>(path, FileKind::TimeIndex)?.into_iter().peekable();
-    let file = File::open(path).context("open", path)?;
-    let size = file.metadata()?.len();
+    let file = FS.open(path, OpenOptions::READ).context("open", path)?;
+    let size = file.metadata()?.len;
     visit(Item::Segment { path, base, size })?;
 
     let all = checkpoint.map_or(&[][..], |checkpoint| &checkpoint.segments);
@@ -143,7 +144,7 @@ fn inspect_segment(
     // The checkpoint's end offset and epochs apply only to a segment that has not grown since.
     let complete = saved.filter(|saved| saved.size >= size);
     let epochs = checkpoint.filter(|_| complete.is_some()).map(|checkpoint| checkpoint.epochs.clone());
-    let cursor = Cursor::new(Arc::new(file), complete.map_or(size, |saved| saved.size), SCAN_BYTES);
+    let cursor = Cursor::new(file, complete.map_or(size, |saved| saved.size), SCAN_BYTES);
     let constraints = complete.map_or(BatchConstraints::UNKNOWN, |saved| saved.constraints(saved.next, epochs));
     let mut verifier = SegmentVerifier::new(cursor, 0, base, constraints);
     let mut end = Some(base);
@@ -179,7 +180,7 @@ fn inspect_segment(
 fn read_index<E: Entry>(log: &Path, kind: FileKind) -> Result<Vec<E>, LogError> {
     let Some(name) = name_of(log) else { return Ok(Vec::new()) };
     let path = log.with_file_name(SegmentFileName { kind, ..name }.to_string());
-    match fs::read(&path) {
+    match FS.read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         read => Ok(decode_all(&read.context("read", &path)?)),
     }

@@ -1,11 +1,15 @@
 //! One partition on disk: segments, indexes, leader epochs, producer state, recovery, retention and compaction.
 //!
-//! A [`LogManager`] manages a data directory, and opens a [`Log`] for each partition in it. Everything is synchronous.
+//! A [`LogManager`] manages a data directory, and opens a [`Log`] for each partition in it. Every call is synchronous,
+//! except that a repair awaits its peer.
+//!
 //! The owner of a log keeps it under a lock, so slow work has three steps. A `begin_*` method creates a job, the job
 //! runs without the lock while appends and reads continue, and a `finish_*` method applies the result. Jobs on one log
 //! may overlap. A job has no effect if the log was truncated while it ran.
 //!
 //! This crate is internal to Highwater: its items may change in any release. Its file formats may not.
+
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod checked_file;
 mod checkpoint;

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, panic, thread};
 
+use highwater_env::Host;
+use highwater_env::fs::{DEFAULT_DIRECTORY_MODE, Fs};
 use highwater_metadata::protocol::Truncation;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LogEnd, Offset, PartitionId, Timestamp, Topic, TopicId, TruncationCause};
@@ -18,13 +18,11 @@ use parking_lot::Mutex;
 use crate::checkpoint::CHECKPOINT_FILES;
 use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
-use crate::files::{
-    FileCache, FileKind, PartitionDir, SegmentFile, SegmentFileName, remove_directory, remove_if_present,
-};
+use crate::files::{FileCache, FileKind, PartitionDir, SegmentFile, SegmentFileName};
 use crate::identity::{TOPIC_FILE, TopicFile};
 use crate::scrub_queue::ScrubQueue;
 use crate::set_aside::{SegmentRange, SetAside};
-use crate::{FlushJob, Log, LogError, TruncatedTail, power_loss};
+use crate::{FlushJob, Log, LogError, TruncatedTail};
 
 /// The manager of the logs in one data directory. Clones share the same state.
 #[derive(Clone, Debug)]
@@ -56,11 +54,10 @@ pub struct LogDirEntry {
 struct Shared {
     path: PathBuf,
     cache: Arc<FileCache>,
-    set_aside: SetAside,
+    set_aside: Arc<SetAside>,
     scrub_queue: Arc<ScrubQueue>,
     /// The directories of deleted logs that have yet to be removed.
     deleted: Mutex<Vec<PathBuf>>,
-    watched: bool,
 }
 
 /// A directory that is being removed is named by a random number and this suffix. No partition directory ends like
@@ -79,18 +76,17 @@ impl Default for LogManagerOptions {
 
 impl LogManager {
     /// Opens a data directory. The caller must hold the directory's lock.
-    pub fn new(path: &Path, options: LogManagerOptions) -> Result<Self, LogError> {
-        let cache = Arc::new(FileCache::new(options.open_files));
+    pub fn new(host: Arc<Host>, path: &Path, options: LogManagerOptions) -> Result<Self, LogError> {
+        let cache = Arc::new(FileCache::new(host, options.open_files));
         let is_random = |mark: &str| mark.len() >= FEWEST_DELETED_DIGITS && mark.parse::<u64>().is_ok();
         let is_deleted = |name: &String| name.strip_suffix(DELETED_SUFFIX).is_some_and(is_random);
         let deleted = cache.list(path)?.into_iter().filter(is_deleted).map(|name| path.join(name)).collect();
         Ok(Self(Arc::new(Shared {
             path: path.to_owned(),
-            set_aside: SetAside::open(path, options.set_aside_bytes, &cache)?,
+            set_aside: Arc::new(SetAside::open(path, options.set_aside_bytes, &cache)?),
             cache,
             scrub_queue: Arc::default(),
             deleted: Mutex::new(deleted),
-            watched: power_loss::is_watched(path),
         })))
     }
 
@@ -99,8 +95,10 @@ impl LogManager {
         let mut found = Vec::new();
         for name in self.0.cache.list(&self.0.path)? {
             let path = self.0.path.join(&name);
-            let Some((topic, index)) = parse_directory_name(&name).filter(|_| path.is_dir()) else { continue };
-            let identity = match self.0.cache.retry_on_emfile(|| TopicFile::read(&path)) {
+            let Some((topic, index)) = parse_directory_name(&name).filter(|_| self.fs().is_dir(&path)) else {
+                continue;
+            };
+            let identity = match self.0.cache.retry_on_emfile(|| TopicFile::read(self.fs(), &path)) {
                 Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) => {
                     tracing::warn!("leaving {} alone: {error}", path.display());
                     continue;
@@ -133,7 +131,7 @@ impl LogManager {
             found.topic_id.ok_or_else(|| io::Error::other("it has no topic id")).context("open", &found.path)?;
         let folder = self.folder(found.path.clone(), PartitionId { topic: topic_id, index: found.index });
         let identity = TopicFile { topic_id, directory: found.named.then(|| folder.name()) };
-        Log::recover(self.clone(), folder, identity, settings, found.committed, now)
+        Log::recover(self.0.set_aside.clone(), folder, identity, settings, found.committed, now)
     }
 
     /// [Opens](Self::open) several logs in parallel, and returns each with its directory, in no particular order. Stops
@@ -144,25 +142,17 @@ impl LogManager {
         settings: &Arc<TopicSettings>,
         now: Timestamp,
     ) -> Result<Vec<(LogDirEntry, Log)>, LogError> {
-        let threads =
-            thread::available_parallelism().map_or(1, NonZero::get).min(MOST_RECOVERY_THREADS).min(found.len());
+        let threads = &self.0.cache.host.threads;
+        let count = threads.cores().min(MOST_RECOVERY_THREADS).min(found.len());
         let unopened = Mutex::new(found);
-        let work = || {
-            let open = |found| self.open(&found, settings.clone(), now).map(|log| (found, log));
-            let opened: Result<Vec<_>, _> = std::iter::from_fn(|| unopened.lock().pop()).map(open).collect();
-            opened.inspect_err(|_| unopened.lock().clear())
-        };
-        thread::scope(|scope| {
-            // This thread also opens logs, so a failure to start more threads only slows recovery down.
-            let helpers: Vec<_> = (1..threads)
-                .filter_map(|_| thread::Builder::new().name("recovery".into()).spawn_scoped(scope, work).ok())
-                .collect();
-            let mut logs = work()?;
-            for helper in helpers {
-                logs.extend(helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?);
+        let opened = Mutex::new(Vec::new());
+        threads.run_in_parallel("recovery", count, &|| {
+            for found in std::iter::from_fn(|| unopened.lock().pop()) {
+                let log = self.open(&found, settings.clone(), now).inspect_err(|_| unopened.lock().clear());
+                opened.lock().push(log.map(|log| (found, log)));
             }
-            Ok(logs)
-        })
+        });
+        opened.into_inner().into_iter().collect()
     }
 
     /// Creates an empty log, which becomes durable with its first flush. Fails if the directory exists.
@@ -172,15 +162,15 @@ impl LogManager {
             ErrorKind::AlreadyExists => io::Error::other("something else has that name; move it elsewhere"),
             _ => error,
         };
-        fs::create_dir(&path).map_err(in_the_way).context("create", &path)?;
+        self.fs().create_dir(&path, DEFAULT_DIRECTORY_MODE).map_err(in_the_way).context("create", &path)?;
         let folder = self.folder(path.clone(), id);
         let identity = TopicFile { topic_id: id.topic, directory: Some(folder.name()) };
-        Log::create(self.clone(), folder, identity, settings).inspect_err(|_| {
+        Log::create(self.0.set_aside.clone(), folder, identity, settings).inspect_err(|_| {
             // These calls need no file descriptor, and a lack of descriptors may be what caused the error.
             let first_segment = SegmentFileName { base: Offset(0), kind: FileKind::Log, stage: None };
-            let _ = remove_if_present(&path.join(first_segment.to_string()));
-            let _ = remove_if_present(&path.join(TOPIC_FILE));
-            let _ = fs::remove_dir(&path);
+            let _ = self.0.cache.remove_file(&path.join(first_segment.to_string()));
+            let _ = self.0.cache.remove_file(&path.join(TOPIC_FILE));
+            let _ = self.fs().remove_dir(&path);
         })
     }
 
@@ -197,7 +187,7 @@ impl LogManager {
             // Even a rename can need disk space, so this frees some for the next attempt.
             let names = self.0.cache.list(log.path())?;
             let mut segments = names.iter().filter(|name| SegmentFileName::parse(name).is_some());
-            segments.try_for_each(|name| remove_if_present(&log.path().join(name)))?;
+            segments.try_for_each(|name| self.0.cache.remove_file(&log.path().join(name)))?;
         }
         renamed
     }
@@ -229,7 +219,7 @@ impl LogManager {
         let mut end = None::<LogEnd>;
         for name in self.0.cache.list(&found.path)?.iter().filter_map(|name| SegmentFileName::parse(name)) {
             let file = SegmentFile::existing(&folder, name);
-            let length = fs::metadata(file.path()).context("read", &file.path())?.len();
+            let length = self.fs().metadata(&file.path()).context("read", &file.path())?.len;
             if name.kind == FileKind::Log {
                 from = from.min(name.base);
                 let piece_end = SegmentRange { file, name, position: 0, length }.end()?;
@@ -250,7 +240,7 @@ impl LogManager {
         let mut result = Ok(());
         let deleted = std::mem::take(&mut *self.0.deleted.lock());
         for path in deleted {
-            if let Err(error) = remove_directory(&self.0.cache, &path) {
+            if let Err(error) = self.0.cache.remove_directory(&path) {
                 self.0.deleted.lock().push(path);
                 result = Err(error);
             }
@@ -297,26 +287,20 @@ impl LogManager {
         self.0.scrub_queue.wait().await;
     }
 
-    pub(crate) fn set_aside(&self) -> &SetAside {
-        &self.0.set_aside
+    fn fs(&self) -> &dyn Fs {
+        self.0.cache.fs()
     }
 
     fn folder(&self, path: PathBuf, partition: PartitionId) -> Arc<PartitionDir> {
-        let Shared { cache, scrub_queue, watched, .. } = &*self.0;
-        Arc::new(PartitionDir {
-            path,
-            cache: cache.clone(),
-            watched: *watched,
-            partition,
-            scrub_queue: scrub_queue.clone(),
-        })
+        let Shared { cache, scrub_queue, .. } = &*self.0;
+        Arc::new(PartitionDir { path, cache: cache.clone(), partition, scrub_queue: scrub_queue.clone() })
     }
 
     /// Renames a directory for later removal. This frees the name at once, and a crash cannot leave half a log under
     /// it.
     fn discard(&self, path: &Path) -> Result<(), LogError> {
-        let deleted = self.0.path.join(format!("{:020}{DELETED_SUFFIX}", fastrand::u64(..)));
-        match fs::rename(path, &deleted) {
+        let deleted = self.0.path.join(format!("{:020}{DELETED_SUFFIX}", self.0.cache.host.random.u64()));
+        match self.fs().rename(path, &deleted) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             renamed => renamed.map(|()| self.0.deleted.lock().push(deleted)).context("rename", path)?,
         }

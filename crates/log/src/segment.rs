@@ -8,11 +8,10 @@ use highwater_metadata::{Offset, Timestamp};
 use highwater_wire::batch::NO_TIMESTAMP;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::SavedSegment;
 use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
 use crate::epochs::LeaderEpochCache;
-use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName, write_parts};
+use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName};
 use crate::index::{Index, IndexReader, OffsetEntry, TimeEntry};
 use crate::verifier::{Damage, ScanItem, SegmentVerifier};
 use crate::{LogError, ReadError};
@@ -56,6 +55,19 @@ pub(crate) struct SegmentSummary {
     /// The last entry of each index.
     indexed_position: u64,
     indexed_timestamp: i64,
+}
+
+/// A segment as a checkpoint describes it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedSegment {
+    pub summary: SegmentSummary,
+    pub offset_entries: usize,
+    pub time_entries: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damage: Vec<Damage>,
+    /// If staged files with this id exist, they belong to the segment and have not been renamed yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<u64>,
 }
 
 /// An earlier state of a segment, to which it can be rewound.
@@ -259,7 +271,7 @@ impl Segment {
             self.offsets.file.create()?;
             self.times.file.create()?;
         }
-        self.log.with("write", |file| write_parts(file, parts, position))
+        self.log.with("write", |file| file.write_parts_at(parts, position))
     }
 
     pub fn write_indexes(&mut self) -> Result<(), LogError> {

@@ -1,13 +1,12 @@
 //! The `set-aside` folder, which keeps truncated records and whole logs that the metadata does not know. Each entry has
 //! a description, from which its report to the controller is made.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use highwater_metadata::directory::{read_versioned, write_versioned};
+use highwater_env::fs::{DEFAULT_DIRECTORY_MODE, File, Fs, OpenOptions};
+use highwater_env::versioned::{read_versioned, write_versioned};
 use highwater_metadata::protocol::Truncation;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, Timestamp, TopicId, TruncationCause};
 use parking_lot::Mutex;
@@ -17,7 +16,7 @@ use crate::LogError;
 use crate::constraints::BatchConstraints;
 use crate::cursor::{BatchInfo, Cursor, SCAN_BYTES};
 use crate::error::Context;
-use crate::files::{FileCache, FileKind, SegmentFile, SegmentFileName, remove_directory, remove_if_present};
+use crate::files::{FileCache, FileKind, SegmentFile, SegmentFileName};
 use crate::verifier::{ScanItem, SegmentVerifier};
 
 const FOLDER: &str = "set-aside";
@@ -77,12 +76,12 @@ struct Entry {
 }
 
 impl Description {
-    pub fn read(folder: &Path) -> io::Result<Option<Self>> {
-        read_versioned(&folder.join(DESCRIPTION_FILE), VERSION)
+    pub fn read(fs: &dyn Fs, folder: &Path) -> io::Result<Option<Self>> {
+        read_versioned(fs, &folder.join(DESCRIPTION_FILE), VERSION)
     }
 
-    fn new(log: &str, truncation: Truncation, bytes: u64) -> Self {
-        Self { log: log.to_owned(), time: SystemTime::now().into(), truncation, bytes, reported: false }
+    fn new(log: &str, truncation: Truncation, bytes: u64, time: Timestamp) -> Self {
+        Self { log: log.to_owned(), time, truncation, bytes, reported: false }
     }
 
     /// Returns the name of the entry's folder. The log's name is shortened to fit in a file name.
@@ -92,7 +91,7 @@ impl Description {
     }
 
     /// Recovers a partial description from a folder's name, if the name has our format.
-    fn from_name(folder: &Path) -> Option<Self> {
+    fn from_name(folder: &Path, now: Timestamp) -> Option<Self> {
         let (log, rest) = folder.file_name()?.to_str()?.rsplit_once(".cut-")?;
         let (offsets, rest) = rest.split_once(".epoch-")?;
         let (from, to) = offsets.split_once('-')?;
@@ -108,7 +107,7 @@ impl Description {
             kept_at: Some(folder.display().to_string()),
             cause: TruncationCause::default(),
         };
-        Some(Self { reported: true, ..Self::new(log, truncation, 0) })
+        Some(Self { reported: true, ..Self::new(log, truncation, 0, now) })
     }
 
     /// Returns whether the size limit applies to this entry.
@@ -142,10 +141,10 @@ impl SetAside {
     pub fn open(data_directory: &Path, limit: u64, cache: &Arc<FileCache>) -> Result<Self, LogError> {
         let path = data_directory.join(FOLDER);
         let mut entries = Vec::new();
-        for id in if path.is_dir() { cache.list(&path)? } else { Vec::new() } {
+        for id in if cache.fs().is_dir(&path) { cache.list(&path)? } else { Vec::new() } {
             let folder = path.join(&id);
-            let Some(named) = Description::from_name(&folder) else { continue };
-            let (description, written) = match Description::read(&folder) {
+            let Some(named) = Description::from_name(&folder, cache.host.wall_clock()) else { continue };
+            let (description, written) = match Description::read(cache.fs(), &folder) {
                 Ok(Some(description)) => (description, true),
                 Err(error) if error.kind() != io::ErrorKind::InvalidData => {
                     tracing::warn!("ignoring {}: {error}", folder.display());
@@ -167,7 +166,7 @@ impl SetAside {
         let is_full_copy = truncation.cause == TruncationCause::FullCopy;
         let capped = truncation.cause != TruncationCause::Damaged;
         let bytes = if capped { pieces.iter().map(|piece| piece.length).sum() } else { 0 };
-        let mut description = Description::new(log, truncation, bytes);
+        let mut description = Description::new(log, truncation, bytes, self.cache.host.wall_clock());
         // A truncation that is repeated after a crash gets the same name.
         let id = description.id();
         let folder = self.path.join(&id);
@@ -183,7 +182,7 @@ impl SetAside {
         match kept {
             Ok(()) => description.truncation.kept_at = (!pieces.is_empty()).then(|| folder.display().to_string()),
             Err(error) => {
-                let _ = fs::remove_dir_all(&folder);
+                let _ = self.cache.fs().remove_dir_all(&folder);
                 if !capped || error.is_out_of_descriptors() {
                     return Err(error);
                 }
@@ -208,13 +207,13 @@ impl SetAside {
         log: &str,
         truncation: Truncation,
     ) -> Result<TruncatedTail, LogError> {
-        let mut description = Description::new(log, truncation, 0);
+        let mut description = Description::new(log, truncation, 0, self.cache.host.wall_clock());
         let name = description.id();
         let mut ids = [name.clone()].into_iter().chain((2..).map(|number| format!("{number}.{name}")));
-        let id = ids.find(|id| !self.path.join(id).exists()).expect("the numbers do not run out");
+        let id = ids.find(|id| !self.cache.fs().exists(&self.path.join(id))).expect("the numbers do not run out");
         let folder = self.path.join(&id);
-        fs::create_dir_all(&self.path).context("create", &self.path)?;
-        fs::rename(directory, &folder).context("rename", directory)?;
+        self.create_folder(&self.path)?;
+        self.cache.fs().rename(directory, &folder).context("rename", directory)?;
         description.truncation.kept_at = Some(folder.display().to_string());
         Ok(self.add(id, description))
     }
@@ -264,7 +263,7 @@ impl SetAside {
         let due: Vec<_> = self.entries.lock().iter().filter(is_due).map(|entry| entry.id.clone()).collect();
         let mut result = Ok(());
         for id in due {
-            match remove_directory(&self.cache, &self.path.join(&id)) {
+            match self.cache.remove_directory(&self.path.join(&id)) {
                 Ok(()) => self.entries.lock().retain(|entry| entry.id != id),
                 failed => result = failed,
             }
@@ -318,35 +317,39 @@ impl SetAside {
         true
     }
 
+    fn create_folder(&self, folder: &Path) -> Result<(), LogError> {
+        self.cache.fs().create_dir_all(folder, DEFAULT_DIRECTORY_MODE).context("create", folder)
+    }
+
     fn copy(&self, folder: &Path, pieces: &[SegmentRange]) -> Result<(), LogError> {
-        fs::create_dir_all(folder).context("create", folder)?;
+        self.create_folder(folder)?;
         pieces.iter().try_for_each(|piece| {
             let path = folder.join(piece.name.to_string());
-            let copy = self.cache.retry_on_emfile(|| File::create(&path)).context("create", &path)?;
-            copy_range(&*piece.file.file()?, piece.position, piece.length, &copy).context("write", &path)
+            let create = || self.cache.fs().open(&path, OpenOptions::TRUNCATE);
+            let copy = self.cache.retry_on_emfile(create).context("create", &path)?;
+            copy_range(&*piece.file.file()?, piece.position, piece.length, &*copy).context("write", &path)
         })
     }
 
     /// Writes an entry's description, and removes its records if they are no longer kept.
     fn write(&self, entry: &Entry) -> Result<(), LogError> {
         let folder = self.path.join(&entry.id);
-        fs::create_dir_all(&folder).context("create", &folder)?;
+        self.create_folder(&folder)?;
         if entry.description.truncation.kept_at.is_none() {
             let segments = self.cache.list(&folder)?.into_iter();
             let mut segments =
                 segments.filter(|name| SegmentFileName::parse(name).is_some_and(|name| name.kind == FileKind::Log));
-            segments.try_for_each(|name| remove_if_present(&folder.join(name)))?;
+            segments.try_for_each(|name| self.cache.remove_file(&folder.join(name)))?;
         }
         let path = folder.join(DESCRIPTION_FILE);
-        self.cache.retry_on_emfile(|| write_versioned(&path, VERSION, &entry.description)).context("write", &path)?;
+        let write = || write_versioned(self.cache.fs(), &path, VERSION, &entry.description);
+        self.cache.retry_on_emfile(write).context("write", &path)?;
         self.path.ancestors().take(2).try_for_each(|directory| self.cache.sync_directory(directory))
     }
 }
 
-/// Copies a range into an empty file, and syncs that file. Seeking is safe, because only a truncation uses a segment
-/// file's own position.
-pub(crate) fn copy_range(mut from: &File, position: u64, length: u64, mut to: &File) -> io::Result<()> {
-    from.seek(SeekFrom::Start(position))?;
-    io::copy(&mut from.take(length), &mut to)?;
+/// Copies a range into an empty file, and syncs that file.
+pub(crate) fn copy_range(from: &dyn File, position: u64, length: u64, to: &dyn File) -> io::Result<()> {
+    from.copy_to(position, length, to)?;
     to.sync_data()
 }

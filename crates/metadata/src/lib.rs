@@ -13,13 +13,11 @@
 //! controller, so a field or variant is never renamed or removed, a new field has a default, and a new variant needs a
 //! new [`FeatureLevel`].
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 pub mod access;
 mod authorizer;
-mod clock;
 mod deleted_topics;
-pub mod directory;
-#[cfg(test)]
-mod directory_tests;
 pub mod display;
 mod event;
 pub mod explain;
@@ -29,7 +27,6 @@ mod ids;
 mod image;
 mod json;
 mod lineage;
-mod log_rate_limiter;
 mod node;
 mod partition;
 pub mod protocol;
@@ -43,7 +40,6 @@ mod topic;
 mod totals;
 
 pub use authorizer::*;
-pub use clock::*;
 pub use deleted_topics::*;
 pub use event::*;
 pub use feature_level::*;
@@ -52,7 +48,6 @@ pub use ids::*;
 pub use image::*;
 pub use json::*;
 pub use lineage::*;
-pub use log_rate_limiter::*;
 pub use node::*;
 pub use partition::*;
 pub use reason::*;

@@ -5,7 +5,9 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use highwater_controller::{carry_store_over, holds_store, store_folder};
-use highwater_metadata::directory::{DataDirectory, DirectoryError, Owner};
+use highwater_env::Host;
+use highwater_env::directory::{DataDirectory, DirectoryError, Owner};
+use highwater_env::fs::Fs;
 use highwater_metadata::settings::keys;
 
 use crate::Config;
@@ -17,7 +19,7 @@ pub(crate) struct Directories {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum DirectoriesError {
+pub enum DirectoriesError {
     #[error(transparent)]
     Data(#[from] DirectoryError),
     #[error("{0} (this one is metadata.log.dir, which takes the place of log.dirs for the controller)")]
@@ -34,18 +36,19 @@ pub(crate) enum DirectoriesError {
 }
 
 impl Directories {
-    pub fn open(config: &Config) -> Result<Self, DirectoriesError> {
+    pub fn open(host: &Arc<Host>, config: &Config) -> Result<Self, DirectoriesError> {
+        let fs = &*host.fs;
         let is_broker = !config.listeners.broker.is_empty();
-        let path = metadata_directory(config, is_broker)?;
-        let data = if is_broker || path.is_none() { Some(open_one(config, &config.directory)?) } else { None };
+        let path = metadata_directory(fs, config, is_broker)?;
+        let data = if is_broker || path.is_none() { Some(open_one(host, config, &config.directory)?) } else { None };
         let path = path.unwrap_or(&config.directory);
         if let Some(data) = &data
-            && is_same(data.path(), path)
+            && is_same(fs, data.path(), path)
         {
             return Ok(Self { broker: data.clone(), controller: data.clone() });
         }
 
-        let controller = open_one(config, path).map_err(DirectoriesError::Metadata)?;
+        let controller = open_one(host, config, path).map_err(DirectoriesError::Metadata)?;
         let old = match &data {
             Some(data) => Some(data.clone()),
             None => open_former_directory(config, &controller).map_err(DirectoriesError::Former)?,
@@ -60,32 +63,36 @@ impl Directories {
             };
             joined.map_err(DirectoriesError::Metadata)?;
         }
-        carry_store_over(old.as_deref().map(DataDirectory::path), controller.path())
+        carry_store_over(fs, old.as_deref().map(DataDirectory::path), controller.path())
             .map_err(|source| DirectoriesError::Move { old: config.directory.clone(), new: path.to_owned(), source })?;
         Ok(Self { broker: data.unwrap_or_else(|| controller.clone()), controller })
     }
 }
 
 /// `metadata.log.dir`, unless that names the very folder which the store has in `log.dirs`. The store then stays there.
-fn metadata_directory(config: &Config, is_broker: bool) -> Result<Option<&Path>, DirectoriesError> {
+fn metadata_directory<'a>(
+    fs: &dyn Fs,
+    config: &'a Config,
+    is_broker: bool,
+) -> Result<Option<&'a Path>, DirectoriesError> {
     let Some(path) = config.metadata_directory.as_deref() else { return Ok(None) };
     let old_store = store_folder(&config.directory);
-    if is_same(path, &old_store) {
+    if is_same(fs, path, &old_store) {
         return Ok(None);
     }
-    if resolve(path).starts_with(resolve(&old_store)) {
+    if resolve(fs, path).starts_with(resolve(fs, &old_store)) {
         return Err(DirectoriesError::InsideStore { setting: keys::METADATA_LOG_DIR.name(), store: old_store });
     }
     let new_store = store_folder(path);
-    let is_in_use = is_broker || holds_store(&config.directory).unwrap_or(true);
-    if is_in_use && resolve(&config.directory).starts_with(resolve(&new_store)) {
+    let is_in_use = is_broker || holds_store(fs, &config.directory).unwrap_or(true);
+    if is_in_use && resolve(fs, &config.directory).starts_with(resolve(fs, &new_store)) {
         return Err(DirectoriesError::InsideStore { setting: "log.dirs", store: new_store });
     }
     Ok(Some(path))
 }
 
-fn open_one(config: &Config, path: &Path) -> Result<Arc<DataDirectory>, DirectoryError> {
-    let directory = DataDirectory::open(path, config.node_id)?;
+fn open_one(host: &Arc<Host>, config: &Config, path: &Path) -> Result<Arc<DataDirectory>, DirectoryError> {
+    let directory = DataDirectory::open(host.clone(), path, config.node_id)?;
     if let Some(cluster_id) = config.settings.get(keys::CLUSTER_ID) {
         directory.join(&cluster_id)?;
     }
@@ -98,21 +105,22 @@ fn open_former_directory(
     config: &Config,
     current: &DataDirectory,
 ) -> Result<Option<Arc<DataDirectory>>, DirectoryError> {
+    let fs = current.fs();
     let path = &config.directory;
-    let may_hold_store = match holds_store(path) {
+    let may_hold_store = match holds_store(fs, path) {
         Ok(holds) => holds,
         // Once the node has its store in the new place, it need not be able to look into the old one.
-        Err(_) if holds_store(current.path()).unwrap_or(false) => false,
+        Err(_) if holds_store(fs, current.path()).unwrap_or(false) => false,
         Err(error) => error.kind() != io::ErrorKind::NotADirectory,
     };
-    if !may_hold_store || is_same(path, current.path()) {
+    if !may_hold_store || is_same(fs, path, current.path()) {
         return Ok(None);
     }
-    if Owner::of(path).is_some_and(|owner| is_stranger(owner, current)) {
+    if Owner::of(fs, path).is_some_and(|owner| is_stranger(owner, current)) {
         tracing::info!("the controller's store in {} is another node's, and is left alone", path.display());
         return Ok(None);
     }
-    open_one(config, path).map(Some)
+    open_one(current.host(), config, path).map(Some)
 }
 
 fn is_stranger(owner: Owner, current: &DataDirectory) -> bool {
@@ -122,19 +130,19 @@ fn is_stranger(owner: Owner, current: &DataDirectory) -> bool {
         || differ(owner.quorum_id, current.quorum_id())
 }
 
-fn is_same(one: &Path, other: &Path) -> bool {
-    resolve(one) == resolve(other)
+fn is_same(fs: &dyn Fs, one: &Path, other: &Path) -> bool {
+    resolve(fs, one) == resolve(fs, other)
 }
 
 /// Returns the absolute path without links and dots. Its end need not exist yet.
-fn resolve(path: &Path) -> PathBuf {
+fn resolve(fs: &dyn Fs, path: &Path) -> PathBuf {
     let mut resolved = PathBuf::new();
     for component in std::path::absolute(path).as_deref().unwrap_or(path).components() {
         if component == Component::ParentDir {
             resolved.pop();
         } else {
             resolved.push(component);
-            resolved = resolved.canonicalize().unwrap_or(resolved);
+            resolved = fs.canonicalize(&resolved).unwrap_or(resolved);
         }
     }
     resolved

@@ -2,16 +2,21 @@
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod bind;
+#[cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the configuration is read before a node starts"))]
 mod config;
 mod directories;
 mod group_lag;
 mod http;
 mod metrics;
+#[expect(clippy::disallowed_methods, reason = "this sets up the real process, around the node")]
 mod process;
+mod roles;
 mod run;
 
 pub use config::{Config, ConfigError, Note, Origin, Problem, Property, Sources, parse_properties};
 pub use highwater_controller::{TRIAL_READ_COMMAND, run_trial_read};
 pub use process::exit_with_standard_input;
-pub use run::run;
+pub use run::{NodeError, Platform, run, serve};

@@ -11,7 +11,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::group_lag::GroupLag;
-use crate::run::Roles;
+use crate::roles::Roles;
 
 pub(crate) fn render(roles: &Roles, with_names: bool, group_lag: GroupLag) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("highwater");

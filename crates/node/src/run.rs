@@ -1,16 +1,17 @@
 //! A node's life cycle: it binds its ports, locks its directory, starts its roles, and stops them in order.
 
 use std::io;
-use std::net::TcpListener;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
-use highwater_controller::{Controller, ControllerConfig, ControllerError};
+use highwater_controller::{Controller, ControllerConfig, ControllerError, Sled, StoreEngine};
+use highwater_env::{Env, Host, net, os};
+use highwater_log::power_loss;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, MetadataImage, Voters};
+use highwater_metadata::{Address, Voters};
 use highwater_rpc::descriptors::DescriptorShares;
-use highwater_security::{Credentials, ListenerSecurity};
+use highwater_security::ListenerSecurity;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
@@ -19,10 +20,19 @@ use crate::bind::{BindError, bind};
 use crate::config::Security;
 use crate::directories::{Directories, DirectoriesError};
 use crate::http::{Http, HttpAuth};
+use crate::roles::Roles;
 use crate::{Config, Note, process};
 
+/// What a node runs on, besides the runtime that polls it.
+pub struct Platform {
+    pub host: Arc<Host>,
+    /// The runtime for Raft and heartbeats.
+    pub control: Handle,
+    pub engine: Arc<dyn StoreEngine>,
+}
+
 #[derive(Debug, thiserror::Error)]
-enum NodeError {
+pub enum NodeError {
     #[error(transparent)]
     Bind(#[from] BindError),
     #[error(transparent)]
@@ -51,29 +61,6 @@ pub fn run(config: Config) -> ExitCode {
     }
 }
 
-/// What the HTTP routes can see of the node.
-pub(crate) struct Roles {
-    /// The node's inter-broker address, if it is a broker.
-    pub broker_address: Option<Address>,
-    pub to_brokers: Credentials,
-    /// Each is set once it has started.
-    pub controller: OnceLock<Controller>,
-    pub broker: OnceLock<Broker>,
-    pub stop: CancellationToken,
-}
-
-impl Roles {
-    pub fn is_broker(&self) -> bool {
-        self.broker_address.is_some()
-    }
-
-    /// Returns the latest image that either role has applied.
-    pub fn image(&self) -> Arc<MetadataImage> {
-        let images = [self.broker.get().map(Broker::image), self.controller.get().map(Controller::image)];
-        images.into_iter().flatten().max_by_key(|image| image.position).unwrap_or_default()
-    }
-}
-
 /// The ports, directories and other resources that the operating system may refuse. All are acquired before any role
 /// starts.
 struct Resources {
@@ -82,7 +69,7 @@ struct Resources {
     voters: Voters,
     listeners: Vec<Listener>,
     inter_broker_listener: String,
-    controller: Option<(TcpListener, Arc<ListenerSecurity>)>,
+    controller: Option<(Box<dyn net::Listener>, Arc<ListenerSecurity>)>,
     http: Option<Http>,
 }
 
@@ -92,7 +79,19 @@ fn run_to_end(config: Config) -> Result<(), NodeError> {
     process::keep_freed_buffers();
     let control = process::control_runtime()?;
     let stop = process::stop_on_signal(&control)?;
-    let resources = Resources::take(&config)?;
+    let host = os::host_with(|fs| power_loss::wrap_if_watched(fs, &config.directory));
+    let engine = Arc::new(Sled { trial_program: std::env::current_exe().ok() });
+    let data = process::data_runtime()?;
+    let outcome = data.block_on(serve(config, Platform { host, control, engine }, stop));
+    // A look-up of a dead peer's name may still block one of its threads.
+    data.shutdown_background();
+    outcome
+}
+
+/// Runs a node until `stop` is cancelled or the node fails. The broker runs on the runtime that polls this.
+pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) -> Result<(), NodeError> {
+    let Platform { host, control, engine } = platform;
+    let resources = Resources::take(&host, &control, &config)?;
     for note in config.notes() {
         match note {
             Note::Warning(_) => warn!("{note}"),
@@ -107,22 +106,9 @@ fn run_to_end(config: Config) -> Result<(), NodeError> {
         config.settings.get(keys::LISTENERS).join(", "),
         resources.directories.broker.path().display(),
     );
-    let data = process::data_runtime()?;
-    let outcome = data.block_on(serve(resources, config.security, control, stop));
-    // A look-up of a dead peer's name may still block one of its threads.
-    data.shutdown_background();
-    outcome
-}
-
-async fn serve(
-    resources: Resources,
-    security: Security,
-    control: Handle,
-    stop: CancellationToken,
-) -> Result<(), NodeError> {
     let Resources { settings, directories, voters, listeners, inter_broker_listener, controller, http } = resources;
     let broker_address = listeners.iter().find(|it| it.name == inter_broker_listener).map(|it| it.advertised.clone());
-    let Security { to_controllers, to_brokers, guarded, .. } = security;
+    let Security { to_controllers, to_brokers, guarded, .. } = config.security;
     let roles = Arc::new(Roles {
         broker_address,
         to_brokers: to_brokers.clone(),
@@ -131,7 +117,7 @@ async fn serve(
         stop,
     });
     if let Some(http) = http {
-        http.start(roles.clone())?;
+        http.start(Env::new(host, Handle::current()), roles.clone());
     }
     if let Some((listener, guard)) = controller {
         let config = ControllerConfig {
@@ -141,7 +127,7 @@ async fn serve(
             listener,
             guard,
             credentials: to_controllers.clone(),
-            trial_program: std::env::current_exe().ok(),
+            engine,
         };
         let started = on(&control, Controller::start(config)).await?;
         roles.controller.get_or_init(|| started);
@@ -195,11 +181,12 @@ async fn on<T: Send + 'static>(runtime: &Handle, work: impl Future<Output = T> +
 }
 
 impl Resources {
-    fn take(config: &Config) -> Result<Self, NodeError> {
+    fn take(host: &Arc<Host>, control: &Handle, config: &Config) -> Result<Self, NodeError> {
+        let net = &*host.net;
         let guard = |name: &String| config.security.guards[name].clone();
         let mut listeners = Vec::new();
         for listener in &config.listeners.broker {
-            let socket = bind(keys::LISTENERS.name(), &listener.bind)?;
+            let socket = bind(net, keys::LISTENERS.name(), &listener.bind)?;
             let mut advertised = listener.advertised.clone();
             if advertised.port == 0 {
                 advertised.port = socket.local_addr()?.port();
@@ -207,8 +194,11 @@ impl Resources {
             listeners.push(Listener { name: listener.name.clone(), socket, advertised, guard: guard(&listener.name) });
         }
         let controller = config.listeners.controller.as_ref();
-        let controller = controller.map(|address| bind(keys::LISTENERS.name(), address)).transpose()?;
-        let http = config.http.as_ref().map(|address| bind(keys::HTTP_LISTENER.name(), address)).transpose()?;
+        let controller = {
+            let _inside = control.enter();
+            controller.map(|address| bind(net, keys::LISTENERS.name(), address)).transpose()?
+        };
+        let http = config.http.as_ref().map(|address| bind(net, keys::HTTP_LISTENER.name(), address)).transpose()?;
 
         let mut voters = config.voters.clone();
         if let Some(socket) = controller.as_ref().filter(|_| voters.is_empty()) {
@@ -218,7 +208,7 @@ impl Resources {
         }
         Ok(Self {
             settings: Arc::new(config.settings.clone()),
-            directories: Directories::open(config)?,
+            directories: Directories::open(host, config)?,
             voters,
             listeners,
             inter_broker_listener: config.listeners.inter_broker.clone(),

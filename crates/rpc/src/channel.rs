@@ -2,28 +2,30 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use highwater_metadata::{Address, LogRateLimiter};
+use highwater_env::Host;
+use highwater_env::net::{Net, Socket};
+use highwater_metadata::Address;
 use highwater_security::{Credentials, ListenerSecurity, Stream};
 use hyper_util::rt::TokioIo;
 use rustix::io::Errno;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 pub use tonic::transport::Channel;
-use tonic::transport::{Endpoint, Server};
+use tonic::transport::Endpoint;
 
 use crate::peer_auth::{LoginError, log_in};
 
 /// The `max_decoding_message_size` of every client and service. The largest messages are whole metadata images.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
-const STREAM_WINDOW_BYTES: u32 = 16 << 20;
-const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
-const FRAME_BYTES: u32 = 1 << 20;
+pub(crate) const STREAM_WINDOW_BYTES: u32 = 16 << 20;
+pub(crate) const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
+pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is long enough for one lost SYN to be retransmitted.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -31,11 +33,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// The delay between connection attempts to the different addresses of one host name.
 const ADDRESS_STAGGER: Duration = Duration::from_millis(25);
-/// TCP keepalive only frees the sockets of vanished peers. Each protocol has its own, much shorter timeouts.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
-
-static REFUSALS: LogRateLimiter = LogRateLimiter::new();
-static HANDSHAKES: LogRateLimiter = LogRateLimiter::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -51,18 +48,37 @@ pub enum DialError {
 
 /// Opens a connection, whose tasks run on the current runtime. If it breaks, the channel's next call reconnects. Every
 /// attempt resolves the host name again.
-pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Channel, DialError> {
-    let mut first = Some(connect_and_authenticate(address, credentials).await?);
-    let target = address.clone();
-    let credentials = credentials.clone();
+///
+/// The future is boxed so that HTTP/2's client is compiled in this crate, and not again in each that awaits it.
+pub fn connect(
+    host: &Arc<Host>,
+    address: &Address,
+    credentials: &Credentials,
+) -> BoxFuture<'static, Result<Channel, DialError>> {
+    Box::pin(open_channel(Arc::new(Target {
+        host: host.clone(),
+        address: address.clone(),
+        credentials: credentials.clone(),
+    })))
+}
+
+/// What a channel needs in order to connect again.
+struct Target {
+    host: Arc<Host>,
+    address: Address,
+    credentials: Credentials,
+}
+
+async fn open_channel(target: Arc<Target>) -> Result<Channel, DialError> {
+    let mut first = Some(connect_and_authenticate(&target).await?);
+    let address = target.address.clone();
     let connector = tower::service_fn(move |_| {
         let first = first.take();
         let target = target.clone();
-        let credentials = credentials.clone();
         async move {
             match first {
                 Some(socket) => Ok(TokioIo::new(socket)),
-                None => connect_and_authenticate(&target, &credentials).await.map(TokioIo::new),
+                None => connect_and_authenticate(&target).await.map(TokioIo::new),
             }
         }
     });
@@ -73,41 +89,30 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Cha
         .max_frame_size(FRAME_BYTES)
         .connect_with_connector(connector)
         .await
-        .map_err(|error| DialError::Unreachable { address: address.clone(), source: io::Error::other(error) })
+        .map_err(|error| DialError::Unreachable { address, source: io::Error::other(error) })
 }
 
-/// Returns a server for sockets that have passed [`accept`] and a
-/// [`PeerAuthenticator`](crate::peer_auth::PeerAuthenticator). Its requests must go through
-/// [`whole_messages`](crate::whole_messages::whole_messages).
-pub fn server() -> Server {
-    Server::builder()
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-}
-
-/// Configures an accepted socket, and runs the TLS handshake if the listener has TLS. Returns the stream and the user
-/// name from the handshake.
-pub async fn accept(socket: TcpStream, address: SocketAddr, guard: &ListenerSecurity) -> Option<(Stream, String)> {
-    tune(&socket).ok()?;
+/// Runs the TLS handshake on an accepted socket, if the listener has TLS. Returns the stream and the user name from the
+/// handshake.
+pub async fn accept(
+    host: &Host,
+    socket: Box<dyn Socket>,
+    address: SocketAddr,
+    guard: &ListenerSecurity,
+) -> Option<(Stream, String)> {
     let outcome = guard.accept(socket).await;
     // A health check that only opens the port is not logged.
     if let Err(error) = &outcome
         && matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other)
-        && let Some(left_out) = HANDSHAKES.allow()
+        && let Some(left_out) = host.log_limits.allow("failed handshake")
     {
         tracing::warn!("the TLS handshake with {address} has failed: {error}{left_out}");
     }
     outcome.ok()
 }
 
-fn tune(socket: &TcpStream) -> io::Result<()> {
-    socket.set_nodelay(true)?;
-    SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
-}
-
-async fn connect_and_authenticate(address: &Address, credentials: &Credentials) -> Result<Stream, DialError> {
-    let socket = dial(address).await?;
+async fn connect_and_authenticate(Target { host, address, credentials }: &Target) -> Result<Stream, DialError> {
+    let socket = dial(&*host.net, address).await?;
     let login = Box::pin(async {
         let mut stream = credentials.encrypt(&address.host, socket).await?;
         log_in(&mut stream, credentials).await.map(|()| stream)
@@ -121,7 +126,7 @@ async fn connect_and_authenticate(address: &Address, credentials: &Credentials) 
         Err(source) => {
             // Callers do not log unreachable peers, but a failed login needs an operator's attention.
             let error = DialError::Login { address: address.clone(), source };
-            if let Some(left_out) = REFUSALS.allow() {
+            if let Some(left_out) = host.log_limits.allow("failed login at a node") {
                 tracing::warn!("{error}{left_out}");
             }
             Err(error)
@@ -129,15 +134,15 @@ async fn connect_and_authenticate(address: &Address, credentials: &Credentials) 
     }
 }
 
-async fn dial(address: &Address) -> Result<TcpStream, DialError> {
+async fn dial(net: &dyn Net, address: &Address) -> Result<Box<dyn Socket>, DialError> {
     let unreachable = |source| DialError::Unreachable { address: address.clone(), source };
-    let resolved = within(RESOLVE_TIMEOUT, lookup_host((address.host.as_str(), address.port))).await;
-    let mut waiting = resolved.map_err(unreachable)?.collect::<Vec<_>>().into_iter();
+    let resolved = within(RESOLVE_TIMEOUT, net.resolve(address)).await;
+    let mut waiting = resolved.map_err(unreachable)?.into_iter();
     let mut attempts = FuturesUnordered::new();
     let mut refused = false;
     let mut failure = io::Error::other("the name has no address");
     loop {
-        attempts.extend(waiting.next().map(attempt));
+        attempts.extend(waiting.next().map(|address| within(CONNECT_TIMEOUT, net.connect(address))));
         tokio::select! {
             outcome = attempts.next() => match outcome {
                 Some(Ok(socket)) => return Ok(socket),
@@ -158,18 +163,6 @@ fn is_inconclusive(error: &io::Error) -> bool {
     let is_shortage =
         matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM));
     is_shortage || error.kind() == io::ErrorKind::TimedOut
-}
-
-async fn attempt(address: SocketAddr) -> io::Result<TcpStream> {
-    let socket = within(CONNECT_TIMEOUT, TcpStream::connect(address)).await?;
-    // Repeated connects to a free local port eventually give a socket that is connected to itself, which occupies the
-    // port.
-    if socket.local_addr()? == address {
-        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-        return Err(io::ErrorKind::ConnectionRefused.into());
-    }
-    tune(&socket)?;
-    Ok(socket)
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_env::Env;
+use highwater_env::directory::{DataDirectory, DirectoryError};
 
 use crate::controller::v1::Identity;
-use crate::json::run_blocking;
 
 impl Identity {
     /// Returns the identity that is stored in the data directory.
@@ -18,13 +18,13 @@ impl Identity {
     }
 
     /// Stores this identity in the data directory. The identity must be complete and committed.
-    pub async fn save_to(&self, directory: &Arc<DataDirectory>) -> Result<(), DirectoryError> {
+    pub async fn save_to(&self, env: &Env, directory: &Arc<DataDirectory>) -> Result<(), DirectoryError> {
         if Self::of(directory) == *self {
             return Ok(());
         }
         let identity = self.clone();
         let target = directory.clone();
-        run_blocking(move || target.join_quorum(&identity.cluster_id, &identity.quorum_id)).await
+        env.blocking(move || target.join_quorum(&identity.cluster_id, &identity.quorum_id)).await
     }
 
     /// Returns whether the two are known to be different clusters. An id that either side does not know yet is not

@@ -1,6 +1,7 @@
 //! Encodes and decodes the metadata types, which travel as JSON inside protobuf fields.
 
 use bytes::Bytes;
+use highwater_env::Env;
 use highwater_metadata::{Entry, Json, MetadataImage, MetadataOffset};
 
 /// Processing more bytes than this inline would delay the heartbeats that share the thread.
@@ -10,14 +11,19 @@ pub fn encode<T: Json>(value: &T) -> Bytes {
     value.to_json().into()
 }
 
-pub async fn decode<T: Json + Send + 'static>(json: Bytes) -> serde_json::Result<T> {
-    run_blocking_if_large(json.len(), move || T::from_json(&json)).await
+pub async fn decode<T: Json + Send + 'static>(env: &Env, json: Bytes) -> serde_json::Result<T> {
+    run_blocking_if_large(env, json.len(), move || T::from_json(&json)).await
 }
 
 /// Returns the image that results from applying an encoded entry to `image`.
-pub async fn apply(image: &MetadataImage, position: MetadataOffset, entry: Bytes) -> serde_json::Result<MetadataImage> {
+pub async fn apply(
+    env: &Env,
+    image: &MetadataImage,
+    position: MetadataOffset,
+    entry: Bytes,
+) -> serde_json::Result<MetadataImage> {
     let mut image = image.clone();
-    run_blocking_if_large(entry.len(), move || {
+    run_blocking_if_large(env, entry.len(), move || {
         image.apply(position, &Entry::from_json(&entry)?);
         Ok(image)
     })
@@ -25,16 +31,10 @@ pub async fn apply(image: &MetadataImage, position: MetadataOffset, entry: Bytes
 }
 
 /// Runs `work` inline if `bytes` is small, and otherwise on a blocking thread.
-pub async fn run_blocking_if_large<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if bytes <= INLINE_BYTES { work() } else { run_blocking(work).await }
-}
-
-/// Runs `work` on a blocking thread. If it panics, the panic is resumed in the caller.
-pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and is about to drop the caller too.
-        Err(Err(_cancelled)) => std::future::pending().await,
-    }
+pub async fn run_blocking_if_large<T: Send + 'static>(
+    env: &Env,
+    bytes: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if bytes <= INLINE_BYTES { work() } else { env.blocking(work).await }
 }

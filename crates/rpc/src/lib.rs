@@ -3,6 +3,8 @@
 //! This crate is internal to Highwater: its items may change in any release. The packages in `proto/` carry a version,
 //! and stay compatible within it.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 pub mod backoff;
 pub mod channel;
 pub mod controller_link;
@@ -15,6 +17,7 @@ pub mod json;
 pub mod node_connections;
 pub mod peer_auth;
 pub mod replication_codec;
+pub mod server;
 pub mod whole_messages;
 
 /// The service between brokers and the controller quorum.

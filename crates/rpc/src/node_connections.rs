@@ -64,6 +64,11 @@ impl NodeConnections {
         tokio::spawn(await_first_message(Arc::downgrade(&activity), self.first_message_limit));
         Some(ConnectionSlot(activity))
     }
+
+    /// Revokes every slot.
+    pub fn close_all(&self) {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(|activity| activity.close());
+    }
 }
 
 impl ConnectionSlot {

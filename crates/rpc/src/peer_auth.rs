@@ -9,11 +9,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::Authorizer;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{LogRateLimiter, MetadataImage};
+use highwater_metadata::{Authorizer, MetadataImage};
 use highwater_security::sasl::{AuthenticationError, ClientError, Hash, Login, Mechanism, Server, Step};
 use highwater_security::{ANONYMOUS, Credentials, ListenerSecurity, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -29,8 +28,6 @@ const NO_PASSWORD: u8 = 0;
 const CONTINUE: u8 = 0;
 const REFUSED: u8 = 1;
 const MAX_MESSAGE_BYTES: usize = 4096;
-
-static REFUSALS: LogRateLimiter = LogRateLimiter::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoginError {
@@ -98,7 +95,7 @@ impl PeerAuthenticator {
             Ok(()) => return true,
             Err(LoginError::Io(_)) => {}
             Err(error) => {
-                if let Some(left_out) = REFUSALS.allow() {
+                if let Some(left_out) = self.directory.host().log_limits.allow("refused node") {
                     warn!("refusing {address} as a node: {error}{left_out}");
                 }
                 sleep(self.failure_delay).await;

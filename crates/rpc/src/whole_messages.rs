@@ -12,16 +12,15 @@ use tonic::body::Body;
 use tonic::codegen::http::Request;
 
 use crate::node_connections::Activity;
+use crate::server::Connection;
 
 /// The gRPC message prefix is a compression flag and the length.
 const PREFIX_BYTES: usize = 5;
 
-/// Wraps a request's body, and reports its traffic to `activity`. Every request to a gRPC server must go through this.
-pub fn whole_messages(
-    request: Request<Body>,
-    max_message_bytes: usize,
-    activity: Option<Arc<Activity>>,
-) -> Request<Body> {
+/// Wraps a request's body, and reports its traffic to its connection. Every request to a gRPC server must go through
+/// this.
+pub fn whole_messages(request: Request<Body>, max_message_bytes: usize) -> Request<Body> {
+    let activity = request.extensions().get::<Connection>().and_then(|connection| connection.activity.clone());
     request.map(|body| Body::new(WholeMessages { body, partial: BytesMut::new(), max_message_bytes, activity }))
 }
 

@@ -10,6 +10,7 @@ mod mutation_tests;
 mod protocol;
 pub mod sasl;
 mod secret;
+mod socket;
 mod stream;
 pub mod tls;
 
@@ -18,8 +19,8 @@ use std::io;
 pub use listener::{ListenerSecurity, Password, SaslConfig, StoredUsers};
 pub use protocol::Protocol;
 pub use secret::Secret;
+pub use socket::Socket;
 pub use stream::Stream;
-use tokio::net::TcpStream;
 
 /// The user name of a caller who has shown neither a password nor a certificate.
 pub const ANONYMOUS: &str = "ANONYMOUS";
@@ -32,9 +33,9 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Starts TLS, if it is configured, on a socket that is connected to `run_handshake`. SASL is the caller's next
+    /// Starts TLS, if it is configured, on a socket that is connected to `host`. SASL is the caller's next
     /// step.
-    pub async fn encrypt(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
+    pub async fn encrypt(&self, host: &str, socket: Box<dyn Socket>) -> io::Result<Stream> {
         match &self.tls {
             Some(connector) => connector.connect(host, socket).await,
             None => Ok(Stream::Plain(socket)),

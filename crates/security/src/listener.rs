@@ -5,11 +5,9 @@ use std::io;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
-
 use crate::sasl::{Credential, Hash, Mechanism, SaltShapes, Salting, Users};
 use crate::tls::{Acceptor, ClientAuth};
-use crate::{ANONYMOUS, Secret, Stream};
+use crate::{ANONYMOUS, Secret, Socket, Stream};
 
 /// A listener's TLS and SASL configuration. The default is plaintext.
 #[derive(Debug, Default)]
@@ -48,7 +46,7 @@ pub trait StoredUsers {
 impl ListenerSecurity {
     /// Runs the TLS handshake, if the listener has TLS. Returns the caller's user name, which a SASL login may then
     /// replace.
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
+    pub async fn accept(&self, socket: Box<dyn Socket>) -> io::Result<(Stream, String)> {
         match &self.tls {
             // The future is boxed, or every plaintext connection would carry the memory of a TLS handshake.
             Some(acceptor) => Box::pin(acceptor.accept(socket)).await,

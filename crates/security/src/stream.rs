@@ -1,33 +1,35 @@
 //! A connection, with or without TLS.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
+
+use crate::Socket;
 
 /// A plaintext or TLS stream. Written bytes may stay in a buffer until the stream is flushed.
 #[derive(Debug)]
 pub enum Stream {
-    Plain(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Plain(Box<dyn Socket>),
+    Tls(Box<TlsStream<Box<dyn Socket>>>),
 }
 
 impl Stream {
     /// Returns the socket, for setting options. Bytes must go through the stream.
-    pub fn socket(&self) -> &TcpStream {
+    pub fn socket(&self) -> &dyn Socket {
         match self {
-            Self::Plain(socket) => socket,
-            Self::Tls(stream) => stream.get_ref().0,
+            Self::Plain(socket) => &**socket,
+            Self::Tls(stream) => &**stream.get_ref().0,
         }
     }
 
     /// Waits until a read is likely to give something.
     pub async fn readable(&mut self) -> io::Result<()> {
         match self {
-            Self::Plain(socket) => socket.readable().await,
+            Self::Plain(socket) => poll_fn(|task| socket.poll_readable(task)).await,
             Self::Tls(_) => self.peek().await.map(drop),
         }
     }
@@ -35,10 +37,7 @@ impl Stream {
     /// Waits for the next byte without consuming it. Returns `None` at the end of the stream.
     pub async fn peek(&mut self) -> io::Result<Option<u8>> {
         match self {
-            Self::Plain(socket) => {
-                let mut first = [0];
-                Ok((socket.peek(&mut first).await? == 1).then_some(first[0]))
-            }
+            Self::Plain(socket) => poll_fn(|task| socket.poll_peek(task)).await,
             Self::Tls(stream) => match stream.fill_buf().await {
                 Err(error) if is_abrupt_end(&error) => Ok(None),
                 bytes => Ok(bytes?.first().copied()),

@@ -16,7 +16,6 @@ use tokio::time::timeout;
 use super::request::{ClientConnection, RequestContext};
 use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
-use crate::env::wall_clock;
 use crate::replication::{BrokerSnapshot, PartitionState};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -51,7 +50,8 @@ pub async fn answer(
         return Err(QueryError::NotReady);
     }
     let rights = &rights(client, &snapshot);
-    let source = Source { image: &snapshot.image, broker: services.node_id, time: wall_clock(), listener, rights };
+    let source =
+        Source { image: &snapshot.image, broker: services.node_id, time: services.env.wall_clock(), listener, rights };
     Ok(match query {
         Query::Events(query) => {
             let mut page = source.events(&query);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use highwater_metadata::access::{Operation, Resource, ResourceType};
 use highwater_metadata::display::Excerpt;
 use highwater_metadata::protocol::Requester;
-use highwater_metadata::{LogRateLimiter, MetadataImage, TopicId};
+use highwater_metadata::{MetadataImage, TopicId};
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -153,8 +153,7 @@ impl<'a> Permissions<'a> {
 
     #[cold]
     fn deny(self, operation: Operation, resource: Resource<'_>) -> Denied {
-        static DENIALS: LogRateLimiter = LogRateLimiter::new();
-        if let Some(left_out) = DENIALS.allow() {
+        if let Some(left_out) = self.client.services.env.log_limits.allow("denied operation") {
             let principal = Excerpt(&self.client.principal);
             let host = self.client.peer.ip().to_canonical();
             warn!("denied {principal} at {host} the operation {operation} on {resource}{left_out}");

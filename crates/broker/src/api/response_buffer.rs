@@ -2,7 +2,6 @@
 //! process.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use bytes::BytesMut;
 use highwater_log::CheckedSlice;
@@ -55,10 +54,10 @@ impl ResponseBuffer {
             taken = position;
             let file = slice.file()?;
             #[cfg(target_os = "linux")]
-            if let (Stream::Plain(socket), COPY_BELOW..) = (&*socket, slice.len()) {
-                linux::send_before_more(socket, &gathered).await?;
+            if let (Stream::Plain(socket), COPY_BELOW..) = (&*socket, slice.len())
+                && highwater_env::os::send_file(&**socket, &gathered, &*file, slice.position(), slice.len()).await?
+            {
                 gathered.clear();
-                linux::send_file(socket, &file, slice.position(), slice.len()).await?;
                 continue;
             }
             for done in (0..slice.len()).step_by(GATHER_BYTES) {
@@ -73,35 +72,5 @@ impl ResponseBuffer {
         }
         gathered.extend_from_slice(&self.buffer[taken..]);
         socket.write_all(&gathered).await
-    }
-}
-
-#[cfg(target_os = "linux")]
-mod linux {
-    use std::fs::File;
-    use std::io;
-
-    use rustix::net::SendFlags;
-    use tokio::io::Interest;
-    use tokio::net::TcpStream;
-
-    /// Sends bytes that share their packet with what follows.
-    pub async fn send_before_more(socket: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            let send = || Ok(rustix::net::send(socket, bytes, SendFlags::MORE | SendFlags::NOSIGNAL)?);
-            bytes = &bytes[socket.async_io(Interest::WRITABLE, send).await?..];
-        }
-        Ok(())
-    }
-
-    pub async fn send_file(socket: &TcpStream, file: &File, mut position: u64, mut left: usize) -> io::Result<()> {
-        while left > 0 {
-            let send = || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), left)?);
-            match socket.async_io(Interest::WRITABLE, send).await? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                sent => left -= sent,
-            }
-        }
-        Ok(())
     }
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::Authorizer;
 use highwater_metadata::NodeId;
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce};
 
@@ -15,7 +16,6 @@ use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
 use crate::decompression::DecompressionPool;
-use crate::env::Env;
 use crate::group::GroupCoordinator;
 use crate::replication::{BrokerSnapshot, Snapshots};
 
@@ -90,6 +90,7 @@ impl ApiServices {
     ) -> Self {
         Self {
             node_id: directory.node_id(),
+            decompression: DecompressionPool::new(&env),
             env,
             directory,
             request_times: RequestTimes::default(),
@@ -97,7 +98,6 @@ impl ApiServices {
             snapshots,
             controller,
             groups,
-            decompression: DecompressionPool::default(),
             producer_ids: ProducerIds::default(),
             controller_position: ControllerPosition::default(),
             stale_coordinator: StaleCoordinator::default(),

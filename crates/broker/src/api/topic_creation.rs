@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
 use highwater_metadata::{ConfigMap, OFFSETS_TOPIC, TopicId};
-use uuid::Uuid;
 
 use super::admin::forward;
 use super::services::ApiServices;
@@ -15,7 +14,7 @@ pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> New
     // The offsets topic has settings of its own for both.
     let ordinary = name != OFFSETS_TOPIC;
     NewTopic {
-        id: TopicId(Uuid::new_v4()),
+        id: TopicId(services.env.random.uuid()),
         name: name.to_owned(),
         partitions: services.config.num_partitions.filter(|_| ordinary),
         replication_factor: services.config.default_replication_factor.filter(|_| ordinary),

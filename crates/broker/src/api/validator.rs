@@ -1,11 +1,12 @@
 //! Validates one connection's batches, in a way that keeps compressed ones from holding up other connections.
 
 use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::BytesMut;
 use highwater_wire::batch::{BatchError, Codec, Header, ValidBatch, ValidationConfig, validate, validate_in};
 use highwater_wire::compression::DecompressError;
+use tokio::time::Instant;
 
 use super::services::ApiServices;
 use crate::decompression::Purpose;

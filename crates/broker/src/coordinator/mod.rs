@@ -12,12 +12,12 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use highwater_env::Env;
 use highwater_metadata::{NodeId, Topic};
 use parking_lot::Mutex;
 
 pub use self::runner::ShardHandle;
 pub use self::shard::{Now, Reply, Shard};
-use crate::env::Env;
 use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
 pub struct CoordinatorRuntime<S: Shard> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use highwater_env::Env;
 use highwater_metadata::{LeaderEpoch, MetadataImage, MonotonicTime, Offset, PartitionId};
 use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, ValidationConfig, batches, validate};
 use kafka_protocol::ResponseError;
@@ -12,7 +13,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, error, warn};
 
 use super::shard::{Now, Reply, Shard};
-use crate::env::{Env, wall_clock};
 use crate::error::PartitionError;
 use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
@@ -178,7 +178,7 @@ impl<S: Shard> ShardRunner<S> {
     }
 
     fn now(&self) -> Now {
-        Now { moment: self.env.clock.now(), wall: wall_clock() }
+        Now { moment: self.env.clock.now(), wall: self.env.wall_clock() }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use highwater_metadata::LogRateLimiter;
+use highwater_env::LogRateLimiter;
 use parking_lot::Mutex;
 use tracing::warn;
 

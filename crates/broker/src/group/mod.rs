@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use highwater_env::Env;
 use highwater_metadata::NodeId;
 use highwater_metadata::protocol::BrokerRequest;
 use kafka_protocol::ResponseError;
@@ -23,7 +24,6 @@ use self::shard::{GroupShard, GroupShared};
 use self::state::{GroupConfig, GroupOffset, Listing, SubscriptionCount};
 use crate::controller_channel::ControllerChannel;
 use crate::coordinator::{CoordinatorRuntime, ShardHandle};
-use crate::env::Env;
 use crate::replication::Snapshots;
 
 /// This is long enough for a new controller to take over.
@@ -39,6 +39,7 @@ impl GroupCoordinator {
         let shared = Arc::new(GroupShared {
             config,
             limits: Arc::default(),
+            random: env.random.clone(),
             reports: Mutex::default(),
             reported: Notify::new(),
         });

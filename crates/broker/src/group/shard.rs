@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::BytesMut;
+use highwater_env::Random;
 use highwater_metadata::{MetadataImage, MonotonicTime, OFFSETS_TOPIC, Offset};
 use highwater_wire::batch::RecordRef;
 use kafka_protocol::ResponseError;
@@ -28,6 +29,7 @@ pub enum Command {
 pub struct GroupShared {
     pub config: GroupConfig,
     pub limits: Arc<SharedLimits>,
+    pub random: Arc<dyn Random>,
     pub reports: Mutex<Reports>,
     pub reported: Notify,
 }
@@ -53,7 +55,7 @@ impl Shard for GroupShard {
     }
 
     fn start(loader: Loader, shared: Arc<GroupShared>, image: Arc<MetadataImage>, now: Now) -> Self {
-        let manager = loader.finish(shared.config.clone(), image, fastrand::u64(..), now);
+        let manager = loader.finish(shared.config.clone(), image, shared.random.u64(), now);
         let memory = MemoryShare::new(shared.limits.clone());
         Self { shared, manager, memory, last_request_id: 0, waiting: BTreeMap::new() }
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use highwater_metadata::LogRateLimiter;
+use highwater_env::Host;
 use highwater_wire::WireError;
 use tracing::{debug, warn};
 
@@ -48,16 +48,15 @@ pub enum CloseReason {
     UserRemoved,
 }
 
-/// There are two rate limiters, so that a flood of one kind of message hides none of the other.
-static LOGINS: LogRateLimiter = LogRateLimiter::new();
-static LIMITS: LogRateLimiter = LogRateLimiter::new();
-
 impl CloseReason {
-    pub fn log(&self, peer: SocketAddr, listener: &str) {
+    pub fn log(&self, host: &Host, peer: SocketAddr, listener: &str) {
+        // There are two rate limits, so that a flood of one kind of message hides none of the other.
         let left_out = match self {
             Self::ByClient | Self::Idle | Self::UnacknowledgedWrite(_) | Self::StaleCoordinator | Self::Io(_) => None,
-            Self::NoLogin | Self::Login(_) | Self::LoginExpired | Self::UserRemoved => LOGINS.allow(),
-            _ => LIMITS.allow(),
+            Self::NoLogin | Self::Login(_) | Self::LoginExpired | Self::UserRemoved => {
+                host.log_limits.allow("client login")
+            }
+            _ => host.log_limits.allow("client limit"),
         };
         match left_out {
             Some(left_out) => warn!("closing the connection from {peer} to {listener}: {self}{left_out}"),

@@ -16,11 +16,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_env::net::{Listener, Socket};
 use highwater_log::LogManager;
 use highwater_rpc::channel;
 use highwater_rpc::peer_auth::{self as node_login, IncomingPeer};
+use highwater_rpc::server::NodeSocket;
 use highwater_security::{ListenerSecurity, Stream};
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
@@ -32,7 +33,6 @@ pub use self::limits::ConnectionLimits;
 use self::limits::ConnectionPermit;
 use self::transport::Transport;
 use crate::api::{ApiServices, ClientConnection};
-use crate::replication::NodeSocket;
 
 /// How long a connection waits for a starting broker. Then it is closed, so that the client tries another.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -63,7 +63,7 @@ enum AcceptedConnection {
 
 impl Acceptor {
     /// Accepts connections for ever.
-    pub async fn listen(self, listener: TcpListener) {
+    pub async fn listen(self, mut listener: Box<dyn Listener>) {
         let this = Arc::new(self);
         let mut quiet_until = Instant::now();
         loop {
@@ -83,17 +83,17 @@ impl Acceptor {
     }
 
     /// Counts the socket before the next is accepted, so that a burst cannot go beyond the limits.
-    async fn admit(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr) {
+    async fn admit(self: &Arc<Self>, socket: Box<dyn Socket>, peer: SocketAddr) {
         let permit = self.limits.admit(peer.ip());
         let ticket = match &permit {
             Ok(_) => None,
             Err(_) if self.nodes.is_some() => Some(self.limits.over_limit.acquire_permit().await),
-            Err(reason) => return reason.log(peer, &self.name),
+            Err(reason) => return reason.log(&self.services.env, peer, &self.name),
         };
         let this = self.clone();
         self.services.env.spawn(async move {
             if let Err(reason) = this.run(socket, peer, permit).await {
-                reason.log(peer, &this.name);
+                reason.log(&this.services.env, peer, &this.name);
             }
             drop(ticket);
         });
@@ -101,7 +101,7 @@ impl Acceptor {
 
     async fn run(
         &self,
-        socket: TcpStream,
+        socket: Box<dyn Socket>,
         peer: SocketAddr,
         permit: Result<ConnectionPermit, CloseReason>,
     ) -> Result<(), CloseReason> {
@@ -152,10 +152,10 @@ impl Acceptor {
         }
     }
 
-    async fn handshake(&self, socket: TcpStream, address: SocketAddr) -> Option<AcceptedConnection> {
+    async fn handshake(&self, socket: Box<dyn Socket>, address: SocketAddr) -> Option<AcceptedConnection> {
         // A starting broker has no users and no ACLs yet, so it lets nobody in.
         timeout(START_TIMEOUT, self.services.wait_until_ready()).await.ok()?;
-        let (mut stream, user) = channel::accept(socket, address, &self.guard).await?;
+        let (mut stream, user) = channel::accept(&self.services.env, socket, address, &self.guard).await?;
         if self.nodes.is_none() || stream.peek().await.ok()?? != node_login::FIRST_BYTE {
             return Some(AcceptedConnection::Client { stream, user });
         }

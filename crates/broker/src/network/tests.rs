@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::NodeId;
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::Settings;
 use highwater_rpc::peer_auth::PeerAuthenticator;
 use tempfile::TempDir;
@@ -19,7 +19,7 @@ use super::{ConnectionLimits, NetworkConfig};
 #[tokio::test]
 async fn a_connection_counts_against_both_limits_until_its_permit_is_dropped() {
     let folder = TempDir::new().unwrap();
-    let directory = Arc::new(DataDirectory::open(folder.path(), NodeId(1)).unwrap());
+    let directory = Arc::new(DataDirectory::open(highwater_env::os::host(), folder.path(), NodeId(1)).unwrap());
     let settings = Settings::new([("max.connections", "2"), ("max.connections.per.ip", "1")]).unwrap();
     let limits = ConnectionLimits::new(NetworkConfig::new(&settings), PeerAuthenticator::new(&settings, directory));
     let admit = |host| limits.admit(IpAddr::from([127, 0, 0, host]));

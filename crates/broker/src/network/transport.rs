@@ -41,8 +41,7 @@ pub struct Reader {
 
 impl<'a> Transport<'a> {
     pub fn new(stream: Stream, limits: &'a ConnectionLimits, lease: &'a MemoryLease<'a>) -> Result<Self, CloseReason> {
-        #[cfg(target_os = "linux")]
-        socket2::SockRef::from(stream.socket()).set_tcp_notsent_lowat(UNSENT_BYTES as u32)?;
+        highwater_env::os::limit_unsent_bytes(stream.socket(), UNSENT_BYTES as u32)?;
         let reader = Reader { stream, input: Input::new(limits.config.max_request_bytes), client_sends: true };
         Ok(Self {
             limits,

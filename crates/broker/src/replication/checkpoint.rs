@@ -1,12 +1,12 @@
 //! Reads and writes the high watermark checkpoint and the clean shutdown file.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
-use highwater_metadata::directory::{DataDirectory, encode_versioned, read_versioned, sync_directory, write_versioned};
+use highwater_env::directory::DataDirectory;
+use highwater_env::versioned::{encode_versioned, read_versioned, write_versioned};
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, LogEnd, Offset, PartitionId, TopicId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -60,32 +60,36 @@ impl FromIterator<(PartitionId, LogEnd)> for OffsetCheckpoint {
 
 impl CleanShutdownFile {
     /// Reads the marker and removes it, so that a crash from now on cannot pass for a clean stop.
-    pub fn take(directory: &Path) -> io::Result<Option<Self>> {
-        let path = directory.join(CLEAN_STOP_FILE);
-        let marker = read_unless_damaged(&path)?;
-        if path.exists() {
-            fs::remove_file(&path)?;
-            sync_directory(directory)?;
+    pub fn take(directory: &DataDirectory) -> io::Result<Option<Self>> {
+        let fs = directory.fs();
+        let path = directory.path().join(CLEAN_STOP_FILE);
+        let marker = read_unless_damaged(directory, CLEAN_STOP_FILE)?;
+        if fs.exists(&path) {
+            fs.remove_file(&path)?;
+            fs.sync_directory(directory.path())?;
         }
         Ok(marker)
     }
 
-    pub fn write(&self, directory: &Path) -> io::Result<()> {
-        write_versioned(&directory.join(CLEAN_STOP_FILE), VERSION, self)
+    pub fn write(&self, directory: &DataDirectory) -> io::Result<()> {
+        write_versioned(directory.fs(), &directory.path().join(CLEAN_STOP_FILE), VERSION, self)
     }
 }
 
-pub fn read_watermarks(directory: &Path) -> io::Result<OffsetCheckpoint> {
-    Ok(read_unless_damaged(&directory.join(WATERMARKS_FILE))?.unwrap_or_default())
+pub fn read_watermarks(directory: &DataDirectory) -> io::Result<OffsetCheckpoint> {
+    Ok(read_unless_damaged(directory, WATERMARKS_FILE)?.unwrap_or_default())
 }
 
 /// Writes the checkpoint without an fsync, because a lost high watermark is learnt again from the other replicas.
-pub fn write_watermarks<'a>(directory: &Path, replicas: impl Iterator<Item = &'a Arc<Partition>>) -> io::Result<()> {
+pub fn write_watermarks<'a>(
+    directory: &DataDirectory,
+    replicas: impl Iterator<Item = &'a Arc<Partition>>,
+) -> io::Result<()> {
     let watermarks: OffsetCheckpoint = replicas.map(|partition| (partition.id, partition.committed_end())).collect();
-    let path = directory.join(WATERMARKS_FILE);
+    let path = directory.path().join(WATERMARKS_FILE);
     let temporary = path.with_added_extension("tmp");
-    fs::write(&temporary, encode_versioned(VERSION, &watermarks)?)?;
-    fs::rename(temporary, path)
+    directory.fs().write(&temporary, &encode_versioned(VERSION, &watermarks)?)?;
+    directory.fs().rename(&temporary, &path)
 }
 
 /// Saves the high watermarks soon after they move.
@@ -95,7 +99,7 @@ pub async fn run(shared: Arc<PartitionShared>, snapshots: Snapshots, directory: 
         let snapshot = snapshots.current();
         let directory = directory.clone();
         let partitions = u32::try_from(snapshot.replicas().count()).unwrap_or(u32::MAX);
-        if let Err(error) = shared.env.blocking(move || write_watermarks(directory.path(), snapshot.replicas())).await {
+        if let Err(error) = shared.env.blocking(move || write_watermarks(&directory, snapshot.replicas())).await {
             // A disk in trouble is reported through the partitions that write to it.
             debug!("cannot save the high watermarks: {error}");
         }
@@ -104,8 +108,8 @@ pub async fn run(shared: Arc<PartitionShared>, snapshots: Snapshots, directory: 
 }
 
 /// Treats a damaged file as a missing one. That is safe, because both files only save work.
-fn read_unless_damaged<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    match read_versioned(path, VERSION) {
+fn read_unless_damaged<T: DeserializeOwned>(directory: &DataDirectory, name: &str) -> io::Result<Option<T>> {
+    match read_versioned(directory.fs(), &directory.path().join(name), VERSION) {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
             warn!("{error}; going on without it");
             Ok(None)

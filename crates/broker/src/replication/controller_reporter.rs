@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::protocol::{BrokerRequest, Report};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -82,7 +82,7 @@ impl ControllerReporter {
     async fn check_free_space(&self, partitions: impl Iterator<Item = &Arc<Partition>>) {
         let waiting: Vec<_> = partitions.filter(|partition| partition.is_disk_full()).collect();
         let directory = self.directory.clone();
-        if !waiting.is_empty() && self.shared.env.blocking(move || disk_space::has_free_space(directory.path())).await {
+        if !waiting.is_empty() && self.shared.env.blocking(move || disk_space::has_free_space(&directory)).await {
             waiting.into_iter().for_each(Partition::on_space_freed);
         }
     }

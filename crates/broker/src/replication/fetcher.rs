@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::stream;
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId};
+use highwater_rpc::backoff::Backoff;
 use highwater_rpc::channel;
 use highwater_rpc::replication::v1 as pb;
 use highwater_rpc::replication_codec::{self, Inbound};
@@ -23,7 +24,7 @@ use super::snapshot::{BrokerSnapshot, Snapshots};
 use crate::controller_channel::ControllerChannel;
 use crate::replica::messages::SubscriptionId;
 
-const MIN_RECONNECT_BACKOFF: Duration = Duration::from_millis(10);
+const RECONNECT_BACKOFF: Backoff = Backoff::doubling(Duration::from_millis(10), MAX_RECONNECT_BACKOFF);
 const MAX_RECONNECT_BACKOFF: Duration = Duration::from_millis(500);
 /// Leaders ping every second or sooner, so this is several pings.
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
@@ -70,7 +71,7 @@ impl ReplicaFetcher {
     async fn run(self) {
         let ReplicaFetcherManager { shared, snapshots, .. } = &*self.manager;
         let clock = &shared.env.clock;
-        let mut pause = MIN_RECONNECT_BACKOFF;
+        let mut backoff = RECONNECT_BACKOFF;
         let mut reconnect_log = ReconnectLog::default();
         loop {
             // A new stream subscribes every partition in the snapshot, which includes the queued ones.
@@ -92,12 +93,10 @@ impl ReplicaFetcher {
                 }
                 _ = moved => continue,
             }
-            pause = if clock.now() - began > MAX_RECONNECT_BACKOFF {
-                MIN_RECONNECT_BACKOFF
-            } else {
-                MAX_RECONNECT_BACKOFF.min(pause * 2)
-            };
-            _ = timeout(pause, self.queue.changed.notified()).await;
+            if clock.now() - began > MAX_RECONNECT_BACKOFF {
+                backoff = RECONNECT_BACKOFF;
+            }
+            _ = timeout(backoff.next_delay(), self.queue.changed.notified()).await;
         }
     }
 
@@ -155,7 +154,8 @@ impl ReplicaFetcher {
 
     async fn open(&self, address: &Address) -> Result<(SendQueueGuard, Inbound), String> {
         let ReplicaFetcherManager { shared, controller, directory, credentials, .. } = &*self.manager;
-        let channel = channel::connect(address, credentials).await.map_err(|error| error.to_string())?;
+        let channel =
+            channel::connect(&shared.env.host, address, credentials).await.map_err(|error| error.to_string())?;
         let send_queue = SendQueueGuard(Arc::new(FollowerSendQueue::new(pb::Hello {
             cluster_id: directory.cluster_id().unwrap_or_default(),
             follower: shared.node_id.0,

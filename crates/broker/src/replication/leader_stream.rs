@@ -5,16 +5,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
+use futures_util::{FutureExt, TryFutureExt, stream};
+use highwater_env::directory::DataDirectory;
 use highwater_log::RepairRange;
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, MonotonicTime, NodeId, Offset, PartitionId};
 use highwater_rpc::replication::v1 as pb;
+use highwater_rpc::replication_codec;
+use highwater_rpc::server::{self, NodeSocket};
 use highwater_rpc::whole_messages::whole_messages;
-use highwater_rpc::{channel, replication_codec};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::server::Grpc;
@@ -25,7 +25,6 @@ use tracing::{debug, error};
 
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
 use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
-use super::node_socket::NodeSocket;
 use super::partition::PartitionShared;
 use super::snapshot::{BrokerSnapshot, Snapshots};
 use crate::replica::SubscribeResult;
@@ -62,20 +61,16 @@ impl ReplicationServer {
     /// Serves the gRPC connections that the inter-broker listener passes on.
     pub async fn serve(self: Arc<Self>, sockets: mpsc::Receiver<NodeSocket>) {
         let service = service_fn(move |request| self.clone().route(request).map(Ok::<_, Infallible>));
-        let incoming = ReceiverStream::new(sockets).map(Ok::<_, Infallible>);
-        if let Err(failure) =
-            channel::server().max_concurrent_streams(MAX_STREAMS).serve_with_incoming(service, incoming).await
-        {
+        if let Err(failure) = server::serve(server::Service::new(service), MAX_STREAMS, sockets).await {
             error!("replication is no longer served: {failure}");
         }
     }
 
     /// This replaces the generated server, which would copy every batch; see [`follow`].
     async fn route(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
-        let activity = request.extensions().get().cloned();
         match request.uri().path() {
             replication_codec::PATH => {
-                let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES, activity);
+                let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES);
                 let inbound = replication_codec::read_request(request, MAX_FOLLOWER_MESSAGE_BYTES);
                 let send_queue = self.open(inbound).await;
                 send_queue.map_or_else(Status::into_http, |it| {
@@ -86,9 +81,7 @@ impl ReplicationServer {
                 let copy = service_fn(|request: Request<pb::CopyRequest>| {
                     self.serve_copy(request.into_inner()).map_ok(Response::new)
                 });
-                Grpc::new(ProstCodec::default())
-                    .unary(copy, whole_messages(request, MAX_COPY_REQUEST_BYTES, activity))
-                    .await
+                Grpc::new(ProstCodec::default()).unary(copy, whole_messages(request, MAX_COPY_REQUEST_BYTES)).await
             }
             _ => Status::unimplemented("this listener serves replication only").into_http(),
         }
@@ -139,8 +132,9 @@ impl ReplicationServer {
 impl FollowerStream {
     async fn run(mut self, first: pb::FollowerMessage, inbound: Streaming<pb::FollowerMessage>) {
         let server = self.server.clone();
-        let catch_up = tokio::spawn(serve_lagging_partitions(server.clone(), self.send_queue.clone()));
-        let offsets_updates = tokio::spawn(send_offsets_update(server.snapshots.clone(), self.send_queue.clone()));
+        let env = &server.shared.env;
+        let catch_up = env.spawn(serve_lagging_partitions(server.clone(), self.send_queue.clone()));
+        let offsets_updates = env.spawn(send_offsets_update(server.snapshots.clone(), self.send_queue.clone()));
         let cause = self.listen(first, inbound).await;
         debug!("the stream of follower {} has ended: {cause}", self.send_queue.follower);
         catch_up.abort();
@@ -150,11 +144,7 @@ impl FollowerStream {
         let snapshot = server.snapshots.current();
         let send_queue = self.send_queue.clone();
         let last_heard = self.last_heard;
-        server
-            .shared
-            .env
-            .blocking(move || snapshot.replicas().for_each(|it| it.on_stream_ended(&send_queue, last_heard)))
-            .await;
+        env.blocking(move || snapshot.replicas().for_each(|it| it.on_stream_ended(&send_queue, last_heard))).await;
     }
 
     /// Returns why the stream has ended.

@@ -4,9 +4,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{BrokerEpoch, Fault};
+use highwater_rpc::server::NodeSocket;
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -17,13 +19,11 @@ use super::fetcher::ReplicaFetcherManager;
 use super::leader_stream::ReplicationServer;
 use super::maintenance::{Maintenance, MaintenanceConfig};
 use super::metadata_applier::{self, MetadataApplier};
-use super::node_socket::NodeSocket;
 use super::partition::{Partition, PartitionShared};
 use super::recovery::Recovered;
 use super::snapshot::Snapshots;
 use super::timers;
 use crate::controller_channel::ControllerChannel;
-use crate::env::Env;
 use crate::error::BrokerError;
 
 pub struct ReplicaManagerConfig {
@@ -137,7 +137,7 @@ impl ReplicaManager {
     }
 
     fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
-        let directory = self.directory.path();
+        let directory = &*self.directory;
         let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_lock.lock()).collect();
         // An fsync that succeeds after one that failed proves nothing.
         if let Some(Fault::DiskFailed { error }) = replicas.iter().find_map(|partition| {

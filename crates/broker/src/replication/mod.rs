@@ -20,7 +20,6 @@ mod leader_stream;
 mod maintenance;
 mod manager;
 mod metadata_applier;
-mod node_socket;
 mod partition;
 mod recovery;
 mod snapshot;
@@ -31,7 +30,6 @@ mod tests;
 mod timers;
 
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
-pub use self::node_socket::NodeSocket;
 pub use self::partition::{Acks, Deletion, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest};
 pub use self::recovery::recover;
 pub use self::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};

@@ -3,14 +3,13 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use highwater_env::directory::DataDirectory;
 use highwater_log::{Log, LogDirEntry, LogManager, LogManagerOptions};
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{BrokerEpoch, PartitionId};
 use tracing::warn;
 
 use super::checkpoint::{self, CleanShutdownFile, OffsetCheckpoint};
-use crate::env::wall_clock;
 use crate::error::BrokerError;
 
 /// What was in the data directory.
@@ -25,17 +24,17 @@ pub struct Recovered {
 
 /// Opens every log, and works out whether the last run stopped cleanly. This blocks.
 pub fn recover(directory: &DataDirectory, options: LogManagerOptions) -> Result<Recovered, BrokerError> {
-    let marker = CleanShutdownFile::take(directory.path())?;
-    let storage = LogManager::new(directory.path(), options)?;
+    let marker = CleanShutdownFile::take(directory)?;
+    let storage = LogManager::new(directory.host().clone(), directory.path(), options)?;
     // Each log gets its topic's settings with the first image.
     let topic_settings = Arc::new(TopicSettings::default());
-    let watermarks = checkpoint::read_watermarks(directory.path())?;
+    let watermarks = checkpoint::read_watermarks(directory)?;
     let (mut found, strays): (Vec<_>, _) = storage.discover()?.into_iter().partition(|found| found.topic_id.is_some());
     for found in &mut found {
         let watermark = found.topic_id.and_then(|topic| watermarks.get(PartitionId { topic, index: found.index }));
         found.committed = watermark.unwrap_or_default().offset;
     }
-    let logs = storage.open_all(found, &topic_settings, wall_clock())?;
+    let logs = storage.open_all(found, &topic_settings, directory.host().wall_clock())?;
     let mut logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
     // A copied directory may have the id of its original, and then the shorter of the two logs counts.
     logs.sort_by_key(|(_, _, log)| Reverse(log.end()));

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
 use highwater_log::LogManagerOptions;
-use highwater_metadata::directory::DataDirectory;
 use highwater_metadata::protocol::RegistrationRequest;
 use highwater_metadata::{
     FeatureLevel, IncarnationId, LeaderEpoch, MetadataImage, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
@@ -22,7 +23,6 @@ use super::partition::{Partition, PartitionShared};
 use super::recovery::{Recovered, recover};
 use super::snapshot::Snapshots;
 use crate::controller_channel::ControllerChannel;
-use crate::env::Env;
 
 /// The one partition of the one topic that these tests have.
 pub const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid::from_u128(1)), index: 0 };
@@ -41,9 +41,10 @@ pub struct TestReplicas {
 impl TestReplicas {
     pub fn new(node_id: i32, topic: &'static str) -> Self {
         let folder = TempDir::new().unwrap();
-        let directory = Arc::new(DataDirectory::open(folder.path(), NodeId(node_id)).unwrap());
+        let directory =
+            Arc::new(DataDirectory::open(highwater_env::os::host(), folder.path(), NodeId(node_id)).unwrap());
         let Recovered { storage, logs, strays, watermarks, .. } = open(&directory);
-        let env = Env::new(Handle::current());
+        let env = Env::new(directory.host().clone(), Handle::current());
         let shared = PartitionShared::new(NodeId(node_id), Duration::from_secs(3600), env.clone(), storage);
         let snapshots = Snapshots::default();
         let applier =
@@ -111,7 +112,7 @@ pub fn absent_controller(directory: &Arc<DataDirectory>) -> ControllerChannel {
 /// Returns a batch of one record.
 pub fn batch(value: &str) -> BytesMut {
     let mut batch = BatchBuilder::new();
-    batch.append(crate::env::wall_clock().0, None, Some(value.as_bytes()), []);
+    batch.append(highwater_env::os::host().wall_clock().0, None, Some(value.as_bytes()), []);
     batch.finish(Codec::None, Producer::NONE)
 }
 

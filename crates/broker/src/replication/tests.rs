@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::Env;
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::{BrokerEpoch, MetadataImage, NodeId, Offset};
 use highwater_rpc::replication::v1 as pb;
 use highwater_wire::batch::{ValidationConfig, validate};
@@ -17,7 +18,6 @@ use super::partition::{Acks, Partition, PendingAppend, PendingReports};
 use super::recovery::Recovered;
 use super::testing::{PARTITION, TestReplicas, absent_controller, batch, open, soon};
 use super::{ReplicaManager, ReplicaManagerConfig};
-use crate::env::Env;
 use crate::error::PartitionError;
 use crate::replica::messages::{ReplicaOffsets, SubscriptionId};
 
@@ -209,10 +209,10 @@ async fn the_work_queues_do_not_keep_a_stopped_partition_alive() {
 #[tokio::test]
 async fn a_clean_stop_counts_for_one_start_only() {
     let folder = TempDir::new().unwrap();
-    let directory = Arc::new(DataDirectory::open(folder.path(), NodeId(1)).unwrap());
+    let directory = Arc::new(DataDirectory::open(highwater_env::os::host(), folder.path(), NodeId(1)).unwrap());
     let recovered = Recovered { stopped_cleanly: Some(BROKER_EPOCH), ..open(&directory) };
     let config = ReplicaManagerConfig::new(&Arc::default(), Default::default());
-    let env = Env::new(Handle::current());
+    let env = Env::new(directory.host().clone(), Handle::current());
     ReplicaManager::new(config, env, absent_controller(&directory), directory.clone(), recovered).stop().unwrap();
     assert_eq!(open(&directory).stopped_cleanly, Some(BROKER_EPOCH));
     assert_eq!(open(&directory).stopped_cleanly, None);

@@ -88,7 +88,7 @@ impl Session {
     async fn connect(target: &Target, client_id: &str, credentials: &Credentials) -> Result<Opened, Error> {
         let socket = dial(&target.address).await.map_err(|error| target.unreachable(&error))?;
         let host = target.address.rsplit_once(':').map_or(&*target.address, |(host, _)| host);
-        let stream = credentials.encrypt(host, socket).await.map_err(|error| match error.kind() {
+        let stream = credentials.encrypt(host, Box::new(socket)).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => tls_failure(target, &error),
             // A plaintext listener does this, but so does a broker that is stopping, so the error is retriable.
             kind => target.unreachable(&io::Error::new(kind, "the other side hung up during the TLS handshake")),

@@ -8,10 +8,10 @@ use futures_util::future::join_all;
 use highwater_metadata::NodeId;
 use highwater_rpc::backoff::Backoff;
 use highwater_rpc::controller::v1::Identity;
-use highwater_rpc::json::run_blocking;
 use highwater_rpc::raft::v1::admission::Stage;
 use highwater_rpc::raft::v1::{Admission, SurveyRequest, SurveyResponse};
 use openraft::EntryPayload;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::codec::{read_id, read_vote, write_id};
@@ -41,18 +41,22 @@ pub(super) async fn initialize_store(context: &Context, log: &Log, network: &Net
 
 /// Sets aside a damaged or rolled-back store, as soon as the other voters can replace it. Until then it stays in place,
 /// because it may be the best copy that is left.
-pub(crate) async fn replace_lost_store(context: &Arc<Context>, cause: &str) -> Result<(), ControllerError> {
-    let folder = context.folder();
+pub(crate) async fn replace_lost_store(
+    context: &Arc<Context>,
+    phase: &watch::Sender<Phase>,
+    cause: &str,
+) -> Result<(), ControllerError> {
+    let folder = &context.folder;
     if context.voters.len() > 1 {
         tracing::error!("the controller does not trust {}, and will copy the others' log: {cause}", folder.display());
     }
-    context.phase.send_replace(Phase::Bootstrapping);
+    phase.send_replace(Phase::Bootstrapping);
     let network = Network::new(context.clone(), None);
     let outcome = poll_peers(context, &network, Some(cause)).await;
     network.peers().for_each(Peer::disconnect);
     outcome?;
     let directory = context.directory.clone();
-    let moved = run_blocking(move || folder::set_aside(directory.path())).await;
+    let moved = context.env.blocking(move || folder::set_aside(directory.host(), directory.path())).await;
     if let Some(path) = moved.map_err(|error| context.storage_error(error))? {
         tracing::warn!("the controller's store has been set aside as {}", path.display());
     }
@@ -67,7 +71,7 @@ async fn poll_peers(
     loss: Option<&str>,
 ) -> Result<(Admission, Option<Vote>), ControllerError> {
     let directory = context.directory.clone();
-    let synced = run_blocking(move || folder::last_synced(directory.path())).await;
+    let synced = context.env.blocking(move || folder::last_synced(directory.fs(), directory.path())).await;
     let recorded_vote = read_vote(synced.map_err(|error| context.storage_error(error))?.vote).ok();
     let mut peers =
         PeerStates { voters: context.voters.len(), own: Identity::default(), recorded_vote, answers: BTreeMap::new() };
@@ -88,8 +92,8 @@ async fn poll_peers(
                 });
             }
             BootstrapAction::StoreLost => {
-                let path = context.folder();
-                return Err(match loss.filter(|_| path.exists()) {
+                let path = context.folder.clone();
+                return Err(match loss.filter(|_| context.env.fs.exists(&path)) {
                     Some(cause) => ControllerError::StoreUntrusted { path, cause: cause.to_owned(), record },
                     None => ControllerError::StoreLost(path),
                 });

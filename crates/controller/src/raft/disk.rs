@@ -1,21 +1,19 @@
-//! Stores the Raft log and vote in sled, with the workarounds that sled needs to be durable. No other module uses sled.
+//! Stores the Raft log and vote in a [`KeyValueStore`].
 //!
 //! The database is read once, when it is opened. From then on, one thread writes to it in the order of submission.
 
-use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use highwater_metadata::directory::sync_directory;
+use highwater_env::Host;
+use highwater_env::fs::Fs;
 use highwater_rpc::raft::v1 as proto;
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 
 use super::codec::{read_entry, read_id, read_vote, write_entry, write_id, write_vote};
+use super::engine::{KeyValueStore, StoreEngine};
 use super::reserve::Reserve;
 use super::summary::Summary;
 use super::synced::SyncedFile;
@@ -51,8 +49,6 @@ pub(super) enum Change {
 
 type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-pub(super) const DATA_FILE: &str = "db";
-const BLOB_FOLDER: &str = "blobs";
 const FORMAT_VERSION: u8 = 1;
 const FORMAT: &[u8] = b"format";
 const ADMISSION: &[u8] = b"admission";
@@ -65,8 +61,6 @@ const ENTRIES: &[u8] = b"log/";
 const CHUNK_BYTES: usize = 4096;
 /// The number of purged chunks to remove before the queue is checked again.
 const PURGE_BATCH_CHUNKS: usize = 16;
-const CACHE_BYTES: u64 = 1 << 20;
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 const QUEUED_JOBS: usize = 256;
 
 enum Job {
@@ -82,13 +76,18 @@ enum Job {
 impl Disk {
     /// Opens the database, which blocks. The caller must hold the lock of `directory`. Later write errors are reported
     /// to `failure`.
-    pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<(Self, Contents)> {
-        let reserve = Reserve::for_disk_of(directory)?;
-        let (database, mut contents, synced) = folder::open(directory, trial_program)?;
+    pub fn open(
+        host: &Arc<Host>,
+        engine: &dyn StoreEngine,
+        directory: &Path,
+        failure: Failure,
+    ) -> io::Result<(Self, Contents)> {
+        let reserve = Reserve::for_disk_of(&*host.fs, directory)?;
+        let (database, mut contents, synced) = folder::open(host, engine, directory)?;
         let summary = std::mem::take(&mut contents.summary);
-        let writer = Writer { directory: directory.to_owned(), database, summary, synced, reserve };
+        let writer = Writer { host: host.clone(), directory: directory.to_owned(), database, summary, synced, reserve };
         let (jobs, queue) = mpsc::channel(QUEUED_JOBS);
-        thread::Builder::new().name("raft-disk".into()).spawn(move || writer.serve(queue, &failure))?;
+        host.threads.spawn_thread("raft-disk", Box::pin(writer.serve(queue, failure)))?;
         Ok((Self { jobs }, contents))
     }
 
@@ -131,6 +130,7 @@ impl Disk {
 
 /// The state of the writer thread.
 struct Writer {
+    host: Arc<Host>,
     directory: PathBuf,
     database: Database,
     /// The summary of everything that has been applied to the database, synced or not.
@@ -141,10 +141,10 @@ struct Writer {
 
 impl Writer {
     /// Runs the writer thread. It stops at the first error, because the state of the disk is then unknown.
-    fn serve(mut self, mut queue: mpsc::Receiver<Job>, failure: &Failure) {
+    async fn serve(mut self, mut queue: mpsc::Receiver<Job>, failure: Failure) {
         let mut waiting = Vec::new();
         let mut is_disk_broken = false;
-        if let Err(error) = self.write_until_closed(&mut queue, &mut waiting) {
+        if let Err(error) = self.write_until_closed(&mut queue, &mut waiting).await {
             is_disk_broken = !is_shortage(&error) && !is_damage(&error);
             failure.report(ControllerError::storage(&self.directory.join(folder::FOLDER), error));
         }
@@ -159,11 +159,11 @@ impl Writer {
     }
 
     /// Processes jobs until the close. After an error, `waiting` holds the callbacks that were not called.
-    fn write_until_closed(&mut self, queue: &mut mpsc::Receiver<Job>, waiting: &mut Vec<Done>) -> io::Result<()> {
+    async fn write_until_closed(&mut self, queue: &mut mpsc::Receiver<Job>, waiting: &mut Vec<Done>) -> io::Result<()> {
         self.maintain()?;
         let mut jobs = Vec::new();
         let mut has_purged = true;
-        while queue.blocking_recv_many(&mut jobs, QUEUED_JOBS) > 0 {
+        while queue.recv_many(&mut jobs, QUEUED_JOBS).await > 0 {
             let mut outcome = Ok(());
             let mut closing = false;
             let mut maintaining = false;
@@ -186,7 +186,7 @@ impl Writer {
             if !waiting.is_empty() || closing {
                 self.sync()?;
                 waiting.drain(..).for_each(|done| done(Ok(())));
-                let _ = self.reserve.extend_log(&self.database.file);
+                let _ = self.reserve.extend_log(self.database.store.data_file());
             }
             if closing {
                 break;
@@ -202,28 +202,28 @@ impl Writer {
     }
 
     fn apply(&mut self, changes: Vec<Change>) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
+        let mut batch = Vec::new();
         for change in changes {
             match change {
                 Change::Admission(admission) => {
                     self.summary.admission = admission;
-                    batch.insert(ADMISSION, admission.encode_to_vec());
+                    batch.push((ADMISSION.to_vec(), Some(admission.encode_to_vec())));
                 }
                 Change::Vote(vote) => {
                     self.summary.vote = Some(vote);
-                    batch.insert(VOTE, write_vote(vote).encode_to_vec());
+                    batch.push((VOTE.to_vec(), Some(write_vote(vote).encode_to_vec())));
                 }
-                Change::Committed(Some(id)) => batch.insert(COMMITTED, write_id(id).encode_to_vec()),
-                Change::Committed(None) => batch.remove(COMMITTED),
+                Change::Committed(Some(id)) => batch.push((COMMITTED.to_vec(), Some(write_id(id).encode_to_vec()))),
+                Change::Committed(None) => batch.push((COMMITTED.to_vec(), None)),
                 Change::Purged(id) => {
                     self.summary.purge(id);
-                    batch.insert(PURGED, write_id(id).encode_to_vec());
+                    batch.push((PURGED.to_vec(), Some(write_id(id).encode_to_vec())));
                 }
                 Change::Append(entry) => {
                     let encoded = write_entry(&entry).encode_to_vec();
                     self.summary.append(entry.log_id, &encoded);
                     for (number, chunk) in (0..).zip(encoded.chunks(CHUNK_BYTES)) {
-                        batch.insert(chunk_key(entry.log_id.index, number), chunk);
+                        batch.push((chunk_key(entry.log_id.index, number), Some(chunk.to_vec())));
                     }
                 }
                 Change::Truncate(first) => {
@@ -232,13 +232,13 @@ impl Writer {
                     self.summary.truncate(first);
                     self.sync()?;
                     self.synced.sync()?;
-                    for key in self.database.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)).keys() {
-                        batch.remove(key.map_err(from_sled)?);
+                    for chunk in self.database.store.scan(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
+                        batch.push((chunk?.0, None));
                     }
                 }
             }
         }
-        self.database.tree.apply_batch(batch).map_err(from_sled)
+        self.database.store.apply(batch)
     }
 
     fn sync(&mut self) -> io::Result<()> {
@@ -252,9 +252,9 @@ impl Writer {
         self.database.check_linked()?;
         self.synced.sync()?;
         // These fail while resources are short, and are retried at the next call.
-        let _ = self.synced.restore();
-        let _ = self.reserve.extend_log(&self.database.file);
-        let _ = self.reserve.fill_spare(&self.directory);
+        let _ = self.synced.restore(&*self.host.fs);
+        let _ = self.reserve.extend_log(self.database.store.data_file());
+        let _ = self.reserve.fill_spare(&self.host, &self.directory);
         Ok(())
     }
 
@@ -267,21 +267,13 @@ impl Writer {
 }
 
 pub(super) struct Database {
-    path: PathBuf,
-    tree: sled::Db,
-    /// sled's own data file.
-    file: File,
-    /// The folder is kept open, so that a commit needs no new file descriptor.
-    blobs: rustix::fs::Dir,
+    store: Box<dyn KeyValueStore>,
 }
 
 impl Database {
-    pub fn open(path: &Path) -> io::Result<(Self, Contents)> {
-        let tree = open_tree(path)?;
-        let file = File::options().write(true).open(path.join(DATA_FILE))?;
-        let blobs = rustix::fs::Dir::new(File::open(path.join(BLOB_FOLDER))?)?;
-        let mut database = Self { path: path.to_owned(), tree, file, blobs };
-        match database.check_format().and_then(|()| database.read()) {
+    pub fn open(fs: &dyn Fs, engine: &dyn StoreEngine, path: &Path) -> io::Result<(Self, Contents)> {
+        let mut database = Self { store: engine.open(path)? };
+        match database.check_format(fs, path).and_then(|()| database.read()) {
             Ok(contents) => Ok((database, contents)),
             Err(error) => {
                 database.close();
@@ -290,24 +282,20 @@ impl Database {
         }
     }
 
-    /// Closes the database and waits for its lock. sled's threads keep the file open for a moment after the last handle
-    /// is dropped.
     pub fn close(self) {
-        let Self { tree, file, .. } = self;
-        drop(tree);
-        await_lock(&file);
+        self.store.close();
     }
 
-    fn check_format(&mut self) -> io::Result<()> {
-        match self.tree.get(FORMAT).map_err(from_sled)?.as_deref() {
+    fn check_format(&mut self, fs: &dyn Fs, path: &Path) -> io::Result<()> {
+        match self.store.get(FORMAT)?.as_deref() {
             Some([FORMAT_VERSION]) => {}
             Some(other) => {
                 let message = format!("its log has format version {other:?}, and this release reads {FORMAT_VERSION}");
                 return Err(io::Error::new(io::ErrorKind::Unsupported, message));
             }
             None => {
-                self.tree.insert(FORMAT, &[FORMAT_VERSION]).map_err(from_sled)?;
-                self.path.ancestors().take(3).try_for_each(sync_directory)?;
+                self.store.apply(vec![(FORMAT.to_vec(), Some(vec![FORMAT_VERSION]))])?;
+                path.ancestors().take(3).try_for_each(|folder| fs.sync_directory(folder))?;
             }
         }
         // The writes of a killed process may be only in the page cache, and are about to be treated as durable.
@@ -341,14 +329,14 @@ impl Database {
     /// Joins the chunks of each entry from `first` on, and fails if one is missing.
     fn read_encoded_entries(&self, first: u64) -> io::Result<Vec<Vec<u8>>> {
         let mut entries: Vec<Vec<u8>> = Vec::new();
-        for chunk in self.tree.range(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
-            let (key, value) = chunk.map_err(from_sled)?;
+        for chunk in self.store.scan(chunk_key(first, 0)..chunk_key(u64::MAX, 0)) {
+            let (key, value) = chunk?;
             let next = first + entries.len() as u64;
             match entries.last_mut() {
                 Some(entry) if key == chunk_key(next - 1, (entry.len() / CHUNK_BYTES) as u32) => {
                     entry.extend_from_slice(&value);
                 }
-                _ if key == chunk_key(next, 0) => entries.push(value.to_vec()),
+                _ if key == chunk_key(next, 0) => entries.push(value),
                 _ => return Err(damage(format!("its log has a hole at entry {next}"))),
             }
         }
@@ -356,120 +344,32 @@ impl Database {
     }
 
     fn get<T: Message + Default>(&self, key: &[u8]) -> io::Result<Option<T>> {
-        Ok(self.tree.get(key).map_err(from_sled)?.map(|value| T::decode(&*value)).transpose()?)
+        Ok(self.store.get(key)?.map(|value| T::decode(&*value)).transpose()?)
     }
 
     /// Removes a few purged chunks, and returns whether there may be more. Removing all in one batch would delay the
     /// next entry, and sled would keep every rewritten page in memory until the end.
-    fn remove_purged(&self) -> io::Result<bool> {
+    fn remove_purged(&mut self) -> io::Result<bool> {
         let Some(purged) = self.get(PURGED)?.map(read_id) else { return Ok(false) };
-        let keys = self.tree.range(chunk_key(0, 0)..chunk_key(purged.index + 1, 0)).keys();
-        let keys = keys.take(PURGE_BATCH_CHUNKS).collect::<Result<Vec<_>, _>>().map_err(from_sled)?;
-        keys.iter().try_for_each(|key| self.tree.remove(key).map(drop)).map_err(from_sled)?;
-        Ok(keys.len() == PURGE_BATCH_CHUNKS)
+        let chunks = self.store.scan(chunk_key(0, 0)..chunk_key(purged.index + 1, 0));
+        let chunks = chunks.take(PURGE_BATCH_CHUNKS).collect::<io::Result<Vec<_>>>()?;
+        chunks.iter().try_for_each(|(key, _)| self.store.remove(key))?;
+        Ok(chunks.len() == PURGE_BATCH_CHUNKS)
     }
 
-    /// Syncs the database. sled's own `flush` only hands the data to the kernel.
     fn sync(&mut self) -> io::Result<()> {
-        self.tree.flush().map_err(from_sled)?;
-        self.sync_blobs()?;
-        self.file.sync_data().map_err(failed_sync)?;
+        self.store.sync()?;
         self.check_linked()
-    }
-
-    /// Syncs sled's blob files. Chunks keep pages small, but a page that sled splits late can still become a blob.
-    fn sync_blobs(&mut self) -> io::Result<()> {
-        let folder = self.path.join(BLOB_FOLDER);
-        let mut any = false;
-        self.blobs.rewind();
-        for blob in &mut self.blobs {
-            let blob = blob?;
-            let name = blob.file_name().to_bytes();
-            if name.starts_with(b".") {
-                continue;
-            }
-            any = true;
-            match File::open(folder.join(std::ffi::OsStr::from_bytes(name))) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => file?.sync_data().map_err(failed_sync)?,
-            }
-        }
-        if any {
-            rustix::fs::fsync(self.blobs.fd()?).map_err(|error| failed_sync(error.into()))?;
-        }
-        Ok(())
     }
 
     /// Fails if the data file has been deleted. Writes to it would succeed, and be gone at the next start.
     fn check_linked(&self) -> io::Result<()> {
-        if self.file.metadata()?.nlink() == 0 { Err(damage("its log's file has been deleted")) } else { Ok(()) }
-    }
-}
-
-/// Makes sled recover the database and read every page. The calling process must exit afterwards.
-pub(super) fn read_through(path: &Path) -> io::Result<()> {
-    // The database is never dropped. sled would sync on drop and panic if that failed, which would look like damage.
-    let tree = std::mem::ManuallyDrop::new(open_tree(path)?);
-    tree.iter().try_for_each(|pair| pair.map(drop)).map_err(from_sled)
-}
-
-/// Removes the files that sled rebuilds if they are missing: its configuration and its page table.
-pub(super) fn remove_derived_files(path: &Path) -> io::Result<()> {
-    remove_files(path, |name| name == "conf" || name.starts_with("snap."))
-}
-
-fn open_tree(path: &Path) -> io::Result<sled::Db> {
-    fs::create_dir_all(path)?;
-    // The trial read of a node that was killed may still be running.
-    if let Ok(file) = File::open(path.join(DATA_FILE)) {
-        await_lock(&file);
-    }
-    // A kill can leave one of these behind, and sled then fails every open.
-    remove_files(path, |name| name.ends_with(".generating"))?;
-    sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open().map_err(from_sled)
-}
-
-fn remove_files(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> io::Result<()> {
-    for file in fs::read_dir(folder)? {
-        let file = file?;
-        if file.file_name().to_str().is_some_and(&is_chosen) {
-            fs::remove_file(file.path())?;
+        if self.store.data_file().metadata()?.links == 0 {
+            Err(damage("its log's file has been deleted"))
+        } else {
+            Ok(())
         }
     }
-    Ok(())
-}
-
-/// Waits a limited time for sled's lock to be free.
-fn await_lock(file: &File) {
-    let deadline = Instant::now() + LOCK_TIMEOUT;
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(1));
-    }
-    // A child process that is being spawned shares the descriptor, so closing it might not release the lock.
-    let _ = file.unlock();
-}
-
-/// Converts a sled error. Any error that does not come from the operating system counts as damage.
-fn from_sled(error: sled::Error) -> io::Error {
-    match error {
-        sled::Error::Io(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound) => {
-            damage("a file of its log is missing or cut short")
-        }
-        sled::Error::Io(error) => {
-            // sled clones an error through its debug text, such as `Os { code: 24, kind: ...`, so the code is parsed
-            // from that.
-            let text = error.to_string();
-            let number = text.split_once("Os { code: ").and_then(|(_, rest)| rest.split_once(',')?.0.parse().ok());
-            number.filter(|_| !text.starts_with("could not acquire lock")).map_or(error, io::Error::from_raw_os_error)
-        }
-        _ => damage("its log is damaged"),
-    }
-}
-
-/// Wraps an fsync error so that it is never retried as a full disk. The kernel may have dropped the pages that it could
-/// not write.
-fn failed_sync(error: io::Error) -> io::Error {
-    io::Error::other(format!("fsync failed: {error}"))
 }
 
 fn chunk_key(index: u64, number: u32) -> Vec<u8> {
@@ -482,17 +382,20 @@ fn stopped() -> io::Error {
 
 #[cfg(test)]
 mod tests {
+    use super::super::Sled;
     use super::super::storage_tests::{entry, id};
     use super::*;
 
     fn writer(directory: &Path) -> Writer {
-        let (database, Contents { summary, .. }, synced) = folder::open(directory, None).unwrap();
+        let host = highwater_env::os::host();
+        let (database, Contents { summary, .. }, synced) = folder::open(&host, &Sled::default(), directory).unwrap();
         Writer {
             directory: directory.to_owned(),
             database,
             summary,
             synced,
-            reserve: Reserve::for_disk_of(directory).unwrap(),
+            reserve: Reserve::for_disk_of(&*host.fs, directory).unwrap(),
+            host,
         }
     }
 
@@ -502,12 +405,12 @@ mod tests {
         let mut writer = writer(root.path());
         let appends = [entry(1, 0, 100_000), entry(1, 1, 100_000), entry(1, 2, 10)].map(Change::Append);
         writer.apply(appends.into_iter().chain([Change::Purged(id(1, 1))]).collect()).unwrap();
-        let database = writer.database;
+        let mut database = writer.database;
         let mut steps = 0;
         while database.read().unwrap().entries == [entry(1, 2, 10)] && database.remove_purged().unwrap() {
             steps += 1;
         }
-        assert_eq!((steps, database.tree.scan_prefix(ENTRIES).count()), (3, 1));
+        assert_eq!((steps, database.store.scan(chunk_key(0, 0)..chunk_key(u64::MAX, 0)).count()), (3, 1));
     }
 
     #[test]
@@ -516,14 +419,8 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             let mut writer = writer(root.path());
             writer.apply([entry(1, 0, 9000), entry(1, 1, 9), entry(1, 2, 9000)].map(Change::Append).into()).unwrap();
-            writer.database.tree.remove(chunk_key(index, number)).unwrap();
+            writer.database.store.remove(&chunk_key(index, number)).unwrap();
             assert!(writer.database.read().is_err_and(|error| is_damage(&error)), "chunk {number} of entry {index}");
         }
-    }
-
-    #[test]
-    fn the_operating_systems_error_is_found_in_sleds_copy_of_it() {
-        let error = sled::Error::Io(rustix::io::Errno::MFILE.into());
-        assert!(is_shortage(&from_sled(error.clone().clone())));
     }
 }

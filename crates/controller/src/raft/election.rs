@@ -31,12 +31,12 @@ impl Voter {
             sleep(self.election_delay()).await;
             let mut backoff = RETRY_BACKOFF;
             while self.may_campaign() {
-                if self.election_timer().should_pre_vote(self.context.clock.now()) {
+                if self.election_timer().should_pre_vote(self.context.env.clock.now()) {
                     self.end_lease().await;
                     let _ = self.raft.trigger().elect(true).await;
                 }
                 tokio::select! {
-                    () = sleep(backoff.next_delay().mul_f64(1.0 + fastrand::f64() / 2.0)) => {}
+                    () = sleep(backoff.next_delay().mul_f64(1.0 + self.context.env.random.fraction() / 2.0)) => {}
                     () = self.until(|| !self.may_campaign()) => {}
                 }
             }
@@ -49,7 +49,7 @@ impl Voter {
         if watch.leader_closed.take_if(|closed| closed.is_cancelled()).is_some() {
             watch.election_timer.on_leader_lost(LeaderLoss::ConnectionClosed);
         }
-        watch.election_timer.observe(self.log.vote(), self.context.clock.now());
+        watch.election_timer.observe(self.log.vote(), self.context.env.clock.now());
         MutexGuard::map(watch, |watch| &mut watch.election_timer)
     }
 
@@ -60,7 +60,7 @@ impl Voter {
         }
         self.context.heartbeats.on_voter_message();
         let mut watch = self.watch.lock();
-        watch.election_timer.on_leader_message(vote, self.context.clock.now());
+        watch.election_timer.on_leader_message(vote, self.context.env.clock.now());
         watch.leader_closed = closed;
         self.context.changed.notify_waiters();
     }
@@ -76,7 +76,7 @@ impl Voter {
     }
 
     fn may_campaign(&self) -> bool {
-        self.votes() && self.leadership().is_none() && self.election_timer().is_leaderless(self.context.clock.now())
+        self.votes() && self.leadership().is_none() && self.election_timer().is_leaderless(self.context.env.clock.now())
     }
 
     fn election_delay(&self) -> Duration {

@@ -7,6 +7,7 @@ use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
 
+use highwater_env::Host;
 use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::raft::v1::Admission;
 use highwater_rpc::raft::v1::admission::Stage;
@@ -15,7 +16,7 @@ use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
 
 use super::disk::{Change, Disk};
-use super::{LogEntry, LogId, Types, Vote};
+use super::{LogEntry, LogId, StoreEngine, Types, Vote};
 use crate::error::Failure;
 
 /// The size limit of one AppendEntries request, unless a single entry is larger.
@@ -43,8 +44,8 @@ impl Memory {
 
 impl Log {
     /// Opens the log. This call blocks.
-    pub fn open(directory: &Path, trial_program: Option<&Path>, failure: Failure) -> io::Result<Self> {
-        let (disk, stored) = Disk::open(directory, trial_program, failure)?;
+    pub fn open(host: &Arc<Host>, engine: &dyn StoreEngine, directory: &Path, failure: Failure) -> io::Result<Self> {
+        let (disk, stored) = Disk::open(host, engine, directory, failure)?;
         let memory = Memory {
             admission: stored.admission,
             vote: stored.vote,

@@ -9,6 +9,7 @@ mod codec;
 mod disk;
 mod election;
 mod election_timer;
+mod engine;
 mod folder;
 mod log;
 mod log_backup;
@@ -17,26 +18,25 @@ mod peer;
 mod relocation;
 mod reserve;
 mod service;
+#[expect(clippy::disallowed_methods, reason = "sled uses real files and threads, and is replaced as a whole")]
+mod sled;
 mod snapshot;
 mod state_machine;
 #[cfg(test)]
 mod storage_tests;
 mod summary;
 mod synced;
-mod trial;
 mod voter;
 
+pub use self::sled::{Sled, TRIAL_READ_COMMAND, run_trial_read};
 pub(crate) use bootstrap::replace_lost_store;
-pub(crate) use folder::FOLDER;
+pub use engine::{DATA_FILE, KeyValue, KeyValueStore, StoreEngine, Update};
 use highwater_metadata::NodeId;
 use highwater_rpc::raft::v1::Decision;
 use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, StoredMembershipOf, VoteOf};
 pub use relocation::{carry_store_over, holds_store, store_folder};
-pub(crate) use reserve::{free_bytes, release_spare};
+pub(crate) use reserve::release_spare;
 pub(crate) use service::RaftService;
-pub(crate) use state_machine::AppliedState;
-pub use trial::TRIAL_READ_COMMAND;
-pub use trial::run_trial_read;
 pub(crate) use voter::{NotLeading, Phase, Store, Voter};
 
 openraft::declare_raft_types!(pub(crate) Types: D = Decision, R = (), Node = openraft::EmptyNode);

@@ -90,7 +90,7 @@ impl Peer {
     }
 
     fn connection(&self) -> Arc<Connection> {
-        let now = self.context.clock.now();
+        let now = self.context.env.clock.now();
         let mut state = self.state.lock();
         let overdue = state.awaiting_reply_since.is_some_and(|since| now - since > self.context.timing.leader_silence);
         if let Some(quiet) = state.current.take_if(|current| overdue && current.channel.peek().is_some()) {
@@ -107,10 +107,8 @@ impl Peer {
             tracing::warn!("controller {} at {} is not available: {}", self.id, self.address, cause.escape_debug());
         }
         let dial = || {
-            let address = self.address.clone();
-            let credentials = self.context.credentials.clone();
-            let channel =
-                async move { channel::connect(&address, &credentials).await.map_err(Arc::new) }.boxed().shared();
+            let connecting = channel::connect(&self.context.env.host, &self.address, &self.context.credentials);
+            let channel = connecting.map(|outcome| outcome.map_err(Arc::new)).boxed().shared();
             Arc::new(Connection { channel, retired: CancellationToken::new() })
         };
         state.current.get_or_insert_with(dial).clone()

@@ -3,11 +3,10 @@
 //! At every step, either exactly one folder is named `controller`, or a complete copy is waiting for that name. So a
 //! crash loses nothing, and no release can vote from the old store.
 
-use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use highwater_metadata::directory::{replace_file, sync_directory};
+use highwater_env::fs::{Fs, OpenOptions, if_present};
 
 use super::folder::{FOLDER, create_private};
 use super::{reserve, synced};
@@ -20,8 +19,8 @@ const COPIED: &str = "controller.copied";
 const MOVED: &str = "controller.moved";
 
 /// Returns whether `directory` holds a store, or the remains of one that was moved.
-pub fn holds_store(directory: &Path) -> io::Result<bool> {
-    Ok(directory.join(FOLDER).try_exists()? || directory.join(MOVED).try_exists()?)
+pub fn holds_store(fs: &dyn Fs, directory: &Path) -> io::Result<bool> {
+    Ok(fs.try_exists(&directory.join(FOLDER))? || fs.try_exists(&directory.join(MOVED))?)
 }
 
 /// Returns where the store of `directory` is, or would be.
@@ -31,73 +30,74 @@ pub fn store_folder(directory: &Path) -> PathBuf {
 
 /// Moves the store in `old`, if there is one, to `new`, or finishes an interrupted move. The caller must hold both
 /// directories' locks. This call blocks.
-pub fn carry_store_over(old: Option<&Path>, new: &Path) -> io::Result<()> {
+pub fn carry_store_over(fs: &dyn Fs, old: Option<&Path>, new: &Path) -> io::Result<()> {
     if let Some(old) = old
-        && old.join(FOLDER).try_exists()?
+        && fs.try_exists(&old.join(FOLDER))?
     {
-        if new.join(FOLDER).try_exists()? {
+        if fs.try_exists(&new.join(FOLDER))? {
             let message = "both hold a folder named controller; move the one that was written less recently away";
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, message));
         }
-        copy_store(old, new)?;
-        remove_folder(&old.join(MOVED))?;
-        fs::rename(old.join(FOLDER), old.join(MOVED))?;
-        sync_directory(old)?;
+        copy_store(fs, old, new)?;
+        remove_folder(fs, &old.join(MOVED))?;
+        fs.rename(&old.join(FOLDER), &old.join(MOVED))?;
+        fs.sync_directory(old)?;
     }
-    if new.join(COPIED).try_exists()? {
-        fs::rename(new.join(COPIED), new.join(FOLDER))?;
-        sync_directory(new)?;
+    if fs.try_exists(&new.join(COPIED))? {
+        fs.rename(&new.join(COPIED), &new.join(FOLDER))?;
+        fs.sync_directory(new)?;
         tracing::info!("the controller's store has been moved from log.dirs to metadata.log.dir, {}", new.display());
     }
     if let Some(old) = old
-        && old.join(MOVED).try_exists()?
-        && new.join(FOLDER).try_exists()?
+        && fs.try_exists(&old.join(MOVED))?
+        && fs.try_exists(&new.join(FOLDER))?
     {
         for name in [synced::FILE_NAME, reserve::SPARE_FILE] {
-            ignore_absence(fs::remove_file(old.join(name)))?;
+            if_present(fs.remove_file(&old.join(name)))?;
         }
-        remove_folder(&old.join(MOVED))?;
+        remove_folder(fs, &old.join(MOVED))?;
     }
     Ok(())
 }
 
-fn copy_store(old: &Path, new: &Path) -> io::Result<()> {
-    remove_folder(&new.join(COPYING))?;
-    remove_folder(&new.join(COPIED))?;
-    copy_folder(&old.join(FOLDER), &new.join(COPYING))?;
-    match fs::read(old.join(synced::FILE_NAME)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        record => replace_file(&new.join(synced::FILE_NAME), &record?)?,
+fn copy_store(fs: &dyn Fs, old: &Path, new: &Path) -> io::Result<()> {
+    remove_folder(fs, &new.join(COPYING))?;
+    remove_folder(fs, &new.join(COPIED))?;
+    copy_folder(fs, &old.join(FOLDER), &new.join(COPYING))?;
+    if let Some(record) = if_present(fs.read(&old.join(synced::FILE_NAME)))? {
+        fs.replace_file(&new.join(synced::FILE_NAME), &record)?;
     }
-    fs::rename(new.join(COPYING), new.join(COPIED))?;
-    sync_directory(new)
+    fs.rename(&new.join(COPYING), &new.join(COPIED))?;
+    fs.sync_directory(new)
 }
 
-pub(super) fn copy_folder(source: &Path, target: &Path) -> io::Result<()> {
-    create_private(target)?;
-    for entry in fs::read_dir(source)? {
-        let entry = entry?;
-        let copy = target.join(entry.file_name());
-        if entry.path().is_dir() {
-            copy_folder(&entry.path(), &copy)?;
+pub(super) fn copy_folder(fs: &dyn Fs, source: &Path, target: &Path) -> io::Result<()> {
+    create_private(fs, target)?;
+    for entry in fs.read_dir(source)? {
+        let original = source.join(&entry.name);
+        let copy = target.join(&entry.name);
+        let found = fs.metadata(&original)?;
+        if found.is_dir {
+            copy_folder(fs, &original, &copy)?;
         } else {
-            fs::copy(entry.path(), &copy)?;
-            File::open(&copy)?.sync_all()?;
+            let copy = fs.open(&copy, OpenOptions { mode: found.mode, ..OpenOptions::TRUNCATE })?;
+            fs.open(&original, OpenOptions::READ)?.copy_to(0, found.len, &*copy)?;
+            copy.sync_all()?;
         }
     }
-    sync_directory(target)
+    fs.sync_directory(target)
 }
 
-pub(super) fn remove_folder(path: &Path) -> io::Result<()> {
-    ignore_absence(fs::remove_dir_all(path))
-}
-
-fn ignore_absence(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+pub(super) fn remove_folder(fs: &dyn Fs, path: &Path) -> io::Result<()> {
+    if_present(fs.remove_dir_all(path)).map(drop)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use highwater_env::os::FS;
+
     use super::*;
 
     #[test]
@@ -118,7 +118,7 @@ mod tests {
                         .unwrap();
                 }
             }
-            carry_store_over(Some(old.path()), new.path()).unwrap();
+            carry_store_over(FS, Some(old.path()), new.path()).unwrap();
             assert_eq!(fs::read(new.path().join("controller/log/db")).unwrap(), b"whole", "{in_old:?} {in_new:?}");
             assert_eq!([&old, &new].map(|root| fs::read_dir(root).unwrap().count()), [0, 1]);
         }
@@ -128,7 +128,7 @@ mod tests {
     fn of_two_stores_neither_is_touched() {
         let roots = [tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap()];
         roots.iter().for_each(|root| fs::create_dir(root.path().join(FOLDER)).unwrap());
-        assert!(carry_store_over(Some(roots[0].path()), roots[1].path()).is_err());
+        assert!(carry_store_over(FS, Some(roots[0].path()), roots[1].path()).is_err());
         assert!(roots.iter().all(|root| root.path().join(FOLDER).exists()));
     }
 }

@@ -7,8 +7,10 @@ use std::time::Duration;
 use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::json::run_blocking_if_large;
 use highwater_rpc::raft::v1::{self as proto, Envelope, raft_server};
+use highwater_rpc::server::Connection;
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -19,10 +21,10 @@ use super::codec::{
 use super::election_timer::LeaderLoss;
 use super::{Phase, Types, Vote, Voter, bootstrap, raft_id, snapshot};
 use crate::context::Context;
-use crate::listener::Connection;
 
 pub(crate) struct RaftService {
     context: Arc<Context>,
+    phase: watch::Sender<Phase>,
     /// The voters whose refusal has been logged.
     refused: Mutex<BTreeSet<u64>>,
 }
@@ -33,8 +35,8 @@ const START_WAIT: Duration = Duration::from_millis(500);
 type Answer<T> = Result<Response<T>, Status>;
 
 impl RaftService {
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, refused: Mutex::default() }
+    pub fn new(context: Arc<Context>, phase: watch::Sender<Phase>) -> Self {
+        Self { context, phase, refused: Mutex::default() }
     }
 
     /// Checks that the request is meant for this voter, and that the sender has the same set of voters.
@@ -55,7 +57,7 @@ impl RaftService {
     /// Also checks that the sender belongs to this cluster, and waits briefly for this voter to start.
     async fn voter_for(&self, envelope: Option<Envelope>) -> Result<Arc<Voter>, Status> {
         let Envelope { identity, from, .. } = self.check_sender(envelope)?;
-        let mut phase = self.context.phase.subscribe();
+        let mut phase = self.phase.subscribe();
         let _ = timeout(START_WAIT, phase.wait_for(|phase| matches!(phase, Phase::Running(_)))).await;
         let own = Identity::of(&self.context.directory);
         let theirs = identity.unwrap_or_default();
@@ -116,7 +118,7 @@ impl raft_server::Raft for RaftService {
         let voter = self.voter_for(request.envelope).await?;
         let request = VoteRequest::<Types>::new(read_vote(request.vote)?, request.last.map(read_id));
         let candidate = request.vote.leader_id.node_id;
-        let now = self.context.clock.now();
+        let now = self.context.env.clock.now();
         if !voter.votes()
             || !voter.election_timer().grant_pre_vote(candidate, request.last_log_id, voter.log.last(), now)
         {
@@ -131,7 +133,7 @@ impl raft_server::Raft for RaftService {
         let voter = self.voter_for(envelope).await?;
         let vote = read_vote(vote)?;
         let last_log_id = last.map(read_id);
-        let now = self.context.clock.now();
+        let now = self.context.env.clock.now();
         if !voter.votes() || (!handed_over && voter.election_timer().has_leader(now)) {
             return Ok(refusal(&voter));
         }
@@ -149,7 +151,8 @@ impl raft_server::Raft for RaftService {
         let voter = self.voter_for(envelope).await?;
         let vote = read_leader(vote)?;
         voter.on_leader_message(vote, closed);
-        let snapshot = run_blocking_if_large(snapshot.len(), move || snapshot::parse(snapshot)).await;
+        let snapshot =
+            run_blocking_if_large(&self.context.env, snapshot.len(), move || snapshot::parse(snapshot)).await;
         let snapshot = snapshot.map_err(|error| Status::invalid_argument(error.to_string()))?;
         let response = voter.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
         Ok(Response::new(proto::SnapshotResponse { vote: Some(write_vote(response.vote)) }))
@@ -166,7 +169,7 @@ impl raft_server::Raft for RaftService {
                 // The successor skips the pre-vote, and no voter should compete with it. A leader that names itself has
                 // no successor.
                 if successor != vote.leader_id.node_id {
-                    election_timer.join_election(self.context.clock.now());
+                    election_timer.join_election(self.context.env.clock.now());
                 }
             }
             self.context.changed.notify_waiters();
@@ -179,7 +182,7 @@ impl raft_server::Raft for RaftService {
 
     async fn survey(&self, request: Request<proto::SurveyRequest>) -> Answer<proto::SurveyResponse> {
         self.check_sender(request.into_inner().envelope)?;
-        let mut phase = self.context.phase.subscribe();
+        let mut phase = self.phase.subscribe();
         // This waits instead of failing. An error would look like a voter that is down, and might let a second cluster
         // form.
         let phase = phase.wait_for(|phase| !matches!(phase, Phase::Closed)).await.map_err(stopped)?;

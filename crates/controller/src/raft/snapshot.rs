@@ -2,11 +2,12 @@
 //!
 //! The same bytes are sent to a voter that is too far behind for the log.
 
+use std::io;
 use std::path::PathBuf;
-use std::{fs, io};
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
-use highwater_metadata::directory::replace_file;
+use highwater_env::fs::{Fs, if_present};
 use highwater_rpc::raft::v1 as proto;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use parking_lot::Mutex;
@@ -24,6 +25,7 @@ const HEADER_BYTES: usize = MAGIC.len() + 8;
 
 /// The snapshot on disk. All its methods block.
 pub(super) struct SnapshotFile {
+    fs: Arc<dyn Fs>,
     path: PathBuf,
     /// The lock is held while the file is read or replaced.
     state: Mutex<State>,
@@ -37,16 +39,13 @@ struct State {
 }
 
 impl SnapshotFile {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, state: Mutex::default() }
+    pub fn new(fs: Arc<dyn Fs>, path: PathBuf) -> Self {
+        Self { fs, path, state: Mutex::default() }
     }
 
     pub fn read(&self) -> io::Result<Option<Snapshot>> {
         let mut state = self.state.lock();
-        let snapshot = match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            contents => Some(parse(contents?.into())?),
-        };
+        let snapshot = if_present(self.fs.read(&self.path))?.map(|contents| parse(contents.into())).transpose()?;
         let last = snapshot.as_ref().and_then(|snapshot| snapshot.meta.last_log_id);
         if last < state.last {
             return Err(damage("the snapshot has been deleted, or replaced by an older one"));
@@ -62,8 +61,8 @@ impl SnapshotFile {
             return Err(io::Error::other("the controller's store is closed"));
         }
         if snapshot.meta.last_log_id >= state.last {
-            replace_file(&self.path, &snapshot.snapshot)?;
-            folder::keep_private(&self.path);
+            self.fs.replace_file(&self.path, &snapshot.snapshot)?;
+            folder::keep_private(&*self.fs, &self.path);
             state.last = snapshot.meta.last_log_id;
         }
         Ok(())

@@ -1,6 +1,5 @@
 //! openraft's state machine. It applies committed entries to the metadata image, and builds and installs snapshots.
 
-use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,69 +7,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_env::Env;
+use highwater_env::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::{Json, MetadataImage, MetadataOffset};
 use highwater_rpc::controller::v1::Identity;
-use highwater_rpc::json::{self, run_blocking};
+use highwater_rpc::json;
 use highwater_rpc::raft::v1::{self as proto, Decision};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::SnapshotMetaOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::codec::{write_id, write_membership};
 use super::snapshot::{self, Snapshot, SnapshotFile};
 use super::{LogId, StoredMembership, Types, folder};
+use crate::applied::AppliedState;
 use crate::error::{ControllerError, Failure, is_damage, is_shortage};
 
-/// The state that this voter has applied.
-#[derive(Default)]
-pub(crate) struct AppliedState {
-    pub image: Arc<MetadataImage>,
-    /// The entry that creates the cluster sets this.
-    pub identity: Option<Identity>,
-    /// The latest entries, for brokers that are nearly up to date.
-    recent: VecDeque<Step>,
-    recent_bytes: usize,
-    /// The time of the oldest entry that is in no snapshot yet, and the total size of such entries.
-    pub(super) unsaved: Option<(Instant, u64)>,
-}
-
-/// One applied entry. Positions are not consecutive, because openraft's own entries lie between them.
-struct Step {
-    from: MetadataOffset,
-    to: MetadataOffset,
-    entry: Bytes,
-}
-
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
-const RECENT_ENTRIES: usize = 1024;
-const RECENT_BYTES: usize = 16 << 20;
-
-impl AppliedState {
-    /// Returns the entry that follows `position`, with its own position, if it is still in memory.
-    pub fn entry_after(&self, position: MetadataOffset) -> Option<(MetadataOffset, Bytes)> {
-        let step = &self.recent[self.recent.binary_search_by_key(&position, |step| step.from).ok()?];
-        Some((step.to, step.entry.clone()))
-    }
-
-    fn advance(&mut self, image: MetadataImage, decision: Decision) {
-        let bytes = decision.entry.len();
-        self.recent.push_back(Step { from: self.image.position, to: image.position, entry: decision.entry });
-        self.recent_bytes += bytes;
-        self.image = Arc::new(image);
-        self.identity = self.identity.take().or(decision.founding);
-        self.unsaved.get_or_insert_with(|| (Instant::now(), 0)).1 += bytes as u64;
-        self.forget_beyond(RECENT_ENTRIES);
-    }
-
-    fn forget_beyond(&mut self, entries: usize) {
-        while self.recent.len() > entries || (self.recent_bytes > RECENT_BYTES && self.recent.len() > 1) {
-            self.recent_bytes -= self.recent.pop_front().map_or(0, |step| step.entry.len());
-        }
-    }
-}
 
 pub(crate) struct StateMachine {
     applied: Option<LogId>,
@@ -81,6 +36,7 @@ pub(crate) struct StateMachine {
 }
 
 struct Files {
+    env: Env,
     folder: PathBuf,
     snapshot: Arc<SnapshotFile>,
     failure: Failure,
@@ -99,12 +55,13 @@ pub(super) const ENTRIES_KEPT: usize = 8;
 impl StateMachine {
     /// Starts from the snapshot, if there is one.
     pub(super) async fn open(
+        env: Env,
         snapshot: Arc<SnapshotFile>,
         directory: Arc<DataDirectory>,
         committed: watch::Sender<AppliedState>,
         failure: Failure,
     ) -> io::Result<Self> {
-        let files = Files { folder: directory.path().join(folder::FOLDER), snapshot, failure };
+        let files = Files { env, folder: directory.path().join(folder::FOLDER), snapshot, failure };
         let mut machine = Self {
             applied: None,
             membership: StoredMembership::default(),
@@ -123,7 +80,7 @@ impl StateMachine {
     async fn apply_decision(&self, position: MetadataOffset, decision: Decision) -> io::Result<()> {
         self.save_identity(decision.founding.as_ref()).await?;
         let before = self.committed.borrow().image.clone();
-        let image = json::apply(&before, position, decision.entry.clone()).await;
+        let image = json::apply(&self.files.env, &before, position, decision.entry.clone()).await;
         let image = image.map_err(|error| self.files.fail(unreadable(&format!("entry {}", position.0), &error)))?;
         self.committed.send_modify(|committed| committed.advance(image, decision));
         Ok(())
@@ -131,11 +88,11 @@ impl StateMachine {
 
     async fn unpack(&self, snapshot: &Snapshot) -> io::Result<AppliedState> {
         let file = snapshot.snapshot.clone();
-        let unpacked = run_blocking(move || {
+        let unpacked = self.files.env.blocking(move || {
             let contents = snapshot::decode(file)?;
             let image =
                 MetadataImage::from_json(&contents.image).map_err(|error| unreadable("the snapshot", &error))?;
-            Ok(AppliedState { image: Arc::new(image), identity: contents.identity, ..AppliedState::default() })
+            Ok(AppliedState::from_snapshot(Arc::new(image), contents.identity))
         });
         let committed = unpacked.await.map_err(|error| self.files.fail(error))?;
         self.save_identity(committed.identity.as_ref()).await?;
@@ -162,7 +119,7 @@ impl StateMachine {
 
     async fn save_identity(&self, identity: Option<&Identity>) -> io::Result<()> {
         let Some(identity) = identity else { return Ok(()) };
-        identity.save_to(&self.directory).await.map_err(|error| match error {
+        identity.save_to(&self.files.env, &self.directory).await.map_err(|error| match error {
             DirectoryError::Unusable { source, .. } => self.files.fail(source),
             mismatch => self.files.failure.report(ControllerError::Directory(mismatch.into())),
         })
@@ -176,7 +133,7 @@ impl Files {
 
     async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
         let file = self.snapshot.clone();
-        run_blocking(move || file.write(&snapshot)).await
+        self.env.blocking(move || file.write(&snapshot)).await
     }
 }
 
@@ -184,7 +141,8 @@ impl SnapshotBuilder {
     async fn encode(&self) -> Snapshot {
         let contents = self.contents.clone();
         let image = self.image.clone();
-        run_blocking(move || snapshot::encode(&proto::Snapshot { image: json::encode(&*image), ..contents })).await
+        let encode = move || snapshot::encode(&proto::Snapshot { image: json::encode(&*image), ..contents });
+        self.files.env.blocking(encode).await
     }
 }
 
@@ -240,7 +198,7 @@ impl RaftStateMachine<Types> for StateMachine {
     /// Reads the snapshot file. If that fails, a running voter builds a snapshot from the image in memory.
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let file = self.files.snapshot.clone();
-        let error = match run_blocking(move || file.read()).await {
+        let error = match self.files.env.blocking(move || file.read()).await {
             Ok(snapshot) => return Ok(snapshot),
             Err(error) if self.applied.is_some() && (is_damage(&error) || is_shortage(&error)) => error,
             Err(error) => return Err(self.files.fail(error)),

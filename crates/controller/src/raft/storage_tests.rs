@@ -4,20 +4,22 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
+use highwater_env::directory::DataDirectory;
+use highwater_env::{Env, os};
 use highwater_metadata::NodeId;
-use highwater_metadata::directory::DataDirectory;
 use highwater_rpc::raft::v1::{self as proto, Decision};
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{EntryPayload, RaftLogReader, StorageError};
 use tempfile::{TempDir, tempdir};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::codec::write_id;
 use super::log::Log;
 use super::snapshot::{self, SnapshotFile};
 use super::state_machine::StateMachine;
-use super::{LeaderId, LogEntry, LogId, Types, Vote, folder};
+use super::{LeaderId, LogEntry, LogId, Sled, Types, Vote, folder};
 use crate::error::Failure;
 
 struct OnDisk;
@@ -25,16 +27,17 @@ struct OnDisk;
 impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let root = tempdir().unwrap();
-        let directory = Arc::new(DataDirectory::open(root.path(), NodeId(1)).unwrap());
+        let directory = Arc::new(DataDirectory::open(os::host(), root.path(), NodeId(1)).unwrap());
         let log = open(root.path());
-        let snapshot = Arc::new(SnapshotFile::new(root.path().join("controller/snapshot")));
-        let machine = StateMachine::open(snapshot, directory, watch::Sender::default(), Failure::default()).await;
+        let snapshot = Arc::new(SnapshotFile::new(os::host().fs.clone(), root.path().join("controller/snapshot")));
+        let env = Env::new(os::host(), Handle::current());
+        let machine = StateMachine::open(env, snapshot, directory, watch::Sender::default(), Failure::default()).await;
         Ok((root, log, machine.unwrap()))
     }
 }
 
 fn open(root: &Path) -> Log {
-    Log::open(root, None, Failure::default()).unwrap()
+    Log::open(&os::host(), &Sled::default(), root, Failure::default()).unwrap()
 }
 
 /// Returns a new log of a voter that may vote.
@@ -48,7 +51,9 @@ async fn begun(root: &Path, first: LogEntry) -> Log {
 
 fn save_snapshot(root: &Path, last: LogId) {
     let contents = proto::Snapshot { last: Some(write_id(last)), ..Default::default() };
-    SnapshotFile::new(root.join("controller/snapshot")).write(&snapshot::encode(&contents)).unwrap();
+    SnapshotFile::new(os::host().fs.clone(), root.join("controller/snapshot"))
+        .write(&snapshot::encode(&contents))
+        .unwrap();
 }
 
 /// Copies the files that exist, as a kill would leave them.
@@ -130,7 +135,7 @@ async fn what_a_kill_leaves_of_sleds_own_snapshot_does_not_prevent_a_start() {
 fn a_snapshot_is_checked_and_never_replaced_by_an_older_one() {
     let root = tempdir().unwrap();
     let path = root.path().join("snapshot");
-    let file = SnapshotFile::new(path.clone());
+    let file = SnapshotFile::new(os::host().fs.clone(), path.clone());
     for index in [9, 5] {
         let contents = proto::Snapshot { last: Some(write_id(id(1, index))), ..Default::default() };
         file.write(&snapshot::encode(&contents)).unwrap();
@@ -175,7 +180,7 @@ async fn a_store_opens_with_its_own_record_or_the_one_before_and_with_no_later_o
         let mixed = tempdir().unwrap();
         copy_files(stages[store].path(), mixed.path(), STORE_FILES);
         copy_files(stages[record].path(), mixed.path(), RECORD_FILE);
-        let opened = folder::open(mixed.path(), None).map(|(database, ..)| database.close());
+        let opened = folder::open(&os::host(), &Sled::default(), mixed.path()).map(|(database, ..)| database.close());
         opened.map_err(|error| assert_eq!(error.kind(), io::ErrorKind::InvalidData)).is_ok()
     };
     for step in 1..6 {

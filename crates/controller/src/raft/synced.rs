@@ -4,13 +4,12 @@
 //! record outside the store can reveal such a rollback. The file is never ahead of the store: it is raised after a
 //! sync, and lowered durably before a truncation. So it may lag after a power loss, but never raises a false alarm.
 
-use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
-use highwater_metadata::directory::replace_file;
+use highwater_env::fs::{File, Fs, OpenOptions, if_present};
 use highwater_rpc::raft::v1::Synced;
 use prost::Message;
 
@@ -25,19 +24,19 @@ const SLOT_BYTES: usize = 4096;
 /// The open file. All its methods block.
 pub(super) struct SyncedFile {
     path: PathBuf,
-    file: File,
+    file: Arc<dyn File>,
     written: Synced,
     is_durable: bool,
 }
 
 impl SyncedFile {
-    pub fn create(directory: &Path, synced: Synced) -> io::Result<Self> {
+    pub fn create(fs: &dyn Fs, directory: &Path, synced: Synced) -> io::Result<Self> {
         let path = directory.join(FILE_NAME);
         // An existing file is overwritten in place, which works on a full disk.
-        if !path.try_exists()? {
-            replace_file(&path, &encode(&synced, FORMAT_VERSION))?;
+        if !fs.try_exists(&path)? {
+            fs.replace_file(&path, &encode(&synced, FORMAT_VERSION))?;
         }
-        let file = File::options().write(true).open(&path)?;
+        let file = fs.open(&path, OpenOptions::WRITE)?;
         file.write_all_at(&encode(&synced, FORMAT_VERSION), 0)?;
         file.sync_data()?;
         Ok(Self { path, file, written: synced, is_durable: true })
@@ -62,21 +61,18 @@ impl SyncedFile {
     }
 
     /// Recreates the file if it has been deleted or truncated.
-    pub fn restore(&mut self) -> io::Result<()> {
+    pub fn restore(&mut self, fs: &dyn Fs) -> io::Result<()> {
         let found = self.file.metadata()?;
-        if found.nlink() == 0 || found.len() < 2 * SLOT_BYTES as u64 {
-            *self = Self::create(self.path.parent().unwrap_or(Path::new(".")), self.written)?;
+        if found.links == 0 || found.len < 2 * SLOT_BYTES as u64 {
+            *self = Self::create(fs, self.path.parent().unwrap_or(Path::new(".")), self.written)?;
         }
         Ok(())
     }
 }
 
 /// Reads the record. Returns `None` if there is no such file, as with a store from an earlier release.
-pub(super) fn read(directory: &Path) -> io::Result<Option<Synced>> {
-    let contents = match fs::read(directory.join(FILE_NAME)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        contents => contents?,
-    };
+pub(super) fn read(fs: &dyn Fs, directory: &Path) -> io::Result<Option<Synced>> {
+    let Some(contents) = if_present(fs.read(&directory.join(FILE_NAME)))? else { return Ok(None) };
     match contents.chunks_exact(SLOT_BYTES).find_map(checked_slot) {
         Some((FORMAT_VERSION, body)) => Ok(Some(Synced::decode(body)?)),
         Some((version, _)) => {
@@ -115,6 +111,10 @@ fn checked_slot(slot: &[u8]) -> Option<(u32, &[u8])> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use highwater_env::os::FS;
+
     use super::*;
 
     #[test]
@@ -127,11 +127,11 @@ mod tests {
             let mut changed = intact.clone();
             changed[at] ^= 2;
             fs::write(&path, changed).unwrap();
-            assert_eq!(read(root.path()).unwrap(), Some(synced), "byte {at}");
+            assert_eq!(read(FS, root.path()).unwrap(), Some(synced), "byte {at}");
         }
         fs::write(&path, &intact[..100]).unwrap();
-        assert_eq!(read(root.path()).unwrap_err().kind(), io::ErrorKind::InvalidData);
+        assert_eq!(read(FS, root.path()).unwrap_err().kind(), io::ErrorKind::InvalidData);
         fs::write(&path, encode(&synced, FORMAT_VERSION + 1)).unwrap();
-        assert_eq!(read(root.path()).unwrap_err().kind(), io::ErrorKind::Unsupported);
+        assert_eq!(read(FS, root.path()).unwrap_err().kind(), io::ErrorKind::Unsupported);
     }
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
 use highwater_metadata::settings::keys;
 use highwater_metadata::{MetadataOffset, Reason};
-use highwater_rpc::json::run_blocking;
 use highwater_rpc::raft::v1::Decision;
 use highwater_rpc::raft::v1::admission::Stage;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::impls::ProgressResponder;
 use openraft::{Config, Instant, ReadPolicy, ServerState, SnapshotPolicy};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::election::LeaderWatch;
@@ -24,9 +24,10 @@ use super::network::Network;
 use super::peer::Peer;
 use super::snapshot::SnapshotFile;
 use super::state_machine::{ENTRIES_KEPT, StateMachine};
-use super::{LeaderId, Raft, bootstrap, node_id, raft_id};
-use crate::context::{Context, ago};
+use super::{LeaderId, Raft, StoreEngine, bootstrap, node_id, raft_id};
+use crate::context::Context;
 use crate::error::{ControllerError, Failure};
+use crate::heartbeats::ago;
 
 /// The state of this process's voter.
 #[derive(Clone, Default)]
@@ -42,6 +43,7 @@ pub(crate) enum Phase {
 /// A voter's opened files.
 pub(crate) struct Store {
     context: Arc<Context>,
+    phase: watch::Sender<Phase>,
     log: Log,
     snapshot: Arc<SnapshotFile>,
     network: Network,
@@ -64,29 +66,39 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Store {
-    pub async fn open(context: Arc<Context>) -> Result<Self, ControllerError> {
+    pub async fn open(
+        context: Arc<Context>,
+        engine: Arc<dyn StoreEngine>,
+        phase: watch::Sender<Phase>,
+    ) -> Result<Self, ControllerError> {
         let failure = Failure::default();
         let shared = context.clone();
         let reporter = failure.clone();
-        let log = run_blocking(move || Log::open(shared.directory.path(), shared.trial_program.as_deref(), reporter));
+        let log =
+            context.env.blocking(move || Log::open(&shared.env.host, &*engine, shared.directory.path(), reporter));
         let log = log.await.map_err(|error| context.storage_error(error))?;
-        let snapshot = Arc::new(SnapshotFile::new(context.folder().join(SNAPSHOT_FILE)));
-        Ok(Self { network: Network::new(context.clone(), Some(log.clone())), context, log, snapshot, failure })
+        let snapshot = Arc::new(SnapshotFile::new(context.env.fs.clone(), context.folder.join(SNAPSHOT_FILE)));
+        Ok(Self { network: Network::new(context.clone(), Some(log.clone())), context, phase, log, snapshot, failure })
     }
 
     /// Starts the voter. If the store is empty, this first waits for the other voters.
     pub async fn start(&self) -> Result<Arc<Voter>, ControllerError> {
-        let Self { context, log, snapshot, network, failure } = self;
+        let Self { context, phase, log, snapshot, network, failure } = self;
         if log.admission().stage() == Stage::Empty {
-            context.phase.send_replace(Phase::Bootstrapping);
+            phase.send_replace(Phase::Bootstrapping);
             bootstrap::initialize_store(context, log, network).await?;
         }
         let id = raft_id(context.id);
         let timing = &context.timing;
-        let machine =
-            StateMachine::open(snapshot.clone(), context.directory.clone(), context.committed.clone(), failure.clone())
-                .await
-                .map_err(|error| failure.or(context.storage_error(error)))?;
+        let machine = StateMachine::open(
+            context.env.clone(),
+            snapshot.clone(),
+            context.directory.clone(),
+            context.committed.clone(),
+            failure.clone(),
+        )
+        .await
+        .map_err(|error| failure.or(context.storage_error(error)))?;
         let raft = Raft::new(id, Arc::new(config(context)), network.clone(), log.clone(), machine)
             .await
             .map_err(|error| failure.or(context.storage_error(std::io::Error::other(error))))?;
@@ -103,12 +115,12 @@ impl Store {
         let watch = Mutex::new(LeaderWatch { election_timer, leader_closed: None });
         let voter =
             Arc::new(Voter { context: context.clone(), raft, log: log.clone(), watch, network: network.clone() });
-        context.phase.send_replace(Phase::Running(voter.clone()));
+        phase.send_replace(Phase::Running(voter.clone()));
         Ok(voter)
     }
 
     pub async fn close(self) {
-        let phase = self.context.phase.send_replace(Phase::Closed);
+        let phase = self.phase.send_replace(Phase::Closed);
         if let Phase::Running(voter) = phase {
             // The two run together, because openraft may be stuck on a hanging disk, and the other voters should not
             // wait for that.
@@ -116,7 +128,8 @@ impl Store {
         }
         self.network.peers().for_each(Peer::disconnect);
         self.log.close().await;
-        run_blocking(move || self.snapshot.close()).await;
+        let snapshot = self.snapshot;
+        self.context.env.blocking(move || snapshot.close()).await;
     }
 }
 
@@ -144,7 +157,7 @@ impl Voter {
         loop {
             self.until(|| self.leadership().is_some()).await;
             if let Some(leadership) = self.leadership() {
-                return (leadership, self.election_timer().on_elected(self.context.clock.now()));
+                return (leadership, self.election_timer().on_elected(self.context.env.clock.now()));
             }
         }
     }
@@ -179,7 +192,7 @@ impl Voter {
         let _ = self.raft.trigger().transfer_leader(successor).await;
         // The successor may need this voter's vote, so this waits until there is a new leader.
         let succeeded = self.until(|| {
-            self.leadership() != Some(leadership) && self.election_timer().has_leader(self.context.clock.now())
+            self.leadership() != Some(leadership) && self.election_timer().has_leader(self.context.env.clock.now())
         });
         let _ = timeout(HAND_OVER_TIMEOUT, succeeded).await;
     }
@@ -194,7 +207,7 @@ impl Voter {
             QuorumMember {
                 id: node_id(id),
                 position: matched.map(|id| MetadataOffset(id.index)),
-                last_heard: silence.map(ago),
+                last_heard: silence.map(|silence| ago(&self.context.env, silence)),
             }
         });
         Some(QuorumStatus {
@@ -220,18 +233,18 @@ impl Voter {
         let settings = &self.context.settings;
         let most_bytes = settings.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS);
         let longest = Some(settings.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS)).filter(|age| !age.is_zero());
-        let mut maintained = self.context.clock.now();
+        let mut maintained = self.context.env.clock.now();
         for tick in (0..self.context.timing.ticks_per_heartbeat).cycle() {
             self.context.ticked.notified().await;
-            if self.context.clock.now() - maintained >= MAINTENANCE_INTERVAL {
-                maintained = self.context.clock.now();
+            if self.context.env.clock.now() - maintained >= MAINTENANCE_INTERVAL {
+                maintained = self.context.env.clock.now();
                 self.log.maintain();
             }
             if self.leadership().is_some() {
                 if tick == 0 {
                     let _ = self.raft.trigger().heartbeat().await;
                 }
-            } else if self.election_timer().has_leader(self.context.clock.now()) {
+            } else if self.election_timer().has_leader(self.context.env.clock.now()) {
                 self.network.peers().for_each(Peer::reset_silence);
             }
             let unsaved = self.context.committed.borrow().unsaved;
@@ -262,7 +275,7 @@ impl Voter {
             let metrics = metrics.borrow_watched();
             (metrics.current_term, metrics.current_leader, metrics.last_quorum_acked)
         };
-        let now = self.context.clock.now();
+        let now = self.context.env.clock.now();
         let silence = match self.leadership() {
             Some(_) if self.context.voters.len() == 1 => Some(Duration::ZERO),
             Some(_) => acknowledged.map(|acknowledged| acknowledged.elapsed()),

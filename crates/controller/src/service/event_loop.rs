@@ -3,7 +3,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use highwater_metadata::display::Count;
 use highwater_metadata::protocol::{Reply, Request, RequestErrorKind};
@@ -14,8 +14,8 @@ use highwater_rpc::raft::v1::Decision;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
-use super::heartbeats::random_id;
 use crate::context::Context;
+use crate::heartbeats::random_id;
 use crate::raft::{LeaderId, NotLeading, Voter};
 
 pub(crate) struct QueuedRequest {
@@ -88,7 +88,8 @@ impl ActiveController<'_> {
         }
         loop {
             let (records, time, wait) = {
-                let (time, (mut controller_state, now)) = (SystemTime::now().into(), heartbeats.controller_state());
+                let time = self.context.env.wall_clock();
+                let (mut controller_state, now) = heartbeats.controller_state();
                 (
                     controller_state.poll(&self.image(), now, time),
                     time,
@@ -116,7 +117,7 @@ impl ActiveController<'_> {
         if queued.answer.is_closed() {
             return Ok(());
         }
-        let time = SystemTime::now().into();
+        let time = self.context.env.wall_clock();
         let decision = {
             let (mut controller_state, now) = self.context.heartbeats.controller_state();
             controller_state.decide(&self.image(), queued.request, now, time)
@@ -138,7 +139,7 @@ impl ActiveController<'_> {
     async fn commit(&mut self, entry: Entry) -> Result<(), NotLeading> {
         let founding = entry.records.iter().find_map(|record| match record {
             Record::ClusterCreated { cluster_id } => {
-                Some(Identity { cluster_id: cluster_id.clone(), quorum_id: random_id() })
+                Some(Identity { cluster_id: cluster_id.clone(), quorum_id: random_id(&self.context.env) })
             }
             _ => None,
         });
@@ -148,8 +149,8 @@ impl ActiveController<'_> {
             Record::RulesAdded { rules, .. } | Record::RulesRemoved { rules, .. } => rules.len(),
             _ => 1,
         });
-        let entry =
-            run_blocking_if_large(partitions.sum::<usize>() * PARTITION_BYTES, move || json::encode(&entry)).await;
+        let bytes = partitions.sum::<usize>() * PARTITION_BYTES;
+        let entry = run_blocking_if_large(&self.context.env, bytes, move || json::encode(&entry)).await;
         self.voter.commit(self.leadership, Decision { entry, founding }).await?;
         self.log_events();
         Ok(())

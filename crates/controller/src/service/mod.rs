@@ -1,30 +1,31 @@
-//! The gRPC service that brokers use: heartbeats (`heartbeats`, `probe`), requests (`event_loop`) and the metadata log.
+//! The gRPC service that brokers use: heartbeats (with `probe`), requests (`event_loop`) and the metadata log.
 
 pub(crate) mod event_loop;
-mod heartbeats;
 mod probe;
 
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-pub(crate) use heartbeats::HeartbeatReceiver;
+use highwater_env::Env;
 use highwater_metadata::{MetadataOffset, protocol};
 use highwater_rpc::controller::v1::update::Change;
 use highwater_rpc::controller::v1::{
     DecideRequest, DecideResponse, DescribeQuorumRequest, DescribeQuorumResponse, FollowRequest, Heartbeat, Identity,
     Standing, Update, controller_server,
 };
-use highwater_rpc::json::{self, run_blocking};
+use highwater_rpc::json;
+use highwater_rpc::server::Connection;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::applied::AppliedState;
 use crate::context::Context;
-use crate::listener::Connection;
-use crate::raft::{AppliedState, Phase};
+use crate::raft::Phase;
 
 pub(crate) struct BrokerService {
     pub context: Arc<Context>,
+    pub phase: watch::Sender<Phase>,
     pub requests: mpsc::Sender<event_loop::QueuedRequest>,
 }
 
@@ -62,11 +63,11 @@ impl controller_server::Controller for BrokerService {
         let request = request.into_inner();
         let after = request.resume_after(&self.context.committed.borrow().image).map_err(unreadable)?;
         check(&self.context, request.identity)?;
-        let state = (self.context.committed.subscribe(), after);
-        let updates = stream::unfold(state, |(mut committed, after)| async move {
-            let update = next_update(&mut committed, after).await?;
+        let state = (self.context.env.clone(), self.context.committed.subscribe(), after);
+        let updates = stream::unfold(state, |(env, mut committed, after)| async move {
+            let update = next_update(&env, &mut committed, after).await?;
             let position = MetadataOffset(update.position);
-            Some((Ok(update), (committed, position)))
+            Some((Ok(update), (env, committed, position)))
         });
         Ok(Response::new(updates.boxed()))
     }
@@ -74,7 +75,7 @@ impl controller_server::Controller for BrokerService {
     async fn decide(&self, request: Request<DecideRequest>) -> Answer<DecideResponse> {
         let DecideRequest { identity, request } = request.into_inner();
         check(&self.context, identity)?;
-        let request = json::decode(request).await.map_err(unreadable)?;
+        let request = json::decode(&self.context.env, request).await.map_err(unreadable)?;
         if self.context.active.borrow().is_none() {
             return Ok(Response::new(DecideResponse::default()));
         }
@@ -89,7 +90,7 @@ impl controller_server::Controller for BrokerService {
     async fn describe_quorum(&self, request: Request<DescribeQuorumRequest>) -> Answer<DescribeQuorumResponse> {
         let context = &self.context;
         check(context, request.into_inner().identity)?;
-        let Phase::Running(voter) = context.phase.borrow().clone() else {
+        let Phase::Running(voter) = self.phase.borrow().clone() else {
             return Ok(Response::new(Default::default()));
         };
         let Some(leadership) = voter.leadership() else { return Ok(Response::new(Default::default())) };
@@ -114,7 +115,9 @@ async fn listen(
     let mut locating = JoinSet::new();
     let by_broker = loop {
         let Ok(Some(message)) = stream.message().await else { break !connection.was_given_up() };
-        let Ok(heartbeat) = json::decode::<protocol::Heartbeat>(message.heartbeat).await else { break false };
+        let Ok(heartbeat) = json::decode::<protocol::Heartbeat>(&context.env, message.heartbeat).await else {
+            break false;
+        };
         // A broker from another cluster still gets a reply, from which it learns of its misconfiguration.
         if check(&context, message.identity).is_ok() {
             let first = sender.is_none();
@@ -127,7 +130,8 @@ async fn listen(
                 && let Some(broker) = context.committed.borrow().image.brokers.get(&heartbeat.id).cloned()
                 && broker.incarnation == heartbeat.incarnation
             {
-                locating.spawn(async move { probe::locate(&broker).await });
+                let net = context.env.net.clone();
+                locating.spawn(async move { probe::locate(&*net, &broker).await });
             }
         }
         heard.send_replace(());
@@ -136,13 +140,17 @@ async fn listen(
     let Some((id, incarnation)) = sender else { return };
     if context.heartbeats.on_stream_closed(id, incarnation, by_broker)
         && let Some(Ok(Some(listener))) = locating.try_join_next()
-        && probe::refuses_connections(listener).await
+        && probe::refuses_connections(&*context.env.net, listener).await
     {
         context.heartbeats.on_port_refused(id, incarnation);
     }
 }
 
-async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: MetadataOffset) -> Option<Update> {
+async fn next_update(
+    env: &Env,
+    committed: &mut watch::Receiver<AppliedState>,
+    after: MetadataOffset,
+) -> Option<Update> {
     let image = {
         let committed = committed.wait_for(|committed| committed.image.position > after).await.ok()?;
         // A starting broker gets the latest image instead of replaying old entries.
@@ -152,7 +160,7 @@ async fn next_update(committed: &mut watch::Receiver<AppliedState>, after: Metad
         committed.image.clone()
     };
     let position = image.position.0;
-    Some(Update { position, change: Some(Change::Image(run_blocking(move || json::encode(&*image)).await)) })
+    Some(Update { position, change: Some(Change::Image(env.blocking(move || json::encode(&*image)).await)) })
 }
 
 fn check(context: &Context, identity: Option<Identity>) -> Result<(), Status> {

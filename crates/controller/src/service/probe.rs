@@ -7,8 +7,8 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use highwater_metadata::{Address, BrokerRegistration};
-use tokio::net::TcpStream;
+use highwater_env::net::Net;
+use highwater_metadata::BrokerRegistration;
 use tokio::time::{sleep, timeout};
 
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,15 +18,23 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(25);
 
 /// Returns the broker's socket address, if this voter can connect to it. An advertised address need not be reachable
 /// from the controller.
-pub(super) async fn locate(broker: &BrokerRegistration) -> Option<SocketAddr> {
-    let Address { host, port } = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?;
-    timeout(LOCATE_TIMEOUT, TcpStream::connect((host.as_str(), *port))).await.ok()?.ok()?.peer_addr().ok()
+pub(super) async fn locate(net: &dyn Net, broker: &BrokerRegistration) -> Option<SocketAddr> {
+    let address = broker.profile.listeners.get(&broker.profile.inter_broker_listener)?;
+    let first_that_accepts = async {
+        for candidate in net.resolve(address).await.ok()? {
+            if net.connect(candidate).await.is_ok() {
+                return Some(candidate);
+            }
+        }
+        None
+    };
+    timeout(LOCATE_TIMEOUT, first_that_accepts).await.ok()?
 }
 
-pub(super) async fn refuses_connections(listener: SocketAddr) -> bool {
+pub(super) async fn refuses_connections(net: &dyn Net, listener: SocketAddr) -> bool {
     for pause in PAUSES {
         sleep(pause).await;
-        match timeout(PROBE_TIMEOUT, TcpStream::connect(listener)).await {
+        match timeout(PROBE_TIMEOUT, net.connect(listener)).await {
             Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => return true,
             Ok(_) => {}
             Err(_silent) => break,

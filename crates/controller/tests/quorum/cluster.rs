@@ -7,8 +7,8 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use highwater_controller::{Controller, ControllerConfig, ControllerError};
-use highwater_metadata::directory::DataDirectory;
+use highwater_controller::{Controller, ControllerConfig, ControllerError, Sled};
+use highwater_env::directory::DataDirectory;
 use highwater_metadata::protocol::{AdminRequest, NewTopic, RegistrationRequest, Reply, Request};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{
@@ -67,9 +67,12 @@ impl Cluster {
         cluster
     }
 
-    /// Returns a voter's listener, for a test that plays that voter itself.
-    pub fn listener(&self, id: i32) -> TcpListener {
-        self.listeners[&id].try_clone().unwrap()
+    /// Returns a voter's listener, for the process that plays that voter.
+    pub fn listener(&self, id: i32, process: &Process) -> tokio::net::TcpListener {
+        let listener = self.listeners[&id].try_clone().unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let _inside = process.runtime.enter();
+        listener.try_into().unwrap()
     }
 
     pub fn path(&self, id: i32) -> PathBuf {
@@ -77,7 +80,9 @@ impl Cluster {
     }
 
     pub fn directory(&self, id: i32) -> Arc<DataDirectory> {
-        Arc::new(until("the directory's lock", || DataDirectory::open(&self.path(id), NodeId(id)).ok()))
+        Arc::new(until("the directory's lock", || {
+            DataDirectory::open(highwater_env::os::host(), &self.path(id), NodeId(id)).ok()
+        }))
     }
 
     pub fn start(&mut self, id: i32) {
@@ -85,7 +90,7 @@ impl Cluster {
         let directory = self.directory(id);
         // The disk thread of a killed voter lets go of its files a moment after the rest.
         let controller = until("the store's lock", || {
-            let listener = self.listeners[&id].try_clone().unwrap();
+            let listener = Box::new(self.listener(id, &process));
             let directory = directory.clone();
             let settings = self.settings.clone();
             let voters = self.voters.clone();
@@ -96,7 +101,7 @@ impl Cluster {
                 listener,
                 guard: Default::default(),
                 credentials: Default::default(),
-                trial_program: None,
+                engine: Arc::new(Sled::default()),
             })) {
                 Err(error) if error.to_string().contains("could not acquire lock") => None,
                 started => Some(started.unwrap()),

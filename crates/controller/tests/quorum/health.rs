@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_env::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::RequestErrorKind;
 use highwater_metadata::{Address, BrokerInfo, NodeId, Reason};
 use highwater_rpc::controller_link::LinkError;
@@ -22,7 +22,9 @@ fn failure(broker: &Broker) -> LinkError {
 }
 
 fn elsewhere(cluster: &Cluster, id: i32) -> Arc<DataDirectory> {
-    Arc::new(DataDirectory::open(&cluster.path(id).with_extension("other"), NodeId(id)).unwrap())
+    Arc::new(
+        DataDirectory::open(highwater_env::os::host(), &cluster.path(id).with_extension("other"), NodeId(id)).unwrap(),
+    )
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use highwater_rpc::channel;
 use highwater_rpc::raft::v1::{self as proto, raft_server};
 use parking_lot::Mutex;
+use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
@@ -62,12 +62,11 @@ fn among_five_voters_a_grant_that_is_not_repeated_elects_nobody() {
     let process = Process::new();
     let [steady, wiped] = [2, 3].map(|id| {
         let voter = Arc::new(ScriptedVoter::default());
-        let listener = cluster.listener(id);
-        listener.set_nonblocking(true).unwrap();
+        let listener = cluster.listener(id, &process);
         let service = raft_server::RaftServer::from_arc(voter.clone());
         process.runtime.spawn(async move {
-            let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener).unwrap());
-            channel::server().add_service(service).serve_with_incoming(incoming).await
+            let incoming = TcpIncoming::from(listener);
+            Server::builder().add_service(service).serve_with_incoming(incoming).await
         });
         voter
     });

@@ -211,7 +211,10 @@ impl Log {
             let path = &self.folder.path;
             self.in_epoch_file = None;
             self.durability.epoch_file_writes += 1;
-            self.folder.cache.retry_on_emfile(|| file.write(path)).context("write the leader epochs of", path)?;
+            self.folder
+                .cache
+                .retry_on_emfile(|| file.write(self.folder.fs(), path))
+                .context("write the leader epochs of", path)?;
             self.in_epoch_file = current;
         }
         Ok(())

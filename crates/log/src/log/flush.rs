@@ -3,14 +3,15 @@
 //! A plain flush syncs only the active segment. A flush with a checkpoint also commits changes to the list of segments.
 //! That is the only place where retention and compaction remove or rename files.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use highwater_env::fs::{File, OpenOptions};
 use highwater_metadata::Offset;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Log;
 use crate::LogError;
@@ -19,7 +20,6 @@ use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
 use crate::files::{FileCache, PartitionDir, SegmentFile};
 use crate::identity::{TOPIC_FILE, TopicFile};
-use crate::power_loss::mark_flush;
 use crate::segment::Segment;
 
 /// After this many bytes, or this much time, a flush also writes a checkpoint. This bounds the work of recovery.
@@ -221,15 +221,14 @@ impl FlushJob {
         }
         if self.epoch_file_writes.is_some() {
             let path = self.folder.path.join(EPOCH_FILE);
-            match self.folder.cache.retry_on_emfile(|| File::open(&path)) {
+            match self.folder.cache.retry_on_emfile(|| self.folder.fs().open(&path, OpenOptions::READ)) {
                 // Recovery works without an epoch file. Only an outdated one would mislead it.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => flush_lock.sync(&file.context("open", &path)?, || path.clone())?,
+                file => flush_lock.sync(&*file.context("open", &path)?, || path.clone())?,
             }
         }
         let Some(save) = &mut self.save else {
             flush_lock.sync(&*self.active.file()?, || self.active.path())?;
-            mark_flush(&self.folder, self.end);
             return Ok(Flushed(Some(self)));
         };
         flush_lock.job_id = self.job_id;
@@ -242,7 +241,6 @@ impl FlushJob {
         } else {
             saved?;
         }
-        mark_flush(&self.folder, self.end);
         save.apply_to_directory()?;
         Ok(Flushed(Some(self)))
     }
@@ -252,7 +250,7 @@ impl FlushJob {
             return jobs.into_iter().try_for_each(|job| job.run().map(drop));
         }
         // The directory is opened first, because `syncfs` reports only the write errors since the open.
-        let directory = cache.retry_on_emfile(|| File::open(root)).context("open", root)?;
+        let directory = cache.retry_on_emfile(|| cache.fs().open(root, OpenOptions::READ)).context("open", root)?;
         let flush_locks: Vec<_> = jobs.iter().map(|job| job.flush_lock.clone()).collect();
         let mut prepared = Vec::new();
         let mut locks = Vec::new();
@@ -266,9 +264,9 @@ impl FlushJob {
                 locks.push(flush_lock);
             }
         }
-        sync_file_system(&directory).context("flush", root)?;
+        directory.sync_file_system().context("flush", root)?;
         prepared.iter().try_for_each(|(folder, _)| commit_checkpoint(folder))?;
-        sync_file_system(&directory).context("flush", root)?;
+        directory.sync_file_system().context("flush", root)?;
         prepared.iter().try_for_each(|(_, save)| save.apply_to_directory())
     }
 }
@@ -329,12 +327,11 @@ impl FlushState {
         }
     }
 
-    fn sync(&mut self, file: &File, path: impl FnOnce() -> std::path::PathBuf) -> Result<(), LogError> {
+    fn sync(&mut self, file: &dyn File, path: impl FnOnce() -> std::path::PathBuf) -> Result<(), LogError> {
         file.sync_data().map_err(|error| {
             // The kernel may mark the unwritten pages as clean. They are dropped so that recovery reads what is really
             // on disk.
-            #[cfg(target_os = "linux")]
-            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+            file.drop_cache();
             // Even ENOSPC from an fsync may have lost data, so it is not reported as a full disk.
             let failure = self.failure.insert(format!("an fsync failed: {error}"));
             LogError::new("flush", &path(), io::Error::other(failure.clone()))
@@ -349,7 +346,7 @@ impl CheckpointWrite {
             flush_lock.sync(&*file.file()?, || file.path())?;
         }
         if let Some(file) = self.save_identity(folder)? {
-            flush_lock.sync(&file, || folder.path.join(TOPIC_FILE))?;
+            flush_lock.sync(&*file, || folder.path.join(TOPIC_FILE))?;
             folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
         }
         // The new files that the checkpoint lists must survive a crash.
@@ -360,8 +357,8 @@ impl CheckpointWrite {
         folder.sync()
     }
 
-    fn save_identity(&self, folder: &PartitionDir) -> Result<Option<File>, LogError> {
-        let save = |identity: &TopicFile| folder.cache.retry_on_emfile(|| identity.save(&folder.path));
+    fn save_identity(&self, folder: &PartitionDir) -> Result<Option<Arc<dyn File>>, LogError> {
+        let save = |identity: &TopicFile| folder.cache.retry_on_emfile(|| identity.save(folder.fs(), &folder.path));
         self.identity.as_ref().map(save).transpose().context("write the topic id of", &folder.path)
     }
 
@@ -373,7 +370,7 @@ impl CheckpointWrite {
         }
         folder
             .cache
-            .retry_on_emfile(|| self.checkpoint.write_temp_files(&folder.path, flush))
+            .retry_on_emfile(|| self.checkpoint.write_temp_files(folder.fs(), &folder.path, flush))
             .context("write a checkpoint in", &folder.path)
     }
 
@@ -395,15 +392,5 @@ pub(super) fn remove(segments: &[Segment]) -> Result<(), LogError> {
 }
 
 fn commit_checkpoint(folder: &PartitionDir) -> Result<(), LogError> {
-    Checkpoint::commit_temp_files(&folder.path).context("replace the checkpoint of", &folder.path)
-}
-
-#[cfg(target_os = "linux")]
-fn sync_file_system(directory: &File) -> io::Result<()> {
-    Ok(rustix::fs::syncfs(directory)?)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn sync_file_system(_: &File) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+    Checkpoint::commit_temp_files(folder.fs(), &folder.path).context("replace the checkpoint of", &folder.path)
 }

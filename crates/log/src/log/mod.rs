@@ -24,12 +24,13 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, PartitionId, ProducerId, T
 pub use append::Appended;
 pub use clean::{CleanJob, Compacted};
 pub use flush::{FlushJob, Flushed};
-pub use repair::{RepairJob, RepairRange};
+pub use repair::{RepairJob, RepairRange, RepairSource};
 pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
 pub use search::{Scan, ScanJob, SearchStep, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
 
+use crate::LogError;
 use crate::checkpoint::Cleaned;
 use crate::epochs::LeaderEpochCache;
 use crate::error::Context;
@@ -37,12 +38,12 @@ use crate::files::PartitionDir;
 use crate::identity::TopicFile;
 use crate::producers::ProducerStateManager;
 use crate::segment::Segment;
-use crate::{LogError, LogManager};
+use crate::set_aside::SetAside;
 
 /// The log of one replica. Methods that can block for a long time say so.
 #[derive(Debug)]
 pub struct Log {
-    storage: LogManager,
+    set_aside: Arc<SetAside>,
     folder: Arc<PartitionDir>,
     id: PartitionId,
     identity: TopicFile,
@@ -158,13 +159,16 @@ impl Log {
     }
 
     pub(crate) fn create(
-        storage: LogManager,
+        set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
     ) -> Result<Self, LogError> {
-        folder.cache.retry_on_emfile(|| identity.write(&folder.path)).context("write the topic id of", &folder.path)?;
-        let mut log = Self::without_segments(storage, folder, identity, settings);
+        folder
+            .cache
+            .retry_on_emfile(|| identity.write(folder.fs(), &folder.path))
+            .context("write the topic id of", &folder.path)?;
+        let mut log = Self::without_segments(set_aside, folder, identity, settings);
         log.segments = vec![Segment::planned(&log.folder, Offset(0), None)];
         log.active().log.create()?;
         Ok(log)
@@ -180,13 +184,13 @@ impl Log {
     }
 
     fn without_segments(
-        storage: LogManager,
+        set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
     ) -> Self {
         Self {
-            storage,
+            set_aside,
             id: folder.partition,
             folder,
             identity,

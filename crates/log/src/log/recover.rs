@@ -5,7 +5,6 @@
 //! and reported, unless they are only a torn write.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
@@ -13,18 +12,18 @@ use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LogEnd, Offset, Timestamp, TruncationCause};
 
 use super::Log;
-use crate::checkpoint::{Checkpoint, SavedSegment};
+use crate::LogError;
+use crate::checkpoint::Checkpoint;
 use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::epoch_file::EpochFile;
 use crate::error::Context;
-use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName, remove_if_present};
+use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName};
 use crate::identity::TopicFile;
 use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
-use crate::segment::Segment;
-use crate::set_aside::SegmentRange;
+use crate::segment::{SavedSegment, Segment};
+use crate::set_aside::{SegmentRange, SetAside};
 use crate::verifier::{Damage, SegmentVerifier};
-use crate::{LogError, LogManager};
 
 /// The lengths of a segment's files, in the order of [`FileKind::ALL`].
 type Lengths = [Option<u64>; 3];
@@ -35,20 +34,20 @@ impl Log {
     /// Opens and recovers a log. `known_committed` is the checkpointed high watermark, which goes into the report of a
     /// truncation.
     pub(crate) fn recover(
-        storage: LogManager,
+        set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
         known_committed: Offset,
         now: Timestamp,
     ) -> Result<Self, LogError> {
-        let checkpoint = match folder.cache.retry_on_emfile(|| Checkpoint::read(&folder.path)) {
+        let checkpoint = match folder.cache.retry_on_emfile(|| Checkpoint::read(folder.fs(), &folder.path)) {
             Err(error) if error.kind() == ErrorKind::InvalidData => Err(error),
             read => Ok(read.context("read the checkpoint of", &folder.path)?),
         };
         let saved = checkpoint.as_ref().ok().and_then(Option::as_ref).map(|checkpoint| &checkpoint.segments[..]);
         let mut listing = list(&folder, saved.unwrap_or_default())?;
-        let mut log = Self::without_segments(storage, folder, identity, settings);
+        let mut log = Self::without_segments(set_aside, folder, identity, settings);
         let mut recovery_point = LogEnd::default();
         let mut shortened = false;
         match checkpoint {
@@ -190,7 +189,10 @@ impl Log {
 
     fn read_epoch_file(&self) -> Result<Option<EpochFile>, LogError> {
         let path = &self.folder.path;
-        self.folder.cache.retry_on_emfile(|| EpochFile::read(path)).context("read the leader epochs of", path)
+        self.folder
+            .cache
+            .retry_on_emfile(|| EpochFile::read(self.folder.fs(), path))
+            .context("read the leader epochs of", path)
     }
 
     /// Loads the batches after the recovery point, for as long as they are valid and the segments are contiguous.
@@ -288,7 +290,7 @@ impl Log {
         let active = self.active();
         let end = self.end();
         let name = |base| SegmentFileName { base, kind: FileKind::Log, stage: None };
-        let length = fs::metadata(active.log.path()).map_or(0, |file| file.len());
+        let length = self.folder.fs().metadata(&active.log.path()).map_or(0, |file| file.len);
         let position = active.summary.size;
         let excess = length.saturating_sub(active.summary.size);
         let mut pieces = vec![SegmentRange { file: active.log.clone(), name: name(end), position, length: excess }];
@@ -303,13 +305,13 @@ impl Log {
         // A crash during a truncation also leaves less than the checkpoint and the high watermark say. That loss is
         // already reported.
         let known = [recovery_point, LogEnd { epoch: None, offset: known_committed }].into_iter();
-        let known = known.filter(|known| !self.storage.set_aside().has_cut(self.id, known.offset));
+        let known = known.filter(|known| !self.set_aside.has_cut(self.id, known.offset));
         let reach = found.into_iter().flatten().chain(known).max_by_key(|reach| (reach.offset, reach.epoch));
         let reach = reach.filter(|reach| reach.offset > end);
         if let Some(reach) = reach {
             let epoch = reach.epoch.max(self.epochs.last()).unwrap_or_default();
             let truncation = self.truncation(end, reach, known_committed, epoch, TruncationCause::Damaged);
-            let cut = self.storage.set_aside().keep(&self.folder.name(), truncation, &pieces)?;
+            let cut = self.set_aside.keep(&self.folder.name(), truncation, &pieces)?;
             let kept = cut.truncation.kept_at.map(|path| format!("; what is left of them is at {path}"));
             let path = self.path().display();
             let last = reach.offset + -1;
@@ -321,7 +323,7 @@ impl Log {
         let is_foreign = |base: &Offset| self.segments[self.segment_at(*base)].summary.base != *base;
         for base in listing.into_keys().rev().filter(is_foreign) {
             for kind in FileKind::ALL {
-                remove_if_present(&self.folder.path_of(SegmentFileName { base, kind, stage: None }))?;
+                self.folder.cache.remove_file(&self.folder.path_of(SegmentFileName { base, kind, stage: None }))?;
             }
         }
         if excess > 0 {
@@ -342,7 +344,7 @@ fn list(folder: &PartitionDir, saved: &[SavedSegment]) -> Result<Listing, LogErr
     let names = folder.cache.list(&folder.path)?;
     for temp_path in Checkpoint::temp_paths(&folder.path) {
         if names.iter().any(|name| temp_path.ends_with(name)) {
-            remove_if_present(&temp_path)?;
+            folder.cache.remove_file(&temp_path)?;
         }
     }
     let mut names: Vec<_> = names.iter().filter_map(|name| SegmentFileName::parse(name)).collect();
@@ -352,14 +354,15 @@ fn list(folder: &PartitionDir, saved: &[SavedSegment]) -> Result<Listing, LogErr
     let mut renamed = false;
     for name in names {
         let path = folder.path_of(name);
-        let length = fs::metadata(&path).context("read", &path)?.len();
+        let length = folder.fs().metadata(&path).context("read", &path)?.len;
         if name.stage.is_some() {
             let commits = |saved: &SavedSegment| saved.stage == name.stage && saved.summary.base == name.base;
             if !saved.iter().any(commits) {
-                remove_if_present(&path)?;
+                folder.cache.remove_file(&path)?;
                 continue;
             }
-            fs::rename(&path, folder.path_of(SegmentFileName { stage: None, ..name })).context("rename", &path)?;
+            let promoted = folder.path_of(SegmentFileName { stage: None, ..name });
+            folder.fs().rename(&path, &promoted).context("rename", &path)?;
             renamed = true;
         }
         listing.entry(name.base).or_default()[name.kind as usize] = Some(length);

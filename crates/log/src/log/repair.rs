@@ -42,8 +42,11 @@ enum Scope {
     Whole { segment_bytes: u64 },
 }
 
-/// Fetches a prefix of the range from a peer. The result is empty if compaction has left no batches there.
-type Fetch<'a> = &'a mut dyn FnMut(RepairRange) -> Result<Bytes, String>;
+/// Another replica of the log.
+pub trait RepairSource {
+    /// Fetches a prefix of the range. The result is empty if compaction has left no batches there.
+    fn fetch(&mut self, range: RepairRange) -> impl Future<Output = Result<Bytes, String>> + Send;
+}
 
 impl Log {
     /// Returns a job that repairs the first damaged segment, if there is one.
@@ -97,20 +100,21 @@ impl RepairJob {
         matches!(self.scope, Scope::Whole { .. })
     }
 
-    /// Runs the repair, which can block for a long time. The log is unchanged until the result is passed to
-    /// [`Log::install`]. After an error, the job may be run again with another peer.
-    pub fn run(&self, fetch: Fetch<'_>) -> Result<Rewrite, FollowerAppendError> {
+    /// Runs the repair, which awaits the peer and blocks on the disk in between. The log is unchanged until the result
+    /// is passed to [`Log::install`]. After an error, the job may be run again with another peer.
+    pub async fn run(&self, peer: &mut impl RepairSource) -> Result<Rewrite, FollowerAppendError> {
         let (first, last) = (&self.segments[0], &self.segments[self.segments.len() - 1]);
         if let Scope::Whole { segment_bytes } = self.scope {
             let mut writer = Writer::new(&self.origin, &self.segments, segment_bytes);
-            self.copy_from_peer(first.summary.base..last.summary.next, fetch, &mut writer)?;
+            self.copy_from_peer(first.summary.base..last.summary.next, peer, &mut writer).await?;
             let mut rewrite = writer.finish()?;
             rewrite.undoes_compaction = true;
             return Ok(rewrite);
         }
         // A first fetch checks that the peer has the range, before a whole segment is copied.
         let Range { start, end } = self.damage;
-        fetch(RepairRange { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
+        peer.fetch(RepairRange { from: start.max(self.start), to: end, epoch: self.epochs.at(end + -1) })
+            .await
             .map_err(FollowerAppendError::Invalid)?;
         let mut writer = Writer::new(&self.origin, &self.segments, u64::MAX);
         let mut verifier = first.verifier(first.constraints(Some(self.epochs.clone())))?;
@@ -118,19 +122,19 @@ impl RepairJob {
         while let Some(item) = verifier.next_item().map_err(unreadable)? {
             match item {
                 ScanItem::Batch(batch) => writer.push(&batch, verifier.cursor.contents(&batch).map_err(unreadable)?)?,
-                ScanItem::Damage(damage) => self.copy_from_peer(damage.from..damage.to, fetch, &mut writer)?,
+                ScanItem::Damage(damage) => self.copy_from_peer(damage.from..damage.to, peer, &mut writer).await?,
             }
         }
         if let Some(missing) = first.damage.last().filter(|damage| damage.start == damage.end) {
-            self.copy_from_peer(missing.from..missing.to, fetch, &mut writer)?;
+            self.copy_from_peer(missing.from..missing.to, peer, &mut writer).await?;
         }
         Ok(writer.finish()?)
     }
 
-    fn copy_from_peer(
+    async fn copy_from_peer(
         &self,
         range: Range<Offset>,
-        fetch: Fetch<'_>,
+        peer: &mut impl RepairSource,
         writer: &mut Writer<'_>,
     ) -> Result<(), FollowerAppendError> {
         let first = range.start.max(self.start);
@@ -138,7 +142,9 @@ impl RepairJob {
         let mut next = range.start;
         let mut records = 0;
         while next.max(first) < range.end {
-            let bytes = fetch(RepairRange { from: next.max(first), to: range.end, epoch })
+            let bytes = peer
+                .fetch(RepairRange { from: next.max(first), to: range.end, epoch })
+                .await
                 .map_err(FollowerAppendError::Invalid)?;
             if bytes.is_empty() {
                 break;

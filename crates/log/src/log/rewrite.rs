@@ -96,7 +96,7 @@ impl<'a> Writer<'a> {
     /// Starts a rewrite of `sources`, which are adjacent inactive segments. A new segment starts whenever one would
     /// exceed `segment_bytes`.
     pub fn new(origin: &'a JobContext, sources: &[Segment], segment_bytes: u64) -> Self {
-        let staged = vec![Segment::planned(&origin.folder, sources[0].summary.base, Some(fastrand::u64(..)))];
+        let staged = vec![Segment::planned(&origin.folder, sources[0].summary.base, Some(origin.folder.new_stage()))];
         Self {
             origin,
             rewrite: Rewrite {
@@ -117,7 +117,8 @@ impl<'a> Writer<'a> {
         let full = summary.size + batch.size > self.segment_bytes.min(MAX_SPAN as u64);
         if summary.size > 0 && (full || batch.next - summary.base > MAX_SPAN) {
             self.seal(summary.next)?;
-            self.rewrite.staged.push(Segment::planned(&self.origin.folder, summary.next, Some(fastrand::u64(..))));
+            let folder = &self.origin.folder;
+            self.rewrite.staged.push(Segment::planned(folder, summary.next, Some(folder.new_stage())));
         }
         let index_interval = self.origin.index_interval;
         let written_at = self.written_at;

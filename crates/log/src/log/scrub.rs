@@ -119,7 +119,8 @@ impl SmallFiles {
     /// Returns whether the files are intact. This call blocks.
     pub fn are_intact(&self) -> Result<bool, LogError> {
         let path = &self.folder.path;
-        let check = || Ok(self.identity.is_stored(path)? && Checkpoint::copies_agree(path)?);
+        let fs = self.folder.fs();
+        let check = || Ok(self.identity.is_stored(fs, path)? && Checkpoint::copies_agree(fs, path)?);
         self.folder.cache.retry_on_emfile(check).context("read the small files of", path)
     }
 }

@@ -1,11 +1,11 @@
 //! Ranges of batches that a read has located. Their bytes are available only after they are verified.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use highwater_env::fs::File;
 use highwater_metadata::Offset;
 
 use super::Log;
@@ -115,7 +115,7 @@ impl Slice {
 
 impl CheckedSlice {
     /// Returns the open file, for `sendfile`. Keep it only while sending.
-    pub fn file(&self) -> io::Result<Arc<File>> {
+    pub fn file(&self) -> io::Result<Arc<dyn File>> {
         Ok(self.lease.handle().file()?)
     }
 

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use highwater_metadata::protocol::Truncation;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp, TruncationCause};
@@ -165,12 +164,12 @@ impl Log {
     }
 
     fn set_aside(&self, pieces: &[SegmentRange], truncation: Truncation) -> Result<Option<TruncatedTail>, LogError> {
-        (!pieces.is_empty()).then(|| self.storage.set_aside().keep(&self.folder.name(), truncation, pieces)).transpose()
+        (!pieces.is_empty()).then(|| self.set_aside.keep(&self.folder.name(), truncation, pieces)).transpose()
     }
 
     fn finish_truncation(&mut self) -> Result<(), LogError> {
         // If the disk was full, the truncation may have freed enough space for these.
-        self.storage.set_aside().write_descriptions();
+        self.set_aside.write_descriptions();
         self.save_now()
     }
 
@@ -195,7 +194,7 @@ impl Log {
         self.segments[index] = kept;
         self.torn = true;
         let cut = self.truncate_torn_write();
-        self.truncate_state(SystemTime::now().into()).and(cut)?;
+        self.truncate_state(self.folder.cache.host.wall_clock()).and(cut)?;
         self.active_mut().trim_indexes()
     }
 
@@ -230,7 +229,7 @@ impl Log {
         self.recent.clear();
         let removed = later.rchunks(1).try_for_each(remove).and_then(|()| self.folder.sync());
         // The state is updated now, because an error may stop the caller from truncating any further.
-        self.truncate_state(SystemTime::now().into()).and(removed)
+        self.truncate_state(self.folder.cache.host.wall_clock()).and(removed)
     }
 
     /// Replaces `file` with a copy of its first `length` bytes.
@@ -242,9 +241,9 @@ impl Log {
     ) -> Result<Arc<SegmentFile>, LogError> {
         let copy = SegmentFile::planned(
             &self.folder,
-            SegmentFileName { base, kind: FileKind::Log, stage: Some(fastrand::u64(..)) },
+            SegmentFileName { base, kind: FileKind::Log, stage: Some(self.folder.new_stage()) },
         );
-        let copied = file.file().and_then(|from| copy.with("write", |to| copy_range(&from, 0, length, to)));
+        let copied = file.file().and_then(|from| copy.with("write", |to| copy_range(&*from, 0, length, to)));
         if let Err(error) = copied {
             // If this fails, recovery removes the file.
             let _ = copy.remove();

@@ -1,9 +1,9 @@
 //! Recovery, scrub and repair of damaged files.
 
-use std::os::unix::fs::FileExt;
+use futures_util::FutureExt;
 
 use super::*;
-use crate::{FollowerAppendError, ReadError, RepairJob};
+use crate::{FollowerAppendError, ReadError, RepairJob, RepairRange, RepairSource};
 
 /// Returns two replicas with 25 batches in two epochs, both shut down cleanly.
 fn pair() -> (Replica, Replica) {
@@ -17,11 +17,15 @@ fn pair() -> (Replica, Replica) {
     (filled(), filled())
 }
 
-pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowerAppendError> {
-    let rewrite = job.run(&mut |wanted| {
-        let slice = peer.log.read_for_repair(wanted, 400).map_err(|error| error.to_string())?;
+impl RepairSource for &Log {
+    async fn fetch(&mut self, wanted: RepairRange) -> Result<Bytes, String> {
+        let slice = self.read_for_repair(wanted, 400).map_err(|error| error.to_string())?;
         slice.map_or(Ok(Bytes::new()), |slice| slice.read().map_err(|error| error.to_string()))
-    })?;
+    }
+}
+
+pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowerAppendError> {
+    let rewrite = job.run(&mut &peer.log).now_or_never().expect("this peer never waits")?;
     assert!(replica.log.install(rewrite));
     replica.flush();
     Ok(())
@@ -258,7 +262,7 @@ fn missing_and_wrong_indexes_are_rebuilt() {
 #[test]
 fn files_of_a_later_version_are_left_alone() {
     let (replica, _) = pair();
-    highwater_metadata::directory::write_versioned(&replica.log.path().join("checkpoint.json"), 2, &()).unwrap();
+    highwater_env::versioned::write_versioned(os::FS, &replica.log.path().join("checkpoint.json"), 2, &()).unwrap();
     let found = &replica.storage.discover().unwrap()[0];
     let error = replica.storage.open(found, replica.log.settings().clone(), NOW).unwrap_err();
     assert!(error.to_string().contains("format version 2"), "{error}");

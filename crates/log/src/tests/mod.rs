@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use highwater_env::os;
 use highwater_metadata::TruncationCause::{self, NotInLeader};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
@@ -100,7 +101,8 @@ fn scratch() -> TempDir {
 
 /// Allows very few open files, so that every test also closes and reopens them.
 fn storage(path: &Path) -> LogManager {
-    LogManager::new(path, LogManagerOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
+    let host = os::host_with(|fs| crate::power_loss::wrap_if_watched(fs, path));
+    LogManager::new(host, path, LogManagerOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
 }
 
 fn partition(index: i32) -> PartitionId {

@@ -43,6 +43,19 @@ fn records_that_took_the_place_of_flushed_ones_are_not_flushed() {
 }
 
 #[test]
+fn flushes_count_in_a_segment_that_a_truncation_has_replaced_by_a_copy() {
+    let mut replica = watched();
+    replica.fill(6, 0);
+    replica.flush();
+    // Consumers may have read these records, so the file is not cut in place.
+    replica.log.truncate(Offset(2), Offset(6), LeaderEpoch(1), NotInLeader).unwrap();
+    replica.fill(2, 1);
+    replica.flush();
+    replica.fill(2, 1);
+    assert_eq!(end_after_power_cut(replica), 4);
+}
+
+#[test]
 fn a_log_that_was_never_flushed_is_gone() {
     let mut replica = watched();
     replica.fill(3, 0);

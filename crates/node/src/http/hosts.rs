@@ -27,6 +27,7 @@ impl AllowedHosts {
         let configured =
             addresses.filter_map(|address| Some(address.rsplit(['/', '@']).next()?.rsplit_once(':')?.0.into()));
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        #[expect(clippy::disallowed_methods, reason = "the machine's names are part of the configuration")]
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         let names = configured
             .chain(full_names(&machine, &read("/etc/hosts"), &read("/etc/resolv.conf")))

@@ -8,13 +8,13 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use highwater_env::Env;
 use highwater_metadata::Authorizer;
+use highwater_metadata::MetadataImage;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{LogRateLimiter, MetadataImage};
 use highwater_security::sasl::Hash;
 use highwater_security::{ListenerSecurity, StoredUsers};
 use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
@@ -22,8 +22,6 @@ use super::hosts::AllowedHosts;
 use crate::config::Security;
 
 const CHALLENGE: &str = "Basic realm=\"Highwater\", charset=\"UTF-8\"";
-
-static FAILURES: LogRateLimiter = LogRateLimiter::new();
 
 pub(crate) struct HttpAuth {
     guarded: bool,
@@ -62,6 +60,7 @@ impl HttpAuth {
 
     pub(super) async fn check(
         &self,
+        env: &Env,
         image: Arc<MetadataImage>,
         headers: &HeaderMap,
         from: SocketAddr,
@@ -78,8 +77,8 @@ impl HttpAuth {
         }
         // The delay counts from before the check, which also hides whether the user exists.
         let answer_at = Instant::now() + self.failure_delay;
-        if !self.knows(&image, &user, password).await {
-            if let Some(left_out) = FAILURES.allow() {
+        if !self.knows(env, &image, &user, password).await {
+            if let Some(left_out) = env.log_limits.allow("failed HTTP login") {
                 let user: String = user.chars().take(100).collect();
                 warn!("an HTTP login from {from} has failed for {user:?}{left_out}");
             }
@@ -91,7 +90,7 @@ impl HttpAuth {
         if may { Ok(()) } else { Err(Denied::NotAllowed) }
     }
 
-    async fn knows(&self, image: &MetadataImage, user: &str, password: Vec<u8>) -> bool {
+    async fn knows(&self, env: &Env, image: &MetadataImage, user: &str, password: Vec<u8>) -> bool {
         let mut configured = self.guards.iter().filter_map(|guard| guard.sasl.as_ref()?.password(user));
         if !password.is_empty() && configured.any(|known| known.matches(&password)) {
             return true;
@@ -102,7 +101,7 @@ impl HttpAuth {
             image.credential(user, hash).is_none().then_some((hash, decoy))
         });
         let turn = self.hashing.clone().acquire_owned().await;
-        let check = spawn_blocking(move || {
+        let check = env.blocking(move || {
             let _turn = turn;
             if stored.iter().flatten().any(|(hash, credential)| credential.accepts_password(*hash, &password)) {
                 return true;
@@ -113,7 +112,7 @@ impl HttpAuth {
             }
             false
         });
-        check.await.unwrap_or(false)
+        check.await
     }
 }
 

@@ -13,23 +13,23 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use highwater_metadata::LogRateLimiter;
+use highwater_env::net::Listener;
+use highwater_env::{Env, Host};
 use highwater_metadata::display::Excerpt;
 use highwater_security::ListenerSecurity;
 use highwater_security::tls::Acceptor;
-use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tracing::warn;
 
 use self::login::Denied;
 pub(crate) use self::login::HttpAuth;
-use crate::run::Roles;
+use crate::roles::Roles;
 use crate::{group_lag, metrics};
 
 const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(crate) struct Http {
-    pub socket: std::net::TcpListener,
+    pub socket: Box<dyn Listener>,
     pub tls: Option<Acceptor>,
     pub auth: HttpAuth,
     /// The listener's share of the limit on open files.
@@ -37,15 +37,16 @@ pub(crate) struct Http {
 }
 
 struct Shared {
+    env: Env,
     roles: Arc<Roles>,
     auth: HttpAuth,
     scraping: Arc<Mutex<()>>,
 }
 
 impl Http {
-    /// Serves on the current runtime.
-    pub fn start(self, roles: Arc<Roles>) -> std::io::Result<()> {
-        let shared = Arc::new(Shared { roles: roles.clone(), auth: self.auth, scraping: Arc::default() });
+    pub fn start(self, env: Env, roles: Arc<Roles>) {
+        let shared =
+            Arc::new(Shared { env: env.clone(), roles: roles.clone(), auth: self.auth, scraping: Arc::default() });
         let page = highwater_page::routes(roles.to_brokers.clone(), move || locate_brokers(&roles));
         let routes = Router::new()
             .route("/health/live", get("live\n"))
@@ -53,13 +54,8 @@ impl Http {
             .route("/metrics", get(scrape))
             .with_state(shared.clone())
             .merge(page.route_layer(middleware::from_fn_with_state(shared, require_login)));
-        tokio::spawn(server::serve(
-            TcpListener::from_std(self.socket)?,
-            ListenerSecurity { tls: self.tls, sasl: None },
-            routes,
-            self.descriptors,
-        ));
-        Ok(())
+        let guard = ListenerSecurity { tls: self.tls, sasl: None };
+        env.spawn(server::serve(env.clone(), self.socket, guard, routes, self.descriptors));
     }
 }
 
@@ -70,7 +66,7 @@ async fn require_login(
     next: Next,
 ) -> Result<Response, Denied> {
     let (head, body) = request.into_parts();
-    shared.auth.check(shared.roles.image(), &head.headers, from).await?;
+    shared.auth.check(&shared.env, shared.roles.image(), &head.headers, from).await?;
     Ok(next.run(Request::from_parts(head, body)).await)
 }
 
@@ -94,11 +90,11 @@ async fn scrape(
     headers: HeaderMap,
 ) -> Response {
     let roles = shared.roles.clone();
-    let with_names = match shared.auth.check(roles.image(), &headers, from).await {
+    let with_names = match shared.auth.check(&shared.env, roles.image(), &headers, from).await {
         Ok(()) => true,
         Err(Denied::UnknownHost) if hosts::is_scraper(&headers) => true,
         Err(Denied::UnknownHost) => {
-            warn_of_unknown_host(&headers, from);
+            warn_of_unknown_host(&shared.env, &headers, from);
             false
         }
         Err(Denied::NoLogin) => false,
@@ -109,19 +105,18 @@ async fn scrape(
         (Some(broker), Some(address)) if with_names => group_lag::measure(broker, address, &roles.to_brokers).await,
         _ => group_lag::GroupLag::default(),
     };
-    let text = tokio::task::spawn_blocking(move || {
+    let text = shared.env.blocking(move || {
         let _turn = turn;
         metrics::render(&roles, with_names, group_lag)
     });
     match text.await {
-        Ok(Ok(text)) => ([(header::CONTENT_TYPE, METRICS_TYPE)], text).into_response(),
-        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        Ok(text) => ([(header::CONTENT_TYPE, METRICS_TYPE)], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
 
-fn warn_of_unknown_host(headers: &HeaderMap, from: SocketAddr) {
-    static WARNINGS: LogRateLimiter = LogRateLimiter::new();
-    if let Some(left_out) = WARNINGS.allow() {
+fn warn_of_unknown_host(node: &Host, headers: &HeaderMap, from: SocketAddr) {
+    if let Some(left_out) = node.log_limits.allow("unknown HTTP host") {
         let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         warn!(
             "{from} gets only the metrics that name no topic or group, because it asks for the host {}; if that is \

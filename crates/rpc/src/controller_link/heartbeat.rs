@@ -102,7 +102,7 @@ impl HeartbeatTask {
     }
 
     async fn try_open(&self, number: u64) -> Result<HeartbeatStream, Box<dyn std::error::Error + Send + Sync>> {
-        let channel = channel::connect(&self.address, &self.link.config.credentials).await?;
+        let channel = channel::connect(&self.link.env.host, &self.address, &self.link.config.credentials).await?;
         let mut client = ControllerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
             let mut standings = client.attend(heartbeats(self.link.clone())).await?.into_inner();
@@ -125,7 +125,8 @@ impl HeartbeatTask {
                 wanted: self.voter,
             });
         }
-        identity.save_to(&self.link.config.directory).await.map_err(|error| LinkError::Directory(error.into()))?;
+        let saved = identity.save_to(&self.link.env, &self.link.config.directory).await;
+        saved.map_err(|error| LinkError::Directory(error.into()))?;
         Ok(Some(ActiveController {
             voter: self.voter,
             term: *term,
@@ -139,7 +140,8 @@ fn heartbeats(link: Arc<Link>) -> impl Stream<Item = Heartbeat> {
     let mut applied = link.applied.subscribe();
     applied.mark_changed();
     stream::unfold((link, applied), |(link, mut applied)| async move {
-        let _ = link.closed.run_until_cancelled(timeout(link.config.heartbeat_interval, applied.changed())).await?;
+        let _ =
+            link.env.stopped.run_until_cancelled(timeout(link.config.heartbeat_interval, applied.changed())).await?;
         let protocol::RegistrationRequest { id, incarnation, feature_level, .. } = link.config.registration;
         let heartbeat = json::encode(&protocol::Heartbeat {
             id,

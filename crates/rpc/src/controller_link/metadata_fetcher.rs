@@ -42,10 +42,10 @@ async fn follow(link: &Link, mut controller: ActiveController) -> Result<(), Lin
     while let Ok(Some(update)) = updates.message().await {
         let next = match update.change {
             Some(Change::Entry(entry)) => {
-                json::apply(&image, MetadataOffset(update.position), entry).await.map_err(unreadable)?
+                json::apply(&link.env, &image, MetadataOffset(update.position), entry).await.map_err(unreadable)?
             }
             Some(Change::Image(whole)) => {
-                let whole = json::decode(whole).await.map_err(unreadable)?;
+                let whole = json::decode(&link.env, whole).await.map_err(unreadable)?;
                 if !rollback::check_image(link, &controller, &whole).await? {
                     return Ok(());
                 }

@@ -14,14 +14,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::directory::{DataDirectory, DirectoryError};
+use highwater_env::Env;
+use highwater_env::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::{QuorumStatus, RegistrationRequest, Reply, Request, RequestError, RequestErrorKind};
 use highwater_metadata::{Address, BrokerEpoch, BrokerState, MetadataImage, MetadataOffset, NodeId, Voters};
 use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
 use tokio::time::sleep;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::DropGuard;
 
 use self::rollback::RollbackDetector;
 use crate::channel::Channel;
@@ -33,6 +34,7 @@ pub struct LinkConfig {
     pub credentials: Credentials,
     pub registration: RegistrationRequest,
     pub heartbeat_interval: Duration,
+    /// The link runs on this directory's host.
     pub directory: Arc<DataDirectory>,
 }
 
@@ -92,21 +94,21 @@ impl ControllerLink {
     pub fn start(config: LinkConfig, runtime: &Handle) -> Self {
         let link = Arc::new(Link {
             rollback_detector: RollbackDetector::open(&config.directory),
+            env: Env::new(config.directory.host().clone(), runtime.clone()),
             config,
             controllers: watch::Sender::default(),
             images: watch::Sender::default(),
             applied: watch::Sender::default(),
             epoch: SetOnce::new(),
             failure: SetOnce::new(),
-            closed: CancellationToken::new(),
         });
         for (&voter, address) in &link.config.voters {
-            link.spawn(runtime, heartbeat::run(link.clone(), voter, address.clone()));
+            link.env.spawn(heartbeat::run(link.clone(), voter, address.clone()));
         }
-        link.spawn(runtime, metadata_fetcher::run(link.clone()));
-        link.spawn(runtime, rollback::save_applied(link.clone()));
-        link.spawn(runtime, link.clone().stay_registered());
-        Self { _close: Arc::new(link.closed.clone().drop_guard()), link }
+        link.env.spawn(metadata_fetcher::run(link.clone()));
+        link.env.spawn(rollback::save_applied(link.clone()));
+        link.env.spawn(link.clone().stay_registered());
+        Self { _close: Arc::new(link.env.stopped.clone().drop_guard()), link }
     }
 
     /// Waits for this process's registration, without a timeout. By then the data directory has the cluster's identity.
@@ -160,7 +162,7 @@ impl ControllerLink {
     /// Ends the heartbeats, which tells the controllers that this broker is gone. Then blocks to record the last image
     /// that the broker received.
     pub fn close(&self) {
-        self.link.closed.cancel();
+        self.link.env.stopped.cancel();
         rollback::save_latest(&self.link);
     }
 }
@@ -169,6 +171,8 @@ impl ControllerLink {
 const LOG_WAIT_AFTER: Duration = Duration::from_secs(3);
 
 struct Link {
+    /// The link is closed once this has stopped.
+    env: Env,
     config: LinkConfig,
     rollback_detector: RollbackDetector,
     controllers: watch::Sender<ActiveControllers>,
@@ -177,7 +181,6 @@ struct Link {
     applied: watch::Sender<MetadataOffset>,
     epoch: SetOnce<BrokerEpoch>,
     failure: SetOnce<LinkError>,
-    closed: CancellationToken,
 }
 
 /// The voters that report themselves as active. A frozen or isolated voter may still be listed after it was deposed.
@@ -211,16 +214,12 @@ impl ActiveController {
 }
 
 impl Link {
-    fn spawn(&self, runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) {
-        runtime.spawn(self.closed.clone().run_until_cancelled_owned(task));
-    }
-
     fn identity(&self) -> Option<Identity> {
         Some(Identity::of(&self.config.directory))
     }
 
     fn fail(&self, error: LinkError) {
-        self.closed.cancel();
+        self.env.stopped.cancel();
         // Only the first failure is kept, because it causes any later one.
         let _ = self.failure.set(error);
     }

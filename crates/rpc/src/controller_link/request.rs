@@ -24,7 +24,7 @@ impl Link {
             let request = DecideRequest { identity: self.identity(), request: request.clone() };
             let response = controller.client.decide(request).await.ok()?.into_inner();
             if let Some(reply) = response.reply {
-                match json::decode(reply).await.ok()? {
+                match json::decode(&self.env, reply).await.ok()? {
                     Reply::Refused(refusal) if refusal.kind == RequestErrorKind::NotYet => {}
                     reply => {
                         let repeated = open.load(Ordering::Relaxed) > 1;
@@ -46,7 +46,7 @@ impl Link {
     pub(super) async fn describe_quorum(&self, limit: Duration) -> Result<QuorumStatus, CallError> {
         let attempt = |mut controller: ActiveController| async move {
             let response = controller.client.describe_quorum(DescribeQuorumRequest { identity: self.identity() }).await;
-            json::decode(response.ok()?.into_inner().status?).await.ok()
+            json::decode(&self.env, response.ok()?.into_inner().status?).await.ok()
         };
         self.retry(limit, attempt).await.ok_or(CallError::NotApplied)
     }
@@ -78,6 +78,6 @@ impl Link {
                 }
             }
         };
-        self.closed.run_until_cancelled(timeout(limit, attempts)).await?.ok()
+        self.env.stopped.run_until_cancelled(timeout(limit, attempts)).await?.ok()
     }
 }

@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use highwater_metadata::directory::{DataDirectory, read_versioned, write_versioned};
+use highwater_env::directory::DataDirectory;
+use highwater_env::fs::Fs;
+use highwater_env::versioned::{read_versioned, write_versioned};
 use highwater_metadata::protocol::{AdminRequest, QuorumStatus, Reply, Request};
 use highwater_metadata::{Descent, EntryId, MetadataImage, MetadataOffset};
 use tokio::time::{sleep, timeout};
@@ -18,7 +20,7 @@ use tracing::{debug, warn};
 
 use super::{ActiveController, Link, LinkError};
 use crate::controller::v1::{DecideRequest, DescribeQuorumRequest};
-use crate::json::{self, run_blocking};
+use crate::json;
 
 const FILE: &str = "applied-metadata.json";
 const VERSION: u32 = 1;
@@ -39,7 +41,7 @@ pub(super) struct RollbackDetector {
 impl RollbackDetector {
     pub fn open(directory: &DataDirectory) -> Self {
         let file = directory.path().join(FILE);
-        let inherited: Option<EntryId> = read_versioned(&file, VERSION).unwrap_or_else(|error| {
+        let inherited: Option<EntryId> = read_versioned(directory.fs(), &file, VERSION).unwrap_or_else(|error| {
             warn!("going on without {FILE}: {error}");
             None
         });
@@ -51,10 +53,10 @@ impl RollbackDetector {
         self.verified.load(Ordering::SeqCst)
     }
 
-    fn save(&self, entry: EntryId) -> io::Result<()> {
+    fn save(&self, fs: &dyn Fs, entry: EntryId) -> io::Result<()> {
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
         if entry.position > *saved {
-            write_versioned(&self.file, VERSION, &entry)?;
+            write_versioned(fs, &self.file, VERSION, &entry)?;
             *saved = entry.position;
         }
         Ok(())
@@ -105,7 +107,7 @@ async fn confirmed_position(link: &Link, mut controller: ActiveController) -> Op
     let nothing = Request::Admin { request: AdminRequest::DeleteTopics(Vec::new()), validate_only: true };
     let request = DecideRequest { identity: link.identity(), request: json::encode(&nothing) };
     let response = timeout(CONFIRMATION_TIMEOUT, controller.client.decide(request)).await.ok()?.ok()?.into_inner();
-    let reply: Reply = json::decode(response.reply?).await.ok()?;
+    let reply: Reply = json::decode(&link.env, response.reply?).await.ok()?;
     (!matches!(reply, Reply::Refused(_))).then_some(MetadataOffset(response.position))
 }
 
@@ -116,7 +118,7 @@ pub(super) async fn check_term(link: Arc<Link>, mut controller: ActiveController
     let request = DescribeQuorumRequest { identity: link.identity() };
     if let Ok(Ok(response)) = timeout(CONFIRMATION_TIMEOUT, controller.client.describe_quorum(request)).await
         && let Some(status) = response.into_inner().status
-        && let Ok(QuorumStatus { term, leader, .. }) = json::decode(status).await
+        && let Ok(QuorumStatus { term, leader, .. }) = json::decode(&link.env, status).await
         && (term, leader) < latest
     {
         let (latest_term, latest_leader) = latest;
@@ -141,7 +143,7 @@ pub(super) async fn save_applied(link: Arc<Link>) {
             sleep(SAVE_DELAY).await;
         }
         let saver = link.clone();
-        match run_blocking(move || saver.rollback_detector.save(entry)).await {
+        match link.env.blocking(move || saver.rollback_detector.save(&*saver.env.fs, entry)).await {
             Ok(()) => _ = images.changed().await,
             Err(error) => {
                 debug!("cannot write {FILE}: {error}");
@@ -155,7 +157,7 @@ pub(super) async fn save_applied(link: Arc<Link>) {
 pub(super) fn save_latest(link: &Link) {
     let entry = link.images.borrow().entry_id();
     if let Some(entry) = entry.filter(|entry| may_save(link, *entry))
-        && let Err(error) = link.rollback_detector.save(entry)
+        && let Err(error) = link.rollback_detector.save(&*link.env.fs, entry)
     {
         warn!("cannot write {FILE}: {error}");
     }
@@ -164,7 +166,7 @@ pub(super) fn save_latest(link: &Link) {
 /// Saves the latest entry and then fails the link, so that a restart detects the same rollback.
 pub(super) async fn save_and_fail(link: &Arc<Link>, error: LinkError) {
     let saver = link.clone();
-    run_blocking(move || save_latest(&saver)).await;
+    link.env.blocking(move || save_latest(&saver)).await;
     link.fail(error);
 }
 

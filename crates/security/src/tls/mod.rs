@@ -15,11 +15,10 @@ use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion};
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use self::trust::Trust;
-use crate::{ANONYMOUS, Secret, Stream};
+use crate::{ANONYMOUS, Secret, Socket, Stream};
 
 /// One side's key and trust store. The default has no key, and uses the system's trust store.
 #[derive(Clone, Debug, Default)]
@@ -111,7 +110,7 @@ impl TlsSettings {
 
 impl Connector {
     /// Runs the handshake. An `InvalidData` error means that one side rejected the other, which a retry will not fix.
-    pub async fn connect(&self, host: &str, socket: TcpStream) -> io::Result<Stream> {
+    pub async fn connect(&self, host: &str, socket: Box<dyn Socket>) -> io::Result<Stream> {
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let name = name.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
         Ok(Stream::Tls(Box::new(self.0.connect(name, socket).await?.into())))
@@ -120,7 +119,7 @@ impl Connector {
 
 impl Acceptor {
     /// Runs the handshake. Returns the client's user name too, which is [`ANONYMOUS`] without a certificate.
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, String)> {
+    pub async fn accept(&self, socket: Box<dyn Socket>) -> io::Result<(Stream, String)> {
         let stream = self.inner.accept(socket).await?;
         let user = match stream.get_ref().1.peer_certificates() {
             Some([certificate, ..]) => {

@@ -58,13 +58,11 @@ fn describe_directory(
         let topic = DescribeLogDirsTopic::default().with_name(text(name).into()).with_partitions(partitions.collect());
         (!topic.partitions.is_empty()).then_some(topic)
     });
-    let disk = rustix::fs::statvfs(path).ok();
-    let bytes = |blocks: fn(&rustix::fs::StatVfs) -> u64| {
-        disk.as_ref().map_or(-1, |disk| blocks(disk).saturating_mul(disk.f_frsize).try_into().unwrap_or(i64::MAX))
-    };
+    let disk = services.env.fs.disk_space(path).ok();
+    let bytes = |count: u64| count.try_into().unwrap_or(i64::MAX);
     DescribeLogDirsResult::default()
         .with_log_dir(text(std::path::absolute(path).as_deref().unwrap_or(path).to_string_lossy()))
         .with_topics(topics.collect())
-        .with_total_bytes(bytes(|disk| disk.f_blocks))
-        .with_usable_bytes(bytes(|disk| disk.f_bavail))
+        .with_total_bytes(disk.map_or(-1, |disk| bytes(disk.total)))
+        .with_usable_bytes(disk.map_or(-1, |disk| bytes(disk.free)))
 }

@@ -22,7 +22,6 @@ use crate::api::request::{ClientConnection, RequestContext};
 use crate::api::response_buffer::ResponseBuffer;
 use crate::api::services::ApiServices;
 use crate::api::validator::Validator;
-use crate::env::wall_clock;
 use crate::error::PartitionError;
 use crate::replication::{Acks, BrokerSnapshot, Partition, PendingAppend};
 
@@ -344,7 +343,7 @@ fn rules(services: &ApiServices, settings: &TopicSettings) -> ValidationConfig {
         keys_required: settings.compact,
         zstd_allowed: true,
         log_append_time: settings.log_append_time,
-        now: wall_clock().0,
+        now: services.env.wall_clock().0,
         timestamp_before_max_ms: bound(settings.timestamp_before_max),
         timestamp_after_max_ms: bound(settings.timestamp_after_max),
     }

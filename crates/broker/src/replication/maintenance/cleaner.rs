@@ -10,7 +10,6 @@ use tracing::{debug, warn};
 
 use super::Maintenance;
 use super::throttle::Throttle;
-use crate::env::wall_clock;
 use crate::replication::partition::Partition;
 
 /// This keeps a `log.cleaner.backoff.ms` of zero from spinning.
@@ -40,11 +39,15 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
         let leader_offsets = state.replica.leader_offsets(&state.log);
         let writable = matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.replica.is_assigned();
         writable.then(|| {
-            state.log.begin_clean(wall_clock(), leader_offsets.high_watermark, leader_offsets.min_flushed_offset)
+            state.log.begin_clean(
+                maintenance.shared.env.wall_clock(),
+                leader_offsets.high_watermark,
+                leader_offsets.min_flushed_offset,
+            )
         })?
     });
     let Some(job) = job else { return false };
-    let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env.stopped);
+    let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env);
     // A replica may have been added, or wiped, since the pass began.
     let mut install = |rewrite: Rewrite| {
         partition.update(|state, _| {
@@ -56,7 +59,7 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
     match job.run(memory, &|bytes| throttle.pace(bytes), &mut install) {
         Ok(Some(compacted)) => {
             debug!("{partition} has been compacted");
-            partition.update(|state, _| state.log.finish_clean(compacted, wall_clock()));
+            partition.update(|state, _| state.log.finish_clean(compacted, maintenance.shared.env.wall_clock()));
             return true;
         }
         Ok(None) => {}

@@ -9,7 +9,6 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::Maintenance;
-use crate::env::wall_clock;
 
 /// The pause before a removal that failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,7 +30,7 @@ pub async fn run(maintenance: Arc<Maintenance>) {
 /// This blocks.
 fn remove(maintenance: &Maintenance) -> Result<(), LogError> {
     let image = maintenance.snapshots.current().image.clone();
-    let now = wall_clock();
+    let now = maintenance.shared.env.wall_clock();
     let retention = maintenance.config.set_aside_retention;
     let age = |since: Timestamp| Duration::from_millis(u64::try_from(now.0 - since.0).unwrap_or(0));
     let deleted = maintenance.shared.storage.remove_deleted();

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_log::{Log, RepairJob, RepairRange};
+use highwater_log::{Log, RepairJob, RepairRange, RepairSource};
 use highwater_metadata::protocol::{BrokerRequest, Report};
 use highwater_metadata::{NodeId, Offset, PartitionId};
+use highwater_rpc::backoff::Backoff;
 use highwater_rpc::channel::{self, MAX_MESSAGE_BYTES};
 use highwater_rpc::replication::v1 as pb;
 use pb::replication_client::ReplicationClient;
@@ -20,15 +21,14 @@ use crate::replication::codec::encode_partition;
 use crate::replication::partition::Partition;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The bounds of the pause after a round that left damage. An attempt may copy a whole segment before it fails.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// The pause after a round that left damage. An attempt may copy a whole segment before it fails.
+const RETRY_BACKOFF: Backoff = Backoff::doubling(FIRST_RETRY, Duration::from_secs(30));
 /// The report of a repair is sent to the controller at most this many times. The broker's own log has it in any case.
 const REPORT_ATTEMPTS: usize = 30;
 
-/// A connection to a peer, for a blocking thread.
-struct RepairSource<'a> {
-    maintenance: &'a Maintenance,
+/// A connection to another replica's broker.
+struct Peer {
     client: ReplicationClient<Channel>,
     partition: PartitionId,
     /// The highest `purged_below` that the peer has reported.
@@ -41,12 +41,14 @@ pub async fn run(maintenance: Arc<Maintenance>) {
             maintenance.snapshots.current().replicas().for_each(|replica| _ = replica.refresh_damage())
         })
         .await;
-    let mut pause = FIRST_RETRY;
+    let mut backoff = RETRY_BACKOFF;
+    let mut pause = backoff.next_delay();
     loop {
         let position = maintenance.snapshots.current().image.position;
-        if maintenance.blocking(repair_all).await {
+        if maintenance.shared.env.blocking_task(repair_all(maintenance.clone())).await {
             maintenance.shared.repairs.found.notified().await;
-            pause = FIRST_RETRY;
+            backoff = RETRY_BACKOFF;
+            pause = backoff.next_delay();
             continue;
         }
         sleep(FIRST_RETRY).await;
@@ -54,13 +56,13 @@ pub async fn run(maintenance: Arc<Maintenance>) {
         tokio::select! {
             () = maintenance.shared.repairs.found.notified() => {}
             _ = maintenance.snapshots.wait_for(|snapshot| snapshot.image.position > position) => {}
-            () = sleep(pause) => pause = LONGEST_RETRY.min(pause * 2),
+            () = sleep(pause) => pause = backoff.next_delay(),
         }
     }
 }
 
 /// Returns whether no damage is left. This blocks.
-fn repair_all(maintenance: &Maintenance) -> bool {
+async fn repair_all(maintenance: Arc<Maintenance>) -> bool {
     let damaged = &maintenance.shared.repairs;
     let ids: Vec<_> = damaged.replicas.lock().keys().copied().collect();
     for id in ids {
@@ -69,7 +71,7 @@ fn repair_all(maintenance: &Maintenance) -> bool {
             continue;
         };
         while partition.refresh_damage() && !maintenance.shared.env.stopped.is_cancelled() {
-            if let Err(cause) = repair(maintenance, &partition) {
+            if let Err(cause) = repair(&maintenance, &partition).await {
                 let last = damaged.replicas.lock().get_mut(&id).map(|last| std::mem::replace(last, cause.clone()));
                 if last.is_some_and(|last| last != cause) {
                     warn!("{partition} cannot be repaired yet: {cause}");
@@ -82,7 +84,7 @@ fn repair_all(maintenance: &Maintenance) -> bool {
 }
 
 /// Repairs the first damaged range from the first peer that has it. This blocks.
-fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), String> {
+async fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), String> {
     let committed = partition.inspect(|state| state.replica.state().clone());
     let image = maintenance.snapshots.current().image.clone();
     let mut peers: Vec<_> =
@@ -93,7 +95,7 @@ fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), S
     for begin in [Log::begin_repair, Log::begin_full_copy] {
         let Some(job) = partition.update(|state, _| begin(&mut state.log)) else { continue };
         for &peer in &peers {
-            match repair_from(maintenance, partition, &job, peer) {
+            match repair_from(maintenance, partition, &job, peer).await {
                 Ok(()) => return Ok(()),
                 Err(cause) => causes.insert(peer, format!("broker {peer}: {cause}")),
             };
@@ -106,14 +108,14 @@ fn repair(maintenance: &Maintenance, partition: &Arc<Partition>) -> Result<(), S
     })
 }
 
-fn repair_from(
+async fn repair_from(
     maintenance: &Maintenance,
     partition: &Arc<Partition>,
     job: &RepairJob,
     peer: NodeId,
 ) -> Result<(), String> {
-    let mut source = RepairSource::connect(maintenance, peer, partition.id)?;
-    let rewrite = job.run(&mut |wanted| source.copy(wanted)).map_err(|error| error.to_string())?;
+    let mut source = Peer::connect(maintenance, peer, partition.id).await?;
+    let rewrite = job.run(&mut source).await.map_err(|error| error.to_string())?;
     let installed = partition.update(|state, _| {
         let installed = state.replica.is_assigned() && state.log.install(rewrite);
         if installed && job.copies_compaction() {
@@ -139,31 +141,31 @@ fn repair_from(
     Ok(())
 }
 
-impl<'a> RepairSource<'a> {
-    fn connect(maintenance: &'a Maintenance, peer: NodeId, partition: PartitionId) -> Result<Self, String> {
+impl Peer {
+    async fn connect(maintenance: &Maintenance, peer: NodeId, partition: PartitionId) -> Result<Self, String> {
         let image = maintenance.snapshots.current().image.clone();
         let profile = image.brokers.get(&peer).map(|broker| &broker.profile);
         let address = profile.and_then(|profile| profile.listeners.get(&profile.inter_broker_listener));
+        let address = address.ok_or("it has no address")?;
         let channel =
-            wait(maintenance, channel::connect(address.ok_or("it has no address")?, &maintenance.credentials))?;
+            in_time(channel::connect(&maintenance.shared.env.host, address, &maintenance.credentials)).await?;
         let client = ReplicationClient::new(channel.map_err(|error| error.to_string())?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { maintenance, client, partition, purged_below: Offset(0) })
+        Ok(Self { client, partition, purged_below: Offset(0) })
     }
+}
 
-    fn copy(&mut self, RepairRange { from, to, epoch }: RepairRange) -> Result<Bytes, String> {
+impl RepairSource for Peer {
+    async fn fetch(&mut self, RepairRange { from, to, epoch }: RepairRange) -> Result<Bytes, String> {
         let partition = encode_partition(self.partition);
         let epoch = epoch.map(|epoch| epoch.0);
-        let response =
-            wait(self.maintenance, self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch }))?;
+        let response = in_time(self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch })).await?;
         let response = response.map_err(|status| status.message().to_owned())?.into_inner();
         self.purged_below = self.purged_below.max(Offset(response.purged_below));
         Ok(response.batches)
     }
 }
 
-/// Blocks until `call` ends, times out, or the broker stops.
-fn wait<T>(maintenance: &Maintenance, call: impl Future<Output = T>) -> Result<T, &'static str> {
-    let bounded = maintenance.shared.env.stopped.run_until_cancelled(async { timeout(CALL_TIMEOUT, call).await });
-    maintenance.shared.env.runtime.block_on(bounded).ok_or("this broker is stopping")?.map_err(|_| "it does not answer")
+async fn in_time<T>(call: impl Future<Output = T>) -> Result<T, &'static str> {
+    timeout(CALL_TIMEOUT, call).await.map_err(|_| "it does not answer")
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::Fault;
+use highwater_metadata::{Fault, Timestamp};
 use tokio::time::sleep;
 use tracing::info;
 
 use super::Maintenance;
-use crate::env::wall_clock;
 use crate::replication::partition::Partition;
 
 /// These bound the interval between checks for idle producers, which is otherwise a tenth of
@@ -20,7 +19,10 @@ pub async fn run(maintenance: Arc<Maintenance>) {
     sleep(maintenance.config.initial_delay).await;
     loop {
         let snapshot = maintenance.snapshots.current();
-        maintenance.blocking(move |_| snapshot.replicas().for_each(apply)).await;
+        let apply_to_all = move |maintenance: &Maintenance| {
+            snapshot.replicas().for_each(|partition| apply(partition, maintenance.shared.env.wall_clock()));
+        };
+        maintenance.blocking(apply_to_all).await;
         sleep(maintenance.config.retention_check_interval).await;
     }
 }
@@ -29,7 +31,7 @@ pub async fn expire_producers(maintenance: Arc<Maintenance>) {
     let lifetime = maintenance.config.producer_expiration;
     loop {
         let snapshot = maintenance.snapshots.current();
-        let now = wall_clock();
+        let now = maintenance.shared.env.wall_clock();
         let expire = move |partition: &Arc<Partition>| {
             partition.update(|state, _| state.log.expire_producers(now, lifetime));
         };
@@ -40,13 +42,13 @@ pub async fn expire_producers(maintenance: Arc<Maintenance>) {
 
 /// Applies retention on a leader. Followers take the log start from their leader, but one with a full disk is not
 /// subscribed, so it applies retention itself.
-fn apply(partition: &Arc<Partition>) {
+fn apply(partition: &Arc<Partition>, now: Timestamp) {
     partition.update(|state, _| {
         let full = state.fault == Some(Fault::DiskFull);
         if state.replica.leads().is_none() && !full {
             return;
         }
-        let start = state.log.retention_start(wall_clock(), state.replica.high_watermark());
+        let start = state.log.retention_start(now, state.replica.high_watermark());
         if start > state.log.start() {
             info!("{partition} now starts at offset {start}, by retention");
             state.log.advance_start(start);

@@ -29,7 +29,7 @@ pub async fn check_suspects(maintenance: Arc<Maintenance>) {
         let began = Instant::now();
         for (id, base) in maintenance.shared.storage.take_scrub_requests() {
             let partition = maintenance.snapshots.current().replica(id).cloned();
-            let full_speed = Throttle::new(f64::INFINITY, &maintenance.shared.env.stopped);
+            let full_speed = Throttle::new(f64::INFINITY, &maintenance.shared.env);
             maintenance.blocking(move |_| scrub_segment(&partition?, base, &full_speed)).await;
         }
         sleep(began.elapsed().max(SUSPECT_PAUSE)).await;
@@ -73,5 +73,5 @@ fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) 
 }
 
 fn throttle(maintenance: &Maintenance) -> Throttle {
-    Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env.stopped)
+    Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env)
 }

@@ -1,38 +1,47 @@
 //! Holds a blocking job to a rate of bytes, and ends it when the broker stops.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
+use highwater_env::Env;
+use tokio::time::Instant;
 
 /// Shorter pauses are saved up, and longer ones split so that a stop is noticed.
 const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Throttle {
     bytes_per_second: f64,
-    stopped: CancellationToken,
+    env: Env,
     /// The time at which the bytes so far are within the rate.
     paid_at: Cell<Instant>,
+    /// The end of the last pause. A pause counts even if the clock does not show it yet.
+    slept_until: Cell<Instant>,
 }
 
 impl Throttle {
-    pub fn new(bytes_per_second: f64, stopped: &CancellationToken) -> Self {
-        Self { bytes_per_second, stopped: stopped.clone(), paid_at: Cell::new(Instant::now()) }
+    pub fn new(bytes_per_second: f64, env: &Env) -> Self {
+        let now = Instant::now();
+        Self { bytes_per_second, env: env.clone(), paid_at: Cell::new(now), slept_until: Cell::new(now) }
     }
 
     /// Sleeps for as long as the job is ahead of its rate. Returns whether it may go on.
     pub fn pace(&self, bytes: u64) -> bool {
-        let mut now = Instant::now();
+        let mut now = self.now();
         let paid_at = self.paid_at.get().max(now) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
         self.paid_at.set(paid_at);
-        while !self.stopped.is_cancelled() {
+        while !self.env.stopped.is_cancelled() {
             if paid_at < now + PAUSE {
                 return true;
             }
-            std::thread::sleep(PAUSE);
-            now = Instant::now();
+            self.env.threads.sleep(PAUSE);
+            self.slept_until.set(now + PAUSE);
+            now = self.now();
         }
         false
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now().max(self.slept_until.get())
     }
 }
 
@@ -40,14 +49,14 @@ impl Throttle {
 mod tests {
     use super::*;
 
-    #[test]
-    fn it_holds_the_rate_until_the_broker_stops() {
-        let stopped = CancellationToken::new();
+    #[tokio::test]
+    async fn it_holds_the_rate_until_the_broker_stops() {
+        let env = Env::new(highwater_env::os::host(), tokio::runtime::Handle::current());
         let began = Instant::now();
-        let throttle = Throttle::new(10_000.0, &stopped);
+        let throttle = Throttle::new(10_000.0, &env);
         assert!((0..100).all(|_| throttle.pace(20)));
         assert!(began.elapsed() >= Duration::from_millis(200) - PAUSE);
-        stopped.cancel();
+        env.stopped.cancel();
         assert!(!throttle.pace(1 << 30));
     }
 }

@@ -10,7 +10,6 @@ use tokio::sync::oneshot::error::TryRecvError;
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
-use crate::env::wall_clock;
 use crate::error::PartitionError;
 use crate::replica::{AckResult, ReplicaState};
 
@@ -73,7 +72,7 @@ impl Partition {
         check_writable(state.fault.as_ref())?;
         let from = state.log.end();
         let mut appended = Vec::with_capacity(batches.len());
-        let written = state.log.append_as_leader(batches, epoch, wall_clock(), &mut appended);
+        let written = state.log.append_as_leader(batches, epoch, self.shared.env.wall_clock(), &mut appended);
         if state.log.end() > from {
             state.replica.on_append(state.log.end(), now);
             self.update_progress(state, now);

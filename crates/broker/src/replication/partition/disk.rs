@@ -27,7 +27,7 @@ impl Partition {
         if !state.flushing && state.replica.is_assigned() {
             state.flushing = true;
             let partition = self.clone();
-            self.shared.env.runtime.spawn_blocking(move || partition.flush());
+            self.shared.env.spawn_blocking(move || partition.flush());
         }
     }
 
@@ -159,7 +159,7 @@ impl Partition {
         if let Some(Err(error)) = &result
             && error.is_out_of_descriptors()
         {
-            std::thread::sleep(DESCRIPTOR_PAUSE);
+            self.shared.env.threads.sleep(DESCRIPTOR_PAUSE);
         }
         self.update(|state, _| {
             state.flushing = false;

@@ -10,7 +10,6 @@ use tracing::{info, warn};
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
-use crate::env::wall_clock;
 use crate::replica::messages::{LeaderOffsets, Mismatch, SubscriptionId};
 use crate::replica::{LogAction, RecordsAction};
 use crate::replication::codec::Update;
@@ -46,7 +45,7 @@ impl Partition {
             }
             Update::Mismatch(mismatch) => {
                 let partition = self.clone();
-                self.shared.env.runtime.spawn_blocking(move || partition.truncate_to_leader(subscription, mismatch));
+                self.shared.env.spawn_blocking(move || partition.truncate_to_leader(subscription, mismatch));
             }
             Update::Unavailable(cause) => self.update(|state, _| {
                 if state.replica.subscription() == Some(subscription) {
@@ -73,7 +72,7 @@ impl Partition {
             }
         }
         if !chunks.is_empty() {
-            match state.log.append_as_follower(chunks, wall_clock()) {
+            match state.log.append_as_follower(chunks, self.shared.env.wall_clock()) {
                 Ok(()) => state.last_logged_failure = None,
                 Err(FollowerAppendError::Invalid(cause)) => return self.retry_later(state, &cause),
                 Err(FollowerAppendError::Log(error)) => return self.on_write_error(state, &error),

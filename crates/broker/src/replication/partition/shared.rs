@@ -8,13 +8,13 @@ use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use highwater_env::Env;
 use highwater_log::LogManager;
 use highwater_metadata::{MonotonicTime, NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Partition;
-use crate::env::Env;
 
 pub struct PartitionShared {
     pub node_id: NodeId,

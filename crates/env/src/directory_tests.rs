@@ -3,15 +3,17 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use highwater_metadata::NodeId;
 use tempfile::tempdir;
 
-use crate::NodeId;
-use crate::directory::{DataDirectory, DirectoryError, encode_versioned, read_versioned, write_versioned};
+use crate::directory::{DataDirectory, DirectoryError};
+use crate::os::{self, FS};
+use crate::versioned::{encode_versioned, read_versioned, write_versioned};
 
 const STAMPS: [&str; 2] = ["node.json", "node.copy.json"];
 
 fn open(path: &Path) -> Result<DataDirectory, DirectoryError> {
-    DataDirectory::open(path, NodeId(7))
+    DataDirectory::open(os::host(), path, NodeId(7))
 }
 
 #[test]
@@ -26,7 +28,7 @@ fn every_flipped_bit_and_every_cut_reads_as_damage() {
     });
     for bytes in flips.chain((0..sound.len()).map(|length| sound[..length].to_vec())) {
         fs::write(&path, &bytes).unwrap();
-        let outcome = read_versioned::<serde_json::Value>(&path, 1).map_err(|error| error.kind());
+        let outcome = read_versioned::<serde_json::Value>(FS, &path, 1).map_err(|error| error.kind());
         assert_eq!(outcome, Err(ErrorKind::InvalidData), "{}", bytes.escape_ascii());
     }
 }
@@ -35,12 +37,12 @@ fn every_flipped_bit_and_every_cut_reads_as_damage() {
 fn only_version_1_may_lack_a_checksum_and_a_later_version_is_no_damage() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("file.json");
-    let read = || read_versioned::<i32>(&path, 1).map_err(|error| error.kind());
+    let read = || read_versioned::<i32>(FS, &path, 1).map_err(|error| error.kind());
     fs::write(&path, r#"{"version":1,"contents":5}"#).unwrap();
     assert_eq!(read(), Ok(Some(5)));
     fs::write(&path, r#"{"version":3,"contents":5}"#).unwrap();
     assert_eq!(read(), Err(ErrorKind::InvalidData));
-    write_versioned(&path, 3, &5).unwrap();
+    write_versioned(FS, &path, 3, &5).unwrap();
     assert_eq!(read(), Err(ErrorKind::Unsupported));
 }
 

@@ -10,7 +10,6 @@ use std::process::{Command, ExitCode, Stdio};
 
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
-use super::disk;
 use crate::error::damage;
 
 /// The subcommand with which a program runs [`run_trial_read`] on the path that follows.
@@ -27,7 +26,7 @@ const CPU_SECONDS: u64 = 60;
 pub fn run_trial_read(path: &Path) -> ExitCode {
     let _ = setrlimit(Resource::Cpu, Rlimit { current: Some(CPU_SECONDS), maximum: Some(CPU_SECONDS + 1) });
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-    let Err(error) = disk::read_through(path) else { return ExitCode::SUCCESS };
+    let Err(error) = super::read_through(path) else { return ExitCode::SUCCESS };
     let (code, text) = match error.raw_os_error() {
         Some(number) => (SYSTEM_ERROR, number.to_string()),
         None if error.kind() == io::ErrorKind::InvalidData => (DAMAGED, error.to_string()),

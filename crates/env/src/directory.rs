@@ -1,19 +1,17 @@
-//! A node's data directory: its lock, its `node.json` (Kafka's `meta.properties`), and atomic writes of small files.
+//! A node's data directory: its lock, and its `node.json` (Kafka's `meta.properties`).
 
-use std::fmt::Display;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
+use highwater_metadata::{NodeId, StorageId};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 use tracing::warn;
-use uuid::Uuid;
 
-use crate::{NodeId, StorageId};
+use crate::Host;
+use crate::fs::{DEFAULT_DIRECTORY_MODE, File, Fs, OpenOptions};
+use crate::versioned::{encode_versioned, read_versioned};
 
 /// The mode of a directory that the node creates. Other users are kept out, because reading the files bypasses
 /// authentication and ACLs.
@@ -29,21 +27,20 @@ const NODE_FILE_MODE: u32 = 0o600;
 const SIGNS_OF_USE: [&str; 5] =
     ["controller/log", "controller/snapshot", "high-watermarks.json", "clean-stop.json", "applied-metadata.json"];
 const TOPIC_FILE: &str = "topic.json";
-/// The only format version that was ever written without a checksum.
-const UNCHECKED_VERSION: u32 = 1;
 /// Apache Kafka's counterpart of `node.json`.
 const KAFKA_META_FILE: &str = "meta.properties";
 
 /// A data directory that this process has locked, and that belongs to this node.
 #[derive(Debug)]
 pub struct DataDirectory {
+    host: Arc<Host>,
     path: PathBuf,
     node_id: NodeId,
     storage_id: StorageId,
     properties: Mutex<MetaProperties>,
     /// This is held while `node.json` is written, so that readers of its contents need not wait for the disk.
     writing: Mutex<()>,
-    _lock: File,
+    _lock: Arc<dyn File>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,8 +89,8 @@ pub struct Owner {
 
 impl Owner {
     /// Reads `node.json` without locking or writing anything. Returns `None` if neither copy can be read.
-    pub fn of(directory: &Path) -> Option<Self> {
-        let read = |name| read_versioned::<MetaProperties>(&directory.join(name), NODE_FILE_VERSION).ok().flatten();
+    pub fn of(fs: &dyn Fs, directory: &Path) -> Option<Self> {
+        let read = |name| read_versioned::<MetaProperties>(fs, &directory.join(name), NODE_FILE_VERSION).ok().flatten();
         let MetaProperties { node_id, cluster_id, quorum_id, .. } = read(NODE_FILE).or_else(|| read(NODE_COPY_FILE))?;
         Some(Self { node_id, cluster_id, quorum_id })
     }
@@ -101,19 +98,19 @@ impl Owner {
 
 impl DataDirectory {
     /// Locks `path`. A new directory is created and gets a `node.json`.
-    pub fn open(path: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
+    pub fn open(host: Arc<Host>, path: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
+        let fs = &*host.fs;
         let unusable = |source| DirectoryError::Unusable { path: path.to_owned(), source };
-        if path.join(KAFKA_META_FILE).exists() {
+        if fs.exists(&path.join(KAFKA_META_FILE)) {
             return Err(DirectoryError::Kafka(path.to_owned()));
         }
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(unusable)?;
-        DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(path).map_err(unusable)?;
-        let lock = File::create(path.join(LOCK_FILE)).map_err(unusable)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => DirectoryError::Locked(path.to_owned()),
-            TryLockError::Error(source) => unusable(source),
-        })?;
-        let properties = MetaProperties::read_or_create(path, node_id)?;
+        path.parent().map_or(Ok(()), |parent| fs.create_dir_all(parent, DEFAULT_DIRECTORY_MODE)).map_err(unusable)?;
+        fs.create_dir_all(path, DIRECTORY_MODE).map_err(unusable)?;
+        let lock = fs.open(&path.join(LOCK_FILE), OpenOptions::TRUNCATE).map_err(unusable)?;
+        if !lock.try_lock().map_err(unusable)? {
+            return Err(DirectoryError::Locked(path.to_owned()));
+        }
+        let properties = MetaProperties::read_or_create(&host, path, node_id)?;
         if properties.node_id != node_id {
             return Err(DirectoryError::OtherNode {
                 path: path.to_owned(),
@@ -121,10 +118,19 @@ impl DataDirectory {
                 wanted: node_id,
             });
         }
-        properties.repair_copies(path);
+        properties.repair_copies(fs, path);
         let storage_id = properties.storage_id;
         let properties = Mutex::new(properties);
-        Ok(Self { path: path.to_owned(), node_id, storage_id, properties, writing: Mutex::new(()), _lock: lock })
+        Ok(Self { host, path: path.to_owned(), node_id, storage_id, properties, writing: Mutex::new(()), _lock: lock })
+    }
+
+    /// Returns the machine that the directory is on.
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    pub fn fs(&self) -> &dyn Fs {
+        &*self.host.fs
     }
 
     pub fn path(&self) -> &Path {
@@ -162,11 +168,11 @@ impl DataDirectory {
     }
 
     fn properties(&self) -> MetaProperties {
-        self.properties.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.properties.lock().clone()
     }
 
     fn store_identity(&self, cluster_id: &str, quorum_id: Option<&str>) -> Result<(), DirectoryError> {
-        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _writing = self.writing.lock();
         let old = self.properties();
         let path = self.path.clone();
         let mut new = old.clone();
@@ -178,22 +184,23 @@ impl DataDirectory {
             return Err(DirectoryError::OtherQuorum(path));
         }
         if new != old {
-            new.write(&path).map_err(|source| DirectoryError::Unusable { path, source })?;
-            *self.properties.lock().unwrap_or_else(PoisonError::into_inner) = new;
+            new.write(self.fs(), &path).map_err(|source| DirectoryError::Unusable { path, source })?;
+            *self.properties.lock() = new;
         }
         Ok(())
     }
 }
 
 impl MetaProperties {
-    fn read_or_create(directory: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
+    fn read_or_create(host: &Host, directory: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
+        let fs = &*host.fs;
         let unusable = |source| DirectoryError::Unusable { path: directory.to_owned(), source };
         let [first, second] = [NODE_FILE, NODE_COPY_FILE].map(|name| directory.join(name));
         let problem = |path: &Path, read: &io::Result<Option<Self>>| match read {
             Ok(_) => format!("{} is missing", path.display()),
             Err(error) => error.to_string(),
         };
-        match [&first, &second].map(|path| read_versioned::<Self>(path, NODE_FILE_VERSION)) {
+        match [&first, &second].map(|path| read_versioned::<Self>(fs, path, NODE_FILE_VERSION)) {
             [Err(error), _] if error.kind() == io::ErrorKind::Unsupported => Err(unusable(error)),
             [Ok(Some(properties)), copy] => {
                 if copy.is_err() {
@@ -208,8 +215,8 @@ impl MetaProperties {
             [Err(error), _] | [_, Err(error)] if error.kind() != io::ErrorKind::InvalidData => Err(unusable(error)),
             [original, copy] => {
                 let properties =
-                    Self { cluster_id: None, quorum_id: None, node_id, storage_id: StorageId(Uuid::new_v4()) };
-                if original.is_err() || copy.is_err() || has_been_used(directory).map_err(unusable)? {
+                    Self { cluster_id: None, quorum_id: None, node_id, storage_id: StorageId(host.random.uuid()) };
+                if original.is_err() || copy.is_err() || has_been_used(fs, directory).map_err(unusable)? {
                     let replacement = encode_versioned(NODE_FILE_VERSION, &properties).map_err(unusable)?;
                     return Err(DirectoryError::NodeFileLost {
                         path: directory.to_owned(),
@@ -217,118 +224,39 @@ impl MetaProperties {
                         replacement: String::from_utf8_lossy(&replacement).into_owned(),
                     });
                 }
-                properties.write(directory).map_err(unusable)?;
+                properties.write(fs, directory).map_err(unusable)?;
                 Ok(properties)
             }
         }
     }
 
     /// Writes both copies, and succeeds if the first one is on disk.
-    fn write(&self, directory: &Path) -> io::Result<()> {
-        self.write_copy(&directory.join(NODE_FILE))?;
-        self.repair_copies(directory);
+    fn write(&self, fs: &dyn Fs, directory: &Path) -> io::Result<()> {
+        self.write_copy(fs, &directory.join(NODE_FILE))?;
+        self.repair_copies(fs, directory);
         Ok(())
     }
 
     /// Rewrites each copy that differs. One valid copy is enough to run, so an error such as a full disk is only
     /// logged.
-    fn repair_copies(&self, directory: &Path) {
+    fn repair_copies(&self, fs: &dyn Fs, directory: &Path) {
         for path in [NODE_FILE, NODE_COPY_FILE].map(|name| directory.join(name)) {
-            if let Err(error) = self.write_copy(&path) {
+            if let Err(error) = self.write_copy(fs, &path) {
                 warn!("cannot write {}: {error}; the next start tries again", path.display());
             }
         }
     }
 
-    fn write_copy(&self, path: &Path) -> io::Result<()> {
+    fn write_copy(&self, fs: &dyn Fs, path: &Path) -> io::Result<()> {
         let contents = encode_versioned(NODE_FILE_VERSION, self)?;
-        if fs::read(path).is_ok_and(|found| found == contents) {
+        if fs.read(path).is_ok_and(|found| found == contents) {
             return Ok(());
         }
-        replace_file_with_mode(path, &contents, NODE_FILE_MODE)
+        fs.replace_file_with_mode(path, &contents, NODE_FILE_MODE)
     }
 }
 
-fn has_been_used(directory: &Path) -> io::Result<bool> {
-    for entry in fs::read_dir(directory)? {
-        if entry?.path().join(TOPIC_FILE).exists() {
-            return Ok(true);
-        }
-    }
-    Ok(SIGNS_OF_USE.iter().any(|name| directory.join(name).exists()))
-}
-
-/// Replaces a file atomically and durably. A crash leaves either the old or the new contents.
-pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
-    replace_file_with_mode(path, contents, 0o666)
-}
-
-fn replace_file_with_mode(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    let temporary = path.with_added_extension("tmp");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&temporary)?;
-    if let Err(error) = file.write_all(contents).and_then(|()| file.sync_data()) {
-        // On a full disk, the partial file would use up the last free space.
-        _ = fs::remove_file(&temporary);
-        return Err(error);
-    }
-    fs::rename(&temporary, path)?;
-    drop(file);
-    sync_directory(path.parent().unwrap_or(Path::new(".")))
-}
-
-/// Makes the creation, renaming and removal of a directory's entries durable.
-pub fn sync_directory(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-/// Encodes `contents` as a JSON file with a format version, and a checksum of both.
-pub fn encode_versioned<T: Serialize>(version: u32, contents: &T) -> io::Result<Vec<u8>> {
-    let contents = &serde_json::value::to_raw_value(contents)?;
-    Ok(serde_json::to_vec(&Versioned { version, contents, crc32c: Some(checksum(version, contents)) })?)
-}
-
-/// Durably replaces a JSON file that names its format version.
-pub fn write_versioned<T: Serialize>(path: &Path, version: u32, contents: &T) -> io::Result<()> {
-    replace_file(path, &encode_versioned(version, contents)?)
-}
-
-/// Reads what [`write_versioned`] wrote, or `None` if there is no such file. Damage is
-/// [`InvalidData`](io::ErrorKind::InvalidData), and another version is [`Unsupported`](io::ErrorKind::Unsupported).
-pub fn read_versioned<T: DeserializeOwned>(path: &Path, version: u32) -> io::Result<Option<T>> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        other => other?,
-    };
-    let damaged = |cause: &dyn Display| {
-        io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {cause}", path.display()))
-    };
-    let file: Versioned = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
-    match file.crc32c {
-        Some(stored) if stored != checksum(file.version, file.contents) => {
-            return Err(damaged(&"its checksum is wrong"));
-        }
-        None if file.version != UNCHECKED_VERSION => return Err(damaged(&"it has no checksum")),
-        _ => {}
-    }
-    if file.version != version {
-        let message =
-            format!("{} has format version {}, and this release reads {version}", path.display(), file.version);
-        return Err(io::Error::new(io::ErrorKind::Unsupported, message));
-    }
-    serde_json::from_str(file.contents.get()).map(Some).map_err(|error| damaged(&error))
-}
-
-/// The envelope of every format version. An unknown field counts as damage, because it may be the checksum with a
-/// corrupted name.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Versioned<'a> {
-    version: u32,
-    #[serde(borrow)]
-    contents: &'a RawValue,
-    crc32c: Option<u32>,
-}
-
-fn checksum(version: u32, contents: &RawValue) -> u32 {
-    crc32c::crc32c_append(crc32c::crc32c(&version.to_be_bytes()), contents.get().as_bytes())
+fn has_been_used(fs: &dyn Fs, directory: &Path) -> io::Result<bool> {
+    let topic_files = fs.read_dir(directory)?.into_iter().map(|entry| Path::new(&entry.name).join(TOPIC_FILE));
+    Ok(topic_files.chain(SIGNS_OF_USE.map(PathBuf::from)).any(|name| fs.exists(&directory.join(name))))
 }

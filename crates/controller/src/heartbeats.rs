@@ -1,26 +1,24 @@
 //! Passes broker heartbeats to the controller's state. Every voter does this, whether it leads or not.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::directory::DataDirectory;
+use highwater_env::directory::DataDirectory;
+use highwater_env::{Env, Host};
 use highwater_metadata::protocol::{Heartbeat, QuorumMember};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{
-    BrokerRegistration, FeatureLevel, IncarnationId, MetadataOffset, MonotonicTime, NodeId, PauseAwareClock, Voters,
+    BrokerRegistration, FeatureLevel, IncarnationId, MetadataOffset, MonotonicTime, NodeId, Timestamp, Voters,
 };
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
-use uuid::Uuid;
 
-use crate::context::ago;
 use crate::state::{ControllerState, ControllerStateConfig};
 
 pub(crate) struct HeartbeatReceiver {
     /// This holds a permit when the state has changed since it was last polled.
-    pub(super) changed: Notify,
-    clock: Arc<PauseAwareClock>,
+    pub changed: Notify,
+    env: Env,
     /// The broker in this process, whose heartbeats do not prove that this voter can reach the network.
     local: Option<NodeId>,
     isolation: Duration,
@@ -42,20 +40,14 @@ struct HeartbeatStreams {
 }
 
 impl HeartbeatReceiver {
-    pub fn new(
-        directory: &DataDirectory,
-        settings: &Settings,
-        voters: &Voters,
-        isolation: Duration,
-        clock: Arc<PauseAwareClock>,
-    ) -> Self {
+    pub fn new(directory: &DataDirectory, settings: &Settings, voters: &Voters, isolation: Duration, env: Env) -> Self {
         let config = ControllerStateConfig {
             node_id: directory.node_id(),
-            cluster_id: directory.cluster_id().unwrap_or_else(random_id),
+            cluster_id: directory.cluster_id().unwrap_or_else(|| random_id(&env)),
             overrides: settings.for_controller(),
             voters: voters.keys().copied().collect(),
         };
-        let now = clock.now();
+        let now = env.clock.now();
         let state = State {
             controller_state: ControllerState::new(config, now),
             processes: BTreeMap::new(),
@@ -63,7 +55,7 @@ impl HeartbeatReceiver {
         };
         Self {
             changed: Notify::new(),
-            clock,
+            env,
             local: (voters.len() > 1).then(|| directory.node_id()),
             isolation,
             state: Mutex::new(state),
@@ -90,7 +82,7 @@ impl HeartbeatReceiver {
 
     /// Records a heartbeat. `first` means that it opens a stream, which [`on_stream_closed`](Self::on_stream_closed)
     /// must close.
-    pub(super) fn handle_heartbeat(&self, heartbeat: Heartbeat, first: bool) {
+    pub fn handle_heartbeat(&self, heartbeat: Heartbeat, first: bool) {
         let (mut state, now) = self.state();
         if self.local != Some(heartbeat.id) {
             state.last_message = now;
@@ -102,7 +94,7 @@ impl HeartbeatReceiver {
     }
 
     /// Records the end of a stream. Returns whether the broker has closed its last stream.
-    pub(super) fn on_stream_closed(&self, id: NodeId, incarnation: IncarnationId, by_broker: bool) -> bool {
+    pub fn on_stream_closed(&self, id: NodeId, incarnation: IncarnationId, by_broker: bool) -> bool {
         let (mut state, now) = self.state();
         let Some(streams) = state.processes.get_mut(&(id, incarnation)) else { return false };
         streams.open -= 1;
@@ -118,7 +110,7 @@ impl HeartbeatReceiver {
     }
 
     /// Records that the port of a disconnected broker refuses connections.
-    pub(super) fn on_port_refused(&self, id: NodeId, incarnation: IncarnationId) {
+    pub fn on_port_refused(&self, id: NodeId, incarnation: IncarnationId) {
         let (mut state, now) = self.state();
         if !state.processes.contains_key(&(id, incarnation)) {
             state.controller_state.process_gone(id, incarnation, now);
@@ -126,24 +118,24 @@ impl HeartbeatReceiver {
         }
     }
 
-    pub(super) fn describe(&self, broker: &BrokerRegistration) -> Option<QuorumMember> {
+    pub fn describe(&self, broker: &BrokerRegistration) -> Option<QuorumMember> {
         let (state, now) = self.state();
         let streams = state.processes.get(&(broker.id, broker.incarnation))?;
         Some(QuorumMember {
             id: broker.id,
             position: Some(streams.applied),
-            last_heard: Some(ago(now - streams.heard)),
+            last_heard: Some(ago(&self.env, now - streams.heard)),
         })
     }
 
-    pub(super) fn controller_state(&self) -> (MappedMutexGuard<'_, ControllerState>, MonotonicTime) {
+    pub fn controller_state(&self) -> (MappedMutexGuard<'_, ControllerState>, MonotonicTime) {
         let (state, now) = self.state();
         (MutexGuard::map(state, |state| &mut state.controller_state), now)
     }
 
     fn state(&self) -> (MutexGuard<'_, State>, MonotonicTime) {
         let mut state = self.state.lock();
-        let now = self.clock.now();
+        let now = self.env.clock.now();
         if now - state.last_message > self.isolation {
             state.controller_state.reset_session_timers(now);
         }
@@ -152,12 +144,18 @@ impl HeartbeatReceiver {
 }
 
 /// Returns an id in the format of Kafka's cluster ids: a UUID in URL-safe base64 that does not start with a dash.
-pub(super) fn random_id() -> String {
+pub(crate) fn random_id(host: &Host) -> String {
     use base64::Engine;
     loop {
-        let id = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(Uuid::new_v4());
+        let id = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(host.random.uuid());
         if !id.starts_with('-') {
             return id;
         }
     }
+}
+
+/// Returns the wall-clock time `duration` ago.
+pub(crate) fn ago(host: &Host, duration: Duration) -> Timestamp {
+    let millis = i64::try_from(duration.as_millis()).unwrap_or(i64::MAX);
+    Timestamp(host.wall_clock().0.saturating_sub(millis).max(0))
 }

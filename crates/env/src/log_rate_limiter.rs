@@ -1,13 +1,20 @@
 //! Rate-limits log messages that remote peers can trigger.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 const LINES: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
-/// A rate limiter. Declare one static for each kind of message.
+/// A rate limiter for each kind of message.
+#[derive(Default)]
+pub struct LogRateLimiters(Mutex<BTreeMap<&'static str, LogRateLimiter>>);
+
+/// A rate limiter for one kind of message.
 #[derive(Default)]
 pub struct LogRateLimiter(Mutex<State>);
 
@@ -22,6 +29,13 @@ struct State {
     left_out: u64,
 }
 
+impl LogRateLimiters {
+    /// Returns the suffix for a message of this kind, or `None` if the message must be suppressed.
+    pub fn allow(&self, kind: &'static str) -> Option<SuppressedCount> {
+        self.0.lock().entry(kind).or_default().allow()
+    }
+}
+
 impl LogRateLimiter {
     pub const fn new() -> Self {
         Self(Mutex::new(State { period_ends: None, lines: 0, left_out: 0 }))
@@ -29,7 +43,8 @@ impl LogRateLimiter {
 
     /// Returns the suffix for the message, or `None` if the message must be suppressed.
     pub fn allow(&self) -> Option<SuppressedCount> {
-        let (mut state, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let mut state = self.0.lock();
+        let now = Instant::now();
         if state.period_ends.is_none_or(|end| now >= end) {
             state.period_ends = Some(now + PERIOD);
             state.lines = 0;

@@ -1,9 +1,10 @@
 //! A monotonic clock that stops while the process is paused.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::MonotonicTime;
+use highwater_metadata::MonotonicTime;
+use tokio::time::Instant;
 
 /// Measures the time for which the process was running. Peer timeouts use this clock, so that a node that was frozen
 /// does not wake up and time out all its peers.

@@ -1,0 +1,58 @@
+//! The set of seams that one node runs on.
+
+use std::fmt;
+use std::sync::Arc;
+
+use highwater_metadata::Timestamp;
+use uuid::Uuid;
+
+use crate::LogRateLimiters;
+use crate::fs::Fs;
+use crate::net::Net;
+use crate::threads::Threads;
+
+/// The machine of one node. [`os::host`](crate::os::host) returns the real one.
+pub struct Host {
+    pub fs: Arc<dyn Fs>,
+    pub net: Arc<dyn Net>,
+    pub threads: Arc<dyn Threads>,
+    pub time: Arc<dyn WallClock>,
+    pub random: Arc<dyn Random>,
+    /// These are kept here and not in statics, so that nodes in one process share none.
+    pub log_limits: LogRateLimiters,
+}
+
+pub trait WallClock: Send + Sync {
+    fn now(&self) -> Timestamp;
+}
+
+pub trait Random: Send + Sync {
+    /// Returns a number that is cheap to make, and not fit for a secret.
+    fn u64(&self) -> u64;
+
+    /// Returns an id that nobody can guess.
+    fn uuid(&self) -> Uuid;
+}
+
+impl Host {
+    pub fn wall_clock(&self) -> Timestamp {
+        self.time.now()
+    }
+}
+
+impl dyn Random {
+    /// Returns a number from 0 up to 1.
+    pub fn fraction(&self) -> f64 {
+        fastrand::Rng::with_seed(self.u64()).f64()
+    }
+
+    pub fn fill(&self, bytes: &mut [u8]) {
+        fastrand::Rng::with_seed(self.u64()).fill(bytes);
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,58 @@
+//! The operating system's side of each seam.
+
+mod fs;
+mod net;
+mod threads;
+#[cfg(target_os = "linux")]
+mod zero_copy;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use highwater_metadata::Timestamp;
+use uuid::Uuid;
+
+pub use self::net::limit_unsent_bytes;
+#[cfg(target_os = "linux")]
+pub use self::zero_copy::send_file;
+use crate::fs::Fs;
+use crate::host::{Host, Random, WallClock};
+
+/// The real file system, for tools that are no part of a node.
+pub const FS: &dyn Fs = &Os;
+
+struct Os;
+
+/// Returns the machine that this process runs on.
+pub fn host() -> Arc<Host> {
+    host_with(|fs| fs)
+}
+
+/// Like [`host`], but with the file system that `wrap` makes of the real one.
+pub fn host_with(wrap: impl FnOnce(Arc<dyn Fs>) -> Arc<dyn Fs>) -> Arc<Host> {
+    let os = Arc::new(Os);
+    Arc::new(Host {
+        fs: wrap(os.clone()),
+        net: os.clone(),
+        threads: os.clone(),
+        time: os.clone(),
+        random: os,
+        log_limits: Default::default(),
+    })
+}
+
+impl WallClock for Os {
+    fn now(&self) -> Timestamp {
+        SystemTime::now().into()
+    }
+}
+
+impl Random for Os {
+    fn u64(&self) -> u64 {
+        fastrand::u64(..)
+    }
+
+    fn uuid(&self) -> Uuid {
+        Uuid::new_v4()
+    }
+}

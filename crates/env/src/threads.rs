@@ -1,0 +1,35 @@
+//! The seam for work that may block. Most code reaches it through [`Env`](crate::Env).
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
+
+pub type Job = Box<dyn FnOnce() + Send>;
+pub type Task = BoxFuture<'static, ()>;
+
+/// An implementation may run everything on the runtime's own thread, one job at a time. So a job must never wait for
+/// another job or for a task. Work that has to do so is written as a [`Task`], which awaits instead.
+pub trait Threads: Send + Sync {
+    /// Returns the number of cores that the node may use.
+    fn cores(&self) -> usize;
+
+    /// Runs a job away from the threads that serve the runtime's sockets.
+    fn spawn_blocking(&self, runtime: &Handle, job: Job);
+
+    /// Does the same for a task that blocks between its awaits. It may use the runtime's sockets and timers.
+    fn spawn_blocking_task(&self, runtime: &Handle, task: Task);
+
+    /// Runs a long-lived task on a thread of its own. It may block and use timers, but cannot open sockets.
+    fn spawn_thread(&self, name: &'static str, task: Task) -> io::Result<()>;
+
+    /// Returns a function that runs jobs on at most `threads` threads, which do nothing else.
+    fn pool(&self, name: &'static str, threads: usize) -> Box<dyn Fn(Job) + Send + Sync>;
+
+    /// Calls `work` on this thread and on up to `threads - 1` others, and blocks until all calls have returned.
+    fn run_in_parallel(&self, name: &'static str, threads: usize, work: &(dyn Fn() + Sync));
+
+    /// Delays the job that calls it. The monotonic clock may show the delay only once the job has ended.
+    fn sleep(&self, duration: Duration);
+}
