@@ -180,6 +180,7 @@ impl Connection {
         self.exchange(request, common_version(request.api_key(), &self.versions, self.address())?, wait).await
     }
 
+    #[cfg(feature = "inspect")]
     pub async fn call_private(&self, json: &[u8]) -> Result<Bytes, Error> {
         let encode = |out: &mut _, id| highwater_wire::private::encode_request(out, id, &self.client_id, json);
         let frame = self.enqueue(true, &encode)?;
