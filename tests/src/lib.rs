@@ -1,3 +1,4 @@
 //! The simulator, and tests of whole clusters.
 
+pub mod cluster;
 pub mod simulator;

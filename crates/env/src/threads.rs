@@ -30,6 +30,7 @@ pub trait Threads: Send + Sync {
     /// Calls `work` on this thread and on up to `threads - 1` others, and blocks until all calls have returned.
     fn run_in_parallel(&self, name: &'static str, threads: usize, work: &(dyn Fn() + Sync));
 
-    /// Delays the job that calls it. The monotonic clock may show the delay only once the job has ended.
+    /// Delays the job that calls it. An implementation in which jobs take no time returns at once, so a job must not
+    /// repeat this until the clock has moved.
     fn sleep(&self, duration: Duration);
 }
