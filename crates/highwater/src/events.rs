@@ -108,6 +108,7 @@ fn to_json(event: &Event) -> Value {
         Subject::Topic { topic } => json!({ "topic": topic }),
         Subject::Partition { topic, index } => json!({ "topic": topic, "partition": index }),
         Subject::Group { group } => json!({ "group": group }),
+        Subject::Transaction { transactional_id } => json!({ "transactional_id": transactional_id }),
     };
     let change = match &event.change {
         Change::BrokerState { before, after } => json!({ "before": before.to_string(), "after": after.to_string() }),
@@ -125,6 +126,9 @@ fn to_json(event: &Event) -> Value {
             json!({ "broker": broker, "first_offset": from, "last_offset": *to + -1 })
         }
         Change::Rebalanced { generation, members } => json!({ "generation": generation, "members": members }),
+        Change::TransactionAborted { transactional_id, producer_id, producer_epoch } => {
+            json!({ "transactional_id": transactional_id, "producer_id": producer_id, "producer_epoch": producer_epoch })
+        }
         Change::RuleAdded { rule: it } | Change::RuleRemoved { rule: it } => json!({ "rule": rule(it) }),
         Change::CredentialSet { user, mechanism } | Change::CredentialRemoved { user, mechanism } => {
             json!({ "user": user, "mechanism": mechanism })

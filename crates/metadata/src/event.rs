@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::Acl;
 use crate::display::{Count, List, Text};
 use crate::{
-    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, PartitionRegistration, Reason,
-    Timestamp, TruncationCause,
+    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, PartitionRegistration, ProducerId,
+    Reason, Timestamp, TruncationCause,
 };
 
 /// An event. It displays as one line, without its sequence number and time.
@@ -29,6 +29,7 @@ impl Event {
     pub fn required_level(&self) -> FeatureLevel {
         match self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
+            Change::TransactionAborted { .. } => FeatureLevel::TRANSACTIONS,
             _ => FeatureLevel::INITIAL,
         }
     }
@@ -49,6 +50,7 @@ pub enum Subject {
     Topic { topic: Arc<str> },
     Partition { topic: Arc<str>, index: i32 },
     Group { group: String },
+    Transaction { transactional_id: String },
 }
 
 impl Subject {
@@ -130,6 +132,12 @@ pub enum Change {
     Rebalanced {
         generation: i32,
         members: u32,
+    },
+    /// Without a transactional id, the leader of the subject partition aborted the transaction there alone.
+    TransactionAborted {
+        transactional_id: Option<String>,
+        producer_id: ProducerId,
+        producer_epoch: i16,
     },
     RuleAdded {
         rule: Arc<Acl>,
@@ -221,6 +229,7 @@ impl fmt::Display for Subject {
             Self::Topic { topic } => write!(f, "topic {topic}"),
             Self::Partition { topic, index } => write!(f, "{topic}/{index}"),
             Self::Group { group } => write!(f, "group {}", Text(group)),
+            Self::Transaction { transactional_id } => write!(f, "transactional id {}", Text(transactional_id)),
         }
     }
 }
@@ -261,6 +270,13 @@ impl fmt::Display for Change {
             }
             Self::Rebalanced { generation, members } => {
                 write!(f, "rebalanced to generation {generation} with {}", Count(i64::from(*members), "member"))
+            }
+            Self::TransactionAborted { transactional_id, producer_id, producer_epoch } => {
+                match transactional_id {
+                    Some(id) => write!(f, "the coordinator aborted the transaction of {}", Text(id))?,
+                    None => write!(f, "the leader aborted its part of a transaction")?,
+                }
+                write!(f, " (producer {producer_id}, epoch {producer_epoch})")
             }
             Self::RuleAdded { rule } => write!(f, "added the rule to {rule}"),
             Self::RuleRemoved { rule } => write!(f, "removed the rule to {rule}"),

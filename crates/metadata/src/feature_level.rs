@@ -20,9 +20,11 @@ impl FeatureLevel {
     pub const INITIAL: Self = Self(1);
     /// Adds the record that raises the level, and its event.
     pub const FEATURE_LEVELS: Self = Self(2);
+    /// Adds transactions: markers in the logs, the calls between brokers, and the report of an abort.
+    pub const TRANSACTIONS: Self = Self(3);
 
     /// The highest level that this build supports. It supports every lower level too.
-    pub const LATEST: Self = Self::FEATURE_LEVELS;
+    pub const LATEST: Self = Self::TRANSACTIONS;
 }
 
 impl Default for FeatureLevel {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, Event, Subject, Totals};
+use crate::{Change, Event, Reason, Subject, Totals};
 
 /// A category is compacted when it has more events than this.
 const CATEGORY_LIMIT: usize = 2048;
@@ -76,6 +76,7 @@ enum EventCategory {
     /// Events that lost, or may have lost, committed records.
     Losses,
     Groups,
+    Transactions,
     /// Changes to ACLs and users.
     Access,
 }
@@ -86,6 +87,10 @@ impl EventCategory {
             (_, Change::Partition { election: Some(election), .. }) if election.is_unclean() => Self::Losses,
             (_, Change::Truncated { .. }) if event.cuts_committed_records() => Self::Losses,
             (_, Change::Repaired { .. }) => Self::Losses,
+            (_, Change::TransactionAborted { .. }) if matches!(event.reason, Reason::UncleanElection { .. }) => {
+                Self::Losses
+            }
+            (_, Change::TransactionAborted { .. }) | (Subject::Transaction { .. }, _) => Self::Transactions,
             (_, change) if change.is_of_access() => Self::Access,
             (Subject::Partition { .. }, _) | (_, Change::MorePartitions { .. }) => Self::Partitions,
             (Subject::Topic { .. }, _) => Self::Topics,

@@ -39,8 +39,8 @@ pub struct PartitionRegistration {
     pub stale: Vec<NodeId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reassignment: Option<Arc<Reassignment>>,
-    /// The reasons for the current state, for explanations only. No decision depends on this field, which is derived
-    /// when a record is applied.
+    /// The reasons for the current state, which are derived when a record is applied. They are for explanations, and
+    /// no decision depends on them other than through [`Self::unclean_epoch`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub story: Option<Arc<PartitionHistory>>,
 }
@@ -78,6 +78,11 @@ impl PartitionRegistration {
     /// Returns the latest election that may have lost committed records.
     pub fn loss(&self) -> Option<&Loss> {
         self.story.as_ref()?.loss.as_deref()
+    }
+
+    /// Returns the leader epoch that the latest unclean election began.
+    pub fn unclean_epoch(&self) -> Option<LeaderEpoch> {
+        self.loss().map(|loss| loss.leader_epoch)
     }
 
     /// Derives the history of this state, which follows `before` because of `cause`.

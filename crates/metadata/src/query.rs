@@ -315,11 +315,19 @@ impl EventsQuery {
             Subject::Cluster | Subject::Controller { .. } | Subject::Broker { .. } => Resource::Cluster,
             Subject::Topic { topic } | Subject::Partition { topic, .. } => Resource::Topic(topic),
             Subject::Group { group } => Resource::Group(group),
+            Subject::Transaction { transactional_id } => Resource::TransactionalId(transactional_id),
+        };
+        let may_see_change = || match &event.change {
+            Change::Setting { .. } => rights(Operation::DescribeConfigs, resource),
+            Change::TransactionAborted { transactional_id: Some(id), .. } => {
+                rights(Operation::Describe, Resource::TransactionalId(id))
+            }
+            _ => true,
         };
         event.required_level() <= self.feature_level
             && (self.topic.is_none() || event.subject.topic() == self.topic.as_deref())
             && rights(Operation::Describe, resource)
-            && (!matches!(event.change, Change::Setting { .. }) || rights(Operation::DescribeConfigs, resource))
+            && may_see_change()
     }
 }
 

@@ -102,6 +102,15 @@ pub enum Reason {
     MemberDidNotSync { member: String, millis: u64 },
     /// A group's coordinator could not store a generation's assignments on enough replicas.
     AssignmentsNotStored,
+
+    /// A transaction was still open when its timeout, of this length, had passed.
+    TransactionTimedOut { millis: u64 },
+    /// Another producer started with the same transactional id.
+    ProducerReplaced,
+    /// An unclean election began this leader epoch, and may have lost part of a transaction.
+    UncleanElection { leader_epoch: LeaderEpoch },
+    /// A transaction was open in a partition, and no coordinator was going to end it.
+    TransactionDisowned,
 }
 
 /// A problem with a replica's files.
@@ -251,6 +260,12 @@ impl fmt::Display for Reason {
                 write!(f, "member {} did not ask for its assignment for {}", Text(member), Seconds(*millis))
             }
             Self::AssignmentsNotStored => write!(f, "the coordinator could not store the last assignments"),
+            Self::TransactionTimedOut { millis } => write!(f, "it ran past its timeout of {}", Seconds(*millis)),
+            Self::ProducerReplaced => write!(f, "another producer started with the same transactional id"),
+            Self::UncleanElection { leader_epoch } => {
+                write!(f, "the unclean election for leader epoch {leader_epoch} may have lost part of it")
+            }
+            Self::TransactionDisowned => write!(f, "no coordinator knew of it, so nothing else would have ended it"),
             Self::MemberRejoined { member, detail } => {
                 write!(f, "member {} joined again", Text(member))?;
                 detail.iter().try_for_each(|detail| write!(f, " ({})", Text(detail)))

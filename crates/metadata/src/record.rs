@@ -99,6 +99,7 @@ impl Record {
     /// Returns the level that the cluster must have reached before this is written.
     pub fn required_level(&self) -> FeatureLevel {
         match self {
+            Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
             Self::ClusterCreated { .. }
             | Self::ControllerChanged { .. }
             | Self::BrokerRegistered { .. }

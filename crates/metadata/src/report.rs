@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LeaderEpoch, NodeId, Offset, PartitionId, Reason, TruncationCause};
+use crate::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, Reason, TruncationCause};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -20,6 +20,16 @@ pub enum Report {
         group: String,
         generation: i32,
         members: u32,
+        reason: Reason,
+    },
+    /// A transaction was aborted although its producer had not asked for that.
+    TransactionAborted {
+        /// This is `None` if a partition's leader aborted it, since a log knows only producer ids.
+        transactional_id: Option<String>,
+        producer_id: ProducerId,
+        producer_epoch: i16,
+        /// The partition that the abort is about, if it is about one.
+        partition: Option<PartitionId>,
         reason: Reason,
     },
 }

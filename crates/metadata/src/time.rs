@@ -37,6 +37,23 @@ impl Sub for MonotonicTime {
 #[serde(transparent)]
 pub struct Timestamp(pub i64);
 
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+impl Sub for Timestamp {
+    type Output = Duration;
+
+    /// Returns zero if `earlier` is in fact later.
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
+    }
+}
+
 impl From<std::time::SystemTime> for Timestamp {
     fn from(time: std::time::SystemTime) -> Self {
         let since_epoch = time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();

@@ -8,6 +8,10 @@ use crate::{ConfigMap, PartitionId, PartitionRegistration, Timestamp, TopicId};
 
 /// The topic in which consumer groups keep their offsets and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// The topic in which transaction coordinators keep the state of each transactional id.
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+/// The topics to which only brokers write.
+pub const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topic {
@@ -34,9 +38,8 @@ impl Topic {
         }
     }
 
-    /// Returns whether this is an internal topic, to which only brokers write.
     pub fn is_internal(&self) -> bool {
-        *self.name == *OFFSETS_TOPIC
+        INTERNAL_TOPICS.contains(&&*self.name)
     }
 
     pub fn partition(&self, index: i32) -> Option<&Arc<PartitionRegistration>> {

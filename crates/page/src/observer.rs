@@ -12,7 +12,7 @@ use highwater_client::Admin;
 use highwater_client::inspect::{InspectError, Inspector};
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionsQuery, Query};
-use highwater_metadata::{Change, Event, NodeId, OFFSETS_TOPIC, Subject};
+use highwater_metadata::{Change, Event, INTERNAL_TOPICS, NodeId, Subject};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -63,7 +63,7 @@ impl Observer {
         let overview = overviews.into_iter().max_by_key(|overview| overview.origin.position)?;
         let source = overview.origin.broker;
 
-        let first = overview.topics.iter().map(|topic| &*topic.name).min_by_key(|&name| name == OFFSETS_TOPIC);
+        let first = overview.topics.iter().map(|topic| &*topic.name).min_by_key(|name| INTERNAL_TOPICS.contains(name));
         let mut evidence = None;
         for (topic, index) in
             [(selection.topic.as_str(), selection.index), (&selection.topic, 0), (first.unwrap_or(""), 0)]

@@ -192,7 +192,7 @@ pub fn change_brokers(builder: &mut DecisionBuilder<'_>, records: Vec<Record>) {
         builder.apply_settings(None);
     }
     if !arrived.is_empty() {
-        reassignment::grow_offsets_topic(builder);
+        reassignment::grow_internal_topics(builder);
     }
 }
 

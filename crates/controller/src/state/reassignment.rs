@@ -2,7 +2,7 @@
 
 use highwater_metadata::display::Count;
 use highwater_metadata::protocol::{RequestError, RequestErrorKind};
-use highwater_metadata::{NodeId, OFFSETS_TOPIC, PartitionId, Reason};
+use highwater_metadata::{NodeId, PartitionId, Reason};
 
 use super::builder::DecisionBuilder;
 use super::placement::ReplicaPlacer;
@@ -42,10 +42,15 @@ pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), 
     Ok(())
 }
 
-/// Adds replicas to `__consumer_offsets` if it was created with too few brokers.
-pub fn grow_offsets_topic(builder: &mut DecisionBuilder<'_>) {
-    let Some(topic) = builder.image().topic_named(OFFSETS_TOPIC).cloned() else { return };
-    let wanted = builder.settings.offsets_replication_factor;
+/// Adds replicas to the internal topics that were created with too few brokers.
+pub fn grow_internal_topics(builder: &mut DecisionBuilder<'_>) {
+    for (name, wanted) in builder.settings.internal_topics.each_ref().map(|it| (it.name, it.replication_factor)) {
+        grow_topic(builder, name, wanted);
+    }
+}
+
+fn grow_topic(builder: &mut DecisionBuilder<'_>, name: &str, wanted: i16) {
+    let Some(topic) = builder.image().topic_named(name).cloned() else { return };
     let mut placer = None;
     for (id, partition) in topic.identified_partitions() {
         let short = usize::try_from(wanted).unwrap_or(0).saturating_sub(partition.replicas.len());

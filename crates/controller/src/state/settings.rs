@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::settings::{Key, Settings, Value, keys};
-use highwater_metadata::{BrokerEpoch, ConfigMap, MetadataImage, NodeId, PartitionRegistration};
+use highwater_metadata::{
+    BrokerEpoch, ConfigMap, MetadataImage, NodeId, OFFSETS_TOPIC, PartitionRegistration, TRANSACTIONS_TOPIC,
+};
 
 pub const MIN_ISR: &str = "min.insync.replicas";
 pub const UNCLEAN: &str = "unclean.leader.election.enable";
@@ -19,14 +21,20 @@ pub struct ControllerSettings {
     pub default_partitions: i32,
     pub default_replication_factor: i16,
     pub max_partitions: usize,
-    pub offsets_partitions: i32,
-    pub offsets_replication_factor: i16,
-    pub offsets_segment_bytes: u64,
+    pub internal_topics: [InternalTopic; 2],
     topic_defaults: ElectionSettings,
     session_timeouts: BTreeMap<NodeId, Duration>,
     own: Settings,
     /// The inputs of this value: the dynamic defaults, and the latest broker epoch.
     sources: (Arc<ConfigMap>, BrokerEpoch),
+}
+
+/// What an internal topic is created with.
+pub struct InternalTopic {
+    pub name: &'static str,
+    pub partitions: i32,
+    pub replication_factor: i16,
+    pub overrides: Vec<(&'static str, String)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,9 +68,7 @@ impl ControllerSettings {
             default_partitions: all.highest(keys::NUM_PARTITIONS),
             default_replication_factor: all.highest(keys::DEFAULT_REPLICATION_FACTOR),
             max_partitions: all.lowest(keys::MAX_PARTITIONS),
-            offsets_partitions: all.highest(keys::OFFSETS_TOPIC_NUM_PARTITIONS),
-            offsets_replication_factor: all.highest(keys::OFFSETS_TOPIC_REPLICATION_FACTOR),
-            offsets_segment_bytes: all.lowest(keys::OFFSETS_TOPIC_SEGMENT_BYTES),
+            internal_topics: internal_topics(&all),
             topic_defaults: ElectionSettings {
                 min_isr: all.highest(keys::MIN_INSYNC_REPLICAS),
                 unclean: all.lowest(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
@@ -99,6 +105,33 @@ impl ControllerSettings {
 
 pub fn latest_epoch(image: &MetadataImage) -> BrokerEpoch {
     image.brokers.values().map(|broker| broker.epoch).max().unwrap_or_default()
+}
+
+fn internal_topics(all: &Sources<'_>) -> [InternalTopic; 2] {
+    let compacted = |segment_bytes: Key<u64>| {
+        let segment_bytes = all.lowest(segment_bytes).to_string();
+        vec![
+            ("cleanup.policy", "compact".into()),
+            ("compression.type", "producer".into()),
+            ("segment.bytes", segment_bytes),
+        ]
+    };
+    let offsets = InternalTopic {
+        name: OFFSETS_TOPIC,
+        partitions: all.highest(keys::OFFSETS_TOPIC_NUM_PARTITIONS),
+        replication_factor: all.highest(keys::OFFSETS_TOPIC_REPLICATION_FACTOR),
+        overrides: compacted(keys::OFFSETS_TOPIC_SEGMENT_BYTES),
+    };
+    let mut transactions = InternalTopic {
+        name: TRANSACTIONS_TOPIC,
+        partitions: all.highest(keys::TRANSACTION_STATE_LOG_NUM_PARTITIONS),
+        replication_factor: all.highest(keys::TRANSACTION_STATE_LOG_REPLICATION_FACTOR),
+        overrides: compacted(keys::TRANSACTION_STATE_LOG_SEGMENT_BYTES),
+    };
+    // Losing a record of this topic could change the outcome of a transaction, whatever the cluster's defaults allow.
+    let min_isr = all.highest(keys::TRANSACTION_STATE_LOG_MIN_ISR).to_string();
+    transactions.overrides.extend([(MIN_ISR, min_isr), (UNCLEAN, "false".into())]);
+    [offsets, transactions]
 }
 
 struct Sources<'a> {

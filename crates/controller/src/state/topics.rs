@@ -5,12 +5,13 @@ use std::sync::Arc;
 use highwater_metadata::protocol::{CreatedTopic, NewPartitions, NewTopic, RequestError, RequestErrorKind};
 use highwater_metadata::settings::Target;
 use highwater_metadata::{
-    ConfigMap, MetadataImage, NodeId, OFFSETS_TOPIC, PartitionId, PartitionRegistration, Reason, Record, Topic, TopicId,
+    ConfigMap, MetadataImage, NodeId, PartitionId, PartitionRegistration, Reason, Record, Topic, TopicId,
 };
 
 use super::builder::DecisionBuilder;
 use super::placement::ReplicaPlacer;
 use super::refusal;
+use super::settings::InternalTopic;
 
 /// The number of partitions that one request may create. This bounds the size of a metadata entry.
 const PARTITIONS_PER_REQUEST: usize = 50_000;
@@ -46,8 +47,8 @@ impl TopicCreator {
             return if *topic.name == new.name { Ok(describe(topic)) } else { Err(taken()) };
         }
         check_name(builder.image(), &new.name)?;
-        if new.name == OFFSETS_TOPIC {
-            complete_offsets_topic(builder, &mut new);
+        if let Some(defaults) = builder.settings.internal_topics.iter().find(|internal| internal.name == new.name) {
+            complete_internal_topic(builder.image(), defaults, &mut new);
         }
         let overrides = Target::Topic.validate(&new.overrides);
         let overrides = overrides.map_err(|error| refusal(RequestErrorKind::InvalidSetting, error.to_string()))?;
@@ -82,9 +83,8 @@ impl TopicCreator {
         let topic = find_topic(builder.image(), new.topic)?;
         let name = &topic.name;
         let current = topic.partitions.len();
-        if **name == *OFFSETS_TOPIC {
-            let message =
-                format!("{name} cannot get more partitions, since groups are assigned to them by their count");
+        if topic.is_internal() {
+            let message = format!("{name} cannot get more partitions, since coordinators are assigned by their count");
             return Err(refusal(RequestErrorKind::InvalidRequest, message));
         }
         let added = usize::try_from(new.total).unwrap_or(0).saturating_sub(current);
@@ -264,19 +264,16 @@ fn check_replication_factor(image: &MetadataImage, replication_factor: usize) ->
     Err(refusal(RequestErrorKind::InvalidReplicationFactor, message))
 }
 
-/// Fills in the defaults of `__consumer_offsets`. Its replication factor is capped at the number of registered brokers.
-fn complete_offsets_topic(builder: &DecisionBuilder<'_>, new: &mut NewTopic) {
+/// Fills in the defaults of an internal topic. Its replication factor is capped at the number of registered brokers.
+fn complete_internal_topic(image: &MetadataImage, defaults: &InternalTopic, new: &mut NewTopic) {
     if new.assignment.is_empty() {
-        let registered = i16::try_from(builder.image().brokers.len()).unwrap_or(i16::MAX).max(1);
-        new.partitions.get_or_insert(builder.settings.offsets_partitions);
-        let replication_factor = new.replication_factor.get_or_insert(builder.settings.offsets_replication_factor);
+        let registered = i16::try_from(image.brokers.len()).unwrap_or(i16::MAX).max(1);
+        new.partitions.get_or_insert(defaults.partitions);
+        let replication_factor = new.replication_factor.get_or_insert(defaults.replication_factor);
         *replication_factor = registered.min(*replication_factor);
     }
-    let segment_bytes = builder.settings.offsets_segment_bytes.to_string();
-    for (name, value) in
-        [("cleanup.policy", "compact"), ("compression.type", "producer"), ("segment.bytes", &segment_bytes)]
-    {
-        new.overrides.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    for (name, value) in &defaults.overrides {
+        new.overrides.entry((*name).to_owned()).or_insert_with(|| value.clone());
     }
 }
 

@@ -190,6 +190,12 @@ impl EventBuilder {
             Report::Rebalanced { group, generation, members, reason } => {
                 (Some(Subject::Group { group }), Change::Rebalanced { generation, members }, reason)
             }
+            Report::TransactionAborted { transactional_id, producer_id, producer_epoch, partition, reason } => {
+                let by_id =
+                    || transactional_id.clone().map(|transactional_id| Subject::Transaction { transactional_id });
+                let subject = partition.and_then(subject).or_else(by_id);
+                (subject, Change::TransactionAborted { transactional_id, producer_id, producer_epoch }, reason)
+            }
         };
         if let Some(subject) = subject {
             self.add(subject, change, &reason);

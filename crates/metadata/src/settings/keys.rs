@@ -348,6 +348,27 @@ table! {
             "The segment size of __consumer_offsets, when it is created.";
     }
 
+    "Transactions" {
+        TRANSACTION_MAX_TIMEOUT_MS: Duration = ("transaction.max.timeout.ms", Int(1, INT), "900000")
+            "The longest transaction timeout that a producer may ask for.";
+        TRANSACTIONAL_ID_EXPIRATION_MS: Duration = ("transactional.id.expiration.ms", Int(1, INT), "604800000")
+            "How long a transactional id is kept after its last transaction.";
+        TRANSACTION_MEMORY_MAX_BYTES: usize = ("transaction.memory.max.bytes", Long(1, LONG), "268435456")
+            "The most memory for the transactional ids that a broker coordinates, and for their open transactions.";
+        TRANSACTION_STATE_LOG_NUM_PARTITIONS: i32 = ("transaction.state.log.num.partitions", Int(1, INT), "50")
+            .controller()
+            "The partitions of __transaction_state, when it is created.";
+        TRANSACTION_STATE_LOG_REPLICATION_FACTOR: i16 =
+            ("transaction.state.log.replication.factor", Short(1, i16::MAX), "3").controller()
+            "The replicas of __transaction_state. Unlike in Kafka, it starts with the brokers there are and grows as \
+             more register.";
+        TRANSACTION_STATE_LOG_MIN_ISR: i32 = ("transaction.state.log.min.isr", Int(1, INT), "2").controller()
+            "The min.insync.replicas of __transaction_state, when it is created.";
+        TRANSACTION_STATE_LOG_SEGMENT_BYTES: u64 = ("transaction.state.log.segment.bytes", Int(14, INT), "104857600")
+            .controller()
+            "The segment size of __transaction_state, when it is created.";
+    }
+
     "Accepted for compatibility" {
         COMPRESSION_TYPE: String =
             ("compression.type", Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer")

@@ -153,7 +153,8 @@ fn a_file_that_could_be_misread_is_refused_with_its_line() {
 fn a_slip_gets_a_suggestion_and_java_settings_get_one_line() {
     let environment =
         [("KAFKA_HEAP_OPTS", "-Xmx1g"), ("KAFKA_JMX_PORT", "1"), ("KAFKA_A___B__C_D", "1"), ("PATH", "/")];
-    let file = b"num.partitons=3\nnum.io.threads=8\ntransaction.state.log.min.isr=1\ncontroller.quorum.voter=1@a:1";
+    let file =
+        b"num.partitons=3\nnum.io.threads=8\ntransaction.state.log.load.buffer.size=1\ncontroller.quorum.voter=1@a:1";
     let config = load(file, &environment, &["retention.ms=1"]).unwrap();
     let notes: Vec<_> = config.notes().iter().map(Note::to_string).collect();
     let endings = [
@@ -161,7 +162,7 @@ fn a_slip_gets_a_suggestion_and_java_settings_get_one_line() {
         "did you mean controller.quorum.voters?",
         "line 1: \"num.partitons\" is not a node setting; did you mean num.partitions?",
         "did you mean log.retention.ms?",
-        "KAFKA_HEAP_OPTS, KAFKA_JMX_PORT, num.io.threads, transaction.state.log.min.isr",
+        "KAFKA_HEAP_OPTS, KAFKA_JMX_PORT, num.io.threads, transaction.state.log.load.buffer.size",
     ];
     assert!(notes.len() == endings.len() && notes.iter().zip(endings).all(|(a, b)| a.ends_with(b)), "{notes:#?}");
 }

@@ -54,9 +54,9 @@ const IGNORED: &[&str] = &[
     "inter.broker.protocol.version broker.id.generation.enable reserved.broker.max.id request.timeout.ms unstable.*",
     "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms log.roll.jitter.hours early.start.*",
     "offsets.commit.required.acks offsets.topic.compression.codec producer.id.expiration.check.interval.ms",
-    "socket.connection.setup.*",
+    "socket.connection.setup.* transaction.* transactional.* add.partitions.to.txn.*",
     // Features that clients are refused when they ask for them.
-    "transaction.* transactional.* share.* group.share.* group.consumer.* group.coordinator.* remote.* quota.*",
+    "share.* group.share.* group.consumer.* group.coordinator.* remote.* quota.*",
     // The rest of these serve Java's stores and the mechanisms that stop the node.
     "ssl.* sasl.* listener.name.* security.protocol delegation.token.*",
 ];
