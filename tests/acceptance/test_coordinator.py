@@ -6,11 +6,10 @@ import subprocess
 import time
 
 import pytest
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from clients import admin, consumer, result, settings, take
 from cluster import CONTROLLER, Cluster, stays, until
-from messages import ask
 from test_failover import ALL, SHORT_SESSIONS
 from test_groups import SIX, await_shares
 from wire import Error, pack, string
@@ -283,16 +282,6 @@ def test_a_commit_without_enough_replicas_is_refused_and_the_last_one_stays_read
     cluster.await_state(OFFSETS, lambda state: state.isr == {leader})
     assert coordinator.commit("short", topic, 2) == COORDINATOR_NOT_AVAILABLE
     assert coordinator.committed("short", topic) == (Error.NONE, 1)
-
-
-@pytest.mark.beyond
-def test_a_transactional_producer_is_refused_at_once_and_told_why(cluster):
-    with pytest.raises(KafkaException, match="does not support transactions") as refusal:
-        Producer(settings(cluster, transactional_id="any")).init_transactions(60)
-    assert refusal.value.args[0].fatal()
-    with cluster[1].connect() as connection:
-        (found,) = ask(connection, "FindCoordinator", 4, key_type=1, coordinator_keys=["any"]).coordinators
-    assert "does not support transactions" in found.error_message
 
 
 @pytest.mark.beyond

@@ -52,7 +52,7 @@ def alter(node, kind, name, *changes, version=1, **flags):
 
 @pytest.mark.beyond
 def test_the_feature_level_rises_to_what_the_nodes_support(cluster):
-    (supported,) = ask(cluster[1], "ApiVersions", 3, **SOFTWARE).supported_features
+    supported = ask(cluster[1], "ApiVersions", 3, **SOFTWARE).supported_features[0]
     assert (supported.name, supported.min_version) == ("highwater.feature.level", 1)
     until(lambda: feature_level(cluster[1]) == supported.max_version > 1)
 

@@ -21,13 +21,16 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use crate::api::{ApiConfig, ApiServices, answer_query};
+use crate::api::{ApiConfig, ApiServices, Coordinators, answer_query};
 use crate::controller_channel::ControllerChannel;
+use crate::coordinator::ConnectionIds;
 use crate::error::BrokerError;
 use crate::group::state::GroupOffset;
 use crate::group::{self, GroupCoordinator};
 use crate::network::{Acceptor, ConnectionLimits, NetworkConfig};
 use crate::replication::{ReplicaManager, ReplicaManagerConfig, recover};
+use crate::transaction::state::TransactionConfig;
+use crate::transaction::{TransactionContext, TransactionCoordinator};
 
 /// How long a stopping broker waits for the controller. Docker gives a container ten seconds in all.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -67,6 +70,7 @@ pub struct Broker {
     controller: ControllerChannel,
     replicas: Arc<ReplicaManager>,
     groups: Arc<GroupCoordinator>,
+    transactions: Arc<TransactionCoordinator>,
     pub(crate) services: Arc<ApiServices>,
     /// `controlled.shutdown.enable`.
     controlled_shutdown: bool,
@@ -130,12 +134,25 @@ impl Broker {
         };
 
         let controller = ControllerChannel::start(link, &control);
-        let config = ReplicaManagerConfig::new(&settings, to_brokers);
+        let config = ReplicaManagerConfig::new(&settings, to_brokers.clone());
         let replicas =
             Arc::new(ReplicaManager::new(config, env.clone(), controller.clone(), directory.clone(), recovered));
         let snapshots = replicas.snapshots().clone();
+        let connections = Arc::new(ConnectionIds::default());
         let config = group::state::GroupConfig::new(&settings);
-        let groups = Arc::new(GroupCoordinator::new(config, directory.node_id(), env.clone(), snapshots.clone()));
+        let groups =
+            GroupCoordinator::new(config, directory.node_id(), env.clone(), snapshots.clone(), connections.clone());
+        let groups = Arc::new(groups);
+        let context = TransactionContext {
+            env: env.clone(),
+            directory: directory.clone(),
+            snapshots: snapshots.clone(),
+            controller: controller.clone(),
+            credentials: to_brokers,
+            connections: connections.clone(),
+            aborts: replicas.abort_reports(),
+        };
+        let transactions = Arc::new(TransactionCoordinator::new(TransactionConfig::new(&settings), context));
         let config = ApiConfig::new(&settings);
         let services = Arc::new(ApiServices::new(
             config,
@@ -143,7 +160,7 @@ impl Broker {
             directory.clone(),
             snapshots,
             controller.clone(),
-            groups.clone(),
+            Coordinators { groups: groups.clone(), transactions: transactions.clone(), connections },
         ));
 
         let (grpc_sockets, incoming) = mpsc::channel(16);
@@ -162,10 +179,11 @@ impl Broker {
         }
         env.spawn(async move { limits.memory.evict_stalled().await });
         env.spawn(env.clone().tick_clock());
-        replicas.start(incoming);
+        let serving = transactions.clone();
+        replicas.start(incoming, Arc::new(move |request| Box::pin(serving.clone().serve_grpc(request))));
 
         let controlled_shutdown = settings.get(keys::CONTROLLED_SHUTDOWN_ENABLE);
-        let broker = Self { env, controller, replicas, groups, services, controlled_shutdown };
+        let broker = Self { env, controller, replicas, groups, transactions, services, controlled_shutdown };
         broker.env.spawn(broker.clone().become_ready());
         Ok(broker)
     }
@@ -179,6 +197,7 @@ impl Broker {
         self.replicas.start_maintenance();
         self.env.spawn(self.groups.clone().run());
         self.env.spawn(self.groups.clone().report_rebalances(self.controller.clone()));
+        self.transactions.start();
         self.services.prefetch_producer_ids().await;
     }
 

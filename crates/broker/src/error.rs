@@ -10,6 +10,7 @@ use highwater_wire::batch::BatchError;
 use kafka_protocol::ResponseError;
 
 use crate::replica::AppendError;
+use crate::replica::transactions::TransactionError;
 
 /// Why a broker cannot start, go on, or stop cleanly.
 #[derive(Debug, thiserror::Error)]
@@ -73,8 +74,6 @@ pub enum PartitionError {
     InternalTopic,
     #[error("records cannot be deleted from a topic whose cleanup.policy lacks delete")]
     CompactedOnly,
-    #[error("transactions are not supported")]
-    Transactional,
     #[error("the request names the partition more than once")]
     Repeated,
     #[error(transparent)]
@@ -83,10 +82,16 @@ pub enum PartitionError {
     Batch(#[from] BatchError),
     #[error(transparent)]
     Sequence(#[from] SequenceError),
+    #[error(transparent)]
+    Transaction(#[from] TransactionError),
 }
 
 impl PartitionError {
     pub fn code(&self) -> i16 {
+        self.response_error().code()
+    }
+
+    pub fn response_error(&self) -> ResponseError {
         match self {
             Self::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,
             Self::UnknownTopicId => ResponseError::UnknownTopicId,
@@ -102,13 +107,21 @@ impl PartitionError {
             Self::InvalidAcks => ResponseError::InvalidRequiredAcks,
             Self::InternalTopic => ResponseError::InvalidTopicException,
             Self::CompactedOnly => ResponseError::PolicyViolation,
-            Self::Transactional => ResponseError::TransactionalIdAuthorizationFailed,
             Self::Repeated => ResponseError::InvalidRequest,
             Self::Denied(denied) => (*denied).into(),
             Self::Batch(error) => error.code(),
             Self::Sequence(error) => error.code(),
+            Self::Transaction(error) => match error {
+                // Every producer retries this, and it says that nothing was written.
+                TransactionError::Unverified => ResponseError::NotEnoughReplicas,
+                TransactionError::NotInTransaction => ResponseError::TransactionAbortable,
+                TransactionError::Fenced => ResponseError::InvalidProducerEpoch,
+                TransactionError::WrongProducerId => ResponseError::InvalidProducerIdMapping,
+                TransactionError::NoTransactionalId => ResponseError::TransactionalIdAuthorizationFailed,
+                TransactionError::OverLimit => ResponseError::PolicyViolation,
+                TransactionError::CoordinatorFenced => ResponseError::TransactionCoordinatorFenced,
+            },
         }
-        .code()
     }
 
     /// Returns the code for a client that may be too old to know KAFKA_STORAGE_ERROR. Such a client gets
@@ -122,7 +135,7 @@ impl PartitionError {
 
     /// Returns whether clients retry after this error.
     pub fn is_retriable(&self) -> bool {
-        ResponseError::try_from_code(self.code()).is_some_and(|error| error.is_retriable())
+        self.response_error().is_retriable()
     }
 
     /// Returns the records that are at fault, each with its position in the batch.

@@ -1,4 +1,4 @@
-//! The broker role: replicas, replication, the Kafka API and consumer groups.
+//! The broker role: replicas, replication, the Kafka API, consumer groups and transactions.
 //!
 //! This crate is internal to Highwater: its items may change in any release.
 
@@ -15,7 +15,10 @@ mod metrics;
 mod network;
 pub mod replica;
 mod replication;
+mod transaction;
 
 pub use broker::{Broker, BrokerConfig, Listener};
+pub use coordinator::{ConnectionId, Now, RequestId};
 pub use error::BrokerError;
 pub use group::state::GroupOffset;
+pub use transaction::state as transaction_state;

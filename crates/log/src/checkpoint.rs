@@ -11,6 +11,7 @@ use crate::checked_file;
 use crate::epochs::LeaderEpochCache;
 use crate::producers::ProducerStateManager;
 use crate::segment::SavedSegment;
+use crate::transactions::UnstableTransactions;
 
 /// Both files hold the same bytes. Segments are removed or renamed only after both are on disk, so after a crash either
 /// copy is safe to use.
@@ -25,6 +26,8 @@ pub(crate) struct Checkpoint {
     pub segments: Vec<SavedSegment>,
     pub epochs: LeaderEpochCache,
     pub producers: ProducerStateManager,
+    #[serde(default, skip_serializing_if = "UnstableTransactions::is_unused")]
+    pub transactions: UnstableTransactions,
     pub cleaned: Cleaned,
     pub purged_below: Offset,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use highwater_env::fs::File;
 use highwater_metadata::{LeaderEpoch, Offset};
-use highwater_wire::batch::{CRC_START, HEADER_BYTES, Header, NO_TIMESTAMP, Producer};
+use highwater_wire::batch::{Batch, CRC_START, HEADER_BYTES, Header, MAX_MARKER_BYTES, Marker, NO_TIMESTAMP, Producer};
 
 /// The buffer size for finding a batch. It covers the default `index.interval.bytes` and one header.
 pub(crate) const LOOKUP_BYTES: usize = 4096 + HEADER_BYTES;
@@ -31,7 +31,17 @@ pub(crate) struct BatchInfo {
     pub compacted: bool,
     pub max_timestamp: i64,
     pub producer: Option<Producer>,
+    pub kind: BatchKind,
     pub crc: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BatchKind {
+    Plain,
+    /// The batch holds records of a transaction.
+    Transactional,
+    /// The batch ends a transaction. Its marker is `None` if compaction has removed it, or only the header was read.
+    Control(Option<Marker>),
 }
 
 /// A buffered reader of the first `end` bytes of a file.
@@ -48,7 +58,17 @@ pub(crate) struct Cursor {
 
 impl BatchInfo {
     #[inline]
-    pub fn new(header: Header<'_>, position: u64) -> Self {
+    pub fn new(batch: Batch<'_>) -> Self {
+        let info = Self::of_header(batch.header(), 0);
+        if batch.is_control() { Self { kind: BatchKind::Control(Marker::parse(batch)), ..info } } else { info }
+    }
+
+    pub fn is_control(&self) -> bool {
+        matches!(self.kind, BatchKind::Control(_))
+    }
+
+    #[inline]
+    fn of_header(header: Header<'_>, position: u64) -> Self {
         let emptied = header.record_count() == 0;
         Self {
             position,
@@ -60,6 +80,11 @@ impl BatchInfo {
             compacted: header.base_offset().saturating_add(header.record_count().into()) < header.next_offset(),
             max_timestamp: if emptied { NO_TIMESTAMP } else { header.max_timestamp() },
             producer: header.producer(),
+            kind: match header.is_transactional() {
+                _ if header.is_control() => BatchKind::Control(None),
+                true => BatchKind::Transactional,
+                false => BatchKind::Plain,
+            },
             crc: header.crc(),
         }
     }
@@ -95,8 +120,15 @@ impl Cursor {
     pub fn batch(&mut self, position: u64) -> io::Result<Option<BatchInfo>> {
         let end = self.end;
         let header = self.bytes(position, HEADER_BYTES)?.and_then(|bytes| Header::parse(bytes).ok());
-        let batch = header.map(|header| BatchInfo::new(header, position));
-        Ok(batch.filter(|batch| batch.end_position() <= end && batch.next > batch.base))
+        let batch = header.map(|header| BatchInfo::of_header(header, position));
+        let batch = batch.filter(|batch| batch.end_position() <= end && batch.next > batch.base);
+        match batch {
+            Some(batch) if batch.is_control() && batch.size <= MAX_MARKER_BYTES as u64 => {
+                let whole = self.bytes(position, batch.size as usize)?.and_then(|bytes| Batch::parse(bytes).ok());
+                Ok(Some(BatchInfo { kind: BatchKind::Control(whole.and_then(Marker::parse)), ..batch }))
+            }
+            _ => Ok(batch),
+        }
     }
 
     /// Verifies the batch's CRC. The batch is read in pieces, because a damaged length field may be huge.
@@ -119,7 +151,7 @@ impl Cursor {
         let left = self.end - position;
         let Some(header) = self.bytes(position, HEADER_BYTES)? else { return Ok(true) };
         let Ok(header) = Header::parse(header) else { return Ok(header.iter().all(|&byte| byte == 0)) };
-        let batch = BatchInfo::new(header, position);
+        let batch = BatchInfo::of_header(header, position);
         // A complete batch with a damaged, larger length field also looks torn. Its CRC tells the two cases apart.
         Ok(batch.size > left && !self.checksum_matches(&BatchInfo { size: left, ..batch })?)
     }

@@ -22,6 +22,8 @@ pub enum ReadError {
     OutOfRange(Offset),
     #[error("the records from offset {from} up to {to} are damaged")]
     Damaged { from: Offset, to: Offset },
+    #[error("damage in the log may hide the end of a transaction")]
+    UnknownTransactions,
     #[error(transparent)]
     Io(#[from] LogError),
 }
@@ -44,6 +46,8 @@ pub enum SequenceError {
     NotFirst { producer: ProducerId, found: i32 },
     #[error("producer {producer} sent epoch {found}, which is older than its epoch {current}")]
     OldEpoch { producer: ProducerId, found: i16, current: i16 },
+    #[error("producer {producer} has a transaction open, and sent a batch that is not transactional")]
+    OutsideTransaction { producer: ProducerId },
 }
 
 impl LogError {
@@ -83,6 +87,7 @@ impl SequenceError {
             // would be fatal to librdkafka.
             Self::NotFirst { .. } => ResponseError::UnknownProducerId,
             Self::OldEpoch { .. } => ResponseError::InvalidProducerEpoch,
+            Self::OutsideTransaction { .. } => ResponseError::InvalidTxnState,
         }
     }
 }

@@ -39,6 +39,7 @@ pub(crate) enum FileKind {
     Log,
     Index,
     TimeIndex,
+    AbortIndex,
 }
 
 /// The name of a segment file.
@@ -207,13 +208,14 @@ impl PartitionDir {
 }
 
 impl FileKind {
-    pub const ALL: [Self; 3] = [Self::Log, Self::Index, Self::TimeIndex];
+    pub const ALL: [Self; 4] = [Self::Log, Self::Index, Self::TimeIndex, Self::AbortIndex];
 
     pub fn extension(self) -> &'static str {
         match self {
             Self::Log => "log",
             Self::Index => "index",
             Self::TimeIndex => "timeindex",
+            Self::AbortIndex => "abortindex",
         }
     }
 }

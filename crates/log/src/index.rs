@@ -67,6 +67,11 @@ impl<E: Entry> Index<E> {
         self.written + self.pending.len() / E::BYTES
     }
 
+    /// Returns the number of the first entry that is still in memory.
+    pub fn first_buffered(&self) -> usize {
+        self.written
+    }
+
     pub fn push(&mut self, entry: E) {
         entry.encode(&mut self.pending);
     }
@@ -111,7 +116,7 @@ impl<E: Entry> Index<E> {
         self.read(0..self.len())
     }
 
-    fn read(&self, range: Range<usize>) -> Result<Vec<E>, LogError> {
+    pub fn read(&self, range: Range<usize>) -> Result<Vec<E>, LogError> {
         let mut bytes = vec![0; range.end.min(self.written).saturating_sub(range.start) * E::BYTES];
         if !bytes.is_empty() {
             self.file.with("read", |file| file.read_exact_at(&mut bytes, (range.start * E::BYTES) as u64))?;

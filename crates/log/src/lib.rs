@@ -1,4 +1,4 @@
-//! One partition on disk: segments, indexes, leader epochs, producer state, recovery, retention and compaction.
+//! One partition on disk: segments, indexes, leader epochs, producer state, transactions, recovery, retention and compaction.
 //!
 //! A [`LogManager`] manages a data directory, and opens a [`Log`] for each partition in it. Every call is synchronous,
 //! except that a repair awaits its peer.
@@ -11,6 +11,7 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+mod abort_index;
 mod checked_file;
 mod checkpoint;
 mod constraints;
@@ -32,9 +33,13 @@ mod segment;
 mod set_aside;
 #[cfg(test)]
 mod tests;
+mod transactions;
 mod verifier;
 
+pub use abort_index::AbortedTransaction;
 pub use error::{FollowerAppendError, LogError, ReadError, SequenceError};
 pub use log::*;
 pub use manager::{LogDirEntry, LogManager, LogManagerOptions};
+pub use producers::{LastMarker, ProducerSummary};
 pub use set_aside::TruncatedTail;
+pub use transactions::OpenTransaction;

@@ -1,4 +1,4 @@
-//! One log segment: its three files, and a summary that can be used without opening them.
+//! One log segment: its files, and a summary that can be used without opening them.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -8,6 +8,7 @@ use highwater_metadata::{Offset, Timestamp};
 use highwater_wire::batch::NO_TIMESTAMP;
 use serde::{Deserialize, Serialize};
 
+use crate::abort_index::{AbortEntry, AbortSummary, AbortedTransaction};
 use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
 use crate::epochs::LeaderEpochCache;
@@ -26,11 +27,12 @@ pub(crate) struct Segment {
     pub log: Arc<SegmentFile>,
     pub offsets: Index<OffsetEntry>,
     pub times: Index<TimeEntry>,
+    pub aborted: Index<AbortEntry>,
     /// The damaged ranges, in file order.
     pub damage: Vec<Damage>,
     /// The id in the staged names of its files, until they are renamed.
     pub stage: Option<u64>,
-    /// The segment's size when all three files were last flushed, if they ever were.
+    /// The segment's size when all its files were last flushed, if they ever were.
     pub saved_size: Option<u64>,
 }
 
@@ -52,6 +54,8 @@ pub(crate) struct SegmentSummary {
     /// index. The value is zero if there is no gap, and `None` if the gaps are unknown.
     #[serde(default)]
     pub gaps: Option<u32>,
+    #[serde(default, skip_serializing_if = "AbortSummary::is_empty")]
+    pub aborts: AbortSummary,
     /// The last entry of each index.
     indexed_position: u64,
     indexed_timestamp: i64,
@@ -63,6 +67,8 @@ pub(crate) struct SavedSegment {
     pub summary: SegmentSummary,
     pub offset_entries: usize,
     pub time_entries: usize,
+    #[serde(default)]
+    pub abort_entries: usize,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub damage: Vec<Damage>,
     /// If staged files with this id exist, they belong to the segment and have not been renamed yet.
@@ -76,6 +82,7 @@ pub(crate) struct SegmentMark {
     pub summary: SegmentSummary,
     offset_entries: usize,
     time_entries: usize,
+    abort_entries: usize,
 }
 
 impl SegmentSummary {
@@ -90,6 +97,7 @@ impl SegmentSummary {
             first_write: Timestamp(0),
             last_write: Timestamp(0),
             gaps: Some(0),
+            aborts: AbortSummary::default(),
             indexed_position: 0,
             indexed_timestamp: NO_TIMESTAMP,
         }
@@ -129,6 +137,7 @@ impl Segment {
             log: file(FileKind::Log),
             offsets: Index::new(file(FileKind::Index), 0),
             times: Index::new(file(FileKind::TimeIndex), 0),
+            aborted: Index::new(file(FileKind::AbortIndex), 0),
             damage: Vec::new(),
             stage,
             saved_size: None,
@@ -136,13 +145,15 @@ impl Segment {
     }
 
     pub fn restore(folder: &Arc<PartitionDir>, saved: SavedSegment) -> Self {
-        let file =
-            |kind| SegmentFile::existing(folder, SegmentFileName { base: saved.summary.base, kind, stage: None });
+        let name = |kind| SegmentFileName { base: saved.summary.base, kind, stage: None };
+        let file = |kind| SegmentFile::existing(folder, name(kind));
+        let abort_file = if saved.abort_entries > 0 { SegmentFile::existing } else { SegmentFile::planned };
         Self {
             summary: saved.summary,
             log: file(FileKind::Log),
             offsets: Index::new(file(FileKind::Index), saved.offset_entries),
             times: Index::new(file(FileKind::TimeIndex), saved.time_entries),
+            aborted: Index::new(abort_file(folder, name(FileKind::AbortIndex)), saved.abort_entries),
             damage: saved.damage,
             stage: None,
             saved_size: Some(saved.summary.size),
@@ -154,13 +165,19 @@ impl Segment {
             summary: self.summary,
             offset_entries: self.offsets.len(),
             time_entries: self.times.len(),
+            abort_entries: self.aborted.len(),
             damage: self.damage.clone(),
             stage: self.stage,
         }
     }
 
-    pub fn files(&self) -> [&Arc<SegmentFile>; 3] {
-        [&self.log, &self.offsets.file, &self.times.file]
+    pub fn files(&self) -> [&Arc<SegmentFile>; 4] {
+        [&self.log, &self.offsets.file, &self.times.file, &self.aborted.file]
+    }
+
+    /// Returns the files that must exist, which an empty abort index is not among.
+    pub fn needed_files(&self) -> impl Iterator<Item = &Arc<SegmentFile>> {
+        self.files().into_iter().take(if self.aborted.len() > 0 { 4 } else { 3 })
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -200,6 +217,10 @@ impl Segment {
             self.offsets.push(OffsetEntry { offset: offset as u32, position: batch.position as u32 });
             self.index_time();
         }
+        if let Some(aborted) = AbortedTransaction::ended_by(batch) {
+            self.summary.aborts.add(aborted);
+            self.aborted.push(Some(aborted));
+        }
     }
 
     /// Adds a time index entry for the largest timestamp, unless there is one.
@@ -214,7 +235,26 @@ impl Segment {
     pub fn note_damage(&mut self, damage: Damage) {
         self.summary.size = damage.end;
         self.summary.next = damage.to;
+        self.summary.aborts.unknown_below = damage.to;
         self.damage.push(damage);
+    }
+
+    /// Takes the abort index of `before`, the same segment before it was read again, if damage may hide a marker that
+    /// the index still has.
+    pub fn keep_aborts_of(&mut self, before: &Self) {
+        if !self.damage.is_empty() && before.aborted.is_intact() {
+            self.aborted = before.aborted.clone();
+            self.summary.aborts = before.summary.aborts;
+        }
+    }
+
+    /// Drops the damage from `position` on, which is no longer part of the segment.
+    pub fn drop_damage_from(&mut self, position: u64) {
+        if self.damage.last().is_some_and(|damage| damage.start >= position) {
+            self.damage.retain(|damage| damage.start < position);
+            let unknown_below = &mut self.summary.aborts.unknown_below;
+            *unknown_below = self.damage.last().map_or(Offset(0), |last| last.to.min(*unknown_below));
+        }
     }
 
     /// Sets the end offset of damage at the end of the file to `next`, if it was unknown.
@@ -222,11 +262,17 @@ impl Segment {
         if let Some(damage) = self.damage.last_mut().filter(|damage| damage.to == NO_LIMIT) {
             damage.to = next.max(damage.from);
             self.summary.next = damage.to;
+            self.summary.aborts.unknown_below = damage.to;
         }
     }
 
     pub fn mark(&self) -> SegmentMark {
-        SegmentMark { summary: self.summary, offset_entries: self.offsets.len(), time_entries: self.times.len() }
+        SegmentMark {
+            summary: self.summary,
+            offset_entries: self.offsets.len(),
+            time_entries: self.times.len(),
+            abort_entries: self.aborted.len(),
+        }
     }
 
     /// Returns to an earlier state in memory. The files are not changed.
@@ -234,11 +280,17 @@ impl Segment {
         self.summary = mark.summary;
         self.offsets.truncate(mark.offset_entries);
         self.times.truncate(mark.time_entries);
-        self.damage.retain(|damage| damage.start < mark.summary.size);
+        self.aborted.truncate(mark.abort_entries);
+        self.drop_damage_from(mark.summary.size);
     }
 
     pub fn empty_mark(&self) -> SegmentMark {
-        SegmentMark { summary: SegmentSummary::empty(self.summary.base), offset_entries: 0, time_entries: 0 }
+        SegmentMark {
+            summary: SegmentSummary::empty(self.summary.base),
+            offset_entries: 0,
+            time_entries: 0,
+            abort_entries: 0,
+        }
     }
 
     /// Returns the segment's state at an index entry before `position`. Returns the empty state if the indexes cannot
@@ -260,7 +312,8 @@ impl Segment {
                 indexed_timestamp: time.timestamp,
                 ..self.summary
             };
-            Some(SegmentMark { summary, offset_entries: offsets.len(), time_entries: times.len() })
+            let abort_entries = self.aborted.count_before(batch.next).ok()?;
+            Some(SegmentMark { summary, offset_entries: offsets.len(), time_entries: times.len(), abort_entries })
                 .filter(|_| summary.size <= position)
         };
         self.summary.is_contiguous().then(find).flatten().unwrap_or_else(|| self.empty_mark())
@@ -276,13 +329,21 @@ impl Segment {
 
     pub fn write_indexes(&mut self) -> Result<(), LogError> {
         self.offsets.write()?;
-        self.times.write()
+        self.times.write()?;
+        if self.aborted.len() > 0 { self.aborted.write() } else { Ok(()) }
+    }
+
+    pub fn write_indexes_if_due(&mut self) -> Result<(), LogError> {
+        self.offsets.write_if_due()?;
+        self.times.write_if_due()?;
+        self.aborted.write_if_due()
     }
 
     /// Writes the buffered index entries, and truncates the index files after them.
     pub fn trim_indexes(&mut self) -> Result<(), LogError> {
         self.offsets.rewrite_tail()?;
-        self.times.rewrite_tail()
+        self.times.rewrite_tail()?;
+        if self.aborted.len() > 0 { self.aborted.rewrite_tail() } else { Ok(()) }
     }
 
     pub fn cursor(&self, read_ahead: usize) -> Result<Cursor, LogError> {
@@ -302,6 +363,14 @@ impl Segment {
     /// Returns a verifier that starts at the beginning of the segment.
     pub fn verifier(&self, constraints: BatchConstraints) -> Result<SegmentVerifier, LogError> {
         Ok(SegmentVerifier::new(self.cursor(SCAN_BYTES)?, 0, self.summary.base, constraints))
+    }
+
+    /// Returns a verifier that starts at an indexed batch, which ends by `offset` and starts by `position`.
+    pub fn verifier_near(&self, offset: Offset, position: u64) -> Result<SegmentVerifier, LogError> {
+        let mut cursor = self.cursor(SCAN_BYTES)?;
+        let indexed = self.indexed_before(&mut cursor, offset, position).ok().flatten();
+        let (position, next) = indexed.map_or((0, self.summary.base), |batch| (batch.position, batch.base));
+        Ok(SegmentVerifier::new(cursor, position, next, self.summary.constraints(self.summary.next, None)))
     }
 
     /// Rewinds to `mark`, and rebuilds the summary and the indexes from there to `end`, which is a position and an

@@ -46,3 +46,10 @@ pub mod replication {
         tonic::include_proto!("highwater.replication.v1");
     }
 }
+
+/// The service between transaction coordinators and the leaders of partitions.
+pub mod transaction {
+    pub mod v1 {
+        tonic::include_proto!("highwater.transaction.v1");
+    }
+}

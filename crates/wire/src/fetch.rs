@@ -24,10 +24,19 @@ pub struct PartitionResponse {
     pub high_watermark: i64,
     pub last_stable_offset: i64,
     pub log_start_offset: i64,
+    /// The aborted transactions that overlap the records. Only a `read_committed` consumer gets them.
+    pub aborted_transactions: Vec<AbortedTransaction>,
     pub diverging_epoch: Option<EpochEnd>,
     pub current_leader: Option<LeaderHint>,
     /// How many bytes of records the caller will splice in.
     pub records_len: usize,
+}
+
+/// A consumer skips this producer's transactional batches from `first_offset` up to its next abort marker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AbortedTransaction {
+    pub producer_id: i64,
+    pub first_offset: i64,
 }
 
 /// The diverging epoch: the last that the fetcher's log shares with the leader's, and its end offset.
@@ -57,6 +66,7 @@ impl PartitionResponse {
             high_watermark: -1,
             last_stable_offset: -1,
             log_start_offset: -1,
+            aborted_transactions: Vec::new(),
             diverging_epoch: None,
             current_leader: None,
             records_len: 0,
@@ -124,7 +134,12 @@ fn put_before_records(out: &mut BytesMut, version: i16, encoding: Encoding, part
     if version >= 5 {
         out.put_i64(partition.log_start_offset);
     }
-    encoding.put_length(out, 0); // Aborted transactions.
+    encoding.put_length(out, partition.aborted_transactions.len());
+    for aborted in &partition.aborted_transactions {
+        out.put_i64(aborted.producer_id);
+        out.put_i64(aborted.first_offset);
+        encoding.put_tag_count(out, 0);
+    }
     if version >= 11 {
         out.put_i32(-1); // Preferred read replica.
     }

@@ -13,8 +13,7 @@ use crate::{Endpoint, LeaderHint, WireError};
 pub struct Request {
     pub acks: i16,
     pub timeout_ms: i32,
-    /// Whether the request names a transactional id.
-    pub transactional: bool,
+    pub transactional_id: Option<StrBytes>,
     pub partitions: Vec<PartitionData>,
 }
 
@@ -52,13 +51,12 @@ impl Request {
             budget.spend(count).map(|()| count)
         };
 
-        let transactional = encoding.string_length(&mut body)?.map(|length| body.advance(length)).is_some();
+        let transactional_id = take_string(&mut body, encoding)?;
         let acks = body.try_get_i16()?;
         let timeout_ms = body.try_get_i32()?;
         let mut partitions = Vec::new();
         for _ in 0..count(&mut body, "topic_data")? {
-            let length = encoding.string_length(&mut body)?.ok_or_else(|| null("a topic's name"))?;
-            let topic = StrBytes::from_utf8(body.split_to(length).freeze()).map_err(WireError::malformed)?;
+            let topic = take_string(&mut body, encoding)?.ok_or_else(|| null("a topic's name"))?;
             for _ in 0..count(&mut body, "partition_data")? {
                 let index = body.try_get_i32()?;
                 let records = encoding.bytes_length(&mut body)?.map(|length| body.split_to(length));
@@ -68,7 +66,7 @@ impl Request {
             encoding.skip_tagged_fields(&mut body)?;
         }
         encoding.skip_tagged_fields(&mut body)?;
-        Ok(Self { acks, timeout_ms, transactional, partitions })
+        Ok(Self { acks, timeout_ms, transactional_id, partitions })
     }
 }
 
@@ -142,6 +140,11 @@ fn put_partition(out: &mut BytesMut, version: i16, partition: &PartitionResponse
     if let Some(leader) = leader {
         leader.put_tagged(out, 0);
     }
+}
+
+fn take_string(body: &mut BytesMut, encoding: Encoding) -> Result<Option<StrBytes>, WireError> {
+    let Some(length) = encoding.string_length(body)? else { return Ok(None) };
+    StrBytes::from_utf8(body.split_to(length).freeze()).map(Some).map_err(WireError::malformed)
 }
 
 fn encoding(version: i16) -> Encoding {

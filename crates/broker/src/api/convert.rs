@@ -6,6 +6,8 @@ use std::time::Duration;
 use highwater_metadata::{LeaderEpoch, NodeId};
 use kafka_protocol::protocol::StrBytes;
 
+use crate::replication::Isolation;
+
 /// A response has this value for authorized operations that were not asked for.
 pub const OPERATIONS_NOT_ASKED: i32 = i32::MIN;
 
@@ -17,6 +19,11 @@ pub fn millis(value: i32) -> Duration {
 /// Converts a leader epoch from a request. A negative value means that the client does not know the epoch.
 pub fn known_epoch(epoch: i32) -> Option<LeaderEpoch> {
     (epoch >= 0).then_some(LeaderEpoch(epoch))
+}
+
+/// Converts an isolation level from a request. Any level but 0 gets the stricter treatment.
+pub fn isolation(level: i8) -> Isolation {
+    if level == 0 { Isolation::ReadUncommitted } else { Isolation::ReadCommitted }
 }
 
 /// Returns the partitions that a request names, each once. A topic name may be long, so it is compared once and not for

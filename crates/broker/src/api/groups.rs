@@ -11,8 +11,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::GroupId;
 use tokio::sync::SemaphorePermit;
 
-use super::group_routing::send_to_coordinator;
+use super::coordinator_routing::{RequestKind, send_to_coordinator};
 use super::request::RequestContext;
+use crate::group::Command;
 use crate::group::state::{GroupRequest, GroupResponse, GroupResult, MemberIdentity};
 
 /// A response about several groups takes no more of them once it has this many bytes.
@@ -34,7 +35,13 @@ pub async fn send_to_group(cx: &RequestContext<'_>, group: &str, request: GroupR
         GroupRequest::DeleteOffsets(_) | GroupRequest::Delete => Operation::Delete,
     };
     cx.client.require(operation, Resource::Group(group))?;
-    send_to_coordinator(cx, group, request).await
+    let kind = match request {
+        GroupRequest::Fetch { stable: false, .. } => RequestKind::PlainOffsetFetch,
+        GroupRequest::Heartbeat { .. } => RequestKind::Heartbeat,
+        _ => RequestKind::Other,
+    };
+    let command = |reply| Command::Request { group: group.into(), request, reply };
+    send_to_coordinator(cx, &cx.services.groups.runtime, group, kind, command).await
 }
 
 /// Sends the request to each group. A group that is named twice is answered once, so that a small request cannot make a
@@ -84,7 +91,7 @@ pub fn identity(member_id: &str, instance: Option<&str>) -> MemberIdentity {
     MemberIdentity { id: member_id.into(), instance: instance.map(Arc::from) }
 }
 
-pub fn unexpected(answer: &GroupResponse) -> ! {
+pub fn unexpected(answer: &impl std::fmt::Debug) -> ! {
     unreachable!("the coordinator gave the answer to another kind of request: {answer:?}")
 }
 

@@ -5,7 +5,8 @@
 
 use bytes::{BufMut, Bytes};
 
-use crate::group::state::{CONSUMER, GroupMetadataValue, Reader};
+use crate::coordinator::codec::Reader;
+use crate::group::state::{CONSUMER, GroupMetadataValue};
 
 const OWNED_PARTITIONS_SINCE: i16 = 1;
 const GENERATION_SINCE: i16 = 2;

@@ -8,15 +8,16 @@ mod admin;
 mod catch_up;
 mod configs;
 mod convert;
+mod coordinator_routing;
 mod definition;
 #[cfg(test)]
 mod docs;
-mod group_routing;
 mod groups;
 mod handlers;
 mod hidden_topics;
 mod inspect;
 mod limits;
+mod offset_commits;
 mod permissions;
 mod producer_ids;
 mod rejected_batches;
@@ -27,13 +28,14 @@ mod services;
 #[cfg(test)]
 mod tests;
 mod topic_creation;
+mod transactions;
 mod validator;
 
 pub use self::convert::text;
 pub use self::definition::Route;
 pub use self::handlers::{ProducePipeline, dispatch, parse_header, route};
 pub use self::inspect::answer as answer_query;
-pub use self::request::ClientConnection;
+pub use self::request::{ClientConnection, Disconnect};
 pub use self::request_times::Histograms;
 pub use self::response_buffer::ResponseBuffer;
-pub use self::services::{ApiConfig, ApiServices};
+pub use self::services::{ApiConfig, ApiServices, Coordinators};

@@ -1,8 +1,7 @@
 //! What a handler knows about its request and about the client that sent it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use highwater_metadata::{Address, BrokerRegistration, BrokerState, PartitionRegistration};
 use highwater_wire::{Endpoint, LeaderHint, RequestHeader};
@@ -12,6 +11,7 @@ use tokio::time::Instant;
 use super::catch_up::Freshness;
 use super::permissions::KnownTopics;
 use super::services::ApiServices;
+use crate::coordinator::ConnectionId;
 use crate::replication::BrokerSnapshot;
 
 /// The client at the other end of a connection, and the broker that it has reached.
@@ -23,8 +23,17 @@ pub struct ClientConnection {
     /// The authenticated principal, such as `User:app`.
     pub principal: Arc<str>,
     pub known_topics: KnownTopics,
-    /// Once this is set, the connection is closed after the response.
-    pub must_ask_elsewhere: AtomicBool,
+    pub id: ConnectionId,
+    /// A handler sets this to end the connection.
+    pub disconnect: OnceLock<Disconnect>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disconnect {
+    /// The client must ask another broker for a coordinator. It gets the response first.
+    StaleCoordinator,
+    /// The producer has moved on to a newer connection. There is no response.
+    Abandoned,
 }
 
 /// One request of a client.

@@ -11,13 +11,15 @@ use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce};
 
 use super::catch_up::ControllerPosition;
-use super::group_routing::StaleCoordinator;
+use super::coordinator_routing::StaleCoordinator;
 use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
+use crate::coordinator::ConnectionIds;
 use crate::decompression::DecompressionPool;
 use crate::group::GroupCoordinator;
 use crate::replication::{BrokerSnapshot, Snapshots};
+use crate::transaction::TransactionCoordinator;
 
 /// How many responses about several groups may be built at a time.
 const MULTI_GROUP_RESPONSES: usize = 2;
@@ -42,15 +44,24 @@ pub struct ApiConfig {
     pub node_settings: Arc<Settings>,
 }
 
+pub struct Coordinators {
+    pub groups: Arc<GroupCoordinator>,
+    pub transactions: Arc<TransactionCoordinator>,
+    /// The ids that both compare connections by.
+    pub connections: Arc<ConnectionIds>,
+}
+
 pub struct ApiServices {
     pub node_id: NodeId,
     pub env: Env,
     pub directory: Arc<DataDirectory>,
     pub request_times: RequestTimes,
+    pub connections: Arc<ConnectionIds>,
     pub(super) config: ApiConfig,
     pub(super) snapshots: Snapshots,
     pub(super) controller: ControllerChannel,
     pub(super) groups: Arc<GroupCoordinator>,
+    pub(super) transactions: Arc<TransactionCoordinator>,
     pub(super) decompression: DecompressionPool,
     pub(super) producer_ids: ProducerIds,
     pub(super) controller_position: ControllerPosition,
@@ -86,8 +97,9 @@ impl ApiServices {
         directory: Arc<DataDirectory>,
         snapshots: Snapshots,
         controller: ControllerChannel,
-        groups: Arc<GroupCoordinator>,
+        coordinators: Coordinators,
     ) -> Self {
+        let Coordinators { groups, transactions, connections } = coordinators;
         Self {
             node_id: directory.node_id(),
             decompression: DecompressionPool::new(&env),
@@ -98,6 +110,8 @@ impl ApiServices {
             snapshots,
             controller,
             groups,
+            transactions,
+            connections,
             producer_ids: ProducerIds::default(),
             controller_position: ControllerPosition::default(),
             stale_coordinator: StaleCoordinator::default(),

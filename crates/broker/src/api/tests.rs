@@ -13,11 +13,15 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
+use super::Coordinators;
 use super::handlers::APIS;
 use super::{ApiConfig, ApiServices, ClientConnection, ProducePipeline, ResponseBuffer, dispatch, parse_header, text};
+use crate::coordinator::{ConnectionId, ConnectionIds};
 use crate::group::GroupCoordinator;
 use crate::group::state::GroupConfig;
 use crate::replication::testing::{TestReplicas, absent_controller, batch, soon};
+use crate::transaction::state::TransactionConfig;
+use crate::transaction::{TransactionContext, TransactionCoordinator};
 
 const WITH_ACLS: &[(&str, &str)] =
     &[("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer")];
@@ -34,14 +38,32 @@ impl Rig {
         let mut replicas = TestReplicas::new(1, topic);
         replicas.set_isr(1, &[1]);
         let TestReplicas { env, directory, snapshots, .. } = &replicas;
-        let groups = GroupCoordinator::new(GroupConfig::new(&settings), NodeId(1), env.clone(), snapshots.clone());
+        let connections = Arc::new(ConnectionIds::default());
+        let controller = absent_controller(directory);
+        let groups = GroupCoordinator::new(
+            GroupConfig::new(&settings),
+            NodeId(1),
+            env.clone(),
+            snapshots.clone(),
+            connections.clone(),
+        );
+        let context = TransactionContext {
+            env: env.clone(),
+            directory: directory.clone(),
+            snapshots: snapshots.clone(),
+            controller: controller.clone(),
+            credentials: Default::default(),
+            connections: connections.clone(),
+            aborts: Arc::default(),
+        };
+        let transactions = Arc::new(TransactionCoordinator::new(TransactionConfig::new(&settings), context));
         let services = ApiServices::new(
             ApiConfig::new(&settings),
             env.clone(),
             directory.clone(),
             snapshots.clone(),
-            absent_controller(directory),
-            Arc::new(groups),
+            controller,
+            Coordinators { groups: Arc::new(groups), transactions, connections },
         );
         let client = ClientConnection {
             services: Arc::new(services),
@@ -49,7 +71,8 @@ impl Rig {
             peer: ([127, 0, 0, 1], 1).into(),
             principal: "User:app".into(),
             known_topics: Default::default(),
-            must_ask_elsewhere: false.into(),
+            id: ConnectionId(0),
+            disconnect: Default::default(),
         };
         Self { replicas, client }
     }
@@ -110,7 +133,7 @@ async fn api_versions_advertises_the_list_and_answers_a_newer_client_in_version_
     };
     for version in 0..=4 {
         let (error, ranges) = ranges(rig.send(version, ApiVersionsRequest::default()).await);
-        assert_eq!((error, ranges.len(), ranges[0]), (0, APIS.len(), (0, 0, 11)));
+        assert_eq!((error, ranges.len(), ranges[0]), (0, APIS.len(), (0, 0, 12)));
     }
     let mut too_new = frame(4, &ApiVersionsRequest::default());
     too_new[3] = 99;
@@ -121,7 +144,7 @@ async fn api_versions_advertises_the_list_and_answers_a_newer_client_in_version_
 fn a_version_that_is_only_advertised_is_not_served() {
     let mut frame = frame(3, &ProduceRequest::default());
     frame[3] = 2;
-    let expected = WireError::UnsupportedVersion { api: ApiKey::Produce, version: 2, min: 3, max: 11 };
+    let expected = WireError::UnsupportedVersion { api: ApiKey::Produce, version: 2, min: 3, max: 12 };
     assert_eq!(parse_header(&mut frame), Err(expected));
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use highwater_metadata::protocol::{AdminRequest, CreatedTopic, NewTopic, Reply};
-use highwater_metadata::{ConfigMap, OFFSETS_TOPIC, TopicId};
+use highwater_metadata::{ConfigMap, INTERNAL_TOPICS, TopicId};
+use kafka_protocol::ResponseError;
 
 use super::admin::forward;
 use super::services::ApiServices;
@@ -11,8 +12,8 @@ use crate::error::AdminError;
 
 /// Returns a new topic with this broker's defaults. The controller's defaults apply where this broker sets none.
 pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> NewTopic {
-    // The offsets topic has settings of its own for both.
-    let ordinary = name != OFFSETS_TOPIC;
+    // An internal topic has settings of its own for both.
+    let ordinary = !INTERNAL_TOPICS.contains(&name);
     NewTopic {
         id: TopicId(services.env.random.uuid()),
         name: name.to_owned(),
@@ -21,6 +22,19 @@ pub fn default_topic(services: &ApiServices, name: &str, automatic: bool) -> New
         assignment: Vec::new(),
         overrides: ConfigMap::new(),
         automatic,
+    }
+}
+
+/// Creates an internal topic, unless it exists.
+pub async fn ensure_internal_topic(services: &ApiServices, name: &str) -> Result<(), AdminError> {
+    if services.snapshot().image.topic_named(name).is_some() {
+        return Ok(());
+    }
+    match create(services, vec![default_topic(services, name, true)], false, Duration::ZERO).await.pop() {
+        Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
+            Err(AdminError::new(ResponseError::CoordinatorNotAvailable, format!("cannot create {name}: {refusal}")))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -4,6 +4,9 @@
 //! loads each shard, writes its batches, and drops it when the leader epoch ends. It does not know what the state
 //! means.
 
+pub mod codec;
+mod connections;
+mod leadership;
 mod runner;
 mod shard;
 #[cfg(test)]
@@ -12,12 +15,15 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use highwater_env::Env;
 use highwater_metadata::{NodeId, Topic};
+use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 
-pub use self::runner::ShardHandle;
-pub use self::shard::{Now, Reply, Shard};
+pub use self::connections::{ConnectionId, ConnectionIds};
+pub use self::leadership::LeadershipCheck;
+pub use self::shard::{Now, PendingReplies, Reply, RequestId, Shard, ShardBatch, ShardHandle};
 use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
 pub struct CoordinatorRuntime<S: Shard> {
@@ -49,20 +55,41 @@ impl<S: Shard> CoordinatorRuntime<S> {
         self.shard(&snapshot, partition_for(key, snapshot.image.topic_named(S::TOPIC)?))
     }
 
+    /// Returns the shard of a partition, if it is on this broker.
+    pub fn shard_at(&self, index: i32) -> Option<ShardHandle<S>> {
+        self.shard(&self.snapshots.current(), index)
+    }
+
+    /// Sends a command to the shard of each partition, and returns their lists. A partition that this broker leads is
+    /// never left out without an error.
+    pub async fn list<T>(&self, command: impl Fn(Reply<Vec<T>>) -> S::Command) -> Vec<Result<Vec<T>, ResponseError>> {
+        let command = &command;
+        let lists = (0..).zip(self.shards_by_partition()).map(|(index, shard)| async move {
+            if let Some(shard) = shard {
+                match shard.request(command).await {
+                    Err(ResponseError::NotCoordinator) => {}
+                    list => return list,
+                }
+            }
+            if self.is_leader(index) { Err(ResponseError::CoordinatorLoadInProgress) } else { Ok(Vec::new()) }
+        });
+        join_all(lists).await
+    }
+
     /// Returns the shards on this broker.
     pub fn shards(&self) -> Vec<ShardHandle<S>> {
         self.shards_by_partition().into_iter().flatten().collect()
     }
 
     /// Returns an entry for every partition of the topic, with its shard if that is on this broker.
-    pub fn shards_by_partition(&self) -> Vec<Option<ShardHandle<S>>> {
+    fn shards_by_partition(&self) -> Vec<Option<ShardHandle<S>>> {
         let snapshot = self.snapshots.current();
         let count = snapshot.image.topic_named(S::TOPIC).map_or(0, |topic| topic.partitions.len());
         (0..count as i32).map(|index| self.shard(&snapshot, index)).collect()
     }
 
     /// Returns whether the metadata names this broker as the leader of a partition of the topic.
-    pub fn is_leader(&self, index: i32) -> bool {
+    fn is_leader(&self, index: i32) -> bool {
         let snapshot = self.snapshots.current();
         snapshot.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(index)?.leader) == Some(self.node_id)
     }
@@ -79,7 +106,7 @@ impl<S: Shard> CoordinatorRuntime<S> {
         // A replica is never behind a snapshot. So a caller with an outdated snapshot cannot displace a newer shard.
         partition.inspect(|state| state.check_leader(Some(epoch))).ok()?;
         let writer = PartitionWriter { partition: partition.clone(), epoch };
-        let shard = ShardHandle::start(&self.env, self.snapshots.clone(), self.shared.clone(), writer);
+        let shard = runner::start(&self.env, self.snapshots.clone(), self.shared.clone(), writer);
         shards.insert(index, shard.clone());
         Some(shard)
     }

@@ -3,21 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use highwater_env::Env;
-use highwater_metadata::{LeaderEpoch, MetadataImage, MonotonicTime, Offset, PartitionId};
-use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, ValidationConfig, batches, validate};
+use highwater_metadata::{MetadataImage, MonotonicTime, Offset};
+use highwater_wire::batch::{DEFAULT_MAX_DECOMPRESSED_BYTES, Marker, batches};
 use kafka_protocol::ResponseError;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, error, warn};
 
-use super::shard::{Now, Reply, Shard};
+use super::shard::{Now, Shard, ShardHandle};
 use crate::error::PartitionError;
 use crate::replication::{BrokerSnapshot, PartitionWriter, Snapshots};
 
-/// When this many commands are queued, further ones get COORDINATOR_LOAD_IN_PROGRESS.
-const MAX_QUEUED_COMMANDS: usize = 8192;
 /// Up to this many commands are handled at once, and their records share a batch.
 const COMMANDS_PER_PASS: usize = 256;
 /// Commands wait this long for a shard that is loading or checking its leadership. That mostly ends sooner than a
@@ -30,66 +27,49 @@ const MAX_LOAD_RETRY: Duration = Duration::from_secs(5);
 /// A shorter loss of time is not a freeze, because it may be only the gap between reading the two clocks.
 const FREEZE: Duration = Duration::from_millis(100);
 
-/// The way to a running shard.
-pub struct ShardHandle<S: Shard> {
-    partition: PartitionId,
-    epoch: LeaderEpoch,
-    commands: mpsc::Sender<S::Command>,
-}
-
 /// `None` from one of its methods means that the leader epoch has ended.
 struct ShardRunner<S: Shard> {
     env: Env,
     snapshots: Snapshots,
     shared: Arc<S::Shared>,
+    handle: ShardHandle<S>,
     writer: PartitionWriter,
     high_watermark_moved: Arc<Notify>,
 }
 
-impl<S: Shard> ShardHandle<S> {
-    pub(super) fn start(env: &Env, snapshots: Snapshots, shared: Arc<S::Shared>, writer: PartitionWriter) -> Self {
-        let (commands, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
-        let handle = Self { partition: writer.partition.id, epoch: writer.epoch, commands };
-        let runner =
-            ShardRunner::<S> { env: env.clone(), snapshots, shared, writer, high_watermark_moved: Arc::default() };
-        env.spawn(async move {
-            runner.run(receiver).await;
-            debug!("no longer coordinating the {} of {}", S::CONTENTS, runner.writer.partition);
-        });
-        handle
-    }
-
-    pub(super) fn serves(&self, partition: PartitionId, epoch: LeaderEpoch) -> bool {
-        self.partition == partition && self.epoch == epoch
-    }
-
-    /// A shard whose epoch ends drops its reply channels, which gives NOT_COORDINATOR.
-    pub async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> S::Command) -> Result<T, ResponseError> {
-        let (reply, answer) = oneshot::channel();
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
-            return Err(ResponseError::CoordinatorLoadInProgress);
-        }
-        answer.await.unwrap_or(Err(ResponseError::NotCoordinator))
-    }
-}
-
-impl<S: Shard> Clone for ShardHandle<S> {
-    fn clone(&self) -> Self {
-        Self { partition: self.partition, epoch: self.epoch, commands: self.commands.clone() }
-    }
+pub fn start<S: Shard>(
+    env: &Env,
+    snapshots: Snapshots,
+    shared: Arc<S::Shared>,
+    writer: PartitionWriter,
+) -> ShardHandle<S> {
+    let (handle, commands) = ShardHandle::new(writer.partition.id, writer.epoch);
+    let runner = ShardRunner {
+        env: env.clone(),
+        snapshots,
+        shared,
+        handle: handle.clone(),
+        writer,
+        high_watermark_moved: Arc::default(),
+    };
+    env.spawn(async move {
+        runner.run(commands).await;
+        debug!("no longer coordinating the {} of {}", S::CONTENTS, runner.writer.partition);
+    });
+    handle
 }
 
 impl<S: Shard> ShardRunner<S> {
     /// Returns when the epoch ends.
     async fn run(&self, mut commands: mpsc::Receiver<S::Command>) -> Option<()> {
         let mut freezes = FreezeDetector::new(&self.env);
-        let loader = tokio::select! {
-            loader = self.load() => loader?,
+        let (loader, loaded_end) = tokio::select! {
+            loaded = self.load() => loaded?,
             () = self.reject_while_loading(&mut commands) => return None,
         };
         let mut snapshot_updates = self.snapshots.subscribe();
         let image = self.image(&snapshot_updates.borrow_and_update())?;
-        let mut shard = S::start(loader, self.shared.clone(), image, self.now());
+        let mut shard = S::start(loader, self.shared.clone(), self.handle.clone(), image, self.now());
 
         let mut inbox = Vec::new();
         let mut is_watching = false;
@@ -98,6 +78,12 @@ impl<S: Shard> ShardRunner<S> {
             let high_watermark = self.high_watermark(!is_watching)?;
             is_watching = true;
             let now = self.now();
+            for (offset, marker) in self.writer.take_markers(high_watermark) {
+                if offset >= loaded_end {
+                    shard.handle_high_watermark(offset, now);
+                    shard.handle_marker(&marker);
+                }
+            }
             shard.handle_high_watermark(high_watermark, now);
             // A broker that was frozen, or that is cut off from the controller, is the last to hear of its successor.
             if freezes.was_frozen(&self.env)
@@ -111,9 +97,8 @@ impl<S: Shard> ShardRunner<S> {
                 inbox.drain(..).for_each(|command| shard.handle_command(command, now));
             }
             shard.poll(now, |batch| {
-                self.append(batch)
-                    .inspect_err(|error| debug!("cannot write to {}: {error}", self.writer.partition))
-                    .ok()
+                let appended = self.writer.append(batch.batch, batch.verification);
+                appended.inspect_err(|error| debug!("cannot write to {}: {error}", self.writer.partition))
             });
 
             let due = shard.poll_timeout().map(|deadline| Instant::now() + (deadline - now.moment));
@@ -142,7 +127,7 @@ impl<S: Shard> ShardRunner<S> {
 
     /// Reads to the log end, because the last leader may have acknowledged all of it, and waits until that is
     /// committed.
-    async fn load(&self) -> Option<S::Loader> {
+    async fn load(&self) -> Option<(S::Loader, Offset)> {
         let mut pause = FIRST_LOAD_RETRY;
         let (loader, end) = loop {
             let writer = self.writer.clone();
@@ -160,7 +145,7 @@ impl<S: Shard> ShardRunner<S> {
         while self.high_watermark(true)? < end {
             self.high_watermark_moved.notified().await;
         }
-        Some(loader)
+        Some((loader, end))
     }
 
     /// A snapshot without this replica, such as that of a stopping broker, must not be shown to the shard.
@@ -171,10 +156,6 @@ impl<S: Shard> ShardRunner<S> {
     /// With `watch`, `high_watermark_moved` is notified once, when the high watermark moves or the epoch ends.
     fn high_watermark(&self, watch: bool) -> Option<Offset> {
         self.writer.high_watermark(watch.then_some(&self.high_watermark_moved)).ok()
-    }
-
-    fn append(&self, batch: BytesMut) -> Result<Offset, PartitionError> {
-        self.writer.append(validate(batch, &ValidationConfig::default())?)
     }
 
     fn now(&self) -> Now {
@@ -188,7 +169,7 @@ fn replay<S: Shard>(writer: &PartitionWriter) -> Result<(S::Loader, Offset), Par
     let (mut next, end) = partition.inspect(|state| (state.log.start(), state.log.end()));
     let mut loader = S::Loader::default();
     let mut skipped = 0;
-    while let Some(slice) = writer.read(next, LOAD_BYTES)? {
+    while let Some(slice) = writer.read(next..end, LOAD_BYTES)? {
         for batch in batches(&slice.read().map_err(PartitionError::storage)?) {
             let batch = batch?;
             batch.verify_crc()?;
@@ -196,8 +177,13 @@ fn replay<S: Shard>(writer: &PartitionWriter) -> Result<(S::Loader, Offset), Par
             if !(next.0..end.0).contains(&batch.last_offset()) {
                 return Err(PartitionError::storage(format_args!("the batch after offset {next} has a wrong offset")));
             }
-            for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?.records() {
-                skipped += usize::from(!S::replay(&mut loader, &record?));
+            if batch.is_control() {
+                Marker::parse(batch).inspect(|marker| S::replay_marker(&mut loader, marker));
+            } else {
+                let transaction = batch.producer().filter(|_| batch.is_transactional());
+                for record in batch.payload(DEFAULT_MAX_DECOMPRESSED_BYTES)?.records() {
+                    skipped += usize::from(!S::replay(&mut loader, &record?, transaction));
+                }
             }
             next = Offset(batch.last_offset() + 1);
         }

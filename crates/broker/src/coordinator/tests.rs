@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::BytesMut;
 use highwater_metadata::{MetadataImage, MonotonicTime, NodeId, Offset};
-use highwater_wire::batch::RecordRef;
+use highwater_wire::batch::{Producer, RecordRef, ValidationConfig, validate};
 use kafka_protocol::ResponseError;
 
-use super::{CoordinatorRuntime, Now, Reply, Shard, java_hash};
+use super::{CoordinatorRuntime, Now, Reply, Shard, ShardBatch, ShardHandle, java_hash};
+use crate::error::PartitionError;
 use crate::replication::testing::{TestReplicas, batch, soon};
 
 /// Each command appends a record, and is answered with the number of records once that one is committed.
@@ -27,12 +27,12 @@ impl Shard for Counter {
     type Loader = usize;
     type Command = Reply<usize>;
 
-    fn replay(count: &mut usize, _: &RecordRef<'_>) -> bool {
+    fn replay(count: &mut usize, _: &RecordRef<'_>, _: Option<Producer>) -> bool {
         *count += 1;
         true
     }
 
-    fn start(count: usize, _: Arc<()>, _: Arc<MetadataImage>, _: Now) -> Self {
+    fn start(count: usize, _: Arc<()>, _: ShardHandle<Self>, _: Arc<MetadataImage>, _: Now) -> Self {
         Self { count, ..Self::default() }
     }
 
@@ -60,9 +60,10 @@ impl Shard for Counter {
         true
     }
 
-    fn poll(&mut self, _: Now, mut append: impl FnMut(BytesMut) -> Option<Offset>) {
+    fn poll(&mut self, _: Now, mut append: impl FnMut(ShardBatch) -> Result<Offset, PartitionError>) {
         for reply in self.unwritten.drain(..) {
-            self.uncommitted.extend(append(batch("+1")).map(|end| (end, reply)));
+            let batch = validate(batch("+1"), &ValidationConfig::default()).unwrap();
+            self.uncommitted.extend(append(ShardBatch { batch, verification: None }).map(|end| (end, reply)));
         }
     }
 

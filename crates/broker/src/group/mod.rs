@@ -23,21 +23,28 @@ pub use self::shard::Command;
 use self::shard::{GroupShard, GroupShared};
 use self::state::{GroupConfig, GroupOffset, Listing, SubscriptionCount};
 use crate::controller_channel::ControllerChannel;
-use crate::coordinator::{CoordinatorRuntime, ShardHandle};
+use crate::coordinator::{ConnectionIds, CoordinatorRuntime};
 use crate::replication::Snapshots;
 
 /// This is long enough for a new controller to take over.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct GroupCoordinator {
-    runtime: CoordinatorRuntime<GroupShard>,
+    pub runtime: CoordinatorRuntime<GroupShard>,
     shared: Arc<GroupShared>,
 }
 
 impl GroupCoordinator {
-    pub fn new(config: GroupConfig, node_id: NodeId, env: Env, snapshots: Snapshots) -> Self {
+    pub fn new(
+        config: GroupConfig,
+        node_id: NodeId,
+        env: Env,
+        snapshots: Snapshots,
+        connections: Arc<ConnectionIds>,
+    ) -> Self {
         let shared = Arc::new(GroupShared {
             config,
+            connections,
             limits: Arc::default(),
             random: env.random.clone(),
             reports: Mutex::default(),
@@ -64,23 +71,9 @@ impl GroupCoordinator {
         }
     }
 
-    /// Returns the shard that coordinates a group, if it is on this broker.
-    pub fn shard_for(&self, group: &str) -> Option<ShardHandle<GroupShard>> {
-        self.runtime.shard_for(group)
-    }
-
     /// Returns the groups of each partition. A partition that this broker leads is never left out without an error.
     pub async fn list(&self) -> Vec<Result<Vec<Listing>, ResponseError>> {
-        let listings = (0..).zip(self.runtime.shards_by_partition()).map(|(index, shard)| async move {
-            if let Some(shard) = shard {
-                match shard.request(Command::List).await {
-                    Err(ResponseError::NotCoordinator) => {}
-                    listing => return listing,
-                }
-            }
-            if self.runtime.is_leader(index) { Err(ResponseError::CoordinatorLoadInProgress) } else { Ok(Vec::new()) }
-        });
-        join_all(listings).await
+        self.runtime.list(Command::List).await
     }
 
     /// Returns the committed offsets of the groups that this broker coordinates, without those that are still loading.

@@ -1,12 +1,11 @@
 //! Connects the group state machine to the coordinator runtime, and to the clients that wait for it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::BytesMut;
 use highwater_env::Random;
+use highwater_log::SequenceError;
 use highwater_metadata::{MetadataImage, MonotonicTime, OFFSETS_TOPIC, Offset};
-use highwater_wire::batch::RecordRef;
+use highwater_wire::batch::{Marker, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -14,10 +13,12 @@ use tokio::sync::Notify;
 use super::limits::{MemoryShare, SharedLimits};
 use super::reports::Reports;
 use super::state::{
-    GroupConfig, GroupId, GroupMetadataManager, GroupRequest, GroupResponse, Listing, Loader, OffsetSample, RequestId,
+    GroupConfig, GroupId, GroupMetadataManager, GroupRequest, GroupResponse, Listing, Loader, OffsetSample,
     SubscriptionCount,
 };
-use crate::coordinator::{Now, Reply, Shard};
+use crate::coordinator::{ConnectionIds, Now, PendingReplies, Reply, Shard, ShardBatch, ShardHandle};
+use crate::error::PartitionError;
+use crate::replica::transactions::TransactionError;
 
 pub enum Command {
     Request { group: GroupId, request: GroupRequest, reply: Reply<GroupResponse> },
@@ -28,6 +29,7 @@ pub enum Command {
 /// What all the group shards of one broker share.
 pub struct GroupShared {
     pub config: GroupConfig,
+    pub connections: Arc<ConnectionIds>,
     pub limits: Arc<SharedLimits>,
     pub random: Arc<dyn Random>,
     pub reports: Mutex<Reports>,
@@ -38,8 +40,7 @@ pub struct GroupShard {
     shared: Arc<GroupShared>,
     manager: GroupMetadataManager,
     memory: MemoryShare,
-    last_request_id: u64,
-    waiting: BTreeMap<RequestId, Reply<GroupResponse>>,
+    replies: PendingReplies<GroupResponse>,
 }
 
 impl Shard for GroupShard {
@@ -50,14 +51,24 @@ impl Shard for GroupShard {
     type Loader = Loader;
     type Command = Command;
 
-    fn replay(loader: &mut Loader, record: &RecordRef<'_>) -> bool {
-        loader.replay(record)
+    fn replay(loader: &mut Loader, record: &RecordRef<'_>, transaction: Option<Producer>) -> bool {
+        loader.replay(record, transaction)
     }
 
-    fn start(loader: Loader, shared: Arc<GroupShared>, image: Arc<MetadataImage>, now: Now) -> Self {
-        let manager = loader.finish(shared.config.clone(), image, shared.random.u64(), now);
+    fn replay_marker(loader: &mut Loader, marker: &Marker) {
+        loader.replay_marker(marker);
+    }
+
+    fn start(
+        loader: Loader,
+        shared: Arc<GroupShared>,
+        _: ShardHandle<Self>,
+        image: Arc<MetadataImage>,
+        now: Now,
+    ) -> Self {
+        let manager = loader.finish(shared.config.clone(), image, shared.random.u64(), shared.connections.next(), now);
         let memory = MemoryShare::new(shared.limits.clone());
-        Self { shared, manager, memory, last_request_id: 0, waiting: BTreeMap::new() }
+        Self { shared, manager, memory, replies: PendingReplies::new() }
     }
 
     fn reject(command: Command, error: ResponseError) {
@@ -72,9 +83,7 @@ impl Shard for GroupShard {
         match command {
             Command::Request { group, request, reply } => {
                 self.memory.synchronize(&mut self.manager);
-                self.last_request_id += 1;
-                self.waiting.insert(RequestId(self.last_request_id), reply);
-                self.manager.handle(RequestId(self.last_request_id), &group, request, now);
+                self.manager.handle(self.replies.register(reply), &group, request, now);
             }
             _ if !self.manager.is_confirmed() => Self::reject(command, ResponseError::CoordinatorLoadInProgress),
             Command::List(reply) => _ = reply.send(Ok(self.manager.list())),
@@ -84,6 +93,10 @@ impl Shard for GroupShard {
 
     fn handle_high_watermark(&mut self, high_watermark: Offset, now: Now) {
         self.manager.handle_high_watermark(high_watermark, now);
+    }
+
+    fn handle_marker(&mut self, marker: &Marker) {
+        self.manager.handle_marker(marker);
     }
 
     fn handle_metadata(&mut self, image: Arc<MetadataImage>) {
@@ -98,19 +111,23 @@ impl Shard for GroupShard {
         self.manager.is_confirmed()
     }
 
-    fn poll(&mut self, now: Now, mut append: impl FnMut(BytesMut) -> Option<Offset>) {
+    fn poll(&mut self, now: Now, mut append: impl FnMut(ShardBatch) -> Result<Offset, PartitionError>) {
         self.manager.poll(now);
         self.memory.synchronize(&mut self.manager);
         while let Some(batch) = self.manager.poll_batch() {
             match append(batch) {
-                Some(end) => self.manager.handle_appended(end),
-                None => self.manager.handle_append_failed(),
+                Ok(end) => self.manager.handle_appended(end),
+                Err(PartitionError::Sequence(SequenceError::OldEpoch { .. })) => {
+                    self.manager.handle_append_rejected(ResponseError::InvalidProducerEpoch);
+                }
+                Err(PartitionError::Transaction(TransactionError::Unverified)) => {
+                    self.manager.handle_append_rejected(ResponseError::CoordinatorNotAvailable);
+                }
+                Err(_) => self.manager.handle_append_failed(),
             }
         }
         self.memory.synchronize(&mut self.manager);
-        for (request_id, outcome) in self.manager.take_replies() {
-            _ = self.waiting.remove(&request_id).expect("a request is answered once").send(outcome);
-        }
+        self.replies.send(self.manager.take_replies());
         for report in self.manager.take_reports() {
             self.shared.reports.lock().push(report);
             self.shared.reported.notify_one();

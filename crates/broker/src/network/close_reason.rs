@@ -18,8 +18,10 @@ pub enum CloseReason {
     /// Such a producer reads no response, so this is the only way to make it look up the leader again.
     #[error("a write with acks=0 has failed: {0}")]
     UnacknowledgedWrite(PartitionError),
-    #[error("it looks for a group's coordinator, and this broker is cut off from the cluster")]
+    #[error("it looks for a coordinator, and this broker is cut off from the cluster")]
     StaleCoordinator,
+    #[error("its transactional producer has used a newer connection since")]
+    Abandoned,
     #[error(transparent)]
     Io(#[from] io::Error),
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::memory_state::Reservation;
 use super::sasl::SaslSession;
 use super::{CloseReason, Transport};
-use crate::api::{self, ClientConnection, ProducePipeline, Route};
+use crate::api::{self, ClientConnection, Disconnect, ProducePipeline, Route};
 
 /// How long a request is still worked on after its client has closed its side.
 const LINGER: Duration = Duration::from_secs(2);
@@ -107,6 +107,9 @@ impl<'a> Connection<'a> {
                 Err(reason) => self.next = Some(Err(reason)),
             }
         }
+        if self.pipeline.needs_verification() {
+            Box::pin(self.pipeline.verify(&self.client)).await;
+        }
         if let Err(error) = self.pipeline.append() {
             self.next = Some(Err(CloseReason::UnacknowledgedWrite(error)));
         }
@@ -179,8 +182,11 @@ impl<'a> Connection<'a> {
         // The header keeps the request's buffer alive.
         drop(header);
         transport.in_flight_bytes = 0;
+        if self.client.disconnect.get() == Some(&Disconnect::Abandoned) {
+            return Err(CloseReason::Abandoned);
+        }
         transport.flush().await?;
-        if *self.client.must_ask_elsewhere.get_mut() {
+        if self.client.disconnect.get() == Some(&Disconnect::StaleCoordinator) {
             return Err(CloseReason::StaleCoordinator);
         }
         // Requests that have already arrived need no read, and a read is where the task would otherwise yield.

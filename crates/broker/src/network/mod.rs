@@ -33,6 +33,7 @@ pub use self::limits::ConnectionLimits;
 use self::limits::ConnectionPermit;
 use self::transport::Transport;
 use crate::api::{ApiServices, ClientConnection};
+use crate::coordinator::ConnectionId;
 
 /// How long a connection waits for a starting broker. Then it is closed, so that the client tries another.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -91,8 +92,9 @@ impl Acceptor {
             Err(reason) => return reason.log(&self.services.env, peer, &self.name),
         };
         let this = self.clone();
+        let id = self.services.connections.next();
         self.services.env.spawn(async move {
-            if let Err(reason) = this.run(socket, peer, permit).await {
+            if let Err(reason) = this.run(socket, peer, id, permit).await {
                 reason.log(&this.services.env, peer, &this.name);
             }
             drop(ticket);
@@ -103,6 +105,7 @@ impl Acceptor {
         &self,
         socket: Box<dyn Socket>,
         peer: SocketAddr,
+        id: ConnectionId,
         permit: Result<ConnectionPermit, CloseReason>,
     ) -> Result<(), CloseReason> {
         let limits = &self.limits;
@@ -137,7 +140,8 @@ impl Acceptor {
                     peer,
                     principal,
                     known_topics: Default::default(),
-                    must_ask_elsewhere: false.into(),
+                    id,
+                    disconnect: Default::default(),
                 };
                 let lease = limits.memory.lease();
                 let transport = Transport::new(stream, limits, &lease)?;

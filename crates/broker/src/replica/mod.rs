@@ -16,6 +16,7 @@ mod leader;
 pub mod messages;
 #[cfg(test)]
 mod tests;
+pub mod transactions;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -79,6 +79,16 @@ impl ControllerReporter {
         }
     }
 
+    /// Reports the transactions that were aborted without their producer asking. The controller drops a repeated report.
+    pub async fn report_aborts(self: Arc<Self>) {
+        loop {
+            let reports = self.shared.aborts.take().await;
+            while !self.controller.try_request(BrokerRequest::Report(reports.clone()), CALL_TIMEOUT).await {
+                sleep(self.interval).await;
+            }
+        }
+    }
+
     async fn check_free_space(&self, partitions: impl Iterator<Item = &Arc<Partition>>) {
         let waiting: Vec<_> = partitions.filter(|partition| partition.is_disk_full()).collect();
         let directory = self.directory.clone();

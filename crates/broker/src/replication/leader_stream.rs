@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt, stream};
 use highwater_env::directory::DataDirectory;
 use highwater_log::RepairRange;
@@ -41,6 +42,9 @@ const COPY_RESPONSE_BYTES: usize = 1 << 20;
 const MAX_STREAMS: u32 = 4;
 const COPY_PATH: &str = "/highwater.replication.v1.Replication/Copy";
 
+/// Serves one gRPC call.
+pub type GrpcHandler = Arc<dyn Fn(http::Request<Body>) -> BoxFuture<'static, http::Response<Body>> + Send + Sync>;
+
 /// Serves the followers of this broker's partitions, and the peers that repair their own replicas.
 pub struct ReplicationServer {
     pub shared: Arc<PartitionShared>,
@@ -59,15 +63,15 @@ struct FollowerStream {
 
 impl ReplicationServer {
     /// Serves the gRPC connections that the inter-broker listener passes on.
-    pub async fn serve(self: Arc<Self>, sockets: mpsc::Receiver<NodeSocket>) {
-        let service = service_fn(move |request| self.clone().route(request).map(Ok::<_, Infallible>));
+    pub async fn serve(self: Arc<Self>, sockets: mpsc::Receiver<NodeSocket>, other: GrpcHandler) {
+        let service = service_fn(move |request| self.clone().route(request, other.clone()).map(Ok::<_, Infallible>));
         if let Err(failure) = server::serve(server::Service::new(service), MAX_STREAMS, sockets).await {
             error!("replication is no longer served: {failure}");
         }
     }
 
     /// This replaces the generated server, which would copy every batch; see [`follow`].
-    async fn route(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
+    async fn route(self: Arc<Self>, request: http::Request<Body>, other: GrpcHandler) -> http::Response<Body> {
         match request.uri().path() {
             replication_codec::PATH => {
                 let request = whole_messages(request, MAX_FOLLOWER_MESSAGE_BYTES);
@@ -83,7 +87,7 @@ impl ReplicationServer {
                 });
                 Grpc::new(ProstCodec::default()).unary(copy, whole_messages(request, MAX_COPY_REQUEST_BYTES)).await
             }
-            _ => Status::unimplemented("this listener serves replication only").into_http(),
+            _ => other(request).await,
         }
     }
 

@@ -16,10 +16,10 @@ use tokio::sync::mpsc;
 use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
 use super::fetcher::ReplicaFetcherManager;
-use super::leader_stream::ReplicationServer;
+use super::leader_stream::{GrpcHandler, ReplicationServer};
 use super::maintenance::{Maintenance, MaintenanceConfig};
 use super::metadata_applier::{self, MetadataApplier};
-use super::partition::{Partition, PartitionShared};
+use super::partition::{AbortReports, Partition, PartitionShared};
 use super::recovery::Recovered;
 use super::snapshot::Snapshots;
 use super::timers;
@@ -106,13 +106,18 @@ impl ReplicaManager {
         &self.snapshots
     }
 
-    /// Starts to follow the metadata and to replicate. `sockets` brings the connections of other brokers.
-    pub fn start(&self, sockets: mpsc::Receiver<NodeSocket>) {
+    pub fn abort_reports(&self) -> Arc<AbortReports> {
+        self.shared.aborts.clone()
+    }
+
+    /// Starts to follow the metadata and to replicate. `sockets` brings the connections of other brokers, and `other`
+    /// serves their calls that are not about replication.
+    pub fn start(&self, sockets: mpsc::Receiver<NodeSocket>, other: GrpcHandler) {
         let Self { shared, snapshots, controller, directory, .. } = self;
         let server =
             ReplicationServer { shared: shared.clone(), snapshots: snapshots.clone(), directory: directory.clone() };
         let env = &shared.env;
-        env.spawn(Arc::new(server).serve(sockets));
+        env.spawn(Arc::new(server).serve(sockets, other));
         env.spawn(self.fetchers.clone().run());
         env.spawn(metadata_applier::run(self.applier.clone(), shared.clone(), snapshots.clone(), controller.clone()));
         env.spawn(timers::run(shared.clone()));
@@ -125,6 +130,7 @@ impl ReplicaManager {
         env.spawn(checkpoint::run(self.shared.clone(), self.snapshots.clone(), self.directory.clone()));
         self.maintenance.start();
         env.spawn(self.reporter.clone().report_truncations());
+        env.spawn(self.reporter.clone().report_aborts());
     }
 
     /// Ends the role of every replica, then ends the heartbeats, and then flushes the logs. This blocks.

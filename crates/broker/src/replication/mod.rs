@@ -30,6 +30,8 @@ mod tests;
 mod timers;
 
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
-pub use self::partition::{Acks, Deletion, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest};
+pub use self::partition::{
+    AbortReports, Acks, Deletion, Isolation, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest,
+};
 pub use self::recovery::recover;
 pub use self::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};

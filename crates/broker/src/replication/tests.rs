@@ -82,7 +82,7 @@ fn two_brokers() -> [TestReplicas; 2] {
 
 fn append(leader: &Arc<Partition>, value: &str) -> PendingAppend {
     let batch = validate(batch(value), &ValidationConfig::default()).unwrap();
-    leader.append(vec![batch], Acks::All).remove(0).unwrap()
+    leader.append(vec![batch], Acks::All, None).remove(0).unwrap()
 }
 
 fn log_end(partition: &Partition) -> i64 {

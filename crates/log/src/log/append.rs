@@ -7,10 +7,10 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, ProducerId, Timestamp};
 use highwater_wire::batch::{Batch, ValidBatch};
 
 use super::{Log, millis};
-use crate::cursor::BatchInfo;
+use crate::cursor::{BatchInfo, BatchKind};
 use crate::epoch_file::EpochFile;
 use crate::error::Context;
-use crate::producers::ProducerState;
+use crate::producers::{BatchMetadata, ProducerState};
 use crate::segment::{MAX_SPAN, SegmentMark};
 use crate::{FollowerAppendError, LogError, SequenceError};
 
@@ -55,12 +55,10 @@ impl Log {
         let mut pending = self.begin_write()?;
         let mut completed = out.len();
         for batch in batches {
-            let info = BatchInfo::new(batch.header(), 0);
+            let info = BatchInfo::new(batch.batch());
             let base = self.end();
             let count = info.next - info.base;
-            if let Some(result) =
-                info.producer.and_then(|producer| self.producers.check(producer, count, base).transpose())
-            {
+            if let Some(result) = self.check_producer(&info).transpose() {
                 out.push(result.map(|original| Appended {
                     base: original.base,
                     end: original.next,
@@ -120,6 +118,18 @@ impl Log {
         Ok(self.finish_write(pending)?)
     }
 
+    /// Checks a batch against its producer's state. For a duplicate, this returns the original batch.
+    fn check_producer(&self, batch: &BatchInfo) -> Result<Option<BatchMetadata>, SequenceError> {
+        let Some(producer) = batch.producer else { return Ok(None) };
+        let id = ProducerId(producer.id);
+        match self.producers.check(producer, batch.next - batch.base, self.end())? {
+            None if batch.kind == BatchKind::Plain && self.transactions.open_of(id).is_some() => {
+                Err(SequenceError::OutsideTransaction { producer: id })
+            }
+            original => Ok(original),
+        }
+    }
+
     /// Returns whether `batch` must start a new segment. Age is measured between record timestamps, so that all
     /// replicas roll at the same batches.
     fn must_roll(&self, batch: &BatchInfo, now: Timestamp) -> bool {
@@ -166,12 +176,13 @@ impl Log {
         self.note_batch(&batch, now);
     }
 
-    /// Updates the segment, the epoch cache and the producer state for a batch at the log end.
+    /// Updates the segment, the epoch cache, the producer state and the transactions for a batch at the log end.
     pub(super) fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
         let index_interval = self.settings.index_interval_bytes;
         self.active_mut().note_batch(batch, index_interval, now);
         self.epochs.note_batch(batch.epoch, batch.base);
         self.producers.note_batch(batch, now);
+        self.transactions.note_batch(batch, now);
     }
 
     fn finish_write(&mut self, pending: PendingWrite) -> Result<(), LogError> {
@@ -188,12 +199,13 @@ impl Log {
         // The indexes are written last, so that their files never get an entry that has to be rolled back.
         if written.is_ok() {
             // Entries that cannot be written now stay in memory, and the next flush reports the cause.
-            let _ = active.offsets.write_if_due().and_then(|()| active.times.write_if_due());
+            let _ = active.write_indexes_if_due();
             return Ok(());
         }
         active.rewind(pending.mark);
         self.recent.clear();
         self.epochs.truncate(pending.mark.summary.next);
+        self.transactions.truncate(pending.mark.summary.next);
         for (id, state) in pending.producers.into_iter().rev() {
             self.producers.set(id, state);
         }
@@ -233,7 +245,7 @@ pub(super) fn check_replicated(bytes: &[u8], end: LogEnd) -> Result<BatchInfo, F
     let invalid = |error| FollowerAppendError::Invalid(format!("after offset {}, {error}", end.offset));
     let batch = Batch::parse(bytes).map_err(invalid)?;
     batch.verify_crc().map_err(invalid)?;
-    let info = BatchInfo::new(batch.header(), 0);
+    let info = BatchInfo::new(batch);
     let BatchInfo { base, next, epoch, .. } = info;
     if base < end.offset || next <= base || next.0 == i64::MAX {
         return Err(FollowerAppendError::Invalid(format!(

@@ -1,4 +1,4 @@
-//! Compaction, which removes old tombstones and the records that a later record with the same key has superseded.
+//! Compaction, which removes aborted records, old tombstones and markers, and the records that a later record with the same key has superseded.
 //!
 //! A pass reads as many keys from the dirty part of the log as fit in memory, and then rewrites the log up to there.
 
@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{Offset, Timestamp};
-use highwater_wire::batch::{self, Batch, BatchError, Header, RecordRef};
+use highwater_wire::batch::{self, Batch, BatchError, RecordRef};
 use rustc_hash::FxHashSet;
 
+use super::clean_transactions::{AbortedBatches, MarkerAction, MarkerLimits, MarkerRetention};
 use super::rewrite::{JobContext, Writer};
 use super::{Log, Rewrite, before};
 use crate::ReadError;
-use crate::cursor::{BatchInfo, DECOMPRESSED_BYTES};
+use crate::cursor::{BatchInfo, BatchKind, DECOMPRESSED_BYTES};
 use crate::epochs::LeaderEpochCache;
 use crate::key_map::KeyMap;
 use crate::segment::{MAX_SPAN, Segment};
@@ -29,8 +30,11 @@ pub struct CleanJob {
     settings: Arc<TopicSettings>,
     /// The cleanable segments, starting with the log's first.
     segments: Vec<Segment>,
+    /// The segments with an abort index. A marker may lie beyond the cleanable segments.
+    with_aborts: Vec<Segment>,
+    marker_limits: MarkerLimits,
     epochs: LeaderEpochCache,
-    /// The base offsets of the live producers' last batches.
+    /// The base offsets of the live producers' last batches and last markers.
     producers_last: FxHashSet<Offset>,
     start: Offset,
     dirty_from: Offset,
@@ -54,7 +58,18 @@ struct Pass<'a> {
     /// The end of the range whose keys fitted in the map. No record at or after this offset is removed.
     below: Offset,
     saw_tombstones: bool,
+    aborted: AbortedBatches<'a>,
+    markers: MarkerRetention,
     throttle: &'a dyn Fn(u64) -> bool,
+}
+
+/// What a pass does with one batch.
+#[derive(Clone, Copy, PartialEq)]
+enum Treatment {
+    /// Each record stays or goes by its key.
+    ByKey,
+    Aborted,
+    Marker(MarkerAction),
 }
 
 /// The reason why a pass ended early.
@@ -84,13 +99,19 @@ impl Log {
         }
     }
 
-    /// Returns a cleaner pass if one is due. Only segments below `high_watermark` are cleaned. Tombstones at or after
-    /// `flushed_by_all` are kept, because a replica that missed one would keep the deleted value for ever.
+    /// Returns a cleaner pass if one is due. Only segments below the last stable offset are cleaned. Tombstones and
+    /// markers at or after `flushed_by_all` are kept, because a replica that missed one would keep the deleted value, or
+    /// the open transaction, for ever.
     pub fn begin_clean(&mut self, now: Timestamp, high_watermark: Offset, flushed_by_all: Offset) -> Option<CleanJob> {
         let settings = self.settings.clone();
         if !settings.compact || self.damage().is_some() || !self.durability.is_open() {
             return None;
         }
+        let outcomes_unknown = self.segments.iter().any(|segment| segment.summary.aborts.unknown_below > self.start);
+        if outcomes_unknown || self.transactions.is_incomplete {
+            return None;
+        }
+        let stable_offset = self.stable_offset(high_watermark);
         let overdue = |segment: &Segment| {
             let lag = settings.max_compaction_lag.filter(|_| segment.summary.size > 0);
             lag.is_some_and(|lag| segment.summary.oldest() < before(now, lag))
@@ -103,7 +124,7 @@ impl Log {
         let cleanable = |segment: &&Segment| {
             let young = !settings.min_compaction_lag.is_zero()
                 && segment.summary.newest() > before(now, settings.min_compaction_lag);
-            segment.summary.next <= high_watermark && !(young && is_dirty(segment))
+            segment.summary.next <= stable_offset && !(young && is_dirty(segment))
         };
         let sealed = &self.segments[..self.segments.len() - 1];
         let segments = &sealed[..sealed.iter().take_while(cleanable).count()];
@@ -122,6 +143,8 @@ impl Log {
             origin: self.origin(),
             settings: settings.clone(),
             segments: segments.to_vec(),
+            with_aborts: self.segments.iter().filter(|segment| segment.aborted.len() > 0).cloned().collect(),
+            marker_limits: MarkerLimits { now, horizon: now + settings.delete_retention, flushed_by_all },
             epochs: self.epochs.clone(),
             producers_last: self.producers.last_batches().collect(),
             start: self.start,
@@ -164,13 +187,21 @@ impl CleanJob {
         install: &mut dyn FnMut(Rewrite) -> bool,
     ) -> Result<Option<Compacted>, ReadError> {
         let below = self.segments[self.segments.len() - 1].summary.next;
-        let mut pass = Pass { job: self, keys: KeyMap::new(memory), below, saw_tombstones: false, throttle };
+        let mut pass = Pass {
+            job: self,
+            keys: KeyMap::new(memory),
+            below,
+            saw_tombstones: false,
+            aborted: AbortedBatches::new(&self.with_aborts),
+            markers: MarkerRetention::default(),
+            throttle,
+        };
         match pass.read_keys().and_then(|()| pass.rewrite(install)) {
             Ok(()) => Ok(Some(Compacted {
                 generation: self.origin.generation,
                 below: pass.below,
                 tombstones_below: self.tombstones_below,
-                saw_tombstones: pass.saw_tombstones,
+                saw_tombstones: pass.saw_tombstones || pass.markers.is_waiting,
             })),
             Err(EarlyExit::Stopped) => Ok(None),
             Err(EarlyExit::Failed(error)) => Err(error),
@@ -184,7 +215,7 @@ impl Pass<'_> {
         let throttle = self.throttle;
         for segment in job.segments.iter().filter(|segment| segment.summary.next > job.dirty_from) {
             let flow = each_batch(job, segment, throttle, |info, batch| {
-                if info.next <= job.dirty_from {
+                if info.next <= job.dirty_from || info.is_control() || self.aborted.contains(info)? {
                     return Ok(ControlFlow::Continue(()));
                 }
                 let damaged = |_| damaged(info);
@@ -209,7 +240,7 @@ impl Pass<'_> {
     }
 
     /// Rewrites the segments. Adjacent ones that fit in one segment are merged, so that small segments do not pile up.
-    fn rewrite(&self, install: &mut dyn FnMut(Rewrite) -> bool) -> Result<(), EarlyExit> {
+    fn rewrite(&mut self, install: &mut dyn FnMut(Rewrite) -> bool) -> Result<(), EarlyExit> {
         let job = self.job;
         let mut rest = &job.segments[..job.segments.partition_point(|segment| segment.summary.base < self.below)];
         while let Some(first) = rest.first() {
@@ -236,36 +267,54 @@ impl Pass<'_> {
         retention.is_none_or(|retention| first.summary.oldest() >= before(Timestamp(other.summary.newest()), retention))
     }
 
-    fn changes(&self, segment: &Segment) -> Result<bool, EarlyExit> {
+    /// Returns whether a rewrite would change the segment. If not, the pass has moved past it.
+    fn changes(&mut self, segment: &Segment) -> Result<bool, EarlyExit> {
+        let markers = self.markers.clone();
         let flow = each_batch(self.job, segment, self.throttle, |info, batch| {
             let mut changes = batch.record_count() == 0 && !self.must_retain_batch(info, segment.summary.next);
+            let treatment = self.treat(info, batch)?;
             let damaged = |_| damaged(info);
             for record in batch.payload(DECOMPRESSED_BYTES).map_err(damaged)?.records() {
-                changes = changes || !self.keeps(&record.map_err(damaged)?);
+                changes = changes || !self.keeps(treatment, &record.map_err(damaged)?);
             }
+            self.markers.note_kept(info);
+            let changes = changes || treatment == Treatment::Marker(MarkerAction::SetHorizon);
             Ok(if changes { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
+        if flow.is_break() {
+            self.markers = markers;
+        }
         Ok(flow.is_break())
     }
 
-    fn rewrite_group(&self, group: &[Segment]) -> Result<Rewrite, EarlyExit> {
-        let mut writer = Writer::new(&self.job.origin, group, u64::MAX);
+    fn rewrite_group(&mut self, group: &[Segment]) -> Result<Rewrite, EarlyExit> {
+        let job = self.job;
+        let mut writer = Writer::new(&job.origin, group, u64::MAX);
         let end = group[group.len() - 1].summary.next;
         let mut purged_below = Offset(0);
         for segment in group {
-            let _ = each_batch(self.job, segment, self.throttle, |info, batch| {
+            let _ = each_batch(job, segment, self.throttle, |info, batch| {
                 let damaged = |_: BatchError| damaged(info);
-                let keeps = |record: &RecordRef<'_>| {
-                    if self.has_expired(record) {
-                        purged_below = Offset(record.offset + 1);
+                let treatment = self.treat(info, batch)?;
+                let changed = match (treatment, info.kind) {
+                    (Treatment::Marker(MarkerAction::SetHorizon), BatchKind::Control(Some(marker))) => {
+                        let stamped = marker.encode(info.max_timestamp, Some(job.marker_limits.horizon.0));
+                        Some(stamped.stamp(info.base.0, info.epoch.0).into())
                     }
-                    self.keeps(record)
+                    _ => {
+                        let keeps = |record: &RecordRef<'_>| {
+                            if self.purges(treatment, record) {
+                                purged_below = Offset(record.offset + 1);
+                            }
+                            self.keeps(treatment, record)
+                        };
+                        batch::retain(batch, DECOMPRESSED_BYTES, keeps).map_err(damaged)?
+                    }
                 };
-                let smaller = batch::retain(batch, DECOMPRESSED_BYTES, keeps).map_err(damaged)?;
-                let bytes = smaller.as_deref().unwrap_or(batch.bytes());
-                let header = Header::parse(bytes).map_err(damaged)?;
-                if header.record_count() > 0 || self.must_retain_batch(info, end) {
-                    writer.push(&BatchInfo::new(header, 0), bytes)?;
+                let batch = changed.as_deref().map_or(Ok(batch), Batch::parse).map_err(damaged)?;
+                if batch.record_count() > 0 || self.must_retain_batch(info, end) {
+                    self.markers.note_kept(info);
+                    writer.push(&BatchInfo::new(batch), batch.bytes())?;
                 }
                 Ok(ControlFlow::Continue(()))
             })?;
@@ -275,12 +324,39 @@ impl Pass<'_> {
         Ok(rewrite)
     }
 
+    fn treat(&mut self, info: &BatchInfo, batch: Batch<'_>) -> Result<Treatment, ReadError> {
+        Ok(if info.next > self.below {
+            Treatment::ByKey
+        } else if info.is_control() {
+            let holds_epoch = self.job.producers_last.contains(&info.base);
+            Treatment::Marker(self.markers.decide(batch, holds_epoch, self.job.marker_limits))
+        } else if self.aborted.contains(info)? {
+            Treatment::Aborted
+        } else {
+            Treatment::ByKey
+        })
+    }
+
     /// Returns whether the record survives. As in Kafka, a record without a key is removed: it was written before the
     /// topic became compacted.
-    fn keeps(&self, record: &RecordRef<'_>) -> bool {
+    fn keeps(&self, treatment: Treatment, record: &RecordRef<'_>) -> bool {
         let offset = Offset(record.offset);
         let is_latest = |key| self.keys.get(key).is_none_or(|latest| latest <= offset);
-        offset >= self.below || (!self.has_expired(record) && record.key.is_some_and(is_latest))
+        match treatment {
+            Treatment::ByKey => {
+                offset >= self.below || (!self.has_expired(record) && record.key.is_some_and(is_latest))
+            }
+            Treatment::Aborted => false,
+            Treatment::Marker(action) => action != MarkerAction::Remove,
+        }
+    }
+
+    /// Returns whether the record is a tombstone or a marker that this pass removes.
+    fn purges(&self, treatment: Treatment, record: &RecordRef<'_>) -> bool {
+        match treatment {
+            Treatment::ByKey => self.has_expired(record),
+            other => other == Treatment::Marker(MarkerAction::Remove),
+        }
     }
 
     fn has_expired(&self, record: &RecordRef<'_>) -> bool {
@@ -288,7 +364,7 @@ impl Pass<'_> {
     }
 
     /// Returns whether a batch is kept even when it has no records left. From such batches, a follower learns each
-    /// epoch's start offset and each producer's last sequence number, and a consumer gets to the end of every segment.
+    /// epoch's start offset and each producer's epoch and last sequence number, and a consumer gets to the end of every segment.
     fn must_retain_batch(&self, batch: &BatchInfo, segment_end: Offset) -> bool {
         batch.next == segment_end
             || self.job.epochs.starts_at(batch.base)

@@ -157,6 +157,7 @@ impl Log {
             if segment.is(saved) {
                 segment.offsets.catch_up_with(&saved.offsets);
                 segment.times.catch_up_with(&saved.times);
+                segment.aborted.catch_up_with(&saved.aborted);
                 let same_indexes = Arc::ptr_eq(&segment.offsets.file, &saved.offsets.file);
                 // Rolling a segment adds a time index entry without adding a batch.
                 let sealed_since = segment.summary.size == saved.summary.size && segment.summary != saved.summary;
@@ -184,6 +185,7 @@ impl Log {
                 segments: self.segments.iter().map(Segment::save).collect(),
                 epochs: self.epochs.clone(),
                 producers: self.producers.clone(),
+                transactions: self.transactions.clone(),
                 cleaned: self.cleaned.clone(),
                 purged_below: self.purged_below,
             };
@@ -342,7 +344,7 @@ impl FlushState {
 impl CheckpointWrite {
     fn write(&mut self, folder: &PartitionDir, flush_lock: &mut FlushState) -> Result<(), LogError> {
         self.prepare(folder, true)?;
-        for file in self.unsaved.iter().flat_map(Segment::files) {
+        for file in self.unsaved.iter().flat_map(Segment::needed_files) {
             flush_lock.sync(&*file.file()?, || file.path())?;
         }
         if let Some(file) = self.save_identity(folder)? {

@@ -2,6 +2,7 @@
 
 mod append;
 mod clean;
+mod clean_transactions;
 mod flush;
 mod read;
 mod recover;
@@ -11,6 +12,7 @@ mod rewrite;
 mod scrub;
 mod search;
 mod slice;
+mod transactions;
 mod truncate;
 
 use std::collections::VecDeque;
@@ -29,6 +31,7 @@ pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
 pub use search::{Scan, ScanJob, SearchStep, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
+pub use transactions::{CommittedRead, TransactionScan};
 
 use crate::LogError;
 use crate::checkpoint::Cleaned;
@@ -39,6 +42,7 @@ use crate::identity::TopicFile;
 use crate::producers::ProducerStateManager;
 use crate::segment::Segment;
 use crate::set_aside::SetAside;
+use crate::transactions::UnstableTransactions;
 
 /// The log of one replica. Methods that can block for a long time say so.
 #[derive(Debug)]
@@ -63,6 +67,7 @@ pub struct Log {
     unconfirmed_from: Option<Offset>,
     lost_in_recovery: bool,
     producers: ProducerStateManager,
+    transactions: UnstableTransactions,
     cleaned: Cleaned,
     purged_below: Offset,
     durability: flush::Durability,
@@ -150,12 +155,12 @@ impl Log {
 
     /// Returns whether the log has sequence numbers for this producer.
     pub fn knows_producer(&self, id: ProducerId) -> bool {
-        self.producers.get(id).is_some()
+        self.producers.knows_sequence(id)
     }
 
-    /// Drops the state of producers that have not written for `after`, and returns their number.
+    /// Drops the state of producers that have not written for `after` and have no open transaction, and returns their number.
     pub fn expire_producers(&mut self, now: Timestamp, after: Duration) -> usize {
-        self.producers.expire(Timestamp(before(now, after)))
+        self.producers.expire(Timestamp(before(now, after)), |id| self.transactions.open_of(id).is_some())
     }
 
     pub(crate) fn create(
@@ -204,6 +209,7 @@ impl Log {
             unconfirmed_from: None,
             lost_in_recovery: false,
             producers: ProducerStateManager::default(),
+            transactions: UnstableTransactions::default(),
             cleaned: Cleaned::default(),
             purged_below: Offset(0),
             durability: flush::Durability::default(),

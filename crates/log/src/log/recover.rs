@@ -13,6 +13,7 @@ use highwater_metadata::{LogEnd, Offset, Timestamp, TruncationCause};
 
 use super::Log;
 use crate::LogError;
+use crate::abort_index::AbortEntry;
 use crate::checkpoint::Checkpoint;
 use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
@@ -26,7 +27,7 @@ use crate::set_aside::{SegmentRange, SetAside};
 use crate::verifier::{Damage, SegmentVerifier};
 
 /// The lengths of a segment's files, in the order of [`FileKind::ALL`].
-type Lengths = [Option<u64>; 3];
+type Lengths = [Option<u64>; FileKind::ALL.len()];
 /// The segments in the directory that recovery has not processed yet.
 type Listing = BTreeMap<Offset, Lengths>;
 
@@ -59,7 +60,7 @@ impl Log {
             Ok(None) => {}
             Err(error) => {
                 tracing::warn!("reading all of {}: {error}", log.path().display());
-                log.read_without_checkpoint(&mut listing, now)?;
+                log.read_without_checkpoint(&mut listing, known_committed, now)?;
                 shortened = true;
             }
         }
@@ -86,6 +87,7 @@ impl Log {
         self.start = checkpoint.start;
         self.epochs = checkpoint.epochs;
         self.producers = checkpoint.producers;
+        self.transactions = checkpoint.transactions;
         self.cleaned = checkpoint.cleaned;
         self.purged_below = checkpoint.purged_below;
         self.durability.start = checkpoint.start;
@@ -96,9 +98,10 @@ impl Log {
             let summary = saved.summary;
             let is_active = index + 1 == count;
             let lengths = if is_active { listing.get(&summary.base).copied() } else { listing.remove(&summary.base) };
-            let [length, offsets, times] = lengths.unwrap_or_default();
+            let [length, offsets, times, aborted] = lengths.unwrap_or_default();
             let indexes_whole = offsets >= Some((saved.offset_entries * OffsetEntry::BYTES) as u64)
-                && times >= Some((saved.time_entries * TimeEntry::BYTES) as u64);
+                && times >= Some((saved.time_entries * TimeEntry::BYTES) as u64)
+                && aborted.unwrap_or(0) >= (saved.abort_entries * AbortEntry::BYTES) as u64;
             let damage_known = saved.damage.last().is_some_and(|damage| damage.end == summary.size);
             self.segments.push(Segment::restore(&self.folder, saved));
             self.durability.flushed = summary.next;
@@ -129,7 +132,12 @@ impl Log {
 
     /// Scans every segment, because the checkpoint is damaged. Any part may have been flushed, so only a torn tail is
     /// truncated.
-    fn read_without_checkpoint(&mut self, listing: &mut Listing, now: Timestamp) -> Result<(), LogError> {
+    fn read_without_checkpoint(
+        &mut self,
+        listing: &mut Listing,
+        known_committed: Offset,
+        now: Timestamp,
+    ) -> Result<(), LogError> {
         let files: Vec<_> = listing.iter().filter_map(|(&base, lengths)| Some((base, lengths[0]?))).collect();
         for (base, length) in files {
             if let Some(previous) = self.segments.last_mut() {
@@ -147,13 +155,15 @@ impl Log {
             listing.remove(&base);
             self.push_unflushed(base, true);
             self.active_mut().summary.gaps = None;
-            let Self { segments, epochs, producers, settings, .. } = self;
+            let Self { segments, epochs, producers, transactions, settings, .. } = self;
             let Some(segment) = segments.last_mut() else { continue };
             segment.summary.first_write = now;
             segment.summary.last_write = now;
             segment.reread(segment.empty_mark(), (length, NO_LIMIT), None, settings.index_interval_bytes, |batch| {
                 epochs.note_batch(batch.epoch, batch.base);
                 producers.note_batch(batch, now);
+                transactions.note_batch(batch, now);
+                transactions.forget_below(known_committed);
             })?;
         }
         self.start = self.segments.first().map_or(Offset(0), |segment| segment.summary.base);
@@ -163,6 +173,7 @@ impl Log {
         if !self.segments.is_empty() {
             self.drop_trailing_damage();
         }
+        self.transactions.is_incomplete = self.damage().is_some();
         Ok(())
     }
 
@@ -180,6 +191,7 @@ impl Log {
             self.epochs.truncate(base);
             self.push_unflushed(Offset(0), false);
             self.active_mut().note_damage(Damage { from: Offset(0), to: base, start: 0, end: 0 });
+            self.transactions.is_incomplete = true;
             self.durability.note_change();
         }
         self.durability.flushed = self.start;
@@ -261,7 +273,11 @@ impl Log {
         let mut segment = self.active().clone();
         segment.offsets = Index::new(SegmentFile::planned(&self.folder, self.name(FileKind::Index)), 0);
         segment.times = Index::new(SegmentFile::planned(&self.folder, self.name(FileKind::TimeIndex)), 0);
+        segment.aborted = Index::new(SegmentFile::planned(&self.folder, self.name(FileKind::AbortIndex)), 0);
         segment.reread(segment.empty_mark(), end, Some(&self.epochs), self.settings.index_interval_bytes, |_| {})?;
+        if end.0 == self.active().summary.size {
+            segment.keep_aborts_of(self.active());
+        }
         // If the disk is full, the index entries stay in memory.
         let _ = segment.write_indexes();
         *self.active_mut() = segment;
@@ -273,7 +289,8 @@ impl Log {
     fn drop_trailing_damage(&mut self) {
         let active = self.active_mut();
         let size = active.summary.size;
-        if let Some(damage) = active.damage.pop_if(|damage| damage.end == size) {
+        if let Some(damage) = active.damage.last().copied().filter(|damage| damage.end == size) {
+            active.drop_damage_from(damage.start);
             active.summary.size = damage.start;
             active.summary.next = damage.from;
         }

@@ -55,7 +55,7 @@ impl Log {
     /// tombstone. In a compacted log, this job therefore works only where neither replica has removed anything. If it
     /// fails or there is no job, use [`begin_full_copy`](Self::begin_full_copy).
     pub fn begin_repair(&mut self) -> Option<RepairJob> {
-        let damage = self.damage().filter(|damage| damage.start >= self.cleaned.below)?;
+        let damage = self.damage().filter(|damage| damage.start >= self.compacted_below())?;
         let scope = Scope::Damage { compacted: self.is_compacted() };
         Some(self.repair_job(damage.clone(), damage, scope))
     }
@@ -66,7 +66,7 @@ impl Log {
         let first = self.damage().filter(|_| self.is_compacted())?;
         let last = self.segments.iter().flat_map(|segment| &segment.damage).next_back()?.to;
         let scope = Scope::Whole { segment_bytes: self.settings.segment_bytes };
-        Some(self.repair_job(self.base()..last.max(self.cleaned.below), first.start..last, scope))
+        Some(self.repair_job(self.base()..last.max(self.compacted_below()), first.start..last, scope))
     }
 
     /// Serves another replica's repair. Returns a prefix of the range, or `None` if compaction has left no batches
@@ -76,6 +76,12 @@ impl Log {
             return Err(ReadError::OutOfRange(wanted.to));
         }
         self.read(wanted.from, wanted.to, max_bytes, true)
+    }
+
+    /// Returns the offset below which records may have been removed, here or in a log that this one has copied. A peer's
+    /// batch from there could bring back a value without its tombstone, or an aborted record without its marker.
+    fn compacted_below(&self) -> Offset {
+        if self.is_compacted() { self.cleaned.below.max(self.purged_below) } else { self.cleaned.below }
     }
 
     fn repair_job(&mut self, range: Range<Offset>, damage: Range<Offset>, scope: Scope) -> RepairJob {

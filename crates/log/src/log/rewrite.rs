@@ -78,7 +78,7 @@ impl Log {
 }
 
 impl Rewrite {
-    /// Returns the offset after the last tombstone that this rewrite removes, or zero. Every replica must have flushed
+    /// Returns the offset after the last tombstone or marker that this rewrite removes, or zero. Every replica must have flushed
     /// up to that offset.
     pub fn purged_below(&self) -> Offset {
         self.purged_below

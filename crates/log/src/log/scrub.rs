@@ -98,6 +98,10 @@ impl Log {
         if job.sealed && segment.is_saved() && segment.stage.is_none() {
             segment.offsets.file.retire();
             segment.times.file.retire();
+            if !Arc::ptr_eq(&segment.aborted.file, &seen.aborted.file) {
+                segment.aborted.file.retire();
+                segment.aborted = seen.aborted;
+            }
             segment.summary = seen.summary;
             segment.offsets = seen.offsets;
             segment.times = seen.times;
@@ -139,9 +143,12 @@ impl ScrubJob {
             Err(_) if self.segment.log.is_retired() => None,
             read => read?,
         };
-        Ok(seen.map(|seen| {
+        Ok(seen.map(|mut seen| {
+            seen.keep_aborts_of(&self.segment);
             let indexes_right = self.segment.offsets.entries().ok() == seen.offsets.entries().ok()
-                && self.segment.times.entries().ok() == seen.times.entries().ok();
+                && self.segment.times.entries().ok() == seen.times.entries().ok()
+                && self.segment.aborted.entries().ok() == seen.aborted.entries().ok()
+                && self.segment.summary.aborts.unknown_below == seen.summary.aborts.unknown_below;
             Scrubbed { job: self, seen, indexes_right }
         }))
     }
@@ -183,6 +190,9 @@ impl ScrubJob {
         }
         // Missing records that take up no bytes in the file cannot be found by a scan, so they are carried over.
         seen.damage.extend(segment.damage.iter().filter(|damage| damage.start == damage.end));
+        if let Some(last) = seen.damage.iter().map(|damage| damage.to).max() {
+            seen.summary.aborts.unknown_below = last;
+        }
         if self.sealed {
             seen.index_time();
         }

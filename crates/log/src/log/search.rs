@@ -70,7 +70,7 @@ struct ScanResult {
 
 /// The reason why a search stopped without an answer.
 enum EarlyExit {
-    Needs(ScanJob),
+    Needs(Box<ScanJob>),
     Failed(ReadError),
 }
 
@@ -91,7 +91,7 @@ impl Log {
         };
         match found {
             Ok(found) => Ok(SearchStep::Done(found)),
-            Err(EarlyExit::Needs(job)) => Ok(SearchStep::Needs(job)),
+            Err(EarlyExit::Needs(job)) => Ok(SearchStep::Needs(*job)),
             Err(EarlyExit::Failed(error)) => Err(error),
         }
     }
@@ -231,7 +231,7 @@ impl Search<'_> {
         let scan_query = ScanQuery { base: batch.base, crc: batch.crc, from: self.log.start.max(batch.base), since };
         match self.scans.iter().find(|scan| scan.scan_query == scan_query) {
             Some(scan) => scan.times.ok_or_else(|| walk.damage_ahead(batch.base).into()),
-            None => Err(EarlyExit::Needs(ScanJob { scan_query, batch: walk.slice_of(batch) })),
+            None => Err(EarlyExit::Needs(Box::new(ScanJob { scan_query, batch: walk.slice_of(batch) }))),
         }
     }
 }

@@ -11,7 +11,7 @@ use highwater_metadata::Offset;
 use super::Log;
 use crate::ReadError;
 use crate::constraints::BatchConstraints;
-use crate::cursor::Cursor;
+use crate::cursor::{BatchKind, Cursor};
 use crate::files::{FileLease, SegmentFile};
 use crate::segment::Segment;
 use crate::verifier::SegmentVerifier;
@@ -35,6 +35,8 @@ pub struct Slice {
     /// The first batch starts at this offset, or later if there is a compaction gap.
     from: Offset,
     constraints: BatchConstraints,
+    /// The outcome of a transactional batch below this offset is unknown, so a check ends the slice before one.
+    pub(super) outcomes_unknown_below: Offset,
 }
 
 /// A range of batches that have just been verified.
@@ -56,6 +58,7 @@ impl Log {
             length: (end.1 - start.1) as usize,
             from: start.0,
             constraints,
+            outcomes_unknown_below: Offset(0),
         }
     }
 }
@@ -100,7 +103,12 @@ impl Slice {
         let mut cursor = Cursor::new(file.file()?, self.position + self.length as u64, read_ahead).with_buffer(buffer);
         cursor.bytes(self.position, read_ahead.min(self.length)).map_err(|error| unreadable(file, error))?;
         let mut verifier = SegmentVerifier::new(cursor, self.position, self.from, self.constraints.clone());
-        while verifier.next_valid().map_err(|error| unreadable(file, error))?.is_some() {}
+        while let Some(batch) = verifier.next_valid().map_err(|error| unreadable(file, error))? {
+            if batch.base < self.outcomes_unknown_below && batch.kind == BatchKind::Transactional {
+                let before = (batch.position - self.position) as usize;
+                return if before > 0 { Ok((before, verifier.cursor)) } else { Err(ReadError::UnknownTransactions) };
+            }
+        }
         let sound = (verifier.position - self.position) as usize;
         if sound < self.length {
             file.request_scrub();

@@ -9,13 +9,13 @@ use highwater_metadata::{LeaderEpoch, LogEnd, Offset, Timestamp, TruncationCause
 use super::Log;
 use super::flush::remove;
 use crate::checkpoint::Cleaned;
-use crate::cursor::SCAN_BYTES;
 use crate::epochs::LeaderEpochCache;
 use crate::files::{FileKind, SegmentFile, SegmentFileName};
 use crate::producers::{ProducerStateManager, TruncatedProducer};
 use crate::segment::Segment;
 use crate::set_aside::{SegmentRange, copy_range};
-use crate::verifier::{ScanItem, SegmentVerifier};
+use crate::transactions::UnstableTransactions;
+use crate::verifier::ScanItem;
 use crate::{LogError, ReadError, TruncatedTail};
 
 /// The initial and the largest number of bytes to scan when producer state is rebuilt. The scan goes further only for a
@@ -93,7 +93,7 @@ impl Log {
         Truncation { partition: self.id, from, to, epoch: end.epoch, leader_epoch, committed, kept_at: None, cause }
     }
 
-    /// Drops the epochs, producer state and cleaner progress that lie past the new log end.
+    /// Drops the epochs, producer state, transactions and cleaner progress that lie past the new log end.
     pub(super) fn truncate_state(&mut self, now: Timestamp) -> Result<(), LogError> {
         let end = self.end();
         self.recent.clear();
@@ -104,6 +104,7 @@ impl Log {
         self.purged_below = self.purged_below.min(end);
         self.durability.flushed = self.durability.flushed.min(end);
         let cut = self.producers.truncate(end);
+        self.truncate_transactions(end, now)?;
         self.rebuild_producers(cut, now)
     }
 
@@ -211,6 +212,7 @@ impl Log {
         self.torn = false;
         self.epochs = LeaderEpochCache::ending_at(end);
         self.producers = ProducerStateManager::default();
+        self.transactions = UnstableTransactions::default();
         self.cleaned = Cleaned::default();
         Ok(())
     }
@@ -263,7 +265,8 @@ impl Log {
             let read = self.producers_since(size.saturating_sub(reach), now)?;
             wanted.retain(|producer| {
                 let complete = self.producers.learn(producer.id, &read);
-                let lost = producer.lost && self.producers.get(producer.id).is_none();
+                let has_batches = producer.lost || self.transactions.open_of(producer.id).is_some();
+                let lost = has_batches && !self.producers.knows_sequence(producer.id);
                 !complete && reach < size && (lost || reach < LONGEST_SEARCH_BYTES)
             });
             reach = reach.saturating_mul(8);
@@ -276,11 +279,7 @@ impl Log {
         let mut producers = ProducerStateManager::default();
         for segment in &self.segments {
             if skipped < segment.summary.size {
-                let mut cursor = segment.cursor(SCAN_BYTES)?;
-                let indexed = segment.indexed_before(&mut cursor, segment.summary.next, skipped).ok().flatten();
-                let (position, next) = indexed.map_or((0, segment.summary.base), |batch| (batch.position, batch.base));
-                let constraints = segment.summary.constraints(segment.summary.next, None);
-                let mut verifier = SegmentVerifier::new(cursor, position, next, constraints);
+                let mut verifier = segment.verifier_near(segment.summary.next, skipped)?;
                 while let Some(item) = verifier.next_item().map_err(|error| segment.log.error("read", error))? {
                     if let ScanItem::Batch(batch) = item {
                         producers.note_batch(&batch, now);

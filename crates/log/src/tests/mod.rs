@@ -7,6 +7,7 @@ mod directories;
 mod model;
 mod power_loss;
 mod recovery;
+mod transactions;
 
 use std::fs;
 use std::path::{Path, PathBuf};

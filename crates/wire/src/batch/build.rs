@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::header::{MAGIC, at, flag, put, seal};
-use super::{Batch, BatchError, Codec, HEADER_BYTES, NO_TIMESTAMP, Producer, RecordRef, varint};
+use super::{Batch, BatchError, Codec, HEADER_BYTES, NO_TIMESTAMP, Producer, RecordRef, ValidBatch, varint};
 
 /// Collects records into a batch with base offset 0, as a producer sends it.
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct BatchBuilder {
     count: i32,
     base_timestamp: i64,
     max_timestamp: i64,
+    /// The attributes other than the codec.
+    pub(super) flags: u8,
 }
 
 /// Gives a finished batch another producer id, epoch or sequence number.
@@ -67,7 +69,18 @@ impl BatchBuilder {
     pub fn with_capacity(bytes: usize) -> Self {
         let mut bytes = Vec::with_capacity(bytes.max(HEADER_BYTES));
         bytes.resize(HEADER_BYTES, 0);
-        Self { bytes, count: 0, base_timestamp: NO_TIMESTAMP, max_timestamp: NO_TIMESTAMP }
+        Self { bytes, count: 0, base_timestamp: NO_TIMESTAMP, max_timestamp: NO_TIMESTAMP, flags: 0 }
+    }
+
+    /// Makes the batch part of its producer's transaction.
+    pub fn set_transactional(&mut self) {
+        self.flags |= flag::TRANSACTIONAL;
+    }
+
+    /// Gives a batch without records a delete horizon, which takes the place of the base timestamp.
+    pub(super) fn set_delete_horizon(&mut self, horizon: i64) {
+        self.flags |= flag::DELETE_HORIZON;
+        self.base_timestamp = horizon;
     }
 
     pub fn record_count(&self) -> i32 {
@@ -106,9 +119,7 @@ impl BatchBuilder {
         value: Option<&[u8]>,
         headers: impl IntoIterator<Item = (&'h [u8], Option<&'h [u8]>), IntoIter: Clone>,
     ) {
-        if self.is_empty() {
-            self.base_timestamp = timestamp;
-        }
+        self.base_timestamp = self.base_timestamp_for(timestamp);
         let headers = headers.into_iter();
         let (size, header_count) = self.measure(timestamp, key, value, headers.clone());
         let bytes = &mut self.bytes;
@@ -142,13 +153,29 @@ impl BatchBuilder {
         }
         put(&mut bytes, at::LEADER_EPOCH, (-1_i32).to_be_bytes());
         bytes[at::MAGIC] = MAGIC;
-        bytes[at::FLAGS] = codec as u8;
+        bytes[at::FLAGS] = codec as u8 | self.flags;
         put(&mut bytes, at::LAST_OFFSET_DELTA, (self.count - 1).to_be_bytes());
         put(&mut bytes, at::BASE_TIMESTAMP, self.base_timestamp.to_be_bytes());
         put(&mut bytes, at::MAX_TIMESTAMP, self.max_timestamp.to_be_bytes());
         put(&mut bytes, at::RECORD_COUNT, self.count.to_be_bytes());
         stamp_producer(&mut bytes, producer);
         Bytes::from(bytes).into()
+    }
+
+    /// Finishes a batch that a broker appends to its own log, where it needs no validation.
+    ///
+    /// # Panics
+    ///
+    /// If the batch has no record.
+    pub fn finish_valid(self, producer: Producer) -> ValidBatch {
+        assert!(!self.is_empty(), "a batch that is appended has a record");
+        ValidBatch(self.finish(Codec::None, producer))
+    }
+
+    /// Returns the base timestamp that the batch has once a record with this timestamp is added.
+    #[inline]
+    fn base_timestamp_for(&self, timestamp: i64) -> i64 {
+        if self.is_empty() && self.flags & flag::DELETE_HORIZON == 0 { timestamp } else { self.base_timestamp }
     }
 
     /// Returns the size of a record without its length field, and the number of its headers.
@@ -160,7 +187,7 @@ impl BatchBuilder {
         value: Option<&[u8]>,
         headers: impl Iterator<Item = (&'h [u8], Option<&'h [u8]>)>,
     ) -> (usize, i64) {
-        let timestamp_delta = if self.is_empty() { 0 } else { timestamp.wrapping_sub(self.base_timestamp) };
+        let timestamp_delta = timestamp.wrapping_sub(self.base_timestamp_for(timestamp));
         let mut size = 1 + varint::size(timestamp_delta) + varint::size(self.count.into());
         let mut header_count = 0;
         size += varint::size_of_bytes(key) + varint::size_of_bytes(value);

@@ -28,8 +28,8 @@ pub enum BatchError {
     Decompress(#[from] DecompressError),
     #[error("the request's batches together take more than {0} bytes when decompressed; send fewer at once")]
     RequestTooLarge(usize),
-    #[error("transactions are not supported")]
-    Transactional,
+    #[error("a transactional batch must have a producer id")]
+    TransactionWithoutProducer,
     #[error("a client may not write a control batch")]
     Control,
     #[error("a produced batch must have base offset 0, not {0}")]
@@ -73,7 +73,7 @@ impl BatchError {
             | Self::Several
             | Self::Magic(_)
             | Self::Decompress(DecompressError::Malformed { .. })
-            | Self::Transactional
+            | Self::TransactionWithoutProducer
             | Self::Control
             | Self::BaseOffset(_)
             | Self::Count { .. }

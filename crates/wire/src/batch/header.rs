@@ -10,6 +10,8 @@ pub const HEADER_BYTES: usize = 61;
 pub const CRC_START: usize = at::ATTRIBUTES;
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
+/// The sequence number of a batch that a broker writes for a producer.
+pub const NO_SEQUENCE: i32 = -1;
 
 /// The fixed part at the start of a batch. Its length and format have been checked, and nothing else.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +47,7 @@ pub fn batches(bytes: &[u8]) -> Batches<'_> {
 
 impl Producer {
     /// What a producer without idempotence writes.
-    pub const NONE: Self = Self { id: -1, epoch: -1, base_sequence: -1 };
+    pub const NONE: Self = Self { id: -1, epoch: -1, base_sequence: NO_SEQUENCE };
 }
 
 impl<'a> Header<'a> {
@@ -122,6 +124,12 @@ impl<'a> Header<'a> {
         self.flags() & flag::CONTROL != 0
     }
 
+    /// Returns the time after which compaction may remove the batch, if it has been given one.
+    #[inline]
+    pub fn delete_horizon(self) -> Option<i64> {
+        (self.flags() & flag::DELETE_HORIZON != 0).then(|| self.base_timestamp())
+    }
+
     #[inline]
     pub fn base_timestamp(self) -> i64 {
         i64::from_be_bytes(self.field(at::BASE_TIMESTAMP))
@@ -189,6 +197,12 @@ impl<'a> Batch<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, BatchError> {
         let header = Header::parse(bytes)?;
         Ok(Self { header, bytes: bytes.get(..header.size()).ok_or(BatchError::CutOff(bytes.len()))? })
+    }
+
+    /// Wraps exactly one batch that this module has built or checked, without validation.
+    #[inline]
+    pub(super) fn trusted(bytes: &'a [u8]) -> Self {
+        Self { header: Header::trusted(bytes), bytes }
     }
 
     #[inline]
@@ -268,6 +282,7 @@ pub(super) mod flag {
     pub const LOG_APPEND_TIME: u8 = 0x08;
     pub const TRANSACTIONAL: u8 = 0x10;
     pub const CONTROL: u8 = 0x20;
+    pub const DELETE_HORIZON: u8 = 0x40;
 }
 
 #[inline]

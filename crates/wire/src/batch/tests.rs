@@ -71,7 +71,14 @@ fn each_kind_of_bad_batch_gets_kafkas_error() {
         (edited(|batch| batch[at::MAGIC] = 1), any, InvalidRecord),
         (edited(|batch| batch[7] = 1), any, InvalidRecord),
         (edited(|batch| batch[at::FLAGS] = flag::CONTROL), any, InvalidRecord),
-        (edited(|batch| batch[at::FLAGS] = flag::TRANSACTIONAL), any, InvalidRecord),
+        (
+            edited(|batch| {
+                batch[at::FLAGS] = flag::TRANSACTIONAL;
+                batch[at::PRODUCER_ID] = 0xff;
+            }),
+            any,
+            InvalidRecord,
+        ),
         (edited(|batch| batch[at::FLAGS] = flag::LOG_APPEND_TIME), any, InvalidTimestamp),
         (edited(|batch| batch[at::FLAGS] = 7), any, UnsupportedCompressionType),
         (edited(|batch| batch[at::FLAGS] = Codec::Gzip as u8), any, InvalidRecord),

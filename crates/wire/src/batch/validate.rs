@@ -31,9 +31,9 @@ pub struct ValidationConfig {
     pub timestamp_after_max_ms: i64,
 }
 
-/// A single batch that passed [`validate`].
+/// A single batch that passed [`validate`], or that the broker has built itself.
 #[derive(Clone, Debug)]
-pub struct ValidBatch(BytesMut);
+pub struct ValidBatch(pub(super) BytesMut);
 
 /// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected.
 pub fn validate(mut records: BytesMut, rules: &ValidationConfig) -> Result<ValidBatch, BatchError> {
@@ -92,6 +92,11 @@ impl ValidBatch {
         Header::trusted(&self.0)
     }
 
+    #[inline]
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::trusted(&self.0)
+    }
+
     /// Sets the batch's base offset and leader epoch. The CRC does not cover these fields.
     #[inline]
     pub fn stamp(mut self, base_offset: i64, leader_epoch: i32) -> Bytes {
@@ -107,8 +112,8 @@ fn check_header(header: Header<'_>, rules: &ValidationConfig) -> Result<(), Batc
     if header.is_control() {
         return Err(BatchError::Control);
     }
-    if header.is_transactional() {
-        return Err(BatchError::Transactional);
+    if header.is_transactional() && header.producer().is_none() {
+        return Err(BatchError::TransactionWithoutProducer);
     }
     if header.is_log_append_time() {
         return Err(BatchError::TimestampType);

@@ -4,7 +4,7 @@
 
 layouts! {
     requests:
-    Produce 3..=11:
+    Produce 3..=12:
     ProduceRequest {
         transactional_id: string, acks: i16, timeout_ms: i32,
         topic_data: [{ name: string, partition_data: [{ index: i32, records: bytes }] }],
@@ -121,6 +121,35 @@ layouts! {
             partitions: [{ partition: i32, current_leader_epoch: i32 since 2 else -1, leader_epoch: i32 }],
         }],
     }
+    AddPartitionsToTxn 0..=3:
+    AddPartitionsToTxnRequest {
+        transactional_id: string, producer_id: i64, producer_epoch: i16,
+        topics: [{ name: string, partitions: [i32] }],
+    }
+    AddOffsetsToTxn 0..=4:
+    AddOffsetsToTxnRequest { transactional_id: string, producer_id: i64, producer_epoch: i16, group_id: string }
+    EndTxn 0..=5:
+    EndTxnRequest { transactional_id: string, producer_id: i64, producer_epoch: i16, committed: bool }
+    WriteTxnMarkers 1..=1:
+    WriteTxnMarkersRequest {
+        markers: [{
+            producer_id: i64, producer_epoch: i16, transaction_result: bool,
+            topics: [{ name: string, partition_indexes: [i32] }],
+            coordinator_epoch: i32,
+        }],
+    }
+    TxnOffsetCommit 0..=5:
+    TxnOffsetCommitRequest {
+        transactional_id: string, group_id: string, producer_id: i64, producer_epoch: i16, generation_id: i32 since 3,
+        member_id: string since 3, group_instance_id: string since 3,
+        topics: [{
+            name: string,
+            partitions: [{
+                partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 since 2,
+                committed_metadata: string,
+            }],
+        }],
+    }
     // Pattern type 3 is a literal name.
     DescribeAcls 0..=3:
     DescribeAclsRequest {
@@ -196,6 +225,15 @@ layouts! {
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
     DescribeCluster 0..=1:
     DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
+    DescribeProducers 0..=0:
+    DescribeProducersRequest { topics: [{ name: string, partition_indexes: [i32] }] }
+    DescribeTransactions 0..=0:
+    DescribeTransactionsRequest { transactional_ids: [string] }
+    ListTransactions 0..=2:
+    ListTransactionsRequest {
+        state_filters: [string], producer_id_filters: [i64], duration_filter: i64 since 1,
+        transactional_id_pattern: string since 2,
+    }
     ConsumerGroupHeartbeat 0..=1:
     ConsumerGroupHeartbeatRequest {
         group_id: string, member_id: string, member_epoch: i32, instance_id: string, rack_id: string,

@@ -152,6 +152,24 @@ layouts! {
             partitions: [{ error_code: i16, partition: i32, leader_epoch: i32 since 1 else -1, end_offset: i64 }],
         }],
     }
+    AddPartitionsToTxnResponse {
+        throttle_time_ms: i32,
+        results_by_topic: [{
+            name: string, results_by_partition: [{ partition_index: i32, partition_error_code: i16 }],
+        }],
+    }
+    AddOffsetsToTxnResponse { throttle_time_ms: i32, error_code: i16 }
+    EndTxnResponse { throttle_time_ms: i32, error_code: i16, producer_id: i64 since 5, producer_epoch: i16 since 5 }
+    WriteTxnMarkersResponse {
+        markers: [{
+            producer_id: i64,
+            topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+        }],
+    }
+    TxnOffsetCommitResponse {
+        throttle_time_ms: i32,
+        topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
     DescribeAclsResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
         resources: [{
@@ -264,6 +282,31 @@ layouts! {
         controller_id: i32,
         brokers: [{ broker_id: i32, host: string, port: i32, rack: string }],
         cluster_authorized_operations: i32,
+    }
+    DescribeProducersResponse {
+        throttle_time_ms: i32,
+        topics: [{
+            name: string,
+            partitions: [{
+                partition_index: i32, error_code: i16, error_message: string,
+                active_producers: [{
+                    producer_id: i64, producer_epoch: i32, last_sequence: i32, last_timestamp: i64,
+                    coordinator_epoch: i32, current_txn_start_offset: i64,
+                }],
+            }],
+        }],
+    }
+    DescribeTransactionsResponse {
+        throttle_time_ms: i32,
+        transaction_states: [{
+            error_code: i16, transactional_id: string, transaction_state: string, transaction_timeout_ms: i32,
+            transaction_start_time_ms: i64, producer_id: i64, producer_epoch: i16,
+            topics: [{ topic: string, partitions: [i32] }],
+        }],
+    }
+    ListTransactionsResponse {
+        throttle_time_ms: i32, error_code: i16, unknown_state_filters: [string],
+        transaction_states: [{ transactional_id: string, producer_id: i64, transaction_state: string }],
     }
     ConsumerGroupHeartbeatResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,

@@ -24,13 +24,7 @@ fn produce_requests_parse_as_the_library_reads_them_and_fail_when_it_does() {
             let layout = ProduceRequest::LAYOUT;
             let body = if seed < 50 { sampler.message(layout) } else { sampler.damaged(layout) };
             let expected = decode_request::<ProduceRequest>(body.clone().freeze(), version).map(flatten);
-            match (produce::Request::parse(body, version), expected) {
-                // The transactional id is skipped, so nobody checks that it is UTF-8.
-                (Ok(request), Err(WireError::Malformed(cause))) if cause.contains("utf-8") => {
-                    assert!(request.transactional, "version {version} seed {seed}");
-                }
-                (parsed, expected) => assert_eq!(parsed.ok(), expected.ok(), "version {version} seed {seed}"),
-            }
+            assert_eq!(produce::Request::parse(body, version).ok(), expected.ok(), "version {version} seed {seed}");
         }
     }
 }
@@ -46,7 +40,7 @@ fn flatten(request: ProduceRequest) -> produce::Request {
     produce::Request {
         acks: request.acks,
         timeout_ms: request.timeout_ms,
-        transactional: request.transactional_id.is_some(),
+        transactional_id: request.transactional_id.clone().map(|id| id.0),
         partitions: partitions.collect(),
     }
 }
@@ -56,7 +50,7 @@ fn produced_records_stay_where_they_arrived() {
     let body = BytesMut::from(&b"\xff\xff\0\x01\0\0\0\0\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\0\0\0\0\x03abc"[..]);
     let place = body[body.len() - 3..].as_ptr();
     let request = produce::Request::parse(body, 3).unwrap();
-    assert!(!request.transactional);
+    assert_eq!(request.transactional_id, None);
     assert_eq!(request.partitions[0].records.as_ref().unwrap().as_ptr(), place);
 }
 
@@ -116,6 +110,7 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
         high_watermark: 20,
         last_stable_offset: 19,
         log_start_offset: 5,
+        aborted_transactions: vec![fetch::AbortedTransaction { producer_id: 7, first_offset: 6 }],
         records_len: records.len(),
         ..fetch::PartitionResponse::new(name.into(), id, 0, 0)
     };
@@ -127,8 +122,12 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
     let partitions = [read("a", a, &records[0]), refused, read("b", b, &records[2])];
 
     let with_records = |records: &Bytes| PartitionData::default().with_records(Some(records.clone()));
-    let read =
-        |records| with_records(records).with_high_watermark(20).with_last_stable_offset(19).with_log_start_offset(5);
+    let aborted = AbortedTransaction::default().with_producer_id(7.into()).with_first_offset(6);
+    let read = |records| {
+        let offsets =
+            with_records(records).with_high_watermark(20).with_last_stable_offset(19).with_log_start_offset(5);
+        offsets.with_aborted_transactions(Some(vec![aborted.clone()]))
+    };
     let refused = with_records(&records[1])
         .with_partition_index(1)
         .with_error_code(6)

@@ -6,12 +6,14 @@ use highwater_wire::{WireError, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
-use kafka_protocol::protocol::StrBytes;
 
 use super::APIS;
 use crate::api::definition::{Access, RawApi, Route, Versions};
 use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
+
+/// At this level of Kafka's feature, producers take a new epoch for each transaction and add partitions by writing.
+const TRANSACTION_VERSION: (&str, i16) = ("transaction.version", 2);
 
 pub struct ApiVersions;
 
@@ -51,16 +53,20 @@ fn list_apis(version: i16) -> (ApiVersionsResponse, i16) {
 
 /// Adds the feature levels that this broker supports, and the cluster's. Old versions leave them out.
 fn with_feature_level(response: ApiVersionsResponse, image: &MetadataImage) -> ApiVersionsResponse {
-    let name = StrBytes::from_static_str(FeatureLevel::NAME);
-    let supported = SupportedFeatureKey::default()
-        .with_name(name.clone())
-        .with_min_version(FeatureLevel::INITIAL.0)
-        .with_max_version(FeatureLevel::LATEST.0);
-    let level = image.feature_level.0;
+    // Older Java clients fail on a minimum of 0.
+    let supported = [(FeatureLevel::NAME, FeatureLevel::LATEST.0), TRANSACTION_VERSION].map(|(name, max)| {
+        SupportedFeatureKey::default().with_name(name.into()).with_min_version(1).with_max_version(max)
+    });
+    let transactions = (image.feature_level >= FeatureLevel::TRANSACTIONS).then_some(TRANSACTION_VERSION);
     let finalized =
-        FinalizedFeatureKey::default().with_name(name).with_min_version_level(level).with_max_version_level(level);
+        [(FeatureLevel::NAME, image.feature_level.0)].into_iter().chain(transactions).map(|(name, level)| {
+            FinalizedFeatureKey::default()
+                .with_name(name.into())
+                .with_min_version_level(level)
+                .with_max_version_level(level)
+        });
     response
-        .with_supported_features(vec![supported])
-        .with_finalized_features(vec![finalized])
+        .with_supported_features(supported.into())
+        .with_finalized_features(finalized.collect())
         .with_finalized_features_epoch(image.position.0.cast_signed())
 }

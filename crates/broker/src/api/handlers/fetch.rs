@@ -8,7 +8,7 @@ use bytes::Bytes;
 use highwater_log::{CheckedSlice, Slice};
 use highwater_metadata::access::{Operation, Resource, ResourceType};
 use highwater_metadata::{Offset, TopicId};
-use highwater_wire::fetch::{self, EpochEnd, PartitionResponse, TOPIC_IDS_SINCE};
+use highwater_wire::fetch::{self, AbortedTransaction, EpochEnd, PartitionResponse, TOPIC_IDS_SINCE};
 use highwater_wire::{Endpoint, WireError, decode_request};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::FetchTopic;
@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout_at};
 
-use crate::api::convert::{known_epoch, millis};
+use crate::api::convert::{isolation, known_epoch, millis};
 use crate::api::definition::{Access, RawApi, Route, Versions};
 use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
@@ -153,6 +153,7 @@ fn read_partitions(cx: &RequestContext<'_>, request: &FetchRequest, watcher: Opt
         for partition in &wanted.partitions {
             let index = partition.partition;
             let read = ReadRequest {
+                isolation: isolation(request.isolation_level),
                 leader_epoch: known_epoch(partition.current_leader_epoch),
                 from: Offset(partition.fetch_offset),
                 last_epoch: known_epoch(partition.last_fetched_epoch),
@@ -163,17 +164,18 @@ fn read_partitions(cx: &RequestContext<'_>, request: &FetchRequest, watcher: Opt
             let mut records = None;
             match topic.clone().and_then(|topic| topic.leader_partition(index)?.read(&read, watcher)) {
                 Ok(found) => {
-                    // Without transactions, everything that is committed is stable.
                     response.high_watermark = found.high_watermark.0;
-                    response.last_stable_offset = found.high_watermark.0;
+                    response.last_stable_offset = found.stable_offset.0;
+                    response.aborted_transactions.extend(found.aborted.iter().map(|aborted| AbortedTransaction {
+                        producer_id: aborted.producer_id.0,
+                        first_offset: aborted.first_offset.0,
+                    }));
                     response.log_start_offset = found.log_start.0;
                     response.diverging_epoch = found
                         .diverged
                         .map(|end| EpochEnd { epoch: end.epoch.map_or(-1, |epoch| epoch.0), end_offset: end.offset.0 });
                     response.records_len = found.records.as_ref().map_or(0, Slice::len);
-                    let cut_short =
-                        found.records.as_ref().is_some_and(|slice| slice.next_offset() < found.high_watermark);
-                    result.complete |= cut_short || found.diverged.is_some();
+                    result.complete |= found.is_cut_short || found.diverged.is_some();
                     records = found.records;
                 }
                 Err(error) => {

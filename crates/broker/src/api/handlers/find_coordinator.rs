@@ -1,10 +1,8 @@
-//! FindCoordinator names the broker that coordinates a group, and creates the offsets topic on first use.
-
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+//! FindCoordinator names the broker that coordinates a group or a transactional id, and creates their internal topic on
+//! first use.
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{Address, MetadataImage, NodeId, OFFSETS_TOPIC};
+use highwater_metadata::{Address, MetadataImage, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
@@ -13,8 +11,9 @@ use kafka_protocol::protocol::StrBytes;
 use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
-use crate::api::request::RequestContext;
-use crate::api::topic_creation::{create, default_topic};
+use crate::api::request::{Disconnect, RequestContext};
+use crate::api::topic_creation::ensure_internal_topic;
+use crate::api::transactions::check_enabled;
 use crate::coordinator::partition_for;
 use crate::error::{AdminError, Denied};
 
@@ -28,10 +27,10 @@ impl Api for FindCoordinator {
     type Request = FindCoordinatorRequest;
 
     const VERSIONS: Versions = Versions::new(0, 6);
-    const ACCESS: Access = Access::PerResource("Describe on the group");
+    const ACCESS: Access = Access::PerResource("Describe on the group, or on the transactional id");
 
     fn check_limits(_: &RequestContext<'_>, request: &FindCoordinatorRequest) -> Result<(), AdminError> {
-        check_name_count(request.coordinator_keys.len(), "groups")
+        check_name_count(request.coordinator_keys.len(), "keys")
     }
 
     fn error_response(request: &FindCoordinatorRequest, _: i16, error: &mut ApiError) -> FindCoordinatorResponse {
@@ -46,16 +45,19 @@ impl Api for FindCoordinator {
         let keys = if cx.version >= BATCHED_SINCE { request.coordinator_keys } else { vec![request.key] };
         let right = |key: &StrBytes| match request.key_type {
             GROUP => cx.client.require(Operation::Describe, Resource::Group(key)),
+            TRANSACTION => cx.client.require(Operation::Describe, Resource::TransactionalId(key)),
             _ => Ok(()),
         };
         let rights: Vec<_> = keys.iter().map(right).collect();
-        // The offsets topic is not created for a client that may describe none of the groups.
-        let prepared = if rights.iter().any(Result::is_ok) { prepare(cx, request.key_type).await } else { Ok(()) };
+        let topic = if request.key_type == TRANSACTION { TRANSACTIONS_TOPIC } else { OFFSETS_TOPIC };
+        // The topic is not created for a client that may describe none of the keys.
+        let prepared =
+            if rights.iter().any(Result::is_ok) { prepare(cx, request.key_type, topic).await } else { Ok(()) };
         let prepared = prepared.map_err(|refusal| (refusal.error, copy_text(&refusal.message)));
         let image = cx.services.snapshot().image.clone();
         let find = |(key, right): (StrBytes, Result<(), Denied>)| {
             let right = right.map_err(|denied| (denied.into(), copy_text(&denied.to_string())));
-            let found = match right.and(prepared.clone()).and_then(|()| locate(cx, &image, &key)) {
+            let found = match right.and(prepared.clone()).and_then(|()| locate(cx, &image, topic, &key)) {
                 Ok((id, address)) => Coordinator::default()
                     .with_node_id(id.0.into())
                     .with_host(copy_text(&address.host))
@@ -82,45 +84,35 @@ impl Api for FindCoordinator {
     }
 }
 
-async fn prepare(cx: &RequestContext<'_>, key_type: i8) -> Result<(), AdminError> {
+async fn prepare(cx: &RequestContext<'_>, key_type: i8, topic: &str) -> Result<(), AdminError> {
     match key_type {
         GROUP => {}
-        // Of all errors, this is the one that every client takes as final. They retry the others until they time out.
-        TRANSACTION => {
-            let message = "Highwater does not support transactions; unset transactional.id";
-            return Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, message));
+        TRANSACTION => check_enabled(cx).await?,
+        _ => {
+            let message = "only consumer groups and transactional ids have a coordinator";
+            return Err(AdminError::new(ResponseError::InvalidRequest, message));
         }
-        _ => return Err(AdminError::new(ResponseError::InvalidRequest, "only consumer groups have a coordinator")),
     }
-    if cx.services.snapshot().image.topic_named(OFFSETS_TOPIC).is_some() {
-        return Ok(());
-    }
-    let topic = default_topic(cx.services, OFFSETS_TOPIC, true);
-    match create(cx.services, vec![topic], false, Duration::ZERO).await.pop() {
-        Some(Err(refusal)) if refusal.error != ResponseError::TopicAlreadyExists => {
-            let message = format!("cannot create {OFFSETS_TOPIC}: {refusal}");
-            Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message))
-        }
-        _ => Ok(()),
-    }
+    ensure_internal_topic(cx.services, topic).await
 }
 
 fn locate<'a>(
     cx: &RequestContext<'_>,
     image: &'a MetadataImage,
-    group: &str,
+    topic: &str,
+    key: &str,
 ) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
     let leader = || {
-        let topic = image.topic_named(OFFSETS_TOPIC)?;
-        let id = topic.partition(partition_for(group, topic))?.leader?;
+        let topic = image.topic_named(topic)?;
+        let id = topic.partition(partition_for(key, topic))?.leader?;
         Some((id, cx.client.address_of(image.brokers.get(&id)?)?))
     };
-    let message = "the group's partition of __consumer_offsets has no leader on this listener";
-    let (id, address) = leader().ok_or((ResponseError::CoordinatorNotAvailable, message.into()))?;
+    let message = || format!("the coordinator's partition of {topic} has no leader on this listener");
+    let (id, address) = leader().ok_or_else(|| (ResponseError::CoordinatorNotAvailable, message().into()))?;
     if id == cx.services.node_id && cx.services.stale_coordinator.doubts(image) {
         // A client keeps asking the broker that it is connected to, so only a disconnect makes it ask another.
-        cx.client.must_ask_elsewhere.store(true, Ordering::Relaxed);
-        let message = "this broker is cut off from the cluster, and does not know the group's coordinator";
+        _ = cx.client.disconnect.set(Disconnect::StaleCoordinator);
+        let message = "this broker is cut off from the cluster, and does not know the coordinator";
         return Err((ResponseError::CoordinatorNotAvailable, message.into()));
     }
     Ok((id, address))

@@ -1,14 +1,18 @@
-//! InitProducerId gives an idempotent producer its id.
+//! InitProducerId gives a producer its id and epoch. With a transactional id, it fences that id's earlier producers.
 
 use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
-use tokio::time::timeout;
 
+use crate::api::convert::millis;
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::producer_ids::ALLOCATION_TIMEOUT;
+use crate::api::groups::unexpected;
 use crate::api::request::RequestContext;
-use crate::error::AdminError;
+use crate::api::transactions::{code_for, producer, send_to_transaction, unused_producer_id};
+use crate::replica::transactions::ProducerIdAndEpoch;
+use crate::transaction::state::{TransactionRequest, TransactionResponse};
+
+const FENCED_SINCE: i16 = 4;
 
 pub struct InitProducerId;
 
@@ -16,32 +20,54 @@ impl Api for InitProducerId {
     type Request = InitProducerIdRequest;
 
     const VERSIONS: Versions = Versions::new(0, 5);
-    const ACCESS: Access = Access::PerResource("Write on some topic, or IdempotentWrite on the cluster");
+    const ACCESS: Access = Access::PerResource(
+        "Write on the transactional id. Without one, Write on some topic, or IdempotentWrite on the cluster.",
+    );
 
     fn error_response(_: &InitProducerIdRequest, _: i16, error: &mut ApiError) -> InitProducerIdResponse {
-        InitProducerIdResponse::default().with_error_code(error.code).with_producer_epoch(-1)
+        failure(error.code)
     }
 
-    /// As in Kafka, a producer that sends its old id also gets a new one.
     async fn handle(cx: &RequestContext<'_>, request: InitProducerIdRequest) -> InitProducerIdResponse {
-        if let Err(error) = check_access(cx, &request) {
-            return Self::error_response(&request, cx.version, &mut error.into());
-        }
-        match timeout(ALLOCATION_TIMEOUT, cx.services.producer_ids.next(&cx.services.controller)).await {
-            Ok(Some(id)) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
-            Ok(None) | Err(_) => InitProducerIdResponse::default()
-                .with_error_code(ResponseError::CoordinatorLoadInProgress.code())
-                .with_producer_epoch(-1),
+        let result = match &request.transactional_id {
+            Some(id) => init_transactional(cx, id, &request).await,
+            None => init_idempotent(cx).await,
+        };
+        match result {
+            Ok(new) => {
+                InitProducerIdResponse::default().with_producer_id(new.id.0.into()).with_producer_epoch(new.epoch)
+            }
+            Err(error) => failure(code_for(error, cx.version >= FENCED_SINCE)),
         }
     }
 }
 
-fn check_access(cx: &RequestContext<'_>, request: &InitProducerIdRequest) -> Result<(), AdminError> {
-    if request.transactional_id.is_some() {
-        Err(AdminError::new(ResponseError::TransactionalIdAuthorizationFailed, "transactions are not supported"))
-    } else if cx.client.permissions(&cx.services.snapshot()).may_write_some_topic() {
-        Ok(())
-    } else {
-        Ok(cx.client.require(Operation::IdempotentWrite, Resource::Cluster)?)
+/// As in Kafka, a producer that sends its old id also gets a new one.
+async fn init_idempotent(cx: &RequestContext<'_>) -> Result<ProducerIdAndEpoch, ResponseError> {
+    if !cx.client.permissions(&cx.services.snapshot()).may_write_some_topic() {
+        cx.client.require(Operation::IdempotentWrite, Resource::Cluster)?;
     }
+    Ok(ProducerIdAndEpoch { id: unused_producer_id(cx).await?, epoch: 0 })
+}
+
+async fn init_transactional(
+    cx: &RequestContext<'_>,
+    id: &str,
+    request: &InitProducerIdRequest,
+) -> Result<ProducerIdAndEpoch, ResponseError> {
+    let current = match (request.producer_id.0, request.producer_epoch) {
+        (-1, -1) => None,
+        (0.., 0..) => Some(producer(request.producer_id, request.producer_epoch)),
+        _ => return Err(ResponseError::InvalidRequest),
+    };
+    let init =
+        TransactionRequest::InitProducer { timeout: millis(request.transaction_timeout_ms), current, unused_id: None };
+    match send_to_transaction(cx, id, init).await? {
+        TransactionResponse::Producer(producer) => Ok(producer),
+        other => unexpected(&other),
+    }
+}
+
+fn failure(code: i16) -> InitProducerIdResponse {
+    InitProducerIdResponse::default().with_error_code(code).with_producer_epoch(-1)
 }

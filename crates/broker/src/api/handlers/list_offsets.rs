@@ -11,14 +11,14 @@ use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
-use crate::api::convert::known_epoch;
+use crate::api::convert::{isolation, known_epoch};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
 use crate::api::request::RequestContext;
 use crate::api::services::ApiServices;
 use crate::decompression::Purpose;
 use crate::error::PartitionError;
-use crate::replication::Partition;
+use crate::replication::{Isolation, Partition};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -50,6 +50,7 @@ impl Api for ListOffsets {
     async fn handle(cx: &RequestContext<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
         let snapshot = cx.services.snapshot();
         let version = cx.version;
+        let isolation = isolation(request.isolation_level);
         // A search by time reads records. As in Kafka, a partition that is named twice gets no answer.
         let mut repeated = HashMap::<_, HashMap<_, bool>>::new();
         for topic in &request.topics {
@@ -66,7 +67,7 @@ impl Api for ListOffsets {
             for wanted in &topic.partitions {
                 let once =
                     |found| if repeated[&wanted.partition_index] { Err(PartitionError::Repeated) } else { Ok(found) };
-                listed.push(list_offset(cx.services, found.clone().and_then(once), wanted, version).await);
+                listed.push(list_offset(cx.services, found.clone().and_then(once), wanted, isolation, version).await);
             }
             topics.push(ListOffsetsTopicResponse::default().with_partitions(listed).with_name(topic.name.clone()));
         }
@@ -78,10 +79,11 @@ async fn list_offset(
     services: &ApiServices,
     topic: TopicLookup<'_>,
     wanted: &ListOffsetsPartition,
+    isolation: Isolation,
     version: i16,
 ) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
-    match find_offset(services, topic, wanted).await {
+    match find_offset(services, topic, wanted, isolation).await {
         Ok(None) => response,
         Ok(Some((offset, time, epoch))) => response
             .with_offset(offset.0)
@@ -98,6 +100,7 @@ async fn find_offset(
     services: &ApiServices,
     topic: TopicLookup<'_>,
     wanted: &ListOffsetsPartition,
+    isolation: Isolation,
 ) -> Result<Option<Listed>, PartitionError> {
     let partition = topic?.leader_partition(wanted.partition_index)?;
     let leader_epoch = known_epoch(wanted.current_leader_epoch);
@@ -106,13 +109,13 @@ async fn find_offset(
         time => (time >= 0).then_some(TimeQuery::Since(Timestamp(time))),
     };
     if let Some(query) = query {
-        let found = search(services, partition, leader_epoch, query).await?;
+        let found = search(services, partition, leader_epoch, isolation, query).await?;
         return Ok(found.map(|found| (found.offset, Some(found.timestamp), Some(found.epoch))));
     }
     partition.inspect(|state| {
         let epoch = state.check_leader(leader_epoch)?;
         Ok(match wanted.timestamp {
-            LATEST => Some((state.latest_offset()?, None, Some(epoch))),
+            LATEST => Some((state.latest_offset(isolation)?, None, Some(epoch))),
             EARLIEST | EARLIEST_LOCAL => {
                 let start = state.log.start();
                 Some((start, None, state.log.epoch_at(start).or(Some(epoch))))
@@ -128,11 +131,14 @@ async fn search(
     services: &ApiServices,
     partition: &Arc<Partition>,
     leader_epoch: Option<LeaderEpoch>,
+    isolation: Isolation,
     query: TimeQuery,
 ) -> Result<Option<TimedOffset>, PartitionError> {
     // These values are fixed for the whole search. Otherwise a busy partition would always have a newer batch to scan.
     let (epoch, below, latest) = partition.inspect(|state| {
-        state.check_leader(leader_epoch).map(|epoch| (epoch, state.replica.high_watermark(), state.latest_offset()))
+        state
+            .check_leader(leader_epoch)
+            .map(|epoch| (epoch, state.readable_end(isolation), state.latest_offset(isolation)))
     })?;
     if query == TimeQuery::Newest {
         latest.clone()?;

@@ -2,12 +2,15 @@
 //!
 //! Dispatch, ApiVersions, the labels of the request metrics and the tables in the docs are all made from the list.
 //!
-//! Each range of versions ends where Apache Kafka 3.9's does. It starts there too, except for the versions that go with
+//! Each range of versions ends where Apache Kafka 3.9's does, or Kafka 4's for transactions. It starts as in 3.9,
+//! except for the versions that go with
 //! older record formats (Produce 0 to 2, Fetch 0 to 3, ListOffsets 0) or with ZooKeeper (OffsetCommit 0, OffsetFetch
 //! 0). Old versions matter even when no client sends them, because librdkafka infers features from them: compression
 //! from Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit
 //! 2, OffsetFetch 1 and version 0 of the membership APIs.
 
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_user_scram_credentials;
@@ -25,9 +28,12 @@ mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
 mod describe_log_dirs;
+mod describe_producers;
 mod describe_quorum;
+mod describe_transactions;
 mod describe_user_scram_credentials;
 mod elect_leaders;
+mod end_txn;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
@@ -38,6 +44,7 @@ mod leave_group;
 mod list_groups;
 mod list_offsets;
 mod list_partition_reassignments;
+mod list_transactions;
 mod metadata;
 mod offset_commit;
 mod offset_delete;
@@ -47,6 +54,8 @@ mod produce;
 mod sasl_authenticate;
 mod sasl_handshake;
 mod sync_group;
+mod txn_offset_commit;
+mod write_txn_markers;
 
 use bytes::{Bytes, BytesMut};
 use highwater_wire::api::{PRIVATE_KEY, VersionRange};
@@ -130,6 +139,11 @@ apis![
     delete_records::DeleteRecords,
     init_producer_id::InitProducerId,
     offset_for_leader_epoch::OffsetForLeaderEpoch,
+    add_partitions_to_txn::AddPartitionsToTxn,
+    add_offsets_to_txn::AddOffsetsToTxn,
+    end_txn::EndTxn,
+    write_txn_markers::WriteTxnMarkers,
+    txn_offset_commit::TxnOffsetCommit,
     describe_acls::DescribeAcls,
     create_acls::CreateAcls,
     delete_acls::DeleteAcls,
@@ -148,6 +162,9 @@ apis![
     alter_user_scram_credentials::AlterUserScramCredentials,
     describe_quorum::DescribeQuorum,
     describe_cluster::DescribeCluster,
+    describe_producers::DescribeProducers,
+    describe_transactions::DescribeTransactions,
+    list_transactions::ListTransactions,
     consumer_group_heartbeat::ConsumerGroupHeartbeat,
 ];
 

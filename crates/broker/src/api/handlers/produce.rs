@@ -1,21 +1,23 @@
 //! Produce validates batches in place, appends those that arrived together with one write, and responds in order.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::join_all;
 use highwater_log::SequenceError;
-use highwater_metadata::access::Operation;
+use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::settings::TopicSettings;
 use highwater_wire::batch::{BatchError, Header, Producer, ValidBatch, ValidationConfig};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse};
 use highwater_wire::{RequestHeader, WireError};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
-use crate::api::convert::millis;
+use crate::api::convert::{copy_text, millis};
 use crate::api::definition::{Access, RawApi, Route, Versions};
 use crate::api::rejected_batches::{BatchId, RejectedBatches};
 use crate::api::request::{ClientConnection, RequestContext};
@@ -23,6 +25,7 @@ use crate::api::response_buffer::ResponseBuffer;
 use crate::api::services::ApiServices;
 use crate::api::validator::Validator;
 use crate::error::PartitionError;
+use crate::replica::transactions::{ProducerIdAndEpoch, TransactionError, Verification};
 use crate::replication::{Acks, BrokerSnapshot, Partition, PendingAppend};
 
 /// A connection is not read while this many requests or bytes wait for acknowledgements.
@@ -35,14 +38,17 @@ const MAX_NAMED_RECORDS: usize = 1000;
 const NAMED_RECORD_BYTES: usize = 256;
 const ZSTD_SINCE: i16 = 7;
 const STORAGE_ERRORS_SINCE: i16 = 4;
+const ABORTABLE_SINCE: i16 = 11;
+/// From this version on, a transactional producer sends no AddPartitionsToTxn.
+const ADDS_PARTITIONS_SINCE: i16 = 12;
 
 pub struct Produce;
 
 impl RawApi for Produce {
     const KEY: i16 = ApiKey::Produce as i16;
     /// Older librdkafka compresses only if version 0 is advertised.
-    const VERSIONS: Versions = Versions { advertised_min: 0, ..Versions::new(3, 11) };
-    const ACCESS: Access = Access::PerResource("Write on the topic");
+    const VERSIONS: Versions = Versions { advertised_min: 0, ..Versions::new(3, 12) };
+    const ACCESS: Access = Access::PerResource("Write on the topic, and on the transactional id if there is one");
     const ROUTE: Route = Route::ProducePipeline;
 
     /// The connection never dispatches this request, because of its route.
@@ -66,6 +72,7 @@ pub struct ProducePipeline {
 struct PendingProduce {
     correlation_id: i32,
     version: i16,
+    transactional_id: Option<StrBytes>,
     wants_response: bool,
     bytes: usize,
     arrived: Instant,
@@ -87,6 +94,9 @@ struct StagedBatch {
     partition: Arc<Partition>,
     acks: Acks,
     batch: ValidBatch,
+    /// The batch's producer, if it is part of a transaction.
+    transaction: Option<ProducerIdAndEpoch>,
+    verification: Option<Verification>,
     /// The index of its request in `pending`, and its index in that request's `entries`.
     place: (usize, usize),
 }
@@ -110,7 +120,8 @@ impl ProducePipeline {
         self.pending.len() < MAX_PENDING_REQUESTS && self.bytes < MAX_PENDING_BYTES
     }
 
-    /// Validates a request. [`Self::append`] has to follow before anything is answered. Compressed batches may
+    /// Validates a request. [`Self::verify`] and [`Self::append`] have to follow before anything is answered.
+    /// Compressed batches may
     /// have to wait for their turn, and if this is cancelled the connection has to end.
     pub async fn stage(
         &mut self,
@@ -125,11 +136,14 @@ impl ProducePipeline {
         let bytes =
             bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * PARTITION_BYTES;
         let acks = match request.acks {
-            _ if request.transactional => Err(PartitionError::Transactional),
             0 => Ok(Acks::None),
             1 => Ok(Acks::Leader),
             -1 => Ok(Acks::All),
             _ => Err(PartitionError::InvalidAcks),
+        };
+        let acks = match &request.transactional_id {
+            Some(id) => client.require(Operation::Write, Resource::TransactionalId(id)).map_err(Into::into).and(acks),
+            None => acks,
         };
         let snapshot = client.services.snapshot();
         let mut entries = Vec::with_capacity(request.partitions.len());
@@ -149,6 +163,9 @@ impl ProducePipeline {
                 let acks = acks.clone()?;
                 let (partition, rules) = entry.destination(client, &snapshot, header.version)?;
                 let batch = self.validator.validate(&client.services, records, rules).await?;
+                if batch.header().is_transactional() && request.transactional_id.is_none() {
+                    return Err(TransactionError::NoTransactionalId.into());
+                }
                 Ok((acks, partition, batch))
             };
             match checked.await {
@@ -157,6 +174,8 @@ impl ProducePipeline {
                         self.staged.push(StagedBatch {
                             partition,
                             acks,
+                            transaction: ProducerIdAndEpoch::of_transaction(&batch),
+                            verification: None,
                             batch,
                             place: (self.pending.len(), entries.len()),
                         });
@@ -181,6 +200,8 @@ impl ProducePipeline {
         self.pending.push_back(PendingProduce {
             correlation_id: header.correlation_id,
             version: header.version,
+            // The copy lets go of the connection's buffer.
+            transactional_id: request.transactional_id.as_deref().map(copy_text),
             wants_response: request.acks != 0,
             bytes,
             arrived,
@@ -190,28 +211,70 @@ impl ProducePipeline {
         Ok(())
     }
 
+    pub fn needs_verification(&self) -> bool {
+        self.staged.iter().any(|staged| staged.transaction.is_some())
+    }
+
+    /// Asks the coordinators about the staged batches that begin a transaction, with one call for each producer, and
+    /// rejects those that may not. If this is cancelled, the connection has to end.
+    pub async fn verify(&mut self, client: &ClientConnection) {
+        let mut questions = BTreeMap::<_, (Vec<usize>, Vec<Arc<Partition>>)>::new();
+        for (index, staged) in self.staged.iter().enumerate() {
+            let request = &self.pending[staged.place.0];
+            if let (Some(producer), Some(id)) = (staged.transaction, &request.transactional_id) {
+                let question = (id.clone(), producer, request.version >= ADDS_PARTITIONS_SINCE);
+                let (indexes, partitions) = questions.entry(question).or_default();
+                indexes.push(index);
+                partitions.push(staged.partition.clone());
+            }
+        }
+        let transactions = &client.services.transactions;
+        let calls = questions
+            .iter()
+            .map(|((id, producer, add), (_, partitions))| transactions.verify(id, *producer, partitions, *add));
+        let results = join_all(calls).await;
+        let indexes = questions.into_values().flat_map(|(indexes, _)| indexes);
+        let mut results: BTreeMap<_, _> = indexes.zip(results.into_iter().flatten()).collect();
+        for (index, staged) in std::mem::take(&mut self.staged).into_iter().enumerate() {
+            match results.remove(&index).unwrap_or(Ok(None)) {
+                Ok(verification) => self.staged.push(StagedBatch { verification, ..staged }),
+                Err(error) => self.set_result(staged.place, Err(error)),
+            }
+        }
+    }
+
     /// Appends the staged batches. Returns an error if a batch with acks=0 failed.
     pub fn append(&mut self) -> Result<(), PartitionError> {
+        let mut all = std::mem::take(&mut self.staged);
         // The sort is stable, so each partition's batches keep their order.
-        self.staged.sort_by_key(|staged| Arc::as_ptr(&staged.partition));
-        let mut staged = self.staged.drain(..).peekable();
-        while let Some(StagedBatch { partition, acks, batch, place }) = staged.next() {
+        all.sort_by_key(|staged| staged.partition.id);
+        let mut staged = all.drain(..).peekable();
+        while let Some(StagedBatch { partition, acks, batch, transaction, verification, place }) = staged.next() {
             let mut batches = vec![batch];
             let mut places = vec![place];
-            while let Some(next) = staged.next_if(|next| Arc::ptr_eq(&next.partition, &partition) && next.acks == acks)
-            {
+            let is_alike = |next: &StagedBatch| {
+                Arc::ptr_eq(&next.partition, &partition) && next.acks == acks && next.transaction == transaction
+            };
+            while let Some(next) = staged.next_if(is_alike) {
                 batches.push(next.batch);
                 places.push(next.place);
             }
-            for ((request, entry), result) in places.into_iter().zip(partition.append(batches, acks)) {
-                match result {
-                    Err(error) if acks == Acks::None => _ = self.silent_failure.get_or_insert(error),
-                    Err(error) => self.pending[request].entries[entry].reject(error, &mut self.rejected_batches),
-                    Ok(append) => self.pending[request].entries[entry].result = Ok(append),
-                }
+            for (place, result) in places.into_iter().zip(partition.append(batches, acks, verification)) {
+                self.set_result(place, result);
             }
         }
+        drop(staged);
+        self.staged = all;
         self.silent_failure.take().map_or(Ok(()), Err)
+    }
+
+    fn set_result(&mut self, (request, entry): (usize, usize), result: Result<PendingAppend, PartitionError>) {
+        let request = &mut self.pending[request];
+        match result {
+            Err(error) if !request.wants_response => _ = self.silent_failure.get_or_insert(error),
+            Err(error) => request.entries[entry].reject(error, &mut self.rejected_batches),
+            Ok(append) => request.entries[entry].result = Ok(append),
+        }
     }
 
     /// Waits until the first request can be answered. This is safe to cancel.
@@ -272,13 +335,21 @@ impl PendingProduce {
                 let state =
                     state.filter(|state| error.wants_leader_hint() && state.leader != Some(client.services.node_id));
                 let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
+                let code = match error {
+                    PartitionError::Transaction(TransactionError::NotInTransaction)
+                        if self.version < ABORTABLE_SINCE =>
+                    {
+                        ResponseError::InvalidTxnState.code()
+                    }
+                    _ => error.code_for(self.version >= STORAGE_ERRORS_SINCE),
+                };
                 PartitionResponse {
                     error_message: Some(error.to_string()),
                     record_errors: error.record_faults().map(|(index, fault)| (index, fault.to_string())).collect(),
                     // Java's producer starts its sequence again only once it has been told where the log starts.
                     log_start_offset: if is_never_written { 0 } else { -1 },
                     current_leader: state.and_then(|state| client.leader_hint(&snapshot, state, &mut endpoints)),
-                    ..PartitionResponse::new(topic, index, error.code_for(self.version >= STORAGE_ERRORS_SINCE))
+                    ..PartitionResponse::new(topic, index, code)
                 }
             }
         };

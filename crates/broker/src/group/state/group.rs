@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_metadata::{MonotonicTime, Reason, Timestamp};
+use highwater_metadata::{MonotonicTime, ProducerId, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::record::Record;
 use super::small_map::SmallMap;
+use super::transactions::PendingOffsets;
 use super::writes::{MAX_WRITE_BYTES, Waiter, Write};
 use super::{
     CommittedOffset, Description, GroupId, GroupMetadataValue, GroupRequest, GroupResponse, Handled, Listing,
@@ -32,11 +33,12 @@ pub struct Group {
     pub pending_members: BTreeMap<MemberId, MonotonicTime>,
     /// Only offsets whose records are committed are here.
     pub offsets: SmallMap<(TopicName, i32), Box<CommittedOffset>>,
+    pub pending_offsets: PendingOffsets,
     /// The number of the group's writes that are neither committed nor failed.
     pub open_writes: usize,
     /// The deadline under which the group is listed in the manager's timers.
     pub timer: Option<MonotonicTime>,
-    /// The memory of `offsets`, and of the offsets that open writes will add.
+    /// The memory of the offsets, pending ones included, and of the offsets that open writes will add.
     pub offset_bytes: usize,
     /// The group's part of the shard's memory usage.
     pub charged: MemoryUsage,
@@ -122,6 +124,7 @@ impl Group {
             instances: BTreeMap::new(),
             pending_members: BTreeMap::new(),
             offsets: SmallMap::new(),
+            pending_offsets: PendingOffsets::new(),
             open_writes: 0,
             timer: None,
             offset_bytes: 0,
@@ -149,7 +152,7 @@ impl Group {
     /// Returns whether the group is no different from one that never existed.
     pub fn is_dead(&self) -> bool {
         let unused = self.state == GroupState::Empty && self.generation == 0 && self.pending_members.is_empty();
-        unused && self.offsets.is_empty() && self.open_writes == 0
+        unused && self.offsets.is_empty() && self.pending_offsets.is_empty() && self.open_writes == 0
     }
 
     /// Returns the member, unless it is unknown or its instance id has been fenced.
@@ -196,7 +199,15 @@ impl Group {
         self.open_writes += 1;
         let size = records.iter().map(|record| record.size(&self.id)).sum();
         let deadline = context.now.moment + context.config.write_timeout;
-        context.writes.push(Write { group: self.id.clone(), records, size, reserved: 0, waiter, deadline });
+        context.writes.push(Write {
+            group: self.id.clone(),
+            records,
+            size,
+            reserved: 0,
+            transaction: None,
+            waiter,
+            deadline,
+        });
     }
 
     /// Writes the group metadata record, unless it is too large.
@@ -210,12 +221,12 @@ impl Group {
     }
 
     /// Applies a write that was committed, or undoes the effects of one that failed.
-    pub fn complete_write(&mut self, records: Vec<Record>, committed: bool) {
+    pub fn complete_write(&mut self, records: Vec<Record>, producer: Option<ProducerId>, committed: bool) {
         self.open_writes -= 1;
         for record in records {
             match record {
                 Record::Offset { topic, partition, committed: offset } if committed => {
-                    self.set_offset(topic, partition, offset);
+                    self.apply_offset((topic, partition), offset, producer);
                 }
                 Record::GroupMetadata(None) if committed => self.restore(GroupMetadataValue::default()),
                 Record::GroupMetadata(None) => self.state = GroupState::Empty,

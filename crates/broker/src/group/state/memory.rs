@@ -13,6 +13,7 @@ use highwater_metadata::{MonotonicTime, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, Member};
+use super::transactions::PendingOffset;
 use super::writes::Write;
 use super::{CommittedOffset, GroupId, MemberConfig, MemberId, OffsetAndMetadata, ShardContext, TopicName};
 
@@ -174,6 +175,11 @@ pub fn assignment_bytes(assignment: &Bytes) -> usize {
 pub fn offset_bytes(position: &OffsetAndMetadata) -> usize {
     let entry = entry::<(TopicName, i32), Box<CommittedOffset>>();
     entry + BOX + size_of::<CommittedOffset>() + text(&position.metadata).max(PREPAID_METADATA)
+}
+
+/// A pending offset may be the only one of its group, and so need a whole node of the map.
+pub fn pending_offset_bytes(position: &OffsetAndMetadata) -> usize {
+    node::<(TopicName, i32), Vec<PendingOffset>>() + 4 * size_of::<PendingOffset>() + offset_bytes(position)
 }
 
 pub fn text(text: &str) -> usize {

@@ -8,14 +8,14 @@ use bytes::Bytes;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
+use crate::coordinator::ConnectionId;
+pub use crate::coordinator::RequestId;
+use crate::replica::transactions::{ProducerIdAndEpoch, Verification};
+
 pub type GroupId = Arc<str>;
 pub type MemberId = Arc<str>;
 pub type TopicName = Arc<str>;
 pub type GroupResult = Result<GroupResponse, ResponseError>;
-
-/// Pairs a request with its one reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub u64);
 
 /// A request about one group.
 #[derive(Clone, Debug)]
@@ -52,6 +52,8 @@ pub enum GroupResponse {
     Each(Vec<Result<(), ResponseError>>),
     Offsets(Vec<(TopicName, Vec<(i32, Fetched)>)>),
     Described(Description),
+    /// A transactional commit came on a connection that its producer has abandoned, and had no effect.
+    AbandonedConnection,
 }
 
 /// A partition's committed offset, if it has one.
@@ -127,6 +129,16 @@ pub struct Commit {
     /// Old clients may ask for their own retention.
     pub retention: Option<Duration>,
     pub topics: Vec<(TopicName, Vec<(i32, OffsetAndMetadata)>)>,
+    pub transaction: Option<CommitTransaction>,
+}
+
+/// The transaction that a commit is part of. Its offsets take effect when the transaction commits.
+#[derive(Clone, Copy, Debug)]
+pub struct CommitTransaction {
+    pub producer: ProducerIdAndEpoch,
+    pub connection: ConnectionId,
+    /// This is `None` if the transaction was already open in the partition.
+    pub verification: Option<Verification>,
 }
 
 /// Where a consumer is in a partition.

@@ -16,6 +16,7 @@ mod record;
 mod small_map;
 #[cfg(test)]
 mod tests;
+mod transactions;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,20 +24,21 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use highwater_metadata::protocol::Report;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{MetadataImage, MonotonicTime, Offset};
-use highwater_wire::batch::{BatchBuilder, Codec, Producer, RecordRef};
+use highwater_wire::batch::{BatchBuilder, Marker, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 
 use self::group::Group;
 pub use self::memory::MemoryUsage;
 pub use self::messages::*;
+pub use self::record::CONSUMER;
 use self::record::Record;
-pub use self::record::{CONSUMER, Reader};
+use self::transactions::TransactionalProducers;
 use self::writes::{Waiter, Write, Writes};
-use crate::coordinator::Now;
+use crate::coordinator::{ConnectionId, LeadershipCheck, Now, ShardBatch};
+use crate::replica::transactions::ProducerIdAndEpoch;
 
 #[derive(Clone, Debug)]
 pub struct GroupConfig {
@@ -57,6 +59,7 @@ pub struct Loader {
     groups: BTreeMap<GroupId, Box<Group>>,
     /// One copy of each name, which its offsets share.
     topics: BTreeSet<TopicName>,
+    producers: TransactionalProducers,
 }
 
 #[derive(Debug)]
@@ -67,9 +70,7 @@ pub struct GroupMetadataManager {
     next_expiry: MonotonicTime,
     /// While an expiry pass is under way, this has the time of its next step and the last group that it has checked.
     expiry_cursor: Option<(MonotonicTime, GroupId)>,
-    leadership: Leadership,
-    /// When the current leadership check began.
-    unconfirmed_since: MonotonicTime,
+    leadership: LeadershipCheck,
     context: ShardContext,
 }
 
@@ -81,6 +82,7 @@ struct ShardContext {
     image: Arc<MetadataImage>,
     rng: fastrand::Rng,
     writes: Writes,
+    producers: TransactionalProducers,
     replies: Vec<(RequestId, GroupResult)>,
     reports: Vec<Report>,
     /// The memory of this shard's groups, and of the groups in the broker's other shards.
@@ -89,29 +91,6 @@ struct ShardContext {
     /// The settings that have rejected a request, each with the latest group that this happened to.
     limits_exceeded: BTreeMap<&'static str, GroupId>,
 }
-
-/// Whether the coordinator may assume that no other broker has taken over.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Leadership {
-    Confirmed,
-    /// The shard will append a record at this time, to test its leadership.
-    Unconfirmed {
-        retry: MonotonicTime,
-    },
-    /// The shell holds a batch with that record.
-    Offered,
-    /// The leadership is confirmed when the high watermark reaches the end of that batch.
-    Confirming {
-        end: Offset,
-    },
-}
-
-/// How soon a record that is to confirm the leadership is offered again, if the log refused it.
-const CONFIRMATION_RETRY: Duration = Duration::from_millis(500);
-
-/// An unconfirmed shard tells clients to retry here for this long. That is less than any session that a new coordinator
-/// would restart.
-const MAX_UNCONFIRMED_WAIT: Duration = Duration::from_secs(3);
 
 /// An expiry pass checks this many groups at a time, so that requests are served in between and its tombstones do not
 /// crowd them out.
@@ -141,14 +120,16 @@ impl GroupConfig {
 
 impl Loader {
     /// Applies the log's next record, and says whether it was in a known format.
-    pub fn replay(&mut self, record: &RecordRef<'_>) -> bool {
+    pub fn replay(&mut self, record: &RecordRef<'_>, transaction: Option<Producer>) -> bool {
         let Some((id, record)) = Record::decode(record) else { return false };
         let group = self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id.clone())));
         match record {
             Record::Offset { topic, partition, committed } => {
                 let topic = self.topics.get(&topic).cloned().unwrap_or(topic);
                 self.topics.insert(topic.clone());
-                group.set_offset(topic, partition, committed);
+                let producer = transaction.map(ProducerIdAndEpoch::from);
+                producer.inspect(|&producer| self.producers.add_group(producer, &group.id));
+                group.apply_offset((topic, partition), committed, producer.map(|producer| producer.id));
             }
             Record::GroupMetadata(group_metadata) => group.restore(group_metadata.unwrap_or_default()),
         }
@@ -158,8 +139,28 @@ impl Loader {
         true
     }
 
+    pub fn replay_marker(&mut self, marker: &Marker) {
+        for id in self.producers.take_groups(marker) {
+            if let Some(group) = self.groups.get_mut(&id) {
+                group.end_transaction(marker);
+                if group.is_dead() {
+                    self.groups.remove(&id);
+                }
+            }
+        }
+    }
+
     /// Starts coordinating, with a fresh session for every member. All that was replayed must be committed by now.
-    pub fn finish(self, config: GroupConfig, image: Arc<MetadataImage>, seed: u64, now: Now) -> GroupMetadataManager {
+    /// Connections that the broker accepts from now on have ids from `first_connection` up.
+    pub fn finish(
+        mut self,
+        config: GroupConfig,
+        image: Arc<MetadataImage>,
+        seed: u64,
+        first_connection: ConnectionId,
+        now: Now,
+    ) -> GroupMetadataManager {
+        self.producers.take_over(first_connection, now.moment);
         let rng = fastrand::Rng::with_seed(seed);
         let context = ShardContext {
             config,
@@ -167,6 +168,7 @@ impl Loader {
             image,
             rng,
             writes: Writes::default(),
+            producers: self.producers,
             replies: Vec::new(),
             reports: Vec::new(),
             used: MemoryUsage::default(),
@@ -178,8 +180,7 @@ impl Loader {
             timers: BTreeSet::new(),
             next_expiry: now.moment,
             expiry_cursor: None,
-            leadership: Leadership::Confirmed,
-            unconfirmed_since: now.moment,
+            leadership: LeadershipCheck::default(),
             context,
         };
         manager.each_group(Group::resume);
@@ -191,9 +192,7 @@ impl GroupMetadataManager {
     /// Handles a request. Its id gets exactly one reply, now or later.
     pub fn handle(&mut self, request_id: RequestId, id: &GroupId, request: GroupRequest, now: Now) {
         self.context.now = now;
-        if !self.is_confirmed() {
-            let is_brief = now.moment < self.unconfirmed_since + MAX_UNCONFIRMED_WAIT;
-            let error = if is_brief { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator };
+        if let Err(error) = self.leadership.admit(now.moment) {
             return self.context.reply(request_id, Err(error));
         }
         // These are nearly all requests, and they never bring a deadline forward.
@@ -263,14 +262,11 @@ impl GroupMetadataManager {
     /// nothing until a new write of its own commits, which none can once its followers have another leader.
     pub fn require_leadership_check(&mut self, now: Now) {
         self.context.now = now;
-        if self.is_confirmed() {
-            self.unconfirmed_since = now.moment;
-        }
-        self.leadership = Leadership::Unconfirmed { retry: now.moment };
+        self.leadership.require(now.moment);
     }
 
     pub fn is_confirmed(&self) -> bool {
-        self.leadership == Leadership::Confirmed
+        self.leadership.is_confirmed()
     }
 
     pub fn usage(&self) -> MemoryUsage {
@@ -285,10 +281,10 @@ impl GroupMetadataManager {
     /// Returns when [`poll`](Self::poll) next has something to do.
     pub fn poll_timeout(&self) -> Option<MonotonicTime> {
         let expiry = self.expiry_due();
-        let own = match self.leadership {
-            Leadership::Confirmed => Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(*at))),
-            Leadership::Unconfirmed { retry } => Some(retry),
-            Leadership::Offered | Leadership::Confirming { .. } => None,
+        let own = if self.is_confirmed() {
+            Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(*at)))
+        } else {
+            self.leadership.poll_timeout()
         };
         own.into_iter().chain(self.context.writes.deadline()).min()
     }
@@ -311,16 +307,15 @@ impl GroupMetadataManager {
         }
     }
 
-    /// Returns the next batch to append. The caller must then call [`handle_appended`](Self::handle_appended) or
-    /// [`handle_append_failed`](Self::handle_append_failed).
-    pub fn poll_batch(&mut self) -> Option<BytesMut> {
+    /// Returns the next batch to append. The caller must then call [`handle_appended`](Self::handle_appended),
+    /// [`handle_append_failed`](Self::handle_append_failed) or [`handle_append_rejected`](Self::handle_append_rejected).
+    pub fn poll_batch(&mut self) -> Option<ShardBatch> {
         let now = self.context.now;
-        if matches!(self.leadership, Leadership::Unconfirmed { retry } if retry <= now.moment) {
-            self.leadership = Leadership::Offered;
+        if self.leadership.poll_write(now.moment) {
             // No group with the empty id ever has members, so this tombstone deletes nothing.
             let mut batch = BatchBuilder::new();
             Record::GroupMetadata(None).append_to(&mut batch, "", now.wall);
-            return Some(batch.finish(Codec::None, Producer::NONE));
+            return Some(ShardBatch { batch: batch.finish_valid(Producer::NONE), verification: None });
         }
         let crowded_out = self.context.writes.next().filter(|write| !self.context.has_room_for(write));
         let crowded_out = crowded_out.map(|write| write.group.clone());
@@ -336,18 +331,22 @@ impl GroupMetadataManager {
 
     /// Call this when the batch is in the log, which now ends at `end`.
     pub fn handle_appended(&mut self, end: Offset) {
-        match self.leadership {
-            Leadership::Offered => self.leadership = Leadership::Confirming { end },
-            _ => self.context.writes.appended(end),
+        if !self.leadership.handle_appended(end) {
+            self.context.writes.appended(end);
+        }
+    }
+
+    /// Call this when the log has refused a transactional batch because of its producer. Other writes go on.
+    pub fn handle_append_rejected(&mut self, error: ResponseError) {
+        for write in self.context.writes.take_offered() {
+            self.complete_write(write, Err(error));
         }
     }
 
     /// Call this when the log has not taken the batch. The later writes fail too, so that none takes effect ahead of an
     /// earlier one.
     pub fn handle_append_failed(&mut self) {
-        if self.leadership == Leadership::Offered {
-            self.leadership = Leadership::Unconfirmed { retry: self.context.now.moment + CONFIRMATION_RETRY };
-        }
+        self.leadership.handle_append_failed(self.context.now.moment);
         for write in self.context.writes.take_unsent() {
             if write.waiter.is_none() {
                 self.next_expiry = self.next_expiry.min(self.context.now.moment + EXPIRY_RETRY);
@@ -359,13 +358,19 @@ impl GroupMetadataManager {
     /// Call this when the high watermark has reached this offset, in this leader epoch.
     pub fn handle_high_watermark(&mut self, high_watermark: Offset, now: Now) {
         self.context.now = now;
-        if matches!(self.leadership, Leadership::Confirming { end } if end <= high_watermark) {
-            self.leadership = Leadership::Confirmed;
+        if self.leadership.handle_high_watermark(high_watermark) {
             // The members' heartbeats were not served meanwhile, so their sessions restart.
             self.each_group(Group::resume);
         }
         while let Some(write) = self.context.writes.take_committed(high_watermark) {
             self.complete_write(write, Ok(()));
+        }
+    }
+
+    /// Call this when a marker is committed, after the writes before it and before those after it.
+    pub fn handle_marker(&mut self, marker: &Marker) {
+        for id in self.context.producers.take_groups(marker) {
+            self.with_group(&id, |group, _| group.end_transaction(marker));
         }
     }
 
@@ -392,6 +397,7 @@ impl GroupMetadataManager {
         let from = self.expiry_cursor.take().map_or(Bound::Unbounded, |(_, last)| Bound::Excluded(last));
         if from == Bound::Unbounded {
             self.next_expiry = now + self.context.config.retention_check_interval;
+            self.context.producers.expire(now);
         }
         let groups = self.groups.range((from, Bound::Unbounded)).take(EXPIRY_STEP_GROUPS);
         let ids: Vec<_> = groups.map(|(id, _)| id.clone()).collect();
@@ -403,7 +409,9 @@ impl GroupMetadataManager {
         let group = self.groups.get_mut(&write.group).expect("a group outlives its writes");
         let ends_group = write.records.contains(&Record::GroupMetadata(None));
         group.offset_bytes -= write.reserved;
-        group.complete_write(write.records, result.is_ok());
+        let producer = write.transaction.map(|transaction| transaction.producer).filter(|_| result.is_ok());
+        producer.inspect(|&producer| self.context.producers.add_group(producer, &group.id));
+        group.complete_write(write.records, producer.map(|producer| producer.id), result.is_ok());
         group.charge_offsets(&mut self.context);
         let is_dead = group.is_dead();
         self.notify(&write.group, write.waiter, result);

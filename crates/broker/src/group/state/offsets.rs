@@ -1,27 +1,31 @@
 //! Commits, fetches, deletes and expires a group's offsets, and deletes a group that has none.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use highwater_metadata::settings::keys;
-use highwater_metadata::{MetadataImage, Timestamp};
+use highwater_metadata::{MetadataImage, ProducerId, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, GroupState};
-use super::memory::offset_bytes;
+use super::memory::{offset_bytes, pending_offset_bytes};
 use super::record::{CONSUMER, Record, subscribed_topics};
 use super::writes::{BATCH_BYTES, MAX_WRITE_BYTES, Waiter};
 use super::{
-    Commit, CommittedOffset, GroupResponse, Handled, MemberIdentity, MemoryUsage, RequestId, ShardContext, TopicName,
+    Commit, CommitTransaction, CommittedOffset, GroupResponse, Handled, MemoryUsage, RequestId, ShardContext, TopicName,
 };
 
 type Partitions = BTreeSet<(TopicName, i32)>;
 
 impl Group {
     pub fn commit(&mut self, request_id: RequestId, commit: Commit, context: &mut ShardContext) -> Handled {
-        self.check_committer(&commit.member, commit.generation, context)?;
+        if let Some(CommitTransaction { producer, connection, .. }) = commit.transaction
+            && !context.producers.admit(producer, connection, context.now.moment)
+        {
+            return Ok(Some(GroupResponse::AbandonedConnection));
+        }
+        self.check_committer(&commit, context)?;
         let time = context.now.wall;
-        let expires = commit.retention.map(|retention| after(time, retention));
+        let expires = commit.retention.map(|retention| time + retention);
         let mut results = Vec::new();
         let mut records = Vec::new();
         let mut size = 0;
@@ -36,8 +40,11 @@ impl Group {
                     context.note_limit_exceeded(keys::OFFSET_METADATA_MAX_BYTES.name(), &self.id);
                     return Err(ResponseError::OffsetMetadataTooLarge);
                 }
-                let old = self.offsets.get(&(name.clone(), partition));
-                let more = offset_bytes(&position).saturating_sub(old.map_or(0, |old| offset_bytes(&old.position)));
+                let more = match self.offsets.get(&(name.clone(), partition)) {
+                    _ if commit.transaction.is_some() => pending_offset_bytes(&position),
+                    Some(old) => offset_bytes(&position).saturating_sub(offset_bytes(&old.position)),
+                    None => offset_bytes(&position),
+                };
                 // Clients report this error. They would retry others for minutes, and stop their heartbeats meanwhile.
                 if more > 0
                     && !self.may_grow(MemoryUsage { offsets: reserved + more, ..MemoryUsage::default() }, context)
@@ -60,7 +67,9 @@ impl Group {
         }
         self.write(records, Some(Waiter::Client(request_id, GroupResponse::Each(results))), context);
         self.offset_bytes += reserved;
-        context.writes.reserve_for_latest(reserved);
+        let write = context.writes.latest();
+        write.reserved = reserved;
+        write.transaction = commit.transaction;
         Ok(None)
     }
 
@@ -166,11 +175,27 @@ impl Group {
         }
     }
 
-    pub fn set_offset(&mut self, topic: TopicName, partition: i32, committed: Option<CommittedOffset>) {
+    /// Applies an offset's committed record. One that `producer` wrote in a transaction is pending until its marker.
+    pub fn apply_offset(
+        &mut self,
+        key: (TopicName, i32),
+        offset: Option<CommittedOffset>,
+        producer: Option<ProducerId>,
+    ) {
+        match (offset, producer) {
+            (Some(offset), Some(producer)) => self.add_pending_offset(key, producer, offset),
+            (offset, _) => {
+                self.supersede_pending_offsets(&key);
+                self.set_offset(key, offset);
+            }
+        }
+    }
+
+    pub fn set_offset(&mut self, key: (TopicName, i32), committed: Option<CommittedOffset>) {
         self.offset_bytes += committed.as_ref().map_or(0, |new| offset_bytes(&new.position));
         let old = match committed {
-            Some(committed) => self.offsets.insert((topic, partition), Box::new(committed)),
-            None => self.offsets.remove(&(topic, partition)),
+            Some(committed) => self.offsets.insert(key, Box::new(committed)),
+            None => self.offsets.remove(&key),
         };
         self.offset_bytes -= old.map_or(0, |old| offset_bytes(&old.position));
     }
@@ -184,22 +209,21 @@ impl Group {
         self.offsets.iter().map(|((topic, partition), committed)| (topic, *partition, &**committed))
     }
 
-    fn check_committer(
-        &mut self,
-        who: &MemberIdentity,
-        generation: i32,
-        context: &ShardContext,
-    ) -> Result<(), ResponseError> {
-        if generation < 0 && self.state == GroupState::Empty {
+    fn check_committer(&mut self, commit: &Commit, context: &ShardContext) -> Result<(), ResponseError> {
+        let is_transactional = commit.transaction.is_some();
+        // A producer need not say which member it commits for, and old versions of its request cannot.
+        let names_no_member = commit.member.id.is_empty() && commit.member.instance.is_none();
+        if commit.generation < 0 && (self.state == GroupState::Empty || (is_transactional && names_no_member)) {
             return Ok(());
         }
         if self.is_dead() {
             return Err(ResponseError::IllegalGeneration);
         }
-        self.validate_member(who, generation, context.now.moment)?;
+        self.validate_member(&commit.member, commit.generation, context.now.moment)?;
         match self.state {
-            // The member has the new generation, but cannot know yet which partitions are its own.
-            GroupState::CompletingRebalance { .. } => Err(ResponseError::RebalanceInProgress),
+            // The member has the new generation, but cannot know yet which partitions are its own. Producers take
+            // this error as fatal, so as in Kafka they do not get it.
+            GroupState::CompletingRebalance { .. } if !is_transactional => Err(ResponseError::RebalanceInProgress),
             _ => Ok(()),
         }
     }
@@ -211,7 +235,7 @@ impl Group {
             GroupState::Stable => committed.time,
             _ => return None,
         };
-        Some(committed.expires.unwrap_or(after(unused_since, context.config.retention)))
+        Some(committed.expires.unwrap_or(unused_since + context.config.retention))
     }
 
     /// Returns the subscribed topics that exist or that the group has offsets in. Returns `None` if a subscription
@@ -228,8 +252,12 @@ impl Group {
         Some(topics)
     }
 
+    /// Returns the partitions whose offset waits for its replicas or for its transaction.
     fn committing(&self, context: &ShardContext) -> Partitions {
-        if self.open_writes == 0 { Partitions::new() } else { context.writes.committing(&self.id) }
+        let mut committing =
+            if self.open_writes == 0 { Partitions::new() } else { context.writes.committing(&self.id) };
+        committing.extend(self.pending_offsets.keys().cloned());
+        committing
     }
 
     /// Returns the partitions in which the group has a committed or an uncommitted offset.
@@ -267,8 +295,4 @@ fn is_current(topic: &str, committed: &CommittedOffset, image: &MetadataImage) -
         Some(id) => *id == committed.topic_id,
         None => !image.deleted_topics.contains(committed.topic_id),
     }
-}
-
-fn after(time: Timestamp, duration: Duration) -> Timestamp {
-    Timestamp(time.0.saturating_add(duration.as_millis().try_into().unwrap_or(i64::MAX)))
 }

@@ -3,9 +3,8 @@
 //! An offset's topic id travels in a record header, which those tools ignore.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::BufMut;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::{BatchBuilder, RecordRef};
 use uuid::Uuid;
@@ -13,6 +12,7 @@ use uuid::Uuid;
 use super::{
     CommittedOffset, GroupId, GroupMetadataValue, MemberIdentity, MemberMetadata, OffsetAndMetadata, TopicName,
 };
+use crate::coordinator::codec::{Reader, header, put_string};
 
 /// One change to a group. `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq)]
@@ -134,8 +134,7 @@ fn decode_offset(mut value: Reader<'_>, topic_id: TopicId) -> Option<CommittedOf
 }
 
 fn topic_id(record: &RecordRef<'_>) -> Option<TopicId> {
-    let (_, id) = record.headers().find(|(key, _)| *key == TOPIC_ID_HEADER)?;
-    Uuid::from_slice(id?).ok().map(TopicId)
+    Uuid::from_slice(header(record, TOPIC_ID_HEADER)?).ok().map(TopicId)
 }
 
 fn encode_group_metadata(group_metadata: &GroupMetadataValue) -> Vec<u8> {
@@ -185,49 +184,4 @@ fn decode_group_metadata(mut value: Reader<'_>) -> Option<GroupMetadataValue> {
         since: Timestamp(value.i64()?),
         members: (0..value.i32()?).map(|_| member(&mut value)).collect::<Option<_>>()?,
     })
-}
-
-/// Every string came from a request or was truncated, so its length fits.
-fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
-    out.put_i16(text.map_or(-1, |text| text.len() as i16));
-    out.put_slice(text.unwrap_or_default().as_bytes());
-}
-
-/// Each method gives `None` for input that is cut off or malformed.
-pub struct Reader<'a>(pub &'a [u8]);
-
-impl<'a> Reader<'a> {
-    pub fn i16(&mut self) -> Option<i16> {
-        self.0.try_get_i16().ok()
-    }
-
-    pub fn i32(&mut self) -> Option<i32> {
-        self.0.try_get_i32().ok()
-    }
-
-    fn i64(&mut self) -> Option<i64> {
-        self.0.try_get_i64().ok()
-    }
-
-    fn millis(&mut self) -> Option<Duration> {
-        self.i32()?.try_into().ok().map(Duration::from_millis)
-    }
-
-    fn string(&mut self) -> Option<Arc<str>> {
-        self.nullable_string()?
-    }
-
-    fn nullable_string(&mut self) -> Option<Option<Arc<str>>> {
-        Some(self.nullable_str()?.map(Arc::from))
-    }
-
-    pub fn nullable_str(&mut self) -> Option<Option<&'a str>> {
-        let Ok(length) = usize::try_from(self.i16()?) else { return Some(None) };
-        Some(Some(str::from_utf8(self.0.split_off(..length)?).ok()?))
-    }
-
-    fn bytes(&mut self) -> Option<Bytes> {
-        let length = usize::try_from(self.i32()?).ok()?;
-        self.0.split_off(..length).map(Bytes::copy_from_slice)
-    }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use bytes::BytesMut;
 use highwater_metadata::{MonotonicTime, Offset, Timestamp};
-use highwater_wire::batch::{BatchBuilder, Codec, Producer};
+use highwater_wire::batch::{BatchBuilder, NO_SEQUENCE, Producer};
 
 use super::record::Record;
-use super::{GroupId, GroupResponse, Joined, RequestId, TopicName};
+use super::{CommitTransaction, GroupId, GroupResponse, Joined, RequestId, TopicName};
+use crate::coordinator::ShardBatch;
 
 /// One commit or one group metadata record may take at most this many bytes.
 pub const MAX_WRITE_BYTES: usize = 8 << 20;
@@ -38,6 +38,8 @@ pub struct Write {
     pub size: usize,
     /// The memory that its group has been charged in advance, for the offsets that it adds.
     pub reserved: usize,
+    /// A write in a transaction has a batch of its own.
+    pub transaction: Option<CommitTransaction>,
     /// The waiter is notified once: of the commit, of a failure, or of the timeout. The write may still commit after a
     /// timeout.
     pub waiter: Option<Waiter>,
@@ -61,13 +63,12 @@ impl Writes {
 
     /// Gives the latest write a waiter, which it must not have yet.
     pub fn await_latest(&mut self, waiter: Waiter) {
-        let write = self.unsent.back_mut().expect("a write was just made");
-        assert!(write.waiter.replace(waiter).is_none(), "a write has one waiter");
+        assert!(self.latest().waiter.replace(waiter).is_none(), "a write has one waiter");
     }
 
-    /// Notes that the latest write's group has been charged for it.
-    pub fn reserve_for_latest(&mut self, bytes: usize) {
-        self.unsent.back_mut().expect("a write was just made").reserved = bytes;
+    /// Returns the write that was just made.
+    pub fn latest(&mut self) -> &mut Write {
+        self.unsent.back_mut().expect("a write was just made")
     }
 
     /// Returns the first write that has not been appended yet.
@@ -83,17 +84,28 @@ impl Writes {
         self.appended_bytes >= MAX_UNCOMMITTED_BYTES
     }
 
-    pub fn offer(&mut self, time: Timestamp) -> Option<BytesMut> {
+    pub fn offer(&mut self, time: Timestamp) -> Option<ShardBatch> {
+        let transaction = self.unsent.front()?.transaction;
         let mut batch = BatchBuilder::new();
         self.offered = 0;
         for write in &self.unsent {
-            if !batch.is_empty() && batch.size() + write.size > BATCH_BYTES {
+            let is_transactional = transaction.is_some() || write.transaction.is_some();
+            if self.offered > 0 && (is_transactional || batch.size() + write.size > BATCH_BYTES) {
                 break;
             }
             write.records.iter().for_each(|record| record.append_to(&mut batch, &write.group, time));
             self.offered += 1;
         }
-        (!batch.is_empty()).then(|| batch.finish(Codec::None, Producer::NONE))
+        let Some(CommitTransaction { producer, verification, .. }) = transaction else {
+            return Some(ShardBatch { batch: batch.finish_valid(Producer::NONE), verification: None });
+        };
+        batch.set_transactional();
+        let producer = Producer { id: producer.id.0, epoch: producer.epoch, base_sequence: NO_SEQUENCE };
+        Some(ShardBatch { batch: batch.finish_valid(producer), verification })
+    }
+
+    pub fn take_offered(&mut self) -> Vec<Write> {
+        self.unsent.drain(..std::mem::take(&mut self.offered)).collect()
     }
 
     pub fn appended(&mut self, end: Offset) {

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use highwater_metadata::{Fault, LeaderEpoch, MonotonicTime, Offset};
-use highwater_wire::batch::ValidBatch;
+use highwater_wire::batch::{NO_TIMESTAMP, ValidBatch};
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
+use crate::replica::transactions::Verification;
 use crate::replica::{AckResult, ReplicaState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,14 +47,22 @@ struct Waiter {
 impl Partition {
     /// Appends the batches in order, with one system call, and sends them to the followers that are not lagging.
     /// Returns a result for each batch.
+    ///
+    /// The batches are either all outside transactions, or all of one producer epoch's transaction. If they begin that
+    /// transaction, they need a `verification`.
     pub fn append(
         self: &Arc<Self>,
         batches: Vec<ValidBatch>,
         acks: Acks,
+        verification: Option<Verification>,
     ) -> Vec<Result<PendingAppend, PartitionError>> {
         let count = batches.len();
         let mut results = Vec::with_capacity(count);
-        if let Err(error) = self.update(|state, now| self.append_locked(state, batches, acks, now, &mut results)) {
+        let appended = self.update(|state, now| {
+            self.admit_transactional(state, &batches, verification, now)?;
+            self.append_locked(state, batches, acks, now, &mut results)
+        });
+        if let Err(error) = appended {
             results.resize_with(count, || Err(error.clone()));
         }
         results
@@ -81,15 +90,30 @@ impl Partition {
         }
         results.extend(appended.into_iter().map(|result| {
             let appended = result?;
-            let confirmation = state.purgatory.register(&state.replica, epoch, appended.end, acks);
-            Ok(PendingAppend {
-                base: appended.base,
-                max_timestamp: appended.max_timestamp.0,
-                log_start: state.log.start(),
-                confirmation,
-            })
+            let pending = state.await_offset(epoch, appended.end, acks);
+            Ok(PendingAppend { base: appended.base, max_timestamp: appended.max_timestamp.0, ..pending })
         }));
         written.map_err(|error| self.on_disk_error(state, &error))
+    }
+
+    pub(super) fn append_one(
+        self: &Arc<Self>,
+        state: &mut PartitionState,
+        batch: ValidBatch,
+        acks: Acks,
+        now: MonotonicTime,
+    ) -> Result<PendingAppend, PartitionError> {
+        let mut results = Vec::new();
+        self.append_locked(state, vec![batch], acks, now, &mut results)?;
+        results.pop().expect("each batch has a result")
+    }
+}
+
+impl PartitionState {
+    /// Returns an append of nothing, which is confirmed when the records below `end` may be acknowledged.
+    pub(super) fn await_offset(&mut self, epoch: LeaderEpoch, end: Offset, acks: Acks) -> PendingAppend {
+        let confirmation = self.purgatory.register(&self.replica, epoch, end, acks);
+        PendingAppend { base: end, max_timestamp: NO_TIMESTAMP, log_start: self.log.start(), confirmation }
     }
 }
 

@@ -6,7 +6,7 @@ use highwater_metadata::{LeaderEpoch, Offset};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Partition, PartitionState};
+use super::{Isolation, Partition, PartitionState};
 use crate::error::PartitionError;
 
 /// A log start that the leader of `epoch` has raised, and that the ISR has yet to make durable.
@@ -30,10 +30,12 @@ impl Partition {
                 return Err(PartitionError::CompactedOnly);
             }
             let start = match before {
-                None => state.latest_offset()?,
+                None => state.latest_offset(Isolation::ReadUncommitted)?,
                 Some(start) if (Offset(0)..=state.replica.high_watermark()).contains(&start) => start,
                 // A new leader cannot tell yet whether the offset is committed.
-                Some(_) => return state.latest_offset().and(Err(PartitionError::OffsetOutOfRange)),
+                Some(_) => {
+                    return state.latest_offset(Isolation::ReadUncommitted).and(Err(PartitionError::OffsetOutOfRange));
+                }
             };
             state.log.advance_start(start);
             // Deleting records is one way out of a full disk.

@@ -107,8 +107,10 @@ impl Partition {
         }
     }
 
-    /// Brings the replica's fault and the repair queue in line with its log. Returns whether the log is damaged.
+    /// Brings the replica's fault and the repair queue in line with its log. Returns whether the log is damaged. This
+    /// blocks, if repaired damage had hidden the log's transactions.
     pub(in crate::replication) fn refresh_damage(self: &Arc<Self>) -> bool {
+        self.find_transactions_again();
         self.update(|state, _| {
             let fault = damage_fault(&state.log).filter(|_| state.replica.is_assigned());
             let mut replicas = self.shared.repairs.replicas.lock();

@@ -7,8 +7,10 @@ mod follower;
 mod leader;
 mod read;
 mod shared;
+mod transactions;
 mod writer;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
@@ -17,6 +19,7 @@ use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{
     Fault, LeaderEpoch, LogEnd, MetadataImage, MonotonicTime, NodeId, Offset, PartitionEpoch, PartitionId,
 };
+use highwater_wire::batch::Marker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -26,8 +29,8 @@ pub use self::delete::Deletion;
 use self::disk::damage_fault;
 pub use self::disk::fault_of;
 use self::leader::FollowerCursor;
-pub use self::read::ReadRequest;
-pub use self::shared::{PartitionShared, SubscribeQueue};
+pub use self::read::{Isolation, ReadRequest};
+pub use self::shared::{AbortReports, PartitionShared, SubscribeQueue};
 pub use self::writer::PartitionWriter;
 use super::follower_queue::FollowerSendQueue;
 use crate::replica::messages::ReplicaOffsets;
@@ -52,6 +55,8 @@ pub struct PartitionState {
     watchers: Vec<Weak<Notify>>,
     /// On a leader, this has one cursor for each subscribed follower.
     cursors: Vec<FollowerCursor>,
+    /// On the leader of an internal topic, this has the markers that its coordinator has yet to apply.
+    markers: VecDeque<(Offset, Marker)>,
     /// On a follower, this is the queue of the stream on which it has subscribed.
     send_queue: Option<Arc<FollowerSendQueue>>,
     /// The log end at which a follower last failed to replicate, so that the failure is logged only once.
@@ -100,6 +105,7 @@ impl Partition {
             purgatory: ProducePurgatory::default(),
             watchers: Vec::new(),
             cursors: Vec::new(),
+            markers: VecDeque::new(),
             send_queue: None,
             last_logged_failure: None,
             flushing: false,
@@ -142,6 +148,8 @@ impl Partition {
                     send_queue.unsubscribe(self.id, subscription);
                 }
                 state.end_epoch();
+                // If this fails, it is tried again before the next transactional write.
+                _ = self.abort_after_unclean_election(state, now);
             }
             if state.replica.log_end_answer(&state.log).is_some()
                 || committed.fault(self.shared.node_id) != state.fault.as_ref()
@@ -199,6 +207,7 @@ impl Partition {
         self.update_progress(state, now);
         state.purgatory.release(&state.replica, state.fault.as_ref());
         let high_watermark = state.replica.high_watermark();
+        state.log.on_high_watermark(high_watermark);
         let low_watermark = state.replica.low_watermark();
         if high_watermark != state.last_notified.high_watermark {
             self.shared.checkpoint_due.notify_one();
@@ -255,6 +264,7 @@ impl PartitionState {
 
     fn end_epoch(&mut self) {
         self.cursors = Vec::new();
+        self.markers = VecDeque::new();
         self.send_queue = None;
         self.wake_watchers();
     }

@@ -1,16 +1,24 @@
-//! What a leader shows to consumers: the records and offsets below the high watermark.
+//! What a leader shows to consumers: the records and offsets below the high watermark, or below the last
+//! stable offset.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use highwater_log::Slice;
+use highwater_log::{AbortedTransaction, Slice};
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
 use tokio::sync::Notify;
 
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    ReadUncommitted,
+    ReadCommitted,
+}
+
 pub struct ReadRequest {
+    pub isolation: Isolation,
     /// The epoch in which the client believes this broker to lead.
     pub leader_epoch: Option<LeaderEpoch>,
     pub from: Offset,
@@ -23,8 +31,13 @@ pub struct ReadRequest {
 
 pub struct Read {
     pub high_watermark: Offset,
+    pub stable_offset: Offset,
     pub log_start: Offset,
     pub records: Option<Slice>,
+    /// The transactions in `records` that a `read_committed` consumer must skip.
+    pub aborted: Vec<AbortedTransaction>,
+    /// Whether the consumer may read more than fitted.
+    pub is_cut_short: bool,
     /// This is set if the client has read records that are no longer in the log. It is Kafka's diverging epoch.
     pub diverged: Option<LogEnd>,
 }
@@ -36,7 +49,16 @@ impl Partition {
         state.check_leader(request.leader_epoch)?;
         let high_watermark = state.replica.high_watermark();
         let log_start = state.log.start();
-        let mut read = Read { high_watermark, log_start, records: None, diverged: None };
+        let stable_offset = state.log.stable_offset(high_watermark);
+        let mut read = Read {
+            high_watermark,
+            stable_offset,
+            log_start,
+            records: None,
+            aborted: Vec::new(),
+            is_cut_short: false,
+            diverged: None,
+        };
         if request.from < log_start {
             return Err(PartitionError::OffsetOutOfRange);
         }
@@ -50,14 +72,33 @@ impl Partition {
         if request.from > state.log.end() {
             return Err(PartitionError::OffsetOutOfRange);
         }
-        if request.from < high_watermark {
-            let found = state.log.read_records(request.from, high_watermark, request.max_bytes, request.whole_first);
+        let ReadRequest { isolation, from, max_bytes, whole_first, .. } = *request;
+        if from < high_watermark && isolation == Isolation::ReadCommitted {
+            let found = state.log.read_committed(from, high_watermark, max_bytes, whole_first);
+            if let Some(found) = found.map_err(PartitionError::storage)? {
+                read.records = Some(found.records);
+                read.aborted = found.aborted;
+            }
+        } else if from < high_watermark {
+            let found = state.log.read_records(from, high_watermark, max_bytes, whole_first);
             read.records = found.map_err(PartitionError::storage)?;
         }
+        read.is_cut_short =
+            read.records.as_ref().is_some_and(|slice| slice.next_offset() < state.readable_end(isolation));
         if let Some(watcher) = watcher {
             state.watch(watcher);
         }
         Ok(read)
+    }
+
+    /// Returns the high watermark, if this replica leads in `epoch`. `watcher` is notified once, when that changes.
+    pub fn high_watermark(&self, epoch: LeaderEpoch, watcher: Option<&Arc<Notify>>) -> Result<Offset, PartitionError> {
+        let mut state = self.state.lock();
+        state.check_leader(Some(epoch))?;
+        if let Some(watcher) = watcher {
+            state.watch(watcher);
+        }
+        Ok(state.replica.high_watermark())
     }
 }
 
@@ -84,7 +125,16 @@ impl PartitionState {
         }
     }
 
-    pub fn latest_offset(&self) -> Result<Offset, PartitionError> {
-        self.replica.latest_offset().ok_or(PartitionError::OffsetNotAvailable)
+    /// Returns the offset below which a consumer may read.
+    pub fn readable_end(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::ReadUncommitted => self.replica.high_watermark(),
+            Isolation::ReadCommitted => self.log.stable_offset(self.replica.high_watermark()),
+        }
+    }
+
+    /// Returns the readable end, unless a client may already have been told a later one.
+    pub fn latest_offset(&self, isolation: Isolation) -> Result<Offset, PartitionError> {
+        self.replica.latest_offset().map(|_| self.readable_end(isolation)).ok_or(PartitionError::OffsetNotAvailable)
     }
 }

@@ -3,18 +3,22 @@
 //! A partition never calls the tasks that work on it. It puts itself in one of these queues, and a task takes it from
 //! there. The queues hold weak references, because every partition holds the queues.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use highwater_env::Env;
 use highwater_log::LogManager;
+use highwater_metadata::protocol::Report;
 use highwater_metadata::{MonotonicTime, NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Partition;
+
+/// While no controller answers, this many reports of aborts are kept. The history would not keep more.
+const MAX_ABORT_REPORTS: usize = 2048;
 
 pub struct PartitionShared {
     pub node_id: NodeId,
@@ -23,6 +27,7 @@ pub struct PartitionShared {
     pub env: Env,
     pub storage: LogManager,
     pub reports: ReportQueue,
+    pub aborts: Arc<AbortReports>,
     pub subscriptions: SubscribeQueues,
     pub timers: Timers,
     pub repairs: RepairQueue,
@@ -39,6 +44,13 @@ pub struct ReportQueue {
     pub enqueued: Notify,
     /// This is notified when a truncated tail waits on disk to be reported.
     pub truncated: Notify,
+}
+
+/// The aborts that no producer has asked for, on their way to the cluster's history.
+#[derive(Default)]
+pub struct AbortReports {
+    waiting: Mutex<VecDeque<Report>>,
+    added: Notify,
 }
 
 /// One queue for each leader that this broker has followed.
@@ -86,6 +98,7 @@ impl PartitionShared {
             env,
             storage,
             reports: ReportQueue::default(),
+            aborts: Arc::default(),
             subscriptions: SubscribeQueues::default(),
             timers: Timers::default(),
             repairs: RepairQueue::default(),
@@ -103,6 +116,28 @@ impl ReportQueue {
 
     pub fn take(&self) -> BTreeMap<PartitionId, Arc<Partition>> {
         self.partitions.take().map(|partition| (partition.id, partition)).collect()
+    }
+}
+
+impl AbortReports {
+    pub fn push(&self, report: Report) {
+        let mut waiting = self.waiting.lock();
+        if waiting.len() == MAX_ABORT_REPORTS {
+            waiting.pop_front();
+        }
+        waiting.push_back(report);
+        self.added.notify_one();
+    }
+
+    /// Waits until there is a report, and returns all that there are.
+    pub async fn take(&self) -> Vec<Report> {
+        loop {
+            let reports = Vec::from(mem::take(&mut *self.waiting.lock()));
+            if !reports.is_empty() {
+                return reports;
+            }
+            self.added.notified().await;
+        }
     }
 }
 

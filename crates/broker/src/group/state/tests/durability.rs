@@ -150,7 +150,7 @@ fn a_record_that_is_cut_off_is_skipped() {
         let mut record = payload.records().next().unwrap().unwrap();
         while let Some([shorter @ .., _]) = record.value {
             record.value = Some(shorter);
-            assert!(!Loader::default().replay(&record));
+            assert!(!Loader::default().replay(&record, None));
         }
     }
 }

@@ -6,6 +6,7 @@ mod memory;
 mod offsets;
 mod random;
 mod static_members;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +21,8 @@ use super::*;
 const SESSION: u64 = 10_000;
 const REBALANCE: u64 = 30_000;
 const MINUTE: u64 = 60_000;
+/// The first connection that is accepted after a failover.
+const AFTER_FAILOVER: ConnectionId = ConnectionId(100);
 
 struct Rig {
     manager: GroupMetadataManager,
@@ -55,7 +58,7 @@ impl Rig {
         let config = GroupConfig::new(&Settings::new(all).unwrap());
         let image = image(&[("a", 1), ("b", 2)]);
         let mut rig = Self {
-            manager: Loader::default().finish(config.clone(), image.clone(), 0, at(0)),
+            manager: Loader::default().finish(config.clone(), image.clone(), 0, ConnectionId(0), at(0)),
             config,
             image,
             group: "group".into(),
@@ -82,7 +85,7 @@ impl Rig {
                 if self.replicas == Replicas::TooFew {
                     self.manager.handle_append_failed();
                 } else {
-                    self.log.push(batch.freeze());
+                    self.log.push(batch.batch.stamp(0, 0));
                     self.manager.handle_appended(Offset(self.log.len() as i64));
                 }
             }
@@ -127,11 +130,17 @@ impl Rig {
     fn fail_over(&mut self) {
         let mut loader = Loader::default();
         for batch in self.log.iter().flat_map(|bytes| batches(bytes)) {
-            for record in batch.unwrap().payload(usize::MAX).unwrap().records() {
-                assert!(loader.replay(&record.unwrap()));
+            let batch = batch.unwrap();
+            if let Some(marker) = Marker::parse(batch) {
+                loader.replay_marker(&marker);
+                continue;
+            }
+            for record in batch.payload(usize::MAX).unwrap().records() {
+                assert!(loader.replay(&record.unwrap(), batch.producer()));
             }
         }
-        self.manager = loader.finish(self.config.clone(), self.image.clone(), self.last_request_id, at(self.millis));
+        let seed = self.last_request_id;
+        self.manager = loader.finish(self.config.clone(), self.image.clone(), seed, AFTER_FAILOVER, at(self.millis));
         self.run();
     }
 
@@ -304,7 +313,13 @@ impl Client {
 
     fn commit_fields(&self, topic: &str, offset: i64) -> Commit {
         let topics = vec![(topic.into(), vec![(0, position(offset, "note"))])];
-        Commit { member: self.identity.clone(), generation: self.generation, retention: None, topics }
+        Commit {
+            member: self.identity.clone(),
+            generation: self.generation,
+            retention: None,
+            topics,
+            transaction: None,
+        }
     }
 
     fn commit(&self, topic: &str, offset: i64) -> GroupRequest {

@@ -1,19 +1,17 @@
-//! Routes a group request to its shard. If no shard here can serve it, this chooses between
+//! Routes a request to its coordinator's shard. If no shard here can serve it, this chooses between
 //! COORDINATOR_LOAD_IN_PROGRESS, which makes the client retry here, and NOT_COORDINATOR, which makes it look elsewhere.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, OFFSETS_TOPIC, PartitionRegistration};
+use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, PartitionRegistration};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::catch_up::{Freshness, LONG_CATCH_UP};
 use super::request::RequestContext;
-use crate::coordinator::partition_for;
-use crate::group::Command;
-use crate::group::state::{GroupRequest, GroupResult};
+use crate::coordinator::{CoordinatorRuntime, Reply, Shard, partition_for};
 
 /// A client that was sent away looks the coordinator up again within this time.
 const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
@@ -30,7 +28,7 @@ impl StaleCoordinator {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum RequestKind {
+pub enum RequestKind {
     /// An OffsetFetch that does not require stable offsets is told to retry here while the leadership is in doubt.
     /// After NOT_COORDINATOR an old librdkafka consumer never repeats it, and librdkafka's admin client crashes.
     PlainOffsetFetch,
@@ -40,10 +38,10 @@ enum RequestKind {
     Other,
 }
 
-/// This broker's role in the group's partition of the offsets topic, according to its metadata.
+/// This broker's role in the coordinator's partition of the internal topic, according to its metadata.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Role {
-    /// The metadata does not have the offsets topic.
+    /// The metadata does not have the internal topic.
     Unknown,
     Leader,
     /// This broker has a replica, and the partition has no leader.
@@ -52,17 +50,22 @@ enum Role {
     None,
 }
 
-/// Sends a request to the group's shard, if this broker is the coordinator.
-pub async fn send_to_coordinator(cx: &RequestContext<'_>, group: &str, request: GroupRequest) -> GroupResult {
-    let kind = RequestKind::of(&request);
-    let mut shard = cx.services.groups.shard_for(group);
+/// Sends a command to the shard of `key`, if this broker is the coordinator.
+pub async fn send_to_coordinator<S: Shard, T>(
+    cx: &RequestContext<'_>,
+    runtime: &CoordinatorRuntime<S>,
+    key: &str,
+    kind: RequestKind,
+    command: impl FnOnce(Reply<T>) -> S::Command,
+) -> Result<T, ResponseError> {
+    let mut shard = runtime.shard_for(key);
     if shard.is_none() {
         // The client may have learnt that this broker is the coordinator before the broker did.
         cx.catch_up(LONG_CATCH_UP).await;
-        shard = cx.services.groups.shard_for(group);
+        shard = runtime.shard_for(key);
     }
     if let Some(shard) = shard {
-        match shard.request(|reply| Command::Request { group: group.into(), request, reply }).await {
+        match shard.request(command).await {
             // The leader epoch has ended, or may have. This broker may still lead in the next one.
             Err(ResponseError::NotCoordinator) => {}
             outcome => return outcome,
@@ -70,8 +73,7 @@ pub async fn send_to_coordinator(cx: &RequestContext<'_>, group: &str, request: 
     }
     let freshness = cx.catch_up(LONG_CATCH_UP).await;
     let snapshot = cx.services.snapshot();
-    let partition =
-        snapshot.image.topic_named(OFFSETS_TOPIC).and_then(|topic| topic.partition(partition_for(group, topic)));
+    let partition = snapshot.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(partition_for(key, topic)));
     let role = Role::in_partition(partition.map(Arc::as_ref), cx.services.node_id);
     let error = routing_error(kind, role, freshness);
     if (error, role, freshness) == (ResponseError::NotCoordinator, Role::Leader, Freshness::Unknown) {
@@ -91,16 +93,6 @@ fn routing_error(kind: RequestKind, role: Role, freshness: Freshness) -> Respons
         _ => false,
     };
     if may_be_coordinator { ResponseError::CoordinatorLoadInProgress } else { ResponseError::NotCoordinator }
-}
-
-impl RequestKind {
-    fn of(request: &GroupRequest) -> Self {
-        match request {
-            GroupRequest::Fetch { stable: false, .. } => Self::PlainOffsetFetch,
-            GroupRequest::Heartbeat { .. } => Self::Heartbeat,
-            _ => Self::Other,
-        }
-    }
 }
 
 impl Role {
