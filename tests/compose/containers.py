@@ -52,7 +52,7 @@ class Project:
         return self
 
     def __exit__(self, *_):
-        self.compose("down", "--volumes", "--rmi", "local", "--timeout", "0")
+        self.down("--volumes", "--rmi", "local", "--timeout", "0")
         self.override.close()
 
     def compose(self, *arguments, stdin=None):
@@ -64,6 +64,20 @@ class Project:
             self.compose("up", "--wait", "--wait-timeout", "180", *options)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self.compose('logs')}") from None
+
+    def down(self, *options):
+        """Docker Engine can miscount a network's endpoints, and then cannot remove it until its own restart
+        (moby/moby#42119). Such a network is left, and `up` uses it again. A container that is left is a failure."""
+        try:
+            self.compose("down", *options)
+        except AssertionError as error:
+            if "has active endpoints" not in str(error):
+                raise
+            left = docker("ps", "--all", "--format", "{{.Names}}", "--filter", f"network={self.network}")
+            assert not left, f"{error}\nstill on the network: {left}"
+            endpoints = "{{range .Containers}}{{.Name}} {{end}}"
+            for stale in docker("network", "inspect", "--format", endpoints, self.network).split():
+                docker("network", "disconnect", "--force", self.network, stale)
 
     def container(self, service):
         return f"{self.name}-{service}-1"

@@ -146,7 +146,7 @@ def test_nothing_is_lost_when_every_container_is_killed(cluster):
 
 def test_down_and_up_keep_the_data(cluster):
     with load(cluster):
-        cluster.project.compose("down")
+        cluster.project.down()
         assert subprocess.run(["docker", "inspect", cluster[1].name], capture_output=True).returncode != 0
         cluster.project.up()
 
