@@ -20,5 +20,6 @@ mod transaction;
 pub use broker::{Broker, BrokerConfig, Listener};
 pub use coordinator::{ConnectionId, Now, RequestId};
 pub use error::BrokerError;
+pub use group::state as group_state;
 pub use group::state::GroupOffset;
 pub use transaction::state as transaction_state;

@@ -3,8 +3,8 @@
 //! A marker ends whatever its producer has open in the partition. So these rules keep out every batch that no marker
 //! would follow, and every marker that is not meant for the open transaction.
 
-use highwater_log::{OpenTransaction, ProducerSummary};
-use highwater_metadata::{LeaderEpoch, Offset, ProducerId};
+use highwater_log::{Log, OpenTransaction, ProducerSummary};
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, Offset, ProducerId};
 use highwater_wire::batch::{Producer, ValidBatch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +30,13 @@ pub struct MarkerRequest {
     pub transaction_epoch: i16,
     pub committed: bool,
     pub coordinator_epoch: LeaderEpoch,
+}
+
+/// Names a stream of calls from one broker. A stream that the broker opened later has a higher id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallStreamId {
+    pub broker_epoch: BrokerEpoch,
+    pub number: u64,
 }
 
 /// What a leader does with a batch or a marker that it has not rejected.
@@ -83,6 +90,15 @@ impl Verification {
     }
 }
 
+impl CallStreamId {
+    /// Records that a sender, whose latest stream so far is `self`, has used `stream`. Returns false if the sender has
+    /// given that stream up. It has then repeated its markers, and the first copies could end a later transaction.
+    pub fn advance_to(&mut self, stream: Self) -> bool {
+        *self = stream.max(*self);
+        *self == stream
+    }
+}
+
 /// Returns whether a batch of this epoch would begin a transaction in the log, and so needs a [`Verification`].
 pub fn begins_transaction(known: Option<&ProducerSummary>, epoch: i16) -> bool {
     known.and_then(|known| known.transaction).is_none_or(|open| open.producer_epoch != epoch)
@@ -123,4 +139,10 @@ pub fn may_abort_disowned(known: Option<&ProducerSummary>, open: OpenTransaction
     known.is_some_and(|known| {
         known.transaction == Some(open) && known.written_up_to.is_none_or(|end| end <= asked.log_end)
     })
+}
+
+/// Returns the transactions that have been open since before the unclean election that began `unclean_epoch`.
+pub fn open_since_before_election(log: &Log, unclean_epoch: LeaderEpoch) -> Vec<OpenTransaction> {
+    let elected_at = log.epoch_end(LeaderEpoch(unclean_epoch.0 - 1)).offset;
+    log.open_transactions().take_while(|open| open.first_offset < elected_at).collect()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, Stream, StreamExt};
-use highwater_metadata::NodeId;
+use highwater_metadata::{BrokerEpoch, NodeId};
 use highwater_rpc::transaction::v1 as pb;
 use highwater_rpc::whole_messages::whole_messages;
 use kafka_protocol::ResponseError;
@@ -25,6 +25,7 @@ use super::calls::{Call, CallResult, decode_call, encode_result};
 use super::shard::Command;
 use super::state::{TransactionRequest, TransactionResponse, TransactionResult};
 use crate::error::PartitionError;
+use crate::replica::transactions::CallStreamId;
 
 const EXCHANGE_PATH: &str = "/highwater.transaction.v1.Transactions/Exchange";
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,18 +33,16 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// A stream is not read while this many of its calls are under way.
 const MAX_RUNNING_CALLS: usize = 1 << 16;
 
-/// The broker epoch and the number of each sender's latest stream.
+/// The id of each sender's latest stream.
 #[derive(Default)]
-pub struct LatestStreams(Mutex<BTreeMap<NodeId, Arc<Mutex<StreamId>>>>);
-
-type StreamId = (u64, u64);
+pub struct LatestStreams(Mutex<BTreeMap<NodeId, Arc<Mutex<CallStreamId>>>>);
 
 /// The receiving end of one stream.
 struct CallStream {
     coordinator: Arc<TransactionCoordinator>,
-    id: StreamId,
+    id: CallStreamId,
     /// This is locked while the calls of a message are started, so none starts after a call of a later stream.
-    latest: Arc<Mutex<StreamId>>,
+    latest: Arc<Mutex<CallStreamId>>,
     inbound: Streaming<pb::Calls>,
     running: FuturesUnordered<BoxFuture<'static, pb::CallResult>>,
 }
@@ -96,7 +95,7 @@ impl TransactionCoordinator {
             return Err(Status::failed_precondition(format!("broker {sender} is not registered")));
         }
         let latest = self.latest_streams.0.lock().entry(sender).or_default().clone();
-        let id = (hello.broker_epoch, hello.stream);
+        let id = CallStreamId { broker_epoch: BrokerEpoch(hello.broker_epoch), number: hello.stream };
         let calls = CallStream { coordinator: self, id, latest, inbound, running: FuturesUnordered::new() };
         let results =
             stream::try_unfold(calls, async |mut calls| Ok(calls.next_results().await?.map(|it| (it, calls))));
@@ -125,10 +124,9 @@ impl CallStream {
 
     fn start(&mut self, calls: Vec<pb::Call>) -> Result<(), Status> {
         let mut latest = self.latest.lock();
-        if *latest > self.id {
+        if !latest.advance_to(self.id) {
             return Err(Status::aborted("the sender has opened a later stream"));
         }
-        *latest = self.id;
         for call in calls {
             let id = call.id;
             let call = decode_call(call).ok_or_else(|| Status::invalid_argument("a call is malformed"))?;

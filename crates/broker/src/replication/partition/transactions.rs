@@ -13,6 +13,7 @@ use super::{Acks, Partition, PartitionState, PendingAppend};
 use crate::error::PartitionError;
 use crate::replica::transactions::{
     Admission, MarkerRequest, ProducerIdAndEpoch, Verification, check_batch, check_marker, may_abort_disowned,
+    open_since_before_election,
 };
 
 impl Partition {
@@ -87,9 +88,8 @@ impl Partition {
         state.check_leader(None)?;
         state.log.check_transactions_known().map_err(PartitionError::storage)?;
         let Some(leader_epoch) = state.replica.state().unclean_epoch() else { return Ok(()) };
-        let elected_at = state.log.epoch_end(LeaderEpoch(leader_epoch.0 - 1)).offset;
-        let lost: Vec<_> = state.log.open_transactions().take_while(|open| open.first_offset < elected_at).collect();
-        lost.into_iter()
+        open_since_before_election(&state.log, leader_epoch)
+            .into_iter()
             .try_for_each(|open| self.abort(state, open, Reason::UncleanElection { leader_epoch }, now).map(drop))
     }
 
