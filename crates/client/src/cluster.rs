@@ -12,7 +12,7 @@ use kafka_protocol::messages::MetadataRequest;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::CommonConfig;
 use crate::connection::{Call, Connection, Target};
@@ -205,7 +205,20 @@ impl Cluster {
     /// Retries `attempt` while its error is retriable, for at most `default.api.timeout.ms`.
     ///
     /// An address that this client has never reached is more likely wrong than down, and gets less time.
-    pub async fn retry<T, F>(&self, doing: &'static str, mut attempt: impl FnMut() -> F) -> Result<T, Error>
+    pub async fn retry<T, F>(&self, doing: &'static str, attempt: impl FnMut() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        self.retry_within(self.config.api_timeout, doing, attempt).await
+    }
+
+    /// Like [`Self::retry`], for at most `limit`.
+    pub async fn retry_within<T, F>(
+        &self,
+        limit: Duration,
+        doing: &'static str,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
@@ -221,8 +234,8 @@ impl Cluster {
                 self.rotate();
             }
         };
-        let result = timeout_at(start + self.config.api_timeout, attempts).await;
-        result.unwrap_or_else(|_| Err(Error::timed_out(doing, self.config.api_timeout, last)))
+        let result = timeout(limit, attempts).await;
+        result.unwrap_or_else(|_| Err(Error::timed_out(doing, limit, last)))
     }
 
     pub fn is_worth_retrying(&self, error: &Error, elapsed: Duration) -> bool {

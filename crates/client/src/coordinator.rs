@@ -1,14 +1,18 @@
-//! Finds a group's coordinator, sends requests to it, and fetches and commits offsets.
+//! Finds the coordinator of a group or of a transactional id, sends requests to it, and fetches and commits offsets.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use kafka_protocol::messages::{FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::{
+    FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest, OffsetFetchResponse, TransactionalId,
+};
+use kafka_protocol::protocol::StrBytes;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -18,12 +22,36 @@ use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::{TopicPartition, by_topic};
 
-/// A client for one group's coordinator, whichever broker that is. It displays as the group.
+/// The first version of OffsetFetch that can ask for stable offsets. Later ones change shape for batching.
+const STABLE_OFFSET_FETCH: i16 = 7;
+
+/// A client for the coordinator of one group or transactional id, whichever broker that is. It displays as that.
+///
+/// As long as calls do not overlap, it never returns to a connection on which a request went unanswered.
 pub(crate) struct Coordinator {
     cluster: Arc<Cluster>,
-    group: GroupId,
+    kind: KeyType,
+    key: StrBytes,
     /// A call takes the connection out, so a cancelled call drops it and leaves no request in the next call's way.
     idle: Mutex<Option<(Target, Connection)>>,
+}
+
+/// The discriminants are those of FindCoordinator.
+#[derive(Clone, Copy)]
+enum KeyType {
+    Group = 0,
+    Transaction = 1,
+}
+
+/// The group whose offsets a transaction commits, and who commits them.
+///
+/// Take it from [`Control::group_metadata`](crate::consumer::Control::group_metadata): the group then refuses the offsets
+/// of a consumer that has lost its partitions. One that is made from a plain group id has no such check.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupMetadata {
+    pub(crate) group: String,
+    /// This is `None` for a subscribed consumer that is not a member now.
+    pub(crate) membership: Option<Membership>,
 }
 
 /// The next offset to read, and the leader epoch of the record before it.
@@ -44,6 +72,18 @@ impl Membership {
     pub const NONE: Self = Self { member_id: String::new(), generation: -1 };
 }
 
+impl From<&str> for GroupMetadata {
+    fn from(group: &str) -> Self {
+        Self { group: group.to_owned(), membership: Some(Membership::NONE) }
+    }
+}
+
+impl From<&Self> for GroupMetadata {
+    fn from(metadata: &Self) -> Self {
+        metadata.clone()
+    }
+}
+
 impl Position {
     pub fn at(offset: i64) -> Self {
         Self { offset, epoch: None }
@@ -52,11 +92,24 @@ impl Position {
 
 impl Coordinator {
     pub fn new(cluster: Arc<Cluster>, group: &str) -> Self {
-        Self { cluster, group: GroupId(group.to_owned().into()), idle: Mutex::default() }
+        Self { cluster, kind: KeyType::Group, key: group.to_owned().into(), idle: Mutex::default() }
+    }
+
+    pub fn of_transaction(cluster: Arc<Cluster>, transactional_id: &str) -> Self {
+        Self { kind: KeyType::Transaction, ..Self::new(cluster, transactional_id) }
     }
 
     pub fn group(&self) -> GroupId {
-        self.group.clone()
+        GroupId(self.key.clone())
+    }
+
+    pub fn transactional_id(&self) -> TransactionalId {
+        TransactionalId(self.key.clone())
+    }
+
+    /// Sends a request in the highest of these versions that the coordinator speaks.
+    pub async fn call_in<R: Call>(&self, request: &R, versions: RangeInclusive<i16>) -> Result<R::Response, Error> {
+        self.call_raw(request, Some(versions), Duration::ZERO).await?.decode::<R>()
     }
 
     pub async fn call<R: Call>(&self, request: &R) -> Result<R::Response, Error> {
@@ -65,12 +118,13 @@ impl Coordinator {
 
     /// Sends a request that the coordinator may hold for `wait`. Gives up early if another broker takes over the group.
     pub async fn call_waiting<R: Call>(&self, request: &R, wait: Duration) -> Result<R::Response, Error> {
-        self.call_raw(request, wait).await?.decode::<R>()
+        self.call_raw(request, None, wait).await?.decode::<R>()
     }
 
     fn call_raw<'a>(
         &'a self,
         request: &'a dyn AnyRequest,
+        versions: Option<RangeInclusive<i16>>,
         wait: Duration,
     ) -> BoxFuture<'a, Result<RawResponse, Error>> {
         Box::pin(async move {
@@ -84,7 +138,14 @@ impl Coordinator {
                     Some(connection) => connection,
                     None => self.cluster.connect(&target).await?,
                 };
-                let response = connection.call_raw(request, wait).await?;
+                let response = match versions {
+                    Some(versions) => {
+                        connection
+                            .exchange(request, connection.version_among(request.api_key(), versions)?, wait)
+                            .await?
+                    }
+                    None => connection.call_raw(request, wait).await?,
+                };
                 *self.idle.lock() = Some((target.clone(), connection));
                 Ok(response)
             };
@@ -102,7 +163,7 @@ impl Coordinator {
 
     pub fn find(&self) -> BoxFuture<'_, Result<Broker, Error>> {
         Box::pin(async move {
-            let request = &FindCoordinatorRequest::default().with_key(self.group.0.clone());
+            let request = &FindCoordinatorRequest::default().with_key(self.key.clone()).with_key_type(self.kind as i8);
             let found = self.cluster.ask_any(|connection| async move { connection.call(request).await }).await?;
             check_explained(found.error_code, &found.error_message, self)?;
             Ok(Broker::new(found.node_id, &found.host, found.port, None))
@@ -110,9 +171,12 @@ impl Coordinator {
     }
 
     /// Returns the committed offsets of some partitions, or of all. One that has none is left out.
+    ///
+    /// With `stable`, an offset that an open transaction may replace is a retriable error.
     pub fn committed<'a>(
         &'a self,
         partitions: Option<&'a [TopicPartition]>,
+        stable: bool,
     ) -> BoxFuture<'a, Result<BTreeMap<TopicPartition, Position>, Error>> {
         Box::pin(async move {
             let topics = partitions.map(|partitions| {
@@ -120,8 +184,8 @@ impl Coordinator {
                     OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(indexes)
                 })
             });
-            let response =
-                self.call(&OffsetFetchRequest::default().with_group_id(self.group()).with_topics(topics)).await?;
+            let request = OffsetFetchRequest::default().with_group_id(self.group()).with_topics(topics);
+            let response = if stable { self.fetch_stable(request).await? } else { self.call(&request).await? };
             self.check(response.error_code)?;
             let mut committed = BTreeMap::new();
             for topic in &response.topics {
@@ -167,7 +231,16 @@ impl Coordinator {
         })
     }
 
-    fn check_about(&self, code: i16, subject: impl fmt::Display) -> Result<(), Error> {
+    async fn fetch_stable(&self, request: OffsetFetchRequest) -> Result<OffsetFetchResponse, Error> {
+        let stable = request.clone().with_require_stable(true);
+        match self.call_in(&stable, STABLE_OFFSET_FETCH..=STABLE_OFFSET_FETCH).await {
+            Err(Error::Unsupported { .. }) => self.call(&request).await,
+            result => result,
+        }
+    }
+
+    /// Like [`Self::check`], for an error about one part of a request.
+    pub fn check_about(&self, code: i16, subject: impl fmt::Display) -> Result<(), Error> {
         if let Some(ErrorCode::NOT_COORDINATOR | ErrorCode::COORDINATOR_NOT_AVAILABLE) = ErrorCode::from_wire(code) {
             self.idle.lock().take();
             self.cluster.rotate();
@@ -189,6 +262,9 @@ impl Coordinator {
 
 impl fmt::Display for Coordinator {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "group {}", self.group.as_str())
+        match self.kind {
+            KeyType::Group => write!(formatter, "group {}", self.key.as_str()),
+            KeyType::Transaction => write!(formatter, "transactional id {}", self.key.as_str()),
+        }
     }
 }

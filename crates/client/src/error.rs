@@ -134,7 +134,7 @@ error_codes! {
     MESSAGE_TOO_LARGE = 10, "the batch is larger than the topic's max.message.bytes";
     COORDINATOR_LOAD_IN_PROGRESS = 14, "the coordinator is still loading";
     COORDINATOR_NOT_AVAILABLE = 15, "no coordinator is available";
-    NOT_COORDINATOR = 16, "the broker is not the group's coordinator";
+    NOT_COORDINATOR = 16, "the broker is not the coordinator";
     INVALID_TOPIC_EXCEPTION = 17, "the topic's name is not allowed";
     RECORD_LIST_TOO_LARGE = 18, "the batch is larger than a segment";
     NOT_ENOUGH_REPLICAS = 19, "fewer replicas are in sync than min.insync.replicas";
@@ -161,7 +161,14 @@ error_codes! {
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45, "an earlier batch of this producer is missing";
     DUPLICATE_SEQUENCE_NUMBER = 46, "the batch is already stored";
     INVALID_PRODUCER_EPOCH = 47, "the producer's epoch is out of date";
+    INVALID_TXN_STATE = 48, "the state of the transaction does not allow this";
+    INVALID_PRODUCER_ID_MAPPING = 49, "the transactional id has expired, or has another producer id";
+    INVALID_TRANSACTION_TIMEOUT = 50, "transaction.timeout.ms is above the broker's transaction.max.timeout.ms";
+    CONCURRENT_TRANSACTIONS = 51, "the previous transaction is still ending";
+    TRANSACTION_COORDINATOR_FENCED = 52, "a later coordinator has written a marker for this producer";
+    TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53, "access to the transactional id is denied";
     SECURITY_DISABLED = 54, "the cluster has no authorizer";
+    OPERATION_NOT_ATTEMPTED = 55, "another part of the request failed";
     KAFKA_STORAGE_ERROR = 56, "the broker's disk failed";
     SASL_AUTHENTICATION_FAILED = 58, "the user name or the password is wrong";
     UNKNOWN_PRODUCER_ID = 59, "the broker does not know this producer";
@@ -174,9 +181,13 @@ error_codes! {
     ELECTION_NOT_NEEDED = 84, "no election is needed";
     NO_REASSIGNMENT_IN_PROGRESS = 85, "no reassignment is in progress";
     INVALID_RECORD = 87, "a record is not valid for this topic";
+    UNSTABLE_OFFSET_COMMIT = 88, "an open transaction has an offset for the partition";
+    PRODUCER_FENCED = 90, "another producer has taken the transactional id, or the transaction timed out or was aborted";
     RESOURCE_NOT_FOUND = 91, "no such user or credential";
     UNACCEPTABLE_CREDENTIAL = 93, "the user name or the credential is not allowed";
     UNKNOWN_TOPIC_ID = 100, "the topic was deleted, or the broker has not heard of it yet";
+    TRANSACTIONAL_ID_NOT_FOUND = 105, "no such transactional id";
+    TRANSACTION_ABORTABLE = 120, "the transaction cannot go on";
 }
 
 impl Error {
@@ -228,7 +239,7 @@ impl ErrorCode {
     }
 
     pub(crate) fn is_retriable(self) -> bool {
-        self == Self::BROKER_NOT_AVAILABLE
+        matches!(self, Self::BROKER_NOT_AVAILABLE | Self::CONCURRENT_TRANSACTIONS)
             || ResponseError::try_from_code(self.0).is_some_and(|error| error.is_retriable())
     }
 }

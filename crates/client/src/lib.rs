@@ -27,11 +27,12 @@ mod security;
 
 pub use admin::Admin;
 pub use consumer::{Consumer, ConsumerRecord};
+pub use coordinator::GroupMetadata;
 pub use error::{Error, ErrorCode};
 pub use metadata::{Broker, PartitionDescription, TopicDescription};
-pub use offsets::OffsetSpec;
+pub use offsets::{IsolationLevel, OffsetSpec};
 pub use partition::TopicPartition;
-pub use producer::{Producer, Record};
+pub use producer::{Producer, Record, TransactionError};
 pub use property::ConfigError;
 pub use security::{Mechanism, Tls};
 

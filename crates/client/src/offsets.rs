@@ -23,10 +23,21 @@ const LAST_VERSION_WITHOUT_EPOCHS: i16 = 3;
 pub enum OffsetSpec {
     /// The first offset that is still kept.
     Earliest,
-    /// The offset that the next committed record will have: the high watermark.
+    /// The offset that the next committed record will have: the high watermark. Under
+    /// [`IsolationLevel::ReadCommitted`] it is the last stable offset.
     Latest,
     /// The first record whose timestamp is at or after this, in milliseconds since 1970; the end if there is none.
     Timestamp(i64),
+}
+
+/// Which records of transactions a consumer gets. The discriminants are those on the wire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IsolationLevel {
+    /// All of them, as soon as they are replicated: also those of open and of aborted transactions.
+    #[default]
+    ReadUncommitted = 0,
+    /// Those of committed transactions. Reading stops at the last stable offset, where the oldest open one begins.
+    ReadCommitted = 1,
 }
 
 pub(crate) type Found = BTreeMap<TopicPartition, Result<i64, Error>>;
@@ -36,6 +47,7 @@ pub(crate) fn look_up<'a>(
     cluster: &'a Cluster,
     partitions: &'a [TopicPartition],
     spec: OffsetSpec,
+    isolation: IsolationLevel,
     wait_for_leaders: bool,
 ) -> BoxFuture<'a, Found> {
     Box::pin(async move {
@@ -46,7 +58,7 @@ pub(crate) fn look_up<'a>(
         let attempts = async {
             while !remaining.is_empty() {
                 let asked: Vec<_> = remaining.keys().cloned().collect();
-                for (partition, result) in look_up_once(cluster, &asked, spec).await {
+                for (partition, result) in look_up_once(cluster, &asked, spec, isolation).await {
                     let offline = |error: &Error| error.code() == Some(ErrorCode::LEADER_NOT_AVAILABLE);
                     match result {
                         Err(error)
@@ -81,8 +93,9 @@ pub(crate) async fn ask_leader(
     broker: i32,
     partitions: &[TopicPartition],
     spec: OffsetSpec,
+    isolation: IsolationLevel,
 ) -> Found {
-    let list = async |timestamp| list_offsets(cluster, metadata, broker, partitions, timestamp).await;
+    let list = async |timestamp| list_offsets(cluster, metadata, broker, partitions, timestamp, isolation).await;
     let answers = match spec {
         OffsetSpec::Earliest => list(-2).await,
         OffsetSpec::Latest => list(-1).await,
@@ -117,7 +130,12 @@ pub(crate) async fn leadership_moves(cluster: &Cluster, broker: i32, partitions:
     }
 }
 
-async fn look_up_once(cluster: &Cluster, partitions: &[TopicPartition], spec: OffsetSpec) -> Found {
+async fn look_up_once(
+    cluster: &Cluster,
+    partitions: &[TopicPartition],
+    spec: OffsetSpec,
+    isolation: IsolationLevel,
+) -> Found {
     let metadata = match cluster.refresh(Topics::existing(&topics_of(partitions))).await {
         Ok(metadata) => metadata,
         Err(error) => return all_failed(partitions, &error),
@@ -135,7 +153,7 @@ async fn look_up_once(cluster: &Cluster, partitions: &[TopicPartition], spec: Of
         let metadata = &metadata;
         asking.push(async move {
             tokio::select! {
-                found = ask_leader(cluster, metadata, broker, &led, spec) => found,
+                found = ask_leader(cluster, metadata, broker, &led, spec, isolation) => found,
                 error = leadership_moves(cluster, broker, &led) => all_failed(&led, &error),
             }
         });
@@ -150,6 +168,7 @@ async fn list_offsets(
     broker: i32,
     partitions: &[TopicPartition],
     timestamp: i64,
+    isolation: IsolationLevel,
 ) -> Found {
     let entries = partitions.iter().map(|partition| {
         let entry = ListOffsetsPartition::default()
@@ -159,7 +178,10 @@ async fn list_offsets(
         (partition, entry)
     });
     let topics = by_topic(entries, |name, each| ListOffsetsTopic::default().with_name(name).with_partitions(each));
-    let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(topics);
+    let request = ListOffsetsRequest::default()
+        .with_replica_id(BrokerId(-1))
+        .with_isolation_level(isolation as i8)
+        .with_topics(topics);
     let calling = async {
         let connection = cluster.shared(&metadata.target(broker)?).await?;
         let mut version = connection.version::<ListOffsetsRequest>()?;

@@ -163,6 +163,11 @@ impl ResourcePattern {
         Self { kind: ResourceKind::Group, name: name.into(), prefixed: false }
     }
 
+    /// Returns one transactional id, or with `*` all.
+    pub fn transactional_id(name: impl Into<String>) -> Self {
+        Self { kind: ResourceKind::TransactionalId, name: name.into(), prefixed: false }
+    }
+
     /// Returns the cluster itself.
     pub fn cluster() -> Self {
         Self { kind: ResourceKind::Cluster, name: "kafka-cluster".to_owned(), prefixed: false }

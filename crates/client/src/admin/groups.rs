@@ -100,7 +100,7 @@ impl Admin {
         let attempt = || async {
             let group = only(coordinator.call(&request).await?.groups, &coordinator)?;
             coordinator.check(group.error_code)?;
-            Ok((group, coordinator.committed(None).await?, coordinator.find().await?.id))
+            Ok((group, coordinator.committed(None, false).await?, coordinator.find().await?.id))
         };
         let (group, committed, broker) = self.cluster.retry("describing a group", attempt).await?;
         if group.group_state.as_str() == "Dead" {

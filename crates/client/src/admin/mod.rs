@@ -1,10 +1,12 @@
-//! The admin client, which describes and changes brokers, topics, settings, groups, replicas, users and ACLs.
+//! The admin client, which describes and changes brokers, topics, settings, groups, transactions, replicas,
+//! users and ACLs.
 
 mod acls;
 mod groups;
 mod replicas;
 mod settings;
 mod topics;
+mod transactions;
 mod users;
 
 use std::fmt;
@@ -21,6 +23,7 @@ pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
 pub use replicas::{Election, Reassignment};
 pub use settings::{Resource, Setting, SettingChange, SettingSource};
 pub use topics::NewTopic;
+pub use transactions::{ProducerDescription, TransactionDescription, TransactionListing};
 pub use users::User;
 
 use crate::cluster::{Cluster, Topics};

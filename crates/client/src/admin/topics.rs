@@ -15,7 +15,7 @@ use super::{Admin, only};
 use crate::cluster::Topics;
 use crate::error::{Error, check_explained};
 use crate::metadata::TopicDescription;
-use crate::offsets::{self, OffsetSpec};
+use crate::offsets::{self, IsolationLevel, OffsetSpec};
 use crate::partition::{TopicPartition, topic_name};
 
 /// The longest wait for a successful change to show in the metadata.
@@ -150,7 +150,15 @@ impl Admin {
         partitions: &[TopicPartition],
         spec: OffsetSpec,
     ) -> BTreeMap<TopicPartition, Result<i64, Error>> {
-        offsets::look_up(&self.cluster, partitions, spec, false).await
+        offsets::look_up(&self.cluster, partitions, spec, IsolationLevel::ReadUncommitted, false).await
+    }
+
+    /// Looks up each partition's last stable offset: where its oldest open transaction begins, or else the high watermark.
+    pub async fn last_stable_offsets(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> BTreeMap<TopicPartition, Result<i64, Error>> {
+        offsets::look_up(&self.cluster, partitions, OffsetSpec::Latest, IsolationLevel::ReadCommitted, false).await
     }
 
     /// Waits until the metadata shows a change. A broker may reply before it has applied the change, and the caller's

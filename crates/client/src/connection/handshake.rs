@@ -106,7 +106,7 @@ impl Session {
     }
 
     async fn list_versions(&mut self) -> Result<(), Error> {
-        // Every broker answers version 0, and later ones add nothing that this client uses.
+        // Every broker answers version 0, and later ones add nothing that a connection needs.
         let listed = self.exchange(&ApiVersionsRequest::default(), 0).await?;
         check(listed.error_code, "ApiVersions")?;
         self.versions = listed.api_keys.iter().map(|api| (api.api_key, (api.min_version, api.max_version))).collect();

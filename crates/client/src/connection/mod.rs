@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -165,6 +166,11 @@ impl Connection {
         common_version(R::KEY, &self.versions, self.address())
     }
 
+    /// Returns the highest of these versions of an API that both sides speak.
+    pub fn version_among(&self, key: i16, wanted: RangeInclusive<i16>) -> Result<i16, Error> {
+        common_version_among(key, wanted, &self.versions, self.address())
+    }
+
     /// Sends a request and waits for the response, for at most the request timeout.
     pub async fn call<R: Call>(&self, request: &R) -> Result<R::Response, Error> {
         self.call_raw(request, Duration::ZERO).await?.decode::<R>()
@@ -199,7 +205,8 @@ impl Connection {
         self.enqueue(false, &|out, id| request.encode_frame(out, id, &self.client_id, version))
     }
 
-    async fn exchange(&self, request: &dyn AnyRequest, version: i16, wait: Duration) -> Result<RawResponse, Error> {
+    /// Sends a request in this version, and waits for at most the request timeout and `wait`.
+    pub async fn exchange(&self, request: &dyn AnyRequest, version: i16, wait: Duration) -> Result<RawResponse, Error> {
         let frame = self.enqueue(true, &|out, id| request.encode_frame(out, id, &self.client_id, version))?;
         let frame = self.within(self.request_timeout + wait, frame).await?;
         Ok(RawResponse { frame, version, shared: self.shared.clone() })
@@ -382,11 +389,21 @@ impl<R: Call> Future for Response<R> {
 }
 
 fn common_version(key: i16, versions: &Versions, address: &str) -> Result<i16, Error> {
+    let highest = highwater_wire::api::find(key).map_or(0, |api| highest_version(api.key));
+    common_version_among(key, 0..=highest, versions, address)
+}
+
+fn common_version_among(
+    key: i16,
+    wanted: RangeInclusive<i16>,
+    versions: &Versions,
+    address: &str,
+) -> Result<i16, Error> {
     let ours = highwater_wire::api::find(key);
     let common = ours.zip(versions.get(&key)).and_then(|(ours, &(least, most))| {
-        let version = most.min(ours.max).min(highest_version(ours.key));
+        let version = most.min(ours.max).min(*wanted.end());
         // An older version would silently drop fields, such as a rule's pattern.
-        (version >= least.max(ours.oldest_coded())).then_some(version)
+        (version >= least.max(ours.oldest_coded()).max(*wanted.start())).then_some(version)
     });
     common.ok_or_else(|| Error::Unsupported {
         address: address.to_owned(),
@@ -394,8 +411,8 @@ fn common_version(key: i16, versions: &Versions, address: &str) -> Result<i16, E
     })
 }
 
-/// Returns the highest version that this client sends. Later versions add nothing that it uses, some change shape for
-/// batching, and librdkafka's mock cluster advertises but misreads the compact encoding of others.
+/// Returns the highest version that this client sends, unless a call names its own. Later versions add little, some change
+/// shape for batching, and librdkafka's mock cluster advertises but misreads the compact encoding of others.
 fn highest_version(key: ApiKey) -> i16 {
     match key {
         ApiKey::FindCoordinator | ApiKey::LeaveGroup => 2,

@@ -1,7 +1,12 @@
 //! The batches that one fetch returned for one partition. They are verified on arrival, and decoded as they are polled.
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
 use bytes::{Buf, Bytes};
 use highwater_wire::batch::{self, Batch, BatchError, Record, Records};
+use kafka_protocol::messages::fetch_response::AbortedTransaction;
+use rustc_hash::FxHashSet;
 
 use super::error::ConsumeError;
 use crate::coordinator::Position;
@@ -12,7 +17,7 @@ const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
 /// Whole batches, with good checksums unless `check.crcs` is off.
 pub(super) struct CompletedFetch {
-    pub bytes: Bytes,
+    pub reader: Reader,
     /// Where the next fetch begins.
     pub end: Position,
     /// Each leader epoch among the batches, and its first offset there.
@@ -22,15 +27,55 @@ pub(super) struct CompletedFetch {
 /// Iterates over the records of one completed fetch.
 pub(super) struct Reader {
     rest: Bytes,
+    /// The base offsets of the aborted batches in `rest`, in order.
+    aborted: VecDeque<i64>,
     /// The batch being read, and the position after it.
     open: Option<(Records, Position)>,
     /// A record's error that waits until the records before it have been returned, and the position after it.
     pub held: Option<(ConsumeError, Position)>,
 }
 
+/// Follows a response's list of aborted transactions through its batches.
+struct AbortedTransactions<'a> {
+    /// Those that have not begun yet, with the earliest last.
+    ahead: Vec<&'a AbortedTransaction>,
+    /// The producers of those that have begun, and whose marker has not come yet.
+    open: FxHashSet<i64>,
+}
+
+impl<'a> AbortedTransactions<'a> {
+    fn new(listed: &'a [AbortedTransaction]) -> Self {
+        let mut ahead = Vec::from_iter(listed);
+        ahead.sort_unstable_by_key(|transaction| Reverse(transaction.first_offset));
+        Self { ahead, open: FxHashSet::default() }
+    }
+
+    /// Returns whether a batch holds aborted records. It must see every batch, in order.
+    fn includes(&mut self, batch: Batch<'_>) -> bool {
+        if !batch.is_transactional() {
+            return false;
+        }
+        while let Some(begun) = self.ahead.pop_if(|next| next.first_offset <= batch.last_offset()) {
+            self.open.insert(begun.producer_id.0);
+        }
+        if batch.is_control() {
+            self.open.remove(&batch.producer_id());
+        }
+        self.open.contains(&batch.producer_id())
+    }
+}
+
 impl CompletedFetch {
-    /// Takes the valid batches at the start of `records`. A corrupt batch is an error only if it is the first.
-    pub fn check(records: &Bytes, from: i64, check_crcs: bool) -> Result<Option<Self>, BatchError> {
+    /// Takes the valid batches at the start of `records`. A corrupt batch is an error only if it is the first. The
+    /// reader skips the records of the `aborted` transactions.
+    pub fn check(
+        records: &Bytes,
+        from: i64,
+        check_crcs: bool,
+        aborted: &[AbortedTransaction],
+    ) -> Result<Option<Self>, BatchError> {
+        let mut transactions = AbortedTransactions::new(aborted);
+        let mut aborted = VecDeque::new();
         let mut length = 0;
         let mut end = None;
         let mut epochs = Vec::<(i32, i64)>::new();
@@ -42,6 +87,9 @@ impl CompletedFetch {
                     Err(_) => break,
                 };
             length += batch.size();
+            if transactions.includes(batch) {
+                aborted.push_back(batch.base_offset());
+            }
             if batch.next_offset() > from {
                 let epoch = known(batch.leader_epoch());
                 end = Some(Position { offset: batch.next_offset(), epoch });
@@ -49,17 +97,19 @@ impl CompletedFetch {
                 epochs.extend(epoch.filter(is_new).map(|epoch| (epoch, batch.base_offset())));
             }
         }
-        Ok(end.map(|end| Self { bytes: records.slice(..length), end, epochs }))
+        let reader = Reader { rest: records.slice(..length), aborted, open: None, held: None };
+        Ok(end.map(|end| Self { reader, end, epochs }))
     }
 }
 
 impl Reader {
-    pub fn new(bytes: Bytes) -> Self {
-        Self { rest: bytes, open: None, held: None }
+    /// Returns the size of the batches that have not been opened.
+    pub fn size(&self) -> usize {
+        self.rest.len()
     }
 
     /// Returns the next record at or after `position`, and advances `position` past it. At the end, `position` also
-    /// skips trailing compaction gaps.
+    /// skips trailing markers, aborted records and compaction gaps.
     #[inline]
     pub fn next(&mut self, position: &mut Position) -> Result<Option<Record>, BatchError> {
         loop {
@@ -80,7 +130,11 @@ impl Reader {
             let batch = Batch::parse(&self.rest)?;
             let size = batch.size();
             let end = Position { offset: batch.next_offset(), epoch: known(batch.leader_epoch()) };
-            if batch.is_control() {
+            let is_aborted = self.aborted.front() == Some(&batch.base_offset());
+            if is_aborted {
+                self.aborted.pop_front();
+            }
+            if is_aborted || batch.is_control() {
                 position.advance_to(end);
             } else {
                 self.open = Some((batch::records(&self.rest, MAX_DECOMPRESSED_BYTES)?, end));
@@ -102,7 +156,7 @@ impl Position {
 pub(super) mod tests {
     use std::ops::Range;
 
-    use highwater_wire::batch::{BatchBuilder, Producer};
+    use highwater_wire::batch::{BatchBuilder, Marker, Producer};
     use highwater_wire::compression::Codec;
 
     use super::*;
@@ -123,9 +177,9 @@ pub(super) mod tests {
     #[test]
     fn reading_starts_inside_a_batch_crosses_gaps_and_ignores_a_cut_off_tail() {
         let records = batches(&[(1, 0..3), (2, 7..9), (2, 9..12)]);
-        let chunk = CompletedFetch::check(&records.slice(..records.len() - 1), 2, true).unwrap().unwrap();
+        let chunk = CompletedFetch::check(&records.slice(..records.len() - 1), 2, true, &[]).unwrap().unwrap();
         assert_eq!((chunk.end.offset, &chunk.epochs[..]), (9, &[(1, 0), (2, 7)][..]));
-        let mut reader = Reader::new(chunk.bytes);
+        let mut reader = chunk.reader;
         let mut position = Position::at(2);
         let offsets: Vec<_> =
             std::iter::from_fn(|| reader.next(&mut position).unwrap()).map(|each| each.offset).collect();
@@ -133,16 +187,60 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn aborted_batches_and_markers_are_skipped_and_the_position_passes_them() {
+        let data = |id, transactional| {
+            let mut builder = BatchBuilder::new();
+            if transactional {
+                builder.set_transactional();
+            }
+            builder.append(0, None, Some(b"value"), []);
+            builder.finish(Codec::None, Producer { id, epoch: 0, base_sequence: 0 }).to_vec()
+        };
+        let marker = |producer_id, committed| {
+            let marker = Marker { producer_id, producer_epoch: 0, committed, coordinator_epoch: 0, first_offset: None };
+            marker.encode(0, None).stamp(0, 0).to_vec()
+        };
+        let mut log = [
+            data(1, true),
+            data(2, true),
+            data(3, false),
+            marker(1, false),
+            data(1, true),
+            marker(2, true),
+            marker(1, true),
+            data(1, true),
+            data(2, true),
+            marker(1, false),
+        ];
+        for (batch, offset) in log.iter_mut().zip(0_i64..) {
+            batch[..8].copy_from_slice(&offset.to_be_bytes());
+        }
+        let read = |aborted: &[(i64, i64)]| {
+            let listed = |&(id, first): &(i64, i64)| {
+                AbortedTransaction::default().with_producer_id(id.into()).with_first_offset(first)
+            };
+            let aborted: Vec<_> = aborted.iter().map(listed).collect();
+            let mut reader = CompletedFetch::check(&log.concat().into(), 0, true, &aborted).unwrap().unwrap().reader;
+            let mut position = Position::at(0);
+            let offsets: Vec<_> =
+                std::iter::from_fn(|| reader.next(&mut position).unwrap()).map(|each| each.offset).collect();
+            (offsets, position.offset)
+        };
+        assert_eq!(read(&[(1, 7), (2, 8), (1, 0)]), (vec![1, 2, 4], 10));
+        assert_eq!(read(&[]), (vec![0, 1, 2, 4, 7, 8], 10));
+    }
+
+    #[test]
     fn damage_is_reported_once_the_batches_before_it_are_taken() {
         let mut records = batches(&[(0, 0..1), (0, 1..2)]).to_vec();
         *records.last_mut().unwrap() ^= 1;
         let records = Bytes::from(records);
-        let chunk = CompletedFetch::check(&records, 0, true).unwrap().unwrap();
+        let chunk = CompletedFetch::check(&records, 0, true, &[]).unwrap().unwrap();
         assert_eq!(chunk.end.offset, 1);
         assert!(matches!(
-            CompletedFetch::check(&records.slice(chunk.bytes.len()..), 1, true),
+            CompletedFetch::check(&records.slice(chunk.reader.size()..), 1, true, &[]),
             Err(BatchError::Checksum { .. })
         ));
-        assert_eq!(CompletedFetch::check(&records, 0, false).unwrap().unwrap().end.offset, 2);
+        assert_eq!(CompletedFetch::check(&records, 0, false, &[]).unwrap().unwrap().end.offset, 2);
     }
 }

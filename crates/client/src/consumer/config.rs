@@ -7,7 +7,7 @@ use super::assignor::Assignor;
 use crate::Raw;
 use crate::cluster::Cluster;
 use crate::config::{CommonConfig, WIRE_MAX, check_duration, check_range, common_builder_methods};
-use crate::offsets::OffsetSpec;
+use crate::offsets::{IsolationLevel, OffsetSpec};
 use crate::property::{ConfigError, Property};
 
 /// Where to read when there is no committed offset, or when the offset is no longer in the log.
@@ -37,6 +37,7 @@ pub(super) struct ConsumerConfig {
     pub group: Option<String>,
     pub assignors: Vec<Assignor>,
     pub reset: OffsetReset,
+    pub isolation: IsolationLevel,
     pub auto_commit: bool,
     pub create_topics: bool,
     pub check_crcs: bool,
@@ -67,6 +68,7 @@ impl ConsumerBuilder {
             group: None,
             assignors: vec![Assignor::Range, Assignor::CooperativeSticky],
             reset: OffsetReset::Latest,
+            isolation: IsolationLevel::ReadUncommitted,
             auto_commit: false,
             create_topics: true,
             check_crcs: true,
@@ -102,6 +104,12 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
     /// `auto.offset.reset`. The default is [`OffsetReset::Latest`].
     pub fn offset_reset(mut self, reset: OffsetReset) -> Self {
         self.config.reset = reset;
+        self
+    }
+
+    /// `isolation.level`. The default is [`IsolationLevel::ReadUncommitted`].
+    pub fn isolation_level(mut self, level: IsolationLevel) -> Self {
+        self.config.isolation = level;
         self
     }
 
@@ -216,7 +224,12 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
             "fetch.min.bytes" => config.fetch_min_bytes = property.number()?,
             "fetch.max.bytes" => config.fetch_max_bytes = property.number()?,
             "max.partition.fetch.bytes" => config.partition_fetch_bytes = property.number()?,
-            "isolation.level" => property.choice(&[("read_uncommitted", ())])?,
+            "isolation.level" => {
+                config.isolation = property.choice(&[
+                    ("read_uncommitted", IsolationLevel::ReadUncommitted),
+                    ("read_committed", IsolationLevel::ReadCommitted),
+                ])?;
+            }
             _ => self.common.set(property)?,
         }
         Ok(self)
@@ -280,6 +293,6 @@ mod tests {
     fn settings_that_cannot_be_honoured_are_refused() {
         let error = Consumer::builder("a:1").auto_commit(true).build().unwrap_err();
         assert_eq!(error.to_string(), "enable.auto.commit needs a group.id");
-        assert!(Consumer::builder("a:1").set("isolation.level", "read_committed").is_err());
+        assert!(Consumer::builder("a:1").set("isolation.level", "serializable").is_err());
     }
 }

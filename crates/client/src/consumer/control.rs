@@ -8,7 +8,7 @@ use super::commit::{Commit, Offsets};
 use super::cursor::Cursor;
 use super::error::ConsumeError;
 use super::state::{Shared, State};
-use crate::coordinator::Position;
+use crate::coordinator::{GroupMetadata, Membership, Position};
 use crate::offsets::{self, OffsetSpec};
 use crate::partition::TopicPartition;
 
@@ -29,11 +29,27 @@ impl Control {
         Some(self.shared.state.lock().cursors.get(partition)?.position()?.offset)
     }
 
-    /// Returns how far the position is behind the partition's end, as of the last fetch.
+    /// Returns the position of every assigned partition that has one. These are the offsets to send to a transaction.
+    pub fn positions(&self) -> BTreeMap<TopicPartition, i64> {
+        let state = self.shared.state.lock();
+        state.positions_to_commit().map(|(partition, position)| (partition.clone(), position.offset)).collect()
+    }
+
+    /// Returns the group and this consumer's place in it, for
+    /// [`Producer::send_offsets_to_transaction`](crate::Producer::send_offsets_to_transaction). Take it anew each time.
+    pub fn group_metadata(&self) -> Result<GroupMetadata, ConsumeError> {
+        let group = self.shared.coordinator()?.group().to_string();
+        let state = self.shared.state.lock();
+        let is_expelled = !state.subscription.is_empty() && state.membership == Membership::NONE;
+        Ok(GroupMetadata { group, membership: (!is_expelled).then(|| state.membership.clone()) })
+    }
+
+    /// Returns how many offsets the position is behind the partition's end, as of the last fetch. Under `read_committed`
+    /// the end is the last stable offset.
     pub fn lag(&self, partition: &TopicPartition) -> Option<i64> {
         let state = self.shared.state.lock();
         let cursor = state.cursors.get(partition)?;
-        Some(cursor.high_watermark?.saturating_sub(cursor.position()?.offset).max(0))
+        Some(cursor.end?.saturating_sub(cursor.position()?.offset).max(0))
     }
 
     /// Commits the position of every assigned partition, and waits until the group has stored them.
@@ -44,11 +60,8 @@ impl Control {
     /// Starts to commit the position of every assigned partition. Commits take effect in the order of the calls.
     pub fn commit_async(&self) -> Commit {
         self.commit(|state| {
-            // Committing a position that a truncation has moved would hide the truncation from the next consumer too.
-            let told =
-                state.cursors.values().filter(|cursor| !matches!(cursor.error, Some(ConsumeError::Truncated { .. })));
-            let positions = told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)));
-            Ok(positions
+            Ok(state
+                .positions_to_commit()
                 .map(|(partition, position)| (partition.clone(), (position, state.assignment_id(partition))))
                 .collect())
         })
@@ -77,13 +90,15 @@ impl Control {
         })
     }
 
-    /// Returns the group's committed offsets. A partition that has none is left out.
+    /// Returns the group's committed offsets. A partition that has none is left out. While an open transaction has an
+    /// offset for one of the partitions, this waits.
     pub async fn committed(
         &self,
         partitions: &[TopicPartition],
     ) -> Result<BTreeMap<TopicPartition, i64>, ConsumeError> {
         let coordinator = self.shared.coordinator()?;
-        let found = self.shared.cluster.retry("reading committed offsets", || coordinator.committed(Some(partitions)));
+        let found =
+            self.shared.cluster.retry("reading committed offsets", || coordinator.committed(Some(partitions), true));
         Ok(found.await?.into_iter().map(|(partition, position)| (partition, position.offset)).collect())
     }
 
@@ -96,10 +111,17 @@ impl Control {
     /// Seeks to the start, the end or a time. The offsets are looked up before this returns; if one fails, none moves.
     pub async fn seek_to(&self, partitions: &[TopicPartition], spec: OffsetSpec) -> Result<(), ConsumeError> {
         self.change(partitions, |_| {})?;
-        let found = offsets::look_up(&self.shared.cluster, partitions, spec, true).await;
+        let found = offsets::look_up(&self.shared.cluster, partitions, spec, self.shared.config.isolation, true).await;
         let found = found.into_iter().map(|(partition, offset)| offset.map(|offset| (partition, offset)));
         let found = found.collect::<Result<BTreeMap<_, _>, _>>()?;
         self.change(partitions, |cursor| cursor.seek(Position::at(found[&cursor.partition])))
+    }
+
+    /// Goes back to the group's committed offset in every assigned partition, or by `auto.offset.reset` where there is
+    /// none. Call this after aborting a transaction, to read its input again.
+    pub fn seek_to_committed(&self) {
+        self.shared.state.lock().cursors.values_mut().for_each(Cursor::seek_to_committed);
+        self.shared.wake_fetcher.notify_one();
     }
 
     /// Stops returning and fetching the records of these partitions, until they are resumed or revoked. Go on polling,
@@ -146,6 +168,12 @@ impl fmt::Debug for Control {
 }
 
 impl State {
+    fn positions_to_commit(&self) -> impl Iterator<Item = (&TopicPartition, Position)> {
+        // Committing a position that a truncation has moved would hide the truncation from the next consumer too.
+        let told = self.cursors.values().filter(|cursor| !matches!(cursor.error, Some(ConsumeError::Truncated { .. })));
+        told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)))
+    }
+
     /// Returns the id of the partition's assignment, if a group assigned it. Only such a partition can be revoked
     /// without the caller knowing.
     fn assignment_id(&self, partition: &TopicPartition) -> Option<u64> {

@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use bytes::Bytes;
 use uuid::Uuid;
 
 use super::completed_fetch::{CompletedFetch, Reader};
@@ -34,7 +33,8 @@ pub(super) struct Cursor {
     pub backoff: Option<(Instant, Option<Leader>)>,
     /// An error that is returned after the records already fetched. Nothing more is fetched until then.
     pub error: Option<ConsumeError>,
-    pub high_watermark: Option<i64>,
+    /// Where reading stops, as of the last fetch.
+    pub end: Option<i64>,
     pub topic_id: Uuid,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Reading {
     /// The leader epoch in which `fetched` was last known to be in the leader's log.
     pub verified_in: i32,
     pub reader: Option<Reader>,
-    chunks: VecDeque<Bytes>,
+    chunks: VecDeque<Reader>,
     /// The size of `chunks`.
     pub queued_bytes: usize,
     epochs: VecDeque<(i32, i64)>,
@@ -87,7 +87,7 @@ impl Cursor {
             listed: false,
             backoff: None,
             error: None,
-            high_watermark: None,
+            end: None,
             topic_id: Uuid::nil(),
         }
     }
@@ -124,6 +124,11 @@ impl Cursor {
             queued_bytes: 0,
             epochs: VecDeque::new(),
         })));
+    }
+
+    /// Drops the position too, so that the group is asked for it again.
+    pub fn seek_to_committed(&mut self) {
+        self.jump(PositionState::Committed);
     }
 
     /// Drops what was fetched but not polled.
@@ -209,8 +214,8 @@ impl Cursor {
 impl Reading {
     pub fn push(&mut self, chunk: CompletedFetch) {
         self.fetched = chunk.end;
-        self.queued_bytes += chunk.bytes.len();
-        self.chunks.push_back(chunk.bytes);
+        self.queued_bytes += chunk.reader.size();
+        self.chunks.push_back(chunk.reader);
         for (epoch, first) in chunk.epochs {
             if self.epochs.back().is_none_or(|(last, _)| *last != epoch) {
                 self.epochs.push_back((epoch, first));
@@ -221,8 +226,8 @@ impl Reading {
 
     pub fn next_chunk(&mut self) -> Option<Reader> {
         let chunk = self.chunks.pop_front()?;
-        self.queued_bytes -= chunk.len();
-        Some(Reader::new(chunk))
+        self.queued_bytes -= chunk.size();
+        Some(chunk)
     }
 }
 
@@ -239,7 +244,7 @@ mod tests {
         let mut cursor = Cursor::new(TopicPartition::new("t", 0), 1);
         cursor.seek(Position::at(0));
         let reading = cursor.reading_mut().unwrap();
-        reading.push(CompletedFetch::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true).unwrap().unwrap());
+        reading.push(CompletedFetch::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true, &[]).unwrap().unwrap());
         let mut reader = reading.next_chunk().unwrap();
         (0..polled).for_each(|_| drop(reader.next(&mut reading.polled)));
         cursor

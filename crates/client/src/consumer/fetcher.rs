@@ -205,8 +205,8 @@ impl Fetcher {
             Answer::Start(None) | Answer::EpochEnd(None) => cursor.reset(config.reset),
             Answer::EpochEnd(Some(end)) => cursor.verify(question.leader_epoch(), end, config.reset),
             Answer::Unverifiable => verified = Some(None),
-            Answer::Records { chunk, high_watermark } => {
-                cursor.high_watermark = known(high_watermark).or(cursor.high_watermark);
+            Answer::Records { chunk, end } => {
+                cursor.end = known(end).or(cursor.end);
                 verified = Some(chunk);
             }
             Answer::Failed(ConsumeError::Cluster(error)) if error.code() == Some(ErrorCode::OFFSET_OUT_OF_RANGE) => {
@@ -227,7 +227,7 @@ impl Fetcher {
         }
         if let (Some(chunk), Some(reading)) = (verified, cursor.reading_mut()) {
             reading.verified_in = question.leader_epoch();
-            chunk.into_iter().for_each(|chunk| reading.push(chunk));
+            chunk.into_iter().for_each(|chunk| reading.push(*chunk));
         }
     }
 }
@@ -258,12 +258,13 @@ async fn ask(
     match job {
         Job::Committed => {
             let coordinator = shared.coordinator.as_ref().expect("only a consumer with a group looks up its offsets");
-            let committed = coordinator.committed(Some(&partitions())).await?;
+            let committed = coordinator.committed(Some(&partitions()), true).await?;
             Ok(questions.iter().map(|question| Answer::Start(committed.get(&question.partition).copied())).collect())
         }
         Job::Earliest(broker) | Job::Latest(broker) => {
             let spec = if job == Job::Earliest(broker) { OffsetSpec::Earliest } else { OffsetSpec::Latest };
-            let found = offsets::ask_leader(cluster, metadata, broker, &partitions(), spec).await;
+            let found =
+                offsets::ask_leader(cluster, metadata, broker, &partitions(), spec, shared.config.isolation).await;
             let start = |offset| Answer::Start(Some(Position::at(offset)));
             Ok(questions.iter().map(|question| found[&question.partition].clone().map(start).into()).collect())
         }

@@ -42,6 +42,9 @@ pub use error::ConsumeError;
 pub use listener::RebalanceListener;
 pub use record::{ConsumerRecord, Deserializer, Header, Utf8};
 
+pub use crate::coordinator::GroupMetadata;
+pub use crate::offsets::IsolationLevel;
+
 use self::config::ConsumerConfig;
 use self::fetcher::Fetcher;
 use self::group::Member;

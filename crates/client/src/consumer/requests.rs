@@ -19,6 +19,7 @@ use crate::connection::Connection;
 use crate::coordinator::Position;
 use crate::error::{Error, check};
 use crate::metadata::{Broker, Leader, LeaderHints, known};
+use crate::offsets::IsolationLevel;
 use crate::partition::{TopicPartition, by_topic};
 
 /// The last version of Fetch that names topics. Later ones use their ids.
@@ -41,8 +42,9 @@ pub(super) enum Answer {
     /// The leader is too old to support OffsetForLeaderEpoch.
     Unverifiable,
     Records {
-        chunk: Option<CompletedFetch>,
-        high_watermark: i64,
+        chunk: Option<Box<CompletedFetch>>,
+        /// The high watermark, or under `read_committed` the last stable offset.
+        end: i64,
     },
     Failed(ConsumeError),
 }
@@ -88,19 +90,26 @@ pub(super) async fn fetch(
             ..=LAST_FETCH_BY_NAME => (partition.topic(), Uuid::nil(), partition.partition),
             _ => ("", question.topic_id, partition.partition),
         };
-        let Some(result) = results.get(&key) else { return Answer::Records { chunk: None, high_watermark: -1 } };
+        let Some(result) = results.get(&key) else { return Answer::Records { chunk: None, end: -1 } };
         if let Some(id) = known(result.current_leader.leader_id.0) {
             hints.leaders.push((partition.clone(), Leader { id, epoch: result.current_leader.leader_epoch }));
         }
         if let Err(error) = check(result.error_code, partition) {
             return Answer::Failed(error.into());
         }
+        let (end, aborted) = match config.isolation {
+            IsolationLevel::ReadUncommitted => (result.high_watermark, &[][..]),
+            IsolationLevel::ReadCommitted => {
+                (result.last_stable_offset, result.aborted_transactions.as_deref().unwrap_or_default())
+            }
+        };
         match CompletedFetch::check(
             result.records.as_ref().unwrap_or(&Bytes::new()),
             position.offset,
             config.check_crcs,
+            aborted,
         ) {
-            Ok(chunk) => Answer::Records { chunk, high_watermark: result.high_watermark },
+            Ok(chunk) => Answer::Records { chunk: chunk.map(Box::new), end },
             Err(error) => {
                 let partition = partition.clone();
                 let problem = error.to_string();
@@ -159,6 +168,7 @@ fn fetch_request(config: &ConsumerConfig, questions: &[PartitionRequest], wait: 
     fastrand::shuffle(&mut topics);
     FetchRequest::default()
         .with_max_wait_ms(wire_milliseconds(wait))
+        .with_isolation_level(config.isolation as i8)
         .with_min_bytes(config.fetch_min_bytes as i32)
         .with_max_bytes(config.fetch_max_bytes as i32)
         .with_topics(topics)

@@ -14,6 +14,7 @@ use super::config::ProducerConfig;
 use super::delivery::{Delivery, Outcome, Receipt, SendCause, SendError};
 use super::partitioner::{Partitioner, Placement};
 use super::queue::{Answer, ProducerIdAndEpoch, Queue, Readiness};
+use super::transaction_state::{Protocol, TransactionState};
 use crate::error::{Error, ErrorCode};
 use crate::metadata::Metadata;
 use crate::partition::TopicPartition;
@@ -27,7 +28,10 @@ pub(super) struct Accumulator {
     /// The queues that have batches, so that idle partitions cost nothing.
     busy: Vec<usize>,
     stale_topics: BTreeSet<Arc<str>>,
+    /// The id of a producer that is not transactional.
     pub identity: Option<ProducerIdAndEpoch>,
+    /// This is `None` without a transactional id.
+    pub transaction: Option<TransactionState>,
     /// The number of callers that wait for memory. New callers queue behind them, or a large record would starve.
     pub blocked_senders: usize,
     pub closed: bool,
@@ -67,6 +71,10 @@ pub(super) struct Work {
     pub requests: BTreeMap<i32, Vec<Outgoing>>,
     pub stale_topics: BTreeSet<Arc<str>>,
     pub needs_identity: bool,
+    /// Whether batches wait for their partitions to be added to the transaction.
+    pub needs_partitions_added: bool,
+    /// The protocol of the transaction that the requests belong to.
+    pub protocol: Option<Protocol>,
     pub wake_at: Option<Instant>,
 }
 
@@ -88,6 +96,7 @@ impl Work {
 impl Accumulator {
     pub fn new(config: ProducerConfig, partitioner: Box<dyn Partitioner>) -> Self {
         Self {
+            transaction: config.transactional_id.is_some().then(TransactionState::default),
             config,
             partitioner,
             topics: FxHashMap::default(),
@@ -131,6 +140,9 @@ impl Accumulator {
     ) -> Result<Appended, SendCause> {
         if self.closed {
             return Err(SendCause::Closed);
+        }
+        if let Some((transaction, number)) = self.transaction.as_ref().zip(entry.transaction) {
+            transaction.check_append(number)?;
         }
         let config = &self.config;
         let size = HEADER_BYTES + entry.size_bound();
@@ -210,14 +222,26 @@ impl Accumulator {
             if room == LinkState::Troubled || queue.last_error.is_some() {
                 work.stale_topics.insert(queue.partition.topic.clone());
             }
-            work.needs_identity |= self.config.idempotent && self.identity.is_none();
+            let mut in_transaction;
+            let identity = match &mut self.transaction {
+                Some(transaction) => {
+                    in_transaction = transaction.admit(&queue.partition);
+                    if in_transaction.is_none() {
+                        work.needs_partitions_added = true;
+                        continue;
+                    }
+                    &mut in_transaction
+                }
+                None => &mut self.identity,
+            };
+            work.needs_identity |= self.config.idempotent && identity.is_none();
             match (queue.readiness(&self.config, hurry, now), broker) {
                 (Readiness::At(time), _) => work.wake_by(time),
                 (Readiness::Now, Some(broker)) if room == LinkState::Free => {
                     let request_size = request_sizes.entry(broker).or_default();
                     if *request_size + size > self.config.max_request_size {
                         first_left_out.get_or_insert(place);
-                    } else if let Some(batch) = queue.take(&self.config, &mut self.identity) {
+                    } else if let Some(batch) = queue.take(&self.config, identity) {
                         *request_size += size;
                         let outgoing = Outgoing { queue: index, partition: queue.partition.clone(), batch };
                         work.requests.entry(broker).or_default().push(outgoing);
@@ -226,6 +250,13 @@ impl Accumulator {
                     }
                 }
                 _ => {}
+            }
+        }
+        if let Some(transaction) = &self.transaction {
+            work.protocol = Some(transaction.protocol());
+            // A batch that has just expired takes with it those of the queues before its own.
+            if transaction.is_doomed() && busy.iter().any(|index| self.queues[*index].front().is_some()) {
+                work.wake_by(now);
             }
         }
         // What did not fit into a request goes first in the next.
@@ -242,7 +273,7 @@ impl Accumulator {
 
     pub fn answer(&mut self, outgoing: Outgoing, answer: Answer, now: Instant) {
         match self.queues[outgoing.queue].answer(outgoing.batch, answer, &self.config, now) {
-            Some((batch, result)) => self.finish(outgoing.queue, batch, result),
+            Some((batch, result)) => self.finish(outgoing.queue, batch, result.map_err(SendCause::from)),
             None => self.stats.retries += 1,
         }
     }
@@ -268,7 +299,7 @@ impl Accumulator {
                     },
                     _ => error.clone(),
                 };
-                self.finish(index, batch, Err(error));
+                self.finish(index, batch, Err(error.into()));
             }
         }
     }
@@ -276,6 +307,7 @@ impl Accumulator {
     /// Fails every waiting batch as closed, because the sender is gone.
     pub fn abandon(&mut self) {
         self.closed = true;
+        self.transaction.iter_mut().for_each(TransactionState::close);
         self.busy.clear();
         self.topics.clear();
         self.queues.clear();
@@ -286,14 +318,16 @@ impl Accumulator {
         loop {
             let queue = &mut self.queues[index];
             let leaderless = queue.leader.as_ref().err();
-            let error = match (queue.front(), leaderless) {
-                (Some(_), Some(error)) if !error.is_retriable() => {
+            let doomed = self.transaction.as_ref().and_then(TransactionState::reason_to_drop_batches);
+            let error = match (queue.front(), leaderless, doomed) {
+                (Some(_), _, Some(cause)) => cause,
+                (Some(_), Some(error), _) if !error.is_retriable() => {
                     // Access may have been granted since.
                     self.stale_topics.insert(queue.partition.topic.clone());
-                    error.clone()
+                    error.clone().into()
                 }
-                (Some(front), _) if now >= front.created + timeout => {
-                    Error::timed_out("delivering", timeout, leaderless.or(queue.last_error.as_ref()).cloned())
+                (Some(front), ..) if now >= front.created + timeout => {
+                    Error::timed_out("delivering", timeout, leaderless.or(queue.last_error.as_ref()).cloned()).into()
                 }
                 _ => return,
             };
@@ -303,7 +337,7 @@ impl Accumulator {
         }
     }
 
-    fn finish(&mut self, index: usize, batch: Batch, result: Result<Option<i64>, Error>) {
+    fn finish(&mut self, index: usize, batch: Batch, result: Result<Option<i64>, SendCause>) {
         self.stats.buffered_bytes -= batch.size;
         if result.is_ok() {
             self.stats.records += batch.records as u64;
@@ -314,7 +348,11 @@ impl Accumulator {
         }
         let partition = self.queues[index].partition.partition;
         let result = result.map(|offset| Receipt { partition, offset });
-        batch.outcome.resolve(result.map_err(|error| SendError::new(error, batch.may_be_stored)));
+        let result = result.map_err(|cause| SendError::new(cause, batch.may_be_stored));
+        if let (Some(transaction), Err(error)) = (&mut self.transaction, &result) {
+            transaction.fail(error.clone().into());
+        }
+        batch.outcome.resolve(result);
     }
 }
 

@@ -16,6 +16,8 @@ pub(super) struct Entry<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: &'a [(&'a [u8], Option<&'a [u8]>)],
+    /// The number of the transaction that was open when it was sent.
+    pub transaction: Option<u64>,
 }
 
 pub(super) struct Batch {
@@ -81,6 +83,13 @@ impl Batch {
         self.size = builder.size();
         self.records += 1;
         Some(Delivery::new(self.outcome.clone(), self.records - 1))
+    }
+
+    /// Makes the batch part of its producer's transaction. This must come before it is first encoded.
+    pub fn set_transactional(&mut self) {
+        if let Body::Open(builder) = &mut self.body {
+            builder.set_transactional();
+        }
     }
 
     /// Closes the batch and returns its bytes. Compression happens here, once, and outside the producer's lock.

@@ -1,6 +1,7 @@
 //! The producer's settings and its builder.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_wire::compression::Codec;
@@ -44,6 +45,17 @@ pub enum Compression {
     Zstd,
 }
 
+/// Which of Kafka's two transaction protocols a producer speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TransactionProtocol {
+    /// Version 2 if the cluster's feature `transaction.version` is at least 2, and otherwise version 1. In version 2 each
+    /// transaction has its own epoch, and writing to a partition adds it to the transaction.
+    Negotiated,
+    /// Version 1, as with Kafka 3.9: the producer adds each partition first, and keeps its epoch until something fails.
+    V1,
+}
+
 /// The settings of a [`Producer`]. The defaults are Kafka 3.9's.
 #[must_use]
 pub struct ProducerBuilder<KS = Raw, VS = Raw> {
@@ -59,6 +71,9 @@ pub(super) struct ProducerConfig {
     pub acks: Acks,
     pub codec: Codec,
     pub idempotent: bool,
+    pub transactional_id: Option<Arc<str>>,
+    pub transaction_timeout: Duration,
+    pub transaction_protocol: TransactionProtocol,
     pub batch_size: usize,
     pub buffer_memory: usize,
     pub max_request_size: usize,
@@ -77,6 +92,9 @@ impl ProducerConfig {
             acks: Acks::All,
             codec: Codec::None,
             idempotent: true,
+            transactional_id: None,
+            transaction_timeout: Duration::from_secs(60),
+            transaction_protocol: TransactionProtocol::Negotiated,
             batch_size: 16 << 10,
             buffer_memory: 32 << 20,
             max_request_size: 1 << 20,
@@ -127,6 +145,25 @@ impl<KS, VS> ProducerBuilder<KS, VS> {
         self
     }
 
+    /// `transactional.id`: makes the producer transactional, and names it across restarts. It needs idempotence.
+    pub fn transactional_id(mut self, id: impl Into<String>) -> Self {
+        self.config.transactional_id = Some(id.into().into());
+        self
+    }
+
+    /// `transaction.timeout.ms`: how long after its first write the coordinator aborts a transaction, and fences the
+    /// producer. The default is 60 s.
+    pub fn transaction_timeout(mut self, timeout: Duration) -> Self {
+        self.config.transaction_timeout = timeout;
+        self
+    }
+
+    /// The default is [`TransactionProtocol::Negotiated`]. Kafka has no property for this.
+    pub fn transaction_protocol(mut self, protocol: TransactionProtocol) -> Self {
+        self.config.transaction_protocol = protocol;
+        self
+    }
+
     /// `batch.size`: the bytes, before compression, at which a batch is full. The default is 16 KiB.
     ///
     /// Keep it below the topic's `max.message.bytes`: a batch that the broker finds too large fails whole.
@@ -147,7 +184,8 @@ impl<KS, VS> ProducerBuilder<KS, VS> {
         self
     }
 
-    /// `max.block.ms`: how long `send` waits for a topic's metadata and for room in the buffer. The default is 60 s.
+    /// `max.block.ms`: how long `send` waits for a topic's metadata and for room in the buffer, and how long each
+    /// step of a transaction waits for its coordinator. The default is 60 s.
     pub fn max_block(mut self, limit: Duration) -> Self {
         self.config.max_block = limit;
         self
@@ -207,6 +245,8 @@ impl<KS, VS> ProducerBuilder<KS, VS> {
                 ])?;
             }
             "enable.idempotence" => self.idempotence = Some(property.boolean()?),
+            "transactional.id" => config.transactional_id = Some(value.into()),
+            "transaction.timeout.ms" => config.transaction_timeout = property.milliseconds()?,
             "batch.size" => config.batch_size = property.number()?,
             "buffer.memory" => config.buffer_memory = property.number()?,
             "max.request.size" => config.max_request_size = property.number()?,
@@ -254,6 +294,14 @@ impl<KS, VS> ProducerBuilder<KS, VS> {
         if let (Some(true), Some((_, need))) = (self.idempotence, unmet) {
             return Err(ConfigError::invalid("enable.idempotence", *need));
         }
+        if let Some(id) = &config.transactional_id {
+            check_range("transactional.id's length", id.len(), 1..=i16::MAX as usize)?;
+            check_duration("transaction.timeout.ms", config.transaction_timeout, 1)?;
+            let disabled = (self.idempotence == Some(false)).then_some("needs enable.idempotence");
+            if let Some(need) = unmet.map(|(_, need)| *need).or(disabled) {
+                return Err(ConfigError::invalid("transactional.id", need));
+            }
+        }
         Ok(ProducerConfig {
             idempotent: self.idempotence.unwrap_or(unmet.is_none()),
             batch_size: config.batch_size.min(config.max_request_size),
@@ -288,6 +336,14 @@ mod tests {
         assert!(!resolve(&[("acks", "1")]).unwrap().idempotent);
         let error = resolve(&[("acks", "1"), ("enable.idempotence", "true")]).unwrap_err();
         assert_eq!(error.to_string(), "enable.idempotence needs acks=all");
+    }
+
+    #[test]
+    fn a_transactional_id_needs_idempotence() {
+        let error = |name, value| resolve(&[("transactional.id", "a"), (name, value)]).unwrap_err().to_string();
+        assert_eq!(error("acks", "1"), "transactional.id needs acks=all");
+        assert_eq!(error("enable.idempotence", "false"), "transactional.id needs enable.idempotence");
+        assert!(error("transactional.id", "").starts_with("transactional.id's length must be from 1"));
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::transaction_error::TransactionError;
 use crate::error::Error;
 
 /// The future of a record that the producer has accepted. The record is sent whether or not this is awaited.
@@ -76,6 +77,12 @@ pub enum SendCause {
         /// The time that was allowed.
         waited: Duration,
     },
+    /// No transaction is open, or the open one has failed.
+    #[error(transparent)]
+    Transaction(Box<TransactionError>),
+    /// Its transaction was aborted first.
+    #[error("its transaction was aborted")]
+    Aborted,
     /// The producer was closed, or its runtime was shut down.
     #[error("the producer is closed")]
     Closed,

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse, TransactionalId};
 use rustc_hash::FxHashMap;
 
 use super::accumulator::{LinkState, Outgoing};
 use super::config::{Acks, ProducerConfig};
 use super::queue::Answer;
+use super::transaction_state::Protocol;
 use crate::cluster::{Cluster, SLOW_RESPONSE};
 use crate::config::wire_milliseconds;
 use crate::connection::{Connection, Frame, Response};
@@ -88,12 +89,14 @@ impl Link {
         &mut self,
         mut batches: Vec<Outgoing>,
         config: &ProducerConfig,
+        protocol: Option<Protocol>,
         timeout: Duration,
         events: &mut LinkEvents,
     ) {
         let State::Open(connection) = &self.state else { unreachable!("only an open link has room") };
         let request = produce_request(&mut batches, config, timeout);
-        let reply = connection.version::<ProduceRequest>().and_then(|version| match config.acks {
+        let versions = protocol.map_or(0..=i16::MAX, Protocol::produce_versions);
+        let reply = connection.version_among(ApiKey::Produce as i16, versions).and_then(|version| match config.acks {
             Acks::None => connection.send_one_way(&request, version).map(Reply::Written),
             Acks::Leader | Acks::All => connection.send(&request, version).map(Reply::Response),
         });
@@ -194,7 +197,7 @@ fn produce_request(batches: &mut [Outgoing], config: &ProducerConfig, timeout: D
         Acks::All => -1,
     };
     ProduceRequest::default()
-        .with_transactional_id(None)
+        .with_transactional_id(config.transactional_id.as_deref().map(|id| TransactionalId(id.to_owned().into())))
         .with_acks(acks)
         .with_timeout_ms(wire_milliseconds(timeout))
         .with_topic_data(topics)

@@ -14,6 +14,10 @@ mod record;
 mod sender;
 #[cfg(test)]
 mod tests;
+mod transaction;
+mod transaction_error;
+mod transaction_requests;
+mod transaction_state;
 
 use std::fmt;
 use std::sync::Arc;
@@ -23,16 +27,18 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-pub use config::{Acks, Compression, ProducerBuilder};
+pub use config::{Acks, Compression, ProducerBuilder, TransactionProtocol};
 pub use delivery::{Delivery, Receipt, SendCause, SendError};
 pub use partitioner::{DefaultPartitioner, Partitioner, Placement, RoundRobin, UniformSticky, murmur2};
 pub use record::{Field, Null, Record, Serializer};
+pub use transaction_error::{TransactionCause, TransactionError};
 
 use self::accumulator::{Accumulator, Appended};
 use self::batch::Entry;
 use self::config::ProducerConfig;
 use self::record::Envelope;
 use self::sender::Sender;
+use self::transaction::{PendingSend, Transactions};
 use crate::Raw;
 use crate::cluster::Cluster;
 use crate::error::Error;
@@ -82,6 +88,8 @@ struct Shared {
     config: ProducerConfig,
     refresher: Refresher,
     accumulator: Mutex<Accumulator>,
+    /// This is `None` without a transactional id.
+    transactions: Option<Transactions>,
     wake_sender: Notify,
     /// Callers that wait for memory queue on this lock, in order of arrival.
     line: tokio::sync::Mutex<()>,
@@ -106,15 +114,34 @@ impl<KS, VS> Producer<KS, VS> {
     /// each record, but await the [`Delivery`] later, or batches will hold one record each.
     ///
     /// If this call fails or is cancelled, the record is certainly not stored.
+    ///
+    /// A transactional producer accepts records only in an open transaction. If one fails, here or in its delivery, that
+    /// transaction can only be aborted.
     pub async fn send<K: Field<KS>, V: Field<VS>>(&self, record: Record<'_, K, V>) -> Result<Delivery, SendError> {
         // A loop of sends that never waits must still let the sender run on this thread.
         tokio::task::coop::consume_budget().await;
+        let pending = PendingSend::begin(&self.shared)?;
+        let result = self.accept(record, pending.as_ref().map(PendingSend::transaction)).await;
+        if let (Some(pending), Err(error)) = (&pending, &result) {
+            pending.fail(error);
+        }
+        result
+    }
+
+    /// Serializes and appends a record. `transaction` is the number of the transaction that it must be part of.
+    #[inline]
+    async fn accept<K: Field<KS>, V: Field<VS>>(
+        &self,
+        record: Record<'_, K, V>,
+        transaction: Option<u64>,
+    ) -> Result<Delivery, SendError> {
         let Record { envelope, key, value } = record;
         let unserializable = |error: crate::BoxError| SendError::not_stored(SendCause::Serialize(error.into()));
         let key = key.to_bytes(&self.serializers.0, envelope.topic).map_err(unserializable)?;
         let value = value.to_bytes(&self.serializers.1, envelope.topic).map_err(unserializable)?;
         let timestamp = envelope.timestamp.unwrap_or_else(wall_clock);
-        let entry = Entry { timestamp, key: key.as_deref(), value: value.as_deref(), headers: &envelope.headers };
+        let entry =
+            Entry { timestamp, key: key.as_deref(), value: value.as_deref(), headers: &envelope.headers, transaction };
         let accepted = match self.shared.try_append(&envelope, &entry, false) {
             Ok(Appended::Accepted { delivery, .. }) => Ok(delivery),
             Err(cause) if !matches!(cause, SendCause::NoSuchPartition { .. }) => Err(cause),
@@ -128,14 +155,11 @@ impl<KS, VS> Producer<KS, VS> {
     ///
     /// Failures are reported by each [`Delivery`], and counted in [`stats`](Self::stats).
     pub async fn flush(&self) {
-        let outcomes = self.shared.accumulator.lock().flush();
-        self.shared.wake_sender.notify_one();
-        for outcome in outcomes {
-            let _ = Delivery::new(outcome, 0).await;
-        }
+        self.shared.flush().await;
     }
 
-    /// Refuses further records, flushes, and closes the connections.
+    /// Refuses further records, flushes, and closes the connections. It does not end an open transaction, which then
+    /// holds back `read_committed` consumers until it times out.
     pub async fn close(&self) {
         self.shared.close();
         self.flush().await;
@@ -156,6 +180,7 @@ impl<KS, VS> Producer<KS, VS> {
         let shared = Arc::new(Shared {
             refresher: Refresher::new(cluster.clone(), true),
             accumulator: Mutex::new(Accumulator::new(config.clone(), partitioner)),
+            transactions: config.transactional_id.as_deref().map(|id| Transactions::new(&cluster, id)),
             cluster,
             config,
             wake_sender: Notify::new(),
@@ -168,6 +193,7 @@ impl<KS, VS> Producer<KS, VS> {
             tokio::select! {
                 () = sender.run() => {}
                 () = background.refresher.run() => {}
+                () = transaction::add_partitions(&background) => {}
             }
             background.cluster.disconnect();
         });
@@ -261,6 +287,14 @@ impl Shared {
                 Err(error) if !error.is_retriable() => return Err(error),
                 Err(_) => {}
             }
+        }
+    }
+
+    async fn flush(&self) {
+        let outcomes = self.accumulator.lock().flush();
+        self.wake_sender.notify_one();
+        for outcome in outcomes {
+            let _ = Delivery::new(outcome, 0).await;
         }
     }
 

@@ -159,7 +159,13 @@ impl Queue {
         }
         let front = self.waiting.front()?;
         if config.idempotent && front.sequence.is_none() {
-            let sequence = self.number(front.records, identity)?;
+            let sequence = if config.transactional_id.is_some() {
+                let records = front.records;
+                self.waiting[0].set_transactional();
+                self.number_in_transaction(records, (*identity)?)
+            } else {
+                self.number(front.records, identity)?
+            };
             self.waiting[0].sequence = Some(sequence);
         }
         let mut batch = self.waiting.pop_front()?;
@@ -206,11 +212,13 @@ impl Queue {
 
         let misnumbered = batch.sequence.is_some()
             && matches!(error.code(), Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER | ErrorCode::UNKNOWN_PRODUCER_ID));
-        if !(misnumbered || error.is_retriable()) || batch.attempts > config.retries {
+        let place = self.waiting.partition_point(|waiting| waiting.serial < batch.serial);
+        // Only its coordinator can give a transactional producer the new epoch that renumbering takes.
+        let can_recover = misnumbered && (place > 0 || config.transactional_id.is_none());
+        if !(can_recover || error.is_retriable()) || batch.attempts > config.retries {
             self.gap |= batch.sequence.is_some();
             return Some((batch, Err(error)));
         }
-        let place = self.waiting.partition_point(|waiting| waiting.serial < batch.serial);
         // After an earlier batch has failed, an out-of-order sequence number is expected.
         if place == 0 {
             self.renumber |= misnumbered;
@@ -241,9 +249,28 @@ impl Queue {
                 Sequence { id, epoch, base_sequence: 0 }
             }
         };
+        Some(self.advance(sequence, records))
+    }
+
+    /// Assigns the next sequence number of a transactional producer, which restarts with each epoch that it is given. A
+    /// gap fails its transaction, and the abort brings a new epoch.
+    fn number_in_transaction(
+        &mut self,
+        records: i32,
+        ProducerIdAndEpoch { id, epoch }: ProducerIdAndEpoch,
+    ) -> Sequence {
+        let next = self.next_sequence.filter(|next| next.id == id && next.epoch == epoch);
+        if next.is_none() {
+            self.gap = false;
+            self.acknowledged_at = None;
+        }
+        self.advance(next.unwrap_or(Sequence { id, epoch, base_sequence: 0 }), records)
+    }
+
+    fn advance(&mut self, sequence: Sequence, records: i32) -> Sequence {
         let base_sequence = sequence.base_sequence.wrapping_add(records) & i32::MAX;
         self.next_sequence = Some(Sequence { base_sequence, ..sequence });
-        Some(sequence)
+        sequence
     }
 }
 
@@ -267,6 +294,12 @@ fn proves_not_appended(error: &Error) -> bool {
                 | ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER
                 | ErrorCode::INVALID_PRODUCER_EPOCH
                 | ErrorCode::UNKNOWN_PRODUCER_ID
+                | ErrorCode::PRODUCER_FENCED
+                | ErrorCode::INVALID_TXN_STATE
+                | ErrorCode::INVALID_PRODUCER_ID_MAPPING
+                | ErrorCode::CONCURRENT_TRANSACTIONS
+                | ErrorCode::TRANSACTION_ABORTABLE
+                | ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED
         )
     )
 }

@@ -89,9 +89,12 @@ impl Sender {
         let Shared { cluster, config, refresher, .. } = &*self.shared;
         for (broker, batches) in std::mem::take(&mut work.requests) {
             let link = self.links.get_mut(&broker).expect("a link had room");
-            link.send(batches, config, cluster.config.request_timeout, &mut self.events);
+            link.send(batches, config, work.protocol, cluster.config.request_timeout, &mut self.events);
         }
         work.stale_topics.iter().for_each(|topic| refresher.request(topic));
+        if let Some(transactions) = self.shared.transactions.as_ref().filter(|_| work.needs_partitions_added) {
+            transactions.partitions_wanted.notify_one();
+        }
         if work.needs_identity && self.asking_identity.is_none() {
             if now >= self.ask_identity_at {
                 self.asking_identity = Some(init_producer_id(cluster.clone()).boxed());

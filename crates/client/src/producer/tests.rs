@@ -43,7 +43,7 @@ impl Harness {
     }
 
     fn try_send(&mut self, value: &[u8]) -> Result<Appended, SendCause> {
-        let entry = Entry { timestamp: 0, key: None, value: Some(value), headers: &[] };
+        let entry = Entry { timestamp: 0, key: None, value: Some(value), headers: &[], transaction: None };
         self.accumulator.append("t", None, &entry, || self.now)
     }
 
