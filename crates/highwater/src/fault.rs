@@ -24,7 +24,7 @@ Faults:
 
 Targets:
   a node's id, leader:TOPIC/N, follower:TOPIC/N, controller (the active one), coordinator:GROUP,
-  brokers, controllers, all
+  transaction-coordinator:ID (of a transactional id), brokers, controllers, all
 
 Examples:
   highwater fault kill leader:orders/0

@@ -163,8 +163,8 @@ impl Builder {
         }
     }
 
-    /// Returns a node's settings. This opens the relays through which it reaches the controllers and its followers
-    /// reach it.
+    /// Returns a node's settings. This opens the relays through which it reaches the controllers and the other
+    /// brokers reach it.
     fn configuration(&self, node: &Node, all: &[Node], network: &Network) -> Result<BTreeMap<String, String>, Error> {
         let mut voters = Vec::new();
         for voter in all.iter().filter(|other| other.role() == Role::Controller) {
@@ -188,7 +188,7 @@ impl Builder {
         let address = node.address();
         match node.replication_port() {
             Some(port) => {
-                let relay = network.relay(Caller::Follower, node.id(), port)?;
+                let relay = network.relay(Caller::Broker, node.id(), port)?;
                 own.extend([
                     ("listeners", format!("PLAINTEXT://{address},REPLICATION://127.0.0.1:{port}")),
                     ("advertised.listeners", format!("PLAINTEXT://{address},REPLICATION://{relay}")),

@@ -28,8 +28,9 @@ pub struct Cluster {
     nodes: Vec<Node>,
     pub(crate) network: Network,
     cluster_dir: ClusterDir,
-    /// The groups that a coordinator has described, since one that is paused cannot be asked again.
-    pub(crate) seen_groups: Mutex<BTreeSet<String>>,
+    /// The `coordinator:` and `transaction-coordinator:` targets whose name a coordinator has confirmed, since one that
+    /// is paused cannot be asked again.
+    pub(crate) confirmed_targets: Mutex<BTreeSet<String>>,
 }
 
 impl Cluster {
@@ -132,7 +133,7 @@ impl Cluster {
     }
 
     pub(crate) fn new(nodes: Vec<Node>, network: Network, cluster_dir: ClusterDir) -> Self {
-        Self { nodes, network, cluster_dir, seen_groups: Mutex::default() }
+        Self { nodes, network, cluster_dir, confirmed_targets: Mutex::default() }
     }
 
     /// Kills the nodes, as dropping the cluster does.

@@ -11,7 +11,7 @@ use crate::values::millis;
 /// A shorter wait for an acknowledgement is latency, and does not count as time unavailable.
 const STALL: Duration = Duration::from_millis(250);
 /// How many runs of records a verdict names of each kind, when it is displayed.
-const NAMED_RUNS: usize = 10;
+pub(super) const NAMED_RUNS: usize = 10;
 
 /// The write number of a record whose value cannot be parsed. No real write has this number.
 pub(super) const UNREADABLE: u64 = u64::MAX;
@@ -88,7 +88,7 @@ pub(crate) struct Write {
 }
 
 /// What the live reader got, in the order in which it came.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Reads {
     /// For each partition, every record that was read as it was written.
     pub live: BTreeMap<i32, Vec<Finding>>,
@@ -242,10 +242,7 @@ impl fmt::Display for Verdict {
             writeln!(f, "read live    {}", Count(read as i64, "record"))?;
             self.read_findings().into_iter().try_for_each(|(name, found)| list_findings(f, name, found))?;
         }
-        writeln!(f, "diverged     {}", Count(self.diverged.len() as i64, "replica"))?;
-        for Divergence { partition, broker, offset } in &self.diverged {
-            writeln!(f, "  partition {partition} on broker {broker}, from offset {offset}")?;
-        }
+        list_divergences(f, "diverged", &self.diverged)?;
         let [unavailable, longest] = [self.unavailable, self.longest_wait].map(|time| Seconds(millis(time)));
         writeln!(f, "unavailable  {unavailable} in all; the longest wait was {longest}")?;
         write!(f, "verdict      {}", if self.is_clean() { "clean" } else { "NOT CLEAN" })?;
@@ -253,7 +250,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-fn list_findings(f: &mut fmt::Formatter<'_>, name: &str, found: &[Finding]) -> fmt::Result {
+pub(super) fn list_findings(f: &mut fmt::Formatter<'_>, name: &str, found: &[Finding]) -> fmt::Result {
     writeln!(f, "{name:<13}{}", found.len())?;
     let follows = |a: &Finding, b: &Finding| {
         a.partition == b.partition
@@ -266,6 +263,14 @@ fn list_findings(f: &mut fmt::Formatter<'_>, name: &str, found: &[Finding]) -> f
         0 => Ok(()),
         more => writeln!(f, "  and {more} more"),
     }
+}
+
+pub(super) fn list_divergences(f: &mut fmt::Formatter<'_>, name: &str, diverged: &[Divergence]) -> fmt::Result {
+    writeln!(f, "{name:<13}{}", Count(diverged.len() as i64, "replica"))?;
+    for Divergence { partition, broker, offset } in diverged {
+        writeln!(f, "  partition {partition} on broker {broker}, from offset {offset}")?;
+    }
+    Ok(())
 }
 
 fn name_run(f: &mut fmt::Formatter<'_>, run: &[Finding]) -> fmt::Result {

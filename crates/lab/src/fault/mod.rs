@@ -12,7 +12,7 @@ use highwater_metadata::display::{Count, List, Seconds};
 use rustix::process::Signal;
 
 pub(crate) use self::disk::{has_damage, replica_directory};
-pub(crate) use self::parse::{Fault, Target, VERBS, Verb};
+pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
 use crate::cluster::ended;
 use crate::network::LinkFault;
 use crate::values::{millis, parse_partition};

@@ -55,10 +55,17 @@ pub(crate) enum Target {
     Leader(TopicPartition),
     Follower(TopicPartition),
     Controller,
-    Coordinator(String),
+    Coordinator(Coordinated, String),
     Brokers,
     Controllers,
     All,
+}
+
+/// What a coordinator's target names. A group's name can be any text, so each kind has a prefix of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Coordinated {
+    Group,
+    TransactionalId,
 }
 
 impl Fault {
@@ -125,11 +132,16 @@ impl FromStr for Target {
             ("all", _) => Ok(Self::All),
             (_, Some(("leader", partition))) => parse_partition(partition).map(Self::Leader),
             (_, Some(("follower", partition))) => parse_partition(partition).map(Self::Follower),
-            (_, Some(("coordinator", group))) if !group.is_empty() => Ok(Self::Coordinator(group.to_owned())),
+            (_, Some(("coordinator", group))) if !group.is_empty() => {
+                Ok(Self::Coordinator(Coordinated::Group, group.to_owned()))
+            }
+            (_, Some(("transaction-coordinator", id))) if !id.is_empty() => {
+                Ok(Self::Coordinator(Coordinated::TransactionalId, id.to_owned()))
+            }
             _ => text.parse().map(Self::Node).map_err(|_| {
                 format!(
                     "{text:?} is not a target; give a node's id, leader:TOPIC/N, follower:TOPIC/N, controller, \
-                     coordinator:GROUP, brokers, controllers or all"
+                     coordinator:GROUP, transaction-coordinator:ID, brokers, controllers or all"
                 )
             }),
         }
@@ -143,7 +155,10 @@ impl fmt::Display for Target {
             Self::Leader(partition) => write!(f, "leader:{partition}"),
             Self::Follower(partition) => write!(f, "follower:{partition}"),
             Self::Controller => write!(f, "controller"),
-            Self::Coordinator(group) => write!(f, "coordinator:{}", group.escape_debug()),
+            Self::Coordinator(Coordinated::Group, group) => write!(f, "coordinator:{}", group.escape_debug()),
+            Self::Coordinator(Coordinated::TransactionalId, id) => {
+                write!(f, "transaction-coordinator:{}", id.escape_debug())
+            }
             Self::Brokers => write!(f, "brokers"),
             Self::Controllers => write!(f, "controllers"),
             Self::All => write!(f, "all"),
@@ -172,12 +187,27 @@ mod tests {
     }
 
     #[test]
+    fn no_name_of_a_group_is_taken_for_a_transactional_id() {
+        for name in ["billing", "transaction:billing", "transaction-coordinator:billing"] {
+            for (prefix, kind) in
+                [("coordinator", Coordinated::Group), ("transaction-coordinator", Coordinated::TransactionalId)]
+            {
+                let text = format!("{prefix}:{name}");
+                let target = Target::Coordinator(kind, name.to_owned());
+                assert_eq!(target.to_string(), text);
+                assert_eq!(text.parse(), Ok(target));
+            }
+        }
+    }
+
+    #[test]
     fn each_mistake_is_named() {
         for (text, expected) in [
             ("", "is not a fault"),
             ("maim 1", "\"maim\" is not a fault"),
             ("kill", "needs a target"),
             ("kill leader", "is not a target"),
+            ("kill transaction-coordinator:", "is not a target"),
             ("kill leader:orders", "is not a partition"),
             ("kill 1 --one-way", "has no option"),
             ("cut 1", "needs two targets"),

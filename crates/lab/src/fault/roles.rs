@@ -8,31 +8,33 @@ use highwater_client::TopicPartition;
 use highwater_metadata::display::Text;
 use highwater_metadata::explain::Evidence;
 use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::{
-    DescribeGroupsRequest, DescribeQuorumRequest, FindCoordinatorRequest, GroupId, describe_quorum_response,
+    DescribeGroupsRequest, DescribeQuorumRequest, DescribeTransactionsRequest, FindCoordinatorRequest, GroupId,
+    TransactionalId, describe_quorum_response,
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Target;
+use super::{Coordinated, Target};
 use crate::{Cluster, Error, Node, Role, probe};
 
 /// This is longer than any election takes at default settings.
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
-/// How long a group is given to appear, since its first member may only just have been started.
-const GROUP_WAIT_LIMIT: Duration = Duration::from_secs(2);
+/// How long a group or a transactional id is given to appear, since its client may only just have been started.
+const NAME_WAIT_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 enum Coordinator {
     Broker(i32),
-    NoGroup,
+    NoSuchName,
     Unknown,
 }
 
 impl Cluster {
-    /// Returns the id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`, or
-    /// `coordinator:GROUP`. While no running node holds the role, this waits for up to ten seconds. A topic or group
-    /// that does not exist is an error.
+    /// Returns the id of the node that a target names: `leader:orders/0`, `follower:orders/0`, `controller`,
+    /// `coordinator:GROUP` or `transaction-coordinator:ID`. While no running node holds the role, this waits for up to
+    /// ten seconds. A topic, group or transactional id that does not exist is an error.
     pub async fn find(&self, target: &str) -> Result<i32, Error> {
         let target: Target = target.parse().map_err(Error::Invalid)?;
         if target.is_group() {
@@ -57,12 +59,16 @@ impl Cluster {
                     replicas.find(|&id| Some(id) != state.leader && self.running(id.0).is_some()).map(|id| id.0)
                 }),
                 Target::Controller => self.quorum().await.map(|quorum| quorum.leader_id.0),
-                Target::Coordinator(group) => match self.coordinator_of_group(group).await {
+                Target::Coordinator(kind, name) => match self.confirmed_coordinator(*kind, name).await {
                     Coordinator::Broker(id) => Some(id),
-                    Coordinator::NoGroup if began.elapsed() > GROUP_WAIT_LIMIT => {
-                        return Err(Error::Invalid(format!("there is no group called {}", Text(group))));
+                    Coordinator::NoSuchName if began.elapsed() > NAME_WAIT_LIMIT => {
+                        let noun = match kind {
+                            Coordinated::Group => "group",
+                            Coordinated::TransactionalId => "transactional id",
+                        };
+                        return Err(Error::Invalid(format!("there is no {noun} called {}", Text(name))));
                     }
-                    Coordinator::NoGroup | Coordinator::Unknown => None,
+                    Coordinator::NoSuchName | Coordinator::Unknown => None,
                 },
             };
             match holder.and_then(|id| self.running(id)) {
@@ -121,22 +127,25 @@ impl Cluster {
         Ok(self.evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
     }
 
-    /// Finds a group's coordinator. FindCoordinator succeeds for any name, so the coordinator is also asked whether it
-    /// has the group.
-    async fn coordinator_of_group(&self, group: &str) -> Coordinator {
-        let Some(node) = self.coordinator(group).await.and_then(|id| self.running(id)) else {
+    /// Finds a coordinator. FindCoordinator succeeds for any name, so the coordinator is also asked whether it has the
+    /// group or the transactional id.
+    async fn confirmed_coordinator(&self, kind: Coordinated, name: &str) -> Coordinator {
+        let Some(node) = self.coordinator(kind, name).await.and_then(|id| self.running(id)) else {
             return Coordinator::Unknown;
         };
+        let target = Target::Coordinator(kind, name.to_owned()).to_string();
         if node.is_paused() {
-            let was_seen = self.seen_groups.lock().contains(group);
-            return if was_seen { Coordinator::Broker(node.id()) } else { Coordinator::Unknown };
+            let was_confirmed = self.confirmed_targets.lock().contains(&target);
+            return if was_confirmed { Coordinator::Broker(node.id()) } else { Coordinator::Unknown };
         }
-        let request = DescribeGroupsRequest::default().with_groups(vec![GroupId(group.to_owned().into())]);
-        let response = timeout(probe::TIMEOUT, probe::call(node.port(), 0, &request)).await.ok().flatten();
-        match response.and_then(|mut response| response.groups.pop()).filter(|described| described.error_code == 0) {
-            Some(described) if described.group_state.as_str() == "Dead" => Coordinator::NoGroup,
-            Some(_) => {
-                self.seen_groups.lock().insert(group.to_owned());
+        let exists = match kind {
+            Coordinated::Group => timeout(probe::TIMEOUT, has_group(node.port(), name)).await,
+            Coordinated::TransactionalId => timeout(probe::TIMEOUT, has_transactional_id(node.port(), name)).await,
+        };
+        match exists.ok().flatten() {
+            Some(false) => Coordinator::NoSuchName,
+            Some(true) => {
+                self.confirmed_targets.lock().insert(target);
                 Coordinator::Broker(node.id())
             }
             None => Coordinator::Unknown,
@@ -145,8 +154,12 @@ impl Cluster {
 
     /// Finds the coordinator for a name. If brokers disagree, the isolated one is wrong, and it is the one that cannot
     /// describe the quorum.
-    async fn coordinator(&self, group: &str) -> Option<i32> {
-        let request = &FindCoordinatorRequest::default().with_key(group.to_owned().into());
+    async fn coordinator(&self, kind: Coordinated, name: &str) -> Option<i32> {
+        let key_type = match kind {
+            Coordinated::Group => 0,
+            Coordinated::TransactionalId => 1,
+        };
+        let request = &FindCoordinatorRequest::default().with_key_type(key_type).with_key(name.to_owned().into());
         self.first_answer(|port| async move {
             describe_quorum(port).await?;
             probe::call(port, 2, request).await.filter(|found| found.error_code == 0).map(|found| found.node_id.0)
@@ -161,6 +174,25 @@ impl Cluster {
 
     fn running(&self, id: i32) -> Option<&Node> {
         self.node(id).ok().filter(|node| node.pid().is_some())
+    }
+}
+
+/// Returns `None` if the broker cannot tell.
+async fn has_group(port: u16, group: &str) -> Option<bool> {
+    let request = DescribeGroupsRequest::default().with_groups(vec![GroupId(group.to_owned().into())]);
+    let described = probe::call(port, 0, &request).await?.groups.pop()?;
+    (described.error_code == 0).then(|| described.group_state.as_str() != "Dead")
+}
+
+/// Returns `None` if the broker cannot tell.
+async fn has_transactional_id(port: u16, id: &str) -> Option<bool> {
+    let ids = vec![TransactionalId(id.to_owned().into())];
+    let request = DescribeTransactionsRequest::default().with_transactional_ids(ids);
+    let described = probe::call(port, 0, &request).await?.transaction_states.pop()?;
+    match ResponseError::try_from_code(described.error_code) {
+        None => Some(true),
+        Some(ResponseError::TransactionalIdNotFound) => Some(false),
+        Some(_) => None,
     }
 }
 

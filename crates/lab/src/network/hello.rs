@@ -1,4 +1,7 @@
-//! Identifies the caller from the first bytes of a replication stream: HTTP/2, gRPC, and the `Hello` message.
+//! Identifies the caller from the first bytes of a stream between brokers: HTTP/2, gRPC, and the `Hello` message.
+//!
+//! There are two such streams, for replication and for transactions. Each begins with a `Hello` in field 1, which has
+//! the calling broker in field 2.
 
 use prost::Message;
 
@@ -6,19 +9,19 @@ const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const FRAME_HEADER_BYTES: usize = 9;
 const DATA_FRAME: u8 = 0;
 const GRPC_PREFIX_BYTES: usize = 5;
-/// The key of `FollowerMessage.hello`. The rest of that message can be too long to wait for.
+/// The key of `FollowerMessage.hello` and of `Calls.hello`. The rest of the message can be too long to wait for.
 const HELLO_KEY: u8 = 0x0a;
 
-/// The part of `Hello` in `proto/replication.proto` that names the caller.
+/// What the `Hello` of `proto/replication.proto` and that of `proto/transaction.proto` have in common.
 #[derive(Message)]
 struct Hello {
     #[prost(int32, tag = "2")]
-    follower: i32,
+    caller: i32,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum CallerKind {
-    Follower(i32),
+    Broker(i32),
     /// Any other caller is a client, and faults do not affect clients.
     Client,
 }
@@ -40,5 +43,5 @@ pub(super) fn read(bytes: &[u8]) -> Option<CallerKind> {
     let (&HELLO_KEY, mut rest) = data.get(GRPC_PREFIX_BYTES..)?.split_first()? else { return Some(CallerKind::Client) };
     let length = prost::decode_length_delimiter(&mut rest).ok()?;
     // The request for a repair begins with the same key, but its first field is no `Hello`.
-    Some(Hello::decode(rest.get(..length)?).map_or(CallerKind::Client, |hello| CallerKind::Follower(hello.follower)))
+    Some(Hello::decode(rest.get(..length)?).map_or(CallerKind::Client, |hello| CallerKind::Broker(hello.caller)))
 }

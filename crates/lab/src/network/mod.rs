@@ -1,7 +1,7 @@
 //! The network between the nodes: TCP relays on loopback, whose links can be cut and slowed.
 //!
-//! Each node gets its own relay to each controller, so those relays know the caller. All followers of a broker share
-//! one relay, which learns the caller from the first message.
+//! Each node gets its own relay to each controller, so those relays know the caller. All brokers that call another
+//! share one relay to it, which learns the caller from the first message.
 
 mod hello;
 mod relay;
@@ -31,8 +31,8 @@ pub(crate) enum LinkFault {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Caller {
     Node(i32),
-    /// Any follower, which identifies itself in its `Hello`.
-    Follower,
+    /// Any broker, which identifies itself in its `Hello`.
+    Broker,
 }
 
 #[derive(Debug)]

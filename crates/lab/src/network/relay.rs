@@ -80,12 +80,12 @@ impl Relay {
     async fn wait_until_connectable(&mut self, near: &mut TcpStream, early: &mut BytesMut) -> Option<Option<i32>> {
         let mut caller = match self.caller {
             Caller::Node(id) => Some(id),
-            Caller::Follower => None,
+            Caller::Broker => None,
         };
         loop {
             if caller.is_none() {
                 match hello::read(early) {
-                    Some(CallerKind::Follower(id)) => caller = Some(id),
+                    Some(CallerKind::Broker(id)) => caller = Some(id),
                     None if early.len() < READ_BYTES => {}
                     _ => return Some(None),
                 }

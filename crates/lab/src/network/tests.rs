@@ -61,6 +61,11 @@ fn greeting(follower: u8) -> Vec<u8> {
     call(b"\0\0\0\0\x63\x0a\x07\x0a\x03a", &[b'b', b'c', 0x10, follower])
 }
 
+/// Returns the start of a stream of transaction calls to broker 2, under broker epoch 9, with stream number 5.
+fn transaction_greeting(sender: u8) -> Vec<u8> {
+    call(b"\0\0\0\0\x0f\x0a\x0d\x0a\x03a", &[b'b', b'c', 0x10, sender, 0x18, 9, 0x20, 5, 0x28, 2])
+}
+
 /// Returns a preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
 fn call(first: &[u8], second: &[u8]) -> Vec<u8> {
     let frame = |kind, payload: &[u8]| [&[0, 0, payload.len() as u8, kind, 0, 0, 0, 0, 1], payload].concat();
@@ -138,7 +143,7 @@ async fn a_slow_link_delays_and_healing_releases_what_it_holds() {
 
 #[tokio::test]
 async fn a_shared_relay_cuts_one_follower_and_neither_another_nor_a_client() {
-    let cable = Cable::new(Caller::Follower).await;
+    let cable = Cable::new(Caller::Broker).await;
     cable.set(&[(1, 2), (2, 1)], LinkFault::Cut);
     let _cut_off = cable.dial(&greeting(1)).await;
     for first in [greeting(3), b"\0\0\0\x20".to_vec()] {
@@ -147,11 +152,24 @@ async fn a_shared_relay_cuts_one_follower_and_neither_another_nor_a_client() {
     }
 }
 
+#[tokio::test]
+async fn a_shared_relay_holds_the_transaction_calls_of_a_broker_that_is_cut_off() {
+    let cable = Cable::new(Caller::Broker).await;
+    cable.set(&[(1, 2)], LinkFault::Cut);
+    let _cut_off = cable.dial(&transaction_greeting(1)).await;
+    drop(cable.dial(&transaction_greeting(3)).await);
+    assert_eq!(rest(&mut cable.listener.accept().await.unwrap().0).await, transaction_greeting(3));
+    assert!(timeout(QUIET, cable.listener.accept()).await.is_err());
+    cable.heal();
+    assert_eq!(cable.listener.accept().await.unwrap().0.read_u8().await.unwrap(), b'P');
+}
+
 #[test]
 fn a_greeting_is_not_judged_before_it_is_whole() {
-    let whole = greeting(42);
-    assert!((0..whole.len()).all(|length| hello::read(&whole[..length]).is_none()));
-    assert_eq!(hello::read(&whole), Some(CallerKind::Follower(42)));
+    for whole in [greeting(42), transaction_greeting(42)] {
+        assert!((0..whole.len()).all(|length| hello::read(&whole[..length]).is_none()));
+        assert_eq!(hello::read(&whole), Some(CallerKind::Broker(42)));
+    }
 }
 
 #[test]
