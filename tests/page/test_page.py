@@ -7,6 +7,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from confluent_kafka import Producer
 from playwright.sync_api import expect, sync_playwright
 
 BINARY = os.path.abspath(os.environ.get("HIGHWATER", "target/release/highwater"))
@@ -48,13 +49,31 @@ def up(tmp_path):
                 subprocess.run([BINARY, *arguments], input=stdin, text=True, env=environment, check=True)
 
             nodes = {int(node): url for node, url in re.findall(r"^(\d+) .*(http://\S+)/metrics", text, re.MULTILINE)}
-            yield SimpleNamespace(lab=lab, nodes=nodes, run=run)
+            yield SimpleNamespace(lab=lab, nodes=nodes, servers=servers, run=run)
         finally:
             process.terminate()
 
 
 def leader(page):
     return page.locator(".log-row[data-standing=leader]")
+
+
+def in_transaction(up, name, *values):
+    """A producer that has written `values` to orders/0, in a transaction that is still open."""
+    settings = {"bootstrap.servers": up.servers, "transactional.id": name, "transaction.timeout.ms": 600_000}
+    producer = Producer(settings | {"log_level": 0})
+    producer.init_transactions(60)
+    producer.begin_transaction()
+    for value in values:
+        producer.produce("orders", value, partition=0)
+    assert producer.flush(60) == 0
+    return producer
+
+
+def expect_offsets(row, style, *offsets):
+    cells = row.locator(f".cells g.{style}")
+    expect(cells).to_have_count(len(offsets))
+    assert [int(cell.get_attribute("data-offset")) for cell in cells.all()] == list(offsets)
 
 
 def test_killing_the_leader_by_its_button_shows_the_new_leader_and_the_reason(page, up):
@@ -127,3 +146,49 @@ def test_one_of_thousands_of_partitions_is_found_on_a_page_that_stays_small(page
     page.get_by_label("Go to").fill("2950")
     expect(page.locator("#partition h3")).to_have_text("wide/2950")
     assert page.locator("*").count() < 2000
+
+
+def test_committed_aborted_and_open_transactions_look_different(page, up):
+    up.run("produce", "orders", stdin="plain\n")
+    page.goto(f"{up.lab}#orders/0")
+    expect(page.locator("#records")).to_contain_text("plain")
+    expect(page.locator("#partition")).not_to_contain_text(re.compile("stable|transaction"))
+
+    in_transaction(up, "paid", "a", "b").commit_transaction(60)
+    expect_offsets(leader(page), "commit-marker", 3)
+    in_transaction(up, "withdrawn", "c", "d").abort_transaction(60)
+    expect_offsets(leader(page), "abort-marker", 6)
+    holder = in_transaction(up, MARKUP, "e")
+    up.run("produce", "orders", stdin="behind it\n")
+    for broker in 1, 2, 3:
+        row = page.locator(f".log-row[data-broker='{broker}']")
+        for style, offsets in ("open", [7]), ("committed", [1, 2]), ("aborted", [4, 5]):
+            expect_offsets(row, style, *offsets)
+    cells = [leader(page).locator(f"[data-offset='{offset}'] rect").first for offset in (1, 3, 4, 6, 7)]
+    assert len({cell.evaluate("cell => getComputedStyle(cell).fill") for cell in cells}) == len(cells)
+    expect(page.locator("#partition")).to_contain_text(re.compile("high watermark 9.*last stable offset 7"))
+    expect(page.locator(".legend.transactions")).to_contain_text("abort marker")
+    expect(page.locator(".holder")).to_contain_text(MARKUP)
+    expect(page.locator("#explanation")).to_contain_text(f"The transaction of {MARKUP}")
+    expect(page.locator("#records tr.aborted")).to_have_count(2)
+    assert page.locator("img, b").count() == 0
+
+    holder.commit_transaction(60)
+    expect(page.locator("#partition")).to_contain_text("last stable offset 10")
+    expect_offsets(leader(page), "committed", 1, 2, 7)
+    expect(page.locator(".holder")).to_have_count(0)
+
+
+def test_a_distant_stable_offset_is_pointed_to_and_a_forced_abort_is_an_event(page, up):
+    up.run("topic", "create", "orders")
+    in_transaction(up, "till", "held")
+    up.run("produce", "orders", stdin="behind it\n" * 500)
+    page.goto(f"{up.nodes[1]}#orders/0")
+    expect(page.locator("#partition")).to_contain_text("← last stable offset 0")
+
+    in_transaction(up, "till")
+    event = page.locator("#events li", has_text="aborted the transaction of till")
+    expect(event).to_contain_text("because another producer started with the same transactional id")
+    expect(event.locator(".dot.warning")).to_be_visible()
+    expect_offsets(leader(page), "abort-marker", 501)
+    expect(page.locator("#partition")).to_contain_text("last stable offset 502")

@@ -1,11 +1,24 @@
 //! A broker's own metrics. All but the request durations are computed for each scrape.
 
+use std::time::Duration;
+
+use highwater_metadata::Timestamp;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::api::Histograms;
 use crate::broker::Broker;
+use crate::replication::PartitionState;
+
+/// The transactions in the partitions that a broker leads. They come from the logs, so they include those that no
+/// coordinator knows.
+#[derive(Default)]
+struct TransactionMetrics {
+    open: i64,
+    oldest: Duration,
+    stable_lag: Family<[(&'static str, String); 1], Gauge>,
+}
 
 impl Broker {
     /// Adds this broker's current metrics. This takes each replica's lock in turn, so call it on a blocking thread.
@@ -14,10 +27,15 @@ impl Broker {
         let mut replicas = 0_i64;
         let mut leaders = 0_i64;
         let lag = Family::<_, Gauge>::default();
+        let mut transactions = TransactionMetrics::default();
+        let now = self.services.env.wall_clock();
         for partition in self.services.snapshot().replicas() {
             replicas += 1;
             partition.inspect(|state| {
-                leaders += i64::from(state.replica.leads().is_some());
+                if state.replica.leads().is_some() {
+                    leaders += 1;
+                    transactions.add(state, with_names.then_some(&partition.topic), now);
+                }
                 for follower in state.replica.followers().filter(|_| with_names) {
                     // A follower that has not reported in this epoch counts as empty.
                     let written = follower.progress.map_or(state.log.start(), |progress| progress.written);
@@ -29,6 +47,39 @@ impl Broker {
         registry.register("replicas", "Partitions that this broker holds", ConstGauge::new(replicas));
         registry.register("leader_partitions", "Partitions that this broker leads", ConstGauge::new(leaders));
         registry.register("replica_lag_records", "Records of this leader that a follower lacks", lag);
+        transactions.register(registry);
         registry.register_collector(Box::new(Histograms::of(&self.services.request_times)));
+    }
+}
+
+impl TransactionMetrics {
+    fn add(&mut self, state: &PartitionState, topic: Option<&str>, now: Timestamp) {
+        for open in state.log.open_transactions() {
+            self.open += 1;
+            self.oldest = self.oldest.max(now - open.began);
+        }
+        if let Some(topic) = topic {
+            let high_watermark = state.replica.high_watermark();
+            let lag = high_watermark - state.log.stable_offset(high_watermark);
+            self.stable_lag.get_or_create(&[("topic", topic.to_owned())]).inc_by(lag);
+        }
+    }
+
+    fn register(self, registry: &mut Registry) {
+        registry.register(
+            "open_transactions",
+            "Open transactions, counted in each partition that this broker leads",
+            ConstGauge::new(self.open),
+        );
+        registry.register(
+            "oldest_open_transaction_age_seconds",
+            "The age of the oldest open transaction in a partition that this broker leads",
+            ConstGauge::new(self.oldest.as_secs_f64()),
+        );
+        registry.register(
+            "last_stable_offset_lag_records",
+            "Offsets between this leader's last stable offset and its high watermark",
+            self.stable_lag,
+        );
     }
 }

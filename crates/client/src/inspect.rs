@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
-use highwater_metadata::explain::Evidence;
+use highwater_metadata::explain::{Evidence, Explanation, Question};
 use highwater_metadata::query::{
-    Answer, EventPage, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery, PartitionReport,
-    PartitionsQuery, Query, QueryError, Response,
+    Answer, BrokerSummary, EventPage, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery,
+    PartitionReport, PartitionsQuery, Query, QueryError, Response,
 };
 use highwater_metadata::{BrokerState, NodeId};
 use tokio::time::{sleep, timeout};
@@ -90,9 +90,19 @@ impl Inspector {
         }
     }
 
+    /// Explains a partition. If a transaction is open in it, this also asks the transaction coordinators.
+    pub async fn explain(&self, topic: &str, index: i32) -> Result<Explanation, InspectError> {
+        let mut evidence = self.evidence(topic, index).await?;
+        while let Some(question) = evidence.next_question() {
+            evidence.add_answers(self.ask_each(question).await);
+        }
+        Ok(evidence.explain())
+    }
+
     /// Asks any broker about a partition, and then the brokers of its replicas.
     pub async fn evidence(&self, topic: &str, index: i32) -> Result<Evidence, InspectError> {
-        match self.ask(Query::Partition(PartitionQuery { topic: topic.to_owned(), index })).await? {
+        let query = PartitionQuery { topic: topic.to_owned(), index, ..PartitionQuery::default() };
+        match self.ask(Query::Partition(query)).await? {
             Answer::Partition(report) => Ok(self.complete(*report).await),
             _ => Err(mismatch()),
         }
@@ -100,25 +110,17 @@ impl Inspector {
 
     /// Adds to one broker's report those of the other replicas' brokers. Newer metadata may name further ones.
     pub async fn complete(&self, report: PartitionReport) -> Evidence {
-        let query = &Query::Partition(PartitionQuery { topic: report.topic.to_string(), index: report.index });
+        let query = PartitionQuery { topic: report.topic.to_string(), index: report.index, ..Default::default() };
         let mut asked = BTreeSet::from([report.origin.broker]);
         let mut evidence = Evidence::new(report);
         loop {
             let unasked = evidence.report.brokers.iter().filter(|broker| asked.insert(broker.id));
-            let questions = unasked.filter_map(|broker| {
-                let target = Target { address: broker.address.as_ref()?.to_string(), broker: Some(broker.id.0) };
-                // A fenced broker seldom answers, and should not slow down every query about its partitions.
-                let patience = if broker.state == BrokerState::Fenced { self.patience / 4 } else { self.patience };
-                Some(async move { self.ask_within(&target, query.clone(), patience).await })
-            });
-            let answers = join_all(questions.collect::<Vec<_>>()).await;
-            if answers.is_empty() {
+            let brokers: Vec<_> = unasked.cloned().collect();
+            if brokers.is_empty() {
                 return evidence;
             }
-            for answer in answers {
-                if let Ok(Answer::Partition(report)) = answer {
-                    evidence.add(*report);
-                }
+            for report in self.ask_each(Question { brokers, query: query.clone() }).await {
+                evidence.add(report);
             }
         }
     }
@@ -126,6 +128,22 @@ impl Inspector {
     /// Asks the broker at `HOST:PORT`, once.
     pub async fn ask_at(&self, broker: NodeId, address: &str, query: Query) -> Result<Answer, InspectError> {
         self.ask_within(&Target { address: address.to_owned(), broker: Some(broker.0) }, query, self.patience).await
+    }
+
+    /// Returns the reports of the brokers that answer in time.
+    async fn ask_each(&self, question: Question) -> Vec<PartitionReport> {
+        let asking: Vec<_> = question.brokers.iter().map(|broker| self.report_of(broker, &question.query)).collect();
+        join_all(asking).await.into_iter().flatten().collect()
+    }
+
+    async fn report_of(&self, broker: &BrokerSummary, query: &PartitionQuery) -> Option<PartitionReport> {
+        let target = Target { address: broker.address.as_ref()?.to_string(), broker: Some(broker.id.0) };
+        // A fenced broker seldom answers, and should not slow down every query about its partitions.
+        let patience = if broker.state == BrokerState::Fenced { self.patience / 4 } else { self.patience };
+        match self.ask_within(&target, Query::Partition(query.clone()), patience).await {
+            Ok(Answer::Partition(report)) => Some(*report),
+            _ => None,
+        }
     }
 
     fn ask(&self, query: Query) -> BoxFuture<'_, Result<Answer, InspectError>> {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 use highwater_client::inspect::Inspector;
-use highwater_metadata::explain::Explanation;
+use highwater_metadata::explain::{Explanation, TransactionStanding};
 
 use crate::failure::Failure;
 use crate::options::{Options, Selector};
@@ -16,7 +16,7 @@ const EXAMPLES: &str = "Examples:
   highwater explain orders/0 --json";
 const WIDTH: usize = 100;
 
-/// Say who leads a partition and why, how each replica stands, and whether writes are accepted
+/// Say who leads a partition and why, how each replica stands, and what holds back writes or reads
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -27,7 +27,7 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { partition: (topic, index), options }: Arguments) -> Result<ExitCode, Failure> {
-    let explanation = Inspector::new(&options.admin()?).evidence(&topic, index).await?.explain();
+    let explanation = Inspector::new(&options.admin()?).explain(&topic, index).await?;
     show(options.json, &explanation, render)?;
     Ok(ExitCode::SUCCESS)
 }
@@ -52,6 +52,10 @@ fn render(explanation: &Explanation) -> String {
     blocks.push(details.join("\n"));
     if explanation.forced_election.is_some() {
         blocks.push(format!("To force an election, at that risk: highwater topic elect {topic}/{partition} --unclean"));
+    }
+    if let Some(hanging) = explanation.transaction.as_ref().filter(|it| it.standing == TransactionStanding::Hanging) {
+        let target = format!("--topic {topic}/{partition} --producer-id {}", hanging.producer_id);
+        blocks.push(format!("To abort it now: highwater transaction abort {target}"));
     }
     blocks.join("\n\n")
 }

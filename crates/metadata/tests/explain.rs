@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use highwater_metadata::explain::Evidence;
+use highwater_metadata::explain::{Evidence, TransactionStanding};
 use highwater_metadata::query::{
-    BrokerSummary, Leading, Origin, PartitionReport, Query, QueryError, ReplicaReport, VERSION,
+    BrokerSummary, Leading, OldestTransaction, Origin, Owner, OwnerSearch, PartitionReport, Query, QueryError,
+    ReplicaReport, VERSION,
 };
 use highwater_metadata::{
-    BrokerState, Cause, Fault, LeaderEpoch, LogEnd, MetadataOffset, NodeId, Offset, PartitionRegistration, Reason,
-    Timestamp, TopicId,
+    BrokerState, Cause, Fault, LeaderEpoch, LogEnd, MetadataOffset, NodeId, Offset, PartitionRegistration, ProducerId,
+    Reason, Timestamp, TopicId,
 };
 use serde_json::json;
 
@@ -61,6 +62,8 @@ fn report(broker: i32, end: i64, state: &PartitionRegistration, live: &[i32]) ->
         state: Arc::new(state.clone()),
         brokers: state.replicas.iter().map(summary).collect(),
         replica: Some(replica),
+        aborted_by_election: Vec::new(),
+        owner_search: None,
     }
 }
 
@@ -76,7 +79,7 @@ fn the_json_keeps_its_public_fields() {
     let expected = json!({
         "topic": "orders", "partition": 0, "health": "healthy", "leader": 1, "leader_epoch": 0, "min_isr": 1,
         "high_watermark": 7, "accepts_acks_all": true, "waiting_for": [], "forced_election": null, "loss": null,
-        "reassigning_to": null,
+        "reassigning_to": null, "last_stable_offset": null, "transaction": null,
         "replicas": [{
             "broker": 1, "standing": "leader", "answered": true, "log_start": 0, "log_end": 7, "lag": 0,
             "evicted_in_ms": null, "fault": null, "text": "Broker 1 leads. Its log ends at offset 7.",
@@ -160,4 +163,112 @@ fn another_version_of_a_query_is_told_from_a_malformed_one() {
     let other = Query::from_json(br#"{"version": 99, "query": "new"}"#);
     assert_eq!(other, Err(QueryError::Version { asked: 99, served: VERSION }));
     assert!(matches!(Query::from_json(br#"{"version": 1, "query": "new"}"#), Err(QueryError::Malformed { .. })));
+}
+
+/// Returns what leader 1 says while a transaction holds its last stable offset. Brokers 1 and 2 are coordinators.
+fn holding(first_offset: i64, has_marker: bool) -> PartitionReport {
+    let mut report = report(1, 7, &led_by(1), &[1, 2, 3]);
+    let leading = report.replica.as_mut().unwrap().leading.as_mut().unwrap();
+    leading.last_stable_offset = Some(Offset(first_offset));
+    leading.oldest_transaction = Some(OldestTransaction {
+        producer_id: ProducerId(12),
+        producer_epoch: 3,
+        first_offset: Offset(first_offset),
+        began: Timestamp(2000),
+        has_marker,
+        others_open: 1,
+        coordinators: vec![Some(NodeId(1)), Some(NodeId(2))],
+        coordinator_brokers: report.brokers[..2].to_vec(),
+    });
+    report
+}
+
+fn searched(broker: i32, shards: &[i32], is_owned: bool, owner: Option<Owner>) -> PartitionReport {
+    let owner_search = Some(OwnerSearch { searched: shards.to_vec(), is_owned, owner });
+    PartitionReport { replica: None, owner_search, ..report(broker, 7, &led_by(1), &[1, 2, 3]) }
+}
+
+/// Gives one round of answers to each question, and checks that no question is left.
+#[track_caller]
+fn after_answers<const N: usize>(leader: PartitionReport, rounds: [Vec<PartitionReport>; N]) -> Evidence {
+    let mut evidence = Evidence::new(leader);
+    evidence.add(report(2, 7, &led_by(1), &[1, 2, 3]));
+    for answers in rounds {
+        assert!(evidence.next_question().is_some());
+        evidence.add_answers(answers);
+    }
+    assert_eq!(evidence.next_question(), None);
+    evidence
+}
+
+fn till(commits: Option<bool>) -> Option<Owner> {
+    Some(Owner { transactional_id: "till\n1".to_owned(), commits, started: Timestamp(1000), timeout_ms: 60_000 })
+}
+
+#[test]
+fn the_holder_of_the_last_stable_offset_is_named_with_what_will_end_it() {
+    let owned = |has_marker, owner| after_answers(holding(4, has_marker), [vec![searched(2, &[1], true, owner)]]);
+    let ongoing = owned(false, till(None));
+    let expected = json!({
+        "transactional_id": "till\n1", "producer_id": 12, "producer_epoch": 3, "first_offset": 4, "since_ms": 1000,
+        "age_ms": 4000, "standing": "ongoing", "timeout_ms": 60_000, "times_out_in_ms": 56_000, "others_open": 1,
+    });
+    assert_eq!(json!(ongoing.explain().transaction), expected);
+    assert_says(
+        &ongoing,
+        "The last stable offset is 4, which is 3 below the high watermark, and read_committed consumers wait there. \
+         The transaction of till\\n1 (producer 12, epoch 3) holds it. It began 4 s ago, and first wrote here at offset \
+         4. Unless its producer ends it first, its coordinator aborts it in 56 s, at its timeout of 60 s. \
+         1 later transaction is open in this partition.",
+    );
+    assert_says(&owned(false, till(Some(true))), "It is committed, and its marker is on its way");
+    assert_says(&owned(false, till(Some(false))), "It is aborted, and its marker is on its way");
+    assert_says(&owned(true, till(Some(true))), "Its marker is in the leader's log");
+    assert_says(&owned(false, None), "you need Describe on its transactional id");
+}
+
+#[test]
+fn a_transaction_hangs_only_if_every_coordinator_disowns_it_and_it_is_still_open() {
+    let standing = |evidence: Evidence| evidence.explain().transaction.unwrap().standing;
+    let disowned = || vec![searched(1, &[0], false, None), searched(2, &[1], false, None)];
+    let then = |answers| standing(after_answers(holding(4, false), [disowned(), answers]));
+    assert_eq!(then(vec![holding(4, false)]), TransactionStanding::Hanging);
+    assert_eq!(then(vec![holding(6, false)]), TransactionStanding::Ended);
+    assert_eq!(then(vec![report(1, 8, &led_by(1), &[1, 2, 3])]), TransactionStanding::Ended);
+    assert_eq!(then(Vec::new()), TransactionStanding::Unknown);
+
+    let mut after_election = disowned();
+    after_election[1].state = Arc::new(PartitionRegistration { leader_epoch: LeaderEpoch(1), ..led_by(2) });
+    assert_eq!(standing(after_answers(holding(4, false), [after_election])), TransactionStanding::Unknown);
+
+    // Broker 2 is silent, loading, or of an older release. Broker 1 cannot answer for a shard that it does not lead.
+    for second in [None, Some(searched(2, &[], false, None)), Some(report(2, 7, &led_by(1), &[1, 2, 3]))] {
+        let answers = [searched(1, &[0, 1], false, None)].into_iter().chain(second).collect();
+        assert_eq!(standing(after_answers(holding(4, false), [answers])), TransactionStanding::Unknown);
+    }
+}
+
+#[test]
+fn a_coordinator_whose_replica_was_silent_is_not_waited_for_again() {
+    let question = Evidence::new(holding(4, false)).next_question().unwrap();
+    assert_eq!(question.brokers.iter().map(|broker| broker.id).collect::<Vec<_>>(), ids(&[1]));
+}
+
+#[test]
+fn a_query_and_a_report_from_before_transactions_are_read() {
+    let query = Query::from_json(br#"{"version": 1, "query": {"partition": {"topic": "orders", "index": 0}}}"#);
+    assert!(matches!(query, Ok(Query::Partition(query)) if !query.with_spans && query.owner_of.is_none()));
+
+    let expected = report(1, 7, &led_by(1), &[1, 2, 3]);
+    let mut old = json!(expected);
+    for (parent, field) in [
+        ("", "aborted_by_election"),
+        ("", "owner_search"),
+        ("/replica", "spans"),
+        ("/replica/leading", "last_stable_offset"),
+        ("/replica/leading", "oldest_transaction"),
+    ] {
+        old.pointer_mut(parent).unwrap().as_object_mut().unwrap().remove(field).unwrap();
+    }
+    assert_eq!(serde_json::from_value::<PartitionReport>(old).unwrap(), expected);
 }

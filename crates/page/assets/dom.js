@@ -3,7 +3,7 @@
 /** @typedef {Element | string | number | null | undefined | false} Child */
 /** @typedef {Record<string, string | number | boolean | null | undefined>} Attributes */
 
-const SVG_TAGS = new Set(["svg", "g", "rect", "line", "text"]);
+const SVG_TAGS = new Set(["svg", "g", "rect", "line", "text", "title"]);
 
 /**
  * @param {string} selector A tag and its classes, such as `span.badge.good`.

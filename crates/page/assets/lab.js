@@ -1,6 +1,7 @@
 // What only the lab's page has: fault buttons, the demo, lessons and the latest records.
 
 import { box, make, number } from "./dom.js";
+import { transactionAt } from "./transactions.js";
 
 /** @param {string} label @param {string} fault As `highwater fault` spells it. @param {string} [style] */
 export function faultButton(label, fault, style = "") {
@@ -93,13 +94,23 @@ export function lessonPanel({ lab }) {
 }
 
 /** @param {State} state */
-export function recordsPanel({ records }) {
+export function recordsPanel({ records, picture }) {
   if (records.length === 0) return [];
+  const spans = picture?.partition?.replicas[picture.partition.explanation.leader ?? -1]?.spans ?? [];
+  const hasTransactions = records.some(({ offset }) => transactionAt(spans, offset));
   /** @param {string | null} text */
   const cell = (text) => (text === null ? box("td.null", "null") : box("td", text));
-  const rows = records.map(({ offset, key, value }) => box("tr", box("td", number(offset)), cell(key), cell(value)));
-  const head = box("tr", ["Offset", "Key", "Value"].map((name) => box("th", name)));
-  return [box("h2", "Latest committed records"), box("table", box("tbody", head, rows.reverse()))];
+  const rows = records.map(({ offset, key, value }) => {
+    const transaction = transactionAt(spans, offset);
+    const status = hasTransactions && box("td", transaction?.words);
+    // A marker's key and value are the broker's own bytes.
+    const contents = transaction?.sign ? [box("td"), box("td")] : [cell(key), cell(value)];
+    return box(`tr.${transaction?.style ?? ""}`, box("td", number(offset)), status, contents);
+  });
+  const names = ["Offset", hasTransactions && "Transaction", "Key", "Value"];
+  const head = box("tr", names.map((name) => name && box("th", name)));
+  const title = hasTransactions ? "Latest replicated records" : "Latest committed records";
+  return [box("h2", title), box("table", box("tbody", head, rows.reverse()))];
 }
 
 /** @param {string} label @param {object} order @param {string} [style] */

@@ -3,6 +3,7 @@
 import { box, make, number, seconds } from "./dom.js";
 import { faultButton, powerButton } from "./lab.js";
 import { healthBadge } from "./panels.js";
+import { transactionAt, transactionLegend } from "./transactions.js";
 
 /** @typedef {{ from: number, to: number }} Span The offsets from `from` up to `to`. */
 
@@ -18,6 +19,9 @@ const FEWEST_OFFSETS = 28;
 /** With more offsets in view than this, a log is a bar and no longer a row of records. */
 const MOST_CELLS = 110;
 const MOST_NUMBERED_CELLS = 36;
+const MOST_SIGNED_CELLS = 64;
+/** The view widens to take in a last stable offset that is at most this far behind. */
+const FARTHEST_STABLE_OFFSET = 80;
 const MARGIN_OFFSETS = 3;
 
 /** @param {State} state */
@@ -34,6 +38,8 @@ export function partitionPanel(state) {
   const view = viewOf(state, partition);
   const inSync = explanation.replicas.filter(({ standing }) => standing === "leader" || standing === "in_sync").length;
   const accepts = { true: "accepted", false: "refused", null: "unknown" }[`${explanation.accepts_acks_all}`];
+  const hasTransactions = showsTransactions(state, view);
+  const stable = hasTransactions || explanation.transaction ? explanation.last_stable_offset : null;
   return [
     box(
       "div.heading",
@@ -47,10 +53,13 @@ export function partitionPanel(state) {
       fact("Leader epoch", `${explanation.leader_epoch}`),
       fact("In sync", `${inSync} of ${explanation.replicas.length}`, `minimum ${explanation.min_isr}`),
       fact("acks=all writes", accepts),
+      explanation.transaction && oldestTransaction(explanation.transaction),
     ),
     box("div.log-row.axis", box("div"), axis(view, explanation.high_watermark), box("div")),
-    ...explanation.replicas.map((facts) => replicaRow(state, partition, facts, view)),
-    legend(state, view),
+    ...explanation.replicas.map((facts) => replicaRow(state, partition, facts, view, stable)),
+    stable !== null && box("div.log-row.axis.below", box("div"), stableAxis(view, stable), box("div")),
+    legend(state, view, stable !== null),
+    hasTransactions && transactionLegend(),
   ];
 }
 
@@ -59,11 +68,29 @@ function fact(name, value, aside) {
   return box("div", box("dt", name), box("dd", value, aside && box("small", aside)));
 }
 
-/** The offsets in view: every log's end, and the high watermark. @param {State} state @param {Partition} partition */
+/** @param {TransactionFacts} transaction */
+function oldestTransaction({ transactional_id, producer_id, age_ms, standing }) {
+  const name = transactional_id ?? `producer ${producer_id}`;
+  const age = standing === "hanging" ? box("small.bad", `hanging, ${seconds(age_ms)}`) : box("small", seconds(age_ms));
+  return box("div.holder", box("dt", "Oldest open transaction"), box("dd", make("span", { title: name }, name), age));
+}
+
+/** Whether a transaction's record or marker is drawn. @param {State} state @param {Span} view */
+function showsTransactions(state, view) {
+  const spans = [...state.reports.values()].flatMap(({ report }) => report.spans);
+  return view.to - view.from <= MOST_CELLS && spans.some(({ to }) => to > view.from);
+}
+
+/**
+ * The offsets in view: every log's end, the high watermark, and the last stable offset unless that is far behind.
+ * @param {State} state @param {Partition} partition
+ */
 function viewOf(state, { explanation, cuts }) {
   const reports = explanation.replicas.flatMap(({ broker }) => state.reports.get(broker)?.report ?? []);
   const marks = [...reports.map((report) => report.log_end.offset), explanation.high_watermark ?? []].flat();
   if (marks.length === 0) marks.push(0);
+  const stable = explanation.last_stable_offset;
+  if (stable !== null && Math.max(...marks) - stable <= FARTHEST_STABLE_OFFSET) marks.push(stable);
   const lowest = Math.min(...marks);
   // A tail that was cut just now reaches past every log.
   const tails = Object.values(cuts).flatMap((cut) => (cut && cut.to > lowest ? cut.to : []));
@@ -98,8 +125,26 @@ function axis(view, watermark) {
   );
 }
 
-/** @param {State} state @param {Partition} partition @param {ReplicaFacts} facts @param {Span} view */
-function replicaRow(state, partition, facts, view) {
+/** @param {Span} view @param {number} stable */
+function stableAxis(view, stable) {
+  const at = percent(view, stable);
+  const label = { x: `${at}%`, y: 13, dx: at > 50 ? -7 : 7, "text-anchor": at > 50 ? "end" : "start" };
+  const words = `${stable < view.from ? "← " : ""}last stable offset ${number(stable)}`;
+  return box("svg", make("text.stable", label, words), stableLine(view, stable));
+}
+
+/** @param {Span} view @param {number | null} stable */
+function stableLine(view, stable) {
+  if (stable === null || stable < view.from) return null;
+  const at = `${percent(view, stable)}%`;
+  return make("line.stable", { x1: at, x2: at, y1: 0, y2: "100%" });
+}
+
+/**
+ * @param {State} state @param {Partition} partition @param {ReplicaFacts} facts
+ * @param {Span} view @param {number | null} stable
+ */
+function replicaRow(state, partition, facts, view, stable) {
   const { explanation, replicas, cuts } = partition;
   const [known, cut, watermark] = [state.reports.get(facts.broker), cuts[facts.broker], explanation.high_watermark];
   const [isStale, isMember] = [!replicas[facts.broker], facts.standing === "leader" || facts.standing === "in_sync"];
@@ -117,6 +162,7 @@ function replicaRow(state, partition, facts, view) {
       make("rect.track", { width: "100%", y: 12, height: 34, rx: 4 }),
       box("g.cells", known && cells(view, known.report, (isMember ? watermark : null) ?? known.report.high_watermark)),
       at && make("line.watermark", { x1: at, x2: at, y1: 0, y2: "100%" }),
+      stableLine(view, stable),
       box("g.cut", cut && tail(view, cut)),
     ),
     box(
@@ -164,11 +210,23 @@ function cells(view, report, committed) {
       return [cell({ from, to: Math.min(to, committed) }), cell({ from: Math.max(from, committed), to })];
     }
     const first = Math.max(from, view.from);
-    return Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index).flatMap((offset) => {
+    return Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index).map((offset) => {
       const place = { x: `${percent(view, offset + 0.5)}%`, y: 33 };
       const isNumbered = width <= MOST_NUMBERED_CELLS && view.to <= 1000;
-      const label = isNumbered && make(`text.${offset < committed ? "" : "pending"}`, place, offset);
-      return [cell({ from: offset, to: offset + 1 }), label];
+      const transaction = transactionAt(report.spans, offset);
+      const text = transaction?.sign ? width <= MOST_SIGNED_CELLS && transaction.sign : isNumbered && `${offset}`;
+      const label = text && make(`text.${offset < committed ? "" : "pending"}`, place, text);
+      const span = { from: offset, to: offset + 1 };
+      const strike = { x1: `${percent(view, offset + 0.1)}%`, x2: `${percent(view, offset + 0.9)}%`, y1: 43, y2: 15 };
+      return make(
+        `g.${transaction?.style ?? ""}`,
+        { "data-offset": offset },
+        transaction && box("title", `offset ${offset}, producer ${transaction.producer}: ${transaction.words}`),
+        cell(span),
+        transaction?.style === "committed" && block("rect.band", view, span, 39, 7),
+        transaction?.style === "aborted" && make("line", strike),
+        label,
+      );
     });
   });
 }
@@ -185,8 +243,8 @@ function tail(view, cut) {
   ];
 }
 
-/** @param {State} state @param {Span} view */
-function legend(state, view) {
+/** @param {State} state @param {Span} view @param {boolean} hasTransactions */
+function legend(state, view, hasTransactions) {
   const all = [...state.reports.values()].flatMap(({ report }) => stretches(report));
   const epochs = new Set(all.flatMap(({ epoch, to }) => (epoch !== null && to > view.from ? epoch : [])));
   const keys = [...epochs]
@@ -195,7 +253,7 @@ function legend(state, view) {
   return box(
     "div.legend",
     keys,
-    box("span", box("i.pending"), "not committed"),
+    box("span", box("i.pending"), hasTransactions ? "not replicated yet" : "not committed"),
     box("span.range", `offsets ${number(view.from)} to ${number(view.to - 1)}`),
   );
 }

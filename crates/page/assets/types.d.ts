@@ -36,6 +36,8 @@ interface Partition {
     leader_epoch: number;
     min_isr: number;
     high_watermark: number | null;
+    last_stable_offset: number | null;
+    transaction: TransactionFacts | null;
     accepts_acks_all: boolean | null;
     replicas: ReplicaFacts[];
     summary: string;
@@ -61,6 +63,21 @@ interface ReplicaReport {
   high_watermark: number;
   epochs: { epoch: number; start: number }[];
   leading: { epoch: number; lag_limit_ms: number } | null;
+  spans: TransactionSpan[];
+}
+
+interface TransactionFacts {
+  transactional_id: string | null;
+  producer_id: number;
+  age_ms: number;
+  standing: string;
+}
+
+interface TransactionSpan {
+  from: number;
+  to: number;
+  producer_id: number;
+  kind: "open" | "committed" | "aborted" | "commit_marker" | "abort_marker";
 }
 
 interface EventLine {

@@ -28,7 +28,7 @@ pub type Brokers = Vec<(NodeId, String)>;
 const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
 const CLIENT_ID: &str = "highwater-page";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
     ("/page/main.js", SCRIPT, include_str!("../assets/main.js")),
@@ -36,6 +36,7 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/page/lab.js", SCRIPT, include_str!("../assets/lab.js")),
     ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
     ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
+    ("/page/transactions.js", SCRIPT, include_str!("../assets/transactions.js")),
 ];
 /// However many pages are open, the brokers are queried for at most this many at a time.
 const CONCURRENT_PICTURES: usize = 4;

@@ -10,8 +10,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use highwater_client::Admin;
 use highwater_client::inspect::{InspectError, Inspector};
-use highwater_metadata::explain::Evidence;
-use highwater_metadata::query::{Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionsQuery, Query};
+use highwater_metadata::explain::{Evidence, Question};
+use highwater_metadata::query::{
+    Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionReport, PartitionsQuery, Query,
+};
 use highwater_metadata::{Change, Event, INTERNAL_TOPICS, NodeId, Subject};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
@@ -25,7 +27,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_millis(750);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LISTED_TOPICS: usize = 50;
 const LISTED_PARTITIONS: usize = 96;
-/// This limit applies separately to the partitions' events, the other events, and the selected topic's.
+/// This limit applies separately to the events of partitions and transactions, the other events, and the selected topic's.
 const LISTED_EVENTS: usize = 60;
 /// One broker's death is an event for many partitions, which must not crowd out the broker's own.
 const SEARCHED_EVENTS: usize = 400;
@@ -56,7 +58,7 @@ impl Observer {
     pub async fn picture(self: &Arc<Self>, selection: &Selection) -> Option<Picture> {
         self.retry_silent_brokers();
         let query = OverviewQuery { containing: selection.search.clone(), limit: LISTED_TOPICS };
-        let answers = self.ask_all(Query::Overview(query)).await.into_iter();
+        let answers = self.ask_each(Query::Overview(query), |_| true).await.into_iter();
         let overviews: Vec<_> =
             answers.filter_map(|it| if let Answer::Overview(it) = it { Some(it) } else { None }).collect();
         let answering: BTreeSet<_> = overviews.iter().map(|overview| overview.origin.broker).collect();
@@ -84,7 +86,8 @@ impl Observer {
         };
         let (partitions, all, own) =
             tokio::join!(listing, self.events(source, None), self.events(source, topic.clone()));
-        let is_minor = |event: &Arc<Event>| matches!(event.subject, Subject::Partition { .. });
+        let is_minor =
+            |event: &Arc<Event>| matches!(event.subject, Subject::Partition { .. } | Subject::Transaction { .. });
         let (minor, major): (Vec<_>, Vec<_>) = all.into_iter().rev().partition(is_minor);
         let all = minor.into_iter().take(LISTED_EVENTS).chain(major.into_iter().take(LISTED_EVENTS));
         let events: BTreeMap<_, _> = all.chain(own).map(|event| (event.sequence, event)).collect();
@@ -111,12 +114,19 @@ impl Observer {
     }
 
     async fn evidence(&self, topic: &str, index: i32) -> Option<Evidence> {
-        let answers = self.ask_all(Query::Partition(PartitionQuery { topic: topic.to_owned(), index })).await;
-        let mut reports =
-            answers.into_iter().filter_map(|it| if let Answer::Partition(it) = it { Some(*it) } else { None });
+        let query = PartitionQuery { topic: topic.to_owned(), index, with_spans: true, owner_of: None };
+        let mut reports = self.reports(query, |_| true).await.into_iter();
         let mut evidence = Evidence::new(reports.next()?);
         reports.for_each(|report| evidence.add(report));
+        while let Some(Question { brokers, query }) = evidence.next_question() {
+            evidence.add_answers(self.reports(query, |id| brokers.iter().any(|broker| broker.id == id)).await);
+        }
         Some(evidence)
+    }
+
+    async fn reports(&self, query: PartitionQuery, is_wanted: impl Fn(NodeId) -> bool) -> Vec<PartitionReport> {
+        let answers = self.ask_each(Query::Partition(query), is_wanted).await.into_iter();
+        answers.filter_map(|it| if let Answer::Partition(it) = it { Some(*it) } else { None }).collect()
     }
 
     async fn events(&self, source: NodeId, topic: Option<String>) -> Vec<Arc<Event>> {
@@ -125,9 +135,9 @@ impl Observer {
         if let Some(Answer::Events(page)) = self.ask(source, Query::Events(query)).await { page.events } else { vec![] }
     }
 
-    async fn ask_all(&self, query: Query) -> Vec<Answer> {
+    async fn ask_each(&self, query: Query, is_wanted: impl Fn(NodeId) -> bool) -> Vec<Answer> {
         let silent = self.silent.lock().clone();
-        let asked = self.brokers.iter().filter(|(id, _)| !silent.contains_key(id));
+        let asked = self.brokers.iter().filter(|(id, _)| is_wanted(*id) && !silent.contains_key(id));
         let asking: Vec<_> = asked.map(|(id, _)| self.ask(*id, query.clone())).collect();
         join_all(asking).await.into_iter().flatten().collect()
     }

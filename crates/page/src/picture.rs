@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use highwater_metadata::explain::Explanation;
 use highwater_metadata::query::{HealthCounts, PartitionPage, ReplicaReport, TopicSummary};
-use highwater_metadata::{BrokerState, Change, Event, LeaderEpoch, NodeId, Offset, Subject, Timestamp};
+use highwater_metadata::{BrokerState, Change, Event, LeaderEpoch, NodeId, Offset, Reason, Subject, Timestamp};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Deserialize)]
@@ -123,20 +123,12 @@ impl From<&Event> for Line {
             Subject::Partition { topic, index } => Some((topic.to_string(), *index)),
             _ => None,
         };
-        Self {
-            sequence: event.sequence,
-            time: event.time,
-            subject,
-            partition,
-            change,
-            reason,
-            tone: tone(&event.change),
-        }
+        Self { sequence: event.sequence, time: event.time, subject, partition, change, reason, tone: tone(event) }
     }
 }
 
-fn tone(change: &Change) -> Tone {
-    match change {
+fn tone(event: &Event) -> Tone {
+    match &event.change {
         Change::Partition { after, election, .. }
             if after.leader.is_none() || election.as_ref().is_some_and(|election| election.is_unclean()) =>
         {
@@ -149,6 +141,8 @@ fn tone(change: &Change) -> Tone {
         Change::BrokerState { after: BrokerState::Active, .. } | Change::Repaired { .. } => Tone::Good,
         Change::BrokerState { .. } => Tone::Warning,
         Change::Truncated { .. } => Tone::Bad,
+        Change::TransactionAborted { .. } if matches!(event.reason, Reason::UncleanElection { .. }) => Tone::Bad,
+        Change::TransactionAborted { .. } => Tone::Warning,
         _ => Tone::Plain,
     }
 }

@@ -3,24 +3,32 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_log::Log;
+use futures_util::future::join_all;
+use highwater_log::{Log, SpanScan};
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::display::Excerpt;
 use highwater_metadata::query::{
-    Answer, EpochStart, EventsQuery, FollowerReport, Leading, Query, QueryError, ReplicaReport, Response, Source,
+    Answer, EpochStart, EventsQuery, FollowerReport, Leading, OldestTransaction, OwnerQuery, OwnerSearch, Query,
+    QueryError, ReplicaReport, Response, Rights, Source,
 };
-use highwater_metadata::{Event, LeaderEpoch, MonotonicTime, PartitionId, Reason};
+use highwater_metadata::{Event, LeaderEpoch, MonotonicTime, PartitionId, Reason, TRANSACTIONS_TOPIC};
 use highwater_wire::WireError;
 use tokio::time::timeout;
 
 use super::request::{ClientConnection, RequestContext};
 use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
-use crate::replication::{BrokerSnapshot, PartitionState};
+use crate::replica::transactions::ProducerIdAndEpoch;
+use crate::replication::{BrokerSnapshot, Partition, PartitionState};
+use crate::transaction::Command;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// How many of a log's leader epochs are reported, from the latest back.
 const EPOCHS: usize = 64;
+/// How many of a log's latest offsets are searched for transactions. The page draws fewer than this as single records.
+const SPAN_OFFSETS: u16 = 128;
+/// A coordinator that takes longer is left out, so that the others' answers arrive before the caller gives up.
+const COORDINATOR_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn serve(cx: &RequestContext<'_>, json: &[u8], out: &mut ResponseBuffer) -> Result<(), WireError> {
     let client = Some(cx.client);
@@ -64,14 +72,19 @@ pub async fn answer(
         Query::Partitions(query) => Answer::Partitions(source.partitions(&query)?),
         Query::Partition(query) => {
             let mut report = Box::new(source.partition(&query)?);
-            // A truncation holds the replica's lock while it waits for the disk.
-            if let Some(replica) =
-                snapshot.replica(PartitionId { topic: report.topic_id, index: report.index }).cloned()
-            {
+            let id = PartitionId { topic: report.topic_id, index: report.index };
+            if let Some(producer) = query.owner_of {
+                report.owner_search = Some(search_owner(services, producer, id, rights).await);
+            } else if let Some(replica) = snapshot.replica(id).cloned() {
                 let lag_limit = services.config.lag_limit;
                 let now = services.env.clock.now();
-                let look = move || replica.inspect(|state| describe(state, lag_limit, now));
-                report.replica = Some(services.env.blocking(look).await);
+                // A truncation holds the replica's lock while it waits for the disk.
+                let look = move || look_at(&replica, query.with_spans, lag_limit, now);
+                let mut replica = services.env.blocking(look).await;
+                if let Some(oldest) = replica.leading.as_mut().and_then(|leading| leading.oldest_transaction.as_mut()) {
+                    (oldest.coordinators, oldest.coordinator_brokers) = source.transaction_coordinators();
+                }
+                report.replica = Some(replica);
             }
             Answer::Partition(report)
         }
@@ -110,6 +123,38 @@ async fn await_events(services: &ApiServices, query: &EventsQuery, client: Optio
     }
 }
 
+/// Asks this broker's transaction coordinators whether they will end what a producer has open in a partition.
+async fn search_owner(
+    services: &ApiServices,
+    producer: OwnerQuery,
+    partition: PartitionId,
+    rights: Rights<'_>,
+) -> OwnerSearch {
+    let producer = ProducerIdAndEpoch { id: producer.producer_id, epoch: producer.producer_epoch };
+    let shards = services.snapshot().image.topic_named(TRANSACTIONS_TOPIC).map_or(0, |topic| topic.partitions.len());
+    let questions = (0..).take(shards).map(|index| async move {
+        let shard = services.transactions.runtime.shard_at(index)?;
+        let owner = shard.request(|reply| Command::FindOwner(producer, partition, reply));
+        Some((index, timeout(COORDINATOR_TIMEOUT, owner).await.ok()?.ok()?))
+    });
+    let (searched, owners): (Vec<_>, Vec<_>) = join_all(questions).await.into_iter().flatten().unzip();
+    let owner = owners.into_iter().flatten().next();
+    OwnerSearch {
+        searched,
+        is_owned: owner.is_some(),
+        owner: owner.filter(|owner| rights(Operation::Describe, Resource::TransactionalId(&owner.transactional_id))),
+    }
+}
+
+/// Describes a replica. This blocks, and reads the log only after it has released the replica's lock.
+fn look_at(replica: &Partition, with_spans: bool, lag_limit: Duration, now: MonotonicTime) -> ReplicaReport {
+    let (report, scan) = replica.inspect(|state| {
+        let scan = if with_spans { state.log.begin_span_scan(SPAN_OFFSETS) } else { None };
+        (describe(state, lag_limit, now), scan)
+    });
+    ReplicaReport { spans: scan.and_then(SpanScan::run).unwrap_or_default(), ..report }
+}
+
 fn describe(state: &PartitionState, lag_limit: Duration, now: MonotonicTime) -> ReplicaReport {
     let log = &state.log;
     let replica = &state.replica;
@@ -132,8 +177,26 @@ fn describe(state: &PartitionState, lag_limit: Duration, now: MonotonicTime) -> 
             epoch,
             lag_limit_ms: millis(lag_limit),
             followers: followers.collect(),
+            last_stable_offset: Some(log.stable_offset(replica.high_watermark())),
+            oldest_transaction: oldest_transaction(log),
         }),
+        spans: Vec::new(),
     }
+}
+
+/// Returns the transaction that the last stable offset waits for, without its coordinators.
+fn oldest_transaction(log: &Log) -> Option<OldestTransaction> {
+    let oldest = log.oldest_unstable_transaction()?;
+    Some(OldestTransaction {
+        producer_id: oldest.producer_id,
+        producer_epoch: oldest.producer_epoch,
+        first_offset: oldest.first_offset,
+        began: oldest.began,
+        has_marker: log.open_transactions().next() != Some(oldest),
+        others_open: log.open_transactions().filter(|open| *open != oldest).count(),
+        coordinators: Vec::new(),
+        coordinator_brokers: Vec::new(),
+    })
 }
 
 fn epoch_starts(log: &Log) -> Vec<EpochStart> {

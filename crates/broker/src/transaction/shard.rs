@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use highwater_env::LogRateLimiter;
 use highwater_metadata::display::Excerpt;
+use highwater_metadata::query::Owner;
 use highwater_metadata::settings::keys;
-use highwater_metadata::{MetadataImage, MonotonicTime, Offset, TRANSACTIONS_TOPIC};
+use highwater_metadata::{MetadataImage, MonotonicTime, Offset, PartitionId, TRANSACTIONS_TOPIC};
 use highwater_wire::batch::{Producer, RecordRef};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -18,12 +19,14 @@ use super::state::{
 };
 use crate::coordinator::{ConnectionIds, Now, PendingReplies, Reply, Shard, ShardBatch, ShardHandle};
 use crate::error::PartitionError;
+use crate::replica::transactions::ProducerIdAndEpoch;
 use crate::replication::AbortReports;
 
 pub enum Command {
     Request { id: TransactionalId, request: TransactionRequest, reply: Reply<TransactionResponse> },
     Inquire(Inquiry, Reply<TransactionResponse>),
     List(Reply<Vec<Listing>>),
+    FindOwner(ProducerIdAndEpoch, PartitionId, Reply<Option<Owner>>),
     MarkersWritten(TransactionalId),
 }
 
@@ -90,6 +93,7 @@ impl Shard for TransactionShard {
         match command {
             Command::Request { reply, .. } | Command::Inquire(_, reply) => _ = reply.send(Err(error)),
             Command::List(reply) => _ = reply.send(Err(error)),
+            Command::FindOwner(.., reply) => _ = reply.send(Err(error)),
             Command::MarkersWritten(id) => unreachable!("a shard that is loading has sent no markers for {id:?}"),
         }
     }
@@ -103,7 +107,12 @@ impl Shard for TransactionShard {
             Command::Inquire(inquiry, reply) => self.manager.handle_inquiry(self.replies.register(reply), inquiry, now),
             Command::MarkersWritten(id) => self.manager.handle_markers_written(&id, now),
             Command::List(reply) if self.manager.is_confirmed() => _ = reply.send(Ok(self.manager.list())),
-            Command::List(_) => Self::reject(command, ResponseError::CoordinatorLoadInProgress),
+            Command::FindOwner(producer, partition, reply) if self.manager.is_confirmed() => {
+                _ = reply.send(Ok(self.manager.owner(producer, partition)));
+            }
+            Command::List(_) | Command::FindOwner(..) => {
+                Self::reject(command, ResponseError::CoordinatorLoadInProgress)
+            }
         }
     }
 

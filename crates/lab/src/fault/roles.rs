@@ -98,7 +98,8 @@ impl Cluster {
     }
 
     pub(crate) async fn reports(&self, partition: &TopicPartition) -> Vec<Result<PartitionReport, QueryError>> {
-        let query = PartitionQuery { topic: partition.topic().to_owned(), index: partition.partition() };
+        let query =
+            PartitionQuery { topic: partition.topic().to_owned(), index: partition.partition(), ..Default::default() };
         let answers = self.ask_all(Query::Partition(query)).await.into_iter();
         let reports = answers.filter_map(|answer| match answer {
             Ok(Answer::Partition(report)) => Some(Ok(*report)),

@@ -12,6 +12,7 @@ mod rewrite;
 mod scrub;
 mod search;
 mod slice;
+mod transaction_spans;
 mod transactions;
 mod truncate;
 
@@ -31,6 +32,7 @@ pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
 pub use search::{Scan, ScanJob, SearchStep, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
+pub use transaction_spans::SpanScan;
 pub use transactions::{CommittedRead, TransactionScan};
 
 use crate::LogError;

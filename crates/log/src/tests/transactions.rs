@@ -362,3 +362,35 @@ fn damage_that_may_hide_a_marker_fails_the_reads_that_depend_on_it_until_it_is_r
         assert_eq!(replica.visible().unwrap()[..3], [0, 3, 5]);
     }
 }
+
+#[test]
+fn the_latest_offsets_show_each_record_with_its_own_transactions_outcome() {
+    use highwater_metadata::query::SpanKind::{AbortMarker, Aborted, CommitMarker, Committed, Open};
+    let spans = |replica: &Replica, offsets| {
+        let spans = replica.log.begin_span_scan(offsets)?.run()?;
+        Some(spans.iter().map(|span| (span.from.0, span.to.0, span.producer_id.0, span.kind)).collect::<Vec<_>>())
+    };
+    let mut replica = Replica::new(small_segments());
+    replica.fill(30, 0);
+    assert!(replica.log.begin_span_scan(100).is_none());
+    let at = replica.write(1, "aborted");
+    replica.write(1, "aborted");
+    replica.write(2, "committed");
+    replica.end(1, ABORT);
+    replica.write(1, "open");
+    replica.end(2, COMMIT);
+    let mut expected = vec![
+        (at, at + 2, 1, Aborted),
+        (at + 2, at + 3, 2, Committed),
+        (at + 3, at + 4, 1, AbortMarker),
+        (at + 4, at + 5, 1, Open),
+        (at + 5, at + 6, 2, CommitMarker),
+    ];
+    assert_eq!(spans(&replica, 1000).as_ref(), Some(&expected));
+    expected[0].0 += 1;
+    assert_eq!(spans(&replica, 5), Some(expected));
+
+    let last = names(replica.log.path()).into_iter().filter(|name| name.ends_with(".log")).max().unwrap();
+    edit(&replica.log.path().join(last), |bytes| *bytes.last_mut().unwrap() ^= 1);
+    assert_eq!(spans(&replica, 5), None);
+}

@@ -4,6 +4,8 @@
 //! format, so it holds only numbers, names and text, and none of the controller's own types.
 
 mod sentences;
+mod transaction;
+mod transaction_sentences;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,6 +13,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use self::transaction::Ownership;
+pub use self::transaction::{AbortFacts, Question, TransactionFacts, TransactionStanding};
 use crate::query::{BrokerSummary, FollowerReport, Health, Leading, PartitionReport, ReplicaReport};
 use crate::{BrokerState, Fault, LeaderEpoch, NodeId, Offset, PartitionRegistration, Timestamp};
 
@@ -24,6 +28,8 @@ pub struct Evidence {
     pub report: PartitionReport,
     /// The replicas whose broker answered.
     pub replicas: BTreeMap<NodeId, ReplicaReport>,
+    #[serde(skip)]
+    ownership: Ownership,
 }
 
 /// The explanation of one partition. It displays as a few short paragraphs. A field that is `None` is unknown or does
@@ -37,6 +43,9 @@ pub struct Explanation {
     pub leader_epoch: LeaderEpoch,
     pub min_isr: u16,
     pub high_watermark: Option<Offset>,
+    pub last_stable_offset: Option<Offset>,
+    /// The oldest transaction whose marker is not committed, which the last stable offset waits for.
+    pub transaction: Option<TransactionFacts>,
     /// This is unknown if the leader does not answer.
     pub accepts_acks_all: Option<bool>,
     /// The replicas, in the order of the assignment.
@@ -100,6 +109,8 @@ pub struct LossFacts {
     pub lost: Option<LostOffsets>,
     /// The brokers whose return may show that more was lost.
     pub unknown_until: Vec<NodeId>,
+    /// The transactions that were aborted because of it.
+    pub aborted_transactions: Vec<AbortFacts>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -113,7 +124,7 @@ pub struct LostOffsets {
 impl Evidence {
     pub fn new(report: PartitionReport) -> Self {
         let replicas = report.replica.iter().map(|replica| (report.origin.broker, replica.clone())).collect();
-        Self { report, replicas }
+        Self { report, replicas, ownership: Ownership::NotAsked }
     }
 
     /// Adds another broker's report. A report about an earlier topic of the same name is ignored.
@@ -141,6 +152,8 @@ impl Evidence {
             leader_epoch: state.leader_epoch,
             min_isr: state.min_isr,
             high_watermark: self.leader().map(|(leader, _)| leader.high_watermark),
+            last_stable_offset: self.leader().and_then(|(_, leading)| leading.last_stable_offset),
+            transaction: self.transaction_facts(),
             accepts_acks_all: match state.leader {
                 Some(leader) if state.has_min_isr() && self.blocking_fault(leader).is_none() => {
                     self.leader().map(|_| true)
@@ -156,6 +169,7 @@ impl Evidence {
                 log_end: loss.kept,
                 lost: loss.cut.map(|cut| LostOffsets { first: cut.from, last: cut.to + -1, committed: cut.committed }),
                 unknown_until: loss.awaited.clone(),
+                aborted_transactions: self.report.aborted_by_election.iter().map(AbortFacts::from).collect(),
             }),
             reassigning_to: state.reassignment.as_ref().map(|reassignment| reassignment.target.clone()),
             summary: String::new(),

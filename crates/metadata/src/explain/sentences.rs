@@ -1,5 +1,8 @@
 //! The wording of an explanation.
 
+use std::time::Duration;
+
+use super::transaction_sentences::about_aborts;
 use super::{Evidence, Explanation, ForcedElection, LossFacts, LostOffsets, ReplicaFacts, ReplicaStanding};
 use crate::display::{Count, Seconds};
 use crate::query::Health;
@@ -33,8 +36,10 @@ impl Evidence {
             Some(leader) => vec![self.about_leader(leader), self.about_writes(leader, facts)],
             None => vec![self.about_waiting(&facts.waiting_for), self.about_forcing(facts.forced_election)],
         };
+        paragraphs.extend(self.about_transaction(facts));
         paragraphs.extend(facts.reassigning_to.as_deref().map(|target| self.about_reassignment(target)));
         paragraphs.extend(facts.loss.as_ref().map(|loss| self.about_loss(loss)));
+        paragraphs.extend(facts.loss.as_ref().and_then(|loss| about_aborts(&loss.aborted_transactions)));
         paragraphs
     }
 
@@ -130,10 +135,12 @@ impl Evidence {
         if facts.accepts_acks_all == Some(true) && !late.is_empty() {
             text.push(format!("They wait for {} to catch up or to leave the ISR.", brokers(&late, "and")));
         }
+        // Beside an open transaction, "committed" would be taken for that transaction's outcome.
+        let committed = if facts.transaction.is_some() { "replicated" } else { "committed" };
         text.extend(self.leader().map(|(own, _)| match own.log_end.offset - own.high_watermark {
-            ..=0 => format!("The high watermark is {}: every record is committed.", own.high_watermark),
+            ..=0 => format!("The high watermark is {}: every record is {committed}.", own.high_watermark),
             above => format!(
-                "The high watermark is {}: the last {} {} not committed yet.",
+                "The high watermark is {}: the last {} {} not {committed} yet.",
                 own.high_watermark,
                 Count(above, "record"),
                 if above == 1 { "is" } else { "are" }
@@ -248,13 +255,18 @@ impl Evidence {
     }
 
     fn age(&self, time: Timestamp) -> String {
-        match self.report.origin.time.0.saturating_sub(time.0) / 1000 {
-            ..1 => "less than a second".to_owned(),
-            seconds @ 1..120 => format!("{seconds} s"),
-            seconds @ 120..7200 => format!("{} minutes", seconds / 60),
-            seconds @ 7200..172_800 => format!("{} hours", seconds / 3600),
-            seconds => format!("{} days", seconds / 86_400),
-        }
+        roughly(self.report.origin.time - time)
+    }
+}
+
+/// Returns a phrase such as "12 s" or "3 hours".
+pub(super) fn roughly(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => "less than a second".to_owned(),
+        seconds @ 1..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} minutes", seconds / 60),
+        seconds @ 7200..172_800 => format!("{} hours", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
     }
 }
 
@@ -270,10 +282,10 @@ fn brokers(ids: &[NodeId], conjunction: &str) -> String {
     }
 }
 
-fn count(number: usize, noun: &'static str) -> Count {
+pub(super) fn count(number: usize, noun: &'static str) -> Count {
     Count(i64::try_from(number).unwrap_or(i64::MAX), noun)
 }
 
-fn verb(subjects: usize, singular: &'static str, plural: &'static str) -> &'static str {
+pub(super) fn verb(subjects: usize, singular: &'static str, plural: &'static str) -> &'static str {
     if subjects == 1 { singular } else { plural }
 }

@@ -11,6 +11,7 @@ mod entry;
 mod memory;
 mod messages;
 mod metadata;
+mod owner;
 mod record;
 mod rules;
 #[cfg(test)]

@@ -2,10 +2,15 @@
 //!
 //! A [`Request`] and its [`Response`] travel as JSON. Within one [`VERSION`] they only ever gain fields with defaults.
 
+mod transactions;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::transactions::{
+    AbortedByElection, OldestTransaction, Owner, OwnerQuery, OwnerSearch, SpanKind, TransactionSpan,
+};
 use crate::access::{Operation, Resource};
 use crate::display::{Excerpt, Text};
 use crate::{
@@ -102,10 +107,16 @@ pub struct EventPage {
     pub dropped: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PartitionQuery {
     pub topic: String,
     pub index: i32,
+    /// Whether to read the end of the replica's log for its [`TransactionSpan`]s.
+    #[serde(default)]
+    pub with_spans: bool,
+    /// Asks the broker's transaction coordinators who owns this producer's transaction in the partition.
+    #[serde(default)]
+    pub owner_of: Option<OwnerQuery>,
 }
 
 /// One partition, as one broker knows it.
@@ -120,6 +131,12 @@ pub struct PartitionReport {
     pub brokers: Vec<BrokerSummary>,
     /// The answering broker's own replica, if it has one.
     pub replica: Option<ReplicaReport>,
+    /// The transactions that the latest unclean election aborted, as far as the history still has them.
+    #[serde(default)]
+    pub aborted_by_election: Vec<AbortedByElection>,
+    /// The answer to [`PartitionQuery::owner_of`].
+    #[serde(default)]
+    pub owner_search: Option<OwnerSearch>,
 }
 
 /// Who answered, when, and from which image.
@@ -142,6 +159,9 @@ pub struct ReplicaReport {
     pub epochs: Vec<EpochStart>,
     /// This is set if the replica acts as the leader.
     pub leading: Option<Leading>,
+    /// The transactional records and the markers among the latest offsets, oldest first, if they were asked for.
+    #[serde(default)]
+    pub spans: Vec<TransactionSpan>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,6 +176,11 @@ pub struct Leading {
     /// `replica.lag.time.max.ms`. A member of the ISR is evicted when it has been late for this long.
     pub lag_limit_ms: u64,
     pub followers: Vec<FollowerReport>,
+    /// A broker from before transactions does not report this.
+    #[serde(default)]
+    pub last_stable_offset: Option<Offset>,
+    #[serde(default)]
+    pub oldest_transaction: Option<OldestTransaction>,
 }
 
 /// A follower as its leader sees it.
@@ -387,7 +412,7 @@ impl Source<'_> {
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
     }
 
-    /// Returns the report, without the broker's own replica.
+    /// Returns the report, without the broker's own replica and coordinators.
     pub fn partition(&self, query: &PartitionQuery) -> Result<PartitionReport, QueryError> {
         let topic = self.topic(&query.topic)?;
         let index = query.index;
@@ -395,8 +420,17 @@ impl Source<'_> {
         let unknown = || QueryError::UnknownPartition { topic: query.topic.clone(), index, partitions };
         let state = topic.partition(index).ok_or_else(unknown)?.clone();
         let brokers = state.replicas.iter().filter_map(|id| Some(self.summary(self.image.brokers.get(id)?))).collect();
-        let (origin, topic, topic_id) = (self.origin(), topic.name.clone(), topic.id);
-        Ok(PartitionReport { origin, topic, topic_id, index, state, brokers, replica: None })
+        Ok(PartitionReport {
+            origin: self.origin(),
+            topic: topic.name.clone(),
+            topic_id: topic.id,
+            index,
+            aborted_by_election: self.aborted_by_election(topic, index),
+            state,
+            brokers,
+            replica: None,
+            owner_search: None,
+        })
     }
 
     pub fn overview(&self, query: &OverviewQuery) -> Overview {
