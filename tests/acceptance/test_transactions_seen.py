@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, NewTopic, ResourcePatternType
@@ -101,6 +102,23 @@ def test_explain_names_the_holder_and_its_age_until_it_commits(cluster):
     facts = explained(cluster, topic, lambda facts: facts["transaction"] is None)
     assert facts["last_stable_offset"] == facts["high_watermark"] == 6
     assert "transaction" not in facts["text"] and "stable" not in facts["text"]
+
+
+def test_a_transaction_that_ends_while_it_is_explained_is_not_said_to_hang(cluster):
+    topic, producer, standings = cluster.topic(), stock(cluster, "busy", linger_ms=0), []
+
+    def ended_meanwhile():
+        facts = json.loads(run(cluster, "explain", f"{topic}/0", "--json").stdout)
+        standings.append((facts["transaction"] or {}).get("standing"))
+        return standings.count("ended") >= 3
+
+    with ThreadPoolExecutor() as pool:
+        watching = pool.submit(until, ended_meanwhile, 120, standings)
+        while not watching.done():
+            begin(producer, topic, b"brief")
+            producer.commit_transaction(30)
+    assert "hanging" not in standings
+    watching.result()
 
 
 def test_the_metrics_rise_and_fall_on_the_leader_alone(cluster):
