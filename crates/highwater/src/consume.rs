@@ -6,22 +6,25 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use highwater_client::consumer::{ConsumeError, Control, OffsetReset, RebalanceListener};
-use highwater_client::{Admin, BoxError, Consumer, ConsumerRecord, ErrorCode, OffsetSpec, TopicPartition};
+use highwater_client::{
+    Admin, BoxError, Consumer, ConsumerRecord, ErrorCode, IsolationLevel, OffsetSpec, TopicPartition,
+};
 use tokio::io::AsyncWriteExt;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::Failure;
 use crate::options::{Options, Selector, moment, short_name};
 use crate::output::remark;
-use crate::reach::offsets;
+use crate::reach::{all_found, offsets, readable_ends};
 use crate::record_json::JsonRecord;
+use crate::signals::interruption;
 
 const EXAMPLES: &str = "Examples:
   highwater consume orders --from-beginning --exit
   highwater consume orders/0 --offset -10 --key-separator :
   highwater consume orders --since 15m --json | jq .value
+  highwater consume orders --from-beginning --isolation read_committed
   highwater consume orders --group billing";
 /// While no records arrive, `--exit` checks this often whether the end is reached.
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
@@ -47,7 +50,10 @@ pub struct Arguments {
     /// Share the topic with this group, and commit what is printed
     #[arg(short, long, value_parser = short_name)]
     group: Option<String>,
-    /// Stop at the end that the topic had at the start
+    /// Which records of transactions to print [default: read_uncommitted]
+    #[arg(long, value_name = "LEVEL")]
+    isolation: Option<Isolation>,
+    /// Stop at the end that the topic had at the start; under read_committed, where its oldest open transaction began
     #[arg(short, long)]
     exit: bool,
     /// Stop after this many records
@@ -60,11 +66,25 @@ pub struct Arguments {
     options: Options,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Isolation {
+    /// Only those of committed transactions
+    #[value(alias = "read-committed")]
+    ReadCommitted,
+    /// Also those of open and of aborted transactions
+    #[value(alias = "read-uncommitted")]
+    ReadUncommitted,
+}
+
 /// The time of the consumer's current assignment. It is `None` during a rebalance, when the consumer has no partitions.
 #[derive(Clone, Default)]
 struct Assigned(Arc<Mutex<Option<Instant>>>);
 
-pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
+    if let Some(level) = arguments.isolation.and_then(|level| level.to_possible_value()) {
+        arguments.options.set_by_flag("isolation.level", level.get_name());
+    }
     let Arguments { target, group, options, .. } = &arguments;
     let reset = if group.is_none() || arguments.from_beginning { OffsetReset::Earliest } else { OffsetReset::Latest };
     let mut consumer = options.consumer(|consumer| {
@@ -73,14 +93,15 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     })?;
     let admin = options.helper_admin()?;
     let partitions = target.resolve(&admin).await?;
-    let ends = arguments.ends(&admin, &partitions).await?;
+    let isolation = consumer.isolation_level();
+    let ends = arguments.ends(&admin, &partitions, isolation).await?;
     let assigned = Assigned::default();
     if group.is_some() && target.partition.is_none() {
         consumer.subscribe_with([&target.topic], assigned.clone())?;
     } else {
         consumer.assign(partitions.clone())?;
         assigned.set(Some(Instant::now()));
-        for (partition, offset) in arguments.starts(&admin, &partitions, &ends).await? {
+        for (partition, offset) in arguments.starts(&admin, &partitions, &ends, isolation).await? {
             consumer.seek(&partition, offset)?;
         }
     }
@@ -110,9 +131,10 @@ impl Arguments {
         &self,
         admin: &Admin,
         partitions: &[TopicPartition],
+        isolation: IsolationLevel,
     ) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
         let mut ends = BTreeMap::new();
-        for (partition, end) in admin.list_offsets(partitions, OffsetSpec::Latest).await {
+        for (partition, end) in readable_ends(admin, partitions, isolation).await {
             match end {
                 Err(error) if !self.exit && error.code() == Some(ErrorCode::LEADER_NOT_AVAILABLE) => {
                     remark(format_args!("{partition} is offline, and will be read once it has a leader"));
@@ -129,6 +151,7 @@ impl Arguments {
         admin: &Admin,
         partitions: &[TopicPartition],
         ends: &BTreeMap<TopicPartition, i64>,
+        isolation: IsolationLevel,
     ) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
         if self.from_beginning || self.group.is_some() {
             return Ok(BTreeMap::new());
@@ -139,7 +162,7 @@ impl Arguments {
         let mut starts = if ends.len() == partitions.len() {
             ends.clone()
         } else {
-            offsets(admin, partitions, OffsetSpec::Latest).await?
+            all_found(readable_ends(admin, partitions, isolation).await)?
         };
         let Some(offset) = self.offset else { return Ok(starts) };
         let firsts = offsets(admin, partitions, OffsetSpec::Earliest).await?;
@@ -166,11 +189,17 @@ impl Arguments {
         let mut lines = Vec::new();
         let mut remaining = self.max_records.unwrap_or(usize::MAX);
         let mut last_progress = Instant::now();
+        let is_skipping = consumer.isolation_level() == IsolationLevel::ReadCommitted;
+        let mut positions = consumer.positions();
         while remaining > 0 && !is_done(consumer) {
             match consumer.poll(POLL_TIMEOUT).await {
                 Ok(records) if records.is_empty() => {
                     if last_progress.elapsed() > self.options.timeout {
-                        self.on_silence(assigned)?;
+                        // Passing over aborted records is progress too.
+                        let before = std::mem::replace(&mut positions, consumer.positions());
+                        if !is_skipping || before == positions {
+                            self.on_silence(assigned)?;
+                        }
                         last_progress = Instant::now();
                     }
                     continue;
@@ -245,14 +274,5 @@ impl RebalanceListener for Assigned {
 
     async fn on_lost(&mut self, consumer: &Control, partitions: &[TopicPartition]) -> Result<(), BoxError> {
         self.on_revoked(consumer, partitions).await
-    }
-}
-
-async fn interruption() -> io::Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
     }
 }

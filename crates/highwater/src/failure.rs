@@ -5,7 +5,7 @@ use std::io;
 
 use highwater_client::consumer::ConsumeError;
 use highwater_client::inspect::InspectError;
-use highwater_client::{ConfigError, Error, ErrorCode};
+use highwater_client::{ConfigError, Error, ErrorCode, TransactionError};
 use highwater_metadata::display::Text;
 
 /// An error that ends a command.
@@ -25,6 +25,8 @@ pub enum Failure {
     Consume(#[from] ConsumeError),
     #[error("{}", Text(&.0.to_string()))]
     Inspect(#[from] InspectError),
+    #[error("{}", Text(&.0.to_string()))]
+    Transaction(#[from] TransactionError),
     #[error("cannot {0}: {1}")]
     Io(&'static str, io::Error),
     /// What was asked for cannot be done, or was done only in part.
@@ -47,7 +49,12 @@ impl CommandError for Failure {
             Self::Usage(_) | Self::Consume(ConsumeError::Misuse(_)) => true,
             // Only the cluster knows its settings and their values.
             Self::Cluster(error) => error.code() == Some(ErrorCode::INVALID_CONFIG),
-            Self::Config(_) | Self::Consume(_) | Self::Inspect(_) | Self::Io(..) | Self::Refused(_) => false,
+            Self::Config(_)
+            | Self::Consume(_)
+            | Self::Inspect(_)
+            | Self::Transaction(_)
+            | Self::Io(..)
+            | Self::Refused(_) => false,
         }
     }
 }
@@ -66,6 +73,7 @@ pub fn is_denial(error: &Error) -> bool {
             Some(
                 ErrorCode::TOPIC_AUTHORIZATION_FAILED
                     | ErrorCode::GROUP_AUTHORIZATION_FAILED
+                    | ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED
                     | ErrorCode::CLUSTER_AUTHORIZATION_FAILED
             )
         )

@@ -9,7 +9,7 @@ use highwater_log::inspect::{Item, inspect};
 use highwater_metadata::Offset;
 use highwater_metadata::Reason;
 use highwater_metadata::protocol::Truncation;
-use highwater_wire::batch::{Batch, RecordRef};
+use highwater_wire::batch::{Batch, Marker, RecordRef};
 use serde_json::{Value, json};
 
 const EXAMPLES: &str = "\
@@ -141,14 +141,10 @@ impl<W: Write> Dump<'_, W> {
             let size = batch.size();
             let time = batch.max_timestamp();
             let producer = batch.producer();
+            let marker = Marker::parse(batch);
             self.print(
                 || {
-                    let producer = producer.map_or(String::new(), |producer| {
-                        format!(
-                            "  producer {} epoch {} sequence {}",
-                            producer.id, producer.epoch, producer.base_sequence
-                        )
-                    });
+                    let producer = producer_text(batch, marker);
                     format!(
                         "  offsets {base}..{next}  records {count}  epoch {epoch}  position {position}  bytes {size}  \
                          codec {codec}  time {}{producer}",
@@ -163,6 +159,13 @@ impl<W: Write> Dump<'_, W> {
                         "producer": producer.map(|producer| {
                             json!({"id": producer.id, "epoch": producer.epoch, "base_sequence": producer.base_sequence})
                         }),
+                        "transactional": batch.is_transactional(), "control": batch.is_control(),
+                        "marker": marker.map(|marker| {
+                            json!({
+                                "outcome": outcome(marker), "coordinator_epoch": marker.coordinator_epoch,
+                                "first_offset": marker.first_offset,
+                            })
+                        }),
                     })
                 },
             )?;
@@ -171,6 +174,8 @@ impl<W: Write> Dump<'_, W> {
         let mut error = payload.as_ref().err().cloned();
         for record in payload.iter().flat_map(|payload| payload.records()) {
             match record {
+                // The batch's own line shows what a marker says.
+                Ok(_) if batch.is_control() => {}
                 Ok(record) => self.record(&record)?,
                 Err(cause) => error = Some(cause),
             }
@@ -217,6 +222,29 @@ impl<W: Write> Dump<'_, W> {
     fn print(&mut self, text: impl FnOnce() -> String, json: impl FnOnce() -> Value) -> io::Result<()> {
         if self.arguments.json { writeln!(self.output, "{}", json()) } else { writeln!(self.output, "{}", text()) }
     }
+}
+
+/// Returns the end of a batch's line, which says who wrote it and what part it has in a transaction.
+fn producer_text(batch: Batch<'_>, marker: Option<Marker>) -> String {
+    let Some(producer) = batch.producer() else { return String::new() };
+    let who = format!("producer {} epoch {}", producer.id, producer.epoch);
+    match marker {
+        Some(marker) => {
+            let first = marker.first_offset.map_or("none".to_owned(), |offset| offset.to_string());
+            format!(
+                "  {} marker  {who}  coordinator epoch {}  first offset {first}",
+                outcome(marker),
+                marker.coordinator_epoch
+            )
+        }
+        None if batch.is_control() => format!("  control batch without a marker  {who}"),
+        None if batch.is_transactional() => format!("  {who} sequence {}  transactional", producer.base_sequence),
+        None => format!("  {who} sequence {}", producer.base_sequence),
+    }
+}
+
+fn outcome(marker: Marker) -> &'static str {
+    if marker.committed { "commit" } else { "abort" }
 }
 
 /// Quotes and escapes bytes, so that a record cannot send control codes to the terminal.

@@ -22,7 +22,9 @@ mod reach;
 mod record_json;
 mod scenario;
 mod server;
+mod signals;
 mod topic;
+mod transaction;
 mod up;
 mod user;
 mod wait;
@@ -56,6 +58,7 @@ enum Command {
     Produce(produce::Arguments),
     Consume(consume::Arguments),
     Group(Actions<group::Action>),
+    Transaction(Actions<transaction::Action>),
     Cluster(Actions<cluster::Action>),
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
@@ -84,6 +87,7 @@ fn main() -> ExitCode {
         Command::Produce(arguments) => block_on(produce::run(arguments)),
         Command::Consume(arguments) => block_on(consume::run(arguments)),
         Command::Group(arguments) => block_on(group::run(arguments)),
+        Command::Transaction(arguments) => block_on(transaction::run(arguments)),
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),

@@ -2,31 +2,39 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
+use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use highwater_client::producer::{Delivery, Receipt, SendCause, SendError};
-use highwater_client::{Producer, Record};
+use highwater_client::{Producer, Record, TransactionError};
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use crate::failure::Failure;
 use crate::lines::{BadLine, LineSplitter, Problem};
-use crate::options::{Options, Selector, name_and_value};
+use crate::options::{Options, Selector, name_and_value, short_name};
 use crate::output::{remark, show};
 use crate::reach::check_writable;
 use crate::record_json::{Data, JsonRecord};
+use crate::signals::interruption;
 
 const EXAMPLES: &str = "\
 The input is UTF-8, or UTF-16 with a byte-order mark, and its records are UTF-8. Lines end with LF, CR LF or CR. Empty
 lines at the end are not records.
 
+With --transactional-id, the whole input is one transaction, which is committed when the input ends. A bad line, a record
+that fails, SIGINT or SIGTERM aborts it. It must end within 60 seconds of its first record, or the cluster aborts it and
+the command fails; until then it holds back read_committed consumers. For a longer input, raise -X transaction.timeout.ms
+up to the broker's transaction.max.timeout.ms (15 minutes by default), or split the input.
+
 Examples:
   echo hello | highwater produce orders
   printf 'alice:3 apples\\nbob:1 pear\\n' | highwater produce orders --key-separator :
   highwater produce orders -X compression.type=zstd < orders.txt
+  highwater produce orders --transactional-id import -X transaction.timeout.ms=600000 < orders.txt
   highwater consume orders --from-beginning --exit --json | highwater produce copy --json";
 /// How long a topic that does not exist is given to be created.
 pub const TOPIC_WAIT: Duration = Duration::from_secs(5);
@@ -53,6 +61,9 @@ pub struct Arguments {
     /// With --json, write each record to the partition that it names
     #[arg(long, requires = "json")]
     keep_partitions: bool,
+    /// Write all of the input or none of it, in one transaction. This fences any other producer with the same id
+    #[arg(long, value_name = "ID", value_parser = short_name)]
+    transactional_id: Option<String>,
     #[command(flatten)]
     options: Options,
 }
@@ -62,20 +73,48 @@ struct SendCounts {
     acknowledged: u64,
     not_stored: u64,
     may_be_stored: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transaction: Option<Outcome>,
     /// The deliveries in flight, with their line numbers.
     #[serde(skip)]
     unsettled: VecDeque<(u64, Delivery)>,
 }
 
+/// How the transaction ended.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Committed,
+    /// It is aborted, or will be at its timeout.
+    Aborted,
+    Unknown,
+}
+
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     let options = &arguments.options;
-    let producer = options.producer(|producer| producer.linger(Duration::from_millis(5)).max_block(TOPIC_WAIT))?;
+    let producer = options.producer(|producer| {
+        let producer = producer.linger(Duration::from_millis(5));
+        match &arguments.transactional_id {
+            Some(id) => producer.transactional_id(id).max_block(options.timeout),
+            None => producer.max_block(TOPIC_WAIT),
+        }
+    })?;
     check_writable(&options.helper_admin()?, &arguments.target).await?;
     let mut counts = SendCounts::default();
-    // After bad input, the lines before it are still delivered and counted.
-    let reading = arguments.send_lines(&producer, &mut counts).await;
-    producer.close().await;
-    while counts.settle_one().await.is_some() {}
+    // After bad input outside of a transaction, the lines before it are still delivered and counted.
+    let reading = if arguments.transactional_id.is_some() {
+        producer.init_transactions().await?;
+        producer.begin_transaction()?;
+        let (outcome, result) = arguments.send_transaction(&producer, &mut counts).await;
+        counts.transaction = Some(outcome);
+        counts.settle_finished();
+        result
+    } else {
+        let reading = arguments.send_lines(&producer, &mut counts).await;
+        producer.close().await;
+        while counts.settle_one().await.is_some() {}
+        reading
+    };
     show(options.json, &counts, |_| String::new())?;
     reading?;
     match counts.failed() {
@@ -105,7 +144,54 @@ fn stop_at(number: u64, problem: impl Display) -> Failure {
     Failure::Refused(format!("line {number}: {problem}; the rest of the input was not sent"))
 }
 
+/// Aborts after `failure`, and returns an error that also says what has become of the transaction.
+async fn abort(producer: &Producer, failure: Failure) -> Failure {
+    let aborted = tokio::select! {
+        aborted = producer.abort_transaction() => aborted.is_ok(),
+        _ = interruption() => false,
+    };
+    let fate = if aborted { "the transaction was aborted" } else { "nothing was committed" };
+    let problem = match failure {
+        Failure::Refused(problem) => problem,
+        Failure::Transaction(error) => error.cause().map_or_else(|| error.to_string(), ToString::to_string),
+        failure => failure.to_string(),
+    };
+    Failure::Refused(format!("{problem}; {fate}"))
+}
+
 impl Arguments {
+    /// Sends the input in the open transaction, and ends that.
+    async fn send_transaction(&self, producer: &Producer, counts: &mut SendCounts) -> (Outcome, Result<(), Failure>) {
+        let mut interrupted = pin!(interruption());
+        let sending = async {
+            self.send_lines(producer, counts).await?;
+            producer.flush().await;
+            // Ctrl-C ends the input of a pipe too, and that end must not be taken for a reason to commit.
+            tokio::task::yield_now().await;
+            Ok(())
+        };
+        let sent = tokio::select! {
+            biased;
+            signalled = &mut interrupted => Err(match signalled {
+                Ok(()) => Failure::Refused("interrupted".to_owned()),
+                Err(error) => Failure::Io("listen for signals", error),
+            }),
+            sent = sending => sent,
+        };
+        if let Err(failure) = sent {
+            return (Outcome::Aborted, Err(abort(producer, failure).await));
+        }
+        let problem = tokio::select! {
+            committed = producer.commit_transaction() => match committed {
+                Ok(()) => return (Outcome::Committed, Ok(())),
+                Err(error) if error.may_be_committed() => error.to_string(),
+                Err(error) => return (Outcome::Aborted, Err(abort(producer, error.into()).await)),
+            },
+            _ = interrupted => "interrupted: the transaction may or may not be committed".to_owned(),
+        };
+        (Outcome::Unknown, Err(Failure::Refused(format!("{problem}; see `highwater transaction describe`"))))
+    }
+
     async fn send_lines(&self, producer: &Producer, counts: &mut SendCounts) -> Result<(), Failure> {
         let mut lines =
             if self.binary { LineSplitter::binary(MAX_LINE_BYTES) } else { LineSplitter::text(MAX_LINE_BYTES) };
@@ -147,15 +233,14 @@ impl Arguments {
         let Some(parsed) = self.parse(line).map_err(|problem| stop_at(number, problem))? else { return Ok(()) };
         match send_waiting(producer, self.record(&parsed)).await {
             Ok(delivery) => counts.unsettled.push_back((number, delivery)),
-            Err(error) if matches!(error.cause(), SendCause::TooLarge { .. }) => counts.count(number, Err(error)),
-            Err(error) => return Err(stop_at(number, error)),
+            Err(error) => match error.cause() {
+                // An earlier line has failed the transaction.
+                SendCause::Transaction(error) => return Err(TransactionError::clone(error).into()),
+                SendCause::TooLarge { .. } if self.transactional_id.is_none() => counts.count(number, Err(error)),
+                _ => return Err(stop_at(number, error)),
+            },
         }
-        while let Some((number, Some(result))) =
-            counts.unsettled.front().map(|(number, front)| (*number, front.result()))
-        {
-            counts.unsettled.pop_front();
-            counts.count(number, result);
-        }
+        counts.settle_finished();
         Ok(())
     }
 
@@ -214,13 +299,24 @@ impl SendCounts {
         Some(())
     }
 
+    /// Counts the oldest records, as far as they have results.
+    fn settle_finished(&mut self) {
+        while let Some((number, Some(result))) = self.unsettled.front().map(|(number, front)| (*number, front.result()))
+        {
+            self.unsettled.pop_front();
+            self.count(number, result);
+        }
+    }
+
     fn count(&mut self, number: u64, result: Result<Receipt, SendError>) {
         match &result {
             Ok(_) => self.acknowledged += 1,
             Err(error) if error.may_be_stored() => self.may_be_stored += 1,
             Err(_) => self.not_stored += 1,
         }
-        if let (Err(error), ..=MAX_ERRORS_SHOWN) = (result, self.failed()) {
+        if let (Err(error), ..=MAX_ERRORS_SHOWN) = (result, self.failed())
+            && !matches!(error.cause(), SendCause::Aborted | SendCause::Transaction(_))
+        {
             remark(format_args!("line {number}: {error}"));
         }
     }

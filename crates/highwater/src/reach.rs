@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use highwater_client::{Admin, Error, ErrorCode, OffsetSpec, TopicPartition};
+use highwater_client::{Admin, Error, ErrorCode, IsolationLevel, OffsetSpec, TopicPartition};
 
 use crate::failure::{Failure, is_denial};
 use crate::options::Selector;
@@ -14,8 +14,26 @@ pub async fn offsets(
     partitions: &[TopicPartition],
     spec: OffsetSpec,
 ) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
-    let found = admin.list_offsets(partitions, spec).await;
+    all_found(admin.list_offsets(partitions, spec).await)
+}
+
+/// Returns every offset, or the first failure.
+pub fn all_found(
+    found: BTreeMap<TopicPartition, Result<i64, Error>>,
+) -> Result<BTreeMap<TopicPartition, i64>, Failure> {
     found.into_iter().map(|(partition, offset)| Ok((partition, offset?))).collect()
+}
+
+/// Looks up where a consumer of this isolation level stops, in every partition.
+pub async fn readable_ends(
+    admin: &Admin,
+    partitions: &[TopicPartition],
+    isolation: IsolationLevel,
+) -> BTreeMap<TopicPartition, Result<i64, Error>> {
+    match isolation {
+        IsolationLevel::ReadUncommitted => admin.list_offsets(partitions, OffsetSpec::Latest).await,
+        IsolationLevel::ReadCommitted => admin.last_stable_offsets(partitions).await,
+    }
 }
 
 /// Fails if the leaders of a topic, or for a topic that is yet to be created all brokers, cannot be connected to.

@@ -9,6 +9,7 @@ use highwater_metadata::protocol::Truncation;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::Batch;
 
+use crate::abort_index::{AbortEntry, AbortedTransaction};
 use crate::checkpoint::Checkpoint;
 use crate::constraints::{BatchConstraints, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
@@ -134,6 +135,7 @@ fn inspect_segment(
     // The indexes are read first, because a running broker writes them after the batches.
     let mut offsets = read_index::<OffsetEntry>(path, FileKind::Index)?.into_iter().peekable();
     let mut times = read_index::<TimeEntry>(path, FileKind::TimeIndex)?.into_iter().peekable();
+    let aborts = read_index::<AbortEntry>(path, FileKind::AbortIndex)?;
     let file = FS.open(path, OpenOptions::READ).context("open", path)?;
     let size = file.metadata()?.len;
     visit(Item::Segment { path, base, size })?;
@@ -149,12 +151,14 @@ fn inspect_segment(
     let mut verifier = SegmentVerifier::new(cursor, 0, base, constraints);
     let mut end = Some(base);
     let mut damaged = false;
+    let mut aborted = Vec::new();
     while let Some(item) = verifier.next_item().context("read", path)? {
         match item {
             ScanItem::Batch(info) => {
                 let last = info.next - base - 1;
                 offsets.next_if(|entry| (i64::from(entry.offset), u64::from(entry.position)) == (last, info.position));
                 times.next_if(|entry| (i64::from(entry.offset), entry.timestamp) == (last, info.max_timestamp));
+                aborted.extend(AbortedTransaction::ended_by(&info).map(Some));
                 end = Some(info.next);
                 let batch = Batch::parse(verifier.cursor.contents(&info)?).map_err(io::Error::other)?;
                 visit(Item::Batch { position: info.position, batch })?;
@@ -166,8 +170,17 @@ fn inspect_segment(
             }
         }
     }
-    for (kind, unmatched) in [(FileKind::Index, offsets.len()), (FileKind::TimeIndex, times.len())] {
-        if unmatched > 0 && !damaged {
+    // A running broker holds the latest entries in memory, so only those that the checkpoint counts must be in the file.
+    let aborts_match =
+        aborted.starts_with(&aborts) && aborts.len() >= index.map_or(0, |index| all[index].abort_entries);
+    // Entries may belong to damaged batches, but one with a wrong checksum is wrong in any case.
+    let mismatches = [
+        (FileKind::Index, offsets.len() > 0 && !damaged),
+        (FileKind::TimeIndex, times.len() > 0 && !damaged),
+        (FileKind::AbortIndex, (!aborts_match && !damaged) || aborts.contains(&None)),
+    ];
+    for (kind, is_mismatched) in mismatches {
+        if is_mismatched {
             let index = path.display();
             let kind = kind.extension();
             visit(Item::Problem(format!("the .{kind} file of {index} does not match it; a broker rebuilds it")))?;

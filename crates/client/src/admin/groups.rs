@@ -1,6 +1,7 @@
 //! Consumer groups: their members, offsets and lag.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
@@ -14,6 +15,9 @@ use crate::group_protocol::{CONSUMER, decode_assignment};
 use crate::metadata::Broker;
 use crate::offsets::OffsetSpec;
 use crate::partition::TopicPartition;
+
+/// The longest search for the aborted records that are no part of a group's lag.
+const RECORD_END_SEARCH: Duration = Duration::from_secs(5);
 
 /// A group, in brief.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,12 +73,15 @@ pub struct GroupOffset {
     pub committed: Option<i64>,
     /// The partition's high watermark, if its leader could be asked.
     pub end: Option<i64>,
+    /// Where the markers and aborted records before `end` begin.
+    records_end: Option<i64>,
 }
 
 impl GroupOffset {
-    /// Returns how many offsets the group has yet to read.
+    /// Returns how many offsets the group has yet to read, up to the last record that is neither a transaction marker nor
+    /// aborted. So it is 0 once the group has committed the offset after that record.
     pub fn lag(&self) -> Option<i64> {
-        Some(self.end?.saturating_sub(self.committed?).max(0))
+        Some(self.records_end?.saturating_sub(self.committed?).max(0))
     }
 }
 
@@ -110,9 +117,15 @@ impl Admin {
         let assigned = members.iter().flat_map(|member| &member.partitions);
         let partitions = Vec::from_iter(assigned.chain(committed.keys()).cloned().collect::<BTreeSet<_>>());
         let ends = self.list_offsets(&partitions, OffsetSpec::Latest).await;
+        let unread = committed.iter().filter_map(|(partition, position)| {
+            Some((partition.clone(), position.offset..*ends.get(partition)?.as_ref().ok()?))
+        });
+        let limit = RECORD_END_SEARCH.min(self.cluster.config.api_timeout / 4);
+        let record_ends = self.record_ends.find(self, &unread.collect(), limit).await;
         let offsets = ends.into_iter().map(|(partition, end)| GroupOffset {
             committed: committed.get(&partition).map(|position| position.offset),
             end: end.ok(),
+            records_end: record_ends.get(&partition).copied(),
             partition,
         });
         Ok(GroupDescription {

@@ -1,8 +1,9 @@
-//! The admin client, which describes and changes brokers, topics, settings, groups, transactions, replicas,
-//! users and ACLs.
+//! The admin client, which describes and changes brokers, topics, settings, groups, transactions, replicas, users and
+//! ACLs.
 
 mod acls;
 mod groups;
+mod record_ends;
 mod replicas;
 mod settings;
 mod topics;
@@ -20,6 +21,8 @@ use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
 pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
+#[doc(hidden)]
+pub use record_ends::RecordEnds;
 pub use replicas::{Election, Reassignment};
 pub use settings::{Resource, Setting, SettingChange, SettingSource};
 pub use topics::NewTopic;
@@ -51,6 +54,7 @@ use crate::property::{ConfigError, Property};
 #[derive(Clone)]
 pub struct Admin {
     pub(crate) cluster: Arc<Cluster>,
+    record_ends: RecordEnds,
 }
 
 /// The settings of an [`Admin`].
@@ -121,7 +125,7 @@ impl AdminBuilder {
 
     /// Checks the settings and makes the client.
     pub fn build(self) -> Result<Admin, ConfigError> {
-        Ok(Admin { cluster: Cluster::new(self.common)? })
+        Ok(Admin { cluster: Cluster::new(self.common)?, record_ends: RecordEnds::default() })
     }
 }
 

@@ -28,6 +28,8 @@ use self::handshake::{ExpectsTls, Session, Versions};
 use crate::config::CommonConfig;
 use crate::error::Error;
 
+/// The last version of Fetch that names topics. Later ones use their ids.
+pub(crate) const LAST_FETCH_BY_NAME: i16 = 12;
 /// This is far above any real response, and below the size that the first four bytes of an HTTP or SSH banner would
 /// mean.
 const MAX_RESPONSE_BYTES: usize = 1 << 30;

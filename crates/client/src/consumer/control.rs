@@ -9,7 +9,7 @@ use super::cursor::Cursor;
 use super::error::ConsumeError;
 use super::state::{Shared, State};
 use crate::coordinator::{GroupMetadata, Membership, Position};
-use crate::offsets::{self, OffsetSpec};
+use crate::offsets::{self, IsolationLevel, OffsetSpec};
 use crate::partition::TopicPartition;
 
 /// Controls a [`Consumer`](super::Consumer), which dereferences to it. A rebalance listener also gets one.
@@ -23,7 +23,15 @@ impl Control {
         self.shared.state.lock().assignment()
     }
 
-    /// Returns the offset after the last record that was returned. Returns `None` until the partition is assigned and
+    /// Returns the `isolation.level`.
+    pub fn isolation_level(&self) -> IsolationLevel {
+        self.shared.config.isolation
+    }
+
+    /// Returns the offset after the last record that was returned, or after the markers and aborted records that a poll
+    /// has skipped since.
+    ///
+    /// Returns `None` until the partition is assigned and
     /// its starting offset is found.
     pub fn position(&self, partition: &TopicPartition) -> Option<i64> {
         Some(self.shared.state.lock().cursors.get(partition)?.position()?.offset)

@@ -15,15 +15,12 @@ use super::config::ConsumerConfig;
 use super::cursor::CursorVersion;
 use super::error::ConsumeError;
 use crate::config::wire_milliseconds;
-use crate::connection::Connection;
+use crate::connection::{Connection, LAST_FETCH_BY_NAME};
 use crate::coordinator::Position;
 use crate::error::{Error, check};
 use crate::metadata::{Broker, Leader, LeaderHints, known};
 use crate::offsets::IsolationLevel;
 use crate::partition::{TopicPartition, by_topic};
-
-/// The last version of Fetch that names topics. Later ones use their ids.
-const LAST_FETCH_BY_NAME: i16 = 12;
 
 /// One partition of a request, as it stood when the request was planned.
 pub(super) struct PartitionRequest {

@@ -16,6 +16,7 @@ use crate::output::{remark, show, table};
 
 const EXAMPLES: &str = "Examples:
   highwater acl add shop --producer --topic-prefix shop.
+  highwater acl add shop --producer --topic-prefix shop. --transactional-id checkout
   highwater acl add billing --consumer --topic shop.orders --group billing
   highwater acl add '*' --deny --operation delete,alter --topic shop.orders
   highwater acl list --topic shop.orders";

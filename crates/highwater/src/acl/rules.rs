@@ -40,6 +40,12 @@ pub struct Resources {
     /// Every group whose name begins with this
     #[arg(long, value_name = "PREFIX", value_parser = NonEmptyStringValueParser::new())]
     group_prefix: Vec<String>,
+    /// A transactional id, or '*' for all; may be repeated
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    transactional_id: Vec<String>,
+    /// Every transactional id that begins with this
+    #[arg(long, value_name = "PREFIX", value_parser = NonEmptyStringValueParser::new())]
+    transactional_id_prefix: Vec<String>,
     /// The cluster itself
     #[arg(long)]
     cluster: bool,
@@ -51,7 +57,7 @@ pub struct Rules {
     /// A user's name, or a principal such as User:alice. '*' is everyone
     #[arg(value_name = "USER", value_parser = principal)]
     pub principal: String,
-    /// Write, describe and create on the topics
+    /// Write, describe and create on the topics, and write and describe on the transactional ids
     #[arg(long, group = "what", conflicts_with = "deny")]
     producer: bool,
     /// Read and describe on the topics, and read on the groups
@@ -75,8 +81,10 @@ impl Resources {
     pub fn patterns(&self) -> Vec<ResourcePattern> {
         let prefixes = self.topic_prefix.iter().map(ResourcePattern::topic);
         let prefixes = prefixes.chain(self.group_prefix.iter().map(ResourcePattern::group));
+        let prefixes = prefixes.chain(self.transactional_id_prefix.iter().map(ResourcePattern::transactional_id));
         (self.topic.iter().map(ResourcePattern::topic))
             .chain(self.group.iter().map(ResourcePattern::group))
+            .chain(self.transactional_id.iter().map(ResourcePattern::transactional_id))
             .chain(prefixes.map(ResourcePattern::prefixed))
             .chain(self.cluster.then(ResourcePattern::cluster))
             .collect()
@@ -92,7 +100,9 @@ impl Rules {
             return refused("--producer and --consumer need --topic or --topic-prefix");
         }
         if resources.is_empty() {
-            return refused("name a resource with --topic, --topic-prefix, --group, --group-prefix or --cluster");
+            return refused(
+                "name a resource with --topic, --group, --transactional-id, their -prefix forms, or --cluster",
+            );
         }
         let host = self.host.map_or("*".to_owned(), |host| host.to_string());
         let mut rules = Vec::new();
@@ -113,6 +123,7 @@ impl Rules {
     fn operations_on(&self, kind: ResourceKind) -> Vec<Operation> {
         let shortcuts = [
             (self.producer, ResourceKind::Topic, &[Write, Describe, Create][..]),
+            (self.producer, ResourceKind::TransactionalId, &[Write, Describe]),
             (self.consumer, ResourceKind::Topic, &[Read, Describe]),
             (self.consumer, ResourceKind::Group, &[Read]),
         ];
@@ -127,6 +138,7 @@ pub fn check_can_apply(Acl { resource, operation, .. }: &Acl) -> Result<(), Fail
     let possible: &[_] = match resource.kind {
         ResourceKind::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs, All],
         ResourceKind::Group => &[Read, Delete, Describe, All],
+        ResourceKind::TransactionalId => &[Write, Describe, All],
         _ => &[Create, Alter, Describe, DescribeConfigs, AlterConfigs, ClusterAction, IdempotentWrite, All],
     };
     let ResourcePattern { kind, name, prefixed, .. } = resource;

@@ -25,9 +25,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The longest time that the protocol can express.
 const MAX_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
+const TRANSACTIONAL_ID: &str = "transactional.id";
 /// These properties are ignored in a file, because the command's arguments decide them. Otherwise, reading a topic with
-/// an application's file would move that application's offsets.
-const LEFT_TO_FLAGS: [&str; 4] = [BOOTSTRAP_SERVERS, "group.id", "auto.offset.reset", "enable.auto.commit"];
+/// an application's file would move that application's offsets, and writing would fence its producer.
+const LEFT_TO_FLAGS: [&str; 5] =
+    [BOOTSTRAP_SERVERS, TRANSACTIONAL_ID, "group.id", "auto.offset.reset", "enable.auto.commit"];
 
 // A command with subcommands. Its help is that of `A`, which a doc comment here would replace.
 #[derive(Args)]
@@ -109,6 +111,9 @@ impl Options {
 
     /// Builds a producer. The user's properties override the command's `defaults`.
     pub fn producer(&self, defaults: impl FnOnce(ProducerBuilder) -> ProducerBuilder) -> Result<Producer, Failure> {
+        if self.properties.iter().any(|(name, _)| name == TRANSACTIONAL_ID) {
+            return Err(Failure::usage("-X cannot set transactional.id; `produce` takes --transactional-id"));
+        }
         let builder = defaults(Producer::builder(self.bootstrap_servers()?).delivery_timeout(self.timeout));
         self.configure(builder, |_| true)?.build().map_err(|error| self.config_failure(error))
     }
@@ -117,6 +122,11 @@ impl Options {
         let builder = Consumer::builder(self.bootstrap_servers()?).api_timeout(self.timeout);
         let builder = defaults(builder.set("allow.auto.create.topics", "false")?);
         self.configure(builder, |_| true)?.build().map_err(|error| self.config_failure(error))
+    }
+
+    /// Sets a property on behalf of a flag, which overrides the file and gives way to -X.
+    pub fn set_by_flag(&mut self, name: &str, value: &str) {
+        self.properties.insert(0, (name.to_owned(), value.to_owned()));
     }
 
     pub fn bootstrap_servers(&self) -> Result<&str, Failure> {
@@ -200,7 +210,7 @@ pub fn topic_name(text: &str) -> Result<String, String> {
     Topic::check_name(text).map(|()| text.to_owned())
 }
 
-/// Parses a group's or a user's name, which the protocol sends with a 16-bit length.
+/// Parses a group's name, a user's or a transactional id, which the protocol sends with a 16-bit length.
 pub fn short_name(text: &str) -> Result<String, &'static str> {
     let fits = (1..=i16::MAX as usize).contains(&text.len());
     fits.then(|| text.to_owned()).ok_or("expected a name of 1 to 32767 bytes")

@@ -18,7 +18,7 @@ use crate::failure::Failure;
 use crate::options::{Actions, Options, Selector};
 use crate::output::show;
 use crate::produce::{TOPIC_WAIT, send_waiting};
-use crate::reach::{check_writable, offsets};
+use crate::reach::{all_found, check_writable, offsets, readable_ends};
 
 const EXAMPLES: &str = "Examples:
   highwater perf produce load --records 1000000 --record-size 100 -X linger.ms=5 -X batch.size=262144
@@ -139,7 +139,7 @@ impl Consume {
         let mut consumer = options.consumer(|consumer| consumer.offset_reset(OffsetReset::Earliest))?;
         let admin = options.helper_admin()?;
         let partitions = self.target.resolve(&admin).await?;
-        let ends = offsets(&admin, &partitions, OffsetSpec::Latest).await?;
+        let ends = all_found(readable_ends(&admin, &partitions, consumer.isolation_level()).await)?;
         let starts = if self.live { ends.clone() } else { offsets(&admin, &partitions, OffsetSpec::Earliest).await? };
         let present: i64 = ends.iter().map(|(partition, end)| (end - starts[partition]).max(0)).sum();
         let total = self.records.unwrap_or(present as u64);
@@ -152,7 +152,7 @@ impl Consume {
 
         let mut meter = Meter::new(total, Instant::now());
         let mut last_record = Instant::now();
-        // Compaction leaves fewer records than offsets.
+        // Compaction and transactions leave fewer records than offsets.
         let at_end = |consumer: &highwater_client::Consumer| {
             ends.iter().all(|(each, end)| consumer.position(each) >= Some(*end))
         };

@@ -1,62 +1,11 @@
 //! The command line, as a user and a script see it.
 
-use std::process::Stdio;
-
 use highwater_client::{Producer, Record};
-use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::command_line::{finish, spawn};
 use crate::support::{Site, TOPIC, in_time, until};
-
-#[derive(Debug)]
-struct Run {
-    code: Option<i32>,
-    output: String,
-    errors: String,
-}
-
-fn spawn(bootstrap: &str, line: &str) -> Child {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_highwater"));
-    command.args(line.split(' ')).env("HIGHWATER_BOOTSTRAP_SERVER", bootstrap).kill_on_drop(true);
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-}
-
-async fn finish(child: Child) -> Run {
-    let ended = in_time("the command", child.wait_with_output()).await.unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { code: ended.status.code(), output: text(ended.stdout), errors: text(ended.stderr) }
-}
-
-impl Site {
-    async fn pipe(&self, input: &str, line: &str) -> Run {
-        let mut child = spawn(&self.bootstrap, line);
-        child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
-        finish(child).await
-    }
-
-    async fn run(&self, line: &str) -> Run {
-        self.pipe("", line).await
-    }
-
-    async fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.run(&format!("{line} --json")).await.succeeds()).unwrap()
-    }
-}
-
-impl Run {
-    #[track_caller]
-    fn succeeds(self) -> String {
-        assert_eq!(self.code, Some(0), "{self:?}");
-        self.output
-    }
-
-    #[track_caller]
-    fn fails_with(self, message: &str) -> String {
-        assert!(self.code == Some(1) && self.errors.contains(message), "{self:?}");
-        self.output
-    }
-}
 
 #[tokio::test]
 async fn topic_commands_create_alter_move_and_delete() {

@@ -1,6 +1,7 @@
 //! The client, and the commands built on it, against clusters of real processes.
 
 mod admin;
+mod command_line;
 mod commands;
 mod consumer;
 mod faults;
@@ -8,3 +9,5 @@ mod groups;
 mod producer;
 mod security;
 mod support;
+mod transaction_commands;
+mod transactions;

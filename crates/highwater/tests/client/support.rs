@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use highwater_client::admin::NewTopic;
 use highwater_client::consumer::{ConsumerBuilder, OffsetReset};
-use highwater_client::{Admin, Consumer, ConsumerRecord, PartitionDescription, Producer, Record, TopicPartition};
+use highwater_client::producer::ProducerBuilder;
+use highwater_client::{
+    Admin, Consumer, ConsumerRecord, IsolationLevel, OffsetSpec, PartitionDescription, Producer, Record, TopicPartition,
+};
 use highwater_lab::Cluster;
 
 pub const TOPIC: &str = "orders";
@@ -27,6 +30,7 @@ impl Site {
             .controllers(1)
             .setting("group.initial.rebalance.delay.ms", 0)
             .setting("offsets.topic.num.partitions", 3)
+            .setting("transaction.state.log.num.partitions", 3)
             .setting("min.insync.replicas", 1)
             .setting("auto.leader.rebalance.enable", false);
         let cluster = cluster.start().await.unwrap();
@@ -52,6 +56,31 @@ impl Site {
         let mut consumer = self.consumer().build().unwrap();
         consumer.assign([partition(0)]).unwrap();
         consumer
+    }
+
+    pub fn transactional(&self, id: &str) -> ProducerBuilder {
+        Producer::builder(&self.bootstrap).transactional_id(id)
+    }
+
+    /// Returns the committed numbers of a partition, once it has no open transaction.
+    pub async fn read_committed(&self, index: i32) -> Vec<i64> {
+        let end = self.await_stable(index).await;
+        let mut consumer = self.consumer().isolation_level(IsolationLevel::ReadCommitted).build().unwrap();
+        consumer.assign([partition(index)]).unwrap();
+        read_to(&mut consumer, index, end).await
+    }
+
+    /// Waits until a partition has no open transaction, and returns its end.
+    pub async fn await_stable(&self, index: i32) -> i64 {
+        let partitions = [partition(index)];
+        let mut end = None;
+        until("the last stable offset to reach the end", async || {
+            end = self.admin.list_offsets(&partitions, OffsetSpec::Latest).await.remove(&partitions[0]).unwrap().ok();
+            end.is_some()
+                && self.admin.last_stable_offsets(&partitions).await.remove(&partitions[0]).unwrap().ok() == end
+        })
+        .await;
+        end.unwrap()
     }
 
     /// Writes each number as text, with the number as its timestamp too.
@@ -106,4 +135,30 @@ pub async fn take_records(consumer: &mut Consumer, count: usize) -> Vec<Consumer
 
 pub async fn take(consumer: &mut Consumer, count: usize) -> Vec<i64> {
     take_records(consumer, count).await.iter().map(number).collect()
+}
+
+/// Polls until the position in a partition reaches `end`.
+pub async fn read_to(consumer: &mut Consumer, index: i32, end: i64) -> Vec<i64> {
+    let mut numbers = Vec::new();
+    until("the position to reach the end", async || {
+        numbers.extend(consumer.poll(MOMENT).await.unwrap().iter().map(number));
+        consumer.position(&partition(index)) >= Some(end)
+    })
+    .await;
+    numbers
+}
+
+pub async fn initialized(builder: ProducerBuilder) -> Producer {
+    let producer = builder.build().unwrap();
+    producer.init_transactions().await.unwrap();
+    producer
+}
+
+/// Writes each number as a batch of its own, and waits for its acknowledgement.
+pub async fn deliver(producer: &Producer, partition: i32, numbers: Range<i64>) {
+    for number in numbers {
+        let value = number.to_string();
+        let delivery = producer.send(Record::new(TOPIC).partition(partition).value(&value)).await.unwrap();
+        in_time("the acknowledgement", delivery).await.unwrap();
+    }
 }

@@ -13,6 +13,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use highwater_client::admin::RecordEnds;
 use highwater_env::net::Listener;
 use highwater_env::{Env, Host};
 use highwater_metadata::display::Excerpt;
@@ -40,7 +41,8 @@ struct Shared {
     env: Env,
     roles: Arc<Roles>,
     auth: HttpAuth,
-    scraping: Arc<Mutex<()>>,
+    /// One scrape at a time holds this, and leaves the next what it has found for the group lag.
+    scraping: Arc<Mutex<RecordEnds>>,
 }
 
 impl Http {
@@ -102,7 +104,9 @@ async fn scrape(
     };
     let turn = shared.scraping.clone().lock_owned().await;
     let group_lag = match (roles.broker.get(), &roles.broker_address) {
-        (Some(broker), Some(address)) if with_names => group_lag::measure(broker, address, &roles.to_brokers).await,
+        (Some(broker), Some(address)) if with_names => {
+            group_lag::measure(broker, address, &roles.to_brokers, &turn).await
+        }
         _ => group_lag::GroupLag::default(),
     };
     let text = shared.env.blocking(move || {
