@@ -86,7 +86,8 @@ def test_a_header_cannot_carry_memory_that_is_not_charged(cluster):
         assert is_closed(connection.socket)
 
 
-def test_honest_writers_wait_for_memory_and_none_is_closed(launch):
+@pytest.mark.parametrize("slow_follower", [False, True])
+def test_honest_writers_wait_for_memory_and_none_is_closed(launch, slow_follower):
     cluster = launch({"queued.max.request.bytes": 2 * MIB})
     topic = cluster.topic(max_message_bytes=8 * MIB)
 
@@ -95,7 +96,14 @@ def test_honest_writers_wait_for_memory_and_none_is_closed(launch):
             return [connection.produce(topic, batch([bytes(size)]))[0] for _ in range(3)]
 
     with ThreadPoolExecutor(24) as pool:
-        assert list(pool.map(write, [MIB // 2] * 21 + [5 * MIB] * 3)) == [[Error.NONE] * 3] * 24
+        results = pool.map(write, [MIB // 2] * 21 + [5 * MIB] * 3)
+        # Requests that wait for their acknowledgements keep their memory.
+        for _ in range(4 * slow_follower):
+            cluster[3].pause()
+            time.sleep(0.15)
+            cluster[3].resume()
+            time.sleep(0.03)
+        assert list(results) == [[Error.NONE] * 3] * 24
 
 
 class Flood:

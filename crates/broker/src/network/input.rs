@@ -22,13 +22,15 @@ pub struct Input {
     pub max_frame: Limit,
     /// The size of the allocation that `buffer` keeps alive.
     allocated: usize,
+    /// The size of the last frame, if that lies in this allocation.
+    last_frame: usize,
     /// The size of recent frames. It falls slowly, since clients mix small requests with their large ones.
     usual_frame: usize,
 }
 
 impl Input {
     pub fn new(max_frame: Limit) -> Self {
-        Self { buffer: BytesMut::new(), max_frame, allocated: 0, usual_frame: 0 }
+        Self { buffer: BytesMut::new(), max_frame, allocated: 0, last_frame: 0, usual_frame: 0 }
     }
 
     /// Returns the next whole frame, without its size prefix.
@@ -39,6 +41,7 @@ impl Input {
         self.usual_frame = size.max(self.usual_frame - self.usual_frame / 4).min(TRUSTED_BYTES);
         self.buffer.advance(SIZE_PREFIX);
         let frame = self.buffer.split_to(size);
+        self.last_frame = size;
         if size > TRUSTED_BYTES {
             self.move_to(self.buffer.len());
         }
@@ -52,6 +55,11 @@ impl Input {
 
     pub fn allocated(&self) -> usize {
         self.allocated
+    }
+
+    /// Returns how much of [`Self::allocated`] the last frame takes, which its request counts too.
+    pub fn shared_with_last_frame(&self) -> usize {
+        self.last_frame
     }
 
     /// Returns the size that the next frame declares, or 0.
@@ -84,6 +92,7 @@ impl Input {
     }
 
     pub fn grow(&mut self, capacity: usize) {
+        self.last_frame = 0;
         if self.allocated > 2 * capacity || !self.buffer.try_reclaim(capacity - self.buffer.len()) {
             self.move_to(capacity);
         }
@@ -101,6 +110,7 @@ impl Input {
         fresh.extend_from_slice(&self.buffer);
         self.buffer = fresh;
         self.allocated = capacity;
+        self.last_frame = 0;
     }
 
     fn declared_size(&self) -> Result<Option<usize>, CloseReason> {

@@ -65,8 +65,15 @@ impl<'a> Transport<'a> {
         }
     }
 
+    /// A request must not count twice once it is complete. That would take the pool over its limit without a
+    /// reservation, and honest clients would be closed for it.
     pub fn held(&self) -> usize {
-        self.reader.input.allocated() + self.in_flight_bytes + self.retained_bytes + self.output.buffer.capacity()
+        let input = &self.reader.input;
+        self.held_beside_input() + input.allocated() - input.shared_with_last_frame().min(self.in_flight_bytes)
+    }
+
+    fn held_beside_input(&self) -> usize {
+        self.in_flight_bytes + self.retained_bytes + self.output.buffer.capacity()
     }
 
     /// Records what the connection holds before it waits. If it waits only for the rest of a frame, this returns the
@@ -90,7 +97,7 @@ impl<'a> Transport<'a> {
             let reservation = Reservation {
                 is_unproven: !input.is_proven(),
                 request_bytes: input.next_size(),
-                total: self.held() - input.allocated() + capacity,
+                total: self.held_beside_input() + capacity,
                 may_overdraw: self.in_flight_bytes == 0,
             };
             let has_waited = self.lease.reserve(reservation).await;
