@@ -35,7 +35,7 @@ def test_a_compose_file_for_another_image_comes_up_healthy(style):
         assert not [line for line in project.logs("kafka") if "is not a node setting" in line or "ERROR" in line]
         # The image's own volumes have no name, so they do not outlast `down`.
         if any(mount.get("Name", "").startswith(project.name) for mount in project.inspect("kafka")["Mounts"]):
-            project.compose("down")
+            project.down()
             project.up()
             assert project.execute("kafka", f"{TOPICS} --list") == "orders"
 

@@ -241,11 +241,15 @@ impl Broker {
                 _ => warn!("stopping without a handover, because no controller has taken the request"),
             }
         }
-        if timeout(JOIN_TIMEOUT, self.env.stop()).await.is_err() {
+        let tasks_ended = self.env.stop();
+        // The controller elects new leaders once the heartbeats end, so that comes before any wait.
+        let replicas = self.replicas.clone();
+        let stopped = self.env.blocking(move || replicas.stop()).await;
+        if timeout(JOIN_TIMEOUT, tasks_ended).await.is_err() {
             debug!("going on with the stop, although a background job is still running");
         }
         let replicas = self.replicas.clone();
-        if let Err(error) = self.env.blocking(move || replicas.stop()).await {
+        if let Err(error) = self.env.blocking(move || replicas.close_logs(&stopped)).await {
             warn!("the next start will count as one after a crash: {error}");
         }
     }

@@ -152,7 +152,7 @@ impl Controller {
         tokio::select! {
             outcome = self.vote_while_possible(store, &mut queue) => outcome,
             outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
-            error = acceptor.run(listener) => Err(ControllerError::Listener(error.into())),
+            never = acceptor.run(listener) => match never {},
             () = context.tick() => Ok(()),
         }
     }

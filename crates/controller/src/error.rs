@@ -13,8 +13,6 @@ use tokio::sync::SetOnce;
 pub enum ControllerError {
     #[error("the controller cannot use {path}, and neither votes nor leads: {source}; {}", advice(source))]
     Storage { path: PathBuf, source: Arc<io::Error> },
-    #[error("the controller cannot listen: {0}")]
-    Listener(Arc<io::Error>),
     #[error(transparent)]
     Directory(Arc<DirectoryError>),
     #[error("controller {voter} is in {found}, but this node is in {own}; correct the cluster id or the voters")]

@@ -50,12 +50,10 @@ impl Acceptor {
         })
     }
 
-    /// Accepts connections. Returns only if it cannot start.
-    pub async fn run(self: &Arc<Self>, mut listener: Box<dyn Listener>) -> io::Error {
-        let logins = match self.login_runtime().await {
-            Ok(runtime) => runtime,
-            Err(error) => return error,
-        };
+    /// Accepts connections.
+    pub async fn run(self: &Arc<Self>, mut listener: Box<dyn Listener>) -> std::convert::Infallible {
+        // A shortage of threads is no reason to stop a node.
+        let logins = self.login_runtime().await.unwrap_or_else(|_| Handle::current());
         let mut logged = false;
         loop {
             let ticket = self.unauthenticated.acquire_permit().await;

@@ -145,6 +145,9 @@ impl AsyncWrite for NodeSocket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        match Pin::new(&mut self.stream).poll_shutdown(context) {
+            Poll::Pending if self.slot.is_revoked(context) => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
+            outcome => outcome,
+        }
     }
 }

@@ -133,16 +133,17 @@ impl ReplicaManager {
         env.spawn(self.reporter.clone().report_aborts());
     }
 
-    /// Ends the role of every replica, then ends the heartbeats, and then flushes the logs. This blocks.
+    /// Ends the role of every replica, and then the heartbeats. Returns the replicas. This blocks.
     ///
     /// The order matters: the controller elects new leaders as soon as the heartbeats end.
-    pub fn stop(&self) -> Result<(), BrokerError> {
+    pub fn stop(&self) -> Vec<Arc<Partition>> {
         let replicas = self.applier.lock().stop_replicas();
         self.controller.link.close();
-        self.close_logs(&replicas)
+        replicas
     }
 
-    fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
+    /// Flushes the logs of stopped replicas, and leaves the marker of a clean stop. This blocks.
+    pub fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
         let directory = &*self.directory;
         let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_lock.lock()).collect();
         // An fsync that succeeds after one that failed proves nothing.

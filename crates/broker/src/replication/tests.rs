@@ -213,7 +213,8 @@ async fn a_clean_stop_counts_for_one_start_only() {
     let recovered = Recovered { stopped_cleanly: Some(BROKER_EPOCH), ..open(&directory) };
     let config = ReplicaManagerConfig::new(&Arc::default(), Default::default());
     let env = Env::new(directory.host().clone(), Handle::current());
-    ReplicaManager::new(config, env, absent_controller(&directory), directory.clone(), recovered).stop().unwrap();
+    let manager = ReplicaManager::new(config, env, absent_controller(&directory), directory.clone(), recovered);
+    manager.close_logs(&manager.stop()).unwrap();
     assert_eq!(open(&directory).stopped_cleanly, Some(BROKER_EPOCH));
     assert_eq!(open(&directory).stopped_cleanly, None);
 }
