@@ -34,6 +34,8 @@ pub(crate) struct AbortSummary {
     earliest: Option<Offset>,
     /// None begins more than this many offsets before its marker.
     longest: i64,
+    /// No marker in the index lies after this offset.
+    latest: Offset,
     /// If the index was built from a damaged segment, it may lack the markers below this offset. Otherwise this is zero.
     pub unknown_below: Offset,
 }
@@ -56,6 +58,7 @@ impl AbortSummary {
     pub fn add(&mut self, aborted: AbortedTransaction) {
         self.earliest = Some(self.earliest.map_or(aborted.first_offset, |earliest| earliest.min(aborted.first_offset)));
         self.longest = self.longest.max(aborted.marker_offset - aborted.first_offset);
+        self.latest = self.latest.max(aborted.marker_offset);
     }
 }
 
@@ -67,7 +70,7 @@ impl Index<AbortEntry> {
         range: &Range<Offset>,
         found: &mut Vec<AbortedTransaction>,
     ) -> Result<(), ReadError> {
-        if summary.earliest.is_none_or(|earliest| earliest >= range.end) {
+        if summary.earliest.is_none_or(|earliest| earliest >= range.end) || summary.latest < range.start {
             return Ok(());
         }
         for start in (self.count_before(range.start)?..self.len()).step_by(PAGE_ENTRIES) {

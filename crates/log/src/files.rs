@@ -348,11 +348,15 @@ impl SegmentFile {
     /// Gives a staged file its final name.
     pub fn promote(&self) -> Result<(), LogError> {
         let mut state = self.state.lock();
-        if state.name.stage.is_some() && state.file_state == FileState::Linked {
-            let from = self.folder.path_of(state.name);
-            let name = SegmentFileName { stage: None, ..state.name };
-            self.folder.fs().rename(&from, &self.folder.path_of(name)).context("rename", &from)?;
-            state.name = name;
+        let name = SegmentFileName { stage: None, ..state.name };
+        match state.file_state {
+            FileState::Linked if state.name.stage.is_some() => {
+                let from = self.folder.path_of(state.name);
+                self.folder.fs().rename(&from, &self.folder.path_of(name)).context("rename", &from)?;
+                state.name = name;
+            }
+            FileState::Planned => state.name = name,
+            _ => {}
         }
         Ok(())
     }

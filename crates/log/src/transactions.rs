@@ -32,6 +32,10 @@ pub(crate) struct UnstableTransactions {
 }
 
 impl UnstableTransactions {
+    pub fn unknown() -> Self {
+        Self { is_incomplete: true, ..Self::default() }
+    }
+
     pub fn is_unused(&self) -> bool {
         *self == Self::default()
     }

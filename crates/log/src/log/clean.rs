@@ -272,7 +272,7 @@ impl Pass<'_> {
         let markers = self.markers.clone();
         let flow = each_batch(self.job, segment, self.throttle, |info, batch| {
             let mut changes = batch.record_count() == 0 && !self.must_retain_batch(info, segment.summary.next);
-            let treatment = self.treat(info, batch)?;
+            let treatment = self.treat(info, batch, segment.summary.next)?;
             let damaged = |_| damaged(info);
             for record in batch.payload(DECOMPRESSED_BYTES).map_err(damaged)?.records() {
                 changes = changes || !self.keeps(treatment, &record.map_err(damaged)?);
@@ -295,7 +295,7 @@ impl Pass<'_> {
         for segment in group {
             let _ = each_batch(job, segment, self.throttle, |info, batch| {
                 let damaged = |_: BatchError| damaged(info);
-                let treatment = self.treat(info, batch)?;
+                let treatment = self.treat(info, batch, end)?;
                 let changed = match (treatment, info.kind) {
                     (Treatment::Marker(MarkerAction::SetHorizon), BatchKind::Control(Some(marker))) => {
                         let stamped = marker.encode(info.max_timestamp, Some(job.marker_limits.horizon.0));
@@ -324,12 +324,12 @@ impl Pass<'_> {
         Ok(rewrite)
     }
 
-    fn treat(&mut self, info: &BatchInfo, batch: Batch<'_>) -> Result<Treatment, ReadError> {
+    fn treat(&mut self, info: &BatchInfo, batch: Batch<'_>, segment_end: Offset) -> Result<Treatment, ReadError> {
         Ok(if info.next > self.below {
             Treatment::ByKey
         } else if info.is_control() {
-            let holds_epoch = self.job.producers_last.contains(&info.base);
-            Treatment::Marker(self.markers.decide(batch, holds_epoch, self.job.marker_limits))
+            let must_stay = self.must_retain_batch(info, segment_end);
+            Treatment::Marker(self.markers.decide(batch, must_stay, self.job.marker_limits))
         } else if self.aborted.contains(info)? {
             Treatment::Aborted
         } else {
@@ -364,7 +364,8 @@ impl Pass<'_> {
     }
 
     /// Returns whether a batch is kept even when it has no records left. From such batches, a follower learns each
-    /// epoch's start offset and each producer's epoch and last sequence number, and a consumer gets to the end of every segment.
+    /// epoch's start offset and each producer's epoch and last sequence number, and a consumer gets to the end of every
+    /// segment.
     fn must_retain_batch(&self, batch: &BatchInfo, segment_end: Offset) -> bool {
         batch.next == segment_end
             || self.job.epochs.starts_at(batch.base)

@@ -80,9 +80,9 @@ impl MarkerRetention {
         }
     }
 
-    /// `holds_epoch` says that this is the last marker of a producer whose state has not expired.
-    pub fn decide(&mut self, marker: Batch<'_>, holds_epoch: bool, limits: MarkerLimits) -> MarkerAction {
-        if self.with_batches.remove(&marker.producer_id()) || holds_epoch || marker.record_count() == 0 {
+    /// A marker whose batch `must_stay` keeps its record too, because some clients fail on an empty control batch.
+    pub fn decide(&mut self, marker: Batch<'_>, must_stay: bool, limits: MarkerLimits) -> MarkerAction {
+        if self.with_batches.remove(&marker.producer_id()) || must_stay {
             return MarkerAction::Keep;
         }
         let action = match marker.delete_horizon().map(Timestamp) {

@@ -56,14 +56,14 @@ impl Log {
     /// fails or there is no job, use [`begin_full_copy`](Self::begin_full_copy).
     pub fn begin_repair(&mut self) -> Option<RepairJob> {
         let damage = self.damage().filter(|damage| damage.start >= self.compacted_below())?;
-        let scope = Scope::Damage { compacted: self.is_compacted() };
+        let scope = Scope::Damage { compacted: self.may_lack_records() };
         Some(self.repair_job(damage.clone(), damage, scope))
     }
 
     /// Returns a job for a damaged compacted log. The job copies the peer's log from the start to beyond both the
     /// damage and the compacted part.
     pub fn begin_full_copy(&mut self) -> Option<RepairJob> {
-        let first = self.damage().filter(|_| self.is_compacted())?;
+        let first = self.damage().filter(|_| self.may_lack_records())?;
         let last = self.segments.iter().flat_map(|segment| &segment.damage).next_back()?.to;
         let scope = Scope::Whole { segment_bytes: self.settings.segment_bytes };
         Some(self.repair_job(self.base()..last.max(self.compacted_below()), first.start..last, scope))
@@ -81,7 +81,12 @@ impl Log {
     /// Returns the offset below which records may have been removed, here or in a log that this one has copied. A peer's
     /// batch from there could bring back a value without its tombstone, or an aborted record without its marker.
     fn compacted_below(&self) -> Offset {
-        if self.is_compacted() { self.cleaned.below.max(self.purged_below) } else { self.cleaned.below }
+        if self.may_lack_records() { self.cleaned.below.max(self.purged_below) } else { self.cleaned.below }
+    }
+
+    /// A replica that has only copied a compacted log still has its gaps after the topic's policy has changed.
+    fn may_lack_records(&self) -> bool {
+        self.is_compacted() || self.segments.iter().any(|segment| matches!(segment.summary.gaps, Some(1..)))
     }
 
     fn repair_job(&mut self, range: Range<Offset>, damage: Range<Offset>, scope: Scope) -> RepairJob {

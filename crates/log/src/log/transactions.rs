@@ -100,8 +100,12 @@ impl Log {
         let Some(mut records) = self.read_records(from, stable, max_bytes, whole_first)? else { return Ok(None) };
         let range = records.first_offset()..records.next_offset();
         let later = &self.segments[self.segment_at(range.start)..];
-        records.outcomes_unknown_below =
-            later.iter().map(|it| it.summary.aborts.unknown_below).max().unwrap_or_default();
+        records.outcomes_unknown_below = if self.transactions.is_incomplete {
+            // Any transaction may still be open, even once the damage is repaired.
+            range.end
+        } else {
+            later.iter().map(|it| it.summary.aborts.unknown_below).max().unwrap_or_default()
+        };
         Ok(Some(CommittedRead { aborted: aborted_in(later, &range)?, records }))
     }
 

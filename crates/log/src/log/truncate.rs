@@ -201,6 +201,8 @@ impl Log {
 
     fn empty(&mut self, end: LogEnd) -> Result<(), LogError> {
         self.begin_truncation();
+        // This spares a search for the transactions of the first segment, unless an error leaves that in place.
+        self.transactions = UnstableTransactions::unknown();
         self.remove_segments_after(0)?;
         remove(&self.segments)?;
         self.purged_below = self.purged_below.min(end.offset);

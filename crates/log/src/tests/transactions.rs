@@ -220,6 +220,9 @@ fn compaction_keeps_the_latest_committed_value_of_each_key_on_the_log_and_on_its
             copy.commit_all();
             for log in [&replica, &copy] {
                 assert_eq!(log.log.stable_offset(log.log.end()).0, stable, "seed {seed}, round {round}");
+                let bytes = chunks(&log.log, log.log.start(), usize::MAX).concat();
+                let mut markers = batch::batches(&bytes).map(Result::unwrap).filter(|batch| batch.is_control());
+                assert!(markers.all(|marker| marker.record_count() == 1), "seed {seed}, round {round}");
                 let visible = log.visible().unwrap();
                 let is_committed = |offset: &i64| committed.iter().any(|(committed, _)| committed == offset);
                 assert!(visible.iter().all(is_committed), "seed {seed}, round {round}: an aborted record is read");
@@ -353,6 +356,7 @@ fn damage_that_may_hide_a_marker_fails_the_reads_that_depend_on_it_until_it_is_r
         let job = replica.log.begin_repair().unwrap();
         run_repair(&job, &mut replica, &peer).unwrap();
         if let Some(scan) = replica.log.begin_transaction_scan() {
+            assert!(read_at(&replica, 3).is_err(), "the repair may have brought back an open transaction");
             let scan = scan.run(NOW).unwrap();
             replica.fill(1, 0);
             replica.log.finish_transaction_scan(scan, NOW).unwrap();

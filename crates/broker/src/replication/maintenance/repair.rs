@@ -32,7 +32,7 @@ struct Peer {
     client: ReplicationClient<Channel>,
     partition: PartitionId,
     /// The highest `purged_below` that the peer has reported.
-    purged_below: Offset,
+    purged_below: Option<Offset>,
 }
 
 pub async fn run(maintenance: Arc<Maintenance>) {
@@ -119,7 +119,7 @@ async fn repair_from(
     let installed = partition.update(|state, _| {
         let installed = state.replica.is_assigned() && state.log.install(rewrite);
         if installed && job.copies_compaction() {
-            state.log.raise_purged_below(source.purged_below.min(state.log.end()));
+            state.log.raise_purged_below(source.purged_below.unwrap_or_default().min(state.log.end()));
         }
         installed
     });
@@ -151,7 +151,7 @@ impl Peer {
             in_time(channel::connect(&maintenance.shared.env.host, address, &maintenance.credentials)).await?;
         let client = ReplicationClient::new(channel.map_err(|error| error.to_string())?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { client, partition, purged_below: Offset(0) })
+        Ok(Self { client, partition, purged_below: None })
     }
 }
 
@@ -161,7 +161,12 @@ impl RepairSource for Peer {
         let epoch = epoch.map(|epoch| epoch.0);
         let response = in_time(self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch })).await?;
         let response = response.map_err(|status| status.message().to_owned())?.into_inner();
-        self.purged_below = self.purged_below.max(Offset(response.purged_below));
+        let purged_below = Offset(response.purged_below);
+        // The copy may already hold records whose tombstone or marker would now never follow.
+        if self.purged_below.is_some_and(|earlier| purged_below > earlier.max(from)) {
+            return Err("it has compacted its log during the copy".to_owned());
+        }
+        self.purged_below = self.purged_below.max(Some(purged_below));
         Ok(response.batches)
     }
 }

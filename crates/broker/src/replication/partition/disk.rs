@@ -121,6 +121,12 @@ impl Partition {
                     self.shared.repairs.found.notify_one();
                 }
                 Some(_) => {}
+                // The next round of repairs searches for them again.
+                None if state.replica.is_assigned() && state.log.check_transactions_known().is_err() => {
+                    if replicas.insert(self.id, String::new()).is_none() {
+                        self.shared.repairs.found.notify_one();
+                    }
+                }
                 None => _ = replicas.remove(&self.id),
             }
             drop(replicas);

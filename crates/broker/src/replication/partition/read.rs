@@ -135,6 +135,11 @@ impl PartitionState {
 
     /// Returns the readable end, unless a client may already have been told a later one.
     pub fn latest_offset(&self, isolation: Isolation) -> Result<Offset, PartitionError> {
-        self.replica.latest_offset().map(|_| self.readable_end(isolation)).ok_or(PartitionError::OffsetNotAvailable)
+        let high_watermark = self.replica.latest_offset().ok_or(PartitionError::OffsetNotAvailable)?;
+        let end = self.readable_end(isolation);
+        if end < high_watermark {
+            self.log.check_transactions_known().map_err(PartitionError::storage)?;
+        }
+        Ok(end)
     }
 }
