@@ -12,6 +12,8 @@ from clients import admin, result
 from cluster import BINARY, CONTROLLER, Cluster, until
 from damage import events, highwater
 from ledger import Ledger
+from schema import ask
+from test_transactions import COMMIT, Hand, settled
 from test_versions import feature_level
 from wire import Error
 
@@ -46,6 +48,9 @@ def test_a_cluster_is_upgraded_one_node_at_a_time(tmp_path, order):
             for step, node in enumerate(map(cluster.nodes.get, order)):
                 use_everything(cluster, topic, step)
                 assert {feature_level(broker) for broker in cluster.brokers.values()} == {1}
+                for upgraded in (broker for broker in cluster.brokers.values() if broker.binary == BINARY):
+                    refusal = ask(upgraded, "FindCoordinator", 3, key="too early", key_type=1)
+                    assert "once every broker and controller" in refusal.error_message
                 node.stop()
                 ledger.progress()
                 node.binary = BINARY
@@ -55,6 +60,9 @@ def test_a_cluster_is_upgraded_one_node_at_a_time(tmp_path, order):
                 ledger.progress()
             until(lambda: all(feature_level(broker) > 1 for broker in cluster.brokers.values()), what="a new level")
             use_everything(cluster, topic, len(order))
+            transactional = cluster.topic()
+            Hand(cluster).run(transactional, b"first", COMMIT)
+            assert settled(cluster, transactional) == [b"first"]
             ledger.progress()
         for partition in range(len(PARTITIONS)):
             cluster.await_identical(topic, partition)

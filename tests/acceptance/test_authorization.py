@@ -14,6 +14,7 @@ from confluent_kafka import KafkaError, KafkaException
 from clients import admin, consumer, take
 from cluster import BINARY, Cluster, until
 from schema import OLD, ask, build, message, versions
+from test_transactions import TRANSACTIONAL, flagged
 from wire import Connection, Error, array, batch, blob, fetch_request, fetch_response, pack, string
 
 TOPIC, GROUP, CLUSTER, TRANSACTIONAL_ID = 2, 3, 4, 5
@@ -22,13 +23,13 @@ DENY, ALLOW = 2, 3
 OPERATIONS = "All Read Write Create Delete Alter Describe ClusterAction DescribeConfigs AlterConfigs IdempotentWrite"
 CODES = {name: code for code, name in enumerate(OPERATIONS.split(), 2)}
 TOPIC_DENIED, GROUP_DENIED, CLUSTER_DENIED, INVALID_REQUEST, UNKNOWN_TOPIC_ID = 29, 30, 31, 42, 100
-DENIED = {TOPIC: TOPIC_DENIED, GROUP: GROUP_DENIED, CLUSTER: CLUSTER_DENIED}
+DENIED = {TOPIC: TOPIC_DENIED, GROUP: GROUP_DENIED, CLUSTER: CLUSTER_DENIED, TRANSACTIONAL_ID: 53}
 PRIVATE, CONSUMER_GROUP_HEARTBEAT = 0x4857, 68
 # They come before the login, or are the login.
 BEFORE_RULES = {17: "SaslHandshake", 18: "ApiVersions", 36: "SaslAuthenticate"}
 
-# Each of these users has one right: on the cluster, or on the topics or groups that start with "walk".
-KINDS = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER}
+# Each of these users has one right: on the cluster, or on the resources of a kind that start with "walk".
+KINDS = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER, "id": TRANSACTIONAL_ID}
 SPECIALISTS = [f"{kind}-{operation}" for kind in KINDS for operation in CODES]
 USERS = ["root", "nobody", "nosy", *SPECIALISTS, *(f"app{number}" for number in range(20))]
 MODULES = "org.apache.kafka.common.security"
@@ -40,6 +41,7 @@ SECURED = {
     "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
     "super.users": "User:root;User:ANONYMOUS",
     "offsets.topic.num.partitions": 1,
+    "transaction.state.log.num.partitions": 1,
     "metadata.log.max.entries.between.snapshots": 10,
 }
 _apps = itertools.count()
@@ -104,7 +106,7 @@ def where(user=None, kind=ANY, name=None, pattern=ANY, host=None, operation=ANY,
 
 def codes(struct):
     """Every error code in a response, at any depth."""
-    found = {getattr(struct, "error_code", 0)}
+    found = {getattr(struct, name, 0) for name in ("error_code", "partition_error_code")}
     for name in type(struct).fields:
         value = getattr(struct, name)
         for item in value if isinstance(value, list) else []:
@@ -185,8 +187,8 @@ def topic_id(node, name):
 def requests(name, id, group, doomed):
     """A request of every API about the topic and the group, and the rights of which any one is enough for it.
 
-    The second right of a request about both is on something called "open", which everyone may read. Whatever would
-    delete or create a topic names `doomed`.
+    The group's name is the transactional id too. The other rights of a request about several resources are on
+    something called "open", which everyone may use. Whatever would delete or create a topic names `doomed`.
     """
 
     def partitions(topic=name, key="name", **fields):
@@ -202,6 +204,25 @@ def requests(name, id, group, doomed):
         flags = {} if api == "DescribeConfigs" else {"validate_only": True}
         return api, rights, {"resources": [{"resource_type": kind, "resource_name": resource} | more]} | flags
 
+    def add_partitions(rights, transactional_id, topic):
+        fields = producer | {"transactional_id": transactional_id, "topics": [{"name": topic, "partitions": [0]}]}
+        return "AddPartitionsToTxn", rights, {f"v3_and_below_{field}": value for field, value in fields.items()}
+
+    def add_offsets(rights, transactional_id, group):
+        return "AddOffsetsToTxn", rights, producer | {"transactional_id": transactional_id, "group_id": group}
+
+    def commit_in_transaction(rights, transactional_id, group, topic):
+        fields = add_offsets(rights, transactional_id, group)[2] | {"topics": partitions(topic, partition_index=0)}
+        return "TxnOffsetCommit", rights, fields
+
+    def produce_in_transaction(rights, transactional_id, topic):
+        records = flagged(batch([b"a"], times=[1], producer=(1 << 40, 0, 0)), TRANSACTIONAL)
+        data = [{"name": topic, "partition_data": [{"index": 0, "records": records}]}]
+        fields = {"transactional_id": transactional_id, "acks": -1, "timeout_ms": 9000, "topic_data": data}
+        return "Produce", rights, fields
+
+    producer = {"producer_id": 1 << 40, "producer_epoch": 0}
+    indexes = [{"name": name, "partition_indexes": [0]}]
     wanted = [{"topic": name, "topic_id": id, "partitions": [{"partition": 0, "partition_max_bytes": 1000}]}]
     data = [{"name": name, "partition_data": [{"index": 0, "records": batch([b"a"], times=[1])}]}]
     new = {"name": doomed, "num_partitions": 1, "replication_factor": 1}
@@ -238,6 +259,21 @@ def requests(name, id, group, doomed):
         offsets("OffsetFetch", "topic-Describe", name, "open"),
         offsets("OffsetDelete", "group-Delete", "open", f"{group}-absent"),
         offsets("OffsetDelete", "topic-Read", name, "open"),
+        ("FindCoordinator", "id-Describe", {"key": group, "coordinator_keys": [group], "key_type": 1}),
+        ("InitProducerId", "id-Write", {"transactional_id": group, "transaction_timeout_ms": 0}),
+        add_partitions("id-Write", group, "shared"),
+        add_partitions("topic-Write", "open", name),
+        add_offsets("id-Write", group, "open"),
+        add_offsets("group-Read", "open", group),
+        commit_in_transaction("id-Write", group, "open", "open"),
+        commit_in_transaction("group-Read", "open", group, "open"),
+        commit_in_transaction("topic-Read", "open", "open", name),
+        produce_in_transaction("id-Write", group, "shared"),
+        produce_in_transaction("topic-Write", "open", name),
+        ("EndTxn", "id-Write", producer | {"transactional_id": group}),
+        ("DescribeTransactions", "id-Describe", {"transactional_ids": [group]}),
+        ("DescribeProducers", "topic-Read", {"topics": indexes}),
+        ("WriteTxnMarkers", "cluster-Alter cluster-ClusterAction", {"markers": [producer | {"topics": indexes}]}),
         ("DescribeQuorum", "cluster-Describe", {"topics": log}),
         ("DescribeLogDirs", "cluster-Describe", {"topics": [{"topic": name, "partitions": [0]}]}),
         ("ListPartitionReassignments", "cluster-Describe", {"topics": [{"name": name, "partition_indexes": [0]}]}),
@@ -256,7 +292,8 @@ def walk(cluster, home):
     """For each API key, the rights that it takes, and a function that tells whether a user is refused."""
     id = topic(cluster, home, "walk")
     topic(cluster, home, "open")
-    rules = [rule("*", "Read", TOPIC, "open"), rule("*", "All", GROUP, "open")]
+    rules = [rule("*", "Read", TOPIC, "open"), *(rule("*", "All", kind, "open") for kind in (GROUP, TRANSACTIONAL_ID))]
+    rules += [rule(user, "Write", TOPIC, "shared") for user in SPECIALISTS if user.startswith("id-")]
     for user in SPECIALISTS:
         kind, operation = user.split("-")
         rules.append(rule(user, operation, KINDS[kind], *(() if kind == "cluster" else ("walk", PREFIXED))))
@@ -264,7 +301,14 @@ def walk(cluster, home):
     with home.connect() as connection:
         assert [connection.commit(group, "open", 1) for group in ("open", "walk-listed")] == [0, 0]
 
+    until(lambda: not codes(ask(home, "FindCoordinator", 3, key="open", key_type=1)))
+    keeper = cluster[ask(home, "FindCoordinator", 3, key="open", key_type=1).node_id]
+    listed_id = {"transactional_id": "walk-listed", "transaction_timeout_ms": 9000}
+    until(lambda: not codes(ask(keeper, "InitProducerId", 2, **listed_id)))
+
     def by_code(api, rights, fields, user, version):
+        # Version 0 can only ask about a group.
+        version = max(version, fields.get("key_type", 0))
         response = ask(user, api, version, **fields)
         if api == "DescribeLogDirs" and version < 3:
             # It has no place for the error yet, and clients take an empty list for it.
@@ -287,6 +331,10 @@ def walk(cluster, home):
     def unlisted(user, version):
         return "walk-listed" not in [group.group_id for group in ask(user, "ListGroups", version).groups]
 
+    def unlisted_id(user, version):
+        listed = ask(As(keeper.port, user.user), "ListTransactions", version).transaction_states
+        return "walk-listed" not in [each.transactional_id for each in listed]
+
     def no_operations(user, version):
         response = ask(user, "DescribeCluster", version, include_cluster_authorized_operations=True)
         return not response.authorized_operations
@@ -308,6 +356,7 @@ def walk(cluster, home):
         (1, "cluster-ClusterAction", as_broker),
         (16, "group-Describe cluster-Describe", unlisted),
         (60, "cluster-Describe", no_operations),
+        (66, "id-Describe", unlisted_id),
         (CONSUMER_GROUP_HEARTBEAT, "group-Read", newer_heartbeat),
         (PRIVATE, "topic-Describe", refused_query("partition", index=0)),
         (PRIVATE, "topic-Describe", refused_query("partitions")),
@@ -343,6 +392,8 @@ def test_every_served_api_takes_exactly_its_right(home, walk, served):
         enough = set()
         for kind, operation in (right.split("-") for right in rights.split()):
             enough |= {f"{kind}-{held}" for held in ("All", operation, *implying.get(operation, []))}
+        if "cluster-IdempotentWrite" in rights:
+            enough |= {user for user in SPECIALISTS if user.startswith("id-")}
         admitted = {user.user for user in users if not is_refused(user, served[key][-1])}
         assert admitted == enough, (key, rights)
 
@@ -358,7 +409,7 @@ def raw(node, api, version, fields):
 def test_a_hidden_topic_and_a_missing_one_get_the_same_bytes(cluster, home, walk, served):
     id = topic(cluster, home, "hidden")
     on_cluster = [rule("nosy", operation, CLUSTER) for operation in ("Describe", "DescribeConfigs")]
-    create(home, *on_cluster, rule("nosy", "All", GROUP, "*"))
+    create(home, *on_cluster, *(rule("nosy", "All", kind, "*") for kind in (GROUP, TRANSACTIONAL_ID)))
     with home.connect() as connection:
         assert connection.commit("open", "hidden", 1) == 0
     listings = [

@@ -1,7 +1,6 @@
 //! Routes a request to its coordinator's shard. If no shard here can serve it, this chooses between
 //! COORDINATOR_LOAD_IN_PROGRESS, which makes the client retry here, and NOT_COORDINATOR, which makes it look elsewhere.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, PartitionRegistration};
@@ -64,6 +63,15 @@ pub async fn send_to_coordinator<S: Shard, T>(
         cx.catch_up(LONG_CATCH_UP).await;
         shard = runtime.shard_for(key);
     }
+    let partition_in = |image: &MetadataImage| {
+        image.topic_named(S::TOPIC).and_then(|topic| topic.partition(partition_for(key, topic))).cloned()
+    };
+    // Below the minimum, a replica outside the ISR may be elected without any follower showing it. Only the controller
+    // can then say that this broker still leads.
+    if shard.is_some() && partition_in(&cx.services.snapshot().image).is_some_and(|it| !it.has_min_isr()) {
+        let is_current = cx.catch_up(LONG_CATCH_UP).await == Freshness::Current;
+        shard = runtime.shard_for(key).filter(|_| is_current);
+    }
     if let Some(shard) = shard {
         match shard.request(command).await {
             // The leader epoch has ended, or may have. This broker may still lead in the next one.
@@ -73,8 +81,7 @@ pub async fn send_to_coordinator<S: Shard, T>(
     }
     let freshness = cx.catch_up(LONG_CATCH_UP).await;
     let snapshot = cx.services.snapshot();
-    let partition = snapshot.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(partition_for(key, topic)));
-    let role = Role::in_partition(partition.map(Arc::as_ref), cx.services.node_id);
+    let role = Role::in_partition(partition_in(&snapshot.image).as_deref(), cx.services.node_id);
     let error = routing_error(kind, role, freshness);
     if (error, role, freshness) == (ResponseError::NotCoordinator, Role::Leader, Freshness::Unknown) {
         *cx.services.stale_coordinator.0.lock() = Some((Instant::now(), snapshot.image.position));

@@ -1,7 +1,7 @@
 //! What the transaction APIs share.
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{FeatureLevel, PartitionId, ProducerId};
+use highwater_metadata::{FeatureLevel, PartitionId, ProducerId, TRANSACTIONS_TOPIC};
 use kafka_protocol::ResponseError;
 use tokio::time::timeout;
 
@@ -54,11 +54,16 @@ pub async fn add_partitions(
     send_to_transaction(cx, id, request).await.map(drop)
 }
 
-/// Fails while some node of the cluster may be too old for transactions.
+/// Fails while some node of the cluster may be too old for transactions, or retention could delete their state.
 pub async fn check_enabled(cx: &RequestContext<'_>) -> Result<(), AdminError> {
     let is_enabled = || cx.services.snapshot().image.feature_level >= FeatureLevel::TRANSACTIONS;
     if !is_enabled() {
         cx.catch_up(SHORT_CATCH_UP).await;
+    }
+    // An earlier release let applications make a topic of that name.
+    if cx.services.snapshot().topic_named(TRANSACTIONS_TOPIC).is_ok_and(|topic| topic.settings.delete) {
+        let message = format!("transactions need cleanup.policy=compact on the topic {TRANSACTIONS_TOPIC}");
+        return Err(AdminError::new(ResponseError::CoordinatorNotAvailable, message));
     }
     let message = "transactions start to work once every broker and controller runs a release that has them";
     is_enabled().then_some(()).ok_or_else(|| AdminError::new(ResponseError::CoordinatorNotAvailable, message))

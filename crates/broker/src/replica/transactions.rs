@@ -143,6 +143,7 @@ pub fn may_abort_disowned(known: Option<&ProducerSummary>, open: OpenTransaction
 
 /// Returns the transactions that have been open since before the unclean election that began `unclean_epoch`.
 pub fn open_since_before_election(log: &Log, unclean_epoch: LeaderEpoch) -> Vec<OpenTransaction> {
-    let elected_at = log.epoch_end(LeaderEpoch(unclean_epoch.0 - 1)).offset;
-    log.open_transactions().take_while(|open| open.first_offset < elected_at).collect()
+    let before = log.epoch_end(LeaderEpoch(unclean_epoch.0 - 1));
+    // Once retention has removed every earlier epoch, the offset is that of some later one.
+    log.open_transactions().take_while(|open| before.epoch.is_some() && open.first_offset < before.offset).collect()
 }

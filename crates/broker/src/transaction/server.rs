@@ -12,6 +12,7 @@ use highwater_rpc::transaction::v1 as pb;
 use highwater_rpc::whole_messages::whole_messages;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
+use tokio::sync::Mutex as AsyncMutex;
 use tokio::time::timeout;
 use tonic::body::Body;
 use tonic::codegen::http;
@@ -35,14 +36,15 @@ const MAX_RUNNING_CALLS: usize = 1 << 16;
 
 /// The id of each sender's latest stream.
 #[derive(Default)]
-pub struct LatestStreams(Mutex<BTreeMap<NodeId, Arc<Mutex<CallStreamId>>>>);
+pub struct LatestStreams(Mutex<BTreeMap<NodeId, Arc<AsyncMutex<CallStreamId>>>>);
 
 /// The receiving end of one stream.
 struct CallStream {
     coordinator: Arc<TransactionCoordinator>,
     id: CallStreamId,
-    /// This is locked while the calls of a message are started, so none starts after a call of a later stream.
-    latest: Arc<Mutex<CallStreamId>>,
+    /// This is locked while the calls of a message are started, so none starts after a call of a later stream. The
+    /// lock is asynchronous, since a marker's write may hang while the sender opens stream after stream.
+    latest: Arc<AsyncMutex<CallStreamId>>,
     inbound: Streaming<pb::Calls>,
     running: FuturesUnordered<BoxFuture<'static, pb::CallResult>>,
 }
@@ -116,14 +118,14 @@ impl CallStream {
                 message = self.inbound.message(), if self.running.len() < MAX_RUNNING_CALLS => match message? {
                     None => return Ok(None),
                     Some(ping) if ping.calls.is_empty() => return Ok(Some(pb::Results::default())),
-                    Some(message) => self.start(message.calls)?,
+                    Some(message) => self.start(message.calls).await?,
                 },
             }
         }
     }
 
-    fn start(&mut self, calls: Vec<pb::Call>) -> Result<(), Status> {
-        let mut latest = self.latest.lock();
+    async fn start(&mut self, calls: Vec<pb::Call>) -> Result<(), Status> {
+        let mut latest = self.latest.lock().await;
         if !latest.advance_to(self.id) {
             return Err(Status::aborted("the sender has opened a later stream"));
         }

@@ -73,7 +73,7 @@ impl TransactionCoordinator {
             match &answers {
                 Ok(included) if included.get(index) == Some(&true) => {}
                 Ok(_) => *result = Err(TransactionError::NotInTransaction.into()),
-                Err(error) => *result = Err((*error).into()),
+                Err(error) => *result = Err(error.clone()),
             }
         }
         results
@@ -85,16 +85,17 @@ impl TransactionCoordinator {
         producer: ProducerIdAndEpoch,
         partitions: Vec<PartitionToVerify>,
         add: bool,
-    ) -> Result<Vec<bool>, TransactionError> {
+    ) -> Result<Vec<bool>, PartitionError> {
         let topic = self.snapshots.current().image.topic_named(TRANSACTIONS_TOPIC).cloned();
         let topic = topic.ok_or(TransactionError::Unverified)?;
         let coordinator = PartitionId { topic: topic.id, index: partition_for(id, &topic) };
         let call = self.call_leader(coordinator, |_| Call::Verify { id: id.into(), producer, partitions, add });
         timeout(TIMEOUT, call).await.map_err(|_| TransactionError::Unverified)?.map_err(|error| match error {
-            ResponseError::ProducerFenced => TransactionError::Fenced,
-            ResponseError::InvalidProducerIdMapping => TransactionError::WrongProducerId,
-            OVER_LIMIT => TransactionError::OverLimit,
-            _ => TransactionError::Unverified,
+            ResponseError::ProducerFenced => TransactionError::Fenced.into(),
+            ResponseError::InvalidProducerIdMapping => TransactionError::WrongProducerId.into(),
+            ResponseError::FencedLeaderEpoch => PartitionError::NotLeader,
+            OVER_LIMIT => TransactionError::OverLimit.into(),
+            _ => TransactionError::Unverified.into(),
         })
     }
 }

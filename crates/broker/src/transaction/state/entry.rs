@@ -215,10 +215,13 @@ impl Entry {
         is_free: bool,
         context: &mut ShardContext,
     ) -> Option<WaitingRequest> {
-        let decision = if self.admit_connection(&waiting.request) {
+        let decision = if !self.admit_connection(&waiting.request) {
+            Ok(Decision::Reply(TransactionResponse::AbandonedConnection))
+        } else if is_free || matches!(waiting.request, TransactionRequest::Describe | TransactionRequest::Verify { .. })
+        {
             context.rules().decide(self.committed.as_ref(), &waiting.request)
         } else {
-            Ok(Decision::Reply(TransactionResponse::AbandonedConnection))
+            return Some(waiting);
         };
         let result = match decision {
             Ok(Decision::Reply(response)) if is_free || self.outlasts_write(&response) => Ok(response),

@@ -17,7 +17,7 @@ pub struct TransactionMetadata {
     pub producer: ProducerIdAndEpoch,
     /// The id that replaces an exhausted one, once the markers are written.
     pub next_producer_id: Option<ProducerId>,
-    /// What the producer had before its own last request raised the epoch. A repeat of that request names it.
+    /// What the producer had before its epoch was last raised. A repeat of the request that raised it names this.
     pub previous: Option<PreviousProducer>,
     pub timeout: Duration,
     pub state: TransactionState,
@@ -48,6 +48,8 @@ pub struct PreviousProducer {
 pub enum RaisedBy {
     InitProducerId = 0,
     EndTxn = 1,
+    /// The coordinator aborted the transaction, and no other producer has started.
+    Coordinator = 2,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -120,7 +122,7 @@ impl TransactionMetadata {
 
     /// Returns the lowest epoch that a batch of the ongoing or prepared transaction can have.
     pub(super) fn transaction_epoch(&self) -> i16 {
-        // An abort that the producer did not ask for raises the epoch too, and leaves no other trace of that.
+        // The abort for a new producer raises the epoch too, and leaves no other trace of that.
         let may_be_raised = self.previous.is_some() || self.state == TransactionState::PrepareAbort;
         self.producer.epoch - i16::from(self.state.is_prepared() && may_be_raised)
     }

@@ -18,7 +18,7 @@ const KEY_VERSION: i16 = 0;
 const VALUE_VERSION: i16 = 0;
 /// For each topic of the value, its id and then the leader epoch of each partition.
 const PARTITIONS_HEADER: &[u8] = b"partitions";
-/// A producer id, an epoch, and which request raised it.
+/// A producer id, an epoch, and what raised it.
 const PREVIOUS_PRODUCER_HEADER: &[u8] = b"previous-producer";
 const NEXT_PRODUCER_ID_HEADER: &[u8] = b"next-producer-id";
 
@@ -92,7 +92,8 @@ fn read_producer(input: &mut Reader<'_>) -> Option<ProducerIdAndEpoch> {
 fn read_previous(mut input: Reader<'_>) -> Option<PreviousProducer> {
     let producer = read_producer(&mut input)?;
     let code = input.i8()?;
-    let raised_by = [RaisedBy::InitProducerId, RaisedBy::EndTxn].into_iter().find(|&it| it as i8 == code)?;
+    let raised_by =
+        [RaisedBy::InitProducerId, RaisedBy::EndTxn, RaisedBy::Coordinator].into_iter().find(|&it| it as i8 == code)?;
     Some(PreviousProducer { producer, raised_by })
 }
 

@@ -124,7 +124,8 @@ impl Rules<'_> {
                     return Ok(Decision::Reply(TransactionResponse::Producer(state.producer)));
                 }
                 // The producer may have missed the answer that raised its epoch, and no other producer has started since.
-                if current != state.current_producer() && state.previous.is_none_or(|it| it.producer != current) {
+                let asked_for = state.previous.filter(|it| it.raised_by != RaisedBy::Coordinator);
+                if current != state.current_producer() && asked_for.is_none_or(|it| it.producer != current) {
                     return Err(ResponseError::ProducerFenced);
                 }
             }
@@ -181,6 +182,11 @@ impl Rules<'_> {
         add: bool,
     ) -> Decided {
         check_producer(state, producer)?;
+        // A leader that has missed an unclean election would acknowledge records that the marker never follows.
+        let latest_loss = |id| self.image.partition(id).and_then(|partition| partition.unclean_epoch());
+        if partitions.iter().any(|asked| asked.unclean_epoch < latest_loss(asked.id)) {
+            return Err(ResponseError::FencedLeaderEpoch);
+        }
         let is_ongoing = state.state == TransactionState::Ongoing;
         if is_ongoing && let Some(abort) = self.abort_if_lost(state, partitions.iter().copied()) {
             return Ok(Decision::Write(abort, None));
@@ -196,12 +202,18 @@ impl Rules<'_> {
 
     fn end(&self, state: &TransactionMetadata, end: End) -> Decided {
         let previous = Some(PreviousProducer { producer: end.producer, raised_by: RaisedBy::EndTxn });
-        let is_repeat = if end.raises_epoch {
-            state.previous == previous
-        } else {
-            check_producer(state, end.producer)?;
-            state.state != TransactionState::Ongoing
-        };
+        // After an abort by the coordinator, a producer that aborts too learns its next epoch, and can go on.
+        let is_told = state.previous
+            == Some(PreviousProducer { producer: end.producer, raised_by: RaisedBy::Coordinator })
+            && end.raises_epoch
+            && !end.commit
+            && state.producer.epoch < EXHAUSTED_EPOCH;
+        // Flink repeats a commit in an older version than it first used.
+        let is_repeat = state.previous == previous
+            || is_told
+            || (!end.raises_epoch
+                && check_producer(state, end.producer).is_ok()
+                && state.state != TransactionState::Ongoing);
         if is_repeat {
             let repeated = Decision::Reply(TransactionResponse::Producer(state.current_producer()));
             return (state.state.outcome() == Some(end.commit))
@@ -239,7 +251,8 @@ impl Rules<'_> {
     }
 
     fn forced_abort(&self, state: &TransactionMetadata, reason: Reason, partition: Option<PartitionId>) -> Change {
-        let next = state.prepared(false, self.now).with_raised_epoch();
+        let previous = Some(PreviousProducer { producer: state.producer, raised_by: RaisedBy::Coordinator });
+        let next = TransactionMetadata { previous, ..state.prepared(false, self.now).with_raised_epoch() };
         Change { next: Some(next), forced_abort: Some(ForcedAbort { reason, partition }) }
     }
 }

@@ -378,8 +378,24 @@ fn with_an_epoch_for_each_transaction_a_repeat_succeeds_until_the_next_one_begin
         (rig.end_and_raise(second, COMMIT), rig.end_and_raise(second, ABORT)),
         (Ok(third), Err(InvalidTxnState))
     );
+    assert_eq!(rig.end(second, COMMIT), Ok(()), "in an older version");
     rig.verify(third, 0, true).unwrap();
     assert_eq!(rig.end_and_raise(second, COMMIT), Err(ProducerFenced));
+}
+
+#[test]
+fn with_an_epoch_for_each_transaction_a_producer_outlives_a_timeout_but_not_a_successor() {
+    let mut rig = Rig::new(&[]);
+    let producer = rig.begin();
+    rig.pass(TIMEOUT);
+    rig.fail_over();
+    assert_eq!(rig.end_and_raise(producer, COMMIT), Err(ProducerFenced));
+    assert_eq!((rig.end(producer, ABORT), rig.init(Some(producer))), (Err(ProducerFenced), Err(ProducerFenced)));
+    let next = rig.end_and_raise(producer, ABORT).unwrap();
+    assert_eq!((next, rig.verify(next, 0, true)), (raised(producer, 1), Ok(true)));
+    rig.pass(TIMEOUT);
+    rig.init(None).unwrap();
+    assert_eq!(rig.end_and_raise(next, ABORT), Err(ProducerFenced));
 }
 
 #[test]
@@ -424,6 +440,7 @@ fn an_unclean_election_aborts_the_transactions_that_had_the_partition_before_it(
         assert_eq!(rig.end(producer, COMMIT), Err(ProducerFenced));
         rig.fail_over();
         let successor = rig.begin();
+        assert_eq!(rig.verify(successor, 0, false), Err(ResponseError::FencedLeaderEpoch), "the old leader asks");
         assert_eq!((rig.end(successor, COMMIT), rig.aborts), (Ok(()), vec![Reason::UncleanElection { leader_epoch }]));
     }
 }
