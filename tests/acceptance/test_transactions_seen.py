@@ -212,11 +212,9 @@ def test_a_silent_coordinator_is_told_from_one_that_has_lost_the_transaction(tmp
         count, age, lag = gauges(leader, topic)
         assert (count, lag) == (1, 1) and age >= transaction["age_ms"] / 1000
         text = run(cluster, "explain", f"{topic}/0").stdout
-        assert (
-            "It hangs: no coordinator knows of it." in text and "To abort it now: highwater transaction abort" in text
-        )
+        assert "It hangs: no coordinator knows of it." in text
 
-        assert abort_as_operator(leader, topic, transaction) == 0
+        run(cluster, *re.search("To abort it now: highwater (.+)", text)[1].split())
         until(lambda: gauges(leader, topic) == (0, 0, 0))
         (event,) = until(lambda: aborts(cluster, None), pause=0.1)
         assert (event["topic"], event["producer_id"]) == (topic, transaction["producer_id"])
