@@ -1,19 +1,18 @@
 //! `highwater chaos`: random faults on a new cluster, and a verdict.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{ExitCode, ExitStatus};
+use std::process::ExitCode;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
 use clap::builder::PossibleValuesParser;
 use highwater_lab::internal::{Chaos, KINDS, parse_duration};
 use highwater_lab::{Acks, Cluster};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio::time::sleep;
 
-use crate::local::{Error, Shape, Signals, print_line};
+use crate::local::{Error, Shape, Signals, cannot_run, exit_code, print_line, user_command};
 
 const EXAMPLES: &str = "\
 A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
@@ -25,9 +24,6 @@ Examples:
   highwater chaos --seed 7 --duration 60s
   highwater chaos --acks 1 --faults isolate      # see the checker fail
   highwater chaos --duration 5m -- python my_test.py";
-
-/// The variables that give a command the cluster's address. This program's own commands read the second.
-const ADDRESS_VARIABLES: [&str; 2] = ["BOOTSTRAP_SERVERS", "HIGHWATER_BOOTSTRAP_SERVER"];
 
 /// Consumers do not read from followers, so only a scrub finds a follower's corruption.
 const SCRUB_INTERVAL_MS: u32 = 5000;
@@ -124,15 +120,7 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
     Ok(verdict.is_clean())
 }
 
-fn start_command(command: &[OsString], cluster: &Cluster) -> io::Result<Option<Child>> {
-    let Some((program, arguments)) = command.split_first() else { return Ok(None) };
-    let mut command = Command::new(program);
-    command.args(arguments).envs(ADDRESS_VARIABLES.map(|name| (name, cluster.bootstrap_servers()))).kill_on_drop(true);
-    let refused = |error| io::Error::other(format!("cannot run {}: {error}", program.display()));
-    command.spawn().map(Some).map_err(refused)
-}
-
-/// Returns the exit code as a shell reports it.
-fn exit_code(status: ExitStatus) -> ExitCode {
-    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+fn start_command(words: &[OsString], cluster: &Cluster) -> io::Result<Option<Child>> {
+    let started = (!words.is_empty()).then(|| user_command(words, cluster).spawn());
+    started.transpose().map_err(|error| cannot_run(words, error))
 }

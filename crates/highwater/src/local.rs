@@ -1,13 +1,20 @@
 //! The options and helpers of the commands that start a local cluster.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
 
-use highwater_lab::Builder;
 use highwater_lab::internal::check_shape;
+use highwater_lab::{Builder, Cluster};
 use highwater_node::{Config, ConfigError, Sources};
+use tokio::process::Command;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::failure::CommandError;
+
+/// The variables that give a command the cluster's address. This program's own commands read the second.
+const ADDRESS_VARIABLES: [&str; 2] = ["BOOTSTRAP_SERVERS", "HIGHWATER_BOOTSTRAP_SERVER"];
 
 #[derive(clap::Args)]
 pub struct Shape {
@@ -66,13 +73,36 @@ impl Signals {
     }
 
     pub async fn next(&mut self) {
+        self.next_signal().await;
+    }
+
+    pub async fn next_signal(&mut self) -> rustix::process::Signal {
         let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
+            _ = interrupt.recv() => rustix::process::Signal::INT,
+            _ = terminate.recv() => rustix::process::Signal::TERM,
+            _ = hangup.recv() => rustix::process::Signal::HUP,
         }
     }
+}
+
+/// Prepares a user's program to run against the cluster. `words` are the program and its arguments.
+pub fn user_command(words: &[OsString], cluster: &Cluster) -> Command {
+    let mut command = Command::new(&words[0]);
+    command
+        .args(&words[1..])
+        .envs(ADDRESS_VARIABLES.map(|name| (name, cluster.bootstrap_servers())))
+        .kill_on_drop(true);
+    command
+}
+
+pub fn cannot_run(words: &[OsString], error: io::Error) -> io::Error {
+    io::Error::other(format!("cannot run {}: {error}", words[0].display()))
+}
+
+/// Returns the exit code as a shell reports it.
+pub fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
 /// Prints text and ignores errors. A cluster must keep running, and later stop cleanly, when nobody reads the output.

@@ -76,6 +76,9 @@ enum Command {
     TrialRead {
         path: std::path::PathBuf,
     },
+    /// `up` runs this beside a throw-away cluster.
+    #[command(name = up::CLEANER_COMMAND, hide = true)]
+    Cleaner,
 }
 
 fn main() -> ExitCode {
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
         Command::TrialRead { path } => highwater_node::run_trial_read(&path),
+        Command::Cleaner => block_on(up::run_cleaner()),
     }
 }
 

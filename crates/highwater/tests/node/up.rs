@@ -5,10 +5,10 @@ use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, test_kill_process};
 use tempfile::tempdir;
 
-use crate::support::{Running, get, highwater, last_words, refusal, signal, until};
+use crate::support::{PROGRAM, Running, get, highwater, last_words, refusal, signal, until};
 
 /// A row of the table that the command prints.
 struct Row {
@@ -103,5 +103,71 @@ fn what_keeps_a_cluster_from_starting_takes_one_line() {
     ] {
         let line = last_words(&mut up(data.path(), &arguments), 2);
         assert!(line.contains(expected), "{line}");
+    }
+}
+
+/// Returns a small cluster for a test suite, whose temporary files go to `scratch`.
+fn throw_away(scratch: &Path, arguments: &[&str]) -> Command {
+    let mut command = highwater(&["up", "--brokers", "1", "--controllers", "1"]);
+    command.args(arguments).current_dir(scratch).env("TMPDIR", scratch).env("PATH", "/usr/bin:/bin");
+    command
+}
+
+fn is_empty(directory: &Path) -> bool {
+    directory.read_dir().unwrap().next().is_none()
+}
+
+/// A zombie has ended, although nobody may ever wait for it in a container.
+fn has_ended(pid: &str) -> bool {
+    let is_gone = test_kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap()).is_err();
+    is_gone || std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") Z "))
+}
+
+#[test]
+fn clusters_on_free_ports_run_side_by_side_print_one_line_and_leave_nothing() {
+    let scratch = tempdir().unwrap();
+    let arguments = ["--port", "0", "--lab-port", "0", "--json"];
+    let endings = [Signal::TERM, Signal::KILL];
+    let clusters = endings.map(|_| Running::start(&mut throw_away(scratch.path(), &arguments)));
+    let lines = clusters.each_ref().map(|running| running.read_to("{").concat());
+    for ((mut running, line), ending) in clusters.into_iter().zip(lines).zip(endings) {
+        let ready: serde_json::Value = serde_json::from_str(&line).unwrap();
+        let addresses = ["bootstrap_servers", "lab"].map(|key| ready[key].as_str().unwrap());
+        assert!(addresses.iter().all(|address| TcpStream::connect(address).is_ok()), "{line}");
+        running.signal(ending);
+        assert_eq!(running.wait().success(), ending == Signal::TERM);
+        assert_eq!(running.lines.iter().next(), None);
+        until("the cluster is gone", || addresses.iter().all(|address| TcpStream::connect(address).is_err()));
+    }
+    until("the data is gone", || is_empty(scratch.path()));
+}
+
+#[test]
+fn a_command_gets_the_cluster_and_its_exit_code_is_passed_on() {
+    let scratch = tempdir().unwrap();
+    let script =
+        r#"sleep 600 & echo $!; "$0" topic create orders -b "$BOOTSTRAP_SERVERS" && "$0" fault kill 1 && exit 7"#;
+    let mut running = Running::start(&mut throw_away(scratch.path(), &["--", "sh", "-c", script, PROGRAM]));
+    let lines = running.read_to("killed broker 1");
+    assert_eq!(running.wait().code(), Some(7));
+    assert!(is_empty(scratch.path()));
+    until("what the command left running is gone", || has_ended(&lines[0]));
+
+    let line = refusal(&mut throw_away(scratch.path(), &["--", "no-such-program"]));
+    assert!(line.contains("cannot run no-such-program") && is_empty(scratch.path()), "{line}");
+}
+
+#[test]
+fn a_command_gets_the_first_signal_and_does_not_outlive_the_second_or_a_kill() {
+    let scratch = tempdir().unwrap();
+    let script = "trap 'echo got it' TERM; echo $$ is ready; while true; do sleep 1; done";
+    for (ending, code) in [(Signal::INT, Some(128 + 9)), (Signal::KILL, None)] {
+        let mut running = Running::start(&mut throw_away(scratch.path(), &["--", "sh", "-c", script]));
+        let line = running.read_to("is ready").concat();
+        running.signal(Signal::TERM);
+        running.read_to("got it");
+        running.signal(ending);
+        assert_eq!(running.wait().code(), code);
+        until("nothing is left", || has_ended(line.trim_end_matches(" is ready")) && is_empty(scratch.path()));
     }
 }
