@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from confluent_kafka import Producer
 
-from cluster import BINARY, KAFKA_HOME
+from cluster import BINARY, KAFKA_HOME, until
 
 pytestmark = [pytest.mark.beyond, pytest.mark.skipif(bool(KAFKA_HOME), reason="Apache Kafka has no lab")]
 ROOT = Path(__file__).parents[2]
@@ -83,6 +84,21 @@ def test_the_python_example_passes(lab, tmp_path):
     assert [node["state"] for node in request(lab, "GET", "/v1/cluster")[1]["nodes"]].count("down") == 1
 
 
+@pytest.mark.parametrize("name", ["open-transaction", "zombie-producer"])
+def test_the_page_steps_through_a_lesson_on_transactions(lab, name):
+    def advance():
+        lesson = request(lab, "GET", "/page/lab")[1]["lesson"]
+        if lesson["state"] == "waiting":
+            request(lab, "POST", "/page/lab", {"do": "next_step"})
+        return lesson["state"] in ("passed", "failed")
+
+    assert request(lab, "POST", "/page/lab", {"do": "start_lesson", "name": name})[0] == 200
+    until(advance, 120, "the lesson ends", pause=0.1)
+    lesson = request(lab, "GET", "/page/lab")[1]["lesson"]
+    assert (lesson["state"], lesson["error"]) == ("passed", None)
+    assert request(lab, "GET", f"/page/lab/records?topic={lesson['topic']}&index=0")[1]
+
+
 def test_the_rust_example_is_the_one_that_cargo_runs():
     source = (ROOT / "crates/highwater/tests/lab/example.rs").read_text()
     assert source.replace(".program(crate::PROGRAM)", "").endswith(example("rust"))
@@ -119,6 +135,20 @@ def test_only_a_group_that_exists_has_a_coordinator(lab):
     assert states().count("down") == 1
 
 
+def test_a_transactional_id_has_a_coordinator_under_a_prefix_of_its_own(lab):
+    servers = request(lab, "GET", "/v1/cluster")[1]["bootstrap_servers"]
+    producer = Producer({"bootstrap.servers": servers, "transactional.id": "billing"})
+    producer.init_transactions(60)
+    refused = highwater("fault", "kill", "coordinator:billing")
+    assert (refused.returncode, refused.stderr) == (1, "error: there is no group called billing\n")
+    refused = highwater("fault", "kill", "transaction-coordinator:biling")
+    assert (refused.returncode, refused.stderr) == (1, "error: there is no transactional id called biling\n")
+    first = request(lab, "GET", "/v1/node?target=transaction-coordinator:billing")[1]["id"]
+    assert highwater("fault", "pause", "transaction-coordinator:billing").stdout == f"paused broker {first}\n"
+    assert highwater("fault", "kill", "transaction-coordinator:billing").stdout == f"killed broker {first}\n"
+    assert request(lab, "GET", "/v1/node?target=transaction-coordinator:billing")[1]["id"] != first
+
+
 def test_only_the_lab_takes_faults_and_only_under_its_own_name(lab):
     kill = {"fault": "kill 1"}
     for headers in {"Origin": "http://other.test"}, {"Origin": "null"}, {"Host": "other.test"}:
@@ -150,6 +180,35 @@ def test_chaos_names_the_records_that_acks_1_loses(tmp_path):
     run = highwater("chaos", *options)
     assert run.returncode == 1, run.stdout + run.stderr
     assert re.search(r"lost +[1-9]\d*\n  partition \d, offsets \d+ to \d+: writes \d+ to \d+", run.stdout), run.stdout
+
+
+def test_chaos_keeps_transactions_whole_and_copies_them_once():
+    # This seed begins by killing a writer's coordinator.
+    run = highwater("chaos", "--transactions", "--seed", 29, "--duration", "15s")
+    assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
+    assert "kill transaction-coordinator:chaos-writer-4: killed broker" in run.stdout, run.stdout
+    assert re.search(r"transactions [1-9]\d+ committed, [1-9]\d* aborted, \d+ unknown", run.stdout), run.stdout
+    assert re.search(r"copied +[1-9]", run.stdout), run.stdout
+
+
+def test_chaos_names_the_aborted_records_that_read_uncommitted_gets(tmp_path):
+    options = ["--duration", "2s", "--faults", "slow", "--brokers", 1, "--controllers", 1, "--data-dir", tmp_path]
+    run = highwater("chaos", "--transactions", "--isolation", "read_uncommitted", "--seed", 1, *options)
+    assert run.returncode == 1, run.stdout + run.stderr
+    assert re.search(r"aborted read [1-9]\d*\n  partition \d, offsets? \d+", run.stdout), run.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("--transactions --acks 1", "--acks"),
+        ("--transactions --partitions 1", "--partitions"),
+        ("--isolation read_committed", "--transactions"),
+    ],
+)
+def test_chaos_refuses_options_that_do_not_go_together(options, named):
+    run = highwater("chaos", *options.split())
+    assert (run.returncode, run.stdout) == (2, "") and named in run.stderr, run.stderr
 
 
 def test_chaos_gives_a_command_the_cluster_and_passes_on_its_exit_code():

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
 use clap::builder::PossibleValuesParser;
-use highwater_lab::internal::{Chaos, KINDS, parse_duration};
-use highwater_lab::{Acks, Cluster};
+use highwater_lab::internal::{Chaos, KINDS, Workload, parse_duration};
+use highwater_lab::{Acks, Cluster, IsolationLevel};
 use tokio::process::Child;
 use tokio::time::sleep;
 
@@ -16,6 +16,7 @@ use crate::local::{Error, Shape, Signals, cannot_run, exit_code, print_line, use
 
 const EXAMPLES: &str = "\
 A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
+With --transactions it writes in transactions, and also copies them to `chaos-copy`, exactly once.
 
 COMMAND finds the cluster in $BOOTSTRAP_SERVERS. The faults end when it does, or after --duration; if it fails, its exit
 code is passed on.
@@ -23,10 +24,15 @@ code is passed on.
 Examples:
   highwater chaos --seed 7 --duration 60s
   highwater chaos --acks 1 --faults isolate      # see the checker fail
+  highwater chaos --transactions
+  highwater chaos --transactions --isolation read_uncommitted --duration 5s      # see it fail too
   highwater chaos --duration 5m -- python my_test.py";
 
 /// Consumers do not read from followers, so only a scrub finds a follower's corruption.
 const SCRUB_INTERVAL_MS: u32 = 5000;
+/// The coordinators' logs get small segments, so that they are also rolled and compacted during the faults.
+const COORDINATOR_SEGMENTS: [&str; 2] = ["transaction.state.log.segment.bytes", "offsets.topic.segment.bytes"];
+const COORDINATOR_SEGMENT_BYTES: u32 = 64 << 10;
 
 /// Run random faults on a new cluster, and check that nothing acknowledged is lost
 #[derive(clap::Args)]
@@ -44,6 +50,12 @@ pub struct Arguments {
     /// The checker's acks
     #[arg(long, default_value = "all", value_parser = ["1", "all"])]
     acks: String,
+    /// Check transactions: aborted reads, lost writes, torn transactions, a stuck stable offset, and exactly-once copies
+    #[arg(long, conflicts_with = "acks")]
+    transactions: bool,
+    /// With --transactions: what the checker's readers and its copier read [default: read_committed]
+    #[arg(long, value_name = "LEVEL", requires = "transactions", value_parser = ["read_committed", "read_uncommitted"])]
+    isolation: Option<String>,
     /// The checker's records a second
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     rate: u32,
@@ -62,7 +74,17 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let mut signals = Signals::new()?;
-    let builder = arguments.shape.apply(Cluster::builder().setting("log.scrub.interval.ms", SCRUB_INTERVAL_MS))?;
+    let mut builder = Cluster::builder().setting("log.scrub.interval.ms", SCRUB_INTERVAL_MS);
+    if arguments.transactions {
+        if arguments.partitions < 2 {
+            let problem = "each transaction spans several partitions, so --partitions must be at least 2";
+            return Err(Error::Shape(highwater_lab::Error::Invalid(problem.to_owned())));
+        }
+        for name in COORDINATOR_SEGMENTS {
+            builder = builder.setting(name, COORDINATOR_SEGMENT_BYTES);
+        }
+    }
+    let builder = arguments.shape.apply(builder)?;
     let scratch =
         arguments.data_dir.is_none().then(|| tempfile::TempDir::with_prefix("highwater-chaos-")).transpose()?;
     let directory = scratch.as_ref().map(|it| it.path().to_owned()).or(arguments.data_dir.clone()).unwrap_or_default();
@@ -103,7 +125,7 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
         seed: arguments.seed.unwrap_or_else(from_clock),
         kinds: if arguments.faults.is_empty() { KINDS.map(str::to_owned).to_vec() } else { arguments.faults.clone() },
         partitions: arguments.partitions,
-        acks: if arguments.acks == "1" { Acks::Leader } else { Acks::All },
+        workload: workload(arguments),
         rate: arguments.rate,
     };
     print_line(&format!("Seed {}. The cluster is at {}", chaos.seed, cluster.bootstrap_servers()));
@@ -116,8 +138,16 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
     };
     let mut report = |step: &str| print_line(&format!("{:7.1}s  {step}", began.elapsed().as_secs_f64()));
     let verdict = chaos.run(cluster, Box::pin(end), &mut report).await?;
-    print_line(&format!("\n{verdict}"));
-    Ok(verdict.is_clean())
+    print_line(&format!("\n{}", verdict.text));
+    Ok(verdict.is_clean)
+}
+
+fn workload(arguments: &Arguments) -> Workload {
+    match (arguments.transactions, arguments.isolation.as_deref()) {
+        (true, Some("read_uncommitted")) => Workload::Transactions(IsolationLevel::ReadUncommitted),
+        (true, _) => Workload::Transactions(IsolationLevel::ReadCommitted),
+        (false, _) => Workload::Writes(if arguments.acks == "1" { Acks::Leader } else { Acks::All }),
+    }
 }
 
 fn start_command(words: &[OsString], cluster: &Cluster) -> io::Result<Option<Child>> {

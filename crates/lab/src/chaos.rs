@@ -9,21 +9,24 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture, join_all};
-use highwater_client::TopicPartition;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
+use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::query::{Answer, HealthCounts, OverviewQuery, Query};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::checker::{coordinator_targets, copy_topic};
 use crate::fault::{Fault, has_damage, replica_directory};
-use crate::{Applied, Cluster, Error, Node, Role, Verdict, probe};
+use crate::{Applied, Cluster, Error, Node, Role, probe};
 
 /// The kinds of fault that a run can draw.
 pub const KINDS: [&str; 9] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe", "corrupt"];
 const TOPIC: &str = "chaos";
 /// Segments are small, so that faults also hit rolls and checkpoints.
 const SEGMENT_BYTES: u32 = 256 << 10;
+/// How many transactions each writer must commit once the faults have ended.
+const FINAL_COMMITS: usize = 3;
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -33,8 +36,22 @@ pub struct Chaos {
     /// Some of [`KINDS`], and at least one.
     pub kinds: Vec<String>,
     pub partitions: i32,
-    pub acks: Acks,
+    pub workload: Workload,
     pub rate: u32,
+}
+
+/// Which checker runs under the faults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    Writes(Acks),
+    Transactions(IsolationLevel),
+}
+
+/// The verdict of either checker.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub text: String,
+    pub is_clean: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -61,50 +78,77 @@ impl Chaos {
         cluster: &'a Cluster,
         end: LocalBoxFuture<'a, ()>,
         report: &'a mut dyn FnMut(&str),
-    ) -> LocalBoxFuture<'a, Result<Verdict, Error>> {
+    ) -> LocalBoxFuture<'a, Result<Report, Error>> {
         Box::pin(async move {
-            let topic =
-                NewTopic::new(TOPIC).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
-            cluster.ensure_topic(TOPIC, &topic).await?;
-            let checker = cluster.checker(TOPIC).acks(self.acks).rate(self.rate).start().await?;
-            let ids = |role| cluster.with_role(role).map(Node::id).collect();
-            let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
-            let mut random = Rng::with_seed(self.seed);
-            let mut end = pin!(end.fuse());
-            // These are the replicas that were damaged and have not been repaired yet.
-            let mut damaged = Vec::new();
-            while !end.is_terminated() {
-                let round = self.draw(&pool, &mut random);
-                if round.loses_data {
-                    recover(cluster, &mut damaged).await?;
+            self.create_topic(cluster, TOPIC).await?;
+            match self.workload {
+                Workload::Writes(acks) => {
+                    let checker = cluster.checker(TOPIC).acks(acks).rate(self.rate).start().await?;
+                    self.apply_faults(cluster, end, report).await?;
+                    checker.wait_for(self.partitions as usize).await?;
+                    let verdict = checker.finish().await?;
+                    Ok(Report { text: verdict.to_string(), is_clean: verdict.is_clean() })
                 }
-                for (fault, pause) in &round.faults {
-                    match cluster.fault(fault).await {
-                        Ok(applied) => {
-                            report(&format!("{fault}: {applied}"));
-                            damaged.extend(damaged_replicas(fault, &applied));
-                        }
-                        // An earlier fault of this round has taken its target.
-                        Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
-                        Err(error) => return Err(error),
-                    }
-                    if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
-                        break;
-                    }
+                Workload::Transactions(isolation) => {
+                    self.create_topic(cluster, &copy_topic(TOPIC)).await?;
+                    let checker =
+                        cluster.transaction_checker(TOPIC).isolation(isolation).rate(self.rate).start().await?;
+                    self.apply_faults(cluster, end, report).await?;
+                    checker.wait_for_writers(FINAL_COMMITS).await?;
+                    let verdict = checker.finish().await?;
+                    Ok(Report { text: verdict.to_string(), is_clean: verdict.is_clean() })
                 }
-                for fault in ["heal", "resume all", "start all"] {
-                    cluster.fault(fault).await?;
-                }
-                report("healed every link, and resumed or started every node");
-                if round.recovers {
-                    recover(cluster, &mut damaged).await?;
-                }
-                wait_under_faults(cluster, round.rest, end.as_mut()).await?;
             }
-            recover(cluster, &mut damaged).await?;
-            checker.wait_for(self.partitions as usize).await?;
-            checker.finish().await
         })
+    }
+
+    async fn create_topic(&self, cluster: &Cluster, name: &str) -> Result<(), Error> {
+        let topic = NewTopic::new(name).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
+        cluster.ensure_topic(name, &topic).await.map(drop)
+    }
+
+    /// Applies rounds of faults until `end`, and then waits until the cluster has recovered.
+    async fn apply_faults(
+        &self,
+        cluster: &Cluster,
+        end: LocalBoxFuture<'_, ()>,
+        report: &mut dyn FnMut(&str),
+    ) -> Result<(), Error> {
+        let ids = |role| cluster.with_role(role).map(Node::id).collect();
+        let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
+        let mut random = Rng::with_seed(self.seed);
+        let mut end = pin!(end.fuse());
+        // These are the replicas that were damaged and have not been repaired yet.
+        let mut damaged = Vec::new();
+        while !end.is_terminated() {
+            let round = self.draw(&pool, &mut random);
+            if round.loses_data {
+                recover(cluster, &mut damaged).await?;
+            }
+            for (fault, pause) in &round.faults {
+                match cluster.fault(fault).await {
+                    Ok(applied) => {
+                        report(&format!("{fault}: {applied}"));
+                        damaged.extend(damaged_replicas(fault, &applied));
+                    }
+                    // An earlier fault of this round has taken its target.
+                    Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
+                    Err(error) => return Err(error),
+                }
+                if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
+                    break;
+                }
+            }
+            for fault in ["heal", "resume all", "start all"] {
+                cluster.fault(fault).await?;
+            }
+            report("healed every link, and resumed or started every node");
+            if round.recovers {
+                recover(cluster, &mut damaged).await?;
+            }
+            wait_under_faults(cluster, round.rest, end.as_mut()).await?;
+        }
+        recover(cluster, &mut damaged).await
     }
 
     fn draw(&self, pool: &Pool, random: &mut Rng) -> Round {
@@ -149,7 +193,7 @@ impl Chaos {
 
     /// Draws a broker and a partition. Leaders are favoured, because their damage could reach a consumer.
     fn draw_replica(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
-        let partition = format!("{TOPIC}/{}", random.i32(0..self.partitions));
+        let partition = self.draw_partition(random);
         if by_role && random.u8(..3) > 0 {
             return format!("leader:{partition}");
         }
@@ -158,13 +202,25 @@ impl Chaos {
 
     /// Draws a target. After a round's first fault, a role may have no holder for the rest of the round.
     fn draw_target(&self, pool: &Pool, by_role: bool, random: &mut Rng) -> String {
+        if by_role && self.has_transactions() && random.u8(..3) == 0 {
+            return random.choice(coordinator_targets(TOPIC)).expect("the checker has clients");
+        }
         let any = |ids: &[i32], random: &mut Rng| ids[random.usize(..ids.len())].to_string();
         match (random.u8(..10), by_role) {
-            (0..5, true) => format!("leader:{TOPIC}/{}", random.i32(0..self.partitions)),
+            (0..5, true) => format!("leader:{}", self.draw_partition(random)),
             (7..9, true) => "controller".to_owned(),
             (0..7, _) => any(&pool.brokers, random),
             _ => any(&pool.controllers, random),
         }
+    }
+
+    fn draw_partition(&self, random: &mut Rng) -> String {
+        let topic = if self.has_transactions() && random.u8(..3) == 0 { &copy_topic(TOPIC) } else { TOPIC };
+        format!("{topic}/{}", random.i32(0..self.partitions))
+    }
+
+    fn has_transactions(&self) -> bool {
+        matches!(self.workload, Workload::Transactions(_))
     }
 }
 
@@ -248,7 +304,11 @@ mod tests {
     use super::*;
 
     fn rounds(seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
-        let chaos = Chaos { seed, kinds: KINDS.map(str::to_owned).to_vec(), partitions: 3, acks: Acks::All, rate: 1 };
+        rounds_of(Workload::Writes(Acks::All), seed, brokers, controllers)
+    }
+
+    fn rounds_of(workload: Workload, seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
+        let chaos = Chaos { seed, kinds: KINDS.map(str::to_owned).to_vec(), partitions: 3, workload, rate: 1 };
         let pool = Pool { brokers: (1..=brokers).collect(), controllers: (101..101 + controllers).collect() };
         let mut random = Rng::with_seed(seed);
         (0..500).map(|_| chaos.draw(&pool, &mut random)).collect()
@@ -272,6 +332,20 @@ mod tests {
         let faults: Vec<_> = rounds(3, 3, 3).into_iter().flat_map(|round| round.faults).map(|(text, _)| text).collect();
         assert!(KINDS.iter().all(|kind| faults.iter().any(|fault| fault.starts_with(kind))));
         faults.iter().for_each(|fault| drop(Fault::parse(&fault.split(' ').collect::<Vec<_>>()).unwrap()));
+    }
+
+    #[test]
+    fn only_a_run_with_transactions_aims_at_their_coordinators_and_at_the_copy() {
+        let with = rounds_of(Workload::Transactions(IsolationLevel::ReadCommitted), 5, 3, 3);
+        assert!(with.iter().all(|round| losses(round) == usize::from(round.loses_data)));
+        let faults = |rounds: Vec<Round>| Vec::from_iter(rounds.into_iter().flat_map(|it| it.faults).map(|it| it.0));
+        let with = faults(with);
+        let without = faults(rounds(5, 3, 3));
+        with.iter().for_each(|fault| drop(Fault::parse(&fault.split(' ').collect::<Vec<_>>()).unwrap()));
+        for target in coordinator_targets(TOPIC).into_iter().chain(["leader:chaos-copy/0".to_owned()]) {
+            let is_hit = |fault: &String| fault.split(' ').any(|word| word == target);
+            assert!(with.iter().any(is_hit) && !without.iter().any(is_hit), "{target}");
+        }
     }
 
     #[test]

@@ -41,11 +41,15 @@ mod server;
 mod values;
 
 pub use builder::Builder;
-pub use checker::{Checker, CheckerBuilder, Divergence, Finding, Verdict};
+pub use checker::{
+    Checker, CheckerBuilder, Divergence, Finding, StuckPartition, TornTransaction, TransactionChecker,
+    TransactionCheckerBuilder, TransactionVerdict, Verdict,
+};
 pub use cluster::Cluster;
 pub use error::Error;
 pub use exit::Exit;
 pub use fault::Applied;
+pub use highwater_client::IsolationLevel;
 pub use highwater_client::producer::Acks;
 pub use node::Node;
 pub use role::Role;
@@ -54,7 +58,7 @@ pub use role::Role;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::builder::check_shape;
-    pub use crate::chaos::{Chaos, KINDS};
+    pub use crate::chaos::{Chaos, KINDS, Report, Workload};
     pub use crate::fault::check_fault;
     pub use crate::http::send;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};

@@ -2,5 +2,6 @@
 
 mod example;
 mod faults;
+mod transactions;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_highwater");

@@ -3,25 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
-use highwater_client::TopicPartition;
+use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_log::inspect::{Item, inspect};
 use highwater_metadata::explain::Evidence;
-use highwater_wire::batch::{Batch, DEFAULT_MAX_DECOMPRESSED_BYTES, Record, records};
-use kafka_protocol::messages::FetchRequest;
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
+use super::fetch::{View, read};
 use super::ledger::Ledger;
 use super::verdict::{Divergence, Finding, Verdict};
 use crate::fault::replica_directory;
-use crate::{Cluster, Error, probe};
+use crate::{Cluster, Error};
 
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const FETCH_VERSION: i16 = 11;
-const FETCH_BYTES: i32 = 4 << 20;
-const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A batch's first offset, and unless it is damaged its leader epoch and checksum.
 type Fingerprint = (i64, Option<(i32, u32)>);
@@ -32,39 +27,41 @@ impl Ledger {
     }
 
     /// Audits the topic, and also returns the ledger's records that the log holds, in log order.
-    ///
-    /// This waits until each partition's whole log is committed, because a record above the high watermark is neither
-    /// readable nor lost.
     pub(super) async fn audit_with_records(&self, cluster: &Cluster) -> Result<(Verdict, Vec<Finding>), Error> {
         let writes = self.writes();
-        let deadline = Instant::now() + WAIT_LIMIT;
         let mut stored = Vec::new();
         let mut diverged = Vec::new();
         for index in 0..=writes.iter().map(|write| write.partition).max().unwrap_or(-1) {
             let partition = TopicPartition::new(self.topic.as_str(), index);
-            loop {
-                let evidence = cluster.evidence(&partition).await?;
-                if let Some(evidence) = evidence.as_ref().filter(|evidence| is_settled(evidence))
-                    && let Some(found) = self.read_back(cluster, evidence).await
-                {
-                    stored.extend(found);
-                    diverged.extend(compare_replicas(cluster, &partition, evidence).await?);
-                    break;
-                }
-                if Instant::now() > deadline {
-                    let state = evidence.map_or("No broker answers.".to_owned(), |evidence| evidence.explain().summary);
-                    return Err(Error::Unavailable(format!("cannot read {partition} to its end. {state}")));
-                }
-                sleep(POLL_INTERVAL).await;
-            }
+            let (records, replicas) =
+                self.audit_partition(cluster, &partition, IsolationLevel::ReadUncommitted).await?;
+            stored.extend(records);
+            diverged.extend(replicas);
         }
         Ok((Verdict::judge(&writes, &stored, diverged), stored))
     }
 
-    async fn read_back(&self, cluster: &Cluster, evidence: &Evidence) -> Option<Vec<Finding>> {
+    /// Returns the ledger's records in a partition, and the in-sync replicas that differ from its leader.
+    pub(super) async fn audit_partition(
+        &self,
+        cluster: &Cluster,
+        partition: &TopicPartition,
+        isolation: IsolationLevel,
+    ) -> Result<(Vec<Finding>, Vec<Divergence>), Error> {
+        let read = |evidence| async move { Some((self.read_back(cluster, &evidence, isolation).await?, evidence)) };
+        let (records, evidence) = when_settled(cluster, partition, read).await?;
+        Ok((records, compare_replicas(cluster, partition, &evidence).await?))
+    }
+
+    async fn read_back(
+        &self,
+        cluster: &Cluster,
+        evidence: &Evidence,
+        isolation: IsolationLevel,
+    ) -> Option<Vec<Finding>> {
         let mut found = Vec::new();
         let partition = evidence.report.index;
-        read(cluster, evidence, 0, |record| {
+        read(cluster, evidence, 0, View::Consumer(isolation), |record| {
             let headers = record.headers.iter().map(|header| (&header.key[..], header.value.as_deref()));
             found.extend(self.recognize(headers, record.value.as_deref()).map(|write| Finding {
                 write,
@@ -77,44 +74,26 @@ impl Ledger {
     }
 }
 
-/// Calls `visit` for every record from `start` on that the leader serves. Returns `None` if the log cannot be read to
-/// the end.
-pub(crate) async fn read(
+/// Calls `attempt` until it succeeds. Each call waits until the partition's whole log is committed, because a record
+/// above the high watermark is neither readable nor lost.
+pub(super) async fn when_settled<T, F: Future<Output = Option<T>>>(
     cluster: &Cluster,
-    evidence: &Evidence,
-    start: i64,
-    mut visit: impl FnMut(Record),
-) -> Option<()> {
-    let report = &evidence.report;
-    let leader = evidence.report.state.leader?;
-    let port = cluster.node(leader.0).ok()?.port();
-    let replica = evidence.replicas.get(&leader)?;
-    let mut next = replica.log_start.0.max(start);
+    partition: &TopicPartition,
+    attempt: impl Fn(Evidence) -> F,
+) -> Result<T, Error> {
+    let deadline = Instant::now() + WAIT_LIMIT;
     loop {
-        let wanted = FetchPartition::default()
-            .with_partition(report.index)
-            .with_current_leader_epoch(report.state.leader_epoch.0)
-            .with_fetch_offset(next)
-            .with_partition_max_bytes(FETCH_BYTES);
-        let topic = FetchTopic::default().with_topic(probe::topic_name(&report.topic)).with_partitions(vec![wanted]);
-        let request = FetchRequest::default().with_topics(vec![topic]);
-        let mut response = timeout(FETCH_TIMEOUT, probe::call(port, FETCH_VERSION, &request)).await.ok()??;
-        let answer = response.responses.pop()?.partitions.pop().filter(|answer| answer.error_code == 0)?;
-        let mut bytes = answer.records.unwrap_or_default();
-        let from = next;
-        while let Ok(batch) = Batch::parse(&bytes) {
-            batch.verify_crc().ok()?;
-            let size = batch.bytes().len();
-            let after = batch.header().next_offset();
-            for record in records(&bytes.split_to(size), DEFAULT_MAX_DECOMPRESSED_BYTES).ok()? {
-                record.map(|record| (record.offset >= next).then(|| visit(record))).ok()?;
-            }
-            next = after;
+        let evidence = cluster.evidence(partition).await?;
+        let state = evidence.as_ref().map_or("No broker answers.".to_owned(), |evidence| evidence.explain().summary);
+        if let Some(evidence) = evidence.filter(is_settled)
+            && let Some(result) = attempt(evidence).await
+        {
+            return Ok(result);
         }
-        // Another producer may keep writing for ever.
-        if next == from || next > replica.log_end.offset.0 {
-            return (next >= replica.high_watermark.0).then_some(());
+        if Instant::now() > deadline {
+            return Err(Error::Unavailable(format!("cannot read {partition} to its end. {state}")));
         }
+        sleep(POLL_INTERVAL).await;
     }
 }
 

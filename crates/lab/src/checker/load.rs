@@ -16,8 +16,8 @@ use crate::Error;
 
 const TICK: Duration = Duration::from_millis(10);
 /// This is short, so that the producer leaves a frozen or isolated leader about as soon as the controller fences it.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
-const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A running load. Dropping it stops the writing at once.
 #[derive(Debug)]
@@ -98,7 +98,7 @@ async fn run(producer: Producer, ledger: Arc<Ledger>, writer: u32, shape: Shape,
     }
 }
 
-fn outcome(result: Result<Receipt, SendError>) -> Outcome {
+pub(super) fn outcome(result: Result<Receipt, SendError>) -> Outcome {
     match result {
         Ok(receipt) => Outcome::Acknowledged(receipt.offset),
         Err(error) if error.may_be_stored() => Outcome::Unknown,

@@ -1,9 +1,11 @@
 //! The checker, which writes records, remembers the acknowledgements, and verifies them against the log.
 
 mod audit;
+mod fetch;
 mod ledger;
 mod load;
 mod reader;
+mod transactions;
 mod verdict;
 
 use std::sync::Arc;
@@ -12,13 +14,17 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
-use highwater_client::{Admin, ErrorCode, TopicPartition};
+use highwater_client::{Admin, ErrorCode, IsolationLevel, TopicPartition};
 use tokio::time::{Instant, sleep};
 
-pub(crate) use self::audit::read;
+pub(crate) use self::fetch::{View, read, stable_offset};
 pub(crate) use self::ledger::{HEADER, Ledger};
 pub(crate) use self::load::{Load, Shape};
 use self::reader::Reader;
+pub use self::transactions::{
+    StuckPartition, TornTransaction, TransactionChecker, TransactionCheckerBuilder, TransactionVerdict,
+};
+pub(crate) use self::transactions::{coordinator_targets, copy_topic};
 pub(crate) use self::verdict::Outcome;
 pub use self::verdict::{Divergence, Finding, Verdict};
 use crate::{Cluster, Error};
@@ -95,12 +101,10 @@ impl<'a> CheckerBuilder<'a> {
     pub fn start(self) -> BoxFuture<'a, Result<Checker<'a>, Error>> {
         Box::pin(async move {
             let Self { cluster, topic, acks, rate } = self;
-            if !(1..=MAX_RATE).contains(&rate) {
-                return Err(Error::Invalid(format!("a checker writes 1 to {MAX_RATE} records a second, not {rate}")));
-            }
+            check_rate(rate)?;
             let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
             let ledger = Arc::new(Ledger::new(&topic));
-            let reader = Reader::start(cluster, ledger.clone(), partitions).await?;
+            let reader = Reader::start(cluster, ledger.clone(), partitions, IsolationLevel::ReadUncommitted).await?;
             let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
             let checker = Checker { cluster, ledger, load, reader };
             checker.wait_for(1).await?;
@@ -139,5 +143,12 @@ impl<'a> Checker<'a> {
             verdict.judge_reads(&self.reader.finish(&stored).await, &stored);
             Ok(verdict)
         })
+    }
+}
+
+fn check_rate(rate: u32) -> Result<(), Error> {
+    match (1..=MAX_RATE).contains(&rate) {
+        true => Ok(()),
+        false => Err(Error::Invalid(format!("a checker writes 1 to {MAX_RATE} records a second, not {rate}"))),
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_client::consumer::{ConsumeError, OffsetReset};
-use highwater_client::{Consumer, OffsetSpec, TopicPartition};
+use highwater_client::{Consumer, IsolationLevel, OffsetSpec, TopicPartition};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -44,13 +44,18 @@ struct Source {
 
 impl Reader {
     /// Starts the reader. Call this before the ledger's first write.
-    pub async fn start(cluster: &Cluster, ledger: Arc<Ledger>, partitions: i32) -> Result<Self, Error> {
+    pub async fn start(
+        cluster: &Cluster,
+        ledger: Arc<Ledger>,
+        partitions: i32,
+        isolation: IsolationLevel,
+    ) -> Result<Self, Error> {
         let partitions: Vec<_> = (0..partitions).map(|index| TopicPartition::new(&*ledger.topic, index)).collect();
         let ends = cluster.admin().list_offsets(&partitions, OffsetSpec::Latest).await;
         // A partition that has no leader now is read from its beginning.
         let starts: BTreeMap<_, _> = ends.into_iter().map(|(partition, end)| (partition, end.unwrap_or(0))).collect();
         let reads = Arc::<Mutex<Reads>>::default();
-        let source = || Source::new(&cluster.bootstrap_servers(), ledger.clone(), starts.clone());
+        let source = || Source::new(&cluster.bootstrap_servers(), ledger.clone(), starts.clone(), isolation);
         let following = AbortOnDropHandle::new(tokio::spawn(follow(source()?, reads.clone())));
         let rereading = AbortOnDropHandle::new(tokio::spawn(reread(source()?, reads.clone())));
         Ok(Self { reads, _tasks: [following, rereading] })
@@ -74,9 +79,15 @@ impl Reader {
 }
 
 impl Source {
-    fn new(servers: &str, ledger: Arc<Ledger>, starts: BTreeMap<TopicPartition, i64>) -> Result<Self, Error> {
+    fn new(
+        servers: &str,
+        ledger: Arc<Ledger>,
+        starts: BTreeMap<TopicPartition, i64>,
+        isolation: IsolationLevel,
+    ) -> Result<Self, Error> {
         let builder = Consumer::builder(servers).client_id("highwater-checker").offset_reset(OffsetReset::Earliest);
-        let consumer = builder.set("check.crcs", "false").and_then(|builder| builder.build());
+        let consumer =
+            builder.isolation_level(isolation).set("check.crcs", "false").and_then(|builder| builder.build());
         let mut consumer = consumer.map_err(|error| Error::Invalid(error.to_string()))?;
         consumer.assign(starts.keys().cloned()).expect("the consumer has no subscription");
         let source = Self { consumer, ledger, starts };

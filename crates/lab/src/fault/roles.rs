@@ -6,7 +6,7 @@ use futures_util::future::{join_all, ready};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use highwater_client::TopicPartition;
 use highwater_metadata::display::Text;
-use highwater_metadata::explain::Evidence;
+use highwater_metadata::explain::{Evidence, Question};
 use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
@@ -95,6 +95,21 @@ impl Cluster {
             (None, Some(error)) => Err(Error::Invalid(error.to_string())),
             (evidence, _) => Ok(evidence),
         }
+    }
+
+    /// Adds to the [`evidence`](Self::evidence) what the coordinators say of the oldest open transaction.
+    pub(crate) async fn evidence_with_owner(&self, partition: &TopicPartition) -> Result<Option<Evidence>, Error> {
+        let Some(mut evidence) = self.evidence(partition).await? else { return Ok(None) };
+        while let Some(Question { brokers, query }) = evidence.next_question() {
+            let asked = self.answering().filter(|node| brokers.iter().any(|broker| broker.id.0 == node.id()));
+            let asking: Vec<_> = asked.map(|node| probe::query(node.port(), Query::Partition(query.clone()))).collect();
+            let reports = join_all(asking).await.into_iter().filter_map(|answer| match answer {
+                Some(Ok(Answer::Partition(report))) => Some(*report),
+                _ => None,
+            });
+            evidence.add_answers(reports.collect());
+        }
+        Ok(Some(evidence))
     }
 
     pub(crate) async fn reports(&self, partition: &TopicPartition) -> Vec<Result<PartitionReport, QueryError>> {

@@ -8,7 +8,7 @@ use highwater_metadata::query::{Answer, EventsQuery, Query};
 use tokio::time::{Instant, sleep};
 
 use super::{Measure, Run, Test};
-use crate::checker::read;
+use crate::checker::{View, read, stable_offset};
 use crate::{Error, Verdict};
 
 const WAIT_LIMIT: Duration = Duration::from_secs(20);
@@ -27,15 +27,17 @@ impl Run<'_> {
             };
             return if is_met { Ok(verdict.to_string()) } else { Err(self.unmet(&format!("\n{verdict}")).await) };
         }
+        // The answer to an earlier step cannot change, and that step has shown it.
+        let is_answer = matches!(measure, Measure::Write | Measure::Answer(_));
         let deadline = Instant::now() + WAIT_LIMIT;
         loop {
             let found = self.measure(measure).await?;
             let met = found.iter().flat_map(|found| found.lines().rev()).find(|line| test.accepts(line));
             match (met, test) {
                 (Some(_), Test::Is(_)) => return Ok(String::new()),
-                (Some(_), _) if *measure == Measure::Write => return Ok(String::new()),
+                (Some(_), _) if is_answer => return Ok(String::new()),
                 (Some(line), _) => return Ok(line.to_owned()),
-                (None, _) if *measure != Measure::Write && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
+                (None, _) if !is_answer && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
                 (None, _) if *measure == Measure::Events => return Err(self.unmet("no such event").await),
                 (None, _) => return Err(self.unmet(found.as_deref().unwrap_or("no answer")).await),
             }
@@ -59,9 +61,11 @@ impl Run<'_> {
             | Measure::HighWatermark(partition)
             | Measure::LogStart(partition)
             | Measure::LogEnd(partition, _)
-            | Measure::Readable(partition)
-            | Measure::Explanation(partition) => self.cluster.evidence(partition).await?,
+            | Measure::StableOffset(partition)
+            | Measure::Readable(partition, _) => self.cluster.evidence(partition).await?,
+            Measure::Explanation(partition) => self.cluster.evidence_with_owner(partition).await?,
             Measure::Write => return Ok(Some(self.last_write.clone())),
+            Measure::Answer(producer) => return Ok(Some(self.producers[producer].answer().to_owned())),
             Measure::Events => return Ok(Some(self.events().await.join("\n"))),
             Measure::Assigned(member) => return Ok(Some(self.members[member].partitions().to_string())),
             Measure::Lag(group) => return Ok(self.lag(group).await.map(|lag| lag.to_string())),
@@ -76,9 +80,12 @@ impl Run<'_> {
             Measure::HighWatermark(_) => evidence.explain().high_watermark.map(|offset| offset.to_string()),
             Measure::LogStart(_) => state.leader.and_then(replica).map(|leader| leader.log_start.to_string()),
             Measure::LogEnd(_, broker) => replica(NodeId(*broker)).map(|replica| replica.log_end.offset.to_string()),
-            Measure::Readable(_) => {
+            Measure::StableOffset(_) => stable_offset(self.cluster, &evidence).await.map(|offset| offset.to_string()),
+            Measure::Readable(_, isolation) => {
                 let mut count = 0_u64;
-                read(self.cluster, &evidence, 0, |_| count += 1).await.map(|()| count.to_string())
+                read(self.cluster, &evidence, 0, View::Consumer(*isolation), |_| count += 1)
+                    .await
+                    .map(|()| count.to_string())
             }
             _ => Some(evidence.explain().to_string()),
         })

@@ -3,6 +3,7 @@
 mod expect;
 mod member;
 mod parse;
+mod producer;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -10,8 +11,8 @@ mod write;
 
 use std::time::Duration;
 
-use highwater_client::TopicPartition;
 use highwater_client::producer::Acks;
+use highwater_client::{IsolationLevel, TopicPartition};
 
 pub(crate) use self::member::Member;
 pub use self::run::Run;
@@ -39,6 +40,8 @@ lessons![
     "power-cut",
     "group-rebalance",
     "retention-and-compaction",
+    "open-transaction",
+    "zombie-producer",
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +84,9 @@ enum Action {
     Load { topic: String, acks: Acks, rate: u32 },
     Join { group: String, member: String, topic: String },
     Leave { member: String },
+    Producer { name: String, transactional_id: String, timeout: Duration },
+    Send { producer: String, partition: TopicPartition, count: usize },
+    End { producer: String, commit: bool },
     Fault(Fault),
     Wait(Duration),
     Explain(TopicPartition),
@@ -106,9 +112,11 @@ enum Measure {
     HighWatermark(TopicPartition),
     LogStart(TopicPartition),
     LogEnd(TopicPartition, i32),
-    Readable(TopicPartition),
+    StableOffset(TopicPartition),
+    Readable(TopicPartition, IsolationLevel),
     Explanation(TopicPartition),
     Write,
+    Answer(String),
     Events,
     Verdict(String),
     Lost(String),
@@ -139,7 +147,9 @@ impl Step {
             Action::Topic { name: topic, .. }
             | Action::Load { topic, .. }
             | Action::Expect(Measure::Lost(topic) | Measure::Verdict(topic), _) => Some(topic),
-            Action::Write(Batch { partition, .. }) | Action::Explain(partition) => Some(partition.topic()),
+            Action::Write(Batch { partition, .. }) | Action::Send { partition, .. } | Action::Explain(partition) => {
+                Some(partition.topic())
+            }
             _ => None,
         }
     }

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use highwater_client::TopicPartition;
 use highwater_client::producer::Acks;
+use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::settings::{self, Settings};
 
 use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
@@ -19,11 +19,14 @@ use crate::values::{parse_duration, parse_partition, parse_topic};
 const MAX_PARTITIONS: i32 = 10_000;
 const MAX_RECORDS: usize = 1_000_000;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+/// This is Kafka's default.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 /// Slow enough for the eye to follow on the page.
 const LOAD_RATE: u32 = 10;
-const STEPS: &str = "topic, alter, write, load, join, leave, wait, explain, expect, or a fault";
-const MEASURES: &str = "leader, isr, high-watermark, log-start, log-end, readable, explanation, write, events, \
-                        verdict, lost, assigned or lag";
+const STEPS: &str =
+    "topic, alter, write, load, join, leave, producer, send, commit, abort, wait, explain, expect, or a fault";
+const MEASURES: &str = "leader, isr, high-watermark, stable-offset, log-start, log-end, readable, read-committed, \
+                        explanation, write, answer, events, verdict, lost, assigned or lag";
 
 /// What has been read so far, and what later lines may refer to.
 struct Parser {
@@ -35,6 +38,7 @@ struct Parser {
     has_write: bool,
     members: BTreeSet<String>,
     groups: BTreeSet<String>,
+    producers: BTreeSet<String>,
 }
 
 impl Scenario {
@@ -48,6 +52,7 @@ impl Scenario {
             has_write: false,
             members: Default::default(),
             groups: Default::default(),
+            producers: Default::default(),
         };
         let mut last = 1;
         for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
@@ -124,6 +129,15 @@ impl Parser {
                 self.members.remove(&member);
                 Ok(Action::Leave { member })
             }
+            ["producer", name, id, ref options @ ..] => self.producer(name, id, options),
+            ["send", producer, partition, count] => Ok(Action::Send {
+                producer: self.known_producer(producer)?,
+                partition: self.partition(partition)?,
+                count: number(count, 1..=MAX_RECORDS)?,
+            }),
+            [verb @ ("commit" | "abort"), producer] => {
+                Ok(Action::End { producer: self.known_producer(producer)?, commit: verb == "commit" })
+            }
             ["wait", time] => parse_duration(time).map(Action::Wait),
             ["explain", partition] => self.partition(partition).map(Action::Explain),
             ["expect", _, ..] => self.expectation(&words[1..]),
@@ -182,6 +196,23 @@ impl Parser {
         Ok(Action::Load { topic, acks: wanted, rate })
     }
 
+    fn producer(&mut self, name: &str, transactional_id: &str, options: &[&str]) -> Result<Action, String> {
+        let mut timeout = TRANSACTION_TIMEOUT;
+        for option in options {
+            match pair(option)? {
+                ("timeout", time) => timeout = parse_duration(time)?,
+                (name, _) => return Err(format!("producer has no option {name:?}, only timeout")),
+            }
+        }
+        if timeout.is_zero() || i32::try_from(timeout.as_millis()).is_err() {
+            return Err(format!("a transaction's timeout is from 1ms to {}ms", i32::MAX));
+        }
+        if !self.producers.insert(name.to_owned()) {
+            return Err(format!("the producer {name:?} has started already"));
+        }
+        Ok(Action::Producer { name: name.to_owned(), transactional_id: transactional_id.to_owned(), timeout })
+    }
+
     fn fault(&self, words: &[&str]) -> Result<Action, String> {
         let fault = Fault::parse(words)?;
         let brokers = self.scenario.brokers as i32;
@@ -205,7 +236,8 @@ impl Parser {
         let at = at.filter(|at| at + 1 < words.len()).ok_or_else(|| usage("expect"))?;
         let measure = self.measure(&words[..at])?;
         let value = words[at + 1..].join(" ");
-        let is_text = matches!(measure, Measure::Explanation(_) | Measure::Write | Measure::Events);
+        let is_text =
+            matches!(measure, Measure::Explanation(_) | Measure::Write | Measure::Answer(_) | Measure::Events);
         let count = || number(&value, 0..=i64::MAX);
         let test = match (&measure, words[at]) {
             (_, "has") if is_text => Test::Has(value),
@@ -231,10 +263,15 @@ impl Parser {
             ["high-watermark", partition] => Measure::HighWatermark(self.partition(partition)?),
             ["log-start", partition] => Measure::LogStart(self.partition(partition)?),
             ["log-end", partition, broker] => Measure::LogEnd(self.partition(partition)?, self.broker(broker)?),
-            ["readable", partition] => Measure::Readable(self.partition(partition)?),
+            ["stable-offset", partition] => Measure::StableOffset(self.partition(partition)?),
+            ["readable", partition] => Measure::Readable(self.partition(partition)?, IsolationLevel::ReadUncommitted),
+            ["read-committed", partition] => {
+                Measure::Readable(self.partition(partition)?, IsolationLevel::ReadCommitted)
+            }
             ["explanation", partition] => Measure::Explanation(self.partition(partition)?),
             ["write"] if self.has_write => Measure::Write,
             ["write"] => return Err("no write comes before this".to_owned()),
+            ["answer", producer] => Measure::Answer(self.known_producer(producer)?),
             ["events"] => Measure::Events,
             ["verdict", topic] => Measure::Verdict(known(&self.written, topic, "been written to")?),
             ["lost", topic] => Measure::Lost(known(&self.written, topic, "been written to")?),
@@ -242,6 +279,10 @@ impl Parser {
             ["lag", group] => Measure::Lag(known(&self.groups, group, "had a member")?),
             _ => return Err(format!("cannot measure {:?}; give {MEASURES}, and what it is of", words.join(" "))),
         })
+    }
+
+    fn known_producer(&self, name: &str) -> Result<String, String> {
+        known(&self.producers, name, "started as a producer")
     }
 
     fn known_topic(&self, name: &str) -> Result<String, String> {
@@ -281,6 +322,10 @@ fn usage(word: &str) -> String {
         "load" => "load TOPIC [acks=1] [rate=N]",
         "join" => "join GROUP MEMBER TOPIC",
         "leave" => "leave MEMBER",
+        "producer" => "producer NAME TRANSACTIONAL-ID [timeout=60s]",
+        "send" => "send PRODUCER TOPIC/N COUNT",
+        "commit" => "commit PRODUCER",
+        "abort" => "abort PRODUCER",
         "wait" => "wait DURATION",
         "explain" => "explain TOPIC/N",
         "expect" => "expect MEASURE =|<|>|has VALUE",

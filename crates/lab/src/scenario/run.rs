@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use highwater_client::admin::{NewTopic, Resource, SettingChange};
 use tokio::time::sleep;
 
+use super::producer::TransactionalProducer;
 use super::{Action, LineError, Member, Step};
 use crate::checker::{Ledger, Load, Shape};
 use crate::{Cluster, Error};
@@ -16,6 +17,7 @@ pub struct Run<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) topics: BTreeMap<String, Topic>,
     pub(super) members: BTreeMap<String, Member>,
+    pub(super) producers: BTreeMap<String, TransactionalProducer>,
     /// The outcome of the latest `write`.
     pub(super) last_write: String,
     /// Each load is a writer of its own. Writer 0 makes the `write` steps.
@@ -30,7 +32,14 @@ pub(super) struct Topic {
 
 impl<'a> Run<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, topics: BTreeMap::new(), members: BTreeMap::new(), last_write: String::new(), writers: 0 }
+        Self {
+            cluster,
+            topics: BTreeMap::new(),
+            members: BTreeMap::new(),
+            producers: BTreeMap::new(),
+            last_write: String::new(),
+            writers: 0,
+        }
     }
 
     /// Runs a step, and describes its result. Steps must run in order, because each relies on the parser's checks.
@@ -41,6 +50,10 @@ impl<'a> Run<'a> {
             exit = cluster.exited() => Err(Error::Exited(exit)),
         };
         outcome.map_err(|error| LineError { line: step.line, problem: error.to_string() })
+    }
+
+    fn producer(&mut self, name: &str) -> &mut TransactionalProducer {
+        self.producers.get_mut(name).expect("the parser has seen it start")
     }
 
     fn perform<'b>(&'b mut self, action: &'b Action) -> BoxFuture<'b, Result<String, Error>> {
@@ -91,13 +104,22 @@ impl<'a> Run<'a> {
                     self.members.remove(member).expect("the parser has seen it join").leave().await;
                     Ok("left".to_owned())
                 }
+                Action::Producer { name, transactional_id, timeout } => {
+                    let servers = cluster.bootstrap_servers();
+                    let producer = TransactionalProducer::start(&servers, name, transactional_id, *timeout).await?;
+                    Ok(self.producers.entry(name.clone()).or_insert(producer).answer().to_owned())
+                }
+                Action::Send { producer, partition, count } => {
+                    Ok(self.producer(producer).send(partition, *count).await)
+                }
+                Action::End { producer, commit } => Ok(self.producer(producer).end(*commit).await),
                 Action::Fault(fault) => Ok(cluster.apply(fault).await?.to_string()),
                 Action::Wait(time) => {
                     sleep(*time).await;
                     Ok(String::new())
                 }
                 Action::Explain(partition) => {
-                    let evidence = cluster.evidence(partition).await?;
+                    let evidence = cluster.evidence_with_owner(partition).await?;
                     Ok(evidence.map_or("No broker answers.".to_owned(), |evidence| evidence.explain().to_string()))
                 }
                 Action::Expect(measure, test) => self.expect(measure, test).await,

@@ -36,6 +36,15 @@ fn a_mistake_is_reported_with_its_line() {
         ("kill 4", "no node 4"),
         ("kill leader:b/0", "creates the topic"),
         ("leave ann", "has not joined"),
+        ("producer ann", "producer NAME TRANSACTIONAL-ID"),
+        ("producer ann billing acks=1", "only timeout"),
+        ("producer ann billing timeout=0s", "from 1ms to"),
+        ("producer ann billing timeout=900h", "from 1ms to"),
+        ("send ann a/0 1", "has not started as a producer"),
+        ("commit ann", "has not started as a producer"),
+        ("abort", "abort PRODUCER"),
+        ("expect answer ann has x", "has not started as a producer"),
+        ("expect stable-offset a/0 has 1", "is a number"),
         ("expect leader a/0 2", "expect MEASURE"),
         ("expect leader a/0 > 2", "with ="),
         ("expect readable a/0 = many", "not a number"),
@@ -58,6 +67,13 @@ fn a_mistake_is_reported_with_its_line() {
         let error = Scenario::parse(first).unwrap_err();
         assert!(error.line == 1 && error.problem.contains(expected), "{first}: {error}");
     }
+}
+
+#[test]
+fn two_producers_may_share_a_transactional_id_but_not_a_name() {
+    assert!(Scenario::parse("producer ann billing\nproducer bob billing").is_ok());
+    let error = Scenario::parse("producer ann billing\nproducer ann shipping").unwrap_err();
+    assert_eq!(error.to_string(), "line 2: the producer \"ann\" has started already");
 }
 
 #[test]

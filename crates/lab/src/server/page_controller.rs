@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::api::{self, Reply};
 use super::demo::Demo;
 use super::lesson::Lesson;
-use crate::checker::read;
+use crate::checker::{View, read};
 use crate::scenario::{LESSONS, Scenario};
 use crate::{Cluster, Error};
 
@@ -109,7 +109,7 @@ async fn records(State(page_controller): State<Arc<PageController>>, Query(selec
     if let Some(evidence) = cluster.evidence(&TopicPartition::new(selection.topic, selection.index)).await? {
         let end = evidence.explain().high_watermark.unwrap_or_default().0;
         let text = |bytes: Bytes| String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN_BYTES)]).into_owned();
-        read(&cluster, &evidence, end - SHOWN_RECORDS, |record| {
+        read(&cluster, &evidence, end - SHOWN_RECORDS, View::Log, |record| {
             if record.offset < end {
                 found.push(
                     json!({ "offset": record.offset, "key": record.key.map(text), "value": record.value.map(text) }),
