@@ -196,15 +196,14 @@ def test_transactions_are_refused_while_retention_could_delete_their_state(launc
 @pytest.mark.parametrize("ended_by", ["leader", "operator"])
 def test_a_transaction_that_its_coordinator_has_lost_is_aborted_by_the(launch, ended_by):
     """An unclean election takes the transaction from the coordinator's log, and leaves it open in the partition."""
-    lossy = {"transaction.state.log.min.isr": 1, "unclean.leader.election.enable": "true"}
+    lossy = {"transaction.state.log.replication.factor": 2, "transaction.state.log.min.isr": 1}
+    lossy["unclean.leader.election.enable"] = "true"
     longest = {"transaction.max.timeout.ms": 8000} if ended_by == "leader" else {}
     cluster = launch(ONE_COORDINATOR | lossy | longest, split=True)
     hand = Hand(cluster, timeout_ms=8000)
     first = coordinator(cluster, hand.name)
-    heir, holder = (broker for broker in cluster.brokers if broker != first)
-    with cluster[first].connect() as connection:
-        assert connection.reassign(STATE, [first, heir]) == Error.NONE
-    cluster.await_state(STATE, lambda partition: partition.replicas == [first, heir], via=first)
+    replicas = cluster.await_state(STATE, lambda partition: len(partition.isr) == 2).replicas
+    (heir,), (holder,) = set(replicas) - {first}, set(cluster.brokers) - set(replicas)
     topic = cluster.topic([(holder,)])
     cluster[heir].kill()
     cluster.await_state(STATE, lambda partition: partition.isr == {first}, via=first)

@@ -9,7 +9,7 @@ use kafka_protocol::messages::txn_offset_commit_response::{
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::identity;
+use crate::api::groups::{identity, readable};
 use crate::api::offset_commits::{self, position};
 use crate::api::request::RequestContext;
 use crate::api::transactions::producer;
@@ -36,9 +36,16 @@ impl Api for TxnOffsetCommit {
     }
 
     async fn handle(cx: &RequestContext<'_>, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {
+        let id = Resource::TransactionalId(&request.transactional_id);
+        let group = Resource::Group(&request.group_id);
+        if let Err(denied) =
+            cx.client.require(Operation::Write, id).and_then(|()| cx.client.require(Operation::Read, group))
+        {
+            return respond(&request, || ResponseError::from(denied).code());
+        }
         let transaction = match verify(cx, &request).await {
             Ok(transaction) => transaction,
-            Err(error) => return respond(&request, || error.code()),
+            Err(error) => return refuse(cx, &request, error),
         };
         let topics = request.topics.iter().map(|topic| {
             let positions = topic.partitions.iter().map(|it| {
@@ -62,8 +69,6 @@ impl Api for TxnOffsetCommit {
 
 /// Checks that the group's partition of the offsets topic is part of the transaction.
 async fn verify(cx: &RequestContext<'_>, request: &TxnOffsetCommitRequest) -> Result<CommitTransaction, ResponseError> {
-    cx.client.require(Operation::Write, Resource::TransactionalId(&request.transactional_id))?;
-    cx.client.require(Operation::Read, Resource::Group(&request.group_id))?;
     let producer = producer(request.producer_id, request.producer_epoch);
     if producer.id.0 < 0 || producer.epoch < 0 {
         return Err(ResponseError::InvalidProducerIdMapping);
@@ -85,6 +90,16 @@ async fn verify(cx: &RequestContext<'_>, request: &TxnOffsetCommitRequest) -> Re
         error => error.response_error(),
     })?;
     Ok(transaction)
+}
+
+/// As in Kafka, a topic that the client may not read gets that error first.
+fn refuse(cx: &RequestContext<'_>, request: &TxnOffsetCommitRequest, error: ResponseError) -> TxnOffsetCommitResponse {
+    let readable = readable(cx, request.topics.iter().map(|topic| topic.name.as_str()));
+    let mut errors = request.topics.iter().zip(readable).flat_map(|(topic, readable)| {
+        let error = if readable { error } else { ResponseError::TopicAuthorizationFailed };
+        std::iter::repeat_n(error, topic.partitions.len())
+    });
+    respond(request, || errors.next().unwrap_or(error).code())
 }
 
 fn respond(request: &TxnOffsetCommitRequest, mut next_code: impl FnMut() -> i16) -> TxnOffsetCommitResponse {
