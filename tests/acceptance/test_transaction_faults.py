@@ -54,6 +54,11 @@ def write_marker(cluster, topic, hand, commit=False, **changes):
     return codes(ask(cluster[leader], "WriteTxnMarkers", 1, markers=[marker]))
 
 
+def set_on_state_topic(cluster, name, value):
+    resource = {"resource_type": 2, "resource_name": STATE, "configs": [{"name": name, "value": value}]}
+    assert not codes(ask(cluster[1], "IncrementalAlterConfigs", 1, resources=[resource]))
+
+
 def test_one_broker_with_an_empty_configuration_serves_transactions(tmp_path):
     with single(tmp_path) as node:
         node.start()
@@ -184,9 +189,7 @@ def test_transactions_are_refused_while_retention_could_delete_their_state(launc
     Hand(cluster)
 
     def find_with(policy):
-        resource = {"resource_type": 2, "resource_name": STATE}
-        resource["configs"] = [{"name": "cleanup.policy", "value": policy}]
-        assert not codes(ask(cluster[1], "IncrementalAlterConfigs", 1, resources=[resource]))
+        set_on_state_topic(cluster, "cleanup.policy", policy)
         return ask(cluster[1], "FindCoordinator", 3, key="any", key_type=1)
 
     assert "cleanup.policy=compact" in find_with("delete").error_message
@@ -197,7 +200,6 @@ def test_transactions_are_refused_while_retention_could_delete_their_state(launc
 def test_a_transaction_that_its_coordinator_has_lost_is_aborted_by_the(launch, ended_by):
     """An unclean election takes the transaction from the coordinator's log, and leaves it open in the partition."""
     lossy = {"transaction.state.log.replication.factor": 2, "transaction.state.log.min.isr": 1}
-    lossy["unclean.leader.election.enable"] = "true"
     longest = {"transaction.max.timeout.ms": 8000} if ended_by == "leader" else {}
     cluster = launch(ONE_COORDINATOR | lossy | longest, split=True)
     hand = Hand(cluster, timeout_ms=8000)
@@ -205,6 +207,7 @@ def test_a_transaction_that_its_coordinator_has_lost_is_aborted_by_the(launch, e
     replicas = cluster.await_state(STATE, lambda partition: len(partition.isr) == 2).replicas
     (heir,), (holder,) = set(replicas) - {first}, set(cluster.brokers) - set(replicas)
     topic = cluster.topic([(holder,)])
+    set_on_state_topic(cluster, "unclean.leader.election.enable", "true")
     cluster[heir].kill()
     cluster.await_state(STATE, lambda partition: partition.isr == {first}, via=first)
     hand.write(topic, b"orphan")
