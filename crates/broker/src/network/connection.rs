@@ -10,7 +10,7 @@ use highwater_security::ListenerSecurity;
 use highwater_wire::{RequestHeader, count_elements};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::memory_state::Reservation;
+use super::memory_state::{Reservation, Stall};
 use super::sasl::SaslSession;
 use super::{CloseReason, Transport};
 use crate::api::{self, ClientConnection, Disconnect, ProducePipeline, Route};
@@ -168,7 +168,7 @@ impl<'a> Connection<'a> {
         lease.wait_for_drain().await;
         // A fetch or a join may wait for a long time. It should not outlast its client, or keep memory that is needed.
         let abandoned = async {
-            lease.hold(total, Some(Instant::now()));
+            lease.hold(total, Some(Stall::Response(Instant::now())));
             transport.reader.closed().await?;
             sleep(LINGER).await;
             Err(CloseReason::ByClient)

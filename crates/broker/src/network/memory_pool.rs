@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::memory_state::{LeaseId, MemoryPoolState, Reservation, ReservationResult};
+use super::memory_state::{LeaseId, MemoryPoolState, Reservation, ReservationResult, Stall};
 
 /// A connection may hold this much without telling the pool. Most never hold more, and so never wait or take the pool's
 /// lock.
@@ -89,10 +89,10 @@ impl MemoryPool {
 
 impl MemoryLease<'_> {
     /// Records how much the connection holds now; see [`MemoryPoolState::hold`].
-    pub fn hold(&self, bytes: usize, stalled_since: Option<Instant>) {
+    pub fn hold(&self, bytes: usize, stall: Option<Stall>) {
         let counts = bytes > ALLOWANCE;
         if self.is_tracked.swap(counts, Ordering::Relaxed) || counts {
-            self.memory.update(|state| state.hold(self.id, if counts { bytes } else { 0 }, stalled_since));
+            self.memory.update(|state| state.hold(self.id, if counts { bytes } else { 0 }, stall));
         }
     }
 

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
 /// This is longer than a fetch usually waits. A connection that is stalled for less is closed only if memory is far
-/// over the limit.
+/// over the limit, and never while the broker waits for its request.
 const GRACE: Duration = Duration::from_secs(1);
 /// Clients send nothing larger unless told to.
 const USUAL_REQUEST_BYTES: usize = 2 << 20;
@@ -42,6 +42,15 @@ pub enum ReservationResult {
     Evicted,
 }
 
+/// A connection is stalled while freeing its memory depends on its client, or on a timeout that the client chose.
+#[derive(Clone, Copy, Debug)]
+pub enum Stall {
+    /// The broker has waited for a request, or for the rest of one, since then. That memory was reserved.
+    Request(Instant),
+    /// A response has waited to be ready, or to be read, since then.
+    Response(Instant),
+}
+
 pub struct MemoryPoolState {
     limit: usize,
     /// The memory in use, without that of the overdrawn connection.
@@ -56,7 +65,7 @@ pub struct MemoryPoolState {
 #[derive(Default)]
 struct LeaseState {
     held: usize,
-    stalled_since: Option<Instant>,
+    stall: Option<Stall>,
     reservation: Option<Reservation>,
     is_evicted: bool,
 }
@@ -73,11 +82,10 @@ impl MemoryPoolState {
         }
     }
 
-    /// Records what a connection holds, and withdraws its reservation. A connection is stalled while freeing that
-    /// memory depends on its client, or on a timeout that the client chose.
-    pub fn hold(&mut self, id: LeaseId, bytes: usize, stalled_since: Option<Instant>) {
+    /// Records what a connection holds, and withdraws its reservation.
+    pub fn hold(&mut self, id: LeaseId, bytes: usize, stall: Option<Stall>) {
         self.withdraw(id);
-        self.set_held(id, bytes).stalled_since = stalled_since;
+        self.set_held(id, bytes).stall = stall;
         if bytes == 0 {
             self.leases.remove(&id);
         }
@@ -94,7 +102,7 @@ impl MemoryPoolState {
         // From here on the connection waits for the broker, so it does not count as stalled.
         let lease = self.leases.entry(id).or_default();
         lease.reservation = Some(reservation);
-        lease.stalled_since = None;
+        lease.stall = None;
         self.waiting.insert((reservation, id));
         self.grant();
         false
@@ -111,15 +119,19 @@ impl MemoryPoolState {
 
     /// Chooses the connections to close. Returns whether any that were chosen still hold memory.
     pub fn evict(&mut self, now: Instant) -> bool {
-        let grace = if self.is_far_over_limit() { Duration::ZERO } else { GRACE };
+        let response_grace = if self.is_far_over_limit() { Duration::ZERO } else { GRACE };
         let more = |(reservation, id): &(Reservation, LeaseId)| reservation.total.saturating_sub(self.leases[id].held);
         let requested: usize = self.waiting.iter().map(more).sum();
         let room = self.waiting.iter().map(|(reservation, _)| self.room_for(*reservation)).min().unwrap_or(self.limit);
         let mut leaving: usize = self.leases.values().filter(|it| it.is_evicted).map(|it| it.held).sum();
         let stalled = self.leases.iter().filter(|(_, lease)| !lease.is_evicted);
-        let mut stalled: Vec<_> = stalled.filter_map(|(id, lease)| Some((lease.stalled_since?, *id))).collect();
+        let overdue_since = |stall| match stall {
+            Stall::Request(since) => (since + GRACE <= now).then_some(since),
+            Stall::Response(since) => (since + response_grace <= now).then_some(since),
+        };
+        let mut stalled: Vec<_> = stalled.filter_map(|(id, lease)| Some((overdue_since(lease.stall?)?, *id))).collect();
         stalled.sort_unstable();
-        for (_, id) in stalled.into_iter().take_while(|(since, _)| *since + grace <= now) {
+        for (_, id) in stalled {
             if self.used + requested <= room.saturating_add(leaving) {
                 break;
             }
@@ -225,7 +237,7 @@ mod tests {
         let mut state = MemoryPoolState::new(4 * MIB);
         let start = Instant::now();
         for (id, stalled) in [(1, None), (2, Some(start + GRACE / 2)), (3, Some(start)), (4, Some(start + GRACE))] {
-            state.hold(id, MIB, stalled);
+            state.hold(id, MIB, stalled.map(Stall::Request));
         }
         assert!(!state.evict(start + GRACE * 9), "nobody needs the memory");
         assert!(!state.reserve(5, Reservation { may_overdraw: false, ..reservation(MIB) }));
@@ -239,7 +251,8 @@ mod tests {
     fn unread_responses_far_over_the_limit_get_no_grace() {
         let mut state = MemoryPoolState::new(4 * MIB);
         let now = Instant::now();
-        (1..=6).for_each(|id| state.hold(id, MIB, Some(now)));
+        state.hold(0, MIB, Some(Stall::Request(now)));
+        (1..=5).for_each(|id| state.hold(id, MIB, Some(Stall::Response(now))));
         assert!(state.is_far_over_limit() && state.evict(now));
         assert_eq!(state.results, [(1, ReservationResult::Evicted), (2, ReservationResult::Evicted)]);
     }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::input::Input;
 use super::memory_pool::MemoryLease;
-use super::memory_state::Reservation;
+use super::memory_state::{Reservation, Stall};
 use super::{CloseReason, ConnectionLimits};
 use crate::api::ResponseBuffer;
 
@@ -84,7 +84,10 @@ impl<'a> Transport<'a> {
         }
         let is_half_sent = self.in_flight_bytes == 0 && !self.reader.input.buffer.is_empty();
         self.half_sent_since = is_half_sent.then(|| self.half_sent_since.unwrap_or(now));
-        self.lease.hold(self.held(), (self.in_flight_bytes == 0).then(|| self.half_sent_since.unwrap_or(now)));
+        self.lease.hold(
+            self.held(),
+            (self.in_flight_bytes == 0).then(|| Stall::Request(self.half_sent_since.unwrap_or(now))),
+        );
         self.half_sent_since.map(|since| since + self.limits.config.request_limit)
     }
 
@@ -107,7 +110,7 @@ impl<'a> Transport<'a> {
             if self.in_flight_bytes == 0 {
                 let since = self.half_sent_since.filter(|_| !has_waited).unwrap_or_else(Instant::now);
                 self.half_sent_since = Some(since);
-                self.lease.hold(self.held(), Some(since));
+                self.lease.hold(self.held(), Some(Stall::Request(since)));
             }
         }
         self.reader.read().await
@@ -123,7 +126,7 @@ impl<'a> Transport<'a> {
         if let Poll::Ready(outcome) = std::future::poll_fn(|task| Poll::Ready(flushing.as_mut().poll(task))).await {
             return Ok(outcome?);
         }
-        self.lease.hold(held + ResponseBuffer::FLUSH_BYTES + UNSENT_BYTES, Some(Instant::now()));
+        self.lease.hold(held + ResponseBuffer::FLUSH_BYTES + UNSENT_BYTES, Some(Stall::Response(Instant::now())));
         timeout(self.limits.config.idle_limit, flushing).await.map_err(|_| CloseReason::Idle)??;
         self.lease.hold(held, None);
         Ok(())
