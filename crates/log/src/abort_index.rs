@@ -1,7 +1,7 @@
 //! A segment's index of the transactions that its markers abort, in the order of those markers.
 //!
 //! Consumers are told to skip these, so a wrong entry would show aborted records or hide committed ones. Each entry
-//! therefore has a checksum. The file exists only if the segment has an entry.
+//! therefore has a checksum. The file is created with its first entry.
 
 use std::ops::Range;
 

@@ -257,6 +257,11 @@ impl SegmentFile {
         &self.folder
     }
 
+    /// Returns whether the file has been created, and not removed.
+    pub fn exists(&self) -> bool {
+        self.state.lock().file_state == FileState::Linked
+    }
+
     pub fn is_retired(&self) -> bool {
         self.state.lock().file_state == FileState::Retired
     }

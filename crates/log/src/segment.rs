@@ -343,7 +343,7 @@ impl Segment {
     pub fn trim_indexes(&mut self) -> Result<(), LogError> {
         self.offsets.rewrite_tail()?;
         self.times.rewrite_tail()?;
-        if self.aborted.len() > 0 { self.aborted.rewrite_tail() } else { Ok(()) }
+        if self.aborted.len() > 0 || self.aborted.file.exists() { self.aborted.rewrite_tail() } else { Ok(()) }
     }
 
     pub fn cursor(&self, read_ahead: usize) -> Result<Cursor, LogError> {

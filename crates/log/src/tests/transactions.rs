@@ -174,6 +174,7 @@ fn a_consumer_gets_exactly_the_committed_records_through_crashes_truncations_and
                     let lowest = if rng.bool() { high_watermark } else { 0 };
                     let to = rng.i64(lowest..=end);
                     replica.log.truncate(Offset(to), Offset(high_watermark), LeaderEpoch(0), NotInLeader).unwrap();
+                    assert_eq!(problems(replica.log.path()), [""; 0], "seed {seed}, step {step}");
                     model.truncate(to as usize);
                     high_watermark = high_watermark.min(to);
                 }
