@@ -8,7 +8,6 @@ use kafka_protocol::messages::describe_groups_response::{DescribedGroup, Describ
 use kafka_protocol::messages::{DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest};
 
 use super::{Admin, only};
-use crate::cluster::Topics;
 use crate::coordinator::{Coordinator, Membership, Position};
 use crate::error::{Error, ErrorCode, check};
 use crate::group_protocol::{CONSUMER, decode_assignment};
@@ -89,8 +88,8 @@ impl Admin {
     /// Lists the groups of every coordinator, in order of id.
     pub async fn list_groups(&self) -> Result<Vec<GroupListing>, Error> {
         let attempt = || async {
-            let metadata = self.cluster.refresh(Topics::NONE).await?;
-            let asking: Vec<_> = metadata.brokers.values().map(|broker| self.groups_of(broker)).collect();
+            let brokers = self.live_brokers().await?.brokers;
+            let asking: Vec<_> = brokers.iter().map(|broker| self.groups_of(broker)).collect();
             try_join_all(asking).await
         };
         let mut groups = self.cluster.retry("listing groups", attempt).await?.concat();

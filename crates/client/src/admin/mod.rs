@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
-use kafka_protocol::messages::{ApiVersionsRequest, DescribeQuorumRequest};
+use kafka_protocol::messages::{ApiVersionsRequest, DescribeClusterRequest, DescribeQuorumRequest};
 use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
@@ -31,7 +31,7 @@ pub use users::User;
 
 use crate::cluster::{Cluster, Topics};
 use crate::config::{CommonConfig, common_builder_methods, wire_milliseconds};
-use crate::connection::{AnyRequest, Call, RawResponse, Target};
+use crate::connection::{AnyRequest, Call, Connection, RawResponse, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
 use crate::partition::topic_name;
@@ -137,10 +137,26 @@ impl Admin {
 
     /// Lists the live brokers.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription, Error> {
-        let metadata = self.cluster.retry("describing the cluster", || self.cluster.refresh(Topics::NONE)).await?;
+        self.cluster.retry("describing the cluster", || self.live_brokers()).await
+    }
+
+    /// Metadata may still list a broker that has just died, so it serves only where DescribeCluster does not.
+    async fn live_brokers(&self) -> Result<ClusterDescription, Error> {
+        let metadata = self.cluster.refresh(Topics::NONE).await?;
+        let ask = |connection: Arc<Connection>| async move {
+            if connection.version::<DescribeClusterRequest>().is_err() {
+                return Ok(None);
+            }
+            let response = connection.call(&DescribeClusterRequest::default()).await?;
+            check(response.error_code, connection.address())?;
+            Ok(Some(response.brokers))
+        };
+        let live = self.cluster.ask_any(ask).await?;
+        let is_live =
+            |broker: &&Broker| live.as_ref().is_none_or(|live| live.iter().any(|it| it.broker_id == broker.id));
         Ok(ClusterDescription {
             id: metadata.cluster_id.clone(),
-            brokers: metadata.brokers.values().cloned().collect(),
+            brokers: metadata.brokers.values().filter(is_live).cloned().collect(),
         })
     }
 

@@ -81,8 +81,8 @@ impl Admin {
     /// Lists the transactional ids of every coordinator, in order.
     pub async fn list_transactions(&self) -> Result<Vec<TransactionListing>, Error> {
         let attempt = || async {
-            let metadata = self.cluster.refresh(Topics::NONE).await?;
-            let asking: Vec<_> = metadata.brokers.values().map(|broker| self.transactions_of(broker)).collect();
+            let brokers = self.live_brokers().await?.brokers;
+            let asking: Vec<_> = brokers.iter().map(|broker| self.transactions_of(broker)).collect();
             try_join_all(asking).await
         };
         let mut listings = self.cluster.retry("listing transactions", attempt).await?.concat();

@@ -1,10 +1,10 @@
-//! Metadata lists the live brokers and the leader of each partition, and may create topics on first use.
+//! Metadata lists the brokers and the leader of each partition, and may create topics on first use.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{NodeId, Topic, TopicId};
+use highwater_metadata::{Address, BrokerRegistration, NodeId, TRANSACTIONS_TOPIC, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
@@ -23,6 +23,8 @@ use crate::replication::BrokerSnapshot;
 
 /// One request auto-creates at most this many topics. The client is told to ask again for the rest.
 const MAX_CREATED: usize = 100;
+/// This is about as long as Kafka takes to notice that a broker has died.
+const FENCED_LISTED_FOR: Duration = Duration::from_secs(10);
 const LISTENER_NOT_FOUND_SINCE: i16 = 6;
 const NAMELESS_TOPICS_SINCE: i16 = 12;
 
@@ -94,7 +96,7 @@ impl Api for Metadata {
             }
         };
         let brokers = snapshot.image.brokers.values().filter_map(|broker| {
-            let address = cx.client.address_of(broker)?;
+            let address = listed_address(cx, &snapshot, broker)?;
             let described =
                 MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
             Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
@@ -108,6 +110,22 @@ impl Api for Metadata {
             .with_topics(topics)
             .with_cluster_authorized_operations(operations)
     }
+}
+
+/// librdkafka stops connecting to a broker that leaves the list. If a transactional producer has that broker cached as a
+/// group's coordinator, its next offsets then wait for ever. So where transactions are in use, a fenced broker stays
+/// listed for a while, in which the producer's failed connections make it look the coordinator up again.
+fn listed_address<'a>(
+    cx: &RequestContext<'_>,
+    snapshot: &BrokerSnapshot,
+    broker: &'a BrokerRegistration,
+) -> Option<&'a Address> {
+    cx.client.address_of(broker).or_else(|| {
+        let is_recent = cx.services.env.wall_clock() < broker.cause.time + FENCED_LISTED_FOR;
+        let stays =
+            is_recent && broker.id != cx.services.node_id && snapshot.image.topic_named(TRANSACTIONS_TOPIC).is_some();
+        broker.profile.listeners.get(&*cx.client.listener).filter(|_| stays)
+    })
 }
 
 /// Auto-creates the missing topics. Returns the error to give for each one while it is not in the snapshot.
