@@ -146,6 +146,7 @@ fn reason(reason: &Reason) -> Value {
         | Reason::Disconnected { millis, .. }
         | Reason::NotFollowing { millis, .. }
         | Reason::MemberSilent { millis, .. }
+        | Reason::TransactionTimedOut { millis }
         | Reason::MemberDidNotSync { millis, .. } => json!({ "duration_ms": millis }),
         Reason::Requested { principal, host } => json!({ "principal": principal, "host": host }),
         _ => json!({}),

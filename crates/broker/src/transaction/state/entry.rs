@@ -159,7 +159,9 @@ impl Entry {
         if producer(&before) != producer(&self.committed) {
             self.connection = ConnectionId::default();
         }
-        self.markers = Markers::Unsent;
+        if before != self.committed {
+            self.markers = Markers::Unsent;
+        }
         self.must_check_losses = true;
         context.replies.extend(reply.map(|(id, response)| (id, Ok(response))));
         if let (Some(ForcedAbort { reason, partition }), Some(before)) = (change.forced_abort, before) {
@@ -278,6 +280,7 @@ impl Entry {
 fn may_follow(before: &TransactionMetadata, after: &TransactionMetadata) -> bool {
     let keeps_partitions = || before.partitions.keys().all(|id| after.partitions.contains_key(id));
     let follows = match before.state {
+        _ if before == after => true,
         TransactionState::Ongoing => after.state.is_active() && keeps_partitions(),
         TransactionState::PrepareCommit => after.state == TransactionState::CompleteCommit,
         TransactionState::PrepareAbort => after.state == TransactionState::CompleteAbort,

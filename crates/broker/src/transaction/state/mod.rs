@@ -332,7 +332,7 @@ fn listing((id, state): (&TransactionalId, &TransactionMetadata)) -> Listing {
     Listing { id: id.clone(), producer_id: state.current_producer().id, state: state.state, started }
 }
 
-/// Returns at most 255 bytes of an id, for the cluster's history.
+/// Shortens an id for the cluster's history. It stays longer than the name in any ACL, so that the same ones apply.
 fn reported_id(id: &str) -> String {
-    id[..id.floor_char_boundary(255)].to_owned()
+    id[..id.floor_char_boundary(520)].to_owned()
 }

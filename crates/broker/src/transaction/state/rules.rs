@@ -215,10 +215,14 @@ impl Rules<'_> {
                 && check_producer(state, end.producer).is_ok()
                 && state.state != TransactionState::Ongoing);
         if is_repeat {
-            let repeated = Decision::Reply(TransactionResponse::Producer(state.current_producer()));
-            return (state.state.outcome() == Some(end.commit))
-                .then_some(repeated)
-                .ok_or(ResponseError::InvalidTxnState);
+            if state.state.outcome() != Some(end.commit) {
+                return Err(ResponseError::InvalidTxnState);
+            }
+            let repeated = TransactionResponse::Producer(state.current_producer());
+            // In the same epoch, it may be the end of a later transaction that only this coordinator's successor knows.
+            // A write that commits shows that there is no successor.
+            let is_ambiguous = end.producer == state.current_producer();
+            return Ok(if is_ambiguous { write(state.clone(), repeated) } else { Decision::Reply(repeated) });
         }
         check_producer(state, end.producer)?;
         if state.state.is_prepared() {

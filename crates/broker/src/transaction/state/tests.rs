@@ -252,14 +252,27 @@ fn an_outcome_is_final_and_a_repeat_changes_nothing() {
         rig.add(producer, &[0, 1]).unwrap();
         rig.end(producer, outcome).unwrap();
         rig.fail_over();
-        let length = rig.log.len();
+        let before = rig.describe();
         assert_eq!((rig.end(producer, outcome), rig.end(producer, !outcome)), (Ok(()), Err(InvalidTxnState)));
-        assert_eq!((rig.log.len(), rig.delivered[0].partitions.len()), (length, 2));
+        assert_eq!((rig.describe(), rig.delivered[0].partitions.len()), (before, 2));
         assert_eq!(rig.markers(), [(outcome, 0)]);
     }
     assert_eq!(rig.add(raised(producer, 1), &[0]), Err(ProducerFenced));
     assert_eq!(rig.add(ProducerIdAndEpoch { id: ProducerId(999), epoch: 0 }, &[0]), Err(InvalidProducerIdMapping));
     assert_eq!(rig.aborts, []);
+}
+
+#[test]
+fn a_commit_that_looks_like_a_repeat_succeeds_only_where_a_write_still_commits() {
+    for writes_markers in [true, false] {
+        let mut rig = Rig::new(&[]);
+        rig.writes_markers = writes_markers;
+        let producer = rig.begin();
+        rig.end(producer, COMMIT).unwrap();
+        assert_eq!((rig.end(producer, COMMIT), rig.delivered.len() + rig.undelivered.len()), (Ok(()), 1));
+        rig.replicas = Replicas::TooFew;
+        assert_eq!(rig.end(producer, COMMIT), Err(ResponseError::CoordinatorNotAvailable));
+    }
 }
 
 #[test]
