@@ -5,11 +5,14 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use highwater_tests::simulator::{self, Tally};
+use highwater_tests::simulator::{Simulation, Tally};
 
-/// Runs Highwater's replication and controller rules under simulated faults. It stops at the first seed that fails.
+/// Runs Highwater's replication or transaction rules under simulated faults. It stops at the first seed that fails.
 #[derive(Parser)]
 struct Arguments {
+    /// Simulate transactions over several partitions, instead of the replication of one.
+    #[arg(long)]
+    transactions: bool,
     /// How many seeds to run.
     #[arg(long, default_value_t = 1000)]
     seeds: u64,
@@ -22,16 +25,17 @@ struct Arguments {
 }
 
 fn main() -> io::Result<ExitCode> {
-    let Arguments { seeds, first, replay } = Arguments::parse();
+    let Arguments { transactions, seeds, first, replay } = Arguments::parse();
+    let simulation = if transactions { Simulation::Transactions } else { Simulation::Replication };
     let mut out = io::stdout().lock();
     if let Some(seed) = replay {
-        let run = simulator::replay(seed);
+        let run = simulation.replay(seed);
         writeln!(out, "{run}")?;
         return Ok(if run.violation.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS });
     }
     let (started, mut tally) = (Instant::now(), Tally::new());
     for seed in first..first.saturating_add(seeds) {
-        let run = simulator::run(seed);
+        let run = simulation.run(seed);
         if run.violation.is_some() {
             writeln!(out, "{run}")?;
             return Ok(ExitCode::FAILURE);

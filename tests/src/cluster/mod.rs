@@ -4,8 +4,8 @@
 //! Each node has a paused runtime of its own, and so has the client. One thread runs them in turns, a tick at a time.
 
 mod disk;
-mod host;
-mod network;
+pub(crate) mod host;
+pub(crate) mod network;
 mod store;
 
 use std::collections::BTreeMap;

@@ -51,15 +51,15 @@ pub enum Chore {
     MendDisk,
 }
 
-pub struct Agenda {
+pub struct Agenda<E = Event> {
     pub rng: Rng,
     now: Duration,
     /// By microsecond, and then by place in `events`, which is the order in which they were planned.
     queue: BinaryHeap<Reverse<(u64, usize)>>,
-    events: Vec<Option<Event>>,
+    events: Vec<Option<E>>,
 }
 
-impl Agenda {
+impl<E> Agenda<E> {
     pub fn new(rng: Rng) -> Self {
         Self { rng, now: Duration::ZERO, queue: BinaryHeap::new(), events: Vec::with_capacity(4096) }
     }
@@ -72,19 +72,19 @@ impl Agenda {
         MonotonicTime(self.now)
     }
 
-    pub fn after(&mut self, delay: Duration, event: Event) {
+    pub fn after(&mut self, delay: Duration, event: E) {
         let micros = u64::try_from((self.now + delay).as_micros()).unwrap_or(u64::MAX);
         self.queue.push(Reverse((micros, self.events.len())));
         self.events.push(Some(event));
     }
 
     /// Plans an event for a [`span`](Self::span) from now.
-    pub fn within(&mut self, least_millis: u64, most_millis: u64, event: Event) {
+    pub fn within(&mut self, least_millis: u64, most_millis: u64, event: E) {
         let delay = self.span(least_millis, most_millis);
         self.after(delay, event);
     }
 
-    pub fn next(&mut self) -> Option<Event> {
+    pub fn next(&mut self) -> Option<E> {
         let Reverse((micros, index)) = self.queue.pop()?;
         self.now = Duration::from_micros(micros);
         self.events[index].take()
