@@ -25,7 +25,7 @@ use crate::cluster::network::Network;
 
 pub const BROKERS: usize = 3;
 pub const MOST_PARTITIONS: usize = NAMES.len();
-/// The topic whose offsets the producers commit. It has a partition for each transactional id, and no logs.
+/// The topic whose offsets the producers commit. It has no logs.
 pub const INPUT_TOPIC: &str = "input";
 
 const NAMES: [&str; 6] = ["state-0", "state-1", "offsets", "data-0", "data-1", "data-2"];
@@ -103,7 +103,7 @@ impl Cluster {
                 .topics
                 .insert(id, Arc::new(Topic { id, name: partition.name().into(), partitions, ..Topic::default() }));
         }
-        let partitions = vec![Arc::default(); plan.transactional_ids];
+        let partitions = vec![Arc::default(); plan.inputs()];
         let input = Topic { id: TopicId(Uuid::max()), name: INPUT_TOPIC.into(), partitions, ..Topic::default() };
         image.topic_ids = Arc::new([(input.name.clone(), input.id)].into());
         image.topics.insert(input.id, Arc::new(input));

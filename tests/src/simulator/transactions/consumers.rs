@@ -28,9 +28,9 @@ impl World {
         let checked = self.check_stable_offset(at).and_then(|()| match at.partition {
             _ if !self.agenda.chance(40) => Ok(()),
             Partition::OFFSETS => {
-                let id = self.agenda.rng.usize(..self.plan.transactional_ids);
+                let input = self.agenda.rng.usize(..self.plan.inputs());
                 let stable = self.agenda.chance(70);
-                self.read_offset(at, id, stable).map(drop)
+                self.read_offset(at, input, stable).map(drop)
             }
             partition if partition.is_data() => {
                 let end = self.reads[partition.0].end;
@@ -61,9 +61,9 @@ impl World {
             }
         }
         let coordinator = self.current_leader(Partition::OFFSETS);
-        for id in 0..self.plan.transactional_ids {
-            if !self.read_offset(coordinator, id, true)? {
-                return Err(format!("the group's offset for id-{id} never becomes stable"));
+        for input in 0..self.plan.inputs() {
+            if !self.read_offset(coordinator, input, true)? {
+                return Err(format!("the group's offset for input-{input} never becomes stable"));
             }
         }
         data.into_iter().try_for_each(|partition| {
@@ -108,16 +108,16 @@ impl World {
         Ok(Some(next))
     }
 
-    /// Checks the group's offset for a transactional id, and returns whether the coordinator has told it.
-    fn read_offset(&mut self, at: ReplicaId, id: usize, stable: bool) -> Result<bool, String> {
-        let Ok(found) = self.fetch_offset(at, id, stable) else { return Ok(false) };
-        trace!(self, "a consumer gets the offset {found:?} for id-{id} from {at}");
+    /// Checks the group's offset for a partition of the input topic, and returns whether it got an answer.
+    fn read_offset(&mut self, at: ReplicaId, input: usize, stable: bool) -> Result<bool, String> {
+        let Ok(found) = self.fetch_offset(at, input, stable) else { return Ok(false) };
+        trace!(self, "a consumer gets the offset {found:?} for input-{input} from {at}");
         if let Some(transaction) = found {
             self.count("offsets read");
             self.ledger.conclude(transaction, Outcome::Committed)?;
         }
         if stable && self.is_current(at) {
-            self.ledger.check_stable_offset(id, found)?;
+            self.ledger.check_stable_offset(input, found)?;
         }
         Ok(true)
     }

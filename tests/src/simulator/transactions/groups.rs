@@ -1,5 +1,5 @@
-//! The shell of the group coordinator, with one group. A transaction commits its own number as the offset of its
-//! transactional id's partition of the input topic.
+//! The shell of the group coordinator, with one group. A transaction commits its own number as the offset of a
+//! partition of the input topic.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,7 @@ impl World {
     pub fn commit_offset(
         &mut self,
         at: ReplicaId,
-        id: usize,
+        input: usize,
         number: usize,
         transaction: CommitTransaction,
         then: Then<GroupResponse>,
@@ -38,7 +38,7 @@ impl World {
             member: MemberIdentity::default(),
             generation: -1,
             retention: None,
-            topics: vec![(INPUT_TOPIC.into(), vec![(id as i32, position)])],
+            topics: vec![(INPUT_TOPIC.into(), vec![(input as i32, position)])],
             transaction: Some(transaction),
         };
         let now = self.now();
@@ -57,11 +57,11 @@ impl World {
         self.run_group_shard(at);
     }
 
-    /// Returns the number of the transaction whose offset the group has for a transactional id.
-    pub fn fetch_offset(&mut self, at: ReplicaId, id: usize, stable: bool) -> Result<Option<usize>, ResponseError> {
+    /// Returns the number of the transaction whose offset the group has for a partition of the input topic.
+    pub fn fetch_offset(&mut self, at: ReplicaId, input: usize, stable: bool) -> Result<Option<usize>, ResponseError> {
         let now = self.now();
         let shard = self.partitions[at].groups.as_mut().ok_or(ResponseError::NotCoordinator)?;
-        let topics = Some([(INPUT_TOPIC.into(), [id as i32].into())].into());
+        let topics = Some([(INPUT_TOPIC.into(), [input as i32].into())].into());
         shard.manager.handle(RequestId(0), &GROUP.into(), GroupRequest::Fetch { topics, stable }, now);
         let (_, result) = shard.manager.take_replies().pop().expect("a fetch is answered at once");
         let GroupResponse::Offsets(mut topics) = result? else { panic!("a fetch was not answered with offsets") };

@@ -42,7 +42,8 @@ struct Transaction {
     id: usize,
     /// The partition of each record.
     records: Vec<Partition>,
-    has_offset: bool,
+    /// The partition of the input topic whose offset it commits.
+    input: Option<usize>,
     /// Whether an InitProducerId for its transactional id has arrived since it began.
     has_rival: bool,
     outcome: Outcome,
@@ -62,7 +63,7 @@ impl Record {
 impl Ledger {
     pub fn begin(&mut self, id: usize) -> usize {
         let outcome = Outcome::Uncommitted;
-        self.transactions.push(Transaction { id, records: Vec::new(), has_offset: false, has_rival: false, outcome });
+        self.transactions.push(Transaction { id, records: Vec::new(), input: None, has_rival: false, outcome });
         self.transactions.len() - 1
     }
 
@@ -72,8 +73,8 @@ impl Ledger {
         Record { transaction, position: records.len() - 1 }
     }
 
-    pub fn add_offset(&mut self, transaction: usize) {
-        self.transactions[transaction].has_offset = true;
+    pub fn add_offset(&mut self, transaction: usize, input: usize) {
+        self.transactions[transaction].input = Some(input);
     }
 
     pub fn note_init(&mut self, id: usize) {
@@ -132,14 +133,14 @@ impl Ledger {
         ))
     }
 
-    /// Checks the offset that a group has for a transactional id, while none is pending.
-    pub fn check_stable_offset(&self, id: usize, found: Option<usize>) -> Checked {
+    /// Checks the offset that a group has for a partition of the input topic, while none is pending.
+    pub fn check_stable_offset(&self, input: usize, found: Option<usize>) -> Checked {
         let latest =
-            self.transactions.iter().rposition(|it| it.id == id && it.has_offset && it.outcome == Outcome::Committed);
+            self.transactions.iter().rposition(|it| it.input == Some(input) && it.outcome == Outcome::Committed);
         if found == latest {
             return Ok(());
         }
-        Err(format!("the group has the offset of transaction {found:?} for id-{id}, and not that of {latest:?}"))
+        Err(format!("the group has the offset of transaction {found:?} for input-{input}, and not that of {latest:?}"))
     }
 
     /// Checks all that a consumer gets from a partition, once every transaction has ended.

@@ -62,4 +62,10 @@ impl Plan {
             faults,
         }
     }
+
+    /// Returns how many partitions the input topic has. Each transactional id has two, and a transaction commits
+    /// the offset of one, so that a stray offset is not always overwritten.
+    pub fn inputs(&self) -> usize {
+        self.transactional_ids * 2
+    }
 }

@@ -51,7 +51,7 @@ enum Step {
     Begin,
     Add(Partition),
     Write(Partition, Record),
-    CommitOffset,
+    CommitOffset { input: usize },
     End { commit: bool },
 }
 
@@ -79,8 +79,8 @@ impl Producer {
             Step::Write(partition, record) => {
                 (partition, Request::Produce { writer: writer(), sequence: self.sequences[partition.0], record })
             }
-            Step::CommitOffset => {
-                (Partition::OFFSETS, Request::CommitOffset { writer: writer(), transaction: self.transaction })
+            Step::CommitOffset { input } => {
+                (Partition::OFFSETS, Request::CommitOffset { writer: writer(), input, transaction: self.transaction })
             }
             Step::End { commit } => (coordinator, Request::End { writer: writer(), commit }),
         }
@@ -132,8 +132,9 @@ impl World {
             writes.push((partition, Step::Write(partition, self.ledger.add_record(transaction, partition))));
         }
         if self.agenda.chance(self.plan.offsets) {
-            self.ledger.add_offset(transaction);
-            writes.insert(self.agenda.rng.usize(..=writes.len()), (Partition::OFFSETS, Step::CommitOffset));
+            let input = producer.id * 2 + self.agenda.rng.usize(..2);
+            self.ledger.add_offset(transaction, input);
+            writes.insert(self.agenda.rng.usize(..=writes.len()), (Partition::OFFSETS, Step::CommitOffset { input }));
         }
         producer.steps.clear();
         for (position, &(partition, write)) in writes.iter().enumerate() {
@@ -213,7 +214,7 @@ impl World {
             producer.connections[broker] = None;
         }
         let step = producer.steps[0];
-        let is_write = matches!(step, Step::Write(..) | Step::CommitOffset);
+        let is_write = matches!(step, Step::Write(..) | Step::CommitOffset { .. });
         let was_repeated = std::mem::take(&mut producer.is_repeating);
         match result {
             Ok(response) => self.finish_step(index, step, response),

@@ -22,7 +22,7 @@ pub enum Request {
     InitProducerId { id: usize, current: Option<ProducerIdAndEpoch> },
     AddPartition { writer: Writer, partition: Partition },
     Produce { writer: Writer, sequence: i32, record: Record },
-    CommitOffset { writer: Writer, transaction: usize },
+    CommitOffset { writer: Writer, input: usize, transaction: usize },
     End { writer: Writer, commit: bool },
 }
 
@@ -46,11 +46,11 @@ impl World {
                 self.coordinate(at, id, TransactionRequest::End(end), then);
             }
             Request::Produce { writer, sequence, record } => self.produce(at, writer, sequence, record, then),
-            Request::CommitOffset { writer, transaction } => {
+            Request::CommitOffset { writer, input, transaction } => {
                 let commit = move |world: &mut Self, verified| match verified {
                     Ok(verification) => {
                         let part = CommitTransaction { producer: writer.producer, connection, verification };
-                        world.commit_offset(at, writer.id, transaction, part, respond_to_commit(then));
+                        world.commit_offset(at, input, transaction, part, respond_to_commit(then));
                     }
                     Err(error) => then(world, Err(error)),
                 };
