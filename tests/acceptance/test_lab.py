@@ -184,7 +184,8 @@ def test_chaos_names_the_records_that_acks_1_loses(tmp_path):
 
 def test_chaos_keeps_transactions_whole_and_copies_them_once():
     # This seed begins by killing a writer's coordinator.
-    run = highwater("chaos", "--transactions", "--seed", 29, "--duration", "15s")
+    kinds = "kill,stop,pause,isolate,cut,slow,power-cut,wipe,corrupt"
+    run = highwater("chaos", "--transactions", "--seed", 29, "--duration", "15s", "--faults", kinds)
     assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
     assert "kill transaction-coordinator:chaos-writer-4: killed broker" in run.stdout, run.stdout
     assert re.search(r"transactions [1-9]\d+ committed, [1-9]\d* aborted, \d+ unknown", run.stdout), run.stdout

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use clap::{Arg, ArgAction, ArgMatches};
 use highwater_lab::internal::{check_fault, send};
 use serde_json::{Value, json};
 
@@ -17,37 +18,94 @@ Faults:
   isolate TARGET...                  cut it off from every other node, but not from clients
   cut A B [--one-way]                silence the link between A and B, or only from A to B
   slow A B [--delay 500ms] [--one-way]
-  heal [TARGET...]                   restore every link, or those of the targets
   power-cut TARGET...                kill it, and drop what it has not fsynced
   wipe TARGET...                     kill it, and delete its data
   corrupt TARGET [TOPIC/N]           flip a byte in a segment
+  lose-reply API                     the broker applies the next such request, and the connection closes unanswered
+  fail API ERROR                     answer it with that error, and apply nothing
+  delay API [--delay 2s]             hold its answer
+  late API [--delay 2s]              close the connection, and deliver the request afterwards
+  on API [--before | --after] FAULT  fire any fault at the moment of that request
+  list                               show the faults that are in force
+  heal [TARGET...]                   end them all, or those of the targets
 
 Targets:
   a node's id, leader:TOPIC/N, follower:TOPIC/N, controller (the active one), coordinator:GROUP,
-  transaction-coordinator:ID (of a transactional id), brokers, controllers, all
+  transaction-coordinator:ID (of a transactional id), brokers, controllers, all;
+  for cut, slow, isolate and heal also client:ID, by its client.id
 
 Examples:
   highwater fault kill leader:orders/0
   highwater fault cut 2 controllers
+  highwater fault lose-reply produce --topic orders
+  highwater fault fail offset-commit NOT_COORDINATOR --count 3
+  highwater fault on produce --after kill leader:orders/0
   highwater fault start all";
+
+const WORDS: &str = "words";
+/// Each option of a fault, the name of its value if it has one, and its help.
+const OPTIONS: [(&str, &str, &str); 8] = [
+    ("one-way", "", "For cut and slow: only from the first target to the second"),
+    ("delay", "DURATION", "For slow: the delay in each direction [default: 500ms]. For delay and late [default: 2s]"),
+    ("count", "N|all", "How many requests to hit [default: 1]"),
+    ("skip", "N", "How many requests to let pass first"),
+    ("topic", "TOPIC", "Hit only requests that name this topic"),
+    ("client", "ID", "Hit only requests with this client.id"),
+    ("before", "", "For on: before the broker sees the request [default]"),
+    ("after", "", "For on: after the broker has applied the request, and before the client has the answer"),
+];
 
 /// Break or repair the cluster of a running `highwater up`
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The fault, and its targets
-    #[arg(required = true, value_name = "FAULT")]
-    words: Vec<String>,
-    /// For cut and slow: only from the first target to the second
-    #[arg(long)]
-    one_way: bool,
-    /// For slow: the delay in each direction [default: 500ms]
-    #[arg(long, value_name = "DURATION")]
-    delay: Option<String>,
+    #[command(flatten)]
+    words: Words,
     /// The lab's address, as `highwater up` prints it
     #[arg(long, value_name = "HOST:PORT", env = "HIGHWATER_LAB", default_value = "localhost:9080")]
     #[arg(value_parser = lab_address)]
     lab: String,
+}
+
+/// The fault and its options in the order in which they were given, since that tells those of `on` from those of the
+/// fault that it fires.
+struct Words(Vec<String>);
+
+impl clap::Args for Words {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let words = Arg::new(WORDS).required(true).value_name("FAULT").help("The fault, and its targets");
+        let options = OPTIONS.map(|(name, value, help)| {
+            let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
+            if value.is_empty() { option.num_args(0).default_missing_value("") } else { option.value_name(value) }
+        });
+        command.arg(words.action(ArgAction::Append)).args(options)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Words {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |name| {
+            let values = matches.get_many::<String>(name).into_iter().flatten();
+            matches.indices_of(name).into_iter().flatten().zip(values)
+        };
+        let mut words: Vec<_> = given(WORDS).map(|(index, word)| (index, word.clone())).collect();
+        // The verb comes first, even if an option stands before it.
+        words.iter_mut().take(1).for_each(|(index, _)| *index = 0);
+        for (name, value_name, _) in OPTIONS {
+            let separator = if value_name.is_empty() { "" } else { "=" };
+            words.extend(given(name).map(|(index, value)| (index, format!("--{name}{separator}{value}"))));
+        }
+        words.sort();
+        Ok(Self(words.into_iter().map(|(_, word)| word).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|words| *self = words)
+    }
 }
 
 fn lab_address(text: &str) -> Result<String, &'static str> {
@@ -56,10 +114,8 @@ fn lab_address(text: &str) -> Result<String, &'static str> {
     is_valid.then(|| address.to_owned()).ok_or("expected HOST:PORT, such as localhost:9080")
 }
 
-pub async fn run(Arguments { mut words, one_way, delay, lab }: Arguments) -> Result<ExitCode, Failure> {
-    words.extend(one_way.then(|| "--one-way".to_owned()));
-    words.extend(delay.map(|delay| format!("--delay={delay}")));
-    let fault = words.join(" ");
+pub async fn run(Arguments { words, lab }: Arguments) -> Result<ExitCode, Failure> {
+    let fault = words.0.join(" ");
     check_fault(&fault).map_err(Failure::Usage)?;
     let no_lab = |cause: &str| {
         Failure::Refused(format!("no lab answers at {lab}: {cause}; start `highwater up`, or give --lab"))

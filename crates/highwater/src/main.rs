@@ -20,6 +20,7 @@ mod perf;
 mod produce;
 mod reach;
 mod record_json;
+mod relay;
 mod scenario;
 mod server;
 mod signals;
@@ -71,6 +72,8 @@ enum Command {
     Chaos(chaos::Arguments),
     #[command(subcommand)]
     Scenario(scenario::Command),
+    #[command(hide = true)]
+    Relay(relay::Arguments),
     /// A starting node runs this on its controller's log.
     #[command(name = highwater_node::TRIAL_READ_COMMAND, hide = true)]
     TrialRead {
@@ -102,6 +105,7 @@ fn main() -> ExitCode {
         Command::Fault(arguments) => block_on(fault::run(arguments)),
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
+        Command::Relay(arguments) => finish(relay::run(arguments)),
         Command::TrialRead { path } => highwater_node::run_trial_read(&path),
         Command::Cleaner => block_on(up::run_cleaner()),
     }

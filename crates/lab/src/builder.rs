@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use futures_util::future::BoxFuture;
 
+use crate::client_relay::{ClientRelays, Route};
 use crate::cluster_dir::ClusterDir;
 use crate::network::{Caller, Network};
 use crate::ports::Port;
@@ -126,7 +127,12 @@ impl Builder {
                 node.configure(&self.configuration(node, &nodes, &network)?)?;
             }
 
-            let cluster = Cluster::new(nodes, network, cluster_dir);
+            let brokers = nodes.iter().filter(|node| node.role() == Role::Broker);
+            let route =
+                |node: &Node| Route { broker: node.id(), port: node.advertised_port(), broker_port: node.port() };
+            let (client_relays, relay_thread) = ClientRelays::start(&brokers.map(route).collect::<Vec<_>>())?;
+
+            let cluster = Cluster::new(nodes, network, client_relays, relay_thread, cluster_dir);
             cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
             cluster.ready().await?;
             Ok(cluster)
@@ -190,7 +196,7 @@ impl Builder {
             Some(port) => {
                 let relay = network.relay(Caller::Broker, node.id(), port)?;
                 own.extend([
-                    ("listeners", format!("PLAINTEXT://{address},REPLICATION://127.0.0.1:{port}")),
+                    ("listeners", format!("PLAINTEXT://127.0.0.1:{},REPLICATION://127.0.0.1:{port}", node.port())),
                     ("advertised.listeners", format!("PLAINTEXT://{address},REPLICATION://{relay}")),
                     ("listener.security.protocol.map", PROTOCOLS.to_owned()),
                     ("inter.broker.listener.name", "REPLICATION".to_owned()),

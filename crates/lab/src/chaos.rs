@@ -4,6 +4,7 @@
 //! damages data, and only while every replica is complete and intact. The seed determines the rounds, but not the
 //! nodes' timing.
 
+use std::iter::repeat_n;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
@@ -12,16 +13,49 @@ use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture, join_all};
 use highwater_client::admin::NewTopic;
 use highwater_client::producer::Acks;
 use highwater_client::{IsolationLevel, TopicPartition};
+use highwater_metadata::display::Count;
 use highwater_metadata::query::{Answer, HealthCounts, OverviewQuery, Query};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::checker::{coordinator_targets, copy_topic};
+use crate::client_relay::{Action, CHECKER_CLIENT_ID};
 use crate::fault::{Fault, has_damage, replica_directory};
 use crate::{Applied, Cluster, Error, Node, Role, probe};
 
 /// The kinds of fault that a run can draw.
-pub const KINDS: [&str; 9] = ["kill", "stop", "pause", "isolate", "cut", "slow", "power-cut", "wipe", "corrupt"];
+pub const KINDS: [&str; 15] = [
+    "kill",
+    "stop",
+    "pause",
+    "isolate",
+    "cut",
+    "slow",
+    "power-cut",
+    "wipe",
+    "corrupt",
+    "lose-reply",
+    "fail",
+    "delay",
+    "late",
+    "on",
+    "cut-client",
+];
+const COORDINATOR_ERRORS: &[&str] = &["COORDINATOR_LOAD_IN_PROGRESS", "NOT_COORDINATOR"];
+/// The APIs that a request fault can draw: each with its weight, and with errors after which a client tries again. Only
+/// a user's program sends OffsetCommit.
+const REQUESTS: [(&str, usize, &[&str]); 4] = [
+    ("produce", 5, &["NOT_LEADER_OR_FOLLOWER", "NOT_ENOUGH_REPLICAS", "REQUEST_TIMED_OUT"]),
+    ("fetch", 2, &["NOT_LEADER_OR_FOLLOWER", "FENCED_LEADER_EPOCH"]),
+    ("metadata", 1, &["LEADER_NOT_AVAILABLE"]),
+    ("offset-commit", 1, COORDINATOR_ERRORS),
+];
+const TRANSACTION_REQUESTS: [(&str, usize, &[&str]); 4] = [
+    ("end-txn", 4, COORDINATOR_ERRORS),
+    ("txn-offset-commit", 2, COORDINATOR_ERRORS),
+    ("add-partitions-to-txn", 1, COORDINATOR_ERRORS),
+    ("init-producer-id", 1, COORDINATOR_ERRORS),
+];
 const TOPIC: &str = "chaos";
 /// Segments are small, so that faults also hit rolls and checkpoints.
 const SEGMENT_BYTES: u32 = 256 << 10;
@@ -116,6 +150,7 @@ impl Chaos {
     ) -> Result<(), Error> {
         let ids = |role| cluster.with_role(role).map(Node::id).collect();
         let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller) };
+        cluster.relays().faults.hit_checker();
         let mut random = Rng::with_seed(self.seed);
         let mut end = pin!(end.fuse());
         // These are the replicas that were damaged and have not been repaired yet.
@@ -125,11 +160,13 @@ impl Chaos {
             if round.loses_data {
                 recover(cluster, &mut damaged).await?;
             }
+            let mut armed = Vec::new();
             for (fault, pause) in &round.faults {
                 match cluster.fault(fault).await {
                     Ok(applied) => {
                         report(&format!("{fault}: {applied}"));
                         damaged.extend(damaged_replicas(fault, &applied));
+                        armed.extend(applied.armed().cloned());
                     }
                     // An earlier fault of this round has taken its target.
                     Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
@@ -139,9 +176,16 @@ impl Chaos {
                     break;
                 }
             }
-            for fault in ["heal", "resume all", "start all"] {
-                cluster.fault(fault).await?;
+            cluster.fault("heal").await?;
+            cluster.fault("resume all").await?;
+            for fault in armed {
+                if matches!(fault.rule().action, Action::Hold(..)) {
+                    // A kill that is under way must not come after the start.
+                    fault.finished().await;
+                }
+                report(&format!("{fault}: fired {}", Count(fault.times_fired() as i64, "time")));
             }
+            cluster.fault("start all").await?;
             report("healed every link, and resumed or started every node");
             if round.recovers {
                 recover(cluster, &mut damaged).await?;
@@ -175,7 +219,13 @@ impl Chaos {
             } else if kind == "kill" && random.u8(..6) == 0 {
                 target = ["brokers", "controllers", "all"][random.usize(..3)].to_owned();
             }
-            let mut fault = format!("{kind} {target}");
+            let mut fault = match kind {
+                "lose-reply" | "fail" | "delay" | "late" | "on" => {
+                    draw_request_fault(kind, &target, self.has_transactions(), random)
+                }
+                "cut-client" => draw_client_fault(pool, random),
+                _ => format!("{kind} {target}"),
+            };
             if matches!(kind, "cut" | "slow") {
                 let ends = [self.draw_target(pool, false, random), "brokers".into(), "controllers".into()];
                 let other = &ends[random.usize(..3)];
@@ -221,6 +271,30 @@ impl Chaos {
 
     fn has_transactions(&self) -> bool {
         matches!(self.workload, Workload::Transactions(_))
+    }
+}
+
+fn draw_request_fault(kind: &str, target: &str, has_transactions: bool, random: &mut Rng) -> String {
+    let requests = REQUESTS.iter().chain(TRANSACTION_REQUESTS.iter().filter(|_| has_transactions));
+    let weighted: Vec<_> = requests.flat_map(|&(api, weight, errors)| repeat_n((api, errors), weight)).collect();
+    let (api, errors) = weighted[random.usize(..weighted.len())];
+    let count = random.u8(1..=5);
+    match kind {
+        "on" => format!("on {api} {} kill {target}", if random.bool() { "--before" } else { "--after" }),
+        "fail" => format!("fail {api} {} --count {count}", errors[random.usize(..errors.len())]),
+        "lose-reply" => format!("lose-reply {api} --count {count}"),
+        // The longest delays exceed the checker's request timeout.
+        _ => format!("{kind} {api} --delay {}ms --count {count}", random.u32(1..=40) * 100),
+    }
+}
+
+fn draw_client_fault(pool: &Pool, random: &mut Rng) -> String {
+    let broker = pool.brokers[random.usize(..pool.brokers.len())];
+    match random.u8(..4) {
+        0 => format!("isolate client:{CHECKER_CLIENT_ID}"),
+        1 => format!("cut client:{CHECKER_CLIENT_ID} {broker}"),
+        2 => format!("cut {broker} client:{CHECKER_CLIENT_ID} --one-way"),
+        _ => format!("slow client:{CHECKER_CLIENT_ID} brokers --delay {}ms", random.u32(2..80) * 25),
     }
 }
 
@@ -330,7 +404,8 @@ mod tests {
     #[test]
     fn every_kind_is_drawn_and_well_formed() {
         let faults: Vec<_> = rounds(3, 3, 3).into_iter().flat_map(|round| round.faults).map(|(text, _)| text).collect();
-        assert!(KINDS.iter().all(|kind| faults.iter().any(|fault| fault.starts_with(kind))));
+        let is_of = |kind, fault: &str| fault.starts_with(kind) || (kind == "cut-client" && fault.contains("client:"));
+        assert!(KINDS.iter().all(|kind| faults.iter().any(|fault| is_of(*kind, fault))));
         faults.iter().for_each(|fault| drop(Fault::parse(&fault.split(' ').collect::<Vec<_>>()).unwrap()));
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::client_relay::{ClientRelays, RelayThread};
 use crate::cluster_dir::ClusterDir;
 use crate::network::Network;
 use crate::{Error, Exit, Node, Role, probe};
@@ -24,13 +26,25 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// They also end if this process is killed.
 #[derive(Debug)]
 pub struct Cluster {
+    /// This drops first, which ends every fault that a request has fired, and so every other handle to `shared`.
+    _relay_thread: Option<RelayThread>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// A way back to a cluster that does not keep it running.
+#[derive(Clone, Debug)]
+pub(crate) struct WeakCluster(Weak<Shared>);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
     // Fields drop in order, so the processes are gone before their directory is released.
     nodes: Vec<Node>,
-    pub(crate) network: Network,
+    pub network: Network,
+    pub client_relays: ClientRelays,
     cluster_dir: ClusterDir,
     /// The `coordinator:` and `transaction-coordinator:` targets whose name a coordinator has confirmed, since one that
     /// is paused cannot be asked again.
-    pub(crate) confirmed_targets: Mutex<BTreeSet<String>>,
+    pub confirmed_targets: Mutex<BTreeSet<String>>,
 }
 
 impl Cluster {
@@ -41,17 +55,17 @@ impl Cluster {
 
     /// Returns the brokers and then the controllers, by id.
     pub fn nodes(&self) -> &[Node] {
-        &self.nodes
+        &self.shared.nodes
     }
 
     /// Returns the node with this id.
     pub fn node(&self, id: i32) -> Result<&Node, Error> {
-        self.nodes.iter().find(|node| node.id() == id).ok_or(Error::UnknownNode(id))
+        self.nodes().iter().find(|node| node.id() == id).ok_or(Error::UnknownNode(id))
     }
 
     /// Returns the directory that holds every node's files.
     pub fn directory(&self) -> &Path {
-        &self.cluster_dir.path
+        &self.shared.cluster_dir.path
     }
 
     /// Waits until each broker that runs and is not paused shows all those brokers to its clients. It fails if a node
@@ -69,35 +83,6 @@ impl Cluster {
                 Some(_) => sleep(POLL_INTERVAL).await,
             }
         }
-    }
-
-    /// Ends a node as `kill -9` does, and waits until its process is gone.
-    pub async fn kill(&self, id: i32) -> Result<(), Error> {
-        let node = self.node(id)?;
-        node.signal(Signal::KILL)?;
-        ended(node).await.map(drop)
-    }
-
-    /// Stops a node with SIGTERM, so that it hands over its duties first, and waits until it has.
-    pub async fn stop(&self, id: i32) -> Result<(), Error> {
-        let node = self.node(id)?;
-        ask_to_stop(node)?;
-        stopped(node).await
-    }
-
-    /// Starts a node again, with its data and its ports. To wait until it serves, call [`ready`](Self::ready).
-    pub async fn start(&self, id: i32) -> Result<(), Error> {
-        self.node(id)?.spawn()
-    }
-
-    /// Freezes a node with SIGSTOP. Its connections stay open, and go silent.
-    pub async fn pause(&self, id: i32) -> Result<(), Error> {
-        self.node(id)?.signal(Signal::STOP)
-    }
-
-    /// Lets a paused node go on.
-    pub async fn resume(&self, id: i32) -> Result<(), Error> {
-        self.node(id)?.signal(Signal::CONT)
     }
 
     /// Waits for a node to exit unexpectedly, meaning not through this value. Each exit is reported once. This is
@@ -120,7 +105,7 @@ impl Cluster {
         Box::pin(async move {
             self.heal().await?;
             // These fail only for nodes that do not run.
-            self.nodes.iter().for_each(|node| drop(node.signal(Signal::CONT)));
+            self.nodes().iter().for_each(|node| drop(node.signal(Signal::CONT)));
             let mut outcome = Ok(());
             for role in [Role::Broker, Role::Controller] {
                 let stopping: Vec<_> = self.with_role(role).filter(|node| ask_to_stop(node).is_ok()).collect();
@@ -132,28 +117,40 @@ impl Cluster {
         })
     }
 
-    pub(crate) fn new(nodes: Vec<Node>, network: Network, cluster_dir: ClusterDir) -> Self {
-        Self { nodes, network, cluster_dir, confirmed_targets: Mutex::default() }
+    pub(crate) fn new(
+        nodes: Vec<Node>,
+        network: Network,
+        client_relays: ClientRelays,
+        relay_thread: RelayThread,
+        cluster_dir: ClusterDir,
+    ) -> Self {
+        let shared = Shared { nodes, network, client_relays, cluster_dir, confirmed_targets: Mutex::default() };
+        Self { _relay_thread: Some(relay_thread), shared: Arc::new(shared) }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakCluster {
+        WeakCluster(Arc::downgrade(&self.shared))
     }
 
     /// Kills the nodes, as dropping the cluster does.
     pub(crate) fn kill_now(&self) {
-        self.nodes.iter().for_each(Node::kill_now);
+        self.nodes().iter().for_each(Node::kill_now);
     }
 
     pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Node> {
-        self.nodes.iter().filter(move |node| node.role() == role)
+        self.nodes().iter().filter(move |node| node.role() == role)
     }
 
     pub(crate) fn unexpected_exit(&self) -> Option<Exit> {
-        self.nodes.iter().find_map(|node| node.take_exit(false))
+        self.nodes().iter().find_map(|node| node.take_exit(false))
     }
 
     fn first_unready(&self) -> BoxFuture<'_, Option<&Node>> {
         Box::pin(async move {
             let brokers: Vec<_> = self.with_role(Role::Broker).filter(|node| node.should_answer()).collect();
             for &broker in &brokers {
-                let Ok(Some(listed)) = timeout(PROBE_TIMEOUT, probe::listed_brokers(broker.port())).await else {
+                let Ok(Some(listed)) = timeout(PROBE_TIMEOUT, probe::listed_brokers(broker.advertised_port())).await
+                else {
                     return Some(broker);
                 };
                 if let Some(missing) = brokers.iter().find(|other| !listed.contains(&other.id())) {
@@ -163,6 +160,18 @@ impl Cluster {
             None
         })
     }
+}
+
+impl WeakCluster {
+    pub fn upgrade(&self) -> Option<Cluster> {
+        Some(Cluster { _relay_thread: None, shared: self.0.upgrade()? })
+    }
+}
+
+/// Stops a node with SIGTERM, and waits until it has ended.
+pub(crate) async fn stop(node: &Node) -> Result<(), Error> {
+    ask_to_stop(node)?;
+    stopped(node).await
 }
 
 fn ask_to_stop(node: &Node) -> Result<(), Error> {

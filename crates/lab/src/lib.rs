@@ -23,11 +23,14 @@ mod builder;
 #[allow(missing_docs)]
 mod chaos;
 mod checker;
+mod client_relay;
 mod cluster;
 mod cluster_dir;
 mod error;
 mod exit;
 mod fault;
+#[allow(dead_code)]
+mod fault_history;
 mod http;
 mod network;
 mod node;
@@ -45,12 +48,15 @@ pub use checker::{
     Checker, CheckerBuilder, Divergence, Finding, StuckPartition, TornTransaction, TransactionChecker,
     TransactionCheckerBuilder, TransactionVerdict, Verdict,
 };
+pub use client_relay::{ArmedFault, HeldRequest, Moment, Release, RequestRule};
 pub use cluster::Cluster;
 pub use error::Error;
 pub use exit::Exit;
-pub use fault::Applied;
+pub use fault::{Applied, FaultStatus};
 pub use highwater_client::IsolationLevel;
 pub use highwater_client::producer::Acks;
+pub use kafka_protocol::ResponseError;
+pub use kafka_protocol::messages::ApiKey;
 pub use node::Node;
 pub use role::Role;
 
@@ -59,6 +65,7 @@ pub use role::Role;
 pub mod internal {
     pub use crate::builder::check_shape;
     pub use crate::chaos::{Chaos, KINDS, Report, Workload};
+    pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, start_relays};
     pub use crate::fault::check_fault;
     pub use crate::http::send;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};

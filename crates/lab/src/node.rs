@@ -21,9 +21,12 @@ pub struct Node {
     role: Role,
     program: PathBuf,
     folder: PathBuf,
+    /// The port in its address. For a broker, a relay listens there.
     port: Port,
+    /// Where the relay for clients finds a broker.
+    own_port: Option<Port>,
     http_port: Port,
-    /// Where a broker's relay finds it.
+    /// Where the relay for other brokers finds a broker.
     replication_port: Option<Port>,
     process: Mutex<Option<Process>>,
 }
@@ -50,7 +53,7 @@ impl Node {
         self.role
     }
 
-    /// Returns the `host:port` at which a broker serves clients, and a controller the other nodes.
+    /// Returns the `host:port` at which a broker serves clients, through its relay, and a controller the other nodes.
     pub fn address(&self) -> String {
         format!("localhost:{}", self.port.number)
     }
@@ -88,7 +91,8 @@ impl Node {
     pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port) -> Result<Self, Error> {
         let http_port = Port::free()?;
         let replication_port = (role == Role::Broker).then(Port::free).transpose()?;
-        Ok(Self { id, role, program, folder, port, http_port, replication_port, process: Mutex::new(None) })
+        let own_port = (role == Role::Broker).then(Port::free).transpose()?;
+        Ok(Self { id, role, program, folder, port, own_port, http_port, replication_port, process: Mutex::new(None) })
     }
 
     pub(crate) fn replication_port(&self) -> Option<u16> {
@@ -104,7 +108,13 @@ impl Node {
         *self.process() = None;
     }
 
+    /// Returns the port that the node itself listens on. No fault touches what is sent there.
     pub(crate) fn port(&self) -> u16 {
+        self.own_port.as_ref().unwrap_or(&self.port).number
+    }
+
+    /// Returns the port in its [`address`](Self::address).
+    pub(crate) fn advertised_port(&self) -> u16 {
         self.port.number
     }
 

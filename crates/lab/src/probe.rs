@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 /// The timeout for a running broker. A starting broker accepts connections, but does not answer yet.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(1);
-const CLIENT_ID: &str = "highwater-lab";
+pub(crate) const CLIENT_ID: &str = "highwater-lab";
 const METADATA_VERSION: i16 = 4;
 const MAX_RESPONSE_BYTES: u32 = 256 << 20;
 
@@ -37,19 +37,19 @@ pub(crate) async fn call<R: Request<Response: HasLayout> + HasLayout>(
     version: i16,
     request: &R,
 ) -> Option<R::Response> {
-    exchange(connect(port).await?, version, request).await
+    exchange(connect(port).await?, CLIENT_ID, version, request).await
 }
 
 pub(crate) async fn connect(port: u16) -> Option<TcpStream> {
     TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.ok()
 }
 
-pub(crate) async fn exchange<R>(socket: TcpStream, version: i16, request: &R) -> Option<R::Response>
+pub(crate) async fn exchange<R>(socket: TcpStream, client_id: &str, version: i16, request: &R) -> Option<R::Response>
 where
     R: Request<Response: HasLayout> + HasLayout,
 {
     let mut frame = BytesMut::new();
-    highwater_wire::encode_request(&mut frame, 0, CLIENT_ID, version, request).ok()?;
+    highwater_wire::encode_request(&mut frame, 0, client_id, version, request).ok()?;
     Some(highwater_wire::decode_response::<R>(round_trip(socket, &frame).await?, version).ok()?.1)
 }
 

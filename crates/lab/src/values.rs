@@ -16,6 +16,14 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 60s or 10m, of at most 1000h"))
 }
 
+/// Returns a duration as [`parse_duration`] reads it.
+pub(crate) fn duration_text(duration: Duration) -> String {
+    match millis(duration) {
+        whole if whole % 1000 == 0 => format!("{}s", whole / 1000),
+        other => format!("{other}ms"),
+    }
+}
+
 pub(crate) fn parse_partition(text: &str) -> Result<TopicPartition, String> {
     let parts =
         text.split_once('/').and_then(|(topic, index)| Some((topic, index.parse().ok().filter(|&it| it >= 0)?)));

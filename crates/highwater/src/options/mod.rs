@@ -15,6 +15,7 @@ use highwater_client::admin::AdminBuilder;
 use highwater_client::consumer::ConsumerBuilder;
 use highwater_client::producer::ProducerBuilder;
 use highwater_client::{Admin, ConfigError, Consumer, Mechanism, Producer, Tls, TopicDescription, TopicPartition};
+use highwater_lab::internal::ADMIN_CLIENT_ID;
 use highwater_metadata::Topic;
 
 use self::security::{Access, Security};
@@ -135,7 +136,7 @@ impl Options {
     }
 
     fn admin_with(&self, applies: fn(&str) -> bool) -> Result<Admin, Failure> {
-        let builder = Admin::builder(self.bootstrap_servers()?);
+        let builder = Admin::builder(self.bootstrap_servers()?).client_id(ADMIN_CLIENT_ID);
         let builder = builder.connect_timeout(CONNECT_TIMEOUT).api_timeout(self.timeout);
         self.configure(builder, applies)?.build().map_err(|error| self.config_failure(error))
     }

@@ -2,6 +2,7 @@
 
 mod example;
 mod faults;
+mod requests;
 mod transactions;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_highwater");

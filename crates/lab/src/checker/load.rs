@@ -35,9 +35,15 @@ pub(crate) struct Shape {
 }
 
 impl Load {
-    pub fn start(servers: &str, ledger: Arc<Ledger>, writer: u32, shape: Shape) -> Result<Self, Error> {
+    pub fn start(
+        servers: &str,
+        client_id: &str,
+        ledger: Arc<Ledger>,
+        writer: u32,
+        shape: Shape,
+    ) -> Result<Self, Error> {
         let mut builder = Producer::builder(servers)
-            .client_id("highwater-checker")
+            .client_id(client_id)
             .acks(shape.acks)
             .request_timeout(REQUEST_TIMEOUT)
             .delivery_timeout(DELIVERY_TIMEOUT)

@@ -27,6 +27,7 @@ pub use self::transactions::{
 pub(crate) use self::transactions::{coordinator_targets, copy_topic};
 pub(crate) use self::verdict::Outcome;
 pub use self::verdict::{Divergence, Finding, Verdict};
+use crate::client_relay::{CHECKER_CLIENT_ID, LAB_CLIENT_ID};
 use crate::{Cluster, Error};
 
 pub(crate) const MAX_RATE: u32 = 100_000;
@@ -63,7 +64,7 @@ impl Cluster {
     }
 
     pub(crate) fn admin(&self) -> Admin {
-        let builder = Admin::builder(self.bootstrap_servers()).client_id("highwater-lab");
+        let builder = Admin::builder(self.bootstrap_servers()).client_id(LAB_CLIENT_ID);
         builder.api_timeout(Duration::from_secs(20)).build().expect("the addresses and the timeout are valid")
     }
 
@@ -105,7 +106,13 @@ impl<'a> CheckerBuilder<'a> {
             let partitions = cluster.ensure_topic(&topic, &NewTopic::new(&topic)).await?;
             let ledger = Arc::new(Ledger::new(&topic));
             let reader = Reader::start(cluster, ledger.clone(), partitions, IsolationLevel::ReadUncommitted).await?;
-            let load = Load::start(&cluster.bootstrap_servers(), ledger.clone(), 0, Shape { acks, rate, partitions })?;
+            let load = Load::start(
+                &cluster.bootstrap_servers(),
+                CHECKER_CLIENT_ID,
+                ledger.clone(),
+                0,
+                Shape { acks, rate, partitions },
+            )?;
             let checker = Checker { cluster, ledger, load, reader };
             checker.wait_for(1).await?;
             Ok(checker)

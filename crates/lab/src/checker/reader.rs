@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::ledger::Ledger;
 use super::verdict::{Finding, Reads, UNREADABLE};
+use crate::client_relay::CHECKER_CLIENT_ID;
 use crate::{Cluster, Error};
 
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -85,7 +86,7 @@ impl Source {
         starts: BTreeMap<TopicPartition, i64>,
         isolation: IsolationLevel,
     ) -> Result<Self, Error> {
-        let builder = Consumer::builder(servers).client_id("highwater-checker").offset_reset(OffsetReset::Earliest);
+        let builder = Consumer::builder(servers).client_id(CHECKER_CLIENT_ID).offset_reset(OffsetReset::Earliest);
         let consumer =
             builder.isolation_level(isolation).set("check.crcs", "false").and_then(|builder| builder.build());
         let mut consumer = consumer.map_err(|error| Error::Invalid(error.to_string()))?;

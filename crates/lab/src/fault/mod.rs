@@ -1,31 +1,32 @@
-//! Faults of the network and the disks, and the one function through which every written fault goes.
+//! The faults of a cluster, and the one function through which every written fault goes.
 
 mod disk;
+mod links;
+mod list;
 mod parse;
+mod parse_request;
+mod request;
 mod roles;
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, try_join_all};
-use highwater_metadata::display::{Count, List, Seconds};
+use highwater_metadata::display::{Count, List};
 use rustix::process::Signal;
 
 pub(crate) use self::disk::{has_damage, replica_directory};
+pub use self::list::FaultStatus;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
-use crate::cluster::ended;
-use crate::network::LinkFault;
-use crate::values::{millis, parse_partition};
+use crate::client_relay::{ArmedFault, RequestRule};
+use crate::cluster::{ended, stop};
+use crate::fault_history::FaultRecord;
+use crate::values::parse_partition;
 use crate::{Cluster, Error, Node, Role};
 
 /// Validates a fault's text, without a cluster.
 pub fn check_fault(text: &str) -> Result<(), String> {
-    match Fault::parse(&text.split_whitespace().collect::<Vec<_>>())? {
-        Fault::Link { from, to, .. } if from == to && !from.is_group() => {
-            Err(format!("a link has two ends, but both targets are {from}"))
-        }
-        _ => Ok(()),
-    }
+    Fault::parse(&text.split_whitespace().collect::<Vec<_>>())?.check_ends()
 }
 
 /// What a fault did. It displays as a short sentence, such as "killed broker 2".
@@ -33,12 +34,18 @@ pub fn check_fault(text: &str) -> Result<(), String> {
 pub struct Applied {
     nodes: Vec<i32>,
     message: String,
+    armed: Option<ArmedFault>,
 }
 
 impl Applied {
     /// Returns the nodes that it hit. For a link, those at its first end come first.
     pub fn nodes(&self) -> &[i32] {
         &self.nodes
+    }
+
+    /// Returns the request fault that it has put in force, if it is one.
+    pub fn armed(&self) -> Option<&ArmedFault> {
+        self.armed.as_ref()
     }
 }
 
@@ -48,41 +55,80 @@ impl fmt::Display for Applied {
     }
 }
 
-/// Network faults lie between nodes. Clients always reach every broker that runs.
 impl Cluster {
     /// Applies a fault as `highwater fault` spells it, such as `kill leader:orders/0` or `cut 1 controllers --one-way`.
     pub async fn fault(&self, text: &str) -> Result<Applied, Error> {
         self.apply(&Fault::parse(&text.split_whitespace().collect::<Vec<_>>()).map_err(Error::Invalid)?).await
     }
 
-    /// Cuts a node off from every other.
+    /// Ends a node as `kill -9` does, and waits until its process is gone.
+    pub async fn kill(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Kill, id).await
+    }
+
+    /// Stops a node with SIGTERM, so that it hands over its duties first, and waits until it has.
+    pub async fn stop(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Stop, id).await
+    }
+
+    /// Starts a node again, with its data and its ports. To wait until it serves, call [`ready`](Self::ready).
+    pub async fn start(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Start, id).await
+    }
+
+    /// Freezes a node with SIGSTOP. Its connections stay open, and go silent.
+    pub async fn pause(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Pause, id).await
+    }
+
+    /// Lets a paused node go on.
+    pub async fn resume(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Resume, id).await
+    }
+
+    /// Cuts a node off from every other. Clients still reach it.
     pub async fn isolate(&self, id: i32) -> Result<(), Error> {
-        self.apply(&Fault::Nodes(Verb::Isolate, vec![Target::Node(id)])).await.map(drop)
+        self.apply_to_node(Verb::Isolate, id).await
     }
 
     /// Cuts the link between two nodes, both ways. Their connections stay open, and go silent.
     pub async fn cut(&self, a: i32, b: i32) -> Result<(), Error> {
-        self.apply_to_links(&Target::Node(a), &Target::Node(b), None, false).await.map(drop)
+        self.apply_to_link(Target::Node(a), b, None).await
     }
 
     /// Delays every byte between two nodes, in each direction.
     pub async fn slow(&self, a: i32, b: i32, delay: Duration) -> Result<(), Error> {
-        self.apply_to_links(&Target::Node(a), &Target::Node(b), Some(delay), false).await.map(drop)
+        self.apply_to_link(Target::Node(a), b, Some(delay)).await
     }
 
-    /// Heals every link. This neither starts nor resumes a node.
+    /// Cuts the clients with this `client.id` off from every broker.
+    pub async fn isolate_client(&self, client_id: &str) -> Result<(), Error> {
+        self.apply(&Fault::Nodes(Verb::Isolate, vec![Target::Client(client_id.to_owned())])).await.map(drop)
+    }
+
+    /// Cuts the link between the clients with this `client.id` and a broker, both ways.
+    pub async fn cut_client(&self, client_id: &str, broker: i32) -> Result<(), Error> {
+        self.apply_to_link(Target::Client(client_id.to_owned()), broker, None).await
+    }
+
+    /// Delays every request and answer between the clients with this `client.id` and a broker.
+    pub async fn slow_client(&self, client_id: &str, broker: i32, delay: Duration) -> Result<(), Error> {
+        self.apply_to_link(Target::Client(client_id.to_owned()), broker, Some(delay)).await
+    }
+
+    /// Ends every fault that [is in force](Self::faults). This neither starts nor resumes a node.
     pub async fn heal(&self) -> Result<(), Error> {
         self.apply(&Fault::Heal(Vec::new())).await.map(drop)
     }
 
     /// Kills a node, if it runs, and drops every record that it has not flushed.
     pub async fn power_cut(&self, id: i32) -> Result<(), Error> {
-        self.apply(&Fault::Nodes(Verb::PowerCut, vec![Target::Node(id)])).await.map(drop)
+        self.apply_to_node(Verb::PowerCut, id).await
     }
 
     /// Kills a node, if it runs, and deletes its data.
     pub async fn wipe(&self, id: i32) -> Result<(), Error> {
-        self.apply(&Fault::Nodes(Verb::Wipe, vec![Target::Node(id)])).await.map(drop)
+        self.apply_to_node(Verb::Wipe, id).await
     }
 
     /// Flips a byte in a broker's oldest segment of a partition, which is written like `orders/0`.
@@ -91,36 +137,56 @@ impl Cluster {
         self.apply(&Fault::Corrupt(Target::Node(id), partition)).await.map(drop)
     }
 
+    /// Applies a fault, and notes it in the history.
     pub(crate) fn apply<'a>(&'a self, fault: &'a Fault) -> BoxFuture<'a, Result<Applied, Error>> {
         Box::pin(async move {
-            match fault {
-                Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
-                Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
-                Fault::Heal(targets) if targets.is_empty() => {
-                    self.network.change(|links| links.clear());
-                    Ok(applied(&[], "healed every link".to_owned()))
-                }
-                Fault::Heal(targets) => {
-                    let nodes = self.select(targets, |_| Ok(())).await?;
-                    let is_healed = |id| nodes.iter().any(|node| node.id() == id);
-                    self.network.change(|links| links.retain(|&(from, to), _| !is_healed(from) && !is_healed(to)));
-                    Ok(applied(&nodes, format!("healed the links of {}", Names(&nodes))))
-                }
-                Fault::Corrupt(target, partition) => {
-                    let nodes = self.resolve(target).await?;
-                    let mut sentences = Vec::new();
-                    for &node in &nodes {
-                        let (first, last) = disk::corrupt(node, partition)?;
-                        sentences
-                            .push(format!("damaged offsets {first} to {last} of {partition} on {}", Names(&[node])));
-                    }
-                    Ok(applied(&nodes, sentences.join("; ")))
-                }
+            let began = Instant::now();
+            let applied = self.take_effect(fault).await?;
+            if *fault != Fault::List {
+                let record = FaultRecord::new(began, fault.to_string(), applied.message.clone(), applied.nodes.clone());
+                self.relays().history.add(record);
             }
+            Ok(applied)
         })
     }
 
+    async fn take_effect(&self, fault: &Fault) -> Result<Applied, Error> {
+        fault.check_ends().map_err(Error::Invalid)?;
+        match fault {
+            Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
+            Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
+            Fault::Heal(targets) if targets.is_empty() => Ok(self.heal_all()),
+            Fault::Heal(targets) => self.heal_targets(targets).await,
+            Fault::Corrupt(target, partition) => {
+                let nodes = self.resolve(target).await?;
+                let mut sentences = Vec::new();
+                for &node in &nodes {
+                    let (first, last) = disk::corrupt(node, partition)?;
+                    sentences.push(format!("damaged offsets {first} to {last} of {partition} on {}", Names(&[node])));
+                }
+                Ok(applied(&nodes, sentences.join("; ")))
+            }
+            Fault::Request(rule) => Ok(self.apply_rule(rule.clone())),
+            Fault::On { filter, moment, fault } => {
+                let rule = self.rule_that_fires(filter.api, *moment, Fault::clone(fault))?;
+                Ok(self.apply_rule(RequestRule { filter: filter.clone(), ..rule }))
+            }
+            Fault::List => Ok(applied(&[], self.list_faults())),
+        }
+    }
+
+    async fn apply_to_node(&self, verb: Verb, id: i32) -> Result<(), Error> {
+        self.apply(&Fault::Nodes(verb, vec![Target::Node(id)])).await.map(drop)
+    }
+
+    async fn apply_to_link(&self, from: Target, to: i32, delay: Option<Duration>) -> Result<(), Error> {
+        self.apply(&Fault::Link { from, to: Target::Node(to), delay, one_way: false }).await.map(drop)
+    }
+
     async fn apply_to_nodes(&self, verb: Verb, targets: &[Target]) -> Result<Applied, Error> {
+        if verb == Verb::Isolate {
+            return self.isolate_targets(targets).await;
+        }
         let nodes = self.select(targets, |node| match (verb, node.pid()) {
             (Verb::Start, Some(_)) => Err(Error::AlreadyRunning(node.id())),
             (Verb::Kill | Verb::Stop | Verb::Pause | Verb::Resume, None) => Err(Error::NotRunning(node.id())),
@@ -138,14 +204,11 @@ impl Cluster {
                 // Brokers need the controllers in order to stop cleanly.
                 for role in [Role::Broker, Role::Controller] {
                     let stopping = nodes.iter().filter(|node| node.role() == role);
-                    try_join_all(stopping.map(|node| self.stop(node.id())).collect::<Vec<_>>()).await?;
+                    try_join_all(stopping.map(|node| stop(node)).collect::<Vec<_>>()).await?;
                 }
                 format!("stopped {names}")
             }
-            Verb::Isolate => {
-                self.set_links(&nodes, &self.nodes().iter().collect::<Vec<_>>(), LinkFault::Cut, false);
-                format!("isolated {names}")
-            }
+            Verb::Isolate => unreachable!("it can have clients as targets, and is applied above"),
             Verb::PowerCut => {
                 kill_together(&nodes).await?;
                 let lost: u64 = nodes.iter().map(|node| disk::drop_unflushed(node)).sum::<Result<_, _>>()?;
@@ -157,41 +220,10 @@ impl Cluster {
                 format!("wiped the disk of {names}")
             }
         };
-        Ok(applied(&nodes, message))
-    }
-
-    async fn apply_to_links(
-        &self,
-        from: &Target,
-        to: &Target,
-        delay: Option<Duration>,
-        one_way: bool,
-    ) -> Result<Applied, Error> {
-        let (from, mut to) = (self.resolve(from).await?, self.resolve(to).await?);
-        if let [only] = from[..] {
-            to.retain(|node| node.id() != only.id());
-            if to.is_empty() {
-                return Err(Error::Invalid(format!("a link has two ends, but both targets are node {}", only.id())));
-            }
+        for node in nodes.iter().filter(|node| node.pid().is_none()) {
+            self.shared.client_relays.check_port(node.id()).await;
         }
-        self.set_links(&from, &to, delay.map_or(LinkFault::Cut, LinkFault::Slow), one_way);
-        let (first, second) = (Names(&from), Names(&to));
-        let link = if one_way { format!("from {first} to {second}") } else { format!("between {first} and {second}") };
-        let message = match delay {
-            Some(delay) => format!("slowed the link {link} by {}", Seconds(millis(delay))),
-            None => format!("cut the link {link}"),
-        };
-        Ok(applied(&[from, to].concat(), message))
-    }
-
-    fn set_links(&self, from: &[&Node], to: &[&Node], fault: LinkFault, one_way: bool) {
-        let pairs = from.iter().flat_map(|a| to.iter().map(|b| (a.id(), b.id()))).filter(|(a, b)| a != b);
-        self.network.change(|links| {
-            for (a, b) in pairs {
-                links.insert((a, b), fault);
-                links.extend((!one_way).then_some(((b, a), fault)));
-            }
-        });
+        Ok(applied(&nodes, message))
     }
 
     /// Resolves all targets before any node is touched. A node that fails `suit` is an error, unless it was named
@@ -227,7 +259,7 @@ async fn kill_together(nodes: &[&Node]) -> Result<(), Error> {
 }
 
 fn applied(nodes: &[&Node], message: String) -> Applied {
-    Applied { nodes: nodes.iter().map(|node| node.id()).collect(), message }
+    Applied { nodes: nodes.iter().map(|node| node.id()).collect(), message, armed: None }
 }
 
 /// Shown as "broker 1", or "brokers 1, 2 and controller 101".

@@ -6,6 +6,10 @@ use std::time::Duration;
 
 use highwater_client::TopicPartition;
 
+use super::parse_request::{self, REQUEST_VERBS};
+use crate::builder::FIRST_CONTROLLER;
+use crate::client_relay::{Filter, Moment, RequestRule, api_name};
+use crate::network::LinkFault;
 use crate::values::{parse_duration, parse_partition};
 
 const DEFAULT_DELAY: Duration = Duration::from_millis(500);
@@ -19,8 +23,26 @@ const NODE_VERBS: [(&str, Verb); 8] = [
     ("power-cut", Verb::PowerCut),
     ("wipe", Verb::Wipe),
 ];
-pub(crate) const VERBS: [&str; 12] =
-    ["kill", "stop", "start", "pause", "resume", "isolate", "cut", "slow", "heal", "power-cut", "wipe", "corrupt"];
+pub(crate) const VERBS: &[&str] = &[
+    "kill",
+    "stop",
+    "start",
+    "pause",
+    "resume",
+    "isolate",
+    "cut",
+    "slow",
+    "heal",
+    "power-cut",
+    "wipe",
+    "corrupt",
+    "lose-reply",
+    "fail",
+    "delay",
+    "late",
+    "on",
+    "list",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fault {
@@ -32,9 +54,18 @@ pub(crate) enum Fault {
         delay: Option<Duration>,
         one_way: bool,
     },
-    /// Heals the targets' links, or every link if there are no targets.
+    /// Heals the targets' links, or ends every fault that is in force if there are no targets.
     Heal(Vec<Target>),
     Corrupt(Target, TopicPartition),
+    Request(RequestRule),
+    /// Applies a fault at the moment of a request.
+    On {
+        filter: Filter,
+        moment: Moment,
+        fault: Box<Fault>,
+    },
+    /// Changes nothing, and says what is in force.
+    List,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +90,8 @@ pub(crate) enum Target {
     Brokers,
     Controllers,
     All,
+    /// Every connection with this `client.id`.
+    Client(String),
 }
 
 /// What a coordinator's target names. A group's name can be any text, so each kind has a prefix of its own.
@@ -75,6 +108,9 @@ impl Fault {
         if !VERBS.contains(&verb) {
             return Err(format!("{verb:?} is not a fault; the faults are {}", VERBS.join(", ")));
         }
+        if REQUEST_VERBS.contains(&verb) {
+            return parse_request::parse(verb, &words.collect::<Vec<_>>());
+        }
         let mut operands = Vec::new();
         let mut one_way = false;
         let mut delay = (verb == "slow").then_some(DEFAULT_DELAY);
@@ -88,7 +124,12 @@ impl Fault {
             }
         }
         let targets = || operands.iter().map(|word| word.parse()).collect::<Result<Vec<Target>, _>>();
+        if !matches!(verb, "cut" | "slow" | "isolate" | "heal") && operands.iter().any(|it| it.starts_with("client:")) {
+            return Err(format!("{verb} takes no client; only cut, slow, isolate and heal do"));
+        }
         match (verb, &operands[..]) {
+            ("list", []) => Ok(Self::List),
+            ("list", _) => Err("list takes no target".to_owned()),
             ("heal", _) => Ok(Self::Heal(targets()?)),
             ("cut" | "slow", [from, to]) => Ok(Self::Link { from: from.parse()?, to: to.parse()?, delay, one_way }),
             ("cut" | "slow", _) => Err(format!("{verb} needs two targets, as in: {verb} 1 controllers")),
@@ -111,6 +152,50 @@ impl Fault {
             Self::Nodes(_, targets) | Self::Heal(targets) => targets.iter().collect(),
             Self::Link { from, to, .. } => vec![from, to],
             Self::Corrupt(target, _) => vec![target],
+            Self::On { fault, .. } => fault.targets(),
+            Self::Request(_) | Self::List => Vec::new(),
+        }
+    }
+
+    /// Refuses a link whose ends cannot have one.
+    pub fn check_ends(&self) -> Result<(), String> {
+        let has_no_broker = |target: &Target| match target {
+            Target::Node(id) => *id >= FIRST_CONTROLLER,
+            _ => matches!(target, Target::Client(_) | Target::Controller | Target::Controllers),
+        };
+        match self {
+            Self::Link { from, to, .. } if from == to && !from.is_group() => {
+                Err(format!("a link has two ends, but both targets are {from}"))
+            }
+            Self::Link { from: Target::Client(_), to: other, .. }
+            | Self::Link { from: other, to: Target::Client(_), .. }
+                if has_no_broker(other) =>
+            {
+                Err(format!("a client has links only to brokers, and none to {other}"))
+            }
+            Self::On { fault, .. } => fault.check_ends(),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |targets: &[Target]| targets.iter().map(|target| format!(" {target}")).collect::<String>();
+        match self {
+            Self::Nodes(verb, targets) => {
+                let name = NODE_VERBS.iter().find(|(_, known)| known == verb).map_or("", |(name, _)| name);
+                write!(f, "{name}{}", list(targets))
+            }
+            Self::Link { from, to, delay, one_way } => {
+                let fault = delay.map_or(LinkFault::Cut, LinkFault::Slow);
+                f.write_str(&fault.text(&from.to_string(), &to.to_string(), *one_way))
+            }
+            Self::Heal(targets) => write!(f, "heal{}", list(targets)),
+            Self::Corrupt(target, partition) => write!(f, "corrupt {target} {partition}"),
+            Self::Request(rule) => write!(f, "{rule}"),
+            Self::On { filter, moment, fault } => write!(f, "on {} --{moment}{filter} {fault}", api_name(filter.api)),
+            Self::List => write!(f, "list"),
         }
     }
 }
@@ -138,10 +223,11 @@ impl FromStr for Target {
             (_, Some(("transaction-coordinator", id))) if !id.is_empty() => {
                 Ok(Self::Coordinator(Coordinated::TransactionalId, id.to_owned()))
             }
+            (_, Some(("client", id))) if !id.is_empty() => Ok(Self::Client(id.to_owned())),
             _ => text.parse().map(Self::Node).map_err(|_| {
                 format!(
                     "{text:?} is not a target; give a node's id, leader:TOPIC/N, follower:TOPIC/N, controller, \
-                     coordinator:GROUP, transaction-coordinator:ID, brokers, controllers or all"
+                     coordinator:GROUP, transaction-coordinator:ID, brokers, controllers, all or client:ID"
                 )
             }),
         }
@@ -162,6 +248,7 @@ impl fmt::Display for Target {
             Self::Brokers => write!(f, "brokers"),
             Self::Controllers => write!(f, "controllers"),
             Self::All => write!(f, "all"),
+            Self::Client(id) => write!(f, "client:{}", id.escape_debug()),
         }
     }
 }
@@ -211,6 +298,9 @@ mod tests {
             ("kill leader:orders", "is not a partition"),
             ("kill 1 --one-way", "has no option"),
             ("cut 1", "needs two targets"),
+            ("kill client:billing", "takes no client"),
+            ("isolate client:", "is not a target"),
+            ("list 1", "takes no target"),
             ("slow 1 2 --delay 5", "is not a duration"),
             ("slow 1 2 --delay=99999999999999999h", "is not a duration"),
             ("corrupt 1", "needs a broker and a partition"),

@@ -49,6 +49,7 @@ impl Cluster {
         loop {
             let holder = match target {
                 Target::Node(id) => return Ok(vec![self.node(*id)?]),
+                Target::Client(_) => return Err(Error::Invalid(format!("{target} is a client, and not a node"))),
                 Target::Brokers => return Ok(self.with_role(Role::Broker).collect()),
                 Target::Controllers => return Ok(self.with_role(Role::Controller).collect()),
                 Target::All => return Ok(self.nodes().iter().collect()),
@@ -151,7 +152,7 @@ impl Cluster {
         };
         let target = Target::Coordinator(kind, name.to_owned()).to_string();
         if node.is_paused() {
-            let was_confirmed = self.confirmed_targets.lock().contains(&target);
+            let was_confirmed = self.shared.confirmed_targets.lock().contains(&target);
             return if was_confirmed { Coordinator::Broker(node.id()) } else { Coordinator::Unknown };
         }
         let exists = match kind {
@@ -161,7 +162,7 @@ impl Cluster {
         match exists.ok().flatten() {
             Some(false) => Coordinator::NoSuchName,
             Some(true) => {
-                self.confirmed_targets.lock().insert(target);
+                self.shared.confirmed_targets.lock().insert(target);
                 Coordinator::Broker(node.id())
             }
             None => Coordinator::Unknown,

@@ -22,7 +22,7 @@ struct Hello {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum CallerKind {
     Broker(i32),
-    /// Any other caller is a client, and faults do not affect clients.
+    /// Any other caller is on no link between nodes.
     Client,
 }
 

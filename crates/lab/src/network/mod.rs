@@ -17,6 +17,7 @@ use tokio::sync::watch;
 
 use crate::Error;
 use crate::ports::Port;
+use crate::values::duration_text;
 
 /// The faulty links, by sender and receiver.
 pub(crate) type Links = BTreeMap<(i32, i32), LinkFault>;
@@ -25,6 +26,17 @@ pub(crate) type Links = BTreeMap<(i32, i32), LinkFault>;
 pub(crate) enum LinkFault {
     Cut,
     Slow(Duration),
+}
+
+impl LinkFault {
+    /// Returns the fault as `highwater fault` spells it.
+    pub fn text(self, from: &str, to: &str, one_way: bool) -> String {
+        let direction = if one_way { " --one-way" } else { "" };
+        match self {
+            Self::Cut => format!("cut {from} {to}{direction}"),
+            Self::Slow(delay) => format!("slow {from} {to} --delay {}{direction}", duration_text(delay)),
+        }
+    }
 }
 
 /// Who dials a relay.

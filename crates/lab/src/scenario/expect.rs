@@ -19,10 +19,11 @@ const SHOWN_EVENTS: usize = 15;
 impl Run<'_> {
     /// Returns what met the expectation, where that says more than the expectation does.
     pub(super) async fn expect(&mut self, measure: &Measure, test: &Test) -> Result<String, Error> {
-        if let Measure::Verdict(topic) | Measure::Lost(topic) = measure {
+        if let Measure::Verdict(topic) | Measure::Lost(topic) | Measure::Duplicated(topic) = measure {
             let verdict = self.verdict(topic).await?;
             let is_met = match measure {
                 Measure::Verdict(_) => verdict.is_clean(),
+                Measure::Duplicated(_) => test.accepts(&verdict.duplicated.len().to_string()),
                 _ => test.accepts(&verdict.lost.len().to_string()),
             };
             return if is_met { Ok(verdict.to_string()) } else { Err(self.unmet(&format!("\n{verdict}")).await) };
@@ -69,7 +70,12 @@ impl Run<'_> {
             Measure::Events => return Ok(Some(self.events().await.join("\n"))),
             Measure::Assigned(member) => return Ok(Some(self.members[member].partitions().to_string())),
             Measure::Lag(group) => return Ok(self.lag(group).await.map(|lag| lag.to_string())),
-            Measure::Verdict(_) | Measure::Lost(_) => None,
+            Measure::Faults => {
+                let history = self.cluster.fault_history().into_iter();
+                let lines = history.map(|record| format!("{}: {}", record.fault, record.message));
+                return Ok(Some(lines.collect::<Vec<_>>().join("\n")));
+            }
+            Measure::Verdict(_) | Measure::Lost(_) | Measure::Duplicated(_) => None,
         };
         let Some(evidence) = evidence else { return Ok(None) };
         let state = &evidence.report.state;

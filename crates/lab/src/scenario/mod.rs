@@ -19,6 +19,9 @@ pub use self::run::Run;
 use crate::fault::Fault;
 use crate::{Builder, Cluster};
 
+/// The `client.id` of the `write` and `load` steps. A member or a producer has its name for one.
+const WRITER_ID: &str = "writer";
+
 macro_rules! lessons {
     ($($name:literal),* $(,)?) => {
         /// Each lesson's name and text, in the order in which to learn them.
@@ -31,6 +34,7 @@ lessons![
     "slow-follower",
     "high-watermark",
     "acks",
+    "lost-reply",
     "min-insync-replicas",
     "unclean-election-off",
     "unclean-election-on",
@@ -118,8 +122,10 @@ enum Measure {
     Write,
     Answer(String),
     Events,
+    Faults,
     Verdict(String),
     Lost(String),
+    Duplicated(String),
     Assigned(String),
     Lag(String),
 }
@@ -146,7 +152,9 @@ impl Step {
         match &self.action {
             Action::Topic { name: topic, .. }
             | Action::Load { topic, .. }
-            | Action::Expect(Measure::Lost(topic) | Measure::Verdict(topic), _) => Some(topic),
+            | Action::Expect(Measure::Lost(topic) | Measure::Duplicated(topic) | Measure::Verdict(topic), _) => {
+                Some(topic)
+            }
             Action::Write(Batch { partition, .. }) | Action::Send { partition, .. } | Action::Explain(partition) => {
                 Some(partition.topic())
             }

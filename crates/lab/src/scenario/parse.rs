@@ -26,7 +26,7 @@ const LOAD_RATE: u32 = 10;
 const STEPS: &str =
     "topic, alter, write, load, join, leave, producer, send, commit, abort, wait, explain, expect, or a fault";
 const MEASURES: &str = "leader, isr, high-watermark, stable-offset, log-start, log-end, readable, read-committed, \
-                        explanation, write, answer, events, verdict, lost, assigned or lag";
+                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned or lag";
 
 /// What has been read so far, and what later lines may refer to.
 struct Parser {
@@ -215,6 +215,11 @@ impl Parser {
 
     fn fault(&self, words: &[&str]) -> Result<Action, String> {
         let fault = Fault::parse(words)?;
+        self.check_fault(&fault).map(|()| Action::Fault(fault))
+    }
+
+    fn check_fault(&self, fault: &Fault) -> Result<(), String> {
+        fault.check_ends()?;
         let brokers = self.scenario.brokers as i32;
         let controllers = self.scenario.controllers as i32;
         let exists = |id| (1..=brokers).contains(id) || (FIRST_CONTROLLER..FIRST_CONTROLLER + controllers).contains(id);
@@ -225,10 +230,13 @@ impl Parser {
                 _ => {}
             }
         }
-        if let Fault::Corrupt(_, partition) = &fault {
-            self.check_partition(partition)?;
+        let check_topic = |topic: &Option<String>| topic.iter().try_for_each(|name| self.known_topic(name).map(drop));
+        match fault {
+            Fault::Corrupt(_, partition) => self.check_partition(partition),
+            Fault::Request(rule) => check_topic(&rule.filter.topic),
+            Fault::On { filter, fault, .. } => check_topic(&filter.topic).and_then(|()| self.check_fault(fault)),
+            _ => Ok(()),
         }
-        Ok(Action::Fault(fault))
     }
 
     fn expectation(&self, words: &[&str]) -> Result<Action, String> {
@@ -236,8 +244,10 @@ impl Parser {
         let at = at.filter(|at| at + 1 < words.len()).ok_or_else(|| usage("expect"))?;
         let measure = self.measure(&words[..at])?;
         let value = words[at + 1..].join(" ");
-        let is_text =
-            matches!(measure, Measure::Explanation(_) | Measure::Write | Measure::Answer(_) | Measure::Events);
+        let is_text = matches!(
+            measure,
+            Measure::Explanation(_) | Measure::Write | Measure::Answer(_) | Measure::Events | Measure::Faults
+        );
         let count = || number(&value, 0..=i64::MAX);
         let test = match (&measure, words[at]) {
             (_, "has") if is_text => Test::Has(value),
@@ -273,8 +283,10 @@ impl Parser {
             ["write"] => return Err("no write comes before this".to_owned()),
             ["answer", producer] => Measure::Answer(self.known_producer(producer)?),
             ["events"] => Measure::Events,
+            ["faults"] => Measure::Faults,
             ["verdict", topic] => Measure::Verdict(known(&self.written, topic, "been written to")?),
             ["lost", topic] => Measure::Lost(known(&self.written, topic, "been written to")?),
+            ["duplicated", topic] => Measure::Duplicated(known(&self.written, topic, "been written to")?),
             ["assigned", member] => Measure::Assigned(known(&self.members, member, "joined")?),
             ["lag", group] => Measure::Lag(known(&self.groups, group, "had a member")?),
             _ => return Err(format!("cannot measure {:?}; give {MEASURES}, and what it is of", words.join(" "))),

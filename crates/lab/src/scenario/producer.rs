@@ -24,7 +24,7 @@ impl TransactionalProducer {
     /// Takes over the transactional id from any earlier producer.
     pub async fn start(servers: &str, name: &str, transactional_id: &str, timeout: Duration) -> Result<Self, Error> {
         let builder = Producer::builder(servers)
-            .client_id("highwater-lab")
+            .client_id(name)
             .transactional_id(transactional_id)
             .transaction_timeout(timeout)
             .request_timeout(REQUEST_TIMEOUT)

@@ -8,7 +8,7 @@ use highwater_client::admin::{NewTopic, Resource, SettingChange};
 use tokio::time::sleep;
 
 use super::producer::TransactionalProducer;
-use super::{Action, LineError, Member, Step};
+use super::{Action, LineError, Member, Step, WRITER_ID};
 use crate::checker::{Ledger, Load, Shape};
 use crate::{Cluster, Error};
 
@@ -89,6 +89,7 @@ impl<'a> Run<'a> {
                     let shape = Shape { acks: *acks, rate: *rate, partitions: topic.partitions };
                     topic.loads.push(Load::start(
                         &cluster.bootstrap_servers(),
+                        WRITER_ID,
                         topic.ledger.clone(),
                         self.writers,
                         shape,

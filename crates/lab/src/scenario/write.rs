@@ -10,8 +10,9 @@ use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Batch;
+use super::{Batch, WRITER_ID};
 use crate::checker::{HEADER, Ledger, Outcome};
+use crate::client_relay::error_name;
 use crate::values::millis;
 use crate::{Cluster, Error, Node, probe};
 
@@ -82,8 +83,10 @@ impl Batch {
             .with_acks(if self.acks == Acks::All { -1 } else { 1 })
             .with_timeout_ms(millis(self.timeout).try_into().unwrap_or(i32::MAX))
             .with_topic_data(vec![topic.with_partition_data(vec![data])]);
-        let socket = probe::connect(node.port()).await.ok_or((Outcome::Failed, "is not listening".to_owned()))?;
-        let response = timeout(self.timeout + probe::TIMEOUT, probe::exchange(socket, PRODUCE_VERSION, &request)).await;
+        let socket =
+            probe::connect(node.advertised_port()).await.ok_or((Outcome::Failed, "is not listening".to_owned()))?;
+        let response =
+            timeout(self.timeout + probe::TIMEOUT, probe::exchange(socket, WRITER_ID, PRODUCE_VERSION, &request)).await;
         let answer = response.ok().flatten().and_then(|mut it| it.responses.pop()?.partition_responses.pop());
         let answer = answer.ok_or((Outcome::Unknown, "did not answer".to_owned()))?;
         let Some(error) = ResponseError::try_from_code(answer.error_code) else { return Ok(answer.base_offset) };
@@ -94,12 +97,9 @@ impl Batch {
                 | ResponseError::NotEnoughReplicasAfterAppend
                 | ResponseError::KafkaStorageError
         );
-        Err((if may_follow_append { Outcome::Unknown } else { Outcome::Failed }, format!("answered {}", name(error))))
+        Err((
+            if may_follow_append { Outcome::Unknown } else { Outcome::Failed },
+            format!("answered {}", error_name(error)),
+        ))
     }
-}
-
-/// Returns Kafka's name for the error, such as `NOT_ENOUGH_REPLICAS`.
-fn name(error: ResponseError) -> String {
-    let spaced = |letter: char| letter.is_uppercase().then_some('_').into_iter().chain(letter.to_uppercase());
-    error.to_string().chars().flat_map(spaced).skip(1).collect()
 }

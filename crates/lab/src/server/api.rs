@@ -35,7 +35,7 @@ pub(super) fn routes(cluster: Arc<Cluster>) -> Router {
     Router::new()
         .route("/v1/cluster", get(async |State(cluster): State<Arc<Cluster>>| Json(describe(&cluster))))
         .route("/v1/node", get(find))
-        .route("/v1/faults", post(async |State(cluster), request| apply(cluster, request).await))
+        .route("/v1/faults", post(async |State(cluster), request| apply(cluster, request).await).get(list_faults))
         .with_state(cluster)
 }
 
@@ -48,7 +48,7 @@ pub(super) async fn apply(cluster: Arc<Cluster>, request: Result<Json<FaultReque
 }
 
 pub(super) fn describe(cluster: &Cluster) -> Value {
-    let links = cluster.network.links().into_iter().map(|((from, to), fault)| match fault {
+    let links = cluster.shared.network.links().into_iter().map(|((from, to), fault)| match fault {
         LinkFault::Cut => json!({ "from": from, "to": to, "state": "cut" }),
         LinkFault::Slow(delay) => json!({ "from": from, "to": to, "state": "slow", "delay_ms": millis(delay) }),
     });
@@ -57,6 +57,10 @@ pub(super) fn describe(cluster: &Cluster) -> Value {
         "nodes": Value::from_iter(cluster.nodes().iter().map(describe_node)),
         "links": Value::from_iter(links),
     })
+}
+
+async fn list_faults(State(cluster): State<Arc<Cluster>>) -> Json<Value> {
+    Json(json!({ "faults": cluster.faults(), "ended": cluster.ended_faults() }))
 }
 
 async fn find(State(cluster): State<Arc<Cluster>>, request: Result<Query<FindRequest>, QueryRejection>) -> Reply {

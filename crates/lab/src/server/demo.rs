@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::client_relay::LAB_CLIENT_ID;
 use crate::scenario::Member;
 use crate::{Cluster, Error, Verdict};
 
@@ -64,7 +65,7 @@ impl Demo {
 
 async fn run(cluster: &Cluster, acks: Acks, stop: &CancellationToken) -> Result<Verdict, Error> {
     let checker = cluster.checker(TOPIC).acks(acks).rate(RATE).start().await?;
-    let reader = Member::join(&cluster.bootstrap_servers(), GROUP, "reader", TOPIC)?;
+    let reader = Member::join(&cluster.bootstrap_servers(), GROUP, &format!("{LAB_CLIENT_ID}-demo"), TOPIC)?;
     let _ = timeout(LONGEST, stop.cancelled()).await;
     tokio::join!(checker.finish(), reader.leave()).0
 }

@@ -20,6 +20,7 @@ use crate::Error;
 use crate::checker::ledger::{HEADER, Ledger};
 use crate::checker::load::{DELIVERY_TIMEOUT, REQUEST_TIMEOUT};
 use crate::checker::verdict::Finding;
+use crate::client_relay::CHECKER_CLIENT_ID;
 
 const POLL_TIMEOUT: Duration = Duration::from_millis(200);
 /// The pause between two transactions, in which the next one's records arrive.
@@ -50,7 +51,7 @@ pub(super) struct CopierOffsets(watch::Receiver<Offsets>);
 impl Copier {
     pub fn new(servers: &str, ledger: Arc<Ledger>, partitions: i32, isolation: IsolationLevel) -> Result<Self, Error> {
         let builder = Consumer::builder(servers)
-            .client_id("highwater-checker")
+            .client_id(CHECKER_CLIENT_ID)
             .group(copier_id(&ledger.topic))
             .auto_commit(false)
             .isolation_level(isolation)

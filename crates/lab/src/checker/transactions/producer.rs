@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::worker::WorkerStatus;
 use crate::checker::load::{DELIVERY_TIMEOUT, REQUEST_TIMEOUT};
+use crate::client_relay::CHECKER_CLIENT_ID;
 
 /// This is shorter than the longest faults, so that timeouts also race with commits.
 pub(super) const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,7 +30,7 @@ pub(super) async fn take_over(
     let attempts = async {
         loop {
             let builder = Producer::builder(servers)
-                .client_id("highwater-checker")
+                .client_id(CHECKER_CLIENT_ID)
                 .transactional_id(id)
                 .transaction_timeout(TRANSACTION_TIMEOUT)
                 .transaction_protocol(protocol)

@@ -1,0 +1,142 @@
+//! The relays between clients and brokers. They understand Kafka's framing, so a fault can hit one chosen request.
+//!
+//! Each broker advertises its relay's port. With no fault in force, a relay passes every frame on as it is.
+
+mod append_watch;
+mod armed;
+mod connection;
+mod error_response;
+#[allow(dead_code)]
+mod exchange;
+mod frames;
+mod links;
+mod listener;
+mod names;
+mod open_exchanges;
+mod request;
+mod rule;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::{fmt, thread};
+
+use parking_lot::RwLock;
+use tokio::sync::{mpsc, oneshot};
+
+pub use self::armed::ArmedFault;
+use self::armed::ArmedFaults;
+pub use self::exchange::ADMIN_CLIENT_ID;
+#[allow(unused_imports)]
+pub(crate) use self::exchange::{CHECKER_CLIENT_ID, Exchange, ExchangeObserver, LAB_CLIENT_ID, Outcome};
+use self::links::ClientLinks;
+pub(crate) use self::links::{ClientLink, Direction};
+use self::listener::PortCheck;
+pub(crate) use self::names::{api_name, error_name, parse_api, parse_error};
+pub(crate) use self::rule::{Action, Callback, Filter};
+pub use self::rule::{HeldRequest, Moment, Release, RequestRule};
+pub(crate) use self::topics::APIS_WITH_TOPICS;
+use self::topics::MetadataCache;
+use crate::Error;
+use crate::fault_history::FaultHistory;
+
+/// The loopback ports of one relay.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// The broker's id.
+    pub broker: i32,
+    /// The port that clients connect to.
+    pub port: u16,
+    /// The port that the broker listens on.
+    pub broker_port: u16,
+}
+
+/// The thread that runs the relays. It is not that of the relays between nodes, so no client's load delays a heartbeat.
+/// Dropping it closes every port and connection.
+#[derive(Debug)]
+pub struct RelayThread {
+    stop: Option<oneshot::Sender<()>>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+/// A cluster's relays.
+#[derive(Debug)]
+pub(crate) struct ClientRelays {
+    pub state: Arc<RelayState>,
+    relays: Vec<Arc<Relay>>,
+}
+
+/// What the relays have in common.
+#[derive(Default)]
+pub(crate) struct RelayState {
+    pub faults: ArmedFaults,
+    pub links: ClientLinks,
+    pub history: FaultHistory,
+    pub observers: RwLock<Vec<Arc<dyn ExchangeObserver>>>,
+    metadata: MetadataCache,
+    /// How many connections there have been.
+    connections: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Relay {
+    route: Route,
+    state: Arc<RelayState>,
+    port_checks: mpsc::UnboundedSender<PortCheck>,
+}
+
+/// Starts relays for brokers that no [`Cluster`](crate::Cluster) runs. They take no faults.
+pub fn start_relays(routes: &[Route]) -> Result<RelayThread, Error> {
+    Ok(ClientRelays::start(routes)?.1)
+}
+
+impl ClientRelays {
+    pub fn start(routes: &[Route]) -> Result<(Self, RelayThread), Error> {
+        let refused = || Error::io("start the relays");
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(refused())?;
+        let state = Arc::<RelayState>::default();
+        let mut relays = Vec::new();
+        for &route in routes {
+            let (port_checks, checks) = mpsc::unbounded_channel();
+            let relay = Arc::new(Relay { route, state: state.clone(), port_checks });
+            runtime.spawn(listener::run(relay.clone(), checks));
+            relays.push(relay);
+        }
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new().name("client-relays".into()).spawn(move || drop(runtime.block_on(stopped)));
+        Ok((Self { state, relays }, RelayThread { stop: Some(stop), thread: Some(thread.map_err(refused())?) }))
+    }
+
+    /// Closes the port of a broker's relay, if the broker has closed its own.
+    pub async fn check_port(&self, broker: i32) {
+        if let Some(relay) = self.relays.iter().find(|relay| relay.route.broker == broker) {
+            relay.check_port().await;
+        }
+    }
+}
+
+impl Relay {
+    async fn check_port(&self) {
+        let (check, done) = oneshot::channel();
+        let _ = self.port_checks.send(check);
+        let _ = done.await;
+    }
+}
+
+impl Drop for RelayThread {
+    fn drop(&mut self) {
+        self.stop = None;
+        // A callback that owns the cluster can drop it on the relays' thread, which cannot wait for itself.
+        if let Some(thread) = self.thread.take().filter(|thread| thread.thread().id() != thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for RelayState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RelayState").field("faults", &self.faults).field("links", &self.links).finish_non_exhaustive()
+    }
+}
