@@ -194,7 +194,7 @@ impl Builder {
         let address = node.address();
         match node.replication_port() {
             Some(port) => {
-                let relay = network.relay(Caller::Broker, node.id(), port)?;
+                let relay = network.broker_relay(node.id(), port, node.watch_process())?;
                 own.extend([
                     ("listeners", format!("PLAINTEXT://127.0.0.1:{},REPLICATION://127.0.0.1:{port}", node.port())),
                     ("advertised.listeners", format!("PLAINTEXT://{address},REPLICATION://{relay}")),

@@ -19,6 +19,8 @@ use crate::{Error, Exit, Node, Role, probe};
 const WAIT_LIMIT: Duration = Duration::from_secs(120);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A kill is answered when its process has ended, so that is looked for often.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// The polling interval of a watch that lasts as long as the cluster.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -195,7 +197,7 @@ pub(crate) async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
         if Instant::now() > deadline {
             return Err(timed_out(node, "stop"));
         }
-        sleep(POLL_INTERVAL).await;
+        sleep(EXIT_POLL_INTERVAL).await;
     }
     Ok(node.take_exit(true))
 }

@@ -9,7 +9,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use tokio::sync::watch;
 
 use crate::ports::Port;
 use crate::{Error, Exit, Role};
@@ -29,6 +31,8 @@ pub struct Node {
     /// Where the relay for other brokers finds a broker.
     replication_port: Option<Port>,
     process: Mutex<Option<Process>>,
+    /// The process, from its start until it is killed or ends.
+    running: watch::Sender<Option<Pid>>,
 }
 
 /// A process that is running, or whose exit has not been reported yet.
@@ -38,8 +42,6 @@ struct Process {
     paused: bool,
     /// Whether a caller is ending the process, and waits for its exit.
     exit_expected: bool,
-    /// This keeps alive the thread that spawned the process.
-    _parent: mpsc::Sender<()>,
 }
 
 impl Node {
@@ -92,7 +94,9 @@ impl Node {
         let http_port = Port::free()?;
         let replication_port = (role == Role::Broker).then(Port::free).transpose()?;
         let own_port = (role == Role::Broker).then(Port::free).transpose()?;
-        Ok(Self { id, role, program, folder, port, own_port, http_port, replication_port, process: Mutex::new(None) })
+        let process = Mutex::new(None);
+        let running = watch::Sender::default();
+        Ok(Self { id, role, program, folder, port, own_port, http_port, replication_port, process, running })
     }
 
     pub(crate) fn replication_port(&self) -> Option<u16> {
@@ -101,6 +105,11 @@ impl Node {
 
     pub(crate) fn program(&self) -> &Path {
         &self.program
+    }
+
+    /// Returns a watch on its process, which is cleared just before a kill, and right after any other end.
+    pub(crate) fn watch_process(&self) -> watch::Receiver<Option<Pid>> {
+        self.running.subscribe()
     }
 
     /// Kills its process, and waits for that.
@@ -149,7 +158,7 @@ impl Node {
         // the node, so that the cluster can stop in order.
         command.arg("server").arg(self.config_file()).arg("--exit-with-stdin").process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(output);
-        let started = Process::start(command);
+        let started = Process::start(command, self.running.clone());
         *process = Some(started.map_err(Error::io(format!("run the program {}", self.program.display())))?);
         Ok(())
     }
@@ -159,6 +168,9 @@ impl Node {
         // Only `is_alive` reaps, so under this lock the id cannot pass to another process.
         let process = process.as_mut().and_then(|process| process.is_alive().then_some(process));
         let process = process.ok_or(Error::NotRunning(self.id))?;
+        if signal == Signal::KILL {
+            self.running.send_replace(None);
+        }
         let sent = kill_process(Pid::from_child(&process.child), signal).map_err(io::Error::from);
         sent.map_err(Error::io(format!("send a signal to node {}", self.id)))?;
         match signal {
@@ -212,13 +224,19 @@ impl Node {
 impl Process {
     /// Spawns the process from a dedicated thread. On Linux, a paused node is woken when its parent thread ends. The
     /// caller's thread may end at any time, so each node gets a thread that lives as long as the process.
-    fn start(mut command: Command) -> io::Result<Self> {
-        let ((started, child), (_parent, ended)) = (mpsc::channel(), mpsc::channel());
+    fn start(mut command: Command, running: watch::Sender<Option<Pid>>) -> io::Result<Self> {
+        let (started, child) = mpsc::channel();
         thread::Builder::new().name("node-parent".into()).spawn(move || {
-            let _ = started.send(command.spawn());
-            let _ = ended.recv();
+            let child = command.spawn();
+            let pid = child.as_ref().ok().map(Pid::from_child);
+            running.send_replace(pid);
+            let _ = started.send(child);
+            let Some(pid) = pid else { return };
+            // This leaves the exit status for `Child`. It fails if that has taken the status already.
+            let _ = retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+            running.send_if_modified(|running| running.take_if(|running| *running == pid).is_some());
         })?;
-        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, exit_expected: false, _parent })
+        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, exit_expected: false })
     }
 
     fn is_alive(&mut self) -> bool {

@@ -36,6 +36,11 @@ impl Port {
 
     /// Listens on the port. The listening socket reserves the port by itself, so this releases the UDP claim.
     pub fn listen(self) -> Result<TcpListener, Error> {
+        self.listen_for_now()
+    }
+
+    /// Listens on the port, which stays reserved when the listener is closed.
+    pub fn listen_for_now(&self) -> Result<TcpListener, Error> {
         let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, self.number));
         let bound = bound.and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
         bound.map_err(Error::io(format!("listen on port {}", self.number)))

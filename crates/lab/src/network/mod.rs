@@ -11,7 +11,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
@@ -71,6 +71,17 @@ impl Network {
         let address = format!("127.0.0.1:{}", own.number);
         let listener = own.listen()?.try_into().map_err(Error::io("open a relay"))?;
         runtime.spawn(relay::Relay { caller, callee, port, links: self.links.subscribe() }.run(listener));
+        Ok(address)
+    }
+
+    /// Opens the relay through which all brokers reach the broker `callee`. It refuses connections while that has no
+    /// process, as the broker's own port does. A controller that is refused there fences the broker at once.
+    pub fn broker_relay(&self, callee: i32, port: u16, process: watch::Receiver<Option<Pid>>) -> Result<String, Error> {
+        let runtime = self.runtime.as_ref().expect("only drop takes it");
+        let own = Port::free()?;
+        let address = format!("127.0.0.1:{}", own.number);
+        let relay = relay::Relay { caller: Caller::Broker, callee, port, links: self.links.subscribe() };
+        runtime.spawn(relay.run_while_callee_runs(own, process));
         Ok(address)
     }
 

@@ -10,6 +10,8 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::Pid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -18,6 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hello::{self, CallerKind};
 use super::{Caller, LinkFault, Links};
+use crate::ports::Port;
 
 /// What one direction holds at most, like a TCP window. Beyond it, the sender has to wait.
 const HELD_BYTES: usize = 4 << 20;
@@ -48,6 +51,27 @@ struct Pump {
 
 impl Relay {
     pub async fn run(self, listener: TcpListener) {
+        self.accept(&listener).await;
+    }
+
+    /// Listens on the port only while the callee has a process.
+    pub async fn run_while_callee_runs(self, own: Port, mut process: watch::Receiver<Option<Pid>>) {
+        while process.wait_for(Option::is_some).await.is_ok() {
+            let Some(listener) = own.listen_for_now().ok().and_then(|it| TcpListener::from_std(it).ok()) else {
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            tokio::select! {
+                biased;
+                _ = process.wait_for(Option::is_none) => {}
+                () = self.accept(&listener) => {}
+            }
+            // A child that another thread is starting shares this socket for a moment, and must not keep it listening.
+            let _ = shutdown(&listener, Shutdown::Both);
+        }
+    }
+
+    async fn accept(&self, listener: &TcpListener) {
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => drop(tokio::spawn(self.clone().connect(socket))),
