@@ -14,6 +14,7 @@ Faults:
   kill TARGET...                     kill -9
   stop TARGET...                     SIGTERM, so that it hands over first
   start TARGET...                    start it again, with its data and its ports
+  restart TARGET...                  stop it, and start it again
   pause TARGET..., resume TARGET...  freeze it with SIGSTOP, and let it go on
   isolate TARGET...                  cut it off from every other node, but not from clients
   cut A B [--one-way]                silence the link between A and B, or only from A to B
@@ -21,6 +22,10 @@ Faults:
   power-cut TARGET...                kill it, and drop what it has not fsynced
   wipe TARGET...                     kill it, and delete its data
   corrupt TARGET [TOPIC/N]           flip a byte in a segment
+  disk-full TARGET...                fail each write that needs space
+  disk-slow TARGET... [--delay 500ms]
+  disk-hang TARGET...                block each write and fsync
+  disk-error TARGET...               fail each write and fsync
   lose-reply API                     the broker applies the next such request, and the connection closes unanswered
   fail API ERROR                     answer it with that error, and apply nothing
   delay API [--delay 2s]             hold its answer
@@ -46,7 +51,11 @@ const WORDS: &str = "words";
 /// Each option of a fault, the name of its value if it has one, and its help.
 const OPTIONS: [(&str, &str, &str); 8] = [
     ("one-way", "", "For cut and slow: only from the first target to the second"),
-    ("delay", "DURATION", "For slow: the delay in each direction [default: 500ms]. For delay and late [default: 2s]"),
+    (
+        "delay",
+        "DURATION",
+        "For slow, in each direction, and disk-slow [default: 500ms]. For delay and late [default: 2s]",
+    ),
     ("count", "N|all", "How many requests to hit [default: 1]"),
     ("skip", "N", "How many requests to let pass first"),
     ("topic", "TOPIC", "Hit only requests that name this topic"),

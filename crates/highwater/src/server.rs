@@ -32,6 +32,9 @@ pub struct Arguments {
     /// Exit when standard input ends. With this, the nodes of a local cluster cannot outlive their parent.
     #[arg(long, hide = true)]
     exit_with_stdin: bool,
+    /// Fail or delay writes as this file says. With this, a local cluster breaks the disks of its nodes.
+    #[arg(long, hide = true, value_name = "PATH")]
+    disk_fault_file: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +51,9 @@ impl CommandError for Error {
     }
 }
 
-pub fn run(Arguments { file, overrides, check, exit_with_stdin }: Arguments) -> Result<ExitCode, Error> {
+pub fn run(
+    Arguments { file, overrides, check, exit_with_stdin, disk_fault_file }: Arguments,
+) -> Result<ExitCode, Error> {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
     let config = Config::load(&Sources { file, environment, overrides })?;
@@ -62,7 +67,7 @@ pub fn run(Arguments { file, overrides, check, exit_with_stdin }: Arguments) -> 
     if exit_with_stdin {
         highwater_node::exit_with_standard_input()?;
     }
-    Ok(highwater_node::run(config))
+    Ok(highwater_node::run(config, disk_fault_file))
 }
 
 pub fn print_notes(config: &Config) -> io::Result<()> {

@@ -24,7 +24,7 @@ use crate::fault::{Fault, has_damage, replica_directory};
 use crate::{Applied, Cluster, Error, Node, Role, probe};
 
 /// The kinds of fault that a run can draw.
-pub const KINDS: [&str; 15] = [
+pub const KINDS: [&str; 20] = [
     "kill",
     "stop",
     "pause",
@@ -34,6 +34,11 @@ pub const KINDS: [&str; 15] = [
     "power-cut",
     "wipe",
     "corrupt",
+    "restart",
+    "disk-full",
+    "disk-slow",
+    "disk-hang",
+    "disk-error",
     "lose-reply",
     "fail",
     "delay",
@@ -157,16 +162,21 @@ impl Chaos {
         let mut damaged = Vec::new();
         while !end.is_terminated() {
             let round = self.draw(&pool, &mut random);
-            if round.loses_data {
+            // A node that is still starting would exit on a broken disk.
+            if round.loses_data || breaks_a_disk(&round.faults) {
                 recover(cluster, &mut damaged).await?;
             }
             let mut armed = Vec::new();
+            let mut failed_disks = Vec::new();
             for (fault, pause) in &round.faults {
                 match cluster.fault(fault).await {
                     Ok(applied) => {
                         report(&format!("{fault}: {applied}"));
                         damaged.extend(damaged_replicas(fault, &applied));
                         armed.extend(applied.armed().cloned());
+                        if fault.starts_with("disk-error") {
+                            failed_disks.extend_from_slice(applied.nodes());
+                        }
                     }
                     // An earlier fault of this round has taken its target.
                     Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
@@ -186,7 +196,11 @@ impl Chaos {
                 report(&format!("{fault}: fired {}", Count(fault.times_fired() as i64, "time")));
             }
             cluster.fault("start all").await?;
-            report("healed every link, and resumed or started every node");
+            report("healed every link and disk, and resumed or started every node");
+            // A replica stays out after a write error, until its broker restarts.
+            for id in failed_disks {
+                report(&cluster.fault(&format!("restart {id}")).await?.to_string());
+            }
             if round.recovers {
                 recover(cluster, &mut damaged).await?;
             }
@@ -216,6 +230,13 @@ impl Chaos {
                     target == "controller" || pool.controllers.iter().any(|id| id.to_string() == target);
                 let can_lose = if is_controller { pool.controllers.len() >= 3 } else { pool.brokers.len() >= 2 };
                 kind = if can_lose && !std::mem::replace(&mut loses_data, true) { kind } else { "kill" };
+            } else if kind == "disk-error" {
+                // A failed fsync may lose data, and a controller exits on one.
+                if pool.brokers.len() >= 2 && !std::mem::replace(&mut loses_data, true) {
+                    target = pool.brokers[random.usize(..pool.brokers.len())].to_string();
+                } else {
+                    kind = "disk-full";
+                }
             } else if kind == "kill" && random.u8(..6) == 0 {
                 target = ["brokers", "controllers", "all"][random.usize(..3)].to_owned();
             }
@@ -232,11 +253,19 @@ impl Chaos {
                 fault = if random.bool() { format!("{fault} {other}") } else { format!("{kind} {other} {target}") };
                 fault += if random.u8(..3) == 0 { " --one-way" } else { "" };
             }
-            if kind == "slow" {
+            if matches!(kind, "slow" | "disk-slow") {
                 fault += &format!(" --delay {}ms", random.u32(2..80) * 25);
             }
             // The longest pauses exceed the broker session timeout and the replica lag limit.
             faults.push((fault, if index + 1 == count { millis(random, 200..7000) } else { millis(random, 0..1200) }));
+        }
+        // A node can neither stop cleanly nor start on a broken disk.
+        if breaks_a_disk(&faults) {
+            for (fault, _) in &mut faults {
+                if let Some(("stop" | "restart", target)) = fault.split_once(' ') {
+                    *fault = format!("kill {target}");
+                }
+            }
         }
         Round { faults, loses_data, recovers: random.u8(..3) > 0, rest: millis(random, 100..1200) }
     }
@@ -296,6 +325,10 @@ fn draw_client_fault(pool: &Pool, random: &mut Rng) -> String {
         2 => format!("cut {broker} client:{CHECKER_CLIENT_ID} --one-way"),
         _ => format!("slow client:{CHECKER_CLIENT_ID} brokers --delay {}ms", random.u32(2..80) * 25),
     }
+}
+
+fn breaks_a_disk(faults: &[(String, Duration)]) -> bool {
+    faults.iter().any(|(fault, _)| fault.starts_with("disk-"))
 }
 
 fn damaged_replicas(fault: &str, applied: &Applied) -> Vec<(i32, TopicPartition)> {
@@ -392,7 +425,9 @@ mod tests {
         round
             .faults
             .iter()
-            .filter(|(fault, _)| ["wipe", "power-cut", "corrupt"].iter().any(|kind| fault.starts_with(kind)))
+            .filter(|(fault, _)| {
+                ["wipe", "power-cut", "corrupt", "disk-error"].iter().any(|kind| fault.starts_with(kind))
+            })
             .count()
     }
 

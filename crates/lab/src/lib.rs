@@ -26,6 +26,7 @@ mod checker;
 mod client_relay;
 mod cluster;
 mod cluster_dir;
+mod disk_fault;
 mod error;
 mod exit;
 mod fault;

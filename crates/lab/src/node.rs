@@ -13,6 +13,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::sync::watch;
 
+use crate::disk_fault::DiskFaultFile;
 use crate::ports::Port;
 use crate::{Error, Exit, Role};
 
@@ -33,6 +34,7 @@ pub struct Node {
     process: Mutex<Option<Process>>,
     /// The process, from its start until it is killed or ends.
     running: watch::Sender<Option<Pid>>,
+    pub(crate) disk_fault: DiskFaultFile,
 }
 
 /// A process that is running, or whose exit has not been reported yet.
@@ -96,7 +98,20 @@ impl Node {
         let own_port = (role == Role::Broker).then(Port::free).transpose()?;
         let process = Mutex::new(None);
         let running = watch::Sender::default();
-        Ok(Self { id, role, program, folder, port, own_port, http_port, replication_port, process, running })
+        let disk_fault = DiskFaultFile::new(&folder);
+        Ok(Self {
+            id,
+            role,
+            program,
+            folder,
+            port,
+            own_port,
+            http_port,
+            replication_port,
+            process,
+            running,
+            disk_fault,
+        })
     }
 
     pub(crate) fn replication_port(&self) -> Option<u16> {
@@ -128,6 +143,8 @@ impl Node {
     }
 
     pub(crate) fn configure(&self, settings: &BTreeMap<String, String>) -> Result<(), Error> {
+        // An earlier cluster in this directory may have been killed with a fault in force.
+        self.disk_fault.set(None)?;
         let escape = |text: &str| text.replace('\\', r"\\").replace('\n', r"\n").replace('#', r"\#");
         let lines: String =
             settings.iter().map(|(name, value)| format!("{}={}\n", escape(name), escape(value))).collect();
@@ -157,6 +174,7 @@ impl Node {
         // However this process dies, the pipe closes and the node exits. A process group of its own keeps Ctrl-C from
         // the node, so that the cluster can stop in order.
         command.arg("server").arg(self.config_file()).arg("--exit-with-stdin").process_group(0);
+        command.arg("--disk-fault-file").arg(self.disk_fault.path());
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(output);
         let started = Process::start(command, self.running.clone());
         *process = Some(started.map_err(Error::io(format!("run the program {}", self.program.display())))?);

@@ -8,6 +8,8 @@ mod bind;
 #[cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the configuration is read before a node starts"))]
 mod config;
 mod directories;
+#[expect(clippy::disallowed_methods, reason = "these wrappers lie below the seams, on a real machine")]
+mod disk_faults;
 mod group_lag;
 mod http;
 mod metrics;

@@ -1,6 +1,7 @@
 //! A node's life cycle: it binds its ports, locks its directory, starts its roles, and stops them in order.
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +20,7 @@ use tracing::{error, info, warn};
 use crate::bind::{BindError, bind};
 use crate::config::Security;
 use crate::directories::{Directories, DirectoriesError};
+use crate::disk_faults::{FaultFile, FaultyEngine, FaultyFs};
 use crate::http::{Http, HttpAuth};
 use crate::roles::Roles;
 use crate::{Config, Note, process};
@@ -46,10 +48,12 @@ pub enum NodeError {
 }
 
 /// Runs a node until a signal stops it or it fails. It takes over the process: its output, signals and panics.
-pub fn run(config: Config) -> ExitCode {
+///
+/// The lab gives its nodes a `disk_fault_file`, through which it breaks their disks.
+pub fn run(config: Config, disk_fault_file: Option<PathBuf>) -> ExitCode {
     process::start_logging(&config.settings);
     process::exit_on_panic();
-    match run_to_end(config) {
+    match run_to_end(config, disk_fault_file.map(FaultFile::new)) {
         Ok(()) => {
             info!("stopped");
             ExitCode::SUCCESS
@@ -73,14 +77,23 @@ struct Resources {
     http: Option<Http>,
 }
 
-fn run_to_end(config: Config) -> Result<(), NodeError> {
+fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError> {
     process::raise_open_file_limit();
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     process::keep_freed_buffers();
     let control = process::control_runtime()?;
     let stop = process::stop_on_signal(&control)?;
-    let host = os::host_with(|fs| power_loss::wrap_if_watched(fs, &config.directory));
-    let engine = Arc::new(Sled { trial_program: std::env::current_exe().ok() });
+    let host = os::host_with(|fs| {
+        let inner = power_loss::wrap_if_watched(fs, &config.directory);
+        match faults.clone() {
+            Some(faults) => Arc::new(FaultyFs { inner, faults }),
+            None => inner,
+        }
+    });
+    let mut engine: Arc<dyn StoreEngine> = Arc::new(Sled { trial_program: std::env::current_exe().ok() });
+    if let Some(faults) = faults {
+        engine = Arc::new(FaultyEngine { inner: engine, faults });
+    }
     let data = process::data_runtime()?;
     let outcome = data.block_on(serve(config, Platform { host, control, engine }, stop));
     // A look-up of a dead peer's name may still block one of its threads.

@@ -100,3 +100,20 @@ async fn a_fault_that_cannot_apply_touches_no_node_and_dropping_ends_them_all() 
     drop(cluster);
     assert!(!directory.exists() && std::net::TcpStream::connect(address).is_err());
 }
+
+/// The controller needs this refusal to fence the broker at once, and not after the time that it has to reconnect.
+#[tokio::test]
+async fn a_killed_broker_refuses_other_nodes_until_it_is_started() {
+    let cluster = cluster().brokers(1).start().await.unwrap();
+    let settings = std::fs::read_to_string(cluster.node(1).unwrap().config_file()).unwrap();
+    let advertised = settings.lines().find(|line| line.starts_with("advertised.listeners=")).unwrap();
+    let relay = advertised.split_once("REPLICATION://").unwrap().1;
+    for (fault, accepts) in [("kill 1", false), ("start 1", true)] {
+        cluster.fault(fault).await.unwrap();
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while std::net::TcpStream::connect(relay).is_ok() != accepts {
+            assert!(Instant::now() < deadline, "after {fault}");
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
+}

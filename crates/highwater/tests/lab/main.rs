@@ -1,5 +1,6 @@
 //! The lab's Rust API, on real clusters.
 
+mod disks;
 mod example;
 mod faults;
 mod requests;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use highwater_metadata::display::{Count, Seconds, Text};
 
-use super::{Applied, Names, Target, applied};
+use super::{Applied, Names, Target, applied, running_disk};
 use crate::client_relay::{ArmedFault, ClientLink, Direction};
 use crate::network::LinkFault;
 use crate::values::millis;
@@ -62,13 +62,15 @@ impl Cluster {
         Ok(applied(&nodes, format!("isolated {}", name_all(&nodes, &clients))))
     }
 
-    pub(super) fn heal_all(&self) -> Applied {
+    pub(super) fn heal_all(&self) -> Result<Applied, Error> {
         self.shared.network.change(|links| links.clear());
         self.relays().links.change(|links| links.clear());
-        applied(&[], format!("healed every link{}", self.disarm(|_| true)))
+        let ended = self.disarm(|_| true);
+        let disks = running_disk::heal(self.nodes())?;
+        Ok(applied(&[], format!("healed every link{disks}{ended}")))
     }
 
-    /// Heals the targets' links, and ends the request faults that name one of the clients.
+    /// Heals the targets' links and disks, and ends the request faults that name one of the clients.
     pub(super) async fn heal_targets(&self, targets: &[Target]) -> Result<Applied, Error> {
         let (nodes, clients) = self.nodes_and_clients(targets).await?;
         let is_healed = |id| nodes.iter().any(|node| node.id() == id);
@@ -76,7 +78,8 @@ impl Cluster {
         let is_kept = |link: &ClientLink| !is_healed(link.broker) && !clients.contains(&&*link.client);
         self.relays().links.change(|links| links.retain(|link, _| is_kept(link)));
         let ended = self.disarm(|fault| fault.rule().filter.client.as_deref().is_some_and(|id| clients.contains(&id)));
-        Ok(applied(&nodes, format!("healed the links of {}{ended}", name_all(&nodes, &clients))))
+        let disks = running_disk::heal(nodes.iter().copied())?;
+        Ok(applied(&nodes, format!("healed the links of {}{disks}{ended}", name_all(&nodes, &clients))))
     }
 
     /// Returns the end of a sentence that says how many it has ended.

@@ -6,6 +6,7 @@ use std::fmt;
 use highwater_metadata::display::Count;
 use serde::Serialize;
 
+use super::{Fault, Target};
 use crate::Cluster;
 use crate::client_relay::ArmedFault;
 
@@ -38,6 +39,10 @@ impl Cluster {
                 let is_both_ways = unlisted.get(&back) == Some(&fault) && unlisted.remove(&back).is_some();
                 faults.push(FaultStatus::new(fault.text(&from, &to, !is_both_ways)));
             }
+        }
+        for node in self.nodes() {
+            let fault = node.disk_fault.get().map(|fault| Fault::Disk(fault, vec![Target::Node(node.id())]));
+            faults.extend(fault.map(|fault| FaultStatus::new(fault.to_string())));
         }
         faults
     }

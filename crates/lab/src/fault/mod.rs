@@ -7,6 +7,7 @@ mod parse;
 mod parse_request;
 mod request;
 mod roles;
+mod running_disk;
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ pub(crate) use self::disk::{has_damage, replica_directory};
 pub use self::list::FaultStatus;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
 use crate::client_relay::{ArmedFault, RequestRule};
-use crate::cluster::{ended, stop};
+use crate::cluster::{check_can_stop, ended, stop};
 use crate::fault_history::FaultRecord;
 use crate::values::parse_partition;
 use crate::{Cluster, Error, Node, Role};
@@ -74,6 +75,11 @@ impl Cluster {
     /// Starts a node again, with its data and its ports. To wait until it serves, call [`ready`](Self::ready).
     pub async fn start(&self, id: i32) -> Result<(), Error> {
         self.apply_to_node(Verb::Start, id).await
+    }
+
+    /// Stops a node with SIGTERM, if it runs, and starts it again. To wait until it serves, call [`ready`](Self::ready).
+    pub async fn restart(&self, id: i32) -> Result<(), Error> {
+        self.apply_to_node(Verb::Restart, id).await
     }
 
     /// Freezes a node with SIGSTOP. Its connections stay open, and go silent.
@@ -155,8 +161,9 @@ impl Cluster {
         match fault {
             Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
             Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
-            Fault::Heal(targets) if targets.is_empty() => Ok(self.heal_all()),
+            Fault::Heal(targets) if targets.is_empty() => self.heal_all(),
             Fault::Heal(targets) => self.heal_targets(targets).await,
+            Fault::Disk(fault, targets) => self.apply_to_disks(*fault, targets).await,
             Fault::Corrupt(target, partition) => {
                 let nodes = self.resolve(target).await?;
                 let mut sentences = Vec::new();
@@ -200,13 +207,11 @@ impl Cluster {
             Verb::Pause => signal(Signal::STOP).map(|()| format!("paused {names}"))?,
             Verb::Resume => signal(Signal::CONT).map(|()| format!("resumed {names}"))?,
             Verb::Kill => kill_together(&nodes).await.map(|()| format!("killed {names}"))?,
-            Verb::Stop => {
-                // Brokers need the controllers in order to stop cleanly.
-                for role in [Role::Broker, Role::Controller] {
-                    let stopping = nodes.iter().filter(|node| node.role() == role);
-                    try_join_all(stopping.map(|node| stop(node)).collect::<Vec<_>>()).await?;
-                }
-                format!("stopped {names}")
+            Verb::Stop => stop_in_order(&nodes).await.map(|()| format!("stopped {names}"))?,
+            Verb::Restart => {
+                stop_in_order(&nodes).await?;
+                nodes.iter().try_for_each(|node| node.spawn())?;
+                format!("restarted {names}")
             }
             Verb::Isolate => unreachable!("it can have clients as targets, and is applied above"),
             Verb::PowerCut => {
@@ -243,6 +248,16 @@ impl Cluster {
         nodes.dedup_by_key(|node| node.id());
         Ok(nodes)
     }
+}
+
+/// Stops those of the nodes that run. Brokers go first, because they need the controllers in order to stop cleanly.
+async fn stop_in_order(nodes: &[&Node]) -> Result<(), Error> {
+    nodes.iter().try_for_each(|node| check_can_stop(node))?;
+    for role in [Role::Broker, Role::Controller] {
+        let stopping = nodes.iter().filter(|node| node.role() == role && node.pid().is_some());
+        try_join_all(stopping.map(|node| stop(node)).collect::<Vec<_>>()).await?;
+    }
+    Ok(())
 }
 
 /// Kills the nodes so that none of them sees another die.

@@ -9,14 +9,16 @@ use highwater_client::TopicPartition;
 use super::parse_request::{self, REQUEST_VERBS};
 use crate::builder::FIRST_CONTROLLER;
 use crate::client_relay::{Filter, Moment, RequestRule, api_name};
+use crate::disk_fault::DiskFault;
 use crate::network::LinkFault;
-use crate::values::{parse_duration, parse_partition};
+use crate::values::{duration_text, parse_duration, parse_partition};
 
 const DEFAULT_DELAY: Duration = Duration::from_millis(500);
-const NODE_VERBS: [(&str, Verb); 8] = [
+const NODE_VERBS: [(&str, Verb); 9] = [
     ("kill", Verb::Kill),
     ("stop", Verb::Stop),
     ("start", Verb::Start),
+    ("restart", Verb::Restart),
     ("pause", Verb::Pause),
     ("resume", Verb::Resume),
     ("isolate", Verb::Isolate),
@@ -27,6 +29,7 @@ pub(crate) const VERBS: &[&str] = &[
     "kill",
     "stop",
     "start",
+    "restart",
     "pause",
     "resume",
     "isolate",
@@ -36,6 +39,10 @@ pub(crate) const VERBS: &[&str] = &[
     "power-cut",
     "wipe",
     "corrupt",
+    "disk-full",
+    "disk-slow",
+    "disk-hang",
+    "disk-error",
     "lose-reply",
     "fail",
     "delay",
@@ -57,6 +64,7 @@ pub(crate) enum Fault {
     /// Heals the targets' links, or ends every fault that is in force if there are no targets.
     Heal(Vec<Target>),
     Corrupt(Target, TopicPartition),
+    Disk(DiskFault, Vec<Target>),
     Request(RequestRule),
     /// Applies a fault at the moment of a request.
     On {
@@ -73,6 +81,7 @@ pub(crate) enum Verb {
     Kill,
     Stop,
     Start,
+    Restart,
     Pause,
     Resume,
     Isolate,
@@ -117,8 +126,8 @@ impl Fault {
         while let Some(word) = words.next() {
             match (verb, word, word.strip_prefix("--delay=")) {
                 ("cut" | "slow", "--one-way", _) => one_way = true,
-                ("slow", "--delay", _) => delay = Some(parse_duration(words.next().unwrap_or_default())?),
-                ("slow", _, Some(value)) => delay = Some(parse_duration(value)?),
+                ("slow" | "disk-slow", "--delay", _) => delay = Some(parse_duration(words.next().unwrap_or_default())?),
+                ("slow" | "disk-slow", _, Some(value)) => delay = Some(parse_duration(value)?),
                 _ if word.starts_with("--") => return Err(format!("{verb} has no option {word:?}")),
                 _ => operands.push(word),
             }
@@ -133,6 +142,10 @@ impl Fault {
             ("heal", _) => Ok(Self::Heal(targets()?)),
             ("cut" | "slow", [from, to]) => Ok(Self::Link { from: from.parse()?, to: to.parse()?, delay, one_way }),
             ("cut" | "slow", _) => Err(format!("{verb} needs two targets, as in: {verb} 1 controllers")),
+            ("disk-full", [_, ..]) => Ok(Self::Disk(DiskFault::Full, targets()?)),
+            ("disk-slow", [_, ..]) => Ok(Self::Disk(DiskFault::Slow(delay.unwrap_or(DEFAULT_DELAY)), targets()?)),
+            ("disk-hang", [_, ..]) => Ok(Self::Disk(DiskFault::Hang, targets()?)),
+            ("disk-error", [_, ..]) => Ok(Self::Disk(DiskFault::Error, targets()?)),
             ("corrupt", [target, partition]) => Ok(Self::Corrupt(target.parse()?, parse_partition(partition)?)),
             ("corrupt", _) => match &targets()?[..] {
                 [target @ (Target::Leader(partition) | Target::Follower(partition))] => {
@@ -149,7 +162,7 @@ impl Fault {
 
     pub fn targets(&self) -> Vec<&Target> {
         match self {
-            Self::Nodes(_, targets) | Self::Heal(targets) => targets.iter().collect(),
+            Self::Nodes(_, targets) | Self::Disk(_, targets) | Self::Heal(targets) => targets.iter().collect(),
             Self::Link { from, to, .. } => vec![from, to],
             Self::Corrupt(target, _) => vec![target],
             Self::On { fault, .. } => fault.targets(),
@@ -193,6 +206,10 @@ impl fmt::Display for Fault {
             }
             Self::Heal(targets) => write!(f, "heal{}", list(targets)),
             Self::Corrupt(target, partition) => write!(f, "corrupt {target} {partition}"),
+            Self::Disk(DiskFault::Slow(delay), targets) => {
+                write!(f, "disk-slow{} --delay {}", list(targets), duration_text(*delay))
+            }
+            Self::Disk(fault, targets) => write!(f, "disk-{}{}", fault.kind(), list(targets)),
             Self::Request(rule) => write!(f, "{rule}"),
             Self::On { filter, moment, fault } => write!(f, "on {} --{moment}{filter} {fault}", api_name(filter.api)),
             Self::List => write!(f, "list"),
@@ -297,6 +314,8 @@ mod tests {
             ("kill transaction-coordinator:", "is not a target"),
             ("kill leader:orders", "is not a partition"),
             ("kill 1 --one-way", "has no option"),
+            ("disk-full", "needs a target"),
+            ("disk-hang 1 --delay 1s", "has no option"),
             ("cut 1", "needs two targets"),
             ("kill client:billing", "takes no client"),
             ("isolate client:", "is not a target"),

@@ -11,6 +11,7 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::disk_fault::DiskFault;
 use crate::network::LinkFault;
 use crate::values::millis;
 use crate::{Cluster, Error, Node};
@@ -77,7 +78,10 @@ fn describe_node(node: &Node) -> Value {
     let role = node.role().to_string();
     let address = node.address();
     let http_address = node.http_address();
-    json!({ "id": node.id(), "role": role, "state": state, "address": address, "http_address": http_address })
+    let disk = node.disk_fault.get().map_or("ok", DiskFault::kind);
+    json!({
+        "id": node.id(), "role": role, "state": state, "disk": disk, "address": address, "http_address": http_address,
+    })
 }
 
 impl From<Error> for ApiError {
