@@ -87,8 +87,10 @@ def test_killing_the_leader_by_its_button_shows_the_new_leader_and_the_reason(pa
     new = leader(page).get_attribute("data-broker")
     assert new != old
     event = page.locator("#events li", has_text=f"leader {old} → {new}")
-    expect(event).to_contain_text(f"because broker {old} closed its connection")
-    expect(page.locator("#explanation")).to_contain_text(f"broker {old} closed its connection")
+    # A controller that finds the port closed in time knows more than that the connection is.
+    reason = re.compile(f"because (the process of broker {old} is gone|broker {old} closed its connection)")
+    expect(event).to_contain_text(reason)
+    expect(page.locator("#explanation")).to_contain_text(reason)
     expect(leader(page).locator("rect.epoch-1").first).to_be_visible()
     expect(page.locator("#groups")).to_contain_text("demo-readers")
 
@@ -138,6 +140,56 @@ def test_a_late_follower_counts_down_and_leaves_the_isr(page, up):
     up.run("fault", "cut", "leader:demo/0", "follower:demo/0")
     expect(page.locator(".countdown")).to_contain_text("evicted in")
     expect(page.locator(".log-row[data-standing=out_of_sync]")).to_contain_text("behind")
+
+
+def test_client_and_disk_faults_are_applied_listed_and_ended(page, up):
+    up.run("topic", "create", "orders")
+    page.goto(up.lab)
+    form, in_force = page.locator("#client-faults"), page.locator("#in-force")
+    form.get_by_label("Kind of fault").select_option("fail")
+    form.get_by_label("Topic").fill("orders")
+    form.get_by_label("Count").fill("all")
+    form.get_by_label("Error").fill("NOT_AN_ERROR")
+    form.get_by_role("button", name="Apply").click()
+    expect(page.locator("#notice")).to_contain_text("is not one of Kafka's errors")
+    form.get_by_label("Error").fill("MESSAGE_TOO_LARGE")
+    form.get_by_role("button", name="Apply").click()
+    failing = in_force.locator(".node", has_text="fail produce MESSAGE_TOO_LARGE --topic orders --count all")
+    expect(failing).to_contain_text("fired 0 times")
+    with pytest.raises(subprocess.CalledProcessError):
+        up.run("produce", "orders", stdin="refused\n")
+    expect(failing).to_contain_text("fired 1 time")
+
+    form.get_by_label("Client").fill(MARKUP)
+    for kind, text in {
+        "lose-reply": "lose-reply produce --topic",
+        "delay": "delay produce --delay 2s",
+        "late": "late produce --delay 2s",
+        "before": "on produce --before",
+        "after": "on produce --after",
+        "isolate": f"cut client:{MARKUP} 3",
+        "slow": f"slow client:{MARKUP} 3 --delay 2s",
+        "cut": f"cut client:{MARKUP} 3",
+    }.items():
+        form.get_by_label("Kind of fault").select_option(kind)
+        form.get_by_role("button", name="Apply").click()
+        expect(in_force).to_contain_text(text)
+    assert page.locator("img, b").count() == 0
+
+    for row in failing, in_force.locator(".node", has_text=f"cut client:{MARKUP} 2"):
+        row.get_by_role("button", name="End").click()
+        expect(row).to_have_count(0)
+    expect(in_force.locator(".node")).to_have_count(7)
+    up.run("produce", "orders", stdin="accepted\n")
+
+    page.get_by_label("More faults for node 2").click()
+    page.get_by_role("button", name="Disk full").click()
+    expect(in_force).to_contain_text("disk-full 2")
+    expect(page.locator("#nodes")).to_contain_text("· disk full")
+    page.get_by_role("button", name="Heal all").click()
+    expect(in_force).to_be_hidden()
+    page.get_by_role("button", name="Restart").click()
+    expect(page.locator("#notice")).to_contain_text("restarted broker 2")
 
 
 def test_one_of_thousands_of_partitions_is_found_on_a_page_that_stays_small(page, up):

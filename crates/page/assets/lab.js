@@ -20,11 +20,16 @@ export function faultsOf({ picture }, { id, role }) {
   const shown = role === "broker" && picture?.partition?.explanation;
   return [
     faultButton("Stop", `stop ${id}`),
+    faultButton("Restart", `restart ${id}`),
     faultButton("Pause", `pause ${id}`),
     faultButton("Isolate", `isolate ${id}`),
     faultButton("Cut from controllers", `cut ${id} controllers`),
     faultButton("Cut from brokers", `cut ${id} brokers`),
     faultButton("Slow", `slow ${id} ${role}s --delay 1s`),
+    faultButton("Disk full", `disk-full ${id}`),
+    faultButton("Disk slow", `disk-slow ${id}`),
+    faultButton("Disk hang", `disk-hang ${id}`),
+    faultButton("Disk error", `disk-error ${id}`),
     faultButton("Heal", `heal ${id}`, "restore"),
     faultButton("Power cut", `power-cut ${id}`, "danger"),
     faultButton("Wipe", `wipe ${id}`, "danger"),
@@ -59,7 +64,6 @@ export function toolbar({ lab, lessons }) {
   ];
   return [
     make("select", { id: "lessons", "aria-label": "Lessons" }, make("option", { value: "" }, "Lessons"), options),
-    box("span", lab.cluster.links.length > 0 && faultButton("Heal the network", "heal", "restore")),
     box("span.pair", !lab.lesson && (demo === "writing" || demo === "checking" ? running : starters)),
   ];
 }
@@ -114,6 +118,6 @@ export function recordsPanel({ records, picture }) {
 }
 
 /** @param {string} label @param {object} order @param {string} [style] */
-function orderButton(label, order, style = "", disabled = false) {
+export function orderButton(label, order, style = "", disabled = false) {
   return make(`button.${style}`, { "data-order": JSON.stringify(order), disabled }, label);
 }

@@ -1,6 +1,7 @@
 // The page's state, the loops that refresh it, and what clicks do to it.
 
 import { box, show } from "./dom.js";
+import { FIRST_DRAFT, clientFaultsPanel, faultText, faultsInForcePanel } from "./faults.js";
 import { lessonPanel, recordsPanel, toolbar } from "./lab.js";
 import * as panels from "./panels.js";
 import { partitionPanel } from "./partition.js";
@@ -20,6 +21,7 @@ const state = {
   records: [],
   selection: { topic: "", index: 0, search: "", from: 0, troubled: false },
   openNode: null,
+  draft: FIRST_DRAFT,
   allEvents: false,
 };
 let isDrawDue = false;
@@ -35,6 +37,8 @@ function draw() {
     show("tools", toolbar(state));
     show("lesson", lessonPanel(state));
     show("nodes", panels.nodesPanel(state));
+    show("in-force", faultsInForcePanel(state));
+    show("client-faults", clientFaultsPanel(state));
     show("topics", panels.topicsPanel(state));
     show("groups", panels.groupsPanel(state));
     show("partition", partitionPanel(state));
@@ -117,13 +121,16 @@ function followAddress() {
   if (topic) select(topic, Number(index));
 }
 
+/** @param {string} fault */
+function applyFault(fault) {
+  const destroys = /(^|\s)(wipe|corrupt|power-cut)\s/.test(fault) && !state.lab?.lesson;
+  if (!destroys || confirm(`This destroys data on that node: ${fault}`)) post("lab/faults", JSON.stringify({ fault }));
+}
+
 /** @param {DOMStringMap} data */
 function onButton({ fault, order, node, topic, index, from, troubled }) {
   const shown = state.picture?.partition?.explanation.topic ?? "";
-  const destroys = fault !== undefined && /^(wipe|corrupt|power-cut) /.test(fault) && !state.lab?.lesson;
-  if (fault && (!destroys || confirm(`This destroys data on that node: ${fault}`))) {
-    post("lab/faults", JSON.stringify({ fault }));
-  }
+  if (fault) applyFault(fault);
   if (order) post("lab", order);
   if (order?.includes("start_demo")) select("demo", 0);
   if (node) state.openNode = state.openNode === Number(node) ? null : Number(node);
@@ -135,7 +142,9 @@ function onButton({ fault, order, node, topic, index, from, troubled }) {
 
 /** @param {EventTarget | null} target */
 function onInput(target) {
-  if (target instanceof HTMLSelectElement && target.value) {
+  if ((target instanceof HTMLSelectElement || target instanceof HTMLInputElement) && target.form) {
+    state.draft = { ...state.draft, [target.name]: target.value.trim() };
+  } else if (target instanceof HTMLSelectElement && target.value) {
     post("lab", JSON.stringify({ do: "start_lesson", name: target.value }));
     target.value = "";
   } else if (target instanceof HTMLInputElement) {
@@ -155,6 +164,10 @@ document.addEventListener("click", ({ target }) => {
 document.addEventListener("input", ({ target }) => {
   onInput(target);
   draw();
+});
+document.addEventListener("submit", (event) => {
+  event.preventDefault();
+  applyFault(faultText(state.draft));
 });
 addEventListener("hashchange", followAddress);
 followAddress();

@@ -66,7 +66,8 @@ function nodeRow(state, id, role, tone, words, reason) {
   const node = state.lab?.cluster.nodes.find((other) => other.id === id);
   const [isOut, isOpen] = [node && node.state !== "running", state.openNode === id];
   const unfold = { "data-node": id, "aria-expanded": `${isOpen}`, "aria-label": `More faults for node ${id}` };
-  const status = [isOut ? node?.state : words, state.lab && linkTrouble(state.lab, id)].filter(Boolean).join(" · ");
+  const troubles = [state.lab && linkTrouble(state.lab, id), node && node.disk !== "ok" && `disk ${node.disk}`];
+  const status = [isOut ? node?.state : words, ...troubles].filter(Boolean).join(" · ");
   return box(
     "div.node",
     box(`i.dot.${isOut ? "bad" : tone}`),

@@ -93,10 +93,12 @@ interface LabNode {
   id: number;
   role: "broker" | "controller";
   state: "running" | "paused" | "down";
+  disk: "ok" | "full" | "slow" | "hang" | "error";
 }
 
 interface Lab {
   cluster: { nodes: LabNode[]; links: { from: number; to: number; state: "cut" | "slow" }[] };
+  faults: { fault: string; fired: number | null; error?: string }[];
   lesson: Lesson | null;
   demo: { state: "writing" | "checking" } | { state: "done"; clean: boolean; report: string } | null;
 }
@@ -118,6 +120,9 @@ interface StoredRecord {
   value: string | null;
 }
 
+/** The fields of the form for client faults, by name. */
+type Draft = Record<string, string>;
+
 /** Everything that the page is drawn from. */
 interface State {
   picture: Picture | null;
@@ -134,5 +139,6 @@ interface State {
   selection: { topic: string; index: number; search: string; from: number; troubled: boolean };
   /** The node whose faults are unfolded. */
   openNode: number | null;
+  draft: Draft;
   allEvents: boolean;
 }

@@ -28,11 +28,12 @@ pub type Brokers = Vec<(NodeId, String)>;
 const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
 const CLIENT_ID: &str = "highwater-page";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
     ("/page/main.js", SCRIPT, include_str!("../assets/main.js")),
     ("/page/dom.js", SCRIPT, include_str!("../assets/dom.js")),
+    ("/page/faults.js", SCRIPT, include_str!("../assets/faults.js")),
     ("/page/lab.js", SCRIPT, include_str!("../assets/lab.js")),
     ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
     ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),

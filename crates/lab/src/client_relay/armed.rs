@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -27,6 +27,7 @@ pub struct ArmedFault(Arc<Armed>);
 pub(crate) struct ArmedFaults {
     faults: Mutex<Vec<ArmedFault>>,
     hits_checker: AtomicBool,
+    armed_count: AtomicU64,
 }
 
 /// One of a fault's count, taken by a request. If it is dropped before it has fired, the fault gets it back.
@@ -40,6 +41,7 @@ pub(super) struct Claim {
 
 #[derive(Debug)]
 struct Armed {
+    id: u64,
     rule: RequestRule,
     text: Arc<str>,
     progress: watch::Sender<Progress>,
@@ -89,6 +91,11 @@ impl ArmedFault {
         self.0.progress.send_modify(|progress| progress.is_disarmed = true);
     }
 
+    /// Returns the number that tells it from other request faults with the same text.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
     pub(crate) fn rule(&self) -> &RequestRule {
         &self.0.rule
     }
@@ -136,7 +143,8 @@ impl ArmedFault {
 impl ArmedFaults {
     pub fn arm(&self, rule: RequestRule) -> ArmedFault {
         let text = rule.to_string().into();
-        let fault = ArmedFault(Arc::new(Armed { rule, text, progress: watch::Sender::default() }));
+        let id = self.armed_count.fetch_add(1, Ordering::Relaxed) + 1;
+        let fault = ArmedFault(Arc::new(Armed { id, rule, text, progress: watch::Sender::default() }));
         let mut faults = self.faults.lock();
         let mut excess = faults.iter().filter(|fault| !fault.is_in_force()).count().saturating_sub(KEPT_ENDED);
         faults.retain(|fault| {

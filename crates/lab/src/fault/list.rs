@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Instant;
 
 use highwater_metadata::display::Count;
 use serde::Serialize;
 
 use super::{Fault, Target};
-use crate::Cluster;
 use crate::client_relay::ArmedFault;
+use crate::fault_history::FaultRecord;
+use crate::network::LinkFault;
+use crate::{Cluster, Error, Node};
 
 /// A fault that is or was in force. It displays as a line of `highwater fault list`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -21,6 +24,8 @@ pub struct FaultStatus {
     /// Why the fault that `on` was to fire could not be applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<u64>,
 }
 
 impl Cluster {
@@ -40,11 +45,39 @@ impl Cluster {
                 faults.push(FaultStatus::new(fault.text(&from, &to, !is_both_ways)));
             }
         }
-        for node in self.nodes() {
-            let fault = node.disk_fault.get().map(|fault| Fault::Disk(fault, vec![Target::Node(node.id())]));
-            faults.extend(fault.map(|fault| FaultStatus::new(fault.to_string())));
-        }
+        faults.extend(self.nodes().iter().filter_map(disk_fault_text).map(FaultStatus::new));
         faults
+    }
+
+    /// Ends one of the [faults in force](Self::faults), which is named by its text there. Returns a sentence on that.
+    pub(crate) fn end_fault(&self, text: &str) -> Result<String, Error> {
+        let began = Instant::now();
+        if !self.faults().iter().any(|status| status.fault == text) {
+            return Err(Error::Unavailable(format!("{text} is not in force")));
+        }
+        let mut armed = self.relays().faults.all().into_iter();
+        if let Some(armed) = armed.find(|armed| armed.is_in_force() && armed.to_string() == text) {
+            armed.disarm();
+        }
+        let is_named = |from: &str, to: &str, fault: LinkFault| {
+            [fault.text(from, to, true), fault.text(from, to, false), fault.text(to, from, false)]
+                .contains(&text.into())
+        };
+        self.shared.network.change(|links| {
+            links.retain(|(from, to), fault| !is_named(&from.to_string(), &to.to_string(), *fault));
+        });
+        self.relays().links.change(|links| {
+            links.retain(|link, fault| {
+                let (from, to) = link.ends();
+                !is_named(&from, &to, *fault)
+            });
+        });
+        if let Some(node) = self.nodes().iter().find(|node| disk_fault_text(node).as_deref() == Some(text)) {
+            node.disk_fault.set(None)?;
+        }
+        let message = format!("ended {text}");
+        self.relays().history.add(FaultRecord::new(began, "heal".to_owned(), message.clone(), Vec::new()));
+        Ok(message)
     }
 
     /// Returns the latest request faults that are used up or healed.
@@ -68,15 +101,20 @@ impl Cluster {
             fault: armed.to_string(),
             fired: Some(armed.times_fired()),
             error: armed.error(),
+            id: Some(armed.id()),
         };
         self.relays().faults.all().into_iter().filter(|armed| armed.is_in_force() == in_force).map(status).collect()
     }
 }
 
+fn disk_fault_text(node: &Node) -> Option<String> {
+    Some(Fault::Disk(node.disk_fault.get()?, vec![Target::Node(node.id())]).to_string())
+}
+
 impl FaultStatus {
     /// Describes a fault that does not wait for requests.
     pub(crate) fn new(fault: String) -> Self {
-        Self { fault, fired: None, error: None }
+        Self { fault, fired: None, error: None, id: None }
     }
 }
 

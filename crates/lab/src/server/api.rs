@@ -36,6 +36,7 @@ pub(super) fn routes(cluster: Arc<Cluster>) -> Router {
     Router::new()
         .route("/v1/cluster", get(async |State(cluster): State<Arc<Cluster>>| Json(describe(&cluster))))
         .route("/v1/node", get(find))
+        .route("/v1/events", get(list_events))
         .route("/v1/faults", post(async |State(cluster), request| apply(cluster, request).await).get(list_faults))
         .with_state(cluster)
 }
@@ -45,7 +46,11 @@ pub(super) async fn apply(cluster: Arc<Cluster>, request: Result<Json<FaultReque
     // A caller that hangs up must not leave a fault half done.
     let applied = tokio::spawn(async move { cluster.fault(&fault).await }).await;
     let applied = applied.map_err(|error| ApiError(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))??;
-    Ok(Json(json!({ "nodes": applied.nodes(), "message": applied.to_string() })))
+    let mut reply = json!({ "nodes": applied.nodes(), "message": applied.to_string() });
+    if let Some(armed) = applied.armed() {
+        reply["id"] = armed.id().into();
+    }
+    Ok(Json(reply))
 }
 
 pub(super) fn describe(cluster: &Cluster) -> Value {
@@ -62,6 +67,10 @@ pub(super) fn describe(cluster: &Cluster) -> Value {
 
 async fn list_faults(State(cluster): State<Arc<Cluster>>) -> Json<Value> {
     Json(json!({ "faults": cluster.faults(), "ended": cluster.ended_faults() }))
+}
+
+async fn list_events(State(cluster): State<Arc<Cluster>>) -> Json<Value> {
+    Json(json!({ "events": super::timeline::lines(&cluster).await }))
 }
 
 async fn find(State(cluster): State<Arc<Cluster>>, request: Result<Query<FindRequest>, QueryRejection>) -> Reply {

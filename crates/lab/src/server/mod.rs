@@ -5,6 +5,7 @@ mod demo;
 mod lesson;
 mod origin_check;
 mod page_controller;
+mod timeline;
 
 use std::sync::Arc;
 

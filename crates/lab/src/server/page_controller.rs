@@ -39,6 +39,7 @@ enum Command {
     StartLesson { name: String },
     NextStep,
     EndLesson,
+    EndFault { fault: String },
 }
 
 impl PageController {
@@ -69,12 +70,13 @@ impl PageController {
 }
 
 async fn describe(State(page_controller): State<Arc<PageController>>) -> Json<Value> {
-    let cluster = api::describe(&page_controller.shown());
+    let shown = page_controller.shown();
+    let cluster = api::describe(&shown);
     let (lesson, demo) = (
         page_controller.lesson.lock().as_ref().map(Lesson::progress),
         page_controller.demo.lock().as_ref().map(Demo::progress),
     );
-    Json(json!({ "cluster": cluster, "lesson": lesson, "demo": demo }))
+    Json(json!({ "cluster": cluster, "faults": shown.faults(), "lesson": lesson, "demo": demo }))
 }
 
 async fn execute(
@@ -98,6 +100,9 @@ async fn execute(
         }
         Command::NextStep => page_controller.lesson.lock().iter().for_each(Lesson::next),
         Command::EndLesson => *page_controller.lesson.lock() = None,
+        Command::EndFault { fault } => {
+            return Ok(Json(json!({ "message": page_controller.shown().end_fault(&fault)? })));
+        }
     }
     Ok(Json(json!({})))
 }
