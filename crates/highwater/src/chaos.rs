@@ -19,7 +19,7 @@ A checker writes and reads the topic `chaos` throughout. The exit code is 0 only
 With --transactions it writes in transactions, and also copies them to `chaos-copy`, exactly once.
 
 COMMAND finds the cluster in $BOOTSTRAP_SERVERS. The faults end when it does, or after --duration; if it fails, its exit
-code is passed on.
+code is passed on. Otherwise its traffic is judged too, as by `highwater verdict`.
 
 Examples:
   highwater chaos --seed 7 --duration 60s
@@ -112,8 +112,16 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
             () = signals.next() => return Ok(ExitCode::FAILURE),
         };
         print_line(&format!("The command ended with {status}."));
+        let verdict = tokio::select! {
+            verdict = cluster.verdict() => verdict,
+            () = signals.next() => return Ok(ExitCode::FAILURE),
+        };
+        print_line(&format!("\nThe command's own traffic:\n{verdict}"));
         if !status.success() {
             return Ok(exit_code(status));
+        }
+        if is_clean {
+            return Ok(crate::verdict::exit_code(&verdict));
         }
     }
     Ok(if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })

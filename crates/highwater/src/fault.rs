@@ -117,7 +117,7 @@ impl clap::FromArgMatches for Words {
     }
 }
 
-fn lab_address(text: &str) -> Result<String, &'static str> {
+pub fn lab_address(text: &str) -> Result<String, &'static str> {
     let address = text.trim_start_matches("http://").trim_end_matches('/');
     let is_valid = address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
     is_valid.then(|| address.to_owned()).ok_or("expected HOST:PORT, such as localhost:9080")

@@ -28,6 +28,7 @@ mod topic;
 mod transaction;
 mod up;
 mod user;
+mod verdict;
 mod wait;
 
 use std::io::{self, Write};
@@ -69,6 +70,7 @@ enum Command {
     Perf(Actions<perf::Action>),
     Completions(completions::Arguments),
     Fault(fault::Arguments),
+    Verdict(verdict::Arguments),
     Chaos(chaos::Arguments),
     #[command(subcommand)]
     Scenario(scenario::Command),
@@ -103,6 +105,7 @@ fn main() -> ExitCode {
         Command::Perf(arguments) => block_on(perf::run(arguments)),
         Command::Completions(arguments) => finish(completions::run(arguments, Cli::command())),
         Command::Fault(arguments) => block_on(fault::run(arguments)),
+        Command::Verdict(arguments) => block_on(verdict::run(arguments)),
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
         Command::Relay(arguments) => finish(relay::run(arguments)),

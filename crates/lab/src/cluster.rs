@@ -14,6 +14,7 @@ use crate::client_relay::{ClientRelays, RelayThread};
 use crate::cluster_dir::ClusterDir;
 use crate::disk_fault::DiskFault;
 use crate::network::Network;
+use crate::traffic::Recorder;
 use crate::{Error, Exit, Node, Role, probe};
 
 /// This is long enough to recover large logs on a busy machine.
@@ -44,6 +45,7 @@ pub(crate) struct Shared {
     nodes: Vec<Node>,
     pub network: Network,
     pub client_relays: ClientRelays,
+    pub recorder: Arc<Recorder>,
     cluster_dir: ClusterDir,
     /// The `coordinator:` and `transaction-coordinator:` targets whose name a coordinator has confirmed, since one that
     /// is paused cannot be asked again.
@@ -127,7 +129,10 @@ impl Cluster {
         relay_thread: RelayThread,
         cluster_dir: ClusterDir,
     ) -> Self {
-        let shared = Shared { nodes, network, client_relays, cluster_dir, confirmed_targets: Mutex::default() };
+        let recorder = Arc::<Recorder>::default();
+        client_relays.state.observers.write().push(recorder.clone());
+        let shared =
+            Shared { nodes, network, client_relays, recorder, cluster_dir, confirmed_targets: Mutex::default() };
         Self { _relay_thread: Some(relay_thread), shared: Arc::new(shared) }
     }
 

@@ -42,7 +42,9 @@ mod role;
 mod scenario;
 #[allow(missing_docs)]
 mod server;
+mod traffic;
 mod values;
+mod verdict;
 
 pub use builder::Builder;
 pub use checker::{
@@ -60,6 +62,7 @@ pub use kafka_protocol::ResponseError;
 pub use kafka_protocol::messages::ApiKey;
 pub use node::Node;
 pub use role::Role;
+pub use traffic::{FindingKind, TrafficFinding, TrafficVerdict};
 
 /// The parts that only the `highwater` command uses. They may change in any release.
 #[doc(hidden)]

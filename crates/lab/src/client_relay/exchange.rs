@@ -22,6 +22,9 @@ pub(crate) trait ExchangeObserver: Send + Sync + 'static {
     /// be quick.
     fn observe(&self, exchange: &Exchange);
 
+    /// Runs when a request arrives. The exchange has neither a response nor an outcome yet.
+    fn request_arrived(&self, _exchange: &Exchange) {}
+
     /// Runs when a connection has ended, after its last exchange.
     fn connection_closed(&self, _connection: u64) {}
 }

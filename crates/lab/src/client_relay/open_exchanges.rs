@@ -34,7 +34,7 @@ impl OpenExchanges {
 
     pub fn open(&self, request: &Request, arrived_at: Instant) -> ExchangeId {
         let mut queue = self.queue.lock();
-        queue.exchanges.push_back(Exchange {
+        let exchange = Exchange {
             connection: self.connection,
             client_id: request.client_id.clone(),
             broker: self.relay.route.broker,
@@ -47,7 +47,9 @@ impl OpenExchanges {
             ended_at: arrived_at,
             outcome: if request.expects_answer { Outcome::Answered } else { Outcome::NoAnswerExpected },
             fault: None,
-        });
+        };
+        self.relay.state.observers.read().iter().for_each(|observer| observer.request_arrived(&exchange));
+        queue.exchanges.push_back(exchange);
         ExchangeId(queue.ended + queue.exchanges.len() as u64 - 1)
     }
 

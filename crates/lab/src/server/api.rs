@@ -37,6 +37,7 @@ pub(super) fn routes(cluster: Arc<Cluster>) -> Router {
         .route("/v1/cluster", get(async |State(cluster): State<Arc<Cluster>>| Json(describe(&cluster))))
         .route("/v1/node", get(find))
         .route("/v1/events", get(list_events))
+        .route("/v1/verdict", get(async |State(cluster): State<Arc<Cluster>>| Json(cluster.verdict().await)))
         .route("/v1/faults", post(async |State(cluster), request| apply(cluster, request).await).get(list_faults))
         .with_state(cluster)
 }
