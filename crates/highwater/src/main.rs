@@ -2,6 +2,7 @@
 
 mod acl;
 mod chaos;
+mod check;
 mod cluster;
 mod completions;
 mod consume;
@@ -72,6 +73,7 @@ enum Command {
     Fault(fault::Arguments),
     Verdict(verdict::Arguments),
     Chaos(chaos::Arguments),
+    Check(check::Arguments),
     #[command(subcommand)]
     Scenario(scenario::Command),
     #[command(hide = true)]
@@ -80,6 +82,11 @@ enum Command {
     #[command(name = highwater_node::TRIAL_READ_COMMAND, hide = true)]
     TrialRead {
         path: std::path::PathBuf,
+    },
+    /// `check` runs the user's service under this.
+    #[command(name = highwater_lab::internal::SUPERVISE_COMMAND, hide = true)]
+    Supervise {
+        command: Vec<std::ffi::OsString>,
     },
     /// `up` runs this beside a throw-away cluster.
     #[command(name = up::CLEANER_COMMAND, hide = true)]
@@ -109,6 +116,8 @@ fn main() -> ExitCode {
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
         Command::Relay(arguments) => finish(relay::run(arguments)),
+        Command::Check(arguments) => block_on(check::run(arguments)),
+        Command::Supervise { command } => block_on(highwater_lab::internal::supervise(&command)),
         Command::TrialRead { path } => highwater_node::run_trial_read(&path),
         Command::Cleaner => block_on(up::run_cleaner()),
     }

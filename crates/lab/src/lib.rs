@@ -22,6 +22,8 @@
 mod builder;
 #[allow(missing_docs)]
 mod chaos;
+#[allow(missing_docs)]
+mod check;
 mod checker;
 mod client_relay;
 mod cluster;
@@ -69,6 +71,10 @@ pub use traffic::{FindingKind, TrafficFinding, TrafficVerdict};
 pub mod internal {
     pub use crate::builder::check_shape;
     pub use crate::chaos::{Chaos, KINDS, Report, Workload};
+    pub use crate::check::{
+        Check, CheckError, CheckReport, Feed, FeedRecord, OutputKey, Promise, SUPERVISE_COMMAND, Stall, Trial,
+        TrialReport, TrialResult, supervise,
+    };
     pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, start_relays};
     pub use crate::fault::check_fault;
     pub use crate::http::send;

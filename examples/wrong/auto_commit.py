@@ -1,0 +1,42 @@
+"""Loses records: auto-commit is on by default, and its timer does not wait for the writes."""
+
+import json
+import os
+
+from confluent_kafka import Consumer, KafkaError, Producer
+
+
+def ship(order: bytes | None) -> bytes:
+    return json.dumps({"order": json.loads(order or b"null"), "carrier": "post"}).encode()
+
+
+servers = os.environ["BOOTSTRAP_SERVERS"]
+consumer = Consumer(
+    {
+        "bootstrap.servers": servers,
+        "group.id": "shipping",
+        "auto.offset.reset": "earliest",
+        "session.timeout.ms": 6000,
+        "heartbeat.interval.ms": 1000,
+        # WRONG: "enable.auto.commit": False is missing, and so is a commit after the flush.
+    }
+)
+producer = Producer(
+    {
+        "bootstrap.servers": servers,
+        "socket.timeout.ms": 4000,
+        "enable.idempotence": True,
+    }
+)
+consumer.subscribe(["orders"])
+
+while True:
+    orders = [order for order in consumer.consume(100, timeout=0.1) if not order.error()]
+    if not orders:
+        continue
+    results: list[KafkaError | None] = []
+    for order in orders:
+        producer.produce("shipments", ship(order.value()), order.key(), on_delivery=lambda e, _: results.append(e))
+    producer.flush()
+    if any(results):
+        raise SystemExit(f"a shipment was not written: {results}")
