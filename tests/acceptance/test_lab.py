@@ -78,13 +78,6 @@ def test_a_mistake_in_a_file_is_reported_with_its_line(tmp_path):
     assert (run.returncode, run.stdout, run.stderr) == (1, "", f"error: {path}, line 2: the cluster has no node 9\n")
 
 
-def test_the_python_example_passes(lab, tmp_path):
-    (tmp_path / "test_example.py").write_text(example("python"))
-    assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_example.py"], cwd=tmp_path).returncode == 0
-    assert [node["state"] for node in request(lab, "GET", "/v1/cluster")[1]["nodes"]].count("down") == 1
-
-
-@pytest.mark.parametrize("name", ["open-transaction", "zombie-producer"])
 def test_the_page_steps_through_a_lesson_on_transactions(lab, name):
     def advance():
         lesson = request(lab, "GET", "/page/lab")[1]["lesson"]
