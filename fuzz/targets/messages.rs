@@ -104,7 +104,7 @@ fn check_produce(body: BytesMut, version: i16) {
     let expected = produce::Request {
         acks: theirs.acks,
         timeout_ms: theirs.timeout_ms,
-        transactional: theirs.transactional_id.is_some(),
+        transactional_id: theirs.transactional_id.as_ref().map(|id| id.0.clone()),
         partitions: partitions.collect(),
     };
     assert_eq!(ours, Ok(expected));
