@@ -24,7 +24,11 @@ pub(crate) struct FaultRecord {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct FaultHistory(Mutex<VecDeque<FaultRecord>>);
+pub(crate) struct FaultHistory {
+    applied: Mutex<VecDeque<FaultRecord>>,
+    /// These are kept apart, so that a fault that hits every request does not push out the kill that came before it.
+    fired: Mutex<VecDeque<FaultRecord>>,
+}
 
 impl FaultRecord {
     pub fn new(at: Instant, fault: String, message: String, nodes: Vec<i32>) -> Self {
@@ -34,16 +38,18 @@ impl FaultRecord {
 
 impl FaultHistory {
     pub fn add(&self, record: FaultRecord) {
-        let mut records = self.0.lock();
+        let mut records = if record.client.is_some() { self.fired.lock() } else { self.applied.lock() };
         if records.len() == CAPACITY {
             records.pop_front();
         }
-        let position = records.partition_point(|earlier| earlier.at <= record.at);
-        records.insert(position, record);
+        records.push_back(record);
     }
 
     /// Returns the records, oldest first.
     pub fn records(&self) -> Vec<FaultRecord> {
-        self.0.lock().iter().cloned().collect()
+        let mut records = Vec::from(self.applied.lock().clone());
+        records.extend(self.fired.lock().iter().cloned());
+        records.sort_by_key(|record| record.at);
+        records
     }
 }
