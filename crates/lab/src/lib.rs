@@ -32,7 +32,6 @@ mod disk_fault;
 mod error;
 mod exit;
 mod fault;
-#[allow(dead_code)]
 mod fault_history;
 mod http;
 mod network;

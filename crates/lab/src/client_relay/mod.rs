@@ -6,7 +6,6 @@ mod append_watch;
 mod armed;
 mod connection;
 mod error_response;
-#[allow(dead_code)]
 mod exchange;
 mod frames;
 mod links;
@@ -29,7 +28,6 @@ use tokio::sync::{mpsc, oneshot};
 pub use self::armed::ArmedFault;
 use self::armed::ArmedFaults;
 pub use self::exchange::ADMIN_CLIENT_ID;
-#[allow(unused_imports)]
 pub(crate) use self::exchange::{CHECKER_CLIENT_ID, Exchange, ExchangeObserver, LAB_CLIENT_ID, Outcome};
 use self::links::ClientLinks;
 pub(crate) use self::links::{ClientLink, Direction};

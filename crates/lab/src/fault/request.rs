@@ -43,7 +43,6 @@ impl Cluster {
     }
 
     /// Tells an observer of every request from now on.
-    #[allow(dead_code)]
     pub(crate) fn observe(&self, observer: Arc<dyn ExchangeObserver>) {
         self.relays().observers.write().push(observer);
     }
