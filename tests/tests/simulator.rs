@@ -53,6 +53,11 @@ fn transactions_keep_their_promises_under_simulated_faults() {
 }
 
 #[test]
+fn a_delayed_commit_marker_does_not_commit_the_next_transaction_at_a_deposed_leader() {
+    assert_eq!(Simulation::Transactions.run(64487).failure, None);
+}
+
+#[test]
 fn a_seed_always_plays_out_the_same_way() {
     for simulation in [Simulation::Replication, Simulation::Transactions] {
         for seed in 0..5 {

@@ -123,7 +123,10 @@ pub fn check_batch(
 
 pub fn check_marker(known: Option<&ProducerSummary>, request: &MarkerRequest) -> Result<Admission, TransactionError> {
     let Some(known) = known else { return Ok(Admission::Append) };
-    if request.producer.epoch < known.epoch {
+    // A commit that raised the epoch has no batch of the new one, so such a batch belongs to the next transaction.
+    let is_overtaken =
+        request.committed && known.transaction.is_some_and(|open| open.producer_epoch > request.transaction_epoch);
+    if request.producer.epoch < known.epoch || is_overtaken {
         return Ok(Admission::Obsolete);
     }
     if known.last_marker.is_some_and(|last| request.coordinator_epoch.0 < last.coordinator_epoch) {
