@@ -54,7 +54,8 @@ fn transactions_keep_their_promises_under_simulated_faults() {
 
 #[test]
 fn a_delayed_commit_marker_does_not_commit_the_next_transaction_at_a_deposed_leader() {
-    assert_eq!(Simulation::Transactions.run(64487).failure, None);
+    let run = Simulation::Transactions.run(64487);
+    assert!(run.violation.is_none(), "{run}");
 }
 
 #[test]
