@@ -78,6 +78,7 @@ def test_a_mistake_in_a_file_is_reported_with_its_line(tmp_path):
     assert (run.returncode, run.stdout, run.stderr) == (1, "", f"error: {path}, line 2: the cluster has no node 9\n")
 
 
+@pytest.mark.parametrize("name", ["open-transaction", "zombie-producer"])
 def test_the_page_steps_through_a_lesson_on_transactions(lab, name):
     def advance():
         lesson = request(lab, "GET", "/page/lab")[1]["lesson"]
