@@ -19,6 +19,7 @@ use crate::partition::TopicPartition;
 
 /// For this long, an acknowledgement is taken as proof that the leader has this producer's state.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
+const LEAST_TIME_FOR_RETRY: Duration = Duration::from_millis(150);
 
 pub(super) struct Queue {
     pub partition: TopicPartition,
@@ -141,6 +142,11 @@ impl Queue {
             if self.draining || (config.idempotent && (!remembered || (self.gap && front.sequence.is_none()))) {
                 return Readiness::Blocked;
             }
+        }
+        // A retry with no time left for its answer would turn a sure refusal into an unknown outcome.
+        let expiry = front.created + config.delivery_timeout;
+        if self.retry_at.is_some() && front.attempts > 0 && now < expiry && expiry < now + LEAST_TIME_FOR_RETRY {
+            return Readiness::At(expiry);
         }
         let closed = self.waiting.len() > 1 || front.size >= config.batch_size || front.attempts > 0;
         let due = if hurry || closed || front.urgent { now } else { front.created + config.linger };
