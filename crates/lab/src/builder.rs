@@ -131,6 +131,7 @@ impl Builder {
             let route =
                 |node: &Node| Route { broker: node.id(), port: node.advertised_port(), broker_port: node.port() };
             let (client_relays, relay_thread) = ClientRelays::start(&brokers.map(route).collect::<Vec<_>>())?;
+            nodes.iter().for_each(|node| client_relays.follow_process(node.id(), node.watch_process()));
 
             let cluster = Cluster::new(nodes, network, client_relays, relay_thread, cluster_dir);
             cluster.nodes().iter().rev().try_for_each(Node::spawn)?;

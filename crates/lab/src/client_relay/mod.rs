@@ -23,7 +23,8 @@ use std::sync::atomic::AtomicU64;
 use std::{fmt, thread};
 
 use parking_lot::RwLock;
-use tokio::sync::{mpsc, oneshot};
+use rustix::process::Pid;
+use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::armed::ArmedFault;
 use self::armed::ArmedFaults;
@@ -105,6 +106,16 @@ impl ClientRelays {
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("client-relays".into()).spawn(move || drop(runtime.block_on(stopped)));
         Ok((Self { state, relays }, RelayThread { stop: Some(stop), thread: Some(thread.map_err(refused())?) }))
+    }
+
+    /// Closes the port of a broker's relay whenever its process ends, also if the lab did not end it.
+    pub fn follow_process(&self, broker: i32, mut process: watch::Receiver<Option<Pid>>) {
+        let Some(relay) = self.relays.iter().find(|relay| relay.route.broker == broker).cloned() else { return };
+        tokio::spawn(async move {
+            while process.changed().await.is_ok() {
+                relay.check_port().await;
+            }
+        });
     }
 
     /// Closes the port of a broker's relay, if the broker has closed its own.
