@@ -82,7 +82,7 @@ layouts! {
         protocol_type: string since 5, protocol_name: string since 5,
         assignments: [{ member_id: string, assignment: bytes }],
     }
-    DescribeGroups 0..=5:
+    DescribeGroups 0..=6:
     DescribeGroupsRequest { groups: [string], include_authorized_operations: bool since 3 }
     ListGroups 0..=5:
     ListGroupsRequest { states_filter: [string] since 4, types_filter: [string] since 5 }
@@ -241,4 +241,6 @@ layouts! {
         server_assignor: string,
         topic_partitions: [{ topic_id: uuid, partitions: [i32] }],
     }
+    ConsumerGroupDescribe 0..=1:
+    ConsumerGroupDescribeRequest { group_ids: [string], include_authorized_operations: bool }
 }

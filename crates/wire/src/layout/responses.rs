@@ -103,7 +103,8 @@ layouts! {
     DescribeGroupsResponse {
         throttle_time_ms: i32 since 1,
         groups: [{
-            error_code: i16, group_id: string, group_state: string, protocol_type: string, protocol_data: string,
+            error_code: i16, error_message: string since 6, group_id: string, group_state: string,
+            protocol_type: string, protocol_data: string,
             members: [{
                 member_id: string, group_instance_id: string since 4, client_id: string, client_host: string,
                 member_metadata: bytes, member_assignment: bytes,
@@ -312,5 +313,20 @@ layouts! {
         throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,
         heartbeat_interval_ms: i32,
         assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
+    }
+    ConsumerGroupDescribeResponse {
+        throttle_time_ms: i32,
+        groups: [{
+            error_code: i16, error_message: string, group_id: string, group_state: string, group_epoch: i32,
+            assignment_epoch: i32, assignor_name: string,
+            members: [{
+                member_id: string, instance_id: string, rack_id: string, member_epoch: i32, client_id: string,
+                client_host: string, subscribed_topic_names: [string], subscribed_topic_regex: string,
+                assignment: { topic_partitions: [{ topic_id: uuid, topic_name: string, partitions: [i32] }] },
+                target_assignment: { topic_partitions: [{ topic_id: uuid, topic_name: string, partitions: [i32] }] },
+                member_type: i8 since 1,
+            }],
+            authorized_operations: i32,
+        }],
     }
 }
