@@ -22,9 +22,11 @@ impl FeatureLevel {
     pub const FEATURE_LEVELS: Self = Self(2);
     /// Adds transactions: markers in the logs, the calls between brokers, and the report of an abort.
     pub const TRANSACTIONS: Self = Self(3);
+    /// Adds the reasons for moving away from a broker or a controller that is alive but cannot serve.
+    pub const GREY_FAILURES: Self = Self(4);
 
     /// The highest level that this build supports. It supports every lower level too.
-    pub const LATEST: Self = Self::TRANSACTIONS;
+    pub const LATEST: Self = Self::GREY_FAILURES;
 }
 
 impl Default for FeatureLevel {
