@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
+use super::disk_waits::DiskWaits;
 use super::fetcher::ReplicaFetcherManager;
 use super::leader_stream::{GrpcHandler, ReplicationServer};
 use super::maintenance::{Maintenance, MaintenanceConfig};
@@ -104,6 +105,11 @@ impl ReplicaManager {
 
     pub fn snapshots(&self) -> &Snapshots {
         &self.snapshots
+    }
+
+    /// Returns the writes and fsyncs that are late. This never waits for a partition or a disk.
+    pub fn disk_waits(&self) -> DiskWaits {
+        self.shared.disk_waits.waits()
     }
 
     pub fn abort_reports(&self) -> Arc<AbortReports> {

@@ -13,6 +13,7 @@ mod checkpoint;
 mod codec;
 mod controller_reporter;
 mod disk_space;
+mod disk_waits;
 mod fetcher;
 mod follower_queue;
 mod leader_queue;
@@ -29,6 +30,7 @@ pub mod testing;
 mod tests;
 mod timers;
 
+pub use self::disk_waits::{DiskCall, DiskWait, DiskWaits};
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
 pub use self::partition::{
     AbortReports, Acks, Deletion, Isolation, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest,

@@ -112,6 +112,12 @@ impl Log {
         self.settings.flush_messages.is_some_and(|limit| (self.end() - self.flushed()) as u64 >= limit.max(1))
     }
 
+    /// Returns the size of the batches that no checkpoint covers. A flush has at most this much to write.
+    pub fn unsaved_bytes(&self) -> u64 {
+        let unsaved = |segment: &Segment| segment.summary.size.saturating_sub(segment.saved_size.unwrap_or(0));
+        self.segments.iter().map(unsaved).sum()
+    }
+
     /// Returns whether the segments or the log start offset have changed, so that a background flush should run.
     pub fn flush_wanted(&self) -> bool {
         self.durability.changes > self.durability.saved_changes && self.durability.is_open()

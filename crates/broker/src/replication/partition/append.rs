@@ -13,6 +13,7 @@ use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 use crate::replica::transactions::Verification;
 use crate::replica::{AckResult, ReplicaState};
+use crate::replication::disk_waits::DiskCall;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
@@ -81,7 +82,9 @@ impl Partition {
         check_writable(state.fault.as_ref())?;
         let from = state.log.end();
         let mut appended = Vec::with_capacity(batches.len());
+        let call = self.shared.disk_waits.begin(self.id, DiskCall::Write, std::time::Duration::ZERO);
         let written = state.log.append_as_leader(batches, epoch, self.shared.env.wall_clock(), &mut appended);
+        drop(call);
         if state.log.end() > from {
             state.replica.on_append(state.log.end(), now);
             self.update_progress(state, now);

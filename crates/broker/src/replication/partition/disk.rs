@@ -10,6 +10,7 @@ use tracing::{error, info};
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 use crate::replica::messages::ReplicaOffsets;
+use crate::replication::disk_waits::{DiskCall, flush_allowance};
 
 /// The pause before a flush that found no free descriptor is tried again.
 const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
@@ -158,12 +159,16 @@ impl Partition {
     /// Flushes the log. Appends go on meanwhile, and all that arrive during one fsync share the next.
     fn flush(self: &Arc<Self>) {
         let _job = self.disk_lock.lock();
-        let job = {
+        let (job, allowance) = {
             let mut state = self.state.lock();
             state.flush_deadline = None;
-            if state.replica.is_assigned() { state.log.begin_flush() } else { None }
+            let is_awaited = state.log.flush_required();
+            let allowance = if is_awaited { Duration::ZERO } else { flush_allowance(state.log.unsaved_bytes()) };
+            (if state.replica.is_assigned() { state.log.begin_flush() } else { None }, allowance)
         };
+        let call = self.shared.disk_waits.begin(self.id, DiskCall::Fsync, allowance);
         let result = job.map(|job| job.run());
+        drop(call);
         if let Some(Err(error)) = &result
             && error.is_out_of_descriptors()
         {

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Partition;
+use crate::replication::disk_waits::DiskWaitTracker;
 
 /// While no controller answers, this many reports of aborts are kept. The history would not keep more.
 const MAX_ABORT_REPORTS: usize = 2048;
@@ -26,6 +27,7 @@ pub struct PartitionShared {
     pub lag_limit: Duration,
     pub env: Env,
     pub storage: LogManager,
+    pub disk_waits: Arc<DiskWaitTracker>,
     pub reports: ReportQueue,
     pub aborts: Arc<AbortReports>,
     pub subscriptions: SubscribeQueues,
@@ -95,6 +97,7 @@ impl PartitionShared {
         Arc::new(Self {
             node_id,
             lag_limit,
+            disk_waits: Arc::new(DiskWaitTracker::new(env.clock.clone(), lag_limit)),
             env,
             storage,
             reports: ReportQueue::default(),
