@@ -96,7 +96,7 @@ fn check_produce(body: BytesMut, version: i16) {
     let Ok(theirs) = theirs else { return };
     let partitions = theirs.topic_data.iter().flat_map(|topic| {
         topic.partition_data.iter().map(|data| produce::PartitionData {
-            topic: topic.name.0.clone(),
+            topic: produce::TopicRef::new(version, &topic.name, topic.topic_id),
             index: data.index,
             records: data.records.as_deref().map(BytesMut::from),
         })

@@ -20,6 +20,7 @@ thread_local! {
 /// The workers have threads of their own, because the allocator keeps what a codec frees for the thread that used it.
 pub struct DecompressionPool {
     writes: BlockingPool,
+    recompressions: BlockingPool,
     searches: BlockingPool,
     large: BlockingPool,
 }
@@ -28,6 +29,8 @@ pub struct DecompressionPool {
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Write,
+    /// A write that also compresses, which at a high level takes a hundred times as long.
+    Recompression,
     /// A search by timestamp may wait for the disk.
     Search,
 }
@@ -36,7 +39,7 @@ impl DecompressionPool {
     pub fn new(host: &Host) -> Self {
         let workers = |threads| BlockingPool::new(host, "decompress", threads);
         let writers = (host.threads.cores() / 2).clamp(1, MAX_THREADS);
-        Self { writes: workers(writers), searches: workers(1), large: workers(1) }
+        Self { writes: workers(writers), recompressions: workers(writers), searches: workers(1), large: workers(1) }
     }
 
     /// Runs `work`, which gets a limit and a buffer to decompress into, and returns `None` if it needs more space. This
@@ -48,6 +51,7 @@ impl DecompressionPool {
     {
         let small = match purpose {
             Purpose::Write => &self.writes,
+            Purpose::Recompression => &self.recompressions,
             Purpose::Search => &self.searches,
         };
         let first_try = move || (SMALL_BUFFER.with_borrow_mut(|buffer| work(limit.min(SMALL_BYTES), buffer)), work);

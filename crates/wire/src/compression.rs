@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Read, Write};
 
 use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 use zstd::zstd_safe::zstd_sys::ZSTD_ErrorCode;
-use zstd::zstd_safe::{self, DCtx};
+use zstd::zstd_safe::{self, CParameter, DCtx};
 
 /// How a batch's records are compressed. The discriminant is the id in the batch's attributes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -17,6 +17,14 @@ pub enum Codec {
     Snappy = 2,
     Lz4 = 3,
     Zstd = 4,
+}
+
+/// A codec, and how hard it tries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Compression {
+    pub codec: Codec,
+    /// `None` for the codec's default.
+    level: Option<i32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +48,7 @@ impl Codec {
     ///
     /// If the codec cannot get memory. Nothing else can fail when both ends are in memory.
     pub fn compress(self, input: &[u8], output: &mut Vec<u8>) {
-        self.try_compress(input, output).expect("compressing in memory fails only for want of memory");
+        Compression { codec: self, level: None }.compress(input, output);
     }
 
     /// Decompresses `input`, giving up as soon as the result would be longer than `limit`.
@@ -68,24 +76,69 @@ impl Codec {
             Err(error) => Err(DecompressError::Malformed { codec: self, cause: error.to_string() }),
         }
     }
+}
+
+impl Compression {
+    /// Takes a level in Kafka's range for the codec. A codec without levels ignores it.
+    pub fn new(codec: Codec, level: i32) -> Self {
+        let is_default = match codec {
+            Codec::None | Codec::Snappy => true,
+            Codec::Gzip => matches!(level, -1 | 6),
+            // As in Kafka, the default means the fast compressor, and every other level the thorough one.
+            Codec::Lz4 => level == 9,
+            Codec::Zstd => matches!(level, 0 | 3),
+        };
+        Self { codec, level: (!is_default).then_some(level) }
+    }
+
+    pub fn has_default_level(self) -> bool {
+        self.level.is_none()
+    }
+
+    /// Like [`Codec::compress`], at this level.
+    pub fn compress(self, input: &[u8], output: &mut Vec<u8>) {
+        self.try_compress(input, output).expect("compressing in memory fails only for want of memory");
+    }
 
     fn try_compress(self, input: &[u8], output: &mut Vec<u8>) -> io::Result<()> {
-        match self {
-            Self::None => output.extend_from_slice(input),
-            Self::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(output, flate2::Compression::default());
+        match (self.codec, self.level) {
+            (Codec::None, _) => output.extend_from_slice(input),
+            (Codec::Gzip, level) => {
+                let level = level.map(|level| flate2::Compression::new(level.unsigned_abs()));
+                let mut encoder = flate2::write::GzEncoder::new(output, level.unwrap_or_default());
                 encoder.write_all(input)?;
                 encoder.finish()?;
             }
-            Self::Snappy => compress_snappy(input, output)?,
-            Self::Lz4 => {
-                // The Java client reads independent blocks only.
+            (Codec::Snappy, _) => compress_snappy(input, output)?,
+            // The Java client reads independent blocks only.
+            (Codec::Lz4, None) => {
                 let frame = FrameInfo::new().block_mode(BlockMode::Independent).block_size(BlockSize::Max64KB);
                 let mut encoder = FrameEncoder::with_frame_info(frame, output);
                 encoder.write_all(input)?;
                 encoder.finish()?;
             }
-            Self::Zstd => output.extend_from_slice(&ZSTD_ENCODER.with_borrow_mut(|encoder| encoder.compress(input))?),
+            (Codec::Lz4, Some(level)) => {
+                let mut encoder = lz4::EncoderBuilder::new()
+                    .level(level.unsigned_abs())
+                    .block_mode(lz4::BlockMode::Independent)
+                    .block_size(lz4::BlockSize::Max64KB)
+                    .block_checksum(lz4::liblz4::BlockChecksum::NoBlockChecksum)
+                    .checksum(lz4::ContentChecksum::NoChecksum)
+                    .build(output)?;
+                encoder.write_all(input)?;
+                encoder.finish().1?;
+            }
+            (Codec::Zstd, None) => {
+                output.extend_from_slice(&ZSTD_ENCODER.with_borrow_mut(|encoder| encoder.compress(input))?);
+            }
+            // The tables of a high level are too large to keep for each thread.
+            (Codec::Zstd, Some(level)) => {
+                let mut encoder = zstd::bulk::Compressor::new(level)?;
+                if level >= ZSTD_FIRST_ULTRA_LEVEL {
+                    encoder.set_parameter(CParameter::WindowLog(ZSTD_ULTRA_WINDOW_LOG))?;
+                }
+                output.extend_from_slice(&encoder.compress(input)?);
+            }
         }
         Ok(())
     }
@@ -119,6 +172,9 @@ const LIKELY_RATIO: usize = 8;
 const ZSTD_MARK: &[u8] = b"\x28\xb5\x2f\xfd";
 /// The window descriptor for 128 MiB in a frame's header.
 const ZSTD_MAX_WINDOW: u8 = 17 << 3;
+/// These levels would take a window of up to 128 MiB, and tables of five times that. They get the 8 MiB of level 19.
+const ZSTD_FIRST_ULTRA_LEVEL: i32 = 20;
+const ZSTD_ULTRA_WINDOW_LOG: u32 = 23;
 const ZSTD_SINGLE_SEGMENT: u8 = 0x20;
 const ZSTD_OUTPUT_FULL: usize = (ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
 

@@ -2,11 +2,22 @@
 
 use bytes::{Buf, BufMut, BytesMut};
 use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
 
 use crate::bounds_check::{Budget, MAX_REQUEST_ELEMENTS};
 use crate::hint::put_endpoints;
 use crate::primitives::{Encoding, write_frame};
 use crate::{Endpoint, LeaderHint, WireError};
+
+/// From this version on, topics go by their ids.
+pub const TOPIC_IDS_SINCE: i16 = 13;
+
+/// A topic as a request refers to it. The response refers to it in the same way.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TopicRef {
+    Name(StrBytes),
+    Id(Uuid),
+}
 
 /// A Produce request, with its topics flattened.
 #[derive(Debug, PartialEq, Eq)]
@@ -20,7 +31,7 @@ pub struct Request {
 /// What a request writes to one partition.
 #[derive(Debug, PartialEq, Eq)]
 pub struct PartitionData {
-    pub topic: StrBytes,
+    pub topic: TopicRef,
     pub index: i32,
     pub records: Option<BytesMut>,
 }
@@ -28,7 +39,7 @@ pub struct PartitionData {
 /// The outcome for one partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PartitionResponse {
-    pub topic: StrBytes,
+    pub topic: TopicRef,
     pub index: i32,
     pub error_code: i16,
     pub error_message: Option<String>,
@@ -39,6 +50,13 @@ pub struct PartitionResponse {
     pub log_append_time_ms: i64,
     pub log_start_offset: i64,
     pub current_leader: Option<LeaderHint>,
+}
+
+impl TopicRef {
+    /// Takes whichever of the two a message in `version` has.
+    pub fn new(version: i16, name: &StrBytes, id: Uuid) -> Self {
+        if version >= TOPIC_IDS_SINCE { Self::Id(id) } else { Self::Name(name.clone()) }
+    }
 }
 
 impl Request {
@@ -56,7 +74,11 @@ impl Request {
         let timeout_ms = body.try_get_i32()?;
         let mut partitions = Vec::new();
         for _ in 0..count(&mut body, "topic_data")? {
-            let topic = take_string(&mut body, encoding)?.ok_or_else(|| null("a topic's name"))?;
+            let topic = if version >= TOPIC_IDS_SINCE {
+                TopicRef::Id(Uuid::from_u128(body.try_get_u128()?))
+            } else {
+                TopicRef::Name(take_string(&mut body, encoding)?.ok_or_else(|| null("a topic's name"))?)
+            };
             for _ in 0..count(&mut body, "partition_data")? {
                 let index = body.try_get_i32()?;
                 let records = encoding.bytes_length(&mut body)?.map(|length| body.split_to(length));
@@ -72,7 +94,7 @@ impl Request {
 
 impl PartitionResponse {
     /// Returns a response with this error code, and everything else unknown.
-    pub fn new(topic: StrBytes, index: i32, error_code: i16) -> Self {
+    pub fn new(topic: TopicRef, index: i32, error_code: i16) -> Self {
         Self {
             topic,
             index,
@@ -102,7 +124,10 @@ pub fn write_response(
         encoding.put_tag_count(out, 0);
         encoding.put_length(out, topics.clone().count());
         for topic in topics {
-            encoding.put_string(out, Some(&topic[0].topic));
+            match &topic[0].topic {
+                TopicRef::Name(name) => encoding.put_string(out, Some(name)),
+                TopicRef::Id(id) => out.put_slice(id.as_bytes()),
+            }
             encoding.put_length(out, topic.len());
             for partition in topic {
                 put_partition(out, version, partition);

@@ -34,7 +34,8 @@ pub struct RejectedBatches {
 #[derive(Clone, Copy)]
 pub struct BatchId<'a> {
     pub producer: Producer,
-    pub topic: &'a str,
+    /// The topic's name or its id, whichever the request has.
+    pub topic: &'a [u8],
     pub index: i32,
 }
 
@@ -43,7 +44,7 @@ pub struct BatchId<'a> {
 struct ProducerPartition {
     producer: i64,
     epoch: i16,
-    topic: String,
+    topic: Vec<u8>,
     index: i32,
 }
 
@@ -143,7 +144,7 @@ mod tests {
         PartitionError::Sequence(SequenceError::OutOfOrder { producer: ProducerId(1), found: 0, expected: 0 });
 
     fn batch(base_sequence: i32) -> BatchId<'static> {
-        BatchId { producer: Producer { id: 1, epoch: 0, base_sequence }, topic: "orders", index: 0 }
+        BatchId { producer: Producer { id: 1, epoch: 0, base_sequence }, topic: b"orders", index: 0 }
     }
 
     /// Returns the code for a batch that the log finds out of order.

@@ -95,7 +95,7 @@ impl Rig {
         let request = ProduceRequest::default().with_acks(acks).with_timeout_ms(60_000).with_topic_data(vec![topic]);
         let mut frame = frame(9, &request);
         let header = parse_header(&mut frame).unwrap();
-        pipeline.stage(&self.client, &header, frame).await.unwrap();
+        pipeline.stage(&self.client, &header, frame, |_| async {}).await.unwrap();
         pipeline.append().unwrap();
     }
 

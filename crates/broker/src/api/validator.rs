@@ -1,10 +1,13 @@
-//! Validates one connection's batches, in a way that keeps compressed ones from holding up other connections.
+//! Validates and recompresses one connection's batches, in a way that keeps them from holding up other connections.
 
 use std::cell::RefCell;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use highwater_wire::batch::{BatchError, Codec, Header, ValidBatch, ValidationConfig, validate, validate_in};
+use highwater_metadata::settings::CompressionType;
+use highwater_wire::batch::{
+    BatchError, Codec, Compression, Header, ValidBatch, ValidationConfig, validate, validate_in,
+};
 use highwater_wire::compression::DecompressError;
 use tokio::time::Instant;
 
@@ -13,6 +16,8 @@ use crate::decompression::Purpose;
 
 /// At most this much is decompressed on the thread that serves the socket. Stock clients send no more by default.
 const INLINE_BYTES: usize = 1 << 20;
+/// At most this much is compressed on that thread, and only at a codec's default level.
+const INLINE_COMPRESSION_BYTES: usize = 64 << 10;
 /// A connection yields to the others after it has decompressed for this long.
 const TURN: Duration = Duration::from_micros(500);
 /// When decompressed, the batches of one request may take this multiple of the limit for one batch, plus the next
@@ -29,6 +34,8 @@ pub struct Validator {
     /// How much the current request's batches may take when decompressed, and how much they have taken.
     allowance: usize,
     spent: usize,
+    /// The size of the current request's recompressed batches, which do not share the request's buffer.
+    copied: usize,
     /// The time spent decompressing inline since the last yield.
     busy: Duration,
     /// Whether the last compressed batch was too large to be inline. The next is then likely to be so too.
@@ -44,44 +51,76 @@ impl Validator {
         self.allowance =
             services.config.max_decompressed_bytes.saturating_mul(BATCHES_PER_REQUEST).saturating_add(for_size);
         self.spent = 0;
+        self.copied = 0;
     }
 
-    /// An uncompressed batch never waits.
+    /// Returns the memory that recompression has added to the current request.
+    pub fn copied_bytes(&self) -> usize {
+        self.copied
+    }
+
+    /// A batch that comes and stays uncompressed never waits.
     pub async fn validate(
         &mut self,
         services: &ApiServices,
         mut records: BytesMut,
         rules: ValidationConfig,
     ) -> Result<ValidBatch, BatchError> {
-        let inline_input = match Header::parse(&records).and_then(Header::codec) {
-            Ok(Codec::None) | Err(_) => return validate(records, &rules),
-            Ok(Codec::Snappy | Codec::Lz4) => INLINE_BYTES,
+        let Ok(codec) = Header::parse(&records).and_then(Header::codec) else { return validate(records, &rules) };
+        let target = rules.compression.filter(|target| target.codec != codec);
+        let inline_input = match codec {
+            Codec::None if target.is_none() => return validate(records, &rules),
+            Codec::None | Codec::Snappy | Codec::Lz4 => INLINE_BYTES,
             // These build tables for each block, which takes time even if the block is empty.
-            Ok(Codec::Gzip | Codec::Zstd) => 128 << 10,
+            Codec::Gzip | Codec::Zstd => 128 << 10,
+        };
+        let (purpose, inline_bytes) = match target.filter(|target| target.codec != Codec::None) {
+            None => (Purpose::Write, INLINE_BYTES),
+            Some(target) if target.has_default_level() => (Purpose::Recompression, INLINE_COMPRESSION_BYTES),
+            Some(_) => (Purpose::Recompression, 0),
         };
         if self.spent >= self.allowance {
             return Err(BatchError::RequestTooLarge(self.allowance));
         }
         let limit = rules.max_decompressed_bytes;
+        if target.is_some() && self.copied >= limit {
+            return Err(BatchError::RequestTooLarge(limit));
+        }
         let mut attempted = None;
-        if !self.was_large && records.len() <= inline_input {
+        if !self.was_large && records.len() <= inline_input.min(inline_bytes) {
             if self.busy >= TURN {
                 self.busy = Duration::ZERO;
                 tokio::task::yield_now().await;
             }
             let began = Instant::now();
-            attempted = BUFFER.with_borrow_mut(|buffer| attempt(&mut records, rules, limit.min(INLINE_BYTES), buffer));
+            attempted = BUFFER.with_borrow_mut(|buffer| attempt(&mut records, rules, limit.min(inline_bytes), buffer));
             self.busy += began.elapsed();
         }
         if attempted.is_none() {
             let work = move |limit, buffer: &mut _| attempt(&mut records, rules, limit, buffer);
-            attempted = Box::pin(services.decompression.run(Purpose::Write, limit, work)).await;
+            attempted = Box::pin(services.decompression.run(purpose, limit, work)).await;
         }
         let (result, size) = attempted.unwrap_or((Err(DecompressError::TooLarge { limit }.into()), limit));
         self.spent = self.spent.saturating_add(size);
-        self.was_large = size > INLINE_BYTES;
+        self.was_large = size > inline_bytes;
+        if let (Some(_), Ok(batch)) = (target, &result) {
+            self.copied += batch.header().size();
+        }
         result
     }
+}
+
+/// Returns what a topic's batches are recompressed with, if anything.
+pub fn compression(setting: CompressionType) -> Option<Compression> {
+    let (codec, level) = match setting {
+        CompressionType::Producer => return None,
+        CompressionType::Uncompressed => (Codec::None, 0),
+        CompressionType::Gzip(level) => (Codec::Gzip, level),
+        CompressionType::Snappy => (Codec::Snappy, 0),
+        CompressionType::Lz4(level) => (Codec::Lz4, level),
+        CompressionType::Zstd(level) => (Codec::Zstd, level),
+    };
+    Some(Compression::new(codec, level))
 }
 
 /// Returns `None` if the records take more than `limit` bytes.

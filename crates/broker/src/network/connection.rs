@@ -121,7 +121,13 @@ impl<'a> Connection<'a> {
         self.session.check(&header, &self.client)?;
         if api::route(header.api_key) == Route::ProducePipeline {
             self.reserve_for_partitions(&header, &frame).await?;
-            self.pipeline.stage(&self.client, &header, frame).await?;
+            self.transport.in_flight_bytes = self.pipeline.bytes() + frame.len();
+            let (lease, held_beside) = (self.transport.lease, self.transport.held() - frame.len());
+            let reserve = |request_bytes| {
+                let total = held_beside + request_bytes;
+                lease.reserve(Reservation { is_unproven: false, request_bytes, total, may_overdraw: true })
+            };
+            self.pipeline.stage(&self.client, &header, frame, reserve).await?;
         } else {
             self.next = Some(Ok((header, frame.freeze())));
         }

@@ -421,6 +421,7 @@ fn highest_version(key: ApiKey) -> i16 {
         ApiKey::SyncGroup | ApiKey::Heartbeat | ApiKey::OffsetForLeaderEpoch => 3,
         ApiKey::JoinGroup | ApiKey::OffsetFetch | ApiKey::DeleteTopics => 5,
         ApiKey::OffsetCommit => 7,
+        ApiKey::Produce | ApiKey::Metadata => 12,
         _ => i16::MAX,
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use highwater_wire::produce::TOPIC_IDS_SINCE;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse, TransactionalId};
 use rustc_hash::FxHashMap;
@@ -95,7 +96,7 @@ impl Link {
     ) {
         let State::Open(connection) = &self.state else { unreachable!("only an open link has room") };
         let request = produce_request(&mut batches, config, timeout);
-        let versions = protocol.map_or(0..=i16::MAX, Protocol::produce_versions);
+        let versions = protocol.map_or(0..=TOPIC_IDS_SINCE - 1, Protocol::produce_versions);
         let reply = connection.version_among(ApiKey::Produce as i16, versions).and_then(|version| match config.acks {
             Acks::None => connection.send_one_way(&request, version).map(Reply::Written),
             Acks::Leader | Acks::All => connection.send(&request, version).map(Reply::Response),

@@ -106,7 +106,7 @@ pub(super) async fn commit_offsets(
         .with_producer_id(session.producer.id.into())
         .with_producer_epoch(session.producer.epoch)
         .with_member_id(member.member_id.clone().into())
-        .with_generation_id(member.generation)
+        .with_generation_id_or_member_epoch(member.generation)
         .with_topics(topics);
     let response = group.call_in(&request, session.protocol.coordinator_versions()).await?;
     let results = response.topics.iter().flat_map(|topic| {

@@ -72,12 +72,13 @@ impl ServiceObserver {
     fn produce(&self, journal: &mut Journal, exchange: &Exchange) -> Option<()> {
         let request = exchange.decode_request::<ProduceRequest>()?;
         let response = exchange.decode_response::<ProduceRequest>().unwrap_or_default();
-        let answers = response.responses.iter().find(|topic| topic.name.as_str() == self.output);
         for topic in &request.topic_data {
-            if topic.name.as_str() != self.output {
-                journal.client.other_topics_written.insert(topic.name.to_string());
+            let Some(name) = exchange.topic_name(&topic.name, topic.topic_id) else { continue };
+            if *name != *self.output {
+                journal.client.other_topics_written.insert(name.to_string());
                 continue;
             }
+            let answers = response.responses.iter().find(|it| it.name == topic.name && it.topic_id == topic.topic_id);
             journal.active_at = Instant::now();
             journal.client.writer = Some(exchange.client_id.clone());
             for each in &topic.partition_data {
@@ -106,7 +107,8 @@ impl ServiceObserver {
 
     fn offset_commit(&self, journal: &mut Journal, exchange: &Exchange) -> Option<()> {
         let request = exchange.decode_request::<OffsetCommitRequest>()?;
-        let partitions = &request.topics.iter().find(|topic| topic.name.as_str() == self.input)?.partitions;
+        let is_input = |name: &str, id| name == self.input || TopicId(id) == self.input_id;
+        let partitions = &request.topics.iter().find(|topic| is_input(&topic.name, topic.topic_id))?.partitions;
         let offsets: Offsets = partitions.iter().map(|it| (it.partition_index, it.committed_offset)).collect();
         let error = exchange.decode_response::<OffsetCommitRequest>().map(|response| {
             first_error(response.topics.iter().flat_map(|topic| &topic.partitions).map(|it| it.error_code))

@@ -11,6 +11,7 @@ use kafka_protocol::messages::ProduceRequest;
 use tokio::time::sleep;
 
 use super::request::Request;
+use super::topics::MetadataCache;
 use crate::probe;
 
 /// A leader whose followers keep up answers within this time. Waiting for that makes the outcome the same in each run.
@@ -27,11 +28,12 @@ pub(super) struct AppendWatch {
 
 impl AppendWatch {
     /// Call this before the request is passed to the broker at `port`.
-    pub async fn start(port: u16, request: &Request) -> Self {
+    pub async fn start(port: u16, request: &Request, metadata: &MetadataCache) -> Self {
         let topics = request.decode::<ProduceRequest>().map(|write| write.topic_data).unwrap_or_default();
-        let partitions = topics.iter().flat_map(|topic| {
-            topic.partition_data.iter().map(|data| PartitionQuery {
-                topic: topic.name.to_string(),
+        let topics = topics.iter().filter_map(|topic| Some((metadata.topic_name(&topic.name, topic.topic_id)?, topic)));
+        let partitions = topics.flat_map(|(name, topic)| {
+            topic.partition_data.iter().map(move |data| PartitionQuery {
+                topic: name.to_string(),
                 index: data.index,
                 ..PartitionQuery::default()
             })

@@ -205,7 +205,8 @@ impl Connection {
             Some((claim, Action::Hold(Moment::After, callback))) => {
                 let (answered, has_answer) = oneshot::channel();
                 let (release, released) = oneshot::channel();
-                let watch = AppendWatch::start(self.relay.route.broker_port, &call.request).await;
+                let watch =
+                    AppendWatch::start(self.relay.route.broker_port, &call.request, &self.relay.state.metadata).await;
                 hold = Some((call.request.clone(), claim, callback, watch, has_answer, release));
                 Plan::Hold { answered, released }
             }

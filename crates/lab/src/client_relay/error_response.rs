@@ -39,7 +39,7 @@ fn records(api: ApiKey, request: &Request, error: ResponseError) -> Option<Bytes
         ApiKey::Produce => {
             use produce_response::*;
             let topics = each(request.decode::<ProduceRequest>()?.topic_data, |topic, out: TopicProduceResponse| {
-                out.with_name(topic.name).with_partition_responses(each(
+                out.with_name(topic.name).with_topic_id(topic.topic_id).with_partition_responses(each(
                     topic.partition_data,
                     |it, out: PartitionProduceResponse| {
                         out.with_index(it.index).with_error_code(code).with_base_offset(-1)
@@ -120,7 +120,7 @@ fn groups(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
                     let partitions = each(topic.partitions, |it, out: OffsetCommitResponsePartition| {
                         out.with_partition_index(it.partition_index).with_error_code(code)
                     });
-                    out.with_name(topic.name).with_partitions(partitions)
+                    out.with_name(topic.name).with_topic_id(topic.topic_id).with_partitions(partitions)
                 });
             encode(request, OffsetCommitResponse::default().with_topics(topics))
         }
@@ -143,7 +143,7 @@ fn groups(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
                         let partitions = each(topic.partition_indexes, |index, out: OffsetFetchResponsePartitions| {
                             out.with_partition_index(index).with_committed_offset(-1).with_error_code(code)
                         });
-                        out.with_name(topic.name).with_partitions(partitions)
+                        out.with_name(topic.name).with_topic_id(topic.topic_id).with_partitions(partitions)
                     });
                     out.with_group_id(group.group_id).with_topics(topics).with_error_code(code)
                 });
@@ -167,6 +167,13 @@ fn groups(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
             });
             encode(request, DescribeGroupsResponse::default().with_groups(groups))
         }
+        ApiKey::ConsumerGroupDescribe => {
+            let groups = request.decode::<ConsumerGroupDescribeRequest>()?.group_ids;
+            let groups = each(groups, |id, out: consumer_group_describe_response::DescribedGroup| {
+                out.with_group_id(id).with_error_code(code)
+            });
+            encode(request, ConsumerGroupDescribeResponse::default().with_groups(groups))
+        }
         ApiKey::DeleteGroups => {
             let groups = request.decode::<DeleteGroupsRequest>()?.groups_names;
             let results = each(groups, |id, out: delete_groups_response::DeletableGroupResult| {
@@ -187,6 +194,9 @@ fn transactions(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
         ApiKey::AddOffsetsToTxn => encode(request, AddOffsetsToTxnResponse::default().with_error_code(code)),
         ApiKey::EndTxn => encode(request, EndTxnResponse::default().with_error_code(code)),
         ApiKey::ListTransactions => encode(request, ListTransactionsResponse::default().with_error_code(code)),
+        ApiKey::AddPartitionsToTxn if request.version >= 4 => {
+            encode(request, AddPartitionsToTxnResponse::default().with_error_code(code))
+        }
         ApiKey::AddPartitionsToTxn => {
             use add_partitions_to_txn_response::*;
             let topics = request.decode::<AddPartitionsToTxnRequest>()?.v3_and_below_topics;
@@ -299,6 +309,14 @@ fn topic_admin(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
         }
         ApiKey::ListPartitionReassignments => {
             encode(request, ListPartitionReassignmentsResponse::default().with_error_code(code))
+        }
+        ApiKey::DescribeTopicPartitions => {
+            use describe_topic_partitions_response::*;
+            let topics = request.decode::<DescribeTopicPartitionsRequest>()?.topics;
+            let topics = each(topics, |it, out: DescribeTopicPartitionsResponseTopic| {
+                out.with_name(Some(it.name)).with_error_code(code)
+            });
+            encode(request, DescribeTopicPartitionsResponse::default().with_topics(topics))
         }
         ApiKey::DescribeConfigs => {
             let resources = request.decode::<DescribeConfigsRequest>()?.resources;

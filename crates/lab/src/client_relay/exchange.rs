@@ -6,6 +6,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use highwater_wire::HasLayout;
 use kafka_protocol::protocol::Request;
+use uuid::Uuid;
+
+use super::topics::MetadataCache;
 
 /// The client id of the lab's own clients, or the start of it. They use up no request fault that does not name them.
 pub(crate) const LAB_CLIENT_ID: &str = crate::probe::CLIENT_ID;
@@ -52,6 +55,7 @@ pub(crate) struct Exchange {
     pub outcome: Outcome,
     /// The request fault or the client's link fault that touched it, as `highwater fault` spells it.
     pub fault: Option<Arc<str>>,
+    pub(super) metadata: Arc<MetadataCache>,
 }
 
 /// What the client got for a request.
@@ -75,6 +79,12 @@ impl Exchange {
     /// Returns whether the request came from the lab itself or from an admin command, and not from the user's program.
     pub fn is_from_lab(&self) -> bool {
         is_lab_client(&self.client_id)
+    }
+
+    /// Returns the name of a topic in the request or the response, which has its name or its id. Returns `None` for an
+    /// id that no client has been told.
+    pub fn topic_name(&self, name: &str, id: Uuid) -> Option<Arc<str>> {
+        self.metadata.topic_name(name, id)
     }
 
     /// Returns `None` if the request is of another API, or malformed. Record batches are not copied.

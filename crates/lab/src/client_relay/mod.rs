@@ -74,7 +74,7 @@ pub(crate) struct RelayState {
     pub links: ClientLinks,
     pub history: FaultHistory,
     pub observers: RwLock<Vec<Arc<dyn ExchangeObserver>>>,
-    metadata: MetadataCache,
+    metadata: Arc<MetadataCache>,
     /// How many connections there have been.
     connections: AtomicU64,
 }

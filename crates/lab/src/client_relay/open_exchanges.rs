@@ -47,6 +47,7 @@ impl OpenExchanges {
             ended_at: arrived_at,
             outcome: if request.expects_answer { Outcome::Answered } else { Outcome::NoAnswerExpected },
             fault: None,
+            metadata: self.relay.state.metadata.clone(),
         };
         self.relay.state.observers.read().iter().for_each(|observer| observer.request_arrived(&exchange));
         queue.exchanges.push_back(exchange);

@@ -297,7 +297,7 @@ async fn the_port_refuses_connections_once_the_broker_is_gone() {
 }
 
 #[test]
-fn a_fetch_by_id_names_the_topic_that_metadata_gave_that_id() {
+fn a_request_by_id_names_the_topic_that_metadata_gave_that_id() {
     let id = |number: u8| format!("{number:032}").parse().unwrap();
     let topic = metadata_response::MetadataResponseTopic::default().with_name(Some(topic_name("orders")));
     let mut response = BytesMut::new();
@@ -308,7 +308,21 @@ fn a_fetch_by_id_names_the_topic_that_metadata_gave_that_id() {
     for (number, expected) in [(1, true), (2, false)] {
         let fetch =
             FetchRequest::default().with_topics(vec![fetch_request::FetchTopic::default().with_topic_id(id(number))]);
-        assert_eq!(metadata.names_topic(&Request::parse(&frame("app", 16, &fetch)).unwrap(), "orders"), expected);
+        let written = produce_request::TopicProduceData::default().with_topic_id(id(number));
+        let committed = offset_commit_request::OffsetCommitRequestTopic::default().with_topic_id(id(number));
+        let asked = offset_fetch_request::OffsetFetchRequestTopics::default().with_topic_id(id(number));
+        let group = offset_fetch_request::OffsetFetchRequestGroup::default().with_topics(Some(vec![asked]));
+        for frame in [
+            frame("app", 16, &fetch),
+            frame("app", 13, &ProduceRequest::default().with_topic_data(vec![written])),
+            frame("app", 10, &OffsetCommitRequest::default().with_topics(vec![committed])),
+            frame("app", 10, &OffsetFetchRequest::default().with_groups(vec![group])),
+        ] {
+            let request = Request::parse(&frame).unwrap();
+            assert_eq!(metadata.names_topic(&request, "orders"), expected);
+            let response = error_response(&request, ResponseError::NotCoordinator, &metadata).unwrap();
+            assert!(response.windows(16).any(|bytes| bytes == uuid::Uuid::as_bytes(&id(number))), "{request:?}");
+        }
     }
 }
 

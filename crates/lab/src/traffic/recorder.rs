@@ -131,13 +131,16 @@ impl State {
         let produce = exchange.decode_request::<ProduceRequest>()?;
         let response = exchange.decode_response::<ProduceRequest>().unwrap_or_default();
         let results = response.responses.iter().flat_map(|topic| {
-            topic.partition_responses.iter().map(|result| ((topic.name.as_str(), result.index), result))
+            topic.partition_responses.iter().map(|result| ((&topic.name, topic.topic_id, result.index), result))
         });
         let results: HashMap<_, _> = results.collect();
         for topic in &produce.topic_data {
-            let name: Arc<str> = topic.name.as_str().into();
+            let Some(name) = exchange.topic_name(&topic.name, topic.topic_id) else {
+                self.observations.undecoded += 1;
+                continue;
+            };
             for data in &topic.partition_data {
-                let result = results.get(&(&*name, data.index)).copied();
+                let result = results.get(&(&topic.name, topic.topic_id, data.index)).copied();
                 let batch = Batch::parse(data.records.as_deref().unwrap_or_default()).ok();
                 let Some((batch, answer)) = batch.zip(answer(exchange, result)) else {
                     self.observations.undecoded += 1;
@@ -224,9 +227,9 @@ impl State {
     fn offset_fetch(&mut self, exchange: &Exchange, request: &Request) -> Option<()> {
         let asked = exchange.decode_request::<OffsetFetchRequest>()?;
         let response = exchange.decode_response::<OffsetFetchRequest>().unwrap_or_default();
-        let mut read = |group: &str, topic: &TopicName, index, offset: i64, error_code: i16| {
+        let mut read = |group: &str, topic: &str, index, offset: i64, error_code: i16| {
             if error_code == 0 {
-                let (partition, offset) = (TopicPartition::new(topic.as_str(), index), (offset >= 0).then_some(offset));
+                let (partition, offset) = (TopicPartition::new(topic, index), (offset >= 0).then_some(offset));
                 self.observations.consumers.read_offset(request, &group.into(), &partition, offset);
             }
         };
@@ -238,8 +241,9 @@ impl State {
         }
         for group in response.groups.iter().filter(|group| group.error_code == 0) {
             for topic in &group.topics {
+                let name = exchange.topic_name(&topic.name, topic.topic_id)?;
                 for it in &topic.partitions {
-                    read(&group.group_id, &topic.name, it.partition_index, it.committed_offset, it.error_code);
+                    read(&group.group_id, &name, it.partition_index, it.committed_offset, it.error_code);
                 }
             }
         }
@@ -247,8 +251,12 @@ impl State {
     }
 
     fn offset_commit(&mut self, exchange: &Exchange, request: &Request) -> Option<()> {
-        let commit = exchange.decode_request::<OffsetCommitRequest>()?;
-        let response = exchange.decode_response::<OffsetCommitRequest>().unwrap_or_default();
+        let mut commit = exchange.decode_request::<OffsetCommitRequest>()?;
+        let mut response = exchange.decode_response::<OffsetCommitRequest>().unwrap_or_default();
+        let asked = commit.topics.iter_mut().map(|topic| (&mut topic.name, topic.topic_id));
+        for (name, id) in asked.chain(response.topics.iter_mut().map(|topic| (&mut topic.name, topic.topic_id))) {
+            *name = TopicName(exchange.topic_name(name, id)?.to_string().into());
+        }
         let group: Arc<str> = commit.group_id.as_str().into();
         let is_member = commit.generation_id_or_member_epoch >= 0;
         self.observations.consumers.join(&request.client.id, &group, is_member);

@@ -230,6 +230,16 @@ table! {
     "Records" {
         MESSAGE_MAX_BYTES: usize = ("message.max.bytes", Int(0, INT), "1048588").topic("max.message.bytes")
             "The largest batch, as it is sent.";
+        COMPRESSION_TYPE: String =
+            ("compression.type", Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer")
+            .topic("compression.type")
+            "How new batches are stored. The leader recompresses a batch that comes in another codec.";
+        COMPRESSION_GZIP_LEVEL: i32 = ("compression.gzip.level", Int(-1, 9), "-1").topic("compression.gzip.level")
+            "The level at which a batch is recompressed as gzip. -1 means 6.";
+        COMPRESSION_LZ4_LEVEL: i32 = ("compression.lz4.level", Int(1, 17), "9").topic("compression.lz4.level")
+            "The level at which a batch is recompressed as lz4. As in Kafka, 9 selects the fast compressor.";
+        COMPRESSION_ZSTD_LEVEL: i32 = ("compression.zstd.level", Int(-131072, 22), "3").topic("compression.zstd.level")
+            "The level at which a batch is recompressed as zstd.";
         MESSAGE_MAX_DECOMPRESSED_BYTES: usize = ("message.max.decompressed.bytes", Int(1, INT), "67108864")
             "The largest batch, once it is decompressed.";
         LOG_MESSAGE_TIMESTAMP_TYPE: String =
@@ -370,16 +380,6 @@ table! {
     }
 
     "Accepted for compatibility" {
-        COMPRESSION_TYPE: String =
-            ("compression.type", Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer")
-            .topic("compression.type")
-            "No effect: a batch is stored as its producer compressed it.";
-        COMPRESSION_GZIP_LEVEL: i32 = ("compression.gzip.level", Int(-1, 9), "-1").topic("compression.gzip.level")
-            "No effect: batches are never recompressed.";
-        COMPRESSION_LZ4_LEVEL: i32 = ("compression.lz4.level", Int(1, 17), "9").topic("compression.lz4.level")
-            "No effect: batches are never recompressed.";
-        COMPRESSION_ZSTD_LEVEL: i32 = ("compression.zstd.level", Int(-131072, 22), "3").topic("compression.zstd.level")
-            "No effect: batches are never recompressed.";
         LOG_INDEX_SIZE_MAX_BYTES: u64 = ("log.index.size.max.bytes", Int(4, INT), "10485760")
             .topic("segment.index.bytes")
             "No effect: an index grows with its segment.";

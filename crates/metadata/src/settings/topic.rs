@@ -5,6 +5,17 @@ use std::time::Duration;
 
 use super::{ConfigMap, Key, Setting, Settings, Value, keys};
 
+/// The value of `compression.type`, with the level that is set for that codec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CompressionType {
+    Producer,
+    Uncompressed,
+    Gzip(i32),
+    Snappy,
+    Lz4(i32),
+    Zstd(i32),
+}
+
 /// Each field is the topic setting of that name. `None` means no limit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicSettings {
@@ -26,6 +37,7 @@ pub struct TopicSettings {
     /// The value of `flush.ms`.
     pub flush_interval: Option<Duration>,
     pub max_message_bytes: usize,
+    pub compression: CompressionType,
     /// Whether `message.timestamp.type` is `LogAppendTime`.
     pub log_append_time: bool,
     pub timestamp_before_max: Option<Duration>,
@@ -55,6 +67,14 @@ impl TopicSettings {
             flush_messages: layers.get(keys::LOG_FLUSH_INTERVAL_MESSAGES),
             flush_interval: layers.get(keys::LOG_FLUSH_INTERVAL_MS),
             max_message_bytes: layers.get(keys::MESSAGE_MAX_BYTES),
+            compression: match layers.get(keys::COMPRESSION_TYPE).as_str() {
+                "uncompressed" => CompressionType::Uncompressed,
+                "gzip" => CompressionType::Gzip(layers.get(keys::COMPRESSION_GZIP_LEVEL)),
+                "snappy" => CompressionType::Snappy,
+                "lz4" => CompressionType::Lz4(layers.get(keys::COMPRESSION_LZ4_LEVEL)),
+                "zstd" => CompressionType::Zstd(layers.get(keys::COMPRESSION_ZSTD_LEVEL)),
+                _ => CompressionType::Producer,
+            },
             log_append_time: layers.get(keys::LOG_MESSAGE_TIMESTAMP_TYPE) == "LogAppendTime",
             timestamp_before_max: layers.get(keys::LOG_MESSAGE_TIMESTAMP_BEFORE_MAX_MS).or(timestamp_difference),
             timestamp_after_max: layers.get(keys::LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS).or(timestamp_difference),

@@ -18,6 +18,8 @@ pub enum BatchError {
     Magic(i8),
     #[error("the batch has {size} bytes, and max.message.bytes is {limit}")]
     TooLarge { size: usize, limit: usize },
+    #[error("the batch has {size} bytes in the topic's compression.type, and max.message.bytes is {limit}")]
+    TooLargeRecompressed { size: usize, limit: usize },
     #[error("the batch's checksum is {stored:#010x}, but its contents give {computed:#010x}")]
     Checksum { stored: u32, computed: u32 },
     #[error("the batch names the unknown codec {0}")]
@@ -60,9 +62,10 @@ impl BatchError {
     pub fn code(&self) -> ResponseError {
         match self {
             Self::CutOff(_) | Self::Length(_) | Self::Checksum { .. } => ResponseError::CorruptMessage,
-            Self::TooLarge { .. } | Self::RequestTooLarge(_) | Self::Decompress(DecompressError::TooLarge { .. }) => {
-                ResponseError::MessageTooLarge
-            }
+            Self::TooLarge { .. }
+            | Self::TooLargeRecompressed { .. }
+            | Self::RequestTooLarge(_)
+            | Self::Decompress(DecompressError::TooLarge { .. }) => ResponseError::MessageTooLarge,
             Self::UnknownCodec(_) | Self::ZstdNotAllowed => ResponseError::UnsupportedCompressionType,
             Self::Timestamp { .. } | Self::TimestampType => ResponseError::InvalidTimestamp,
             Self::Records(faults) if faults.iter().any(|fault| matches!(fault, Self::Timestamp { .. })) => {

@@ -21,4 +21,4 @@ pub use marker::{MAX_MARKER_BYTES, Marker};
 pub use record::{Headers, Payload, Record, RecordHeader, RecordRef, RecordRefs, Records, records};
 pub use validate::{DEFAULT_MAX_DECOMPRESSED_BYTES, ValidBatch, ValidationConfig, validate, validate_in};
 
-pub use crate::compression::Codec;
+pub use crate::compression::{Codec, Compression};

@@ -175,6 +175,60 @@ fn log_append_time_replaces_every_timestamp() {
 }
 
 #[test]
+fn a_recompressed_batch_is_the_one_that_its_producer_would_have_sent_in_that_codec() {
+    let transactional = |codec| {
+        let mut batch = sample(codec);
+        batch[at::FLAGS] |= flag::TRANSACTIONAL;
+        seal(&mut batch);
+        batch
+    };
+    for (codec, level) in Codec::ALL.into_iter().zip([0, -1, 0, 9, 3]) {
+        let rules = ValidationConfig { compression: Some(Compression::new(codec, level)), ..Default::default() };
+        for sent in Codec::ALL {
+            let stored = validate(transactional(sent), &rules).unwrap().stamp(0, -1);
+            assert_eq!(stored, transactional(codec), "{sent} to {codec}");
+        }
+    }
+}
+
+#[test]
+fn a_higher_level_stores_the_same_records_in_fewer_bytes() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut builder = BatchBuilder::new();
+    for _ in 0..2000 {
+        let words = (0..10).map(|_| ["order ", "paid ", "shipped ", "customer ", "returned "][random.usize(..5)]);
+        builder.append(100, None, Some(words.collect::<String>().as_bytes()), []);
+    }
+    let sent = builder.finish(Codec::None, Producer::NONE);
+    let levels = [(Codec::Gzip, 1, 9), (Codec::Lz4, 9, 17), (Codec::Lz4, 1, 8), (Codec::Zstd, -131_072, 22)];
+    for (codec, low, high) in levels {
+        let [low, high] = [low, high].map(|level| {
+            let rules = ValidationConfig { compression: Some(Compression::new(codec, level)), ..Default::default() };
+            let stored = validate(sent.clone(), &rules).unwrap().stamp(0, -1);
+            assert_eq!(Header::parse(&stored).unwrap().codec(), Ok(codec));
+            assert!(read(&stored) == read(&sent.clone().freeze()), "{codec} {level}");
+            stored.len()
+        });
+        assert!(high < low, "{codec}: {high} bytes against {low}");
+    }
+}
+
+#[test]
+fn the_size_limit_holds_before_and_after_recompression() {
+    let size = sample(Codec::None).len();
+    let stored_as = |sent, codec, max_bytes| {
+        let rules = ValidationConfig { compression: Some(Compression::new(codec, 3)), max_bytes, ..Default::default() };
+        validate(sample(sent), &rules).map(|batch| batch.header().size())
+    };
+    assert_eq!(stored_as(Codec::Zstd, Codec::None, size), Ok(size));
+    let limit = size - 1;
+    assert_eq!(stored_as(Codec::Zstd, Codec::None, limit), Err(BatchError::TooLargeRecompressed { size, limit }));
+    assert_eq!(stored_as(Codec::None, Codec::Zstd, limit), Err(BatchError::TooLarge { size, limit }));
+    let error = stored_as(Codec::Zstd, Codec::Snappy, sample(Codec::Zstd).len()).unwrap_err();
+    assert_eq!(error.code(), ResponseError::MessageTooLarge);
+}
+
+#[test]
 fn a_cut_off_batch_is_told_from_a_malformed_one() {
     let mut two = sample(Codec::None).repeat(2);
     let size = two.len() / 2;

@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::header::{at, flag, put, seal};
-use super::{Batch, BatchError, Codec, Header, NO_TIMESTAMP, Producer};
+use super::{Batch, BatchError, Codec, Compression, HEADER_BYTES, Header, NO_TIMESTAMP, Producer};
 
 /// A compressed batch of the default size limit may grow a hundredfold and more, but cannot exhaust the memory.
 pub const DEFAULT_MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
@@ -21,6 +21,8 @@ pub struct ValidationConfig {
     pub keys_required: bool,
     /// False before version 7 of Produce.
     pub zstd_allowed: bool,
+    /// How the topic stores its batches, or `None` for as they come. A batch that has the codec already is left alone.
+    pub compression: Option<Compression>,
     /// Whether `now` replaces the producer's timestamps.
     pub log_append_time: bool,
     /// The leader's clock, in milliseconds since the Unix epoch.
@@ -35,7 +37,8 @@ pub struct ValidationConfig {
 #[derive(Clone, Debug)]
 pub struct ValidBatch(pub(super) BytesMut);
 
-/// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected.
+/// Checks one partition's data from a Produce request, in place. A wrong max timestamp is corrected. The batch is copied
+/// only if it has to be recompressed.
 pub fn validate(mut records: BytesMut, rules: &ValidationConfig) -> Result<ValidBatch, BatchError> {
     validate_in(&mut records, rules, &mut Vec::new())
 }
@@ -60,11 +63,17 @@ pub fn validate_in(
     batch.verify_crc()?;
     check_header(batch.header(), rules)?;
     let max_timestamp = check_records(batch, rules, scratch)?;
+    let is_max_timestamp_wrong = max_timestamp != batch.max_timestamp();
+    let codec = batch.codec()?;
+    if let Some(compression) = rules.compression.filter(|compression| compression.codec != codec) {
+        let plain = if codec == Codec::None { &records[HEADER_BYTES..] } else { &scratch[..] };
+        *records = recompress(&records[..HEADER_BYTES], plain, compression, rules.max_bytes)?;
+    }
     if rules.log_append_time {
         records[at::FLAGS] |= flag::LOG_APPEND_TIME;
         put(records, at::MAX_TIMESTAMP, rules.now.to_be_bytes());
         seal(records);
-    } else if max_timestamp != batch.max_timestamp() {
+    } else if is_max_timestamp_wrong {
         put(records, at::MAX_TIMESTAMP, max_timestamp.to_be_bytes());
         seal(records);
     }
@@ -78,6 +87,7 @@ impl Default for ValidationConfig {
             max_decompressed_bytes: DEFAULT_MAX_DECOMPRESSED_BYTES,
             keys_required: false,
             zstd_allowed: true,
+            compression: None,
             log_append_time: false,
             now: 0,
             timestamp_before_max_ms: i64::MAX,
@@ -104,6 +114,21 @@ impl ValidBatch {
         put(&mut self.0, at::LEADER_EPOCH, leader_epoch.to_be_bytes());
         self.0.freeze()
     }
+}
+
+/// Returns a batch of the `plain` records. Of the header, only the codec, the length and the checksum change.
+fn recompress(header: &[u8], plain: &[u8], compression: Compression, limit: usize) -> Result<BytesMut, BatchError> {
+    let check = |size| if size > limit { Err(BatchError::TooLargeRecompressed { size, limit }) } else { Ok(()) };
+    if compression.codec == Codec::None {
+        check(header.len() + plain.len())?;
+    }
+    let mut bytes = header.to_vec();
+    compression.compress(plain, &mut bytes);
+    check(bytes.len())?;
+    bytes[at::FLAGS] = bytes[at::FLAGS] & !flag::CODEC | compression.codec as u8;
+    seal(&mut bytes);
+    bytes.shrink_to_fit();
+    Ok(Bytes::from(bytes).into())
 }
 
 fn check_header(header: Header<'_>, rules: &ValidationConfig) -> Result<(), BatchError> {

@@ -4,12 +4,12 @@
 
 layouts! {
     requests:
-    Produce 3..=12:
+    Produce 3..=13:
     ProduceRequest {
         transactional_id: string, acks: i16, timeout_ms: i32,
-        topic_data: [{ name: string, partition_data: [{ index: i32, records: bytes }] }],
+        topic_data: [{ name: string until 12, topic_id: uuid since 13, partition_data: [{ index: i32, records: bytes }] }],
     }
-    Fetch 4..=17:
+    Fetch 4..=18:
     FetchRequest {
         replica_id: i32 until 14, max_wait_ms: i32, min_bytes: i32, max_bytes: i32, isolation_level: i8,
         session_id: i32 since 7, session_epoch: i32 since 7,
@@ -18,45 +18,47 @@ layouts! {
             partitions: [{
                 partition: i32, current_leader_epoch: i32 since 9, fetch_offset: i64, last_fetched_epoch: i32 since 12,
                 log_start_offset: i64 since 5, partition_max_bytes: i32, replica_directory_id: uuid since 17 tag 0,
+                high_watermark: i64 since 18 tag 1,
             }],
         }],
         forgotten_topics_data: [{ topic: string until 12, topic_id: uuid since 13, partitions: [i32] }] since 7,
         rack_id: string since 11, cluster_id: string tag 0,
         replica_state: { replica_id: i32, replica_epoch: i64 } since 15 tag 1,
     }
-    ListOffsets 1..=9:
+    ListOffsets 1..=11:
     ListOffsetsRequest {
         replica_id: i32, isolation_level: i8 since 2,
         topics: [{
             name: string,
             partitions: [{ partition_index: i32, current_leader_epoch: i32 since 4, timestamp: i64 }],
         }],
+        timeout_ms: i32 since 10,
     }
-    Metadata 0..=12:
+    Metadata 0..=13:
     MetadataRequest {
         topics: [{ topic_id: uuid since 10, name: string }],
         allow_auto_topic_creation: bool since 4, include_cluster_authorized_operations: bool since 8 until 10,
         include_topic_authorized_operations: bool since 8,
     }
-    OffsetCommit 1..=9:
+    OffsetCommit 1..=10:
     OffsetCommitRequest {
         group_id: string, generation_id_or_member_epoch: i32, member_id: string, group_instance_id: string since 7,
         retention_time_ms: i64 since 2 until 4 else -1,
         topics: [{
-            name: string,
+            name: string until 9, topic_id: uuid since 10,
             partitions: [{
                 partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 since 6,
                 commit_timestamp: i64 until 1 else -1, committed_metadata: string,
             }],
         }],
     }
-    OffsetFetch 1..=9:
+    OffsetFetch 1..=10:
     OffsetFetchRequest {
         group_id: string until 7,
         topics: [{ name: string, partition_indexes: [i32] }] until 7,
         groups: [{
             group_id: string, member_id: string since 9, member_epoch: i32 since 9,
-            topics: [{ name: string, partition_indexes: [i32] }],
+            topics: [{ name: string until 9, topic_id: uuid since 10, partition_indexes: [i32] }],
         }] since 8,
         require_stable: bool since 7,
     }
@@ -121,21 +123,25 @@ layouts! {
             partitions: [{ partition: i32, current_leader_epoch: i32 since 2 else -1, leader_epoch: i32 }],
         }],
     }
-    AddPartitionsToTxn 0..=3:
+    AddPartitionsToTxn 0..=5:
     AddPartitionsToTxnRequest {
-        transactional_id: string, producer_id: i64, producer_epoch: i16,
-        topics: [{ name: string, partitions: [i32] }],
+        transactions: [{
+            transactional_id: string, producer_id: i64, producer_epoch: i16, verify_only: bool,
+            topics: [{ name: string, partitions: [i32] }],
+        }] since 4,
+        transactional_id: string until 3, producer_id: i64 until 3, producer_epoch: i16 until 3,
+        topics: [{ name: string, partitions: [i32] }] until 3,
     }
     AddOffsetsToTxn 0..=4:
     AddOffsetsToTxnRequest { transactional_id: string, producer_id: i64, producer_epoch: i16, group_id: string }
     EndTxn 0..=5:
     EndTxnRequest { transactional_id: string, producer_id: i64, producer_epoch: i16, committed: bool }
-    WriteTxnMarkers 1..=1:
+    WriteTxnMarkers 1..=2:
     WriteTxnMarkersRequest {
         markers: [{
             producer_id: i64, producer_epoch: i16, transaction_result: bool,
             topics: [{ name: string, partition_indexes: [i32] }],
-            coordinator_epoch: i32,
+            coordinator_epoch: i32, transaction_version: i8 since 2,
         }],
     }
     TxnOffsetCommit 0..=5:
@@ -180,7 +186,7 @@ layouts! {
         resources: [{ resource_type: i8, resource_name: string, configs: [{ name: string, value: string }] }],
         validate_only: bool,
     }
-    DescribeLogDirs 0..=4:
+    DescribeLogDirs 0..=5:
     DescribeLogDirsRequest { topics: [{ topic: string, partitions: [i32] }] }
     SaslAuthenticate 0..=2:
     SaslAuthenticateRequest { auth_bytes: bytes }
@@ -205,9 +211,9 @@ layouts! {
         }],
         validate_only: bool,
     }
-    AlterPartitionReassignments 0..=0:
+    AlterPartitionReassignments 0..=1:
     AlterPartitionReassignmentsRequest {
-        timeout_ms: i32,
+        timeout_ms: i32, allow_replication_factor_change: bool since 1,
         topics: [{ name: string, partitions: [{ partition_index: i32, replicas: [i32] }] }],
     }
     ListPartitionReassignments 0..=0:
@@ -223,8 +229,10 @@ layouts! {
     }
     DescribeQuorum 0..=2:
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
-    DescribeCluster 0..=1:
-    DescribeClusterRequest { include_cluster_authorized_operations: bool, endpoint_type: i8 since 1 }
+    DescribeCluster 0..=2:
+    DescribeClusterRequest {
+        include_cluster_authorized_operations: bool, endpoint_type: i8 since 1, include_fenced_brokers: bool since 2,
+    }
     DescribeProducers 0..=0:
     DescribeProducersRequest { topics: [{ name: string, partition_indexes: [i32] }] }
     DescribeTransactions 0..=0:
@@ -243,4 +251,9 @@ layouts! {
     }
     ConsumerGroupDescribe 0..=1:
     ConsumerGroupDescribeRequest { group_ids: [string], include_authorized_operations: bool }
+    DescribeTopicPartitions 0..=0:
+    DescribeTopicPartitionsRequest {
+        topics: [{ name: string }], response_partition_limit: i32,
+        cursor: ({ topic_name: string, partition_index: i32 }),
+    }
 }

@@ -3,7 +3,7 @@
 layouts! {
     ProduceResponse {
         responses: [{
-            name: string,
+            name: string until 12, topic_id: uuid since 13,
             partition_responses: [{
                 index: i32, error_code: i16, base_offset: i64, log_append_time_ms: i64, log_start_offset: i64 since 5,
                 record_errors: [{ batch_index: i32, batch_index_error_message: string }] since 8,
@@ -51,11 +51,13 @@ layouts! {
             }],
             topic_authorized_operations: i32 since 8,
         }],
-        cluster_authorized_operations: i32 since 8 until 10,
+        cluster_authorized_operations: i32 since 8 until 10, error_code: i16 since 13,
     }
     OffsetCommitResponse {
         throttle_time_ms: i32 since 3,
-        topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+        topics: [{
+            name: string until 9, topic_id: uuid since 10, partitions: [{ partition_index: i32, error_code: i16 }],
+        }],
     }
     OffsetFetchResponse {
         throttle_time_ms: i32 since 3,
@@ -70,7 +72,7 @@ layouts! {
         groups: [{
             group_id: string,
             topics: [{
-                name: string,
+                name: string until 9, topic_id: uuid since 10,
                 partitions: [{
                     partition_index: i32, committed_offset: i64, committed_leader_epoch: i32, metadata: string,
                     error_code: i16,
@@ -154,10 +156,16 @@ layouts! {
         }],
     }
     AddPartitionsToTxnResponse {
-        throttle_time_ms: i32,
+        throttle_time_ms: i32, error_code: i16 since 4,
+        results_by_transaction: [{
+            transactional_id: string,
+            topic_results: [{
+                name: string, results_by_partition: [{ partition_index: i32, partition_error_code: i16 }],
+            }],
+        }] since 4,
         results_by_topic: [{
             name: string, results_by_partition: [{ partition_index: i32, partition_error_code: i16 }],
-        }],
+        }] until 3,
     }
     AddOffsetsToTxnResponse { throttle_time_ms: i32, error_code: i16 }
     EndTxnResponse { throttle_time_ms: i32, error_code: i16, producer_id: i64 since 5, producer_epoch: i16 since 5 }
@@ -212,7 +220,7 @@ layouts! {
                 name: string,
                 partitions: [{ partition_index: i32, partition_size: i64, offset_lag: i64, is_future_key: bool }],
             }],
-            total_bytes: i64 since 4, usable_bytes: i64 since 4,
+            total_bytes: i64 since 4, usable_bytes: i64 since 4, is_cordoned: bool since 5,
         }],
     }
     SaslAuthenticateResponse {
@@ -235,7 +243,7 @@ layouts! {
         responses: [{ error_code: i16, error_message: string, resource_type: i8, resource_name: string }],
     }
     AlterPartitionReassignmentsResponse {
-        throttle_time_ms: i32, error_code: i16, error_message: string,
+        throttle_time_ms: i32, allow_replication_factor_change: bool since 1, error_code: i16, error_message: string,
         responses: [{ name: string, partitions: [{ partition_index: i32, error_code: i16, error_message: string }] }],
     }
     ListPartitionReassignmentsResponse {
@@ -281,7 +289,7 @@ layouts! {
     DescribeClusterResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, endpoint_type: i8 since 1, cluster_id: string,
         controller_id: i32,
-        brokers: [{ broker_id: i32, host: string, port: i32, rack: string }],
+        brokers: [{ broker_id: i32, host: string, port: i32, rack: string, is_fenced: bool since 2 }],
         cluster_authorized_operations: i32,
     }
     DescribeProducersResponse {
@@ -328,5 +336,17 @@ layouts! {
             }],
             authorized_operations: i32,
         }],
+    }
+    DescribeTopicPartitionsResponse {
+        throttle_time_ms: i32,
+        topics: [{
+            error_code: i16, name: string, topic_id: uuid, is_internal: bool,
+            partitions: [{
+                error_code: i16, partition_index: i32, leader_id: i32, leader_epoch: i32, replica_nodes: [i32],
+                isr_nodes: [i32], eligible_leader_replicas: [i32], last_known_elr: [i32], offline_replicas: [i32],
+            }],
+            topic_authorized_operations: i32,
+        }],
+        next_cursor: ({ topic_name: string, partition_index: i32 }),
     }
 }

@@ -42,7 +42,7 @@ fn what_is_not_served_is_refused() {
     assert_eq!(RequestHeader::parse(&mut header(999, 0)), Err(WireError::UnknownApi(999)));
     assert_eq!(RequestHeader::parse(&mut header(api::PRIVATE_KEY, 1)), Err(WireError::UnknownApi(api::PRIVATE_KEY)));
     let error = RequestHeader::parse(&mut header(0, 2)).unwrap_err();
-    assert_eq!(error.to_string(), "version 2 of Produce is not served; use 3 to 12");
+    assert_eq!(error.to_string(), "version 2 of Produce is not served; use 3 to 13");
     for length in 0..header(3, 1).len() {
         assert_eq!(RequestHeader::parse(&mut header(3, 1).split_to(length)), Err(WireError::Truncated));
     }

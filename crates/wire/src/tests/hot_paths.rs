@@ -23,16 +23,16 @@ fn produce_requests_parse_as_the_library_reads_them_and_fail_when_it_does() {
             sampler.unknown_tag = (seed % 3 == 0).then_some(5);
             let layout = ProduceRequest::LAYOUT;
             let body = if seed < 50 { sampler.message(layout) } else { sampler.damaged(layout) };
-            let expected = decode_request::<ProduceRequest>(body.clone().freeze(), version).map(flatten);
+            let expected = decode_request(body.clone().freeze(), version).map(|request| flatten(request, version));
             assert_eq!(produce::Request::parse(body, version).ok(), expected.ok(), "version {version} seed {seed}");
         }
     }
 }
 
-fn flatten(request: ProduceRequest) -> produce::Request {
+fn flatten(request: ProduceRequest, version: i16) -> produce::Request {
     let partitions = request.topic_data.iter().flat_map(|topic| {
         topic.partition_data.iter().map(|partition| produce::PartitionData {
-            topic: topic.name.0.clone(),
+            topic: produce::TopicRef::new(version, &topic.name, topic.topic_id),
             index: partition.index,
             records: partition.records.as_deref().map(BytesMut::from),
         })
@@ -56,25 +56,34 @@ fn produced_records_stay_where_they_arrived() {
 
 #[test]
 fn produce_responses_are_the_bytes_that_the_library_writes() {
+    versions_of(ApiKey::Produce).for_each(compare_produce_responses);
+}
+
+fn compare_produce_responses(version: i16) {
     use produce_response::*;
+    let id = |name: &str| Uuid::from_u128(name.as_bytes()[0].into());
+    let named = |name: &'static str| produce::TopicRef::new(version, &name.into(), id(name));
     let written = produce::PartitionResponse {
         base_offset: 10,
         log_append_time_ms: 11,
         log_start_offset: 12,
-        ..produce::PartitionResponse::new("a".into(), 0, 0)
+        ..produce::PartitionResponse::new(named("a"), 0, 0)
     };
     let refused = produce::PartitionResponse {
         error_message: Some("moved".into()),
         record_errors: vec![(3, "no key".into())],
         current_leader: Some(LEADER),
-        ..produce::PartitionResponse::new("a".into(), 1, 6)
+        ..produce::PartitionResponse::new(named("a"), 1, 6)
     };
-    let partitions = [written, refused, produce::PartitionResponse::new("b".into(), 0, 3)];
+    let partitions = [written, refused, produce::PartitionResponse::new(named("b"), 0, 3)];
 
     let failed =
         |index, code| PartitionProduceResponse::default().with_index(index).with_error_code(code).with_base_offset(-1);
     let topic = |name: &'static str, partitions| {
-        TopicProduceResponse::default().with_name(TopicName(name.into())).with_partition_responses(partitions)
+        TopicProduceResponse::default()
+            .with_name(TopicName(name.into()))
+            .with_topic_id(id(name))
+            .with_partition_responses(partitions)
     };
     let leader = LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(9);
     let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("two".into()).with_port(49_092);
@@ -91,13 +100,11 @@ fn produce_responses_are_the_bytes_that_the_library_writes() {
         .with_responses(vec![topic("a", first), topic("b", vec![failed(0, 3)])])
         .with_node_endpoints(vec![endpoint.with_rack(Some("east".into()))]);
 
-    for version in versions_of(ApiKey::Produce) {
-        let mut ours = BytesMut::from("earlier");
-        let mut theirs = BytesMut::from("earlier");
-        produce::write_response(&mut ours, 7, version, &partitions, &endpoints()).unwrap();
-        encode_response(&mut theirs, 7, version, &response).unwrap();
-        assert_eq!(ours, theirs, "version {version}");
-    }
+    let mut ours = BytesMut::from("earlier");
+    let mut theirs = BytesMut::from("earlier");
+    produce::write_response(&mut ours, 7, version, &partitions, &endpoints()).unwrap();
+    encode_response(&mut theirs, 7, version, &response).unwrap();
+    assert_eq!(ours, theirs, "version {version}");
 }
 
 #[test]

@@ -7,10 +7,11 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::future::join_all;
 use highwater_log::SequenceError;
+use highwater_metadata::TopicId;
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::settings::TopicSettings;
 use highwater_wire::batch::{BatchError, Header, Producer, ValidBatch, ValidationConfig};
-use highwater_wire::produce::{self, PartitionData, PartitionResponse};
+use highwater_wire::produce::{self, PartitionData, PartitionResponse, TopicRef};
 use highwater_wire::{RequestHeader, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
@@ -23,7 +24,7 @@ use crate::api::rejected_batches::{BatchId, RejectedBatches};
 use crate::api::request::{ClientConnection, RequestContext};
 use crate::api::response_buffer::ResponseBuffer;
 use crate::api::services::ApiServices;
-use crate::api::validator::Validator;
+use crate::api::validator::{self, Validator};
 use crate::error::PartitionError;
 use crate::replica::transactions::{ProducerIdAndEpoch, TransactionError, Verification};
 use crate::replication::{Acks, BrokerSnapshot, Partition, PendingAppend};
@@ -47,7 +48,7 @@ pub struct Produce;
 impl RawApi for Produce {
     const KEY: i16 = ApiKey::Produce as i16;
     /// Older librdkafka compresses only if version 0 is advertised.
-    const VERSIONS: Versions = Versions { advertised_min: 0, ..Versions::new(3, 12) };
+    const VERSIONS: Versions = Versions { advertised_min: 0, ..Versions::new(3, 13) };
     const ACCESS: Access = Access::PerResource("Write on the topic, and on the transactional id if there is one");
     const ROUTE: Route = Route::ProducePipeline;
 
@@ -82,7 +83,7 @@ struct PendingProduce {
 
 /// One partition of one request.
 struct PartitionProduce {
-    topic: StrBytes,
+    topic: TopicRef,
     index: i32,
     producer: Option<Producer>,
     log_append_time: bool,
@@ -121,13 +122,15 @@ impl ProducePipeline {
     }
 
     /// Validates a request. [`Self::verify`] and [`Self::append`] have to follow before anything is answered.
-    /// Compressed batches may
-    /// have to wait for their turn, and if this is cancelled the connection has to end.
-    pub async fn stage(
+    /// Compressed batches may have to wait for their turn, and if this is cancelled the connection has to end.
+    ///
+    /// Whenever recompression makes the request take more memory, `reserve` is awaited with its new size.
+    pub async fn stage<Reserved: Future>(
         &mut self,
         client: &ClientConnection,
         header: &RequestHeader,
         body: BytesMut,
+        reserve: impl Fn(usize) -> Reserved,
     ) -> Result<(), WireError> {
         let bytes = body.len();
         let arrived = Instant::now();
@@ -162,7 +165,11 @@ impl ProducePipeline {
             let checked = async {
                 let acks = acks.clone()?;
                 let (partition, rules) = entry.destination(client, &snapshot, header.version)?;
+                let copied = self.validator.copied_bytes();
                 let batch = self.validator.validate(&client.services, records, rules).await?;
+                if self.validator.copied_bytes() > copied {
+                    Box::pin(reserve(bytes + self.validator.copied_bytes())).await;
+                }
                 if batch.header().is_transactional() && request.transactional_id.is_none() {
                     return Err(TransactionError::NoTransactionalId.into());
                 }
@@ -195,7 +202,7 @@ impl ProducePipeline {
             }
             entries.push(entry);
         }
-        let bytes = bytes + named_records * NAMED_RECORD_BYTES;
+        let bytes = bytes + self.validator.copied_bytes() + named_records * NAMED_RECORD_BYTES;
         self.bytes += bytes;
         self.pending.push_back(PendingProduce {
             correlation_id: header.correlation_id,
@@ -330,7 +337,11 @@ impl PendingProduce {
             },
             Err(error) => {
                 let snapshot = client.services.snapshot();
-                let state = snapshot.topic_named(&topic).ok().and_then(|topic| topic.topic.partition(index));
+                let found = match &topic {
+                    TopicRef::Name(name) => snapshot.topic_named(name),
+                    TopicRef::Id(id) => snapshot.topic(TopicId(*id)),
+                };
+                let state = found.ok().and_then(|topic| topic.topic.partition(index));
                 // The replicas learn of a new leader a moment before the snapshot does.
                 let state =
                     state.filter(|state| error.wants_leader_hint() && state.leader != Some(client.services.node_id));
@@ -366,7 +377,11 @@ impl PartitionProduce {
         snapshot: &BrokerSnapshot,
         version: i16,
     ) -> Result<(Arc<Partition>, ValidationConfig), PartitionError> {
-        let topic = client.permissions(snapshot).topic_named(Operation::Write, &self.topic)?;
+        let permissions = client.permissions(snapshot);
+        let topic = match &self.topic {
+            TopicRef::Name(name) => permissions.topic_named(Operation::Write, name)?,
+            TopicRef::Id(id) => permissions.topic(Operation::Write, TopicId(*id))?,
+        };
         let partition = topic.leader_partition(self.index)?;
         if topic.topic.is_internal() {
             return Err(PartitionError::InternalTopic);
@@ -379,7 +394,11 @@ impl PartitionProduce {
 
     /// Returns `None` unless its producer is idempotent.
     fn batch_id(&self) -> Option<BatchId<'_>> {
-        Some(BatchId { producer: self.producer?, topic: &self.topic, index: self.index })
+        let topic: &[u8] = match &self.topic {
+            TopicRef::Name(name) => name.as_bytes(),
+            TopicRef::Id(id) => id.as_bytes(),
+        };
+        Some(BatchId { producer: self.producer?, topic, index: self.index })
     }
 
     fn admit(&self, partition: &Partition, rejected: &mut RejectedBatches) -> Result<(), PartitionError> {
@@ -413,6 +432,7 @@ fn rules(services: &ApiServices, settings: &TopicSettings) -> ValidationConfig {
         max_decompressed_bytes: services.config.max_decompressed_bytes,
         keys_required: settings.compact,
         zstd_allowed: true,
+        compression: validator::compression(settings.compression),
         log_append_time: settings.log_append_time,
         now: services.env.wall_clock().0,
         timestamp_before_max_ms: bound(settings.timestamp_before_max),

@@ -58,7 +58,7 @@ impl Api for TxnOffsetCommit {
         });
         let commit = Commit {
             member: identity(&request.member_id, request.group_instance_id.as_deref()),
-            generation: request.generation_id,
+            generation: request.generation_id_or_member_epoch,
             retention: None,
             topics: topics.collect(),
             transaction: Some(transaction),
