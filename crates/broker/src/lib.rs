@@ -10,6 +10,7 @@ mod controller_channel;
 mod coordinator;
 mod decompression;
 mod error;
+mod fetch_session;
 mod group;
 mod metrics;
 mod network;

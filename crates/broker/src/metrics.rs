@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use highwater_metadata::Timestamp;
+use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::api::Histograms;
 use crate::broker::Broker;
+use crate::fetch_session::CacheUsage;
 use crate::replication::PartitionState;
 
 /// The transactions in the partitions that a broker leads. They come from the logs, so they include those that no
@@ -48,8 +50,21 @@ impl Broker {
         registry.register("leader_partitions", "Partitions that this broker leads", ConstGauge::new(leaders));
         registry.register("replica_lag_records", "Records of this leader that a follower lacks", lag);
         transactions.register(registry);
+        register_fetch_sessions(registry, self.services.fetch_sessions.usage());
         registry.register_collector(Box::new(Histograms::of(&self.services.request_times)));
     }
+}
+
+fn register_fetch_sessions(registry: &mut Registry, usage: CacheUsage) {
+    let gauge = |count: usize| ConstGauge::new(count as i64);
+    registry.register("incremental_fetch_sessions", "Fetch sessions that this broker keeps", gauge(usage.sessions));
+    registry.register("incremental_fetch_partitions_cached", "Partitions in those sessions", gauge(usage.partitions));
+    registry.register("incremental_fetch_session_bytes", "The memory that is charged to them", gauge(usage.bytes));
+    registry.register(
+        "incremental_fetch_session_evictions",
+        "Fetch sessions that were ended for lack of room",
+        ConstCounter::new(usage.evictions),
+    );
 }
 
 impl TransactionMetrics {

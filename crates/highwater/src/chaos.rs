@@ -28,7 +28,7 @@ Examples:
   highwater chaos --transactions --isolation read_uncommitted --duration 5s      # see it fail too
   highwater chaos --duration 5m -- python my_test.py";
 
-/// Consumers do not read from followers, so only a scrub finds a follower's corruption.
+/// The checker reads from leaders, so only a scrub finds a follower's corruption.
 const SCRUB_INTERVAL_MS: u32 = 5000;
 /// The coordinators' logs get small segments, so that they are also rolled and compacted during the faults.
 const COORDINATOR_SEGMENTS: [&str; 2] = ["transaction.state.log.segment.bytes", "offsets.topic.segment.bytes"];

@@ -94,6 +94,28 @@ impl BoundsChecker {
         Ok(())
     }
 
+    fn elements(&mut self, input: &mut &[u8], kind: &Kind, count: usize, name: &'static str) -> Result<(), WireError> {
+        // A fetch lists thousands of partitions, each a struct of numbers without a tagged field. Those are passed whole.
+        let plain_size = if count > 1 { self.plain_size(kind) } else { None };
+        for _ in 0..count {
+            match plain_size.and_then(|size| input.split_at_checked(size)) {
+                Some((element, rest)) if !self.encoding.flexible || element.ends_with(&[0]) => *input = rest,
+                _ => self.value(input, kind, name)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the size that a struct of numbers has without tagged fields, or `None` for any other kind.
+    fn plain_size(&self, kind: &Kind) -> Option<usize> {
+        let Kind::Struct(fields) = kind else { return None };
+        let mut present = fields.iter().filter(|field| field.tag.is_none() && field.is_in(self.version));
+        present.try_fold(usize::from(self.encoding.flexible), |sum, field| match field.kind {
+            Kind::Fixed(size) => Some(sum + size),
+            _ => None,
+        })
+    }
+
     fn value(&mut self, input: &mut &[u8], kind: &Kind, name: &'static str) -> Result<(), WireError> {
         let size = match *kind {
             Kind::Boolean => 1,
@@ -108,7 +130,7 @@ impl BoundsChecker {
             Kind::Array(element) => {
                 let count = self.encoding.count(input, name)?.unwrap_or(0);
                 self.budget.spend(count)?;
-                return (0..count).try_for_each(|_| self.value(input, element, name));
+                return self.elements(input, element, count, name);
             }
         };
         if size > input.len() {

@@ -24,6 +24,10 @@ impl WireError {
         Self::Malformed(cause.to_string())
     }
 
+    pub(crate) fn null(field: &str) -> Self {
+        Self::malformed(format_args!("{field} is null"))
+    }
+
     pub(crate) fn unencodable(cause: impl ToString) -> Self {
         Self::Unencodable(cause.to_string())
     }

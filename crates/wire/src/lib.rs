@@ -14,6 +14,7 @@ pub mod private;
 pub mod produce;
 #[cfg(test)]
 mod tests;
+mod topic_ref;
 
 pub use bounds_check::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS, count_elements};
 pub use error::WireError;

@@ -7,17 +7,8 @@ use uuid::Uuid;
 use crate::bounds_check::{Budget, MAX_REQUEST_ELEMENTS};
 use crate::hint::put_endpoints;
 use crate::primitives::{Encoding, write_frame};
+pub use crate::topic_ref::{TOPIC_IDS_SINCE, TopicRef};
 use crate::{Endpoint, LeaderHint, WireError};
-
-/// From this version on, topics go by their ids.
-pub const TOPIC_IDS_SINCE: i16 = 13;
-
-/// A topic as a request refers to it. The response refers to it in the same way.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum TopicRef {
-    Name(StrBytes),
-    Id(Uuid),
-}
 
 /// A Produce request, with its topics flattened.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,20 +43,13 @@ pub struct PartitionResponse {
     pub current_leader: Option<LeaderHint>,
 }
 
-impl TopicRef {
-    /// Takes whichever of the two a message in `version` has.
-    pub fn new(version: i16, name: &StrBytes, id: Uuid) -> Self {
-        if version >= TOPIC_IDS_SINCE { Self::Id(id) } else { Self::Name(name.clone()) }
-    }
-}
-
 impl Request {
     /// Parses the body that [`crate::RequestHeader::parse`] left, copying nothing.
     pub fn parse(mut body: BytesMut, version: i16) -> Result<Self, WireError> {
         let encoding = encoding(version);
         let mut budget = Budget::new(MAX_REQUEST_ELEMENTS);
         let mut count = |body: &mut BytesMut, field| {
-            let count = encoding.count(body, field)?.ok_or_else(|| null(field))?;
+            let count = encoding.count(body, field)?.ok_or_else(|| WireError::null(field))?;
             budget.spend(count).map(|()| count)
         };
 
@@ -77,7 +61,7 @@ impl Request {
             let topic = if version >= TOPIC_IDS_SINCE {
                 TopicRef::Id(Uuid::from_u128(body.try_get_u128()?))
             } else {
-                TopicRef::Name(take_string(&mut body, encoding)?.ok_or_else(|| null("a topic's name"))?)
+                TopicRef::Name(take_string(&mut body, encoding)?.ok_or_else(|| WireError::null("a topic's name"))?)
             };
             for _ in 0..count(&mut body, "partition_data")? {
                 let index = body.try_get_i32()?;
@@ -124,10 +108,7 @@ pub fn write_response(
         encoding.put_tag_count(out, 0);
         encoding.put_length(out, topics.clone().count());
         for topic in topics {
-            match &topic[0].topic {
-                TopicRef::Name(name) => encoding.put_string(out, Some(name)),
-                TopicRef::Id(id) => out.put_slice(id.as_bytes()),
-            }
+            topic[0].topic.put(out, encoding);
             encoding.put_length(out, topic.len());
             for partition in topic {
                 put_partition(out, version, partition);
@@ -174,8 +155,4 @@ fn take_string(body: &mut BytesMut, encoding: Encoding) -> Result<Option<StrByte
 
 fn encoding(version: i16) -> Encoding {
     Encoding { flexible: version >= 9 }
-}
-
-fn null(field: &str) -> WireError {
-    WireError::malformed(format_args!("{field} is null"))
 }

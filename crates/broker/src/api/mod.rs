@@ -12,6 +12,7 @@ mod coordinator_routing;
 mod definition;
 #[cfg(test)]
 mod docs;
+mod fetch_sessions;
 mod groups;
 mod handlers;
 mod hidden_topics;

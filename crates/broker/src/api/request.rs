@@ -9,6 +9,7 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::catch_up::Freshness;
+use super::fetch_sessions::LastFetch;
 use super::permissions::KnownTopics;
 use super::services::ApiServices;
 use crate::coordinator::ConnectionId;
@@ -23,6 +24,7 @@ pub struct ClientConnection {
     /// The authenticated principal, such as `User:app`.
     pub principal: Arc<str>,
     pub known_topics: KnownTopics,
+    pub last_fetch: LastFetch,
     pub id: ConnectionId,
     /// A handler sets this to end the connection.
     pub disconnect: OnceLock<Disconnect>,

@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, Semaphore, SetOnce};
 
 use super::catch_up::ControllerPosition;
 use super::coordinator_routing::StaleCoordinator;
+use super::fetch_sessions::FetchSessions;
 use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
@@ -29,6 +30,8 @@ pub struct ApiConfig {
     pub max_decompressed_bytes: usize,
     /// `fetch.max.bytes`.
     pub max_fetch_bytes: usize,
+    /// Whether `replica.selector.class` is set, which allows only the rack-aware selector.
+    pub selects_replicas_by_rack: bool,
     /// `replica.lag.time.max.ms`.
     pub lag_limit: Duration,
     /// `auto.create.topics.enable`.
@@ -57,6 +60,7 @@ pub struct ApiServices {
     pub directory: Arc<DataDirectory>,
     pub request_times: RequestTimes,
     pub connections: Arc<ConnectionIds>,
+    pub fetch_sessions: FetchSessions,
     pub(super) config: ApiConfig,
     pub(super) snapshots: Snapshots,
     pub(super) controller: ControllerChannel,
@@ -77,6 +81,7 @@ impl ApiConfig {
         Self {
             max_decompressed_bytes: settings.get(keys::MESSAGE_MAX_DECOMPRESSED_BYTES),
             max_fetch_bytes: settings.get(keys::FETCH_MAX_BYTES),
+            selects_replicas_by_rack: settings.get(keys::REPLICA_SELECTOR_CLASS).is_some(),
             lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
             auto_create_topics: settings.get(keys::AUTO_CREATE_TOPICS_ENABLE),
             num_partitions: settings.is_set(keys::NUM_PARTITIONS).then(|| settings.get(keys::NUM_PARTITIONS)),
@@ -106,6 +111,7 @@ impl ApiServices {
             env,
             directory,
             request_times: RequestTimes::default(),
+            fetch_sessions: FetchSessions::new(&config.node_settings),
             config,
             snapshots,
             controller,

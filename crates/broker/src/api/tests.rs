@@ -1,5 +1,7 @@
 //! Requests from their frames to their responses, on real replicas and without a socket or a controller.
 
+mod fetch;
+
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
@@ -65,15 +67,7 @@ impl Rig {
             controller,
             Coordinators { groups: Arc::new(groups), transactions, connections },
         );
-        let client = ClientConnection {
-            services: Arc::new(services),
-            listener: "PLAINTEXT".into(),
-            peer: ([127, 0, 0, 1], 1).into(),
-            principal: "User:app".into(),
-            known_topics: Default::default(),
-            id: ConnectionId(0),
-            disconnect: Default::default(),
-        };
+        let client = connection(Arc::new(services), ConnectionId(0));
         Self { replicas, client }
     }
 
@@ -108,6 +102,19 @@ impl Rig {
             .map(|mut it| it.responses[0].partition_responses.remove(0))
             .map(|it| (it.error_code, it.base_offset))
             .collect()
+    }
+}
+
+fn connection(services: Arc<ApiServices>, id: ConnectionId) -> ClientConnection {
+    ClientConnection {
+        services,
+        listener: "PLAINTEXT".into(),
+        peer: ([127, 0, 0, 1], 1).into(),
+        principal: "User:app".into(),
+        known_topics: Default::default(),
+        last_fetch: Default::default(),
+        id,
+        disconnect: Default::default(),
     }
 }
 

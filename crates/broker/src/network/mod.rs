@@ -140,6 +140,7 @@ impl Acceptor {
                     peer,
                     principal,
                     known_topics: Default::default(),
+                    last_fetch: Default::default(),
                     id,
                     disconnect: Default::default(),
                 };

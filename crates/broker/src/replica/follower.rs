@@ -30,12 +30,14 @@ pub enum LogAction {
 pub(super) struct Follower {
     leader: NodeId,
     subscription: Option<SubscriptionId>,
+    /// Whether the leader has sent its offsets under this subscription, and the stream has not ended since.
+    pub is_streaming: bool,
     pub min_flushed_offset: Offset,
 }
 
 impl Follower {
     pub fn new(leader: NodeId) -> Self {
-        Self { leader, subscription: None, min_flushed_offset: Offset(0) }
+        Self { leader, subscription: None, is_streaming: false, min_flushed_offset: Offset(0) }
     }
 }
 
@@ -54,6 +56,7 @@ impl ReplicaState {
     pub fn subscribe(&mut self, id: SubscriptionId, log: &impl LogView) -> Option<Subscribe> {
         let Role::Follower(follower) = &mut self.role else { return None };
         follower.subscription = Some(id);
+        follower.is_streaming = false;
         Some(Subscribe { id, leader_epoch: self.state.leader_epoch, end: log.log_end(), progress: self.progress })
     }
 
@@ -61,6 +64,14 @@ impl ReplicaState {
     pub fn unsubscribe(&mut self) {
         if let Role::Follower(follower) = &mut self.role {
             follower.subscription = None;
+            follower.is_streaming = false;
+        }
+    }
+
+    /// Call this when the stream to `leader` has ended.
+    pub fn on_leader_lost(&mut self, leader: NodeId) {
+        if let Role::Follower(follower) = &mut self.role {
+            follower.is_streaming &= follower.leader != leader;
         }
     }
 
@@ -85,7 +96,9 @@ impl ReplicaState {
         log: &impl LogView,
     ) -> Option<LeaderOffsets> {
         let end = log.log_end().offset;
-        self.subscribed(subscription)?.min_flushed_offset = leader_offsets.min_flushed_offset;
+        let follower = self.subscribed(subscription)?;
+        follower.is_streaming = true;
+        follower.min_flushed_offset = leader_offsets.min_flushed_offset;
         self.high_watermark = self.high_watermark.max(leader_offsets.high_watermark.min(end));
         Some(LeaderOffsets {
             high_watermark: self.high_watermark,

@@ -10,6 +10,7 @@
 //! 3. It carries the [messages] between leader and follower, in order, for as long as their stream lasts.
 
 mod append_times;
+mod consumers;
 mod follower;
 mod follower_state;
 mod leader;

@@ -362,3 +362,44 @@ fn a_log_that_is_ahead_of_the_metadata_takes_no_role_and_tells_its_end() {
         assert_eq!(replica.log_end_answer(&log).map(|answer| answer.end), Some(log.log_end()));
     }
 }
+
+#[test]
+fn a_consumer_is_sent_to_the_most_advanced_member_of_the_isr_that_holds_its_offset() {
+    let mut leader = Fixture::leader(&[1, 2, 3]);
+    let preferred = |leader: &Fixture, offset, brokers: &[i32]| {
+        let brokers: Vec<_> = brokers.iter().copied().map(NodeId).collect();
+        leader.replica.preferred_read_replica(Offset(offset), &brokers).map(|id| id.0)
+    };
+    (0..3).for_each(|_| _ = leader.append(0));
+    leader.acknowledge(2, 2, 0);
+    leader.acknowledge(3, 1, 0);
+    assert_eq!([&[2, 3][..], &[3], &[4], &[]].map(|it| preferred(&leader, 1, it)), [Some(2), Some(3), None, None]);
+    assert_eq!(preferred(&leader, 2, &[3]), None, "it lacks the offset");
+    leader.replica.on_unsubscribed(NodeId(2), subscription(1), at(0), at(0));
+    assert_eq!(preferred(&leader, 1, &[2, 3]), Some(3), "the other has no stream");
+    leader.commit_isr(&[1, 2], 0);
+    assert_eq!(preferred(&leader, 1, &[2, 3]), None);
+}
+
+#[test]
+fn a_follower_serves_consumers_only_in_the_isr_and_while_its_leader_sends_to_it() {
+    let mut follower = Fixture::new(2, Log::of(&[4, 4]), &[1, 2]);
+    let stream = |Fixture { replica, log }: &mut Fixture, number| {
+        replica.subscribe(subscription(number), log);
+        replica.on_leader_offsets(subscription(number - 1), LeaderOffsets::default(), log);
+        assert!(!replica.serves_as_follower(), "the leader has yet to accept its log");
+        replica.on_leader_offsets(subscription(number), LeaderOffsets::default(), log);
+        assert!(replica.serves_as_follower());
+    };
+    stream(&mut follower, 1);
+    follower.replica.on_leader_lost(NodeId(3));
+    assert!(follower.replica.serves_as_follower());
+    follower.replica.on_leader_lost(NodeId(1));
+    assert!(!follower.replica.serves_as_follower());
+    stream(&mut follower, 2);
+    follower.replica.on_mismatch(subscription(2), Mismatch::Diverged(LogEnd::default()), &follower.log);
+    assert!(!follower.replica.serves_as_follower());
+    stream(&mut follower, 3);
+    follower.commit_isr(&[1, 3], 0);
+    assert!(!follower.replica.serves_as_follower());
+}

@@ -87,12 +87,14 @@ impl ReplicaFetcher {
             };
             let began = clock.now();
             let moved = snapshots.wait_for(|snapshot| self.target(snapshot).as_ref() != Some(&target));
-            tokio::select! {
-                Err(cause) = self.follow(&target, &mut reconnect_log) => {
-                    reconnect_log.on_failure(self.queue.leader, &cause, clock.now());
-                }
-                _ = moved => continue,
-            }
+            let failure = tokio::select! {
+                Err(cause) = self.follow(&target, &mut reconnect_log) => Some(cause),
+                _ = moved => None,
+            };
+            let leader = self.queue.leader;
+            snapshots.current().replicas_led_by(leader).for_each(|partition| partition.on_leader_lost(leader));
+            let Some(cause) = failure else { continue };
+            reconnect_log.on_failure(leader, &cause, clock.now());
             if clock.now() - began > MAX_RECONNECT_BACKOFF {
                 backoff = RECONNECT_BACKOFF;
             }

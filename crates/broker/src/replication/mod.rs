@@ -33,7 +33,8 @@ mod timers;
 pub use self::disk_waits::{DiskCall, DiskWait, DiskWaits};
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
 pub use self::partition::{
-    AbortReports, Acks, Deletion, Isolation, Partition, PartitionState, PartitionWriter, PendingAppend, ReadRequest,
+    AbortReports, Acks, ChangedPartitions, Deletion, FetchWatcher, Isolation, Partition, PartitionState,
+    PartitionWriter, PendingAppend, Read, ReadRequest,
 };
 pub use self::recovery::recover;
 pub use self::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};

@@ -89,4 +89,11 @@ impl LocalTopic {
         let state = self.topic.partition(index).ok_or(PartitionError::UnknownTopicOrPartition)?;
         self.replica(index).filter(|replica| state.leader == Some(replica.broker())).ok_or(PartitionError::NotLeader)
     }
+
+    /// Like [`leader_partition`](Self::leader_partition), but also returns a follower that serves consumers. Such a
+    /// follower agrees with its leader, and so is not being truncated.
+    pub fn readable_partition(&self, index: i32) -> Result<&Arc<Partition>, PartitionError> {
+        let follower = self.replica(index).filter(|replica| replica.serves_as_follower());
+        follower.map_or_else(|| self.leader_partition(index), Ok)
+    }
 }

@@ -14,6 +14,7 @@ const LONG: i64 = i64::MAX;
 const NEVER: &str = "9223372036854775807";
 const MINUTE: i64 = 60_000;
 const HOUR: i64 = 60 * MINUTE;
+const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const NO_TIERS: &str = "there is no tiered storage, so size retention for the local disk";
 
 macro_rules! table {
@@ -171,6 +172,15 @@ table! {
             "A connection that is idle for this long is closed. -1 keeps it.";
         FETCH_MAX_BYTES: usize = ("fetch.max.bytes", Int(1024, INT), "57671680")
             "The most bytes of records in one fetch response, apart from a first batch that is larger.";
+        MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS: usize =
+            ("max.incremental.fetch.session.cache.slots", Int(0, INT), "1000")
+            "The most fetch sessions that a broker keeps. Further clients send full requests.";
+        MAX_INCREMENTAL_FETCH_SESSION_CACHE_BYTES: usize =
+            ("max.incremental.fetch.session.cache.bytes", Int(0, INT), "33554432")
+            "The most memory for fetch sessions. As much again remembers the last fetch of clients that have none. \
+             Kafka has no such limit.";
+        REPLICA_SELECTOR_CLASS: Option<String> = ("replica.selector.class", Choice(&[RACK_AWARE_SELECTOR]), "")
+            "If this is set, a leader sends a consumer to a follower in the consumer's client.rack.";
         PRODUCER_ID_EXPIRATION_MS: Duration = ("producer.id.expiration.ms", Int(1, INT), "86400000")
             "How long a partition remembers an idempotent producer that has stopped writing.";
     }

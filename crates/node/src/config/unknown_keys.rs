@@ -47,9 +47,9 @@ const IGNORED: &[&str] = &[
     "port port.* service.* bootstrap.server command.config client.*",
     // Threads, buffers and caches.
     "*.threads *.threads.* num.replica.fetchers socket.*.buffer.bytes socket.listen.backlog.size queued.max.requests",
-    "log.cleaner.io.buffer.* offsets.load.buffer.size *.purgatory.purge.interval.requests max.incremental.fetch.*",
+    "log.cleaner.io.buffer.* offsets.load.buffer.size *.purgatory.purge.interval.requests",
     // Kafka's own ways to replicate, to keep its metadata and to name its versions.
-    "replica.fetch.* replica.socket.* replica.high.watermark.* replica.selector.class replication.quota.* metadata.*",
+    "replica.fetch.* replica.socket.* replica.high.watermark.* replication.quota.* metadata.*",
     "controller.quorum.* controller.socket.* controlled.shutdown.* initial.broker.registration.timeout.ms zookeeper.*",
     "inter.broker.protocol.version broker.id.generation.enable reserved.broker.max.id request.timeout.ms unstable.*",
     "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms log.roll.jitter.hours early.start.*",

@@ -1,7 +1,7 @@
 //! The hand-written Produce and Fetch messages, against `kafka-protocol` in every served version.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use kafka_protocol::messages::{ApiKey, ProduceRequest, TopicName, fetch_response, produce_response};
+use kafka_protocol::messages::{ApiKey, FetchRequest, ProduceRequest, TopicName, fetch_response, produce_response};
 use kafka_protocol::protocol::Request;
 use uuid::Uuid;
 
@@ -113,20 +113,23 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
     let a = Uuid::from_u128(1);
     let b = Uuid::from_u128(2);
     let records = [Bytes::from(vec![1; 300]), Bytes::new(), Bytes::from("xyz")];
-    let read = |name: &'static str, id, records: &Bytes| fetch::PartitionResponse {
-        high_watermark: 20,
-        last_stable_offset: 19,
-        log_start_offset: 5,
+    let offsets = fetch::Offsets { high_watermark: 20, last_stable: 19, log_start: 5 };
+    let read = |records: &Bytes| fetch::PartitionResponse {
+        offsets,
         aborted_transactions: vec![fetch::AbortedTransaction { producer_id: 7, first_offset: 6 }],
         records_len: records.len(),
-        ..fetch::PartitionResponse::new(name.into(), id, 0, 0)
+        ..fetch::PartitionResponse::new(0, 0)
     };
     let refused = fetch::PartitionResponse {
         diverging_epoch: Some(fetch::EpochEnd { epoch: 3, end_offset: 15 }),
         current_leader: Some(LEADER),
-        ..fetch::PartitionResponse::new("a".into(), a, 1, 6)
+        ..fetch::PartitionResponse::new(1, 6)
     };
-    let partitions = [read("a", a, &records[0]), refused, read("b", b, &records[2])];
+    let redirected =
+        fetch::PartitionResponse { offsets, preferred_read_replica: Some(3), ..fetch::PartitionResponse::new(2, 0) };
+    let partitions = [read(&records[0]), refused, read(&records[2]), redirected];
+    let [first, second, third, fourth] = partitions.each_ref().map(fetch::Row::Full);
+    let rows = [vec![first, second, fetch::Row::Idle { index: 300, offsets: &offsets }], vec![third, fourth]];
 
     let with_records = |records: &Bytes| PartitionData::default().with_records(Some(records.clone()));
     let aborted = AbortedTransaction::default().with_producer_id(7.into()).with_first_offset(6);
@@ -148,22 +151,32 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
             .with_partitions(partitions)
     };
     let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("two".into()).with_port(49_092);
-    let response = FetchResponse::default()
-        .with_error_code(70)
-        .with_responses(vec![topic("a", a, vec![read(&records[0]), refused]), topic("b", b, vec![read(&records[2])])])
-        .with_node_endpoints(vec![endpoint.with_rack(Some("east".into()))]);
+    let idle = with_records(&records[1]).with_high_watermark(20).with_last_stable_offset(19).with_log_start_offset(5);
 
     for version in versions_of(ApiKey::Fetch) {
+        let preferred = if version >= fetch::RACKS_SINCE { 3 } else { -1 };
+        let redirected = idle.clone().with_partition_index(2).with_preferred_read_replica(preferred.into());
+        let response = FetchResponse::default()
+            .with_error_code(70)
+            .with_session_id(if version >= 7 { 99 } else { 0 })
+            .with_responses(vec![
+                topic("a", a, vec![read(&records[0]), refused.clone(), idle.clone().with_partition_index(300)]),
+                topic("b", b, vec![read(&records[2]), redirected]),
+            ])
+            .with_node_endpoints(vec![endpoint.clone().with_rack(Some("east".into()))]);
         let mut outline = BytesMut::from("earlier");
         let mut theirs = BytesMut::from("earlier");
-        let splices = fetch::write_response(&mut outline, 7, version, 70, &partitions, &endpoints()).unwrap();
-        assert_eq!(splices.iter().map(|splice| splice.partition).collect::<Vec<_>>(), [0, 2]);
+        let header = fetch::ResponseHeader { correlation_id: 7, version, error_code: 70, session_id: 99 };
+        let keys = [fetch::TopicRef::new(version, &"a".into(), a), fetch::TopicRef::new(version, &"b".into(), b)];
+        let topics = keys.iter().zip(rows.iter().map(|rows| rows.iter().copied()));
+        let positions = fetch::write_response(&mut outline, header, topics, &endpoints()).unwrap();
+        assert_eq!(positions.len(), 2);
         let mut ours = BytesMut::new();
         let mut sent = 0;
-        for splice in splices {
-            ours.put_slice(&outline[sent..splice.position]);
-            ours.put_slice(&records[splice.partition]);
-            sent = splice.position;
+        for (position, records) in positions.into_iter().zip([&records[0], &records[2]]) {
+            ours.put_slice(&outline[sent..position]);
+            ours.put_slice(records);
+            sent = position;
         }
         ours.put_slice(&outline[sent..]);
         encode_response(&mut theirs, 7, version, &response).unwrap();
@@ -173,11 +186,56 @@ fn fetch_responses_with_their_records_spliced_in_are_the_bytes_that_the_library_
 
 #[test]
 fn a_fetch_response_beyond_two_gibibytes_is_refused() {
-    let partition = fetch::PartitionResponse {
-        records_len: 1 << 31,
-        ..fetch::PartitionResponse::new("a".into(), Uuid::nil(), 0, 0)
-    };
+    let partition = fetch::PartitionResponse { records_len: 1 << 31, ..fetch::PartitionResponse::new(0, 0) };
+    let header = fetch::ResponseHeader { correlation_id: 7, version: 11, error_code: 0, session_id: 0 };
+    let key = fetch::TopicRef::Name("a".into());
+    let topics = [(&key, [fetch::Row::Full(&partition)].into_iter())];
     let mut out = BytesMut::new();
-    assert!(matches!(fetch::write_response(&mut out, 7, 11, 0, &[partition], &[]), Err(WireError::Unencodable(_))));
+    assert!(matches!(fetch::write_response(&mut out, header, topics.into_iter(), &[]), Err(WireError::Unencodable(_))));
     assert!(out.is_empty());
+}
+
+#[test]
+fn fetch_requests_parse_as_the_library_reads_them() {
+    for version in versions_of(ApiKey::Fetch) {
+        for seed in 0..400 {
+            let mut sampler = Sampler::new(FetchRequest::KEY, version, seed);
+            sampler.unknown_tag = (seed % 3 == 0).then_some(5);
+            let is_sound = seed < 50;
+            let layout = FetchRequest::LAYOUT;
+            let body = if is_sound { sampler.message(layout) } else { sampler.damaged(layout) }.freeze();
+            let ours = fetch::Request::parse(&body, version);
+            match decode_request::<FetchRequest>(body, version) {
+                Ok(theirs) => assert_eq!(ours, Ok(used_fields(theirs, version)), "version {version} seed {seed}"),
+                // The library also looks into the tagged fields that we skip, so from version 12 it refuses more.
+                Err(_) => assert!(!is_sound && (ours.is_err() || version >= 12), "version {version} seed {seed}"),
+            }
+        }
+    }
+}
+
+fn used_fields(request: FetchRequest, version: i16) -> fetch::Request {
+    let topics = request.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.into_iter().map(|partition| fetch::PartitionRequest {
+            index: partition.partition,
+            current_leader_epoch: partition.current_leader_epoch,
+            fetch_offset: partition.fetch_offset,
+            last_fetched_epoch: partition.last_fetched_epoch,
+            max_bytes: partition.partition_max_bytes,
+        });
+        (fetch::TopicRef::new(version, &topic.topic, topic.topic_id), partitions)
+    });
+    let forgotten = request.forgotten_topics_data.into_iter();
+    fetch::Request {
+        replica_id: if version < 15 { request.replica_id.0 } else { request.replica_state.replica_id.0 },
+        max_wait_ms: request.max_wait_ms,
+        min_bytes: request.min_bytes,
+        max_bytes: request.max_bytes,
+        isolation_level: request.isolation_level,
+        session_id: request.session_id,
+        session_epoch: request.session_epoch,
+        topics: topics.collect(),
+        forgotten: forgotten.map(|it| (fetch::TopicRef::new(version, &it.topic, it.topic_id), it.partitions)).collect(),
+        rack: request.rack_id,
+    }
 }

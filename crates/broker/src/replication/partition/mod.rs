@@ -8,9 +8,11 @@ mod leader;
 mod read;
 mod shared;
 mod transactions;
+mod watchers;
 mod writer;
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
@@ -29,8 +31,11 @@ pub use self::delete::Deletion;
 use self::disk::damage_fault;
 pub use self::disk::fault_of;
 use self::leader::FollowerCursor;
-pub use self::read::{Isolation, ReadRequest};
+use self::read::ConsumerView;
+pub use self::read::{Isolation, Read, ReadRequest};
 pub use self::shared::{AbortReports, PartitionShared, SubscribeQueue};
+use self::watchers::FetchWatchers;
+pub use self::watchers::{ChangedPartitions, FetchWatcher};
 pub use self::writer::PartitionWriter;
 use super::follower_queue::FollowerSendQueue;
 use crate::replica::messages::ReplicaOffsets;
@@ -41,6 +46,8 @@ pub struct Partition {
     pub topic: Arc<str>,
     shared: Arc<PartitionShared>,
     state: Mutex<PartitionState>,
+    /// Whether the replica was a follower that serves consumers, after its last change.
+    serves_as_follower: AtomicBool,
     /// This is taken before `state`, and held through a flush, a truncation or a deletion, so that those never overlap.
     pub(super) disk_lock: Mutex<()>,
 }
@@ -51,8 +58,9 @@ pub struct PartitionState {
     /// What is wrong with this replica's files. The controller reporter keeps the metadata in step with it.
     pub fault: Option<Fault>,
     purgatory: ProducePurgatory,
-    /// Fetches that wait for the high watermark to move.
+    /// Deletions and coordinators that wait for a watermark to move.
     watchers: Vec<Weak<Notify>>,
+    fetch_watchers: FetchWatchers,
     /// On a leader, this has one cursor for each subscribed follower.
     cursors: Vec<FollowerCursor>,
     /// On the leader of an internal topic, this has the markers that its coordinator has yet to apply.
@@ -80,6 +88,7 @@ pub struct PendingReports {
 struct LastNotified {
     high_watermark: Offset,
     low_watermark: Option<Offset>,
+    consumer_view: ConsumerView,
     timer: Option<MonotonicTime>,
     proposal: Option<PartitionEpoch>,
 }
@@ -104,6 +113,7 @@ impl Partition {
             replica,
             purgatory: ProducePurgatory::default(),
             watchers: Vec::new(),
+            fetch_watchers: FetchWatchers::default(),
             cursors: Vec::new(),
             markers: VecDeque::new(),
             send_queue: None,
@@ -112,7 +122,14 @@ impl Partition {
             flush_deadline: None,
             last_notified: LastNotified::default(),
         };
-        Arc::new(Self { id, topic, shared: shared.clone(), state: Mutex::new(state), disk_lock: Mutex::new(()) })
+        Arc::new(Self {
+            id,
+            topic,
+            shared: shared.clone(),
+            state: Mutex::new(state),
+            serves_as_follower: AtomicBool::new(false),
+            disk_lock: Mutex::new(()),
+        })
     }
 
     /// Returns the broker that holds this replica.
@@ -217,6 +234,7 @@ impl Partition {
             state.last_notified.low_watermark = low_watermark;
             state.wake_watchers();
         }
+        self.publish_to_consumers(state);
         self.schedule_offsets_update(state);
         let proposal = state.replica.proposal().map(|proposal| proposal.partition_epoch);
         if std::mem::replace(&mut state.last_notified.proposal, proposal) != proposal && proposal.is_some() {
@@ -248,6 +266,7 @@ impl PartitionState {
 
     fn wake_watchers(&mut self) {
         self.watchers.drain(..).filter_map(|watcher| watcher.upgrade()).for_each(|watcher| watcher.notify_one());
+        self.fetch_watchers.wake();
     }
 
     /// Checks what has been sent to the followers. Every change comes here, so release builds skip this.

@@ -1,14 +1,15 @@
-//! What a leader shows to consumers: the records and offsets below the high watermark, or below the last
+//! What a replica shows to consumers: the records and offsets below the high watermark, or below the last
 //! stable offset.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use highwater_log::{AbortedTransaction, Slice};
-use highwater_metadata::{LeaderEpoch, LogEnd, Offset};
+use highwater_metadata::{LeaderEpoch, LogEnd, NodeId, Offset};
 use tokio::sync::Notify;
 
-use super::{Partition, PartitionState};
+use super::{FetchWatcher, Partition, PartitionState};
 use crate::error::PartitionError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,9 +18,9 @@ pub enum Isolation {
     ReadCommitted,
 }
 
-pub struct ReadRequest {
+pub struct ReadRequest<'a> {
     pub isolation: Isolation,
-    /// The epoch in which the client believes this broker to lead.
+    /// The leader epoch that the client believes to be the current one.
     pub leader_epoch: Option<LeaderEpoch>,
     pub from: Offset,
     /// The epoch of the last record that the client read.
@@ -27,68 +28,77 @@ pub struct ReadRequest {
     pub max_bytes: usize,
     /// Whether the first batch is returned even if it is larger than `max_bytes`.
     pub whole_first: bool,
+    pub follower_may_serve: bool,
+    /// The brokers that the client would rather read from than from this one.
+    pub nearer_brokers: &'a [NodeId],
 }
 
+#[derive(Default)]
 pub struct Read {
-    pub high_watermark: Offset,
-    pub stable_offset: Offset,
-    pub log_start: Offset,
+    pub offsets: ConsumerOffsets,
     pub records: Option<Slice>,
     /// The transactions in `records` that a `read_committed` consumer must skip.
     pub aborted: Vec<AbortedTransaction>,
     /// Whether the consumer may read more than fitted.
     pub is_cut_short: bool,
+    /// Whether there is nothing that the consumer may read, whatever would fit.
+    pub is_at_end: bool,
     /// This is set if the client has read records that are no longer in the log. It is Kafka's diverging epoch.
     pub diverged: Option<LogEnd>,
+    /// The follower that the client should read from instead.
+    pub preferred_replica: Option<NodeId>,
+    pub is_from_follower: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct ConsumerOffsets {
+    pub high_watermark: Offset,
+    pub stable: Offset,
+    pub log_start: Offset,
+}
+
+/// Within one leader epoch, a consumer at the end gets the same answer for as long as this stays the same.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct ConsumerView {
+    offsets: ConsumerOffsets,
+    serves_as_follower: bool,
 }
 
 impl Partition {
-    /// Finds committed records without reading them. `watcher` is notified when another call may give more.
-    pub fn read(&self, request: &ReadRequest, watcher: Option<&Arc<Notify>>) -> Result<Read, PartitionError> {
+    /// Finds committed records without reading them. Unless this fails, `watcher` reports the next change after it.
+    pub fn read(&self, request: &ReadRequest<'_>, watcher: &Arc<FetchWatcher>) -> Result<Read, PartitionError> {
         let mut state = self.state.lock();
-        state.check_leader(request.leader_epoch)?;
-        let high_watermark = state.replica.high_watermark();
-        let log_start = state.log.start();
-        let stable_offset = state.log.stable_offset(high_watermark);
-        let mut read = Read {
-            high_watermark,
-            stable_offset,
-            log_start,
-            records: None,
-            aborted: Vec::new(),
-            is_cut_short: false,
-            diverged: None,
+        let read = match state.check_leader(request.leader_epoch) {
+            Ok(_) => state.read(request)?,
+            // A follower's log may be shorter than the leader's, or damaged where that is not. So it reports no fault of
+            // the request or of the log, and sends the client to the leader instead.
+            Err(PartitionError::NotLeader) if request.follower_may_serve && state.serves_as_follower() => {
+                let read = state.read(request).ok().filter(|read| read.diverged.is_none());
+                Read { is_from_follower: true, ..read.ok_or(PartitionError::NotLeader)? }
+            }
+            Err(error) => return Err(error),
         };
-        if request.from < log_start {
-            return Err(PartitionError::OffsetOutOfRange);
-        }
-        if let Some(epoch) = request.last_epoch {
-            let ours = state.epoch_end(epoch).ok_or(PartitionError::OffsetOutOfRange)?;
-            if ours.epoch < Some(epoch) || ours.offset < request.from {
-                return Ok(Read { diverged: Some(ours), ..read });
-            }
-        }
-        // An offset above the watermark may come from a former leader, whose watermark was further on.
-        if request.from > state.log.end() {
-            return Err(PartitionError::OffsetOutOfRange);
-        }
-        let ReadRequest { isolation, from, max_bytes, whole_first, .. } = *request;
-        if from < high_watermark && isolation == Isolation::ReadCommitted {
-            let found = state.log.read_committed(from, high_watermark, max_bytes, whole_first);
-            if let Some(found) = found.map_err(PartitionError::storage)? {
-                read.records = Some(found.records);
-                read.aborted = found.aborted;
-            }
-        } else if from < high_watermark {
-            let found = state.log.read_records(from, high_watermark, max_bytes, whole_first);
-            read.records = found.map_err(PartitionError::storage)?;
-        }
-        read.is_cut_short =
-            read.records.as_ref().is_some_and(|slice| slice.next_offset() < state.readable_end(isolation));
-        if let Some(watcher) = watcher {
-            state.watch(watcher);
-        }
+        state.fetch_watchers.register(watcher);
         Ok(read)
+    }
+
+    /// This takes no lock, so the answer may be out of date by the time of a read, which checks again.
+    pub fn serves_as_follower(&self) -> bool {
+        self.serves_as_follower.load(Relaxed)
+    }
+
+    /// Sends a follower's consumers back to the leader, because the stream to it has ended.
+    pub(in crate::replication) fn on_leader_lost(self: &Arc<Self>, leader: NodeId) {
+        self.update(|state, _| state.replica.on_leader_lost(leader));
+    }
+
+    /// Wakes the fetches, if a change of the replica shows in their answers.
+    pub(super) fn publish_to_consumers(&self, state: &mut PartitionState) {
+        let view = ConsumerView { offsets: state.consumer_offsets(), serves_as_follower: state.serves_as_follower() };
+        if std::mem::replace(&mut state.last_notified.consumer_view, view) != view {
+            self.serves_as_follower.store(view.serves_as_follower, Relaxed);
+            state.fetch_watchers.wake();
+        }
     }
 
     /// Returns the high watermark, if this replica leads in `epoch`. `watcher` is notified once, when that changes.
@@ -103,6 +113,53 @@ impl Partition {
 }
 
 impl PartitionState {
+    fn read(&self, request: &ReadRequest<'_>) -> Result<Read, PartitionError> {
+        let ReadRequest { isolation, from, max_bytes, whole_first, .. } = *request;
+        let offsets = self.consumer_offsets();
+        let mut read = Read { offsets, ..Read::default() };
+        if from < offsets.log_start {
+            return Err(PartitionError::OffsetOutOfRange);
+        }
+        if let Some(epoch) = request.last_epoch {
+            let ours = self.epoch_end(epoch).ok_or(PartitionError::OffsetOutOfRange)?;
+            if ours.epoch < Some(epoch) || ours.offset < from {
+                return Ok(Read { diverged: Some(ours), ..read });
+            }
+        }
+        // An offset above the watermark may come from another replica, whose watermark was further on.
+        if from > self.log.end() {
+            return Err(PartitionError::OffsetOutOfRange);
+        }
+        read.preferred_replica = self.replica.preferred_read_replica(from, request.nearer_brokers);
+        if read.preferred_replica.is_some() {
+            return Ok(read);
+        }
+        let high_watermark = offsets.high_watermark;
+        if from < high_watermark && isolation == Isolation::ReadCommitted {
+            let found = self.log.read_committed(from, high_watermark, max_bytes, whole_first);
+            if let Some(found) = found.map_err(PartitionError::storage)? {
+                read.records = Some(found.records);
+                read.aborted = found.aborted;
+            }
+        } else if from < high_watermark {
+            let found = self.log.read_records(from, high_watermark, max_bytes, whole_first);
+            read.records = found.map_err(PartitionError::storage)?;
+        }
+        let end = self.readable_end(isolation);
+        read.is_cut_short = read.records.as_ref().is_some_and(|slice| slice.next_offset() < end);
+        read.is_at_end = from >= end;
+        Ok(read)
+    }
+
+    fn consumer_offsets(&self) -> ConsumerOffsets {
+        let high_watermark = self.replica.high_watermark();
+        ConsumerOffsets { high_watermark, stable: self.log.stable_offset(high_watermark), log_start: self.log.start() }
+    }
+
+    fn serves_as_follower(&self) -> bool {
+        self.replica.serves_as_follower() && self.fault.is_none()
+    }
+
     /// Checks that this replica leads, in the epoch that the client names if it names one.
     pub fn check_leader(&self, expected: Option<LeaderEpoch>) -> Result<LeaderEpoch, PartitionError> {
         match expected.map(|epoch| epoch.cmp(&self.replica.state().leader_epoch)) {
