@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use highwater_metadata::{Address, BrokerRegistration, BrokerState, PartitionRegistration};
+use highwater_metadata::{Address, BrokerRegistration, BrokerState, MetadataImage, NodeId, PartitionRegistration};
 use highwater_wire::{Endpoint, LeaderHint, RequestHeader};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -70,6 +70,25 @@ impl ClientConnection {
     /// none.
     pub fn address_of<'a>(&self, broker: &'a BrokerRegistration) -> Option<&'a Address> {
         broker.profile.listeners.get(&*self.listener).filter(|_| broker.state != BrokerState::Fenced)
+    }
+
+    /// Returns the partition's leader, if this client can be given its address.
+    pub(super) fn reachable_leader(&self, image: &MetadataImage, state: &PartitionRegistration) -> Option<NodeId> {
+        state.leader.filter(|id| self.reaches(image, *id))
+    }
+
+    /// Returns the replicas that this client cannot be given an address for, and the followers that have a fault.
+    pub(super) fn offline_replicas(
+        &self,
+        image: &MetadataImage,
+        state: &PartitionRegistration,
+    ) -> impl Iterator<Item = NodeId> {
+        let is_faulty_follower = move |id| state.fault(id).is_some() && state.leader != Some(id);
+        state.replicas.iter().copied().filter(move |&id| !self.reaches(image, id) || is_faulty_follower(id))
+    }
+
+    fn reaches(&self, image: &MetadataImage, broker: NodeId) -> bool {
+        image.brokers.get(&broker).is_some_and(|broker| self.address_of(broker).is_some())
     }
 
     /// Returns the partition's current leader, and adds its address to `endpoints`.

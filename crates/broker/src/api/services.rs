@@ -32,6 +32,8 @@ pub struct ApiConfig {
     pub max_fetch_bytes: usize,
     /// Whether `replica.selector.class` is set, which allows only the rack-aware selector.
     pub selects_replicas_by_rack: bool,
+    /// `max.request.partition.size.limit`.
+    pub max_described_partitions: i32,
     /// `replica.lag.time.max.ms`.
     pub lag_limit: Duration,
     /// `auto.create.topics.enable`.
@@ -82,6 +84,7 @@ impl ApiConfig {
             max_decompressed_bytes: settings.get(keys::MESSAGE_MAX_DECOMPRESSED_BYTES),
             max_fetch_bytes: settings.get(keys::FETCH_MAX_BYTES),
             selects_replicas_by_rack: settings.get(keys::REPLICA_SELECTOR_CLASS).is_some(),
+            max_described_partitions: settings.get(keys::MAX_REQUEST_PARTITION_SIZE_LIMIT),
             lag_limit: settings.get(keys::REPLICA_LAG_TIME_MAX_MS),
             auto_create_topics: settings.get(keys::AUTO_CREATE_TOPICS_ENABLE),
             num_partitions: settings.is_set(keys::NUM_PARTITIONS).then(|| settings.get(keys::NUM_PARTITIONS)),

@@ -140,7 +140,7 @@ async fn api_versions_advertises_the_list_and_answers_a_newer_client_in_version_
     };
     for version in 0..=4 {
         let (error, ranges) = ranges(rig.send(version, ApiVersionsRequest::default()).await);
-        assert_eq!((error, ranges.len(), ranges[0]), (0, APIS.len(), (0, 0, 12)));
+        assert_eq!((error, ranges.len(), ranges[0]), (0, APIS.len(), (0, 0, 13)));
     }
     let mut too_new = frame(4, &ApiVersionsRequest::default());
     too_new[3] = 99;
@@ -151,7 +151,7 @@ async fn api_versions_advertises_the_list_and_answers_a_newer_client_in_version_
 fn a_version_that_is_only_advertised_is_not_served() {
     let mut frame = frame(3, &ProduceRequest::default());
     frame[3] = 2;
-    let expected = WireError::UnsupportedVersion { api: ApiKey::Produce, version: 2, min: 3, max: 12 };
+    let expected = WireError::UnsupportedVersion { api: ApiKey::Produce, version: 2, min: 3, max: 13 };
     assert_eq!(parse_header(&mut frame), Err(expected));
 }
 

@@ -15,13 +15,14 @@ use crate::transaction::Command;
 use crate::transaction::state::{End, TransactionRequest, TransactionResponse, TransactionResult};
 
 /// Checks the ACL that the request needs on the transactional id, and sends the request to the id's coordinator.
-pub async fn send_to_transaction(
-    cx: &RequestContext<'_>,
-    id: &str,
-    mut request: TransactionRequest,
-) -> TransactionResult {
+pub async fn send_to_transaction(cx: &RequestContext<'_>, id: &str, request: TransactionRequest) -> TransactionResult {
     let operation = if let TransactionRequest::Describe = request { Operation::Describe } else { Operation::Write };
     cx.client.require(operation, Resource::TransactionalId(id))?;
+    send_authorized(cx, id, request).await
+}
+
+/// Sends a request to the id's coordinator, for a client whose rights the caller has checked.
+pub async fn send_authorized(cx: &RequestContext<'_>, id: &str, mut request: TransactionRequest) -> TransactionResult {
     if id.is_empty() {
         return Err(ResponseError::InvalidRequest);
     }

@@ -160,6 +160,10 @@ fn groups(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
         ApiKey::ConsumerGroupHeartbeat => {
             encode(request, ConsumerGroupHeartbeatResponse::default().with_error_code(code))
         }
+        ApiKey::ShareGroupHeartbeat => encode(request, ShareGroupHeartbeatResponse::default().with_error_code(code)),
+        ApiKey::StreamsGroupHeartbeat => {
+            encode(request, StreamsGroupHeartbeatResponse::default().with_error_code(code))
+        }
         ApiKey::DescribeGroups => {
             let groups = request.decode::<DescribeGroupsRequest>()?.groups;
             let groups = each(groups, |id, out: describe_groups_response::DescribedGroup| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use highwater_client::TopicPartition;
-use highwater_wire::batch::{Batch, HEADER_BYTES, RecordRef};
+use highwater_wire::batch::{Batch, Codec, HEADER_BYTES, RecordRef};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 
@@ -15,6 +15,8 @@ use super::consumers::Consumers;
 /// The memory for the history of writes. The oldest are forgotten first.
 const MAX_HISTORY_BYTES: usize = 64 << 20;
 const MAX_CLOSED_CONNECTIONS: usize = 4096;
+/// A batch that is larger when decompressed is judged only as a whole, since all clients wait while it is decoded.
+pub(super) const MAX_DECOMPRESSED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Observations {
@@ -260,9 +262,18 @@ impl Answer {
 
 impl BatchId {
     pub fn of(batch: Batch<'_>) -> Self {
+        let codec = batch.codec().ok().filter(|codec| *codec != Codec::None);
+        let records =
+            codec.and_then(|codec| codec.decompress(&batch.bytes()[HEADER_BYTES..], MAX_DECOMPRESSED_BYTES).ok());
+        Self::of_decompressed(batch, &records.unwrap_or_default())
+    }
+
+    /// Like [`Self::of`], for a caller who has the records of a compressed batch already.
+    pub fn of_decompressed(batch: Batch<'_>, decompressed: &[u8]) -> Self {
+        let records = if batch.codec() == Ok(Codec::None) { &batch.bytes()[HEADER_BYTES..] } else { decompressed };
         Self {
-            // The batch's own checksum covers the greatest timestamp, which a broker may replace.
-            checksum: crc32c::crc32c(&batch.bytes()[HEADER_BYTES..]),
+            // The batch's own checksum covers the greatest timestamp and the codec, which a broker may replace.
+            checksum: if records.len() <= MAX_DECOMPRESSED_BYTES { crc32c::crc32c(records) } else { 0 },
             base_timestamp: batch.base_timestamp(),
             count: batch.record_count(),
             producer: batch.producer().map(|producer| (producer.id, producer.epoch)),

@@ -17,12 +17,11 @@ use parking_lot::Mutex;
 use super::advice::Library;
 use super::consumers::{Commit, Fetched};
 use super::observations::{
-    Answer, Attempt, BatchId, Client, Connection, Entry, Fingerprint, Observations, Request, TransactionEnd,
+    Answer, Attempt, BatchId, Client, Connection, Entry, Fingerprint, MAX_DECOMPRESSED_BYTES, Observations, Request,
+    TransactionEnd,
 };
 use crate::client_relay::{Exchange, ExchangeObserver, Outcome};
 
-/// A batch that is larger when decompressed is judged only as a whole, since all clients wait while it is decoded.
-const MAX_DECOMPRESSED_BYTES: usize = 16 << 20;
 const MAX_KEY_BYTES: usize = 40;
 const MAX_TOPIC_IDS: usize = 100_000;
 const MAX_OPEN_COMMITS: usize = 10_000;
@@ -148,13 +147,14 @@ impl State {
                 };
                 let (records, first_key) = self.decode_records(batch).unwrap_or_else(|_| {
                     self.observations.undecoded += 1;
+                    self.decompressed.clear();
                     Default::default()
                 });
                 self.observations.add(Entry::Attempt(Arc::new(Attempt {
                     request: request.clone(),
                     partition: TopicPartition::new(name.clone(), data.index),
                     acks: produce.acks,
-                    batch: BatchId::of(batch),
+                    batch: BatchId::of_decompressed(batch, &self.decompressed),
                     is_transactional: batch.is_transactional(),
                     records: records.into(),
                     first_key: first_key.filter(|_| answer != Answer::Acknowledged),

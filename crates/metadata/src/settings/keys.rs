@@ -181,6 +181,8 @@ table! {
              Kafka has no such limit.";
         REPLICA_SELECTOR_CLASS: Option<String> = ("replica.selector.class", Choice(&[RACK_AWARE_SELECTOR]), "")
             "If this is set, a leader sends a consumer to a follower in the consumer's client.rack.";
+        MAX_REQUEST_PARTITION_SIZE_LIMIT: i32 = ("max.request.partition.size.limit", Int(1, INT), "2000")
+            "The most partitions in one DescribeTopicPartitions response. Clients ask again for the rest.";
         PRODUCER_ID_EXPIRATION_MS: Duration = ("producer.id.expiration.ms", Int(1, INT), "86400000")
             "How long a partition remembers an idempotent producer that has stopped writing.";
     }

@@ -256,4 +256,38 @@ layouts! {
         topics: [{ name: string }], response_partition_limit: i32,
         cursor: ({ topic_name: string, partition_index: i32 }),
     }
+    ShareGroupHeartbeat 1..=1:
+    ShareGroupHeartbeatRequest {
+        group_id: string, member_id: string, member_epoch: i32, rack_id: string, subscribed_topic_names: [string],
+    }
+    StreamsGroupHeartbeat 0..=0:
+    StreamsGroupHeartbeatRequest {
+        group_id: string, member_id: string, member_epoch: i32, endpoint_information_epoch: i32, instance_id: string,
+        rack_id: string, rebalance_timeout_ms: i32,
+        topology: ({
+            epoch: i32,
+            subtopologies: [{
+                subtopology_id: string, source_topics: [string], source_topic_regex: [string],
+                state_changelog_topics: [{
+                    name: string, partitions: i32, replication_factor: i16,
+                    topic_configs: [{ key: string, value: string }],
+                }],
+                repartition_sink_topics: [string],
+                repartition_source_topics: [{
+                    name: string, partitions: i32, replication_factor: i16,
+                    topic_configs: [{ key: string, value: string }],
+                }],
+                copartition_groups: [{
+                    source_topics: [i16], source_topic_regex: [i16], repartition_source_topics: [i16],
+                }],
+            }],
+        }),
+        active_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        standby_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        warmup_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        process_id: string, user_endpoint: ({ host: string, port: u16 }), client_tags: [{ key: string, value: string }],
+        task_offsets: [{ subtopology_id: string, partition: i32, offset: i64 }],
+        task_end_offsets: [{ subtopology_id: string, partition: i32, offset: i64 }],
+        shutdown_application: bool,
+    }
 }

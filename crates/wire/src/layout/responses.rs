@@ -349,4 +349,23 @@ layouts! {
         }],
         next_cursor: ({ topic_name: string, partition_index: i32 }),
     }
+    ShareGroupHeartbeatResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,
+        heartbeat_interval_ms: i32,
+        assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
+    }
+    StreamsGroupHeartbeatResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,
+        heartbeat_interval_ms: i32, acceptable_recovery_lag: i32, task_offset_interval_ms: i32,
+        status: [{ status_code: i8, status_detail: string }],
+        active_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        standby_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        warmup_tasks: [{ subtopology_id: string, partitions: [i32] }],
+        endpoint_information_epoch: i32,
+        partitions_by_user_endpoint: [{
+            user_endpoint: { host: string, port: u16 },
+            active_partitions: [{ topic: string, partitions: [i32] }],
+            standby_partitions: [{ topic: string, partitions: [i32] }],
+        }],
+    }
 }

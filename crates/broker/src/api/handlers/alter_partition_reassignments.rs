@@ -2,7 +2,8 @@
 
 use highwater_metadata::access::Operation;
 use highwater_metadata::protocol::AdminRequest;
-use highwater_metadata::{MetadataImage, NodeId, PartitionId};
+use highwater_metadata::{MetadataImage, NodeId, PartitionId, Topic};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
 };
@@ -20,7 +21,7 @@ pub struct AlterPartitionReassignments;
 impl Api for AlterPartitionReassignments {
     type Request = AlterPartitionReassignmentsRequest;
 
-    const VERSIONS: Versions = Versions::new(0, 0);
+    const VERSIONS: Versions = Versions::new(0, 1);
     const ACCESS: Access = Access::Cluster(Operation::Alter);
 
     fn check_limits(_: &RequestContext<'_>, request: &AlterPartitionReassignmentsRequest) -> Result<(), AdminError> {
@@ -28,12 +29,14 @@ impl Api for AlterPartitionReassignments {
     }
 
     fn error_response(
-        _: &AlterPartitionReassignmentsRequest,
+        request: &AlterPartitionReassignmentsRequest,
         _: i16,
         error: &mut ApiError,
     ) -> AlterPartitionReassignmentsResponse {
-        let response = AlterPartitionReassignmentsResponse::default();
-        response.with_error_code(error.code).with_error_message(error.message())
+        AlterPartitionReassignmentsResponse::default()
+            .with_allow_replication_factor_change(request.allow_replication_factor_change)
+            .with_error_code(error.code)
+            .with_error_message(error.message())
     }
 
     async fn handle(
@@ -46,7 +49,12 @@ impl Api for AlterPartitionReassignments {
             let found = admin.topic(MAY_ALTER_CLUSTER, &topic.name);
             moves.extend(topic.partitions.iter().map(|partition| {
                 let target = partition.replicas.as_ref().map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
-                Ok((PartitionId { topic: found.clone()?.id, index: partition.partition_index }, target))
+                let (found, index) = (found.clone()?, partition.partition_index);
+                if let Some(replicas) = partition.replicas.as_ref().filter(|_| !request.allow_replication_factor_change)
+                {
+                    check_replication_factor(found, index, replicas.len())?;
+                }
+                Ok((PartitionId { topic: found.id, index }, target))
             }));
         }
         let was_cancelled =
@@ -63,6 +71,18 @@ impl Api for AlterPartitionReassignments {
             });
             ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
         });
-        AlterPartitionReassignmentsResponse::default().with_error_message(None).with_responses(responses.collect())
+        AlterPartitionReassignmentsResponse::default()
+            .with_allow_replication_factor_change(request.allow_replication_factor_change)
+            .with_error_message(None)
+            .with_responses(responses.collect())
     }
+}
+
+/// A partition that is being reassigned has the replication factor of its target.
+fn check_replication_factor(topic: &Topic, index: i32, wanted: usize) -> Result<(), AdminError> {
+    let factor = topic.partition(index).map(|it| it.reassignment.as_ref().map_or(&it.replicas, |it| &it.target).len());
+    let Some(factor) = factor.filter(|factor| *factor != wanted) else { return Ok(()) };
+    let message =
+        format!("this would change the replication factor from {factor} to {wanted}, which the request forbids");
+    Err(AdminError::new(ResponseError::InvalidReplicationFactor, message))
 }

@@ -1,5 +1,6 @@
-//! DescribeCluster lists the live brokers.
+//! DescribeCluster lists the live brokers, and on request the fenced ones too.
 
+use highwater_metadata::BrokerState;
 use highwater_metadata::access::Resource;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
@@ -18,7 +19,7 @@ pub struct DescribeCluster;
 impl Api for DescribeCluster {
     type Request = DescribeClusterRequest;
 
-    const VERSIONS: Versions = Versions::new(0, 1);
+    const VERSIONS: Versions = Versions::new(0, 2);
     const ACCESS: Access =
         Access::PerResource("Nothing for the brokers, and Describe on the cluster for the authorized operations");
 
@@ -42,8 +43,11 @@ impl Api for DescribeCluster {
         }
         let snapshot = cx.services.snapshot();
         let brokers = snapshot.image.brokers.values().filter_map(|broker| {
-            let address = cx.client.address_of(broker)?;
-            let described = DescribeClusterBroker::default().with_broker_id(broker.id.0.into());
+            let is_fenced = broker.state == BrokerState::Fenced;
+            let address = broker.profile.listeners.get(&*cx.client.listener);
+            let address = address.filter(|_| !is_fenced || request.include_fenced_brokers)?;
+            let described =
+                DescribeClusterBroker::default().with_broker_id(broker.id.0.into()).with_is_fenced(is_fenced);
             let described = described.with_host(text(&*address.host)).with_port(address.port.into());
             Some(described.with_rack(broker.profile.rack.as_deref().map(text)))
         });

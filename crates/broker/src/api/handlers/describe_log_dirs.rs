@@ -19,7 +19,7 @@ pub struct DescribeLogDirs;
 impl Api for DescribeLogDirs {
     type Request = DescribeLogDirsRequest;
 
-    const VERSIONS: Versions = Versions::new(0, 4);
+    const VERSIONS: Versions = Versions::new(0, 5);
     const ACCESS: Access = Access::Cluster(Operation::Describe);
 
     fn error_response(_: &DescribeLogDirsRequest, _: i16, error: &mut ApiError) -> DescribeLogDirsResponse {

@@ -24,6 +24,8 @@ const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const MAX_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
+/// Below [`EARLIEST_LOCAL`] and down to this, the values concern tiered storage, which does not exist here.
+const EARLIEST_PENDING_UPLOAD: i64 = -6;
 const EPOCHS_SINCE: i16 = 4;
 const OFFSET_NOT_AVAILABLE_SINCE: i16 = 5;
 
@@ -35,7 +37,7 @@ pub struct ListOffsets;
 impl Api for ListOffsets {
     type Request = ListOffsetsRequest;
 
-    const VERSIONS: Versions = Versions::new(1, 9);
+    const VERSIONS: Versions = Versions::new(1, 11);
     const ACCESS: Access = Access::PerResource("Describe on the topic");
 
     fn error_response(request: &ListOffsetsRequest, _: i16, error: &mut ApiError) -> ListOffsetsResponse {
@@ -83,6 +85,9 @@ async fn list_offset(
     version: i16,
 ) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
+    if wanted.timestamp < EARLIEST_PENDING_UPLOAD {
+        return response.with_error_code(ResponseError::UnsupportedVersion.code());
+    }
     match find_offset(services, topic, wanted, isolation).await {
         Ok(None) => response,
         Ok(Some((offset, time, epoch))) => response
@@ -120,7 +125,6 @@ async fn find_offset(
                 let start = state.log.start();
                 Some((start, None, state.log.epoch_at(start).or(Some(epoch))))
             }
-            // The other special values concern tiered storage, which does not exist here.
             _ => None,
         })
     })

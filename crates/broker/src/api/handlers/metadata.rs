@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{Address, BrokerRegistration, NodeId, TRANSACTIONS_TOPIC, Topic, TopicId};
+use highwater_metadata::{Address, BrokerRegistration, TRANSACTIONS_TOPIC, Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
@@ -33,7 +33,7 @@ pub struct Metadata;
 impl Api for Metadata {
     type Request = MetadataRequest;
 
-    const VERSIONS: Versions = Versions::new(0, 12);
+    const VERSIONS: Versions = Versions::new(0, 13);
     const ACCESS: Access = Access::PerResource(
         "Describe on the topic, and nothing for the brokers. \
          To create a topic on first use, also what CreateTopics needs.",
@@ -81,7 +81,7 @@ impl Api for Metadata {
             let code = match (topic, &name) {
                 (Ok(local), _) => return found(&local.topic),
                 (Err(PartitionError::UnknownTopicOrPartition), Some(name)) => {
-                    not_created.get(name).copied().unwrap_or_else(|| unknown(name)).code()
+                    not_created.get(name).copied().unwrap_or_else(|| unknown_topic_error(name)).code()
                 }
                 (Err(error), _) => error.code(),
             };
@@ -186,7 +186,7 @@ fn names_unknown_topic(
     })
 }
 
-fn unknown(name: &str) -> ResponseError {
+pub(super) fn unknown_topic_error(name: &str) -> ResponseError {
     match Topic::check_name(name) {
         Ok(()) => ResponseError::UnknownTopicOrPartition,
         Err(_) => ResponseError::InvalidTopicException,
@@ -194,15 +194,13 @@ fn unknown(name: &str) -> ResponseError {
 }
 
 fn describe(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot, topic: &Topic) -> MetadataResponseTopic {
-    let reachable = |id: &NodeId| snapshot.image.brokers.get(id).is_some_and(|it| cx.client.address_of(it).is_some());
     let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
-        let leader = state.leader.filter(reachable);
+        let leader = cx.client.reachable_leader(&snapshot.image, state);
         let error = match (state.leader, leader) {
             (_, Some(_)) => 0,
             (Some(_), None) if cx.version >= LISTENER_NOT_FOUND_SINCE => ResponseError::ListenerNotFound.code(),
             (_, None) => ResponseError::LeaderNotAvailable.code(),
         };
-        let offline = state.replicas.iter().copied().filter(|id| !reachable(id) || state.fault(*id).is_some());
         MetadataResponsePartition::default()
             .with_error_code(error)
             .with_partition_index(index)
@@ -210,7 +208,7 @@ fn describe(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot, topic: &Topic) -
             .with_leader_epoch(state.leader_epoch.0)
             .with_replica_nodes(broker_ids(state.replicas.iter().copied()))
             .with_isr_nodes(broker_ids(state.isr.iter().copied()))
-            .with_offline_replicas(broker_ids(offline.filter(|id| Some(*id) != leader)))
+            .with_offline_replicas(broker_ids(cx.client.offline_replicas(&snapshot.image, state)))
     });
     MetadataResponseTopic::default()
         .with_name(Some(text(&*topic.name).into()))

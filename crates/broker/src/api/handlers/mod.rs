@@ -2,8 +2,7 @@
 //!
 //! Dispatch, ApiVersions, the labels of the request metrics and the tables in the docs are all made from the list.
 //!
-//! Each range of versions ends where Apache Kafka 3.9's does, or Kafka 4's for transactions. It starts as in 3.9,
-//! except for the versions that go with
+//! Each range of versions ends where Apache Kafka 4.3's does. It starts as in 3.9, except for the versions that go with
 //! older record formats (Produce 0 to 2, Fetch 0 to 3, ListOffsets 0) or with ZooKeeper (OffsetCommit 0, OffsetFetch
 //! 0). Old versions matter even when no client sends them, because librdkafka infers features from them: compression
 //! from Produce 0, LZ4 from FindCoordinator 0, idempotence from InitProducerId 0, and consumer groups from OffsetCommit
@@ -30,6 +29,7 @@ mod describe_groups;
 mod describe_log_dirs;
 mod describe_producers;
 mod describe_quorum;
+mod describe_topic_partitions;
 mod describe_transactions;
 mod describe_user_scram_credentials;
 mod elect_leaders;
@@ -53,6 +53,8 @@ mod offset_for_leader_epoch;
 mod produce;
 mod sasl_authenticate;
 mod sasl_handshake;
+mod share_group_heartbeat;
+mod streams_group_heartbeat;
 mod sync_group;
 mod txn_offset_commit;
 mod write_txn_markers;
@@ -166,6 +168,9 @@ apis![
     describe_transactions::DescribeTransactions,
     list_transactions::ListTransactions,
     consumer_group_heartbeat::ConsumerGroupHeartbeat,
+    describe_topic_partitions::DescribeTopicPartitions,
+    share_group_heartbeat::ShareGroupHeartbeat,
+    streams_group_heartbeat::StreamsGroupHeartbeat,
 ];
 
 /// Takes the header off the front of `frame`, and rejects an API or a version that is not served.

@@ -16,12 +16,15 @@ use crate::api::request::RequestContext;
 use crate::api::transactions::{check_enabled, producer};
 use crate::error::AdminError;
 
+/// From this `transaction.version` on, a marker's epoch is one above that of the transaction that it ends (KIP-1228).
+const RAISED_EPOCH_SINCE: i8 = 2;
+
 pub struct WriteTxnMarkers;
 
 impl Api for WriteTxnMarkers {
     type Request = WriteTxnMarkersRequest;
 
-    const VERSIONS: Versions = Versions::new(1, 1);
+    const VERSIONS: Versions = Versions::new(1, 2);
     const ACCESS: Access = Access::PerResource("Alter or ClusterAction on the cluster");
 
     fn check_limits(cx: &RequestContext<'_>, request: &WriteTxnMarkersRequest) -> Result<(), AdminError> {
@@ -57,7 +60,8 @@ async fn abort(
     check_enabled(cx).await.map_err(|refusal| refusal.error)?;
     let partition = cx.services.snapshot().topic_named(topic).and_then(|topic| topic.leader_partition(index).cloned());
     let partition = partition.map_err(|error| error.response_error())?;
-    let producer = producer(marker.producer_id, marker.producer_epoch);
+    let is_raised = marker.transaction_version >= RAISED_EPOCH_SINCE;
+    let producer = producer(marker.producer_id, marker.producer_epoch.saturating_sub(is_raised.into()));
     cx.services.transactions.abort_for_operator(&partition, producer, marker.coordinator_epoch).await
 }
 
