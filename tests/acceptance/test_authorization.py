@@ -27,6 +27,8 @@ DENIED = {TOPIC: TOPIC_DENIED, GROUP: GROUP_DENIED, CLUSTER: CLUSTER_DENIED, TRA
 PRIVATE, CONSUMER_GROUP_HEARTBEAT = 0x4857, 68
 # They come before the login, or are the login.
 BEFORE_RULES = {17: "SaslHandshake", 18: "ApiVersions", 36: "SaslAuthenticate"}
+# They are refused whoever asks.
+NOT_BUILT = {76: "ShareGroupHeartbeat", 88: "StreamsGroupHeartbeat"}
 
 # Each of these users has one right: on the cluster, or on the resources of a kind that start with "walk".
 KINDS = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER, "id": TRANSACTIONAL_ID}
@@ -224,7 +226,7 @@ def requests(name, id, group, doomed):
     producer = {"producer_id": 1 << 40, "producer_epoch": 0}
     indexes = [{"name": name, "partition_indexes": [0]}]
     wanted = [{"topic": name, "topic_id": id, "partitions": [{"partition": 0, "partition_max_bytes": 1000}]}]
-    data = [{"name": name, "partition_data": [{"index": 0, "records": batch([b"a"], times=[1])}]}]
+    data = [{"name": name, "topic_id": id, "partition_data": [{"index": 0, "records": batch([b"a"], times=[1])}]}]
     new = {"name": doomed, "num_partitions": 1, "replication_factor": 1}
     member = {"group_id": group, "member_id": "absent"}
     log = [{"topic_name": "__cluster_metadata", "partitions": [{"partition_index": 0}]}]
@@ -272,6 +274,8 @@ def requests(name, id, group, doomed):
         produce_in_transaction("topic-Write", "open", name),
         ("EndTxn", "id-Write", producer | {"transactional_id": group}),
         ("DescribeTransactions", "id-Describe", {"transactional_ids": [group]}),
+        ("DescribeTopicPartitions", "topic-Describe", {"topics": [{"name": name}]}),
+        ("AddPartitionsToTxn", "cluster-ClusterAction", {"transactions": []}),
         ("DescribeProducers", "topic-Read", {"topics": indexes}),
         ("WriteTxnMarkers", "cluster-Alter cluster-ClusterAction", {"markers": [producer | {"topics": indexes}]}),
         ("DescribeQuorum", "cluster-Describe", {"topics": log}),
@@ -309,6 +313,11 @@ def walk(cluster, home):
     def by_code(api, rights, fields, user, version):
         # Version 0 can only ask about a group.
         version = max(version, fields.get("key_type", 0))
+        if api == "AddPartitionsToTxn":
+            # From version 4 on, it is for brokers.
+            version = max(version, 4) if "transactions" in fields else min(version, 3)
+        if api == "Produce" and "topic_id" not in fields["topic_data"][0]:
+            version = min(version, 12)
         response = ask(user, api, version, **fields)
         if api == "DescribeLogDirs" and version < 3:
             # It has no place for the error yet, and clients take an empty list for it.
@@ -377,7 +386,7 @@ def served(home):
 
 
 def test_every_served_api_refuses_a_user_without_rights_in_every_version(home, walk, served):
-    unchecked = set(served) - set(BEFORE_RULES) - {key for key, *_ in walk}
+    unchecked = set(served) - set(BEFORE_RULES) - set(NOT_BUILT) - {key for key, *_ in walk}
     assert not unchecked, f"say in this file which right these API keys take: {unchecked}"
     nobody = Staying(home.port, "nobody")
     for key, rights, is_refused in walk:
@@ -416,7 +425,8 @@ def test_a_hidden_topic_and_a_missing_one_get_the_same_bytes(cluster, home, walk
         ("Metadata", {"topics": [{"name": None, "topic_id": id}]}, [12]),
         ("DeleteTopics", {"topics": [{"name": None, "topic_id": id}]}, [6]),
         ("DeleteTopics", {"topics": [{"name": None, "topic_id": id}, {"name": "hidden"}]}, [6]),
-        ("Metadata", {"topics": None}, range(1, 13)),
+        ("Metadata", {"topics": None}, range(1, 14)),
+        *(("DescribeTopicPartitions", {"response_partition_limit": limit}, [0]) for limit in (1, 2000)),
         ("OffsetFetch", {"group_id": "open", "topics": None}, range(2, 8)),
         ("OffsetFetch", {"groups": [{"group_id": "open", "topics": None}]}, [8, 9]),
     ]
@@ -425,7 +435,9 @@ def test_a_hidden_topic_and_a_missing_one_get_the_same_bytes(cluster, home, walk
         asked = list(listings)
         for api, rights, fields in requests("hidden", id, "absent", "hidden"):
             # These two tell the free disk space and the time, and name no topic.
-            changing = {"DescribeLogDirs": [4], "DescribeQuorum": [0, 1, 2]}.get(api, []) if user.user == "nosy" else []
+            changing = (
+                {"DescribeLogDirs": [4, 5], "DescribeQuorum": [0, 1, 2]}.get(api, []) if user.user == "nosy" else []
+            )
             asked.append((api, fields, [v for v in served[message(f"{api}Request").API_KEY] if v not in changing]))
         found = {(n, api, v): raw(user, api, v, fields) for n, (api, fields, each) in enumerate(asked) for v in each}
         found |= {kind: user.query(kind, topic="hidden", index=0) for kind in ("partition", "partitions", "events")}

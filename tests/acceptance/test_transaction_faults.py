@@ -47,11 +47,11 @@ def add(node, version, hand, topics, **changes):
     return [partition.partition_error_code for topic in results for partition in topic.results_by_partition]
 
 
-def write_marker(cluster, topic, hand, commit=False, **changes):
+def write_marker(cluster, topic, hand, commit=False, version=1, **changes):
     marker = {"producer_id": hand.id, "producer_epoch": hand.epoch, "transaction_result": commit}
     marker |= {"topics": [{"name": topic, "partition_indexes": [0]}]} | changes
     leader = cluster.await_state(topic, lambda partition: partition.leader > 0).leader
-    return codes(ask(cluster[leader], "WriteTxnMarkers", 1, markers=[marker]))
+    return codes(ask(cluster[leader], "WriteTxnMarkers", version, markers=[marker]))
 
 
 def set_on_state_topic(cluster, name, value):
@@ -153,6 +153,36 @@ def test_an_operator_aborts_a_transaction_in_all_its_partitions(cluster):
     assert hand.end(COMMIT) == Code.PRODUCER_FENCED
     assert settled(cluster, one) == settled(cluster, other) == [b"behind it"]
     until(lambda: any(hand.name in line and "an operator" in line for line in events(cluster).splitlines()))
+
+
+def test_a_marker_of_transaction_version_2_ends_only_the_transaction_of_the_epoch_before_its_own(cluster):
+    topic, hand = cluster.topic(), Hand(cluster)
+    assert hand.produce(topic, b"stuck", version=12) == Error.NONE
+    assert write_marker(cluster, topic, hand, version=2, transaction_version=2) == {Code.INVALID_PRODUCER_EPOCH}
+    assert stable_offset(cluster, topic) == 0
+    assert not write_marker(cluster, topic, hand, version=2, transaction_version=2, producer_epoch=hand.epoch + 1)
+    assert settled(cluster, topic) == []
+
+
+@pytest.mark.parametrize("version, absent", [(4, Code.INVALID_TXN_STATE), (5, TRANSACTION_ABORTABLE)])
+def test_the_brokers_form_of_add_partitions_adds_and_verifies(cluster, version, absent):
+    topic, hand = cluster.topic([(1, 2, 3)] * 2), Hand(cluster)
+    node = cluster[coordinator(cluster, hand.name)]
+
+    def of(indexes, name=topic, **changes):
+        return named(hand, topics=[{"name": name, "partitions": indexes}], **changes)
+
+    asked = [of([0]), of([0, 1], verify_only=True), of([1, 7]), of([0], STATE), of([1], producer_id=hand.id + 1)]
+    results = ask(node, "AddPartitionsToTxn", version, transactions=asked).results_by_transaction
+    assert [[it.partition_error_code for it in each.topic_results[0].results_by_partition] for each in results] == [
+        [Error.NONE],
+        [Error.NONE, absent],
+        [Code.OPERATION_NOT_ATTEMPTED, Error.UNKNOWN_TOPIC_OR_PARTITION],
+        [Code.TOPIC_AUTHORIZATION_FAILED],
+        [Code.INVALID_PRODUCER_ID_MAPPING],
+    ]
+    assert hand.produce(topic, b"added") == hand.end(COMMIT) == Error.NONE
+    assert settled(cluster, topic) == [b"added"]
 
 
 def test_a_producer_with_an_epoch_for_each_transaction_goes_on_after_a_timeout(cluster):

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 import uuid
+from types import SimpleNamespace
 
 import kafka
 import pytest
@@ -16,6 +17,8 @@ from confluent_kafka.admin import NewTopic
 
 from clients import admin, consumer, result, settings, take
 from cluster import BINARY, KAFKA_HOME, free_port, until
+from schema import ask
+from wire import Connection, batch
 
 pytestmark = [pytest.mark.beyond, pytest.mark.skipif(bool(KAFKA_HOME), reason="Apache Kafka has no lab")]
 
@@ -122,6 +125,22 @@ def test_a_lost_reply_duplicates_unless_the_producer_is_idempotent(lab, codec):
     assert (found["client"], found["library"], found["partition"]) == ("orders", "librdkafka", 0)
     assert found["cause"].startswith("lose-reply produce") and "enable.idempotence=true" in found["advice"]
     assert "offsets 1 to 3" in found["message"] and not lab.gaps(right)
+
+
+def test_writes_by_topic_id_are_judged_although_the_topic_recompresses_them(lab):
+    topic = lab.topic(compression_type="gzip")
+    lab.fault(f"lose-reply produce --topic {topic}")
+    port = int(lab.bootstrap.split(",")[0].rpartition(":")[2])
+    listed = ask(SimpleNamespace(connect=lambda timeout: Connection(port, timeout)), "Metadata", 13, topics=None)
+    (found,) = (it for it in listed.topics if it.name == topic)
+    (port,) = (broker.port for broker in listed.brokers if broker.node_id == found.partitions[0].leader_id)
+    leader = SimpleNamespace(connect=lambda timeout: Connection(port, timeout))
+    data = [{"topic_id": found.topic_id, "partition_data": [{"index": 0, "records": batch([b"a" * 200])}]}]
+    fields = {"transactional_id": None, "acks": -1, "timeout_ms": 20_000, "topic_data": data}
+    with pytest.raises(ConnectionError):
+        ask(leader, "Produce", 13, **fields)
+    assert ask(leader, "Produce", 13, **fields).responses[0].partition_responses[0].base_offset == 2
+    assert lab.findings(topic) == [[("duplicated", 1, [[2, 2]])]] and not lab.gaps(topic)
 
 
 def test_a_late_request_duplicates_and_the_advice_is_in_kafka_pythons_words(lab):

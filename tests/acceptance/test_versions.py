@@ -1,12 +1,14 @@
-"""The data and admin APIs in every version that the broker advertises."""
+"""The data and admin APIs in every version that the broker advertises, which must be every one of Kafka 4.3."""
 
 import itertools
 import uuid
 
 import pytest
+from confluent_kafka import KafkaException, ShareConsumer
+from kafka import KafkaAdminClient
 
 from cluster import until
-from schema import ask, versions
+from schema import KAFKA_4_3, ask, versions
 from wire import EARLIEST, LATEST, Error, array, batch, batches, blob, pack, string
 
 TOPIC, BROKER, BROKER_LOGGER = 2, 4, 8
@@ -16,6 +18,8 @@ INVALID_REPLICA_ASSIGNMENT, INVALID_REQUEST, POLICY_VIOLATION = 39, 42, 44
 ELECTION_NOT_NEEDED, NO_REASSIGNMENT, UNKNOWN_TOPIC_ID, MISMATCHED_ENDPOINT_TYPE = 84, 85, 100, 114
 SECURITY_DISABLED, RESOURCE_NOT_FOUND, DUPLICATE_RESOURCE, UNACCEPTABLE_CREDENTIAL = 54, 91, 92, 93
 LEADER_NOT_AVAILABLE, COORDINATOR_LOAD_IN_PROGRESS, UNSUPPORTED_SASL_MECHANISM = 5, 14, 33
+UNSUPPORTED_VERSION, INVALID_TOPIC = 35, 17
+SETTINGS = {"max.request.partition.size.limit": 5}
 SOFTWARE = {"client_software_name": "checks", "client_software_version": "1"}
 
 
@@ -64,6 +68,15 @@ def test_api_versions(cluster):
         assert [row.api_key for row in response.api_keys] == [row.api_key for row in oldest]
 
 
+@pytest.mark.beyond
+def test_every_served_api_has_every_version_of_kafka_4_3_and_no_newer_one(cluster):
+    listed = {row.api_key: row for row in ask(cluster[1], "ApiVersions", 0).api_keys}
+    assert set(listed) == set(KAFKA_4_3)
+    newest = {name: listed[key].max_version for key, (name, _, _) in KAFKA_4_3.items()}
+    assert newest == {name: version for name, _, version in KAFKA_4_3.values()}
+    assert [name for key, (name, oldest, _) in KAFKA_4_3.items() if listed[key].min_version > oldest] == []
+
+
 def test_metadata(cluster):
     topic = topic_on_all(cluster, (2, 3), (3, 1))
     for version in versions(cluster[1], "Metadata"):
@@ -79,8 +92,9 @@ def test_metadata(cluster):
 
 def test_produce_and_its_leader_hint(cluster):
     topic = topic_on_all(cluster, (2, 1))
+    topic_id = describe(cluster[1], topic).topic_id
     for offset, version in enumerate(versions(cluster[1], "Produce")):
-        data = [{"name": topic, "partition_data": [{"index": 0, "records": batch([b"a"])}]}]
+        data = [{"name": topic, "topic_id": topic_id, "partition_data": [{"index": 0, "records": batch([b"a"])}]}]
         fields = {"transactional_id": None, "acks": -1, "timeout_ms": 20_000, "topic_data": data}
         stored = ask(cluster[2], "Produce", version, **fields).responses[0].partition_responses[0]
         assert (stored.error_code, stored.base_offset) == (0, offset)
@@ -91,6 +105,22 @@ def test_produce_and_its_leader_hint(cluster):
             if version >= 10:
                 assert (refused.current_leader.leader_id, refused.current_leader.leader_epoch) == (2, 0)
                 assert [(e.node_id, e.port) for e in response.node_endpoints] == [(2, cluster[2].port)]
+
+
+@pytest.mark.beyond
+def test_a_write_by_id_never_reaches_a_new_topic_of_the_same_name(cluster):
+    topic, other = cluster.topic([(1,)]), cluster.topic([(1,)])
+    old_id = describe(cluster[1], topic).topic_id
+    assert ask(cluster[1], "DeleteTopics", 6, topics=[{"name": topic}], timeout_ms=20_000).responses[0].error_code == 0
+    cluster.topic([(1,)], name=topic)
+    ids = [old_id, *(describe(cluster[1], name).topic_id for name in (topic, other))]
+    data = [
+        {"topic_id": id, "partition_data": [{"index": n, "records": batch([id.bytes])} for n in (0, 1)]} for id in ids
+    ]
+    response = ask(cluster[1], "Produce", 13, transactional_id=None, acks=-1, timeout_ms=20_000, topic_data=data)
+    errors = {t.topic_id: [p.error_code for p in t.partition_responses] for t in response.responses}
+    assert errors == {old_id: [UNKNOWN_TOPIC_ID] * 2} | {id: [0, Error.UNKNOWN_TOPIC_OR_PARTITION] for id in ids[1:]}
+    assert [cluster.values(name) for name in (topic, other)] == [[id.bytes] for id in ids[1:]]
 
 
 def test_fetch_and_its_leader_hint(cluster):
@@ -120,11 +150,14 @@ def test_offsets(cluster):
     cluster.write(topic, [b"a", b"b", b"c"], times=[1000, 3000, 2000])
     for version in versions(cluster[1], "ListOffsets"):
         cases = {EARLIEST: 0, LATEST: 3, 1500: 1, 9000: -1}
-        cases |= {time: offset for time, offset, since in ((-3, 1, 7), (-4, 0, 8), (-5, -1, 9)) if version >= since}
+        later = (-3, 1, 7), (-4, 0, 8), (-5, -1, 9), (-6, -1, 11)
+        cases |= {time: offset for time, offset, since in later if version >= since}
         for time, offset in cases.items():
             wanted = [{"name": topic, "partitions": [{"partition_index": 0, "timestamp": time}]}]
             found = ask(cluster[1], "ListOffsets", version, replica_id=-1, topics=wanted).topics[0].partitions[0]
             assert (found.error_code, found.offset) == (0, offset), (version, time)
+    wanted = [{"name": topic, "partitions": [{"partition_index": 0, "timestamp": -7}]}]
+    assert ask(cluster[1], "ListOffsets", 9, topics=wanted).topics[0].partitions[0].error_code == UNSUPPORTED_VERSION
     for version in versions(cluster[1], "OffsetForLeaderEpoch"):
         wanted = [{"topic": topic, "partitions": [{"partition": 0, "leader_epoch": 0}]}]
         found = ask(cluster[1], "OffsetForLeaderEpoch", version, topics=wanted).topics[0].partitions[0]
@@ -265,6 +298,7 @@ def test_describe_log_dirs(cluster):
             sizes = {index: len(cluster[1].log_bytes(topic, index)) for index in indexes}
             assert {p.partition_index: p.partition_size for p in partitions} == sizes
         assert found.log_dir == str(cluster[1].data) and (version < 4 or found.total_bytes >= found.usable_bytes > 0)
+        assert not found.is_cordoned
 
 
 def test_reassignments_and_elect_leaders(cluster):
@@ -287,6 +321,100 @@ def test_reassignments_and_elect_leaders(cluster):
         results = [(t.topic, r.error_code) for t in response.replica_election_results for r in t.partition_result]
         assert results == [(topic, 0)]
     assert reassign("absent", [1]) == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+
+@pytest.mark.beyond
+def test_a_reassignment_can_forbid_another_replication_factor(cluster):
+    topic = cluster.topic([(1, 2)] * 3)
+
+    def reassign(is_allowed, *targets):
+        partitions = [{"partition_index": index, "replicas": replicas} for index, replicas in enumerate(targets)]
+        fields = {"topics": [{"name": topic, "partitions": partitions}], "timeout_ms": 20_000}
+        response = ask(
+            cluster[3], "AlterPartitionReassignments", 1, **fields, allow_replication_factor_change=is_allowed
+        )
+        assert response.allow_replication_factor_change == is_allowed
+        return [partition.error_code for partition in response.responses[0].partitions]
+
+    refused = Error.INVALID_REPLICATION_FACTOR
+    assert reassign(False, [1], [1, 2, 3], [1, 3], [1]) == [refused, refused, 0, Error.UNKNOWN_TOPIC_OR_PARTITION]
+    assert reassign(True, [1]) == [0]
+    for index, replicas in enumerate([[1], [1, 2], [1, 3]]):
+        cluster.await_state(topic, lambda partition: partition.replicas == replicas, index)
+
+
+def page(node, *names, limit=2000, cursor=None):
+    """One DescribeTopicPartitions response: each topic's partitions or its error, and the next cursor."""
+    fields = {"topics": [{"name": name} for name in names], "response_partition_limit": limit}
+    cursor = cursor and {"topic_name": cursor[0], "partition_index": cursor[1]}
+    response = ask(node, "DescribeTopicPartitions", 0, **fields, cursor=cursor)
+    topics = [(t.name, t.error_code or [p.partition_index for p in t.partitions]) for t in response.topics]
+    return topics, response.next_cursor and (response.next_cursor.topic_name, response.next_cursor.partition_index)
+
+
+def test_describe_topic_partitions_has_a_cursor_and_two_limits(cluster):
+    node, a, b = cluster[1], cluster.topic([(1,)] * 3, name="paged-a"), cluster.topic([(1,)] * 4, name="paged-b")
+    assert page(node, b, a, a) == ([(a, [0, 1, 2]), (b, [0, 1])], (b, 2))
+    assert page(node, a, b, cursor=(b, 2)) == ([(b, [2, 3])], None)
+    assert page(node, a, b, limit=3) == ([(a, [0, 1, 2])], (b, 0))
+    assert page(node, a, limit=3) == ([(a, [0, 1, 2])], None)
+    assert page(node, a, limit=0) == page(node, a, limit=-1) == ([(a, [0])], (a, 1))
+    assert page(node, a, b, cursor=(a, 9)) == ([(a, []), (b, [0, 1, 2, 3])], None)
+    assert page(node, "absent", "no name") == ([("absent", 3), ("no name", INVALID_TOPIC)], None)
+    assert page(node, a, cursor=(b, 0)) == page(node, a, cursor=(a, -1)) == ([(a, INVALID_REQUEST)], None)
+
+    seen, cursor = [], ("", 0)
+    while cursor:
+        topics, cursor = page(node, cursor=cursor)
+        seen += [(name, index) for name, indexes in topics for index in indexes]
+    every = ask(node, "Metadata", 12, topics=None).topics
+    assert seen == sorted((topic.name, each.partition_index) for topic in every for each in topic.partitions)
+
+
+@pytest.mark.beyond
+def test_eligible_replicas_and_fenced_brokers_are_described(launch):
+    cluster = launch()
+    topic = topic_on_all(cluster, (1, 2), min_insync_replicas=2)
+    cluster.write(topic, [b"a"])
+    client = KafkaAdminClient(bootstrap_servers=f"127.0.0.1:{cluster[1].port}")
+
+    def state():
+        (found,) = ask(cluster[1], "DescribeTopicPartitions", 0, topics=[{"name": topic}]).topics
+        assert found.topic_id == describe(cluster[1], topic).topic_id and found.topic_authorized_operations > 0
+        (it,) = found.partitions
+        return it.leader_id, it.isr_nodes, it.eligible_leader_replicas, it.last_known_elr, it.offline_replicas
+
+    def brokers(**flags):
+        return {it.broker_id: it.is_fenced for it in ask(cluster[1], "DescribeCluster", 2, **flags).brokers}
+
+    assert state() == (1, [1, 2], [], [], [])
+    (found,) = client.describe_topic_partitions([topic])["topics"]
+    client.close()
+    assert [partition["isr_nodes"] for partition in found["partitions"]] == [[1, 2]]
+    cluster[2].kill()
+    until(lambda: state() == (1, [1], [2], [], [2]))
+    assert brokers() == {1: False, 3: False}
+    assert brokers(include_fenced_brokers=True) == {1: False, 2: True, 3: False}
+
+
+@pytest.mark.beyond
+def test_a_share_consumer_is_told_at_once_that_there_are_no_share_groups(cluster):
+    source = ShareConsumer({"bootstrap.servers": cluster.bootstrap, "group.id": "shared", "log_level": 0})
+    source.subscribe([cluster.topic()])
+    with pytest.raises(KafkaException, match="(?i)unsupported.version|not supported"):
+        until(lambda: source.poll(0.2))
+    source.close()
+
+
+@pytest.mark.beyond
+def test_share_and_streams_groups_are_refused_on_a_connection_that_stays_open(cluster):
+    member = b"\0\2g\2m" + pack("i", 0)
+    share = member + b"\0\2\2t\0"
+    streams = member + pack("i", 0) + b"\0\0" + pack("i", 9000) + b"\xff\1\1\1\2p\xff\1\0\0\0\0"
+    with cluster[1].connect() as connection:
+        for key, version, body, words in (76, 1, share, b"no share groups"), (88, 0, streams, b"no streams groups"):
+            reader = connection.call(key, version, body)
+            assert reader.get("bih")[2] == UNSUPPORTED_VERSION and words in bytes(reader.data)
 
 
 def test_describe_cluster(cluster):
