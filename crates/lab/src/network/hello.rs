@@ -1,7 +1,7 @@
 //! Identifies the caller from the first bytes of a stream between brokers: HTTP/2, gRPC, and the `Hello` message.
 //!
 //! There are two such streams, for replication and for transactions. Each begins with a `Hello` in field 1, which has
-//! the calling broker in field 2.
+//! the calling broker in field 2. The request for a repair has its caller in a field of its own.
 
 use prost::Message;
 
@@ -17,6 +17,13 @@ const HELLO_KEY: u8 = 0x0a;
 struct Hello {
     #[prost(int32, tag = "2")]
     caller: i32,
+}
+
+/// The part of `CopyRequest` in `proto/replication.proto` that a relay needs.
+#[derive(Message)]
+struct CopyRequest {
+    #[prost(int32, optional, tag = "5")]
+    caller: Option<i32>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -40,8 +47,13 @@ pub(super) fn read(bytes: &[u8]) -> Option<CallerKind> {
         }
         frames = rest;
     }
-    let (&HELLO_KEY, mut rest) = data.get(GRPC_PREFIX_BYTES..)?.split_first()? else { return Some(CallerKind::Client) };
-    let length = prost::decode_length_delimiter(&mut rest).ok()?;
+    let (&[_, length @ ..], message) = data.split_first_chunk::<GRPC_PREFIX_BYTES>()?;
+    let (&HELLO_KEY, mut rest) = message.split_first()? else { return Some(CallerKind::Client) };
+    let hello_length = prost::decode_length_delimiter(&mut rest).ok()?;
+    if let Ok(hello) = Hello::decode(rest.get(..hello_length)?) {
+        return Some(CallerKind::Broker(hello.caller));
+    }
     // The request for a repair begins with the same key, but its first field is no `Hello`.
-    Some(Hello::decode(rest.get(..length)?).map_or(CallerKind::Client, |hello| CallerKind::Broker(hello.caller)))
+    let request = CopyRequest::decode(message.get(..u32::from_be_bytes(length) as usize)?);
+    Some(request.ok().and_then(|request| request.caller).map_or(CallerKind::Client, CallerKind::Broker))
 }

@@ -66,6 +66,11 @@ fn transaction_greeting(sender: u8) -> Vec<u8> {
     call(b"\0\0\0\0\x0f\x0a\x0d\x0a\x03a", &[b'b', b'c', 0x10, sender, 0x18, 9, 0x20, 5, 0x28, 2])
 }
 
+fn repair_request(caller: u8) -> Vec<u8> {
+    let partition = [&[0x09][..], &[7; 8], &[0x11], &[7; 8]].concat();
+    call(b"\0\0\0\0\x18\x0a\x12", &[&partition[..], &[0x18, 9, 0x28, caller]].concat())
+}
+
 /// Returns a preface, an empty SETTINGS frame, and the start of a message in two DATA frames.
 fn call(first: &[u8], second: &[u8]) -> Vec<u8> {
     let frame = |kind, payload: &[u8]| [&[0, 0, payload.len() as u8, kind, 0, 0, 0, 0, 1], payload].concat();
@@ -166,14 +171,8 @@ async fn a_shared_relay_holds_the_transaction_calls_of_a_broker_that_is_cut_off(
 
 #[test]
 fn a_greeting_is_not_judged_before_it_is_whole() {
-    for whole in [greeting(42), transaction_greeting(42)] {
+    for whole in [greeting(42), transaction_greeting(42), repair_request(42)] {
         assert!((0..whole.len()).all(|length| hello::read(&whole[..length]).is_none()));
         assert_eq!(hello::read(&whole), Some(CallerKind::Broker(42)));
     }
-}
-
-#[test]
-fn a_request_for_a_repair_passes_as_a_client() {
-    let partition = [&[0x09][..], &[7; 8], &[0x11], &[7; 8]].concat();
-    assert_eq!(hello::read(&call(b"\0\0\0\0\x14\x0a\x12", &partition)), Some(CallerKind::Client));
 }

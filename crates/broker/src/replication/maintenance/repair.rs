@@ -30,6 +30,7 @@ const REPORT_ATTEMPTS: usize = 30;
 /// A connection to another replica's broker.
 struct Peer {
     client: ReplicationClient<Channel>,
+    caller: NodeId,
     partition: PartitionId,
     /// The highest `purged_below` that the peer has reported.
     purged_below: Option<Offset>,
@@ -151,7 +152,7 @@ impl Peer {
             in_time(channel::connect(&maintenance.shared.env.host, address, &maintenance.credentials)).await?;
         let client = ReplicationClient::new(channel.map_err(|error| error.to_string())?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { client, partition, purged_below: None })
+        Ok(Self { client, caller: maintenance.shared.node_id, partition, purged_below: None })
     }
 }
 
@@ -159,7 +160,8 @@ impl RepairSource for Peer {
     async fn fetch(&mut self, RepairRange { from, to, epoch }: RepairRange) -> Result<Bytes, String> {
         let partition = encode_partition(self.partition);
         let epoch = epoch.map(|epoch| epoch.0);
-        let response = in_time(self.client.copy(pb::CopyRequest { partition, from: from.0, to: to.0, epoch })).await?;
+        let request = pb::CopyRequest { partition, from: from.0, to: to.0, epoch, caller: Some(self.caller.0) };
+        let response = in_time(self.client.copy(request)).await?;
         let response = response.map_err(|status| status.message().to_owned())?.into_inner();
         let purged_below = Offset(response.purged_below);
         // The copy may already hold records whose tombstone or marker would now never follow.
