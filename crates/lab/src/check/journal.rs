@@ -89,6 +89,8 @@ pub(super) struct ClientFacts {
     /// The client id that last wrote to the output.
     pub writer: Option<Arc<str>>,
     pub session_timeout: Option<Duration>,
+    /// Whether it joins with `group.protocol=consumer`, under which the brokers set the heartbeats and the session.
+    pub has_consumer_protocol: bool,
     pub is_transactional: bool,
     pub other_topics_written: BTreeSet<String>,
 }

@@ -5,21 +5,24 @@ use std::time::{Duration, Instant};
 use highwater_metadata::TopicId;
 use highwater_wire::batch::{batches, records};
 use kafka_protocol::messages::{
-    ApiKey, ApiVersionsRequest, EndTxnRequest, FetchRequest, InitProducerIdRequest, JoinGroupRequest,
-    OffsetCommitRequest, ProduceRequest, SyncGroupRequest, TxnOffsetCommitRequest,
+    ApiKey, ApiVersionsRequest, ConsumerGroupHeartbeatRequest, EndTxnRequest, FetchRequest, InitProducerIdRequest,
+    JoinGroupRequest, OffsetCommitRequest, ProduceRequest, SyncGroupRequest, TxnOffsetCommitRequest,
 };
 
 use super::journal::{EventKind, Journal, Member, Offsets, Reply, SharedJournal, TransactionalId, Write};
 use super::output_key::RecordParts;
-use crate::client_relay::{Exchange, ExchangeObserver, Outcome};
+use crate::client_relay::{Exchange, ExchangeObserver, FetchPosition, Outcome};
 
 const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
+/// This is the default of `group.consumer.session.timeout.ms`, which a check's brokers keep.
+const CONSUMER_SESSION_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub(super) struct ServiceObserver {
     pub journal: SharedJournal,
     pub input: String,
     pub input_id: TopicId,
     pub output: String,
+    pub partitions: i32,
 }
 
 impl ExchangeObserver for ServiceObserver {
@@ -42,6 +45,7 @@ impl ExchangeObserver for ServiceObserver {
             Ok(ApiKey::InitProducerId) => init_producer_id(journal, exchange),
             Ok(ApiKey::JoinGroup) => join_group(journal, exchange),
             Ok(ApiKey::SyncGroup) => sync_group(journal, exchange),
+            Ok(ApiKey::ConsumerGroupHeartbeat) => self.consumer_group_heartbeat(journal, exchange),
             _ => None,
         };
     }
@@ -51,20 +55,43 @@ impl ServiceObserver {
     fn fetch(&self, journal: &mut Journal, exchange: &Exchange) -> Option<()> {
         let is_input = |name: &str, id| name == self.input || TopicId(id) == self.input_id;
         let request = exchange.decode_request::<FetchRequest>()?;
-        let wanted = &request.topics.iter().find(|topic| is_input(&topic.topic, topic.topic_id))?.partitions;
-        for each in wanted {
-            if exchange.arrived_at >= journal.fetched_since && journal.fetched.insert(each.partition) {
-                let resume = EventKind::Resume { partition: each.partition, offset: each.fetch_offset };
-                journal.add_event(exchange.arrived_at, resume);
+        let positions = FetchPosition::fetched_by(&request, exchange.fetch_session.as_deref()).into_iter();
+        let wanted: Offsets =
+            positions.filter(|it| is_input(it.topic, it.topic_id)).map(|it| (it.partition, it.offset)).collect();
+        for (&partition, &offset) in &wanted {
+            if exchange.arrived_at >= journal.fetched_since && journal.fetched.insert(partition) {
+                journal.add_event(exchange.arrived_at, EventKind::Resume { partition, offset });
             }
         }
         let response = exchange.decode_response::<FetchRequest>().filter(|_| exchange.outcome == Outcome::Answered)?;
-        for each in &response.responses.iter().find(|topic| is_input(&topic.topic, topic.topic_id))?.partitions {
+        // A topic can have several entries.
+        let topics = response.responses.iter().filter(|topic| is_input(&topic.topic, topic.topic_id));
+        for each in topics.flat_map(|topic| &topic.partitions) {
             let partition = each.partition_index;
             let Some(last) = batches(each.records.as_deref().unwrap_or_default()).flatten().last() else { continue };
-            let first = wanted.iter().find(|it| it.partition == partition)?.fetch_offset;
-            let offsets = first..last.header().next_offset();
+            let offsets = *wanted.get(&partition)?..last.header().next_offset();
             journal.add_event(exchange.ended_at, EventKind::Read { partition, offsets });
+        }
+        Some(())
+    }
+
+    fn consumer_group_heartbeat(&self, journal: &mut Journal, exchange: &Exchange) -> Option<()> {
+        let request = exchange.decode_request::<ConsumerGroupHeartbeatRequest>()?;
+        let response = exchange.decode_response::<ConsumerGroupHeartbeatRequest>().filter(|it| it.error_code == 0);
+        journal.client.has_consumer_protocol = true;
+        journal.client.session_timeout = Some(CONSUMER_SESSION_TIMEOUT);
+        // In version 0 the coordinator chooses the member's id.
+        let id = response.as_ref().and_then(|response| response.member_id.as_ref()).unwrap_or(&request.member_id);
+        if request.member_epoch == 0 && !id.is_empty() {
+            let member = Member { group: request.group_id.to_string(), process: journal.process, assigned_at: None };
+            journal.members.entry(id.to_string()).or_insert(member);
+        }
+        let member = journal.members.get_mut(id.as_str())?;
+        // A new member's first assignment is empty, until the others have released its partitions. A second member
+        // never gets more if there is only one partition.
+        let topics = response?.assignment?.topic_partitions;
+        if self.partitions == 1 || topics.iter().any(|topic| !topic.partitions.is_empty()) {
+            member.assigned_at = Some(exchange.ended_at);
         }
         Some(())
     }
@@ -174,6 +201,7 @@ fn init_producer_id(journal: &mut Journal, exchange: &Exchange) -> Option<()> {
 
 fn join_group(journal: &mut Journal, exchange: &Exchange) -> Option<()> {
     let request = exchange.decode_request::<JoinGroupRequest>()?;
+    journal.client.has_consumer_protocol = false;
     journal.client.session_timeout = Some(milliseconds(request.session_timeout_ms));
     let id = exchange.decode_response::<JoinGroupRequest>()?.member_id;
     // A member's id is new in the answer that hands it out.

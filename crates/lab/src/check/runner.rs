@@ -63,6 +63,7 @@ impl<'a> Runner<'a> {
             input: check.input.clone(),
             input_id,
             output: check.output.clone(),
+            partitions: check.partitions,
         }));
         let producer = Producer::builder(cluster.bootstrap_servers()).client_id(LAB_CLIENT_ID).build();
         let mut runner = Self {

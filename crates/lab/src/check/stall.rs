@@ -29,7 +29,7 @@ pub struct Stall {
     pub milliseconds: u64,
     /// Whether the stall was cut short, and would have lasted longer.
     pub at_least: bool,
-    /// The client's setting that set it, if one did.
+    /// The setting that set it, if one did.
     pub setting: Option<&'static str>,
     pub explanation: String,
 }
@@ -58,10 +58,14 @@ fn explain(journal: &Journal, run: &TrialRun, fault_at: Instant, length: Duratio
     if run.stuck.is_some() || run.restarted_idle {
         return (None, "The service was stuck until it was restarted.".to_owned());
     }
+    let (heartbeat_setting, session_setting) = match journal.client.has_consumer_protocol {
+        true => ("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms"),
+        false => ("heartbeat.interval.ms", "session.timeout.ms"),
+    };
     match run.trial {
         Trial::FrozenLeader => return explain_frozen_leader(journal, run.failover, length),
         Trial::Rebalance => {
-            return (Some("heartbeat.interval.ms"), "A member learns of a rebalance by its next heartbeat.".to_owned());
+            return (Some(heartbeat_setting), "A member learns of a rebalance by its next heartbeat.".to_owned());
         }
         _ => {}
     }
@@ -82,10 +86,7 @@ fn explain(journal: &Journal, run: &TrialRun, fault_at: Instant, length: Duratio
     match session {
         Some(session) if was_waiting && (run.stall_cut_at.is_some() || length > session / 2) => {
             let session = Seconds(millis(session));
-            (
-                Some("session.timeout.ms"),
-                format!("The group waits for a killed member until its session of {session} ends."),
-            )
+            (Some(session_setting), format!("The group waits for a killed member until its session of {session} ends."))
         }
         _ => (None, "That is the time that the service takes to start again.".to_owned()),
     }

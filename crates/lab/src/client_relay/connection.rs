@@ -99,6 +99,8 @@ enum Next {
 pub(super) async fn run(relay: Arc<Relay>, client: TcpStream, broker: TcpStream) {
     let _ = client.set_nodelay(true).and(broker.set_nodelay(true));
     let number = relay.state.connections.fetch_add(1, Ordering::Relaxed);
+    let request_memory = relay.request_memory.clone();
+    let response_memory = relay.response_memory.clone();
     let connection = Connection {
         exchanges: OpenExchanges::new(relay.clone(), number),
         relay,
@@ -108,8 +110,10 @@ pub(super) async fn run(relay: Arc<Relay>, client: TcpStream, broker: TcpStream)
     };
     let (from_client, mut to_client) = client.into_split();
     let (from_broker, mut to_broker) = broker.into_split();
-    let mut requests = FrameReader::start(from_client, MAX_REQUEST_BYTES, connection.client_closed.clone());
-    let mut responses = FrameReader::start(from_broker, MAX_RESPONSE_BYTES, connection.broker_closed.clone());
+    let mut requests =
+        FrameReader::start(from_client, MAX_REQUEST_BYTES, request_memory, connection.client_closed.clone());
+    let mut responses =
+        FrameReader::start(from_broker, MAX_RESPONSE_BYTES, response_memory, connection.broker_closed.clone());
     let (calls, mut queued_calls) = mpsc::unbounded_channel();
     let end = tokio::select! {
         biased;
@@ -336,7 +340,8 @@ impl Connection {
 
     /// Begins an exchange, if the frame is a request.
     fn open(&self, frame: &Frame) -> Option<(ExchangeId, Request)> {
-        let request = frame.is_whole.then(|| Request::parse(&frame.bytes))??;
+        let mut request = frame.is_whole.then(|| Request::parse(&frame.bytes))??;
+        request.fetch_session = request.decode().and_then(|fetch| self.relay.fetch_sessions.apply(&fetch));
         *self.client_id.lock() = Some(request.client_id.clone());
         Some((self.exchanges.open(&request, frame.read_at), request))
     }
@@ -353,6 +358,9 @@ impl Connection {
         let response = frame.bytes.slice(SIZE_BYTES..);
         if request.api_key == ApiKey::Metadata as i16 {
             self.relay.state.metadata.learn(response.clone(), request.version);
+        }
+        if let Some(session) = &request.fetch_session {
+            self.relay.fetch_sessions.learn_id(session, response.clone(), request.version);
         }
         self.exchanges.update(id, |exchange| exchange.response = Some(response));
         Some(frame)

@@ -8,8 +8,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Message};
 
+use super::fetch_sessions::{FetchPosition, FetchSession};
 use super::request::Request;
 use super::topics::MetadataCache;
+use crate::probe::topic_name;
 
 /// Returns the response frame with its size. Returns `None` if the request is malformed, or has nothing that could
 /// carry an error.
@@ -55,13 +57,20 @@ fn records(api: ApiKey, request: &Request, error: ResponseError) -> Option<Bytes
             if is_of_session && request.version >= 7 {
                 return encode(request, FetchResponse::default().with_error_code(code));
             }
-            let topics = each(request.decode::<FetchRequest>()?.topics, |topic, out: FetchableTopicResponse| {
-                let partitions = each(topic.partitions, |it, out: PartitionData| {
+            let fetch = request.decode::<FetchRequest>()?;
+            let session = request.fetch_session.as_deref();
+            let positions = FetchPosition::fetched_by(&fetch, session);
+            let topics = positions.chunk_by(|a, b| (a.topic, a.topic_id) == (b.topic, b.topic_id));
+            let topics = each(topics, |topic, out: FetchableTopicResponse| {
+                let partitions = each(topic, |it, out: PartitionData| {
                     out.with_partition_index(it.partition).with_error_code(code).with_high_watermark(-1)
                 });
-                out.with_topic(topic.topic).with_topic_id(topic.topic_id).with_partitions(partitions)
+                let out = out.with_topic(topic_name(topic[0].topic)).with_topic_id(topic[0].topic_id);
+                out.with_partitions(partitions)
             });
-            encode(request, FetchResponse::default().with_responses(topics))
+            // The broker has missed an epoch of the session, so it has the client open another at its next fetch.
+            let response = FetchResponse::default().with_session_id(session.map_or(0, FetchSession::id));
+            encode(request, response.with_responses(topics))
         }
         ApiKey::ListOffsets => {
             use list_offsets_response::*;

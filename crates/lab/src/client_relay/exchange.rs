@@ -10,6 +10,8 @@ use uuid::Uuid;
 
 use super::topics::MetadataCache;
 
+use super::fetch_sessions::FetchSession;
+
 /// The client id of the lab's own clients, or the start of it. They use up no request fault that does not name them.
 pub(crate) const LAB_CLIENT_ID: &str = crate::probe::CLIENT_ID;
 /// The client id of the `highwater` admin commands, which count as the lab's own clients.
@@ -44,6 +46,9 @@ pub(crate) struct Exchange {
     pub version: i16,
     /// The request's body, without its size and header.
     pub request: Bytes,
+    /// The session of a fetch, with the changes that this request makes. It also has the partitions that the request
+    /// leaves out. It is `None` for a session that the relay has forgotten.
+    pub fetch_session: Option<Arc<FetchSession>>,
     /// The response with its header and without its size, as `highwater_wire::decode_response` takes it. It can be
     /// present although the client never got it.
     pub response: Option<Bytes>,

@@ -7,6 +7,7 @@ mod armed;
 mod connection;
 mod error_response;
 mod exchange;
+mod fetch_sessions;
 mod frames;
 mod links;
 mod listener;
@@ -30,6 +31,9 @@ pub use self::armed::ArmedFault;
 use self::armed::ArmedFaults;
 pub use self::exchange::ADMIN_CLIENT_ID;
 pub(crate) use self::exchange::{CHECKER_CLIENT_ID, Exchange, ExchangeObserver, LAB_CLIENT_ID, Outcome};
+pub(crate) use self::fetch_sessions::FetchPosition;
+use self::fetch_sessions::FetchSessions;
+use self::frames::MemoryPool;
 use self::links::ClientLinks;
 pub(crate) use self::links::{ClientLink, Direction};
 use self::listener::PortCheck;
@@ -84,6 +88,9 @@ struct Relay {
     route: Route,
     state: Arc<RelayState>,
     port_checks: mpsc::UnboundedSender<PortCheck>,
+    request_memory: MemoryPool,
+    response_memory: MemoryPool,
+    fetch_sessions: FetchSessions,
 }
 
 /// Starts relays for brokers that no [`Cluster`](crate::Cluster) runs. They take no faults.
@@ -99,7 +106,14 @@ impl ClientRelays {
         let mut relays = Vec::new();
         for &route in routes {
             let (port_checks, checks) = mpsc::unbounded_channel();
-            let relay = Arc::new(Relay { route, state: state.clone(), port_checks });
+            let relay = Arc::new(Relay {
+                route,
+                state: state.clone(),
+                port_checks,
+                request_memory: MemoryPool::default(),
+                response_memory: MemoryPool::default(),
+                fetch_sessions: FetchSessions::default(),
+            });
             runtime.spawn(listener::run(relay.clone(), checks));
             relays.push(relay);
         }

@@ -41,6 +41,7 @@ impl OpenExchanges {
             api_key: request.api_key,
             version: request.version,
             request: request.body.clone(),
+            fetch_session: request.fetch_session.clone(),
             response: None,
             arrived_at,
             delivered_at: None,

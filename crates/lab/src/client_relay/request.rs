@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use highwater_wire::{HasLayout, RequestHeader};
 use kafka_protocol::messages::ApiKey;
 
+use super::fetch_sessions::FetchSession;
 use super::frames::SIZE_BYTES;
 
 /// The client id's length follows the API key, the version and the correlation id.
@@ -22,6 +23,8 @@ pub(super) struct Request {
     pub client_id: Arc<str>,
     pub body: Bytes,
     pub expects_answer: bool,
+    /// The session of a fetch, with the changes that this request makes.
+    pub fetch_session: Option<Arc<FetchSession>>,
 }
 
 impl Request {
@@ -42,6 +45,7 @@ impl Request {
             client_id: header.client_id.as_deref().unwrap_or_default().into(),
             body,
             expects_answer: !is_unanswered,
+            fetch_session: None,
         })
     }
 

@@ -288,6 +288,53 @@ async fn a_sender_has_to_wait_for_a_broker_that_does_not_answer() {
 }
 
 #[tokio::test]
+async fn the_connections_of_a_relay_share_a_bound_which_holds_up_no_small_request() {
+    let site = Site::new();
+    let mut connections = Vec::new();
+    for _ in 0..4 {
+        connections.push(site.connect().await);
+    }
+    // The relay sets memory aside for a whole frame once its start has come, and three of these exceed its pool.
+    let start = [&(100_u32 << 20).to_be_bytes()[..], &[0; 32 << 10]].concat();
+    let (mut client, mut broker) = connections.pop().unwrap();
+    for (sender, _) in &mut connections {
+        sender.write_all(&start).await.unwrap();
+    }
+    sleep(SILENCE).await;
+    let large = write("app", "orders", 1, 70 << 10);
+    client.write_all(&[order(), large.clone()].concat()).await.unwrap();
+    assert_eq!(read(&mut broker).await, Some(order()));
+    assert!(is_silent(&broker).await);
+    drop(connections);
+    assert_eq!(read(&mut broker).await, Some(large));
+}
+
+#[tokio::test]
+async fn a_fault_hits_the_partitions_that_a_fetch_leaves_to_its_session() {
+    use fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
+    let site = Site::new();
+    let (mut client, mut broker) = site.connect().await;
+    let partitions = (0..3).map(|index| FetchPartition::default().with_partition(index)).collect();
+    let orders = FetchTopic::default().with_topic(topic_name("orders")).with_partitions(partitions);
+    let full = FetchRequest::default().with_session_epoch(0).with_topics(vec![orders]);
+    client.write_all(&frame("app", 12, &full)).await.unwrap();
+    read(&mut broker).await.unwrap();
+    let mut opened = BytesMut::new();
+    highwater_wire::encode_response(&mut opened, 7, 12, &FetchResponse::default().with_session_id(41)).unwrap();
+    broker.write_all(&opened).await.unwrap();
+    read(&mut client).await.unwrap();
+
+    site.arm(RequestRule::fail(ApiKey::Fetch, ResponseError::FencedLeaderEpoch).topic("orders"));
+    let forgotten = ForgottenTopic::default().with_topic(topic_name("orders")).with_partitions(vec![1]);
+    let next = FetchRequest::default().with_session_id(41).with_session_epoch(1);
+    client.write_all(&frame("app", 12, &next.with_forgotten_topics_data(vec![forgotten]))).await.unwrap();
+    let made_up = read(&mut client).await.unwrap().slice(4..);
+    let (_, response) = highwater_wire::decode_response::<FetchRequest>(made_up, 12).unwrap();
+    let errors = Vec::from_iter(response.responses[0].partitions.iter().map(|it| (it.partition_index, it.error_code)));
+    assert_eq!((response.session_id, errors), (41, vec![(0, 74), (2, 74)]));
+}
+
+#[tokio::test]
 async fn the_port_refuses_connections_once_the_broker_is_gone() {
     let site = Site::new();
     let (mut client, broker) = site.connect().await;

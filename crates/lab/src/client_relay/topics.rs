@@ -79,7 +79,10 @@ impl MetadataCache {
         }
         match request.api() {
             Some(ApiKey::Produce) => any!(ProduceRequest, topic_data, |it| is(&it.name) || has_id(it.topic_id)),
-            Some(ApiKey::Fetch) => any!(FetchRequest, topics, |it| is(&it.topic) || has_id(it.topic_id)),
+            Some(ApiKey::Fetch) => {
+                request.fetch_session.iter().flat_map(|it| it.topics()).any(|(name, id)| name == topic || has_id(id))
+                    || any!(FetchRequest, topics, |it| is(&it.topic) || has_id(it.topic_id))
+            }
             Some(ApiKey::ListOffsets) => any!(ListOffsetsRequest, topics, |it| is(&it.name)),
             Some(ApiKey::Metadata) => any!(MetadataRequest, topics, |topics| {
                 topics.iter().any(|it| it.name.as_ref().is_some_and(is) || has_id(it.topic_id))

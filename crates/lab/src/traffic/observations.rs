@@ -74,6 +74,8 @@ pub(super) struct Request {
     pub sent: Instant,
     /// When the client was answered, or when it became certain that it would not be.
     pub ended: Instant,
+    /// A record whose timestamp has these low bits or later ones may have been made after the client knew the outcome.
+    pub ended_timestamp: u32,
     /// The fault that touched this very request.
     pub fault: Option<Arc<str>>,
 }

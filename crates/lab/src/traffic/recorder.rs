@@ -2,17 +2,20 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use highwater_client::TopicPartition;
+use highwater_metadata::Timestamp;
 use highwater_wire::batch::{Batch, BatchError, batches};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{
-    ApiKey, ApiVersionsRequest, DeleteTopicsRequest, EndTxnRequest, FetchRequest, JoinGroupRequest, MetadataRequest,
-    OffsetCommitRequest, OffsetFetchRequest, ProduceRequest, TopicName, TxnOffsetCommitRequest,
+    ApiKey, ApiVersionsRequest, ConsumerGroupHeartbeatRequest, DeleteTopicsRequest, EndTxnRequest, FetchRequest,
+    JoinGroupRequest, OffsetCommitRequest, OffsetFetchRequest, ProduceRequest, TopicName, TxnOffsetCommitRequest,
 };
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::advice::Library;
 use super::consumers::{Commit, Fetched};
@@ -20,10 +23,11 @@ use super::observations::{
     Answer, Attempt, BatchId, Client, Connection, Entry, Fingerprint, MAX_DECOMPRESSED_BYTES, Observations, Request,
     TransactionEnd,
 };
-use crate::client_relay::{Exchange, ExchangeObserver, Outcome};
+use crate::client_relay::{Exchange, ExchangeObserver, FetchPosition, Outcome};
 
+/// A relay may notice this much later that a client has closed its connection.
+const CLOSE_DELAY: Duration = Duration::from_millis(250);
 const MAX_KEY_BYTES: usize = 40;
-const MAX_TOPIC_IDS: usize = 100_000;
 const MAX_OPEN_COMMITS: usize = 10_000;
 /// A producer may need one of these answered before it can retry.
 const PRODUCER_APIS: [ApiKey; 4] = [ApiKey::Produce, ApiKey::Metadata, ApiKey::ApiVersions, ApiKey::InitProducerId];
@@ -34,8 +38,6 @@ pub(crate) struct Recorder(Mutex<State>);
 #[derive(Debug, Default)]
 struct State {
     observations: Observations,
-    /// Newer requests name topics by id.
-    topic_names: HashMap<u128, Arc<str>>,
     /// The offsets in open transactions, each with its producer's id and epoch.
     open_commits: VecDeque<((i64, i16), Commit)>,
     decompressed: Vec<u8>,
@@ -96,18 +98,22 @@ impl State {
             broker: exchange.broker,
             sent: exchange.arrived_at,
             ended: exchange.ended_at,
+            ended_timestamp: ended_timestamp(exchange),
             fault: exchange.fault.clone(),
         };
         match api {
             ApiKey::Produce => self.produce(exchange, &request)?,
             ApiKey::Fetch => self.fetch(exchange, &request)?,
-            ApiKey::Metadata => self.learn_topic_ids(exchange),
             ApiKey::OffsetFetch => self.offset_fetch(exchange, &request)?,
             ApiKey::OffsetCommit => self.offset_commit(exchange, &request)?,
             ApiKey::TxnOffsetCommit => self.txn_offset_commit(exchange, &request)?,
             ApiKey::EndTxn => self.end_txn(exchange, request)?,
             ApiKey::JoinGroup => {
                 let group = exchange.decode_request::<JoinGroupRequest>()?.group_id.as_str().into();
+                self.observations.consumers.join(&request.client.id, &group, true);
+            }
+            ApiKey::ConsumerGroupHeartbeat => {
+                let group = exchange.decode_request::<ConsumerGroupHeartbeatRequest>()?.group_id.as_str().into();
                 self.observations.consumers.join(&request.client.id, &group, true);
             }
             _ => {}
@@ -186,42 +192,31 @@ impl State {
         let response =
             if is_answered(exchange) { exchange.decode_response::<FetchRequest>()? } else { Default::default() };
         let results = response.responses.iter().flat_map(|topic| {
-            let key = (topic.topic.as_str(), topic.topic_id.as_u128());
+            let key = (topic.topic.as_str(), topic.topic_id);
             topic.partitions.iter().map(move |result| ((key, result.partition_index), result))
         });
-        let results: HashMap<_, _> = results.collect();
-        for topic in &fetch.topics {
-            let key = (topic.topic.as_str(), topic.topic_id.as_u128());
-            let name = if key.1 == 0 { Some(key.0.into()) } else { self.topic_names.get(&key.1).cloned() };
-            for wanted in &topic.partitions {
-                let fetched = match results.get(&(key, wanted.partition)) {
-                    Some(result) if result.error_code == ResponseError::OffsetOutOfRange.code() => Fetched::OutOfRange,
-                    Some(result) => {
-                        let last = batches(result.records.as_deref().unwrap_or_default()).flatten().last();
-                        last.map_or(Fetched::Nothing, |batch| Fetched::Until(batch.next_offset()))
-                    }
-                    None => Fetched::Nothing,
-                };
-                let consumers = &mut self.observations.consumers;
-                match name.clone() {
-                    Some(name) => {
-                        let partition = TopicPartition::new(name, wanted.partition);
-                        consumers.fetch(request, &partition, wanted.fetch_offset, fetched);
-                    }
-                    None => consumers.is_incomplete |= matches!(fetched, Fetched::Until(_)),
-                }
+        let mut results: HashMap<_, _> = results.collect();
+        let mut outcomes = Vec::new();
+        for position in FetchPosition::named_in(&fetch) {
+            outcomes
+                .push((position, fetched(results.remove(&((position.topic, position.topic_id), position.partition)))));
+        }
+        // In a session, the response also has partitions that the request leaves out.
+        for (((topic, topic_id), partition), result) in results {
+            let fetched = fetched(Some(result));
+            match exchange.fetch_session.as_ref().and_then(|session| session.offset(topic, topic_id, partition)) {
+                Some(offset) => outcomes.push((FetchPosition { topic, topic_id, partition, offset }, fetched)),
+                None => self.observations.consumers.is_incomplete |= matches!(fetched, Fetched::Until(_)),
+            }
+        }
+        let consumers = &mut self.observations.consumers;
+        for (FetchPosition { topic, topic_id, partition, offset }, fetched) in outcomes {
+            match exchange.topic_name(topic, topic_id) {
+                Some(name) => consumers.fetch(request, &TopicPartition::new(name, partition), offset, fetched),
+                None => consumers.is_incomplete |= matches!(fetched, Fetched::Until(_)),
             }
         }
         Some(())
-    }
-
-    fn learn_topic_ids(&mut self, exchange: &Exchange) {
-        for topic in exchange.decode_response::<MetadataRequest>().unwrap_or_default().topics {
-            let has_room = self.topic_names.len() < MAX_TOPIC_IDS;
-            if let Some(name) = topic.name.filter(|_| has_room && !topic.topic_id.is_nil()) {
-                self.topic_names.entry(topic.topic_id.as_u128()).or_insert_with(|| name.as_str().into());
-            }
-        }
     }
 
     fn offset_fetch(&mut self, exchange: &Exchange, request: &Request) -> Option<()> {
@@ -318,28 +313,47 @@ impl State {
 
     /// Notes the topics that are deleted or may be, since a new topic of the same name has other records.
     fn delete_topics(&mut self, exchange: &Exchange) -> Option<()> {
+        let topic_name = |name: Option<TopicName>, id| match name {
+            Some(name) => Some(name.as_str().into()),
+            None => exchange.topic_name("", id),
+        };
         let names: Vec<Arc<str>> = match exchange.decode_response::<DeleteTopicsRequest>() {
             _ if exchange.outcome == Outcome::Injected => Vec::new(),
             Some(response) => {
                 let may_be_deleted = [0, ResponseError::RequestTimedOut.code()];
                 let deleted = response.responses.into_iter().filter(|topic| may_be_deleted.contains(&topic.error_code));
-                deleted.filter_map(|topic| self.topic_name(topic.name, topic.topic_id.as_u128())).collect()
+                deleted.filter_map(|topic| topic_name(topic.name, topic.topic_id)).collect()
             }
             None => {
                 let request = exchange.decode_request::<DeleteTopicsRequest>()?;
-                let named = request.topic_names.into_iter().map(|name| (Some(name), 0));
-                let topics =
-                    named.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id.as_u128())));
-                topics.filter_map(|(name, id)| self.topic_name(name, id)).collect()
+                let named = request.topic_names.into_iter().map(|name| (Some(name), Uuid::nil()));
+                let topics = named.chain(request.topics.into_iter().map(|topic| (topic.name, topic.topic_id)));
+                topics.filter_map(|(name, id)| topic_name(name, id)).collect()
             }
         };
         names.into_iter().for_each(|name| self.observations.add(Entry::TopicDeleted(name, exchange.arrived_at)));
         Some(())
     }
+}
 
-    fn topic_name(&self, name: Option<TopicName>, id: u128) -> Option<Arc<str>> {
-        name.map(|name| name.as_str().into()).or_else(|| self.topic_names.get(&id).cloned())
+fn fetched(result: Option<&PartitionData>) -> Fetched {
+    match result {
+        Some(result) if result.error_code == ResponseError::OffsetOutOfRange.code() => Fetched::OutOfRange,
+        Some(result) => {
+            let last = batches(result.records.as_deref().unwrap_or_default()).flatten().last();
+            last.map_or(Fetched::Nothing, |batch| Fetched::Until(batch.next_offset()))
+        }
+        None => Fetched::Nothing,
     }
+}
+
+/// Returns the time from which the client may have known how a request ended, as a record's timestamp would have it.
+fn ended_timestamp(exchange: &Exchange) -> u32 {
+    let ended_at = match exchange.outcome {
+        Outcome::ClientClosed => exchange.arrived_at.max(exchange.ended_at - CLOSE_DELAY),
+        _ => exchange.ended_at,
+    };
+    Timestamp::from(SystemTime::now() - ended_at.elapsed()).0 as u32
 }
 
 fn is_answered(exchange: &Exchange) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! A send can be a retry only of an earlier one that failed, and each failure explains one retry at most. A client
 //! library keeps a record's timestamp when it retries. An application that sends it again gives it a new one, so that
-//! is recognized only for a record that is not otherwise repeated.
+//! is recognized only for a record that is not otherwise repeated, and that was made after the failure.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -114,8 +114,13 @@ fn join_library_retries(writes: &Writes<'_>, sends: &[Send]) -> Vec<Vec<Send>> {
 fn join_resends(writes: &Writes<'_>, chains: Vec<Vec<Send>>) -> Vec<Vec<Send>> {
     let is_resend = |pair: &[Vec<Send>]| {
         let (failed, next) = (pair[0][pair[0].len() - 1], pair[1][0]);
-        let deadline = writes.all[failed.write].failure.map(|failure| failure.ended + MAX_RESEND_DELAY);
-        may_retry(writes, failed, next) && Some(writes.all[next.write].request.sent) < deadline
+        let Some(failure) = writes.all[failed.write].failure else { return false };
+        let timestamp = fingerprint(writes, next).timestamp;
+        // A record that was made before the failure only waited behind it, so the application meant to send both.
+        let was_waiting = timestamp != fingerprint(writes, failed).timestamp
+            && timestamp.wrapping_sub(failure.ended_timestamp).cast_signed() < 0;
+        let is_prompt = writes.all[next.write].request.sent < failure.ended + MAX_RESEND_DELAY;
+        may_retry(writes, failed, next) && is_prompt && !was_waiting
     };
     if chains.windows(2).all(is_resend) { vec![chains.concat()] } else { chains }
 }

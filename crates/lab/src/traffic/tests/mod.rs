@@ -46,6 +46,8 @@ struct Model {
     log_start: i64,
     log_end: i64,
     now: Instant,
+    /// The wall clock, as a record's timestamp.
+    timestamp: u32,
     // The sender of the next request.
     client: Client,
     connection: u64,
@@ -68,6 +70,7 @@ impl Model {
             log_start: 0,
             log_end: 0,
             now: Instant::now(),
+            timestamp: 0,
             client: Client { id: "app".into(), library: Library::Librdkafka },
             connection: 1,
             acks: -1,
@@ -86,6 +89,7 @@ impl Model {
             broker: 1,
             sent,
             ended: self.now,
+            ended_timestamp: self.timestamp,
             fault: None,
         }
     }

@@ -82,6 +82,30 @@ fn equal_records_on_purpose_are_not_retries_but_their_retries_are() {
 }
 
 #[test]
+fn an_equal_record_that_was_made_before_the_failure_is_not_a_retry() {
+    for (made_at, expected) in [(99, vec![]), (100, vec![(Duplicated, 1, vec![(1, 1)])])] {
+        let mut model = Model { timestamp: 100, ..Model::new() };
+        model.write(&[(1, "a")], ReplyLost);
+        model.write(&[(made_at, "a")], Acknowledged);
+        assert_eq!(model.findings(), expected);
+    }
+}
+
+#[test]
+fn a_batch_that_the_broker_stores_with_another_codec_is_the_same_batch() {
+    for (sent, stored) in [(Codec::None, Codec::Zstd), (Codec::Gzip, Codec::None), (Codec::Lz4, Codec::Snappy)] {
+        let mut model = Model { codec: sent, ..Model::new() };
+        let mut broker = Model { codec: stored, ..Model::new() };
+        for each in [&mut model, &mut broker] {
+            each.write(&[(1, "a"), (2, "b")], ReplyLost);
+            each.write(&[(1, "a"), (2, "b")], Acknowledged);
+        }
+        model.batches = broker.batches;
+        assert_eq!(model.findings(), [(Duplicated, 2, vec![(2, 3)])]);
+    }
+}
+
+#[test]
 fn an_equal_record_from_another_process_or_much_later_is_not_a_retry() {
     let others: [fn(&mut Model); 3] =
         [|model| model.client.id = "other".into(), |model| model.connection = 0, |model| model.now += 200 * SECOND];
