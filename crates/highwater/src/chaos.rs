@@ -15,7 +15,8 @@ use tokio::time::sleep;
 use crate::local::{Error, Shape, Signals, cannot_run, exit_code, print_line, user_command};
 
 const EXAMPLES: &str = "\
-A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean.
+A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean, and no
+partition stayed unwritable while a healthy majority could serve it.
 With --transactions it writes in transactions, and also copies them to `chaos-copy`, exactly once.
 
 COMMAND finds the cluster in $BOOTSTRAP_SERVERS. The faults end when it does, or after --duration; if it fails, its exit

@@ -36,7 +36,7 @@ Faults:
 
 Targets:
   a node's id, leader:TOPIC/N, follower:TOPIC/N, controller (the active one), coordinator:GROUP,
-  transaction-coordinator:ID (of a transactional id), brokers, controllers, all;
+  transaction-coordinator:ID (of a transactional id), rack:NAME (its brokers), brokers, controllers, all;
   for cut, slow, isolate and heal also client:ID, by its client.id
 
 Examples:

@@ -24,6 +24,9 @@ pub struct Shape {
     /// How many controllers to start
     #[arg(long, value_name = "N", default_value_t = 3)]
     controllers: usize,
+    /// Put the brokers in these racks, in turn; a consumer with client.rack then reads from a replica in its own
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    racks: Vec<String>,
     /// Set a setting on every node; may be repeated
     #[arg(long = "override", value_name = "NAME=VALUE")]
     overrides: Vec<String>,
@@ -53,6 +56,7 @@ impl Shape {
         crate::server::print_notes(&Config::load(&sources)?)?;
         let builder = builder.program(std::env::current_exe()?);
         let builder = builder.brokers(self.brokers).controllers(self.controllers);
+        let builder = builder.racks(self.racks.iter().map(|name| name.trim()));
         let settings = self.overrides.iter().filter_map(|text| text.split_once('='));
         let builder = settings.fold(builder, |builder, (name, value)| builder.setting(name, value));
         check_shape(&builder).map_err(Error::Shape)?;

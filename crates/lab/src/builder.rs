@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use highwater_metadata::settings::{Settings, keys};
 
 use crate::client_relay::{ClientRelays, Route};
 use crate::cluster_dir::ClusterDir;
@@ -16,6 +18,8 @@ pub(crate) const FIRST_CONTROLLER: i32 = 101;
 pub(crate) const MAX_BROKERS: usize = 100;
 pub(crate) const MAX_CONTROLLERS: usize = 9;
 const PROTOCOLS: &str = "PLAINTEXT:PLAINTEXT,REPLICATION:PLAINTEXT,CONTROLLER:PLAINTEXT";
+const LAG_LIMIT_MS: &str = "5000";
+const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 /// The settings that the lab sets itself, because they identify the nodes and their addresses.
 const RESERVED: [&str; 12] = [
     "node.id",
@@ -40,6 +44,7 @@ pub struct Builder {
     program: Option<PathBuf>,
     brokers: usize,
     controllers: usize,
+    racks: Vec<String>,
     directory: Option<PathBuf>,
     first_port: Option<u16>,
     settings: BTreeMap<String, String>,
@@ -52,6 +57,7 @@ impl Cluster {
             program: None,
             brokers: 3,
             controllers: 3,
+            racks: Vec::new(),
             directory: None,
             first_port: None,
             settings: BTreeMap::new(),
@@ -74,6 +80,12 @@ impl Builder {
     /// Sets the number of controllers, from 1 to 9. It cannot change once the directory has data.
     pub fn controllers(self, controllers: usize) -> Self {
         Self { controllers, ..self }
+    }
+
+    /// Puts the brokers in these racks, in turn: with `["a", "b"]`, brokers 1 and 3 are in `a`. A consumer that sets
+    /// `client.rack` then reads from a replica in its own rack, and `rack:NAME` is a target of faults.
+    pub fn racks(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { racks: names.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Keeps the cluster's data here, and goes on from what an earlier cluster left. The start fails if a node's folder
@@ -116,7 +128,8 @@ impl Builder {
             let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
             let mut nodes = Vec::new();
             let mut add = |role, id, port| {
-                nodes.push(Node::new(id, role, program.clone(), cluster_dir.folder(role, id), port)?);
+                let rack = (role == Role::Broker).then(|| self.rack_of(id)).flatten();
+                nodes.push(Node::new(id, role, rack, program.clone(), cluster_dir.folder(role, id), port)?);
                 Ok::<_, Error>(())
             };
             (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
@@ -133,7 +146,7 @@ impl Builder {
             let (client_relays, relay_thread) = ClientRelays::start(&brokers.map(route).collect::<Vec<_>>())?;
             nodes.iter().for_each(|node| client_relays.follow_process(node.id(), node.watch_process()));
 
-            let cluster = Cluster::new(nodes, network, client_relays, relay_thread, cluster_dir);
+            let cluster = Cluster::new(nodes, network, client_relays, relay_thread, cluster_dir, self.detection_time());
             cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
             cluster.ready().await?;
             Ok(cluster)
@@ -150,10 +163,30 @@ impl Builder {
             self.first_port.filter(|&first| first == 0 || usize::from(first) + brokers > 1 << 16)
         {
             format!("{brokers} ports from {first} on are not all between 1 and 65535")
+        } else if let Err(problem) = check_racks(&self.racks, brokers) {
+            problem
+        } else if !self.racks.is_empty() && self.settings.contains_key("broker.rack") {
+            "the racks give each broker its broker.rack; leave out either them or that setting".to_owned()
         } else {
             return self.settings.keys().try_for_each(|name| check_setting(name)).map_err(Error::Invalid);
         };
         Err(Error::Invalid(problem))
+    }
+
+    /// Returns the longer of the replica lag limit and the broker session timeout.
+    fn detection_time(&self) -> Duration {
+        let given = |name| Some((name, self.settings.get(name)?.as_str()));
+        let lag = given("replica.lag.time.max.ms").unwrap_or(("replica.lag.time.max.ms", LAG_LIMIT_MS));
+        // With a bad value the nodes do not start, and say why.
+        let settings = Settings::new([lag].into_iter().chain(given("broker.session.timeout.ms")));
+        settings.map_or(Duration::ZERO, |it| {
+            it.get(keys::REPLICA_LAG_TIME_MAX_MS).max(it.get(keys::BROKER_SESSION_TIMEOUT_MS))
+        })
+    }
+
+    fn rack_of(&self, broker: i32) -> Option<String> {
+        let in_turn = self.racks.iter().cycle().nth(broker as usize - 1);
+        in_turn.or(self.settings.get("broker.rack")).map(|name| name.trim().to_owned()).filter(|name| !name.is_empty())
     }
 
     /// Refuses a changed set of voters, because new ones could outvote those that hold the cluster's metadata.
@@ -190,8 +223,11 @@ impl Builder {
             ("log.dirs", node.data_directory().display().to_string()),
             ("default.replication.factor", self.brokers.min(3).to_string()),
             ("min.insync.replicas", self.brokers.min(2).to_string()),
-            ("replica.lag.time.max.ms", "5000".to_owned()),
+            ("replica.lag.time.max.ms", LAG_LIMIT_MS.to_owned()),
         ];
+        if let Some(rack) = node.rack().filter(|_| !self.racks.is_empty()) {
+            own.extend([("broker.rack", rack.to_owned()), ("replica.selector.class", RACK_SELECTOR.to_owned())]);
+        }
         let address = node.address();
         match node.replication_port() {
             Some(port) => {
@@ -212,6 +248,18 @@ impl Builder {
 /// Validates the builder, without looking at the directory or the ports.
 pub fn check_shape(builder: &Builder) -> Result<(), Error> {
     builder.validate()
+}
+
+/// A rack's name must fit into a list, and into the text of a fault.
+pub(crate) fn check_racks(names: &[String], brokers: usize) -> Result<(), String> {
+    let is_allowed = |letter: char| letter.is_alphanumeric() || "._-/".contains(letter);
+    if let Some(name) = names.iter().find(|name| name.is_empty() || !name.chars().all(is_allowed)) {
+        return Err(format!("{name:?} is not a rack's name, which has letters, digits, '.', '_', '-' and '/'"));
+    }
+    match names.get(brokers) {
+        Some(name) => Err(format!("no broker is left for the rack {name}; name fewer racks, or start more brokers")),
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn check_setting(name: &str) -> Result<(), String> {

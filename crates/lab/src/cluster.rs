@@ -47,8 +47,10 @@ pub(crate) struct Shared {
     pub client_relays: ClientRelays,
     pub recorder: Arc<Recorder>,
     cluster_dir: ClusterDir,
+    /// How long the nodes' settings let a fault go unnoticed.
+    pub detection_time: Duration,
     /// The `coordinator:` and `transaction-coordinator:` targets whose name a coordinator has confirmed, since one that
-    /// is paused cannot be asked again.
+    /// is paused or hangs cannot be asked again.
     pub confirmed_targets: Mutex<BTreeSet<String>>,
 }
 
@@ -128,11 +130,19 @@ impl Cluster {
         client_relays: ClientRelays,
         relay_thread: RelayThread,
         cluster_dir: ClusterDir,
+        detection_time: Duration,
     ) -> Self {
         let recorder = Arc::<Recorder>::default();
         client_relays.state.observers.write().push(recorder.clone());
-        let shared =
-            Shared { nodes, network, client_relays, recorder, cluster_dir, confirmed_targets: Mutex::default() };
+        let shared = Shared {
+            nodes,
+            network,
+            client_relays,
+            recorder,
+            cluster_dir,
+            detection_time,
+            confirmed_targets: Mutex::default(),
+        };
         Self { _relay_thread: Some(relay_thread), shared: Arc::new(shared) }
     }
 
@@ -149,6 +159,11 @@ impl Cluster {
         self.nodes().iter().filter(move |node| node.role() == role)
     }
 
+    /// Returns the names of the brokers' racks, in order.
+    pub(crate) fn racks(&self) -> Vec<&str> {
+        BTreeSet::from_iter(self.nodes().iter().filter_map(Node::rack)).into_iter().collect()
+    }
+
     pub(crate) fn unexpected_exit(&self) -> Option<Exit> {
         self.nodes().iter().find_map(|node| node.take_exit(false))
     }
@@ -161,6 +176,7 @@ impl Cluster {
                 else {
                     return Some(broker);
                 };
+                broker.mark_answered();
                 if let Some(missing) = brokers.iter().find(|other| !listed.contains(&other.id())) {
                     return Some(missing);
                 }

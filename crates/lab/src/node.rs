@@ -22,6 +22,7 @@ use crate::{Error, Exit, Role};
 pub struct Node {
     id: i32,
     role: Role,
+    rack: Option<String>,
     program: PathBuf,
     folder: PathBuf,
     /// The port in its address. For a broker, a relay listens there.
@@ -42,6 +43,8 @@ pub struct Node {
 struct Process {
     child: Child,
     paused: bool,
+    /// Whether the process has answered the lab, which shows that it has finished starting.
+    has_answered: bool,
     /// Whether a caller is ending the process, and waits for its exit.
     exit_expected: bool,
 }
@@ -55,6 +58,11 @@ impl Node {
     /// Returns the node's role.
     pub fn role(&self) -> Role {
         self.role
+    }
+
+    /// Returns a broker's `broker.rack`, if it has one.
+    pub fn rack(&self) -> Option<&str> {
+        self.rack.as_deref()
     }
 
     /// Returns the `host:port` at which a broker serves clients, through its relay, and a controller the other nodes.
@@ -92,7 +100,14 @@ impl Node {
         self.folder.join("output.log")
     }
 
-    pub(crate) fn new(id: i32, role: Role, program: PathBuf, folder: PathBuf, port: Port) -> Result<Self, Error> {
+    pub(crate) fn new(
+        id: i32,
+        role: Role,
+        rack: Option<String>,
+        program: PathBuf,
+        folder: PathBuf,
+        port: Port,
+    ) -> Result<Self, Error> {
         let http_port = Port::free()?;
         let replication_port = (role == Role::Broker).then(Port::free).transpose()?;
         let own_port = (role == Role::Broker).then(Port::free).transpose()?;
@@ -102,6 +117,7 @@ impl Node {
         Ok(Self {
             id,
             role,
+            rack,
             program,
             folder,
             port,
@@ -214,6 +230,15 @@ impl Node {
         self.process().as_ref().is_some_and(|process| !process.paused && !process.exit_expected)
     }
 
+    pub(crate) fn mark_answered(&self) {
+        self.process().iter_mut().for_each(|process| process.has_answered = true);
+    }
+
+    /// Returns whether there is a known reason for it to keep a request waiting.
+    pub(crate) fn may_hang(&self) -> bool {
+        self.disk_fault.get().is_some() || self.process().as_ref().is_none_or(|it| it.paused || !it.has_answered)
+    }
+
     /// Takes the exit of the node's process, if it has exited and `exit_expected` says rightly whether that was
     /// requested.
     pub(crate) fn take_exit(&self, exit_expected: bool) -> Option<Exit> {
@@ -254,7 +279,12 @@ impl Process {
             let _ = retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
             running.send_if_modified(|running| running.take_if(|running| *running == pid).is_some());
         })?;
-        Ok(Self { child: child.recv().map_err(io::Error::other)??, paused: false, exit_expected: false })
+        Ok(Self {
+            child: child.recv().map_err(io::Error::other)??,
+            paused: false,
+            has_answered: false,
+            exit_expected: false,
+        })
     }
 
     fn is_alive(&mut self) -> bool {

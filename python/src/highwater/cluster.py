@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +29,8 @@ class Cluster(Lab):
     """Starts a cluster of real processes on free ports, and waits until it is ready.
 
     It ends with `close`, at the end of a `with` block, or when this process dies. Its data is deleted then, unless
-    `data_dir` is given. `settings` go to every node. `program` defaults to $HIGHWATER, or else `highwater` on the PATH.
+    `data_dir` is given. The brokers take the `racks` in turn, and `settings` go to every node.
+    `program` defaults to $HIGHWATER, or else `highwater` on the PATH.
     """
 
     bootstrap_servers: str
@@ -42,6 +43,7 @@ class Cluster(Lab):
         *,
         brokers: int = 3,
         controllers: int = 3,
+        racks: Sequence[str] = (),
         settings: Mapping[str, object] | None = None,
         data_dir: StrPath | None = None,
         program: StrPath | None = None,
@@ -50,10 +52,12 @@ class Cluster(Lab):
         self._group: ProcessGroup | None = None
         command = [self._program, "up", "--port=0", "--lab-port=0", "--json", "--exit-with-stdin"]
         command += [f"--brokers={brokers}", f"--controllers={controllers}", *_options("--override", settings)]
+        if racks:
+            command.append(f"--racks={racks if isinstance(racks, str) else ','.join(racks)}")
         if data_dir is not None:
             command.append(f"--data-dir={os.fspath(data_dir)}")
         with contextlib.ExitStack() as stack:
-            self._errors = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+            self._errors = stack.enter_context(tempfile.TemporaryFile())
             # A session of its own keeps Ctrl-C from the cluster, and lets it clean up if this process group is killed.
             self._up = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, start_new_session=True
@@ -90,8 +94,9 @@ class Cluster(Lab):
 
     def output(self) -> str:
         """Returns what `highwater up` has reported, such as a node that ended by itself."""
-        self._errors.seek(0)
-        return self._errors.read().strip()
+        # The cluster writes through the same descriptor, so its position must not move.
+        descriptor = self._errors.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace").strip()
 
     def spawn(self, *command: StrPath, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
         """Starts a program with `environment` and `env`. It and its children are killed when the cluster ends."""

@@ -14,7 +14,7 @@ from .errors import HighwaterError
 from .results import ActiveFault, Applied, Finding, Node, Verdict
 
 Target = int | str
-"""A node's id, a role such as "leader:orders/0", "client:ID", "brokers", "controllers" or "all"."""
+"""A node's id, a role such as "leader:orders/0", "rack:NAME", "client:ID", "brokers", "controllers" or "all"."""
 Count = int | Literal["all"]
 
 POLL_INTERVAL = 0.1

@@ -16,7 +16,7 @@ _INTERNAL_PARTITION = re.compile(r"\S+  __(consumer_offsets|transaction_state)/\
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "highwater(brokers=3, controllers=3, settings={}): shapes the cluster of the highwater fixture"
+        "markers", "highwater(brokers=3, controllers=3, racks=(), settings={}): shapes the highwater fixture's cluster"
     )
 
 

@@ -24,6 +24,7 @@ class Node(_Result):
     disk: Literal["ok", "full", "slow", "hang", "error"]
     address: str
     http_address: str
+    rack: str | None = None
 
 
 @dataclass(frozen=True)

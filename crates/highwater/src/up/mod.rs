@@ -31,6 +31,7 @@ passed on.
 Examples:
   highwater up
   highwater up --brokers 5 --port 19092 --data-dir /tmp/five
+  highwater up --racks a,b,c
   highwater up --override unclean.leader.election.enable=true
   highwater up --port 0 --lab-port 0 --json
   highwater up -- npm test";
@@ -166,14 +167,17 @@ fn bind_lab_port(arguments: &Arguments) -> Result<BoundPort, Error> {
 fn welcome(server: &Server, command: &str, lab: &str, port: u16, directory: &Path) -> String {
     let cluster = server.cluster();
     let page = server.address();
-    let mut text = format!("{:<6}{:<12}{:<18}{:<9}{}\n", "NODE", "ROLE", "ADDRESS", "PID", "HTTP");
+    let longest_rack = cluster.nodes().iter().filter_map(|node| Some(node.rack()?.chars().count())).max();
+    let rack_cell = |name: &str| longest_rack.map_or(String::new(), |width| format!("{name:<0$}  ", width.max(4)));
+    let mut text = format!("{:<6}{:<12}{}{:<18}{:<9}{}\n", "NODE", "ROLE", rack_cell("RACK"), "ADDRESS", "PID", "HTTP");
     for node in cluster.nodes() {
         let pid = node.pid().map_or_else(|| "-".to_owned(), |pid| pid.to_string());
         let id = node.id();
         let role = node.role();
         let address = node.address();
         let http = node.http_address();
-        let _ = writeln!(text, "{id:<6}{role:<12}{address:<18}{pid:<9}http://{http}/metrics");
+        let rack = rack_cell(node.rack().unwrap_or("-"));
+        let _ = writeln!(text, "{id:<6}{role:<12}{rack}{address:<18}{pid:<9}http://{http}/metrics");
     }
     let servers = cluster.bootstrap_servers();
     let flag = if port == DEFAULT_PORT { String::new() } else { format!(" -b {servers}") };

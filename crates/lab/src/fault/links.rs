@@ -54,7 +54,15 @@ impl Cluster {
 
     pub(super) async fn isolate_targets(&self, targets: &[Target]) -> Result<Applied, Error> {
         let (nodes, clients) = self.nodes_and_clients(targets).await?;
-        self.set_links(&nodes, &self.nodes().iter().collect::<Vec<_>>(), LinkFault::Cut, false);
+        for &node in &nodes {
+            // A rack is cut off as a whole, so its brokers still reach each other.
+            let is_in_rack = node.rack().is_some_and(|name| targets.contains(&Target::Rack(name.to_owned())))
+                && !targets
+                    .iter()
+                    .any(|target| [Target::All, Target::Brokers, Target::Node(node.id())].contains(target));
+            let others = self.nodes().iter().filter(|other| !is_in_rack || other.rack() != node.rack());
+            self.set_links(&[node], &others.collect::<Vec<_>>(), LinkFault::Cut, false);
+        }
         let brokers: Vec<_> = self.with_role(Role::Broker).collect();
         for client in &clients {
             self.set_client_links(client, &brokers, LinkFault::Cut, None);

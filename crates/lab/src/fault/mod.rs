@@ -165,7 +165,11 @@ impl Cluster {
             Fault::Heal(targets) => self.heal_targets(targets).await,
             Fault::Disk(fault, targets) => self.apply_to_disks(*fault, targets).await,
             Fault::Corrupt(target, partition) => {
-                let nodes = self.resolve(target).await?;
+                let mut nodes = self.resolve(target).await?;
+                let has_replica = |node: &&Node| replica_directory(node, partition).exists();
+                if nodes.iter().any(has_replica) {
+                    nodes.retain(has_replica);
+                }
                 let mut sentences = Vec::new();
                 for &node in &nodes {
                     let (first, last) = disk::corrupt(node, partition)?;

@@ -99,6 +99,8 @@ pub(crate) enum Target {
     Brokers,
     Controllers,
     All,
+    /// The brokers with this `broker.rack`.
+    Rack(String),
     /// Every connection with this `client.id`.
     Client(String),
 }
@@ -219,7 +221,7 @@ impl fmt::Display for Fault {
 
 impl Target {
     pub fn is_group(&self) -> bool {
-        matches!(self, Self::Brokers | Self::Controllers | Self::All)
+        matches!(self, Self::Brokers | Self::Controllers | Self::All | Self::Rack(_))
     }
 }
 
@@ -240,11 +242,12 @@ impl FromStr for Target {
             (_, Some(("transaction-coordinator", id))) if !id.is_empty() => {
                 Ok(Self::Coordinator(Coordinated::TransactionalId, id.to_owned()))
             }
+            (_, Some(("rack", name))) if !name.is_empty() => Ok(Self::Rack(name.to_owned())),
             (_, Some(("client", id))) if !id.is_empty() => Ok(Self::Client(id.to_owned())),
             _ => text.parse().map(Self::Node).map_err(|_| {
                 format!(
                     "{text:?} is not a target; give a node's id, leader:TOPIC/N, follower:TOPIC/N, controller, \
-                     coordinator:GROUP, transaction-coordinator:ID, brokers, controllers, all or client:ID"
+                     coordinator:GROUP, transaction-coordinator:ID, rack:NAME, brokers, controllers, all or client:ID"
                 )
             }),
         }
@@ -265,6 +268,7 @@ impl fmt::Display for Target {
             Self::Brokers => write!(f, "brokers"),
             Self::Controllers => write!(f, "controllers"),
             Self::All => write!(f, "all"),
+            Self::Rack(name) => write!(f, "rack:{}", name.escape_debug()),
             Self::Client(id) => write!(f, "client:{}", id.escape_debug()),
         }
     }
@@ -312,6 +316,7 @@ mod tests {
             ("kill", "needs a target"),
             ("kill leader", "is not a target"),
             ("kill transaction-coordinator:", "is not a target"),
+            ("kill rack:", "is not a target"),
             ("kill leader:orders", "is not a partition"),
             ("kill 1 --one-way", "has no option"),
             ("disk-full", "needs a target"),

@@ -80,8 +80,10 @@ impl Cluster {
     pub(super) fn rule_that_fires(&self, api: ApiKey, moment: Moment, fault: Fault) -> Result<RequestRule, Error> {
         fault.check_ends().map_err(Error::Invalid)?;
         for target in fault.targets() {
-            if let Target::Node(id) = target {
-                self.node(*id)?;
+            match target {
+                Target::Node(id) => _ = self.node(*id)?,
+                Target::Rack(name) => _ = self.in_rack(name)?,
+                _ => {}
             }
         }
         let name = fault.to_string();

@@ -5,14 +5,14 @@ use std::time::Duration;
 use futures_util::future::{join_all, ready};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use highwater_client::TopicPartition;
-use highwater_metadata::display::Text;
+use highwater_metadata::display::{List, Text};
 use highwater_metadata::explain::{Evidence, Question};
 use highwater_metadata::query::{Answer, PartitionQuery, PartitionReport, Query, QueryError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::{
-    DescribeGroupsRequest, DescribeQuorumRequest, DescribeTransactionsRequest, FindCoordinatorRequest, GroupId,
-    TransactionalId, describe_quorum_response,
+    ConsumerGroupDescribeRequest, DescribeGroupsRequest, DescribeQuorumRequest, DescribeTransactionsRequest,
+    FindCoordinatorRequest, GroupId, TransactionalId, describe_quorum_response,
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,6 +23,8 @@ use crate::{Cluster, Error, Node, Role, probe};
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
 /// How long a group or a transactional id is given to appear, since its client may only just have been started.
 const NAME_WAIT_LIMIT: Duration = Duration::from_secs(2);
+/// How long the brokers that may hang are waited for, once the others have said who holds a role.
+const STRAGGLER_WAIT: Duration = Duration::from_millis(50);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 enum Coordinator {
@@ -53,8 +55,9 @@ impl Cluster {
                 Target::Brokers => return Ok(self.with_role(Role::Broker).collect()),
                 Target::Controllers => return Ok(self.with_role(Role::Controller).collect()),
                 Target::All => return Ok(self.nodes().iter().collect()),
+                Target::Rack(name) => return self.in_rack(name),
                 Target::Leader(partition) => self.leader(partition).await?,
-                Target::Follower(partition) => self.evidence(partition).await?.and_then(|evidence| {
+                Target::Follower(partition) => self.prompt_evidence(partition).await?.and_then(|evidence| {
                     let state = &evidence.report.state;
                     let mut replicas = state.isr.iter().chain(&state.replicas).copied();
                     replicas.find(|&id| Some(id) != state.leader && self.running(id.0).is_some()).map(|id| id.0)
@@ -80,22 +83,43 @@ impl Cluster {
         }
     }
 
+    /// Returns the brokers of a rack. There is at least one.
+    pub(super) fn in_rack(&self, name: &str) -> Result<Vec<&Node>, Error> {
+        let brokers: Vec<_> = self.nodes().iter().filter(|node| node.rack() == Some(name)).collect();
+        let known = match self.racks() {
+            _ if !brokers.is_empty() => return Ok(brokers),
+            racks if racks.is_empty() => "the cluster was started without racks".to_owned(),
+            racks => format!("the racks are {}", List(racks.iter().map(|name| Text(name)))),
+        };
+        Err(Error::Invalid(format!("there is no rack called {}; {known}", Text(name))))
+    }
+
     /// Describes a partition from the latest metadata that any broker has, because an isolated broker's is stale.
     /// Returns `None` if no broker answers.
     pub(crate) async fn evidence(&self, partition: &TopicPartition) -> Result<Option<Evidence>, Error> {
-        let mut evidence = None::<Evidence>;
-        let mut refusal = None;
-        for report in self.reports(partition).await {
-            match (report, &mut evidence) {
-                (Ok(report), Some(evidence)) => evidence.add(report),
-                (Ok(report), None) => evidence = Some(Evidence::new(report)),
-                (Err(error), _) => refusal = Some(error),
+        combine(self.reports(partition).await)
+    }
+
+    /// Does as [`evidence`](Self::evidence), but does not wait out a broker that is starting or has a faulty disk.
+    async fn prompt_evidence(&self, partition: &TopicPartition) -> Result<Option<Evidence>, Error> {
+        let query = partition_query(partition);
+        let (stragglers, others): (Vec<_>, Vec<_>) = self.answering().partition(|node| node.may_hang());
+        let mut stragglers: FuturesUnordered<_> = stragglers.into_iter().map(|node| ask(node, &query)).collect();
+        let mut others: FuturesUnordered<_> = others.into_iter().map(|node| ask(node, &query)).collect();
+        let mut answers = Vec::new();
+        loop {
+            tokio::select! {
+                Some(answer) = others.next() => answers.extend(answer),
+                Some(answer) = stragglers.next() => answers.extend(answer),
+                else => break,
+            }
+            if others.is_empty() && answers.iter().any(Result::is_ok) {
+                let rest = stragglers.filter_map(ready).take_until(sleep(STRAGGLER_WAIT));
+                answers.extend(rest.collect::<Vec<_>>().await);
+                break;
             }
         }
-        match (evidence, refusal) {
-            (None, Some(error)) => Err(Error::Invalid(error.to_string())),
-            (evidence, _) => Ok(evidence),
-        }
+        combine(partition_reports(answers))
     }
 
     /// Adds to the [`evidence`](Self::evidence) what the coordinators say of the oldest open transaction.
@@ -114,19 +138,12 @@ impl Cluster {
     }
 
     pub(crate) async fn reports(&self, partition: &TopicPartition) -> Vec<Result<PartitionReport, QueryError>> {
-        let query =
-            PartitionQuery { topic: partition.topic().to_owned(), index: partition.partition(), ..Default::default() };
-        let answers = self.ask_all(Query::Partition(query)).await.into_iter();
-        let reports = answers.filter_map(|answer| match answer {
-            Ok(Answer::Partition(report)) => Some(Ok(*report)),
-            other => other.err().map(Err),
-        });
-        reports.collect()
+        partition_reports(self.ask_all(partition_query(partition)).await)
     }
 
     /// Returns the answers of the brokers that give one in time.
     pub(crate) async fn ask_all(&self, query: Query) -> Vec<Result<Answer, QueryError>> {
-        let asking: Vec<_> = self.answering().map(|node| probe::query(node.port(), query.clone())).collect();
+        let asking: Vec<_> = self.answering().map(|node| ask(node, &query)).collect();
         join_all(asking).await.into_iter().flatten().collect()
     }
 
@@ -141,7 +158,7 @@ impl Cluster {
     }
 
     pub(crate) async fn leader(&self, partition: &TopicPartition) -> Result<Option<i32>, Error> {
-        Ok(self.evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
+        Ok(self.prompt_evidence(partition).await?.and_then(|evidence| evidence.report.state.leader).map(|id| id.0))
     }
 
     /// Finds a coordinator. FindCoordinator succeeds for any name, so the coordinator is also asked whether it has the
@@ -151,9 +168,11 @@ impl Cluster {
             return Coordinator::Unknown;
         };
         let target = Target::Coordinator(kind, name.to_owned()).to_string();
+        if node.may_hang() && self.shared.confirmed_targets.lock().contains(&target) {
+            return Coordinator::Broker(node.id());
+        }
         if node.is_paused() {
-            let was_confirmed = self.shared.confirmed_targets.lock().contains(&target);
-            return if was_confirmed { Coordinator::Broker(node.id()) } else { Coordinator::Unknown };
+            return Coordinator::Unknown;
         }
         let exists = match kind {
             Coordinated::Group => timeout(probe::TIMEOUT, has_group(node.port(), name)).await,
@@ -194,11 +213,50 @@ impl Cluster {
     }
 }
 
-/// Returns `None` if the broker cannot tell.
+async fn ask(broker: &Node, query: &Query) -> Option<Result<Answer, QueryError>> {
+    probe::query(broker.port(), query.clone()).await.inspect(|_| broker.mark_answered())
+}
+
+fn partition_query(partition: &TopicPartition) -> Query {
+    let topic = partition.topic().to_owned();
+    Query::Partition(PartitionQuery { topic, index: partition.partition(), ..Default::default() })
+}
+
+fn partition_reports(answers: Vec<Result<Answer, QueryError>>) -> Vec<Result<PartitionReport, QueryError>> {
+    let reports = answers.into_iter().filter_map(|answer| match answer {
+        Ok(Answer::Partition(report)) => Some(Ok(*report)),
+        other => other.err().map(Err),
+    });
+    reports.collect()
+}
+
+/// A refusal counts only if no broker has given a report.
+fn combine(reports: Vec<Result<PartitionReport, QueryError>>) -> Result<Option<Evidence>, Error> {
+    let mut evidence = None::<Evidence>;
+    let mut refusal = None;
+    for report in reports {
+        match (report, &mut evidence) {
+            (Ok(report), Some(evidence)) => evidence.add(report),
+            (Ok(report), None) => evidence = Some(Evidence::new(report)),
+            (Err(error), _) => refusal = Some(error),
+        }
+    }
+    match (evidence, refusal) {
+        (None, Some(error)) => Err(Error::Invalid(error.to_string())),
+        (evidence, _) => Ok(evidence),
+    }
+}
+
+/// Returns `None` if the broker cannot tell. Each group protocol has its own request, which knows only its own groups.
 async fn has_group(port: u16, group: &str) -> Option<bool> {
-    let request = DescribeGroupsRequest::default().with_groups(vec![GroupId(group.to_owned().into())]);
-    let described = probe::call(port, 0, &request).await?.groups.pop()?;
-    (described.error_code == 0).then(|| described.group_state.as_str() != "Dead")
+    let groups = vec![GroupId(group.to_owned().into())];
+    let request = DescribeGroupsRequest::default().with_groups(groups.clone());
+    let classic = probe::call(port, 0, &request).await?.groups.pop().filter(|classic| classic.error_code == 0)?;
+    if classic.group_state.as_str() != "Dead" {
+        return Some(true);
+    }
+    let described = probe::call(port, 0, &ConsumerGroupDescribeRequest::default().with_group_ids(groups)).await;
+    Some(described.is_some_and(|described| described.groups.iter().any(|group| group.error_code == 0)))
 }
 
 /// Returns `None` if the broker cannot tell.

@@ -54,6 +54,7 @@ pub struct Scenario {
     pub chapters: Vec<Chapter>,
     brokers: usize,
     controllers: usize,
+    racks: Vec<String>,
     settings: Vec<(String, String)>,
 }
 
@@ -141,7 +142,7 @@ enum Test {
 impl Scenario {
     /// Returns the cluster that it needs.
     pub fn builder(&self) -> Builder {
-        let builder = Cluster::builder().brokers(self.brokers).controllers(self.controllers);
+        let builder = Cluster::builder().brokers(self.brokers).controllers(self.controllers).racks(&self.racks);
         self.settings.iter().fold(builder, |builder, (name, value)| builder.setting(name, value))
     }
 }

@@ -11,7 +11,7 @@ use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::settings::{self, Settings};
 
 use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
-use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_setting};
+use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_racks, check_setting, check_shape};
 use crate::checker::MAX_RATE;
 use crate::fault::{Fault, Target, VERBS};
 use crate::values::{parse_duration, parse_partition, parse_topic};
@@ -36,6 +36,8 @@ struct Parser {
     /// The topics that have been written to.
     written: BTreeSet<String>,
     has_write: bool,
+    /// The racks are checked at the end, because the lines that shape the cluster come in any order.
+    racks_line: usize,
     members: BTreeSet<String>,
     groups: BTreeSet<String>,
     producers: BTreeSet<String>,
@@ -43,13 +45,20 @@ struct Parser {
 
 impl Scenario {
     pub fn parse(text: &str) -> Result<Self, LineError> {
-        let scenario =
-            Self { title: String::new(), chapters: Vec::new(), brokers: 3, controllers: 3, settings: vec![] };
+        let scenario = Self {
+            title: String::new(),
+            chapters: Vec::new(),
+            brokers: 3,
+            controllers: 3,
+            racks: vec![],
+            settings: vec![],
+        };
         let mut parser = Parser {
             scenario,
             topics: BTreeMap::new(),
             written: BTreeSet::new(),
             has_write: false,
+            racks_line: 0,
             members: Default::default(),
             groups: Default::default(),
             producers: Default::default(),
@@ -59,6 +68,8 @@ impl Scenario {
             parser.read(line, text.trim()).map_err(|problem| LineError { line, problem })?;
             last = line;
         }
+        check_shape(&parser.scenario.builder())
+            .map_err(|error| LineError { line: parser.racks_line, problem: error.to_string() })?;
         match parser.has_steps() {
             true => Ok(parser.scenario),
             false => Err(LineError { line: last, problem: format!("there is no step; a step is {STEPS}") }),
@@ -80,11 +91,16 @@ impl Parser {
             [] => {}
             [first, ..] if first.starts_with('#') => {}
             ["title", _, ..] => self.scenario.title = words[1..].join(" "),
-            [name @ ("brokers" | "controllers" | "set"), ..] if self.has_steps() => {
+            [name @ ("brokers" | "controllers" | "racks" | "set"), ..] if self.has_steps() => {
                 return Err(format!("{name} shapes the cluster, so it must come before the first step"));
             }
             ["brokers", count] => self.scenario.brokers = number(count, 1..=MAX_BROKERS)?,
             ["controllers", count] => self.scenario.controllers = number(count, 1..=MAX_CONTROLLERS)?,
+            ["racks", _, ..] => {
+                self.scenario.racks = words[1..].join(" ").split(',').map(|name| name.trim().to_owned()).collect();
+                check_racks(&self.scenario.racks, MAX_BROKERS)?;
+                self.racks_line = line;
+            }
             ["set", setting] => self.scenario.settings.push(node_setting(setting)?),
             _ => {
                 let step = Step { line, text: words.join(" "), action: self.action(&words)? };
@@ -227,6 +243,7 @@ impl Parser {
             match target {
                 Target::Node(id) if !exists(id) => return Err(format!("the cluster has no node {id}")),
                 Target::Leader(partition) | Target::Follower(partition) => self.check_partition(partition)?,
+                Target::Rack(name) => _ = self.rack(name)?,
                 _ => {}
             }
         }
@@ -311,6 +328,11 @@ impl Parser {
         if partition.partition() < count { Ok(()) } else { Err(format!("there is no partition {partition}")) }
     }
 
+    fn rack(&self, name: &str) -> Result<String, String> {
+        let found = self.scenario.racks.iter().find(|rack| *rack == name).cloned();
+        found.ok_or_else(|| format!("the cluster has no rack {name:?}"))
+    }
+
     fn broker(&self, text: &str) -> Result<i32, String> {
         number(text, 1..=self.scenario.brokers as i32).map_err(|_| format!("the cluster has no broker {text:?}"))
     }
@@ -327,6 +349,7 @@ fn usage(word: &str) -> String {
         "title" => "title TEXT",
         "brokers" => "brokers COUNT",
         "controllers" => "controllers COUNT",
+        "racks" => "racks NAME,NAME,...",
         "set" => "set NAME=VALUE",
         "topic" => "topic NAME [partitions=N] [replicas=1,2,3] [SETTING=VALUE ...]",
         "alter" => "alter TOPIC SETTING=VALUE ...",

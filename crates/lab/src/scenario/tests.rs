@@ -34,6 +34,7 @@ fn a_mistake_is_reported_with_its_line() {
         ("write b/0 5", "creates the topic \"b\""),
         ("write a/0 5 acks=2", "1 or all"),
         ("kill 4", "no node 4"),
+        ("kill rack:east", "no rack \"east\""),
         ("kill leader:b/0", "creates the topic"),
         ("lose-reply produce --topic b", "creates the topic"),
         ("on produce --after kill 4", "no node 4"),
@@ -64,6 +65,8 @@ fn a_mistake_is_reported_with_its_line() {
         ("set node.id=1", "sets node.id itself"),
         ("set num.partitions=0", "num.partitions"),
         ("set num.partitons=1", "num.partitons"),
+        ("racks a,,b", "is not a rack's name"),
+        ("racks a, b, c, d", "no broker is left for the rack d"),
         ("brokers 0", "from 1 to 100"),
         ("", "there is no step"),
     ] {

@@ -91,6 +91,7 @@ fn describe_node(node: &Node) -> Value {
     let disk = node.disk_fault.get().map_or("ok", DiskFault::kind);
     json!({
         "id": node.id(), "role": role, "state": state, "disk": disk, "address": address, "http_address": http_address,
+        "rack": node.rack(),
     })
 }
 

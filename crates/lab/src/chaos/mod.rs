@@ -1,0 +1,227 @@
+//! Injects random faults while the checker runs, within what the cluster promises to survive.
+//!
+//! A round applies up to three faults, waits for a while, and then heals them all. At most one node in a round loses or
+//! damages data, and only while every replica is complete and intact. The seed determines the rounds, but not the
+//! nodes' timing.
+
+mod availability;
+mod draw;
+mod recovery;
+mod watch;
+
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture};
+use highwater_client::admin::NewTopic;
+use highwater_client::producer::Acks;
+use highwater_client::{IsolationLevel, TopicPartition};
+use highwater_metadata::display::Count;
+use tokio::time::sleep;
+
+use self::availability::Availability;
+pub use self::draw::KINDS;
+use self::draw::Pool;
+use self::watch::Watch;
+use crate::checker::copy_topic;
+use crate::client_relay::Action;
+use crate::fault::Fault;
+use crate::{Applied, Cluster, Error, Node, Role};
+
+const TOPIC: &str = "chaos";
+/// Segments are small, so that faults also hit rolls and checkpoints.
+const SEGMENT_BYTES: u32 = 256 << 10;
+/// How many transactions each writer must commit once the faults have ended.
+const FINAL_COMMITS: usize = 3;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug)]
+pub struct Chaos {
+    pub seed: u64,
+    /// Some of [`KINDS`], and at least one.
+    pub kinds: Vec<String>,
+    pub partitions: i32,
+    pub workload: Workload,
+    pub rate: u32,
+}
+
+/// Which checker runs under the faults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    Writes(Acks),
+    Transactions(IsolationLevel),
+}
+
+/// The verdict of either checker.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub text: String,
+    pub is_clean: bool,
+}
+
+impl Chaos {
+    /// Applies faults until `end`, then heals the cluster and returns the checker's verdict. `report` is called for each
+    /// step.
+    pub fn run<'a>(
+        &'a self,
+        cluster: &'a Cluster,
+        end: LocalBoxFuture<'a, ()>,
+        report: &'a mut dyn FnMut(&str),
+    ) -> LocalBoxFuture<'a, Result<Report, Error>> {
+        Box::pin(async move {
+            self.create_topic(cluster, TOPIC).await?;
+            match self.workload {
+                Workload::Writes(acks) => {
+                    let checker = cluster.checker(TOPIC).acks(acks).rate(self.rate).start().await?;
+                    let availability = self.watch_faults(cluster, end, report).await?;
+                    checker.wait_for(self.partitions as usize).await?;
+                    let verdict = checker.finish().await?;
+                    Ok(Report::new(&verdict.to_string(), verdict.is_clean(), availability))
+                }
+                Workload::Transactions(isolation) => {
+                    self.create_topic(cluster, &copy_topic(TOPIC)).await?;
+                    let checker =
+                        cluster.transaction_checker(TOPIC).isolation(isolation).rate(self.rate).start().await?;
+                    let availability = self.watch_faults(cluster, end, report).await?;
+                    checker.wait_for_writers(FINAL_COMMITS).await?;
+                    let verdict = checker.finish().await?;
+                    Ok(Report::new(&verdict.to_string(), verdict.is_clean(), availability))
+                }
+            }
+        })
+    }
+
+    async fn create_topic(&self, cluster: &Cluster, name: &str) -> Result<(), Error> {
+        let topic = NewTopic::new(name).partitions(self.partitions).setting("segment.bytes", SEGMENT_BYTES.to_string());
+        cluster.ensure_topic(name, &topic).await.map(drop)
+    }
+
+    /// Applies the faults, and meanwhile watches which partitions take writes. Only a run at `acks=all` does that.
+    async fn watch_faults(
+        &self,
+        cluster: &Cluster,
+        end: LocalBoxFuture<'_, ()>,
+        report: &mut dyn FnMut(&str),
+    ) -> Result<Option<Availability>, Error> {
+        let is_watched = self.workload != Workload::Writes(Acks::Leader);
+        let watch = Watch::new(cluster, if is_watched { self.partitions } else { 0 }).await?;
+        tokio::select! {
+            // The watch comes first, so that it sees a heal before the next round repeats the same fault.
+            biased;
+            () = watch.run(), if is_watched => unreachable!("it runs until it is dropped"),
+            applied = self.apply_faults(cluster, &watch, end, report) => applied?,
+        }
+        Ok(is_watched.then(|| watch.finish()))
+    }
+
+    /// Applies rounds of faults until `end`, and then waits until the cluster has recovered.
+    async fn apply_faults(
+        &self,
+        cluster: &Cluster,
+        watch: &Watch<'_>,
+        end: LocalBoxFuture<'_, ()>,
+        report: &mut dyn FnMut(&str),
+    ) -> Result<(), Error> {
+        let ids = |role| cluster.with_role(role).map(Node::id).collect();
+        let racks = cluster.racks().into_iter().map(str::to_owned).collect();
+        let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller), racks };
+        let recover =
+            async |damaged: &mut Vec<_>| recovery::recover(cluster, damaged).await.map(|()| watch.mark_whole());
+        cluster.relays().faults.hit_checker();
+        let mut random = Rng::with_seed(self.seed);
+        let mut end = pin!(end.fuse());
+        // These are the replicas that were damaged and have not been repaired yet.
+        let mut damaged = Vec::new();
+        while !end.is_terminated() {
+            let round = self.draw(&pool, &mut random);
+            // A node that is still starting would exit on a broken disk.
+            if round.loses_data || round.breaks_a_disk() {
+                recover(&mut damaged).await?;
+            }
+            let mut armed = Vec::new();
+            let mut failed_disks = Vec::new();
+            for (fault, pause) in &round.faults {
+                match cluster.fault(fault).await {
+                    Ok(applied) => {
+                        report(&format!("{fault}: {applied}"));
+                        damaged.extend(damaged_replicas(fault, &applied));
+                        damaged.iter().for_each(|(id, _)| watch.mark_damaged(*id));
+                        armed.extend(applied.armed().cloned());
+                        if fault.starts_with("disk-error") {
+                            failed_disks.extend_from_slice(applied.nodes());
+                        }
+                    }
+                    // An earlier fault of this round has taken its target.
+                    Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
+                    Err(error) => return Err(error),
+                }
+                if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
+                    break;
+                }
+            }
+            while round.awaits_writes && watch.is_waiting() {
+                if !wait_under_faults(cluster, POLL_INTERVAL, end.as_mut()).await? {
+                    break;
+                }
+            }
+            cluster.fault("heal").await?;
+            cluster.fault("resume all").await?;
+            for fault in armed {
+                if matches!(fault.rule().action, Action::Hold(..)) {
+                    // A kill that is under way must not come after the start.
+                    fault.finished().await;
+                }
+                report(&format!("{fault}: fired {}", Count(fault.times_fired() as i64, "time")));
+            }
+            cluster.fault("start all").await?;
+            report("healed every link and disk, and resumed or started every node");
+            // A replica stays out after a write error, until its broker restarts.
+            for id in failed_disks {
+                report(&cluster.fault(&format!("restart {id}")).await?.to_string());
+            }
+            if round.recovers {
+                recover(&mut damaged).await?;
+            }
+            wait_under_faults(cluster, round.rest, end.as_mut()).await?;
+        }
+        recover(&mut damaged).await
+    }
+}
+
+impl Report {
+    /// Puts the lines on availability before the last line of a checker's verdict.
+    fn new(verdict: &str, is_clean: bool, availability: Option<Availability>) -> Self {
+        let Some(availability) = availability else { return Self { text: verdict.to_owned(), is_clean } };
+        let (findings, conclusion) = verdict.rsplit_once('\n').expect("a verdict has several lines");
+        let conclusion = if is_clean && !availability.is_clean() { "verdict      NOT CLEAN" } else { conclusion };
+        Self {
+            text: format!("{findings}\n{availability}\n{conclusion}"),
+            is_clean: is_clean && availability.is_clean(),
+        }
+    }
+}
+
+fn damaged_replicas(fault: &str, applied: &Applied) -> Vec<(i32, TopicPartition)> {
+    match Fault::parse(&fault.split(' ').collect::<Vec<_>>()) {
+        Ok(Fault::Corrupt(_, partition)) => applied.nodes().iter().map(|&id| (id, partition.clone())).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Waits while the faults are in effect. Returns false once the run is to end. A node that exits by itself is an error.
+async fn wait_under_faults(
+    cluster: &Cluster,
+    time: Duration,
+    end: Pin<&mut impl FusedFuture<Output = ()>>,
+) -> Result<bool, Error> {
+    if end.is_terminated() {
+        return Ok(false);
+    }
+    tokio::select! {
+        biased;
+        exit = cluster.exited() => Err(Error::Exited(exit)),
+        () = end => Ok(false),
+        () = sleep(time) => Ok(true),
+    }
+}
