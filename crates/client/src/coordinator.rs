@@ -10,20 +10,26 @@ use futures_util::future::BoxFuture;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::{
-    FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest, OffsetFetchResponse, TransactionalId,
+    FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetCommitResponse, OffsetFetchRequest,
+    OffsetFetchResponse, TransactionalId,
 };
 use kafka_protocol::protocol::StrBytes;
 use parking_lot::Mutex;
 use tokio::time::sleep;
+use uuid::Uuid;
 
 use crate::cluster::{Cluster, SLOW_RESPONSE};
 use crate::connection::{AnyRequest, Call, Connection, RawResponse, Target};
 use crate::error::{Error, ErrorCode, check, check_explained};
 use crate::metadata::{Broker, known};
-use crate::partition::{TopicPartition, by_topic};
+use crate::partition::{TopicPartition, by_topic, topic_name};
 
 /// The first version of OffsetFetch that can ask for stable offsets. Later ones change shape for batching.
 const STABLE_OFFSET_FETCH: i16 = 7;
+/// The first version of OffsetCommit that can carry a member epoch.
+const COMMIT_WITH_MEMBER_EPOCH: i16 = 9;
+/// The first version of OffsetCommit that names topics by id.
+const COMMIT_BY_TOPIC_ID: i16 = 10;
 
 /// A client for the coordinator of one group or transactional id, whichever broker that is. It displays as that.
 ///
@@ -61,15 +67,26 @@ pub(crate) struct Position {
     pub epoch: Option<i32>,
 }
 
-/// The member id and the generation of a commit.
+/// Who makes a commit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Membership {
     pub member_id: String,
     pub generation: i32,
+    pub instance_id: Option<String>,
+    /// Whether `generation` is the member epoch of `group.protocol=consumer`.
+    pub has_member_epoch: bool,
 }
 
 impl Membership {
-    pub const NONE: Self = Self { member_id: String::new(), generation: -1 };
+    pub const NONE: Self =
+        Self { member_id: String::new(), generation: -1, instance_id: None, has_member_epoch: false };
+}
+
+impl GroupMetadata {
+    /// Returns the consumer's member id, unless it is not a member now.
+    pub fn member_id(&self) -> Option<&str> {
+        self.membership.as_ref().map(|membership| membership.member_id.as_str()).filter(|id| !id.is_empty())
+    }
 }
 
 impl From<&str> for GroupMetadata {
@@ -139,15 +156,15 @@ impl Coordinator {
                     None => self.cluster.connect(&target).await?,
                 };
                 let response = match versions {
-                    Some(versions) => {
-                        connection
-                            .exchange(request, connection.version_among(request.api_key(), versions)?, wait)
-                            .await?
-                    }
-                    None => connection.call_raw(request, wait).await?,
+                    Some(versions) => match connection.version_among(request.api_key(), versions) {
+                        Ok(version) => Ok(connection.exchange(request, version, wait).await?),
+                        // Nothing was sent, so the connection can serve a call in another version.
+                        Err(error) => Err(error),
+                    },
+                    None => Ok(connection.call_raw(request, wait).await?),
                 };
                 *self.idle.lock() = Some((target.clone(), connection));
-                Ok(response)
+                response
             };
             tokio::select! {
                 result = exchange => result,
@@ -159,6 +176,11 @@ impl Coordinator {
     /// Turns a response's error code into a result, and looks for the coordinator again if the code calls for that.
     pub fn check(&self, code: i16) -> Result<(), Error> {
         self.check_about(code, self)
+    }
+
+    /// Like [`Self::check`], with the broker's own message.
+    pub fn check_explained(&self, code: i16, message: &Option<StrBytes>) -> Result<(), Error> {
+        self.check(code).or_else(|_| check_explained(code, message, self))
     }
 
     pub fn find(&self) -> BoxFuture<'_, Result<Broker, Error>> {
@@ -186,49 +208,84 @@ impl Coordinator {
             });
             let request = OffsetFetchRequest::default().with_group_id(self.group()).with_topics(topics);
             let response = if stable { self.fetch_stable(request).await? } else { self.call(&request).await? };
-            self.check(response.error_code)?;
-            let mut committed = BTreeMap::new();
-            for topic in &response.topics {
-                for entry in &topic.partitions {
-                    let partition = TopicPartition::new(topic.name.as_str(), entry.partition_index);
-                    self.check_about(entry.error_code, format_args!("{self}, {partition}"))?;
-                    if let Some(offset) = known(entry.committed_offset) {
-                        committed.insert(partition, Position { offset, epoch: known(entry.committed_leader_epoch) });
-                    }
-                }
-            }
-            Ok(committed)
+            self.read_committed(&response)
         })
     }
 
+    /// Returns the offsets in a response to OffsetFetch.
+    pub fn read_committed(&self, response: &OffsetFetchResponse) -> Result<BTreeMap<TopicPartition, Position>, Error> {
+        self.check(response.error_code)?;
+        let mut committed = BTreeMap::new();
+        for topic in &response.topics {
+            for entry in &topic.partitions {
+                let partition = TopicPartition::new(topic.name.as_str(), entry.partition_index);
+                self.check_about(entry.error_code, format_args!("{self}, {partition}"))?;
+                if let Some(offset) = known(entry.committed_offset) {
+                    committed.insert(partition, Position { offset, epoch: known(entry.committed_leader_epoch) });
+                }
+            }
+        }
+        Ok(committed)
+    }
+
+    /// Commits positions. Each comes with the id of the topic that it was reached in, or with nil if that is not known.
+    ///
+    /// Where the coordinator takes ids, a position in a deleted topic never becomes that of a new one with its name.
     pub fn commit<'a>(
         &'a self,
         member: &'a Membership,
-        offsets: &'a BTreeMap<TopicPartition, Position>,
+        offsets: &'a BTreeMap<TopicPartition, (Position, Uuid)>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
-            let entries = offsets.iter().map(|(partition, position)| {
+            let mut topics = BTreeMap::<_, Vec<_>>::new();
+            for (partition, (position, topic_id)) in offsets {
                 let entry = OffsetCommitRequestPartition::default()
                     .with_partition_index(partition.partition)
                     .with_committed_offset(position.offset)
                     .with_committed_leader_epoch(position.epoch.unwrap_or(-1));
-                (partition, entry)
+                topics.entry((partition.topic(), *topic_id)).or_default().push(entry);
+            }
+            let topics = topics.into_iter().map(|((name, id), each)| {
+                OffsetCommitRequestTopic::default().with_name(topic_name(name)).with_topic_id(id).with_partitions(each)
             });
             let request = OffsetCommitRequest::default()
                 .with_group_id(self.group())
                 .with_member_id(member.member_id.clone().into())
                 .with_generation_id_or_member_epoch(member.generation)
-                .with_topics(by_topic(entries, |name, each| {
-                    OffsetCommitRequestTopic::default().with_name(name).with_partitions(each)
-                }));
-            for topic in self.call(&request).await?.topics {
+                .with_group_instance_id(member.instance_id.clone().map(StrBytes::from))
+                .with_topics(topics.collect());
+            for topic in self.send_commit(&request, member).await?.topics {
+                let asked = request.topics.iter().find(|it| !it.topic_id.is_nil() && it.topic_id == topic.topic_id);
+                let name = asked.map_or(&topic.name, |asked| &asked.name).as_str();
                 for entry in &topic.partitions {
-                    let name = topic.name.as_str();
-                    self.check_about(entry.error_code, format_args!("{self}, {name}/{}", entry.partition_index))?;
+                    // A deleted topic is the same error to the caller, however the request named it.
+                    let code = match ErrorCode::from_wire(entry.error_code) {
+                        Some(ErrorCode::UNKNOWN_TOPIC_ID) => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION.number(),
+                        _ => entry.error_code,
+                    };
+                    self.check_about(code, format_args!("{self}, {name}/{}", entry.partition_index))?;
                 }
             }
             Ok(())
         })
+    }
+
+    async fn send_commit(
+        &self,
+        request: &OffsetCommitRequest,
+        member: &Membership,
+    ) -> Result<OffsetCommitResponse, Error> {
+        if request.topics.iter().all(|topic| !topic.topic_id.is_nil()) {
+            match self.call_in(request, COMMIT_BY_TOPIC_ID..=COMMIT_BY_TOPIC_ID).await {
+                Err(Error::Unsupported { .. }) => {}
+                result => return result,
+            }
+        }
+        if member.has_member_epoch {
+            self.call_in(request, COMMIT_WITH_MEMBER_EPOCH..=COMMIT_WITH_MEMBER_EPOCH).await
+        } else {
+            self.call(request).await
+        }
     }
 
     async fn fetch_stable(&self, request: OffsetFetchRequest) -> Result<OffsetFetchResponse, Error> {

@@ -151,6 +151,7 @@ error_codes! {
     INVALID_TIMESTAMP = 32, "a timestamp is outside the range that the topic allows";
     UNSUPPORTED_SASL_MECHANISM = 33, "the listener does not take the SASL mechanism";
     ILLEGAL_SASL_STATE = 34, "the listener expects no login now";
+    UNSUPPORTED_VERSION = 35, "the broker does not offer this, or has it turned off";
     TOPIC_ALREADY_EXISTS = 36, "the topic already exists";
     INVALID_PARTITIONS = 37, "the number of partitions is not valid";
     INVALID_REPLICATION_FACTOR = 38, "the replication factor is not valid";
@@ -174,9 +175,13 @@ error_codes! {
     UNKNOWN_PRODUCER_ID = 59, "the broker does not know this producer";
     NON_EMPTY_GROUP = 68, "the group still has members";
     GROUP_ID_NOT_FOUND = 69, "no such group";
+    FETCH_SESSION_ID_NOT_FOUND = 70, "the broker has no such fetch session";
+    INVALID_FETCH_SESSION_EPOCH = 71, "the fetch is out of step with its session";
     UNSUPPORTED_COMPRESSION_TYPE = 76, "the compression type is not supported";
     MEMBER_ID_REQUIRED = 79, "the member must join again with its id";
     PREFERRED_LEADER_NOT_AVAILABLE = 80, "the preferred leader is not in sync";
+    GROUP_MAX_SIZE_REACHED = 81, "the group has as many members as the broker allows";
+    FENCED_INSTANCE_ID = 82, "another consumer has taken this group.instance.id";
     ELIGIBLE_LEADERS_NOT_AVAILABLE = 83, "no replica can be elected";
     ELECTION_NOT_NEEDED = 84, "no election is needed";
     NO_REASSIGNMENT_IN_PROGRESS = 85, "no reassignment is in progress";
@@ -187,7 +192,13 @@ error_codes! {
     UNACCEPTABLE_CREDENTIAL = 93, "the user name or the credential is not allowed";
     UNKNOWN_TOPIC_ID = 100, "the topic was deleted, or the broker has not heard of it yet";
     TRANSACTIONAL_ID_NOT_FOUND = 105, "no such transactional id";
+    FETCH_SESSION_TOPIC_ID_ERROR = 106, "the fetch session mixes the names and the ids of topics";
+    FENCED_MEMBER_EPOCH = 110, "the group has gone on without this member";
+    UNRELEASED_INSTANCE_ID = 111, "another member still has this group.instance.id";
+    UNSUPPORTED_ASSIGNOR = 112, "the broker has no such group.remote.assignor";
+    STALE_MEMBER_EPOCH = 113, "the member's epoch is out of date";
     TRANSACTION_ABORTABLE = 120, "the transaction cannot go on";
+    INVALID_REGULAR_EXPRESSION = 128, "the pattern is not a valid regular expression";
 }
 
 impl Error {

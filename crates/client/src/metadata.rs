@@ -153,6 +153,12 @@ impl Metadata {
         }
     }
 
+    /// Returns the name of the topic with this id, if it is among those that were described.
+    pub fn topic_name(&self, id: Uuid) -> Option<Arc<str>> {
+        let has_id = |topic: &Result<Arc<TopicDescription>, Error>| topic.as_ref().is_ok_and(|topic| topic.id == id);
+        self.topics.iter().find(|(_, topic)| has_id(topic)).map(|(name, _)| name.clone())
+    }
+
     pub fn leader(&self, partition: &TopicPartition) -> Result<Leader, Error> {
         let described = (self.topic(partition.topic())?.partition(partition.partition))
             .ok_or_else(|| Error::refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, partition))?;
@@ -164,6 +170,12 @@ impl Metadata {
     /// Returns whether a broker other than `broker` is known to lead the partition.
     pub fn has_moved(&self, partition: &TopicPartition, broker: i32) -> bool {
         self.leader(partition).is_ok_and(|leader| leader.id != broker)
+    }
+
+    /// Returns whether `broker` is known to be none of the partition's in-sync replicas.
+    pub fn is_out_of_sync(&self, partition: &TopicPartition, broker: i32) -> bool {
+        let described = self.topic(partition.topic()).ok().and_then(|topic| topic.partition(partition.partition));
+        described.is_some_and(|described| !described.isr.contains(&broker))
     }
 
     pub fn target(&self, broker: i32) -> Result<Target, Error> {

@@ -116,18 +116,27 @@ pub(crate) async fn ask_leader(
     answers.into_iter().map(complete).collect()
 }
 
-/// Resolves once the metadata names another leader for one of the partitions. This ends a wait for a frozen broker.
-pub(crate) async fn leadership_moves(cluster: &Cluster, broker: i32, partitions: &[TopicPartition]) -> Error {
+/// Resolves once the metadata says that one of the partitions `has_moved`. This ends a wait for a frozen broker.
+pub(crate) async fn partition_moves(
+    cluster: &Cluster,
+    partitions: &[TopicPartition],
+    has_moved: impl Fn(&Metadata, &TopicPartition) -> bool,
+) -> Error {
     let mut pause = SLOW_RESPONSE;
     let topics = topics_of(partitions);
     loop {
         sleep(std::mem::replace(&mut pause, cluster.config.retry_backoff)).await;
         cluster.rotate();
         let Ok(metadata) = cluster.refresh(Topics::existing(&topics)).await else { continue };
-        if let Some(moved) = partitions.iter().find(|partition| metadata.has_moved(partition, broker)) {
+        if let Some(moved) = partitions.iter().find(|partition| has_moved(&metadata, partition)) {
             return Error::refused(ErrorCode::NOT_LEADER_OR_FOLLOWER, moved);
         }
     }
+}
+
+/// Resolves once the metadata names another leader than `broker` for one of the partitions.
+pub(crate) async fn leadership_moves(cluster: &Cluster, broker: i32, partitions: &[TopicPartition]) -> Error {
+    partition_moves(cluster, partitions, |metadata, partition| metadata.has_moved(partition, broker)).await
 }
 
 async fn look_up_once(

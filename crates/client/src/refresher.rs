@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -13,18 +14,37 @@ use crate::cluster::{Cluster, Topics};
 /// subject to the backoff.
 pub(crate) struct Refresher {
     cluster: Arc<Cluster>,
-    create_topics: bool,
+    create_topics: AtomicBool,
     wanted: Mutex<BTreeSet<Arc<str>>>,
+    wants_all: AtomicBool,
     requested: Notify,
 }
 
 impl Refresher {
     pub fn new(cluster: Arc<Cluster>, create_topics: bool) -> Self {
-        Self { cluster, create_topics, wanted: Mutex::default(), requested: Notify::new() }
+        Self {
+            cluster,
+            create_topics: AtomicBool::new(create_topics),
+            wanted: Mutex::default(),
+            wants_all: AtomicBool::new(false),
+            requested: Notify::new(),
+        }
+    }
+
+    /// Sets whether a request for a missing topic creates it.
+    pub fn set_create_topics(&self, create: bool) {
+        self.create_topics.store(create, Ordering::Relaxed);
     }
 
     pub fn request(&self, topic: &Arc<str>) {
         if self.wanted.lock().insert(topic.clone()) {
+            self.requested.notify_one();
+        }
+    }
+
+    /// Asks for every topic of the cluster, which a pattern is matched against.
+    pub fn request_all(&self) {
+        if !self.wants_all.swap(true, Ordering::Relaxed) {
             self.requested.notify_one();
         }
     }
@@ -42,15 +62,18 @@ impl Refresher {
                 }
             }
             let names = Vec::from_iter(std::mem::take(&mut *self.wanted.lock()));
-            if names.is_empty() {
+            let wants_all = self.wants_all.swap(false, Ordering::Relaxed);
+            if names.is_empty() && !wants_all {
                 continue;
             }
-            if names.iter().any(|name| last.contains(name)) {
+            if wants_all || names.iter().any(|name| last.contains(name)) {
                 self.cluster.rotate();
             }
-            if let Err(error) = self.cluster.refresh(Topics::Named { names: &names, create: self.create_topics }).await
-            {
-                tracing::debug!(%error, "cannot refresh metadata");
+            let named = Topics::Named { names: &names, create: self.create_topics.load(Ordering::Relaxed) };
+            for topics in wants_all.then_some(Topics::All).into_iter().chain((!names.is_empty()).then_some(named)) {
+                if let Err(error) = self.cluster.refresh(topics).await {
+                    tracing::debug!(%error, "cannot refresh metadata");
+                }
             }
             not_before = Instant::now() + self.cluster.config.retry_backoff;
             last = names;

@@ -25,7 +25,8 @@ const EXAMPLES: &str = "Examples:
   highwater consume orders/0 --offset -10 --key-separator :
   highwater consume orders --since 15m --json | jq .value
   highwater consume orders --from-beginning --isolation read_committed
-  highwater consume orders --group billing";
+  highwater consume orders --group billing
+  highwater consume orders --group billing --group-protocol consumer --rack east";
 /// While no records arrive, `--exit` checks this often whether the end is reached.
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 /// The `max.poll.records` without a group. It is high because each poll's output costs two thread switches. A group
@@ -50,6 +51,12 @@ pub struct Arguments {
     /// Share the topic with this group, and commit what is printed
     #[arg(short, long, value_parser = short_name)]
     group: Option<String>,
+    /// How the group shares the topic [default: classic]
+    #[arg(long, requires = "group", value_name = "PROTOCOL")]
+    group_protocol: Option<Protocol>,
+    /// Read from a replica in this rack, if the cluster selects replicas by rack
+    #[arg(long, value_name = "NAME", value_parser = short_name)]
+    rack: Option<String>,
     /// Which records of transactions to print [default: read_uncommitted]
     #[arg(long, value_name = "LEVEL")]
     isolation: Option<Isolation>,
@@ -77,13 +84,27 @@ enum Isolation {
     ReadUncommitted,
 }
 
-/// The time of the consumer's current assignment. It is `None` during a rebalance, when the consumer has no partitions.
+#[derive(Clone, Copy, ValueEnum)]
+enum Protocol {
+    /// Every member joins each rebalance
+    Classic,
+    /// The coordinator moves partitions while the other members go on reading (KIP-848)
+    Consumer,
+}
+
+/// The time of the consumer's current assignment. It is `None` from a revocation to the end of its rebalance.
 #[derive(Clone, Default)]
 struct Assigned(Arc<Mutex<Option<Instant>>>);
 
 pub async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
     if let Some(level) = arguments.isolation.and_then(|level| level.to_possible_value()) {
         arguments.options.set_by_flag("isolation.level", level.get_name());
+    }
+    if let Some(protocol) = arguments.group_protocol.and_then(|protocol| protocol.to_possible_value()) {
+        arguments.options.set_by_flag("group.protocol", protocol.get_name());
+    }
+    if let Some(rack) = &arguments.rack {
+        arguments.options.set_by_flag("client.rack", rack);
     }
     let Arguments { target, group, options, .. } = &arguments;
     let reset = if group.is_none() || arguments.from_beginning { OffsetReset::Earliest } else { OffsetReset::Latest };
@@ -106,9 +127,12 @@ pub async fn run(mut arguments: Arguments) -> Result<ExitCode, Failure> {
         }
     }
 
-    let is_done = |consumer: &Control| {
+    let is_done = async |consumer: &Control| {
         let at_end = |partition| ends.get(&partition).is_none_or(|end| consumer.position(&partition) >= Some(*end));
-        arguments.exit && assigned.since().is_some() && consumer.assignment().into_iter().all(at_end)
+        arguments.exit
+            && assigned.since().is_some()
+            && consumer.assignment().into_iter().all(at_end)
+            && !arguments.awaits_partitions(&admin, consumer, &assigned).await
     };
     let mut unprinted = Vec::new();
     let printed = tokio::select! {
@@ -177,12 +201,30 @@ impl Arguments {
         Ok(starts)
     }
 
+    /// Returns whether more partitions are on their way to this member. In a group of the type `consumer` they come as the
+    /// other members give them up, and only the coordinator knows when that is over.
+    async fn awaits_partitions(&self, admin: &Admin, consumer: &Control, assigned: &Assigned) -> bool {
+        let Some(id) = self.group.as_ref().filter(|_| self.target.partition.is_none()) else { return false };
+        // A caller that may not describe the group reads the partitions that it has.
+        let group = admin.describe_group_members(id).await.ok().filter(|group| group.epoch.is_some());
+        let (Some(group), Ok(metadata)) = (group, consumer.group_metadata()) else { return false };
+        let member = group.members.iter().find(|member| Some(member.id.as_str()) == metadata.member_id());
+        let has_its_share = member.is_some_and(|member| {
+            member.epoch == group.epoch && member.target.as_ref() == Some(&consumer.assignment())
+        });
+        if !has_its_share {
+            // Waiting for another member is no sign that the records have stopped coming.
+            assigned.set(Some(Instant::now()));
+        }
+        !has_its_share
+    }
+
     async fn print(
         &self,
         consumer: &mut Consumer,
         unprinted: &mut Vec<ConsumerRecord>,
         assigned: &Assigned,
-        is_done: impl Fn(&Control) -> bool,
+        is_done: impl AsyncFn(&Control) -> bool,
     ) -> Result<(), Failure> {
         // This uses Tokio's stdout, so that a slow reader does not stop the heartbeats.
         let mut output = tokio::io::stdout();
@@ -191,7 +233,7 @@ impl Arguments {
         let mut last_progress = Instant::now();
         let is_skipping = consumer.isolation_level() == IsolationLevel::ReadCommitted;
         let mut positions = consumer.positions();
-        while remaining > 0 && !is_done(consumer) {
+        while remaining > 0 && !is_done(consumer).await {
             match consumer.poll(POLL_TIMEOUT).await {
                 Ok(records) if records.is_empty() => {
                     if last_progress.elapsed() > self.options.timeout {

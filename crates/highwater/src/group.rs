@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
-use highwater_client::admin::GroupDescription;
+use highwater_client::admin::{GroupDescription, GroupOffset};
 use highwater_client::{Admin, ErrorCode, OffsetSpec, TopicPartition};
 use highwater_metadata::display::{Count, Text};
 use serde::Serialize;
@@ -27,7 +27,7 @@ const RESET_EXAMPLES: &str = "Examples:
 #[derive(Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Action {
-    /// List the groups
+    /// List the groups, with their type and lag
     #[command(after_help = "Example:\n  highwater group list --json")]
     List,
     /// Show a group's members, offsets and lag
@@ -94,14 +94,7 @@ struct Progress<'a> {
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
     let admin = options.admin()?;
     match action {
-        Action::List => {
-            let groups = admin.list_groups().await?;
-            let entries = groups
-                .iter()
-                .map(|each| json!({ "group": each.id, "state": each.state, "coordinator": each.coordinator }));
-            let rows = groups.iter().map(|each| [each.id.clone(), cell(&each.state), each.coordinator.to_string()]);
-            show(options.json, &Vec::from_iter(entries), |_| table(["GROUP", "STATE", "COORDINATOR"], rows))
-        }
+        Action::List => list(&admin, options.json).await,
         Action::Describe { group } => describe(&admin.describe_group(&group).await?, options.json),
         Action::Reset(reset) => reset.run(&admin, options.json).await,
         Action::Delete { group } => {
@@ -112,6 +105,27 @@ pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCod
         }
     }?;
     Ok(ExitCode::SUCCESS)
+}
+
+async fn list(admin: &Admin, json: bool) -> Result<(), Failure> {
+    let groups = admin.list_groups().await?;
+    let offsets = admin.list_group_offsets(&groups).await;
+    let lags: Vec<_> = groups.iter().map(|group| total_lag(offsets[&group.id].as_deref().ok()?)).collect();
+    let entries = groups.iter().zip(&lags).map(|(each, lag)| {
+        json!({
+            "group": each.id, "state": each.state, "coordinator": each.coordinator, "type": each.group_type, "lag": lag,
+        })
+    });
+    let rows = groups.iter().zip(&lags).map(|(each, lag)| {
+        [each.id.clone(), cell(&each.state), each.coordinator.to_string(), cell(&each.group_type), cell(lag)]
+    });
+    show(json, &Vec::from_iter(entries), |_| table(["GROUP", "STATE", "COORDINATOR", "TYPE", "LAG"], rows))
+}
+
+/// Returns `None` without offsets, or if a partition's lag is unknown, since a partial sum would look like progress.
+fn total_lag(offsets: &[GroupOffset]) -> Option<i64> {
+    let sum = offsets.iter().try_fold(0_i64, |sum, offset| Some(sum.saturating_add(offset.lag()?)));
+    sum.filter(|_| !offsets.is_empty())
 }
 
 fn describe(group: &GroupDescription, json: bool) -> Result<(), Failure> {
@@ -132,19 +146,27 @@ fn describe(group: &GroupDescription, json: bool) -> Result<(), Failure> {
         .collect();
     let lag = offsets.iter().filter_map(|offset| offset.lag).fold(0, i64::saturating_add);
     let members = group.members.iter().map(|member| {
-        let partitions: Vec<_> = member.partitions.iter().map(ToString::to_string).collect();
-        json!({ "id": member.id, "client_id": member.client_id, "host": member.host, "partitions": partitions })
+        let names = |partitions: &[TopicPartition]| Vec::from_iter(partitions.iter().map(ToString::to_string));
+        json!({
+            "id": member.id, "instance_id": member.instance_id, "client_id": member.client_id, "host": member.host,
+            "partitions": names(&member.partitions), "epoch": member.epoch,
+            "target": member.target.as_deref().map(names),
+        })
     });
     let result = json!({
         "group": group.id, "state": group.state, "coordinator": group.coordinator, "assignor": group.assignor,
-        "lag": lag, "members": Vec::from_iter(members), "offsets": offsets,
+        "type": group.group_type, "epoch": group.epoch, "lag": lag, "members": Vec::from_iter(members), "offsets": offsets,
     });
     show(json, &result, |_| {
         let assignor = group.assignor.as_ref().map(|name| format!(", assignor {name}")).unwrap_or_default();
         let id = &group.id;
         let state = &group.state;
         let count = Count(group.members.len() as i64, "member");
-        let heading = format!("Group {id}: {state}, {count}, lag {lag}, coordinator {}{assignor}", group.coordinator);
+        let epoch = group.epoch.map(|epoch| format!(", epoch {epoch}")).unwrap_or_default();
+        let heading = format!(
+            "Group {id}: {state}, {count}, lag {lag}, coordinator {}{assignor}, type {}{epoch}",
+            group.coordinator, group.group_type
+        );
         let rows = offsets.iter().map(|each| {
             let topic = each.topic.to_owned();
             let partition = each.partition.to_string();
@@ -156,13 +178,30 @@ fn describe(group: &GroupDescription, json: bool) -> Result<(), Failure> {
             table(["TOPIC", "PARTITION", "COMMITTED", "END", "LAG", "MEMBER"], rows)
         );
         if !group.members.is_empty() {
-            let rows = (group.members.iter()).map(|each| {
-                [each.id.clone(), each.client_id.clone(), each.host.clone(), each.partitions.len().to_string()]
-            });
-            text += &format!("\n\n{}", table(["MEMBER", "CLIENT", "HOST", "PARTITIONS"], rows));
+            text += &format!("\n\n{}", members_table(group));
         }
         text
     })
+}
+
+/// Formats the members. Only a group of the type `consumer` has epochs and targets.
+fn members_table(group: &GroupDescription) -> String {
+    let rows = group.members.iter().map(|each| {
+        [
+            each.id.clone(),
+            each.client_id.clone(),
+            each.host.clone(),
+            each.partitions.len().to_string(),
+            cell(&each.instance_id),
+            cell(each.target.as_ref().map(Vec::len)),
+            cell(each.epoch),
+        ]
+    });
+    if group.epoch.is_some() {
+        return table(["MEMBER", "CLIENT", "HOST", "PARTITIONS", "INSTANCE", "TARGET", "EPOCH"], rows);
+    }
+    let rows = rows.map(|[id, client, host, partitions, instance, ..]| [id, client, host, partitions, instance]);
+    table(["MEMBER", "CLIENT", "HOST", "PARTITIONS", "INSTANCE"], rows)
 }
 
 impl Reset {

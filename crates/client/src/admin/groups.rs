@@ -1,22 +1,25 @@
-//! Consumer groups: their members, offsets and lag.
+//! Consumer groups of both protocols, and their members.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use futures_util::future::try_join_all;
-use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
-use kafka_protocol::messages::{DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest};
+use futures_util::future::{BoxFuture, try_join_all};
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
+    consumer_group_describe_response, describe_groups_response,
+};
+use uuid::Uuid;
 
+use super::group_lag::GroupOffset;
 use super::{Admin, only};
 use crate::coordinator::{Coordinator, Membership, Position};
 use crate::error::{Error, ErrorCode, check};
 use crate::group_protocol::{CONSUMER, decode_assignment};
 use crate::metadata::Broker;
-use crate::offsets::OffsetSpec;
 use crate::partition::TopicPartition;
 
-/// The longest search for the aborted records that are no part of a group's lag.
-const RECORD_END_SEARCH: Duration = Duration::from_secs(5);
+/// The two types of group, by the names that `group.protocol` has for them.
+const CLASSIC_TYPE: &str = "classic";
+const CONSUMER_TYPE: &str = "consumer";
 
 /// A group, in brief.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +29,8 @@ pub struct GroupListing {
     pub id: String,
     /// Kafka's name for its state, such as `Stable` or `Empty`, unless the broker is too old to say.
     pub state: Option<String>,
+    /// `classic` or `consumer`, as in `group.protocol`, unless the broker is too old to say. Kafka has other types too.
+    pub group_type: Option<String>,
     /// The broker that coordinates it.
     pub coordinator: i32,
 }
@@ -38,9 +43,13 @@ pub struct GroupDescription {
     pub id: String,
     /// Kafka's name for its state, such as `Stable` or `Empty`.
     pub state: String,
+    /// `classic` or `consumer`, as in `group.protocol`. A group with members of both kinds has the type `consumer`.
+    pub group_type: String,
+    /// In a group of the type `consumer`, the epoch, which rises when its members or their topics change.
+    pub epoch: Option<i32>,
     /// The broker that coordinates it.
     pub coordinator: i32,
-    /// The assignor that its members agreed on, if it has members.
+    /// The assignor that shares out its partitions, if it has members.
     pub assignor: Option<String>,
     /// Its members.
     pub members: Vec<GroupMember>,
@@ -52,36 +61,20 @@ pub struct GroupDescription {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupMember {
-    /// The id that the coordinator gave it.
+    /// Its member id.
     pub id: String,
+    /// Its `group.instance.id`, if it is a static member.
+    pub instance_id: Option<String>,
     /// Its `client.id`.
     pub client_id: String,
     /// The host that it connects from.
     pub host: String,
     /// The partitions that it reads.
     pub partitions: Vec<TopicPartition>,
-}
-
-/// A group's progress in one partition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GroupOffset {
-    /// The partition.
-    pub partition: TopicPartition,
-    /// The next offset that the group will read, if it has committed one.
-    pub committed: Option<i64>,
-    /// The partition's high watermark, if its leader could be asked.
-    pub end: Option<i64>,
-    /// Where the markers and aborted records before `end` begin.
-    records_end: Option<i64>,
-}
-
-impl GroupOffset {
-    /// Returns how many offsets the group has yet to read, up to the last record that is neither a transaction marker nor
-    /// aborted. So it is 0 once the group has committed the offset after that record.
-    pub fn lag(&self) -> Option<i64> {
-        Some(self.records_end?.saturating_sub(self.committed?).max(0))
-    }
+    /// In a group of the type `consumer`, the epoch that it has reached. It is -2 for a static member that has left.
+    pub epoch: Option<i32>,
+    /// In a group of the type `consumer`, the partitions that it will have once the others have given them up.
+    pub target: Option<Vec<TopicPartition>>,
 }
 
 impl Admin {
@@ -102,46 +95,28 @@ impl Admin {
     /// [`GROUP_ID_NOT_FOUND`](ErrorCode::GROUP_ID_NOT_FOUND).
     pub async fn describe_group(&self, id: &str) -> Result<GroupDescription, Error> {
         let coordinator = Coordinator::new(self.cluster.clone(), id);
-        let request = DescribeGroupsRequest::default().with_groups(vec![coordinator.group()]);
-        let attempt = || async {
-            let group = only(coordinator.call(&request).await?.groups, &coordinator)?;
-            coordinator.check(group.error_code)?;
-            Ok((group, coordinator.committed(None, false).await?, coordinator.find().await?.id))
-        };
-        let (group, committed, broker) = self.cluster.retry("describing a group", attempt).await?;
-        if group.group_state.as_str() == "Dead" {
-            return Err(Error::refused(ErrorCode::GROUP_ID_NOT_FOUND, coordinator));
-        }
-        let members: Vec<_> = group.members.iter().map(|described| member(&group, described)).collect();
-        let assigned = members.iter().flat_map(|member| &member.partitions);
-        let partitions = Vec::from_iter(assigned.chain(committed.keys()).cloned().collect::<BTreeSet<_>>());
-        let ends = self.list_offsets(&partitions, OffsetSpec::Latest).await;
-        let unread = committed.iter().filter_map(|(partition, position)| {
-            Some((partition.clone(), position.offset..*ends.get(partition)?.as_ref().ok()?))
-        });
-        let limit = RECORD_END_SEARCH.min(self.cluster.config.api_timeout / 4);
-        let record_ends = self.record_ends.find(self, &unread.collect(), limit).await;
-        let offsets = ends.into_iter().map(|(partition, end)| GroupOffset {
-            committed: committed.get(&partition).map(|position| position.offset),
-            end: end.ok(),
-            records_end: record_ends.get(&partition).copied(),
-            partition,
-        });
-        Ok(GroupDescription {
-            id: id.to_owned(),
-            state: group.group_state.to_string(),
-            coordinator: broker,
-            assignor: Some(group.protocol_data.to_string()).filter(|name| !name.is_empty()),
-            members,
-            offsets: offsets.collect(),
-        })
+        let attempt =
+            || async { Ok((describe_members(&coordinator).await?, coordinator.committed(None, false).await?)) };
+        let (mut group, committed) = self.cluster.retry("describing a group", attempt).await?;
+        let assigned = group.members.iter().flat_map(|member| &member.partitions);
+        group.offsets = self.group_offsets(&committed, assigned.cloned().collect()).await;
+        Ok(group)
+    }
+
+    /// Like [`describe_group`](Self::describe_group), with no offsets. It asks only the coordinator.
+    pub async fn describe_group_members(&self, id: &str) -> Result<GroupDescription, Error> {
+        let coordinator = Coordinator::new(self.cluster.clone(), id);
+        self.cluster.retry("describing a group", || describe_members(&coordinator)).await
     }
 
     /// Sets the offsets that a group will read next. The group must have no members, or the code is
     /// [`NON_EMPTY_GROUP`](ErrorCode::NON_EMPTY_GROUP).
     pub async fn set_group_offsets(&self, id: &str, offsets: &BTreeMap<TopicPartition, i64>) -> Result<(), Error> {
         let coordinator = Coordinator::new(self.cluster.clone(), id);
-        let positions = offsets.iter().map(|(partition, offset)| (partition.clone(), Position::at(*offset))).collect();
+        let positions = offsets
+            .iter()
+            .map(|(partition, offset)| (partition.clone(), (Position::at(*offset), Uuid::nil())))
+            .collect();
         let outsider = Membership::NONE;
         let result =
             self.cluster.retry("setting a group's offsets", || coordinator.commit(&outsider, &positions)).await;
@@ -168,19 +143,104 @@ impl Admin {
         let listings = response.groups.iter().map(|group| GroupListing {
             id: group.group_id.to_string(),
             state: Some(group.group_state.to_string()).filter(|state| !state.is_empty()),
+            group_type: Some(group.group_type.to_lowercase()).filter(|name| !name.is_empty()),
             coordinator: broker.id,
         });
         Ok(listings.collect())
     }
 }
 
-fn member(group: &DescribedGroup, member: &DescribedGroupMember) -> GroupMember {
+/// Describes a group of either type, without its offsets.
+fn describe_members(coordinator: &Coordinator) -> BoxFuture<'_, Result<GroupDescription, Error>> {
+    Box::pin(async move {
+        let broker = coordinator.find().await?.id;
+        if let Some(group) = describe_consumer_group(coordinator, broker).await? {
+            return Ok(group);
+        }
+        if let Some(group) = describe_classic_group(coordinator, broker).await? {
+            return Ok(group);
+        }
+        // The group may have changed its type between the two requests.
+        let converted = describe_consumer_group(coordinator, broker).await?;
+        converted.ok_or_else(|| Error::refused(ErrorCode::GROUP_ID_NOT_FOUND, coordinator))
+    })
+}
+
+/// Returns `None` if there is no such group of the type `consumer`.
+async fn describe_consumer_group(coordinator: &Coordinator, broker: i32) -> Result<Option<GroupDescription>, Error> {
+    let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![coordinator.group()]);
+    let group = match coordinator.call_in(&request, 0..=i16::MAX).await {
+        Err(Error::Unsupported { .. }) => return Ok(None),
+        response => only(response?.groups, coordinator)?,
+    };
+    if let Some(ErrorCode::GROUP_ID_NOT_FOUND | ErrorCode::UNSUPPORTED_VERSION) = ErrorCode::from_wire(group.error_code)
+    {
+        return Ok(None);
+    }
+    coordinator.check_explained(group.error_code, &group.error_message)?;
+    Ok(Some(GroupDescription {
+        id: coordinator.group().to_string(),
+        state: group.group_state.to_string(),
+        group_type: CONSUMER_TYPE.to_owned(),
+        epoch: Some(group.group_epoch),
+        coordinator: broker,
+        assignor: Some(group.assignor_name.to_string()).filter(|name| !name.is_empty() && !group.members.is_empty()),
+        members: group.members.iter().map(consumer_member).collect(),
+        offsets: Vec::new(),
+    }))
+}
+
+/// Returns `None` if there is no such group of the type `classic`.
+async fn describe_classic_group(coordinator: &Coordinator, broker: i32) -> Result<Option<GroupDescription>, Error> {
+    let request = DescribeGroupsRequest::default().with_groups(vec![coordinator.group()]);
+    let group = only(coordinator.call(&request).await?.groups, coordinator)?;
+    if group.error_code == ErrorCode::GROUP_ID_NOT_FOUND.number() {
+        return Ok(None);
+    }
+    coordinator.check(group.error_code)?;
     // Other kinds of group, such as Kafka Connect's, assign something other than partitions.
-    let assignment = (group.protocol_type.as_str() == CONSUMER).then(|| member.member_assignment.clone());
+    let has_partitions = group.protocol_type.as_str() == CONSUMER;
+    Ok((group.group_state.as_str() != "Dead").then(|| GroupDescription {
+        id: coordinator.group().to_string(),
+        state: group.group_state.to_string(),
+        group_type: CLASSIC_TYPE.to_owned(),
+        epoch: None,
+        coordinator: broker,
+        assignor: Some(group.protocol_data.to_string()).filter(|name| !name.is_empty()),
+        members: group.members.iter().map(|member| classic_member(member, has_partitions)).collect(),
+        offsets: Vec::new(),
+    }))
+}
+
+fn consumer_member(member: &consumer_group_describe_response::Member) -> GroupMember {
+    let partitions = |assignment: &consumer_group_describe_response::Assignment| {
+        let mut partitions = Vec::new();
+        for topic in &assignment.topic_partitions {
+            partitions.extend(topic.partitions.iter().map(|it| TopicPartition::new(topic.topic_name.as_str(), *it)));
+        }
+        partitions.sort_unstable();
+        partitions
+    };
     GroupMember {
         id: member.member_id.to_string(),
+        instance_id: member.instance_id.as_deref().map(str::to_owned),
+        client_id: member.client_id.to_string(),
+        host: member.client_host.to_string(),
+        partitions: partitions(&member.assignment),
+        epoch: Some(member.member_epoch),
+        target: Some(partitions(&member.target_assignment)),
+    }
+}
+
+fn classic_member(member: &describe_groups_response::DescribedGroupMember, has_partitions: bool) -> GroupMember {
+    let assignment = has_partitions.then(|| member.member_assignment.clone());
+    GroupMember {
+        id: member.member_id.to_string(),
+        instance_id: member.group_instance_id.as_deref().map(str::to_owned),
         client_id: member.client_id.to_string(),
         host: member.client_host.to_string(),
         partitions: assignment.and_then(|bytes| decode_assignment(bytes).ok()).unwrap_or_default(),
+        epoch: None,
+        target: None,
     }
 }

@@ -2,6 +2,7 @@
 //! ACLs.
 
 mod acls;
+mod group_lag;
 mod groups;
 mod record_ends;
 mod replicas;
@@ -20,7 +21,8 @@ use kafka_protocol::messages::{ApiVersionsRequest, DescribeClusterRequest, Descr
 use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
-pub use groups::{GroupDescription, GroupListing, GroupMember, GroupOffset};
+pub use group_lag::GroupOffset;
+pub use groups::{GroupDescription, GroupListing, GroupMember};
 #[doc(hidden)]
 pub use record_ends::RecordEnds;
 pub use replicas::{Election, Reassignment};

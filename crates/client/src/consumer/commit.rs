@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use uuid::Uuid;
 
 use super::error::ConsumeError;
 use super::state::Shared;
@@ -22,8 +23,16 @@ pub struct Commit(BoxFuture<'static, Result<(), ConsumeError>>);
 
 type Outcome = Option<Result<(), ConsumeError>>;
 
-/// The positions to commit. For a group member, each has the id of the assignment under which it was reached.
-pub(super) type Offsets = BTreeMap<TopicPartition, (Position, Option<u64>)>;
+pub(super) type Offsets = BTreeMap<TopicPartition, PendingOffset>;
+
+/// A position to commit.
+pub(super) struct PendingOffset {
+    pub position: Position,
+    /// The topic in which it was reached, or nil if that is not known.
+    pub topic_id: Uuid,
+    /// For a group member, the assignment under which it was reached.
+    pub assignment_id: Option<u64>,
+}
 
 #[derive(Default)]
 pub(super) struct Commits {
@@ -94,11 +103,11 @@ async fn commit(shared: &Shared, offsets: &Offsets, last: &mut Option<Error>) ->
         let mut gone = None;
         let membership = {
             let state = shared.state.lock();
-            for (partition, (position, assignment_id)) in offsets {
+            for (partition, PendingOffset { position, topic_id, assignment_id }) in offsets {
                 if assignment_id.is_none()
                     || *assignment_id == state.cursors.get(partition).map(|cursor| cursor.assignment_id)
                 {
-                    positions.insert(partition.clone(), *position);
+                    positions.insert(partition.clone(), (*position, *topic_id));
                 } else {
                     gone = Some(ConsumeError::NotAssigned(partition.clone()));
                 }
@@ -107,11 +116,18 @@ async fn commit(shared: &Shared, offsets: &Offsets, last: &mut Option<Error>) ->
         };
         let result = if positions.is_empty() { Ok(()) } else { coordinator.commit(&membership, &positions).await };
         let Err(error) = result else { return gone.map_or(Ok(()), Err) };
+        if error.code() == Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION) {
+            // A paused partition has no other way to learn that its topic was created again.
+            let read = positions.iter().filter(|(_, (_, topic_id))| !topic_id.is_nil());
+            read.for_each(|(partition, _)| shared.refresher.request(&partition.topic));
+        }
         let is_worth_retrying = match error.code() {
             Some(ErrorCode::REBALANCE_IN_PROGRESS | ErrorCode::ILLEGAL_GENERATION) => {
                 let state = shared.state.lock();
                 state.joining || state.membership != membership
             }
+            // The heartbeat that raised the epoch is still in flight, or its answer was lost and it is being repeated.
+            Some(ErrorCode::STALE_MEMBER_EPOCH) => true,
             code => error.is_retriable() && code != Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
         };
         if !is_worth_retrying {

@@ -22,19 +22,36 @@ pub enum OffsetReset {
     None,
 }
 
-/// The settings of a [`Consumer`]. The defaults are Kafka 3.9's.
+/// How a consumer and its group agree on who reads what. A group may have members of both kinds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupProtocol {
+    /// Every member joins each rebalance, and one of them assigns the partitions.
+    #[default]
+    Classic,
+    /// The coordinator assigns the partitions, and only the members whose partitions move take part (KIP-848).
+    Consumer,
+}
+
+/// The settings of a [`Consumer`]. The defaults are those of Kafka's Java client.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsumerBuilder<KD = Raw, VD = Raw> {
     common: CommonConfig,
     config: ConsumerConfig,
     auto_commit: Option<bool>,
+    /// A property that was set, and that only the classic protocol has.
+    classic_property: Option<&'static str>,
     deserializers: (KD, VD),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct ConsumerConfig {
     pub group: Option<String>,
+    pub protocol: GroupProtocol,
+    pub instance_id: Option<String>,
+    pub rack: Option<String>,
+    pub remote_assignor: Option<String>,
     pub assignors: Vec<Assignor>,
     pub reset: OffsetReset,
     pub isolation: IsolationLevel,
@@ -66,6 +83,10 @@ impl ConsumerBuilder {
     pub(super) fn new(bootstrap: String) -> Self {
         let config = ConsumerConfig {
             group: None,
+            protocol: GroupProtocol::Classic,
+            instance_id: None,
+            rack: None,
+            remote_assignor: None,
             assignors: vec![Assignor::Range, Assignor::CooperativeSticky],
             reset: OffsetReset::Latest,
             isolation: IsolationLevel::ReadUncommitted,
@@ -82,7 +103,13 @@ impl ConsumerBuilder {
             fetch_max_bytes: 50 << 20,
             partition_fetch_bytes: 1 << 20,
         };
-        Self { common: CommonConfig::new(bootstrap), config, auto_commit: None, deserializers: (Raw, Raw) }
+        Self {
+            common: CommonConfig::new(bootstrap),
+            config,
+            auto_commit: None,
+            classic_property: None,
+            deserializers: (Raw, Raw),
+        }
     }
 }
 
@@ -95,9 +122,38 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
         self
     }
 
+    /// `group.protocol`. The default is [`GroupProtocol::Classic`].
+    ///
+    /// Under [`GroupProtocol::Consumer`] the cluster decides the session timeout and the heartbeat interval. Setting
+    /// those, or the [`assignors`](Self::assignors), is then an error.
+    pub fn group_protocol(mut self, protocol: GroupProtocol) -> Self {
+        self.config.protocol = protocol;
+        self
+    }
+
+    /// `group.remote.assignor`, under [`GroupProtocol::Consumer`]: `uniform` or `range`. By default the coordinator chooses.
+    pub fn remote_assignor(mut self, name: impl Into<String>) -> Self {
+        self.config.remote_assignor = Some(name.into());
+        self
+    }
+
+    /// `group.instance.id`, which makes this a static member. When it closes, its partitions wait for a session timeout
+    /// for the next consumer with this id, and the other members are not disturbed.
+    pub fn group_instance_id(mut self, id: impl Into<String>) -> Self {
+        self.config.instance_id = Some(id.into());
+        self
+    }
+
+    /// `client.rack`. If the brokers have a `replica.selector.class`, records then come from a replica in this rack.
+    pub fn rack(mut self, rack: impl Into<String>) -> Self {
+        self.config.rack = Some(rack.into()).filter(|rack| !rack.is_empty());
+        self
+    }
+
     /// `partition.assignment.strategy`, most preferred first. The default is range, then cooperative-sticky.
     pub fn assignors(mut self, assignors: impl IntoIterator<Item = Assignor>) -> Self {
         self.config.assignors = assignors.into_iter().collect();
+        self.classic_property = Some("partition.assignment.strategy");
         self
     }
 
@@ -131,12 +187,14 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
     /// `session.timeout.ms`: the silence after which the group gives this member up. The default is 45 s.
     pub fn session_timeout(mut self, timeout: Duration) -> Self {
         self.config.session_timeout = timeout;
+        self.classic_property = Some("session.timeout.ms");
         self
     }
 
     /// `heartbeat.interval.ms`, which is also how soon a rebalance is noticed. The default is 3 s.
     pub fn heartbeat_interval(mut self, interval: Duration) -> Self {
         self.config.heartbeat_interval = interval;
+        self.classic_property = Some("heartbeat.interval.ms");
         self
     }
 
@@ -185,8 +243,8 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
 
     /// Sets the [`Deserializer`](super::Deserializer)s of keys and of values. The default for both is [`Raw`].
     pub fn deserializers<K, V>(self, key: K, value: V) -> ConsumerBuilder<K, V> {
-        let Self { common, config, auto_commit, deserializers: _ } = self;
-        ConsumerBuilder { common, config, auto_commit, deserializers: (key, value) }
+        let Self { common, config, auto_commit, classic_property, deserializers: _ } = self;
+        ConsumerBuilder { common, config, auto_commit, classic_property, deserializers: (key, value) }
     }
 
     /// Sets a property by Kafka's name for it. `partition.assignment.strategy` lists `range`, `roundrobin` and
@@ -196,6 +254,13 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
         let config = &mut self.config;
         match name {
             "group.id" => config.group = Some(value.to_owned()),
+            "group.protocol" => {
+                config.protocol =
+                    property.choice(&[("classic", GroupProtocol::Classic), ("consumer", GroupProtocol::Consumer)])?;
+            }
+            "group.remote.assignor" => return Ok(self.remote_assignor(value.trim())),
+            "group.instance.id" => return Ok(self.group_instance_id(value.trim())),
+            "client.rack" => return Ok(self.rack(value.trim())),
             "partition.assignment.strategy" => {
                 let choices = [
                     (Assignor::Range.name(), "RangeAssignor", Assignor::Range),
@@ -203,7 +268,7 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
                     (Assignor::CooperativeSticky.name(), "CooperativeStickyAssignor", Assignor::CooperativeSticky),
                 ];
                 let assignors = value.split(',').map(|value| Property { name, value }.class(&choices));
-                config.assignors = assignors.collect::<Result<_, _>>()?;
+                return Ok(self.assignors(assignors.collect::<Result<Vec<_>, _>>()?));
             }
             "auto.offset.reset" => {
                 config.reset = property.choice(&[
@@ -216,8 +281,8 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
             "allow.auto.create.topics" => config.create_topics = property.boolean()?,
             "check.crcs" => config.check_crcs = property.boolean()?,
             "auto.commit.interval.ms" => config.auto_commit_interval = property.milliseconds()?,
-            "session.timeout.ms" => config.session_timeout = property.milliseconds()?,
-            "heartbeat.interval.ms" => config.heartbeat_interval = property.milliseconds()?,
+            "session.timeout.ms" => return Ok(self.session_timeout(property.milliseconds()?)),
+            "heartbeat.interval.ms" => return Ok(self.heartbeat_interval(property.milliseconds()?)),
             "max.poll.interval.ms" => config.max_poll_interval = property.milliseconds()?,
             "fetch.max.wait.ms" => config.fetch_max_wait = property.milliseconds()?,
             "max.poll.records" => config.max_poll_records = property.number()?,
@@ -239,6 +304,9 @@ impl<KD, VD> ConsumerBuilder<KD, VD> {
     pub fn build(self) -> Result<Consumer<KD, VD>, ConfigError> {
         let mut config = self.config;
         config.auto_commit = self.auto_commit.unwrap_or(config.group.is_some());
+        if let (GroupProtocol::Consumer, Some(name)) = (config.protocol, self.classic_property) {
+            return Err(ConfigError::invalid(name, "cannot be set with group.protocol=consumer: the cluster decides"));
+        }
         config.validate()?;
         let cluster = Cluster::new(self.common)?;
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| ConfigError::NoRuntime)?;
@@ -258,6 +326,16 @@ impl ConsumerConfig {
             Some(group) => check_range("group.id's length", group.len(), 1..=i16::MAX as usize)?,
             None if self.auto_commit => return Err(ConfigError::invalid("enable.auto.commit", "needs a group.id")),
             None => {}
+        }
+        if self.protocol == GroupProtocol::Classic && self.remote_assignor.is_some() {
+            return Err(ConfigError::invalid("group.remote.assignor", "needs group.protocol=consumer"));
+        }
+        for (name, text) in [
+            ("group.instance.id's length", &self.instance_id),
+            ("group.remote.assignor's length", &self.remote_assignor),
+            ("client.rack's length", &self.rack),
+        ] {
+            text.as_ref().map_or(Ok(()), |text| check_range(name, text.len(), 1..=i16::MAX as usize))?;
         }
         if self.assignors.is_empty() {
             return Err(ConfigError::invalid("partition.assignment.strategy", "is empty"));
@@ -287,6 +365,22 @@ mod tests {
         let builder = Consumer::builder("a:1").set("partition.assignment.strategy", value).unwrap();
         assert_eq!(builder.config.assignors, [Assignor::RoundRobin, Assignor::CooperativeSticky]);
         assert!(!builder.config.is_cooperative());
+    }
+
+    #[test]
+    fn the_settings_of_one_group_protocol_are_refused_under_the_other() {
+        let refusal = |protocol, name, value| {
+            let builder = Consumer::builder("a:1").set(name, value).unwrap().set("group.protocol", protocol).unwrap();
+            builder.build().unwrap_err().to_string()
+        };
+        for (name, value) in
+            [("session.timeout.ms", "9000"), ("heartbeat.interval.ms", "9"), ("partition.assignment.strategy", "range")]
+        {
+            let error = refusal("CONSUMER", name, value);
+            assert!(error.starts_with(&format!("{name} cannot be set with group.protocol=consumer")), "{error}");
+        }
+        let error = refusal("classic", "group.remote.assignor", "range");
+        assert_eq!(error, "group.remote.assignor needs group.protocol=consumer");
     }
 
     #[test]

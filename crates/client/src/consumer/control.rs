@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::commit::{Commit, Offsets};
+use uuid::Uuid;
+
+use super::commit::{Commit, Offsets, PendingOffset};
 use super::cursor::Cursor;
 use super::error::ConsumeError;
 use super::state::{Shared, State};
@@ -48,7 +50,7 @@ impl Control {
     pub fn group_metadata(&self) -> Result<GroupMetadata, ConsumeError> {
         let group = self.shared.coordinator()?.group().to_string();
         let state = self.shared.state.lock();
-        let is_expelled = !state.subscription.is_empty() && state.membership == Membership::NONE;
+        let is_expelled = state.subscription.is_some() && state.membership == Membership::NONE;
         Ok(GroupMetadata { group, membership: (!is_expelled).then(|| state.membership.clone()) })
     }
 
@@ -70,7 +72,7 @@ impl Control {
         self.commit(|state| {
             Ok(state
                 .positions_to_commit()
-                .map(|(partition, position)| (partition.clone(), (position, state.assignment_id(partition))))
+                .map(|(partition, position)| (partition.clone(), state.pending(partition, position)))
                 .collect())
         })
     }
@@ -83,16 +85,14 @@ impl Control {
         self.commit(|state| {
             let entry = |(partition, offset): (TopicPartition, i64)| {
                 check_offset(offset)?;
-                let assignment_id = state.assignment_id(&partition);
-                if assignment_id.is_none() && !state.subscription.is_empty() {
+                if state.subscription.is_some() && !state.cursors.contains_key(&partition) {
                     return Err(ConsumeError::NotAssigned(partition));
                 }
                 // The epoch is known only at the position. It lets the next reader detect truncation.
                 let polled = state.cursors.get(&partition).and_then(Cursor::position);
-                Ok((
-                    partition,
-                    (polled.filter(|polled| polled.offset == offset).unwrap_or(Position::at(offset)), assignment_id),
-                ))
+                let position = polled.filter(|polled| polled.offset == offset).unwrap_or(Position::at(offset));
+                let pending = state.pending(&partition, position);
+                Ok((partition, pending))
             };
             offsets.into_iter().map(entry).collect()
         })
@@ -182,10 +182,14 @@ impl State {
         told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)))
     }
 
-    /// Returns the id of the partition's assignment, if a group assigned it. Only such a partition can be revoked
-    /// without the caller knowing.
-    fn assignment_id(&self, partition: &TopicPartition) -> Option<u64> {
-        self.cursors.get(partition).filter(|_| !self.subscription.is_empty()).map(|cursor| cursor.assignment_id)
+    fn pending(&self, partition: &TopicPartition, position: Position) -> PendingOffset {
+        let cursor = self.cursors.get(partition);
+        PendingOffset {
+            position,
+            topic_id: cursor.map_or(Uuid::nil(), |cursor| cursor.topic_id),
+            // Only a partition that a group assigned can be revoked without the caller knowing.
+            assignment_id: cursor.filter(|_| self.subscription.is_some()).map(|cursor| cursor.assignment_id),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::completed_fetch::{CompletedFetch, Reader};
 use super::config::OffsetReset;
 use super::error::ConsumeError;
+use super::read_replica::ReadReplica;
 use crate::coordinator::Position;
 use crate::metadata::Leader;
 use crate::offsets::OffsetSpec;
@@ -36,6 +37,9 @@ pub(super) struct Cursor {
     /// Where reading stops, as of the last fetch.
     pub end: Option<i64>,
     pub topic_id: Uuid,
+    pub replica: ReadReplica,
+    /// The broker of the last fetch, whose session may hold the partition.
+    pub fetched_from: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +93,8 @@ impl Cursor {
             error: None,
             end: None,
             topic_id: Uuid::nil(),
+            replica: ReadReplica::Leader,
+            fetched_from: None,
         }
     }
 

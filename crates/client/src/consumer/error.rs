@@ -74,6 +74,23 @@ pub enum ConsumeError {
         /// `max.poll.interval.ms`.
         limit: Duration,
     },
+    /// The coordinator does not speak the protocol of KIP-848, or has it turned off. The consumer keeps trying.
+    #[error("cannot join with group.protocol=consumer; use group.protocol=classic with this cluster: {cause}")]
+    #[non_exhaustive]
+    GroupProtocolUnsupported {
+        /// What the coordinator lacks.
+        cause: Error,
+    },
+    /// A pattern is not a regular expression. Under `group.protocol=consumer` the coordinator checks that, and a poll
+    /// returns the code [`INVALID_REGULAR_EXPRESSION`](crate::ErrorCode::INVALID_REGULAR_EXPRESSION) instead.
+    #[error("the pattern {pattern:?} is not valid: {problem}")]
+    #[non_exhaustive]
+    InvalidPattern {
+        /// The pattern.
+        pattern: String,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The partition is not assigned to this consumer, or was assigned to another in the meantime.
     #[error("{0} is not assigned to this consumer")]
     NotAssigned(TopicPartition),

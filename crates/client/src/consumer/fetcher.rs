@@ -1,17 +1,20 @@
 //! The consumer's background task, which finds each partition's position and prefetches a bounded amount of its
 //! records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::time::{sleep, sleep_until};
+use parking_lot::Mutex;
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::cursor::{Cursor, NextRequest, PositionState};
 use super::error::ConsumeError;
+use super::fetch_session::FetchSession;
+use super::read_replica::ReadReplica;
 use super::requests::{self, Answer, PartitionRequest};
 use super::state::{Shared, State};
 use crate::connection::Connection;
@@ -19,16 +22,22 @@ use crate::coordinator::Position;
 use crate::error::{Error, ErrorCode};
 use crate::metadata::{LeaderHints, Metadata, known};
 use crate::offsets::{self, OffsetSpec};
+use crate::partition::TopicPartition;
 
 /// The `max_wait_ms` of a fetch on the second connection. A broker holds an idle fetch, and reads no other request from
 /// that connection meanwhile. A partition that becomes fetchable in that time (after a seek, a resume, a new leader or
 /// a poll that freed memory) uses a second connection, until the next long fetch can include it.
 const EXPRESS_WAIT: Duration = Duration::from_millis(20);
+/// A broker drops an unused session by itself, so closing one is not worth a long wait.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Fetcher {
     shared: Arc<Shared>,
     lanes: BTreeMap<(i32, Lane), Slot>,
+    /// The session of each broker's main lane. The express lane has few partitions, for a short time, and uses none.
+    sessions: BTreeMap<i32, Arc<Mutex<FetchSession>>>,
     running: FuturesUnordered<BoxFuture<'static, Done>>,
+    closing: FuturesUnordered<BoxFuture<'static, ()>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,6 +63,8 @@ struct Slot {
 
 struct Done {
     job: Job,
+    /// This is false if the whole request failed.
+    is_answered: bool,
     answers: Vec<(PartitionRequest, Answer)>,
     connection: Option<Connection>,
 }
@@ -66,11 +77,17 @@ struct Plan {
 
 impl Fetcher {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, lanes: BTreeMap::new(), running: FuturesUnordered::new() }
+        Self {
+            shared,
+            lanes: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            running: FuturesUnordered::new(),
+            closing: FuturesUnordered::new(),
+        }
     }
 
     /// Runs the fetcher. This never returns.
-    pub async fn run(mut self) {
+    pub async fn run(&mut self) {
         let shared = self.shared.clone();
         let mut changes = shared.cluster.watch();
         loop {
@@ -79,13 +96,50 @@ impl Fetcher {
             for (job, questions) in jobs {
                 self.start(job, questions, metadata.clone());
             }
+            self.close_unused_sessions();
             tokio::select! {
                 Some(done) = self.running.next() => self.finish(done),
+                Some(()) = self.closing.next() => {}
                 () = shared.wake_fetcher.notified() => {}
                 _ = changes.changed() => {}
                 Some(()) = async { sleep_until(wake_at?.into()).map(Some).await } => {}
             }
         }
+    }
+
+    /// Abandons the requests in flight, and closes every session.
+    pub async fn close(mut self) {
+        self.running.clear();
+        Vec::from_iter(self.sessions.keys().copied()).into_iter().for_each(|broker| self.close_session(broker));
+        while self.closing.next().await.is_some() {}
+    }
+
+    /// Closes the sessions with brokers that none of the partitions is fetched from any more.
+    fn close_unused_sessions(&mut self) {
+        let idle = self
+            .sessions
+            .iter()
+            .filter(|(broker, session)| !self.is_busy(**broker, Lane::Main) && session.lock().is_open());
+        let mut unused: Vec<_> = idle.map(|(broker, _)| *broker).collect();
+        if !unused.is_empty() {
+            let state = self.shared.state.lock();
+            unused.retain(|broker| !state.cursors.values().any(|cursor| cursor.fetched_from == Some(*broker)));
+        }
+        unused.into_iter().for_each(|broker| self.close_session(broker));
+    }
+
+    fn close_session(&mut self, broker: i32) {
+        let Some(id) = self.sessions.remove(&broker).and_then(|session| session.lock().close()) else { return };
+        let cluster = self.shared.cluster.clone();
+        self.closing.push(Box::pin(async move {
+            let close = async {
+                let target = cluster.metadata().target(broker)?;
+                requests::close_session(&*cluster.shared(&target).await?, id).await
+            };
+            if let Ok(Err(error)) = timeout(CLOSE_TIMEOUT, close).await {
+                tracing::debug!(%error, "cannot close a fetch session");
+            }
+        }));
     }
 
     fn plan(&self, state: &mut State, metadata: &Metadata, now: Instant) -> Plan {
@@ -102,7 +156,7 @@ impl Fetcher {
                 plan.wake_at = Some(plan.wake_at.map_or(until, |earlier| earlier.min(until)));
                 continue;
             }
-            let next = self.next_job(cursor, metadata);
+            let next = self.next_job(cursor, metadata, now);
             if cursor.error.is_some() {
                 with_errors.push(cursor.partition.clone());
             }
@@ -113,16 +167,27 @@ impl Fetcher {
                 continue;
             }
             cursor.busy = true;
+            if let Job::Fetch(broker, _) = job {
+                cursor.fetched_from = Some(broker);
+            }
+            let is_leader_only = matches!(cursor.replica, ReadReplica::LeaderOnly { .. });
             let partition = cursor.partition.clone();
             let version = cursor.version();
             let topic_id = cursor.topic_id;
-            plan.jobs.entry(job).or_default().push(PartitionRequest { partition, version, topic_id, leader, position });
+            plan.jobs.entry(job).or_default().push(PartitionRequest {
+                partition,
+                version,
+                topic_id,
+                leader,
+                position,
+                is_leader_only,
+            });
         }
         with_errors.iter().for_each(|partition| state.mark_ready(partition));
         plan
     }
 
-    fn next_job(&self, cursor: &mut Cursor, metadata: &Metadata) -> Option<(Job, Position)> {
+    fn next_job(&self, cursor: &mut Cursor, metadata: &Metadata, now: Instant) -> Option<(Job, Position)> {
         let Shared { config, refresher, coordinator, .. } = &*self.shared;
         let unknown = Position::at(-1);
         if matches!(cursor.place, PositionState::Committed) {
@@ -147,7 +212,8 @@ impl Fetcher {
             NextRequest::Offset(_) => Some((Job::Latest(leader.id), unknown)),
             NextRequest::Verify(position) => Some((Job::Verify(leader.id), position)),
             NextRequest::Fetch(position) if !cursor.paused => {
-                Some((Job::Fetch(leader.id, self.free_lane(leader.id)?), position))
+                let broker = cursor.replica.choose(leader, now);
+                Some((Job::Fetch(broker, self.free_lane(broker)?), position))
             }
             NextRequest::NewerMetadata => {
                 refresher.request(&cursor.partition.topic);
@@ -160,40 +226,62 @@ impl Fetcher {
     /// Returns a free connection to the broker. The main one waits for the express one, so that it can take over its
     /// partitions.
     fn free_lane(&self, broker: i32) -> Option<Lane> {
-        let busy = |lane| self.lanes.get(&(broker, lane)).is_some_and(|slot| slot.busy);
+        let busy = |lane| self.is_busy(broker, lane);
         (!busy(Lane::Express)).then(|| if busy(Lane::Main) { Lane::Express } else { Lane::Main })
+    }
+
+    fn is_busy(&self, broker: i32, lane: Lane) -> bool {
+        self.lanes.get(&(broker, lane)).is_some_and(|slot| slot.busy)
     }
 
     fn start(&mut self, job: Job, questions: Vec<PartitionRequest>, metadata: Arc<Metadata>) {
         let mut connection = None;
+        let mut session = None;
         if let Job::Fetch(broker, lane) = job {
             let slot = self.lanes.entry((broker, lane)).or_default();
             slot.busy = true;
             connection = slot.connection.take().filter(Connection::is_open);
+            session = (lane == Lane::Main).then(|| self.sessions.entry(broker).or_default().clone());
         }
         let shared = self.shared.clone();
         self.running.push(Box::pin(async move {
             let answers = tokio::select! {
                 biased;
-                answers = ask(&shared, job, &questions, &metadata, &mut connection) => answers,
-                error = leader_is_replaced(&shared, job, &questions) => Err(error),
+                answers = ask(&shared, job, &questions, &metadata, &mut connection, session.as_deref()) => answers,
+                error = broker_is_replaced(&shared, job, &questions) => Err(error),
             };
+            let is_answered = answers.is_ok();
             let answers = answers.unwrap_or_else(|error| {
                 connection = None;
                 questions.iter().map(|_| Answer::Failed(error.clone().into())).collect()
             });
-            Done { job, answers: questions.into_iter().zip(answers).collect(), connection }
+            Done { job, is_answered, answers: questions.into_iter().zip(answers).collect(), connection }
         }));
     }
 
-    fn finish(&mut self, Done { job, answers, connection }: Done) {
+    fn finish(&mut self, Done { job, is_answered, answers, connection }: Done) {
         if let Job::Fetch(broker, lane) = job {
             self.lanes.insert((broker, lane), Slot { busy: false, connection });
         }
         let mut state = self.shared.state.lock();
         for (question, answer) in answers {
-            state.update(&question.partition, question.version, |cursor| self.apply(cursor, &question, answer));
+            state.update(&question.partition, question.version, |cursor| match answer {
+                Answer::Failed(error) if is_from_follower(job, &question) => {
+                    tracing::debug!(partition = %cursor.partition, %error, "going back to the leader");
+                    self.leave_follower(cursor, is_answered);
+                }
+                answer => self.apply(cursor, &question, answer),
+            });
         }
+    }
+
+    /// Sends a partition back to its leader after any failure at a follower. Only the leader can say that an offset is out
+    /// of range, or that records are damaged.
+    fn leave_follower(&self, cursor: &mut Cursor, is_answered: bool) {
+        let max_age = self.shared.cluster.config.metadata_max_age;
+        cursor.busy = false;
+        cursor.replica = ReadReplica::after_failure(is_answered, max_age, Instant::now());
+        self.shared.refresher.request(&cursor.partition.topic);
     }
 
     fn apply(&self, cursor: &mut Cursor, question: &PartitionRequest, answer: Answer) {
@@ -208,6 +296,21 @@ impl Fetcher {
             Answer::Records { chunk, end } => {
                 cursor.end = known(end).or(cursor.end);
                 verified = Some(chunk);
+            }
+            Answer::ReadFrom(broker) => {
+                let now = Instant::now();
+                let is_known = cluster.metadata().brokers.contains_key(&broker);
+                if !is_known {
+                    refresher.request(&cursor.partition.topic);
+                }
+                // A selector that ignores the rack names the failed follower again, which must not become a tight loop.
+                if !is_known || question.is_leader_only {
+                    cursor.backoff = Some((now + cluster.config.retry_backoff, question.leader));
+                }
+                if let Some(named_by) = question.leader {
+                    cursor.replica =
+                        ReadReplica::Follower { broker, named_by, until: now + cluster.config.metadata_max_age };
+                }
             }
             Answer::Failed(ConsumeError::Cluster(error)) if error.code() == Some(ErrorCode::OFFSET_OUT_OF_RANGE) => {
                 // The records that are already fetched are valid, and a reset would drop them.
@@ -238,6 +341,10 @@ fn is_transient(error: &Error) -> bool {
     error.is_retriable() && error.code() != Some(ErrorCode::CORRUPT_MESSAGE)
 }
 
+fn is_from_follower(job: Job, question: &PartitionRequest) -> bool {
+    matches!(job, Job::Fetch(broker, _) if question.leader.is_some_and(|leader| leader.id != broker))
+}
+
 fn fetch_wait(shared: &Shared, job: Job) -> Duration {
     match job {
         Job::Fetch(_, Lane::Main) => shared.config.fetch_max_wait,
@@ -252,6 +359,7 @@ async fn ask(
     questions: &[PartitionRequest],
     metadata: &Metadata,
     connection: &mut Option<Connection>,
+    session: Option<&Mutex<FetchSession>>,
 ) -> Result<Vec<Answer>, Error> {
     let cluster = &shared.cluster;
     let partitions = || questions.iter().map(|question| question.partition.clone()).collect::<Vec<_>>();
@@ -278,18 +386,29 @@ async fn ask(
             };
             let mut hints = LeaderHints::default();
             let answers =
-                requests::fetch(connection, &shared.config, questions, fetch_wait(shared, job), &mut hints).await;
+                requests::fetch(connection, session, &shared.config, questions, fetch_wait(shared, job), &mut hints)
+                    .await;
             cluster.apply_hints(hints);
             answers
         }
     }
 }
 
-async fn leader_is_replaced(shared: &Shared, job: Job, questions: &[PartitionRequest]) -> Error {
+/// Resolves once the broker of a late request no longer leads a partition, or as a follower is no longer in sync.
+async fn broker_is_replaced(shared: &Shared, job: Job, questions: &[PartitionRequest]) -> Error {
     let (Job::Earliest(broker) | Job::Latest(broker) | Job::Verify(broker) | Job::Fetch(broker, _)) = job else {
         return std::future::pending().await;
     };
     sleep(fetch_wait(shared, job)).await;
     let partitions: Vec<_> = questions.iter().map(|question| question.partition.clone()).collect();
-    offsets::leadership_moves(&shared.cluster, broker, &partitions).await
+    let followed: BTreeSet<_> =
+        questions.iter().filter(|question| is_from_follower(job, question)).map(|it| &it.partition).collect();
+    let has_moved = |metadata: &Metadata, partition: &TopicPartition| {
+        if followed.contains(partition) {
+            metadata.is_out_of_sync(partition, broker)
+        } else {
+            metadata.has_moved(partition, broker)
+        }
+    };
+    offsets::partition_moves(&shared.cluster, &partitions, has_moved).await
 }

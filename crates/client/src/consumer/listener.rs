@@ -12,7 +12,8 @@ use crate::partition::TopicPartition;
 /// They run inside a poll, and no record is returned meanwhile. If that poll is cancelled, the next one resumes them.
 pub trait RebalanceListener: Send + 'static {
     /// Called after these partitions were assigned, before any of their records is returned. This is the place to seek.
-    /// It is called after every rebalance, even with no partitions.
+    /// It is called after every rebalance, even with no partitions. Under `group.protocol=consumer` those are the
+    /// member's joining and each change of its own partitions.
     fn on_assigned(
         &mut self,
         consumer: &Control,
@@ -44,6 +45,7 @@ pub trait RebalanceListener: Send + 'static {
     }
 }
 
+#[derive(Debug, PartialEq, Eq)]
 pub(super) enum RebalanceEvent {
     Assigned(Vec<TopicPartition>),
     Revoked(Vec<TopicPartition>),

@@ -10,13 +10,16 @@ mod config;
 mod control;
 mod cursor;
 mod error;
+mod fetch_session;
 mod fetcher;
 mod group;
 mod listener;
 mod poll;
+mod read_replica;
 mod record;
 mod requests;
 mod state;
+mod subscription;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -32,11 +35,10 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 pub use assignor::Assignor;
 pub use commit::Commit;
-pub use config::{ConsumerBuilder, OffsetReset};
+pub use config::{ConsumerBuilder, GroupProtocol, OffsetReset};
 pub use control::Control;
 pub use error::ConsumeError;
 pub use listener::RebalanceListener;
@@ -47,16 +49,13 @@ pub use crate::offsets::IsolationLevel;
 
 use self::config::ConsumerConfig;
 use self::fetcher::Fetcher;
-use self::group::Member;
 use self::listener::{Listener, ListenerFuture, NoopListener, RebalanceEvent};
 use self::state::Shared;
+use self::subscription::Subscribed;
 use crate::Raw;
 use crate::cluster::Cluster;
 use crate::coordinator::Membership;
 use crate::partition::TopicPartition;
-
-/// Kafka's limit.
-const MAX_TOPIC_NAME_LENGTH: usize = 249;
 
 /// Reads records, by [`poll`](Self::poll) or as a [`Stream`] that never ends. Commits, seeks and pauses are the methods
 /// of [`Control`].
@@ -83,9 +82,15 @@ pub struct Consumer<KD = Raw, VD = Raw> {
     /// The lock is never contended, and only makes the consumer `Sync`.
     listening: Mutex<Listening>,
     next_auto_commit: Option<Instant>,
-    member: Option<(CancellationToken, JoinHandle<()>)>,
+    member: Option<Task>,
     runtime: Handle,
-    _background: AbortOnDropHandle<()>,
+    background: Task,
+}
+
+/// A task that cleans up after itself when it is told to stop, which dropping this does too.
+struct Task {
+    stop: CancellationToken,
+    handle: JoinHandle<()>,
 }
 
 /// The listener, or the future that has it.
@@ -101,25 +106,16 @@ impl Consumer {
 impl<KD, VD> Consumer<KD, VD> {
     /// Shares these topics with the rest of the group, in place of any earlier ones. The first poll joins the group.
     pub fn subscribe<T: AsRef<str>>(&mut self, topics: impl IntoIterator<Item = T>) -> Result<(), ConsumeError> {
-        let topics: BTreeSet<Arc<str>> = topics.into_iter().map(|topic| topic.as_ref().into()).collect();
-        if topics.is_empty() || topics.iter().any(|topic| !(1..=MAX_TOPIC_NAME_LENGTH).contains(&topic.len())) {
-            return Err(ConsumeError::Misuse("a subscription needs topics, with names of 1 to 249 characters"));
-        }
-        let shared = &self.control.shared;
-        let group = shared.coordinator()?.group();
-        let mut state = shared.state.lock();
-        if self.member.is_none() {
-            if !state.cursors.is_empty() {
-                return Err(ConsumeError::Misuse("a consumer with assigned partitions cannot also subscribe"));
-            }
-            state.last_poll = None;
-            let stop = CancellationToken::new();
-            let task = self.runtime.spawn(Member::new(shared.clone(), &group).run(stop.clone()));
-            self.member = Some((stop, task));
-        }
-        state.subscription = Vec::from_iter(topics);
-        shared.wake_group.notify_one();
-        Ok(())
+        self.change_subscription(Subscribed::topics(topics)?)
+    }
+
+    /// Like [`subscribe`](Self::subscribe), for every topic whose whole name matches a regular expression in RE2's syntax.
+    /// It creates no topics.
+    ///
+    /// Under [`GroupProtocol::Consumer`] the coordinator does the matching, and follows new topics. A classic member
+    /// looks for them every `metadata.max.age.ms`, and leaves out internal topics.
+    pub fn subscribe_pattern(&mut self, pattern: &str) -> Result<(), ConsumeError> {
+        self.change_subscription(Subscribed::pattern(pattern)?)
     }
 
     /// Subscribes for the first time, with a listener. It stays through later subscriptions, until `unsubscribe`.
@@ -128,12 +124,16 @@ impl<KD, VD> Consumer<KD, VD> {
         topics: impl IntoIterator<Item = T>,
         listener: impl RebalanceListener,
     ) -> Result<(), ConsumeError> {
-        if self.member.is_some() {
-            return Err(ConsumeError::Misuse("the listener cannot change while the consumer is subscribed"));
-        }
-        self.subscribe(topics)?;
-        self.listening.get_mut().0 = Some(Box::new(listener));
-        Ok(())
+        self.subscribe_first(Subscribed::topics(topics)?, Box::new(listener))
+    }
+
+    /// Like [`subscribe_with`](Self::subscribe_with), for a [pattern](Self::subscribe_pattern).
+    pub fn subscribe_pattern_with(
+        &mut self,
+        pattern: &str,
+        listener: impl RebalanceListener,
+    ) -> Result<(), ConsumeError> {
+        self.subscribe_first(Subscribed::pattern(pattern)?, Box::new(listener))
     }
 
     /// Reads exactly these partitions, without joining a group. One that is new starts at the group's committed offset
@@ -155,7 +155,8 @@ impl<KD, VD> Consumer<KD, VD> {
         Ok(())
     }
 
-    /// Gives up every partition, after auto-commit and the listener's `on_revoked`, and leaves the group.
+    /// Gives up every partition, after auto-commit and the listener's `on_revoked`, and leaves the group. The
+    /// partitions of a static member stay reserved for a session timeout.
     ///
     /// It does all of that even if a step fails, and returns the first error.
     pub async fn unsubscribe(&mut self) -> Result<(), ConsumeError> {
@@ -180,14 +181,14 @@ impl<KD, VD> Consumer<KD, VD> {
         if committing {
             result = result.and(committed);
         }
-        if let Some((stop, task)) = &mut self.member {
-            stop.cancel();
-            let _ = task.await;
+        if let Some(member) = &mut self.member {
+            member.finish().await;
         }
         self.member = None;
         self.listening.get_mut().0 = Some(Box::new(NoopListener));
         let mut state = shared.state.lock();
-        state.subscription.clear();
+        shared.refresher.set_create_topics(shared.config.create_topics);
+        state.subscription = None;
         state.event = None;
         state.error = None;
         state.joining = false;
@@ -195,24 +196,52 @@ impl<KD, VD> Consumer<KD, VD> {
         result
     }
 
-    /// Unsubscribes, and closes the connections.
+    /// Unsubscribes, and closes the fetch sessions and the connections.
     pub async fn close(mut self) -> Result<(), ConsumeError> {
-        self.unsubscribe().await
+        let result = self.unsubscribe().await;
+        self.background.finish().await;
+        result
+    }
+
+    fn subscribe_first(&mut self, subscribed: Subscribed, listener: Box<dyn Listener>) -> Result<(), ConsumeError> {
+        if self.member.is_some() {
+            return Err(ConsumeError::Misuse("the listener cannot change while the consumer is subscribed"));
+        }
+        self.change_subscription(subscribed)?;
+        self.listening.get_mut().0 = Some(listener);
+        Ok(())
+    }
+
+    fn change_subscription(&mut self, subscribed: Subscribed) -> Result<(), ConsumeError> {
+        let shared = &self.control.shared;
+        let group = shared.coordinator()?.group();
+        if shared.config.protocol == GroupProtocol::Classic {
+            subscribed.compile()?;
+        }
+        let mut state = shared.state.lock();
+        if self.member.is_none() {
+            if !state.cursors.is_empty() {
+                return Err(ConsumeError::Misuse("a consumer with assigned partitions cannot also subscribe"));
+            }
+            state.last_poll = None;
+            let stop = CancellationToken::new();
+            let handle = self.runtime.spawn(group::run(shared.clone(), &group, subscribed.clone(), stop.clone()));
+            self.member = Some(Task { stop, handle });
+        }
+        // A pattern must not bring back a topic that it matched and that has been deleted.
+        let is_pattern = matches!(subscribed, Subscribed::Pattern(_));
+        shared.refresher.set_create_topics(shared.config.create_topics && !is_pattern);
+        state.subscription = Some(subscribed);
+        shared.wake_group.notify_one();
+        Ok(())
     }
 
     fn start(runtime: Handle, cluster: Arc<Cluster>, config: ConsumerConfig, deserializers: (KD, VD)) -> Self {
         let next_auto_commit = config.auto_commit.then(|| Instant::now() + config.auto_commit_interval);
         let shared = Shared::new(cluster, config);
         let control = Control { shared: shared.clone() };
-        let background = runtime.spawn(async move {
-            let fetcher = Fetcher::new(shared.clone());
-            tokio::join!(
-                fetcher.run(),
-                shared.refresher.run(),
-                commit::run(&shared),
-                wake_poller_periodically(&shared)
-            );
-        });
+        let stop = CancellationToken::new();
+        let handle = runtime.spawn(run_background(shared, stop.clone()));
         Self {
             control,
             deserializers,
@@ -220,7 +249,7 @@ impl<KD, VD> Consumer<KD, VD> {
             next_auto_commit,
             member: None,
             runtime,
-            _background: AbortOnDropHandle::new(background),
+            background: Task { stop, handle },
         }
     }
 }
@@ -262,18 +291,37 @@ impl<KD, VD> Deref for Consumer<KD, VD> {
     }
 }
 
-impl<KD, VD> Drop for Consumer<KD, VD> {
-    fn drop(&mut self) {
-        if let Some((stop, _)) = &self.member {
-            stop.cancel();
-        }
-    }
-}
-
 impl<KD, VD> fmt::Debug for Consumer<KD, VD> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Consumer").field("assignment", &self.assignment()).finish_non_exhaustive()
     }
+}
+
+impl Task {
+    async fn finish(&mut self) {
+        self.stop.cancel();
+        let _ = (&mut self.handle).await;
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+/// Fetches, refreshes metadata and commits until `stop`, and then closes the fetch sessions.
+async fn run_background(shared: Arc<Shared>, stop: CancellationToken) {
+    let mut fetcher = Fetcher::new(shared.clone());
+    let running = async {
+        tokio::join!(fetcher.run(), shared.refresher.run(), commit::run(&shared), wake_poller_periodically(&shared))
+    };
+    tokio::select! {
+        biased;
+        () = stop.cancelled() => {}
+        _ = running => {}
+    }
+    fetcher.close().await;
 }
 
 /// Periodically wakes a poll that waits for records, so that it counts as active and auto-commits. A cancelled poll

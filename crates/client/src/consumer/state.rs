@@ -13,6 +13,7 @@ use super::config::ConsumerConfig;
 use super::cursor::{Cursor, CursorVersion};
 use super::error::ConsumeError;
 use super::listener::RebalanceEvent;
+use super::subscription::Subscribed;
 use crate::cluster::Cluster;
 use crate::coordinator::{Coordinator, Membership};
 use crate::partition::TopicPartition;
@@ -38,8 +39,7 @@ pub(super) struct State {
     pub fetcher_wants_room: bool,
     /// An error that is about no partition.
     pub error: Option<ConsumeError>,
-    /// This is empty unless the consumer is subscribed.
-    pub subscription: Vec<Arc<str>>,
+    pub subscription: Option<Subscribed>,
     pub membership: Membership,
     /// This is true from JoinGroup to the end of SyncGroup, while a commit cannot know its generation.
     pub joining: bool,
@@ -61,7 +61,7 @@ impl Shared {
             ready: VecDeque::new(),
             fetcher_wants_room: false,
             error: None,
-            subscription: Vec::new(),
+            subscription: None,
             membership: Membership::NONE,
             joining: false,
             event: None,
@@ -93,6 +93,18 @@ impl Shared {
         ready.retain(|partition| cursors.contains_key(partition));
         self.wake_fetcher.notify_one();
     }
+
+    /// Drops every partition at once, because the membership has ended. The next poll tells the listener.
+    pub fn lose_partitions(&self) {
+        let mut state = self.state.lock();
+        let lost = state.assignment();
+        state.cursors.clear();
+        state.ready.clear();
+        state.membership = Membership::NONE;
+        state.event = (!lost.is_empty()).then_some(RebalanceEvent::Lost(lost));
+        state.wake_poller();
+        self.wake_fetcher.notify_one();
+    }
 }
 
 impl State {
@@ -102,6 +114,11 @@ impl State {
         for partition in partitions {
             self.cursors.entry(partition.clone()).or_insert_with(|| Cursor::new(partition.clone(), self.tenures));
         }
+    }
+
+    /// Returns whether the caller has handled every change of its assignment.
+    pub fn is_settled(&self) -> bool {
+        self.event.is_none() && !self.in_listener
     }
 
     pub fn assignment(&self) -> Vec<TopicPartition> {

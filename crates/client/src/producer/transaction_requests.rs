@@ -107,6 +107,7 @@ pub(super) async fn commit_offsets(
         .with_producer_epoch(session.producer.epoch)
         .with_member_id(member.member_id.clone().into())
         .with_generation_id_or_member_epoch(member.generation)
+        .with_group_instance_id(member.instance_id.clone().map(Into::into))
         .with_topics(topics);
     let response = group.call_in(&request, session.protocol.coordinator_versions()).await?;
     let results = response.topics.iter().flat_map(|topic| {

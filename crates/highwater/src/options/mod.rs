@@ -28,9 +28,10 @@ const MAX_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
 const TRANSACTIONAL_ID: &str = "transactional.id";
 /// These properties are ignored in a file, because the command's arguments decide them. Otherwise, reading a topic with
-/// an application's file would move that application's offsets, and writing would fence its producer.
-const LEFT_TO_FLAGS: [&str; 5] =
-    [BOOTSTRAP_SERVERS, TRANSACTIONAL_ID, "group.id", "auto.offset.reset", "enable.auto.commit"];
+/// an application's file would move that application's offsets and fence its static member, and writing would fence its
+/// producer.
+const LEFT_TO_FLAGS: [&str; 6] =
+    [BOOTSTRAP_SERVERS, TRANSACTIONAL_ID, "group.id", "group.instance.id", "auto.offset.reset", "enable.auto.commit"];
 
 // A command with subcommands. Its help is that of `A`, which a doc comment here would replace.
 #[derive(Args)]
