@@ -122,6 +122,7 @@ class Grey(Cluster):
             {n: GreyNode(root, n, shim) for n in (101, 102, 103)} if apart else dict(list(self.brokers.items())[:3])
         )
         self.nodes, self.relays, self.ways = self.brokers | self.voters, [], {}
+        self.relayed, self.client_relays = False, None
         self.bootstrap = ",".join(f"127.0.0.1:{node.port}" for node in self.brokers.values())
         for node in self.nodes.values():
             serving = f"CLIENT://127.0.0.1:{node.port},INTERNAL://127.0.0.1:{node.internal_port}"
