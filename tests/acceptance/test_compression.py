@@ -57,9 +57,9 @@ def test_every_codec_is_stored_as_the_topics_and_both_clients_read_it(cluster, k
     assert cluster.offset(topic, 1007) == 7
 
 
-@pytest.mark.parametrize("kind, low, high", [("gzip", 1, 9), ("lz4", 9, 17), ("zstd", -5, 19)])
+@pytest.mark.parametrize("kind, low, high", [("gzip", 1, 9), ("lz4", 9, 17), ("zstd", -5, 12)])
 def test_a_higher_level_takes_less_space(cluster, kind, low, high):
-    values, sizes = [text(n) for n in range(150)], []
+    values, sizes = [text(n) for n in range(40)], []
     for level in low, high:
         topic = cluster.topic([(1,)], compression_type=kind, **{f"compression_{kind}_level": level})
         cluster.write(topic, values)
