@@ -146,9 +146,9 @@ fn append(log: &mut Log, write: &Write, epoch: LeaderEpoch) -> Bytes {
     let has_producer = write.shape & 0x10 != 0;
     let producer = if has_producer { Producer { id: log.end().0, epoch: 0, base_sequence: 0 } } else { Producer::NONE };
     let batch = batch::validate(builder.finish(Codec::None, producer), &ValidationConfig::default()).unwrap();
-    let mut results = Vec::new();
-    log.append_as_leader([batch], epoch, NOW, &mut results).unwrap();
-    results.remove(0).unwrap().bytes.unwrap()
+    log.stage_as_leader(batch, epoch, NOW).unwrap();
+    let job = log.begin_write().unwrap();
+    log.finish_write(job.run()).unwrap().remove(0)
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -233,7 +233,7 @@ fn reseal_json(bytes: &[u8]) -> Option<Vec<u8>> {
 fn look_around(log: &Log) {
     for step in (0..100).step_by(7) {
         if let Ok(Some(slice)) = log.read(Offset(step), ALL, 300, true) {
-            let _ = (slice.read(), slice.check());
+            let _ = (slice.read(), slice.check(false));
         }
         let _ = log.find_by_time(TimeQuery::Since(Timestamp(step * 2)), ALL);
     }

@@ -249,9 +249,15 @@ impl Broker {
             debug!("going on with the stop, although a background job is still running");
         }
         let replicas = self.replicas.clone();
-        if let Err(error) = self.env.blocking(move || replicas.close_logs(&stopped)).await {
-            warn!("the next start will count as one after a crash: {error}");
-        }
+        let failure = tokio::select! {
+            closed = self.env.blocking(move || replicas.close_logs(&stopped)) => closed.err().map(|it| it.to_string()),
+            waited = self.replicas.disk_hung() => {
+                Some(format!("a write to the disk has waited for {:.1} s", waited.as_secs_f64()))
+            }
+            // The stop has ended the task that did this.
+            () = self.env.clone().tick_clock() => None,
+        };
+        failure.inspect(|failure| warn!("the next start will count as one after a crash: {failure}"));
     }
 
     async fn hand_over(&self) -> Option<()> {

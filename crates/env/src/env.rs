@@ -74,6 +74,48 @@ impl Env {
         join(outcome).await
     }
 
+    /// Starts work on one partition's files. A stop does not interrupt it.
+    pub fn spawn_disk_job(&self, work: impl FnOnce() + Send + 'static) {
+        let token = self.tasks.token();
+        let job = move || {
+            let _token = token;
+            work();
+        };
+        self.host.threads.spawn_disk_job(&self.runtime, Box::new(job));
+    }
+
+    /// Like [`spawn_disk_job`](Self::spawn_disk_job), but the future gives the result. The job starts at once.
+    pub fn disk_job<T, F>(&self, work: F) -> impl Future<Output = T> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
+        let (done, outcome) = oneshot::channel();
+        self.spawn_disk_job(move || _ = done.send(catch_unwind(AssertUnwindSafe(work))));
+        join(outcome)
+    }
+
+    /// Starts `work` as a [short job](crate::threads::Threads::spawn_short_job), and gives its result to `then`, which
+    /// must not block.
+    pub fn spawn_short_job<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+        then: impl FnOnce(T) + Send + 'static,
+    ) {
+        let job = move || -> Job {
+            let result = work();
+            Box::new(move || then(result))
+        };
+        self.host.threads.spawn_short_job(&self.runtime, Box::new(job));
+    }
+
+    /// Runs a short job, and waits for the result.
+    pub async fn short_job<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let (done, outcome) = oneshot::channel();
+        self.spawn_short_job(|| catch_unwind(AssertUnwindSafe(work)), move |result| _ = done.send(result));
+        join(outcome).await
+    }
+
     /// Cancels the tasks at once, and returns a future that waits until they and the blocking jobs have ended.
     pub fn stop(&self) -> impl Future<Output = ()> {
         self.stopped.cancel();

@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let size = log.size();
     let mut passes = 0;
     while let Some(job) = log.begin_clean(NOW, log.end(), log.end()) {
-        let compacted = job.run(mebibytes << 20, &|_| true, &mut |rewrite| log.install(rewrite))?;
+        let compacted = job.run(mebibytes << 20, &|_| true, &mut |mut rewrite| log.install(&mut rewrite))?;
         log.finish_clean(compacted.ok_or("the pass was cut short")?, NOW);
         if let Some(job) = log.begin_flush() {
             log.finish_flush(job.run()?);

@@ -60,6 +60,11 @@ impl AbortSummary {
         self.longest = self.longest.max(aborted.marker_offset - aborted.first_offset);
         self.latest = self.latest.max(aborted.marker_offset);
     }
+
+    /// Returns whether a marker lies at or after `offset`.
+    pub fn reaches(&self, offset: Offset) -> bool {
+        self.earliest.is_some() && self.latest >= offset
+    }
 }
 
 impl Index<AbortEntry> {

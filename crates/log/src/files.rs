@@ -56,6 +56,9 @@ pub(crate) struct SegmentFileName {
 #[derive(Debug)]
 pub(crate) struct SegmentFile {
     folder: Arc<PartitionDir>,
+    /// This is held while the file is opened, renamed or retired. It comes before `state`, which is never held during
+    /// I/O.
+    naming: Mutex<()>,
     state: Mutex<SegmentFileInner>,
     /// The number of [`FileLease`]s.
     leases: AtomicUsize,
@@ -178,7 +181,9 @@ impl FileCache {
                 drop(state);
                 self.state.lock().open.extend(oldest);
             } else {
-                state.file = None;
+                let file = state.file.take();
+                drop(state);
+                drop(file);
             }
         }
     }
@@ -266,17 +271,25 @@ impl SegmentFile {
         self.state.lock().file_state == FileState::Retired
     }
 
+    pub fn file_if_open(&self) -> Option<Arc<dyn File>> {
+        let mut state = self.state.lock();
+        state.used = true;
+        state.file.clone()
+    }
+
     pub fn file(self: &Arc<Self>) -> Result<Arc<dyn File>, LogError> {
+        if let Some(file) = self.file_if_open() {
+            return Ok(file);
+        }
         let mut opened = false;
         let file = self.folder.cache.retry_on_emfile(|| {
-            let mut state = self.state.lock();
-            state.used = true;
-            if let Some(file) = &state.file {
-                return Ok(file.clone());
+            let _naming = self.naming.lock();
+            if let Some(file) = self.file_if_open() {
+                return Ok(file);
             }
-            let file = self.open(&mut state)?;
+            let file = self.open()?;
             opened = true;
-            Ok(state.file.insert(file).clone())
+            Ok(self.state.lock().file.insert(file).clone())
         });
         if opened {
             self.folder.cache.admit(self);
@@ -300,8 +313,9 @@ impl SegmentFile {
     /// Makes sure that the file exists, without keeping it open.
     pub fn create(&self) -> Result<(), LogError> {
         let create = || {
-            let mut state = self.state.lock();
-            if state.file_state == FileState::Planned { self.open(&mut state).map(drop) } else { Ok(()) }
+            let _naming = self.naming.lock();
+            let is_planned = self.state.lock().file_state == FileState::Planned;
+            if is_planned { self.open().map(drop) } else { Ok(()) }
         };
         self.folder.cache.retry_on_emfile(create).map_err(|source| self.error("create", source))
     }
@@ -319,10 +333,19 @@ impl SegmentFile {
     pub fn retire(self: &Arc<Self>) -> bool {
         // Lease holders need the file kept open. If that fails, their reads get an error.
         let kept = self.is_leased().then(|| self.file().ok()).flatten();
+        let _naming = self.naming.lock();
         let mut state = self.state.lock();
-        state.file = kept;
+        let before = std::mem::replace(&mut state.file, kept);
         let left_behind = std::mem::take(&mut state.left_behind);
-        std::mem::replace(&mut state.file_state, FileState::Retired) != FileState::Retired || left_behind
+        let was_retired = std::mem::replace(&mut state.file_state, FileState::Retired) == FileState::Retired;
+        drop(state);
+        drop(before);
+        !was_retired || left_behind
+    }
+
+    /// Like [`retire`](Self::retire), but never waits for the disk. A lease keeps the file readable only if it is open.
+    pub fn retire_at_once(&self) {
+        self.state.lock().file_state = FileState::Retired;
     }
 
     /// Retires and removes the file. After an error, the call may be repeated.
@@ -352,33 +375,45 @@ impl SegmentFile {
 
     /// Gives a staged file its final name.
     pub fn promote(&self) -> Result<(), LogError> {
-        let mut state = self.state.lock();
-        let name = SegmentFileName { stage: None, ..state.name };
-        match state.file_state {
-            FileState::Linked if state.name.stage.is_some() => {
-                let from = self.folder.path_of(state.name);
+        let _naming = self.naming.lock();
+        let (staged, file_state) = self.name_and_state();
+        let name = SegmentFileName { stage: None, ..staged };
+        match file_state {
+            FileState::Linked if staged.stage.is_some() => {
+                let from = self.folder.path_of(staged);
                 self.folder.fs().rename(&from, &self.folder.path_of(name)).context("rename", &from)?;
-                state.name = name;
             }
-            FileState::Planned => state.name = name,
-            _ => {}
+            FileState::Planned => {}
+            _ => return Ok(()),
         }
+        self.state.lock().name = name;
         Ok(())
     }
 
     fn new(folder: &Arc<PartitionDir>, name: SegmentFileName, file_state: FileState) -> Arc<Self> {
         let state = Mutex::new(SegmentFileInner { name, file_state, file: None, used: false, left_behind: false });
-        Arc::new(Self { folder: folder.clone(), state, leases: AtomicUsize::new(0) })
+        Arc::new(Self { folder: folder.clone(), naming: Mutex::new(()), state, leases: AtomicUsize::new(0) })
     }
 
-    fn open(&self, state: &mut SegmentFileInner) -> io::Result<Arc<dyn File>> {
-        if state.file_state == FileState::Retired {
-            return Err(io::Error::new(io::ErrorKind::NotFound, "the segment has been removed or replaced"));
+    fn name_and_state(&self) -> (SegmentFileName, FileState) {
+        let state = self.state.lock();
+        (state.name, state.file_state)
+    }
+
+    /// The caller holds `naming`.
+    fn open(&self) -> io::Result<Arc<dyn File>> {
+        let retired = || io::Error::new(io::ErrorKind::NotFound, "the segment has been removed or replaced");
+        let (name, file_state) = self.name_and_state();
+        if file_state == FileState::Retired {
+            return Err(retired());
         }
-        let new = state.file_state == FileState::Planned;
-        let path = self.folder.path_of(state.name);
         // A file that was deleted from outside is recreated empty, and is then detected as damaged.
-        let file = self.folder.fs().open(&path, OpenOptions { read: true, truncate: new, ..OpenOptions::CREATE })?;
+        let options = OpenOptions { read: true, truncate: file_state == FileState::Planned, ..OpenOptions::CREATE };
+        let file = self.folder.fs().open(&self.folder.path_of(name), options)?;
+        let mut state = self.state.lock();
+        if state.file_state == FileState::Retired {
+            return Err(retired());
+        }
         state.file_state = FileState::Linked;
         Ok(file)
     }

@@ -88,8 +88,12 @@ impl<E: Entry> Index<E> {
         self.file.with("cut", |file| file.set_len((self.written * E::BYTES) as u64))
     }
 
+    pub fn is_due(&self) -> bool {
+        self.pending.len() >= WRITE_ENTRIES * E::BYTES
+    }
+
     pub fn write_if_due(&mut self) -> Result<(), LogError> {
-        if self.pending.len() >= WRITE_ENTRIES * E::BYTES { self.write() } else { Ok(()) }
+        if self.is_due() { self.write() } else { Ok(()) }
     }
 
     /// Writes the buffered entries. A clone may do so while the original is in use, because both write the same bytes

@@ -3,9 +3,11 @@
 //! A [`LogManager`] manages a data directory, and opens a [`Log`] for each partition in it. Every call is synchronous,
 //! except that a repair awaits its peer.
 //!
-//! The owner of a log keeps it under a lock, so slow work has three steps. A `begin_*` method creates a job, the job
-//! runs without the lock while appends and reads continue, and a `finish_*` method applies the result. Jobs on one log
-//! may overlap. A job has no effect if the log was truncated while it ran.
+//! The owner of a log keeps it under a lock, and must not wait for the disk while it holds that lock. So all work on
+//! files has three steps, a write included. A `begin_*` method creates a job, the job runs without the lock while
+//! appends and reads continue, and a `finish_*` method applies the result. Jobs on one log may overlap. A job has no
+//! effect if the log was truncated while it ran. A read uses a [`LogSnapshot`], and a truncation [takes](Log::take) the
+//! log.
 //!
 //! This crate is internal to Highwater: its items may change in any release. Its file formats may not.
 

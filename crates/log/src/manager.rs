@@ -74,6 +74,15 @@ impl Default for LogManagerOptions {
     }
 }
 
+impl LogDirEntry {
+    /// Describes the directory of a log that has just been created.
+    pub fn of(topic: &str, log: &Log) -> Self {
+        let PartitionId { topic: topic_id, index } = log.id();
+        let path = log.path().to_owned();
+        Self { topic: topic.to_owned(), index, topic_id: Some(topic_id), path, committed: Offset(0), named: true }
+    }
+}
+
 impl LogManager {
     /// Opens a data directory. The caller must hold the directory's lock.
     pub fn new(host: Arc<Host>, path: &Path, options: LogManagerOptions) -> Result<Self, LogError> {

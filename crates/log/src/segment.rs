@@ -103,6 +103,24 @@ impl SegmentSummary {
         }
     }
 
+    /// Updates the size, the offsets and the times for a batch at the end of the file.
+    #[inline]
+    pub fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
+        if self.size == 0 {
+            self.first_write = now;
+        }
+        if self.max_timestamp == NO_TIMESTAMP {
+            self.first_timestamp = batch.max_timestamp;
+        }
+        if batch.max_timestamp > self.max_timestamp {
+            self.max_timestamp = batch.max_timestamp;
+            self.max_timestamp_offset = batch.next + -1;
+        }
+        self.size = batch.end_position();
+        self.next = batch.next;
+        self.last_write = now;
+    }
+
     /// Returns whether each batch is known to begin where the one before it ends.
     pub fn is_contiguous(&self) -> bool {
         self.gaps == Some(0)
@@ -192,20 +210,8 @@ impl Segment {
     #[inline]
     pub fn note_batch(&mut self, batch: &BatchInfo, index_interval: u64, now: Timestamp) {
         let summary = &mut self.summary;
-        if summary.size == 0 {
-            summary.first_write = now;
-        }
-        if summary.max_timestamp == NO_TIMESTAMP {
-            summary.first_timestamp = batch.max_timestamp;
-        }
-        if batch.max_timestamp > summary.max_timestamp {
-            summary.max_timestamp = batch.max_timestamp;
-            summary.max_timestamp_offset = batch.next + -1;
-        }
         let follows_gap = batch.base > summary.next;
-        summary.size = batch.end_position();
-        summary.next = batch.next;
-        summary.last_write = now;
+        summary.note_batch(batch, now);
         let offset = batch.next - summary.base - 1;
         let fits_index = offset.max(batch.position as i64) <= MAX_SPAN;
         if follows_gap {
@@ -266,15 +272,6 @@ impl Segment {
         }
     }
 
-    pub fn mark(&self) -> SegmentMark {
-        SegmentMark {
-            summary: self.summary,
-            offset_entries: self.offsets.len(),
-            time_entries: self.times.len(),
-            abort_entries: self.aborted.len(),
-        }
-    }
-
     /// Returns to an earlier state in memory. The files are not changed.
     pub fn rewind(&mut self, mark: SegmentMark) {
         self.summary = mark.summary;
@@ -321,10 +318,25 @@ impl Segment {
 
     pub fn write(&self, position: u64, parts: &mut [IoSlice<'_>]) -> Result<(), LogError> {
         if position == 0 {
-            self.offsets.file.create()?;
-            self.times.file.create()?;
+            self.create_index_files()?;
         }
         self.log.with("write", |file| file.write_parts_at(parts, position))
+    }
+
+    pub fn create_index_files(&self) -> Result<(), LogError> {
+        self.offsets.file.create()?;
+        self.times.file.create()
+    }
+
+    pub fn has_index_entries_due(&self) -> bool {
+        self.offsets.is_due() || self.times.is_due() || self.aborted.is_due()
+    }
+
+    /// Drops the buffered index entries that a copy of this segment has written.
+    pub fn catch_up_with(&mut self, copy: &Self) {
+        self.offsets.catch_up_with(&copy.offsets);
+        self.times.catch_up_with(&copy.times);
+        self.aborted.catch_up_with(&copy.aborted);
     }
 
     pub fn write_indexes(&mut self) -> Result<(), LogError> {

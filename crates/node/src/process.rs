@@ -2,12 +2,11 @@
 
 use std::backtrace::Backtrace;
 use std::io::{self, IsTerminal};
-use std::num::NonZero;
 use std::{env, future, panic, process, thread};
 
 use highwater_metadata::settings::{Settings, keys};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
@@ -87,15 +86,6 @@ pub(crate) fn control_runtime() -> io::Result<Handle> {
     let handle = runtime.handle().clone();
     thread::Builder::new().name("control".into()).spawn(move || runtime.block_on(future::pending::<()>()))?;
     Ok(handle)
-}
-
-/// Builds the runtime for clients and replication. It leaves half the cores to the kernel's network and disk work, and
-/// a single worker avoids switches between threads.
-pub(crate) fn data_runtime() -> io::Result<Runtime> {
-    match thread::available_parallelism().map_or(1, NonZero::get) {
-        ..=2 => Builder::new_current_thread().enable_all().thread_name("data-disk").build(),
-        cores => Builder::new_multi_thread().worker_threads(cores.div_ceil(2)).enable_all().thread_name("data").build(),
-    }
 }
 
 /// Returns a token that the first SIGTERM or SIGINT cancels. The second ends the process.

@@ -83,7 +83,8 @@ fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError
     process::keep_freed_buffers();
     let control = process::control_runtime()?;
     let stop = process::stop_on_signal(&control)?;
-    let host = os::host_with(|fs| {
+    let data = os::DataRuntime::new()?;
+    let host = data.host(|fs| {
         let inner = power_loss::wrap_if_watched(fs, &config.directory);
         match faults.clone() {
             Some(faults) => Arc::new(FaultyFs { inner, faults }),
@@ -94,11 +95,7 @@ fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError
     if let Some(faults) = faults {
         engine = Arc::new(FaultyEngine { inner: engine, faults });
     }
-    let data = process::data_runtime()?;
-    let outcome = data.block_on(serve(config, Platform { host, control, engine }, stop));
-    // A look-up of a dead peer's name may still block one of its threads.
-    data.shutdown_background();
-    outcome
+    data.run(serve(config, Platform { host, control, engine }, stop))?
 }
 
 /// Runs a node until `stop` is cancelled or the node fails. The broker runs on the runtime that polls this.

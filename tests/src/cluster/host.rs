@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_env::threads::{Job, Task, Threads};
+use highwater_env::threads::{Job, ShortJob, Task, Threads};
 use highwater_env::{Random, WallClock};
 use highwater_metadata::Timestamp;
 use parking_lot::Mutex;
@@ -74,6 +74,20 @@ impl Threads for InlineThreads {
             sleep(delay).await;
             task.await;
         });
+    }
+
+    fn spawn_disk_job(&self, runtime: &Handle, job: Job) {
+        self.spawn_blocking(runtime, job);
+    }
+
+    fn run_disk_job(&self, job: Job, _: Duration) {
+        job();
+    }
+
+    /// Other work gets its turn between the job and its follow-up.
+    fn spawn_short_job(&self, runtime: &Handle, job: ShortJob) {
+        let threads = self.clone();
+        self.spawn_blocking(runtime, Box::new(move || threads.spawn_blocking(&Handle::current(), job())));
     }
 
     fn spawn_thread(&self, _: &'static str, task: Task) -> io::Result<()> {

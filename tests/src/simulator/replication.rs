@@ -241,7 +241,7 @@ impl World {
         let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return Ok(()) };
         let Some(replica) = &mut process.replica else { return Ok(()) };
         let before = disk.log.log_end();
-        match replica.on_records(subscription, from, &disk.log) {
+        match replica.on_records(subscription, from, disk.log.log_end().offset) {
             RecordsAction::Drop => return Ok(()),
             RecordsAction::Append if batches.first().is_none_or(|first| first.base >= before.offset) => {}
             RecordsAction::Append | RecordsAction::Resubscribe => {

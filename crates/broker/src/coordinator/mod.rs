@@ -94,7 +94,8 @@ impl<S: Shard> CoordinatorRuntime<S> {
         snapshot.image.topic_named(S::TOPIC).and_then(|topic| topic.partition(index)?.leader) == Some(self.node_id)
     }
 
-    /// Returns the partition's shard if this broker leads it, and starts a new one if the leader epoch is new.
+    /// Returns the partition's shard if this broker leads it, and starts a new one if the leader epoch is new or
+    /// a failed write has ended the last one.
     fn shard(&self, snapshot: &BrokerSnapshot, index: i32) -> Option<ShardHandle<S>> {
         let topic = snapshot.topic_named(S::TOPIC).ok()?;
         let epoch = topic.topic.partition(index).filter(|state| state.leader == Some(self.node_id))?.leader_epoch;
@@ -104,8 +105,7 @@ impl<S: Shard> CoordinatorRuntime<S> {
             return Some(shard.clone());
         }
         // A replica is never behind a snapshot. So a caller with an outdated snapshot cannot displace a newer shard.
-        partition.inspect(|state| state.check_leader(Some(epoch))).ok()?;
-        let writer = PartitionWriter { partition: partition.clone(), epoch };
+        let writer = PartitionWriter::new(partition, epoch).ok()?;
         let shard = runner::start(&self.env, self.snapshots.clone(), self.shared.clone(), writer);
         shards.insert(index, shard.clone());
         Some(shard)

@@ -131,7 +131,7 @@ impl<S: Shard> ShardRunner<S> {
         let mut pause = FIRST_LOAD_RETRY;
         let (loader, end) = loop {
             let writer = self.writer.clone();
-            let result = self.env.blocking(move || replay::<S>(&writer)).await;
+            let result = self.env.disk_job(move || replay::<S>(&writer)).await;
             self.high_watermark(false)?;
             match result {
                 Ok(loaded) => break loaded,

@@ -113,7 +113,7 @@ impl<S: Shard> ShardHandle<S> {
     }
 
     pub(super) fn serves(&self, partition: PartitionId, epoch: LeaderEpoch) -> bool {
-        self.partition == partition && self.epoch == epoch
+        self.partition == partition && self.epoch == epoch && !self.commands.is_closed()
     }
 
     /// A shard whose epoch ends drops its reply channels, which gives NOT_COORDINATOR.

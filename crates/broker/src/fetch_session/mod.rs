@@ -233,6 +233,10 @@ impl<T: Default, P: Default> FetchSession<T, P> {
         Ok(positions.into_iter().zip(with_records).collect())
     }
 
+    pub fn has_several(&self) -> bool {
+        self.partitions.len() > 1
+    }
+
     pub fn is_empty(&self) -> bool {
         self.partitions.is_empty()
     }

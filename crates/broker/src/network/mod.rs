@@ -145,7 +145,7 @@ impl Acceptor {
                     disconnect: Default::default(),
                 };
                 let lease = limits.memory.lease();
-                let transport = Transport::new(stream, limits, &lease)?;
+                let transport = Transport::new(stream, &self.services.env, limits, &lease)?;
                 let connection = Connection::new(client, &self.guard, transport);
                 tokio::select! {
                     biased;

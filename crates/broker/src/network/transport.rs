@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::task::Poll;
 
 use bytes::BytesMut;
+use highwater_env::Env;
 use highwater_security::Stream;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
@@ -21,6 +22,7 @@ const UNSENT_BYTES: usize = 128 << 10;
 const PEEK_BYTES: usize = 1 << 10;
 
 pub struct Transport<'a> {
+    env: &'a Env,
     pub limits: &'a ConnectionLimits,
     pub lease: &'a MemoryLease<'a>,
     pub reader: Reader,
@@ -40,10 +42,16 @@ pub struct Reader {
 }
 
 impl<'a> Transport<'a> {
-    pub fn new(stream: Stream, limits: &'a ConnectionLimits, lease: &'a MemoryLease<'a>) -> Result<Self, CloseReason> {
+    pub fn new(
+        stream: Stream,
+        env: &'a Env,
+        limits: &'a ConnectionLimits,
+        lease: &'a MemoryLease<'a>,
+    ) -> Result<Self, CloseReason> {
         highwater_env::os::limit_unsent_bytes(stream.socket(), UNSENT_BYTES as u32)?;
         let reader = Reader { stream, input: Input::new(limits.config.max_request_bytes), client_sends: true };
         Ok(Self {
+            env,
             limits,
             lease,
             reader,
@@ -121,8 +129,8 @@ impl<'a> Transport<'a> {
         if self.output.is_empty() {
             return Ok(());
         }
-        let held = self.held() + size_of_val(&self.output.splices[..]);
-        let mut flushing = pin!(self.output.flush(&mut self.reader.stream));
+        let held = self.held() + self.output.splice_bytes();
+        let mut flushing = pin!(self.output.flush(&mut self.reader.stream, self.env));
         if let Poll::Ready(outcome) = std::future::poll_fn(|task| Poll::Ready(flushing.as_mut().poll(task))).await {
             return Ok(outcome?);
         }

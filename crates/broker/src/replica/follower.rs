@@ -76,11 +76,11 @@ impl ReplicaState {
     }
 
     /// Decides what to do with records that the leader says continue from `from`. They may begin later, after a
-    /// compaction gap.
-    pub fn on_records(&self, subscription: SubscriptionId, from: Offset, log: &impl LogView) -> RecordsAction {
+    /// compaction gap. `end` follows the last record that was appended, even if that is not written yet.
+    pub fn on_records(&self, subscription: SubscriptionId, from: Offset, end: Offset) -> RecordsAction {
         if self.subscription() != Some(subscription) {
             RecordsAction::Drop
-        } else if from == log.log_end().offset {
+        } else if from == end {
             RecordsAction::Append
         } else {
             RecordsAction::Resubscribe

@@ -304,9 +304,9 @@ fn leftovers_of_an_earlier_subscription_are_ignored_on_both_sides() {
 
     let Fixture { mut replica, log } = Fixture::new(2, Log::default(), &[1, 2]);
     replica.subscribe(subscription(2), &log);
-    assert_eq!(replica.on_records(subscription(1), Offset(0), &log), RecordsAction::Drop);
-    assert_eq!(replica.on_records(subscription(2), Offset(3), &log), RecordsAction::Resubscribe);
-    assert_eq!(replica.on_records(subscription(2), Offset(0), &log), RecordsAction::Append);
+    assert_eq!(replica.on_records(subscription(1), Offset(0), log.log_end().offset), RecordsAction::Drop);
+    assert_eq!(replica.on_records(subscription(2), Offset(3), log.log_end().offset), RecordsAction::Resubscribe);
+    assert_eq!(replica.on_records(subscription(2), Offset(0), log.log_end().offset), RecordsAction::Append);
 }
 
 #[test]

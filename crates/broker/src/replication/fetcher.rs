@@ -1,14 +1,15 @@
 //! A follower's end of its stream to one leader. It connects, subscribes, and passes the leader's updates to the
 //! partitions.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::stream;
 use highwater_env::directory::DataDirectory;
-use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId};
+use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId, PartitionId};
 use highwater_rpc::backoff::Backoff;
 use highwater_rpc::channel;
 use highwater_rpc::replication::v1 as pb;
@@ -19,7 +20,7 @@ use tracing::{info, warn};
 
 use super::codec::decode_update;
 use super::follower_queue::FollowerSendQueue;
-use super::partition::{Partition, PartitionShared, SubscribeQueue};
+use super::partition::{Partition, PartitionShared, SLOW_WRITE, SubscribeQueue};
 use super::snapshot::{BrokerSnapshot, Snapshots};
 use crate::controller_channel::ControllerChannel;
 use crate::replica::messages::SubscriptionId;
@@ -30,6 +31,8 @@ const MAX_RECONNECT_BACKOFF: Duration = Duration::from_millis(500);
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// A leader that died is usually replaced sooner than this, and then there is nothing to warn of.
 const WARN_AFTER: Duration = Duration::from_secs(4);
+/// The stream is not read while this much waits behind writes that are under way.
+const UNWRITTEN_BYTES: usize = 8 << 20;
 
 /// Starts one fetcher for each leader that this broker follows.
 pub struct ReplicaFetcherManager {
@@ -123,6 +126,7 @@ impl ReplicaFetcher {
         self.queue.partitions.clear();
         snapshots.current().replicas_led_by(self.queue.leader).for_each(subscribe);
 
+        let mut unwritten = Unwritten::default();
         let mut last_heard = clock.now();
         let mut silence = std::pin::pin!(sleep(SILENCE_LIMIT));
         let mut changed = std::pin::pin!(self.queue.changed.notified());
@@ -140,8 +144,11 @@ impl ReplicaFetcher {
                         let (id, subscription, update) =
                             decode_update(update, broker_epoch).ok_or("it sent a malformed message")?;
                         if let Some(partition) = snapshot.replica(id) {
-                            partition.on_update(subscription, update);
+                            unwritten.add(partition, partition.on_update(subscription, update));
                         }
+                    }
+                    if unwritten.bytes >= UNWRITTEN_BYTES {
+                        _ = timeout(SLOW_WRITE, std::mem::take(&mut unwritten).wait(shared)).await;
                     }
                     send_queue.on_received(message.sent.unwrap_or_default(), message.ping);
                     last_heard = clock.now();
@@ -173,6 +180,34 @@ impl ReplicaFetcher {
 impl Drop for SendQueueGuard {
     fn drop(&mut self) {
         self.0.close();
+    }
+}
+
+/// The records that were staged behind another write, since the stream last waited for the disk.
+#[derive(Default)]
+struct Unwritten {
+    bytes: usize,
+    partitions: BTreeMap<PartitionId, Weak<Partition>>,
+}
+
+impl Unwritten {
+    fn add(&mut self, partition: &Arc<Partition>, bytes: usize) {
+        if bytes > 0 {
+            self.bytes += bytes;
+            self.partitions.insert(partition.id, Arc::downgrade(partition));
+        }
+    }
+
+    async fn wait(self, shared: &PartitionShared) {
+        for partition in self.partitions.values().filter_map(Weak::upgrade) {
+            loop {
+                let written = shared.follower_written.notified();
+                if !partition.is_writing_briskly() {
+                    break;
+                }
+                written.await;
+            }
+        }
     }
 }
 

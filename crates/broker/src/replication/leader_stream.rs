@@ -24,6 +24,7 @@ use tonic_prost::ProstCodec;
 use tower::service_fn;
 use tracing::{debug, error};
 
+use super::background_loop::BackgroundLoop;
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
 use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
 use super::partition::PartitionShared;
@@ -33,6 +34,9 @@ use crate::replica::messages::{Subscribe, SubscriptionId};
 
 /// New leader offsets wait this long for records to travel with.
 const OFFSETS_LINGER: Duration = Duration::from_millis(10);
+/// When a catch-up read takes longer than this, other partitions go on without it, on up to this many threads.
+const CATCH_UP_PATIENCE: Duration = Duration::from_millis(100);
+const CATCH_UP_THREADS: usize = 16;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is enough to subscribe half a million partitions at once.
 const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
@@ -124,12 +128,12 @@ impl ReplicationServer {
         let wanted =
             RepairRange { from: Offset(request.from), to: Offset(request.to), epoch: request.epoch.map(LeaderEpoch) };
         let copy = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
-            let (slice, purged_below) = partition
-                .inspect(|state| (state.log.read_for_repair(wanted, COPY_RESPONSE_BYTES), state.log.purged_below()));
-            let batches = slice?.map(|slice| slice.read()).transpose()?.unwrap_or_default();
-            Ok(pb::CopyResponse { batches, purged_below: purged_below.0 })
+            let log = partition.inspect(|state| state.log.snapshot(wanted.from));
+            let slice = log.read_for_repair(wanted, COPY_RESPONSE_BYTES)?;
+            let batches = slice.map(|slice| slice.read()).transpose()?.unwrap_or_default();
+            Ok(pb::CopyResponse { batches, purged_below: log.purged_below().0 })
         };
-        self.shared.env.blocking(copy).await.map_err(|error| Status::unavailable(error.to_string()))
+        self.shared.env.disk_job(copy).await.map_err(|error| Status::unavailable(error.to_string()))
     }
 }
 
@@ -143,8 +147,7 @@ impl FollowerStream {
         debug!("the stream of follower {} has ended: {cause}", self.send_queue.follower);
         catch_up.abort();
         offsets_updates.abort();
-        // This runs on a blocking thread, because a partition that is truncating holds its lock while it waits for the
-        // disk.
+        // This runs on a blocking thread, because there may be very many partitions.
         let snapshot = server.snapshots.current();
         let send_queue = self.send_queue.clone();
         let last_heard = self.last_heard;
@@ -235,18 +238,18 @@ impl Drop for FollowerStream {
 
 /// Reads from disk for the lagging partitions, in round-robin order, as the windows allow.
 async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Arc<LeaderSendQueue>) {
+    let reader = BackgroundLoop::new(&server.shared.env, CATCH_UP_PATIENCE, CATCH_UP_THREADS);
     loop {
         send_queue.catch_up_due.notified().await;
         let send_queue = send_queue.clone();
         let snapshots = server.snapshots.clone();
         let turn = move |priority| {
             let Some(id) = send_queue.next_lagging(priority) else { return false };
-            if let Some(partition) = snapshots.current().replica(id) {
-                partition.catch_up(&send_queue, priority);
-            }
+            let partition = snapshots.current().replica(id).cloned();
+            partition.inspect(|partition| partition.catch_up(&send_queue, priority));
             true
         };
-        server.shared.env.blocking(move || while turn(Priority::Live) | turn(Priority::CatchUp) {}).await;
+        reader.run(move |_| turn(Priority::Live) | turn(Priority::CatchUp)).await;
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{BrokerEpoch, Fault};
+use highwater_metadata::{BrokerEpoch, Fault, PartitionId};
 use highwater_rpc::server::NodeSocket;
 use highwater_security::Credentials;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
-use super::disk_waits::DiskWaits;
+use super::disk_waits::{DiskCall, DiskWaits, flush_allowance};
 use super::fetcher::ReplicaFetcherManager;
 use super::leader_stream::{GrpcHandler, ReplicationServer};
 use super::maintenance::{Maintenance, MaintenanceConfig};
@@ -26,6 +26,9 @@ use super::snapshot::Snapshots;
 use super::timers;
 use crate::controller_channel::ControllerChannel;
 use crate::error::BrokerError;
+
+const CLOSE_ALLOWANCE_PER_LOG: Duration = Duration::from_millis(10);
+const HUNG_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct ReplicaManagerConfig {
     /// `replica.lag.time.max.ms`.
@@ -112,6 +115,16 @@ impl ReplicaManager {
         self.shared.disk_waits.waits()
     }
 
+    /// Returns when a write or an fsync has waited for the lag limit, with its wait.
+    pub async fn disk_hung(&self) -> Duration {
+        loop {
+            match self.disk_waits().calls.first() {
+                Some(longest) if longest.waited >= self.shared.lag_limit => return longest.waited,
+                _ => tokio::time::sleep(HUNG_CHECK_INTERVAL).await,
+            }
+        }
+    }
+
     pub fn abort_reports(&self) -> Arc<AbortReports> {
         self.shared.aborts.clone()
     }
@@ -151,7 +164,12 @@ impl ReplicaManager {
     /// Flushes the logs of stopped replicas, and leaves the marker of a clean stop. This blocks.
     pub fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
         let directory = &*self.directory;
-        let _jobs: Vec<_> = replicas.iter().map(|partition| partition.disk_lock.lock()).collect();
+        let _jobs: Vec<_> = replicas.iter().map(|it| (it.disk_lock.lock(), it.write_lock.lock())).collect();
+        let unsaved = replicas.iter().map(|partition| partition.inspect(|state| state.log.unsaved_bytes())).sum();
+        // The flush is of all the logs together, and each sync may take a while.
+        let allowance = flush_allowance(unsaved) + CLOSE_ALLOWANCE_PER_LOG * replicas.len() as u32;
+        let all = PartitionId { topic: Default::default(), index: 0 };
+        let _call = self.shared.disk_waits.begin(all, DiskCall::Fsync, allowance);
         // An fsync that succeeds after one that failed proves nothing.
         if let Some(Fault::DiskFailed { error }) = replicas.iter().find_map(|partition| {
             partition.inspect(|state| state.fault.clone().filter(|fault| matches!(fault, Fault::DiskFailed { .. })))

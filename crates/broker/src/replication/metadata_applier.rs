@@ -19,6 +19,8 @@ use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::checkpoint::OffsetCheckpoint;
+use super::directory_changes::{DirectoryChanges, PATIENCE};
+use super::disk_waits::DiskCall;
 use super::partition::{Partition, PartitionShared, fault_of};
 use super::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};
 use crate::controller_channel::ControllerChannel;
@@ -36,10 +38,13 @@ pub struct MetadataApplier {
     /// The logs that were on disk at the start, until the first image says which of them are still assigned here.
     /// Each is listed with the topic name of its directory, since a copy has the id of its original.
     recovered: BTreeMap<(PartitionId, Arc<str>), (Arc<Partition>, LogDirEntry)>,
+    directories: DirectoryChanges,
+    /// Creations that ended after their pass had stopped waiting for them.
+    late: Arc<Mutex<Vec<Creation>>>,
     /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
     strays: Vec<LogDirEntry>,
     /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
-    leftovers: Vec<(Arc<Partition>, Disposal)>,
+    leftovers: Vec<Leftover>,
     /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
     missing: BTreeMap<PartitionId, Option<Fault>>,
     /// The topics with assigned replicas whose logs the last pass has left to the next.
@@ -54,9 +59,23 @@ enum Disposal {
     SetAside,
 }
 
+struct Leftover {
+    partition: Arc<Partition>,
+    disposal: Disposal,
+    /// Whether an attempt has failed. Otherwise it only waits for the disk.
+    has_failed: bool,
+}
+
+/// The result of an attempt to create a log.
+struct Creation {
+    result: Result<(Arc<Partition>, LogDirEntry), LogError>,
+    /// A stray that has the name of the directory, and could not be set aside.
+    stray: Option<LogDirEntry>,
+}
+
 /// One application of an image.
 struct ApplyPass<'a> {
-    image: &'a MetadataImage,
+    image: &'a Arc<MetadataImage>,
     /// Whether replicas may have to change although their own state has not.
     all_affected: bool,
     must_yield: &'a dyn Fn() -> bool,
@@ -110,6 +129,7 @@ pub async fn run(
         tokio::select! {
             changed = images.changed() => if changed.is_err() { return },
             () = sleep(RETRY_INTERVAL), if failed => {}
+            () = shared.applier.due.notified() => {}
         }
     }
 }
@@ -130,6 +150,8 @@ impl MetadataApplier {
         });
         Self {
             recovered: recovered.collect(),
+            directories: DirectoryChanges::new(shared.clone()),
+            late: Arc::default(),
             shared,
             snapshots,
             node_settings,
@@ -170,6 +192,11 @@ impl MetadataApplier {
         if self.is_stopped {
             return BTreeMap::new();
         }
+        self.directories.begin_pass();
+        for Creation { result, stray } in std::mem::take(&mut *self.late.lock()) {
+            self.strays.extend(stray);
+            self.recovered.extend(result.map(|(it, found)| ((it.id, it.topic.clone()), (it, found))));
+        }
         let before = self.snapshots.current();
         self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
         let changed = changed_topics(&before.image, &image);
@@ -197,6 +224,7 @@ impl MetadataApplier {
         let snapshot = BrokerSnapshot { topics, image: image.clone() };
         self.snapshots.publish(snapshot);
         // This comes last, because the leader's updates find their partition through the snapshot.
+        pass.new_epochs.extend(self.shared.applier.new_epochs.take());
         pass.new_epochs.iter().for_each(Partition::follow);
         if has_disposed || changed.iter().any(|id| !image.topics.contains_key(id)) {
             self.shared.removal_due.notify_one();
@@ -237,10 +265,11 @@ impl MetadataApplier {
         Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
     }
 
-    /// Takes the log that was on disk at the start.
+    /// Takes the log that was on disk at the start, or whose creation was late.
     fn take_recovered(&mut self, id: PartitionId, topic: &Topic) -> Option<Arc<Partition>> {
         let (partition, _) = self.recovered.remove(&(id, topic.name.clone()))?;
         partition.update(|state, _| state.log.confirm_name());
+        self.missing.remove(&id);
         Some(partition)
     }
 
@@ -257,10 +286,35 @@ impl MetadataApplier {
             return None;
         }
         *created += 1;
-        match self.clear_name(id, topic).and_then(|()| self.shared.storage.create(&topic.name, id, settings.clone())) {
-            Ok(log) => {
+        let name = (topic.name.clone(), id.index);
+        let has_name = |partition: &Partition| partition.topic == topic.name && partition.id.index == id.index;
+        // The name is checked first, because a creation is listed as late before it frees the name.
+        let must_wait = !self.directories.may_change(&name)
+            || !self.late.lock().is_empty()
+            || self.leftovers.iter().any(|it| !it.has_failed && has_name(&it.partition));
+        if must_wait {
+            self.missing.entry(id).or_default();
+            return None;
+        }
+        let stray = self.strays.iter().position(|stray| stray.topic == *topic.name && stray.index == id.index);
+        let stray = stray.map(|index| self.strays.swap_remove(index));
+        let create = {
+            let shared = self.shared.clone();
+            let topic = topic.name.clone();
+            let settings = settings.clone();
+            move || create_log(&shared, id, topic, settings, stray)
+        };
+        let late = self.late.clone();
+        let Some(Creation { result, stray }) = self.directories.run(name, create, move |it| late.lock().push(it))
+        else {
+            self.missing.entry(id).or_default();
+            return None;
+        };
+        self.strays.extend(stray);
+        match result {
+            Ok((partition, _)) => {
                 self.missing.remove(&id);
-                Some(Partition::new(&self.shared, id, topic.name.clone(), log, LogEnd::default()))
+                Some(partition)
             }
             Err(failure) => {
                 if self.missing.is_empty() {
@@ -270,18 +324,6 @@ impl MetadataApplier {
                 None
             }
         }
-    }
-
-    /// Sets aside a stray that has the name of this partition's directory.
-    fn clear_name(&mut self, id: PartitionId, topic: &Topic) -> Result<(), LogError> {
-        let has_name = |stray: &LogDirEntry| stray.topic == *topic.name && stray.index == id.index;
-        if let Some(index) = self.strays.iter().position(has_name) {
-            let cut = self.shared.storage.set_aside_stray(&self.strays[index], id)?;
-            let stray = self.strays.swap_remove(index);
-            self.report(&format_args!("{}, which is not known to be this partition's log", stray.path.display()), cut);
-            self.shared.removal_due.notify_one();
-        }
-        Ok(())
     }
 
     /// Deletes or sets aside the logs that are no longer assigned here, and returns whether there were any.
@@ -315,31 +357,84 @@ impl MetadataApplier {
         let unassigned = replicas.filter(|partition| !is_assigned(node_id, image, partition.id));
         fresh.extend(unassigned.map(|partition| (partition.clone(), disposal(image, partition.id, true))));
 
-        let earlier = std::mem::take(&mut self.leftovers);
-        let any = !earlier.is_empty() || !fresh.is_empty();
-        let attempts = earlier.into_iter().map(|log| (log, false)).chain(fresh.into_iter().map(|log| (log, true)));
-        for ((partition, disposal), is_first_attempt) in attempts {
-            let result = match disposal {
-                Disposal::Delete => partition.delete(),
-                Disposal::SetAside => partition.set_aside().map(|cut| {
-                    self.report(&format_args!("the log of {partition}, which the metadata does not account for"), cut);
-                }),
-            };
-            if let Err(failure) = result {
-                if is_first_attempt {
-                    warn!("cannot delete the log of {partition}, and keeps trying: {failure}");
-                }
-                self.leftovers.push((partition, disposal));
-            }
-        }
+        fresh.iter().for_each(|(partition, _)| partition.stop());
+        let mut leftovers = std::mem::take(&mut self.leftovers);
+        leftovers.extend(fresh.into_iter().map(|(partition, disposal)| Leftover {
+            partition,
+            disposal,
+            has_failed: false,
+        }));
+        let any = !leftovers.is_empty();
+        leftovers.retain_mut(|leftover| !self.dispose(leftover));
+        self.leftovers = leftovers;
         any
     }
 
-    fn report(&self, what: &dyn std::fmt::Display, set_aside: Option<TruncatedTail>) {
-        if let Some(path) = set_aside.and_then(|cut| cut.truncation.kept_at) {
-            warn!("{what}, has been set aside at {path}");
-            self.shared.reports.truncated.notify_one();
+    /// Returns whether the log's directory has been moved away.
+    fn dispose(&mut self, leftover: &mut Leftover) -> bool {
+        let Leftover { partition, disposal, .. } = leftover;
+        let name = (partition.topic.clone(), partition.id.index);
+        if !self.directories.may_change(&name) || partition.is_held_up(PATIENCE) {
+            return false;
         }
+        let dispose = {
+            let shared = self.shared.clone();
+            let partition = partition.clone();
+            let disposal = *disposal;
+            move || match disposal {
+                Disposal::Delete => partition.delete(),
+                Disposal::SetAside => partition.set_aside().map(|cut| {
+                    report(
+                        &shared,
+                        &format_args!("the log of {partition}, which the metadata does not account for"),
+                        cut,
+                    );
+                }),
+            }
+        };
+        // A disposal may be repeated, so the result of a late one is not needed.
+        match self.directories.run(name, dispose, drop) {
+            Some(Ok(())) => return true,
+            Some(Err(failure)) if !leftover.has_failed => {
+                warn!("cannot delete the log of {partition}, and keeps trying: {failure}");
+                leftover.has_failed = true;
+            }
+            Some(Err(_)) | None => {}
+        }
+        false
+    }
+}
+
+/// Creates a log, after setting aside the stray that has the name of its directory. This blocks.
+fn create_log(
+    shared: &Arc<PartitionShared>,
+    id: PartitionId,
+    topic: Arc<str>,
+    settings: Arc<TopicSettings>,
+    stray: Option<LogDirEntry>,
+) -> Creation {
+    let _call = shared.disk_waits.begin(id, DiskCall::Write, Duration::ZERO);
+    if let Some(stray) = stray {
+        match shared.storage.set_aside_stray(&stray, id) {
+            Ok(cut) => {
+                let path = stray.path.display();
+                report(shared, &format_args!("{path}, which is not known to be this partition's log"), cut);
+                shared.removal_due.notify_one();
+            }
+            Err(error) => return Creation { result: Err(error), stray: Some(stray) },
+        }
+    }
+    let result = shared.storage.create(&topic, id, settings).map(|log| {
+        let found = LogDirEntry::of(&topic, &log);
+        (Partition::new(shared, id, topic, log, LogEnd::default()), found)
+    });
+    Creation { result, stray: None }
+}
+
+fn report(shared: &PartitionShared, what: &dyn std::fmt::Display, set_aside: Option<TruncatedTail>) {
+    if let Some(path) = set_aside.and_then(|cut| cut.truncation.kept_at) {
+        warn!("{what}, has been set aside at {path}");
+        shared.reports.truncated.notify_one();
     }
 }
 

@@ -9,9 +9,11 @@
 //!    [`controller_reporter`], [`timers`], [`checkpoint`], [`maintenance`] and [`metadata_applier`].
 //! 5. The [`manager`] starts and stops the tasks.
 
+mod background_loop;
 mod checkpoint;
 mod codec;
 mod controller_reporter;
+mod directory_changes;
 mod disk_space;
 mod disk_waits;
 mod fetcher;
@@ -21,6 +23,8 @@ mod leader_stream;
 mod maintenance;
 mod manager;
 mod metadata_applier;
+#[cfg(test)]
+mod obstructed_fs;
 mod partition;
 mod recovery;
 mod snapshot;

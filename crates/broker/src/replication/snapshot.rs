@@ -83,8 +83,7 @@ impl LocalTopic {
         self.replicas.get(usize::try_from(index).ok()?)?.as_ref()
     }
 
-    /// Returns the partition if this broker leads it. A follower may hold its lock through a truncation, so a request
-    /// to one is rejected without taking the lock.
+    /// Returns the partition if the metadata says that this broker leads it.
     pub fn leader_partition(&self, index: i32) -> Result<&Arc<Partition>, PartitionError> {
         let state = self.topic.partition(index).ok_or(PartitionError::UnknownTopicOrPartition)?;
         self.replica(index).filter(|replica| state.leader == Some(replica.broker())).ok_or(PartitionError::NotLeader)

@@ -19,6 +19,7 @@ use tokio::runtime::Handle;
 use uuid::Uuid;
 
 use super::metadata_applier::MetadataApplier;
+use super::obstructed_fs::{Obstacle, ObstructedFs};
 use super::partition::{Partition, PartitionShared};
 use super::recovery::{Recovered, recover};
 use super::snapshot::Snapshots;
@@ -31,6 +32,7 @@ pub struct TestReplicas {
     pub env: Env,
     pub directory: Arc<DataDirectory>,
     pub snapshots: Snapshots,
+    pub disk: Arc<Obstacle>,
     pub(super) shared: Arc<PartitionShared>,
     pub(super) applier: MetadataApplier,
     topic: &'static str,
@@ -41,8 +43,9 @@ pub struct TestReplicas {
 impl TestReplicas {
     pub fn new(node_id: i32, topic: &'static str) -> Self {
         let folder = TempDir::new().unwrap();
-        let directory =
-            Arc::new(DataDirectory::open(highwater_env::os::host(), folder.path(), NodeId(node_id)).unwrap());
+        let disk = Arc::<Obstacle>::default();
+        let host = highwater_env::os::host_with(|inner| Arc::new(ObstructedFs { inner, obstacle: disk.clone() }));
+        let directory = Arc::new(DataDirectory::open(host, folder.path(), NodeId(node_id)).unwrap());
         let Recovered { storage, logs, strays, watermarks, .. } = open(&directory);
         let env = Env::new(directory.host().clone(), Handle::current());
         let shared = PartitionShared::new(NodeId(node_id), Duration::from_secs(3600), env.clone(), storage);
@@ -50,11 +53,21 @@ impl TestReplicas {
         let applier =
             MetadataApplier::new(shared.clone(), snapshots.clone(), Arc::default(), logs, strays, &watermarks);
         env.spawn(env.clone().tick_clock());
-        Self { env, directory, snapshots, shared, applier, topic, changes: 0, _folder: folder }
+        Self { env, directory, snapshots, disk, shared, applier, topic, changes: 0, _folder: folder }
     }
 
     /// Applies metadata in which the partition is on brokers 1 and 2, and the first member of `isr` leads it.
     pub fn set_isr(&mut self, leader_epoch: i32, isr: &[i32]) -> Arc<Partition> {
+        let image = self.image_with(leader_epoch, isr);
+        // On a busy machine, the applier may not have waited long enough for the log.
+        until(|| {
+            self.apply(image.clone());
+            self.snapshots.current().replica(PARTITION).is_some()
+        });
+        self.snapshots.current().replica(PARTITION).unwrap().clone()
+    }
+
+    pub fn image_with(&mut self, leader_epoch: i32, isr: &[i32]) -> MetadataImage {
         self.changes += 1;
         let state = highwater_metadata::PartitionRegistration {
             replicas: vec![NodeId(1), NodeId(2)],
@@ -71,12 +84,11 @@ impl TestReplicas {
             partitions: vec![Arc::new(state)],
             ..Topic::default()
         };
-        self.apply(MetadataImage {
+        MetadataImage {
             topic_ids: Arc::new(BTreeMap::from([(topic.name.clone(), topic.id)])),
             topics: BTreeMap::from([(topic.id, Arc::new(topic))]),
             ..MetadataImage::default()
-        });
-        self.snapshots.current().replica(PARTITION).unwrap().clone()
+        }
     }
 
     pub fn apply(&mut self, image: MetadataImage) {
@@ -119,4 +131,13 @@ pub fn batch(value: &str) -> BytesMut {
 /// Fails the test if `future` does not complete, instead of hanging.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(30), future).await.expect("the test has waited for too long")
+}
+
+/// Blocks until other threads have made `condition` true.
+pub fn until(mut condition: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(30), "the test has waited for too long");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }

@@ -1,11 +1,12 @@
 //! Partitions, their send queues and the replica manager, on real logs and without a network.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
 use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
-use highwater_metadata::{BrokerEpoch, MetadataImage, NodeId, Offset};
+use highwater_metadata::{BrokerEpoch, LeaderEpoch, MetadataImage, NodeId, Offset};
 use highwater_rpc::replication::v1 as pb;
 use highwater_wire::batch::{ValidationConfig, validate};
 use tempfile::TempDir;
@@ -14,9 +15,9 @@ use tokio::runtime::Handle;
 use super::codec::{decode_progress, decode_subscribe, decode_update};
 use super::follower_queue::FollowerSendQueue;
 use super::leader_queue::{LeaderSendQueue, Priority};
-use super::partition::{Acks, Partition, PendingAppend, PendingReports};
+use super::partition::{Acks, Partition, PartitionWriter, PendingAppend, PendingReports};
 use super::recovery::Recovered;
-use super::testing::{PARTITION, TestReplicas, absent_controller, batch, open, soon};
+use super::testing::{PARTITION, TestReplicas, absent_controller, batch, open, soon, until};
 use super::{ReplicaManager, ReplicaManagerConfig};
 use crate::error::PartitionError;
 use crate::replica::messages::{ReplicaOffsets, SubscriptionId};
@@ -69,6 +70,7 @@ impl Stream {
             let (_, subscription, update) = decode_update(update, BROKER_EPOCH).unwrap();
             self.follower.on_update(subscription, update);
         }
+        await_written(&self.follower);
     }
 }
 
@@ -80,9 +82,19 @@ fn two_brokers() -> [TestReplicas; 2] {
     [1, 2].map(|id| TestReplicas::new(id, "orders"))
 }
 
-fn append(leader: &Arc<Partition>, value: &str) -> PendingAppend {
+fn stage(leader: &Arc<Partition>, value: &str) -> PendingAppend {
     let batch = validate(batch(value), &ValidationConfig::default()).unwrap();
     leader.append(vec![batch], Acks::All, None).remove(0).unwrap()
+}
+
+fn append(leader: &Arc<Partition>, value: &str) -> PendingAppend {
+    let pending = stage(leader, value);
+    await_written(leader);
+    pending
+}
+
+fn await_written(partition: &Partition) {
+    until(|| partition.inspect(|state| state.log.staged_bytes() == 0));
 }
 
 fn log_end(partition: &Partition) -> i64 {
@@ -217,4 +229,100 @@ async fn a_clean_stop_counts_for_one_start_only() {
     manager.close_logs(&manager.stop()).unwrap();
     assert_eq!(open(&directory).stopped_cleanly, Some(BROKER_EPOCH));
     assert_eq!(open(&directory).stopped_cleanly, None);
+}
+
+#[tokio::test]
+async fn a_leader_whose_write_hangs_steps_down_at_once_and_follows_when_the_write_returns() {
+    let mut broker = TestReplicas::new(1, "orders");
+    let partition = broker.set_isr(1, &[1, 2]);
+    broker.disk.hang();
+    let mut stuck = stage(&partition, "stuck");
+    broker.disk.await_caller();
+    let mut behind = stage(&partition, "behind");
+
+    broker.set_isr(2, &[2]);
+    assert!(matches!(stuck.try_confirmed(), Some(Err(PartitionError::NotLeader))));
+    assert!(matches!(behind.try_confirmed(), Some(Err(PartitionError::NotLeader))));
+    assert_eq!(partition.inspect(|state| (state.replica.leads(), state.replica.follows())), (None, None));
+
+    broker.disk.release(None);
+    soon(broker.shared.applier.due.notified()).await;
+    assert_eq!(partition.inspect(|state| state.replica.follows()), Some(NodeId(2)));
+    assert_eq!(partition.inspect(|state| state.log.staged_end()), Offset(1), "only what was written stays");
+}
+
+#[tokio::test]
+async fn a_replica_takes_no_role_and_reports_no_log_end_during_a_truncation() {
+    let [mut one, mut two] = two_brokers();
+    append(&two.set_isr(1, &[2, 1]), "lost");
+    let stream = Stream::new(&one.set_isr(2, &[1]), &two.set_isr(2, &[1]));
+    stream.subscribe(1);
+    two.disk.hang();
+    stream.deliver_to_follower();
+    two.disk.await_caller();
+
+    two.set_isr(3, &[]);
+    let mut reports = PendingReports::default();
+    stream.follower.collect_reports(&mut reports);
+    assert!(reports.log_ends.is_empty());
+
+    two.disk.release(None);
+    soon(two.shared.applier.due.notified()).await;
+    stream.follower.collect_reports(&mut reports);
+    assert_eq!(reports.log_ends[0].end.offset, Offset(0));
+}
+
+#[tokio::test]
+async fn a_failed_write_fails_all_that_is_staged_and_ends_a_coordinators_writer() {
+    let mut broker = TestReplicas::new(1, "orders");
+    let partition = broker.set_isr(1, &[1]);
+    let writer = PartitionWriter::new(&partition, LeaderEpoch(1)).unwrap();
+    broker.disk.hang();
+    let mut first = stage(&partition, "first");
+    broker.disk.await_caller();
+    let unwritten = validate(batch("second"), &ValidationConfig::default()).unwrap();
+    assert_eq!(writer.append(unwritten, None).unwrap(), Offset(2));
+
+    broker.disk.release(Some(ErrorKind::StorageFull));
+    assert!(matches!(soon(first.confirmed()).await, Err(PartitionError::Storage(_))));
+    partition.on_space_freed();
+    assert_eq!(append(&partition, "third").base, Offset(0));
+    append(&partition, "fourth");
+    assert_eq!(high_watermark(&partition), 2);
+    assert!(writer.high_watermark(None).is_err(), "it would take its own batch for committed");
+}
+
+#[tokio::test]
+async fn records_that_are_written_during_a_catch_up_read_close_the_gap() {
+    let [mut one, mut two] = two_brokers();
+    let stream = Stream::new(&one.set_isr(1, &[1]), &two.set_isr(1, &[1]));
+    append(&stream.leader, "old");
+    stream.subscribe(1);
+    assert_eq!(stream.to_follower.next_lagging(Priority::CatchUp), Some(PARTITION));
+
+    one.disk.hang();
+    std::thread::scope(|scope| {
+        scope.spawn(|| stream.leader.catch_up(&stream.to_follower, Priority::CatchUp));
+        one.disk.await_caller();
+        append(&stream.leader, "meanwhile");
+        one.disk.release(None);
+    });
+    assert_eq!(stream.to_follower.next_lagging(Priority::CatchUp), None);
+    stream.deliver_to_follower();
+    assert_eq!(log_end(&stream.follower), 2);
+}
+
+#[tokio::test]
+async fn a_log_whose_creation_hangs_is_taken_up_when_it_exists() {
+    let mut broker = TestReplicas::new(1, "orders");
+    broker.disk.hang();
+    let image = broker.image_with(1, &[1]);
+    broker.apply(image.clone());
+    assert!(broker.snapshots.current().topic_named("orders").unwrap().replica(0).is_none());
+
+    broker.disk.release(None);
+    soon(broker.shared.applier.due.notified()).await;
+    broker.apply(image);
+    let partition = broker.snapshots.current().replica(PARTITION).unwrap().clone();
+    assert_eq!(append(&partition, "a").base, Offset(0));
 }

@@ -1,5 +1,6 @@
 //! The operating system's side of each seam.
 
+mod data_runtime;
 mod fs;
 mod net;
 mod threads;
@@ -12,7 +13,9 @@ use std::time::SystemTime;
 use highwater_metadata::Timestamp;
 use uuid::Uuid;
 
+pub use self::data_runtime::DataRuntime;
 pub use self::net::limit_unsent_bytes;
+use self::threads::OsThreads;
 #[cfg(target_os = "linux")]
 pub use self::zero_copy::send_file;
 use crate::fs::Fs;
@@ -30,11 +33,15 @@ pub fn host() -> Arc<Host> {
 
 /// Like [`host`], but with the file system that `wrap` makes of the real one.
 pub fn host_with(wrap: impl FnOnce(Arc<dyn Fs>) -> Arc<dyn Fs>) -> Arc<Host> {
+    host_on(OsThreads::default(), wrap)
+}
+
+fn host_on(threads: OsThreads, wrap: impl FnOnce(Arc<dyn Fs>) -> Arc<dyn Fs>) -> Arc<Host> {
     let os = Arc::new(Os);
     Arc::new(Host {
         fs: wrap(os.clone()),
         net: os.clone(),
-        threads: os.clone(),
+        threads: Arc::new(threads),
         time: os.clone(),
         random: os,
         log_limits: Default::default(),

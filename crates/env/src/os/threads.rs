@@ -1,21 +1,34 @@
 //! Real threads.
 
 use std::num::NonZero;
+use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use super::Os;
-use crate::threads::{Job, Task, Threads};
+use crate::threads::{Job, ShortJob, Task, Threads};
 
 /// A thread of a pool ends, and frees its buffers, when it has been idle for this long.
 const POOL_IDLE: Duration = Duration::from_secs(600);
 
+/// This many files may hang before the work on others has to wait.
+const DISK_THREADS: usize = 512;
+
+/// Offers a short job to the thread that asks for it. A job that is given back goes to a disk thread.
+pub(super) type RunInPlace = Box<dyn Fn(&Handle, ShortJob) -> Result<(), ShortJob> + Send + Sync>;
+
+pub(super) struct OsThreads {
+    pub disk: Arc<DiskThreads>,
+    pub run_in_place: RunInPlace,
+}
+
+pub(super) struct DiskThreads(LazyLock<Pool>);
+
 /// A runtime of which only the blocking threads are used.
 struct Pool(Option<Runtime>);
 
-impl Threads for Os {
+impl Threads for OsThreads {
     fn cores(&self) -> usize {
         thread::available_parallelism().map_or(1, NonZero::get)
     }
@@ -26,6 +39,25 @@ impl Threads for Os {
 
     fn spawn_blocking_task(&self, runtime: &Handle, task: Task) {
         runtime.spawn_blocking(|| Handle::current().block_on(task));
+    }
+
+    fn spawn_disk_job(&self, _: &Handle, job: Job) {
+        self.disk.0.submit(job);
+    }
+
+    fn run_disk_job(&self, job: Job, patience: Duration) {
+        let (running, ended) = mpsc::channel::<()>();
+        self.disk.0.submit(Box::new(move || {
+            job();
+            drop(running);
+        }));
+        _ = ended.recv_timeout(patience);
+    }
+
+    fn spawn_short_job(&self, runtime: &Handle, job: ShortJob) {
+        if let Err(job) = (self.run_in_place)(runtime, job) {
+            self.disk.submit_short(job);
+        }
     }
 
     fn spawn_thread(&self, name: &'static str, task: Task) -> io::Result<()> {
@@ -52,6 +84,26 @@ impl Threads for Os {
 
     fn sleep(&self, duration: Duration) {
         thread::sleep(duration);
+    }
+}
+
+impl Default for OsThreads {
+    fn default() -> Self {
+        Self { disk: Arc::default(), run_in_place: Box::new(|_, job| Err(job)) }
+    }
+}
+
+impl DiskThreads {
+    pub fn submit_short(&self, job: ShortJob) {
+        self.0.submit(Box::new(move || job()()));
+    }
+}
+
+impl Default for DiskThreads {
+    fn default() -> Self {
+        Self(LazyLock::new(|| {
+            Pool(Some(runtime(Builder::new_current_thread().thread_name("disk").max_blocking_threads(DISK_THREADS))))
+        }))
     }
 }
 

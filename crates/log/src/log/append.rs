@@ -1,23 +1,22 @@
-//! Appends batches as a leader or as a follower. Batches that arrive together share one write.
+//! Appends batches as a leader or as a follower.
+//!
+//! An append only stages its batches in memory, and a [`WriteJob`](super::WriteJob) writes them. A staged batch has its
+//! offsets, and counts in the state of producers and transactions. For everything else it is not in the log yet.
 
-use std::io::IoSlice;
+use std::borrow::Cow;
+use std::collections::VecDeque;
 
 use bytes::Bytes;
 use highwater_metadata::{LeaderEpoch, LogEnd, Offset, ProducerId, Timestamp};
 use highwater_wire::batch::{Batch, ValidBatch};
 
-use super::{Log, millis};
+use super::Log;
 use crate::cursor::{BatchInfo, BatchKind};
-use crate::epoch_file::EpochFile;
-use crate::error::Context;
-use crate::producers::{BatchMetadata, ProducerState};
-use crate::segment::{MAX_SPAN, SegmentMark};
+use crate::producers::{BatchMetadata, ProducerState, ProducerStateManager};
+use crate::transactions::UnstableTransactions;
 use crate::{FollowerAppendError, LogError, SequenceError};
 
-/// The number of batches at the log end whose positions are cached in memory.
-const RECENT_BATCHES: usize = 64;
-
-/// The result of appending a producer's batch.
+/// The place of a producer's batch in the log, since now or since an earlier attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Appended {
     pub base: Offset,
@@ -25,25 +24,85 @@ pub struct Appended {
     pub end: Offset,
     /// Under LogAppendTime, this is the append time.
     pub max_timestamp: Timestamp,
-    /// The stored bytes, or `None` if the batch is a duplicate of one in the log.
-    pub bytes: Option<Bytes>,
+    pub is_duplicate: bool,
 }
 
-/// Batches that are counted in the log's state but not yet written to the active segment, with the data to roll that
-/// state back.
-struct PendingWrite {
-    mark: SegmentMark,
-    parts: Vec<Bytes>,
-    producers: Vec<(ProducerId, Option<ProducerState>)>,
+/// The batches that have been appended and are not written yet, in order.
+#[derive(Debug, Default)]
+pub(super) struct Staged {
+    pub batches: VecDeque<StagedBatch>,
+    /// The bytes of those that no job has taken. Each part holds whole batches.
+    pub parts: VecDeque<Bytes>,
+    pub bytes: u64,
+    /// Whether a job is writing the first of them.
+    pub is_writing: bool,
+    /// Whether a new segment was asked for while that job ran.
+    pub roll_wanted: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct StagedBatch {
+    pub info: BatchInfo,
+    pub time: Timestamp,
+    /// The state that its producer had before it.
+    producer_before: Option<ProducerState>,
 }
 
 impl Log {
-    /// Assigns offsets to the batches, writes them, and pushes a result for each to `out`. After an error, `out` has
-    /// results only for a prefix of the batches, and the others leave no trace.
+    /// Returns the offset that the next appended record gets.
+    pub fn staged_end(&self) -> Offset {
+        self.staged.batches.back().map_or(self.end(), |last| last.info.next)
+    }
+
+    /// Returns the size of the batches that are not written yet.
+    pub fn staged_bytes(&self) -> u64 {
+        self.staged.bytes
+    }
+
+    /// Assigns offsets to a batch and stages it, unless it repeats one that is in the log or staged.
     ///
     /// # Panics
     ///
     /// If the log has batches of a later epoch.
+    pub fn stage_as_leader(
+        &mut self,
+        batch: ValidBatch,
+        epoch: LeaderEpoch,
+        now: Timestamp,
+    ) -> Result<Appended, SequenceError> {
+        let end = self.staged_log_end();
+        assert!(end.epoch <= Some(epoch), "{} has batches after epoch {epoch}", self.path().display());
+        let info = BatchInfo::new(batch.batch());
+        if let Some(BatchMetadata { base, next, max_timestamp, .. }) = self.check_producer(&info)? {
+            return Ok(Appended { base, end: next, max_timestamp: Timestamp(max_timestamp), is_duplicate: true });
+        }
+        let base = end.offset;
+        let info = BatchInfo { base, next: base + (info.next - info.base), epoch, ..info };
+        self.stage(info, now);
+        self.staged.parts.push_back(batch.stamp(base.0, epoch.0));
+        Ok(Appended { base, end: info.next, max_timestamp: Timestamp(info.max_timestamp), is_duplicate: false })
+    }
+
+    /// Stages a leader's batches unchanged. Each chunk holds whole batches. After an error, the batches before the
+    /// invalid one stay staged.
+    pub fn stage_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowerAppendError> {
+        for chunk in chunks {
+            let mut position = 0;
+            let mut result = Ok(());
+            while position < chunk.len() && result.is_ok() {
+                result = check_replicated(&chunk[position..], self.staged_log_end()).map(|info| {
+                    self.stage(info, now);
+                    position += info.size as usize;
+                });
+            }
+            self.staged.parts.extend((position > 0).then(|| chunk.slice(..position)));
+            result?;
+        }
+        Ok(())
+    }
+
+    /// Stages batches as a leader and writes them, which blocks. This is for a log that no other thread needs. After an
+    /// error, `out` has results only for a prefix of the batches, and the others leave no trace.
     pub fn append_as_leader(
         &mut self,
         batches: impl IntoIterator<Item = ValidBatch>,
@@ -51,78 +110,85 @@ impl Log {
         now: Timestamp,
         out: &mut Vec<Result<Appended, SequenceError>>,
     ) -> Result<(), LogError> {
-        assert!(self.epochs.last() <= Some(epoch), "{} has batches after epoch {epoch}", self.path().display());
-        let mut pending = self.begin_write()?;
-        let mut completed = out.len();
-        for batch in batches {
-            let info = BatchInfo::new(batch.batch());
-            let base = self.end();
-            let count = info.next - info.base;
-            if let Some(result) = self.check_producer(&info).transpose() {
-                out.push(result.map(|original| Appended {
-                    base: original.base,
-                    end: original.next,
-                    max_timestamp: Timestamp(original.max_timestamp),
-                    bytes: None,
-                }));
-                continue;
-            }
-            let info = BatchInfo { base, next: base + count, epoch, ..info };
-            if self.must_roll(&info, now) {
-                self.finish_write(pending).inspect_err(|_| out.truncate(completed))?;
-                completed = out.len();
-                self.roll();
-                pending = self.begin_write()?;
-            }
-            let bytes = batch.stamp(base.0, epoch.0);
-            self.stage(&mut pending, info, now);
-            pending.parts.push(bytes.clone());
-            let max_timestamp = Timestamp(info.max_timestamp);
-            out.push(Ok(Appended { base, end: info.next, max_timestamp, bytes: Some(bytes) }));
-        }
-        self.finish_write(pending).inspect_err(|_| out.truncate(completed))
+        let first = out.len();
+        out.extend(batches.into_iter().map(|batch| self.stage_as_leader(batch, epoch, now)));
+        self.write_staged().inspect_err(|_| {
+            let is_kept = |result: &&Result<Appended, _>| !result.as_ref().is_ok_and(|it| it.end > self.end());
+            out.truncate(first + out[first..].iter().take_while(is_kept).count());
+        })
     }
 
-    /// Appends a leader's batches unchanged. Each chunk holds whole batches. After an error, the log ends with a prefix
-    /// of the batches, and the others leave no trace.
+    /// Does the same as a follower.
     pub fn append_as_follower(&mut self, chunks: &[Bytes], now: Timestamp) -> Result<(), FollowerAppendError> {
-        let mut pending = self.begin_write()?;
-        for chunk in chunks {
-            let mut unwritten = 0;
-            let mut position = 0;
-            let mut result = Ok(());
-            while position < chunk.len() {
-                let info = match check_replicated(&chunk[position..], self.log_end()) {
-                    Ok(info) => info,
-                    Err(error) => {
-                        result = Err(error);
-                        break;
-                    }
-                };
-                if self.must_roll(&info, now) {
-                    pending.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
-                    unwritten = position;
-                    self.finish_write(pending)?;
-                    self.roll();
-                    pending = self.begin_write()?;
-                }
-                self.stage(&mut pending, info, now);
-                position += info.size as usize;
-            }
-            pending.parts.extend((unwritten < position).then(|| chunk.slice(unwritten..position)));
-            if result.is_err() {
-                self.finish_write(pending)?;
-                return result;
-            }
+        let staged = self.stage_as_follower(chunks, now);
+        self.write_staged()?;
+        staged
+    }
+
+    /// Drops the staged batches, so that they leave no trace.
+    ///
+    /// # Panics
+    ///
+    /// If a job is writing them.
+    pub fn discard_staged(&mut self) {
+        assert!(!self.staged.is_writing, "{} is being written", self.path().display());
+        let staged = std::mem::take(&mut self.staged);
+        if !staged.batches.is_empty() {
+            staged.undo(&mut self.producers);
+            self.transactions.truncate(self.end());
+            self.last_transactional = self.last_transactional.min(self.end());
         }
-        Ok(self.finish_write(pending)?)
+    }
+
+    /// Returns the state of the producers as it follows from the written batches alone.
+    pub(super) fn written_producers(&self) -> Cow<'_, ProducerStateManager> {
+        let mut producers = Cow::Borrowed(&self.producers);
+        if !self.staged.batches.is_empty() {
+            self.staged.undo(producers.to_mut());
+        }
+        producers
+    }
+
+    pub(super) fn written_transactions(&self) -> UnstableTransactions {
+        let mut transactions = self.transactions.clone();
+        if !self.staged.batches.is_empty() {
+            transactions.truncate(self.end());
+        }
+        transactions
+    }
+
+    /// Updates the segment, the epoch cache, the producer state and the transactions for a batch at the end of the file.
+    pub(super) fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
+        self.note_position(batch, now);
+        self.note_producer(batch, now);
+    }
+
+    pub(super) fn note_position(&mut self, batch: &BatchInfo, now: Timestamp) {
+        let index_interval = self.settings.index_interval_bytes;
+        self.active_mut().note_batch(batch, index_interval, now);
+        self.epochs.note_batch(batch.epoch, batch.base);
+    }
+
+    fn note_producer(&mut self, batch: &BatchInfo, now: Timestamp) {
+        self.producers.note_batch(batch, now);
+        self.transactions.note_batch(batch, now);
+        if batch.kind != BatchKind::Plain {
+            self.last_transactional = batch.next;
+        }
+    }
+
+    fn staged_log_end(&self) -> LogEnd {
+        match self.staged.batches.back() {
+            Some(last) => LogEnd { epoch: Some(last.info.epoch), offset: last.info.next },
+            None => self.log_end(),
+        }
     }
 
     /// Checks a batch against its producer's state. For a duplicate, this returns the original batch.
     fn check_producer(&self, batch: &BatchInfo) -> Result<Option<BatchMetadata>, SequenceError> {
         let Some(producer) = batch.producer else { return Ok(None) };
         let id = ProducerId(producer.id);
-        match self.producers.check(producer, batch.next - batch.base, self.end())? {
+        match self.producers.check(producer, batch.next - batch.base, self.staged_end())? {
             None if batch.kind == BatchKind::Plain && self.transactions.open_of(id).is_some() => {
                 Err(SequenceError::OutsideTransaction { producer: id })
             }
@@ -130,113 +196,21 @@ impl Log {
         }
     }
 
-    /// Returns whether `batch` must start a new segment. Age is measured between record timestamps, so that all
-    /// replicas roll at the same batches.
-    fn must_roll(&self, batch: &BatchInfo, now: Timestamp) -> bool {
-        let active = &self.active().summary;
-        let settings = &self.settings;
-        let age = match active.first_timestamp {
-            first if first >= 0 => batch.max_timestamp.saturating_sub(first),
-            _ => now.0.saturating_sub(active.first_write.0),
-        };
-        let compaction_lag = settings.max_compaction_lag.filter(|_| settings.compact);
-        let max_age = compaction_lag.map_or(settings.segment_age, |lag| lag.min(settings.segment_age));
-        active.size > 0
-            && (active.size + batch.size > settings.segment_bytes.min(MAX_SPAN as u64)
-                || age > millis(max_age)
-                || batch.next - active.base > MAX_SPAN)
+    fn stage(&mut self, info: BatchInfo, time: Timestamp) {
+        let producer_before = info.producer.and_then(|producer| self.producers.get(ProducerId(producer.id))).cloned();
+        self.note_producer(&info, time);
+        self.staged.bytes += info.size;
+        self.staged.batches.push_back(StagedBatch { info, time, producer_before });
     }
+}
 
-    fn begin_write(&mut self) -> Result<PendingWrite, LogError> {
-        self.durability.check_appendable(&self.folder.path)?;
-        if self.torn {
-            self.truncate_torn_write()?;
+impl Staged {
+    fn undo(&self, producers: &mut ProducerStateManager) {
+        for batch in self.batches.iter().rev() {
+            if let Some(producer) = batch.info.producer {
+                producers.set(ProducerId(producer.id), batch.producer_before.clone());
+            }
         }
-        Ok(PendingWrite { mark: self.active().mark(), parts: Vec::new(), producers: Vec::new() })
-    }
-
-    fn stage(&mut self, pending: &mut PendingWrite, batch: BatchInfo, now: Timestamp) {
-        let batch = BatchInfo { position: self.active().summary.size, ..batch };
-        if let Some(id) = batch.producer.map(|producer| ProducerId(producer.id))
-            && pending.producers.last().is_none_or(|(last, _)| *last != id)
-        {
-            pending.producers.push((id, self.producers.get(id).cloned()));
-        }
-        if batch.base > self.end() {
-            // Only a checkpoint records the exact compaction gaps, so one is now needed.
-            self.last_gap = batch.base;
-            self.durability.note_change();
-        }
-        if self.recent.is_empty() {
-            self.recent.push_back((self.end(), batch.position));
-        } else if self.recent.len() == RECENT_BATCHES {
-            self.recent.pop_front();
-        }
-        self.recent.push_back((batch.next, batch.end_position()));
-        self.note_batch(&batch, now);
-    }
-
-    /// Updates the segment, the epoch cache, the producer state and the transactions for a batch at the log end.
-    pub(super) fn note_batch(&mut self, batch: &BatchInfo, now: Timestamp) {
-        let index_interval = self.settings.index_interval_bytes;
-        self.active_mut().note_batch(batch, index_interval, now);
-        self.epochs.note_batch(batch.epoch, batch.base);
-        self.producers.note_batch(batch, now);
-        self.transactions.note_batch(batch, now);
-    }
-
-    fn finish_write(&mut self, pending: PendingWrite) -> Result<(), LogError> {
-        if pending.parts.is_empty() {
-            return Ok(());
-        }
-        let prepared = self.update_epoch_file();
-        let active = self.active_mut();
-        let position = pending.mark.summary.size;
-        let written = prepared.and_then(|()| match &pending.parts[..] {
-            [part] => active.write(position, &mut [IoSlice::new(part)]),
-            parts => active.write(position, &mut parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
-        });
-        // The indexes are written last, so that their files never get an entry that has to be rolled back.
-        if written.is_ok() {
-            // Entries that cannot be written now stay in memory, and the next flush reports the cause.
-            let _ = active.write_indexes_if_due();
-            return Ok(());
-        }
-        active.rewind(pending.mark);
-        self.recent.clear();
-        self.epochs.truncate(pending.mark.summary.next);
-        self.transactions.truncate(pending.mark.summary.next);
-        for (id, state) in pending.producers.into_iter().rev() {
-            self.producers.set(id, state);
-        }
-        self.torn = true;
-        // If this fails, the next append tries again.
-        let _ = self.truncate_torn_write();
-        written
-    }
-
-    #[inline]
-    fn update_epoch_file(&mut self) -> Result<(), LogError> {
-        let current = self.epochs.last_start().map(|last| (last, self.last_gap));
-        if current != self.in_epoch_file {
-            let file = EpochFile { topic_id: self.id.topic, epochs: self.epochs.clone(), last_gap: self.last_gap };
-            let path = &self.folder.path;
-            self.in_epoch_file = None;
-            self.durability.epoch_file_writes += 1;
-            self.folder
-                .cache
-                .retry_on_emfile(|| file.write(self.folder.fs(), path))
-                .context("write the leader epochs of", path)?;
-            self.in_epoch_file = current;
-        }
-        Ok(())
-    }
-
-    pub(super) fn truncate_torn_write(&mut self) -> Result<(), LogError> {
-        let active = self.active();
-        active.log.with("cut", |file| file.set_len(active.summary.size))?;
-        self.torn = false;
-        Ok(())
     }
 }
 

@@ -146,7 +146,7 @@ impl Log {
             with_aborts: self.segments.iter().filter(|segment| segment.aborted.len() > 0).cloned().collect(),
             marker_limits: MarkerLimits { now, horizon: now + settings.delete_retention, flushed_by_all },
             epochs: self.epochs.clone(),
-            producers_last: self.producers.last_batches().collect(),
+            producers_last: self.written_producers().last_batches().collect(),
             start: self.start,
             dirty_from,
             tombstones_below,

@@ -67,7 +67,7 @@ pub(super) struct Durability {
     flush_lock: Arc<Mutex<FlushState>>,
     last_job_id: u64,
     /// Counts the changes that only a checkpoint makes durable.
-    changes: u64,
+    pub changes: u64,
     saved_changes: u64,
     /// The time when a checkpoint was last read or written. It is reset if the topic file or a checkpoint turns out to
     /// be wrong.
@@ -161,9 +161,7 @@ impl Log {
             let index = self.segment_at(saved.summary.base);
             let segment = &mut self.segments[index];
             if segment.is(saved) {
-                segment.offsets.catch_up_with(&saved.offsets);
-                segment.times.catch_up_with(&saved.times);
-                segment.aborted.catch_up_with(&saved.aborted);
+                segment.catch_up_with(saved);
                 let same_indexes = Arc::ptr_eq(&segment.offsets.file, &saved.offsets.file);
                 // Rolling a segment adds a time index entry without adding a batch.
                 let sealed_since = segment.summary.size == saved.summary.size && segment.summary != saved.summary;
@@ -190,8 +188,8 @@ impl Log {
                 start: self.start,
                 segments: self.segments.iter().map(Segment::save).collect(),
                 epochs: self.epochs.clone(),
-                producers: self.producers.clone(),
-                transactions: self.transactions.clone(),
+                producers: self.written_producers().into_owned(),
+                transactions: self.written_transactions(),
                 cleaned: self.cleaned.clone(),
                 purged_below: self.purged_below,
             };
@@ -280,6 +278,10 @@ impl FlushJob {
 }
 
 impl Durability {
+    pub fn closed_copy_of(other: &Self) -> Self {
+        Self { flushed: other.flushed, start: other.start, closed: true, ..Self::default() }
+    }
+
     pub fn note_change(&mut self) {
         self.changes += 1;
     }

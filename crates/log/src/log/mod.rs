@@ -12,9 +12,11 @@ mod rewrite;
 mod scrub;
 mod search;
 mod slice;
+mod snapshot;
 mod transaction_spans;
 mod transactions;
 mod truncate;
+mod write;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -32,8 +34,10 @@ pub use rewrite::Rewrite;
 pub use scrub::{ScrubJob, Scrubbed, SmallFiles};
 pub use search::{Scan, ScanJob, SearchStep, TimeQuery, TimedOffset};
 pub use slice::{CheckedSlice, Slice};
+pub use snapshot::LogSnapshot;
 pub use transaction_spans::SpanScan;
 pub use transactions::{CommittedRead, TransactionScan};
+pub use write::{WriteJob, Written};
 
 use crate::LogError;
 use crate::checkpoint::Cleaned;
@@ -46,7 +50,7 @@ use crate::segment::Segment;
 use crate::set_aside::SetAside;
 use crate::transactions::UnstableTransactions;
 
-/// The log of one replica. Methods that can block for a long time say so.
+/// The log of one replica. Methods that may wait for the disk say so.
 #[derive(Debug)]
 pub struct Log {
     set_aside: Arc<SetAside>,
@@ -60,6 +64,9 @@ pub struct Log {
     segments: Vec<Segment>,
     /// The end offset and end position of the active segment's latest batches. Reads at the tail need no index.
     recent: VecDeque<(Offset, u64)>,
+    staged: append::Staged,
+    /// The restart point that was last read, after the log start offset that it is for.
+    restart_point: Option<(Offset, LogEnd)>,
     epochs: LeaderEpochCache,
     /// The base offset of the last batch that was appended after a compaction gap, since the log was opened.
     last_gap: Offset,
@@ -70,6 +77,8 @@ pub struct Log {
     lost_in_recovery: bool,
     producers: ProducerStateManager,
     transactions: UnstableTransactions,
+    /// The offset after the last transactional batch or marker that was appended since the log was opened.
+    last_transactional: Offset,
     cleaned: Cleaned,
     purged_below: Offset,
     durability: flush::Durability,
@@ -95,7 +104,7 @@ impl Log {
         self.start
     }
 
-    /// Returns the log end offset, which the next record gets.
+    /// Returns the log end offset, which follows the last record that has been written.
     pub fn end(&self) -> Offset {
         self.active().summary.next
     }
@@ -184,6 +193,8 @@ impl Log {
     /// Cancels the jobs and retires the files, so that this log never touches a new directory of the same name.
     pub(crate) fn close(&mut self) {
         self.generation += 1;
+        self.staged.is_writing = false;
+        self.discard_staged();
         self.durability.close();
         for file in self.segments.iter().chain(self.durability.pending_deletion()).flat_map(Segment::files) {
             file.retire();
@@ -205,6 +216,8 @@ impl Log {
             start: Offset(0),
             segments: Vec::new(),
             recent: VecDeque::new(),
+            staged: append::Staged::default(),
+            restart_point: None,
             epochs: LeaderEpochCache::default(),
             last_gap: Offset(0),
             in_epoch_file: None,
@@ -212,6 +225,7 @@ impl Log {
             lost_in_recovery: false,
             producers: ProducerStateManager::default(),
             transactions: UnstableTransactions::default(),
+            last_transactional: Offset(0),
             cleaned: Cleaned::default(),
             purged_below: Offset(0),
             durability: flush::Durability::default(),
@@ -239,9 +253,11 @@ impl Log {
         self.segments.partition_point(|segment| segment.summary.base <= offset).saturating_sub(1)
     }
 
-    /// Starts a new segment, unless the active one is empty. This does no I/O.
+    /// Starts a new segment, unless the active one is empty. This does no I/O, and is put off during a write.
     fn roll(&mut self) {
-        if self.end() > self.active().summary.base && !self.torn && self.durability.is_open() {
+        if self.staged.is_writing {
+            self.staged.roll_wanted = true;
+        } else if self.end() > self.active().summary.base && !self.torn && self.durability.is_open() {
             let sealed = self.active_mut();
             sealed.index_time();
             sealed.saved_size = None;

@@ -53,7 +53,7 @@ impl Log {
     /// that offset.
     ///
     /// The log start offset itself is not safe, even in a compaction gap, because it may lie inside a batch that the
-    /// next leader still has.
+    /// next leader still has. This may block.
     pub fn restart_point(&self) -> Result<LogEnd, ReadError> {
         let mut offset = self.start;
         if self.start > self.base() {
@@ -67,7 +67,19 @@ impl Log {
                 offset = batch.next;
             }
         }
-        Ok(LogEnd { epoch: self.epochs.at(offset + -1), offset })
+        Ok(self.restart_point_at(offset))
+    }
+
+    pub fn restart_point_at(&self, offset: Offset) -> LogEnd {
+        LogEnd { epoch: self.epochs.at(offset + -1), offset }
+    }
+
+    /// Returns whether the batches from this offset on can be found without the disk, and so can the aborted
+    /// transactions among them if `with_aborts` is set. Any other read may block, and belongs on a
+    /// [snapshot](Self::snapshot).
+    pub fn is_recent(&self, from: Offset, with_aborts: bool) -> bool {
+        let aborts = &self.active().summary.aborts;
+        self.recent.front().is_some_and(|&(offset, _)| offset <= from) && !(with_aborts && aborts.reaches(from))
     }
 
     fn read_from_first(
@@ -86,7 +98,7 @@ impl Log {
         if from >= below || (max_bytes == 0 && !whole_first) {
             return Ok(None);
         }
-        if self.recent.front().is_some_and(|&(offset, _)| offset <= from) {
+        if self.is_recent(from, false) {
             return Ok(self.read_recent(from, below, max_bytes, whole_first));
         }
         let Some((mut walk, first)) = self.find(from, wanted)? else { return Ok(None) };

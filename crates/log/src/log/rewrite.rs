@@ -48,14 +48,18 @@ pub(super) struct Writer<'a> {
 }
 
 impl Log {
-    /// Swaps in the rewritten segments. Returns false if their sources have been truncated or removed meanwhile. On
-    /// success this does no I/O: the next flush makes the change durable and deletes the old files.
-    pub fn install(&mut self, mut rewrite: Rewrite) -> bool {
+    /// Swaps in the rewritten segments. Returns false if their sources have been truncated or removed meanwhile. This
+    /// does no I/O: the next flush makes the change durable and deletes the old files.
+    pub fn install(&mut self, rewrite: &mut Rewrite) -> bool {
         let first = self.segment_at(rewrite.sources[0].summary.base);
         let range = first..first + rewrite.sources.len();
+        // A source that was being written when the job began has grown since.
+        let is_same =
+            |(segment, source): (&Segment, &Segment)| segment.is(source) && segment.summary.next == source.summary.next;
         let unchanged = rewrite.generation == self.generation
+            && self.durability.is_open()
             && range.end < self.segments.len()
-            && self.segments[range.clone()].iter().zip(&rewrite.sources).all(|(segment, source)| segment.is(source));
+            && self.segments[range.clone()].iter().zip(&rewrite.sources).all(is_same);
         if unchanged {
             self.durability.replaced.extend(self.segments.splice(range, rewrite.staged.drain(..)));
             self.durability.note_change();

@@ -96,10 +96,10 @@ impl Log {
             return true;
         }
         if job.sealed && segment.is_saved() && segment.stage.is_none() {
-            segment.offsets.file.retire();
-            segment.times.file.retire();
+            segment.offsets.file.retire_at_once();
+            segment.times.file.retire_at_once();
             if !Arc::ptr_eq(&segment.aborted.file, &seen.aborted.file) {
-                segment.aborted.file.retire();
+                segment.aborted.file.retire_at_once();
                 segment.aborted = seen.aborted;
             }
             segment.summary = seen.summary;

@@ -45,6 +45,7 @@ pub struct CheckedSlice {
     lease: FileLease,
     position: u64,
     length: usize,
+    bytes: Option<Box<[u8]>>,
 }
 
 impl Log {
@@ -87,14 +88,15 @@ impl Slice {
     }
 
     /// Returns the valid batches at the start of the slice, and fails if there are none. Damage requests a scrub of the
-    /// segment.
-    pub fn check(self) -> Result<CheckedSlice, ReadError> {
-        let (length, cursor) = self.valid_prefix(CHECK_BYTES, CHECK_BUFFER.take())?;
+    /// segment. This blocks. With `keep_bytes`, the result holds the bytes, so that they need not be read again.
+    pub fn check(self, keep_bytes: bool) -> Result<CheckedSlice, ReadError> {
+        let (length, mut cursor) = self.valid_prefix(CHECK_BYTES, CHECK_BUFFER.take())?;
+        let bytes = if keep_bytes { cursor.bytes(self.position, length).ok().flatten().map(Box::from) } else { None };
         CHECK_BUFFER.set(cursor.into_buffer());
         if length == 0 {
             return Err(self.damaged());
         }
-        Ok(CheckedSlice { lease: self.lease, position: self.position, length })
+        Ok(CheckedSlice { lease: self.lease, position: self.position, length, bytes })
     }
 
     /// Returns the length of the valid batches at the start of the slice.
@@ -122,7 +124,16 @@ impl Slice {
 }
 
 impl CheckedSlice {
-    /// Returns the open file, for `sendfile`. Keep it only while sending.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        self.bytes.as_deref()
+    }
+
+    /// Returns the file if it is open already, which never blocks.
+    pub fn file_if_open(&self) -> Option<Arc<dyn File>> {
+        self.lease.handle().file_if_open()
+    }
+
+    /// Returns the open file, for `sendfile`. Keep it only while sending. This may block.
     pub fn file(&self) -> io::Result<Arc<dyn File>> {
         Ok(self.lease.handle().file()?)
     }

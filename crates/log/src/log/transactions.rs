@@ -116,17 +116,22 @@ impl Log {
 
     /// Returns a job that finds the open transactions again, if damage hid them and has been repaired.
     pub fn begin_transaction_scan(&self) -> Option<TransactionScan> {
-        (self.transactions.is_incomplete && self.damage().is_none()).then(|| self.transaction_scan(self.end()))
+        (self.transactions.is_incomplete && self.damage().is_none() && self.durability.is_open())
+            .then(|| self.transaction_scan(self.end()))
     }
 
-    /// Scans what was appended while the job ran, and applies the result.
-    pub fn finish_transaction_scan(&mut self, mut scan: TransactionScan, now: Timestamp) -> Result<(), LogError> {
-        if scan.generation == self.generation {
-            scan.segments = self.segments.clone();
-            self.transactions = scan.run(now)?.found;
-            self.durability.note_change();
+    /// Applies the result of a scan. If transactional batches were appended while it ran, this returns a job for those
+    /// instead.
+    pub fn finish_transaction_scan(&mut self, scan: TransactionScan) -> Option<TransactionScan> {
+        if scan.generation != self.generation {
+            return None;
         }
-        Ok(())
+        if self.last_transactional > scan.next {
+            return Some(TransactionScan { segments: self.segments.clone(), ..scan });
+        }
+        self.transactions = scan.found;
+        self.durability.note_change();
+        None
     }
 
     /// Undoes the transactional batches from `end` on. If a committed marker is among them, which takes an unclean

@@ -100,6 +100,7 @@ impl Log {
         self.start = self.start.min(end);
         self.epochs.truncate(end);
         self.last_gap = self.last_gap.min(end);
+        self.last_transactional = self.last_transactional.min(end);
         self.cleaned.truncate(end);
         self.purged_below = self.purged_below.min(end);
         self.durability.flushed = self.durability.flushed.min(end);
@@ -112,6 +113,8 @@ impl Log {
     /// the same name.
     fn quiesce(&mut self) -> Result<(), LogError> {
         self.durability.check_open(&self.folder.path)?;
+        self.discard_staged();
+        self.restart_point = None;
         self.durability.cancel_jobs();
         self.generation += 1;
         if self.durability.pending_deletion().next().is_some() { self.save_now() } else { Ok(()) }
@@ -209,6 +212,7 @@ impl Log {
         self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
         self.recent.clear();
         self.last_gap = Offset(0);
+        self.last_transactional = Offset(0);
         self.start = end.offset;
         self.durability.flushed = end.offset;
         self.torn = false;

@@ -30,7 +30,7 @@ fn sequence_numbers_follow_kafkas_rules() {
     replica.log.expire_producers(NOW, Duration::ZERO);
     let mut send = |epoch, sequence, records| {
         let appended = replica.append(from_producer(epoch, sequence, records), 0);
-        appended.map(|appended| (appended.base.0 - 1, appended.bytes.is_some()))
+        appended.map(|appended| (appended.base.0 - 1, !appended.is_duplicate))
     };
     let producer = ProducerId(1);
     let last = i32::MAX;
@@ -55,7 +55,7 @@ fn producer_state_outlives_retention_and_restarts_until_it_expires() {
     replica.flush();
     let mut replica = replica.reopen();
     assert_eq!((replica.log.size(), replica.log.epoch_at(Offset(2))), (0, Some(LeaderEpoch(4))));
-    assert_eq!(replica.append(from_producer(0, 0, 3), 5).unwrap().bytes, None);
+    assert!(replica.append(from_producer(0, 0, 3), 5).unwrap().is_duplicate);
     assert_eq!(replica.log.expire_producers(Timestamp(NOW.0 + 9), Duration::from_millis(10)), 0);
     assert_eq!(replica.log.expire_producers(Timestamp(NOW.0 + 10), Duration::from_millis(10)), 1);
     assert_eq!(replica.append(from_producer(0, 0, 3), 5).unwrap().base, Offset(3));
@@ -83,7 +83,7 @@ fn a_failed_write_leaves_nothing_behind() {
     fs::remove_dir(&obstacle).unwrap();
     out.clear();
     replica.log.append_as_leader(batches(), LeaderEpoch(1), NOW, &mut out).unwrap();
-    let stored: Vec<_> = out.into_iter().map(|appended| appended.unwrap().bytes.is_some()).collect();
+    let stored: Vec<_> = out.into_iter().map(|appended| !appended.unwrap().is_duplicate).collect();
     assert_eq!(stored, [false, false, true, true]);
     assert_eq!(records(&replica.reopen().log).len(), 13);
 }
@@ -117,7 +117,7 @@ fn every_offset_and_time_is_found_through_a_long_index() {
     for offset in 0..1500 {
         let slice = replica.log.read(Offset(offset), ALL, 600, false).unwrap().unwrap();
         assert_eq!(slice.next_offset().0, 1500.min(offset + 3));
-        assert_eq!(slice.check().unwrap().position(), offset as u64 * 170);
+        assert_eq!(slice.check(false).unwrap().position(), offset as u64 * 170);
         assert_eq!(
             replica.log.find_by_time(TimeQuery::Since(Timestamp(offset)), ALL).unwrap().unwrap().offset.0,
             offset
@@ -223,4 +223,20 @@ fn many_logs_stop_together_and_start_with_nothing_to_read() {
     storage.flush_all(jobs).unwrap();
     let open = |found| storage.open(found, settings.clone(), NOW).unwrap().flushed();
     assert_eq!(storage.discover().unwrap().iter().map(open).collect::<Vec<_>>(), [Offset(2); 50]);
+}
+
+#[test]
+fn a_checkpoint_that_is_taken_during_a_write_knows_nothing_of_its_batches() {
+    let mut replica = Replica::new(TopicSettings::default());
+    replica.append(from_producer(0, 0, 2), 1).unwrap();
+    replica.log.stage_as_leader(from_producer(0, 2, 2), LeaderEpoch(1), NOW).unwrap();
+    assert!(replica.log.stage_as_leader(from_producer(0, 2, 2), LeaderEpoch(1), NOW).unwrap().is_duplicate);
+    let never_run = replica.log.begin_write().unwrap();
+    assert_eq!((replica.log.end(), replica.log.staged_end()), (Offset(2), Offset(4)));
+    let flushed = replica.log.begin_checkpoint().unwrap().run().unwrap();
+    replica.log.finish_flush(flushed);
+    drop(never_run);
+
+    let mut replica = replica.reopen();
+    assert!(!replica.append(from_producer(0, 2, 2), 1).unwrap().is_duplicate);
 }

@@ -25,8 +25,8 @@ impl RepairSource for &Log {
 }
 
 pub(super) fn run_repair(job: &RepairJob, replica: &mut Replica, peer: &Replica) -> Result<(), FollowerAppendError> {
-    let rewrite = job.run(&mut &peer.log).now_or_never().expect("this peer never waits")?;
-    assert!(replica.log.install(rewrite));
+    let mut rewrite = job.run(&mut &peer.log).now_or_never().expect("this peer never waits")?;
+    assert!(replica.log.install(&mut rewrite));
     replica.flush();
     Ok(())
 }
@@ -76,7 +76,7 @@ fn a_flipped_bit_never_reaches_a_follower() {
 fn consumed(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<u8> {
     let mut consumed = Vec::new();
     while let Ok(Some(slice)) = log.read_records(from, ALL, max_bytes, true)
-        && let Ok(slice) = slice.check()
+        && let Ok(slice) = slice.check(false)
     {
         let mut bytes = vec![0; slice.len()];
         slice.file().unwrap().read_exact_at(&mut bytes, slice.position()).unwrap();

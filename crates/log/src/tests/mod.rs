@@ -81,7 +81,7 @@ impl Replica {
 
     fn clean(&mut self, now: i64, flushed_by_all: Offset) {
         while let Some(job) = self.log.begin_clean(Timestamp(now), ALL, flushed_by_all) {
-            let compacted = job.run(1 << 20, &|_| true, &mut |rewrite| self.log.install(rewrite));
+            let compacted = job.run(1 << 20, &|_| true, &mut |mut rewrite| self.log.install(&mut rewrite));
             self.log.finish_clean(compacted.unwrap().unwrap(), Timestamp(now));
         }
     }
@@ -136,7 +136,7 @@ fn chunks(log: &Log, mut from: Offset, max_bytes: usize) -> Vec<Bytes> {
     while let Some(slice) = log.read(from, ALL, max_bytes, true).unwrap() {
         from = slice.next_offset();
         chunks.push(slice.read().unwrap());
-        assert_eq!(slice.len(), slice.check().unwrap().len());
+        assert_eq!(slice.len(), slice.check(false).unwrap().len());
     }
     assert_eq!(from, log.end(), "reading gets to the end");
     chunks

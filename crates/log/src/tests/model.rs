@@ -181,7 +181,7 @@ impl World {
         let last = self.stored.iter().rfind(|stored| stored.producer.id == id);
         if let Some(last) = last.filter(|last| last.base() >= self.replica.log.start().0.max(self.compacted_below)) {
             let again = self.replica.append(last.batch(Codec::None), self.epoch).unwrap();
-            assert_eq!((again.base.0, again.end.0, again.bytes), (last.base(), last.next(), None));
+            assert_eq!((again.base.0, again.end.0, again.is_duplicate), (last.base(), last.next(), true));
         }
     }
 
@@ -221,7 +221,7 @@ impl World {
                 2..6 => self.append(),
                 _ => {}
             }
-            let installed = self.replica.log.install(rewrite);
+            let installed = self.replica.log.install(&mut { rewrite });
             self.check(&self.replica.log, self.end());
             if self.random.bool() {
                 self.flush_with_crashes();

@@ -68,7 +68,7 @@ fn visible(log: &Log, mut from: Offset, high_watermark: Offset, max_bytes: usize
     while let Some(read) = log.read_committed(from, high_watermark, max_bytes, true)? {
         let mut listed = read.aborted;
         let mut skipped = BTreeSet::new();
-        let checked = read.records.check()?;
+        let checked = read.records.check(false)?;
         let mut bytes = vec![0; checked.len()];
         checked.file().unwrap().read_exact_at(&mut bytes, checked.position()).unwrap();
         for batch in batch::batches(&bytes).map(Result::unwrap) {
@@ -348,7 +348,7 @@ fn damage_that_may_hide_a_marker_fails_the_reads_that_depend_on_it_until_it_is_r
         replica.commit_all();
         let read_at = |replica: &Replica, offset| {
             let read = replica.log.read_committed(Offset(offset), Offset(6), 1, true)?.unwrap();
-            read.records.check().map(|_| read.aborted.len())
+            read.records.check(false).map(|_| read.aborted.len())
         };
         assert_eq!(read_at(&replica, 0).unwrap(), 0, "a plain record depends on no marker");
         assert_eq!(read_at(&replica, 1).ok(), (!loses_index).then_some(1));
@@ -360,7 +360,7 @@ fn damage_that_may_hide_a_marker_fails_the_reads_that_depend_on_it_until_it_is_r
             assert!(read_at(&replica, 3).is_err(), "the repair may have brought back an open transaction");
             let scan = scan.run(NOW).unwrap();
             replica.fill(1, 0);
-            replica.log.finish_transaction_scan(scan, NOW).unwrap();
+            assert!(replica.log.finish_transaction_scan(scan).is_none());
         }
         replica.commit_all();
         replica.log.check_transactions_known().unwrap();

@@ -192,7 +192,7 @@ impl World {
         let mut results = Vec::new();
         replica.log.append_as_leader([batch], epoch, now, &mut results).expect("the disk works");
         let appended = results.remove(0).map_err(|error| error.code())?;
-        if appended.bytes.is_none() {
+        if appended.is_duplicate {
             self.count("duplicate batches");
         }
         self.plan_copy(at.partition);

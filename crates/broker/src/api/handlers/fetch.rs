@@ -3,6 +3,7 @@
 
 use std::iter;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_log::{CheckedSlice, Slice};
@@ -14,7 +15,6 @@ use highwater_wire::fetch::{
 use highwater_wire::{Endpoint, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
-use tokio::task::yield_now;
 use tokio::time::{Instant, timeout_at};
 
 use crate::api::convert::{isolation, known_epoch, millis};
@@ -25,11 +25,13 @@ use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
 use crate::error::{Denied, PartitionError};
 use crate::fetch_session::{Answer, Pending};
-use crate::replication::{BrokerSnapshot, FetchWatcher, LocalTopic, Read, ReadRequest};
+use crate::replication::{BrokerSnapshot, FetchWatcher, LocalTopic, Partition, Read, ReadRequest};
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
 /// A fetch yields to other connections after it has verified this many bytes.
 const TURN_BYTES: usize = 2 << 20;
+/// A fetch of several partitions goes on without one whose read takes longer than this.
+const READ_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Fetch;
 
@@ -61,6 +63,7 @@ struct FetchResult {
 /// Records that have yet to be verified.
 struct Records {
     slice: Slice,
+    partition: Arc<Partition>,
     /// The partition's topic, if this broker follows the partition.
     followed: Option<Arc<LocalTopic>>,
 }
@@ -80,8 +83,9 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
     let watched = &mut *session.watched;
     let deadline = cx.arrived + millis(request.max_wait_ms);
     let mut may_wait = request.max_wait_ms > 0 && !watched.partitions.is_empty();
+    let patience = watched.partitions.has_several().then_some(READ_PATIENCE);
     let mut result = loop {
-        let result = read_pending(cx, request, watched);
+        let result = read_pending(cx, request, watched, patience).await;
         if !may_wait || result.complete || result.bytes >= size(request.min_bytes) {
             break result;
         }
@@ -90,7 +94,7 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
         drop(result);
         may_wait = timeout_at(deadline, watched.changed.wait()).await.is_ok() && Instant::now() < deadline;
     };
-    let mut records = check_records(cx, &mut result).await;
+    let mut records = check_records(cx, &mut result, patience).await;
     let splices = watched.partitions.respond(&mut out.buffer, header, &result.answers, &result.endpoints)?;
     out.splices.extend(splices.into_iter().filter_map(|(position, place)| Some((position, records[place].take()?))));
     session.finish();
@@ -99,7 +103,12 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
 
 /// Reads every pending partition once. The ACLs apply each time, so a waiting request gets nothing after its right is
 /// revoked.
-fn read_pending(cx: &RequestContext<'_>, request: &Request, session: &mut WatchedSession) -> FetchResult {
+async fn read_pending(
+    cx: &RequestContext<'_>,
+    request: &Request,
+    session: &mut WatchedSession,
+    patience: Option<Duration>,
+) -> FetchResult {
     let snapshot = cx.services.snapshot();
     session.catch_up(&snapshot, |key| find_topic(cx, &snapshot, request, key));
     let max_bytes = size(request.max_bytes).min(cx.services.config.max_fetch_bytes);
@@ -124,12 +133,19 @@ fn read_pending(cx: &RequestContext<'_>, request: &Request, session: &mut Watche
         let watcher = attachment.get_or_insert_with(|| FetchWatcher::new(&session.changed, slot));
         let mut answer = Answer { slot, response: PartitionResponse::new(wanted.index, 0), is_at_end: false };
         let mut records = None;
-        match topic.clone().and_then(|topic| Ok((topic, read_partition(topic, wanted.index, &read, watcher)?))) {
-            Ok((topic, found)) => {
+        let found = async {
+            let topic = topic.clone()?;
+            let index = wanted.index;
+            let partition =
+                if follower_may_serve { topic.readable_partition(index) } else { topic.leader_partition(index) }?;
+            Ok::<_, PartitionError>((topic, partition, partition.read(&read, watcher, patience).await?))
+        };
+        match found.await {
+            Ok((topic, partition, found)) => {
                 describe(&found, &mut answer);
                 result.complete |= found.is_cut_short || found.diverged.is_some() || found.preferred_replica.is_some();
                 let followed = found.is_from_follower.then(|| snapshot.topics[&topic.topic.id].clone());
-                records = found.records.map(|slice| Records { slice, followed });
+                records = found.records.map(|slice| Records { slice, partition: partition.clone(), followed });
             }
             Err(error) => {
                 refuse(cx, &snapshot, topic.as_deref().ok(), &error, &mut answer.response, &mut result.endpoints);
@@ -141,18 +157,6 @@ fn read_pending(cx: &RequestContext<'_>, request: &Request, session: &mut Watche
         result.records.push(records);
     }
     result
-}
-
-/// This is the only place where a fetch touches a partition.
-fn read_partition(
-    topic: &LocalTopic,
-    index: i32,
-    read: &ReadRequest<'_>,
-    watcher: &Arc<FetchWatcher>,
-) -> Result<Read, PartitionError> {
-    let partition =
-        if read.follower_may_serve { topic.readable_partition(index) } else { topic.leader_partition(index) };
-    partition?.read(read, watcher)
 }
 
 fn find_topic<'a>(
@@ -229,26 +233,42 @@ fn refuse(
 
 /// Ends each partition's records before the first damaged batch. If that is the very first batch, a repair has already
 /// been started. A leader then gives a retriable error, and a follower sends the client to the leader.
-async fn check_records(cx: &RequestContext<'_>, result: &mut FetchResult) -> Vec<Option<CheckedSlice>> {
-    let mut checked = Vec::with_capacity(result.records.len());
-    let mut in_this_turn = 0;
-    for (Answer { response, .. }, records) in result.answers.iter_mut().zip(result.records.drain(..)) {
-        if in_this_turn >= TURN_BYTES {
-            in_this_turn = 0;
-            yield_now().await;
+async fn check_records(
+    cx: &RequestContext<'_>,
+    result: &mut FetchResult,
+    patience: Option<Duration>,
+) -> Vec<Option<CheckedSlice>> {
+    let mut checked: Vec<_> = iter::repeat_with(|| None).take(result.records.len()).collect();
+    let mut unchecked = result.records.drain(..).enumerate().filter_map(|(place, records)| Some((place, records?)));
+    let mut kept_bytes = 0;
+    let mut jobs = Vec::new();
+    loop {
+        let mut in_this_turn = 0;
+        while in_this_turn < TURN_BYTES
+            && let Some((place, Records { slice, partition, followed })) = unchecked.next()
+        {
+            in_this_turn += slice.len();
+            let keeps_bytes = ResponseBuffer::should_keep(slice.len(), &mut kept_bytes);
+            jobs.push((place, followed, partition.read_job(move || slice.check(keeps_bytes))));
         }
-        in_this_turn += response.records_len;
-        let records = records.and_then(|Records { slice, followed }| {
-            let checked = slice.check().map_err(|cause| {
-                let error = if followed.is_some() { PartitionError::NotLeader } else { PartitionError::storage(cause) };
-                refuse(cx, &cx.services.snapshot(), followed.as_deref(), &error, response, &mut result.endpoints);
-            });
-            checked.ok()
-        });
-        response.records_len = records.as_ref().map_or(0, CheckedSlice::len);
-        checked.push(records);
+        if jobs.is_empty() {
+            return checked;
+        }
+        let deadline = patience.map(|patience| Instant::now() + patience);
+        for (place, followed, job) in jobs.drain(..) {
+            let response = &mut result.answers[place].response;
+            match job.result(deadline.map(|deadline| deadline - Instant::now())).await {
+                Some(Ok(records)) => checked[place] = Some(records),
+                Some(Err(cause)) => {
+                    let error =
+                        if followed.is_some() { PartitionError::NotLeader } else { PartitionError::storage(cause) };
+                    refuse(cx, &cx.services.snapshot(), followed.as_deref(), &error, response, &mut result.endpoints);
+                }
+                None => response.aborted_transactions.clear(),
+            }
+            response.records_len = checked[place].as_ref().map_or(0, CheckedSlice::len);
+        }
     }
-    checked
 }
 
 fn size(bytes: i32) -> usize {

@@ -153,11 +153,8 @@ async fn search(
         let searched;
         (searched, scans) = services
             .env
-            .blocking(move || {
-                let searched = partition.inspect(|state| {
-                    state.check_leader(Some(epoch)).map_err(|_| PartitionError::NotLeader)?;
-                    state.log.search(query, below, &scans).map_err(PartitionError::storage)
-                });
+            .disk_job(move || {
+                let searched = partition.read_snapshot(epoch, Offset(0), |log| log.search(query, below, &scans));
                 (searched, scans)
             })
             .await;

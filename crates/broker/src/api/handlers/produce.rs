@@ -139,8 +139,7 @@ impl ProducePipeline {
         let bytes =
             bytes + header.client_id.as_ref().map_or(0, |id| id.len()) + request.partitions.len() * PARTITION_BYTES;
         let acks = match request.acks {
-            0 => Ok(Acks::None),
-            1 => Ok(Acks::Leader),
+            0 | 1 => Ok(Acks::Leader),
             -1 => Ok(Acks::All),
             _ => Err(PartitionError::InvalidAcks),
         };
@@ -319,6 +318,8 @@ impl ProducePipeline {
             client.services.request_times.record(ApiKey::Produce as i16, first.arrived.elapsed());
             if first.wants_response {
                 first.write(client, out)?;
+            } else if let Some(error) = first.entries.into_iter().find_map(|entry| entry.result.err()) {
+                self.silent_failure.get_or_insert(error);
             }
         }
         Ok(())

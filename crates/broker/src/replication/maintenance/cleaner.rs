@@ -1,6 +1,7 @@
 //! Compacts this broker's replicas, one at a time, so that one budget bounds the memory of them all.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use highwater_log::{ReadError, Rewrite};
@@ -8,33 +9,41 @@ use highwater_metadata::Fault;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use super::Maintenance;
 use super::throttle::Throttle;
+use super::{Maintenance, PartitionJobs};
+use crate::replication::background_loop::Progress;
 use crate::replication::partition::Partition;
 
 /// This keeps a `log.cleaner.backoff.ms` of zero from spinning.
 const MIN_BACKOFF: Duration = Duration::from_millis(10);
+/// A pass that hangs keeps its memory, so only one may be left behind.
+const THREADS: usize = 2;
 
 pub async fn run(maintenance: Arc<Maintenance>) {
     if !maintenance.config.cleaner_enabled {
         return;
     }
+    let jobs = PartitionJobs::new(&maintenance, THREADS);
     loop {
         let compacted: Vec<_> = {
             let snapshot = maintenance.snapshots.current();
             let topics = snapshot.topics.values().filter(|topic| topic.settings.compact);
-            topics.flat_map(|topic| topic.replicas.iter().flatten()).cloned().collect()
+            topics.flat_map(|topic| topic.replicas.iter().flatten()).map(|it| (it.clone(), ())).collect()
         };
-        let round =
-            move |maintenance: &Maintenance| compacted.iter().filter(|partition| clean(maintenance, partition)).count();
-        if maintenance.blocking(round).await == 0 {
+        let has_cleaned = Arc::new(AtomicBool::new(false));
+        let any = has_cleaned.clone();
+        jobs.run(compacted, move |maintenance, partition, (), progress| {
+            any.fetch_or(clean(maintenance, partition, progress), Ordering::Relaxed);
+        })
+        .await;
+        if !has_cleaned.load(Ordering::Relaxed) {
             sleep(maintenance.config.cleaner_backoff.max(MIN_BACKOFF)).await;
         }
     }
 }
 
 /// Runs a pass if one is due, and returns whether one was completed. This blocks.
-fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
+fn clean(maintenance: &Maintenance, partition: &Arc<Partition>, progress: &Progress) -> bool {
     let job = partition.update(|state, _| {
         let leader_offsets = state.replica.leader_offsets(&state.log);
         let writable = matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.replica.is_assigned();
@@ -49,14 +58,16 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>) -> bool {
     let Some(job) = job else { return false };
     let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env);
     // A replica may have been added, or wiped, since the pass began.
-    let mut install = |rewrite: Rewrite| {
+    let mut install = |mut rewrite: Rewrite| {
         partition.update(|state, _| {
             let min_flushed_offset = state.replica.leader_offsets(&state.log).min_flushed_offset;
-            state.replica.is_assigned() && rewrite.purged_below() <= min_flushed_offset && state.log.install(rewrite)
+            state.replica.is_assigned()
+                && rewrite.purged_below() <= min_flushed_offset
+                && state.log.install(&mut rewrite)
         })
     };
     let memory = maintenance.config.cleaner_memory_bytes;
-    match job.run(memory, &|bytes| throttle.pace(bytes), &mut install) {
+    match job.run(memory, &|bytes| throttle.pace(bytes, progress), &mut install) {
         Ok(Some(compacted)) => {
             debug!("{partition} has been compacted");
             partition.update(|state, _| state.log.finish_clean(compacted, maintenance.shared.env.wall_clock()));

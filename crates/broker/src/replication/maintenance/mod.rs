@@ -10,13 +10,17 @@ mod retention;
 mod scrub;
 mod throttle;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::PartitionId;
 use highwater_metadata::settings::{Settings, keys};
 use highwater_security::Credentials;
+use parking_lot::Mutex;
 
-use super::partition::PartitionShared;
+use super::background_loop::{BackgroundLoop, Progress};
+use super::partition::{Partition, PartitionShared};
 use super::snapshot::Snapshots;
 use crate::controller_channel::ControllerChannel;
 
@@ -86,5 +90,39 @@ impl Maintenance {
     async fn blocking<T: Send + 'static>(self: &Arc<Self>, job: impl FnOnce(&Self) -> T + Send + 'static) -> T {
         let this = self.clone();
         self.shared.env.blocking(move || job(&this)).await
+    }
+}
+
+/// Does one kind of job on one partition after another. A job that has made no progress for the lag limit is left
+/// behind, and its partition is skipped until it returns.
+struct PartitionJobs {
+    maintenance: Arc<Maintenance>,
+    worker: BackgroundLoop,
+    running: Arc<Mutex<BTreeSet<PartitionId>>>,
+}
+
+impl PartitionJobs {
+    fn new(maintenance: &Arc<Maintenance>, threads: usize) -> Self {
+        let worker = BackgroundLoop::new(&maintenance.shared.env, maintenance.shared.lag_limit, threads);
+        Self { maintenance: maintenance.clone(), worker, running: Arc::default() }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        jobs: Vec<(Arc<Partition>, T)>,
+        work: impl Fn(&Maintenance, &Arc<Partition>, T, &Progress) + Send + Sync + 'static,
+    ) {
+        let jobs = Mutex::new(jobs.into_iter());
+        let maintenance = self.maintenance.clone();
+        let running = self.running.clone();
+        let step = move |progress: &Progress| {
+            let Some((partition, input)) = jobs.lock().next() else { return false };
+            if running.lock().insert(partition.id) {
+                work(&maintenance, &partition, input, progress);
+                running.lock().remove(&partition.id);
+            }
+            !maintenance.shared.env.stopped.is_cancelled()
+        };
+        self.worker.run(step).await;
     }
 }

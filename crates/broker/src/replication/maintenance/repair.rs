@@ -116,9 +116,9 @@ async fn repair_from(
     peer: NodeId,
 ) -> Result<(), String> {
     let mut source = Peer::connect(maintenance, peer, partition.id).await?;
-    let rewrite = job.run(&mut source).await.map_err(|error| error.to_string())?;
+    let mut rewrite = job.run(&mut source).await.map_err(|error| error.to_string())?;
     let installed = partition.update(|state, _| {
-        let installed = state.replica.is_assigned() && state.log.install(rewrite);
+        let installed = state.replica.is_assigned() && state.log.install(&mut rewrite);
         if installed && job.copies_compaction() {
             state.log.raise_purged_below(source.purged_below.unwrap_or_default().min(state.log.end()));
         }

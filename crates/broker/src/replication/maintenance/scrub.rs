@@ -7,57 +7,62 @@ use highwater_metadata::Offset;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::Maintenance;
 use super::throttle::Throttle;
+use super::{Maintenance, PartitionJobs};
+use crate::replication::background_loop::Progress;
 use crate::replication::partition::Partition;
 
 /// The shortest pause between two checks of suspects. A longer check is followed by a pause as long as itself, so that
 /// a segment which readers keep stumbling over cannot take the whole disk.
 const SUSPECT_PAUSE: Duration = Duration::from_millis(100);
+const THREADS: usize = 8;
 
+/// Scrubs every log up to its current end, so that a pass ends however fast the logs grow.
 pub async fn scrub_periodically(maintenance: Arc<Maintenance>) {
     let Some(interval) = maintenance.config.scrub_interval else { return };
+    let jobs = PartitionJobs::new(&maintenance, THREADS);
+    let throttle = Arc::new(Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env));
     loop {
-        maintenance.blocking(scrub_all).await;
+        let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
+        let logs = maintenance.blocking(move |it| it.snapshots.current().replicas().map(end_of).collect()).await;
+        let throttle = throttle.clone();
+        jobs.run(logs, move |maintenance, partition, end, progress| {
+            if partition.inspect(|state| state.log.small_files()).are_intact().is_ok_and(|sound| !sound) {
+                partition.update(|state, _| state.log.rewrite_small_files());
+            }
+            let mut next = Some(Offset(0));
+            while let Some(from) = next.filter(|&from| from < end && !maintenance.shared.env.stopped.is_cancelled()) {
+                next = scrub_segment(partition, from, &throttle, progress);
+            }
+        })
+        .await;
         sleep(interval.max(Duration::from_millis(100))).await;
     }
 }
 
 pub async fn check_suspects(maintenance: Arc<Maintenance>) {
+    let jobs = PartitionJobs::new(&maintenance, THREADS);
     loop {
         maintenance.shared.storage.scrub_requested().await;
         let began = Instant::now();
-        for (id, base) in maintenance.shared.storage.take_scrub_requests() {
-            let partition = maintenance.snapshots.current().replica(id).cloned();
-            let full_speed = Throttle::new(f64::INFINITY, &maintenance.shared.env);
-            maintenance.blocking(move |_| scrub_segment(&partition?, base, &full_speed)).await;
-        }
+        let snapshot = maintenance.snapshots.current();
+        let requests = maintenance.shared.storage.take_scrub_requests().into_iter();
+        let suspects = requests.filter_map(|(id, base)| Some((snapshot.replica(id)?.clone(), base))).collect();
+        drop(snapshot);
+        jobs.run(suspects, |maintenance, partition, base, progress| {
+            scrub_segment(partition, base, &Throttle::new(f64::INFINITY, &maintenance.shared.env), progress);
+        })
+        .await;
         sleep(began.elapsed().max(SUSPECT_PAUSE)).await;
     }
 }
 
-/// Scrubs every log up to its current end, so that the pass ends however fast the logs grow. This blocks.
-fn scrub_all(maintenance: &Maintenance) {
-    let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
-    let (logs, throttle): (Vec<_>, _) =
-        (maintenance.snapshots.current().replicas().map(end_of).collect(), throttle(maintenance));
-    for (partition, end) in logs {
-        if partition.inspect(|state| state.log.small_files()).are_intact().is_ok_and(|sound| !sound) {
-            partition.update(|state, _| state.log.rewrite_small_files());
-        }
-        let mut next = Some(Offset(0));
-        while let Some(from) = next.filter(|&from| from < end && !maintenance.shared.env.stopped.is_cancelled()) {
-            next = scrub_segment(&partition, from, &throttle);
-        }
-    }
-}
-
 /// Checks the first segment that ends after `from`, if there is one, and returns where it ends. This blocks.
-fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) -> Option<Offset> {
+fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle, progress: &Progress) -> Option<Offset> {
     loop {
         let job = partition.inspect(|state| state.log.begin_scrub(from))?;
         let next = job.next_offset();
-        match job.run(&|bytes| throttle.pace(bytes)) {
+        match job.run(&|bytes| throttle.pace(bytes, progress)) {
             Ok(Some(scrubbed)) => {
                 if !partition.update(|state, _| state.log.finish_scrub(scrubbed)) {
                     // The segment was truncated or replaced meanwhile.
@@ -70,8 +75,4 @@ fn scrub_segment(partition: &Arc<Partition>, from: Offset, throttle: &Throttle) 
         }
         return Some(next);
     }
-}
-
-fn throttle(maintenance: &Maintenance) -> Throttle {
-    Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env)
 }

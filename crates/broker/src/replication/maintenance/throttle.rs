@@ -1,10 +1,12 @@
 //! Holds a blocking job to a rate of bytes, and ends it when the broker stops.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use highwater_env::Env;
+use parking_lot::Mutex;
 use tokio::time::Instant;
+
+use crate::replication::background_loop::Progress;
 
 /// Shorter pauses are saved up, and longer ones split so that a stop is noticed.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -13,35 +15,36 @@ pub struct Throttle {
     bytes_per_second: f64,
     env: Env,
     /// The time at which the bytes so far are within the rate.
-    paid_at: Cell<Instant>,
+    paid_at: Mutex<Instant>,
     /// The end of the last pause. A pause counts even if the clock does not show it yet.
-    slept_until: Cell<Instant>,
+    slept_until: Mutex<Instant>,
 }
 
 impl Throttle {
     pub fn new(bytes_per_second: f64, env: &Env) -> Self {
         let now = Instant::now();
-        Self { bytes_per_second, env: env.clone(), paid_at: Cell::new(now), slept_until: Cell::new(now) }
+        Self { bytes_per_second, env: env.clone(), paid_at: Mutex::new(now), slept_until: Mutex::new(now) }
     }
 
     /// Sleeps for as long as the job is ahead of its rate. Returns whether it may go on.
-    pub fn pace(&self, bytes: u64) -> bool {
+    pub fn pace(&self, bytes: u64, progress: &Progress) -> bool {
         let mut now = self.now();
-        let paid_at = self.paid_at.get().max(now) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
-        self.paid_at.set(paid_at);
+        let paid_at = (*self.paid_at.lock()).max(now) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
+        *self.paid_at.lock() = paid_at;
         while !self.env.stopped.is_cancelled() {
+            progress.note();
             if paid_at < now + PAUSE {
                 return true;
             }
             self.env.threads.sleep(PAUSE);
-            self.slept_until.set(now + PAUSE);
+            *self.slept_until.lock() = now + PAUSE;
             now = self.now();
         }
         false
     }
 
     fn now(&self) -> Instant {
-        Instant::now().max(self.slept_until.get())
+        Instant::now().max(*self.slept_until.lock())
     }
 }
 
@@ -54,9 +57,9 @@ mod tests {
         let env = Env::new(highwater_env::os::host(), tokio::runtime::Handle::current());
         let began = Instant::now();
         let throttle = Throttle::new(10_000.0, &env);
-        assert!((0..100).all(|_| throttle.pace(20)));
+        assert!((0..100).all(|_| throttle.pace(20, &Progress::default())));
         assert!(began.elapsed() >= Duration::from_millis(200) - PAUSE);
         env.stopped.cancel();
-        assert!(!throttle.pace(1 << 30));
+        assert!(!throttle.pace(1 << 30, &Progress::default()));
     }
 }

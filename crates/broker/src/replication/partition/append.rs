@@ -13,16 +13,15 @@ use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 use crate::replica::transactions::Verification;
 use crate::replica::{AckResult, ReplicaState};
-use crate::replication::disk_waits::DiskCall;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
-    None,
+    /// A write with acks=0 waits like this too, so that its producer cannot outrun the disk.
     Leader,
     All,
 }
 
-/// A batch that is in the leader's log, since now or since an earlier attempt.
+/// A batch that has its place in the leader's log, since now or since an earlier attempt.
 #[derive(Debug)]
 pub struct PendingAppend {
     pub base: Offset,
@@ -32,7 +31,7 @@ pub struct PendingAppend {
     confirmation: Option<oneshot::Receiver<Result<(), PartitionError>>>,
 }
 
-/// The writes that wait for the leader's own flush, and for the high watermark. Each queue is in order of offset.
+/// The writes that wait for the leader's own write or flush, and for the high watermark. Each queue is in order of offset.
 #[derive(Default)]
 pub(super) struct ProducePurgatory {
     leader: VecDeque<Waiter>,
@@ -46,8 +45,8 @@ struct Waiter {
 }
 
 impl Partition {
-    /// Appends the batches in order, with one system call, and sends them to the followers that are not lagging.
-    /// Returns a result for each batch.
+    /// Stages the batches in order, and returns a result for each. They are then written with one system call, and sent
+    /// to the followers that are not lagging.
     ///
     /// The batches are either all outside transactions, or all of one producer epoch's transaction. If they begin that
     /// transaction, they need a `verification`.
@@ -57,58 +56,48 @@ impl Partition {
         acks: Acks,
         verification: Option<Verification>,
     ) -> Vec<Result<PendingAppend, PartitionError>> {
-        let count = batches.len();
-        let mut results = Vec::with_capacity(count);
-        let appended = self.update(|state, now| {
-            self.admit_transactional(state, &batches, verification, now)?;
-            self.append_locked(state, batches, acks, now, &mut results)
-        });
-        if let Err(error) = appended {
-            results.resize_with(count, || Err(error.clone()));
-        }
-        results
-    }
-
-    /// Pushes a result for each batch that reached the log. An error applies to all the remaining batches.
-    pub(super) fn append_locked(
-        self: &Arc<Self>,
-        state: &mut PartitionState,
-        batches: Vec<ValidBatch>,
-        acks: Acks,
-        now: MonotonicTime,
-        results: &mut Vec<Result<PendingAppend, PartitionError>>,
-    ) -> Result<(), PartitionError> {
-        let epoch = state.replica.check_append(acks == Acks::All)?;
-        check_writable(state.fault.as_ref())?;
-        let from = state.log.end();
-        let mut appended = Vec::with_capacity(batches.len());
-        let call = self.shared.disk_waits.begin(self.id, DiskCall::Write, std::time::Duration::ZERO);
-        let written = state.log.append_as_leader(batches, epoch, self.shared.env.wall_clock(), &mut appended);
-        drop(call);
-        if state.log.end() > from {
-            state.replica.on_append(state.log.end(), now);
-            self.update_progress(state, now);
-            let chunks = appended.iter_mut().filter_map(|result| result.as_mut().ok()?.bytes.take()).collect();
-            self.send_to_followers(state, from, chunks);
-        }
-        results.extend(appended.into_iter().map(|result| {
-            let appended = result?;
-            let pending = state.await_offset(epoch, appended.end, acks);
-            Ok(PendingAppend { base: appended.base, max_timestamp: appended.max_timestamp.0, ..pending })
-        }));
-        written.map_err(|error| self.on_disk_error(state, &error))
+        self.update(|state, now| {
+            let admitted = self.admit_transactional(state, &batches, verification, now);
+            match admitted.and_then(|()| self.check_append(state, acks, now)) {
+                Ok(epoch) => batches.into_iter().map(|batch| self.stage(state, batch, epoch, acks)).collect(),
+                Err(error) => batches.iter().map(|_| Err(error.clone())).collect(),
+            }
+        })
     }
 
     pub(super) fn append_one(
-        self: &Arc<Self>,
+        &self,
         state: &mut PartitionState,
         batch: ValidBatch,
         acks: Acks,
         now: MonotonicTime,
     ) -> Result<PendingAppend, PartitionError> {
-        let mut results = Vec::new();
-        self.append_locked(state, vec![batch], acks, now, &mut results)?;
-        results.pop().expect("each batch has a result")
+        let epoch = self.check_append(state, acks, now)?;
+        self.stage(state, batch, epoch, acks)
+    }
+
+    fn check_append(
+        &self,
+        state: &PartitionState,
+        acks: Acks,
+        now: MonotonicTime,
+    ) -> Result<LeaderEpoch, PartitionError> {
+        let epoch = state.replica.check_append(acks == Acks::All)?;
+        check_writable(state.fault.as_ref())?;
+        self.check_backlog(state, now)?;
+        Ok(epoch)
+    }
+
+    fn stage(
+        &self,
+        state: &mut PartitionState,
+        batch: ValidBatch,
+        epoch: LeaderEpoch,
+        acks: Acks,
+    ) -> Result<PendingAppend, PartitionError> {
+        let appended = state.log.stage_as_leader(batch, epoch, self.shared.env.wall_clock())?;
+        let pending = state.await_offset(epoch, appended.end, acks);
+        Ok(PendingAppend { base: appended.base, max_timestamp: appended.max_timestamp.0, ..pending })
     }
 }
 
@@ -151,7 +140,6 @@ impl ProducePurgatory {
         acks: Acks,
     ) -> Option<oneshot::Receiver<Result<(), PartitionError>>> {
         let queue = match acks {
-            Acks::None => return None,
             Acks::Leader => &mut self.leader,
             Acks::All => &mut self.all,
         };
@@ -166,6 +154,15 @@ impl ProducePurgatory {
         // A duplicate batch waits for the offset of its original, which may not be the last.
         queue.insert(queue.partition_point(|waiter| waiter.end <= end), Waiter { epoch, end, sender });
         Some(receiver)
+    }
+
+    /// Fails the writes that reach past `end`, whose batches have been dropped.
+    pub fn fail_after(&mut self, end: Offset, error: &PartitionError) {
+        for queue in [&mut self.leader, &mut self.all] {
+            while let Some(waiter) = queue.pop_back_if(|waiter| waiter.end > end) {
+                _ = waiter.sender.send(Err(error.clone()));
+            }
+        }
     }
 
     pub fn release(&mut self, replica: &ReplicaState, fault: Option<&Fault>) {

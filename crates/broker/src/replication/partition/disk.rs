@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_log::{Log, LogError, TruncatedTail};
-use highwater_metadata::{Fault, LeaderEpoch, MonotonicTime, TruncationCause};
+use highwater_metadata::{Fault, MonotonicTime};
 use tracing::{error, info};
 
 use super::{Partition, PartitionState};
@@ -12,8 +12,8 @@ use crate::error::PartitionError;
 use crate::replica::messages::ReplicaOffsets;
 use crate::replication::disk_waits::{DiskCall, flush_allowance};
 
-/// The pause before a flush that found no free descriptor is tried again.
-const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
+/// The pause before a write or a flush that found no free descriptor is tried again.
+pub(super) const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
 
 impl Partition {
     /// Flushes the log in the background, unless that is under way.
@@ -25,10 +25,10 @@ impl Partition {
 
     /// Starts a flush even if the disk is full. The flush is what removes expired segments, so deletion needs one.
     pub(in crate::replication) fn start_flush_on_full_disk(self: &Arc<Self>, state: &mut PartitionState) {
-        if !state.flushing && state.replica.is_assigned() {
-            state.flushing = true;
+        if state.flushing_since.is_none() && state.replica.is_assigned() {
+            state.flushing_since = Some(self.shared.env.clock.now());
             let partition = self.clone();
-            self.shared.env.spawn_blocking(move || partition.flush());
+            self.shared.env.spawn_disk_job(move || partition.flush());
         }
     }
 
@@ -54,19 +54,30 @@ impl Partition {
         PartitionError::storage(error)
     }
 
-    /// Stops the replica, deletes its log, and frees the name of its directory. This blocks, and may be repeated.
-    pub(in crate::replication) fn delete(self: &Arc<Self>) -> Result<(), LogError> {
-        self.stop();
-        let _job = self.disk_lock.lock();
-        self.shared.storage.delete(&mut self.state.lock().log)
+    /// Returns whether a write or a flush has been under way for this long.
+    pub(in crate::replication) fn is_held_up(&self, limit: Duration) -> bool {
+        let now = self.shared.env.clock.now();
+        self.inspect(|state| state.writing_since.iter().chain(&state.flushing_since).any(|&since| now - since >= limit))
+    }
+
+    /// Deletes the log of a stopped replica, and frees the name of its directory. This blocks, and may be repeated.
+    pub(in crate::replication) fn delete(&self) -> Result<(), LogError> {
+        self.dispose(|log| self.shared.storage.delete(log))
     }
 
     /// Does the same as [`delete`](Self::delete), but keeps the records in the set-aside directory.
-    pub(in crate::replication) fn set_aside(self: &Arc<Self>) -> Result<Option<TruncatedTail>, LogError> {
-        self.stop();
+    pub(in crate::replication) fn set_aside(&self) -> Result<Option<TruncatedTail>, LogError> {
+        let committed = self.inspect(|state| state.replica.high_watermark());
+        self.dispose(|log| self.shared.storage.set_aside_log(log, &self.topic, committed))
+    }
+
+    fn dispose<T>(&self, dispose: impl FnOnce(&mut Log) -> T) -> T {
         let _job = self.disk_lock.lock();
-        let state = &mut *self.state.lock();
-        self.shared.storage.set_aside_log(&mut state.log, &self.topic, state.replica.high_watermark())
+        let _writing = self.write_lock.lock();
+        let mut log = self.state.lock().take_log();
+        let result = dispose(&mut log);
+        self.state.lock().put_log_back(log);
+        result
     }
 
     /// Tells the replica state, and a follower's leader, how much of the log is written and flushed. Starts a flush if
@@ -112,48 +123,33 @@ impl Partition {
     /// blocks, if repaired damage had hidden the log's transactions.
     pub(in crate::replication) fn refresh_damage(self: &Arc<Self>) -> bool {
         self.find_transactions_again();
-        self.update(|state, _| {
-            let fault = damage_fault(&state.log).filter(|_| state.replica.is_assigned());
-            let mut replicas = self.shared.repairs.replicas.lock();
-            match fault {
-                Some(Fault::Damaged { from, to }) if !replicas.contains_key(&self.id) => {
-                    error!("{self} is damaged on this broker from offset {from} up to {to}");
-                    replicas.insert(self.id, String::new());
-                    self.shared.repairs.found.notify_one();
-                }
-                Some(_) => {}
-                // The next round of repairs searches for them again.
-                None if state.replica.is_assigned() && state.log.check_transactions_known().is_err() => {
-                    if replicas.insert(self.id, String::new()).is_none() {
-                        self.shared.repairs.found.notify_one();
-                    }
-                }
-                None => _ = replicas.remove(&self.id),
-            }
-            drop(replicas);
-            if matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.fault != fault {
-                state.fault.clone_from(&fault);
-                self.shared.reports.enqueue(self);
-            }
-            fault.is_some()
-        })
+        self.update(|state, _| self.note_damage(state))
     }
 
-    /// Without the log's epoch file, recovery cannot tell that the epoch of the last batch is damaged. But no leader
-    /// has had an epoch above the committed one, and a log that claimed it would win every comparison. This blocks.
-    pub(super) fn truncate_impossible_epochs(self: &Arc<Self>, latest: LeaderEpoch) {
-        let Some(to) = self.inspect(|state| state.log.unconfirmed_epoch_after(latest)) else { return };
-        let _job = self.disk_lock.lock();
-        self.update(|state, _| {
-            error!("{self} is damaged at offset {to}, where it has a leader epoch that never was; cutting it there");
-            if let Err(error) = state.log.truncate(to, state.replica.high_watermark(), latest, TruncationCause::Damaged)
-            {
-                self.on_disk_error(state, &error);
+    pub(super) fn note_damage(self: &Arc<Self>, state: &mut PartitionState) -> bool {
+        let fault = damage_fault(&state.log).filter(|_| state.is_wanted());
+        let mut replicas = self.shared.repairs.replicas.lock();
+        match fault {
+            Some(Fault::Damaged { from, to }) if !replicas.contains_key(&self.id) => {
+                error!("{self} is damaged on this broker from offset {from} up to {to}");
+                replicas.insert(self.id, String::new());
+                self.shared.repairs.found.notify_one();
             }
-            state.replica.on_log_truncated(&state.log);
-        });
-        self.shared.reports.truncated.notify_one();
-        self.refresh_damage();
+            Some(_) => {}
+            // The next round of repairs searches for them again.
+            None if state.is_wanted() && state.log.check_transactions_known().is_err() => {
+                if replicas.insert(self.id, String::new()).is_none() {
+                    self.shared.repairs.found.notify_one();
+                }
+            }
+            None => _ = replicas.remove(&self.id),
+        }
+        drop(replicas);
+        if matches!(state.fault, None | Some(Fault::Damaged { .. })) && state.fault != fault {
+            state.fault.clone_from(&fault);
+            self.shared.reports.enqueue(self);
+        }
+        fault.is_some()
     }
 
     /// Flushes the log. Appends go on meanwhile, and all that arrive during one fsync share the next.
@@ -175,7 +171,7 @@ impl Partition {
             self.shared.env.threads.sleep(DESCRIPTOR_PAUSE);
         }
         self.update(|state, _| {
-            state.flushing = false;
+            state.flushing_since = None;
             match result {
                 Some(Ok(flushed)) => state.log.finish_flush(flushed),
                 Some(Err(error)) => _ = self.on_disk_error(state, &error),

@@ -1,22 +1,26 @@
-//! A follower's side of a subscription. It appends what the leader sends, and truncates what the leader does not have.
+//! A follower's side of a subscription. It appends what the leader sends.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_log::{FollowerAppendError, LogError};
-use highwater_metadata::{Offset, TruncationCause};
-use tracing::{info, warn};
+use highwater_metadata::{MonotonicTime, Offset};
+use tracing::warn;
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
-use crate::replica::messages::{LeaderOffsets, Mismatch, SubscriptionId};
-use crate::replica::{LogAction, RecordsAction};
+use crate::replica::RecordsAction;
+use crate::replica::messages::{LeaderOffsets, SubscriptionId};
 use crate::replication::codec::Update;
 use crate::replication::follower_queue::FollowerSendQueue;
 
 /// A follower waits this long before it subscribes again to a leader that could not send valid records.
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// A write that has waited for this long no longer holds up the stream. Instead, the follower drops what the leader
+/// sends once it has staged this much, or the write has waited for the longer time.
+pub const SLOW_WRITE: Duration = Duration::from_millis(100);
+const BACKLOG_BYTES: u64 = 1 << 20;
+const BACKLOG_WAIT: Duration = Duration::from_secs(1);
 
 impl Partition {
     /// Queues a new subscription, if this replica is a follower.
@@ -29,23 +33,30 @@ impl Partition {
     /// Only the task that owns `send_queue` calls this, so the latest subscription is always on the latest stream.
     pub(in crate::replication) fn subscribe(&self, send_queue: &Arc<FollowerSendQueue>, id: SubscriptionId) {
         let state = &mut *self.state.lock();
-        if state.replica.follows() == Some(send_queue.leader)
-            && check_writable(state.fault.as_ref()).is_ok()
-            && let Some(subscribe) = state.replica.subscribe(id, &state.log)
-        {
+        if state.replica.follows() != Some(send_queue.leader) || check_writable(state.fault.as_ref()).is_err() {
+            return;
+        }
+        state.must_subscribe = state.is_log_taken || state.log.staged_bytes() > 0;
+        if state.must_subscribe {
+            state.replica.unsubscribe();
+        } else if let Some(subscribe) = state.replica.subscribe(id, &state.log) {
             send_queue.subscribe(self.id, &subscribe);
             state.send_queue = Some(send_queue.clone());
         }
     }
 
-    pub(in crate::replication) fn on_update(self: &Arc<Self>, subscription: SubscriptionId, update: Update) {
+    /// Returns the size of the records that now wait behind another write, since the stream must not outrun the disk.
+    pub(in crate::replication) fn on_update(self: &Arc<Self>, subscription: SubscriptionId, update: Update) -> usize {
         match update {
             Update::Records { from, chunks, leader_offsets } => {
-                self.update(|state, _| self.on_records(state, subscription, from, &chunks, leader_offsets));
+                return self.update(|state, now| {
+                    self.on_records(state, subscription, from, &chunks, leader_offsets, now);
+                    if state.log.is_writing() { chunks.iter().map(Bytes::len).sum() } else { 0 }
+                });
             }
             Update::Mismatch(mismatch) => {
                 let partition = self.clone();
-                self.shared.env.spawn_blocking(move || partition.truncate_to_leader(subscription, mismatch));
+                self.shared.env.spawn_disk_job(move || partition.truncate_to_leader(subscription, mismatch));
             }
             Update::Unavailable(cause) => self.update(|state, _| {
                 if state.replica.subscription() == Some(subscription) {
@@ -53,6 +64,21 @@ impl Partition {
                 }
             }),
         }
+        0
+    }
+
+    /// Returns whether a write is under way that is likely to end soon.
+    pub(in crate::replication) fn is_writing_briskly(&self) -> bool {
+        let now = self.shared.env.clock.now();
+        self.inspect(|state| state.writing_since.is_some() && state.write_wait(now) < SLOW_WRITE)
+    }
+
+    pub(super) fn on_follower_written(&self, state: &mut PartitionState) {
+        state.last_logged_failure = None;
+        if let Some((id, leader_offsets)) = state.staged_offsets.take().map(|offsets| *offsets) {
+            state.on_leader_offsets(id, leader_offsets);
+        }
+        self.shared.follower_written.notify_waiters();
     }
 
     fn on_records(
@@ -62,8 +88,9 @@ impl Partition {
         from: Offset,
         chunks: &[Bytes],
         leader_offsets: LeaderOffsets,
+        now: MonotonicTime,
     ) {
-        match state.replica.on_records(id, from, &state.log) {
+        match state.replica.on_records(id, from, state.log.staged_end()) {
             RecordsAction::Append => {}
             RecordsAction::Drop => return,
             RecordsAction::Resubscribe => {
@@ -71,70 +98,21 @@ impl Partition {
                     .retry_later(state, &format!("its records go on from offset {from}, not from this log's end"));
             }
         }
-        if !chunks.is_empty() {
-            match state.log.append_as_follower(chunks, self.shared.env.wall_clock()) {
-                Ok(()) => state.last_logged_failure = None,
-                Err(FollowerAppendError::Invalid(cause)) => return self.retry_later(state, &cause),
-                Err(FollowerAppendError::Log(error)) => return self.on_write_error(state, &error),
-            }
+        let waited = state.write_wait(now);
+        let is_backlogged =
+            waited >= BACKLOG_WAIT || (waited >= SLOW_WRITE && state.log.staged_bytes() >= BACKLOG_BYTES);
+        if is_backlogged && !chunks.is_empty() {
+            state.replica.unsubscribe();
+            state.must_subscribe = true;
+            return;
         }
-        if let Some(leader_offsets) = state.replica.on_leader_offsets(id, leader_offsets, &state.log) {
-            state.log.advance_start(leader_offsets.log_start);
-            state.log.raise_purged_below(leader_offsets.purged_below);
-        }
-    }
-
-    /// Durably truncates the log to agree with the leader's, and subscribes again. The lock is held throughout, so that
-    /// the replica can neither lead nor report its log end in between. This blocks.
-    fn truncate_to_leader(self: &Arc<Self>, subscription: SubscriptionId, mismatch: Mismatch) {
-        let _job = self.disk_lock.lock();
-        let truncated = self.update(|state, _| {
-            let action = state.replica.on_mismatch(subscription, mismatch, &state.log)?;
-            // A truncation removes a damaged range whole, which may include committed records. That must wait until the
-            // replica cannot be elected.
-            let sets = state.replica.state();
-            if state.log.damage().is_some()
-                && sets.isr.iter().chain(&sets.eligible).any(|&id| id == self.shared.node_id)
-            {
-                self.retry_later(state, "the controller has yet to hear of this replica's damage");
-                return None;
-            }
-            let committed = state.replica.high_watermark();
-            let epoch = state.replica.state().leader_epoch;
-            let result = match action {
-                LogAction::Truncate { to, committed } => {
-                    state.log.truncate(to, committed, epoch, TruncationCause::NotInLeader).map(drop)
-                }
-                LogAction::TruncateFullyAndStartAt(point) => {
-                    let end = state.log.end();
-                    info!("{self} starts again at offset {}: its leader cannot continue from {end}", point.offset);
-                    let cause = match mismatch {
-                        Mismatch::Diverged(_) => TruncationCause::NotInLeader,
-                        Mismatch::BelowLogStart(_) => TruncationCause::FullCopy,
-                    };
-                    state.log.restart_at(point, committed, epoch, cause)
-                }
-            };
-            self.shared.reports.truncated.notify_one();
-            state.replica.on_log_truncated(&state.log);
-            result.map_err(|error| self.on_write_error(state, &error)).ok()
-        });
-        // A truncation reads part of the log again, and may have found damage there.
-        self.refresh_damage();
-        if truncated.is_some() {
-            self.follow();
+        match state.log.stage_as_follower(chunks, self.shared.env.wall_clock()) {
+            Ok(()) => state.on_leader_offsets(id, leader_offsets),
+            Err(error) => self.retry_later(state, &error.to_string()),
         }
     }
 
-    fn on_write_error(self: &Arc<Self>, state: &mut PartitionState, error: &LogError) {
-        if error.is_out_of_descriptors() || error.is_unmarked_damage() {
-            self.retry_later(state, &error.to_string());
-        } else {
-            self.on_disk_error(state, error);
-        }
-    }
-
-    fn retry_later(self: &Arc<Self>, state: &mut PartitionState, cause: &str) {
+    pub(super) fn retry_later(self: &Arc<Self>, state: &mut PartitionState, cause: &str) {
         if state.last_logged_failure.replace(state.log.end()) != Some(state.log.end()) {
             warn!("{self} cannot copy from its leader, and keeps trying: {cause}");
         }
@@ -146,5 +124,17 @@ impl Partition {
                 partition.follow();
             }
         });
+    }
+}
+
+impl PartitionState {
+    /// The offsets are capped at the log end, so they are applied again once the staged records are written.
+    fn on_leader_offsets(&mut self, id: SubscriptionId, offsets: LeaderOffsets) {
+        if let Some(capped) = self.replica.on_leader_offsets(id, offsets, &self.log) {
+            self.log.advance_start(capped.log_start);
+            self.log.raise_purged_below(capped.purged_below);
+            let is_capped = capped != offsets && self.log.staged_bytes() > 0;
+            self.staged_offsets = is_capped.then(|| Box::new((id, offsets)));
+        }
     }
 }

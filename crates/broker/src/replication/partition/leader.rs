@@ -1,22 +1,23 @@
 //! A leader's side of a subscription. A follower that has caught up gets new batches from memory, and a lagging one
 //! from disk.
 
-use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_log::Slice;
-use highwater_metadata::{MonotonicTime, NodeId, Offset};
+use highwater_log::LogSnapshot;
+use highwater_metadata::{LogEnd, MonotonicTime, NodeId, Offset};
 use highwater_wire::batch::batches;
 
 use super::{Partition, PartitionState};
+use crate::replica::SubscribeResult;
 use crate::replica::messages::{LeaderOffsets, Mismatch, ReplicaOffsets, Subscribe, SubscriptionId};
-use crate::replica::{LogView, SubscribeResult};
 use crate::replication::codec::Update;
 use crate::replication::leader_queue::{LeaderSendQueue, Priority};
 
 /// One partition reads at most this much before the next lagging partition on its stream is served.
 const TURN_BYTES: usize = 1 << 20;
+/// A turn may add this much that was written during its read.
+const MAX_MEANWHILE_BYTES: usize = 4 << 20;
 
 pub(super) struct FollowerCursor {
     send_queue: Arc<LeaderSendQueue>,
@@ -26,10 +27,21 @@ pub(super) struct FollowerCursor {
     sent: Option<LeaderOffsets>,
     /// Whether the partition waits in the send queue for a catch-up read.
     is_lagging: bool,
+    is_reading: bool,
     /// Whether the partition waits in the send queue to send its leader offsets.
     is_update_scheduled: bool,
     /// Whether records were sent since the last offsets update was due.
     sent_recently: bool,
+    /// What has been written since a catch-up read began, with its size, unless that is too much. Under load more is
+    /// written during every read, so only this can close the last gap.
+    written_meanwhile: Option<Box<(usize, Vec<Bytes>)>>,
+}
+
+/// The result of a catch-up read.
+enum CatchUp {
+    Batches(Bytes),
+    BelowLogStart(LogEnd),
+    Failed(String),
 }
 
 impl Partition {
@@ -39,6 +51,10 @@ impl Partition {
         subscribe: &Subscribe,
     ) -> SubscribeResult {
         self.update(|state, now| {
+            if state.replica.leads().is_some() && state.log.known_restart_point().is_none() {
+                self.read_restart_point(state);
+                return SubscribeResult::Deferred;
+            }
             let result = state.replica.on_subscribe(send_queue.follower, subscribe, &state.log, now);
             if let SubscribeResult::Deferred | SubscribeResult::Stale = result {
                 return result;
@@ -57,8 +73,10 @@ impl Partition {
                 next,
                 sent: None,
                 is_lagging: false,
+                is_reading: false,
                 is_update_scheduled: false,
                 sent_recently: false,
+                written_meanwhile: None,
             });
             if next < state.log.end() {
                 self.mark_lagging(state, state.cursors.len() - 1);
@@ -136,39 +154,48 @@ impl Partition {
 
     /// Does one catch-up read from disk for a lagging follower. This blocks.
     pub(in crate::replication) fn catch_up(self: &Arc<Self>, send_queue: &Arc<LeaderSendQueue>, priority: Priority) {
-        let Some((subscription, slice)) = self.update(|state, now| self.next_slice(state, send_queue, now)) else {
-            return;
-        };
-        let bytes = slice.read();
+        let Some((subscription, next, log)) = self.update(|state, _| state.begin_catch_up(send_queue)) else { return };
+        let found = read_for_follower(&log, next);
         self.update(|state, now| {
             // A leader never truncates. So while the subscription lasts, these are the bytes that were found.
             let same = |index: &usize| state.cursors[*index].subscription == subscription;
             let Some(index) = state.cursor_of(send_queue).filter(same) else { return };
-            if !self.send_slice(state, index, &slice, bytes, priority, now) {
-                return;
-            }
-            // Under load, more is appended during every read. Only a read under the lock can close that last gap.
-            if state.cursors[index].next >= state.replica.high_watermark()
-                && let Some((_, last)) = self.next_slice(state, send_queue, now)
-            {
-                self.send_slice(state, index, &last, last.read(), priority, now);
-            }
-            if let Some(index) = state.cursor_of(send_queue).filter(|&index| state.cursors[index].is_lagging) {
-                self.mark_lagging(state, index);
+            state.cursors[index].is_reading = false;
+            let (_, meanwhile) = *state.cursors[index].written_meanwhile.take().unwrap_or_default();
+            match found {
+                CatchUp::Batches(bytes) => {
+                    // The read may extend through a compaction gap, but the follower's log ends at its last batch.
+                    let last = batches(&bytes).flatten().last().expect("a read that succeeds has a valid batch");
+                    let mut end = Offset(last.next_offset());
+                    let mut chunks = vec![bytes];
+                    if end == log.end() && !meanwhile.is_empty() {
+                        end = state.log.end();
+                        chunks.extend(meanwhile);
+                    }
+                    self.send_catch_up(state, index, chunks, end, priority);
+                }
+                CatchUp::BelowLogStart(point) => {
+                    state.log.remember_restart_point(&log, point);
+                    self.end_subscription(state, index, Update::Mismatch(Mismatch::BelowLogStart(point)), now);
+                }
+                CatchUp::Failed(_) if state.log.has_changed_since(&log) => self.mark_lagging(state, index),
+                CatchUp::Failed(cause) => self.end_subscription(state, index, Update::Unavailable(cause), now),
             }
         });
     }
 
-    /// Sends what was just appended at `from` to the followers that are not lagging.
+    /// Sends what was just written at `from` to the followers that are not lagging.
     pub(super) fn send_to_followers(&self, state: &mut PartitionState, from: Offset, chunks: Vec<Bytes>) {
         for index in 0..state.cursors.len() {
-            if !state.cursors[index].is_lagging {
-                assert_eq!(
-                    state.cursors[index].next, from,
-                    "a follower of {self} that is not lagging has missed records"
-                );
-                state.cursors[index].sent_recently = true;
+            let cursor = &mut state.cursors[index];
+            if !cursor.is_lagging {
+                assert_eq!(cursor.next, from, "a follower of {self} that is not lagging has missed records");
+                cursor.sent_recently = true;
                 self.try_send(state, index, chunks.clone());
+            } else if let Some((size, kept)) = cursor.written_meanwhile.as_deref_mut() {
+                *size += chunks.iter().map(Bytes::len).sum::<usize>();
+                kept.extend_from_slice(&chunks);
+                cursor.written_meanwhile.take_if(|meanwhile| meanwhile.0 > MAX_MEANWHILE_BYTES);
             }
         }
     }
@@ -213,70 +240,42 @@ impl Partition {
         cursor.send_queue.enqueue_lagging(self.id, if awaited { Priority::Live } else { Priority::CatchUp });
     }
 
-    /// Finds the batches that a lagging follower needs next. If there are none, it has caught up or its subscription
-    /// has ended.
-    fn next_slice(
-        &self,
-        state: &mut PartitionState,
-        send_queue: &Arc<LeaderSendQueue>,
-        now: MonotonicTime,
-    ) -> Option<(SubscriptionId, Slice)> {
-        let index = state.cursor_of(send_queue).filter(|&index| state.cursors[index].is_lagging)?;
-        let FollowerCursor { next, subscription, .. } = state.cursors[index];
-        let (start, end) = (state.log.start(), state.log.end());
-        if next == end {
-            state.cursors[index].is_lagging = false;
-            return None;
-        }
-        let ending = if next < start && next != LogView::restart_point(&state.log).offset {
-            Update::Mismatch(Mismatch::BelowLogStart(LogView::restart_point(&state.log)))
-        } else {
-            match state.log.read(next.max(start), end, TURN_BYTES, true) {
-                // The follower was told to restart at the log start itself, because the batch that contains that offset
-                // could not be read.
-                Ok(Some(slice)) if slice.first_offset() < next => {
-                    Update::Mismatch(Mismatch::BelowLogStart(LogView::restart_point(&state.log)))
-                }
-                Ok(Some(slice)) => return Some((subscription, slice)),
-                Ok(None) => Update::Unavailable(format!("the leader has no batch between offsets {next} and {end}")),
-                Err(error) => Update::Unavailable(error.to_string()),
-            }
-        };
-        self.end_subscription(state, index, ending, now);
-        None
-    }
-
-    /// Sends the result of a catch-up read, and returns whether the subscription goes on.
-    fn send_slice(
+    /// Sends batches that bring a lagging follower to `end`.
+    fn send_catch_up(
         &self,
         state: &mut PartitionState,
         index: usize,
-        slice: &Slice,
-        bytes: io::Result<Bytes>,
+        chunks: Vec<Bytes>,
+        end: Offset,
         priority: Priority,
-        now: MonotonicTime,
-    ) -> bool {
-        let bytes = match bytes {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                self.end_subscription(state, index, Update::Unavailable(error.to_string()), now);
-                return false;
-            }
-        };
-        // The slice may extend through a compaction gap, but the follower's log will end at its last batch.
-        let end = batches(&bytes).flatten().last().map_or(slice.next_offset(), |last| Offset(last.next_offset()));
+    ) {
         let leader_offsets = state.replica.leader_offsets(&state.log);
         let cursor = &mut state.cursors[index];
-        cursor.send_queue.send(
-            self.id,
-            cursor.subscription,
-            Update::Records { from: cursor.next, chunks: vec![bytes], leader_offsets },
-            priority,
-        );
+        let update = Update::Records { from: cursor.next, chunks, leader_offsets };
+        cursor.send_queue.send(self.id, cursor.subscription, update, priority);
         cursor.next = end;
         cursor.sent = Some(leader_offsets);
-        cursor.is_lagging = cursor.next < state.log.end();
-        true
+        cursor.is_lagging = false;
+        if end < state.log.end() {
+            self.mark_lagging(state, index);
+        }
+    }
+
+    /// Reads the restart point, and then has the deferred subscriptions tried again.
+    fn read_restart_point(self: &Arc<Self>, state: &mut PartitionState) {
+        if std::mem::replace(&mut state.is_reading_restart_point, true) {
+            return;
+        }
+        let log = state.log.snapshot(state.log.start());
+        let partition = self.clone();
+        self.shared.env.spawn_disk_job(move || {
+            let point = restart_point(&log);
+            partition.update(|state, _| {
+                state.is_reading_restart_point = false;
+                state.log.remember_restart_point(&log, point);
+            });
+            partition.shared.applier.due.notify_one();
+        });
     }
 
     fn end_subscription(&self, state: &mut PartitionState, index: usize, ending: Update, now: MonotonicTime) {
@@ -287,7 +286,42 @@ impl Partition {
 }
 
 impl PartitionState {
+    /// Returns where a lagging follower is, and the log from there on. Without that, it has caught up or its
+    /// subscription has ended.
+    fn begin_catch_up(&mut self, send_queue: &Arc<LeaderSendQueue>) -> Option<(SubscriptionId, Offset, LogSnapshot)> {
+        let index = self.cursor_of(send_queue)?;
+        let cursor = &mut self.cursors[index];
+        cursor.is_lagging &= cursor.next < self.log.end();
+        // The partition may be queued twice, and the first read may still be running.
+        if !cursor.is_lagging || std::mem::replace(&mut cursor.is_reading, true) {
+            return None;
+        }
+        cursor.written_meanwhile = Some(Box::default());
+        Some((cursor.subscription, cursor.next, self.log.snapshot(cursor.next)))
+    }
+
     fn cursor_of(&self, send_queue: &Arc<LeaderSendQueue>) -> Option<usize> {
         self.cursors.iter().position(|cursor| Arc::ptr_eq(&cursor.send_queue, send_queue))
     }
+}
+
+/// Reads the batches that a follower at `next` needs. This blocks.
+fn read_for_follower(log: &LogSnapshot, next: Offset) -> CatchUp {
+    let (start, end) = (log.start(), log.end());
+    if next < start && next != restart_point(log).offset {
+        return CatchUp::BelowLogStart(restart_point(log));
+    }
+    match log.read(next.max(start), end, TURN_BYTES, true) {
+        // The follower was told to restart at the log start itself, because the batch that contains that offset could
+        // not be read.
+        Ok(Some(slice)) if slice.first_offset() < next => CatchUp::BelowLogStart(restart_point(log)),
+        Ok(Some(slice)) => slice.read().map_or_else(|error| CatchUp::Failed(error.to_string()), CatchUp::Batches),
+        Ok(None) => CatchUp::Failed(format!("the leader has no batch between offsets {next} and {end}")),
+        Err(error) => CatchUp::Failed(error.to_string()),
+    }
+}
+
+/// If the first batch cannot be read, the follower learns that when the leader tries to send it. This blocks.
+fn restart_point(log: &LogSnapshot) -> LogEnd {
+    log.restart_point().unwrap_or(log.restart_point_at(log.start()))
 }

@@ -1,4 +1,6 @@
 //! One replica: its log and its [state machine](crate::replica) under one lock, and the requests that wait on them.
+//!
+//! Nothing waits for the disk under that lock, or in a task. So a file that hangs holds up only what needs its bytes.
 
 mod append;
 mod delete;
@@ -6,21 +8,22 @@ mod disk;
 mod follower;
 mod leader;
 mod read;
+mod read_job;
+mod role;
 mod shared;
 mod transactions;
+mod truncate;
 mod watchers;
+mod write;
 mod writer;
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
 use highwater_metadata::protocol::{AlterPartition, LogEndAnswer};
-use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{
-    Fault, LeaderEpoch, LogEnd, MetadataImage, MonotonicTime, NodeId, Offset, PartitionEpoch, PartitionId,
-};
+use highwater_metadata::{Fault, LeaderEpoch, LogEnd, MonotonicTime, NodeId, Offset, PartitionEpoch, PartitionId};
 use highwater_wire::batch::Marker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -30,15 +33,17 @@ pub use self::append::{Acks, PendingAppend};
 pub use self::delete::Deletion;
 use self::disk::damage_fault;
 pub use self::disk::fault_of;
+pub use self::follower::SLOW_WRITE;
 use self::leader::FollowerCursor;
 use self::read::ConsumerView;
 pub use self::read::{Isolation, Read, ReadRequest};
+use self::role::DeferredRole;
 pub use self::shared::{AbortReports, PartitionShared, SubscribeQueue};
 use self::watchers::FetchWatchers;
 pub use self::watchers::{ChangedPartitions, FetchWatcher};
 pub use self::writer::PartitionWriter;
 use super::follower_queue::FollowerSendQueue;
-use crate::replica::messages::ReplicaOffsets;
+use crate::replica::messages::{LeaderOffsets, ReplicaOffsets, SubscriptionId};
 use crate::replica::{LogView, ReplicaState};
 
 pub struct Partition {
@@ -50,6 +55,12 @@ pub struct Partition {
     serves_as_follower: AtomicBool,
     /// This is taken before `state`, and held through a flush, a truncation or a deletion, so that those never overlap.
     pub(super) disk_lock: Mutex<()>,
+    /// This is taken after `disk_lock` and before `state`, and held through a write, so that a deletion can wait for it.
+    pub(super) write_lock: Mutex<()>,
+    /// Whether its last read or write took so long that the next should not run on the runtime's thread.
+    is_disk_slow: AtomicBool,
+    /// The number of reads that are still running, although their fetches have stopped waiting.
+    abandoned_reads: AtomicU32,
 }
 
 pub struct PartitionState {
@@ -69,7 +80,19 @@ pub struct PartitionState {
     send_queue: Option<Arc<FollowerSendQueue>>,
     /// The log end at which a follower last failed to replicate, so that the failure is logged only once.
     last_logged_failure: Option<Offset>,
-    flushing: bool,
+    /// On a follower, these came with records that are not written yet.
+    staged_offsets: Option<Box<(SubscriptionId, LeaderOffsets)>>,
+    /// Whether a follower is to subscribe as soon as its log end is settled.
+    must_subscribe: bool,
+    deferred_role: Option<Box<DeferredRole>>,
+    /// Whether `log` is only a copy, while a job works on the real one.
+    is_log_taken: bool,
+    is_reading_restart_point: bool,
+    /// When the write and the flush that are under way were started.
+    writing_since: Option<MonotonicTime>,
+    flushing_since: Option<MonotonicTime>,
+    /// The number of failed writes, after each of which other records may get the same offsets.
+    failed_writes: u32,
     /// When the records that no flush has taken up yet are due for one.
     flush_deadline: Option<MonotonicTime>,
     last_notified: LastNotified,
@@ -118,7 +141,14 @@ impl Partition {
             markers: VecDeque::new(),
             send_queue: None,
             last_logged_failure: None,
-            flushing: false,
+            staged_offsets: None,
+            must_subscribe: false,
+            deferred_role: None,
+            is_log_taken: false,
+            is_reading_restart_point: false,
+            writing_since: None,
+            flushing_since: None,
+            failed_writes: 0,
             flush_deadline: None,
             last_notified: LastNotified::default(),
         };
@@ -129,6 +159,9 @@ impl Partition {
             state: Mutex::new(state),
             serves_as_follower: AtomicBool::new(false),
             disk_lock: Mutex::new(()),
+            abandoned_reads: AtomicU32::new(0),
+            write_lock: Mutex::new(()),
+            is_disk_slow: AtomicBool::new(false),
         })
     }
 
@@ -150,39 +183,6 @@ impl Partition {
         self.run_effects(&mut state, now);
         state.debug_check_cursors(self);
         result
-    }
-
-    /// Applies committed metadata. Returns whether a new leader epoch began.
-    pub(super) fn apply(self: &Arc<Self>, image: &MetadataImage, settings: &Arc<TopicSettings>) -> bool {
-        let Some(committed) = image.partition(self.id) else { return false };
-        self.truncate_impossible_epochs(committed.leader_epoch);
-        self.update(|state, now| {
-            state.log.set_settings(settings.clone());
-            let subscription = state.replica.subscription();
-            let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
-            if new_epoch {
-                if let (Some(send_queue), Some(subscription)) = (&state.send_queue, subscription) {
-                    send_queue.unsubscribe(self.id, subscription);
-                }
-                state.end_epoch();
-                // If this fails, it is tried again before the next transactional write.
-                _ = self.abort_after_unclean_election(state, now);
-            }
-            if state.replica.log_end_answer(&state.log).is_some()
-                || committed.fault(self.shared.node_id) != state.fault.as_ref()
-            {
-                self.shared.reports.enqueue(self);
-            }
-            new_epoch
-        })
-    }
-
-    /// Ends the replica's role for good.
-    pub(super) fn stop(self: &Arc<Self>) {
-        self.update(|state, _| {
-            state.replica.on_unassigned();
-            state.end_epoch();
-        });
     }
 
     pub(super) fn on_timer(self: &Arc<Self>) {
@@ -218,9 +218,10 @@ impl Partition {
         })
     }
 
-    /// Runs the effects of a change: it flushes, acknowledges writes, wakes fetches, and schedules updates, reports and
+    /// Runs the effects of a change: it writes, flushes, acknowledges writes, wakes fetches, and schedules updates, reports and
     /// the timer.
     fn run_effects(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
+        self.start_write(state, now);
         self.update_progress(state, now);
         state.purgatory.release(&state.replica, state.fault.as_ref());
         let high_watermark = state.replica.high_watermark();
@@ -285,6 +286,7 @@ impl PartitionState {
         self.cursors = Vec::new();
         self.markers = VecDeque::new();
         self.send_queue = None;
+        self.staged_offsets = None;
         self.wake_watchers();
     }
 }
@@ -302,9 +304,9 @@ impl LogView for Log {
         self.epoch_end(epoch)
     }
 
-    /// If the first batch cannot be read, the follower learns that when the leader tries to send it.
+    /// A leader reads it before it takes a subscription.
     fn restart_point(&self) -> LogEnd {
-        self.restart_point().unwrap_or(LogEnd { epoch: self.epoch_at(self.start() + -1), offset: self.start() })
+        self.known_restart_point().unwrap_or(self.restart_point_at(self.start()))
     }
 
     fn purged_below(&self) -> Offset {

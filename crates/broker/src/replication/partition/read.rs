@@ -4,8 +4,9 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use highwater_log::{AbortedTransaction, Slice};
+use highwater_log::{AbortedTransaction, CommittedRead, Log, LogSnapshot, ReadError, Slice};
 use highwater_metadata::{LeaderEpoch, LogEnd, NodeId, Offset};
 use tokio::sync::Notify;
 
@@ -64,22 +65,91 @@ pub(super) struct ConsumerView {
     serves_as_follower: bool,
 }
 
+/// The search for the batches that a consumer gets.
+#[derive(Clone, Copy)]
+struct Lookup {
+    isolation: Isolation,
+    from: Offset,
+    high_watermark: Offset,
+    /// The offset below which the consumer may read.
+    end: Offset,
+    max_bytes: usize,
+    whole_first: bool,
+}
+
+/// The answer to a read as far as memory gives it, and the search on disk that it still needs.
+type PartialRead = (Read, Option<(Lookup, Box<LogSnapshot>)>);
+
+impl Lookup {
+    fn run(&self, log: &Log) -> Result<Option<CommittedRead>, ReadError> {
+        let Self { from, high_watermark, max_bytes, whole_first, .. } = *self;
+        if self.isolation == Isolation::ReadCommitted {
+            return log.read_committed(from, high_watermark, max_bytes, whole_first);
+        }
+        let records = log.read_records(from, high_watermark, max_bytes, whole_first)?;
+        Ok(records.map(|records| CommittedRead { records, aborted: Vec::new() }))
+    }
+}
+
+impl Read {
+    fn set_records(&mut self, found: Option<CommittedRead>, end: Offset) {
+        if let Some(CommittedRead { records, aborted }) = found {
+            self.is_cut_short = records.next_offset() < end;
+            self.records = Some(records);
+            self.aborted = aborted;
+        }
+    }
+}
+
 impl Partition {
     /// Finds committed records without reading them. Unless this fails, `watcher` reports the next change after it.
-    pub fn read(&self, request: &ReadRequest<'_>, watcher: &Arc<FetchWatcher>) -> Result<Read, PartitionError> {
+    ///
+    /// Only the latest batches are found without the disk. If that takes longer than `patience`, or an earlier read
+    /// still hangs, the result has no records.
+    pub async fn read(
+        self: &Arc<Self>,
+        request: &ReadRequest<'_>,
+        watcher: &Arc<FetchWatcher>,
+        patience: Option<Duration>,
+    ) -> Result<Read, PartitionError> {
+        loop {
+            let (mut read, lookup) = self.begin_read(request, watcher)?;
+            let Some((lookup, log)) = lookup else { return Ok(read) };
+            let job = self.read_job(move || (lookup.run(&log), log));
+            let Some((found, log)) = job.result(patience).await else { return Ok(read) };
+            match found {
+                Ok(found) => read.set_records(found, lookup.end),
+                Err(_) if self.inspect(|state| state.log.has_changed_since(&log)) => continue,
+                Err(_) if read.is_from_follower => return Err(PartitionError::NotLeader),
+                Err(error) => return Err(PartitionError::storage(error)),
+            }
+            return Ok(read);
+        }
+    }
+
+    /// Does the part of a read that needs no disk, and returns what is left.
+    fn begin_read(
+        &self,
+        request: &ReadRequest<'_>,
+        watcher: &Arc<FetchWatcher>,
+    ) -> Result<PartialRead, PartitionError> {
         let mut state = self.state.lock();
-        let read = match state.check_leader(request.leader_epoch) {
-            Ok(_) => state.read(request)?,
+        let is_held_up = self.abandoned_reads.load(Relaxed) > 0;
+        let found = match state.check_leader(request.leader_epoch) {
+            Ok(_) => state.read(request, is_held_up)?,
             // A follower's log may be shorter than the leader's, or damaged where that is not. So it reports no fault of
             // the request or of the log, and sends the client to the leader instead.
-            Err(PartitionError::NotLeader) if request.follower_may_serve && state.serves_as_follower() => {
-                let read = state.read(request).ok().filter(|read| read.diverged.is_none());
-                Read { is_from_follower: true, ..read.ok_or(PartitionError::NotLeader)? }
+            Err(PartitionError::NotLeader)
+                if request.follower_may_serve && state.serves_as_follower() && !is_held_up =>
+            {
+                let found = state.read(request, false).ok().filter(|(read, _)| read.diverged.is_none());
+                let (read, lookup) = found.ok_or(PartitionError::NotLeader)?;
+                (Read { is_from_follower: true, ..read }, lookup)
             }
             Err(error) => return Err(error),
         };
         state.fetch_watchers.register(watcher);
-        Ok(read)
+        Ok(found)
     }
 
     /// This takes no lock, so the answer may be out of date by the time of a read, which checks again.
@@ -101,6 +171,24 @@ impl Partition {
         }
     }
 
+    /// Reads the log from `from` on without its lock, if this replica leads in `epoch`. This blocks.
+    pub fn read_snapshot<T>(
+        &self,
+        epoch: LeaderEpoch,
+        from: Offset,
+        read: impl Fn(&Log) -> Result<T, ReadError>,
+    ) -> Result<T, PartitionError> {
+        let check = |state: &PartitionState| state.check_leader(Some(epoch)).map_err(|_| PartitionError::NotLeader);
+        loop {
+            let log = self.inspect(|state| check(state).map(|_| state.log.snapshot(from)))?;
+            let result = read(&log);
+            let has_changed = self.inspect(|state| check(state).map(|_| state.log.has_changed_since(&log)))?;
+            if result.is_ok() || !has_changed {
+                return result.map_err(PartitionError::storage);
+            }
+        }
+    }
+
     /// Returns the high watermark, if this replica leads in `epoch`. `watcher` is notified once, when that changes.
     pub fn high_watermark(&self, epoch: LeaderEpoch, watcher: Option<&Arc<Notify>>) -> Result<Offset, PartitionError> {
         let mut state = self.state.lock();
@@ -113,7 +201,7 @@ impl Partition {
 }
 
 impl PartitionState {
-    fn read(&self, request: &ReadRequest<'_>) -> Result<Read, PartitionError> {
+    fn read(&self, request: &ReadRequest<'_>, is_held_up: bool) -> Result<PartialRead, PartitionError> {
         let ReadRequest { isolation, from, max_bytes, whole_first, .. } = *request;
         let offsets = self.consumer_offsets();
         let mut read = Read { offsets, ..Read::default() };
@@ -123,7 +211,7 @@ impl PartitionState {
         if let Some(epoch) = request.last_epoch {
             let ours = self.epoch_end(epoch).ok_or(PartitionError::OffsetOutOfRange)?;
             if ours.epoch < Some(epoch) || ours.offset < from {
-                return Ok(Read { diverged: Some(ours), ..read });
+                return Ok((Read { diverged: Some(ours), ..read }, None));
             }
         }
         // An offset above the watermark may come from another replica, whose watermark was further on.
@@ -132,23 +220,19 @@ impl PartitionState {
         }
         read.preferred_replica = self.replica.preferred_read_replica(from, request.nearer_brokers);
         if read.preferred_replica.is_some() {
-            return Ok(read);
-        }
-        let high_watermark = offsets.high_watermark;
-        if from < high_watermark && isolation == Isolation::ReadCommitted {
-            let found = self.log.read_committed(from, high_watermark, max_bytes, whole_first);
-            if let Some(found) = found.map_err(PartitionError::storage)? {
-                read.records = Some(found.records);
-                read.aborted = found.aborted;
-            }
-        } else if from < high_watermark {
-            let found = self.log.read_records(from, high_watermark, max_bytes, whole_first);
-            read.records = found.map_err(PartitionError::storage)?;
+            return Ok((read, None));
         }
         let end = self.readable_end(isolation);
-        read.is_cut_short = read.records.as_ref().is_some_and(|slice| slice.next_offset() < end);
         read.is_at_end = from >= end;
-        Ok(read)
+        if from >= offsets.high_watermark || is_held_up || (max_bytes == 0 && !whole_first) {
+            return Ok((read, None));
+        }
+        let lookup = Lookup { isolation, from, high_watermark: offsets.high_watermark, end, max_bytes, whole_first };
+        if !read.is_at_end && !self.log.is_recent(from, isolation == Isolation::ReadCommitted) {
+            return Ok((read, Some((lookup, Box::new(self.log.snapshot(from))))));
+        }
+        read.set_records(lookup.run(&self.log).map_err(PartitionError::storage)?, end);
+        Ok((read, None))
     }
 
     fn consumer_offsets(&self) -> ConsumerOffsets {

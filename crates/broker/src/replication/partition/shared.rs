@@ -31,12 +31,15 @@ pub struct PartitionShared {
     pub reports: ReportQueue,
     pub aborts: Arc<AbortReports>,
     pub subscriptions: SubscribeQueues,
+    pub applier: ApplierQueue,
     pub timers: Timers,
     pub repairs: RepairQueue,
     /// This is notified when a high watermark moves.
     pub checkpoint_due: Notify,
     /// This is notified when a log or a topic has been deleted.
     pub removal_due: Notify,
+    /// Those who wait for this are woken when a follower has finished a write.
+    pub follower_written: Notify,
 }
 
 /// The partitions that have something new to tell the controller.
@@ -46,6 +49,14 @@ pub struct ReportQueue {
     pub enqueued: Notify,
     /// This is notified when a truncated tail waits on disk to be reported.
     pub truncated: Notify,
+}
+
+/// Asks for another snapshot of the same metadata, because something that waited for the disk can now go on.
+#[derive(Default)]
+pub struct ApplierQueue {
+    /// These partitions have begun their leader epoch late.
+    pub new_epochs: PartitionSet,
+    pub due: Notify,
 }
 
 /// The aborts that no producer has asked for, on their way to the cluster's history.
@@ -103,10 +114,12 @@ impl PartitionShared {
             reports: ReportQueue::default(),
             aborts: Arc::default(),
             subscriptions: SubscribeQueues::default(),
+            applier: ApplierQueue::default(),
             timers: Timers::default(),
             repairs: RepairQueue::default(),
             checkpoint_due: Notify::new(),
             removal_due: Notify::new(),
+            follower_written: Notify::new(),
         })
     }
 }
@@ -119,6 +132,13 @@ impl ReportQueue {
 
     pub fn take(&self) -> BTreeMap<PartitionId, Arc<Partition>> {
         self.partitions.take().map(|partition| (partition.id, partition)).collect()
+    }
+}
+
+impl ApplierQueue {
+    pub fn enqueue(&self, partition: &Arc<Partition>) {
+        self.new_epochs.insert(partition);
+        self.due.notify_one();
     }
 }
 

@@ -16,6 +16,9 @@ use crate::replica::transactions::{
     open_since_before_election,
 };
 
+/// A scan goes on with what was appended while it ran, this many times. Then it is left to the next round of repairs.
+const SCAN_ROUNDS: usize = 100;
+
 impl Partition {
     /// Appends a coordinator's marker with acks=all, if this replica leads in `leader_epoch`.
     pub fn append_marker(
@@ -29,7 +32,7 @@ impl Partition {
             match check_marker(state.log.producer(request.producer.id).as_ref(), request)? {
                 Admission::Append => {}
                 Admission::AbortEarlierFirst(open) => _ = self.abort(state, open, Reason::TransactionDisowned, now)?,
-                Admission::Obsolete => return Ok(state.await_offset(leader_epoch, state.log.end(), Acks::All)),
+                Admission::Obsolete => return Ok(state.await_offset(leader_epoch, state.log.staged_end(), Acks::All)),
             }
             let MarkerRequest { producer, committed, coordinator_epoch, .. } = *request;
             self.write_marker(state, producer, committed, coordinator_epoch.0, Acks::All, now)
@@ -50,7 +53,7 @@ impl Partition {
                 return Ok(None);
             }
             self.abort(state, open, reason, now)?;
-            Ok(Some(state.await_offset(leader_epoch, state.log.end(), Acks::All)))
+            Ok(Some(state.await_offset(leader_epoch, state.log.staged_end(), Acks::All)))
         })
     }
 
@@ -95,18 +98,19 @@ impl Partition {
 
     /// Reads the log for its open transactions, if damage that is now repaired had hidden them. This blocks.
     pub(super) fn find_transactions_again(self: &Arc<Self>) {
-        let Some(scan) = self.inspect(|state| state.log.begin_transaction_scan()) else { return };
-        let wall_clock = self.shared.env.wall_clock();
-        let found = scan.run(wall_clock).and_then(|scan| {
-            self.update(|state, now| {
-                state.log.finish_transaction_scan(scan, wall_clock).inspect(|()| {
-                    _ = self.abort_after_unclean_election(state, now);
-                    state.wake_watchers();
-                })
-            })
-        });
-        if let Err(error) = found {
-            warn!("{self} cannot find its open transactions yet: {error}");
+        let mut next = self.inspect(|state| state.log.begin_transaction_scan());
+        for _ in 0..SCAN_ROUNDS {
+            let Some(scan) = next else { return };
+            let scan = match scan.run(self.shared.env.wall_clock()) {
+                Ok(scan) => scan,
+                Err(error) => return warn!("{self} cannot find its open transactions yet: {error}"),
+            };
+            next = self.update(|state, now| {
+                let rest = state.log.finish_transaction_scan(scan);
+                _ = self.abort_after_unclean_election(state, now);
+                state.wake_watchers();
+                rest
+            });
         }
     }
 
@@ -122,7 +126,7 @@ impl Partition {
         let known = state.log.producer(open.producer_id).expect("the producer of an open transaction is known");
         let producer = ProducerIdAndEpoch { id: known.id, epoch: known.epoch };
         let coordinator_epoch = known.last_marker.map_or(-1, |marker| marker.coordinator_epoch);
-        let appended = self.write_marker(state, producer, false, coordinator_epoch, Acks::None, now)?;
+        let appended = self.write_marker(state, producer, false, coordinator_epoch, Acks::Leader, now)?;
         self.shared.aborts.push(Report::TransactionAborted {
             transactional_id: None,
             producer_id: open.producer_id,
@@ -153,7 +157,7 @@ impl Partition {
 }
 
 impl PartitionState {
-    /// Returns the present moment, for a question to a coordinator.
+    /// Returns the present moment, for a question to a coordinator. What is staged counts as later than that.
     pub fn verification(&self) -> Result<Verification, PartitionError> {
         Ok(Verification { leader_epoch: self.check_leader(None)?, log_end: self.log.end() })
     }

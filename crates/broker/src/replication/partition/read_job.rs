@@ -1,0 +1,58 @@
+//! Runs a fetch's reads of a partition's files. While one hangs, fetches do without that partition's records, so that
+//! neither their other partitions nor more threads get stuck behind it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::Partition;
+
+/// A read that has been started.
+pub struct ReadJob<T> {
+    partition: Arc<Partition>,
+    result: oneshot::Receiver<T>,
+}
+
+impl Partition {
+    pub fn read_job<T: Send + 'static>(self: &Arc<Self>, read: impl FnOnce() -> T + Send + 'static) -> ReadJob<T> {
+        let (done, result) = oneshot::channel();
+        self.spawn_short_job(
+            |_| read(),
+            |partition, found| {
+                if done.send(found).is_err() {
+                    let mut state = partition.state.lock();
+                    partition.abandoned_reads.fetch_sub(1, Relaxed);
+                    state.fetch_watchers.wake();
+                }
+            },
+        );
+        ReadJob { partition: self.clone(), result }
+    }
+}
+
+impl<T> ReadJob<T> {
+    /// Returns `None` if the read takes longer than `patience`.
+    pub async fn result(mut self, patience: Option<Duration>) -> Option<T> {
+        match patience {
+            Some(patience) => timeout(patience, &mut self.result).await.ok()?.ok(),
+            None => (&mut self.result).await.ok(),
+        }
+    }
+}
+
+impl<T> Drop for ReadJob<T> {
+    fn drop(&mut self) {
+        if self.result.is_terminated() {
+            return;
+        }
+        // Under the lock, the job cannot take itself off the count before it is on it.
+        let _state = self.partition.state.lock();
+        self.result.close();
+        if self.result.try_recv().is_err() {
+            self.partition.abandoned_reads.fetch_add(1, Relaxed);
+        }
+    }
+}
