@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
 use highwater_controller::{Controller, ControllerConfig, ControllerError, Sled, StoreEngine};
@@ -14,6 +15,7 @@ use highwater_metadata::{Address, Voters};
 use highwater_rpc::descriptors::DescriptorShares;
 use highwater_security::ListenerSecurity;
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
@@ -24,6 +26,9 @@ use crate::disk_faults::{FaultFile, FaultyEngine, FaultyFs};
 use crate::http::{Http, HttpAuth};
 use crate::roles::Roles;
 use crate::{Config, Note, process};
+
+/// The store recovers from a crash, so a stop need not wait long for it.
+const CONTROLLER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a node runs on, besides the runtime that polls it.
 pub struct Platform {
@@ -169,7 +174,10 @@ pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) 
         broker.shutdown().await;
     }
     if let Some(controller) = roles.controller.get().cloned() {
-        on(&control, async move { controller.shutdown().await }).await;
+        let stopping = on(&control, async move { controller.shutdown().await });
+        if timeout(CONTROLLER_STOP_TIMEOUT, stopping).await.is_err() {
+            warn!("stopping without closing the controller's store, because its disk does not answer");
+        }
     }
     Ok(())
 }

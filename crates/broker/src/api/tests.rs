@@ -21,7 +21,7 @@ use super::{ApiConfig, ApiServices, ClientConnection, ProducePipeline, ResponseB
 use crate::coordinator::{ConnectionId, ConnectionIds};
 use crate::group::GroupCoordinator;
 use crate::group::state::GroupConfig;
-use crate::replication::testing::{TestReplicas, absent_controller, batch, soon};
+use crate::replication::testing::{TestReplicas, absent_controller, batch, soon, until};
 use crate::transaction::state::TransactionConfig;
 use crate::transaction::{TransactionContext, TransactionCoordinator};
 
@@ -188,7 +188,8 @@ async fn produce_responses_keep_their_order_and_only_committed_records_are_visib
     let request = ListOffsetsRequest::default().with_topics(vec![topic]);
     assert_eq!(rig.send(5, request.clone()).await.topics[0].partitions[0].offset, 0);
 
-    rig.replicas.set_isr(1, &[1]);
+    let partition = rig.replicas.set_isr(1, &[1]);
+    until(|| partition.inspect(|state| state.log.staged_bytes() == 0));
     assert_eq!(rig.produced(&mut pipeline), [(0, 0), (0, 1)]);
     assert_eq!(rig.send(5, request).await.topics[0].partitions[0].offset, 2);
 }

@@ -164,12 +164,13 @@ impl ReplicaManager {
     /// Flushes the logs of stopped replicas, and leaves the marker of a clean stop. This blocks.
     pub fn close_logs(&self, replicas: &[Arc<Partition>]) -> Result<(), BrokerError> {
         let directory = &*self.directory;
-        let _jobs: Vec<_> = replicas.iter().map(|it| (it.disk_lock.lock(), it.write_lock.lock())).collect();
         let unsaved = replicas.iter().map(|partition| partition.inspect(|state| state.log.unsaved_bytes())).sum();
         // The flush is of all the logs together, and each sync may take a while.
         let allowance = flush_allowance(unsaved) + CLOSE_ALLOWANCE_PER_LOG * replicas.len() as u32;
         let all = PartitionId { topic: Default::default(), index: 0 };
         let _call = self.shared.disk_waits.begin(all, DiskCall::Fsync, allowance);
+        self.controller.link.save_latest_entry();
+        let _jobs: Vec<_> = replicas.iter().map(|it| (it.disk_lock.lock(), it.write_lock.lock())).collect();
         // An fsync that succeeds after one that failed proves nothing.
         if let Some(Fault::DiskFailed { error }) = replicas.iter().find_map(|partition| {
             partition.inspect(|state| state.fault.clone().filter(|fault| matches!(fault, Fault::DiskFailed { .. })))

@@ -159,10 +159,13 @@ impl ControllerLink {
         self.link.controllers.borrow().active().map(|active| active.voter)
     }
 
-    /// Ends the heartbeats, which tells the controllers that this broker is gone. Then blocks to record the last image
-    /// that the broker received.
+    /// Ends the heartbeats, which tells the controllers that this broker is gone.
     pub fn close(&self) {
         self.link.env.stopped.cancel();
+    }
+
+    /// Records the last image that the broker received. This blocks.
+    pub fn save_latest_entry(&self) {
         rollback::save_latest(&self.link);
     }
 }
