@@ -42,7 +42,28 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} partitions have a replica on a full, failed or damaged disk"
+          summary: "{{ $value }} partitions have a replica on a full, failed, stalled or damaged disk"
+
+      - alert: HighwaterSuspectDisk
+        expr: max by (broker) (highwater_suspicions{kind="disk"}) > 0
+        for: 15s
+        labels: {severity: warning}
+        annotations:
+          summary: "Writes or fsyncs hang on broker {{ $labels.broker }}; `highwater cluster health` says which"
+
+      - alert: HighwaterSuspectLink
+        expr: max by (broker) (highwater_suspicions{kind="link"}) > 0
+        for: 15s
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker {{ $labels.broker }} does not hear another node; `highwater cluster health` says which"
+
+      - alert: HighwaterStalledBroker
+        expr: max by (broker, kind) (highwater_suspicions{kind=~"metadata|runtime"}) > 0
+        for: 15s
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker {{ $labels.broker }} sends heartbeats, but its {{ $labels.kind }} makes no progress"
 
       - alert: HighwaterUncleanElection
         expr: changes(max(highwater_elections_total{kind="unclean"})[15m:]) > 0

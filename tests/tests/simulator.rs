@@ -13,6 +13,13 @@ fn replication_keeps_its_promises_under_simulated_faults() {
         "truncations",
         "followers started afresh",
         "tombstones purged",
+        "replicas removed for a stalled disk",
+        "cut-off leaders replaced",
+        "deaf brokers fenced",
+        "brokers fenced for stuck metadata",
+        "brokers fenced for a stalled runtime",
+        "unreachable controllers replaced",
+        "times that writes worked during a grey failure",
     ];
     assert_passes(Simulation::Replication, 200, &hard_cases);
 }

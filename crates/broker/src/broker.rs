@@ -11,7 +11,7 @@ use highwater_log::LogManagerOptions;
 use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, Voters};
+use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, Suspicions, Voters};
 use highwater_rpc::controller_link::LinkConfig;
 use highwater_rpc::descriptors::DescriptorShares;
 use highwater_rpc::peer_auth::PeerAuthenticator;
@@ -210,6 +210,10 @@ impl Broker {
     /// Returns the cluster as this broker shows it.
     pub fn image(&self) -> Arc<MetadataImage> {
         self.replicas.snapshots().current().image.clone()
+    }
+
+    pub(crate) fn suspicions(&self) -> Suspicions {
+        self.controller.link.suspicions()
     }
 
     /// Waits for a reason why the broker cannot go on.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use highwater_metadata::Timestamp;
+use highwater_metadata::{SuspicionKind, Timestamp};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -51,6 +51,16 @@ impl Broker {
         registry.register("replica_lag_records", "Records of this leader that a follower lacks", lag);
         transactions.register(registry);
         register_fetch_sessions(registry, self.services.fetch_sessions.usage());
+        let suspicions = self.suspicions();
+        let counts = Family::<_, Gauge>::default();
+        for broker in self.image().brokers.keys() {
+            for kind in SuspicionKind::ALL {
+                let count = suspicions.iter().filter(|it| (it.broker, it.kind) == (*broker, kind)).count();
+                let labels = [("broker", broker.to_string()), ("kind", kind.name().to_owned())];
+                counts.get_or_create(&labels).set(count as i64);
+            }
+        }
+        registry.register("suspicions", "Signs that a broker is alive but cannot serve", counts);
         registry.register_collector(Box::new(Histograms::of(&self.services.request_times)));
     }
 }

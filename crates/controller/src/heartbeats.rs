@@ -25,6 +25,14 @@ pub(crate) struct HeartbeatReceiver {
     state: Mutex<State>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PortState {
+    Refusing,
+    /// It takes connections and keeps them, which a proxy in front of a dead process does not.
+    Open,
+    Unknown,
+}
+
 struct State {
     controller_state: ControllerState,
     /// The processes that have a heartbeat stream open.
@@ -82,7 +90,7 @@ impl HeartbeatReceiver {
 
     /// Records a heartbeat. `first` means that it opens a stream, which [`on_stream_closed`](Self::on_stream_closed)
     /// must close.
-    pub fn handle_heartbeat(&self, heartbeat: Heartbeat, first: bool) {
+    pub fn handle_heartbeat(&self, heartbeat: &Heartbeat, first: bool) {
         let (mut state, now) = self.state();
         if self.local != Some(heartbeat.id) {
             state.last_message = now;
@@ -109,13 +117,31 @@ impl HeartbeatReceiver {
         by_broker
     }
 
-    /// Records that the port of a disconnected broker refuses connections.
-    pub fn on_port_refused(&self, id: NodeId, incarnation: IncarnationId) {
+    /// Records what a probe found at the port of a disconnected broker. Returns whether the broker is still away.
+    pub fn on_port_probed(&self, id: NodeId, incarnation: IncarnationId, port: PortState) -> bool {
         let (mut state, now) = self.state();
-        if !state.processes.contains_key(&(id, incarnation)) {
-            state.controller_state.process_gone(id, incarnation, now);
+        if state.processes.contains_key(&(id, incarnation)) {
+            return false;
+        }
+        match port {
+            PortState::Refusing => state.controller_state.process_gone(id, incarnation, now),
+            _ => state.controller_state.port_probed(id, incarnation, port == PortState::Open, now),
+        }
+        self.changed.notify_one();
+        true
+    }
+
+    pub fn brokers_cut_off_from(&self, leader: NodeId) -> Vec<NodeId> {
+        let (state, now) = self.state();
+        state.controller_state.brokers_cut_off_from(leader, now)
+    }
+
+    pub fn voter_reached_by(&self, voter: NodeId, brokers: Vec<NodeId>) {
+        let (mut state, now) = self.state();
+        if !brokers.is_empty() {
             self.changed.notify_one();
         }
+        state.controller_state.voter_reached_by(voter, brokers, now);
     }
 
     pub fn describe(&self, broker: &BrokerRegistration) -> Option<QuorumMember> {

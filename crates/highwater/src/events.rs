@@ -9,7 +9,7 @@ use highwater_client::inspect::{InspectError, Inspector};
 use highwater_metadata::access::Acl;
 use highwater_metadata::display::Count;
 use highwater_metadata::query::{EventPage, EventsQuery};
-use highwater_metadata::{Change, Event, NodeId, Reason, ReplicaSets, Subject};
+use highwater_metadata::{Change, Event, Fault, NodeId, Reason, ReplicaSets, Subject};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -145,9 +145,17 @@ fn reason(reason: &Reason) -> Value {
         | Reason::Silent { millis, .. }
         | Reason::Disconnected { millis, .. }
         | Reason::NotFollowing { millis, .. }
+        | Reason::Deaf { millis, .. }
+        | Reason::MetadataStalled { millis, .. }
+        | Reason::RuntimeStalled { millis, .. }
+        | Reason::Faulty { fault: Fault::DiskStalled { millis, .. }, .. }
         | Reason::MemberSilent { millis, .. }
         | Reason::TransactionTimedOut { millis }
         | Reason::MemberDidNotSync { millis, .. } => json!({ "duration_ms": millis }),
+        Reason::LeaderCutOff { silent, connected, millis, .. } => {
+            json!({ "silent": silent, "connected": connected, "duration_ms": millis })
+        }
+        Reason::ControllerUnreachable { brokers, millis, .. } => json!({ "brokers": brokers, "duration_ms": millis }),
         Reason::Requested { principal, host } => json!({ "principal": principal, "host": host }),
         _ => json!({}),
     };

@@ -1,12 +1,15 @@
-//! Assesses the health of partitions and clusters through Kafka's standard APIs.
+//! Assesses the health of partitions and clusters. Only the suspicions need more than Kafka's standard APIs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use highwater_client::admin::{QuorumDescription, Reassignment, Setting, SettingSource};
+use highwater_client::inspect::Inspector;
 use highwater_client::{Admin, Broker, Error, PartitionDescription, TopicDescription, TopicPartition};
+use highwater_metadata::NodeId;
 use highwater_metadata::display::Count;
+use highwater_metadata::query::{Answer, OverviewQuery, Query};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -62,6 +65,8 @@ pub struct ClusterState {
     /// `None` if the cluster has no Raft quorum to describe.
     pub quorum: Option<Result<QuorumDescription, String>>,
     pub topics: Vec<TopicState>,
+    /// Signs that a broker is alive but cannot serve. Only Highwater's brokers report them.
+    pub suspicions: Vec<String>,
 }
 
 impl State {
@@ -101,8 +106,9 @@ impl ClusterState {
             (broker, answer)
         };
         let topics = async { assess(admin, admin.list_topics().await?).await };
-        let (brokers, quorum, topics) = tokio::join!(
-            join_all(cluster.brokers.into_iter().map(ping)),
+        let (suspicions, brokers, quorum, topics) = tokio::join!(
+            suspicions(admin, &cluster.brokers),
+            join_all(cluster.brokers.iter().cloned().map(ping)),
             timeout(REQUEST_TIMEOUT, admin.describe_quorum()),
             topics
         );
@@ -114,7 +120,7 @@ impl ClusterState {
             Ok(Err(error)) => Some(Err(error.to_string())),
             _ => Some(Err("no controller is active".to_owned())),
         };
-        Ok(Self { id: cluster.id, brokers, quorum, topics: topics? })
+        Ok(Self { id: cluster.id, brokers, quorum, topics: topics?, suspicions })
     }
 
     pub fn partitions(&self) -> impl Iterator<Item = &PartitionState> {
@@ -137,6 +143,7 @@ impl ClusterState {
         }
         problems.extend(self.missing_brokers().iter().map(|id| format!("broker {id} is down")));
         problems.extend(self.brokers.iter().filter_map(|(_, answer)| answer.clone().err()));
+        problems.extend(self.suspicions.iter().cloned());
         for state in [State::Offline, State::UnderMinIsr, State::UnderReplicated] {
             let names: Vec<_> = self.partitions().filter(|each| each.state == state).map(|each| &each.name).collect();
             if !names.is_empty() {
@@ -148,6 +155,25 @@ impl ClusterState {
         }
         problems
     }
+}
+
+/// Asks every broker, since one that is cut off from the controller knows only that. Each passes on the controller's
+/// suspicions as of its last heartbeat, so for each suspect one broker's list is enough.
+async fn suspicions(admin: &Admin, brokers: &[Broker]) -> Vec<String> {
+    let inspector = Inspector::new(admin);
+    let ask = |broker| {
+        let Broker { id, address, .. }: &Broker = broker;
+        inspector.ask_at(NodeId(*id), address, Query::Overview(OverviewQuery::default()))
+    };
+    let mut by_suspect = BTreeMap::new();
+    for answer in join_all(brokers.iter().map(ask)).await {
+        if let Ok(Answer::Overview(overview)) = answer {
+            for suspect in overview.brokers.into_iter().filter(|broker| !broker.suspicions.is_empty()) {
+                by_suspect.entry(suspect.id).or_insert(suspect.suspicions);
+            }
+        }
+    }
+    by_suspect.into_values().flatten().collect()
 }
 
 fn silent_voters(quorum: &QuorumDescription) -> impl Iterator<Item = i32> {

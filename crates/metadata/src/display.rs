@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Write};
 
+use crate::NodeId;
+
 /// Milliseconds, shown as "40 ms" or "3.0 s".
 pub struct Seconds(pub u64);
 
@@ -10,6 +12,9 @@ pub struct Count(pub i64, pub &'static str);
 
 /// Items with commas between them.
 pub struct List<I>(pub I);
+
+/// Broker ids with a conjunction, shown as "broker 1", "brokers 1, 2 and 3" or "broker 1 or 2".
+pub struct Brokers<'a>(pub &'a [NodeId], pub &'static str);
 
 /// User-supplied text, with control characters escaped so that it can neither break a line nor control a terminal.
 pub struct Text<'a>(pub &'a str);
@@ -37,6 +42,20 @@ impl<I: IntoIterator<Item: Display> + Clone> Display for List<I> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut items = self.0.clone().into_iter().enumerate();
         items.try_for_each(|(index, item)| write!(f, "{}{item}", if index == 0 { "" } else { ", " }))
+    }
+}
+
+impl Display for Brokers<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(ids, conjunction) = *self;
+        match ids {
+            [] => write!(f, "no broker"),
+            [only] => write!(f, "broker {only}"),
+            [others @ .., last] => {
+                let noun = if conjunction == "or" { "broker" } else { "brokers" };
+                write!(f, "{noun} {} {conjunction} {last}", List(others))
+            }
+        }
     }
 }
 

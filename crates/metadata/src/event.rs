@@ -27,11 +27,13 @@ impl Event {
     /// Returns the lowest level at which a program can read it. Every new kind of subject, change or reason belongs
     /// here.
     pub fn required_level(&self) -> FeatureLevel {
-        match self.change {
+        let of_change = match &self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
+            Change::Partition { also, .. } => also.iter().map(Reason::required_level).max().unwrap_or_default(),
             Change::TransactionAborted { .. } => FeatureLevel::TRANSACTIONS,
             _ => FeatureLevel::INITIAL,
-        }
+        };
+        of_change.max(self.reason.required_level())
     }
 
     /// Returns whether a replica truncated records that it knew to be committed, other than to copy them again.

@@ -1,7 +1,7 @@
 //! The JSON form in which metadata is stored and sent between nodes.
 
 use crate::protocol::{Heartbeat, QuorumStatus, Reply, Request};
-use crate::{Entry, EntryId, MetadataImage};
+use crate::{Entry, EntryId, MetadataImage, Reason, Suspicions};
 
 /// A type that is stored or sent as JSON. Its methods are not generic, so its serde code is compiled only in this
 /// crate, and not again in each crate that encodes or decodes it.
@@ -24,4 +24,4 @@ macro_rules! impl_json {
     )*};
 }
 
-impl_json!(Entry, EntryId, Heartbeat, MetadataImage, QuorumStatus, Reply, Request);
+impl_json!(Entry, EntryId, Heartbeat, MetadataImage, QuorumStatus, Reason, Reply, Request, Suspicions);

@@ -3,7 +3,7 @@
 //!
 //! The modules import each other in one direction, and are best read in that order:
 //!
-//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `reason` and `report`.
+//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `reason`, `report` and `health`.
 //! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event` and
 //!    `history`.
 //! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
@@ -22,6 +22,7 @@ pub mod display;
 mod event;
 pub mod explain;
 mod feature_level;
+mod health;
 mod history;
 mod ids;
 mod image;
@@ -43,6 +44,7 @@ pub use authorizer::*;
 pub use deleted_topics::*;
 pub use event::*;
 pub use feature_level::*;
+pub use health::*;
 pub use history::*;
 pub use ids::*;
 pub use image::*;

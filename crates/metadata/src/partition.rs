@@ -27,7 +27,7 @@ pub struct PartitionRegistration {
     /// Replicas that held every committed record, but may have lost their tail since.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unverified: Vec<NodeId>,
-    /// Replicas whose broker has reported a problem with their files. They do not join the ISR.
+    /// Replicas that have a problem with their files. They do not join the ISR.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<(NodeId, Fault)>,
     /// Replicas whose broker came back with new storage, and that have not been in the ISR since.
@@ -52,6 +52,11 @@ impl PartitionRegistration {
 
     pub fn fault(&self, replica: NodeId) -> Option<&Fault> {
         self.faults.iter().find(|(id, _)| *id == replica).map(|(_, fault)| fault)
+    }
+
+    /// Returns the fault that the replica's broker has reported, and must keep up to date.
+    pub fn reported_fault(&self, replica: NodeId) -> Option<&Fault> {
+        self.fault(replica).filter(|fault| !matches!(fault, Fault::DiskStalled { .. }))
     }
 
     /// Returns the replicas that a reassignment is adding.

@@ -11,8 +11,8 @@ use crate::access::{Acl, AclFilter, CredentialChange};
 pub use crate::report::{Report, Truncation};
 pub use crate::settings::Edit;
 use crate::{
-    BrokerEpoch, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, MetadataOffset,
-    NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, StorageId, Timestamp, TopicId,
+    BrokerEpoch, BrokerHealth, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd,
+    MetadataOffset, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, StorageId, Timestamp, TopicId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub struct RegistrationRequest {
 }
 
 /// A broker's heartbeat. It goes to every voter, so that a new active controller already knows which brokers are alive.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
     pub id: NodeId,
     pub incarnation: IncarnationId,
@@ -52,6 +52,14 @@ pub struct Heartbeat {
     /// handled the registration.
     #[serde(default)]
     pub feature_level: FeatureLevel,
+    /// The voters that have not answered the broker's previous heartbeat.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silent_voters: Vec<NodeId>,
+    /// How long it took to connect and log in to the voter that gets this heartbeat.
+    #[serde(default)]
+    pub connect_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<BrokerHealth>,
 }
 
 /// The requests of a registered broker. All of them are safe to retry.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::display::{Count, List, Seconds, Text};
-use crate::{LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
+use crate::display::{Brokers, Count, List, Seconds, Text};
+use crate::{FeatureLevel, LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub enum Reason {
     ControllerStopping { previous: NodeId },
     /// The active controller lost its majority, or restarted.
     ControllerDeposed { previous: NodeId },
+    /// The active controller gave way, because these brokers had not reached it for this long and did reach another.
+    ControllerUnreachable { previous: NodeId, brokers: Vec<NodeId>, millis: u64 },
 
     /// A broker registered for the first time.
     Joined { broker: NodeId },
@@ -51,11 +53,20 @@ pub enum Reason {
     ProcessGone { broker: NodeId },
     /// The broker requested a controlled shutdown.
     Stopping { broker: NodeId },
+    /// The broker sent heartbeats, and had heard none of the controller's answers for this long.
+    Deaf { broker: NodeId, millis: u64 },
+    /// The broker was behind the metadata, and had made no progress with it for this long.
+    MetadataStalled { broker: NodeId, millis: u64 },
+    /// The runtime that serves the broker's clients and replicas had not run for this long.
+    RuntimeStalled { broker: NodeId, millis: u64 },
 
     /// An append has waited for the follower for too long.
     Lagging { follower: NodeId, records: i64, millis: u64 },
     /// The leader has not heard from the follower for this long.
     NotFollowing { follower: NodeId, millis: u64 },
+    /// The leader could not reach its minimum, because the `silent` replicas had not answered it for this long. The
+    /// first of the `connected` replicas was answered by the rest of them.
+    LeaderCutOff { broker: NodeId, silent: Vec<NodeId>, connected: Vec<NodeId>, millis: u64 },
     /// The follower's log reached this offset, which is enough to join the ISR.
     CaughtUp { follower: NodeId, log_end: Offset },
     /// The leader proposed a follower that was fenced, stopping, faulty, restarted or no longer assigned.
@@ -123,6 +134,16 @@ pub enum Fault {
     DiskFailed { error: String },
     /// The records from `from` up to `to` do not match their checksums.
     Damaged { from: Offset, to: Offset },
+    /// A call to the disk had waited for this long. The replica's records are intact. The controller sets and clears
+    /// this fault by itself, because the replica may be unable to act.
+    DiskStalled { operation: DiskOperation, millis: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiskOperation {
+    Write,
+    Fsync,
 }
 
 /// The reason why a replica truncated its log.
@@ -141,6 +162,19 @@ pub enum TruncationCause {
 }
 
 impl Reason {
+    /// Returns the level that added it, if that is later than the level of the records that can hold it.
+    pub fn required_level(&self) -> FeatureLevel {
+        match self {
+            Self::ControllerUnreachable { .. }
+            | Self::Deaf { .. }
+            | Self::MetadataStalled { .. }
+            | Self::RuntimeStalled { .. }
+            | Self::LeaderCutOff { .. }
+            | Self::Faulty { fault: Fault::DiskStalled { .. }, .. } => FeatureLevel::GREY_FAILURES,
+            _ => FeatureLevel::INITIAL,
+        }
+    }
+
     /// Returns the broker that the reason is about.
     pub fn broker(&self) -> Option<NodeId> {
         match self {
@@ -153,6 +187,10 @@ impl Reason {
             | Self::Disconnected { broker, .. }
             | Self::ProcessGone { broker }
             | Self::Stopping { broker }
+            | Self::Deaf { broker, .. }
+            | Self::MetadataStalled { broker, .. }
+            | Self::RuntimeStalled { broker, .. }
+            | Self::LeaderCutOff { broker, .. }
             | Self::Faulty { broker, .. }
             | Self::FaultCleared { broker } => Some(*broker),
             Self::Lagging { follower, .. }
@@ -207,6 +245,12 @@ impl fmt::Display for Reason {
             Self::ControllerGone { previous } => write!(f, "the process of controller {previous} is gone"),
             Self::ControllerStopping { previous } => write!(f, "controller {previous} is stopping"),
             Self::ControllerDeposed { previous } => write!(f, "controller {previous} restarted or lost its majority"),
+            Self::ControllerUnreachable { previous, brokers, millis } => write!(
+                f,
+                "{} reached other controllers, but not controller {previous} for {}",
+                Brokers(brokers, "and"),
+                Seconds(*millis)
+            ),
             Self::Joined { broker } => write!(f, "broker {broker} joined the cluster"),
             Self::RestartedCleanly { broker } => write!(f, "broker {broker} restarted after a clean stop"),
             Self::RestartedUncleanly { broker } => {
@@ -220,6 +264,31 @@ impl fmt::Display for Reason {
             }
             Self::ProcessGone { broker } => write!(f, "the process of broker {broker} is gone"),
             Self::Stopping { broker } => write!(f, "broker {broker} is stopping"),
+            Self::Deaf { broker, millis } => {
+                write!(f, "broker {broker} sends heartbeats, but has not heard the controller for {}", Seconds(*millis))
+            }
+            Self::MetadataStalled { broker, millis } => {
+                write!(f, "broker {broker} is behind the metadata, and has applied none for {}", Seconds(*millis))
+            }
+            Self::RuntimeStalled { broker, millis } => {
+                write!(f, "broker {broker} sends heartbeats, but has served nothing for {}", Seconds(*millis))
+            }
+            Self::LeaderCutOff { broker, silent, connected, millis } => {
+                let waited = Seconds(*millis);
+                match connected.split_first() {
+                    Some((successor, others)) if connected.iter().any(|id| !silent.contains(id)) => write!(
+                        f,
+                        "broker {successor} reaches {}, while broker {broker} has not reached {} for {waited}",
+                        Brokers(others, "and"),
+                        Brokers(silent, "and"),
+                    ),
+                    _ => write!(
+                        f,
+                        "{} reach each other but not broker {broker}, which has not heard them for {waited}",
+                        Brokers(connected, "and")
+                    ),
+                }
+            }
             Self::Lagging { follower, records, millis } => {
                 write!(f, "broker {follower} was {} behind for {}", Count(*records, "record"), Seconds(*millis))
             }
@@ -306,6 +375,10 @@ impl fmt::Display for Fault {
             Self::DiskFull => write!(f, "the disk is full"),
             Self::DiskFailed { error } => write!(f, "the disk failed: {}", Text(error)),
             Self::Damaged { from, to } => write!(f, "offsets {from} to {} are damaged", *to + -1),
+            Self::DiskStalled { operation, millis } => {
+                let call = if *operation == DiskOperation::Write { "a write to" } else { "an fsync on" };
+                write!(f, "{call} its disk has waited for {}", Seconds(*millis))
+            }
         }
     }
 }

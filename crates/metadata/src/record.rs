@@ -100,15 +100,17 @@ impl Record {
     pub fn required_level(&self) -> FeatureLevel {
         match self {
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
+            Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),
+            Self::PartitionsChanged { reason, changes, .. } => {
+                let also = changes.iter().flat_map(|change| &change.also);
+                also.map(Reason::required_level).fold(reason.required_level(), Ord::max)
+            }
             Self::ClusterCreated { .. }
-            | Self::ControllerChanged { .. }
             | Self::BrokerRegistered { .. }
-            | Self::BrokerChanged { .. }
             | Self::TopicCreated { .. }
             | Self::PartitionsAdded { .. }
             | Self::TopicDeleted { .. }
             | Self::SettingsChanged { .. }
-            | Self::PartitionsChanged { .. }
             | Self::ProducerIdsAllocated { .. }
             | Self::Reported { .. }
             | Self::RulesAdded { .. }

@@ -60,3 +60,8 @@ impl From<std::time::SystemTime> for Timestamp {
         Self(i64::try_from(since_epoch.as_millis()).unwrap_or(i64::MAX))
     }
 }
+
+/// Returns a duration in whole milliseconds, as reasons and messages hold it.
+pub fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}

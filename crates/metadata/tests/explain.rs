@@ -46,6 +46,7 @@ fn report(broker: i32, end: i64, state: &PartitionRegistration, live: &[i32]) ->
         cause: Cause { time: Timestamp(0), reason: Reason::ProcessGone { broker: id } },
         address: None,
         rack: None,
+        suspicions: Vec::new(),
     };
     let leads = state.leader == Some(NodeId(broker));
     let replica = ReplicaReport {

@@ -83,6 +83,7 @@ fn every_message_between_broker_and_controller_keeps_its_form() {
     check_enum::<Reply>("reply");
     check_enum::<RequestErrorKind>("refusal_kind");
     samples("heartbeat").iter().for_each(assert_read_and_written::<Heartbeat>);
+    samples("suspicion").iter().for_each(assert_read_and_written::<Suspicion>);
     samples("quorum_status").iter().for_each(assert_read_and_written::<QuorumStatus>);
 }
 

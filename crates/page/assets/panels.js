@@ -28,11 +28,13 @@ export function statusBar({ picture, trouble, heard }) {
   if (!picture) return [];
   const { tally, brokers, quorum } = picture;
   const troubles = TROUBLES.filter((health) => tally[health] > 0).map((health) => healthBadge(health, tally[health]));
+  const suspects = brokers.filter(({ suspicions }) => suspicions.length > 0).length;
   return [
     box("span.live", "Live"),
     box("span", `${brokers.filter(({ state }) => state === "active").length} of ${counted(brokers.length, "broker")}`),
     box("span", counted(tally.partitions, "partition")),
     quorum === false && box("span.badge.bad", "no active controller"),
+    suspects > 0 && box("span.badge.warning", counted(suspects, "suspect broker")),
     ...troubles,
   ];
 }
@@ -46,6 +48,8 @@ export function nodesPanel(state) {
     const broker = picture?.brokers.find((other) => other.id === id);
     if (!broker || state.trouble !== null) return nodeRow(state, id, "Broker", "plain", "unknown");
     if (!broker.answers) return nodeRow(state, id, "Broker", "bad", "no answer", broker.reason);
+    const suspicions = broker.suspicions.join("; ");
+    if (suspicions) return nodeRow(state, id, "Broker", "warning", "suspect", suspicions);
     return nodeRow(state, id, "Broker", broker.state === "active" ? "good" : "warning", broker.state, broker.reason);
   });
   const controllers = ids("controller", picture?.voters ?? []).map((id) => {

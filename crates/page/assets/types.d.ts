@@ -12,7 +12,13 @@ interface Tally {
 
 interface Picture {
   cluster_id: string | null;
-  brokers: { id: number; state: "fenced" | "active" | "stopping"; reason: string; answers: boolean }[];
+  brokers: {
+    id: number;
+    state: "fenced" | "active" | "stopping";
+    reason: string;
+    answers: boolean;
+    suspicions: string[];
+  }[];
   controller: [id: number, term: number] | null;
   voters: { id: number; heard: boolean }[];
   quorum: boolean | null;

@@ -97,6 +97,7 @@ impl Observer {
             state: broker.state,
             reason: broker.cause.reason.to_string(),
             answers: answering.contains(&broker.id),
+            suspicions: broker.suspicions.clone(),
         });
         Some(Picture {
             time: overview.origin.time,

@@ -45,6 +45,8 @@ pub(crate) struct Broker {
     pub state: BrokerState,
     pub reason: String,
     pub answers: bool,
+    /// Signs that it is alive but cannot serve.
+    pub suspicions: Vec<String>,
 }
 
 #[derive(Serialize)]

@@ -9,6 +9,7 @@ use highwater_metadata::protocol::{Heartbeat, Request};
 use highwater_metadata::{MonotonicTime, NodeId};
 
 use super::network::{End, Host, StreamId};
+use super::trial::Step;
 
 pub enum Event {
     /// Something happens to this run of a broker's process. It waits while that is paused, and is void once it has
@@ -20,7 +21,7 @@ pub enum Event {
     Deliver(StreamId, End),
     Reconnect(Host, Host),
 
-    Heartbeat(Heartbeat),
+    Heartbeat(Box<Heartbeat>),
     Call(Box<Request>),
     /// The decision that the controller of this term has made is committed.
     Commit(u64),
@@ -35,6 +36,7 @@ pub enum Event {
     Ambush(NodeId),
     Calm,
     Inspect,
+    Trial(Step),
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +51,8 @@ pub enum Chore {
     Turn(StreamId),
     Exit,
     MendDisk,
+    /// A disk that hung may work again.
+    EndHang,
 }
 
 pub struct Agenda<E = Event> {

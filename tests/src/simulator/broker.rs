@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use highwater_broker::replica::messages::ReplicaOffsets;
 use highwater_broker::replica::{LogView, ReplicaState};
-use highwater_metadata::protocol::{BrokerRequest, Heartbeat, RegistrationRequest, Report, Request};
+use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Report, Request};
 use highwater_metadata::{
     BrokerEpoch, BrokerInfo, BrokerState, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd, MonotonicTime,
     NodeId, Offset, PartitionEpoch, StorageId,
@@ -13,13 +13,14 @@ use uuid::Uuid;
 
 use super::Checked;
 use super::agenda::{Chore, Event};
+use super::health::{Hang, Monitor};
 use super::log::Log;
 use super::network::{End, Host, Message};
 use super::replication::Streams;
 use super::world::{PARTITION, World};
 
 /// The pace of heartbeats, repeated requests and pings.
-const TICK: Duration = Duration::from_millis(400);
+pub const TICK: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub struct Broker {
@@ -34,6 +35,9 @@ pub struct Broker {
     pub lagging_until: Duration,
     /// Its requests are lost until then.
     pub muted_until: Duration,
+    pub hang: Hang,
+    /// How often its disk has hung.
+    pub hangs: u32,
 }
 
 #[derive(Default)]
@@ -59,6 +63,7 @@ pub struct Process {
     pub stopping: bool,
     pub pause: Option<Pause>,
     pub applied: usize,
+    pub monitor: Monitor,
     stopped_cleanly: Option<BrokerEpoch>,
     /// The time that its clock has missed.
     frozen: Duration,
@@ -70,6 +75,8 @@ pub struct Process {
 pub struct Pause {
     pub since: Duration,
     pub backlog: Vec<Chore>,
+    /// Whether only the data runtime stalls, so that heartbeats go on.
+    pub keeps_beating: bool,
 }
 
 impl Broker {
@@ -82,6 +89,11 @@ impl Broker {
         self.process.as_ref().filter(|process| process.pause.is_none())
     }
 
+    /// The controller may then keep leadership from it for a long time.
+    pub fn has_hung_repeatedly(&self) -> bool {
+        self.hangs > 1
+    }
+
     pub fn replica(&self) -> Option<&ReplicaState> {
         self.running()?.replica.as_ref()
     }
@@ -89,7 +101,7 @@ impl Broker {
 
 impl Process {
     pub fn clock(&self, now: Duration) -> MonotonicTime {
-        MonotonicTime(now - self.frozen)
+        MonotonicTime(self.pause.as_ref().map_or(now, |pause| now.min(pause.since + TICK)) - self.frozen)
     }
 
     pub fn incarnation_id(&self) -> IncarnationId {
@@ -118,6 +130,7 @@ impl World {
         let broker = &mut self.brokers[id];
         let Some(process) = broker.process.take() else { return };
         broker.disk.log.crash(broker.disk.log.end());
+        broker.hang = Hang::default();
         self.agenda.after(downtime, Event::Start(id));
         if hangs_up {
             process.streams.ends().for_each(|(stream, end)| self.network.close(stream, end.other(), &mut self.agenda));
@@ -128,7 +141,7 @@ impl World {
 
     pub fn resume(&mut self, id: NodeId) {
         let Some(process) = &mut self.brokers[id].process else { return };
-        let Some(Pause { since, backlog }) = process.pause.take() else { return };
+        let Some(Pause { since, backlog, .. }) = process.pause.take() else { return };
         process.frozen += (self.agenda.now() - since).saturating_sub(TICK);
         trace!(self, "broker {id} resumes");
         for chore in backlog {
@@ -153,7 +166,12 @@ impl World {
         let broker = &mut self.brokers[id];
         let Some(process) = broker.process.as_mut().filter(|it| it.incarnation == incarnation) else { return Ok(()) };
         if let Some(pause) = &mut process.pause {
-            pause.backlog.push(chore);
+            if pause.keeps_beating && matches!(chore, Chore::Tick) {
+                self.plan_chore(id, TICK, Chore::Tick);
+                self.send_heartbeat(id);
+            } else {
+                pause.backlog.push(chore);
+            }
             return Ok(());
         }
         match chore {
@@ -166,8 +184,11 @@ impl World {
             Chore::Metadata(position) => self.apply_metadata(id, position),
             Chore::Flush => {
                 process.flushing = false;
-                broker.disk.log.flush();
+                if self.agenda.now() >= broker.hang.until {
+                    broker.disk.log.flush();
+                }
             }
+            Chore::EndHang => {}
             Chore::Follow => self.follow(id),
             Chore::Turn(stream) => self.serve_lagging_follower(id, stream),
             Chore::Exit => self.exit(id),
@@ -182,17 +203,24 @@ impl World {
 
     /// Carries out whatever follows from a change to a broker's replica.
     pub fn run_effects(&mut self, id: NodeId) -> Checked {
-        let Broker { process: Some(process), disk: Disk { log, .. }, .. } = &mut self.brokers[id] else {
+        let Broker { process: Some(process), disk: Disk { log, .. }, hang, .. } = &mut self.brokers[id] else {
             return Ok(());
         };
+        let is_hung = self.agenda.now() < hang.until;
         let now = process.clock(self.agenda.now());
+        let waited_since = process.monitor.replica_waits_since.take();
         let Some(replica) = &mut process.replica else { return Ok(()) };
         let chore = |chore| Event::Process(id, process.incarnation, chore);
 
         let must_flush = self.plan.flush_each && log.flushed() < log.end();
-        let written = if must_flush { replica.progress().written.max(log.flushed()).min(log.end()) } else { log.end() };
+        let written = if must_flush || is_hung {
+            replica.progress().written.max(log.flushed()).min(log.end())
+        } else {
+            log.end()
+        };
         let progress = ReplicaOffsets { written, flushed: log.flushed(), start: log.durable_start() };
-        if (must_flush || log.flush_wanted()) && !std::mem::replace(&mut process.flushing, true) {
+        process.monitor.replica_waits_since = (is_hung && written < log.end()).then(|| waited_since.unwrap_or(now));
+        if (must_flush || log.flush_wanted()) && !is_hung && !std::mem::replace(&mut process.flushing, true) {
             self.agenda.within(1, self.plan.disk_millis, chore(Chore::Flush));
         }
         if progress != replica.progress() {
@@ -227,7 +255,7 @@ impl World {
         let image = &self.quorum.images[process.applied];
         let mut requests = Vec::new();
         if let Some(replica) = &process.replica {
-            if replica.state().fault(id) != process.fault.as_ref() {
+            if replica.state().reported_fault(id) != process.fault.as_ref() {
                 requests.push(BrokerRequest::Faults(vec![(PARTITION, process.fault.clone())]));
             }
             requests.extend(replica.log_end_answer(&disk.log).map(|answer| BrokerRequest::LogEnds(vec![answer])));
@@ -242,12 +270,12 @@ impl World {
     fn tick(&mut self, id: NodeId) {
         self.plan_chore(id, TICK, Chore::Tick);
         self.send_heartbeat(id);
-        let Broker { process: Some(process), disk, .. } = &mut self.brokers[id] else { return };
+        let Broker { process: Some(process), disk, hang, .. } = &mut self.brokers[id] else { return };
         if let Some(replica) = &process.replica {
             disk.saved_watermark = disk.log.prefix(replica.high_watermark());
         }
         // The system writes dirty pages back in its own time.
-        if self.agenda.chance(if self.plan.compact { 30 } else { 4 }) {
+        if self.agenda.chance(if self.plan.compact { 30 } else { 4 }) && self.agenda.now() >= hang.until {
             disk.log.flush();
         }
         let is_behind = process.applied < self.quorum.position();
@@ -268,15 +296,6 @@ impl World {
         }
         self.send_reports(id);
         self.tend_streams(id);
-    }
-
-    fn send_heartbeat(&mut self, id: NodeId) {
-        let Some(process) = &self.brokers[id].process else { return };
-        let applied = self.quorum.images[process.applied].position;
-        let heartbeat =
-            Heartbeat { id, incarnation: process.incarnation_id(), applied, feature_level: FeatureLevel::LATEST };
-        let delay = self.network.delay(&mut self.agenda);
-        self.agenda.after(delay, Event::Heartbeat(heartbeat));
     }
 
     /// Images may be skipped, as they are when a broker takes a snapshot.

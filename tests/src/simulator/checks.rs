@@ -2,7 +2,9 @@
 //! cores.
 
 use highwater_broker::replica::{AckResult, LogAction, LogView};
-use highwater_metadata::{Change, Election, Entry, LeaderEpoch, LogEnd, MetadataImage, NodeId, Offset, Record};
+use highwater_metadata::{
+    Change, Election, Entry, Fault, LeaderEpoch, LogEnd, MetadataImage, NodeId, Offset, Reason, Record,
+};
 
 use super::Checked;
 use super::broker::Broker;
@@ -62,6 +64,7 @@ impl World {
         }
         if !claims.is_empty() {
             *self.tally.entry("writes acknowledged").or_default() += claims.len() as u64;
+            self.trial.iter_mut().for_each(|trial| trial.acknowledged = self.agenda.now());
             self.observations.acknowledged_in_calm |= self.calm_since.is_some();
         }
         let (seen_in, seen) = self.observations.visible;
@@ -137,6 +140,8 @@ impl World {
     /// Records are lost only by an election that says so in the history, and then only as the settings allow.
     pub fn check_entry(&mut self, before: &MetadataImage, entry: &Entry) -> Checked {
         let image = self.quorum.image().clone();
+        self.check_moves(entry)?;
+        entry.records.iter().filter_map(grey_move).for_each(|what| self.count(what));
         for broker in &mut self.brokers.0 {
             let registered = image.brokers.get(&broker.id).map_or(0, |it| it.incarnation.0.as_u128());
             broker.loss_known_to.take_if(|first| u128::from(*first) <= registered);
@@ -185,6 +190,11 @@ impl World {
             Some(format!("the ISR is not full: {partition:?}"))
         } else if !self.observations.acknowledged_in_calm {
             Some("no write has been acknowledged".to_owned())
+        } else if self.plan.rebalance_seconds < 10
+            && partition.leader != partition.replicas.first().copied()
+            && !self.brokers[partition.replicas[0]].has_hung_repeatedly()
+        {
+            Some(format!("the preferred leader does not lead: {partition:?}"))
         } else if let Some(id) = partition.replicas.iter().find(is_behind) {
             Some(format!("broker {id} has not settled on the committed log {committed}"))
         } else {
@@ -225,4 +235,20 @@ impl World {
         self.observations.visible = (epoch, self.observations.visible.1.min(self.ledger.committed().offset));
         Ok(())
     }
+}
+
+fn grey_move(record: &Record) -> Option<&'static str> {
+    Some(match record {
+        Record::ControllerChanged { reason: Reason::ControllerUnreachable { .. }, .. } => {
+            "unreachable controllers replaced"
+        }
+        Record::BrokerChanged { reason: Reason::Deaf { .. }, .. } => "deaf brokers fenced",
+        Record::BrokerChanged { reason: Reason::MetadataStalled { .. }, .. } => "brokers fenced for stuck metadata",
+        Record::BrokerChanged { reason: Reason::RuntimeStalled { .. }, .. } => "brokers fenced for a stalled runtime",
+        Record::PartitionsChanged { reason: Reason::LeaderCutOff { .. }, .. } => "cut-off leaders replaced",
+        Record::PartitionsChanged { reason: Reason::Faulty { fault: Fault::DiskStalled { .. }, .. }, .. } => {
+            "replicas removed for a stalled disk"
+        }
+        _ => return None,
+    })
 }

@@ -29,7 +29,7 @@ impl World {
         let Some(replica) = process.replica.as_mut().filter(|it| is_able && it.leads().is_some()) else {
             return Ok(());
         };
-        let acks_all = self.agenda.chance(70);
+        let acks_all = self.trial.is_some() || self.agenda.chance(70);
         let Ok(epoch) = replica.check_append(acks_all) else { return Ok(()) };
         // A key is in use for a while and then left alone, so that some values are replaced and some deletions last.
         let key = (self.agenda.now().as_secs() / 2 % u64::from(KEYS - 2)) as u8 + self.agenda.rng.u8(..3);

@@ -25,6 +25,8 @@ pub struct Quorum {
     /// The image at each position.
     pub images: Vec<Arc<MetadataImage>>,
     voters: Vec<ControllerState>,
+    /// The voter to which the last active one has given way, and why.
+    successor: Option<(usize, Reason)>,
     calls: VecDeque<Request>,
     uncommitted: Option<Entry>,
     poll_at: Option<MonotonicTime>,
@@ -41,6 +43,7 @@ impl Quorum {
             active: None,
             images: vec![Arc::default()],
             voters: (0..VOTERS).map(|index| start_voter(plan, index, MonotonicTime::default())).collect(),
+            successor: None,
             calls: VecDeque::new(),
             uncommitted: None,
             poll_at: None,
@@ -78,9 +81,15 @@ impl World {
         }
     }
 
-    pub fn hear(&mut self, heartbeat: Heartbeat) {
+    pub fn hear(&mut self, heartbeat: &Heartbeat) {
         let now = self.agenda.moment();
         self.voters_reached_by(heartbeat.id).for_each(|voter| voter.handle_heartbeat(heartbeat, now));
+        if let Some(active) = self.quorum.active {
+            for other in (0..VOTERS).filter(|index| *index != active) {
+                let brokers = self.quorum.voters[other].brokers_cut_off_from(voter_id(active), now);
+                self.quorum.voters[active].voter_reached_by(voter_id(other), brokers, now);
+            }
+        }
         self.work();
     }
 
@@ -97,6 +106,14 @@ impl World {
         let (now, time) = (self.agenda.moment(), Timestamp(self.agenda.now().as_millis() as i64));
         let Some(active) = self.quorum.active.filter(|_| self.quorum.uncommitted.is_none()) else { return };
         let image = self.quorum.image().clone();
+        if let Some((successor, reason)) = self.quorum.voters[active].successor(&image, now) {
+            trace!(self, "controller {} gives way to {successor}", voter_id(active));
+            let outage = self.agenda.span(1, 50);
+            self.end_term(outage);
+            self.quorum.successor =
+                (0..VOTERS).find(|index| voter_id(*index) == successor).map(|index| (index, reason));
+            return;
+        }
         let mut records = self.quorum.voters[active].poll(&image, now, time);
         while records.is_empty()
             && let Some(request) = self.quorum.calls.pop_front()
@@ -137,13 +154,18 @@ impl World {
         if self.agenda.chance(50) {
             self.commit()?;
         }
+        self.end_term(outage);
+        restarted.for_each(|index| self.quorum.voters[index] = start_voter(&self.plan, index, self.agenda.moment()));
+        Ok(())
+    }
+
+    fn end_term(&mut self, outage: Duration) {
         let quorum = &mut self.quorum;
         quorum.voters.iter_mut().for_each(ControllerState::deactivate);
-        restarted.for_each(|index| quorum.voters[index] = start_voter(&self.plan, index, self.agenda.moment()));
+        quorum.successor = None;
         (quorum.term, quorum.active, quorum.uncommitted) = (quorum.term + 1, None, None);
         quorum.calls.clear();
         self.agenda.after(outage, Event::TakeOffice(quorum.term));
-        Ok(())
     }
 
     pub fn take_office(&mut self, term: u64) {
@@ -151,7 +173,8 @@ impl World {
             let (index, now) = (self.agenda.rng.usize(..VOTERS), self.agenda.moment());
             let previous = self.quorum.image().controller.as_ref().map(|controller| controller.id);
             let reason = previous.map_or(Reason::Started, |previous| Reason::ControllerDeposed { previous });
-            if self.agenda.chance(30) {
+            let (index, reason) = self.quorum.successor.take().unwrap_or((index, reason));
+            if self.trial.is_none() && self.agenda.chance(30) {
                 self.quorum.voters[index].reset_session_timers(now);
             }
             self.quorum.voters[index].activate(term, reason, now);

@@ -10,6 +10,7 @@ use super::Checked;
 use super::agenda::{Chore, Event};
 use super::broker::{Disk, Pause};
 use super::controller::VOTERS;
+use super::health::Hang;
 use super::network::Host;
 use super::world::{PARTITION, World};
 
@@ -28,6 +29,14 @@ pub enum FaultKind {
     LaggingMetadata,
     LostCalls,
     DiskTrouble,
+    /// Writes and fsyncs hang on one broker, or on all.
+    HungDisk,
+    /// One broker, or all, do nothing but send heartbeats.
+    StalledRuntime,
+    /// A broker can send, and receives nothing.
+    Deafness,
+    /// No broker reaches the active controller.
+    UnreachableController,
     Failover,
     Reassignment,
     SettingChange,
@@ -48,6 +57,10 @@ impl FaultKind {
         (Self::LaggingMetadata, 45, 4),
         (Self::LostCalls, 20, 2),
         (Self::DiskTrouble, 20, 3),
+        (Self::HungDisk, 30, 4),
+        (Self::StalledRuntime, 15, 2),
+        (Self::Deafness, 20, 3),
+        (Self::UnreachableController, 15, 2),
         (Self::Failover, 40, 3),
         (Self::Reassignment, 30, 3),
         (Self::SettingChange, 25, 2),
@@ -92,7 +105,7 @@ impl World {
             FaultKind::PowerCut => self.cut_power(id, lasting),
             FaultKind::Wipe => self.wipe(id, lasting),
             FaultKind::Stop => self.stop(id),
-            FaultKind::Pause => self.pause(id, lasting),
+            FaultKind::Pause => self.pause(id, false, lasting),
             FaultKind::Blackout => self.black_out(lasting)?,
             FaultKind::Partition => self.isolate(id, lasting * 2),
             FaultKind::BrokenStreams => self.break_streams(id),
@@ -102,6 +115,27 @@ impl World {
             }
             FaultKind::LostCalls => self.mute(id),
             FaultKind::DiskTrouble => self.trouble_disk(id, lasting),
+            FaultKind::HungDisk => {
+                let is_whole_disk = self.agenda.chance(50);
+                self.one_or_all(id).into_iter().for_each(|id| self.hang_disk(id, is_whole_disk, lasting * 2));
+            }
+            FaultKind::StalledRuntime => {
+                self.one_or_all(id).into_iter().for_each(|id| self.stall_runtime(id, lasting * 2))
+            }
+            FaultKind::Deafness => {
+                trace!(self, "FAULT: broker {id} receives nothing for {:?}", lasting * 2);
+                let brokers = self.plan.broker_ids().filter(|other| *other != id).map(Host::Broker);
+                for from in brokers.chain((0..VOTERS).map(Host::Voter)) {
+                    self.network.cut(from, Host::Broker(id), lasting * 2, &mut self.agenda);
+                }
+            }
+            FaultKind::UnreachableController => {
+                let voter = Host::Voter(self.quorum.active.unwrap_or(0));
+                trace!(self, "FAULT: no broker reaches {voter} for {:?}", lasting * 2);
+                for id in self.plan.broker_ids() {
+                    self.network.cut(Host::Broker(id), voter, lasting * 2, &mut self.agenda);
+                }
+            }
             FaultKind::Failover => {
                 trace!(self, "FAULT: the active controller is deposed");
                 let restarted = self.quorum.active.filter(|_| self.agenda.chance(50));
@@ -134,6 +168,29 @@ impl World {
         let lasting = self.agenda.span(300, 4000);
         trace!(self, "FAULT: the requests of broker {id} are lost for {lasting:?}, but not its heartbeats");
         self.brokers[id].muted_until = self.agenda.now() + lasting;
+    }
+
+    pub fn hang_disk(&mut self, id: NodeId, is_whole_disk: bool, lasting: Duration) {
+        trace!(
+            self,
+            "FAULT: on broker {id}, {} hangs for {lasting:?}",
+            if is_whole_disk { "the disk" } else { "the log" }
+        );
+        let broker = &mut self.brokers[id];
+        if broker.process.is_some() {
+            broker.hangs += 1;
+            broker.hang = Hang { until: broker.hang.until.max(self.agenda.now() + lasting), is_whole_disk };
+            // The agenda counts in whole microseconds, and the chore must not come before the end.
+            self.plan_chore(id, lasting + Duration::from_micros(1), Chore::EndHang);
+        }
+    }
+
+    pub fn stall_runtime(&mut self, id: NodeId, lasting: Duration) {
+        self.pause(id, true, lasting);
+    }
+
+    fn one_or_all(&mut self, id: NodeId) -> Vec<NodeId> {
+        if self.agenda.chance(25) { self.plan.broker_ids().collect() } else { vec![id] }
     }
 
     fn cut_power(&mut self, id: NodeId, downtime: Duration) {
@@ -170,10 +227,10 @@ impl World {
         self.plan_chore(id, patience, Chore::Exit);
     }
 
-    fn pause(&mut self, id: NodeId, lasting: Duration) {
+    fn pause(&mut self, id: NodeId, keeps_beating: bool, lasting: Duration) {
         if let Some(process) = &mut self.brokers[id].process {
-            trace!(self, "FAULT: broker {id} is paused");
-            process.pause.get_or_insert(Pause { since: self.agenda.now(), backlog: Vec::new() });
+            trace!(self, "FAULT: broker {id} is paused{}", if keeps_beating { ", but for its heartbeats" } else { "" });
+            process.pause.get_or_insert(Pause { since: self.agenda.now(), backlog: Vec::new(), keeps_beating });
             self.agenda.after(lasting, Event::Resume(id));
         }
     }

@@ -19,12 +19,14 @@ mod checks;
 mod clients;
 mod controller;
 mod faults;
+mod health;
 mod ledger;
 mod log;
 mod network;
 mod plan;
 mod replication;
 mod transactions;
+mod trial;
 mod world;
 
 use std::collections::BTreeMap;

@@ -44,7 +44,7 @@ pub struct Socket {
 pub struct Network {
     /// Whether messages are lost, repeated and held up.
     pub mishaps: u32,
-    latency_millis: u64,
+    pub latency_millis: u64,
     /// From and to. A pair is here once for each fault that cuts it.
     cuts: Vec<(Host, Host)>,
     streams: Vec<[Socket; 2]>,

@@ -9,6 +9,7 @@ use fastrand::Rng;
 use highwater_metadata::NodeId;
 
 use super::faults::FaultKind;
+use super::trial::GreyFailure;
 
 pub const MOST_BROKERS: usize = 5;
 
@@ -44,6 +45,8 @@ pub struct Plan {
     /// The longest that a fault lasts.
     pub outage_millis: u64,
     pub faults: Vec<FaultKind>,
+    /// The fault that follows the others by itself, until it has begun.
+    pub trial: Option<GreyFailure>,
 }
 
 impl Plan {
@@ -78,7 +81,13 @@ impl Plan {
             respite_millis: pick(rng, &[1500, 3000, 6000]),
             outage_millis: pick(rng, &[500, 3000, 8000]),
             faults,
+            trial: rng.bool().then(|| pick(rng, GreyFailure::ALL)),
         }
+    }
+
+    /// Returns how long a fault, or a request that was held up, may outlast the last one's start.
+    pub fn aftermath(&self) -> Duration {
+        Duration::from_millis((2 * self.outage_millis).max(6000) + 2000)
     }
 
     pub fn broker_ids(&self) -> impl Iterator<Item = NodeId> + use<> {

@@ -9,7 +9,7 @@ use super::Checked;
 use super::agenda::{Chore, Event};
 use super::broker::Broker;
 use super::log::Batch;
-use super::network::{End, Message, StreamId};
+use super::network::{End, Host, Message, StreamId};
 use super::world::{PARTITION, World};
 
 /// The open streams of one process.
@@ -86,7 +86,9 @@ impl World {
             let Some(process) = self.brokers[id].running() else { return };
             let Connection { stream, end, peer, last_heard, .. } = process.streams.open[index];
             let is_answered = self.brokers[peer].running().is_some_and(|it| it.streams.ends().any(|it| it.0 == stream));
-            if is_answered && self.network.flows(stream, end) {
+            // A follower speaks only when it is pinged.
+            let is_pinged = self.network.flows(stream, End::Follower);
+            if is_answered && is_pinged && self.network.flows(stream, end) {
                 self.brokers[id].process.iter_mut().for_each(|it| it.streams.open[index].last_heard = now);
             } else if now - last_heard >= self.plan.lag_limit {
                 self.network.close(stream, end.other(), &mut self.agenda);
@@ -180,6 +182,10 @@ impl World {
     }
 
     fn dial(&mut self, leader: NodeId, follower: (NodeId, u64)) -> Option<StreamId> {
+        let (near, far) = (Host::Broker(follower.0), Host::Broker(leader));
+        if !self.network.reaches(near, far) || !self.network.reaches(far, near) {
+            return None;
+        }
         let incarnation = self.brokers[leader].running().filter(|process| process.epoch.is_some())?.incarnation;
         let stream = self.network.open((leader, incarnation), follower);
         for (id, end, peer) in [(leader, End::Leader, follower.0), (follower.0, End::Follower, leader)] {

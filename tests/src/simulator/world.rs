@@ -13,6 +13,7 @@ use super::controller::Quorum;
 use super::ledger::Ledger;
 use super::network::Network;
 use super::plan::Plan;
+use super::trial::Trial;
 use super::{Checked, Tally};
 
 pub const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid::from_u128(1)), index: 0 };
@@ -32,6 +33,7 @@ pub struct World {
     pub observations: Observations,
     /// Since when there have been no new faults.
     pub calm_since: Option<Duration>,
+    pub trial: Option<Trial>,
     pub tally: Tally,
     pub trace: Option<Vec<String>>,
 }
@@ -50,6 +52,7 @@ impl World {
             ledger: Ledger::default(),
             observations: Observations::default(),
             calm_since: None,
+            trial: None,
             tally: Tally::new(),
             trace: traced.then(Vec::new),
             plan,
@@ -67,11 +70,12 @@ impl World {
         while let Some(event) = self.agenda.next() {
             if let Event::Inspect = event {
                 match self.what_is_amiss() {
-                    None => break,
-                    Some(amiss) if self.agenda.now() > STORM + RECOVERY => {
+                    None if self.plan.trial.is_none() => break,
+                    None if self.agenda.now() >= STORM + self.plan.aftermath() => self.plan_trial(),
+                    Some(amiss) if self.calm_since.is_some_and(|since| self.agenda.now() > since + RECOVERY) => {
                         return Err(format!("{RECOVERY:?} after the last fault, {amiss}"));
                     }
-                    Some(_) => self.agenda.after(Duration::from_millis(300), Event::Inspect),
+                    _ => self.agenda.after(Duration::from_millis(300), Event::Inspect),
                 }
             }
             self.handle(event)?;
@@ -96,7 +100,7 @@ impl World {
             Event::Resume(id) => self.resume(id),
             Event::Deliver(stream, end) => return self.deliver(stream, end),
             Event::Reconnect(from, to) => self.network.reconnect(from, to, &mut self.agenda),
-            Event::Heartbeat(heartbeat) => self.hear(heartbeat),
+            Event::Heartbeat(heartbeat) => self.hear(&heartbeat),
             Event::Call(request) => self.receive_call(*request),
             Event::Commit(term) => return self.finish_commit(term),
             Event::Poll => self.work(),
@@ -116,6 +120,7 @@ impl World {
                 self.agenda.after(Duration::ZERO, Event::Inspect);
             }
             Event::Inspect => self.rescue(),
+            Event::Trial(step) => return self.take_step(step),
         }
         Ok(())
     }

@@ -58,8 +58,15 @@ pub async fn answer(
         return Err(QueryError::NotReady);
     }
     let rights = &rights(client, &snapshot);
-    let source =
-        Source { image: &snapshot.image, broker: services.node_id, time: services.env.wall_clock(), listener, rights };
+    let suspicions = &services.controller.link.suspicions();
+    let source = Source {
+        image: &snapshot.image,
+        broker: services.node_id,
+        time: services.env.wall_clock(),
+        listener,
+        rights,
+        suspicions,
+    };
     Ok(match query {
         Query::Events(query) => {
             let mut page = source.events(&query);

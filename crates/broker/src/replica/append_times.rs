@@ -27,10 +27,15 @@ impl AppendTimes {
         Self { entries: VecDeque::from([Entry { end, first: now, last: now }]) }
     }
 
-    pub fn record(&mut self, end: Offset, now: MonotonicTime, lag_limit: Duration) {
+    /// Records that followers should have the records below `end` by the time `due`. Earlier records are due no later.
+    pub fn record(&mut self, end: Offset, due: MonotonicTime, now: MonotonicTime, lag_limit: Duration) {
         match self.entries.back_mut() {
-            Some(open) if now - open.first < lag_limit / RESOLUTION => (open.end, open.last) = (end, now),
-            _ => self.entries.push_back(Entry { end, first: now, last: now }),
+            Some(open) if due - open.first < lag_limit / RESOLUTION => {
+                open.end = open.end.max(end);
+                open.last = open.last.max(due);
+            }
+            Some(open) if end <= open.end => {}
+            _ => self.entries.push_back(Entry { end, first: due, last: due }),
         }
         // While the high watermark stands still, one entry is enough for everything that is overdue.
         while self.entries.get(1).is_some_and(|second| now - second.last >= lag_limit) {

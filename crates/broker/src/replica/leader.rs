@@ -45,6 +45,8 @@ pub(super) struct Leader {
     epoch_start: Offset,
     log_end: Offset,
     appends: AppendTimes,
+    /// The time since which the leader's own disk has been working on appends.
+    appended_since: Option<MonotonicTime>,
     followers: Vec<FollowerState>,
     /// The one ISR change in flight. It stays until the partition epoch moves, because until then it may still apply.
     proposal: Option<AlterPartition>,
@@ -65,11 +67,23 @@ impl ReplicaState {
         Ok(epoch)
     }
 
-    /// Call this when an append has moved the log end. Then call [`Self::on_progress`], at once or after a flush.
-    pub fn on_append(&mut self, log_end: Offset, now: MonotonicTime) {
+    /// Call this when a write that `began` then has moved the log end. Then call [`Self::on_progress`], at once or after
+    /// a flush.
+    pub fn on_append(&mut self, log_end: Offset, began: MonotonicTime) {
         if let Role::Leader(leader) = &mut self.role {
             leader.log_end = log_end;
-            leader.appends.record(log_end, now, self.lag_limit);
+            leader.appended_since.get_or_insert(began);
+        }
+    }
+
+    /// Starts the lag limit for the records that the leader's own disk has just taken. Until then they did not wait for
+    /// a follower, and a follower gets as long again as that disk took. So a slow disk that all share evicts nobody.
+    pub(super) fn on_written(&mut self, written: Offset, now: MonotonicTime) {
+        if let Role::Leader(leader) = &mut self.role
+            && let Some(since) = leader.appended_since
+        {
+            leader.appends.record(written, now + (now - since), now, self.lag_limit);
+            leader.appended_since = (written < leader.log_end).then_some(now);
         }
     }
 
@@ -272,7 +286,7 @@ impl ReplicaState {
 impl Leader {
     pub fn new(log_end: Offset, now: MonotonicTime) -> Self {
         let appends = AppendTimes::new(log_end, now);
-        Self { epoch_start: log_end, log_end, appends, followers: Vec::new(), proposal: None }
+        Self { epoch_start: log_end, log_end, appends, appended_since: None, followers: Vec::new(), proposal: None }
     }
 
     /// Applies new metadata of the same leader epoch. Within one epoch, replicas are only ever added.

@@ -192,6 +192,9 @@ impl ReplicaState {
     /// Call this when the replica's own log has grown, been flushed or been truncated. A follower also tells its
     /// leader.
     pub fn on_progress(&mut self, progress: ReplicaOffsets, now: MonotonicTime) {
+        if progress.written > self.progress.written {
+            self.on_written(progress.written, now);
+        }
         self.progress = progress;
         self.advance_high_watermark(now);
     }

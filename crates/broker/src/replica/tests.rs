@@ -145,6 +145,16 @@ fn a_write_is_acknowledged_when_every_member_has_it() {
 }
 
 #[test]
+fn a_follower_gets_as_long_as_the_leaders_own_disk_took_on_top_of_the_limit() {
+    let mut leader = Fixture::leader(&[1, 2, 3]);
+    leader.log.epochs.push(5);
+    leader.replica.on_append(Offset(1), at(1000));
+    assert_eq!(leader.replica.deadline(), None);
+    leader.replica.on_progress(written(1), at(8000));
+    assert_eq!(leader.replica.deadline(), Some(at(20_000)));
+}
+
+#[test]
 fn a_late_follower_is_evicted_at_the_limit_and_counts_until_that_is_committed() {
     let mut leader = Fixture::leader(&[1, 2, 3]);
     leader.append(1000);

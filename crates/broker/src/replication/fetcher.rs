@@ -34,7 +34,7 @@ const WARN_AFTER: Duration = Duration::from_secs(4);
 /// The stream is not read while this much waits behind writes that are under way.
 const UNWRITTEN_BYTES: usize = 8 << 20;
 
-/// Starts one fetcher for each leader that this broker follows.
+/// Starts one fetcher for each other broker.
 pub struct ReplicaFetcherManager {
     pub shared: Arc<PartitionShared>,
     pub snapshots: Snapshots,
@@ -45,7 +45,8 @@ pub struct ReplicaFetcherManager {
     pub next_subscription: AtomicU64,
 }
 
-/// The task that follows one leader. It sleeps while no partition follows that broker.
+/// The task that follows one leader. Even without a partition, it keeps a stream to an active broker, whose
+/// pings then show whether this one could follow it.
 struct ReplicaFetcher {
     manager: Arc<ReplicaFetcherManager>,
     queue: Arc<SubscribeQueue>,
@@ -63,9 +64,20 @@ struct SendQueueGuard(Arc<FollowerSendQueue>);
 
 impl ReplicaFetcherManager {
     pub async fn run(self: Arc<Self>) {
+        let subscriptions = &self.shared.subscriptions;
+        let mut known_brokers = 0;
         loop {
-            let queue = self.shared.subscriptions.next_unclaimed().await;
-            self.shared.env.spawn(ReplicaFetcher { manager: self.clone(), queue }.run());
+            let known = known_brokers;
+            tokio::select! {
+                queue = subscriptions.next_unclaimed() => {
+                    self.shared.env.spawn(ReplicaFetcher { manager: self.clone(), queue }.run());
+                }
+                snapshot = self.snapshots.wait_for(|snapshot| snapshot.image.brokers.len() != known) => {
+                    known_brokers = snapshot.image.brokers.len();
+                    let others = snapshot.image.brokers.keys().filter(|id| **id != self.shared.node_id);
+                    others.for_each(|&id| drop(subscriptions.of(id)));
+                }
+            }
         }
     }
 }
@@ -80,12 +92,15 @@ impl ReplicaFetcher {
             // A new stream subscribes every partition in the snapshot, which includes the queued ones.
             self.queue.partitions.clear();
             let snapshot = snapshots.current();
-            let target =
-                self.target(&snapshot).filter(|_| snapshot.replicas_led_by(self.queue.leader).next().is_some());
+            let is_needed = self.is_active(&snapshot) || snapshot.replicas_led_by(self.queue.leader).next().is_some();
+            let target = self.target(&snapshot).filter(|_| is_needed);
             drop(snapshot);
             let Some(target) = target else {
                 reconnect_log = ReconnectLog::default();
-                self.queue.changed.notified().await;
+                tokio::select! {
+                    () = self.queue.changed.notified() => {}
+                    _ = snapshots.wait_for(|snapshot| self.is_active(snapshot) && self.target(snapshot).is_some()) => {}
+                }
                 continue;
             };
             let began = clock.now();
@@ -103,6 +118,10 @@ impl ReplicaFetcher {
             }
             _ = timeout(backoff.next_delay(), self.queue.changed.notified()).await;
         }
+    }
+
+    fn is_active(&self, snapshot: &BrokerSnapshot) -> bool {
+        snapshot.image.active_epoch(self.queue.leader).is_some()
     }
 
     fn target(&self, snapshot: &BrokerSnapshot) -> Option<Target> {

@@ -28,6 +28,7 @@ use super::background_loop::BackgroundLoop;
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
 use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
 use super::partition::PartitionShared;
+use super::peer_contacts::PeerContact;
 use super::snapshot::{BrokerSnapshot, Snapshots};
 use crate::replica::SubscribeResult;
 use crate::replica::messages::{Subscribe, SubscriptionId};
@@ -63,6 +64,7 @@ struct FollowerStream {
     /// Subscriptions that are ahead of this broker's metadata.
     deferred: BTreeMap<PartitionId, Subscribe>,
     last_heard: MonotonicTime,
+    contact: Arc<PeerContact>,
 }
 
 impl ReplicationServer {
@@ -114,6 +116,7 @@ impl ReplicationServer {
             broker_epoch: BrokerEpoch(hello.broker_epoch),
             deferred: BTreeMap::new(),
             last_heard: self.shared.env.clock.now(),
+            contact: self.shared.peer_contacts.of(NodeId(hello.follower)),
         };
         self.shared.env.spawn(stream.run(first, inbound));
         Ok(send_queue)
@@ -188,6 +191,11 @@ impl FollowerStream {
     fn on_message(&mut self, message: pb::FollowerMessage) -> Option<()> {
         self.last_heard = self.server.shared.env.clock.now();
         self.send_queue.on_heard(self.last_heard);
+        // A follower sends its hello before it has heard anything, so only later messages show that the link works both
+        // ways.
+        if message.hello.is_none() {
+            self.contact.on_answer(self.last_heard);
+        }
         if let Some(traffic) = message.received {
             self.send_queue.on_received(traffic);
         }

@@ -15,8 +15,9 @@ use tokio::sync::mpsc;
 
 use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
-use super::disk_waits::{DiskCall, DiskWaits, flush_allowance};
+use super::disk_waits::{DiskCall, flush_allowance};
 use super::fetcher::ReplicaFetcherManager;
+use super::health_monitor::HealthMonitor;
 use super::leader_stream::{GrpcHandler, ReplicationServer};
 use super::maintenance::{Maintenance, MaintenanceConfig};
 use super::metadata_applier::{self, MetadataApplier};
@@ -51,6 +52,7 @@ pub struct ReplicaManager {
     fetchers: Arc<ReplicaFetcherManager>,
     reporter: Arc<ControllerReporter>,
     maintenance: Arc<Maintenance>,
+    health: Arc<HealthMonitor>,
     /// The registration that the last run ended cleanly, if it did.
     stopped_cleanly: Option<BrokerEpoch>,
 }
@@ -103,22 +105,29 @@ impl ReplicaManager {
             credentials: config.credentials,
         });
         let applier = Arc::new(Mutex::new(applier));
-        Self { shared, snapshots, controller, directory, applier, fetchers, reporter, maintenance, stopped_cleanly }
+        let health = Arc::new(HealthMonitor::new(shared.clone(), snapshots.clone()));
+        Self {
+            shared,
+            snapshots,
+            controller,
+            directory,
+            applier,
+            fetchers,
+            reporter,
+            maintenance,
+            health,
+            stopped_cleanly,
+        }
     }
 
     pub fn snapshots(&self) -> &Snapshots {
         &self.snapshots
     }
 
-    /// Returns the writes and fsyncs that are late. This never waits for a partition or a disk.
-    pub fn disk_waits(&self) -> DiskWaits {
-        self.shared.disk_waits.waits()
-    }
-
     /// Returns when a write or an fsync has waited for the lag limit, with its wait.
     pub async fn disk_hung(&self) -> Duration {
         loop {
-            match self.disk_waits().calls.first() {
+            match self.shared.disk_waits.waits().calls.first() {
                 Some(longest) if longest.waited >= self.shared.lag_limit => return longest.waited,
                 _ => tokio::time::sleep(HUNG_CHECK_INTERVAL).await,
             }
@@ -141,6 +150,8 @@ impl ReplicaManager {
         env.spawn(metadata_applier::run(self.applier.clone(), shared.clone(), snapshots.clone(), controller.clone()));
         env.spawn(timers::run(shared.clone()));
         env.spawn(self.reporter.clone().run());
+        let health = Arc::downgrade(&self.health);
+        controller.link.report_health(move || Some(health.upgrade()?.report()));
     }
 
     /// Starts the work that needs the replicas to have their roles and settings. Call this once the broker is unfenced.
@@ -148,6 +159,7 @@ impl ReplicaManager {
         let env = &self.shared.env;
         env.spawn(checkpoint::run(self.shared.clone(), self.snapshots.clone(), self.directory.clone()));
         self.maintenance.start();
+        env.spawn(self.health.clone().probe_disk(self.directory.clone(), self.controller.clone()));
         env.spawn(self.reporter.clone().report_truncations());
         env.spawn(self.reporter.clone().report_aborts());
     }

@@ -8,6 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use highwater_log::{Log, LogDirEntry, LogError, TruncatedTail};
@@ -314,6 +315,7 @@ impl MetadataApplier {
         match result {
             Ok((partition, _)) => {
                 self.missing.remove(&id);
+                self.shared.metadata_progress.fetch_add(1, Ordering::Relaxed);
                 Some(partition)
             }
             Err(failure) => {
@@ -365,7 +367,11 @@ impl MetadataApplier {
             has_failed: false,
         }));
         let any = !leftovers.is_empty();
-        leftovers.retain_mut(|leftover| !self.dispose(leftover));
+        leftovers.retain_mut(|leftover| {
+            let is_done = self.dispose(leftover);
+            self.shared.metadata_progress.fetch_add(is_done.into(), Ordering::Relaxed);
+            !is_done
+        });
         self.leftovers = leftovers;
         any
     }

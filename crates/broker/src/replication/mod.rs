@@ -6,7 +6,7 @@
 //! 2. A [`partition`] writes to the send queues, and leaves work for the tasks in its shared queues.
 //! 3. A [`snapshot`] lists the partitions.
 //! 4. The tasks find partitions in the snapshot or in those queues: [`leader_stream`], [`fetcher`],
-//!    [`controller_reporter`], [`timers`], [`checkpoint`], [`maintenance`] and [`metadata_applier`].
+//!    [`controller_reporter`], [`timers`], [`checkpoint`], [`health_monitor`], [`maintenance`] and [`metadata_applier`].
 //! 5. The [`manager`] starts and stops the tasks.
 
 mod background_loop;
@@ -18,6 +18,7 @@ mod disk_space;
 mod disk_waits;
 mod fetcher;
 mod follower_queue;
+mod health_monitor;
 mod leader_queue;
 mod leader_stream;
 mod maintenance;
@@ -26,6 +27,7 @@ mod metadata_applier;
 #[cfg(test)]
 mod obstructed_fs;
 mod partition;
+mod peer_contacts;
 mod recovery;
 mod snapshot;
 #[cfg(test)]
@@ -34,7 +36,6 @@ pub mod testing;
 mod tests;
 mod timers;
 
-pub use self::disk_waits::{DiskCall, DiskWait, DiskWaits};
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
 pub use self::partition::{
     AbortReports, Acks, ChangedPartitions, Deletion, FetchWatcher, Isolation, Partition, PartitionState,

@@ -88,7 +88,11 @@ pub(super) fn write_append_response(response: AppendEntriesResponse<Types>) -> p
         AppendEntriesResponse::Conflict => Outcome::Conflict(Conflict {}),
         AppendEntriesResponse::HigherVote(vote) => Outcome::HigherVote(write_vote(vote)),
     };
-    proto::AppendResponse { outcome: Some(outcome), feature_level: FeatureLevel::LATEST.0.into() }
+    proto::AppendResponse {
+        outcome: Some(outcome),
+        feature_level: FeatureLevel::LATEST.0.into(),
+        cut_off_brokers: Vec::new(),
+    }
 }
 
 pub(super) fn read_append_response(response: proto::AppendResponse) -> Result<AppendEntriesResponse<Types>, Malformed> {

@@ -15,6 +15,8 @@ pub(super) struct ElectionTimer {
     leader_silence: Duration,
     election_timeout: Duration,
     leader: Option<Leader>,
+    /// The reason that the leader gave for its hand-over, unless it was stopping.
+    hand_over_reason: Option<Reason>,
     /// Whether this voter has led since it last followed.
     led: bool,
     /// The stored vote, as last seen.
@@ -52,6 +54,7 @@ impl ElectionTimer {
             leader_silence,
             election_timeout,
             leader: None,
+            hand_over_reason: None,
             led: false,
             vote,
             election_until: MonotonicTime::default(),
@@ -79,6 +82,11 @@ impl ElectionTimer {
         }
     }
 
+    pub fn on_handed_over(&mut self, reason: Option<Reason>) {
+        self.hand_over_reason = reason;
+        self.on_leader_lost(LeaderLoss::HandedOver);
+    }
+
     /// Detects that this voter's own pre-vote has turned into an election.
     pub fn observe(&mut self, vote: Option<Vote>, now: MonotonicTime) {
         let changed = std::mem::replace(&mut self.vote, vote) != vote;
@@ -103,7 +111,9 @@ impl ElectionTimer {
         let previous = node_id(leader.vote.leader_id.node_id);
         match leader.loss {
             Some(LeaderLoss::ConnectionClosed) => Reason::ControllerGone { previous },
-            Some(LeaderLoss::HandedOver) => Reason::ControllerStopping { previous },
+            Some(LeaderLoss::HandedOver) => {
+                self.hand_over_reason.take().unwrap_or(Reason::ControllerStopping { previous })
+            }
             None if now - leader.heard < self.leader_silence => Reason::ControllerDeposed { previous },
             None => Reason::ControllerSilent { previous, millis: (now - leader.heard).as_millis() as u64 },
         }

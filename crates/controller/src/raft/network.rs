@@ -6,9 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+use highwater_metadata::{NodeId, Reason};
 use highwater_rpc::backoff::Backoff;
 use highwater_rpc::controller::v1::Identity;
+use highwater_rpc::json;
 use highwater_rpc::raft::v1::{self as proto, Envelope};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -39,6 +43,8 @@ pub(super) struct Network {
     acknowledged: Arc<Mutex<BTreeMap<u64, LogId>>>,
     /// This voter's latest election, and the other voters that have granted their vote in it.
     grants: watch::Sender<(Option<Vote>, BTreeSet<u64>)>,
+    /// The encoded reason for the latest transfer of leadership, which openraft's request has no place for.
+    hand_over_reason: Arc<Mutex<Option<Bytes>>>,
 }
 
 pub(super) struct Client {
@@ -61,6 +67,7 @@ impl Network {
             log,
             acknowledged: Arc::default(),
             grants: watch::Sender::default(),
+            hand_over_reason: Arc::default(),
         }
     }
 
@@ -88,10 +95,30 @@ impl Network {
         let notices = self.peers.iter().map(|(&to, peer)| {
             let envelope = self.envelope(to);
             let vote = Some(write_vote(vote));
-            let request = proto::HandOverRequest { envelope, vote, successor: id, last: None };
+            let request = proto::HandOverRequest { envelope, vote, successor: id, last: None, reason: None };
             within(RESIGNATION_TIMEOUT, peer.call(|mut client| async move { client.hand_over(request).await }))
         });
         join_all(notices).await;
+    }
+
+    pub fn set_hand_over_reason(&self, reason: Option<&Reason>) {
+        *self.hand_over_reason.lock() = reason.map(json::encode);
+    }
+
+    /// Returns whether enough voters for a majority answer a request that needs no disk.
+    pub async fn majority_answers(&self, limit: Duration) -> bool {
+        let mut calls = FuturesUnordered::new();
+        for (&to, peer) in self.peers.iter() {
+            let request = proto::SurveyRequest { envelope: self.envelope(to) };
+            calls.push(within(limit, peer.call(|mut client| async move { client.survey(request).await })));
+        }
+        let mut missing = self.context.voters.len() / 2;
+        while missing > 0
+            && let Some(answer) = calls.next().await
+        {
+            missing -= usize::from(answer.is_ok());
+        }
+        missing == 0
     }
 
     /// Counts a granted vote, and waits until a majority has granted the same vote.
@@ -160,6 +187,8 @@ impl RaftNetworkV2<Types> for Client {
         let call = self.peer()?.call(|mut client| async move { client.append(request).await });
         let response = within(TRANSFER_TIMEOUT, call).await?;
         self.network.context.heartbeats.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
+        let cut_off = response.cut_off_brokers.iter().copied().map(NodeId).collect();
+        self.network.context.heartbeats.voter_reached_by(self.peer()?.id, cut_off);
         let response = read_append_response(response).map_err(unreachable)?;
         if let (AppendEntriesResponse::Success, Some(id)) = (&response, last_sent) {
             let mut acknowledged = self.network.acknowledged.lock();
@@ -232,6 +261,7 @@ impl RaftNetworkV2<Types> for Client {
             vote: Some(write_vote(*request.from_leader())),
             successor: *request.to_node_id(),
             last: request.last_log_id().copied().map(write_id),
+            reason: self.network.hand_over_reason.lock().clone(),
         };
         let call = self.peer()?.call(|mut client| async move { client.hand_over(request).await });
         within(option.hard_ttl(), call).await?;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::{Json, Reason};
 use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::json::run_blocking_if_large;
 use highwater_rpc::raft::v1::{self as proto, Envelope, raft_server};
@@ -18,8 +19,7 @@ use tonic::{Request, Response, Status};
 use super::codec::{
     Malformed, read_entry, read_id, read_vote, write_append_response, write_id, write_vote, write_vote_response,
 };
-use super::election_timer::LeaderLoss;
-use super::{Phase, Types, Vote, Voter, bootstrap, raft_id, snapshot};
+use super::{Phase, Types, Vote, Voter, bootstrap, node_id, raft_id, snapshot};
 use crate::context::Context;
 
 pub(crate) struct RaftService {
@@ -106,11 +106,19 @@ impl raft_server::Raft for RaftService {
         }
         let counted = request.leader_commit.max(acknowledged);
         voter.on_leader_message(request.vote, closed);
+        let leader = node_id(request.vote.leader_id.node_id);
         let response = voter.raft.append_entries(request).await.map_err(stopped)?;
-        if matches!(response, AppendEntriesResponse::Success) {
+        let is_accepted = matches!(response, AppendEntriesResponse::Success);
+        if is_accepted {
             bootstrap::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
         }
-        Ok(Response::new(write_append_response(response)))
+        let mut response = write_append_response(response);
+        // Only a voter that could win an election offers itself.
+        if is_accepted && voter.votes() {
+            response.cut_off_brokers =
+                self.context.heartbeats.brokers_cut_off_from(leader).iter().map(|id| id.0).collect();
+        }
+        Ok(Response::new(response))
     }
 
     async fn pre_vote(&self, request: Request<proto::VoteRequest>) -> Answer<proto::VoteResponse> {
@@ -159,13 +167,13 @@ impl raft_server::Raft for RaftService {
     }
 
     async fn hand_over(&self, request: Request<proto::HandOverRequest>) -> Answer<proto::HandOverResponse> {
-        let proto::HandOverRequest { envelope, vote, successor, last } = request.into_inner();
+        let proto::HandOverRequest { envelope, vote, successor, last, reason } = request.into_inner();
         let voter = self.voter_for(envelope).await?;
         let vote = read_leader(vote)?;
         if voter.votes() && voter.log.vote() == Some(vote) {
             {
                 let mut election_timer = voter.election_timer();
-                election_timer.on_leader_lost(LeaderLoss::HandedOver);
+                election_timer.on_handed_over(reason.and_then(|reason| Reason::from_json(&reason).ok()));
                 // The successor skips the pre-vote, and no voter should compete with it. A leader that names itself has
                 // no successor.
                 if successor != vote.leader_id.node_id {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::{QuorumMember, QuorumStatus};
 use highwater_metadata::settings::keys;
-use highwater_metadata::{MetadataOffset, Reason};
+use highwater_metadata::{MetadataOffset, NodeId, Reason};
 use highwater_rpc::raft::v1::Decision;
 use highwater_rpc::raft::v1::admission::Stage;
 use openraft::async_runtime::watch::WatchReceiver;
@@ -181,7 +181,6 @@ impl Voter {
 
     /// Transfers leadership to the follower with the longest log, if this voter leads, and waits briefly for that.
     pub async fn hand_over(&self) {
-        let Some(leadership) = self.leadership() else { return };
         let metrics = self.raft.metrics().borrow_watched().clone();
         let recent = |id: &u64| {
             let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(id)?);
@@ -189,7 +188,14 @@ impl Voter {
         };
         let followers = metrics.replication.iter().flatten().filter(|(id, _)| **id != self.id() && recent(id));
         let Some((&successor, _)) = followers.max_by_key(|(_, matched)| **matched) else { return };
-        let _ = self.raft.trigger().transfer_leader(successor).await;
+        self.hand_over_to(node_id(successor), None).await;
+    }
+
+    /// Transfers leadership, if this voter leads, and waits briefly for that. Without a reason, the voter is stopping.
+    pub async fn hand_over_to(&self, successor: NodeId, reason: Option<&Reason>) {
+        let Some(leadership) = self.leadership() else { return };
+        self.network.set_hand_over_reason(reason);
+        let _ = self.raft.trigger().transfer_leader(raft_id(successor)).await;
         // The successor may need this voter's vote, so this waits until there is a new leader.
         let succeeded = self.until(|| {
             self.leadership() != Some(leadership) && self.election_timer().has_leader(self.context.env.clock.now())
@@ -241,7 +247,7 @@ impl Voter {
                 self.log.maintain();
             }
             if self.leadership().is_some() {
-                if tick == 0 {
+                if tick == 0 && self.is_answered().await {
                     let _ = self.raft.trigger().heartbeat().await;
                 }
             } else if self.election_timer().has_leader(self.context.env.clock.now()) {
@@ -255,6 +261,16 @@ impl Voter {
             }
             self.publish_status();
         }
+    }
+
+    /// Returns whether a majority answers this leader. One that can send but not receive must stop its heartbeats, or
+    /// the others would never replace it. Acknowledgements also wait for the followers' disks, so their absence alone
+    /// proves nothing.
+    async fn is_answered(&self) -> bool {
+        let timing = &self.context.timing;
+        let acknowledged = self.raft.metrics().borrow_watched().last_quorum_acked;
+        acknowledged.is_some_and(|acknowledged| acknowledged.elapsed() < timing.leader_silence / 2)
+            || self.network.majority_answers(timing.leader_silence * 3 / 4).await
     }
 
     /// Publishes the status whenever the role changes. Returns when openraft has stopped.

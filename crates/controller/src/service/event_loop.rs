@@ -87,6 +87,15 @@ impl ActiveController<'_> {
             controller_state.activate(term, reason, now);
         }
         loop {
+            let successor = {
+                let (controller_state, now) = heartbeats.controller_state();
+                controller_state.successor(&self.image(), now)
+            };
+            if let Some((successor, reason)) = successor {
+                tracing::warn!("giving way to controller {successor}, because {reason}");
+                reject_until(self.voter.hand_over_to(successor, Some(&reason)), requests).await;
+                return Err(NotLeading);
+            }
             let (records, time, wait) = {
                 let time = self.context.env.wall_clock();
                 let (mut controller_state, now) = heartbeats.controller_state();

@@ -5,6 +5,7 @@ mod probe;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use highwater_env::Env;
 use highwater_metadata::{MetadataOffset, protocol};
@@ -53,6 +54,7 @@ impl controller_server::Controller for BrokerService {
                 voter: context.id.0,
                 term: leading.unwrap_or_else(|| context.status.borrow().term),
                 active: leading.is_some(),
+                suspicions: suspicions(&context),
             };
             Some((Ok(standing), (context, heartbeats, active)))
         });
@@ -125,7 +127,7 @@ async fn listen(
             if *sender.get_or_insert(process) != process {
                 break false;
             }
-            context.heartbeats.handle_heartbeat(heartbeat, first);
+            context.heartbeats.handle_heartbeat(&heartbeat, first);
             if locating.is_empty()
                 && let Some(broker) = context.committed.borrow().image.brokers.get(&heartbeat.id).cloned()
                 && broker.incarnation == heartbeat.incarnation
@@ -140,10 +142,17 @@ async fn listen(
     let Some((id, incarnation)) = sender else { return };
     if context.heartbeats.on_stream_closed(id, incarnation, by_broker)
         && let Some(Ok(Some(listener))) = locating.try_join_next()
-        && probe::refuses_connections(&*context.env.net, listener).await
     {
-        context.heartbeats.on_port_refused(id, incarnation);
+        probe::watch(&*context.env.net, listener, |port| context.heartbeats.on_port_probed(id, incarnation, port))
+            .await;
     }
+}
+
+fn suspicions(context: &Context) -> Option<Bytes> {
+    let image = context.committed.borrow().image.clone();
+    let (controller_state, now) = context.heartbeats.controller_state();
+    let suspicions = controller_state.suspicions(&image, now);
+    (!suspicions.is_empty()).then(|| json::encode(&suspicions))
 }
 
 async fn next_update(

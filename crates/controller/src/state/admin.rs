@@ -49,8 +49,12 @@ pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Resul
 
 pub fn restore_preferred_leaders(builder: &mut DecisionBuilder<'_>) {
     let request = ChangeRequest { reasons: &[Reason::PreferredLeader], intent: Intent::PreferredLeader };
+    let health = builder.health();
+    let on_probation = health.conditions().filter(|(_, condition)| condition.is_on_probation(health.now));
+    let on_probation: Vec<_> = on_probation.map(|(id, _)| id).collect();
     builder.change_all(None, &request, |partition, _| {
-        partition.leader.is_some_and(|leader| partition.replicas.first() != Some(&leader))
+        let preferred = partition.replicas.first().filter(|preferred| !on_probation.contains(preferred));
+        partition.leader.zip(preferred).is_some_and(|(leader, preferred)| leader != *preferred)
     });
 }
 
@@ -92,7 +96,12 @@ fn elect(builder: &mut DecisionBuilder<'_>, kind: ElectionKind, id: PartitionId)
     let preferred = partition.replicas.first().copied().unwrap_or_default();
     let (intent, failure) = match (kind, partition.leader) {
         (ElectionKind::Preferred, leader) if leader != Some(preferred) => {
-            let message = format!("broker {preferred}, the preferred leader of {name}, is not in sync");
+            let problem = if partition.isr.contains(&preferred) {
+                "has trouble with its disk or its links; see `highwater cluster health`"
+            } else {
+                "is not in sync"
+            };
+            let message = format!("broker {preferred}, the preferred leader of {name}, {problem}");
             (Intent::PreferredLeader, refusal(RequestErrorKind::PreferredLeaderNotAvailable, message))
         }
         (ElectionKind::Unclean, None) => (

@@ -87,10 +87,11 @@ impl BrokerRegistry {
                     let reason = Reason::Ready { broker: id };
                     records.push(Record::BrokerChanged { id, state: BrokerState::Active, reason });
                 }
-            } else if let Some(reason) =
-                builder.heartbeats.fence_reason(broker, session_timeout, builder.now).filter(|_| !deferring)
-            {
-                records.push(Record::BrokerChanged { id, state: BrokerState::Fenced, reason });
+            } else if !deferring {
+                let expired = builder.heartbeats.fence_reason(broker, session_timeout, builder.now);
+                if let Some(reason) = expired.or_else(|| builder.health().fence_reason(id)) {
+                    records.push(Record::BrokerChanged { id, state: BrokerState::Fenced, reason });
+                }
             }
         }
         let mut epoch = latest_epoch(builder.image());

@@ -103,6 +103,10 @@ fn handle_log_ends(builder: &mut DecisionBuilder<'_>, from: (NodeId, BrokerEpoch
 }
 
 fn set_fault(builder: &mut DecisionBuilder<'_>, broker: NodeId, partition: PartitionId, fault: Option<Fault>) {
+    // A broker cannot clear the mark of a stalled disk, which is the controller's own.
+    if fault.is_none() && builder.image().partition(partition).is_some_and(|it| it.reported_fault(broker).is_none()) {
+        return;
+    }
     let reason = fault.map_or(Reason::FaultCleared { broker }, |fault| Reason::Faulty { broker, fault });
     builder.change(partition, &ChangeRequest::because(&[reason]));
 }

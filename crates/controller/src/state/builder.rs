@@ -8,6 +8,7 @@ use highwater_metadata::{
     Topic, TopicId,
 };
 
+use super::cluster_health::ClusterHealth;
 use super::heartbeats::HeartbeatTracker;
 use super::settings::{ControllerSettings, ElectionSettings, UNCLEAN};
 use super::transition::{ChangeRequest, ElectionContext, transition};
@@ -42,6 +43,10 @@ impl<'a> DecisionBuilder<'a> {
 
     pub fn image(&self) -> &MetadataImage {
         &self.image
+    }
+
+    pub fn health(&self) -> ClusterHealth<'_> {
+        ClusterHealth { image: &self.image, heartbeats: self.heartbeats, settings: &self.settings, now: self.now }
     }
 
     pub fn image_and_recoveries(&mut self) -> (&MetadataImage, &mut UncleanRecoveries) {
@@ -84,17 +89,17 @@ impl<'a> DecisionBuilder<'a> {
         };
         for topic in topics {
             let settings = self.settings.of_topic(&topic.overrides);
-            let mut groups: Vec<(Reason, Vec<PartitionChange>)> = Vec::new();
-            for (id, partition) in topic.identified_partitions().filter(|(_, partition)| affected(partition, settings))
-            {
-                let Some((reason, change)) = self.transition(id, partition, settings, request) else { continue };
-                match groups.iter_mut().find(|(shared, _)| *shared == reason) {
-                    Some((_, changes)) => changes.push(change),
-                    None => groups.push((reason, vec![change])),
-                }
-            }
-            for (reason, changes) in groups {
-                self.push(Record::PartitionsChanged { topic: topic.id, reason, changes });
+            let partitions = topic.identified_partitions().filter(|(_, partition)| affected(partition, settings));
+            self.change_in_topic(&topic, partitions.map(|(id, _)| (id, *request)));
+        }
+    }
+
+    /// Applies its own [`transition`] to each of some partitions, which come in the order of their ids.
+    pub fn change_each<'r>(&mut self, requests: impl Iterator<Item = (PartitionId, ChangeRequest<'r>)>) {
+        let requests: Vec<_> = requests.collect();
+        for of_topic in requests.chunk_by(|(one, _), (other, _)| one.topic == other.topic) {
+            if let Some(topic) = self.image.topics.get(&of_topic[0].0.topic).cloned() {
+                self.change_in_topic(&topic, of_topic.iter().copied());
             }
         }
     }
@@ -110,6 +115,23 @@ impl<'a> DecisionBuilder<'a> {
         self.change_all(topic, &ChangeRequest::because(&unclean), |partition, settings| {
             settings.unclean && partition.leader.is_none()
         });
+    }
+
+    /// Partitions that change for the same reason share a record.
+    fn change_in_topic<'r>(&mut self, topic: &Topic, requests: impl Iterator<Item = (PartitionId, ChangeRequest<'r>)>) {
+        let settings = self.settings.of_topic(&topic.overrides);
+        let mut groups: Vec<(Reason, Vec<PartitionChange>)> = Vec::new();
+        for (id, request) in requests {
+            let Some(partition) = topic.partition(id.index) else { continue };
+            let Some((reason, change)) = self.transition(id, partition, settings, &request) else { continue };
+            match groups.iter_mut().find(|(shared, _)| *shared == reason) {
+                Some((_, changes)) => changes.push(change),
+                None => groups.push((reason, vec![change])),
+            }
+        }
+        for (reason, changes) in groups {
+            self.push(Record::PartitionsChanged { topic: topic.id, reason, changes });
+        }
     }
 
     fn transition(

@@ -5,24 +5,38 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::Heartbeat;
 use highwater_metadata::{
-    BrokerRegistration, FeatureLevel, IncarnationId, MetadataOffset, MonotonicTime, NodeId, Reason,
+    BrokerRegistration, BrokerState, FeatureLevel, IncarnationId, MetadataImage, MetadataOffset, MonotonicTime, NodeId,
+    Reason,
 };
 
-/// The time that a broker has to reconnect after it closed its connection.
+use super::broker_condition::BrokerCondition;
+
+/// The time that a broker has to reconnect after it closed its connection, plus twice what connecting took before.
 pub const RECONNECT_GRACE: Duration = Duration::from_millis(100);
+/// The time that it has at most, and also while its port shows that its process lives.
+const LONGEST_RECONNECT_GRACE: Duration = Duration::from_secs(2);
 /// The number of broker processes that are tracked. Evicting one is safe, because it then counts as not heard from yet.
 const MAX_SESSIONS: usize = 4096;
 
 pub struct HeartbeatTracker {
+    node_id: NodeId,
     sessions: BTreeMap<(NodeId, IncarnationId), BrokerSession>,
     /// Session timeouts count from this time at the earliest.
     listening_since: MonotonicTime,
     active_since: MonotonicTime,
 }
 
-#[derive(Clone, Copy)]
 struct BrokerSession {
     last_heartbeat: MonotonicTime,
+    /// The last heartbeat which said that this voter's answers arrive.
+    last_round_trip: MonotonicTime,
+    /// The voters that do not answer the broker, each with the time of the first heartbeat that said so.
+    silent_voters: BTreeMap<NodeId, MonotonicTime>,
+    connect_time: Duration,
+    /// Whether the broker's port holds connections open, although the broker has none to this voter.
+    is_port_open: bool,
+    /// A broker of an earlier release reports none.
+    condition: Option<BrokerCondition>,
     applied: MetadataOffset,
     feature_level: FeatureLevel,
     connection: ConnectionState,
@@ -36,19 +50,42 @@ enum ConnectionState {
 }
 
 impl HeartbeatTracker {
-    pub fn new(now: MonotonicTime) -> Self {
-        Self { sessions: BTreeMap::new(), listening_since: now, active_since: now }
+    pub fn new(node_id: NodeId, now: MonotonicTime) -> Self {
+        Self { node_id, sessions: BTreeMap::new(), listening_since: now, active_since: now }
     }
 
-    pub fn handle_heartbeat(&mut self, heartbeat: Heartbeat, now: MonotonicTime) {
+    pub fn handle_heartbeat(&mut self, heartbeat: &Heartbeat, session_timeout: Duration, now: MonotonicTime) {
+        let is_deaf = heartbeat.silent_voters.contains(&self.node_id);
         let session = self.session_mut(heartbeat.id, heartbeat.incarnation, now);
-        let applied = session.applied.max(heartbeat.applied);
-        *session = BrokerSession {
-            last_heartbeat: now,
-            applied,
-            feature_level: heartbeat.feature_level,
-            connection: ConnectionState::Open,
-        };
+        if now - session.last_heartbeat >= session_timeout {
+            session.silent_voters.clear();
+            session.condition.iter_mut().for_each(|condition| condition.restart(now));
+        }
+        session.last_heartbeat = now;
+        if !is_deaf {
+            session.last_round_trip = now;
+        }
+        let since = |voter: &NodeId| (*voter, session.silent_voters.get(voter).copied().unwrap_or(now));
+        session.silent_voters = heartbeat.silent_voters.iter().map(since).collect();
+        session.applied = session.applied.max(heartbeat.applied);
+        session.feature_level = heartbeat.feature_level;
+        session.connect_time = Duration::from_millis(heartbeat.connect_ms);
+        session.connection = ConnectionState::Open;
+        session.is_port_open = false;
+        if let Some(health) = &heartbeat.health {
+            let condition = session.condition.get_or_insert_with(|| BrokerCondition::new(heartbeat.id, now));
+            condition.handle_health(heartbeat, health, is_deaf, now);
+        }
+    }
+
+    /// Compares the condition of each registered broker with the committed metadata.
+    pub fn observe(&mut self, image: &MetadataImage, now: MonotonicTime) {
+        for broker in image.brokers.values() {
+            let session = self.sessions.get_mut(&(broker.id, broker.incarnation));
+            if let Some(condition) = session.and_then(|session| session.condition.as_mut()) {
+                condition.observe(image.position, broker.state == BrokerState::Active, now);
+            }
+        }
     }
 
     /// Starts the session of a process that has just registered.
@@ -63,6 +100,10 @@ impl HeartbeatTracker {
         }
     }
 
+    pub fn port_probed(&mut self, id: NodeId, incarnation: IncarnationId, is_open: bool, now: MonotonicTime) {
+        self.session_mut(id, incarnation, now).is_port_open = is_open;
+    }
+
     pub fn process_gone(&mut self, id: NodeId, incarnation: IncarnationId, now: MonotonicTime) {
         self.session_mut(id, incarnation, now).connection = ConnectionState::Gone(now);
     }
@@ -73,6 +114,8 @@ impl HeartbeatTracker {
 
     pub fn activate(&mut self, now: MonotonicTime) {
         self.active_since = now;
+        let conditions = self.sessions.values_mut().filter_map(|session| session.condition.as_mut());
+        conditions.for_each(BrokerCondition::forget_awaited_metadata);
     }
 
     /// Returns the time at which the broker's session expires, unless a heartbeat arrives first.
@@ -80,7 +123,7 @@ impl HeartbeatTracker {
         let silent = self.silent_since(broker) + session_timeout;
         match self.session(broker).map(|session| session.connection) {
             None | Some(ConnectionState::Open) => silent,
-            Some(ConnectionState::Closed(at)) => silent.min(at + RECONNECT_GRACE),
+            Some(ConnectionState::Closed(at)) => silent.min(at + self.reconnect_grace(broker)),
             Some(ConnectionState::Gone(at)) => silent.min(at),
         }
     }
@@ -92,11 +135,11 @@ impl HeartbeatTracker {
         session_timeout: Duration,
         now: MonotonicTime,
     ) -> Option<Reason> {
-        let millis = |since: MonotonicTime| u64::try_from((now - since).as_millis()).unwrap_or(u64::MAX);
+        let millis = |since: MonotonicTime| highwater_metadata::millis(now - since);
         (now >= self.expiry(broker, session_timeout)).then(|| {
             match self.session(broker).map(|session| session.connection) {
                 Some(ConnectionState::Gone(_)) => Reason::ProcessGone { broker: broker.id },
-                Some(ConnectionState::Closed(at)) if now - at >= RECONNECT_GRACE => {
+                Some(ConnectionState::Closed(at)) if now - at >= self.reconnect_grace(broker) => {
                     Reason::Disconnected { broker: broker.id, millis: millis(at) }
                 }
                 _ => Reason::Silent { broker: broker.id, millis: millis(self.silent_since(broker)) },
@@ -111,6 +154,35 @@ impl HeartbeatTracker {
             .map(|session| session.last_heartbeat)
     }
 
+    pub fn condition(&self, broker: &BrokerRegistration) -> Option<&BrokerCondition> {
+        self.session(broker)?.condition.as_ref()
+    }
+
+    /// Returns for how long the broker and this voter have not heard each other, while this voter could listen.
+    pub fn unreached_for(&self, broker: &BrokerRegistration, now: MonotonicTime) -> Duration {
+        now - self.session(broker).map_or(self.active_since, |it| it.last_round_trip).max(self.listening_since)
+    }
+
+    /// Returns the brokers that reach this voter, and have said for a while that `other` does not answer them.
+    pub fn cut_off_from(
+        &self,
+        other: NodeId,
+        session_timeout: impl Fn(NodeId) -> Duration,
+        now: MonotonicTime,
+    ) -> Vec<NodeId> {
+        let cut_off = self.sessions.iter().filter(|((id, _), session)| {
+            session.silent_voters.get(&other).is_some_and(|since| {
+                let timeout = session_timeout(*id);
+                session.last_heartbeat - *since >= timeout / 4
+                    && session.is_alive(timeout / 2, now)
+                    && !session.silent_voters.contains_key(&self.node_id)
+            })
+        });
+        let mut brokers: Vec<_> = cut_off.map(|((id, _), _)| *id).collect();
+        brokers.dedup();
+        brokers
+    }
+
     /// Returns the highest level that the broker's registered process is known to support.
     pub fn feature_level(&self, broker: &BrokerRegistration) -> FeatureLevel {
         self.session(broker).map_or(FeatureLevel::INITIAL, |session| session.feature_level)
@@ -120,11 +192,14 @@ impl HeartbeatTracker {
         self.last_heard(broker) >= Some(self.active_since)
     }
 
-    /// Returns whether the broker sends heartbeats and has applied the record that fenced it, so that it no longer acts
-    /// as a leader.
+    /// Returns whether the broker sends heartbeats, shows no trouble, and has applied the record that fenced it, so that
+    /// it no longer acts as a leader.
     pub fn is_ready(&self, broker: &BrokerRegistration, session_timeout: Duration, now: MonotonicTime) -> bool {
-        self.session(broker)
-            .is_some_and(|session| session.is_alive(session_timeout, now) && session.applied >= broker.since)
+        self.session(broker).is_some_and(|session| {
+            session.is_alive(session_timeout, now)
+                && session.applied >= broker.since
+                && session.condition.as_ref().is_none_or(|condition| condition.troubles().next().is_none())
+        })
     }
 
     /// Returns whether any process with this id is alive, registered or not.
@@ -137,6 +212,14 @@ impl HeartbeatTracker {
     /// registered just before the voter became active.
     fn silent_since(&self, broker: &BrokerRegistration) -> MonotonicTime {
         self.session(broker).map_or(self.active_since, |session| session.last_heartbeat).max(self.listening_since)
+    }
+
+    fn reconnect_grace(&self, broker: &BrokerRegistration) -> Duration {
+        match self.session(broker) {
+            Some(session) if session.is_port_open => LONGEST_RECONNECT_GRACE,
+            Some(session) => (RECONNECT_GRACE + session.connect_time * 2).min(LONGEST_RECONNECT_GRACE),
+            None => RECONNECT_GRACE,
+        }
     }
 
     fn session(&self, broker: &BrokerRegistration) -> Option<&BrokerSession> {
@@ -152,6 +235,11 @@ impl HeartbeatTracker {
         }
         let new = BrokerSession {
             last_heartbeat: now,
+            last_round_trip: now,
+            silent_voters: BTreeMap::new(),
+            connect_time: Duration::ZERO,
+            is_port_open: false,
+            condition: None,
             applied: MetadataOffset::default(),
             feature_level: FeatureLevel::INITIAL,
             connection: ConnectionState::Open,

@@ -11,14 +11,18 @@
 
 mod access;
 mod admin;
+mod broker_condition;
 mod broker_registry;
 mod broker_requests;
 mod builder;
+mod cluster_health;
 mod feature_level;
+mod grey_failures;
 mod heartbeats;
 mod placement;
 mod reassignment;
 mod settings;
+mod succession;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -30,14 +34,17 @@ use std::sync::Arc;
 use highwater_metadata::protocol::{Heartbeat, Reply, Request, RequestError, RequestErrorKind};
 use highwater_metadata::settings::Settings;
 use highwater_metadata::{
-    ConfigMap, FeatureLevel, IncarnationId, MetadataImage, MonotonicTime, NodeId, Reason, Record, Timestamp,
+    ConfigMap, FeatureLevel, IncarnationId, MetadataImage, MonotonicTime, NodeId, Reason, Record, Suspicion, Timestamp,
 };
 
 use self::broker_registry::BrokerRegistry;
 use self::builder::DecisionBuilder;
+use self::cluster_health::ClusterHealth;
 use self::feature_level::VoterLevels;
+use self::grey_failures::GreyFailures;
 use self::heartbeats::HeartbeatTracker;
 use self::settings::ControllerSettings;
+use self::succession::Succession;
 use self::unclean_recovery::UncleanRecoveries;
 
 #[derive(Clone, Debug)]
@@ -74,6 +81,8 @@ struct ActiveState {
     pending_activation: Option<(u64, Reason)>,
     registry: BrokerRegistry,
     recoveries: UncleanRecoveries,
+    grey_failures: GreyFailures,
+    succession: Succession,
     /// The time of the last preferred leader election.
     rebalanced: MonotonicTime,
     deadline: Option<MonotonicTime>,
@@ -88,20 +97,26 @@ impl ControllerState {
             node_id: config.node_id,
             cluster_id: config.cluster_id,
             settings,
-            heartbeats: HeartbeatTracker::new(now),
+            heartbeats: HeartbeatTracker::new(config.node_id, now),
             voter_levels,
             active: None,
         }
     }
 
-    pub fn handle_heartbeat(&mut self, heartbeat: Heartbeat, now: MonotonicTime) {
-        self.heartbeats.handle_heartbeat(heartbeat, now);
+    pub fn handle_heartbeat(&mut self, heartbeat: &Heartbeat, now: MonotonicTime) {
+        self.heartbeats.handle_heartbeat(heartbeat, self.settings.session_timeout(heartbeat.id), now);
     }
 
     /// Records that a broker closed its last connection to this voter. The broker is fenced unless it reconnects at
     /// once.
     pub fn connection_closed(&mut self, id: NodeId, incarnation: IncarnationId, now: MonotonicTime) {
         self.heartbeats.connection_closed(id, incarnation, now);
+    }
+
+    /// Records whether the port of a disconnected broker holds connections open. While it does, the broker's process
+    /// probably lives, and gets longer to reconnect.
+    pub fn port_probed(&mut self, id: NodeId, incarnation: IncarnationId, is_open: bool, now: MonotonicTime) {
+        self.heartbeats.port_probed(id, incarnation, is_open, now);
     }
 
     /// Records that a broker's process has ended. The broker is fenced at once.
@@ -112,6 +127,30 @@ impl ControllerState {
     /// Records the highest feature level that another voter supports. Returns whether it changed.
     pub fn voter_supports(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
         self.voter_levels.set(voter, level)
+    }
+
+    /// Returns the brokers that reach this voter but not `leader`, which is to be told with
+    /// [`Self::voter_reached_by`].
+    pub fn brokers_cut_off_from(&self, leader: NodeId, now: MonotonicTime) -> Vec<NodeId> {
+        self.heartbeats.cut_off_from(leader, |id| self.settings.session_timeout(id), now)
+    }
+
+    /// Records the brokers that reach another voter, and say that they do not reach this one.
+    pub fn voter_reached_by(&mut self, voter: NodeId, brokers: Vec<NodeId>, now: MonotonicTime) {
+        if let Some(active) = &mut self.active {
+            active.succession.handle_report(voter, brokers, now);
+        }
+    }
+
+    /// Returns the voter to which this controller must give way, and why. The shell asks before each poll, which would
+    /// otherwise fence the brokers that do not reach this voter.
+    pub fn successor(&self, image: &MetadataImage, now: MonotonicTime) -> Option<(NodeId, Reason)> {
+        self.active.as_ref()?.succession.successor(self.node_id, self.health(image, now))
+    }
+
+    /// Returns the trouble that the heartbeats show, if this is the active controller.
+    pub fn suspicions(&self, image: &MetadataImage, now: MonotonicTime) -> Vec<Suspicion> {
+        if self.active.is_some() { self.health(image, now).suspicions() } else { Vec::new() }
     }
 
     /// Restarts every broker's session timeout, because this voter was itself isolated until now.
@@ -127,6 +166,8 @@ impl ControllerState {
             pending_activation: Some((term, reason)),
             registry: BrokerRegistry::default(),
             recoveries: UncleanRecoveries::default(),
+            grey_failures: GreyFailures::default(),
+            succession: Succession::default(),
             rebalanced: now,
             deadline: Some(now),
         });
@@ -138,7 +179,7 @@ impl ControllerState {
     }
 
     pub fn decide(&mut self, image: &MetadataImage, request: Request, now: MonotonicTime, wall: Timestamp) -> Decision {
-        let decided = self.build_decision(image, now, wall, |builder, registry| match request {
+        let decided = self.build_decision(image, now, wall, |builder, registry, _| match request {
             Request::Register(registration) => registry.register(builder, registration),
             Request::Broker { id, epoch, request } => broker_requests::decide(builder, id, epoch, request),
             Request::Admin { request, validate_only: false } => admin::decide(builder, request),
@@ -159,8 +200,10 @@ impl ControllerState {
         if rebalance {
             active.rebalanced = now;
         }
-        let polled = self.build_decision(image, now, wall, |builder, registry| {
+        self.heartbeats.observe(image, now);
+        let polled = self.build_decision(image, now, wall, |builder, registry, grey_failures| {
             registry.update_broker_states(builder);
+            grey_failures.review(builder);
             broker_requests::hold_due_elections(builder);
             if rebalance {
                 admin::restore_preferred_leaders(builder);
@@ -174,12 +217,16 @@ impl ControllerState {
         self.active.as_ref()?.deadline
     }
 
+    fn health<'a>(&'a self, image: &'a MetadataImage, now: MonotonicTime) -> ClusterHealth<'a> {
+        ClusterHealth { image, heartbeats: &self.heartbeats, settings: &self.settings, now }
+    }
+
     fn build_decision<T>(
         &mut self,
         image: &MetadataImage,
         now: MonotonicTime,
         wall: Timestamp,
-        work: impl FnOnce(&mut DecisionBuilder<'_>, &mut BrokerRegistry) -> T,
+        work: impl FnOnce(&mut DecisionBuilder<'_>, &mut BrokerRegistry, &mut GreyFailures) -> T,
     ) -> Option<(Vec<Record>, T)> {
         let active = self.active.as_mut()?;
         self.settings.refresh(image);
@@ -193,14 +240,15 @@ impl ControllerState {
             // The previous controller may have had other settings.
             builder.apply_settings(None);
         }
-        let result = work(&mut builder, &mut active.registry);
+        let result = work(&mut builder, &mut active.registry, &mut active.grey_failures);
         if !active.registry.has_deferred_registrations() {
             feature_level::raise_if_supported(&mut builder, &self.voter_levels);
         }
         let fencing = active.registry.deadline(&builder);
         let rebalancing = builder.settings.rebalance_interval.map(|interval| active.rebalanced + interval);
         let records = builder.into_records();
-        active.deadline = [fencing, rebalancing, active.recoveries.deadline()].into_iter().flatten().min();
+        let deadlines = [fencing, rebalancing, active.recoveries.deadline(), active.grey_failures.deadline()];
+        active.deadline = deadlines.into_iter().flatten().min();
         for record in &records {
             if let Record::BrokerRegistered { id, incarnation, .. } = record {
                 self.heartbeats.registered(*id, *incarnation, now);

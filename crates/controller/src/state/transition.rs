@@ -10,6 +10,7 @@ use highwater_metadata::{
     PartitionRegistration, Reason, Reassignment,
 };
 
+use super::cluster_health::ClusterHealth;
 use super::heartbeats::HeartbeatTracker;
 use super::settings::{ControllerSettings, ElectionSettings, MIN_ISR};
 use super::unclean_recovery::UncleanRecoveries;
@@ -30,6 +31,8 @@ pub enum Intent<'a> {
     /// Bump the partition epoch even if nothing else changes.
     NewEpoch,
     PreferredLeader,
+    /// Make this active replica the leader, if it is in the ISR or eligible.
+    Elect(NodeId),
     UncleanElection,
     Reassign(&'a [NodeId]),
     CancelReassignment,
@@ -57,6 +60,10 @@ impl<'a> ChangeRequest<'a> {
 impl ElectionContext<'_> {
     pub fn is_active(&self, id: NodeId) -> bool {
         self.image.active_epoch(id).is_some()
+    }
+
+    fn health(&self) -> ClusterHealth<'_> {
+        ClusterHealth { image: self.image, heartbeats: self.heartbeats, settings: self.settings, now: self.now }
     }
 
     /// Returns whether the broker has an open heartbeat stream, so that it is not about to be fenced.
@@ -114,7 +121,7 @@ pub fn transition(
     for (replica, fault) in next.faults.clone() {
         if next.leader != Some(replica) {
             leave_isr(&mut next, replica);
-            if fault != Fault::DiskFull {
+            if !matches!(fault, Fault::DiskFull | Fault::DiskStalled { .. }) {
                 mark_unverified(&mut next, replica);
             }
         }
@@ -123,7 +130,7 @@ pub fn transition(
         end_reassignment(&mut next, |reassignment| &reassignment.target);
         reasons.push(Reason::ReassignmentComplete);
         if next.leader.is_none() {
-            next.leader = best(&next, &next.isr, cx);
+            next.leader = best(id, &next, &next.isr, cx);
             election = Some(Election::InSync);
         }
     }
@@ -176,6 +183,12 @@ fn apply_reason(partition: &mut PartitionRegistration, reason: &Reason) {
     match *reason {
         Reason::CaughtUp { follower, .. } => join_isr(partition, follower),
         Reason::Lagging { follower, .. } | Reason::NotFollowing { follower, .. } => leave_isr(partition, follower),
+        // The new leader would have to wait a whole lag limit for each member that does not reach it.
+        Reason::LeaderCutOff { ref connected, .. } => {
+            for member in partition.isr.clone().into_iter().filter(|member| !connected.contains(member)) {
+                leave_isr(partition, member);
+            }
+        }
         Reason::RestartedUncleanly { broker } => {
             leave_isr(partition, broker);
             mark_unverified(partition, broker);
@@ -204,15 +217,21 @@ fn elect(
     recoveries: &mut UncleanRecoveries,
 ) -> Option<(NodeId, Election)> {
     let is_healthy = |replica: &NodeId| next.fault(*replica).is_none();
-    let in_sync = best(next, &next.isr, cx).map(|leader| (leader, Election::InSync));
-    let eligible = best(next, &next.eligible, cx).map(|leader| (leader, Election::Eligible));
-    let healthy = [&in_sync, &eligible].into_iter().flatten().find(|(leader, _)| is_healthy(leader)).cloned();
+    let best_of = |set: &[NodeId]| match intent {
+        Intent::Elect(successor) => set.contains(&successor).then_some(successor),
+        _ => best(id, next, set, cx),
+    };
+    let in_sync = best_of(&next.isr).map(|leader| (leader, Election::InSync));
+    let eligible = best_of(&next.eligible).map(|leader| (leader, Election::Eligible));
+    let healthy = [&in_sync, &eligible].into_iter().flatten().filter(|(leader, _)| is_healthy(leader));
+    let healthy = healthy.min_by_key(|(leader, _)| cx.health().is_doubtful(*leader, id, next)).cloned();
     match next.leader {
         None if matches!(intent, Intent::PassEpoch(_)) => None,
-        Some(leader) if !is_healthy(&leader) => healthy,
+        Some(leader) if !is_healthy(&leader) || matches!(intent, Intent::Elect(_)) => healthy,
         Some(leader) => {
             let preferred = next.replicas.first().filter(|_| intent == Intent::PreferredLeader)?;
-            let can_lead = next.isr.contains(preferred) && is_healthy(preferred);
+            let can_lead =
+                next.isr.contains(preferred) && is_healthy(preferred) && !cx.health().is_suspect(*preferred, id, next);
             (can_lead && *preferred != leader).then_some((*preferred, Election::InSync))
         }
         None => healthy.or(in_sync).or(eligible).or_else(|| {
@@ -223,11 +242,18 @@ fn elect(
     }
 }
 
-/// Returns the best leader in `set`. It prefers a replica without a fault, then a connected one, and then the
-/// assignment order.
-fn best(partition: &PartitionRegistration, set: &[NodeId], cx: &ElectionContext<'_>) -> Option<NodeId> {
+/// Returns the best leader in `set`. It prefers a replica without a fault, then a connected one, then one that
+/// shows no sign of trouble, and then the assignment order.
+fn best(
+    of: PartitionId,
+    partition: &PartitionRegistration,
+    set: &[NodeId],
+    cx: &ElectionContext<'_>,
+) -> Option<NodeId> {
     let live = partition.replicas.iter().copied().filter(|id| set.contains(id) && cx.is_active(*id));
-    live.min_by_key(|id| (partition.fault(*id).is_some(), !cx.is_connected(*id)))
+    live.min_by_key(|id| {
+        (partition.fault(*id).is_some(), !cx.is_connected(*id), cx.health().is_doubtful(*id, of, partition))
+    })
 }
 
 fn join_isr(partition: &mut PartitionRegistration, replica: NodeId) {

@@ -28,6 +28,9 @@ pub struct Evidence {
     pub report: PartitionReport,
     /// The replicas whose broker answered.
     pub replicas: BTreeMap<NodeId, ReplicaReport>,
+    /// What the controller suspects of each replica's broker, from the first answer that has any.
+    #[serde(skip)]
+    suspicions: Vec<(NodeId, String)>,
     #[serde(skip)]
     ownership: Ownership,
 }
@@ -78,6 +81,8 @@ pub struct ReplicaFacts {
     pub evicted_in_ms: Option<u64>,
     /// A problem with the replica's files.
     pub fault: Option<String>,
+    /// Signs that the replica's disk, links or broker do not work, although the broker is alive.
+    pub suspicions: Vec<String>,
     /// All of this and the reasons for it, in sentences.
     pub text: String,
 }
@@ -124,7 +129,7 @@ pub struct LostOffsets {
 impl Evidence {
     pub fn new(report: PartitionReport) -> Self {
         let replicas = report.replica.iter().map(|replica| (report.origin.broker, replica.clone())).collect();
-        Self { report, replicas, ownership: Ownership::NotAsked }
+        Self { suspicions: suspicions_in(&report), report, replicas, ownership: Ownership::NotAsked }
     }
 
     /// Adds another broker's report. A report about an earlier topic of the same name is ignored.
@@ -137,6 +142,9 @@ impl Evidence {
             self.replicas.clear();
         }
         self.replicas.extend(report.replica.iter().map(|replica| (report.origin.broker, replica.clone())));
+        if self.suspicions.is_empty() {
+            self.suspicions = suspicions_in(&report);
+        }
         if is_newer {
             self.report = report;
         }
@@ -241,6 +249,7 @@ impl Evidence {
             lag: leader.zip(log_end).map(|((leader, _), end)| (leader.log_end.offset - end).max(0)),
             evicted_in_ms: leader.zip(late_ms).map(|((_, leading), late)| leading.lag_limit_ms.saturating_sub(late)),
             fault: self.fault(id).map(Fault::to_string),
+            suspicions: self.suspicions.iter().filter(|(of, _)| *of == id).map(|(_, text)| text.clone()).collect(),
             text: String::new(),
         };
         facts.text = self.about_replica(&facts);
@@ -270,6 +279,10 @@ impl Evidence {
         let (leader, end) = logs.min_by_key(|(id, end)| (Reverse(*end), state.fault(*id).is_some()))?;
         Some(ForcedElection { leader, log_end: end.offset })
     }
+}
+
+fn suspicions_in(report: &PartitionReport) -> Vec<(NodeId, String)> {
+    report.brokers.iter().flat_map(|broker| broker.suspicions.iter().map(|text| (broker.id, text.clone()))).collect()
 }
 
 impl fmt::Display for Explanation {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::transaction_sentences::about_aborts;
 use super::{Evidence, Explanation, ForcedElection, LossFacts, LostOffsets, ReplicaFacts, ReplicaStanding};
-use crate::display::{Count, Seconds};
+use crate::display::{Brokers, Count, Seconds};
 use crate::query::Health;
 use crate::{BrokerState, Cause, Election, NodeId, Timestamp};
 
@@ -16,7 +16,8 @@ impl Evidence {
         let in_sync = format!("{in_sync} {} in sync", verb(state.isr.len(), "is", "are"));
         let is_doubtful = |replica: &ReplicaFacts| {
             let counts = matches!(replica.standing, ReplicaStanding::Leader | ReplicaStanding::InSync);
-            counts && (!replica.answered || replica.evicted_in_ms.is_some() || replica.fault.is_some())
+            let is_suspect = replica.fault.is_some() || !replica.suspicions.is_empty();
+            counts && (!replica.answered || replica.evicted_in_ms.is_some() || is_suspect)
         };
         let doubtful: Vec<_> = facts.replicas.iter().filter(|it| is_doubtful(it)).map(|it| it.broker).collect();
         match facts.health {
@@ -66,6 +67,7 @@ impl Evidence {
         });
         text.extend(facts.evicted_in_ms.map(|left| self.about_lateness(id, left)));
         text.extend(facts.fault.iter().map(|fault| format!("On that broker, {fault}.")));
+        text.extend(facts.suspicions.iter().map(|suspicion| format!("It is suspect: {suspicion}.")));
         let absence = state.absence(id);
         if state.adding().any(|added| added == id) {
             text.push("The reassignment is adding it.".to_owned());
@@ -270,16 +272,8 @@ pub(super) fn roughly(duration: Duration) -> String {
     }
 }
 
-/// Returns a phrase such as "broker 1", "brokers 1, 2 and 3" or "broker 1 or 2".
-fn brokers(ids: &[NodeId], conjunction: &str) -> String {
-    match ids {
-        [] => "no broker".to_owned(),
-        [only] => format!("broker {only}"),
-        [others @ .., last] => {
-            let noun = if conjunction == "or" { "broker" } else { "brokers" };
-            format!("{noun} {} {conjunction} {last}", crate::display::List(others))
-        }
-    }
+fn brokers(ids: &[NodeId], conjunction: &'static str) -> String {
+    Brokers(ids, conjunction).to_string()
 }
 
 pub(super) fn count(number: usize, noun: &'static str) -> Count {

@@ -15,7 +15,8 @@ use crate::access::{Operation, Resource};
 use crate::display::{Excerpt, Text};
 use crate::{
     Address, BrokerRegistration, BrokerState, Cause, Change, Controller, Event, Fault, FeatureLevel, LeaderEpoch,
-    LogEnd, MetadataImage, MetadataOffset, NodeId, Offset, PartitionRegistration, Subject, Timestamp, Topic, TopicId,
+    LogEnd, MetadataImage, MetadataOffset, NodeId, Offset, PartitionId, PartitionRegistration, Subject, Suspicion,
+    Timestamp, Topic, TopicId,
 };
 
 pub const VERSION: u32 = 1;
@@ -203,6 +204,9 @@ pub struct BrokerSummary {
     /// alive.
     pub address: Option<Address>,
     pub rack: Option<String>,
+    /// Signs that it is alive but cannot serve. In the report of a partition, these are only those that concern it.
+    #[serde(default)]
+    pub suspicions: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -291,6 +295,7 @@ pub struct Source<'a> {
     /// The listener whose addresses to give, or `None` for each broker's inter-broker listener.
     pub listener: Option<&'a str>,
     pub rights: Rights<'a>,
+    pub suspicions: &'a [Suspicion],
 }
 
 /// What the caller may do. Lists leave out whatever the caller may not describe.
@@ -419,7 +424,16 @@ impl Source<'_> {
         let partitions = topic.partitions.len();
         let unknown = || QueryError::UnknownPartition { topic: query.topic.clone(), index, partitions };
         let state = topic.partition(index).ok_or_else(unknown)?.clone();
-        let brokers = state.replicas.iter().filter_map(|id| Some(self.summary(self.image.brokers.get(id)?))).collect();
+        let id = PartitionId { topic: topic.id, index };
+        let concerns = |suspicion: &&Suspicion| {
+            suspicion.partition.is_none_or(|partition| partition == id)
+                && suspicion.peer.is_none_or(|peer| state.replicas.contains(&peer))
+        };
+        let summary = |broker: &Arc<BrokerRegistration>| BrokerSummary {
+            suspicions: self.suspicions_of(broker.id).filter(concerns).map(|it| it.text.clone()).collect(),
+            ..self.summary(broker)
+        };
+        let brokers = state.replicas.iter().filter_map(|id| self.image.brokers.get(id)).map(summary).collect();
         Ok(PartitionReport {
             origin: self.origin(),
             topic: topic.name.clone(),
@@ -445,11 +459,15 @@ impl Source<'_> {
         topics.sort_unstable_by(|one, other| (rank(one.tally), &one.name).cmp(&(rank(other.tally), &other.name)));
         let matching = topics.len();
         topics.truncate(query.limit.min(LARGEST_PAGE));
+        let with_suspicions = |broker: &Arc<BrokerRegistration>| BrokerSummary {
+            suspicions: self.suspicions_of(broker.id).map(|suspicion| self.describe(suspicion)).collect(),
+            ..self.summary(broker)
+        };
         Overview {
             origin: self.origin(),
             cluster_id: self.image.cluster_id.clone(),
             controller: self.image.controller.clone(),
-            brokers: self.image.brokers.values().map(|broker| self.summary(broker)).collect(),
+            brokers: self.image.brokers.values().map(with_suspicions).collect(),
             latest_event: self.image.history.latest(),
             tally: HealthCounts::of(visible.iter().flat_map(|topic| &topic.partitions)),
             matching,
@@ -498,6 +516,20 @@ impl Source<'_> {
             cause: broker.cause.clone(),
             address: profile.listeners.get(self.listener.unwrap_or(&profile.inter_broker_listener)).cloned(),
             rack: profile.rack.clone(),
+            suspicions: Vec::new(),
+        }
+    }
+
+    fn suspicions_of(&self, broker: NodeId) -> impl Iterator<Item = &Suspicion> {
+        self.suspicions.iter().filter(move |suspicion| suspicion.broker == broker)
+    }
+
+    /// Adds the partition's name to the evidence, if the caller may know it.
+    fn describe(&self, suspicion: &Suspicion) -> String {
+        let named = suspicion.partition.and_then(|id| Some((self.image.topics.get(&id.topic)?, id.index)));
+        match named.filter(|(topic, _)| self.shows(topic)) {
+            Some((topic, index)) => format!("{} ({}/{index})", suspicion.text, topic.name),
+            None => suspicion.text.clone(),
         }
     }
 }

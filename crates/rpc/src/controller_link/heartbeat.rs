@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
-use highwater_metadata::{Address, NodeId, protocol};
+use highwater_metadata::{Address, NodeId, millis, protocol};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
 use super::{ActiveController, Link, LinkError, rollback};
@@ -31,6 +31,7 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
     let mut term_check = JoinSet::new();
     let mut session = task.open(0).await;
     loop {
+        link.contacts.on_answer(voter, session.connect_time, session.standing.suspicions.clone());
         match task.check_status(&session).await {
             Ok(controller) => {
                 link.set_active(voter, controller.clone());
@@ -84,6 +85,7 @@ struct HeartbeatStream {
     standings: Streaming<Standing>,
     /// The voter's latest status.
     standing: Standing,
+    connect_time: Duration,
 }
 
 impl HeartbeatTask {
@@ -102,12 +104,13 @@ impl HeartbeatTask {
     }
 
     async fn try_open(&self, number: u64) -> Result<HeartbeatStream, Box<dyn std::error::Error + Send + Sync>> {
+        let began = Instant::now();
         let channel = channel::connect(&self.link.env.host, &self.address, &self.link.config.credentials).await?;
         let mut client = ControllerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
-            let mut standings = client.attend(heartbeats(self.link.clone())).await?.into_inner();
+            let mut standings = client.attend(heartbeats(self.link.clone(), self.voter)).await?.into_inner();
             let standing = standings.message().await?.ok_or("it hung up")?;
-            Ok(HeartbeatStream { number, client, standings, standing })
+            Ok(HeartbeatStream { number, client, standings, standing, connect_time: began.elapsed() })
         };
         timeout(FIRST_REPLY_TIMEOUT, greeting).await?
     }
@@ -115,7 +118,7 @@ impl HeartbeatTask {
     /// Returns the voter if it reports that it is this cluster's active controller. The first such report stores the
     /// cluster's identity in the data directory.
     async fn check_status(&self, session: &HeartbeatStream) -> Result<Option<ActiveController>, LinkError> {
-        let Standing { identity: Some(identity), term, active: true, voter } = &session.standing else {
+        let Standing { identity: Some(identity), term, active: true, voter, .. } = &session.standing else {
             return Ok(None);
         };
         if NodeId(*voter) != self.voter {
@@ -136,18 +139,22 @@ impl HeartbeatTask {
     }
 }
 
-fn heartbeats(link: Arc<Link>) -> impl Stream<Item = Heartbeat> {
+fn heartbeats(link: Arc<Link>, voter: NodeId) -> impl Stream<Item = Heartbeat> {
     let mut applied = link.applied.subscribe();
     applied.mark_changed();
-    stream::unfold((link, applied), |(link, mut applied)| async move {
+    stream::unfold((link, applied), move |(link, mut applied)| async move {
         let _ =
             link.env.stopped.run_until_cancelled(timeout(link.config.heartbeat_interval, applied.changed())).await?;
         let protocol::RegistrationRequest { id, incarnation, feature_level, .. } = link.config.registration;
+        let position = *applied.borrow_and_update();
         let heartbeat = json::encode(&protocol::Heartbeat {
             id,
             incarnation,
-            applied: *applied.borrow_and_update(),
+            applied: position,
             feature_level,
+            silent_voters: link.contacts.silent_voters(link.config.heartbeat_interval),
+            connect_ms: millis(link.contacts.connect_time(voter)),
+            health: link.health.get().and_then(|report| report()),
         });
         Some((Heartbeat { identity: link.identity(), heartbeat }, (link, applied)))
     })

@@ -4,6 +4,7 @@
 //! the metadata log from that voter (`metadata_fetcher`), checks that the log was not rolled back (`rollback`), and
 //! sends requests there (`request`).
 
+mod contacts;
 mod heartbeat;
 mod metadata_fetcher;
 mod request;
@@ -11,19 +12,22 @@ mod rollback;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use highwater_env::Env;
 use highwater_env::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::{QuorumStatus, RegistrationRequest, Reply, Request, RequestError, RequestErrorKind};
-use highwater_metadata::{Address, BrokerEpoch, BrokerState, MetadataImage, MetadataOffset, NodeId, Voters};
+use highwater_metadata::{
+    Address, BrokerEpoch, BrokerHealth, BrokerState, MetadataImage, MetadataOffset, NodeId, Suspicions, Voters,
+};
 use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::DropGuard;
 
+use self::contacts::Contacts;
 use self::rollback::RollbackDetector;
 use crate::channel::Channel;
 use crate::controller::v1::Identity;
@@ -92,7 +96,13 @@ impl ControllerLink {
     /// Starts to send heartbeats, register and fetch metadata. The tasks run on `runtime`, and the methods may be
     /// called from any runtime.
     pub fn start(config: LinkConfig, runtime: &Handle) -> Self {
+        let started = {
+            let _inside = runtime.enter();
+            Instant::now()
+        };
         let link = Arc::new(Link {
+            contacts: Contacts::new(&config.voters, started),
+            health: OnceLock::new(),
             rollback_detector: RollbackDetector::open(&config.directory),
             env: Env::new(config.directory.host().clone(), runtime.clone()),
             config,
@@ -145,6 +155,18 @@ impl ControllerLink {
         });
     }
 
+    /// Sets the source of the health that heartbeats report. It is called on the link's runtime, and must not wait.
+    pub fn report_health(&self, report: impl Fn() -> Option<BrokerHealth> + Send + Sync + 'static) {
+        _ = self.link.health.set(Box::new(report));
+    }
+
+    /// Returns the trouble that the active controller sees in the heartbeats of all the brokers.
+    pub fn suspicions(&self) -> Suspicions {
+        let LinkConfig { registration, heartbeat_interval, .. } = &self.link.config;
+        let from = |active| self.link.contacts.suspicions(registration.id, active, *heartbeat_interval);
+        self.active_controller().map(from).unwrap_or_default()
+    }
+
     /// Sends a request to the active controller. The request is retried across failovers, and while the controller
     /// answers [`NotYet`](RequestErrorKind::NotYet).
     pub async fn call(&self, request: Request, timeout: Duration) -> Result<ControllerResponse, CallError> {
@@ -178,6 +200,8 @@ struct Link {
     env: Env,
     config: LinkConfig,
     rollback_detector: RollbackDetector,
+    contacts: Contacts,
+    health: OnceLock<Box<dyn Fn() -> Option<BrokerHealth> + Send + Sync>>,
     controllers: watch::Sender<ActiveControllers>,
     images: watch::Sender<Arc<MetadataImage>>,
     /// The receivers are notified only when a heartbeat must be sent at once.

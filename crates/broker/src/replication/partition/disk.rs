@@ -203,6 +203,6 @@ pub(super) fn check_writable(fault: Option<&Fault>) -> Result<(), PartitionError
     match fault {
         Some(Fault::DiskFull) => Err(PartitionError::storage("this broker's disk is full")),
         Some(Fault::DiskFailed { error }) => Err(PartitionError::storage(error)),
-        Some(Fault::Damaged { .. }) | None => Ok(()),
+        Some(Fault::Damaged { .. } | Fault::DiskStalled { .. }) | None => Ok(()),
     }
 }

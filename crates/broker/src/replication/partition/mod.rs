@@ -205,8 +205,8 @@ impl Partition {
         self.inspect(|state| {
             let replica = &state.replica;
             let is_disk_full = state.fault == Some(Fault::DiskFull);
-            let fault =
-                (replica.state().fault(self.shared.node_id) != state.fault.as_ref()).then(|| state.fault.clone());
+            let fault = (replica.state().reported_fault(self.shared.node_id) != state.fault.as_ref())
+                .then(|| state.fault.clone());
             let end_is_sound = state.log.unconfirmed_epoch_after(replica.state().leader_epoch).is_none();
             let log_end = replica.log_end_answer(&state.log).filter(|_| end_is_sound);
             let proposal = replica.proposal().cloned();

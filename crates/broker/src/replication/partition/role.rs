@@ -89,7 +89,7 @@ impl Partition {
             _ = self.abort_after_unclean_election(state, now);
         }
         if state.replica.log_end_answer(&state.log).is_some()
-            || committed.fault(self.shared.node_id) != state.fault.as_ref()
+            || committed.reported_fault(self.shared.node_id) != state.fault.as_ref()
         {
             self.shared.reports.enqueue(self);
         }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use tokio::sync::Notify;
 
 use super::Partition;
 use crate::replication::disk_waits::DiskWaitTracker;
+use crate::replication::peer_contacts::PeerContacts;
 
 /// While no controller answers, this many reports of aborts are kept. The history would not keep more.
 const MAX_ABORT_REPORTS: usize = 2048;
@@ -28,6 +30,9 @@ pub struct PartitionShared {
     pub env: Env,
     pub storage: LogManager,
     pub disk_waits: Arc<DiskWaitTracker>,
+    pub peer_contacts: PeerContacts,
+    /// The number of logs that have been created or removed.
+    pub metadata_progress: AtomicU64,
     pub reports: ReportQueue,
     pub aborts: Arc<AbortReports>,
     pub subscriptions: SubscribeQueues,
@@ -66,7 +71,7 @@ pub struct AbortReports {
     added: Notify,
 }
 
-/// One queue for each leader that this broker has followed.
+/// One queue for each other broker.
 #[derive(Default)]
 pub struct SubscribeQueues {
     by_leader: Mutex<BTreeMap<NodeId, Arc<SubscribeQueue>>>,
@@ -111,6 +116,8 @@ impl PartitionShared {
             disk_waits: Arc::new(DiskWaitTracker::new(env.clock.clone(), lag_limit)),
             env,
             storage,
+            peer_contacts: PeerContacts::default(),
+            metadata_progress: AtomicU64::new(0),
             reports: ReportQueue::default(),
             aborts: Arc::default(),
             subscriptions: SubscribeQueues::default(),
@@ -167,6 +174,13 @@ impl AbortReports {
 impl SubscribeQueues {
     /// Has a partition of the current snapshot subscribe to its leader.
     pub fn add_partition(&self, leader: NodeId, partition: &Arc<Partition>) {
+        let queue = self.of(leader);
+        queue.partitions.insert(partition);
+        queue.changed.notify_one();
+    }
+
+    /// Returns the queue of a broker. A new one gets a fetcher.
+    pub fn of(&self, leader: NodeId) -> Arc<SubscribeQueue> {
         let mut by_leader = self.by_leader.lock();
         let queue = by_leader.entry(leader).or_insert_with(|| {
             let queue =
@@ -175,8 +189,7 @@ impl SubscribeQueues {
             self.added.notify_one();
             queue
         });
-        queue.partitions.insert(partition);
-        queue.changed.notify_one();
+        queue.clone()
     }
 
     /// Waits for the queue of a leader that has no fetcher yet. Each queue is returned once.

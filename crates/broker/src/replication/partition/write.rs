@@ -78,7 +78,7 @@ impl Partition {
         let from = state.log.end();
         match written.map(|written| state.log.finish_write(written)).transpose() {
             Ok(Some(chunks)) if state.replica.leads().is_some() && state.log.end() > from => {
-                state.replica.on_append(state.log.end(), now);
+                state.replica.on_append(state.log.end(), state.writing_since.unwrap_or(now));
                 self.update_progress(state, now);
                 self.send_to_followers(state, from, chunks);
             }

@@ -10,7 +10,7 @@ fn a_registration_is_fenced_until_its_broker_has_applied_it() {
     assert_eq!(cluster.register(process.clone()), reply);
     let applied = MetadataOffset(cluster.image.position.0 - 1);
     cluster.controller_state.handle_heartbeat(
-        Heartbeat { id: process.id, incarnation: process.incarnation, applied, feature_level: process.feature_level },
+        &Heartbeat { id: process.id, incarnation: process.incarnation, applied, ..Heartbeat::default() },
         cluster.now,
     );
     cluster.poll();

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod elections;
 mod feature_level;
+mod grey_failures;
 mod heartbeats;
 mod isr;
 mod topics;
@@ -130,8 +131,9 @@ impl Cluster {
                 incarnation: process.incarnation,
                 applied: self.image.position,
                 feature_level: process.feature_level,
+                ..Heartbeat::default()
             };
-            self.controller_state.handle_heartbeat(heartbeat, self.now);
+            self.controller_state.handle_heartbeat(&heartbeat, self.now);
         }
         self.poll();
     }

@@ -1,0 +1,62 @@
+//! What a broker last heard from each voter, and when.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+use highwater_metadata::display::Seconds;
+use highwater_metadata::{Json, NodeId, Suspicion, SuspicionKind, Suspicions, Voters, millis};
+use tokio::time::Instant;
+
+/// The suspicions of a controller that has missed this many heartbeats are out of date.
+const STALE_AFTER_HEARTBEATS: u32 = 4;
+
+pub(super) struct Contacts(Mutex<BTreeMap<NodeId, Contact>>);
+
+struct Contact {
+    answered: Instant,
+    connect_time: Duration,
+    suspicions: Option<Bytes>,
+}
+
+impl Contacts {
+    pub fn new(voters: &Voters, now: Instant) -> Self {
+        let contact = |id: &NodeId| (*id, Contact { answered: now, connect_time: Duration::ZERO, suspicions: None });
+        Self(Mutex::new(voters.keys().map(contact).collect()))
+    }
+
+    pub fn on_answer(&self, voter: NodeId, connect_time: Duration, suspicions: Option<Bytes>) {
+        self.lock().insert(voter, Contact { answered: Instant::now(), connect_time, suspicions });
+    }
+
+    /// Returns the voters that have not answered the previous heartbeat, at the time of the next.
+    pub fn silent_voters(&self, heartbeat_interval: Duration) -> Vec<NodeId> {
+        let contacts = self.lock();
+        let silent = contacts.iter().filter(|(_, contact)| contact.answered.elapsed() > heartbeat_interval * 7 / 4);
+        silent.map(|(id, _)| *id).collect()
+    }
+
+    pub fn connect_time(&self, voter: NodeId) -> Duration {
+        self.lock().get(&voter).map_or(Duration::ZERO, |contact| contact.connect_time)
+    }
+
+    /// Returns what the active controller suspects. If it has fallen silent, that is all that this broker knows.
+    pub fn suspicions(&self, broker: NodeId, active: NodeId, heartbeat_interval: Duration) -> Suspicions {
+        let Some((silence, encoded)) =
+            self.lock().get(&active).map(|it| (it.answered.elapsed(), it.suspicions.clone()))
+        else {
+            return Vec::new();
+        };
+        if silence > heartbeat_interval * STALE_AFTER_HEARTBEATS {
+            let text =
+                format!("broker {broker} has not heard from controller {active} for {}", Seconds(millis(silence)));
+            return vec![Suspicion { broker, kind: SuspicionKind::Link, partition: None, peer: None, text }];
+        }
+        encoded.and_then(|encoded| Suspicions::from_json(&encoded).ok()).unwrap_or_default()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<NodeId, Contact>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
