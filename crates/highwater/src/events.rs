@@ -150,6 +150,10 @@ fn reason(reason: &Reason) -> Value {
         | Reason::RuntimeStalled { millis, .. }
         | Reason::Faulty { fault: Fault::DiskStalled { millis, .. }, .. }
         | Reason::MemberSilent { millis, .. }
+        | Reason::MemberDidNotRevoke { millis, .. }
+        | Reason::MemberDidNotRejoin { millis, .. }
+        | Reason::MemberDidNotPoll { millis, .. }
+        | Reason::MemberDidNotReturn { millis, .. }
         | Reason::TransactionTimedOut { millis }
         | Reason::MemberDidNotSync { millis, .. } => json!({ "duration_ms": millis }),
         Reason::LeaderCutOff { silent, connected, millis, .. } => {

@@ -24,9 +24,11 @@ impl FeatureLevel {
     pub const TRANSACTIONS: Self = Self(3);
     /// Adds the reasons for moving away from a broker or a controller that is alive but cannot serve.
     pub const GREY_FAILURES: Self = Self(4);
+    /// Adds groups of the consumer protocol: their records in the offsets topic, and more reasons for a rebalance.
+    pub const CONSUMER_GROUPS: Self = Self(5);
 
     /// The highest level that this build supports. It supports every lower level too.
-    pub const LATEST: Self = Self::GREY_FAILURES;
+    pub const LATEST: Self = Self::CONSUMER_GROUPS;
 }
 
 impl Default for FeatureLevel {

@@ -113,6 +113,20 @@ pub enum Reason {
     MemberDidNotSync { member: String, millis: u64 },
     /// A group's coordinator could not store a generation's assignments on enough replicas.
     AssignmentsNotStored,
+    /// A consumer was told to give up partitions, and had not done so after this long.
+    MemberDidNotRevoke { member: String, millis: u64 },
+    /// A consumer had not joined a rebalance after this long.
+    MemberDidNotRejoin { member: String, millis: u64 },
+    /// A consumer left, saying that its application had not polled for this long.
+    MemberDidNotPoll { member: String, millis: u64 },
+    /// A static member left, and no successor had come after this long.
+    MemberDidNotReturn { member: String, millis: u64 },
+    /// A consumer asked for other topics or another assignor.
+    SubscriptionChanged { member: String },
+    /// A topic that a group subscribes to was created, deleted or given more partitions.
+    SubscribedTopicsChanged,
+    /// A group went back to the classic protocol.
+    ProtocolChanged,
 
     /// A transaction was still open when its timeout, of this length, had passed.
     TransactionTimedOut { millis: u64 },
@@ -171,6 +185,13 @@ impl Reason {
             | Self::RuntimeStalled { .. }
             | Self::LeaderCutOff { .. }
             | Self::Faulty { fault: Fault::DiskStalled { .. }, .. } => FeatureLevel::GREY_FAILURES,
+            Self::MemberDidNotRevoke { .. }
+            | Self::MemberDidNotRejoin { .. }
+            | Self::MemberDidNotPoll { .. }
+            | Self::MemberDidNotReturn { .. }
+            | Self::SubscriptionChanged { .. }
+            | Self::SubscribedTopicsChanged
+            | Self::ProtocolChanged => FeatureLevel::CONSUMER_GROUPS,
             _ => FeatureLevel::INITIAL,
         }
     }
@@ -329,6 +350,26 @@ impl fmt::Display for Reason {
                 write!(f, "member {} did not ask for its assignment for {}", Text(member), Seconds(*millis))
             }
             Self::AssignmentsNotStored => write!(f, "the coordinator could not store the last assignments"),
+            Self::MemberDidNotRevoke { member, millis } => {
+                write!(
+                    f,
+                    "member {} took longer than {} to poll and give up partitions",
+                    Text(member),
+                    Seconds(*millis)
+                )
+            }
+            Self::MemberDidNotRejoin { member, millis } => {
+                write!(f, "member {} took longer than {} to poll and join again", Text(member), Seconds(*millis))
+            }
+            Self::MemberDidNotPoll { member, millis } => {
+                write!(f, "member {} took longer than {} to poll, and left", Text(member), Seconds(*millis))
+            }
+            Self::MemberDidNotReturn { member, millis } => {
+                write!(f, "static member {} left and was not back after {}", Text(member), Seconds(*millis))
+            }
+            Self::SubscriptionChanged { member } => write!(f, "member {} changed its subscription", Text(member)),
+            Self::SubscribedTopicsChanged => write!(f, "its topics or their partitions changed"),
+            Self::ProtocolChanged => write!(f, "it went back to the classic protocol"),
             Self::TransactionTimedOut { millis } => write!(f, "it ran past its timeout of {}", Seconds(*millis)),
             Self::ProducerReplaced => write!(f, "another producer started with the same transactional id"),
             Self::UncleanElection { leader_epoch } => {

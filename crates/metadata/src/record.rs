@@ -100,6 +100,7 @@ impl Record {
     pub fn required_level(&self) -> FeatureLevel {
         match self {
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
+            Self::Reported { report: Report::Rebalanced { reason, .. }, .. } => reason.required_level(),
             Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),
             Self::PartitionsChanged { reason, changes, .. } => {
                 let also = changes.iter().flat_map(|change| &change.also);

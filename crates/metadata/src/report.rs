@@ -15,7 +15,7 @@ pub enum Report {
         to: Offset,
         peer: NodeId,
     },
-    /// A consumer group began a new generation.
+    /// A consumer group began a new generation or group epoch.
     Rebalanced {
         group: String,
         generation: i32,

@@ -6,15 +6,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt, stream};
+use highwater_metadata::TopicId;
 use highwater_metadata::access::{Operation, Resource};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::GroupId;
 use tokio::sync::SemaphorePermit;
 
+use super::catch_up::{Freshness, LONG_CATCH_UP};
 use super::coordinator_routing::{RequestKind, send_to_coordinator};
 use super::request::RequestContext;
+use crate::error::PartitionError;
 use crate::group::Command;
-use crate::group::state::{GroupRequest, GroupResponse, GroupResult, MemberIdentity};
+use crate::group::state::{ClientIdentity, GroupRequest, GroupResponse, GroupResult, MemberIdentity, TopicName};
 
 /// A response about several groups takes no more of them once it has this many bytes.
 pub const FULL_RESPONSE_BYTES: usize = 16 << 20;
@@ -30,6 +33,7 @@ pub async fn send_to_group(cx: &RequestContext<'_>, group: &str, request: GroupR
         | GroupRequest::Sync(_)
         | GroupRequest::Heartbeat { .. }
         | GroupRequest::Leave(_)
+        | GroupRequest::ConsumerHeartbeat(_)
         | GroupRequest::Commit(_) => Operation::Read,
         GroupRequest::Fetch { .. } | GroupRequest::Describe => Operation::Describe,
         GroupRequest::DeleteOffsets(_) | GroupRequest::Delete => Operation::Delete,
@@ -37,7 +41,7 @@ pub async fn send_to_group(cx: &RequestContext<'_>, group: &str, request: GroupR
     cx.client.require(operation, Resource::Group(group))?;
     let kind = match request {
         GroupRequest::Fetch { stable: false, .. } => RequestKind::PlainOffsetFetch,
-        GroupRequest::Heartbeat { .. } => RequestKind::Heartbeat,
+        GroupRequest::Heartbeat { .. } | GroupRequest::ConsumerHeartbeat(_) => RequestKind::Heartbeat,
         _ => RequestKind::Other,
     };
     let command = |reply| Command::Request { group: group.into(), request, reply };
@@ -89,6 +93,41 @@ pub fn partition_codes(outcome: GroupResult) -> impl FnMut(bool) -> i16 {
 
 pub fn identity(member_id: &str, instance: Option<&str>) -> MemberIdentity {
     MemberIdentity { id: member_id.into(), instance: instance.map(Arc::from) }
+}
+
+pub fn client_identity(cx: &RequestContext<'_>) -> ClientIdentity {
+    let id = cx.header.client_id.as_deref().unwrap_or_default();
+    ClientIdentity {
+        // The client id is stored in a protocol string, and replacing invalid UTF-8 may have made it too long for one.
+        id: id[..id.floor_char_boundary(i16::MAX as usize)].into(),
+        host: format!("/{}", cx.client.peer.ip().to_canonical()).into(),
+        principal: cx.client.principal.clone(),
+    }
+}
+
+/// Returns the name of each topic that a request gives by id, or the error for its partitions.
+pub async fn topic_names(
+    cx: &RequestContext<'_>,
+    operation: Operation,
+    ids: Vec<TopicId>,
+) -> Vec<Result<TopicName, ResponseError>> {
+    let look_up = |unknown| {
+        let snapshot = cx.services.snapshot();
+        let names = ids.iter().map(|id| match cx.client.permissions(&snapshot).topic(operation, *id) {
+            Ok(local) => Ok(local.topic.name.clone()),
+            Err(PartitionError::UnknownTopicId) => Err(unknown),
+            Err(error) => Err(error.response_error()),
+        });
+        names.collect::<Vec<_>>()
+    };
+    let names = look_up(ResponseError::UnknownTopicId);
+    if !names.contains(&Err(ResponseError::UnknownTopicId)) {
+        return names;
+    }
+    match cx.catch_up(LONG_CATCH_UP).await {
+        Freshness::Behind => look_up(ResponseError::CoordinatorLoadInProgress),
+        Freshness::Current | Freshness::Unknown => look_up(ResponseError::UnknownTopicId),
+    }
 }
 
 pub fn unexpected(answer: &impl std::fmt::Debug) -> ! {

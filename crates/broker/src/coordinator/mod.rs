@@ -5,6 +5,7 @@
 //! means.
 
 pub mod codec;
+pub mod compact;
 mod connections;
 mod leadership;
 mod runner;

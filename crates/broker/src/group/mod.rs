@@ -1,4 +1,4 @@
-//! Consumer groups, in Kafka's classic protocol.
+//! Consumer groups, in Kafka's classic protocol and in the consumer protocol of KIP-848.
 //!
 //! A group's id picks a partition of `__consumer_offsets`, and that partition's leader coordinates the group. [`state`]
 //! holds the rules, and [`shard`] plugs them into the [coordinator runtime](crate::coordinator).
@@ -51,6 +51,10 @@ impl GroupCoordinator {
             reported: Notify::new(),
         });
         Self { runtime: CoordinatorRuntime::new(node_id, env, snapshots, shared.clone()), shared }
+    }
+
+    pub fn config(&self) -> &GroupConfig {
+        &self.shared.config
     }
 
     /// Loads groups as soon as this broker leads their partition, so that sessions and retention run without requests.

@@ -16,6 +16,12 @@ const MINUTE: i64 = 60_000;
 const HOUR: i64 = 60 * MINUTE;
 const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const NO_TIERS: &str = "there is no tiered storage, so size retention for the local disk";
+const ASSIGNORS: &[&str] = &[
+    "uniform",
+    "range",
+    "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
+    "org.apache.kafka.coordinator.group.assignor.RangeAssignor",
+];
 
 macro_rules! table {
     ($($title:literal {$(
@@ -349,7 +355,39 @@ table! {
         GROUP_MAX_SESSION_TIMEOUT_MS: Duration = ("group.max.session.timeout.ms", Int(0, INT), "1800000")
             "The longest session timeout that a member may ask for.";
         GROUP_MAX_SIZE: usize = ("group.max.size", Int(1, INT), "10000")
-            "The most members of a group. Kafka's default is no limit.";
+            "The most members of a classic group. Kafka's default is no limit.";
+        GROUP_COORDINATOR_REBALANCE_PROTOCOLS: Vec<String> = (
+            "group.coordinator.rebalance.protocols", Choices(&["classic", "consumer", "share", "streams"]),
+            "classic,consumer"
+        )
+            "Without consumer in this list, group.protocol=consumer is refused. The classic protocol is always \
+             served, and share and streams never.";
+        GROUP_CONSUMER_SESSION_TIMEOUT_MS: Duration = ("group.consumer.session.timeout.ms", Int(1, INT), "45000")
+            "A member of the consumer protocol is removed when it has been silent for this long.";
+        GROUP_CONSUMER_MIN_SESSION_TIMEOUT_MS: Duration =
+            ("group.consumer.min.session.timeout.ms", Int(1, INT), "45000")
+            "The least that group.consumer.session.timeout.ms may be.";
+        GROUP_CONSUMER_MAX_SESSION_TIMEOUT_MS: Duration =
+            ("group.consumer.max.session.timeout.ms", Int(1, INT), "60000")
+            "The most that group.consumer.session.timeout.ms may be.";
+        GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: Duration = ("group.consumer.heartbeat.interval.ms", Int(1, INT), "5000")
+            "The time between two heartbeats of a member of the consumer protocol.";
+        GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: Duration =
+            ("group.consumer.min.heartbeat.interval.ms", Int(1, INT), "5000")
+            "The least that group.consumer.heartbeat.interval.ms may be.";
+        GROUP_CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: Duration =
+            ("group.consumer.max.heartbeat.interval.ms", Int(1, INT), "15000")
+            "The most that group.consumer.heartbeat.interval.ms may be.";
+        GROUP_CONSUMER_MAX_SIZE: usize = ("group.consumer.max.size", Int(1, INT), "10000")
+            "The most members of a group of the consumer protocol. Kafka's default is no limit.";
+        GROUP_CONSUMER_ASSIGNORS: Vec<String> = ("group.consumer.assignors", Choices(ASSIGNORS), "uniform,range")
+            "The assignors that members of the consumer protocol may choose. The first is the default.";
+        GROUP_CONSUMER_MIGRATION_POLICY: String = (
+            "group.consumer.migration.policy", Choice(&["bidirectional", "upgrade", "downgrade", "disabled"]),
+            "bidirectional"
+        )
+            "Whether a group with members may change from the classic protocol to the consumer protocol (upgrade), \
+             and back (downgrade).";
         GROUP_MEMORY_MAX_BYTES: usize = ("group.memory.max.bytes", Long(1, LONG), "536870912")
             "The most memory for the groups that a broker coordinates: their members, assignments and offsets.";
         OFFSET_METADATA_MAX_BYTES: usize = ("offset.metadata.max.bytes", Int(0, INT), "4096")

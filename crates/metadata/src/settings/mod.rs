@@ -102,6 +102,11 @@ fn check_order(given: &ConfigMap, name_of: fn(&Setting) -> Option<&'static str>)
     let pairs = [
         (keys::LOG_CLEANER_MIN_COMPACTION_LAG_MS.row, keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS.row),
         (keys::GROUP_MIN_SESSION_TIMEOUT_MS.row, keys::GROUP_MAX_SESSION_TIMEOUT_MS.row),
+        (keys::GROUP_CONSUMER_MIN_SESSION_TIMEOUT_MS.row, keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS.row),
+        (keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS.row, keys::GROUP_CONSUMER_MAX_SESSION_TIMEOUT_MS.row),
+        (keys::GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS.row, keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS.row),
+        (keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS.row, keys::GROUP_CONSUMER_MAX_HEARTBEAT_INTERVAL_MS.row),
+        (keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS.row, keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS.row),
     ];
     let number = |row: &Setting| {
         let name = name_of(row)?;

@@ -37,8 +37,10 @@ impl World {
         let commit = Commit {
             member: MemberIdentity::default(),
             generation: -1,
+            knows_member_epochs: false,
             retention: None,
             topics: vec![(INPUT_TOPIC.into(), vec![(input as i32, position)])],
+            topic_ids: None,
             transaction: Some(transaction),
         };
         let now = self.now();
@@ -62,7 +64,7 @@ impl World {
         let now = self.now();
         let shard = self.partitions[at].groups.as_mut().ok_or(ResponseError::NotCoordinator)?;
         let topics = Some([(INPUT_TOPIC.into(), [input as i32].into())].into());
-        shard.manager.handle(RequestId(0), &GROUP.into(), GroupRequest::Fetch { topics, stable }, now);
+        shard.manager.handle(RequestId(0), &GROUP.into(), GroupRequest::Fetch { topics, stable, member: None }, now);
         let (_, result) = shard.manager.take_replies().pop().expect("a fetch is answered at once");
         let GroupResponse::Offsets(mut topics) = result? else { panic!("a fetch was not answered with offsets") };
         let (_, fetched) = topics.remove(0).1.remove(0);

@@ -1,7 +1,8 @@
-//! DescribeGroups returns the state and the members of groups.
+//! DescribeGroups returns the state and the members of classic groups.
 
 use futures_util::StreamExt;
 use highwater_metadata::access::Resource;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
 use kafka_protocol::protocol::Encodable;
@@ -13,14 +14,17 @@ use crate::api::hidden_topics::hide_topics;
 use crate::api::limits::check_name_count;
 use crate::api::request::RequestContext;
 use crate::error::AdminError;
-use crate::group::state::{Description, GroupRequest, GroupResponse};
+use crate::group::state::{DEAD, Description, GroupRequest, GroupResponse};
+
+/// Before this version, a group that does not exist is no error.
+const NOT_FOUND_SINCE: i16 = 6;
 
 pub struct DescribeGroups;
 
 impl Api for DescribeGroups {
     type Request = DescribeGroupsRequest;
 
-    const VERSIONS: Versions = Versions::new(0, 5);
+    const VERSIONS: Versions = Versions::new(0, 6);
     const ACCESS: Access = Access::PerResource("Describe on the group");
 
     fn check_limits(_: &RequestContext<'_>, request: &DescribeGroupsRequest) -> Result<(), AdminError> {
@@ -44,6 +48,12 @@ impl Api for DescribeGroups {
                 Ok(_) if bytes >= FULL_RESPONSE_BYTES => {
                     DescribedGroup::default().with_error_code(RESPONSE_FULL.code())
                 }
+                Ok(GroupResponse::ConsumerGroupDescribed(_)) => {
+                    not_found(cx, "the group uses the consumer protocol; ask with ConsumerGroupDescribe")
+                }
+                Ok(GroupResponse::Described(classic)) if classic.is_dead() && cx.version >= NOT_FOUND_SINCE => {
+                    not_found(cx, "the group does not exist")
+                }
                 Ok(GroupResponse::Described(mut description)) => {
                     let snapshot = cx.services.snapshot();
                     let permissions = cx.client.permissions(&snapshot);
@@ -64,6 +74,14 @@ impl Api for DescribeGroups {
         }
         DescribeGroupsResponse::default().with_groups(groups)
     }
+}
+
+fn not_found(cx: &RequestContext<'_>, why: &'static str) -> DescribedGroup {
+    let group = DescribedGroup::default().with_group_state(DEAD.into());
+    if cx.version < NOT_FOUND_SINCE {
+        return group;
+    }
+    group.with_error_code(ResponseError::GroupIdNotFound.code()).with_error_message(Some(why.into()))
 }
 
 fn described(Description { state, group_metadata }: Description) -> DescribedGroup {

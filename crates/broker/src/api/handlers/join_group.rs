@@ -7,7 +7,7 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 use crate::api::convert::{copy_text, millis};
 use crate::api::definition::{Access, Api, ApiError, Versions};
-use crate::api::groups::{identity, send_to_group, unexpected};
+use crate::api::groups::{client_identity, identity, send_to_group, unexpected};
 use crate::api::request::RequestContext;
 use crate::group::state::{GroupRequest, GroupResponse, Join, Joined, MemberConfig};
 
@@ -24,17 +24,15 @@ impl Api for JoinGroup {
     }
 
     async fn handle(cx: &RequestContext<'_>, request: JoinGroupRequest) -> JoinGroupResponse {
-        let client_id = cx.header.client_id.as_deref().unwrap_or_default();
+        let client = client_identity(cx);
         let protocols =
             request.protocols.iter().map(|it| (it.name.as_str().into(), Bytes::copy_from_slice(&it.metadata)));
         // Version 0 has no rebalance timeout, which decodes as a negative one, and uses the session timeout for both.
         let rebalance_ms =
             Some(request.rebalance_timeout_ms).filter(|ms| *ms >= 0).unwrap_or(request.session_timeout_ms);
         let config = MemberConfig {
-            // The client id is stored in a protocol string, and replacing invalid UTF-8 may have made it too long for
-            // one.
-            client_id: client_id[..client_id.floor_char_boundary(i16::MAX as usize)].into(),
-            client_host: format!("/{}", cx.client.peer.ip().to_canonical()).into(),
+            client_id: client.id,
+            client_host: client.host,
             session_timeout: millis(request.session_timeout_ms),
             rebalance_timeout: millis(rebalance_ms),
             protocols: protocols.collect(),

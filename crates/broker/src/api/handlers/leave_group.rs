@@ -6,7 +6,10 @@ use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{identity, item_codes, send_to_group};
 use crate::api::request::RequestContext;
-use crate::group::state::GroupRequest;
+use crate::group::state::{GroupRequest, Leaver};
+
+/// Java's consumer has these words in its reason when `max.poll.interval.ms` has passed.
+const POLL_TIMEOUT_REASON: &str = "poll timeout";
 
 pub struct LeaveGroup;
 
@@ -21,8 +24,12 @@ impl Api for LeaveGroup {
     }
 
     async fn handle(cx: &RequestContext<'_>, request: LeaveGroupRequest) -> LeaveGroupResponse {
-        let listed = request.members.iter().map(|it| identity(&it.member_id, it.group_instance_id.as_deref()));
-        let leavers = if cx.version >= 3 { listed.collect() } else { vec![identity(&request.member_id, None)] };
+        let listed = request.members.iter().map(|it| Leaver {
+            member: identity(&it.member_id, it.group_instance_id.as_deref()),
+            poll_timed_out: it.reason.as_deref().is_some_and(|reason| reason.contains(POLL_TIMEOUT_REASON)),
+        });
+        let only = || Leaver { member: identity(&request.member_id, None), poll_timed_out: false };
+        let leavers = if cx.version >= 3 { listed.collect() } else { vec![only()] };
         let outcome = send_to_group(cx, &request.group_id, GroupRequest::Leave(leavers)).await;
         if cx.version < 3 || outcome.is_err() {
             return LeaveGroupResponse::default().with_error_code(item_codes(outcome)());

@@ -11,8 +11,6 @@ use crate::api::convert::copy_text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::request::RequestContext;
 
-const GROUP_TYPE: &str = "classic";
-
 pub struct ListGroups;
 
 impl Api for ListGroups {
@@ -41,7 +39,7 @@ impl Api for ListGroups {
             match listed {
                 Ok(groups) => {
                     let groups =
-                        groups.iter().filter(|group| passes(&states, group.state) && passes(&types, GROUP_TYPE));
+                        groups.iter().filter(|group| passes(&states, group.state) && passes(&types, group.group_type));
                     let groups = groups
                         .filter(|it| sees_all || permissions.allows(Operation::Describe, Resource::Group(&it.group)));
                     response.groups.extend(groups.map(|group| {
@@ -49,7 +47,7 @@ impl Api for ListGroups {
                             .with_group_id(copy_text(&group.group).into())
                             .with_protocol_type(copy_text(&group.protocol_type))
                             .with_group_state(group.state.into())
-                            .with_group_type(GROUP_TYPE.into())
+                            .with_group_type(group.group_type.into())
                     }));
                 }
                 Err(error) => response.error_code = error.code(),

@@ -14,6 +14,7 @@ mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_user_scram_credentials;
 mod api_versions;
+mod consumer_group_describe;
 mod consumer_group_heartbeat;
 mod create_acls;
 mod create_partitions;
@@ -168,6 +169,7 @@ apis![
     describe_transactions::DescribeTransactions,
     list_transactions::ListTransactions,
     consumer_group_heartbeat::ConsumerGroupHeartbeat,
+    consumer_group_describe::ConsumerGroupDescribe,
     describe_topic_partitions::DescribeTopicPartitions,
     share_group_heartbeat::ShareGroupHeartbeat,
     streams_group_heartbeat::StreamsGroupHeartbeat,

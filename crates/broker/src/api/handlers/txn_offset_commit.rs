@@ -59,8 +59,10 @@ impl Api for TxnOffsetCommit {
         let commit = Commit {
             member: identity(&request.member_id, request.group_instance_id.as_deref()),
             generation: request.generation_id_or_member_epoch,
+            knows_member_epochs: false,
             retention: None,
             topics: topics.collect(),
+            topic_ids: None,
             transaction: Some(transaction),
         };
         respond(&request, offset_commits::commit(cx, &request.group_id, commit).await)

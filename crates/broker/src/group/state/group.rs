@@ -7,18 +7,24 @@ use bytes::Bytes;
 use highwater_metadata::{MonotonicTime, ProducerId, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
-use super::record::Record;
+use super::changes::UncommittedChanges;
+use super::consumer::ConsumerGroup;
+use super::record::{CONSUMER, Record};
 use super::small_map::SmallMap;
 use super::transactions::PendingOffsets;
 use super::writes::{MAX_WRITE_BYTES, Waiter, Write};
 use super::{
-    CommittedOffset, Description, GroupId, GroupMetadataValue, GroupRequest, GroupResponse, Handled, Listing,
+    CommittedOffset, DEAD, Description, GroupId, GroupMetadataValue, GroupRequest, GroupResponse, Handled, Listing,
     MemberConfig, MemberId, MemberIdentity, MemberMetadata, MemoryUsage, RequestId, ShardContext, TopicName,
 };
 
+/// A group's offsets, and its members under one of the two protocols.
 #[derive(Debug)]
 pub struct Group {
     pub id: GroupId,
+    /// While this is set, the fields of a classic group are as in a new one, except for `pending_members`.
+    pub consumer: Option<Box<ConsumerGroup>>,
+    pub changes: Option<Box<UncommittedChanges>>,
     pub state: GroupState,
     pub generation: i32,
     /// When the generation began.
@@ -76,6 +82,8 @@ pub struct Member {
     pub syncing: Option<RequestId>,
     /// The time since which the member's SyncGroup has been due.
     pub pending_sync_since: Option<MonotonicTime>,
+    /// The member's epoch in the consumer group that this one was. It passes until the next generation begins.
+    pub earlier_generation: Option<i32>,
 }
 
 impl Member {
@@ -88,6 +96,7 @@ impl Member {
             joining: None,
             syncing: None,
             pending_sync_since: None,
+            earlier_generation: None,
         }
     }
 
@@ -114,6 +123,8 @@ impl Group {
     pub fn new(id: GroupId) -> Self {
         Self {
             id,
+            consumer: None,
+            changes: None,
             state: GroupState::Empty,
             generation: 0,
             since: Timestamp::default(),
@@ -134,25 +145,44 @@ impl Group {
 
     pub fn handle(&mut self, request_id: RequestId, request: GroupRequest, context: &mut ShardContext) -> Handled {
         match request {
-            GroupRequest::Describe => Ok(Some(GroupResponse::Described(self.describe()))),
-            GroupRequest::Fetch { topics, stable } => Ok(Some(self.fetch(topics, stable, context))),
+            GroupRequest::Describe => Ok(Some(self.describe(context))),
+            GroupRequest::Fetch { topics, stable, member } => {
+                if let (Some(consumer), Some((id, epoch))) = (&self.consumer, member) {
+                    consumer.check_fetcher(&id, epoch)?;
+                }
+                Ok(Some(self.fetch(topics, stable, context)))
+            }
             _ if self.state == GroupState::Deleting => Err(ResponseError::CoordinatorNotAvailable),
             GroupRequest::Commit(commit) => self.commit(request_id, commit, context),
-            GroupRequest::Delete => self.delete(request_id, context),
+            GroupRequest::Delete if !self.is_stalled() => self.delete(request_id, context),
             // Old simple consumers keep offsets under the empty group id. No other request may use it.
             _ if self.id.is_empty() => Err(ResponseError::InvalidGroupId),
-            GroupRequest::Join(join) => self.join(request_id, join, context),
-            GroupRequest::Sync(sync) => self.sync(request_id, sync, context),
-            GroupRequest::Heartbeat { member, generation } => self.heartbeat(&member, generation, context),
-            GroupRequest::Leave(members) => Ok(self.leave(request_id, &members, context)),
             GroupRequest::DeleteOffsets(topics) => self.delete_offsets(request_id, &topics, context),
+            GroupRequest::Heartbeat { member, generation } if self.consumer.is_some() => {
+                self.heartbeat_consumer_group(&member, generation, context)
+            }
+            GroupRequest::Heartbeat { member, generation } => self.heartbeat(&member, generation, context),
+            // The sessions do not run meanwhile.
+            _ if self.is_stalled() => Err(ResponseError::CoordinatorNotAvailable),
+            GroupRequest::Join(join) if self.consumer.is_none() => self.join(request_id, join, context),
+            GroupRequest::Sync(sync) if self.consumer.is_none() => self.sync(request_id, sync, context),
+            GroupRequest::Leave(leavers) if self.consumer.is_none() => Ok(self.leave(request_id, &leavers, context)),
+            request => match self.handle_in_consumer_group(request_id, request, context).transpose() {
+                Some(answer) => self.answer_when_committed(request_id, answer, context),
+                None => Ok(None),
+            },
         }
+    }
+
+    pub fn has_members(&self) -> bool {
+        self.consumer.as_ref().map_or(!self.members.is_empty(), |consumer| !consumer.is_empty())
     }
 
     /// Returns whether the group is no different from one that never existed.
     pub fn is_dead(&self) -> bool {
         let unused = self.state == GroupState::Empty && self.generation == 0 && self.pending_members.is_empty();
-        unused && self.offsets.is_empty() && self.pending_offsets.is_empty() && self.open_writes == 0
+        let is_written = self.open_writes == 0 && self.changes.is_none();
+        unused && self.consumer.is_none() && self.offsets.is_empty() && self.pending_offsets.is_empty() && is_written
     }
 
     /// Returns the member, unless it is unknown or its instance id has been fenced.
@@ -174,7 +204,7 @@ impl Group {
     ) -> Result<(), ResponseError> {
         let current = self.generation;
         let member = self.identify(who)?;
-        if generation != current {
+        if generation != current && Some(generation) != member.earlier_generation {
             return Err(ResponseError::IllegalGeneration);
         }
         member.last_heartbeat = now;
@@ -204,6 +234,7 @@ impl Group {
             records,
             size,
             reserved: 0,
+            is_change: false,
             transaction: None,
             waiter,
             deadline,
@@ -230,12 +261,12 @@ impl Group {
                 }
                 Record::GroupMetadata(None) if committed => self.restore(GroupMetadataValue::default()),
                 Record::GroupMetadata(None) => self.state = GroupState::Empty,
-                Record::Offset { .. } | Record::GroupMetadata(Some(_)) => {}
+                Record::Offset { .. } | Record::GroupMetadata(Some(_)) | Record::Consumer(_) => {}
             }
         }
     }
 
-    /// Replaces everything but the offsets.
+    /// Replaces the classic group.
     pub fn restore(&mut self, group_metadata: GroupMetadataValue) {
         self.members.clear();
         self.instances.clear();
@@ -260,16 +291,23 @@ impl Group {
     }
 
     pub fn listing(&self) -> Listing {
-        Listing { group: self.id.clone(), protocol_type: self.protocol_type.clone(), state: self.state_name() }
+        let (protocol_type, group_type, state) = match &self.consumer {
+            Some(consumer) => (CONSUMER.into(), "consumer", consumer.state_name()),
+            None => (self.protocol_type.clone(), "classic", self.state_name()),
+        };
+        Listing { group: self.id.clone(), protocol_type, group_type, state }
     }
 
-    fn describe(&self) -> Description {
+    fn describe(&self, context: &ShardContext) -> GroupResponse {
+        if let Some(consumer) = &self.consumer {
+            return GroupResponse::ConsumerGroupDescribed(consumer.describe(&context.config.consumer));
+        }
         let settled = self.protocol.clone().filter(|_| self.state == GroupState::Stable);
-        Description { state: self.state_name(), group_metadata: self.group_metadata(settled) }
+        GroupResponse::Described(Description { state: self.state_name(), group_metadata: self.group_metadata(settled) })
     }
 
     /// Returns the group's metadata. Without a protocol, subscriptions and assignments are left out.
-    fn group_metadata(&self, protocol: Option<Arc<str>>) -> GroupMetadataValue {
+    pub fn group_metadata(&self, protocol: Option<Arc<str>>) -> GroupMetadataValue {
         let members = self.members.iter().map(|(id, member)| MemberMetadata {
             identity: MemberIdentity { id: id.clone(), instance: member.instance.clone() },
             client_id: member.config.client_id.clone(),
@@ -291,7 +329,7 @@ impl Group {
 
     fn state_name(&self) -> &'static str {
         match self.state {
-            GroupState::Empty if self.is_dead() => "Dead",
+            GroupState::Empty if self.is_dead() => DEAD,
             // A deletion shows only once it is committed.
             GroupState::Empty | GroupState::Deleting => "Empty",
             GroupState::PreparingRebalance { .. } => "PreparingRebalance",

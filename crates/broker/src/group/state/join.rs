@@ -18,7 +18,7 @@ use super::{GroupResponse, Handled, Join, Joined, MemberId, MemberIdentity, Memo
 const MAX_PROTOCOLS: usize = 64;
 
 /// A member's id ends in a dash and a UUID.
-const ID_SUFFIX_BYTES: usize = 37;
+pub const ID_SUFFIX_BYTES: usize = 37;
 
 impl Group {
     pub fn join(&mut self, request_id: RequestId, join: Join, context: &mut ShardContext) -> Handled {
@@ -117,15 +117,7 @@ impl Group {
 
     fn validate_join(&self, join: &Join, context: &ShardContext) -> Result<(), ResponseError> {
         let protocols = &join.config.protocols;
-        if !context.config.session_timeouts.contains(&join.config.session_timeout) {
-            return Err(ResponseError::InvalidSessionTimeout);
-        }
-        if protocols.len() > MAX_PROTOCOLS {
-            return Err(ResponseError::InvalidRequest);
-        }
-        if protocols.iter().map(|(_, subscription)| subscription.len()).sum::<usize>() > MAX_WRITE_BYTES {
-            return Err(ResponseError::MessageTooLarge);
-        }
+        check_limits(join, context)?;
         let same_type = if self.members.is_empty() {
             !join.protocol_type.is_empty()
         } else {
@@ -178,7 +170,7 @@ impl Group {
     }
 
     /// Hands out a member id before the join, so that a client that times out and retries leaves no members behind.
-    fn add_pending_member(&mut self, join: &Join, context: &mut ShardContext) -> GroupResponse {
+    pub fn add_pending_member(&mut self, join: &Join, context: &mut ShardContext) -> GroupResponse {
         let id = new_id(join, context);
         self.pending_members.insert(id.clone(), context.now.moment + join.config.session_timeout);
         GroupResponse::MemberIdRequired(id)
@@ -254,13 +246,30 @@ impl Group {
     }
 }
 
+pub fn check_limits(join: &Join, context: &ShardContext) -> Result<(), ResponseError> {
+    let protocols = &join.config.protocols;
+    if !context.config.session_timeouts.contains(&join.config.session_timeout) {
+        return Err(ResponseError::InvalidSessionTimeout);
+    }
+    if protocols.len() > MAX_PROTOCOLS {
+        return Err(ResponseError::InvalidRequest);
+    }
+    if protocols.iter().map(|(_, subscription)| subscription.len()).sum::<usize>() > MAX_WRITE_BYTES {
+        return Err(ResponseError::MessageTooLarge);
+    }
+    Ok(())
+}
+
 fn rejoined(id: &str, reason: Option<String>) -> Reason {
     let detail = reason.as_deref().filter(|reason| !reason.is_empty()).map(truncate_255);
     Reason::MemberRejoined { member: truncate_255(id), detail }
 }
 
-fn new_id(join: &Join, context: &mut ShardContext) -> MemberId {
+pub fn new_id(join: &Join, context: &mut ShardContext) -> MemberId {
     let name = join.member.instance.as_ref().unwrap_or(&join.config.client_id);
-    let unique = uuid::Builder::from_random_bytes(context.rng.u128(..).to_be_bytes()).into_uuid();
-    format!("{}-{unique}", truncate_255(name)).into()
+    format!("{}-{}", truncate_255(name), random_uuid(context)).into()
+}
+
+pub fn random_uuid(context: &mut ShardContext) -> uuid::Uuid {
+    uuid::Builder::from_random_bytes(context.rng.u128(..).to_be_bytes()).into_uuid()
 }

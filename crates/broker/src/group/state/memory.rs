@@ -12,7 +12,9 @@ use highwater_metadata::settings::keys;
 use highwater_metadata::{MonotonicTime, Reason};
 use kafka_protocol::ResponseError;
 
-use super::group::{Group, Member};
+use super::consumer::ConsumerGroup;
+use super::group::{Group, Member, truncate_255};
+use super::join::ID_SUFFIX_BYTES;
 use super::transactions::PendingOffset;
 use super::writes::Write;
 use super::{CommittedOffset, GroupId, MemberConfig, MemberId, OffsetAndMetadata, ShardContext, TopicName};
@@ -26,7 +28,7 @@ const PREPAID_ASSIGNMENT: usize = 256;
 const PREPAID_METADATA: usize = 64;
 
 /// What the allocator adds to a block, with the counts of an `Arc` or of `Bytes`.
-const BLOCK: usize = 40;
+pub const BLOCK: usize = 40;
 /// What the allocator adds to a plain block.
 const BOX: usize = 16;
 /// The shell's memory for a request that waits for a rebalance.
@@ -35,6 +37,8 @@ const WAITING_REQUEST: usize = 320;
 const CAUSE: usize = BLOCK + size_of::<Reason>() + 2 * (BLOCK + 255);
 /// The manager's timer entry for a group that has a deadline.
 const TIMER: usize = entry::<(MonotonicTime, GroupId), ()>();
+/// What a consumer group takes even without members.
+pub const CONSUMER_GROUP: usize = BOX + size_of::<ConsumerGroup>();
 /// One partition may always have this many uncommitted bytes, however many the others have.
 const ASSURED_WRITE_BYTES: usize = 256 << 10;
 
@@ -89,27 +93,58 @@ impl ShardContext {
     }
 }
 
-impl Group {
+/// What decides whether one group may grow.
+pub struct Budget {
+    pub group: GroupId,
+    charged: MemoryUsage,
+    /// The memory that the group needs in order to exist, if it does not yet.
+    creation: usize,
+    in_use: bool,
+}
+
+impl Budget {
     /// Returns whether the group may take `more`. The last eighth of each share is kept for small groups that are in
     /// use, so that neither a flood of new groups nor one huge group can starve them.
-    pub fn may_grow(&self, mut more: MemoryUsage, context: &mut ShardContext) -> bool {
-        if self.is_dead() {
-            more.offsets += self.own_bytes();
-        }
+    pub fn allows(&self, mut more: MemoryUsage, context: &mut ShardContext) -> bool {
+        more.offsets += self.creation;
         let used = context.used + context.elsewhere;
         let shares = context.config.memory;
-        let in_use = self.generation > 0 || !self.offsets.is_empty();
         let fits = |part: fn(MemoryUsage) -> usize| {
             let more = part(more);
             let share = part(shares);
-            let favoured = in_use && part(self.charged) + more <= share / 64;
+            let favoured = self.in_use && part(self.charged) + more <= share / 64;
             more == 0 || part(used) + more <= if favoured { share } else { share / 8 * 7 }
         };
         let fits = fits(|usage| usage.offsets) && fits(|usage| usage.members);
         if !fits {
-            context.note_limit_exceeded(keys::GROUP_MEMORY_MAX_BYTES.name(), &self.id);
+            context.note_limit_exceeded(keys::GROUP_MEMORY_MAX_BYTES.name(), &self.group);
         }
         fits
+    }
+
+    /// Returns whether a consumer group's members may take this much in all.
+    pub fn allows_members(&self, bytes: usize, context: &mut ShardContext) -> bool {
+        let members = (bytes + TIMER).saturating_sub(self.charged.members);
+        self.allows(MemoryUsage { members, ..MemoryUsage::default() }, context)
+    }
+
+    pub fn charged_for_members(&self) -> usize {
+        self.charged.members
+    }
+}
+
+impl Group {
+    pub fn budget(&self) -> Budget {
+        Budget {
+            group: self.id.clone(),
+            charged: self.charged,
+            creation: if self.is_dead() { self.own_bytes() } else { 0 },
+            in_use: self.generation > 0 || self.consumer.is_some() || !self.offsets.is_empty(),
+        }
+    }
+
+    pub fn may_grow(&self, more: MemoryUsage, context: &mut ShardContext) -> bool {
+        self.budget().allows(more, context)
     }
 
     /// Updates the shard's usage for this group's offsets.
@@ -118,7 +153,7 @@ impl Group {
         self.charge(MemoryUsage { offsets, ..self.charged }, context);
     }
 
-    /// Updates the shard's usage for this group's members. This visits every member.
+    /// Updates the shard's usage for this group's members. This visits every member of a classic group.
     pub fn charge_members(&mut self, context: &mut ShardContext) {
         // A map keeps its last node when it is emptied.
         if self.members.is_empty() {
@@ -139,6 +174,11 @@ impl Group {
             .chain(pending_members)
             .sum::<usize>()
             + if self.members.is_empty() { 0 } else { FIRST_MEMBER }
+            + self
+                .consumer
+                .as_ref()
+                .filter(|consumer| !consumer.is_empty())
+                .map_or(0, |consumer| consumer.bytes() + TIMER)
             + if self.pending_members.is_empty() { 0 } else { node::<MemberId, MonotonicTime>() + TIMER };
         self.charge(MemoryUsage { members: if self.is_dead() { 0 } else { members }, ..self.charged }, context);
     }
@@ -148,7 +188,11 @@ impl Group {
     }
 
     fn own_bytes(&self) -> usize {
-        entry::<GroupId, Box<Self>>() + BLOCK + size_of::<Self>() + text(&self.id)
+        entry::<GroupId, Box<Self>>()
+            + BLOCK
+            + size_of::<Self>()
+            + text(&self.id)
+            + self.consumer.as_ref().map_or(0, |_| CONSUMER_GROUP)
     }
 }
 
@@ -162,9 +206,17 @@ pub fn member_bytes(id_length: usize, instance: Option<&str>, config: &MemberCon
 }
 
 pub fn member_config_bytes(config: &MemberConfig) -> usize {
-    let protocols = config.protocols.iter().map(|(name, subscription)| text(name) + BLOCK + subscription.len());
-    let list = BLOCK + size_of_val(&config.protocols[..]);
-    (text(&config.client_id) + text(&config.client_host) + list + protocols.sum::<usize>()).max(PREPAID_CONFIG)
+    (text(&config.client_id) + text(&config.client_host) + protocols_bytes(&config.protocols)).max(PREPAID_CONFIG)
+}
+
+pub fn protocols_bytes(protocols: &[(Arc<str>, Bytes)]) -> usize {
+    let each = protocols.iter().map(|(name, subscription)| text(name) + BLOCK + subscription.len());
+    BLOCK + size_of_val(protocols) + each.sum::<usize>()
+}
+
+/// Returns the memory of an id that is handed out to this client.
+pub fn pending_member_bytes(client_id: &str) -> usize {
+    node::<MemberId, MonotonicTime>() + TIMER + BLOCK + truncate_255(client_id).len() + ID_SUFFIX_BYTES
 }
 
 pub fn assignment_bytes(assignment: &Bytes) -> usize {
@@ -187,11 +239,11 @@ pub fn text(text: &str) -> usize {
 }
 
 /// Returns the size of a node of a `BTreeMap`, which has room for eleven entries.
-const fn node<K, V>() -> usize {
+pub const fn node<K, V>() -> usize {
     BLOCK + 11 * (size_of::<K>() + size_of::<V>())
 }
 
 /// Returns an entry's part of a `BTreeMap`, whose nodes hold at least five.
-const fn entry<K, V>() -> usize {
+pub const fn entry<K, V>() -> usize {
     node::<K, V>() / 5
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
+use super::consumer::{ConsumerGroupDescription, ConsumerHeartbeat, ConsumerHeartbeatAnswer};
 use crate::coordinator::ConnectionId;
 pub use crate::coordinator::RequestId;
 use crate::replica::transactions::{ProducerIdAndEpoch, Verification};
@@ -16,6 +17,9 @@ pub type GroupId = Arc<str>;
 pub type MemberId = Arc<str>;
 pub type TopicName = Arc<str>;
 pub type GroupResult = Result<GroupResponse, ResponseError>;
+
+/// Kafka's name for the state of a group that does not exist.
+pub const DEAD: &str = "Dead";
 
 /// A request about one group.
 #[derive(Clone, Debug)]
@@ -27,15 +31,17 @@ pub enum GroupRequest {
     /// This is answered by [`GroupResponse::Done`].
     Heartbeat { member: MemberIdentity, generation: i32 },
     /// This is answered by [`GroupResponse::Each`].
-    Leave(Vec<MemberIdentity>),
+    Leave(Vec<Leaver>),
+    /// This is answered by [`GroupResponse::ConsumerHeartbeat`] or [`GroupResponse::CannotUpgrade`].
+    ConsumerHeartbeat(Box<ConsumerHeartbeat>),
     /// This is answered by [`GroupResponse::Each`], with a result for each partition.
     Commit(Commit),
     /// This is answered by [`GroupResponse::Offsets`]. `None` asks for all; `stable` refuses an offset that is about to
-    /// change.
-    Fetch { topics: Option<BTreeMap<TopicName, BTreeSet<i32>>>, stable: bool },
+    /// change. A consumer group checks the `member` and its epoch.
+    Fetch { topics: Option<BTreeMap<TopicName, BTreeSet<i32>>>, stable: bool, member: Option<(MemberId, i32)> },
     /// This is answered by [`GroupResponse::Each`], with a result for each partition.
     DeleteOffsets(Vec<(TopicName, Vec<i32>)>),
-    /// This is answered by [`GroupResponse::Described`].
+    /// This is answered by [`GroupResponse::Described`] or [`GroupResponse::ConsumerGroupDescribed`].
     Describe,
     /// This is answered by [`GroupResponse::Done`].
     Delete,
@@ -52,6 +58,10 @@ pub enum GroupResponse {
     Each(Vec<Result<(), ResponseError>>),
     Offsets(Vec<(TopicName, Vec<(i32, Fetched)>)>),
     Described(Description),
+    ConsumerGroupDescribed(ConsumerGroupDescription),
+    ConsumerHeartbeat(ConsumerHeartbeatAnswer),
+    /// The classic group cannot take a member of the consumer protocol, for this reason.
+    CannotUpgrade(&'static str),
     /// A transactional commit came on a connection that its producer has abandoned, and had no effect.
     AbandonedConnection,
 }
@@ -66,6 +76,13 @@ pub struct MemberIdentity {
     pub id: MemberId,
     /// A static member's `group.instance.id`.
     pub instance: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Leaver {
+    pub member: MemberIdentity,
+    /// Whether the client says that it leaves because its application did not poll in time.
+    pub poll_timed_out: bool,
 }
 
 /// What a member says about itself when it joins.
@@ -124,11 +141,15 @@ pub struct Synced {
 #[derive(Clone, Debug)]
 pub struct Commit {
     pub member: MemberIdentity,
-    /// This is negative for a consumer that uses the group only to keep offsets.
+    /// The generation or the member epoch. It is negative for a consumer that uses the group only to keep offsets.
     pub generation: i32,
+    /// Whether the client understands STALE_MEMBER_EPOCH.
+    pub knows_member_epochs: bool,
     /// Old clients may ask for their own retention.
     pub retention: Option<Duration>,
     pub topics: Vec<(TopicName, Vec<(i32, OffsetAndMetadata)>)>,
+    /// If the client gave ids, these are all of them. A topic that has another id by now is not the one that it means.
+    pub topic_ids: Option<BTreeSet<TopicId>>,
     pub transaction: Option<CommitTransaction>,
 }
 
@@ -191,11 +212,20 @@ pub struct Description {
     pub group_metadata: GroupMetadataValue,
 }
 
+impl Description {
+    /// Returns whether the group does not exist.
+    pub fn is_dead(&self) -> bool {
+        self.state == DEAD
+    }
+}
+
 /// One line in a list of groups.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listing {
     pub group: GroupId,
     pub protocol_type: Arc<str>,
+    /// This is `classic` or `consumer`.
+    pub group_type: &'static str,
     pub state: &'static str,
 }
 

@@ -2,10 +2,13 @@
 //!
 //! Requests, the time and the high watermark go in. Responses, batches to append, reports and the next deadline come
 //! out. A group's offsets change only when their record is committed, so nobody reads an offset that could still be
-//! lost. Members live in memory, and are stored before any of them learns its assignment.
+//! lost. The members of a classic group live in memory, and are stored before any of them learns its assignment. A
+//! [`consumer`] group stores every change.
 //!
 //! When the epoch ends the state is dropped, with every request that has not been answered.
 
+mod changes;
+mod consumer;
 mod group;
 mod join;
 mod memory;
@@ -30,6 +33,11 @@ use highwater_metadata::{MetadataImage, MonotonicTime, Offset};
 use highwater_wire::batch::{BatchBuilder, Marker, Producer, RecordRef};
 use kafka_protocol::ResponseError;
 
+pub use self::consumer::{
+    Assignor, ClientIdentity, ConsumerDescription, ConsumerGroupConfig, ConsumerGroupDescription, ConsumerHeartbeat,
+    ConsumerHeartbeatAnswer, JOIN_EPOCH, STATIC_LEAVE_EPOCH, check_pattern,
+};
+use self::consumer::{StoredConsumerGroup, TopicChanges};
 use self::group::Group;
 pub use self::memory::MemoryUsage;
 pub use self::messages::*;
@@ -51,12 +59,14 @@ pub struct GroupConfig {
     pub write_timeout: Duration,
     pub retention: Duration,
     pub retention_check_interval: Duration,
+    pub consumer: ConsumerGroupConfig,
 }
 
 /// The groups in a log, while it is being read.
 #[derive(Debug, Default)]
 pub struct Loader {
     groups: BTreeMap<GroupId, Box<Group>>,
+    consumer_groups: BTreeMap<GroupId, StoredConsumerGroup>,
     /// One copy of each name, which its offsets share.
     topics: BTreeSet<TopicName>,
     producers: TransactionalProducers,
@@ -114,6 +124,7 @@ impl GroupConfig {
             write_timeout: settings.get(keys::OFFSETS_COMMIT_TIMEOUT_MS),
             retention: settings.get(keys::OFFSETS_RETENTION_MINUTES),
             retention_check_interval: settings.get(keys::OFFSETS_RETENTION_CHECK_INTERVAL_MS),
+            consumer: ConsumerGroupConfig::new(settings),
         }
     }
 }
@@ -132,6 +143,13 @@ impl Loader {
                 group.apply_offset((topic, partition), committed, producer.map(|producer| producer.id));
             }
             Record::GroupMetadata(group_metadata) => group.restore(group_metadata.unwrap_or_default()),
+            Record::Consumer(record) => {
+                let stored = self.consumer_groups.entry(id.clone()).or_default();
+                stored.replay(record);
+                if stored.is_empty() {
+                    self.consumer_groups.remove(&id);
+                }
+            }
         }
         if group.is_dead() {
             self.groups.remove(&id);
@@ -183,6 +201,10 @@ impl Loader {
             leadership: LeadershipCheck::default(),
             context,
         };
+        for (id, stored) in self.consumer_groups {
+            let group = manager.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id)));
+            group.restore_consumer_group(stored, &mut manager.context);
+        }
         manager.each_group(Group::resume);
         manager
     }
@@ -195,7 +217,7 @@ impl GroupMetadataManager {
         if let Err(error) = self.leadership.admit(now.moment) {
             return self.context.reply(request_id, Err(error));
         }
-        // These are nearly all requests, and they never bring a deadline forward.
+        // These are nearly all requests, and in a classic group they never bring a deadline forward.
         let keeps_deadlines =
             matches!(request, GroupRequest::Heartbeat { .. } | GroupRequest::Commit(_) | GroupRequest::Fetch { .. });
         let group = self.groups.entry(id.clone()).or_insert_with(|| Box::new(Group::new(id.clone())));
@@ -203,7 +225,7 @@ impl GroupMetadataManager {
             self.context.reply(request_id, outcome);
         }
         group.charge_offsets(&mut self.context);
-        if !keeps_deadlines || group.is_dead() {
+        if !keeps_deadlines || group.consumer.is_some() || group.is_dead() {
             self.reschedule(id);
         }
     }
@@ -217,7 +239,7 @@ impl GroupMetadataManager {
         let image = &self.context.image;
         let mut sample = OffsetSample::default();
         for group in self.groups.values() {
-            let (room, left_out) = if group.members.is_empty() {
+            let (room, left_out) = if !group.has_members() {
                 (&mut room.without_members, &mut sample.left_out.without_members)
             } else {
                 (&mut room.with_members, &mut sample.left_out.with_members)
@@ -250,12 +272,24 @@ impl GroupMetadataManager {
 
     /// Applies new metadata. A deleted topic's offsets are hidden at once, and deleted by the next expiry pass.
     pub fn handle_metadata(&mut self, image: Arc<MetadataImage>) {
+        if Arc::ptr_eq(&self.context.image, &image) {
+            return;
+        }
+        let before = std::mem::replace(&mut self.context.image, image.clone());
         // Most images change no topic's name, and are told apart by a pointer.
-        let before = &self.context.image;
         if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && before.deleted_topics != image.deleted_topics {
             self.next_expiry = self.context.now.moment;
         }
-        self.context.image = image;
+        if self.context.used.members == 0 {
+            return;
+        }
+        let Some(changes) = TopicChanges::between(&before, &image) else { return };
+        let now = self.context.now.moment;
+        let concerned = self
+            .groups
+            .values_mut()
+            .filter_map(|group| group.consumer.as_mut()?.handle_topic_changes(&changes, now).then(|| group.id.clone()));
+        concerned.collect::<Vec<_>>().iter().for_each(|id| self.reschedule(id));
     }
 
     /// Says that another broker may have taken over without this one hearing of it. The coordinator then answers
@@ -407,6 +441,10 @@ impl GroupMetadataManager {
 
     fn complete_write(&mut self, write: Write, result: Result<(), ResponseError>) {
         let group = self.groups.get_mut(&write.group).expect("a group outlives its writes");
+        if write.is_change {
+            group.complete_change(write.records, result.is_ok(), &mut self.context);
+            return self.reschedule(&write.group);
+        }
         let ends_group = write.records.contains(&Record::GroupMetadata(None));
         group.offset_bytes -= write.reserved;
         let producer = write.transaction.map(|transaction| transaction.producer).filter(|_| result.is_ok());
@@ -423,6 +461,8 @@ impl GroupMetadataManager {
     fn notify(&mut self, id: &GroupId, waiter: Option<Waiter>, result: Result<(), ResponseError>) {
         match waiter {
             None => {}
+            // This has timed out. Its commit or refusal is handled with its records.
+            Some(Waiter::Change) => self.with_group(id, Group::stall),
             Some(Waiter::Client(request_id, answer)) => self.context.reply(request_id, result.map(|()| answer)),
             Some(Waiter::Assignments { generation }) => {
                 self.with_group(id, |group, context| group.on_assignments_stored(generation, result, context));

@@ -34,6 +34,9 @@ impl Group {
         for (name, positions) in commit.topics {
             let topic = image.topic_named(&name);
             results.extend(positions.into_iter().map(|(partition, position)| {
+                if commit.topic_ids.as_ref().is_some_and(|ids| topic.is_none_or(|topic| !ids.contains(&topic.id))) {
+                    return Err(ResponseError::UnknownTopicId);
+                }
                 let topic = topic.filter(|topic| topic.partition(partition).is_some());
                 let topic = topic.ok_or(ResponseError::UnknownTopicOrPartition)?;
                 if position.metadata.len() > context.config.max_metadata_bytes {
@@ -140,7 +143,7 @@ impl Group {
         if self.is_dead() {
             return Err(ResponseError::GroupIdNotFound);
         }
-        if self.state != GroupState::Empty {
+        if self.has_members() {
             return Err(ResponseError::NonEmptyGroup);
         }
         self.write_tombstones(self.held(context), context);
@@ -150,7 +153,7 @@ impl Group {
 
     /// Deletes the offsets that have expired or whose topic was deleted, and then the group if nothing is left of it.
     pub fn expire_offsets(&mut self, context: &mut ShardContext) {
-        if self.state == GroupState::Deleting {
+        if self.state == GroupState::Deleting || self.is_stalled() {
             return;
         }
         // A tombstone behind a commit that is on its way would delete that commit.
@@ -170,7 +173,8 @@ impl Group {
             }
         }
         self.write_tombstones(to_delete, context);
-        if !any_left && self.state == GroupState::Empty && self.pending_members.is_empty() && self.generation > 0 {
+        let is_stored = self.generation > 0 || self.consumer.is_some();
+        if !any_left && !self.has_members() && self.pending_members.is_empty() && is_stored {
             self.delete_group(None, context);
         }
     }
@@ -213,11 +217,14 @@ impl Group {
         let is_transactional = commit.transaction.is_some();
         // A producer need not say which member it commits for, and old versions of its request cannot.
         let names_no_member = commit.member.id.is_empty() && commit.member.instance.is_none();
-        if commit.generation < 0 && (self.state == GroupState::Empty || (is_transactional && names_no_member)) {
+        if commit.generation < 0 && (!self.has_members() || (is_transactional && names_no_member)) {
             return Ok(());
         }
         if self.is_dead() {
             return Err(ResponseError::IllegalGeneration);
+        }
+        if let Some(consumer) = &self.consumer {
+            return consumer.check_committer(commit, &context.image);
         }
         self.validate_member(&commit.member, commit.generation, context.now.moment)?;
         match self.state {
@@ -230,17 +237,21 @@ impl Group {
 
     /// Returns when an offset that no member uses expires. None does during a rebalance.
     fn expiry(&self, committed: &CommittedOffset, context: &ShardContext) -> Option<Timestamp> {
-        let unused_since = match self.state {
-            GroupState::Empty => committed.time.max(self.since),
-            GroupState::Stable => committed.time,
+        let unused_since = match (&self.consumer, &self.state) {
+            (Some(consumer), _) if consumer.is_empty() => committed.time.max(consumer.assigned_at),
+            (None, GroupState::Empty) => committed.time.max(self.since),
+            (Some(_), _) | (None, GroupState::Stable) => committed.time,
             _ => return None,
         };
         Some(committed.expires.unwrap_or(unused_since + context.config.retention))
     }
 
     /// Returns the subscribed topics that exist or that the group has offsets in. Returns `None` if a subscription
-    /// cannot be parsed.
+    /// cannot be parsed, or a pattern has not been matched yet.
     fn subscribed(&self, image: &MetadataImage) -> Option<BTreeSet<TopicName>> {
+        if let Some(consumer) = &self.consumer {
+            return Some(consumer.subscribed()?.cloned().collect());
+        }
         let mut topics = BTreeSet::new();
         let with_offsets: BTreeSet<_> = self.all_offsets().map(|(topic, _, _)| topic.clone()).collect();
         for (_, subscription) in self.members.values().flat_map(|member| &member.config.protocols) {
@@ -283,6 +294,7 @@ impl Group {
     }
 
     fn delete_group(&mut self, waiter: Option<Waiter>, context: &mut ShardContext) {
+        self.downgrade(context);
         self.state = GroupState::Deleting;
         self.write(vec![Record::GroupMetadata(None)], waiter, context);
     }

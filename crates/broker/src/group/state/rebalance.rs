@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_metadata::protocol::Report;
-use highwater_metadata::{MonotonicTime, Reason};
+use highwater_metadata::{FeatureLevel, MonotonicTime, Reason};
 use kafka_protocol::ResponseError;
 
 use super::group::{Group, GroupState, Member, truncate_255};
 use super::memory::{NO_ROOM_FOR_MEMBER, assignment_bytes};
 use super::writes::Waiter;
-use super::{GroupResponse, Handled, MemberId, MemberIdentity, MemoryUsage, RequestId, ShardContext, Sync, Synced};
+use super::{
+    GroupResponse, Handled, Leaver, MemberId, MemberIdentity, MemoryUsage, RequestId, ShardContext, Sync, Synced,
+};
 
 impl Group {
     /// Starts a rebalance, unless one is collecting members already. [`maybe_complete_join`](Self::maybe_complete_join)
@@ -56,11 +58,14 @@ impl Group {
             return;
         }
         // A static member keeps its place until its session ends.
-        self.members.retain(|_, member| member.joining.is_some() || member.instance.is_some());
+        let millis = self.rebalance_timeout().as_millis() as u64;
+        let late = self.members.extract_if(.., |_, member| member.joining.is_none() && member.instance.is_none());
+        let late = late.last().map(|(id, _)| Reason::MemberDidNotRejoin { member: truncate_255(&id), millis });
         let present = |id: &&MemberId| self.members.get(*id).is_some_and(|member| member.joining.is_some());
         let leader = self.leader.iter().chain(self.members.keys()).find(present).cloned();
         if leader.is_some() || self.members.is_empty() {
             self.begin_generation(leader, context);
+            late.filter(|_| knows_new_causes(context)).into_iter().for_each(|cause| self.report(cause, context));
         } else {
             // No member has rejoined, so there is no leader to assign. A timeout of zero must not make this spin.
             let retry = now + self.rebalance_timeout().max(Duration::from_secs(1));
@@ -130,7 +135,7 @@ impl Group {
     pub fn leave(
         &mut self,
         request_id: RequestId,
-        leavers: &[MemberIdentity],
+        leavers: &[Leaver],
         context: &mut ShardContext,
     ) -> Option<GroupResponse> {
         let answer = GroupResponse::Each(leavers.iter().map(|who| self.remove_member(who, context)).collect());
@@ -147,7 +152,13 @@ impl Group {
 
     /// Starts every session afresh, after a time in which no coordinator listened.
     pub fn resume(&mut self, context: &mut ShardContext) {
+        if self.consumer.is_some() {
+            return self.resume_consumer_group(context);
+        }
         self.members.values_mut().for_each(|member| member.last_heartbeat = context.now.moment);
+        if self.state == GroupState::Stable && self.leader.is_none() {
+            self.rebalance(Reason::ProtocolChanged, context);
+        }
         if self.members.len() > context.config.max_members {
             let value = context.config.max_members.to_string();
             self.rebalance(Reason::Setting { name: "group.max.size".into(), value }, context);
@@ -155,6 +166,12 @@ impl Group {
     }
 
     pub fn deadline(&self) -> Option<MonotonicTime> {
+        if self.is_stalled() {
+            return self.change_retry_time();
+        }
+        if let Some(consumer) = &self.consumer {
+            return consumer.deadline().into_iter().chain(self.pending_members.values().copied()).min();
+        }
         let timeout = self.rebalance_timeout();
         let members = self.members.values().flat_map(|member| [member.session_end(), sync_deadline(member, timeout)]);
         let state =
@@ -165,8 +182,14 @@ impl Group {
     /// Removes the members and pending members whose time is up.
     pub fn poll(&mut self, context: &mut ShardContext) {
         let now = context.now.moment;
-        let timeout = self.rebalance_timeout();
+        if self.is_stalled() {
+            return self.retry_changes(context);
+        }
         self.pending_members.retain(|_, lapses| *lapses > now);
+        if self.consumer.is_some() {
+            return self.poll_consumer_group(context);
+        }
+        let timeout = self.rebalance_timeout();
         let due = |at: Option<MonotonicTime>| at.is_some_and(|at| at <= now);
         let overdue = self.members.iter().filter_map(|(id, member)| {
             let cause = if due(member.session_end()) {
@@ -197,9 +220,7 @@ impl Group {
         self.protocol = self.elect_protocol();
         self.since = context.now.wall;
         if let GroupState::PreparingRebalance { cause, .. } = std::mem::replace(&mut self.state, next) {
-            let group = truncate_255(&self.id);
-            let members = self.members.len() as u32;
-            context.reports.push(Report::Rebalanced { group, generation: self.generation, members, reason: *cause });
+            self.report(*cause, context);
         }
         if self.members.is_empty() {
             return self.store(None, context).expect("the metadata of an empty group is small");
@@ -207,6 +228,7 @@ impl Group {
         let mut answered = Vec::new();
         for (id, member) in &mut self.members {
             member.pending_sync_since = Some(context.now.moment);
+            member.earlier_generation = None;
             if let Some(request_id) = member.joining.take() {
                 member.last_heartbeat = context.now.moment;
                 answered.push((request_id, id.clone()));
@@ -215,6 +237,12 @@ impl Group {
         for (request_id, id) in answered {
             context.reply(request_id, Ok(GroupResponse::Joined(self.joined(&id))));
         }
+    }
+
+    fn report(&self, reason: Reason, context: &mut ShardContext) {
+        let group = truncate_255(&self.id);
+        let members = self.members.len() as u32;
+        context.reports.push(Report::Rebalanced { group, generation: self.generation, members, reason });
     }
 
     /// Takes the leader's assignments, and writes them.
@@ -247,7 +275,8 @@ impl Group {
         }
     }
 
-    fn remove_member(&mut self, who: &MemberIdentity, context: &mut ShardContext) -> Result<(), ResponseError> {
+    fn remove_member(&mut self, leaver: &Leaver, context: &mut ShardContext) -> Result<(), ResponseError> {
+        let who = &leaver.member;
         let id = match &who.instance {
             // An operator removes a static member by its instance alone.
             Some(instance) if who.id.is_empty() => {
@@ -257,14 +286,31 @@ impl Group {
             _ => self.identify(who).map(|_| &who.id)?,
         }
         .clone();
-        self.remove(&id, ResponseError::UnknownMemberId, context);
-        self.rebalance(Reason::MemberLeft { member: truncate_255(&id) }, context);
+        let member = self.remove(&id, ResponseError::UnknownMemberId, context).expect("it was identified");
+        self.rebalance(leaver.cause(&id, member.config.rebalance_timeout, context), context);
         Ok(())
     }
 
     fn rebalance_timeout(&self) -> Duration {
         self.members.values().map(|member| member.config.rebalance_timeout).max().unwrap_or_default()
     }
+}
+
+impl Leaver {
+    /// Clients send their longest time between two polls as their rebalance timeout.
+    pub(super) fn cause(&self, id: &str, rebalance_timeout: Duration, context: &ShardContext) -> Reason {
+        let member = truncate_255(id);
+        if self.poll_timed_out && knows_new_causes(context) {
+            Reason::MemberDidNotPoll { member, millis: rebalance_timeout.as_millis() as u64 }
+        } else {
+            Reason::MemberLeft { member }
+        }
+    }
+}
+
+/// Returns whether every node can read the causes that came with consumer groups.
+fn knows_new_causes(context: &ShardContext) -> bool {
+    context.image.feature_level >= FeatureLevel::CONSUMER_GROUPS
 }
 
 fn sync_deadline(member: &Member, rebalance_timeout: Duration) -> Option<MonotonicTime> {

@@ -9,6 +9,7 @@ use highwater_metadata::{Offset, Timestamp, TopicId};
 use highwater_wire::batch::{BatchBuilder, RecordRef};
 use uuid::Uuid;
 
+use super::consumer::ConsumerRecord;
 use super::{
     CommittedOffset, GroupId, GroupMetadataValue, MemberIdentity, MemberMetadata, OffsetAndMetadata, TopicName,
 };
@@ -19,6 +20,7 @@ use crate::coordinator::codec::{Reader, header, put_string};
 pub enum Record {
     Offset { topic: TopicName, partition: i32, committed: Option<CommittedOffset> },
     GroupMetadata(Option<GroupMetadataValue>),
+    Consumer(ConsumerRecord),
 }
 
 /// The protocol type whose subscriptions the coordinator can read.
@@ -41,6 +43,7 @@ impl Record {
             Self::Offset { topic, committed, .. } => {
                 topic.len() + committed.as_ref().map_or(0, |committed| committed.position.metadata.len())
             }
+            Self::Consumer(record) => record.size(),
             Self::GroupMetadata(None) => 0,
             Self::GroupMetadata(Some(group_metadata)) => {
                 let members = group_metadata.members.iter().map(|member| {
@@ -62,6 +65,7 @@ impl Record {
         key.put_i16(if matches!(self, Self::Offset { .. }) { OFFSET_KEY } else { GROUP_METADATA_KEY });
         put_string(&mut key, Some(group));
         let (value, topic_id) = match self {
+            Self::Consumer(record) => return record.append_to(batch, group, time),
             Self::Offset { topic, partition, committed } => {
                 put_string(&mut key, Some(topic));
                 key.put_i32(*partition);
@@ -88,7 +92,7 @@ impl Record {
             }
             (GROUP_METADATA_KEY, Some(value)) => Self::GroupMetadata(Some(decode_group_metadata(Reader(value))?)),
             (GROUP_METADATA_KEY, None) => Self::GroupMetadata(None),
-            _ => return None,
+            _ => Self::Consumer(ConsumerRecord::decode(kind, key, record)?),
         };
         Some((group, decoded))
     }

@@ -38,6 +38,8 @@ pub struct Write {
     pub size: usize,
     /// The memory that its group has been charged in advance, for the offsets that it adds.
     pub reserved: usize,
+    /// Whether its records have taken effect already, as a [change](super::changes) of a consumer group.
+    pub is_change: bool,
     /// A write in a transaction has a batch of its own.
     pub transaction: Option<CommitTransaction>,
     /// The waiter is notified once: of the commit, of a failure, or of the timeout. The write may still commit after a
@@ -54,6 +56,8 @@ pub enum Waiter {
     Assignments { generation: i32 },
     /// A static member that took over its instance without a rebalance.
     StaticReplacement(RequestId, Box<Joined>),
+    /// The answers that wait for a consumer group's changes.
+    Change,
 }
 
 impl Writes {

@@ -175,7 +175,7 @@ fn a_leader_that_never_assigns_is_dropped() {
 fn leaving_rebalances_at_once_and_the_last_one_empties_the_group() {
     let mut rig = Rig::new(&[]);
     let [first, second] = rig.form([Client::new(), Client::new()]);
-    let both = GroupRequest::Leave(vec![first.identity.clone(), first.identity.clone()]);
+    let both = GroupRequest::Leave(vec![first.leaver(), first.leaver()]);
     assert_eq!(rig.ask(both), each([Ok(()), Err(UnknownMemberId)]));
     assert_eq!(rig.standing(), ("PreparingRebalance", 1));
     assert_eq!(rig.ask(second.leave()), each([Ok(())]));

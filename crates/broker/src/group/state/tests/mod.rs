@@ -212,7 +212,7 @@ impl Rig {
 
     fn fetch(&mut self, topic: &str, stable: bool) -> Fetched {
         let topics = Some([(topic.into(), [0].into())].into());
-        let GroupResponse::Offsets(topics) = self.ask(GroupRequest::Fetch { topics, stable })? else {
+        let GroupResponse::Offsets(topics) = self.ask(GroupRequest::Fetch { topics, stable, member: None })? else {
             panic!("not offsets")
         };
         topics[0].1[0].1.clone()
@@ -308,7 +308,11 @@ impl Client {
     }
 
     fn leave(&self) -> GroupRequest {
-        GroupRequest::Leave(vec![self.identity.clone()])
+        GroupRequest::Leave(vec![self.leaver()])
+    }
+
+    fn leaver(&self) -> Leaver {
+        Leaver { member: self.identity.clone(), poll_timed_out: false }
     }
 
     fn commit_fields(&self, topic: &str, offset: i64) -> Commit {
@@ -316,8 +320,10 @@ impl Client {
         Commit {
             member: self.identity.clone(),
             generation: self.generation,
+            knows_member_epochs: true,
             retention: None,
             topics,
+            topic_ids: None,
             transaction: None,
         }
     }

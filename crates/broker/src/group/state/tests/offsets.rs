@@ -163,7 +163,10 @@ fn another_topic_of_the_same_name_hides_offsets_and_does_not_delete_them() {
     rig.set_topics(&[("a", 7)], &[]);
     rig.fail_over();
     assert_eq!(rig.offset("a"), None);
-    assert_eq!(rig.ask(GroupRequest::Fetch { topics: None, stable: false }), Ok(GroupResponse::Offsets(vec![])));
+    assert_eq!(
+        rig.ask(GroupRequest::Fetch { topics: None, stable: false, member: None }),
+        Ok(GroupResponse::Offsets(vec![]))
+    );
     rig.set_topics(&[("a", 1)], &[]);
     assert_eq!(rig.offset("a"), Some(1));
 }
