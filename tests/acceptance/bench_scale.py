@@ -10,6 +10,7 @@ import time
 
 from bench import GIB, MIB, cpu, outage, pick, resident_mib, round_trips, settle, timed
 from cluster import Cluster, Node, until
+from consumer_protocol import Member
 from wire import Error, array, batch, pack, produce_request, produce_response, string
 
 PARTS = []
@@ -37,16 +38,16 @@ def at_sizes(*sizes):
     return register
 
 
-def idle_cores(cluster, seconds):
+def exact_cpu(*nodes):
     """From the scheduler's count of nanoseconds: the ticks that `cpu` reads are too coarse for an idle node."""
+    # The clock of a process, as clock_getcpuclockid(3) makes it.
+    return sum(time.clock_gettime(~node.process.pid << 3 | 2) for node in nodes)
 
-    def used():
-        # The clock of a process, as clock_getcpuclockid(3) makes it.
-        return sum(time.clock_gettime(~node.process.pid << 3 | 2) for node in cluster.nodes.values())
 
-    before = used()
+def idle_cores(cluster, seconds):
+    before = exact_cpu(*cluster.nodes.values())
     time.sleep(seconds)
-    return (used() - before) / seconds
+    return (exact_cpu(*cluster.nodes.values()) - before) / seconds
 
 
 def fill(node, topic, partition, size):
@@ -199,6 +200,53 @@ def groups(cluster, count):
         for group in moved:
             until(lambda: is_back(group), 90, pause=0.005)
         return figures | {"kill_s": time.monotonic() - began}
+
+
+@at_sizes(100, 1000)
+def members(cluster, count):
+    """A group of the consumer protocol, with ten partitions for each member, takes in one more member five times.
+
+    The figures are medians of the CPU time of the coordinator's whole process: for the join, which computes and stores
+    the new target, and for the round of heartbeats in which every member follows it. `heartbeats` is the same round with
+    nothing to do, which the group costs every five seconds anyway.
+    """
+    topics = [f"topic-{n}" for n in range(count // 10)]
+    with cluster[1].connect(120) as connection:
+        for topic in topics:
+            assert connection.create_topic(topic, assignment=[(n % 3 + 1,) for n in range(100)]) == Error.NONE
+    coordinator, connection = cluster.at_coordinator("large")
+    group = [Member(connection, "large", f"member-{n}", topics) for n in range(count)]
+
+    def cpu_ms(work):
+        before = exact_cpu(cluster[coordinator])
+        work()
+        return (exact_cpu(cluster[coordinator]) - before) * 1000
+
+    def one_round():
+        for member in group:
+            before = member.assigned
+            assert member.beat(full=member.epoch == 0) == Error.NONE
+            if member.assigned != before:
+                assert member.beat() == Error.NONE
+
+    def is_balanced():
+        one_round()
+        sizes = [len(member.assigned) for member in group]
+        return sum(sizes) == 10 * count and max(sizes) - min(sizes) <= 1 and len({member.epoch for member in group}) == 1
+
+    until(is_balanced, 120)
+    samples = []
+    for n in range(5):
+        time.sleep(1)
+        idle, before = cpu_ms(one_round), [member.assigned for member in group]
+        group.append(Member(connection, "large", f"newcomer-{n}", topics))
+        join, follow = cpu_ms(group[-1].beat), cpu_ms(one_round)
+        assert is_balanced()
+        moved = sum(len(old - member.assigned) for old, member in zip(before, group))
+        assert moved == len(group[-1].assigned), "a partition moved that balance did not need to move"
+        samples.append((join, follow, idle, moved))
+    names = "join_cpu_ms", "follow_cpu_ms", "heartbeats_cpu_ms", "moved_partitions"
+    return dict(zip(names, map(statistics.median, zip(*samples))))
 
 
 @at_sizes(512, 5120)

@@ -24,7 +24,7 @@ OPERATIONS = "All Read Write Create Delete Alter Describe ClusterAction Describe
 CODES = {name: code for code, name in enumerate(OPERATIONS.split(), 2)}
 TOPIC_DENIED, GROUP_DENIED, CLUSTER_DENIED, INVALID_REQUEST, UNKNOWN_TOPIC_ID = 29, 30, 31, 42, 100
 DENIED = {TOPIC: TOPIC_DENIED, GROUP: GROUP_DENIED, CLUSTER: CLUSTER_DENIED, TRANSACTIONAL_ID: 53}
-PRIVATE, CONSUMER_GROUP_HEARTBEAT = 0x4857, 68
+PRIVATE, CONSUMER_GROUP_HEARTBEAT, CONSUMER_GROUP_DESCRIBE = 0x4857, 68, 69
 # They come before the login, or are the login.
 BEFORE_RULES = {17: "SaslHandshake", 18: "ApiVersions", 36: "SaslAuthenticate"}
 # They are refused whoever asks.
@@ -186,7 +186,7 @@ def topic_id(node, name):
     return ask(node, "Metadata", 12, topics=[{"name": name}], allow_auto_topic_creation=False).topics[0].topic_id
 
 
-def requests(name, id, group, doomed):
+def requests(name, id, group, doomed, open_id):
     """A request of every API about the topic and the group, and the rights of which any one is enough for it.
 
     The group's name is the transactional id too. The other rights of a request about several resources are on
@@ -197,9 +197,13 @@ def requests(name, id, group, doomed):
         return [{key: topic, "partitions": [fields]}]
 
     def offsets(api, rights, topic, group):
+        by_id = {"topic_id": id if topic == name else open_id}
         if api == "OffsetFetch":
-            one = {"group_id": group, "topics": [{"name": topic, "partition_indexes": [0]}]}
-            return api, rights, one | {"groups": [one]}
+            one = {"name": topic, "partition_indexes": [0]}
+            groups = [{"group_id": group, "topics": [one | by_id]}]
+            return api, rights, {"group_id": group, "topics": [one], "groups": groups}
+        if api == "OffsetCommit":
+            return api, rights, {"group_id": group, "topics": [partitions(topic, partition_index=0)[0] | by_id]}
         return api, rights, {"group_id": group, "topics": partitions(topic, partition_index=0)}
 
     def setting(api, rights, kind, resource, **more):
@@ -295,7 +299,7 @@ def requests(name, id, group, doomed):
 def walk(cluster, home):
     """For each API key, the rights that it takes, and a function that tells whether a user is refused."""
     id = topic(cluster, home, "walk")
-    topic(cluster, home, "open")
+    open_id = topic(cluster, home, "open")
     rules = [rule("*", "Read", TOPIC, "open"), *(rule("*", "All", kind, "open") for kind in (GROUP, TRANSACTIONAL_ID))]
     rules += [rule(user, "Write", TOPIC, "shared") for user in SPECIALISTS if user.startswith("id-")]
     for user in SPECIALISTS:
@@ -333,6 +337,10 @@ def walk(cluster, home):
         with user.connect() as connection:
             return connection.call(CONSUMER_GROUP_HEARTBEAT, version, body).get("bih")[2] == GROUP_DENIED
 
+    def newer_describe(user, version):
+        with user.connect() as connection:
+            return connection.call(CONSUMER_GROUP_DESCRIBE, version, b"\0\2\5walk\0\0").get("bibh")[3] == GROUP_DENIED
+
     def as_broker(user, version):
         wanted = [{"topic": "walk", "partitions": [{"partition": 0}]}]
         return codes(ask(user, "Fetch", min(version, 12), replica_id=2, topics=wanted)) == {TOPIC_DENIED}
@@ -360,13 +368,14 @@ def walk(cluster, home):
     return [
         *(
             (message(f"{api}Request").API_KEY, rights, functools.partial(by_code, api, rights, fields))
-            for api, rights, fields in requests("walk", id, "walk", "walk-absent")
+            for api, rights, fields in requests("walk", id, "walk", "walk-absent", open_id)
         ),
         (1, "cluster-ClusterAction", as_broker),
         (16, "group-Describe cluster-Describe", unlisted),
         (60, "cluster-Describe", no_operations),
         (66, "id-Describe", unlisted_id),
         (CONSUMER_GROUP_HEARTBEAT, "group-Read", newer_heartbeat),
+        (CONSUMER_GROUP_DESCRIBE, "group-Describe", newer_describe),
         (PRIVATE, "topic-Describe", refused_query("partition", index=0)),
         (PRIVATE, "topic-Describe", refused_query("partitions")),
         (PRIVATE, "topic-Describe", refused_query("events")),
@@ -428,12 +437,12 @@ def test_a_hidden_topic_and_a_missing_one_get_the_same_bytes(cluster, home, walk
         ("Metadata", {"topics": None}, range(1, 14)),
         *(("DescribeTopicPartitions", {"response_partition_limit": limit}, [0]) for limit in (1, 2000)),
         ("OffsetFetch", {"group_id": "open", "topics": None}, range(2, 8)),
-        ("OffsetFetch", {"groups": [{"group_id": "open", "topics": None}]}, [8, 9]),
+        ("OffsetFetch", {"groups": [{"group_id": "open", "topics": None}]}, [8, 9, 10]),
     ]
 
     def answers(user):
         asked = list(listings)
-        for api, rights, fields in requests("hidden", id, "absent", "hidden"):
+        for api, rights, fields in requests("hidden", id, "absent", "hidden", topic_id(home, "open")):
             # These two tell the free disk space and the time, and name no topic.
             changing = (
                 {"DescribeLogDirs": [4, 5], "DescribeQuorum": [0, 1, 2]}.get(api, []) if user.user == "nosy" else []

@@ -285,7 +285,8 @@ def test_a_commit_without_enough_replicas_is_refused_and_the_last_one_stays_read
 
 
 @pytest.mark.beyond
-def test_a_consumer_of_the_newer_group_protocol_is_refused_at_once(cluster):
+def test_a_consumer_of_a_group_protocol_that_is_turned_off_is_refused_at_once(launch):
+    cluster = launch({"group.coordinator.rebalance.protocols": "classic"})
     member = Consumer(settings(cluster, group_id="newer", group_protocol="consumer"))
     member.subscribe([cluster.topic()])
     with pytest.raises(KafkaException, match="version not supported"):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+import schema
 from cluster import until
 from messages import advertised, ask
 from wire import NO_TOPICS, Error
@@ -113,9 +114,15 @@ def test_leave_group(each):
             assert left.error_code == expected
 
 
+def named(group, topic):
+    """A topic by name and by id, since each version takes one of the two."""
+    (found,) = schema.ask(group.elsewhere, "Metadata", 12, topics=[dict(name=topic)]).topics
+    return dict(name=topic, topic_id=found.topic_id)
+
+
 def commit(group, version, topic, partitions):
     offset = dict(committed_offset=42, committed_leader_epoch=0, committed_metadata="note")
-    topics = [dict(name=topic, partitions=[offset | dict(partition_index=index) for index in partitions])]
+    topics = [dict(named(group, topic), partitions=[offset | dict(partition_index=index) for index in partitions])]
     fields = dict(group_id=group.id, generation_id_or_member_epoch=-1, member_id="", retention_time_ms=-1)
     (topic,) = group.ask("OffsetCommit", version, **fields, topics=topics).topics
     return {partition.partition_index: partition.error_code for partition in topic.partitions}
@@ -139,7 +146,7 @@ def test_offset_fetch(cluster, each):
     topic = known_topic(cluster)
 
     def fetch(connection, version, group, topics):
-        groups = [dict(group_id=group.id, topics=topics)]
+        groups = [dict(group_id=group.id, topics=topics and [each | named(group, topic) for each in topics])]
         response = ask(connection, "OffsetFetch", version, group_id=group.id, topics=topics, groups=groups)
         return response.groups[0] if version >= 8 else response
 
@@ -193,7 +200,7 @@ def test_list_groups(each):
 def test_describe_groups(each):
     for version, group in each("DescribeGroups"):
         (unknown,) = group.ask("DescribeGroups", version, groups=[group.id]).groups
-        assert (unknown.error_code, unknown.group_state) == (0, "Dead")
+        assert (unknown.error_code, unknown.group_state) == (GROUP_ID_NOT_FOUND if version >= 6 else 0, "Dead")
         group.join()
         (found,) = group.ask("DescribeGroups", version, groups=[group.id], include_authorized_operations=True).groups
         assert (found.group_state, found.protocol_type, found.protocol_data) == ("Stable", "consumer", "range")
