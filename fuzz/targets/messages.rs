@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use bytes::{Buf, Bytes, BytesMut};
 use highwater_fuzz::{Hints, hints, within};
 use highwater_wire::{
-    HasLayout, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, produce,
+    HasLayout, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, fetch, produce,
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -49,6 +49,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Ok(header) = within(allowance(data), || RequestHeader::parse(&mut frame)) else { return };
     if header.api_key == ProduceRequest::KEY {
         check_produce(frame.clone(), header.version);
+    }
+    if header.api_key == FetchRequest::KEY {
+        check_fetch(frame.clone().freeze(), header.version);
     }
     if header.api_key != api::PRIVATE_KEY {
         (codec(header.api_key).check)(frame.freeze(), header.version);
@@ -108,6 +111,17 @@ fn check_produce(body: BytesMut, version: i16) {
         partitions: partitions.collect(),
     };
     assert_eq!(ours, Ok(expected));
+}
+
+/// Our own parser finds the partitions and offsets that the library finds.
+fn check_fetch(body: Bytes, version: i16) {
+    let ours = within(allowance(&body), || fetch::Request::parse(&body, version));
+    let Ok(theirs) = decode_request::<FetchRequest>(body, version) else { return };
+    let ours = ours.unwrap();
+    let found = ours.topics.iter().flat_map(|(_, partitions)| partitions).map(|it| (it.index, it.fetch_offset));
+    let expected = theirs.topics.iter().flat_map(|topic| &topic.partitions).map(|it| (it.partition, it.fetch_offset));
+    assert!(found.eq(expected));
+    assert_eq!(ours.rack, theirs.rack_id);
 }
 
 /// An empty request, and an empty response behind a request's header.
