@@ -19,11 +19,13 @@ use tokio::time::timeout;
 
 use super::Admin;
 use crate::cluster::{Cluster, Topics};
-use crate::connection::{LAST_FETCH_BY_NAME, Target};
+use crate::connection::Target;
 use crate::error::{Error, ErrorCode};
 use crate::offsets::IsolationLevel;
 use crate::partition::{TopicPartition, by_topic};
 
+/// Followers serve later versions too. One that trails its leader would seem to have no batch at the end.
+const LAST_FETCH_FOR_LEADERS: i16 = 10;
 const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// Beyond this many partitions, the searches of those that are no longer asked about are forgotten.
 const REMEMBERED_PARTITIONS: usize = 100_000;
@@ -152,7 +154,7 @@ impl RecordEnds {
         let topics = by_topic(entries, |name, each| FetchTopic::default().with_topic(name).with_partitions(each));
         let request = FetchRequest::default().with_isolation_level(isolation as i8).with_topics(topics);
         let connection = cluster.shared(leader).await?;
-        let version = connection.version_among(ApiKey::Fetch as i16, 0..=LAST_FETCH_BY_NAME)?;
+        let version = connection.version_among(ApiKey::Fetch as i16, 0..=LAST_FETCH_FOR_LEADERS)?;
         let response = connection.call_waiting(&request, version, Duration::ZERO).await?;
 
         let mut results = HashMap::new();
