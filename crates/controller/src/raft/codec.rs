@@ -6,7 +6,7 @@ use bytes::Bytes;
 use highwater_metadata::FeatureLevel;
 use highwater_rpc::raft::v1::{self as proto, append_response, entry};
 use openraft::EntryPayload;
-use openraft::raft::{AppendEntriesResponse, VoteResponse};
+use openraft::raft::{AppendError, AppendResult, VoteResponse};
 
 use super::{LeaderId, LogEntry, LogId, Membership, Types, Vote};
 
@@ -50,7 +50,7 @@ pub(super) fn write_membership(membership: &Membership) -> proto::Membership {
         configurations: configurations
             .map(|ids| proto::membership::Voters { ids: Vec::from_iter(ids.clone()) })
             .collect(),
-        learners: membership.learner_ids().collect(),
+        learners: membership.non_write_voter_ids().collect(),
     }
 }
 
@@ -80,13 +80,13 @@ pub(super) fn read_entry(entry: proto::Entry) -> Result<LogEntry, Malformed> {
     Ok(LogEntry { log_id: read_id(entry.id.ok_or(Malformed("log id"))?), payload })
 }
 
-pub(super) fn write_append_response(response: AppendEntriesResponse<Types>) -> proto::AppendResponse {
-    use append_response::{Accepted, Conflict, Outcome, Partial};
-    let outcome = match response {
-        AppendEntriesResponse::Success => Outcome::Accepted(Accepted {}),
-        AppendEntriesResponse::PartialSuccess(matched) => Outcome::Partial(Partial { matched: matched.map(write_id) }),
-        AppendEntriesResponse::Conflict => Outcome::Conflict(Conflict {}),
-        AppendEntriesResponse::HigherVote(vote) => Outcome::HigherVote(write_vote(vote)),
+/// Writes the answer to a request whose entries were accepted whole, or not at all.
+pub(super) fn write_append_response(result: AppendResult<Types>) -> proto::AppendResponse {
+    use append_response::{Accepted, Conflict, Outcome};
+    let outcome = match result {
+        Ok(_) => Outcome::Accepted(Accepted {}),
+        Err(AppendError::Conflict { .. }) => Outcome::Conflict(Conflict {}),
+        Err(AppendError::HigherVote(vote)) => Outcome::HigherVote(write_vote(vote)),
     };
     proto::AppendResponse {
         outcome: Some(outcome),
@@ -95,13 +95,19 @@ pub(super) fn write_append_response(response: AppendEntriesResponse<Types>) -> p
     }
 }
 
-pub(super) fn read_append_response(response: proto::AppendResponse) -> Result<AppendEntriesResponse<Types>, Malformed> {
+/// Reads the answer to a request whose entries follow `previous` and end at `last`.
+pub(super) fn read_append_response(
+    response: proto::AppendResponse,
+    previous: Option<LogId>,
+    last: Option<LogId>,
+) -> Result<AppendResult<Types>, Malformed> {
     use append_response::Outcome;
     Ok(match response.outcome.ok_or(Malformed("outcome"))? {
-        Outcome::Accepted(_) => AppendEntriesResponse::Success,
-        Outcome::Partial(partial) => AppendEntriesResponse::PartialSuccess(partial.matched.map(read_id)),
-        Outcome::Conflict(_) => AppendEntriesResponse::Conflict,
-        Outcome::HigherVote(vote) => AppendEntriesResponse::HigherVote(read_vote(Some(vote))?),
+        Outcome::Accepted(_) => Ok(last),
+        Outcome::Partial(partial) => Ok(partial.matched.map(read_id)),
+        // Nothing conflicts with the start of the log.
+        Outcome::Conflict(_) => Err(AppendError::Conflict { log_id: previous.ok_or(Malformed("outcome"))?, hint: None }),
+        Outcome::HigherVote(vote) => Err(AppendError::HigherVote(read_vote(Some(vote))?)),
     })
 }
 

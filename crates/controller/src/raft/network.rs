@@ -17,7 +17,7 @@ use highwater_rpc::raft::v1::{self as proto, Envelope};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
     VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
@@ -50,6 +50,7 @@ pub(super) struct Network {
 pub(super) struct Client {
     network: Network,
     target: u64,
+    sends_heartbeats: bool,
 }
 
 /// Heartbeats detect a lost peer. This timeout only ends a transfer that is stuck on a working connection.
@@ -143,7 +144,11 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
     async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Client {
-        Client { network: self.clone(), target }
+        Client { network: self.clone(), target, sends_heartbeats: false }
+    }
+
+    async fn new_heartbeat_client(&mut self, target: u64, _: &EmptyNode) -> Client {
+        Client { network: self.clone(), target, sends_heartbeats: true }
     }
 }
 
@@ -157,7 +162,7 @@ impl Client {
             envelope: self.network.envelope(self.target),
             vote: Some(write_vote(request.vote)),
             last: request.last_log_id.map(write_id),
-            handed_over: request.leadership_transfer,
+            handed_over: request.leadership_transfer_from.is_some(),
         }
     }
 }
@@ -168,29 +173,34 @@ impl RaftNetworkV2<Types> for Client {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        option: RPCOption,
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let leader = request.vote.leader_id;
         // Only this leader's own entries are tracked. An earlier leader's entry may be missing briefly while a snapshot
         // replaces the log.
         let is_own = |id: &LogId| id.leader_id == leader;
-        let last_sent = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id).filter(is_own);
+        let previous = request.prev_log_id;
+        let last = request.entries.last().map(|entry| entry.log_id).or(previous);
         let acknowledged = self.network.acknowledged.lock().get(&self.target).copied().filter(is_own);
         let request = proto::AppendRequest {
             envelope: self.network.envelope(self.target),
             vote: Some(write_vote(request.vote)),
-            previous: request.prev_log_id.map(write_id),
+            previous: previous.map(write_id),
             entries: request.entries.iter().map(write_entry).collect(),
             committed: request.leader_commit.map(write_id),
             acknowledged: acknowledged.map(write_id),
         };
         let call = self.peer()?.call(|mut client| async move { client.append(request).await });
-        let response = within(TRANSFER_TIMEOUT, call).await?;
+        // openraft sends no heartbeat while one is unanswered, and only a new request replaces a silent connection.
+        let limit = if self.sends_heartbeats { option.hard_ttl() } else { TRANSFER_TIMEOUT };
+        let response = within(limit, call).await?;
         self.network.context.heartbeats.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
         let cut_off = response.cut_off_brokers.iter().copied().map(NodeId).collect();
         self.network.context.heartbeats.voter_reached_by(self.peer()?.id, cut_off);
-        let response = read_append_response(response).map_err(unreachable)?;
-        if let (AppendEntriesResponse::Success, Some(id)) = (&response, last_sent) {
+        let response = read_append_response(response, previous, last).map_err(unreachable)?;
+        if let Ok(Some(id)) = response
+            && is_own(&id)
+        {
             let mut acknowledged = self.network.acknowledged.lock();
             acknowledged.entry(self.target).and_modify(|known| *known = id.max(*known)).or_insert(id);
         }

@@ -9,7 +9,7 @@ use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::json::run_blocking_if_large;
 use highwater_rpc::raft::v1::{self as proto, Envelope, raft_server};
 use highwater_rpc::server::Connection;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
+use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest, VoteResponse};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -108,7 +108,7 @@ impl raft_server::Raft for RaftService {
         voter.on_leader_message(request.vote, closed);
         let leader = node_id(request.vote.leader_id.node_id);
         let response = voter.raft.append_entries(request).await.map_err(stopped)?;
-        let is_accepted = matches!(response, AppendEntriesResponse::Success);
+        let is_accepted = response.is_ok();
         if is_accepted {
             bootstrap::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
         }
@@ -149,7 +149,9 @@ impl raft_server::Raft for RaftService {
             voter.election_timer().join_election(now);
         }
         voter.end_lease().await;
-        let request = VoteRequest { vote, last_log_id, leadership_transfer: handed_over };
+        // openraft ignores its lease only for a transfer from the leader that this voter knows.
+        let leadership_transfer_from = voter.log.vote().filter(|_| handed_over);
+        let request = VoteRequest { vote, last_log_id, leadership_transfer_from };
         Ok(Response::new(write_vote_response(voter.raft.vote(request).await.map_err(stopped)?)))
     }
 
