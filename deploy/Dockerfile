@@ -16,7 +16,8 @@ COPY deploy/bin /usr/local/bin
 # Kafka's tools where each of those images has them, and the places where their compose files mount a volume, which any
 # user may write to.
 RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin /opt/bitnami/scripts/kafka /etc/kafka/docker /etc/confluent/docker \
-    && for tool in topics broker-api-versions cluster storage server-start; do \
+    && for tool in acls broker-api-versions cluster configs console-consumer console-producer consumer-groups \
+         metadata-quorum server-start storage topics; do \
          for folder in /usr/bin /opt/kafka/bin /opt/bitnami/kafka/bin; do \
            ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool \
            && ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool.sh || exit 1; \

@@ -94,6 +94,11 @@ impl Broker {
 }
 
 impl TopicDescription {
+    /// Returns the bytes of the topic's id, unless the broker is too old to say.
+    pub fn id(&self) -> Option<[u8; 16]> {
+        (!self.id.is_nil()).then(|| self.id.into_bytes())
+    }
+
     /// Returns the name of each partition.
     pub fn topic_partitions(&self) -> Vec<TopicPartition> {
         let topic = Arc::<str>::from(self.name.as_str());

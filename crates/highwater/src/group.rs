@@ -205,7 +205,8 @@ fn members_table(group: &GroupDescription) -> String {
 }
 
 impl Reset {
-    async fn run(&self, admin: &Admin, json: bool) -> Result<(), Failure> {
+    /// Moves the offsets, unless this is a dry run. Returns those before, and those after.
+    pub async fn apply(&self, admin: &Admin) -> Result<[BTreeMap<TopicPartition, i64>; 2], Failure> {
         let committed: BTreeMap<_, _> = match admin.describe_group(&self.group).await {
             Ok(group) => group.offsets.into_iter().filter_map(|each| Some((each.partition, each.committed?))).collect(),
             // Offsets can be set before a group first runs.
@@ -227,6 +228,11 @@ impl Reset {
         } else {
             admin.set_group_offsets(&self.group, &targets).await?;
         }
+        Ok([committed, targets])
+    }
+
+    async fn run(&self, admin: &Admin, json: bool) -> Result<(), Failure> {
+        let [committed, targets] = self.apply(admin).await?;
         let moves = || targets.iter().map(|(each, to)| (each.topic(), each.partition(), committed.get(each), to));
         let entries = moves().map(
             |(topic, partition, from, to)| json!({ "topic": topic, "partition": partition, "from": from, "to": to }),

@@ -1,6 +1,7 @@
 //! The `highwater` command. It parses arguments and prints; each subcommand has a file of its own.
 
 mod acl;
+mod alias;
 mod chaos;
 mod check;
 mod cluster;
@@ -78,6 +79,9 @@ enum Command {
     Scenario(scenario::Command),
     #[command(hide = true)]
     Relay(relay::Arguments),
+    /// The image runs this in place of Kafka's tools.
+    #[command(hide = true)]
+    Alias(alias::Arguments),
     /// A starting node runs this on its controller's log.
     #[command(name = highwater_node::TRIAL_READ_COMMAND, hide = true)]
     TrialRead {
@@ -116,6 +120,7 @@ fn main() -> ExitCode {
         Command::Scenario(command) => block_on(scenario::run(command)),
         Command::Chaos(arguments) => block_on(chaos::run(arguments)),
         Command::Relay(arguments) => finish(relay::run(arguments)),
+        Command::Alias(arguments) => block_on(alias::run(arguments)),
         Command::Check(arguments) => block_on(check::run(arguments)),
         Command::Supervise { command } => block_on(highwater_lab::internal::supervise(&command)),
         Command::TrialRead { path } => highwater_node::run_trial_read(&path),

@@ -65,7 +65,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ID", value_parser = short_name)]
     transactional_id: Option<String>,
     #[command(flatten)]
-    options: Options,
+    pub options: Options,
 }
 
 #[derive(Default, Serialize)]

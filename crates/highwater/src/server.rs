@@ -1,5 +1,6 @@
 //! `highwater server`: one node.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -54,9 +55,7 @@ impl CommandError for Error {
 pub fn run(
     Arguments { file, overrides, check, exit_with_stdin, disk_fault_file }: Arguments,
 ) -> Result<ExitCode, Error> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-    let config = Config::load(&Sources { file, environment, overrides })?;
+    let config = Config::load(&Sources { file, environment: environment(), overrides })?;
     if check {
         print_notes(&config)?;
         return match io::stdout().write_all(config.effective().as_bytes()) {
@@ -68,6 +67,11 @@ pub fn run(
         highwater_node::exit_with_standard_input()?;
     }
     Ok(highwater_node::run(config, disk_fault_file))
+}
+
+pub fn environment() -> BTreeMap<String, String> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
 pub fn print_notes(config: &Config) -> io::Result<()> {

@@ -12,12 +12,14 @@ mod transactions;
 mod users;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
-use kafka_protocol::messages::{ApiVersionsRequest, DescribeClusterRequest, DescribeQuorumRequest};
+use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DescribeClusterRequest, DescribeQuorumRequest};
 use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
@@ -88,9 +90,23 @@ pub struct QuorumDescription {
     pub high_watermark: i64,
     /// The controllers.
     pub voters: Vec<Voter>,
+    /// The brokers that follow the metadata log without a vote.
+    pub observers: Vec<Voter>,
 }
 
-/// One controller.
+/// The versions of one API that a broker serves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ApiVersions {
+    /// The API's number on the wire.
+    pub key: i16,
+    /// Kafka's name for it, if this client knows it.
+    pub name: Option<String>,
+    /// The versions.
+    pub versions: RangeInclusive<i16>,
+}
+
+/// One controller, or one observer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Voter {
@@ -164,8 +180,19 @@ impl Admin {
 
     /// Checks, without retries, that a broker answers at the address that it advertises.
     pub async fn ping(&self, broker: &Broker) -> Result<(), Error> {
+        self.api_versions(broker).await.map(drop)
+    }
+
+    /// Asks a broker, without retries and at the address that it advertises, which APIs it serves.
+    pub async fn api_versions(&self, broker: &Broker) -> Result<Vec<ApiVersions>, Error> {
         let connection = self.cluster.shared(&broker.target()).await?;
-        connection.call_waiting(&ApiVersionsRequest::default(), 0, Duration::ZERO).await.map(drop)
+        let response = connection.call_waiting(&ApiVersionsRequest::default(), 0, Duration::ZERO).await?;
+        let apis = response.api_keys.iter().map(|api| ApiVersions {
+            key: api.api_key,
+            name: ApiKey::try_from(api.api_key).ok().map(|key| format!("{key:?}")),
+            versions: api.min_version..=api.max_version,
+        });
+        Ok(apis.collect())
     }
 
     /// Describes the controllers.
@@ -179,16 +206,17 @@ impl Admin {
             check_explained(response.error_code, &response.error_message, SUBJECT)?;
             let log = only(only(response.topics, SUBJECT)?.partitions, SUBJECT)?;
             check(log.error_code, SUBJECT)?;
-            let voters = log.current_voters.iter().map(|voter| Voter {
+            let describe = |voter: &ReplicaState| Voter {
                 id: voter.replica_id.0,
                 log_end: known(voter.log_end_offset),
                 last_heard: known(voter.last_fetch_timestamp),
-            });
+            };
             Ok(QuorumDescription {
                 leader: known(log.leader_id.0),
                 epoch: log.leader_epoch,
                 high_watermark: log.high_watermark,
-                voters: voters.collect(),
+                voters: log.current_voters.iter().map(describe).collect(),
+                observers: log.observers.iter().map(describe).collect(),
             })
         })
         .await

@@ -10,6 +10,8 @@ use super::{Admin, only};
 use crate::Mechanism;
 use crate::error::{Error, ErrorCode, check_explained};
 
+const NEEDS_SCRAM: &str = "a stored user needs SCRAM-SHA-256, SCRAM-SHA-512 or both";
+
 /// A user that the cluster stores. PLAIN users from a broker's configuration are not among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,6 +20,8 @@ pub struct User {
     pub name: String,
     /// The mechanisms that the user has a password for.
     pub mechanisms: Vec<Mechanism>,
+    /// For each of those, how many times the password was hashed.
+    pub iterations: Vec<i32>,
 }
 
 impl Admin {
@@ -28,9 +32,10 @@ impl Admin {
             check_explained(response.error_code, &response.error_message, "the users")?;
             let users = response.results.iter().map(|user| {
                 check_explained(user.error_code, &user.error_message, format_args!("user {}", user.user.as_str()))?;
-                let is_held = |hash: Hash| user.credential_infos.iter().any(|held| held.mechanism == hash.code());
-                let mechanisms = Mechanism::SCRAM.iter().copied().filter(|each| hash(*each).is_some_and(is_held));
-                Ok(User { name: user.user.to_string(), mechanisms: mechanisms.collect() })
+                let held = |hash: Hash| user.credential_infos.iter().find(|held| held.mechanism == hash.code());
+                let held = Mechanism::SCRAM.iter().filter_map(|each| Some((*each, held(hash(*each)?)?.iterations)));
+                let (mechanisms, iterations) = held.unzip();
+                Ok(User { name: user.user.to_string(), mechanisms, iterations })
             });
             let mut users = users.collect::<Result<Vec<_>, Error>>()?;
             users.sort_unstable_by(|left, right| left.name.cmp(&right.name));
@@ -44,21 +49,32 @@ impl Admin {
     ///
     /// Each mechanism takes a request of its own. After a failure, call it again.
     pub async fn set_user(&self, name: &str, password: &str, mechanisms: &[Mechanism]) -> Result<(), Error> {
-        let unacceptable = |message: &str| Error::Refused {
-            code: ErrorCode::UNACCEPTABLE_CREDENTIAL,
-            subject: format!("user {name}"),
-            message: Some(message.to_owned()),
-        };
         let wanted: Option<Vec<_>> = mechanisms.iter().copied().map(hash).collect();
         let wanted = wanted.filter(|wanted| !wanted.is_empty());
-        let wanted = wanted.ok_or_else(|| unacceptable("a stored user needs SCRAM-SHA-256, SCRAM-SHA-512 or both"))?;
-        if password.is_empty() {
-            return Err(unacceptable("the password is empty"));
-        }
+        let wanted = wanted.ok_or_else(|| unacceptable(name, NEEDS_SCRAM))?;
         let (kept, lost): (Vec<_>, Vec<_>) = Hash::ALL.into_iter().partition(|hash| wanted.contains(hash));
-        let upsertions = kept.into_iter().map(|hash| upsertion(name, password, hash));
-        let requests: Vec<_> = upsertions.chain(lost.into_iter().map(|hash| deletion(name, hash))).collect();
+        let upsertions = kept.into_iter().map(|hash| upsertion(name, password, hash, None));
+        let deletions = lost.into_iter().map(|hash| Ok(deletion(name, hash)));
+        let requests = upsertions.chain(deletions).collect::<Result<Vec<_>, Error>>()?;
         self.alter_user("setting a password", name, &requests).await
+    }
+
+    /// Sets a user's password for one mechanism, and keeps any for the other. The default is 4096 iterations.
+    pub async fn set_credential(
+        &self,
+        name: &str,
+        mechanism: Mechanism,
+        password: &str,
+        iterations: Option<u32>,
+    ) -> Result<(), Error> {
+        let hash = hash(mechanism).ok_or_else(|| unacceptable(name, NEEDS_SCRAM))?;
+        self.alter_user("setting a password", name, &[upsertion(name, password, hash, iterations)?]).await
+    }
+
+    /// Deletes a user's password for one mechanism.
+    pub async fn delete_credential(&self, name: &str, mechanism: Mechanism) -> Result<(), Error> {
+        let hash = hash(mechanism).ok_or_else(|| unacceptable(name, NEEDS_SCRAM))?;
+        self.alter_user("deleting a password", name, &[deletion(name, hash)]).await
     }
 
     /// Deletes a user, and leaves its access rules. One that does not exist has the code
@@ -98,16 +114,36 @@ fn hash(mechanism: Mechanism) -> Option<Hash> {
     }
 }
 
-fn upsertion(name: &str, password: &str, hash: Hash) -> AlterUserScramCredentialsRequest {
+fn unacceptable(name: &str, message: &str) -> Error {
+    Error::Refused {
+        code: ErrorCode::UNACCEPTABLE_CREDENTIAL,
+        subject: format!("user {name}"),
+        message: Some(message.to_owned()),
+    }
+}
+
+fn upsertion(
+    name: &str,
+    password: &str,
+    hash: Hash,
+    iterations: Option<u32>,
+) -> Result<AlterUserScramCredentialsRequest, Error> {
+    if password.is_empty() {
+        return Err(unacceptable(name, "the password is empty"));
+    }
+    let (least, most) = Credential::ITERATIONS.into_inner();
+    let iterations = iterations.unwrap_or(least);
+    if !Credential::ITERATIONS.contains(&iterations) {
+        return Err(unacceptable(name, &format!("the iterations must be from {least} to {most}")));
+    }
     let salt = Credential::random_salt();
-    let iterations = *Credential::ITERATIONS.start();
     let upsertion = ScramCredentialUpsertion::default()
         .with_name(name.to_owned().into())
         .with_mechanism(hash.code())
         .with_iterations(iterations.cast_signed())
         .with_salted_password(hash.salt_password(password.as_bytes(), &salt, iterations).into())
         .with_salt(salt.into());
-    AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion])
+    Ok(AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]))
 }
 
 fn deletion(name: &str, hash: Hash) -> AlterUserScramCredentialsRequest {

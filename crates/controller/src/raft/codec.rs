@@ -106,7 +106,9 @@ pub(super) fn read_append_response(
         Outcome::Accepted(_) => Ok(last),
         Outcome::Partial(partial) => Ok(partial.matched.map(read_id)),
         // Nothing conflicts with the start of the log.
-        Outcome::Conflict(_) => Err(AppendError::Conflict { log_id: previous.ok_or(Malformed("outcome"))?, hint: None }),
+        Outcome::Conflict(_) => {
+            Err(AppendError::Conflict { log_id: previous.ok_or(Malformed("outcome"))?, hint: None })
+        }
         Outcome::HigherVote(vote) => Err(AppendError::HigherVote(read_vote(Some(vote))?)),
     })
 }

@@ -12,7 +12,7 @@ use highwater_metadata::display::List;
 
 use crate::failure::Failure;
 
-const OPERATIONS: [(&str, Operation); 11] = [
+pub const OPERATIONS: [(&str, Operation); 11] = [
     ("read", Read),
     ("write", Write),
     ("create", Create),
@@ -119,17 +119,21 @@ impl Rules {
         Ok(rules)
     }
 
-    /// Returns the operations for a resource type. The `--producer` and `--consumer` shortcuts match kafka-acls.
     fn operations_on(&self, kind: ResourceKind) -> Vec<Operation> {
-        let shortcuts = [
-            (self.producer, ResourceKind::Topic, &[Write, Describe, Create][..]),
-            (self.producer, ResourceKind::TransactionalId, &[Write, Describe]),
-            (self.consumer, ResourceKind::Topic, &[Read, Describe]),
-            (self.consumer, ResourceKind::Group, &[Read]),
-        ];
-        let shortcuts = shortcuts.into_iter().filter(|(given, on, _)| *given && *on == kind);
-        shortcuts.flat_map(|(.., operations)| operations).chain(&self.operation).copied().collect()
+        shortcut_operations(self.producer, self.consumer, kind).chain(self.operation.iter().copied()).collect()
     }
+}
+
+/// Returns what `--producer` and `--consumer` allow on a resource type. They match those of kafka-acls.
+pub fn shortcut_operations(producer: bool, consumer: bool, kind: ResourceKind) -> impl Iterator<Item = Operation> {
+    let shortcuts = [
+        (producer, ResourceKind::Topic, &[Write, Describe, Create][..]),
+        (producer, ResourceKind::TransactionalId, &[Write, Describe]),
+        (consumer, ResourceKind::Topic, &[Read, Describe]),
+        (consumer, ResourceKind::Group, &[Read]),
+    ];
+    let shortcuts = shortcuts.into_iter().filter(move |(given, on, _)| *given && *on == kind);
+    shortcuts.flat_map(|(.., operations)| operations).copied()
 }
 
 /// Refuses an ACL that can never apply. The cluster would store it, and one that was meant to deny would protect

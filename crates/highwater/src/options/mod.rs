@@ -132,8 +132,17 @@ impl Options {
     }
 
     pub fn bootstrap_servers(&self) -> Result<&str, Failure> {
-        let in_file = self.access()?.properties.iter().rfind(|(name, _)| name == BOOTSTRAP_SERVERS);
-        Ok(self.bootstrap_server.as_ref().or(in_file.map(|(_, value)| value)).map_or("localhost:9092", String::as_str))
+        Ok(self.bootstrap_server.as_deref().or(self.in_file(BOOTSTRAP_SERVERS)?).unwrap_or("localhost:9092"))
+    }
+
+    /// Returns a client property, as -X or else the file gives it.
+    pub fn property(&self, name: &str) -> Result<Option<&str>, Failure> {
+        let given = self.properties.iter().rfind(|(given, _)| given == name);
+        Ok(given.map(|(_, value)| value.as_str()).or(self.in_file(name)?))
+    }
+
+    fn in_file(&self, name: &str) -> Result<Option<&str>, Failure> {
+        Ok(self.access()?.properties.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.as_str()))
     }
 
     fn admin_with(&self, applies: fn(&str) -> bool) -> Result<Admin, Failure> {

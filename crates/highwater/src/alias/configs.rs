@@ -1,0 +1,199 @@
+//! `kafka-configs`: the settings of topics and brokers, and the passwords of SCRAM users.
+
+use clap::{ArgGroup, Args, ValueEnum};
+use highwater_client::admin::{Resource, Setting, SettingChange, SettingSource};
+use highwater_client::{Admin, Mechanism};
+use highwater_metadata::display::Text;
+
+use super::command_line::lacks;
+use super::connection::Connection;
+use crate::failure::Failure;
+use crate::output::print;
+
+/// Describe and alter the settings of topics and brokers, and the passwords of users
+#[derive(Args)]
+#[command(group = ArgGroup::new("action").required(true), group = ArgGroup::new("kind").required(true))]
+#[command(group = ArgGroup::new("name"), group = ArgGroup::new("change").multiple(true))]
+pub struct Arguments {
+    #[command(flatten)]
+    connection: Connection,
+    #[arg(long, group = "action")]
+    describe: bool,
+    #[arg(long, group = "action", requires_all = ["name", "change"])]
+    alter: bool,
+    /// Also describe the settings that have their default
+    #[arg(long)]
+    all: bool,
+    #[arg(long, group = "kind", value_name = "TYPE")]
+    entity_type: Option<Kind>,
+    #[arg(long, group = "name", value_name = "NAME")]
+    entity_name: Option<String>,
+    /// The defaults of all brokers
+    #[arg(long, group = "name")]
+    entity_default: bool,
+    #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
+    topic: Option<String>,
+    #[arg(long, groups = ["kind", "name"], value_name = "ID")]
+    broker: Option<String>,
+    #[arg(long, groups = ["kind", "name"])]
+    broker_defaults: bool,
+    #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
+    user: Option<String>,
+    /// As in a=1,b=[2,3] or SCRAM-SHA-256=[iterations=8192,password=secret]
+    #[arg(long, group = "change", value_name = "LIST")]
+    add_config: Vec<String>,
+    #[arg(long, group = "change", value_name = "NAMES", value_delimiter = ',')]
+    delete_config: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    Topics,
+    Brokers,
+    Users,
+}
+
+impl Arguments {
+    pub async fn run(self) -> Result<(), Failure> {
+        let kind = match self.entity_type {
+            Some(kind) => kind,
+            None if self.topic.is_some() => Kind::Topics,
+            None if self.user.is_some() => Kind::Users,
+            None => Kind::Brokers,
+        };
+        if self.entity_default && kind != Kind::Brokers {
+            return Err(lacks("--entity-default for anything but brokers"));
+        }
+        let name = [&self.entity_name, &self.topic, &self.broker, &self.user].into_iter().find_map(Option::as_deref);
+        let added = self.add_config.iter().map(|list| pairs(list)).collect::<Result<Vec<_>, _>>()?.concat();
+        let admin = &self.connection.admin().await?;
+        let resources = match (kind, name) {
+            (Kind::Users, Some(name)) if self.alter => return self.alter_user(admin, name, &added).await,
+            (Kind::Users, name) => return describe_users(admin, name).await,
+            (Kind::Topics, Some(name)) => vec![Resource::Topic(name.to_owned())],
+            (Kind::Topics, None) => admin.list_topics().await?.into_iter().map(|it| Resource::Topic(it.name)).collect(),
+            (Kind::Brokers, Some(id)) => {
+                vec![Resource::Broker(id.parse().map_err(|_| Failure::Usage(format!("{id} is not a broker's id")))?)]
+            }
+            (Kind::Brokers, None) if self.entity_default || self.broker_defaults => vec![Resource::Cluster],
+            (Kind::Brokers, None) => {
+                let brokers = admin.describe_cluster().await?.brokers;
+                brokers.iter().map(|broker| Resource::Broker(broker.id)).chain([Resource::Cluster]).collect()
+            }
+        };
+        for resource in &resources {
+            if self.alter { self.alter(admin, resource, &added).await? } else { self.describe(admin, resource).await? }
+        }
+        Ok(())
+    }
+
+    async fn alter(&self, admin: &Admin, resource: &Resource, added: &[(&str, &str)]) -> Result<(), Failure> {
+        let deleted = self.delete_config.iter().map(|name| SettingChange::reset(name.trim()));
+        let changes = added.iter().map(|(name, value)| SettingChange::set(*name, *value)).chain(deleted);
+        admin.alter_settings(resource, &Vec::from_iter(changes)).await?;
+        match resource {
+            Resource::Cluster => print("Completed updating default config for brokers in the cluster."),
+            _ => print(&format!("Completed updating config for {}.", Text(&resource.to_string()))),
+        }
+    }
+
+    async fn describe(&self, admin: &Admin, resource: &Resource) -> Result<(), Failure> {
+        let settings = admin.settings(resource).await?;
+        let named = format!("{} configs for {resource} are:", if self.all { "All" } else { "Dynamic" });
+        let (heading, own) = match resource {
+            Resource::Topic(_) => (named.as_str(), SettingSource::Topic),
+            Resource::Broker(_) => (named.as_str(), SettingSource::Broker),
+            _ => ("Default configs for brokers in the cluster are:", SettingSource::Cluster),
+        };
+        print(&Text(heading).to_string())?;
+        let mut shown = settings.iter().filter(|setting| self.all || setting.source == own);
+        shown.try_for_each(|setting| print(&Text(&setting_text(setting)).to_string()))
+    }
+
+    async fn alter_user(&self, admin: &Admin, name: &str, added: &[(&str, &str)]) -> Result<(), Failure> {
+        let added = added.iter().map(|(name, value)| Ok((mechanism(name)?, credential(value)?)));
+        let added = added.collect::<Result<Vec<_>, Failure>>()?;
+        let deleted = self.delete_config.iter().map(|name| mechanism(name.trim())).collect::<Result<Vec<_>, _>>()?;
+        for (mechanism, (password, iterations)) in added {
+            admin.set_credential(name, mechanism, password, iterations).await?;
+        }
+        for mechanism in deleted {
+            admin.delete_credential(name, mechanism).await?;
+        }
+        print(&format!("Completed updating config for user {}.", Text(name)))
+    }
+}
+
+async fn describe_users(admin: &Admin, name: Option<&str>) -> Result<(), Failure> {
+    for user in admin.list_users().await?.iter().filter(|user| name.is_none_or(|name| name == user.name)) {
+        let held = user.mechanisms.iter().zip(&user.iterations);
+        let held: Vec<_> = held.map(|(mechanism, iterations)| format!("{mechanism}=iterations={iterations}")).collect();
+        print(&format!("SCRAM credential configs for user-principal '{}' are {}", Text(&user.name), held.join(", ")))?;
+    }
+    Ok(())
+}
+
+/// Formats a setting. Of Kafka's synonyms, it has only the one that is in effect.
+fn setting_text(Setting { name, value, source, .. }: &Setting) -> String {
+    let is_withheld = value.is_none() && *source != SettingSource::Default;
+    let value = value.as_deref().unwrap_or("null");
+    let source = match source {
+        SettingSource::Topic => "DYNAMIC_TOPIC_CONFIG",
+        SettingSource::Broker => "DYNAMIC_BROKER_CONFIG",
+        SettingSource::Cluster => "DYNAMIC_DEFAULT_BROKER_CONFIG",
+        SettingSource::File => "STATIC_BROKER_CONFIG",
+        SettingSource::Default => "DEFAULT_CONFIG",
+        _ => "UNKNOWN",
+    };
+    format!("  {name}={value} sensitive={is_withheld} synonyms={{{source}:{name}={value}}}")
+}
+
+/// Splits `a=1,b=[2,3]` into names and values. The error quotes nothing, since the list may hold a password.
+fn pairs(list: &str) -> Result<Vec<(&str, &str)>, Failure> {
+    let malformed = || Failure::usage("--add-config expects NAME=VALUE, with a value that has commas in brackets");
+    let mut pairs = Vec::new();
+    let mut rest = list.trim();
+    while !rest.is_empty() {
+        let (name, after) = rest.split_once('=').filter(|(name, _)| !name.contains(',')).ok_or_else(malformed)?;
+        let (value, after) = match after.trim_start().strip_prefix('[') {
+            Some(inside) => inside.split_once("],").or(inside.strip_suffix(']').zip(Some(""))).ok_or_else(malformed)?,
+            None => after.split_once(',').unwrap_or((after, "")),
+        };
+        pairs.push((name.trim(), value.trim()));
+        rest = after.trim_start();
+    }
+    Ok(pairs)
+}
+
+fn mechanism(name: &str) -> Result<Mechanism, Failure> {
+    let mechanism = name.parse().ok().filter(|mechanism| Mechanism::SCRAM.contains(mechanism));
+    mechanism
+        .ok_or_else(|| Failure::Usage(format!("this alias lacks {name}; a user has SCRAM passwords and no quotas")))
+}
+
+/// Parses `password=secret`, which `iterations=8192,` may precede.
+fn credential(text: &str) -> Result<(&str, Option<u32>), Failure> {
+    let malformed = || Failure::usage("a credential must be [password=TEXT] or [iterations=N,password=TEXT]");
+    let (iterations, rest) = match text.strip_prefix("iterations=").and_then(|rest| rest.split_once(',')) {
+        Some((count, rest)) => (Some(count.parse().map_err(|_| malformed())?), rest),
+        None => (None, text),
+    };
+    Ok((rest.strip_prefix("password=").ok_or_else(malformed)?, iterations))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brackets_keep_commas_in_a_value() {
+        assert_eq!(pairs("a=1, b=[2,3],c=,d=[x=y]").unwrap(), [("a", "1"), ("b", "2,3"), ("c", ""), ("d", "x=y")]);
+        assert!(["a", "a=1,2", "a=1,2,b=3", "a=[1"].iter().all(|bad| pairs(bad).is_err()));
+    }
+
+    #[test]
+    fn a_password_may_hold_any_sign() {
+        assert_eq!(credential("iterations=8192,password=a,b=c").unwrap(), ("a,b=c", Some(8192)));
+        assert!(!credential("passwort=secret").unwrap_err().to_string().contains("secret"));
+    }
+}
