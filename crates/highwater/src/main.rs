@@ -82,6 +82,11 @@ enum Command {
     /// The image runs this in place of Kafka's tools.
     #[command(hide = true)]
     Alias(alias::Arguments),
+    /// The packages get their man pages from this.
+    #[command(hide = true)]
+    Man {
+        folder: std::path::PathBuf,
+    },
     /// A starting node runs this on its controller's log.
     #[command(name = highwater_node::TRIAL_READ_COMMAND, hide = true)]
     TrialRead {
@@ -115,6 +120,7 @@ fn main() -> ExitCode {
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Perf(arguments) => block_on(perf::run(arguments)),
         Command::Completions(arguments) => finish(completions::run(arguments, Cli::command())),
+        Command::Man { folder } => finish(clap_mangen::generate_to(Cli::command(), folder).map(|()| ExitCode::SUCCESS)),
         Command::Fault(arguments) => block_on(fault::run(arguments)),
         Command::Verdict(arguments) => block_on(verdict::run(arguments)),
         Command::Scenario(command) => block_on(scenario::run(command)),

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -30,7 +31,7 @@ class Cluster(Lab):
 
     It ends with `close`, at the end of a `with` block, or when this process dies. Its data is deleted then, unless
     `data_dir` is given. The brokers take the `racks` in turn, and `settings` go to every node.
-    `program` defaults to $HIGHWATER, or else `highwater` on the PATH.
+    `program` defaults to $HIGHWATER, then to the one in this package's wheel, and then to `highwater` on the PATH.
     """
 
     bootstrap_servers: str
@@ -182,11 +183,20 @@ class Cluster(Lab):
 
 
 def _find_program(program: StrPath | None) -> str:
-    wanted = os.fspath(program or os.environ.get("HIGHWATER") or "highwater")
+    wanted = os.fspath(program or os.environ.get("HIGHWATER") or _bundled_program() or "highwater")
     found = shutil.which(wanted)
     if found is None:
         raise HighwaterError(f"cannot find the program {wanted}; put highwater on the PATH, or name it in HIGHWATER")
     return os.path.abspath(found)
+
+
+def _bundled_program() -> str | None:
+    """Returns the program that came in the same wheel. It is not on the PATH unless its environment is activated."""
+    for distribution in importlib.metadata.distributions(name="highwater-lab"):
+        for file in distribution.files or []:
+            if file.name == "highwater":
+                return os.path.normpath(str(file.locate()))
+    return None
 
 
 def _options(option: str, settings: Mapping[str, object] | None) -> list[str]:
