@@ -191,6 +191,8 @@ def test_records_pass_through_the_console_tools_as_text(sh, cluster):
     last = sh(f"{consume} --partition 0 --offset 2 --max-messages 1 {fields}")
     assert re.fullmatch(r"CreateTime:\d+\tPartition:0\tOffset:2\tNO_HEADERS\ta:b\n", last)
     assert sh(f"{consume} --timeout-ms 500") == ""
+    matching = f"kafka-console-consumer $B --include 'absent|{topic}' --from-beginning --max-messages 3"
+    assert sh(matching).endswith("\na:b\n")
 
 
 def test_groups(sh, cluster):

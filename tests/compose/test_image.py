@@ -67,8 +67,12 @@ def test_the_aliases_answer_as_kafkas_tools_do(plain):
     assert plain(f"{TOPICS} --delete --topic a && {TOPICS} --delete --if-exists --topic a").returncode == 0
     assert plain(f"{TOPICS} --list").stdout == ""
     assert "--frobnicate" in plain(f"{TOPICS} --list --frobnicate").stderr
-    assert plain("kafka-topics --bootstrap-server localhost:1 --list").returncode == 1
-    assert plain("kafka-broker-api-versions --bootstrap-server localhost:1").returncode == 1
+    assert plain("cub kafka-ready -b localhost:1 1 1").returncode == 1
+    assert plain("echo a | /opt/kafka/bin/kafka-console-producer.sh --broker-list :9092 --topic c").returncode == 0
+    consume = "/opt/bitnami/kafka/bin/kafka-console-consumer.sh --bootstrap-server :9092 --topic c"
+    assert plain(f"{consume} --from-beginning --max-messages 1").stdout == "a\n"
+    for tool in "acls", "configs", "consumer-groups", "metadata-quorum":
+        assert "--bootstrap-server" in plain(f"/usr/bin/kafka-{tool} --help").stdout
 
 
 @pytest.mark.parametrize("variable", ["KAFKA_NODE_ID=1", "KAFKA_CFG_NODE_ID=1"])

@@ -1,5 +1,6 @@
 //! `kafka-console-consumer`. Unlike `highwater consume`, it waits for its broker and its topic, and has Kafka's format.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,11 @@ const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 pub struct Arguments {
     #[command(flatten)]
     connection: Connection,
-    #[arg(long, value_parser = topic_name)]
-    topic: String,
+    #[arg(long, value_parser = topic_name, required_unless_present = "include")]
+    topic: Option<String>,
+    /// Every topic that matches
+    #[arg(long, alias = "whitelist", value_name = "REGEX", conflicts_with_all = ["topic", "partition"])]
+    include: Option<String>,
     #[arg(long, value_name = "N", conflicts_with = "group")]
     partition: Option<u16>,
     /// A number, earliest or latest
@@ -77,8 +81,8 @@ struct Format {
     line_separator: String,
     headers_separator: String,
     null: String,
-    /// `CreateTime` or `LogAppendTime`, once it is known.
-    timestamp_type: Option<String>,
+    /// `CreateTime` or `LogAppendTime` for each topic, if timestamps are printed.
+    timestamp_types: HashMap<String, String>,
 }
 
 #[derive(Default)]
@@ -133,11 +137,15 @@ impl Arguments {
             options.set_by_flag(name, &value);
         }
         let mut consumer = options.consumer(|consumer| consumer)?;
-        let Some(index) = self.partition else {
-            consumer.subscribe([&self.topic])?;
+        let Some(topic) = &self.topic else {
+            consumer.subscribe_pattern(self.include.as_deref().unwrap_or_default())?;
             return Ok(consumer);
         };
-        let partition = TopicPartition::new(&*self.topic, index.into());
+        let Some(index) = self.partition else {
+            consumer.subscribe([topic])?;
+            return Ok(consumer);
+        };
+        let partition = TopicPartition::new(topic.as_str(), index.into());
         consumer.assign([partition.clone()])?;
         if let Some(offset) = self.offset.as_deref().filter(|offset| !["earliest", "latest"].contains(offset)) {
             let offset = offset.parse().ok().filter(|offset| *offset >= 0);
@@ -175,8 +183,10 @@ impl Arguments {
                 }
                 continue;
             }
-            if format.timestamp && format.timestamp_type.is_none() {
-                format.timestamp_type = Some(self.timestamp_type(options).await);
+            for topic in progress.unprinted.iter().map(|record| record.partition.topic()) {
+                if format.timestamp && !format.timestamp_types.contains_key(topic) {
+                    format.timestamp_types.insert(topic.to_owned(), timestamp_type(options, topic).await);
+                }
             }
             let count = progress.unprinted.len().min(most - progress.printed);
             let lines: Vec<_> = progress.unprinted[..count].iter().flat_map(|record| format.line(record)).collect();
@@ -189,14 +199,6 @@ impl Arguments {
             last_record = Instant::now();
         }
         Ok(())
-    }
-
-    /// Returns the topic's kind of timestamp, or the default if this user may not read its settings.
-    async fn timestamp_type(&self, options: &Options) -> String {
-        let topic = Resource::Topic(self.topic.clone());
-        let settings = async { options.helper_admin().ok()?.settings(&topic).await.ok() }.await.unwrap_or_default();
-        let setting = settings.into_iter().find(|setting| setting.name == "message.timestamp.type");
-        setting.and_then(|setting| setting.value).unwrap_or_else(|| "CreateTime".to_owned())
     }
 
     fn format(&self) -> Result<Format, Failure> {
@@ -226,6 +228,14 @@ impl Arguments {
     }
 }
 
+/// Returns the topic's kind of timestamp, or the default if this user may not read its settings.
+async fn timestamp_type(options: &Options, topic: &str) -> String {
+    let topic = Resource::Topic(topic.to_owned());
+    let settings = async { options.helper_admin().ok()?.settings(&topic).await.ok() }.await.unwrap_or_default();
+    let setting = settings.into_iter().find(|setting| setting.name == "message.timestamp.type");
+    setting.and_then(|setting| setting.value).unwrap_or_else(|| "CreateTime".to_owned())
+}
+
 fn check_deserializer(class: &str) -> Result<(), Failure> {
     let is_plain = class.ends_with(".StringDeserializer") || class.ends_with(".ByteArrayDeserializer");
     if is_plain { Ok(()) } else { Err(lacks(format!("the deserializer {class}"))) }
@@ -244,7 +254,7 @@ impl Default for Format {
             line_separator: "\n".to_owned(),
             headers_separator: ",".to_owned(),
             null: "null".to_owned(),
-            timestamp_type: None,
+            timestamp_types: HashMap::new(),
         }
     }
 }
@@ -258,7 +268,9 @@ impl Format {
             if pairs.is_empty() { b"NO_HEADERS".to_vec() } else { pairs.join(self.headers_separator.as_bytes()) }
         };
         let fields = [
-            self.timestamp_type.as_ref().map(|kind| format!("{kind}:{}", record.timestamp).into_bytes()),
+            self.timestamp_types
+                .get(record.partition.topic())
+                .map(|kind| format!("{kind}:{}", record.timestamp).into_bytes()),
             self.partition.then(|| format!("Partition:{}", record.partition.partition()).into_bytes()),
             self.offset.then(|| format!("Offset:{}", record.offset).into_bytes()),
             self.headers.then(headers),

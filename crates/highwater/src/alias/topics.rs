@@ -145,7 +145,7 @@ impl Arguments {
         for (topic, settings) in assess(admin, topics).await?.into_iter().zip(settings) {
             let name = Text(&topic.name);
             let overrides = overrides(&settings?);
-            if !is_filtered && !(self.topics_with_overrides && overrides.is_empty()) {
+            if !is_filtered && (!self.topics_with_overrides || !overrides.is_empty()) {
                 let id = ids[&topic.name].map(|id| format!("\tTopicId: {}", URL_SAFE_NO_PAD.encode(id)));
                 lines.push(format!(
                     "Topic: {name}{}\tPartitionCount: {}\tReplicationFactor: {}\tConfigs: {}",
