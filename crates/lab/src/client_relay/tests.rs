@@ -353,8 +353,8 @@ fn a_request_by_id_names_the_topic_that_metadata_gave_that_id() {
     let metadata = MetadataCache::default();
     metadata.learn(response.freeze().slice(4..), 12);
     for (number, expected) in [(1, true), (2, false)] {
-        let fetch =
-            FetchRequest::default().with_topics(vec![fetch_request::FetchTopic::default().with_topic_id(id(number))]);
+        let fetched = fetch_request::FetchTopic::default().with_partitions(vec![Default::default()]);
+        let fetch = FetchRequest::default().with_topics(vec![fetched.with_topic_id(id(number))]);
         let written = produce_request::TopicProduceData::default().with_topic_id(id(number));
         let committed = offset_commit_request::OffsetCommitRequestTopic::default().with_topic_id(id(number));
         let asked = offset_fetch_request::OffsetFetchRequestTopics::default().with_topic_id(id(number));
