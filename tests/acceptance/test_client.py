@@ -7,14 +7,19 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, Producer
 
 from clients import consume, consumer, settings, take
 from cluster import BINARY, KAFKA_HOME, Cluster, free_port, until
 
 pytestmark = pytest.mark.skipif(bool(KAFKA_HOME), reason="drives Highwater's command line")
 
-SETTINGS = {"group.initial.rebalance.delay.ms": 0}
+SETTINGS = {
+    "group.initial.rebalance.delay.ms": 0,
+    "group.consumer.heartbeat.interval.ms": 300,
+    "group.consumer.min.heartbeat.interval.ms": 300,
+    "offsets.topic.num.partitions": 3,
+}
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]
 STRATEGIES = ["range", "roundrobin", "cooperative-sticky"]
 SIX = [(1, 2, 3), (2, 3, 1), (3, 1, 2)] * 2
@@ -105,7 +110,10 @@ def test_keys_land_where_murmur2_random_puts_them(cluster):
 @contextlib.contextmanager
 def our_member(cluster, topic, group, strategy, output):
     command = [BINARY, "consume", topic, "-b", cluster.bootstrap, "--group", group, "--from-beginning"]
-    command += ["-X", f"partition.assignment.strategy={strategy}", "-X", "heartbeat.interval.ms=300"]
+    if strategy == "consumer":
+        command += ["--group-protocol", "consumer"]
+    else:
+        command += ["-X", f"partition.assignment.strategy={strategy}", "-X", "heartbeat.interval.ms=300"]
     with output.open("w") as file, subprocess.Popen(command, stdout=file) as process:
         try:
             yield
@@ -114,18 +122,36 @@ def our_member(cluster, topic, group, strategy, output):
         assert process.wait(40) == 0
 
 
+def their_member(cluster, group, strategy):
+    """The strategy is a classic assignor, or "consumer" for the protocol of KIP-848."""
+    if strategy != "consumer":
+        return consumer(cluster, group, partition_assignment_strategy=strategy)
+    options = {"group_protocol": "consumer", "auto_offset_reset": "earliest", "enable_auto_commit": False}
+    return Consumer(settings(cluster, group_id=group, **options))
+
+
+def describe(cluster, group):
+    return json.loads(highwater(cluster, "group", "describe", group, "--json").stdout or '{"members": []}')
+
+
+def shares(cluster, group):
+    return sorted(len(member["partitions"]) for member in describe(cluster, group)["members"])
+
+
 @pytest.mark.parametrize("leader", ["ours", "theirs"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_mixed_group_shares_partitions(cluster, tmp_path, strategy, leader):
-    topic, group, output = cluster.topic(SIX), f"mixed-{strategy}-{leader}", tmp_path / "output"
-    theirs = consumer(cluster, group, partition_assignment_strategy=strategy)
+@pytest.mark.parametrize(
+    ("strategy", "their_strategy"),
+    [(each, each) for each in [*STRATEGIES, "consumer"]] + [("consumer", "cooperative-sticky"), ("range", "consumer")],
+)
+def test_a_mixed_group_shares_partitions(cluster, tmp_path, strategy, their_strategy, leader):
+    topic, group, output = cluster.topic(SIX), f"mixed-{strategy}-{their_strategy}-{leader}", tmp_path / "output"
+    theirs = their_member(cluster, group, their_strategy)
 
     def shares_are(expected):
         assert theirs.poll(0.05) is None
-        described = highwater(cluster, "group", "describe", group, "--json").stdout
-        return described and sorted(len(each["partitions"]) for each in json.loads(described)["members"]) == expected
+        return shares(cluster, group) == expected
 
-    # The first to join leads the group, and so does the assigning.
+    # The first to join leads a classic group, and so does the assigning.
     if leader == "theirs":
         theirs.subscribe([topic])
         until(lambda: shares_are([6]), what="librdkafka alone")
@@ -144,6 +170,40 @@ def test_a_mixed_group_shares_partitions(cluster, tmp_path, strategy, leader):
     theirs.close()
 
 
+@pytest.mark.parametrize("strategy", ["consumer", "cooperative-sticky"])
+def test_a_group_with_librdkafka_reads_each_record_once_through_kills(tmp_path, strategy):
+    """The brokers die in turn, so each leader does, and the coordinator. No member loses a partition."""
+    with Cluster(tmp_path / "cluster", SETTINGS) as cluster:
+        topic, output, read, written = cluster.topic(SIX), tmp_path / "output", [], []
+        theirs = their_member(cluster, "kills", "consumer")
+        theirs.subscribe([topic])
+
+        def poll():
+            read.extend(message.value().decode() for message in theirs.consume(100, 0.1) if not message.error())
+            return sorted(read + output.read_text().split())
+
+        def pass_records():
+            for partition in range(6):
+                written.append(f"{len(written):03}")
+                ended = highwater(cluster, "produce", f"{topic}/{partition}", lines=written[-1:])
+                assert ended.returncode == 0, ended.stderr
+            until(lambda: len(poll()) >= len(written), what="both members' records")
+            assert poll() == written
+
+        with our_member(cluster, topic, "kills", strategy, output):
+            until(lambda: not poll() and shares(cluster, "kills") == [3, 3], what="equal shares")
+            before = until(lambda: not poll() and (now := describe(cluster, "kills"))["state"] == "Stable" and now)
+            for node in cluster.brokers.values():
+                node.kill()
+                pass_records()
+                node.start()
+                assert highwater(cluster, "wait", "healthy", "--timeout", "90s").returncode == 0
+            after = describe(cluster, "kills")
+            assert (after["epoch"], after["members"]) == (before["epoch"], before["members"])
+            assert len(read) == len(written) / 2
+        theirs.close()
+
+
 def test_the_client_works_against_librdkafkas_mock_cluster(mock):
     for codec in CODECS:
         our_write(mock, "mocked/0", RECORDS, "-X", f"compression.type={codec}")
@@ -153,6 +213,15 @@ def test_the_client_works_against_librdkafkas_mock_cluster(mock):
     group = ["--group", "g", "-X", "session.timeout.ms=6000"]
     assert len(our_read(mock, "mocked", *group)) == 24
     our_write(mock, "mocked/2", RECORDS[1:2], "-X", "acks=1")
+    assert [record["partition"] for record in our_read(mock, "mocked", *group)] == [2]
+
+
+@pytest.mark.parametrize("mock", ["confluent-kafka"], indirect=True)
+def test_the_consumer_protocol_works_against_librdkafkas_mock_cluster(mock):
+    our_write(mock, "mocked/0", RECORDS)
+    group = ["--group", "g", "--group-protocol", "consumer"]
+    assert len(our_read(mock, "mocked", *group)) == 4
+    our_write(mock, "mocked/2", RECORDS[1:2])
     assert [record["partition"] for record in our_read(mock, "mocked", *group)] == [2]
 
 

@@ -1,17 +1,15 @@
 //! A producer and consumers that keep running while brokers die and freeze.
 
 use std::cell::{Cell, RefCell};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use highwater_client::admin::Election;
-use highwater_client::consumer::{Assignor, ConsumeError};
+use highwater_client::consumer::{Assignor, ConsumeError, GroupProtocol};
 use highwater_client::{Consumer, OffsetSpec, Producer, Record};
 
-use crate::support::{DEADLINE, MOMENT, Site, TOPIC, in_time, number, partition, take, until};
+use crate::support::{DEADLINE, MOMENT, NEVER, PROTOCOLS, Site, TOPIC, in_time, number, partition, take, until};
 
 const MIN_ISR: &[(&str, &str)] = &[("min.insync.replicas", "2")];
-/// A request timeout that no test would live to see.
-const NEVER: Duration = Duration::from_secs(3600);
 
 #[tokio::test]
 async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
@@ -19,10 +17,10 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
     let producer = Producer::builder(&site.bootstrap).batch_size(200).build().unwrap();
     let sent = Cell::new(0_i64);
     let killing = Cell::new(true);
-    // Record n goes to partition n % 3, so it belongs at offset n / 3, and the group should see each partition in
+    // Record n goes to partition n % 3, so it belongs at offset n / 3, and each group should see each partition in
     // order.
-    let next_unseen = RefCell::new([0; 3]);
-    let seen = || next_unseen.borrow().iter().sum::<i64>();
+    let next_unseen = RefCell::new([[0; 3]; 2]);
+    let seen = || next_unseen.borrow().iter().map(|group| group.iter().sum::<i64>()).min().unwrap();
 
     let produce = async {
         let mut deliveries = Vec::new();
@@ -39,15 +37,18 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
             assert_eq!(delivery.await.unwrap().offset, Some(number / 3));
         }
     };
-    let consume = async || {
-        let mut member = site.consumer().group("survivors").assignors([Assignor::CooperativeSticky]).build().unwrap();
+    let consume = async |group: usize| {
+        let member = site.member(&format!("survivors-{group}"), PROTOCOLS[group]);
+        let is_classic = PROTOCOLS[group] == GroupProtocol::Classic;
+        let mut member =
+            if is_classic { member.assignors([Assignor::CooperativeSticky]) } else { member }.build().unwrap();
         member.subscribe([TOPIC]).unwrap();
         while killing.get() || seen() < sent.get() {
             for record in member.poll(MOMENT).await.unwrap() {
                 let index = record.partition.partition();
                 assert_eq!(number(&record), record.offset * 3 + i64::from(index));
                 // A group may read a record again after a rebalance, but must skip none.
-                let next = &mut next_unseen.borrow_mut()[index as usize];
+                let next = &mut next_unseen.borrow_mut()[group][index as usize];
                 assert!(record.offset <= *next, "{} skipped from {next} to {}", record.partition, record.offset);
                 *next = (*next).max(record.offset + 1);
             }
@@ -57,7 +58,7 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
     let kill = async {
         let progress = async || {
             let goal = sent.get() + 60;
-            until("the group to read new records", async || seen() >= goal).await;
+            until("both groups to read new records", async || seen() >= goal).await;
         };
         for broker in [1, 2, 3, 1, 2, 3] {
             progress().await;
@@ -71,7 +72,7 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
         }
         killing.set(false);
     };
-    let all = async { tokio::join!(produce, consume(), consume(), kill) };
+    let all = async { tokio::join!(produce, consume(0), consume(0), consume(1), consume(1), kill) };
     tokio::time::timeout(DEADLINE * 3, all).await.expect("the run ends");
 
     let ends = site.admin.list_offsets(&[0, 1, 2].map(partition), OffsetSpec::Latest).await;
@@ -99,14 +100,20 @@ async fn a_killed_leader_is_left_for_its_successor() {
 async fn a_frozen_coordinator_is_left_without_waiting_for_a_request_timeout() {
     let site = Site::with_topic(&[&[1, 2, 3]], MIN_ISR).await;
     site.write(0, 0..2).await;
-    let mut member = site.consumer().group("cold").request_timeout(NEVER).api_timeout(NEVER).build().unwrap();
-    member.subscribe([TOPIC]).unwrap();
-    take(&mut member, 1).await;
-    member.commit_sync().await.unwrap();
-    site.cluster.pause(site.admin.describe_group("cold").await.unwrap().coordinator).await.unwrap();
-    take(&mut member, 1).await;
-    in_time("the commit", member.commit_sync()).await.unwrap();
-    assert_eq!(member.committed(&[partition(0)]).await.unwrap(), [(partition(0), 2)].into());
+    for protocol in PROTOCOLS {
+        let group = format!("{protocol:?}");
+        let mut member = site.member(&group, protocol).request_timeout(NEVER).api_timeout(NEVER).build().unwrap();
+        member.subscribe([TOPIC]).unwrap();
+        take(&mut member, 1).await;
+        member.commit_sync().await.unwrap();
+        let coordinator = site.admin.describe_group(&group).await.unwrap().coordinator;
+        site.cluster.pause(coordinator).await.unwrap();
+        take(&mut member, 1).await;
+        in_time("the commit", member.commit_sync()).await.unwrap();
+        assert_eq!(member.committed(&[partition(0)]).await.unwrap(), [(partition(0), 2)].into());
+        site.cluster.resume(coordinator).await.unwrap();
+        member.close().await.unwrap();
+    }
 }
 
 #[tokio::test]

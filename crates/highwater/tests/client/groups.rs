@@ -4,14 +4,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use highwater_client::admin::NewTopic;
-use highwater_client::consumer::{Assignor, ConsumeError, Control, RebalanceListener};
+use highwater_client::consumer::{Assignor, ConsumeError, Control, GroupProtocol, RebalanceListener};
 use highwater_client::{BoxError, Consumer, TopicPartition};
 
-use crate::support::{DEADLINE, MOMENT, Site, TOPIC, number, partition, take, until};
+use crate::support::{DEADLINE, MOMENT, PROTOCOLS, Site, TOPIC, number, partition, take, until};
 
 /// Notes each change that concerns a partition, and commits slowly before a revocation.
 #[derive(Clone, Default)]
-struct Diary(Arc<Mutex<Vec<(&'static str, usize)>>>);
+pub struct Diary(Arc<Mutex<Vec<(&'static str, usize)>>>);
 
 impl Diary {
     fn note(&self, what: &'static str, partitions: &[TopicPartition]) -> Result<(), BoxError> {
@@ -19,7 +19,7 @@ impl Diary {
         Ok(())
     }
 
-    fn entries(&self) -> Vec<(&'static str, usize)> {
+    pub fn entries(&self) -> Vec<(&'static str, usize)> {
         self.0.lock().unwrap().clone()
     }
 }
@@ -42,7 +42,7 @@ impl RebalanceListener for Diary {
 }
 
 /// Polls the members until each has this many partitions, and returns the records that they read meanwhile.
-async fn await_shares(members: &mut [&mut Consumer], share: usize) -> Vec<i64> {
+pub async fn await_shares(members: &mut [&mut Consumer], share: usize) -> Vec<i64> {
     let mut read = Vec::new();
     until("equal shares", async || {
         for member in members.iter_mut() {
@@ -64,10 +64,15 @@ async fn a_listener_commits_before_its_partitions_go_to_another_member() {
     site.write(1, 5..10).await;
     let eager = [("assigned", 2), ("revoked", 2), ("assigned", 1)];
     let cooperative = [("assigned", 2), ("revoked", 1)];
-    for (assignor, expected) in
-        [(Assignor::Range, &eager[..]), (Assignor::RoundRobin, &eager), (Assignor::CooperativeSticky, &cooperative)]
-    {
-        let member = || site.consumer().group(format!("{assignor:?}")).assignors([assignor]).auto_commit(false).build();
+    let classic = |assignor| site.consumer().group(format!("{assignor:?}")).assignors([assignor]);
+    for (builder, expected) in [
+        (classic(Assignor::Range), &eager[..]),
+        (classic(Assignor::RoundRobin), &eager),
+        (classic(Assignor::CooperativeSticky), &cooperative),
+        (site.member("uniform", GroupProtocol::Consumer), &cooperative),
+        (site.member("range", GroupProtocol::Consumer).remote_assignor("range"), &cooperative),
+    ] {
+        let member = || builder.clone().auto_commit(false).build();
         let mut first = member().unwrap();
         let mut second = member().unwrap();
         let diary = Diary::default();
@@ -124,34 +129,41 @@ async fn commits_take_effect_in_the_order_of_the_calls() {
 
 #[tokio::test]
 async fn a_member_that_stops_polling_loses_its_partitions_but_one_that_waits_in_a_poll_does_not() {
-    let site = Site::with_topic(&[&[1]], &[]).await;
-    site.write(0, 0..2).await;
-    let limit = Duration::from_secs(2);
-    let mut consumer = site.consumer().group("slow").max_poll_interval(limit).build().unwrap();
-    let diary = Diary::default();
-    consumer.subscribe_with([TOPIC], diary.clone()).unwrap();
-    take(&mut consumer, 2).await;
-    assert!(consumer.poll(limit * 2).await.unwrap().is_empty());
-    assert_eq!(diary.entries(), [("assigned", 1)]);
+    futures_util::future::join_all(PROTOCOLS.map(async |protocol| {
+        let site = Site::with_topic(&[&[1]], &[]).await;
+        site.write(0, 0..2).await;
+        let limit = Duration::from_secs(2);
+        let mut consumer = site.member("slow", protocol).max_poll_interval(limit).build().unwrap();
+        let diary = Diary::default();
+        consumer.subscribe_with([TOPIC], diary.clone()).unwrap();
+        take(&mut consumer, 2).await;
+        assert!(consumer.poll(limit * 2).await.unwrap().is_empty());
+        assert_eq!(diary.entries(), [("assigned", 1)]);
 
-    until("the member to leave", async || site.admin.describe_group("slow").await.unwrap().members.is_empty()).await;
-    assert!(matches!(consumer.commit_offsets([(partition(0), 1)]).await, Err(ConsumeError::NotAssigned(_))));
-    assert!(matches!(consumer.poll(DEADLINE).await, Err(ConsumeError::PollIntervalExceeded { .. })));
-    await_shares(&mut [&mut consumer], 1).await;
-    assert_eq!(diary.entries(), [("assigned", 1), ("lost", 1), ("assigned", 1)]);
+        until("the member to leave", async || site.admin.describe_group("slow").await.unwrap().members.is_empty())
+            .await;
+        assert!(matches!(consumer.commit_offsets([(partition(0), 1)]).await, Err(ConsumeError::NotAssigned(_))));
+        assert!(matches!(consumer.poll(DEADLINE).await, Err(ConsumeError::PollIntervalExceeded { .. })));
+        await_shares(&mut [&mut consumer], 1).await;
+        assert_eq!(diary.entries(), [("assigned", 1), ("lost", 1), ("assigned", 1)]);
+    }))
+    .await;
 }
 
 #[tokio::test]
 async fn a_group_takes_up_new_topics_new_partitions_and_a_new_subscription() {
-    let site = Site::with_topic(&[&[1]], &[]).await;
-    let consumer = site.consumer().group("growing").set("metadata.max.age.ms", "200").unwrap();
-    let mut consumer = consumer.set("allow.auto.create.topics", "false").unwrap().build().unwrap();
-    consumer.subscribe([TOPIC, "later"]).unwrap();
-    await_shares(&mut [&mut consumer], 1).await;
-    site.admin.create_topic(&NewTopic::new("later").partitions(1)).await.unwrap();
-    await_shares(&mut [&mut consumer], 2).await;
-    site.admin.grow_topic(TOPIC, 3).await.unwrap();
-    await_shares(&mut [&mut consumer], 4).await;
-    consumer.subscribe([TOPIC]).unwrap();
-    await_shares(&mut [&mut consumer], 3).await;
+    futures_util::future::join_all(PROTOCOLS.map(async |protocol| {
+        let site = Site::with_topic(&[&[1]], &[]).await;
+        let consumer = site.member("growing", protocol).set("metadata.max.age.ms", "200").unwrap();
+        let mut consumer = consumer.set("allow.auto.create.topics", "false").unwrap().build().unwrap();
+        consumer.subscribe([TOPIC, "later"]).unwrap();
+        await_shares(&mut [&mut consumer], 1).await;
+        site.admin.create_topic(&NewTopic::new("later").partitions(1)).await.unwrap();
+        await_shares(&mut [&mut consumer], 2).await;
+        site.admin.grow_topic(TOPIC, 3).await.unwrap();
+        await_shares(&mut [&mut consumer], 4).await;
+        consumer.subscribe([TOPIC]).unwrap();
+        await_shares(&mut [&mut consumer], 3).await;
+    }))
+    .await;
 }

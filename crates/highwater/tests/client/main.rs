@@ -5,6 +5,8 @@ mod command_line;
 mod commands;
 mod consumer;
 mod faults;
+mod fetching;
+mod group_protocols;
 mod groups;
 mod producer;
 mod security;

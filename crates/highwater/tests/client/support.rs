@@ -4,17 +4,22 @@ use std::ops::Range;
 use std::time::Duration;
 
 use highwater_client::admin::NewTopic;
-use highwater_client::consumer::{ConsumerBuilder, OffsetReset};
+use highwater_client::consumer::{ConsumerBuilder, GroupProtocol, OffsetReset};
 use highwater_client::producer::ProducerBuilder;
 use highwater_client::{
     Admin, Consumer, ConsumerRecord, IsolationLevel, OffsetSpec, PartitionDescription, Producer, Record, TopicPartition,
 };
-use highwater_lab::Cluster;
+use highwater_lab::{Builder, Cluster};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 pub const TOPIC: &str = "orders";
 /// Far longer than anything should take, even on a busy machine.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 pub const MOMENT: Duration = Duration::from_millis(50);
+/// A request timeout that no test would live to see.
+pub const NEVER: Duration = Duration::from_secs(3600);
+pub const PROTOCOLS: [GroupProtocol; 2] = [GroupProtocol::Classic, GroupProtocol::Consumer];
 
 pub struct Site {
     pub cluster: Cluster,
@@ -24,16 +29,24 @@ pub struct Site {
 
 impl Site {
     pub async fn start(brokers: usize) -> Self {
+        Self::start_with(brokers, |cluster| cluster).await
+    }
+
+    pub async fn start_with(brokers: usize, change: impl FnOnce(Builder) -> Builder) -> Self {
         let cluster = Cluster::builder()
             .program(env!("CARGO_BIN_EXE_highwater"))
             .brokers(brokers)
             .controllers(1)
             .setting("group.initial.rebalance.delay.ms", 0)
+            .setting("group.consumer.heartbeat.interval.ms", 100)
+            .setting("group.consumer.min.heartbeat.interval.ms", 100)
             .setting("offsets.topic.num.partitions", 3)
             .setting("transaction.state.log.num.partitions", 3)
+            // The timestamps of `write` are in 1970, so retention would take the records from a slow test.
+            .setting("log.retention.ms", -1)
             .setting("min.insync.replicas", 1)
             .setting("auto.leader.rebalance.enable", false);
-        let cluster = cluster.start().await.unwrap();
+        let cluster = change(cluster).start().await.unwrap();
         let bootstrap = cluster.bootstrap_servers();
         Self { admin: Admin::builder(&bootstrap).build().unwrap(), bootstrap, cluster }
     }
@@ -49,6 +62,23 @@ impl Site {
 
     pub fn consumer(&self) -> ConsumerBuilder {
         Consumer::builder(&self.bootstrap).offset_reset(OffsetReset::Earliest).heartbeat_interval(MOMENT * 2)
+    }
+
+    pub fn member(&self, group: &str, protocol: GroupProtocol) -> ConsumerBuilder {
+        match protocol {
+            GroupProtocol::Classic => self.consumer(),
+            _ => Consumer::builder(&self.bootstrap).offset_reset(OffsetReset::Earliest).group_protocol(protocol),
+        }
+        .group(group)
+    }
+
+    /// Returns a broker's metrics.
+    pub async fn scrape(&self, broker: i32) -> String {
+        let mut socket = TcpStream::connect(self.cluster.node(broker).unwrap().http_address()).await.unwrap();
+        socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").await.unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).await.unwrap();
+        response
     }
 
     /// Returns a consumer of partition 0, from its beginning.

@@ -3,8 +3,7 @@
 use highwater_client::Record;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::AsyncWriteExt;
 
 use crate::command_line::{finish, spawn};
 use crate::support::{Site, TOPIC, deliver, initialized, partition, until};
@@ -137,7 +136,7 @@ async fn markers_and_aborted_records_at_the_end_are_no_lag() {
         site.admin.set_group_offsets("g", &[(partition(0), offset), (partition(1), offset)].into()).await.unwrap();
         let lag = site.json("group describe g").await["lag"].as_i64().unwrap();
         let sample = format!("highwater_group_lag_records{{group=\"g\",topic=\"orders\"}} {lag}\n");
-        until("the metric to agree", async || scrape(&site).await.contains(&sample)).await;
+        until("the metric to agree", async || site.scrape(1).await.contains(&sample)).await;
         lag
     };
     transact(2, true).await;
@@ -164,12 +163,4 @@ async fn access_rules_name_transactional_ids() {
     .await;
     assert_eq!(run("acl add shop --operation read --transactional-id checkout").await.code, Some(2));
     assert!(run(&format!("acl remove {rules}")).await.errors.contains("Removed 7 rules"));
-}
-
-async fn scrape(site: &Site) -> String {
-    let mut socket = TcpStream::connect(site.cluster.node(1).unwrap().http_address()).await.unwrap();
-    socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").await.unwrap();
-    let mut response = String::new();
-    socket.read_to_string(&mut response).await.unwrap();
-    response
 }
