@@ -218,11 +218,12 @@ def test_the_client_works_against_librdkafkas_mock_cluster(mock):
 
 @pytest.mark.parametrize("mock", ["confluent-kafka"], indirect=True)
 def test_the_consumer_protocol_works_against_librdkafkas_mock_cluster(mock):
-    our_write(mock, "mocked/0", RECORDS)
-    group = ["--group", "g", "--group-protocol", "consumer"]
-    assert len(our_read(mock, "mocked", *group)) == 4
-    our_write(mock, "mocked/2", RECORDS[1:2])
-    assert [record["partition"] for record in our_read(mock, "mocked", *group)] == [2]
+    """The mock cannot describe a group, so --exit could not tell whether more partitions are on their way."""
+    command = ["consume", "mocked", "--group", "g", "--group-protocol", "consumer", "--from-beginning", "--json"]
+    for partition, records in (0, RECORDS), (2, RECORDS[1:2]):
+        our_write(mock, f"mocked/{partition}", records)
+        ended = highwater(mock, *command, "-n", str(len(records)))
+        assert [contents(json.loads(line)) for line in ended.stdout.splitlines()] == records, ended.stderr
 
 
 def test_an_unreachable_advertised_address_is_named(tmp_path):

@@ -19,8 +19,8 @@ use crate::coordinator::Coordinator;
 use crate::error::{Error, ErrorCode};
 use crate::metadata::Metadata;
 
-/// The first version of ConsumerGroupHeartbeat that has a pattern.
-const HEARTBEAT_WITH_PATTERN: i16 = 1;
+/// The version of ConsumerGroupHeartbeat since Kafka 4.0. Only previews of the protocol lack it.
+const HEARTBEAT_VERSION: i16 = 1;
 
 pub(super) struct ConsumerProtocolMember {
     shared: Arc<Shared>,
@@ -150,8 +150,7 @@ impl ConsumerProtocolMember {
     }
 
     async fn call(&self, request: &ConsumerGroupHeartbeatRequest) -> Result<ConsumerGroupHeartbeatResponse, Error> {
-        let oldest = if request.subscribed_topic_regex.is_some() { HEARTBEAT_WITH_PATTERN } else { 0 };
-        let response = self.coordinator.call_in(request, oldest..=HEARTBEAT_WITH_PATTERN).await?;
+        let response = self.coordinator.call_in(request, HEARTBEAT_VERSION..=HEARTBEAT_VERSION).await?;
         self.coordinator.check_explained(response.error_code, &response.error_message)?;
         Ok(response)
     }

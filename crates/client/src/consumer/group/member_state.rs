@@ -48,8 +48,6 @@ pub(super) struct MemberState {
     id: String,
     epoch: i32,
     subscribed: Subscribed,
-    /// Whether the coordinator may hold a pattern of this member, which only an empty one removes.
-    has_sent_pattern: bool,
     /// Whether the next heartbeat has every field. The answer to such a heartbeat always has the assignment.
     must_send_all: bool,
     /// Whether the coordinator may have registered this member's id.
@@ -93,7 +91,6 @@ impl MemberState {
             id,
             epoch: JOIN_EPOCH,
             subscribed,
-            has_sent_pattern: false,
             must_send_all: true,
             may_be_registered: false,
             in_flight: None,
@@ -164,17 +161,17 @@ impl MemberState {
         if !self.must_send_all {
             return Some(request);
         }
+        // An empty pattern removes an earlier one. librdkafka's mock cluster also aborts on names without a pattern.
         let pattern = match &self.subscribed {
-            Subscribed::Pattern(pattern) => Some(pattern.to_string()),
-            Subscribed::Topics(_) => self.has_sent_pattern.then(String::new),
+            Subscribed::Pattern(pattern) => pattern.to_string(),
+            Subscribed::Topics(_) => String::new(),
         };
-        self.has_sent_pattern = pattern.is_some();
         Some(
             request
                 .with_rack_id(self.config.rack.clone().map(StrBytes::from))
                 .with_rebalance_timeout_ms(wire_milliseconds(self.config.rebalance_timeout))
                 .with_subscribed_topic_names(Some(self.subscribed.names().iter().map(|it| topic_name(it)).collect()))
-                .with_subscribed_topic_regex(pattern.map(StrBytes::from))
+                .with_subscribed_topic_regex(Some(pattern.into()))
                 .with_server_assignor(self.config.assignor.clone().map(StrBytes::from)),
         )
     }
@@ -194,7 +191,7 @@ impl MemberState {
             }
             Err(error) => return self.handle_error(error, now),
         };
-        // In version 0, the coordinator may choose the id.
+        // The id in the answer is the one that counts, should a coordinator choose its own.
         if let Some(id) = response.member_id.filter(|id| !id.is_empty()) {
             self.id = id.to_string();
         }

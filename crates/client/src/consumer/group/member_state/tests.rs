@@ -97,7 +97,7 @@ fn only_a_join_and_a_heartbeat_after_a_failure_have_every_field() {
     let mut fixture = Fixture::new(None);
     let join = fixture.beat(Ok(answer(1, Some(&[]))));
     assert!(is_complete(&join) && claim(&join).is_empty());
-    assert_eq!((join.member_epoch, join.rack_id.as_deref(), join.subscribed_topic_regex), (0, Some("east"), None));
+    assert_eq!((join.member_epoch, join.rack_id.as_deref(), join.member_id.as_str()), (0, Some("east"), "m"));
     assert_eq!(fixture.member.poll_timeout(), fixture.now + INTERVAL);
     assert!(!is_complete(&fixture.beat(no_answer())));
     assert_eq!(fixture.member.poll_timeout(), fixture.now + BACKOFF);
