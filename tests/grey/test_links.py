@@ -5,8 +5,9 @@ import time
 
 import pytest
 from cluster import stays, until
-from grey import ALL, HANG, SLOW, SYNC, WRITE, Relay
 from wire import batch, produce_request
+
+from grey import ALL, HANG, SLOW, SYNC, WRITE, Relay
 
 IN_TIME = 7  # replica.lag.time.max.ms and 2 s
 EAGER_REBALANCE = {"leader.imbalance.check.interval.seconds": 1}

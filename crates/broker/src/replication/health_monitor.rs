@@ -97,7 +97,7 @@ impl HealthMonitor {
             let monitor = self.clone();
             let directory = directory.clone();
             file = self.shared.env.blocking(move || monitor.probe_once(file, &directory, with_fsync)).await;
-            sleep(self.interval()).await;
+            sleep(self.interval() / 2).await;
         }
     }
 

@@ -155,9 +155,14 @@ impl BrokerCondition {
         all.into_iter().filter(|(_, lasted)| *lasted >= self.suspect_after())
     }
 
+    /// Returns whether the broker has missed this voter's last answer.
+    pub fn is_deaf(&self) -> bool {
+        self.deaf_since.is_some()
+    }
+
     /// Returns whether there is a sign that the broker would not learn of its election, or could not write.
     pub fn is_doubtful(&self, partition: PartitionId) -> bool {
-        self.deaf_since.is_some() || self.is_suspect(partition)
+        self.is_deaf() || self.is_suspect(partition)
     }
 
     pub fn is_suspect(&self, partition: PartitionId) -> bool {
@@ -172,7 +177,7 @@ impl BrokerCondition {
 
     /// Returns whether the broker has been well for so long that it would have mentioned any silent peer by now.
     pub fn is_settled(&self) -> bool {
-        self.deaf_since.is_none() && self.well_for() >= self.settling_time()
+        !self.is_deaf() && self.well_for() >= self.settling_time()
     }
 
     /// Returns the longest call that the partition's replica waits for.

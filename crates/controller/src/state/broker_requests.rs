@@ -68,6 +68,11 @@ fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &Alter
     {
         return;
     }
+    // A leader that hears nothing takes all its followers for silent. Dropping them would leave it as the only candidate
+    // just before it is fenced, and it could not learn of the change anyway. It repeats the proposal if it recovers.
+    if !proposal.remove.is_empty() && builder.health().condition(leader).is_some_and(|it| it.is_deaf()) {
+        return;
+    }
     let leaving = proposal.remove.iter().filter(|(id, _)| *id != leader).map(|&(follower, lag)| match lag {
         Lag::Behind { records, millis } => Reason::Lagging { follower, records, millis },
         Lag::Silent { millis } => Reason::NotFollowing { follower, millis },

@@ -256,6 +256,16 @@ fn a_deaf_broker_is_passed_over_and_then_fenced() {
 }
 
 #[test]
+fn a_deaf_leader_cannot_make_itself_the_only_candidate() {
+    let mut grey = Grey::new(1);
+    grey.begin(1, Trouble::Deaf);
+    grey.wait(1000);
+    grey.cluster.alter_isr(&[], &[2, 3]);
+    grey.wait(3000);
+    assert_eq!(grey.cluster.standing(), "leader 2, isr 23");
+}
+
+#[test]
 fn a_broker_behind_the_metadata_is_fenced_unless_it_creates_logs_or_most_are_behind() {
     for (behind, is_creating, state) in
         [(1, false, BrokerState::Fenced), (1, true, BrokerState::Active), (3, false, BrokerState::Active)]
