@@ -1,10 +1,12 @@
 //! The coordinator on a log in memory, whose commits, refusals and failovers each test controls.
 
+mod consumer_groups;
 mod durability;
 mod membership;
 mod memory;
 mod offsets;
 mod random;
+mod simulation;
 mod static_members;
 mod transactions;
 
