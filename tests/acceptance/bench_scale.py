@@ -207,8 +207,8 @@ def members(cluster, count):
     """A group of the consumer protocol, with ten partitions for each member, takes in one more member five times.
 
     The figures are medians of the CPU time of the coordinator's whole process: for the join, which computes and stores
-    the new target, and for the round of heartbeats in which every member follows it. `heartbeats` is the same round with
-    nothing to do, which the group costs every five seconds anyway.
+    the new target, and for the round of heartbeats in which every member follows it. `heartbeats` is the same round
+    with nothing to do, which the group costs every five seconds anyway.
     """
     topics = [f"topic-{n}" for n in range(count // 10)]
     with cluster[1].connect(120) as connection:
@@ -232,7 +232,9 @@ def members(cluster, count):
     def is_balanced():
         one_round()
         sizes = [len(member.assigned) for member in group]
-        return sum(sizes) == 10 * count and max(sizes) - min(sizes) <= 1 and len({member.epoch for member in group}) == 1
+        return (
+            sum(sizes) == 10 * count and max(sizes) - min(sizes) <= 1 and len({member.epoch for member in group}) == 1
+        )
 
     until(is_balanced, 120)
     samples = []

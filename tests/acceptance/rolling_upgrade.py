@@ -10,6 +10,7 @@ import pytest
 
 from clients import admin, result
 from cluster import BINARY, CONTROLLER, Cluster, until
+from consumer_protocol import Member
 from damage import events, highwater
 from ledger import Ledger
 from schema import ask
@@ -18,6 +19,7 @@ from test_versions import feature_level
 from wire import Error
 
 PARTITIONS = [(1, 2, 3), (2, 3, 1), (3, 1, 2)]
+UNSUPPORTED_VERSION = 35
 
 
 def is_healthy(cluster):
@@ -51,6 +53,8 @@ def test_a_cluster_is_upgraded_one_node_at_a_time(tmp_path, order):
                 for upgraded in (broker for broker in cluster.brokers.values() if broker.binary == BINARY):
                     refusal = ask(upgraded, "FindCoordinator", 3, key="too early", key_type=1)
                     assert "once every broker and controller" in refusal.error_message
+                    member = Member(upgraded.connect(), "too early", "one", [topic])
+                    assert member.beat() == UNSUPPORTED_VERSION and "every node has been upgraded" in member.message
                 node.stop()
                 ledger.progress()
                 node.binary = BINARY
@@ -63,6 +67,8 @@ def test_a_cluster_is_upgraded_one_node_at_a_time(tmp_path, order):
             transactional = cluster.topic()
             Hand(cluster).run(transactional, b"first", COMMIT)
             assert settled(cluster, transactional) == [b"first"]
+            member = Member(cluster.at_coordinator("readers")[1], "readers", "one", [topic])
+            assert member.beat() == Error.NONE and len(member.assigned) == len(PARTITIONS)
             ledger.progress()
         for partition in range(len(PARTITIONS)):
             cluster.await_identical(topic, partition)

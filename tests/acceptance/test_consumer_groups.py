@@ -46,7 +46,12 @@ def test_stock_consumers_change_their_protocol_one_at_a_time_and_back(cluster, s
 
     members, client = [start("classic"), start("classic")], admin(cluster)
     await_shares(members, [3, 3])
-    for protocol, kind in ("consumer", "CONSUMER"), ("consumer", "CONSUMER"), ("classic", "CONSUMER"), ("classic", "CLASSIC"):
+    for protocol, kind in (
+        ("consumer", "CONSUMER"),
+        ("consumer", "CONSUMER"),
+        ("classic", "CONSUMER"),
+        ("classic", "CLASSIC"),
+    ):
         members.append(start(protocol))
         await_shares(members, [2, 2, 2])
         members.pop(0).close()

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
-use highwater_metadata::explain::{Evidence, Explanation, Question};
+use highwater_metadata::explain::{Evidence, Explanation, GroupExplanation, Question};
 use highwater_metadata::query::{
-    Answer, BrokerSummary, EventPage, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery,
+    Answer, BrokerSummary, EventPage, EventsQuery, GroupQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery,
     PartitionReport, PartitionsQuery, Query, QueryError, Response,
 };
 use highwater_metadata::{BrokerState, NodeId};
@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, Topics};
 use crate::connection::{Connection, Target};
+use crate::coordinator::Coordinator;
 use crate::{Admin, Error, ErrorCode};
 
 /// How long a broker holds a request for events, before the next broker gets its turn. One that is cut off from the
@@ -97,6 +98,18 @@ impl Inspector {
             evidence.add_answers(self.ask_each(question).await);
         }
         Ok(evidence.explain())
+    }
+
+    /// Explains a group, from what its coordinator says.
+    pub async fn explain_group(&self, group: &str) -> Result<GroupExplanation, InspectError> {
+        let coordinator = &Coordinator::new(self.cluster.clone(), group);
+        let json = &Query::Group(GroupQuery { group: group.to_owned() }).into_json();
+        let attempt =
+            || async move { call(&self.cluster.connect(&coordinator.find().await?.target()).await?, json).await };
+        match self.cluster.retry("asking the group's coordinator", attempt).await?.result? {
+            Answer::Group(report) => Ok(report.explain()),
+            _ => Err(mismatch()),
+        }
     }
 
     /// Asks any broker about a partition, and then the brokers of its replicas.

@@ -35,7 +35,7 @@ pub async fn send_to_group(cx: &RequestContext<'_>, group: &str, request: GroupR
         | GroupRequest::Leave(_)
         | GroupRequest::ConsumerHeartbeat(_)
         | GroupRequest::Commit(_) => Operation::Read,
-        GroupRequest::Fetch { .. } | GroupRequest::Describe => Operation::Describe,
+        GroupRequest::Fetch { .. } | GroupRequest::Describe | GroupRequest::Explain => Operation::Describe,
         GroupRequest::DeleteOffsets(_) | GroupRequest::Delete => Operation::Delete,
     };
     cx.client.require(operation, Resource::Group(group))?;

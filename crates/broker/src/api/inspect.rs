@@ -1,4 +1,4 @@
-//! The private API: events, partitions and replicas, for Highwater's own tools.
+//! The private API: events, partitions, replicas and groups, for Highwater's own tools.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +8,20 @@ use highwater_log::{Log, SpanScan};
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::display::Excerpt;
 use highwater_metadata::query::{
-    Answer, EpochStart, EventsQuery, FollowerReport, Leading, OldestTransaction, OwnerQuery, OwnerSearch, Query,
-    QueryError, ReplicaReport, Response, Rights, Source,
+    Answer, EpochStart, EventsQuery, FollowerReport, GroupReport, Leading, OldestTransaction, OwnerQuery, OwnerSearch,
+    Query, QueryError, ReplicaReport, Response, Rights, Source,
 };
 use highwater_metadata::{Event, LeaderEpoch, MonotonicTime, PartitionId, Reason, TRANSACTIONS_TOPIC};
 use highwater_wire::WireError;
+use kafka_protocol::ResponseError;
 use tokio::time::timeout;
 
+use super::groups::unexpected;
 use super::request::{ClientConnection, RequestContext};
 use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
+use crate::group::Command as GroupCommand;
+use crate::group::state::{GroupRequest, GroupResponse};
 use crate::replica::transactions::ProducerIdAndEpoch;
 use crate::replication::{BrokerSnapshot, Partition, PartitionState};
 use crate::transaction::Command;
@@ -71,9 +75,17 @@ pub async fn answer(
         Query::Events(query) => {
             let mut page = source.events(&query);
             if client.is_some_and(|client| !client.permissions(&snapshot).may_describe_every_topic()) {
-                page.events.iter_mut().for_each(hide_rejoin_reason);
+                page.events.iter_mut().for_each(hide_in_event);
             }
             Answer::Events(page)
+        }
+        Query::Group(query) => {
+            let mut report = source.group(ask_group_coordinator(services, query.group, client).await?)?;
+            if client.is_some_and(|client| !client.permissions(&snapshot).may_describe_every_topic()) {
+                report.last_rebalance.iter_mut().for_each(hide_in_event);
+                report.rebalancing = report.rebalancing.map(|cause| without_rejoin_reason(&cause).unwrap_or(cause));
+            }
+            Answer::Group(Box::new(report))
         }
         Query::Overview(query) => Answer::Overview(source.overview(&query)),
         Query::Partitions(query) => Answer::Partitions(source.partitions(&query)?),
@@ -98,11 +110,33 @@ pub async fn answer(
     })
 }
 
-/// Java's consumer names topics when it says why it joins again.
-fn hide_rejoin_reason(event: &mut Arc<Event>) {
-    if let Reason::MemberRejoined { member, detail: Some(_) } = &event.reason {
-        Arc::make_mut(event).reason = Reason::MemberRejoined { member: member.clone(), detail: None };
+async fn ask_group_coordinator(
+    services: &ApiServices,
+    group: String,
+    client: Option<&ClientConnection>,
+) -> Result<GroupReport, QueryError> {
+    let refusal = |denied| QueryError::Denied { problem: format!("{denied} {}", Excerpt(&group)) };
+    client.map_or(Ok(()), |client| client.require(Operation::Describe, Resource::Group(&group))).map_err(refusal)?;
+    let shard = services.groups.runtime.shard_for(&group).ok_or(QueryError::NotReady)?;
+    let command = |reply| GroupCommand::Request { group: group.as_str().into(), request: GroupRequest::Explain, reply };
+    match shard.request(command).await {
+        Ok(GroupResponse::Explained(report)) => Ok(*report),
+        Ok(other) => unexpected(&other),
+        Err(ResponseError::GroupIdNotFound) => Err(QueryError::UnknownGroup { group }),
+        Err(_) => Err(QueryError::NotReady),
     }
+}
+
+fn hide_in_event(event: &mut Arc<Event>) {
+    if let Some(reason) = without_rejoin_reason(&event.reason) {
+        Arc::make_mut(event).reason = reason;
+    }
+}
+
+/// Java's consumer names topics when it says why it joins again. This returns `None` if there is nothing to hide.
+fn without_rejoin_reason(reason: &Reason) -> Option<Reason> {
+    let Reason::MemberRejoined { member, detail: Some(_) } = reason else { return None };
+    Some(Reason::MemberRejoined { member: member.clone(), detail: None })
 }
 
 fn rights<'a>(

@@ -1,8 +1,10 @@
-//! Explains a partition's state in facts and sentences, from its brokers' reports.
+//! Explains a partition's state in facts and sentences, from its brokers' reports, and a group's from its
+//! coordinator's.
 //!
 //! An [`Explanation`] is what `highwater explain --json` prints. Its fields and their values are a stable public
 //! format, so it holds only numbers, names and text, and none of the controller's own types.
 
+mod group;
 mod sentences;
 mod transaction;
 mod transaction_sentences;
@@ -13,6 +15,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+pub use self::group::{GroupExplanation, PartitionRanges, RebalanceFacts};
 use self::transaction::Ownership;
 pub use self::transaction::{AbortFacts, Question, TransactionFacts, TransactionStanding};
 use crate::query::{BrokerSummary, FollowerReport, Health, Leading, PartitionReport, ReplicaReport};

@@ -2,12 +2,16 @@
 //!
 //! A [`Request`] and its [`Response`] travel as JSON. Within one [`VERSION`] they only ever gain fields with defaults.
 
+mod groups;
 mod transactions;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::groups::{
+    GroupProtocol, GroupQuery, GroupReport, GroupWait, MemberReport, MemberStep, PartitionsByTopic,
+};
 pub use self::transactions::{
     AbortedByElection, OldestTransaction, Owner, OwnerQuery, OwnerSearch, SpanKind, TransactionSpan,
 };
@@ -45,6 +49,7 @@ pub enum Query {
     Partition(PartitionQuery),
     Overview(OverviewQuery),
     Partitions(PartitionsQuery),
+    Group(GroupQuery),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +59,7 @@ pub enum Answer {
     Partition(Box<PartitionReport>),
     Overview(Overview),
     Partitions(PartitionPage),
+    Group(Box<GroupReport>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -63,10 +69,13 @@ pub enum QueryError {
     UnknownTopic { topic: String },
     #[error("topic {} has no partition {index}; its last is {}", Text(topic), partitions.saturating_sub(1))]
     UnknownPartition { topic: String, index: i32, partitions: usize },
+    #[error("there is no group called {}", Text(group))]
+    UnknownGroup { group: String },
     #[error("version {asked} of the query API was asked for, and the broker has {served}; use a matching highwater")]
     Version { asked: u32, served: u32 },
     #[error("the broker cannot read the query: {}", Text(problem))]
     Malformed { problem: String },
+    /// A query about a group also gets this from a broker that cannot serve the group now.
     #[error("the broker is starting or stopping")]
     NotReady,
     /// The caller is not authorized. This does not reveal whether the topic exists.
@@ -328,7 +337,7 @@ impl Query {
             Self::Partition(PartitionQuery { topic, .. }) | Self::Partitions(PartitionsQuery { topic, .. }) => {
                 Some(topic)
             }
-            Self::Overview(_) => None,
+            Self::Overview(_) | Self::Group(_) => None,
         }
     }
 
@@ -415,6 +424,21 @@ impl Source<'_> {
         let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
         let events = events.into_iter().skip(older).cloned().collect();
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
+    }
+
+    /// Adds the origin and the latest rebalance to what a coordinator has said about a group.
+    pub fn group(&self, report: GroupReport) -> Result<GroupReport, QueryError> {
+        let mut topics = report.members.iter().flat_map(|member| member.owns.keys().chain(member.gains.keys()));
+        if !topics.all(|topic| (self.rights)(Operation::Describe, Resource::Topic(topic))) {
+            let problem = "the group reads a topic that the caller may not describe".to_owned();
+            return Err(QueryError::Denied { problem });
+        }
+        // An event has at most this much of a group's id.
+        let subject = Subject::Group { group: report.group[..report.group.floor_char_boundary(255)].to_owned() };
+        let mut events = self.image.history.since(0);
+        events.retain(|event| event.subject == subject);
+        let latest = events.chunk_by(|a, b| a.change == b.change).next_back().unwrap_or_default();
+        Ok(GroupReport { origin: self.origin(), last_rebalance: latest.iter().copied().cloned().collect(), ..report })
     }
 
     /// Returns the report, without the broker's own replica and coordinators.

@@ -146,6 +146,8 @@ impl Group {
     pub fn handle(&mut self, request_id: RequestId, request: GroupRequest, context: &mut ShardContext) -> Handled {
         match request {
             GroupRequest::Describe => Ok(Some(self.describe(context))),
+            GroupRequest::Explain if self.is_dead() => Err(ResponseError::GroupIdNotFound),
+            GroupRequest::Explain => Ok(Some(GroupResponse::Explained(Box::new(self.report_standing(context))))),
             GroupRequest::Fetch { topics, stable, member } => {
                 if let (Some(consumer), Some((id, epoch))) = (&self.consumer, member) {
                     consumer.check_fetcher(&id, epoch)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use highwater_metadata::query::GroupReport;
 use highwater_metadata::{Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
@@ -43,6 +44,8 @@ pub enum GroupRequest {
     DeleteOffsets(Vec<(TopicName, Vec<i32>)>),
     /// This is answered by [`GroupResponse::Described`] or [`GroupResponse::ConsumerGroupDescribed`].
     Describe,
+    /// This is answered by [`GroupResponse::Explained`].
+    Explain,
     /// This is answered by [`GroupResponse::Done`].
     Delete,
 }
@@ -58,6 +61,7 @@ pub enum GroupResponse {
     Each(Vec<Result<(), ResponseError>>),
     Offsets(Vec<(TopicName, Vec<(i32, Fetched)>)>),
     Described(Description),
+    Explained(Box<GroupReport>),
     ConsumerGroupDescribed(ConsumerGroupDescription),
     ConsumerHeartbeat(ConsumerHeartbeatAnswer),
     /// The classic group cannot take a member of the consumer protocol, for this reason.

@@ -291,7 +291,7 @@ impl Group {
         Ok(())
     }
 
-    fn rebalance_timeout(&self) -> Duration {
+    pub fn rebalance_timeout(&self) -> Duration {
         self.members.values().map(|member| member.config.rebalance_timeout).max().unwrap_or_default()
     }
 }

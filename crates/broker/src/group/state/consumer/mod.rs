@@ -9,6 +9,7 @@
 mod assignor;
 mod classic_members;
 mod config;
+mod explain;
 mod heartbeat;
 mod load;
 mod member;

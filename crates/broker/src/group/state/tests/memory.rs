@@ -40,9 +40,19 @@ fn flood(rig: &mut Rig, name: &str, request: impl Fn() -> GroupRequest) -> Respo
 #[test]
 fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
     let invitation = || GroupRequest::Join(Join { takes_id_first: true, ..Client::new().join_fields() });
+    let consumer = |round: usize, topic: &str, pattern: String| {
+        let member = MemberIdentity { id: format!("{round:036}").into(), instance: None };
+        GroupRequest::ConsumerHeartbeat(Box::new(ConsumerHeartbeat {
+            topics: Some([topic.into()].into()),
+            pattern: Some(pattern.into()),
+            owned: Some(Vec::new()),
+            rebalance_timeout: Some(Duration::from_millis(REBALANCE)),
+            ..consumer_groups::heartbeat_fields(member, JOIN_EPOCH)
+        }))
+    };
     /// How many groups, how many requests for each, and the request.
     type Shape<'a> = (usize, usize, &'a dyn Fn(usize) -> GroupRequest);
-    let shapes: [Shape<'_>; 9] = [
+    let shapes: [Shape<'_>; 13] = [
         (300, 1, &|_| commit_of(0..1, 0)),
         (30, 1, &|_| commit_of(0..100, 0)),
         (30, 3, &|round| commit_of(0..20, 1000 * (round + 1))),
@@ -52,6 +62,10 @@ fn the_estimate_is_no_less_than_what_is_allocated_and_not_far_above() {
         (10, 10, &|_| GroupRequest::Join(join_of(&Client::new(), 20_000))),
         (300, 1, &|_| invitation()),
         (1, 300, &|_| invitation()),
+        (100, 1, &|round| consumer(round, "absent", String::new())),
+        (30, 1, &|round| consumer(round, "a", String::new())),
+        (1, 100, &|round| consumer(round, "a", String::new())),
+        (3, 10, &|round| consumer(round, "a", format!("b|{round}"))),
     ];
     for (index, (groups, rounds, request)) in shapes.into_iter().enumerate() {
         let mut rig = Rig::new(&[]);
