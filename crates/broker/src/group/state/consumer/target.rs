@@ -15,9 +15,9 @@ use crate::group::state::group::truncate_255;
 use crate::group::state::memory::Budget;
 use crate::group::state::{ShardContext, TopicName};
 
-/// After an assignment, a large group waits this long for each member and partition before the next. The changes of
-/// that time then share one assignment, so that a thousand members that start together do not cost a thousand.
-const PAUSE_PER_ITEM: Duration = Duration::from_micros(10);
+/// After an assignment, a large group waits a millisecond for every so many members and partitions. The changes of that
+/// time then share one assignment, so that a thousand members that start together do not cost a thousand.
+const ITEMS_PER_MILLISECOND: usize = 100;
 /// A group with fewer members and partitions than this does not wait.
 const LARGE_GROUP: usize = 1000;
 const MATCHING_STEP_INTERVAL: Duration = Duration::from_millis(2);
@@ -107,7 +107,7 @@ impl ConsumerGroup {
         });
         let changed: Vec<_> = changed.collect();
         if size >= LARGE_GROUP {
-            self.assign_after = now + PAUSE_PER_ITEM * size as u32;
+            self.assign_after = now + Duration::from_millis((size / ITEMS_PER_MILLISECOND) as u64);
         }
         if self.epoch == self.target_epoch {
             if changed.is_empty() && !is_first {

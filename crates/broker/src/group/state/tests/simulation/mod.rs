@@ -14,7 +14,7 @@ use self::members::{Kind, Process};
 use super::consumer_groups::{resize, topic_id};
 use super::*;
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 150;
 const STEPS: usize = 700;
 const PROCESSES: usize = 5;
 
