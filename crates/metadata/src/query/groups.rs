@@ -61,7 +61,7 @@ pub struct MemberReport {
     pub gains: PartitionsByTopic,
     /// What the group needs from it.
     pub awaited: Option<MemberStep>,
-    /// After this time the group goes on without it, unless it acts.
+    /// The group goes on without it after this time, or sooner if it falls silent.
     pub deadline_ms: Option<u64>,
     pub last_heard_ms: u64,
 }

@@ -67,7 +67,6 @@ impl Group {
             owns.extend(assigned);
         }
         let is_consumer = *self.protocol_type == *CONSUMER;
-        let deadline = due.into_iter().chain(member.session_end()).min();
         MemberReport {
             id: id.to_string(),
             instance_id: member.instance.as_deref().map(str::to_owned),
@@ -79,7 +78,7 @@ impl Group {
             gives_up: by_topic(gives_up.into_iter().filter(|_| is_consumer), image),
             gains: PartitionsByTopic::new(),
             awaited,
-            deadline_ms: awaited.and(deadline).map(|at| millis_between(context.now.moment, at)),
+            deadline_ms: due.map(|at| millis_between(context.now.moment, at)),
             last_heard_ms: millis_between(member.last_heartbeat, context.now.moment),
         }
     }
@@ -108,6 +107,8 @@ impl ConsumerGroup {
             Some((Awaited::Sync, _)) => Some(MemberStep::Sync),
             None => can_move.then_some(MemberStep::Heartbeat),
         };
+        let session_end = member.last_heartbeat + member.session_timeout(&context.config.consumer);
+        let deadline = member.awaited.map_or(session_end, |(_, since)| since + metadata.rebalance_timeout);
         let loses = current.held().filter(|partition| target.binary_search(partition).is_err());
         MemberReport {
             id: id.to_string(),
@@ -120,7 +121,7 @@ impl ConsumerGroup {
             gives_up: by_topic(loses.chain(current.revoking.iter().map(|held| held.partition)), image),
             gains: by_topic(member.missing(), image),
             awaited,
-            deadline_ms: awaited.map(|_| millis_between(context.now.moment, member.deadline(&context.config.consumer))),
+            deadline_ms: awaited.map(|_| millis_between(context.now.moment, deadline)),
             last_heard_ms: millis_between(member.last_heartbeat, context.now.moment),
         }
     }
