@@ -1,11 +1,12 @@
 """A file that hangs holds up only its own partition. The lag limit is so long that no election hides a stall."""
 
+import shutil
 import time
 
 import pytest
 from cluster import until
 from confluent_kafka import Consumer, TopicPartition
-from grey import ALL, COMPOSE, CREATE, HANG, READ, RENAME, SYNC, WRITE, Grey
+from grey import ALL, COMPOSE, CREATE, HANG, READ, RENAME, SLOW, SYNC, WRITE, Grey
 from wire import batch, produce_request
 
 PATIENT = {"replica.lag.time.max.ms": 120_000}
@@ -141,3 +142,24 @@ def test_partitions_fail_over_while_the_disk_of_the_active_controller_hangs(laun
             until(lambda: admin.create_topic(f"t{number}", assignment=[(2,)]) in (0, 36))
     cluster[1].kill()
     assert cluster.time_to_write(topic, 2, 7) is not None
+
+
+def test_a_slow_disk_does_not_start_the_copy_of_a_compacted_log_again(launch):
+    cluster = launch({"log.cleaner.backoff.ms": 100}, apart=True)
+    topic = cluster.topic(cleanup_policy="compact", segment_bytes=1 << 20, delete_retention_ms=0, segment_ms=200)
+    for number in range(24):
+        cluster.write(topic, [bytes(900_000)], keys=[b"%d" % number])
+    cluster.write(topic, [None], keys=[b"0"])
+
+    def tombstone_is_gone():
+        cluster.write(topic, [b"roll"], keys=[b"roll"])
+        return None not in cluster.values(topic)
+
+    until(tombstone_is_gone, 60, pause=0.3)
+    cluster[3].kill()
+    shutil.rmtree(cluster[3].data)
+    cluster.await_state(topic, lambda state: state.isr == {1, 2})
+    cluster[3].disk(SLOW, WRITE, f"{topic}-0", millis=150)
+    cluster[3].start()
+    cluster.await_state(topic, lambda state: state.isr == ALL, seconds=60)
+    assert "starts again" not in cluster[3].output.read_text()

@@ -58,6 +58,9 @@ impl<'a> Connection<'a> {
         loop {
             self.take_requests().await;
             self.pipeline.write_ready(&self.client, &mut self.transport.output.buffer)?;
+            if let Err(error) = self.pipeline.take_silent_failure() {
+                self.next = Some(Err(CloseReason::UnacknowledgedWrite(error)));
+            }
             self.transport.in_flight_bytes = self.pipeline.bytes();
             self.transport.retained_bytes = self.pipeline.kept_bytes();
             self.transport.flush().await?;

@@ -169,7 +169,7 @@ impl ReplicaFetcher {
                     if unwritten.bytes >= UNWRITTEN_BYTES {
                         _ = timeout(SLOW_WRITE, std::mem::take(&mut unwritten).wait(shared)).await;
                     }
-                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping);
+                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping, clock.now());
                     last_heard = clock.now();
                 }
                 () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {

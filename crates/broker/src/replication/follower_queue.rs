@@ -2,7 +2,7 @@
 
 use std::task::{self, Poll, Waker};
 
-use highwater_metadata::{NodeId, PartitionId};
+use highwater_metadata::{MonotonicTime, NodeId, PartitionId};
 use highwater_rpc::replication::v1 as pb;
 use parking_lot::Mutex;
 
@@ -25,6 +25,8 @@ struct Inner {
     ready: bool,
     received: pb::Traffic,
     told: pb::Traffic,
+    /// The partition for whose write the receipts of catch-up traffic are kept back, and the time at which that ends.
+    pause: Option<(PartitionId, MonotonicTime)>,
     closed: bool,
     waker: Option<Waker>,
 }
@@ -53,9 +55,22 @@ impl FollowerSendQueue {
         });
     }
 
-    /// Call this when a message from the leader has been handled.
-    pub fn on_received(&self, traffic: pb::Traffic, ping: bool) {
+    /// Lets the leader's window for catch-up reads run full. The records that producers wait for go on.
+    pub fn pause_catch_up(&self, partition: PartitionId, until: MonotonicTime) {
+        self.inner.lock().pause = Some((partition, until));
+    }
+
+    pub fn resume_catch_up(&self, partition: PartitionId) {
         let mut inner = self.inner.lock();
+        if inner.pause.take_if(|(paused_for, _)| *paused_for == partition).is_some() {
+            inner.wake();
+        }
+    }
+
+    /// Call this when a message from the leader has been handled.
+    pub fn on_received(&self, traffic: pb::Traffic, ping: bool, now: MonotonicTime) {
+        let mut inner = self.inner.lock();
+        inner.pause.take_if(|(_, until)| *until <= now);
         inner.received = traffic;
         let total = |traffic: pb::Traffic| traffic.live.saturating_add(traffic.catch_up);
         if ping || total(traffic).saturating_sub(total(inner.told)) >= RECEIPT_BYTES {
@@ -80,7 +95,8 @@ impl FollowerSendQueue {
             inner.waker = Some(task.waker().clone());
             return Poll::Pending;
         }
-        inner.told = inner.received;
+        let catch_up = if inner.pause.is_some() { inner.told.catch_up } else { inner.received.catch_up };
+        inner.told = pb::Traffic { catch_up, ..inner.received };
         Poll::Ready(Some(pb::FollowerMessage { received: Some(inner.told), ..std::mem::take(&mut inner.message) }))
     }
 

@@ -130,13 +130,15 @@ impl ReplicationServer {
             self.snapshots.current().replica(id).cloned().ok_or_else(|| Status::not_found("it has no such replica"))?;
         let wanted =
             RepairRange { from: Offset(request.from), to: Offset(request.to), epoch: request.epoch.map(LeaderEpoch) };
+        let reader = partition.clone();
         let copy = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
-            let log = partition.inspect(|state| state.log.snapshot(wanted.from));
+            let log = reader.inspect(|state| state.log.snapshot(wanted.from));
             let slice = log.read_for_repair(wanted, COPY_RESPONSE_BYTES)?;
             let batches = slice.map(|slice| slice.read()).transpose()?.unwrap_or_default();
             Ok(pb::CopyResponse { batches, purged_below: log.purged_below().0 })
         };
-        self.shared.env.disk_job(copy).await.map_err(|error| Status::unavailable(error.to_string()))
+        let copied = partition.read_unless_held_up(copy).await.unwrap_or_else(|error| Err(error.into()));
+        copied.map_err(|error| Status::unavailable(error.to_string()))
     }
 }
 

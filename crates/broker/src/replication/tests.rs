@@ -248,7 +248,7 @@ async fn a_leader_whose_write_hangs_steps_down_at_once_and_follows_when_the_writ
     broker.disk.release(None);
     soon(broker.shared.applier.due.notified()).await;
     assert_eq!(partition.inspect(|state| state.replica.follows()), Some(NodeId(2)));
-    assert_eq!(partition.inspect(|state| state.log.staged_end()), Offset(1), "only what was written stays");
+    assert_eq!(partition.inspect(|state| state.log.staged_end()), Offset(2));
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ use std::future::poll_fn;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use parking_lot::{Condvar, Mutex};
@@ -161,7 +161,8 @@ impl Worker {
         let _context = self.runtime.enter();
         loop {
             self.runtime.block_on(poll_fn(|task| self.poll_queued(task)));
-            while let Some(job) = self.begin_job() {
+            let deadline = Instant::now() + CHECK_INTERVAL;
+            while let Some(job) = self.begin_job(deadline) {
                 let follow_up = job();
                 let mut state = self.state.lock();
                 state.follow_ups.push(follow_up);
@@ -188,8 +189,12 @@ impl Worker {
         Poll::Pending
     }
 
-    fn begin_job(&self) -> Option<ShortJob> {
+    /// Many jobs that are merely slow would hold up the tasks too. So those that are left at the deadline go elsewhere.
+    fn begin_job(&self, deadline: Instant) -> Option<ShortJob> {
         let mut state = self.state.lock();
+        if !state.queued.is_empty() && Instant::now() >= deadline {
+            state.queued.drain(..).for_each(|job| self.disk.submit_short(job));
+        }
         let job = state.queued.pop_front()?;
         state.begun += 1;
         state.job = JobState::Running;

@@ -149,15 +149,10 @@ async fn search(
     }
     let mut scans = Vec::new();
     loop {
-        let partition = partition.clone();
+        let reader = partition.clone();
+        let step = move || (reader.read_snapshot(epoch, Offset(0), |log| log.search(query, below, &scans)), scans);
         let searched;
-        (searched, scans) = services
-            .env
-            .disk_job(move || {
-                let searched = partition.read_snapshot(epoch, Offset(0), |log| log.search(query, below, &scans));
-                (searched, scans)
-            })
-            .await;
+        (searched, scans) = partition.read_unless_held_up(step).await?;
         match searched? {
             // A new leader may not know yet that such a record is committed.
             SearchStep::Done(None) => return latest.map(|_| None),

@@ -271,6 +271,11 @@ impl ProducePipeline {
         }
         drop(staged);
         self.staged = all;
+        self.take_silent_failure()
+    }
+
+    /// Returns an error if a batch with acks=0 has failed since the last call.
+    pub fn take_silent_failure(&mut self) -> Result<(), PartitionError> {
         self.silent_failure.take().map_or(Ok(()), Err)
     }
 

@@ -75,6 +75,7 @@ impl Partition {
 
     pub(super) fn on_follower_written(&self, state: &mut PartitionState) {
         state.last_logged_failure = None;
+        state.send_queue.iter().for_each(|send_queue| send_queue.resume_catch_up(self.id));
         if let Some((id, leader_offsets)) = state.staged_offsets.take().map(|offsets| *offsets) {
             state.on_leader_offsets(id, leader_offsets);
         }
@@ -101,7 +102,12 @@ impl Partition {
         let waited = state.write_wait(now);
         let is_backlogged =
             waited >= BACKLOG_WAIT || (waited >= SLOW_WRITE && state.log.staged_bytes() >= BACKLOG_BYTES);
-        if is_backlogged && !chunks.is_empty() {
+        // A new subscription would start the copy of a compacted log again, so that one is paused instead.
+        let pause = self.shared.lag_limit.saturating_sub(waited);
+        let must_go_on = leader_offsets.purged_below > from && !pause.is_zero();
+        if is_backlogged && must_go_on {
+            state.send_queue.iter().for_each(|send_queue| send_queue.pause_catch_up(self.id, now + pause));
+        } else if is_backlogged && !chunks.is_empty() {
             state.replica.unsubscribe();
             state.must_subscribe = true;
             return;

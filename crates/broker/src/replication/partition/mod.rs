@@ -214,7 +214,7 @@ impl Partition {
             reports.faults.extend(fault.filter(|_| replica.is_assigned()).map(|fault| (self.id, fault)));
             reports.log_ends.extend(log_end);
             reports.proposals.extend(proposal);
-            busy && replica.is_assigned()
+            busy && state.is_wanted()
         })
     }
 

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::Partition;
+use crate::error::PartitionError;
 
 /// A read that has been started.
 pub struct ReadJob<T> {
@@ -17,6 +18,16 @@ pub struct ReadJob<T> {
 }
 
 impl Partition {
+    /// Runs a read and waits for it, unless an earlier one still hangs.
+    pub async fn read_unless_held_up<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, PartitionError> {
+        let result =
+            if self.abandoned_reads.load(Relaxed) == 0 { self.read_job(read).result(None).await } else { None };
+        result.ok_or_else(|| PartitionError::storage("an earlier read of this partition still waits for the disk"))
+    }
+
     pub fn read_job<T: Send + 'static>(self: &Arc<Self>, read: impl FnOnce() -> T + Send + 'static) -> ReadJob<T> {
         let (done, result) = oneshot::channel();
         self.spawn_short_job(

@@ -1,7 +1,8 @@
 //! Gives a replica the role that the metadata names.
 //!
 //! A role begins at a known log end. So while a write or a truncation is under way, the replica gives up its old role at
-//! once, and takes the new one when that job has ended.
+//! once, and takes the new one when that job has ended. What is staged is written first, since a gap in a producer's
+//! sequence would be taken for a loss.
 
 use std::sync::Arc;
 
@@ -34,7 +35,7 @@ impl Partition {
                 .log
                 .unconfirmed_epoch_after(committed.leader_epoch)
                 .filter(|_| !is_waiting && check_writable(state.fault.as_ref()).is_ok());
-            let is_log_busy = state.is_log_taken || (state.log.is_writing() && !is_same_epoch);
+            let is_log_busy = state.is_log_taken || (state.log.staged_bytes() > 0 && !is_same_epoch);
             if !is_waiting && !is_log_busy && impossible.is_none() {
                 return self.take_role(state, image, settings, now);
             }
@@ -58,14 +59,13 @@ impl Partition {
 
     /// Does what had to wait for a write or a truncation. Call this when one has ended.
     pub(super) fn on_log_settled(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
-        if state.is_log_taken || state.log.is_writing() {
+        if state.is_log_taken || state.log.staged_bytes() > 0 {
             return;
         }
         if let Some(role) = state.deferred_role.take() {
             self.take_role(state, &role.image, &role.settings, now);
             self.shared.applier.enqueue(self);
-        } else if state.must_subscribe && state.log.staged_bytes() == 0 {
-            state.must_subscribe = false;
+        } else if std::mem::take(&mut state.must_subscribe) {
             state.replica.follows().inspect(|&leader| self.shared.subscriptions.add_partition(leader, self));
         }
     }
@@ -81,7 +81,6 @@ impl Partition {
         state.log.set_settings(settings.clone());
         if !state.replica.is_assigned() || state.replica.state().leader_epoch != committed.leader_epoch {
             self.end_role(state);
-            state.log.discard_staged();
         }
         let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
         if new_epoch {

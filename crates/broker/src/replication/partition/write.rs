@@ -22,7 +22,7 @@ impl Partition {
     /// Starts a write, if batches are staged and none is under way.
     #[inline]
     pub(super) fn start_write(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
-        if state.log.staged_bytes() == 0 || state.writing_since.is_some() || !state.replica.is_assigned() {
+        if state.log.staged_bytes() == 0 || state.writing_since.is_some() || !state.is_wanted() {
             return;
         }
         state.writing_since = Some(now);
@@ -32,7 +32,7 @@ impl Partition {
             let _writing = partition.write_lock.lock();
             let job = {
                 let mut state = partition.state.lock();
-                if state.replica.is_assigned() { state.log.begin_write() } else { None }
+                if state.is_wanted() { state.log.begin_write() } else { None }
             };
             job.map(|job| job.run())
         };
@@ -83,7 +83,7 @@ impl Partition {
                 self.send_to_followers(state, from, chunks);
             }
             Ok(_) => self.on_follower_written(state),
-            Err(error) if error.is_out_of_descriptors() && state.replica.is_assigned() => return self.write_later(),
+            Err(error) if error.is_out_of_descriptors() && state.is_wanted() => return self.write_later(),
             Err(error) => self.on_write_failed(state, &error),
         }
         state.writing_since = None;
@@ -95,7 +95,11 @@ impl Partition {
         let partition = self.clone();
         self.shared.env.spawn(async move {
             sleep(DESCRIPTOR_PAUSE).await;
-            partition.update(|state, _| state.writing_since = None);
+            partition.update(|state, now| {
+                // The wait counts from the first attempt, so that the backlog stays bounded.
+                let since = state.writing_since.take().unwrap_or(now);
+                partition.start_write(state, since);
+            });
         });
     }
 
