@@ -163,3 +163,16 @@ def test_a_slow_disk_does_not_start_the_copy_of_a_compacted_log_again(launch):
     cluster[3].start()
     cluster.await_state(topic, lambda state: state.isr == ALL, seconds=60)
     assert "starts again" not in cluster[3].output.read_text()
+
+
+def test_a_leader_whose_reads_hang_is_replaced(launch):
+    cluster = launch(apart=True)
+    topic = cluster.topic()
+    cluster.write(topic, [b"old"])
+    cluster[1].disk(HANG, READ, f"{topic}-0")
+    with pytest.raises(OSError), cluster[1].connect(1) as connection:
+        connection.fetch(topic, 0)
+    cluster.await_state(topic, lambda state: state.leader in (2, 3), via=2, seconds=12)
+    assert "a read from its disk has waited" in cluster.cli("explain", f"{topic}/0", via=2)
+    cluster[1].disk()
+    cluster.await_state(topic, lambda state: state.isr == ALL)

@@ -256,7 +256,7 @@ impl Broker {
         let failure = tokio::select! {
             closed = self.env.blocking(move || replicas.close_logs(&stopped)) => closed.err().map(|it| it.to_string()),
             waited = self.replicas.disk_hung() => {
-                Some(format!("a write to the disk has waited for {:.1} s", waited.as_secs_f64()))
+                Some(format!("a call to the disk has waited for {:.1} s", waited.as_secs_f64()))
             }
             // The stop has ended the task that did this.
             () = self.env.clone().tick_clock() => None,

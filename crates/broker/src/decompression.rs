@@ -23,6 +23,7 @@ pub struct DecompressionPool {
     recompressions: BlockingPool,
     searches: BlockingPool,
     large: BlockingPool,
+    large_recompressions: BlockingPool,
 }
 
 /// What a batch is decompressed for. Each purpose has its own workers for small batches.
@@ -39,7 +40,13 @@ impl DecompressionPool {
     pub fn new(host: &Host) -> Self {
         let workers = |threads| BlockingPool::new(host, "decompress", threads);
         let writers = (host.threads.cores() / 2).clamp(1, MAX_THREADS);
-        Self { writes: workers(writers), recompressions: workers(writers), searches: workers(1), large: workers(1) }
+        Self {
+            writes: workers(writers),
+            recompressions: workers(writers),
+            searches: workers(1),
+            large: workers(1),
+            large_recompressions: workers(1),
+        }
     }
 
     /// Runs `work`, which gets a limit and a buffer to decompress into, and returns `None` if it needs more space. This
@@ -49,17 +56,17 @@ impl DecompressionPool {
         T: Send + 'static,
         W: FnMut(usize, &mut Vec<u8>) -> Option<T> + Send + 'static,
     {
-        let small = match purpose {
-            Purpose::Write => &self.writes,
-            Purpose::Recompression => &self.recompressions,
-            Purpose::Search => &self.searches,
+        let (small, large) = match purpose {
+            Purpose::Write => (&self.writes, &self.large),
+            Purpose::Recompression => (&self.recompressions, &self.large_recompressions),
+            Purpose::Search => (&self.searches, &self.large),
         };
         let first_try = move || (SMALL_BUFFER.with_borrow_mut(|buffer| work(limit.min(SMALL_BYTES), buffer)), work);
         let (result, mut work) = small.run(first_try).await;
         if result.is_some() || limit <= SMALL_BYTES {
             return result;
         }
-        self.large.run(move || work(limit, &mut Vec::with_capacity(LARGE_BYTES + 1))).await
+        large.run(move || work(limit, &mut Vec::with_capacity(LARGE_BYTES + 1))).await
     }
 }
 

@@ -158,6 +158,7 @@ pub enum Fault {
 pub enum DiskOperation {
     Write,
     Fsync,
+    Read,
 }
 
 /// The reason why a replica truncated its log.
@@ -417,7 +418,11 @@ impl fmt::Display for Fault {
             Self::DiskFailed { error } => write!(f, "the disk failed: {}", Text(error)),
             Self::Damaged { from, to } => write!(f, "offsets {from} to {} are damaged", *to + -1),
             Self::DiskStalled { operation, millis } => {
-                let call = if *operation == DiskOperation::Write { "a write to" } else { "an fsync on" };
+                let call = match operation {
+                    DiskOperation::Write => "a write to",
+                    DiskOperation::Fsync => "an fsync on",
+                    DiskOperation::Read => "a read from",
+                };
                 write!(f, "{call} its disk has waited for {}", Seconds(*millis))
             }
         }

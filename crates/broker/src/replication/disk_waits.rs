@@ -1,11 +1,11 @@
-//! Keeps track of the writes and fsyncs that are under way, so that one which hangs is seen from outside its thread.
+//! Keeps track of the reads, writes and fsyncs that are under way, so that one which hangs is seen from outside its thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use highwater_env::PauseAwareClock;
-use highwater_metadata::{MonotonicTime, PartitionId};
+use highwater_metadata::{DiskOperation, MonotonicTime, PartitionId};
 use parking_lot::Mutex;
 
 /// A shorter wait is not worth a mention.
@@ -16,16 +16,10 @@ const SLOWEST_FLUSH_BYTES_PER_SECOND: f64 = (10 << 20) as f64;
 /// Partitions are spread over this many locks, because every write takes one.
 const SHARDS: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DiskCall {
-    Write,
-    Fsync,
-}
-
 /// What this broker's replicas wait for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DiskWaits {
-    /// The calls that are under way and late, the longest wait first. A partition may have one of each kind.
+    /// The calls that are under way and late, the longest wait first. A partition may have several.
     pub calls: Vec<DiskWait>,
     /// The longest that a call has waited, of those that are under way or have ended within about the lag limit.
     pub longest_recent: Duration,
@@ -34,7 +28,7 @@ pub struct DiskWaits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskWait {
     pub partition: PartitionId,
-    pub call: DiskCall,
+    pub call: DiskOperation,
     pub waited: Duration,
 }
 
@@ -58,7 +52,7 @@ pub struct DiskCallGuard {
 struct Entry {
     id: u64,
     partition: PartitionId,
-    call: DiskCall,
+    call: DiskOperation,
     began: MonotonicTime,
     allowance: Duration,
 }
@@ -69,7 +63,7 @@ impl DiskWaitTracker {
     }
 
     /// `allowance` is how long the call may take before it is listed at all.
-    pub fn begin(self: &Arc<Self>, partition: PartitionId, call: DiskCall, allowance: Duration) -> DiskCallGuard {
+    pub fn begin(self: &Arc<Self>, partition: PartitionId, call: DiskOperation, allowance: Duration) -> DiskCallGuard {
         let shard = (partition.topic.0.as_u128() as usize).wrapping_add(partition.index as usize) % SHARDS;
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.shards[shard].lock().push(Entry { id, partition, call, began: self.clock.now(), allowance });
@@ -132,13 +126,13 @@ mod tests {
         };
         let tracker = Arc::new(DiskWaitTracker::new(clock.clone(), Duration::from_secs(5)));
         let partition = PartitionId { topic: Default::default(), index: 0 };
-        let write = tracker.begin(partition, DiskCall::Write, Duration::ZERO);
-        let large_flush = tracker.begin(partition, DiskCall::Fsync, flush_allowance(1 << 30));
+        let write = tracker.begin(partition, DiskOperation::Write, Duration::ZERO);
+        let large_flush = tracker.begin(partition, DiskOperation::Fsync, flush_allowance(1 << 30));
         assert_eq!(tracker.waits(), DiskWaits::default());
 
         pass(2).await;
         let waited = Duration::from_secs(2);
-        assert_eq!(tracker.waits().calls, [DiskWait { partition, call: DiskCall::Write, waited }]);
+        assert_eq!(tracker.waits().calls, [DiskWait { partition, call: DiskOperation::Write, waited }]);
         drop((write, large_flush));
         pass(5).await;
         assert_eq!(tracker.waits(), DiskWaits { calls: Vec::new(), longest_recent: waited });

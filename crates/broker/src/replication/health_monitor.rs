@@ -17,7 +17,6 @@ use highwater_metadata::{
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::disk_waits::DiskCall;
 use super::partition::PartitionShared;
 use super::snapshot::Snapshots;
 use crate::controller_channel::ControllerChannel;
@@ -53,8 +52,7 @@ impl HealthMonitor {
         let probe = *self.probe.lock();
         let waits = shared.disk_waits.waits();
         let mut disk_waits = Vec::from_iter(waits.calls.iter().take(BrokerHealth::MAX_DISK_WAITS).map(|wait| {
-            let operation = if wait.call == DiskCall::Write { DiskOperation::Write } else { DiskOperation::Fsync };
-            DiskWait { partition: Some(wait.partition), operation, millis: millis(wait.waited) }
+            DiskWait { partition: Some(wait.partition), operation: wait.call, millis: millis(wait.waited) }
         }));
         // If more calls wait than a heartbeat can list, the whole disk waits.
         let overflow = disk_waits.pop_if(|_| waits.calls.len() >= BrokerHealth::MAX_DISK_WAITS);

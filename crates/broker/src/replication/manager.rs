@@ -7,7 +7,7 @@ use std::time::Duration;
 use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{BrokerEpoch, Fault, PartitionId};
+use highwater_metadata::{BrokerEpoch, DiskOperation, Fault, PartitionId};
 use highwater_rpc::server::NodeSocket;
 use highwater_security::Credentials;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::checkpoint::{self, CleanShutdownFile};
 use super::controller_reporter::ControllerReporter;
-use super::disk_waits::{DiskCall, flush_allowance};
+use super::disk_waits::flush_allowance;
 use super::fetcher::ReplicaFetcherManager;
 use super::health_monitor::HealthMonitor;
 use super::leader_stream::{GrpcHandler, ReplicationServer};
@@ -124,7 +124,7 @@ impl ReplicaManager {
         &self.snapshots
     }
 
-    /// Returns when a write or an fsync has waited for the lag limit, with its wait.
+    /// Returns when a call to the disk has waited for the lag limit, with its wait.
     pub async fn disk_hung(&self) -> Duration {
         loop {
             match self.shared.disk_waits.waits().calls.first() {
@@ -180,7 +180,7 @@ impl ReplicaManager {
         // The flush is of all the logs together, and each sync may take a while.
         let allowance = flush_allowance(unsaved) + CLOSE_ALLOWANCE_PER_LOG * replicas.len() as u32;
         let all = PartitionId { topic: Default::default(), index: 0 };
-        let _call = self.shared.disk_waits.begin(all, DiskCall::Fsync, allowance);
+        let _call = self.shared.disk_waits.begin(all, DiskOperation::Fsync, allowance);
         self.controller.link.save_latest_entry();
         let _jobs: Vec<_> = replicas.iter().map(|it| (it.disk_lock.lock(), it.write_lock.lock())).collect();
         // An fsync that succeeds after one that failed proves nothing.

@@ -14,14 +14,13 @@ use std::time::Duration;
 use highwater_log::{Log, LogDirEntry, LogError, TruncatedTail};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::{Settings, TopicSettings};
-use highwater_metadata::{Change, Fault, LogEnd, MetadataImage, NodeId, PartitionId, Topic, TopicId};
+use highwater_metadata::{Change, DiskOperation, Fault, LogEnd, MetadataImage, NodeId, PartitionId, Topic, TopicId};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::checkpoint::OffsetCheckpoint;
 use super::directory_changes::{DirectoryChanges, PATIENCE};
-use super::disk_waits::DiskCall;
 use super::partition::{Partition, PartitionShared, fault_of};
 use super::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};
 use crate::controller_channel::ControllerChannel;
@@ -419,7 +418,7 @@ fn create_log(
     settings: Arc<TopicSettings>,
     stray: Option<LogDirEntry>,
 ) -> Creation {
-    let _call = shared.disk_waits.begin(id, DiskCall::Write, Duration::ZERO);
+    let _call = shared.disk_waits.begin(id, DiskOperation::Write, Duration::ZERO);
     if let Some(stray) = stray {
         match shared.storage.set_aside_stray(&stray, id) {
             Ok(cut) => {

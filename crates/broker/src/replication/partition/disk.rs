@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_log::{Log, LogError, TruncatedTail};
-use highwater_metadata::{Fault, MonotonicTime};
+use highwater_metadata::{DiskOperation, Fault, MonotonicTime};
 use tracing::{error, info};
 
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
 use crate::replica::messages::ReplicaOffsets;
-use crate::replication::disk_waits::{DiskCall, flush_allowance};
+use crate::replication::disk_waits::flush_allowance;
 
 /// The pause before a write or a flush that found no free descriptor is tried again.
 pub(super) const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(100);
@@ -162,7 +162,7 @@ impl Partition {
             let allowance = if is_awaited { Duration::ZERO } else { flush_allowance(state.log.unsaved_bytes()) };
             (if state.replica.is_assigned() { state.log.begin_flush() } else { None }, allowance)
         };
-        let call = self.shared.disk_waits.begin(self.id, DiskCall::Fsync, allowance);
+        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Fsync, allowance);
         let result = job.map(|job| job.run());
         drop(call);
         if let Some(Err(error)) = &result

@@ -2,10 +2,11 @@
 //! from disk.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_log::LogSnapshot;
-use highwater_metadata::{LogEnd, MonotonicTime, NodeId, Offset};
+use highwater_metadata::{DiskOperation, LogEnd, MonotonicTime, NodeId, Offset};
 use highwater_wire::batch::batches;
 
 use super::{Partition, PartitionState};
@@ -155,7 +156,9 @@ impl Partition {
     /// Does one catch-up read from disk for a lagging follower. This blocks.
     pub(in crate::replication) fn catch_up(self: &Arc<Self>, send_queue: &Arc<LeaderSendQueue>, priority: Priority) {
         let Some((subscription, next, log)) = self.update(|state, _| state.begin_catch_up(send_queue)) else { return };
+        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Read, Duration::ZERO);
         let found = read_for_follower(&log, next);
+        drop(call);
         self.update(|state, now| {
             // A leader never truncates. So while the subscription lasts, these are the bytes that were found.
             let same = |index: &usize| state.cursors[*index].subscription == subscription;

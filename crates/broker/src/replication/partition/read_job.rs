@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use highwater_metadata::DiskOperation;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -30,8 +31,12 @@ impl Partition {
 
     pub fn read_job<T: Send + 'static>(self: &Arc<Self>, read: impl FnOnce() -> T + Send + 'static) -> ReadJob<T> {
         let (done, result) = oneshot::channel();
+        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Read, Duration::ZERO);
         self.spawn_short_job(
-            |_| read(),
+            |_| {
+                let _call = call;
+                read()
+            },
             |partition, found| {
                 if done.send(found).is_err() {
                     let mut state = partition.state.lock();

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use highwater_log::{Log, LogError};
-use highwater_metadata::{LeaderEpoch, Offset, TruncationCause};
+use highwater_metadata::{DiskOperation, LeaderEpoch, Offset, TruncationCause};
 use tracing::{error, info};
 
 use super::{Partition, PartitionState};
 use crate::replica::LogAction;
 use crate::replica::messages::{Mismatch, SubscriptionId};
-use crate::replication::disk_waits::{DiskCall, flush_allowance};
+use crate::replication::disk_waits::flush_allowance;
 
 impl Partition {
     /// Durably truncates the log to agree with the leader's, and subscribes again. This blocks.
@@ -79,7 +79,7 @@ impl Partition {
     fn truncate(self: &Arc<Self>, mut log: Log, truncate: impl FnOnce(&mut Log) -> Result<(), LogError>) {
         // It may have to copy what it keeps or sets aside.
         let allowance = flush_allowance(log.size());
-        let call = self.shared.disk_waits.begin(self.id, DiskCall::Fsync, allowance);
+        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Fsync, allowance);
         let result = truncate(&mut log);
         drop(call);
         self.shared.reports.truncated.notify_one();

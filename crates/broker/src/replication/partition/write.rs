@@ -5,13 +5,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use highwater_log::{LogError, Written};
-use highwater_metadata::MonotonicTime;
+use highwater_metadata::{DiskOperation, MonotonicTime};
 use tokio::time::{Instant, sleep};
 
 use super::disk::DESCRIPTOR_PAUSE;
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
-use crate::replication::disk_waits::DiskCall;
 
 /// After a call that took this long, the partition's next one runs on a disk thread.
 const SLOW_CALL: Duration = Duration::from_millis(5);
@@ -26,7 +25,7 @@ impl Partition {
             return;
         }
         state.writing_since = Some(now);
-        let call = self.shared.disk_waits.begin(self.id, DiskCall::Write, Duration::ZERO);
+        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Write, Duration::ZERO);
         let write = move |partition: &Self| {
             let _call = call;
             let _writing = partition.write_lock.lock();
