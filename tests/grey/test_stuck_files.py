@@ -6,8 +6,9 @@ import time
 import pytest
 from cluster import until
 from confluent_kafka import Consumer, TopicPartition
-from grey import ALL, COMPOSE, CREATE, HANG, READ, RENAME, SLOW, SYNC, WRITE, Grey
 from wire import batch, produce_request
+
+from grey import ALL, COMPOSE, CREATE, HANG, READ, RENAME, SLOW, SYNC, WRITE, Grey
 
 PATIENT = {"replica.lag.time.max.ms": 120_000}
 

@@ -1,7 +1,7 @@
 //! Decompresses batches away from the threads that serve sockets, a few at a time, so that the memory is bounded.
 //!
 //! A batch's size is known only after decompression. So a job starts with a small buffer, and if that is not enough it
-//! starts again on the one worker for large batches. A queue of huge batches thus delays no ordinary one.
+//! starts again on a worker for large batches. A queue of huge batches thus delays no ordinary one.
 
 use std::cell::RefCell;
 
