@@ -13,21 +13,17 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends netcat-openbsd openssl \
     && rm -rf /var/lib/apt/lists/*
 COPY deploy/bin /usr/local/bin
-# Kafka's tools where each of those images has them, and the places where their compose files mount a volume, which any
-# user may write to.
-RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin /opt/bitnami/scripts/kafka /etc/kafka/docker /etc/confluent/docker \
+# Kafka's tools, where each of those images has them.
+RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin \
     && for tool in acls broker-api-versions cluster configs console-consumer console-producer consumer-groups \
          metadata-quorum server-start storage topics; do \
          for folder in /usr/bin /opt/kafka/bin /opt/bitnami/kafka/bin; do \
            ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool \
            && ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool.sh || exit 1; \
          done; \
-       done \
-    && for start in /etc/kafka/docker/run /etc/confluent/docker/run /opt/bitnami/scripts/kafka/run.sh; do \
-         ln -s /usr/local/bin/kafka-alias $start || exit 1; \
-       done \
-    && install -d -m 777 /var/lib/kafka /var/lib/kafka/data /bitnami /bitnami/kafka /bitnami/kafka/data \
-    && useradd --uid 1000 --create-home appuser
+       done
+COPY deploy/image /usr/local/lib/highwater
+RUN useradd --uid 1000 --create-home appuser && /usr/local/lib/highwater/lay-out
 # The parents of the two data directories. A volume declared on a data directory itself would hide the data of a compose
 # file that mounts its parent.
 VOLUME ["/var/lib/kafka", "/bitnami"]

@@ -52,3 +52,21 @@ def openssl(*arguments, given=""):
     done = subprocess.run(["openssl", *map(str, arguments)], input=given, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def keytool(*arguments):
+    command = ["keytool", "-J-XX:TieredStopAtLevel=1", "-noprompt", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def pkcs12(identity, path, password, *options):
+    """Writes the key and its certificate to a PKCS #12 store."""
+    given = ["-inkey", identity.key, "-in", identity.certificate, "-name", "own"]
+    openssl("pkcs12", "-export", *given, "-passout", f"pass:{password}", "-out", path, *options)
+    return path
+
+
+def truststore(certificate, path, password, kind):
+    keytool("-importcert", "-file", certificate, "-keystore", path, "-storepass", password, "-storetype", kind)
+    return path

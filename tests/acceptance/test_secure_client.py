@@ -207,7 +207,7 @@ def test_settings_that_would_not_protect_are_refused_before_connecting(site):
     assert "would leave sasl.password unused" in refusal("sasl.password=secret")
     assert "unknown property" in refusal("security.protocl=SSL")
     assert "line 2" in refusal(f"sasl.jaas.config={MODULES}.plain.PlainLoginModule required\npassword=secret;")
-    assert "only PEM" in refusal("security.protocol=SSL\nssl.truststore.password=secret")
+    assert "no store to use it on" in refusal("security.protocol=SSL\nssl.truststore.password=secret")
     assert "needs a password" in site.caller("both", "--user", "root").is_refused("topic", "list", code=2)
     unencrypted = site.caller("sasl", "--user", "root", "--sasl-mechanism", "PLAIN", password="secret")
     assert "unencrypted" in unencrypted.is_refused("topic", "list", code=2)

@@ -92,13 +92,6 @@ def test_a_container_without_a_mount_keeps_its_data_in_a_volume(variable):
         assert docker("exec", start("--volumes-from", first), "highwater", "topic", "list") == "kept"
 
 
-def test_a_volume_that_cannot_be_written_stops_the_node_in_one_line(tmp_path):
-    command = ["docker", "run", "--rm", "--network", "none", "--volume", f"{tmp_path}:/var/lib/kafka/data", IMAGE]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and "/var/lib/kafka/data" in line and "make it writable" in line
-
-
 def test_the_example_configuration_is_valid():
     example = (ROOT / "deploy/server.properties").read_text()
     command = [

@@ -21,6 +21,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
+use crate::api::initial_topics::{self, InitialTopic};
 use crate::api::{ApiConfig, ApiServices, Coordinators, answer_query};
 use crate::controller_channel::ControllerChannel;
 use crate::coordinator::ConnectionIds;
@@ -51,6 +52,7 @@ pub struct BrokerConfig {
     pub to_brokers: Credentials,
     /// Whether the broker authenticates its clients or applies ACLs.
     pub guarded: bool,
+    pub initial_topics: Vec<InitialTopic>,
     /// The runtime for heartbeats, which data traffic cannot delay.
     pub control: Handle,
 }
@@ -95,6 +97,7 @@ impl Broker {
             to_controllers,
             to_brokers,
             guarded,
+            initial_topics,
             control,
         } = config;
         let options = LogManagerOptions {
@@ -184,14 +187,18 @@ impl Broker {
 
         let controlled_shutdown = settings.get(keys::CONTROLLED_SHUTDOWN_ENABLE);
         let broker = Self { env, controller, replicas, groups, transactions, services, controlled_shutdown };
-        broker.env.spawn(broker.clone().become_ready());
+        broker.env.spawn(broker.clone().become_ready(initial_topics));
         Ok(broker)
     }
 
     /// Waits until the controller has unfenced this broker, and then starts what needs a registration.
-    async fn become_ready(self) {
+    async fn become_ready(self, topics: Vec<InitialTopic>) {
         let node_id = self.services.node_id;
         self.replicas.snapshots().wait_for(|snapshot| snapshot.image.active_epoch(node_id).is_some()).await;
+        // This comes first, or a client's first use could create one of these topics with the defaults.
+        let waiting = initial_topics::create_missing(&self.services, topics).await;
+        let services = self.services.clone();
+        self.env.spawn(async move { initial_topics::keep_creating(&services, waiting).await });
         self.services.set_ready();
         info!("broker {node_id} is ready");
         self.replicas.start_maintenance();
@@ -205,6 +212,10 @@ impl Broker {
     /// change that.
     pub fn is_ready(&self) -> bool {
         self.services.is_serving()
+    }
+
+    pub async fn wait_until_ready(&self) {
+        self.services.wait_until_ready().await;
     }
 
     /// Returns the cluster as this broker shows it.

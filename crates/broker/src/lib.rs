@@ -18,6 +18,7 @@ pub mod replica;
 mod replication;
 mod transaction;
 
+pub use api::initial_topics::InitialTopic;
 pub use broker::{Broker, BrokerConfig, Listener};
 pub use coordinator::{ConnectionId, Now, RequestId};
 pub use error::BrokerError;

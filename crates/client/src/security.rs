@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use highwater_security::sasl::{self, Hash, Login};
-use highwater_security::tls::{Pem, TlsSettings};
+use highwater_security::tls::{STORE_TYPES, Store, TlsSettings};
 use highwater_security::{Credentials, Protocol, Secret, jaas};
 
 use crate::property::{ConfigError, Property};
 
-const ONLY_PEM: &str = "only PEM is read; convert a store with `openssl pkcs12 -in STORE -nodes -out FILE.pem`";
-
-/// Whom a client trusts, and the certificate that it shows. Files are PEM, and are read when the client is built.
+/// Whom a client trusts, and the certificate that it shows. Files are PEM, JKS or PKCS #12, and are read when the client
+/// is built.
 ///
 /// ```no_run
 /// # fn example() -> Result<(), highwater_client::ConfigError> {
@@ -64,20 +63,32 @@ impl Tls {
 
     /// `ssl.truststore.location`: trusts the certificates in this file instead of the system's.
     pub fn trust(mut self, certificates: impl Into<PathBuf>) -> Self {
-        self.0.trusted = Some(Pem::File(certificates.into()));
+        self.0.trusted = Some(Store::File(certificates.into()));
         self
     }
 
     /// `ssl.keystore.location`: shows this certificate chain, for mutual TLS. The two may be one file.
     pub fn identity(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.0.chain = Some(Pem::File(certificate.into()));
-        self.0.key = Some(Pem::File(key.into()));
+        self.0.chain = Some(Store::File(certificate.into()));
+        self.0.key = Some(Store::File(key.into()));
         self
     }
 
-    /// `ssl.key.password`: the password of an encrypted PKCS #8 key.
+    /// `ssl.key.password`: the password of an encrypted PKCS #8 key, or of the key in a JKS store.
     pub fn key_password(mut self, password: impl Into<String>) -> Self {
         self.0.key_password = Some(password.into().into());
+        self
+    }
+
+    /// `ssl.keystore.password`: the password of the JKS or PKCS #12 store that is given to [`identity`](Self::identity).
+    pub fn keystore_password(mut self, password: impl Into<String>) -> Self {
+        self.0.keystore_password = Some(password.into().into());
+        self
+    }
+
+    /// `ssl.truststore.password`: the password of the JKS or PKCS #12 store that is given to [`trust`](Self::trust).
+    pub fn truststore_password(mut self, password: impl Into<String>) -> Self {
+        self.0.truststore_password = Some(password.into().into());
         self
     }
 }
@@ -118,6 +129,8 @@ impl SecurityConfig {
         self.tls.chain = tls.chain.or(self.tls.chain.take());
         self.tls.key = tls.key.or(self.tls.key.take());
         self.tls.key_password = tls.key_password.or(self.tls.key_password.take());
+        self.tls.keystore_password = tls.keystore_password.or(self.tls.keystore_password.take());
+        self.tls.truststore_password = tls.truststore_password.or(self.tls.truststore_password.take());
     }
 
     pub fn use_login(&mut self, mechanism: Mechanism, user: String, password: String) {
@@ -168,6 +181,12 @@ impl SecurityConfig {
         if self.tls.key_password.is_some() && self.tls.key.is_none() {
             return Err(ConfigError::invalid("ssl.key.password", "is set, but there is no key to use it on"));
         }
+        if self.tls.keystore_password.is_some() && self.tls.key.is_none() {
+            return Err(ConfigError::invalid("ssl.keystore.password", "is set, but there is no store to use it on"));
+        }
+        if self.tls.truststore_password.is_some() && self.tls.trusted.is_none() {
+            return Err(ConfigError::invalid("ssl.truststore.password", "is set, but there is no store to use it on"));
+        }
         let tls = protocol.uses_tls().then(|| self.tls.connector()).transpose();
         Ok(Credentials { tls: tls.map_err(|error| ConfigError::Tls { problem: error.to_string() })?, login })
     }
@@ -192,8 +211,8 @@ impl SecurityConfig {
 
     fn set_tls(&mut self, property: Property<'_>) -> Result<(), ConfigError> {
         let Property { name, value } = property;
-        let file = || Some(Pem::File(value.trim().into()));
-        let text = |name| Some(Pem::Text(name, value.into()));
+        let file = || Some(Store::File(value.trim().into()));
+        let text = |name| Some(Store::Text(name, value.into()));
         let list = || value.split(',').map(str::trim).filter(|each| !each.is_empty()).map(str::to_owned).collect();
         let tls = &mut self.tls;
         match name {
@@ -214,13 +233,9 @@ impl SecurityConfig {
             "ssl.endpoint.identification.algorithm" => {
                 tls.any_host = value.trim().is_empty() || property.choice(&[("https", false), ("none", true)])?;
             }
-            "ssl.truststore.type" | "ssl.keystore.type" if value.trim().eq_ignore_ascii_case("PEM") => {}
-            "ssl.truststore.type" | "ssl.keystore.type" => {
-                return Err(ConfigError::invalid(name, format!("is {value:?}, but {ONLY_PEM}")));
-            }
-            "ssl.truststore.password" | "ssl.keystore.password" => {
-                return Err(ConfigError::invalid(name, format!("is for JKS and PKCS #12, but {ONLY_PEM}")));
-            }
+            "ssl.truststore.type" | "ssl.keystore.type" => property.choice(&STORE_TYPES.map(|name| (name, ())))?,
+            "ssl.keystore.password" => tls.keystore_password = Some(value.into()),
+            "ssl.truststore.password" => tls.truststore_password = Some(value.into()),
             _ => return Err(property.unknown()),
         }
         Ok(())
@@ -273,7 +288,7 @@ mod tests {
         assert!(refusal(Ok(protocol("SASL_PLAINTEXT").tls(Tls::new()))).contains("leave TLS unused"));
         assert!(refusal(Ok(protocol("SSL").login(Mechanism::Plain, "a", "b"))).contains("leave the login unused"));
         assert!(refusal(protocol("SSL").set("ssl.key.password", "x")).contains("no key"));
-        assert!(refusal(protocol("SSL").set("ssl.truststore.type", "JKS")).contains("only PEM"));
+        assert!(refusal(protocol("SSL").set("ssl.truststore.type", "JCEKS")).contains("PKCS12"));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use highwater_metadata::settings::Settings;
 use highwater_metadata::{MetadataImage, Voters};
 use highwater_rpc::channel::MAX_MESSAGE_BYTES;
 use highwater_rpc::controller::v1::controller_server::ControllerServer;
+use highwater_rpc::controller::v1::discovery_server::DiscoveryServer;
 use highwater_rpc::raft::v1::raft_server::RaftServer;
 use highwater_rpc::server;
 use highwater_rpc::whole_messages::whole_messages;
@@ -25,6 +26,7 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use crate::context::{Context, Status};
+use crate::discovery::DiscoveryService;
 use crate::error::{ControllerError, Failure};
 use crate::listener::Acceptor;
 use crate::raft::{self, Phase, RaftService, Store, StoreEngine};
@@ -132,7 +134,7 @@ impl Controller {
 
     async fn run(
         self,
-        listener: Box<dyn Listener>,
+        mut listener: Box<dyn Listener>,
         guard: Arc<ListenerSecurity>,
         store: Result<Store, ControllerError>,
     ) -> Result<(), ControllerError> {
@@ -140,7 +142,9 @@ impl Controller {
         let (requests, mut queue) = mpsc::channel(QUEUED_REQUESTS);
         let raft = RaftServer::new(RaftService::new(context.clone(), self.phase.clone()));
         let brokers = BrokerService { context: context.clone(), phase: self.phase.clone(), requests };
+        let discovery = DiscoveryService { id: context.id, voters: Some(context.voters.clone()) };
         let routes = Routes::new(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(DiscoveryServer::new(discovery))
             .add_service(ControllerServer::new(brokers).max_decoding_message_size(MAX_MESSAGE_BYTES));
         let service = ServiceExt::<Request<Body>>::map_request(routes.prepare(), |request| {
             whole_messages(request, MAX_MESSAGE_BYTES)
@@ -152,7 +156,7 @@ impl Controller {
         tokio::select! {
             outcome = self.vote_while_possible(store, &mut queue) => outcome,
             outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
-            never = acceptor.run(listener) => match never {},
+            never = acceptor.run(&mut listener) => match never {},
             () = context.tick() => Ok(()),
         }
     }

@@ -9,6 +9,7 @@
 mod applied;
 mod context;
 mod controller;
+mod discovery;
 mod error;
 mod heartbeats;
 mod listener;
@@ -18,6 +19,7 @@ pub mod state;
 
 pub use context::Status;
 pub use controller::{Controller, ControllerConfig};
+pub use discovery::{DiscoveryError, VoterSearch, ask_for_voters, discover_as_broker, discover_as_controller};
 pub use error::ControllerError;
 pub use raft::{
     DATA_FILE, KeyValue, KeyValueStore, Sled, StoreEngine, TRIAL_READ_COMMAND, Update, carry_store_over, holds_store,

@@ -51,7 +51,7 @@ impl Acceptor {
     }
 
     /// Accepts connections.
-    pub async fn run(self: &Arc<Self>, mut listener: Box<dyn Listener>) -> std::convert::Infallible {
+    pub async fn run(self: &Arc<Self>, listener: &mut Box<dyn Listener>) -> std::convert::Infallible {
         // A shortage of threads is no reason to stop a node.
         let logins = self.login_runtime().await.unwrap_or_else(|_| Handle::current());
         let mut logged = false;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +73,13 @@ pub struct Address {
     /// An IPv6 address has no brackets here.
     pub host: String,
     pub port: u16,
+}
+
+impl Address {
+    /// Returns whether this can only mean the machine on which it is used.
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    }
 }
 
 impl fmt::Display for Address {

@@ -21,7 +21,13 @@ pub(crate) struct Directories {
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoriesError {
     #[error(transparent)]
-    Data(#[from] DirectoryError),
+    Data(DirectoryError),
+    #[error(
+        "cannot use the data directory {path} as user {user}: {source}; make it writable with `chown -R {user}` (for a \
+         container, on the host's folder that is mounted there, or mount a named volume instead), or set log.dirs to \
+         another"
+    )]
+    NotWritable { path: PathBuf, user: u32, source: io::Error },
     #[error("{0} (this one is metadata.log.dir, which takes the place of log.dirs for the controller)")]
     Metadata(DirectoryError),
     #[error(
@@ -33,6 +39,17 @@ pub enum DirectoriesError {
     InsideStore { setting: &'static str, store: PathBuf },
     #[error("cannot move the controller's store from log.dirs, {old}, to metadata.log.dir, {new}: {source}")]
     Move { old: PathBuf, new: PathBuf, source: io::Error },
+}
+
+impl From<DirectoryError> for DirectoriesError {
+    fn from(error: DirectoryError) -> Self {
+        match error {
+            DirectoryError::Unusable { path, source } if source.kind() == io::ErrorKind::PermissionDenied => {
+                Self::NotWritable { path, user: rustix::process::geteuid().as_raw(), source }
+            }
+            other => Self::Data(other),
+        }
+    }
 }
 
 impl Directories {

@@ -17,6 +17,7 @@ mod metrics;
 mod process;
 mod roles;
 mod run;
+mod zookeeper;
 
 pub use config::{Config, ConfigError, Note, Origin, Problem, Property, Sources, parse_properties};
 pub use highwater_controller::{TRIAL_READ_COMMAND, run_trial_read};

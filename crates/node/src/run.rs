@@ -1,13 +1,16 @@
 //! A node's life cycle: it binds its ports, locks its directory, starts its roles, and stops them in order.
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{future, io};
 
 use highwater_broker::{Broker, BrokerConfig, BrokerError, Listener};
-use highwater_controller::{Controller, ControllerConfig, ControllerError, Sled, StoreEngine};
+use highwater_controller::{
+    Controller, ControllerConfig, ControllerError, DiscoveryError, Sled, StoreEngine, VoterSearch, discover_as_broker,
+    discover_as_controller,
+};
 use highwater_env::{Env, Host, net, os};
 use highwater_log::power_loss;
 use highwater_metadata::settings::{Settings, keys};
@@ -20,15 +23,18 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use crate::bind::{BindError, bind};
-use crate::config::Security;
+use crate::config::{Security, ZooKeeper};
 use crate::directories::{Directories, DirectoriesError};
 use crate::disk_faults::{FaultFile, FaultyEngine, FaultyFs};
 use crate::http::{Http, HttpAuth};
 use crate::roles::Roles;
+use crate::zookeeper::{self, ZooKeeperError};
 use crate::{Config, Note, process};
 
 /// The store recovers from a crash, so a stop need not wait long for it.
 const CONTROLLER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Testcontainers and scripts wait for one of these in the log of a Kafka image.
+const KAFKAS_WORDS: &str = "Kafka Server started, Transitioning from RECOVERY to RUNNING";
 
 /// What a node runs on, besides the runtime that polls it.
 pub struct Platform {
@@ -48,6 +54,10 @@ pub enum NodeError {
     Controller(#[from] ControllerError),
     #[error(transparent)]
     Broker(#[from] BrokerError),
+    #[error(transparent)]
+    Discovery(#[from] DiscoveryError),
+    #[error(transparent)]
+    ZooKeeper(#[from] ZooKeeperError),
     #[error("cannot set up the process: {0}")]
     System(#[from] io::Error),
 }
@@ -79,6 +89,8 @@ struct Resources {
     listeners: Vec<Listener>,
     inter_broker_listener: String,
     controller: Option<(Box<dyn net::Listener>, Arc<ListenerSecurity>)>,
+    /// The client port of a controller that stands in for one of several ZooKeeper servers.
+    zookeeper_clients: Option<Box<dyn net::Listener>>,
     http: Option<Http>,
 }
 
@@ -104,9 +116,26 @@ fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError
 }
 
 /// Runs a node until `stop` is cancelled or the node fails. The broker runs on the runtime that polls this.
-pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) -> Result<(), NodeError> {
+pub async fn serve(mut config: Config, platform: Platform, stop: CancellationToken) -> Result<(), NodeError> {
+    while let Some(next) = serve_as(config, &platform, stop.clone()).await? {
+        config = next;
+    }
+    Ok(())
+}
+
+/// Runs a node with one configuration. Returns another if the node has stopped in order to take that on.
+async fn serve_as(
+    mut config: Config,
+    platform: &Platform,
+    stop: CancellationToken,
+) -> Result<Option<Config>, NodeError> {
     let Platform { host, control, engine } = platform;
-    let resources = Resources::take(&host, &control, &config)?;
+    let env = Env::new(host.clone(), Handle::current());
+    let Some(role) = stop.run_until_cancelled(zookeeper::settle(&env, &mut config)).await else { return Ok(None) };
+    let role = role?;
+    let resources = Resources::take(host, control, &config)?;
+    let watch = role.into_watch(&env, &config, &resources.directories.broker);
+    let Some(watch) = stop.run_until_cancelled(watch).await.transpose()? else { return Ok(None) };
     for note in config.notes() {
         match note {
             Note::Warning(_) => warn!("{note}"),
@@ -121,7 +150,16 @@ pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) 
         config.settings.get(keys::LISTENERS).join(", "),
         resources.directories.broker.path().display(),
     );
-    let Resources { settings, directories, voters, listeners, inter_broker_listener, controller, http } = resources;
+    let Resources {
+        settings,
+        directories,
+        mut voters,
+        listeners,
+        inter_broker_listener,
+        controller,
+        zookeeper_clients,
+        http,
+    } = resources;
     let broker_address = listeners.iter().find(|it| it.name == inter_broker_listener).map(|it| it.advertised.clone());
     let Security { to_controllers, to_brokers, guarded, .. } = config.security;
     let roles = Arc::new(Roles {
@@ -132,24 +170,40 @@ pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) 
         stop,
     });
     if let Some(http) = http {
-        http.start(Env::new(host, Handle::current()), roles.clone());
+        http.start(env.clone(), roles.clone());
     }
-    if let Some((listener, guard)) = controller {
-        let config = ControllerConfig {
+    let servers = config.bootstrap_servers;
+    if let Some((mut listener, guard)) = controller {
+        if let ZooKeeper::StandIn { client_port } = config.zookeeper {
+            info!("this controller stands in for ZooKeeper, on port {client_port}");
+            listener =
+                zookeeper::stand_in(&Env::new(host.clone(), control.clone()), &roles, listener, zookeeper_clients)?;
+        }
+        let mut config = ControllerConfig {
             directory: directories.controller,
             settings: settings.clone(),
             voters: voters.clone(),
             listener,
             guard,
             credentials: to_controllers.clone(),
-            engine,
+            engine: engine.clone(),
         };
-        let started = on(&control, Controller::start(config)).await?;
+        if !servers.is_empty() {
+            let search = roles.stop.clone().run_until_cancelled_owned(with_voters(config, servers));
+            let Some(found) = on(control, search).await else { return Ok(None) };
+            config = found?;
+            voters = config.voters.clone();
+        }
+        let started = on(control, Controller::start(config)).await?;
         roles.controller.get_or_init(|| started);
+    } else if !servers.is_empty() {
+        let search = discover_as_broker(&env, config.node_id, &servers, &to_controllers);
+        let Some(found) = roles.stop.run_until_cancelled(search).await else { return Ok(None) };
+        voters = found?;
     }
     if roles.is_broker() {
         let control = control.clone();
-        let config = BrokerConfig {
+        let broker_config = BrokerConfig {
             directory: directories.broker,
             settings,
             listeners,
@@ -158,28 +212,44 @@ pub async fn serve(config: Config, platform: Platform, stop: CancellationToken) 
             to_controllers,
             to_brokers,
             guarded,
+            initial_topics: config.initial_topics,
             control,
         };
-        let started = Broker::start(config).await?;
-        roles.broker.get_or_init(|| started);
+        let started = Broker::start(broker_config).await?;
+        let broker = roles.broker.get_or_init(|| started).clone();
+        if config.in_image {
+            let id = config.node_id;
+            env.spawn(async move {
+                broker.wait_until_ready().await;
+                info!("for tools that wait for Kafka's words: [KafkaServer id={id}] started, {KAFKAS_WORDS}");
+            });
+        }
     }
 
     // After a failure there is no controlled shutdown and no clean-shutdown mark, so the node's peers see a crash.
-    tokio::select! {
-        () = roles.stop.cancelled() => {}
+    let next = tokio::select! {
+        () = roles.stop.cancelled() => Ok(None),
+        next = watch.run(&env, &roles) => next.map(Some),
         error = controller_failure(&roles) => return Err(error.into()),
         Some(error) = async { Some(roles.broker.get()?.failed().await) } => return Err(error.into()),
-    }
+    };
     if let Some(broker) = roles.broker.get() {
         broker.shutdown().await;
     }
     if let Some(controller) = roles.controller.get().cloned() {
-        let stopping = on(&control, async move { controller.shutdown().await });
+        let stopping = on(control, async move { controller.shutdown().await });
         if timeout(CONTROLLER_STOP_TIMEOUT, stopping).await.is_err() {
             warn!("stopping without closing the controller's store, because its disk does not answer");
         }
     }
-    Ok(())
+    Ok(next?)
+}
+
+async fn with_voters(mut config: ControllerConfig, servers: Vec<Address>) -> Result<ControllerConfig, DiscoveryError> {
+    let ControllerConfig { directory, settings, listener, guard, credentials, .. } = &mut config;
+    let search = VoterSearch { directory, settings, listener, guard, credentials };
+    config.voters = discover_as_controller(search, &servers).await?;
+    Ok(config)
 }
 
 /// Waits for a failure of the controller that the node cannot go on with.
@@ -191,7 +261,7 @@ async fn controller_failure(roles: &Roles) -> ControllerError {
         }
         error!("this node goes on as a broker only: {error}");
     }
-    std::future::pending().await
+    future::pending().await
 }
 
 async fn on<T: Send + 'static>(runtime: &Handle, work: impl Future<Output = T> + Send + 'static) -> T {
@@ -216,6 +286,13 @@ impl Resources {
             let _inside = control.enter();
             controller.map(|address| bind(net, keys::LISTENERS.name(), address)).transpose()?
         };
+        let zookeeper_clients = match (&config.zookeeper, &config.listeners.controller) {
+            (&ZooKeeper::StandIn { client_port: port }, Some(own)) if own.port != port => {
+                let _inside = control.enter();
+                Some(bind(net, "ZooKeeper's client port", &Address { host: String::new(), port })?)
+            }
+            _ => None,
+        };
         let http = config.http.as_ref().map(|address| bind(net, keys::HTTP_LISTENER.name(), address)).transpose()?;
 
         let mut voters = config.voters.clone();
@@ -231,6 +308,7 @@ impl Resources {
             listeners,
             inter_broker_listener: config.listeners.inter_broker.clone(),
             controller: controller.map(|socket| (socket, guard(&config.listeners.quorum))),
+            zookeeper_clients,
             http: http.map(|socket| Http {
                 socket,
                 tls: config.security.https.clone(),

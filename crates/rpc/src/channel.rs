@@ -134,7 +134,8 @@ async fn connect_and_authenticate(Target { host, address, credentials }: &Target
     }
 }
 
-async fn dial(net: &dyn Net, address: &Address) -> Result<Box<dyn Socket>, DialError> {
+/// Opens a plain connection to whichever address of the host answers first.
+pub async fn dial(net: &dyn Net, address: &Address) -> Result<Box<dyn Socket>, DialError> {
     let unreachable = |source| DialError::Unreachable { address: address.clone(), source };
     let resolved = within(RESOLVE_TIMEOUT, net.resolve(address)).await;
     let mut waiting = resolved.map_err(unreachable)?.into_iter();

@@ -1,4 +1,4 @@
-//! Encryption and authentication: TLS from PEM, the SASL mechanisms, and JAAS entries. Brokers, controllers and the
+//! Encryption and authentication: TLS, the SASL mechanisms, and JAAS entries. Brokers, controllers and the
 //! client share this crate.
 //!
 //! This crate is internal to Highwater: its items may change in any release.

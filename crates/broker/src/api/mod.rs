@@ -16,6 +16,7 @@ mod fetch_sessions;
 mod groups;
 mod handlers;
 mod hidden_topics;
+pub mod initial_topics;
 mod inspect;
 mod limits;
 mod offset_commits;

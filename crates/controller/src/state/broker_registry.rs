@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use highwater_metadata::protocol::{RegistrationRequest, Reply, RequestError, RequestErrorKind};
+use highwater_metadata::settings::keys;
 use highwater_metadata::{
-    BrokerEpoch, BrokerRegistration, BrokerState, IncarnationId, MonotonicTime, NodeId, Reason, Record,
+    BrokerEpoch, BrokerInfo, BrokerRegistration, BrokerState, IncarnationId, MetadataImage, MonotonicTime, NodeId,
+    Reason, Record,
 };
 
 use super::builder::DecisionBuilder;
@@ -43,6 +45,7 @@ impl BrokerRegistry {
             );
             return Err(refusal(RequestErrorKind::OtherCluster, message));
         }
+        check_chroot(builder.image(), &registration)?;
         let supported = registration.feature_level;
         let level = builder.image().feature_level;
         if supported < level {
@@ -169,6 +172,26 @@ impl BrokerRegistry {
             format!("the process that is registered as broker {id} may still be alive"),
         ))
     }
+}
+
+/// Refuses a broker whose `zookeeper.connect` ends in another path than that of a registered one. In ZooKeeper, each
+/// path is a cluster of its own.
+fn check_chroot(image: &MetadataImage, new: &RegistrationRequest) -> Result<(), RequestError> {
+    let chroot = |profile: &BrokerInfo| {
+        let connect = profile.overrides.get(keys::ZOOKEEPER_CONNECT.name())?;
+        Some(format!("/{}", connect.split_once('/').map_or("", |(_, path)| path.trim_end_matches('/'))))
+    };
+    let Some(theirs) = chroot(&new.profile) else { return Ok(()) };
+    let Some(ours) = image.brokers.values().filter_map(|broker| chroot(&broker.profile)).find(|it| *it != theirs)
+    else {
+        return Ok(());
+    };
+    let message = format!(
+        "zookeeper.connect has the path {theirs:?} on broker {}, and {ours:?} in this cluster; correct it, or give each \
+         cluster a ZooKeeper service of its own",
+        new.id
+    );
+    Err(refusal(RequestErrorKind::OtherCluster, message))
 }
 
 /// Adds records that change brokers, and then the resulting leader and ISR changes.

@@ -28,7 +28,7 @@ fn a_bad_configuration_gives_one_line_and_writes_nothing() {
     assert!(refusal(server(&data, &[]).arg(&file)).contains("cannot read the configuration file"));
     fs::write(&file, "num.io.threads=8\nnum.partitions=several\n").unwrap();
     assert!(refusal(server(&data, &[]).arg(&file)).contains("server.properties, line 2: num.partitions cannot be"));
-    let line = refusal(server(&data, &[]).env("KAFKA_ZOOKEEPER_CONNECT", "localhost:1"));
+    let line = refusal(server(&data, &[]).env("KAFKA_ZOOKEEPER_CONNECT", "localhost:first"));
     assert!(line.contains("KAFKA_ZOOKEEPER_CONNECT: zookeeper.connect"), "{line}");
     assert!(!data.exists());
 }

@@ -86,6 +86,9 @@ table! {
             "The listeners of the controller, which do not serve clients.";
         CONTROLLER_QUORUM_VOTERS: Vec<String> = ("controller.quorum.voters", List, "")
             "Every controller, as id@host:port. A node that is the only controller can leave it out.";
+        CONTROLLER_QUORUM_BOOTSTRAP_SERVERS: Vec<String> = ("controller.quorum.bootstrap.servers", List, "")
+            "Instead of that, the controllers as host:port, which are asked for their ids. A controller lists every \
+             one, and all must be up at the first start. A broker may list only some.";
         HTTP_LISTENER: Option<String> = ("http.listener", Text, "")
             "The host:port for health checks, metrics and the page, after https:// for TLS. They are off unless it is \
              set.";
@@ -96,19 +99,23 @@ table! {
 
     "TLS" {
         SSL_KEYSTORE_TYPE: String = ("ssl.keystore.type", Text, "PEM").listener()
-            "The format of the node's key and certificates. Only PEM is read. Kafka's default is JKS.";
+            "PEM, JKS or PKCS12. Whichever it says, the file's contents decide how it is read.";
         SSL_KEYSTORE_LOCATION: Option<String> = ("ssl.keystore.location", Text, "").listener()
             "A file with the node's private key and its certificate chain.";
+        SSL_KEYSTORE_PASSWORD: Option<String> = ("ssl.keystore.password", Secret, "").listener()
+            "That file's password, if it is JKS or PKCS #12.";
         SSL_KEYSTORE_KEY: Option<String> = ("ssl.keystore.key", Secret, "").listener()
             "The private key itself, instead of that file.";
         SSL_KEYSTORE_CERTIFICATE_CHAIN: Option<String> = ("ssl.keystore.certificate.chain", Secret, "").listener()
             "The certificate chain itself, instead of that file.";
         SSL_KEY_PASSWORD: Option<String> = ("ssl.key.password", Secret, "").listener()
-            "The password of an encrypted PKCS #8 key.";
+            "The password of an encrypted PKCS #8 key, or of the key in a JKS store.";
         SSL_TRUSTSTORE_TYPE: String = ("ssl.truststore.type", Text, "PEM").listener()
-            "The format of the trusted certificates. Only PEM is read. Kafka's default is JKS.";
+            "As ssl.keystore.type, for the trusted certificates.";
         SSL_TRUSTSTORE_LOCATION: Option<String> = ("ssl.truststore.location", Text, "").listener()
             "A file with the certificates that clients and other nodes must be signed by.";
+        SSL_TRUSTSTORE_PASSWORD: Option<String> = ("ssl.truststore.password", Secret, "").listener()
+            "That file's password, if it is JKS or PKCS #12.";
         SSL_TRUSTSTORE_CERTIFICATES: Option<String> = ("ssl.truststore.certificates", Secret, "").listener()
             "Those certificates themselves, instead of that file.";
         SSL_CLIENT_AUTH: String = ("ssl.client.auth", Choice(&["none", "requested", "required"]), "none").listener()
@@ -149,6 +156,28 @@ table! {
             "The principals that may do everything, with semicolons between them, such as User:admin;User:broker.";
         ALLOW_EVERYONE_IF_NO_ACL_FOUND: bool = ("allow.everyone.if.no.acl.found", Boolean, "false")
             "Whether a resource that no rule applies to is open to everyone.";
+    }
+
+    "For files that were written for other images" {
+        ZOOKEEPER_CONNECT: Option<String> = ("zookeeper.connect", Text, "").controller()
+            "Where the broker asks for its controllers, unless process.roles says that it uses KRaft. deploy.md has the cases.";
+        CREATE_TOPICS: Option<String> = ("create.topics", Text, "")
+            "Topics that the broker creates at each start unless they exist, as name:partitions:replicas[:cleanup \
+             policy] with commas between them.";
+        ADVERTISED_HOST_NAME: Option<String> = ("advertised.host.name", Text, "")
+            "The host that clients are told, if advertised.listeners is not set.";
+        ADVERTISED_PORT: Option<i32> = ("advertised.port", Int(1, 65_535), "")
+            "The port that clients are told, if advertised.listeners is not set.";
+        SSL_KEYSTORE_FILENAME: Option<String> = ("ssl.keystore.filename", Text, "")
+            "A file in /etc/kafka/secrets that stands for ssl.keystore.location.";
+        SSL_KEYSTORE_CREDENTIALS: Option<String> = ("ssl.keystore.credentials", Secret, "")
+            "A file there that holds ssl.keystore.password.";
+        SSL_KEY_CREDENTIALS: Option<String> = ("ssl.key.credentials", Secret, "")
+            "A file there that holds ssl.key.password.";
+        SSL_TRUSTSTORE_FILENAME: Option<String> = ("ssl.truststore.filename", Text, "")
+            "A file there that stands for ssl.truststore.location.";
+        SSL_TRUSTSTORE_CREDENTIALS: Option<String> = ("ssl.truststore.credentials", Secret, "")
+            "A file there that holds ssl.truststore.password.";
     }
 
     "The node's own output" {

@@ -58,11 +58,8 @@ pub enum Problem {
 
     #[error("controller.quorum.voters is not set; list every controller in it, as id@host:port")]
     NoVoters,
-    #[error(
-        "controller.quorum.bootstrap.servers works for a single node only; \
-         set controller.quorum.voters to every controller, as id@host:port"
-    )]
-    DynamicQuorum,
+    #[error("the list of ZooKeeper servers lacks this one's id; set ZOO_MY_ID or its like, or write the file myid")]
+    NotInEnsemble,
     #[error("controller.quorum.voters lacks this controller; add {0}@host:port, or set process.roles=broker")]
     NotAVoter(NodeId),
     #[error(
@@ -112,7 +109,6 @@ impl Problem {
             Self::SeveralDirectories(_) => keys::LOG_DIRS.name(),
             Self::WindowsPath(setting) => setting,
             Self::SlowHeartbeat { .. } => keys::BROKER_HEARTBEAT_INTERVAL_MS.name(),
-            Self::DynamicQuorum => super::quorum::BOOTSTRAP_SERVERS,
             Self::NotAVoter(_) | Self::BrokerIsVoter(_) => keys::CONTROLLER_QUORUM_VOTERS.name(),
             Self::NoBrokerListener | Self::NoControllerListener(_) => keys::LISTENERS.name(),
             Self::NotListening(_) | Self::AdvertisesEverywhere { .. } => keys::ADVERTISED_LISTENERS.name(),

@@ -2,15 +2,20 @@
 //! other nodes.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use highwater_metadata::settings::{Key, Settings, keys};
 use highwater_security::jaas::{self, Module};
 use highwater_security::sasl::{Login, Mechanism};
-use highwater_security::tls::{Acceptor, ClientAuth, Pem, RuleError, TlsError, TlsSettings};
-use highwater_security::{Credentials, ListenerSecurity, Password, Protocol, SaslConfig};
+use highwater_security::tls::{Acceptor, ClientAuth, RuleError, STORE_TYPES, Store, TlsError, TlsSettings};
+use highwater_security::{Credentials, ListenerSecurity, Password, Protocol, SaslConfig, Secret};
 
 use super::prefixed::Prefixed;
+
+/// Where the Apache and Confluent images look for stores, and for the files that hold their passwords.
+const SECRETS_FOLDER: &str = "/etc/kafka/secrets";
 
 /// The sections of a JAAS file.
 pub(super) type JaasFile = BTreeMap<String, Vec<Module>>;
@@ -29,8 +34,10 @@ pub(super) struct ListenerSecurityConfig<'a> {
 pub enum ListenerSecurityError {
     #[error(transparent)]
     Tls(#[from] TlsError),
-    #[error("{0} is {1:?}, and only PEM is read; convert the store with `openssl pkcs12 -nodes`, and set {0}=PEM")]
+    #[error("{0} is {1:?}; use PEM, JKS or PKCS12, to which `keytool -importkeystore` converts a store")]
     StoreType(&'static str, String),
+    #[error("cannot read the file in {SECRETS_FOLDER} that {0} names: {1}")]
+    PasswordFile(&'static str, io::Error),
     #[error("{0} and {1} are both set; remove one")]
     Both(&'static str, &'static str),
     #[error("ssl.principal.mapping.rules is wrong: {0}")]
@@ -102,40 +109,63 @@ impl<'a> ListenerSecurityConfig<'a> {
 
     fn tls(&self) -> Result<TlsSettings, ListenerSecurityError> {
         let settings = &self.settings;
-        let keystore = |text| self.pem(keys::SSL_KEYSTORE_TYPE, keys::SSL_KEYSTORE_LOCATION, text);
+        let keystore =
+            |text| self.store(keys::SSL_KEYSTORE_TYPE, keys::SSL_KEYSTORE_LOCATION, text, keys::SSL_KEYSTORE_FILENAME);
         Ok(TlsSettings {
             key: keystore(keys::SSL_KEYSTORE_KEY)?,
             chain: keystore(keys::SSL_KEYSTORE_CERTIFICATE_CHAIN)?,
-            key_password: settings.get(keys::SSL_KEY_PASSWORD).map(Into::into),
-            trusted: self.pem(
+            key_password: self.password(keys::SSL_KEY_PASSWORD, keys::SSL_KEY_CREDENTIALS)?,
+            keystore_password: self.password(keys::SSL_KEYSTORE_PASSWORD, keys::SSL_KEYSTORE_CREDENTIALS)?,
+            trusted: self.store(
                 keys::SSL_TRUSTSTORE_TYPE,
                 keys::SSL_TRUSTSTORE_LOCATION,
                 keys::SSL_TRUSTSTORE_CERTIFICATES,
+                keys::SSL_TRUSTSTORE_FILENAME,
             )?,
+            truststore_password: self.password(keys::SSL_TRUSTSTORE_PASSWORD, keys::SSL_TRUSTSTORE_CREDENTIALS)?,
             any_host: settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_none(),
             versions: settings.get(keys::SSL_ENABLED_PROTOCOLS),
             cipher_suites: settings.get(keys::SSL_CIPHER_SUITES),
         })
     }
 
-    fn pem(
+    /// Returns a password, from its own setting or else from the file that `file` names.
+    fn password(
+        &self,
+        text: Key<Option<String>>,
+        file: Key<Option<String>>,
+    ) -> Result<Option<Secret>, ListenerSecurityError> {
+        match (self.settings.get(text), self.settings.get(file)) {
+            (None, Some(name)) => match fs::read_to_string(Path::new(SECRETS_FOLDER).join(name)) {
+                Ok(contents) => Ok(Some(contents.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())),
+                Err(error) => Err(ListenerSecurityError::PasswordFile(file.name(), error)),
+            },
+            (password, _) => Ok(password.map(Into::into)),
+        }
+    }
+
+    fn store(
         &self,
         format: Key<String>,
         file: Key<Option<String>>,
         text: Key<Option<String>>,
-    ) -> Result<Option<Pem>, ListenerSecurityError> {
+        file_name: Key<Option<String>>,
+    ) -> Result<Option<Store>, ListenerSecurityError> {
         let own = self.prefixed.of(self.name, None);
         // A listener's own store replaces the node's, in whichever form that is given.
         let yields = |key: Key<_>, other: Key<_>| own.contains_key(other.name()) && !own.contains_key(key.name());
         let get = |key: Key<Option<String>>, other| self.settings.get(key).filter(|_| !yields(key, other));
-        let pem = match (get(file, text), get(text, file)) {
+        let store = match (get(file, text), get(text, file)) {
             (Some(_), Some(_)) => return Err(ListenerSecurityError::Both(file.name(), text.name())),
-            (Some(path), None) => Pem::File(path.into()),
-            (None, Some(value)) => Pem::Text(text.name(), value.into()),
-            (None, None) => return Ok(None),
+            (Some(path), None) => Store::File(path.into()),
+            (None, Some(value)) => Store::Text(text.name(), value.into()),
+            (None, None) => match self.settings.get(file_name) {
+                Some(name) => Store::File(Path::new(SECRETS_FOLDER).join(name)),
+                None => return Ok(None),
+            },
         };
         match self.settings.get(format) {
-            found if found.eq_ignore_ascii_case("PEM") => Ok(Some(pem)),
+            found if STORE_TYPES.contains(&&*found.to_uppercase()) => Ok(Some(store)),
             found => Err(ListenerSecurityError::StoreType(format.name(), found)),
         }
     }

@@ -10,7 +10,7 @@ use highwater_security::Protocol;
 use super::{Note, Problem, Roles};
 
 const PLAINTEXT: &str = "PLAINTEXT";
-const DEFAULT_PORT: u16 = 9092;
+pub(super) const DEFAULT_PORT: u16 = 9092;
 
 /// A node's listeners. Names are in upper case. An empty bind host means every interface, and port 0 means any free
 /// port.
@@ -71,7 +71,7 @@ impl Listeners {
             _ if !roles.controller => None,
             _ if !for_controller.is_empty() => Some(for_controller.remove(0)),
             Some(voter) if !is_explicit => {
-                let host = if is_loopback(&voter.host) { &voter.host } else { "" };
+                let host = if voter.is_loopback() { &voter.host } else { "" };
                 Some((controller_name.clone(), address(host, voter.port)))
             }
             // Only this node's own broker needs to find it.
@@ -127,11 +127,12 @@ impl Listeners {
     }
 
     /// Returns the settings that would configure these listeners explicitly.
-    pub(super) fn as_settings(&self) -> ConfigMap {
+    pub(super) fn as_settings(&self, with_controller: bool) -> ConfigMap {
         let spell = |(name, address): (&String, &Address)| format!("{name}://{address}");
         let advertised = self.broker.iter().map(|listener| spell((&listener.name, &listener.advertised)));
+        let bound = self.bound().take(self.broker.len() + usize::from(with_controller));
         let values = [
-            (keys::LISTENERS.name(), self.bound().map(spell).collect::<Vec<_>>().join(",")),
+            (keys::LISTENERS.name(), bound.map(spell).collect::<Vec<_>>().join(",")),
             (keys::ADVERTISED_LISTENERS.name(), advertised.collect::<Vec<_>>().join(",")),
             (keys::INTER_BROKER_LISTENER_NAME.name(), self.inter_broker.clone()),
         ];
@@ -156,7 +157,7 @@ pub(super) fn http_address(text: &str) -> Result<(Address, bool), Problem> {
     })
 }
 
-/// Parses `run_handshake:port`, where the host may be empty, and an IPv6 address is in brackets.
+/// Parses `host:port`, where the host may be empty, and an IPv6 address is in brackets.
 pub(super) fn parse_address(text: &str) -> Option<Address> {
     let (host, port) = text.rsplit_once(':')?;
     let host = match host.trim().strip_prefix('[') {
@@ -252,10 +253,6 @@ fn inter_broker(settings: &Settings, bound: &Named) -> Result<String, Problem> {
         [only] if !settings.is_set(by_name) && name == PLAINTEXT => Ok(only.to_owned()),
         _ => Err(Problem::NoInterBrokerListener { name: name.escape_debug().to_string(), choices: names.join(", ") }),
     }
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 fn address(host: &str, port: u16) -> Address {

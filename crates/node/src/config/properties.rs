@@ -9,7 +9,7 @@ use highwater_metadata::settings::{Kind, Setting};
 use java_properties::{LineContent, PropertiesIter};
 
 use super::sources::unquote;
-use super::{ConfigError, Origin, Problem, prefixed};
+use super::{ConfigError, Origin, Problem, prefixed, stand_in};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -65,6 +65,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String, Origin)>, ConfigE
         if line.contains('\0') || row.is_some() && value.contains(char::REPLACEMENT_CHARACTER) {
             return Err(Problem::NotText.at(&origin));
         }
+        has_setting |= lower == stand_in::CLIENT_PORT;
         if let Some(row) = row {
             has_setting = true;
             if row.kind != Kind::Secret && (line.contains(" #") || line.contains("\t#")) {

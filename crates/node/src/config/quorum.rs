@@ -8,25 +8,42 @@ use highwater_metadata::{Address, NodeId, Voters};
 use super::listeners::{is_everywhere, machine_name, parse_address};
 use super::{Problem, Roles};
 
-/// Kafka's setting for a dynamic quorum. Highwater's quorum is static.
-pub(super) const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
-
 pub(super) fn node_id(settings: &Settings) -> Result<NodeId, Problem> {
     let node = settings.get(keys::NODE_ID);
     match settings.get(keys::BROKER_ID) {
         Some(broker) if broker != node => Err(Problem::TwoIds { node, broker }),
-        // `broker.id=-1` asks ZooKeeper for an id.
         _ if node < 0 => Err(Problem::NoId),
         _ => Ok(NodeId(node)),
     }
 }
 
-/// Returns the voters. There are none if the node is the only controller, and no setting gives its address.
+/// Returns the addresses at which the node has to ask for the voters. There are none if it knows them.
+pub(super) fn bootstrap_servers(settings: &Settings) -> Result<Vec<Address>, Problem> {
+    let setting = keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name();
+    let mut servers = Vec::new();
+    if settings.is_set(keys::CONTROLLER_QUORUM_VOTERS) {
+        return Ok(servers);
+    }
+    for entry in settings.get(keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS) {
+        // Kafka takes these with a listener's name before them too.
+        let Some(address) = parse_voter_address(entry.split_once("://").map_or(&entry, |(_, rest)| rest)) else {
+            return Err(Problem::Malformed { setting, entry, form: "host:port, such as localhost:9093" });
+        };
+        if servers.contains(&address) {
+            return Err(Problem::Repeated { setting, what: format!("the address {address}") });
+        }
+        servers.push(address);
+    }
+    Ok(servers)
+}
+
+/// Returns the voters. There are none if the node has to ask `bootstrap_servers` for them, or if it is the only
+/// controller and no setting gives its address.
 pub(super) fn voters(
     settings: &Settings,
     id: NodeId,
     roles: Roles,
-    bootstrap_servers: Option<&str>,
+    bootstrap_servers: &[Address],
 ) -> Result<Voters, Problem> {
     let setting = keys::CONTROLLER_QUORUM_VOTERS.name();
     let mut voters = Voters::new();
@@ -42,11 +59,12 @@ pub(super) fn voters(
         }
     }
     if voters.is_empty() {
-        return match bootstrap_servers.map(parse_address) {
-            Some(Some(address)) if roles.controller && is_this_node(&address, settings) => Ok([(id, address)].into()),
-            Some(_) => Err(Problem::DynamicQuorum),
-            None if roles.controller => Ok(voters),
-            None => Err(Problem::NoVoters),
+        return match bootstrap_servers {
+            [only] if roles.controller && is_this_node(only, settings) => Ok([(id, only.clone())].into()),
+            [] if roles.controller => Ok(voters),
+            [] => Err(Problem::NoVoters),
+            _ if settings.is_set(keys::NODE_ID) => Ok(voters),
+            _ => Err(Problem::NoId),
         };
     }
     let is_alone = voters.len() == 1 && voters.contains_key(&id) && roles.controller;
@@ -60,11 +78,15 @@ pub(super) fn voters(
 
 fn parse_voter(entry: &str) -> Option<(NodeId, Address)> {
     let (id, address) = entry.split_once('@')?;
-    let mut address = parse_address(address).filter(|address| address.port != 0)?;
+    Some((NodeId(id.trim().parse().ok().filter(|id| *id >= 0)?), parse_voter_address(address)?))
+}
+
+fn parse_voter_address(text: &str) -> Option<Address> {
+    let mut address = parse_address(text).filter(|address| address.port != 0)?;
     if is_everywhere(&address.host) {
         address.host = "localhost".to_owned();
     }
-    Some((NodeId(id.trim().parse().ok().filter(|id| *id >= 0)?), address))
+    Some(address)
 }
 
 /// Returns whether the address is this node's. If it were another node's, this one would form a second cluster instead

@@ -16,6 +16,9 @@ use super::prefixed::Prefixed;
 use super::{Listeners, Note, Problem};
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+/// These apply the same rules, in a cluster with ZooKeeper.
+const ZOOKEEPER_AUTHORIZERS: [&str; 2] =
+    ["kafka.security.authorizer.AclAuthorizer", "kafka.security.auth.SimpleAclAuthorizer"];
 /// The listener name of `http.listener` in per-listener settings.
 const HTTP: &str = "HTTP";
 
@@ -143,7 +146,8 @@ impl Security {
 }
 
 fn authorizer(settings: &Settings) -> Result<Authorizer, Problem> {
-    if settings.get(keys::AUTHORIZER_CLASS_NAME).is_some_and(|class| class != AUTHORIZER) {
+    let is_unknown = |class: String| class != AUTHORIZER && !ZOOKEEPER_AUTHORIZERS.contains(&&*class);
+    if settings.get(keys::AUTHORIZER_CLASS_NAME).is_some_and(is_unknown) {
         return Err(Problem::Authorizer(AUTHORIZER));
     }
     let super_users = settings.get(keys::SUPER_USERS).unwrap_or_default();
@@ -180,7 +184,8 @@ fn warn_of_unused(
     authorizer: &Authorizer,
     notes: &mut Vec<Note>,
 ) {
-    let has_key = settings.is_set(keys::SSL_KEYSTORE_LOCATION) || settings.is_set(keys::SSL_KEYSTORE_KEY);
+    let key_settings = [keys::SSL_KEYSTORE_LOCATION, keys::SSL_KEYSTORE_KEY, keys::SSL_KEYSTORE_FILENAME];
+    let has_key = key_settings.into_iter().any(|key| settings.is_set(key));
     let has_logins = settings.is_set(keys::SASL_ENABLED_MECHANISMS) || settings.is_set(keys::SASL_JAAS_CONFIG);
     let warnings = [
         (

@@ -23,7 +23,8 @@ fn protection_that_cannot_be_given_stops_the_node_in_one_line_without_secrets() 
     for (lines, expected) in [
         ("listeners=SSL://:1".to_owned(), "the listener SSL cannot have SSL"),
         ("listeners=SSL://:1\nssl.keystore.location=/missing.pem".to_owned(), "cannot have SSL"),
-        ("listeners=SSL://:1\nssl.keystore.location=/a\nssl.keystore.type=JKS".to_owned(), "only PEM is read"),
+        ("listeners=SSL://:1\nssl.keystore.location=/a\nssl.keystore.type=JCEKS".to_owned(), "use PEM, JKS or PKCS12"),
+        ("listeners=SSL://:1\nssl.key.credentials=hunter2".to_owned(), "that ssl.key.credentials names"),
         ("http.listener=https://:1".to_owned(), "http.listener cannot have TLS: a private key"),
         (
             "process.roles=broker\nnode.id=2\ncontroller.quorum.voters=1@a:1\nsasl.enabled.mechanisms=PLAIN\n\

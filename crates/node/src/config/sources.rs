@@ -11,9 +11,7 @@ use super::{ConfigError, Problem, properties};
 /// Set in the container image, which has defaults of its own.
 const IMAGE_VARIABLE: &str = "HIGHWATER_IMAGE";
 const IMAGE_FILE: &str = "/mnt/shared/config/server.properties";
-const IMAGE_DIRECTORY: &str = "/var/lib/kafka/data";
-const BITNAMI_DIRECTORY: &str = "/bitnami/kafka/data";
-const BITNAMI_PREFIX: &str = "KAFKA_CFG_";
+pub(super) const BITNAMI_PREFIX: &str = "KAFKA_CFG_";
 /// The prefixes of environment variables, from the lowest precedence to the highest.
 const PREFIXES: [&str; 3] = ["KAFKA_", BITNAMI_PREFIX, "HIGHWATER_"];
 
@@ -79,12 +77,6 @@ impl Sources {
 
     pub(super) fn in_image(&self) -> bool {
         self.environment.get(IMAGE_VARIABLE).is_some_and(|value| !value.is_empty())
-    }
-
-    /// Returns where a compose file that was written for another image mounts its volume.
-    pub(super) fn image_directory(&self) -> Option<&'static str> {
-        let bitnami = self.environment.keys().any(|variable| variable.starts_with(BITNAMI_PREFIX));
-        self.in_image().then_some(if bitnami { BITNAMI_DIRECTORY } else { IMAGE_DIRECTORY })
     }
 }
 

@@ -19,11 +19,11 @@ pub(super) fn load(file: &[u8], environment: &[(&str, &str)], overrides: &[&str]
 }
 
 /// Loads settings that are separated by spaces.
-fn with(settings: &str) -> Result<Config, String> {
+pub(super) fn with(settings: &str) -> Result<Config, String> {
     load(b"", &[], &settings.split_whitespace().collect::<Vec<_>>())
 }
 
-fn effective(config: Result<Config, String>) -> BTreeMap<String, String> {
+pub(super) fn effective(config: Result<Config, String>) -> BTreeMap<String, String> {
     let text = config.unwrap().effective();
     text.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
 }
@@ -207,12 +207,16 @@ fn a_single_node_may_give_only_its_bootstrap_server() {
 #[test]
 fn what_cannot_be_honoured_stops_the_node_in_one_line() {
     for (settings, expected) in [
-        ("zookeeper.connect=zk:2181", "controller.quorum.voters"),
+        ("zookeeper.connect=zk:port", "write host:port"),
+        ("zookeeper.connect=tcp://zk:2181", "write host:port"),
         ("log.dirs=/a,/b", "log.dirs names 2 directories"),
-        ("controller.quorum.bootstrap.servers=a:1,b:1", "set controller.quorum.voters"),
-        ("listeners=A://:1,CONTROLLER://:2 controller.quorum.bootstrap.servers=localhost:3", "single node only"),
-        ("process.roles=broker controller.quorum.bootstrap.servers=localhost:1", "single node only"),
-        ("listener.name.out.ssl.keystore.location=/a.jks", "ssl.keystore.location names a Java keystore"),
+        ("controller.quorum.bootstrap.servers=a:1,b:1", "node.id is not set"),
+        ("node.id=1 controller.quorum.bootstrap.servers=a:1,b:1", "add CONTROLLER://:PORT"),
+        ("controller.quorum.bootstrap.servers=1@a:1", "write host:port"),
+        ("controller.quorum.bootstrap.servers=a:1,a:1", "the address a:1 twice"),
+        ("create.topics=a:0:1", "write name:partitions:replicas"),
+        ("create.topics=a:1:1:shred", "write name:partitions:replicas"),
+        ("create.topics=a/b:1:1", "write name:partitions:replicas"),
         ("principal.builder.class=a.B", "principal.builder.class names a Java class"),
         ("authorizer.class.name=a.B", "authorizer.class.name names a Java class"),
         ("security.inter.broker.protocol=SSL", "the listener SSL is not among them"),

@@ -7,21 +7,14 @@ use highwater_metadata::settings::{Setting, keys};
 
 use super::prefixed::{self, Prefixed};
 use super::sources::Entry;
-use super::{ConfigError, Note, Origin, Problem, quorum};
+use super::{ConfigError, Note, Origin, Problem};
 
-const NO_ZOOKEEPER: &str = "is for ZooKeeper, which Highwater does not use; \
-    remove it, and set process.roles, node.id and controller.quorum.voters";
-const NO_STORES: &str = "names a Java keystore, and only PEM is read; \
-    convert it with `openssl pkcs12 -nodes`, and set ssl.keystore.location and ssl.truststore.location to the PEM files";
 const NO_PROVIDERS: &str = "asks for placeholders to be filled in, which Highwater would take as they are; \
     give those settings in environment variables instead";
 const NO_CLASSES: &str = "names a Java class, which Highwater cannot run; remove it to run without that protection";
 
 /// Ignoring these keys would give a different or less secure cluster than the one that was configured.
 const REFUSED: &[(&str, &str)] = &[
-    ("zookeeper.connect", NO_ZOOKEEPER),
-    ("*ssl.keystore.filename", NO_STORES),
-    ("*ssl.truststore.filename", NO_STORES),
     ("*ssl.engine.factory.class", NO_CLASSES),
     ("*principal.builder.class", NO_CLASSES),
     ("*.callback.handler.class", NO_CLASSES),
@@ -42,9 +35,9 @@ const IGNORED: &[&str] = &[
     // Java, and the scripts of the images.
     "*opts jmx.* *log4j* gc.log.* debug version home dist enable.kraft kraft.* confluent.* rest.* volume.dir *.folder",
     "inter.broker.user inter.broker.password controller.user",
-    "controller.password tls.* certificate.password metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
+    "initial.controllers controller.password create.topics.separator tls.* certificate.password metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
     // What Kubernetes sets for a service of that name, and what our own command line reads.
-    "port port.* service.* bootstrap.server command.config client.*",
+    "host.name port port.* service.* bootstrap.server command.config client.*",
     // Threads, buffers and caches.
     "*.threads *.threads.* num.replica.fetchers socket.*.buffer.bytes socket.listen.backlog.size queued.max.requests",
     "log.cleaner.io.buffer.* offsets.load.buffer.size *.purgatory.purge.interval.requests",
@@ -57,7 +50,7 @@ const IGNORED: &[&str] = &[
     "socket.connection.setup.* transaction.* transactional.* add.partitions.to.txn.*",
     // Features that clients are refused when they ask for them.
     "share.* group.share.* group.consumer.* group.coordinator.* remote.* quota.*",
-    // The rest of these serve Java's stores and the mechanisms that stop the node.
+    // The rest of these serve Java's providers and the mechanisms that stop the node.
     "ssl.* sasl.* listener.name.* security.protocol delegation.token.*",
 ];
 
@@ -81,7 +74,6 @@ pub(super) fn classify(
         }
         match Setting::of_node(name) {
             Ok(row) => _ = known.insert(name.clone(), normalize(row)?),
-            Err(_) if name == quorum::BOOTSTRAP_SERVERS => {}
             Err(_) if is_ignored(name) => ignored.push(match origin {
                 Origin::Variable(_) => origin.to_string(),
                 _ => name.escape_debug().to_string(),
@@ -96,12 +88,8 @@ pub(super) fn classify(
 }
 
 fn refusal(name: &str, value: &str) -> Option<&'static str> {
-    let is_java_store = [".jks", ".p12", ".pfx"].iter().any(|ending| value.to_lowercase().ends_with(ending));
-    match REFUSED.iter().find(|(pattern, _)| matches(pattern, name)) {
-        Some(_) if DEFAULT_CLASSES.contains(&value) => None,
-        Some((_, advice)) => Some(advice),
-        None => (matches("*ssl.*store.location", name) && is_java_store).then_some(NO_STORES),
-    }
+    let (_, advice) = REFUSED.iter().find(|(pattern, _)| matches(pattern, name))?;
+    (!DEFAULT_CLASSES.contains(&value)).then_some(advice)
 }
 
 fn is_ignored(name: &str) -> bool {

@@ -22,7 +22,12 @@ pub(super) struct AllowedHosts {
 
 impl AllowedHosts {
     pub fn new(settings: &Settings) -> Self {
-        let lists = [keys::LISTENERS, keys::ADVERTISED_LISTENERS, keys::CONTROLLER_QUORUM_VOTERS];
+        let lists = [
+            keys::LISTENERS,
+            keys::ADVERTISED_LISTENERS,
+            keys::CONTROLLER_QUORUM_VOTERS,
+            keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS,
+        ];
         let addresses = lists.into_iter().flat_map(|key| settings.get(key)).chain(settings.get(keys::HTTP_LISTENER));
         let configured =
             addresses.filter_map(|address| Some(address.rsplit(['/', '@']).next()?.rsplit_once(':')?.0.into()));

@@ -54,7 +54,7 @@ impl Certificate {
         (self.is_version_1() && fields.subject() == fields.issuer()) || (is_marked && may_sign)
     }
 
-    /// Returns whether it has no alternative names, and `run_handshake` is its common name.
+    /// Returns whether it has no alternative names, and `host` is its common name.
     pub fn is_named_only(&self, host: &str) -> bool {
         let fields = self.0.tbs_certificate();
         let name = fields.subject().iter().filter(|it| keyword(it) == Some("CN")).last().and_then(text);

@@ -1,6 +1,7 @@
-//! TLS from PEM, under the meanings of Kafka's `ssl.*` settings.
+//! TLS, under the meanings of Kafka's `ssl.*` settings.
 
 mod certificate;
+mod keystore;
 mod material;
 mod principal;
 mod trust;
@@ -8,7 +9,8 @@ mod trust;
 use std::sync::Arc;
 use std::{fmt, io};
 
-pub use material::{Pem, TlsError};
+pub use keystore::KeystoreError;
+pub use material::{Store, TlsError};
 pub use principal::{PrincipalRules, RuleError};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::ServerName;
@@ -20,14 +22,20 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use self::trust::Trust;
 use crate::{ANONYMOUS, Secret, Socket, Stream};
 
+/// The values of `ssl.keystore.type` and `ssl.truststore.type`. A file's contents decide which it is read as.
+pub const STORE_TYPES: [&str; 3] = ["PEM", "JKS", "PKCS12"];
+
 /// One side's key and trust store. The default has no key, and uses the system's trust store.
 #[derive(Clone, Debug, Default)]
 pub struct TlsSettings {
     /// This and `chain` may be the same file.
-    pub key: Option<Pem>,
-    pub chain: Option<Pem>,
+    pub key: Option<Store>,
+    pub chain: Option<Store>,
     pub key_password: Option<Secret>,
-    pub trusted: Option<Pem>,
+    /// The password of `key` and `chain`, if they are a JKS or PKCS #12 store.
+    pub keystore_password: Option<Secret>,
+    pub trusted: Option<Store>,
+    pub truststore_password: Option<Secret>,
     /// Whether a server's certificate may name another host than the one that was dialled.
     pub any_host: bool,
     /// The allowed versions, such as `TLSv1.3`. An empty list allows all.
@@ -59,7 +67,10 @@ impl TlsSettings {
     /// Reads the files, and builds the client side.
     pub fn connector(&self) -> Result<Connector, TlsError> {
         let provider = self.provider()?;
-        let trusted = self.trusted.as_ref().map_or_else(material::system_roots, material::certificates)?;
+        let trusted = match &self.trusted {
+            Some(store) => material::trusted(store, self)?,
+            None => material::system_roots()?,
+        };
         let trust = Trust::new(trusted, &provider).of_servers(self.any_host);
         let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&self.versions())?;
         let builder = builder.dangerous().with_custom_certificate_verifier(trust);
@@ -81,7 +92,7 @@ impl TlsSettings {
             // The system's authorities would let in whoever has bought a certificate.
             (_, None) => return Err(TlsError::NoTrust),
             (_, Some(trusted)) => {
-                let trust = Trust::new(material::certificates(trusted)?, &provider);
+                let trust = Trust::new(material::trusted(trusted, self)?, &provider);
                 builder.with_client_cert_verifier(trust.of_clients(client_auth == ClientAuth::Required))
             }
         };

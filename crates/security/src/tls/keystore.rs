@@ -1,0 +1,137 @@
+//! Reads Java's key and trust stores, in the JKS and PKCS #12 formats.
+
+use jks::common::{MAGIC, WHITENER_MESSAGE};
+use jks::{KeyStoreError, KeyStoreOptions};
+use p12_keystore::{Pkcs12Archive, Pkcs12ImportPolicy};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN, digest};
+use rustls::pki_types::CertificateDer;
+
+use crate::Secret;
+
+const KEYSTORE_PASSWORD: &str = "ssl.keystore.password";
+const TRUSTSTORE_PASSWORD: &str = "ssl.truststore.password";
+
+#[derive(Debug, thiserror::Error)]
+pub enum KeystoreError {
+    #[error("it needs a password; set {0}")]
+    NoPassword(&'static str),
+    #[error("{0} is wrong, or the file is damaged")]
+    WrongPassword(&'static str),
+    #[error("its key has a password of its own; check ssl.key.password")]
+    WrongKeyPassword,
+    #[error("it is damaged, or no store that `keytool` or `openssl pkcs12` writes: {0}")]
+    Malformed(String),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Format {
+    Jks,
+    Pkcs12,
+}
+
+pub(super) struct Keystore {
+    pub format: Format,
+    pub bytes: Vec<u8>,
+}
+
+pub(super) struct KeyEntry {
+    /// The key, in PKCS #8.
+    pub key: Vec<u8>,
+    pub chain: Vec<CertificateDer<'static>>,
+}
+
+pub(super) fn format_of(bytes: &[u8]) -> Option<Format> {
+    match bytes {
+        _ if bytes.starts_with(&MAGIC.to_be_bytes()) => Some(Format::Jks),
+        // This starts a long ASN.1 sequence, and no UTF-8 text.
+        [0x30, 0x80..=0x84, ..] => Some(Format::Pkcs12),
+        _ => None,
+    }
+}
+
+impl Keystore {
+    /// Returns the key entry whose alias sorts first. Either password stands in for the other.
+    pub fn key_entry(
+        &self,
+        store_password: Option<&Secret>,
+        key_password: Option<&Secret>,
+    ) -> Result<Option<KeyEntry>, KeystoreError> {
+        let password = store_password.or(key_password);
+        match self.format {
+            Format::Jks => {
+                let password = password.ok_or(KeystoreError::NoPassword(KEYSTORE_PASSWORD))?;
+                let store = self.open_jks(Some(password), KEYSTORE_PASSWORD)?;
+                let mut entries = store.aliases().into_iter().map(|alias| store.get_raw_private_key_entry(&alias));
+                let Some(entry) = entries.find_map(Result::ok) else { return Ok(None) };
+                let password = utf16(key_password.unwrap_or(password));
+                let key = jks::keyprotector::decrypt(&entry.private_key, &password, <[u8]>::to_vec);
+                let chain = entry.certificate_chain.into_iter().map(|certificate| certificate.content.into());
+                Ok(Some(KeyEntry { key: key.map_err(|_| KeystoreError::WrongKeyPassword)?, chain: chain.collect() }))
+            }
+            Format::Pkcs12 => {
+                let text = password.map_or("", Secret::expose);
+                let store = p12_keystore::KeyStore::from_pkcs12(&self.bytes, text, Pkcs12ImportPolicy::Strict);
+                let store = store.map_err(|error| pkcs12_error(error, password, KEYSTORE_PASSWORD))?;
+                Ok(store.private_key_chain().map(|(_, entry)| KeyEntry {
+                    key: entry.key().as_der().to_vec(),
+                    chain: entry.certs().iter().map(|certificate| certificate.as_der().to_vec().into()).collect(),
+                }))
+            }
+        }
+    }
+
+    /// Returns what Java trusts in a store: its certificate entries, and each key's own certificate but not the rest of
+    /// its chain.
+    pub fn trusted(&self, password: Option<&Secret>) -> Result<Vec<CertificateDer<'static>>, KeystoreError> {
+        match self.format {
+            Format::Jks => {
+                let store = self.open_jks(password, TRUSTSTORE_PASSWORD)?;
+                let certificates = store.aliases().into_iter().filter_map(|alias| {
+                    let own = || store.get_private_key_entry_certificate_chain(&alias).ok()?.into_iter().next();
+                    store.get_trusted_certificate_entry(&alias).ok().map(|entry| entry.certificate).or_else(own)
+                });
+                Ok(certificates.map(|certificate| certificate.content.into()).collect())
+            }
+            Format::Pkcs12 => {
+                let archive = Pkcs12Archive::from_pkcs12(&self.bytes, password.map_or("", Secret::expose));
+                let archive = archive.map_err(|error| pkcs12_error(error, password, TRUSTSTORE_PASSWORD))?;
+                // OpenSSL does not mark certificates as trusted. Without a key, they can be there for nothing else.
+                let bags = archive.certs.iter();
+                let bags = bags.filter(|bag| bag.trusted || bag.local_key_id.is_some() || archive.keys.is_empty());
+                Ok(bags.map(|bag| bag.cert.as_der().to_vec().into()).collect())
+            }
+        }
+    }
+
+    /// As in Java, a store can be read without its password, and is then not checked.
+    fn open_jks(&self, password: Option<&Secret>, setting: &'static str) -> Result<jks::KeyStore, KeystoreError> {
+        // The library believes the lengths in a file before it checks the digest, and checks it only for a password in
+        // ASCII. So the digest is checked here first.
+        if let Some(password) = password {
+            let (body, stored) = self.bytes.split_at(self.bytes.len().saturating_sub(SHA1_OUTPUT_LEN));
+            if digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&utf16(password), WHITENER_MESSAGE, body].concat()).as_ref()
+                != stored
+            {
+                return Err(KeystoreError::WrongPassword(setting));
+            }
+        }
+        let options = KeyStoreOptions { ordered_aliases: true, case_exact_aliases: true, ..KeyStoreOptions::default() };
+        let mut store = jks::KeyStore::with_options(options);
+        match store.load(&self.bytes[..], b"") {
+            Ok(()) | Err(KeyStoreError::InvalidDigest) => Ok(store),
+            Err(error) => Err(KeystoreError::Malformed(error.to_string())),
+        }
+    }
+}
+
+fn utf16(password: &Secret) -> Vec<u8> {
+    password.expose().encode_utf16().flat_map(u16::to_be_bytes).collect()
+}
+
+fn pkcs12_error(error: p12_keystore::error::Error, password: Option<&Secret>, setting: &'static str) -> KeystoreError {
+    match error {
+        p12_keystore::error::Error::MacError(_) if password.is_none() => KeystoreError::NoPassword(setting),
+        p12_keystore::error::Error::MacError(_) => KeystoreError::WrongPassword(setting),
+        other => KeystoreError::Malformed(other.to_string()),
+    }
+}
