@@ -181,10 +181,15 @@ def test_a_folder_that_cannot_be_used_stops_the_node_in_one_line_and_stays_as_it
 def test_testcontainers_starts_the_image_as_it_does_confluents(monkeypatch, kraft):
     # Its reaper is an image from a registry.
     monkeypatch.setenv("TESTCONTAINERS_RYUK_DISABLED", "true")
+    # Where the tests themselves run in a container, it would look for the port at the gateway.
+    monkeypatch.setenv("TESTCONTAINERS_HOST_OVERRIDE", "127.0.0.1")
+    monkeypatch.setenv("TESTCONTAINERS_CONNECTION_MODE", "docker_host")
     from testcontainers.kafka import KafkaContainer
 
     # For KRaft, the module wants a tag that is one of Confluent's versions.
     docker("tag", IMAGE, f"{IMAGE}:7.6.0")
-    container = KafkaContainer(f"{IMAGE}:7.6.0").with_bind_ports(9093, ("127.0.0.1",))
+    container = KafkaContainer(f"{IMAGE}:7.6.0")
+    # A free port, on loopback only.
+    container.ports = {port: ("127.0.0.1",) for port in container.ports}
     with container.with_kraft() if kraft else container as kafka:
         round_trip(kafka.get_bootstrap_server(), "parcels")

@@ -10,8 +10,8 @@ use highwater_security::{Credentials, Protocol, Secret, jaas};
 
 use crate::property::{ConfigError, Property};
 
-/// Whom a client trusts, and the certificate that it shows. Files are PEM, JKS or PKCS #12, and are read when the client
-/// is built.
+/// Whom a client trusts, and the certificate that it shows. Files are PEM, JKS or PKCS #12, and are read when the
+/// client is built.
 ///
 /// ```no_run
 /// # fn example() -> Result<(), highwater_client::ConfigError> {
@@ -80,7 +80,8 @@ impl Tls {
         self
     }
 
-    /// `ssl.keystore.password`: the password of the JKS or PKCS #12 store that is given to [`identity`](Self::identity).
+    /// `ssl.keystore.password`: the password of the JKS or PKCS #12 store that is given to
+    /// [`identity`](Self::identity).
     pub fn keystore_password(mut self, password: impl Into<String>) -> Self {
         self.0.keystore_password = Some(password.into().into());
         self

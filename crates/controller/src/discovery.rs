@@ -157,8 +157,13 @@ async fn poll(
 ) -> Result<Voters, DiscoveryError> {
     let mut backoff = RETRY_BACKOFF;
     let mut warn_at = Some(Instant::now() + WARN_AFTER);
+    let mut answers: Vec<Answer> = Vec::new();
     loop {
-        if let Some(voters) = decide(&ask_all(env, servers, credentials).await)? {
+        // The servers need not all answer in the same round.
+        let latest = ask_all(env, servers, credentials).await;
+        answers.retain(|earlier| latest.iter().all(|answer| answer.address != earlier.address));
+        answers.extend(latest);
+        if let Some(voters) = decide(&answers)? {
             return Ok(voters);
         }
         if warn_at.take_if(|at| *at <= Instant::now()).is_some() {

@@ -187,8 +187,8 @@ fn check_chroot(image: &MetadataImage, new: &RegistrationRequest) -> Result<(), 
         return Ok(());
     };
     let message = format!(
-        "zookeeper.connect has the path {theirs:?} on broker {}, and {ours:?} in this cluster; correct it, or give each \
-         cluster a ZooKeeper service of its own",
+        "zookeeper.connect has the path {theirs:?} on broker {}, and {ours:?} in this cluster; correct it, or give \
+         each cluster a ZooKeeper service of its own",
         new.id
     );
     Err(refusal(RequestErrorKind::OtherCluster, message))

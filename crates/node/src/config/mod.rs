@@ -194,8 +194,8 @@ impl Config {
         let is_alone = roles.broker && voters.is_empty() && bootstrap_servers.is_empty() && connect.is_none();
         if let Some(setting) = zookeeper::needs_peers(&settings).filter(|_| is_alone) {
             notes.push(Note::Warning(format!(
-                "{setting} asks for more than one broker, but this node is a cluster of its own; if it is one of several, set \
-                 controller.quorum.voters on each"
+                "{setting} asks for more than one broker, but this node is a cluster of its own; if it is one of \
+                 several, set controller.quorum.voters on each"
             )));
         }
         let http = settings.get(keys::HTTP_LISTENER).map(|text| listeners::http_address(&text)).transpose()?;

@@ -35,7 +35,8 @@ const IGNORED: &[&str] = &[
     // Java, and the scripts of the images.
     "*opts jmx.* *log4j* gc.log.* debug version home dist enable.kraft kraft.* confluent.* rest.* volume.dir *.folder",
     "inter.broker.user inter.broker.password controller.user",
-    "initial.controllers controller.password create.topics.separator tls.* certificate.password metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
+    "initial.controllers controller.password create.topics.separator tls.* certificate.password",
+    "metric.reporters metrics.* kafka.metrics.* auto.include.jmx.*",
     // What Kubernetes sets for a service of that name, and what our own command line reads.
     "host.name port port.* service.* bootstrap.server command.config client.*",
     // Threads, buffers and caches.

@@ -1,7 +1,7 @@
 //! A broker's claim, in a real ZooKeeper, to be the only one.
 //!
-//! Each broker first writes a node of its own and then lists all of them, so of any two at least one sees the other. The
-//! nodes are persistent: brokers that never run at the same time must not become separate clusters either.
+//! Each broker first writes a node of its own and then lists all of them, so of any two at least one sees the other.
+//! The nodes are persistent: brokers that never run at the same time must not become separate clusters either.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -49,8 +49,8 @@ enum Finding {
 }
 
 impl Claim {
-    /// Makes the claim if it can, and fails if another broker has made one. `is_new` says that the broker has not been its own
-    /// controller yet.
+    /// Makes the claim if it can, and fails if another broker has made one. `is_new` says that the broker has not been
+    /// its own controller yet.
     pub async fn make(
         env: &Env,
         config: &Config,
@@ -83,7 +83,8 @@ impl Claim {
         }
     }
 
-    /// Waits until this broker turns out not to be the only one. If it has no claim yet, it makes one as soon as it can.
+    /// Waits until this broker turns out not to be the only one. If it has no claim yet, it makes one as soon as it
+    /// can.
     pub async fn lost(mut self) -> ZooKeeperError {
         loop {
             sleep(CHECK_INTERVAL).await;
@@ -118,8 +119,8 @@ impl Claim {
         Finding::Unknown
     }
 
-    /// Opens a session and writes the claim. It takes the place of one with the same broker id, whose storage is gone. If
-    /// that broker is in fact still running, it stops when it finds its claim replaced.
+    /// Opens a session and writes the claim. It takes the place of one with the same broker id, whose storage is gone.
+    /// If that broker is in fact still running, it stops when it finds its claim replaced.
     async fn write(&mut self, address: &Address) -> io::Result<Finding> {
         let mut session = Session::open(&self.env, address).await?;
         let folder = self.folder();

@@ -46,8 +46,8 @@ pub(super) fn advice(config: &Config) -> String {
     let voters = format!("{}@{host}:{CONTROLLER_PORT},ID@HOST:{CONTROLLER_PORT},...", config.node_id);
     let listeners = format!("{},CONTROLLER://:{CONTROLLER_PORT}", config.settings.get(keys::LISTENERS).join(","));
     format!(
-        "For one cluster, {stand_in}\nOr replace {} on each broker, with an entry for every broker in the first line:{}{}\n\
-         If this is the only broker, add:{}",
+        "For one cluster, {stand_in}\nOr replace {} on each broker, with an entry for every broker in the first \
+         line:{}{}\nIf this is the only broker, add:{}",
         name(keys::ZOOKEEPER_CONNECT.name()),
         line(keys::CONTROLLER_QUORUM_VOTERS.name(), &voters),
         line(keys::LISTENERS.name(), &listeners),

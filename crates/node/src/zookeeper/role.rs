@@ -99,9 +99,7 @@ impl Watch {
             Self::OwnPort(listener) => match answer_as_lone_broker(env.clone(), roles.clone(), listener).await {},
             Self::Call(listener, other) => {
                 wait_for_call(env.clone(), roles.clone(), listener).await;
-                info!(
-                    "this node has no settings and no topics, and is called as ZooKeeper, so it starts again in that role"
-                );
+                info!("this node has no topics and is called as ZooKeeper, so it starts again in that role");
                 Ok(*other)
             }
         }

@@ -1,5 +1,5 @@
-//! Serves ZooKeeper's client port. That answers the four-letter commands of health checks and of brokers, and passes the
-//! connections of nodes on to the controller. It has no sessions and no znodes.
+//! Serves ZooKeeper's client port. That answers the four-letter commands of health checks and of brokers, and passes
+//! the connections of nodes on to the controller. It has no sessions and no znodes.
 
 use std::convert::Infallible;
 use std::io;
