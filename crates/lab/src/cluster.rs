@@ -12,7 +12,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::client_relay::{ClientRelays, RelayThread};
 use crate::cluster_dir::ClusterDir;
-use crate::disk_fault::DiskFault;
 use crate::network::Network;
 use crate::traffic::Recorder;
 use crate::{Error, Exit, Node, Role, probe};
@@ -196,14 +195,6 @@ impl WeakCluster {
 pub(crate) async fn stop(node: &Node) -> Result<(), Error> {
     ask_to_stop(node)?;
     stopped(node).await
-}
-
-/// A stop flushes the logs, so on a disk that hangs it would never end.
-pub(crate) fn check_can_stop(node: &Node) -> Result<(), Error> {
-    if node.pid().is_none() || node.disk_fault.get() != Some(DiskFault::Hang) {
-        return Ok(());
-    }
-    Err(Error::Unavailable(format!("node {} cannot stop while its disk hangs; heal it first, or kill it", node.id())))
 }
 
 fn ask_to_stop(node: &Node) -> Result<(), Error> {

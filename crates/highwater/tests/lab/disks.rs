@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use highwater_lab::{Cluster, Error};
+use highwater_lab::Cluster;
 use tokio::time::{sleep, timeout};
 
 async fn start() -> Cluster {
@@ -48,7 +48,7 @@ async fn a_leader_whose_disk_is_full_or_fails_hands_over_and_rejoins_with_nothin
 }
 
 #[tokio::test]
-async fn writes_wait_for_a_slow_disk_and_until_a_hung_one_is_healed() {
+async fn writes_wait_for_a_slow_disk_and_until_a_hung_one_is_healed_but_a_stop_does_not() {
     let cluster = start().await;
     let checker = cluster.checker("orders").start().await.unwrap();
     let leader = cluster.find("leader:orders/0").await.unwrap();
@@ -59,9 +59,12 @@ async fn writes_wait_for_a_slow_disk_and_until_a_hung_one_is_healed() {
     assert!(verdict.is_clean() && verdict.unavailable >= Duration::from_millis(700), "{verdict}");
 
     cluster.disk_hang(101).await.unwrap();
-    assert!(matches!(cluster.restart(101).await, Err(Error::Unavailable(_))));
     let mut created = Box::pin(succeeds(&cluster, "topic create later --timeout 60s"));
     assert!(timeout(Duration::from_secs(1), &mut created).await.is_err());
     cluster.fault("heal 101").await.unwrap();
     assert!(created.await);
+
+    cluster.disk_hang(leader).await.unwrap();
+    cluster.stop(leader).await.unwrap();
+    assert_eq!(cluster.node(leader).unwrap().pid(), None);
 }

@@ -20,7 +20,7 @@ pub(crate) use self::disk::{has_damage, replica_directory};
 pub use self::list::FaultStatus;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
 use crate::client_relay::{ArmedFault, RequestRule};
-use crate::cluster::{check_can_stop, ended, stop};
+use crate::cluster::{ended, stop};
 use crate::fault_history::FaultRecord;
 use crate::values::parse_partition;
 use crate::{Cluster, Error, Node, Role};
@@ -256,7 +256,6 @@ impl Cluster {
 
 /// Stops those of the nodes that run. Brokers go first, because they need the controllers in order to stop cleanly.
 async fn stop_in_order(nodes: &[&Node]) -> Result<(), Error> {
-    nodes.iter().try_for_each(|node| check_can_stop(node))?;
     for role in [Role::Broker, Role::Controller] {
         let stopping = nodes.iter().filter(|node| node.role() == role && node.pid().is_some());
         try_join_all(stopping.map(|node| stop(node)).collect::<Vec<_>>()).await?;
