@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use clap::builder::PossibleValuesParser;
 use highwater_lab::internal::{Chaos, KINDS, Workload, parse_duration};
-use highwater_lab::{Acks, Cluster, IsolationLevel};
+use highwater_lab::{Acks, Cluster, GroupProtocol, IsolationLevel};
 use tokio::process::Child;
 use tokio::time::sleep;
 
@@ -25,11 +25,12 @@ code is passed on. Otherwise its traffic is judged too, as by `highwater verdict
 Examples:
   highwater chaos --seed 7 --duration 60s
   highwater chaos --acks 1 --faults isolate      # see the checker fail
+  highwater chaos --racks a,b,c                  # also read from followers
   highwater chaos --transactions
   highwater chaos --transactions --isolation read_uncommitted --duration 5s      # see it fail too
   highwater chaos --duration 5m -- python my_test.py";
 
-/// The checker reads from leaders, so only a scrub finds a follower's corruption.
+/// A follower that no consumer reads from finds its corruption only by a scrub.
 const SCRUB_INTERVAL_MS: u32 = 5000;
 /// The coordinators' logs get small segments, so that they are also rolled and compacted during the faults.
 const COORDINATOR_SEGMENTS: [&str; 2] = ["transaction.state.log.segment.bytes", "offsets.topic.segment.bytes"];
@@ -57,6 +58,9 @@ pub struct Arguments {
     /// With --transactions: what the checker's readers and its copier read [default: read_committed]
     #[arg(long, value_name = "LEVEL", requires = "transactions", value_parser = ["read_committed", "read_uncommitted"])]
     isolation: Option<String>,
+    /// With --transactions: the group.protocol of the copier [default: classic for an even seed, consumer for an odd]
+    #[arg(long, value_name = "PROTOCOL", requires = "transactions", value_parser = ["classic", "consumer"])]
+    group_protocol: Option<String>,
     /// The checker's records a second
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     rate: u32,
@@ -84,6 +88,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         for name in COORDINATOR_SEGMENTS {
             builder = builder.setting(name, COORDINATOR_SEGMENT_BYTES);
         }
+        builder = builder.setting("group.initial.rebalance.delay.ms", 0);
     }
     let builder = arguments.shape.apply(builder)?;
     let scratch =
@@ -130,14 +135,19 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
 
 async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Child>) -> Result<bool, Error> {
     let from_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros().into();
+    let seed = arguments.seed.unwrap_or_else(from_clock);
     let chaos = Chaos {
-        seed: arguments.seed.unwrap_or_else(from_clock),
+        seed,
         kinds: if arguments.faults.is_empty() { KINDS.map(str::to_owned).to_vec() } else { arguments.faults.clone() },
         partitions: arguments.partitions,
-        workload: workload(arguments),
+        workload: workload(arguments, seed),
         rate: arguments.rate,
     };
     print_line(&format!("Seed {}. The cluster is at {}", chaos.seed, cluster.bootstrap_servers()));
+    if let Workload::Transactions(_, protocol) = chaos.workload {
+        let name = if protocol == GroupProtocol::Classic { "classic" } else { "consumer" };
+        print_line(&format!("The copier has group.protocol={name}."));
+    }
     let began = Instant::now();
     let end = async {
         tokio::select! {
@@ -151,10 +161,12 @@ async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Chil
     Ok(verdict.is_clean)
 }
 
-fn workload(arguments: &Arguments) -> Workload {
+fn workload(arguments: &Arguments, seed: u64) -> Workload {
+    let is_classic = arguments.group_protocol.as_ref().map_or(seed.is_multiple_of(2), |name| name == "classic");
+    let protocol = if is_classic { GroupProtocol::Classic } else { GroupProtocol::Consumer };
     match (arguments.transactions, arguments.isolation.as_deref()) {
-        (true, Some("read_uncommitted")) => Workload::Transactions(IsolationLevel::ReadUncommitted),
-        (true, _) => Workload::Transactions(IsolationLevel::ReadCommitted),
+        (true, Some("read_uncommitted")) => Workload::Transactions(IsolationLevel::ReadUncommitted, protocol),
+        (true, _) => Workload::Transactions(IsolationLevel::ReadCommitted, protocol),
         (false, _) => Workload::Writes(if arguments.acks == "1" { Acks::Leader } else { Acks::All }),
     }
 }

@@ -58,6 +58,7 @@ pub use error::Error;
 pub use exit::Exit;
 pub use fault::{Applied, FaultStatus};
 pub use highwater_client::IsolationLevel;
+pub use highwater_client::consumer::GroupProtocol;
 pub use highwater_client::producer::Acks;
 pub use kafka_protocol::ResponseError;
 pub use kafka_protocol::messages::ApiKey;

@@ -77,7 +77,7 @@ struct Outage {
 }
 
 impl Availability {
-    /// Begins with a cluster that is whole. Times count from here.
+    /// Begins with a cluster that is whole.
     pub fn new(placements: Vec<Placement>, conditions: Conditions, limit: Duration) -> Self {
         let partition = |placement| Partition {
             placement,

@@ -4,6 +4,7 @@ use std::iter::repeat_n;
 use std::time::Duration;
 
 use fastrand::Rng;
+use highwater_client::consumer::GroupProtocol;
 
 use super::{Chaos, TOPIC, Workload};
 use crate::checker::{coordinator_targets, copy_topic};
@@ -112,7 +113,7 @@ impl Chaos {
             }
             let mut fault = match kind {
                 "lose-reply" | "fail" | "delay" | "late" | "on" => {
-                    draw_request_fault(kind, &target, self.has_transactions(), random)
+                    draw_request_fault(kind, &target, self.workload, random)
                 }
                 "cut-client" => draw_client_fault(pool, random),
                 "cut-one-way" => draw_one_way_cut(&target, random),
@@ -172,13 +173,18 @@ impl Chaos {
     }
 
     fn has_transactions(&self) -> bool {
-        matches!(self.workload, Workload::Transactions(_))
+        matches!(self.workload, Workload::Transactions(..))
     }
 }
 
-fn draw_request_fault(kind: &str, target: &str, has_transactions: bool, random: &mut Rng) -> String {
-    let requests = REQUESTS.iter().chain(TRANSACTION_REQUESTS.iter().filter(|_| has_transactions));
-    let weighted: Vec<_> = requests.flat_map(|&(api, weight, errors)| repeat_n((api, errors), weight)).collect();
+fn draw_request_fault(kind: &str, target: &str, workload: Workload, random: &mut Rng) -> String {
+    let mut requests = REQUESTS.to_vec();
+    if let Workload::Transactions(_, protocol) = workload {
+        let heartbeat = if protocol == GroupProtocol::Classic { "heartbeat" } else { "consumer-group-heartbeat" };
+        requests.extend(TRANSACTION_REQUESTS);
+        requests.push((heartbeat, 2, COORDINATOR_ERRORS));
+    }
+    let weighted: Vec<_> = requests.iter().flat_map(|&(api, weight, errors)| repeat_n((api, errors), weight)).collect();
     let (api, errors) = weighted[random.usize(..weighted.len())];
     let count = random.u8(1..=5);
     match kind {
@@ -257,7 +263,7 @@ mod tests {
 
     #[test]
     fn only_a_run_with_transactions_aims_at_their_coordinators_and_at_the_copy() {
-        let with = rounds_of(Workload::Transactions(IsolationLevel::ReadCommitted), 5, 3, 3);
+        let with = rounds_of(Workload::Transactions(IsolationLevel::ReadCommitted, GroupProtocol::Consumer), 5, 3, 3);
         assert!(with.iter().all(|round| losses(round) == usize::from(round.loses_data)));
         let faults = |rounds: Vec<Round>| Vec::from_iter(rounds.into_iter().flat_map(|it| it.faults).map(|it| it.0));
         let with = faults(with);

@@ -10,11 +10,12 @@ mod recovery;
 mod watch;
 
 use std::pin::{Pin, pin};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture};
 use highwater_client::admin::NewTopic;
+use highwater_client::consumer::GroupProtocol;
 use highwater_client::producer::Acks;
 use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::display::Count;
@@ -50,7 +51,8 @@ pub struct Chaos {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Workload {
     Writes(Acks),
-    Transactions(IsolationLevel),
+    /// The protocol is that of the copier's group.
+    Transactions(IsolationLevel, GroupProtocol),
 }
 
 /// The verdict of either checker.
@@ -70,20 +72,21 @@ impl Chaos {
         report: &'a mut dyn FnMut(&str),
     ) -> LocalBoxFuture<'a, Result<Report, Error>> {
         Box::pin(async move {
+            let began = Instant::now();
             self.create_topic(cluster, TOPIC).await?;
             match self.workload {
                 Workload::Writes(acks) => {
                     let checker = cluster.checker(TOPIC).acks(acks).rate(self.rate).start().await?;
-                    let availability = self.watch_faults(cluster, end, report).await?;
+                    let availability = self.watch_faults(cluster, began, end, report).await?;
                     checker.wait_for(self.partitions as usize).await?;
                     let verdict = checker.finish().await?;
                     Ok(Report::new(&verdict.to_string(), verdict.is_clean(), availability))
                 }
-                Workload::Transactions(isolation) => {
+                Workload::Transactions(isolation, protocol) => {
                     self.create_topic(cluster, &copy_topic(TOPIC)).await?;
-                    let checker =
-                        cluster.transaction_checker(TOPIC).isolation(isolation).rate(self.rate).start().await?;
-                    let availability = self.watch_faults(cluster, end, report).await?;
+                    let checker = cluster.transaction_checker(TOPIC).isolation(isolation).group_protocol(protocol);
+                    let checker = checker.rate(self.rate).start().await?;
+                    let availability = self.watch_faults(cluster, began, end, report).await?;
                     checker.wait_for_writers(FINAL_COMMITS).await?;
                     let verdict = checker.finish().await?;
                     Ok(Report::new(&verdict.to_string(), verdict.is_clean(), availability))
@@ -101,11 +104,12 @@ impl Chaos {
     async fn watch_faults(
         &self,
         cluster: &Cluster,
+        began: Instant,
         end: LocalBoxFuture<'_, ()>,
         report: &mut dyn FnMut(&str),
     ) -> Result<Option<Availability>, Error> {
         let is_watched = self.workload != Workload::Writes(Acks::Leader);
-        let watch = Watch::new(cluster, if is_watched { self.partitions } else { 0 }).await?;
+        let watch = Watch::new(cluster, if is_watched { self.partitions } else { 0 }, began).await?;
         tokio::select! {
             // The watch comes first, so that it sees a heal before the next round repeats the same fault.
             biased;

@@ -33,8 +33,8 @@ pub(super) struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    /// Call this while the cluster is whole.
-    pub async fn new(cluster: &'a Cluster, partitions: i32) -> Result<Self, Error> {
+    /// Call this while the cluster is whole. The verdict's times count from `began`.
+    pub async fn new(cluster: &'a Cluster, partitions: i32, began: Instant) -> Result<Self, Error> {
         let mut placements = Vec::new();
         for index in 0..partitions {
             let evidence = cluster.evidence(&TopicPartition::new(TOPIC, index)).await?;
@@ -43,7 +43,7 @@ impl<'a> Watch<'a> {
             placements.push(Placement { replicas, min_isr: state.min_isr.into() });
         }
         let availability = Availability::new(placements, conditions(cluster), limit(cluster));
-        Ok(Self { cluster, partitions, began: Instant::now(), availability: RefCell::new(availability) })
+        Ok(Self { cluster, partitions, began, availability: RefCell::new(availability) })
     }
 
     /// Runs until it is dropped.

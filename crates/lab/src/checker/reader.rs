@@ -1,7 +1,8 @@
 //! Reads the checker's records while the faults go on. Like librdkafka at its defaults, it does not check CRCs.
 //!
 //! One consumer follows the end of each partition. Another starts from the beginning again and again, as a new group
-//! would, because damage on a disk seldom hits the newest records.
+//! would, because damage on a disk seldom hits the newest records. If the brokers have racks, each consumer is in one, and
+//! so also reads from followers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -56,9 +57,10 @@ impl Reader {
         // A partition that has no leader now is read from its beginning.
         let starts: BTreeMap<_, _> = ends.into_iter().map(|(partition, end)| (partition, end.unwrap_or(0))).collect();
         let reads = Arc::<Mutex<Reads>>::default();
-        let source = || Source::new(&cluster.bootstrap_servers(), ledger.clone(), starts.clone(), isolation);
-        let following = AbortOnDropHandle::new(tokio::spawn(follow(source()?, reads.clone())));
-        let rereading = AbortOnDropHandle::new(tokio::spawn(reread(source()?, reads.clone())));
+        let source = |rack| Source::new(&cluster.bootstrap_servers(), rack, ledger.clone(), starts.clone(), isolation);
+        let racks = cluster.racks();
+        let following = AbortOnDropHandle::new(tokio::spawn(follow(source(racks.first().copied())?, reads.clone())));
+        let rereading = AbortOnDropHandle::new(tokio::spawn(reread(source(racks.last().copied())?, reads.clone())));
         Ok(Self { reads, _tasks: [following, rereading] })
     }
 
@@ -82,11 +84,13 @@ impl Reader {
 impl Source {
     fn new(
         servers: &str,
+        rack: Option<&str>,
         ledger: Arc<Ledger>,
         starts: BTreeMap<TopicPartition, i64>,
         isolation: IsolationLevel,
     ) -> Result<Self, Error> {
         let builder = Consumer::builder(servers).client_id(CHECKER_CLIENT_ID).offset_reset(OffsetReset::Earliest);
+        let builder = rack.into_iter().fold(builder, |builder, rack| builder.rack(rack));
         let consumer =
             builder.isolation_level(isolation).set("check.crcs", "false").and_then(|builder| builder.build());
         let mut consumer = consumer.map_err(|error| Error::Invalid(error.to_string()))?;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_client::consumer::OffsetReset;
+use highwater_client::consumer::{GroupProtocol, OffsetReset};
 use highwater_client::{BoxError, Consumer, ConsumerRecord, IsolationLevel, Producer, Record, TopicPartition};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -25,6 +25,8 @@ use crate::client_relay::CHECKER_CLIENT_ID;
 const POLL_TIMEOUT: Duration = Duration::from_millis(200);
 /// The pause between two transactions, in which the next one's records arrive.
 const PAUSE: Duration = Duration::from_millis(50);
+/// This is the least that brokers allow a classic member by default, so that the longest faults cost it its place.
+const SESSION_TIMEOUT: Duration = Duration::from_secs(6);
 const MAX_RECORDS: usize = 20_000;
 /// One transaction in this many is aborted, after its records and offsets are stored.
 const ABORT_PERIOD: u64 = 5;
@@ -39,6 +41,7 @@ pub(super) struct Copier {
     servers: String,
     ledger: Arc<Ledger>,
     consumer: Consumer,
+    partitions: Vec<TopicPartition>,
     /// The offsets that the group is known to have.
     committed: watch::Sender<Offsets>,
     transactions: u64,
@@ -49,7 +52,14 @@ pub(super) struct Copier {
 pub(super) struct CopierOffsets(watch::Receiver<Offsets>);
 
 impl Copier {
-    pub fn new(servers: &str, ledger: Arc<Ledger>, partitions: i32, isolation: IsolationLevel) -> Result<Self, Error> {
+    /// With a protocol, it joins its group. Without one, it assigns itself the partitions.
+    pub fn new(
+        servers: &str,
+        ledger: Arc<Ledger>,
+        partitions: i32,
+        isolation: IsolationLevel,
+        protocol: Option<GroupProtocol>,
+    ) -> Result<Self, Error> {
         let builder = Consumer::builder(servers)
             .client_id(CHECKER_CLIENT_ID)
             .group(copier_id(&ledger.topic))
@@ -59,10 +69,22 @@ impl Copier {
             .max_poll_records(MAX_RECORDS)
             .request_timeout(REQUEST_TIMEOUT)
             .api_timeout(DELIVERY_TIMEOUT);
+        let builder = match protocol {
+            Some(GroupProtocol::Classic) => {
+                builder.session_timeout(SESSION_TIMEOUT).heartbeat_interval(SESSION_TIMEOUT / 6)
+            }
+            Some(protocol) => builder.group_protocol(protocol),
+            None => builder,
+        };
         let mut consumer = builder.build().map_err(|error| Error::Invalid(error.to_string()))?;
-        let partitions = (0..partitions).map(|index| TopicPartition::new(&*ledger.topic, index));
-        consumer.assign(partitions).expect("the consumer has no subscription");
-        Ok(Self { servers: servers.to_owned(), ledger, consumer, committed: watch::Sender::default(), transactions: 0 })
+        let partitions: Vec<_> = (0..partitions).map(|index| TopicPartition::new(&*ledger.topic, index)).collect();
+        let started = match protocol {
+            Some(_) => consumer.subscribe([&ledger.topic]),
+            None => consumer.assign(partitions.clone()),
+        };
+        started.expect("the consumer is new, and has a group");
+        let committed = watch::Sender::default();
+        Ok(Self { servers: servers.to_owned(), ledger, consumer, partitions, committed, transactions: 0 })
     }
 
     pub fn offsets(&self) -> CopierOffsets {
@@ -128,9 +150,8 @@ impl Copier {
 
     /// Seeks to the group's offsets.
     async fn rewind(&self) -> Result<(), BoxError> {
-        let partitions = self.consumer.assignment();
-        let committed = self.consumer.committed(&partitions).await?;
-        for partition in &partitions {
+        let committed = self.consumer.committed(&self.partitions).await?;
+        for partition in &self.consumer.assignment() {
             self.consumer.seek(partition, committed.get(partition).copied().unwrap_or(0))?;
         }
         self.committed.send_if_modified(|known| std::mem::replace(known, committed) != *known);

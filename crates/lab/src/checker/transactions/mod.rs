@@ -16,6 +16,7 @@ use std::sync::Arc;
 use futures_util::future::{BoxFuture, join_all};
 use highwater_client::IsolationLevel;
 use highwater_client::admin::NewTopic;
+use highwater_client::consumer::GroupProtocol;
 use tokio::time::Instant;
 
 use self::copier::{Copier, CopierOffsets};
@@ -57,6 +58,7 @@ pub struct TransactionCheckerBuilder<'a> {
     topic: String,
     rate: u32,
     isolation: IsolationLevel,
+    group_protocol: Option<GroupProtocol>,
 }
 
 impl Cluster {
@@ -64,7 +66,7 @@ impl Cluster {
     /// exist.
     pub fn transaction_checker(&self, topic: &str) -> TransactionCheckerBuilder<'_> {
         let isolation = IsolationLevel::ReadCommitted;
-        TransactionCheckerBuilder { cluster: self, topic: topic.to_owned(), rate: 200, isolation }
+        TransactionCheckerBuilder { cluster: self, topic: topic.to_owned(), rate: 200, isolation, group_protocol: None }
     }
 }
 
@@ -79,10 +81,15 @@ impl<'a> TransactionCheckerBuilder<'a> {
         Self { isolation, ..self }
     }
 
+    /// Makes the copier a member of its group, under this protocol. Otherwise it assigns itself the partitions.
+    pub fn group_protocol(self, protocol: GroupProtocol) -> Self {
+        Self { group_protocol: Some(protocol), ..self }
+    }
+
     /// Starts the clients, and waits until each writer has committed a transaction.
     pub fn start(self) -> BoxFuture<'a, Result<TransactionChecker<'a>, Error>> {
         Box::pin(async move {
-            let Self { cluster, topic, rate, isolation } = self;
+            let Self { cluster, topic, rate, isolation, group_protocol } = self;
             check_rate(rate)?;
             let partitions =
                 cluster.ensure_topic(&topic, &NewTopic::new(&topic).partitions(DEFAULT_PARTITIONS)).await?;
@@ -98,7 +105,7 @@ impl<'a> TransactionCheckerBuilder<'a> {
             let ledger = Arc::new(TransactionLedger::new(&topic));
             let workload = Workload::new(rate, partitions);
             let reader = Reader::start(cluster, ledger.writes.clone(), partitions, isolation).await?;
-            let copier = Copier::new(&servers, ledger.writes.clone(), partitions, isolation)?;
+            let copier = Copier::new(&servers, ledger.writes.clone(), partitions, isolation, group_protocol)?;
             let copier_offsets = copier.offsets();
             let copier = Worker::start(copier_id(&topic), |status| copier.run(status));
             let start_writer = |index| {
