@@ -5,10 +5,11 @@ use std::time::Duration;
 use highwater_client::admin::GroupOffset;
 use highwater_metadata::NodeId;
 use highwater_metadata::query::{Answer, EventsQuery, Query};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Measure, Run, Test};
 use crate::checker::{View, read, stable_offset};
+use crate::values::millis;
 use crate::{Error, Verdict};
 
 const WAIT_LIMIT: Duration = Duration::from_secs(20);
@@ -37,6 +38,7 @@ impl Run<'_> {
             match (met, test) {
                 (Some(_), Test::Is(_)) => return Ok(String::new()),
                 (Some(_), _) if is_answer => return Ok(String::new()),
+                (Some(line), _) if matches!(measure, Measure::Paused(_)) => return Ok(format!("{line} ms")),
                 (Some(line), _) => return Ok(line.to_owned()),
                 (None, _) if !is_answer && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
                 (None, _) if *measure == Measure::Events => return Err(self.unmet("no such event").await),
@@ -69,6 +71,10 @@ impl Run<'_> {
             Measure::Answer(producer) => return Ok(Some(self.producers[producer].answer().to_owned())),
             Measure::Events => return Ok(Some(self.events().await.join("\n"))),
             Measure::Assigned(member) => return Ok(Some(self.members[member].partitions().to_string())),
+            Measure::Paused(member) => {
+                let pause = timeout(WAIT_LIMIT, self.members[member].longest_pause()).await;
+                return Ok(Some(pause.map_or("it gets no records".to_owned(), |pause| millis(pause).to_string())));
+            }
             Measure::Lag(group) => return Ok(self.lag(group).await.map(|lag| lag.to_string())),
             Measure::Faults => {
                 let history = self.cluster.fault_history().into_iter();

@@ -14,7 +14,7 @@ use std::time::Duration;
 use highwater_client::producer::Acks;
 use highwater_client::{IsolationLevel, TopicPartition};
 
-pub(crate) use self::member::Member;
+pub(crate) use self::member::{Member, MemberOptions};
 pub use self::run::Run;
 use crate::fault::Fault;
 use crate::{Builder, Cluster};
@@ -39,10 +39,14 @@ lessons![
     "unclean-election-off",
     "unclean-election-on",
     "zombie-leader",
+    "hung-disk",
+    "cut-leader",
+    "deaf-broker",
     "controller-failover",
     "lost-quorum",
     "power-cut",
     "group-rebalance",
+    "rebalance-protocols",
     "retention-and-compaction",
     "open-transaction",
     "zombie-producer",
@@ -87,7 +91,7 @@ enum Action {
     Alter { topic: String, settings: Vec<(String, String)> },
     Write(Batch),
     Load { topic: String, acks: Acks, rate: u32 },
-    Join { group: String, member: String, topic: String },
+    Join { group: String, member: String, topic: String, options: MemberOptions },
     Leave { member: String },
     Producer { name: String, transactional_id: String, timeout: Duration },
     Send { producer: String, partition: TopicPartition, count: usize },
@@ -128,6 +132,7 @@ enum Measure {
     Lost(String),
     Duplicated(String),
     Assigned(String),
+    Paused(String),
     Lag(String),
 }
 

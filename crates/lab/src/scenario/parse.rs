@@ -10,6 +10,7 @@ use highwater_client::producer::Acks;
 use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::settings::{self, Settings};
 
+use super::member::{MemberOptions, RebalanceProtocol};
 use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
 use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_racks, check_setting, check_shape};
 use crate::checker::MAX_RATE;
@@ -26,7 +27,7 @@ const LOAD_RATE: u32 = 10;
 const STEPS: &str =
     "topic, alter, write, load, join, leave, producer, send, commit, abort, wait, explain, expect, or a fault";
 const MEASURES: &str = "leader, isr, high-watermark, stable-offset, log-start, log-end, readable, read-committed, \
-                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned or lag";
+                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned, paused or lag";
 
 /// What has been read so far, and what later lines may refer to.
 struct Parser {
@@ -36,8 +37,9 @@ struct Parser {
     /// The topics that have been written to.
     written: BTreeSet<String>,
     has_write: bool,
-    /// The racks are checked at the end, because the lines that shape the cluster come in any order.
+    /// The racks and the settings are checked at the end, because the lines that shape the cluster come in any order.
     racks_line: usize,
+    setting_lines: Vec<usize>,
     members: BTreeSet<String>,
     groups: BTreeSet<String>,
     producers: BTreeSet<String>,
@@ -59,6 +61,7 @@ impl Scenario {
             written: BTreeSet::new(),
             has_write: false,
             racks_line: 0,
+            setting_lines: Vec::new(),
             members: Default::default(),
             groups: Default::default(),
             producers: Default::default(),
@@ -68,6 +71,7 @@ impl Scenario {
             parser.read(line, text.trim()).map_err(|problem| LineError { line, problem })?;
             last = line;
         }
+        parser.check_settings()?;
         check_shape(&parser.scenario.builder())
             .map_err(|error| LineError { line: parser.racks_line, problem: error.to_string() })?;
         match parser.has_steps() {
@@ -101,7 +105,12 @@ impl Parser {
                 check_racks(&self.scenario.racks, MAX_BROKERS)?;
                 self.racks_line = line;
             }
-            ["set", setting] => self.scenario.settings.push(node_setting(setting)?),
+            ["set", setting] => {
+                let (name, value) = pair(setting)?;
+                check_setting(name)?;
+                self.scenario.settings.push((name.to_owned(), value.to_owned()));
+                self.setting_lines.push(line);
+            }
             _ => {
                 let step = Step { line, text: words.join(" "), action: self.action(&words)? };
                 match self.scenario.chapters.last_mut() {
@@ -111,6 +120,18 @@ impl Parser {
             }
         }
         Ok(())
+    }
+
+    /// Checks the settings together, since one may set the bounds of another. Blames the line that brings the mistake.
+    fn check_settings(&self) -> Result<(), LineError> {
+        let settings = &self.scenario.settings;
+        let problem_of = |count: usize| {
+            let pairs = settings[..count].iter().map(|(name, value)| (name.as_str(), value.as_str()));
+            Settings::new(pairs).err().map(|error| error.to_string())
+        };
+        let Some(problem) = problem_of(settings.len()) else { return Ok(()) };
+        let count = (1..settings.len()).find(|&count| problem_of(count).as_ref() == Some(&problem));
+        Err(LineError { line: self.setting_lines[count.unwrap_or(settings.len()) - 1], problem })
     }
 
     fn narrate(&mut self, text: &str) {
@@ -133,13 +154,7 @@ impl Parser {
             }
             ["write", partition, count, ref options @ ..] => self.write(partition, count, options),
             ["load", topic, ref options @ ..] => self.load(topic, options),
-            ["join", group, member, topic] => {
-                if !self.members.insert(member.to_owned()) {
-                    return Err(format!("the member {member:?} has joined already"));
-                }
-                self.groups.insert(group.to_owned());
-                Ok(Action::Join { group: group.to_owned(), member: member.to_owned(), topic: self.known_topic(topic)? })
-            }
+            ["join", group, member, topic, ref options @ ..] => self.join(group, member, topic, options),
             ["leave", member] => {
                 let member = known(&self.members, member, "joined")?;
                 self.members.remove(&member);
@@ -210,6 +225,31 @@ impl Parser {
         }
         self.written.insert(topic.clone());
         Ok(Action::Load { topic, acks: wanted, rate })
+    }
+
+    fn join(&mut self, group: &str, member: &str, topic: &str, words: &[&str]) -> Result<Action, String> {
+        let mut options = MemberOptions::default();
+        for word in words {
+            match pair(word)? {
+                ("protocol", "eager") => options.protocol = Some(RebalanceProtocol::Eager),
+                ("protocol", "cooperative") => options.protocol = Some(RebalanceProtocol::Cooperative),
+                ("protocol", "consumer") => options.protocol = Some(RebalanceProtocol::Consumer),
+                ("protocol", name) => return Err(format!("protocol is eager, cooperative or consumer, not {name:?}")),
+                ("rack", name) => options.rack = Some(self.rack(name)?),
+                ("revoke", time) => options.revoke = parse_duration(time)?,
+                (name, _) => return Err(format!("join has no option {name:?}, only protocol, rack and revoke")),
+            }
+        }
+        if !self.members.insert(member.to_owned()) {
+            return Err(format!("the member {member:?} has joined already"));
+        }
+        self.groups.insert(group.to_owned());
+        Ok(Action::Join {
+            group: group.to_owned(),
+            member: member.to_owned(),
+            topic: self.known_topic(topic)?,
+            options,
+        })
     }
 
     fn producer(&mut self, name: &str, transactional_id: &str, options: &[&str]) -> Result<Action, String> {
@@ -305,6 +345,7 @@ impl Parser {
             ["lost", topic] => Measure::Lost(known(&self.written, topic, "been written to")?),
             ["duplicated", topic] => Measure::Duplicated(known(&self.written, topic, "been written to")?),
             ["assigned", member] => Measure::Assigned(known(&self.members, member, "joined")?),
+            ["paused", member] => Measure::Paused(known(&self.members, member, "joined")?),
             ["lag", group] => Measure::Lag(known(&self.groups, group, "had a member")?),
             _ => return Err(format!("cannot measure {:?}; give {MEASURES}, and what it is of", words.join(" "))),
         })
@@ -355,7 +396,7 @@ fn usage(word: &str) -> String {
         "alter" => "alter TOPIC SETTING=VALUE ...",
         "write" => "write TOPIC/N COUNT [acks=1] [via=BROKER] [keys=N] [timeout=1s]",
         "load" => "load TOPIC [acks=1] [rate=N]",
-        "join" => "join GROUP MEMBER TOPIC",
+        "join" => "join GROUP MEMBER TOPIC [protocol=eager|cooperative|consumer] [rack=NAME] [revoke=1s]",
         "leave" => "leave MEMBER",
         "producer" => "producer NAME TRANSACTIONAL-ID [timeout=60s]",
         "send" => "send PRODUCER TOPIC/N COUNT",
@@ -388,13 +429,6 @@ fn acks(value: &str) -> Result<Acks, String> {
         "all" => Ok(Acks::All),
         _ => Err(format!("acks is 1 or all, not {value:?}")),
     }
-}
-
-fn node_setting(word: &str) -> Result<(String, String), String> {
-    let (name, value) = pair(word)?;
-    check_setting(name)?;
-    Settings::new([(name, value)]).map_err(|error| error.to_string())?;
-    Ok((name.to_owned(), value.to_owned()))
 }
 
 fn topic_setting((name, value): (&str, &str)) -> Result<(String, String), String> {

@@ -56,6 +56,11 @@ impl<'a> Run<'a> {
         self.producers.get_mut(name).expect("the parser has seen it start")
     }
 
+    /// Pauses are measured from a group's latest change of members.
+    fn forget_pauses(&self, group: &str) {
+        self.members.values().filter(|member| member.group() == group).for_each(Member::forget_pauses);
+    }
+
     fn perform<'b>(&'b mut self, action: &'b Action) -> BoxFuture<'b, Result<String, Error>> {
         Box::pin(async move {
             let cluster = self.cluster;
@@ -96,13 +101,16 @@ impl<'a> Run<'a> {
                     )?);
                     Ok(format!("writing {rate} records a second"))
                 }
-                Action::Join { group, member, topic } => {
-                    self.members
-                        .insert(member.clone(), Member::join(&cluster.bootstrap_servers(), group, member, topic)?);
+                Action::Join { group, member, topic, options } => {
+                    self.forget_pauses(group);
+                    let joining = Member::join(&cluster.bootstrap_servers(), group, member, topic, options)?;
+                    self.members.insert(member.clone(), joining);
                     Ok("joining".to_owned())
                 }
                 Action::Leave { member } => {
-                    self.members.remove(member).expect("the parser has seen it join").leave().await;
+                    let leaving = self.members.remove(member).expect("the parser has seen it join");
+                    self.forget_pauses(leaving.group());
+                    leaving.leave().await;
                     Ok("left".to_owned())
                 }
                 Action::Producer { name, transactional_id, timeout } => {

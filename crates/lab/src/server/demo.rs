@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client_relay::LAB_CLIENT_ID;
-use crate::scenario::Member;
+use crate::scenario::{Member, MemberOptions};
 use crate::{Cluster, Error, Verdict};
 
 const TOPIC: &str = "demo";
@@ -65,7 +65,13 @@ impl Demo {
 
 async fn run(cluster: &Cluster, acks: Acks, stop: &CancellationToken) -> Result<Verdict, Error> {
     let checker = cluster.checker(TOPIC).acks(acks).rate(RATE).start().await?;
-    let reader = Member::join(&cluster.bootstrap_servers(), GROUP, &format!("{LAB_CLIENT_ID}-demo"), TOPIC)?;
+    let reader = Member::join(
+        &cluster.bootstrap_servers(),
+        GROUP,
+        &format!("{LAB_CLIENT_ID}-demo"),
+        TOPIC,
+        &MemberOptions::default(),
+    )?;
     let _ = timeout(LONGEST, stop.cancelled()).await;
     tokio::join!(checker.finish(), reader.leave()).0
 }
