@@ -11,14 +11,15 @@ from highwater import Cluster, HighwaterError, Lab
 SMALL = pytest.mark.highwater(brokers=1, controllers=1)
 
 
-@pytest.mark.highwater(brokers=2, controllers=1)
+@pytest.mark.highwater(brokers=2, controllers=1, racks=["east", "west"])
 def test_each_node_and_link_fault_is_a_method(highwater: Cluster) -> None:
+    assert [node.rack for node in highwater.nodes()] == ["east", "west", None]
     highwater.produce("orders", ["a", "b"])
     assert "damaged offsets" in highwater.corrupt(2, "orders/0").message
     highwater.cut(1, "controllers", one_way=True)
     highwater.slow(1, 2, 0.02)
     highwater.isolate("client:billing")
-    highwater.disk_slow(1, delay=0.25)
+    highwater.disk_slow("rack:east", delay=0.25)
     assert {active.fault for active in highwater.faults()} == {
         "cut 1 101 --one-way",
         "slow 1 2 --delay 20ms",

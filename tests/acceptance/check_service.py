@@ -21,6 +21,8 @@ if "create" in quirks:
         creation.exception()
 
 settings = {"group.id": "copy", "enable.auto.commit": "store" in quirks, "enable.auto.offset.store": False}
+if "protocol" in quirks:
+    settings["group.protocol"] = quirks["protocol"]
 consumer = Consumer({**servers, **settings, "auto.offset.reset": "latest" if "latest" in quirks else "earliest"})
 transaction = {"transactional.id": quirks["transaction"] or str(uuid.uuid4())} if "transaction" in quirks else {}
 producer = Producer({**servers, **transaction, **({"retries": 0} if "hang" in quirks else {})})

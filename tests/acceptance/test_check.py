@@ -36,6 +36,7 @@ CASES = {
     "new id": ("--json --only kill-after-write,kill-before-commit --max-stall 3s", "transaction"),
     "shared id": ("--json --only rebalance", "transaction=copy"),
     "auto-commit": ("--json --only kill-before-write,kill-after-commit", "store create"),
+    "kip-848": ("--json --only kill-after-write,kill-before-commit,rebalance --max-stall 6s", "protocol=consumer"),
     "latest": ("--only kill-before-read,kill-after-commit", "latest"),
     "hang": ("--json --only refused-write --timeout 20s", "hang assign=3"),
     "lock": ("--json --only lost-write-reply,rebalance --output-key header:order", "header lock=lock"),
@@ -113,6 +114,15 @@ def test_stalls_are_cut_short_and_name_the_setting(outcome):
         ("socket.timeout.ms", True, 6000),
     ]
     assert "[3/3] frozen-leader" in run.stderr
+
+
+def test_a_member_of_a_kip_848_group_is_rebalanced_and_waits_for_the_brokers_settings(outcome):
+    run = outcome("kip-848")
+    assert results(run) == ["held"] * 4, run.stdout
+    assert trials(run)["kill-after-write"]["stall"]["setting"] == "group.consumer.session.timeout.ms"
+    assert trials(run)["rebalance"]["stall"]["setting"] == "group.consumer.heartbeat.interval.ms"
+    # The killed member was removed, so its successor did not wait out that session.
+    assert trials(run)["kill-before-commit"]["stall"]["milliseconds"] < 40_000
 
 
 def test_a_transaction_that_no_successor_aborts_is_a_stall_and_no_loss(outcome):

@@ -162,8 +162,18 @@ def test_chaos_loses_nothing_at_acks_all():
     assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
 
 
+def test_chaos_keeps_a_hung_disk_until_its_partitions_take_writes_again():
+    # This seed begins by hanging a leader's disk, in a round that waits for writes.
+    run = highwater("chaos", "--seed", 2, "--duration", "15s", "--faults", "disk-hang")
+    assert run.returncode == 0 and "disk-hang leader:chaos/0" in run.stdout, run.stdout + run.stderr
+    waited = re.search(r"unwritable   0 times; .* waited for up to ([\d.]+) s, and may for 12.0 s", run.stdout)
+    assert waited and float(waited[1]) > 4, run.stdout
+
+
 def test_chaos_damages_replicas_and_no_reader_sees_that():
-    run = highwater("chaos", "--seed", 1, "--duration", "10s", "--faults", "corrupt", "--controllers", 1)
+    run = highwater(
+        "chaos", "--seed", 1, "--duration", "10s", "--faults", "corrupt", "--controllers", 1, "--racks", "a,b,c"
+    )
     assert run.returncode == 0 and "damaged offsets" in run.stdout, run.stdout + run.stderr
     assert re.search(r"read live +[1-9]", run.stdout), run.stdout
 
@@ -182,6 +192,7 @@ def test_chaos_keeps_transactions_whole_and_copies_them_once():
     run = highwater("chaos", "--transactions", "--seed", 29, "--duration", "15s", "--faults", kinds)
     assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
     assert "kill transaction-coordinator:chaos-writer-4: killed broker" in run.stdout, run.stdout
+    assert "The copier has group.protocol=consumer." in run.stdout, run.stdout
     assert re.search(r"transactions [1-9]\d+ committed, [1-9]\d* aborted, \d+ unknown", run.stdout), run.stdout
     assert re.search(r"copied +[1-9]", run.stdout), run.stdout
 
@@ -199,6 +210,9 @@ def test_chaos_names_the_aborted_records_that_read_uncommitted_gets(tmp_path):
         ("--transactions --acks 1", "--acks"),
         ("--transactions --partitions 1", "--partitions"),
         ("--isolation read_committed", "--transactions"),
+        ("--group-protocol consumer", "--transactions"),
+        ("--racks a,b --brokers 1", "the rack b"),
+        ("--racks a --override broker.rack=b", "broker.rack"),
     ],
 )
 def test_chaos_refuses_options_that_do_not_go_together(options, named):

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import kafka
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions, Producer, TopicPartition
+from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
-from clients import admin, consumer, result, settings, take
+from clients import admin, consume, consumer, result, settings, take
 from cluster import BINARY, KAFKA_HOME, free_port, until
 from schema import ask
 from wire import Connection, batch
@@ -68,7 +68,18 @@ class Lab:
 
 
 def start_lab(directory):
-    command = [BINARY, "up", "--port", "0", "--controllers", "1", "--data-dir", directory / "data"]
+    command = [
+        BINARY,
+        "up",
+        "--port",
+        "0",
+        "--controllers",
+        "1",
+        "--racks",
+        "r1,r2,r3",
+        "--data-dir",
+        directory / "data",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
         try:
             yield Lab(next(found[1] for line in up.stdout if (found := re.search(r"break it at http://(\S+)", line))))
@@ -115,7 +126,7 @@ def member(lab, topic, group, **more):
 
 @pytest.mark.parametrize("codec", ["none", "zstd"])
 def test_a_lost_reply_duplicates_unless_the_producer_is_idempotent(lab, codec):
-    wrong, right = lab.topic(), lab.topic(message_timestamp_type="LogAppendTime")
+    wrong, right = lab.topic(compression_type="lz4"), lab.topic(message_timestamp_type="LogAppendTime")
     for topic in wrong, right:
         lab.fault(f"lose-reply produce --topic {topic}")
         source = producer(lab, client_id="orders", enable_idempotence=topic == right, compression_type=codec)
@@ -170,6 +181,19 @@ def test_an_applications_retry_is_a_duplicate_and_equal_records_on_purpose_are_n
     assert not send(source, retried, ["ping"] * 2) and not send(source, retried, ["ping"])
     assert lab.findings(wrong, right, retried) == [[("duplicated", 1, [[2, 2]])], [], [("duplicated", 2, [[6, 7]])]]
     assert "the application sent it again" in lab.finding(wrong)["message"]
+
+
+def test_an_equal_record_that_waited_behind_a_failed_one_is_no_duplicate(lab):
+    topic = lab.topic()
+    source = producer(lab, retries=0, batch_num_messages=1, max_in_flight=1)
+    lab.fault(f"delay produce --topic {topic} --delay 1s")
+    lab.fault(f"lose-reply produce --topic {topic}")
+    for value in "slow", "tick", "tick":
+        source.produce(topic, value)
+        time.sleep(0.01)
+    assert source.flush(60) == 0
+    assert lab.findings(topic) == [[]]
+    assert [record.value() for record in consume(lab, topic, 4)][2:] == [b"tick", b"tick"]
 
 
 def test_a_retry_is_overtaken_unless_the_producer_is_idempotent(lab):
@@ -275,6 +299,35 @@ def test_a_commit_of_one_offset_too_many_skips_a_record(lab, how):
         assert not send(producer(lab), topic, "abc")
     assert lab.findings(wrong, right) == [[("skipped", 1, [[1, 1]])], []]
     assert f"Group {wrong} committed past 1 record" in lab.finding(wrong)["message"]
+
+
+@pytest.mark.parametrize("how", ["session", "kip-848 and a follower"])
+def test_a_skip_is_found_however_the_consumer_fetches(lab, how):
+    wrong, right = lab.topic(), lab.topic()
+    for topic, offset in (wrong, 3), (right, 2):
+        if how == "session":
+            reader = kafka.KafkaConsumer(bootstrap_servers=lab.bootstrap, group_id=topic, enable_auto_commit=False)
+            reader.assign([kafka.TopicPartition(topic, 0)])
+            reader.seek_to_beginning()
+            assert next(reader).offset == 0
+            # The partition is idle, so the fetch that gets the next record does not name it.
+            assert not reader.poll(1500) and not send(producer(lab), topic, "a")
+            assert next(reader).offset == 1
+            reader.commit({kafka.TopicPartition(topic, 0): kafka.OffsetAndMetadata(offset, "", -1)})
+        else:
+            follower = lab.get(f"node?target=follower:{topic}/0")
+            options = {"group_protocol": "consumer", "client_rack": follower["rack"], "auto_offset_reset": "earliest"}
+            reader = Consumer(settings(lab, group_id=topic, client_id=topic, enable_auto_commit=False, **options))
+            reader.subscribe([topic])
+            take(reader, 1)
+            lab.fault(f"cut client:{topic} leader:{topic}/0 --one-way")
+            assert not send(producer(lab), topic, "a") and take(reader, 1)[0].offset() == 1
+            lab.fault("heal")
+            reader.commit(offsets=[TopicPartition(topic, 0, offset)], asynchronous=False)
+            assert lab.get(f"node?target=coordinator:{topic}")["role"] == "broker"
+        reader.close()
+        assert not send(producer(lab), topic, "bcd")
+    assert lab.findings(wrong, right) == [[("skipped", 1, [[2, 2]])], []]
 
 
 def test_starting_at_the_end_seeking_and_an_administrators_reset_skip_nothing(lab):

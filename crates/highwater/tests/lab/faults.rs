@@ -117,3 +117,20 @@ async fn a_killed_broker_refuses_other_nodes_until_it_is_started() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_rack_is_a_target_and_is_isolated_as_a_whole() {
+    let cluster = cluster().racks(["east", "west"]).start().await.unwrap();
+    let racks = Vec::from_iter(cluster.nodes().iter().map(|node| node.rack()));
+    assert_eq!(racks, [Some("east"), Some("west"), Some("east"), None]);
+    let refusal = cluster.fault("on produce kill rack:north").await.unwrap_err();
+    assert_eq!(refusal.to_string(), "there is no rack called north; the racks are east, west");
+
+    assert_eq!(cluster.fault("isolate rack:east").await.unwrap().nodes(), [1, 3]);
+    let cuts = Vec::from_iter(cluster.faults().into_iter().map(|status| status.fault));
+    assert_eq!(cuts, ["cut 1 2", "cut 1 101", "cut 2 3", "cut 3 101"]);
+    cluster.fault("heal rack:east").await.unwrap();
+    cluster.kill(1).await.unwrap();
+    assert_eq!(cluster.fault("kill rack:east").await.unwrap().nodes(), [3]);
+    assert_eq!(cluster.fault("start rack:east").await.unwrap().nodes(), [1, 3]);
+}
