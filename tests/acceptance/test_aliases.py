@@ -254,3 +254,19 @@ def test_a_job_that_names_zookeeper_asks_it_for_the_brokers(sh, cluster):
 def test_what_an_alias_lacks_is_refused_by_name(sh, line, named):
     (message,) = sh.fails(line).splitlines()
     assert named in message
+
+
+@pytest.mark.parametrize(
+    "line, named",
+    [
+        ("kafka-topics $B --delete --topic 'spared.*' --unavailable-partitions", "--unavailable-partitions"),
+        ("kafka-topics $B --delete --topic spared --partitions 2", "--partitions"),
+        ("kafka-consumer-groups $B --delete --all-groups --dry-run", "--dry-run"),
+        ("kafka-console-consumer $B --topic spared --partition 0 --consumer-property group.id=g", "group.id"),
+        ("kafka-acls $B --add --deny-principal User:x --operation Write --group g", "no operation on a group"),
+    ],
+)
+def test_an_option_that_a_change_would_ignore_is_refused(sh, line, named):
+    sh("kafka-topics $B --create --if-not-exists --topic spared")
+    assert named in sh.fails(line)
+    assert "spared" in sh("kafka-topics $B --list").split()

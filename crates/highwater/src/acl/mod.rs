@@ -9,7 +9,7 @@ use highwater_client::Admin;
 use highwater_client::admin::{Acl, AclFilter, ResourcePattern};
 use highwater_metadata::display::Count;
 
-pub use self::rules::{OPERATIONS, shortcut_operations};
+pub use self::rules::{OPERATIONS, check_operation, shortcut_operations};
 use self::rules::{Resources, Rules, check_can_apply, principal};
 use crate::failure::Failure;
 use crate::options::Actions;

@@ -138,20 +138,25 @@ pub fn shortcut_operations(producer: bool, consumer: bool, kind: ResourceKind) -
 
 /// Refuses an ACL that can never apply. The cluster would store it, and one that was meant to deny would protect
 /// nothing.
-pub fn check_can_apply(Acl { resource, operation, .. }: &Acl) -> Result<(), Failure> {
+pub fn check_can_apply(rule: &Acl) -> Result<(), Failure> {
+    check_operation(rule)?;
+    let ResourcePattern { kind, name, prefixed, .. } = &rule.resource;
+    if name.ends_with('*') && (*prefixed || name != "*") {
+        let problem = format!("{name} would be taken literally; give --{kind}-prefix without the *, or --{kind} '*'");
+        return Err(Failure::Usage(problem));
+    }
+    Ok(())
+}
+
+pub fn check_operation(Acl { resource, operation, .. }: &Acl) -> Result<(), Failure> {
     let possible: &[_] = match resource.kind {
         ResourceKind::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs, All],
         ResourceKind::Group => &[Read, Delete, Describe, All],
         ResourceKind::TransactionalId => &[Write, Describe, All],
         _ => &[Create, Alter, Describe, DescribeConfigs, AlterConfigs, ClusterAction, IdempotentWrite, All],
     };
-    let ResourcePattern { kind, name, prefixed, .. } = resource;
     if !possible.contains(operation) {
-        let problem = format!("{operation} is no operation on a {kind}; those are {}", List(possible));
-        return Err(Failure::Usage(problem));
-    }
-    if name.ends_with('*') && (*prefixed || name != "*") {
-        let problem = format!("{name} would be taken literally; give --{kind}-prefix without the *, or --{kind} '*'");
+        let problem = format!("{operation} is no operation on a {}; those are {}", resource.kind, List(possible));
         return Err(Failure::Usage(problem));
     }
     Ok(())

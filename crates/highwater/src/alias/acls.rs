@@ -8,7 +8,7 @@ use highwater_client::admin::{Acl, AclFilter, Operation, ResourceKind, ResourceP
 use highwater_metadata::display::Text;
 
 use super::connection::Connection;
-use crate::acl::{OPERATIONS, shortcut_operations};
+use crate::acl::{OPERATIONS, check_operation, shortcut_operations};
 use crate::failure::Failure;
 use crate::output::print;
 
@@ -88,6 +88,7 @@ impl Arguments {
         }
         let rules = self.rules(&resources);
         if self.add {
+            rules.iter().try_for_each(check_operation)?;
             admin.create_acls(&rules).await?;
             return print_rules("Adding", &rules);
         }

@@ -120,6 +120,9 @@ impl Arguments {
 
     fn consumer(&self, options: &mut Options) -> Result<Consumer, Failure> {
         let is_grouped = options.property("group.id")?.is_some();
+        if is_grouped && self.partition.is_some() {
+            return Err(Failure::usage("--partition cannot be used with a group.id, whose offset it would overwrite"));
+        }
         let from_beginning = self.from_beginning || self.offset.as_deref() == Some("earliest");
         let mut defaults = vec![
             ("auto.offset.reset", if from_beginning { "earliest" } else { "latest" }.to_owned()),

@@ -25,7 +25,7 @@ pub struct Arguments {
     list: bool,
     #[arg(long, group = "action", requires = "groups")]
     describe: bool,
-    #[arg(long, group = "action", requires = "groups", conflicts_with = "topics")]
+    #[arg(long, group = "action", requires = "groups", conflicts_with_all = ["topics", "destination", "view", "dry_run"])]
     delete: bool,
     #[arg(long, group = "action", requires_all = ["groups", "topics", "destination"])]
     reset_offsets: bool,

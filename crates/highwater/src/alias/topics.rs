@@ -22,6 +22,9 @@ use crate::output::print;
 /// A job that starts with the brokers may reach the first before the others have joined. Kafka's tool is spared that by
 /// its own slow start.
 const WAIT_FOR_MORE_BROKERS: Duration = Duration::from_secs(10);
+/// These actions would ignore a filter, or a setting. Whoever gives one expects less to be deleted or changed.
+const NOT_DESCRIBE: [&str; 4] = ["list", "create", "alter", "delete"];
+const NO_SETTINGS: [&str; 3] = ["list", "describe", "delete"];
 
 /// Create, list, describe, alter and delete topics
 #[derive(Args)]
@@ -43,14 +46,18 @@ pub struct Arguments {
     #[arg(long)]
     topic: Option<String>,
     #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    #[arg(conflicts_with_all = NO_SETTINGS)]
     partitions: Option<i32>,
     #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..), conflicts_with = "alter")]
+    #[arg(conflicts_with_all = NO_SETTINGS)]
     replication_factor: Option<i16>,
     /// The brokers of each partition, as in 1:2,2:3
     #[arg(long, value_name = "LIST", value_parser = replica_list, value_delimiter = ',')]
     #[arg(conflicts_with_all = ["alter", "partitions", "replication_factor"])]
+    #[arg(conflicts_with_all = NO_SETTINGS)]
     replica_assignment: Vec<Replicas>,
     #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    #[arg(conflicts_with_all = NO_SETTINGS)]
     config: Vec<(String, String)>,
     #[arg(long)]
     if_not_exists: bool,
@@ -58,15 +65,15 @@ pub struct Arguments {
     if_exists: bool,
     #[arg(long)]
     exclude_internal: bool,
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = NOT_DESCRIBE)]
     under_replicated_partitions: bool,
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = NOT_DESCRIBE)]
     under_min_isr_partitions: bool,
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = NOT_DESCRIBE)]
     at_min_isr_partitions: bool,
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = NOT_DESCRIBE)]
     unavailable_partitions: bool,
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = NOT_DESCRIBE)]
     topics_with_overrides: bool,
 }
 
