@@ -1,5 +1,6 @@
 //! Keeps track of the reads, writes and fsyncs that are under way, so that one which hangs is seen from outside its thread.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -19,9 +20,10 @@ const SHARDS: usize = 16;
 /// What this broker's replicas wait for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DiskWaits {
-    /// The calls that are under way and late, the longest wait first. A partition may have several.
+    /// The longest call of each partition that has a late one under way, the longest wait first.
     pub calls: Vec<DiskWait>,
-    /// The longest that a call has waited, of those that are under way or have ended within about the lag limit.
+    /// The longest that a call has waited beyond its allowance, of those that are under way or have ended within about
+    /// the lag limit.
     pub longest_recent: Duration,
 }
 
@@ -78,11 +80,13 @@ impl DiskWaitTracker {
         for shard in &self.shards {
             for &Entry { partition, call, began, allowance, .. } in shard.lock().iter() {
                 let waited = now - began;
-                waits.longest_recent = waits.longest_recent.max(waited);
+                waits.longest_recent = waits.longest_recent.max(waited.saturating_sub(allowance));
                 waits.calls.extend((waited >= allowance + NOTABLE).then_some(DiskWait { partition, call, waited }));
             }
         }
         waits.calls.sort_by_key(|wait| std::cmp::Reverse(wait.waited));
+        let mut listed = BTreeSet::new();
+        waits.calls.retain(|wait| listed.insert(wait.partition));
         waits
     }
 }
@@ -96,7 +100,7 @@ impl Drop for DiskCallGuard {
             shard.swap_remove(index)
         };
         let now = tracker.clock.now();
-        let took = now - entry.began;
+        let took = (now - entry.began).saturating_sub(entry.allowance);
         if took >= NOTABLE {
             let mut longest = tracker.longest_ended.lock();
             if took >= longest.1 || now - longest.0 > tracker.lag_limit / 2 {

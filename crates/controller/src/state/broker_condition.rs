@@ -106,10 +106,8 @@ impl BrokerCondition {
             let earlier = if now - last < STALL_MEMORY { count } else { 0 };
             self.stalls = (earlier + u32::from(!was_stalled), now);
         }
-        let is_write_late = self.disk_waits.iter().any(|(partition, (operation, watched))| {
-            (partition.is_none() || *operation == DiskOperation::Write) && watched.waited >= self.suspect_after()
-        });
-        if is_write_late || self.troubles().next().is_some() {
+        let is_disk_late = self.disk_waits.get(&None).is_some_and(|(_, it)| it.waited >= self.suspect_after());
+        if is_disk_late || self.troubles().next().is_some() {
             self.well_since = now;
         }
     }
@@ -173,6 +171,15 @@ impl BrokerCondition {
     /// Returns for how long the broker has been unfenced and without trouble.
     pub fn well_for(&self) -> Duration {
         self.reported - self.well_since
+    }
+
+    /// Returns by how much its next heartbeat is overdue at `time`. It may have been frozen or dead for that long.
+    pub fn overdue_at(&self, time: MonotonicTime) -> Duration {
+        (time - self.reported).saturating_sub(self.suspect_after() / 2)
+    }
+
+    pub fn reported(&self) -> MonotonicTime {
+        self.reported
     }
 
     /// Returns whether the broker has been well for so long that it would have mentioned any silent peer by now.

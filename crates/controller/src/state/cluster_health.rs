@@ -51,14 +51,13 @@ impl<'a> ClusterHealth<'a> {
         (2 * well >= active).then_some(reason)
     }
 
-    /// Returns for how long `peer` has not answered a broker, although it was well enough to.
+    /// Returns for how long `peer` has not answered a broker, although both were well enough.
     pub fn silence(&self, of: &BrokerCondition, peer: NodeId) -> Duration {
         let silence = of.silence_of(peer);
-        if silence.is_zero() {
-            silence
-        } else {
-            self.condition(peer).map_or(Duration::ZERO, |it| silence.min(it.well_for()))
-        }
+        let peer = (!silence.is_zero()).then(|| self.condition(peer)).flatten();
+        peer.map_or(Duration::ZERO, |peer| {
+            silence.saturating_sub(peer.overdue_at(of.reported())).min(peer.well_for()).min(of.well_for())
+        })
     }
 
     /// Returns whether there is a sign that the replica could not serve as the leader.

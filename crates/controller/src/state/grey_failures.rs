@@ -4,6 +4,7 @@
 //! Every move is a clean election, needs nothing from the replica that it leaves, and goes only to a place that is shown
 //! to be better. So the same evidence never moves a partition back.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use highwater_metadata::{
@@ -22,8 +23,10 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 pub struct GreyFailures {
     next_review: MonotonicTime,
     is_review_wanted: bool,
-    /// Whether the last review saw no replica that is marked as stalled. A new controller does not know that yet.
+    /// Whether the last review had nothing to move. A new controller does not know that yet.
     is_all_clear: bool,
+    /// The brokers that the last review saw marked as stalled.
+    marked: BTreeSet<NodeId>,
 }
 
 /// What is to happen to one partition.
@@ -49,22 +52,23 @@ impl GreyFailures {
         };
         let troubled: Vec<_> = health.conditions().filter(|(_, it)| is_troubled(it)).map(|(id, _)| id).collect();
         let is_due = builder.now >= self.next_review;
-        let is_needed = !troubled.is_empty() || !self.is_all_clear;
+        let may_recover = self.marked.iter().any(|&id| health.condition(id).is_some());
+        let is_needed = !troubled.is_empty() || !self.is_all_clear || may_recover;
         self.is_review_wanted = is_needed && !is_due;
         if !is_needed || !is_due {
             return;
         }
         self.next_review = builder.now + REVIEW_INTERVAL;
-        self.is_all_clear = true;
+        self.marked.clear();
         let mut moves = Vec::new();
         for (id, partition) in health.image.partitions() {
-            let is_marked = partition.faults.iter().any(|(_, fault)| matches!(fault, Fault::DiskStalled { .. }));
+            let is_marked = marked(partition).next().is_some();
+            self.marked.extend(marked(partition));
             if is_marked || partition.replicas.iter().any(|replica| troubled.contains(replica)) {
                 moves.extend(Review { health, id, partition }.decide());
             }
-            self.is_all_clear &= !is_marked;
         }
-        self.is_all_clear &= moves.is_empty();
+        self.is_all_clear = moves.is_empty();
         builder.change_each(moves.iter().map(|Move { id, reasons, successor }| {
             (*id, ChangeRequest { reasons, intent: successor.map_or(Intent::Nothing, Intent::Elect) })
         }));
@@ -95,8 +99,7 @@ impl<'a> Review<'a> {
     /// Returns the replicas that are marked as stalled, and whose disk works again. One that is merely slow stays out
     /// while the partition can do without it.
     fn recovered(&self) -> impl Iterator<Item = NodeId> {
-        let marked = self.partition.faults.iter().filter(|(_, fault)| matches!(fault, Fault::DiskStalled { .. }));
-        marked.map(|(id, _)| *id).filter(|&replica| {
+        marked(self.partition).filter(|&replica| {
             self.health.condition(replica).is_some_and(|condition| {
                 condition.disk_wait(self.id).is_none_or(|(_, waited)| waited < condition.suspect_after())
                     && !(condition.has_slow_disk_probe() && self.partition.has_min_isr())
@@ -149,12 +152,13 @@ impl<'a> Review<'a> {
         self.health.live_replicas(self.partition)
     }
 
-    /// Returns the live replicas that show no trouble, and are `wanted`.
+    /// Returns the live replicas that have just shown no trouble, and are `wanted`.
     fn serving_replicas(
         &self,
         wanted: impl Fn(NodeId, &BrokerCondition) -> bool,
     ) -> Vec<(NodeId, &'a BrokerCondition)> {
         let conditions = self.live_replicas().filter_map(|id| Some((id, self.health.condition(id)?)));
+        let conditions = conditions.filter(|(_, it)| it.overdue_at(self.health.now) < it.suspect_after() / 2);
         conditions.filter(|(id, condition)| !condition.is_doubtful(self.id) && wanted(*id, condition)).collect()
     }
 
@@ -176,6 +180,11 @@ impl<'a> Review<'a> {
         });
         sets.filter(|set| set.len() >= needed).min_by_key(|set| (std::cmp::Reverse(set.len()), !isr.contains(&set[0])))
     }
+}
+
+/// Returns the replicas that are marked as stalled.
+fn marked(partition: &PartitionRegistration) -> impl Iterator<Item = NodeId> {
+    partition.faults.iter().filter(|(_, fault)| matches!(fault, Fault::DiskStalled { .. })).map(|(id, _)| *id)
 }
 
 fn stalled(broker: NodeId, operation: DiskOperation, waited: Duration) -> Reason {

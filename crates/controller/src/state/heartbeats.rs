@@ -123,6 +123,8 @@ impl HeartbeatTracker {
         let silent = self.silent_since(broker) + session_timeout;
         match self.session(broker).map(|session| session.connection) {
             None | Some(ConnectionState::Open) => silent,
+            // If every broker has lost its connection, the fault is likely this voter's, and another is about to take over.
+            Some(ConnectionState::Closed(_)) if self.has_lost_all_connections() => silent,
             Some(ConnectionState::Closed(at)) => silent.min(at + self.reconnect_grace(broker)),
             Some(ConnectionState::Gone(at)) => silent.min(at),
         }
@@ -212,6 +214,10 @@ impl HeartbeatTracker {
     /// registered just before the voter became active.
     fn silent_since(&self, broker: &BrokerRegistration) -> MonotonicTime {
         self.session(broker).map_or(self.active_since, |session| session.last_heartbeat).max(self.listening_since)
+    }
+
+    fn has_lost_all_connections(&self) -> bool {
+        self.sessions.values().all(|session| !matches!(session.connection, ConnectionState::Open))
     }
 
     fn reconnect_grace(&self, broker: &BrokerRegistration) -> Duration {

@@ -9,11 +9,14 @@ const LAG_LIMIT_MS: u64 = 5000;
 struct Grey {
     cluster: Cluster,
     troubles: Vec<(i32, Trouble, MonotonicTime)>,
+    lag_limit_ms: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Trouble {
     HungFile,
+    /// The file is of another partition.
+    OtherHungFile,
     HungDisk,
     /// The probe has no result.
     UntriedDisk,
@@ -28,7 +31,7 @@ impl Grey {
     fn new(min_isr: u16) -> Self {
         let mut cluster = Cluster::with_partition(&[1, 2, 3], min_isr);
         cluster.controller_state.voter_supports(OTHER_VOTER, FeatureLevel::LATEST);
-        let mut grey = Self { cluster, troubles: Vec::new() };
+        let mut grey = Self { cluster, troubles: Vec::new(), lag_limit_ms: LAG_LIMIT_MS };
         grey.wait(4000);
         grey
     }
@@ -52,7 +55,7 @@ impl Grey {
             ..Heartbeat::default()
         };
         let health = heartbeat.health.insert(BrokerHealth {
-            lag_limit_ms: LAG_LIMIT_MS,
+            lag_limit_ms: self.lag_limit_ms,
             runtime_progress: millis(now.0),
             disk_probe_ms: Some(1),
             ..BrokerHealth::default()
@@ -65,10 +68,14 @@ impl Grey {
                     health.disk_waits.push(DiskWait { partition, operation: DiskOperation::Write, millis });
                     health.longest_disk_wait_ms = millis;
                 }
-                Trouble::UntriedDisk => health.disk_probe_ms = None,
-                Trouble::CutFrom(peer) => {
-                    health.silent_peers.extend((millis >= 2000).then_some((NodeId(peer), millis)))
+                Trouble::OtherHungFile => {
+                    let partition = Some(PartitionId { index: 1, ..PARTITION });
+                    health.disk_waits.push(DiskWait { partition, operation: DiskOperation::Write, millis });
                 }
+                Trouble::UntriedDisk => health.disk_probe_ms = None,
+                Trouble::CutFrom(peer) => health
+                    .silent_peers
+                    .extend((millis >= self.lag_limit_ms.min(4000) / 2).then_some((NodeId(peer), millis))),
                 Trouble::Deaf => heartbeat.silent_voters.push(ME),
                 Trouble::Behind(position, is_creating) => {
                     heartbeat.applied = position;
@@ -306,4 +313,36 @@ fn a_broker_gets_longer_to_reconnect_over_a_slow_link_or_while_its_port_is_open(
         grey.cluster.poll();
         assert_eq!(grey.cluster.controller_state.deadline(), Some(closed + Duration::from_millis(grace_ms)));
     }
+}
+
+#[test]
+fn followers_that_are_frozen_together_do_not_get_the_partition() {
+    let mut grey = Grey::new(2);
+    grey.lag_limit_ms = 1500;
+    grey.wait(1000);
+    for follower in [2, 3] {
+        grey.begin(1, Trouble::CutFrom(follower));
+        grey.cluster.processes.get_mut(&follower).unwrap().1 = false;
+    }
+    grey.assert_nothing_is_decided(2500);
+}
+
+#[test]
+fn a_hung_file_of_another_partition_does_not_keep_a_cut_off_leader() {
+    let mut grey = Grey::new(2);
+    grey.begin(2, Trouble::OtherHungFile);
+    grey.cut(1, 2);
+    grey.cut(1, 3);
+    grey.wait(5250);
+    assert_eq!(grey.cluster.standing(), "leader 2, isr 23");
+}
+
+#[test]
+fn a_controller_that_loses_every_connection_at_once_waits_for_the_sessions() {
+    let mut grey = Grey::new(2);
+    for (process, beats) in grey.cluster.processes.values_mut() {
+        *beats = false;
+        grey.cluster.controller_state.connection_closed(process.id, process.incarnation, grey.cluster.now);
+    }
+    grey.assert_nothing_is_decided(2750);
 }
