@@ -64,7 +64,7 @@ fn producer_state_outlives_retention_and_restarts_until_it_expires() {
 #[test]
 fn truncation_brings_back_the_batches_that_the_cut_ones_displaced() {
     let mut replica = Replica::new(small_segments());
-    (0..40).for_each(|sequence| drop(replica.append(from_producer(0, sequence, 1), 0).unwrap()));
+    (0..40).for_each(|sequence| _ = replica.append(from_producer(0, sequence, 1), 0).unwrap());
     replica.log.truncate(Offset(10), Offset(0), LeaderEpoch(1), NotInLeader).unwrap();
     assert_eq!(replica.append(from_producer(0, 5, 1), 1).unwrap().base, Offset(5));
     assert!(replica.append(from_producer(0, 11, 1), 1).is_err());

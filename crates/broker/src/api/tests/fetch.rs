@@ -62,7 +62,7 @@ impl Cluster {
                 min_isr: 1,
                 ..Default::default()
             };
-            let partitions = vec![Arc::new(state); PARTITIONS as usize];
+            let partitions = std::iter::repeat_n(Arc::new(state), PARTITIONS as usize).collect();
             let id = topic_id(topic);
             cluster.image.topics.insert(id, Arc::new(Topic { id, name: name.into(), partitions, ..Topic::default() }));
             Arc::make_mut(&mut cluster.image.topic_ids).insert(name.into(), id);
