@@ -125,6 +125,18 @@ def test_a_controller_that_no_broker_reaches_gives_way_before_it_fences_them(lau
     assert all("broker 1" in move for move in moves(cluster))
 
 
+def test_a_controller_gives_way_for_one_broker_that_does_not_reach_it(launch):
+    cluster = launch(apart=True, relays=True)
+    topic = written_topic(cluster)
+    active = cluster.controller()
+    since = time.monotonic()
+    cluster[1].kill()
+    cluster.cut(2, active)
+    assert_writable_in_time(cluster, topic, 3, since)
+    successor = cluster.controller(2)
+    stays(lambda: cluster.controller(3) == successor != active, 4)
+
+
 @pytest.mark.parametrize(("mode", "calls"), [(SLOW, SYNC), (HANG, WRITE | SYNC)], ids=["slow", "hung"])
 def test_a_disk_that_all_share_moves_nothing(launch, mode, calls):
     cluster = launch(apart=True)

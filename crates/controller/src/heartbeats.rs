@@ -13,7 +13,7 @@ use highwater_metadata::{
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use crate::state::{ControllerState, ControllerStateConfig};
+use crate::state::{ControllerState, ControllerStateConfig, VoterReach};
 
 pub(crate) struct HeartbeatReceiver {
     /// This holds a permit when the state has changed since it was last polled.
@@ -131,17 +131,17 @@ impl HeartbeatReceiver {
         true
     }
 
-    pub fn brokers_cut_off_from(&self, leader: NodeId) -> Vec<NodeId> {
+    pub fn reach_beside(&self, leader: NodeId) -> VoterReach {
         let (state, now) = self.state();
-        state.controller_state.brokers_cut_off_from(leader, now)
+        state.controller_state.reach_beside(leader, now)
     }
 
-    pub fn voter_reached_by(&self, voter: NodeId, brokers: Vec<NodeId>) {
+    pub fn voter_reached_by(&self, voter: NodeId, reach: VoterReach) {
         let (mut state, now) = self.state();
-        if !brokers.is_empty() {
+        if !reach.cut_off.is_empty() {
             self.changed.notify_one();
         }
-        state.controller_state.voter_reached_by(voter, brokers, now);
+        state.controller_state.voter_reached_by(voter, reach, now);
     }
 
     pub fn describe(&self, broker: &BrokerRegistration) -> Option<QuorumMember> {

@@ -86,8 +86,8 @@ impl World {
         self.voters_reached_by(heartbeat.id).for_each(|voter| voter.handle_heartbeat(heartbeat, now));
         if let Some(active) = self.quorum.active {
             for other in (0..VOTERS).filter(|index| *index != active) {
-                let brokers = self.quorum.voters[other].brokers_cut_off_from(voter_id(active), now);
-                self.quorum.voters[active].voter_reached_by(voter_id(other), brokers, now);
+                let reach = self.quorum.voters[other].reach_beside(voter_id(active), now);
+                self.quorum.voters[active].voter_reached_by(voter_id(other), reach, now);
             }
         }
         self.work();

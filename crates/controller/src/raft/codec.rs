@@ -92,6 +92,7 @@ pub(super) fn write_append_response(result: AppendResult<Types>) -> proto::Appen
         outcome: Some(outcome),
         feature_level: FeatureLevel::LATEST.0.into(),
         cut_off_brokers: Vec::new(),
+        reaching_brokers: Vec::new(),
     }
 }
 

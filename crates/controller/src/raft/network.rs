@@ -32,6 +32,7 @@ use super::peer::{Peer, PeerError};
 use super::snapshot::Snapshot;
 use super::{LogId, Types, Vote, raft_id};
 use crate::context::Context;
+use crate::state::VoterReach;
 
 #[derive(Clone)]
 pub(super) struct Network {
@@ -195,8 +196,9 @@ impl RaftNetworkV2<Types> for Client {
         let limit = if self.sends_heartbeats { option.hard_ttl() } else { TRANSFER_TIMEOUT };
         let response = within(limit, call).await?;
         self.network.context.heartbeats.voter_supports(self.peer()?.id, read_feature_level(response.feature_level));
-        let cut_off = response.cut_off_brokers.iter().copied().map(NodeId).collect();
-        self.network.context.heartbeats.voter_reached_by(self.peer()?.id, cut_off);
+        let ids = |brokers: &[i32]| brokers.iter().copied().map(NodeId).collect();
+        let reach = VoterReach { cut_off: ids(&response.cut_off_brokers), reaching: ids(&response.reaching_brokers) };
+        self.network.context.heartbeats.voter_reached_by(self.peer()?.id, reach);
         let response = read_append_response(response, previous, last).map_err(unreachable)?;
         if let Ok(Some(id)) = response
             && is_own(&id)

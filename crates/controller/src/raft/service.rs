@@ -115,8 +115,9 @@ impl raft_server::Raft for RaftService {
         let mut response = write_append_response(response);
         // Only a voter that could win an election offers itself.
         if is_accepted && voter.votes() {
-            response.cut_off_brokers =
-                self.context.heartbeats.brokers_cut_off_from(leader).iter().map(|id| id.0).collect();
+            let reach = self.context.heartbeats.reach_beside(leader);
+            response.cut_off_brokers = reach.cut_off.iter().map(|id| id.0).collect();
+            response.reaching_brokers = reach.reaching.iter().map(|id| id.0).collect();
         }
         Ok(Response::new(response))
     }

@@ -1,6 +1,6 @@
 //! Tracks the heartbeats of each broker process, and decides when a broker's session has expired.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use highwater_metadata::protocol::Heartbeat;
@@ -47,6 +47,13 @@ enum ConnectionState {
     Open,
     Closed(MonotonicTime),
     Gone(MonotonicTime),
+}
+
+/// The brokers that reach a voter, and those of them that do not reach the active controller.
+#[derive(Default)]
+pub struct VoterReach {
+    pub reaching: BTreeSet<NodeId>,
+    pub cut_off: BTreeSet<NodeId>,
 }
 
 impl HeartbeatTracker {
@@ -165,24 +172,25 @@ impl HeartbeatTracker {
         now - self.session(broker).map_or(self.active_since, |it| it.last_round_trip).max(self.listening_since)
     }
 
-    /// Returns the brokers that reach this voter, and have said for a while that `other` does not answer them.
-    pub fn cut_off_from(
+    /// Returns which brokers reach this voter, if some of them have said for a while that `other` does not answer.
+    pub fn reach_beside(
         &self,
         other: NodeId,
         session_timeout: impl Fn(NodeId) -> Duration,
         now: MonotonicTime,
-    ) -> Vec<NodeId> {
-        let cut_off = self.sessions.iter().filter(|((id, _), session)| {
-            session.silent_voters.get(&other).is_some_and(|since| {
-                let timeout = session_timeout(*id);
-                session.last_heartbeat - *since >= timeout / 4
-                    && session.is_alive(timeout / 2, now)
-                    && !session.silent_voters.contains_key(&self.node_id)
-            })
-        });
-        let mut brokers: Vec<_> = cut_off.map(|((id, _), _)| *id).collect();
-        brokers.dedup();
-        brokers
+    ) -> VoterReach {
+        let mut reach = VoterReach::default();
+        for (&(id, _), session) in &self.sessions {
+            let timeout = session_timeout(id);
+            if session.is_alive(timeout / 2, now) && !session.silent_voters.contains_key(&self.node_id) {
+                reach.reaching.insert(id);
+                if session.silent_voters.get(&other).is_some_and(|since| session.last_heartbeat - *since >= timeout / 4)
+                {
+                    reach.cut_off.insert(id);
+                }
+            }
+        }
+        if reach.cut_off.is_empty() { VoterReach::default() } else { reach }
     }
 
     /// Returns the highest level that the broker's registered process is known to support.

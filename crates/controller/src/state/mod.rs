@@ -43,6 +43,7 @@ use self::cluster_health::ClusterHealth;
 use self::feature_level::VoterLevels;
 use self::grey_failures::GreyFailures;
 use self::heartbeats::HeartbeatTracker;
+pub use self::heartbeats::VoterReach;
 use self::settings::ControllerSettings;
 use self::succession::Succession;
 use self::unclean_recovery::UncleanRecoveries;
@@ -129,16 +130,16 @@ impl ControllerState {
         self.voter_levels.set(voter, level)
     }
 
-    /// Returns the brokers that reach this voter but not `leader`, which is to be told with
+    /// Returns which brokers reach this voter, if some do not reach `leader`. The leader is to be told with
     /// [`Self::voter_reached_by`].
-    pub fn brokers_cut_off_from(&self, leader: NodeId, now: MonotonicTime) -> Vec<NodeId> {
-        self.heartbeats.cut_off_from(leader, |id| self.settings.session_timeout(id), now)
+    pub fn reach_beside(&self, leader: NodeId, now: MonotonicTime) -> VoterReach {
+        self.heartbeats.reach_beside(leader, |id| self.settings.session_timeout(id), now)
     }
 
-    /// Records the brokers that reach another voter, and say that they do not reach this one.
-    pub fn voter_reached_by(&mut self, voter: NodeId, brokers: Vec<NodeId>, now: MonotonicTime) {
+    /// Records which brokers reach another voter.
+    pub fn voter_reached_by(&mut self, voter: NodeId, reach: VoterReach, now: MonotonicTime) {
         if let Some(active) = &mut self.active {
-            active.succession.handle_report(voter, brokers, now);
+            active.succession.handle_report(voter, reach, now);
         }
     }
 

@@ -289,13 +289,15 @@ fn a_broker_behind_the_metadata_is_fenced_unless_it_creates_logs_or_most_are_beh
 }
 
 #[test]
-fn the_controller_gives_way_only_for_most_of_the_brokers() {
-    for (deaf, gives_way) in [(2, false), (3, true)] {
+fn the_controller_gives_way_only_to_a_voter_that_more_brokers_reach() {
+    for (deaf, reaching, gives_way) in [(1, 3, false), (1, 4, true), (2, 2, false), (3, 3, true)] {
         let mut grey = Grey::new(2);
         (1..=deaf).for_each(|id| grey.begin(id, Trouble::Deaf));
         grey.wait(2000);
         let Cluster { controller_state, image, now, .. } = &mut grey.cluster;
-        controller_state.voter_reached_by(OTHER_VOTER, (1..=deaf).map(NodeId).collect(), *now);
+        let first = |count| (1..=count).map(NodeId).collect();
+        let reach = super::super::VoterReach { cut_off: first(deaf), reaching: first(reaching) };
+        controller_state.voter_reached_by(OTHER_VOTER, reach, *now);
         assert_eq!(controller_state.successor(image, *now).map(|(voter, _)| voter), gives_way.then_some(OTHER_VOTER));
     }
 }
