@@ -10,12 +10,15 @@ use highwater_client::{Consumer, OffsetSpec, Producer, Record};
 use crate::support::{DEADLINE, MOMENT, NEVER, PROTOCOLS, Site, TOPIC, in_time, number, partition, take, until};
 
 const MIN_ISR: &[(&str, &str)] = &[("min.insync.replicas", "2")];
+/// How many records are sent at full speed around each kill, restart and election.
+const BURST: i64 = 1500;
 
 #[tokio::test]
 async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
     let site = Site::with_topic(&[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]], MIN_ISR).await;
     let producer = Producer::builder(&site.bootstrap).batch_size(200).build().unwrap();
     let sent = Cell::new(0_i64);
+    let burst_end = Cell::new(BURST);
     let killing = Cell::new(true);
     // Record n goes to partition n % 3, so it belongs at offset n / 3, and each group should see each partition in
     // order.
@@ -25,13 +28,16 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
     let produce = async {
         let mut deliveries = Vec::new();
         while killing.get() {
-            for number in sent.get()..sent.get() + 30 {
+            // Between bursts the producer slows down but never stops. At full speed, a slow restart would make the logs
+            // longer, and so the next restart slower.
+            let (count, pause) = if sent.get() < burst_end.get() { (30, MOMENT / 5) } else { (3, MOMENT) };
+            for number in sent.get()..sent.get() + count {
                 let value = number.to_string();
                 let record = Record::new(TOPIC).partition(number as i32 % 3).value(&value);
                 deliveries.push(producer.send(record).await.unwrap());
             }
             sent.set(deliveries.len() as i64);
-            tokio::time::sleep(MOMENT / 5).await;
+            tokio::time::sleep(pause).await;
         }
         for (delivery, number) in deliveries.into_iter().zip(0..) {
             assert_eq!(delivery.await.unwrap().offset, Some(number / 3));
@@ -60,14 +66,22 @@ async fn repeated_kills_lose_duplicate_and_reorder_nothing() {
             let goal = sent.get() + 60;
             until("both groups to read new records", async || seen() >= goal).await;
         };
+        let burst = async || {
+            let before = sent.get();
+            burst_end.set(before + BURST);
+            until("the producer to reach full speed", async || sent.get() >= before + 60).await;
+        };
         for broker in [1, 2, 3, 1, 2, 3] {
             progress().await;
+            burst().await;
             site.cluster.kill(broker).await.unwrap();
             progress().await;
+            burst().await;
             site.cluster.start(broker).await.unwrap();
             for index in 0..3 {
                 site.await_partition(index, |partition| partition.isr.len() == 3).await;
             }
+            burst().await;
             site.admin.elect_leaders(Election::Preferred, &[0, 1, 2].map(partition)).await.unwrap();
         }
         killing.set(false);
