@@ -104,9 +104,8 @@ async fn commit(shared: &Shared, offsets: &Offsets, last: &mut Option<Error>) ->
         let membership = {
             let state = shared.state.lock();
             for (partition, PendingOffset { position, topic_id, assignment_id }) in offsets {
-                if assignment_id.is_none()
-                    || *assignment_id == state.cursors.get(partition).map(|cursor| cursor.assignment_id)
-                {
+                let cursor = state.cursors.get(partition).filter(|cursor| !cursor.is_replaced);
+                if assignment_id.is_none() || *assignment_id == cursor.map(|cursor| cursor.assignment_id) {
                     positions.insert(partition.clone(), (*position, *topic_id));
                 } else {
                     gone = Some(ConsumeError::NotAssigned(partition.clone()));

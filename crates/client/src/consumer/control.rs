@@ -179,7 +179,8 @@ impl State {
     fn positions_to_commit(&self) -> impl Iterator<Item = (&TopicPartition, Position)> {
         // Committing a position that a truncation has moved would hide the truncation from the next consumer too.
         let told = self.cursors.values().filter(|cursor| !matches!(cursor.error, Some(ConsumeError::Truncated { .. })));
-        told.filter_map(|cursor| Some((&cursor.partition, cursor.position()?)))
+        // A transaction commits by name, so a position in a deleted topic would become that of the new one.
+        told.filter(|cursor| !cursor.is_replaced).filter_map(|cursor| Some((&cursor.partition, cursor.position()?)))
     }
 
     fn pending(&self, partition: &TopicPartition, position: Position) -> PendingOffset {

@@ -37,6 +37,10 @@ pub(super) struct Cursor {
     /// Where reading stops, as of the last fetch.
     pub end: Option<i64>,
     pub topic_id: Uuid,
+    /// Whether the group assigned it by `topic_id`. A new topic of the same name may then belong to another member.
+    pub is_pinned: bool,
+    /// Whether it is pinned, and the metadata has another id for its topic. It is then neither fetched nor committed.
+    pub is_replaced: bool,
     pub replica: ReadReplica,
     /// The broker of the last fetch, whose session may hold the partition.
     pub fetched_from: Option<i32>,
@@ -74,13 +78,13 @@ pub(super) enum NextRequest {
     /// The leader has changed, so the position must be validated with OffsetForLeaderEpoch.
     Verify(Position),
     Fetch(Position),
-    /// The known leader is older than records that were read.
+    /// The known leader is older than records that were read, or is that of another topic with the same name.
     NewerMetadata,
     Nothing,
 }
 
 impl Cursor {
-    pub fn new(partition: TopicPartition, assignment_id: u64) -> Self {
+    pub fn new(partition: TopicPartition, pinned_to: Option<Uuid>, assignment_id: u64) -> Self {
         Self {
             partition,
             assignment_id,
@@ -92,7 +96,9 @@ impl Cursor {
             backoff: None,
             error: None,
             end: None,
-            topic_id: Uuid::nil(),
+            topic_id: pinned_to.unwrap_or_default(),
+            is_pinned: pinned_to.is_some(),
+            is_replaced: false,
             replica: ReadReplica::Leader,
             fetched_from: None,
         }
@@ -161,7 +167,18 @@ impl Cursor {
     }
 
     /// Records the topic's id, and resets the position if the topic was recreated.
+    ///
+    /// A pinned cursor keeps its id, and waits to be revoked. It keeps its position too, because the other id may be an
+    /// older one, from a broker that lags.
     pub fn see_topic(&mut self, id: Uuid, policy: OffsetReset) {
+        if self.is_pinned {
+            let is_replaced = id != self.topic_id && !id.is_nil();
+            if is_replaced && !self.is_replaced {
+                self.rewind();
+            }
+            self.is_replaced = is_replaced;
+            return;
+        }
         let known = std::mem::replace(&mut self.topic_id, id);
         if known != id && !known.is_nil() && !id.is_nil() && self.reading().is_some() {
             self.reset(policy);
@@ -170,6 +187,7 @@ impl Cursor {
 
     pub fn need(&self, leader: Leader) -> NextRequest {
         match &self.place {
+            _ if self.is_replaced => NextRequest::NewerMetadata,
             PositionState::Spec(spec) => NextRequest::Offset(*spec),
             PositionState::Committed | PositionState::Stopped => NextRequest::Nothing,
             PositionState::Reading(reading) => match reading.fetched.epoch {
@@ -242,12 +260,14 @@ mod tests {
     use super::super::completed_fetch::tests::batches;
     use super::*;
 
+    const TOPIC: Uuid = Uuid::from_u128(1);
+    const OTHER_TOPIC: Uuid = Uuid::from_u128(2);
     const NEW_LEADER: Leader = Leader { id: 2, epoch: 9 };
 
     /// Returns a partition that has fetched offsets 0 to 9 in epoch 1 and 10 to 19 in epoch 3, and polled `polled` of
     /// them.
     fn cursor(polled: usize) -> Cursor {
-        let mut cursor = Cursor::new(TopicPartition::new("t", 0), 1);
+        let mut cursor = Cursor::new(TopicPartition::new("t", 0), Some(TOPIC), 1);
         cursor.seek(Position::at(0));
         let reading = cursor.reading_mut().unwrap();
         reading.push(CompletedFetch::check(&batches(&[(1, 0..10), (3, 10..20)]), 0, true, &[]).unwrap().unwrap());
@@ -297,6 +317,31 @@ mod tests {
         let mut cursor = cursor(20);
         assert_eq!(verify(&mut cursor, &[(1, 30)]), 10);
         assert!(matches!(cursor.error, Some(ConsumeError::Truncated { diverged_at: 10, position: 20, .. })));
+    }
+
+    #[test]
+    fn a_pinned_cursor_fetches_nothing_while_its_name_has_another_id() {
+        let leader = Leader { id: 1, epoch: 1 };
+        let mut cursor = cursor(5);
+        let (version, position) = (cursor.version(), cursor.position().unwrap());
+        cursor.see_topic(OTHER_TOPIC, OffsetReset::Earliest);
+        assert_eq!((cursor.topic_id, cursor.need(leader)), (TOPIC, NextRequest::NewerMetadata));
+        assert!(cursor.is_replaced && cursor.version() != version);
+        cursor.see_topic(TOPIC, OffsetReset::Earliest);
+        assert_eq!(cursor.need(leader), NextRequest::Fetch(position));
+    }
+
+    #[test]
+    fn a_cursor_that_is_not_pinned_follows_its_name_to_a_new_topic() {
+        let mut cursor = Cursor::new(TopicPartition::new("t", 0), None, 1);
+        cursor.seek(Position::at(5));
+        cursor.see_topic(TOPIC, OffsetReset::Earliest);
+        assert_eq!(cursor.need(NEW_LEADER), NextRequest::Fetch(Position::at(5)));
+        cursor.see_topic(OTHER_TOPIC, OffsetReset::Earliest);
+        assert_eq!(
+            (cursor.topic_id, cursor.need(NEW_LEADER)),
+            (OTHER_TOPIC, NextRequest::Offset(OffsetSpec::Earliest))
+        );
     }
 
     #[test]

@@ -144,6 +144,12 @@ impl Fetcher {
 
     fn plan(&self, state: &mut State, metadata: &Metadata, now: Instant) -> Plan {
         let config = &self.shared.config;
+        // Commits depend on this too, so it cannot wait until the partition has a leader and is ready for a request.
+        for cursor in state.cursors.values_mut().filter(|cursor| cursor.is_pinned) {
+            if let Ok(topic) = metadata.topic(cursor.partition.topic()) {
+                cursor.see_topic(topic.id, config.reset);
+            }
+        }
         let queued = |cursor: &Cursor| cursor.reading().map_or(0, |reading| reading.queued_bytes);
         // Paused partitions will not be polled, so their records must not count against the others' memory.
         let total: usize = state.cursors.values().filter(|cursor| !cursor.paused).map(queued).sum();

@@ -1,6 +1,9 @@
 //! The rebalance listener.
 
+use std::collections::BTreeMap;
+
 use futures_util::future::BoxFuture;
+use uuid::Uuid;
 
 use super::control::Control;
 use super::error::ConsumeError;
@@ -47,7 +50,8 @@ pub trait RebalanceListener: Send + 'static {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum RebalanceEvent {
-    Assigned(Vec<TopicPartition>),
+    /// Each partition comes with the id of its topic, if the group assigns by id.
+    Assigned(BTreeMap<TopicPartition, Option<Uuid>>),
     Revoked(Vec<TopicPartition>),
     Lost(Vec<TopicPartition>),
 }
@@ -69,7 +73,10 @@ impl<L: RebalanceListener> Listener for L {
         Box::pin(async move {
             let shared = &consumer.shared;
             let result = match &event {
-                RebalanceEvent::Assigned(partitions) => self.on_assigned(&consumer, partitions).await,
+                RebalanceEvent::Assigned(partitions) => {
+                    let partitions = Vec::from_iter(partitions.keys().cloned());
+                    self.on_assigned(&consumer, &partitions).await
+                }
                 RebalanceEvent::Revoked(partitions) => {
                     if shared.config.auto_commit {
                         // A failure is logged, and means only that the next owner reads some records again.

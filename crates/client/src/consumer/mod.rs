@@ -150,7 +150,7 @@ impl<KD, VD> Consumer<KD, VD> {
             drop(self.commit_async());
         }
         shared.remove(&unwanted);
-        shared.state.lock().add(&Vec::from_iter(wanted));
+        shared.state.lock().add(wanted.into_iter().map(|partition| (partition, None)));
         shared.wake_fetcher.notify_one();
         Ok(())
     }

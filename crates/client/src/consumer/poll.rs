@@ -60,7 +60,7 @@ impl<KD, VD> Consumer<KD, VD> {
             // This happens under the same lock, so that a lost membership finds the partitions either in the event or
             // in the state.
             if let RebalanceEvent::Assigned(partitions) = &event {
-                state.add(partitions);
+                state.add(partitions.clone());
                 shared.wake_fetcher.notify_one();
             }
             drop(state);

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use uuid::Uuid;
 
 use super::commit::Commits;
 use super::config::ConsumerConfig;
@@ -108,11 +109,11 @@ impl Shared {
 }
 
 impl State {
-    /// Adds partitions. Those that it already has keep their positions.
-    pub fn add(&mut self, partitions: &[TopicPartition]) {
+    /// Adds partitions, each with the topic id that it is pinned to, if any. Those that it already has keep their positions.
+    pub fn add(&mut self, partitions: impl IntoIterator<Item = (TopicPartition, Option<Uuid>)>) {
         self.tenures += 1;
-        for partition in partitions {
-            self.cursors.entry(partition.clone()).or_insert_with(|| Cursor::new(partition.clone(), self.tenures));
+        for (partition, topic_id) in partitions {
+            self.cursors.entry(partition.clone()).or_insert_with(|| Cursor::new(partition, topic_id, self.tenures));
         }
     }
 

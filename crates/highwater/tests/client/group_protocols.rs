@@ -163,6 +163,30 @@ async fn a_topic_that_is_created_again_is_read_from_its_start() {
 }
 
 #[tokio::test]
+async fn a_topic_that_is_created_again_is_neither_read_nor_committed_until_it_is_assigned() {
+    let site = Site::with_topic(&[&[1]], &[]).await;
+    site.write(0, 0..3).await;
+    let builder = site.member("g", GroupProtocol::Consumer).set("allow.auto.create.topics", "false").unwrap();
+    let mut consumer = builder.auto_commit(false).build().unwrap();
+    consumer.subscribe([TOPIC]).unwrap();
+    take(&mut consumer, 3).await;
+    let cut_off = site.cluster.arm(RequestRule::fail(HEARTBEAT, ResponseError::CoordinatorLoadInProgress).always());
+    until("a heartbeat to fail", async || cut_off.times_fired() > 0).await;
+    site.admin.delete_topic(TOPIC).await.unwrap();
+    site.admin.create_topic(&NewTopic::new(TOPIC).partitions(1)).await.unwrap();
+    site.write(0, 10..15).await;
+    until("the consumer to see the new topic", async || {
+        assert!(consumer.poll(MOMENT).await.unwrap().is_empty());
+        consumer.positions().is_empty()
+    })
+    .await;
+    assert!(consumer.poll(MOMENT * 10).await.unwrap().is_empty());
+    assert!(matches!(consumer.commit_offsets([(partition(0), 3)]).await, Err(ConsumeError::NotAssigned(_))));
+    cut_off.disarm();
+    assert_eq!(take(&mut consumer, 5).await, [10, 11, 12, 13, 14]);
+}
+
+#[tokio::test]
 async fn a_transaction_takes_a_members_offsets_until_it_has_lost_the_partition() {
     let site = Site::with_topic(&[&[1]], &[]).await;
     site.write(0, 0..3).await;

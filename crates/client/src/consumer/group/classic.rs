@@ -134,7 +134,8 @@ impl ClassicMember {
         if !revoked.is_empty() {
             self.hand_over(RebalanceEvent::Revoked(revoked)).await?;
         }
-        self.hand_over(RebalanceEvent::Assigned(assigned.difference(&owned).cloned().collect())).await?;
+        let added = assigned.difference(&owned).map(|partition| (partition.clone(), None)).collect();
+        self.hand_over(RebalanceEvent::Assigned(added)).await?;
         self.heartbeat_until(|member| {
             let is_resubscribed = member.state(|state| state.subscription.as_ref() != Some(&member.subscribed));
             member.must_rejoin || is_resubscribed || member.topics_changed()

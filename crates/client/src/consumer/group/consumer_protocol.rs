@@ -56,7 +56,9 @@ impl ConsumerProtocolMember {
             self.member.handle_loss(Instant::now());
             match lost {
                 MembershipLost::Fenced => tracing::info!("{} has removed this member", self.coordinator),
-                MembershipLost::SessionExpired => tracing::warn!("{} is out of reach", self.coordinator),
+                MembershipLost::SessionExpired => {
+                    tracing::warn!("{} is out of reach, or a revocation took too long", self.coordinator);
+                }
                 MembershipLost::MustRelease => self.leave().await,
                 MembershipLost::NotPolled => {
                     report_missed_poll(&self.shared);
@@ -81,6 +83,10 @@ impl ConsumerProtocolMember {
             if now >= poll_by {
                 return Err(MembershipLost::NotPolled);
             }
+            let session_end = self.member.session_end();
+            if session_end.is_some_and(|end| now >= end) {
+                return Err(MembershipLost::SessionExpired);
+            }
             let subscribed = self.shared.state.lock().subscription.clone();
             if subscribed.is_some_and(|subscribed| self.member.handle_subscription(&subscribed, now)) {
                 self.request_metadata();
@@ -91,8 +97,9 @@ impl ConsumerProtocolMember {
                 self.heartbeat(&request).await?;
                 continue;
             }
+            let deadline = session_end.map_or(poll_by, |end| end.min(poll_by));
             tokio::select! {
-                () = sleep_until(self.member.poll_timeout().min(poll_by).into()) => {}
+                () = sleep_until(self.member.poll_timeout().min(deadline).into()) => {}
                 () = self.shared.wake_group.notified() => {}
                 _ = metadata.changed(), if self.member.has_partitions_to_assign() => {}
             }

@@ -65,6 +65,10 @@ pub(super) struct MemberState {
     interval: Duration,
     /// The send time of the last heartbeat that the coordinator accepted.
     last_contact: Instant,
+    /// The send time of the first heartbeat after that one. It may have started a revocation, whose answer was lost.
+    unanswered_since: Option<Instant>,
+    /// The earliest time at which the revocation that the coordinator waits for can have started.
+    revoking_since: Option<Instant>,
     next_heartbeat: Instant,
 }
 
@@ -73,7 +77,7 @@ pub(super) struct MemberState {
 pub(super) enum MembershipLost {
     /// The coordinator has removed the member, or refuses its epoch. It may join again at once.
     Fenced,
-    /// The coordinator has been out of reach for so long that it may have removed the member.
+    /// The coordinator has been out of reach, or has waited for a revocation, for so long that it may have removed the member.
     SessionExpired,
     NotPolled,
     /// The member's own earlier registration may hold its instance id, so it must leave before it joins again.
@@ -100,6 +104,8 @@ impl MemberState {
             must_announce: false,
             interval: Duration::ZERO,
             last_contact: now,
+            unanswered_since: None,
+            revoking_since: None,
             next_heartbeat: now,
         }
     }
@@ -118,9 +124,15 @@ impl MemberState {
     }
 
     /// Returns the time after which the coordinator may have given the partitions to others.
+    ///
+    /// It removes a member that is silent for a session, or that has not confirmed a revocation within its rebalance
+    /// timeout. A revocation starts only when the coordinator handles one of the member's heartbeats.
     pub fn session_end(&self) -> Option<Instant> {
         let session = ASSUMED_SESSION_TIMEOUT.max(self.interval * INTERVALS_PER_SESSION);
-        (self.epoch != JOIN_EPOCH).then(|| self.last_contact + session)
+        let silent_until = self.last_contact + session;
+        let revoke_by =
+            self.revoking_since.or(self.unanswered_since).map(|since| since + self.config.rebalance_timeout);
+        (self.epoch != JOIN_EPOCH).then(|| revoke_by.map_or(silent_until, |revoke_by| revoke_by.min(silent_until)))
     }
 
     /// Returns whether the assignment has partitions that the caller has not been given.
@@ -151,6 +163,7 @@ impl MemberState {
             return None;
         }
         self.in_flight = Some(now);
+        self.unanswered_since.get_or_insert(now);
         let mut claimed = BTreeMap::<Uuid, Vec<i32>>::new();
         self.claimed().into_iter().for_each(|(topic, index)| claimed.entry(topic).or_default().push(index));
         let claimed = (claimed.into_iter())
@@ -202,6 +215,9 @@ impl MemberState {
         self.interval = Duration::from_millis(response.heartbeat_interval_ms.max(0) as u64).max(MIN_HEARTBEAT_INTERVAL);
         self.last_contact = sent;
         self.next_heartbeat = sent + self.interval;
+        let claimed = self.claimed();
+        // A heartbeat that confirms one revocation may start the next, which has the whole timeout again.
+        let unconfirmed_since = self.revoking_since.filter(|_| !claimed.is_subset(&self.assigned));
         if let Some(assignment) = response.assignment {
             let topics = assignment.topic_partitions.iter();
             let assigned: BTreeSet<_> =
@@ -213,6 +229,8 @@ impl MemberState {
             self.must_announce |= assigned != self.assigned;
             self.assigned = assigned;
         }
+        let since = unconfirmed_since.or(self.unanswered_since.take());
+        self.revoking_since = since.filter(|_| !claimed.is_subset(&self.assigned));
         Ok(())
     }
 
@@ -231,14 +249,14 @@ impl MemberState {
             return Some(RebalanceEvent::Revoked(revoked));
         }
         let mut names = BTreeMap::new();
-        let mut added = Vec::new();
+        let mut added = BTreeMap::new();
         for &(topic, index) in &self.assigned {
             if !self.owned.contains_key(&(topic, index))
                 && let Some(name) = names.entry(topic).or_insert_with(|| name_of(topic))
             {
                 let partition = TopicPartition::new(name.clone(), index);
                 self.owned.insert((topic, index), partition.clone());
-                added.push(partition);
+                added.insert(partition, Some(topic));
             }
         }
         // An empty event says that the rebalance is over, so it must not come while partitions wait for a name.
@@ -246,7 +264,6 @@ impl MemberState {
             return None;
         }
         self.must_announce = false;
-        added.sort_unstable();
         Some(RebalanceEvent::Assigned(added))
     }
 
@@ -259,6 +276,8 @@ impl MemberState {
         self.assigned.clear();
         self.owned.clear();
         self.revoking.clear();
+        self.unanswered_since = None;
+        self.revoking_since = None;
         self.next_heartbeat = now;
     }
 

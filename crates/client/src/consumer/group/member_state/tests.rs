@@ -30,7 +30,7 @@ impl Fixture {
     fn owning(indexes: &[i32]) -> Self {
         let mut fixture = Self::new(None);
         fixture.beat(Ok(answer(1, Some(indexes))));
-        assert_eq!(fixture.event(), Some(RebalanceEvent::Assigned(partitions(indexes))));
+        assert_eq!(fixture.event(), Some(assigned(TOPIC, indexes)));
         assert_eq!(fixture.event(), None);
         fixture
     }
@@ -84,6 +84,10 @@ fn partitions(indexes: &[i32]) -> Vec<TopicPartition> {
     indexes.iter().map(|index| TopicPartition::new("t", *index)).collect()
 }
 
+fn assigned(topic: Uuid, indexes: &[i32]) -> RebalanceEvent {
+    RebalanceEvent::Assigned(partitions(indexes).into_iter().map(|partition| (partition, Some(topic))).collect())
+}
+
 fn claim(request: &ConsumerGroupHeartbeatRequest) -> Vec<i32> {
     request.topic_partitions.as_ref().unwrap().iter().flat_map(|topic| topic.partitions.clone()).collect()
 }
@@ -112,7 +116,7 @@ fn a_partition_is_claimed_until_the_caller_has_given_it_up() {
     assert_eq!(claim(&fixture.beat(Ok(answer(1, None)))), [0, 1]);
     assert_eq!(fixture.event(), Some(RebalanceEvent::Revoked(partitions(&[1]))));
     assert_eq!(claim(&fixture.beat(Ok(answer(1, None)))), [0, 1]);
-    assert_eq!(fixture.event(), Some(RebalanceEvent::Assigned(Vec::new())));
+    assert_eq!(fixture.event(), Some(assigned(TOPIC, &[])));
     assert!(fixture.is_due());
     assert_eq!(claim(&fixture.beat(Ok(answer(2, None)))), [0]);
     assert_eq!((fixture.member.membership().generation, fixture.event()), (2, None));
@@ -126,7 +130,7 @@ fn a_partition_is_claimed_before_the_caller_has_it_and_released_without_a_revoca
     assert_eq!(claim(&fixture.beat(Ok(answer(2, Some(&[0]))))), [0, 1]);
     assert!(fixture.is_due());
     assert_eq!(claim(&fixture.beat(Ok(answer(3, None)))), [0]);
-    assert_eq!(fixture.event(), Some(RebalanceEvent::Assigned(Vec::new())));
+    assert_eq!(fixture.event(), Some(assigned(TOPIC, &[])));
 }
 
 #[test]
@@ -135,7 +139,7 @@ fn a_partition_waits_for_its_topics_name() {
     fixture.beat(Ok(answer(1, Some(&[0]))));
     assert_eq!(fixture.member.poll_event(|_| None, fixture.now), None);
     assert!(fixture.member.has_partitions_to_assign());
-    assert_eq!(fixture.event(), Some(RebalanceEvent::Assigned(partitions(&[0]))));
+    assert_eq!(fixture.event(), Some(assigned(TOPIC, &[0])));
     assert!(!fixture.member.has_partitions_to_assign());
 }
 
@@ -144,7 +148,7 @@ fn a_topic_that_was_created_again_is_revoked_and_then_assigned() {
     let mut fixture = Fixture::owning(&[0]);
     fixture.beat(Ok(answer_for(Uuid::from_u128(2), 2, Some(&[0]))));
     assert_eq!(fixture.event(), Some(RebalanceEvent::Revoked(partitions(&[0]))));
-    assert_eq!(fixture.event(), Some(RebalanceEvent::Assigned(partitions(&[0]))));
+    assert_eq!(fixture.event(), Some(assigned(Uuid::from_u128(2), &[0])));
 }
 
 #[test]
@@ -174,6 +178,44 @@ fn a_member_that_hears_nothing_for_a_session_loses_its_partitions() {
     };
     assert!(matches!(lost, MembershipLost::SessionExpired));
     assert_eq!(fixture.now - start, ASSUMED_SESSION_TIMEOUT);
+}
+
+#[test]
+fn a_lost_answer_may_have_started_a_revocation_so_the_rebalance_timeout_ends_the_session() {
+    let timeout = Duration::from_secs(10);
+    let mut fixture = Fixture::owning(&[0]);
+    fixture.member.config.rebalance_timeout = timeout;
+    fixture.beat(no_answer());
+    fixture.beat(Ok(answer(1, Some(&[0]))));
+    assert_eq!(fixture.member.session_end(), Some(fixture.now + ASSUMED_SESSION_TIMEOUT));
+    fixture.beat(no_answer());
+    let start = fixture.now;
+    while fixture.now + BACKOFF < start + timeout {
+        fixture.beat(no_answer());
+    }
+    fixture.send();
+    assert!(matches!(fixture.member.handle_response(no_answer(), fixture.now), Err(MembershipLost::SessionExpired)));
+    assert_eq!(fixture.now - start, timeout);
+}
+
+#[test]
+fn each_revocation_must_be_confirmed_within_the_rebalance_timeout() {
+    let timeout = Duration::from_secs(10);
+    let mut fixture = Fixture::owning(&[0, 1]);
+    fixture.member.config.rebalance_timeout = timeout;
+    fixture.beat(no_answer());
+    let start = fixture.now;
+    fixture.beat(Ok(answer(1, Some(&[0]))));
+    assert_eq!(fixture.event(), Some(RebalanceEvent::Revoked(partitions(&[1]))));
+    fixture.beat(Ok(answer(1, None)));
+    assert_eq!(fixture.member.session_end(), Some(start + timeout));
+    fixture.event();
+    fixture.beat(Ok(answer(1, Some(&[]))));
+    assert_eq!(fixture.member.session_end(), Some(fixture.now + timeout));
+    assert_eq!(fixture.event(), Some(RebalanceEvent::Revoked(partitions(&[0]))));
+    fixture.event();
+    fixture.beat(Ok(answer(2, None)));
+    assert_eq!(fixture.member.session_end(), Some(fixture.now + ASSUMED_SESSION_TIMEOUT));
 }
 
 #[test]
@@ -258,7 +300,7 @@ fn the_caller_never_has_a_released_partition_whatever_is_lost_or_late() {
                     unhandled = fixture.member.poll_event(|_| is_known.then(|| "t".into()), fixture.now);
                 }
                 _ => match unhandled.take() {
-                    Some(RebalanceEvent::Assigned(added)) => reading.extend(added.iter().map(|it| it.partition)),
+                    Some(RebalanceEvent::Assigned(added)) => reading.extend(added.keys().map(|it| it.partition)),
                     Some(RebalanceEvent::Revoked(gone)) => reading.retain(|it| !gone.contains(&partitions(&[*it])[0])),
                     _ => {}
                 },
