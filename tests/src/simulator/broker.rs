@@ -219,7 +219,8 @@ impl World {
             log.end()
         };
         let progress = ReplicaOffsets { written, flushed: log.flushed(), start: log.durable_start() };
-        process.monitor.replica_waits_since = (is_hung && written < log.end()).then(|| waited_since.unwrap_or(now));
+        // A call that hangs stays under way, even if its records are no longer wanted.
+        process.monitor.replica_waits_since = waited_since.or((written < log.end()).then_some(now)).filter(|_| is_hung);
         if (must_flush || log.flush_wanted()) && !is_hung && !std::mem::replace(&mut process.flushing, true) {
             self.agenda.within(1, self.plan.disk_millis, chore(Chore::Flush));
         }

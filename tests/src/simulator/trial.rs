@@ -9,7 +9,7 @@ use highwater_metadata::protocol::{AdminRequest, Edit, SettingsChange};
 use highwater_metadata::{BrokerState, Entry, NodeId, Reason, Record};
 
 use super::Checked;
-use super::agenda::Event;
+use super::agenda::{Chore, Event};
 use super::controller::VOTERS;
 use super::network::Host;
 use super::world::World;
@@ -54,6 +54,7 @@ pub struct Trial {
     failure: GreyFailure,
     /// The broker that must not be elected while the fault lasts.
     victim: Option<NodeId>,
+    killed: Option<NodeId>,
     /// Whether enough replicas are left to take writes.
     is_survivable: bool,
     until: Duration,
@@ -101,6 +102,7 @@ impl World {
                 let downtime = trial.until - now;
                 if let Some(leader) = self.partition().and_then(|partition| partition.leader) {
                     trace!(self, "FAULT: broker {leader} is killed");
+                    self.trial.iter_mut().for_each(|trial| trial.killed = Some(leader));
                     self.end_process(leader, true, downtime);
                 }
             }
@@ -137,9 +139,8 @@ impl World {
                     trial.controller_changes += 1;
                     trial.controller_changes > u32::from(failure == GreyFailure::UnreachableController)
                 }
-                Record::BrokerChanged { state: BrokerState::Fenced, reason, .. } => {
-                    let was_killed = matches!(reason, Reason::ProcessGone { .. } | Reason::Disconnected { .. });
-                    !was_killed && (failure.is_shared() || reason.broker() != trial.victim)
+                Record::BrokerChanged { id, state: BrokerState::Fenced, .. } => {
+                    ![trial.victim, trial.killed].contains(&Some(*id))
                 }
                 Record::PartitionsChanged { reason, changes, .. } => changes.iter().any(|change| {
                     let is_election = change.election.is_some();
@@ -177,6 +178,7 @@ impl World {
         let mut trial = Trial {
             failure,
             victim: Some(leader),
+            killed: None,
             is_survivable: spare >= 1,
             until: self.agenda.now() + lasting,
             elections: 0,
@@ -241,6 +243,11 @@ impl World {
         }
         // A file that hangs shows only when it is written. Every other fault is also found on an idle partition.
         let is_idle = failure != GreyFailure::HungFile && self.agenda.chance(30);
+        // A follower that acknowledges a late flush is not idle, and its silence would count only from then.
+        for &id in brokers.iter().filter(|_| is_idle) {
+            self.brokers[id].disk.log.flush();
+            self.plan_chore(id, Duration::ZERO, Chore::Flush);
+        }
         let first_write = if is_idle { limit + MARGIN - RECENTLY } else { Duration::ZERO };
         self.agenda.after(first_write, Event::Trial(Step::Write));
         self.agenda.after(limit + MARGIN, Event::Trial(Step::ExpectWrites));
