@@ -4,6 +4,7 @@ import socket
 import subprocess
 
 import pytest
+from confluent_kafka import Producer
 
 from cluster import free_port, until
 from single_nodes import ZOOKEEPER, Nodes, await_cluster, brokers_of, four_letters, last_words
@@ -138,3 +139,17 @@ def test_an_ensemble_goes_on_without_its_leader(nodes):
     await_cluster(first)
     members[leader].kill()
     await_cluster(first, broker(nodes, 2, connect))
+
+
+def test_a_listed_topic_that_waits_for_more_brokers_is_not_auto_created(nodes):
+    port = free_port()
+    stand_in(nodes, port)
+    first = broker(nodes, 1, f"127.0.0.1:{port}", {"create.topics": "users:3:2"})
+    await_cluster(first)
+    producer = Producer({"bootstrap.servers": f"127.0.0.1:{first.port}"})
+    producer.produce("users", b"early")
+    assert producer.flush(2) == 1
+    broker(nodes, 2, f"127.0.0.1:{port}")
+    assert producer.flush(30) == 0
+    with first.connect() as connection:
+        assert len(connection.metadata("users")[2]) == 3

@@ -17,16 +17,16 @@ use crate::versioned::{encode_versioned, read_versioned};
 /// authentication and ACLs.
 const DIRECTORY_MODE: u32 = 0o750;
 const LOCK_FILE: &str = ".lock";
-const NODE_FILE: &str = "node.json";
+pub const NODE_FILE: &str = "node.json";
 /// The copy is written second, so it is never newer than [`NODE_FILE`].
-const NODE_COPY_FILE: &str = "node.copy.json";
+pub const NODE_COPY_FILE: &str = "node.copy.json";
 const NODE_FILE_VERSION: u32 = 1;
 /// The file holds the quorum id, which only the nodes may know.
 const NODE_FILE_MODE: u32 = 0o600;
 /// Any of these shows that a node has used the directory, and so does a folder that holds [`TOPIC_FILE`].
 const SIGNS_OF_USE: [&str; 5] =
     ["controller/log", "controller/snapshot", "high-watermarks.json", "clean-stop.json", "applied-metadata.json"];
-const TOPIC_FILE: &str = "topic.json";
+pub const TOPIC_FILE: &str = "topic.json";
 /// Apache Kafka's counterpart of `node.json`.
 const KAFKA_META_FILE: &str = "meta.properties";
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use highwater_metadata::Topic;
 use highwater_metadata::protocol::NewTopic;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
@@ -23,10 +24,33 @@ pub struct InitialTopic {
     pub cleanup_policy: Option<String>,
 }
 
+impl InitialTopic {
+    fn matches(&self, topic: &Topic) -> bool {
+        let replicas = topic.partitions.first().map(|partition| partition.replicas.len());
+        self.partitions.is_none_or(|count| count as usize == topic.partitions.len())
+            && self.replication_factor.is_none_or(|count| Some(count as usize) == replicas)
+            && self.cleanup_policy.as_ref().is_none_or(|policy| {
+                let actual = topic.overrides.get("cleanup.policy").map_or("delete", String::as_str);
+                ["compact", "delete"].into_iter().all(|word| policy.contains(word) == actual.contains(word))
+            })
+    }
+}
+
 /// Tries once to create those of `topics` that do not exist. Returns the ones to try again.
 pub async fn create_missing(services: &ApiServices, mut topics: Vec<InitialTopic>) -> Vec<InitialTopic> {
     let image = services.snapshot().image.clone();
-    topics.retain(|topic| image.topic_named(&topic.name).is_none());
+    let tried: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
+    topics.retain(|topic| {
+        let existing = image.topic_named(&topic.name);
+        if existing.is_some_and(|existing| !topic.matches(existing)) {
+            warn!(
+                "the topic {} has other partitions, replicas or another cleanup policy than create.topics lists, and \
+                 stays as it is",
+                topic.name
+            );
+        }
+        existing.is_none()
+    });
     let requests = topics.iter().map(|topic| {
         let default = default_topic(services, &topic.name, false);
         NewTopic {
@@ -52,6 +76,10 @@ pub async fn create_missing(services: &ApiServices, mut topics: Vec<InitialTopic
             _ => error!("cannot create the topic {}, which create.topics lists: {refusal}", topic.name),
         }
     }
+    services.pending_topics.send_modify(|pending| {
+        pending.retain(|name| !tried.contains(name));
+        pending.extend(waiting.iter().map(|topic| topic.name.clone()));
+    });
     waiting
 }
 
@@ -63,9 +91,11 @@ pub async fn keep_creating(services: &ApiServices, mut topics: Vec<InitialTopic>
             warn!("the topic {name}, which create.topics lists, is created once there is a broker for each replica");
         }
         sleep(RETRY_PAUSE).await;
-        let brokers = services.snapshot().image.brokers.len();
-        let (mut waiting, possible): (Vec<_>, _) =
-            topics.into_iter().partition(|topic| topic.replication_factor.is_some_and(|it| it as usize > brokers));
+        let image = services.snapshot().image.clone();
+        let (mut waiting, possible): (Vec<_>, _) = topics.into_iter().partition(|topic| {
+            image.topic_named(&topic.name).is_none()
+                && topic.replication_factor.is_some_and(|it| it as usize > image.brokers.len())
+        });
         waiting.extend(create_missing(services, possible).await);
         topics = waiting;
     }

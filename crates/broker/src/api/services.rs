@@ -1,5 +1,6 @@
 //! The components that the handlers use, and the state that they keep between requests.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use highwater_env::directory::DataDirectory;
 use highwater_metadata::Authorizer;
 use highwater_metadata::NodeId;
 use highwater_metadata::settings::{Settings, keys};
-use tokio::sync::{Mutex, Semaphore, SetOnce};
+use tokio::sync::{Mutex, Semaphore, SetOnce, watch};
 
 use super::catch_up::ControllerPosition;
 use super::coordinator_routing::StaleCoordinator;
@@ -75,6 +76,8 @@ pub struct ApiServices {
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
     pub(super) long_description: Mutex<()>,
     pub(super) multi_group_responses: Semaphore,
+    /// The topics of `create.topics` that are still to be created. A client's first use does not create them.
+    pub(super) pending_topics: watch::Sender<BTreeSet<String>>,
     ready: SetOnce<()>,
 }
 
@@ -126,6 +129,7 @@ impl ApiServices {
             stale_coordinator: StaleCoordinator::default(),
             long_description: Mutex::new(()),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
+            pending_topics: watch::Sender::new(BTreeSet::new()),
             ready: SetOnce::new(),
         }
     }

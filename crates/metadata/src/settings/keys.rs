@@ -160,8 +160,8 @@ table! {
 
     "For files that were written for other images" {
         ZOOKEEPER_CONNECT: Option<String> = ("zookeeper.connect", Text, "").controller()
-            "Where the broker asks for its controllers, unless process.roles says that it uses KRaft. deploy.md has the \
-             cases.";
+            "Where the broker asks for its controllers, unless it is one or other settings name them. deploy.md has \
+             the cases.";
         CREATE_TOPICS: Option<String> = ("create.topics", Text, "")
             "Topics that the broker creates at each start unless they exist, as name:partitions:replicas[:cleanup \
              policy] with commas between them.";

@@ -51,6 +51,8 @@ pub enum Problem {
     NoId,
     #[error("log.dirs names {0} directories; give one, and join several disks below it with RAID or LVM")]
     SeveralDirectories(usize),
+    #[error("{0} each hold a node's data; set log.dirs to the one to use")]
+    SeveralUsedDirectories(String),
     #[error("{0} is a Windows path; write one such as /var/lib/kafka/data")]
     WindowsPath(&'static str),
     #[error("broker.heartbeat.interval.ms must be less than broker.session.timeout.ms, which is {session}")]
@@ -60,6 +62,11 @@ pub enum Problem {
     NoVoters,
     #[error("the list of ZooKeeper servers lacks this one's id; set ZOO_MY_ID or its like, or write the file myid")]
     NotInEnsemble,
+    #[error(
+        "this is ZooKeeper server {0}, but nothing lists the others, so each would be a cluster of its own; list them \
+         in ZOO_SERVERS, or give a single server the id 1"
+    )]
+    NoEnsemble(u16),
     #[error("controller.quorum.voters lacks this controller; add {0}@host:port, or set process.roles=broker")]
     NotAVoter(NodeId),
     #[error(

@@ -69,7 +69,7 @@ pub(crate) enum ZooKeeper {
     /// The node is a controller that stands in for a ZooKeeper server.
     StandIn { client_port: u16 },
     /// The node is an image's default one. But a ZooKeeper service may have no variables either, so it takes on this
-    /// other configuration if it is called as one before it has a topic.
+    /// other configuration if a broker calls it as one before it has a topic.
     Undecided(Box<Config>),
 }
 
@@ -97,16 +97,24 @@ impl Config {
         let uses_zookeeper = zookeeper::is_used(&mut known, &mut notes);
         let [host, port] = [zookeeper::HOST_NAME, zookeeper::PORT].map(|name| given.get(name).map(|it| &*it.value));
         let is_public = uses_zookeeper && (sources.in_image() || host.is_some() || port.is_some());
-        zookeeper::translate_addresses(&mut known, host, port, is_public);
-        if sources.in_image() {
-            let directory = || image::data_directory(sources, uses_zookeeper);
-            known.entry(keys::LOG_DIR.name().to_owned()).or_insert_with(directory);
+        if uses_zookeeper || zookeeper::old_address_applies(&known, sources.in_image(), &mut notes) {
+            zookeeper::translate_addresses(&mut known, host, port, is_public);
+        }
+        if sources.in_image() && [keys::LOG_DIR.name(), keys::LOG_DIRS.name()].iter().all(|it| !known.contains_key(*it))
+        {
+            known.insert(keys::LOG_DIR.name().to_owned(), image::data_directory(sources, uses_zookeeper)?.to_owned());
         }
         let mut config = Self::check(&known, &prefixed, sources.in_image(), notes).map_err(|problem| ConfigError {
             origin: problem.setting().and_then(|name| given.get(name)).map(|entry| entry.origin.clone()),
             problem,
         })?;
-        if stand_in::may_be_zookeeper(sources, &given) && config.http.is_none() && !config.security.guarded {
+        if let ZooKeeper::Connect(connect) = &mut config.zookeeper {
+            let is_on = |name: &&str| given.get(*name).is_some_and(|it| it.value.eq_ignore_ascii_case("true"));
+            connect.protection = [Connect::TLS, Connect::ACLS].into_iter().find(is_on);
+        }
+        let is_default =
+            stand_in::may_be_zookeeper(sources, &given) && config.http.is_none() && !config.security.guarded;
+        if is_default && !image::holds_topic(&config.directory) {
             let other = Self::of_stand_in(&stand_in::Server::of_variables(sources)?, sources, &given)?;
             config.zookeeper = ZooKeeper::Undecided(Box::new(other));
         }

@@ -10,13 +10,15 @@ use highwater_metadata::{Address, ConfigMap};
 
 use super::listeners::{is_everywhere, parse_address};
 use super::sources::{Entry, Origin, Sources, unquote};
-use super::{ConfigError, Problem, image};
+use super::{ConfigError, Problem, image, parse_properties};
 
 /// A server's id is added to this, since ZooKeeper's ids and brokers' ids are often the same numbers.
 const FIRST_NODE_ID: u32 = 2_181_000;
 const DEFAULT_PORT: u16 = 2181;
 /// The controller's folder, beside whatever ZooKeeper has left in its own.
 const FOLDER: &str = "highwater";
+/// Where the official image has its file.
+const IMAGE_FILE: &str = "/conf/zoo.cfg";
 /// This key tells ZooKeeper's file from Kafka's.
 pub(super) const CLIENT_PORT: &str = "clientport";
 
@@ -53,20 +55,33 @@ impl Server {
         let is_zookeepers = |name: &String| {
             name.starts_with("ZOO_")
                 || name == "ALLOW_ANONYMOUS_LOGIN"
-                // Kubernetes sets others with this prefix in every container, if a service has that name.
-                || name.starts_with("ZOOKEEPER_") && !name.starts_with("ZOOKEEPER_PORT") && !name.contains("_SERVICE_")
+                || name.starts_with("ZOOKEEPER_") && !name.starts_with("ZOOKEEPER_PORT")
         };
-        let is_server = may_be_zookeeper(sources, given) && sources.environment.keys().any(is_zookeepers);
+        let is_server = may_be_zookeeper(sources, given)
+            && (variables(sources).keys().any(is_zookeepers) || Path::new(IMAGE_FILE).exists())
+            && !image::holds_topic(Path::new(image::new_directory(sources, false)));
         is_server.then(|| Self::of_variables(sources)).transpose()
     }
 
     /// Reads the variables of the Confluent, official and Bitnami images.
     pub fn of_variables(sources: &Sources) -> Result<Self, ConfigError> {
-        let variables = sources.environment.iter().map(|(name, value)| {
-            (name.clone(), Entry { value: unquote(value).to_owned(), origin: Origin::Variable(name.clone()) })
-        });
-        let variables: BTreeMap<_, _> = variables.filter(|(_, entry)| !entry.value.is_empty()).collect();
-        refuse_protection(variables.iter().filter(|(name, _)| name.starts_with("ZOO")))?;
+        Self::of_container(sources, Path::new(IMAGE_FILE))
+    }
+
+    /// Reads the variables, and takes what they leave open from `file`, if that exists.
+    pub fn of_container(sources: &Sources, file: &Path) -> Result<Self, ConfigError> {
+        let variables = variables(sources);
+        let mut settings = options(&variables);
+        if file.exists() {
+            let bytes = fs::read(file).map_err(|source| Problem::Unreadable { path: file.to_owned(), source })?;
+            let origin = |line| Origin::File { path: file.to_owned(), line };
+            for parsed in parse_properties(&String::from_utf8_lossy(&bytes)) {
+                let property = parsed.map_err(|line| Problem::BadEscape.at(&origin(line)))?;
+                let entry = Entry { value: property.value.trim().to_owned(), origin: origin(property.line_number) };
+                settings.insert(property.name.to_lowercase(), entry);
+            }
+        }
+        refuse_protection(variables.iter().filter(|(name, _)| name.starts_with("ZOO")).chain(&settings))?;
         let first = |names: &[&str]| names.iter().find_map(|name| variables.get(*name));
         let mut members = Vec::new();
         if let Some(entry) = first(&SERVERS_VARIABLES) {
@@ -75,23 +90,28 @@ impl Server {
                 add_member(&mut members, word).ok_or_else(|| malformed_member(word, entry))?;
             }
         }
+        if members.is_empty() {
+            members = listed_members(&settings)?;
+        }
+        let directory = image::zookeeper_directory(sources);
         let id = first(&ID_VARIABLES).map(number).transpose()?;
-        let port = first(&PORT_VARIABLES).map(number).transpose()?;
-        Self::new(id, port, members, image::zookeeper_directory(sources))
+        if let Some(id) = id.filter(|&id| id > 1 && members.is_empty()) {
+            return Err(Problem::NoEnsemble(id).into());
+        }
+        let port = first(&PORT_VARIABLES).or(settings.get(CLIENT_PORT)).map(number).transpose()?;
+        Self::new(id.or_else(|| stored_id(&directory)), port, members, directory)
     }
 
     /// Reads a `zoo.cfg` or `zookeeper.properties`.
     fn of_file(given: &BTreeMap<String, Entry>) -> Result<Self, ConfigError> {
         refuse_protection(given.iter().filter(|(_, entry)| matches!(entry.origin, Origin::File { .. })))?;
         let directory = Path::new(&given.get("datadir").ok_or(Problem::NoValue("dataDir".to_owned()))?.value);
-        let mut members = Vec::new();
-        for (name, entry) in given.iter().filter(|(name, _)| name.starts_with("server.")) {
-            for word in format!("{name}={}", entry.value).split(';') {
-                add_member(&mut members, word).ok_or_else(|| malformed_member(word, entry))?;
-            }
-        }
-        let id = fs::read_to_string(directory.join("myid")).ok().and_then(|text| text.trim().parse().ok());
-        Self::new(id, Some(number(&given[CLIENT_PORT])?), members, directory.to_owned())
+        Self::new(
+            stored_id(directory),
+            Some(number(&given[CLIENT_PORT])?),
+            listed_members(given)?,
+            directory.to_owned(),
+        )
     }
 
     fn new(id: Option<u16>, port: Option<u16>, members: Vec<Member>, directory: PathBuf) -> Result<Self, ConfigError> {
@@ -135,11 +155,61 @@ pub(super) fn may_be_zookeeper(sources: &Sources, given: &BTreeMap<String, Entry
         keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
         keys::LISTENERS.name(),
         keys::ADVERTISED_LISTENERS.name(),
+        keys::ADVERTISED_HOST_NAME.name(),
+        keys::ADVERTISED_PORT.name(),
+        keys::BROKER_ID.name(),
+        keys::CLUSTER_ID.name(),
+        keys::LOG_DIR.name(),
+        keys::LOG_DIRS.name(),
+        keys::CREATE_TOPICS.name(),
+        keys::AUTHORIZER_CLASS_NAME.name(),
     ];
     let is_kafkas = |(name, entry): (&String, &Entry)| {
         of_kafka.contains(&name.as_str()) || !matches!(entry.origin, Origin::Variable(_))
     };
     sources.in_image() && sources.file.is_none() && !given.iter().any(is_kafkas)
+}
+
+/// Returns the variables that have a value, without those that Kubernetes sets in every container for each service.
+fn variables(sources: &Sources) -> BTreeMap<String, Entry> {
+    let all = sources.environment.iter().map(|(name, value)| (name, unquote(value)));
+    let own = all.filter(|(name, value)| {
+        !(value.is_empty() || value.starts_with("tcp://") || name.contains("_SERVICE_") || name.contains("_TCP_"))
+    });
+    own.map(|(name, value)| (name.clone(), Entry { value: value.to_owned(), origin: Origin::Variable(name.clone()) }))
+        .collect()
+}
+
+/// Returns ZooKeeper's settings that are inside the values of variables: Java's options, and lines for its file.
+fn options(variables: &BTreeMap<String, Entry>) -> BTreeMap<String, Entry> {
+    let mut found = BTreeMap::new();
+    for (variable, Entry { value, origin }) in variables {
+        let prefix = match variable.as_str() {
+            "ZOO_CFG_EXTRA" => "",
+            name if ["OPTS", "JVMFLAGS", "EXTRA_ARGS"].iter().any(|end| name.ends_with(end)) => "-Dzookeeper.",
+            _ => continue,
+        };
+        for (name, value) in value.split_whitespace().filter_map(|it| unquote(it).strip_prefix(prefix)?.split_once('='))
+        {
+            found.insert(name.to_lowercase(), Entry { value: unquote(value).to_owned(), origin: origin.clone() });
+        }
+    }
+    found
+}
+
+fn stored_id(directory: &Path) -> Option<u16> {
+    fs::read_to_string(directory.join("myid")).ok()?.trim().parse().ok()
+}
+
+/// Returns the members that the `server.ID` settings list.
+fn listed_members(settings: &BTreeMap<String, Entry>) -> Result<Vec<Member>, ConfigError> {
+    let mut members = Vec::new();
+    for (name, entry) in settings.iter().filter(|(name, _)| name.starts_with("server.")) {
+        for word in format!("{name}={}", entry.value).split(';') {
+            add_member(&mut members, word).ok_or_else(|| malformed_member(word, entry))?;
+        }
+    }
+    Ok(members)
 }
 
 struct Member {

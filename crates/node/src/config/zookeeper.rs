@@ -25,6 +25,8 @@ pub(crate) struct Connect {
     pub needs_peers: Option<&'static str>,
     /// Whether the node's id was generated, so that one in its data directory takes its place.
     pub generated_id: bool,
+    /// A setting that asks for a protected ZooKeeper. Of the two, TLS comes first.
+    pub protection: Option<&'static str>,
 }
 
 /// Returns whether the broker has to ask at `zookeeper.connect` for its controllers, and removes from `known` what has
@@ -33,15 +35,13 @@ pub(super) fn is_used(known: &mut ConfigMap, notes: &mut Vec<Note>) -> bool {
     if !known.contains_key(keys::ZOOKEEPER_CONNECT.name()) {
         return false;
     }
-    let quorum = [keys::CONTROLLER_QUORUM_VOTERS, keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS];
-    let has_quorum = quorum.iter().any(|key| known.contains_key(key.name()));
-    if known.get(keys::PROCESS_ROLES.name()).is_some_and(|roles| has_quorum || roles.contains("controller")) {
+    if has_quorum(known) || known.get(keys::PROCESS_ROLES.name()).is_some_and(|roles| roles.contains("controller")) {
         known.remove(keys::ZOOKEEPER_CONNECT.name());
         notes.push(Note::Warning("ZooKeeper is unused, since other settings say who the controllers are".to_owned()));
         return false;
     }
     // Kafka ignores these too, when it runs with ZooKeeper.
-    for name in [keys::CLUSTER_ID.name(), keys::PROCESS_ROLES.name(), quorum[0].name(), quorum[1].name()] {
+    for name in [keys::CLUSTER_ID.name(), keys::PROCESS_ROLES.name()] {
         known.remove(name);
     }
     if known.get(keys::BROKER_ID.name()).is_some_and(|id| id == "-1") {
@@ -50,7 +50,15 @@ pub(super) fn is_used(known: &mut ConfigMap, notes: &mut Vec<Note>) -> bool {
     true
 }
 
+fn has_quorum(known: &ConfigMap) -> bool {
+    let quorum = [keys::CONTROLLER_QUORUM_VOTERS, keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS];
+    quorum.iter().any(|key| known.contains_key(key.name()))
+}
+
 impl Connect {
+    pub const TLS: &str = "zookeeper.ssl.client.enable";
+    pub const ACLS: &str = "zookeeper.set.acl";
+
     pub(super) fn of(settings: &Settings) -> Result<Option<Self>, Problem> {
         let Some(text) = settings.get(keys::ZOOKEEPER_CONNECT) else { return Ok(None) };
         let (servers, path) = text.split_once('/').unwrap_or((&text, ""));
@@ -74,6 +82,7 @@ impl Connect {
             chroot: if path.is_empty() { String::new() } else { format!("/{path}") },
             needs_peers: needs_peers(settings),
             generated_id: !settings.is_set(keys::NODE_ID),
+            protection: None,
         }))
     }
 }
@@ -97,6 +106,23 @@ pub(super) fn needs_peers(settings: &Settings) -> Option<&'static str> {
 pub(super) fn generated_id(listeners: &Listeners) -> NodeId {
     let addresses: String = listeners.broker.iter().map(|listener| format!("{},", listener.advertised)).collect();
     NodeId((FIRST_GENERATED_ID + crc32c::crc32c(addresses.as_bytes()) % GENERATED_IDS).cast_signed())
+}
+
+/// Returns whether `advertised.host.name` and `advertised.port` have an effect without ZooKeeper, and warns of those
+/// that have none. They are often left over, so they must not stop a node or make it listen more widely.
+pub(super) fn old_address_applies(known: &ConfigMap, in_image: bool, notes: &mut Vec<Note>) -> bool {
+    let applies = match known.get(keys::LISTENERS.name()) {
+        Some(listeners) => listeners.split(',').any(|entry| entry.trim().starts_with("PLAINTEXT://")),
+        None => in_image && !has_quorum(known),
+    };
+    for name in [keys::ADVERTISED_HOST_NAME.name(), keys::ADVERTISED_PORT.name()] {
+        if !applies && known.contains_key(name) && !known.contains_key(keys::ADVERTISED_LISTENERS.name()) {
+            notes.push(Note::Warning(format!(
+                "{name} is ignored, since listeners names no PLAINTEXT listener; set advertised.listeners instead"
+            )));
+        }
+    }
+    applies
 }
 
 /// Writes the addresses that are given as a host and a port as listeners. With `is_public`, a broker that names no

@@ -37,6 +37,12 @@ fn a_container_stands_in_only_if_nothing_makes_it_a_kafka_node() {
     assert!(matches!(kind(&[("ZOOKEEPER_PORT", "tcp://10.0.0.1:2181")]), ZooKeeper::Undecided(_)));
     assert!(matches!(kind(&[("ZOO_MY_ID", "1"), ("KAFKA_NODE_ID", "1")]), ZooKeeper::Unused));
     assert!(matches!(kind(&[("ZOO_MY_ID", "1"), ("KAFKA_ZOOKEEPER_CONNECT", "zk")]), ZooKeeper::Connect(_)));
+    for variable in ["KAFKA_BROKER_ID", "KAFKA_LOG_DIRS", "CLUSTER_ID"] {
+        let config = container(&[("ZOOKEEPER_HOST", "zk"), (variable, "1")]).unwrap();
+        assert!(matches!(config.zookeeper, ZooKeeper::Unused), "{variable}");
+    }
+    let service = [("ZOO_PORT", "tcp://10.0.0.1:1"), ("ZOO_PORT_1_TCP_PORT", "1"), ("ZOO_SERVICE_HOST", "10.0.0.1")];
+    assert!(matches!(container(&service).unwrap().zookeeper, ZooKeeper::Undecided(_)));
     assert!(matches!(with("").unwrap().zookeeper, ZooKeeper::Unused));
 }
 
@@ -51,6 +57,10 @@ fn a_zookeeper_that_cannot_be_stood_in_for_stops_the_node() {
     for (variable, value, expected) in [
         ("ZOO_ENABLE_AUTH", "yes", "neither TLS nor logins"),
         ("ZOOKEEPER_SECURE_CLIENT_PORT", "2182", "neither TLS nor logins"),
+        ("KAFKA_OPTS", "-Xmx1g -Dzookeeper.requireClientAuthScheme=sasl", "neither TLS nor logins"),
+        ("SERVER_JVMFLAGS", "-Dzookeeper.sessionRequireClientSASLAuth=true", "neither TLS nor logins"),
+        ("ZOO_CFG_EXTRA", "tickTime=1 secureClientPort=2182", "neither TLS nor logins"),
+        ("ZOO_MY_ID", "2", "nothing lists the others"),
         ("ZOOKEEPER_CLIENT_PORT", "high", "write a number"),
         ("ZOO_SERVERS", "a:2888:3888,b:2888:3888", "lacks this one's id"),
         ("ZOO_SERVERS", "a,b", "write host:port:port"),
@@ -58,7 +68,7 @@ fn a_zookeeper_that_cannot_be_stood_in_for_stops_the_node() {
         let error = container(&[(variable, value)]).unwrap_err();
         assert!(error.contains(expected), "{variable}: {error}");
     }
-    container(&[("ZOO_ENABLE_AUTH", "no")]).unwrap();
+    container(&[("ZOO_ENABLE_AUTH", "no"), ("JVMFLAGS", "-Dzookeeper.enforce.auth.enabled=false")]).unwrap();
 }
 
 #[test]
@@ -73,12 +83,64 @@ fn a_broker_without_an_id_gets_one_from_its_address_and_its_settings_read_back_t
 }
 
 #[test]
-fn as_in_kafka_the_roles_decide_between_zookeeper_and_a_quorum() {
-    let both = "zookeeper.connect=zk:2181 controller.quorum.voters=1@localhost:2";
-    assert!(matches!(with(both).unwrap().zookeeper, ZooKeeper::Connect(_)));
-    let config = with(&format!("{both} process.roles=broker,controller")).unwrap();
-    assert!(matches!(config.zookeeper, ZooKeeper::Unused));
-    assert!(config.notes().iter().any(|note| note.to_string().starts_with("ZooKeeper is unused")));
+fn voters_or_the_role_of_controller_take_the_place_of_zookeeper() {
+    for setting in ["controller.quorum.voters=1@localhost:2", "process.roles=broker,controller"] {
+        let config = with(&format!("zookeeper.connect=zk:2181 {setting}")).unwrap();
+        assert!(matches!(config.zookeeper, ZooKeeper::Unused));
+        assert!(config.notes().iter().any(|note| note.to_string().starts_with("ZooKeeper is unused")));
+    }
+    assert!(matches!(with("zookeeper.connect=zk process.roles=broker").unwrap().zookeeper, ZooKeeper::Connect(_)));
+}
+
+#[test]
+fn a_broker_knows_that_it_asks_for_a_protected_zookeeper() {
+    for (setting, expected) in [
+        ("zookeeper.set.acl=true", Some(Connect::ACLS)),
+        ("zookeeper.set.acl=true zookeeper.ssl.client.enable=TRUE", Some(Connect::TLS)),
+        ("zookeeper.set.acl=false", None),
+    ] {
+        let config = with(&format!("zookeeper.connect=zk {setting}")).unwrap();
+        assert!(matches!(config.zookeeper, ZooKeeper::Connect(it) if it.protection == expected), "{setting}");
+    }
+}
+
+#[test]
+fn an_ensemble_can_be_listed_in_a_mounted_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("zoo.cfg");
+    std::fs::write(&file, "dataDir=/data\nserver.1=a:2888:3888;2181\nserver.2=b:2888:3888;2182\n").unwrap();
+    let sources = Sources { environment: [("ZOO_MY_ID".to_owned(), "2".to_owned())].into(), ..Sources::default() };
+    let server = stand_in::Server::of_container(&sources, &file).unwrap();
+    assert_eq!(server.settings()["controller.quorum.voters"], "2181001@a:2888,2181002@b:2888");
+    assert_eq!(server.client_port, 2182);
+}
+
+#[test]
+fn the_directory_that_holds_data_is_found_and_two_are_refused() {
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let paths = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+    assert_eq!(image::used_directory(&paths).unwrap(), None);
+    std::fs::write(folders[1].path().join("node.json"), "").unwrap();
+    assert_eq!(image::used_directory(&paths).unwrap(), Some(paths[1]));
+    std::fs::write(folders[0].path().join("node.copy.json"), "").unwrap();
+    assert!(image::used_directory(&paths).unwrap_err().to_string().contains("set log.dirs"));
+
+    let partition = folders[0].path().join("orders-0");
+    std::fs::create_dir(&partition).unwrap();
+    assert!(!image::holds_topic(folders[0].path()));
+    std::fs::write(partition.join("topic.json"), "").unwrap();
+    assert!(image::holds_topic(folders[0].path()));
+}
+
+#[test]
+fn a_leftover_host_name_changes_nothing_without_a_plaintext_listener() {
+    let named = "listeners=INTERNAL://localhost:1 listener.security.protocol.map=INTERNAL:PLAINTEXT";
+    for settings in ["", "controller.quorum.voters=1@localhost:2", named] {
+        let config = with(&format!("{settings} advertised.host.name=a")).unwrap();
+        assert!(config.notes().iter().any(|note| note.to_string().starts_with("advertised.host.name is ignored")));
+        let (found, plain) = (effective(Ok(config)), effective(with(settings)));
+        assert!(["listeners", "advertised.listeners"].iter().all(|it| found[*it] == plain[*it]), "{settings}");
+    }
 }
 
 #[test]
@@ -99,7 +161,8 @@ fn an_address_can_be_given_as_a_host_and_a_port() {
         ("advertised.host.name=a listeners=PLAINTEXT://:3", ":3", "a:3"),
         ("advertised.host.name=a advertised.listeners=PLAINTEXT://b:4", ":4", "b:4"),
     ] {
-        let found = effective(with(settings));
+        let overrides: Vec<_> = settings.split(' ').collect();
+        let found = effective(load(b"", &[("HIGHWATER_IMAGE", "true")], &overrides));
         assert!(found["listeners"].starts_with(&format!("PLAINTEXT://{bound},")), "{settings}: {found:?}");
         assert_eq!(found["advertised.listeners"], format!("PLAINTEXT://{told}"), "{settings}");
     }

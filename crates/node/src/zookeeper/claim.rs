@@ -24,6 +24,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// This outlasts the session of a Kafka broker that was killed.
 const KAFKA_SESSION: Duration = Duration::from_secs(30);
+/// How long a new broker tries a ZooKeeper that does not take its claim.
+const REFUSAL_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Claim {
     env: Env,
@@ -39,8 +41,10 @@ pub(crate) struct Claim {
 /// What one look at the address shows.
 enum Finding {
     Alone,
-    /// No ZooKeeper answers, or it does not take the claim.
+    /// No ZooKeeper answers.
     Unknown,
+    /// A ZooKeeper answers, and does not take the claim.
+    Refused(String),
     /// Another broker has made a claim.
     Rival(String),
     /// A broker of Apache Kafka is registered.
@@ -48,9 +52,20 @@ enum Finding {
     StandIn(Address),
 }
 
+impl Finding {
+    /// Returns why a ZooKeeper may be hiding other brokers. Silence does not dispel an earlier doubt.
+    fn doubt(&self, earlier: Option<String>) -> Option<String> {
+        match self {
+            Self::Refused(cause) => Some(cause.clone()),
+            Self::Unknown => earlier,
+            _ => None,
+        }
+    }
+}
+
 impl Claim {
     /// Makes the claim if it can, and fails if another broker has made one. `is_new` says that the broker has not been
-    /// its own controller yet.
+    /// its own controller yet. Such a broker also fails if a ZooKeeper is there and does not take the claim.
     pub async fn make(
         env: &Env,
         config: &Config,
@@ -68,14 +83,22 @@ impl Claim {
             may_warn: true,
         };
         let started = Instant::now();
+        let uses_tls = claim.connect.protection == Some(Connect::TLS);
+        let mut doubt = uses_tls.then(|| format!("it does not speak TLS to ZooKeeper, as {} asks", Connect::TLS));
         loop {
             let finding = claim.check().await;
+            doubt = finding.doubt(doubt).filter(|_| is_new);
             let is_settled = !is_new || started.elapsed() >= SETTLE_TIME;
             let may_pass = matches!(finding, Finding::Kafka(_)) && started.elapsed() < KAFKA_SESSION;
             match (claim.error(&finding), claim.connect.needs_peers) {
                 (Some(_), None) if may_pass => {}
                 (Some(error), _) => return Err(error),
                 (None, Some(setting)) => return Err(claim.several(format!("its {setting} asks for more than one"))),
+                (None, None) if doubt.is_some() => {
+                    if let Some(cause) = doubt.take_if(|_| started.elapsed() >= REFUSAL_WAIT) {
+                        return Err(ZooKeeperError::Unchecked { cause, advice: claim.advice });
+                    }
+                }
                 (None, None) if is_settled || matches!(finding, Finding::Unknown) => return Ok(claim),
                 (None, None) => {}
             }
@@ -102,21 +125,26 @@ impl Claim {
             self.session = Some(session);
             return finding;
         }
+        let mut finding = Finding::Unknown;
         for (server, address) in probe(&self.env, &self.connect.servers).await {
             match server {
                 Server::StandIn => return Finding::StandIn(address),
                 Server::LoneBroker => return Finding::Rival(format!("another one answers at {address}")),
                 Server::ZooKeeper => match self.write(&address).await {
                     Ok(finding) => return finding,
-                    Err(error) if mem::take(&mut self.may_warn) => {
-                        tracing::warn!("ZooKeeper at {address} cannot show whether there are other brokers: {error}");
+                    Err(error) => {
+                        let cause =
+                            format!("ZooKeeper at {address} cannot show whether there are other brokers: {error}");
+                        if mem::take(&mut self.may_warn) {
+                            tracing::warn!("{cause}");
+                        }
+                        finding = Finding::Refused(cause);
                     }
-                    Err(_) => {}
                 },
                 Server::NotServing | Server::Refusing => {}
             }
         }
-        Finding::Unknown
+        finding
     }
 
     /// Opens a session and writes the claim. It takes the place of one with the same broker id, whose storage is gone.
@@ -161,7 +189,7 @@ impl Claim {
 
     fn error(&self, finding: &Finding) -> Option<ZooKeeperError> {
         match finding {
-            Finding::Alone | Finding::Unknown => None,
+            Finding::Alone | Finding::Unknown | Finding::Refused(_) => None,
             Finding::Rival(evidence) => Some(self.several(evidence.clone())),
             Finding::Kafka(id) => Some(self.several(format!("Apache Kafka is registered in ZooKeeper as broker {id}"))),
             Finding::StandIn(address) => {
@@ -177,4 +205,17 @@ impl Claim {
 
 fn broker_id(claim: &str) -> &str {
     claim.split_once('@').map_or(claim, |(id, _)| id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_claim_that_holds_dispels_a_refusal() {
+        let refused = Finding::Refused("no login".to_owned()).doubt(None);
+        assert_eq!(Finding::Unknown.doubt(refused.clone()).as_deref(), Some("no login"));
+        assert_eq!(Finding::Alone.doubt(refused), None);
+        assert_eq!(Finding::Unknown.doubt(None), None);
+    }
 }

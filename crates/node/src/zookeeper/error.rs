@@ -25,6 +25,13 @@ pub enum ZooKeeperError {
          answers at {address}; start that controller again, or empty the directory"
     )]
     WasJoined { address: Address, directory: PathBuf },
+    #[error("this broker cannot tell whether it is the only one, since {cause}. {advice}")]
+    Unchecked { cause: String, advice: String },
+    #[error(
+        "{setting} asks for a protected ZooKeeper, and the controller that stands in for one at {address} has neither \
+         TLS nor logins; remove it, or give the brokers controller.quorum.voters and a protected controller listener"
+    )]
+    Unprotected { setting: &'static str, address: Address },
     #[error("node {0} is a controller that stands in for ZooKeeper; give this broker another broker.id")]
     IdOfController(i32),
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::error::{ZooKeeperError, advice};
-use super::probe::{Server, probe};
+use super::probe::{Server, call, probe};
 use crate::Config;
 use crate::config::Connect;
 
@@ -60,6 +60,7 @@ enum Obstacle {
     WasJoined,
     OtherBroker,
     NeedsPeers(&'static str),
+    Unprotected(&'static str),
 }
 
 /// Asks at `zookeeper.connect` until there is an answer, and changes `config` to fit it.
@@ -84,6 +85,7 @@ pub(crate) async fn locate(env: &Env, config: &mut Config, connect: &Connect) ->
         let address = address.unwrap_or_else(|| connect.servers[0].clone());
         match next_step(server, history, connect, started.elapsed()) {
             Step::Join => {
+                call(env, &address).await;
                 if let Some(voters) = ask_for_voters(env, &connect.servers, &Credentials::default()).await {
                     if voters.contains_key(&config.node_id) {
                         return Err(ZooKeeperError::IdOfController(config.node_id.0));
@@ -108,6 +110,7 @@ pub(crate) async fn locate(env: &Env, config: &mut Config, connect: &Connect) ->
                 return Err(match obstacle {
                     Obstacle::WasAlone => ZooKeeperError::WasAlone { address, directory },
                     Obstacle::WasJoined => ZooKeeperError::WasJoined { address, directory },
+                    Obstacle::Unprotected(setting) => ZooKeeperError::Unprotected { setting, address },
                     Obstacle::OtherBroker => {
                         ZooKeeperError::SeveralBrokers { evidence: format!("another one answers at {address}"), advice }
                     }
@@ -129,7 +132,9 @@ pub(crate) async fn locate(env: &Env, config: &mut Config, connect: &Connect) ->
 fn next_step(server: Option<Server>, history: History, connect: &Connect, waited: Duration) -> Step {
     match (server, history, connect.needs_peers) {
         (Some(Server::StandIn), History::OwnController, _) => Step::Stop(Obstacle::WasAlone),
-        (Some(Server::StandIn), ..) => Step::Join,
+        (Some(Server::StandIn), ..) => {
+            connect.protection.map_or(Step::Join, |it| Step::Stop(Obstacle::Unprotected(it)))
+        }
         (Some(Server::LoneBroker | Server::ZooKeeper), History::Joined, _) => Step::Stop(Obstacle::WasJoined),
         (Some(Server::LoneBroker), ..) => Step::Stop(Obstacle::OtherBroker),
         (Some(Server::ZooKeeper), ..) => Step::Claim,
@@ -159,8 +164,17 @@ mod tests {
     fn step(server: Option<Server>, history: History, host: &str, needs_peers: bool, seconds: u64) -> Step {
         let servers = vec![Address { host: host.to_owned(), port: 2181 }];
         let needs_peers = needs_peers.then_some("min.insync.replicas");
-        let connect = Connect { servers, chroot: String::new(), needs_peers, generated_id: false };
+        let connect = Connect { servers, chroot: String::new(), needs_peers, generated_id: false, protection: None };
         next_step(server, history, &connect, Duration::from_secs(seconds))
+    }
+
+    #[test]
+    fn a_broker_that_asks_for_protection_does_not_join_an_open_controller() {
+        let protection = Some(Connect::ACLS);
+        let connect =
+            Connect { servers: Vec::new(), chroot: String::new(), needs_peers: None, generated_id: false, protection };
+        let step = next_step(Some(Server::StandIn), History::New, &connect, Duration::ZERO);
+        assert_eq!(step, Step::Stop(Obstacle::Unprotected(Connect::ACLS)));
     }
 
     #[test]

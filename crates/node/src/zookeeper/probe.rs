@@ -12,6 +12,8 @@ use tokio::time::timeout;
 /// Our own answers to `srvr` hold one of these.
 pub(super) const STAND_IN: &str = "a Highwater controller stands in for ZooKeeper";
 pub(super) const LONE_BROKER: &str = "a Highwater broker that is its own controller";
+/// Only our brokers send this command. It makes a node that may be the ZooKeeper service take on that role.
+pub(super) const CALL: &[u8; 4] = b"hwzk";
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: u64 = 4096;
 
@@ -35,6 +37,18 @@ pub(super) async fn probe(env: &Env, servers: &[Address]) -> Vec<(Server, Addres
     let mut found: Vec<_> = join_all(questions).await.into_iter().flatten().collect();
     found.sort_by_key(|(server, _)| *server);
     found
+}
+
+/// Tells the node at `address`, which has answered as a stand-in, that a broker wants to join it. If this fails, so
+/// does the joining, and the broker tries both again.
+pub(super) async fn call(env: &Env, address: &Address) {
+    let calling = async {
+        let mut socket = channel::dial(&*env.net, address).await.ok()?;
+        socket.write_all(CALL).await.ok()?;
+        // The node closes the connection when it has read the command.
+        socket.read_u8().await.ok()
+    };
+    _ = timeout(ANSWER_TIMEOUT, calling).await;
 }
 
 async fn ask(env: &Env, address: &Address) -> Option<Server> {

@@ -56,6 +56,7 @@ pub(crate) async fn settle(env: &Env, config: &mut Config) -> Result<Settled, Zo
             Found::StandIn => Watch::Nothing,
         },
         ZooKeeper::Undecided(other) if has_run(env, &other) => {
+            log_way_back(&other);
             *config = *other;
             Watch::Nothing
         }
@@ -99,11 +100,16 @@ impl Watch {
             Self::OwnPort(listener) => match answer_as_lone_broker(env.clone(), roles.clone(), listener).await {},
             Self::Call(listener, other) => {
                 wait_for_call(env.clone(), roles.clone(), listener).await;
-                info!("this node has no topics and is called as ZooKeeper, so it starts again in that role");
+                info!("this node has no topics and a broker calls it as ZooKeeper, so it starts again in that role");
+                log_way_back(&other);
                 Ok(*other)
             }
         }
     }
+}
+
+fn log_way_back(stand_in: &Config) {
+    info!("to make this node a broker again, and lose its cluster, delete {}", stand_in.directory.display());
 }
 
 fn has_run(env: &Env, config: &Config) -> bool {

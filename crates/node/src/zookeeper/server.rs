@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::probe::{LONE_BROKER, STAND_IN};
+use super::probe::{CALL, LONE_BROKER, STAND_IN};
 use crate::roles::Roles;
 
 /// The most connections that have not said what they want yet, or are being answered.
@@ -36,7 +36,7 @@ enum Role {
         controller: mpsc::Sender<Accepted>,
     },
     LoneBroker,
-    /// The token is cancelled when the node has answered as a stand-in.
+    /// The token is cancelled when a broker wants to join the node. Health checks change nothing.
     Undecided(CancellationToken),
 }
 
@@ -69,7 +69,7 @@ pub(crate) async fn answer_as_lone_broker(env: Env, roles: Arc<Roles>, listener:
     serve(env, roles, listener, Role::LoneBroker).await
 }
 
-/// Returns when the node has been called as a ZooKeeper while it has no topic.
+/// Returns when a broker has called the node as its ZooKeeper while it has no topic.
 pub(crate) async fn wait_for_call(env: Env, roles: Arc<Roles>, listener: Box<dyn Listener>) {
     // Until then, the node does not know its topics.
     if let Some(broker) = roles.broker.get() {
@@ -109,6 +109,15 @@ async fn handle((mut socket, address): Accepted, roles: &Roles, role: &Role) -> 
         Role::LoneBroker => true,
         Role::Undecided(_) => !roles.image().topics.is_empty(),
     };
+    if let (Role::Undecided(called), false) = (role, is_lone_broker) {
+        if &command == CALL {
+            called.cancel();
+        }
+        // A job that found this node's own broker in the list would create its topics there.
+        if &command == b"dump" {
+            return finish(socket, "").await;
+        }
+    }
     let status = roles.controller.get().map(|controller| controller.status()).filter(|status| status.ready);
     let mode = status.map(|status| match role {
         Role::StandIn { is_ensemble: true, .. } if status.active => "leader",
@@ -118,11 +127,12 @@ async fn handle((mut socket, address): Accepted, roles: &Roles, role: &Role) -> 
     let Some(answer) = answer(&command, if is_lone_broker { LONE_BROKER } else { STAND_IN }, mode, roles) else {
         return Ok(());
     };
+    finish(socket, &answer).await
+}
+
+async fn finish(mut socket: Box<dyn Socket>, answer: &str) -> io::Result<()> {
     socket.write_all(answer.as_bytes()).await?;
     socket.shutdown().await?;
-    if let (Role::Undecided(called), false) = (role, is_lone_broker) {
-        called.cancel();
-    }
     // Closing a socket with unread bytes would reset the connection, and could lose the answer.
     tokio::io::copy(&mut socket.take(MAX_TRAILING_BYTES), &mut tokio::io::sink()).await.map(drop)
 }

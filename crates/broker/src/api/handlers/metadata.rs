@@ -144,8 +144,9 @@ async fn create_missing(
         return not_created;
     }
     for name in names {
+        let is_pending = cx.services.pending_topics.borrow().contains(name.as_str());
         match permissions.require_on_cluster_or_topic(Operation::Create, name) {
-            Ok(()) if missing.len() < MAX_CREATED => missing.push(name),
+            Ok(()) if !is_pending && missing.len() < MAX_CREATED => missing.push(name),
             Ok(()) => _ = not_created.insert(name.clone(), ResponseError::LeaderNotAvailable),
             Err(denied) => _ = not_created.insert(name.clone(), denied.into()),
         }
