@@ -34,7 +34,7 @@ pub struct ClientConnection {
 pub enum Disconnect {
     /// The client must ask another broker for a coordinator. It gets the response first.
     StaleCoordinator,
-    /// The producer has moved on to a newer connection. There is no response.
+    /// The client has moved on to a newer connection. There is no response.
     Abandoned,
 }
 

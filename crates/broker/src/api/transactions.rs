@@ -75,7 +75,7 @@ pub async fn unused_producer_id(cx: &RequestContext<'_>) -> Result<ProducerId, R
     next.ok().flatten().map(ProducerId).ok_or(ResponseError::CoordinatorLoadInProgress)
 }
 
-/// Ends a connection that its producer has abandoned. Returns an error for the response, which is never sent.
+/// Ends a connection that its client has abandoned. Returns an error for the response, which is never sent.
 pub fn close_abandoned(cx: &RequestContext<'_>) -> ResponseError {
     _ = cx.client.disconnect.set(Disconnect::Abandoned);
     ResponseError::CoordinatorNotAvailable

@@ -20,8 +20,8 @@ impl ConnectionIds {
 }
 
 impl ConnectionId {
-    /// Records that a producer, whose newest connection so far is `self`, has used `connection`. Returns false if the
-    /// producer has abandoned that connection.
+    /// Records that a client, whose newest connection so far is `self`, has used `connection`. Returns false if the
+    /// client has abandoned that connection.
     pub fn advance_to(&mut self, connection: Self) -> bool {
         *self = connection.max(*self);
         *self == connection

@@ -20,7 +20,7 @@ pub enum CloseReason {
     UnacknowledgedWrite(PartitionError),
     #[error("it looks for a coordinator, and this broker is cut off from the cluster")]
     StaleCoordinator,
-    #[error("its transactional producer has used a newer connection since")]
+    #[error("its producer or consumer has used a newer connection since")]
     Abandoned,
     #[error(transparent)]
     Io(#[from] io::Error),

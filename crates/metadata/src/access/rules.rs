@@ -52,7 +52,7 @@ impl AclSet {
         Arc::make_mut(&mut self.0).retain(|rule| removed.binary_search(&rule).is_err());
     }
 
-    pub(crate) fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
+    pub fn of_type(&self, resource_type: ResourceType) -> Section<'_> {
         section(&self.0, |rule| rule.resource_type.cmp(&resource_type))
     }
 

@@ -17,6 +17,7 @@ use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::groups::{client_identity, identity, send_to_group, unexpected};
 use crate::api::limits::check_name_count;
 use crate::api::request::RequestContext;
+use crate::api::transactions::close_abandoned;
 use crate::error::AdminError;
 use crate::group::state::{
     Assignor, ConsumerHeartbeat, ConsumerHeartbeatAnswer, GroupRequest, GroupResponse, JOIN_EPOCH, STATIC_LEAVE_EPOCH,
@@ -81,6 +82,7 @@ async fn heartbeat(
     match send_to_group(cx, &request.group_id, GroupRequest::ConsumerHeartbeat(Box::new(heartbeat))).await {
         Ok(GroupResponse::ConsumerHeartbeat(answer)) => Ok(answer),
         Ok(GroupResponse::CannotUpgrade(why)) => Err(AdminError::new(ResponseError::GroupIdNotFound, why)),
+        Ok(GroupResponse::AbandonedConnection) => Err(AdminError::new(close_abandoned(cx), "")),
         Ok(other) => unexpected(&other),
         Err(error) => Err(AdminError::new(error, advice(error))),
     }
@@ -142,6 +144,7 @@ fn convert(cx: &RequestContext<'_>, request: &ConsumerGroupHeartbeatRequest) -> 
     Ok(ConsumerHeartbeat {
         member: identity(&request.member_id, request.instance_id.as_deref()),
         epoch: request.member_epoch,
+        connection: cx.client.id,
         client: client_identity(cx),
         rack: request.rack_id.as_deref().map(Arc::from),
         rebalance_timeout: (request.rebalance_timeout_ms >= 0).then(|| millis(request.rebalance_timeout_ms)),

@@ -84,6 +84,8 @@ pub struct Member {
     pub pending_sync_since: Option<MonotonicTime>,
     /// The member's epoch in the consumer group that this one was. It passes until the next generation begins.
     pub earlier_generation: Option<i32>,
+    /// That epoch is not stored. So if the group was loaded before the next generation, any earlier one passes.
+    pub is_generation_unknown: bool,
 }
 
 impl Member {
@@ -97,6 +99,7 @@ impl Member {
             syncing: None,
             pending_sync_since: None,
             earlier_generation: None,
+            is_generation_unknown: false,
         }
     }
 
@@ -206,7 +209,8 @@ impl Group {
     ) -> Result<(), ResponseError> {
         let current = self.generation;
         let member = self.identify(who)?;
-        if generation != current && Some(generation) != member.earlier_generation {
+        let may_be_its_epoch = member.is_generation_unknown && (1..current).contains(&generation);
+        if generation != current && Some(generation) != member.earlier_generation && !may_be_its_epoch {
             return Err(ResponseError::IllegalGeneration);
         }
         member.last_heartbeat = now;
@@ -282,7 +286,9 @@ impl Group {
                 protocols: vec![(group_metadata.protocol.clone().unwrap_or_default(), entry.subscription)],
             };
             let member = Member::new(entry.identity.instance, config, MonotonicTime::default());
-            self.insert(entry.identity.id, Member { assignment: entry.assignment, ..member });
+            // Only a downgrade stores members without a leader.
+            let is_generation_unknown = group_metadata.leader.is_none();
+            self.insert(entry.identity.id, Member { assignment: entry.assignment, is_generation_unknown, ..member });
         }
         self.state = if self.members.is_empty() { GroupState::Empty } else { GroupState::Stable };
         self.generation = group_metadata.generation;

@@ -33,7 +33,8 @@ pub enum GroupRequest {
     Heartbeat { member: MemberIdentity, generation: i32 },
     /// This is answered by [`GroupResponse::Each`].
     Leave(Vec<Leaver>),
-    /// This is answered by [`GroupResponse::ConsumerHeartbeat`] or [`GroupResponse::CannotUpgrade`].
+    /// This is answered by [`GroupResponse::ConsumerHeartbeat`], [`GroupResponse::CannotUpgrade`] or
+    /// [`GroupResponse::AbandonedConnection`].
     ConsumerHeartbeat(Box<ConsumerHeartbeat>),
     /// This is answered by [`GroupResponse::Each`], with a result for each partition.
     Commit(Commit),
@@ -66,7 +67,7 @@ pub enum GroupResponse {
     ConsumerHeartbeat(ConsumerHeartbeatAnswer),
     /// The classic group cannot take a member of the consumer protocol, for this reason.
     CannotUpgrade(&'static str),
-    /// A transactional commit came on a connection that its producer has abandoned, and had no effect.
+    /// A transactional commit or a heartbeat came on a connection that its client has abandoned, and had no effect.
     AbandonedConnection,
 }
 

@@ -37,7 +37,7 @@ pub use self::consumer::{
     Assignor, ClientIdentity, ConsumerDescription, ConsumerGroupConfig, ConsumerGroupDescription, ConsumerHeartbeat,
     ConsumerHeartbeatAnswer, JOIN_EPOCH, STATIC_LEAVE_EPOCH, check_pattern,
 };
-use self::consumer::{StoredConsumerGroup, TopicChanges};
+use self::consumer::{MATCHING_STEP_INTERVAL, MATCHING_STEP_WORK, StoredConsumerGroup, TopicChanges};
 use self::group::Group;
 pub use self::memory::MemoryUsage;
 pub use self::messages::*;
@@ -77,6 +77,9 @@ pub struct GroupMetadataManager {
     groups: BTreeMap<GroupId, Box<Group>>,
     /// When to check each group again. A timer may fire too early, because a heartbeat does not move it.
     timers: BTreeSet<(MonotonicTime, GroupId)>,
+    /// The timers ask for no poll before this time. The groups that got no share of a step of matching stay due, and
+    /// so come first in the next.
+    timers_after: MonotonicTime,
     next_expiry: MonotonicTime,
     /// While an expiry pass is under way, this has the time of its next step and the last group that it has checked.
     expiry_cursor: Option<(MonotonicTime, GroupId)>,
@@ -91,6 +94,8 @@ struct ShardContext {
     now: Now,
     image: Arc<MetadataImage>,
     rng: fastrand::Rng,
+    /// How much work is left for matching patterns until the end of the next poll.
+    matching_work: usize,
     writes: Writes,
     producers: TransactionalProducers,
     replies: Vec<(RequestId, GroupResult)>,
@@ -185,6 +190,7 @@ impl Loader {
             now,
             image,
             rng,
+            matching_work: MATCHING_STEP_WORK,
             writes: Writes::default(),
             producers: self.producers,
             replies: Vec::new(),
@@ -196,6 +202,7 @@ impl Loader {
         let mut manager = GroupMetadataManager {
             groups: self.groups,
             timers: BTreeSet::new(),
+            timers_after: now.moment,
             next_expiry: now.moment,
             expiry_cursor: None,
             leadership: LeadershipCheck::default(),
@@ -316,7 +323,7 @@ impl GroupMetadataManager {
     pub fn poll_timeout(&self) -> Option<MonotonicTime> {
         let expiry = self.expiry_due();
         let own = if self.is_confirmed() {
-            Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(*at)))
+            Some(self.timers.first().map_or(expiry, |(at, _)| expiry.min(self.timers_after.max(*at))))
         } else {
             self.leadership.poll_timeout()
         };
@@ -335,6 +342,9 @@ impl GroupMetadataManager {
         let due = self.timers.iter().take_while(|(at, _)| *at <= now.moment);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
             self.with_group(&id, Group::poll);
+        }
+        if std::mem::replace(&mut self.context.matching_work, MATCHING_STEP_WORK) == 0 {
+            self.timers_after = now.moment + MATCHING_STEP_INTERVAL;
         }
         if self.expiry_due() <= now.moment {
             self.expire_some();

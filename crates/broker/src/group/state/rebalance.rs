@@ -229,6 +229,7 @@ impl Group {
         for (id, member) in &mut self.members {
             member.pending_sync_since = Some(context.now.moment);
             member.earlier_generation = None;
+            member.is_generation_unknown = false;
             if let Some(request_id) = member.joining.take() {
                 member.last_heartbeat = context.now.moment;
                 answered.push((request_id, id.clone()));

@@ -46,7 +46,9 @@ impl ConsumerGroup {
         }
         self.update_target(budget, context);
 
-        self.members.get_mut(&id).expect("it was admitted").shown_epoch = request.epoch;
+        let member = self.members.get_mut(&id).expect("it was admitted");
+        member.shown_epoch = request.epoch;
+        member.connection = request.connection;
         let missed_answer = request.epoch != self.members[&id].current.epoch;
         let has_changed = self.reconcile(&id, request.owned.as_deref());
         let must_revoke = !self.members[&id].current.revoking.is_empty();

@@ -6,6 +6,7 @@ use std::time::Duration;
 use highwater_metadata::{MonotonicTime, PartitionId};
 
 use super::{ConsumerGroupConfig, ConsumerMetadata};
+use crate::coordinator::ConnectionId;
 
 #[derive(Debug, Default)]
 pub struct Consumer {
@@ -18,6 +19,8 @@ pub struct Consumer {
     pub awaited: Option<(Awaited, MonotonicTime)>,
     /// The latest epoch that the member has sent. A heartbeat with an earlier one was overtaken.
     pub shown_epoch: i32,
+    /// The newest connection on which it has sent a heartbeat to this coordinator.
+    pub connection: ConnectionId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

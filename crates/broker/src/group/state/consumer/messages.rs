@@ -8,6 +8,7 @@ use bytes::Bytes;
 use highwater_metadata::PartitionId;
 
 use super::assignor::Assignor;
+use crate::coordinator::ConnectionId;
 use crate::group::state::{MemberId, MemberIdentity, TopicName};
 
 /// With this epoch a member joins, or joins again.
@@ -22,6 +23,7 @@ pub struct ConsumerHeartbeat {
     /// An empty id asks the coordinator to choose one.
     pub member: MemberIdentity,
     pub epoch: i32,
+    pub connection: ConnectionId,
     pub client: ClientIdentity,
     pub rack: Option<Arc<str>>,
     pub rebalance_timeout: Option<Duration>,

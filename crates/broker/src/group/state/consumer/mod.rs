@@ -18,11 +18,13 @@ mod migration;
 mod patterns;
 mod record;
 mod requests;
+mod subscriptions;
 mod target;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use highwater_metadata::{MonotonicTime, PartitionId, Reason, Timestamp};
 use kafka_protocol::ResponseError;
@@ -33,7 +35,7 @@ pub use self::load::StoredConsumerGroup;
 use self::member::{Awaited, Consumer, CurrentAssignment};
 pub use self::messages::*;
 use self::patterns::Patterns;
-pub use self::patterns::check_pattern;
+pub use self::patterns::{MATCHING_STEP_INTERVAL, MATCHING_STEP_WORK, check_pattern};
 pub use self::record::ConsumerRecord;
 pub use self::target::TopicChanges;
 use super::group::truncate_255;
@@ -67,6 +69,8 @@ pub struct ConsumerGroup {
     check_target_at: Option<MonotonicTime>,
     /// The assignor does not run again before this time.
     assign_after: MonotonicTime,
+    /// The pause after an assignment. It begins at the next reading of the clock, which is after that work.
+    pause: Option<Duration>,
     /// The records that were applied, and that the group has yet to queue for the log.
     pub unwritten: Vec<ConsumerRecord>,
 }

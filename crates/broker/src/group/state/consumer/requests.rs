@@ -35,6 +35,12 @@ impl Group {
     }
 
     fn consumer_heartbeat(&mut self, mut request: ConsumerHeartbeat, context: &mut ShardContext) -> GroupResult {
+        // A delayed heartbeat could release partitions that its member has been given since. If the client does still
+        // use the connection, closing it makes the client open one that is the newest.
+        let member = self.consumer.as_mut().and_then(|consumer| consumer.members.get_mut(&request.member.id));
+        if member.is_some_and(|member| !member.connection.advance_to(request.connection)) {
+            return Ok(GroupResponse::AbandonedConnection);
+        }
         if request.epoch < JOIN_EPOCH {
             return self.consumer_leave(request, context);
         }

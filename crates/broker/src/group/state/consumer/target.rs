@@ -1,16 +1,17 @@
 //! Raises the group epoch, and keeps the target assignment in line with the members and their topics.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::protocol::Report;
+use highwater_metadata::settings::keys;
 use highwater_metadata::{MetadataImage, MonotonicTime, PartitionId, Reason, TopicId};
 
 use super::assignor::{Assignor, GroupSpec, MemberSpec};
-use super::patterns::MATCH_BYTES;
-use super::{ConsumerGroup, ConsumerGroupConfig, ConsumerMetadata, ConsumerRecord, PARTITION_BYTES};
+use super::patterns::{MATCH_BYTES, MATCHING_STEP_INTERVAL};
+use super::subscriptions::Subscriptions;
+use super::{ConsumerGroup, ConsumerGroupConfig, ConsumerRecord, PARTITION_BYTES};
 use crate::group::state::group::truncate_255;
 use crate::group::state::memory::Budget;
 use crate::group::state::{ShardContext, TopicName};
@@ -18,9 +19,10 @@ use crate::group::state::{ShardContext, TopicName};
 /// After an assignment, a large group waits a millisecond for every so many members and partitions. The changes of that
 /// time then share one assignment, so that a thousand members that start together do not cost a thousand.
 const ITEMS_PER_MILLISECOND: usize = 100;
+/// This many topics of subscriptions count as one member or partition.
+const TOPICS_PER_ITEM: usize = 5;
 /// A group with fewer members and partitions than this does not wait.
 const LARGE_GROUP: usize = 1000;
-const MATCHING_STEP_INTERVAL: Duration = Duration::from_millis(2);
 /// A group that had no memory for more partitions tries again after this time.
 const MEMORY_RETRY: Duration = Duration::from_secs(10);
 
@@ -73,7 +75,7 @@ impl ConsumerGroup {
 
     /// Returns when [`update_target`](Self::update_target) has something to do.
     pub(super) fn assignment_due(&self) -> Option<MonotonicTime> {
-        if self.epoch != self.target_epoch {
+        if self.epoch != self.target_epoch || self.pause.is_some() {
             return Some(self.assign_after);
         }
         self.check_target_at.map(|at| at.max(self.assign_after))
@@ -88,17 +90,21 @@ impl ConsumerGroup {
         if !is_first && self.assignment_due().is_none_or(|due| now < due) {
             return;
         }
-        self.check_target_at = None;
-        if !self.match_patterns(budget, context) {
-            self.check_target_at = Some(now);
-            self.assign_after = now + MATCHING_STEP_INTERVAL;
-            if !is_first {
-                return;
-            }
+        if let Some(pause) = self.pause.take() {
+            self.assign_after = now + pause;
+            return;
+        }
+        let has_new_matches = self.match_patterns(budget, context);
+        // A change of members does not wait for a rescan, but for the first scan, without which it would revoke.
+        let has_new_members = self.epoch != self.target_epoch && self.patterns.is_scanned();
+        if !is_first && !has_new_matches && !has_new_members {
+            return;
         }
 
-        let (spec, topics) = self.spec(budget, context);
-        let size = spec.members.len() + spec.partition_counts.iter().sum::<usize>();
+        let subscriptions = Subscriptions::resolve(self, context);
+        let (spec, topics) = self.spec(&subscriptions, budget, context);
+        let partitions: usize = spec.partition_counts.iter().sum();
+        let size = spec.members.len() + partitions + subscriptions.work / TOPICS_PER_ITEM;
         let targets = self.preferred_assignor(&context.config.consumer).assign(&spec);
         let changed = self.members.iter().zip(targets).filter_map(|((id, member), target)| {
             let target = target.into_iter().map(|(topic, index)| PartitionId { topic: topics[topic], index });
@@ -107,7 +113,8 @@ impl ConsumerGroup {
         });
         let changed: Vec<_> = changed.collect();
         if size >= LARGE_GROUP {
-            self.assign_after = now + Duration::from_millis((size / ITEMS_PER_MILLISECOND) as u64);
+            self.assign_after = now + Duration::from_millis(1);
+            self.pause = Some(Duration::from_millis((size / ITEMS_PER_MILLISECOND) as u64));
         }
         if self.epoch == self.target_epoch {
             if changed.is_empty() && !is_first {
@@ -127,45 +134,55 @@ impl ConsumerGroup {
         config.assignors.iter().copied().rev().max_by_key(votes).unwrap_or(Assignor::Uniform)
     }
 
-    /// Does a step of matching, and returns false if the target should wait for more steps.
+    /// Does a step of matching, and sets when to check the target again. Returns false if a check should wait for more
+    /// steps.
     fn match_patterns(&mut self, budget: &Budget, context: &mut ShardContext) -> bool {
+        let now = context.now.moment;
+        let due = self.check_target_at.take();
         if self.patterns.is_settled() {
             return true;
         }
         // The topics that are assigned already must be found again after a failover, even at the limit.
         if self.patterns.match_count() > self.target_partitions && !self.may_grow(MATCH_BYTES, budget, context) {
-            self.check_target_at = Some(context.now.moment + MEMORY_RETRY);
+            self.check_target_at = Some(now + MEMORY_RETRY);
             return true;
         }
-        self.patterns.advance(&context.image);
-        self.patterns.is_settled()
+        if context.matching_work == 0 {
+            // The group keeps its place among the timers.
+            self.check_target_at = due.or(Some(now));
+            return false;
+        }
+        let has_ended = self.patterns.advance(&context.image, &mut context.matching_work);
+        if !self.patterns.is_settled() {
+            self.check_target_at = Some(now);
+            self.assign_after = now + MATCHING_STEP_INTERVAL;
+        }
+        has_ended && self.patterns.is_scanned()
     }
 
     /// Returns the assignor's input, and the id of each of its topics. They are in the order of their ids.
-    fn spec(&mut self, budget: &Budget, context: &mut ShardContext) -> (GroupSpec, Vec<TopicId>) {
-        let is_restricted = context.config.consumer.authorizer.is_enabled();
-        let mut known = BTreeMap::new();
-        let mut subscriptions = Vec::new();
-        let mut subscription_of = Vec::new();
-        for member in self.members.values() {
-            let ConsumerMetadata { topics, pattern, client, .. } = &member.metadata;
-            let asker = (is_restricted && pattern.is_some()).then_some((&client.principal, &client.host));
-            // Equal lists of topics are one allocation.
-            subscription_of.push(*known.entry((topics.as_ptr(), pattern, asker)).or_insert_with(|| {
-                subscriptions.push(self.topics_of(&member.metadata, context));
-                subscriptions.len() - 1
-            }));
+    fn spec(
+        &mut self,
+        subscriptions: &Subscriptions,
+        budget: &Budget,
+        context: &mut ShardContext,
+    ) -> (GroupSpec, Vec<TopicId>) {
+        let Subscriptions { sets, set_of_member, is_cut, .. } = subscriptions;
+        if *is_cut {
+            context.note_limit_exceeded(keys::GROUP_MEMORY_MAX_BYTES.name(), &budget.group);
         }
-        let topics: Vec<_> = subscriptions.iter().flatten().copied().collect::<BTreeSet<_>>().into_iter().collect();
+        let mut topics = BTreeSet::new();
+        topics.extend(sets.iter().flat_map(|set| set.iter().copied()));
+        let topics: Vec<TopicId> = topics.into_iter().collect();
         let place = |topic: &TopicId| topics.binary_search(topic).ok();
-        let members = self.members.values().zip(subscription_of).map(|(member, subscription)| MemberSpec {
+        let members = self.members.values().zip(set_of_member).map(|(member, &subscription)| MemberSpec {
             instance: member.metadata.instance.clone(),
             subscription,
             previous: member.target.iter().filter_map(|it| Some((place(&it.topic)?, it.index))).collect(),
         });
         let mut spec = GroupSpec {
             partition_counts: topics.iter().map(|id| context.image.topics[id].partitions.len()).collect(),
-            subscriptions: subscriptions.iter().map(|ids| ids.iter().filter_map(place).collect()).collect(),
+            subscriptions: sets.iter().map(|ids| ids.iter().filter_map(place).collect()).collect(),
             members: members.collect(),
         };
         let more = spec.partition_counts.iter().sum::<usize>().saturating_sub(self.target_partitions);
@@ -175,20 +192,5 @@ impl ConsumerGroup {
             self.check_target_at.get_or_insert(context.now.moment + MEMORY_RETRY);
         }
         (spec, topics)
-    }
-
-    /// Returns the existing topics that a member names, or that it matches and may describe.
-    fn topics_of(&self, metadata: &ConsumerMetadata, context: &ShardContext) -> BTreeSet<TopicId> {
-        let image = &context.image;
-        let authorizer = &context.config.consumer.authorizer;
-        let ConsumerMetadata { topics, pattern, client, .. } = metadata;
-        let address = client.address();
-        let may_describe = |topic: &&TopicName| {
-            let allows =
-                |host| authorizer.allows(image, &client.principal, host, Operation::Describe, Resource::Topic(topic));
-            address.is_some_and(allows)
-        };
-        let matched = pattern.iter().flat_map(|pattern| self.patterns.matches(pattern)).filter(may_describe);
-        topics.iter().chain(matched).filter_map(|name| image.topic_ids.get(name).copied()).collect()
     }
 }

@@ -40,6 +40,7 @@ pub fn heartbeat_fields(member: MemberIdentity, epoch: i32) -> ConsumerHeartbeat
     ConsumerHeartbeat {
         member,
         epoch,
+        connection: ConnectionId(0),
         client: ClientIdentity { id: "client".into(), host: "/127.0.0.1".into(), principal: "User:app".into() },
         rack: None,
         rebalance_timeout: None,
@@ -54,6 +55,7 @@ pub fn heartbeat_fields(member: MemberIdentity, epoch: i32) -> ConsumerHeartbeat
 struct Consumer {
     identity: MemberIdentity,
     epoch: i32,
+    connection: u64,
     topics: Vec<&'static str>,
     pattern: Option<&'static str>,
     owned: Vec<PartitionId>,
@@ -63,7 +65,15 @@ struct Consumer {
 impl Consumer {
     fn new(id: &str) -> Self {
         let identity = MemberIdentity { id: id.into(), instance: None };
-        Self { identity, epoch: 0, topics: vec!["a"], pattern: None, owned: Vec::new(), assigned: Vec::new() }
+        Self {
+            identity,
+            epoch: 0,
+            connection: 0,
+            topics: vec!["a"],
+            pattern: None,
+            owned: Vec::new(),
+            assigned: Vec::new(),
+        }
     }
 
     fn request(&self) -> GroupRequest {
@@ -72,6 +82,7 @@ impl Consumer {
             topics: Some(self.topics.iter().map(|&topic| topic.into()).collect()),
             pattern: self.pattern.map(Arc::from),
             owned: Some(self.owned.clone()),
+            connection: ConnectionId(self.connection),
             ..heartbeat_fields(self.identity.clone(), self.epoch)
         }))
     }
@@ -184,6 +195,110 @@ fn an_overtaken_heartbeat_releases_nothing() {
 }
 
 #[test]
+fn a_heartbeat_on_an_abandoned_connection_releases_nothing() {
+    let mut rig = rig(&[]);
+    let [first] = settle(&mut rig, [Consumer { connection: 2, ..Consumer::new("one") }]);
+    let mut second = Consumer::new("two");
+    second.beat(&mut rig).unwrap();
+    for epoch in [JOIN_EPOCH, -1, first.epoch] {
+        let delayed = Consumer { epoch, connection: 1, owned: Vec::new(), ..first.clone() };
+        assert_eq!(rig.ask(delayed.request()), Ok(GroupResponse::AbandonedConnection));
+        second.beat(&mut rig).unwrap();
+        assert_eq!(second.assigned, []);
+    }
+    let members = settle(&mut rig, [Consumer { connection: 3, ..first }, second]);
+    assert_eq!(members.map(|member| member.owned.len()), [3, 3]);
+}
+
+#[test]
+fn a_failover_just_after_a_downgrade_keeps_the_members_epochs_valid() {
+    let mut rig = rig(&[]);
+    let [modern] = settle(&mut rig, [Consumer::new("one")]);
+    let mut classic = Client::new();
+    let join = rig.send(classic.join());
+    rig.joined(&mut classic, join);
+    let [modern] = settle(&mut rig, [Consumer { topics: vec!["b"], ..modern }]);
+    assert!(classic.generation < modern.epoch);
+    modern.leave(&mut rig, -1);
+    rig.fail_over();
+    assert_eq!((rig.manager.list()[0].group_type, rig.commit(&classic, "a", 1)), ("classic", Ok(())));
+    let earlier = classic.clone();
+    let join = rig.send(classic.join());
+    rig.joined(&mut classic, join);
+    assert_eq!(rig.commit(&earlier, "a", 2), Err(IllegalGeneration));
+}
+
+/// Creates topics with two partitions each, in one image.
+fn add_topics(rig: &mut Rig, numbers: std::ops::Range<u128>) {
+    let image = Arc::make_mut(&mut rig.image);
+    for number in numbers {
+        let name = format!("{}-with-a-long-name-{number}", ["even", "odd"][number as usize % 2]);
+        let topic = Topic { id: topic_id(number), name: name.into(), ..Topic::clone(&image.topics[&topic_id(2)]) };
+        image.topics.insert(topic.id, Arc::new(topic));
+    }
+    resize(rig, "a", topic_id(1), 6);
+}
+
+#[test]
+fn a_rescan_does_not_hold_up_the_partitions_of_a_member_that_left() {
+    let mut rig = rig(&[]);
+    let member = |id| Consumer { topics: vec![], pattern: Some("a|odd-.*-999"), ..Consumer::new(id) };
+    let [first, second] = settle(&mut rig, [member("one"), member("two")]);
+    add_topics(&mut rig, 10..1000);
+    second.leave(&mut rig, -1);
+    rig.pass(2);
+    let [first] = settle(&mut rig, [first]);
+    assert_eq!(first.owned.len(), 6);
+    for number in 100..130 {
+        add_topics(&mut rig, number * 10..number * 10 + 10);
+        rig.pass(2);
+    }
+    assert_eq!(settle(&mut rig, [first])[0].owned.len(), 8);
+}
+
+#[test]
+fn the_groups_of_a_shard_share_one_step_of_matching_in_each_poll() {
+    let mut rig = rig(&[]);
+    for group in 0..10 {
+        rig.group = group.to_string().into();
+        settle(&mut rig, [Consumer { topics: vec![], pattern: Some("odd-.*"), ..Consumer::new("one") }]);
+    }
+    rig.causes.clear();
+    // One step is enough for one group, and not for two.
+    add_topics(&mut rig, 10..110);
+    assert!((1..10).contains(&rig.causes.len()), "{:?}", rig.causes);
+    rig.pass(100);
+    assert_eq!(rig.causes.len(), 10);
+}
+
+#[test]
+fn only_subscriptions_that_resolve_to_other_topics_count_towards_the_limit_of_an_assignment() {
+    let is_cut = |named: fn(usize) -> String| {
+        let mut rig = rig(&[
+            ("group.memory.max.bytes", "800000"),
+            ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+            ("super.users", "User:app"),
+        ]);
+        add_topics(&mut rig, 10..210);
+        for number in 0..30 {
+            let GroupRequest::ConsumerHeartbeat(mut join) = Consumer::new(&number.to_string()).request() else {
+                unreachable!()
+            };
+            join.client.host = format!("/127.0.0.{number}").into();
+            join.pattern = Some("odd-.*".into());
+            join.topics = Some([named(number).into()].into());
+            rig.ask(GroupRequest::ConsumerHeartbeat(join)).unwrap();
+        }
+        rig.pass(1000);
+        let members = describe(&mut rig).members;
+        assert!(members.iter().map(|member| member.target.len()).sum::<usize>() >= 200);
+        !rig.manager.take_limits_exceeded().is_empty()
+    };
+    assert!(!is_cut(|number| format!("missing-{number}")));
+    assert!(is_cut(|number| format!("even-with-a-long-name-{}", 10 + 2 * number)));
+}
+
+#[test]
 fn commits_and_fetches_check_the_member_epoch() {
     let mut rig = rig(&[]);
     let [member] = settle(&mut rig, [Consumer::new("one")]);
@@ -259,14 +374,7 @@ fn a_classic_group_refuses_to_convert_if_that_is_forbidden_or_would_lose_somethi
 #[test]
 fn a_pattern_is_tried_on_many_topics_in_steps_and_keeps_its_matches_through_a_failover() {
     let mut rig = rig(&[]);
-    let mut image = MetadataImage::clone(&rig.image);
-    for number in 10..410 {
-        let name = format!("{}-with-a-long-name-{number}", ["even", "odd"][number as usize % 2]);
-        let topic = Topic { id: topic_id(number), name: name.into(), ..Topic::clone(&image.topics[&topic_id(2)]) };
-        image.topics.insert(topic.id, Arc::new(topic));
-    }
-    rig.image = Arc::new(image);
-    resize(&mut rig, "a", topic_id(1), 6);
+    add_topics(&mut rig, 10..410);
     let [member] = settle(&mut rig, [Consumer { topics: vec![], pattern: Some("odd-.*"), ..Consumer::new("one") }]);
     assert!(member.owned.len() < 400);
     rig.pass(100);
