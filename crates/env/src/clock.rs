@@ -26,6 +26,7 @@ const GRACE_MICROS: u64 = 400_000;
 impl PauseAwareClock {
     pub const TICK: Duration = Duration::from_millis(200);
 
+    #[inline]
     pub fn now(&self) -> MonotonicTime {
         MonotonicTime(Duration::from_micros(self.reading(self.elapsed())))
     }
@@ -41,11 +42,13 @@ impl PauseAwareClock {
         self.limit.store(reading + GRACE_MICROS, Ordering::Release);
     }
 
+    #[inline]
     fn reading(&self, elapsed: u64) -> u64 {
         let limit = self.limit.load(Ordering::Acquire);
         elapsed.saturating_sub(self.frozen.load(Ordering::Acquire)).min(limit)
     }
 
+    #[inline]
     fn elapsed(&self) -> u64 {
         u64::try_from(self.origin.elapsed().as_micros()).unwrap_or(u64::MAX)
     }

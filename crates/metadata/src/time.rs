@@ -18,6 +18,7 @@ impl MonotonicTime {
 impl Add<Duration> for MonotonicTime {
     type Output = Self;
 
+    #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration))
     }
@@ -27,6 +28,7 @@ impl Sub for MonotonicTime {
     type Output = Duration;
 
     /// Returns zero if `earlier` is in fact later.
+    #[inline]
     fn sub(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }
@@ -40,6 +42,7 @@ pub struct Timestamp(pub i64);
 impl Add<Duration> for Timestamp {
     type Output = Self;
 
+    #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(i64::MAX)))
     }
@@ -49,6 +52,7 @@ impl Sub for Timestamp {
     type Output = Duration;
 
     /// Returns zero if `earlier` is in fact later.
+    #[inline]
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
@@ -62,6 +66,7 @@ impl From<std::time::SystemTime> for Timestamp {
 }
 
 /// Returns a duration in whole milliseconds, as reasons and messages hold it.
+#[inline]
 pub fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
 }

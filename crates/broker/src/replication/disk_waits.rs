@@ -49,6 +49,7 @@ pub struct DiskCallGuard {
     tracker: Arc<DiskWaitTracker>,
     shard: usize,
     id: u64,
+    may_be_late: bool,
 }
 
 struct Entry {
@@ -66,10 +67,20 @@ impl DiskWaitTracker {
 
     /// `allowance` is how long the call may take before it is listed at all.
     pub fn begin(self: &Arc<Self>, partition: PartitionId, call: DiskOperation, allowance: Duration) -> DiskCallGuard {
+        self.begin_at(partition, call, allowance, self.clock.now())
+    }
+
+    pub fn begin_at(
+        self: &Arc<Self>,
+        partition: PartitionId,
+        call: DiskOperation,
+        allowance: Duration,
+        began: MonotonicTime,
+    ) -> DiskCallGuard {
         let shard = (partition.topic.0.as_u128() as usize).wrapping_add(partition.index as usize) % SHARDS;
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.shards[shard].lock().push(Entry { id, partition, call, began: self.clock.now(), allowance });
-        DiskCallGuard { tracker: self.clone(), shard, id }
+        self.shards[shard].lock().push(Entry { id, partition, call, began, allowance });
+        DiskCallGuard { tracker: self.clone(), shard, id, may_be_late: true }
     }
 
     pub fn waits(&self) -> DiskWaits {
@@ -91,6 +102,13 @@ impl DiskWaitTracker {
     }
 }
 
+impl DiskCallGuard {
+    /// Ends the call. One that is known to have been quick is spared a look at the clock.
+    pub fn end(mut self, may_be_late: bool) {
+        self.may_be_late = may_be_late;
+    }
+}
+
 impl Drop for DiskCallGuard {
     fn drop(&mut self) {
         let tracker = &self.tracker;
@@ -99,6 +117,9 @@ impl Drop for DiskCallGuard {
             let index = shard.iter().position(|entry| entry.id == self.id).expect("only its guard removes an entry");
             shard.swap_remove(index)
         };
+        if !self.may_be_late {
+            return;
+        }
         let now = tracker.clock.now();
         let took = (now - entry.began).saturating_sub(entry.allowance);
         if took >= NOTABLE {

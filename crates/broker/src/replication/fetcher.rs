@@ -169,8 +169,8 @@ impl ReplicaFetcher {
                     if unwritten.bytes >= UNWRITTEN_BYTES {
                         _ = timeout(SLOW_WRITE, std::mem::take(&mut unwritten).wait(shared)).await;
                     }
-                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping, clock.now());
                     last_heard = clock.now();
+                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping, last_heard);
                 }
                 () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {
                     Duration::ZERO => return Err("it has fallen silent".into()),

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
@@ -52,7 +52,7 @@ struct Worker {
 struct WorkerState {
     queued: VecDeque<ShortJob>,
     /// What finished jobs have returned. It runs inside the runtime, where waking a task takes no system call.
-    follow_ups: Vec<Job>,
+    follow_ups: VecDeque<Job>,
     waker: Option<Waker>,
     /// The number of jobs that have begun.
     begun: u64,
@@ -161,11 +161,11 @@ impl Worker {
         let _context = self.runtime.enter();
         loop {
             self.runtime.block_on(poll_fn(|task| self.poll_queued(task)));
-            let deadline = Instant::now() + CHECK_INTERVAL;
-            while let Some(job) = self.begin_job(deadline) {
+            let mut deadline = None;
+            while let Some(job) = self.begin_job(&mut deadline) {
                 let follow_up = job();
                 let mut state = self.state.lock();
-                state.follow_ups.push(follow_up);
+                state.follow_ups.push_back(follow_up);
                 if mem::take(&mut state.job) == JobState::Stuck {
                     return state.wake();
                 }
@@ -176,23 +176,25 @@ impl Worker {
     /// Runs the follow-ups, and is ready when a job is queued. The tasks that the follow-ups wake get their turn first.
     fn poll_queued(&self, task: &mut Context<'_>) -> Poll<()> {
         let mut state = self.state.lock();
-        let follow_ups = mem::take(&mut state.follow_ups);
+        if !state.queued.is_empty() && state.follow_ups.is_empty() {
+            return Poll::Ready(());
+        }
+        while let Some(follow_up) = state.follow_ups.pop_front() {
+            MutexGuard::unlocked(&mut state, follow_up);
+        }
         if state.queued.is_empty() {
             state.waker = Some(task.waker().clone());
-        } else if follow_ups.is_empty() {
-            return Poll::Ready(());
         } else {
             task.waker().wake_by_ref();
         }
-        drop(state);
-        follow_ups.into_iter().for_each(|follow_up| follow_up());
         Poll::Pending
     }
 
     /// Many jobs that are merely slow would hold up the tasks too. So those that are left at the deadline go elsewhere.
-    fn begin_job(&self, deadline: Instant) -> Option<ShortJob> {
+    fn begin_job(&self, deadline: &mut Option<Instant>) -> Option<ShortJob> {
         let mut state = self.state.lock();
-        if !state.queued.is_empty() && Instant::now() >= deadline {
+        if state.queued.len() > 1 && Instant::now() >= *deadline.get_or_insert_with(|| Instant::now() + CHECK_INTERVAL)
+        {
             state.queued.drain(..).for_each(|job| self.disk.submit_short(job));
         }
         let job = state.queued.pop_front()?;

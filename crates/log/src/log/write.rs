@@ -16,6 +16,8 @@ use crate::segment::{MAX_SPAN, Segment, SegmentSummary};
 
 /// The number of batches at the log end whose positions are cached in memory.
 const RECENT_BATCHES: usize = 64;
+/// An idle log keeps room to stage no more batches than this.
+const KEPT_BATCHES: usize = 4;
 
 /// One write at the end of the active segment. See [`Log::begin_write`].
 #[derive(Debug)]
@@ -123,8 +125,7 @@ impl Log {
         if std::mem::take(&mut self.staged.roll_wanted) {
             self.roll();
         }
-        if self.staged.batches.is_empty() {
-            // An idle log keeps no buffers.
+        if self.staged.batches.is_empty() && self.staged.batches.capacity() > KEPT_BATCHES {
             self.staged = Default::default();
         }
         Ok(job.parts)

@@ -56,7 +56,7 @@ impl Partition {
         acks: Acks,
         verification: Option<Verification>,
     ) -> Vec<Result<PendingAppend, PartitionError>> {
-        self.update(|state, now| {
+        self.update_and_write(|state, now| {
             let admitted = self.admit_transactional(state, &batches, verification, now);
             match admitted.and_then(|()| self.check_append(state, acks, now)) {
                 Ok(epoch) => batches.into_iter().map(|batch| self.stage(state, batch, epoch, acks)).collect(),

@@ -49,8 +49,9 @@ impl Partition {
     pub(in crate::replication) fn on_update(self: &Arc<Self>, subscription: SubscriptionId, update: Update) -> usize {
         match update {
             Update::Records { from, chunks, leader_offsets } => {
-                return self.update(|state, now| {
+                return self.update_and_write(|state, now| {
                     self.on_records(state, subscription, from, &chunks, leader_offsets, now);
+                    state.holds_up_stream |= state.writing_since.is_some();
                     if state.log.is_writing() { chunks.iter().map(Bytes::len).sum() } else { 0 }
                 });
             }
@@ -75,11 +76,14 @@ impl Partition {
 
     pub(super) fn on_follower_written(&self, state: &mut PartitionState) {
         state.last_logged_failure = None;
-        state.send_queue.iter().for_each(|send_queue| send_queue.resume_catch_up(self.id));
         if let Some((id, leader_offsets)) = state.staged_offsets.take().map(|offsets| *offsets) {
             state.on_leader_offsets(id, leader_offsets);
         }
-        self.shared.follower_written.notify_waiters();
+        if state.holds_up_stream {
+            state.holds_up_stream = state.log.staged_bytes() > 0;
+            state.send_queue.iter().for_each(|send_queue| send_queue.resume_catch_up(self.id));
+            self.shared.follower_written.notify_waiters();
+        }
     }
 
     fn on_records(

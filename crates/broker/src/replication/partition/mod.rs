@@ -84,6 +84,8 @@ pub struct PartitionState {
     staged_offsets: Option<Box<(SubscriptionId, LeaderOffsets)>>,
     /// Whether a follower is to subscribe as soon as its log end is settled.
     must_subscribe: bool,
+    /// Whether records have arrived behind a write, so that the stream may be waiting for its end.
+    holds_up_stream: bool,
     deferred_role: Option<Box<DeferredRole>>,
     /// Whether `log` is only a copy, while a job works on the real one.
     is_log_taken: bool,
@@ -143,6 +145,7 @@ impl Partition {
             last_logged_failure: None,
             staged_offsets: None,
             must_subscribe: false,
+            holds_up_stream: false,
             deferred_role: None,
             is_log_taken: false,
             is_reading_restart_point: false,
@@ -182,6 +185,17 @@ impl Partition {
         let result = change(&mut state, now);
         self.run_effects(&mut state, now);
         state.debug_check_cursors(self);
+        result
+    }
+
+    /// Like [`Self::update`], for a change that stages batches. If that starts a write, the effects wait for its end.
+    fn update_and_write<T>(self: &Arc<Self>, change: impl FnOnce(&mut PartitionState, MonotonicTime) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.shared.env.clock.now();
+        let result = change(&mut state, now);
+        if !self.start_write(&mut state, now) {
+            self.run_effects(&mut state, now);
+        }
         result
     }
 

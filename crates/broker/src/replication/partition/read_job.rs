@@ -31,12 +31,10 @@ impl Partition {
 
     pub fn read_job<T: Send + 'static>(self: &Arc<Self>, read: impl FnOnce() -> T + Send + 'static) -> ReadJob<T> {
         let (done, result) = oneshot::channel();
-        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Read, Duration::ZERO);
         self.spawn_short_job(
-            |_| {
-                let _call = call;
-                read()
-            },
+            DiskOperation::Read,
+            self.shared.env.clock.now(),
+            |_| read(),
             |partition, found| {
                 if done.send(found).is_err() {
                     let mut state = partition.state.lock();

@@ -18,16 +18,14 @@ const SLOW_CALL: Duration = Duration::from_millis(5);
 const LEADER_BACKLOG: (Duration, u64) = (Duration::from_secs(1), 64 << 20);
 
 impl Partition {
-    /// Starts a write, if batches are staged and none is under way.
+    /// Starts a write, if batches are staged and none is under way. Returns whether it did.
     #[inline]
-    pub(super) fn start_write(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
+    pub(super) fn start_write(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) -> bool {
         if state.log.staged_bytes() == 0 || state.writing_since.is_some() || !state.is_wanted() {
-            return;
+            return false;
         }
         state.writing_since = Some(now);
-        let call = self.shared.disk_waits.begin(self.id, DiskOperation::Write, Duration::ZERO);
         let write = move |partition: &Self| {
-            let _call = call;
             let _writing = partition.write_lock.lock();
             let job = {
                 let mut state = partition.state.lock();
@@ -35,22 +33,28 @@ impl Partition {
             };
             job.map(|job| job.run())
         };
-        self.spawn_short_job(write, |partition, written| {
+        self.spawn_short_job(DiskOperation::Write, now, write, |partition, written| {
             partition.update(|state, now| partition.finish_write(state, written, now));
         });
+        true
     }
 
     /// Runs a read or a write that the page cache usually serves, and then `then`, which must not block.
     pub(super) fn spawn_short_job<T: Send + 'static>(
         self: &Arc<Self>,
+        operation: DiskOperation,
+        since: MonotonicTime,
         work: impl FnOnce(&Self) -> T + Send + 'static,
         then: impl FnOnce(&Arc<Self>, T) + Send + 'static,
     ) {
         let partition = self.clone();
+        let call = self.shared.disk_waits.begin_at(self.id, operation, Duration::ZERO, since);
         let work = move || {
             let began = Instant::now();
             let result = work(&partition);
-            partition.is_disk_slow.store(began.elapsed() >= SLOW_CALL, Ordering::Relaxed);
+            let is_slow = began.elapsed() >= SLOW_CALL;
+            partition.is_disk_slow.store(is_slow, Ordering::Relaxed);
+            call.end(is_slow);
             (partition, result)
         };
         let then = |(partition, result)| then(&partition, result);
