@@ -111,7 +111,9 @@ impl World {
         };
         let now = process.clock(self.agenda.now());
         let Some(connection) = process.streams.find(stream) else { return Ok(()) };
-        connection.last_heard = now;
+        if !matches!(message, Message::Closed) {
+            connection.last_heard = now;
+        }
         match message {
             Message::Subscribe(subscribe) => self.on_subscribe(id, stream, subscribe),
             Message::Acknowledge(subscription, progress) => {

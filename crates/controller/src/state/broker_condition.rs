@@ -76,6 +76,8 @@ impl BrokerCondition {
     /// `is_deaf` says that the broker has not heard this voter's previous answer.
     pub fn handle_health(&mut self, heartbeat: &Heartbeat, health: &BrokerHealth, is_deaf: bool, now: MonotonicTime) {
         let was_stalled = self.has_stalled_disk();
+        // Trouble may have lasted until just before the first heartbeat that shows none.
+        let was_troubled = self.troubles().next().is_some();
         self.lag_limit = Duration::from_millis(health.lag_limit_ms);
         self.reported = now;
         self.deaf_since = is_deaf.then(|| self.deaf_since.unwrap_or(now));
@@ -107,7 +109,7 @@ impl BrokerCondition {
             self.stalls = (earlier + u32::from(!was_stalled), now);
         }
         let is_disk_late = self.disk_waits.get(&None).is_some_and(|(_, it)| it.waited >= self.suspect_after());
-        if is_disk_late || self.troubles().next().is_some() {
+        if is_disk_late || was_troubled || self.troubles().next().is_some() {
             self.well_since = now;
         }
     }
