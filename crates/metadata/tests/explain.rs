@@ -83,7 +83,7 @@ fn the_json_keeps_its_public_fields() {
         "reassigning_to": null, "last_stable_offset": null, "transaction": null,
         "replicas": [{
             "broker": 1, "standing": "leader", "answered": true, "log_start": 0, "log_end": 7, "lag": 0,
-            "evicted_in_ms": null, "fault": null, "text": "Broker 1 leads. Its log ends at offset 7.",
+            "evicted_in_ms": null, "fault": null, "suspicions": [], "text": "Broker 1 leads. Its log ends at offset 7.",
         }],
         "summary": "orders/0 is healthy: 1 of 1 replica is in sync.",
         "paragraphs": [
