@@ -82,6 +82,7 @@ impl World {
     }
 
     pub fn hear(&mut self, heartbeat: &Heartbeat) {
+        self.note_lost_heartbeat(heartbeat.id);
         let now = self.agenda.moment();
         self.voters_reached_by(heartbeat.id).for_each(|voter| voter.handle_heartbeat(heartbeat, now));
         if let Some(active) = self.quorum.active {

@@ -35,6 +35,17 @@ pub struct Hang {
 }
 
 impl World {
+    /// A heartbeat counts as answered when it is sent. That is taken back if its link was cut while it was under way.
+    pub fn note_lost_heartbeat(&mut self, id: NodeId) {
+        let previous = self.agenda.now().saturating_sub(TICK);
+        let Some(process) = &mut self.brokers[id].process else { return };
+        for (index, answered) in process.monitor.voters_answered.iter_mut().enumerate() {
+            if !self.network.reaches(Host::Broker(id), Host::Voter(index)) {
+                *answered = answered.map(|at| at.min(previous));
+            }
+        }
+    }
+
     pub fn send_heartbeat(&mut self, id: NodeId) {
         let time = self.agenda.now();
         let is_linked =
