@@ -147,14 +147,21 @@ def test_partitions_fail_over_while_the_disk_of_the_active_controller_hangs(laun
 
 def test_a_slow_disk_does_not_start_the_copy_of_a_compacted_log_again(launch):
     cluster = launch({"log.cleaner.backoff.ms": 100}, apart=True)
-    topic = cluster.topic(cleanup_policy="compact", segment_bytes=1 << 20, delete_retention_ms=0, segment_ms=200)
-    for number in range(24):
+    topic = cluster.topic(
+        cleanup_policy="compact",
+        min_cleanable_dirty_ratio=0,
+        segment_bytes=1 << 20,
+        delete_retention_ms=0,
+        segment_ms=200,
+    )
+    for number in range(1, 13):
         cluster.write(topic, [bytes(900_000)], keys=[b"%d" % number])
-    cluster.write(topic, [None], keys=[b"0"])
+    tombstone = cluster.write(topic, [None], keys=[b"1"])
 
     def tombstone_is_gone():
         cluster.write(topic, [b"roll"], keys=[b"roll"])
-        return None not in cluster.values(topic)
+        with cluster[1].connect() as connection:
+            return all(record.value is not None for record in connection.fetch(topic, tombstone).records)
 
     until(tombstone_is_gone, 60, pause=0.3)
     cluster[3].kill()
