@@ -26,9 +26,11 @@ impl FeatureLevel {
     pub const GREY_FAILURES: Self = Self(4);
     /// Adds groups of the consumer protocol: their records in the offsets topic, and more reasons for a rebalance.
     pub const CONSUMER_GROUPS: Self = Self(5);
+    /// Adds what changes a running cluster: drains and rebalances, changes of voters, settings for one broker, quotas.
+    pub const OPERATIONS: Self = Self(6);
 
     /// The highest level that this build supports. It supports every lower level too.
-    pub const LATEST: Self = Self::CONSUMER_GROUPS;
+    pub const LATEST: Self = Self::OPERATIONS;
 }
 
 impl Default for FeatureLevel {
