@@ -5,6 +5,7 @@ import { FIRST_DRAFT, clientFaultsPanel, faultText, faultsInForcePanel } from ".
 import { lessonPanel, recordsPanel, toolbar } from "./lab.js";
 import * as panels from "./panels.js";
 import { partitionPanel } from "./partition.js";
+import { FIRST_VIEW, isView, viewPanel, viewRequest, viewTabs } from "./views.js";
 
 const REFRESH_MS = 200;
 const TIMEOUT_MS = 4000;
@@ -23,6 +24,8 @@ const state = {
   openNode: null,
   draft: FIRST_DRAFT,
   allEvents: false,
+  view: FIRST_VIEW,
+  viewData: {},
 };
 let isDrawDue = false;
 let noticeTimer = 0;
@@ -41,10 +44,13 @@ function draw() {
     show("client-faults", clientFaultsPanel(state));
     show("topics", panels.topicsPanel(state));
     show("groups", panels.groupsPanel(state));
-    show("partition", partitionPanel(state));
-    show("explanation", panels.explanationPanel(state));
+    const showsReplicas = state.view.name === "replicas";
+    show("tabs", viewTabs(state));
+    show("view", viewPanel(state));
+    show("partition", showsReplicas ? partitionPanel(state) : []);
+    show("explanation", showsReplicas ? panels.explanationPanel(state) : []);
     show("partitions", panels.partitionsPanel(state));
-    show("records", recordsPanel(state));
+    show("records", showsReplicas ? recordsPanel(state) : []);
     show("events", panels.eventsPanel(state));
   });
 }
@@ -96,11 +102,20 @@ async function refreshPicture() {
   }
 }
 
+async function refreshView() {
+  const request = viewRequest(state);
+  const response = request && (await get(request.path, request.parameters).catch(() => null));
+  if (request) state.viewData = { ...state.viewData, [request.name]: response?.ok ? await response.json() : null };
+}
+
 async function refreshLab() {
   const followed = state.lab?.lesson?.topic;
+  const followedView = JSON.stringify(state.lab?.lesson?.view);
   state.lab = await (await get("lab")).json();
   const topic = state.lab?.lesson?.topic;
   if (topic && topic !== followed) select(topic, 0);
+  const view = state.lab?.lesson?.view;
+  if (view && JSON.stringify(view) !== followedView) choose(view);
 }
 
 async function refreshRecords() {
@@ -113,12 +128,25 @@ async function refreshRecords() {
 function select(topic, index) {
   const listing = topic === state.selection.topic ? {} : { from: 0, troubled: false };
   state.selection = { ...state.selection, ...listing, topic, index };
-  history.replaceState(null, "", `#${topic}/${index}`);
+  writeAddress();
+}
+
+/** @param {Partial<ViewChoice>} choice */
+function choose(choice) {
+  if (isView(choice.name ?? state.view.name)) state.view = { ...state.view, ...choice };
+  writeAddress();
+}
+
+function writeAddress() {
+  const { selection, view } = state;
+  const suffix = view.name === FIRST_VIEW.name ? "" : `/${view.name}`;
+  history.replaceState(null, "", `#${selection.topic}/${selection.index}${suffix}`);
 }
 
 function followAddress() {
-  const [, topic, index] = location.hash.match(/^#([\w.-]+)\/(\d{1,9})$/) ?? [];
+  const [, topic, index, name] = location.hash.match(/^#([\w.-]*)\/(\d{1,9})(?:\/(\w+))?$/) ?? [];
   if (topic) select(topic, Number(index));
+  if (index) choose({ name: name ?? FIRST_VIEW.name });
 }
 
 /** @param {string} fault */
@@ -128,8 +156,9 @@ function applyFault(fault) {
 }
 
 /** @param {DOMStringMap} data */
-function onButton({ fault, order, node, topic, index, from, troubled }) {
+function onButton({ fault, order, node, topic, index, from, troubled, view }) {
   const shown = state.picture?.partition?.explanation.topic ?? "";
+  if (view) choose(JSON.parse(view));
   if (fault) applyFault(fault);
   if (order) post("lab", order);
   if (order?.includes("start_demo")) select("demo", 0);
@@ -172,6 +201,7 @@ document.addEventListener("submit", (event) => {
 addEventListener("hashchange", followAddress);
 followAddress();
 repeat(refreshPicture);
+repeat(refreshView);
 
 // A node has no such route.
 const lessons = await fetch("page/lab/lessons");

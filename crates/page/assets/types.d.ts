@@ -117,6 +117,8 @@ interface Lesson {
   narration: string;
   steps: { text: string; result: string | null }[];
   topic: string | null;
+  /** The view to look at. */
+  view?: ViewChoice | null;
   error: string | null;
 }
 
@@ -147,4 +149,7 @@ interface State {
   openNode: number | null;
   draft: Draft;
   allEvents: boolean;
+  view: ViewChoice;
+  /** The latest answer for each view that has been open. */
+  viewData: ViewData;
 }

@@ -28,7 +28,7 @@ pub type Brokers = Vec<(NodeId, String)>;
 const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
 const CLIENT_ID: &str = "highwater-page";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
     ("/page/main.js", SCRIPT, include_str!("../assets/main.js")),
@@ -38,6 +38,7 @@ const FILES: [(&str, &str, &str); 9] = [
     ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
     ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
     ("/page/transactions.js", SCRIPT, include_str!("../assets/transactions.js")),
+    ("/page/views.js", SCRIPT, include_str!("../assets/views.js")),
 ];
 /// However many pages are open, the brokers are queried for at most this many at a time.
 const CONCURRENT_PICTURES: usize = 4;
@@ -61,7 +62,7 @@ pub fn routes(credentials: Credentials, locate: impl Fn() -> Brokers + Send + Sy
         let picture = async { observer?.picture(&selection).await }.await;
         picture.map(Json).ok_or((StatusCode::SERVICE_UNAVAILABLE, "no broker answers"))
     };
-    FILES.into_iter().fold(Router::new().route("/page/picture", get(picture)), |routes, (path, kind, text)| {
+    FILES.iter().copied().fold(Router::new().route("/page/picture", get(picture)), |routes, (path, kind, text)| {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CONTENT_SECURITY_POLICY, POLICY),
