@@ -160,6 +160,10 @@ pub struct Reassignment {
     /// The replicas to restore if the reassignment is cancelled.
     pub original: Vec<NodeId>,
     pub target: Vec<NodeId>,
+    /// The bytes per second that a broker may send to, or receive for, the replicas that throttled moves are adding.
+    /// It needs [`FeatureLevel::OPERATIONS`](crate::FeatureLevel::OPERATIONS).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub throttle: Option<u64>,
 }
 
 /// The facts that are needed to explain a partition after its events have left the cluster's history.

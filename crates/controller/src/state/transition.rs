@@ -296,7 +296,8 @@ fn begin_reassignment(partition: &mut PartitionRegistration, target: &[NodeId]) 
     partition.replicas = target.iter().chain(leaving).copied().collect();
     // Reordering the same replicas moves no data, so it completes at once.
     let moves_data = partition.replicas.len() > target.len().min(original.len());
-    partition.reassignment = moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec() }));
+    partition.reassignment =
+        moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec(), throttle: None }));
 }
 
 fn end_reassignment(partition: &mut PartitionRegistration, outcome: fn(&Reassignment) -> &Vec<NodeId>) {
