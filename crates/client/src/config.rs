@@ -1,10 +1,12 @@
 //! The settings that all three clients share, and the checks of their ranges.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use highwater_security::{Credentials, Protocol};
 
+use crate::dialer::{Dialer, TcpDialer};
 use crate::property::{ConfigError, Property};
 use crate::security::SecurityConfig;
 
@@ -20,6 +22,7 @@ pub(crate) struct CommonConfig {
     pub security: SecurityConfig,
     /// Ready-made credentials, which replace `security`.
     pub credentials: Option<Credentials>,
+    pub dialer: Arc<dyn Dialer>,
 }
 
 impl CommonConfig {
@@ -34,6 +37,7 @@ impl CommonConfig {
             metadata_max_age: Duration::from_secs(300),
             security: SecurityConfig::default(),
             credentials: None,
+            dialer: Arc::new(TcpDialer),
         }
     }
 
@@ -147,6 +151,14 @@ macro_rules! common_builder_methods {
         /// `retry.backoff.ms`: the pause before a retry. The default is 100 ms.
         pub fn retry_backoff(mut self, backoff: std::time::Duration) -> Self {
             self.common.retry_backoff = backoff;
+            self
+        }
+
+        /// Opens connections with `dialer` instead of TCP. This is for Highwater's own simulator.
+        #[cfg(feature = "inspect")]
+        #[doc(hidden)]
+        pub fn dialer(mut self, dialer: std::sync::Arc<dyn $crate::Dialer>) -> Self {
+            self.common.dialer = dialer;
             self
         }
     };

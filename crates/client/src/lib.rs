@@ -12,6 +12,7 @@ mod config;
 mod connection;
 pub mod consumer;
 mod coordinator;
+mod dialer;
 mod error;
 mod group_protocol;
 #[cfg(feature = "inspect")]
@@ -28,6 +29,9 @@ mod security;
 pub use admin::Admin;
 pub use consumer::{Consumer, ConsumerRecord};
 pub use coordinator::GroupMetadata;
+#[cfg(feature = "inspect")]
+#[doc(hidden)]
+pub use dialer::Dialer;
 pub use error::{Error, ErrorCode};
 pub use metadata::{Broker, PartitionDescription, TopicDescription};
 pub use offsets::{IsolationLevel, OffsetSpec};

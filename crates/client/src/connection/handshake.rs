@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::BytesMut;
 use highwater_security::sasl::Login;
@@ -15,10 +15,11 @@ use kafka_protocol::messages::{ApiVersionsRequest, SaslAuthenticateRequest, Sasl
 use kafka_protocol::protocol::{Request, StrBytes};
 use rustls::{AlertDescription, CertificateError};
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::{Call, HANDSHAKE_ID, Shared, Target};
+use crate::dialer::Dialer;
 use crate::error::{Error, ErrorCode, check};
 
 /// The fraction of a SASL session's lifetime after which the client re-authenticates. The rest is a margin for requests
@@ -37,6 +38,7 @@ pub(super) struct Session {
     pub versions: Versions,
     client_id: String,
     credentials: Credentials,
+    dialer: Arc<dyn Dialer>,
     renew_at: Option<Instant>,
 }
 
@@ -47,8 +49,13 @@ pub(super) struct ExpectsTls;
 
 impl Session {
     /// Connects, and logs in if the credentials have a login.
-    pub async fn open(target: &Target, client_id: &str, credentials: &Credentials) -> Result<Opened, Error> {
-        let (mut session, mut reader) = Self::connect(target, client_id, credentials).await?;
+    pub async fn open(
+        target: &Target,
+        client_id: &str,
+        credentials: &Credentials,
+        dialer: &Arc<dyn Dialer>,
+    ) -> Result<Opened, Error> {
+        let (mut session, mut reader) = Self::connect(target, client_id, credentials, dialer).await?;
         let shared = session.shared.clone();
         let handshake = async {
             session.list_versions().await?;
@@ -72,7 +79,8 @@ impl Session {
         if self.credentials.login.is_some() || !self.versions.contains_key(&SaslHandshakeRequest::KEY) {
             return None;
         }
-        let (mut probe, mut reader) = Self::connect(target, &self.client_id, &self.credentials).await.ok()?;
+        let (mut probe, mut reader) =
+            Self::connect(target, &self.client_id, &self.credentials, &self.dialer).await.ok()?;
         let shared = probe.shared.clone();
         let request = SaslHandshakeRequest::default();
         let answer = while_reading(target, &shared, &mut reader, probe.exchange(&request, HANDSHAKE_VERSION)).await;
@@ -85,10 +93,15 @@ impl Session {
         )))
     }
 
-    async fn connect(target: &Target, client_id: &str, credentials: &Credentials) -> Result<Opened, Error> {
-        let socket = dial(&target.address).await.map_err(|error| target.unreachable(&error))?;
+    async fn connect(
+        target: &Target,
+        client_id: &str,
+        credentials: &Credentials,
+        dialer: &Arc<dyn Dialer>,
+    ) -> Result<Opened, Error> {
+        let socket = dialer.dial(&target.address).await.map_err(|error| target.unreachable(&error))?;
         let host = target.address.rsplit_once(':').map_or(&*target.address, |(host, _)| host);
-        let stream = credentials.encrypt(host, Box::new(socket)).await.map_err(|error| match error.kind() {
+        let stream = credentials.encrypt(host, socket).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => tls_failure(target, &error),
             // A plaintext listener does this, but so does a broker that is stopping, so the error is retriable.
             kind => target.unreachable(&io::Error::new(kind, "the other side hung up during the TLS handshake")),
@@ -100,6 +113,7 @@ impl Session {
             versions: Versions::new(),
             client_id: client_id.to_owned(),
             credentials: credentials.clone(),
+            dialer: dialer.clone(),
             renew_at: None,
         };
         Ok((session, reader))
@@ -180,14 +194,6 @@ impl Session {
 }
 
 type Opened = (Session, ReadHalf<Stream>);
-
-async fn dial(address: &str) -> io::Result<TcpStream> {
-    let unresolved = |error| io::Error::new(io::ErrorKind::NotFound, error);
-    let resolved: Vec<_> = tokio::net::lookup_host(address).await.map_err(unresolved)?.collect();
-    let socket = TcpStream::connect(&resolved[..]).await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
-}
 
 /// Runs a new connection's handshake requests, before the connection has a task that reads.
 async fn while_reading<T>(

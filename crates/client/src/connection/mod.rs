@@ -137,7 +137,7 @@ impl RawResponse {
 
 impl Connection {
     pub async fn open(target: &Target, config: &CommonConfig, credentials: &Credentials) -> Result<Self, Error> {
-        let opening = Session::open(target, &config.client_id, credentials);
+        let opening = Session::open(target, &config.client_id, credentials, &config.dialer);
         let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {:?}", config.connect_timeout));
         let opened = tokio::time::timeout(config.connect_timeout, opening).await;
         let (session, reader) = opened.map_err(|_| target.unreachable(&late()))??;

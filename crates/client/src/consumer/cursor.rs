@@ -2,8 +2,8 @@
 //! no I/O and no clock.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::completed_fetch::{CompletedFetch, Reader};

@@ -3,13 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::cursor::{Cursor, NextRequest, PositionState};
 use super::error::ConsumeError;
@@ -102,7 +102,7 @@ impl Fetcher {
                 Some(()) = self.closing.next() => {}
                 () = shared.wake_fetcher.notified() => {}
                 _ = changes.changed() => {}
-                Some(()) = async { sleep_until(wake_at?.into()).map(Some).await } => {}
+                Some(()) = async { sleep_until(wake_at?).map(Some).await } => {}
             }
         }
     }

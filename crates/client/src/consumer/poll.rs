@@ -2,11 +2,12 @@
 //! returned.
 
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use highwater_wire::batch::Record;
 use parking_lot::MutexGuard;
+use tokio::time::Instant;
 
 use super::Consumer;
 use super::completed_fetch::Reader;

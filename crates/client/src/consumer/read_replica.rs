@@ -1,6 +1,8 @@
 //! Which replica a partition is fetched from (KIP-392). This module uses no I/O and no clock.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::metadata::Leader;
 

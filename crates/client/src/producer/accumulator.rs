@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
 
 use highwater_wire::batch::HEADER_BYTES;
 use rustc_hash::FxHashMap;
+use tokio::time::Instant;
 
 use super::ProducerStats;
 use super::batch::{Batch, Entry};

@@ -1,11 +1,11 @@
 //! One batch, from its first record to its outcome.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use highwater_wire::batch::{BatchBuilder, Producer as Sequence, stamp_producer};
 use highwater_wire::compression::Codec;
+use tokio::time::Instant;
 
 use super::delivery::{Delivery, Outcome, SendCause, SendError};
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -11,6 +11,7 @@ use highwater_wire::produce::TOPIC_IDS_SINCE;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse, TransactionalId};
 use rustc_hash::FxHashMap;
+use tokio::time::Instant;
 
 use super::accumulator::{LinkState, Outgoing};
 use super::config::{Acks, ProducerConfig};

@@ -21,11 +21,11 @@ mod transaction_state;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 pub use config::{Acks, Compression, ProducerBuilder, TransactionProtocol};
 pub use delivery::{Delivery, Receipt, SendCause, SendError};

@@ -6,9 +6,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use highwater_wire::batch::Producer as Sequence;
+use tokio::time::Instant;
 
 use super::batch::{Batch, Entry};
 use super::config::{ProducerConfig, REMEMBERED_BATCHES};

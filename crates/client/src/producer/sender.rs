@@ -5,12 +5,11 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::InitProducerIdRequest;
-use tokio::time::sleep_until;
+use tokio::time::{Instant, sleep_until};
 
 use super::Shared;
 use super::accumulator::Work;
@@ -37,7 +36,7 @@ impl Sender {
     pub async fn run(mut self) {
         let shared = self.shared.clone();
         let mut metadata = shared.cluster.watch();
-        let mut timer = pin!(sleep_until(Instant::now().into()));
+        let mut timer = pin!(sleep_until(Instant::now()));
         let mut timer_set = false;
         loop {
             let now = Instant::now();
@@ -50,8 +49,8 @@ impl Sender {
             }
             self.watch_links(&mut work, now);
             // A timer that fires early costs one idle round, which is cheaper than moving it for every request.
-            if let Some(time) = work.wake_at.filter(|time| !timer_set || *time < timer.deadline().into_std()) {
-                timer.as_mut().reset(time.into());
+            if let Some(time) = work.wake_at.filter(|time| !timer_set || *time < timer.deadline()) {
+                timer.as_mut().reset(time);
                 timer_set = true;
             }
             tokio::select! {

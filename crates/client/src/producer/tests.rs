@@ -1,10 +1,11 @@
 //! The accumulator against a model of a broker's sequence checks, with no network.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use highwater_wire::batch::{Batch, records};
 use highwater_wire::compression::Codec;
+use tokio::time::Instant;
 
 use super::accumulator::{Accumulator, Appended, LinkState, Outgoing};
 use super::batch::Entry;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -12,7 +11,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 use regex_lite::Regex;
-use tokio::time::{sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{await_poll, poll_deadline, report_and_pause, report_missed_poll, stay_fenced, try_to_leave};
@@ -165,7 +164,7 @@ impl ClassicMember {
                 continue;
             }
             tokio::select! {
-                () = sleep_until(self.next_heartbeat.min(poll_by).into()) => {}
+                () = sleep_until(self.next_heartbeat.min(poll_by)) => {}
                 () = self.shared.wake_group.notified() => {}
                 _ = metadata.changed() => {}
             }
@@ -179,7 +178,7 @@ impl ClassicMember {
             .with_member_id(self.id.clone().into())
             .with_group_instance_id(self.instance_id())
             .with_generation_id(self.state(|state| state.membership.generation));
-        let response = timeout_at(self.session_end().into(), self.coordinator.call(&request)).await;
+        let response = timeout_at(self.session_end(), self.coordinator.call(&request)).await;
         let response = response.map_err(|_| MembershipLost::SessionExpired)?;
         match response.and_then(|response| self.coordinator.check(response.error_code)) {
             Ok(()) => {}

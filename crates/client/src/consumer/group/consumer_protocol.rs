@@ -2,10 +2,9 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
 
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
-use tokio::time::sleep_until;
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -99,7 +98,7 @@ impl ConsumerProtocolMember {
             }
             let deadline = session_end.map_or(poll_by, |end| end.min(poll_by));
             tokio::select! {
-                () = sleep_until(self.member.poll_timeout().min(deadline).into()) => {}
+                () = sleep_until(self.member.poll_timeout().min(deadline)) => {}
                 () = self.shared.wake_group.notified() => {}
                 _ = metadata.changed(), if self.member.has_partitions_to_assign() => {}
             }
@@ -132,7 +131,7 @@ impl ConsumerProtocolMember {
         let response = tokio::select! {
             biased;
             response = self.call(request) => response,
-            Some(()) = async { sleep_until(session_end?.into()).await; Some(()) } => {
+            Some(()) = async { sleep_until(session_end?).await; Some(()) } => {
                 return Err(MembershipLost::SessionExpired);
             }
             () = poll_is_missed(&self.shared) => return Err(MembershipLost::NotPolled),
@@ -170,7 +169,7 @@ async fn poll_is_missed(shared: &Shared) {
         if now >= deadline {
             return;
         }
-        sleep_until(deadline.into()).await;
+        sleep_until(deadline).await;
     }
 }
 
