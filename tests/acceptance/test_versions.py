@@ -530,8 +530,9 @@ def test_only_the_first_misspelt_settings_of_a_request_get_a_suggestion(cluster)
 
 def test_a_list_cannot_grow_beyond_what_can_be_described(cluster):
     topic, name = topic_on_all(cluster), "leader.replication.throttled.replicas"
-    errors = [alter(cluster[1], TOPIC, topic, (name, APPEND, digit * 20_000)).error_code for digit in "12"]
-    assert errors == [0, Error.INVALID_CONFIG] and len(settings(cluster[1], TOPIC, topic, 1)[name].value) == 20_000
+    lists = [",".join(f"{index}:{broker}" for index in range(3000)) for broker in (1, 2)]
+    errors = [alter(cluster[1], TOPIC, topic, (name, APPEND, replicas)).error_code for replicas in lists]
+    assert errors == [0, Error.INVALID_CONFIG] and settings(cluster[1], TOPIC, topic, 1)[name].value == lists[0]
 
 
 def test_an_oversized_private_query_is_refused_unread(cluster):

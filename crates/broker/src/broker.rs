@@ -70,7 +70,7 @@ pub struct Listener {
 pub struct Broker {
     env: Env,
     controller: ControllerChannel,
-    replicas: Arc<ReplicaManager>,
+    pub(crate) replicas: Arc<ReplicaManager>,
     groups: Arc<GroupCoordinator>,
     transactions: Arc<TransactionCoordinator>,
     pub(crate) services: Arc<ApiServices>,

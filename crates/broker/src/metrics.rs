@@ -49,6 +49,9 @@ impl Broker {
         registry.register("replicas", "Partitions that this broker holds", ConstGauge::new(replicas));
         registry.register("leader_partitions", "Partitions that this broker leads", ConstGauge::new(leaders));
         registry.register("replica_lag_records", "Records of this leader that a follower lacks", lag);
+        let (sent, received) = self.replicas.throttled_bytes();
+        registry.register("replication_throttled_sent_bytes", "Sent under a throttle", ConstCounter::new(sent));
+        registry.register("replication_throttled_received_bytes", "Received under one", ConstCounter::new(received));
         transactions.register(registry);
         register_fetch_sessions(registry, self.services.fetch_sessions.usage());
         let suspicions = self.suspicions();

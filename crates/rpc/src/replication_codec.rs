@@ -207,7 +207,8 @@ mod tests {
             Update { partition, subscription: random.u64(..3), kind: Some(kind) }
         });
         let updates = updates.collect();
-        LeaderMessage { updates, sent: random.bool().then_some(Traffic { live: 7, catch_up: 0 }), ping: random.bool() }
+        let sent = random.bool().then_some(Traffic { live: 7, catch_up: 0, throttled: 0 });
+        LeaderMessage { updates, sent, ping: random.bool(), throttled_rate: random.u64(..2) }
     }
 
     #[test]

@@ -203,6 +203,13 @@ impl ReplicaState {
         holds.chain(evictions).min()
     }
 
+    /// Returns whether producers may be waiting for a follower: it is in the maximal ISR, or the high watermark is held
+    /// for it. Such a follower is never throttled.
+    pub fn awaits(&self, id: NodeId) -> bool {
+        self.leader()
+            .is_some_and(|leader| leader.followers.iter().any(|it| it.id == id && leader.awaits(it, &self.state)))
+    }
+
     /// Returns the followers, if this replica leads.
     pub fn followers(&self) -> impl Iterator<Item = FollowerStatus> {
         self.leader()
@@ -221,10 +228,7 @@ impl ReplicaState {
         // The high watermark stands still below `min.insync.replicas`. That keeps the replicas that left the ISR
         // complete, and so eligible to lead.
         if self.state.has_min_isr() {
-            let awaited = leader
-                .followers
-                .iter()
-                .filter(|follower| leader.in_maximal_isr(follower, &self.state) || follower.holds_until().is_some());
+            let awaited = leader.followers.iter().filter(|follower| leader.awaits(follower, &self.state));
             let lowest = awaited.map(FollowerState::written).fold(self.progress.written, Offset::min);
             self.high_watermark = self.high_watermark.max(lowest);
         }
@@ -323,6 +327,10 @@ impl Leader {
     fn in_maximal_isr(&self, follower: &FollowerState, state: &PartitionRegistration) -> bool {
         let proposed = |proposal: &AlterPartition| proposal.add.iter().any(|joiner| joiner.id == follower.id);
         state.isr.contains(&follower.id) || self.proposal.as_ref().is_some_and(proposed)
+    }
+
+    fn awaits(&self, follower: &FollowerState, state: &PartitionRegistration) -> bool {
+        self.in_maximal_isr(follower, state) || follower.holds_until().is_some()
     }
 
     fn maximal_isr(&self, state: &PartitionRegistration) -> impl Iterator<Item = &FollowerState> {

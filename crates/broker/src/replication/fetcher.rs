@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use highwater_env::directory::DataDirectory;
 use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId, PartitionId};
 use highwater_rpc::backoff::Backoff;
@@ -22,6 +22,7 @@ use super::codec::decode_update;
 use super::follower_queue::FollowerSendQueue;
 use super::partition::{Partition, PartitionShared, SLOW_WRITE, SubscribeQueue};
 use super::snapshot::{BrokerSnapshot, Snapshots};
+use super::throttle::DelayedReceipts;
 use crate::controller_channel::ControllerChannel;
 use crate::replica::messages::SubscriptionId;
 
@@ -149,7 +150,15 @@ impl ReplicaFetcher {
         let mut last_heard = clock.now();
         let mut silence = std::pin::pin!(sleep(SILENCE_LIMIT));
         let mut changed = std::pin::pin!(self.queue.changed.notified());
+        let mut receipts = DelayedReceipts::default();
+        let mut receipt_due = std::pin::pin!(sleep(Duration::ZERO));
         loop {
+            if !receipts.is_empty() {
+                let mut paid = None;
+                let wait = receipts.release(&mut shared.throttles.received.lock(), clock.now(), |it| paid = Some(it));
+                paid.inspect(|&total| send_queue.on_throttled_paid(total));
+                receipt_due.set(sleep(wait.unwrap_or_default()));
+            }
             tokio::select! {
                 biased;
                 () = &mut changed => {
@@ -170,8 +179,11 @@ impl ReplicaFetcher {
                         _ = timeout(SLOW_WRITE, std::mem::take(&mut unwritten).wait(shared)).await;
                     }
                     last_heard = clock.now();
-                    send_queue.on_received(message.sent.unwrap_or_default(), message.ping, last_heard);
+                    let sent = message.sent.unwrap_or_default();
+                    send_queue.on_received(sent, message.ping, last_heard);
+                    receipts.on_message(sent.throttled, message.throttled_rate, &shared.throttles.received, last_heard);
                 }
+                () = &mut receipt_due, if !receipts.is_empty() => {}
                 () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {
                     Duration::ZERO => return Err("it has fallen silent".into()),
                     left => silence.set(sleep(left)),
@@ -191,7 +203,11 @@ impl ReplicaFetcher {
             leader: self.queue.leader.0,
         })));
         let outgoing = send_queue.0.clone();
-        let inbound = replication_codec::call(channel, stream::poll_fn(move |task| outgoing.poll_message(task))).await;
+        let shared = shared.clone();
+        let messages = stream::poll_fn(move |task| outgoing.poll_message(task)).map(move |message| {
+            pb::FollowerMessage { throttled_rate: shared.throttles.follower_rate.get(), ..message }
+        });
+        let inbound = replication_codec::call(channel, messages).await;
         Ok((send_queue, inbound.map_err(|status| format!("{address}: {}", status.message()))?))
     }
 }

@@ -71,11 +71,18 @@ impl FollowerSendQueue {
     pub fn on_received(&self, traffic: pb::Traffic, ping: bool, now: MonotonicTime) {
         let mut inner = self.inner.lock();
         inner.pause.take_if(|(_, until)| *until <= now);
-        inner.received = traffic;
+        inner.received = pb::Traffic { throttled: inner.received.throttled, ..traffic };
         let total = |traffic: pb::Traffic| traffic.live.saturating_add(traffic.catch_up);
         if ping || total(traffic).saturating_sub(total(inner.told)) >= RECEIPT_BYTES {
             inner.wake();
         }
+    }
+
+    /// Gives the receipt for throttled traffic, up to this running total.
+    pub fn on_throttled_paid(&self, total: u64) {
+        let mut inner = self.inner.lock();
+        inner.received.throttled = total;
+        inner.wake();
     }
 
     pub fn close(&self) {

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::codec::{Update, encode_update};
+use super::throttle::{LONGEST_WAIT, Rates, SharedRate, Ticket, TokenBucket};
 use crate::replica::messages::SubscriptionId;
 
 /// The longest pause between pings. A quarter of the lag limit is used if that is shorter.
@@ -34,6 +35,8 @@ pub enum Priority {
 
 pub struct LeaderSendQueue {
     pub follower: NodeId,
+    /// The follower's `follower.replication.throttled.rate`, as it last said.
+    pub follower_rate: SharedRate,
     inner: Mutex<Inner>,
     /// This is notified when a follower's partition is lagging, and its window has space.
     pub catch_up_due: Notify,
@@ -45,6 +48,7 @@ pub struct LeaderSendQueue {
 struct Inner {
     updates: VecDeque<(pb::Update, Priority, u64)>,
     windows: [WindowState; 2],
+    throttled: ThrottledState,
     offsets_updates: Vec<PartitionId>,
     ping: bool,
     last_heard: MonotonicTime,
@@ -61,6 +65,20 @@ struct WindowState {
     lagging: VecDeque<PartitionId>,
 }
 
+/// Throttled partitions use the window for catch-up traffic, but wait apart, so that they hold up no others.
+#[derive(Default)]
+struct ThrottledState {
+    lagging: VecDeque<PartitionId>,
+    /// The next read waits until the leader's throttle has paid for the last.
+    last_read: Ticket,
+    /// These are running totals of the bytes that count against the follower's throttle, and of its receipts for them.
+    queued: u64,
+    received: u64,
+    receipt_rate: u64,
+    /// How long the first partition was last told to wait.
+    wait: Option<Duration>,
+}
+
 impl Priority {
     const fn window(self) -> u64 {
         match self {
@@ -72,7 +90,13 @@ impl Priority {
 
 impl LeaderSendQueue {
     pub fn new(follower: NodeId) -> Self {
-        Self { follower, inner: Mutex::default(), catch_up_due: Notify::new(), offsets_update_due: Notify::new() }
+        Self {
+            follower,
+            follower_rate: SharedRate::default(),
+            inner: Mutex::default(),
+            catch_up_due: Notify::new(),
+            offsets_update_due: Notify::new(),
+        }
     }
 
     pub fn on_heard(&self, now: MonotonicTime) {
@@ -111,6 +135,53 @@ impl LeaderSendQueue {
         if inner.available(priority) > 0 { inner.windows[priority as usize].lagging.pop_front() } else { None }
     }
 
+    pub fn enqueue_throttled(&self, partition: PartitionId) {
+        self.inner.lock().throttled.lagging.push_back(partition);
+        self.catch_up_due.notify_one();
+    }
+
+    /// Returns the next throttled partition, if its rates allow a read now. One that has no rates any more does not
+    /// wait.
+    pub fn next_throttled(
+        &self,
+        rates_of: impl FnOnce(PartitionId) -> Option<Rates>,
+        bucket: &Mutex<TokenBucket>,
+        now: MonotonicTime,
+    ) -> Option<PartitionId> {
+        let first = *self.inner.lock().throttled.lagging.front()?;
+        // This takes the partition's lock, which comes before that of a queue.
+        let rates = rates_of(first).unwrap_or_default();
+        let mut inner = self.inner.lock();
+        let has_room = inner.available(Priority::CatchUp) > 0;
+        let state = &mut inner.throttled;
+        state.receipt_rate = rates.receive.unwrap_or(state.receipt_rate);
+        let awaits_receipt = rates.receive.is_some_and(|rate| state.queued - state.received >= Rates::window(rate));
+        state.wait = if awaits_receipt || !has_room {
+            Some(LONGEST_WAIT)
+        } else {
+            rates.send.and_then(|rate| bucket.lock().wait(state.last_read, rate, now))
+        };
+        state.lagging.pop_front_if(|id| *id == first && state.wait.is_none())
+    }
+
+    /// Returns when to call [`Self::next_throttled`] again, even if nothing is notified.
+    pub fn throttled_wait(&self) -> Option<Duration> {
+        let state = &self.inner.lock().throttled;
+        (!state.lagging.is_empty()).then(|| state.wait.unwrap_or_default())
+    }
+
+    /// Charges a throttled read. Call this before it is sent, so that the follower learns of both together.
+    pub fn charge_throttled(&self, bytes: u64, rates: Rates, bucket: &Mutex<TokenBucket>, now: MonotonicTime) {
+        let state = &mut self.inner.lock().throttled;
+        if let Some(rate) = rates.send {
+            state.last_read = bucket.lock().charge(bytes, rate, now);
+        }
+        if let Some(rate) = rates.receive {
+            state.queued += bytes;
+            state.receipt_rate = rate;
+        }
+    }
+
     pub fn schedule_offsets_update(&self, partition: PartitionId) {
         let mut inner = self.inner.lock();
         if inner.offsets_updates.is_empty() {
@@ -125,12 +196,19 @@ impl LeaderSendQueue {
 
     pub fn on_received(&self, traffic: pb::Traffic) {
         let mut inner = self.inner.lock();
+        let was_full = inner.available(Priority::CatchUp) == 0;
         for (priority, received) in [(Priority::Live, traffic.live), (Priority::CatchUp, traffic.catch_up)] {
             let state = &mut inner.windows[priority as usize];
             state.received = received.clamp(state.received, state.sent);
             if !state.lagging.is_empty() && inner.available(priority) > 0 {
                 self.catch_up_due.notify_one();
             }
+        }
+        let state = &mut inner.throttled;
+        let received = traffic.throttled.clamp(state.received, state.queued);
+        let is_new = mem::replace(&mut state.received, received) != received;
+        if !state.lagging.is_empty() && (is_new || was_full) {
+            self.catch_up_due.notify_one();
         }
     }
 
@@ -167,7 +245,8 @@ impl LeaderSendQueue {
         }
         let [live, catch_up] = inner.windows.each_ref().map(|priority| priority.sent);
         let ping = mem::take(&mut inner.ping);
-        Poll::Ready(Some(pb::LeaderMessage { updates, sent: Some(pb::Traffic { live, catch_up }), ping }))
+        let sent = Some(pb::Traffic { live, catch_up, throttled: inner.throttled.queued });
+        Poll::Ready(Some(pb::LeaderMessage { updates, sent, ping, throttled_rate: inner.throttled.receipt_rate }))
     }
 }
 

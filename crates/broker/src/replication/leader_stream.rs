@@ -24,7 +24,7 @@ use tonic_prost::ProstCodec;
 use tower::service_fn;
 use tracing::{debug, error};
 
-use super::background_loop::BackgroundLoop;
+use super::background_loop::{BackgroundLoop, Progress};
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
 use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
 use super::partition::PartitionShared;
@@ -198,6 +198,7 @@ impl FollowerStream {
         if message.hello.is_none() {
             self.contact.on_answer(self.last_heard);
         }
+        self.send_queue.follower_rate.set(message.throttled_rate);
         if let Some(traffic) = message.received {
             self.send_queue.on_received(traffic);
         }
@@ -246,20 +247,34 @@ impl Drop for FollowerStream {
     }
 }
 
-/// Reads from disk for the lagging partitions, in round-robin order, as the windows allow.
+/// Reads from disk for the lagging partitions, in round-robin order, as the windows and throttles allow.
 async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Arc<LeaderSendQueue>) {
     let reader = BackgroundLoop::new(&server.shared.env, CATCH_UP_PATIENCE, CATCH_UP_THREADS);
     loop {
-        send_queue.catch_up_due.notified().await;
+        match send_queue.throttled_wait() {
+            Some(wait) => _ = timeout(wait, send_queue.catch_up_due.notified()).await,
+            None => send_queue.catch_up_due.notified().await,
+        }
         let send_queue = send_queue.clone();
-        let snapshots = server.snapshots.clone();
-        let turn = move |priority| {
-            let Some(id) = send_queue.next_lagging(priority) else { return false };
-            let partition = snapshots.current().replica(id).cloned();
-            partition.inspect(|partition| partition.catch_up(&send_queue, priority));
-            true
+        let server = server.clone();
+        let round = move |_: &Progress| {
+            let ReplicationServer { shared, snapshots, .. } = &*server;
+            let find = |id| snapshots.current().replica(id).cloned();
+            let turn = |priority| {
+                let Some(id) = send_queue.next_lagging(priority) else { return false };
+                find(id).inspect(|partition| partition.catch_up(&send_queue, priority));
+                true
+            };
+            let throttled_turn = || {
+                let rates_of = |id| find(id)?.throttled_rates(&send_queue);
+                let next = send_queue.next_throttled(rates_of, &shared.throttles.sent, shared.env.clock.now());
+                let Some(id) = next else { return false };
+                find(id).inspect(|partition| partition.catch_up_throttled(&send_queue));
+                true
+            };
+            turn(Priority::Live) | turn(Priority::CatchUp) | throttled_turn()
         };
-        reader.run(move |_| turn(Priority::Live) | turn(Priority::CatchUp)).await;
+        reader.run(round).await;
     }
 }
 

@@ -134,6 +134,12 @@ impl ReplicaManager {
         }
     }
 
+    /// Returns the bytes that have been sent, and those that have been received, under a replication throttle.
+    pub fn throttled_bytes(&self) -> (u64, u64) {
+        let sent = self.shared.throttles.sent.lock().total();
+        (sent, self.shared.throttles.received.lock().total())
+    }
+
     pub fn abort_reports(&self) -> Arc<AbortReports> {
         self.shared.aborts.clone()
     }

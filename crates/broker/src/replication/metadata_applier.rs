@@ -198,6 +198,9 @@ impl MetadataApplier {
             self.recovered.extend(result.map(|(it, found)| ((it.id, it.topic.clone()), (it, found))));
         }
         let before = self.snapshots.current();
+        if before.image.brokers.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults) {
+            self.shared.throttles.configure(&self.node_settings.with(&image.defaults));
+        }
         self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
         let changed = changed_topics(&before.image, &image);
         // This comes first, because a new topic may need the directory of a deleted one.

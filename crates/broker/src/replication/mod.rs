@@ -2,7 +2,7 @@
 //!
 //! [`ReplicaManager`] owns it all. The modules import each other in one direction:
 //!
-//! 1. [`codec`] and the two send queues know only messages.
+//! 1. [`codec`], [`throttle`] and the two send queues know only messages.
 //! 2. A [`partition`] writes to the send queues, and leaves work for the tasks in its shared queues.
 //! 3. A [`snapshot`] lists the partitions.
 //! 4. The tasks find partitions in the snapshot or in those queues: [`leader_stream`], [`fetcher`],
@@ -34,6 +34,7 @@ mod snapshot;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod timers;
 
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};

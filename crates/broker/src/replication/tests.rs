@@ -145,6 +145,39 @@ async fn a_lagging_follower_is_served_from_disk_and_then_from_memory() {
 }
 
 #[tokio::test]
+async fn a_throttled_follower_waits_apart_until_producers_wait_for_it() {
+    let [mut one, mut two] = two_brokers();
+    let stream = Stream::new(&one.set_isr(1, &[1]), &two.set_isr(1, &[1]));
+    let mut throttle = |isr: &[i32]| {
+        let mut image = one.image_with(1, isr);
+        let topic = Arc::make_mut(image.topics.get_mut(&PARTITION.topic).unwrap());
+        topic.overrides = Arc::new([("follower.replication.throttled.replicas".into(), "0:2".into())].into());
+        one.apply(image);
+    };
+    throttle(&[1]);
+    stream.to_follower.follower_rate.set(Some(1));
+    append(&stream.leader, "a");
+    append(&stream.leader, "b");
+    stream.subscribe(1);
+    let queue = &stream.to_follower;
+    let next_throttled =
+        || queue.next_throttled(|_| stream.leader.throttled_rates(queue), &Default::default(), Default::default());
+
+    assert_eq!(queue.next_lagging(Priority::CatchUp), None);
+    assert_eq!(next_throttled(), Some(PARTITION));
+    stream.leader.catch_up_throttled(queue);
+    stream.deliver_to_follower();
+    assert_eq!(log_end(&stream.follower), 1);
+    assert_eq!(next_throttled(), None, "the follower has given no receipt");
+
+    throttle(&[1, 2]);
+    assert_eq!(queue.next_lagging(Priority::Live), Some(PARTITION));
+    stream.leader.catch_up(queue, Priority::Live);
+    stream.deliver_to_follower();
+    assert_eq!(log_end(&stream.follower), 2);
+}
+
+#[tokio::test]
 async fn a_follower_cannot_commit_records_that_it_was_not_sent() {
     let [mut one, mut two] = two_brokers();
     let stream = Stream::new(&one.set_isr(1, &[1, 2]), &two.set_isr(1, &[1, 2]));

@@ -246,6 +246,21 @@ table! {
              records.";
     }
 
+    "Quotas and throttles" {
+        LEADER_REPLICATION_THROTTLED_RATE: Option<u64> = ("leader.replication.throttled.rate", Long(0, LONG), "")
+            .cluster()
+            "The bytes per second that a broker sends from its throttled replicas to followers outside the ISR.";
+        FOLLOWER_REPLICATION_THROTTLED_RATE: Option<u64> = ("follower.replication.throttled.rate", Long(0, LONG), "")
+            .cluster()
+            "The bytes per second that a broker receives for its throttled replicas while they are outside the ISR.";
+        LEADER_REPLICATION_THROTTLED_REPLICAS: super::ThrottledReplicas =
+            ("leader.replication.throttled.replicas", super::Kind::Replicas, "").topic_only()
+            "The replicas to which leader.replication.throttled.rate applies while they lead.";
+        FOLLOWER_REPLICATION_THROTTLED_REPLICAS: super::ThrottledReplicas =
+            ("follower.replication.throttled.replicas", super::Kind::Replicas, "").topic_only()
+            "The replicas to which follower.replication.throttled.rate applies while they follow.";
+    }
+
     "The controller" {
         CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS: Duration = ("controller.quorum.election.timeout.ms", Int(1, INT), "1000")
             "How long the voters wait for an election to end before they start another.";
@@ -489,18 +504,6 @@ table! {
             "No effect: there is no tiered storage.";
         REMOTE_LOG_DELETE_ON_DISABLE: bool = ("remote.log.delete.on.disable", Boolean, "false").topic_only()
             "No effect: there is no tiered storage.";
-        LEADER_REPLICATION_THROTTLED_REPLICAS: Vec<String> = ("leader.replication.throttled.replicas", List, "")
-            .topic_only()
-            "No effect: replication is not throttled.";
-        FOLLOWER_REPLICATION_THROTTLED_REPLICAS: Vec<String> = ("follower.replication.throttled.replicas", List, "")
-            .topic_only()
-            "No effect: replication is not throttled.";
-        LEADER_REPLICATION_THROTTLED_RATE: Option<u64> = ("leader.replication.throttled.rate", Long(0, LONG), "")
-            .cluster()
-            "No effect: replication is not throttled.";
-        FOLLOWER_REPLICATION_THROTTLED_RATE: Option<u64> = ("follower.replication.throttled.rate", Long(0, LONG), "")
-            .cluster()
-            "No effect: replication is not throttled.";
         REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND: Option<u64> =
             ("replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), "").cluster()
             "No effect: a node has one data directory.";

@@ -11,6 +11,7 @@ mod overrides;
 mod row;
 #[cfg(test)]
 mod tests;
+mod throttled_replicas;
 mod topic;
 mod value;
 
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 pub use describe::*;
 pub use overrides::*;
 pub use row::*;
+pub use throttled_replicas::*;
 pub use topic::*;
 pub use value::*;
 

@@ -37,7 +37,7 @@ impl Target {
         for (name, edit) in edits {
             let (row, name) = self.find(name)?;
             let list = || match row.kind {
-                Kind::List | Kind::Choices(_) => {
+                Kind::List | Kind::Choices(_) | Kind::Replicas => {
                     Ok(items(edited.get(name).map(String::as_str).or(row.default).unwrap_or_default()))
                 }
                 _ => Err(SettingError::NotAList(name)),

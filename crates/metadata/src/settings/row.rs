@@ -50,6 +50,8 @@ pub enum Kind {
     Choice(&'static [&'static str]),
     List,
     Choices(&'static [&'static str]),
+    /// A list of `partition:broker`, or `*`.
+    Replicas,
 }
 
 impl Setting {
@@ -147,6 +149,7 @@ impl Kind {
             Self::Text | Self::Secret => "text".to_owned(),
             Self::Choice(choices) => format!("one of {}", choices.join(", ")),
             Self::List => "a list with commas".to_owned(),
+            Self::Replicas => "PARTITION:BROKER pairs with commas, or * for all".to_owned(),
             Self::Choices(choices) => format!("any of {}, with commas", choices.join(", ")),
         }
     }
@@ -160,7 +163,7 @@ impl Kind {
             Self::Short(..) => 4,
             Self::Long(..) => 5,
             Self::Double(..) => 6,
-            Self::List | Self::Choices(_) => 7,
+            Self::List | Self::Choices(_) | Self::Replicas => 7,
             Self::Secret => 9,
         }
     }
@@ -184,6 +187,7 @@ impl Kind {
             Self::Text | Self::Secret => Some(value.to_owned()),
             Self::Choice(choices) => choose(choices, value).map(str::to_owned),
             Self::List => Some(items(value).collect::<Vec<_>>().join(",")),
+            Self::Replicas => Self::List.normalize(value).filter(|list| super::ThrottledReplicas::is_valid(list)),
             Self::Choices(choices) => {
                 let mut chosen = Vec::new();
                 for item in items(value) {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use super::{ConfigMap, Key, Setting, Settings, Value, keys};
+use super::{ConfigMap, Key, Setting, Settings, ThrottledReplicas, Value, keys};
 
 /// The value of `compression.type`, with the level that is set for that codec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct TopicSettings {
     /// Only the controller uses this. A leader uses the minimum in the partition's metadata.
     pub min_insync_replicas: usize,
     pub unclean_leader_election: bool,
+    pub leader_throttled_replicas: ThrottledReplicas,
+    pub follower_throttled_replicas: ThrottledReplicas,
 }
 
 impl TopicSettings {
@@ -80,6 +82,8 @@ impl TopicSettings {
             timestamp_after_max: layers.get(keys::LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS).or(timestamp_difference),
             min_insync_replicas: layers.get(keys::MIN_INSYNC_REPLICAS),
             unclean_leader_election: layers.get(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
+            leader_throttled_replicas: layers.get(keys::LEADER_REPLICATION_THROTTLED_REPLICAS),
+            follower_throttled_replicas: layers.get(keys::FOLLOWER_REPLICATION_THROTTLED_REPLICAS),
         }
     }
 }

@@ -14,6 +14,7 @@ use crate::replica::SubscribeResult;
 use crate::replica::messages::{LeaderOffsets, Mismatch, ReplicaOffsets, Subscribe, SubscriptionId};
 use crate::replication::codec::Update;
 use crate::replication::leader_queue::{LeaderSendQueue, Priority};
+use crate::replication::throttle::Rates;
 
 /// One partition reads at most this much before the next lagging partition on its stream is served.
 const TURN_BYTES: usize = 1 << 20;
@@ -28,6 +29,8 @@ pub(super) struct FollowerCursor {
     sent: Option<LeaderOffsets>,
     /// Whether the partition waits in the send queue for a catch-up read.
     is_lagging: bool,
+    /// Whether it waits there among the throttled partitions.
+    is_throttled: bool,
     is_reading: bool,
     /// Whether the partition waits in the send queue to send its leader offsets.
     is_update_scheduled: bool,
@@ -74,6 +77,7 @@ impl Partition {
                 next,
                 sent: None,
                 is_lagging: false,
+                is_throttled: false,
                 is_reading: false,
                 is_update_scheduled: false,
                 sent_recently: false,
@@ -155,9 +159,45 @@ impl Partition {
 
     /// Does one catch-up read from disk for a lagging follower. This blocks.
     pub(in crate::replication) fn catch_up(self: &Arc<Self>, send_queue: &Arc<LeaderSendQueue>, priority: Priority) {
-        let Some((subscription, next, log)) = self.update(|state, _| state.begin_catch_up(send_queue)) else { return };
+        self.read_and_send(send_queue, priority, None);
+    }
+
+    /// Like [`Self::catch_up`], when it is the turn of a throttled partition.
+    pub(in crate::replication) fn catch_up_throttled(self: &Arc<Self>, send_queue: &Arc<LeaderSendQueue>) {
+        self.read_and_send(send_queue, Priority::CatchUp, Some(self.throttled_rates(send_queue).unwrap_or_default()));
+    }
+
+    /// Returns the rates of a follower that waits among the throttled partitions.
+    pub(in crate::replication) fn throttled_rates(&self, send_queue: &Arc<LeaderSendQueue>) -> Option<Rates> {
+        self.inspect(|state| {
+            let index = state.cursor_of(send_queue).filter(|index| state.cursors[*index].is_throttled)?;
+            self.rates(state, index)
+        })
+    }
+
+    /// Queues a throttled follower again as soon as its throttle has ended, or producers wait for it.
+    pub(super) fn release_unthrottled(&self, state: &mut PartitionState) {
+        for index in 0..state.cursors.len() {
+            if state.cursors[index].is_throttled && self.rates(state, index).is_none() {
+                self.mark_lagging(state, index);
+            }
+        }
+    }
+
+    /// Returns the rates to which a lagging follower is held, if it is throttled.
+    fn rates(&self, state: &PartitionState, index: usize) -> Option<Rates> {
+        let send_queue = &state.cursors[index].send_queue;
+        let brokers = Rates { send: self.shared.throttles.leader_rate.get(), receive: send_queue.follower_rate.get() };
+        let rates =
+            brokers.for_replica(state.log.settings(), self.id.index, state.replica.state(), send_queue.follower);
+        rates.filter(|_| !state.replica.awaits(send_queue.follower))
+    }
+
+    fn read_and_send(self: &Arc<Self>, send_queue: &Arc<LeaderSendQueue>, priority: Priority, rates: Option<Rates>) {
+        let begun = self.update(|state, _| state.begin_catch_up(send_queue, rates.is_some()));
+        let Some((subscription, next, log)) = begun else { return };
         let call = self.shared.disk_waits.begin(self.id, DiskOperation::Read, Duration::ZERO);
-        let found = read_for_follower(&log, next);
+        let found = read_for_follower(&log, next, rates.map_or(TURN_BYTES, Rates::read_bytes).clamp(1, TURN_BYTES));
         drop(call);
         self.update(|state, now| {
             // A leader never truncates. So while the subscription lasts, these are the bytes that were found.
@@ -174,6 +214,10 @@ impl Partition {
                     if end == log.end() && !meanwhile.is_empty() {
                         end = state.log.end();
                         chunks.extend(meanwhile);
+                    }
+                    if let Some(rates) = rates {
+                        let bytes = chunks.iter().map(Bytes::len).sum::<usize>() as u64;
+                        send_queue.charge_throttled(bytes, rates, &self.shared.throttles.sent, now);
                     }
                     self.send_catch_up(state, index, chunks, end, priority);
                 }
@@ -237,8 +281,13 @@ impl Partition {
     }
 
     fn mark_lagging(&self, state: &mut PartitionState, index: usize) {
+        let is_throttled = self.rates(state, index).is_some();
         let cursor = &mut state.cursors[index];
         cursor.is_lagging = true;
+        cursor.is_throttled = is_throttled;
+        if is_throttled {
+            return cursor.send_queue.enqueue_throttled(self.id);
+        }
         let awaited = state.replica.state().isr.contains(&cursor.send_queue.follower);
         cursor.send_queue.enqueue_lagging(self.id, if awaited { Priority::Live } else { Priority::CatchUp });
     }
@@ -291,9 +340,16 @@ impl Partition {
 impl PartitionState {
     /// Returns where a lagging follower is, and the log from there on. Without that, it has caught up or its
     /// subscription has ended.
-    fn begin_catch_up(&mut self, send_queue: &Arc<LeaderSendQueue>) -> Option<(SubscriptionId, Offset, LogSnapshot)> {
-        let index = self.cursor_of(send_queue)?;
+    fn begin_catch_up(
+        &mut self,
+        send_queue: &Arc<LeaderSendQueue>,
+        is_throttled_turn: bool,
+    ) -> Option<(SubscriptionId, Offset, LogSnapshot)> {
+        // A partition whose throttle has begun or ended may still have a turn in the other queue.
+        let index =
+            self.cursor_of(send_queue).filter(|index| self.cursors[*index].is_throttled == is_throttled_turn)?;
         let cursor = &mut self.cursors[index];
+        cursor.is_throttled = false;
         cursor.is_lagging &= cursor.next < self.log.end();
         // The partition may be queued twice, and the first read may still be running.
         if !cursor.is_lagging || std::mem::replace(&mut cursor.is_reading, true) {
@@ -309,12 +365,12 @@ impl PartitionState {
 }
 
 /// Reads the batches that a follower at `next` needs. This blocks.
-fn read_for_follower(log: &LogSnapshot, next: Offset) -> CatchUp {
+fn read_for_follower(log: &LogSnapshot, next: Offset, max_bytes: usize) -> CatchUp {
     let (start, end) = (log.start(), log.end());
     if next < start && next != restart_point(log).offset {
         return CatchUp::BelowLogStart(restart_point(log));
     }
-    match log.read(next.max(start), end, TURN_BYTES, true) {
+    match log.read(next.max(start), end, max_bytes, true) {
         // The follower was told to restart at the log start itself, because the batch that contains that offset could
         // not be read.
         Ok(Some(slice)) if slice.first_offset() < next => CatchUp::BelowLogStart(restart_point(log)),

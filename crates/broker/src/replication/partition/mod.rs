@@ -250,6 +250,7 @@ impl Partition {
             state.wake_watchers();
         }
         self.publish_to_consumers(state);
+        self.release_unthrottled(state);
         self.schedule_offsets_update(state);
         let proposal = state.replica.proposal().map(|proposal| proposal.partition_epoch);
         if std::mem::replace(&mut state.last_notified.proposal, proposal) != proposal && proposal.is_some() {

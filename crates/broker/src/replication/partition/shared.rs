@@ -19,6 +19,7 @@ use tokio::sync::Notify;
 use super::Partition;
 use crate::replication::disk_waits::DiskWaitTracker;
 use crate::replication::peer_contacts::PeerContacts;
+use crate::replication::throttle::ReplicationThrottles;
 
 /// While no controller answers, this many reports of aborts are kept. The history would not keep more.
 const MAX_ABORT_REPORTS: usize = 2048;
@@ -31,6 +32,7 @@ pub struct PartitionShared {
     pub storage: LogManager,
     pub disk_waits: Arc<DiskWaitTracker>,
     pub peer_contacts: PeerContacts,
+    pub throttles: ReplicationThrottles,
     /// The number of logs that have been created or removed.
     pub metadata_progress: AtomicU64,
     pub reports: ReportQueue,
@@ -117,6 +119,7 @@ impl PartitionShared {
             env,
             storage,
             peer_contacts: PeerContacts::default(),
+            throttles: ReplicationThrottles::default(),
             metadata_progress: AtomicU64::new(0),
             reports: ReportQueue::default(),
             aborts: Arc::default(),
