@@ -1,57 +1,13 @@
 """The live page, in a real browser, on a real cluster."""
 
-import os
 import re
-import shutil
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 from confluent_kafka import Producer
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-BINARY = os.path.abspath(os.environ.get("HIGHWATER", "target/release/highwater"))
-MARKUP = "<img/src=x/onerror=alert(1)><b>bold"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1440, "height": 900})
-    page.set_default_timeout(60_000)
-    problems = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: re.match("http://localhost:|data:", request.url) or problems.append(request))
-    yield page
-    page.close()
-    assert not problems
-
-
-@pytest.fixture
-def up(tmp_path):
-    """A `highwater up`, its pages, and a way to run commands against it."""
-    command = [BINARY, "up", "--port", "0", "--controllers", "1", "--data-dir", tmp_path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            text = ""
-            while "Ctrl-C stops" not in text:
-                text += process.stdout.readline() or pytest.fail(text)
-            lab, servers = re.search(r"break it at (\S+)", text)[1], re.search(r"ready at (\S+)", text)[1]
-            environment = {**os.environ, "HIGHWATER_LAB": lab, "HIGHWATER_BOOTSTRAP_SERVER": servers}
-
-            def run(*arguments, stdin=""):
-                subprocess.run([BINARY, *arguments], input=stdin, text=True, env=environment, check=True)
-
-            nodes = {int(node): url for node, url in re.findall(r"^(\d+) .*(http://\S+)/metrics", text, re.MULTILINE)}
-            yield SimpleNamespace(lab=lab, nodes=nodes, servers=servers, run=run)
-        finally:
-            process.terminate()
+from support import MARKUP
 
 
 def leader(page):
