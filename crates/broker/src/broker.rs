@@ -7,11 +7,11 @@ use futures_util::future::BoxFuture;
 use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
 use highwater_env::net;
-use highwater_log::LogManagerOptions;
+use highwater_log::{LogManager, LogManagerOptions};
 use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, Suspicions, Voters};
+use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, NodeId, Suspicions, Voters};
 use highwater_rpc::controller_link::LinkConfig;
 use highwater_rpc::descriptors::DescriptorShares;
 use highwater_rpc::peer_auth::PeerAuthenticator;
@@ -29,7 +29,7 @@ use crate::error::BrokerError;
 use crate::group::state::GroupOffset;
 use crate::group::{self, GroupCoordinator};
 use crate::network::{Acceptor, ConnectionLimits, NetworkConfig};
-use crate::replication::{ReplicaManager, ReplicaManagerConfig, recover};
+use crate::replication::{ReplicaManager, ReplicaManagerConfig, Snapshots, recover};
 use crate::transaction::state::TransactionConfig;
 use crate::transaction::{TransactionContext, TransactionCoordinator};
 
@@ -180,6 +180,13 @@ impl Broker {
             };
             env.spawn(acceptor.listen(socket));
         }
+        env.spawn(follow_limits(
+            services.node_id,
+            replicas.snapshots().clone(),
+            limits.clone(),
+            storage,
+            settings.clone(),
+        ));
         env.spawn(async move { limits.memory.evict_stalled().await });
         env.spawn(env.clone().tick_clock());
         let serving = transactions.clone();
@@ -221,6 +228,11 @@ impl Broker {
     /// Returns the cluster as this broker shows it.
     pub fn image(&self) -> Arc<MetadataImage> {
         self.replicas.snapshots().current().image.clone()
+    }
+
+    /// Waits for an image in which some broker's dynamic settings may differ from those in `seen`.
+    pub async fn settings_changed(&self, seen: &MetadataImage) -> Arc<MetadataImage> {
+        self.replicas.snapshots().settings_changed(seen).await
     }
 
     pub(crate) fn suspicions(&self) -> Suspicions {
@@ -279,5 +291,22 @@ impl Broker {
         let answer = self.controller.request(BrokerRequest::Stop, HANDOVER_TIMEOUT).await.ok()?;
         self.replicas.snapshots().wait_for_position(answer.position).await;
         (answer.reply == Reply::Done).then_some(())
+    }
+}
+
+/// Applies the dynamic limits on connections. Segment files get the descriptors that clients may not use.
+async fn follow_limits(
+    id: NodeId,
+    snapshots: Snapshots,
+    limits: Arc<ConnectionLimits>,
+    storage: LogManager,
+    node_settings: Arc<Settings>,
+) {
+    let mut seen = Arc::default();
+    loop {
+        seen = snapshots.settings_changed(&seen).await;
+        let settings = seen.settings_of(id, &node_settings);
+        storage.set_open_files(DescriptorShares::new(&settings).segment_files);
+        limits.reconfigure(&settings);
     }
 }

@@ -116,6 +116,13 @@ impl Controller {
         self.context.committed.borrow().image.clone()
     }
 
+    /// Waits for an image in which the dynamic settings may differ from those in `seen`.
+    pub async fn settings_changed(&self, seen: &MetadataImage) -> Arc<MetadataImage> {
+        let mut committed = self.context.committed.subscribe();
+        let changed = committed.wait_for(|applied| !applied.image.has_same_settings(seen)).await;
+        changed.expect("the sender is borrowed").image.clone()
+    }
+
     /// Waits until the controller fails permanently. Running out of disk space or another resource does not count,
     /// because the controller waits and resumes.
     pub async fn failed(&self) -> ControllerError {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use highwater_metadata::Timestamp;
 use uuid::Uuid;
 
-use crate::LogRateLimiters;
 use crate::fs::Fs;
 use crate::net::Net;
 use crate::threads::Threads;
+use crate::{LogLevels, LogRateLimiters};
 
 /// The machine of one node. [`os::host`](crate::os::host) returns the real one.
 pub struct Host {
@@ -20,6 +20,7 @@ pub struct Host {
     pub random: Arc<dyn Random>,
     /// These are kept here and not in statics, so that nodes in one process share none.
     pub log_limits: LogRateLimiters,
+    pub log_levels: LogLevels,
 }
 
 pub trait WallClock: Send + Sync {

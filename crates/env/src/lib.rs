@@ -15,6 +15,7 @@ mod directory_tests;
 mod env;
 pub mod fs;
 mod host;
+mod log_levels;
 mod log_rate_limiter;
 pub mod net;
 #[expect(clippy::disallowed_methods, reason = "this module is what lies below the seams")]
@@ -25,4 +26,5 @@ pub mod versioned;
 pub use clock::PauseAwareClock;
 pub use env::{BlockingPool, Env};
 pub use host::{Host, Random, WallClock};
+pub use log_levels::{LogLevels, TargetLevels};
 pub use log_rate_limiter::{LogRateLimiter, LogRateLimiters, SuppressedCount};

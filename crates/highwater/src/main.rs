@@ -6,6 +6,7 @@ mod chaos;
 mod check;
 mod cluster;
 mod completions;
+mod config;
 mod consume;
 mod events;
 mod explain;
@@ -64,6 +65,7 @@ enum Command {
     Group(Actions<group::Action>),
     Transaction(Actions<transaction::Action>),
     Cluster(Actions<cluster::Action>),
+    Config(Actions<config::Action>),
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
     Explain(explain::Arguments),
@@ -113,6 +115,7 @@ fn main() -> ExitCode {
         Command::Group(arguments) => block_on(group::run(arguments)),
         Command::Transaction(arguments) => block_on(transaction::run(arguments)),
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
+        Command::Config(arguments) => block_on(config::run(arguments)),
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),
         Command::Explain(arguments) => block_on(explain::run(arguments)),

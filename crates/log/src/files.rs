@@ -21,7 +21,7 @@ use crate::scrub_queue::ScrubQueue;
 #[derive(Debug)]
 pub(crate) struct FileCache {
     pub host: Arc<Host>,
-    limit: usize,
+    limit: AtomicUsize,
     state: Mutex<CacheState>,
 }
 
@@ -99,7 +99,13 @@ const SHRUNK_FOR: Duration = Duration::from_secs(60);
 
 impl FileCache {
     pub fn new(host: Arc<Host>, limit: usize) -> Self {
-        Self { host, limit: limit.max(1), state: Mutex::new(CacheState { open: VecDeque::new(), shrunk: None }) }
+        let state = Mutex::new(CacheState { open: VecDeque::new(), shrunk: None });
+        Self { host, limit: AtomicUsize::new(limit.max(1)), state }
+    }
+
+    /// Changes the limit. Files beyond it are closed when the next is opened.
+    pub fn set_limit(&self, limit: usize) {
+        self.limit.store(limit.max(1), Ordering::Relaxed);
     }
 
     pub fn fs(&self) -> &dyn Fs {
@@ -154,7 +160,7 @@ impl FileCache {
             let mut state = self.state.lock();
             state.shrunk.take_if(|(_, since)| since.elapsed() > SHRUNK_FOR);
             state.open.push_back(Arc::downgrade(handle));
-            state.shrunk.map_or(self.limit, |(limit, _)| limit)
+            state.shrunk.map_or(self.limit.load(Ordering::Relaxed), |(limit, _)| limit)
         };
         self.close_down_to(limit);
     }

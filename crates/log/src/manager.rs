@@ -281,6 +281,11 @@ impl LogManager {
         self.0.set_aside.mark_reported(cuts);
     }
 
+    /// Changes [`LogManagerOptions::open_files`].
+    pub fn set_open_files(&self, limit: usize) {
+        self.0.cache.set_limit(limit);
+    }
+
     /// Closes half of the open files, to free descriptors for another use. Returns false if none was open.
     pub fn release_files(&self) -> bool {
         self.0.cache.shrink()

@@ -13,7 +13,7 @@ use crate::constraints::{BatchConstraints, Gaps, NO_LIMIT};
 use crate::cursor::{BatchInfo, Cursor, LOOKUP_BYTES, SCAN_BYTES};
 use crate::epochs::LeaderEpochCache;
 use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName};
-use crate::index::{Index, IndexReader, OffsetEntry, TimeEntry};
+use crate::index::{Entry, Index, IndexReader, OffsetEntry, TimeEntry};
 use crate::verifier::{Damage, ScanItem, SegmentVerifier};
 use crate::{LogError, ReadError};
 
@@ -200,6 +200,11 @@ impl Segment {
 
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.log, &other.log)
+    }
+
+    /// Returns the size of the larger of the offset index and the time index.
+    pub fn index_bytes(&self) -> usize {
+        (self.offsets.len() * OffsetEntry::BYTES).max(self.times.len() * TimeEntry::BYTES)
     }
 
     pub fn is_saved(&self) -> bool {

@@ -130,6 +130,8 @@ pub enum AdminRequest {
     DeleteTopics(Vec<TopicId>),
     CreatePartitions(Vec<NewPartitions>),
     AlterSettings(Vec<SettingsChange>),
+    /// This may be sent only from [`FeatureLevel::OPERATIONS`] on.
+    AlterEntitySettings(Vec<EntitySettingsChange>),
     /// The replicas that each partition is to have, or `None` to cancel its reassignment.
     Reassign(Vec<(PartitionId, Option<Vec<NodeId>>)>),
     Elect {
@@ -190,6 +192,21 @@ pub struct SettingsChange {
     /// Whether the settings that `edits` does not name go back to their defaults.
     pub replace: bool,
     pub edits: Vec<(String, Edit)>,
+}
+
+/// Like a [`SettingsChange`], for one broker or one consumer group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EntitySettingsChange {
+    pub entity: ConfigEntity,
+    pub replace: bool,
+    pub edits: Vec<(String, Edit)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConfigEntity {
+    Broker(NodeId),
+    Group(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

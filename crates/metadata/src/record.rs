@@ -62,6 +62,16 @@ pub enum Record {
         topic: Option<TopicId>,
         overrides: ConfigMap,
     },
+    /// All the dynamic settings of one broker. They outlast its registrations.
+    BrokerSettingsChanged {
+        id: NodeId,
+        overrides: ConfigMap,
+    },
+    /// All the settings of one consumer group, which need not exist.
+    GroupSettingsChanged {
+        group: String,
+        overrides: ConfigMap,
+    },
     /// Partitions of one topic that change for the same reason.
     PartitionsChanged {
         topic: TopicId,
@@ -99,6 +109,7 @@ impl Record {
     /// Returns the level that the cluster must have reached before this is written.
     pub fn required_level(&self) -> FeatureLevel {
         match self {
+            Self::BrokerSettingsChanged { .. } | Self::GroupSettingsChanged { .. } => FeatureLevel::OPERATIONS,
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
             Self::Reported { report: Report::Rebalanced { reason, .. }, .. } => reason.required_level(),
             Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),

@@ -78,6 +78,7 @@ fn every_message_between_broker_and_controller_keeps_its_form() {
     check_enum::<AdminRequest>("admin_request");
     check_enum::<Lag>("lag");
     check_enum::<Edit>("edit");
+    check_enum::<ConfigEntity>("config_entity");
     check_enum::<ElectionKind>("election_kind");
     check_enum::<Names>("names");
     check_enum::<Reply>("reply");

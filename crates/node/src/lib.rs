@@ -12,6 +12,7 @@ mod directories;
 mod disk_faults;
 mod group_lag;
 mod http;
+mod logging;
 mod metrics;
 #[expect(clippy::disallowed_methods, reason = "this sets up the real process, around the node")]
 mod process;

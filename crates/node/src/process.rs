@@ -1,49 +1,18 @@
-//! Process-wide set-up: logging, panics, limits, runtimes and signals.
+//! Process-wide set-up: panics, limits, runtimes and signals.
 
 use std::backtrace::Backtrace;
-use std::io::{self, IsTerminal};
-use std::{env, future, panic, process, thread};
+use std::{future, io, panic, process, thread};
 
-use highwater_metadata::settings::{Settings, keys};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 /// Rust exits with the same code after a panic in the main thread.
 const PANIC_EXIT_CODE: i32 = 101;
 /// What macOS allows when its hard limit claims to be infinite.
 const FALLBACK_OPEN_FILES: u64 = 10_240;
-
-/// Prints Highwater's own messages to standard error. Those of its libraries, which report every failed attempt to
-/// reach a peer, appear only if `RUST_LOG` asks for them.
-pub(crate) fn start_logging(settings: &Settings) {
-    let more = env::var("RUST_LOG").unwrap_or_default();
-    let (filter, ignored) = log_filter(&settings.get(keys::LOGGING_LEVEL), &more);
-    let registry = tracing_subscriber::registry().with(filter);
-    let logger = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    if settings.get(keys::LOGGING_FORMAT) == "json" {
-        registry.with(logger.json().flatten_event(true)).init();
-    } else {
-        let has_colors = io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none();
-        registry.with(logger.with_target(false).with_ansi(has_colors)).init();
-    }
-    for directive in ignored {
-        warn!("ignoring {directive:?} in RUST_LOG; use a level, or a target and a level such as openraft=debug");
-    }
-}
-
-/// Returns the filter for Highwater's own level and the directives of `RUST_LOG`, and the directives that are invalid.
-fn log_filter<'a>(level: &str, more: &'a str) -> (Targets, Vec<&'a str>) {
-    let directives = more.split(',').map(str::trim).filter(|directive| !directive.is_empty());
-    let (valid, invalid): (Vec<_>, _) = directives.partition(|directive| directive.parse::<Targets>().is_ok());
-    let own = format!("highwater={level}");
-    let filter = [&[own.as_str()], &valid[..]].concat().join(",").parse().expect("each directive is valid");
-    (filter, invalid)
-}
 
 /// Makes any panic end the process. A node that has lost one of its tasks could keep sending heartbeats while it does
 /// no work, whereas its peers can handle a dead node.
@@ -124,24 +93,4 @@ pub fn exit_with_standard_input() -> io::Result<()> {
         process::exit(1);
     };
     thread::Builder::new().name("parent".into()).spawn(watch).map(drop)
-}
-
-#[cfg(test)]
-mod tests {
-    use tracing::Level;
-
-    use super::*;
-
-    #[test]
-    fn rust_log_adds_to_the_configured_level() {
-        let (filter, _) = log_filter("info", "");
-        assert!(filter.would_enable("highwater_broker::api", &Level::INFO));
-        assert!(!filter.would_enable("highwater_broker::api", &Level::DEBUG));
-        assert!(!filter.would_enable("openraft", &Level::ERROR));
-
-        let (filter, ignored) = log_filter("info", "openraft=debug, h2=loud,highwater=trace");
-        assert!(filter.would_enable("openraft::core", &Level::DEBUG));
-        assert!(filter.would_enable("highwater_log", &Level::TRACE));
-        assert_eq!(ignored, ["h2=loud"]);
-    }
 }

@@ -27,6 +27,7 @@ use crate::config::{Security, ZooKeeper};
 use crate::directories::{Directories, DirectoriesError};
 use crate::disk_faults::{FaultFile, FaultyEngine, FaultyFs};
 use crate::http::{Http, HttpAuth};
+use crate::logging::{self, LogFilter};
 use crate::roles::Roles;
 use crate::zookeeper::{self, ZooKeeperError};
 use crate::{Config, Note, process};
@@ -66,9 +67,9 @@ pub enum NodeError {
 ///
 /// The lab gives its nodes a `disk_fault_file`, through which it breaks their disks.
 pub fn run(config: Config, disk_fault_file: Option<PathBuf>) -> ExitCode {
-    process::start_logging(&config.settings);
+    let log_filter = logging::start(&config.settings);
     process::exit_on_panic();
-    match run_to_end(config, disk_fault_file.map(FaultFile::new)) {
+    match run_to_end(config, log_filter, disk_fault_file.map(FaultFile::new)) {
         Ok(()) => {
             info!("stopped");
             ExitCode::SUCCESS
@@ -94,7 +95,7 @@ struct Resources {
     http: Option<Http>,
 }
 
-fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError> {
+fn run_to_end(config: Config, log_filter: LogFilter, faults: Option<FaultFile>) -> Result<(), NodeError> {
     process::raise_open_file_limit();
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     process::keep_freed_buffers();
@@ -108,6 +109,7 @@ fn run_to_end(config: Config, faults: Option<FaultFile>) -> Result<(), NodeError
             None => inner,
         }
     });
+    log_filter.follow(&host.log_levels);
     let mut engine: Arc<dyn StoreEngine> = Arc::new(Sled { trial_program: std::env::current_exe().ok() });
     if let Some(faults) = faults {
         engine = Arc::new(FaultyEngine { inner: engine, faults });
@@ -205,7 +207,7 @@ async fn serve_as(
         let control = control.clone();
         let broker_config = BrokerConfig {
             directory: directories.broker,
-            settings,
+            settings: settings.clone(),
             listeners,
             inter_broker_listener,
             voters,
@@ -230,6 +232,7 @@ async fn serve_as(
     let next = tokio::select! {
         () = roles.stop.cancelled() => Ok(None),
         next = watch.run(&env, &roles) => next.map(Some),
+        () = logging::follow_setting(host.clone(), roles.clone(), config.node_id, settings) => Ok(None),
         error = controller_failure(&roles) => return Err(error.into()),
         Some(error) = async { Some(roles.broker.get()?.failed().await) } => return Err(error.into()),
     };

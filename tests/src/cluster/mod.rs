@@ -131,6 +131,7 @@ impl Cluster {
             time: self.clock.clone(),
             random,
             log_limits: Default::default(),
+            log_levels: Default::default(),
         });
         let runtime = paused_runtime();
         let engine = Arc::new(LogEngine(host.fs.clone()));

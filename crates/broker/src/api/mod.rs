@@ -19,6 +19,7 @@ mod hidden_topics;
 pub mod initial_topics;
 mod inspect;
 mod limits;
+mod loggers;
 mod offset_commits;
 mod permissions;
 mod producer_ids;

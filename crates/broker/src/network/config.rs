@@ -21,10 +21,17 @@ pub struct NetworkConfig {
     pub max_login_bytes: Limit,
     /// `queued.max.request.bytes`.
     pub max_queued_bytes: Option<usize>,
-    pub max_connections: Limit,
-    pub max_per_address: Limit,
+    /// The limits at the start. [`ConnectionLimits`](super::ConnectionLimits) has the current ones.
+    pub connections: ConnectionCounts,
     /// The file descriptors that are kept for the connections of other brokers.
     pub node_share: NodeShare,
+}
+
+/// How many client connections a broker holds. Both limits are dynamic.
+#[derive(Clone, Copy)]
+pub struct ConnectionCounts {
+    pub total: Limit,
+    pub per_address: Limit,
 }
 
 /// A limit, and the name of the setting that it comes from.
@@ -37,11 +44,6 @@ pub struct Limit {
 impl NetworkConfig {
     pub fn new(settings: &Settings) -> Self {
         let limit = |key: Key<usize>| Limit { value: settings.get(key), setting: key.name() };
-        let mut max_connections = limit(keys::MAX_CONNECTIONS);
-        let shares = DescriptorShares::new(settings);
-        if shares.clients < max_connections.value {
-            max_connections = Limit { value: shares.clients, setting: "the limit on open files" };
-        }
         Self {
             idle_limit: settings.get(keys::CONNECTIONS_MAX_IDLE_MS).map_or(A_CENTURY, |limit| limit.min(A_CENTURY)),
             login_limit: settings.get(keys::CONNECTIONS_MAX_LOGIN_MS),
@@ -51,9 +53,20 @@ impl NetworkConfig {
             max_login_bytes: limit(keys::SASL_SERVER_MAX_RECEIVE_SIZE),
             // As in Kafka, 0 too means no limit.
             max_queued_bytes: settings.get(keys::QUEUED_MAX_REQUEST_BYTES).filter(|limit| *limit > 0),
-            max_connections,
-            max_per_address: limit(keys::MAX_CONNECTIONS_PER_IP),
-            node_share: shares.replication,
+            connections: ConnectionCounts::new(settings),
+            node_share: DescriptorShares::new(settings).replication,
         }
+    }
+}
+
+impl ConnectionCounts {
+    pub fn new(settings: &Settings) -> Self {
+        let limit = |key: Key<usize>| Limit { value: settings.get(key), setting: key.name() };
+        let mut total = limit(keys::MAX_CONNECTIONS);
+        let share = DescriptorShares::new(settings).clients;
+        if share < total.value {
+            total = Limit { value: share, setting: "the limit on open files" };
+        }
+        Self { total, per_address: limit(keys::MAX_CONNECTIONS_PER_IP) }
     }
 }

@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::settings::Settings;
 use highwater_rpc::handshake_limiter::HandshakeLimiter;
 use highwater_rpc::node_connections::{ConnectionSlot, NodeConnections};
 use highwater_rpc::peer_auth::PeerAuthenticator;
 use parking_lot::Mutex;
 
 use super::CloseReason;
-use super::config::NetworkConfig;
+use super::config::{ConnectionCounts, NetworkConfig};
 use super::memory_pool::MemoryPool;
 
 /// This many connections beyond the limit may be in their handshake. They are kept only if they turn out to be brokers.
@@ -31,8 +32,8 @@ pub struct ConnectionLimits {
     nodes: NodeConnections,
 }
 
-#[derive(Default)]
 struct Open {
+    allowed: ConnectionCounts,
     total: usize,
     by_address: HashMap<IpAddr, usize>,
 }
@@ -50,16 +51,21 @@ impl ConnectionLimits {
             over_limit: HandshakeLimiter::within(MAX_OVER_LIMIT, config.node_share.unauthenticated, OVER_LIMIT_TIMEOUT),
             tls_handshakes: HandshakeLimiter::new(MAX_TLS_HANDSHAKES, config.login_limit),
             authenticator,
-            open: Mutex::default(),
+            open: Mutex::new(Open { allowed: config.connections, total: 0, by_address: HashMap::new() }),
             nodes: NodeConnections::new(config.node_share.admitted, config.login_limit),
             config,
         })
     }
 
+    /// Applies new limits on the number of connections. Those that are open stay.
+    pub fn reconfigure(&self, settings: &Settings) {
+        self.open.lock().allowed = ConnectionCounts::new(settings);
+    }
+
     pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<ConnectionPermit, CloseReason> {
         let mut open = self.open.lock();
         let from_there = open.by_address.get(&address).copied().unwrap_or(0);
-        for (count, limit) in [(open.total, self.config.max_connections), (from_there, self.config.max_per_address)] {
+        for (count, limit) in [(open.total, open.allowed.total), (from_there, open.allowed.per_address)] {
             if count >= limit.value {
                 return Err(CloseReason::TooMany { count, limit: limit.setting });
             }

@@ -206,8 +206,7 @@ impl MetadataApplier {
         // This comes first, because a new topic may need the directory of a deleted one.
         let has_disposed = self.dispose_of_unassigned(&before, &image, &changed, is_continuous);
         let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
-        let all_affected =
-            brokers_changed || !self.missing.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults);
+        let all_affected = brokers_changed || !self.missing.is_empty() || !image.has_same_settings(&before.image);
         let backlog = std::mem::take(&mut self.postponed);
         let urgent = brokers_changed || (!backlog.is_empty() && image.position != before.image.position);
         // Nobody waits for a broker that is still starting, and it should have every log when it is unfenced.
@@ -242,7 +241,8 @@ impl MetadataApplier {
         old: Option<&LocalTopic>,
     ) -> Arc<LocalTopic> {
         let ApplyPass { image, all_affected, .. } = *pass;
-        let resolved = TopicSettings::resolve(&topic.overrides, &image.defaults, &self.node_settings);
+        let dynamic = image.dynamic_settings(self.shared.node_id);
+        let resolved = TopicSettings::resolve(&topic.overrides, &dynamic, &self.node_settings);
         let same_settings = old.filter(|old| *old.settings == resolved);
         let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
         let mut replicas = Vec::with_capacity(topic.partitions.len());

@@ -48,6 +48,11 @@ impl Snapshots {
         self.wait_for(|snapshot| snapshot.image.position >= position).await
     }
 
+    /// Waits for an image in which some broker's dynamic settings may differ from those in `seen`.
+    pub async fn settings_changed(&self, seen: &MetadataImage) -> Arc<MetadataImage> {
+        self.wait_for(|snapshot| !snapshot.image.has_same_settings(seen)).await.image.clone()
+    }
+
     pub(super) fn publish(&self, snapshot: BrokerSnapshot) {
         self.0.send_replace(Arc::new(snapshot));
     }

@@ -28,7 +28,7 @@ pub use groups::{GroupDescription, GroupListing, GroupMember};
 #[doc(hidden)]
 pub use record_ends::RecordEnds;
 pub use replicas::{Election, Reassignment};
-pub use settings::{Resource, Setting, SettingChange, SettingSource};
+pub use settings::{Resource, Setting, SettingChange, SettingSource, SettingSynonym};
 pub use topics::NewTopic;
 pub use transactions::{ProducerDescription, TransactionDescription, TransactionListing};
 pub use users::User;

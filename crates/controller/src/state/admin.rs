@@ -1,16 +1,12 @@
-//! Dispatches admin requests, and handles config changes and ElectLeaders.
+//! Dispatches admin requests, and handles ElectLeaders.
 
-use highwater_metadata::protocol::{AdminRequest, ElectionKind, Reply, RequestError, RequestErrorKind, SettingsChange};
-use highwater_metadata::settings::Target;
-use highwater_metadata::{ConfigMap, PartitionId, Reason, Record};
+use highwater_metadata::protocol::{AdminRequest, ElectionKind, Reply, RequestError, RequestErrorKind};
+use highwater_metadata::{PartitionId, Reason};
 
 use super::builder::DecisionBuilder;
-use super::topics::{TopicCreator, find_partition, find_topic};
+use super::topics::{TopicCreator, find_partition};
 use super::transition::{ChangeRequest, Intent};
-use super::{access, reassignment, refusal, topics};
-
-/// Appending could make a list too long for a string in Kafka's protocol, and DescribeConfigs could then not return it.
-const LONGEST_VALUE: usize = i16::MAX as usize;
+use super::{access, reassignment, refusal, settings_changes, topics};
 
 pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, RequestError> {
     Ok(Reply::Results(match request {
@@ -23,7 +19,12 @@ pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Resul
             additions.into_iter().map(|addition| creator.add_partitions(builder, addition)).collect()
         }
         AdminRequest::DeleteTopics(ids) => ids.into_iter().map(|id| topics::delete(builder, id)).collect(),
-        AdminRequest::AlterSettings(changes) => changes.iter().map(|change| alter_settings(builder, change)).collect(),
+        AdminRequest::AlterSettings(changes) => {
+            changes.iter().map(|change| settings_changes::edit_topic_or_cluster(builder, change)).collect()
+        }
+        AdminRequest::AlterEntitySettings(changes) => {
+            changes.iter().map(|change| settings_changes::edit_entity(builder, change)).collect()
+        }
         AdminRequest::Reassign(moves) => {
             let decide = |(id, target): (_, Option<Vec<_>>)| match target {
                 Some(target) => reassignment::begin(builder, id, &target),
@@ -56,27 +57,6 @@ pub fn restore_preferred_leaders(builder: &mut DecisionBuilder<'_>) {
         let preferred = partition.replicas.first().filter(|preferred| !on_probation.contains(preferred));
         partition.leader.zip(preferred).is_some_and(|(leader, preferred)| leader != *preferred)
     });
-}
-
-fn alter_settings(builder: &mut DecisionBuilder<'_>, change: &SettingsChange) -> Result<(), RequestError> {
-    let (target, current) = match change.topic {
-        Some(id) => (Target::Topic, &find_topic(builder.image(), id)?.overrides),
-        None => (Target::Cluster, &builder.image().defaults),
-    };
-    let base = if change.replace { &ConfigMap::new() } else { &**current };
-    let edited = target.edit(base, &change.edits);
-    let overrides = edited.map_err(|error| refusal(RequestErrorKind::InvalidSetting, error.to_string()))?;
-    if let Some((name, _)) = overrides.iter().find(|(_, value)| value.len() > LONGEST_VALUE) {
-        return Err(refusal(
-            RequestErrorKind::InvalidSetting,
-            format!("{name} can have {LONGEST_VALUE} bytes at most"),
-        ));
-    }
-    if overrides != **current {
-        builder.push(Record::SettingsChanged { topic: change.topic, overrides });
-        builder.apply_settings(change.topic);
-    }
-    Ok(())
 }
 
 /// Refuses a forced unclean election until the live replicas have reported their log ends, because it must still choose

@@ -22,6 +22,7 @@ mod heartbeats;
 mod placement;
 mod reassignment;
 mod settings;
+mod settings_changes;
 mod succession;
 #[cfg(test)]
 mod tests;

@@ -45,6 +45,7 @@ fn host_on(threads: OsThreads, wrap: impl FnOnce(Arc<dyn Fs>) -> Arc<dyn Fs>) ->
         time: os.clone(),
         random: os,
         log_limits: Default::default(),
+        log_levels: Default::default(),
     })
 }
 

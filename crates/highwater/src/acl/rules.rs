@@ -151,7 +151,7 @@ pub fn check_can_apply(rule: &Acl) -> Result<(), Failure> {
 pub fn check_operation(Acl { resource, operation, .. }: &Acl) -> Result<(), Failure> {
     let possible: &[_] = match resource.kind {
         ResourceKind::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs, All],
-        ResourceKind::Group => &[Read, Delete, Describe, All],
+        ResourceKind::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs, All],
         ResourceKind::TransactionalId => &[Write, Describe, All],
         _ => &[Create, Alter, Describe, DescribeConfigs, AlterConfigs, ClusterAction, IdempotentWrite, All],
     };

@@ -1,4 +1,6 @@
-//! `kafka-configs`: the settings of topics and brokers, and the passwords of SCRAM users.
+//! `kafka-configs`: the settings of topics, brokers and groups, the levels of loggers, and the passwords of SCRAM users.
+
+use std::collections::BTreeSet;
 
 use clap::{ArgGroup, Args, ValueEnum};
 use highwater_client::admin::{Resource, Setting, SettingChange, SettingSource};
@@ -10,7 +12,7 @@ use super::connection::Connection;
 use crate::failure::Failure;
 use crate::output::print;
 
-/// Describe and alter the settings of topics and brokers, and the passwords of users
+/// Describe and alter the settings of topics, brokers, loggers and groups, and the passwords of users
 #[derive(Args)]
 #[command(group = ArgGroup::new("action").required(true), group = ArgGroup::new("kind").required(true))]
 #[command(group = ArgGroup::new("name"), group = ArgGroup::new("change").multiple(true))]
@@ -37,6 +39,10 @@ pub struct Arguments {
     broker: Option<String>,
     #[arg(long, groups = ["kind", "name"])]
     broker_defaults: bool,
+    #[arg(long, groups = ["kind", "name"], value_name = "ID")]
+    broker_logger: Option<String>,
+    #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
+    group: Option<String>,
     #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
     user: Option<String>,
     /// As in a=1,b=[2,3] or SCRAM-SHA-256=[iterations=8192,password=secret]
@@ -50,6 +56,8 @@ pub struct Arguments {
 enum Kind {
     Topics,
     Brokers,
+    BrokerLoggers,
+    Groups,
     Users,
 }
 
@@ -59,12 +67,15 @@ impl Arguments {
             Some(kind) => kind,
             None if self.topic.is_some() => Kind::Topics,
             None if self.user.is_some() => Kind::Users,
+            None if self.broker_logger.is_some() => Kind::BrokerLoggers,
+            None if self.group.is_some() => Kind::Groups,
             None => Kind::Brokers,
         };
         if self.entity_default && kind != Kind::Brokers {
             return Err(lacks("--entity-default for anything but brokers"));
         }
-        let name = [&self.entity_name, &self.topic, &self.broker, &self.user].into_iter().find_map(Option::as_deref);
+        let name = [&self.entity_name, &self.topic, &self.broker, &self.user, &self.broker_logger, &self.group];
+        let name = name.into_iter().find_map(Option::as_deref);
         let added = self.add_config.iter().map(|list| pairs(list)).collect::<Result<Vec<_>, _>>()?.concat();
         let admin = &self.connection.admin().await?;
         let resources = match (kind, name) {
@@ -72,9 +83,11 @@ impl Arguments {
             (Kind::Users, name) => return describe_users(admin, name).await,
             (Kind::Topics, Some(name)) => vec![Resource::Topic(name.to_owned())],
             (Kind::Topics, None) => admin.list_topics().await?.into_iter().map(|it| Resource::Topic(it.name)).collect(),
-            (Kind::Brokers, Some(id)) => {
-                vec![Resource::Broker(id.parse().map_err(|_| Failure::Usage(format!("{id} is not a broker's id")))?)]
-            }
+            (Kind::Groups, Some(name)) => vec![Resource::Group(name.to_owned())],
+            (Kind::Groups, None) => all_groups(admin).await?,
+            (Kind::BrokerLoggers, Some(id)) => vec![Resource::BrokerLogger(broker_id(id)?)],
+            (Kind::BrokerLoggers, None) => return Err(Failure::usage("name the broker whose loggers are meant")),
+            (Kind::Brokers, Some(id)) => vec![Resource::Broker(broker_id(id)?)],
             (Kind::Brokers, None) if self.entity_default || self.broker_defaults => vec![Resource::Cluster],
             (Kind::Brokers, None) => {
                 let brokers = admin.describe_cluster().await?.brokers;
@@ -93,16 +106,18 @@ impl Arguments {
         admin.alter_settings(resource, &Vec::from_iter(changes)).await?;
         match resource {
             Resource::Cluster => print("Completed updating default config for brokers in the cluster."),
-            _ => print(&format!("Completed updating config for {}.", Text(&resource.to_string()))),
+            _ => print(&format!("Completed updating config for {}.", Text(&entity(resource)))),
         }
     }
 
     async fn describe(&self, admin: &Admin, resource: &Resource) -> Result<(), Failure> {
         let settings = admin.settings(resource).await?;
-        let named = format!("{} configs for {resource} are:", if self.all { "All" } else { "Dynamic" });
+        let named = format!("{} configs for {} are:", if self.all { "All" } else { "Dynamic" }, entity(resource));
         let (heading, own) = match resource {
             Resource::Topic(_) => (named.as_str(), SettingSource::Topic),
             Resource::Broker(_) => (named.as_str(), SettingSource::Broker),
+            Resource::BrokerLogger(_) => (named.as_str(), SettingSource::Logger),
+            Resource::Group(_) => (named.as_str(), SettingSource::Group),
             _ => ("Default configs for brokers in the cluster are:", SettingSource::Cluster),
         };
         print(&Text(heading).to_string())?;
@@ -133,19 +148,45 @@ async fn describe_users(admin: &Admin, name: Option<&str>) -> Result<(), Failure
     Ok(())
 }
 
-/// Formats a setting. Of Kafka's synonyms, it has only the one that is in effect.
-fn setting_text(Setting { name, value, source, .. }: &Setting) -> String {
-    let is_withheld = value.is_none() && *source != SettingSource::Default;
-    let value = value.as_deref().unwrap_or("null");
-    let source = match source {
+/// Returns the groups that exist, and those that only have settings.
+async fn all_groups(admin: &Admin) -> Result<Vec<Resource>, Failure> {
+    let mut ids: BTreeSet<_> = admin.list_groups().await?.into_iter().map(|group| group.id).collect();
+    for resource in admin.list_resources().await? {
+        if let Resource::Group(id) = resource {
+            ids.insert(id);
+        }
+    }
+    Ok(ids.into_iter().map(Resource::Group).collect())
+}
+
+fn broker_id(text: &str) -> Result<i32, Failure> {
+    text.parse().map_err(|_| Failure::Usage(format!("{text} is not a broker's id")))
+}
+
+/// Names a resource as Kafka's tool does.
+fn entity(resource: &Resource) -> String {
+    match resource {
+        Resource::BrokerLogger(id) => format!("broker-logger {id}"),
+        other => other.to_string(),
+    }
+}
+
+fn setting_text(Setting { name, value, secret, synonyms, .. }: &Setting) -> String {
+    let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "null".to_owned());
+    let synonyms = synonyms.iter().map(|it| format!("{}:{}={}", source_text(it.source), it.name, shown(&it.value)));
+    format!("  {name}={} sensitive={secret} synonyms={{{}}}", shown(value), Vec::from_iter(synonyms).join(", "))
+}
+
+fn source_text(source: SettingSource) -> &'static str {
+    match source {
+        SettingSource::Group => "DYNAMIC_GROUP_CONFIG",
         SettingSource::Topic => "DYNAMIC_TOPIC_CONFIG",
         SettingSource::Broker => "DYNAMIC_BROKER_CONFIG",
         SettingSource::Cluster => "DYNAMIC_DEFAULT_BROKER_CONFIG",
         SettingSource::File => "STATIC_BROKER_CONFIG",
         SettingSource::Default => "DEFAULT_CONFIG",
         _ => "UNKNOWN",
-    };
-    format!("  {name}={value} sensitive={is_withheld} synonyms={{{source}:{name}={value}}}")
+    }
 }
 
 /// Splits `a=1,b=[2,3]` into names and values. The error quotes nothing, since the list may hold a password.

@@ -109,7 +109,7 @@ pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCod
     Ok(ExitCode::SUCCESS)
 }
 
-fn check_named_once<'a>(mut settings: impl Iterator<Item = &'a String>) -> Result<(), Failure> {
+pub fn check_named_once<'a>(mut settings: impl Iterator<Item = &'a String>) -> Result<(), Failure> {
     let mut seen = BTreeSet::new();
     match settings.find(|name| !seen.insert(*name)) {
         Some(name) => Err(Failure::Usage(format!("the setting {name} is named twice"))),

@@ -245,9 +245,12 @@ impl Pass<'_> {
         let mut rest = &job.segments[..job.segments.partition_point(|segment| segment.summary.base < self.below)];
         while let Some(first) = rest.first() {
             let mut size = 0;
+            let mut index_bytes = 0;
             let fit = rest.iter().take_while(|segment| {
                 size += segment.summary.size;
+                index_bytes += segment.index_bytes();
                 size <= job.settings.segment_bytes
+                    && index_bytes <= job.settings.segment_index_bytes
                     && segment.summary.next - first.summary.base <= MAX_SPAN
                     && self.expire_together(first, segment)
             });

@@ -2,9 +2,10 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use highwater_metadata::Timestamp;
+use highwater_metadata::{Offset, Timestamp};
 
 use super::{Log, millis};
 use crate::LogError;
@@ -12,6 +13,7 @@ use crate::cursor::BatchInfo;
 use crate::epoch_file::EpochFile;
 use crate::error::Context;
 use crate::files::SegmentFile;
+use crate::index::{Entry, OffsetEntry, TimeEntry};
 use crate::segment::{MAX_SPAN, Segment, SegmentSummary};
 
 /// The number of batches at the log end whose positions are cached in memory.
@@ -55,9 +57,11 @@ impl Log {
     /// Returns a job for the staged batches that fit in one segment, or `None` if there are none or a job is running.
     pub fn begin_write(&mut self) -> Option<WriteJob> {
         let first = self.staged.batches.front().filter(|_| !self.staged.is_writing)?;
-        if self.must_roll(&self.active().summary, &first.info, first.time) {
+        if self.must_roll(&self.active().summary, &first.info, first.time) || self.index_room() == 0 {
             self.roll();
         }
+        // A batch adds at most one entry to each index, so none can fill up before the end of this job.
+        let index_room = self.index_room();
         // A torn segment cannot be rolled. If it is also full, this job only cuts it.
         let mut summary = self.active().summary;
         let position = summary.size;
@@ -65,7 +69,7 @@ impl Log {
         let mut later_epochs = None;
         let mut last_gap = self.last_gap;
         for staged in &self.staged.batches {
-            if self.must_roll(&summary, &staged.info, staged.time) {
+            if self.must_roll(&summary, &staged.info, staged.time) || (batches >= index_room && summary.size > 0) {
                 break;
             }
             let BatchInfo { base, epoch, .. } = staged.info;
@@ -158,8 +162,28 @@ impl Log {
         let max_age = compaction_lag.map_or(settings.segment_age, |lag| lag.min(settings.segment_age));
         active.size > 0
             && (active.size + batch.size > settings.segment_bytes.min(MAX_SPAN as u64)
-                || age > millis(max_age)
+                || age > millis(max_age) - self.jitter(active.base, max_age)
                 || batch.next - active.base > MAX_SPAN)
+    }
+
+    /// Returns by how many milliseconds the segment at `base` falls short of `max_age`. It varies between partitions
+    /// and between segments, and is the same on all replicas.
+    fn jitter(&self, base: Offset, max_age: Duration) -> i64 {
+        let most = millis(self.settings.segment_jitter.min(max_age));
+        if most == 0 {
+            return 0;
+        }
+        let seed = [&self.id.topic.0.as_bytes()[..], &self.id.index.to_be_bytes(), &base.0.to_be_bytes()].concat();
+        ((i128::from(most) * i128::from(crc32c::crc32c(&seed))) >> u32::BITS) as i64
+    }
+
+    /// Returns how many more entries both indexes of the active segment can take within `segment.index.bytes`. The
+    /// time index keeps one for the entry that a roll adds.
+    fn index_room(&self) -> usize {
+        let Segment { offsets, times, .. } = self.active();
+        let limit = self.settings.segment_index_bytes;
+        let for_offsets = (limit / OffsetEntry::BYTES).saturating_sub(offsets.len());
+        for_offsets.min((limit / TimeEntry::BYTES).saturating_sub(times.len() + 1))
     }
 
     /// Takes the first `bytes` of the staged parts.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::MetadataImage;
 use super::events::EventBuilder;
+use super::{MetadataImage, settings};
 use crate::report::Report;
 use crate::{
     BrokerRegistration, BrokerState, Cause, Controller, Entry, MetadataOffset, PartitionChange, PartitionHistory,
@@ -78,6 +78,12 @@ impl MetadataImage {
             Record::SettingsChanged { topic: None, overrides } => self.defaults = Arc::new(overrides.clone()),
             Record::SettingsChanged { topic: Some(topic), overrides } => {
                 self.topic_mut(*topic).overrides = Arc::new(overrides.clone());
+            }
+            Record::BrokerSettingsChanged { id, overrides } => {
+                settings::store(&mut self.broker_settings, id, overrides)
+            }
+            Record::GroupSettingsChanged { group, overrides } => {
+                settings::store(&mut self.group_settings, group, overrides);
             }
             Record::PartitionsChanged { topic, reason, changes } => {
                 self.topic_mut(*topic).change_partitions(changes, &Arc::new(cause(reason)));

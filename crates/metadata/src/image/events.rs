@@ -94,6 +94,14 @@ impl EventBuilder {
             Record::SettingsChanged { topic: Some(topic), overrides } => {
                 self.settings(&topic_subject(topic), &image.topics[topic].overrides, overrides);
             }
+            Record::BrokerSettingsChanged { id, overrides } => {
+                let before = image.broker_settings.get(id).cloned().unwrap_or_default();
+                self.settings(&Subject::Broker { id: *id }, &before, overrides);
+            }
+            Record::GroupSettingsChanged { group, overrides } => {
+                let before = image.group_settings.get(group).cloned().unwrap_or_default();
+                self.settings(&Subject::Group { group: group.clone() }, &before, overrides);
+            }
             Record::PartitionsChanged { topic, reason, changes } => {
                 let topic = &image.topics[topic];
                 changes.iter().for_each(|change| self.partition(topic, change, reason));

@@ -4,6 +4,7 @@ mod apply;
 mod events;
 #[cfg(test)]
 mod lineage_tests;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,6 +29,12 @@ pub struct MetadataImage {
     pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
     /// The dynamic cluster-wide defaults, under their broker config names.
     pub defaults: Arc<ConfigMap>,
+    /// The dynamic settings of the brokers that have any.
+    #[serde(default)]
+    pub broker_settings: Arc<BTreeMap<NodeId, ConfigMap>>,
+    /// The settings of the consumer groups that have any.
+    #[serde(default)]
+    pub group_settings: Arc<BTreeMap<String, ConfigMap>>,
     pub next_producer_id: ProducerId,
     /// The controller that was active when the last entry was written.
     pub controller: Option<Arc<Controller>>,

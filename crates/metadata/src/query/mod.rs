@@ -436,7 +436,7 @@ impl Source<'_> {
         // An event has at most this much of a group's id.
         let subject = Subject::Group { group: report.group[..report.group.floor_char_boundary(255)].to_owned() };
         let mut events = self.image.history.since(0);
-        events.retain(|event| event.subject == subject);
+        events.retain(|event| event.subject == subject && matches!(event.change, Change::Rebalanced { .. }));
         let latest = events.chunk_by(|a, b| a.change == b.change).next_back().unwrap_or_default();
         Ok(GroupReport { origin: self.origin(), last_rebalance: latest.iter().copied().cloned().collect(), ..report })
     }

@@ -183,6 +183,7 @@ table! {
 
     "The node's own output" {
         LOGGING_LEVEL: String = ("logging.level", Choice(&["error", "warn", "info", "debug", "trace"]), "info")
+            .cluster()
             "The least severe messages that the node prints.";
         LOGGING_FORMAT: String = ("logging.format", Choice(&["text", "json"]), "text")
             "Whether messages are printed as text or as one JSON object a line.";
@@ -200,9 +201,9 @@ table! {
         QUEUED_MAX_REQUEST_BYTES: Option<usize> = ("queued.max.request.bytes", Long(-1, LONG), "134217728")
             "The most memory for requests and responses, over all connections. One connection at a time may go \
              beyond it. Kafka's default is -1, for no limit.";
-        MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "16384")
+        MAX_CONNECTIONS: usize = ("max.connections", Int(0, INT), "16384").cluster()
             "The most client connections that a broker holds at once. Kafka's default is no limit.";
-        MAX_CONNECTIONS_PER_IP: usize = ("max.connections.per.ip", Int(0, INT), "2147483647")
+        MAX_CONNECTIONS_PER_IP: usize = ("max.connections.per.ip", Int(0, INT), "2147483647").cluster()
             "The most client connections from one address.";
         CONNECTIONS_MAX_IDLE_MS: Option<Duration> = ("connections.max.idle.ms", Long(-1, LONG), "600000")
             "A connection that is idle for this long is closed. -1 keeps it.";
@@ -219,7 +220,7 @@ table! {
             "If this is set, a leader sends a consumer to a follower in the consumer's client.rack.";
         MAX_REQUEST_PARTITION_SIZE_LIMIT: i32 = ("max.request.partition.size.limit", Int(1, INT), "2000")
             "The most partitions in one DescribeTopicPartitions response. Clients ask again for the rest.";
-        PRODUCER_ID_EXPIRATION_MS: Duration = ("producer.id.expiration.ms", Int(1, INT), "86400000")
+        PRODUCER_ID_EXPIRATION_MS: Duration = ("producer.id.expiration.ms", Int(1, INT), "86400000").cluster()
             "How long a partition remembers an idempotent producer that has stopped writing.";
     }
 
@@ -237,11 +238,12 @@ table! {
         LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: Duration =
             ("leader.imbalance.check.interval.seconds", Long(1, LONG), "300").controller()
             "How often the controller looks for leaderships to return.";
-        MIN_INSYNC_REPLICAS: usize = ("min.insync.replicas", Int(1, INT), "1").topic("min.insync.replicas").controller()
+        MIN_INSYNC_REPLICAS: usize = ("min.insync.replicas", Int(1, INT), "1")
+            .topic("min.insync.replicas").cluster_only().controller()
             "The fewest in-sync replicas with which acks=all writes are accepted and the high watermark moves. It is \
              capped at the partition's replica count.";
         UNCLEAN_LEADER_ELECTION_ENABLE: bool = ("unclean.leader.election.enable", Boolean, "false")
-            .topic("unclean.leader.election.enable").controller()
+            .topic("unclean.leader.election.enable").cluster_only().controller()
             "Whether the most complete live log leads when no complete replica is alive, at the risk of losing \
              records.";
     }
@@ -330,10 +332,18 @@ table! {
             "The age at which a new segment is started.";
         LOG_ROLL_HOURS: i32 = ("log.roll.hours", Int(1, INT), "168")
             "log.roll.ms in hours, if that is not set.";
+        LOG_ROLL_JITTER_MS: Duration = ("log.roll.jitter.ms", Long(0, LONG), "0")
+            .topic("segment.jitter.ms").or(&[("log.roll.jitter.hours", HOUR)])
+            "Each segment's age limit is shorter by up to this much, so that partitions do not all roll at once.";
+        LOG_ROLL_JITTER_HOURS: i32 = ("log.roll.jitter.hours", Int(0, INT), "0")
+            "log.roll.jitter.ms in hours, if that is not set.";
+        LOG_INDEX_SIZE_MAX_BYTES: usize = ("log.index.size.max.bytes", Int(4, INT), "10485760")
+            .topic("segment.index.bytes")
+            "A new segment is started when the offset index or the time index has reached this size.";
         LOG_INDEX_INTERVAL_BYTES: u64 = ("log.index.interval.bytes", Int(0, INT), "4096").topic("index.interval.bytes")
             "The bytes of log between two index entries.";
         LOG_FLUSH_INTERVAL_MESSAGES: Option<u64> = ("log.flush.interval.messages", Long(1, LONG), NEVER)
-            .topic("flush.messages")
+            .topic("flush.messages").cluster_only()
             "The records between two fsyncs. With 1, every in-sync replica has synced a write before it is \
              acknowledged.";
         LOG_FLUSH_INTERVAL_MS: Option<Duration> = ("log.flush.interval.ms", Long(0, LONG), NEVER)
@@ -354,7 +364,7 @@ table! {
 
     "Retention and compaction" {
         LOG_CLEANUP_POLICY: Vec<String> = ("log.cleanup.policy", Choices(&["compact", "delete"]), "delete")
-            .topic("cleanup.policy")
+            .topic("cleanup.policy").cluster_only()
             "Whether old segments are deleted, compacted to the latest value of each key, or both.";
         LOG_RETENTION_MS: Option<Duration> = ("log.retention.ms", Long(i64::MIN, LONG), "604800000")
             .topic("retention.ms").or(&[("log.retention.minutes", MINUTE), ("log.retention.hours", HOUR)])
@@ -371,12 +381,13 @@ table! {
             "The time from a broker's start to the first such look.";
         LOG_CLEANER_ENABLE: bool = ("log.cleaner.enable", Boolean, "true")
             "Whether this broker compacts.";
-        LOG_CLEANER_BACKOFF_MS: Duration = ("log.cleaner.backoff.ms", Long(0, LONG), "15000")
+        LOG_CLEANER_BACKOFF_MS: Duration = ("log.cleaner.backoff.ms", Long(0, LONG), "15000").cluster()
             "How long the cleaner rests when there is nothing to compact.";
         LOG_CLEANER_DEDUPE_BUFFER_SIZE: usize = ("log.cleaner.dedupe.buffer.size", Long(1024, LONG), "134217728")
+            .cluster()
             "The most memory that the cleaner uses for keys.";
         LOG_CLEANER_IO_MAX_BYTES_PER_SECOND: f64 =
-            ("log.cleaner.io.max.bytes.per.second", Double(1.0, f64::MAX), "1.7976931348623157E308")
+            ("log.cleaner.io.max.bytes.per.second", Double(1.0, f64::MAX), "1.7976931348623157E308").cluster()
             "The fastest that the cleaner reads.";
         LOG_CLEANER_DELETE_RETENTION_MS: Duration = ("log.cleaner.delete.retention.ms", Long(0, LONG), "86400000")
             .topic("delete.retention.ms")
@@ -408,6 +419,7 @@ table! {
             "Without consumer in this list, group.protocol=consumer is refused. The classic protocol is always \
              served, and share and streams never.";
         GROUP_CONSUMER_SESSION_TIMEOUT_MS: Duration = ("group.consumer.session.timeout.ms", Int(1, INT), "45000")
+            .group("consumer.session.timeout.ms")
             "A member of the consumer protocol is removed when it has been silent for this long.";
         GROUP_CONSUMER_MIN_SESSION_TIMEOUT_MS: Duration =
             ("group.consumer.min.session.timeout.ms", Int(1, INT), "45000")
@@ -416,6 +428,7 @@ table! {
             ("group.consumer.max.session.timeout.ms", Int(1, INT), "60000")
             "The most that group.consumer.session.timeout.ms may be.";
         GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: Duration = ("group.consumer.heartbeat.interval.ms", Int(1, INT), "5000")
+            .group("consumer.heartbeat.interval.ms")
             "The time between two heartbeats of a member of the consumer protocol.";
         GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: Duration =
             ("group.consumer.min.heartbeat.interval.ms", Int(1, INT), "5000")
@@ -475,22 +488,32 @@ table! {
     }
 
     "Accepted for compatibility" {
-        LOG_INDEX_SIZE_MAX_BYTES: u64 = ("log.index.size.max.bytes", Int(4, INT), "10485760")
-            .topic("segment.index.bytes")
-            "No effect: an index grows with its segment.";
-        LOG_ROLL_JITTER_MS: Duration = ("log.roll.jitter.ms", Long(0, LONG), "0").topic("segment.jitter.ms")
-            "No effect: segments roll without jitter.";
+        NUM_IO_THREADS: Option<u32> = ("num.io.threads", Int(1, INT), "").cluster()
+            "No effect: requests are tasks, and a thread is started when a disk needs one.";
+        NUM_NETWORK_THREADS: Option<u32> = ("num.network.threads", Int(1, INT), "").cluster()
+            "No effect: connections are tasks, with no pool of threads.";
+        NUM_REPLICA_FETCHERS: Option<u32> = ("num.replica.fetchers", Int(1, INT), "").cluster()
+            "No effect: a leader pushes to each follower on one stream.";
+        NUM_RECOVERY_THREADS_PER_DATA_DIR: Option<u32> = ("num.recovery.threads.per.data.dir", Int(1, INT), "")
+            .cluster()
+            "No effect: recovery sizes its own pool of threads.";
+        BACKGROUND_THREADS: Option<u32> = ("background.threads", Int(1, INT), "").cluster()
+            "No effect: a thread is started when background work needs one.";
+        LOG_CLEANER_THREADS: Option<u32> = ("log.cleaner.threads", Int(0, INT), "").cluster()
+            "No effect: one log is compacted at a time, so that one budget bounds the memory.";
         LOG_SEGMENT_DELETE_DELAY_MS: Duration = ("log.segment.delete.delay.ms", Long(0, LONG), "60000")
             .topic("file.delete.delay.ms")
-            "No effect: a deleted segment's files go at once.";
+            "No effect: Kafka waits so that reads under way can end. Here a read keeps its file open, so the files \
+             go at once.";
         LOG_PREALLOCATE: bool = ("log.preallocate", Boolean, "false").topic("preallocate")
-            "No effect: segments are never preallocated.";
+            "No effect: Kafka has this for Windows, and on Linux it only makes the file sparse, which reserves no \
+             space.";
         LOG_MESSAGE_FORMAT_VERSION: String = ("log.message.format.version", Text, "3.0-IV1")
             .topic("message.format.version")
-            "No effect: every batch is in format 2.";
+            "No effect: every batch is in format 2, as in Kafka 4, which has dropped the setting.";
         LOG_MESSAGE_DOWNCONVERSION_ENABLE: bool = ("log.message.downconversion.enable", Boolean, "true")
             .topic("message.downconversion.enable")
-            "No effect: batches are never converted to an older format.";
+            "No effect: clients that need an older format are refused, as in Kafka 4, which has dropped the setting.";
         LOG_LOCAL_RETENTION_MS: i64 = ("log.local.retention.ms", Long(-2, LONG), "-2").topic("local.retention.ms")
             "No effect: there is no tiered storage.";
         LOG_LOCAL_RETENTION_BYTES: i64 = ("log.local.retention.bytes", Long(-2, LONG), "-2")

@@ -13,12 +13,16 @@ fn tables() -> String {
     for (title, rows) in keys::SECTIONS {
         write!(text, "\n### {title}\n\n| Setting | Default | Values | Meaning |\n|---|---|---|---|\n").unwrap();
         for row in *rows {
-            let name = match (row.scope, row.topic_name) {
+            let mark = if row.is_cluster_only { '‡' } else { '†' };
+            let mut name = match (row.scope, row.topic_name) {
                 (Scope::Topic, _) => format!("topic: `{}`", row.name),
-                (_, Some(topic_name)) => format!("`{}` †<br>topic: `{topic_name}`", row.name),
-                (Scope::Cluster, None) => format!("`{}` †", row.name),
+                (_, Some(topic_name)) => format!("`{}` {mark}<br>topic: `{topic_name}`", row.name),
+                (Scope::Cluster, None) => format!("`{}` {mark}", row.name),
                 (Scope::Node, None) => format!("`{}`", row.name),
             };
+            if let Some(group_name) = row.group_name {
+                write!(name, "<br>group: `{group_name}`").unwrap();
+            }
             let default = row.default.map(|value| format!("`{value}`")).unwrap_or_default();
             let values = match row.kind {
                 Kind::Off(_) => "false".to_owned(),

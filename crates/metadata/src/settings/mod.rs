@@ -1,9 +1,10 @@
 //! Settings: the one table of them, and the validation, typed reads and descriptions that come from it.
 //!
-//! A value is taken from the first of these that has one: the topic, the cluster-wide defaults that were set at run
-//! time, the node's configuration, the table.
+//! A value is taken from the first of these that has one: the topic or the group, what was set at run time for the
+//! broker, what was set at run time for the cluster, the node's configuration, the table.
 
 mod describe;
+mod group;
 pub mod keys;
 #[cfg(test)]
 mod manual;
@@ -18,6 +19,7 @@ mod value;
 use std::collections::BTreeMap;
 
 pub use describe::*;
+pub use group::*;
 pub use overrides::*;
 pub use row::*;
 pub use throttled_replicas::*;
@@ -42,6 +44,12 @@ pub enum SettingError {
     Invalid { name: &'static str, value: String, allowed: String },
     #[error("{0} cannot change while the cluster runs; set it in each node's configuration and restart")]
     ReadOnly(&'static str),
+    #[error("{name} cannot change while the cluster runs; set {instead} instead")]
+    Synonym { name: &'static str, instead: &'static str },
+    #[error(
+        "{0} cannot be set for one broker, because all replicas must agree on it; set it for the cluster or a topic"
+    )]
+    ClusterOnly(&'static str),
     #[error("{0} is not a list, so nothing can be appended to it or subtracted from it; set it instead")]
     NotAList(&'static str),
     #[error("{lower} cannot be greater than {upper}")]

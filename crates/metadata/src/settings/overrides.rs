@@ -1,9 +1,12 @@
-//! Validates the dynamic configs that clients set on a topic or on the whole cluster.
+//! Validates the dynamic configs that clients set on a topic, a group, a broker or the whole cluster.
 
 use serde::{Deserialize, Serialize};
 
 use super::row::items;
-use super::{ConfigMap, Kind, Scope, Setting, SettingError, check_order};
+use super::{ConfigMap, Kind, Scope, Setting, SettingError, check_order, keys};
+
+/// A dynamic value overrides the files, so a limit on connections that let no admin client in could never be undone.
+const FEWEST_CONNECTIONS: usize = 4;
 
 /// A change to one dynamic config.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +24,10 @@ pub enum Target {
     Topic,
     /// The cluster-wide defaults, which go by their node names.
     Cluster,
+    /// One broker. Its settings go by their node names too.
+    Broker,
+    /// A consumer group. Only [`GroupTimingLimits`](super::GroupTimingLimits) knows how its settings bound each other.
+    Group,
 }
 
 impl Target {
@@ -57,11 +64,14 @@ impl Target {
                     list()?.filter(|item| !less.contains(item)).collect::<Vec<_>>().join(",")
                 }
             };
-            edited.insert(name.to_owned(), row.normalize(name, &value)?);
+            let value = row.normalize(name, &value)?;
+            self.check_dynamic(row, &value)?;
+            edited.insert(name.to_owned(), value);
         }
         match self {
             Self::Topic => check_order(&edited, |row| row.topic_name)?,
-            Self::Cluster => check_order(&edited, |row| Some(row.name))?,
+            Self::Cluster | Self::Broker => check_order(&edited, |row| Some(row.name))?,
+            Self::Group => {}
         }
         Ok(edited)
     }
@@ -69,10 +79,33 @@ impl Target {
     fn find(self, name: &str) -> Result<(&'static Setting, &'static str), SettingError> {
         match self {
             Self::Topic => Setting::of_topic(name).map(|row| (row, row.topic_name.unwrap_or(row.name))),
-            Self::Cluster => match Setting::of_node(name)? {
+            Self::Group => Setting::of_group(name).map(|row| (row, row.group_name.unwrap_or(row.name))),
+            Self::Cluster | Self::Broker => match Setting::of_node(name)? {
                 row if row.scope == Scope::Cluster => Ok((row, row.name)),
-                row => Err(SettingError::ReadOnly(row.name)),
+                row => Err(read_only(row.name)),
             },
         }
+    }
+
+    /// Refuses what a node's configuration may say, and a dynamic value may not.
+    fn check_dynamic(self, row: &Setting, value: &str) -> Result<(), SettingError> {
+        if self == Self::Broker && row.is_cluster_only {
+            return Err(SettingError::ClusterOnly(row.name));
+        }
+        let limits_connections =
+            [keys::MAX_CONNECTIONS.name(), keys::MAX_CONNECTIONS_PER_IP.name()].contains(&row.name);
+        if limits_connections && value.parse().is_ok_and(|limit: usize| limit < FEWEST_CONNECTIONS) {
+            let allowed = format!("{FEWEST_CONNECTIONS} or more, so that a client can still connect to undo it");
+            return Err(SettingError::Invalid { name: row.name, value: value.to_owned(), allowed });
+        }
+        Ok(())
+    }
+}
+
+fn read_only(name: &'static str) -> SettingError {
+    let stands_in = |row: &Setting| row.scope == Scope::Cluster && row.synonyms.iter().any(|&(other, _)| other == name);
+    match keys::ALL.iter().find(|row| stands_in(row)) {
+        Some(row) => SettingError::Synonym { name, instead: row.name },
+        None => SettingError::ReadOnly(name),
     }
 }

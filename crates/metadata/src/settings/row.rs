@@ -11,6 +11,8 @@ pub struct Setting {
     pub name: &'static str,
     /// The topic setting's name, if a topic can override it.
     pub topic_name: Option<&'static str>,
+    /// The group setting's name, if a consumer group can override it.
+    pub group_name: Option<&'static str>,
     pub scope: Scope,
     pub kind: Kind,
     pub default: Option<&'static str>,
@@ -21,6 +23,8 @@ pub struct Setting {
     /// Whether one listener can have a value of its own, after `listener.name.NAME.`.
     pub for_listener: bool,
     pub(super) for_controller: bool,
+    /// Whether one broker cannot be given a dynamic value of its own.
+    pub(super) is_cluster_only: bool,
 }
 
 /// Where a setting can be given, apart from on a topic.
@@ -28,7 +32,7 @@ pub struct Setting {
 pub enum Scope {
     /// Only in a node's configuration.
     Node,
-    /// In a node's configuration, or as a dynamic cluster-wide default.
+    /// In a node's configuration, or as a dynamic value for the cluster or for one broker.
     Cluster,
     /// Only on a topic.
     Topic,
@@ -65,6 +69,16 @@ impl Setting {
         find(name, "topic", |row| row.topic_name)
     }
 
+    /// Returns the group setting of this name.
+    pub fn of_group(name: &str) -> Result<&'static Self, SettingError> {
+        find(name, "group", |row| row.group_name)
+    }
+
+    /// Returns false for a setting that is only accepted for compatibility.
+    pub fn has_effect(&self) -> bool {
+        !self.description.starts_with("No effect:")
+    }
+
     /// Validates `value`, and returns its normalized form. An error refers to the setting as `name`.
     pub fn normalize(&self, name: &'static str, value: &str) -> Result<String, SettingError> {
         self.kind.normalize(value.trim()).ok_or_else(|| SettingError::Invalid {
@@ -94,6 +108,7 @@ impl Setting {
         Self {
             name,
             topic_name: None,
+            group_name: None,
             scope: Scope::Node,
             kind,
             default,
@@ -101,6 +116,7 @@ impl Setting {
             synonyms: &[],
             for_listener: false,
             for_controller: false,
+            is_cluster_only: false,
         }
     }
 
@@ -115,6 +131,17 @@ impl Setting {
 
     pub(super) const fn cluster(self) -> Self {
         Self { scope: Scope::Cluster, ..self }
+    }
+
+    /// Refuses a dynamic value for one broker. This is for the settings that the controller acts on, and for those on
+    /// which a promise about acknowledged records rests.
+    pub(super) const fn cluster_only(self) -> Self {
+        Self { is_cluster_only: true, ..self.cluster() }
+    }
+
+    /// Makes this setting the default of the group setting `name`.
+    pub(super) const fn group(self, name: &'static str) -> Self {
+        Self { group_name: Some(name), ..self }
     }
 
     pub(super) const fn or(self, synonyms: &'static [(&'static str, i64)]) -> Self {
@@ -218,7 +245,8 @@ fn find(
         // Using a topic's name for a node setting, or the reverse, is as likely as a typo.
         let near = |row: &Setting| {
             let known = name_of(row)?;
-            let spellings = [Some(row.name), row.topic_name.filter(|other| *other != row.name)].into_iter().flatten();
+            let topic_name = row.topic_name.filter(|other| *other != row.name);
+            let spellings = [Some(row.name), topic_name, row.group_name].into_iter().flatten();
             Some((spellings.filter_map(|spelling| distance(&lower, spelling, name.len() / 3)).min()?, known))
         };
         let nearest = keys::ALL.iter().filter_map(|row| near(row)).min().map(|(_, known)| known);

@@ -32,6 +32,9 @@ pub struct TopicSettings {
     pub segment_bytes: u64,
     /// The value of `segment.ms`.
     pub segment_age: Duration,
+    /// The value of `segment.jitter.ms`.
+    pub segment_jitter: Duration,
+    pub segment_index_bytes: usize,
     pub index_interval_bytes: u64,
     pub flush_messages: Option<u64>,
     /// The value of `flush.ms`.
@@ -50,8 +53,9 @@ pub struct TopicSettings {
 }
 
 impl TopicSettings {
-    pub fn resolve(topic: &ConfigMap, cluster_defaults: &ConfigMap, node: &Settings) -> Self {
-        let layers = Layers { topic, cluster_defaults, node };
+    /// `dynamic` has a broker's [dynamic settings](crate::MetadataImage::dynamic_settings).
+    pub fn resolve(topic: &ConfigMap, dynamic: &ConfigMap, node: &Settings) -> Self {
+        let layers = Layers { topic, dynamic, node };
         let policy = layers.get(keys::LOG_CLEANUP_POLICY);
         let timestamp_difference = layers.get(keys::LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS);
         Self {
@@ -65,6 +69,8 @@ impl TopicSettings {
             max_compaction_lag: layers.get(keys::LOG_CLEANER_MAX_COMPACTION_LAG_MS),
             segment_bytes: layers.get(keys::LOG_SEGMENT_BYTES),
             segment_age: layers.get(keys::LOG_ROLL_MS),
+            segment_jitter: layers.get(keys::LOG_ROLL_JITTER_MS),
+            segment_index_bytes: layers.get(keys::LOG_INDEX_SIZE_MAX_BYTES),
             index_interval_bytes: layers.get(keys::LOG_INDEX_INTERVAL_BYTES),
             flush_messages: layers.get(keys::LOG_FLUSH_INTERVAL_MESSAGES),
             flush_interval: layers.get(keys::LOG_FLUSH_INTERVAL_MS),
@@ -95,16 +101,16 @@ impl Default for TopicSettings {
 }
 
 /// The sources of a setting's value, in order of precedence.
-pub(super) struct Layers<'a> {
-    pub topic: &'a ConfigMap,
-    pub cluster_defaults: &'a ConfigMap,
-    pub node: &'a Settings,
+struct Layers<'a> {
+    topic: &'a ConfigMap,
+    dynamic: &'a ConfigMap,
+    node: &'a Settings,
 }
 
 impl Layers<'_> {
-    pub fn given(&self, row: &Setting) -> Option<Cow<'_, str>> {
+    fn given(&self, row: &Setting) -> Option<Cow<'_, str>> {
         let on_topic = row.topic_name.and_then(|name| self.topic.get(name)).map(Cow::from);
-        on_topic.or_else(|| row.given_in(self.cluster_defaults)).or_else(|| row.given_in(&self.node.given))
+        on_topic.or_else(|| row.given_in(self.dynamic)).or_else(|| row.given_in(&self.node.given))
     }
 
     fn get<T: Value>(&self, key: Key<T>) -> T {

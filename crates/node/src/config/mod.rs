@@ -166,14 +166,15 @@ impl Config {
         // Once this is written out, the map of protocols has to name it.
         let names = keys::CONTROLLER_LISTENER_NAMES;
         let is_implied = !self.settings.is_set(names) && self.settings.is_set(keys::LISTENER_SECURITY_PROTOCOL_MAP);
-        let found = settings::describe_broker(&ConfigMap::new(), &self.settings).into_iter().filter(|found| {
-            let is_given = found.source == settings::Source::Node;
-            // An empty value has a meaning only for this setting.
-            let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
-            let has_value = found.value.as_ref().is_some_and(|value| may_be_empty || !value.is_empty());
-            let is_left_out = is_synonym(found.name) || (is_implied && found.name == names.name());
-            !is_left_out && (has_value || found.secret && is_given)
-        });
+        let found =
+            settings::describe_broker(settings::BrokerLayers::of_node(&self.settings)).into_iter().filter(|found| {
+                let is_given = found.source == settings::Source::Node;
+                // An empty value has a meaning only for this setting.
+                let may_be_empty = is_given && found.name == keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM.name();
+                let has_value = found.value.as_ref().is_some_and(|value| may_be_empty || !value.is_empty());
+                let is_left_out = is_synonym(found.name) || (is_implied && found.name == names.name());
+                !is_left_out && (has_value || found.secret && is_given)
+            });
         let all = found.map(|found| (found.name.to_owned(), found.value)).chain(self.prefixed.iter().cloned());
         let lines = all.map(|(name, value)| match value {
             Some(value) => format!("{}={}\n", name.escape_debug(), properties::escape(&value)),

@@ -46,7 +46,7 @@ const IGNORED: &[&str] = &[
     "replica.fetch.* replica.socket.* replica.high.watermark.* replication.quota.* metadata.*",
     "controller.quorum.* controller.socket.* controlled.shutdown.* initial.broker.registration.timeout.ms zookeeper.*",
     "inter.broker.protocol.version broker.id.generation.enable reserved.broker.max.id request.timeout.ms unstable.*",
-    "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms log.roll.jitter.hours early.start.*",
+    "leader.imbalance.per.broker.percentage log.flush.*.checkpoint.interval.ms early.start.*",
     "offsets.commit.required.acks offsets.topic.compression.codec producer.id.expiration.check.interval.ms",
     "socket.connection.setup.* transaction.* transactional.* add.partitions.to.txn.*",
     // Features that clients are refused when they ask for them.
@@ -73,12 +73,15 @@ pub(super) fn classify(
             for_listeners.0.insert(name.clone(), normalize(row)?);
             continue;
         }
+        let as_given = || match origin {
+            Origin::Variable(_) => origin.to_string(),
+            _ => name.escape_debug().to_string(),
+        };
         match Setting::of_node(name) {
+            // The table has the counts of threads only so that clients can set them.
+            Ok(row) if !row.has_effect() && matches_ignored(name) => ignored.push(as_given()),
             Ok(row) => _ = known.insert(name.clone(), normalize(row)?),
-            Err(_) if is_ignored(name) => ignored.push(match origin {
-                Origin::Variable(_) => origin.to_string(),
-                _ => name.escape_debug().to_string(),
-            }),
+            Err(_) if is_ignored(name) => ignored.push(as_given()),
             Err(unknown) => notes.push(Note::Warning(format!("{origin}: {unknown}"))),
         }
     }
@@ -103,7 +106,11 @@ fn is_ignored(name: &str) -> bool {
             || name.match_indices('.').map(|(at, _)| &name[at + 1..]).filter(|_| name.starts_with("listener."));
         keys::ALL.iter().any(|row| close(row.name, name) || row.for_listener && endings().any(|it| close(row.name, it)))
     };
-    IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name)) && !is_typo()
+    matches_ignored(name) && !is_typo()
+}
+
+fn matches_ignored(name: &str) -> bool {
+    IGNORED.iter().flat_map(|line| line.split(' ')).any(|pattern| matches(pattern, name))
 }
 
 /// Matches a name against a pattern, in which `*` stands for any text.

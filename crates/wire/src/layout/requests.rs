@@ -251,6 +251,8 @@ layouts! {
     }
     ConsumerGroupDescribe 0..=1:
     ConsumerGroupDescribeRequest { group_ids: [string], include_authorized_operations: bool }
+    ListConfigResources 0..=1:
+    ListConfigResourcesRequest { resource_types: [i8] since 1 }
     DescribeTopicPartitions 0..=0:
     DescribeTopicPartitionsRequest {
         topics: [{ name: string }], response_partition_limit: i32,

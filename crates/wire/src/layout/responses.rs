@@ -337,6 +337,9 @@ layouts! {
             authorized_operations: i32,
         }],
     }
+    ListConfigResourcesResponse {
+        throttle_time_ms: i32, error_code: i16, config_resources: [{ resource_name: string, resource_type: i8 since 1 }],
+    }
     DescribeTopicPartitionsResponse {
         throttle_time_ms: i32,
         topics: [{

@@ -124,6 +124,7 @@ impl Broker {
             time: clock.clone(),
             random,
             log_limits: Default::default(),
+            log_levels: Default::default(),
         });
         Self { epoch: BrokerEpoch(1), image, cut_off_until: Duration::ZERO, host }
     }

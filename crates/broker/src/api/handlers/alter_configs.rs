@@ -1,4 +1,4 @@
-//! AlterConfigs replaces all the settings of a topic, or all the cluster-wide defaults.
+//! AlterConfigs replaces all the settings of a topic, a group or a broker, or all the cluster-wide defaults.
 
 use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse, alter_configs_response};
 
@@ -15,7 +15,8 @@ impl Api for AlterConfigs {
     type Request = AlterConfigsRequest;
 
     const VERSIONS: Versions = Versions::new(0, 2);
-    const ACCESS: Access = Access::PerResource("AlterConfigs on the topic, or for a broker on the cluster");
+    const ACCESS: Access =
+        Access::PerResource("AlterConfigs on the topic or the group, or for a broker on the cluster");
 
     fn check_limits(cx: &RequestContext<'_>, request: &AlterConfigsRequest) -> Result<(), AdminError> {
         check_change_count(cx, request.resources.len(), "resources")

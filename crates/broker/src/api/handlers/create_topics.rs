@@ -13,6 +13,7 @@ use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, Cr
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
 use crate::api::admin::{UnknownConfigBudget, distinct, status};
+use crate::api::configs::layers;
 use crate::api::convert::{millis, text};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_change_count;
@@ -126,15 +127,13 @@ fn parse(services: &ApiServices, topic: &CreatableTopic) -> Result<NewTopic, Adm
 }
 
 fn describe(services: &ApiServices, created: CreatedTopic, overrides: &ConfigMap) -> CreatableTopicResult {
-    let configs = describe_topic(overrides, &services.snapshot().image.defaults, &services.config.node_settings)
-        .into_iter()
-        .map(|setting| {
-            CreatableTopicConfigs::default()
-                .with_name(text(setting.name))
-                .with_value(setting.value.map(text))
-                .with_read_only(setting.read_only)
-                .with_config_source(setting.source as i8)
-        });
+    let configs = describe_topic(overrides, layers(services, &services.snapshot().image)).into_iter().map(|setting| {
+        CreatableTopicConfigs::default()
+            .with_name(text(setting.name))
+            .with_value(setting.value.map(text))
+            .with_read_only(setting.read_only)
+            .with_config_source(setting.source as i8)
+    });
     CreatableTopicResult::default()
         .with_topic_id(created.id.0)
         .with_num_partitions(created.partitions)

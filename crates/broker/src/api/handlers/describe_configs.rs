@@ -1,4 +1,4 @@
-//! DescribeConfigs returns the settings of topics and brokers.
+//! DescribeConfigs returns the settings of topics, groups and brokers, and the levels of loggers.
 
 use std::collections::HashSet;
 
@@ -14,7 +14,7 @@ use tokio::task::yield_now;
 
 use crate::api::admin::{distinct, status};
 use crate::api::catch_up::SHORT_CATCH_UP;
-use crate::api::configs::{TOPIC, describe};
+use crate::api::configs::{BROKER, GROUP, TOPIC, describe};
 use crate::api::convert::text;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::limits::check_name_count;
@@ -32,7 +32,8 @@ impl Api for DescribeConfigs {
     type Request = DescribeConfigsRequest;
 
     const VERSIONS: Versions = Versions::new(0, 4);
-    const ACCESS: Access = Access::PerResource("DescribeConfigs on the topic, or for a broker on the cluster");
+    const ACCESS: Access =
+        Access::PerResource("DescribeConfigs on the topic or the group, or for a broker on the cluster");
 
     fn check_limits(_: &RequestContext<'_>, request: &DescribeConfigsRequest) -> Result<(), AdminError> {
         check_name_count(request.resources.len(), "resources")
@@ -58,11 +59,12 @@ impl Api for DescribeConfigs {
                 .permissions(&cx.services.snapshot())
                 .allows(Operation::DescribeConfigs, access::Resource::Topic(name))
         };
-        if request
-            .resources
-            .iter()
-            .any(|it| it.resource_type == TOPIC && may_ask(&it.resource_name) && is_unknown(&it.resource_name))
-        {
+        // A broker's or a group's settings may just have been changed through another broker.
+        let may_be_stale = request.resources.iter().any(|it| match it.resource_type {
+            TOPIC => may_ask(&it.resource_name) && is_unknown(&it.resource_name),
+            kind => kind == BROKER || kind == GROUP,
+        });
+        if may_be_stale {
             cx.catch_up(SHORT_CATCH_UP).await;
         }
         let _alone =

@@ -1,4 +1,4 @@
-//! IncrementalAlterConfigs changes single settings of a topic, or single cluster-wide defaults.
+//! IncrementalAlterConfigs changes single settings of a topic, a group, a broker or the cluster, and the levels of loggers.
 
 use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, incremental_alter_configs_response,
@@ -17,7 +17,8 @@ impl Api for IncrementalAlterConfigs {
     type Request = IncrementalAlterConfigsRequest;
 
     const VERSIONS: Versions = Versions::new(0, 1);
-    const ACCESS: Access = Access::PerResource("AlterConfigs on the topic, or for a broker on the cluster");
+    const ACCESS: Access =
+        Access::PerResource("AlterConfigs on the topic or the group, or for a broker on the cluster");
 
     fn check_limits(cx: &RequestContext<'_>, request: &IncrementalAlterConfigsRequest) -> Result<(), AdminError> {
         check_change_count(cx, request.resources.len(), "resources")

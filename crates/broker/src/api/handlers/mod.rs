@@ -42,6 +42,7 @@ mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
+mod list_config_resources;
 mod list_groups;
 mod list_offsets;
 mod list_partition_reassignments;
@@ -170,6 +171,7 @@ apis![
     list_transactions::ListTransactions,
     consumer_group_heartbeat::ConsumerGroupHeartbeat,
     consumer_group_describe::ConsumerGroupDescribe,
+    list_config_resources::ListConfigResources,
     describe_topic_partitions::DescribeTopicPartitions,
     share_group_heartbeat::ShareGroupHeartbeat,
     streams_group_heartbeat::StreamsGroupHeartbeat,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use highwater_log::{ReadError, Rewrite};
 use highwater_metadata::Fault;
-use tokio::time::sleep;
+use highwater_metadata::settings::keys;
 use tracing::{debug, warn};
 
 use super::throttle::Throttle;
@@ -25,6 +25,7 @@ pub async fn run(maintenance: Arc<Maintenance>) {
     }
     let jobs = PartitionJobs::new(&maintenance, THREADS);
     loop {
+        let image = maintenance.snapshots.current().image.clone();
         let compacted: Vec<_> = {
             let snapshot = maintenance.snapshots.current();
             let topics = snapshot.topics.values().filter(|topic| topic.settings.compact);
@@ -37,7 +38,8 @@ pub async fn run(maintenance: Arc<Maintenance>) {
         })
         .await;
         if !has_cleaned.load(Ordering::Relaxed) {
-            sleep(maintenance.config.cleaner_backoff.max(MIN_BACKOFF)).await;
+            let backoff = maintenance.settings(&image).get(keys::LOG_CLEANER_BACKOFF_MS);
+            maintenance.rest(backoff.max(MIN_BACKOFF), &image).await;
         }
     }
 }
@@ -56,7 +58,8 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>, progress: &Progr
         })?
     });
     let Some(job) = job else { return false };
-    let throttle = Throttle::new(maintenance.config.cleaner_bytes_per_second, &maintenance.shared.env);
+    let settings = maintenance.settings(&maintenance.snapshots.current().image);
+    let throttle = Throttle::new(settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND), &maintenance.shared.env);
     // A replica may have been added, or wiped, since the pass began.
     let mut install = |mut rewrite: Rewrite| {
         partition.update(|state, _| {
@@ -66,7 +69,7 @@ fn clean(maintenance: &Maintenance, partition: &Arc<Partition>, progress: &Progr
                 && state.log.install(&mut rewrite)
         })
     };
-    let memory = maintenance.config.cleaner_memory_bytes;
+    let memory = settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE);
     match job.run(memory, &|bytes| throttle.pace(bytes, progress), &mut install) {
         Ok(Some(compacted)) => {
             debug!("{partition} has been compacted");

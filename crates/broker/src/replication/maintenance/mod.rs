@@ -14,10 +14,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::PartitionId;
 use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::{MetadataImage, PartitionId};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use super::background_loop::{BackgroundLoop, Progress};
 use super::partition::{Partition, PartitionShared};
@@ -29,22 +30,16 @@ pub struct MaintenanceConfig {
     pub initial_delay: Duration,
     /// `log.retention.check.interval.ms`.
     pub retention_check_interval: Duration,
-    /// `producer.id.expiration.ms`.
-    pub producer_expiration: Duration,
     /// `log.set.aside.retention.ms`.
     pub set_aside_retention: Option<Duration>,
     /// `log.cleaner.enable`.
     pub cleaner_enabled: bool,
-    /// `log.cleaner.backoff.ms`.
-    pub cleaner_backoff: Duration,
-    /// `log.cleaner.dedupe.buffer.size`.
-    pub cleaner_memory_bytes: usize,
-    /// `log.cleaner.io.max.bytes.per.second`.
-    pub cleaner_bytes_per_second: f64,
     /// `log.scrub.interval.ms`.
     pub scrub_interval: Option<Duration>,
     /// `log.scrub.max.bytes.per.second`.
     pub scrub_bytes_per_second: u64,
+    /// What the [dynamic settings](Maintenance::settings) fall back to.
+    node_settings: Settings,
 }
 
 pub struct Maintenance {
@@ -61,14 +56,11 @@ impl MaintenanceConfig {
         Self {
             initial_delay: settings.get(keys::LOG_INITIAL_TASK_DELAY_MS),
             retention_check_interval: settings.get(keys::LOG_RETENTION_CHECK_INTERVAL_MS),
-            producer_expiration: settings.get(keys::PRODUCER_ID_EXPIRATION_MS),
             set_aside_retention: settings.get(keys::LOG_SET_ASIDE_RETENTION_MS),
             cleaner_enabled: settings.get(keys::LOG_CLEANER_ENABLE),
-            cleaner_backoff: settings.get(keys::LOG_CLEANER_BACKOFF_MS),
-            cleaner_memory_bytes: settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE),
-            cleaner_bytes_per_second: settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND),
             scrub_interval: settings.get(keys::LOG_SCRUB_INTERVAL_MS),
             scrub_bytes_per_second: settings.get(keys::LOG_SCRUB_MAX_BYTES_PER_SECOND),
+            node_settings: settings.clone(),
         }
     }
 }
@@ -84,6 +76,16 @@ impl Maintenance {
         env.spawn(scrub::scrub_periodically(self.clone()));
         env.spawn(scrub::check_suspects(self.clone()));
         env.spawn(repair::run(self.clone()));
+    }
+
+    /// Returns this broker's effective settings in `image`.
+    fn settings(&self, image: &MetadataImage) -> Settings {
+        image.settings_of(self.shared.node_id, &self.config.node_settings)
+    }
+
+    /// Sleeps for a time that comes from the settings in `image`, or until those change.
+    async fn rest(&self, pause: Duration, image: &MetadataImage) {
+        _ = timeout(pause, self.snapshots.settings_changed(image)).await;
     }
 
     /// Runs a job on a blocking thread.

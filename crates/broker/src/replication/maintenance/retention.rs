@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::settings::keys;
 use highwater_metadata::{Fault, Timestamp};
 use tokio::time::sleep;
 use tracing::info;
@@ -28,15 +29,16 @@ pub async fn run(maintenance: Arc<Maintenance>) {
 }
 
 pub async fn expire_producers(maintenance: Arc<Maintenance>) {
-    let lifetime = maintenance.config.producer_expiration;
     loop {
         let snapshot = maintenance.snapshots.current();
+        let image = snapshot.image.clone();
+        let lifetime = maintenance.settings(&image).get(keys::PRODUCER_ID_EXPIRATION_MS);
         let now = maintenance.shared.env.wall_clock();
         let expire = move |partition: &Arc<Partition>| {
             partition.update(|state, _| state.log.expire_producers(now, lifetime));
         };
         maintenance.blocking(move |_| snapshot.replicas().for_each(expire)).await;
-        sleep((lifetime / 10).clamp(SHORTEST_EXPIRY_CHECK, LONGEST_EXPIRY_CHECK)).await;
+        maintenance.rest((lifetime / 10).clamp(SHORTEST_EXPIRY_CHECK, LONGEST_EXPIRY_CHECK), &image).await;
     }
 }
 

@@ -1,17 +1,14 @@
 //! The `group.consumer.*` settings.
 
-use std::time::Duration;
-
 use highwater_metadata::Authorizer;
-use highwater_metadata::settings::{Settings, keys};
+use highwater_metadata::settings::{GroupTimingLimits, Settings, keys};
 
 use super::assignor::Assignor;
 
 #[derive(Clone, Debug)]
 pub struct ConsumerGroupConfig {
     pub is_enabled: bool,
-    pub session_timeout: Duration,
-    pub heartbeat_interval: Duration,
+    pub timing: GroupTimingLimits,
     pub max_members: usize,
     /// The assignors that members may choose. The first is the default.
     pub assignors: Vec<Assignor>,
@@ -32,8 +29,7 @@ impl ConsumerGroupConfig {
         }
         Self {
             is_enabled: settings.get(keys::GROUP_COORDINATOR_REBALANCE_PROTOCOLS).iter().any(|it| it == "consumer"),
-            session_timeout: settings.get(keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS),
-            heartbeat_interval: settings.get(keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS),
+            timing: GroupTimingLimits::new(settings),
             max_members: settings.get(keys::GROUP_CONSUMER_MAX_SIZE),
             assignors,
             may_upgrade: matches!(&*policy, "bidirectional" | "upgrade"),

@@ -107,7 +107,7 @@ impl ConsumerGroup {
             Some((Awaited::Sync, _)) => Some(MemberStep::Sync),
             None => can_move.then_some(MemberStep::Heartbeat),
         };
-        let session_end = member.last_heartbeat + member.session_timeout(&context.config.consumer);
+        let session_end = member.last_heartbeat + member.session_timeout();
         let deadline = member.awaited.map_or(session_end, |(_, since)| since + metadata.rebalance_timeout);
         let loses = current.held().filter(|partition| target.binary_search(partition).is_err());
         MemberReport {

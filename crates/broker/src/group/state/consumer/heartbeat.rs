@@ -175,7 +175,7 @@ impl ConsumerGroup {
         let current = &self.members[&id].current;
         ConsumerHeartbeatAnswer {
             epoch: current.epoch,
-            interval: context.config.consumer.heartbeat_interval,
+            interval: self.timing(context).heartbeat_interval,
             assignment: with_assignment.then(|| current.assigned_partitions()),
             member: id,
         }

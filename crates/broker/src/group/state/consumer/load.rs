@@ -57,7 +57,7 @@ impl StoredConsumerGroup {
 impl Group {
     /// Adds what the log has of a consumer group to the classic group and the offsets that it has under the same id.
     pub fn restore_consumer_group(&mut self, stored: StoredConsumerGroup, context: &mut ShardContext) {
-        let mut consumer = ConsumerGroup::default();
+        let mut consumer = ConsumerGroup { id: self.id.clone(), ..ConsumerGroup::default() };
         let mut tombstones = Vec::new();
         for (id, StoredMember { metadata, target, current }) in stored.members {
             if stored.epoch.is_some() && metadata.is_some() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use highwater_metadata::{MonotonicTime, PartitionId};
 
-use super::{ConsumerGroupConfig, ConsumerMetadata};
+use super::ConsumerMetadata;
 use crate::coordinator::ConnectionId;
 
 #[derive(Debug, Default)]
@@ -15,6 +15,9 @@ pub struct Consumer {
     pub target: Arc<[PartitionId]>,
     pub current: Arc<CurrentAssignment>,
     pub last_heartbeat: MonotonicTime,
+    /// The group's session timeout at that heartbeat. A shorter one must wait until the member has been told the
+    /// heartbeat interval that goes with it.
+    pub group_session_timeout: Duration,
     /// What the member has to do within its rebalance timeout, and since when.
     pub awaited: Option<(Awaited, MonotonicTime)>,
     /// The latest epoch that the member has sent. A heartbeat with an earlier one was overtaken.
@@ -85,13 +88,13 @@ impl Consumer {
         self.current.epoch == target_epoch && self.current.state == MemberState::Stable
     }
 
-    pub fn session_timeout(&self, config: &ConsumerGroupConfig) -> Duration {
-        self.metadata.classic.as_ref().map_or(config.session_timeout, |classic| classic.session_timeout)
+    pub fn session_timeout(&self) -> Duration {
+        self.metadata.classic.as_ref().map_or(self.group_session_timeout, |classic| classic.session_timeout)
     }
 
     /// Returns when the member is removed, unless it acts.
-    pub fn deadline(&self, config: &ConsumerGroupConfig) -> MonotonicTime {
-        let session_end = self.last_heartbeat + self.session_timeout(config);
+    pub fn deadline(&self) -> MonotonicTime {
+        let session_end = self.last_heartbeat + self.session_timeout();
         self.awaited.map_or(session_end, |(_, since)| session_end.min(since + self.metadata.rebalance_timeout))
     }
 

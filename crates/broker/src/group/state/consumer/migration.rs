@@ -31,7 +31,7 @@ impl Group {
                 return Err("the classic group has more members than group.consumer.max.size");
             }
         }
-        let mut consumer = ConsumerGroup::default();
+        let mut consumer = ConsumerGroup { id: self.id.clone(), ..ConsumerGroup::default() };
         for (id, member) in &self.members {
             self.records_of(id, member, context)?.into_iter().for_each(|record| consumer.change(record));
         }

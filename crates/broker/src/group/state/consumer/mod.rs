@@ -26,6 +26,7 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_metadata::settings::GroupTiming;
 use highwater_metadata::{MonotonicTime, PartitionId, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
@@ -40,13 +41,14 @@ pub use self::record::ConsumerRecord;
 pub use self::target::TopicChanges;
 use super::group::truncate_255;
 use super::memory::{BLOCK, Budget, entry, node, protocols_bytes, text};
-use super::{MemberId, MemberIdentity, ShardContext, TopicName};
+use super::{GroupId, MemberId, MemberIdentity, ShardContext, TopicName};
 
 /// The memory of a partition: in a target, in a current assignment, and among the holders.
 const PARTITION_BYTES: usize = size_of::<PartitionId>() + size_of::<member::Held>() + entry::<PartitionId, u32>();
 
 #[derive(Debug, Default)]
 pub struct ConsumerGroup {
+    id: GroupId,
     pub epoch: i32,
     /// The group epoch for which the members' targets were computed.
     target_epoch: i32,
@@ -135,12 +137,14 @@ impl ConsumerGroup {
     /// Starts every session and rebalance timeout afresh, after a time in which no coordinator served the members.
     pub fn restart_timers(&mut self, context: &ShardContext) {
         let now = context.now.moment;
+        let session_timeout = self.timing(context).session_timeout;
         for member in self.members.values_mut() {
             let must_revoke = !member.current.revoking.is_empty() && !member.is_classic();
             member.last_heartbeat = now;
+            member.group_session_timeout = session_timeout;
             member.awaited = must_revoke.then_some((Awaited::Revocation, now));
         }
-        self.find_earliest_deadline(context);
+        self.find_earliest_deadline();
     }
 
     /// Removes the members whose time is up, and returns why.
@@ -149,17 +153,20 @@ impl ConsumerGroup {
         if self.earliest_deadline.is_none_or(|earliest| now < earliest) {
             return Vec::new();
         }
-        let config = &context.config.consumer;
-        let overdue = self.members.iter().filter(|(_, member)| member.deadline(config) <= now);
+        let overdue = self.members.iter().filter(|(_, member)| member.deadline() <= now);
         let (ids, causes): (Vec<_>, Vec<_>) =
-            overdue.map(|(id, member)| (id.clone(), why_overdue(id, member, now, config))).unzip();
+            overdue.map(|(id, member)| (id.clone(), why_overdue(id, member, now))).unzip();
         ids.iter().for_each(|id| self.remove_member(id));
-        self.find_earliest_deadline(context);
+        self.find_earliest_deadline();
         causes
     }
 
-    fn find_earliest_deadline(&mut self, context: &ShardContext) {
-        self.earliest_deadline = self.members.values().map(|member| member.deadline(&context.config.consumer)).min();
+    fn timing(&self, context: &ShardContext) -> GroupTiming {
+        timing_of(&self.id, context)
+    }
+
+    fn find_earliest_deadline(&mut self) {
+        self.earliest_deadline = self.members.values().map(|member| member.deadline()).min();
     }
 
     /// Returns the member, unless it is unknown or its instance id has been fenced.
@@ -174,13 +181,15 @@ impl ConsumerGroup {
 
     /// Counts a request as a sign of life, and sets what the member has to do next.
     fn touch(&mut self, id: &str, awaited: Option<Awaited>, context: &ShardContext) {
+        let session_timeout = self.timing(context).session_timeout;
         let Some(member) = self.members.get_mut(id) else { return };
         let now = context.now.moment;
         member.last_heartbeat = now;
+        member.group_session_timeout = session_timeout;
         if member.awaited.map(|(before, _)| before) != awaited {
             member.awaited = awaited.map(|awaited| (awaited, now));
         }
-        let deadline = member.deadline(&context.config.consumer);
+        let deadline = member.deadline();
         self.earliest_deadline = Some(self.earliest_deadline.map_or(deadline, |earliest| earliest.min(deadline)));
     }
 
@@ -237,7 +246,7 @@ impl ConsumerGroup {
             // A map keeps its last node when it is emptied.
             let unwritten = std::mem::take(&mut self.unwritten);
             let Self { epoch, target_epoch, assigned_at, .. } = *self;
-            *self = Self { epoch, target_epoch, assigned_at, unwritten, ..Self::default() };
+            *self = Self { id: self.id.clone(), epoch, target_epoch, assigned_at, unwritten, ..Self::default() };
         }
     }
 
@@ -296,11 +305,15 @@ impl ConsumerGroup {
     }
 }
 
-fn why_overdue(id: &str, overdue: &Consumer, now: MonotonicTime, config: &ConsumerGroupConfig) -> Reason {
+fn timing_of(group: &str, context: &ShardContext) -> GroupTiming {
+    context.config.consumer.timing.resolve(context.image.group_settings.get(group))
+}
+
+fn why_overdue(id: &str, overdue: &Consumer, now: MonotonicTime) -> Reason {
     let member = truncate_255(id);
     let silence = now - overdue.last_heartbeat;
     let millis = overdue.metadata.rebalance_timeout.as_millis() as u64;
-    match overdue.awaited.filter(|_| silence < overdue.session_timeout(config)) {
+    match overdue.awaited.filter(|_| silence < overdue.session_timeout()) {
         Some((Awaited::Revocation, _)) => Reason::MemberDidNotRevoke { member, millis },
         Some((Awaited::Join, _)) => Reason::MemberDidNotRejoin { member, millis },
         Some((Awaited::Sync, _)) => Reason::MemberDidNotSync { member, millis },

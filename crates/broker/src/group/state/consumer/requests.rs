@@ -5,7 +5,9 @@ use highwater_metadata::{MetadataImage, PartitionId, Reason};
 use kafka_protocol::ResponseError;
 
 use super::classic_members::ClassicSubscription;
-use super::{ConsumerGroup, ConsumerHeartbeat, ConsumerHeartbeatAnswer, JOIN_EPOCH, LEAVE_EPOCH, STATIC_LEAVE_EPOCH};
+use super::{
+    ConsumerGroup, ConsumerHeartbeat, ConsumerHeartbeatAnswer, JOIN_EPOCH, LEAVE_EPOCH, STATIC_LEAVE_EPOCH, timing_of,
+};
 use crate::group::state::group::{Group, truncate_255};
 use crate::group::state::join::{check_limits, new_id, random_uuid};
 use crate::group::state::memory::{CONSUMER_GROUP, NO_ROOM_FOR_MEMBER, pending_member_bytes};
@@ -164,7 +166,7 @@ impl Group {
         } else {
             consumer.release_instance(&who.id, context);
         }
-        let interval = context.config.consumer.heartbeat_interval;
+        let interval = timing_of(&self.id, context).heartbeat_interval;
         let answer = ConsumerHeartbeatAnswer { member: who.id, epoch, interval, assignment: None };
         Ok(GroupResponse::ConsumerHeartbeat(answer))
     }
