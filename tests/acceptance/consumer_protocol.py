@@ -45,6 +45,7 @@ class Member:
     epoch: int = 0
     assigned: set = field(default_factory=set)
     message: str = ""
+    interval: int = 0
 
     def beat(self, full=True):
         """Returns the error. A full heartbeat says that the member owns what it was last assigned."""
@@ -63,7 +64,7 @@ class Member:
         self.message, id = read_text(reader), read_text(reader)
         if not error:
             self.id = id
-            self.epoch, _, has_assignment = reader.get("iib")
+            self.epoch, self.interval, has_assignment = reader.get("iib")
             if has_assignment > 0:
                 self.assigned = set()
                 for _ in range(read_length(reader)):

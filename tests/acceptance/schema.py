@@ -52,6 +52,7 @@ KAFKA_4_3 = {
     66: ("ListTransactions", 0, 2),
     68: ("ConsumerGroupHeartbeat", 0, 1),
     69: ("ConsumerGroupDescribe", 0, 1),
+    74: ("ListConfigResources", 0, 1),
     75: ("DescribeTopicPartitions", 0, 0),
     76: ("ShareGroupHeartbeat", 1, 1),
     88: ("StreamsGroupHeartbeat", 0, 0),

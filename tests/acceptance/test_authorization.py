@@ -246,6 +246,10 @@ def requests(name, id, group, doomed, open_id):
         ("CreatePartitions", "topic-Alter", {"topics": [{"name": name, "count": 1, "assignments": None}]}),
         setting("DescribeConfigs", "topic-DescribeConfigs", TOPIC, name, configuration_keys=None),
         setting("DescribeConfigs", "cluster-DescribeConfigs", 4, "", configuration_keys=None),
+        setting("DescribeConfigs", "group-DescribeConfigs", 32, group, configuration_keys=None),
+        setting("IncrementalAlterConfigs", "group-AlterConfigs", 32, group, configs=[]),
+        setting("IncrementalAlterConfigs", "cluster-AlterConfigs", 8, "1", configs=[]),
+        ("ListConfigResources", "cluster-DescribeConfigs", {}),
         *(
             setting(api, rights, kind, resource, configs=[])
             for api in ("AlterConfigs", "IncrementalAlterConfigs")

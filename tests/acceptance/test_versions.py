@@ -11,7 +11,7 @@ from cluster import until
 from schema import KAFKA_4_3, ask, versions
 from wire import EARLIEST, LATEST, Error, array, batch, batches, blob, pack, string
 
-TOPIC, BROKER, BROKER_LOGGER = 2, 4, 8
+TOPIC, BROKER = 2, 4
 SET, DELETE, APPEND = 0, 1, 2
 ON_TOPIC, CLUSTER_DEFAULT, DEFAULT = 1, 3, 5
 INVALID_REPLICA_ASSIGNMENT, INVALID_REQUEST, POLICY_VIOLATION = 39, 42, 44
@@ -277,15 +277,6 @@ def test_cluster_defaults_are_described_with_their_source(cluster):
     assert {name: e.value for name, e in settings(cluster[3], BROKER, "").items()} == {
         "log.index.interval.bytes": "999"
     }
-
-
-@pytest.mark.beyond
-def test_one_broker_takes_only_what_the_reassignment_tool_sends(cluster):
-    for operation, value in (SET, "1000"), (DELETE, None):
-        assert alter(cluster[1], BROKER, "1", ("leader.replication.throttled.rate", operation, value)).error_code == 0
-    refused = alter(cluster[1], BROKER, "1", ("log.retention.ms", SET, "1000"))
-    assert refused.error_code == Error.INVALID_CONFIG and "cluster-wide" in refused.error_message
-    assert settings(cluster[1], BROKER_LOGGER, "1") == INVALID_REQUEST
 
 
 def test_describe_log_dirs(cluster):

@@ -117,7 +117,7 @@ pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCod
 async fn get(admin: &Admin, resource: &Resource, names: &[String], json: bool) -> Result<(), Failure> {
     let mut values = values::read(admin, resource).await?;
     if let Some(name) = names.iter().find(|name| values.iter().all(|value| value.setting.name != **name)) {
-        return Err(Failure::Refused(match find(resource, name) {
+        return Err(Failure::Usage(match find(resource, name) {
             Some(Err(unknown)) => unknown.to_string(),
             _ => format!("{name} is not among the settings for {}", describe(resource)),
         }));

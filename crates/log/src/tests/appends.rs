@@ -240,3 +240,21 @@ fn a_checkpoint_that_is_taken_during_a_write_knows_nothing_of_its_batches() {
     let mut replica = replica.reopen();
     assert!(!replica.append(from_producer(0, 2, 2), 1).unwrap().is_duplicate);
 }
+
+#[test]
+fn an_index_fills_at_the_same_batch_however_the_batches_are_grouped() {
+    let settings = TopicSettings { segment_index_bytes: 60, index_interval_bytes: 0, ..TopicSettings::default() };
+    let bases = |together: usize| {
+        let mut replica = Replica::new(settings.clone());
+        let times: Vec<i64> = (0..12).collect();
+        for group in times.chunks(together) {
+            let batches = group.iter().map(|&time| batch_of(&[(time, None, None)], Codec::None, Producer::NONE));
+            replica.log.append_as_leader(batches, LeaderEpoch(0), NOW, &mut Vec::new()).unwrap();
+        }
+        replica.stop();
+        let bases: Vec<_> = (0..12).filter(|&base| replica.file(base, "log").exists()).collect();
+        assert!(bases.iter().all(|&base| fs::metadata(replica.file(base, "timeindex")).unwrap().len() <= 60));
+        bases
+    };
+    assert_eq!([bases(1), bases(12)], [[0, 5, 10], [0, 5, 10]]);
+}
