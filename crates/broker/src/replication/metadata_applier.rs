@@ -198,8 +198,8 @@ impl MetadataApplier {
             self.recovered.extend(result.map(|(it, found)| ((it.id, it.topic.clone()), (it, found))));
         }
         let before = self.snapshots.current();
-        if before.image.brokers.is_empty() || !Arc::ptr_eq(&before.image.defaults, &image.defaults) {
-            self.shared.throttles.configure(&self.node_settings.with(&image.defaults));
+        if before.image.brokers.is_empty() || !image.has_same_settings(&before.image) {
+            self.shared.throttles.configure(&image.settings_of(self.shared.node_id, &self.node_settings));
         }
         self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
         let changed = changed_topics(&before.image, &image);

@@ -118,7 +118,7 @@ fn describe(own: Option<&Own<'_>>, layers: BrokerLayers<'_>, row: &Setting, name
     let given = own.and_then(|own| own.given.get(name)).map(Cow::from);
     let given = given.or_else(|| of_node.into_iter().find_map(|(given, _)| row.given_in(given)));
     // An unset list is reported as empty, and never as null.
-    let unset = matches!(row.kind, Kind::List).then_some("");
+    let unset = matches!(row.kind, Kind::List | Kind::Replicas).then_some("");
     Description {
         name,
         value: given.as_deref().or(row.default).or(unset).and_then(shown),
