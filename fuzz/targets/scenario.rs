@@ -9,7 +9,7 @@ const EXTREMES: [&str; 8] =
     ["-1", "2147483648", "18446744073709551615", "1e308s", "99999999999999999h", "é", "\t", "\n"];
 
 hints!({
-    let steps = |text: &'static str| text.lines().filter(|line| !line.starts_with('>'));
+    let steps = |text: &'static str| text.lines().filter(|line| !line.starts_with(['>', '?', '-', '+']));
     let seeds = LESSONS.iter().map(|(_, text)| steps(text).collect::<Vec<_>>().join("\n") + "\n> The end.");
     let words = LESSONS.iter().flat_map(|(_, text)| steps(text)).flat_map(str::split_whitespace);
     Hints::new(seeds, words.chain(EXTREMES.repeat(20)))
@@ -29,9 +29,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         Err(error) => {
             assert_one_line(&error.problem);
             assert!((1..=lines.len().max(1)).contains(&error.line));
-            // It is the first mistake: the lines before it are fine, or else lack only a step.
+            // It is the first mistake: the lines before it are fine, or else lack only a step or an answer.
             let earlier = Scenario::parse(&lines[..error.line - 1].join("\n")).err();
-            assert!(earlier.is_none_or(|earlier| earlier.problem.starts_with("there is no step")));
+            let lacks = ["there is no step", "a question needs"];
+            assert!(earlier.is_none_or(|earlier| lacks.iter().any(|it| earlier.problem.starts_with(it))));
         }
     }
 });

@@ -33,7 +33,7 @@ NOT_BUILT = {76: "ShareGroupHeartbeat", 88: "StreamsGroupHeartbeat"}
 # Each of these users has one right: on the cluster, or on the resources of a kind that start with "walk".
 KINDS = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER, "id": TRANSACTIONAL_ID}
 SPECIALISTS = [f"{kind}-{operation}" for kind in KINDS for operation in CODES]
-USERS = ["root", "nobody", "nosy", *SPECIALISTS, *(f"app{number}" for number in range(20))]
+USERS = ["root", "nobody", "nosy", *SPECIALISTS, *(f"app{number}" for number in range(25))]
 MODULES = "org.apache.kafka.common.security"
 PASSWORDS = " ".join(f'user_{user}="password"' for user in USERS)
 SECURED = {
@@ -723,3 +723,21 @@ def test_rules_and_users_outlive_the_controller_and_then_every_node(cluster, hom
     forms = [salted, salted.hex().encode(), ",".join(map(str, salted)).encode()]
     files = [path for node in cluster.brokers.values() for path in (node.output, *node.data.rglob("*"))]
     assert not [path for path in files if path.is_file() and any(form in path.read_bytes() for form in forms)]
+
+
+def test_what_if_needs_describe_on_the_cluster_and_names_only_topics_that_the_caller_may_describe(cluster, home, app):
+    def what_if(target="brokers", **fields):
+        return app.query("what_if", fault="kill", targets=[target], limit=1000, **fields)
+
+    shown, hidden = (cluster.topic([[home.id]]) for _ in range(2))
+    create(home, rule(app.user, "Describe", TOPIC, shown))
+    assert what_if()["Err"]["kind"] == "denied"
+    create(home, rule(app.user, "Describe", CLUSTER))
+    forecast = what_if()["Ok"]["what_if"]
+    assert [line["topic"] for line in forecast["partitions"]] == [shown] and forecast["totals"]["affected"] == 1
+    for name in hidden, "absent":
+        assert what_if(topic=name)["Err"]["kind"] == "denied"
+        assert what_if({"leader": {"topic": name, "index": 0}})["Err"]["kind"] == "denied"
+    assert what_if({"group_coordinator": "any"})["Err"]["kind"] == "denied"
+    create(home, rule(app.user, "Describe", GROUP, "any"))
+    assert what_if({"group_coordinator": "any"})["Ok"]["what_if"]["nodes"] == [home.id]

@@ -55,12 +55,21 @@ def test_lesson_meets_its_expectations(name):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-def test_every_lesson_is_listed_and_linked_to_its_theory():
-    assert sorted(line.split()[0] for line in highwater("scenario", "list").stdout.splitlines()) == LESSONS
-    headings = re.findall(r"^#+ (.*)", (ROOT / "docs/replication.md").read_text(), re.MULTILINE)
-    anchors = {heading.lower().replace(",", "").replace(" ", "-") for heading in headings}
-    for name in LESSONS:
-        assert re.search(rf"\| `{name}` \|.*?replication\.md#([\w-]+)", MANUAL)[1] in anchors
+def test_the_course_lists_every_lesson_in_order_with_a_link_to_its_theory_that_resolves():
+    listed = [line.split()[0] for line in highwater("scenario", "list").stdout.splitlines()]
+    rows = re.findall(r"\| `([\w-]+)` \| \[.*\]\((\S+)#(\S+)\) \|", (ROOT / "docs/course.md").read_text())
+    assert sorted(listed) == LESSONS and [name for name, _, _ in rows] == listed
+    for name, page, anchor in rows:
+        assert f"\ntheory {page}#{anchor}\n" in highwater("scenario", "show", name).stdout
+        heading = highwater("scenario", "theory", name).stdout.splitlines()[0]
+        assert heading in (ROOT / "docs" / page).read_text().splitlines()
+        assert re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-") == anchor
+
+
+def test_a_lesson_explains_its_terms_and_takes_a_prediction_before_it_shows_the_answer():
+    run = highwater("scenario", "run", "partitions-and-order", "--step", input="\n2\n\n1\n")
+    parts = ["* offset: ", "Predict: ", "consume shipping", "As you predicted", "Not as you predicted", "Next lesson"]
+    assert re.search(".*".join(map(re.escape, parts)), run.stdout, re.DOTALL) and run.returncode == 0, run
 
 
 def test_a_file_is_stepped_through_and_an_unmet_expectation_fails_with_its_line(tmp_path):

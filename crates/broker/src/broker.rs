@@ -9,6 +9,7 @@ use highwater_env::directory::DataDirectory;
 use highwater_env::net;
 use highwater_log::{LogManager, LogManagerOptions};
 use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
+use highwater_metadata::query::what_if::Forecaster;
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
 use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, NodeId, Suspicions, Voters};
@@ -53,6 +54,8 @@ pub struct BrokerConfig {
     /// Whether the broker authenticates its clients or applies ACLs.
     pub guarded: bool,
     pub initial_topics: Vec<InitialTopic>,
+    /// The controller's code that says what a fault would do.
+    pub forecaster: Forecaster,
     /// The runtime for heartbeats, which data traffic cannot delay.
     pub control: Handle,
 }
@@ -98,6 +101,7 @@ impl Broker {
             to_brokers,
             guarded,
             initial_topics,
+            forecaster,
             control,
         } = config;
         let options = LogManagerOptions {
@@ -156,7 +160,7 @@ impl Broker {
             aborts: replicas.abort_reports(),
         };
         let transactions = Arc::new(TransactionCoordinator::new(TransactionConfig::new(&settings), context));
-        let config = ApiConfig::new(&settings);
+        let config = ApiConfig::new(&settings, forecaster);
         let services = Arc::new(ApiServices::new(
             config,
             env.clone(),

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use highwater_metadata::explain::{Evidence, Explanation, GroupExplanation, Question};
+use highwater_metadata::query::what_if::{Forecast, WhatIfQuery};
 use highwater_metadata::query::{
     Answer, BrokerSummary, EventPage, EventsQuery, GroupQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery,
     PartitionReport, PartitionsQuery, Query, QueryError, Response,
@@ -21,6 +23,8 @@ use crate::{Admin, Error, ErrorCode};
 /// How long a broker holds a request for events, before the next broker gets its turn. One that is cut off from the
 /// controller delays an event by no more than this.
 const POLL: Duration = Duration::from_secs(1);
+/// A broker may first wait for the election of a controller.
+const FORECAST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Why there is no answer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -110,6 +114,49 @@ impl Inspector {
             Answer::Group(report) => Ok(report.explain()),
             _ => Err(mismatch()),
         }
+    }
+
+    /// Says what a fault would do. A broker that reaches no active controller may be cut off, so the others are asked too.
+    pub async fn what_if(&self, query: WhatIfQuery) -> Result<Forecast, InspectError> {
+        let first = self.ask(Query::WhatIf(query.clone())).await.and_then(into_forecast);
+        let is_in_doubt = match &first {
+            Ok(forecast) => !forecast.quorum.before,
+            Err(error) => matches!(error, InspectError::Query(QueryError::Unforeseeable { .. })),
+        };
+        if !is_in_doubt {
+            return first;
+        }
+        let brokers = self.overview(OverviewQuery::default()).await?.brokers;
+        let unfenced = brokers.iter().filter(|broker| broker.state != BrokerState::Fenced);
+        let brokers = unfenced.filter_map(|broker| Some((broker.id, broker.address.as_ref()?.to_string()))).collect();
+        self.what_if_at(brokers, query).await.or(first)
+    }
+
+    /// Asks these brokers, each at its `HOST:PORT`, and prefers the forecast of one that reaches an active controller.
+    pub async fn what_if_at(
+        &self,
+        brokers: Vec<(NodeId, String)>,
+        query: WhatIfQuery,
+    ) -> Result<Forecast, InspectError> {
+        let ask = |(id, address): (NodeId, String)| {
+            let query = Query::WhatIf(query.clone());
+            async move {
+                let target = Target { address, broker: Some(id.0) };
+                // A frozen broker is found out by a quick question.
+                self.ask_within(&target, Query::Overview(OverviewQuery::default()), self.patience).await?;
+                self.ask_within(&target, query, FORECAST_PATIENCE).await.and_then(into_forecast)
+            }
+        };
+        let mut answers: FuturesUnordered<_> = brokers.into_iter().map(ask).collect();
+        let mut best = Err(Error::timed_out("asking a broker", self.patience, None).into());
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(forecast) if forecast.quorum.before => return Ok(forecast),
+                Ok(_) | Err(InspectError::Query(_)) if best.is_err() => best = answer,
+                _ => {}
+            }
+        }
+        best
     }
 
     /// Asks any broker about a partition, and then the brokers of its replicas.
@@ -232,6 +279,10 @@ async fn call(connection: &Connection, json: &[u8]) -> Result<Response, Error> {
         Err(QueryError::NotReady) => Err(Error::refused(ErrorCode::BROKER_NOT_AVAILABLE, connection.address())),
         _ => Ok(response),
     }
+}
+
+fn into_forecast(answer: Answer) -> Result<Forecast, InspectError> {
+    if let Answer::WhatIf(forecast) = answer { Ok(*forecast) } else { Err(mismatch()) }
 }
 
 fn mismatch() -> InspectError {

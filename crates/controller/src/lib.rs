@@ -16,6 +16,7 @@ mod listener;
 mod raft;
 mod service;
 pub mod state;
+pub mod what_if;
 
 pub use context::Status;
 pub use controller::{Controller, ControllerConfig};

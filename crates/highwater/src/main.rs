@@ -17,6 +17,7 @@ mod health;
 mod lines;
 mod local;
 mod log;
+mod narrator;
 mod options;
 mod output;
 mod perf;
@@ -33,6 +34,7 @@ mod up;
 mod user;
 mod verdict;
 mod wait;
+mod what_if;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -69,6 +71,7 @@ enum Command {
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
     Explain(explain::Arguments),
+    WhatIf(what_if::Arguments),
     Events(events::Arguments),
     Wait(Actions<wait::Condition>),
     Perf(Actions<perf::Action>),
@@ -119,6 +122,7 @@ fn main() -> ExitCode {
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),
         Command::Explain(arguments) => block_on(explain::run(arguments)),
+        Command::WhatIf(arguments) => block_on(what_if::run(arguments)),
         Command::Events(arguments) => block_on(events::run(arguments)),
         Command::Wait(arguments) => block_on(wait::run(arguments)),
         Command::Perf(arguments) => block_on(perf::run(arguments)),

@@ -4,29 +4,32 @@ use std::fs::File;
 use std::io;
 use std::process::ExitCode;
 
-use highwater_lab::internal::{BoundPort, LESSONS, LineError, Run, Scenario, Server};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use highwater_lab::internal::{BoundPort, LESSONS, LineError, Run, Scenario, Server, glossary, theory};
 
 use crate::failure::CommandError;
 use crate::lines::read_text;
 use crate::local::{Signals, print_line};
+use crate::narrator::{Narrator, print_term};
 
 const EXAMPLES: &str = "\
 Examples:
   highwater scenario list
-  highwater scenario run leader-failover --step
+  highwater scenario run partitions-and-order --step
   highwater scenario show acks > mine.scenario; highwater scenario run mine.scenario";
 const MAX_FILE_BYTES: usize = 1 << 20;
-const WIDTH: usize = 100;
 
 /// Run a lesson, or a scenario file, on a cluster of its own
 #[derive(clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Command {
-    /// List the lessons
+    /// List the lessons, in the order in which to learn them
     List,
     /// Print a lesson's file
     Show { name: String },
+    /// Print the part of the manual that has a lesson's theory
+    Theory { name: String },
+    /// Explain the terms that the lessons and the page use
+    Glossary,
     /// Run a lesson or a file. The exit code is 1 if an expectation is not met
     Run {
         #[arg(value_name = "NAME|FILE")]
@@ -65,11 +68,17 @@ pub async fn run(command: Command) -> Result<ExitCode, Error> {
     match command {
         Command::List => {
             let width = LESSONS.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-            for (name, _) in LESSONS {
-                print_line(&format!("{name:<width$}  {}", load(name)?.title));
+            for (name, text) in LESSONS {
+                let lesson = Scenario::parse(text).map_err(|error| Error::Line((*name).to_owned(), error))?;
+                print_line(&format!("{name:<width$}  {}", lesson.title));
             }
         }
         Command::Show { name } => print_line(lesson(&name).ok_or(Error::NoLesson(name))?.trim_end()),
+        Command::Theory { name } => {
+            let link = Scenario::lesson(&name).and_then(|lesson| lesson.theory);
+            print_line(link.as_deref().and_then(theory).ok_or(Error::NoLesson(name))?);
+        }
+        Command::Glossary => glossary::terms().for_each(print_term),
         Command::Run { source, step } => {
             let scenario = load(&source)?;
             let mut signals = Signals::new()?;
@@ -87,8 +96,10 @@ fn lesson(name: &str) -> Option<&'static str> {
 }
 
 fn load(source: &str) -> Result<Scenario, Error> {
-    let read = || read_text(File::open(source)?, MAX_FILE_BYTES);
-    let text = lesson(source).map(str::to_owned).map_or_else(read, Ok);
+    if let Some(lesson) = Scenario::lesson(source) {
+        return Ok(lesson);
+    }
+    let text = File::open(source).and_then(|file| read_text(file, MAX_FILE_BYTES));
     let text = text.map_err(|error| Error::Unreadable(source.to_owned(), error))?;
     Scenario::parse(&text).map_err(|error| Error::Line(source.to_owned(), error))
 }
@@ -105,32 +116,32 @@ async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(),
         ));
     }
     let mut run = Run::new(server.cluster());
-    let mut input = BufReader::new(tokio::io::stdin());
+    let mut narrator = Narrator::new(is_stepped);
     for chapter in &scenario.chapters {
-        print_line(&wrapped(&chapter.narration));
+        narrator.begin(chapter).await?;
         for step in &chapter.steps {
             print_line(&format!("    {}", step.text));
             let result = run.step(step).await.map_err(|error| Error::Line(source.to_owned(), error))?;
             result.lines().for_each(|line| print_line(format!("      | {line}").trim_end()));
         }
-        if is_stepped {
-            print_line("\nPress Enter to go on.");
-            input.read_until(b'\n', &mut Vec::new()).await?;
-        }
+        narrator.end(chapter).await?;
     }
-    print_line("\nEvery expectation was met.");
+    print_line("");
+    print_further_reading(source, scenario);
+    print_line("Every expectation was met.");
     Ok(())
 }
 
-/// Returns a paragraph, after an empty line.
-fn wrapped(text: &str) -> String {
-    let mut wrapped = String::new();
-    let mut column = WIDTH;
-    for word in text.split_whitespace() {
-        let length = word.chars().count() + 1;
-        wrapped.push(if column + length > WIDTH { '\n' } else { ' ' });
-        column = if column + length > WIDTH { length } else { column + length };
-        wrapped.push_str(word);
+fn print_further_reading(source: &str, scenario: &Scenario) {
+    match (&scenario.theory, lesson(source)) {
+        (Some(link), Some(_)) => {
+            print_line(&format!("The theory:  highwater scenario theory {source}  (docs/{link})"));
+            print_line("Every term:  highwater scenario glossary");
+        }
+        (Some(link), None) => print_line(&format!("The theory:  {link}")),
+        (None, _) => {}
     }
-    wrapped
+    if let Some(next) = scenario.next_lesson {
+        print_line(&format!("Next lesson: highwater scenario run {next}"));
+    }
 }

@@ -69,6 +69,8 @@ pub use traffic::{FindingKind, TrafficFinding, TrafficVerdict};
 /// The parts that only the `highwater` command uses. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use highwater_page::glossary;
+
     pub use crate::builder::check_shape;
     pub use crate::chaos::{Chaos, KINDS, Report, Workload};
     pub use crate::check::{
@@ -76,9 +78,9 @@ pub mod internal {
         TrialReport, TrialResult, supervise,
     };
     pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, start_relays};
-    pub use crate::fault::check_fault;
+    pub use crate::fault::{check_fault, what_if_query};
     pub use crate::http::send;
-    pub use crate::scenario::{Chapter, LESSONS, LineError, Run, Scenario, Step};
+    pub use crate::scenario::{Chapter, LESSONS, LineError, Question, Run, Scenario, Step, UNITS, theory};
     pub use crate::server::{BoundPort, Server};
     pub use crate::values::parse_duration;
 }

@@ -286,6 +286,9 @@ pub struct QuorumStatus {
     pub voters: Vec<QuorumMember>,
     /// The brokers that are not voters.
     pub observers: Vec<QuorumMember>,
+    /// The values in the leader's own configuration of the settings that a controller acts on.
+    #[serde(default)]
+    pub settings: ConfigMap,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

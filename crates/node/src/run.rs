@@ -215,6 +215,7 @@ async fn serve_as(
             to_brokers,
             guarded,
             initial_topics: config.initial_topics,
+            forecaster: highwater_controller::what_if::forecast,
             control,
         };
         let started = Broker::start(broker_config).await?;

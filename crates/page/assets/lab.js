@@ -1,11 +1,14 @@
 // What only the lab's page has: fault buttons, the demo, lessons and the latest records.
 
 import { box, make, number } from "./dom.js";
+import { explained } from "./glossary.js";
+import { lessonList, lessonSection } from "./lesson.js";
 import { transactionAt } from "./transactions.js";
+import "./what-if.js";
 
 /** @param {string} label @param {string} fault As `highwater fault` spells it. @param {string} [style] */
 export function faultButton(label, fault, style = "") {
-  return make(`button.${style}`, { "data-fault": fault, title: `highwater fault ${fault}` }, label);
+  return make(`button.${style}`, { "data-fault": fault }, label);
 }
 
 /** @param {LabNode} node */
@@ -55,7 +58,6 @@ export function linkTrouble({ cluster }, id) {
 /** @param {State} state */
 export function toolbar({ lab, lessons }) {
   if (!lab) return [];
-  const options = lessons.map(([name, title]) => make("option", { value: name }, title));
   const demo = lab.demo?.state;
   const running = orderButton(demo === "checking" ? "Checking…" : "Stop and check", { do: "stop_demo" }, "primary");
   const starters = [
@@ -63,7 +65,7 @@ export function toolbar({ lab, lessons }) {
     orderButton("with acks=1", { do: "start_demo", acks_all: false }),
   ];
   return [
-    make("select", { id: "lessons", "aria-label": "Lessons" }, make("option", { value: "" }, "Lessons"), options),
+    lessonList(lessons),
     box("span.pair", !lab.lesson && (demo === "writing" || demo === "checking" ? running : starters)),
   ];
 }
@@ -75,26 +77,7 @@ export function lessonPanel({ lab }) {
     const badge = box(`span.badge.${lab.demo.clean ? "good" : "bad"}`, lab.demo.clean ? "clean" : "not clean");
     return [box("section", box("div.heading", box("h3", "The demo's verdict"), badge), box("pre", lab.demo.report))];
   }
-  const { title, state, chapter, chapters, narration, steps, error } = lab.lesson;
-  const current = steps.findIndex(({ result }) => result === null);
-  const rows = steps.map(({ text, result }, index) => {
-    const mark = result !== null ? "done" : index !== current ? "" : state === "failed" ? "failed" : "current";
-    return box(`li.${mark}`, box("code", text), result ? box("pre", result) : null);
-  });
-  const story = box(
-    "div.story",
-    box("h2", state === "starting" ? "Lesson" : `Lesson, part ${chapter} of ${chapters}`),
-    box("h3", title),
-    box("p", state === "starting" ? "Starting a cluster of its own…" : narration),
-    box(
-      "div.actions",
-      state === "passed"
-        ? box("span.badge.good", "Every expectation was met")
-        : orderButton("Next", { do: "next_step" }, "primary", state !== "waiting"),
-      orderButton("Leave the lesson", { do: "end_lesson" }),
-    ),
-  );
-  return [box("section.lesson", story, box("ol.steps", rows, error && box("li.failed", box("pre", error))))];
+  return [lessonSection(lab.lesson)];
 }
 
 /** @param {State} state */
@@ -112,9 +95,9 @@ export function recordsPanel({ records, picture }) {
     return box(`tr.${transaction?.style ?? ""}`, box("td", number(offset)), status, contents);
   });
   const names = ["Offset", hasTransactions && "Transaction", "Key", "Value"];
-  const head = box("tr", names.map((name) => name && box("th", name)));
+  const head = box("tr", names.map((name) => name && box("th", explained(name))));
   const title = hasTransactions ? "Latest replicated records" : "Latest committed records";
-  return [box("h2", title), box("table", box("tbody", head, rows.reverse()))];
+  return [box("h2", box("span", explained(title))), box("table", box("tbody", head, rows.reverse()))];
 }
 
 /** @param {string} label @param {object} order @param {string} [style] */

@@ -142,7 +142,7 @@ interface State {
   reports: Map<number, { report: ReplicaReport; heard: number }>;
   /** Null on a node's own page. */
   lab: Lab | null;
-  lessons: [name: string, title: string][];
+  lessons: [name: string, title: string, unit: string][];
   records: StoredRecord[];
   selection: { topic: string; index: number; search: string; from: number; troubled: boolean };
   /** The node whose faults are unfolded. */

@@ -3,6 +3,7 @@
 //! This crate is internal to Highwater: its items may change in any release. So may everything under `/page/`, which is
 //! between the page and the binary that it came from.
 
+pub mod glossary;
 mod observer;
 mod picture;
 mod poller;
@@ -36,6 +37,8 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/page/faults.js", SCRIPT, include_str!("../assets/faults.js")),
     ("/page/glossary.js", SCRIPT, include_str!("../assets/glossary.js")),
     ("/page/terms.js", SCRIPT, include_str!("../assets/terms.js")),
+    ("/page/lesson.js", SCRIPT, include_str!("../assets/lesson.js")),
+    ("/page/what-if.js", SCRIPT, include_str!("../assets/what-if.js")),
     ("/page/course.css", "text/css; charset=utf-8", include_str!("../assets/course.css")),
     ("/page/lab.js", SCRIPT, include_str!("../assets/lab.js")),
     ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),

@@ -87,6 +87,9 @@ pub async fn answer(
             }
             Answer::Group(Box::new(report))
         }
+        Query::WhatIf(query) => {
+            Answer::WhatIf(Box::new(super::what_if::answer(services, query, &source, client).await?))
+        }
         Query::Overview(query) => Answer::Overview(source.overview(&query)),
         Query::Partitions(query) => Answer::Partitions(source.partitions(&query)?),
         Query::Partition(query) => {

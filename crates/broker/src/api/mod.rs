@@ -33,6 +33,7 @@ mod tests;
 mod topic_creation;
 mod transactions;
 mod validator;
+mod what_if;
 
 pub use self::convert::text;
 pub use self::definition::Route;

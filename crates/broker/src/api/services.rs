@@ -8,6 +8,7 @@ use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
 use highwater_metadata::Authorizer;
 use highwater_metadata::NodeId;
+use highwater_metadata::query::what_if::Forecaster;
 use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce, watch};
 
@@ -46,6 +47,7 @@ pub struct ApiConfig {
     /// The first of `controller.listener.names`.
     pub controller_listener: Option<String>,
     pub authorizer: Authorizer,
+    pub forecaster: Forecaster,
     /// These are used only to describe the settings of this broker and of its topics.
     pub node_settings: Arc<Settings>,
 }
@@ -76,13 +78,15 @@ pub struct ApiServices {
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
     pub(super) long_description: Mutex<()>,
     pub(super) multi_group_responses: Semaphore,
+    /// This is held while a forecast is made, so that they take one thread and one copy of the metadata at most.
+    pub(super) forecasts: Arc<Mutex<()>>,
     /// The topics of `create.topics` that are still to be created. A client's first use does not create them.
     pub(super) pending_topics: watch::Sender<BTreeSet<String>>,
     ready: SetOnce<()>,
 }
 
 impl ApiConfig {
-    pub fn new(settings: &Arc<Settings>) -> Self {
+    pub fn new(settings: &Arc<Settings>, forecaster: Forecaster) -> Self {
         Self {
             max_decompressed_bytes: settings.get(keys::MESSAGE_MAX_DECOMPRESSED_BYTES),
             max_fetch_bytes: settings.get(keys::FETCH_MAX_BYTES),
@@ -96,6 +100,7 @@ impl ApiConfig {
                 .then(|| settings.get(keys::DEFAULT_REPLICATION_FACTOR)),
             controller_listener: settings.get(keys::CONTROLLER_LISTENER_NAMES).into_iter().next(),
             authorizer: Authorizer::new(settings),
+            forecaster,
             node_settings: settings.clone(),
         }
     }
@@ -129,6 +134,7 @@ impl ApiServices {
             stale_coordinator: StaleCoordinator::default(),
             long_description: Mutex::new(()),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
+            forecasts: Arc::default(),
             pending_topics: watch::Sender::new(BTreeSet::new()),
             ready: SetOnce::new(),
         }

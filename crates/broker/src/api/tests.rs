@@ -60,7 +60,7 @@ impl Rig {
         };
         let transactions = Arc::new(TransactionCoordinator::new(TransactionConfig::new(&settings), context));
         let services = ApiServices::new(
-            ApiConfig::new(&settings),
+            ApiConfig::new(&settings, |_, _| Err("there is no controller".to_owned())),
             env.clone(),
             directory.clone(),
             snapshots.clone(),

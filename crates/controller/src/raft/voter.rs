@@ -222,6 +222,7 @@ impl Voter {
             committed: MetadataOffset(metrics.local_committed?.index),
             voters: voters.collect(),
             observers: Vec::new(),
+            settings: self.context.settings.for_controller(),
         })
     }
 

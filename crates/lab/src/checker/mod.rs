@@ -76,14 +76,17 @@ impl Cluster {
         {
             return Err(Error::Unavailable(error.to_string()));
         }
-        let first = TopicPartition::new(name, 0);
-        let deadline = Instant::now() + Duration::from_secs(2);
-        // An isolated broker never learns of the topic, so the wait has a deadline.
-        while Instant::now() < deadline && self.reports(&first).await.iter().any(Result::is_err) {
-            sleep(POLL_INTERVAL).await;
-        }
+        self.await_partition(&TopicPartition::new(name, 0)).await;
         let described = admin.describe_topic(name).await.map_err(|error| Error::Unavailable(error.to_string()))?;
         Ok(described.partitions.len() as i32)
+    }
+
+    /// Waits until the brokers know of a new partition. An isolated one never does, so the wait has a deadline.
+    pub(crate) async fn await_partition(&self, partition: &TopicPartition) {
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while Instant::now() < deadline && self.reports(partition).await.iter().any(Result::is_err) {
+            sleep(POLL_INTERVAL).await;
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod parse_request;
 mod request;
 mod roles;
 mod running_disk;
+mod what_if;
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use rustix::process::Signal;
 pub(crate) use self::disk::{has_damage, replica_directory};
 pub use self::list::FaultStatus;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
+pub use self::what_if::what_if_query;
 use crate::client_relay::{ArmedFault, RequestRule};
 use crate::cluster::{ended, stop};
 use crate::fault_history::FaultRecord;

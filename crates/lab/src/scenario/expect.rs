@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use highwater_client::IsolationLevel;
 use highwater_client::admin::GroupOffset;
 use highwater_metadata::NodeId;
 use highwater_metadata::query::{Answer, EventsQuery, Query};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Measure, Run, Test};
+use super::clients::{record_text, records_text};
+use super::{Measure, Occupation, Run, Test};
 use crate::checker::{View, read, stable_offset};
+use crate::fault::replica_directory;
 use crate::values::millis;
 use crate::{Error, Verdict};
 
@@ -30,14 +33,14 @@ impl Run<'_> {
             return if is_met { Ok(verdict.to_string()) } else { Err(self.unmet(&format!("\n{verdict}")).await) };
         }
         // The answer to an earlier step cannot change, and that step has shown it.
-        let is_answer = matches!(measure, Measure::Write | Measure::Answer(_));
+        let is_answer = matches!(measure, Measure::Write | Measure::Answer(_) | Measure::Batches | Measure::Consumed);
         let deadline = Instant::now() + WAIT_LIMIT;
         loop {
             let found = self.measure(measure).await?;
             let met = found.iter().flat_map(|found| found.lines().rev()).find(|line| test.accepts(line));
             match (met, test) {
                 (Some(_), Test::Is(_)) => return Ok(String::new()),
-                (Some(_), _) if is_answer => return Ok(String::new()),
+                (Some(_), _) if is_answer || matches!(measure, Measure::Records(_)) => return Ok(String::new()),
                 (Some(line), _) if matches!(measure, Measure::Paused(_)) => return Ok(format!("{line} ms")),
                 (Some(line), _) => return Ok(line.to_owned()),
                 (None, _) if !is_answer && Instant::now() < deadline => sleep(POLL_INTERVAL).await,
@@ -65,6 +68,9 @@ impl Run<'_> {
             | Measure::LogStart(partition)
             | Measure::LogEnd(partition, _)
             | Measure::StableOffset(partition)
+            | Measure::Records(partition)
+            | Measure::Segments(partition)
+            | Measure::LeaderEpoch(partition)
             | Measure::Readable(partition, _) => self.cluster.evidence(partition).await?,
             Measure::Explanation(partition) => self.cluster.evidence_with_owner(partition).await?,
             Measure::Write => return Ok(Some(self.last_write.clone())),
@@ -76,6 +82,26 @@ impl Run<'_> {
                 return Ok(Some(pause.map_or("it gets no records".to_owned(), |pause| millis(pause).to_string())));
             }
             Measure::Lag(group) => return Ok(self.lag(group).await.map(|lag| lag.to_string())),
+            Measure::Batches => return Ok(Some(self.last_batches.to_string())),
+            Measure::Consumed => return Ok(Some(self.last_consumed.clone())),
+            Measure::Committed(group, partition) => {
+                let offsets = self.cluster.admin().describe_group(group).await.map(|it| it.offsets).unwrap_or_default();
+                let offset = offsets.iter().find(|it| it.partition == *partition).and_then(|it| it.committed);
+                return Ok(offset.map(|offset| offset.to_string()));
+            }
+            Measure::Members(group, occupation) => {
+                return Ok(self.count_members(group, *occupation).await.map(|count| count.to_string()));
+            }
+            Measure::NewTerms => {
+                let first = self.first_term.unwrap_or_default();
+                return Ok(self.cluster.quorum().await.map(|quorum| (quorum.leader_epoch - first).to_string()));
+            }
+            Measure::CurrentVoters => {
+                return Ok(self.cluster.quorum().await.map(|quorum| {
+                    let voters = quorum.current_voters.iter();
+                    voters.filter(|voter| voter.log_end_offset >= quorum.high_watermark).count().to_string()
+                }));
+            }
             Measure::Faults => {
                 let history = self.cluster.fault_history().into_iter();
                 let lines = history.map(|record| format!("{}: {}", record.fault, record.message));
@@ -99,8 +125,27 @@ impl Run<'_> {
                     .await
                     .map(|()| count.to_string())
             }
+            Measure::Records(_) => {
+                let mut found = Vec::new();
+                let view = View::Consumer(IsolationLevel::ReadUncommitted);
+                let reading = read(self.cluster, &evidence, 0, view, |record| {
+                    found.push(record_text(record.key.as_deref(), record.value.as_deref()));
+                });
+                reading.await.map(|()| records_text(&found))
+            }
+            Measure::Segments(partition) => state.leader.and_then(|leader| {
+                let files = replica_directory(self.cluster.node(leader.0).ok()?, partition).read_dir().ok()?.flatten();
+                Some(files.filter(|file| file.path().extension().is_some_and(|it| it == "log")).count().to_string())
+            }),
+            Measure::LeaderEpoch(_) => Some(state.leader_epoch.to_string()),
             _ => Some(evidence.explain().to_string()),
         })
+    }
+
+    /// Counts the members that the coordinator knows, which leaves out one that is still joining.
+    async fn count_members(&self, group: &str, occupation: Occupation) -> Option<usize> {
+        let group = self.cluster.admin().describe_group(group).await.ok().filter(|group| group.state == "Stable")?;
+        Some(group.members.iter().filter(|it| it.partitions.is_empty() == (occupation == Occupation::Idle)).count())
     }
 
     async fn lag(&self, group: &str) -> Option<i64> {

@@ -1,9 +1,12 @@
 //! Scenarios: short text files of settings, steps, narration and expectations. The lessons are such files.
 
+mod clients;
+mod course;
 mod expect;
 mod member;
 mod parse;
 mod producer;
+mod question;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -13,48 +16,27 @@ use std::time::Duration;
 
 use highwater_client::producer::Acks;
 use highwater_client::{IsolationLevel, TopicPartition};
+use highwater_page::glossary::Term;
+use serde::Serialize;
 
+use self::clients::{Consume, Produce};
+pub use self::course::{LESSONS, UNITS, theory};
 pub(crate) use self::member::{Member, MemberOptions};
+pub use self::question::Question;
 pub use self::run::Run;
 use crate::fault::Fault;
 use crate::{Builder, Cluster};
 
-/// The `client.id` of the `write` and `load` steps. A member or a producer has its name for one.
+/// The `client.id` of `write`, `load` and `produce`. A member or a transactional producer has its name for one.
 const WRITER_ID: &str = "writer";
-
-macro_rules! lessons {
-    ($($name:literal),* $(,)?) => {
-        /// Each lesson's name and text, in the order in which to learn them.
-        pub const LESSONS: &[(&str, &str)] = &[$(($name, include_str!(concat!("../../lessons/", $name, ".scenario")))),*];
-    };
-}
-
-lessons![
-    "leader-failover",
-    "slow-follower",
-    "high-watermark",
-    "acks",
-    "lost-reply",
-    "min-insync-replicas",
-    "unclean-election-off",
-    "unclean-election-on",
-    "zombie-leader",
-    "hung-disk",
-    "cut-leader",
-    "deaf-broker",
-    "controller-failover",
-    "lost-quorum",
-    "power-cut",
-    "group-rebalance",
-    "rebalance-protocols",
-    "retention-and-compaction",
-    "open-transaction",
-    "zombie-producer",
-];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scenario {
     pub title: String,
+    /// Where to read more. In a lesson, this is a heading in `docs/`.
+    pub theory: Option<String>,
+    /// The lesson that follows this one in the course.
+    pub next_lesson: Option<&'static str>,
     pub chapters: Vec<Chapter>,
     brokers: usize,
     controllers: usize,
@@ -66,7 +48,20 @@ pub struct Scenario {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chapter {
     pub narration: String,
+    /// In a lesson, the terms that the course mentions here for the first time.
+    pub new_terms: Vec<Term>,
+    /// This is asked before the steps, and answered after them.
+    pub question: Option<Question>,
+    pub view: Option<View>,
     pub steps: Vec<Step>,
+}
+
+/// The view that the page turns to when a chapter begins.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct View {
+    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +85,9 @@ enum Action {
     Topic { name: String, partitions: i32, replicas: Vec<i32>, settings: Vec<(String, String)> },
     Alter { topic: String, settings: Vec<(String, String)> },
     Write(Batch),
+    Grow { topic: String, partitions: i32 },
+    Produce(Produce),
+    Consume(Consume),
     Load { topic: String, acks: Acks, rate: u32 },
     Join { group: String, member: String, topic: String, options: MemberOptions },
     Leave { member: String },
@@ -134,6 +132,21 @@ enum Measure {
     Assigned(String),
     Paused(String),
     Lag(String),
+    Records(TopicPartition),
+    Segments(TopicPartition),
+    LeaderEpoch(TopicPartition),
+    Batches,
+    Consumed,
+    Committed(String, TopicPartition),
+    Members(String, Occupation),
+    NewTerms,
+    CurrentVoters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Occupation {
+    Reading,
+    Idle,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -158,6 +171,7 @@ impl Step {
         match &self.action {
             Action::Topic { name: topic, .. }
             | Action::Load { topic, .. }
+            | Action::Produce(Produce { topic, .. })
             | Action::Expect(Measure::Lost(topic) | Measure::Duplicated(topic) | Measure::Verdict(topic), _) => {
                 Some(topic)
             }

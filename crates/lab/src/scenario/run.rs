@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use highwater_client::TopicPartition;
 use highwater_client::admin::{NewTopic, Resource, SettingChange};
 use tokio::time::sleep;
 
@@ -20,6 +21,12 @@ pub struct Run<'a> {
     pub(super) producers: BTreeMap<String, TransactionalProducer>,
     /// The outcome of the latest `write`.
     pub(super) last_write: String,
+    /// How many batches the latest `produce` made.
+    pub(super) last_batches: u64,
+    /// The outcome of the latest `consume`.
+    pub(super) last_consumed: String,
+    /// The controllers' term at the first step.
+    pub(super) first_term: Option<i32>,
     /// Each load is a writer of its own. Writer 0 makes the `write` steps.
     writers: u32,
 }
@@ -28,6 +35,8 @@ pub(super) struct Topic {
     pub ledger: Arc<Ledger>,
     pub loads: Vec<Load>,
     partitions: i32,
+    /// How many records `produce` has sent to it.
+    produced: usize,
 }
 
 impl<'a> Run<'a> {
@@ -38,6 +47,9 @@ impl<'a> Run<'a> {
             members: BTreeMap::new(),
             producers: BTreeMap::new(),
             last_write: String::new(),
+            last_batches: 0,
+            last_consumed: String::new(),
+            first_term: None,
             writers: 0,
         }
     }
@@ -45,6 +57,9 @@ impl<'a> Run<'a> {
     /// Runs a step, and describes its result. Steps must run in order, because each relies on the parser's checks.
     pub async fn step(&mut self, step: &Step) -> Result<String, LineError> {
         let cluster = self.cluster;
+        if self.first_term.is_none() {
+            self.first_term = Some(cluster.quorum().await.map_or(0, |quorum| quorum.leader_epoch));
+        }
         let outcome = tokio::select! {
             outcome = self.perform(&step.action) => outcome,
             exit = cluster.exited() => Err(Error::Exited(exit)),
@@ -74,8 +89,10 @@ impl<'a> Run<'a> {
                     };
                     let topic = settings.iter().fold(topic, |topic, (name, value)| topic.setting(name, value));
                     let partitions = cluster.ensure_topic(name, &topic).await?;
-                    self.topics
-                        .insert(name.clone(), Topic { ledger: Ledger::new(name).into(), loads: vec![], partitions });
+                    self.topics.insert(
+                        name.clone(),
+                        Topic { ledger: Ledger::new(name).into(), loads: vec![], partitions, produced: 0 },
+                    );
                     Ok("created".to_owned())
                 }
                 Action::Alter { topic, settings } => {
@@ -83,6 +100,24 @@ impl<'a> Run<'a> {
                         settings.iter().map(|(name, value)| SettingChange::set(name, value)).collect();
                     let altered = cluster.admin().alter_settings(&Resource::Topic(topic.clone()), &changes).await;
                     altered.map(|()| "changed".to_owned()).map_err(|error| Error::Unavailable(error.to_string()))
+                }
+                Action::Grow { topic, partitions } => {
+                    let grown = cluster.admin().grow_topic(topic, *partitions).await;
+                    grown.map_err(|error| Error::Unavailable(error.to_string()))?;
+                    cluster.await_partition(&TopicPartition::new(topic.as_str(), partitions - 1)).await;
+                    self.topics.get_mut(topic).expect("the parser has seen it created").partitions = *partitions;
+                    Ok(format!("it has {partitions} partitions"))
+                }
+                Action::Produce(step) => {
+                    let topic = self.topics.get_mut(&step.topic).expect("the parser has seen it created");
+                    let (batches, outcome) = step.run(&cluster.bootstrap_servers(), topic.produced + 1).await?;
+                    topic.produced += step.count;
+                    self.last_batches = batches;
+                    Ok(outcome)
+                }
+                Action::Consume(step) => {
+                    self.last_consumed = step.run(&cluster.bootstrap_servers()).await?;
+                    Ok(self.last_consumed.clone())
                 }
                 Action::Write(batch) => {
                     self.last_write = batch.write(cluster, &self.topics[batch.partition.topic()].ledger).await?;

@@ -1,6 +1,6 @@
 //! The parser, on the lessons and on mistakes.
 
-use super::{LESSONS, Scenario};
+use super::{LESSONS, Question, Scenario, theory};
 
 #[test]
 fn every_lesson_has_a_title_narration_and_an_expectation() {
@@ -9,6 +9,42 @@ fn every_lesson_has_a_title_narration_and_an_expectation() {
         assert!(!lesson.title.is_empty() && lesson.chapters.iter().all(|chapter| !chapter.narration.is_empty()));
         assert!(lesson.chapters.iter().flat_map(|chapter| &chapter.steps).any(|step| step.text.starts_with("expect")));
     }
+}
+
+#[test]
+fn every_lesson_asks_for_a_prediction_that_its_steps_check_and_links_to_its_theory() {
+    for (name, text) in LESSONS {
+        let lesson = Scenario::parse(text).unwrap();
+        let asking: Vec<_> = lesson.chapters.iter().filter(|chapter| chapter.question.is_some()).collect();
+        assert!(!asking.is_empty(), "{name}");
+        assert!(asking.iter().all(|it| it.steps.iter().any(|step| step.text.starts_with("expect"))), "{name}");
+        assert!(lesson.chapters[0].view.is_some(), "{name}");
+        assert!(lesson.theory.as_deref().and_then(theory).is_some_and(|text| text.lines().count() > 2), "{name}");
+    }
+}
+
+#[test]
+fn a_link_names_one_section_of_the_manual() {
+    let section = theory("replication.md#the-leader-is-cut-off-and-does-not-know").unwrap();
+    assert!(section.starts_with("### The leader is cut off") && section.matches("\n#").count() == 0);
+    assert!(theory("replication.md#failures").unwrap().contains(section));
+    assert_eq!(["replication.md", "replication.md#nothing", "../README.md#highwater"].map(theory), [None; 3]);
+}
+
+#[test]
+fn a_term_is_explained_where_the_course_first_mentions_it() {
+    let new_in = |name| Scenario::lesson(name).unwrap().chapters.into_iter().flat_map(|chapter| chapter.new_terms);
+    assert!(new_in(LESSONS[0].0).any(|term| term.name() == "partition"));
+    let later: Vec<_> = new_in("raft-election").map(|term| term.name()).collect();
+    assert!(later.contains(&"commit point") && !later.contains(&"controller"), "{later:?}");
+}
+
+#[test]
+fn a_question_belongs_to_the_steps_that_follow_it() {
+    let scenario = Scenario::parse("topic a\n? Who\n? leads?\n\n- 1\n+ 2\nview log\nkill 1").unwrap();
+    let question = Question { text: "Who leads?".into(), choices: vec!["1".into(), "2".into()], right: 1 };
+    assert_eq!(scenario.chapters.iter().map(|it| it.question.clone()).collect::<Vec<_>>(), [None, Some(question)]);
+    assert_eq!(scenario.chapters[1].steps[0].text, "kill 1");
 }
 
 #[test]
@@ -58,6 +94,17 @@ fn a_mistake_is_reported_with_its_line() {
         ("expect events = x", "with has"),
         ("expect write has x", "no write"),
         ("expect lost a = 0", "not been written to"),
+        ("? Why", "2 to 5 answers"),
+        ("? Why\n+ a\n+ b", "2 to 5 answers"),
+        ("? Why\n- a\n- b\nkill 1", "2 to 5 answers"),
+        ("+ Because", "below a question"),
+        ("view log a", "view replicas|"),
+        ("grow a 1", "from 2 to"),
+        ("produce a 5 partitioner=random", "hash, sticky or round-robin"),
+        ("produce a 5 linger=2m", "at most 60s"),
+        ("consume g a/0 5 commit-after=6", "from 0 to 5"),
+        ("expect batches = 1", "no produce"),
+        ("expect records a/0 = 1", "with has"),
         ("expect joy = 1", "cannot measure"),
         ("> \u{1b}[2J", "control character"),
     ] {
@@ -88,7 +135,8 @@ fn two_producers_may_share_a_transactional_id_but_not_a_name() {
 #[test]
 fn scrambled_lessons_are_parsed_or_refused_with_a_line_of_theirs() {
     let mut random = fastrand::Rng::with_seed(1);
-    let lines = LESSONS.iter().flat_map(|(_, text)| text.lines()).filter(|line| !line.starts_with('>'));
+    let lines =
+        LESSONS.iter().flat_map(|(_, text)| text.lines()).filter(|line| !line.starts_with(['>', '?', '-', '+']));
     let extremes = ["-1", "2147483648", "18446744073709551616s", "=", "/", "é", "\n", ""];
     let words: Vec<_> = lines.flat_map(str::split_whitespace).chain(extremes.repeat(20)).collect();
     for (_, lesson) in LESSONS.iter().cycle().take(2000) {

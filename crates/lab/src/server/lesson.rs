@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::scenario::{Run, Scenario};
+use crate::scenario::{Chapter, Run, Scenario, View};
 use crate::{Builder, Cluster};
 
 pub(super) struct Lesson {
@@ -24,6 +24,12 @@ pub(super) struct Progress {
     chapter: usize,
     chapters: usize,
     narration: String,
+    /// The names of the terms that are new in this chapter.
+    terms: Vec<&'static str>,
+    question: Option<Prediction>,
+    view: Option<View>,
+    theory: Option<String>,
+    next_lesson: Option<&'static str>,
     steps: Vec<StepProgress>,
     /// The topic to look at.
     topic: Option<String>,
@@ -42,6 +48,15 @@ enum State {
 }
 
 #[derive(Clone, Serialize)]
+struct Prediction {
+    text: String,
+    choices: Vec<String>,
+    chosen: Option<usize>,
+    /// This is kept back until the steps have shown it.
+    right: Option<usize>,
+}
+
+#[derive(Clone, Serialize)]
 struct StepProgress {
     text: String,
     result: Option<String>,
@@ -56,8 +71,13 @@ struct Shared {
 
 impl Lesson {
     pub fn start(scenario: Scenario, program: &Path) -> Self {
-        let progress =
-            Progress { title: scenario.title.clone(), chapters: scenario.chapters.len(), ..Progress::default() };
+        let progress = Progress {
+            title: scenario.title.clone(),
+            chapters: scenario.chapters.len(),
+            theory: scenario.theory.clone(),
+            next_lesson: scenario.next_lesson,
+            ..Progress::default()
+        };
         let shared = Arc::new(Shared { progress: Mutex::new(progress), ..Shared::default() });
         let own = shared.clone();
         let builder = scenario.builder().program(program);
@@ -79,7 +99,18 @@ impl Lesson {
         self.shared.progress.lock().clone()
     }
 
-    /// Advances to the next chapter. A second click does not skip one.
+    /// Answers the question that the lesson waits at, if it does and has such a choice, and goes on to the steps.
+    pub fn predict(&self, choice: usize) {
+        let Progress { state, question, .. } = &mut *self.shared.progress.lock();
+        let open = question.as_mut().filter(|it| *state == State::Waiting && it.right.is_none());
+        if let Some(question) = open.filter(|it| choice < it.choices.len()) {
+            question.chosen = Some(choice);
+            *state = State::Running;
+            self.shared.next.notify_one();
+        }
+    }
+
+    /// Advances past a question, or to the next chapter. A second click does not skip one.
     pub fn next(&self) {
         let mut progress = self.shared.progress.lock();
         if progress.state == State::Waiting {
@@ -95,19 +126,36 @@ impl Drop for Lesson {
     }
 }
 
+impl Progress {
+    /// The steps are left out, because their expectations would give the answer away.
+    fn begin(&mut self, number: usize, chapter: &Chapter) {
+        self.state = if chapter.question.is_some() { State::Waiting } else { State::Running };
+        self.chapter = number;
+        self.narration = chapter.narration.clone();
+        self.terms = chapter.new_terms.iter().map(|term| term.name()).collect();
+        self.view = chapter.view.clone().or(self.view.take());
+        self.steps.clear();
+        self.question = chapter.question.as_ref().map(|question| Prediction {
+            text: question.text.clone(),
+            choices: question.choices.clone(),
+            chosen: None,
+            right: None,
+        });
+    }
+}
+
 impl Shared {
     async fn run(&self, scenario: &Scenario, builder: Builder) -> Result<(), String> {
         let cluster = Arc::new(builder.start().await.map_err(|error| error.to_string())?);
         *self.cluster.lock() = Some(cluster.clone());
         let mut run = Run::new(&cluster);
         for (number, chapter) in (1..).zip(&scenario.chapters) {
-            self.update(|progress| {
-                let steps = chapter.steps.iter().map(|step| StepProgress { text: step.text.clone(), result: None });
-                progress.state = State::Running;
-                progress.chapter = number;
-                progress.narration = chapter.narration.clone();
-                progress.steps = steps.collect();
-            });
+            self.update(|progress| progress.begin(number, chapter));
+            if chapter.question.is_some() {
+                self.next.notified().await;
+            }
+            let steps = chapter.steps.iter().map(|step| StepProgress { text: step.text.clone(), result: None });
+            self.update(|progress| progress.steps = steps.collect());
             for (index, step) in chapter.steps.iter().enumerate() {
                 let result = run.step(step).await.map_err(|error| error.to_string())?;
                 self.update(|progress| {
@@ -116,7 +164,12 @@ impl Shared {
                 });
             }
             let is_last = number == scenario.chapters.len();
-            self.update(|progress| progress.state = if is_last { State::Passed } else { State::Waiting });
+            self.update(|progress| {
+                progress.state = if is_last { State::Passed } else { State::Waiting };
+                if let (Some(shown), Some(question)) = (&mut progress.question, &chapter.question) {
+                    shown.right = Some(question.right);
+                }
+            });
             // After the last one this never ends, and the lesson's clients stay to be looked at.
             self.next.notified().await;
         }

@@ -4,25 +4,29 @@ use std::sync::Arc;
 
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use bytes::Bytes;
 use highwater_client::TopicPartition;
 use highwater_client::producer::Acks;
+use highwater_metadata::query::what_if::WhatIfQuery;
 use highwater_page::Selection;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{self, Reply};
+use super::api::{self, ApiError, Reply};
 use super::demo::Demo;
 use super::lesson::Lesson;
 use crate::checker::{View, read};
-use crate::scenario::{LESSONS, Scenario};
+use crate::fault::what_if_query;
+use crate::scenario::{LESSONS, Scenario, UNITS, theory};
 use crate::{Cluster, Error};
 
 const SHOWN_RECORDS: i64 = 5;
 const SHOWN_BYTES: usize = 120;
+const FORECAST_PARTITIONS: usize = 5;
 
 pub(super) struct PageController {
     /// The cluster that the server was started for.
@@ -38,8 +42,19 @@ enum Command {
     StopDemo,
     StartLesson { name: String },
     NextStep,
+    Predict { choice: usize },
     EndLesson,
     EndFault { fault: String },
+}
+
+#[derive(Deserialize)]
+struct TheoryRequest {
+    link: String,
+}
+
+#[derive(Deserialize)]
+struct WhatIfRequest {
+    fault: String,
 }
 
 impl PageController {
@@ -48,10 +63,14 @@ impl PageController {
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {
-        let lessons = LESSONS.iter().map(|&(name, text)| (name, Scenario::parse(text).map(|it| it.title).ok()));
+        let units = UNITS.iter().flat_map(|(unit, names)| names.iter().map(move |_| *unit));
+        let title = |text| Scenario::parse(text).map(|it| it.title).ok();
+        let lessons = LESSONS.iter().zip(units).map(|(&(name, text), unit)| (name, title(text), unit));
         Router::new()
             .route("/page/lab", get(describe).post(execute))
             .route("/page/lab/lessons", get(Json(lessons.collect::<Vec<_>>())))
+            .route("/page/lab/theory", get(read_theory))
+            .route("/page/lab/what-if", get(what_if))
             .route("/page/lab/records", get(records))
             .route(
                 "/page/lab/faults",
@@ -92,19 +111,35 @@ async fn execute(
         }
         Command::StopDemo => page_controller.demo.lock().iter().for_each(Demo::stop),
         Command::StartLesson { name } => {
-            let text = LESSONS.iter().find(|(known, _)| *known == name).map(|(_, text)| text);
-            let scenario = text.and_then(|text| Scenario::parse(text).ok());
+            let scenario = Scenario::lesson(&name);
             let scenario = scenario.ok_or_else(|| Error::Invalid(format!("there is no lesson {name:?}")))?;
             *page_controller.lesson.lock() =
                 Some(Lesson::start(scenario, page_controller.main_cluster.nodes()[0].program()));
         }
         Command::NextStep => page_controller.lesson.lock().iter().for_each(Lesson::next),
+        Command::Predict { choice } => page_controller.lesson.lock().iter().for_each(|lesson| lesson.predict(choice)),
         Command::EndLesson => *page_controller.lesson.lock() = None,
         Command::EndFault { fault } => {
             return Ok(Json(json!({ "message": page_controller.shown().end_fault(&fault)? })));
         }
     }
     Ok(Json(json!({})))
+}
+
+async fn read_theory(Query(TheoryRequest { link }): Query<TheoryRequest>) -> Result<&'static str, ApiError> {
+    theory(&link).ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("the manual has no section {link:?}")))
+}
+
+/// A fault that cannot be foretold is no failure of the request, and the page shows the reason in the forecast's place.
+async fn what_if(
+    State(page_controller): State<Arc<PageController>>,
+    Query(request): Query<WhatIfRequest>,
+) -> Json<Value> {
+    let forecast = async {
+        let query = WhatIfQuery { limit: FORECAST_PARTITIONS, ..what_if_query(&request.fault)? };
+        page_controller.shown().what_if(query).await.map_err(|error| error.to_string())
+    };
+    Json(forecast.await.map_or_else(|reason: String| json!({ "reason": reason }), |it| json!({ "forecast": it })))
 }
 
 /// Returns a partition's last committed records. Only the lab shows these, since a node's page asks for no login.

@@ -4,6 +4,7 @@
 
 mod groups;
 mod transactions;
+pub mod what_if;
 
 use std::sync::Arc;
 
@@ -49,6 +50,7 @@ pub enum Query {
     Partition(PartitionQuery),
     Overview(OverviewQuery),
     Partitions(PartitionsQuery),
+    WhatIf(what_if::WhatIfQuery),
     Group(GroupQuery),
 }
 
@@ -59,6 +61,7 @@ pub enum Answer {
     Partition(Box<PartitionReport>),
     Overview(Overview),
     Partitions(PartitionPage),
+    WhatIf(Box<what_if::Forecast>),
     Group(Box<GroupReport>),
 }
 
@@ -75,6 +78,9 @@ pub enum QueryError {
     Version { asked: u32, served: u32 },
     #[error("the broker cannot read the query: {}", Text(problem))]
     Malformed { problem: String },
+    /// A target of a what-if names no node, or the outcome cannot be told.
+    #[error("{}", Text(problem))]
+    Unforeseeable { problem: String },
     /// A query about a group also gets this from a broker that cannot serve the group now.
     #[error("the broker is starting or stopping")]
     NotReady,
@@ -334,6 +340,7 @@ impl Query {
     pub fn topic(&self) -> Option<&str> {
         match self {
             Self::Events(query) => query.topic.as_deref(),
+            Self::WhatIf(query) => query.topic.as_deref(),
             Self::Partition(PartitionQuery { topic, .. }) | Self::Partitions(PartitionsQuery { topic, .. }) => {
                 Some(topic)
             }

@@ -37,6 +37,12 @@ impl Contacts {
         silent.map(|(id, _)| *id).collect()
     }
 
+    /// Returns each voter, and whether it is not among the silent ones.
+    pub fn answering(&self, heartbeat_interval: Duration) -> BTreeMap<NodeId, bool> {
+        let silent = self.silent_voters(heartbeat_interval);
+        self.lock().keys().map(|id| (*id, !silent.contains(id))).collect()
+    }
+
     pub fn connect_time(&self, voter: NodeId) -> Duration {
         self.lock().get(&voter).map_or(Duration::ZERO, |contact| contact.connect_time)
     }

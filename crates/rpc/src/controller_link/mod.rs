@@ -10,7 +10,7 @@ mod metadata_fetcher;
 mod request;
 mod rollback;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -165,6 +165,17 @@ impl ControllerLink {
         let LinkConfig { registration, heartbeat_interval, .. } = &self.link.config;
         let from = |active| self.link.contacts.suspicions(registration.id, active, *heartbeat_interval);
         self.active_controller().map(from).unwrap_or_default()
+    }
+
+    /// Returns each voter, and whether it answers this broker's heartbeats.
+    pub fn answering_voters(&self) -> BTreeMap<NodeId, bool> {
+        self.link.contacts.answering(self.link.config.heartbeat_interval)
+    }
+
+    /// Returns the unfenced brokers that this broker's heartbeats report as silent.
+    pub fn silent_brokers(&self) -> BTreeSet<NodeId> {
+        let health = self.link.health.get().and_then(|report| report());
+        health.iter().flat_map(|health| &health.silent_peers).map(|(id, _)| *id).collect()
     }
 
     /// Sends a request to the active controller. The request is retried across failovers, and while the controller

@@ -1,5 +1,7 @@
 //! Reads a scenario's text. It touches nothing else, and gives every mistake its line.
 
+mod clients;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -11,7 +13,8 @@ use highwater_client::{IsolationLevel, TopicPartition};
 use highwater_metadata::settings::{self, Settings};
 
 use super::member::{MemberOptions, RebalanceProtocol};
-use super::{Action, Batch, Chapter, LineError, Measure, Scenario, Step, Test};
+use super::question::Draft;
+use super::{Action, Batch, Chapter, LineError, Measure, Occupation, Scenario, Step, Test, View};
 use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_racks, check_setting, check_shape};
 use crate::checker::MAX_RATE;
 use crate::fault::{Fault, Target, VERBS};
@@ -24,10 +27,13 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 /// Slow enough for the eye to follow on the page.
 const LOAD_RATE: u32 = 10;
-const STEPS: &str =
-    "topic, alter, write, load, join, leave, producer, send, commit, abort, wait, explain, expect, or a fault";
+const STEPS: &str = "topic, alter, grow, write, load, produce, consume, join, leave, producer, send, commit, abort, \
+                     wait, explain, expect, or a fault";
 const MEASURES: &str = "leader, isr, high-watermark, stable-offset, log-start, log-end, readable, read-committed, \
-                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned, paused or lag";
+                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned, paused, lag, \
+                        records, segments, leader-epoch, batches, consumed, committed, reading, idle, new-terms or \
+                        current-voters";
+const VIEWS: [&str; 6] = ["replicas", "producer", "log", "group", "controller", "record"];
 
 /// What has been read so far, and what later lines may refer to.
 struct Parser {
@@ -37,6 +43,9 @@ struct Parser {
     /// The topics that have been written to.
     written: BTreeSet<String>,
     has_write: bool,
+    has_produced: bool,
+    has_consumed: bool,
+    question: Option<Draft>,
     /// The racks and the settings are checked at the end, because the lines that shape the cluster come in any order.
     racks_line: usize,
     setting_lines: Vec<usize>,
@@ -49,6 +58,8 @@ impl Scenario {
     pub fn parse(text: &str) -> Result<Self, LineError> {
         let scenario = Self {
             title: String::new(),
+            theory: None,
+            next_lesson: None,
             chapters: Vec::new(),
             brokers: 3,
             controllers: 3,
@@ -60,6 +71,9 @@ impl Scenario {
             topics: BTreeMap::new(),
             written: BTreeSet::new(),
             has_write: false,
+            has_produced: false,
+            has_consumed: false,
+            question: None,
             racks_line: 0,
             setting_lines: Vec::new(),
             members: Default::default(),
@@ -68,9 +82,18 @@ impl Scenario {
         };
         let mut last = 1;
         for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            parser.read(line, text.trim()).map_err(|problem| LineError { line, problem })?;
+            let text = text.trim();
             last = line;
+            if text.contains(|letter: char| letter.is_control() && letter != '\t') {
+                return Err(LineError { line, problem: "it has a control character".to_owned() });
+            }
+            let is_blank = text.is_empty() || text.starts_with('#');
+            if !is_blank && !parser.question.as_mut().is_some_and(|question| question.extend(text)) {
+                parser.finish_question()?;
+                parser.read(line, text).map_err(|problem| LineError { line, problem })?;
+            }
         }
+        parser.finish_question()?;
         parser.check_settings()?;
         check_shape(&parser.scenario.builder())
             .map_err(|error| LineError { line: parser.racks_line, problem: error.to_string() })?;
@@ -83,8 +106,15 @@ impl Scenario {
 
 impl Parser {
     fn read(&mut self, line: usize, text: &str) -> Result<(), String> {
-        if text.contains(|letter: char| letter.is_control() && letter != '\t') {
-            return Err("it has a control character".to_owned());
+        if let Some(question) = text.strip_prefix('?') {
+            if self.opening_chapter().question.is_some() {
+                return Err("a part has one question; put a step before the next".to_owned());
+            }
+            self.question = Some(Draft::new(line, question.trim()));
+            return Ok(());
+        }
+        if text.starts_with(['-', '+']) {
+            return Err("an answer belongs below a question, which starts with \"?\"".to_owned());
         }
         if let Some(narration) = text.strip_prefix('>') {
             self.narrate(narration.trim());
@@ -92,8 +122,11 @@ impl Parser {
         }
         let words: Vec<_> = text.split_whitespace().collect();
         match words[..] {
-            [] => {}
-            [first, ..] if first.starts_with('#') => {}
+            ["theory", link] => self.scenario.theory = Some(link.to_owned()),
+            ["view", name] | ["view", name @ "group", _] if VIEWS.contains(&name) => {
+                let view = View { name: name.to_owned(), group: words.get(2).map(|group| (*group).to_owned()) };
+                self.opening_chapter().view = Some(view);
+            }
             ["title", _, ..] => self.scenario.title = words[1..].join(" "),
             [name @ ("brokers" | "controllers" | "racks" | "set"), ..] if self.has_steps() => {
                 return Err(format!("{name} shapes the cluster, so it must come before the first step"));
@@ -115,7 +148,7 @@ impl Parser {
                 let step = Step { line, text: words.join(" "), action: self.action(&words)? };
                 match self.scenario.chapters.last_mut() {
                     Some(chapter) => chapter.steps.push(step),
-                    None => self.scenario.chapters.push(Chapter { narration: String::new(), steps: vec![step] }),
+                    None => self.scenario.chapters.push(Chapter { steps: vec![step], ..Chapter::default() }),
                 }
             }
         }
@@ -135,10 +168,24 @@ impl Parser {
     }
 
     fn narrate(&mut self, text: &str) {
-        match self.scenario.chapters.last_mut().filter(|chapter| chapter.steps.is_empty()) {
-            Some(Chapter { narration, .. }) => narration.extend([" ", text]),
-            None => self.scenario.chapters.push(Chapter { narration: text.to_owned(), steps: Vec::new() }),
+        let narration = &mut self.opening_chapter().narration;
+        narration.extend([if narration.is_empty() { "" } else { " " }, text]);
+    }
+
+    fn finish_question(&mut self) -> Result<(), LineError> {
+        if let Some(draft) = self.question.take() {
+            self.opening_chapter().question = Some(draft.finish()?);
         }
+        Ok(())
+    }
+
+    /// Returns the last chapter if it has no step yet, and else begins one.
+    fn opening_chapter(&mut self) -> &mut Chapter {
+        let chapters = &mut self.scenario.chapters;
+        if chapters.last().is_none_or(|chapter| !chapter.steps.is_empty()) {
+            chapters.push(Chapter::default());
+        }
+        chapters.last_mut().expect("there is one now")
     }
 
     fn has_steps(&self) -> bool {
@@ -152,6 +199,14 @@ impl Parser {
                 let settings = options.iter().map(|word| topic_setting(pair(word)?)).collect::<Result<_, _>>()?;
                 Ok(Action::Alter { topic: self.known_topic(topic)?, settings })
             }
+            ["grow", topic, count] => {
+                let topic = self.known_topic(topic)?;
+                let partitions = number(count, self.topics[&topic] + 1..=MAX_PARTITIONS)?;
+                self.topics.insert(topic.clone(), partitions);
+                Ok(Action::Grow { topic, partitions })
+            }
+            ["produce", topic, count, ref options @ ..] => self.produce(topic, count, options),
+            ["consume", group, partition, count, ref options @ ..] => self.consume(group, partition, count, options),
             ["write", partition, count, ref options @ ..] => self.write(partition, count, options),
             ["load", topic, ref options @ ..] => self.load(topic, options),
             ["join", group, member, topic, ref options @ ..] => self.join(group, member, topic, options),
@@ -303,7 +358,13 @@ impl Parser {
         let value = words[at + 1..].join(" ");
         let is_text = matches!(
             measure,
-            Measure::Explanation(_) | Measure::Write | Measure::Answer(_) | Measure::Events | Measure::Faults
+            Measure::Explanation(_)
+                | Measure::Write
+                | Measure::Answer(_)
+                | Measure::Events
+                | Measure::Faults
+                | Measure::Records(_)
+                | Measure::Consumed
         );
         let count = || number(&value, 0..=i64::MAX);
         let test = match (&measure, words[at]) {
@@ -347,6 +408,20 @@ impl Parser {
             ["assigned", member] => Measure::Assigned(known(&self.members, member, "joined")?),
             ["paused", member] => Measure::Paused(known(&self.members, member, "joined")?),
             ["lag", group] => Measure::Lag(known(&self.groups, group, "had a member")?),
+            ["records", partition] => Measure::Records(self.partition(partition)?),
+            ["segments", partition] => Measure::Segments(self.partition(partition)?),
+            ["leader-epoch", partition] => Measure::LeaderEpoch(self.partition(partition)?),
+            ["batches"] if self.has_produced => Measure::Batches,
+            ["batches"] => return Err("no produce comes before this".to_owned()),
+            ["consumed"] if self.has_consumed => Measure::Consumed,
+            ["consumed"] => return Err("no consume comes before this".to_owned()),
+            ["committed", group, partition] => {
+                Measure::Committed(known(&self.groups, group, "had a member")?, self.partition(partition)?)
+            }
+            ["reading", group] => Measure::Members(known(&self.groups, group, "had a member")?, Occupation::Reading),
+            ["idle", group] => Measure::Members(known(&self.groups, group, "had a member")?, Occupation::Idle),
+            ["new-terms"] => Measure::NewTerms,
+            ["current-voters"] => Measure::CurrentVoters,
             _ => return Err(format!("cannot measure {:?}; give {MEASURES}, and what it is of", words.join(" "))),
         })
     }
@@ -388,6 +463,11 @@ impl Parser {
 fn usage(word: &str) -> String {
     let form = match word {
         "title" => "title TEXT",
+        "theory" => "theory LINK",
+        "view" => "view replicas|producer|log|controller|record, or view group [GROUP]",
+        "grow" => "grow TOPIC PARTITIONS",
+        "produce" => "produce TOPIC COUNT [keys=a,b] [partitioner=NAME] [linger=5ms] [every=10ms|ack] [value=null]",
+        "consume" => "consume GROUP TOPIC/N COUNT [commit-after=N]",
         "brokers" => "brokers COUNT",
         "controllers" => "controllers COUNT",
         "racks" => "racks NAME,NAME,...",
