@@ -159,6 +159,11 @@ impl Inspector {
         best
     }
 
+    /// Returns the broker that coordinates a group. It asks once.
+    pub async fn group_coordinator(&self, group: &str) -> Result<NodeId, Error> {
+        Ok(NodeId(Coordinator::new(self.cluster.clone(), group).find().await?.id))
+    }
+
     /// Asks any broker about a partition, and then the brokers of its replicas.
     pub async fn evidence(&self, topic: &str, index: i32) -> Result<Evidence, InspectError> {
         let query = PartitionQuery { topic: topic.to_owned(), index, ..PartitionQuery::default() };

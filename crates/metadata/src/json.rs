@@ -1,6 +1,7 @@
 //! The JSON form in which metadata is stored and sent between nodes.
 
 use crate::protocol::{Heartbeat, QuorumStatus, Reply, Request};
+use crate::query::VoterReport;
 use crate::{Entry, EntryId, MetadataImage, Reason, Suspicions};
 
 /// A type that is stored or sent as JSON. Its methods are not generic, so its serde code is compiled only in this
@@ -24,4 +25,5 @@ macro_rules! impl_json {
     )*};
 }
 
+impl_json!(VoterReport);
 impl_json!(Entry, EntryId, Heartbeat, MetadataImage, QuorumStatus, Reason, Reply, Request, Suspicions);

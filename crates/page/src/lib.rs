@@ -7,6 +7,7 @@ pub mod glossary;
 mod observer;
 mod picture;
 mod poller;
+mod views;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ use tokio::sync::Semaphore;
 
 use self::observer::Observer;
 pub use self::picture::Selection;
+pub use self::views::{Records, ViewChoice, ViewSource, view_routes};
 
 /// Each broker, and the `run_handshake:port` at which it speaks Kafka's protocol.
 pub type Brokers = Vec<(NodeId, String)>;

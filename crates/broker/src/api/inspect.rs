@@ -17,6 +17,7 @@ use kafka_protocol::ResponseError;
 use tokio::time::timeout;
 
 use super::groups::unexpected;
+use super::inspect_views::{Views, read_log};
 use super::request::{ClientConnection, RequestContext};
 use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
@@ -71,7 +72,12 @@ pub async fn answer(
         rights,
         suspicions,
     };
+    let views = Views { services, snapshot: &snapshot, source: &source, client };
     Ok(match query {
+        Query::Log(query) => views.log(query).await?,
+        Query::Trace(query) => views.trace(&query)?,
+        Query::Rebalances(query) => views.rebalances(query).await?,
+        Query::Voters => views.voters().await?,
         Query::Events(query) => {
             let mut page = source.events(&query);
             if client.is_some_and(|client| !client.permissions(&snapshot).may_describe_every_topic()) {
@@ -100,9 +106,13 @@ pub async fn answer(
             } else if let Some(replica) = snapshot.replica(id).cloned() {
                 let lag_limit = services.config.lag_limit;
                 let now = services.env.clock.now();
+                let gap_scan = query.with_spans.then(|| replica.inspect(|it| it.log.begin_gap_scan(SPAN_OFFSETS)));
                 // A truncation holds the replica's lock while it waits for the disk.
                 let look = move || look_at(&replica, query.with_spans, lag_limit, now);
                 let mut replica = services.env.blocking(look).await;
+                if let Some(scan) = gap_scan.flatten() {
+                    replica.gaps = read_log(services, move || scan.run()).await.flatten().unwrap_or_default();
+                }
                 if let Some(oldest) = replica.leading.as_mut().and_then(|leading| leading.oldest_transaction.as_mut()) {
                     (oldest.coordinators, oldest.coordinator_brokers) = source.transaction_coordinators();
                 }
@@ -225,6 +235,7 @@ fn describe(state: &PartitionState, lag_limit: Duration, now: MonotonicTime) -> 
             oldest_transaction: oldest_transaction(log),
         }),
         spans: Vec::new(),
+        gaps: Vec::new(),
     }
 }
 

@@ -18,6 +18,7 @@ mod handlers;
 mod hidden_topics;
 pub mod initial_topics;
 mod inspect;
+mod inspect_views;
 mod limits;
 mod loggers;
 mod offset_commits;

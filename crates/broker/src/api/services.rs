@@ -15,6 +15,7 @@ use tokio::sync::{Mutex, Semaphore, SetOnce, watch};
 use super::catch_up::ControllerPosition;
 use super::coordinator_routing::StaleCoordinator;
 use super::fetch_sessions::FetchSessions;
+use super::inspect_views::LOG_READS;
 use super::producer_ids::ProducerIds;
 use super::request_times::RequestTimes;
 use crate::controller_channel::ControllerChannel;
@@ -80,6 +81,7 @@ pub struct ApiServices {
     pub(super) multi_group_responses: Semaphore,
     /// This is held while a forecast is made, so that they take one thread and one copy of the metadata at most.
     pub(super) forecasts: Arc<Mutex<()>>,
+    pub(super) log_reads: Arc<Semaphore>,
     /// The topics of `create.topics` that are still to be created. A client's first use does not create them.
     pub(super) pending_topics: watch::Sender<BTreeSet<String>>,
     ready: SetOnce<()>,
@@ -133,6 +135,7 @@ impl ApiServices {
             controller_position: ControllerPosition::default(),
             stale_coordinator: StaleCoordinator::default(),
             long_description: Mutex::new(()),
+            log_reads: Arc::new(Semaphore::new(LOG_READS)),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
             forecasts: Arc::default(),
             pending_topics: watch::Sender::new(BTreeSet::new()),

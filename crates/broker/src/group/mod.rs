@@ -7,6 +7,7 @@ mod limits;
 mod reports;
 mod shard;
 pub mod state;
+mod steps;
 
 use std::sync::Arc;
 use std::time::Duration;

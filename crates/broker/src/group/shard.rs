@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use highwater_env::Random;
 use highwater_log::SequenceError;
+use highwater_metadata::query::GroupStep;
 use highwater_metadata::{MetadataImage, MonotonicTime, OFFSETS_TOPIC, Offset};
 use highwater_wire::batch::{Marker, Producer, RecordRef};
 use kafka_protocol::ResponseError;
@@ -16,6 +17,7 @@ use super::state::{
     GroupConfig, GroupId, GroupMetadataManager, GroupRequest, GroupResponse, Listing, Loader, OffsetSample,
     SubscriptionCount,
 };
+use super::steps::RebalanceSteps;
 use crate::coordinator::{ConnectionIds, Now, PendingReplies, Reply, Shard, ShardBatch, ShardHandle};
 use crate::error::PartitionError;
 use crate::replica::transactions::TransactionError;
@@ -24,6 +26,7 @@ pub enum Command {
     Request { group: GroupId, request: GroupRequest, reply: Reply<GroupResponse> },
     List(Reply<Vec<Listing>>),
     Offsets(SubscriptionCount, Reply<OffsetSample>),
+    Steps(GroupId, Reply<Option<Vec<GroupStep>>>),
 }
 
 /// What all the group shards of one broker share.
@@ -41,6 +44,7 @@ pub struct GroupShard {
     manager: GroupMetadataManager,
     memory: MemoryShare,
     replies: PendingReplies<GroupResponse>,
+    steps: RebalanceSteps,
 }
 
 impl Shard for GroupShard {
@@ -68,7 +72,7 @@ impl Shard for GroupShard {
     ) -> Self {
         let manager = loader.finish(shared.config.clone(), image, shared.random.u64(), shared.connections.next(), now);
         let memory = MemoryShare::new(shared.limits.clone());
-        Self { shared, manager, memory, replies: PendingReplies::new() }
+        Self { shared, manager, memory, replies: PendingReplies::new(), steps: RebalanceSteps::default() }
     }
 
     fn reject(command: Command, error: ResponseError) {
@@ -76,6 +80,7 @@ impl Shard for GroupShard {
             Command::Request { reply, .. } => _ = reply.send(Err(error)),
             Command::List(reply) => _ = reply.send(Err(error)),
             Command::Offsets(_, reply) => _ = reply.send(Err(error)),
+            Command::Steps(_, reply) => _ = reply.send(Err(error)),
         }
     }
 
@@ -84,10 +89,12 @@ impl Shard for GroupShard {
             Command::Request { group, request, reply } => {
                 self.memory.synchronize(&mut self.manager);
                 self.manager.handle(self.replies.register(reply), &group, request, now);
+                self.steps.on_request(&group, &self.manager, now);
             }
             _ if !self.manager.is_confirmed() => Self::reject(command, ResponseError::CoordinatorLoadInProgress),
             Command::List(reply) => _ = reply.send(Ok(self.manager.list())),
             Command::Offsets(room, reply) => _ = reply.send(Ok(self.manager.offsets(room))),
+            Command::Steps(group, reply) => _ = reply.send(Ok(self.steps.watch(&group, &self.manager, now))),
         }
     }
 
@@ -112,7 +119,9 @@ impl Shard for GroupShard {
     }
 
     fn poll(&mut self, now: Now, mut append: impl FnMut(ShardBatch) -> Result<Offset, PartitionError>) {
+        let had_timers = self.manager.poll_timeout().is_some_and(|due| due <= now.moment);
         self.manager.poll(now);
+        self.steps.on_poll(&self.manager, had_timers, now);
         self.memory.synchronize(&mut self.manager);
         while let Some(batch) = self.manager.poll_batch() {
             match append(batch) {

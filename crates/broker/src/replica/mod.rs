@@ -17,6 +17,7 @@ mod leader;
 pub mod messages;
 #[cfg(test)]
 mod tests;
+pub mod trace;
 pub mod transactions;
 
 use std::sync::Arc;

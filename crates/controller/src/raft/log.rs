@@ -1,6 +1,6 @@
 //! openraft's log store. Reads come from memory, and writes go through to the disk. Snapshots keep the log short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
@@ -14,6 +14,7 @@ use highwater_rpc::raft::v1::admission::Stage;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::disk::{Change, Disk};
 use super::{LogEntry, LogId, StoreEngine, Types, Vote};
@@ -21,6 +22,7 @@ use crate::error::Failure;
 
 /// The size limit of one AppendEntries request, unless a single entry is larger.
 const APPEND_BYTES: usize = 1 << 20;
+const REMEMBERED_VOTES: usize = 16;
 
 #[derive(Clone)]
 pub(super) struct Log {
@@ -31,6 +33,8 @@ pub(super) struct Log {
 struct Memory {
     admission: Admission,
     vote: Option<Vote>,
+    /// The latest changes of the vote, for the page.
+    votes: VecDeque<(Instant, Vote)>,
     committed: Option<LogId>,
     purged: Option<LogId>,
     entries: BTreeMap<u64, LogEntry>,
@@ -39,6 +43,13 @@ struct Memory {
 impl Memory {
     fn last(&self) -> Option<LogId> {
         self.entries.last_key_value().map(|(_, entry)| entry.log_id).or(self.purged)
+    }
+
+    fn set_vote(&mut self, vote: Vote) {
+        if self.vote.replace(vote) != Some(vote) {
+            self.votes.drain(..self.votes.len().saturating_sub(REMEMBERED_VOTES - 1));
+            self.votes.push_back((Instant::now(), vote));
+        }
     }
 }
 
@@ -49,6 +60,7 @@ impl Log {
         let memory = Memory {
             admission: stored.admission,
             vote: stored.vote,
+            votes: VecDeque::new(),
             committed: stored.committed,
             purged: stored.purged,
             entries: stored.entries.into_iter().map(|entry| (entry.log_id.index, entry)).collect(),
@@ -66,6 +78,14 @@ impl Log {
 
     pub fn last(&self) -> Option<LogId> {
         self.memory.lock().last()
+    }
+
+    /// Returns the last `count` entries and the latest changes of the vote, both oldest first.
+    pub fn latest(&self, count: usize) -> (Vec<LogEntry>, VecDeque<(Instant, Vote)>) {
+        let memory = self.memory.lock();
+        let mut entries = Vec::from_iter(memory.entries.values().rev().take(count).cloned());
+        entries.reverse();
+        (entries, memory.votes.clone())
     }
 
     /// Runs periodic maintenance. Call this about once a second.
@@ -162,7 +182,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.memory.lock().vote = Some(*vote);
+        self.memory.lock().set_vote(*vote);
         self.disk.write(vec![Change::Vote(*vote)]).await
     }
 

@@ -16,6 +16,7 @@ mod log_backup;
 mod network;
 mod peer;
 mod relocation;
+mod report;
 mod reserve;
 mod service;
 #[expect(clippy::disallowed_methods, reason = "sled uses real files and threads, and is replaced as a whole")]

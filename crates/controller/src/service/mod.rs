@@ -11,8 +11,8 @@ use highwater_env::Env;
 use highwater_metadata::{MetadataOffset, protocol};
 use highwater_rpc::controller::v1::update::Change;
 use highwater_rpc::controller::v1::{
-    DecideRequest, DecideResponse, DescribeQuorumRequest, DescribeQuorumResponse, FollowRequest, Heartbeat, Identity,
-    Standing, Update, controller_server,
+    DecideRequest, DecideResponse, DescribeQuorumRequest, DescribeQuorumResponse, DescribeVoterRequest,
+    DescribeVoterResponse, FollowRequest, Heartbeat, Identity, Standing, Update, controller_server,
 };
 use highwater_rpc::json;
 use highwater_rpc::server::Connection;
@@ -87,6 +87,12 @@ impl controller_server::Controller for BrokerService {
         let decided =
             |(reply, MetadataOffset(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
         Ok(Response::new(outcome.await.map_err(|_| unknown())?.map(decided).unwrap_or_default()))
+    }
+
+    async fn describe_voter(&self, request: Request<DescribeVoterRequest>) -> Answer<DescribeVoterResponse> {
+        check(&self.context, request.into_inner().identity)?;
+        let Phase::Running(voter) = self.phase.borrow().clone() else { return Ok(Response::new(Default::default())) };
+        Ok(Response::new(DescribeVoterResponse { report: Some(json::encode(&voter.report().await)) }))
     }
 
     async fn describe_quorum(&self, request: Request<DescribeQuorumRequest>) -> Answer<DescribeQuorumResponse> {

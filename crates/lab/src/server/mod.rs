@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use axum::middleware::from_fn;
 use highwater_metadata::NodeId;
+use highwater_page::Records;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::page_controller::PageController;
@@ -42,10 +43,10 @@ impl Server {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(refused())?;
         let page_controller = Arc::new(PageController::new(cluster));
         let watched = page_controller.clone();
-        let page = highwater_page::routes(Default::default(), move || {
-            watched.shown().with_role(Role::Broker).map(|node| (NodeId(node.id()), node.address())).collect()
-        });
-        let routes = page
+        let locate =
+            move || watched.shown().with_role(Role::Broker).map(|node| (NodeId(node.id()), node.address())).collect();
+        let routes = highwater_page::routes(Default::default(), locate.clone())
+            .merge(highwater_page::view_routes(Default::default(), Records::Shown, locate))
             .merge(api::routes(page_controller.main_cluster.clone()))
             .merge(page_controller.routes())
             .layer(from_fn(origin_check::admit));

@@ -51,6 +51,17 @@ pub struct Compacted {
     saw_tombstones: bool,
 }
 
+/// The extent of the next pass.
+pub(super) struct CleanPlan {
+    /// How many segments it covers, from the log's first.
+    segments: usize,
+    pub end: Offset,
+    dirty_from: Offset,
+    pub dirty_ratio: f64,
+    pub tombstones_below: Offset,
+    pub is_due: bool,
+}
+
 /// The state of a running pass.
 struct Pass<'a> {
     job: &'a CleanJob,
@@ -103,22 +114,46 @@ impl Log {
     /// markers at or after `flushed_by_all` are kept, because a replica that missed one would keep the deleted value, or
     /// the open transaction, for ever.
     pub fn begin_clean(&mut self, now: Timestamp, high_watermark: Offset, flushed_by_all: Offset) -> Option<CleanJob> {
-        let settings = self.settings.clone();
-        if !settings.compact || self.damage().is_some() || !self.durability.is_open() {
+        if !self.may_clean() {
             return None;
         }
-        let outcomes_unknown = self.segments.iter().any(|segment| segment.summary.aborts.unknown_below > self.start);
-        if outcomes_unknown || self.transactions.is_incomplete {
-            return None;
-        }
-        let stable_offset = self.stable_offset(high_watermark);
-        let overdue = |segment: &Segment| {
-            let lag = settings.max_compaction_lag.filter(|_| segment.summary.size > 0);
-            lag.is_some_and(|lag| segment.summary.oldest() < before(now, lag))
-        };
-        if overdue(self.active()) {
+        if self.is_overdue(self.active(), now) {
             self.roll();
         }
+        let plan = self.plan_clean(now, high_watermark, flushed_by_all).filter(|plan| plan.is_due)?;
+        let settings = &self.settings;
+        Some(CleanJob {
+            origin: self.origin(),
+            settings: settings.clone(),
+            segments: self.segments[..plan.segments].to_vec(),
+            with_aborts: self.segments.iter().filter(|segment| segment.aborted.len() > 0).cloned().collect(),
+            marker_limits: MarkerLimits { now, horizon: now + settings.delete_retention, flushed_by_all },
+            epochs: self.epochs.clone(),
+            producers_last: self.written_producers().last_batches().collect(),
+            start: self.start,
+            dirty_from: plan.dirty_from,
+            tombstones_below: plan.tombstones_below,
+        })
+    }
+
+    /// Returns whether the log is to be compacted, and nothing is unknown about its records.
+    pub(super) fn may_clean(&self) -> bool {
+        self.settings.compact
+            && self.damage().is_none()
+            && self.durability.is_open()
+            && !self.transactions.is_incomplete
+            && self.segments.iter().all(|segment| segment.summary.aborts.unknown_below <= self.start)
+    }
+
+    /// Returns what a pass would cover now, unless no segment may be cleaned.
+    pub(super) fn plan_clean(
+        &self,
+        now: Timestamp,
+        high_watermark: Offset,
+        flushed_by_all: Offset,
+    ) -> Option<CleanPlan> {
+        let settings = &self.settings;
+        let stable_offset = self.stable_offset(high_watermark);
         let dirty_from = self.cleaned.below.max(self.start);
         let is_dirty = |segment: &&Segment| segment.summary.next > dirty_from;
         let cleanable = |segment: &&Segment| {
@@ -132,25 +167,28 @@ impl Log {
 
         let size = |segment: &Segment| segment.summary.size as f64;
         let dirty_bytes: f64 = segments.iter().filter(is_dirty).map(size).sum();
-        let dirty_enough = dirty_bytes >= settings.min_cleanable_dirty_ratio * segments.iter().map(size).sum::<f64>();
+        let bytes: f64 = segments.iter().map(size).sum();
+        let dirty_enough = dirty_bytes >= settings.min_cleanable_dirty_ratio * bytes;
+        let overdue = |segment| self.is_overdue(segment, now);
         let keys_due = dirty_bytes > 0.0 && (dirty_enough || segments.iter().filter(is_dirty).any(overdue));
 
         let expired = self.cleaned.tombstones.iter().filter(|(_, at)| at.0 <= before(now, settings.delete_retention));
         let tombstones_below = expired.map(|&(below, _)| below).max().unwrap_or_default().min(flushed_by_all).min(end);
         let tombstones_due = self.cleaned.tombstones.first().is_some_and(|&(below, _)| below <= tombstones_below);
 
-        (keys_due || tombstones_due).then(|| CleanJob {
-            origin: self.origin(),
-            settings: settings.clone(),
-            segments: segments.to_vec(),
-            with_aborts: self.segments.iter().filter(|segment| segment.aborted.len() > 0).cloned().collect(),
-            marker_limits: MarkerLimits { now, horizon: now + settings.delete_retention, flushed_by_all },
-            epochs: self.epochs.clone(),
-            producers_last: self.written_producers().last_batches().collect(),
-            start: self.start,
+        Some(CleanPlan {
+            segments: segments.len(),
+            end,
             dirty_from,
+            dirty_ratio: dirty_bytes / bytes.max(1.0),
             tombstones_below,
+            is_due: keys_due || tombstones_due,
         })
+    }
+
+    fn is_overdue(&self, segment: &Segment, now: Timestamp) -> bool {
+        let lag = self.settings.max_compaction_lag.filter(|_| segment.summary.size > 0);
+        lag.is_some_and(|lag| segment.summary.oldest() < before(now, lag))
     }
 
     /// Records a finished pass. For the tombstones that it saw for the first time, `delete.retention.ms` starts at

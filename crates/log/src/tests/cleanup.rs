@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use highwater_metadata::query::{LogQuery, LogReport};
+
 use super::damage::run_repair;
 use super::*;
 use crate::SearchStep;
@@ -184,4 +186,49 @@ fn a_log_that_loses_the_records_for_which_it_removed_others_starts_again() {
     let replica = replica.reopen();
     let kept: Vec<_> = replica.storage.unreported().iter().flat_map(set_aside_records).map(|it| it.offset).collect();
     assert_eq!((replica.log.end(), kept.len()), (Offset(0), 3));
+}
+
+fn report(replica: &Replica, now: i64, from: Option<i64>, limit: u8) -> LogReport {
+    let query = LogQuery { from: from.map(Offset), limit, with_records: true, ..LogQuery::default() };
+    let (report, job) = replica.log.begin_report(query, Timestamp(now), replica.log.end(), replica.log.end());
+    job.run(report)
+}
+
+#[test]
+fn a_report_foretells_which_records_the_cleaner_removes() {
+    for seed in 0..20 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut replica = Replica::new(TopicSettings { segment_bytes: 300, ..compacted() });
+        for now in (0..6).map(|round| round * 700) {
+            for _ in 0..rng.usize(1..5) {
+                let keys: Vec<_> = (0..rng.usize(1..4)).map(|_| ([rng.u8(..6)], rng.u8(..4) > 0)).collect();
+                let fields: Vec<_> =
+                    keys.iter().map(|(key, has_value)| (100, Some(&key[..]), has_value.then_some(&b"v"[..]))).collect();
+                replica.append(batch_of(&fields, Codec::None, Producer::NONE), 0).unwrap();
+            }
+            let report = report(&replica, now, None, u8::MAX);
+            let is_due = report.compaction.unwrap().is_due;
+            let records = report.window.unwrap().records;
+            let kept: Vec<_> = records.iter().filter(|it| !(is_due && it.is_removable)).map(|it| it.offset.0).collect();
+            replica.clean(now, replica.log.end());
+            assert_eq!(offsets(&replica), kept, "seed {seed} at {now}");
+
+            let gaps = replica.log.begin_gap_scan(128).unwrap().run().unwrap();
+            let is_left = |offset: &i64| gaps.iter().all(|(from, to)| !(from.0..to.0).contains(offset));
+            assert_eq!(Vec::from_iter((0..replica.log.end().0).filter(is_left)), kept, "seed {seed} at {now}");
+        }
+    }
+}
+
+#[test]
+fn a_report_of_a_long_log_is_short_and_says_that_it_has_not_read_everything() {
+    let mut replica = with(compacted(), &["a=1"; 40].join(" "));
+    let fields = vec![(100, Some(&b"a"[..]), Some(&[0; 100][..])); 3000];
+    replica.append(batch_of(&fields, Codec::None, Producer::NONE), 0).unwrap();
+    let listed = |report: LogReport| {
+        let window = report.window.unwrap();
+        (report.segments.len(), Vec::from_iter(window.records.iter().map(|it| it.offset.0)), window.is_complete)
+    };
+    assert_eq!(listed(report(&replica, 0, None, 3)), (6, vec![3037, 3038, 3039], true));
+    assert_eq!(listed(report(&replica, 0, Some(20), 3)), (9, vec![20, 21, 22], false));
 }

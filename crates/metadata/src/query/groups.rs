@@ -90,3 +90,16 @@ pub enum GroupWait {
     /// The coordinator has yet to compute the target assignment.
     Assignor,
 }
+
+/// A group after one step of a rebalance. A coordinator notes these only while somebody asks for them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GroupStep {
+    pub time: Timestamp,
+    pub protocol: GroupProtocol,
+    pub state: String,
+    pub generation: i32,
+    /// Why a classic group is collecting its members. It can follow "because".
+    pub cause: Option<String>,
+    /// These have no times.
+    pub members: Vec<MemberReport>,
+}

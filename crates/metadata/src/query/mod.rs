@@ -3,7 +3,10 @@
 //! A [`Request`] and its [`Response`] travel as JSON. Within one [`VERSION`] they only ever gain fields with defaults.
 
 mod groups;
+mod log;
+mod trace;
 mod transactions;
+mod voters;
 pub mod what_if;
 
 use std::sync::Arc;
@@ -11,11 +14,17 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::groups::{
-    GroupProtocol, GroupQuery, GroupReport, GroupWait, MemberReport, MemberStep, PartitionsByTopic,
+    GroupProtocol, GroupQuery, GroupReport, GroupStep, GroupWait, MemberReport, MemberStep, PartitionsByTopic,
 };
+pub use self::log::{
+    BatchReport, BytesPrefix, CompactionReport, IndexReport, LogQuery, LogReport, LogWindow, RecordReport,
+    RecordStanding, RetentionReport, SegmentCompaction, SegmentReport,
+};
+pub use self::trace::{BatchTrace, ReaderReport, TraceQuery, TraceReport};
 pub use self::transactions::{
     AbortedByElection, OldestTransaction, Owner, OwnerQuery, OwnerSearch, SpanKind, TransactionSpan,
 };
+pub use self::voters::{EntrySummary, HeartbeatReport, VoteChange, VoterReport, VoterRole};
 use crate::access::{Operation, Resource};
 use crate::display::{Excerpt, Text};
 use crate::{
@@ -51,6 +60,10 @@ pub enum Query {
     Overview(OverviewQuery),
     Partitions(PartitionsQuery),
     WhatIf(what_if::WhatIfQuery),
+    Log(LogQuery),
+    Trace(TraceQuery),
+    Rebalances(GroupQuery),
+    Voters,
     Group(GroupQuery),
 }
 
@@ -62,6 +75,14 @@ pub enum Answer {
     Overview(Overview),
     Partitions(PartitionPage),
     WhatIf(Box<what_if::Forecast>),
+    /// This is `None` if the broker has no replica of the partition.
+    Log(Option<Box<LogReport>>),
+    /// This is `None` if the broker does not lead the partition.
+    Trace(Option<TraceReport>),
+    /// This is `None` if the group is too large for its steps to be noted.
+    Rebalances(Option<Vec<GroupStep>>),
+    /// Each voter, with its report if it has answered.
+    Voters(Vec<(NodeId, Option<VoterReport>)>),
     Group(Box<GroupReport>),
 }
 
@@ -127,7 +148,7 @@ pub struct EventPage {
 pub struct PartitionQuery {
     pub topic: String,
     pub index: i32,
-    /// Whether to read the end of the replica's log for its [`TransactionSpan`]s.
+    /// Whether to read the end of the replica's log for its [`TransactionSpan`]s and its gaps.
     #[serde(default)]
     pub with_spans: bool,
     /// Asks the broker's transaction coordinators who owns this producer's transaction in the partition.
@@ -178,6 +199,9 @@ pub struct ReplicaReport {
     /// The transactional records and the markers among the latest offsets, oldest first, if they were asked for.
     #[serde(default)]
     pub spans: Vec<TransactionSpan>,
+    /// The ranges among the same offsets in which compaction has left no record.
+    #[serde(default)]
+    pub gaps: Vec<(Offset, Offset)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -341,6 +365,8 @@ impl Query {
         match self {
             Self::Events(query) => query.topic.as_deref(),
             Self::WhatIf(query) => query.topic.as_deref(),
+            Self::Log(LogQuery { topic, .. }) | Self::Trace(TraceQuery { topic, .. }) => Some(topic),
+            Self::Rebalances(_) | Self::Voters => None,
             Self::Partition(PartitionQuery { topic, .. }) | Self::Partitions(PartitionsQuery { topic, .. }) => {
                 Some(topic)
             }

@@ -17,6 +17,7 @@ use highwater_client::admin::RecordEnds;
 use highwater_env::net::Listener;
 use highwater_env::{Env, Host};
 use highwater_metadata::display::Excerpt;
+use highwater_page::Records;
 use highwater_security::ListenerSecurity;
 use highwater_security::tls::Acceptor;
 use tokio::sync::Mutex;
@@ -49,7 +50,11 @@ impl Http {
     pub fn start(self, env: Env, roles: Arc<Roles>) {
         let shared =
             Arc::new(Shared { env: env.clone(), roles: roles.clone(), auth: self.auth, scraping: Arc::default() });
-        let page = highwater_page::routes(roles.to_brokers.clone(), move || locate_brokers(&roles));
+        let credentials = roles.to_brokers.clone();
+        let locate = move || locate_brokers(&roles);
+        // The page asks for no login, or only for the right to describe, so it must show no records.
+        let views = highwater_page::view_routes(credentials.clone(), Records::Hidden, locate.clone());
+        let page = highwater_page::routes(credentials, locate).merge(views);
         let routes = Router::new()
             .route("/health/live", get("live\n"))
             .route("/health/ready", get(ready))

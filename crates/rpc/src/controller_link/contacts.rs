@@ -9,6 +9,9 @@ use highwater_metadata::display::Seconds;
 use highwater_metadata::{Json, NodeId, Suspicion, SuspicionKind, Suspicions, Voters, millis};
 use tokio::time::Instant;
 
+use crate::channel::Channel;
+use crate::controller::v1::controller_client::ControllerClient;
+
 /// The suspicions of a controller that has missed this many heartbeats are out of date.
 const STALE_AFTER_HEARTBEATS: u32 = 4;
 
@@ -18,16 +21,30 @@ struct Contact {
     answered: Instant,
     connect_time: Duration,
     suspicions: Option<Bytes>,
+    /// The connection on which it last answered.
+    client: Option<ControllerClient<Channel>>,
 }
 
 impl Contacts {
     pub fn new(voters: &Voters, now: Instant) -> Self {
-        let contact = |id: &NodeId| (*id, Contact { answered: now, connect_time: Duration::ZERO, suspicions: None });
+        let contact = |id: &NodeId| {
+            (*id, Contact { answered: now, connect_time: Duration::ZERO, suspicions: None, client: None })
+        };
         Self(Mutex::new(voters.keys().map(contact).collect()))
     }
 
-    pub fn on_answer(&self, voter: NodeId, connect_time: Duration, suspicions: Option<Bytes>) {
-        self.lock().insert(voter, Contact { answered: Instant::now(), connect_time, suspicions });
+    pub fn on_answer(
+        &self,
+        voter: NodeId,
+        connect_time: Duration,
+        suspicions: Option<Bytes>,
+        client: ControllerClient<Channel>,
+    ) {
+        self.lock().insert(voter, Contact { answered: Instant::now(), connect_time, suspicions, client: Some(client) });
+    }
+
+    pub fn clients(&self) -> Vec<(NodeId, Option<ControllerClient<Channel>>)> {
+        self.lock().iter().map(|(id, contact)| (*id, contact.client.clone())).collect()
     }
 
     /// Returns the voters that have not answered the previous heartbeat, at the time of the next.

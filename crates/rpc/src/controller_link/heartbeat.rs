@@ -31,7 +31,12 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
     let mut term_check = JoinSet::new();
     let mut session = task.open(0).await;
     loop {
-        link.contacts.on_answer(voter, session.connect_time, session.standing.suspicions.clone());
+        link.contacts.on_answer(
+            voter,
+            session.connect_time,
+            session.standing.suspicions.clone(),
+            session.client.clone(),
+        );
         match task.check_status(&session).await {
             Ok(controller) => {
                 link.set_active(voter, controller.clone());

@@ -9,6 +9,7 @@ mod heartbeat;
 mod metadata_fetcher;
 mod request;
 mod rollback;
+mod voter_reports;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

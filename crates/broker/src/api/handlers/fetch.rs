@@ -25,6 +25,7 @@ use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
 use crate::error::{Denied, PartitionError};
 use crate::fetch_session::{Answer, Pending};
+use crate::replica::trace::Reader;
 use crate::replication::{BrokerSnapshot, FetchWatcher, LocalTopic, Partition, Read, ReadRequest};
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
@@ -143,6 +144,7 @@ async fn read_pending(
         match found.await {
             Ok((topic, partition, found)) => {
                 describe(&found, &mut answer);
+                trace_fetch(cx, partition, read.from, read.from);
                 result.complete |= found.is_cut_short || found.diverged.is_some() || found.preferred_replica.is_some();
                 let followed = found.is_from_follower.then(|| snapshot.topics[&topic.topic.id].clone());
                 records = found.records.map(|slice| Records { slice, partition: partition.clone(), followed });
@@ -197,6 +199,14 @@ fn nearer_brokers(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot, rack: &str
     reachable.map(|broker| broker.id).collect()
 }
 
+/// Tells a partition that somebody watches which records this consumer gets.
+fn trace_fetch(cx: &RequestContext<'_>, partition: &Partition, from: Offset, to: Offset) {
+    if partition.is_traced() {
+        let client_id = cx.header.client_id.as_deref().unwrap_or_default();
+        partition.trace_fetch(Reader { connection: cx.client.id.0, client_id, host: cx.client.peer.ip() }, from, to);
+    }
+}
+
 fn describe(found: &Read, answer: &mut Answer) {
     answer.is_at_end = found.is_at_end;
     let response = &mut answer.response;
@@ -248,6 +258,7 @@ async fn check_records(
             && let Some((place, Records { slice, partition, followed })) = unchecked.next()
         {
             in_this_turn += slice.len();
+            trace_fetch(cx, &partition, slice.first_offset(), slice.next_offset());
             let keeps_bytes = ResponseBuffer::should_keep(slice.len(), &mut kept_bytes);
             jobs.push((place, followed, partition.read_job(move || slice.check(keeps_bytes))));
         }

@@ -7,6 +7,7 @@ use highwater_metadata::{Fault, LeaderEpoch, MonotonicTime, Offset};
 use highwater_wire::batch::{NO_TIMESTAMP, ValidBatch};
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
+use tokio::time::Instant;
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
@@ -95,7 +96,11 @@ impl Partition {
         epoch: LeaderEpoch,
         acks: Acks,
     ) -> Result<PendingAppend, PartitionError> {
-        let appended = state.log.stage_as_leader(batch, epoch, self.shared.env.wall_clock())?;
+        let time = self.shared.env.wall_clock();
+        let appended = state.log.stage_as_leader(batch, epoch, time)?;
+        if let Some(trace) = state.trace.as_mut().filter(|_| !appended.is_duplicate) {
+            trace.on_append(appended.base, appended.end, acks == Acks::All, time, Instant::now());
+        }
         let pending = state.await_offset(epoch, appended.end, acks);
         Ok(PendingAppend { base: appended.base, max_timestamp: appended.max_timestamp.0, ..pending })
     }

@@ -11,6 +11,7 @@ mod read;
 mod read_job;
 mod role;
 mod shared;
+mod trace;
 mod transactions;
 mod truncate;
 mod watchers;
@@ -44,6 +45,7 @@ pub use self::watchers::{ChangedPartitions, FetchWatcher};
 pub use self::writer::PartitionWriter;
 use super::follower_queue::FollowerSendQueue;
 use crate::replica::messages::{LeaderOffsets, ReplicaOffsets, SubscriptionId};
+use crate::replica::trace::Trace;
 use crate::replica::{LogView, ReplicaState};
 
 pub struct Partition {
@@ -61,6 +63,8 @@ pub struct Partition {
     is_disk_slow: AtomicBool,
     /// The number of reads that are still running, although their fetches have stopped waiting.
     abandoned_reads: AtomicU32,
+    /// Whether the state may have a trace, for those who do not hold its lock.
+    is_traced: AtomicBool,
 }
 
 pub struct PartitionState {
@@ -98,6 +102,7 @@ pub struct PartitionState {
     /// When the records that no flush has taken up yet are due for one.
     flush_deadline: Option<MonotonicTime>,
     last_notified: LastNotified,
+    trace: Option<Box<Trace>>,
 }
 
 /// The reports of several partitions that go to the controller together.
@@ -154,6 +159,7 @@ impl Partition {
             failed_writes: 0,
             flush_deadline: None,
             last_notified: LastNotified::default(),
+            trace: None,
         };
         Arc::new(Self {
             id,
@@ -165,6 +171,7 @@ impl Partition {
             abandoned_reads: AtomicU32::new(0),
             write_lock: Mutex::new(()),
             is_disk_slow: AtomicBool::new(false),
+            is_traced: AtomicBool::new(false),
         })
     }
 
@@ -238,6 +245,9 @@ impl Partition {
         self.start_write(state, now);
         self.update_progress(state, now);
         state.purgatory.release(&state.replica, state.fault.as_ref());
+        if state.trace.is_some() {
+            self.trace_change(state);
+        }
         let high_watermark = state.replica.high_watermark();
         state.log.on_high_watermark(high_watermark);
         let low_watermark = state.replica.low_watermark();

@@ -112,6 +112,7 @@ impl Partition {
         state.failed_writes = state.failed_writes.wrapping_add(1);
         let end = state.log.end();
         state.markers.retain(|&(offset, _)| offset < end);
+        state.trace.iter_mut().for_each(|trace| trace.on_discarded(end));
         state.staged_offsets = None;
         let error = self.on_disk_error(state, error);
         state.purgatory.fail_after(end, &error);

@@ -9,7 +9,18 @@ use super::classic_members::{ClassicSubscription, parse_assignment};
 use super::member::{Awaited, Consumer};
 use super::{ConsumerGroup, STATIC_LEAVE_EPOCH};
 use crate::group::state::group::{Group, GroupState, Member};
-use crate::group::state::{CONSUMER, MemberId, ShardContext};
+use crate::group::state::{CONSUMER, GroupId, GroupMetadataManager, MemberId, ShardContext};
+
+impl GroupMetadataManager {
+    /// Returns a group's report, unless it has more than `most_members`. One that does not exist is empty.
+    pub fn report_if_small(&self, id: &GroupId, most_members: usize) -> Option<GroupReport> {
+        let Some(group) = self.groups.get(id) else {
+            return Some(GroupReport { state: "Empty".to_owned(), ..GroupReport::default() });
+        };
+        let members = group.consumer.as_ref().map_or(group.members.len(), |consumer| consumer.members.len());
+        (members <= most_members).then(|| group.report_standing(&self.context))
+    }
+}
 
 impl Group {
     /// Returns the report, without its origin and the events.
