@@ -1,7 +1,9 @@
 // The panels around the partition: status, nodes, topics, groups, the explanation and the events.
 
 import { box, counted, make, number, seconds } from "./dom.js";
+import { shownGroup } from "./group.js";
 import { faultsOf, linkTrouble, powerButton } from "./lab.js";
+import { choiceButton, clock } from "./view-parts.js";
 
 const HEALTH = {
   healthy: ["good", "healthy"],
@@ -93,13 +95,16 @@ export function topicsPanel({ picture }) {
   return listed(rows, picture?.matching ?? 0);
 }
 
-/** @param {State} state */
-export function groupsPanel({ picture }) {
+/** @param {State} page */
+export function groupsPanel(page) {
+  const [{ picture }, shown] = [page, page.view.name === "group" && shownGroup(page)];
   const rows = (picture?.groups ?? []).map(({ id, state, members, lag }) => {
     const details = [state, members !== null && counted(members, "member")].filter(Boolean).join(", ");
     const status = box("small", picture?.groups_stale ? "stale" : details);
-    const name = make("div.name", { title: id }, box("strong", id), status);
-    return box("div.node.group", name, box("span.badge", lag === null ? "lag ?" : `lag ${number(lag)}`));
+    const name = make("span.name", { title: id }, box("strong", id), status);
+    const badge = box("span.badge", lag === null ? "lag ?" : `lag ${number(lag)}`);
+    const choice = { name: "group", group: id };
+    return choiceButton("button.node.group", choice, { "aria-current": id === shown }, name, badge);
   });
   return listed(rows, picture?.group_count ?? 0);
 }
@@ -120,7 +125,8 @@ export function explanationPanel({ picture }) {
 }
 
 /** @param {State} state */
-export function partitionsPanel({ picture, selection }) {
+export function partitionsPanel({ picture, selection, view }) {
+  if (view.name === "group" || view.name === "controller") return [];
   if (!picture?.partition || !picture.partitions || picture.partitions.tally.partitions < 2) return [];
   const [{ tally, partitions }, shown] = [picture.partitions, picture.partition.explanation.partition];
   const next = (partitions.at(-1)?.index ?? 0) + 1;
@@ -147,11 +153,10 @@ export function eventsPanel({ picture, allEvents }) {
   const isWanted = ({ partition }) =>
     allEvents || !partition || (partition[0] === shown?.topic && partition[1] === shown.partition);
   return (picture?.events ?? []).filter(isWanted).map(({ time, subject, change, reason, tone }) => {
-    const clock = new Date(time).toLocaleTimeString("en-GB", { hour: "2-digit", minute: "2-digit", second: "2-digit" });
     return box(
       "li",
       box(`i.dot.${tone === "election" ? "accent" : tone}`),
-      box("div.subject", box("strong", subject), box("time", `${clock}.${String(time % 1000).padStart(3, "0")}`)),
+      box("div.subject", box("strong", subject), box("time", clock(time))),
       make("div", { title: change }, shortened(change)),
       box("small", reason),
     );

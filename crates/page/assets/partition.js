@@ -1,9 +1,11 @@
 // The page's centre: one partition's replicas, drawn as logs on a common axis of offsets.
 
 import { box, make, number, seconds } from "./dom.js";
+import { term } from "./glossary.js";
 import { faultButton, powerButton } from "./lab.js";
 import { healthBadge } from "./panels.js";
 import { transactionAt, transactionLegend } from "./transactions.js";
+import { colour as nthColour, fact } from "./view-parts.js";
 
 /** @typedef {{ from: number, to: number }} Span The offsets from `from` up to `to`. */
 
@@ -14,7 +16,6 @@ const STANDINGS = {
   unverified: ["warning", "unverified"],
   out_of_sync: ["bad", "out of sync"],
 };
-const EPOCH_COLOURS = 6;
 const FEWEST_OFFSETS = 28;
 /** With more offsets in view than this, a log is a bar and no longer a row of records. */
 const MOST_CELLS = 110;
@@ -49,10 +50,10 @@ export function partitionPanel(state) {
     ),
     box(
       "dl.facts",
-      fact("Leader", explanation.leader === null ? "none" : `broker ${explanation.leader}`),
-      fact("Leader epoch", `${explanation.leader_epoch}`),
-      fact("In sync", `${inSync} of ${explanation.replicas.length}`, `minimum ${explanation.min_isr}`),
-      fact("acks=all writes", accepts),
+      fact(term("Leader"), explanation.leader === null ? "none" : `broker ${explanation.leader}`),
+      fact(term("Leader epoch"), `${explanation.leader_epoch}`),
+      fact(term("In sync"), `${inSync} of ${explanation.replicas.length}`, `minimum ${explanation.min_isr}`),
+      fact(term("acks=all", "acks=all writes"), accepts),
       explanation.transaction && oldestTransaction(explanation.transaction),
     ),
     box("div.log-row.axis", box("div"), axis(view, explanation.high_watermark), box("div")),
@@ -61,11 +62,6 @@ export function partitionPanel(state) {
     legend(state, view, stable !== null),
     hasTransactions && transactionLegend(),
   ];
-}
-
-/** @param {string} name @param {string} value @param {string} [aside] */
-function fact(name, value, aside) {
-  return box("div", box("dt", name), box("dd", value, aside && box("small", aside)));
 }
 
 /** @param {TransactionFacts} transaction */
@@ -95,8 +91,8 @@ function viewOf(state, { explanation, cuts }) {
   // A tail that was cut just now reaches past every log.
   const tails = Object.values(cuts).flatMap((cut) => (cut && cut.to > lowest ? cut.to : []));
   const highest = Math.max(...marks, ...tails);
-  // A log that retention has shortened is shown from its start for as long as that is legible.
-  const isShort = highest <= 2 * FEWEST_OFFSETS && reports.some((report) => report.log_start > 0);
+  // A log that retention or compaction has shortened is shown from its start for as long as that is legible.
+  const isShort = highest <= 2 * FEWEST_OFFSETS && reports.some((report) => report.log_start > 0 || report.gaps?.length);
   const width = Math.max(FEWEST_OFFSETS, Math.ceil((highest - lowest) * 1.2) + 2 * MARGIN_OFFSETS);
   const to = Math.max(width, highest + Math.max(1, Math.round(width / 16)));
   return { from: isShort ? 0 : to - width, to };
@@ -161,6 +157,8 @@ function replicaRow(state, partition, facts, view, stable) {
       "svg",
       make("rect.track", { width: "100%", y: 12, height: 34, rx: 4 }),
       box("g.cells", known && cells(view, known.report, (isMember ? watermark : null) ?? known.report.high_watermark)),
+      box("g.gaps", known && gaps(view, known.report)),
+      box("g.epochs", known && epochLabels(view, known.report)),
       at && make("line.watermark", { x1: at, x2: at, y1: 0, y2: "100%" }),
       stableLine(view, stable),
       box("g.cut", cut && tail(view, cut)),
@@ -197,7 +195,7 @@ function stretches({ epochs, log_start, log_end }) {
 
 /** @param {number | null} epoch */
 function colour(epoch) {
-  return epoch === null ? "epoch-unknown" : `epoch-${epoch % EPOCH_COLOURS}`;
+  return epoch === null ? "epoch-unknown" : nthColour(epoch);
 }
 
 /** @param {Span} view @param {ReplicaReport} report @param {number} committed */
@@ -210,7 +208,8 @@ function cells(view, report, committed) {
       return [cell({ from, to: Math.min(to, committed) }), cell({ from: Math.max(from, committed), to })];
     }
     const first = Math.max(from, view.from);
-    return Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index).map((offset) => {
+    const offsets = Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index);
+    return offsets.filter((offset) => !report.gaps?.some((gap) => gap[0] <= offset && offset < gap[1])).map((offset) => {
       const place = { x: `${percent(view, offset + 0.5)}%`, y: 33 };
       const isNumbered = width <= MOST_NUMBERED_CELLS && view.to <= 1000;
       const transaction = transactionAt(report.spans, offset);
@@ -228,6 +227,23 @@ function cells(view, report, committed) {
         label,
       );
     });
+  });
+}
+
+/** Marks the offsets whose records compaction has removed. @param {Span} view @param {ReplicaReport} report */
+function gaps(view, report) {
+  return (report.gaps ?? []).flatMap(([from, to]) => {
+    const [left, right] = [percent(view, from), percent(view, to)];
+    const label = right - left > 20 && make("text", { x: `${(left + right) / 2}%`, y: 33 }, "compacted away");
+    return [block("rect", view, { from, to }, 13, 32), label];
+  });
+}
+
+/** Names each epoch where it begins, so that its colour need not be told apart. @param {Span} view @param {ReplicaReport} report */
+function epochLabels(view, report) {
+  return stretches(report).map(({ epoch, from, to }) => {
+    const room = percent(view, to) - percent(view, from);
+    return epoch !== null && room > 0 && make("text", { x: `${percent(view, from)}%`, dx: 2, y: 9 }, room > 10 ? `epoch ${epoch}` : epoch);
   });
 }
 
@@ -250,10 +266,16 @@ function legend(state, view, hasTransactions) {
   const keys = [...epochs]
     .sort((a, b) => a - b)
     .map((epoch) => box("span", box(`i.${colour(epoch)}`), `epoch ${epoch}`));
+  const pale = box(`i.pending.${colour(Math.max(0, ...epochs))}`);
+  const reports = [...state.reports];
+  const isSilent = reports.some(([broker]) => !state.picture?.partition?.replicas[broker]);
+  const hasGaps = reports.some(([, { report }]) => report.gaps?.some(([, to]) => to > view.from));
   return box(
     "div.legend",
     keys,
-    box("span", box("i.pending"), hasTransactions ? "not replicated yet" : "not committed"),
+    box("span", pale, "pale: ", hasTransactions ? "not replicated yet" : term("not committed")),
+    isSilent && box("span", box("i.silent"), "grey: last seen, before its broker fell silent"),
+    hasGaps && box("span", box("i.gap"), "no record, after ", term("compaction")),
     box("span.range", `offsets ${number(view.from)} to ${number(view.to - 1)}`),
   );
 }

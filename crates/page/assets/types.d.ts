@@ -70,6 +70,8 @@ interface ReplicaReport {
   epochs: { epoch: number; start: number }[];
   leading: { epoch: number; lag_limit_ms: number } | null;
   spans: TransactionSpan[];
+  /** Where compaction has left no record. */
+  gaps?: [from: number, to: number][];
 }
 
 interface TransactionFacts {

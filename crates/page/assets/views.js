@@ -3,11 +3,21 @@
 // A view is a pure function of the state: it fetches nothing, keeps nothing and reads no clock. So it draws a past or a
 // recorded state as it draws the live one.
 
+import { CONTROLLER } from "./controller.js";
 import { make } from "./dom.js";
+import { GROUP } from "./group.js";
+import { LOG } from "./log.js";
+import { PRODUCER } from "./producer.js";
+import { RECORD } from "./record.js";
 
 /** @type {Record<string, View>} */
 const VIEWS = {
   replicas: { label: "Replicas" },
+  producer: PRODUCER,
+  log: LOG,
+  group: GROUP,
+  controller: CONTROLLER,
+  record: RECORD,
 };
 
 /** @type {ViewChoice} */

@@ -47,6 +47,14 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
     ("/page/transactions.js", SCRIPT, include_str!("../assets/transactions.js")),
     ("/page/views.js", SCRIPT, include_str!("../assets/views.js")),
+    ("/page/view-parts.js", SCRIPT, include_str!("../assets/view-parts.js")),
+    ("/page/producer.js", SCRIPT, include_str!("../assets/producer.js")),
+    ("/page/log.js", SCRIPT, include_str!("../assets/log.js")),
+    ("/page/group.js", SCRIPT, include_str!("../assets/group.js")),
+    ("/page/rebalance.js", SCRIPT, include_str!("../assets/rebalance.js")),
+    ("/page/controller.js", SCRIPT, include_str!("../assets/controller.js")),
+    ("/page/record.js", SCRIPT, include_str!("../assets/record.js")),
+    ("/page/views.css", "text/css; charset=utf-8", include_str!("../assets/views.css")),
 ];
 /// However many pages are open, the brokers are queried for at most this many at a time.
 const CONCURRENT_PICTURES: usize = 4;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Origin;
-use crate::{Event, Reason};
+use crate::{Event, Reason, Timestamp};
 
 /// Partition indexes by topic.
 pub type PartitionsByTopic = BTreeMap<String, Vec<i32>>;
