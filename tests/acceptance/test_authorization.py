@@ -470,6 +470,35 @@ def test_a_hidden_topic_and_a_missing_one_get_the_same_bytes(cluster, home, walk
     assert home.connect().metadata("hidden")[1] == Error.UNKNOWN_TOPIC_OR_PARTITION
 
 
+def test_the_queries_of_the_views_need_their_rights_and_records_need_read(cluster, home, app):
+    topic(cluster, home, "viewed")
+
+    def allowed():
+        partition = {"topic": "viewed", "index": 0, "limit": 5}
+        answers = {
+            "batches": app.query("log", **partition),
+            "records": app.query("log", **partition, with_records=True),
+            "trace": app.query("trace", **partition),
+            "rebalances": app.query("rebalances", group="viewers"),
+        }
+        assert all(answer["Err"]["kind"] == "denied" for answer in answers.values() if "Err" in answer)
+        found = {name: answer["Ok"] for name, answer in answers.items() if "Ok" in answer}
+        assert "batches" not in found or found["batches"]["log"]["window"]["records"] == []
+        assert "records" not in found or found["records"]["log"]["window"]["records"][0]["value"]["bytes"] == [97]
+        return list(found)
+
+    assert allowed() == []
+    for rules, expected in [
+        ([("Describe", TOPIC, "viewed"), ("Describe", GROUP, "viewers")], []),
+        ([("DescribeConfigs", TOPIC, "viewed")], ["batches"]),
+        ([("Describe", CLUSTER)], ["batches", "trace"]),
+        ([("Describe", TOPIC, "*")], ["batches", "trace", "rebalances"]),
+        ([("Read", TOPIC, "viewed")], ["batches", "records", "trace", "rebalances"]),
+    ]:
+        create(home, *(rule(app.user, *fields) for fields in rules))
+        assert allowed() == expected
+
+
 def test_lists_and_messages_name_no_hidden_topic(cluster, home, app):
     topic(cluster, home, "veiled.name")
     create(home, rule(app.user, "Describe", CLUSTER), rule(app.user, "Describe", GROUP, "veil"))

@@ -60,18 +60,26 @@ function logsSection(state, { voters, broker }, heard, leader) {
   const rows = voters.map(([id, report]) => {
     const [tone, role] = report ? ROLES[report.role] : ["bad", "no answer"];
     const node = state.lab?.cluster.nodes.find((other) => other.id === id);
-    const cells = (report?.entries ?? []).filter(({ index }) => index >= from).map((entry) => {
-      const style = entry.index <= (report?.committed ?? -1) ? "" : "pending";
-      const x = percent(entry.index + 0.5);
-      return make(
-        "g",
-        { "data-entry": entry.index, "data-term": entry.term },
-        box("title", `Entry ${entry.index}, of term ${entry.term}: ${entryText(entry.kinds)}`),
-        make(`rect.${colour(entry.term)}.${style}`, { x: percent(entry.index), width: percent(from + 1), y: 8, height: 34, rx: 4 }),
-        make(`text.${style}`, { x, y: 23 }, entry.index % 10000),
-        make(`text.${style}`, { x, y: 35 }, `t${entry.term}`),
-      );
-    });
+    const cells = (report?.entries ?? [])
+      .filter(({ index }) => index >= from)
+      .map((entry) => {
+        const style = entry.index <= (report?.committed ?? -1) ? "" : "pending";
+        const x = percent(entry.index + 0.5);
+        return make(
+          "g",
+          { "data-entry": entry.index, "data-term": entry.term },
+          box("title", `Entry ${entry.index}, of term ${entry.term}: ${entryText(entry.kinds)}`),
+          make(`rect.${colour(entry.term)}.${style}`, {
+            x: percent(entry.index),
+            width: percent(from + 1),
+            y: 8,
+            height: 34,
+            rx: 4,
+          }),
+          make(`text.${style}`, { x, y: 23 }, entry.index % 10000),
+          make(`text.${style}`, { x, y: 35 }, `t${entry.term}`),
+        );
+      });
     return make(
       `div.log-row.voter.${report ? "" : "stale"}`,
       { "data-voter": id, "data-role": report?.role },
@@ -85,7 +93,12 @@ function logsSection(state, { voters, broker }, heard, leader) {
       box(
         "div.progress",
         box("div.end", box("span", report && [box("small", "term "), number(report.term)]), node && powerButton(node)),
-        box("small", report ? `log ends at ${number(report.entries.at(-1)?.index ?? report.committed ?? 0)}` : `asked by broker ${broker}`),
+        box(
+          "small",
+          report
+            ? `log ends at ${number(report.entries.at(-1)?.index ?? report.committed ?? 0)}`
+            : `asked by broker ${broker}`,
+        ),
       ),
     );
   });
@@ -93,7 +106,10 @@ function logsSection(state, { voters, broker }, heard, leader) {
   const majority = Math.floor(voting / 2) + 1;
   const isRight = committed - from >= SHOWN_ENTRIES / 2;
   const label = { x: mark.x1, y: 14, dx: isRight ? -7 : 7, "text-anchor": isRight ? "end" : "start" };
-  const axis = committed >= from && [make("text.watermark", label, `commit point ${number(committed)}`), make("line.watermark", mark)];
+  const axis = committed >= from && [
+    make("text.watermark", label, `commit point ${number(committed)}`),
+    make("line.watermark", mark),
+  ];
   const latest = ((leader ?? heard[0])?.[1].entries ?? []).slice(-LISTED_ENTRIES).reverse();
   const text = leader
     ? "The active controller writes each decision to this log. It counts once a majority of the voters have it."
@@ -109,7 +125,10 @@ function logsSection(state, { voters, broker }, heard, leader) {
     box(
       "dl.facts",
       fact(term("controller", "Active controller"), leader ? `${leader[0]}` : "none"),
-      fact(term("Term"), reports.length > 0 ? number(leader?.[1].term ?? Math.max(...reports.map((it) => it.term))) : "unknown"),
+      fact(
+        term("Term"),
+        reports.length > 0 ? number(leader?.[1].term ?? Math.max(...reports.map((it) => it.term))) : "unknown",
+      ),
       fact(term("Commit point"), committed < 0 ? "unknown" : number(committed)),
       fact(term("Majority"), `${majority} of ${voting}`, `${heard.length} answering`),
     ),
@@ -118,7 +137,10 @@ function logsSection(state, { voters, broker }, heard, leader) {
     rows,
     box(
       "div.legend.entries",
-      box("span", "A box is an entry: its number, and the term in which it was written. A pale one is not known to be committed."),
+      box(
+        "span",
+        "A box is an entry: its number, and the term in which it was written. A pale one is not known to be committed.",
+      ),
       latest.map(({ index, kinds }) => box("span", box("strong", number(index)), ` ${entryText(kinds)}`)),
     ),
   );
@@ -132,21 +154,40 @@ function entryText(kinds) {
 /** @param {Voter[]} heard */
 function electionSection(heard) {
   const votes = heard.flatMap(([voter, report]) =>
-    report.votes.map((vote) => ({ ...vote, voter, phase: 2 * Number(vote.is_elected) + Number(vote.candidate !== voter) })),
+    report.votes.map((vote) => ({
+      ...vote,
+      voter,
+      phase: 2 * Number(vote.is_elected) + Number(vote.candidate !== voter),
+    })),
   );
   // The voters' clocks differ by more than an election takes, so the order comes from the protocol.
   votes.sort((a, b) => a.term - b.term || a.phase - b.phase || a.time - b.time);
-  const rows = votes.filter((vote) => vote.term > 0).slice(-LISTED_VOTES).map((vote, place, all) => {
-    const { voter, candidate, phase, time } = vote;
-    const words = ["stands, and asks for votes", `votes for ${candidate}`, "has a majority, and leads", `follows ${candidate}`];
-    const isFirst = all[place - 1]?.term !== vote.term;
-    const cells = [box("td", isFirst && box("strong", vote.term)), box("td.words", `${voter} ${words[phase]}`)];
-    return make(`tr.${isFirst ? "first" : ""}`, { "data-term": vote.term }, cells, box("td.figure", box("time", clock(time))));
-  });
+  const rows = votes
+    .filter((vote) => vote.term > 0)
+    .slice(-LISTED_VOTES)
+    .map((vote, place, all) => {
+      const { voter, candidate, phase, time } = vote;
+      const words = [
+        "stands, and asks for votes",
+        `votes for ${candidate}`,
+        "has a majority, and leads",
+        `follows ${candidate}`,
+      ];
+      const isFirst = all[place - 1]?.term !== vote.term;
+      const cells = [box("td", isFirst && box("strong", vote.term)), box("td.words", `${voter} ${words[phase]}`)];
+      return make(
+        `tr.${isFirst ? "first" : ""}`,
+        { "data-term": vote.term },
+        cells,
+        box("td.figure", box("time", clock(time))),
+      );
+    });
   return box(
     "section.view",
     box("h2", box("span", term("election", "Elections"))),
-    rows.length > 0 ? table(["Term", "Voter", ""], rows, "votes-table") : box("p.none", "No voter that answers has seen one."),
+    rows.length > 0
+      ? table(["Term", "Voter", ""], rows, "votes-table")
+      : box("p.none", "No voter that answers has seen one."),
   );
 }
 
@@ -158,10 +199,20 @@ function heartbeatSection({ picture }, listener) {
   const rows = brokers.slice(0, LISTED_BROKERS).map(({ id, state }) => {
     const beat = heartbeats.find(({ broker }) => broker === id);
     const heard = beat
-      ? box("div.countdown", box("small", `${seconds(beat.last_heard_ms)} ago`), make("progress", { value: beat.last_heard_ms, max: limit }))
+      ? box(
+          "div.countdown",
+          box("small", `${seconds(beat.last_heard_ms)} ago`),
+          make("progress", { value: beat.last_heard_ms, max: limit }),
+        )
       : box("small.bad", "not connected");
     const name = box("td", box("strong", id), " ", box(`span.badge.${state === "active" ? "good" : "warning"}`, state));
-    return make("tr", { "data-broker": id }, name, box("td", heard), box("td.figure", beat ? number(beat.applied) : "–"));
+    return make(
+      "tr",
+      { "data-broker": id },
+      name,
+      box("td", heard),
+      box("td.figure", beat ? number(beat.applied) : "–"),
+    );
   });
   return box(
     "section.view",

@@ -28,7 +28,9 @@ export const GROUP = {
     const [group, data] = [shownGroup(state), state.viewData.group];
     if (group === undefined) return emptyView("There is no group yet", "A consumer with a group.id makes one.");
     if (data?.group !== group) {
-      return emptyView(data === null ? "The group's coordinator does not answer" : "Waiting for the group's coordinator");
+      return emptyView(
+        data === null ? "The group's coordinator does not answer" : "Waiting for the group's coordinator",
+      );
     }
     if (!data.explanation) return emptyView(`There is no group ${group} yet`, "Its first member will appear here.");
     const names = memberNames(data);
@@ -60,7 +62,10 @@ function groupSection(data, { state, protocol, generation, assignor, coordinator
       fact(term("Coordinator"), `broker ${coordinator}`),
       fact(term("Lag"), data.lag === null ? "unknown" : number(data.lag)),
     ),
-    box("div.members", cards.sort((a, b) => (a.textContent ?? "").localeCompare(b.textContent ?? ""))),
+    box(
+      "div.members",
+      cards.sort((a, b) => (a.textContent ?? "").localeCompare(b.textContent ?? "")),
+    ),
     more(data.member_count - members.length),
     rows.length > 0 && table([...columns, term("high watermark", "End"), "Lag"], rows, "progress-table"),
     more(data.partition_count - partitions.length),
@@ -104,7 +109,8 @@ function partitionRow({ topic, index, owner, committed, position, end, lag }, na
     { height: 14, "aria-hidden": "true" },
     make("rect.track", { width: "100%", y: 1, height: 12, rx: 3 }),
     make("rect.done", { width: `${percent(committed)}%`, y: 1, height: 12, rx: 3 }),
-    fetched > 0 && make("rect.fetched", { x: `${percent(committed)}%`, width: `${fetched}%`, y: 1.5, height: 11, rx: 3 }),
+    fetched > 0 &&
+      make("rect.fetched", { x: `${percent(committed)}%`, width: `${fetched}%`, y: 1.5, height: 11, rx: 3 }),
   );
   const cells = Object.entries({ committed, position, end, lag }).map(([style, value]) =>
     box(`td.figure.${style}`, value === null ? "–" : number(value)),

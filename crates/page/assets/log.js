@@ -45,10 +45,16 @@ function segmentsSection(data) {
       fact(term("Log start"), number(log.start)),
       fact(term("Log end"), number(log.end)),
       fact(term("Segments"), number(log.segment_count), bytes(log.size_bytes)),
-      fact("cleanup.policy", [log.compaction && "compact", log.retention && "delete"].filter(Boolean).join(", ") || "none"),
+      fact(
+        "cleanup.policy",
+        [log.compaction && "compact", log.retention && "delete"].filter(Boolean).join(", ") || "none",
+      ),
     ),
     box("div.segments", cards),
-    box("div.next", [roll, retentionText(log), compactionText(log)].map((text) => text && prose(text, seen) || null)),
+    box(
+      "div.next",
+      [roll, retentionText(log), compactionText(log)].map((text) => (text && prose(text, seen)) || null),
+    ),
   );
 }
 
@@ -97,7 +103,8 @@ function retentionText({ retention, segments, start, end, size_bytes, time, high
     retention.ms !== null && `in ${duration(retention.ms - age)}, when its last record passes retention.ms`,
     retention.bytes !== null && `when the others alone hold ${bytes(retention.bytes)} (retention.bytes)`,
   ];
-  return `Retention deletes whole segments. The one with ${subject} goes first: ${limits.filter(Boolean).join(", or ")}.`;
+  const when = limits.filter(Boolean).join(", or ");
+  return `Retention deletes whole segments. The one with ${subject} goes first: ${when}.`;
 }
 
 /** @param {LogReport} log */
@@ -111,11 +118,12 @@ function compactionText({ compaction, segments, start }) {
   const rule = "Compaction keeps each key's last record.";
   if (!compaction.is_enabled) return "Compaction is off on this broker, by log.cleaner.enable.";
   if (has("blocked")) return "Compaction waits until the log's damage has been repaired.";
-  if (compaction.is_due && compaction.dirty_ratio === 0) return `${rule} It will take ${range} next, for old tombstones.`;
+  if (compaction.is_due && compaction.dirty_ratio === 0)
+    return `${rule} It will take ${range} next, for old tombstones.`;
   if (compaction.is_due) return `${rule} It will take ${range} next: ${share}, and ${needed}.`;
   if (compaction.dirty_ratio > 0) return `${rule} It waits with ${range}: only ${share}, and ${needed}.`;
   if (has("young")) {
-    return `${rule} It waits until a segment's records are ${duration(compaction.min_lag_ms)} old (min.compaction.lag.ms).`;
+    return `${rule} It waits until records are ${duration(compaction.min_lag_ms)} old (min.compaction.lag.ms).`;
   }
   if (has("unstable")) return `${rule} It waits for records that are not committed, or whose transaction is open.`;
   return `${rule} It has nothing to do until the active segment is closed.`;
@@ -146,8 +154,12 @@ function recordsSection(data, chosen) {
   /** @param {LogItem[]} kept @param {boolean} isNow */
   const row = (kept, isNow) => {
     /** @param {number} from @param {number} to */
-    const gap = (from, to) => to > from && box("span.cell.gap", box("small", offsets(from, to)), box("span", "removed"));
-    const cells = kept.flatMap((item, place) => [gap(kept[place - 1]?.to ?? window.from, item.from), cell(item, isNow)]);
+    const gap = (from, to) =>
+      to > from && box("span.cell.gap", box("small", offsets(from, to)), box("span", "removed"));
+    const cells = kept.flatMap((item, place) => [
+      gap(kept[place - 1]?.to ?? window.from, item.from),
+      cell(item, isNow),
+    ]);
     return box(`div.record-cells.${isNow ? "now" : "after"}`, cells, gap(kept.at(-1)?.to ?? window.from, window.to));
   };
   const kept = items.filter((item) => !goes(item));
@@ -166,13 +178,16 @@ function recordsSection(data, chosen) {
     items.some(({ from }) => from >= log.high_watermark) && box("span", "dotted: ", term("not committed")),
     box("span", "┃ a segment begins"),
     !data.shows_records && box("span", "This page shows no keys or values."),
-    data.shows_records && log.compaction && !window.is_complete && box("span", "Later records may replace more of these."),
+    data.shows_records &&
+      log.compaction &&
+      !window.is_complete &&
+      box("span", "Later records may replace more of these."),
   ];
   return box(
     "section.view",
     box("h2", `Now: ${size(items)}`, box("span.paging", paging)),
     window.to > window.from ? row(items, true) : box("p.none", "The log is empty."),
-    kept.length < items.length && [box("h2.later", `After the next cleaning: ${size(kept)}`), row(kept, false)],
+    kept.length < items.length && [box("h2.later", `After cleaning: ${size(kept)}`), row(kept, false)],
     box("div.legend", legend),
   );
 }
@@ -181,7 +196,7 @@ function recordsSection(data, chosen) {
 function fate({ offset, standing, is_removable, is_tombstone, expires }, { log, window }) {
   if (offset < (log.retention?.next_start ?? 0)) return "Retention deletes it with its segment.";
   if (!log.compaction) return "";
-  const when = is_removable ? "the next cleaning" : "a later cleaning";
+  const when = is_removable ? "cleaning" : "a later cleaning";
   if (standing.kind === "replaced") return `Offset ${number(standing.by)} has the same key, so ${when} removes it.`;
   if (standing.kind === "keyless") return `It has no key, so ${when} removes it.`;
   if (standing.kind === "aborted") return `Its transaction was aborted, so ${when} removes it.`;
@@ -203,7 +218,9 @@ function indexSection({ index }) {
       box(
         "div",
         entries.map((entry) => box("span.entry", entry)),
-        count === 0 ? box("small", "no entry yet") : count > entries.length && box("small", `${number(count - entries.length)} more`),
+        count === 0
+          ? box("small", "no entry yet")
+          : count > entries.length && box("small", `${number(count - entries.length)} more`),
       ),
     );
   const places = index.offsets.map(([offset, position]) => `${number(offset)} → byte ${number(position)}`);

@@ -92,7 +92,7 @@ function viewOf(state, { explanation, cuts }) {
   const tails = Object.values(cuts).flatMap((cut) => (cut && cut.to > lowest ? cut.to : []));
   const highest = Math.max(...marks, ...tails);
   // A log that retention or compaction has shortened is shown from its start for as long as that is legible.
-  const isShort = highest <= 2 * FEWEST_OFFSETS && reports.some((report) => report.log_start > 0 || report.gaps?.length);
+  const isShort = highest <= 2 * FEWEST_OFFSETS && reports.some((it) => it.log_start > 0 || it.gaps?.length);
   const width = Math.max(FEWEST_OFFSETS, Math.ceil((highest - lowest) * 1.2) + 2 * MARGIN_OFFSETS);
   const to = Math.max(width, highest + Math.max(1, Math.round(width / 16)));
   return { from: isShort ? 0 : to - width, to };
@@ -209,7 +209,8 @@ function cells(view, report, committed) {
     }
     const first = Math.max(from, view.from);
     const offsets = Array.from({ length: Math.min(to, view.to) - first }, (_, index) => first + index);
-    return offsets.filter((offset) => !report.gaps?.some((gap) => gap[0] <= offset && offset < gap[1])).map((offset) => {
+    const records = offsets.filter((offset) => !report.gaps?.some((gap) => gap[0] <= offset && offset < gap[1]));
+    return records.map((offset) => {
       const place = { x: `${percent(view, offset + 0.5)}%`, y: 33 };
       const isNumbered = width <= MOST_NUMBERED_CELLS && view.to <= 1000;
       const transaction = transactionAt(report.spans, offset);
@@ -239,11 +240,15 @@ function gaps(view, report) {
   });
 }
 
-/** Names each epoch where it begins, so that its colour need not be told apart. @param {Span} view @param {ReplicaReport} report */
+/**
+ * Names each epoch where it begins, so that its colour need not be told apart.
+ * @param {Span} view @param {ReplicaReport} report
+ */
 function epochLabels(view, report) {
   return stretches(report).map(({ epoch, from, to }) => {
     const room = percent(view, to) - percent(view, from);
-    return epoch !== null && room > 0 && make("text", { x: `${percent(view, from)}%`, dx: 2, y: 9 }, room > 10 ? `epoch ${epoch}` : epoch);
+    const place = { x: `${percent(view, from)}%`, dx: 2, y: 9 };
+    return epoch !== null && room > 0 && make("text", place, room > 10 ? `epoch ${epoch}` : epoch);
   });
 }
 

@@ -50,7 +50,10 @@ export const PRODUCER = {
   },
 };
 
-/** Finds the hash that explains where the most records are. @param {Placed[]} records @param {number} count @returns {Hash} */
+/**
+ * Finds the hash that explains where the most records are.
+ * @param {Placed[]} records @param {number} count @returns {Hash}
+ */
 function hashOf(records, count) {
   /** @param {keyof KeyHashes} name */
   const misses = (name) => records.filter((it) => it.key_hashes && it.key_hashes[name] % count !== it.partition).length;
@@ -80,22 +83,36 @@ function flowSection(data, records, hash, colours) {
       box("title", key ?? "no key"),
       make("rect", { y: y - 9, width: 76, height: 18, rx: 4 }),
       make("text.key", { x: 38, y: y + 4 }, label),
-      make("text.sum", { x: 198, y: y + 4 }, hashed === undefined ? "any partition" : `${hashed} % ${count} = ${hashed % count}`),
+      make(
+        "text.sum",
+        { x: 198, y: y + 4 },
+        hashed === undefined ? "any partition" : `${hashed} % ${count} = ${hashed % count}`,
+      ),
       lines,
     );
   });
   const rows = partitions.map((partition) => partitionRow(partition, colours));
-  const listed = partitions.length < count && `showing ${offsets(partitions[0].index, partitions[0].index + rows.length)}`;
+  const listed =
+    partitions.length < count && `showing ${offsets(partitions[0].index, partitions[0].index + rows.length)}`;
   return box(
     "section.view",
-    box("div.heading", box("h3", topic), box("span.badge", counted(count, "partition")), listed && box("small", listed)),
+    box(
+      "div.heading",
+      box("h3", topic),
+      box("span.badge", counted(count, "partition")),
+      listed && box("small", listed),
+    ),
     prose(flowText(data, records, hash)),
     box(
       `div.flow.${keys.length > 0 ? "" : "keyless"}`,
       keys.length > 0 && [
         box("div.captions", box("small", term("key", "Key")), box("small", term("partitioner", "Partitioner"))),
       ],
-      box("div.captions", box("small", term("partition", "Partition")), box("small", "its latest ", term("batches"), ", newest on the right")),
+      box(
+        "div.captions",
+        box("small", term("partition", "Partition")),
+        box("small", "its latest ", term("batches"), ", newest on the right"),
+      ),
       keys.length > 0 && make("svg.routes", { width: 250, height }, routes),
       box("div.partition-rows", rows),
     ),
@@ -104,13 +121,15 @@ function flowSection(data, records, hash, colours) {
 
 /** @param {ProducerView} data @param {Placed[]} records @param {Hash} hash */
 function flowText({ shows_records, partition_count: count }, records, hash) {
-  const start = "A producer picks a partition for each record, and sends the records of one partition together, in a batch.";
+  const start =
+    "A producer picks a partition for each record, and sends the records of one partition together, in a batch.";
   if (!shows_records) return `${start} This page shows no keys or values, only the batches that have arrived.`;
   if (records.length === 0) return `${start} Nothing has been written yet.`;
   if (records.every(({ key }) => key === null)) return `${start} These records have no key, so any partition will do.`;
   if (count === 1) return `${start} This topic has one partition, so every key goes there.`;
   if (!hash.fits) {
-    return `${start} A dashed line leads where the key's hash does not: partitions were added since, or the producer chose otherwise.`;
+    const causes = "partitions were added since, or the producer chose otherwise";
+    return `${start} A dashed line leads where the key's hash does not: ${causes}.`;
   }
   const clients = hash.name === "crc32" ? "CRC-32, as in librdkafka" : "murmur2, as in Java's client";
   return `${start} Here the hash of the key decides (${clients}), so one key always goes to one partition.`;
@@ -126,7 +145,7 @@ function partitionRow({ index, leader, end, window }, colours) {
       if (!record) return box("span.chip.epoch-unknown", offsets(from, to));
       return make(`span.chip.${colours(record.key)}`, { "data-offset": from }, record.key ?? number(from));
     });
-    const title = `A batch of ${bytes(size_bytes)}, at ${next - base > 1 ? "offsets" : "offset"} ${offsets(base, next)}`;
+    const title = `A batch of ${bytes(size_bytes)}, at ${offsets(base, next)}`;
     return make("span.batch", { title, "data-base": base }, (inside[0]?.from ?? base) > base && "…", chips);
   });
   const absence = leader === null ? "no leader" : !window ? "its leader does not answer" : "empty";
@@ -139,7 +158,10 @@ function partitionRow({ index, leader, end, window }, colours) {
   );
 }
 
-/** @param {ProducerView} data @param {Keyed[]} records @param {boolean} areOwn @param {Hash} hash @param {Colours} colours */
+/**
+ * @param {ProducerView} data @param {Keyed[]} records @param {boolean} areOwn @param {Hash} hash
+ * @param {Colours} colours
+ */
 function comparison({ partition_count }, records, areOwn, hash, colours) {
   const count = partition_count === 1 ? 3 : Math.min(partition_count, MOST_COMPARED_PARTITIONS);
   const send = (/** @type {number} */ place) => Math.floor(place / RECORDS_PER_SEND);
@@ -154,21 +176,33 @@ function comparison({ partition_count }, records, areOwn, hash, colours) {
     const rows = Array.from({ length: count }, (_, index) => {
       const here = placed.filter(({ to }) => to === index);
       const batches = [...new Set(here.map((it) => it.send))].map((sent) =>
-        box("span.batch", here.filter((it) => it.send === sent).map(({ key }) => keyChip(key, colours))),
+        box(
+          "span.batch",
+          here.filter((it) => it.send === sent).map(({ key }) => keyChip(key, colours)),
+        ),
       );
       return make("div.lane-row", { "data-partition": index }, box("small", index), box("div", batches));
     });
     const batchCount = new Set(placed.map((it) => `${it.to} ${it.send}`)).size;
-    const split = new Set(placed.filter((a) => placed.some((b) => a.key === b.key && a.to !== b.to)).map((it) => it.key));
+    const split = new Set(
+      placed.filter((a) => placed.some((b) => a.key === b.key && a.to !== b.to)).map((it) => it.key),
+    );
     const order =
       name === "Hash"
         ? box("small.good", "✓ each key stays in order")
         : box("small.warning", split.size > 0 ? `✕ splits ${counted(split.size, "key")}` : "✕ may split a key");
     const outcome = box("div.outcome", box("small", `${batchCount} ${batchCount === 1 ? "batch" : "batches"}`), order);
-    return make("div.lane", { "data-partitioner": name }, box("div", box("strong", term(name)), " ", box("small", rule)), rows, outcome);
+    return make(
+      "div.lane",
+      { "data-partitioner": name },
+      box("div", box("strong", term(name)), " ", box("small", rule)),
+      rows,
+      outcome,
+    );
   });
   const subject = areOwn ? `the last ${counted(records.length, "record")} with a key` : "records with example keys";
-  const text = `Where each would put ${subject}, in ${count} partitions, if it sent after every ${RECORDS_PER_SEND} records.`;
+  const sending = `if it sent after every ${RECORDS_PER_SEND} records`;
+  const text = `Where each would put ${subject}, in ${count} partitions, ${sending}.`;
   return [box("h2", "Three partitioners"), box("p.prose", text), box("div.lanes", lanes)];
 }
 
@@ -188,7 +222,12 @@ function moves(count, added, records, hash, colours) {
   const stepper = box(
     "span.pair",
     choiceButton("button", { added: added - 1 }, { "aria-label": "Add fewer partitions", disabled: added <= 1 }, "−"),
-    choiceButton("button", { added: added + 1 }, { "aria-label": "Add more partitions", disabled: added >= MOST_ADDED }, "+"),
+    choiceButton(
+      "button",
+      { added: added + 1 },
+      { "aria-label": "Add more partitions", disabled: added >= MOST_ADDED },
+      "+",
+    ),
   );
   const text =
     `${moved} of ${counted(keys.length, "key")} would move. ` +

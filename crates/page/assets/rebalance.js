@@ -13,7 +13,9 @@ const LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
 /** Member ids are long, so each member gets a letter, in the order in which they came. @param {GroupView} data */
 export function memberNames({ steps, explanation, partitions }) {
   const members = [...(steps ?? []).flatMap((step) => step.members), ...(explanation?.members ?? [])];
-  const ids = [...new Set([...members.map(({ id }) => id), ...(partitions ?? []).flatMap(({ owner }) => owner?.[0] ?? [])])];
+  const ids = [
+    ...new Set([...members.map(({ id }) => id), ...(partitions ?? []).flatMap(({ owner }) => owner?.[0] ?? [])]),
+  ];
   /** @param {string} id */
   const letter = (id) => {
     const place = ids.indexOf(id);
@@ -28,7 +30,9 @@ export function memberNames({ steps, explanation, partitions }) {
 
 /** Such as `orders/0,1 payments/2`. @param {Assignment} assignment */
 export function assignmentText(assignment) {
-  return Object.entries(assignment).map(([topic, indexes]) => `${topic}/${indexes.join(",")}`).join(" ");
+  return Object.entries(assignment)
+    .map(([topic, indexes]) => `${topic}/${indexes.join(",")}`)
+    .join(" ");
 }
 
 /** @param {GroupView} data @param {Names} names @param {boolean} showsAll */
@@ -47,7 +51,9 @@ export function rebalanceSection({ steps, explanation }, names, showsAll) {
     return box("section.view", box("h2", title), last, box("p.none", hint));
   }
   const shown = showsAll ? changes : changes.slice(-SHOWN_STEPS);
-  const owned = changes.flatMap(({ step }) => step.members.flatMap(({ owns, gains }) => [...listOf(owns), ...listOf(gains)]));
+  const owned = changes.flatMap(({ step }) =>
+    step.members.flatMap(({ owns, gains }) => [...listOf(owns), ...listOf(gains)]),
+  );
   const partitions = [...new Set(owned)].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const columns = partitions.slice(0, SHOWN_PARTITIONS);
   const rows = shown.map(({ step, text }) => {

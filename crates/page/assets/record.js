@@ -7,7 +7,9 @@ import { bytes, choiceButton, clock, fact, offsets, placeIn } from "./view-parts
 
 /**
  * One step. `micros` is its time after the append, if that was noted. `isDone` is null if nobody knows.
- * @typedef {{ kind: string, title: string, text: string, micros?: number | null, isDone: boolean | null, isBad?: boolean }} Step
+ * @typedef {{
+ *   kind: string, title: string, text: string, micros?: number | null, isDone: boolean | null, isBad?: boolean,
+ * }} Step
  */
 
 /** @type {View} */
@@ -20,7 +22,10 @@ export const RECORD = {
     const items = parts.itemsOf(data.window);
     const chosen = parts.offsetIn(data, state.view.record);
     const offset = chosen ?? items.at(-1)?.from;
-    return [pickerSection(data, items, offset, chosen !== null), offset !== undefined && waySection(data, partition, offset)];
+    return [
+      pickerSection(data, items, offset, chosen !== null),
+      offset !== undefined && waySection(data, partition, offset),
+    ];
   },
 };
 
@@ -41,7 +46,11 @@ function pickerSection(data, items, offset, isChosen) {
       box("span", record?.key ?? record?.value ?? "…"),
     ),
   );
-  const hint = isChosen ? "" : items.length > 0 ? "This follows the newest record. Pick one to stay with it." : "Write a record, and it will appear here.";
+  const hint = isChosen
+    ? ""
+    : items.length > 0
+      ? "This follows the newest record. Pick one to stay with it."
+      : "Write a record, and it will appear here.";
   return box(
     "section.view",
     box(
@@ -74,10 +83,24 @@ function waySection(data, partition, offset) {
   const seen = new Set();
   const rows = steps.map(({ kind, title, text, micros, isDone, isBad }) => {
     const isTimed = typeof micros === "number";
-    const [tone, sign] = isBad ? ["bad", "✕"] : isDone ? ["good", "✓"] : isDone === null ? ["plain", "?"] : ["warning", "…"];
-    const time = isTimed ? `+${(micros / 1000).toFixed(micros < 100_000 ? 2 : 0)} ms` : isDone === false ? "not yet" : "not noted";
+    const [tone, sign] = isBad
+      ? ["bad", "✕"]
+      : isDone
+        ? ["good", "✓"]
+        : isDone === null
+          ? ["plain", "?"]
+          : ["warning", "…"];
+    const time = isTimed
+      ? `+${(micros / 1000).toFixed(micros < 100_000 ? 2 : 0)} ms`
+      : isDone === false
+        ? "not yet"
+        : "not noted";
     const width = isTimed && `${Math.max(1, (100 * micros) / longest)}%`;
-    const bar = make("svg.accent", { height: 10, "aria-hidden": "true" }, width && make("rect.done", { width, height: 10, rx: 3 }));
+    const bar = make(
+      "svg.accent",
+      { height: 10, "aria-hidden": "true" },
+      width && make("rect.done", { width, height: 10, rx: 3 }),
+    );
     return make(
       "li",
       { "data-step": kind, "data-done": isDone === true, "data-micros": micros },
@@ -91,14 +114,24 @@ function waySection(data, partition, offset) {
   const contents = (text) => make("span.contents", { title: text }, text ?? box("em", "none"));
   const note = trace
     ? `The times count from the append, at ${clock(trace.appended)}, and are all by the leader's clock.`
-    : "A leader notes times only while somebody watches, and only for some batches of a busy partition. Write a new record to see them.";
+    : "A leader notes times only while somebody watches, and only for some batches of a busy partition. " +
+      "Write a new record to see them.";
   return box(
     "section.view",
     box(
       "dl.facts.one-record",
       fact(term("Offset"), number(offset)),
-      record && record.standing.kind !== "marker" && [fact(term("Key"), contents(record.key)), fact("Value", contents(record.value))],
-      batch && fact(term("Batch"), batch.is_marker ? "a marker" : counted(batch.next - batch.base, "offset"), bytes(batch.size_bytes)),
+      record &&
+        record.standing.kind !== "marker" && [
+          fact(term("Key"), contents(record.key)),
+          fact("Value", contents(record.value)),
+        ],
+      batch &&
+        fact(
+          term("Batch"),
+          batch.is_marker ? "a marker" : counted(batch.next - batch.base, "offset"),
+          bytes(batch.size_bytes),
+        ),
     ),
     box("ol.way", rows),
     box("div.legend", note),
@@ -110,20 +143,32 @@ function waySection(data, partition, offset) {
  * @returns {Step[]}
  */
 function stepsOf({ broker: leader, log }, { explanation, replicas }, offset, trace) {
-  /** @param {string} kind @param {string} title @param {string} text @param {number | null | undefined} micros @param {boolean | null} otherwise */
-  const step = (kind, title, text, micros, otherwise) => ({ kind, title, text, micros, isDone: typeof micros === "number" || otherwise });
-  const copies = explanation.replicas.filter(({ broker }) => broker !== leader).map(({ broker, standing }) => {
-    const micros = trace?.replicated_us.find(([id]) => id === broker)?.[1];
-    // A replica that is out of sync may hold another record at this offset.
-    const epochAt = (/** @type {number} */ id) => replicas[id]?.epochs.filter(({ start }) => start <= offset).at(-1)?.epoch;
-    const report = replicas[broker];
-    const has = report ? report.log_end.offset > offset && epochAt(broker) === epochAt(leader) : null;
-    const text =
-      standing === "in_sync" || micros !== undefined
-        ? "A follower writes it, and tells the leader."
-        : "This follower is out of sync, so nothing waits for it.";
-    return step(`replica-${broker}`, `Copied to broker ${broker}`, text, micros, trace ? false : has);
+  /**
+   * @param {string} kind @param {string} title @param {string} text @param {number | null | undefined} micros
+   * @param {boolean | null} otherwise
+   */
+  const step = (kind, title, text, micros, otherwise) => ({
+    kind,
+    title,
+    text,
+    micros,
+    isDone: typeof micros === "number" || otherwise,
   });
+  const copies = explanation.replicas
+    .filter(({ broker }) => broker !== leader)
+    .map(({ broker, standing }) => {
+      const micros = trace?.replicated_us.find(([id]) => id === broker)?.[1];
+      // A replica that is out of sync may hold another record at this offset.
+      const epochAt = (/** @type {number} */ id) =>
+        replicas[id]?.epochs.filter(({ start }) => start <= offset).at(-1)?.epoch;
+      const report = replicas[broker];
+      const has = report ? report.log_end.offset > offset && epochAt(broker) === epochAt(leader) : null;
+      const text =
+        standing === "in_sync" || micros !== undefined
+          ? "A follower writes it, and tells the leader."
+          : "This follower is out of sync, so nothing waits for it.";
+      return step(`replica-${broker}`, `Copied to broker ${broker}`, text, micros, trace ? false : has);
+    });
   const answer = trace?.is_refused
     ? "Too few replicas are in sync, so the producer gets an error."
     : !trace
@@ -132,15 +177,58 @@ function stepsOf({ broker: leader, log }, { explanation, replicas }, offset, tra
         ? "With acks=all, the producer's answer waits for the commit."
         : "With acks=1, the producer's answer waits for no follower. With acks=0 there is none.";
   const fetches = (trace?.fetched_us ?? []).map(([client, micros]) =>
-    step("fetched", `Fetched by ${client || "a consumer"}`, "A consumer gets it, which it can only after the commit.", micros, true),
+    step(
+      "fetched",
+      `Fetched by ${client || "a consumer"}`,
+      "A consumer gets it, which it can only after the commit.",
+      micros,
+      true,
+    ),
   );
   const steps = [
-    step("appended", trace ? `Appended on broker ${leader}` : "Appended", "The leader checks the batch, and gives the record its offset.", trace && 0, true),
-    step("written", `Written on broker ${leader}`, "It is in the log's file, though perhaps not flushed to the disk.", trace?.written_us, !trace),
+    step(
+      "appended",
+      trace ? `Appended on broker ${leader}` : "Appended",
+      "The leader checks the batch, and gives the record its offset.",
+      trace && 0,
+      true,
+    ),
+    step(
+      "written",
+      `Written on broker ${leader}`,
+      "It is in the log's file, though perhaps not flushed to the disk.",
+      trace?.written_us,
+      !trace,
+    ),
     ...copies,
-    step("committed", "Committed", "Every in-sync replica has it, so the high watermark moves past it.", trace?.committed_us, !trace && offset < log.high_watermark),
-    { ...step("acknowledged", trace?.is_refused ? "Refused" : "Acknowledged", answer, trace?.acknowledged_us, trace ? false : null), isBad: trace?.is_refused },
-    ...(fetches.length > 0 ? fetches : [step("fetched", "Fetched", "A consumer can get it from the leader after the commit.", null, trace ? false : null)]),
+    step(
+      "committed",
+      "Committed",
+      "Every in-sync replica has it, so the high watermark moves past it.",
+      trace?.committed_us,
+      !trace && offset < log.high_watermark,
+    ),
+    {
+      ...step(
+        "acknowledged",
+        trace?.is_refused ? "Refused" : "Acknowledged",
+        answer,
+        trace?.acknowledged_us,
+        trace ? false : null,
+      ),
+      isBad: trace?.is_refused,
+    },
+    ...(fetches.length > 0
+      ? fetches
+      : [
+          step(
+            "fetched",
+            "Fetched",
+            "A consumer can get it from the leader after the commit.",
+            null,
+            trace ? false : null,
+          ),
+        ]),
   ];
   return steps.sort((a, b) => (a.micros ?? Number.MAX_VALUE) - (b.micros ?? Number.MAX_VALUE));
 }

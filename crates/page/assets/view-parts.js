@@ -8,7 +8,12 @@ import { explained } from "./glossary.js";
 const COLOURS = 6;
 const BYTE_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB"];
 /** @type {[name: string, millis: number][]} */
-const TIME_UNITS = [["days", 86_400_000], ["hours", 3_600_000], ["min", 60_000], ["s", 1000]];
+const TIME_UNITS = [
+  ["days", 86_400_000],
+  ["hours", 3_600_000],
+  ["min", 60_000],
+  ["s", 1000],
+];
 
 /** The class of the nth colour. @param {number} index */
 export function colour(index) {
@@ -77,12 +82,18 @@ export function placeIn({ topic, index }, offset) {
   return [`${topic}/${index}`, offset];
 }
 
-/** Returns a place's offset, if it is in this partition. @param {{ topic: string, index: number }} partition @param {Place | null} [place] */
+/**
+ * Returns a place's offset, if it is in this partition.
+ * @param {{ topic: string, index: number }} partition @param {Place | null} [place]
+ */
 export function offsetIn({ topic, index }, place) {
   return place?.[0] === `${topic}/${index}` ? place[1] : null;
 }
 
-/** A window's records, and its batches whose records are not shown, in order. @param {LogWindow | null} window @returns {LogItem[]} */
+/**
+ * A window's records, and its batches whose records are not shown, in order.
+ * @param {LogWindow | null} window @returns {LogItem[]}
+ */
 export function itemsOf(window) {
   if (!window) return [];
   const records = window.records.map((record) => ({ from: record.offset, to: record.offset + 1, record }));
@@ -128,6 +139,9 @@ export function clock(time) {
 
 /** @param {Child[]} names @param {Element[]} rows @param {string} [style] */
 export function table(names, rows, style = "") {
-  const head = box("tr", names.map((name) => make("th", { scope: "col" }, name)));
+  const head = box(
+    "tr",
+    names.map((name) => make("th", { scope: "col" }, name)),
+  );
   return box(`table.plain.${style}`, box("thead", head), box("tbody", rows));
 }

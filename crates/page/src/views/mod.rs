@@ -1,4 +1,4 @@
-//! The routes under `/page/view/`, one for each view that needs more than the picture. `assets/views.d.ts` declares
+//! The routes under `/page/view/`, one for each view that needs more than the picture. `assets/view-types.d.ts` declares
 //! their answers for the scripts.
 //!
 //! They have connections of their own, so that a slow answer does not hold up the picture.
