@@ -90,7 +90,10 @@ impl Log {
             index: None,
             window: None,
         };
-        let cleaning = plan.map(|plan| Cleaning { end: plan.end, tombstones_below: plan.tombstones_below });
+        let closed = self.segments[..count - 1].iter().map(|segment| segment.summary.next);
+        let end = closed.take_while(|&next| may_clean && next <= self.stable_offset(high_watermark)).last();
+        let tombstones_below = plan.map_or(self.start, |plan| plan.tombstones_below);
+        let cleaning = end.map(|end| Cleaning { end, tombstones_below });
         let from = self.window_start(&query);
         let chosen = self.segments[chosen].clone();
         let query = LogQuery { from: query.from.map(|_| from), ..query };

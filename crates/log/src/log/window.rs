@@ -20,7 +20,7 @@ const SMALL_LOG_BYTES: u64 = 64 << 10;
 const KEY_BYTES: usize = 256;
 const VALUE_BYTES: usize = 120;
 
-/// How far a pass of the cleaner would go.
+/// How far the cleaner goes once the closed segments are old enough.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Cleaning {
     pub end: Offset,

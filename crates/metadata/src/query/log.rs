@@ -132,7 +132,7 @@ pub struct RecordReport {
     pub key: Option<BytesPrefix>,
     pub value: Option<BytesPrefix>,
     pub standing: RecordStanding,
-    /// Whether a pass of the cleaner that began now would remove it.
+    /// Whether the cleaner removes it when it takes the segments that are closed now.
     pub is_removable: bool,
     /// When a tombstone that the cleaner has seen may go.
     pub expires: Option<Timestamp>,
