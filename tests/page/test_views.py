@@ -57,13 +57,13 @@ def until(check):
 
 def create(up, topic, partitions=1, **settings):
     config = {name.replace("_", "."): str(value) for name, value in settings.items()}
-    up.admin.create_topics([NewTopic(topic, partitions, 3, config=config)]).popitem()[1].result(60)
+    up.admin.create_topics([NewTopic(topic, partitions, 3, config=config)])[topic].result(60)
 
 
 def alter(up, topic, name, value):
     entry = ConfigEntry(name, str(value), incremental_operation=AlterConfigOpType.SET)
     resource = ConfigResource("topic", topic, incremental_configs=[entry])
-    up.admin.incremental_alter_configs([resource]).popitem()[1].result(60)
+    up.admin.incremental_alter_configs([resource])[resource].result(60)
 
 
 def write(up, topic, *batches, **settings):
@@ -132,7 +132,7 @@ def test_keys_are_drawn_in_their_partitions_and_move_as_foretold(page, up, parti
     expect(page.locator("#view")).to_contain_text("If it had 5 partitions")
     moves = page.locator(".move").all()
     foretold = {move.locator(".chip").text_content(): int(move.get_attribute("data-after")) for move in moves}
-    up.admin.create_partitions([NewPartitions(topic, 5)]).popitem()[1].result(60)
+    up.admin.create_partitions([NewPartitions(topic, 5)])[topic].result(60)
     expect(page.locator(".partition-row")).to_have_count(5)
     later = write(up, topic, [(key, "b") for key in KEYS], partitioner=partitioner)
     assert {key: partition for key, partition, _ in later} == foretold
