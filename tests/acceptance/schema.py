@@ -34,6 +34,7 @@ KAFKA_4_3 = {
     31: ("DeleteAcls", 1, 3),
     32: ("DescribeConfigs", 1, 4),
     33: ("AlterConfigs", 0, 2),
+    34: ("AlterReplicaLogDirs", 1, 2),
     35: ("DescribeLogDirs", 1, 5),
     36: ("SaslAuthenticate", 0, 2),
     37: ("CreatePartitions", 0, 3),
@@ -48,6 +49,7 @@ KAFKA_4_3 = {
     55: ("DescribeQuorum", 0, 2),
     60: ("DescribeCluster", 0, 2),
     61: ("DescribeProducers", 0, 0),
+    64: ("UnregisterBroker", 0, 0),
     65: ("DescribeTransactions", 0, 0),
     66: ("ListTransactions", 0, 2),
     68: ("ConsumerGroupHeartbeat", 0, 1),
@@ -67,6 +69,7 @@ OLD = {
     "CreateAcls": [0],
     "DeleteAcls": [0],
     "DescribeConfigs": [0],
+    "AlterReplicaLogDirs": [0],
     "DescribeLogDirs": [0],
 }
 

@@ -288,6 +288,7 @@ def requests(name, id, group, doomed, open_id):
         ("WriteTxnMarkers", "cluster-Alter cluster-ClusterAction", {"markers": [producer | {"topics": indexes}]}),
         ("DescribeQuorum", "cluster-Describe", {"topics": log}),
         ("DescribeLogDirs", "cluster-Describe", {"topics": [{"topic": name, "partitions": [0]}]}),
+        ("AlterReplicaLogDirs", "cluster-Alter", {"dirs": [{"topics": [{"name": name, "partitions": [0]}]}]}),
         ("ListPartitionReassignments", "cluster-Describe", {"topics": [{"name": name, "partition_indexes": [0]}]}),
         ("AlterPartitionReassignments", "cluster-Alter", {"topics": partitions(partition_index=0, replicas=None)}),
         ("ElectLeaders", "cluster-Alter", {"topic_partitions": [{"topic": name, "partitions": [0]}]}),
@@ -363,6 +364,18 @@ def walk(cluster, home):
     def refused_query(kind, **fields):
         return lambda user, _: user.query(kind, topic="walk", **fields).get("Err", {}).get("kind") == "denied"
 
+    def may_not_unregister(user, version):
+        with user.connect() as connection:
+            return connection.call(64, version, b"\0" + pack("i", 999) + b"\0").get("bih")[2] == DENIED[KINDS["cluster"]]
+
+    def may_not_move(user, _):
+        answer = user.query("alter_moves", goal={"kind": "drain", "broker": 999}, action="cancel", timeout_ms=9000)
+        return answer["Err"]["code"] == DENIED[KINDS["cluster"]]
+
+    def may_not_list_brokers(user, _):
+        with user.connect() as connection:
+            return b'"Err"' in bytes(connection.call(PRIVATE, 0, b'{"version": 1, "query": "moves"}').data)
+
     def no_event(**subject):
         return lambda user, _: all(event["subject"] != subject for event in user.events())
 
@@ -377,6 +390,7 @@ def walk(cluster, home):
         (1, "cluster-ClusterAction", as_broker),
         (16, "group-Describe cluster-Describe", unlisted),
         (60, "cluster-Describe", no_operations),
+        (64, "cluster-Alter", may_not_unregister),
         (66, "id-Describe", unlisted_id),
         (CONSUMER_GROUP_HEARTBEAT, "group-Read", newer_heartbeat),
         (CONSUMER_GROUP_DESCRIBE, "group-Describe", newer_describe),
@@ -384,6 +398,8 @@ def walk(cluster, home):
         (PRIVATE, "topic-Describe", refused_query("partitions")),
         (PRIVATE, "topic-Describe", refused_query("events")),
         (PRIVATE, "topic-Describe", not_in_overview),
+        (PRIVATE, "cluster-Alter", may_not_move),
+        (PRIVATE, "cluster-Describe", may_not_list_brokers),
         (PRIVATE, "topic-Describe", no_event(kind="topic", topic="walk")),
         (PRIVATE, "cluster-Describe", no_event(kind="cluster")),
     ]

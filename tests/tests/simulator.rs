@@ -19,6 +19,10 @@ fn replication_keeps_its_promises_under_simulated_faults() {
         "brokers fenced for stuck metadata",
         "brokers fenced for a stalled runtime",
         "unreachable controllers replaced",
+        "drains that moved a replica",
+        "rebalances that moved a replica",
+        "moves taken back by a cancellation",
+        "brokers removed",
         "times that writes worked during a grey failure",
     ];
     assert_passes(Simulation::Replication, 200, &hard_cases);

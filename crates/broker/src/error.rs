@@ -194,6 +194,7 @@ impl From<RequestError> for AdminError {
             RequestErrorKind::OtherCluster => ResponseError::InconsistentClusterId,
             RequestErrorKind::DuplicateBroker => ResponseError::DuplicateBrokerRegistration,
             RequestErrorKind::StaleBroker => ResponseError::StaleBrokerEpoch,
+            RequestErrorKind::UnknownBroker => ResponseError::BrokerIdNotRegistered,
             RequestErrorKind::InvalidTopic => ResponseError::InvalidTopicException,
             RequestErrorKind::TopicExists => ResponseError::TopicAlreadyExists,
             RequestErrorKind::UnknownTopicOrPartition => ResponseError::UnknownTopicOrPartition,

@@ -191,6 +191,7 @@ error_codes! {
     RESOURCE_NOT_FOUND = 91, "no such user or credential";
     UNACCEPTABLE_CREDENTIAL = 93, "the user name or the credential is not allowed";
     UNKNOWN_TOPIC_ID = 100, "the topic was deleted, or the broker has not heard of it yet";
+    BROKER_ID_NOT_REGISTERED = 102, "no such broker is registered";
     TRANSACTIONAL_ID_NOT_FOUND = 105, "no such transactional id";
     FETCH_SESSION_TOPIC_ID_ERROR = 106, "the fetch session mixes the names and the ids of topics";
     FENCED_MEMBER_EPOCH = 110, "the group has gone on without this member";

@@ -238,6 +238,13 @@ impl Inspector {
 }
 
 impl EventStream {
+    /// Sets whether each page has a summary in place of the many partition events of one cause.
+    #[must_use]
+    pub fn summarize(mut self, summarize: bool) -> Self {
+        self.query.summarize = summarize;
+        self
+    }
+
     /// Waits for a page that has events, or reports dropped ones. After an error it can be called again, and goes on
     /// where it was. If another cluster now answers at the same addresses, it goes on with that one's first event.
     pub async fn next(&mut self) -> Result<EventPage, InspectError> {

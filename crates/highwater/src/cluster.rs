@@ -3,20 +3,29 @@
 use std::process::ExitCode;
 
 use clap::Subcommand;
+use highwater_metadata::MoveGoal;
 use highwater_metadata::display::{Count, List, Text};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::failure::Failure;
 use crate::health::{ClusterState, State};
+use crate::moves::MoveOptions;
 use crate::options::Actions;
 use crate::output::{cell, show, table};
 
 const EXAMPLES: &str = "Examples:
   highwater cluster status -b broker-1:9092
   highwater cluster health || echo 'something is wrong'";
+const REBALANCE_EXAMPLES: &str =
+    "The controller goes on if this command ends. Run it again to wait, or to change the throttle.
 
-/// Show the cluster's nodes and health
+Examples:
+  highwater cluster rebalance --dry-run
+  highwater cluster rebalance --throttle 50MB
+  highwater cluster rebalance --cancel";
+
+/// Show the cluster's nodes and health, or rebalance it
 #[derive(Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Action {
@@ -26,6 +35,9 @@ pub enum Action {
     /// List what is wrong, and exit with 1 if anything is
     #[command(after_help = "Example:\n  highwater cluster health || echo 'something is wrong'")]
     Health,
+    /// Even out replicas and leaders over the brokers, with the fewest moves and with regard to racks
+    #[command(after_help = REBALANCE_EXAMPLES)]
+    Rebalance(MoveOptions),
 }
 
 #[derive(Serialize)]
@@ -51,11 +63,16 @@ struct BrokerStatus<'a> {
 }
 
 pub async fn run(Actions { action, options }: Actions<Action>) -> Result<ExitCode, Failure> {
-    let cluster = ClusterState::read(&options.admin()?).await?;
+    let admin = options.admin()?;
     match action {
-        Action::Status => show(options.json, &status(&cluster), status_text).map(|()| ExitCode::SUCCESS),
+        Action::Status => {
+            show(options.json, &status(&ClusterState::read(&admin).await?), status_text).map(|()| ExitCode::SUCCESS)
+        }
+        Action::Rebalance(moves) => {
+            moves.run(&admin, MoveGoal::Rebalance, options.json).await.map(|()| ExitCode::SUCCESS)
+        }
         Action::Health => {
-            let problems = cluster.problems();
+            let problems = ClusterState::read(&admin).await?.problems();
             let healthy = problems.is_empty();
             show(options.json, &json!({ "healthy": healthy, "problems": problems }), |_| {
                 format!("{}\n{}", if healthy { "healthy" } else { "not healthy" }, indented(&problems))

@@ -19,6 +19,8 @@ use crate::output::{json_line, remark};
 
 const EXAMPLES: &str = "Times are in UTC. With --json, each event is an object on a line of its own.
 
+The many partitions that one failure, drain or rebalance changes are summed up, unless --partitions, --topic or --json is given.
+
 Examples:
   highwater events
   highwater events --follow --topic orders";
@@ -35,17 +37,21 @@ pub struct Arguments {
     /// Only the events of this topic and its partitions
     #[arg(short, long, value_name = "TOPIC", value_parser = topic_name)]
     topic: Option<String>,
+    /// List each partition's changes in place of the summaries
+    #[arg(short, long)]
+    partitions: bool,
     #[command(flatten)]
     options: Options,
 }
 
-pub async fn run(Arguments { follow, topic, options }: Arguments) -> Result<ExitCode, Failure> {
+pub async fn run(Arguments { follow, topic, partitions, options }: Arguments) -> Result<ExitCode, Failure> {
     let inspector = Inspector::new(&options.admin()?);
-    let mut page = inspector.events(EventsQuery { topic: topic.clone(), ..EventsQuery::default() }).await?;
+    let summarize = !(partitions || options.json || topic.is_some());
+    let mut page = inspector.events(EventsQuery { topic: topic.clone(), summarize, ..EventsQuery::default() }).await?;
     if let Some(topic) = topic.as_ref().filter(|_| page.events.is_empty()) {
         remark(format_args!("There are no events of a topic called {topic}."));
     }
-    let mut stream = inspector.follow(&page, topic);
+    let mut stream = inspector.follow(&page, topic).summarize(summarize);
     loop {
         match print(&page, options.json) {
             Ok(()) if follow => {}
@@ -113,6 +119,12 @@ fn to_json(event: &Event) -> Value {
     let change = match &event.change {
         Change::BrokerState { before, after } => json!({ "before": before.to_string(), "after": after.to_string() }),
         Change::FeatureLevel { before, after } => json!({ "before": before, "after": after }),
+        Change::Moves { goal, state, throttle, partitions, moved } => {
+            json!({ "operation": kind(goal), "state": state, "throttle": throttle, "partitions": partitions, "moved": moved })
+        }
+        Change::MorePartitions { count, new_leaders, offline } => {
+            json!({ "partitions": count, "new_leaders": new_leaders, "offline": offline })
+        }
         Change::PartitionsAdded { before, after } => json!({ "before": before, "after": after }),
         Change::Setting { name, before, after } => json!({ "setting": name, "before": before, "after": after }),
         Change::Partition { before, after, election, .. } => {

@@ -2,6 +2,7 @@
 
 mod acl;
 mod alias;
+mod broker;
 mod chaos;
 mod check;
 mod cluster;
@@ -17,6 +18,7 @@ mod health;
 mod lines;
 mod local;
 mod log;
+mod moves;
 mod narrator;
 mod options;
 mod output;
@@ -68,6 +70,7 @@ enum Command {
     Transaction(Actions<transaction::Action>),
     Cluster(Actions<cluster::Action>),
     Config(Actions<config::Action>),
+    Broker(Actions<broker::Action>),
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
     Explain(explain::Arguments),
@@ -119,6 +122,7 @@ fn main() -> ExitCode {
         Command::Transaction(arguments) => block_on(transaction::run(arguments)),
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
         Command::Config(arguments) => block_on(config::run(arguments)),
+        Command::Broker(arguments) => block_on(broker::run(arguments)),
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),
         Command::Explain(arguments) => block_on(explain::run(arguments)),

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::Acl;
 use crate::display::{Count, List, Text};
 use crate::{
-    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, NodeId, Offset, PartitionRegistration, ProducerId,
-    Reason, Timestamp, TruncationCause,
+    BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, MoveGoal, MoveState, NodeId, Offset,
+    PartitionRegistration, ProducerId, Reason, Timestamp, TruncationCause,
 };
 
 /// An event. It displays as one line, without its sequence number and time.
@@ -30,6 +30,7 @@ impl Event {
         let of_change = match &self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
             Change::Partition { also, .. } => also.iter().map(Reason::required_level).max().unwrap_or_default(),
+            Change::Unregistered | Change::Moves { .. } => FeatureLevel::OPERATIONS,
             Change::TransactionAborted { .. } => FeatureLevel::TRANSACTIONS,
             _ => FeatureLevel::INITIAL,
         };
@@ -86,6 +87,15 @@ pub enum Change {
         before: BrokerState,
         after: BrokerState,
     },
+    Unregistered,
+    /// A drain or a rebalance started, got another throttle, or ended.
+    Moves {
+        goal: MoveGoal,
+        state: MoveState,
+        throttle: Option<u64>,
+        partitions: usize,
+        moved: usize,
+    },
     TopicCreated {
         partitions: usize,
         replication_factor: usize,
@@ -109,8 +119,7 @@ pub enum Change {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         also: Vec<Reason>,
     },
-    /// Summarizes the partitions of a topic that changed in one decision and got no event of their own. The reason is
-    /// that of the first.
+    /// Summarizes partitions that changed for one cause, in place of an event for each. The reason is that of the first.
     MorePartitions {
         count: usize,
         new_leaders: usize,
@@ -212,6 +221,10 @@ impl From<&PartitionRegistration> for ReplicaSets {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Each partition of a summary caught up at an offset of its own.
+        if let (Change::MorePartitions { .. }, Reason::CaughtUp { follower, .. }) = (&self.change, &self.reason) {
+            return write!(f, "{}: {}, because broker {follower} caught up", self.subject, self.change);
+        }
         write!(f, "{}: {}, because {}", self.subject, self.change, self.reason)?;
         let Change::Partition { after, election, also, .. } = &self.change else { return Ok(()) };
         also.iter().try_for_each(|reason| write!(f, " and {reason}"))?;
@@ -245,6 +258,24 @@ impl fmt::Display for Change {
             Self::ControllerActive { term, .. } => write!(f, "active in term {term}"),
             Self::Registered { epoch } => write!(f, "registered with epoch {epoch}"),
             Self::BrokerState { before, after } => write!(f, "{before} -> {after}"),
+            Self::Unregistered => write!(f, "removed from the cluster"),
+            Self::Moves { goal, state, throttle, partitions, moved } => {
+                let partitions = count(partitions, "partition");
+                match (state, goal) {
+                    (MoveState::Running, MoveGoal::Drain { .. }) => write!(f, "draining {partitions}")?,
+                    (MoveState::Running, MoveGoal::Rebalance) => write!(f, "rebalancing {partitions}")?,
+                    (MoveState::Done, MoveGoal::Drain { .. }) => write!(f, "drained, with {partitions} moved")?,
+                    (MoveState::Done, MoveGoal::Rebalance) => write!(f, "rebalanced, with {partitions} moved")?,
+                    (MoveState::Cancelled, MoveGoal::Drain { .. }) => {
+                        write!(f, "open to replicas again, with {moved} of {partitions} moved")?;
+                    }
+                    (MoveState::Cancelled, MoveGoal::Rebalance) => {
+                        write!(f, "rebalance cancelled, with {moved} of {partitions} moved")?;
+                    }
+                }
+                let throttle = throttle.filter(|_| *state == MoveState::Running);
+                throttle.iter().try_for_each(|rate| write!(f, " at {rate} bytes/s"))
+            }
             Self::TopicCreated { partitions, replication_factor } => {
                 write!(f, "created with {} of {}", count(partitions, "partition"), count(replication_factor, "replica"))
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::event_summary::fold_oldest;
 use crate::{Change, Event, Reason, Subject, Totals};
 
 /// A category is compacted when it has more events than this.
@@ -15,8 +16,11 @@ const RECENT: usize = 768;
 const FAIR_SHARE: usize = 48;
 /// Compaction keeps at most this many events in total.
 const COMPACTED_LIMIT: usize = 1536;
+/// Of the many partition events that one cause makes, compaction keeps at least this many of the newest.
+const RECENT_DETAILS: usize = 512;
+
 /// The latest events. Each category is bounded separately, and within one a busy topic or group evicts only its own
-/// events.
+/// events. The partition events of one failure or drain give way to a summary before they evict any other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     latest: u64,
@@ -62,7 +66,10 @@ impl History {
         let category = Arc::make_mut(self.categories.entry(EventCategory::of(&event)).or_default());
         category.push(Arc::new(event));
         if category.len() > CATEGORY_LIMIT {
-            *category = compacted(category);
+            *category = fold_oldest(category, COMPACTED_LIMIT, RECENT_DETAILS);
+            if category.len() > COMPACTED_LIMIT {
+                *category = compacted(category);
+            }
         }
     }
 }

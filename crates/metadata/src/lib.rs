@@ -3,9 +3,9 @@
 //!
 //! The modules import each other in one direction, and are best read in that order:
 //!
-//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `reason`, `report` and `health`.
-//! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event` and
-//!    `history`.
+//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `moves`, `reason`, `report` and `health`.
+//! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event`,
+//!    `event_summary` and `history`.
 //! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
 //! 4. What reads an image or asks for a change: `authorizer`, `query`, `explain` and `protocol`.
 //!
@@ -20,6 +20,7 @@ mod authorizer;
 mod deleted_topics;
 pub mod display;
 mod event;
+mod event_summary;
 pub mod explain;
 mod feature_level;
 mod health;
@@ -28,6 +29,7 @@ mod ids;
 mod image;
 mod json;
 mod lineage;
+mod moves;
 mod node;
 mod partition;
 pub mod protocol;
@@ -43,6 +45,7 @@ mod totals;
 pub use authorizer::*;
 pub use deleted_topics::*;
 pub use event::*;
+pub use event_summary::summarize;
 pub use feature_level::*;
 pub use health::*;
 pub use history::*;
@@ -50,6 +53,7 @@ pub use ids::*;
 pub use image::*;
 pub use json::*;
 pub use lineage::*;
+pub use moves::*;
 pub use node::*;
 pub use partition::*;
 pub use reason::*;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::report::Truncation;
-use crate::{Cause, Election, Fault, LeaderEpoch, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause};
+use crate::{
+    Cause, Election, Fault, LeaderEpoch, MoveGoal, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PartitionRegistration {
@@ -57,6 +59,16 @@ impl PartitionRegistration {
     /// Returns the fault that the replica's broker has reported, and must keep up to date.
     pub fn reported_fault(&self, replica: NodeId) -> Option<&Fault> {
         self.fault(replica).filter(|fault| !matches!(fault, Fault::DiskStalled { .. }))
+    }
+
+    /// Returns the replicas that the partition will have once any reassignment is complete.
+    pub fn target(&self) -> &[NodeId] {
+        self.reassignment.as_ref().map_or(&self.replicas, |it| &it.target)
+    }
+
+    /// Returns the drain or rebalance that is moving the partition.
+    pub fn move_goal(&self) -> Option<MoveGoal> {
+        self.reassignment.as_ref()?.goal
     }
 
     /// Returns the replicas that a reassignment is adding.
@@ -164,6 +176,9 @@ pub struct Reassignment {
     /// It needs [`FeatureLevel::OPERATIONS`](crate::FeatureLevel::OPERATIONS).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub throttle: Option<u64>,
+    /// The drain or rebalance that started it, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub goal: Option<MoveGoal>,
 }
 
 /// The facts that are needed to explain a partition after its events have left the cluster's history.

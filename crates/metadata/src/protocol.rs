@@ -12,7 +12,8 @@ pub use crate::report::{Report, Truncation};
 pub use crate::settings::Edit;
 use crate::{
     BrokerEpoch, BrokerHealth, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd,
-    MetadataOffset, NodeId, Offset, PartitionEpoch, PartitionId, ProducerId, StorageId, Timestamp, TopicId,
+    MetadataOffset, MoveAction, MoveGoal, NodeId, Offset, PartitionEpoch, PartitionId, PartitionMove, ProducerId,
+    StorageId, Timestamp, TopicId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,6 +135,12 @@ pub enum AdminRequest {
     AlterEntitySettings(Vec<EntitySettingsChange>),
     /// The replicas that each partition is to have, or `None` to cancel its reassignment.
     Reassign(Vec<(PartitionId, Option<Vec<NodeId>>)>),
+    /// Starts, plans or cancels a drain or a rebalance.
+    Move {
+        goal: MoveGoal,
+        action: MoveAction,
+    },
+    UnregisterBroker(NodeId),
     Elect {
         kind: ElectionKind,
         partitions: Vec<PartitionId>,
@@ -229,6 +236,8 @@ pub enum Reply {
     Created(Vec<Result<CreatedTopic, RequestError>>),
     /// The rules that each filter selected.
     RulesDeleted(Vec<Result<Vec<Arc<Acl>>, RequestError>>),
+    /// The moves that a drain or a rebalance would make.
+    Planned(Vec<PartitionMove>),
     /// The results of every other admin request.
     Results(Vec<Result<(), RequestError>>),
     Refused(RequestError),
@@ -257,6 +266,7 @@ pub enum RequestErrorKind {
     OtherCluster,
     DuplicateBroker,
     StaleBroker,
+    UnknownBroker,
     InvalidTopic,
     TopicExists,
     UnknownTopicOrPartition,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::display::{Brokers, Count, List, Seconds, Text};
-use crate::{FeatureLevel, LeaderEpoch, LogEnd, NodeId, Offset, Timestamp};
+use crate::{FeatureLevel, LeaderEpoch, LogEnd, MoveGoal, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +81,14 @@ pub enum Reason {
     PreferredLeader,
     /// Every target of a reassignment is in sync.
     ReassignmentComplete,
+    /// The change is a step of a drain or a rebalance.
+    Moving { goal: MoveGoal },
+    /// A drain or a rebalance was cancelled, and takes back a move.
+    MovesCancelled { goal: MoveGoal },
+    /// A drain or a rebalance takes back a move, because the broker that was to get the replica has stayed down.
+    MoveTargetDown { goal: MoveGoal, broker: NodeId },
+    /// A drain or a rebalance has reached its goal.
+    MovesComplete,
     /// An internal topic has fewer replicas than it should, and there is now a broker for another.
     ReplicationFactorShort { wanted: i16 },
     /// A setting that the controller acts on got this effective value.
@@ -186,6 +194,9 @@ impl Reason {
             | Self::RuntimeStalled { .. }
             | Self::LeaderCutOff { .. }
             | Self::Faulty { fault: Fault::DiskStalled { .. }, .. } => FeatureLevel::GREY_FAILURES,
+            Self::Moving { .. } | Self::MovesCancelled { .. } | Self::MoveTargetDown { .. } | Self::MovesComplete => {
+                FeatureLevel::OPERATIONS
+            }
             Self::MemberDidNotRevoke { .. }
             | Self::MemberDidNotRejoin { .. }
             | Self::MemberDidNotPoll { .. }
@@ -324,6 +335,10 @@ impl fmt::Display for Reason {
             Self::LogsCompared => write!(f, "the live replicas said where their logs end"),
             Self::PreferredLeader => write!(f, "the preferred leader is in sync again"),
             Self::ReassignmentComplete => write!(f, "every target of the reassignment is in sync"),
+            Self::Moving { goal } => write!(f, "{goal} is under way"),
+            Self::MovesCancelled { goal } => write!(f, "{goal} was cancelled"),
+            Self::MoveTargetDown { goal, broker } => write!(f, "{goal} gave up on broker {broker}, which stayed down"),
+            Self::MovesComplete => write!(f, "nothing is left to move"),
             Self::ReplicationFactorShort { wanted } => {
                 write!(f, "the topic should have {}", Count(i64::from(*wanted), "replica"))
             }

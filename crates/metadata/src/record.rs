@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Acl, CredentialChange};
 use crate::report::Report;
 use crate::{
-    BrokerEpoch, BrokerInfo, BrokerState, ConfigMap, FeatureLevel, IncarnationId, NodeId, PartitionChange,
-    PartitionRegistration, ProducerId, Reason, StorageId, Timestamp, TopicId,
+    BrokerEpoch, BrokerInfo, BrokerState, ConfigMap, FeatureLevel, IncarnationId, MoveOperation, NodeId,
+    PartitionChange, PartitionRegistration, ProducerId, Reason, StorageId, Timestamp, TopicId,
 };
 
 /// One entry of the metadata log, which holds one decision. Its records are applied atomically.
@@ -42,6 +42,14 @@ pub enum Record {
         id: NodeId,
         state: BrokerState,
         reason: Reason,
+    },
+    /// Forgets a fenced broker that holds no replica.
+    BrokerUnregistered {
+        id: NodeId,
+    },
+    /// Replaces the drain or rebalance that has the same goal.
+    MovesChanged {
+        operation: MoveOperation,
     },
     TopicCreated {
         id: TopicId,
@@ -113,6 +121,7 @@ impl Record {
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
             Self::Reported { report: Report::Rebalanced { reason, .. }, .. } => reason.required_level(),
             Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),
+            Self::BrokerUnregistered { .. } | Self::MovesChanged { .. } => FeatureLevel::OPERATIONS,
             Self::PartitionsChanged { reason, changes, .. } => {
                 let also = changes.iter().flat_map(|change| &change.also);
                 also.map(Reason::required_level).fold(reason.required_level(), Ord::max)

@@ -95,8 +95,12 @@ fn the_image_of_each_feature_level_keeps_its_form() {
     if env::var_os("UPDATE_GOLDEN").is_some() {
         let mut image = MetadataImage::default();
         let records = samples("record").into_iter().map(|sample| serde_json::from_value(sample).unwrap());
-        let kept =
-            records.filter(|record| !matches!(record, Record::TopicDeleted { .. } | Record::RulesRemoved { .. }));
+        let kept = records.filter(|record| {
+            !matches!(
+                record,
+                Record::TopicDeleted { .. } | Record::BrokerUnregistered { .. } | Record::RulesRemoved { .. }
+            )
+        });
         image.apply(MetadataOffset(1), &Entry { time: Timestamp(7), records: kept.collect() });
         image.deleted_topics.insert(TopicId::default());
         fs::write(path(FeatureLevel::LATEST.0), format!("{}\n", json!(image))).unwrap();

@@ -90,7 +90,9 @@ impl Observer {
             |event: &Arc<Event>| matches!(event.subject, Subject::Partition { .. } | Subject::Transaction { .. });
         let (minor, major): (Vec<_>, Vec<_>) = all.into_iter().rev().partition(is_minor);
         let all = minor.into_iter().take(LISTED_EVENTS).chain(major.into_iter().take(LISTED_EVENTS));
-        let events: BTreeMap<_, _> = all.chain(own).map(|event| (event.sequence, event)).collect();
+        // A summary has the sequence number of its first event.
+        let is_detail = |event: &Event| !matches!(event.change, Change::MorePartitions { .. });
+        let events: BTreeMap<_, _> = all.chain(own).map(|event| ((event.sequence, is_detail(&event)), event)).collect();
 
         let brokers = overview.brokers.iter().map(|broker| Broker {
             id: broker.id,
@@ -132,7 +134,7 @@ impl Observer {
 
     async fn events(&self, source: NodeId, topic: Option<String>) -> Vec<Arc<Event>> {
         let newest = Some(if topic.is_some() { LISTED_EVENTS } else { SEARCHED_EVENTS });
-        let query = EventsQuery { topic, newest, ..EventsQuery::default() };
+        let query = EventsQuery { summarize: topic.is_none(), topic, newest, ..EventsQuery::default() };
         if let Some(Answer::Events(page)) = self.ask(source, Query::Events(query)).await { page.events } else { vec![] }
     }
 

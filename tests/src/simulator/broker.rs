@@ -287,7 +287,7 @@ impl World {
                 cluster_id: None,
                 incarnation: process.incarnation_id(),
                 storage: StorageId(Uuid::from_u128(disk.generation.into())),
-                profile: BrokerInfo::default(),
+                profile: BrokerInfo { rack: self.plan.rack(id).map(|rack| rack.to_string()), ..BrokerInfo::default() },
                 stopped_cleanly: process.stopped_cleanly,
             };
             self.call(id, Request::Register(registration));

@@ -141,6 +141,7 @@ impl World {
     pub fn check_entry(&mut self, before: &MetadataImage, entry: &Entry) -> Checked {
         let image = self.quorum.image().clone();
         self.check_moves(entry)?;
+        self.check_operations(before, entry)?;
         entry.records.iter().filter_map(grey_move).for_each(|what| self.count(what));
         for broker in &mut self.brokers.0 {
             let registered = image.brokers.get(&broker.id).map_or(0, |it| it.incarnation.0.as_u128());
@@ -188,6 +189,8 @@ impl World {
         };
         if partition.isr.len() < partition.replicas.len() || partition.reassignment.is_some() {
             Some(format!("the ISR is not full: {partition:?}"))
+        } else if let Some(operation) = self.quorum.image().running_moves().next() {
+            Some(format!("an operation is still running: {operation:?}"))
         } else if !self.observations.acknowledged_in_calm {
             Some("no write has been acknowledged".to_owned())
         } else if self.plan.rebalance_seconds < 10

@@ -39,6 +39,9 @@ pub enum FaultKind {
     UnreachableController,
     Failover,
     Reassignment,
+    Drain,
+    Rebalance,
+    Removal,
     SettingChange,
     Election,
 }
@@ -63,6 +66,9 @@ impl FaultKind {
         (Self::UnreachableController, 15, 2),
         (Self::Failover, 40, 3),
         (Self::Reassignment, 30, 3),
+        (Self::Drain, 35, 4),
+        (Self::Rebalance, 30, 3),
+        (Self::Removal, 20, 2),
         (Self::SettingChange, 25, 2),
         (Self::Election, 25, 3),
     ];
@@ -142,6 +148,9 @@ impl World {
                 self.depose(restarted.into_iter(), lasting / 4)?;
             }
             FaultKind::Reassignment => self.reassign(),
+            FaultKind::Drain => self.drain(id),
+            FaultKind::Rebalance => self.rebalance(),
+            FaultKind::Removal => self.remove_brokers(),
             FaultKind::SettingChange => self.change_setting(),
             FaultKind::Election => {
                 let kind = if self.agenda.chance(25) { ElectionKind::Unclean } else { ElectionKind::Preferred };

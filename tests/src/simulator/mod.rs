@@ -23,6 +23,7 @@ mod health;
 mod ledger;
 mod log;
 mod network;
+mod operations;
 mod plan;
 mod replication;
 mod transactions;

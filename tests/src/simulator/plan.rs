@@ -16,6 +16,8 @@ pub const MOST_BROKERS: usize = 5;
 #[derive(Debug)]
 pub struct Plan {
     pub brokers: usize,
+    /// The number of racks, or 0 if the brokers have none.
+    pub racks: i32,
     pub replication_factor: usize,
     pub min_isr: usize,
     pub unclean: bool,
@@ -62,6 +64,7 @@ impl Plan {
         }
         Self {
             brokers: (replication_factor + rng.usize(0..=1)).clamp(3, MOST_BROKERS),
+            racks: pick(rng, &[0, 2, 3]),
             replication_factor,
             min_isr: pick(rng, &[1, 2, 2, 2, 2, 3]),
             unclean: rng.u32(0..6) == 0,
@@ -88,6 +91,10 @@ impl Plan {
     /// Returns how long a fault, or a request that was held up, may outlast the last one's start.
     pub fn aftermath(&self) -> Duration {
         Duration::from_millis((2 * self.outage_millis).max(6000) + 2000)
+    }
+
+    pub fn rack(&self, broker: NodeId) -> Option<i32> {
+        broker.0.checked_rem(self.racks)
     }
 
     pub fn broker_ids(&self) -> impl Iterator<Item = NodeId> + use<> {

@@ -119,7 +119,10 @@ impl World {
                 (self.calm_since, self.network.mishaps) = (Some(self.agenda.now()), 0);
                 self.agenda.after(Duration::ZERO, Event::Inspect);
             }
-            Event::Inspect => self.rescue(),
+            Event::Inspect => {
+                self.rescue();
+                self.undo_impossible_drains();
+            }
             Event::Trial(step) => return self.take_step(step),
         }
         Ok(())

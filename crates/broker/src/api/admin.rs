@@ -131,8 +131,13 @@ impl UnknownConfigBudget {
 
 /// Returns a snapshot with everything that the controller has committed so far, or else the latest snapshot.
 pub async fn recent_snapshot(services: &ApiServices) -> Arc<BrokerSnapshot> {
-    _ = current_image(services, Instant::now() + LISTING_TIMEOUT).await;
+    is_current(services).await;
     services.snapshot()
+}
+
+/// Waits briefly until this broker has everything that the controller has committed, and returns whether it has.
+pub async fn is_current(services: &ApiServices) -> bool {
+    current_image(services, Instant::now() + LISTING_TIMEOUT).await.is_ok()
 }
 
 /// Returns an image with everything that the controller has committed so far.

@@ -8,8 +8,8 @@ use highwater_log::{Log, SpanScan};
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::display::Excerpt;
 use highwater_metadata::query::{
-    Answer, EpochStart, EventsQuery, FollowerReport, GroupReport, Leading, OldestTransaction, OwnerQuery, OwnerSearch,
-    Query, QueryError, ReplicaReport, Response, Rights, Source,
+    Answer, EpochStart, EventsQuery, FollowerReport, GroupReport, Leading, MovesReport, OldestTransaction, OwnerQuery,
+    OwnerSearch, Query, QueryError, ReplicaReport, Response, Rights, Source,
 };
 use highwater_metadata::{Event, LeaderEpoch, MonotonicTime, PartitionId, Reason, TRANSACTIONS_TOPIC};
 use highwater_wire::WireError;
@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 use super::groups::unexpected;
 use super::inspect_views::{Views, read_log};
+use super::moves;
 use super::request::{ClientConnection, RequestContext};
 use super::response_buffer::ResponseBuffer;
 use super::services::ApiServices;
@@ -57,6 +58,11 @@ pub async fn answer(
     if let Query::Events(query) = &query {
         await_events(services, query, client).await;
     }
+    let moves = match query {
+        Query::Moves => moves::serve(services, None, client).await?,
+        Query::AlterMoves(alter) => moves::serve(services, Some(alter), client).await?,
+        _ => MovesReport::default(),
+    };
     let snapshot = services.snapshot();
     // The snapshot of a starting or stopped broker is incomplete, and must not be reported as the cluster's state.
     if !services.is_serving() {
@@ -96,6 +102,7 @@ pub async fn answer(
         Query::WhatIf(query) => {
             Answer::WhatIf(Box::new(super::what_if::answer(services, query, &source, client).await?))
         }
+        Query::Moves | Query::AlterMoves(_) => Answer::Moves(source.moves(moves)),
         Query::Overview(query) => Answer::Overview(source.overview(&query)),
         Query::Partitions(query) => Answer::Partitions(source.partitions(&query)?),
         Query::Partition(query) => {

@@ -21,6 +21,7 @@ mod inspect;
 mod inspect_views;
 mod limits;
 mod loggers;
+mod moves;
 mod offset_commits;
 mod permissions;
 mod producer_ids;

@@ -66,15 +66,15 @@ struct SendQueueGuard(Arc<FollowerSendQueue>);
 impl ReplicaFetcherManager {
     pub async fn run(self: Arc<Self>) {
         let subscriptions = &self.shared.subscriptions;
-        let mut known_brokers = 0;
+        let mut known_epoch = BrokerEpoch::default();
         loop {
-            let known = known_brokers;
+            let known = known_epoch;
             tokio::select! {
                 queue = subscriptions.next_unclaimed() => {
                     self.shared.env.spawn(ReplicaFetcher { manager: self.clone(), queue }.run());
                 }
-                snapshot = self.snapshots.wait_for(|snapshot| snapshot.image.brokers.len() != known) => {
-                    known_brokers = snapshot.image.brokers.len();
+                snapshot = self.snapshots.wait_for(|snapshot| snapshot.image.latest_broker_epoch() != known) => {
+                    known_epoch = snapshot.image.latest_broker_epoch();
                     let others = snapshot.image.brokers.keys().filter(|id| **id != self.shared.node_id);
                     others.for_each(|&id| drop(subscriptions.of(id)));
                 }

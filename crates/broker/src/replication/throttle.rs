@@ -232,7 +232,8 @@ mod tests {
         assert_eq!(brokers.for_replica(&topic, 1, &partition, two), None);
         assert_eq!(Rates::default().for_replica(&topic, 0, &partition, three), None);
 
-        let moving = Reassignment { original: vec![one, two], target: vec![one, three], throttle: Some(200) };
+        let moving =
+            Reassignment { original: vec![one, two], target: vec![one, three], throttle: Some(200), goal: None };
         partition.reassignment = Some(Arc::new(moving));
         assert_eq!(brokers.for_replica(&topic, 0, &partition, three), Some(Rates { receive: Some(200), ..brokers }));
         assert_eq!(brokers.for_replica(&topic, 1, &partition, two), None);

@@ -4,6 +4,8 @@
 mod acls;
 mod group_lag;
 mod groups;
+#[cfg(feature = "inspect")]
+mod moves;
 mod record_ends;
 mod replicas;
 mod settings;

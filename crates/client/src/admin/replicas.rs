@@ -6,6 +6,7 @@ use kafka_protocol::messages::alter_partition_reassignments_request::{Reassignab
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, BrokerId, ElectLeadersRequest, ListPartitionReassignmentsRequest,
+    UnregisterBrokerRequest,
 };
 
 use super::Admin;
@@ -76,6 +77,15 @@ impl Admin {
             }
             moves.sort_unstable_by(|left, right| left.partition.cmp(&right.partition));
             Ok(moves)
+        })
+        .await
+    }
+
+    /// Makes the cluster forget a broker. Highwater refuses one that is running or holds replicas.
+    pub async fn unregister_broker(&self, id: i32) -> Result<(), Error> {
+        let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
+        self.ask_controller("removing a broker", &request, |response| {
+            check_explained(response.error_code, &response.error_message, format_args!("removing broker {id}"))
         })
         .await
     }

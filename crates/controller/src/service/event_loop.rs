@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use highwater_metadata::display::Count;
 use highwater_metadata::protocol::{Reply, Request, RequestErrorKind};
-use highwater_metadata::{Change, Entry, Event, MetadataImage, MetadataOffset, Reason, Record};
+use highwater_metadata::{Change, Entry, Event, MetadataImage, MetadataOffset, Reason, Record, summarize};
 use highwater_rpc::controller::v1::Identity;
 use highwater_rpc::json::{self, run_blocking_if_large};
 use highwater_rpc::raft::v1::Decision;
@@ -172,25 +172,23 @@ impl ActiveController<'_> {
     fn log_events(&mut self) {
         let history = &self.image().history;
         let Some(logged) = self.logged.replace(history.latest()) else { return };
-        let mut lines = 0;
-        let mut unlisted = 0;
-        for event in history.since(logged) {
-            let partitions = match event.change {
-                Change::Partition { .. } => 1,
-                Change::MorePartitions { count, .. } => count,
-                _ => 0,
-            };
-            lines += partitions.min(1);
-            if partitions > 0 && lines > PARTITION_LINES {
-                unlisted += partitions;
+        let events: Vec<_> = history.since(logged).into_iter().cloned().collect();
+        let summarized = summarize(&events);
+        // Each unclean election has an event, so there may still be many.
+        let mut partition_lines = 0;
+        for event in &summarized {
+            partition_lines += usize::from(matches!(event.change, Change::Partition { .. }));
+            if matches!(event.change, Change::Partition { .. }) && partition_lines > PARTITION_LINES {
+                tracing::debug!("{event}");
             } else if is_alarming(event) {
                 tracing::warn!("{event}");
             } else {
                 tracing::info!("{event}");
             }
         }
-        if unlisted > 0 {
-            tracing::info!("{} changed as well; see `highwater events`", Count(unlisted as i64, "more partition"));
+        if partition_lines > PARTITION_LINES {
+            let unlisted = Count((partition_lines - PARTITION_LINES) as i64, "more partition");
+            tracing::info!("{unlisted} changed as well; see `highwater events`");
         }
     }
 }

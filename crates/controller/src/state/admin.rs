@@ -6,7 +6,7 @@ use highwater_metadata::{PartitionId, Reason};
 use super::builder::DecisionBuilder;
 use super::topics::{TopicCreator, find_partition};
 use super::transition::{ChangeRequest, Intent};
-use super::{access, reassignment, refusal, settings_changes, topics};
+use super::{access, moves, reassignment, refusal, settings_changes, topics};
 
 pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, RequestError> {
     Ok(Reply::Results(match request {
@@ -32,6 +32,11 @@ pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Resul
             };
             moves.into_iter().map(decide).collect()
         }
+        AdminRequest::Move { goal, action } => return moves::decide(builder, goal, action),
+        AdminRequest::UnregisterBroker(id) => match moves::unregister(builder, id) {
+            Err(refusal) if refusal.kind == RequestErrorKind::NotYet => return Err(refusal),
+            outcome => vec![outcome],
+        },
         AdminRequest::Elect { kind, partitions } => {
             if kind == ElectionKind::Unclean {
                 await_log_ends(builder, &partitions)?;

@@ -11,7 +11,6 @@ use highwater_metadata::{
 
 use super::builder::DecisionBuilder;
 use super::heartbeats::RECONNECT_GRACE;
-use super::settings::latest_epoch;
 use super::transition::ChangeRequest;
 use super::{reassignment, refusal};
 
@@ -97,7 +96,7 @@ impl BrokerRegistry {
                 }
             }
         }
-        let mut epoch = latest_epoch(builder.image());
+        let mut epoch = builder.image().latest_broker_epoch();
         for (id, registration) in self.deferred.extract_if(.., |_, it| !deferring || !must_wait(builder, it)) {
             let previous = builder.image().brokers.get(&id);
             if let Some(previous) = previous {

@@ -60,7 +60,12 @@ impl<'a> DecisionBuilder<'a> {
     pub fn push(&mut self, record: Record) {
         assert!(record.required_level() <= self.image().feature_level, "some node may not know {record:?}");
         self.image.to_mut().apply_record(self.wall, &record);
-        if matches!(record, Record::BrokerRegistered { .. } | Record::SettingsChanged { topic: None, .. }) {
+        if matches!(
+            record,
+            Record::BrokerRegistered { .. }
+                | Record::BrokerUnregistered { .. }
+                | Record::SettingsChanged { topic: None, .. }
+        ) {
             self.settings.refresh(&self.image);
         }
         self.records.push(record);

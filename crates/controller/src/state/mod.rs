@@ -19,6 +19,7 @@ mod cluster_health;
 mod feature_level;
 mod grey_failures;
 mod heartbeats;
+mod moves;
 mod placement;
 mod reassignment;
 mod settings;
@@ -45,6 +46,7 @@ use self::feature_level::VoterLevels;
 use self::grey_failures::GreyFailures;
 use self::heartbeats::HeartbeatTracker;
 pub use self::heartbeats::VoterReach;
+use self::moves::ReplicaMover;
 use self::settings::ControllerSettings;
 use self::succession::Succession;
 use self::unclean_recovery::UncleanRecoveries;
@@ -85,6 +87,7 @@ struct ActiveState {
     recoveries: UncleanRecoveries,
     grey_failures: GreyFailures,
     succession: Succession,
+    mover: ReplicaMover,
     /// The time of the last preferred leader election.
     rebalanced: MonotonicTime,
     deadline: Option<MonotonicTime>,
@@ -170,6 +173,7 @@ impl ControllerState {
             recoveries: UncleanRecoveries::default(),
             grey_failures: GreyFailures::default(),
             succession: Succession::default(),
+            mover: ReplicaMover::default(),
             rebalanced: now,
             deadline: Some(now),
         });
@@ -202,6 +206,7 @@ impl ControllerState {
         if rebalance {
             active.rebalanced = now;
         }
+        let mut mover = std::mem::take(&mut active.mover);
         self.heartbeats.observe(image, now);
         let polled = self.build_decision(image, now, wall, |builder, registry, grey_failures| {
             registry.update_broker_states(builder);
@@ -210,13 +215,18 @@ impl ControllerState {
             if rebalance {
                 admin::restore_preferred_leaders(builder);
             }
+            mover.review(builder);
         });
+        if let Some(active) = &mut self.active {
+            active.mover = mover;
+        }
         polled.map(|(records, ())| records).unwrap_or_default()
     }
 
     /// Returns the time of the next poll, if no event comes first. [`Self::poll`] and [`Self::decide`] update it.
     pub fn deadline(&self) -> Option<MonotonicTime> {
-        self.active.as_ref()?.deadline
+        let active = self.active.as_ref()?;
+        active.deadline.into_iter().chain(active.mover.deadline()).min()
     }
 
     fn health<'a>(&'a self, image: &'a MetadataImage, now: MonotonicTime) -> ClusterHealth<'a> {

@@ -2,7 +2,7 @@
 //!
 //! A partition's replicas are spread over as many racks as possible. Within that, leaders and replicas are spread
 //! evenly over the brokers, first within the topic and then across topics. Fenced and stopping brokers come last, and
-//! never lead.
+//! never lead. A drained broker gets nothing.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ struct Candidate {
     id: NodeId,
     rack: Option<String>,
     is_active: bool,
+    is_drained: bool,
     topic: Load,
     cluster: Load,
     /// For each broker, by index, the number of this broker's partitions that would fail over to it.
@@ -35,6 +36,7 @@ impl ReplicaPlacer {
             id: broker.id,
             rack: broker.profile.rack.clone(),
             is_active: broker.state == BrokerState::Active,
+            is_drained: image.is_drained(broker.id),
             topic: Load::default(),
             cluster: Load::default(),
             second_choice_counts: vec![0; image.brokers.len()],
@@ -57,7 +59,7 @@ impl ReplicaPlacer {
     /// Returns the replicas for one more partition. There are fewer if brokers are lacking, and none if no broker is
     /// active.
     pub fn place(&mut self, replication_factor: usize) -> Vec<NodeId> {
-        let active = self.brokers.iter().enumerate().filter(|(_, broker)| broker.is_active);
+        let active = self.brokers.iter().enumerate().filter(|(_, broker)| broker.is_active && !broker.is_drained);
         let least_led =
             active.min_by_key(|(_, it)| (it.topic.leaders, it.topic.replicas, it.cluster.leaders, it.cluster.replicas));
         let Some((leader, _)) = least_led else { return Vec::new() };
@@ -108,7 +110,7 @@ impl ReplicaPlacer {
 
     fn next_follower(&self, chosen: &[usize]) -> Option<usize> {
         let leader = &self.brokers[*chosen.first()?];
-        let free = self.brokers.iter().enumerate().filter(|(index, _)| !chosen.contains(index));
+        let free = self.brokers.iter().enumerate().filter(|(index, it)| !chosen.contains(index) && !it.is_drained);
         let best = free.min_by_key(|(index, it)| {
             let rack_mates = chosen.iter().filter(|other| it.rack.is_some() && self.brokers[**other].rack == it.rack);
             // Leaders are balanced separately, so only follower replicas count here.

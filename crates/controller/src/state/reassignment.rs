@@ -2,7 +2,7 @@
 
 use highwater_metadata::display::Count;
 use highwater_metadata::protocol::{RequestError, RequestErrorKind};
-use highwater_metadata::{NodeId, PartitionId, Reason};
+use highwater_metadata::{MoveGoal, NodeId, PartitionId, Reason};
 
 use super::builder::DecisionBuilder;
 use super::placement::ReplicaPlacer;
@@ -12,14 +12,29 @@ use super::transition::{ChangeRequest, Intent};
 
 pub fn begin(builder: &mut DecisionBuilder<'_>, id: PartitionId, target: &[NodeId]) -> Result<(), RequestError> {
     let (_, partition) = find_partition(builder.image(), id)?;
-    check_replicas(builder.image(), target)?;
-    if partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.target) != target {
+    check_replicas(builder.image(), target, &partition.replicas)?;
+    if partition.target() != target {
         builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent: Intent::Reassign(target) });
     }
     Ok(())
 }
 
+/// Cancels a reassignment, unless a running drain or rebalance would only start it again.
 pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), RequestError> {
+    let (name, partition) = find_partition(builder.image(), id)?;
+    let Some(owner) = builder.image().running_moves().find(|it| Some(it.goal) == partition.move_goal()) else {
+        return revert(builder, id, Reason::Operator);
+    };
+    let command = match owner.goal {
+        MoveGoal::Drain { broker } => format!("broker drain {broker}"),
+        MoveGoal::Rebalance => "cluster rebalance".to_owned(),
+    };
+    let message = format!("{name} is moved by {}; stop that with `highwater {command} --cancel`", owner.goal);
+    Err(refusal(RequestErrorKind::InvalidRequest, message))
+}
+
+/// Returns a partition to the replicas that it had before its reassignment, if that is safe.
+pub fn revert(builder: &mut DecisionBuilder<'_>, id: PartitionId, reason: Reason) -> Result<(), RequestError> {
     let (name, partition) = find_partition(builder.image(), id)?;
     let Some(reassignment) = &partition.reassignment else {
         return Err(refusal(RequestErrorKind::NoReassignment, format!("{name} is not being reassigned")));
@@ -38,7 +53,7 @@ pub fn cancel(builder: &mut DecisionBuilder<'_>, id: PartitionId) -> Result<(), 
         );
         return Err(refusal(RequestErrorKind::InvalidAssignment, message));
     }
-    builder.change(id, &ChangeRequest { reasons: &[Reason::Operator], intent: Intent::CancelReassignment });
+    builder.change(id, &ChangeRequest { reasons: &[reason], intent: Intent::CancelReassignment });
     Ok(())
 }
 

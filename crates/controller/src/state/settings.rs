@@ -74,14 +74,17 @@ impl ControllerSettings {
                 unclean: all.lowest(keys::UNCLEAN_LEADER_ELECTION_ENABLE),
             },
             session_timeouts: brokers.iter().map(|(id, file)| (*id, session_timeout(file))).collect(),
-            sources: (image.defaults.clone(), latest_epoch(image)),
+            sources: (image.defaults.clone(), image.latest_broker_epoch()),
             own,
         }
     }
 
     /// Recomputes the settings if their inputs in `image` have changed.
     pub fn refresh(self: &mut Arc<Self>, image: &MetadataImage) {
-        if self.sources.0 != image.defaults || self.sources.1 != latest_epoch(image) {
+        if self.sources.0 != image.defaults
+            || self.sources.1 != image.latest_broker_epoch()
+            || self.session_timeouts.len() != image.brokers.len()
+        {
             *self = Arc::new(Self::new(self.own.clone(), image));
         }
     }
@@ -101,10 +104,6 @@ impl ControllerSettings {
     pub fn session_timeout(&self, broker: NodeId) -> Duration {
         self.session_timeouts.get(&broker).copied().unwrap_or_else(|| self.own.get(keys::BROKER_SESSION_TIMEOUT_MS))
     }
-}
-
-pub fn latest_epoch(image: &MetadataImage) -> BrokerEpoch {
-    image.brokers.values().map(|broker| broker.epoch).max().unwrap_or_default()
 }
 
 fn internal_topics(all: &Sources<'_>) -> [InternalTopic; 2] {

@@ -194,8 +194,9 @@ pub fn find_partition(
     Ok((format!("{}/{}", topic.name, id.index), partition))
 }
 
-/// Checks that these are distinct, registered brokers, and that there is at least one.
-pub fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), RequestError> {
+/// Checks that these are distinct, registered brokers, and that there is at least one. A drained broker can only be
+/// among the partition's `current` replicas.
+pub fn check_replicas(image: &MetadataImage, replicas: &[NodeId], current: &[NodeId]) -> Result<(), RequestError> {
     let invalid = |message| Err(refusal(RequestErrorKind::InvalidAssignment, message));
     if replicas.is_empty() {
         return invalid("a partition needs at least one replica".to_owned());
@@ -203,6 +204,11 @@ pub fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), 
     for (place, id) in replicas.iter().enumerate() {
         if !image.brokers.contains_key(id) {
             return invalid(format!("broker {id} is not registered"));
+        }
+        if image.is_drained(*id) && !current.contains(id) {
+            return invalid(format!(
+                "broker {id} is drained; `highwater broker drain {id} --undo` lets it take replicas"
+            ));
         }
         if replicas[..place].contains(id) {
             return invalid(format!("broker {id} is assigned to the same partition twice"));
@@ -239,7 +245,7 @@ fn check_assignment(
 ) -> Result<(), RequestError> {
     let wanted = if earlier.is_empty() { assignment.first().map_or(0, Vec::len) } else { replication_factor(earlier) };
     for (index, replicas) in (earlier.len()..).zip(assignment) {
-        check_replicas(image, replicas)?;
+        check_replicas(image, replicas, &[])?;
         let message = if replicas.len() != wanted {
             format!("partition {index} is assigned {} replicas, and the ones before it {wanted}", replicas.len())
         } else if replicas.iter().all(|id| image.active_epoch(*id).is_none()) {
@@ -253,24 +259,25 @@ fn check_assignment(
 }
 
 fn check_replication_factor(image: &MetadataImage, replication_factor: usize) -> Result<(), RequestError> {
-    let registered = image.brokers.len();
-    let message = if replication_factor > registered {
-        format!("a replication factor of {replication_factor} needs as many brokers, and there are {registered}")
-    } else if image.brokers.keys().all(|id| image.active_epoch(*id).is_none()) {
-        "every broker is fenced or stopping".to_owned()
+    let usable = image.undrained_brokers().count();
+    let proviso = if usable < image.brokers.len() { ", apart from those that are drained" } else { "" };
+    let message = if replication_factor > usable {
+        format!("a replication factor of {replication_factor} needs as many brokers, and there are {usable}{proviso}")
+    } else if image.undrained_brokers().all(|id| image.active_epoch(id).is_none()) {
+        format!("every broker is fenced or stopping{proviso}")
     } else {
         return Ok(());
     };
     Err(refusal(RequestErrorKind::InvalidReplicationFactor, message))
 }
 
-/// Fills in the defaults of an internal topic. Its replication factor is capped at the number of registered brokers.
+/// Fills in the defaults of an internal topic. Its replication factor is capped at the number of undrained brokers.
 fn complete_internal_topic(image: &MetadataImage, defaults: &InternalTopic, new: &mut NewTopic) {
     if new.assignment.is_empty() {
-        let registered = i16::try_from(image.brokers.len()).unwrap_or(i16::MAX).max(1);
+        let usable = i16::try_from(image.undrained_brokers().count()).unwrap_or(i16::MAX).max(1);
         new.partitions.get_or_insert(defaults.partitions);
         let replication_factor = new.replication_factor.get_or_insert(defaults.replication_factor);
-        *replication_factor = registered.min(*replication_factor);
+        *replication_factor = usable.min(*replication_factor);
     }
     for (name, value) in &defaults.overrides {
         new.overrides.entry((*name).to_owned()).or_insert_with(|| value.clone());

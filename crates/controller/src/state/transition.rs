@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use highwater_metadata::{
-    Election, Fault, LeaderEpoch, MetadataImage, MonotonicTime, NodeId, PartitionChange, PartitionId,
+    Election, Fault, LeaderEpoch, MetadataImage, MonotonicTime, MoveGoal, NodeId, PartitionChange, PartitionId,
     PartitionRegistration, Reason, Reassignment,
 };
 
@@ -35,6 +35,14 @@ pub enum Intent<'a> {
     Elect(NodeId),
     UncleanElection,
     Reassign(&'a [NodeId]),
+    /// Like [`Self::Reassign`], as a step of a drain or a rebalance.
+    Move {
+        target: &'a [NodeId],
+        goal: MoveGoal,
+        throttle: Option<u64>,
+    },
+    /// Give the reassignment another throttle.
+    Throttle(Option<u64>),
     CancelReassignment,
     /// A replica has batches of this leader epoch, which is above the partition's. So the metadata was rolled back, and
     /// its ISR and eligible set cannot be trusted.
@@ -91,7 +99,9 @@ pub fn transition(
         }
     }
     match request.intent {
-        Intent::Reassign(target) => begin_reassignment(&mut next, target),
+        Intent::Reassign(target) => begin_reassignment(&mut next, target, None, None),
+        Intent::Move { target, goal, throttle } => begin_reassignment(&mut next, target, Some(goal), throttle),
+        Intent::Throttle(throttle) => next.reassignment.iter_mut().for_each(|it| Arc::make_mut(it).throttle = throttle),
         Intent::CancelReassignment => end_reassignment(&mut next, |reassignment| &reassignment.original),
         Intent::PassEpoch(_) => {
             next.leader = None;
@@ -127,8 +137,12 @@ pub fn transition(
         }
     }
     if next.reassignment.as_ref().is_some_and(|it| it.target.iter().all(|replica| next.isr.contains(replica))) {
-        end_reassignment(&mut next, |reassignment| &reassignment.target);
         reasons.push(Reason::ReassignmentComplete);
+        // Only a move that ends by its own copying is a step of its operation.
+        if let (Some(goal), Reason::CaughtUp { .. }) = (next.move_goal(), &reasons[0]) {
+            reasons.push(Reason::Moving { goal });
+        }
+        end_reassignment(&mut next, |reassignment| &reassignment.target);
         if next.leader.is_none() {
             next.leader = best(id, &next, &next.isr, cx);
             election = Some(Election::InSync);
@@ -290,14 +304,19 @@ fn remove_from_all_sets(partition: &mut PartitionRegistration, replica: NodeId) 
     partition.faults.retain(|(id, _)| *id != replica);
 }
 
-fn begin_reassignment(partition: &mut PartitionRegistration, target: &[NodeId]) {
+fn begin_reassignment(
+    partition: &mut PartitionRegistration,
+    target: &[NodeId],
+    goal: Option<MoveGoal>,
+    throttle: Option<u64>,
+) {
     let original = partition.reassignment.as_ref().map_or(&partition.replicas, |it| &it.original).clone();
     let leaving = partition.replicas.iter().filter(|replica| !target.contains(replica));
     partition.replicas = target.iter().chain(leaving).copied().collect();
     // Reordering the same replicas moves no data, so it completes at once.
     let moves_data = partition.replicas.len() > target.len().min(original.len());
     partition.reassignment =
-        moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec(), throttle: None }));
+        moves_data.then(|| Arc::new(Reassignment { original, target: target.to_vec(), throttle, goal }));
 }
 
 fn end_reassignment(partition: &mut PartitionRegistration, outcome: fn(&Reassignment) -> &Vec<NodeId>) {

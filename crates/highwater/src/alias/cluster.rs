@@ -26,11 +26,14 @@ pub struct ApiVersions {
     connection: Connection,
 }
 
-/// Print the cluster's id
+/// Print the cluster's id, or unregister a broker
 #[derive(Args)]
 pub struct Cluster {
-    #[arg(value_parser = ["cluster-id"])]
+    #[arg(value_parser = ["cluster-id", "unregister"])]
     action: String,
+    /// The broker to unregister
+    #[arg(short, long, required_if_eq("action", "unregister"))]
+    id: Option<i32>,
     #[command(flatten)]
     connection: Connection,
     /// A file of client properties
@@ -99,7 +102,12 @@ async fn describe_apis(admin: &Admin, broker: &Broker) -> String {
 impl Cluster {
     pub async fn run(mut self) -> Result<(), Failure> {
         self.connection.command_config = self.connection.command_config.or(self.config);
-        let id = self.connection.admin().await?.describe_cluster().await?.id;
+        let admin = self.connection.admin().await?;
+        if let Some(id) = self.id.filter(|_| self.action == "unregister") {
+            admin.unregister_broker(id).await?;
+            return print(&format!("Broker {id} is no longer registered."));
+        }
+        let id = admin.describe_cluster().await?.id;
         print(&format!("Cluster ID: {}", Text(&cell(id))))
     }
 }

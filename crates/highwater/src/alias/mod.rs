@@ -11,6 +11,7 @@ mod connection;
 mod consumer;
 mod groups;
 mod producer;
+mod reassign;
 mod topics;
 mod zookeeper;
 
@@ -44,6 +45,7 @@ enum Tool {
     KafkaConsumerGroups(groups::Arguments),
     KafkaMetadataQuorum(cluster::Quorum),
     KafkaReady(cluster::Ready),
+    KafkaReassignPartitions(reassign::Arguments),
     KafkaTopics(topics::Arguments),
 }
 
@@ -82,6 +84,7 @@ async fn run_tool(words: Vec<String>) -> Result<(), Failure> {
         Tool::KafkaConsumerGroups(arguments) => arguments.run().await,
         Tool::KafkaMetadataQuorum(arguments) => arguments.run().await,
         Tool::KafkaReady(arguments) => arguments.run().await,
+        Tool::KafkaReassignPartitions(arguments) => arguments.run().await,
         Tool::KafkaTopics(arguments) => arguments.run().await,
     }
 }

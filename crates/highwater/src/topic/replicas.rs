@@ -140,7 +140,11 @@ impl Elect {
 }
 
 pub async fn change_factor(admin: &Admin, name: &str, factor: usize, wait: bool) -> Result<(), Failure> {
-    let brokers = admin.describe_cluster().await?.brokers;
+    let mut brokers = admin.describe_cluster().await?.brokers;
+    // Only a cluster that has this query can have drained brokers.
+    if let Ok(report) = admin.describe_moves().await {
+        brokers.retain(|broker| !report.brokers.iter().any(|it| it.id.0 == broker.id && it.is_drained));
+    }
     let racks = brokers.iter().map(|broker| (broker.id, broker.rack.as_deref())).collect();
     let mut planner = Planner { racks, loads: BTreeMap::new() };
     for topic in admin.list_topics().await? {

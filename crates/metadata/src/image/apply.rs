@@ -6,8 +6,8 @@ use super::events::EventBuilder;
 use super::{MetadataImage, settings};
 use crate::report::Report;
 use crate::{
-    BrokerRegistration, BrokerState, Cause, Controller, Entry, MetadataOffset, PartitionChange, PartitionHistory,
-    PartitionRegistration, Reason, Record, Timestamp, Topic, TopicId,
+    BrokerRegistration, BrokerState, Cause, Controller, Entry, MetadataOffset, MoveGoal, PartitionChange,
+    PartitionHistory, PartitionRegistration, Reason, Record, Timestamp, Topic, TopicId,
 };
 
 impl MetadataImage {
@@ -59,6 +59,19 @@ impl MetadataImage {
                 broker.state = *state;
                 broker.cause = cause(reason);
                 broker.since = self.position;
+            }
+            Record::BrokerUnregistered { id } => {
+                let broker = self.brokers.remove(id).expect("a record names a registered broker");
+                settings::store(&mut self.broker_settings, id, &Default::default());
+                self.unregistered_epoch = self.unregistered_epoch.max(broker.epoch);
+                Arc::make_mut(&mut self.moves).retain(|operation| operation.goal != MoveGoal::Drain { broker: *id });
+            }
+            Record::MovesChanged { operation } => {
+                let moves = Arc::make_mut(&mut self.moves);
+                match moves.binary_search_by_key(&operation.goal, |known| known.goal) {
+                    Ok(place) => moves[place] = operation.clone(),
+                    Err(place) => moves.insert(place, operation.clone()),
+                }
             }
             Record::TopicCreated { id, name, overrides, partitions, reason: _ } => {
                 let overrides = Arc::new(overrides.clone());

@@ -8,8 +8,8 @@ use highwater_security::sasl::Mechanism;
 use super::MetadataImage;
 use crate::report::{Report, Truncation};
 use crate::{
-    Change, ConfigMap, Election, Event, History, NodeId, PartitionChange, PartitionId, Reason, Record, ReplicaSets,
-    Subject, Timestamp, Topic, Totals, TruncationCause,
+    Change, ConfigMap, Election, Event, History, MoveGoal, MoveOperation, MoveState, NodeId, PartitionChange,
+    PartitionId, Reason, Record, ReplicaSets, Subject, Timestamp, Topic, Totals, TruncationCause,
 };
 
 /// In one decision, this many partitions get their own event. The rest share one event for each topic.
@@ -77,6 +77,10 @@ impl EventBuilder {
                 let change = Change::BrokerState { before: image.brokers[id].state, after: *state };
                 self.add(Subject::Broker { id: *id }, change, reason);
             }
+            Record::BrokerUnregistered { id } => {
+                self.add(Subject::Broker { id: *id }, Change::Unregistered, &Reason::Operator);
+            }
+            Record::MovesChanged { operation } => self.moves(image, operation),
             Record::TopicCreated { name, partitions, reason, .. } => {
                 let replication_factor = partitions.first().map_or(0, |partition| partition.replicas.len());
                 let change = Change::TopicCreated { partitions: partitions.len(), replication_factor };
@@ -134,6 +138,20 @@ impl EventBuilder {
 
     fn add(&mut self, subject: Subject, change: Change, reason: &Reason) {
         self.events.push(Event { sequence: 0, time: self.time, subject, change, reason: reason.clone() });
+    }
+
+    /// Progress alone is no event.
+    fn moves(&mut self, image: &MetadataImage, operation: &MoveOperation) {
+        let MoveOperation { goal, state, throttle, .. } = *operation;
+        if image.move_operation(goal).is_some_and(|before| (before.state, before.throttle) == (state, throttle)) {
+            return;
+        }
+        let subject = match goal {
+            MoveGoal::Drain { broker } => Subject::Broker { id: broker },
+            MoveGoal::Rebalance => Subject::Cluster,
+        };
+        let change = Change::Moves { goal, state, throttle, partitions: operation.total, moved: operation.moved() };
+        self.add(subject, change, if state == MoveState::Done { &Reason::MovesComplete } else { &Reason::Operator });
     }
 
     fn access(&mut self, change: Change, reason: &Reason) {

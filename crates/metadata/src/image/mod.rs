@@ -4,6 +4,7 @@ mod apply;
 mod events;
 #[cfg(test)]
 mod lineage_tests;
+mod moves;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::access::{AclSet, Credential, Hash, Users};
 use crate::{
     BrokerEpoch, BrokerRegistration, BrokerState, ConfigMap, Controller, DeletedTopics, Descent, EntryId, FeatureLevel,
-    History, Lineage, MetadataOffset, NodeId, PartitionId, PartitionRegistration, ProducerId, Topic, TopicId,
+    History, Lineage, MetadataOffset, MoveOperation, NodeId, PartitionId, PartitionRegistration, ProducerId, Topic,
+    TopicId,
 };
 
 /// The cluster's metadata at one position. A clone shares its topics and partitions, and applying a record replaces
@@ -49,6 +51,12 @@ pub struct MetadataImage {
     pub feature_level: FeatureLevel,
     #[serde(default)]
     pub lineage: Lineage,
+    /// The latest drain of each broker, and the latest rebalance, in the order of their goals.
+    #[serde(default)]
+    pub moves: Arc<Vec<MoveOperation>>,
+    /// The highest epoch of a broker that has been unregistered.
+    #[serde(default)]
+    pub unregistered_epoch: BrokerEpoch,
 }
 
 impl MetadataImage {

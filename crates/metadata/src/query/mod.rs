@@ -4,6 +4,7 @@
 
 mod groups;
 mod log;
+mod moves;
 mod trace;
 mod transactions;
 mod voters;
@@ -20,6 +21,7 @@ pub use self::log::{
     BatchReport, BytesPrefix, CompactionReport, IndexReport, LogQuery, LogReport, LogWindow, RecordReport,
     RecordStanding, RetentionReport, SegmentCompaction, SegmentReport,
 };
+pub use self::moves::{AlterMoves, BrokerHoldings, MovesReport};
 pub use self::trace::{BatchTrace, ReaderReport, TraceQuery, TraceReport};
 pub use self::transactions::{
     AbortedByElection, OldestTransaction, Owner, OwnerQuery, OwnerSearch, SpanKind, TransactionSpan,
@@ -30,7 +32,7 @@ use crate::display::{Excerpt, Text};
 use crate::{
     Address, BrokerRegistration, BrokerState, Cause, Change, Controller, Event, Fault, FeatureLevel, LeaderEpoch,
     LogEnd, MetadataImage, MetadataOffset, NodeId, Offset, PartitionId, PartitionRegistration, Subject, Suspicion,
-    Timestamp, Topic, TopicId,
+    Timestamp, Topic, TopicId, summarize,
 };
 
 pub const VERSION: u32 = 1;
@@ -51,7 +53,7 @@ pub struct Response {
     pub result: Result<Answer, QueryError>,
 }
 
-/// A query. None changes anything, so each is safe to retry.
+/// A query. Each is safe to retry, and only [`Query::AlterMoves`] changes anything.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Query {
@@ -65,6 +67,8 @@ pub enum Query {
     Rebalances(GroupQuery),
     Voters,
     Group(GroupQuery),
+    Moves,
+    AlterMoves(AlterMoves),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +88,7 @@ pub enum Answer {
     /// Each voter, with its report if it has answered.
     Voters(Vec<(NodeId, Option<VoterReport>)>),
     Group(Box<GroupReport>),
+    Moves(MovesReport),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -108,6 +113,9 @@ pub enum QueryError {
     /// The caller is not authorized. This does not reveal whether the topic exists.
     #[error("{}", Text(problem))]
     Denied { problem: String },
+    /// A query about moves was refused, with this error code of Kafka's.
+    #[error("{}", Text(problem))]
+    Refused { code: i16, problem: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,11 +133,13 @@ pub struct EventsQuery {
     /// taken for one of the first level.
     #[serde(default)]
     pub feature_level: FeatureLevel,
+    /// Whether the many partition events of one cause are replaced by a summary.
+    pub summarize: bool,
 }
 
 impl Default for EventsQuery {
     fn default() -> Self {
-        Self { after: 0, topic: None, newest: None, wait_ms: 0, feature_level: FeatureLevel::LATEST }
+        Self { after: 0, topic: None, newest: None, wait_ms: 0, feature_level: FeatureLevel::LATEST, summarize: false }
     }
 }
 
@@ -370,7 +380,7 @@ impl Query {
             Self::Partition(PartitionQuery { topic, .. }) | Self::Partitions(PartitionsQuery { topic, .. }) => {
                 Some(topic)
             }
-            Self::Overview(_) | Self::Group(_) => None,
+            Self::Overview(_) | Self::Group(_) | Self::Moves | Self::AlterMoves(_) => None,
         }
     }
 
@@ -454,9 +464,35 @@ impl Source<'_> {
         let mut events = self.image.history.since(query.after);
         let dropped = latest.saturating_sub(query.after).saturating_sub(events.len() as u64);
         events.retain(|event| query.matches(event, self.rights));
-        let older = events.len().saturating_sub(query.newest.unwrap_or(usize::MAX));
-        let events = events.into_iter().skip(older).cloned().collect();
+        let mut events: Vec<_> = events.into_iter().cloned().collect();
+        if query.summarize {
+            events = summarize(&events);
+        }
+        events.drain(..events.len().saturating_sub(query.newest.unwrap_or(usize::MAX)));
         EventPage { cluster_id: self.image.cluster_id.clone(), events, latest, dropped }
+    }
+
+    /// Adds the brokers and the operations to a report, and takes the topics that the caller may not describe out of its plan.
+    pub fn moves(&self, mut report: MovesReport) -> MovesReport {
+        let holdings = |broker: &Arc<BrokerRegistration>| {
+            let BrokerSummary { id, state, address, rack, .. } = self.summary(broker);
+            let is_drained = self.image.is_drained(id);
+            BrokerHoldings { id, state, address, rack, is_drained, replicas: 0, leaders: 0, incoming: 0, outgoing: 0 }
+        };
+        report.brokers = self.image.brokers.values().map(holdings).collect();
+        for (_, partition) in self.image.partitions() {
+            for id in &partition.replicas {
+                let Ok(place) = report.brokers.binary_search_by_key(id, |broker| broker.id) else { continue };
+                let broker = &mut report.brokers[place];
+                broker.replicas += 1;
+                broker.leaders += usize::from(partition.leader == Some(*id));
+                broker.incoming += usize::from(partition.adding().any(|added| added == *id));
+                broker.outgoing += usize::from(!partition.target().contains(id));
+            }
+        }
+        report.operations = self.image.moves.to_vec();
+        report.plan.retain(|step| (self.rights)(Operation::Describe, Resource::Topic(&step.topic)));
+        report
     }
 
     /// Adds the origin and the latest rebalance to what a coordinator has said about a group.

@@ -70,6 +70,8 @@ pub enum LinkError {
     Refused(RequestError),
     #[error("another process has registered as broker {0}; give each broker its own node.id")]
     Replaced(NodeId),
+    #[error("broker {0} was removed from the cluster while it was cut off; start it again to join as a new broker")]
+    Unregistered(NodeId),
     #[error("the controller at {address} is node {found}, not node {wanted}; correct controller.quorum.voters")]
     OtherVoter { address: Address, found: NodeId, wanted: NodeId },
     #[error("cannot read the controller's metadata: {0}; run the same release on all nodes")]
@@ -301,9 +303,12 @@ impl Link {
         };
         let _ = self.epoch.set(epoch);
         let id = self.config.registration.id;
-        let replaced = |image: &Arc<MetadataImage>| image.brokers.get(&id).is_some_and(|broker| broker.epoch > epoch);
-        let _ = self.images.subscribe().wait_for(replaced).await;
-        self.fail(LinkError::Replaced(id));
+        let has_ended = |image: &Arc<MetadataImage>| match image.brokers.get(&id) {
+            Some(broker) => broker.epoch > epoch,
+            None => image.latest_broker_epoch() >= epoch,
+        };
+        let is_gone = self.images.subscribe().wait_for(has_ended).await.is_ok_and(|it| !it.brokers.contains_key(&id));
+        self.fail(if is_gone { LinkError::Unregistered(id) } else { LinkError::Replaced(id) });
     }
 
     async fn register(&self) -> Result<BrokerEpoch, LinkError> {

@@ -186,6 +186,8 @@ layouts! {
         resources: [{ resource_type: i8, resource_name: string, configs: [{ name: string, value: string }] }],
         validate_only: bool,
     }
+    AlterReplicaLogDirs 0..=2:
+    AlterReplicaLogDirsRequest { dirs: [{ path: string, topics: [{ name: string, partitions: [i32] }] }] }
     DescribeLogDirs 0..=5:
     DescribeLogDirsRequest { topics: [{ topic: string, partitions: [i32] }] }
     SaslAuthenticate 0..=2:
@@ -235,6 +237,8 @@ layouts! {
     }
     DescribeProducers 0..=0:
     DescribeProducersRequest { topics: [{ name: string, partition_indexes: [i32] }] }
+    UnregisterBroker 0..=0:
+    UnregisterBrokerRequest { broker_id: i32 }
     DescribeTransactions 0..=0:
     DescribeTransactionsRequest { transactional_ids: [string] }
     ListTransactions 0..=2:

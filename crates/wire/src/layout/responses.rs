@@ -212,6 +212,10 @@ layouts! {
         throttle_time_ms: i32,
         responses: [{ error_code: i16, error_message: string, resource_type: i8, resource_name: string }],
     }
+    AlterReplicaLogDirsResponse {
+        throttle_time_ms: i32,
+        results: [{ topic_name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
     DescribeLogDirsResponse {
         throttle_time_ms: i32, error_code: i16 since 3,
         results: [{
@@ -305,6 +309,7 @@ layouts! {
             }],
         }],
     }
+    UnregisterBrokerResponse { throttle_time_ms: i32, error_code: i16, error_message: string }
     DescribeTransactionsResponse {
         throttle_time_ms: i32,
         transaction_states: [{

@@ -34,7 +34,9 @@ impl Api for DescribeLogDirs {
             snapshot.topics.values().filter(|local| cx.client.permissions(&snapshot).may_describe(&local.topic.name));
         let visible: Vec<_> = visible.cloned().collect();
         let directory = cx.services.env.blocking(move || describe_directory(&services, &visible, &request)).await;
-        DescribeLogDirsResponse::default().with_results(vec![directory])
+        // Kafka cordons a directory to keep new replicas away from it.
+        let is_cordoned = cx.version >= 5 && snapshot.image.is_drained(cx.services.node_id);
+        DescribeLogDirsResponse::default().with_results(vec![directory.with_is_cordoned(is_cordoned)])
     }
 }
 

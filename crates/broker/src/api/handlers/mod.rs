@@ -12,6 +12,7 @@ mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod alter_configs;
 mod alter_partition_reassignments;
+mod alter_replica_log_dirs;
 mod alter_user_scram_credentials;
 mod api_versions;
 mod consumer_group_describe;
@@ -59,6 +60,7 @@ mod share_group_heartbeat;
 mod streams_group_heartbeat;
 mod sync_group;
 mod txn_offset_commit;
+mod unregister_broker;
 mod write_txn_markers;
 
 use bytes::{Bytes, BytesMut};
@@ -153,6 +155,7 @@ apis![
     delete_acls::DeleteAcls,
     describe_configs::DescribeConfigs,
     alter_configs::AlterConfigs,
+    alter_replica_log_dirs::AlterReplicaLogDirs,
     describe_log_dirs::DescribeLogDirs,
     sasl_authenticate::SaslAuthenticate,
     create_partitions::CreatePartitions,
@@ -167,6 +170,7 @@ apis![
     describe_quorum::DescribeQuorum,
     describe_cluster::DescribeCluster,
     describe_producers::DescribeProducers,
+    unregister_broker::UnregisterBroker,
     describe_transactions::DescribeTransactions,
     list_transactions::ListTransactions,
     consumer_group_heartbeat::ConsumerGroupHeartbeat,

@@ -7,6 +7,8 @@ mod feature_level;
 mod grey_failures;
 mod heartbeats;
 mod isr;
+mod move_plans;
+mod moves;
 mod topics;
 
 use std::collections::BTreeMap;
