@@ -92,10 +92,10 @@ class Lab:
         response = ask(SimpleNamespace(connect=lambda *_: self.connect()), "DescribeQuorum", 0, topics=topics)
         return response.error_code == 0
 
-    def look(self) -> dict[tuple[str, int], tuple[int | None, set[int]]]:
+    def look(self, via: int | None = None) -> dict[tuple[str, int], tuple[int | None, set[int]]]:
         """Returns each partition's leader and ISR. A leader that the metadata names, but that is out, is none."""
         seen = {}
-        with self.connect() as connection:
+        with self.connect(via) as connection:
             for topic in {topic for topic, _ in self.partitions}:
                 for index, it in connection.metadata(topic)[2].items():
                     seen[topic, index] = (it.leader, it.isr) if it.leader in self.brokers() else (None, set())
@@ -119,7 +119,7 @@ class Lab:
 
     def check(self, forecast: dict, changed: set[int]) -> None:
         lines = {(line["topic"], line["partition"]): line for line in forecast["partitions"]}
-        has_quorum = forecast["quorum"]["after"]
+        has_quorum, began = forecast["quorum"]["after"], time.monotonic()
         until(lambda: self.has_quorum() == has_quorum, 20, "the quorum is as foretold")
         if has_quorum:
             for broker in self.brokers():
@@ -141,8 +141,10 @@ class Lab:
         # It must also stay so, until every election that could still come has had its time.
         offline = [self.partitions[name].replicas for name, (leader, _) in self.look().items() if not leader]
         may_elect = any(changed & {*replicas} and {*replicas} - self.out for replicas in offline)
-        waits = [ELECTION_WAIT * may_elect, SILENCE["controller"] * bool(changed & CONTROLLERS & self.out)]
-        time.sleep(max(*waits, SILENCE["broker"] * (not has_quorum)))
+        silence = max(
+            SILENCE["controller"] * bool(changed & CONTROLLERS & self.out), SILENCE["broker"] * (not has_quorum)
+        )
+        time.sleep(max(ELECTION_WAIT * may_elect, began + silence - time.monotonic()))
         until(is_as_foretold, 5, wrong)
 
         for name, (leader, isr) in self.look().items():

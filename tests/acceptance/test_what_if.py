@@ -93,7 +93,8 @@ def test_other_faults_do_what_was_foretold(lab, fault, out, remedy):
         for step in remedy.split("; "):
             lab.run("fault", *step.split())
         lab.out = set()
-        until(lambda: all(len(isr) == 3 for _, isr in lab.look().values()), what="whole ISRs")
+        # A broker that was cut off may not have heard yet that it left them.
+        until(lambda: all(len(isr) == 3 for via in lab.ports for _, isr in lab.look(via).values()), what="whole ISRs")
 
 
 def test_a_broker_that_is_cut_off_is_not_believed_and_the_controllers_own_settings_count(tmp_path):

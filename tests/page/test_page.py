@@ -60,9 +60,11 @@ def test_a_lesson_is_stepped_through_to_a_tail_that_is_cut(page, up):
     for part in 1, 2, 3:
         expect(page.locator("#lesson")).to_contain_text(f"part {part} of 4")
         if part == 3:
+            page.get_by_role("button", name="Just show me").click()
+            expect(page.locator("#lesson")).to_contain_text("The answer")
             expect(page.locator(".log-row[data-broker='1']")).to_contain_text("thinks that it leads")
             expect(page.locator("#nodes")).to_contain_text("active, term")
-        page.get_by_role("button", name="Next").click()
+        page.locator("#lesson").get_by_role("button", name="Next").click()
     expect(page.locator(".log-row[data-broker='1']")).to_contain_text("cut: offsets 5 to 7")
     expect(page.locator("#lesson")).to_contain_text("Every expectation was met")
     page.get_by_role("button", name="Leave the lesson").click()

@@ -53,13 +53,20 @@ function meaningOf(name) {
   return MEANINGS.get(name.toLowerCase()) ?? MEANINGS.get(name.toLowerCase().replace(/s$/, ""));
 }
 
-/** Puts a floating element below another, or else above it. @param {Element} it @param {Element} by */
-export function placeBeside(it, by) {
+/**
+ * Puts a floating element below another, or else above it.
+ * @param {Element} it @param {Element} by @param {Element | null} [spared] It goes to the right of this, if it fits.
+ */
+export function placeBeside(it, by, spared) {
   if (!(it instanceof HTMLElement)) return;
   const { left, top, bottom } = by.getBoundingClientRect();
-  const fitsBelow = bottom + it.offsetHeight + 2 * MARGIN <= innerHeight;
-  it.style.left = `${Math.max(MARGIN, Math.min(left, innerWidth - it.offsetWidth - 3 * MARGIN))}px`;
-  it.style.top = `${fitsBelow ? bottom + MARGIN : Math.max(MARGIN, top - it.offsetHeight - MARGIN)}px`;
+  const [maxLeft, maxTop] = [innerWidth - it.offsetWidth - 3 * MARGIN, innerHeight - it.offsetHeight - MARGIN];
+  const beyond = (spared?.getBoundingClientRect().right ?? Infinity) + MARGIN;
+  const place =
+    beyond <= maxLeft
+      ? [beyond, Math.min(top, maxTop)]
+      : [Math.min(left, maxLeft), bottom + MARGIN <= maxTop ? bottom + MARGIN : top - it.offsetHeight - MARGIN];
+  [it.style.left, it.style.top] = place.map((pixels) => `${Math.max(MARGIN, pixels)}px`);
 }
 
 /** @param {EventTarget | null} target */

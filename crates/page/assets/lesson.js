@@ -25,8 +25,7 @@ export function lessonSection(lesson) {
   const link = { href: `page/lab/theory?${new URLSearchParams({ link: theory ?? "" })}`, target: "_blank" };
   const story = box(
     "div.story",
-    box("h2", state === "starting" ? "Lesson" : `Lesson, part ${chapter} of ${chapters}`),
-    box("h3", title),
+    box("hgroup", box("h3", title), box("h2", state === "starting" ? "Lesson" : `part ${chapter} of ${chapters}`)),
     box("p", state === "starting" ? "Starting a cluster of its own…" : explained(narration, seen)),
     box(
       "div.actions",
@@ -47,7 +46,7 @@ function prediction({ text, choices, chosen, right }, isAsking, seen) {
     const buttons = choices.map((label, choice) => lessonButton(label, { do: "predict", choice }, "choice"));
     return box("div.question", asked, buttons);
   }
-  const guess = chosen !== null && chosen !== right && box("p", `You predicted: ${choices[chosen]}`);
+  const guess = chosen !== null && chosen !== right && box("small", `You predicted: ${choices[chosen]}`);
   const [tone, verdict] = chosen === right ? ["good", "✓ As you predicted"] : ["accent", "The answer"];
   const answer = right !== null && box("p", box(`span.badge.${tone}`, verdict), ` ${choices[right]}`);
   return make("div.question", { role: "status" }, asked, guess, answer);
@@ -61,7 +60,7 @@ function steps(lesson) {
     return box(`li.${mark}`, box("code", text), result ? box("pre", result) : null);
   });
   const failure = lesson.error && box("li.failed", box("pre", lesson.error));
-  return (rows.length > 0 || failure) && box("ol.steps", rows, failure);
+  return (rows.length > 0 || failure) && make("ol.steps", { tabindex: 0, "aria-label": "Steps" }, rows, failure);
 }
 
 /**

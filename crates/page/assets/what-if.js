@@ -40,7 +40,7 @@ async function follow(button, signal) {
   const draw = (answer) => {
     if (signal.aborted) return;
     show("what-if", content(fault, answer));
-    placeBeside(panel, button.closest(".faults") ?? button);
+    placeBeside(panel, button, button.closest("aside"));
   };
   for (let pause = DELAY_MS; ; pause = REFRESH_MS) {
     await new Promise((resolve) => setTimeout(resolve, pause));
