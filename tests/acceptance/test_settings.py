@@ -278,9 +278,10 @@ def test_kafka_configs(cluster, tmp_path):
     assert done == "Completed updating config for broker 2.\n"
     sh(f"{broker} --alter --delete-config log.cleaner.threads")
     chain = "STATIC_BROKER_CONFIG:log.retention.hours=100, DEFAULT_CONFIG:log.retention.ms=604800000"
+    chain = f"DYNAMIC_BROKER_CONFIG:log.retention.ms=9000000, {chain}"
     assert sh(f"{broker} --describe").splitlines() == [
         "Dynamic configs for broker 2 are:",
-        f"  log.retention.ms=9000000 sensitive=false synonyms={{DYNAMIC_BROKER_CONFIG:log.retention.ms=9000000, {chain}}}",
+        f"  log.retention.ms=9000000 sensitive=false synonyms={{{chain}}}",
     ]
     sh(f"{broker} --alter --delete-config log.retention.ms")
     assert "  ssl.key.password=null sensitive=true synonyms={}" in sh(f"{broker} --describe --all")

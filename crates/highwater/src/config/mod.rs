@@ -3,6 +3,7 @@
 mod values;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use highwater_client::Admin;
@@ -10,6 +11,7 @@ use highwater_client::admin::{Resource, SettingChange, SettingSource};
 use highwater_metadata::display::Text;
 use highwater_metadata::settings::{Setting, SettingError};
 use serde_json::json;
+use tokio::time::timeout;
 
 use self::values::Value;
 use crate::failure::Failure;
@@ -17,6 +19,7 @@ use crate::options::{Actions, broker_id, name_and_value, short_name, topic_name}
 use crate::output::{remark, show};
 use crate::topic::check_named_once;
 
+const REMARK_TIMEOUT: Duration = Duration::from_secs(3);
 const EXAMPLES: &str = "Examples:
   highwater config list
   highwater config set log.retention.ms=60000
@@ -138,8 +141,9 @@ async fn set(admin: &Admin, resource: &Resource, settings: &[(String, String)], 
         remark(format_args!("{}: {}", row.name, row.description));
     }
     if *resource == Resource::Cluster {
-        // The change is made, so a failure to look for these must not fail the command.
-        let values = values::read(admin, resource).await.unwrap_or_default();
+        // The change is made, so a broker that does not answer must neither fail the command nor hold it up.
+        let values = timeout(REMARK_TIMEOUT, values::read(admin, resource)).await;
+        let values = values.ok().and_then(Result::ok).unwrap_or_default();
         for Value { setting, brokers } in values.iter().filter(|value| value.setting.source == SettingSource::Broker) {
             for id in brokers.iter().flatten().filter(|_| set.contains_key(&setting.name)) {
                 remark(format_args!("Broker {id} keeps its own value of {}.", setting.name));
