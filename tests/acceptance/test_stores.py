@@ -64,7 +64,13 @@ def test_a_store_that_cannot_be_opened_stops_the_node_with_the_cause_and_no_pass
     for name in "keytool.jks", "openssl.p12":
         whole = (stores.root / name).read_bytes()
         (stores.root / f"cut-{name}").write_bytes(whole[: len(whole) // 2])
+    # The key's length is at byte 29, after an alias of three letters. The count of its certificates follows the key.
+    damaged = bytearray((stores.root / "keytool.jks").read_bytes())
+    damaged[33 + int.from_bytes(damaged[29:33], "big")] = 0xFF
+    (stores.root / "count.jks").write_bytes(damaged)
+    unchecked = {"ssl.truststore.location": stores.root / "count.jks", "ssl.truststore.password": ""}
     for keystore, change, expected in [
+        ("openssl.p12", unchecked, "an entry reaches beyond the end"),
         ("keytool.jks", {"ssl.keystore.password": "hunter2"}, "ssl.keystore.password is wrong"),
         ("keytool.jks", {"ssl.key.password": "hunter2"}, "check ssl.key.password"),
         ("openssl.p12", {"ssl.keystore.password": "hunter2"}, "ssl.keystore.password is wrong"),

@@ -1,6 +1,6 @@
 //! Reads Java's key and trust stores, in the JKS and PKCS #12 formats.
 
-use jks::common::{MAGIC, WHITENER_MESSAGE};
+use jks::common::{MAGIC, PRIVATE_KEY_TAG, VERSION_01, WHITENER_MESSAGE};
 use jks::{KeyStoreError, KeyStoreOptions};
 use p12_keystore::{Pkcs12Archive, Pkcs12ImportPolicy};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN, digest};
@@ -105,8 +105,7 @@ impl Keystore {
 
     /// As in Java, a store can be read without its password, and is then not checked.
     fn open_jks(&self, password: Option<&Secret>, setting: &'static str) -> Result<jks::KeyStore, KeystoreError> {
-        // The library believes the lengths in a file before it checks the digest, and checks it only for a password in
-        // ASCII. So the digest is checked here first.
+        // The library checks the digest last, and only for a password in ASCII. So the digest is checked here first.
         if let Some(password) = password {
             let (body, stored) = self.bytes.split_at(self.bytes.len().saturating_sub(SHA1_OUTPUT_LEN));
             if digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&utf16(password), WHITENER_MESSAGE, body].concat()).as_ref()
@@ -115,12 +114,70 @@ impl Keystore {
                 return Err(KeystoreError::WrongPassword(setting));
             }
         }
+        if JksLengths(&self.bytes).check().is_none() {
+            return Err(KeystoreError::Malformed("an entry reaches beyond the end of the file".to_owned()));
+        }
         let options = KeyStoreOptions { ordered_aliases: true, case_exact_aliases: true, ..KeyStoreOptions::default() };
         let mut store = jks::KeyStore::with_options(options);
         match store.load(&self.bytes[..], b"") {
             Ok(()) | Err(KeyStoreError::InvalidDigest) => Ok(store),
             Err(error) => Err(KeystoreError::Malformed(error.to_string())),
         }
+    }
+}
+
+/// The rest of a JKS file. The library allocates memory for each length and count before it reads that much, so a damaged
+/// one could abort the process.
+struct JksLengths<'a>(&'a [u8]);
+
+impl JksLengths<'_> {
+    /// Steps over the entries, and returns `None` if they do not fit in the file.
+    fn check(&mut self) -> Option<()> {
+        const TIMESTAMP_BYTES: usize = 8;
+        let _magic = self.number()?;
+        let version = self.number()?;
+        for _ in 0..self.number()? {
+            let tag = self.number()?;
+            self.skip_text()?;
+            self.skip(TIMESTAMP_BYTES)?;
+            let mut certificates = 1;
+            if tag == PRIVATE_KEY_TAG {
+                self.skip_bytes()?;
+                certificates = self.number()?;
+            }
+            for _ in 0..certificates {
+                if version != VERSION_01 {
+                    self.skip_text()?;
+                }
+                self.skip_bytes()?;
+            }
+        }
+        Some(())
+    }
+
+    fn number(&mut self) -> Option<u32> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    fn skip_text(&mut self) -> Option<()> {
+        let length = u16::from_be_bytes(self.take()?);
+        self.skip(length.into())
+    }
+
+    fn skip_bytes(&mut self) -> Option<()> {
+        let length = self.number()?;
+        self.skip(usize::try_from(length).ok()?)
+    }
+
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    fn skip(&mut self, bytes: usize) -> Option<()> {
+        self.0 = self.0.get(bytes..)?;
+        Some(())
     }
 }
 
@@ -133,5 +190,34 @@ fn pkcs12_error(error: p12_keystore::error::Error, password: Option<&Secret>, se
         p12_keystore::error::Error::MacError(_) if password.is_none() => KeystoreError::NoPassword(setting),
         p12_keystore::error::Error::MacError(_) => KeystoreError::WrongPassword(setting),
         other => KeystoreError::Malformed(other.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_length_in_a_store_without_a_password_is_an_error() {
+        let number = |value: u32| value.to_be_bytes().to_vec();
+        let certificate = [b"\0\x05X.509".to_vec(), number(3), b"der".to_vec()].concat();
+        let key = [number(1), b"\0\x01k".to_vec(), vec![0; 8], number(3), b"key".to_vec(), number(1)].concat();
+        let trusted = [number(2), b"\0\x01t".to_vec(), vec![0; 8]].concat();
+        let header = [number(MAGIC), number(2), number(2)].concat();
+        let whole = [header, key, certificate.clone(), trusted, certificate, vec![0; SHA1_OUTPUT_LEN]].concat();
+        let open = |bytes| Keystore { format: Format::Jks, bytes }.trusted(None);
+        assert_eq!(open(whole.clone()).unwrap().len(), 2);
+
+        let outcomes = (0..whole.len()).map(|at| {
+            let mut damaged = whole.clone();
+            damaged[at] = 0xff;
+            open(damaged)
+        });
+        let errors: Vec<_> = outcomes.map(|outcome| outcome.err().map(|error| error.to_string())).collect();
+        // These are the first bytes of the count of entries, the key's length, its count of certificates, and the
+        // length of its certificate.
+        for at in [8, 27, 34, 45] {
+            assert!(errors[at].as_ref().is_some_and(|error| error.contains("beyond the end")), "{at}: {errors:?}");
+        }
     }
 }
