@@ -19,6 +19,7 @@ def test_each_node_and_link_fault_is_a_method(highwater: Cluster) -> None:
     highwater.cut(1, "controllers", one_way=True)
     highwater.slow(1, 2, 0.02)
     highwater.isolate("client:billing")
+    highwater.throttle("client:audit", rate=2000)
     highwater.disk_slow("rack:east", delay=0.25)
     assert {active.fault for active in highwater.faults()} == {
         "cut 1 101 --one-way",
@@ -26,6 +27,7 @@ def test_each_node_and_link_fault_is_a_method(highwater: Cluster) -> None:
         "cut client:billing 1",
         "cut client:billing 2",
         "disk-slow 1 --delay 250ms",
+        "throttle client:audit --rate 2000",
     }
     highwater.heal()
     assert highwater.faults() == []

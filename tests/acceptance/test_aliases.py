@@ -150,7 +150,18 @@ def test_a_password_for_one_mechanism_keeps_that_for_the_other(sh, cluster):
     holds("SCRAM-SHA-256=iterations=8192, SCRAM-SHA-512=iterations=4096")
     sh(f"{user} --alter --delete-config SCRAM-SHA-256")
     holds("SCRAM-SHA-512=iterations=4096")
-    assert "lacks producer_byte_rate" in sh.fails(f"{user} --alter --add-config producer_byte_rate=1")
+
+
+def test_quotas_are_set_for_users_and_clients_and_for_both(sh):
+    both = "kafka-configs $B --entity-type clients --entity-default --entity-type users --entity-name bob"
+    sh(f"{both} --alter --add-config producer_byte_rate=1024,request_percentage=12.5")
+    assert sh("kafka-configs $B --client app --alter --add-config consumer_byte_rate=5").endswith(" for client app.\n")
+    sh("kafka-configs $B --user bob --client-defaults --alter --delete-config request_percentage")
+    described = "Quota configs for user-principal 'bob', the default client-id are producer_byte_rate=1024.0\n"
+    assert sh(f"{both} --describe") == described
+    clients = sh("kafka-configs $B --entity-type clients --describe")
+    assert clients == "Quota configs for client-id 'app' are consumer_byte_rate=5.0\n"
+    assert "no quota" in sh.fails(f"{both} --alter --add-config controller_mutation_rate=1")
 
 
 def test_acls(sh):
@@ -242,7 +253,7 @@ def test_a_job_that_names_zookeeper_asks_it_for_the_brokers(sh, cluster):
         ("kafka-topics $B --list --frobnicate=1", "lacks --frobnicate"),
         ("kafka-topics $B --create --topic a --partitions none", "--partitions"),
         ("kafka-topics --list", "--bootstrap-server"),
-        ("kafka-configs $B --describe --entity-type clients", "clients"),
+        ("kafka-configs $B --describe --entity-type ips", "ips"),
         ("kafka-console-consumer $B --topic a --formatter my.Formatter", "lacks --formatter my.Formatter"),
         ("kafka-console-producer $B --topic a --property parse.headers=true", "lacks --property parse.headers"),
         ("kafka-consumer-groups $B --group g --delete-offsets", "lacks --delete-offsets"),

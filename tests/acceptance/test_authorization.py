@@ -295,6 +295,12 @@ def requests(name, id, group, doomed, open_id):
         ("DescribeAcls", "cluster-Describe", where("absent")),
         ("CreateAcls", "cluster-Alter", {"creations": [rule("unused", "Read", TOPIC, "unused")]}),
         ("DeleteAcls", "cluster-Alter", {"filters": [where("absent")]}),
+        ("DescribeClientQuotas", "cluster-DescribeConfigs", {"components": [], "strict": False}),
+        (
+            "AlterClientQuotas",
+            "cluster-AlterConfigs",
+            {"entries": [{"entity": [{"entity_type": "user", "entity_name": "absent"}], "ops": []}]},
+        ),
         ("DescribeUserScramCredentials", "cluster-Describe", {"users": None}),
         ("AlterUserScramCredentials", "cluster-Alter", {"deletions": [{"name": "absent", "mechanism": 1}]}),
     ]

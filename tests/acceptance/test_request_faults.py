@@ -326,3 +326,22 @@ def test_chaos_names_the_duplicates_that_lost_replies_make_at_acks_1(tmp_path):
     options = ["--seed", 1, "--duration", "4s", "--acks", 1, "--faults", "lose-reply", "--controllers", 1]
     run = highwater("chaos", *options, "--data-dir", tmp_path)
     assert run.returncode == 1 and re.search(r"duplicated +[1-9]", run.stdout), run.stdout + run.stderr
+
+
+def test_a_throttled_client_is_muted_until_the_heal_and_then_has_its_own_quota_again(lab, topic):
+    def quotas():
+        return highwater("quota", "list", "-b", lab.bootstrap).stdout.split()[5:]
+
+    assert highwater("quota", "set", "--for-client", "billing", "consumer_byte_rate=1GB", "-b", lab.bootstrap).stdout
+    assert lab.fault("throttle client:billing --rate 1KB") == "throttled client billing to 1000 bytes per second"
+    assert lab.fault("list") == "throttle client:billing --rate 1000"
+    until(lambda: ask(SimpleNamespace(connect=lambda _: lab.connect()), "DescribeClientQuotas", 1).entries)
+    throttles = []
+    report = {"throttle_cb": lambda event: throttles.append(event.throttle_time)}
+    producer = Producer(clients.settings(lab, client_id="billing") | report)
+    assert send(producer, topic, bytes(100_000)) is None
+    producer.produce(topic, b"muted")
+    assert producer.flush(0.5) == 1 and max(throttles) > 90
+    assert "ended the throttle of billing" in lab.fault("heal client:billing")
+    assert producer.flush(30) == 0 and lab.faults()["faults"] == []
+    assert quotas() == ["-", "billing", "-", "1000000000", "-"]

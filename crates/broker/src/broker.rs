@@ -193,6 +193,7 @@ impl Broker {
         ));
         env.spawn(async move { limits.memory.evict_stalled().await });
         env.spawn(env.clone().tick_clock());
+        env.spawn(services.quotas.clone().follow(replicas.snapshots().clone()));
         let serving = transactions.clone();
         replicas.start(incoming, Arc::new(move |request| Box::pin(serving.clone().serve_grpc(request))));
 

@@ -14,8 +14,10 @@ mod fetch_session;
 mod group;
 mod metrics;
 mod network;
+mod quota;
 pub mod replica;
 mod replication;
+mod token_bucket;
 mod transaction;
 
 pub use api::initial_topics::InitialTopic;

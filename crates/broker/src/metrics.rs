@@ -52,6 +52,7 @@ impl Broker {
         let (sent, received) = self.replicas.throttled_bytes();
         registry.register("replication_throttled_sent_bytes", "Sent under a throttle", ConstCounter::new(sent));
         registry.register("replication_throttled_received_bytes", "Received under one", ConstCounter::new(received));
+        self.services.quotas.register_metrics(registry, with_names);
         transactions.register(registry);
         register_fetch_sessions(registry, self.services.fetch_sessions.usage());
         let suspicions = self.suspicions();

@@ -142,6 +142,13 @@ fn to_json(event: &Event) -> Value {
             json!({ "transactional_id": transactional_id, "producer_id": producer_id, "producer_epoch": producer_epoch })
         }
         Change::RuleAdded { rule: it } | Change::RuleRemoved { rule: it } => json!({ "rule": rule(it) }),
+        Change::Quota { entity, quota, before, after } => {
+            let entity: serde_json::Map<_, _> = entity
+                .parts()
+                .map(|(entity_type, name)| (entity_type.replace('-', "_"), json!(name.as_str())))
+                .collect();
+            json!({ "entity": entity, "quota": quota, "before": before, "after": after })
+        }
         Change::CredentialSet { user, mechanism } | Change::CredentialRemoved { user, mechanism } => {
             json!({ "user": user, "mechanism": mechanism })
         }

@@ -26,6 +26,7 @@ Faults:
   disk-slow TARGET... [--delay 500ms]
   disk-hang TARGET...                block each write and fsync
   disk-error TARGET...               fail each write and fsync
+  throttle client:ID [--rate 10KB]   give it a quota of so many bytes per second, to produce and to fetch
   lose-reply API                     the broker applies the next such request, and the connection closes unanswered
   fail API ERROR                     answer it with that error, and apply nothing
   delay API [--delay 2s]             hold its answer
@@ -37,7 +38,7 @@ Faults:
 Targets:
   a node's id, leader:TOPIC/N, follower:TOPIC/N, controller (the active one), coordinator:GROUP,
   transaction-coordinator:ID (of a transactional id), rack:NAME (its brokers), brokers, controllers, all;
-  for cut, slow, isolate and heal also client:ID, by its client.id
+  for cut, slow, isolate, throttle and heal also client:ID, by its client.id
 
 Examples:
   highwater fault kill leader:orders/0
@@ -49,13 +50,14 @@ Examples:
 
 const WORDS: &str = "words";
 /// Each option of a fault, the name of its value if it has one, and its help.
-const OPTIONS: [(&str, &str, &str); 8] = [
+const OPTIONS: [(&str, &str, &str); 9] = [
     ("one-way", "", "For cut and slow: only from the first target to the second"),
     (
         "delay",
         "DURATION",
         "For slow, in each direction, and disk-slow [default: 500ms]. For delay and late [default: 2s]",
     ),
+    ("rate", "BYTES", "For throttle: the bytes per second on each broker [default: 10KB]"),
     ("count", "N|all", "How many requests to hit [default: 1]"),
     ("skip", "N", "How many requests to let pass first"),
     ("topic", "TOPIC", "Hit only requests that name this topic"),

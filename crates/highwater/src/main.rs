@@ -24,6 +24,7 @@ mod options;
 mod output;
 mod perf;
 mod produce;
+mod quota;
 mod reach;
 mod record_json;
 mod relay;
@@ -73,6 +74,7 @@ enum Command {
     Broker(Actions<broker::Action>),
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
+    Quota(Actions<quota::Action>),
     Explain(explain::Arguments),
     WhatIf(what_if::Arguments),
     Events(events::Arguments),
@@ -125,6 +127,7 @@ fn main() -> ExitCode {
         Command::Broker(arguments) => block_on(broker::run(arguments)),
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),
+        Command::Quota(arguments) => block_on(quota::run(arguments)),
         Command::Explain(arguments) => block_on(explain::run(arguments)),
         Command::WhatIf(arguments) => block_on(what_if::run(arguments)),
         Command::Events(arguments) => block_on(events::run(arguments)),

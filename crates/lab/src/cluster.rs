@@ -45,6 +45,7 @@ pub(crate) struct Shared {
     pub network: Network,
     pub client_relays: ClientRelays,
     pub recorder: Arc<Recorder>,
+    pub throttles: crate::throttles::Throttles,
     cluster_dir: ClusterDir,
     /// How long the nodes' settings let a fault go unnoticed.
     pub detection_time: Duration,
@@ -138,6 +139,7 @@ impl Cluster {
             network,
             client_relays,
             recorder,
+            throttles: Default::default(),
             cluster_dir,
             detection_time,
             confirmed_targets: Mutex::default(),

@@ -43,6 +43,7 @@ mod role;
 mod scenario;
 #[allow(missing_docs)]
 mod server;
+mod throttles;
 mod traffic;
 mod values;
 mod verdict;
@@ -82,5 +83,5 @@ pub mod internal {
     pub use crate::http::send;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Question, Run, Scenario, Step, UNITS, theory};
     pub use crate::server::{BoundPort, Server};
-    pub use crate::values::parse_duration;
+    pub use crate::values::{parse_byte_rate, parse_duration};
 }

@@ -1,4 +1,4 @@
-//! Parses the values that faults and scenarios share: durations, and the names of topics and partitions.
+//! Parses the values that faults and scenarios share: durations, rates, and the names of topics and partitions.
 
 use std::time::Duration;
 
@@ -22,6 +22,19 @@ pub(crate) fn duration_text(duration: Duration) -> String {
         whole if whole % 1000 == 0 => format!("{}s", whole / 1000),
         other => format!("{other}ms"),
     }
+}
+
+/// Parses a number of bytes per second above zero, such as `1000`, `10KB`, `1.5MB` or `512KiB/s`.
+pub fn parse_byte_rate(text: &str) -> Result<u64, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let rate = lower.trim_end_matches("/s");
+    let (number, unit) = rate.split_at(rate.trim_end_matches(char::is_alphabetic).len());
+    let units =
+        [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
+    let factor = units.iter().find(|(name, _)| *name == unit.strip_suffix('b').unwrap_or(unit));
+    let bytes = factor.zip(number.trim().parse::<f64>().ok()).map(|((_, factor), number)| (number * factor).round());
+    let bytes = bytes.filter(|bytes| (1.0..=i64::MAX as f64).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or_else(|| format!("{text:?} is not a rate in bytes per second, such as 10MB"))
 }
 
 pub(crate) fn parse_partition(text: &str) -> Result<TopicPartition, String> {

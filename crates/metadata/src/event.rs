@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::Acl;
 use crate::display::{Count, List, Text};
+use crate::quota::{QuotaEntity, QuotaKind};
 use crate::{
     BrokerEpoch, BrokerState, Election, FeatureLevel, LeaderEpoch, MoveGoal, MoveState, NodeId, Offset,
     PartitionRegistration, ProducerId, Reason, Timestamp, TruncationCause,
@@ -30,7 +31,7 @@ impl Event {
         let of_change = match &self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
             Change::Partition { also, .. } => also.iter().map(Reason::required_level).max().unwrap_or_default(),
-            Change::Unregistered | Change::Moves { .. } => FeatureLevel::OPERATIONS,
+            Change::Unregistered | Change::Moves { .. } | Change::Quota { .. } => FeatureLevel::OPERATIONS,
             Change::TransactionAborted { .. } => FeatureLevel::TRANSACTIONS,
             _ => FeatureLevel::INITIAL,
         };
@@ -164,14 +165,20 @@ pub enum Change {
         user: String,
         mechanism: String,
     },
-    /// Summarizes the ACLs and credentials that changed in one decision and got no event of their own.
+    Quota {
+        entity: QuotaEntity,
+        quota: QuotaKind,
+        before: Option<f64>,
+        after: Option<f64>,
+    },
+    /// Summarizes the ACLs, credentials and quotas that changed in one decision and got no event of their own.
     MoreAccessChanges {
         count: usize,
     },
 }
 
 impl Change {
-    /// Returns whether the change is about ACLs or users.
+    /// Returns whether the change is about ACLs, users or quotas.
     pub fn is_of_access(&self) -> bool {
         matches!(
             self,
@@ -179,6 +186,7 @@ impl Change {
                 | Self::RuleRemoved { .. }
                 | Self::CredentialSet { .. }
                 | Self::CredentialRemoved { .. }
+                | Self::Quota { .. }
                 | Self::MoreAccessChanges { .. }
         )
     }
@@ -317,8 +325,12 @@ impl fmt::Display for Change {
             Self::CredentialRemoved { user, mechanism } => {
                 write!(f, "removed the {mechanism} password of user {}", Text(user))
             }
+            Self::Quota { entity, quota, before, after } => {
+                let [before, after] = [before, after].map(|value| value.map_or("none".to_owned(), |it| it.to_string()));
+                write!(f, "{} of {entity} {before} -> {after}", quota.name())
+            }
             Self::MoreAccessChanges { count: more } => {
-                write!(f, "made {} to the rules or the users", count(more, "more change"))
+                write!(f, "made {} to the rules, users or quotas", count(more, "more change"))
             }
         }
     }

@@ -3,7 +3,8 @@
 //!
 //! The modules import each other in one direction, and are best read in that order:
 //!
-//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `moves`, `reason`, `report` and `health`.
+//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `moves`, `quota`, `reason`, `report` and
+//!    `health`.
 //! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event`,
 //!    `event_summary` and `history`.
 //! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
@@ -34,6 +35,7 @@ mod node;
 mod partition;
 pub mod protocol;
 pub mod query;
+pub mod quota;
 mod reason;
 mod record;
 mod report;

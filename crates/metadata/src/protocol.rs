@@ -154,6 +154,10 @@ pub enum AdminRequest {
         filters: Vec<AclFilter>,
         by: Requester,
     },
+    ChangeQuotas {
+        changes: Vec<crate::quota::QuotaChange>,
+        by: Requester,
+    },
     ChangeCredentials {
         changes: Vec<CredentialChange>,
         by: Requester,

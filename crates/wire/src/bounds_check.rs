@@ -31,6 +31,23 @@ pub(crate) fn check(
     Ok(body.len() - rest.len())
 }
 
+/// Returns the position in `body` of the top-level field of this name, if the version has it.
+pub(crate) fn position_of(
+    name: &str,
+    body: &[u8],
+    layout: &[Field],
+    version: i16,
+    encoding: Encoding,
+) -> Option<usize> {
+    let place = layout.iter().position(|field| field.name == name && field.is_in(version))?;
+    let mut checker = BoundsChecker { version, encoding, budget: Budget::new(MAX_RESPONSE_ELEMENTS) };
+    let mut rest = body;
+    for field in layout[..place].iter().filter(|field| field.tag.is_none() && field.is_in(version)) {
+        checker.value(&mut rest, &field.kind, field.name).ok()?;
+    }
+    Some(body.len() - rest.len())
+}
+
 /// Returns how many elements a request's body has, for a caller who wants to know what decoding it will cost.
 pub fn count_elements(key: i16, version: i16, mut body: &[u8]) -> Result<usize, WireError> {
     let (Ok(api), Some(layout)) = (api::check(key, version), layout::requests::by_key(key)) else { return Ok(0) };

@@ -14,6 +14,7 @@ pub mod private;
 pub mod produce;
 #[cfg(test)]
 mod tests;
+pub mod throttle_time;
 mod topic_ref;
 
 pub use bounds_check::{MAX_REQUEST_ELEMENTS, MAX_RESPONSE_ELEMENTS, count_elements};

@@ -108,6 +108,10 @@ class Lab:
         """Fails each write and fsync. A replica that met this stays out until its broker restarts."""
         return self._apply("disk-error", *targets)
 
+    def throttle(self, client: str, *, rate: int = 10_000) -> Applied:
+        """Gives a client, such as "client:billing", a quota of `rate` bytes per second to produce and to fetch."""
+        return self._apply("throttle", client, f"--rate={rate}")
+
     def lose_reply(
         self, api: str, *, topic: str | None = None, client: str | None = None, count: Count = 1, skip: int = 0
     ) -> "RequestFault":

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use highwater_metadata::{Address, BrokerRegistration, BrokerState, MetadataImage, NodeId, PartitionRegistration};
 use highwater_wire::{Endpoint, LeaderHint, RequestHeader};
@@ -13,6 +14,7 @@ use super::fetch_sessions::LastFetch;
 use super::permissions::KnownTopics;
 use super::services::ApiServices;
 use crate::coordinator::ConnectionId;
+use crate::quota::{ConnectionQuota, Usage};
 use crate::replication::BrokerSnapshot;
 
 /// The client at the other end of a connection, and the broker that it has reached.
@@ -25,6 +27,7 @@ pub struct ClientConnection {
     pub principal: Arc<str>,
     pub known_topics: KnownTopics,
     pub last_fetch: LastFetch,
+    pub quota: Arc<ConnectionQuota>,
     pub id: ConnectionId,
     /// A handler sets this to end the connection.
     pub disconnect: OnceLock<Disconnect>,
@@ -66,6 +69,12 @@ impl<'a> RequestContext<'a> {
 }
 
 impl ClientConnection {
+    /// Charges a request to the client's quotas; see [`ConnectionQuota::charge`].
+    #[inline]
+    pub fn charge(&self, header: &RequestHeader, usage: Usage) -> Duration {
+        self.quota.charge(&self.principal, header.client_id.as_deref(), usage)
+    }
+
     /// Returns the address at which this client reaches a broker. A fenced broker, or one without this listener, has
     /// none.
     pub fn address_of<'a>(&self, broker: &'a BrokerRegistration) -> Option<&'a Address> {

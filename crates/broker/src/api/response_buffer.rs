@@ -44,6 +44,11 @@ impl ResponseBuffer {
         should_keep
     }
 
+    /// Returns the bytes that a flush will send.
+    pub fn total_bytes(&self) -> usize {
+        self.buffer.len() + self.splices.iter().map(|(_, slice)| slice.len()).sum::<usize>()
+    }
+
     /// Returns the memory that the splices hold.
     pub fn splice_bytes(&self) -> usize {
         let kept = self.splices.iter().filter_map(|(_, slice)| slice.bytes());

@@ -22,6 +22,7 @@ use crate::controller_channel::ControllerChannel;
 use crate::coordinator::ConnectionIds;
 use crate::decompression::DecompressionPool;
 use crate::group::GroupCoordinator;
+use crate::quota::QuotaManager;
 use crate::replication::{BrokerSnapshot, Snapshots};
 use crate::transaction::TransactionCoordinator;
 
@@ -67,6 +68,7 @@ pub struct ApiServices {
     pub request_times: RequestTimes,
     pub connections: Arc<ConnectionIds>,
     pub fetch_sessions: FetchSessions,
+    pub quotas: Arc<QuotaManager>,
     pub(super) config: ApiConfig,
     pub(super) snapshots: Snapshots,
     pub(super) controller: ControllerChannel,
@@ -121,6 +123,7 @@ impl ApiServices {
         Self {
             node_id: directory.node_id(),
             decompression: DecompressionPool::new(&env),
+            quotas: Arc::new(QuotaManager::new(&config.node_settings, env.clone())),
             env,
             directory,
             request_times: RequestTimes::default(),

@@ -107,6 +107,7 @@ impl Rig {
 
 fn connection(services: Arc<ApiServices>, id: ConnectionId) -> ClientConnection {
     ClientConnection {
+        quota: crate::quota::ConnectionQuota::new(services.quotas.clone()),
         services,
         listener: "PLAINTEXT".into(),
         peer: ([127, 0, 0, 1], 1).into(),

@@ -1,5 +1,6 @@
 //! One client's connection. Requests are answered in order. Produce requests are appended without waiting for earlier
-//! ones to be acknowledged, and every other request has the connection to itself.
+//! ones to be acknowledged, and every other request has the connection to itself. A connection that is over a quota is
+//! muted: the requests that it has taken are answered, and no further one is taken.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -7,13 +8,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_security::ListenerSecurity;
-use highwater_wire::{RequestHeader, count_elements};
+use highwater_wire::{RequestHeader, count_elements, throttle_time};
+use kafka_protocol::messages::ApiKey;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::memory_state::{Reservation, Stall};
 use super::sasl::SaslSession;
 use super::{CloseReason, Transport};
 use crate::api::{self, ClientConnection, Disconnect, ProducePipeline, Route};
+use crate::quota::Usage;
 
 /// How long a request is still worked on after its client has closed its side.
 const LINGER: Duration = Duration::from_secs(2);
@@ -72,6 +75,11 @@ impl<'a> Connection<'a> {
                 last_active = Instant::now();
                 continue;
             }
+            if self.client.quota.is_muted() {
+                Box::pin(self.wait_while_muted()).await?;
+                last_active = Instant::now();
+                continue;
+            }
             let takes_more = self.next.is_none() && self.pipeline.has_room();
             if takes_more && !(self.transport.reader.client_sends && self.transport.reader.input.wants_more()) {
                 continue;
@@ -101,9 +109,34 @@ impl<'a> Connection<'a> {
         }
     }
 
+    /// Waits until the mute is over or a produce request can be answered. No limit on idle time applies meanwhile.
+    async fn wait_while_muted(&mut self) -> Result<(), CloseReason> {
+        self.transport.account_while_muted();
+        let deadline = self.pipeline.deadline();
+        let reader = &mut self.transport.reader;
+        let gone = async {
+            reader.closed().await?;
+            // What a client has sent before it closed its side is still served.
+            if !reader.input.wants_more() {
+                std::future::pending::<()>().await;
+            }
+            Err(CloseReason::ByClient)
+        };
+        tokio::select! {
+            biased;
+            () = self.pipeline.first_confirmed(), if deadline.is_some() => {}
+            () = self.client.quota.unmuted() => {}
+            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                self.pipeline.expire(Instant::now());
+            }
+            outcome = gone, if deadline.is_none() => return outcome,
+        }
+        Ok(())
+    }
+
     /// Appends all the produce requests that have arrived, together.
     async fn take_requests(&mut self) {
-        while self.next.is_none() && self.pipeline.has_room() {
+        while self.next.is_none() && self.pipeline.has_room() && !self.client.quota.is_muted() {
             match self.take_request().await {
                 Ok(true) => {}
                 Ok(false) => break,
@@ -188,6 +221,15 @@ impl<'a> Connection<'a> {
             reason = abandoned => return reason,
         }
         self.client.services.request_times.record(header.api_key, began.elapsed());
+        if self.client.services.quotas.has_quotas() {
+            let is_fetch = header.api_key == ApiKey::Fetch as i16;
+            let usage = if is_fetch { Usage::Fetch { bytes: transport.output.total_bytes() } } else { Usage::Other };
+            let delay = self.client.charge(&header, usage);
+            // The buffer was flushed before this request, so it holds just the one response.
+            if let Some(frame) = transport.output.buffer.get_mut(size_of::<i32>()..).filter(|_| !delay.is_zero()) {
+                throttle_time::set(frame, header.api_key, header.version, delay);
+            }
+        }
         // The header keeps the request's buffer alive.
         drop(header);
         transport.in_flight_bytes = 0;

@@ -105,6 +105,13 @@ impl Input {
         }
     }
 
+    /// Frees the spare room of a buffer that will not be read into for a while.
+    pub fn shrink_to_fit(&mut self) {
+        if self.allocated > self.buffer.len() + 2 * MIN_READ_BYTES {
+            self.move_to(self.buffer.len());
+        }
+    }
+
     fn move_to(&mut self, capacity: usize) {
         let mut fresh = BytesMut::with_capacity(capacity);
         fresh.extend_from_slice(&self.buffer);

@@ -34,6 +34,7 @@ use self::limits::ConnectionPermit;
 use self::transport::Transport;
 use crate::api::{ApiServices, ClientConnection};
 use crate::coordinator::ConnectionId;
+use crate::quota::ConnectionQuota;
 
 /// How long a connection waits for a starting broker. Then it is closed, so that the client tries another.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -134,7 +135,9 @@ impl Acceptor {
                 let services = self.services.clone();
                 let listener = self.name.clone();
                 let principal = format!("User:{user}").into();
+                let quota = ConnectionQuota::new(services.quotas.clone());
                 let client = ClientConnection {
+                    quota: quota.clone(),
                     services,
                     listener,
                     peer,
@@ -149,7 +152,7 @@ impl Acceptor {
                 let connection = Connection::new(client, &self.guard, transport);
                 tokio::select! {
                     biased;
-                    reason = Box::pin(connection.run(opened + limits.config.login_limit)) => Err(reason),
+                    reason = quota.time(Box::pin(connection.run(opened + limits.config.login_limit))) => Err(reason),
                     () = lease.evicted() => Err(CloseReason::Memory),
                 }
             }

@@ -99,6 +99,13 @@ impl<'a> Transport<'a> {
         self.half_sent_since.map(|since| since + self.limits.config.request_limit)
     }
 
+    /// Records what a muted connection holds. It is the broker that keeps it waiting, so it is not stalled.
+    pub fn account_while_muted(&mut self) {
+        self.reader.input.shrink_to_fit();
+        self.half_sent_since = None;
+        self.lease.hold(self.held(), None);
+    }
+
     /// Reads once. This is safe to cancel.
     pub async fn fill(&mut self) -> Result<(), CloseReason> {
         // Waiting first keeps an idle connection from holding a buffer that it may never use.

@@ -12,8 +12,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::codec::{Update, encode_update};
-use super::throttle::{LONGEST_WAIT, Rates, SharedRate, Ticket, TokenBucket};
+use super::throttle::{self, LONGEST_WAIT, Rates, SharedRate};
 use crate::replica::messages::SubscriptionId;
+use crate::token_bucket::{Ticket, TokenBucket};
 
 /// The longest pause between pings. A quarter of the lag limit is used if that is shorter.
 pub const PING_INTERVAL: Duration = Duration::from_secs(1);
@@ -159,7 +160,7 @@ impl LeaderSendQueue {
         state.wait = if awaits_receipt || !has_room {
             Some(LONGEST_WAIT)
         } else {
-            rates.send.and_then(|rate| bucket.lock().wait(state.last_read, rate, now))
+            rates.send.and_then(|rate| throttle::wait(&mut bucket.lock(), state.last_read, rate, now))
         };
         state.lagging.pop_front_if(|id| *id == first && state.wait.is_none())
     }
@@ -174,7 +175,7 @@ impl LeaderSendQueue {
     pub fn charge_throttled(&self, bytes: u64, rates: Rates, bucket: &Mutex<TokenBucket>, now: MonotonicTime) {
         let state = &mut self.inner.lock().throttled;
         if let Some(rate) = rates.send {
-            state.last_read = bucket.lock().charge(bytes, rate, now);
+            state.last_read = throttle::charge(&mut bucket.lock(), bytes, rate, now);
         }
         if let Some(rate) = rates.receive {
             state.queued += bytes;

@@ -12,6 +12,8 @@ use highwater_metadata::settings::{Settings, TopicSettings, keys};
 use highwater_metadata::{MonotonicTime, NodeId, PartitionRegistration};
 use parking_lot::Mutex;
 
+use crate::token_bucket::{Rate, Ticket, TokenBucket};
+
 /// A wait is computed again after this long, because the rate may have changed.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(250);
 /// A throttle that was not used for this long makes up for it, so that slow reads and round trips cost no throughput.
@@ -38,19 +40,6 @@ pub struct Rates {
     pub send: Option<u64>,
     pub receive: Option<u64>,
 }
-
-/// Pays for bytes after they have passed, in the order in which they were charged. The debt is in bytes, so a new rate
-/// applies to it at once.
-#[derive(Default)]
-pub struct TokenBucket {
-    charged: u64,
-    paid: f64,
-    updated: MonotonicTime,
-}
-
-/// A place in the order of a [`TokenBucket`].
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Ticket(u64);
 
 /// The receipts that a follower still owes one leader for throttled traffic. The leader's window bounds them.
 #[derive(Default)]
@@ -108,41 +97,12 @@ impl Rates {
     }
 }
 
-impl TokenBucket {
-    /// Returns all the bytes that were ever charged.
-    pub fn total(&self) -> u64 {
-        self.charged
-    }
-
-    pub fn charge(&mut self, bytes: u64, rate: u64, now: MonotonicTime) -> Ticket {
-        self.refill(rate, now);
-        self.charged += bytes;
-        Ticket(self.charged)
-    }
-
-    /// Returns how long to wait before asking again, or `None` if everything up to `ticket` has been paid for.
-    pub fn wait(&mut self, ticket: Ticket, rate: u64, now: MonotonicTime) -> Option<Duration> {
-        if rate == 0 {
-            return Some(LONGEST_WAIT);
-        }
-        self.refill(rate, now);
-        let seconds = (ticket.0 as f64 - self.paid) / rate as f64;
-        (seconds > 1e-6).then(|| Duration::from_secs_f64(seconds.min(LONGEST_WAIT.as_secs_f64())))
-    }
-
-    fn refill(&mut self, rate: u64, now: MonotonicTime) {
-        let earned = rate as f64 * (now - self.updated).as_secs_f64();
-        self.paid = (self.paid + earned).min(self.charged as f64 + rate as f64 * BURST.as_secs_f64());
-        self.updated = self.updated.max(now);
-    }
-}
-
 impl DelayedReceipts {
     /// Takes the running total and the rate from a leader's message.
     pub fn on_message(&mut self, total: u64, rate: u64, bucket: &Mutex<TokenBucket>, now: MonotonicTime) {
         self.rate = rate;
         if total > self.total {
-            self.waiting.push_back((bucket.lock().charge(total - self.total, rate, now), total));
+            self.waiting.push_back((charge(&mut bucket.lock(), total - self.total, rate, now), total));
             self.total = total;
         }
     }
@@ -159,7 +119,7 @@ impl DelayedReceipts {
         mut give: impl FnMut(u64),
     ) -> Option<Duration> {
         while let Some(&(ticket, total)) = self.waiting.front() {
-            if let Some(wait) = bucket.wait(ticket, self.rate, now) {
+            if let Some(wait) = wait(bucket, ticket, self.rate, now) {
                 return Some(wait);
             }
             self.waiting.pop_front();
@@ -167,6 +127,16 @@ impl DelayedReceipts {
         }
         None
     }
+}
+
+pub fn charge(bucket: &mut TokenBucket, bytes: u64, rate: u64, now: MonotonicTime) -> Ticket {
+    bucket.charge(bytes, Rate { per_second: rate as f64, burst: BURST }, now)
+}
+
+/// Returns how long to wait before asking again, or `None` if everything up to `ticket` has been paid for.
+pub fn wait(bucket: &mut TokenBucket, ticket: Ticket, rate: u64, now: MonotonicTime) -> Option<Duration> {
+    let delay = bucket.delay(ticket, Rate { per_second: rate as f64, burst: BURST }, now);
+    (delay > Duration::from_micros(1)).then(|| delay.min(LONGEST_WAIT))
 }
 
 fn lower(one: Option<u64>, other: Option<u64>) -> Option<u64> {
@@ -200,20 +170,6 @@ mod tests {
         for (_, sent, _) in streams {
             assert!(sent.abs_diff(20 * RATE) <= RATE / 5, "{sent}");
         }
-    }
-
-    #[test]
-    fn a_raised_rate_applies_to_what_is_owed_and_idle_time_is_not_saved_up() {
-        let at = MonotonicTime::from_millis;
-        let mut bucket = TokenBucket::default();
-        let ticket = bucket.charge(1_000_000, 1, at(0));
-        assert_eq!(bucket.wait(ticket, 1, at(5000)), Some(LONGEST_WAIT));
-        assert_eq!(bucket.wait(ticket, 10_000_000, at(5100)), None);
-
-        let ticket = bucket.charge(1000, 1000, at(1_000_000));
-        assert!(bucket.wait(ticket, 1000, at(1_000_790)).is_some());
-        assert_eq!(bucket.wait(ticket, 1000, at(1_000_801)), None);
-        assert!(bucket.wait(ticket, 0, at(2_000_000)).is_some(), "a rate of zero lets nothing pass");
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod group_lag;
 mod groups;
 #[cfg(feature = "inspect")]
 mod moves;
+mod quotas;
 mod record_ends;
 mod replicas;
 mod settings;
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
 pub use group_lag::GroupOffset;
 pub use groups::{GroupDescription, GroupListing, GroupMember};
+pub use quotas::{QuotaEntity, QuotaName, Quotas};
 #[doc(hidden)]
 pub use record_ends::RecordEnds;
 pub use replicas::{Election, Reassignment};

@@ -22,6 +22,7 @@ use kafka_protocol::protocol::Request;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadHalf};
 use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::handshake::{ExpectsTls, Session, Versions};
@@ -42,6 +43,11 @@ const HANDSHAKE_ID: i32 = i32::MAX;
 const TLS_ALERT: [u8; 2] = [0x15, 0x03];
 /// The timeout for finding out whether a broker that closed the connection requires SASL.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// A broker with this version of Produce answers a throttled request at once, and leaves the waiting to its client. An
+/// older one has already waited when it answers.
+const CLIENT_THROTTLES_SINCE: i16 = 6;
+/// Whoever waits for a throttle time checks this often whether the connection has failed, which ends the wait.
+pub(crate) const THROTTLE_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A request whose response can be decoded safely.
 pub(crate) trait Call: Request<Response: HasLayout + Send> + HasLayout + Send + Sync + Clone {}
@@ -118,6 +124,8 @@ struct Queues {
     sent_one_way: bool,
     /// Whether any request after the handshake has had a response.
     served: bool,
+    /// The end of the latest throttle time. The broker reads no request until then.
+    throttled_until: Option<Instant>,
     failure: Option<Error>,
 }
 
@@ -156,6 +164,13 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         self.shared.queues.lock().failure.is_none()
+    }
+
+    /// Returns the end of the broker's throttle time, if that is still to come. No request should be sent before it.
+    pub fn throttled_until(&self) -> Option<Instant> {
+        let until = self.shared.open_queues().ok()?.throttled_until?;
+        let produce = self.versions.get(&(ApiKey::Produce as i16));
+        (until > Instant::now() && produce.is_some_and(|&(_, most)| most >= CLIENT_THROTTLES_SINCE)).then_some(until)
     }
 
     /// Fails every request in flight, with this as the cause.
@@ -207,8 +222,12 @@ impl Connection {
         self.enqueue(false, &|out, id| request.encode_frame(out, id, &self.client_id, version))
     }
 
-    /// Sends a request in this version, and waits for at most the request timeout and `wait`.
+    /// Sends a request in this version once any throttle time is over, and then waits for at most the request timeout
+    /// and `wait`.
     pub async fn exchange(&self, request: &dyn AnyRequest, version: i16, wait: Duration) -> Result<RawResponse, Error> {
+        while let Some(until) = self.throttled_until() {
+            tokio::time::sleep_until(until.min(Instant::now() + THROTTLE_CHECK_INTERVAL)).await;
+        }
         let frame = self.enqueue(true, &|out, id| request.encode_frame(out, id, &self.client_id, version))?;
         let frame = self.within(self.request_timeout + wait, frame).await?;
         Ok(RawResponse { frame, version, shared: self.shared.clone() })
@@ -326,6 +345,10 @@ impl Shared {
     }
 
     fn decode<R: Call>(&self, frame: Bytes, version: i16) -> Result<R::Response, Error> {
+        let throttle_time = highwater_wire::throttle_time::get(&frame, R::KEY, version);
+        if !throttle_time.is_zero() {
+            self.queues.lock().throttled_until = Some(Instant::now() + throttle_time);
+        }
         let malformed = |error| Error::protocol(format_args!("{} sent a bad response: {error}", self.address));
         highwater_wire::decode_response::<R>(frame, version).map(|(_, response)| response).map_err(malformed)
     }

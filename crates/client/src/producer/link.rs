@@ -19,7 +19,7 @@ use super::queue::Answer;
 use super::transaction_state::Protocol;
 use crate::cluster::{Cluster, SLOW_RESPONSE};
 use crate::config::wire_milliseconds;
-use crate::connection::{Connection, Frame, Response};
+use crate::connection::{Connection, Frame, Response, THROTTLE_CHECK_INTERVAL};
 use crate::error::{Error, check_explained};
 use crate::metadata::{Broker, Leader, LeaderHints, known};
 use crate::partition::by_topic;
@@ -51,8 +51,10 @@ enum State {
 struct Request {
     batches: Vec<Outgoing>,
     reply: Reply,
-    /// The request timeout, or the end of a batch's delivery timeout if that comes first.
-    deadline: Instant,
+    /// The end of the request timeout, in which a throttle time does not count.
+    times_out: Instant,
+    /// The end of the first of the batches' delivery timeouts.
+    expires: Option<Instant>,
 }
 
 enum Reply {
@@ -80,6 +82,7 @@ impl Link {
             self.waiting_since = now;
         }
         match &self.state {
+            State::Open(connection) if connection.throttled_until().is_some() => LinkState::Busy,
             State::Open(connection) if connection.is_open() && self.in_flight.len() < max_in_flight => LinkState::Free,
             State::Open(_) => LinkState::Busy,
             _ if self.failed || self.is_overdue(now) => LinkState::Troubled,
@@ -108,9 +111,8 @@ impl Link {
                 if self.in_flight.is_empty() {
                     self.waiting_since = now;
                 }
-                let expiries = batches.iter().map(|each| each.batch.created + config.delivery_timeout);
-                let deadline = expiries.fold(now + timeout, Instant::min);
-                self.in_flight.push_back(Request { batches, reply, deadline });
+                let expires = batches.iter().map(|each| each.batch.created + config.delivery_timeout).min();
+                self.in_flight.push_back(Request { batches, reply, times_out: now + timeout, expires });
             }
             Err(error) => events.answers.extend(batches.into_iter().map(|each| (each, Answer::Unsent(error.clone())))),
         }
@@ -123,13 +125,15 @@ impl Link {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.in_flight.iter().map(|request| request.deadline).min()
+        self.in_flight.iter().flat_map(|request| request.expires.into_iter().chain([request.times_out])).min()
     }
 
     /// Returns the next time at which a timeout or a backoff ends.
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
         let own = match self.state {
             State::Closed { retry_at } => Some(retry_at),
+            // While the link waits for its throttle time, `waiting_since` is the end of that.
+            State::Open(_) if self.waiting_since > now => Some(self.waiting_since.min(now + THROTTLE_CHECK_INTERVAL)),
             State::Open(_) if self.in_flight.is_empty() => None,
             _ => Some(self.waiting_since + SLOW_RESPONSE),
         };
@@ -161,7 +165,11 @@ impl Link {
             && let Some(Request { batches, .. }) = self.in_flight.pop_front()
         {
             happened = true;
-            self.waiting_since = Instant::now();
+            let now = Instant::now();
+            let read_from = self.throttled_until().unwrap_or(now);
+            let throttled = read_from.saturating_duration_since(self.waiting_since.max(now));
+            self.in_flight.iter_mut().for_each(|request| request.times_out += throttled);
+            self.waiting_since = read_from;
             match result {
                 Ok(Some(response)) => read_response(batches, &response, events),
                 Ok(None) => events.answers.extend(batches.into_iter().map(|each| (each, Answer::Stored(None)))),
@@ -171,6 +179,10 @@ impl Link {
             }
         }
         happened
+    }
+
+    fn throttled_until(&self) -> Option<Instant> {
+        if let State::Open(connection) = &self.state { connection.throttled_until() } else { None }
     }
 
     fn is_overdue(&self, now: Instant) -> bool {

@@ -47,6 +47,9 @@ pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Resul
         AdminRequest::DeleteRules { filters, by } => {
             return Ok(Reply::RulesDeleted(access::delete_rules(builder, &filters, by)));
         }
+        AdminRequest::ChangeQuotas { changes, by } => {
+            changes.into_iter().map(|change| super::quotas::change(builder, change, &by)).collect()
+        }
         AdminRequest::ChangeCredentials { changes, by } => {
             changes.into_iter().map(|change| access::change_credential(builder, change, by.clone())).collect()
         }

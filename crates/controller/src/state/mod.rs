@@ -21,6 +21,7 @@ mod grey_failures;
 mod heartbeats;
 mod moves;
 mod placement;
+mod quotas;
 mod reassignment;
 mod settings;
 mod settings_changes;

@@ -1,10 +1,10 @@
-//! `kafka-configs`: the settings of topics, brokers and groups, the levels of loggers, and the passwords of SCRAM users.
+//! `kafka-configs`: the settings of topics, brokers and groups, and the levels of loggers.
 
 use std::collections::BTreeSet;
 
 use clap::{ArgGroup, Args, ValueEnum};
 use highwater_client::admin::{Resource, Setting, SettingChange, SettingSource};
-use highwater_client::{Admin, Mechanism};
+use highwater_client::Admin;
 use highwater_metadata::display::Text;
 
 use super::command_line::lacks;
@@ -12,8 +12,9 @@ use super::connection::Connection;
 use crate::failure::Failure;
 use crate::output::print;
 
-/// Describe and alter the settings of topics, brokers, loggers and groups, and the passwords of users
+/// Describe and alter the settings of topics, brokers, loggers and groups
 #[derive(Args)]
+#[command(after_help = "For the quotas and passwords of users and clients: kafka-configs --entity-type users --help")]
 #[command(group = ArgGroup::new("action").required(true), group = ArgGroup::new("kind").required(true))]
 #[command(group = ArgGroup::new("name"), group = ArgGroup::new("change").multiple(true))]
 pub struct Arguments {
@@ -43,9 +44,7 @@ pub struct Arguments {
     broker_logger: Option<String>,
     #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
     group: Option<String>,
-    #[arg(long, groups = ["kind", "name"], value_name = "NAME")]
-    user: Option<String>,
-    /// As in a=1,b=[2,3] or SCRAM-SHA-256=[iterations=8192,password=secret]
+    /// As in a=1,b=[2,3]
     #[arg(long, group = "change", value_name = "LIST")]
     add_config: Vec<String>,
     #[arg(long, group = "change", value_name = "NAMES", value_delimiter = ',')]
@@ -58,7 +57,6 @@ enum Kind {
     Brokers,
     BrokerLoggers,
     Groups,
-    Users,
 }
 
 impl Arguments {
@@ -66,7 +64,6 @@ impl Arguments {
         let kind = match self.entity_type {
             Some(kind) => kind,
             None if self.topic.is_some() => Kind::Topics,
-            None if self.user.is_some() => Kind::Users,
             None if self.broker_logger.is_some() => Kind::BrokerLoggers,
             None if self.group.is_some() => Kind::Groups,
             None => Kind::Brokers,
@@ -74,13 +71,11 @@ impl Arguments {
         if self.entity_default && kind != Kind::Brokers {
             return Err(lacks("--entity-default for anything but brokers"));
         }
-        let name = [&self.entity_name, &self.topic, &self.broker, &self.user, &self.broker_logger, &self.group];
+        let name = [&self.entity_name, &self.topic, &self.broker, &self.broker_logger, &self.group];
         let name = name.into_iter().find_map(Option::as_deref);
         let added = self.add_config.iter().map(|list| pairs(list)).collect::<Result<Vec<_>, _>>()?.concat();
         let admin = &self.connection.admin().await?;
         let resources = match (kind, name) {
-            (Kind::Users, Some(name)) if self.alter => return self.alter_user(admin, name, &added).await,
-            (Kind::Users, name) => return describe_users(admin, name).await,
             (Kind::Topics, Some(name)) => vec![Resource::Topic(name.to_owned())],
             (Kind::Topics, None) => admin.list_topics().await?.into_iter().map(|it| Resource::Topic(it.name)).collect(),
             (Kind::Groups, Some(name)) => vec![Resource::Group(name.to_owned())],
@@ -124,28 +119,6 @@ impl Arguments {
         let mut shown = settings.iter().filter(|setting| self.all || setting.source == own);
         shown.try_for_each(|setting| print(&Text(&setting_text(setting)).to_string()))
     }
-
-    async fn alter_user(&self, admin: &Admin, name: &str, added: &[(&str, &str)]) -> Result<(), Failure> {
-        let added = added.iter().map(|(name, value)| Ok((mechanism(name)?, credential(value)?)));
-        let added = added.collect::<Result<Vec<_>, Failure>>()?;
-        let deleted = self.delete_config.iter().map(|name| mechanism(name.trim())).collect::<Result<Vec<_>, _>>()?;
-        for (mechanism, (password, iterations)) in added {
-            admin.set_credential(name, mechanism, password, iterations).await?;
-        }
-        for mechanism in deleted {
-            admin.delete_credential(name, mechanism).await?;
-        }
-        print(&format!("Completed updating config for user {}.", Text(name)))
-    }
-}
-
-async fn describe_users(admin: &Admin, name: Option<&str>) -> Result<(), Failure> {
-    for user in admin.list_users().await?.iter().filter(|user| name.is_none_or(|name| name == user.name)) {
-        let held = user.mechanisms.iter().zip(&user.iterations);
-        let held: Vec<_> = held.map(|(mechanism, iterations)| format!("{mechanism}=iterations={iterations}")).collect();
-        print(&format!("SCRAM credential configs for user-principal '{}' are {}", Text(&user.name), held.join(", ")))?;
-    }
-    Ok(())
 }
 
 /// Returns the groups that exist, and those that only have settings.
@@ -190,7 +163,7 @@ fn source_text(source: SettingSource) -> &'static str {
 }
 
 /// Splits `a=1,b=[2,3]` into names and values. The error quotes nothing, since the list may hold a password.
-fn pairs(list: &str) -> Result<Vec<(&str, &str)>, Failure> {
+pub fn pairs(list: &str) -> Result<Vec<(&str, &str)>, Failure> {
     let malformed = || Failure::usage("--add-config expects NAME=VALUE, with a value that has commas in brackets");
     let mut pairs = Vec::new();
     let mut rest = list.trim();
@@ -206,22 +179,6 @@ fn pairs(list: &str) -> Result<Vec<(&str, &str)>, Failure> {
     Ok(pairs)
 }
 
-fn mechanism(name: &str) -> Result<Mechanism, Failure> {
-    let mechanism = name.parse().ok().filter(|mechanism| Mechanism::SCRAM.contains(mechanism));
-    mechanism
-        .ok_or_else(|| Failure::Usage(format!("this alias lacks {name}; a user has SCRAM passwords and no quotas")))
-}
-
-/// Parses `password=secret`, which `iterations=8192,` may precede.
-fn credential(text: &str) -> Result<(&str, Option<u32>), Failure> {
-    let malformed = || Failure::usage("a credential must be [password=TEXT] or [iterations=N,password=TEXT]");
-    let (iterations, rest) = match text.strip_prefix("iterations=").and_then(|rest| rest.split_once(',')) {
-        Some((count, rest)) => (Some(count.parse().map_err(|_| malformed())?), rest),
-        None => (None, text),
-    };
-    Ok((rest.strip_prefix("password=").ok_or_else(malformed)?, iterations))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -230,11 +187,5 @@ mod tests {
     fn brackets_keep_commas_in_a_value() {
         assert_eq!(pairs("a=1, b=[2,3],c=,d=[x=y]").unwrap(), [("a", "1"), ("b", "2,3"), ("c", ""), ("d", "x=y")]);
         assert!(["a", "a=1,2", "a=1,2,b=3", "a=[1"].iter().all(|bad| pairs(bad).is_err()));
-    }
-
-    #[test]
-    fn a_password_may_hold_any_sign() {
-        assert_eq!(credential("iterations=8192,password=a,b=c").unwrap(), ("a,b=c", Some(8192)));
-        assert!(!credential("passwort=secret").unwrap_err().to_string().contains("secret"));
     }
 }

@@ -13,6 +13,7 @@ mod groups;
 mod producer;
 mod reassign;
 mod topics;
+mod user_configs;
 mod zookeeper;
 
 use std::process::ExitCode;
@@ -47,6 +48,8 @@ enum Tool {
     KafkaReady(cluster::Ready),
     KafkaReassignPartitions(reassign::Arguments),
     KafkaTopics(topics::Arguments),
+    #[command(hide = true)]
+    KafkaUserConfigs(user_configs::Arguments),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +72,7 @@ pub async fn run(Arguments { words }: Arguments) -> Result<ExitCode, ToolError> 
 }
 
 async fn run_tool(words: Vec<String>) -> Result<(), Failure> {
+    let words = user_configs::redirect(words);
     let tool = match Tool::try_parse_from(command_line::normalize(&Tool::command(), words)) {
         Ok(tool) => tool,
         Err(help) if !help.use_stderr() => return help.print().map_err(|error| Failure::Io("write the output", error)),
@@ -86,6 +90,7 @@ async fn run_tool(words: Vec<String>) -> Result<(), Failure> {
         Tool::KafkaReady(arguments) => arguments.run().await,
         Tool::KafkaReassignPartitions(arguments) => arguments.run().await,
         Tool::KafkaTopics(arguments) => arguments.run().await,
+        Tool::KafkaUserConfigs(arguments) => arguments.run().await,
     }
 }
 

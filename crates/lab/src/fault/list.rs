@@ -46,14 +46,18 @@ impl Cluster {
             }
         }
         faults.extend(self.nodes().iter().filter_map(disk_fault_text).map(FaultStatus::new));
+        faults.extend(self.throttles().into_iter().map(|(_, text)| FaultStatus::new(text)));
         faults
     }
 
     /// Ends one of the [faults in force](Self::faults), which is named by its text there. Returns a sentence on that.
-    pub(crate) fn end_fault(&self, text: &str) -> Result<String, Error> {
+    pub(crate) async fn end_fault(&self, text: &str) -> Result<String, Error> {
         let began = Instant::now();
         if !self.faults().iter().any(|status| status.fault == text) {
             return Err(Error::Unavailable(format!("{text} is not in force")));
+        }
+        if let Some((client, _)) = self.throttles().into_iter().find(|(_, throttle)| throttle == text) {
+            self.end_throttle(&client).await?;
         }
         let mut armed = self.relays().faults.all().into_iter();
         if let Some(armed) = armed.find(|armed| armed.is_in_force() && armed.to_string() == text) {

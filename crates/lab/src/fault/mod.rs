@@ -8,6 +8,7 @@ mod parse_request;
 mod request;
 mod roles;
 mod running_disk;
+mod throttle;
 mod what_if;
 
 use std::fmt;
@@ -163,8 +164,9 @@ impl Cluster {
         match fault {
             Fault::Nodes(verb, targets) => self.apply_to_nodes(*verb, targets).await,
             Fault::Link { from, to, delay, one_way } => self.apply_to_links(from, to, *delay, *one_way).await,
-            Fault::Heal(targets) if targets.is_empty() => self.heal_all(),
-            Fault::Heal(targets) => self.heal_targets(targets).await,
+            Fault::Heal(targets) if targets.is_empty() => self.heal_throttles(targets, self.heal_all()?).await,
+            Fault::Heal(targets) => self.heal_throttles(targets, self.heal_targets(targets).await?).await,
+            Fault::Throttle { client, rate } => self.apply_throttle(client, *rate).await,
             Fault::Disk(fault, targets) => self.apply_to_disks(*fault, targets).await,
             Fault::Corrupt(target, partition) => {
                 let mut nodes = self.resolve(target).await?;

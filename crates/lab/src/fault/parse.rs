@@ -43,6 +43,7 @@ pub(crate) const VERBS: &[&str] = &[
     "disk-slow",
     "disk-hang",
     "disk-error",
+    "throttle",
     "lose-reply",
     "fail",
     "delay",
@@ -65,6 +66,11 @@ pub(crate) enum Fault {
     Heal(Vec<Target>),
     Corrupt(Target, TopicPartition),
     Disk(DiskFault, Vec<Target>),
+    /// Gives a client id a quota of so many bytes per second.
+    Throttle {
+        client: String,
+        rate: u64,
+    },
     Request(RequestRule),
     /// Applies a fault at the moment of a request.
     On {
@@ -119,6 +125,9 @@ impl Fault {
         if !VERBS.contains(&verb) {
             return Err(format!("{verb:?} is not a fault; the faults are {}", VERBS.join(", ")));
         }
+        if verb == "throttle" {
+            return super::throttle::parse(&words.collect::<Vec<_>>());
+        }
         if REQUEST_VERBS.contains(&verb) {
             return parse_request::parse(verb, &words.collect::<Vec<_>>());
         }
@@ -136,7 +145,7 @@ impl Fault {
         }
         let targets = || operands.iter().map(|word| word.parse()).collect::<Result<Vec<Target>, _>>();
         if !matches!(verb, "cut" | "slow" | "isolate" | "heal") && operands.iter().any(|it| it.starts_with("client:")) {
-            return Err(format!("{verb} takes no client; only cut, slow, isolate and heal do"));
+            return Err(format!("{verb} takes no client; only cut, slow, isolate, throttle and heal do"));
         }
         match (verb, &operands[..]) {
             ("list", []) => Ok(Self::List),
@@ -168,6 +177,7 @@ impl Fault {
             Self::Link { from, to, .. } => vec![from, to],
             Self::Corrupt(target, _) => vec![target],
             Self::On { fault, .. } => fault.targets(),
+            Self::Throttle { .. } => Vec::new(),
             Self::Request(_) | Self::List => Vec::new(),
         }
     }
@@ -212,6 +222,7 @@ impl fmt::Display for Fault {
                 write!(f, "disk-slow{} --delay {}", list(targets), duration_text(*delay))
             }
             Self::Disk(fault, targets) => write!(f, "disk-{}{}", fault.kind(), list(targets)),
+            Self::Throttle { client, rate } => write!(f, "throttle {} --rate {rate}", Target::Client(client.clone())),
             Self::Request(rule) => write!(f, "{rule}"),
             Self::On { filter, moment, fault } => write!(f, "on {} --{moment}{filter} {fault}", api_name(filter.api)),
             Self::List => write!(f, "list"),
@@ -324,6 +335,9 @@ mod tests {
             ("cut 1", "needs two targets"),
             ("kill client:billing", "takes no client"),
             ("isolate client:", "is not a target"),
+            ("throttle 1", "needs one client"),
+            ("throttle client:app --rate 0", "is not a rate"),
+            ("throttle client:app --rate 5TB", "is not a rate"),
             ("list 1", "takes no target"),
             ("slow 1 2 --delay 5", "is not a duration"),
             ("slow 1 2 --delay=99999999999999999h", "is not a duration"),

@@ -120,7 +120,7 @@ async fn execute(
         Command::Predict { choice } => page_controller.lesson.lock().iter().for_each(|lesson| lesson.predict(choice)),
         Command::EndLesson => *page_controller.lesson.lock() = None,
         Command::EndFault { fault } => {
-            return Ok(Json(json!({ "message": page_controller.shown().end_fault(&fault)? })));
+            return Ok(Json(json!({ "message": page_controller.shown().end_fault(&fault).await? })));
         }
     }
     Ok(Json(json!({})))

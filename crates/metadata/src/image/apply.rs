@@ -113,6 +113,7 @@ impl MetadataImage {
             Record::RulesAdded { rules, reason: _ } => self.rules.insert(rules),
             Record::RulesRemoved { rules, reason: _ } => self.rules.remove(rules),
             Record::CredentialChanged { change, reason: _ } => self.users.apply(change),
+            Record::QuotasChanged { change, reason: _ } => self.quotas.apply(change),
             Record::FeatureLevelRaised { level } => self.feature_level = *level,
         }
     }

@@ -118,6 +118,12 @@ impl EventBuilder {
             Record::RulesRemoved { rules, reason } => {
                 rules.iter().for_each(|rule| self.access(Change::RuleRemoved { rule: rule.clone() }, reason));
             }
+            Record::QuotasChanged { change, reason } => {
+                for (&quota, &after) in &change.values {
+                    let before = image.quotas.get(&change.entity, quota);
+                    self.access(Change::Quota { entity: change.entity.clone(), quota, before, after }, reason);
+                }
+            }
             Record::CredentialChanged { change, reason } => {
                 let user = change.user.clone();
                 let mechanism = Mechanism::Scram(change.hash).to_string();

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{AclSet, Credential, Hash, Users};
+use crate::quota::ClientQuotas;
 use crate::{
     BrokerEpoch, BrokerRegistration, BrokerState, ConfigMap, Controller, DeletedTopics, Descent, EntryId, FeatureLevel,
     History, Lineage, MetadataOffset, MoveOperation, NodeId, PartitionId, PartitionRegistration, ProducerId, Topic,
@@ -45,6 +46,8 @@ pub struct MetadataImage {
     pub rules: AclSet,
     #[serde(default)]
     pub users: Users,
+    #[serde(default, skip_serializing_if = "ClientQuotas::is_empty")]
+    pub quotas: ClientQuotas,
     #[serde(default)]
     pub deleted_topics: DeletedTopics,
     #[serde(default)]

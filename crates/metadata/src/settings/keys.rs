@@ -249,6 +249,8 @@ table! {
     }
 
     "Quotas and throttles" {
+        QUOTA_WINDOW_SIZE_SECONDS: Duration = ("quota.window.size.seconds", Int(1, 600), "1")
+            "A client may save up its quota for this long, and use that at once.";
         LEADER_REPLICATION_THROTTLED_RATE: Option<u64> = ("leader.replication.throttled.rate", Long(0, LONG), "")
             .cluster()
             "The bytes per second that a broker sends from its throttled replicas to followers outside the ISR.";

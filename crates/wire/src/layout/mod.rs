@@ -64,6 +64,13 @@ macro_rules! layouts {
             ($callback:ident, $argument:tt) => { $callback! { $argument: $($message)* } };
         }
 
+        pub(crate) fn response_by_key(key: i16) -> Option<&'static [Field]> {
+            use kafka_protocol::messages::*;
+            use kafka_protocol::protocol::Request;
+            const ALL: &[(i16, &[Field])] = &[$(($message::KEY, <$message as Request>::Response::LAYOUT)),*];
+            ALL.iter().find(|(known, _)| *known == key).map(|(_, layout)| *layout)
+        }
+
         pub(crate) fn by_key(key: i16) -> Option<&'static [Field]> {
             use kafka_protocol::messages::*;
             use kafka_protocol::protocol::Request;

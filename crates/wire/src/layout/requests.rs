@@ -222,6 +222,15 @@ layouts! {
     ListPartitionReassignmentsRequest { timeout_ms: i32, topics: [{ name: string, partition_indexes: [i32] }] }
     OffsetDelete 0..=0:
     OffsetDeleteRequest { group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }] }
+    DescribeClientQuotas 0..=1:
+    DescribeClientQuotasRequest { components: [{ entity_type: string, match_type: i8, _match: string }], strict: bool }
+    AlterClientQuotas 0..=1:
+    AlterClientQuotasRequest {
+        entries: [{
+            entity: [{ entity_type: string, entity_name: string }], ops: [{ key: string, value: f64, remove: bool }],
+        }],
+        validate_only: bool,
+    }
     DescribeUserScramCredentials 0..=0:
     DescribeUserScramCredentialsRequest { users: [{ name: string }] }
     AlterUserScramCredentials 0..=0:

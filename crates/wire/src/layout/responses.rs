@@ -261,6 +261,14 @@ layouts! {
         error_code: i16, throttle_time_ms: i32,
         topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
     }
+    DescribeClientQuotasResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        entries: [{ entity: [{ entity_type: string, entity_name: string }], values: [{ key: string, value: f64 }] }],
+    }
+    AlterClientQuotasResponse {
+        throttle_time_ms: i32,
+        entries: [{ error_code: i16, error_message: string, entity: [{ entity_type: string, entity_name: string }] }],
+    }
     DescribeUserScramCredentialsResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
         results: [{

@@ -87,6 +87,24 @@ fn a_version_that_the_library_lacks_survives_the_way_through_its_oldest() {
 }
 
 #[test]
+fn the_throttle_time_is_found_in_every_response_that_has_one() {
+    fn found<R: Request<Response: HasLayout + std::fmt::Debug>>(version: i16) {
+        let time = std::time::Duration::from_millis(1_234_567);
+        let layout = R::Response::LAYOUT;
+        let has_it = layout.iter().any(|field| field.name == "throttle_time_ms" && field.is_in(version));
+        for seed in 1..6 {
+            let mut frame = BytesMut::zeroed(4 + usize::from(R::Response::header_version(version) >= 1));
+            frame.put(Sampler::new(R::KEY, version, seed).message(layout));
+            crate::throttle_time::set(&mut frame, R::KEY, version, time);
+            assert_eq!(crate::throttle_time::get(&frame, R::KEY, version) == time, has_it);
+            let decoded = format!("{:?}", decode_response::<R>(frame.freeze(), version).unwrap().1);
+            assert_eq!(decoded.contains("throttle_time_ms: 1234567"), has_it, "version {version} of {decoded}");
+        }
+    }
+    for_each_api!(found);
+}
+
+#[test]
 fn damaged_messages_neither_panic_nor_allocate_out_of_proportion() {
     fn survives<R: Request<Response: HasLayout> + HasLayout>(version: i16) {
         for seed in 0..150 {

@@ -26,6 +26,7 @@ use crate::api::response_buffer::ResponseBuffer;
 use crate::error::{Denied, PartitionError};
 use crate::fetch_session::{Answer, Pending};
 use crate::replica::trace::Reader;
+use crate::quota::FetchLimit;
 use crate::replication::{BrokerSnapshot, FetchWatcher, LocalTopic, Partition, Read, ReadRequest};
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
@@ -83,10 +84,11 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
     let header = ResponseHeader { session_id: session.id(), ..header };
     let watched = &mut *session.watched;
     let deadline = cx.arrived + millis(request.max_wait_ms);
-    let mut may_wait = request.max_wait_ms > 0 && !watched.partitions.is_empty();
+    let limit = cx.client.quota.fetch_limit(&cx.client.principal, cx.header.client_id.as_deref());
+    let mut may_wait = request.max_wait_ms > 0 && !watched.partitions.is_empty() && limit != FetchLimit::Nothing;
     let patience = watched.partitions.has_several().then_some(READ_PATIENCE);
     let mut result = loop {
-        let result = read_pending(cx, request, watched, patience).await;
+        let result = read_pending(cx, request, watched, limit, patience).await;
         if !may_wait || result.complete || result.bytes >= size(request.min_bytes) {
             break result;
         }
@@ -108,11 +110,17 @@ async fn read_pending(
     cx: &RequestContext<'_>,
     request: &Request,
     session: &mut WatchedSession,
+    limit: FetchLimit,
     patience: Option<Duration>,
 ) -> FetchResult {
     let snapshot = cx.services.snapshot();
     session.catch_up(&snapshot, |key| find_topic(cx, &snapshot, request, key));
     let max_bytes = size(request.max_bytes).min(cx.services.config.max_fetch_bytes);
+    let max_bytes = match limit {
+        FetchLimit::Unlimited => max_bytes,
+        FetchLimit::Bytes(bytes) => max_bytes.min(bytes),
+        FetchLimit::Nothing => 0,
+    };
     let follower_may_serve = cx.version >= RACKS_SINCE && request.replica_id < 0;
     let nearer_brokers = if follower_may_serve { nearer_brokers(cx, &snapshot, &request.rack) } else { Vec::new() };
     let mut result = FetchResult::default();
@@ -127,7 +135,7 @@ async fn read_pending(
             from: Offset(wanted.fetch_offset),
             last_epoch: known_epoch(wanted.last_fetched_epoch),
             max_bytes: size(wanted.max_bytes).min(max_bytes.saturating_sub(result.bytes)),
-            whole_first: result.bytes == 0,
+            whole_first: result.bytes == 0 && limit != FetchLimit::Nothing,
             follower_may_serve,
             nearer_brokers: &nearer_brokers,
         };

@@ -12,7 +12,7 @@ use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::settings::TopicSettings;
 use highwater_wire::batch::{BatchError, Header, Producer, ValidBatch, ValidationConfig};
 use highwater_wire::produce::{self, PartitionData, PartitionResponse, TopicRef};
-use highwater_wire::{RequestHeader, WireError};
+use highwater_wire::{RequestHeader, WireError, throttle_time};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
@@ -26,6 +26,7 @@ use crate::api::response_buffer::ResponseBuffer;
 use crate::api::services::ApiServices;
 use crate::api::validator::{self, Validator};
 use crate::error::PartitionError;
+use crate::quota::Usage;
 use crate::replica::transactions::{ProducerIdAndEpoch, TransactionError, Verification};
 use crate::replication::{Acks, BrokerSnapshot, Partition, PendingAppend};
 
@@ -75,6 +76,7 @@ struct PendingProduce {
     version: i16,
     transactional_id: Option<StrBytes>,
     wants_response: bool,
+    throttle_time: Duration,
     bytes: usize,
     arrived: Instant,
     deadline: Instant,
@@ -133,6 +135,7 @@ impl ProducePipeline {
         reserve: impl Fn(usize) -> Reserved,
     ) -> Result<(), WireError> {
         let bytes = body.len();
+        let request_bytes = bytes;
         let arrived = Instant::now();
         let request = produce::Request::parse(body, header.version)?;
         self.validator.begin_request(&client.services, bytes);
@@ -209,6 +212,8 @@ impl ProducePipeline {
             // The copy lets go of the connection's buffer.
             transactional_id: request.transactional_id.as_deref().map(copy_text),
             wants_response: request.acks != 0,
+            throttle_time: client
+                .charge(header, Usage::Produce { bytes: request_bytes, is_acknowledged: request.acks != 0 }),
             bytes,
             arrived,
             deadline: arrived + millis(request.timeout_ms),
@@ -371,7 +376,12 @@ impl PendingProduce {
             }
         };
         let partitions: Vec<_> = self.entries.into_iter().map(respond).collect();
-        produce::write_response(out, self.correlation_id, self.version, &partitions, &endpoints)
+        let frame_start = out.len() + size_of::<i32>();
+        produce::write_response(out, self.correlation_id, self.version, &partitions, &endpoints)?;
+        if !self.throttle_time.is_zero() {
+            throttle_time::set(&mut out[frame_start..], Produce::KEY, self.version, self.throttle_time);
+        }
+        Ok(())
     }
 }
 
