@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use clap::{ArgGroup, Args, ValueEnum};
-use highwater_client::admin::{Resource, Setting, SettingChange, SettingSource};
 use highwater_client::Admin;
+use highwater_client::admin::{Resource, Setting, SettingChange, SettingSource};
 use highwater_metadata::display::Text;
 
 use super::command_line::lacks;

@@ -378,6 +378,17 @@ fn cluster_admin(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
                 each(filters, |_, out: delete_acls_response::DeleteAclsFilterResult| out.with_error_code(code));
             encode(request, DeleteAclsResponse::default().with_filter_results(results))
         }
+        ApiKey::DescribeClientQuotas => encode(request, DescribeClientQuotasResponse::default().with_error_code(code)),
+        ApiKey::AlterClientQuotas => {
+            use alter_client_quotas_response::*;
+            let entries = each(request.decode::<AlterClientQuotasRequest>()?.entries, |entry, out: EntryData| {
+                let entity = each(entry.entity, |part, out: EntityData| {
+                    out.with_entity_type(part.entity_type).with_entity_name(part.entity_name)
+                });
+                out.with_entity(entity).with_error_code(code)
+            });
+            encode(request, AlterClientQuotasResponse::default().with_entries(entries))
+        }
         ApiKey::DescribeUserScramCredentials => {
             encode(request, DescribeUserScramCredentialsResponse::default().with_error_code(code))
         }

@@ -400,7 +400,7 @@ impl EventsQuery {
             Subject::Transaction { transactional_id } => Resource::TransactionalId(transactional_id),
         };
         let may_see_change = || match &event.change {
-            Change::Setting { .. } => rights(Operation::DescribeConfigs, resource),
+            Change::Setting { .. } | Change::Quota { .. } => rights(Operation::DescribeConfigs, resource),
             Change::TransactionAborted { transactional_id: Some(id), .. } => {
                 rights(Operation::Describe, Resource::TransactionalId(id))
             }
