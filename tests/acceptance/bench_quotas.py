@@ -1,17 +1,18 @@
 """How closely quotas and replication throttles hold their rate. bench.py runs this as its part `quotas`."""
 
 import os
+import subprocess
 import time
 
 from confluent_kafka import OFFSET_BEGINNING, Producer, TopicPartition
 
 import clients
 from bench import MIB
-from cluster import Cluster, until
+from cluster import BINARY, Cluster, until
 from throttles import TOPIC, configure, entity, set_quotas, set_rate, stored_bytes
 from wire import Error
 
-RATE, SECONDS, RECORD_BYTES = 4 * MIB, 12, 1000
+RATE, SECONDS, RECORD_BYTES = 4 * MIB, 10, 1000
 RECORDS = RATE * SECONDS // RECORD_BYTES
 # A client may use one second of its quota at once, so a quota's rate is taken from after this share of the records.
 WARM_UP = RECORDS // 6
@@ -60,14 +61,27 @@ def move(cluster, topic, targets):
     return size / (time.monotonic() - began)
 
 
+def drain(cluster):
+    """Returns the bytes per second over the whole of a throttled `highwater broker drain`."""
+    topic = cluster.topic([(1,)] * 4)
+    produce(cluster, topic, 4)
+    size, began = stored_bytes(cluster[1], topic, 4), time.monotonic()
+    command = [BINARY, "broker", "drain", "1", "-b", cluster.bootstrap]
+    subprocess.run([*command, "--throttle", str(RATE)], check=True, capture_output=True)
+    seconds = time.monotonic() - began
+    subprocess.run([*command, "--undo"], check=True, capture_output=True)
+    return size / seconds
+
+
 def quotas(root):
     """Each figure is the measured rate as a share of the one that was set."""
     with Cluster(root) as cluster:
+        figures = {"quotas_drain_share": drain(cluster) / RATE}
         topic = cluster.topic(min_insync_replicas=2)
         set_quotas(cluster[1], entity(client="limited"), producer_byte_rate=RATE, consumer_byte_rate=RATE)
         written = produce(cluster, topic, 1, client_id="limited")
         stored = stored_bytes(cluster[1], topic, 1)
-        figures = {
+        figures |= {
             "quotas_produce_share": share_of_rate(written, stored),
             "quotas_fetch_share": share_of_rate(consume(cluster, topic, client_id="limited"), stored),
         }

@@ -2,6 +2,7 @@
 
 use clap::Args;
 use highwater_client::Admin;
+use highwater_lab::internal::parse_byte_rate;
 use highwater_metadata::display::Count;
 use highwater_metadata::{MoveGoal, MoveOperation, MoveState, PartitionMove};
 use serde_json::{Value, json};
@@ -146,20 +147,8 @@ fn command(goal: MoveGoal) -> String {
 }
 
 /// Parses bytes per second. `none` gives 0.
-fn rate(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    if text == "none" {
-        return Ok(0);
-    }
-    let text = text.strip_suffix("/s").unwrap_or(&text);
-    let text = text.strip_suffix('b').unwrap_or(text);
-    let units =
-        [("ki", 1 << 10), ("mi", 1 << 20), ("gi", 1 << 30), ("k", 1000), ("m", 1_000_000), ("g", 1_000_000_000)];
-    let (number, unit) =
-        units.iter().find_map(|(name, unit)| Some((text.strip_suffix(name)?, *unit))).unwrap_or((text, 1));
-    let bytes = number.trim().parse::<f64>().ok().map(|number| number * f64::from(unit));
-    (bytes.filter(|bytes| (1.0..1e18).contains(bytes)).map(|bytes| bytes as u64))
-        .ok_or("expected bytes per second above 0, such as 500000, 50MB or 1GiB, or `none`")
+fn rate(text: &str) -> Result<u64, String> {
+    if text.trim().eq_ignore_ascii_case("none") { Ok(0) } else { parse_byte_rate(text) }
 }
 
 #[cfg(test)]

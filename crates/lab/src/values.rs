@@ -33,8 +33,10 @@ pub fn parse_byte_rate(text: &str) -> Result<u64, String> {
         [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
     let factor = units.iter().find(|(name, _)| *name == unit.strip_suffix('b').unwrap_or(unit));
     let bytes = factor.zip(number.trim().parse::<f64>().ok()).map(|((_, factor), number)| (number * factor).round());
-    let bytes = bytes.filter(|bytes| (1.0..=i64::MAX as f64).contains(bytes));
-    bytes.map(|bytes| bytes as u64).ok_or_else(|| format!("{text:?} is not a rate in bytes per second, such as 10MB"))
+    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes));
+    bytes
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| format!("{text:?} is not a rate in bytes per second above 0, such as 10MB"))
 }
 
 pub(crate) fn parse_partition(text: &str) -> Result<TopicPartition, String> {

@@ -125,7 +125,9 @@ impl Record {
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
             Self::Reported { report: Report::Rebalanced { reason, .. }, .. } => reason.required_level(),
             Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),
-            Self::BrokerUnregistered { .. } | Self::MovesChanged { .. } | Self::QuotasChanged { .. } => FeatureLevel::OPERATIONS,
+            Self::BrokerUnregistered { .. } | Self::MovesChanged { .. } | Self::QuotasChanged { .. } => {
+                FeatureLevel::OPERATIONS
+            }
             Self::PartitionsChanged { reason, changes, .. } => {
                 let also = changes.iter().flat_map(|change| &change.also);
                 also.map(Reason::required_level).fold(reason.required_level(), Ord::max)

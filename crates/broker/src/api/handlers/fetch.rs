@@ -25,8 +25,8 @@ use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
 use crate::error::{Denied, PartitionError};
 use crate::fetch_session::{Answer, Pending};
-use crate::replica::trace::Reader;
 use crate::quota::FetchLimit;
+use crate::replica::trace::Reader;
 use crate::replication::{BrokerSnapshot, FetchWatcher, LocalTopic, Partition, Read, ReadRequest};
 
 const STORAGE_ERRORS_SINCE: i16 = 6;
