@@ -16,7 +16,7 @@ COPY deploy/bin /usr/local/bin
 # Kafka's tools, where each of those images has them.
 RUN mkdir -p /opt/kafka/bin /opt/bitnami/kafka/bin \
     && for tool in acls broker-api-versions cluster configs console-consumer console-producer consumer-groups \
-         metadata-quorum reassign-partitions server-start storage topics; do \
+         features metadata-quorum reassign-partitions server-start storage topics; do \
          for folder in /usr/bin /opt/kafka/bin /opt/bitnami/kafka/bin; do \
            ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool \
            && ln -s /usr/local/bin/kafka-alias $folder/kafka-$tool.sh || exit 1; \

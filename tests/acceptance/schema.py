@@ -49,6 +49,7 @@ KAFKA_4_3 = {
     50: ("DescribeUserScramCredentials", 0, 0),
     51: ("AlterUserScramCredentials", 0, 0),
     55: ("DescribeQuorum", 0, 2),
+    57: ("UpdateFeatures", 0, 2),
     60: ("DescribeCluster", 0, 2),
     61: ("DescribeProducers", 0, 0),
     64: ("UnregisterBroker", 0, 0),
@@ -59,6 +60,9 @@ KAFKA_4_3 = {
     74: ("ListConfigResources", 0, 1),
     75: ("DescribeTopicPartitions", 0, 0),
     76: ("ShareGroupHeartbeat", 1, 1),
+    # Kafka also has version 1, which adds a field that only its own controllers set when they add themselves.
+    80: ("AddRaftVoter", 0, 0),
+    81: ("RemoveRaftVoter", 0, 0),
     88: ("StreamsGroupHeartbeat", 0, 0),
 }
 # Served, but gone from the codec. test_old_versions.py sends them.

@@ -1,5 +1,6 @@
 """The aliases for Kafka's tools, called as health checks and init jobs call them."""
 
+import json
 import os
 import re
 import socket
@@ -114,7 +115,8 @@ def test_the_cluster_is_described_in_kafkas_fields(sh, cluster):
     assert versions.count("ApiVersions(18)") == 3
     status = dict(line.split(maxsplit=1) for line in sh("kafka-metadata-quorum $B describe --status").splitlines())
     assert sh("kafka-cluster cluster-id $B") == f"Cluster ID: {status['ClusterId:']}\n"
-    assert status["CurrentVoters:"] == '[{"id": 1}, {"id": 2}, {"id": 3}]'
+    voters = {voter["id"]: voter["endpoints"] for voter in json.loads(status["CurrentVoters:"])}
+    assert voters == {n: [f"CONTROLLER://127.0.0.1:{cluster[n].controller_port}"] for n in (1, 2, 3)}
     _, *members = rows(sh("kafka-metadata-quorum $B describe --replication"))
     assert [member[-1] for member in members] == ["Leader", "Follower", "Follower"]
     assert members[0][0] == status["LeaderId:"]

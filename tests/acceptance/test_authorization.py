@@ -15,6 +15,7 @@ from clients import admin, consumer, take
 from cluster import BINARY, Cluster, until
 from schema import OLD, ask, build, message, versions
 from test_transactions import TRANSACTIONAL, flagged
+from voter_requests import ADD_RAFT_VOTER, REMOVE_RAFT_VOTER, add_voter, remove_voter
 from wire import Connection, Error, array, batch, blob, fetch_request, fetch_response, pack, string
 
 TOPIC, GROUP, CLUSTER, TRANSACTIONAL_ID = 2, 3, 4, 5
@@ -287,6 +288,7 @@ def requests(name, id, group, doomed, open_id):
         ("DescribeProducers", "topic-Read", {"topics": indexes}),
         ("WriteTxnMarkers", "cluster-Alter cluster-ClusterAction", {"markers": [producer | {"topics": indexes}]}),
         ("DescribeQuorum", "cluster-Describe", {"topics": log}),
+        ("UpdateFeatures", "cluster-Alter", {"feature_updates": [{"feature": "absent", "max_version_level": 0}]}),
         ("DescribeLogDirs", "cluster-Describe", {"topics": [{"topic": name, "partitions": [0]}]}),
         ("AlterReplicaLogDirs", "cluster-Alter", {"dirs": [{"topics": [{"name": name, "partitions": [0]}]}]}),
         ("ListPartitionReassignments", "cluster-Describe", {"topics": [{"name": name, "partition_indexes": [0]}]}),
@@ -397,6 +399,8 @@ def walk(cluster, home):
         (16, "group-Describe cluster-Describe", unlisted),
         (60, "cluster-Describe", no_operations),
         (64, "cluster-Alter", may_not_unregister),
+        (ADD_RAFT_VOTER, "cluster-Alter", lambda user, _: add_voter(user, -1, [])[0] == CLUSTER_DENIED),
+        (REMOVE_RAFT_VOTER, "cluster-Alter", lambda user, _: remove_voter(user, -1)[0] == CLUSTER_DENIED),
         (66, "id-Describe", unlisted_id),
         (CONSUMER_GROUP_HEARTBEAT, "group-Read", newer_heartbeat),
         (CONSUMER_GROUP_DESCRIBE, "group-Describe", newer_describe),

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from single_nodes import Nodes, await_cluster, last_words
+from cluster import until
+from single_nodes import Nodes, await_cluster
 
 pytestmark = pytest.mark.beyond
 # Kafka's samples set these besides addresses and roles.
@@ -68,7 +69,9 @@ def test_three_controllers_find_each_other_and_two_restart_without_the_third(nod
     await_cluster(*voters)
 
 
-def test_a_controller_that_the_quorum_lacks_stops(nodes):
+def test_a_controller_that_the_quorum_lacks_is_an_observer(nodes):
     first, second = nodes.new(1), nodes.new(2)
     start(nodes, first, "controller", [first])
-    assert "is not among the voters" in last_words(start(nodes, second, "controller", [first, second]))
+    start(nodes, second, "broker,controller", [second, first])
+    await_cluster(second)
+    until(lambda: "this controller is an observer, and the voters are 1;" in second.output.read_text())

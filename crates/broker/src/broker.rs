@@ -12,9 +12,10 @@ use highwater_metadata::protocol::{BrokerRequest, RegistrationRequest, Reply};
 use highwater_metadata::query::what_if::Forecaster;
 use highwater_metadata::query::{Answer, Query, QueryError};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, NodeId, Suspicions, Voters};
+use highwater_metadata::{Address, BrokerInfo, FeatureLevel, IncarnationId, MetadataImage, NodeId, Suspicions};
 use highwater_rpc::controller_link::LinkConfig;
 use highwater_rpc::descriptors::DescriptorShares;
+use highwater_rpc::known_voters::KnownVoters;
 use highwater_rpc::peer_auth::PeerAuthenticator;
 use highwater_security::{Credentials, ListenerSecurity};
 use tokio::runtime::Handle;
@@ -48,7 +49,7 @@ pub struct BrokerConfig {
     pub listeners: Vec<Listener>,
     /// The name of the listener that also serves replication.
     pub inter_broker_listener: String,
-    pub voters: Voters,
+    pub voters: Arc<KnownVoters>,
     pub to_controllers: Credentials,
     pub to_brokers: Credentials,
     /// Whether the broker authenticates its clients or applies ACLs.

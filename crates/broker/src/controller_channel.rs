@@ -4,15 +4,16 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use highwater_metadata::protocol::{BrokerRequest, Reply, Request};
-use highwater_metadata::{BrokerEpoch, NodeId, Voters};
+use highwater_metadata::{BrokerEpoch, NodeId};
 use highwater_rpc::controller_link::{CallError, ControllerLink, ControllerResponse, LinkConfig};
+use highwater_rpc::known_voters::KnownVoters;
 use tokio::runtime::Handle;
 
 /// Clones share one link and one registration.
 #[derive(Clone)]
 pub struct ControllerChannel {
     pub link: ControllerLink,
-    pub voters: Voters,
+    pub voters: Arc<KnownVoters>,
     node_id: NodeId,
     /// This is set before any replica gets a role.
     registration: Arc<OnceLock<BrokerEpoch>>,

@@ -210,6 +210,9 @@ impl From<RequestError> for AdminError {
             RequestErrorKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
             RequestErrorKind::NoLiveReplica => ResponseError::EligibleLeadersNotAvailable,
             RequestErrorKind::UnacceptableCredential => ResponseError::UnacceptableCredential,
+            RequestErrorKind::DuplicateVoter => ResponseError::DuplicateVoter,
+            RequestErrorKind::VoterNotFound => ResponseError::VoterNotFound,
+            RequestErrorKind::LevelTooLow => ResponseError::UnsupportedVersion,
             RequestErrorKind::UnknownCredential => ResponseError::ResourceNotFound,
             RequestErrorKind::OverLimit => ResponseError::PolicyViolation,
         };

@@ -190,6 +190,7 @@ error_codes! {
     PRODUCER_FENCED = 90, "another producer has taken the transactional id, or the transaction timed out or was aborted";
     RESOURCE_NOT_FOUND = 91, "no such user or credential";
     UNACCEPTABLE_CREDENTIAL = 93, "the user name or the credential is not allowed";
+    INVALID_UPDATE_VERSION = 95, "the feature cannot have that level";
     UNKNOWN_TOPIC_ID = 100, "the topic was deleted, or the broker has not heard of it yet";
     BROKER_ID_NOT_REGISTERED = 102, "no such broker is registered";
     TRANSACTIONAL_ID_NOT_FOUND = 105, "no such transactional id";
@@ -199,6 +200,8 @@ error_codes! {
     UNSUPPORTED_ASSIGNOR = 112, "the broker has no such group.remote.assignor";
     STALE_MEMBER_EPOCH = 113, "the member's epoch is out of date";
     TRANSACTION_ABORTABLE = 120, "the transaction cannot go on";
+    DUPLICATE_VOTER = 126, "the controller is already a voter";
+    VOTER_NOT_FOUND = 127, "the controller is not a voter";
     INVALID_REGULAR_EXPRESSION = 128, "the pattern is not a valid regular expression";
 }
 

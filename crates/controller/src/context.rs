@@ -1,5 +1,6 @@
 //! The state that the parts of a controller share for as long as it runs.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +9,8 @@ use std::time::Duration;
 use highwater_env::directory::DataDirectory;
 use highwater_env::{Env, PauseAwareClock};
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{MonotonicTime, NodeId, Voters};
+use highwater_metadata::{MonotonicTime, NodeId, StorageId};
+use highwater_rpc::known_voters::KnownVoters;
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -25,14 +27,18 @@ pub struct Status {
     pub leader: Option<NodeId>,
     /// Whether this voter is the active controller.
     pub active: bool,
-    /// Whether this voter is part of a working quorum. This stays true through a normal leader change.
+    /// Whether this voter is part of a working quorum. This stays true through a normal leader change. To the node, an
+    /// observer that has joined its cluster is ready too.
     pub ready: bool,
 }
 
 pub(crate) struct Context {
     pub env: Env,
     pub id: NodeId,
-    pub voters: Voters,
+    /// Whom to ask. A running voter takes the quorum from its own log.
+    pub voters: Arc<KnownVoters>,
+    /// The controllers that are not voters and have lately asked this one, with the time of that.
+    pub observers: Mutex<BTreeMap<NodeId, (Option<StorageId>, MonotonicTime)>>,
     pub credentials: Credentials,
     pub directory: Arc<DataDirectory>,
     /// The folder of the store.
@@ -96,16 +102,23 @@ impl Context {
         env: Env,
         directory: Arc<DataDirectory>,
         settings: Arc<Settings>,
-        voters: Voters,
+        voters: Arc<KnownVoters>,
         credentials: Credentials,
         folder: PathBuf,
     ) -> Self {
         let timing = Timing::new(&settings);
         Self {
             id: directory.node_id(),
-            heartbeats: HeartbeatReceiver::new(&directory, &settings, &voters, timing.isolation, env.clone()),
+            heartbeats: HeartbeatReceiver::new(
+                &directory,
+                &settings,
+                &voters.get().voters,
+                timing.isolation,
+                env.clone(),
+            ),
             timing,
             voters,
+            observers: Mutex::default(),
             credentials,
             directory,
             folder,
@@ -118,6 +131,12 @@ impl Context {
             changed: Notify::new(),
             last_led: Mutex::new(None),
         }
+    }
+
+    /// Returns whether this controller knows of a cluster, and is not among its voters.
+    pub fn is_observer(&self) -> bool {
+        let set = self.voters.get();
+        set.version.is_some() && !set.voters.contains_key(&self.id)
     }
 
     pub fn storage_error(&self, error: io::Error) -> ControllerError {
@@ -137,7 +156,7 @@ impl Context {
         let was_ready = self.status.send_replace(Status { term, leader, active: false, ready }).ready;
         let same = before.is_some_and(|led| (Some(led.leader), led.term) == (leader, term));
         match leader {
-            None if was_ready && !ready => {
+            None if was_ready && !ready && !self.is_observer() => {
                 tracing::warn!("this controller cannot reach a majority of the voters; nothing is decided without one");
             }
             Some(_) if same && !was_ready => tracing::info!("this controller has reached a majority again"),

@@ -7,11 +7,12 @@ use futures_util::future::BoxFuture;
 use highwater_env::Env;
 use highwater_env::directory::DataDirectory;
 use highwater_env::net::Listener;
+use highwater_metadata::MetadataImage;
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{MetadataImage, Voters};
 use highwater_rpc::channel::MAX_MESSAGE_BYTES;
 use highwater_rpc::controller::v1::controller_server::ControllerServer;
 use highwater_rpc::controller::v1::discovery_server::DiscoveryServer;
+use highwater_rpc::known_voters::KnownVoters;
 use highwater_rpc::raft::v1::raft_server::RaftServer;
 use highwater_rpc::server;
 use highwater_rpc::whole_messages::whole_messages;
@@ -29,6 +30,7 @@ use crate::context::{Context, Status};
 use crate::discovery::DiscoveryService;
 use crate::error::{ControllerError, Failure};
 use crate::listener::Acceptor;
+use crate::observer;
 use crate::raft::{self, Phase, RaftService, Store, StoreEngine};
 use crate::service::{BrokerService, event_loop};
 
@@ -36,7 +38,7 @@ pub struct ControllerConfig {
     /// The controller runs on this directory's host.
     pub directory: Arc<DataDirectory>,
     pub settings: Arc<Settings>,
-    pub voters: Voters,
+    pub voters: Arc<KnownVoters>,
     /// It must have been bound for the runtime that the controller runs on.
     pub listener: Box<dyn Listener>,
     pub guard: Arc<ListenerSecurity>,
@@ -80,9 +82,6 @@ impl Controller {
         let env = Env::new(directory.host().clone(), Handle::current());
         let folder = raft::store_folder(directory.path());
         let context = Arc::new(Context::new(env, directory, settings, voters, credentials, folder));
-        if !context.voters.contains_key(&context.id) {
-            return Err(ControllerError::NotAVoter(context.id));
-        }
         let controller = Self {
             context,
             engine,
@@ -108,7 +107,12 @@ impl Controller {
 
     pub fn status(&self) -> Status {
         let status = *self.context.status.borrow();
-        Status { active: self.context.active.borrow().is_some() && status.leader == Some(self.context.id), ..status }
+        let is_observing = self.context.is_observer() && matches!(*self.phase.borrow(), Phase::Running(_));
+        Status {
+            active: self.context.active.borrow().is_some() && status.leader == Some(self.context.id),
+            ready: status.ready || is_observing,
+            ..status
+        }
     }
 
     /// Returns the latest image that this voter has applied.
@@ -149,7 +153,7 @@ impl Controller {
         let (requests, mut queue) = mpsc::channel(QUEUED_REQUESTS);
         let raft = RaftServer::new(RaftService::new(context.clone(), self.phase.clone()));
         let brokers = BrokerService { context: context.clone(), phase: self.phase.clone(), requests };
-        let discovery = DiscoveryService { id: context.id, voters: Some(context.voters.clone()) };
+        let discovery = DiscoveryService { context: context.clone() };
         let routes = Routes::new(raft.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(DiscoveryServer::new(discovery))
             .add_service(ControllerServer::new(brokers).max_decoding_message_size(MAX_MESSAGE_BYTES));
@@ -165,6 +169,8 @@ impl Controller {
             outcome = server => Err(ControllerError::Broken(format!("its gRPC server has ended: {outcome:?}"))),
             never = acceptor.run(&mut listener) => match never {},
             () = context.tick() => Ok(()),
+            () = context.voters.clone().keep_saved(context.env.clone()) => Ok(()),
+            () = observer::run(context) => Ok(()),
         }
     }
 

@@ -12,17 +12,17 @@ use highwater_env::directory::DataDirectory;
 use highwater_env::net::Listener;
 use highwater_env::versioned::{read_versioned, write_versioned};
 use highwater_metadata::settings::Settings;
-use highwater_metadata::{Address, NodeId, Voters};
+use highwater_metadata::{Address, Json, NodeId, VoterSet, Voters};
 use highwater_rpc::backoff::Backoff;
-use highwater_rpc::controller::v1::discovery_client::DiscoveryClient;
 use highwater_rpc::controller::v1::discovery_server::{Discovery, DiscoveryServer};
-use highwater_rpc::controller::v1::{DescribeVotersRequest, DescribeVotersResponse};
+use highwater_rpc::controller::v1::{DescribeVotersRequest, DescribeVotersResponse, Identity};
+use highwater_rpc::known_voters::{KnownVoters, describe_voters};
 use highwater_rpc::whole_messages::whole_messages;
-use highwater_rpc::{channel, server};
+use highwater_rpc::{json, server};
 use highwater_security::{Credentials, ListenerSecurity};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::service::Routes;
@@ -31,11 +31,14 @@ use tower::ServiceExt;
 
 use crate::context::Context;
 use crate::listener::Acceptor;
+use crate::observer;
 
 /// Holds the bootstrap servers and the voters that were found there, so that a restart needs no other controller.
 const VOTERS_FILE: &str = "voters.json";
 const VOTERS_FILE_VERSION: u32 = 1;
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+/// Holds the voters that `kafka-storage format` has named for a new cluster. With none, this controller forms no cluster.
+const INITIAL_VOTERS_FILE: &str = "initial-voters.json";
+const INITIAL_VOTERS_FILE_VERSION: u32 = 1;
 const RETRY_BACKOFF: Backoff = Backoff::gradual(Duration::from_millis(10), Duration::from_millis(500));
 const WARN_AFTER: Duration = Duration::from_secs(3);
 const MAX_STREAMS: u32 = 4;
@@ -48,18 +51,14 @@ pub enum DiscoveryError {
          controller.quorum.bootstrap.servers"
     )]
     SameId(Address, Address, NodeId),
-    #[error(
-        "this controller, node {0}, is not among the voters that controller.quorum.bootstrap.servers leads to, and a \
-         voter cannot be added later; list every controller there on all of them, or set process.roles=broker"
-    )]
-    NotAVoter(NodeId),
+    #[error("{0}; run kafka-storage format again, or remove the file")]
+    InitialVoters(String),
     #[error("node {0} is one of the controllers; give this broker another node.id")]
     BrokerIsVoter(NodeId),
 }
 
 pub(crate) struct DiscoveryService {
-    pub id: NodeId,
-    pub voters: Option<Voters>,
+    pub context: Arc<Context>,
 }
 
 /// What a controller needs in order to ask the others, and to answer them meanwhile.
@@ -69,82 +68,127 @@ pub struct VoterSearch<'a> {
     pub listener: &'a mut Box<dyn Listener>,
     pub guard: &'a Arc<ListenerSecurity>,
     pub credentials: &'a Credentials,
+    pub voters: &'a Arc<KnownVoters>,
 }
 
 struct Answer {
     address: Address,
     id: NodeId,
-    voters: Option<Voters>,
+    voters: Option<VoterSet>,
 }
 
 /// Asks each of `servers` once. Returns the voters if a running controller has told them.
 pub async fn ask_for_voters(env: &Env, servers: &[Address], credentials: &Credentials) -> Option<Voters> {
-    told_voters(servers, &ask_all(env, servers, credentials).await)
+    told_voters(servers, &ask_all(env, servers, credentials).await).map(|set| set.voters)
 }
 
-/// Waits until one of `servers` tells the voters to the broker `id`.
+/// Waits until one of the bootstrap servers tells the voters to the broker `id`.
 pub async fn discover_as_broker(
     env: &Env,
     id: NodeId,
-    servers: &[Address],
+    voters: &KnownVoters,
     credentials: &Credentials,
-) -> Result<Voters, DiscoveryError> {
-    let voters = poll(env, servers, credentials, "one of", |answers| Ok(told_voters(servers, answers))).await?;
-    if voters.contains_key(&id) { Err(DiscoveryError::BrokerIsVoter(id)) } else { Ok(voters) }
+) -> Result<(), DiscoveryError> {
+    let servers = &voters.config.bootstrap_servers;
+    let set = poll(env, servers, credentials, "a voter", |answers| Ok(told_voters(servers, answers))).await?;
+    if set.voters.contains_key(&id) {
+        return Err(DiscoveryError::BrokerIsVoter(id));
+    }
+    voters.learn(set);
+    Ok(())
 }
 
-/// Returns a controller's voters. The first time, that waits for a running controller or for all of `servers`.
-pub async fn discover_as_controller(search: VoterSearch<'_>, servers: &[Address]) -> Result<Voters, DiscoveryError> {
-    let VoterSearch { directory, settings, listener, guard, credentials } = search;
+/// Finds a controller's voters. The first time, that waits for a running controller or for all bootstrap servers.
+pub async fn discover_as_controller(search: VoterSearch<'_>) -> Result<(), DiscoveryError> {
+    let VoterSearch { directory, settings, listener, guard, credentials, voters: known } = search;
+    let servers = &known.config.bootstrap_servers[..];
     let env = Env::new(directory.host().clone(), Handle::current());
     let id = directory.node_id();
     let path = directory.path().join(VOTERS_FILE);
     let (fs, file) = (env.fs.clone(), path.clone());
     let stored = env.blocking(move || read_versioned::<(Vec<Address>, Voters)>(&*fs, &file, VOTERS_FILE_VERSION)).await;
-    // If the file is damaged, the others are asked again. The Raft log refuses any other voters than its own.
+    // If the file is damaged, the others are asked again.
     if let Ok(Some((asked, voters))) = stored
         && asked == servers
     {
-        return Ok(voters);
+        known.learn(VoterSet { version: None, voters });
+        return Ok(());
     }
+
+    let (fs, file) = (env.fs.clone(), directory.path().join(INITIAL_VOTERS_FILE));
+    let initial = env.blocking(move || read_versioned::<Voters>(&*fs, &file, INITIAL_VOTERS_FILE_VERSION)).await;
+    let initial = initial.map_err(|error| DiscoveryError::InitialVoters(error.to_string()))?;
 
     let folder = directory.path().to_owned();
     let context =
-        Context::new(env.clone(), directory.clone(), settings.clone(), Voters::new(), credentials.clone(), folder);
+        Context::new(env.clone(), directory.clone(), settings.clone(), known.clone(), credentials.clone(), folder);
+    let context = Arc::new(context);
     let (admitted, incoming) = mpsc::channel(1);
-    let acceptor = Acceptor::new(Arc::new(context), guard.clone(), admitted);
-    let routes = Routes::new(DiscoveryServer::new(DiscoveryService { id, voters: None })).prepare();
+    let acceptor = Acceptor::new(context.clone(), guard.clone(), admitted);
+    let routes = Routes::new(DiscoveryServer::new(DiscoveryService { context })).prepare();
     let service = ServiceExt::<http::Request<Body>>::map_request(routes, |it| whole_messages(it, MAX_REQUEST_BYTES));
     let server = server::serve(server::Service::new(service), MAX_STREAMS, incoming);
-    let decide = |answers: &[Answer]| match told_voters(servers, answers) {
-        None => founding_voters(servers, answers),
+    let only_joins = initial.as_ref().is_some_and(Voters::is_empty);
+    let decide = |answers: &[Answer]| match newest_set(answers, |_, set| set.version.is_some() || !only_joins) {
+        // A controller that is not among the servers leaves it to them to form the cluster.
+        None => Ok(initial
+            .clone()
+            .map_or_else(|| founding_voters(servers, answers), |voters| Ok(Some(voters)))?
+            .filter(|voters| voters.contains_key(&id))
+            .map(|voters| VoterSet { version: None, voters })),
         told => Ok(told),
     };
+    let may_found = initial.is_none() && directory.quorum_id().is_none();
     let voters = tokio::select! {
-        voters = poll(&env, servers, credentials, "all of", decide) => voters,
+        voters = poll(&env, servers, credentials, if may_found { "a voter, or all," } else { "a voter" }, decide) => voters,
         (_, never) = async { tokio::join!(server, acceptor.run(listener)) } => match never {},
     };
     acceptor.close();
-    let voters = voters?;
-    if !voters.contains_key(&id) {
-        return Err(DiscoveryError::NotAVoter(id));
+    let set = voters?;
+    known.learn(set.clone());
+    // Without its version, such a set could be taken for the voters of a new cluster.
+    if set.is_changed() {
+        return Ok(());
     }
-    let (fs, file, contents) = (env.fs.clone(), path.clone(), (servers.to_vec(), voters.clone()));
+    let (fs, file, contents) = (env.fs.clone(), path.clone(), (servers.to_vec(), set.voters));
     if let Err(error) = env.blocking(move || write_versioned(&*fs, &file, VOTERS_FILE_VERSION, &contents)).await {
         tracing::warn!("cannot write {}: {error}; the next start asks the other controllers again", path.display());
     }
-    Ok(voters)
+    Ok(())
+}
+
+/// Returns the voters that this controller once found at its bootstrap servers, if any. This blocks.
+pub fn discovered_voters(directory: &DataDirectory) -> VoterSet {
+    let path = directory.path().join(VOTERS_FILE);
+    let stored = read_versioned::<(Vec<Address>, Voters)>(directory.fs(), &path, VOTERS_FILE_VERSION);
+    VoterSet { version: None, voters: stored.ok().flatten().unwrap_or_default().1 }
+}
+
+/// Says with which voters this controller may form a cluster, if it finds none at its bootstrap servers. This blocks.
+pub fn write_initial_voters(directory: &DataDirectory, voters: &Voters) -> std::io::Result<()> {
+    write_versioned(directory.fs(), &directory.path().join(INITIAL_VOTERS_FILE), INITIAL_VOTERS_FILE_VERSION, voters)
 }
 
 #[tonic::async_trait]
 impl Discovery for DiscoveryService {
     async fn describe_voters(
         &self,
-        _: Request<DescribeVotersRequest>,
+        request: Request<DescribeVotersRequest>,
     ) -> Result<Response<DescribeVotersResponse>, Status> {
-        let voters = self.voters.as_ref().map(serde_json::to_vec).transpose();
-        let voters = voters.map_err(|error| Status::internal(error.to_string()))?;
-        Ok(Response::new(DescribeVotersResponse { voter: self.id.0, voters: voters.map(Into::into) }))
+        let context = &self.context;
+        if let Some(asker) = &request.into_inner().observer {
+            observer::note(context, asker);
+        }
+        // The configuration of a controller that waits to be added must not lead others to form a cluster.
+        let is_reliable = |set: &Arc<VoterSet>| set.version.is_some() || set.voters.contains_key(&context.id);
+        let set = Some(context.voters.get()).filter(is_reliable);
+        let voters = set.as_ref().map(|set| serde_json::to_vec(&set.voters)).transpose();
+        Ok(Response::new(DescribeVotersResponse {
+            voter: context.id.0,
+            voters: voters.map_err(|error| Status::internal(error.to_string()))?.map(Into::into),
+            voter_set: set.map(|set| json::encode(&*set)),
+            identity: Some(Identity::of(&context.directory)),
+        }))
     }
 }
 
@@ -153,8 +197,8 @@ async fn poll(
     servers: &[Address],
     credentials: &Credentials,
     needed: &str,
-    decide: impl Fn(&[Answer]) -> Result<Option<Voters>, DiscoveryError>,
-) -> Result<Voters, DiscoveryError> {
+    decide: impl Fn(&[Answer]) -> Result<Option<VoterSet>, DiscoveryError>,
+) -> Result<VoterSet, DiscoveryError> {
     let mut backoff = RETRY_BACKOFF;
     let mut warn_at = Some(Instant::now() + WARN_AFTER);
     let mut answers: Vec<Answer> = Vec::new();
@@ -168,37 +212,43 @@ async fn poll(
         }
         if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
             let servers = Vec::from_iter(servers.iter().map(Address::to_string)).join(", ");
-            tracing::warn!("waiting to learn who the voters are; {needed} {servers} must be running and reachable");
+            tracing::warn!("waiting to learn who the voters are; {needed} of {servers} must be running and reachable");
         }
         sleep(backoff.next_delay()).await;
     }
 }
 
 async fn ask_all(env: &Env, servers: &[Address], credentials: &Credentials) -> Vec<Answer> {
-    let questions = servers.iter().map(|address| timeout(ANSWER_TIMEOUT, ask(env, address, credentials)));
-    join_all(questions).await.into_iter().flatten().flatten().collect()
+    join_all(servers.iter().map(|address| ask(env, address, credentials))).await.into_iter().flatten().collect()
 }
 
 async fn ask(env: &Env, address: &Address, credentials: &Credentials) -> Option<Answer> {
-    let mut client = DiscoveryClient::new(channel::connect(&env.host, address, credentials).await.ok()?);
-    let response = client.describe_voters(DescribeVotersRequest {}).await.ok()?.into_inner();
-    let voters = response.voters.map(|json| serde_json::from_slice(&json)).transpose().ok()?;
+    let response = describe_voters(env, address, credentials, DescribeVotersRequest::default()).await?;
+    let voters = match (response.voter_set, response.voters) {
+        (Some(set), _) => Some(VoterSet::from_json(&set).ok()?),
+        (None, Some(voters)) => Some(VoterSet { version: None, voters: serde_json::from_slice(&voters).ok()? }),
+        (None, None) => None,
+    };
     Some(Answer { address: address.clone(), id: NodeId(response.voter), voters })
 }
 
-/// Returns the voters that a running controller has told.
-fn told_voters(servers: &[Address], answers: &[Answer]) -> Option<Voters> {
+/// Returns the voters that a running controller has told a broker.
+fn told_voters(servers: &[Address], answers: &[Answer]) -> Option<VoterSet> {
     // With fewer voters than servers, each server may be a quorum of its own. All nodes must then choose the same one.
-    let mut voters = answers.iter().find_map(|answer| {
-        answer.voters.clone().filter(|voters| voters.len() >= servers.len() || answer.address == servers[0])
-    })?;
+    newest_set(answers, |address, set| set.is_changed() || set.voters.len() >= servers.len() || *address == servers[0])
+}
+
+/// Returns the newest of the usable sets, and the first of several such.
+fn newest_set(answers: &[Answer], is_usable: impl Fn(&Address, &VoterSet) -> bool) -> Option<VoterSet> {
+    let sets = answers.iter().filter_map(|it| it.voters.as_ref().filter(|set| is_usable(&it.address, set)));
+    let mut set = sets.rev().max_by_key(|set| set.version)?.clone();
     for answer in answers {
         // A controller may know itself only by an address that means nothing on another machine.
-        if let Some(address) = voters.get_mut(&answer.id).filter(|address| address.is_loopback()) {
+        if let Some(address) = set.voters.get_mut(&answer.id).filter(|address| address.is_loopback()) {
             *address = answer.address.clone();
         }
     }
-    Some(voters)
+    Some(set)
 }
 
 /// Returns the voters of a new quorum, once every server has told its id.
@@ -225,7 +275,11 @@ mod tests {
     }
 
     fn answer(host: &str, id: i32, told: &[(i32, &str)]) -> Answer {
-        Answer { address: at(host), id: NodeId(id), voters: (!told.is_empty()).then(|| voters(told)) }
+        Answer { address: at(host), id: NodeId(id), voters: (!told.is_empty()).then(|| set(told)) }
+    }
+
+    fn set(entries: &[(i32, &str)]) -> VoterSet {
+        VoterSet { version: None, voters: voters(entries) }
     }
 
     #[test]
@@ -241,7 +295,7 @@ mod tests {
     #[test]
     fn one_running_controller_tells_all_voters() {
         let told = told_voters(&[at("b")], &[answer("b", 2, &[(1, "a"), (2, "localhost"), (3, "c")])]);
-        assert_eq!(told, Some(voters(&[(1, "a"), (2, "b"), (3, "c")])));
+        assert_eq!(told, Some(set(&[(1, "a"), (2, "b"), (3, "c")])));
     }
 
     #[test]
@@ -249,6 +303,6 @@ mod tests {
         let servers = [at("a"), at("b")];
         let alone = |host| answer(host, 1, &[(1, "localhost")]);
         assert_eq!(told_voters(&servers, &[alone("b")]), None);
-        assert_eq!(told_voters(&servers, &[alone("a"), alone("b")]), Some(voters(&[(1, "a")])));
+        assert_eq!(told_voters(&servers, &[alone("a"), alone("b")]), Some(set(&[(1, "a")])));
     }
 }

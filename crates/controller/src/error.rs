@@ -17,10 +17,9 @@ pub enum ControllerError {
     Directory(Arc<DirectoryError>),
     #[error("controller {voter} is in {found}, but this node is in {own}; correct the cluster id or the voters")]
     OtherCluster { voter: NodeId, found: String, own: String },
-    #[error("node {0} has the controller role, but controller.quorum.voters does not name it")]
-    NotAVoter(NodeId),
     #[error(
-        "controller.quorum.voters names the nodes {}, but this quorum was formed by {}; the voters cannot be changed",
+        "controller.quorum.voters names the nodes {}, but this quorum was formed by {}; list those, and change the \
+         voters with `highwater controller add` and `remove`",
         ids(configured),
         ids(stored)
     )]

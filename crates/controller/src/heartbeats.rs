@@ -19,8 +19,6 @@ pub(crate) struct HeartbeatReceiver {
     /// This holds a permit when the state has changed since it was last polled.
     pub changed: Notify,
     env: Env,
-    /// The broker in this process, whose heartbeats do not prove that this voter can reach the network.
-    local: Option<NodeId>,
     isolation: Duration,
     state: Mutex<State>,
 }
@@ -38,6 +36,8 @@ struct State {
     /// The processes that have a heartbeat stream open.
     processes: BTreeMap<(NodeId, IncarnationId), HeartbeatStreams>,
     last_message: MonotonicTime,
+    /// The broker in this process, whose heartbeats do not prove that this voter can reach the other voters.
+    local: Option<NodeId>,
 }
 
 #[derive(Default)]
@@ -60,14 +60,17 @@ impl HeartbeatReceiver {
             controller_state: ControllerState::new(config, now),
             processes: BTreeMap::new(),
             last_message: now,
-        };
-        Self {
-            changed: Notify::new(),
-            env,
             local: (voters.len() > 1).then(|| directory.node_id()),
-            isolation,
-            state: Mutex::new(state),
-        }
+        };
+        Self { changed: Notify::new(), env, isolation, state: Mutex::new(state) }
+    }
+
+    /// Sets the controllers that get the Raft log. `own` is this one.
+    pub fn set_voters(&self, own: NodeId, voters: &[NodeId]) {
+        let (mut state, _) = self.state();
+        state.local = (voters.len() > 1).then_some(own);
+        state.controller_state.set_voters(voters);
+        self.changed.notify_one();
     }
 
     pub fn on_voter_message(&self) {
@@ -92,7 +95,7 @@ impl HeartbeatReceiver {
     /// must close.
     pub fn handle_heartbeat(&self, heartbeat: &Heartbeat, first: bool) {
         let (mut state, now) = self.state();
-        if self.local != Some(heartbeat.id) {
+        if state.local != Some(heartbeat.id) {
             state.last_message = now;
         }
         let streams = state.processes.entry((heartbeat.id, heartbeat.incarnation)).or_default();
@@ -151,6 +154,8 @@ impl HeartbeatReceiver {
             id: broker.id,
             position: Some(streams.applied),
             last_heard: Some(ago(&self.env, now - streams.heard)),
+            storage: Some(broker.storage),
+            address: None,
         })
     }
 

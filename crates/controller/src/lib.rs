@@ -13,6 +13,7 @@ mod discovery;
 mod error;
 mod heartbeats;
 mod listener;
+mod observer;
 mod raft;
 mod service;
 pub mod state;
@@ -20,9 +21,12 @@ pub mod what_if;
 
 pub use context::Status;
 pub use controller::{Controller, ControllerConfig};
-pub use discovery::{DiscoveryError, VoterSearch, ask_for_voters, discover_as_broker, discover_as_controller};
+pub use discovery::{
+    DiscoveryError, VoterSearch, ask_for_voters, discover_as_broker, discover_as_controller, discovered_voters,
+    write_initial_voters,
+};
 pub use error::ControllerError;
 pub use raft::{
-    DATA_FILE, KeyValue, KeyValueStore, Sled, StoreEngine, TRIAL_READ_COMMAND, Update, carry_store_over, holds_store,
-    run_trial_read, store_folder,
+    DATA_FILE, KeyValue, KeyValueStore, Recovery, RecoveryError, Sled, StoreEngine, TRIAL_READ_COMMAND, Update,
+    carry_store_over, holds_store, run_trial_read, store_folder,
 };

@@ -29,6 +29,8 @@ const SIGNS_OF_USE: [&str; 5] =
 pub const TOPIC_FILE: &str = "topic.json";
 /// Apache Kafka's counterpart of `node.json`.
 const KAFKA_META_FILE: &str = "meta.properties";
+/// The first line of such a file if it is ours.
+const OWN_META_FILE_HEADING: &str = "# Written by Highwater, only for Kafka's tools to read.\n";
 
 /// A data directory that this process has locked, and that belongs to this node.
 #[derive(Debug)]
@@ -83,6 +85,7 @@ struct MetaProperties {
 #[derive(Debug)]
 pub struct Owner {
     pub node_id: NodeId,
+    pub storage_id: StorageId,
     pub cluster_id: Option<String>,
     pub quorum_id: Option<String>,
 }
@@ -91,8 +94,9 @@ impl Owner {
     /// Reads `node.json` without locking or writing anything. Returns `None` if neither copy can be read.
     pub fn of(fs: &dyn Fs, directory: &Path) -> Option<Self> {
         let read = |name| read_versioned::<MetaProperties>(fs, &directory.join(name), NODE_FILE_VERSION).ok().flatten();
-        let MetaProperties { node_id, cluster_id, quorum_id, .. } = read(NODE_FILE).or_else(|| read(NODE_COPY_FILE))?;
-        Some(Self { node_id, cluster_id, quorum_id })
+        let MetaProperties { node_id, cluster_id, quorum_id, storage_id } =
+            read(NODE_FILE).or_else(|| read(NODE_COPY_FILE))?;
+        Some(Self { node_id, storage_id, cluster_id, quorum_id })
     }
 }
 
@@ -101,7 +105,9 @@ impl DataDirectory {
     pub fn open(host: Arc<Host>, path: &Path, node_id: NodeId) -> Result<Self, DirectoryError> {
         let fs = &*host.fs;
         let unusable = |source| DirectoryError::Unusable { path: path.to_owned(), source };
-        if fs.exists(&path.join(KAFKA_META_FILE)) {
+        let meta_file = path.join(KAFKA_META_FILE);
+        let is_own = || fs.read(&meta_file).is_ok_and(|text| text.starts_with(OWN_META_FILE_HEADING.as_bytes()));
+        if fs.exists(&meta_file) && !is_own() {
             return Err(DirectoryError::Kafka(path.to_owned()));
         }
         path.parent().map_or(Ok(()), |parent| fs.create_dir_all(parent, DEFAULT_DIRECTORY_MODE)).map_err(unusable)?;
@@ -165,6 +171,18 @@ impl DataDirectory {
     /// cluster id.
     pub fn join_quorum(&self, cluster_id: &str, quorum_id: &str) -> Result<(), DirectoryError> {
         self.store_identity(cluster_id, Some(quorum_id))
+    }
+
+    /// Writes the file from which `kafka-metadata-quorum add-controller` takes the directory's id.
+    pub fn write_kafka_meta_file(&self) -> io::Result<()> {
+        let cluster_id = self.cluster_id().unwrap_or_default();
+        let text = format!(
+            "{OWN_META_FILE_HEADING}version=1\ncluster.id={}\nnode.id={}\ndirectory.id={}\n",
+            cluster_id.escape_default(),
+            self.node_id,
+            self.storage_id.to_base64()
+        );
+        self.fs().replace_file(&self.path.join(KAFKA_META_FILE), text.as_bytes())
     }
 
     fn properties(&self) -> MetaProperties {

@@ -118,6 +118,7 @@ fn to_json(event: &Event) -> Value {
     };
     let change = match &event.change {
         Change::BrokerState { before, after } => json!({ "before": before.to_string(), "after": after.to_string() }),
+        Change::Voters { before, after } => json!({ "before": before, "after": after }),
         Change::FeatureLevel { before, after } => json!({ "before": before, "after": after }),
         Change::Moves { goal, state, throttle, partitions, moved } => {
             json!({ "operation": kind(goal), "state": state, "throttle": throttle, "partitions": partitions, "moved": moved })

@@ -176,7 +176,7 @@ async fn suspicions(admin: &Admin, brokers: &[Broker]) -> Vec<String> {
     by_suspect.into_values().flatten().collect()
 }
 
-fn silent_voters(quorum: &QuorumDescription) -> impl Iterator<Item = i32> {
+pub fn silent_voters(quorum: &QuorumDescription) -> impl Iterator<Item = i32> {
     // The times are the leader's, so they are compared with each other and not with this machine's clock.
     let now = quorum.voters.iter().filter_map(|voter| voter.last_heard).max().unwrap_or(0);
     let followers = quorum.voters.iter().filter(|voter| Some(voter.id) != quorum.leader);

@@ -9,6 +9,7 @@ mod cluster;
 mod completions;
 mod config;
 mod consume;
+mod controller;
 mod events;
 mod explain;
 mod failure;
@@ -72,6 +73,7 @@ enum Command {
     Cluster(Actions<cluster::Action>),
     Config(Actions<config::Action>),
     Broker(Actions<broker::Action>),
+    Controller(Actions<controller::Action>),
     User(Actions<user::Action>),
     Acl(Actions<acl::Action>),
     Quota(Actions<quota::Action>),
@@ -125,6 +127,7 @@ fn main() -> ExitCode {
         Command::Cluster(arguments) => block_on(cluster::run(arguments)),
         Command::Config(arguments) => block_on(config::run(arguments)),
         Command::Broker(arguments) => block_on(broker::run(arguments)),
+        Command::Controller(arguments) => block_on(controller::run(arguments)),
         Command::User(arguments) => block_on(user::run(arguments)),
         Command::Acl(arguments) => block_on(acl::run(arguments)),
         Command::Quota(arguments) => block_on(quota::run(arguments)),

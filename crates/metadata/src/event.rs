@@ -30,6 +30,7 @@ impl Event {
     pub fn required_level(&self) -> FeatureLevel {
         let of_change = match &self.change {
             Change::FeatureLevel { .. } => FeatureLevel::FEATURE_LEVELS,
+            Change::Voters { .. } => FeatureLevel::OPERATIONS,
             Change::Partition { also, .. } => also.iter().map(Reason::required_level).max().unwrap_or_default(),
             Change::Unregistered | Change::Moves { .. } | Change::Quota { .. } => FeatureLevel::OPERATIONS,
             Change::TransactionAborted { .. } => FeatureLevel::TRANSACTIONS,
@@ -80,6 +81,11 @@ pub enum Change {
     ControllerActive {
         previous: Option<NodeId>,
         term: u64,
+    },
+    /// `before` is empty if the earlier voters were never recorded.
+    Voters {
+        before: Vec<NodeId>,
+        after: Vec<NodeId>,
     },
     Registered {
         epoch: BrokerEpoch,
@@ -264,6 +270,8 @@ impl fmt::Display for Change {
             Self::ClusterCreated { cluster_id } => write!(f, "created with id {}", Text(cluster_id)),
             Self::FeatureLevel { before, after } => write!(f, "feature level {before} -> {after}"),
             Self::ControllerActive { term, .. } => write!(f, "active in term {term}"),
+            Self::Voters { before, after } if before.is_empty() => write!(f, "voters are now [{}]", List(after)),
+            Self::Voters { before, after } => write!(f, "voters [{}] -> [{}]", List(before), List(after)),
             Self::Registered { epoch } => write!(f, "registered with epoch {epoch}"),
             Self::BrokerState { before, after } => write!(f, "{before} -> {after}"),
             Self::Unregistered => write!(f, "removed from the cluster"),

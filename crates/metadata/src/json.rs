@@ -2,7 +2,7 @@
 
 use crate::protocol::{Heartbeat, QuorumStatus, Reply, Request};
 use crate::query::VoterReport;
-use crate::{Entry, EntryId, MetadataImage, Reason, Suspicions};
+use crate::{Entry, EntryId, MetadataImage, Reason, Suspicions, VoterSet};
 
 /// A type that is stored or sent as JSON. Its methods are not generic, so its serde code is compiled only in this
 /// crate, and not again in each crate that encodes or decodes it.
@@ -27,3 +27,4 @@ macro_rules! impl_json {
 
 impl_json!(VoterReport);
 impl_json!(Entry, EntryId, Heartbeat, MetadataImage, QuorumStatus, Reason, Reply, Request, Suspicions);
+impl_json!(VoterSet);

@@ -5,7 +5,7 @@
 //!
 //! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `moves`, `quota`, `reason`, `report` and
 //!    `health`.
-//! 2. The parts of the state: `node`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event`,
+//! 2. The parts of the state: `node`, `voters`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event`,
 //!    `event_summary` and `history`.
 //! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
 //! 4. What reads an image or asks for a change: `authorizer`, `query`, `explain` and `protocol`.
@@ -43,6 +43,7 @@ pub mod settings;
 mod time;
 mod topic;
 mod totals;
+mod voters;
 
 pub use authorizer::*;
 pub use deleted_topics::*;
@@ -64,3 +65,4 @@ pub use settings::ConfigMap;
 pub use time::*;
 pub use topic::*;
 pub use totals::*;
+pub use voters::*;

@@ -11,7 +11,7 @@ use crate::access::{Acl, AclFilter, CredentialChange};
 pub use crate::report::{Report, Truncation};
 pub use crate::settings::Edit;
 use crate::{
-    BrokerEpoch, BrokerHealth, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd,
+    Address, BrokerEpoch, BrokerHealth, BrokerInfo, ConfigMap, Fault, FeatureLevel, IncarnationId, LeaderEpoch, LogEnd,
     MetadataOffset, MoveAction, MoveGoal, NodeId, Offset, PartitionEpoch, PartitionId, PartitionMove, ProducerId,
     StorageId, Timestamp, TopicId,
 };
@@ -25,6 +25,16 @@ pub enum Request {
     Broker { id: NodeId, epoch: BrokerEpoch, request: BrokerRequest },
     /// A forwarded admin request. With `validate_only`, the reply is the same and nothing changes.
     Admin { request: AdminRequest, validate_only: bool },
+    /// A forwarded change of the voters. It needs [`FeatureLevel::OPERATIONS`].
+    ChangeVoters(VoterChange),
+}
+
+/// With a storage id, the change is refused if the controller is known to have another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VoterChange {
+    Add { id: NodeId, address: Address, storage: Option<StorageId> },
+    Remove { id: NodeId, storage: Option<StorageId> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -287,6 +297,10 @@ pub enum RequestErrorKind {
     NoLiveReplica,
     UnacceptableCredential,
     UnknownCredential,
+    DuplicateVoter,
+    VoterNotFound,
+    /// The cluster has not reached the feature level that the request needs.
+    LevelTooLow,
     /// The request, or what the cluster would then hold, is too large.
     OverLimit,
 }
@@ -298,7 +312,7 @@ pub struct QuorumStatus {
     pub term: u64,
     pub committed: MetadataOffset,
     pub voters: Vec<QuorumMember>,
-    /// The brokers that are not voters.
+    /// The brokers and controllers that are not voters.
     pub observers: Vec<QuorumMember>,
     /// The values in the leader's own configuration of the settings that a controller acts on.
     #[serde(default)]
@@ -310,4 +324,9 @@ pub struct QuorumMember {
     pub id: NodeId,
     pub position: Option<MetadataOffset>,
     pub last_heard: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<StorageId>,
+    /// A voter's committed address, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
 }

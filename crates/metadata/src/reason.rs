@@ -34,6 +34,10 @@ pub enum Reason {
     ControllerDeposed { previous: NodeId },
     /// The active controller gave way, because these brokers had not reached it for this long and did reach another.
     ControllerUnreachable { previous: NodeId, brokers: Vec<NodeId>, millis: u64 },
+    /// The active controller transferred its leadership in order to be removed from the voters.
+    ControllerLeaving { previous: NodeId },
+    /// An operator made one voter the only one, after the loss of a majority.
+    QuorumRecovered,
 
     /// A broker registered for the first time.
     Joined { broker: NodeId },
@@ -188,6 +192,7 @@ impl Reason {
     /// Returns the level that added it, if that is later than the level of the records that can hold it.
     pub fn required_level(&self) -> FeatureLevel {
         match self {
+            Self::ControllerLeaving { .. } | Self::QuorumRecovered => FeatureLevel::OPERATIONS,
             Self::ControllerUnreachable { .. }
             | Self::Deaf { .. }
             | Self::MetadataStalled { .. }
@@ -277,6 +282,8 @@ impl fmt::Display for Reason {
             }
             Self::ControllerGone { previous } => write!(f, "the process of controller {previous} is gone"),
             Self::ControllerStopping { previous } => write!(f, "controller {previous} is stopping"),
+            Self::ControllerLeaving { previous } => write!(f, "controller {previous} is being removed from the voters"),
+            Self::QuorumRecovered => write!(f, "an operator recovered the lost quorum from this voter's log"),
             Self::ControllerDeposed { previous } => write!(f, "controller {previous} restarted or lost its majority"),
             Self::ControllerUnreachable { previous, brokers, millis } => write!(
                 f,

@@ -29,6 +29,11 @@ pub enum Record {
         term: u64,
         reason: Reason,
     },
+    /// The Raft log has committed these voters. This record only puts that into the history.
+    VotersChanged {
+        voters: Vec<NodeId>,
+        generation: u64,
+    },
     /// Replaces any earlier registration. The broker starts fenced.
     BrokerRegistered {
         id: NodeId,
@@ -124,6 +129,7 @@ impl Record {
             Self::BrokerSettingsChanged { .. } | Self::GroupSettingsChanged { .. } => FeatureLevel::OPERATIONS,
             Self::Reported { report: Report::TransactionAborted { .. }, .. } => FeatureLevel::TRANSACTIONS,
             Self::Reported { report: Report::Rebalanced { reason, .. }, .. } => reason.required_level(),
+            Self::VotersChanged { .. } => FeatureLevel::OPERATIONS,
             Self::ControllerChanged { reason, .. } | Self::BrokerChanged { reason, .. } => reason.required_level(),
             Self::BrokerUnregistered { .. } | Self::MovesChanged { .. } | Self::QuotasChanged { .. } => {
                 FeatureLevel::OPERATIONS

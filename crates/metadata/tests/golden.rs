@@ -76,6 +76,8 @@ fn every_message_between_broker_and_controller_keeps_its_form() {
     check_enum::<Request>("request");
     check_enum::<BrokerRequest>("broker_request");
     check_enum::<AdminRequest>("admin_request");
+    check_enum::<VoterChange>("voter_change");
+    samples("voter_set").iter().for_each(assert_read_and_written::<VoterSet>);
     check_enum::<Lag>("lag");
     check_enum::<Edit>("edit");
     check_enum::<ConfigEntity>("config_entity");

@@ -9,6 +9,7 @@ use highwater_env::Host;
 use highwater_env::directory::{DataDirectory, DirectoryError, Owner};
 use highwater_env::fs::Fs;
 use highwater_metadata::settings::keys;
+use highwater_rpc::known_voters::{KnownVoters, QuorumConfig};
 
 use crate::Config;
 
@@ -53,6 +54,13 @@ impl From<DirectoryError> for DirectoriesError {
 }
 
 impl Directories {
+    /// Returns the voters that the directories remember, or else those of the configuration.
+    pub fn known_voters(&self, config: QuorumConfig) -> Arc<KnownVoters> {
+        let mut directories = vec![self.controller.clone(), self.broker.clone()];
+        directories.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        KnownVoters::open(config, directories)
+    }
+
     pub fn open(host: &Arc<Host>, config: &Config) -> Result<Self, DirectoriesError> {
         let fs = &*host.fs;
         let is_broker = !config.listeners.broker.is_empty();

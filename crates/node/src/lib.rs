@@ -16,6 +16,7 @@ mod logging;
 mod metrics;
 #[expect(clippy::disallowed_methods, reason = "this sets up the real process, around the node")]
 mod process;
+pub mod quorum_tools;
 mod roles;
 mod run;
 mod zookeeper;

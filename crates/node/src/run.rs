@@ -13,9 +13,10 @@ use highwater_controller::{
 };
 use highwater_env::{Env, Host, net, os};
 use highwater_log::power_loss;
+use highwater_metadata::Address;
 use highwater_metadata::settings::{Settings, keys};
-use highwater_metadata::{Address, Voters};
 use highwater_rpc::descriptors::DescriptorShares;
+use highwater_rpc::known_voters::KnownVoters;
 use highwater_security::ListenerSecurity;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
@@ -86,7 +87,7 @@ pub fn run(config: Config, disk_fault_file: Option<PathBuf>) -> ExitCode {
 struct Resources {
     settings: Arc<Settings>,
     directories: Directories,
-    voters: Voters,
+    voters: Arc<KnownVoters>,
     listeners: Vec<Listener>,
     inter_broker_listener: String,
     controller: Option<(Box<dyn net::Listener>, Arc<ListenerSecurity>)>,
@@ -155,7 +156,7 @@ async fn serve_as(
     let Resources {
         settings,
         directories,
-        mut voters,
+        voters,
         listeners,
         inter_broker_listener,
         controller,
@@ -174,7 +175,7 @@ async fn serve_as(
     if let Some(http) = http {
         http.start(env.clone(), roles.clone());
     }
-    let servers = config.bootstrap_servers;
+    let must_ask = voters.get().voters.is_empty();
     if let Some((mut listener, guard)) = controller {
         if let ZooKeeper::StandIn { client_port } = config.zookeeper {
             info!("this controller stands in for ZooKeeper, on port {client_port}");
@@ -190,18 +191,17 @@ async fn serve_as(
             credentials: to_controllers.clone(),
             engine: engine.clone(),
         };
-        if !servers.is_empty() {
-            let search = roles.stop.clone().run_until_cancelled_owned(with_voters(config, servers));
+        if must_ask {
+            let search = roles.stop.clone().run_until_cancelled_owned(with_voters(config));
             let Some(found) = on(control, search).await else { return Ok(None) };
             config = found?;
-            voters = config.voters.clone();
         }
         let started = on(control, Controller::start(config)).await?;
         roles.controller.get_or_init(|| started);
-    } else if !servers.is_empty() {
-        let search = discover_as_broker(&env, config.node_id, &servers, &to_controllers);
+    } else if must_ask {
+        let search = discover_as_broker(&env, config.node_id, &voters, &to_controllers);
         let Some(found) = roles.stop.run_until_cancelled(search).await else { return Ok(None) };
-        voters = found?;
+        found?;
     }
     if roles.is_broker() {
         let control = control.clone();
@@ -249,10 +249,10 @@ async fn serve_as(
     Ok(next?)
 }
 
-async fn with_voters(mut config: ControllerConfig, servers: Vec<Address>) -> Result<ControllerConfig, DiscoveryError> {
-    let ControllerConfig { directory, settings, listener, guard, credentials, .. } = &mut config;
-    let search = VoterSearch { directory, settings, listener, guard, credentials };
-    config.voters = discover_as_controller(search, &servers).await?;
+async fn with_voters(mut config: ControllerConfig) -> Result<ControllerConfig, DiscoveryError> {
+    let ControllerConfig { directory, settings, listener, guard, credentials, voters, .. } = &mut config;
+    let search = VoterSearch { directory, settings, listener, guard, credentials, voters };
+    discover_as_controller(search).await?;
     Ok(config)
 }
 
@@ -299,16 +299,19 @@ impl Resources {
         };
         let http = config.http.as_ref().map(|address| bind(net, keys::HTTP_LISTENER.name(), address)).transpose()?;
 
-        let mut voters = config.voters.clone();
-        if let Some(socket) = controller.as_ref().filter(|_| voters.is_empty()) {
+        let mut quorum = config.quorum();
+        if let Some(socket) =
+            controller.as_ref().filter(|_| quorum.voters.is_empty() && quorum.bootstrap_servers.is_empty())
+        {
             let own = socket.local_addr()?;
             let host = if own.ip().is_unspecified() { "127.0.0.1".to_owned() } else { own.ip().to_string() };
-            voters.insert(config.node_id, Address { host, port: own.port() });
+            quorum.voters.insert(config.node_id, Address { host, port: own.port() });
         }
+        let directories = Directories::open(host, config)?;
         Ok(Self {
             settings: Arc::new(config.settings.clone()),
-            directories: Directories::open(host, config)?,
-            voters,
+            voters: directories.known_voters(quorum),
+            directories,
             listeners,
             inter_broker_listener: config.listeners.inter_broker.clone(),
             controller: controller.map(|socket| (socket, guard(&config.listeners.quorum))),

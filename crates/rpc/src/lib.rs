@@ -14,6 +14,7 @@ mod golden_tests;
 pub mod handshake_limiter;
 mod identity;
 pub mod json;
+pub mod known_voters;
 pub mod node_connections;
 pub mod peer_auth;
 pub mod replication_codec;

@@ -12,6 +12,7 @@ mod coordinator_routing;
 mod definition;
 #[cfg(test)]
 mod docs;
+mod features;
 mod fetch_sessions;
 mod groups;
 mod handlers;
@@ -35,6 +36,7 @@ mod tests;
 mod topic_creation;
 mod transactions;
 mod validator;
+mod voters;
 mod what_if;
 
 pub use self::convert::text;

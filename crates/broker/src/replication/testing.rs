@@ -13,6 +13,7 @@ use highwater_metadata::{
     FeatureLevel, IncarnationId, LeaderEpoch, MetadataImage, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
 };
 use highwater_rpc::controller_link::LinkConfig;
+use highwater_rpc::known_voters::KnownVoters;
 use highwater_wire::batch::{BatchBuilder, Codec, Producer};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
@@ -112,7 +113,7 @@ pub fn absent_controller(directory: &Arc<DataDirectory>) -> ControllerChannel {
         feature_level: FeatureLevel::LATEST,
     };
     let config = LinkConfig {
-        voters: BTreeMap::new(),
+        voters: KnownVoters::open(Default::default(), Vec::new()),
         credentials: Default::default(),
         registration,
         heartbeat_interval: Duration::from_secs(1),

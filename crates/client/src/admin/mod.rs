@@ -2,10 +2,12 @@
 //! ACLs.
 
 mod acls;
+mod features;
 mod group_lag;
 mod groups;
 #[cfg(feature = "inspect")]
 mod moves;
+mod quorum;
 mod quotas;
 mod record_ends;
 mod replicas;
@@ -20,14 +22,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
-use kafka_protocol::messages::describe_quorum_response::ReplicaState;
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DescribeClusterRequest, DescribeQuorumRequest};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DescribeClusterRequest};
 use parking_lot::Mutex;
 
 pub use acls::{Acl, AclFilter, Operation, Permission, ResourceKind, ResourcePattern};
+pub use features::{Feature, Features};
 pub use group_lag::GroupOffset;
 pub use groups::{GroupDescription, GroupListing, GroupMember};
+pub use quorum::{QuorumDescription, Voter};
 pub use quotas::{QuotaEntity, QuotaName, Quotas};
 #[doc(hidden)]
 pub use record_ends::RecordEnds;
@@ -40,9 +42,8 @@ pub use users::User;
 use crate::cluster::{Cluster, Topics};
 use crate::config::{CommonConfig, common_builder_methods, wire_milliseconds};
 use crate::connection::{AnyRequest, Call, Connection, RawResponse, Target};
-use crate::error::{Error, ErrorCode, check, check_explained};
-use crate::metadata::{Broker, known};
-use crate::partition::topic_name;
+use crate::error::{Error, ErrorCode, check};
+use crate::metadata::Broker;
 use crate::property::{ConfigError, Property};
 
 /// The admin client. It connects on first use, and its clones share their connections.
@@ -82,22 +83,6 @@ pub struct ClusterDescription {
     pub brokers: Vec<Broker>,
 }
 
-/// The controllers' Raft quorum.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct QuorumDescription {
-    /// The active controller.
-    pub leader: Option<i32>,
-    /// The Raft term.
-    pub epoch: i32,
-    /// How much of the metadata log is committed.
-    pub high_watermark: i64,
-    /// The controllers.
-    pub voters: Vec<Voter>,
-    /// The brokers that follow the metadata log without a vote.
-    pub observers: Vec<Voter>,
-}
-
 /// The versions of one API that a broker serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -108,18 +93,6 @@ pub struct ApiVersions {
     pub name: Option<String>,
     /// The versions.
     pub versions: RangeInclusive<i16>,
-}
-
-/// One controller, or one observer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Voter {
-    /// Its `node.id`.
-    pub id: i32,
-    /// How much of the metadata log it has, if the leader knows.
-    pub log_end: Option<i64>,
-    /// When the leader last heard from it, in milliseconds since 1970.
-    pub last_heard: Option<i64>,
 }
 
 impl AdminBuilder {
@@ -197,33 +170,6 @@ impl Admin {
             versions: api.min_version..=api.max_version,
         });
         Ok(apis.collect())
-    }
-
-    /// Describes the controllers.
-    pub async fn describe_quorum(&self) -> Result<QuorumDescription, Error> {
-        const SUBJECT: &str = "the controller quorum";
-        let log = TopicData::default()
-            .with_topic_name(topic_name("__cluster_metadata"))
-            .with_partitions(vec![PartitionData::default()]);
-        let request = DescribeQuorumRequest::default().with_topics(vec![log]);
-        self.ask_controller("describing the quorum", &request, |response| {
-            check_explained(response.error_code, &response.error_message, SUBJECT)?;
-            let log = only(only(response.topics, SUBJECT)?.partitions, SUBJECT)?;
-            check(log.error_code, SUBJECT)?;
-            let describe = |voter: &ReplicaState| Voter {
-                id: voter.replica_id.0,
-                log_end: known(voter.log_end_offset),
-                last_heard: known(voter.last_fetch_timestamp),
-            };
-            Ok(QuorumDescription {
-                leader: known(log.leader_id.0),
-                epoch: log.leader_epoch,
-                high_watermark: log.high_watermark,
-                voters: log.current_voters.iter().map(describe).collect(),
-                observers: log.observers.iter().map(describe).collect(),
-            })
-        })
-        .await
     }
 
     /// Sends a request that the controller handles, and reads the response with `read`.

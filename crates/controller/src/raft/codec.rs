@@ -1,9 +1,10 @@
 //! Converts between openraft's types and the protobuf messages that are sent and stored.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use bytes::Bytes;
-use highwater_metadata::FeatureLevel;
+use highwater_metadata::{Address, FeatureLevel, StorageId, VoterDetails};
 use highwater_rpc::raft::v1::{self as proto, append_response, entry};
 use openraft::EntryPayload;
 use openraft::raft::{AppendError, AppendResult, VoteResponse};
@@ -51,12 +52,32 @@ pub(super) fn write_membership(membership: &Membership) -> proto::Membership {
             .map(|ids| proto::membership::Voters { ids: Vec::from_iter(ids.clone()) })
             .collect(),
         learners: membership.non_write_voter_ids().collect(),
+        members: membership.nodes().filter_map(|(id, details)| write_member(*id, details)).collect(),
     }
 }
 
+fn write_member(id: u64, details: &VoterDetails) -> Option<proto::membership::Member> {
+    let Address { host, port } = details.address.clone()?;
+    let storage_id = details.storage.map(write_storage_id).unwrap_or_default();
+    Some(proto::membership::Member { id, host, port: port.into(), storage_id })
+}
+
 pub(super) fn read_membership(membership: proto::Membership) -> Membership {
-    let configurations = membership.configurations.into_iter().map(|voters| voters.ids.into_iter().collect());
-    Membership::new_with_defaults(configurations.collect(), membership.learners)
+    let configurations = membership.configurations.into_iter().map(|voters| BTreeSet::from_iter(voters.ids));
+    let configurations = Vec::from_iter(configurations);
+    let ids = configurations.iter().flatten().copied().chain(membership.learners);
+    let mut nodes = BTreeMap::from_iter(ids.map(|id| (id, VoterDetails::default())));
+    for member in membership.members {
+        if let Some(details) = nodes.get_mut(&member.id) {
+            details.address = member.port.try_into().ok().map(|port| Address { host: member.host, port });
+            details.storage = StorageId::from_slice(&member.storage_id);
+        }
+    }
+    Membership::new(configurations, nodes).expect("every voter has a node")
+}
+
+pub(super) fn write_storage_id(id: StorageId) -> Bytes {
+    Bytes::copy_from_slice(id.0.as_bytes())
 }
 
 pub(super) fn write_entry(entry: &LogEntry) -> proto::Entry {
@@ -93,6 +114,7 @@ pub(super) fn write_append_response(result: AppendResult<Types>) -> proto::Appen
         feature_level: FeatureLevel::LATEST.0.into(),
         cut_off_brokers: Vec::new(),
         reaching_brokers: Vec::new(),
+        storage_id: Bytes::new(),
     }
 }
 

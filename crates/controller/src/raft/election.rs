@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::election_timer::{ElectionTimer, LeaderLoss};
-use super::{Vote, Voter, raft_id};
+use super::{Vote, Voter};
 
 /// This delay lets the other followers also see the leader's connection close.
 const BASE_DELAY: Duration = Duration::from_millis(3);
@@ -76,12 +76,16 @@ impl Voter {
     }
 
     fn may_campaign(&self) -> bool {
-        self.votes() && self.leadership().is_none() && self.election_timer().is_leaderless(self.context.env.clock.now())
+        self.votes()
+            && self.leadership().is_none()
+            && self.election_timer().is_leaderless(self.context.env.clock.now())
+            && self.is_voter()
     }
 
     fn election_delay(&self) -> Duration {
         let lost = self.election_timer().last_leader().map(|(leader, _)| leader);
-        let voters = self.context.voters.keys().copied().map(raft_id);
+        let membership = self.network.membership();
+        let voters = membership.voter_ids();
         BASE_DELAY + STAGGER * voters.filter(|id| *id < self.id() && Some(*id) != lost).count() as u32
     }
 

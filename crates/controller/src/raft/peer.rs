@@ -20,7 +20,7 @@ use crate::context::Context;
 
 pub(super) struct Peer {
     pub id: NodeId,
-    address: Address,
+    pub address: Address,
     context: Arc<Context>,
     state: Mutex<State>,
 }
@@ -81,6 +81,11 @@ impl Peer {
     pub fn disconnect(&self) {
         let State { current, previous, .. } = std::mem::take(&mut *self.state.lock());
         current.into_iter().chain(previous).for_each(|connection| connection.retired.cancel());
+    }
+
+    /// Returns whether the last request failed.
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().last_error.is_some()
     }
 
     /// Resets an absence that has not been logged yet. Time without requests must not count as absence.

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use highwater_metadata::{Json, Reason};
+use highwater_metadata::settings::keys;
+use highwater_metadata::{FeatureLevel, Json, Reason};
 use highwater_rpc::controller::v1::Identity;
-use highwater_rpc::json::run_blocking_if_large;
+use highwater_rpc::json::{self, run_blocking_if_large};
 use highwater_rpc::raft::v1::{self as proto, Envelope, raft_server};
 use highwater_rpc::server::Connection;
+use openraft::async_runtime::watch::WatchReceiver;
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest, VoteResponse};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -17,7 +19,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::codec::{
-    Malformed, read_entry, read_id, read_vote, write_append_response, write_id, write_vote, write_vote_response,
+    Malformed, read_entry, read_id, read_vote, write_append_response, write_id, write_membership, write_storage_id,
+    write_vote, write_vote_response,
 };
 use super::{Phase, Types, Vote, Voter, bootstrap, node_id, raft_id, snapshot};
 use crate::context::Context;
@@ -39,24 +42,32 @@ impl RaftService {
         Self { context, phase, refused: Mutex::default() }
     }
 
-    /// Checks that the request is meant for this voter, and that the sender has the same set of voters.
-    fn check_sender(&self, envelope: Option<Envelope>) -> Result<Envelope, Status> {
+    /// Checks that the request is meant for this voter. The sender need not be a voter in this log, which may be behind.
+    fn check_receiver(&self, envelope: Option<Envelope>) -> Result<Envelope, Status> {
         let envelope = envelope.ok_or(Malformed("envelope"))?;
         let id = self.context.id;
-        let voters = Vec::from_iter(self.context.voters.keys().copied().map(raft_id));
-        if envelope.to != raft_id(id) {
+        if envelope.to != raft_id(id) || envelope.from == envelope.to {
             return Err(Status::failed_precondition(format!("it is node {id}; correct controller.quorum.voters")));
-        }
-        if envelope.voters != voters || !voters.contains(&envelope.from) || envelope.from == envelope.to {
-            let message = format!("its voters are {voters:?}; controller.quorum.voters must name the same everywhere");
-            return Err(Status::failed_precondition(message));
         }
         Ok(envelope)
     }
 
+    /// Checks that the sender would form a cluster with the same voters, unless this voter already belongs to one.
+    fn check_founders(&self, envelope: &Envelope) -> Result<(), Status> {
+        let voters = Vec::from_iter(self.context.voters.get().voters.keys().copied().map(raft_id));
+        let is_forming = self.context.directory.quorum_id().is_none() && !envelope.voters_changed;
+        if is_forming && (envelope.voters != voters || !voters.contains(&envelope.from)) {
+            let message = format!("its voters are {voters:?}; controller.quorum.voters must name the same everywhere");
+            return Err(Status::failed_precondition(message));
+        }
+        Ok(())
+    }
+
     /// Also checks that the sender belongs to this cluster, and waits briefly for this voter to start.
     async fn voter_for(&self, envelope: Option<Envelope>) -> Result<Arc<Voter>, Status> {
-        let Envelope { identity, from, .. } = self.check_sender(envelope)?;
+        let envelope = self.check_receiver(envelope)?;
+        self.check_founders(&envelope)?;
+        let Envelope { identity, from, generation, .. } = envelope;
         let mut phase = self.phase.subscribe();
         let _ = timeout(START_WAIT, phase.wait_for(|phase| matches!(phase, Phase::Running(_)))).await;
         let own = Identity::of(&self.context.directory);
@@ -72,6 +83,9 @@ impl RaftService {
             return Err(Status::failed_precondition(format!("it is in {own}")));
         }
         match &*phase.borrow() {
+            Phase::Running(voter) if voter.log.admission().generation != generation => {
+                Err(Status::failed_precondition("the quorum has been recovered from only one of the two stores"))
+            }
             Phase::Running(voter) => Ok(voter.clone()),
             Phase::Bootstrapping => {
                 Err(Status::unavailable("its store is empty or lost, and it waits for the other voters"))
@@ -113,6 +127,7 @@ impl raft_server::Raft for RaftService {
             bootstrap::note_progress(&voter.log, matched, counted).await.map_err(stopped)?;
         }
         let mut response = write_append_response(response);
+        response.storage_id = write_storage_id(self.context.directory.storage_id());
         // Only a voter that could win an election offers itself.
         if is_accepted && voter.votes() {
             let reach = self.context.heartbeats.reach_beside(leader);
@@ -192,17 +207,38 @@ impl raft_server::Raft for RaftService {
     }
 
     async fn survey(&self, request: Request<proto::SurveyRequest>) -> Answer<proto::SurveyResponse> {
-        self.check_sender(request.into_inner().envelope)?;
+        let proto::SurveyRequest { envelope, voter_set } = request.into_inner();
+        let envelope = self.check_receiver(envelope)?;
+        let directory = &self.context.directory;
+        if envelope.identity.as_ref().is_none_or(|theirs| theirs.quorum_id.is_empty()) {
+            // A sender that is not in its own list only looks for a cluster to join.
+            if envelope.voters.contains(&envelope.from) {
+                self.check_founders(&envelope)?;
+            }
+        } else if directory.quorum_id().is_some() || (envelope.voters_changed && envelope.voters.contains(&envelope.to))
+        {
+            self.context.voters.learn_from(envelope.identity.as_ref(), voter_set.as_ref());
+        }
         let mut phase = self.phase.subscribe();
         // This waits instead of failing. An error would look like a voter that is down, and might let a second cluster
         // form.
         let phase = phase.wait_for(|phase| !matches!(phase, Phase::Closed)).await.map_err(stopped)?;
-        let mut answer =
-            proto::SurveyResponse { identity: Some(Identity::of(&self.context.directory)), ..Default::default() };
+        let mut answer = proto::SurveyResponse {
+            identity: Some(Identity::of(directory)),
+            voter_set: Some(json::encode(&*self.context.voters.get())),
+            storage_id: write_storage_id(directory.storage_id()),
+            feature_level: FeatureLevel::LATEST.0.into(),
+            is_broker: self.context.settings.get(keys::PROCESS_ROLES).iter().any(|role| role == "broker"),
+            ..Default::default()
+        };
         if let Phase::Running(voter) = &*phase {
             answer.vote = voter.log.vote().map(write_vote);
             answer.last = voter.log.last().map(write_id);
             answer.stage = voter.log.admission().stage;
+            answer.generation = voter.log.admission().generation;
+            let metrics = voter.raft.server_metrics().borrow_watched().clone();
+            answer.latest = Some(write_membership(metrics.membership_config.membership()));
+            answer.committed = Some(write_membership(metrics.committed_membership_config.membership()));
         }
         Ok(Response::new(answer))
     }

@@ -43,7 +43,7 @@ fn open(root: &Path) -> Log {
 /// Returns a new log of a voter that may vote.
 async fn begun(root: &Path, first: LogEntry) -> Log {
     let log = open(root);
-    log.begin(proto::Admission { stage: proto::admission::Stage::Voting.into(), target: None }, None, first)
+    log.begin(proto::Admission { stage: proto::admission::Stage::Voting.into(), ..Default::default() }, None, first)
         .await
         .unwrap();
     log

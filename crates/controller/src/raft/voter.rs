@@ -1,6 +1,5 @@
 //! The life cycle of a voter, from opening its store to transferring its leadership.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,6 @@ use super::election_timer::ElectionTimer;
 use super::folder::SNAPSHOT_FILE;
 use super::log::Log;
 use super::network::Network;
-use super::peer::Peer;
 use super::snapshot::SnapshotFile;
 use super::state_machine::{ENTRIES_KEPT, StateMachine};
 use super::{LeaderId, Raft, StoreEngine, bootstrap, node_id, raft_id};
@@ -55,7 +53,9 @@ pub(crate) struct Voter {
     pub(super) raft: Raft,
     pub(super) log: Log,
     pub(super) watch: Mutex<LeaderWatch>,
-    network: Network,
+    pub(super) network: Network,
+    /// This is held during a change of the voters.
+    pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 /// The error when this voter does not lead, or cannot reach a majority.
@@ -102,19 +102,29 @@ impl Store {
         let raft = Raft::new(id, Arc::new(config(context)), network.clone(), log.clone(), machine)
             .await
             .map_err(|error| failure.or(context.storage_error(std::io::Error::other(error))))?;
-        let stored = raft.with_raft_state(|state| BTreeSet::from_iter(state.membership_state.effective().voter_ids()));
-        let stored = Vec::from_iter(stored.await.unwrap_or_default().into_iter().map(node_id));
-        if !stored.iter().eq(context.voters.keys()) {
+        network.attach(&raft);
+        // This also waits until openraft has published its first metrics.
+        let stored = raft.with_raft_state(|state| state.membership_state.effective().clone()).await.unwrap_or_default();
+        let is_first = stored.log_id().is_some_and(|id| id.index == 0) && !context.voters.get().is_changed();
+        let stored = Vec::from_iter(stored.voter_ids().map(node_id));
+        // The first membership has no addresses.
+        if is_first && stored.contains(&context.id) && stored.iter().any(|id| context.voters.address(*id).is_none()) {
             let _ = raft.shutdown().await;
             return Err(ControllerError::VotersChanged {
                 stored,
-                configured: context.voters.keys().copied().collect(),
+                configured: context.voters.get().voters.keys().copied().collect(),
             });
         }
         let election_timer = ElectionTimer::new(id, log.vote(), timing.leader_silence, timing.election_timeout);
         let watch = Mutex::new(LeaderWatch { election_timer, leader_closed: None });
-        let voter =
-            Arc::new(Voter { context: context.clone(), raft, log: log.clone(), watch, network: network.clone() });
+        let voter = Arc::new(Voter {
+            context: context.clone(),
+            raft,
+            log: log.clone(),
+            watch,
+            network: network.clone(),
+            changing: Default::default(),
+        });
         phase.send_replace(Phase::Running(voter.clone()));
         Ok(voter)
     }
@@ -126,7 +136,7 @@ impl Store {
             // wait for that.
             let _ = tokio::join!(voter.raft.shutdown(), self.network.resign());
         }
-        self.network.peers().for_each(Peer::disconnect);
+        self.network.disconnect_except(&[]);
         self.log.close().await;
         let snapshot = self.snapshot;
         self.context.env.blocking(move || snapshot.close()).await;
@@ -134,12 +144,15 @@ impl Store {
 }
 
 impl Voter {
-    /// Runs the voter's background tasks. Returns only if openraft stops.
+    /// Runs the voter's background tasks. Returns only if openraft stops, or the store must be replaced.
     pub async fn run(&self) -> ControllerError {
         tokio::select! {
             () = self.campaign() => {}
             () = self.run_periodic_tasks() => {}
             () = self.publish_role() => {}
+            () = self.call_absent_voters() => {}
+            () = self.remove_abandoned_learners() => {}
+            error = self.outlived() => return error,
         }
         let cause = self.raft.metrics().borrow_watched().running_state.clone().err();
         ControllerError::Broken(cause.map_or_else(|| "Raft has stopped".to_owned(), |fatal| fatal.to_string()))
@@ -181,19 +194,26 @@ impl Voter {
 
     /// Transfers leadership to the follower with the longest log, if this voter leads, and waits briefly for that.
     pub async fn hand_over(&self) {
+        if let Some(successor) = self.best_successor(|id| self.has_voter(raft_id(id))) {
+            self.hand_over_to(successor, None).await;
+        }
+    }
+
+    /// Returns the follower with the longest log, among those that answer and are `eligible`.
+    pub(super) fn best_successor(&self, eligible: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let recent = |id: &u64| {
             let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(id)?);
             heard.is_some_and(|heard| heard.elapsed() < self.context.timing.heartbeat_interval() * 3)
         };
-        let followers = metrics.replication.iter().flatten().filter(|(id, _)| **id != self.id() && recent(id));
-        let Some((&successor, _)) = followers.max_by_key(|(_, matched)| **matched) else { return };
-        self.hand_over_to(node_id(successor), None).await;
+        let is_other_voter = |id: u64| id != self.id() && eligible(node_id(id));
+        let followers = metrics.replication.iter().flatten().filter(|(id, _)| is_other_voter(**id) && recent(id));
+        followers.max_by_key(|(_, matched)| **matched).map(|(id, _)| node_id(*id))
     }
 
     /// Transfers leadership, if this voter leads, and waits briefly for that. Without a reason, the voter is stopping.
     pub async fn hand_over_to(&self, successor: NodeId, reason: Option<&Reason>) {
-        let Some(leadership) = self.leadership() else { return };
+        let Some(leadership) = self.leadership().filter(|_| self.has_voter(raft_id(successor))) else { return };
         self.network.set_hand_over_reason(reason);
         let _ = self.raft.trigger().transfer_leader(raft_id(successor)).await;
         // The successor may need this voter's vote, so this waits until there is a new leader.
@@ -203,25 +223,28 @@ impl Voter {
         let _ = timeout(HAND_OVER_TIMEOUT, succeeded).await;
     }
 
-    /// Describes the quorum, if this voter leads it. The caller adds the observers.
+    /// Describes the quorum, if this voter leads it. The observers are only the controllers that are being added.
     pub fn describe(&self) -> Option<QuorumStatus> {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let heard = metrics.heartbeat?;
-        let voters = metrics.replication?.into_iter().map(|(id, matched)| {
+        let members = metrics.replication?.into_iter().map(|(id, matched)| {
             let silence = heard.get(&id).copied().flatten().map(|heard| heard.elapsed());
             let silence = if id == self.id() { Some(Duration::ZERO) } else { silence };
             QuorumMember {
                 id: node_id(id),
                 position: matched.map(|id| MetadataOffset(id.index)),
                 last_heard: silence.map(|silence| ago(&self.context.env, silence)),
+                storage: self.network.storage_id(id),
+                address: metrics.membership_config.get_node(&id).and_then(|details| details.address.clone()),
             }
         });
+        let (voters, observers) = members.partition(|member| self.has_voter(raft_id(member.id)));
         Some(QuorumStatus {
             leader: self.context.id,
             term: metrics.current_term,
             committed: MetadataOffset(metrics.local_committed?.index),
-            voters: voters.collect(),
-            observers: Vec::new(),
+            voters,
+            observers,
             settings: self.context.settings.for_controller(),
         })
     }
@@ -252,7 +275,7 @@ impl Voter {
                     let _ = self.raft.trigger().heartbeat().await;
                 }
             } else if self.election_timer().has_leader(self.context.env.clock.now()) {
-                self.network.peers().for_each(Peer::reset_silence);
+                self.network.reset_silence();
             }
             let unsaved = self.context.committed.borrow().unsaved;
             if unsaved
@@ -277,7 +300,15 @@ impl Voter {
     /// Publishes the status whenever the role changes. Returns when openraft has stopped.
     async fn publish_role(&self) {
         let mut metrics = self.raft.server_metrics();
+        let mut adopted = None;
         loop {
+            let memberships = {
+                let metrics = metrics.borrow_watched();
+                Some((*metrics.membership_config.log_id(), *metrics.committed_membership_config.log_id()))
+            };
+            if std::mem::replace(&mut adopted, memberships) != memberships {
+                self.adopt_membership();
+            }
             self.publish_status();
             self.context.changed.notify_waiters();
             if metrics.changed().await.is_err() {
@@ -294,7 +325,7 @@ impl Voter {
         };
         let now = self.context.env.clock.now();
         let silence = match self.leadership() {
-            Some(_) if self.context.voters.len() == 1 => Some(Duration::ZERO),
+            Some(_) if self.network.voter_count() == 1 => Some(Duration::ZERO),
             Some(_) => acknowledged.map(|acknowledged| acknowledged.elapsed()),
             None => self.election_timer().last_leader().map(|(_, heard)| now - heard),
         };

@@ -17,6 +17,7 @@ use tokio::time::sleep;
 use crate::context::Context;
 use crate::heartbeats::random_id;
 use crate::raft::{LeaderId, NotLeading, Voter};
+use crate::state::voter_change;
 
 pub(crate) struct QueuedRequest {
     pub request: Request,
@@ -96,7 +97,7 @@ impl ActiveController<'_> {
                 reject_until(self.voter.hand_over_to(successor, Some(&reason)), requests).await;
                 return Err(NotLeading);
             }
-            let (records, time, wait) = {
+            let (mut records, time, wait) = {
                 let time = self.context.env.wall_clock();
                 let (mut controller_state, now) = heartbeats.controller_state();
                 (
@@ -105,6 +106,7 @@ impl ActiveController<'_> {
                     controller_state.deadline().map(|deadline| deadline - now),
                 )
             };
+            records.extend(voter_change::record_of(&self.voter.committed_voters(), &self.image()));
             let idle = records.is_empty();
             if !idle {
                 self.commit(Entry { time, records }).await?;

@@ -3,6 +3,7 @@
 pub(crate) mod event_loop;
 mod probe;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -22,7 +23,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::applied::AppliedState;
 use crate::context::Context;
-use crate::raft::Phase;
+use crate::observer;
+use crate::raft::{NotLeading, Phase};
 
 pub(crate) struct BrokerService {
     pub context: Arc<Context>,
@@ -42,21 +44,28 @@ impl controller_server::Controller for BrokerService {
         let (heard, heartbeats) = watch::channel(());
         // A separate task receives the heartbeats, so that they count even while the broker reads no replies.
         tokio::spawn(listen(self.context.clone(), request.into_inner(), connection, heard));
-        let state = (self.context.clone(), heartbeats, self.context.active.subscribe());
-        let standings = stream::unfold(state, |(context, mut heartbeats, mut active)| async move {
+        let state =
+            (self.context.clone(), heartbeats, self.context.active.subscribe(), self.context.voters.subscribe(), None);
+        let standings = stream::unfold(state, |(context, mut heartbeats, mut active, mut sets, told)| async move {
             tokio::select! {
                 changed = heartbeats.changed() => changed.ok()?,
                 changed = active.changed() => changed.ok()?,
+                changed = sets.changed() => changed.ok()?,
             }
+            let set = sets.borrow_and_update().clone();
             let leading = *active.borrow_and_update();
+            let identity = Identity::of(&context.directory);
+            // A broker believes only a controller that names its quorum.
+            let version = set.version.filter(|_| !identity.quorum_id.is_empty());
             let standing = Standing {
-                identity: Some(Identity::of(&context.directory)),
+                identity: Some(identity),
                 voter: context.id.0,
                 term: leading.unwrap_or_else(|| context.status.borrow().term),
                 active: leading.is_some(),
                 suspicions: suspicions(&context),
+                voter_set: (version > told).then(|| json::encode(&*set)),
             };
-            Some((Ok(standing), (context, heartbeats, active)))
+            Some((Ok(standing), (context, heartbeats, active, sets, version)))
         });
         Ok(Response::new(standings.boxed()))
     }
@@ -82,10 +91,17 @@ impl controller_server::Controller for BrokerService {
             return Ok(Response::new(DecideResponse::default()));
         }
         let unknown = || Status::aborted("the controller was deposed before the outcome was known");
-        let (answer, outcome) = oneshot::channel();
-        self.requests.send(event_loop::QueuedRequest { request, answer }).await.map_err(|_| unknown())?;
         let decided =
             |(reply, MetadataOffset(position))| DecideResponse { reply: Some(json::encode(&reply)), position };
+        // A new voter may take long to catch up, so this does not hold up the event loop.
+        if let protocol::Request::ChangeVoters(change) = request {
+            let Phase::Running(voter) = self.phase.borrow().clone() else { return Err(unknown()) };
+            let outcome = Box::pin(voter.change_voters(change)).await.map_err(|NotLeading| unknown())?;
+            let reply = outcome.map_or_else(protocol::Reply::Refused, |()| protocol::Reply::Done);
+            return Ok(Response::new(decided((reply, self.context.committed.borrow().image.position))));
+        }
+        let (answer, outcome) = oneshot::channel();
+        self.requests.send(event_loop::QueuedRequest { request, answer }).await.map_err(|_| unknown())?;
         Ok(Response::new(outcome.await.map_err(|_| unknown())?.map(decided).unwrap_or_default()))
     }
 
@@ -104,8 +120,16 @@ impl controller_server::Controller for BrokerService {
         let Some(leadership) = voter.leadership() else { return Ok(Response::new(Default::default())) };
         let status = voter.confirm(leadership).await.ok().and_then(|()| voter.describe()).map(|mut status| {
             let image = context.committed.borrow().image.clone();
-            let observers = image.brokers.values().filter(|broker| !context.voters.contains_key(&broker.id));
-            status.observers = observers.filter_map(|broker| context.heartbeats.describe(broker)).collect();
+            let brokers = image.brokers.values().filter_map(|broker| context.heartbeats.describe(broker));
+            let mut observers = BTreeMap::from_iter(brokers.map(|broker| (broker.id, broker)));
+            for controller in observer::list(context) {
+                // Of a node with both roles, the controller's directory is the one that can become a voter's.
+                let storage = controller.storage;
+                observers.entry(controller.id).or_insert(controller).storage = storage;
+            }
+            observers.extend(status.observers.drain(..).map(|learner| (learner.id, learner)));
+            observers.retain(|id, _| status.voters.iter().all(|voter| voter.id != *id));
+            status.observers = observers.into_values().collect();
             json::encode(&status)
         });
         Ok(Response::new(DescribeQuorumResponse { status }))

@@ -14,6 +14,11 @@ impl VoterLevels {
         Self(others.map(|id| (id, FeatureLevel::INITIAL)).collect())
     }
 
+    /// Replaces the voters, and keeps the levels of those that stay.
+    pub fn set_voters(&mut self, others: impl Iterator<Item = NodeId>) {
+        self.0 = others.map(|id| (id, self.0.get(&id).copied().unwrap_or_default())).collect();
+    }
+
     /// Records a voter's level, and returns whether it changed.
     pub fn set(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
         self.0.get_mut(&voter).is_some_and(|known| std::mem::replace(known, level) != level)

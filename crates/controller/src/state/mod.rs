@@ -31,6 +31,7 @@ mod tests;
 mod topics;
 mod transition;
 mod unclean_recovery;
+pub(crate) mod voter_change;
 
 use std::sync::Arc;
 
@@ -130,6 +131,11 @@ impl ControllerState {
         self.heartbeats.process_gone(id, incarnation, now);
     }
 
+    /// Sets the controllers that get the Raft log, all of which must support a feature level before it is raised.
+    pub fn set_voters(&mut self, voters: &[NodeId]) {
+        self.voter_levels.set_voters(voters.iter().copied().filter(|&id| id != self.node_id));
+    }
+
     /// Records the highest feature level that another voter supports. Returns whether it changed.
     pub fn voter_supports(&mut self, voter: NodeId, level: FeatureLevel) -> bool {
         self.voter_levels.set(voter, level)
@@ -187,6 +193,7 @@ impl ControllerState {
 
     pub fn decide(&mut self, image: &MetadataImage, request: Request, now: MonotonicTime, wall: Timestamp) -> Decision {
         let decided = self.build_decision(image, now, wall, |builder, registry, _| match request {
+            Request::ChangeVoters(_) => Err(refusal(RequestErrorKind::InvalidRequest, "Raft changes the voters")),
             Request::Register(registration) => registry.register(builder, registration),
             Request::Broker { id, epoch, request } => broker_requests::decide(builder, id, epoch, request),
             Request::Admin { request, validate_only: false } => admin::decide(builder, request),

@@ -15,6 +15,7 @@ use highwater_metadata::{
     Address, BrokerInfo, BrokerState, FeatureLevel, IncarnationId, MetadataImage, NodeId, TopicId, Voters,
 };
 use highwater_rpc::controller_link::{CallError, ControllerLink, ControllerResponse, LinkConfig};
+use highwater_rpc::known_voters::{KnownVoters, QuorumConfig};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -85,6 +86,10 @@ impl Cluster {
         }))
     }
 
+    fn known_voters(&self, directory: &Arc<DataDirectory>) -> Arc<KnownVoters> {
+        KnownVoters::open(QuorumConfig { voters: self.voters.clone(), ..Default::default() }, vec![directory.clone()])
+    }
+
     pub fn start(&mut self, id: i32) {
         let process = Process::new();
         let directory = self.directory(id);
@@ -93,7 +98,7 @@ impl Cluster {
             let listener = Box::new(self.listener(id, &process));
             let directory = directory.clone();
             let settings = self.settings.clone();
-            let voters = self.voters.clone();
+            let voters = self.known_voters(&directory);
             match process.run(Controller::start(ControllerConfig {
                 directory,
                 settings,
@@ -178,7 +183,7 @@ impl Cluster {
         let heartbeat_interval = Duration::from_millis(200);
         let process = Process::new();
         let config = LinkConfig {
-            voters: self.voters.clone(),
+            voters: self.known_voters(&directory),
             registration,
             heartbeat_interval,
             directory,

@@ -9,8 +9,10 @@ mod command_line;
 mod configs;
 mod connection;
 mod consumer;
+mod features;
 mod groups;
 mod producer;
+mod quorum;
 mod reassign;
 mod topics;
 mod user_configs;
@@ -44,9 +46,11 @@ enum Tool {
     KafkaConsoleConsumer(consumer::Arguments),
     KafkaConsoleProducer(producer::Arguments),
     KafkaConsumerGroups(groups::Arguments),
-    KafkaMetadataQuorum(cluster::Quorum),
+    KafkaFeatures(features::Arguments),
+    KafkaMetadataQuorum(quorum::Quorum),
     KafkaReady(cluster::Ready),
     KafkaReassignPartitions(reassign::Arguments),
+    KafkaStorage(quorum::Storage),
     KafkaTopics(topics::Arguments),
     #[command(hide = true)]
     KafkaUserConfigs(user_configs::Arguments),
@@ -86,9 +90,11 @@ async fn run_tool(words: Vec<String>) -> Result<(), Failure> {
         Tool::KafkaConsoleConsumer(arguments) => arguments.run().await,
         Tool::KafkaConsoleProducer(arguments) => arguments.run().await,
         Tool::KafkaConsumerGroups(arguments) => arguments.run().await,
+        Tool::KafkaFeatures(arguments) => arguments.run().await,
         Tool::KafkaMetadataQuorum(arguments) => arguments.run().await,
         Tool::KafkaReady(arguments) => arguments.run().await,
         Tool::KafkaReassignPartitions(arguments) => arguments.run().await,
+        Tool::KafkaStorage(arguments) => arguments.run(),
         Tool::KafkaTopics(arguments) => arguments.run().await,
         Tool::KafkaUserConfigs(arguments) => arguments.run().await,
     }

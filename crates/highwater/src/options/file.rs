@@ -7,6 +7,7 @@ use std::path::Path;
 use highwater_client::admin::AdminBuilder;
 use highwater_client::consumer::ConsumerBuilder;
 use highwater_client::producer::ProducerBuilder;
+use highwater_metadata::settings::Setting;
 use highwater_node::{Property, parse_properties};
 
 use super::Builder;
@@ -22,11 +23,17 @@ pub fn properties(path: &Path) -> Result<Vec<(String, String)>, Failure> {
     let at = |line: usize, problem: &str| format!("{}, line {line}: {problem}", path.display());
 
     let mut properties = Vec::new();
-    for parsed in parse_properties(&read_file(path)?) {
+    let lines = Vec::from_iter(parse_properties(&read_file(path)?));
+    // Kafka's `add-controller` takes a node's own file, with any client properties added to it.
+    let is_of_node = lines.iter().flatten().any(|property| property.name == "process.roles");
+    for parsed in lines {
         let Property { name, value, line_number, line } =
             parsed.map_err(|line| Failure::Refused(at(line, "a \\u escape is not valid")))?;
         if is_known(&name) {
             properties.push((name, value));
+            continue;
+        }
+        if is_of_node && (Setting::of_node(&name).is_ok() || name.starts_with("listener.name.")) {
             continue;
         }
         let is_plain = |letter| matches!(letter, 'a'..='z' | '0'..='9' | '.' | '-' | '_');

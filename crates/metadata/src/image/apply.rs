@@ -41,6 +41,10 @@ impl MetadataImage {
             Record::ControllerChanged { id, term, reason } => {
                 self.controller = Some(Arc::new(Controller { id: *id, term: *term, cause: cause(reason) }));
             }
+            Record::VotersChanged { voters, generation } => {
+                self.voters.clone_from(voters);
+                self.quorum_generation = Some(*generation);
+            }
             Record::BrokerRegistered { id, epoch, incarnation, storage, profile, reason } => {
                 let broker = BrokerRegistration {
                     id: *id,

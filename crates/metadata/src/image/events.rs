@@ -70,6 +70,14 @@ impl EventBuilder {
                 let previous = image.controller.as_ref().map(|controller| controller.id);
                 self.add(Subject::Controller { id: *id }, Change::ControllerActive { previous, term: *term }, reason);
             }
+            Record::VotersChanged { voters, generation } => {
+                let change = Change::Voters { before: image.voters.clone(), after: voters.clone() };
+                if *generation != image.quorum_generation.unwrap_or_default() {
+                    self.add(Subject::Cluster, change, &Reason::QuorumRecovered);
+                } else if !image.voters.is_empty() {
+                    self.add(Subject::Cluster, change, &Reason::Operator);
+                }
+            }
             Record::BrokerRegistered { id, epoch, reason, .. } => {
                 self.add(Subject::Broker { id: *id }, Change::Registered { epoch: *epoch }, reason);
             }

@@ -41,6 +41,12 @@ pub struct MetadataImage {
     pub next_producer_id: ProducerId,
     /// The controller that was active when the last entry was written.
     pub controller: Option<Arc<Controller>>,
+    /// The voters that the history last showed. This is empty until they are first changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub voters: Vec<NodeId>,
+    /// See [`VoterSetVersion::generation`](crate::VoterSetVersion::generation).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quorum_generation: Option<u64>,
     pub history: History,
     #[serde(default)]
     pub rules: AclSet,

@@ -85,10 +85,16 @@ table! {
         CONTROLLER_LISTENER_NAMES: Vec<String> = ("controller.listener.names", List, "CONTROLLER")
             "The listeners of the controller, which do not serve clients.";
         CONTROLLER_QUORUM_VOTERS: Vec<String> = ("controller.quorum.voters", List, "")
-            "Every controller, as id@host:port. A node that is the only controller can leave it out.";
+            "The voters, as id@host:port. A node that is the only controller can leave it out. A controller that is not \
+             in its own list waits to be added. Once the cluster has formed, this only says where to dial.";
         CONTROLLER_QUORUM_BOOTSTRAP_SERVERS: Vec<String> = ("controller.quorum.bootstrap.servers", List, "")
-            "Instead of that, the controllers as host:port, which are asked for their ids. A controller lists every \
-             one, and all must be up at the first start. A broker may list only some.";
+            "Instead of that, controllers as host:port, which are asked for the voters. To form a cluster, each \
+             controller lists every one, and all must be up. Any other node may list only some.";
+        CONTROLLER_QUORUM_ADDRESSES: Vec<String> = ("controller.quorum.addresses", List, "")
+            "Where this node dials these controllers, as id@host:port, in place of the addresses that they were added \
+             with. It makes none of them a voter.";
+        CONTROLLER_QUORUM_AUTO_JOIN_ENABLE: bool = ("controller.quorum.auto.join.enable", Boolean, "false")
+            "Whether a controller that starts as an observer adds itself to the voters.";
         HTTP_LISTENER: Option<String> = ("http.listener", Text, "")
             "The host:port for health checks, metrics and the page, after https:// for TLS. They are off unless it is \
              set.";

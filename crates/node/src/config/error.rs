@@ -67,8 +67,6 @@ pub enum Problem {
          in ZOO_SERVERS, or give a single server the id 1"
     )]
     NoEnsemble(u16),
-    #[error("controller.quorum.voters lacks this controller; add {0}@host:port, or set process.roles=broker")]
-    NotAVoter(NodeId),
     #[error(
         "controller.quorum.voters has node {0}, which is only a broker; \
          set process.roles=broker,controller, or give it another node.id"
@@ -116,7 +114,7 @@ impl Problem {
             Self::SeveralDirectories(_) => keys::LOG_DIRS.name(),
             Self::WindowsPath(setting) => setting,
             Self::SlowHeartbeat { .. } => keys::BROKER_HEARTBEAT_INTERVAL_MS.name(),
-            Self::NotAVoter(_) | Self::BrokerIsVoter(_) => keys::CONTROLLER_QUORUM_VOTERS.name(),
+            Self::BrokerIsVoter(_) => keys::CONTROLLER_QUORUM_VOTERS.name(),
             Self::NoBrokerListener | Self::NoControllerListener(_) => keys::LISTENERS.name(),
             Self::NotListening(_) | Self::AdvertisesEverywhere { .. } => keys::ADVERTISED_LISTENERS.name(),
             Self::NoInterBrokerListener { .. } => keys::INTER_BROKER_LISTENER_NAME.name(),

@@ -23,6 +23,8 @@ pub(crate) struct Listeners {
     pub quorum: String,
     /// `None` unless the node is a controller.
     pub controller: Option<Address>,
+    /// Where other machines reach the controller, unless its port is chosen at the start.
+    pub advertised_controller: Option<Address>,
     /// Whether the controller listener was not configured, so that only this node's own broker uses it.
     pub controller_is_private: bool,
     pub protocols: Protocols,
@@ -60,7 +62,7 @@ impl Listeners {
                 bound = advertised.iter().map(|(name, told)| (name.clone(), address("", told.port))).collect();
             }
         }
-        advertised.retain(|(name, _)| !controller_names.contains(name));
+        let for_voters = Named::from_iter(advertised.extract_if(.., |(name, _)| controller_names.contains(name)));
         let (mut for_controller, mut for_broker): (Named, Named) =
             bound.into_iter().partition(|(name, _)| controller_names.contains(name));
         for_controller.sort_by_key(|(name, _)| controller_names.iter().position(|other| other == name));
@@ -90,6 +92,10 @@ impl Listeners {
         }
 
         let (quorum, controller) = controller.map_or((controller_name, None), |(name, address)| (name, Some(address)));
+        let advertised_controller = controller.as_ref().filter(|bind| bind.port != 0).map(|bind| {
+            let told = for_voters.iter().find(|(name, _)| *name == quorum).map_or(bind, |(_, told)| told);
+            if is_everywhere(&told.host) { address(&machine_name(), told.port) } else { told.clone() }
+        });
         let protocols = Protocols::read(settings)?;
         let named_quorum = settings.is_set(keys::CONTROLLER_LISTENER_NAMES).then_some(&quorum);
         for name in named_quorum.into_iter().chain(for_broker.iter().map(|(name, _)| name)) {
@@ -103,6 +109,7 @@ impl Listeners {
             inter_broker,
             quorum,
             controller,
+            advertised_controller,
             controller_is_private,
             protocols,
         })

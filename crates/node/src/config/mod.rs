@@ -28,10 +28,12 @@ pub use error::{ConfigError, Problem};
 use highwater_broker::InitialTopic;
 use highwater_metadata::settings::{self, Settings, keys};
 use highwater_metadata::{Address, ConfigMap, NodeId, Voters};
+use highwater_rpc::known_voters::QuorumConfig;
 use highwater_security::Credentials;
 pub(crate) use listeners::Listeners;
 use prefixed::Prefixed;
 pub use properties::{Property, parse_properties};
+pub(crate) use quorum::parse_voters;
 pub(crate) use security::Security;
 pub use sources::{Origin, Sources};
 pub(crate) use zookeeper::Connect;
@@ -49,6 +51,8 @@ pub struct Config {
     pub(crate) voters: Voters,
     /// Where the node asks for the voters, if it has to.
     pub(crate) bootstrap_servers: Vec<Address>,
+    /// Where the node dials controllers that need not be voters.
+    pub(crate) controller_addresses: Voters,
     pub(crate) zookeeper: ZooKeeper,
     pub(crate) initial_topics: Vec<InitialTopic>,
     pub(crate) in_image: bool,
@@ -156,6 +160,29 @@ impl Config {
         self.settings = self.settings.with(&[(name.to_owned(), value)].into());
     }
 
+    pub fn node_id(&self) -> NodeId {
+        self.node_id
+    }
+
+    /// Returns where other machines reach this node's controller, if it has one with a fixed port.
+    pub fn advertised_controller(&self) -> Option<&Address> {
+        self.listeners.advertised_controller.as_ref()
+    }
+
+    pub fn controller_listener_name(&self) -> &str {
+        &self.listeners.quorum
+    }
+
+    pub(crate) fn quorum(&self) -> QuorumConfig {
+        QuorumConfig {
+            voters: self.voters.clone(),
+            bootstrap_servers: self.bootstrap_servers.clone(),
+            addresses: self.controller_addresses.clone(),
+            advertised: self.listeners.advertised_controller.clone(),
+            is_private: self.listeners.controller.as_ref().is_some_and(|bind| bind.port == 0),
+        }
+    }
+
     pub fn notes(&self) -> &[Note] {
         &self.notes
     }
@@ -193,8 +220,10 @@ impl Config {
         if !voters.is_empty() {
             bootstrap_servers.clear();
         }
+        let addresses = keys::CONTROLLER_QUORUM_ADDRESSES;
+        let controller_addresses = quorum::parse_voters(addresses.name(), settings.get(addresses))?;
         let listeners = Listeners::of(&settings, roles, voters.get(&node_id), in_image, &mut notes)?;
-        if listeners.controller_is_private && !bootstrap_servers.is_empty() {
+        if listeners.controller_is_private && !(bootstrap_servers.is_empty() && voters.is_empty()) {
             return Err(Problem::NoControllerListener(listeners.quorum));
         }
         if connect.as_ref().is_some_and(|connect| connect.generated_id) {
@@ -240,6 +269,7 @@ impl Config {
             listeners,
             voters,
             bootstrap_servers,
+            controller_addresses,
             zookeeper: connect.map_or(ZooKeeper::Unused, ZooKeeper::Connect),
             in_image,
             http,

@@ -45,19 +45,7 @@ pub(super) fn voters(
     roles: Roles,
     bootstrap_servers: &[Address],
 ) -> Result<Voters, Problem> {
-    let setting = keys::CONTROLLER_QUORUM_VOTERS.name();
-    let mut voters = Voters::new();
-    for entry in settings.get(keys::CONTROLLER_QUORUM_VOTERS) {
-        let Some((voter, address)) = parse_voter(&entry) else {
-            return Err(Problem::Malformed { setting, entry, form: "id@host:port, such as 1@localhost:9093" });
-        };
-        if voters.values().any(|other| *other == address) {
-            return Err(Problem::Repeated { setting, what: format!("the address {address}") });
-        }
-        if voters.insert(voter, address).is_some() {
-            return Err(Problem::Repeated { setting, what: format!("the id {voter}") });
-        }
-    }
+    let voters = parse_voters(keys::CONTROLLER_QUORUM_VOTERS.name(), settings.get(keys::CONTROLLER_QUORUM_VOTERS))?;
     if voters.is_empty() {
         return match bootstrap_servers {
             [only] if roles.controller && is_this_node(only, settings) => Ok([(id, only.clone())].into()),
@@ -70,10 +58,26 @@ pub(super) fn voters(
     let is_alone = voters.len() == 1 && voters.contains_key(&id) && roles.controller;
     match (roles.controller, voters.contains_key(&id)) {
         _ if !is_alone && !settings.is_set(keys::NODE_ID) => Err(Problem::NoId),
-        (true, false) => Err(Problem::NotAVoter(id)),
         (false, true) => Err(Problem::BrokerIsVoter(id)),
         _ => Ok(voters),
     }
+}
+
+/// Parses entries of the form `id@host:port`.
+pub(crate) fn parse_voters(setting: &'static str, entries: Vec<String>) -> Result<Voters, Problem> {
+    let mut voters = Voters::new();
+    for entry in entries {
+        let Some((voter, address)) = parse_voter(&entry) else {
+            return Err(Problem::Malformed { setting, entry, form: "id@host:port, such as 1@localhost:9093" });
+        };
+        if voters.values().any(|other| *other == address) {
+            return Err(Problem::Repeated { setting, what: format!("the address {address}") });
+        }
+        if voters.insert(voter, address).is_some() {
+            return Err(Problem::Repeated { setting, what: format!("the id {voter}") });
+        }
+    }
+    Ok(voters)
 }
 
 fn parse_voter(entry: &str) -> Option<(NodeId, Address)> {

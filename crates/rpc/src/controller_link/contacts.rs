@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use highwater_metadata::display::Seconds;
-use highwater_metadata::{Json, NodeId, Suspicion, SuspicionKind, Suspicions, Voters, millis};
+use highwater_metadata::{Json, NodeId, Suspicion, SuspicionKind, Suspicions, millis};
 use tokio::time::Instant;
 
 use crate::channel::Channel;
@@ -15,6 +15,7 @@ use crate::controller::v1::controller_client::ControllerClient;
 /// The suspicions of a controller that has missed this many heartbeats are out of date.
 const STALE_AFTER_HEARTBEATS: u32 = 4;
 
+#[derive(Default)]
 pub(super) struct Contacts(Mutex<BTreeMap<NodeId, Contact>>);
 
 struct Contact {
@@ -26,11 +27,14 @@ struct Contact {
 }
 
 impl Contacts {
-    pub fn new(voters: &Voters, now: Instant) -> Self {
-        let contact = |id: &NodeId| {
-            (*id, Contact { answered: now, connect_time: Duration::ZERO, suspicions: None, client: None })
-        };
-        Self(Mutex::new(voters.keys().map(contact).collect()))
+    pub fn add(&self, voter: NodeId) {
+        let contact =
+            Contact { answered: Instant::now(), connect_time: Duration::ZERO, suspicions: None, client: None };
+        self.lock().insert(voter, contact);
+    }
+
+    pub fn remove(&self, voter: NodeId) {
+        self.lock().remove(&voter);
     }
 
     pub fn on_answer(

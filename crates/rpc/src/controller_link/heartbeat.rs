@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream};
 use highwater_metadata::{Address, NodeId, millis, protocol};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::{ActiveController, Link, LinkError, rollback};
@@ -23,8 +24,18 @@ const FIRST_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// end has a new IP address.
 const UNANSWERED_HEARTBEATS: u32 = 3;
 
-pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
-    let task = HeartbeatTask { link, voter, address };
+/// Runs until `ended` is cancelled.
+pub(super) async fn run(link: Arc<Link>, voter: NodeId, ended: CancellationToken) {
+    let task = HeartbeatTask { link, voter, ended };
+    tokio::select! {
+        biased;
+        () = task.ended.cancelled() => {}
+        () = attend(&task) => {}
+    }
+}
+
+async fn attend(task: &HeartbeatTask) {
+    let voter = task.voter;
     let link = &task.link;
     let reply_timeout = link.config.heartbeat_interval * UNANSWERED_HEARTBEATS;
     let mut warned = false;
@@ -37,6 +48,7 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
             session.standing.suspicions.clone(),
             session.client.clone(),
         );
+        link.config.voters.learn_from(session.standing.identity.as_ref(), session.standing.voter_set.as_ref());
         match task.check_status(&session).await {
             Ok(controller) => {
                 link.set_active(voter, controller.clone());
@@ -48,11 +60,13 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
                     term_check.spawn(rollback::check_term(link.clone(), outdated));
                 }
             }
+            // A later voter may have the address of one that is gone.
+            Err(_) if !link.config.voters.get().voters.contains_key(&voter) => link.set_active(voter, None),
             // A registered broker ignores a misconfigured or foreign voter, because stopping would do more harm.
             Err(error) if link.epoch.initialized() => {
                 link.set_active(voter, None);
                 if !std::mem::replace(&mut warned, true) {
-                    tracing::error!("ignoring controller {voter} at {}: {error}", task.address);
+                    tracing::error!("ignoring controller {voter} at {}: {error}", session.address);
                 }
             }
             Err(error) => return link.fail(error),
@@ -81,11 +95,12 @@ pub(super) async fn run(link: Arc<Link>, voter: NodeId, address: Address) {
 struct HeartbeatTask {
     link: Arc<Link>,
     voter: NodeId,
-    address: Address,
+    ended: CancellationToken,
 }
 
 struct HeartbeatStream {
     number: u64,
+    address: Address,
     client: ControllerClient<Channel>,
     standings: Streaming<Standing>,
     /// The voter's latest status.
@@ -110,12 +125,16 @@ impl HeartbeatTask {
 
     async fn try_open(&self, number: u64) -> Result<HeartbeatStream, Box<dyn std::error::Error + Send + Sync>> {
         let began = Instant::now();
-        let channel = channel::connect(&self.link.env.host, &self.address, &self.link.config.credentials).await?;
+        let address = self.link.config.voters.address(self.voter).ok_or("it is no longer a voter")?;
+        let channel = channel::connect(&self.link.env.host, &address, &self.link.config.credentials).await?;
         let mut client = ControllerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
-            let mut standings = client.attend(heartbeats(self.link.clone(), self.voter)).await?.into_inner();
+            let mut standings = client
+                .attend(heartbeats(self.link.clone(), self.voter).take_until(self.ended.clone().cancelled_owned()))
+                .await?
+                .into_inner();
             let standing = standings.message().await?.ok_or("it hung up")?;
-            Ok(HeartbeatStream { number, client, standings, standing, connect_time: began.elapsed() })
+            Ok(HeartbeatStream { number, address, client, standings, standing, connect_time: began.elapsed() })
         };
         timeout(FIRST_REPLY_TIMEOUT, greeting).await?
     }
@@ -128,7 +147,7 @@ impl HeartbeatTask {
         };
         if NodeId(*voter) != self.voter {
             return Err(LinkError::OtherVoter {
-                address: self.address.clone(),
+                address: session.address.clone(),
                 found: NodeId(*voter),
                 wanted: self.voter,
             });

@@ -2,7 +2,7 @@
 //!
 //! The link sends heartbeats to every voter (`heartbeat`), and so learns at once which of them is active. It fetches
 //! the metadata log from that voter (`metadata_fetcher`), checks that the log was not rolled back (`rollback`), and
-//! sends requests there (`request`).
+//! sends requests there (`request`). It follows changes of the voters (`voters`).
 
 mod contacts;
 mod heartbeat;
@@ -10,6 +10,7 @@ mod metadata_fetcher;
 mod request;
 mod rollback;
 mod voter_reports;
+mod voters;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -20,12 +21,12 @@ use highwater_env::Env;
 use highwater_env::directory::{DataDirectory, DirectoryError};
 use highwater_metadata::protocol::{QuorumStatus, RegistrationRequest, Reply, Request, RequestError, RequestErrorKind};
 use highwater_metadata::{
-    Address, BrokerEpoch, BrokerHealth, BrokerState, MetadataImage, MetadataOffset, NodeId, Suspicions, Voters,
+    Address, BrokerEpoch, BrokerHealth, BrokerState, MetadataImage, MetadataOffset, NodeId, Suspicions,
 };
 use highwater_security::Credentials;
 use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::sync::DropGuard;
 
 use self::contacts::Contacts;
@@ -33,9 +34,10 @@ use self::rollback::RollbackDetector;
 use crate::channel::Channel;
 use crate::controller::v1::Identity;
 use crate::controller::v1::controller_client::ControllerClient;
+use crate::known_voters::KnownVoters;
 
 pub struct LinkConfig {
-    pub voters: Voters,
+    pub voters: Arc<KnownVoters>,
     pub credentials: Credentials,
     pub registration: RegistrationRequest,
     pub heartbeat_interval: Duration,
@@ -99,12 +101,8 @@ impl ControllerLink {
     /// Starts to send heartbeats, register and fetch metadata. The tasks run on `runtime`, and the methods may be
     /// called from any runtime.
     pub fn start(config: LinkConfig, runtime: &Handle) -> Self {
-        let started = {
-            let _inside = runtime.enter();
-            Instant::now()
-        };
         let link = Arc::new(Link {
-            contacts: Contacts::new(&config.voters, started),
+            contacts: Contacts::default(),
             health: OnceLock::new(),
             rollback_detector: RollbackDetector::open(&config.directory),
             env: Env::new(config.directory.host().clone(), runtime.clone()),
@@ -115,9 +113,9 @@ impl ControllerLink {
             epoch: SetOnce::new(),
             failure: SetOnce::new(),
         });
-        for (&voter, address) in &link.config.voters {
-            link.env.spawn(heartbeat::run(link.clone(), voter, address.clone()));
-        }
+        link.env.spawn(voters::follow(link.clone()));
+        link.env.spawn(voters::search(link.clone()));
+        link.env.spawn(link.config.voters.clone().keep_saved(link.env.clone()));
         link.env.spawn(metadata_fetcher::run(link.clone()));
         link.env.spawn(rollback::save_applied(link.clone()));
         link.env.spawn(link.clone().stay_registered());
@@ -335,7 +333,8 @@ impl Link {
         if let Some(voter) = active {
             tracing::info!("waiting for controller {voter} to register this broker");
         } else {
-            let voters = self.config.voters.iter().map(|(id, address)| format!("{id}@{address}"));
+            let set = self.config.voters.get();
+            let voters = set.voters.keys().filter_map(|id| Some(format!("{id}@{}", self.config.voters.address(*id)?)));
             let voters = voters.collect::<Vec<_>>().join(", ");
             tracing::warn!("waiting for an active controller; a majority of {voters} must be running and reachable");
         }

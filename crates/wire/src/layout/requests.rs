@@ -240,6 +240,12 @@ layouts! {
     }
     DescribeQuorum 0..=2:
     DescribeQuorumRequest { topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }] }
+    UpdateFeatures 0..=2:
+    UpdateFeaturesRequest {
+        timeout_ms: i32,
+        feature_updates: [{ feature: string, max_version_level: i16, allow_downgrade: bool until 0, upgrade_type: i8 since 1 }],
+        validate_only: bool since 1,
+    }
     DescribeCluster 0..=2:
     DescribeClusterRequest {
         include_cluster_authorized_operations: bool, endpoint_type: i8 since 1, include_fenced_brokers: bool since 2,
@@ -275,6 +281,13 @@ layouts! {
     ShareGroupHeartbeatRequest {
         group_id: string, member_id: string, member_epoch: i32, rack_id: string, subscribed_topic_names: [string],
     }
+    AddRaftVoter 0..=0:
+    AddRaftVoterRequest {
+        cluster_id: string, timeout_ms: i32, voter_id: i32, voter_directory_id: uuid,
+        listeners: [{ name: string, host: string, port: u16 }],
+    }
+    RemoveRaftVoter 0..=0:
+    RemoveRaftVoterRequest { cluster_id: string, voter_id: i32, voter_directory_id: uuid }
     StreamsGroupHeartbeat 0..=0:
     StreamsGroupHeartbeatRequest {
         group_id: string, member_id: string, member_epoch: i32, endpoint_information_epoch: i32, instance_id: string,

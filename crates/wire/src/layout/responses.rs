@@ -298,6 +298,10 @@ layouts! {
         }],
         nodes: [{ node_id: i32, listeners: [{ name: string, host: string, port: u16 }] }] since 2,
     }
+    UpdateFeaturesResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        results: [{ feature: string, error_code: i16, error_message: string }] until 1,
+    }
     DescribeClusterResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, endpoint_type: i8 since 1, cluster_id: string,
         controller_id: i32,
@@ -370,6 +374,8 @@ layouts! {
         heartbeat_interval_ms: i32,
         assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
     }
+    AddRaftVoterResponse { throttle_time_ms: i32, error_code: i16, error_message: string }
+    RemoveRaftVoterResponse { throttle_time_ms: i32, error_code: i16, error_message: string }
     StreamsGroupHeartbeatResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string, member_epoch: i32,
         heartbeat_interval_ms: i32, acceptable_recovery_lag: i32, task_offset_interval_ms: i32,

@@ -1,7 +1,7 @@
 //! ApiVersions lists the served APIs with their versions, and the feature levels.
 
 use bytes::Bytes;
-use highwater_metadata::{FeatureLevel, MetadataImage};
+use highwater_metadata::MetadataImage;
 use highwater_wire::{WireError, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
@@ -9,11 +9,9 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 
 use super::APIS;
 use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::features::features;
 use crate::api::request::RequestContext;
 use crate::api::response_buffer::ResponseBuffer;
-
-/// At this level of Kafka's feature, producers take a new epoch for each transaction and add partitions by writing.
-const TRANSACTION_VERSION: (&str, i16) = ("transaction.version", 2);
 
 pub struct ApiVersions;
 
@@ -53,20 +51,22 @@ fn list_apis(version: i16) -> (ApiVersionsResponse, i16) {
 
 /// Adds the feature levels that this broker supports, and the cluster's. Old versions leave them out.
 fn with_feature_level(response: ApiVersionsResponse, image: &MetadataImage) -> ApiVersionsResponse {
+    let features = features(image.feature_level);
     // Older Java clients fail on a minimum of 0.
-    let supported = [(FeatureLevel::NAME, FeatureLevel::LATEST.0), TRANSACTION_VERSION].map(|(name, max)| {
-        SupportedFeatureKey::default().with_name(name.into()).with_min_version(1).with_max_version(max)
+    let supported = features.iter().map(|feature| {
+        SupportedFeatureKey::default()
+            .with_name(feature.name.into())
+            .with_min_version(1)
+            .with_max_version(feature.supported)
     });
-    let transactions = (image.feature_level >= FeatureLevel::TRANSACTIONS).then_some(TRANSACTION_VERSION);
-    let finalized =
-        [(FeatureLevel::NAME, image.feature_level.0)].into_iter().chain(transactions).map(|(name, level)| {
-            FinalizedFeatureKey::default()
-                .with_name(name.into())
-                .with_min_version_level(level)
-                .with_max_version_level(level)
-        });
+    let finalized = features.iter().filter(|feature| feature.finalized > 0).map(|feature| {
+        FinalizedFeatureKey::default()
+            .with_name(feature.name.into())
+            .with_min_version_level(feature.finalized)
+            .with_max_version_level(feature.finalized)
+    });
     response
-        .with_supported_features(supported.into())
+        .with_supported_features(supported.collect())
         .with_finalized_features(finalized.collect())
         .with_finalized_features_epoch(image.position.0.cast_signed())
 }

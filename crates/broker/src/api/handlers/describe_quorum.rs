@@ -57,19 +57,22 @@ impl Api for DescribeQuorum {
             let message = Some(text("no controller is active; a majority of the controllers must be up"));
             return response.with_error_code(ResponseError::RequestTimedOut.code()).with_error_message(message);
         };
-        let log =
-            TopicData::default().with_topic_name(text(METADATA_TOPIC).into()).with_partitions(vec![to_wire(&status)]);
-        let nodes = if cx.version >= QUORUM_NODES_SINCE { voter_nodes(cx.services) } else { Vec::new() };
+        let log = TopicData::default()
+            .with_topic_name(text(METADATA_TOPIC).into())
+            .with_partitions(vec![to_wire(&status, cx.version)]);
+        let nodes = if cx.version >= QUORUM_NODES_SINCE { voter_nodes(cx.services, &status) } else { Vec::new() };
         response.with_topics(vec![log]).with_nodes(nodes)
     }
 }
 
-fn to_wire(status: &QuorumStatus) -> PartitionData {
+fn to_wire(status: &QuorumStatus, version: i16) -> PartitionData {
     // Kafka's offsets point past the last entry.
     let end = |position: MetadataOffset| i64::try_from(position.0).map_or(i64::MAX, |index| index.saturating_add(1));
     let member = |member: &QuorumMember| {
         let last_heard = member.last_heard.map_or(-1, |time| time.0);
+        let storage = member.storage.filter(|_| version >= QUORUM_NODES_SINCE).unwrap_or_default();
         ReplicaState::default()
+            .with_replica_directory_id(storage.0)
             .with_replica_id(member.id.0.into())
             .with_log_end_offset(member.position.map_or(-1, end))
             .with_last_fetch_timestamp(last_heard)
@@ -84,12 +87,13 @@ fn to_wire(status: &QuorumStatus) -> PartitionData {
         .with_observers(status.observers.iter().map(member).collect())
 }
 
-fn voter_nodes(services: &ApiServices) -> Vec<Node> {
+fn voter_nodes(services: &ApiServices, status: &QuorumStatus) -> Vec<Node> {
     let name = &services.config.controller_listener;
     let listener = Listener::default().with_name(text(name.as_deref().unwrap_or("CONTROLLER")));
-    let nodes = services.controller.voters.iter().map(|(id, address)| {
+    let nodes = status.voters.iter().filter_map(|voter| {
+        let address = voter.address.clone().or_else(|| services.controller.voters.address(voter.id))?;
         let listener = listener.clone().with_host(text(&*address.host)).with_port(address.port);
-        Node::default().with_node_id(id.0.into()).with_listeners(vec![listener])
+        Some(Node::default().with_node_id(voter.id.0.into()).with_listeners(vec![listener]))
     });
     nodes.collect()
 }

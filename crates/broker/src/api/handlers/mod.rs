@@ -10,6 +10,7 @@
 
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
+mod add_raft_voter;
 mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
@@ -56,6 +57,7 @@ mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
+mod remove_raft_voter;
 mod sasl_authenticate;
 mod sasl_handshake;
 mod share_group_heartbeat;
@@ -63,6 +65,7 @@ mod streams_group_heartbeat;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
+mod update_features;
 mod write_txn_markers;
 
 use bytes::{Bytes, BytesMut};
@@ -172,6 +175,7 @@ apis![
     describe_user_scram_credentials::DescribeUserScramCredentials,
     alter_user_scram_credentials::AlterUserScramCredentials,
     describe_quorum::DescribeQuorum,
+    update_features::UpdateFeatures,
     describe_cluster::DescribeCluster,
     describe_producers::DescribeProducers,
     unregister_broker::UnregisterBroker,
@@ -182,6 +186,8 @@ apis![
     list_config_resources::ListConfigResources,
     describe_topic_partitions::DescribeTopicPartitions,
     share_group_heartbeat::ShareGroupHeartbeat,
+    add_raft_voter::AddRaftVoter,
+    remove_raft_voter::RemoveRaftVoter,
     streams_group_heartbeat::StreamsGroupHeartbeat,
 ];
 
