@@ -11,6 +11,20 @@ from highwater import Cluster, HighwaterError, Lab
 SMALL = pytest.mark.highwater(brokers=1, controllers=1)
 
 
+@SMALL
+def test_every_node_is_replaced_and_the_records_stay(highwater: Cluster) -> None:
+    highwater.create_topic("orders", partitions=2)
+    highwater.produce("orders", ["a", "b"])
+    assert (highwater.add_broker().id, highwater.add_controller().id) == (2, 102)
+    assert highwater.rebalance().message == "rebalanced the cluster, moving 1 partition"
+    assert highwater.drain(2).message == "drained broker 2, moving 1 partition"
+    highwater.drain(2, undo=True)
+    highwater.remove(1)
+    highwater.remove(101)
+    assert [node.id for node in highwater.nodes()] == [2, 102]
+    assert len(highwater.consume("orders", until=2)) == 2
+
+
 @pytest.mark.highwater(brokers=2, controllers=1, racks=["east", "west"])
 def test_each_node_and_link_fault_is_a_method(highwater: Cluster) -> None:
     assert [node.rack for node in highwater.nodes()] == ["east", "west", None]

@@ -374,7 +374,8 @@ def walk(cluster, home):
 
     def may_not_unregister(user, version):
         with user.connect() as connection:
-            return connection.call(64, version, b"\0" + pack("i", 999) + b"\0").get("bih")[2] == DENIED[KINDS["cluster"]]
+            answer = connection.call(64, version, b"\0" + pack("i", 999) + b"\0")
+            return answer.get("bih")[2] == DENIED[KINDS["cluster"]]
 
     def may_not_move(user, _):
         answer = user.query("alter_moves", goal={"kind": "drain", "broker": 999}, action="cancel", timeout_ms=9000)

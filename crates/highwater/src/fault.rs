@@ -32,6 +32,9 @@ Faults:
   delay API [--delay 2s]             hold its answer
   late API [--delay 2s]              close the connection, and deliver the request afterwards
   on API [--before | --after] FAULT  fire any fault at the moment of that request
+  add broker, add controller         start another node, and wait until it serves or votes
+  remove TARGET                      drain it or end its vote, stop it, and delete its data
+  drain TARGET [--undo], rebalance   move replicas, and wait until that is done
   list                               show the faults that are in force
   heal [TARGET...]                   end them all, or those of the targets
 
@@ -50,7 +53,7 @@ Examples:
 
 const WORDS: &str = "words";
 /// Each option of a fault, the name of its value if it has one, and its help.
-const OPTIONS: [(&str, &str, &str); 9] = [
+const OPTIONS: [(&str, &str, &str); 10] = [
     ("one-way", "", "For cut and slow: only from the first target to the second"),
     (
         "delay",
@@ -62,6 +65,7 @@ const OPTIONS: [(&str, &str, &str); 9] = [
     ("skip", "N", "How many requests to let pass first"),
     ("topic", "TOPIC", "Hit only requests that name this topic"),
     ("client", "ID", "Hit only requests with this client.id"),
+    ("undo", "", "For drain: let the broker have replicas again"),
     ("before", "", "For on: before the broker sees the request [default]"),
     ("after", "", "For on: after the broker has applied the request, and before the client has the answer"),
 ];

@@ -1,4 +1,4 @@
-//! Configures a local cluster, and writes its nodes' configurations.
+//! Describes a local cluster, and starts it.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -8,33 +8,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use highwater_metadata::settings::{Settings, keys};
 
-use crate::client_relay::{ClientRelays, Route};
+use crate::client_relay::ClientRelays;
 use crate::cluster_dir::ClusterDir;
-use crate::network::{Caller, Network};
-use crate::ports::Port;
+use crate::membership::{Membership, Relays};
+use crate::network::Network;
+use crate::node_config::{LAG_LIMIT_MS, Template, check_setting};
+use crate::node_ids::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, NodeIds};
 use crate::{Cluster, Error, Node, Role};
-
-pub(crate) const FIRST_CONTROLLER: i32 = 101;
-pub(crate) const MAX_BROKERS: usize = 100;
-pub(crate) const MAX_CONTROLLERS: usize = 9;
-const PROTOCOLS: &str = "PLAINTEXT:PLAINTEXT,REPLICATION:PLAINTEXT,CONTROLLER:PLAINTEXT";
-const LAG_LIMIT_MS: &str = "5000";
-const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
-/// The settings that the lab sets itself, because they identify the nodes and their addresses.
-const RESERVED: [&str; 12] = [
-    "node.id",
-    "broker.id",
-    "process.roles",
-    "listeners",
-    "advertised.listeners",
-    "listener.security.protocol.map",
-    "inter.broker.listener.name",
-    "controller.listener.names",
-    "controller.quorum.voters",
-    "http.listener",
-    "log.dirs",
-    "log.dir",
-];
 
 /// The shape of a [`Cluster`]. Unless told otherwise, it has three brokers and three controllers, on free ports and in
 /// a temporary directory.
@@ -77,7 +57,8 @@ impl Builder {
         Self { brokers, ..self }
     }
 
-    /// Sets the number of controllers, from 1 to 9. It cannot change once the directory has data.
+    /// Sets the number of controllers, from 1 to 9. Once the directory has data, only
+    /// [`Cluster::add_controller`] and [`Cluster::remove`] change it.
     pub fn controllers(self, controllers: usize) -> Self {
         Self { controllers, ..self }
     }
@@ -89,7 +70,8 @@ impl Builder {
     }
 
     /// Keeps the cluster's data here, and goes on from what an earlier cluster left. The start fails if a node's folder
-    /// holds files of something else.
+    /// holds files of something else. If nodes were added or removed there, the cluster starts with the nodes that it had,
+    /// whatever numbers are set.
     pub fn directory(self, path: impl Into<PathBuf>) -> Self {
         Self { directory: Some(path.into()), ..self }
     }
@@ -112,41 +94,23 @@ impl Builder {
     pub fn start(self) -> BoxFuture<'static, Result<Cluster, Error>> {
         Box::pin(async move {
             self.validate()?;
-            let brokers = (1..).take(self.brokers).map(|id| (Role::Broker, id));
-            let controllers = (FIRST_CONTROLLER..).take(self.controllers).map(|id| (Role::Controller, id));
-            let members: Vec<_> = brokers.chain(controllers).collect();
-            let cluster_dir = ClusterDir::open(self.directory.as_deref(), &members)?;
-            self.check_quorum(&cluster_dir)?;
-            let program = self.program.clone().or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
-            let program = program.unwrap_or_else(|| "highwater".into());
-
-            // The fixed ports are claimed first, so that none of them is drawn as a free one.
-            let broker_ports = (0..).take(self.brokers).map(|index| match self.first_port {
-                Some(first) => Port::fixed(first + index),
-                None => Port::free(),
-            });
-            let broker_ports = broker_ports.collect::<Result<Vec<_>, _>>()?;
-            let mut nodes = Vec::new();
-            let mut add = |role, id, port| {
-                let rack = (role == Role::Broker).then(|| self.rack_of(id)).flatten();
-                nodes.push(Node::new(id, role, rack, program.clone(), cluster_dir.folder(role, id), port)?);
-                Ok::<_, Error>(())
+            let ids = NodeIds::new(self.brokers, self.controllers);
+            let cluster_dir = ClusterDir::open(self.directory.as_deref(), &ids)?;
+            let ids = match cluster_dir.recorded_nodes()? {
+                Some(recorded) => recorded,
+                None => self.check_quorum(&cluster_dir).map(|()| ids)?,
             };
-            (1..).zip(broker_ports).try_for_each(|(id, port)| add(Role::Broker, id, port))?;
-            (FIRST_CONTROLLER..).take(self.controllers).try_for_each(|id| add(Role::Controller, id, Port::free()?))?;
+            let detection_time = self.detection_time();
+            let program = self.program.or_else(|| env::var_os("HIGHWATER").map(PathBuf::from));
+            let program = program.unwrap_or_else(|| "highwater".into());
+            let brokers = ids.with_role(Role::Broker).count();
+            let template = Template { brokers, racks: self.racks, settings: self.settings };
+
             let network = Network::start()?;
-            members.iter().try_for_each(|&(role, id)| cluster_dir.claim(role, id))?;
-            for node in &nodes {
-                node.configure(&self.configuration(node, &nodes, &network)?)?;
-            }
-
-            let brokers = nodes.iter().filter(|node| node.role() == Role::Broker);
-            let route =
-                |node: &Node| Route { broker: node.id(), port: node.advertised_port(), broker_port: node.port() };
-            let (client_relays, relay_thread) = ClientRelays::start(&brokers.map(route).collect::<Vec<_>>())?;
-            nodes.iter().for_each(|node| client_relays.follow_process(node.id(), node.watch_process()));
-
-            let cluster = Cluster::new(nodes, network, client_relays, relay_thread, cluster_dir, self.detection_time());
+            let (client_relays, relay_thread) = ClientRelays::start(&[])?;
+            let relays = Relays { network: &network, clients: &client_relays };
+            let membership = Membership::new(ids, template, program, self.first_port, cluster_dir, relays)?;
+            let cluster = Cluster::new(membership, network, client_relays, relay_thread, detection_time);
             cluster.nodes().iter().rev().try_for_each(Node::spawn)?;
             cluster.ready().await?;
             Ok(cluster)
@@ -184,64 +148,18 @@ impl Builder {
         })
     }
 
-    fn rack_of(&self, broker: i32) -> Option<String> {
-        let in_turn = self.racks.iter().cycle().nth(broker as usize - 1);
-        in_turn.or(self.settings.get("broker.rack")).map(|name| name.trim().to_owned()).filter(|name| !name.is_empty())
-    }
-
     /// Refuses a changed set of voters, because new ones could outvote those that hold the cluster's metadata.
     fn check_quorum(&self, cluster_dir: &ClusterDir) -> Result<(), Error> {
         let ids = (FIRST_CONTROLLER..).take(MAX_CONTROLLERS);
         let earlier = ids.filter(|&id| cluster_dir.folder(Role::Controller, id).exists()).last();
         match earlier.map(|id| (id - FIRST_CONTROLLER + 1) as usize) {
             Some(earlier) if earlier != self.controllers => Err(Error::Invalid(format!(
-                "the number of controllers of the cluster in {} is {earlier}, and cannot change; \
-                 keep it, or choose another data directory",
+                "the number of controllers of the cluster in {} is {earlier}, and cannot change at a start; \
+                 keep it and use `highwater fault add controller`, or choose another data directory",
                 cluster_dir.path.display()
             ))),
             _ => Ok(()),
         }
-    }
-
-    /// Returns a node's settings. This opens the relays through which it reaches the controllers and the other
-    /// brokers reach it.
-    fn configuration(&self, node: &Node, all: &[Node], network: &Network) -> Result<BTreeMap<String, String>, Error> {
-        let mut voters = Vec::new();
-        for voter in all.iter().filter(|other| other.role() == Role::Controller) {
-            let address = match voter.id() == node.id() {
-                true => voter.address(),
-                false => network.relay(Caller::Node(node.id()), voter.id(), voter.port())?,
-            };
-            voters.push(format!("{}@{address}", voter.id()));
-        }
-        let mut own = vec![
-            ("node.id", node.id().to_string()),
-            ("process.roles", node.role().to_string()),
-            ("controller.listener.names", "CONTROLLER".to_owned()),
-            ("controller.quorum.voters", voters.join(",")),
-            ("http.listener", node.http_address()),
-            ("log.dirs", node.data_directory().display().to_string()),
-            ("default.replication.factor", self.brokers.min(3).to_string()),
-            ("min.insync.replicas", self.brokers.min(2).to_string()),
-            ("replica.lag.time.max.ms", LAG_LIMIT_MS.to_owned()),
-        ];
-        if let Some(rack) = node.rack().filter(|_| !self.racks.is_empty()) {
-            own.extend([("broker.rack", rack.to_owned()), ("replica.selector.class", RACK_SELECTOR.to_owned())]);
-        }
-        let address = node.address();
-        match node.replication_port() {
-            Some(port) => {
-                let relay = network.broker_relay(node.id(), port, node.watch_process())?;
-                own.extend([
-                    ("listeners", format!("PLAINTEXT://127.0.0.1:{},REPLICATION://127.0.0.1:{port}", node.port())),
-                    ("advertised.listeners", format!("PLAINTEXT://{address},REPLICATION://{relay}")),
-                    ("listener.security.protocol.map", PROTOCOLS.to_owned()),
-                    ("inter.broker.listener.name", "REPLICATION".to_owned()),
-                ]);
-            }
-            None => own.push(("listeners", format!("CONTROLLER://{address}"))),
-        }
-        Ok(own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(self.settings.clone()).collect())
     }
 }
 
@@ -259,12 +177,5 @@ pub(crate) fn check_racks(names: &[String], brokers: usize) -> Result<(), String
     match names.get(brokers) {
         Some(name) => Err(format!("no broker is left for the rack {name}; name fewer racks, or start more brokers")),
         None => Ok(()),
-    }
-}
-
-pub(crate) fn check_setting(name: &str) -> Result<(), String> {
-    match RESERVED.contains(&name) {
-        true => Err(format!("a local cluster sets {name} itself; to choose it, run each node with `highwater server`")),
-        false => Ok(()),
     }
 }

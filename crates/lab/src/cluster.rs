@@ -11,13 +11,13 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::client_relay::{ClientRelays, RelayThread};
-use crate::cluster_dir::ClusterDir;
+use crate::membership::Membership;
 use crate::network::Network;
 use crate::traffic::Recorder;
 use crate::{Error, Exit, Node, Role, probe};
 
 /// This is long enough to recover large logs on a busy machine.
-const WAIT_LIMIT: Duration = Duration::from_secs(120);
+pub(crate) const WAIT_LIMIT: Duration = Duration::from_secs(120);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A kill is answered when its process has ended, so that is looked for often.
@@ -40,13 +40,11 @@ pub(crate) struct WeakCluster(Weak<Shared>);
 
 #[derive(Debug)]
 pub(crate) struct Shared {
-    // Fields drop in order, so the processes are gone before their directory is released.
-    nodes: Vec<Node>,
+    pub membership: Membership,
     pub network: Network,
     pub client_relays: ClientRelays,
     pub recorder: Arc<Recorder>,
     pub throttles: crate::throttles::Throttles,
-    cluster_dir: ClusterDir,
     /// How long the nodes' settings let a fault go unnoticed.
     pub detection_time: Duration,
     /// The `coordinator:` and `transaction-coordinator:` targets whose name a coordinator has confirmed, since one that
@@ -60,9 +58,9 @@ impl Cluster {
         self.with_role(Role::Broker).map(Node::address).collect::<Vec<_>>().join(",")
     }
 
-    /// Returns the brokers and then the controllers, by id.
+    /// Returns the brokers and then the controllers that it has now, by id.
     pub fn nodes(&self) -> &[Node] {
-        &self.shared.nodes
+        self.shared.membership.nodes()
     }
 
     /// Returns the node with this id.
@@ -72,7 +70,7 @@ impl Cluster {
 
     /// Returns the directory that holds every node's files.
     pub fn directory(&self) -> &Path {
-        &self.shared.cluster_dir.path
+        &self.shared.membership.directory.path
     }
 
     /// Waits until each broker that runs and is not paused shows all those brokers to its clients. It fails if a node
@@ -125,22 +123,20 @@ impl Cluster {
     }
 
     pub(crate) fn new(
-        nodes: Vec<Node>,
+        membership: Membership,
         network: Network,
         client_relays: ClientRelays,
         relay_thread: RelayThread,
-        cluster_dir: ClusterDir,
         detection_time: Duration,
     ) -> Self {
         let recorder = Arc::<Recorder>::default();
         client_relays.state.observers.write().push(recorder.clone());
         let shared = Shared {
-            nodes,
+            membership,
             network,
             client_relays,
             recorder,
             throttles: Default::default(),
-            cluster_dir,
             detection_time,
             confirmed_targets: Mutex::default(),
         };

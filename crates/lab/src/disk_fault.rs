@@ -7,6 +7,7 @@ use std::{fs, io};
 use parking_lot::Mutex;
 
 use crate::Error;
+use crate::cluster_dir::replace_file;
 use crate::values::millis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +53,8 @@ impl DiskFaultFile {
     pub fn set(&self, fault: Option<DiskFault>) -> Result<(), Error> {
         let mut current = self.fault.lock();
         let changed = match fault {
-            Some(DiskFault::Slow(delay)) => self.replace(&format!("slow {}", millis(delay))),
-            Some(fault) => self.replace(fault.kind()),
+            Some(DiskFault::Slow(delay)) => replace_file(&self.path, &format!("slow {}", millis(delay))),
+            Some(fault) => replace_file(&self.path, fault.kind()),
             None => match fs::remove_file(&self.path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
                 removed => removed,
@@ -62,11 +63,5 @@ impl DiskFaultFile {
         changed.map_err(Error::io(format!("change {}", self.path.display())))?;
         *current = fault;
         Ok(())
-    }
-
-    fn replace(&self, text: &str) -> io::Result<()> {
-        let temporary = self.path.with_added_extension("tmp");
-        fs::write(&temporary, text)?;
-        fs::rename(&temporary, &self.path)
     }
 }

@@ -1,18 +1,20 @@
 //! One node of a local cluster: its files, its ports and its process.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, thread};
 
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::sync::watch;
 
+use crate::cluster_dir::replace_file;
 use crate::disk_fault::DiskFaultFile;
 use crate::ports::Port;
 use crate::{Error, Exit, Role};
@@ -25,17 +27,24 @@ pub struct Node {
     rack: Option<String>,
     program: PathBuf,
     folder: PathBuf,
-    /// The port in its address. For a broker, a relay listens there.
-    port: Port,
-    /// Where the relay for clients finds a broker.
-    own_port: Option<Port>,
-    http_port: Port,
-    /// Where the relay for other brokers finds a broker.
-    replication_port: Option<Port>,
-    process: Mutex<Option<Process>>,
+    ports: Arc<Ports>,
+    process: Arc<Mutex<Option<Process>>>,
     /// The process, from its start until it is killed or ends.
     running: watch::Sender<Option<Pid>>,
-    pub(crate) disk_fault: DiskFaultFile,
+    /// Whether it is being removed, or has been. It cannot be started then.
+    is_leaving: Arc<AtomicBool>,
+    pub(crate) disk_fault: Arc<DiskFaultFile>,
+}
+
+#[derive(Debug)]
+struct Ports {
+    /// The port in its address. For a broker, a relay listens there.
+    advertised: Port,
+    /// Where the relay for clients finds a broker.
+    own: Option<Port>,
+    http: Port,
+    /// Where the relay for other brokers finds a broker.
+    replication: Option<Port>,
 }
 
 /// A process that is running, or whose exit has not been reported yet.
@@ -67,12 +76,12 @@ impl Node {
 
     /// Returns the `host:port` at which a broker serves clients, through its relay, and a controller the other nodes.
     pub fn address(&self) -> String {
-        format!("localhost:{}", self.port.number)
+        format!("localhost:{}", self.ports.advertised.number)
     }
 
     /// Returns the `host:port` of its health checks and metrics.
     pub fn http_address(&self) -> String {
-        format!("localhost:{}", self.http_port.number)
+        format!("localhost:{}", self.ports.http.number)
     }
 
     /// Returns the id of its process, unless that has ended.
@@ -90,7 +99,7 @@ impl Node {
         self.folder.join("data")
     }
 
-    /// Returns the node's `server.properties`, which is rewritten when a cluster starts.
+    /// Returns the node's `server.properties`, which is rewritten when a cluster starts or its nodes change.
     pub fn config_file(&self) -> PathBuf {
         self.folder.join("server.properties")
     }
@@ -108,30 +117,53 @@ impl Node {
         folder: PathBuf,
         port: Port,
     ) -> Result<Self, Error> {
-        let http_port = Port::free()?;
-        let replication_port = (role == Role::Broker).then(Port::free).transpose()?;
-        let own_port = (role == Role::Broker).then(Port::free).transpose()?;
-        let process = Mutex::new(None);
-        let running = watch::Sender::default();
-        let disk_fault = DiskFaultFile::new(&folder);
+        let for_broker = || (role == Role::Broker).then(Port::free).transpose();
+        let ports = Ports { advertised: port, own: for_broker()?, http: Port::free()?, replication: for_broker()? };
         Ok(Self {
             id,
             role,
             rack,
             program,
+            disk_fault: Arc::new(DiskFaultFile::new(&folder)),
             folder,
-            port,
-            own_port,
-            http_port,
-            replication_port,
-            process,
-            running,
-            disk_fault,
+            ports: Arc::new(ports),
+            process: Arc::default(),
+            running: watch::Sender::default(),
+            is_leaving: Arc::default(),
         })
     }
 
+    /// Returns another handle to this node. It is not `Clone`, so that no user can keep a process beyond its cluster.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            id: self.id,
+            role: self.role,
+            rack: self.rack.clone(),
+            program: self.program.clone(),
+            folder: self.folder.clone(),
+            ports: self.ports.clone(),
+            process: self.process.clone(),
+            running: self.running.clone(),
+            is_leaving: self.is_leaving.clone(),
+            disk_fault: self.disk_fault.clone(),
+        }
+    }
+
+    pub(crate) fn set_leaving(&self, is_leaving: bool) {
+        // The lock lets a start that is under way finish first.
+        let _process = self.process();
+        self.is_leaving.store(is_leaving, Ordering::Relaxed);
+    }
+
+    pub(crate) fn check_not_leaving(&self) -> Result<(), Error> {
+        match self.is_leaving.load(Ordering::Relaxed) {
+            true => Err(Error::Unavailable(format!("{} {} is being removed", self.role, self.id))),
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn replication_port(&self) -> Option<u16> {
-        self.replication_port.as_ref().map(|port| port.number)
+        self.ports.replication.as_ref().map(|port| port.number)
     }
 
     pub(crate) fn program(&self) -> &Path {
@@ -150,22 +182,20 @@ impl Node {
 
     /// Returns the port that the node itself listens on. No fault touches what is sent there.
     pub(crate) fn port(&self) -> u16 {
-        self.own_port.as_ref().unwrap_or(&self.port).number
+        self.ports.own.as_ref().unwrap_or(&self.ports.advertised).number
     }
 
     /// Returns the port in its [`address`](Self::address).
     pub(crate) fn advertised_port(&self) -> u16 {
-        self.port.number
+        self.ports.advertised.number
     }
 
     pub(crate) fn configure(&self, settings: &BTreeMap<String, String>) -> Result<(), Error> {
-        // An earlier cluster in this directory may have been killed with a fault in force.
-        self.disk_fault.set(None)?;
         let escape = |text: &str| text.replace('\\', r"\\").replace('\n', r"\n").replace('#', r"\#");
         let lines: String =
             settings.iter().map(|(name, value)| format!("{}={}\n", escape(name), escape(value))).collect();
         let path = self.config_file();
-        fs::write(&path, lines).map_err(Error::io(format!("write {}", path.display())))
+        replace_file(&path, &lines).map_err(Error::io(format!("write {}", path.display())))
     }
 
     pub(crate) fn spawn(&self) -> Result<(), Error> {
@@ -173,6 +203,7 @@ impl Node {
         if process.as_mut().is_some_and(Process::is_alive) {
             return Err(Error::AlreadyRunning(self.id));
         }
+        self.check_not_leaving()?;
         if self.role == Role::Broker {
             let data = self.data_directory();
             highwater_log::power_loss::watch(&data).map_err(Error::io(format!("write to {}", data.display())))?;

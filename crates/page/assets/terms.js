@@ -239,6 +239,9 @@ Said of a broker that is alive, but shows signs that it cannot do its work.
 rack
 A name for brokers that may fail together, such as those in one building. Replicas are spread over racks.
 
+drain
+Moving every replica off a broker, so that it can be taken away.
+
 reassignment
 Moving a partition's replicas to other brokers. The new ones catch up before the old ones are dropped.
 

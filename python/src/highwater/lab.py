@@ -112,6 +112,26 @@ class Lab:
         """Gives a client, such as "client:billing", a quota of `rate` bytes per second to produce and to fetch."""
         return self._apply("throttle", client, f"--rate={rate}")
 
+    def add_broker(self) -> Node:
+        """Starts a broker under the lowest free id, and waits until it serves."""
+        return self.node(self._apply("add", "broker").nodes[0])
+
+    def add_controller(self) -> Node:
+        """Starts a controller under the lowest free id, and waits until it votes."""
+        return self.node(self._apply("add", "controller").nodes[0])
+
+    def remove(self, target: Target) -> Applied:
+        """Drains a broker or ends a controller's vote, then stops the node and deletes its data."""
+        return self._apply("remove", target)
+
+    def drain(self, target: Target, *, undo: bool = False) -> Applied:
+        """Moves every replica off a broker and waits for that. With `undo`, it lets the broker have replicas again."""
+        return self._apply("drain", target, "--undo" if undo else None)
+
+    def rebalance(self) -> Applied:
+        """Evens out the replicas and the leaders, and waits for that."""
+        return self._apply("rebalance")
+
     def lose_reply(
         self, api: str, *, topic: str | None = None, client: str | None = None, count: Count = 1, skip: int = 0
     ) -> "RequestFault":

@@ -3,6 +3,7 @@
 mod disks;
 mod example;
 mod faults;
+mod membership;
 mod requests;
 mod transactions;
 

@@ -51,6 +51,8 @@ pub(super) struct Availability {
     /// The process of each node that has neither ended nor had trouble with its data since the cluster was whole.
     intact: BTreeMap<i32, u32>,
     partitions: Vec<Partition>,
+    /// Whether replicas or voters are being changed, so that the faults do not tell who could serve.
+    is_changing: bool,
     longest_wait: Duration,
     outages: Vec<Outage>,
 }
@@ -93,6 +95,7 @@ impl Availability {
             now: Duration::ZERO,
             intact: BTreeMap::new(),
             partitions: placements.into_iter().map(partition).collect(),
+            is_changing: false,
             longest_wait: Duration::ZERO,
             outages: Vec::new(),
         };
@@ -118,6 +121,23 @@ impl Availability {
     /// Notes that every replica is in sync, and every controller up to date.
     pub fn handle_whole(&mut self) {
         self.intact = self.conditions.nodes.iter().filter_map(|(&id, node)| Some((id, node.pid?))).collect();
+    }
+
+    pub fn is_changing(&self) -> bool {
+        self.is_changing
+    }
+
+    /// Notes that replicas or voters change from now on. Until [`Self::handle_placements`], only the time without any
+    /// fault is judged.
+    pub fn handle_change(&mut self) {
+        self.is_changing = true;
+        self.intact.clear();
+    }
+
+    /// Notes where the replicas are at the end of a change.
+    pub fn handle_placements(&mut self, placements: Vec<Placement>) {
+        self.partitions.iter_mut().zip(placements).for_each(|(partition, placement)| partition.placement = placement);
+        self.is_changing = false;
     }
 
     pub fn handle_damage(&mut self, id: i32) {
@@ -189,7 +209,8 @@ impl Conditions {
         if self.links.is_empty() && self.nodes.values().all(is_healthy) {
             return Some(placement.replicas.clone());
         }
-        let is_usable = |id: &i32| is_healthy(&self.nodes[id]) && self.nodes[id].pid == intact.get(id).copied();
+        let is_usable =
+            |id: &i32| self.nodes.get(id).is_some_and(|node| is_healthy(node) && node.pid == intact.get(id).copied());
         let controllers =
             Vec::from_iter(self.nodes.keys().copied().filter(|id| self.nodes[id].role == Role::Controller));
         // The minimum's number of replicas hold every committed record, and one of them must be among those chosen.
@@ -347,6 +368,16 @@ mod tests {
             pass(&mut availability, "k1", 2 * LIMIT);
             assert!(!availability.is_clean());
         }
+    }
+
+    #[test]
+    fn during_a_change_only_the_time_without_a_fault_is_judged() {
+        let mut availability = start(2);
+        availability.handle_change();
+        pass(&mut availability, "h1", 2 * LIMIT);
+        assert!(availability.is_clean());
+        pass(&mut availability, "", 2 * LIMIT);
+        assert!(!availability.is_clean());
     }
 
     #[test]

@@ -6,12 +6,15 @@ use std::time::Duration;
 use fastrand::Rng;
 use highwater_client::consumer::GroupProtocol;
 
+use super::change::Change;
 use super::{Chaos, TOPIC, Workload};
+use crate::Role;
 use crate::checker::{coordinator_targets, copy_topic};
 use crate::client_relay::CHECKER_CLIENT_ID;
+use crate::node_ids::NodeIds;
 
 /// The kinds of fault that a run can draw.
-pub const KINDS: [&str; 21] = [
+pub const KINDS: [&str; 24] = [
     "kill",
     "stop",
     "pause",
@@ -33,6 +36,9 @@ pub const KINDS: [&str; 21] = [
     "on",
     "cut-client",
     "cut-one-way",
+    "replace-broker",
+    "replace-controller",
+    "rebalance",
 ];
 const COORDINATOR_ERRORS: &[&str] = &["COORDINATOR_LOAD_IN_PROGRESS", "NOT_COORDINATOR"];
 /// The APIs that a request fault can draw: each with its weight, and with errors after which a client tries again. Only
@@ -54,6 +60,8 @@ const TRANSACTION_REQUESTS: [(&str, usize, &[&str]); 4] = [
 pub(super) struct Round {
     /// Each fault, and the pause after it.
     pub faults: Vec<(String, Duration)>,
+    /// What an operator does meanwhile.
+    pub change: Option<Change>,
     pub loses_data: bool,
     /// Whether the faults then stay for as long as a partition that could be served takes no writes.
     pub awaits_writes: bool,
@@ -64,9 +72,17 @@ pub(super) struct Round {
 
 /// The nodes that a round can draw.
 pub(super) struct Pool {
+    pub ids: NodeIds,
     pub brokers: Vec<i32>,
     pub controllers: Vec<i32>,
     pub racks: Vec<String>,
+}
+
+impl Pool {
+    pub fn new(ids: &NodeIds, racks: Vec<String>) -> Self {
+        let [brokers, controllers] = [Role::Broker, Role::Controller].map(|role| ids.with_role(role).collect());
+        Self { ids: ids.clone(), brokers, controllers, racks }
+    }
 }
 
 impl Round {
@@ -79,10 +95,16 @@ impl Chaos {
     pub(super) fn draw(&self, pool: &Pool, random: &mut Rng) -> Round {
         let millis = |random: &mut Rng, range| Duration::from_millis(random.u64(range));
         let mut faults = Vec::new();
+        let mut change = None;
         let mut loses_data = false;
         let count = [1, 1, 2, 2, 3][random.usize(..5)];
         for index in 0..count {
             let mut kind = self.kinds[random.usize(..self.kinds.len())].as_str();
+            if Change::KINDS.contains(&kind) {
+                change = change.or_else(|| Change::draw(kind, &pool.ids, random));
+                // A change is mostly tried by the faults that come with it.
+                kind = ["kill", "kill", "pause", "isolate"][random.usize(..4)];
+            }
             let mut target = self.draw_target(pool, index == 0, random);
             if kind == "corrupt" {
                 let can_lose = pool.brokers.len() >= 2 && !loses_data;
@@ -139,9 +161,12 @@ impl Chaos {
                 }
             }
         }
-        let recovers = random.u8(..3) > 0;
+        if let Some(change) = &change {
+            change.adapt(&mut faults, random);
+        }
+        let recovers = random.u8(..3) > 0 || change.is_some();
         let rest = millis(random, 100..1200);
-        Round { faults, loses_data, awaits_writes: random.u8(..3) > 0, recovers, rest }
+        Round { faults, change, loses_data, awaits_writes: random.u8(..3) > 0, recovers, rest }
     }
 
     /// Draws a broker and a partition. Leaders are favoured, because their damage could reach a consumer.
@@ -221,14 +246,14 @@ mod tests {
     use super::*;
     use crate::fault::Fault;
 
-    fn rounds(seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
+    fn rounds(seed: u64, brokers: usize, controllers: usize) -> Vec<Round> {
         rounds_of(Workload::Writes(Acks::All), seed, brokers, controllers)
     }
 
-    fn rounds_of(workload: Workload, seed: u64, brokers: i32, controllers: i32) -> Vec<Round> {
+    fn rounds_of(workload: Workload, seed: u64, brokers: usize, controllers: usize) -> Vec<Round> {
         let chaos = Chaos { seed, kinds: KINDS.map(str::to_owned).to_vec(), partitions: 3, workload, rate: 1 };
         let racks = vec!["east".to_owned()];
-        let pool = Pool { brokers: (1..=brokers).collect(), controllers: (101..101 + controllers).collect(), racks };
+        let pool = Pool::new(&NodeIds::new(brokers, controllers), racks);
         let mut random = Rng::with_seed(seed);
         (0..500).map(|_| chaos.draw(&pool, &mut random)).collect()
     }
@@ -257,7 +282,12 @@ mod tests {
             _ => fault.starts_with(kind),
         };
         assert!(faults.iter().any(|fault| fault == "kill rack:east"));
-        assert!(KINDS.iter().all(|kind| faults.iter().any(|fault| is_of(*kind, fault))));
+        assert!(
+            KINDS
+                .iter()
+                .filter(|kind| !Change::KINDS.contains(kind))
+                .all(|kind| faults.iter().any(|fault| is_of(*kind, fault)))
+        );
         faults.iter().for_each(|fault| drop(Fault::parse(&fault.split(' ').collect::<Vec<_>>()).unwrap()));
     }
 
@@ -273,6 +303,16 @@ mod tests {
             let is_hit = |fault: &String| fault.split(' ').any(|word| word == target);
             assert!(with.iter().any(is_hit) && !without.iter().any(is_hit), "{target}");
         }
+    }
+
+    #[test]
+    fn a_change_adds_a_node_before_it_removes_one_and_never_takes_the_only_address() {
+        let changes = |brokers| Vec::from_iter(rounds(6, brokers, 3).into_iter().filter_map(|round| round.change));
+        let steps = Vec::from_iter(changes(3).iter().map(|change| change.steps.join(", ")));
+        for expected in ["add controller, remove 101", "add broker, remove 2", "add broker, rebalance, remove 4"] {
+            assert!(steps.iter().any(|steps| steps == expected), "{expected}");
+        }
+        assert!(changes(1).iter().all(|change| change.steps[0] == "add controller"));
     }
 
     #[test]

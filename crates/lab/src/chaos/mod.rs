@@ -2,40 +2,38 @@
 //!
 //! A round applies up to three faults, waits for a while, and then heals them all. At most one node in a round loses or
 //! damages data, and only while every replica is complete and intact. The seed determines the rounds, but not the
-//! nodes' timing.
+//! nodes' timing. In some rounds an operator meanwhile adds a node and removes one.
 
 mod availability;
+mod change;
 mod draw;
 mod recovery;
+mod round;
 mod watch;
 
-use std::pin::{Pin, pin};
-use std::time::{Duration, Instant};
+use std::cell::RefCell;
+use std::time::Instant;
 
 use fastrand::Rng;
 use futures_util::future::{FusedFuture, FutureExt, LocalBoxFuture};
+use highwater_client::IsolationLevel;
 use highwater_client::admin::NewTopic;
 use highwater_client::consumer::GroupProtocol;
 use highwater_client::producer::Acks;
-use highwater_client::{IsolationLevel, TopicPartition};
-use highwater_metadata::display::Count;
-use tokio::time::sleep;
 
 use self::availability::Availability;
 pub use self::draw::KINDS;
 use self::draw::Pool;
+use self::round::Player;
 use self::watch::Watch;
 use crate::checker::copy_topic;
-use crate::client_relay::Action;
-use crate::fault::Fault;
-use crate::{Applied, Cluster, Error, Node, Role};
+use crate::{Cluster, Error};
 
 const TOPIC: &str = "chaos";
 /// Segments are small, so that faults also hit rolls and checkpoints.
 const SEGMENT_BYTES: u32 = 256 << 10;
 /// How many transactions each writer must commit once the faults have ended.
 const FINAL_COMMITS: usize = 3;
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Chaos {
@@ -127,69 +125,17 @@ impl Chaos {
         end: LocalBoxFuture<'_, ()>,
         report: &mut dyn FnMut(&str),
     ) -> Result<(), Error> {
-        let ids = |role| cluster.with_role(role).map(Node::id).collect();
-        let racks = cluster.racks().into_iter().map(str::to_owned).collect();
-        let pool = Pool { brokers: ids(Role::Broker), controllers: ids(Role::Controller), racks };
-        let recover =
-            async |damaged: &mut Vec<_>| recovery::recover(cluster, damaged).await.map(|()| watch.mark_whole());
         cluster.relays().faults.hit_checker();
+        let report = RefCell::new(report);
+        let report = &|step: &str| report.borrow_mut()(step);
+        let mut player = Player { cluster, watch, report, end: end.fuse(), damaged: Vec::new() };
         let mut random = Rng::with_seed(self.seed);
-        let mut end = pin!(end.fuse());
-        // These are the replicas that were damaged and have not been repaired yet.
-        let mut damaged = Vec::new();
-        while !end.is_terminated() {
-            let round = self.draw(&pool, &mut random);
-            // A node that is still starting would exit on a broken disk.
-            if round.loses_data || round.breaks_a_disk() {
-                recover(&mut damaged).await?;
-            }
-            let mut armed = Vec::new();
-            let mut failed_disks = Vec::new();
-            for (fault, pause) in &round.faults {
-                match cluster.fault(fault).await {
-                    Ok(applied) => {
-                        report(&format!("{fault}: {applied}"));
-                        damaged.extend(damaged_replicas(fault, &applied));
-                        damaged.iter().for_each(|(id, _)| watch.mark_damaged(*id));
-                        armed.extend(applied.armed().cloned());
-                        if fault.starts_with("disk-error") {
-                            failed_disks.extend_from_slice(applied.nodes());
-                        }
-                    }
-                    // An earlier fault of this round has taken its target.
-                    Err(Error::NotRunning(_) | Error::Invalid(_) | Error::Unavailable(_)) => continue,
-                    Err(error) => return Err(error),
-                }
-                if !wait_under_faults(cluster, *pause, end.as_mut()).await? {
-                    break;
-                }
-            }
-            while round.awaits_writes && watch.is_waiting() {
-                if !wait_under_faults(cluster, POLL_INTERVAL, end.as_mut()).await? {
-                    break;
-                }
-            }
-            cluster.fault("heal").await?;
-            cluster.fault("resume all").await?;
-            for fault in armed {
-                if matches!(fault.rule().action, Action::Hold(..)) {
-                    // A kill that is under way must not come after the start.
-                    fault.finished().await;
-                }
-                report(&format!("{fault}: fired {}", Count(fault.times_fired() as i64, "time")));
-            }
-            cluster.fault("start all").await?;
-            report("healed every link and disk, and resumed or started every node");
-            // A replica stays out after a write error, until its broker restarts.
-            for id in failed_disks {
-                report(&cluster.fault(&format!("restart {id}")).await?.to_string());
-            }
-            if round.recovers {
-                recover(&mut damaged).await?;
-            }
-            wait_under_faults(cluster, round.rest, end.as_mut()).await?;
+        while !player.end.is_terminated() {
+            let racks = cluster.racks().into_iter().map(str::to_owned).collect();
+            let pool = Pool::new(&cluster.shared.membership.ids(), racks);
+            player.play(&self.draw(&pool, &mut random)).await?;
         }
-        recover(&mut damaged).await
+        player.recover().await
     }
 }
 
@@ -203,29 +149,5 @@ impl Report {
             text: format!("{findings}\n{availability}\n{conclusion}"),
             is_clean: is_clean && availability.is_clean(),
         }
-    }
-}
-
-fn damaged_replicas(fault: &str, applied: &Applied) -> Vec<(i32, TopicPartition)> {
-    match Fault::parse(&fault.split(' ').collect::<Vec<_>>()) {
-        Ok(Fault::Corrupt(_, partition)) => applied.nodes().iter().map(|&id| (id, partition.clone())).collect(),
-        _ => Vec::new(),
-    }
-}
-
-/// Waits while the faults are in effect. Returns false once the run is to end. A node that exits by itself is an error.
-async fn wait_under_faults(
-    cluster: &Cluster,
-    time: Duration,
-    end: Pin<&mut impl FusedFuture<Output = ()>>,
-) -> Result<bool, Error> {
-    if end.is_terminated() {
-        return Ok(false);
-    }
-    tokio::select! {
-        biased;
-        exit = cluster.exited() => Err(Error::Exited(exit)),
-        () = end => Ok(false),
-        () = sleep(time) => Ok(true),
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::fault::{has_damage, replica_directory};
 use crate::{Cluster, Error, Node, Role, probe};
 
-const RECOVERY_TIMEOUT: Duration = Duration::from_secs(90);
+pub(super) const RECOVERY_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Waits until every replica is repaired and in sync, and every controller has all that is committed.
@@ -33,8 +33,11 @@ pub(super) async fn recover(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPart
 async fn obstacle(cluster: &Cluster, damaged: &mut Vec<(i32, TopicPartition)>) -> Option<String> {
     // A replica stays in the ISR until its broker has found the damage, so only its files tell.
     while let Some((id, partition)) = damaged.last() {
-        let directory = replica_directory(cluster.node(*id).expect("a fault has hit it"), partition);
-        if !matches!(spawn_blocking(move || has_damage(&directory)).await, Ok(Ok(false))) {
+        // A replica that has been moved away needs no repair.
+        let directory = cluster.node(*id).ok().map(|node| replica_directory(node, partition));
+        if let Some(directory) = directory.filter(|directory| directory.exists())
+            && !matches!(spawn_blocking(move || has_damage(&directory)).await, Ok(Ok(false)))
+        {
             return Some(format!("broker {id} has not repaired {partition}"));
         }
         damaged.pop();

@@ -35,13 +35,7 @@ pub(super) struct Watch<'a> {
 impl<'a> Watch<'a> {
     /// Call this while the cluster is whole. The verdict's times count from `began`.
     pub async fn new(cluster: &'a Cluster, partitions: i32, began: Instant) -> Result<Self, Error> {
-        let mut placements = Vec::new();
-        for index in 0..partitions {
-            let evidence = cluster.evidence(&TopicPartition::new(TOPIC, index)).await?;
-            let state = evidence.ok_or_else(|| Error::Unavailable("no broker answers".to_owned()))?.report.state;
-            let replicas = state.replicas.iter().map(|id| id.0).collect();
-            placements.push(Placement { replicas, min_isr: state.min_isr.into() });
-        }
+        let placements = placements(cluster, partitions).await?;
         let availability = Availability::new(placements, conditions(cluster), limit(cluster));
         Ok(Self { cluster, partitions, began, availability: RefCell::new(availability) })
     }
@@ -54,12 +48,25 @@ impl<'a> Watch<'a> {
                 sleep(LOOK_INTERVAL).await;
             }
         };
-        join(looking, join_all(self.cluster.with_role(Role::Broker).map(|broker| self.keep_writing(broker)))).await;
+        // A change adds one broker at a time, under the lowest free id.
+        let ids = (1..).take(self.cluster.with_role(Role::Broker).count() + 1);
+        join(looking, join_all(ids.map(|id| self.keep_writing(id)))).await;
     }
 
-    pub fn mark_whole(&self) {
+    pub async fn mark_whole(&self) -> Result<(), Error> {
+        if self.availability.borrow().is_changing() {
+            let placements = placements(self.cluster, self.partitions).await?;
+            self.look();
+            self.availability.borrow_mut().handle_placements(placements);
+        }
         self.look();
         self.availability.borrow_mut().handle_whole();
+        Ok(())
+    }
+
+    /// Notes that replicas and voters may change, until the cluster is next whole.
+    pub fn mark_changing(&self) {
+        self.availability.borrow_mut().handle_change();
     }
 
     pub fn mark_damaged(&self, id: i32) {
@@ -80,10 +87,10 @@ impl<'a> Watch<'a> {
         self.availability.borrow_mut().handle_conditions(conditions(self.cluster), self.began.elapsed());
     }
 
-    async fn keep_writing(&self, broker: &Node) {
+    async fn keep_writing(&self, id: i32) {
         loop {
             let generation = self.availability.borrow().generation();
-            if broker.should_answer() {
+            if let Some(broker) = self.cluster.answering().find(|broker| broker.id() == id) {
                 for partition in self.write(broker).await {
                     self.availability.borrow_mut().handle_write(partition, generation);
                 }
@@ -110,6 +117,17 @@ impl<'a> Watch<'a> {
         let answers = topics.iter().flat_map(|topic| &topic.partition_responses);
         answers.filter(|answer| answer.error_code == 0).map(|answer| answer.index as usize).collect()
     }
+}
+
+async fn placements(cluster: &Cluster, partitions: i32) -> Result<Vec<Placement>, Error> {
+    let mut placements = Vec::new();
+    for index in 0..partitions {
+        let evidence = cluster.evidence(&TopicPartition::new(TOPIC, index)).await?;
+        let state = evidence.ok_or_else(|| Error::Unavailable("no broker answers".to_owned()))?.report.state;
+        let replicas = state.replicas.iter().map(|id| id.0).collect();
+        placements.push(Placement { replicas, min_isr: state.min_isr.into() });
+    }
+    Ok(placements)
 }
 
 /// Returns how long a partition may be unwritable. Under several faults, two detections can come one after the other,

@@ -68,7 +68,8 @@ pub struct RelayThread {
 #[derive(Debug)]
 pub(crate) struct ClientRelays {
     pub state: Arc<RelayState>,
-    relays: Vec<Arc<Relay>>,
+    relays: RwLock<Vec<Arc<Relay>>>,
+    runtime: tokio::runtime::Handle,
 }
 
 /// What the relays have in common.
@@ -102,29 +103,30 @@ impl ClientRelays {
     pub fn start(routes: &[Route]) -> Result<(Self, RelayThread), Error> {
         let refused = || Error::io("start the relays");
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(refused())?;
-        let state = Arc::<RelayState>::default();
-        let mut relays = Vec::new();
-        for &route in routes {
-            let (port_checks, checks) = mpsc::unbounded_channel();
-            let relay = Arc::new(Relay {
-                route,
-                state: state.clone(),
-                port_checks,
-                request_memory: MemoryPool::default(),
-                response_memory: MemoryPool::default(),
-                fetch_sessions: FetchSessions::default(),
-            });
-            runtime.spawn(listener::run(relay.clone(), checks));
-            relays.push(relay);
-        }
+        let relays = Self { state: Arc::default(), relays: RwLock::default(), runtime: runtime.handle().clone() };
+        routes.iter().for_each(|&route| relays.add(route));
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("client-relays".into()).spawn(move || drop(runtime.block_on(stopped)));
-        Ok((Self { state, relays }, RelayThread { stop: Some(stop), thread: Some(thread.map_err(refused())?) }))
+        Ok((relays, RelayThread { stop: Some(stop), thread: Some(thread.map_err(refused())?) }))
+    }
+
+    pub fn add(&self, route: Route) {
+        let (port_checks, checks) = mpsc::unbounded_channel();
+        let relay = Arc::new(Relay {
+            route,
+            state: self.state.clone(),
+            port_checks,
+            request_memory: MemoryPool::default(),
+            response_memory: MemoryPool::default(),
+            fetch_sessions: FetchSessions::default(),
+        });
+        self.runtime.spawn(listener::run(relay.clone(), checks));
+        self.relays.write().push(relay);
     }
 
     /// Closes the port of a broker's relay whenever its process ends, also if the lab did not end it.
     pub fn follow_process(&self, broker: i32, mut process: watch::Receiver<Option<Pid>>) {
-        let Some(relay) = self.relays.iter().find(|relay| relay.route.broker == broker).cloned() else { return };
+        let Some(relay) = self.relay(broker) else { return };
         tokio::spawn(async move {
             while process.changed().await.is_ok() {
                 relay.check_port().await;
@@ -134,9 +136,13 @@ impl ClientRelays {
 
     /// Closes the port of a broker's relay, if the broker has closed its own.
     pub async fn check_port(&self, broker: i32) {
-        if let Some(relay) = self.relays.iter().find(|relay| relay.route.broker == broker) {
+        if let Some(relay) = self.relay(broker) {
             relay.check_port().await;
         }
+    }
+
+    fn relay(&self, broker: i32) -> Option<Arc<Relay>> {
+        self.relays.read().iter().find(|relay| relay.route.broker == broker).cloned()
     }
 }
 

@@ -3,6 +3,7 @@
 mod disk;
 mod links;
 mod list;
+mod operation;
 mod parse;
 mod parse_request;
 mod request;
@@ -20,6 +21,7 @@ use rustix::process::Signal;
 
 pub(crate) use self::disk::{has_damage, replica_directory};
 pub use self::list::FaultStatus;
+pub(crate) use self::operation::Operation;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
 pub use self::what_if::what_if_query;
 use crate::client_relay::{ArmedFault, RequestRule};
@@ -181,6 +183,7 @@ impl Cluster {
                 }
                 Ok(applied(&nodes, sentences.join("; ")))
             }
+            Fault::Operation(operation) => self.apply_operation(operation).await,
             Fault::Request(rule) => Ok(self.apply_rule(rule.clone())),
             Fault::On { filter, moment, fault } => {
                 let rule = self.rule_that_fires(filter.api, *moment, Fault::clone(fault))?;
@@ -204,6 +207,7 @@ impl Cluster {
         }
         let nodes = self.select(targets, |node| match (verb, node.pid()) {
             (Verb::Start, Some(_)) => Err(Error::AlreadyRunning(node.id())),
+            (Verb::Start | Verb::Restart, _) => node.check_not_leaving(),
             (Verb::Kill | Verb::Stop | Verb::Pause | Verb::Resume, None) => Err(Error::NotRunning(node.id())),
             _ => Ok(()),
         });

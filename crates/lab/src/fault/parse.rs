@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use highwater_client::TopicPartition;
 
+use super::operation::{OPERATION_VERBS, Operation};
 use super::parse_request::{self, REQUEST_VERBS};
-use crate::builder::FIRST_CONTROLLER;
 use crate::client_relay::{Filter, Moment, RequestRule, api_name};
 use crate::disk_fault::DiskFault;
 use crate::network::LinkFault;
+use crate::node_ids::FIRST_CONTROLLER;
 use crate::values::{duration_text, parse_duration, parse_partition};
 
 const DEFAULT_DELAY: Duration = Duration::from_millis(500);
@@ -49,6 +50,10 @@ pub(crate) const VERBS: &[&str] = &[
     "delay",
     "late",
     "on",
+    "add",
+    "remove",
+    "drain",
+    "rebalance",
     "list",
 ];
 
@@ -71,6 +76,7 @@ pub(crate) enum Fault {
         client: String,
         rate: u64,
     },
+    Operation(Operation),
     Request(RequestRule),
     /// Applies a fault at the moment of a request.
     On {
@@ -128,6 +134,9 @@ impl Fault {
         if verb == "throttle" {
             return super::throttle::parse(&words.collect::<Vec<_>>());
         }
+        if OPERATION_VERBS.contains(&verb) {
+            return Operation::parse(verb, &words.collect::<Vec<_>>()).map(Self::Operation);
+        }
         if REQUEST_VERBS.contains(&verb) {
             return parse_request::parse(verb, &words.collect::<Vec<_>>());
         }
@@ -177,8 +186,8 @@ impl Fault {
             Self::Link { from, to, .. } => vec![from, to],
             Self::Corrupt(target, _) => vec![target],
             Self::On { fault, .. } => fault.targets(),
-            Self::Throttle { .. } => Vec::new(),
-            Self::Request(_) | Self::List => Vec::new(),
+            Self::Operation(operation) => Vec::from_iter(operation.target()),
+            Self::Throttle { .. } | Self::Request(_) | Self::List => Vec::new(),
         }
     }
 
@@ -223,6 +232,7 @@ impl fmt::Display for Fault {
             }
             Self::Disk(fault, targets) => write!(f, "disk-{}{}", fault.kind(), list(targets)),
             Self::Throttle { client, rate } => write!(f, "throttle {} --rate {rate}", Target::Client(client.clone())),
+            Self::Operation(operation) => write!(f, "{operation}"),
             Self::Request(rule) => write!(f, "{rule}"),
             Self::On { filter, moment, fault } => write!(f, "on {} --{moment}{filter} {fault}", api_name(filter.api)),
             Self::List => write!(f, "list"),
@@ -338,6 +348,9 @@ mod tests {
             ("throttle 1", "needs one client"),
             ("throttle client:app --rate 0", "is not a rate"),
             ("throttle client:app --rate 5TB", "is not a rate"),
+            ("add 4", "needs a role"),
+            ("remove brokers", "takes one node"),
+            ("drain 1 2", "needs one target"),
             ("list 1", "takes no target"),
             ("slow 1 2 --delay 5", "is not a duration"),
             ("slow 1 2 --delay=99999999999999999h", "is not a duration"),

@@ -23,6 +23,7 @@ pub fn what_if_query(text: &str) -> Result<WhatIfQuery, String> {
         Fault::Link { from, to, delay: None, one_way: false } => (NodeFault::Cut, vec![from], Some(to)),
         Fault::Link { delay: None, .. } => return refusal("in one direction depends on who notices it first"),
         Fault::Link { .. } | Fault::Disk(..) => return refusal("depends on the load and the timing"),
+        Fault::Operation(_) => return refusal("is shown by the --dry-run of `broker drain` and `cluster rebalance`"),
         Fault::Corrupt(..) => return refusal("depends on what the logs hold, and on who reads them"),
         _ => return refusal("is not in the cluster's metadata"),
     };

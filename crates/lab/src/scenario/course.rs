@@ -38,7 +38,7 @@ lessons![
     "When the copies run out": ["unclean-election-off", "unclean-election-on", "power-cut"],
     "Who decides": ["controller-failover", "raft-election", "lost-quorum"],
     "Transactions": ["open-transaction", "zombie-producer"],
-    "Running a cluster": [],
+    "Running a cluster": ["drain-broker", "replace-controller"],
     "Grey failures": ["hung-disk", "cut-leader", "deaf-broker"],
 ];
 

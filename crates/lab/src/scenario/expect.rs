@@ -63,6 +63,7 @@ impl Run<'_> {
     async fn measure(&self, measure: &Measure) -> Result<Option<String>, Error> {
         let evidence = match measure {
             Measure::Leader(partition)
+            | Measure::Replicas(partition)
             | Measure::Isr(partition)
             | Measure::HighWatermark(partition)
             | Measure::LogStart(partition)
@@ -114,6 +115,7 @@ impl Run<'_> {
         let replica = |id| evidence.replicas.get(&id);
         Ok(match measure {
             Measure::Leader(_) => Some(sorted(state.leader.map(|id| id.0))),
+            Measure::Replicas(_) => Some(sorted(state.replicas.iter().map(|id| id.0))),
             Measure::Isr(_) => Some(sorted(state.isr.iter().map(|id| id.0))),
             Measure::HighWatermark(_) => evidence.explain().high_watermark.map(|offset| offset.to_string()),
             Measure::LogStart(_) => state.leader.and_then(replica).map(|leader| leader.log_start.to_string()),

@@ -115,6 +115,7 @@ struct Batch {
 #[derive(Clone, Debug, PartialEq)]
 enum Measure {
     Leader(TopicPartition),
+    Replicas(TopicPartition),
     Isr(TopicPartition),
     HighWatermark(TopicPartition),
     LogStart(TopicPartition),

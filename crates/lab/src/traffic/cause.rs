@@ -51,7 +51,7 @@ pub(super) fn of_loss(request: &Request, faults: &[AppliedFault]) -> String {
 
 impl AppliedFault {
     pub(super) fn ends_nodes(&self) -> bool {
-        matches!(self.fault.split(' ').next(), Some("kill" | "stop" | "restart" | "power-cut" | "wipe"))
+        matches!(self.fault.split(' ').next(), Some("kill" | "stop" | "restart" | "power-cut" | "wipe" | "remove"))
     }
 
     fn is_repair(&self) -> bool {

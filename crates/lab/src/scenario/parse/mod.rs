@@ -15,9 +15,13 @@ use highwater_metadata::settings::{self, Settings};
 use super::member::{MemberOptions, RebalanceProtocol};
 use super::question::Draft;
 use super::{Action, Batch, Chapter, LineError, Measure, Occupation, Scenario, Step, Test, View};
-use crate::builder::{FIRST_CONTROLLER, MAX_BROKERS, MAX_CONTROLLERS, check_racks, check_setting, check_shape};
+use crate::Role;
+use crate::builder::{check_racks, check_shape};
 use crate::checker::MAX_RATE;
+use crate::fault::Operation;
 use crate::fault::{Fault, Target, VERBS};
+use crate::node_config::check_setting;
+use crate::node_ids::{MAX_BROKERS, MAX_CONTROLLERS, NodeIds};
 use crate::values::{parse_duration, parse_partition, parse_topic};
 
 const MAX_PARTITIONS: i32 = 10_000;
@@ -29,15 +33,17 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(60);
 const LOAD_RATE: u32 = 10;
 const STEPS: &str = "topic, alter, grow, write, load, produce, consume, join, leave, producer, send, commit, abort, \
                      wait, explain, expect, or a fault";
-const MEASURES: &str = "leader, isr, high-watermark, stable-offset, log-start, log-end, readable, read-committed, \
-                        explanation, write, answer, events, faults, verdict, lost, duplicated, assigned, paused, lag, \
-                        records, segments, leader-epoch, batches, consumed, committed, reading, idle, new-terms or \
-                        current-voters";
+const MEASURES: &str = "leader, isr, replicas, high-watermark, stable-offset, log-start, log-end, readable, \
+                        read-committed, explanation, write, answer, events, faults, verdict, lost, duplicated, \
+                        assigned, paused, lag, records, segments, leader-epoch, batches, consumed, committed, reading, \
+                        idle, new-terms or current-voters";
 const VIEWS: [&str; 6] = ["replicas", "producer", "log", "group", "controller", "record"];
 
 /// What has been read so far, and what later lines may refer to.
 struct Parser {
     scenario: Scenario,
+    /// The nodes that the cluster may have by the present line.
+    nodes: NodeIds,
     /// Each topic's number of partitions.
     topics: BTreeMap<String, i32>,
     /// The topics that have been written to.
@@ -67,6 +73,7 @@ impl Scenario {
             settings: vec![],
         };
         let mut parser = Parser {
+            nodes: NodeIds::new(scenario.brokers, scenario.controllers),
             scenario,
             topics: BTreeMap::new(),
             written: BTreeSet::new(),
@@ -131,8 +138,8 @@ impl Parser {
             [name @ ("brokers" | "controllers" | "racks" | "set"), ..] if self.has_steps() => {
                 return Err(format!("{name} shapes the cluster, so it must come before the first step"));
             }
-            ["brokers", count] => self.scenario.brokers = number(count, 1..=MAX_BROKERS)?,
-            ["controllers", count] => self.scenario.controllers = number(count, 1..=MAX_CONTROLLERS)?,
+            ["brokers", count] => self.set_shape(number(count, 1..=MAX_BROKERS)?, self.scenario.controllers),
+            ["controllers", count] => self.set_shape(self.scenario.brokers, number(count, 1..=MAX_CONTROLLERS)?),
             ["racks", _, ..] => {
                 self.scenario.racks = words[1..].join(" ").split(',').map(|name| name.trim().to_owned()).collect();
                 check_racks(&self.scenario.racks, MAX_BROKERS)?;
@@ -153,6 +160,12 @@ impl Parser {
             }
         }
         Ok(())
+    }
+
+    fn set_shape(&mut self, brokers: usize, controllers: usize) {
+        self.scenario.brokers = brokers;
+        self.scenario.controllers = controllers;
+        self.nodes = NodeIds::new(brokers, controllers);
     }
 
     /// Checks the settings together, since one may set the bounds of another. Blames the line that brings the mistake.
@@ -324,19 +337,16 @@ impl Parser {
         Ok(Action::Producer { name: name.to_owned(), transactional_id: transactional_id.to_owned(), timeout })
     }
 
-    fn fault(&self, words: &[&str]) -> Result<Action, String> {
+    fn fault(&mut self, words: &[&str]) -> Result<Action, String> {
         let fault = Fault::parse(words)?;
         self.check_fault(&fault).map(|()| Action::Fault(fault))
     }
 
-    fn check_fault(&self, fault: &Fault) -> Result<(), String> {
+    fn check_fault(&mut self, fault: &Fault) -> Result<(), String> {
         fault.check_ends()?;
-        let brokers = self.scenario.brokers as i32;
-        let controllers = self.scenario.controllers as i32;
-        let exists = |id| (1..=brokers).contains(id) || (FIRST_CONTROLLER..FIRST_CONTROLLER + controllers).contains(id);
         for target in fault.targets() {
             match target {
-                Target::Node(id) if !exists(id) => return Err(format!("the cluster has no node {id}")),
+                Target::Node(id) if !self.nodes.contains(*id) => return Err(format!("the cluster has no node {id}")),
                 Target::Leader(partition) | Target::Follower(partition) => self.check_partition(partition)?,
                 Target::Rack(name) => _ = self.rack(name)?,
                 _ => {}
@@ -345,8 +355,13 @@ impl Parser {
         let check_topic = |topic: &Option<String>| topic.iter().try_for_each(|name| self.known_topic(name).map(drop));
         match fault {
             Fault::Corrupt(_, partition) => self.check_partition(partition),
+            Fault::Operation(Operation::Add(role)) => self.nodes.add(*role).map(drop),
+            Fault::Operation(Operation::Remove(Target::Node(id))) => self.nodes.remove(*id),
             Fault::Request(rule) => check_topic(&rule.filter.topic),
-            Fault::On { filter, fault, .. } => check_topic(&filter.topic).and_then(|()| self.check_fault(fault)),
+            Fault::On { filter, fault, .. } => {
+                check_topic(&filter.topic)?;
+                self.check_fault(fault)
+            }
             _ => Ok(()),
         }
     }
@@ -372,10 +387,12 @@ impl Parser {
             _ if is_text => return Err(format!("{} is text, so compare it with has", words[0])),
             (Measure::Leader(_) | Measure::Isr(_), "=") if value == "none" => Test::Is(value),
             (Measure::Leader(_), "=") => Test::Is(self.broker(&value)?.to_string()),
-            (Measure::Isr(_), "=") => Test::Is(super::expect::sorted(self.brokers(&value)?)),
+            (Measure::Isr(_) | Measure::Replicas(_), "=") => Test::Is(super::expect::sorted(self.brokers(&value)?)),
             (Measure::Verdict(_), "=") if value == "clean" => Test::Is(value),
             (Measure::Verdict(_), _) => return Err("a verdict can only be = clean; else count what is lost".to_owned()),
-            (Measure::Leader(_) | Measure::Isr(_), _) => return Err(format!("compare {} with =", words[0])),
+            (Measure::Leader(_) | Measure::Isr(_) | Measure::Replicas(_), _) => {
+                return Err(format!("compare {} with =", words[0]));
+            }
             (_, "=") => Test::Is(count()?.to_string()),
             (_, "<") => Test::Below(count()?),
             (_, ">") => Test::Above(count()?),
@@ -387,6 +404,7 @@ impl Parser {
     fn measure(&self, words: &[&str]) -> Result<Measure, String> {
         Ok(match *words {
             ["leader", partition] => Measure::Leader(self.partition(partition)?),
+            ["replicas", partition] => Measure::Replicas(self.partition(partition)?),
             ["isr", partition] => Measure::Isr(self.partition(partition)?),
             ["high-watermark", partition] => Measure::HighWatermark(self.partition(partition)?),
             ["log-start", partition] => Measure::LogStart(self.partition(partition)?),
@@ -450,7 +468,8 @@ impl Parser {
     }
 
     fn broker(&self, text: &str) -> Result<i32, String> {
-        number(text, 1..=self.scenario.brokers as i32).map_err(|_| format!("the cluster has no broker {text:?}"))
+        let found = self.nodes.with_role(Role::Broker).find(|&id| text.parse() == Ok(id));
+        found.ok_or_else(|| format!("the cluster has no broker {text:?}"))
     }
 
     fn brokers(&self, text: &str) -> Result<Vec<i32>, String> {
