@@ -220,6 +220,25 @@ def test_new_controllers_form_no_cluster_while_the_real_one_is_down(nodes):
     until(lambda: voters(broker) == {1, 4} and set(members(broker)) == {1, 2, 3, 4, 10})
 
 
+def test_a_start_with_the_servers_of_another_cluster_leaves_no_trace(nodes):
+    (own,), broker = formed(nodes, 1)
+    foreign = nodes.new(5)
+    start(nodes, foreign, "broker,controller", listing(foreign))
+    await_cluster(foreign)
+    await_level(foreign)
+    add(foreign, start(nodes, nodes.new(6), "controller", listing(foreign)))
+    broker.kill()
+    last_words(start(nodes, broker, "broker", asking(foreign)))
+    await_cluster(start(nodes, broker, "broker", asking(own)))
+
+
+def test_a_voter_is_not_added_at_an_address_that_the_active_controller_would_not_dial(nodes):
+    (_, _, three), broker = formed(nodes, 3)
+    remove(broker, three)
+    assert f"has controller 3 at {address(three)}" in run(command(broker, "controller", "add", 3, "127.0.0.1:1"), 1)
+    add(broker, three)
+
+
 def test_a_change_goes_through_when_the_active_controller_dies_during_it(nodes):
     controllers, broker = formed(nodes, 3)
     four = start(nodes, nodes.new(4), "controller", listing(controllers[0]))
@@ -331,9 +350,11 @@ def test_a_lost_quorum_is_recovered_from_one_voter(nodes):
     assert topics(broker) == {"kept"} and voters(broker) == {survivor.id}
     assert "an operator recovered the lost quorum" in run(command(broker, "events"))
 
-    # A lost voter that returns has the longer log, which must not replace the survivor's.
-    lost[0].start()
-    await_line(lost[0], "has been set aside")
+    # The lost voters have the longer log, which must not replace the survivor's, and together they are a majority.
+    for node in lost:
+        node.start()
+    for node in lost:
+        await_line(node, "has been set aside")
     add(broker, lost[0])
     remove(broker, survivor)
     create(broker, "after")

@@ -74,6 +74,7 @@ pub struct VoterSearch<'a> {
 struct Answer {
     address: Address,
     id: NodeId,
+    identity: Option<Identity>,
     voters: Option<VoterSet>,
 }
 
@@ -90,7 +91,7 @@ pub async fn discover_as_broker(
     credentials: &Credentials,
 ) -> Result<(), DiscoveryError> {
     let servers = &voters.config.bootstrap_servers;
-    let set = poll(env, servers, credentials, "a voter", |answers| Ok(told_voters(servers, answers))).await?;
+    let set = poll(env, voters, credentials, "a voter", |answers| Ok(told_voters(servers, answers))).await?;
     if set.voters.contains_key(&id) {
         return Err(DiscoveryError::BrokerIsVoter(id));
     }
@@ -140,7 +141,7 @@ pub async fn discover_as_controller(search: VoterSearch<'_>) -> Result<(), Disco
     };
     let may_found = initial.is_none() && directory.quorum_id().is_none();
     let voters = tokio::select! {
-        voters = poll(&env, servers, credentials, if may_found { "a voter, or all," } else { "a voter" }, decide) => voters,
+        voters = poll(&env, known, credentials, if may_found { "a voter, or all," } else { "a voter" }, decide) => voters,
         (_, never) = async { tokio::join!(server, acceptor.run(listener)) } => match never {},
     };
     acceptor.close();
@@ -194,17 +195,23 @@ impl Discovery for DiscoveryService {
 
 async fn poll(
     env: &Env,
-    servers: &[Address],
+    known: &KnownVoters,
     credentials: &Credentials,
     needed: &str,
     decide: impl Fn(&[Answer]) -> Result<Option<VoterSet>, DiscoveryError>,
 ) -> Result<VoterSet, DiscoveryError> {
+    let servers = &known.config.bootstrap_servers;
     let mut backoff = RETRY_BACKOFF;
     let mut warn_at = Some(Instant::now() + WARN_AFTER);
     let mut answers: Vec<Answer> = Vec::new();
     loop {
         // The servers need not all answer in the same round.
-        let latest = ask_all(env, servers, credentials).await;
+        let mut latest = ask_all(env, servers, credentials).await;
+        // The node stops when it calls the voters of another cluster. Without a version they are not stored, so it
+        // starts again once its servers are corrected.
+        for answer in latest.iter_mut().filter(|it| it.identity.as_ref().is_some_and(|it| known.is_foreign(it))) {
+            answer.voters.iter_mut().for_each(|set| set.version = None);
+        }
         answers.retain(|earlier| latest.iter().all(|answer| answer.address != earlier.address));
         answers.extend(latest);
         if let Some(voters) = decide(&answers)? {
@@ -229,7 +236,7 @@ async fn ask(env: &Env, address: &Address, credentials: &Credentials) -> Option<
         (None, Some(voters)) => Some(VoterSet { version: None, voters: serde_json::from_slice(&voters).ok()? }),
         (None, None) => None,
     };
-    Some(Answer { address: address.clone(), id: NodeId(response.voter), voters })
+    Some(Answer { address: address.clone(), id: NodeId(response.voter), identity: response.identity, voters })
 }
 
 /// Returns the voters that a running controller has told a broker.
@@ -275,7 +282,7 @@ mod tests {
     }
 
     fn answer(host: &str, id: i32, told: &[(i32, &str)]) -> Answer {
-        Answer { address: at(host), id: NodeId(id), voters: (!told.is_empty()).then(|| set(told)) }
+        Answer { address: at(host), id: NodeId(id), identity: None, voters: (!told.is_empty()).then(|| set(told)) }
     }
 
     fn set(entries: &[(i32, &str)]) -> VoterSet {

@@ -102,13 +102,15 @@ impl KnownVoters {
 
     /// Adopts the set that a controller has told, if that is newer and the controller may be of this node's cluster.
     pub fn learn_from(&self, teller: Option<&Identity>, encoded: Option<&Bytes>) {
-        let is_ours = teller.is_some_and(|teller| {
-            let contradicts = |directory: &Arc<DataDirectory>| teller.contradicts(&Identity::of(directory));
-            !teller.quorum_id.is_empty() && !self.directories.iter().any(contradicts)
-        });
+        let is_ours = teller.is_some_and(|teller| !teller.quorum_id.is_empty() && !self.is_foreign(teller));
         if let Some(Ok(set)) = encoded.filter(|_| is_ours).map(|json| VoterSet::from_json(json)) {
             self.learn(set);
         }
+    }
+
+    /// Returns whether a controller is known to be of another cluster than this node.
+    pub fn is_foreign(&self, controller: &Identity) -> bool {
+        self.directories.iter().any(|directory| controller.contradicts(&Identity::of(directory)))
     }
 
     /// Asks every controller that this node has heard of, once, and adopts the newest set.

@@ -105,9 +105,6 @@ async fn poll_peers(
         let asked = peers.to_ask(&context.voters.get());
         let answers = join_all(asked.iter().map(|(id, address)| ask(network, *id, address.as_ref()))).await;
         let answers = BTreeMap::from_iter(answers.into_iter().flatten());
-        for answer in answers.values() {
-            context.voters.learn_from(answer.identity.as_ref(), answer.voter_set.as_ref());
-        }
         peers.set = context.voters.get();
         if !peers.is_founder() {
             // The last answer of a controller that is gone must not hide a later leader.
@@ -273,7 +270,8 @@ impl PeerStates {
             if votes.iter().any(|vote| *vote > Some(leadership)) {
                 return BootstrapAction::Wait("it joins once the voters have elected a leader".to_owned());
             }
-            if voters.contains(&self.id) && votes.len() < witnesses_needed(voters.len()) {
+            // This holds for a controller outside the membership too, which may be that of a leader long removed.
+            if votes.len() < witnesses_needed(voters.len()) {
                 return await_witnesses(voters.len());
             }
         }
@@ -373,7 +371,13 @@ mod tests {
     fn a_controller_that_is_not_in_its_own_list_never_forms_a_cluster() {
         let outsider = |answers: Vec<_>| PeerStates { id: NodeId(9), ..peer_states(3, answers) };
         assert!(waits(&outsider(vec![SurveyResponse::default(); 2])));
-        assert!(!waits(&outsider(vec![changed(1, 2, &[2, 3, 4], &[2, 3, 4])])));
+        assert!(!waits(&outsider(vec![changed(1, 2, &[2, 3, 4], &[2, 3, 4]); 2])));
+    }
+
+    #[test]
+    fn the_word_of_one_former_leader_is_not_enough() {
+        let former_leader = changed(1, 2, &[2, 3, 4], &[2, 3, 4]);
+        assert!(waits(&PeerStates { id: NodeId(9), ..peer_states(3, [former_leader]) }));
     }
 
     #[test]

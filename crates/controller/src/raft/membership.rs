@@ -11,6 +11,7 @@ use super::bootstrap::FOUNDING_DELAY;
 use super::{Voter, node_id};
 use crate::error::{ControllerError, damage};
 
+const UNCHANGED_CALL_INTERVAL: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Voter {
@@ -48,14 +49,16 @@ impl Voter {
         self.context.voters.learn(self.committed_voters());
     }
 
-    /// Keeps telling the voters to those that do not answer, once they have been changed. The first controller of a
-    /// cluster that has grown may still have a configuration that names only itself. If it starts on an empty disk, it
-    /// must hear of the cluster before it forms another.
+    /// Keeps exchanging the voters with those whose requests fail.
+    ///
+    /// The first controller of a cluster that has grown may still have a configuration that names only itself. If it
+    /// starts on an empty disk, it must hear of the cluster before it forms another. And a leader whose requests are
+    /// refused must hear if the quorum has been recovered without it.
     pub(super) async fn call_absent_voters(&self) {
+        let is_changed = || self.context.voters.get().is_changed();
         let absent = || {
-            let is_due = self.context.voters.get().is_changed()
-                && (self.leadership().is_some() || !self.election_timer().has_leader(self.context.env.clock.now()))
-                && self.is_voter();
+            let has_no_leader = || !self.election_timer().has_leader(self.context.env.clock.now());
+            let is_due = (self.leadership().is_some() || (is_changed() && has_no_leader())) && self.is_voter();
             let mut peers = if is_due { self.network.other_voters() } else { Vec::new() };
             peers.retain(|peer| peer.has_failed());
             peers
@@ -63,7 +66,7 @@ impl Voter {
         loop {
             self.until(|| !absent().is_empty()).await;
             join_all(absent().iter().map(|peer| self.network.survey(peer, CALL_TIMEOUT))).await;
-            sleep(FOUNDING_DELAY / 3).await;
+            sleep(if is_changed() { FOUNDING_DELAY / 3 } else { UNCHANGED_CALL_INTERVAL }).await;
         }
     }
 

@@ -138,12 +138,14 @@ impl Network {
         reported.or_else(|| self.membership().get_node(&id)?.storage)
     }
 
-    /// Asks a controller for its state, which needs no disk, and tells it the voters.
+    /// Asks a controller for its state, which needs no disk. Each tells the other the voters.
     pub async fn survey(&self, peer: &Peer, limit: Duration) -> Result<proto::SurveyResponse, PeerError> {
         let voter_set = Some(json::encode(&*self.context.voters.get()));
         let request = proto::SurveyRequest { envelope: self.envelope(raft_id(peer.id)), voter_set };
         let call = peer.call(|mut client| async move { client.survey(request).await });
-        tokio::time::timeout(limit, call).await.unwrap_or(Err(PeerError::Silent))
+        let answer = tokio::time::timeout(limit, call).await.unwrap_or(Err(PeerError::Silent))?;
+        self.context.voters.learn_from(answer.identity.as_ref(), answer.voter_set.as_ref());
+        Ok(answer)
     }
 
     /// Builds the envelope of a request. It names the cluster that this log belongs to, even if the entry that creates

@@ -102,6 +102,7 @@ impl Voter {
         }
         let quorum = self.survey_quorum(Some(&candidate.address)).await;
         quorum.check_addition(candidate.id, &candidate.address)?;
+        self.check_address(&candidate)?;
         // A learner that is left over may have another address or disk.
         if self.network.membership().get_node(&id).is_some() {
             self.commit_membership(leadership, |_, nodes| _ = nodes.remove(&id)).await?;
@@ -122,6 +123,19 @@ impl Voter {
         self.survey_quorum(None).await.check_addition(candidate.id, &candidate.address)?;
         self.await_candidate(&candidate, |answer| answer.stage() == Stage::Voting).await?;
         Ok(self.commit_membership(leadership, |voters, _| _ = voters.insert(id)).await?)
+    }
+
+    /// This voter dials the address in its own list, so it could not check another before that is committed.
+    fn check_address(&self, Candidate { id, address, .. }: &Candidate) -> Result<(), RequestError> {
+        let config = &self.context.voters.config;
+        match config.voters.get(id).filter(|listed| *listed != address && !config.addresses.contains_key(id)) {
+            Some(listed) => Err(invalid(format!(
+                "controller.quorum.voters of controller {} has controller {id} at {listed}, not {address}; give that \
+                 address, or change the setting on every node",
+                self.context.id
+            ))),
+            None => Ok(()),
+        }
     }
 
     async fn remove_voter(
