@@ -344,7 +344,9 @@ impl fmt::Display for Reason {
             Self::ReassignmentComplete => write!(f, "every target of the reassignment is in sync"),
             Self::Moving { goal } => write!(f, "{goal} is under way"),
             Self::MovesCancelled { goal } => write!(f, "{goal} was cancelled"),
-            Self::MoveTargetDown { goal, broker } => write!(f, "{goal} gave up on broker {broker}, which stayed down"),
+            Self::MoveTargetDown { goal, broker } => {
+                write!(f, "{goal} gave up on broker {broker}, which could not take its copy")
+            }
             Self::MovesComplete => write!(f, "nothing is left to move"),
             Self::ReplicationFactorShort { wanted } => {
                 write!(f, "the topic should have {}", Count(i64::from(*wanted), "replica"))

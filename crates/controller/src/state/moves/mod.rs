@@ -15,7 +15,7 @@ use highwater_metadata::{
 };
 
 pub use self::mover::ReplicaMover;
-use self::plan::{Scope, Step, factor_after_drain, plan};
+use self::plan::{Scope, Step, factor_after_drain, open_brokers, plan};
 use super::builder::DecisionBuilder;
 use super::transition::{ChangeRequest, Intent};
 use super::{reassignment, refusal};
@@ -77,17 +77,37 @@ fn start(builder: &mut DecisionBuilder<'_>, goal: MoveGoal, throttle: Option<u64
         (MoveGoal::Drain { broker }, _) if image.is_drained(broker) => return Ok(()),
         (MoveGoal::Drain { broker }, _) => {
             check_room_without(image, broker)?;
-            held_by(image, broker)
+            suspend_rebalance(builder, goal);
+            held_by(builder.image(), broker)
         }
         (MoveGoal::Rebalance, _) => match rebalance_obstacle(image) {
             Some(obstacle) => return Err(invalid(format!("the cluster cannot be rebalanced while {obstacle}"))),
-            None => plan(image, Scope::Rebalance).len(),
+            None => plan(image, Scope::Rebalance, &open_brokers(image)).len(),
         },
     };
     let state = MoveState::Running;
     let operation = MoveOperation { goal, state, throttle: limit, total, moving: 0, waiting: total, obstacle: None };
     builder.push(Record::MovesChanged { operation });
     Ok(())
+}
+
+/// Takes back the moves of a rebalance, which would keep a drain waiting. They are planned again after it.
+fn suspend_rebalance(builder: &mut DecisionBuilder<'_>, drain: MoveGoal) {
+    let Some(rebalance) = builder.image().move_operation(MoveGoal::Rebalance).cloned() else { return };
+    let moves = moves_of(builder.image(), MoveGoal::Rebalance).into_iter();
+    let count = moves.filter(|id| take_back(builder, *id, Reason::Moving { goal: drain })).count();
+    if count > 0 {
+        let moving = rebalance.moving.saturating_sub(count);
+        let operation = MoveOperation { moving, waiting: rebalance.waiting + count, ..rebalance };
+        builder.push(Record::MovesChanged { operation });
+    }
+}
+
+/// Reverts a move, and returns whether that was possible. One that has taken over an operator's reassignment to more
+/// replicas goes on, or the partition would end with fewer than were asked for.
+fn take_back(builder: &mut DecisionBuilder<'_>, id: PartitionId, reason: Reason) -> bool {
+    let moving = builder.image().partition(id).and_then(|partition| partition.reassignment.as_ref());
+    moving.is_some_and(|it| it.target.len() <= it.original.len()) && reassignment::revert(builder, id, reason).is_ok()
 }
 
 fn set_throttle(builder: &mut DecisionBuilder<'_>, operation: MoveOperation) {
@@ -106,17 +126,18 @@ fn cancel(builder: &mut DecisionBuilder<'_>, goal: MoveGoal) {
     let operation = MoveOperation { state: MoveState::Cancelled, obstacle: None, ..operation };
     builder.push(Record::MovesChanged { operation });
     for id in moves_of(builder.image(), goal) {
-        _ = reassignment::revert(builder, id, Reason::MovesCancelled { goal });
+        take_back(builder, id, Reason::MovesCancelled { goal });
     }
     reassignment::grow_internal_topics(builder);
 }
 
 fn describe_plan(image: &MetadataImage, goal: MoveGoal) -> Vec<PartitionMove> {
+    let open = &open_brokers(image);
     let steps = match goal {
         MoveGoal::Drain { broker } => {
-            plan(image, Scope::Drains).into_iter().filter(|step| step.from.contains(&broker)).collect()
+            plan(image, Scope::Drains, open).into_iter().filter(|step| step.from.contains(&broker)).collect()
         }
-        MoveGoal::Rebalance => plan(image, Scope::Rebalance),
+        MoveGoal::Rebalance => plan(image, Scope::Rebalance, open),
     };
     let describe = |Step { id, from, to }| PartitionMove {
         topic: image.topics[&id.topic].name.clone(),

@@ -9,7 +9,7 @@ use highwater_metadata::{
 };
 
 use super::plan::{Scope, Step, open_brokers, plan};
-use super::{moves_of, rebalance_obstacle};
+use super::{moves_of, rebalance_obstacle, take_back};
 use crate::state::builder::DecisionBuilder;
 use crate::state::reassignment;
 use crate::state::transition::{ChangeRequest, Intent};
@@ -18,14 +18,18 @@ use crate::state::transition::{ChangeRequest, Intent};
 pub const COPIES_PER_BROKER: usize = 5;
 /// The moves to a broker are given up when it has been down for this many session timeouts. A restart takes less.
 const SESSIONS_OF_PATIENCE: u32 = 5;
+/// A broker whose disk has failed a move gets no other for this many session timeouts.
+const SESSIONS_AVOIDED: u32 = 20;
 
 #[derive(Default)]
 pub struct ReplicaMover {
     plan: Option<Plan>,
     /// The position of the image that was reviewed last.
     reviewed: Option<MetadataOffset>,
-    /// The brokers that are not active, each with the time at which the moves to it are given up.
+    /// The brokers that are not active or cannot store a copy, each with the time at which the moves to it are given up.
     patience: BTreeMap<NodeId, MonotonicTime>,
+    /// The brokers whose disk has failed a move, each with the time until which it gets no other.
+    avoided: BTreeMap<NodeId, MonotonicTime>,
     deadline: Option<MonotonicTime>,
 }
 
@@ -62,6 +66,8 @@ impl ReplicaMover {
         for operation in &mut operations {
             self.give_up_on_absent_brokers(builder, operation);
         }
+        let times = self.patience.values().chain(self.avoided.values());
+        self.deadline = times.copied().filter(|until| *until > builder.now).min();
         let pause = operations
             .iter()
             .find(|it| it.goal == MoveGoal::Rebalance)
@@ -94,15 +100,22 @@ impl ReplicaMover {
     }
 
     fn track_absences(&mut self, builder: &DecisionBuilder<'_>) {
-        let absent = builder.image().brokers.values().filter(|broker| broker.state != BrokerState::Active);
+        let image = builder.image();
+        let down = image.brokers.values().filter(|broker| broker.state != BrokerState::Active).map(|broker| broker.id);
+        let moving = image.partitions().map(|(_, partition)| partition).filter(|it| it.move_goal().is_some());
+        let faulty = moving.flat_map(|partition| partition.adding().filter(|id| partition.fault(*id).is_some()));
         let patience = |id| -> Duration { builder.settings.session_timeout(id) * SESSIONS_OF_PATIENCE };
         let until = |id| self.patience.get(&id).copied().unwrap_or(builder.now + patience(id));
-        self.patience = absent.map(|broker| (broker.id, until(broker.id))).collect();
-        self.deadline = self.patience.values().copied().filter(|until| *until > builder.now).min();
+        self.patience = down.chain(faulty).map(|id| (id, until(id))).collect();
+        self.avoided.retain(|_, until| *until > builder.now);
     }
 
-    /// Takes back the moves to brokers that stay down, so that the next plan finds others. A drain keeps a move for
-    /// which there is no other broker.
+    fn open_brokers(&self, image: &MetadataImage) -> Vec<NodeId> {
+        open_brokers(image).into_iter().filter(|id| !self.avoided.contains_key(id)).collect()
+    }
+
+    /// Takes back the moves to brokers that stay down or faulty, so that the next plan finds others. A drain keeps a
+    /// move for which there is no other broker.
     fn give_up_on_absent_brokers(&mut self, builder: &mut DecisionBuilder<'_>, operation: &mut MoveOperation) {
         let absent: Vec<_> =
             self.patience.iter().filter(|(_, until)| **until <= builder.now).map(|(id, _)| *id).collect();
@@ -110,12 +123,16 @@ impl ReplicaMover {
             return;
         }
         let goal = operation.goal;
-        let open = open_brokers(builder.image());
+        let open = self.open_brokers(builder.image());
         for id in moves_of(builder.image(), goal) {
             let Some(partition) = builder.image().partition(id) else { continue };
             let Some(broker) = partition.adding().find(|broker| absent.contains(broker)) else { continue };
             let has_choice = goal == MoveGoal::Rebalance || open.iter().any(|id| !partition.replicas.contains(id));
-            if has_choice && reassignment::revert(builder, id, Reason::MoveTargetDown { goal, broker }).is_ok() {
+            if has_choice && take_back(builder, id, Reason::MoveTargetDown { goal, broker }) {
+                if builder.image().active_epoch(broker).is_some() {
+                    self.avoided
+                        .insert(broker, builder.now + builder.settings.session_timeout(broker) * SESSIONS_AVOIDED);
+                }
                 operation.waiting += 1;
                 self.plan = None;
             }
@@ -125,7 +142,7 @@ impl ReplicaMover {
     /// Plans anew if the brokers have changed, if a step no longer fits its partition, or if all steps are over.
     fn refresh_plan(&mut self, image: &MetadataImage, scope: Scope, operations: &mut [MoveOperation]) {
         let goals = operations.iter().map(|operation| operation.goal).collect();
-        let basis = Basis { scope, goals, open_brokers: open_brokers(image) };
+        let basis = Basis { scope, goals, open_brokers: self.open_brokers(image) };
         let still_fits = |step: &Step| {
             image.partition(step.id).is_some_and(|partition| {
                 partition.target() == step.from && (scope == Scope::Drains || partition.reassignment.is_none())
@@ -144,7 +161,7 @@ impl ReplicaMover {
         if self.plan.as_ref().is_some_and(is_valid) {
             return;
         }
-        let steps = plan(image, scope);
+        let steps = plan(image, scope, &basis.open_brokers);
         if let (Scope::Rebalance, [rebalance]) = (scope, operations) {
             rebalance.total = rebalance.total.saturating_sub(rebalance.waiting) + steps.len();
         }
@@ -173,9 +190,13 @@ impl ReplicaMover {
         });
         let mut due: Vec<_> = due
             .map(|step| {
-                let drained = step.from.iter().find(|id| image.is_drained(**id) && !step.to.contains(id));
-                let goal = drained.map_or(MoveGoal::Rebalance, |&broker| MoveGoal::Drain { broker });
-                let throttle = image.move_operation(goal).and_then(|operation| operation.throttle);
+                let drained = step.from.iter().filter(|id| image.is_drained(**id) && !step.to.contains(id));
+                // A step that serves several drains belongs to the one with the lowest throttle.
+                let throttle_of = |goal| image.move_operation(goal).and_then(|operation| operation.throttle);
+                let drains = drained.map(|&broker| MoveGoal::Drain { broker });
+                let goal =
+                    drains.min_by_key(|goal| throttle_of(*goal).unwrap_or(u64::MAX)).unwrap_or(MoveGoal::Rebalance);
+                let throttle = throttle_of(goal);
                 (step, goal, throttle, [Reason::Moving { goal }])
             })
             .collect();

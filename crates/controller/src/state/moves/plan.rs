@@ -33,9 +33,10 @@ pub fn factor_after_drain(topic: &Topic, partition: &PartitionRegistration, usab
     (factor <= usable || may_shrink).then_some(factor.min(usable))
 }
 
-/// Returns the steps, with the topics interleaved. A partition that is being reassigned counts with its target.
-pub fn plan(image: &MetadataImage, scope: Scope) -> Vec<Step> {
-    let planner = Planner::new(image, scope);
+/// Returns the steps, with the topics interleaved. A partition that is being reassigned counts with its target. Only
+/// the `open` brokers get replicas.
+pub fn plan(image: &MetadataImage, scope: Scope, open: &[NodeId]) -> Vec<Step> {
+    let planner = Planner::new(image, scope, open);
     let mut partitions = Vec::new();
     for (number, topic) in image.topics.values().enumerate() {
         partitions.extend(topic.identified_partitions().map(|(id, state)| (number, &**topic, id, &**state)));
@@ -68,8 +69,7 @@ struct Planner {
 }
 
 impl Planner {
-    fn new(image: &MetadataImage, scope: Scope) -> Self {
-        let open = open_brokers(image);
+    fn new(image: &MetadataImage, scope: Scope, open: &[NodeId]) -> Self {
         let slots = image.brokers.values().enumerate().map(|(index, broker)| {
             // A broker without a rack shares none.
             let rack = broker.profile.rack.as_ref();

@@ -202,6 +202,43 @@ fn a_drain_takes_over_a_reassignment_that_waits_for_the_drained_broker() {
 }
 
 #[test]
+fn a_drain_leaves_a_target_whose_disk_stays_full_for_another() {
+    let mut cluster = Cluster::with_topic(5, 1, 3);
+    succeeded(cluster.begin(drain(3)));
+    let target = |cluster: &Cluster| cluster.partition().adding().next().unwrap().0;
+    let first = target(&cluster);
+    cluster.fault(first, Some(Fault::DiskFull));
+    cluster.wait(16_000);
+    assert_ne!(target(&cluster), first);
+    cluster.settle();
+    assert_eq!(cluster.operation(drain(3)).state, MoveState::Done);
+}
+
+#[test]
+fn a_cancelled_drain_keeps_the_replication_factor_that_an_operator_asked_for() {
+    let mut cluster = Cluster::with_topic(4, 1, 2);
+    let drained = cluster.partition().replicas[0].0;
+    succeeded(cluster.admin(AdminRequest::Reassign(vec![(PARTITION, Some(ids(&[1, 2, 3])))])));
+    succeeded(cluster.begin(drain(drained)));
+    succeeded(cluster.act(drain(drained), MoveAction::Cancel));
+    cluster.settle();
+    assert_eq!(cluster.partition().replicas.len(), 3);
+}
+
+#[test]
+fn a_drain_waits_for_no_rebalance_and_a_shared_move_has_the_lower_throttle() {
+    let mut cluster = Cluster::with_topic(5, 20, 3);
+    succeeded(cluster.act(REBALANCE, MoveAction::Start { throttle: Some(1) }));
+    succeeded(cluster.begin(drain(1)));
+    assert_eq!(cluster.throttles(), [None; 10]);
+
+    let mut cluster = Cluster::with_topic(5, 1, 3);
+    succeeded(cluster.begin(drain(1)));
+    succeeded(cluster.act(drain(2), MoveAction::Start { throttle: Some(7) }));
+    assert_eq!(cluster.throttles(), [Some(7)]);
+}
+
+#[test]
 fn a_throttle_can_change_and_ends_with_the_moves_that_a_cancellation_takes_back() {
     let mut cluster = Cluster::with_topic(4, 8, 3);
     succeeded(cluster.act(drain(1), MoveAction::Start { throttle: Some(100) }));
