@@ -24,7 +24,7 @@ Targets:
 Examples:
   highwater what-if kill 1 2
   highwater what-if isolate rack:east --topic orders
-  highwater what-if stop 3 --json | jq -e '.totals.offline == 0'";
+  highwater what-if stop 3 --json | jq .totals";
 
 /// Say what a fault would do to each partition and to the controllers, without doing it
 #[derive(Args)]

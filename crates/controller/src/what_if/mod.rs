@@ -75,6 +75,7 @@ pub fn forecast(situation: &Situation, hypothesis: &Hypothesis) -> Result<Foreca
         totals,
         summary: sentences::summary(&totals),
         partitions,
+        covers_all_topics: hypothesis.topics.len() == situation.image.topics.len(),
         notes: sentences::notes(situation, hypothesis, &after, &totals, is_cut_short),
     })
 }

@@ -65,7 +65,11 @@ impl Outcome {
         before: &World<'_>,
     ) -> Option<PartitionForecast> {
         let partition = situation.image.partition(id)?;
-        self.loss = self.loss.max(risk_to_copies(partition, hypothesis));
+        let flushes_each_write =
+            situation.image.topics[&id.topic].overrides.get("flush.messages").is_some_and(|it| it == "1");
+        let risk =
+            risk_to_copies(partition, hypothesis).filter(|risk| !(*risk == LossRisk::Unflushed && flushes_each_write));
+        self.loss = self.loss.max(risk);
         let present = Self::of_state(partition, before);
         if self == present {
             return None;

@@ -125,6 +125,7 @@ pub fn notes(
     let is_disk = matches!(fault, NodeFault::DiskFull | NodeFault::DiskError | NodeFault::DiskHang);
     let is_abrupt = !matches!(fault, NodeFault::Start | NodeFault::Resume);
     let notes = [
+        (hypothesis.topics.len() < situation.image.topics.len(), "The cluster has other topics, which are left out."),
         (
             situation.active_controller.is_none(),
             "No controller is active, so this rests on what one broker last heard, and on who answers it.",

@@ -131,9 +131,19 @@ fn a_controller_that_is_down_already_counts_against_the_quorum() {
 #[test]
 fn a_cut_is_foretold_unless_it_hangs_on_an_election_of_the_controllers() {
     let healthy = cluster(&[1, 2, 3], &[], &[]);
-    for peers in [&[2, 3, 4][..], &[101, 102, 103]] {
-        let forecast = ask(&healthy, Cut, &[1], peers).unwrap();
-        assert_eq!(forecast.partitions[0].text, "broker 2 takes over from broker 1; in sync: 2, 3");
-    }
+    let text = |peers| ask(&healthy, Cut, &[1], peers).unwrap().partitions.remove(0).text;
+    assert_eq!(text(&[101, 102, 103]), "broker 2 takes over from broker 1; in sync: 2, 3");
+    // The leader first drops both followers from the ISR, so its successor begins alone.
+    assert!(text(&[2, 3, 4]).starts_with("broker 2 takes over from broker 1; in sync: 2, and later 3;"));
     assert!(ask(&healthy, Cut, &[1], &[101]).unwrap_err().contains("only some of the controllers"));
+}
+
+#[test]
+fn a_full_disk_costs_no_quorum_and_a_power_cut_no_record_that_was_flushed() {
+    let mut healthy = cluster(&[1, 2, 3], &[], &[]);
+    assert!(ask(&healthy, DiskFull, &[101, 102], &[]).unwrap().quorum.after);
+    assert!(line(&healthy, PowerCut, &[1, 2, 3]).contains("could lose"));
+    let topic = Arc::make_mut(&mut healthy.image).topics.get_mut(&TOPIC).unwrap();
+    Arc::make_mut(topic).overrides = Arc::new([("flush.messages".to_owned(), "1".to_owned())].into());
+    assert!(!line(&healthy, PowerCut, &[1, 2, 3]).contains("could lose"));
 }

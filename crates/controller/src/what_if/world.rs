@@ -55,10 +55,9 @@ impl<'a> World<'a> {
                 world.running.extend(&world.returning);
                 world.voters_up.extend(nodes.iter().filter(|id| situation.voters.contains_key(id)));
             }
-            NodeFault::DiskFull | NodeFault::DiskError | NodeFault::DiskHang => {
-                world.voters_up.retain(|id| !nodes.contains(id));
-            }
-            NodeFault::Isolate | NodeFault::Cut => {}
+            NodeFault::DiskError | NodeFault::DiskHang => world.voters_up.retain(|id| !nodes.contains(id)),
+            // A voter whose disk is full goes on from its reserve.
+            NodeFault::DiskFull | NodeFault::Isolate | NodeFault::Cut => {}
         }
         let reached_from = |from: NodeId| world.voters_up.iter().filter(|to| !hypothesis.cuts(from, **to)).count();
         let is_electable = |id: &NodeId| 2 * reached_from(*id) > situation.voters.len();

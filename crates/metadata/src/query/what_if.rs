@@ -97,6 +97,8 @@ pub struct Forecast {
     pub summary: String,
     /// The partitions that it affects. The worst come first.
     pub partitions: Vec<PartitionForecast>,
+    /// Whether it covers every topic of the cluster.
+    pub covers_all_topics: bool,
     /// What the forecast assumes or leaves out.
     pub notes: Vec<String>,
 }
