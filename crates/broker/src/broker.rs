@@ -300,7 +300,8 @@ impl Broker {
     }
 }
 
-/// Applies the dynamic limits on connections. Segment files get the descriptors that clients may not use.
+/// Applies the dynamic limits on connections. Segment files get the descriptors that clients may not use. A lower limit
+/// closes no connection, so it gives them none back.
 async fn follow_limits(
     id: NodeId,
     snapshots: Snapshots,
@@ -309,10 +310,12 @@ async fn follow_limits(
     node_settings: Arc<Settings>,
 ) {
     let mut seen = Arc::default();
+    let mut segment_files = DescriptorShares::new(&node_settings).segment_files;
     loop {
         seen = snapshots.settings_changed(&seen).await;
         let settings = seen.settings_of(id, &node_settings);
-        storage.set_open_files(DescriptorShares::new(&settings).segment_files);
+        segment_files = segment_files.min(DescriptorShares::new(&settings).segment_files);
+        storage.set_open_files(segment_files);
         limits.reconfigure(&settings);
     }
 }

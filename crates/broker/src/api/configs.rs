@@ -57,7 +57,7 @@ enum Change {
 }
 
 pub fn layers<'a>(services: &'a ApiServices, image: &'a MetadataImage) -> BrokerLayers<'a> {
-    BrokerLayers::of_broker(services.node_id, image, &services.config.node_settings)
+    image.layers_of(services.node_id, &services.config.node_settings)
 }
 
 pub fn describe(cx: &RequestContext<'_>, kind: i8, name: &str) -> Result<Vec<Description>, AdminError> {

@@ -99,11 +99,13 @@ impl<'a> Transport<'a> {
         self.half_sent_since.map(|since| since + self.limits.config.request_limit)
     }
 
-    /// Records what a muted connection holds. It is the broker that keeps it waiting, so it is not stalled.
+    /// Records what a muted connection holds. One that has read requests ahead may keep them for minutes, so it counts as
+    /// stalled, and is closed when others need that memory.
     pub fn account_while_muted(&mut self) {
         self.reader.input.shrink_to_fit();
         self.half_sent_since = None;
-        self.lease.hold(self.held(), None);
+        let has_read_ahead = self.in_flight_bytes == 0 && self.reader.input.buffer.len() > PEEK_BYTES;
+        self.lease.hold(self.held(), has_read_ahead.then(|| Stall::Response(Instant::now())));
     }
 
     /// Reads once. This is safe to cancel.

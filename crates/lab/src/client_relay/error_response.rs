@@ -366,6 +366,22 @@ fn cluster_admin(api: ApiKey, request: &Request, code: i16) -> Option<Bytes> {
             encode(request, DescribeLogDirsResponse::default().with_results(vec![directory]))
         }
         ApiKey::DescribeLogDirs => encode(request, DescribeLogDirsResponse::default().with_error_code(code)),
+        ApiKey::AlterReplicaLogDirs => {
+            use alter_replica_log_dirs_response::*;
+            let topics = request.decode::<AlterReplicaLogDirsRequest>()?.dirs.into_iter().flat_map(|dir| dir.topics);
+            let results = each(topics, |topic, out: AlterReplicaLogDirTopicResult| {
+                let partitions = each(topic.partitions, |index, out: AlterReplicaLogDirPartitionResult| {
+                    out.with_partition_index(index).with_error_code(code)
+                });
+                out.with_topic_name(topic.name).with_partitions(partitions)
+            });
+            encode(request, AlterReplicaLogDirsResponse::default().with_results(results))
+        }
+        ApiKey::ListConfigResources => encode(request, ListConfigResourcesResponse::default().with_error_code(code)),
+        ApiKey::UnregisterBroker => encode(request, UnregisterBrokerResponse::default().with_error_code(code)),
+        ApiKey::UpdateFeatures => encode(request, UpdateFeaturesResponse::default().with_error_code(code)),
+        ApiKey::AddRaftVoter => encode(request, AddRaftVoterResponse::default().with_error_code(code)),
+        ApiKey::RemoveRaftVoter => encode(request, RemoveRaftVoterResponse::default().with_error_code(code)),
         ApiKey::DescribeAcls => encode(request, DescribeAclsResponse::default().with_error_code(code)),
         ApiKey::CreateAcls => {
             let creations = request.decode::<CreateAclsRequest>()?.creations;

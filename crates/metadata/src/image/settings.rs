@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::MetadataImage;
-use crate::settings::Settings;
+use crate::settings::{BrokerLayers, Settings};
 use crate::{ConfigMap, NodeId};
 
 impl MetadataImage {
@@ -20,6 +20,12 @@ impl MetadataImage {
     /// Returns the effective settings of the broker whose configuration is `node`.
     pub fn settings_of(&self, broker: NodeId, node: &Settings) -> Settings {
         node.with(&self.dynamic_settings(broker))
+    }
+
+    /// Returns what gives a broker its settings, where `node` is its configuration.
+    pub fn layers_of<'a>(&'a self, broker: NodeId, node: &'a Settings) -> BrokerLayers<'a> {
+        let layers = BrokerLayers { cluster_defaults: &self.defaults, ..BrokerLayers::of_node(node) };
+        BrokerLayers { broker: self.broker_settings.get(&broker).unwrap_or(layers.broker), ..layers }
     }
 
     /// Returns whether every broker is sure to have the same dynamic settings in both images.

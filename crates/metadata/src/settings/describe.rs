@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::iter;
 
 use super::{ConfigMap, Kind, Scope, Setting, Settings, keys};
-use crate::{MetadataImage, NodeId};
 
 /// One setting with its effective value.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,10 +60,6 @@ impl<'a> BrokerLayers<'a> {
     /// Returns the layers of a node that has no dynamic settings.
     pub fn of_node(node: &'a Settings) -> Self {
         Self { broker: &NOTHING, cluster_defaults: &NOTHING, node }
-    }
-
-    pub fn of_broker(id: NodeId, image: &'a MetadataImage, node: &'a Settings) -> Self {
-        Self { broker: image.broker_settings.get(&id).unwrap_or(&NOTHING), cluster_defaults: &image.defaults, node }
     }
 }
 

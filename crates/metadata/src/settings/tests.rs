@@ -54,7 +54,7 @@ fn a_topic_beats_the_broker_which_beats_the_cluster_which_beats_the_node() {
     let retention = |id| image.settings_of(NodeId(id), &node).get(keys::LOG_RETENTION_MS);
     assert_eq!([retention(1), retention(2)], [8, 7].map(|millis| Some(Duration::from_millis(millis))));
 
-    let described = describe_topic(&topic, BrokerLayers::of_broker(NodeId(1), &image, &node));
+    let described = describe_topic(&topic, image.layers_of(NodeId(1), &node));
     let retention = described.iter().find(|found| found.name == "retention.ms").unwrap();
     let chain: Vec<_> = retention.synonyms.iter().map(|synonym| (synonym.name, synonym.source)).collect();
     let expected = [

@@ -235,7 +235,7 @@ fn what_cannot_be_honoured_stops_the_node_in_one_line() {
         ("controller.quorum.voters=1@a:1,2@b:1", "node.id is not set"),
         ("controller.quorum.voters=a:1", "write id@host:port"),
         ("node.id=1 controller.quorum.voters=1@a:1,1@b:1", "the id 1 twice"),
-        ("node.id=3 controller.quorum.voters=1@a:1", "add 3@host:port"),
+        ("node.id=3 controller.quorum.voters=1@a:1", "add CONTROLLER://:PORT"),
         ("node.id=1 process.roles=broker controller.quorum.voters=1@a:1", "which is only a broker"),
         ("process.roles=broker", "controller.quorum.voters is not set"),
         ("broker.heartbeat.interval.ms=5000", "less than broker.session.timeout.ms"),
