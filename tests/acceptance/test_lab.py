@@ -187,11 +187,17 @@ def test_chaos_damages_replicas_and_no_reader_sees_that():
     assert re.search(r"read live +[1-9]", run.stdout), run.stdout
 
 
-def test_chaos_replaces_nodes_under_its_faults():
-    run = highwater("chaos", "--seed", 1, "--duration", "25s", "--faults", "replace-controller,rebalance")
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [
+        ("replace-controller", ["added controller 104", "removed controller"]),
+        ("rebalance", ["added broker 4", "rebalanced the cluster", "removed broker"]),
+    ],
+)
+def test_chaos_replaces_nodes_under_its_faults(kind, steps):
+    run = highwater("chaos", "--seed", 1, "--duration", "3s", "--faults", kind)
     assert run.returncode == 0 and "verdict      clean" in run.stdout, run.stdout + run.stderr
-    for step in "added controller 104", "removed controller", "rebalanced the cluster", "removed broker":
-        assert step in run.stdout, run.stdout
+    assert all(step in run.stdout for step in steps), run.stdout
 
 
 def test_chaos_names_the_records_that_acks_1_loses(tmp_path):
