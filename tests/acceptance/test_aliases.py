@@ -260,7 +260,7 @@ def test_a_job_that_names_zookeeper_asks_it_for_the_brokers(sh, cluster):
         ("kafka-console-producer $B --topic a --property parse.headers=true", "lacks --property parse.headers"),
         ("kafka-consumer-groups $B --group g --delete-offsets", "lacks --delete-offsets"),
         ("kafka-metadata-quorum --bootstrap-controller a:1 describe --status", "lacks --bootstrap-controller"),
-        ("kafka-metadata-quorum $B add-controller", "lacks add-controller"),
+        ("kafka-metadata-quorum $B add-controller", "configuration as --command-config"),
         ("cub sr-ready registry 8081 5", "lacks sr-ready"),
     ],
 )

@@ -790,7 +790,10 @@ def test_what_if_needs_describe_on_the_cluster_and_names_only_topics_that_the_ca
     assert what_if()["Err"]["kind"] == "denied"
     create(home, rule(app.user, "Describe", CLUSTER))
     forecast = what_if()["Ok"]["what_if"]
-    assert [line["topic"] for line in forecast["partitions"]] == [shown] and forecast["totals"]["affected"] == 1
+    named = [line["topic"] for line in forecast["partitions"]]
+    # Another check of this cluster lets everyone describe "open".
+    assert [name for name in named if name != "open"] == [shown]
+    assert forecast["totals"]["affected"] == len(named) and not forecast["covers_all_topics"]
     for name in hidden, "absent":
         assert what_if(topic=name)["Err"]["kind"] == "denied"
         assert what_if({"leader": {"topic": name, "index": 0}})["Err"]["kind"] == "denied"

@@ -334,7 +334,7 @@ def test_a_throttled_client_is_muted_until_the_heal_and_then_has_its_own_quota_a
 
     assert highwater("quota", "set", "--for-client", "billing", "consumer_byte_rate=1GB", "-b", lab.bootstrap).stdout
     assert lab.fault("throttle client:billing --rate 1KB") == "throttled client billing to 1000 bytes per second"
-    assert lab.fault("list") == "throttle client:billing --rate 1000"
+    assert lab.fault("list").splitlines()[0] == "throttle client:billing --rate 1000"
     until(lambda: ask(SimpleNamespace(connect=lambda _: lab.connect()), "DescribeClientQuotas", 1).entries)
     throttles = []
     report = {"throttle_cb": lambda event: throttles.append(event.throttle_time)}

@@ -211,6 +211,7 @@ impl<'a> Runner<'a> {
                 let left = self.journal.lock().transactional_ids.values().find(|id| id.process == process).cloned();
                 self.run.transaction_left_open = left.map(|id| id.timeout);
                 self.run.start_time = self.start_time();
+                self.run.had_started = self.journal.lock().client.connected_at.is_some();
                 self.remove_leftovers(process).await;
             }
             None => {}

@@ -69,7 +69,9 @@ fn explain(journal: &Journal, run: &TrialRun, fault_at: Instant, length: Duratio
         }
         _ => {}
     }
-    let was_waiting = run.trial == Trial::KillAfterWrite && run.start_time < length / 2;
+    // A stall that was cut short after the start would have gone on, however slow that start was.
+    let outlasted_start = run.start_time < length / 2 || (run.had_started && run.stall_cut_at.is_some());
+    let was_waiting = run.trial == Trial::KillAfterWrite && outlasted_start;
     let session = journal.client.session_timeout;
     if let Some(timeout) = run.transaction_left_open.filter(|&timeout| was_waiting && Some(timeout) > session) {
         let explanation = format!(

@@ -42,6 +42,8 @@ pub(super) struct TrialRun {
     pub failover: Option<Duration>,
     /// How long the service took from its latest start to its first request.
     pub start_time: Duration,
+    /// Whether the new process had sent a request when the stall ended.
+    pub had_started: bool,
     /// The timeout of a killed process's transaction, if its successor did not abort that.
     pub transaction_left_open: Option<Duration>,
 }
@@ -113,6 +115,7 @@ impl TrialRun {
             stall_cut_at: None,
             failover: None,
             start_time: Duration::ZERO,
+            had_started: false,
             transaction_left_open: None,
         }
     }
