@@ -9,6 +9,12 @@ from support import cluster
 expect.set_options(timeout=60_000)
 
 
+def is_expected(request):
+    """A page may ask only its own server, and a recorded file nobody."""
+    is_recording = request.url.startswith("file:") and request.is_navigation_request()
+    return is_recording or re.match("http://localhost:|data:", request.url)
+
+
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
@@ -21,7 +27,7 @@ def page(browser):
     page.set_default_timeout(60_000)
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: re.match("http://localhost:|data:", request.url) or problems.append(request))
+    page.on("request", lambda request: is_expected(request) or problems.append(request))
     yield page
     page.close()
     assert not problems

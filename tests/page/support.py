@@ -3,12 +3,14 @@
 import os
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 BINARY = os.path.abspath(os.environ.get("HIGHWATER", "target/release/highwater"))
+LAPTOP = {"width": 1366, "height": 768}
 MARKUP = "<img/src=x/onerror=alert(1)><b>bold"
 
 
@@ -31,3 +33,18 @@ def cluster(directory, *options):
             yield SimpleNamespace(lab=lab, nodes=nodes, servers=servers, run=run)
         finally:
             process.terminate()
+
+
+def until(check):
+    deadline = time.monotonic() + 60
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the cluster did not get there"
+        time.sleep(0.1)
+    return result
+
+
+def screenshot(page, name):
+    """Saves what the window shows, if SCREENSHOTS names a directory."""
+    if directory := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(1000)
+        page.screenshot(path=f"{directory}/{name}.png")

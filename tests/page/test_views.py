@@ -1,6 +1,5 @@
 """The Producer, Log, Group, Controller and One record views, against what a Kafka client sees. They share a cluster."""
 
-import os
 import re
 import socket
 import struct
@@ -14,9 +13,8 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
 from playwright.sync_api import expect
 
-from support import MARKUP, cluster
+from support import LAPTOP, MARKUP, cluster, screenshot, until
 
-LAPTOP = {"width": 1366, "height": 768}
 KEYS = ["ann", "bob", "cho", "dev", "eve", MARKUP]
 SETTINGS = {
     "log.initial.task.delay.ms": 0,
@@ -45,14 +43,6 @@ def page(page):
     yield page
     assert page.locator("img, b").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= LAPTOP["width"]
-
-
-def until(check):
-    deadline = time.monotonic() + 60
-    while not (result := check()):
-        assert time.monotonic() < deadline, "the cluster did not get there"
-        time.sleep(0.1)
-    return result
 
 
 def create(up, topic, partitions=1, **settings):
@@ -100,13 +90,6 @@ def expect_numbers(locator, attribute, wanted):
 
 def fact(page, name):
     return page.locator("#view .facts > div", has=page.locator("dt").get_by_text(name, exact=True)).locator("dd")
-
-
-def screenshot(page, name):
-    """Saves what the window shows, if SCREENSHOTS names a directory."""
-    if directory := os.environ.get("SCREENSHOTS"):
-        page.wait_for_timeout(1000)
-        page.screenshot(path=f"{directory}/{name}.png")
 
 
 @pytest.mark.parametrize(("partitioner", "hash"), [("murmur2_random", "murmur2"), ("consistent_random", "CRC-32")])

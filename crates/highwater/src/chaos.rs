@@ -7,12 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
 use clap::builder::PossibleValuesParser;
-use highwater_lab::internal::{Chaos, KINDS, Workload, parse_duration};
+use highwater_lab::internal::{Chaos, KINDS, Recording, Tone, Workload, parse_duration};
 use highwater_lab::{Acks, Cluster, GroupProtocol, IsolationLevel};
 use tokio::process::Child;
 use tokio::time::sleep;
 
 use crate::local::{Error, Shape, Signals, cannot_run, exit_code, print_line, user_command};
+use crate::record_options::RecordOptions;
 
 const EXAMPLES: &str = "\
 A checker writes and reads the topic `chaos` throughout. The exit code is 0 only if its verdict is clean, and no
@@ -72,6 +73,8 @@ pub struct Arguments {
     /// A new or empty directory for the nodes' data and logs [default: a temporary one, kept if the verdict is bad]
     #[arg(long, value_name = "PATH")]
     data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    record: RecordOptions,
     /// A program to run against the cluster meanwhile
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -79,6 +82,24 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let mut signals = Signals::new()?;
+    let from_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros().into();
+    let seed = arguments.seed.unwrap_or_else(from_clock);
+    let recording = arguments.record.start()?;
+    let ended = tokio::select! {
+        ended = run_on_new_cluster(&arguments, seed, &recording) => Some(ended),
+        () = signals.next() => None,
+    };
+    let (outcome, tone) = match &ended {
+        Some(Ok(code)) if *code == ExitCode::SUCCESS => ("clean", Tone::Good),
+        Some(Ok(_)) => ("not clean", Tone::Bad),
+        Some(Err(_)) => ("failed", Tone::Bad),
+        None => ("interrupted", Tone::Warning),
+    };
+    recording.finish(&format!("Chaos with seed {seed}"), outcome, tone)?;
+    ended.unwrap_or(Ok(ExitCode::FAILURE))
+}
+
+async fn run_on_new_cluster(arguments: &Arguments, seed: u64, recording: &Recording) -> Result<ExitCode, Error> {
     let mut builder = Cluster::builder().setting("log.scrub.interval.ms", SCRUB_INTERVAL_MS);
     if arguments.transactions {
         if arguments.partitions < 2 {
@@ -98,30 +119,21 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
         let directory = directory.display();
         return Err(io::Error::other(format!("{directory} is not empty, and chaos wipes disks; choose another")).into());
     }
-    let cluster = tokio::select! {
-        started = builder.directory(&directory).start() => started?,
-        () = signals.next() => return Ok(ExitCode::FAILURE),
-    };
+    let cluster = builder.directory(&directory).start().await?;
+    recording.watch(&cluster).await;
+    recording.begin_chapter("chaos", "Random faults hit the cluster, while a checker writes and reads.", None, None);
     let mut child = start_command(&arguments.command, &cluster)?;
-    let judged = tokio::select! {
-        judged = judge(&arguments, &cluster, child.as_mut()) => judged,
-        () = signals.next() => return Ok(ExitCode::FAILURE),
-    };
+    let judged = judge(arguments, seed, &cluster, child.as_mut()).await;
+    recording.sample().await;
     if !matches!(judged, Ok(true)) {
         print_line(&format!("The nodes' data and logs are in {}.", directory.display()));
         drop(scratch.map(tempfile::TempDir::keep));
     }
     let is_clean = judged?;
     if let Some(child) = &mut child {
-        let status = tokio::select! {
-            status = child.wait() => status?,
-            () = signals.next() => return Ok(ExitCode::FAILURE),
-        };
+        let status = child.wait().await?;
         print_line(&format!("The command ended with {status}."));
-        let verdict = tokio::select! {
-            verdict = cluster.verdict() => verdict,
-            () = signals.next() => return Ok(ExitCode::FAILURE),
-        };
+        let verdict = cluster.verdict().await;
         print_line(&format!("\nThe command's own traffic:\n{verdict}"));
         if !status.success() {
             return Ok(exit_code(status));
@@ -133,9 +145,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     Ok(if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn judge(arguments: &Arguments, cluster: &Cluster, child: Option<&mut Child>) -> Result<bool, Error> {
-    let from_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros().into();
-    let seed = arguments.seed.unwrap_or_else(from_clock);
+async fn judge(arguments: &Arguments, seed: u64, cluster: &Cluster, child: Option<&mut Child>) -> Result<bool, Error> {
     let chaos = Chaos {
         seed,
         kinds: if arguments.faults.is_empty() { KINDS.map(str::to_owned).to_vec() } else { arguments.faults.clone() },

@@ -28,6 +28,7 @@ mod produce;
 mod quota;
 mod reach;
 mod record_json;
+mod record_options;
 mod relay;
 mod scenario;
 mod server;

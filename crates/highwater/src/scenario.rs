@@ -4,17 +4,21 @@ use std::fs::File;
 use std::io;
 use std::process::ExitCode;
 
-use highwater_lab::internal::{BoundPort, LESSONS, LineError, Run, Scenario, Server, glossary, theory};
+use highwater_lab::internal::{
+    BoundPort, LESSONS, LineError, Recording, Run, Scenario, Server, Tone, glossary, theory,
+};
 
 use crate::failure::CommandError;
 use crate::lines::read_text;
 use crate::local::{Signals, print_line};
 use crate::narrator::{Narrator, print_term};
+use crate::record_options::RecordOptions;
 
 const EXAMPLES: &str = "\
 Examples:
   highwater scenario list
   highwater scenario run partitions-and-order --step
+  highwater scenario run leader-failover --record failover.html
   highwater scenario show acks > mine.scenario; highwater scenario run mine.scenario";
 const MAX_FILE_BYTES: usize = 1 << 20;
 
@@ -37,6 +41,8 @@ pub enum Command {
         /// Wait for Enter after each part, and serve the live page meanwhile
         #[arg(long)]
         step: bool,
+        #[command(flatten)]
+        record: RecordOptions,
     },
 }
 
@@ -79,13 +85,22 @@ pub async fn run(command: Command) -> Result<ExitCode, Error> {
             print_line(link.as_deref().and_then(theory).ok_or(Error::NoLesson(name))?);
         }
         Command::Glossary => glossary::terms().for_each(print_term),
-        Command::Run { source, step } => {
+        Command::Run { source, step, record } => {
             let scenario = load(&source)?;
             let mut signals = Signals::new()?;
-            tokio::select! {
-                played = play(&source, &scenario, step) => played?,
-                () = signals.next() => return Ok(ExitCode::FAILURE),
-            }
+            let recording = record.start()?;
+            let played = tokio::select! {
+                played = play(&source, &scenario, step, &recording) => Some(played),
+                () = signals.next() => None,
+            };
+            let (outcome, tone) = match &played {
+                Some(Ok(())) => ("every expectation was met".to_owned(), Tone::Good),
+                Some(Err(Error::Line(_, error))) => (format!("failed at line {}", error.line), Tone::Bad),
+                Some(Err(_)) => ("failed".to_owned(), Tone::Bad),
+                None => ("interrupted".to_owned(), Tone::Warning),
+            };
+            recording.finish(title(&source, &scenario), &outcome, tone)?;
+            return played.map_or(Ok(ExitCode::FAILURE), |played| played.map(|()| ExitCode::SUCCESS));
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -104,8 +119,12 @@ fn load(source: &str) -> Result<Scenario, Error> {
     Scenario::parse(&text).map_err(|error| Error::Line(source.to_owned(), error))
 }
 
-async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(), Error> {
-    print_line(if scenario.title.is_empty() { source } else { &scenario.title });
+fn title<'a>(source: &'a str, scenario: &'a Scenario) -> &'a str {
+    if scenario.title.is_empty() { source } else { &scenario.title }
+}
+
+async fn play(source: &str, scenario: &Scenario, is_stepped: bool, recording: &Recording) -> Result<(), Error> {
+    print_line(title(source, scenario));
     let cluster = scenario.builder().program(std::env::current_exe()?).start().await?;
     let server = Server::start(cluster, BoundPort::open(0)?)?;
     if is_stepped {
@@ -115,13 +134,17 @@ async fn play(source: &str, scenario: &Scenario, is_stepped: bool) -> Result<(),
             server.cluster().bootstrap_servers()
         ));
     }
+    recording.watch(server.cluster()).await;
     let mut run = Run::new(server.cluster());
     let mut narrator = Narrator::new(is_stepped);
-    for chapter in &scenario.chapters {
+    for (number, chapter) in (1..).zip(&scenario.chapters) {
+        chapter.record(recording, number, scenario.chapters.len());
         narrator.begin(chapter).await?;
         for step in &chapter.steps {
             print_line(&format!("    {}", step.text));
-            let result = run.step(step).await.map_err(|error| Error::Line(source.to_owned(), error))?;
+            let result = run.step(step).await;
+            step.record(recording, result.is_err()).await;
+            let result = result.map_err(|error| Error::Line(source.to_owned(), error))?;
             result.lines().for_each(|line| print_line(format!("      | {line}").trim_end()));
         }
         narrator.end(chapter).await?;

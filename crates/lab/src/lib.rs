@@ -28,6 +28,7 @@ mod checker;
 mod client_relay;
 mod cluster;
 mod cluster_dir;
+mod description;
 mod disk_fault;
 mod error;
 mod exit;
@@ -41,6 +42,7 @@ mod node_config;
 mod node_ids;
 mod ports;
 mod probe;
+mod recording;
 mod role;
 #[allow(missing_docs)]
 mod scenario;
@@ -73,7 +75,7 @@ pub use traffic::{FindingKind, TrafficFinding, TrafficVerdict};
 /// The parts that only the `highwater` command uses. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use highwater_page::glossary;
+    pub use highwater_page::{Records, Tone, glossary};
 
     pub use crate::builder::check_shape;
     pub use crate::chaos::{Chaos, KINDS, Report, Workload};
@@ -84,6 +86,7 @@ pub mod internal {
     pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, start_relays};
     pub use crate::fault::{check_fault, what_if_query};
     pub use crate::http::send;
+    pub use crate::recording::Recording;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Question, Run, Scenario, Step, UNITS, theory};
     pub use crate::server::{BoundPort, Server};
     pub use crate::values::{parse_byte_rate, parse_duration};

@@ -56,7 +56,8 @@ export function linkTrouble({ cluster }, id) {
 }
 
 /** @param {State} state */
-export function toolbar({ lab, lessons }) {
+export function toolbar({ lab, lessons, recording }) {
+  if (recording) return [box("small", "Outcome"), box(`span.badge.${recording.outcome.tone}`, recording.outcome.text)];
   if (!lab) return [];
   const demo = lab.demo?.state;
   const running = orderButton(demo === "checking" ? "Checking…" : "Stop and check", { do: "stop_demo" }, "primary");

@@ -2,10 +2,15 @@
 
 import { box, show } from "./dom.js";
 import { FIRST_DRAFT, clientFaultsPanel, faultText, faultsInForcePanel } from "./faults.js";
+import { framesOf, placeOf, shownPartition } from "./frames.js";
 import { lessonPanel, recordsPanel, toolbar } from "./lab.js";
 import * as panels from "./panels.js";
 import { partitionPanel } from "./partition.js";
-import { FIRST_VIEW, isView, viewPanel, viewRequest, viewTabs } from "./views.js";
+import { pastState } from "./past-state.js";
+import { recordingPanel, showRewindBar } from "./rewind-bar.js";
+import { Rewind } from "./rewind.js";
+import { addLab, addPicture, addSample, newTimeline, recordedTimeline } from "./timeline.js";
+import { FIRST_VIEW, isView, viewKey, viewPanel, viewRequest, viewTabs } from "./views.js";
 
 const REFRESH_MS = 200;
 const TIMEOUT_MS = 4000;
@@ -26,7 +31,17 @@ const state = {
   allEvents: false,
   view: FIRST_VIEW,
   viewData: {},
+  timeline: newTimeline(null),
+  cursor: null,
+  isReplaying: false,
+  recording: null,
+  past: null,
 };
+const rewind = new Rewind(state, (topic, view) => {
+  if (topic) select(topic, 0);
+  if (view) choose(view);
+  draw();
+});
 let isDrawDue = false;
 let noticeTimer = 0;
 
@@ -35,23 +50,28 @@ function draw() {
   isDrawDue = true;
   requestAnimationFrame(() => {
     isDrawDue = false;
-    document.body.classList.toggle("outdated", state.trouble !== null);
-    show("status", panels.statusBar(state));
+    const frames = framesOf(state);
+    const place = placeOf(state, frames);
+    const drawn = state.cursor && frames[place] ? pastState(state, frames[place]) : state;
+    document.body.classList.toggle("outdated", drawn.trouble !== null);
+    document.body.classList.toggle("past", drawn.past !== null);
+    showRewindBar(drawn, frames, place);
+    show("status", panels.statusBar(drawn));
     show("tools", toolbar(state));
-    show("lesson", lessonPanel(state));
-    show("nodes", panels.nodesPanel(state));
-    show("in-force", faultsInForcePanel(state));
+    show("lesson", state.recording ? recordingPanel(drawn) : lessonPanel(state));
+    show("nodes", panels.nodesPanel(drawn));
+    show("in-force", faultsInForcePanel(drawn));
     show("client-faults", clientFaultsPanel(state));
-    show("topics", panels.topicsPanel(state));
-    show("groups", panels.groupsPanel(state));
+    show("topics", panels.topicsPanel(drawn));
+    show("groups", panels.groupsPanel(drawn));
     const showsReplicas = state.view.name === "replicas";
-    show("tabs", viewTabs(state));
-    show("view", viewPanel(state));
-    show("partition", showsReplicas ? partitionPanel(state) : []);
-    show("explanation", showsReplicas ? panels.explanationPanel(state) : []);
-    show("partitions", panels.partitionsPanel(state));
-    show("records", showsReplicas ? recordsPanel(state) : []);
-    show("events", panels.eventsPanel(state));
+    show("tabs", viewTabs(drawn));
+    show("view", viewPanel(drawn));
+    show("partition", showsReplicas ? partitionPanel(drawn) : []);
+    show("explanation", showsReplicas ? panels.explanationPanel(drawn) : []);
+    show("partitions", panels.partitionsPanel(drawn));
+    show("records", showsReplicas ? recordsPanel(drawn) : []);
+    show("events", panels.eventsPanel(drawn));
   });
 }
 
@@ -82,12 +102,19 @@ async function repeat(refresh, interval = REFRESH_MS) {
 }
 
 async function refreshPicture() {
-  const asked = state.selection;
+  const asked = { ...state.selection, after: state.timeline.events.at(-1)?.sequence ?? 0 };
   const response = await get("picture", asked).catch(() => null);
   /** @type {Picture | null} */
   const picture = response?.ok ? await response.json().catch(() => null) : null;
   state.trouble = picture ? null : response ? "no broker answers" : "this page's server does not answer";
   if (!picture) return;
+  // A lesson has a cluster of its own, whose events are numbered anew.
+  if (picture.cluster_id !== state.timeline.clusterId) {
+    rewind.run("live");
+    state.timeline = newTimeline(picture.cluster_id);
+    if (asked.after > 0) picture.changes = [];
+  }
+  addPicture(state.timeline, picture);
   /** @param {Picture | null} it */
   const subject = (it) =>
     `${it?.cluster_id} ${it?.partition?.explanation.topic}/${it?.partition?.explanation.partition}`;
@@ -103,15 +130,22 @@ async function refreshPicture() {
 }
 
 async function refreshView() {
-  const request = viewRequest(state);
-  const response = request && (await get(request.path, request.parameters).catch(() => null));
-  if (request) state.viewData = { ...state.viewData, [request.name]: response?.ok ? await response.json() : null };
+  const [request, key, { timeline }] = [viewRequest(state), viewKey(state, shownPartition(state)), state];
+  if (!request || !key) return;
+  const response = await get(request.path, request.parameters).catch(() => null);
+  const data = response?.ok ? await response.json() : null;
+  state.viewData = { ...state.viewData, [request.name]: data };
+  // The timeline goes by the server's clock.
+  const time = Math.round((state.picture?.time ?? 0) + performance.now() - state.heard);
+  if (data) addSample(timeline, key, time, null, data);
 }
 
 async function refreshLab() {
   const followed = state.lab?.lesson?.topic;
   const followedView = JSON.stringify(state.lab?.lesson?.view);
+  const { timeline } = state;
   state.lab = await (await get("lab")).json();
+  if (state.lab) addLab(timeline, state.lab);
   const topic = state.lab?.lesson?.topic;
   if (topic && topic !== followed) select(topic, 0);
   const view = state.lab?.lesson?.view;
@@ -143,8 +177,9 @@ function writeAddress() {
   history.replaceState(null, "", `#${selection.topic}/${selection.index}${suffix}`);
 }
 
-function followAddress() {
-  const [, topic, index, name] = location.hash.match(/^#([\w.-]*)\/(\d{1,9})(?:\/(\w+))?$/) ?? [];
+/** @param {string} address */
+function followAddress(address) {
+  const [, topic, index, name] = address.match(/^#([\w.-]*)\/(\d{1,9})(?:\/(\w+))?$/) ?? [];
   if (topic) select(topic, Number(index));
   if (index) choose({ name: name ?? FIRST_VIEW.name });
 }
@@ -156,8 +191,9 @@ function applyFault(fault) {
 }
 
 /** @param {DOMStringMap} data */
-function onButton({ fault, order, node, topic, index, from, troubled, view }) {
-  const shown = state.picture?.partition?.explanation.topic ?? "";
+function onButton({ fault, order, node, topic, index, from, troubled, view, rewind: command }) {
+  const shown = shownPartition(state).topic;
+  if (command) rewind.run(command);
   if (view) choose(JSON.parse(view));
   if (fault) applyFault(fault);
   if (order) post("lab", order);
@@ -178,12 +214,39 @@ function onInput(target) {
     target.value = "";
   } else if (target instanceof HTMLInputElement) {
     if (target.id === "search") state.selection = { ...state.selection, search: target.value };
+    if (target.id === "rewind-slider") rewind.seek(target.valueAsNumber);
     if (target.id === "everything") state.allEvents = target.checked;
     if (target.id === "jump" && target.value && target.validity.valid) {
       select(state.picture?.partition?.explanation.topic ?? "", target.valueAsNumber);
       state.selection = { ...state.selection, from: target.valueAsNumber };
     }
   }
+}
+
+/** @param {Recording} recording */
+function openRecording(recording) {
+  state.recording = { title: recording.title, outcome: recording.outcome };
+  state.timeline = recordedTimeline(recording);
+  document.title = `${recording.title} · Highwater`;
+  const samples = state.timeline.samples.toSorted((one, other) => one.time - other.time);
+  state.selection.topic = samples.find(({ key }) => key.startsWith("partition "))?.data.explanation.topic ?? "";
+  state.view = { ...state.view, group: samples.find(({ key, data }) => key.startsWith("group ") && data)?.data.group };
+  const address = location.hash;
+  rewind.begin();
+  followAddress(address);
+  draw();
+}
+
+async function followCluster() {
+  followAddress(location.hash);
+  repeat(refreshPicture);
+  repeat(refreshView);
+  // A node has no such route.
+  const lessons = await fetch("page/lab/lessons");
+  if (!lessons.ok) return;
+  state.lessons = await lessons.json();
+  repeat(refreshLab);
+  repeat(refreshRecords, 2 * REFRESH_MS);
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -198,15 +261,18 @@ document.addEventListener("submit", (event) => {
   event.preventDefault();
   applyFault(faultText(state.draft));
 });
-addEventListener("hashchange", followAddress);
-followAddress();
-repeat(refreshPicture);
-repeat(refreshView);
+document.addEventListener("keydown", (event) => {
+  const command = { ArrowLeft: "previous", ArrowRight: "next" }[event.key];
+  const isInField = event.target instanceof Element && event.target.matches("input:not([type=checkbox]), select");
+  if (!command || isInField || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  rewind.run(command);
+});
+addEventListener("hashchange", () => {
+  followAddress(location.hash);
+  draw();
+});
 
-// A node has no such route.
-const lessons = await fetch("page/lab/lessons");
-if (lessons.ok) {
-  state.lessons = await lessons.json();
-  repeat(refreshLab);
-  repeat(refreshRecords, 2 * REFRESH_MS);
-}
+const recorded = document.getElementById("recording")?.textContent;
+if (recorded) openRecording(JSON.parse(recorded));
+else await followCluster();

@@ -3,7 +3,7 @@
 import { box, counted, make, number, seconds } from "./dom.js";
 import { shownGroup } from "./group.js";
 import { faultsOf, linkTrouble, powerButton } from "./lab.js";
-import { choiceButton, clock } from "./view-parts.js";
+import { choiceButton, clock, shortened, toneClass } from "./view-parts.js";
 
 const HEALTH = {
   healthy: ["good", "healthy"],
@@ -22,7 +22,7 @@ export function healthBadge(health, count) {
 }
 
 /** @param {State} state */
-export function statusBar({ picture, trouble, heard }) {
+export function statusBar({ picture, trouble, heard, past, recording }) {
   if (trouble !== null) {
     const age = picture ? `. What you see is ${seconds(performance.now() - heard)} old.` : "";
     return [box("span.badge.bad.outdated", `Stale: ${trouble}${age}`)];
@@ -32,7 +32,7 @@ export function statusBar({ picture, trouble, heard }) {
   const troubles = TROUBLES.filter((health) => tally[health] > 0).map((health) => healthBadge(health, tally[health]));
   const suspects = brokers.filter(({ suspicions }) => suspicions.length > 0).length;
   return [
-    box("span.live", "Live"),
+    past ? box("span.rewound", recording ? "Recording" : "Rewound") : box("span.live", "Live"),
     box("span", `${brokers.filter(({ state }) => state === "active").length} of ${counted(brokers.length, "broker")}`),
     box("span", counted(tally.partitions, "partition")),
     quorum === false && box("span.badge.bad", "no active controller"),
@@ -58,7 +58,8 @@ export function nodesPanel(state) {
     if (!picture?.quorum || state.trouble !== null) return nodeRow(state, id, "Controller", "plain", "unknown");
     const [active, term] = picture.controller ?? [];
     if (id === active) return nodeRow(state, id, "Controller", "accent", `active, term ${term}`);
-    const isHeard = picture.voters.some((voter) => voter.id === id && voter.heard);
+    const isHeard = picture.voters.find((voter) => voter.id === id)?.heard;
+    if (isHeard === null) return nodeRow(state, id, "Controller", "plain", "unknown");
     return nodeRow(state, id, "Controller", isHeard ? "good" : "bad", isHeard ? "standby" : "no answer");
   });
   return [...brokers, ...controllers];
@@ -121,7 +122,8 @@ export function explanationPanel({ picture }) {
   const { paragraphs, replicas } = picture.partition.explanation;
   const absent = replicas.filter(({ standing }) => standing !== "leader" && standing !== "in_sync");
   const texts = [...paragraphs, ...absent.map(({ text }) => text)];
-  return [box("h2", "Why it is so"), ...texts.map((text) => box("p", text))];
+  const shown = texts.filter(Boolean).map((text) => box("p", text));
+  return shown.length > 0 ? [box("h2", "Why it is so"), ...shown] : [];
 }
 
 /** @param {State} state */
@@ -147,26 +149,21 @@ export function partitionsPanel({ picture, selection, view }) {
 }
 
 /** @param {State} state */
-export function eventsPanel({ picture, allEvents }) {
+export function eventsPanel({ picture, allEvents, past }) {
   const shown = picture?.partition?.explanation;
   /** @param {EventLine} event */
   const isWanted = ({ partition }) =>
     allEvents || !partition || (partition[0] === shown?.topic && partition[1] === shown.partition);
-  return (picture?.events ?? []).filter(isWanted).map(({ time, subject, change, reason, tone }) => {
-    return box(
+  // The events of a past frame have been chosen already.
+  return (picture?.events ?? []).filter((event) => past || isWanted(event)).map((event) => {
+    const { time, subject, change, reason, tone } = event;
+    return make(
       "li",
-      box(`i.dot.${tone === "election" ? "accent" : tone}`),
+      { "aria-current": event === past?.frame.entry },
+      box(`i.dot.${toneClass(tone)}`),
       box("div.subject", box("strong", subject), box("time", clock(time))),
       make("div", { title: change }, shortened(change)),
       box("small", reason),
     );
   });
-}
-
-/** Without the long path of a tail that was set aside, and with no break inside a list. @param {string} change */
-function shortened(change) {
-  return change
-    .replace(/, kept at .*\)$/, ")")
-    .replaceAll(" -> ", " → ")
-    .replace(/(\d,) (?=\d)/g, "$1\u00a0");
 }

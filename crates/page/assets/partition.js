@@ -28,10 +28,12 @@ const MARGIN_OFFSETS = 3;
 /** @param {State} state */
 export function partitionPanel(state) {
   const partition = state.picture?.partition;
+  if (state.past?.absence) return [box("div.empty", box("strong", state.past.absence))];
   if (!partition) {
     const hint = state.lab ? "Start the demo, pick a lesson, or connect any Kafka client." : "It will appear here.";
     const isEmpty = state.picture?.tally.partitions === 0;
-    const title = state.picture ? (isEmpty ? "There is no topic yet" : "No topic matches") : "Waiting for a broker";
+    const waiting = state.recording ? "The run ended before its cluster answered" : "Waiting for a broker";
+    const title = state.picture ? (isEmpty ? "There is no topic yet" : "No topic matches") : waiting;
     return [box("div.empty", box("strong", title), isEmpty && hint)];
   }
   const { explanation } = partition;
@@ -149,6 +151,7 @@ function replicaRow(state, partition, facts, view, stable) {
   const [tone, standing] = STANDINGS[facts.standing];
   const at = watermark === null ? null : `${percent(view, watermark)}%`;
   const node = state.lab?.cluster.nodes.find(({ id }) => id === facts.broker);
+  const silence = known ? `no answer for ${seconds(Math.max(0, state.heard - known.heard))}` : "no answer";
   return make(
     `div.log-row.${isStale ? "stale" : ""}`,
     { "data-broker": facts.broker, "data-standing": facts.standing },
@@ -168,7 +171,7 @@ function replicaRow(state, partition, facts, view, stable) {
       box("div.end", box("span", box("small", "log end "), end), node && powerButton(node)),
       isZombie && box("small.bad", "thinks that it leads"),
       facts.fault && box("small.bad", facts.fault),
-      isStale && box("small.bad", known ? `no answer for ${seconds(state.heard - known.heard)}` : "no answer"),
+      isStale && (state.past?.hasLogs === false ? box("small", "not sampled") : box("small.bad", silence)),
       facts.evicted_in_ms !== null
         ? countdown(facts.evicted_in_ms, replicas[explanation.leader ?? -1]?.leading?.lag_limit_ms ?? 0)
         : !isStale && !isMember && !isZombie && Boolean(facts.lag) && box("small", `${number(facts.lag ?? 0)} behind`),

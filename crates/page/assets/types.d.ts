@@ -11,6 +11,10 @@ interface Tally {
 }
 
 interface Picture {
+  time: number;
+  sequence: number;
+  is_consistent: boolean;
+  changes: RecordedChange[];
   cluster_id: string | null;
   brokers: {
     id: number;
@@ -20,7 +24,7 @@ interface Picture {
     suspicions: string[];
   }[];
   controller: [id: number, term: number] | null;
-  voters: { id: number; heard: boolean }[];
+  voters: { id: number; heard: boolean | null }[];
   quorum: boolean | null;
   tally: Tally;
   matching: number;
@@ -68,7 +72,7 @@ interface ReplicaReport {
   log_end: { offset: number };
   high_watermark: number;
   epochs: { epoch: number; start: number }[];
-  leading: { epoch: number; lag_limit_ms: number } | null;
+  leading: { epoch: number; lag_limit_ms: number; takeover?: { time: number; log_end: number } } | null;
   spans: TransactionSpan[];
   /** Where compaction has left no record. */
   gaps?: [from: number, to: number][];
@@ -105,6 +109,8 @@ interface LabNode {
 }
 
 interface Lab {
+  time: number;
+  past_faults: Note[];
   cluster: { nodes: LabNode[]; links: { from: number; to: number; state: "cut" | "slow" }[] };
   faults: { fault: string; fired: number | null; error?: string }[];
   lesson: Lesson | null;
@@ -154,4 +160,12 @@ interface State {
   view: ViewChoice;
   /** The latest answer for each view that has been open. */
   viewData: ViewData;
+  timeline: Timeline;
+  /** Where on the timeline the page stands. It is null while the page is live. */
+  cursor: Entry | null;
+  isReplaying: boolean;
+  /** This is set in a recorded file. */
+  recording: Pick<Recording, "title" | "outcome"> | null;
+  /** This is set in a state that was worked out for a past frame. */
+  past: Past | null;
 }

@@ -145,3 +145,16 @@ export function table(names, rows, style = "") {
   );
   return box(`table.plain.${style}`, box("thead", head), box("tbody", rows));
 }
+
+/** Without the long path of a tail that was set aside, and with no break inside a list. @param {string} change */
+export function shortened(change) {
+  return change
+    .replace(/, kept at .*\)$/, ")")
+    .replaceAll(" -> ", " → ")
+    .replace(/(\d,) (?=\d)/g, "$1\u00a0");
+}
+
+/** @param {EventLine["tone"]} tone */
+export function toneClass(tone) {
+  return tone === "election" ? "accent" : tone;
+}

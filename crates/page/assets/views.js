@@ -5,10 +5,11 @@
 
 import { CONTROLLER } from "./controller.js";
 import { make } from "./dom.js";
-import { GROUP } from "./group.js";
+import { GROUP, shownGroup } from "./group.js";
 import { LOG } from "./log.js";
 import { PRODUCER } from "./producer.js";
 import { RECORD } from "./record.js";
+import { emptyView } from "./view-parts.js";
 
 /** @type {Record<string, View>} */
 const VIEWS = {
@@ -38,6 +39,17 @@ export function viewRequest(state) {
   return parameters ? { name: state.view.name, path: `view/${state.view.name}`, parameters } : null;
 }
 
+/**
+ * Returns the key under which the timeline has the chosen view's samples, as src/recording/ spells it.
+ * @param {State} state @param {PartitionName} shown
+ */
+export function viewKey(state, { topic, index }) {
+  const { name } = state.view;
+  if (!VIEWS[name].parameters) return null;
+  const subjects = { controller: "", producer: topic, group: shownGroup(state) ?? "" };
+  return `${name} ${new Map(Object.entries(subjects)).get(name) ?? `${topic}/${index}`}`;
+}
+
 /** @param {State} state */
 export function viewTabs({ view }) {
   return Object.entries(VIEWS).map(([name, { label }]) =>
@@ -47,5 +59,10 @@ export function viewTabs({ view }) {
 
 /** @param {State} state */
 export function viewPanel(state) {
-  return VIEWS[state.view.name].draw?.(state) ?? [];
+  const { draw } = VIEWS[state.view.name];
+  if (draw && state.past?.sampleAge === null) {
+    const hint = state.recording ? "" : "The page samples a view only while it is open.";
+    return emptyView("This view has no sample from then", hint);
+  }
+  return draw?.(state) ?? [];
 }

@@ -3,10 +3,12 @@
 //! This crate is internal to Highwater: its items may change in any release. So may everything under `/page/`, which is
 //! between the page and the binary that it came from.
 
+mod assets;
 pub mod glossary;
 mod observer;
 mod picture;
 mod poller;
+mod recording;
 mod views;
 
 use std::sync::Arc;
@@ -21,7 +23,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::observer::Observer;
-pub use self::picture::Selection;
+pub use self::picture::{Selection, Tone};
+pub use self::recording::{Note, NoteKind, Outcome, Recorder};
 pub use self::views::{Records, ViewChoice, ViewSource, view_routes};
 
 /// Each broker, and the `run_handshake:port` at which it speaks Kafka's protocol.
@@ -30,32 +33,6 @@ pub type Brokers = Vec<(NodeId, String)>;
 /// Only the page's own files may run or load, and no other site may frame its buttons.
 const POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'";
 const CLIENT_ID: &str = "highwater-page";
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: &[(&str, &str, &str)] = &[
-    ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
-    ("/page/style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
-    ("/page/main.js", SCRIPT, include_str!("../assets/main.js")),
-    ("/page/dom.js", SCRIPT, include_str!("../assets/dom.js")),
-    ("/page/faults.js", SCRIPT, include_str!("../assets/faults.js")),
-    ("/page/glossary.js", SCRIPT, include_str!("../assets/glossary.js")),
-    ("/page/terms.js", SCRIPT, include_str!("../assets/terms.js")),
-    ("/page/lesson.js", SCRIPT, include_str!("../assets/lesson.js")),
-    ("/page/what-if.js", SCRIPT, include_str!("../assets/what-if.js")),
-    ("/page/course.css", "text/css; charset=utf-8", include_str!("../assets/course.css")),
-    ("/page/lab.js", SCRIPT, include_str!("../assets/lab.js")),
-    ("/page/panels.js", SCRIPT, include_str!("../assets/panels.js")),
-    ("/page/partition.js", SCRIPT, include_str!("../assets/partition.js")),
-    ("/page/transactions.js", SCRIPT, include_str!("../assets/transactions.js")),
-    ("/page/views.js", SCRIPT, include_str!("../assets/views.js")),
-    ("/page/view-parts.js", SCRIPT, include_str!("../assets/view-parts.js")),
-    ("/page/producer.js", SCRIPT, include_str!("../assets/producer.js")),
-    ("/page/log.js", SCRIPT, include_str!("../assets/log.js")),
-    ("/page/group.js", SCRIPT, include_str!("../assets/group.js")),
-    ("/page/rebalance.js", SCRIPT, include_str!("../assets/rebalance.js")),
-    ("/page/controller.js", SCRIPT, include_str!("../assets/controller.js")),
-    ("/page/record.js", SCRIPT, include_str!("../assets/record.js")),
-    ("/page/views.css", "text/css; charset=utf-8", include_str!("../assets/views.css")),
-];
 /// However many pages are open, the brokers are queried for at most this many at a time.
 const CONCURRENT_PICTURES: usize = 4;
 
@@ -78,13 +55,17 @@ pub fn routes(credentials: Credentials, locate: impl Fn() -> Brokers + Send + Sy
         let picture = async { observer?.picture(&selection).await }.await;
         picture.map(Json).ok_or((StatusCode::SERVICE_UNAVAILABLE, "no broker answers"))
     };
-    FILES.iter().copied().fold(Router::new().route("/page/picture", get(picture)), |routes, (path, kind, text)| {
+    let index = [("/".to_owned(), "text/html; charset=utf-8", assets::INDEX)];
+    let kinds = [("text/css; charset=utf-8", assets::STYLES), ("text/javascript; charset=utf-8", assets::SCRIPTS)];
+    let files = kinds.map(|(kind, files)| files.iter().map(move |(name, text)| (format!("/page/{name}"), kind, *text)));
+    let files = files.into_iter().flatten().chain(index);
+    files.fold(Router::new().route("/page/picture", get(picture)), |routes, (path, kind, text)| {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        routes.route(path, get((headers, text)))
+        routes.route(&path, get((headers, text)))
     })
 }

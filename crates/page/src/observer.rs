@@ -5,21 +5,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use highwater_client::Admin;
 use highwater_client::inspect::{InspectError, Inspector};
 use highwater_metadata::explain::{Evidence, Question};
 use highwater_metadata::query::{
-    Answer, EventsQuery, OverviewQuery, PartitionQuery, PartitionReport, PartitionsQuery, Query,
+    Answer, EventsQuery, Overview, OverviewQuery, PartitionPage, PartitionQuery, PartitionReport, PartitionsQuery,
+    Query,
 };
 use highwater_metadata::{Change, Event, INTERNAL_TOPICS, NodeId, Subject};
 use highwater_security::Credentials;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::picture::{Broker, Cut, Line, Partition, Picture, Selection};
+use crate::picture::{Broker, ClusterPicture, Cut, Line, Partition, Picture, RecordedChange, Selection};
 use crate::poller::BackgroundPoller;
 use crate::{Brokers, CLIENT_ID};
 
@@ -31,6 +32,8 @@ const LISTED_PARTITIONS: usize = 96;
 const LISTED_EVENTS: usize = 60;
 /// One broker's death is an event for many partitions, which must not crowd out the broker's own.
 const SEARCHED_EVENTS: usize = 400;
+/// The timeline gets at most this many events at once, from the newest back.
+const FETCHED_CHANGES: usize = 2000;
 
 pub(crate) struct Observer {
     pub brokers: Brokers,
@@ -56,13 +59,7 @@ impl Observer {
 
     /// Returns `None` if no broker answers.
     pub async fn picture(self: &Arc<Self>, selection: &Selection) -> Option<Picture> {
-        self.retry_silent_brokers();
-        let query = OverviewQuery { containing: selection.search.clone(), limit: LISTED_TOPICS };
-        let answers = self.ask_each(Query::Overview(query), |_| true).await.into_iter();
-        let overviews: Vec<_> =
-            answers.filter_map(|it| if let Answer::Overview(it) = it { Some(it) } else { None }).collect();
-        let answering: BTreeSet<_> = overviews.iter().map(|overview| overview.origin.broker).collect();
-        let overview = overviews.into_iter().max_by_key(|overview| overview.origin.position)?;
+        let (overview, answering) = self.overview(&selection.search).await?;
         let source = overview.origin.broker;
 
         let first = overview.topics.iter().map(|topic| &*topic.name).min_by_key(|name| INTERNAL_TOPICS.contains(name));
@@ -75,17 +72,10 @@ impl Observer {
             }
         }
         let topic = evidence.as_ref().map(|evidence| evidence.report.topic.to_string());
-        let listing = async {
-            let Selection { from, troubled, .. } = *selection;
-            let query = PartitionsQuery { topic: topic.clone()?, from, limit: LISTED_PARTITIONS, troubled };
-            if let Answer::Partitions(page) = self.ask(source, Query::Partitions(query)).await? {
-                Some(page)
-            } else {
-                None
-            }
-        };
-        let (partitions, all, own) =
-            tokio::join!(listing, self.events(source, None), self.events(source, topic.clone()));
+        let listing = async { self.listing(source, topic.clone()?, selection.from, selection.troubled).await };
+        let changes = async { self.changes(&overview, selection.after?).await };
+        let (partitions, changes, all, own) =
+            tokio::join!(listing, changes, self.events(source, None), self.events(source, topic.clone()));
         let is_minor =
             |event: &Arc<Event>| matches!(event.subject, Subject::Partition { .. } | Subject::Transaction { .. });
         let (minor, major): (Vec<_>, Vec<_>) = all.into_iter().rev().partition(is_minor);
@@ -94,6 +84,30 @@ impl Observer {
         let is_detail = |event: &Event| !matches!(event.change, Change::MorePartitions { .. });
         let events: BTreeMap<_, _> = all.chain(own).map(|event| ((event.sequence, is_detail(&event)), event)).collect();
 
+        let origins = [evidence.as_ref().map(|it| it.report.origin), partitions.as_ref().map(|it| it.origin)];
+        Some(Picture {
+            time: SystemTime::now().into(),
+            is_consistent: origins.iter().flatten().all(|origin| origin.position == overview.origin.position),
+            cluster: self.describe_cluster(&overview, &answering)?,
+            partitions,
+            partition: evidence.map(|evidence| describe(evidence, events.values())),
+            events: events.values().rev().map(|event| Line::from(&**event)).collect(),
+            changes: changes.unwrap_or_default().iter().map(|event| RecordedChange::from(&**event)).collect(),
+        })
+    }
+
+    /// Returns the overview with the newest metadata, and the brokers that have answered.
+    pub async fn overview(self: &Arc<Self>, search: &str) -> Option<(Overview, BTreeSet<NodeId>)> {
+        self.retry_silent_brokers();
+        let query = OverviewQuery { containing: search.to_owned(), limit: LISTED_TOPICS };
+        let answers = self.ask_each(Query::Overview(query), |_| true).await.into_iter();
+        let overviews: Vec<_> =
+            answers.filter_map(|it| if let Answer::Overview(it) = it { Some(it) } else { None }).collect();
+        let answering = overviews.iter().map(|overview| overview.origin.broker).collect();
+        Some((overviews.into_iter().max_by_key(|overview| overview.origin.position)?, answering))
+    }
+
+    pub fn describe_cluster(&self, overview: &Overview, answering: &BTreeSet<NodeId>) -> Option<ClusterPicture> {
         let brokers = overview.brokers.iter().map(|broker| Broker {
             id: broker.id,
             state: broker.state,
@@ -101,22 +115,33 @@ impl Observer {
             answers: answering.contains(&broker.id),
             suspicions: broker.suspicions.clone(),
         });
-        Some(Picture {
-            time: overview.origin.time,
+        Some(ClusterPicture {
+            cluster_id: overview.cluster_id.clone(),
+            sequence: overview.latest_event,
             brokers: brokers.collect(),
-            controller: overview.controller.map(|controller| (controller.id, controller.term)),
+            controller: overview.controller.as_ref().map(|controller| (controller.id, controller.term)),
             tally: overview.tally,
             matching: overview.matching,
-            partitions,
-            partition: evidence.map(|evidence| describe(evidence, events.values())),
-            events: events.values().rev().map(|event| Line::from(&**event)).collect(),
-            survey: self.poller.latest(self.address(source)?),
-            topics: overview.topics,
-            cluster_id: overview.cluster_id,
+            topics: overview.topics.clone(),
+            survey: self.poller.latest(self.address(overview.origin.broker)?),
         })
     }
 
-    async fn evidence(&self, topic: &str, index: i32) -> Option<Evidence> {
+    /// Returns the events after a sequence number, oldest first, from the broker that gave the overview.
+    pub async fn changes(&self, overview: &Overview, after: u64) -> Option<Vec<Arc<Event>>> {
+        if after >= overview.latest_event {
+            return Some(Vec::new());
+        }
+        let query = Query::Events(EventsQuery { after, newest: Some(FETCHED_CHANGES), ..EventsQuery::default() });
+        if let Answer::Events(page) = self.ask(overview.origin.broker, query).await? { Some(page.events) } else { None }
+    }
+
+    pub async fn listing(&self, source: NodeId, topic: String, from: i32, troubled: bool) -> Option<PartitionPage> {
+        let query = Query::Partitions(PartitionsQuery { topic, from, limit: LISTED_PARTITIONS, troubled });
+        if let Answer::Partitions(page) = self.ask(source, query).await? { Some(page) } else { None }
+    }
+
+    pub async fn evidence(&self, topic: &str, index: i32) -> Option<Evidence> {
         let query = PartitionQuery { topic: topic.to_owned(), index, with_spans: true, owner_of: None };
         let mut reports = self.reports(query, |_| true).await.into_iter();
         let mut evidence = Evidence::new(reports.next()?);

@@ -19,22 +19,38 @@ pub struct Selection {
     pub(crate) from: i32,
     /// Whether to list only partitions in trouble.
     pub(crate) troubled: bool,
+    /// The sequence number of the last event that the page's timeline has.
+    pub(crate) after: Option<u64>,
 }
 
 #[derive(Serialize)]
 pub(crate) struct Picture {
-    pub cluster_id: Option<String>,
+    /// When it was complete, by this process's clock.
     pub time: Timestamp,
+    #[serde(flatten)]
+    pub cluster: ClusterPicture,
+    pub partitions: Option<PartitionPage>,
+    pub partition: Option<Partition>,
+    /// Whether the metadata stood still meanwhile, so that `sequence` also holds for the partitions.
+    pub is_consistent: bool,
+    /// Newest first.
+    pub events: Vec<Line>,
+    /// The events after the one that the request names, oldest first.
+    pub changes: Vec<RecordedChange>,
+}
+
+/// The part of a picture that is the same whichever partition is selected.
+#[derive(Serialize)]
+pub(crate) struct ClusterPicture {
+    pub cluster_id: Option<String>,
+    /// The sequence number of the latest event in the metadata that this shows.
+    pub sequence: u64,
     pub brokers: Vec<Broker>,
     /// The active controller and its term, by the latest metadata.
     pub controller: Option<(NodeId, u64)>,
     pub tally: HealthCounts,
     pub matching: usize,
     pub topics: Vec<TopicSummary>,
-    pub partitions: Option<PartitionPage>,
-    pub partition: Option<Partition>,
-    /// Newest first.
-    pub events: Vec<Line>,
     #[serde(flatten)]
     pub survey: PolledState,
 }
@@ -78,9 +94,23 @@ pub(crate) struct Line {
     tone: Tone,
 }
 
+/// An event in words, with the data from which the timeline works out the state before and after it.
 #[derive(Serialize)]
+pub(crate) struct RecordedChange {
+    #[serde(flatten)]
+    line: Line,
+    about: Subject,
+    /// This is `None` for a change that the page does not draw.
+    detail: Option<Change>,
+    /// The follower whose catching up is the reason, and its log end then.
+    caught_up: Option<(NodeId, Offset)>,
+}
+
+/// Whether a line is good or bad news.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Tone {
+pub enum Tone {
+    #[default]
     Plain,
     Good,
     Warning,
@@ -126,6 +156,30 @@ impl From<&Event> for Line {
             _ => None,
         };
         Self { sequence: event.sequence, time: event.time, subject, partition, change, reason, tone: tone(event) }
+    }
+}
+
+impl From<&Event> for RecordedChange {
+    fn from(event: &Event) -> Self {
+        let is_drawn = matches!(
+            event.change,
+            Change::ControllerActive { .. }
+                | Change::Registered { .. }
+                | Change::BrokerState { .. }
+                | Change::Unregistered
+                | Change::TopicCreated { .. }
+                | Change::TopicDeleted
+                | Change::PartitionsAdded { .. }
+                | Change::Partition { .. }
+                | Change::MorePartitions { .. }
+                | Change::Truncated { .. }
+        );
+        let caught_up = match event.reason {
+            Reason::CaughtUp { follower, log_end } => Some((follower, log_end)),
+            _ => None,
+        };
+        let detail = is_drawn.then(|| event.change.clone());
+        Self { line: event.into(), about: event.subject.clone(), detail, caught_up }
     }
 }
 

@@ -240,6 +240,7 @@ fn describe(state: &PartitionState, lag_limit: Duration, now: MonotonicTime) -> 
             followers: followers.collect(),
             last_stable_offset: Some(log.stable_offset(replica.high_watermark())),
             oldest_transaction: oldest_transaction(log),
+            takeover: state.takeover,
         }),
         spans: Vec::new(),
         gaps: Vec::new(),

@@ -14,12 +14,13 @@ use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use highwater_lab::internal::{
-    Check, CheckError, CheckReport, Feed, OutputKey, Promise, Trial, TrialResult, parse_duration,
+    Check, CheckError, CheckReport, Feed, OutputKey, Promise, Recording, Tone, Trial, TrialResult, parse_duration,
 };
 use serde_json::json;
 
 use crate::local::Signals;
 use crate::output::{Progress, json_line, print};
+use crate::record_options::RecordOptions;
 
 const EXAMPLES: &str = "\
 COMMAND finds the cluster in $BOOTSTRAP_SERVERS, and must write one record to the output for each record of the input,
@@ -33,6 +34,7 @@ Examples:
   highwater check --input orders --output shipments --promise at-least-once \\
       --feed orders.jsonl --output-key json:order_id --junit check.xml -- java -jar service.jar";
 const NOT_RUN_EXIT_CODE: u8 = 2;
+const INTERRUPTED: &str = "the check was interrupted";
 const DEFAULT_PARTITIONS: i32 = 3;
 const DEFAULT_TIMEOUT: &str = "60s";
 
@@ -80,6 +82,8 @@ pub struct Arguments {
     /// Keep what the service prints in this file
     #[arg(long, value_name = "FILE")]
     service_log: Option<PathBuf>,
+    #[command(flatten)]
+    record: RecordOptions,
     /// The service
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -112,17 +116,22 @@ impl Arguments {
         let unwritable = |path: &PathBuf, error| format!("cannot write {}: {error}", path.display());
         let junit = self.junit.as_ref().map(|path| File::create(path).map_err(|error| unwritable(path, error)));
         let junit = junit.transpose()?;
-        let outcome = self.check().await;
+        let recording = self.record.start().map_err(|error| error.to_string())?;
+        let outcome = self.check(&recording).await;
+        let (summary, tone) = summary(&outcome);
+        let title = format!("Check of {} to {}, {}", self.input, self.output, self.promise);
+        let recorded = recording.finish(&title, &summary, tone);
         if let (Some(mut file), Some(path)) = (junit, &self.junit) {
             file.write_all(junit::document(&outcome).as_bytes()).map_err(|error| unwritable(path, error))?;
         }
         let report = outcome?;
         let shown = if self.json { json_report(&report) } else { text::report(&report) };
         print(&shown).map_err(|error| error.to_string())?;
+        recorded.map_err(|error| error.to_string())?;
         Ok(report)
     }
 
-    async fn check(&self) -> Result<CheckReport, NotRun> {
+    async fn check(&self, recording: &Recording) -> Result<CheckReport, NotRun> {
         let mut signals = Signals::new().map_err(|error| error.to_string())?;
         let feed =
             self.feed.as_ref().map(|path| feed_file::read(path, self.key_separator.as_deref(), &self.output_key));
@@ -139,6 +148,7 @@ impl Arguments {
             timeout: self.timeout,
             max_stall: self.max_stall,
             service_log: self.service_log.clone(),
+            recording: recording.clone(),
         };
         let total = check.planned().len() as u64;
         let mut progress = Progress::new(total);
@@ -149,7 +159,7 @@ impl Arguments {
         };
         let mut report = tokio::select! {
             report = check.run(&mut show_progress) => report?,
-            () = signals.next() => return Err("the check was interrupted".to_owned().into()),
+            () = signals.next() => return Err(INTERRUPTED.to_owned().into()),
         };
         for trial in report.trials.iter_mut().filter(|trial| trial.result.is_failure()) {
             trial.repeat = Some(self.repeat_command(trial.name));
@@ -193,6 +203,19 @@ impl Arguments {
 
 fn has_failed(report: &CheckReport) -> bool {
     report.trials.iter().any(|trial| trial.result.is_failure())
+}
+
+/// Says how a check ended, for its recording. The reasons are left out, because they may name keys.
+fn summary(outcome: &Result<CheckReport, NotRun>) -> (String, Tone) {
+    match outcome {
+        Ok(report) if has_failed(report) => {
+            let failed = report.trials.iter().filter(|trial| trial.result.is_failure());
+            (format!("failed in {}", failed.map(|trial| trial.name).collect::<Vec<_>>().join(", ")), Tone::Bad)
+        }
+        Ok(_) => ("the promise held".to_owned(), Tone::Good),
+        Err(not_run) if not_run.reason == INTERRUPTED => ("interrupted".to_owned(), Tone::Warning),
+        Err(_) => ("could not be run".to_owned(), Tone::Bad),
+    }
 }
 
 fn json_report(report: &CheckReport) -> String {

@@ -43,6 +43,7 @@ pub use self::stall::Stall;
 pub use self::supervisor::{SUPERVISE_COMMAND, supervise};
 pub use self::trial::Trial;
 use crate::Error;
+use crate::recording::Recording;
 use crate::values::parse_topic;
 
 /// A service, and what to test it for.
@@ -65,6 +66,7 @@ pub struct Check {
     pub max_stall: Duration,
     /// Where the service's output is kept.
     pub service_log: Option<PathBuf>,
+    pub recording: Recording,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -97,6 +99,7 @@ impl Check {
         Box::pin(async move {
             self.validate().map_err(Error::Invalid)?;
             let cluster = topology::start(self).await?;
+            self.recording.watch(&cluster).await;
             let mut runner = Runner::start(self, &cluster).await?;
             let mut runs = Vec::new();
             let mut obstacle = None;
@@ -105,7 +108,10 @@ impl Check {
                     break;
                 }
                 progress(trial);
-                let run = runner.play(trial).await?;
+                self.recording.begin_chapter(trial.name(), trial.description(), Some(&self.output), None);
+                let run = runner.play(trial).await;
+                self.recording.sample().await;
+                let run = run?;
                 obstacle = runner.obstacle(&run);
                 runs.push(run);
             }

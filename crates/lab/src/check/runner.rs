@@ -19,7 +19,7 @@ use super::trial::{Trial, TrialRun};
 use super::{Check, CheckError, leftovers, reader, topology};
 use crate::client_relay::LAB_CLIENT_ID;
 use crate::values::millis;
-use crate::{Cluster, Error};
+use crate::{Cluster, Error, recording};
 
 const TICK: Duration = Duration::from_millis(25);
 /// A service that keeps ending is started at most this often.
@@ -189,6 +189,7 @@ impl<'a> Runner<'a> {
     /// Kills the service, which the next tick starts again.
     pub async fn kill_service(&mut self, note: &str, measures_stall: bool) {
         self.journal.lock().note(note);
+        self.check.recording.add(recording::note("service", "killed"));
         while let Some(mut instance) = self.instances.pop() {
             instance.kill().await;
             if measures_stall {

@@ -36,6 +36,7 @@ fn check(promise: Promise) -> Check {
         timeout: Duration::ZERO,
         max_stall: Duration::ZERO,
         service_log: None,
+        recording: Recording::default(),
     }
 }
 

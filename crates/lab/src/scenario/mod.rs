@@ -7,6 +7,7 @@ mod member;
 mod parse;
 mod producer;
 mod question;
+mod record;
 mod run;
 #[cfg(test)]
 mod tests;

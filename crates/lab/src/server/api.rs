@@ -11,10 +11,8 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::disk_fault::DiskFault;
-use crate::network::LinkFault;
-use crate::values::millis;
-use crate::{Cluster, Error, Node};
+use crate::description::{describe, describe_node};
+use crate::{Cluster, Error};
 
 pub(super) type Reply = Result<Json<Value>, ApiError>;
 
@@ -54,18 +52,6 @@ pub(super) async fn apply(cluster: Arc<Cluster>, request: Result<Json<FaultReque
     Ok(Json(reply))
 }
 
-pub(super) fn describe(cluster: &Cluster) -> Value {
-    let links = cluster.shared.network.links().into_iter().map(|((from, to), fault)| match fault {
-        LinkFault::Cut => json!({ "from": from, "to": to, "state": "cut" }),
-        LinkFault::Slow(delay) => json!({ "from": from, "to": to, "state": "slow", "delay_ms": millis(delay) }),
-    });
-    json!({
-        "bootstrap_servers": cluster.bootstrap_servers(),
-        "nodes": Value::from_iter(cluster.nodes().iter().map(describe_node)),
-        "links": Value::from_iter(links),
-    })
-}
-
 async fn list_faults(State(cluster): State<Arc<Cluster>>) -> Json<Value> {
     Json(json!({ "faults": cluster.faults(), "ended": cluster.ended_faults() }))
 }
@@ -77,22 +63,6 @@ async fn list_events(State(cluster): State<Arc<Cluster>>) -> Json<Value> {
 async fn find(State(cluster): State<Arc<Cluster>>, request: Result<Query<FindRequest>, QueryRejection>) -> Reply {
     let request = request.map_err(|rejection| ApiError(rejection.status(), rejection.body_text()))?;
     Ok(Json(describe_node(cluster.node(cluster.find(&request.target).await?)?)))
-}
-
-fn describe_node(node: &Node) -> Value {
-    let state = match node.pid() {
-        None => "down",
-        Some(_) if node.is_paused() => "paused",
-        Some(_) => "running",
-    };
-    let role = node.role().to_string();
-    let address = node.address();
-    let http_address = node.http_address();
-    let disk = node.disk_fault.get().map_or("ok", DiskFault::kind);
-    json!({
-        "id": node.id(), "role": role, "state": state, "disk": disk, "address": address, "http_address": http_address,
-        "rack": node.rack(),
-    })
 }
 
 impl From<Error> for ApiError {

@@ -10,13 +10,13 @@ mod timeline;
 use std::sync::Arc;
 
 use axum::middleware::from_fn;
-use highwater_metadata::NodeId;
 use highwater_page::Records;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::page_controller::PageController;
+use crate::description::brokers;
 use crate::ports::Port;
-use crate::{Cluster, Error, Role};
+use crate::{Cluster, Error};
 
 /// A bound port for a [`Server`]. Binding it first reveals a clash before any node has started.
 pub struct BoundPort(std::net::TcpListener);
@@ -43,8 +43,7 @@ impl Server {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(refused())?;
         let page_controller = Arc::new(PageController::new(cluster));
         let watched = page_controller.clone();
-        let locate =
-            move || watched.shown().with_role(Role::Broker).map(|node| (NodeId(node.id()), node.address())).collect();
+        let locate = move || brokers(&watched.shown());
         let routes = highwater_page::routes(Default::default(), locate.clone())
             .merge(highwater_page::view_routes(Default::default(), Records::Shown, locate))
             .merge(api::routes(page_controller.main_cluster.clone()))

@@ -1,6 +1,7 @@
 //! The page's lab actions, under `/page/lab`. While a lesson runs, they apply to the lesson's own cluster.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{Query, State};
@@ -10,6 +11,7 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use highwater_client::TopicPartition;
 use highwater_client::producer::Acks;
+use highwater_metadata::Timestamp;
 use highwater_metadata::query::what_if::WhatIfQuery;
 use highwater_page::Selection;
 use parking_lot::Mutex;
@@ -22,11 +24,13 @@ use super::lesson::Lesson;
 use crate::checker::{View, read};
 use crate::fault::what_if_query;
 use crate::scenario::{LESSONS, Scenario, UNITS, theory};
-use crate::{Cluster, Error};
+use crate::{Cluster, Error, description};
 
 const SHOWN_RECORDS: i64 = 5;
 const SHOWN_BYTES: usize = 120;
 const FORECAST_PARTITIONS: usize = 5;
+/// The timeline collects the past faults from one answer to the next.
+const LISTED_PAST_FAULTS: usize = 32;
 
 pub(super) struct PageController {
     /// The cluster that the server was started for.
@@ -90,12 +94,15 @@ impl PageController {
 
 async fn describe(State(page_controller): State<Arc<PageController>>) -> Json<Value> {
     let shown = page_controller.shown();
-    let cluster = api::describe(&shown);
+    let cluster = description::describe(&shown);
     let (lesson, demo) = (
         page_controller.lesson.lock().as_ref().map(Lesson::progress),
         page_controller.demo.lock().as_ref().map(Demo::progress),
     );
-    Json(json!({ "cluster": cluster, "faults": shown.faults(), "lesson": lesson, "demo": demo }))
+    Json(json!({
+        "time": Timestamp::from(SystemTime::now()), "cluster": cluster, "faults": shown.faults(),
+        "past_faults": description::fault_notes(&shown, LISTED_PAST_FAULTS), "lesson": lesson, "demo": demo,
+    }))
 }
 
 async fn execute(

@@ -231,6 +231,16 @@ pub struct Leading {
     pub last_stable_offset: Option<Offset>,
     #[serde(default)]
     pub oldest_transaction: Option<OldestTransaction>,
+    /// An older broker does not report this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub takeover: Option<Takeover>,
+}
+
+/// When a replica began to lead in its epoch, by its broker's clock, and where its log ended then.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Takeover {
+    pub time: Timestamp,
+    pub log_end: Offset,
 }
 
 /// A follower as its leader sees it.

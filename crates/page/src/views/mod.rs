@@ -59,7 +59,7 @@ pub struct ViewChoice {
 
 /// Asks one cluster for what the views show.
 pub struct ViewSource {
-    brokers: Brokers,
+    pub(crate) brokers: Brokers,
     admin: Admin,
     inspector: Inspector,
     records: Records,

@@ -24,6 +24,7 @@ use std::sync::{Arc, Weak};
 
 use highwater_log::Log;
 use highwater_metadata::protocol::{AlterPartition, LogEndAnswer};
+use highwater_metadata::query::Takeover;
 use highwater_metadata::{Fault, LeaderEpoch, LogEnd, MonotonicTime, NodeId, Offset, PartitionEpoch, PartitionId};
 use highwater_wire::batch::Marker;
 use parking_lot::Mutex;
@@ -72,6 +73,8 @@ pub struct PartitionState {
     pub replica: ReplicaState,
     /// What is wrong with this replica's files. The controller reporter keeps the metadata in step with it.
     pub fault: Option<Fault>,
+    /// The start of this replica's latest leadership, for the page's timeline.
+    pub takeover: Option<Takeover>,
     purgatory: ProducePurgatory,
     /// Deletions and coordinators that wait for a watermark to move.
     watchers: Vec<Weak<Notify>>,
@@ -152,6 +155,7 @@ impl Partition {
             must_subscribe: false,
             holds_up_stream: false,
             deferred_role: None,
+            takeover: None,
             is_log_taken: false,
             is_reading_restart_point: false,
             writing_since: None,

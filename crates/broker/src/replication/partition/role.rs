@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use highwater_metadata::query::Takeover;
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{MetadataImage, MonotonicTime};
 
@@ -83,6 +84,9 @@ impl Partition {
             self.end_role(state);
         }
         let new_epoch = state.replica.on_metadata(committed.clone(), |id| image.active_epoch(id), &state.log, now);
+        if new_epoch && state.replica.leads().is_some() {
+            state.takeover = Some(Takeover { time: self.shared.env.wall_clock(), log_end: state.log.log_end().offset });
+        }
         if new_epoch {
             // If this fails, it is tried again before the next transactional write.
             _ = self.abort_after_unclean_election(state, now);
