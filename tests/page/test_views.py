@@ -189,7 +189,8 @@ def member(up, topic, group, name, protocol):
     done = threading.Event()
 
     def poll():
-        while not done.is_set():
+        # The client serves one thread at a time, so the test's own calls need a pause between two polls.
+        while not done.wait(0.02):
             consumer.poll(0.05)
 
     thread = threading.Thread(target=poll)

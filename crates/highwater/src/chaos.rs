@@ -121,7 +121,12 @@ async fn run_on_new_cluster(arguments: &Arguments, seed: u64, recording: &Record
     }
     let cluster = builder.directory(&directory).start().await?;
     recording.watch(&cluster).await;
-    recording.begin_chapter("chaos", "Random faults hit the cluster, while a checker writes and reads.", None, None);
+    recording.begin_chapter(
+        "random faults",
+        "A checker writes and reads while the faults hit the cluster.",
+        None,
+        None,
+    );
     let mut child = start_command(&arguments.command, &cluster)?;
     let judged = judge(arguments, seed, &cluster, child.as_mut()).await;
     recording.sample().await;

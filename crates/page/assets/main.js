@@ -153,8 +153,9 @@ async function refreshLab() {
 }
 
 async function refreshRecords() {
-  const shown = state.picture?.partition?.explanation;
-  const response = shown && (await get("lab/records", { topic: shown.topic, index: shown.partition }));
+  // This is a fetch, which the One record view would show among those of real consumers.
+  const shown = state.view.name === "replicas" && state.picture?.partition?.explanation;
+  const response = shown ? await get("lab/records", { topic: shown.topic, index: shown.partition }) : null;
   state.records = response?.ok ? await response.json() : [];
 }
 

@@ -122,6 +122,7 @@ export function offsets(from, to) {
 
 /** @param {number} count */
 export function bytes(count) {
+  if (count === 1) return "1 byte";
   const power = Math.min(Math.floor(Math.log2(Math.max(count, 1)) / 10), BYTE_UNITS.length - 1);
   return `${number(Number((count / 1024 ** power).toFixed(1)))} ${BYTE_UNITS[power]}`;
 }

@@ -20,7 +20,7 @@ STEPS = [
     "broker 1 caught up",
 ]
 FRAME_MS = 2200
-COLOURS = 96
+COLOURS = 255
 # This puts the caption under the partition, and leaves out the rest of the page.
 STYLE = """
 header, aside, #lesson, #tabs, #explanation, .timeline, .accuracy { display: none !important; }
