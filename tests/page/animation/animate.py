@@ -53,8 +53,8 @@ def save(frames, path):
     sheet = Image.new("RGB", (width, height * len(frames)))
     for place, frame in enumerate(frames):
         sheet.paste(frame, (0, place * height))
-    palette = sheet.quantize(COLOURS, method=Image.Quantize.MAXCOVERAGE)
-    first, *rest = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
+    sheet = sheet.quantize(COLOURS, dither=Image.Dither.NONE)
+    first, *rest = [sheet.crop((0, top, width, top + height)) for top in range(0, sheet.height, height)]
     first.save(path, save_all=True, append_images=rest, duration=FRAME_MS, loop=0, optimize=True)
 
 
