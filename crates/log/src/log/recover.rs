@@ -65,7 +65,7 @@ impl Log {
             }
         }
         if log.segments.is_empty() {
-            log.begin_without_checkpoint(&listing)?;
+            log.begin_without_checkpoint(&listing, now)?;
         }
         if !shortened {
             log.read_unflushed(&mut listing, now)?;
@@ -179,7 +179,7 @@ impl Log {
 
     /// Creates the first segment of a log without a checkpoint. Only a checkpoint moves the log start offset, so if the
     /// epoch file shows batches before the first segment, they are recorded as damage.
-    fn begin_without_checkpoint(&mut self, listing: &Listing) -> Result<(), LogError> {
+    fn begin_without_checkpoint(&mut self, listing: &Listing, now: Timestamp) -> Result<(), LogError> {
         let first = listing.iter().find(|(_, lengths)| lengths[0].is_some()).map(|(&base, _)| base);
         let base = first.unwrap_or_default();
         self.start = base;
@@ -191,6 +191,7 @@ impl Log {
             self.epochs.truncate(base);
             self.push_unflushed(Offset(0), false);
             self.active_mut().note_damage(Damage { from: Offset(0), to: base, start: 0, end: 0 });
+            self.active_mut().summary.last_write = now;
             self.transactions.is_incomplete = true;
             self.durability.note_change();
         }

@@ -3,6 +3,7 @@
 use highwater_metadata::{Offset, Timestamp};
 
 use super::{Log, before};
+use crate::segment::Segment;
 
 impl Log {
     /// Returns the log start offset that `retention.ms` and `retention.bytes` call for. That is the end of the last
@@ -14,9 +15,11 @@ impl Log {
             return start;
         }
         let mut excess = settings.retention_bytes.and_then(|limit| self.size().checked_sub(limit));
-        for summary in self.segments.iter().map(|segment| &segment.summary) {
+        for Segment { summary, damage, .. } in &self.segments {
             excess = excess.and_then(|excess| excess.checked_sub(summary.size));
-            let old = settings.retention.is_some_and(|retention| summary.newest() < before(now, retention));
+            // Damage may hide the newest records, which a repair or a disk that reads again brings back.
+            let newest = if damage.is_empty() { summary.newest() } else { summary.newest().max(summary.last_write.0) };
+            let old = settings.retention.is_some_and(|retention| newest < before(now, retention));
             if summary.next > high_watermark || !(old || excess.is_some()) {
                 break;
             }

@@ -198,6 +198,7 @@ impl ScrubJob {
         }
         seen.summary.next = known.next;
         seen.summary.first_write = known.first_write;
+        seen.summary.last_write = known.last_write;
         Ok(Some(seen))
     }
 }

@@ -1,5 +1,7 @@
 //! Recovery, scrub and repair of damaged files.
 
+use std::time::Duration;
+
 use futures_util::FutureExt;
 
 use super::*;
@@ -337,4 +339,18 @@ fn a_truncation_does_not_cut_at_damage_that_no_scrub_has_marked() {
     );
     replica.scrub();
     assert_eq!(truncate(&mut replica).unwrap().unwrap().truncation.from, Offset(21));
+}
+
+#[test]
+fn damage_that_hides_the_newest_records_does_not_make_a_segment_expire() {
+    for readable_batches in [0, 1] {
+        let mut replica = pair().0;
+        let retention = Some(Duration::from_millis(100));
+        replica.log.set_settings(Arc::new(TopicSettings { retention, ..small_segments() }));
+        edit(&replica.file(0, "log"), |bytes| bytes[readable_batches * 170..].fill(0));
+        replica.scrub();
+        assert_eq!(replica.log.damage(), Some(Offset(readable_batches as i64)..Offset(10)));
+        assert_eq!(replica.log.retention_start(Timestamp(105), ALL), Offset(0), "offset 9 has the timestamp 9");
+        assert_eq!(replica.log.retention_start(Timestamp(NOW.0 + 101), ALL), Offset(25));
+    }
 }
