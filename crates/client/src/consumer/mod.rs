@@ -315,7 +315,13 @@ impl Drop for Task {
 async fn run_background(shared: Arc<Shared>, stop: CancellationToken) {
     let mut fetcher = Fetcher::new(shared.clone());
     let running = async {
-        tokio::join!(fetcher.run(), shared.refresher.run(), commit::run(&shared), wake_poller_periodically(&shared))
+        tokio::join!(
+            fetcher.run(),
+            shared.refresher.run(),
+            refresh_periodically(&shared),
+            commit::run(&shared),
+            wake_poller_periodically(&shared)
+        )
     };
     tokio::select! {
         biased;
@@ -323,6 +329,15 @@ async fn run_background(shared: Arc<Shared>, stop: CancellationToken) {
         _ = running => {}
     }
     fetcher.close().await;
+}
+
+/// Refreshes the leaders every `metadata.max.age.ms`. A leader that is cut off from the controller does not learn that
+/// it is replaced, so it answers with no records and no error.
+async fn refresh_periodically(shared: &Shared) {
+    loop {
+        tokio::time::sleep(shared.cluster.config.metadata_max_age).await;
+        shared.state.lock().cursors.keys().for_each(|partition| shared.refresher.request(&partition.topic));
+    }
 }
 
 /// Periodically wakes a poll that waits for records, so that it counts as active and auto-commits. A cancelled poll
