@@ -2,3 +2,4 @@
 
 pub mod cluster;
 pub mod simulator;
+pub mod whole_nodes;

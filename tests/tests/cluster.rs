@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
+use highwater_client::{Consumer, TopicPartition};
 use highwater_env::fs::OpenOptions;
 use highwater_env::net::Net;
-use highwater_tests::cluster::{Cluster, DATA_DIRECTORY};
+use highwater_tests::cluster::{Cluster, DATA_DIRECTORY, dialer};
 use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Producer};
 use highwater_wire::{HasLayout, decode_response, encode_request};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -112,6 +113,27 @@ fn a_client_that_reads_no_response_is_held_up_alone_and_closed_at_the_idle_limit
     assert_eq!(call(&mut cluster, 1, 12, all_topics()).unwrap().topics.len(), 1);
     let outcome = cluster.run(async move { timeout(Duration::from_secs(10), socket.write_all(&requests)).await });
     assert_eq!(outcome.unwrap().unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+}
+
+#[test]
+fn a_consumer_leaves_a_leader_that_does_not_know_that_it_is_replaced() {
+    let mut cluster = cluster_with_topic(&["min.insync.replicas=2"]);
+    let first = leader(&mut cluster, 3);
+    produce(&mut cluster, first, "one");
+    let builder = Consumer::builder(Cluster::address(first).to_string()).dialer(dialer(cluster.client_net()));
+    let mut consumer = cluster.run(async move {
+        let mut consumer = builder.set("metadata.max.age.ms", "5000").unwrap().build().unwrap();
+        let partition = TopicPartition::new(TOPIC, 0);
+        consumer.assign([partition.clone()]).unwrap();
+        consumer.seek(&partition, 0).unwrap();
+        assert_eq!(consumer.poll(Duration::from_secs(5)).await.unwrap().len(), 1);
+        consumer
+    });
+    cluster.isolate(first);
+    let second = leader(&mut cluster, 2);
+    produce(&mut cluster, second, "two");
+    let records = cluster.run(async move { consumer.poll(Duration::from_secs(20)).await.unwrap() });
+    assert_eq!(Vec::from_iter(records.iter().map(|record| record.offset)), [1]);
 }
 
 /// Starts a cluster, and creates a topic of one partition with three replicas.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use highwater_env::threads::{Job, ShortJob, Task, Threads};
@@ -13,18 +14,42 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 /// The wall-clock time at which every cluster starts.
-const START: Timestamp = Timestamp(1_700_000_000_000);
+pub const START: Timestamp = Timestamp(1_700_000_000_000);
 const LONGEST_JOB_DELAY_MILLIS: u64 = 3;
+const HUNG_DISK_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Clock(Mutex<Duration>);
+
+/// One machine's wall clock, which may be wrong.
+pub struct SkewedClock {
+    pub clock: Arc<Clock>,
+    pub skew_millis: AtomicI64,
+}
+
+/// Once this is set, nothing that a process does has any effect outside of it.
+#[derive(Clone, Default)]
+pub struct Halt(Arc<AtomicBool>);
+
+/// How long the jobs of one machine wait for its disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DiskSpeed {
+    #[default]
+    Normal,
+    /// Each job waits for up to this long.
+    Slow(Duration),
+    Hung,
+}
 
 pub struct SeededRandom(Mutex<fastrand::Rng>);
 
 /// Runs blocking work on the node's runtime, because paused time cannot account for a real thread. A job starts after a
 /// random delay, and then takes no time.
 #[derive(Clone)]
-pub struct InlineThreads(pub Arc<dyn Random>);
+pub struct InlineThreads {
+    pub random: Arc<dyn Random>,
+    pub disk_speed: Arc<Mutex<DiskSpeed>>,
+}
 
 impl Clock {
     pub fn elapsed(&self) -> Duration {
@@ -39,6 +64,22 @@ impl Clock {
 impl WallClock for Clock {
     fn now(&self) -> Timestamp {
         Timestamp(START.0 + self.elapsed().as_millis() as i64)
+    }
+}
+
+impl WallClock for SkewedClock {
+    fn now(&self) -> Timestamp {
+        Timestamp(self.clock.now().0 + self.skew_millis.load(Ordering::Relaxed))
+    }
+}
+
+impl Halt {
+    pub fn set(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
     }
 }
 
@@ -58,6 +99,16 @@ impl Random for SeededRandom {
     }
 }
 
+impl InlineThreads {
+    pub fn new(random: Arc<dyn Random>) -> Self {
+        Self { random, disk_speed: Arc::default() }
+    }
+
+    fn without_disk(&self) -> Self {
+        Self::new(self.random.clone())
+    }
+}
+
 impl Threads for InlineThreads {
     fn cores(&self) -> usize {
         1
@@ -69,9 +120,17 @@ impl Threads for InlineThreads {
 
     fn spawn_blocking_task(&self, runtime: &Handle, task: Task) {
         // The delay is never zero, so that time passes even while a job keeps starting itself again.
-        let delay = Duration::from_millis(1 + self.0.u64() % LONGEST_JOB_DELAY_MILLIS);
+        let longest = match *self.disk_speed.lock() {
+            DiskSpeed::Slow(longest) => longest.as_millis() as u64,
+            DiskSpeed::Normal | DiskSpeed::Hung => LONGEST_JOB_DELAY_MILLIS,
+        };
+        let delay = Duration::from_millis(1 + self.random.u64() % longest);
+        let disk_speed = self.disk_speed.clone();
         runtime.spawn(async move {
             sleep(delay).await;
+            while *disk_speed.lock() == DiskSpeed::Hung {
+                sleep(HUNG_DISK_POLL_INTERVAL).await;
+            }
             task.await;
         });
     }
@@ -86,7 +145,7 @@ impl Threads for InlineThreads {
 
     /// Other work gets its turn between the job and its follow-up.
     fn spawn_short_job(&self, runtime: &Handle, job: ShortJob) {
-        let threads = self.clone();
+        let threads = self.without_disk();
         self.spawn_blocking(runtime, Box::new(move || threads.spawn_blocking(&Handle::current(), job())));
     }
 
@@ -96,7 +155,7 @@ impl Threads for InlineThreads {
     }
 
     fn pool(&self, _: &'static str, _: usize) -> Box<dyn Fn(Job) + Send + Sync> {
-        let threads = self.clone();
+        let threads = self.without_disk();
         Box::new(move |job| threads.spawn_blocking(&Handle::current(), job))
     }
 

@@ -120,7 +120,7 @@ impl Broker {
         let host = Arc::new(Host {
             fs: Arc::new(Disk::default()),
             net: Network::default().interface(Ipv4Addr::LOCALHOST.into()),
-            threads: Arc::new(InlineThreads(random.clone())),
+            threads: Arc::new(InlineThreads::new(random.clone())),
             time: clock.clone(),
             random,
             log_limits: Default::default(),
