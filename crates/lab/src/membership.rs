@@ -1,6 +1,7 @@
 //! The nodes of a cluster, which can be added and removed while it runs.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
@@ -98,12 +99,12 @@ impl Membership {
         let mut ids = state.ids.clone();
         let id = ids.add(role).map_err(Error::Invalid)?;
         self.directory.check(role, id)?;
-        if !state.known.contains_key(&id) {
+        if let Entry::Vacant(entry) = state.known.entry(id) {
             let node = match self.controllers.iter().find(|controller| controller.id() == id) {
                 Some(controller) => controller.share(),
                 None => self.new_node(role, id, self.broker_port(id)?)?,
             };
-            state.known.insert(id, self.connect(node, relays)?);
+            entry.insert(self.connect(node, relays)?);
         }
         self.directory.claim(role, id)?;
         let (node, node_relays) = &state.known[&id];

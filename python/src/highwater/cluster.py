@@ -16,7 +16,7 @@ from typing import Any, Self
 from .errors import HighwaterError
 from .lab import POLL_INTERVAL, Lab
 from .processes import ProcessGroup
-from .results import Record
+from .results import Applied, Record
 
 StrPath = str | os.PathLike[str]
 Data = str | bytes | None
@@ -35,7 +35,7 @@ class Cluster(Lab):
     """
 
     bootstrap_servers: str
-    """The value for a client's `bootstrap.servers`."""
+    """The value for a client's `bootstrap.servers`. It follows the brokers that are added and removed."""
     data_dir: Path
     """Holds a folder for each node, with its data and its `output.log`."""
 
@@ -98,6 +98,13 @@ class Cluster(Lab):
         # The cluster writes through the same descriptor, so its position must not move.
         descriptor = self._errors.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace").strip()
+
+    def fault(self, text: str) -> Applied:
+        """Applies any fault, as `highwater fault` spells it."""
+        applied = super().fault(text)
+        if text.split()[0] in ("add", "remove"):
+            self.bootstrap_servers = self._call("cluster")["bootstrap_servers"]
+        return applied
 
     def spawn(self, *command: StrPath, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
         """Starts a program with `environment` and `env`. It and its children are killed when the cluster ends."""

@@ -28,7 +28,7 @@ pub(crate) use self::transactions::{coordinator_targets, copy_topic};
 pub(crate) use self::verdict::Outcome;
 pub use self::verdict::{Divergence, Finding, Verdict};
 use crate::client_relay::{CHECKER_CLIENT_ID, LAB_CLIENT_ID};
-use crate::{Cluster, Error};
+use crate::{Cluster, Error, Node};
 
 pub(crate) const MAX_RATE: u32 = 100_000;
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
@@ -64,8 +64,13 @@ impl Cluster {
     }
 
     pub(crate) fn admin(&self) -> Admin {
-        let builder = Admin::builder(self.bootstrap_servers()).client_id(LAB_CLIENT_ID);
-        builder.api_timeout(Duration::from_secs(20)).build().expect("the addresses and the timeout are valid")
+        admin_at(self.bootstrap_servers())
+    }
+
+    /// Returns a client that begins with a broker that reaches the active controller, if there is one. Any other would
+    /// keep a request for the controller waiting until it times out.
+    pub(crate) async fn controller_admin(&self) -> Admin {
+        admin_at(self.broker_with_controller().await.map_or_else(|| self.bootstrap_servers(), Node::address))
     }
 
     /// Creates a topic unless it exists, and returns its number of partitions once every broker has heard of it.
@@ -88,6 +93,11 @@ impl Cluster {
             sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+fn admin_at(servers: String) -> Admin {
+    let builder = Admin::builder(servers).client_id(LAB_CLIENT_ID);
+    builder.api_timeout(Duration::from_secs(20)).build().expect("the addresses and the timeout are valid")
 }
 
 impl<'a> CheckerBuilder<'a> {

@@ -115,7 +115,7 @@ impl Cluster {
             }
             Operation::UndoDrain(target) => {
                 let nodes = self.resolve(target).await?;
-                self.admin().cancel_moves(drain_of(nodes[0])?).await.map_err(unavailable)?;
+                self.controller_admin().await.cancel_moves(drain_of(nodes[0])?).await.map_err(unavailable)?;
                 Ok(applied(&nodes, format!("let {} have replicas again", Names(&nodes))))
             }
             Operation::Rebalance => {
@@ -133,7 +133,7 @@ impl Cluster {
         let joined = match role {
             Role::Broker => await_serving(node).await,
             Role::Controller => {
-                let added = self.admin().add_controller(id, &node.address(), None).await;
+                let added = self.controller_admin().await.add_controller(id, &node.address(), None).await;
                 unless(ErrorCode::DUPLICATE_VOTER, added)
             }
         };
@@ -149,7 +149,7 @@ impl Cluster {
     async fn remove_node(&self, node: &Node) -> Result<(), Error> {
         let id = node.id();
         self.shared.membership.ids().remove(id).map_err(Error::Invalid)?;
-        let admin = self.admin();
+        let admin = self.controller_admin().await;
         match node.role() {
             Role::Broker => {
                 let report = admin.describe_moves().await.map_err(unavailable)?;
@@ -179,7 +179,7 @@ impl Cluster {
         self.shared.client_relays.check_port(node.id()).await;
         // A broker that was cut off could not say that it stops, so it counts as running until its session ends.
         let deadline = Instant::now() + 2 * self.shared.detection_time;
-        let admin = self.admin();
+        let admin = self.controller_admin().await;
         loop {
             match unless(ErrorCode::BROKER_ID_NOT_REGISTERED, admin.unregister_broker(node.id()).await) {
                 Err(_) if Instant::now() < deadline => sleep(POLL_INTERVAL).await,
@@ -190,7 +190,7 @@ impl Cluster {
 
     /// Runs a drain or a rebalance to its end, and returns how many partitions it has moved.
     async fn make_moves(&self, goal: MoveGoal) -> Result<usize, Error> {
-        let admin = self.admin();
+        let admin = self.controller_admin().await;
         let mut obstacle = admin.start_moves(goal, None).await.map_err(unavailable)?.obstacle;
         let on_progress = |operation: &MoveOperation| obstacle.clone_from(&operation.obstacle);
         match timeout(WAIT_LIMIT, admin.await_moves(goal, on_progress)).await {

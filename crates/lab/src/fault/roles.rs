@@ -152,6 +152,12 @@ impl Cluster {
         self.first_answer(describe_quorum).await
     }
 
+    /// Returns a broker that reaches the active controller.
+    pub(crate) async fn broker_with_controller(&self) -> Option<&Node> {
+        let port = self.first_answer(|port| async move { describe_quorum(port).await.map(|_| port) }).await?;
+        self.answering().find(|broker| broker.port() == port)
+    }
+
     /// Returns the brokers that run and are not paused.
     pub(crate) fn answering(&self) -> impl Iterator<Item = &Node> {
         self.with_role(Role::Broker).filter(|node| node.should_answer())

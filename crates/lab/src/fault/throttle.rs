@@ -26,7 +26,7 @@ impl Cluster {
 
     pub(super) async fn apply_throttle(&self, client: &str, rate: u64) -> Result<Applied, Error> {
         let entity = QuotaEntity::client_id(client);
-        let all = with_controller(client, self.admin().list_quotas()).await?;
+        let all = with_controller(client, self.controller_admin().await.list_quotas()).await?;
         let own = all.iter().find(|quotas| quotas.entity == entity);
         let before = KINDS.map(|kind| own?.values.get(kind.name()).copied());
         self.set_byte_rates(client, [Some(rate as f64); 2]).await?;
@@ -63,7 +63,8 @@ impl Cluster {
 
     async fn set_byte_rates(&self, client: &str, rates: [Option<f64>; 2]) -> Result<(), Error> {
         let values = Vec::from_iter(KINDS.map(QuotaKind::name).into_iter().zip(rates));
-        with_controller(client, self.admin().alter_quotas(&QuotaEntity::client_id(client), &values)).await
+        with_controller(client, self.controller_admin().await.alter_quotas(&QuotaEntity::client_id(client), &values))
+            .await
     }
 }
 
