@@ -32,17 +32,21 @@ def cluster(tmp_path):
 
 
 def follow(cluster, title, block=0):
-    script = re.sub("/(data|config|backup)/", f"{cluster.root}/", RECIPES[title][block])
+    assert exit_code(cluster, title, block) == 0
+
+
+def exit_code(cluster, title, block=0):
+    script = re.sub("/(data|config|backup)/", f"{cluster.root}/", RECIPES[title][block]).replace("1h", "60s")
     script = re.sub(r"controller-(\S+):9093", r"${addresses[\1]}", script)
     addresses = " ".join(f"[{node_id}]={cluster.controller_address(node_id)}" for node_id in cluster.nodes)
-    words = ["bash", "-exc", f"{PRELUDE}addresses=({addresses})\n{script}"]
+    words = ["bash", "-xc", f"{PRELUDE}addresses=({addresses})\n{script}"]
     variables = os.environ | {"HIGHWATER": BINARY, "HIGHWATER_BOOTSTRAP_SERVER": cluster.bootstrap}
     with subprocess.Popen(words, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shell:
         for line in shell.stdout:
             action, node_id = line.split()
             getattr(cluster[int(node_id)], action)()
             print(file=shell.stdin, flush=True)
-    assert shell.returncode == 0
+    return shell.returncode
 
 
 def loaded(cluster):
@@ -90,6 +94,16 @@ def test_every_node_is_restarted(cluster):
         follow(cluster, "Restart or upgrade one node at a time")
         ledger.progress()
     assert not before & {node.process.pid for node in cluster.nodes.values()}
+
+
+def test_no_node_is_stopped_while_another_is_down_or_an_archive_is_missing(cluster):
+    topic = cluster.topic()
+    cluster[3].kill()
+    cluster.await_state(topic, lambda state: 3 not in state.isr, via=1)
+    for title, block in ("Restart or upgrade one node at a time", 0), ("Replace a disk", 0), ("Back up and restore", 1):
+        running = [cluster[node_id].process for node_id in (1, 2)]
+        assert exit_code(cluster, title, block) != 0
+        assert [process.poll() for process in running] == [None, None], title
 
 
 def test_a_backup_is_restored(cluster):

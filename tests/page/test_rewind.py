@@ -272,3 +272,12 @@ def test_an_unwritable_path_is_refused_before_the_run(tmp_path, command):
     ended = subprocess.run([BINARY, *command, "--record", path, *service], check=False, capture_output=True, text=True)
     assert ended.returncode != 0 and f"cannot write the recording {path}" in ended.stderr
     assert ended.stdout == "" and list(tmp_path.iterdir()) == []
+
+
+def test_a_file_that_is_no_web_page_is_not_overwritten(tmp_path):
+    scenario = tmp_path / "mine.scenario"
+    scenario.write_text("topic orders\n")
+    command = [BINARY, "scenario", "run", scenario, "--record", scenario]
+    ended = subprocess.run(command, check=False, capture_output=True, text=True)
+    assert ended.returncode != 0 and "must end in .html" in ended.stderr
+    assert scenario.read_text() == "topic orders\n"

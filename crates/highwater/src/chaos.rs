@@ -84,6 +84,11 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode, Error> {
     let mut signals = Signals::new()?;
     let from_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros().into();
     let seed = arguments.seed.unwrap_or_else(from_clock);
+    let has_entries = |directory: &&PathBuf| fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some());
+    if let Some(directory) = arguments.data_dir.as_ref().filter(has_entries) {
+        let directory = directory.display();
+        return Err(io::Error::other(format!("{directory} is not empty, and chaos wipes disks; choose another")).into());
+    }
     let recording = arguments.record.start()?;
     let ended = tokio::select! {
         ended = run_on_new_cluster(&arguments, seed, &recording) => Some(ended),
@@ -115,10 +120,6 @@ async fn run_on_new_cluster(arguments: &Arguments, seed: u64, recording: &Record
     let scratch =
         arguments.data_dir.is_none().then(|| tempfile::TempDir::with_prefix("highwater-chaos-")).transpose()?;
     let directory = scratch.as_ref().map(|it| it.path().to_owned()).or(arguments.data_dir.clone()).unwrap_or_default();
-    if fs::read_dir(&directory).is_ok_and(|mut entries| entries.next().is_some()) {
-        let directory = directory.display();
-        return Err(io::Error::other(format!("{directory} is not empty, and chaos wipes disks; choose another")).into());
-    }
     let cluster = builder.directory(&directory).start().await?;
     recording.watch(&cluster).await;
     recording.begin_chapter(

@@ -90,11 +90,15 @@ impl Membership {
         self.state.lock().ids.clone()
     }
 
-    /// Starts a node with no data, and returns its id. If one of this role has failed to join, it returns that one.
+    /// Starts a node with no data, and returns its id. If one of this role has failed to join, it takes that one.
     pub fn start_node(&self, role: Role, relays: Relays<'_>) -> Result<i32, Error> {
         let state = &mut *self.state.lock();
         if let Some(index) = state.unjoined.iter().position(|id| ids_of(role).contains(id)) {
-            return Ok(state.unjoined.remove(index));
+            let id = state.unjoined[index];
+            return match state.known[&id].0.spawn() {
+                Ok(()) | Err(Error::AlreadyRunning(_)) => Ok(state.unjoined.remove(index)),
+                Err(error) => Err(error),
+            };
         }
         let mut ids = state.ids.clone();
         let id = ids.add(role).map_err(Error::Invalid)?;

@@ -43,6 +43,10 @@ struct Sampler {
 impl Recording {
     /// Creates the file at once, so that a bad path fails before the run, and no earlier recording stays behind.
     pub fn create(path: &Path, records: Records) -> io::Result<Self> {
+        if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html")) {
+            let problem = "its name must end in .html, so that no other kind of file is overwritten";
+            return Err(unwritable(path, &io::Error::other(problem)));
+        }
         let file = File::create(path).map_err(|error| unwritable(path, &error))?;
         let recorder = Arc::new(Recorder::new(records));
         Ok(Self(Some(Arc::new(Active { path: path.to_owned(), file, records, recorder, watched: OnceLock::new() }))))

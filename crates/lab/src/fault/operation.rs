@@ -105,7 +105,14 @@ impl Cluster {
             }
             Operation::Remove(target) => {
                 let nodes = self.resolve(target).await?;
-                self.remove_node(nodes[0]).await?;
+                let id = nodes[0].id();
+                // A role may have passed to another node by now.
+                self.remove_node(nodes[0]).await.map_err(|error| match error {
+                    Error::Unavailable(why) if *target != Target::Node(id) => {
+                        Error::Unavailable(format!("{why}; repeat it as `remove {id}`"))
+                    }
+                    error => error,
+                })?;
                 Ok(applied(&nodes, format!("removed {}", Names(&nodes))))
             }
             Operation::Drain(target) => {

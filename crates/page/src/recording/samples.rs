@@ -13,6 +13,9 @@ pub(super) struct Samples {
     by_key: BTreeMap<String, Vec<Sample>>,
     #[serde(skip)]
     bytes: usize,
+    /// The milliseconds for which the last thinning kept one sample of each subject.
+    #[serde(skip)]
+    spacing: i64,
 }
 
 #[derive(Serialize)]
@@ -38,16 +41,24 @@ impl Samples {
         }
     }
 
-    /// Drops every second sample until the rest fit. Each subject keeps its first and its last, so a long run stays
-    /// covered from end to end, and its start more thinly.
+    /// Thins the samples evenly over time once they exceed the limit. Each subject keeps its first and its last.
     pub fn thin_to(&mut self, limit: usize) {
-        while self.bytes > limit && self.by_key.values().any(|samples| samples.len() > 2) {
+        if self.bytes <= limit {
+            return;
+        }
+        self.spacing = self.spacing.max(1);
+        loop {
             for samples in self.by_key.values_mut() {
-                let last = samples.len() - 1;
-                let numbered = std::mem::take(samples).into_iter().enumerate();
-                *samples = numbered.filter(|(place, _)| place % 2 == 0 || *place == last).map(|(_, it)| it).collect();
+                let (first, last) = (samples[0].time.0, samples.pop());
+                samples.dedup_by_key(|sample| (sample.time.0 - first) / self.spacing);
+                samples.extend(last);
             }
             self.bytes = self.by_key.values().flatten().map(|sample| sample.data.get().len()).sum();
+            // A quarter is left free, so that the next sample does not cause another pass.
+            if self.bytes <= limit / 4 * 3 || self.by_key.values().all(|samples| samples.len() <= 2) {
+                return;
+            }
+            self.spacing = self.spacing.saturating_mul(2);
         }
     }
 }
@@ -79,7 +90,7 @@ mod tests {
         }
         let busy = &samples.by_key["busy"];
         assert_eq!((busy[0].time.0, busy[busy.len() - 1].time.0), (10_000, 19_999));
-        assert!(busy.len() >= 100);
+        assert!(busy.windows(2).all(|pair| pair[1].time.0 - pair[0].time.0 <= 128), "no part of the run is left out");
         assert_eq!(samples.by_key["quiet"].len(), 1);
     }
 }
