@@ -119,9 +119,11 @@ impl Pass {
             Err(ConsumeError::OffsetOutOfRange { partition, offset, .. })
                 if client.context.plan.cleanup(&partition) == Cleanup::Retention =>
             {
-                let found = client.admin().list_offsets(std::slice::from_ref(&partition), OffsetSpec::Earliest).await;
-                let start = found[&partition].as_ref().map_or(offset, |&start| start.max(offset));
-                self.consumer.seek(&partition, start).expect("the partition is assigned");
+                let sought = self.consumer.seek_to(std::slice::from_ref(&partition), OffsetSpec::Earliest).await;
+                // A new leader's log may start before the old one's did.
+                if sought.is_err() || self.consumer.position(&partition) < Some(offset) {
+                    self.consumer.seek(&partition, offset).expect("the partition is assigned");
+                }
             }
             Err(error) => note_error(client, error).await,
         }
