@@ -11,8 +11,12 @@ use super::Checked;
 use super::world::{PARTITION, World};
 
 impl World {
-    /// Mostly drains the broker, and sometimes undoes an earlier drain.
+    /// Mostly drains the broker, and sometimes undoes an earlier drain. Before the topic exists, a drain could leave too
+    /// few brokers to create it.
     pub fn drain(&mut self, id: NodeId) {
+        if self.partition().is_none() {
+            return;
+        }
         let image = self.quorum.image().clone();
         let drained = self.plan.broker_ids().filter(|id| image.is_drained(*id)).collect::<Vec<_>>();
         match self.agenda.rng.choice(drained).filter(|_| self.agenda.chance(50)) {
