@@ -34,6 +34,10 @@ fn is_segment(path: &Path) -> bool {
 /// Returns a disk on which some folders have gone back to an older copy. A controller's whole directory never does,
 /// because the documentation forbids that.
 pub fn restore(disk: &Disk, older: Files, is_controller: bool, random: &mut Rng) -> Disk {
+    // A node rightly refuses a directory that has data and no identity, so a wiped disk gets nothing back.
+    if !<dyn Fs>::exists(disk, &Path::new(DATA_DIRECTORY).join("node.json")) {
+        return disk.after_kill();
+    }
     let store = Path::new(DATA_DIRECTORY).join("controller");
     let variant = random.bool();
     let goes_back = |path: &Path| match (is_controller, variant) {
