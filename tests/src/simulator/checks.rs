@@ -146,6 +146,13 @@ impl World {
         for broker in &mut self.brokers.0 {
             let registered = image.brokers.get(&broker.id).map_or(0, |it| it.incarnation.0.as_u128());
             broker.loss_known_to.take_if(|first| u128::from(*first) <= registered);
+            // A late request from before a wipe tells the controller of that loss again.
+            if let Some((old, new)) = before.brokers.get(&broker.id).zip(image.brokers.get(&broker.id))
+                && new.storage != old.storage
+                && registered < old.incarnation.0.as_u128()
+            {
+                self.ledger.lose(broker.id, Offset(0), broker.disk.log.log_end());
+            }
         }
         let Some(partition) = image.partition(PARTITION) else { return Ok(()) };
         let changes = entry.records.iter().flat_map(|record| match record {
@@ -229,6 +236,11 @@ impl World {
         let tells = |change: &Change| matches!(change, Change::Partition { election: Some(it), .. } if it == election);
         if !image.history.since(before.history.latest()).iter().any(|event| tells(&event.change)) {
             return Err(format!("the election of epoch {epoch} is not in the history"));
+        }
+        // A damaged log loses every comparison, so it counts against the promise like a disk that is lost.
+        let fault = |id| before.partition(PARTITION).and_then(|partition| partition.fault(id));
+        for &(id, end) in election.logs().iter().filter(|(id, _)| matches!(fault(*id), Some(Fault::Damaged { .. }))) {
+            self.ledger.lose(id, Offset(0), end);
         }
         if self.ledger.elect(epoch, kept, election)? {
             trace!(self, "LOSS, reported: the committed log is now {}", self.ledger.committed());

@@ -133,7 +133,8 @@ impl<'a> Review<'a> {
         let (silent, reached): (Vec<_>, Vec<_>) =
             self.live_replicas().partition(|&id| self.health.silence(condition, id) >= condition.limit());
         let silence = silent.iter().map(|&id| self.health.silence(condition, id)).min()?;
-        if reached.len() >= needed {
+        // If all links are cut at once, the successor's own report of that must have had time to arrive.
+        if reached.len() >= needed || silence < condition.suspect_after() + Duration::from_secs(1) {
             return None;
         }
         let settled = self.serving_replicas(|_, condition| condition.is_settled());
