@@ -221,6 +221,18 @@ pub(crate) async fn ended(node: &Node) -> Result<Option<Exit>, Error> {
     Ok(node.take_exit(true))
 }
 
+/// Waits until SIGSTOP has taken effect. On a busy machine, a node may answer requests for a while after it was sent.
+pub(crate) async fn paused(node: &Node) -> Result<(), Error> {
+    let deadline = Instant::now() + WAIT_LIMIT;
+    while node.is_pausing() {
+        if Instant::now() > deadline {
+            return Err(timed_out(node, "pause"));
+        }
+        sleep(EXIT_POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
 fn timed_out(node: &Node, action: &'static str) -> Error {
     Error::TimedOut { node: node.id(), action, waited: WAIT_LIMIT, log: node.log_file() }
 }

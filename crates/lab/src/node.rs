@@ -246,6 +246,16 @@ impl Node {
         Ok(())
     }
 
+    /// Returns whether it has been sent SIGSTOP, and some of its threads may still run.
+    pub(crate) fn is_pausing(&self) -> bool {
+        let mut process = self.process();
+        let Some(process) = process.as_mut().and_then(|it| (it.paused && it.is_alive()).then_some(it)) else {
+            return false;
+        };
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        matches!(waitid(WaitId::Pid(Pid::from_child(&process.child)), options), Ok(None))
+    }
+
     /// Changes the node's files while it has no process, and prevents a start meanwhile.
     pub(crate) fn with_files<T>(&self, change: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
         let mut process = self.process();

@@ -25,7 +25,7 @@ pub(crate) use self::operation::Operation;
 pub(crate) use self::parse::{Coordinated, Fault, Target, VERBS, Verb};
 pub use self::what_if::what_if_query;
 use crate::client_relay::{ArmedFault, RequestRule};
-use crate::cluster::{ended, stop};
+use crate::cluster::{ended, paused, stop};
 use crate::fault_history::FaultRecord;
 use crate::values::parse_partition;
 use crate::{Cluster, Error, Node, Role};
@@ -87,7 +87,7 @@ impl Cluster {
         self.apply_to_node(Verb::Restart, id).await
     }
 
-    /// Freezes a node with SIGSTOP. Its connections stay open, and go silent.
+    /// Freezes a node with SIGSTOP, and waits until that has taken effect. Its connections stay open, and go silent.
     pub async fn pause(&self, id: i32) -> Result<(), Error> {
         self.apply_to_node(Verb::Pause, id).await
     }
@@ -216,7 +216,13 @@ impl Cluster {
         let names = Names(&nodes);
         let message = match verb {
             Verb::Start => nodes.iter().try_for_each(|node| node.spawn()).map(|()| format!("started {names}"))?,
-            Verb::Pause => signal(Signal::STOP).map(|()| format!("paused {names}"))?,
+            Verb::Pause => {
+                signal(Signal::STOP)?;
+                for node in &nodes {
+                    paused(node).await?;
+                }
+                format!("paused {names}")
+            }
             Verb::Resume => signal(Signal::CONT).map(|()| format!("resumed {names}"))?,
             Verb::Kill => kill_together(&nodes).await.map(|()| format!("killed {names}"))?,
             Verb::Stop => stop_in_order(&nodes).await.map(|()| format!("stopped {names}"))?,
