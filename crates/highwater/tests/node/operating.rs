@@ -87,7 +87,8 @@ async fn a_cluster_that_cannot_start_says_why_and_a_dropped_one_leaves_nothing()
     assert!(!directory.exists() && get(&http, "/health/live").is_none());
 }
 
-#[tokio::test]
+// The test's own thread waits for the other, so a worker has to run the timers.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_paused_node_stays_paused_when_the_thread_that_started_it_ends() {
     let cluster = Cluster::builder().program(PROGRAM).brokers(1).controllers(1).start().await.unwrap();
     cluster.kill(1).await.unwrap();
