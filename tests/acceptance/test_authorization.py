@@ -799,4 +799,6 @@ def test_what_if_needs_describe_on_the_cluster_and_names_only_topics_that_the_ca
         assert what_if({"leader": {"topic": name, "index": 0}})["Err"]["kind"] == "denied"
     assert what_if({"group_coordinator": "any"})["Err"]["kind"] == "denied"
     create(home, rule(app.user, "Describe", GROUP, "any"))
-    assert what_if({"group_coordinator": "any"})["Ok"]["what_if"]["nodes"] == [home.id]
+    with app.connect() as connection:
+        coordinator = until(lambda: connection.coordinator("any"))
+    assert what_if({"group_coordinator": "any"})["Ok"]["what_if"]["nodes"] == [coordinator]

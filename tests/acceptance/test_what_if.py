@@ -82,8 +82,10 @@ def test_targets_name_the_nodes_that_the_lab_finds_and_mistakes_are_named(lab, s
         ("power-cut 4", {4}, "start 4"),
     ],
 )
-def test_other_faults_do_what_was_foretold(lab, fault, out, remedy):
-    lab.run("topic", "elect")
+def test_other_faults_do_what_was_foretold(lab, servers, fault, out, remedy):
+    # A broker that an earlier case has hit is refused until its heartbeats show that it is well.
+    elect = [BINARY, "topic", "elect", "-b", servers]
+    until(lambda: subprocess.run(elect, capture_output=True).returncode == 0, what="an election", pause=0.1)
     until(lambda: all(leader == index + 1 for (_, index), (leader, _) in lab.look().items()), what="preferred leaders")
     for (_, index), partition in lab.partitions.items():
         partition.leader, partition.isr = index + 1, set(partition.replicas)

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use highwater_metadata::query::what_if::{
     Hypothesis, LossRisk, NodeFault, PartitionForecast, Situation, Unknown, Writability,
 };
-use highwater_metadata::{Fault, MetadataImage, NodeId, PartitionId, PartitionRegistration};
+use highwater_metadata::{Fault, MetadataImage, NodeId, PartitionId, PartitionRegistration, Reason};
 
 use super::trial::Trial;
 use super::world::World;
@@ -34,6 +34,14 @@ impl Outcome {
             outcome.leaders.push(Some(rival));
             outcome.catching_up.append(&mut outcome.isr);
             outcome.depends_on.insert(Unknown::Logs);
+        }
+        // A leader that is cut off drops its followers one by one, and the one that it keeps longest is preferred.
+        if let Some(Reason::LeaderCutOff { connected, .. }) = election.map(|it| &it.cause.reason) {
+            for &rival in connected.iter().filter(|id| Some(**id) != after.leader && before.isr.contains(id)) {
+                outcome.leaders.push(Some(rival));
+                outcome.catching_up.append(&mut outcome.isr);
+                outcome.depends_on.insert(Unknown::Order);
+            }
         }
         outcome
     }

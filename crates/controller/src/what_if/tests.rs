@@ -133,8 +133,9 @@ fn a_cut_is_foretold_unless_it_hangs_on_an_election_of_the_controllers() {
     let healthy = cluster(&[1, 2, 3], &[], &[]);
     let text = |peers| ask(&healthy, Cut, &[1], peers).unwrap().partitions.remove(0).text;
     assert_eq!(text(&[101, 102, 103]), "broker 2 takes over from broker 1; in sync: 2, 3");
-    // The leader first drops both followers from the ISR, so its successor begins alone.
-    assert!(text(&[2, 3, 4]).starts_with("broker 2 takes over from broker 1; in sync: 2, and later 3;"));
+    let cut_from_followers = text(&[2, 3, 4]);
+    assert!(cut_from_followers.starts_with("broker 2 or 3 takes over from broker 1;"), "{cut_from_followers}");
+    assert!(cut_from_followers.ends_with("this depends on which node is quickest"), "{cut_from_followers}");
     assert!(ask(&healthy, Cut, &[1], &[101]).unwrap_err().contains("only some of the controllers"));
 }
 
