@@ -136,6 +136,10 @@ impl ProducerStateManager {
         self.0.get(&id)
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = ProducerId> {
         self.0.keys().copied()
     }

@@ -167,6 +167,7 @@ impl Log {
         let index_interval = self.settings.index_interval_bytes;
         self.active_mut().note_batch(batch, index_interval, now);
         self.epochs.note_batch(batch.epoch, batch.base);
+        self.durability.bytes_since_checkpoint += batch.size;
     }
 
     fn note_producer(&mut self, batch: &BatchInfo, now: Timestamp) {

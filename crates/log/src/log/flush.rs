@@ -1,7 +1,7 @@
 //! Flushes a log without holding its lock.
 //!
-//! A plain flush syncs only the active segment. A flush with a checkpoint also commits changes to the list of segments.
-//! That is the only place where retention and compaction remove or rename files.
+//! A plain flush syncs what has been appended. A flush with a checkpoint also moves the recovery point, and commits every
+//! other change. That is the only place where retention and compaction remove or rename files.
 
 use std::io;
 use std::path::Path;
@@ -25,6 +25,10 @@ use crate::segment::Segment;
 /// After this many bytes, or this much time, a flush also writes a checkpoint. This bounds the work of recovery.
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+/// A checkpoint lists every producer. With more than a few, appends pay for one only when this many bytes have been
+/// written for each, which keeps its share of their cost the same however many producers there are.
+const BYTES_PER_PRODUCER: u64 = 8 << 10;
+const FEW_PRODUCERS: usize = 100;
 /// With fewer logs than this, each is flushed by itself. That avoids `syncfs`, which also waits for other programs'
 /// writes.
 const MANY_LOGS: usize = 32;
@@ -38,6 +42,10 @@ pub struct FlushJob {
     generation: u64,
     end: Offset,
     active: Arc<SegmentFile>,
+    /// The segments to flush together with their indexes. Only a flush with a checkpoint has the active one among them.
+    unsaved: Vec<Segment>,
+    /// Whether a segment that holds records may lack a durable name.
+    has_new_files: bool,
     /// The number of writes of the epoch file, if some have yet to be flushed.
     epoch_file_writes: Option<u64>,
     save: Option<Box<CheckpointWrite>>,
@@ -66,6 +74,8 @@ pub(super) struct Durability {
     flushed_epoch_file_writes: u64,
     flush_lock: Arc<Mutex<FlushState>>,
     last_job_id: u64,
+    /// The size of the batches that have been written since the last checkpoint was begun.
+    pub bytes_since_checkpoint: u64,
     /// Counts the changes that only a checkpoint makes durable.
     pub changes: u64,
     saved_changes: u64,
@@ -91,7 +101,6 @@ struct CheckpointWrite {
     changes: u64,
     /// This is set if the directory or its topic file may not be durable yet.
     identity: Option<TopicFile>,
-    unsaved: Vec<Segment>,
     expired: Vec<Segment>,
     replaced: Vec<Segment>,
 }
@@ -112,7 +121,7 @@ impl Log {
         self.settings.flush_messages.is_some_and(|limit| (self.end() - self.flushed()) as u64 >= limit.max(1))
     }
 
-    /// Returns the size of the batches that no checkpoint covers. A flush has at most this much to write.
+    /// Returns how many bytes of batches a flush has to write at most.
     pub fn unsaved_bytes(&self) -> u64 {
         let unsaved = |segment: &Segment| segment.summary.size.saturating_sub(segment.saved_size.unwrap_or(0));
         self.segments.iter().map(unsaved).sum()
@@ -120,25 +129,23 @@ impl Log {
 
     /// Returns whether the segments or the log start offset have changed, so that a background flush should run.
     pub fn flush_wanted(&self) -> bool {
-        self.durability.changes > self.durability.saved_changes && self.durability.is_open()
+        let has_rolled = matches!(&self.segments[..], [.., sealed, _] if !sealed.is_saved());
+        (has_rolled || self.durability.has_unsaved_changes()) && self.durability.is_open()
     }
 
     /// Returns a job that makes the whole log durable, or `None` if it already is.
     pub fn begin_flush(&mut self) -> Option<FlushJob> {
-        let wanted = self.flush_wanted();
-        if !wanted && (self.flushed() == self.end() || !self.durability.is_open()) {
+        if !self.flush_wanted() && (self.flushed() == self.end() || !self.durability.is_open()) {
             return None;
         }
-        let active = self.active();
-        let due = active.saved_size.is_none_or(|saved| active.summary.size - saved >= CHECKPOINT_BYTES)
-            || self.durability.saved_at.is_none_or(|at| at.elapsed() >= CHECKPOINT_INTERVAL);
-        Some(self.flush_job(wanted || due))
+        Some(self.flush_job(self.is_checkpoint_due()))
     }
 
     /// Like [`begin_flush`](Self::begin_flush), but always writes a checkpoint, so that the next start has nothing to
     /// recover.
     pub fn begin_checkpoint(&mut self) -> Option<FlushJob> {
-        let behind = self.flush_wanted() || (self.active().summary.size > 0 && !self.active().is_saved());
+        let is_blank = self.segments.len() == 1 && self.active().summary.size == 0;
+        let behind = self.flush_wanted() || !(is_blank || self.active().is_saved());
         (behind && self.durability.is_open()).then(|| self.flush_job(true))
     }
 
@@ -148,16 +155,13 @@ impl Log {
         durability.flushed = durability.flushed.max(job.end);
         durability.flushed_epoch_file_writes =
             durability.flushed_epoch_file_writes.max(job.epoch_file_writes.unwrap_or(0));
-        let Some(save) = job.save.filter(|save| save.changes >= durability.saved_changes) else { return };
-        durability.saved_changes = save.changes;
-        if save.identity.is_some() || durability.saved_at.is_some() {
-            durability.saved_at = Some(Instant::now());
+        if let Some(save) = job.save {
+            if save.changes < durability.saved_changes {
+                return;
+            }
+            durability.note_checkpoint_written(&save);
         }
-        durability.start = save.checkpoint.start;
-        durability.checkpoint_stale = false;
-        durability.expired.retain(|segment| !segment.log.is_retired());
-        durability.replaced.retain(|segment| !segment.log.is_retired());
-        for saved in &save.unsaved {
+        for saved in &job.unsaved {
             let index = self.segment_at(saved.summary.base);
             let segment = &mut self.segments[index];
             if segment.is(saved) {
@@ -180,9 +184,34 @@ impl Log {
         Ok(())
     }
 
+    /// Returns how many bytes of appends it takes to justify writing down the state of all producers.
+    pub(super) fn bytes_to_save_producers(&self) -> u64 {
+        let producers = self.producers.len();
+        if producers <= FEW_PRODUCERS { 0 } else { producers as u64 * BYTES_PER_PRODUCER }
+    }
+
+    fn is_checkpoint_due(&self) -> bool {
+        let active = self.active();
+        let has_grown = active.saved_size.is_none_or(|saved| active.summary.size - saved >= CHECKPOINT_BYTES);
+        self.durability.has_unsaved_changes()
+            || self.durability.saved_at.is_none_or(|at| at.elapsed() >= CHECKPOINT_INTERVAL)
+            || (has_grown && self.durability.bytes_since_checkpoint >= self.bytes_to_save_producers())
+    }
+
     fn flush_job(&mut self, with_checkpoint: bool) -> FlushJob {
         self.durability.last_job_id += 1;
+        let unsaved: Vec<_> = if with_checkpoint {
+            self.segments.iter().filter(|segment| !segment.is_saved()).cloned().collect()
+        } else {
+            let sealed = &self.segments[..self.segments.len() - 1];
+            let first = sealed.iter().rposition(Segment::is_saved).map_or(0, |saved| saved + 1);
+            sealed[first..].to_vec()
+        };
+        let active = self.active();
+        let is_active_new = active.saved_size.is_none() && self.flushed() <= active.summary.base;
+        let has_new_files = is_active_new || unsaved.iter().any(|segment| segment.saved_size.is_none());
         let save = with_checkpoint.then(|| {
+            self.durability.bytes_since_checkpoint = 0;
             let checkpoint = Checkpoint {
                 topic_id: self.id.topic,
                 start: self.start,
@@ -197,7 +226,6 @@ impl Log {
                 checkpoint,
                 changes: self.durability.changes,
                 identity: self.durability.saved_at.is_none().then(|| self.identity.clone()),
-                unsaved: self.segments.iter().filter(|segment| !segment.is_saved()).cloned().collect(),
                 expired: self.durability.expired.clone(),
                 replaced: self.durability.replaced.clone(),
             })
@@ -209,6 +237,8 @@ impl Log {
             generation: self.generation,
             end: self.end(),
             active: self.active().log.clone(),
+            unsaved,
+            has_new_files,
             epoch_file_writes: Some(self.durability.epoch_file_writes)
                 .filter(|&writes| writes > self.durability.flushed_epoch_file_writes),
             save,
@@ -233,21 +263,26 @@ impl FlushJob {
                 file => flush_lock.sync(&*file.context("open", &path)?, || path.clone())?,
             }
         }
-        let Some(save) = &mut self.save else {
-            flush_lock.sync(&*self.active.file()?, || self.active.path())?;
+        let Some(save) = self.save.take() else {
+            self.write_indexes()?;
+            // This may create the file, so it comes before the names are synced.
+            let active = self.active.file()?;
+            self.sync_unsaved(&mut flush_lock)?;
+            flush_lock.sync(&*active, || self.active.path())?;
             return Ok(Flushed(Some(self)));
         };
         flush_lock.job_id = self.job_id;
-        let saved = save.write(&self.folder, &mut flush_lock);
+        let saved = self.write_checkpoint(&save, &mut flush_lock);
         if saved.as_ref().is_err_and(LogError::is_full) && save.replaced.is_empty() && !save.expired.is_empty() {
             // Retention must be able to free a full disk, so the segments go before the checkpoint. After a crash at
             // this point, they show as damage below the leader's log start offset.
             remove(&save.expired)?;
-            save.write(&self.folder, &mut flush_lock)?;
+            self.write_checkpoint(&save, &mut flush_lock)?;
         } else {
             saved?;
         }
-        save.apply_to_directory()?;
+        self.apply_to_directory(&save)?;
+        self.save = Some(save);
         Ok(Flushed(Some(self)))
     }
 
@@ -260,20 +295,63 @@ impl FlushJob {
         let flush_locks: Vec<_> = jobs.iter().map(|job| job.flush_lock.clone()).collect();
         let mut prepared = Vec::new();
         let mut locks = Vec::new();
-        for (job, flush_lock) in jobs.into_iter().zip(&flush_locks) {
+        for (mut job, flush_lock) in jobs.into_iter().zip(&flush_locks) {
             let mut flush_lock = flush_lock.lock();
-            if let Some(mut save) = if flush_lock.should_run(&job)? { job.save } else { None } {
+            if let Some(save) = if flush_lock.should_run(&job)? { job.save.take() } else { None } {
                 flush_lock.job_id = job.job_id;
-                save.prepare(&job.folder, false)?;
+                job.write_indexes()?;
+                save.write_temp_files(&job.folder, false)?;
                 save.save_identity(&job.folder)?;
-                prepared.push((job.folder, save));
+                prepared.push((job, save));
                 locks.push(flush_lock);
             }
         }
         directory.sync_file_system().context("flush", root)?;
-        prepared.iter().try_for_each(|(folder, _)| commit_checkpoint(folder))?;
+        prepared.iter().try_for_each(|(job, _)| commit_checkpoint(&job.folder))?;
         directory.sync_file_system().context("flush", root)?;
-        prepared.iter().try_for_each(|(_, save)| save.apply_to_directory())
+        prepared.iter().try_for_each(|(job, save)| job.apply_to_directory(save))
+    }
+
+    fn write_checkpoint(&mut self, save: &CheckpointWrite, flush_lock: &mut FlushState) -> Result<(), LogError> {
+        self.write_indexes()?;
+        let folder = &self.folder;
+        save.write_temp_files(folder, true)?;
+        self.sync_unsaved(flush_lock)?;
+        if let Some(file) = save.save_identity(folder)? {
+            flush_lock.sync(&*file, || folder.path.join(TOPIC_FILE))?;
+            folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
+        }
+        commit_checkpoint(folder)?;
+        folder.sync()
+    }
+
+    fn write_indexes(&mut self) -> Result<(), LogError> {
+        for segment in &mut self.unsaved {
+            segment.log.create()?;
+            segment.write_indexes()?;
+        }
+        Ok(())
+    }
+
+    /// Syncs the files of the unsaved segments, and then the names of all new files.
+    fn sync_unsaved(&self, flush_lock: &mut FlushState) -> Result<(), LogError> {
+        for file in self.unsaved.iter().flat_map(Segment::needed_files) {
+            flush_lock.sync(&*file.file()?, || file.path())?;
+        }
+        if self.has_new_files { self.folder.sync() } else { Ok(()) }
+    }
+
+    /// Removes and renames segment files to match the checkpoint. Recovery does the same after a crash.
+    fn apply_to_directory(&self, save: &CheckpointWrite) -> Result<(), LogError> {
+        remove(&save.expired)?;
+        remove(&save.replaced)?;
+        let mut staged = self.unsaved.iter().filter(|segment| segment.stage.is_some()).peekable();
+        if staged.peek().is_none() {
+            return Ok(());
+        }
+        staged.flat_map(Segment::files).try_for_each(|file| file.promote())?;
+        // The renames must be durable, because the next checkpoint no longer lists the staged names.
+        self.folder.sync()
     }
 }
 
@@ -286,6 +364,10 @@ impl Durability {
         self.changes += 1;
     }
 
+    pub fn has_unsaved_changes(&self) -> bool {
+        self.changes > self.saved_changes
+    }
+
     /// Makes the next flush rewrite the topic file and the checkpoint.
     pub fn note_small_files_wrong(&mut self) {
         self.saved_at = None;
@@ -294,6 +376,17 @@ impl Durability {
 
     pub fn note_checkpoint_read(&mut self) {
         self.saved_at = Some(Instant::now());
+    }
+
+    fn note_checkpoint_written(&mut self, save: &CheckpointWrite) {
+        self.saved_changes = save.changes;
+        if save.identity.is_some() || self.saved_at.is_some() {
+            self.saved_at = Some(Instant::now());
+        }
+        self.start = save.checkpoint.start;
+        self.checkpoint_stale = false;
+        self.expired.retain(|segment| !segment.log.is_retired());
+        self.replaced.retain(|segment| !segment.log.is_retired());
     }
 
     pub fn is_open(&self) -> bool {
@@ -350,49 +443,17 @@ impl FlushState {
 }
 
 impl CheckpointWrite {
-    fn write(&mut self, folder: &PartitionDir, flush_lock: &mut FlushState) -> Result<(), LogError> {
-        self.prepare(folder, true)?;
-        for file in self.unsaved.iter().flat_map(Segment::needed_files) {
-            flush_lock.sync(&*file.file()?, || file.path())?;
-        }
-        if let Some(file) = self.save_identity(folder)? {
-            flush_lock.sync(&*file, || folder.path.join(TOPIC_FILE))?;
-            folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
-        }
-        // The new files that the checkpoint lists must survive a crash.
-        if self.unsaved.iter().any(|segment| segment.saved_size.is_none()) {
-            folder.sync()?;
-        }
-        commit_checkpoint(folder)?;
-        folder.sync()
-    }
-
     fn save_identity(&self, folder: &PartitionDir) -> Result<Option<Arc<dyn File>>, LogError> {
         let save = |identity: &TopicFile| folder.cache.retry_on_emfile(|| identity.save(folder.fs(), &folder.path));
         self.identity.as_ref().map(save).transpose().context("write the topic id of", &folder.path)
     }
 
-    /// Writes the indexes and the temporary checkpoint files. With `flush`, it syncs the latter.
-    fn prepare(&mut self, folder: &PartitionDir, flush: bool) -> Result<(), LogError> {
-        for segment in &mut self.unsaved {
-            segment.log.create()?;
-            segment.write_indexes()?;
-        }
+    /// Writes the temporary checkpoint files. With `flush`, it syncs them.
+    fn write_temp_files(&self, folder: &PartitionDir, flush: bool) -> Result<(), LogError> {
         folder
             .cache
             .retry_on_emfile(|| self.checkpoint.write_temp_files(folder.fs(), &folder.path, flush))
             .context("write a checkpoint in", &folder.path)
-    }
-
-    /// Removes and renames segment files to match the checkpoint. Recovery does the same after a crash.
-    fn apply_to_directory(&self) -> Result<(), LogError> {
-        remove(&self.expired)?;
-        remove(&self.replaced)?;
-        let mut staged = self.unsaved.iter().filter(|segment| segment.stage.is_some()).peekable();
-        let Some(folder) = staged.peek().map(|segment| segment.log.folder()) else { return Ok(()) };
-        staged.flat_map(Segment::files).try_for_each(|file| file.promote())?;
-        // The renames must be durable, because the next checkpoint no longer lists the staged names.
-        folder.sync()
     }
 }
 

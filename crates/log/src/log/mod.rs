@@ -267,7 +267,6 @@ impl Log {
             sealed.saved_size = None;
             self.segments.push(Segment::planned(&self.folder, self.end(), None));
             self.recent.clear();
-            self.durability.note_change();
         }
     }
 }

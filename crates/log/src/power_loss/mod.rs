@@ -46,18 +46,18 @@ fn is_original(folder: &Path, name: &str) -> io::Result<bool> {
 
 fn cut_log(data_directory: &Path, folder: &Path) -> io::Result<u64> {
     let checkpoint = Checkpoint::read(FS, folder)?;
-    // The first flush after a roll writes a checkpoint, so no segment after the checkpoint's last has been flushed.
+    // A log's first flush writes a checkpoint.
     let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last()).map(|saved| saved.summary);
     let mut dropped = 0;
     for entry in FS.read_dir(folder)? {
         let Some(name) = entry.name.to_str().and_then(SegmentFileName::parse) else { continue };
         let path = folder.join(&entry.name);
         let holds_records = name.kind == FileKind::Log && name.stage.is_none();
+        let synced = marks::synced_length(FS, data_directory, &path)?;
         match last {
-            Some(last) if name.base == last.base && holds_records => {
-                dropped += cut_segment(&path, last.size, marks::synced_length(FS, data_directory, &path)?)?;
-            }
+            Some(last) if name.base == last.base && holds_records => dropped += cut_segment(&path, last.size, synced)?,
             Some(last) if name.base <= last.base => {}
+            Some(_) if synced > 0 => dropped += cut_segment(&path, 0, synced)?,
             _ => {
                 dropped += if holds_records { FS.metadata(&path)?.len } else { 0 };
                 FS.remove_file(&path)?;

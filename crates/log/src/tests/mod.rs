@@ -4,6 +4,7 @@ mod appends;
 mod cleanup;
 mod damage;
 mod directories;
+mod many_producers;
 mod model;
 mod power_loss;
 mod recovery;

@@ -3,6 +3,7 @@
 //! `HIGHWATER_LOG_SEEDS=FROM..TO` runs other seeds.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -85,7 +86,7 @@ impl World {
             min_cleanable_dirty_ratio: 0.0,
             ..TopicSettings::default()
         };
-        Self {
+        let mut world = Self {
             random,
             replica: Replica::new(settings),
             stored: Vec::new(),
@@ -96,7 +97,12 @@ impl World {
             epoch: 0,
             now: 1000,
             flush: None,
+        };
+        if seed % 4 == 1 {
+            // With this many producers, a full segment is flushed without a checkpoint.
+            (3..110).for_each(|id| world.append_from(id..id + 1, 1));
         }
+        world
     }
 
     fn end(&self) -> i64 {
@@ -139,11 +145,16 @@ impl World {
     }
 
     fn append(&mut self) {
+        let count = self.random.usize(1..4);
+        self.append_from(-1..3, count);
+    }
+
+    fn append_from(&mut self, producers: Range<i64>, count: usize) {
         let mut batches = Vec::new();
         let first = self.stored.len();
-        for _ in 0..self.random.usize(1..4) {
+        for _ in 0..count {
             let base = self.end();
-            let id = self.random.i64(-1..3);
+            let id = self.random.i64(producers.clone());
             let previous = self.stored.iter().rfind(|stored| stored.producer.id == id);
             let base_sequence = previous.map_or(0, |last| last.producer.base_sequence + last.records.len() as i32);
             let producer = if id < 0 { Producer::NONE } else { Producer { id, epoch: 0, base_sequence } };
