@@ -1,6 +1,7 @@
 //! The set of seams that one node runs on.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use highwater_metadata::Timestamp;
@@ -14,6 +15,7 @@ use crate::{LogLevels, LogRateLimiters};
 /// The machine of one node. [`os::host`](crate::os::host) returns the real one.
 pub struct Host {
     pub fs: Arc<dyn Fs>,
+    pub page_cache: Arc<dyn PageCache>,
     pub net: Arc<dyn Net>,
     pub threads: Arc<dyn Threads>,
     pub time: Arc<dyn WallClock>,
@@ -22,6 +24,16 @@ pub struct Host {
     pub log_limits: LogRateLimiters,
     pub log_levels: LogLevels,
 }
+
+/// Tells a later process whether the writes that an earlier one did not sync are still there.
+pub trait PageCache: Send + Sync {
+    /// Returns a name for the file as the kernel holds it, if there is a way to tell. The name changes when the machine
+    /// restarts, the file system is mounted again, or another file takes the path. This blocks.
+    fn identify(&self, path: &Path) -> Option<String>;
+}
+
+/// A page cache that vouches for nothing.
+pub struct UnknownPageCache;
 
 pub trait WallClock: Send + Sync {
     fn now(&self) -> Timestamp;
@@ -38,6 +50,12 @@ pub trait Random: Send + Sync {
 impl Host {
     pub fn wall_clock(&self) -> Timestamp {
         self.time.now()
+    }
+}
+
+impl PageCache for UnknownPageCache {
+    fn identify(&self, _: &Path) -> Option<String> {
+        None
     }
 }
 

@@ -25,6 +25,6 @@ pub mod versioned;
 
 pub use clock::PauseAwareClock;
 pub use env::{BlockingPool, Env};
-pub use host::{Host, Random, WallClock};
+pub use host::{Host, PageCache, Random, UnknownPageCache, WallClock};
 pub use log_levels::{LogLevels, TargetLevels};
 pub use log_rate_limiter::{LogRateLimiter, LogRateLimiters, SuppressedCount};

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use highwater_env::fs::Fs;
+use highwater_env::fs::{Fs, OpenOptions};
 use highwater_env::versioned::{encode_versioned, read_versioned};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,13 @@ struct Checked {
 pub(crate) fn encode(state: &impl Serialize) -> io::Result<Vec<u8>> {
     let state = serde_json::value::to_raw_value(state)?;
     encode_versioned(VERSION, &Checked { crc32c: crc32c::crc32c(state.get().as_bytes()), state })
+}
+
+/// Writes what [`encode`] has made in place, because replacing a file could block on the disk. The file never shrinks.
+pub(crate) fn overwrite(fs: &dyn Fs, path: &Path, mut bytes: Vec<u8>) -> io::Result<()> {
+    let file = fs.open(path, OpenOptions::CREATE)?;
+    bytes.resize(bytes.len().max(file.metadata()?.len as usize), b' ');
+    file.write_all_at(&bytes, 0)
 }
 
 /// Reads the file, or returns `None` if it does not exist. Damage is reported as

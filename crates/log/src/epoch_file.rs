@@ -5,7 +5,7 @@
 use std::io;
 use std::path::Path;
 
-use highwater_env::fs::{Fs, OpenOptions};
+use highwater_env::fs::Fs;
 use highwater_metadata::{Offset, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +30,6 @@ impl EpochFile {
 
     /// Overwrites the file in place. An append waits for this call, and a rename could block on the disk.
     pub fn write(&self, fs: &dyn Fs, directory: &Path) -> io::Result<()> {
-        let file = fs.open(&directory.join(EPOCH_FILE), OpenOptions::CREATE)?;
-        let mut bytes = checked_file::encode(self)?;
-        bytes.resize(bytes.len().max(file.metadata()?.len as usize), b' ');
-        file.write_all_at(&bytes, 0)
+        checked_file::overwrite(fs, &directory.join(EPOCH_FILE), checked_file::encode(self)?)
     }
 }

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use crate::error::{Context, LogError, is_out_of_descriptors};
 use crate::scrub_queue::ScrubQueue;
+use crate::warm_checkpoint::WarmCheckpointFile;
 
 /// Limits the number of open files, with second-chance eviction. Only opening a file takes the cache's lock. Using an
 /// open file just sets a flag, which saves the file from the next eviction.
@@ -32,6 +33,7 @@ pub(crate) struct PartitionDir {
     pub cache: Arc<FileCache>,
     pub partition: PartitionId,
     pub scrub_queue: Arc<ScrubQueue>,
+    pub warm_checkpoint: WarmCheckpointFile,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,6 +209,17 @@ impl PartitionDir {
 
     pub fn sync(&self) -> Result<(), LogError> {
         self.cache.sync_directory(&self.path)
+    }
+
+    pub fn remove_warm_checkpoint(&self) -> Result<(), LogError> {
+        self.warm_checkpoint.remove(self.fs(), &self.path).context("remove the warm checkpoint of", &self.path)
+    }
+
+    /// Makes the next recovery read all that is not flushed, because the kernel may have dropped some of it.
+    pub fn distrust_page_cache(&self) {
+        self.warm_checkpoint.close();
+        // A disk that refuses even this has to be mounted again, which voids the file too.
+        let _ = self.remove_warm_checkpoint();
     }
 
     pub fn name(&self) -> String {

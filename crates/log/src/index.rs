@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::LogError;
 use crate::files::{FileLease, SegmentFile};
 
@@ -41,6 +43,13 @@ pub(crate) struct Index<E> {
     entry: PhantomData<E>,
 }
 
+/// An index as a warm checkpoint describes it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedIndex {
+    written: usize,
+    pending: Vec<u8>,
+}
+
 /// Finds offset entries by their position, for a reader that mostly moves forward.
 #[derive(Clone, Debug)]
 pub(crate) struct IndexReader {
@@ -61,6 +70,14 @@ const PAGE_ENTRIES: usize = 256;
 impl<E: Entry> Index<E> {
     pub fn new(file: Arc<SegmentFile>, written: usize) -> Self {
         Self { file, written, pending: Vec::new(), entry: PhantomData }
+    }
+
+    pub fn restore(file: Arc<SegmentFile>, SavedIndex { written, pending }: SavedIndex) -> Self {
+        Self { file, written, pending, entry: PhantomData }
+    }
+
+    pub fn save(&self) -> SavedIndex {
+        SavedIndex { written: self.written, pending: self.pending.clone() }
     }
 
     pub fn len(&self) -> usize {
@@ -163,6 +180,13 @@ impl<E: Entry> Index<E> {
             middle = low.midpoint(high);
         }
         Ok(found)
+    }
+}
+
+impl SavedIndex {
+    /// Returns how long the file is at least.
+    pub fn file_bytes<E: Entry>(&self) -> u64 {
+        (self.written * E::BYTES) as u64
     }
 }
 

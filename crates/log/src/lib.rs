@@ -37,6 +37,7 @@ mod set_aside;
 mod tests;
 mod transactions;
 mod verifier;
+mod warm_checkpoint;
 
 pub use abort_index::AbortedTransaction;
 pub use error::{FollowerAppendError, LogError, ReadError, SequenceError};

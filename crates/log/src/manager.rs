@@ -22,6 +22,7 @@ use crate::files::{FileCache, FileKind, PartitionDir, SegmentFile, SegmentFileNa
 use crate::identity::{TOPIC_FILE, TopicFile};
 use crate::scrub_queue::ScrubQueue;
 use crate::set_aside::{SegmentRange, SetAside};
+use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
 use crate::{FlushJob, Log, LogError, TruncatedTail};
 
 /// The manager of the logs in one data directory. Clones share the same state.
@@ -307,7 +308,13 @@ impl LogManager {
 
     fn folder(&self, path: PathBuf, partition: PartitionId) -> Arc<PartitionDir> {
         let Shared { cache, scrub_queue, .. } = &*self.0;
-        Arc::new(PartitionDir { path, cache: cache.clone(), partition, scrub_queue: scrub_queue.clone() })
+        Arc::new(PartitionDir {
+            path,
+            cache: cache.clone(),
+            partition,
+            scrub_queue: scrub_queue.clone(),
+            warm_checkpoint: Default::default(),
+        })
     }
 
     /// Renames a directory for later removal. This frees the name at once, and a crash cannot leave half a log under
@@ -331,6 +338,6 @@ pub(crate) fn parse_directory_name(name: &str) -> Option<(&str, i32)> {
 fn is_log_file(name: &str) -> bool {
     let small = name.strip_suffix(".tmp").unwrap_or(name);
     SegmentFileName::parse(name).is_some()
-        || [TOPIC_FILE, EPOCH_FILE].contains(&small)
+        || [TOPIC_FILE, EPOCH_FILE, WARM_CHECKPOINT_FILE].contains(&small)
         || CHECKPOINT_FILES.contains(&small)
 }

@@ -167,6 +167,7 @@ impl Cluster {
         self.network.power_on(ip(id));
         let host = Arc::new(Host {
             fs: Arc::new(machine.disk.clone()),
+            page_cache: Arc::new(highwater_env::UnknownPageCache),
             net: self.network.process_interface(ip(id), halt.clone()),
             threads: Arc::new(InlineThreads { random: random.clone(), disk_speed: machine.disk_speed.clone() }),
             time: machine.clock.clone(),

@@ -3,6 +3,7 @@
 mod data_runtime;
 mod fs;
 mod net;
+mod page_cache;
 mod threads;
 #[cfg(target_os = "linux")]
 mod zero_copy;
@@ -40,6 +41,7 @@ fn host_on(threads: OsThreads, wrap: impl FnOnce(Arc<dyn Fs>) -> Arc<dyn Fs>) ->
     let os = Arc::new(Os);
     Arc::new(Host {
         fs: wrap(os.clone()),
+        page_cache: os.clone(),
         net: os.clone(),
         threads: Arc::new(threads),
         time: os.clone(),

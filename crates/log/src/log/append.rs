@@ -168,6 +168,7 @@ impl Log {
         self.active_mut().note_batch(batch, index_interval, now);
         self.epochs.note_batch(batch.epoch, batch.base);
         self.durability.bytes_since_checkpoint += batch.size;
+        self.durability.bytes_since_warm_checkpoint += batch.size;
     }
 
     fn note_producer(&mut self, batch: &BatchInfo, now: Timestamp) {

@@ -4,7 +4,7 @@
 //! other change. That is the only place where retention and compaction remove or rename files.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -76,6 +76,9 @@ pub(super) struct Durability {
     last_job_id: u64,
     /// The size of the batches that have been written since the last checkpoint was begun.
     pub bytes_since_checkpoint: u64,
+    pub bytes_since_warm_checkpoint: u64,
+    /// The base offset of the checkpoint's last segment.
+    pub last_checkpointed_base: Offset,
     /// Counts the changes that only a checkpoint makes durable.
     pub changes: u64,
     saved_changes: u64,
@@ -260,7 +263,7 @@ impl FlushJob {
             match self.folder.cache.retry_on_emfile(|| self.folder.fs().open(&path, OpenOptions::READ)) {
                 // Recovery works without an epoch file. Only an outdated one would mislead it.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => flush_lock.sync(&*file.context("open", &path)?, || path.clone())?,
+                file => flush_lock.sync(&self.folder, &*file.context("open", &path)?, || path.clone())?,
             }
         }
         let Some(save) = self.save.take() else {
@@ -268,7 +271,7 @@ impl FlushJob {
             // This may create the file, so it comes before the names are synced.
             let active = self.active.file()?;
             self.sync_unsaved(&mut flush_lock)?;
-            flush_lock.sync(&*active, || self.active.path())?;
+            flush_lock.sync(&self.folder, &*active, || self.active.path())?;
             return Ok(Flushed(Some(self)));
         };
         flush_lock.job_id = self.job_id;
@@ -306,7 +309,8 @@ impl FlushJob {
                 locks.push(flush_lock);
             }
         }
-        directory.sync_file_system().context("flush", root)?;
+        let distrust_all = |_: &io::Error| prepared.iter().for_each(|(job, _)| job.folder.distrust_page_cache());
+        directory.sync_file_system().inspect_err(distrust_all).context("flush", root)?;
         prepared.iter().try_for_each(|(job, _)| commit_checkpoint(&job.folder))?;
         directory.sync_file_system().context("flush", root)?;
         prepared.iter().try_for_each(|(job, save)| job.apply_to_directory(save))
@@ -318,7 +322,7 @@ impl FlushJob {
         save.write_temp_files(folder, true)?;
         self.sync_unsaved(flush_lock)?;
         if let Some(file) = save.save_identity(folder)? {
-            flush_lock.sync(&*file, || folder.path.join(TOPIC_FILE))?;
+            flush_lock.sync(folder, &*file, || folder.path.join(TOPIC_FILE))?;
             folder.path.parent().map_or(Ok(()), |parent| folder.cache.sync_directory(parent))?;
         }
         commit_checkpoint(folder)?;
@@ -336,7 +340,7 @@ impl FlushJob {
     /// Syncs the files of the unsaved segments, and then the names of all new files.
     fn sync_unsaved(&self, flush_lock: &mut FlushState) -> Result<(), LogError> {
         for file in self.unsaved.iter().flat_map(Segment::needed_files) {
-            flush_lock.sync(&*file.file()?, || file.path())?;
+            flush_lock.sync(&self.folder, &*file.file()?, || file.path())?;
         }
         if self.has_new_files { self.folder.sync() } else { Ok(()) }
     }
@@ -384,6 +388,7 @@ impl Durability {
             self.saved_at = Some(Instant::now());
         }
         self.start = save.checkpoint.start;
+        self.last_checkpointed_base = save.checkpoint.segments.last().map_or(Offset(0), |last| last.summary.base);
         self.checkpoint_stale = false;
         self.expired.retain(|segment| !segment.log.is_retired());
         self.replaced.retain(|segment| !segment.log.is_retired());
@@ -430,8 +435,9 @@ impl FlushState {
         }
     }
 
-    fn sync(&mut self, file: &dyn File, path: impl FnOnce() -> std::path::PathBuf) -> Result<(), LogError> {
+    fn sync(&mut self, folder: &PartitionDir, file: &dyn File, path: impl FnOnce() -> PathBuf) -> Result<(), LogError> {
         file.sync_data().map_err(|error| {
+            folder.distrust_page_cache();
             // The kernel may mark the unwritten pages as clean. They are dropped so that recovery reads what is really
             // on disk.
             file.drop_cache();

@@ -17,6 +17,7 @@ mod snapshot;
 mod transaction_spans;
 mod transactions;
 mod truncate;
+mod warm;
 mod window;
 mod write;
 
@@ -40,6 +41,7 @@ pub use slice::{CheckedSlice, Slice};
 pub use snapshot::LogSnapshot;
 pub use transaction_spans::SpanScan;
 pub use transactions::{CommittedRead, TransactionScan};
+pub use warm::WarmCheckpointJob;
 pub use window::GapScan;
 pub use write::{WriteJob, Written};
 
@@ -200,6 +202,7 @@ impl Log {
         self.staged.is_writing = false;
         self.discard_staged();
         self.durability.close();
+        self.folder.warm_checkpoint.close();
         for file in self.segments.iter().chain(self.durability.pending_deletion()).flat_map(Segment::files) {
             file.retire();
         }

@@ -1,8 +1,8 @@
 //! Log recovery, which opens a log after a clean shutdown or a crash.
 //!
-//! The part that the checkpoint describes is trusted, and only its file lengths are checked. The part after the
-//! recovery point is verified, and the log is truncated at the first invalid batch. The truncated bytes are set aside
-//! and reported, unless they are only a torn write.
+//! The part that the checkpoint describes is trusted, and only its file lengths are checked. So is the part that a warm
+//! checkpoint describes, if only the process has died. The rest is verified, and the log is truncated at the first
+//! invalid batch. The truncated bytes are set aside and reported, unless they are only a torn write.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -25,11 +25,12 @@ use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
 use crate::segment::{SavedSegment, Segment};
 use crate::set_aside::{SegmentRange, SetAside};
 use crate::verifier::{Damage, SegmentVerifier};
+use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
 
 /// The lengths of a segment's files, in the order of [`FileKind::ALL`].
-type Lengths = [Option<u64>; FileKind::ALL.len()];
+pub(super) type Lengths = [Option<u64>; FileKind::ALL.len()];
 /// The segments in the directory that recovery has not processed yet.
-type Listing = BTreeMap<Offset, Lengths>;
+pub(super) type Listing = BTreeMap<Offset, Lengths>;
 
 impl Log {
     /// Opens and recovers a log. `known_committed` is the checkpointed high watermark, which goes into the report of a
@@ -47,7 +48,8 @@ impl Log {
             read => Ok(read.context("read the checkpoint of", &folder.path)?),
         };
         let saved = checkpoint.as_ref().ok().and_then(Option::as_ref).map(|checkpoint| &checkpoint.segments[..]);
-        let mut listing = list(&folder, saved.unwrap_or_default())?;
+        let names = folder.cache.list(&folder.path)?;
+        let mut listing = list(&folder, &names, saved.unwrap_or_default())?;
         let mut log = Self::without_segments(set_aside, folder, identity, settings);
         let mut recovery_point = LogEnd::default();
         let mut shortened = false;
@@ -66,6 +68,13 @@ impl Log {
         }
         if log.segments.is_empty() {
             log.begin_without_checkpoint(&listing, now)?;
+        }
+        log.durability.last_checkpointed_base = log.active().summary.base;
+        if names.iter().any(|name| name == WARM_CHECKPOINT_FILE) {
+            log.folder.warm_checkpoint.note_found();
+            if shortened || !log.restore_warm_checkpoint(&mut listing) {
+                log.folder.remove_warm_checkpoint()?;
+            }
         }
         if !shortened {
             log.read_unflushed(&mut listing, now)?;
@@ -346,7 +355,8 @@ impl Log {
         }
         if excess > 0 {
             // The truncation is synced, so that another crash cannot bring old bytes back behind newer batches.
-            active.log.with("cut", |file| file.set_len(position).and_then(|()| file.sync_data()))?;
+            let cut = active.log.with("cut", |file| file.set_len(position).and_then(|()| file.sync_data()));
+            cut.inspect_err(|_| self.folder.distrust_page_cache())?;
         }
         self.lost_in_recovery = reach.is_some() || end < known_committed;
         Ok(past_end)
@@ -358,8 +368,7 @@ impl Log {
 }
 
 /// Lists the segments. Staged files are renamed if the checkpoint lists them, and removed otherwise.
-fn list(folder: &PartitionDir, saved: &[SavedSegment]) -> Result<Listing, LogError> {
-    let names = folder.cache.list(&folder.path)?;
+fn list(folder: &PartitionDir, names: &[String], saved: &[SavedSegment]) -> Result<Listing, LogError> {
     for temp_path in Checkpoint::temp_paths(&folder.path) {
         if names.iter().any(|name| temp_path.ends_with(name)) {
             folder.cache.remove_file(&temp_path)?;

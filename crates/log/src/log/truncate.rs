@@ -117,6 +117,7 @@ impl Log {
         self.restart_point = None;
         self.durability.cancel_jobs();
         self.generation += 1;
+        self.folder.remove_warm_checkpoint()?;
         if self.durability.pending_deletion().next().is_some() { self.save_now() } else { Ok(()) }
     }
 

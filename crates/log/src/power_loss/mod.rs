@@ -9,7 +9,7 @@ mod marks;
 use std::io;
 use std::path::Path;
 
-use highwater_env::fs::{DEFAULT_DIRECTORY_MODE, OpenOptions};
+use highwater_env::fs::{DEFAULT_DIRECTORY_MODE, OpenOptions, if_present};
 use highwater_env::os::FS;
 use highwater_wire::batch::batches;
 
@@ -18,6 +18,7 @@ use crate::checkpoint::Checkpoint;
 use crate::files::{FileKind, SegmentFileName};
 use crate::identity::TopicFile;
 use crate::manager::parse_directory_name;
+use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
 
 /// Makes the next node that starts in this data directory write marks.
 pub fn watch(data_directory: &Path) -> io::Result<()> {
@@ -45,6 +46,8 @@ fn is_original(folder: &Path, name: &str) -> io::Result<bool> {
 }
 
 fn cut_log(data_directory: &Path, folder: &Path) -> io::Result<u64> {
+    // A real power cut voids this file, because the machine starts again.
+    if_present(FS.remove_file(&folder.join(WARM_CHECKPOINT_FILE)))?;
     let checkpoint = Checkpoint::read(FS, folder)?;
     // A log's first flush writes a checkpoint.
     let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last()).map(|saved| saved.summary);

@@ -9,13 +9,14 @@ mod model;
 mod power_loss;
 mod recovery;
 mod transactions;
+mod warm_checkpoints;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use highwater_env::os;
+use highwater_env::{PageCache, os};
 use highwater_metadata::TruncationCause::{self, NotInLeader};
 use highwater_metadata::settings::TopicSettings;
 use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
@@ -33,6 +34,15 @@ struct Replica {
     log: Log,
     storage: LogManager,
     directory: TempDir,
+}
+
+/// A page cache that lasts until the file `boot` in the data directory changes.
+struct Boot(Option<String>);
+
+impl PageCache for Boot {
+    fn identify(&self, path: &Path) -> Option<String> {
+        Some(format!("{:?} {:?}", self.0, path.file_name()))
+    }
 }
 
 impl Replica {
@@ -72,6 +82,10 @@ impl Replica {
         flush(&mut self.log);
     }
 
+    fn write_warm_checkpoint(&mut self) {
+        self.log.begin_warm_checkpoint().unwrap().run().unwrap();
+    }
+
     fn stop(&mut self) {
         self.storage.flush_all(self.log.begin_checkpoint()).unwrap();
     }
@@ -103,7 +117,8 @@ fn scratch() -> TempDir {
 
 /// Allows very few open files, so that every test also closes and reopens them.
 fn storage(path: &Path) -> LogManager {
-    let host = os::host_with(|fs| crate::power_loss::wrap_if_watched(fs, path));
+    let mut host = os::host_with(|fs| crate::power_loss::wrap_if_watched(fs, path));
+    Arc::get_mut(&mut host).unwrap().page_cache = Arc::new(Boot(fs::read_to_string(path.join("boot")).ok()));
     LogManager::new(host, path, LogManagerOptions { open_files: 4, set_aside_bytes: 100_000 }).unwrap()
 }
 

@@ -10,7 +10,8 @@ use fastrand::Rng;
 use highwater_metadata::LogEnd;
 
 use super::*;
-use crate::FlushJob;
+use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::{FlushJob, WarmCheckpointJob};
 
 const DELETE_RETENTION_MS: i64 = 300;
 
@@ -40,6 +41,8 @@ struct World {
     now: i64,
     /// A flush that has begun, and runs some steps later.
     flush: Option<FlushJob>,
+    /// The same for a warm checkpoint.
+    warm_checkpoint: Option<WarmCheckpointJob>,
 }
 
 #[test]
@@ -97,6 +100,7 @@ impl World {
             epoch: 0,
             now: 1000,
             flush: None,
+            warm_checkpoint: None,
         };
         if seed % 4 == 1 {
             // With this many producers, a full segment is flushed without a checkpoint.
@@ -112,7 +116,7 @@ impl World {
     fn step(&mut self) {
         self.now += self.random.i64(0..60);
         let end = self.end();
-        let choice = self.random.u8(0..100);
+        let choice = self.random.u8(0..125);
         println!("  step {choice} at {:?}", self.replica.log.start().0..end);
         let log = &mut self.replica.log;
         match choice {
@@ -140,7 +144,16 @@ impl World {
                 self.restart(&files(&self.replica.log));
                 assert_eq!(self.replica.log.flushed().0, end);
             }
-            _ => self.power_cut(),
+            96..100 => self.power_cut(),
+            100..116 => {
+                self.warm_checkpoint.take().into_iter().for_each(|job| job.run().unwrap());
+                self.warm_checkpoint = log.begin_warm_checkpoint();
+                self.warm_checkpoint.take_if(|_| choice < 112).into_iter().for_each(|job| job.run().unwrap());
+            }
+            _ => {
+                self.restart(&files(&self.replica.log));
+                self.retry();
+            }
         }
     }
 
@@ -269,6 +282,7 @@ impl World {
     fn power_cut(&mut self) {
         let flushed = self.replica.log.flushed();
         let mut files = files(&self.replica.log);
+        files.remove(WARM_CHECKPOINT_FILE);
         files.retain(|name, bytes| {
             let Some(base) = name.strip_suffix(".log").map(|base| base.parse::<i64>().unwrap()) else { return true };
             let batches = batch::batches(bytes).map(Result::unwrap);
@@ -292,6 +306,7 @@ impl World {
 
     fn restart(&mut self, files: &Files) {
         self.flush = None;
+        self.warm_checkpoint = None;
         self.replica = self.recover(files);
     }
 

@@ -119,6 +119,7 @@ impl Broker {
         let random = Arc::new(SeededRandom::new(rng));
         let host = Arc::new(Host {
             fs: Arc::new(Disk::default()),
+            page_cache: Arc::new(highwater_env::UnknownPageCache),
             net: Network::default().interface(Ipv4Addr::LOCALHOST.into()),
             threads: Arc::new(InlineThreads::new(random.clone())),
             time: clock.clone(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use highwater_log::{Log, LogError, TruncatedTail};
 use highwater_metadata::{DiskOperation, Fault, MonotonicTime};
-use tracing::{error, info};
+use tracing::{debug, error, info};
 
 use super::{Partition, PartitionState};
 use crate::error::PartitionError;
@@ -30,6 +30,17 @@ impl Partition {
             let partition = self.clone();
             self.shared.env.spawn_disk_job(move || partition.flush());
         }
+    }
+
+    /// Does not wait for the disk lock, because a warm checkpoint matters most while a long flush holds that.
+    fn start_warm_checkpoint(&self, state: &mut PartitionState) {
+        let Some(job) = state.log.begin_warm_checkpoint() else { return };
+        self.shared.env.spawn_disk_job(move || {
+            if let Err(error) = job.run() {
+                // A disk in trouble is reported through the writes of records.
+                debug!("{error}");
+            }
+        });
     }
 
     /// Takes the replica out of service for writes, and reports the fault to the controller. A lack of file descriptors
@@ -92,6 +103,9 @@ impl Partition {
         state.flush_deadline = deadline.map(|deadline| deadline.min(state.flush_deadline.unwrap_or(deadline)));
         if must_flush || log.flush_wanted() || state.flush_deadline.is_some_and(|deadline| deadline <= now) {
             self.start_flush(state);
+        }
+        if state.log.warm_checkpoint_wanted() {
+            self.start_warm_checkpoint(state);
         }
         if progress != before {
             state.replica.on_progress(progress, now);
