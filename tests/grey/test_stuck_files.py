@@ -69,6 +69,18 @@ def test_a_hung_read_stalls_neither_other_partitions_nor_a_fetch_of_them(cluster
     consumer.close()
 
 
+def test_a_fetch_of_only_a_partition_whose_read_hangs_is_answered(cluster):
+    """A client sends one fetch at a time to a broker, so its other partitions would wait behind this one."""
+    topic = cluster.topic()
+    cluster.write(topic, [b"old"])
+    cluster[1].disk(HANG, READ, f"{topic}-0")
+    with cluster[1].connect(20) as connection:
+        fetched = connection.fetch(topic, 0)
+        assert (fetched.error, fetched.high_watermark, fetched.records) == (0, 1, [])
+        cluster[1].disk()
+        assert [record.value for record in until(lambda: connection.fetch(topic, 0).records)] == [b"old"]
+
+
 def test_a_hung_read_does_not_keep_a_follower_from_catching_up_on_other_partitions(cluster):
     topic = cluster.topic([(1, 2, 3)] * 4)
     cluster[3].kill()

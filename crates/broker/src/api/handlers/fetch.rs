@@ -34,6 +34,8 @@ const STORAGE_ERRORS_SINCE: i16 = 6;
 const TURN_BYTES: usize = 2 << 20;
 /// A fetch of several partitions goes on without one whose read takes longer than this.
 const READ_PATIENCE: Duration = Duration::from_secs(1);
+/// A fetch of one partition waits longer, but not for good: its client may have others to add to its next fetch.
+const SOLE_READ_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Fetch;
 
@@ -86,7 +88,7 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
     let deadline = cx.arrived + millis(request.max_wait_ms);
     let limit = cx.client.quota.fetch_limit(&cx.client.principal, cx.header.client_id.as_deref());
     let mut may_wait = request.max_wait_ms > 0 && !watched.partitions.is_empty() && limit != FetchLimit::Nothing;
-    let patience = watched.partitions.has_several().then_some(READ_PATIENCE);
+    let patience = if watched.partitions.has_several() { READ_PATIENCE } else { SOLE_READ_PATIENCE };
     let mut result = loop {
         let result = read_pending(cx, request, watched, limit, patience).await;
         if !may_wait || result.complete || result.bytes >= size(request.min_bytes) {
@@ -111,7 +113,7 @@ async fn read_pending(
     request: &Request,
     session: &mut WatchedSession,
     limit: FetchLimit,
-    patience: Option<Duration>,
+    patience: Duration,
 ) -> FetchResult {
     let snapshot = cx.services.snapshot();
     session.catch_up(&snapshot, |key| find_topic(cx, &snapshot, request, key));
@@ -254,7 +256,7 @@ fn refuse(
 async fn check_records(
     cx: &RequestContext<'_>,
     result: &mut FetchResult,
-    patience: Option<Duration>,
+    patience: Duration,
 ) -> Vec<Option<CheckedSlice>> {
     let mut checked: Vec<_> = iter::repeat_with(|| None).take(result.records.len()).collect();
     let mut unchecked = result.records.drain(..).enumerate().filter_map(|(place, records)| Some((place, records?)));
@@ -273,10 +275,10 @@ async fn check_records(
         if jobs.is_empty() {
             return checked;
         }
-        let deadline = patience.map(|patience| Instant::now() + patience);
+        let deadline = Instant::now() + patience;
         for (place, followed, job) in jobs.drain(..) {
             let response = &mut result.answers[place].response;
-            match job.result(deadline.map(|deadline| deadline - Instant::now())).await {
+            match job.result_by(deadline).await {
                 Some(Ok(records)) => checked[place] = Some(records),
                 Some(Err(cause)) => {
                     let error =

@@ -9,6 +9,7 @@ use std::time::Duration;
 use highwater_log::{AbortedTransaction, CommittedRead, Log, LogSnapshot, ReadError, Slice};
 use highwater_metadata::{LeaderEpoch, LogEnd, NodeId, Offset};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::{FetchWatcher, Partition, PartitionState};
 use crate::error::PartitionError;
@@ -110,13 +111,13 @@ impl Partition {
         self: &Arc<Self>,
         request: &ReadRequest<'_>,
         watcher: &Arc<FetchWatcher>,
-        patience: Option<Duration>,
+        patience: Duration,
     ) -> Result<Read, PartitionError> {
         loop {
             let (mut read, lookup) = self.begin_read(request, watcher)?;
             let Some((lookup, log)) = lookup else { return Ok(read) };
             let job = self.read_job(move || (lookup.run(&log), log));
-            let Some((found, log)) = job.result(patience).await else { return Ok(read) };
+            let Some((found, log)) = job.result_by(Instant::now() + patience).await else { return Ok(read) };
             match found {
                 Ok(found) => read.set_records(found, lookup.end),
                 Err(_) if self.inspect(|state| state.log.has_changed_since(&log)) => continue,

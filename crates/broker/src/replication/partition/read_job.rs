@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use highwater_metadata::DiskOperation;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::Partition;
 use crate::error::PartitionError;
@@ -25,7 +24,7 @@ impl Partition {
         read: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, PartitionError> {
         let result =
-            if self.abandoned_reads.load(Relaxed) == 0 { self.read_job(read).result(None).await } else { None };
+            if self.abandoned_reads.load(Relaxed) == 0 { (&mut self.read_job(read).result).await.ok() } else { None };
         result.ok_or_else(|| PartitionError::storage("an earlier read of this partition still waits for the disk"))
     }
 
@@ -48,12 +47,9 @@ impl Partition {
 }
 
 impl<T> ReadJob<T> {
-    /// Returns `None` if the read takes longer than `patience`.
-    pub async fn result(mut self, patience: Option<Duration>) -> Option<T> {
-        match patience {
-            Some(patience) => timeout(patience, &mut self.result).await.ok()?.ok(),
-            None => (&mut self.result).await.ok(),
-        }
+    /// Returns `None` if the read has not ended by the deadline.
+    pub async fn result_by(mut self, deadline: Instant) -> Option<T> {
+        timeout_at(deadline, &mut self.result).await.ok()?.ok()
     }
 }
 
