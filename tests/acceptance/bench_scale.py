@@ -1,4 +1,4 @@
-"""Benchmark parts that measure the same thing at a usual size and at ten times that, each on a new cluster."""
+"""Benchmark parts that measure the same thing at a usual size and at a much larger one, each on a new cluster."""
 
 import contextlib
 import functools
@@ -62,24 +62,23 @@ def fill(node, topic, partition, size):
     return count * 250
 
 
-def await_all(cluster, topic, count, via, holds):
-    def check():
-        with cluster[via].connect(60) as connection:
-            states = connection.metadata(topic)[2].values()
-        return len(states) == count and all(map(holds, states))
-
-    until(check, 300, f"every partition of {topic}")
+def await_all(cluster, topics, via, holds):
+    """Waits until something holds for every partition. It begins with the last topic, which changes last."""
+    with cluster[via].connect(60) as connection:
+        for topic in reversed(topics):
+            until(lambda: all(map(holds, connection.metadata(topic)[2].values())), 300, f"every partition of {topic}")
 
 
-@at_sizes(3000, 30_000)
+@at_sizes(10_000, 100_000)
 def spread(cluster, count):
-    """Idle partitions with a replica on every node, and one more that is written to."""
+    """Idle partitions in topics of 1,000, with a replica on every node, and one more that is written to."""
+    many = [f"many-{n}" for n in range(count // 1000)]
 
     def create():
-        with cluster[1].connect(120) as connection:
-            assert connection.create_topic("many", count, 3) in (Error.NONE, Error.REQUEST_TIMED_OUT)
-        for partition in range(count - 3, count):
-            cluster.write("many", [b"x"], partition)
+        with cluster[1].connect(300) as connection:
+            for topic in many:
+                assert connection.create_topic(topic, 1000, 3) in (Error.NONE, Error.REQUEST_TIMED_OUT)
+                cluster.offset(topic, partition=999)
 
     figures = dict(zip(("create_s", "create_cpu_s"), timed(cluster, create)))
     # Past the first retention pass and the new leaders' one look at their followers, both 30 s in.
@@ -88,17 +87,17 @@ def spread(cluster, count):
     figures["ack_p50_ms"] = round_trips(cluster, cluster.topic(min_insync_replicas=2), 10_000)[0]
     victim = pick(cluster, "broker")
     figures["kill_s"] = outage(cluster, victim, Node.kill)[0]
-    await_all(cluster, "many", count, victim % 3 + 1, lambda state: state.leader > 0 and victim not in state.isr)
+    await_all(cluster, many, victim % 3 + 1, lambda state: state.leader > 0 and victim not in state.isr)
     began = time.monotonic()
     cluster[victim].start()
-    await_all(cluster, "many", count, victim % 3 + 1, lambda state: len(state.isr) == 3)
+    await_all(cluster, many, victim % 3 + 1, lambda state: len(state.isr) == 3)
     return figures | {"rejoin_s": time.monotonic() - began, "rejoined_mib": resident_mib(cluster)}
 
 
-@at_sizes(300, 3000)
+@at_sizes(100, 5000)
 def topics(cluster, count):
     """What one more topic costs when there are this many, each of one partition with three replicas."""
-    more = 100
+    more = 200
 
     def create():
         for n in range(more):
@@ -114,6 +113,22 @@ def topics(cluster, count):
         time.sleep(1)
         wall, used = timed(cluster, create)
     return {"create_ms": wall / more * 1000, "create_cpu_ms": used / more * 1000}
+
+
+@at_sizes(10, 50_000)
+def producers(cluster, count):
+    """The nodes' CPU to write 256 segments of 1 MiB to a partition that remembers this many producers."""
+    topic, data = cluster.topic(segment_bytes=1 << 20), batch([b"x" * 65_000])
+
+    def write():
+        for _ in range(4096):
+            assert leader.produce(topic, data)[0] == Error.NONE
+            time.sleep(0.002)
+
+    with cluster[1].connect(60) as leader:
+        for _ in range(count):
+            assert leader.produce(topic, batch([b"x"], producer=(*until(leader.producer_id), 0)))[0] == Error.NONE
+        return {"cpu_s": timed(cluster, write)[1]}
 
 
 @at_sizes(1, 10)
