@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::select;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::AbortHandle;
@@ -12,8 +13,8 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::threads::Job;
-use crate::{Host, PauseAwareClock};
+use crate::threads::{Job, Task};
+use crate::{Host, PauseAwareClock, WhenWoken};
 
 /// A group of tasks that stop together. It dereferences to its [`Host`]. Clones share everything.
 #[derive(Clone)]
@@ -44,7 +45,18 @@ impl Env {
 
     /// Runs a task until it ends or is stopped. Any thread may call this.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
-        self.tasks.spawn_on(self.stopped.clone().run_until_cancelled_owned(task), &self.runtime).abort_handle()
+        self.spawn_boxed(Box::pin(task))
+    }
+
+    /// All tasks share the code of this function, which keeps the fast path small.
+    fn spawn_boxed(&self, task: Task) -> AbortHandle {
+        let stopped = self.stopped.clone();
+        let until_stopped = async move {
+            if !stopped.is_cancelled() {
+                select(task, WhenWoken::new(stopped.cancelled())).await;
+            }
+        };
+        self.tasks.spawn_on(until_stopped, &self.runtime).abort_handle()
     }
 
     /// Starts work that may wait for the disk, off the threads that serve sockets. A stop does not interrupt it.

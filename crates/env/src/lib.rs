@@ -22,9 +22,11 @@ pub mod net;
 pub mod os;
 pub mod threads;
 pub mod versioned;
+mod when_woken;
 
 pub use clock::PauseAwareClock;
 pub use env::{BlockingPool, Env};
 pub use host::{Host, PageCache, Random, UnknownPageCache, WallClock};
 pub use log_levels::{LogLevels, TargetLevels};
 pub use log_rate_limiter::{LogRateLimiter, LogRateLimiters, SuppressedCount};
+pub use when_woken::WhenWoken;

@@ -80,7 +80,11 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        either!(self, poll_write_vectored(context, slices))
+        match slices {
+            // The kernel takes a shorter way for `send` than for `writev`.
+            [bytes] => either!(self, poll_write(context, bytes)),
+            _ => either!(self, poll_write_vectored(context, slices)),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -16,6 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_env::WhenWoken;
 use highwater_env::net::{Listener, Socket};
 use highwater_log::LogManager;
 use highwater_rpc::channel;
@@ -153,7 +154,7 @@ impl Acceptor {
                 tokio::select! {
                     biased;
                     reason = quota.time(Box::pin(connection.run(opened + limits.config.login_limit))) => Err(reason),
-                    () = lease.evicted() => Err(CloseReason::Memory),
+                    () = WhenWoken::new(lease.evicted()) => Err(CloseReason::Memory),
                 }
             }
             _ => permit.map(drop),

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use highwater_env::WhenWoken;
 use highwater_env::directory::DataDirectory;
 use highwater_metadata::{Address, BrokerEpoch, MonotonicTime, NodeId, PartitionId};
 use highwater_rpc::backoff::Backoff;
@@ -108,7 +109,7 @@ impl ReplicaFetcher {
             let moved = snapshots.wait_for(|snapshot| self.target(snapshot).as_ref() != Some(&target));
             let failure = tokio::select! {
                 Err(cause) = self.follow(&target, &mut reconnect_log) => Some(cause),
-                _ = moved => None,
+                _ = WhenWoken::new(moved) => None,
             };
             let leader = self.queue.leader;
             snapshots.current().replicas_led_by(leader).for_each(|partition| partition.on_leader_lost(leader));
@@ -148,8 +149,8 @@ impl ReplicaFetcher {
 
         let mut unwritten = Unwritten::default();
         let mut last_heard = clock.now();
-        let mut silence = std::pin::pin!(sleep(SILENCE_LIMIT));
-        let mut changed = std::pin::pin!(self.queue.changed.notified());
+        let mut silence = WhenWoken::new(sleep(SILENCE_LIMIT));
+        let mut changed = WhenWoken::new(self.queue.changed.notified());
         let mut receipts = DelayedReceipts::default();
         let mut receipt_due = std::pin::pin!(sleep(Duration::ZERO));
         loop {
@@ -162,7 +163,7 @@ impl ReplicaFetcher {
             tokio::select! {
                 biased;
                 () = &mut changed => {
-                    changed.set(self.queue.changed.notified());
+                    changed = WhenWoken::new(self.queue.changed.notified());
                     self.queue.partitions.take().for_each(|partition| subscribe(&partition));
                 }
                 received = inbound.message() => {
@@ -186,7 +187,7 @@ impl ReplicaFetcher {
                 () = &mut receipt_due, if !receipts.is_empty() => {}
                 () = &mut silence => match (last_heard + SILENCE_LIMIT) - clock.now() {
                     Duration::ZERO => return Err("it has fallen silent".into()),
-                    left => silence.set(sleep(left)),
+                    left => silence = WhenWoken::new(sleep(left)),
                 },
             }
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt, stream};
+use highwater_env::WhenWoken;
 use highwater_env::directory::DataDirectory;
 use highwater_log::RepairRange;
 use highwater_metadata::{BrokerEpoch, LeaderEpoch, MonotonicTime, NodeId, Offset, PartitionId};
@@ -15,7 +16,7 @@ use highwater_rpc::replication_codec;
 use highwater_rpc::server::{self, NodeSocket};
 use highwater_rpc::whole_messages::whole_messages;
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::server::Grpc;
@@ -163,9 +164,9 @@ impl FollowerStream {
     async fn listen(&mut self, first: pb::FollowerMessage, mut inbound: Streaming<pb::FollowerMessage>) -> String {
         let lag_limit = self.server.shared.lag_limit;
         let mut snapshot_updates = self.server.snapshots.subscribe();
-        let mut pings = interval(PING_INTERVAL.min(lag_limit / 4).max(Duration::from_millis(1)));
-        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut silence = std::pin::pin!(sleep(lag_limit));
+        let ping_interval = PING_INTERVAL.min(lag_limit / 4).max(Duration::from_millis(1));
+        let mut ping_due = WhenWoken::new(sleep(Duration::ZERO));
+        let mut silence = WhenWoken::new(sleep(lag_limit));
         let mut message = Some(first);
         loop {
             if let Some(message) = message.take()
@@ -176,7 +177,10 @@ impl FollowerStream {
             tokio::select! {
                 biased;
                 _ = snapshot_updates.changed(), if !self.deferred.is_empty() => self.retry_deferred(),
-                _ = pings.tick() => self.send_queue.ping(),
+                () = &mut ping_due => {
+                    ping_due = WhenWoken::new(sleep(ping_interval));
+                    self.send_queue.ping();
+                }
                 received = inbound.message() => match received {
                     Ok(Some(received)) => message = Some(received),
                     Ok(None) => return "it closed the stream".into(),
@@ -184,7 +188,7 @@ impl FollowerStream {
                 },
                 () = &mut silence => match (self.last_heard + lag_limit) - self.server.shared.env.clock.now() {
                     Duration::ZERO => return "it has been silent for the lag limit".into(),
-                    left => silence.set(sleep(left)),
+                    left => silence = WhenWoken::new(sleep(left)),
                 },
             }
         }
