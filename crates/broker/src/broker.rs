@@ -167,6 +167,7 @@ impl Broker {
             env.clone(),
             directory.clone(),
             snapshots,
+            replicas.closed_streams(),
             controller.clone(),
             Coordinators { groups: groups.clone(), transactions: transactions.clone(), connections },
         ));

@@ -12,6 +12,7 @@ mod coordinator_routing;
 mod definition;
 #[cfg(test)]
 mod docs;
+mod failover;
 mod features;
 mod fetch_sessions;
 mod groups;

@@ -14,8 +14,9 @@ use super::fetch_sessions::LastFetch;
 use super::permissions::KnownTopics;
 use super::services::ApiServices;
 use crate::coordinator::ConnectionId;
+use crate::error::PartitionError;
 use crate::quota::{ConnectionQuota, Usage};
-use crate::replication::BrokerSnapshot;
+use crate::replication::{BrokerSnapshot, LocalTopic};
 
 /// The client at the other end of a connection, and the broker that it has reached.
 pub struct ClientConnection {
@@ -100,19 +101,26 @@ impl ClientConnection {
         image.brokers.get(&broker).is_some_and(|broker| self.address_of(broker).is_some())
     }
 
-    /// Returns the partition's current leader, and adds its address to `endpoints`.
+    /// Returns the leader that a client should go to after `error`, and adds its address to `endpoints`.
     pub(super) fn leader_hint(
         &self,
         snapshot: &BrokerSnapshot,
-        state: &PartitionRegistration,
+        topic: &LocalTopic,
+        index: i32,
+        error: &PartitionError,
         endpoints: &mut Vec<Endpoint>,
     ) -> Option<LeaderHint> {
-        let broker = snapshot.image.brokers.get(&state.leader?)?;
+        let (leader, epoch) = error.wants_leader_hint().then(|| topic.latest_leader(index))??;
+        // A client that is sent back to the broker which has refused it does not look any further.
+        if leader == self.services.node_id && matches!(error, PartitionError::NotLeader) {
+            return None;
+        }
+        let broker = snapshot.image.brokers.get(&leader)?;
         let Address { host, port } = self.address_of(broker)?;
         let id = broker.id.0;
         if endpoints.iter().all(|endpoint| endpoint.id != id) {
             endpoints.push(Endpoint { id, host: host.clone(), port: *port, rack: broker.profile.rack.clone() });
         }
-        Some(LeaderHint { id, epoch: state.leader_epoch.0 })
+        Some(LeaderHint { id, epoch: epoch.0 })
     }
 }

@@ -23,7 +23,7 @@ use crate::coordinator::ConnectionIds;
 use crate::decompression::DecompressionPool;
 use crate::group::GroupCoordinator;
 use crate::quota::QuotaManager;
-use crate::replication::{BrokerSnapshot, Snapshots};
+use crate::replication::{BrokerSnapshot, ClosedStreams, Snapshots};
 use crate::transaction::TransactionCoordinator;
 
 /// How many responses about several groups may be built at a time.
@@ -71,6 +71,7 @@ pub struct ApiServices {
     pub quotas: Arc<QuotaManager>,
     pub(super) config: ApiConfig,
     pub(super) snapshots: Snapshots,
+    pub(super) closed_streams: Arc<ClosedStreams>,
     pub(super) controller: ControllerChannel,
     pub(super) groups: Arc<GroupCoordinator>,
     pub(super) transactions: Arc<TransactionCoordinator>,
@@ -116,6 +117,7 @@ impl ApiServices {
         env: Env,
         directory: Arc<DataDirectory>,
         snapshots: Snapshots,
+        closed_streams: Arc<ClosedStreams>,
         controller: ControllerChannel,
         coordinators: Coordinators,
     ) -> Self {
@@ -130,6 +132,7 @@ impl ApiServices {
             fetch_sessions: FetchSessions::new(&config.node_settings),
             config,
             snapshots,
+            closed_streams,
             controller,
             groups,
             transactions,

@@ -1,5 +1,6 @@
 //! Requests from their frames to their responses, on real replicas and without a socket or a controller.
 
+mod failover;
 mod fetch;
 
 use std::sync::Arc;
@@ -64,6 +65,7 @@ impl Rig {
             env.clone(),
             directory.clone(),
             snapshots.clone(),
+            Arc::default(),
             controller,
             Coordinators { groups: Arc::new(groups), transactions, connections },
         );

@@ -139,6 +139,7 @@ impl ReplicaFetcher {
         let opening = timeout(SILENCE_LIMIT, self.open(&target.address));
         let (SendQueueGuard(send_queue), inbound) = &mut opening.await.map_err(|_| "it does not answer")??;
         reconnect_log.on_connected(self.queue.leader);
+        shared.closed_streams.on_opened(self.queue.leader);
         let broker_epoch = controller.broker_epoch();
         let subscribe = |partition: &Arc<Partition>| {
             let number = next_subscription.fetch_add(1, Ordering::Relaxed);
@@ -167,6 +168,9 @@ impl ReplicaFetcher {
                     self.queue.partitions.take().for_each(|partition| subscribe(&partition));
                 }
                 received = inbound.message() => {
+                    if !matches!(received, Ok(Some(_))) {
+                        shared.closed_streams.on_closed(self.queue.leader, target.broker_epoch);
+                    }
                     let message = received.map_err(|status| status.message().to_owned())?.ok_or("it closed the stream")?;
                     let snapshot = snapshots.current();
                     for update in message.updates {

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::checkpoint::{self, CleanShutdownFile};
+use super::closed_streams::ClosedStreams;
 use super::controller_reporter::ControllerReporter;
 use super::disk_waits::flush_allowance;
 use super::fetcher::ReplicaFetcherManager;
@@ -138,6 +139,10 @@ impl ReplicaManager {
     pub fn throttled_bytes(&self) -> (u64, u64) {
         let sent = self.shared.throttles.sent.lock().total();
         (sent, self.shared.throttles.received.lock().total())
+    }
+
+    pub fn closed_streams(&self) -> Arc<ClosedStreams> {
+        self.shared.closed_streams.clone()
     }
 
     pub fn abort_reports(&self) -> Arc<AbortReports> {

@@ -11,6 +11,7 @@
 
 mod background_loop;
 mod checkpoint;
+mod closed_streams;
 mod codec;
 mod controller_reporter;
 mod directory_changes;
@@ -37,6 +38,7 @@ mod tests;
 mod throttle;
 mod timers;
 
+pub use self::closed_streams::{ClosedStreams, SUSPECTED_FOR};
 pub use self::manager::{ReplicaManager, ReplicaManagerConfig};
 pub use self::partition::{
     AbortReports, Acks, ChangedPartitions, Deletion, FetchWatcher, Isolation, Partition, PartitionState,

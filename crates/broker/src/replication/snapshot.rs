@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{MetadataImage, MetadataOffset, NodeId, PartitionId, Topic, TopicId};
+use highwater_metadata::{LeaderEpoch, MetadataImage, MetadataOffset, NodeId, PartitionId, Topic, TopicId};
 use tokio::sync::watch;
 
 use super::partition::Partition;
@@ -86,6 +86,16 @@ impl BrokerSnapshot {
 impl LocalTopic {
     pub fn replica(&self, index: i32) -> Option<&Arc<Partition>> {
         self.replicas.get(usize::try_from(index).ok()?)?.as_ref()
+    }
+
+    /// Returns a partition's latest leader and its epoch. A replica learns of a new leader a moment before the snapshot
+    /// does, and refuses clients from then on.
+    pub fn latest_leader(&self, index: i32) -> Option<(NodeId, LeaderEpoch)> {
+        let state = self.topic.partition(index)?;
+        let applied = self.replica(index).map(|replica| replica.latest_leader());
+        let later = applied.filter(|(epoch, _)| *epoch > state.leader_epoch);
+        let (epoch, leader) = later.unwrap_or((state.leader_epoch, state.leader));
+        Some((leader?, epoch))
     }
 
     /// Returns the partition if the metadata says that this broker leads it.

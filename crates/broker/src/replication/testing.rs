@@ -10,7 +10,8 @@ use highwater_env::directory::DataDirectory;
 use highwater_log::LogManagerOptions;
 use highwater_metadata::protocol::RegistrationRequest;
 use highwater_metadata::{
-    FeatureLevel, IncarnationId, LeaderEpoch, MetadataImage, NodeId, PartitionEpoch, PartitionId, Topic, TopicId,
+    Address, BrokerEpoch, BrokerInfo, BrokerRegistration, BrokerState, Cause, FeatureLevel, IncarnationId, LeaderEpoch,
+    MetadataImage, MetadataOffset, NodeId, PartitionEpoch, PartitionId, Reason, StorageId, Timestamp, Topic, TopicId,
 };
 use highwater_rpc::controller_link::LinkConfig;
 use highwater_rpc::known_voters::KnownVoters;
@@ -95,6 +96,29 @@ impl TestReplicas {
     pub fn apply(&mut self, image: MetadataImage) {
         assert_eq!(self.applier.apply(Arc::new(image), true, || false), BTreeMap::new(), "a log was not created");
     }
+
+    /// Takes only the first step of [`Self::apply`]: the replica has the metadata, and the snapshot does not.
+    pub fn apply_to_replica(&self, image: MetadataImage) {
+        let snapshot = self.snapshots.current();
+        let settings = &snapshot.topic(PARTITION.topic).unwrap().settings;
+        snapshot.replica(PARTITION).unwrap().apply(&Arc::new(image), settings);
+    }
+}
+
+/// Adds a broker with the listener PLAINTEXT.
+pub fn register(image: &mut MetadataImage, id: NodeId, epoch: BrokerEpoch, state: BrokerState) {
+    let listeners = BTreeMap::from([("PLAINTEXT".into(), Address { host: format!("broker-{id}"), port: 9092 })]);
+    let broker = BrokerRegistration {
+        id,
+        epoch,
+        incarnation: IncarnationId(Uuid::nil()),
+        storage: StorageId(Uuid::nil()),
+        profile: BrokerInfo { listeners, ..BrokerInfo::default() },
+        state,
+        cause: Cause { time: Timestamp(0), reason: Reason::Ready { broker: id } },
+        since: MetadataOffset::default(),
+    };
+    image.brokers.insert(id, Arc::new(broker));
 }
 
 pub(super) fn open(directory: &DataDirectory) -> Recovered {

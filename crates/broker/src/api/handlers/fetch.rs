@@ -15,10 +15,12 @@ use highwater_wire::fetch::{
 use highwater_wire::{Endpoint, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
+use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::convert::{isolation, known_epoch, millis};
 use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::failover::is_client_ahead;
 use crate::api::fetch_sessions::{ActiveSession, WatchedSession};
 use crate::api::permissions::TopicLookup;
 use crate::api::request::RequestContext;
@@ -62,6 +64,8 @@ struct FetchResult {
     /// Whether the response must be sent without waiting: it has an error, it sends the client elsewhere, or more is
     /// committed than fits.
     complete: bool,
+    /// Whether a partition was refused because the client knows of an election that this broker does not.
+    is_client_ahead: bool,
 }
 
 /// Records that have yet to be verified.
@@ -91,13 +95,18 @@ async fn handle(cx: &RequestContext<'_>, request: &Request, out: &mut ResponseBu
     let patience = if watched.partitions.has_several() { READ_PATIENCE } else { SOLE_READ_PATIENCE };
     let mut result = loop {
         let result = read_pending(cx, request, watched, limit, patience).await;
+        if result.is_client_ahead && may_wait && !cx.freshness.initialized() {
+            drop(result);
+            Box::pin(cx.catch_up(SHORT_CATCH_UP.min(deadline - Instant::now()))).await;
+            continue;
+        }
         if !may_wait || result.complete || result.bytes >= size(request.min_bytes) {
             break result;
         }
         // What was found is read again even after a timeout, because the ACLs may have changed, and retention or
         // compaction may have removed the records.
         drop(result);
-        may_wait = timeout_at(deadline, watched.changed.wait()).await.is_ok() && Instant::now() < deadline;
+        may_wait = cx.await_records(watched.changed.wait(), deadline).await;
     };
     let mut records = check_records(cx, &mut result, patience).await;
     let splices = watched.partitions.respond(&mut out.buffer, header, &result.answers, &result.endpoints)?;
@@ -162,6 +171,9 @@ async fn read_pending(
             Err(error) => {
                 refuse(cx, &snapshot, topic.as_deref().ok(), &error, &mut answer.response, &mut result.endpoints);
                 result.complete = true;
+                result.is_client_ahead |= topic
+                    .as_ref()
+                    .is_ok_and(|it| is_client_ahead(&it.topic, wanted.index, wanted.current_leader_epoch));
             }
         }
         result.bytes += answer.response.records_len;
@@ -247,8 +259,8 @@ fn refuse(
     endpoints: &mut Vec<Endpoint>,
 ) {
     response.error_code = error.code_for(cx.version >= STORAGE_ERRORS_SINCE);
-    let state = topic.and_then(|topic| topic.topic.partition(response.index)).filter(|_| error.wants_leader_hint());
-    response.current_leader = state.and_then(|state| cx.client.leader_hint(snapshot, state, endpoints));
+    response.current_leader =
+        topic.and_then(|it| cx.client.leader_hint(snapshot, it, response.index, error, endpoints));
 }
 
 /// Ends each partition's records before the first damaged batch. If that is the very first batch, a repair has already

@@ -54,6 +54,9 @@ impl Api for FindCoordinator {
         let prepared =
             if rights.iter().any(Result::is_ok) { prepare(cx, request.key_type, topic).await } else { Ok(()) };
         let prepared = prepared.map_err(|refusal| (refusal.error, copy_text(&refusal.message)));
+        let allowed = || keys.iter().zip(&rights).filter(|(_, right)| right.is_ok());
+        cx.await_successor(|snapshot, id| allowed().any(|(key, _)| leader(&snapshot.image, topic, key) == Some(id)))
+            .await;
         let image = cx.services.snapshot().image.clone();
         let find = |(key, right): (StrBytes, Result<(), Denied>)| {
             let right = right.map_err(|denied| (denied.into(), copy_text(&denied.to_string())));
@@ -96,19 +99,20 @@ async fn prepare(cx: &RequestContext<'_>, key_type: i8, topic: &str) -> Result<(
     ensure_internal_topic(cx.services, topic).await
 }
 
+fn leader(image: &MetadataImage, topic: &str, key: &str) -> Option<NodeId> {
+    let topic = image.topic_named(topic)?;
+    topic.partition(partition_for(key, topic))?.leader
+}
+
 fn locate<'a>(
     cx: &RequestContext<'_>,
     image: &'a MetadataImage,
     topic: &str,
     key: &str,
 ) -> Result<(NodeId, &'a Address), (ResponseError, StrBytes)> {
-    let leader = || {
-        let topic = image.topic_named(topic)?;
-        let id = topic.partition(partition_for(key, topic))?.leader?;
-        Some((id, cx.client.address_of(image.brokers.get(&id)?)?))
-    };
+    let found = leader(image, topic, key).and_then(|id| Some((id, cx.client.address_of(image.brokers.get(&id)?)?)));
     let message = || format!("the coordinator's partition of {topic} has no leader on this listener");
-    let (id, address) = leader().ok_or_else(|| (ResponseError::CoordinatorNotAvailable, message().into()))?;
+    let (id, address) = found.ok_or_else(|| (ResponseError::CoordinatorNotAvailable, message().into()))?;
     if id == cx.services.node_id && cx.services.stale_coordinator.doubts(image) {
         // A client keeps asking the broker that it is connected to, so only a disconnect makes it ask another.
         _ = cx.client.disconnect.set(Disconnect::StaleCoordinator);

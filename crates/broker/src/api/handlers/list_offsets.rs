@@ -11,6 +11,7 @@ use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
+use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::convert::{isolation, known_epoch};
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
@@ -50,6 +51,12 @@ impl Api for ListOffsets {
     }
 
     async fn handle(cx: &RequestContext<'_>, request: ListOffsetsRequest) -> ListOffsetsResponse {
+        let epochs = request.topics.iter().map(|topic| {
+            (topic.name.as_str(), topic.partitions.iter().map(|it| (it.partition_index, it.current_leader_epoch)))
+        });
+        if cx.names_later_epoch(epochs) {
+            cx.catch_up(SHORT_CATCH_UP).await;
+        }
         let snapshot = cx.services.snapshot();
         let version = cx.version;
         let isolation = isolation(request.isolation_level);

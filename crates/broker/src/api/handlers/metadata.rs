@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use highwater_metadata::access::{Operation, Resource};
-use highwater_metadata::{Address, BrokerRegistration, TRANSACTIONS_TOPIC, Topic, TopicId};
+use highwater_metadata::{Topic, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
@@ -23,8 +23,6 @@ use crate::replication::BrokerSnapshot;
 
 /// One request auto-creates at most this many topics. The client is told to ask again for the rest.
 const MAX_CREATED: usize = 100;
-/// This is about as long as Kafka takes to notice that a broker has died.
-const FENCED_LISTED_FOR: Duration = Duration::from_secs(10);
 const LISTENER_NOT_FOUND_SINCE: i16 = 6;
 const NAMELESS_TOPICS_SINCE: i16 = 12;
 
@@ -63,8 +61,10 @@ impl Api for Metadata {
         if wanted.as_ref().is_some_and(|topics| names_unknown_topic(cx, topics, &not_created)) {
             cx.catch_up(SHORT_CATCH_UP).await;
         }
+        cx.await_leaders(wanted.as_deref()).await;
 
         let snapshot = cx.services.snapshot();
+        let brokers = list_brokers(cx, &snapshot, wanted.as_deref());
         let permissions = cx.client.permissions(&snapshot);
         let found = |topic: &Topic| {
             let asked = request.include_topic_authorized_operations;
@@ -95,16 +95,10 @@ impl Api for Metadata {
                 all.filter(|topic| permissions.may_describe(&topic.name)).map(|topic| found(topic)).collect()
             }
         };
-        let brokers = snapshot.image.brokers.values().filter_map(|broker| {
-            let address = listed_address(cx, &snapshot, broker)?;
-            let described =
-                MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
-            Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
-        });
         let asked = request.include_cluster_authorized_operations;
         let operations = if asked { permissions.operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
         MetadataResponse::default()
-            .with_brokers(brokers.collect())
+            .with_brokers(brokers)
             .with_cluster_id(snapshot.image.cluster_id.as_deref().map(text))
             .with_controller_id(admin_broker(cx, &snapshot).0.into())
             .with_topics(topics)
@@ -112,20 +106,18 @@ impl Api for Metadata {
     }
 }
 
-/// librdkafka stops connecting to a broker that leaves the list. If a transactional producer has that broker cached as a
-/// group's coordinator, its next offsets then wait for ever. So where transactions are in use, a fenced broker stays
-/// listed for a while, in which the producer's failed connections make it look the coordinator up again.
-fn listed_address<'a>(
+fn list_brokers(
     cx: &RequestContext<'_>,
     snapshot: &BrokerSnapshot,
-    broker: &'a BrokerRegistration,
-) -> Option<&'a Address> {
-    cx.client.address_of(broker).or_else(|| {
-        let is_recent = cx.services.env.wall_clock() < broker.cause.time + FENCED_LISTED_FOR;
-        let stays =
-            is_recent && broker.id != cx.services.node_id && snapshot.image.topic_named(TRANSACTIONS_TOPIC).is_some();
-        broker.profile.listeners.get(&*cx.client.listener).filter(|_| stays)
-    })
+    wanted: Option<&[MetadataRequestTopic]>,
+) -> Vec<MetadataResponseBroker> {
+    let brokers = snapshot.image.brokers.values().filter_map(|broker| {
+        let address = cx.listed_address(snapshot, wanted, broker)?;
+        let described =
+            MetadataResponseBroker::default().with_node_id(broker.id.0.into()).with_port(address.port.into());
+        Some(described.with_host(text(&*address.host)).with_rack(broker.profile.rack.as_deref().map(text)))
+    });
+    brokers.collect()
 }
 
 /// Auto-creates the missing topics. Returns the error to give for each one while it is not in the snapshot.

@@ -5,6 +5,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPa
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
+use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::convert::known_epoch;
 use crate::api::definition::{Access, Api, ApiError, Versions};
 use crate::api::permissions::TopicLookup;
@@ -32,6 +33,12 @@ impl Api for OffsetForLeaderEpoch {
     }
 
     async fn handle(cx: &RequestContext<'_>, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse {
+        let epochs = request.topics.iter().map(|topic| {
+            (topic.topic.as_str(), topic.partitions.iter().map(|it| (it.partition, it.current_leader_epoch)))
+        });
+        if cx.names_later_epoch(epochs) {
+            cx.catch_up(SHORT_CATCH_UP).await;
+        }
         let snapshot = cx.services.snapshot();
         let permissions = cx.client.permissions(&snapshot);
         let as_broker = permissions.allows(Operation::ClusterAction, Resource::Cluster);

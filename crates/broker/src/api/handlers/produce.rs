@@ -352,10 +352,8 @@ impl PendingProduce {
                     TopicRef::Name(name) => snapshot.topic_named(name),
                     TopicRef::Id(id) => snapshot.topic(TopicId(*id)),
                 };
-                let state = found.ok().and_then(|topic| topic.topic.partition(index));
-                // The replicas learn of a new leader a moment before the snapshot does.
-                let state =
-                    state.filter(|state| error.wants_leader_hint() && state.leader != Some(client.services.node_id));
+                let current_leader =
+                    found.ok().and_then(|topic| client.leader_hint(&snapshot, topic, index, &error, &mut endpoints));
                 let is_never_written = matches!(error, PartitionError::Sequence(SequenceError::NotFirst { .. }));
                 let code = match error {
                     PartitionError::Transaction(TransactionError::NotInTransaction)
@@ -370,7 +368,7 @@ impl PendingProduce {
                     record_errors: error.record_faults().map(|(index, fault)| (index, fault.to_string())).collect(),
                     // Java's producer starts its sequence again only once it has been told where the log starts.
                     log_start_offset: if is_never_written { 0 } else { -1 },
-                    current_leader: state.and_then(|state| client.leader_hint(&snapshot, state, &mut endpoints)),
+                    current_leader,
                     ..PartitionResponse::new(topic, index, code)
                 }
             }

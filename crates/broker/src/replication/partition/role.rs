@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use highwater_metadata::query::Takeover;
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{MetadataImage, MonotonicTime};
+use highwater_metadata::{LeaderEpoch, MetadataImage, MonotonicTime, NodeId};
 
 use super::disk::check_writable;
 use super::{Partition, PartitionState};
@@ -46,6 +46,15 @@ impl Partition {
                 self.truncate_impossible_epochs(to, committed.leader_epoch);
             }
             false
+        })
+    }
+
+    /// Returns the leader epoch and the leader in the last metadata that was applied here.
+    pub(in crate::replication) fn latest_leader(&self) -> (LeaderEpoch, Option<NodeId>) {
+        self.inspect(|state| {
+            let deferred = state.deferred_role.as_ref().and_then(|role| role.image.partition(self.id));
+            let latest = deferred.unwrap_or(state.replica.state());
+            (latest.leader_epoch, latest.leader)
         })
     }
 

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Partition;
+use crate::replication::closed_streams::ClosedStreams;
 use crate::replication::disk_waits::DiskWaitTracker;
 use crate::replication::peer_contacts::PeerContacts;
 use crate::replication::throttle::ReplicationThrottles;
@@ -32,6 +33,7 @@ pub struct PartitionShared {
     pub storage: LogManager,
     pub disk_waits: Arc<DiskWaitTracker>,
     pub peer_contacts: PeerContacts,
+    pub closed_streams: Arc<ClosedStreams>,
     pub throttles: ReplicationThrottles,
     /// The number of logs that have been created or removed.
     pub metadata_progress: AtomicU64,
@@ -119,6 +121,7 @@ impl PartitionShared {
             env,
             storage,
             peer_contacts: PeerContacts::default(),
+            closed_streams: Arc::default(),
             throttles: ReplicationThrottles::default(),
             metadata_progress: AtomicU64::new(0),
             reports: ReportQueue::default(),
