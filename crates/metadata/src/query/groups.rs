@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Origin;
-use crate::{Event, Reason, Timestamp};
+use super::{Origin, QueryError, Source};
+use crate::access::{Operation, Resource};
+use crate::{Change, Event, Reason, Subject, Timestamp};
 
 /// Partition indexes by topic.
 pub type PartitionsByTopic = BTreeMap<String, Vec<i32>>;
@@ -102,4 +103,21 @@ pub struct GroupStep {
     pub cause: Option<String>,
     /// These have no times.
     pub members: Vec<MemberReport>,
+}
+
+impl Source<'_> {
+    /// Adds the origin and the latest rebalance to what a coordinator has said about a group.
+    pub fn group(&self, report: GroupReport) -> Result<GroupReport, QueryError> {
+        let mut topics = report.members.iter().flat_map(|member| member.owns.keys().chain(member.gains.keys()));
+        if !topics.all(|topic| (self.rights)(Operation::Describe, Resource::Topic(topic))) {
+            let problem = "the group reads a topic that the caller may not describe".to_owned();
+            return Err(QueryError::Denied { problem });
+        }
+        // An event has at most this much of a group's id.
+        let subject = Subject::Group { group: report.group[..report.group.floor_char_boundary(255)].to_owned() };
+        let mut events = self.image.history.since(0);
+        events.retain(|event| event.subject == subject && matches!(event.change, Change::Rebalanced { .. }));
+        let latest = events.chunk_by(|a, b| a.change == b.change).next_back().unwrap_or_default();
+        Ok(GroupReport { origin: self.origin(), last_rebalance: latest.iter().copied().cloned().collect(), ..report })
+    }
 }

@@ -1,8 +1,12 @@
 //! What each broker holds, and the drains and rebalances that change it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, BrokerState, MoveAction, MoveGoal, MoveOperation, NodeId, PartitionMove};
+use super::{BrokerSummary, Source};
+use crate::access::{Operation, Resource};
+use crate::{Address, BrokerRegistration, BrokerState, MoveAction, MoveGoal, MoveOperation, NodeId, PartitionMove};
 
 /// Starts, plans or cancels a drain or a rebalance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,5 +47,30 @@ pub struct BrokerHoldings {
 impl MovesReport {
     pub fn operation(&self, goal: MoveGoal) -> Option<&MoveOperation> {
         self.operations.iter().find(|operation| operation.goal == goal)
+    }
+}
+
+impl Source<'_> {
+    /// Adds the brokers and the operations to a report, and takes the topics that the caller may not describe out of its plan.
+    pub fn moves(&self, mut report: MovesReport) -> MovesReport {
+        let holdings = |broker: &Arc<BrokerRegistration>| {
+            let BrokerSummary { id, state, address, rack, .. } = self.summary(broker);
+            let is_drained = self.image.is_drained(id);
+            BrokerHoldings { id, state, address, rack, is_drained, replicas: 0, leaders: 0, incoming: 0, outgoing: 0 }
+        };
+        report.brokers = self.image.brokers.values().map(holdings).collect();
+        for (_, partition) in self.image.partitions() {
+            for id in &partition.replicas {
+                let Ok(place) = report.brokers.binary_search_by_key(id, |broker| broker.id) else { continue };
+                let broker = &mut report.brokers[place];
+                broker.replicas += 1;
+                broker.leaders += usize::from(partition.leader == Some(*id));
+                broker.incoming += usize::from(partition.adding().any(|added| added == *id));
+                broker.outgoing += usize::from(!partition.target().contains(id));
+            }
+        }
+        report.operations = self.image.moves.to_vec();
+        report.plan.retain(|step| (self.rights)(Operation::Describe, Resource::Topic(&step.topic)));
+        report
     }
 }
