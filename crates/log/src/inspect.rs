@@ -15,7 +15,7 @@ use crate::constraints::{BatchConstraints, NO_LIMIT};
 use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::error::{Context, LogError};
 use crate::files::{FileKind, SegmentFileName};
-use crate::identity::TopicFile;
+use crate::identity::{TOPIC_FILE, TopicFile};
 use crate::index::{Entry, OffsetEntry, TimeEntry, decode_all};
 use crate::segment::SavedSegment;
 use crate::set_aside::Description;
@@ -83,7 +83,7 @@ pub fn inspect(path: &Path, visit: &mut dyn FnMut(Item<'_>) -> io::Result<()>) -
     }
     if let Some(Description { log, time, truncation, .. }) = &Description::read(FS, path)? {
         visit(Item::SetAside { log, time: *time, truncation })?;
-    } else if segments.is_empty() && checkpoint.is_none() {
+    } else if segments.is_empty() && checkpoint.is_none() && !FS.exists(&path.join(TOPIC_FILE)) {
         return Err(not_a_log(path).into());
     } else {
         let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.segments.last());

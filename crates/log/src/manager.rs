@@ -49,6 +49,8 @@ pub struct LogDirEntry {
     pub committed: Offset,
     /// Whether its topic file has the directory's name.
     named: bool,
+    /// Whether it holds nothing but that file, as it does until its first write.
+    is_blank: bool,
 }
 
 #[derive(Debug)]
@@ -80,7 +82,15 @@ impl LogDirEntry {
     pub fn of(topic: &str, log: &Log) -> Self {
         let PartitionId { topic: topic_id, index } = log.id();
         let path = log.path().to_owned();
-        Self { topic: topic.to_owned(), index, topic_id: Some(topic_id), path, committed: Offset(0), named: true }
+        Self {
+            topic: topic.to_owned(),
+            index,
+            topic_id: Some(topic_id),
+            path,
+            committed: Offset(0),
+            named: true,
+            is_blank: false,
+        }
     }
 }
 
@@ -102,28 +112,8 @@ impl LogManager {
 
     /// Lists the partition directories, in no particular order. Copies under another name are skipped.
     pub fn discover(&self) -> Result<Vec<LogDirEntry>, LogError> {
-        let mut found = Vec::new();
-        for name in self.0.cache.list(&self.0.path)? {
-            let path = self.0.path.join(&name);
-            let Some((topic, index)) = parse_directory_name(&name).filter(|_| self.fs().is_dir(&path)) else {
-                continue;
-            };
-            let identity = match self.0.cache.retry_on_emfile(|| TopicFile::read(self.fs(), &path)) {
-                Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) => {
-                    tracing::warn!("leaving {} alone: {error}", path.display());
-                    continue;
-                }
-                read => read.context("find the topic id of", &path)?,
-            };
-            let original = identity.as_ref().and_then(|identity| identity.directory.as_ref());
-            if let Some(original) = original.filter(|original| **original != name) {
-                tracing::warn!("leaving {} alone: it is a copy of {original:?}", path.display());
-            } else if identity.is_some() || self.0.cache.list(&path)?.iter().all(|name| is_log_file(name)) {
-                let named = original.is_some();
-                let topic_id = identity.map(|identity| identity.topic_id);
-                found.push(LogDirEntry { topic: topic.to_owned(), index, topic_id, path, committed: Offset(0), named });
-            }
-        }
+        let names = self.0.cache.list(&self.0.path)?;
+        let mut found = self.in_parallel(names, |name| self.examine(&name).transpose())?;
         // Older topic files do not record their directory's name. A copy of one is recognized because another directory
         // has the same topic id under its confirmed topic name.
         let named = found.iter().filter(|found| found.named);
@@ -141,6 +131,9 @@ impl LogManager {
             found.topic_id.ok_or_else(|| io::Error::other("it has no topic id")).context("open", &found.path)?;
         let folder = self.folder(found.path.clone(), PartitionId { topic: topic_id, index: found.index });
         let identity = TopicFile { topic_id, directory: found.named.then(|| folder.name()) };
+        if found.is_blank && found.committed == Offset(0) {
+            return Ok(Log::blank(self.0.set_aside.clone(), folder, identity, settings));
+        }
         Log::recover(self.0.set_aside.clone(), folder, identity, settings, found.committed, now)
     }
 
@@ -152,20 +145,11 @@ impl LogManager {
         settings: &Arc<TopicSettings>,
         now: Timestamp,
     ) -> Result<Vec<(LogDirEntry, Log)>, LogError> {
-        let threads = &self.0.cache.host.threads;
-        let count = threads.cores().min(MOST_RECOVERY_THREADS).min(found.len());
-        let unopened = Mutex::new(found);
-        let opened = Mutex::new(Vec::new());
-        threads.run_in_parallel("recovery", count, &|| {
-            for found in std::iter::from_fn(|| unopened.lock().pop()) {
-                let log = self.open(&found, settings.clone(), now).inspect_err(|_| unopened.lock().clear());
-                opened.lock().push(log.map(|log| (found, log)));
-            }
-        });
-        opened.into_inner().into_iter().collect()
+        self.in_parallel(found, |found| Some(self.open(&found, settings.clone(), now).map(|log| (found, log))))
     }
 
-    /// Creates an empty log, which becomes durable with its first flush. Fails if the directory exists.
+    /// Creates an empty log, which gets its segment files with its first write and becomes durable with its first flush.
+    /// Fails if the directory exists.
     pub fn create(&self, topic: &str, id: PartitionId, settings: Arc<TopicSettings>) -> Result<Log, LogError> {
         let path = self.0.path.join(format!("{topic}-{}", id.index));
         let in_the_way = |error: io::Error| match error.kind() {
@@ -175,13 +159,13 @@ impl LogManager {
         self.fs().create_dir(&path, DEFAULT_DIRECTORY_MODE).map_err(in_the_way).context("create", &path)?;
         let folder = self.folder(path.clone(), id);
         let identity = TopicFile { topic_id: id.topic, directory: Some(folder.name()) };
-        Log::create(self.0.set_aside.clone(), folder, identity, settings).inspect_err(|_| {
+        let written = self.0.cache.retry_on_emfile(|| identity.write(self.fs(), &path));
+        written.context("write the topic id of", &path).inspect_err(|_| {
             // These calls need no file descriptor, and a lack of descriptors may be what caused the error.
-            let first_segment = SegmentFileName { base: Offset(0), kind: FileKind::Log, stage: None };
-            let _ = self.0.cache.remove_file(&path.join(first_segment.to_string()));
             let _ = self.0.cache.remove_file(&path.join(TOPIC_FILE));
             let _ = self.fs().remove_dir(&path);
-        })
+        })?;
+        Ok(Log::blank(self.0.set_aside.clone(), folder, identity, settings))
     }
 
     /// Renames a log's directory to free its name, and leaves the files to [`remove_deleted`](Self::remove_deleted).
@@ -315,6 +299,61 @@ impl LogManager {
             scrub_queue: scrub_queue.clone(),
             warm_checkpoint: Default::default(),
         })
+    }
+
+    /// Returns the partition directory that has this name, or `None` if it is something else.
+    fn examine(&self, name: &str) -> Result<Option<LogDirEntry>, LogError> {
+        let Some((topic, index)) = parse_directory_name(name) else { return Ok(None) };
+        let path = self.0.path.join(name);
+        let files = self.0.cache.list(&path);
+        if files.is_err() && !self.fs().is_dir(&path) {
+            return Ok(None);
+        }
+        let identity = match self.0.cache.retry_on_emfile(|| TopicFile::read(self.fs(), &path)) {
+            Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) => {
+                tracing::warn!("leaving {} alone: {error}", path.display());
+                return Ok(None);
+            }
+            read => read.context("find the topic id of", &path)?,
+        };
+        let original = identity.as_ref().and_then(|identity| identity.directory.as_ref());
+        if let Some(original) = original.filter(|original| *original != name) {
+            tracing::warn!("leaving {} alone: it is a copy of {original:?}", path.display());
+            return Ok(None);
+        }
+        let files = files?;
+        let is_ours = identity.is_some() || files.iter().all(|name| is_log_file(name));
+        Ok(is_ours.then(|| LogDirEntry {
+            topic: topic.to_owned(),
+            index,
+            topic_id: identity.as_ref().map(|identity| identity.topic_id),
+            path,
+            committed: Offset(0),
+            named: original.is_some(),
+            is_blank: files == [TOPIC_FILE],
+        }))
+    }
+
+    /// Runs `work` for each item on several threads, and returns the results in no particular order. Stops at the first
+    /// failure.
+    fn in_parallel<T: Send, R: Send>(
+        &self,
+        items: Vec<T>,
+        work: impl Fn(T) -> Option<Result<R, LogError>> + Sync,
+    ) -> Result<Vec<R>, LogError> {
+        let threads = &self.0.cache.host.threads;
+        let count = threads.cores().min(MOST_RECOVERY_THREADS).min(items.len());
+        let results = Mutex::new(Vec::with_capacity(items.len()));
+        let waiting = Mutex::new(items);
+        threads.run_in_parallel("recovery", count, &|| {
+            for result in std::iter::from_fn(|| waiting.lock().pop()).filter_map(&work) {
+                if result.is_err() {
+                    waiting.lock().clear();
+                }
+                results.lock().push(result);
+            }
+        });
+        results.into_inner().into_iter().collect()
     }
 
     /// Renames a directory for later removal. This frees the name at once, and a crash cannot leave half a log under

@@ -45,10 +45,8 @@ pub use warm::WarmCheckpointJob;
 pub use window::GapScan;
 pub use write::{WriteJob, Written};
 
-use crate::LogError;
 use crate::checkpoint::Cleaned;
 use crate::epochs::LeaderEpochCache;
-use crate::error::Context;
 use crate::files::PartitionDir;
 use crate::identity::TopicFile;
 use crate::producers::ProducerStateManager;
@@ -180,20 +178,16 @@ impl Log {
         self.producers.expire(Timestamp(before(now, after)), |id| self.transactions.open_of(id).is_some())
     }
 
-    pub(crate) fn create(
+    /// Returns the log of a directory that holds only its topic file.
+    pub(crate) fn blank(
         set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
         identity: TopicFile,
         settings: Arc<TopicSettings>,
-    ) -> Result<Self, LogError> {
-        folder
-            .cache
-            .retry_on_emfile(|| identity.write(folder.fs(), &folder.path))
-            .context("write the topic id of", &folder.path)?;
+    ) -> Self {
         let mut log = Self::without_segments(set_aside, folder, identity, settings);
         log.segments = vec![Segment::planned(&log.folder, Offset(0), None)];
-        log.active().log.create()?;
-        Ok(log)
+        log
     }
 
     /// Cancels the jobs and retires the files, so that this log never touches a new directory of the same name.

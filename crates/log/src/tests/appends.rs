@@ -207,7 +207,7 @@ fn a_deleted_log_frees_its_name_and_its_slices_stay_readable() {
     old.log.finish_flush(flush.run().unwrap());
     storage.delete(&mut old.log).unwrap();
     assert_eq!(records_in(slice.read().unwrap()).len(), 1);
-    assert_eq!(names(new.path()), ["00000000000000000000.log", "topic.json"]);
+    assert_eq!(names(new.path()), ["topic.json"]);
 }
 
 #[test]

@@ -33,6 +33,24 @@ fn discovery_finds_partitions_only_and_only_deleted_logs_are_removed() {
 }
 
 #[test]
+fn a_log_has_no_segment_until_its_first_write() {
+    let mut replica = Replica::new(TopicSettings::default()).reopen();
+    assert_eq!(names(replica.log.path()), ["topic.json"]);
+    inspect(replica.log.path(), &mut |_| Ok(())).unwrap();
+    replica.fill(3, 0);
+    assert_eq!(records(&replica.reopen().log).len(), 3);
+}
+
+#[test]
+fn a_log_without_a_segment_reports_the_loss_of_what_it_had_committed() {
+    let replica = Replica::new(TopicSettings::default());
+    let storage = storage(replica.directory.path());
+    let mut found = storage.discover().unwrap().remove(0);
+    found.committed = Offset(5);
+    assert!(storage.open(&found, replica.log.settings().clone(), NOW).unwrap().lost_in_recovery());
+}
+
+#[test]
 fn a_whole_log_is_set_aside_whatever_its_size_until_its_topic_goes() {
     let mut replica = Replica::new(TopicSettings::default());
     replica.fill(1000, 0);
