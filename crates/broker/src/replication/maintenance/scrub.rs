@@ -22,12 +22,13 @@ pub async fn scrub_periodically(maintenance: Arc<Maintenance>) {
     let Some(interval) = maintenance.config.scrub_interval else { return };
     let jobs = PartitionJobs::new(&maintenance, THREADS);
     let throttle = Arc::new(Throttle::new(maintenance.config.scrub_bytes_per_second as f64, &maintenance.shared.env));
-    loop {
+    for pass in 0_u64.. {
         let end_of = |partition: &Arc<Partition>| (partition.clone(), partition.inspect(|state| state.log.end()));
         let logs = maintenance.blocking(move |it| it.snapshots.current().replicas().map(end_of).collect()).await;
         let throttle = throttle.clone();
         jobs.run(logs, move |maintenance, partition, end, progress| {
-            if partition.inspect(|state| state.log.small_files()).are_intact().is_ok_and(|sound| !sound) {
+            // Before the first pass, recovery has just checked the small files.
+            if pass > 0 && partition.inspect(|state| state.log.small_files()).are_intact().is_ok_and(|sound| !sound) {
                 partition.update(|state, _| state.log.rewrite_small_files());
             }
             let mut next = Some(Offset(0));
