@@ -13,7 +13,8 @@ use crate::TopicId;
 #[serde(from = "VecDeque<TopicId>", into = "VecDeque<TopicId>")]
 pub struct DeletedTopics(Arc<Ids>);
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Since this is `Eq`, two sets that share it compare as equal by their pointers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Ids {
     oldest_first: VecDeque<TopicId>,
     sorted: BTreeSet<TopicId>,

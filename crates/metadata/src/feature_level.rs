@@ -28,9 +28,11 @@ impl FeatureLevel {
     pub const CONSUMER_GROUPS: Self = Self(5);
     /// Adds what changes a running cluster: drains and rebalances, changes of voters, settings for one broker, quotas.
     pub const OPERATIONS: Self = Self(6);
+    /// Adds the short forms of records and images, which give a state once for all the partitions that have it.
+    pub const SHARED_STATES: Self = Self(7);
 
     /// The highest level that this build supports. It supports every lower level too.
-    pub const LATEST: Self = Self::OPERATIONS;
+    pub const LATEST: Self = Self::SHARED_STATES;
 }
 
 impl Default for FeatureLevel {

@@ -1,12 +1,13 @@
 //! The bounded history of events that every image carries.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::event_summary::fold_oldest;
-use crate::{Change, Event, Reason, Subject, Totals};
+use crate::{Change, Event, Reason, SharedMap, Subject, Totals};
 
 /// A category is compacted when it has more events than this.
 const CATEGORY_LIMIT: usize = 2048;
@@ -27,8 +28,13 @@ pub struct History {
     #[serde(default)]
     totals: Totals,
     #[serde(rename = "shelves")]
-    categories: BTreeMap<EventCategory, Arc<Vec<Arc<Event>>>>,
+    categories: BTreeMap<EventCategory, Events>,
 }
+
+/// Events by their sequence numbers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Vec<Arc<Event>>", into = "Vec<Arc<Event>>")]
+struct Events(SharedMap<u64, Arc<Event>>);
 
 impl History {
     /// Returns the sequence number of the latest event, or 0.
@@ -42,15 +48,16 @@ impl History {
 
     /// Returns the events after this sequence number that are still kept, oldest first.
     pub fn since(&self, sequence: u64) -> Vec<&Arc<Event>> {
-        let newer = self.categories.values().flat_map(|all| &all[all.partition_point(|it| it.sequence <= sequence)..]);
-        let mut events: Vec<_> = newer.collect();
+        let newer = self.categories.values().flat_map(|events| events.0.range_from(Bound::Excluded(&sequence)));
+        let mut events: Vec<_> = newer.map(|(_, event)| event).collect();
         events.sort_by_key(|event| event.sequence);
         events
     }
 
     /// Returns whether an event with the same subject, change and reason is still kept.
     pub(crate) fn has_same(&self, new: &Event) -> bool {
-        let mut category = self.categories.get(&EventCategory::of(new)).into_iter().flat_map(|events| events.iter());
+        let mut category =
+            self.categories.get(&EventCategory::of(new)).into_iter().flat_map(|events| events.0.values());
         category.any(|old| old.subject == new.subject && old.change == new.change && old.reason == new.reason)
     }
 
@@ -63,14 +70,24 @@ impl History {
     fn push(&mut self, mut event: Event) {
         self.latest += 1;
         event.sequence = self.latest;
-        let category = Arc::make_mut(self.categories.entry(EventCategory::of(&event)).or_default());
-        category.push(Arc::new(event));
-        if category.len() > CATEGORY_LIMIT {
-            *category = fold_oldest(category, COMPACTED_LIMIT, RECENT_DETAILS);
-            if category.len() > COMPACTED_LIMIT {
-                *category = compacted(category);
-            }
+        let category = self.categories.entry(EventCategory::of(&event)).or_default();
+        category.0.insert(event.sequence, Arc::new(event));
+        if category.0.len() > CATEGORY_LIMIT {
+            let folded = fold_oldest(&Vec::from(category.clone()), COMPACTED_LIMIT, RECENT_DETAILS);
+            *category = if folded.len() > COMPACTED_LIMIT { compacted(&folded) } else { folded }.into();
         }
+    }
+}
+
+impl From<Vec<Arc<Event>>> for Events {
+    fn from(events: Vec<Arc<Event>>) -> Self {
+        Self(events.into_iter().map(|event| (event.sequence, event)).collect())
+    }
+}
+
+impl From<Events> for Vec<Arc<Event>> {
+    fn from(events: Events) -> Self {
+        events.0.values().cloned().collect()
     }
 }
 

@@ -3,10 +3,10 @@
 //!
 //! The modules import each other in one direction, and are best read in that order:
 //!
-//! 1. The basics: `ids`, `time`, `feature_level`, `settings`, `access`, `moves`, `quota`, `reason`, `report` and
-//!    `health`.
-//! 2. The parts of the state: `node`, `voters`, `partition`, `topic`, `deleted_topics`, `lineage`, `totals`, `event`,
-//!    `event_summary` and `history`.
+//! 1. The basics: `ids`, `time`, `shared_map`, `feature_level`, `settings`, `access`, `moves`, `quota`, `reason`,
+//!    `report` and `health`.
+//! 2. The parts of the state: `node`, `voters`, `partition`, `partition_list`, `topic`, `deleted_topics`, `lineage`,
+//!    `totals`, `event`, `event_summary` and `history`.
 //! 3. `record`, which describes a change, and `image`, which holds the whole state and applies records to it.
 //! 4. What reads an image or asks for a change: `authorizer`, `query`, `explain` and `protocol`.
 //!
@@ -33,6 +33,7 @@ mod lineage;
 mod moves;
 mod node;
 mod partition;
+mod partition_list;
 pub mod protocol;
 pub mod query;
 pub mod quota;
@@ -40,6 +41,7 @@ mod reason;
 mod record;
 mod report;
 pub mod settings;
+mod shared_map;
 mod time;
 mod topic;
 mod totals;
@@ -59,9 +61,11 @@ pub use lineage::*;
 pub use moves::*;
 pub use node::*;
 pub use partition::*;
+pub use partition_list::*;
 pub use reason::*;
 pub use record::*;
 pub use settings::ConfigMap;
+pub use shared_map::*;
 pub use time::*;
 pub use topic::*;
 pub use totals::*;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::NodeId;
 
 /// What a drain or a rebalance is to achieve. There is at most one operation for each goal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum MoveGoal {
     /// The broker holds no replica.

@@ -9,7 +9,7 @@ use crate::{
     Cause, Election, Fault, LeaderEpoch, MoveGoal, NodeId, Offset, PartitionEpoch, Reason, Timestamp, TruncationCause,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PartitionRegistration {
     /// The assigned replicas, with the preferred leader first. During a reassignment, these are both the target and the
     /// old replicas.
@@ -164,10 +164,21 @@ pub struct PartitionChange {
     /// Further reasons, when several things happened to the partition at once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also: Vec<Reason>,
+    /// Further partitions of the topic that were in the same state, and change in the same way. This needs
+    /// [`FeatureLevel::SHARED_STATES`](crate::FeatureLevel::SHARED_STATES).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub alike: Vec<i32>,
+}
+
+impl PartitionChange {
+    /// Returns the index of every partition that this changes.
+    pub fn indexes(&self) -> impl Iterator<Item = i32> {
+        std::iter::once(self.index).chain(self.alike.iter().copied())
+    }
 }
 
 /// A reassignment in progress. It completes when every target replica is in the ISR.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reassignment {
     /// The replicas to restore if the reassignment is cancelled.
     pub original: Vec<NodeId>,
@@ -182,7 +193,7 @@ pub struct Reassignment {
 }
 
 /// The facts that are needed to explain a partition after its events have left the cluster's history.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PartitionHistory {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leadership: Option<Leadership>,
@@ -194,7 +205,7 @@ pub struct PartitionHistory {
 }
 
 /// The latest change of a partition's leader.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Leadership {
     pub cause: Arc<Cause>,
     /// How the leader was chosen, if there is one.
@@ -202,7 +213,7 @@ pub struct Leadership {
 }
 
 /// An unclean election, and as much as is known of what it lost.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Loss {
     pub time: Timestamp,
     /// The leader epoch that the election started.
@@ -226,7 +237,7 @@ impl Loss {
 }
 
 /// The records from `from` up to `to`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LostRange {
     pub from: Offset,
     pub to: Offset,

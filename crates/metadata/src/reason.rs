@@ -10,14 +10,14 @@ use crate::display::{Brokers, Count, List, Seconds, Text};
 use crate::{FeatureLevel, LeaderEpoch, LogEnd, MoveGoal, NodeId, Offset, Timestamp};
 
 /// A reason, and when it took effect.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cause {
     pub time: Timestamp,
     pub reason: Reason,
 }
 
 /// The trigger of a change. It displays as a clause that can follow "because".
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Reason {
     /// The cluster, or its controller quorum, started.
@@ -151,7 +151,7 @@ pub enum Reason {
 }
 
 /// A problem with a replica's files.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Fault {
     /// The replica cannot append. Its existing records are intact.
@@ -165,7 +165,7 @@ pub enum Fault {
     DiskStalled { operation: DiskOperation, millis: u64 },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DiskOperation {
     Write,
@@ -174,7 +174,7 @@ pub enum DiskOperation {
 }
 
 /// The reason why a replica truncated its log.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TruncationCause {
     /// The leader does not have the records.
@@ -241,7 +241,7 @@ impl Reason {
 }
 
 /// The way in which a partition's leader was chosen.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Election {
     /// The new leader was in the ISR.

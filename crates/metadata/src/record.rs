@@ -8,7 +8,7 @@ use crate::access::{Acl, CredentialChange};
 use crate::report::Report;
 use crate::{
     BrokerEpoch, BrokerInfo, BrokerState, ConfigMap, FeatureLevel, IncarnationId, MoveOperation, NodeId,
-    PartitionChange, PartitionRegistration, ProducerId, Reason, StorageId, Timestamp, TopicId,
+    PartitionChange, PartitionList, ProducerId, Reason, StorageId, Timestamp, TopicId,
 };
 
 /// One entry of the metadata log, which holds one decision. Its records are applied atomically.
@@ -60,12 +60,12 @@ pub enum Record {
         id: TopicId,
         name: Arc<str>,
         overrides: ConfigMap,
-        partitions: Vec<Arc<PartitionRegistration>>,
+        partitions: PartitionList,
         reason: Reason,
     },
     PartitionsAdded {
         topic: TopicId,
-        partitions: Vec<Arc<PartitionRegistration>>,
+        partitions: PartitionList,
     },
     TopicDeleted {
         id: TopicId,
@@ -136,12 +136,14 @@ impl Record {
             }
             Self::PartitionsChanged { reason, changes, .. } => {
                 let also = changes.iter().flat_map(|change| &change.also);
-                also.map(Reason::required_level).fold(reason.required_level(), Ord::max)
+                let shared = changes.iter().any(|it| !it.alike.is_empty()).then_some(FeatureLevel::SHARED_STATES);
+                also.map(Reason::required_level).chain(shared).fold(reason.required_level(), Ord::max)
+            }
+            Self::TopicCreated { partitions, .. } | Self::PartitionsAdded { partitions, .. } => {
+                partitions.required_level()
             }
             Self::ClusterCreated { .. }
             | Self::BrokerRegistered { .. }
-            | Self::TopicCreated { .. }
-            | Self::PartitionsAdded { .. }
             | Self::TopicDeleted { .. }
             | Self::SettingsChanged { .. }
             | Self::ProducerIdsAllocated { .. }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{ConfigMap, PartitionId, PartitionRegistration, Timestamp, TopicId};
 
 /// The topic in which consumer groups keep their offsets and members.
@@ -13,11 +11,12 @@ pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// The topics to which only brokers write.
 pub const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
     pub overrides: Arc<ConfigMap>,
+    /// Partitions that are in the same state may share its memory.
     pub partitions: Vec<Arc<PartitionRegistration>>,
     pub created: Timestamp,
 }

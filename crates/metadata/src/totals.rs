@@ -19,16 +19,17 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn of(before: &PartitionRegistration, change: &PartitionChange) -> Self {
+    /// Counts a change that was made to this many `partitions`.
+    pub(crate) fn of(before: &PartitionRegistration, change: &PartitionChange, partitions: usize) -> Self {
         let only_in = |one: &PartitionRegistration, other: &PartitionRegistration| {
             one.isr.iter().filter(|id| !other.isr.contains(id)).count()
         };
         let unclean = change.election.as_ref().map(Election::is_unclean);
         Self {
-            isr_shrinks: only_in(before, &change.state) as u64,
-            isr_expansions: only_in(&change.state, before) as u64,
-            clean_elections: (unclean == Some(false)).into(),
-            unclean_elections: (unclean == Some(true)).into(),
+            isr_shrinks: (partitions * only_in(before, &change.state)) as u64,
+            isr_expansions: (partitions * only_in(&change.state, before)) as u64,
+            clean_elections: if unclean == Some(false) { partitions as u64 } else { 0 },
+            unclean_elections: if unclean == Some(true) { partitions as u64 } else { 0 },
         }
     }
 }

@@ -10,6 +10,8 @@ use super::partition::PartitionShared;
 
 /// A failover may be held up for this long by a change of a directory.
 pub const PATIENCE: Duration = Duration::from_millis(500);
+/// A job begins no further change after this long, so that its last one still has most of the patience.
+const JOB_DURATION: Duration = Duration::from_millis(50);
 /// With this many changes left behind, the whole disk is taken to hang, and no more are begun.
 const MAX_UNFINISHED: usize = 8;
 
@@ -23,10 +25,11 @@ pub struct DirectoryChanges {
     has_waited: bool,
 }
 
-enum Outcome<T> {
-    Awaited,
-    Done(T),
-    Abandoned,
+/// What a job has done so far.
+struct Progress<T> {
+    results: Vec<T>,
+    has_ended: bool,
+    is_abandoned: bool,
 }
 
 impl DirectoryChanges {
@@ -43,38 +46,48 @@ impl DirectoryChanges {
         !self.has_waited && unfinished.len() < MAX_UNFINISHED && !unfinished.contains(name)
     }
 
-    /// Runs a change that [may be made](Self::may_change), and returns its result if that comes in time. Otherwise the
-    /// result goes to `if_late`, and the applier is then asked for another pass. This blocks.
+    /// Runs changes that [may be made](Self::may_change), in order and in one job, and returns the results of the first
+    /// so many. If one does not end in time, its result goes to `if_late`, and the applier is then asked for another
+    /// pass. The rest are not begun. This blocks.
     pub fn run<T: Send + 'static>(
         &mut self,
-        name: DirectoryName,
-        change: impl FnOnce() -> T + Send + 'static,
+        changes: Vec<(DirectoryName, impl FnOnce() -> T + Send + 'static)>,
         if_late: impl FnOnce(T) + Send + 'static,
-    ) -> Option<T> {
-        self.unfinished.lock().insert(name.clone());
-        let outcome = Arc::new(Mutex::new(Outcome::Awaited));
+    ) -> Vec<T> {
+        // A job that has not even started in time still makes its first change, and so asks for the next pass.
+        let Some((first, _)) = changes.first() else { return Vec::new() };
+        self.unfinished.lock().insert(first.clone());
+        let progress = Arc::new(Mutex::new(Progress { results: Vec::new(), has_ended: false, is_abandoned: false }));
         let job = {
-            let outcome = outcome.clone();
+            let progress = progress.clone();
             let unfinished = self.unfinished.clone();
             let shared = self.shared.clone();
+            let end = shared.env.clock.now() + JOB_DURATION;
+            let mut changes = changes.into_iter().peekable();
             move || {
-                let result = change();
-                let mut outcome = outcome.lock();
-                if let Outcome::Abandoned = *outcome {
-                    if_late(result);
-                    unfinished.lock().remove(&name);
-                    shared.applier.due.notify_one();
-                } else {
-                    *outcome = Outcome::Done(result);
-                    unfinished.lock().remove(&name);
+                while let Some((name, change)) = changes.next() {
+                    let result = change();
+                    let mut progress = progress.lock();
+                    if progress.is_abandoned {
+                        if_late(result);
+                        unfinished.lock().remove(&name);
+                        return shared.applier.due.notify_one();
+                    }
+                    progress.results.push(result);
+                    let mut unfinished = unfinished.lock();
+                    unfinished.remove(&name);
+                    let Some((next, _)) = changes.peek().filter(|_| shared.env.clock.now() < end) else {
+                        progress.has_ended = true;
+                        return;
+                    };
+                    unfinished.insert(next.clone());
                 }
             }
         };
         self.shared.env.threads.run_disk_job(Box::new(job), PATIENCE);
-        if let Outcome::Done(result) = std::mem::replace(&mut *outcome.lock(), Outcome::Abandoned) {
-            return Some(result);
-        }
-        self.has_waited = true;
-        None
+        let mut progress = progress.lock();
+        progress.is_abandoned = true;
+        self.has_waited |= !progress.has_ended;
+        std::mem::take(&mut progress.results)
     }
 }

@@ -6,7 +6,7 @@
 //! A log is deleted only if the metadata shows that it was deleted or moved. A log that the metadata merely lacks is
 //! set aside.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::checkpoint::OffsetCheckpoint;
-use super::directory_changes::{DirectoryChanges, PATIENCE};
+use super::directory_changes::{DirectoryChanges, DirectoryName, PATIENCE};
 use super::partition::{Partition, PartitionShared, fault_of};
 use super::snapshot::{BrokerSnapshot, LocalTopic, Snapshots};
 use crate::controller_channel::ControllerChannel;
@@ -29,6 +29,8 @@ use crate::controller_channel::ControllerChannel;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A pass creates this many logs even when a newer image is waiting.
 const MIN_CREATED_PER_PASS: usize = 64;
+/// This many logs share one hop to a disk thread. A pass can yield only between two such jobs.
+const CREATED_PER_JOB: usize = 64;
 
 pub struct MetadataApplier {
     shared: Arc<PartitionShared>,
@@ -42,7 +44,7 @@ pub struct MetadataApplier {
     /// Creations that ended after their pass had stopped waiting for them.
     late: Arc<Mutex<Vec<Creation>>>,
     /// Partition directories that are not known to be any partition's own. They stay until a partition needs the name.
-    strays: Vec<LogDirEntry>,
+    strays: BTreeMap<DirectoryName, LogDirEntry>,
     /// Logs that are no longer assigned here, and whose directories could not be moved away yet.
     leftovers: Vec<Leftover>,
     /// Assigned replicas whose log could not be created, each with the fault if it was not a passing shortage.
@@ -69,15 +71,17 @@ struct Leftover {
 /// The result of an attempt to create a log.
 struct Creation {
     result: Result<(Arc<Partition>, LogDirEntry), LogError>,
-    /// A stray that has the name of the directory, and could not be set aside.
-    stray: Option<LogDirEntry>,
+    /// The name of the directory, if a stray had it and has been set aside.
+    removed_stray: Option<DirectoryName>,
 }
 
 /// One application of an image.
 struct ApplyPass<'a> {
     image: &'a Arc<MetadataImage>,
-    /// Whether replicas may have to change although their own state has not.
-    all_affected: bool,
+    /// Whether the dynamic settings have changed, which may affect every replica.
+    has_new_settings: bool,
+    /// The brokers that have become active or have ceased to be.
+    changed_brokers: Vec<NodeId>,
     must_yield: &'a dyn Fn() -> bool,
     /// The topics that the previous pass has postponed.
     backlog: BTreeSet<TopicId>,
@@ -155,7 +159,7 @@ impl MetadataApplier {
             shared,
             snapshots,
             node_settings,
-            strays,
+            strays: strays.into_iter().map(|stray| ((stray.topic.as_str().into(), stray.index), stray)).collect(),
             leftovers: Vec::new(),
             missing: BTreeMap::new(),
             postponed: BTreeSet::new(),
@@ -193,27 +197,40 @@ impl MetadataApplier {
             return BTreeMap::new();
         }
         self.directories.begin_pass();
-        for Creation { result, stray } in std::mem::take(&mut *self.late.lock()) {
-            self.strays.extend(stray);
+        for Creation { result, removed_stray } in std::mem::take(&mut *self.late.lock()) {
+            removed_stray.inspect(|name| _ = self.strays.remove(name));
             self.recovered.extend(result.map(|(it, found)| ((it.id, it.topic.clone()), (it, found))));
         }
         let before = self.snapshots.current();
-        if before.image.brokers.is_empty() || !image.has_same_settings(&before.image) {
+        let has_new_settings = !image.has_same_settings(&before.image);
+        if before.image.brokers.is_empty() || has_new_settings {
             self.shared.throttles.configure(&image.settings_of(self.shared.node_id, &self.node_settings));
         }
         self.missing.retain(|id, _| is_assigned(self.shared.node_id, &image, *id));
-        let changed = changed_topics(&before.image, &image);
+        let changed: BTreeSet<_> = before.image.topics.differences(&image.topics).iter().map(|it| *it.key).collect();
         // This comes first, because a new topic may need the directory of a deleted one.
         let has_disposed = self.dispose_of_unassigned(&before, &image, &changed, is_continuous);
-        let brokers_changed = image.brokers.keys().any(|&id| before.image.active_epoch(id) != image.active_epoch(id));
-        let all_affected = brokers_changed || !self.missing.is_empty() || !image.has_same_settings(&before.image);
+        let has_changed = |id: &NodeId| before.image.active_epoch(*id) != image.active_epoch(*id);
+        let changed_brokers: Vec<_> = image.brokers.keys().copied().filter(has_changed).collect();
+        let brokers_changed = !changed_brokers.is_empty();
         let backlog = std::mem::take(&mut self.postponed);
         let urgent = brokers_changed || (!backlog.is_empty() && image.position != before.image.position);
         // Nobody waits for a broker that is still starting, and it should have every log when it is unfenced.
         let must_yield = &|| !before.image.brokers.is_empty() && (urgent || is_outdated());
-        let mut pass =
-            ApplyPass { image: &image, all_affected, must_yield, backlog, created: [0; 2], new_epochs: Vec::new() };
-        let due = if all_affected { image.topics.keys().copied().collect() } else { pass.backlog.clone() };
+        let due: BTreeSet<_> = if brokers_changed || has_new_settings {
+            image.topics.keys().copied().collect()
+        } else {
+            backlog.iter().copied().chain(self.missing.keys().map(|id| id.topic)).collect()
+        };
+        let mut pass = ApplyPass {
+            image: &image,
+            has_new_settings,
+            changed_brokers,
+            must_yield,
+            backlog,
+            created: [0; 2],
+            new_epochs: Vec::new(),
+        };
         let mut topics = before.topics.clone();
         for &id in due.union(&changed) {
             match image.topics.get(&id) {
@@ -240,32 +257,42 @@ impl MetadataApplier {
         topic: &Arc<Topic>,
         old: Option<&LocalTopic>,
     ) -> Arc<LocalTopic> {
-        let ApplyPass { image, all_affected, .. } = *pass;
-        let dynamic = image.dynamic_settings(self.shared.node_id);
-        let resolved = TopicSettings::resolve(&topic.overrides, &dynamic, &self.node_settings);
-        let same_settings = old.filter(|old| *old.settings == resolved);
-        let settings = same_settings.map_or_else(|| Arc::new(resolved), |old| old.settings.clone());
-        let mut replicas = Vec::with_capacity(topic.partitions.len());
-        for (index, state) in (0..).zip(&topic.partitions) {
-            let id = PartitionId { topic: topic.id, index };
-            let replica = state.replicas.contains(&self.shared.node_id).then(|| {
-                let existing = old.and_then(|old| old.replica(index)).cloned();
-                let unchanged =
-                    same_settings.and_then(|old| old.topic.partition(index)).is_some_and(|old| Arc::ptr_eq(old, state));
-                if existing.is_some() && unchanged && !all_affected {
-                    return existing;
-                }
-                let partition = existing
-                    .or_else(|| self.take_recovered(id, topic))
-                    .or_else(|| self.create(pass, id, topic, &settings))?;
-                if partition.apply(image, &settings) {
-                    pass.new_epochs.push(partition.clone());
-                }
-                Some(partition)
-            });
-            replicas.push(replica.flatten());
+        let node_id = self.shared.node_id;
+        let settings = self.settings_of(pass, topic, old);
+        let same_settings = old.filter(|old| !pass.has_new_settings && Arc::ptr_eq(&old.settings, &settings));
+        let mut replicas = vec![None; topic.partitions.len()];
+        let mut without_log = Vec::new();
+        for (id, state) in topic.identified_partitions().filter(|(_, state)| state.replicas.contains(&node_id)) {
+            let existing = old.and_then(|old| old.replica(id.index)).cloned();
+            let old_state = existing.as_ref().and(same_settings).and_then(|old| old.topic.partition(id.index));
+            let Some(partition) = existing.or_else(|| self.take_recovered(id, topic)) else {
+                without_log.push(id);
+                continue;
+            };
+            // A follower does not depend on which brokers are active.
+            let has_new_peers = state.leader.is_none_or(|leader| leader == node_id)
+                && state.replicas.iter().any(|replica| pass.changed_brokers.contains(replica));
+            if has_new_peers || old_state.is_none_or(|old| !Arc::ptr_eq(old, state)) {
+                pass.apply_to(&partition, &settings);
+            }
+            replicas[id.index as usize] = Some(partition);
+        }
+        for partition in self.create_logs(pass, topic, &settings, &without_log) {
+            pass.apply_to(&partition, &settings);
+            let index = partition.id.index as usize;
+            replicas[index] = Some(partition);
         }
         Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
+    }
+
+    /// Returns the topic's effective settings, which are those of `old` if they have not changed.
+    fn settings_of(&self, pass: &ApplyPass<'_>, topic: &Topic, old: Option<&LocalTopic>) -> Arc<TopicSettings> {
+        if let Some(old) = old.filter(|old| !pass.has_new_settings && old.topic.overrides == topic.overrides) {
+            return old.settings.clone();
+        }
+        let dynamic = pass.image.dynamic_settings(self.shared.node_id);
+        let resolved = TopicSettings::resolve(&topic.overrides, &dynamic, &self.node_settings);
+        old.filter(|old| *old.settings == resolved).map_or_else(|| Arc::new(resolved), |old| old.settings.clone())
     }
 
     /// Takes the log that was on disk at the start, or whose creation was late.
@@ -276,45 +303,60 @@ impl MetadataApplier {
         Some(partition)
     }
 
-    fn create(
+    /// Returns the replicas whose logs it has created. The others are noted as missing or postponed.
+    fn create_logs(
         &mut self,
         pass: &mut ApplyPass<'_>,
-        id: PartitionId,
         topic: &Topic,
         settings: &Arc<TopicSettings>,
-    ) -> Option<Arc<Partition>> {
-        let created = &mut pass.created[usize::from(pass.backlog.contains(&id.topic))];
-        if *created >= MIN_CREATED_PER_PASS && (pass.must_yield)() {
-            self.postponed.insert(id.topic);
-            return None;
+        ids: &[PartitionId],
+    ) -> Vec<Arc<Partition>> {
+        let mut replicas = Vec::new();
+        let mut waiting = VecDeque::from(ids.to_vec());
+        while !waiting.is_empty() {
+            let created = &mut pass.created[usize::from(pass.backlog.contains(&topic.id))];
+            if *created >= MIN_CREATED_PER_PASS && (pass.must_yield)() {
+                self.postponed.insert(topic.id);
+                break;
+            }
+            let next = waiting.drain(..waiting.len().min(CREATED_PER_JOB));
+            let (ready, blocked): (Vec<_>, Vec<_>) = next.partition(|id| self.may_create(topic, id.index));
+            blocked.into_iter().for_each(|id| _ = self.missing.entry(id).or_default());
+            let results = self.run_creations(topic, settings, &ready);
+            *created += results.len();
+            ready[results.len()..].iter().rev().for_each(|id| waiting.push_front(*id));
+            for (id, result) in ready.into_iter().zip(results) {
+                replicas.extend(self.note_creation(topic, id, result));
+            }
         }
-        *created += 1;
-        let name = (topic.name.clone(), id.index);
-        let has_name = |partition: &Partition| partition.topic == topic.name && partition.id.index == id.index;
+        replicas
+    }
+
+    fn may_create(&self, topic: &Topic, index: i32) -> bool {
+        let has_name = |partition: &Partition| partition.topic == topic.name && partition.id.index == index;
         // The name is checked first, because a creation is listed as late before it frees the name.
-        let must_wait = !self.directories.may_change(&name)
-            || !self.late.lock().is_empty()
-            || self.leftovers.iter().any(|it| !it.has_failed && has_name(&it.partition));
-        if must_wait {
-            self.missing.entry(id).or_default();
-            return None;
-        }
-        let stray = self.strays.iter().position(|stray| stray.topic == *topic.name && stray.index == id.index);
-        let stray = stray.map(|index| self.strays.swap_remove(index));
-        let create = {
+        self.directories.may_change(&(topic.name.clone(), index))
+            && self.late.lock().is_empty()
+            && !self.leftovers.iter().any(|it| !it.has_failed && has_name(&it.partition))
+    }
+
+    /// Returns the results for the first so many of `ids`.
+    fn run_creations(&mut self, topic: &Topic, settings: &Arc<TopicSettings>, ids: &[PartitionId]) -> Vec<Creation> {
+        let creation = |&id: &PartitionId| {
+            let stray = self.strays.get(&(topic.name.clone(), id.index)).cloned();
             let shared = self.shared.clone();
             let topic = topic.name.clone();
             let settings = settings.clone();
-            move || create_log(&shared, id, topic, settings, stray)
+            ((topic.clone(), id.index), move || create_log(&shared, id, topic, settings, stray))
         };
+        let creations = ids.iter().map(creation).collect();
         let late = self.late.clone();
-        let Some(Creation { result, stray }) = self.directories.run(name, create, move |it| late.lock().push(it))
-        else {
-            self.missing.entry(id).or_default();
-            return None;
-        };
-        self.strays.extend(stray);
-        match result {
+        self.directories.run(creations, move |creation| late.lock().push(creation))
+    }
+
+    fn note_creation(&mut self, topic: &Topic, id: PartitionId, creation: Creation) -> Option<Arc<Partition>> {
+        creation.removed_stray.inspect(|name| _ = self.strays.remove(name));
+        match creation.result {
             Ok((partition, _)) => {
                 self.missing.remove(&id);
                 self.shared.metadata_progress.fetch_add(1, Ordering::Relaxed);
@@ -346,7 +388,7 @@ impl MetadataApplier {
         for ((id, name), (partition, found)) in self.recovered.extract_if(.., |(id, name), _| !is_here(*id, name)) {
             if !partition.inspect(|state| state.log.has_confirmed_name()) && !had_name(image, id, &name) {
                 warn!("leaving {} alone: it may be a copy of another partition's log", found.path.display());
-                self.strays.push(found);
+                self.strays.insert((name, id.index), found);
                 continue;
             }
             // Only metadata that continues what this broker once applied can show that the log was moved meanwhile.
@@ -401,7 +443,7 @@ impl MetadataApplier {
             }
         };
         // A disposal may be repeated, so the result of a late one is not needed.
-        match self.directories.run(name, dispose, drop) {
+        match self.directories.run(vec![(name, dispose)], drop).pop() {
             Some(Ok(())) => return true,
             Some(Err(failure)) if !leftover.has_failed => {
                 warn!("cannot delete the log of {partition}, and keeps trying: {failure}");
@@ -410,6 +452,14 @@ impl MetadataApplier {
             Some(Err(_)) | None => {}
         }
         false
+    }
+}
+
+impl ApplyPass<'_> {
+    fn apply_to(&mut self, partition: &Arc<Partition>, settings: &Arc<TopicSettings>) {
+        if partition.apply(self.image, settings) {
+            self.new_epochs.push(partition.clone());
+        }
     }
 }
 
@@ -422,6 +472,7 @@ fn create_log(
     stray: Option<LogDirEntry>,
 ) -> Creation {
     let _call = shared.disk_waits.begin(id, DiskOperation::Write, Duration::ZERO);
+    let removed_stray = stray.as_ref().map(|_| (topic.clone(), id.index));
     if let Some(stray) = stray {
         match shared.storage.set_aside_stray(&stray, id) {
             Ok(cut) => {
@@ -429,14 +480,14 @@ fn create_log(
                 report(shared, &format_args!("{path}, which is not known to be this partition's log"), cut);
                 shared.removal_due.notify_one();
             }
-            Err(error) => return Creation { result: Err(error), stray: Some(stray) },
+            Err(error) => return Creation { result: Err(error), removed_stray: None },
         }
     }
     let result = shared.storage.create(&topic, id, settings).map(|log| {
         let found = LogDirEntry::of(&topic, &log);
         (Partition::new(shared, id, topic, log, LogEnd::default()), found)
     });
-    Creation { result, stray: None }
+    Creation { result, removed_stray }
 }
 
 fn report(shared: &PartitionShared, what: &dyn std::fmt::Display, set_aside: Option<TruncatedTail>) {
@@ -466,57 +517,4 @@ fn had_name(image: &MetadataImage, id: PartitionId, name: &str) -> bool {
 
 fn is_assigned(node_id: NodeId, image: &MetadataImage, id: PartitionId) -> bool {
     image.partition(id).is_some_and(|partition| partition.replicas.contains(&node_id))
-}
-
-/// Returns the topics that were created, changed or deleted. Most images change one of thousands, so this walks the two
-/// maps side by side and compares only pointers.
-fn changed_topics(before: &MetadataImage, after: &MetadataImage) -> BTreeSet<TopicId> {
-    let mut changed = BTreeSet::new();
-    let mut old = before.topics.iter().peekable();
-    for (id, topic) in &after.topics {
-        let same_id = loop {
-            match old.next_if(|(old_id, _)| *old_id <= id) {
-                Some((deleted, _)) if deleted != id => changed.insert(*deleted),
-                other => break other,
-            };
-        };
-        if same_id.is_none_or(|(_, old)| !Arc::ptr_eq(old, topic)) {
-            changed.insert(*id);
-        }
-    }
-    changed.extend(old.map(|(deleted, _)| *deleted));
-    changed
-}
-
-#[cfg(test)]
-mod tests {
-    use uuid::Uuid;
-
-    use super::*;
-
-    #[test]
-    fn every_mix_of_created_changed_and_deleted_topics_is_found() {
-        const FATES: u32 = 5;
-        for mix in 0..FATES.pow(4) {
-            let mut before = MetadataImage::default();
-            let mut after = MetadataImage::default();
-            let mut expected = BTreeSet::new();
-            for place in 0..4 {
-                let id = TopicId(Uuid::from_u128(place.into()));
-                let topic = Arc::<Topic>::default();
-                let fate = mix / FATES.pow(place) % FATES;
-                let (old, new) = match fate {
-                    0 => (None, None),
-                    1 => (Some(topic.clone()), Some(topic)),
-                    2 => (None, Some(topic)),
-                    3 => (Some(topic), None),
-                    _ => (Some(topic), Some(Arc::new(Topic::default()))),
-                };
-                before.topics.extend(old.map(|topic| (id, topic)));
-                after.topics.extend(new.map(|topic| (id, topic)));
-                expected.extend((fate > 1).then_some(id));
-            }
-            assert_eq!(changed_topics(&before, &after), expected, "mix {mix}");
-        }
-    }
 }

@@ -1,10 +1,9 @@
 //! The metadata image together with this broker's replicas, which have already applied it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{LeaderEpoch, MetadataImage, MetadataOffset, NodeId, PartitionId, Topic, TopicId};
+use highwater_metadata::{LeaderEpoch, MetadataImage, MetadataOffset, NodeId, PartitionId, SharedMap, Topic, TopicId};
 use tokio::sync::watch;
 
 use super::partition::Partition;
@@ -19,7 +18,7 @@ pub struct Snapshots(watch::Sender<Arc<BrokerSnapshot>>);
 pub struct BrokerSnapshot {
     pub image: Arc<MetadataImage>,
     /// Every topic of the image.
-    pub topics: BTreeMap<TopicId, Arc<LocalTopic>>,
+    pub topics: SharedMap<TopicId, Arc<LocalTopic>>,
 }
 
 pub struct LocalTopic {

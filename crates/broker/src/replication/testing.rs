@@ -87,8 +87,8 @@ impl TestReplicas {
             ..Topic::default()
         };
         MetadataImage {
-            topic_ids: Arc::new(BTreeMap::from([(topic.name.clone(), topic.id)])),
-            topics: BTreeMap::from([(topic.id, Arc::new(topic))]),
+            topic_ids: [(topic.name.clone(), topic.id)].into(),
+            topics: [(topic.id, Arc::new(topic))].into(),
             ..MetadataImage::default()
         }
     }

@@ -359,3 +359,22 @@ async fn a_log_whose_creation_hangs_is_taken_up_when_it_exists() {
     let partition = broker.snapshots.current().replica(PARTITION).unwrap().clone();
     assert_eq!(append(&partition, "a").base, Offset(0));
 }
+
+#[tokio::test]
+async fn the_logs_behind_a_creation_that_hangs_are_created_in_a_later_pass() {
+    let mut broker = TestReplicas::new(1, "orders");
+    let mut image = broker.image_with(1, &[1]);
+    let topic = Arc::make_mut(image.topics.get_mut(&PARTITION.topic).unwrap());
+    topic.partitions = vec![topic.partitions[0].clone(); 200];
+    broker.disk.hang();
+    broker.apply(image.clone());
+    assert_eq!(broker.snapshots.current().replicas().count(), 0);
+
+    broker.disk.release(None);
+    soon(broker.shared.applier.due.notified()).await;
+    assert_eq!(broker.shared.storage.discover().unwrap().len(), 1, "the job has begun no other creation");
+    until(|| {
+        broker.apply(image.clone());
+        broker.snapshots.current().replicas().count() == 200
+    });
+}

@@ -26,7 +26,7 @@ pub(crate) struct QueuedRequest {
 }
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// The approximate size of one partition in an encoded entry.
+/// The approximate size of one partition state in an encoded entry.
 const PARTITION_BYTES: usize = 200;
 /// At most this many partition events are logged for one entry. The rest are only counted.
 const PARTITION_LINES: usize = 16;
@@ -155,7 +155,9 @@ impl ActiveController<'_> {
             _ => None,
         });
         let partitions = entry.records.iter().map(|record| match record {
-            Record::TopicCreated { partitions, .. } | Record::PartitionsAdded { partitions, .. } => partitions.len(),
+            Record::TopicCreated { partitions, .. } | Record::PartitionsAdded { partitions, .. } => {
+                partitions.states().len()
+            }
             Record::PartitionsChanged { changes, .. } => changes.len(),
             Record::RulesAdded { rules, .. } | Record::RulesRemoved { rules, .. } => rules.len(),
             _ => 1,

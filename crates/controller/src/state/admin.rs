@@ -11,11 +11,11 @@ use super::{access, moves, reassignment, refusal, settings_changes, topics};
 pub fn decide(builder: &mut DecisionBuilder<'_>, request: AdminRequest) -> Result<Reply, RequestError> {
     Ok(Reply::Results(match request {
         AdminRequest::CreateTopics(topics) => {
-            let mut creator = TopicCreator::new(builder.image());
+            let mut creator = TopicCreator::new(builder);
             return Ok(Reply::Created(topics.into_iter().map(|topic| creator.create(builder, topic)).collect()));
         }
         AdminRequest::CreatePartitions(additions) => {
-            let mut creator = TopicCreator::new(builder.image());
+            let mut creator = TopicCreator::new(builder);
             additions.into_iter().map(|addition| creator.add_partitions(builder, addition)).collect()
         }
         AdminRequest::DeleteTopics(ids) => ids.into_iter().map(|id| topics::delete(builder, id)).collect(),

@@ -3,7 +3,9 @@
 use highwater_metadata::protocol::{
     AlterPartition, BrokerRequest, Lag, LogEndAnswer, Reply, RequestError, RequestErrorKind,
 };
-use highwater_metadata::{BrokerEpoch, BrokerState, Fault, NodeId, PartitionId, ProducerId, Reason, Record};
+use highwater_metadata::{
+    BrokerEpoch, BrokerState, Fault, MetadataImage, NodeId, PartitionId, ProducerId, Reason, Record,
+};
 
 use super::broker_registry::change_brokers;
 use super::builder::DecisionBuilder;
@@ -25,7 +27,7 @@ pub fn decide(
         ));
     };
     match request {
-        BrokerRequest::AlterIsr(proposals) => proposals.iter().for_each(|proposal| alter_isr(builder, id, proposal)),
+        BrokerRequest::AlterIsr(proposals) => alter_isr(builder, id, proposals),
         BrokerRequest::AllocateProducerIds => {
             let first = builder.image().next_producer_id;
             builder.push(Record::ProducerIdsAllocated { broker: id, next: ProducerId(first.0 + PRODUCER_ID_BLOCK) });
@@ -60,18 +62,26 @@ pub fn hold_due_elections(builder: &mut DecisionBuilder<'_>) {
     }
 }
 
-fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &AlterPartition) {
-    let image = builder.image();
-    let Some(partition) = image.partition(proposal.partition) else { return };
+fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposals: Vec<AlterPartition>) {
+    let is_deaf = builder.health().condition(leader).is_some_and(|it| it.is_deaf());
+    // A leader that hears nothing takes all its followers for silent. Dropping them would leave it as the only candidate
+    // just before it is fenced, and it could not learn of the change anyway. It repeats the proposal if it recovers.
+    let proposals = proposals.iter().filter(|proposal| !is_deaf || proposal.remove.is_empty());
+    let mut valid: Vec<_> =
+        proposals.filter_map(|it| Some((it.partition, reasons_of(builder.image(), leader, it)?))).collect();
+    // The first proposal for a partition bumps its epoch, which makes any other outdated.
+    valid.sort_by_key(|(id, _)| *id);
+    valid.dedup_by_key(|(id, _)| *id);
+    builder.change_each(valid.iter().map(|(id, reasons)| (*id, ChangeRequest { reasons, intent: Intent::NewEpoch })));
+}
+
+/// Returns what a proposal changes, or `None` if it is outdated.
+fn reasons_of(image: &MetadataImage, leader: NodeId, proposal: &AlterPartition) -> Option<Vec<Reason>> {
+    let partition = image.partition(proposal.partition)?;
     if (partition.leader, partition.leader_epoch, partition.epoch)
         != (Some(leader), proposal.leader_epoch, proposal.partition_epoch)
     {
-        return;
-    }
-    // A leader that hears nothing takes all its followers for silent. Dropping them would leave it as the only candidate
-    // just before it is fenced, and it could not learn of the change anyway. It repeats the proposal if it recovers.
-    if !proposal.remove.is_empty() && builder.health().condition(leader).is_some_and(|it| it.is_deaf()) {
-        return;
+        return None;
     }
     let leaving = proposal.remove.iter().filter(|(id, _)| *id != leader).map(|&(follower, lag)| match lag {
         Lag::Behind { records, millis } => Reason::Lagging { follower, records, millis },
@@ -85,8 +95,7 @@ fn alter_isr(builder: &mut DecisionBuilder<'_>, leader: NodeId, proposal: &Alter
             Reason::JoinRefused { follower: joiner.id }
         }
     });
-    let reasons: Vec<_> = leaving.chain(joining).collect();
-    builder.change(proposal.partition, &ChangeRequest { reasons: &reasons, intent: Intent::NewEpoch });
+    Some(leaving.chain(joining).collect())
 }
 
 fn handle_log_ends(builder: &mut DecisionBuilder<'_>, from: (NodeId, BrokerEpoch), answers: &[LogEndAnswer]) {

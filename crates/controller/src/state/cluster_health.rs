@@ -1,5 +1,6 @@
 //! Compares the conditions of the brokers, to tell one that cannot serve from trouble that all of them share.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use highwater_metadata::display::Seconds;
@@ -68,6 +69,11 @@ impl<'a> ClusterHealth<'a> {
     /// Like [`Self::is_doubtful`], but only for signs that have lasted.
     pub fn is_suspect(&self, replica: NodeId, id: PartitionId, partition: &PartitionRegistration) -> bool {
         self.condition(replica).is_some_and(|it| it.is_suspect(id) || self.misses_followers(it, partition))
+    }
+
+    /// Returns the partitions of which some replica waits for its own files.
+    pub fn named_partitions(&self) -> BTreeSet<PartitionId> {
+        self.conditions().flat_map(|(_, condition)| condition.disk_waits()).filter_map(|(id, ..)| id).collect()
     }
 
     /// Returns the replicas that may be in the ISR.

@@ -16,6 +16,7 @@ mod broker_registry;
 mod broker_requests;
 mod builder;
 mod cluster_health;
+mod cluster_load;
 mod feature_level;
 mod grey_failures;
 mod heartbeats;
@@ -44,6 +45,7 @@ use highwater_metadata::{
 use self::broker_registry::BrokerRegistry;
 use self::builder::DecisionBuilder;
 use self::cluster_health::ClusterHealth;
+use self::cluster_load::ClusterLoad;
 use self::feature_level::VoterLevels;
 use self::grey_failures::GreyFailures;
 use self::heartbeats::HeartbeatTracker;
@@ -87,6 +89,8 @@ struct ActiveState {
     pending_activation: Option<(u64, Reason)>,
     registry: BrokerRegistry,
     recoveries: UncleanRecoveries,
+    /// This is counted when a partition is first placed.
+    load: Option<ClusterLoad>,
     grey_failures: GreyFailures,
     succession: Succession,
     mover: ReplicaMover,
@@ -178,6 +182,7 @@ impl ControllerState {
             pending_activation: Some((term, reason)),
             registry: BrokerRegistry::default(),
             recoveries: UncleanRecoveries::default(),
+            load: None,
             grey_failures: GreyFailures::default(),
             succession: Succession::default(),
             mover: ReplicaMover::default(),
@@ -250,8 +255,11 @@ impl ControllerState {
     ) -> Option<(Vec<Record>, T)> {
         let active = self.active.as_mut()?;
         self.settings.refresh(image);
+        // Otherwise the counts would keep the topics of an old image in memory.
+        active.load.iter_mut().for_each(|load| load.refresh(image));
+        let ActiveState { recoveries, load, .. } = active;
         let mut builder =
-            DecisionBuilder::new(image, self.settings.clone(), &self.heartbeats, &mut active.recoveries, now, wall);
+            DecisionBuilder::new(image, self.settings.clone(), &self.heartbeats, recoveries, load, now, wall);
         if let Some((term, reason)) = active.pending_activation.take() {
             if image.cluster_id.is_none() {
                 builder.push(Record::ClusterCreated { cluster_id: self.cluster_id.clone() });

@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use highwater_metadata::{BrokerState, MetadataImage, NodeId, PartitionRegistration};
 
+use super::cluster_load::{ClusterLoad, Load};
+
 pub struct ReplicaPlacer {
     /// The brokers, sorted by id.
     brokers: Vec<Candidate>,
@@ -24,26 +26,18 @@ struct Candidate {
     second_choice_counts: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Load {
-    leaders: usize,
-    replicas: usize,
-}
-
 impl ReplicaPlacer {
-    pub fn new(image: &MetadataImage) -> Self {
+    pub fn new(image: &MetadataImage, load: &ClusterLoad) -> Self {
         let brokers = image.brokers.values().map(|broker| Candidate {
             id: broker.id,
             rack: broker.profile.rack.clone(),
             is_active: broker.state == BrokerState::Active,
             is_drained: image.is_drained(broker.id),
             topic: Load::default(),
-            cluster: Load::default(),
-            second_choice_counts: vec![0; image.brokers.len()],
+            cluster: load.of_broker(broker.id),
+            second_choice_counts: image.brokers.keys().map(|id| load.second_choices(broker.id, *id)).collect(),
         });
-        let mut placer = Self { brokers: brokers.collect() };
-        image.partitions().for_each(|(_, partition)| placer.count(&partition.replicas));
-        placer
+        Self { brokers: brokers.collect() }
     }
 
     /// Starts to place a topic that already has these partitions.
@@ -122,13 +116,5 @@ impl ReplicaPlacer {
 
     fn index(&self, id: NodeId) -> Option<usize> {
         self.brokers.binary_search_by_key(&id, |broker| broker.id).ok()
-    }
-}
-
-impl Load {
-    /// Counts a replica at this index of its assignment. Index 0 is the preferred leader.
-    fn add(&mut self, place: usize) {
-        self.leaders += usize::from(place == 0);
-        self.replicas += 1;
     }
 }

@@ -73,7 +73,8 @@ fn grow_topic(builder: &mut DecisionBuilder<'_>, name: &str, wanted: i16) {
             continue;
         }
         let placer = placer.get_or_insert_with(|| {
-            let mut placer = ReplicaPlacer::new(builder.image());
+            let (image, load) = builder.image_and_load();
+            let mut placer = ReplicaPlacer::new(image, load);
             placer.start_topic(&topic.partitions);
             placer
         });

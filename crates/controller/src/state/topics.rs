@@ -1,11 +1,13 @@
 //! Creates, extends and deletes topics, with Kafka's validation.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use highwater_metadata::protocol::{CreatedTopic, NewPartitions, NewTopic, RequestError, RequestErrorKind};
 use highwater_metadata::settings::Target;
 use highwater_metadata::{
-    ConfigMap, MetadataImage, NodeId, PartitionId, PartitionRegistration, Reason, Record, Topic, TopicId,
+    ConfigMap, MetadataImage, NodeId, PartitionId, PartitionList, PartitionRegistration, Reason, Record, StatePool,
+    Topic, TopicId,
 };
 
 use super::builder::DecisionBuilder;
@@ -32,9 +34,9 @@ enum Layout {
 }
 
 impl TopicCreator {
-    pub fn new(image: &MetadataImage) -> Self {
-        let existing = image.topics.values().map(|topic| topic.partitions.len()).sum();
-        Self { placer: ReplicaPlacer::new(image), existing, created: 0 }
+    pub fn new(builder: &mut DecisionBuilder<'_>) -> Self {
+        let (image, load) = builder.image_and_load();
+        Self { placer: ReplicaPlacer::new(image, load), existing: load.partitions(), created: 0 }
     }
 
     pub fn create(
@@ -112,7 +114,7 @@ impl TopicCreator {
         earlier: &[Arc<PartitionRegistration>],
         overrides: &ConfigMap,
         layout: Layout,
-    ) -> Result<Vec<Arc<PartitionRegistration>>, RequestError> {
+    ) -> Result<PartitionList, RequestError> {
         let image = builder.image();
         self.placer.start_topic(earlier);
         let assignment = match layout {
@@ -130,6 +132,7 @@ impl TopicCreator {
         };
         self.created += assignment.len();
         let settings = builder.settings.of_topic(overrides);
+        let mut pool = StatePool::default();
         let partitions = assignment.into_iter().map(|replicas| {
             let (isr, absent): (Vec<_>, _) = replicas.iter().partition(|id| image.active_epoch(**id).is_some());
             let mut partition = PartitionRegistration {
@@ -143,9 +146,9 @@ impl TopicCreator {
                 // Nothing can be committed below the minimum ISR, so the absent replicas lack no committed record.
                 partition.eligible = absent;
             }
-            Arc::new(partition)
+            pool.share(partition)
         });
-        Ok(partitions.collect())
+        Ok(PartitionList::new(&Vec::from_iter(partitions), image.feature_level))
     }
 
     fn check_partition_limits(&self, builder: &DecisionBuilder<'_>, partitions: usize) -> Result<(), RequestError> {
@@ -226,16 +229,26 @@ fn check_name(image: &MetadataImage, name: &str) -> Result<(), RequestError> {
     if image.topic_ids.contains_key(name) {
         return Err(refusal(RequestErrorKind::TopicExists, format!("topic {name} already exists")));
     }
-    // Two colliding names are equal up to their first '.' or '_', so only names with that prefix are compared.
-    let Some(first) = name.find(['.', '_']) else { return Ok(()) };
-    let unified = |byte| if byte == b'.' { b'_' } else { byte };
-    let neighbours = image.topic_ids.range(Arc::from(&name[..first])..).map(|(other, _)| other);
-    let mut neighbours = neighbours.take_while(|other| other.starts_with(&name[..first]));
-    match neighbours.find(|other| other.len() == name.len() && other.bytes().map(unified).eq(name.bytes().map(unified)))
-    {
+    match colliding_name(image, name) {
         Some(other) => invalid(format!("{name} collides with topic {other}, since '.' and '_' count as the same")),
         None => Ok(()),
     }
+}
+
+/// Returns the name of a topic that equals `name` if '.' and '_' count as the same. It tries both at each such place, and
+/// goes on only with the spellings that some topic's name begins with.
+fn colliding_name(image: &MetadataImage, name: &str) -> Option<String> {
+    let is_prefix = |prefix: &String| {
+        let next = image.topic_ids.range_from(Bound::Included(prefix.as_str())).next();
+        next.is_some_and(|(other, _)| other.starts_with(prefix))
+    };
+    let mut parts = name.split(['.', '_']);
+    let mut spellings = vec![parts.next()?.to_owned()];
+    for part in parts {
+        let longer = spellings.iter().flat_map(|start| ['.', '_'].map(|mark| format!("{start}{mark}{part}")));
+        spellings = longer.filter(is_prefix).collect();
+    }
+    spellings.into_iter().find(|spelling| image.topic_ids.contains_key(spelling.as_str()))
 }
 
 fn check_assignment(

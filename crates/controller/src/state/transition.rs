@@ -16,7 +16,7 @@ use super::settings::{ControllerSettings, ElectionSettings, MIN_ISR};
 use super::unclean_recovery::UncleanRecoveries;
 
 /// The events and the intent that may change a partition.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ChangeRequest<'a> {
     /// The events to apply. For example, a follower that has caught up joins the ISR, and a lagging one leaves it. An
     /// event that names a broker applies only to partitions with a replica on that broker.
@@ -24,7 +24,7 @@ pub struct ChangeRequest<'a> {
     pub intent: Intent<'a>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Intent<'a> {
     #[default]
     Nothing,
@@ -81,6 +81,9 @@ impl ElectionContext<'_> {
 }
 
 /// Returns the partition's next state and the main reason for it, or `None` if nothing changes.
+///
+/// The result depends on `id` only if a heartbeat names the partition, or an unclean recovery is open for it. Any other
+/// partitions that are in the same state share one call.
 pub fn transition(
     id: PartitionId,
     before: &PartitionRegistration,
@@ -175,7 +178,7 @@ pub fn transition(
     }
     let about_leader = reasons.iter().position(|reason| before.leader.is_some() && reason.broker() == before.leader);
     let reason = reasons.remove(about_leader.unwrap_or(0));
-    Some((reason, PartitionChange { index: id.index, state: next, election, also: reasons }))
+    Some((reason, PartitionChange { index: id.index, state: next, election, also: reasons, alike: Vec::new() }))
 }
 
 /// Checks how the leader and the replica sets relate. A state that breaks these rules must never be committed.

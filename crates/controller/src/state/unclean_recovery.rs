@@ -58,6 +58,10 @@ impl UncleanRecoveries {
         now - poll.opened < 2 * WAIT && partition.replicas.iter().any(is_missing)
     }
 
+    pub fn is_open_for(&self, id: PartitionId) -> bool {
+        self.open.contains_key(&id)
+    }
+
     pub fn deadline(&self) -> Option<MonotonicTime> {
         self.deadline
     }

@@ -7,7 +7,7 @@ use super::{MetadataImage, settings};
 use crate::report::Report;
 use crate::{
     BrokerRegistration, BrokerState, Cause, Controller, Entry, MetadataOffset, MoveGoal, PartitionChange,
-    PartitionHistory, PartitionRegistration, Reason, Record, Timestamp, Topic, TopicId,
+    PartitionHistory, PartitionRegistration, Reason, Record, StatePool, Timestamp, Topic, TopicId,
 };
 
 impl MetadataImage {
@@ -20,9 +20,10 @@ impl MetadataImage {
         }
         self.position = position;
         let mut builder = EventBuilder::new(entry.time);
+        let mut pool = StatePool::default();
         for record in &entry.records {
             builder.observe(self, record);
-            self.apply_record(entry.time, record);
+            self.apply_with_pool(entry.time, record, &mut pool);
         }
         builder.write(&mut self.history);
     }
@@ -35,6 +36,10 @@ impl MetadataImage {
     /// If the record changes a broker, topic or partition that does not exist, which means that it was decided on
     /// another image.
     pub fn apply_record(&mut self, time: Timestamp, record: &Record) {
+        self.apply_with_pool(time, record, &mut StatePool::default());
+    }
+
+    fn apply_with_pool(&mut self, time: Timestamp, record: &Record, pool: &mut StatePool) {
         let cause = |reason: &Reason| Cause { time, reason: reason.clone() };
         match record {
             Record::ClusterCreated { cluster_id } => self.cluster_id = Some(cluster_id.clone()),
@@ -79,17 +84,17 @@ impl MetadataImage {
             }
             Record::TopicCreated { id, name, overrides, partitions, reason: _ } => {
                 let overrides = Arc::new(overrides.clone());
-                let partitions = partitions.clone();
+                let partitions = partitions.expand(pool);
                 let topic = Topic { id: *id, name: name.clone(), overrides, partitions, created: time };
                 self.topics.insert(*id, Arc::new(topic));
-                Arc::make_mut(&mut self.topic_ids).insert(name.clone(), *id);
+                self.topic_ids.insert(name.clone(), *id);
             }
             Record::PartitionsAdded { topic, partitions } => {
-                self.topic_mut(*topic).partitions.extend_from_slice(partitions);
+                self.topic_mut(*topic).partitions.extend(partitions.expand(pool));
             }
             Record::TopicDeleted { id } => {
                 let topic = self.topics.remove(id).expect("a record names an existing topic");
-                Arc::make_mut(&mut self.topic_ids).remove(&topic.name);
+                self.topic_ids.remove(&topic.name);
                 self.deleted_topics.insert(*id);
             }
             Record::SettingsChanged { topic: None, overrides } => self.defaults = Arc::new(overrides.clone()),
@@ -103,7 +108,7 @@ impl MetadataImage {
                 settings::store(&mut self.group_settings, group, overrides);
             }
             Record::PartitionsChanged { topic, reason, changes } => {
-                self.topic_mut(*topic).change_partitions(changes, &Arc::new(cause(reason)));
+                self.topic_mut(*topic).change_partitions(changes, &Arc::new(cause(reason)), pool);
             }
             Record::ProducerIdsAllocated { broker: _, next } => self.next_producer_id = *next,
             Record::Reported { broker, report: Report::Truncated(truncation) } => {
@@ -128,20 +133,19 @@ impl MetadataImage {
 }
 
 impl Topic {
-    fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>) {
-        // One broker failure gives thousands of partitions one of a few histories, so equal recent values are shared.
-        let mut recent: Vec<Arc<PartitionHistory>> = Vec::new();
+    fn change_partitions(&mut self, changes: &[PartitionChange], cause: &Arc<Cause>, pool: &mut StatePool) {
         for change in changes {
-            let partition = self.partition_mut(change.index);
-            let story = change.state.history_after(partition, cause, change.election.as_ref(), &change.also);
-            let story = (story != PartitionHistory::default()).then(|| {
-                recent.iter().rev().take(8).find(|known| ***known == story).cloned().unwrap_or_else(|| {
-                    let story = Arc::new(story);
-                    recent.push(story.clone());
-                    story
-                })
-            });
-            *partition = Arc::new(PartitionRegistration { story, ..change.state.clone() });
+            let mut state_after = |before: &PartitionRegistration| {
+                let story = change.state.history_after(before, cause, change.election.as_ref(), &change.also);
+                let story = (story != PartitionHistory::default()).then(|| Arc::new(story));
+                pool.share(PartitionRegistration { story, ..change.state.clone() })
+            };
+            let before = self.partition_mut(change.index).clone();
+            let after = state_after(&before);
+            for index in change.indexes() {
+                let partition = self.partition_mut(index);
+                *partition = if *partition == before { after.clone() } else { state_after(partition) };
+            }
         }
     }
 

@@ -90,13 +90,13 @@ impl EventBuilder {
             }
             Record::MovesChanged { operation } => self.moves(image, operation),
             Record::TopicCreated { name, partitions, reason, .. } => {
-                let replication_factor = partitions.first().map_or(0, |partition| partition.replicas.len());
-                let change = Change::TopicCreated { partitions: partitions.len(), replication_factor };
+                let replication_factor = partitions.states().first().map_or(0, |partition| partition.replicas.len());
+                let change = Change::TopicCreated { partitions: partitions.partition_count(), replication_factor };
                 self.add(Subject::Topic { topic: name.clone() }, change, reason);
             }
             Record::PartitionsAdded { topic, partitions } => {
                 let before = image.topics[topic].partitions.len();
-                let change = Change::PartitionsAdded { before, after: before + partitions.len() };
+                let change = Change::PartitionsAdded { before, after: before + partitions.partition_count() };
                 self.add(topic_subject(topic), change, &Reason::Operator);
             }
             Record::TopicDeleted { id } => self.add(topic_subject(id), Change::TopicDeleted, &Reason::Operator),
@@ -115,8 +115,7 @@ impl EventBuilder {
                 self.settings(&Subject::Group { group: group.clone() }, &before, overrides);
             }
             Record::PartitionsChanged { topic, reason, changes } => {
-                let topic = &image.topics[topic];
-                changes.iter().for_each(|change| self.partition(topic, change, reason));
+                self.partitions(&image.topics[topic], changes, reason);
             }
             Record::ProducerIdsAllocated { .. } => {}
             Record::Reported { broker, report } => self.report(image, *broker, report),
@@ -186,26 +185,46 @@ impl EventBuilder {
         }
     }
 
-    fn partition(&mut self, topic: &Topic, change: &PartitionChange, reason: &Reason) {
-        let Some(before) = topic.partition(change.index) else { return };
-        self.totals += Totals::of(before, change);
-        if self.detailed < DETAILED_PARTITIONS || change.election.as_ref().is_some_and(Election::is_unclean) {
+    fn partitions(&mut self, topic: &Topic, changes: &[PartitionChange], reason: &Reason) {
+        let mut one_by_one = Vec::new();
+        for change in changes {
+            let Some(before) = topic.partition(change.index) else { continue };
+            let count = 1 + change.alike.len();
+            self.totals += Totals::of(before, change, count);
+            if self.gets_own_event(change) {
+                one_by_one.extend(change.indexes().map(|index| (index, before, change)));
+            } else {
+                self.add_to_summary(topic, change, count, reason);
+            }
+        }
+        one_by_one.sort_by_key(|(index, ..)| *index);
+        for (index, before, change) in one_by_one {
+            if !self.gets_own_event(change) {
+                self.add_to_summary(topic, change, 1, reason);
+                continue;
+            }
             let (before, after) = (Box::new(ReplicaSets::from(&**before)), Box::new(ReplicaSets::from(&change.state)));
             if before != after {
                 self.detailed += 1;
-                let subject = Subject::Partition { topic: topic.name.clone(), index: change.index };
+                let subject = Subject::Partition { topic: topic.name.clone(), index };
                 let election = change.election.clone();
                 let also = change.also.clone();
                 self.add(subject, Change::Partition { before, after, election, also }, reason);
             }
-        } else {
-            let summary = self.summaries.entry(topic.name.clone());
-            let summary =
-                summary.or_insert_with(|| Summary { reason: reason.clone(), count: 0, new_leaders: 0, offline: 0 });
-            summary.count += 1;
-            summary.new_leaders += usize::from(change.election.is_some());
-            summary.offline += usize::from(change.state.leader.is_none());
         }
+    }
+
+    fn gets_own_event(&self, change: &PartitionChange) -> bool {
+        self.detailed < DETAILED_PARTITIONS || change.election.as_ref().is_some_and(Election::is_unclean)
+    }
+
+    fn add_to_summary(&mut self, topic: &Topic, change: &PartitionChange, count: usize, reason: &Reason) {
+        let summary = self.summaries.entry(topic.name.clone());
+        let summary =
+            summary.or_insert_with(|| Summary { reason: reason.clone(), count: 0, new_leaders: 0, offline: 0 });
+        summary.count += count;
+        summary.new_leaders += count * usize::from(change.election.is_some());
+        summary.offline += count * usize::from(change.state.leader.is_none());
     }
 
     fn report(&mut self, image: &MetadataImage, broker: NodeId, report: &Report) {

@@ -6,6 +6,7 @@ mod events;
 mod lineage_tests;
 mod moves;
 mod settings;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,20 +17,22 @@ use crate::access::{AclSet, Credential, Hash, Users};
 use crate::quota::ClientQuotas;
 use crate::{
     BrokerEpoch, BrokerRegistration, BrokerState, ConfigMap, Controller, DeletedTopics, Descent, EntryId, FeatureLevel,
-    History, Lineage, MetadataOffset, MoveOperation, NodeId, PartitionId, PartitionRegistration, ProducerId, Topic,
-    TopicId,
+    History, Lineage, MetadataOffset, MoveOperation, NodeId, PartitionId, PartitionRegistration, ProducerId, SharedMap,
+    Topic, TopicId,
 };
 
 /// The cluster's metadata at one position. A clone shares its topics and partitions, and applying a record replaces
-/// only those that it changes. So [`Arc::ptr_eq`] finds the difference between two images without comparing the rest.
+/// only those that it changes. So [`SharedMap::differences`] finds the topics that changed without visiting the rest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct MetadataImage {
     /// The last entry that was applied.
     pub position: MetadataOffset,
     pub cluster_id: Option<String>,
     pub brokers: BTreeMap<NodeId, Arc<BrokerRegistration>>,
-    pub topics: BTreeMap<TopicId, Arc<Topic>>,
-    pub topic_ids: Arc<BTreeMap<Arc<str>, TopicId>>,
+    #[serde(skip_serializing, deserialize_with = "stored::read_topics")]
+    pub topics: SharedMap<TopicId, Arc<Topic>>,
+    pub topic_ids: SharedMap<Arc<str>, TopicId>,
     /// The dynamic cluster-wide defaults, under their broker config names.
     pub defaults: Arc<ConfigMap>,
     /// The dynamic settings of the brokers that have any.

@@ -105,7 +105,7 @@ impl Cluster {
         }
         let partitions = vec![Arc::default(); plan.inputs()];
         let input = Topic { id: TopicId(Uuid::max()), name: INPUT_TOPIC.into(), partitions, ..Topic::default() };
-        image.topic_ids = Arc::new([(input.name.clone(), input.id)].into());
+        image.topic_ids = [(input.name.clone(), input.id)].into();
         image.topics.insert(input.id, Arc::new(input));
         let image = Arc::new(image);
         let brokers = (0..BROKERS).map(|_| Broker::new(image.clone(), clock, rng.fork())).collect();

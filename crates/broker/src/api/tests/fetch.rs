@@ -65,7 +65,7 @@ impl Cluster {
             let partitions = std::iter::repeat_n(Arc::new(state), PARTITIONS as usize).collect();
             let id = topic_id(topic);
             cluster.image.topics.insert(id, Arc::new(Topic { id, name: name.into(), partitions, ..Topic::default() }));
-            Arc::make_mut(&mut cluster.image.topic_ids).insert(name.into(), id);
+            cluster.image.topic_ids.insert(name.into(), id);
             cluster.image.rules.insert(&[rule(name, Operation::Describe), rule(name, Operation::Read)]);
         }
         cluster.rig.replicas.apply(cluster.image.clone());

@@ -283,8 +283,7 @@ impl GroupMetadataManager {
             return;
         }
         let before = std::mem::replace(&mut self.context.image, image.clone());
-        // Most images change no topic's name, and are told apart by a pointer.
-        if !Arc::ptr_eq(&before.topic_ids, &image.topic_ids) && before.deleted_topics != image.deleted_topics {
+        if before.deleted_topics != image.deleted_topics {
             self.next_expiry = self.context.now.moment;
         }
         if self.context.used.members == 0 {

@@ -9,6 +9,7 @@ mod heartbeats;
 mod isr;
 mod move_plans;
 mod moves;
+mod shared_states;
 mod topics;
 
 use std::collections::BTreeMap;

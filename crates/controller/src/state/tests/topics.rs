@@ -97,6 +97,38 @@ fn bad_names_and_counts_get_kafkas_errors_and_leave_nothing() {
 }
 
 #[test]
+fn a_name_collides_only_with_one_that_differs_in_nothing_but_dots_and_underscores() {
+    let mut cluster = Cluster::new(1);
+    for name in ["a.b_c", "a.b", "a_b.cd", "a_b.c.", "a-b.c", "._"] {
+        succeeded(cluster.place(name, 1, 1));
+    }
+    for name in ["a.b.c", "a_b_c", "a_b", "a.b_cd", "a.b.c_", "__"] {
+        assert_eq!(refused(cluster.place(name, 1, 1)), RequestErrorKind::InvalidTopic, "{name}");
+    }
+}
+
+#[test]
+fn placement_and_the_partition_limit_follow_deletions_and_moves_but_not_validations() {
+    let mut cluster = Cluster::configured(2, &[("max.partitions", "4")]);
+    let on_first = NewTopic { id: TOPIC, assignment: vec![ids(&[1])], ..cluster.topic("moved") };
+    let deleted = NewTopic { assignment: vec![ids(&[1]); 3], ..cluster.topic("deleted") };
+    succeeded(cluster.create(on_first));
+    let request = AdminRequest::CreateTopics(vec![deleted.clone()]);
+    succeeded(cluster.ask(Request::Admin { request, validate_only: true }));
+    succeeded(cluster.create(deleted.clone()));
+    assert_eq!(refused(cluster.place("fifth", 1, 1)), RequestErrorKind::InvalidPartitions);
+
+    succeeded(cluster.admin(AdminRequest::DeleteTopics(vec![deleted.id])));
+    succeeded(cluster.admin(AdminRequest::Reassign(vec![(PARTITION, Some(ids(&[2])))])));
+    cluster.alter_isr(&[2], &[]);
+    let leaders = ["a", "b", "c"].map(|name| {
+        succeeded(cluster.place(name, 1, 1));
+        cluster.image.topic_named(name).unwrap().partitions[0].replicas[0].0
+    });
+    assert_eq!(leaders, [1, 1, 2]);
+}
+
+#[test]
 fn a_repeated_creation_succeeds_and_a_validation_creates_nothing() {
     let mut cluster = Cluster::new(1);
     let topic = cluster.topic("t");

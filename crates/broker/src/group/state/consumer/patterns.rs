@@ -182,7 +182,7 @@ impl Pattern {
     }
 
     fn next_in_scan(&mut self, image: &MetadataImage) -> Option<TopicName> {
-        let (name, _) = image.topic_ids.range((self.untried.take()?, Bound::Unbounded)).next()?;
+        let (name, _) = image.topic_ids.range_from(self.untried.take()?.as_ref()).next()?;
         self.untried = Some(Bound::Excluded(name.clone()));
         Some(name.clone())
     }

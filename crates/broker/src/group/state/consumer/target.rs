@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use highwater_metadata::protocol::Report;
 use highwater_metadata::settings::keys;
-use highwater_metadata::{MetadataImage, MonotonicTime, PartitionId, Reason, TopicId};
+use highwater_metadata::{MetadataImage, MonotonicTime, PartitionId, Reason, Topic, TopicId};
 
 use super::assignor::{Assignor, GroupSpec, MemberSpec};
 use super::patterns::{MATCH_BYTES, MATCHING_STEP_INTERVAL};
@@ -36,17 +36,10 @@ pub struct TopicChanges {
 
 impl TopicChanges {
     pub fn between(before: &MetadataImage, after: &MetadataImage) -> Option<Self> {
-        let shape = |image: &'_ MetadataImage| image.topics.values().map(|it| it.partitions.len()).sum::<usize>();
-        let mut names = BTreeSet::new();
-        // A topic's partitions only ever grow.
-        if !Arc::ptr_eq(&before.topic_ids, &after.topic_ids) || shape(before) != shape(after) {
-            for (one, other) in [(before, after), (after, before)] {
-                let differing = one.topics.values().filter(|topic| {
-                    other.topics.get(&topic.id).is_none_or(|same| same.partitions.len() != topic.partitions.len())
-                });
-                names.extend(differing.map(|topic| topic.name.clone()));
-            }
-        }
+        let count = |topic: Option<&Arc<Topic>>| topic.map(|topic| topic.partitions.len());
+        let changed = before.topics.differences(&after.topics).into_iter();
+        let resized = changed.filter(|topic| count(topic.before) != count(topic.after));
+        let names: BTreeSet<_> = resized.filter_map(|it| Some(it.before.or(it.after)?.name.clone())).collect();
         let access_changed = before.rules != after.rules;
         (access_changed || !names.is_empty()).then_some(Self { names, access_changed })
     }

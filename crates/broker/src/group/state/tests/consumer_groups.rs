@@ -30,7 +30,7 @@ pub fn resize(rig: &mut Rig, name: &str, id: TopicId, count: usize) {
         let topic = Topic { id, name: name.into(), created: Default::default(), overrides: Arc::default(), partitions };
         image.topics.insert(id, Arc::new(topic));
     }
-    image.topic_ids = Arc::new(image.topics.values().map(|topic| (topic.name.clone(), topic.id)).collect());
+    image.topic_ids = image.topics.values().map(|topic| (topic.name.clone(), topic.id)).collect();
     rig.manager.handle_metadata(rig.image.clone());
     rig.run();
 }

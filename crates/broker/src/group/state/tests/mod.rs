@@ -362,7 +362,7 @@ fn image(topics: &[(&str, u128)]) -> Arc<MetadataImage> {
             }),
         )
     });
-    let topics: BTreeMap<_, _> = topics.collect();
-    let topic_ids = Arc::new(topics.values().map(|topic| (topic.name.clone(), topic.id)).collect());
+    let topics: highwater_metadata::SharedMap<_, _> = topics.collect();
+    let topic_ids = topics.values().map(|topic| (topic.name.clone(), topic.id)).collect();
     Arc::new(MetadataImage { topics, topic_ids, ..MetadataImage::default() })
 }
