@@ -28,6 +28,8 @@ use crate::transaction::TransactionCoordinator;
 
 /// How many responses about several groups may be built at a time.
 const MULTI_GROUP_RESPONSES: usize = 2;
+/// How many large Metadata responses may be built at a time.
+const LARGE_METADATA_RESPONSES: usize = 2;
 
 pub struct ApiConfig {
     /// `message.max.decompressed.bytes`.
@@ -82,6 +84,7 @@ pub struct ApiServices {
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
     pub(super) long_description: Mutex<()>,
     pub(super) multi_group_responses: Semaphore,
+    pub(super) large_metadata_responses: Semaphore,
     /// This is held while a forecast is made, so that they take one thread and one copy of the metadata at most.
     pub(super) forecasts: Arc<Mutex<()>>,
     pub(super) log_reads: Arc<Semaphore>,
@@ -143,6 +146,7 @@ impl ApiServices {
             long_description: Mutex::new(()),
             log_reads: Arc::new(Semaphore::new(LOG_READS)),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
+            large_metadata_responses: Semaphore::new(LARGE_METADATA_RESPONSES),
             forecasts: Arc::default(),
             pending_topics: watch::Sender::new(BTreeSet::new()),
             ready: SetOnce::new(),

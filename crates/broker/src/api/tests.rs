@@ -226,3 +226,21 @@ async fn a_committed_offset_survives_a_new_leader_epoch() {
     });
     assert_eq!(fetched.await.topics[0].partitions[0].committed_offset, 42);
 }
+
+#[tokio::test]
+async fn other_tasks_run_while_a_large_metadata_response_is_built() {
+    let mut rig = Rig::new("orders", &[]);
+    let mut image = rig.replicas.image_with(1, &[1]);
+    let id = image.topic_ids["orders"];
+    Arc::make_mut(image.topics.get_mut(&id).unwrap()).partitions.resize(20_000, Arc::default());
+    rig.replicas.apply(image);
+
+    let mut asking = std::pin::pin!(rig.send(12, MetadataRequest::default().with_topics(None)));
+    for _ in 0..50 {
+        assert!(futures_util::FutureExt::now_or_never(&mut asking).is_none());
+        let permits = rig.client.services.large_metadata_responses.available_permits();
+        assert_eq!(permits, 1, "the response counts against the limit");
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(asking.await.topics[0].partitions.len(), 20_000);
+}

@@ -3,49 +3,66 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
+use bytes::Bytes;
 use highwater_metadata::access::{Operation, Resource};
 use highwater_metadata::{Topic, TopicId};
+use highwater_wire::{WireError, decode_request, encode_response};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
+use kafka_protocol::messages::{ApiKey, MetadataRequest, MetadataResponse, TopicName};
+use tokio::sync::SemaphorePermit;
+use tokio::task::coop::consume_budget;
 
 use crate::api::admin::admin_broker;
 use crate::api::catch_up::SHORT_CATCH_UP;
 use crate::api::convert::{OPERATIONS_NOT_ASKED, broker_ids, text};
-use crate::api::definition::{Access, Api, ApiError, Versions};
+use crate::api::definition::{Access, RawApi, Route, Versions};
+use crate::api::permissions::Permissions;
 use crate::api::request::RequestContext;
+use crate::api::response_buffer::ResponseBuffer;
 use crate::api::topic_creation::{create, default_topic};
 use crate::error::PartitionError;
-use crate::replication::BrokerSnapshot;
+use crate::replication::{BrokerSnapshot, LocalTopic};
 
 /// One request auto-creates at most this many topics. The client is told to ask again for the rest.
 const MAX_CREATED: usize = 100;
 const LISTENER_NOT_FOUND_SINCE: i16 = 6;
 const NAMELESS_TOPICS_SINCE: i16 = 12;
+/// A response with more partitions than this waits for its turn, and is encoded away from the runtime.
+const LARGE_RESPONSE_PARTITIONS: usize = 2000;
 
 pub struct Metadata;
 
-impl Api for Metadata {
-    type Request = MetadataRequest;
-
+impl RawApi for Metadata {
+    const KEY: i16 = ApiKey::Metadata as i16;
     const VERSIONS: Versions = Versions::new(0, 13);
     const ACCESS: Access = Access::PerResource(
         "Describe on the topic, and nothing for the brokers. \
          To create a topic on first use, also what CreateTopics needs.",
     );
+    const ROUTE: Route = Route::Dispatch;
 
-    fn error_response(request: &MetadataRequest, version: i16, error: &mut ApiError) -> MetadataResponse {
-        let topics = request.topics.iter().flatten().map(|topic| {
-            let name = topic.name.clone().or_else(|| (version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
-            MetadataResponseTopic::default().with_topic_id(topic.topic_id).with_name(name).with_error_code(error.code)
-        });
-        MetadataResponse::default().with_topics(topics.collect())
+    async fn serve(cx: &RequestContext<'_>, body: Bytes, out: &mut ResponseBuffer) -> Result<(), WireError> {
+        let (response, permit) = Box::pin(Self::handle(cx, decode_request(body, cx.version)?)).await;
+        let correlation_id = cx.header.correlation_id;
+        let version = cx.version;
+        let mut buffer = std::mem::take(&mut out.buffer);
+        let encode = move || (encode_response(&mut buffer, correlation_id, version, &response), buffer);
+        let (result, buffer) = if permit.is_some() { cx.services.env.blocking(encode).await } else { encode() };
+        out.buffer = buffer;
+        result
     }
+}
 
-    async fn handle(cx: &RequestContext<'_>, request: MetadataRequest) -> MetadataResponse {
+impl Metadata {
+    /// A large response comes with the permit to hold it in memory.
+    async fn handle<'a>(
+        cx: &RequestContext<'a>,
+        request: MetadataRequest,
+    ) -> (MetadataResponse, Option<SemaphorePermit<'a>>) {
         // Version 0 has no null list, and asks for all topics with an empty one.
         let mut wanted = request.topics.filter(|topics| cx.version > 0 || !topics.is_empty());
         let mut seen = HashSet::new();
@@ -62,48 +79,80 @@ impl Api for Metadata {
             cx.catch_up(SHORT_CATCH_UP).await;
         }
         cx.await_leaders(wanted.as_deref()).await;
+        let is_large = is_large(&cx.services.snapshot(), wanted.as_deref());
+        let permit = if is_large { cx.services.large_metadata_responses.acquire().await.ok() } else { None };
 
         let snapshot = cx.services.snapshot();
         let brokers = list_brokers(cx, &snapshot, wanted.as_deref());
         let permissions = cx.client.permissions(&snapshot);
-        let found = |topic: &Topic| {
-            let asked = request.include_topic_authorized_operations;
-            let operations =
-                if asked { permissions.operations(Resource::Topic(&topic.name)) } else { OPERATIONS_NOT_ASKED };
-            describe(cx, &snapshot, topic).with_topic_authorized_operations(operations)
-        };
-        let look_up = |wanted: MetadataRequestTopic| {
-            let name = wanted.name.filter(|_| wanted.topic_id.is_nil());
-            let topic = match &name {
-                Some(name) => permissions.topic_named(Operation::Describe, name),
-                None => permissions.topic(Operation::Describe, TopicId(wanted.topic_id)),
-            };
-            let code = match (topic, &name) {
-                (Ok(local), _) => return found(&local.topic),
-                (Err(PartitionError::UnknownTopicOrPartition), Some(name)) => {
-                    not_created.get(name).copied().unwrap_or_else(|| unknown_topic_error(name)).code()
-                }
-                (Err(error), _) => error.code(),
-            };
-            let name = name.or_else(|| (cx.version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
-            MetadataResponseTopic::default().with_topic_id(wanted.topic_id).with_error_code(code).with_name(name)
-        };
-        let topics = match wanted {
-            Some(wanted) => wanted.into_iter().map(look_up).collect(),
-            None => {
-                let all = snapshot.image.topic_ids.values().filter_map(|id| snapshot.image.topics.get(id));
-                all.filter(|topic| permissions.may_describe(&topic.name)).map(|topic| found(topic)).collect()
+        let with_operations = request.include_topic_authorized_operations;
+        let mut topics = Vec::new();
+        if let Some(wanted) = wanted {
+            for wanted in wanted {
+                topics.push(match look_up(cx, permissions, wanted, &not_created) {
+                    Ok(topic) => describe(cx, &snapshot, topic, with_operations).await,
+                    Err(refused) => *refused,
+                });
             }
-        };
+        } else {
+            let ids = Vec::from_iter(snapshot.image.topic_ids.values());
+            for id in ids {
+                let topic = &snapshot.image.topics[id];
+                if permissions.may_describe(&topic.name) {
+                    topics.push(describe(cx, &snapshot, topic, with_operations).await);
+                }
+                consume_budget().await;
+            }
+        }
         let asked = request.include_cluster_authorized_operations;
         let operations = if asked { permissions.operations(Resource::Cluster) } else { OPERATIONS_NOT_ASKED };
-        MetadataResponse::default()
+        let response = MetadataResponse::default()
             .with_brokers(brokers)
             .with_cluster_id(snapshot.image.cluster_id.as_deref().map(text))
             .with_controller_id(admin_broker(cx, &snapshot).0.into())
             .with_topics(topics)
-            .with_cluster_authorized_operations(operations)
+            .with_cluster_authorized_operations(operations);
+        (response, permit)
     }
+}
+
+fn is_large(snapshot: &BrokerSnapshot, wanted: Option<&[MetadataRequestTopic]>) -> bool {
+    let mut partitions = 0;
+    let exceeds_limit = |local: &LocalTopic| {
+        partitions += local.topic.partitions.len();
+        partitions > LARGE_RESPONSE_PARTITIONS
+    };
+    let find = |wanted: &MetadataRequestTopic| match wanted.name.as_ref().filter(|_| wanted.topic_id.is_nil()) {
+        Some(name) => snapshot.topic_named(name).ok(),
+        None => snapshot.topic(TopicId(wanted.topic_id)).ok(),
+    };
+    match wanted {
+        Some(wanted) => wanted.iter().filter_map(find).any(exceeds_limit),
+        None => snapshot.topics.values().map(|local| &**local).any(exceeds_limit),
+    }
+}
+
+/// Returns the topic, or else its entry in the response.
+fn look_up<'a>(
+    cx: &RequestContext<'_>,
+    permissions: Permissions<'a>,
+    wanted: MetadataRequestTopic,
+    not_created: &BTreeMap<TopicName, ResponseError>,
+) -> Result<&'a Topic, Box<MetadataResponseTopic>> {
+    let name = wanted.name.filter(|_| wanted.topic_id.is_nil());
+    let topic = match &name {
+        Some(name) => permissions.topic_named(Operation::Describe, name),
+        None => permissions.topic(Operation::Describe, TopicId(wanted.topic_id)),
+    };
+    let code = match (topic, &name) {
+        (Ok(local), _) => return Ok(&local.topic),
+        (Err(PartitionError::UnknownTopicOrPartition), Some(name)) => {
+            not_created.get(name).copied().unwrap_or_else(|| unknown_topic_error(name)).code()
+        }
+        (Err(error), _) => error.code(),
+    };
+    let name = name.or_else(|| (cx.version < NAMELESS_TOPICS_SINCE).then(TopicName::default));
+    Err(Box::new(MetadataResponseTopic::default().with_topic_id(wanted.topic_id).with_error_code(code).with_name(name)))
 }
 
 fn list_brokers(
@@ -186,26 +235,39 @@ pub(super) fn unknown_topic_error(name: &str) -> ResponseError {
     }
 }
 
-fn describe(cx: &RequestContext<'_>, snapshot: &BrokerSnapshot, topic: &Topic) -> MetadataResponseTopic {
-    let partitions = (0..).zip(&topic.partitions).map(|(index, state)| {
+/// This lets other tasks run every so many partitions, so that a large response holds up no write.
+async fn describe(
+    cx: &RequestContext<'_>,
+    snapshot: &BrokerSnapshot,
+    topic: &Topic,
+    with_operations: bool,
+) -> MetadataResponseTopic {
+    let mut partitions = Vec::with_capacity(topic.partitions.len());
+    for (index, state) in (0..).zip(&topic.partitions) {
         let leader = cx.client.reachable_leader(&snapshot.image, state);
         let error = match (state.leader, leader) {
             (_, Some(_)) => 0,
             (Some(_), None) if cx.version >= LISTENER_NOT_FOUND_SINCE => ResponseError::ListenerNotFound.code(),
             (_, None) => ResponseError::LeaderNotAvailable.code(),
         };
-        MetadataResponsePartition::default()
+        let partition = MetadataResponsePartition::default()
             .with_error_code(error)
             .with_partition_index(index)
             .with_leader_id(leader.map_or(-1, |id| id.0).into())
             .with_leader_epoch(state.leader_epoch.0)
             .with_replica_nodes(broker_ids(state.replicas.iter().copied()))
             .with_isr_nodes(broker_ids(state.isr.iter().copied()))
-            .with_offline_replicas(broker_ids(cx.client.offline_replicas(&snapshot.image, state)))
-    });
+            .with_offline_replicas(broker_ids(cx.client.offline_replicas(&snapshot.image, state)));
+        partitions.push(partition);
+        consume_budget().await;
+    }
+    let permissions = cx.client.permissions(snapshot);
+    let operations =
+        if with_operations { permissions.operations(Resource::Topic(&topic.name)) } else { OPERATIONS_NOT_ASKED };
     MetadataResponseTopic::default()
         .with_name(Some(text(&*topic.name).into()))
         .with_topic_id(topic.id.0)
         .with_is_internal(topic.is_internal())
-        .with_partitions(partitions.collect())
+        .with_partitions(partitions)
+        .with_topic_authorized_operations(operations)
 }
