@@ -16,6 +16,8 @@ use crate::controller_channel::ControllerChannel;
 
 /// One call may look for an active controller for this long. Then its reports are collected again.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// More proposals than this go in several requests, so that none holds up the controller or takes much memory.
+const PROPOSALS_PER_REQUEST: usize = 4096;
 
 pub struct ControllerReporter {
     /// How often a report is repeated. It is the heartbeat interval.
@@ -54,8 +56,10 @@ impl ControllerReporter {
             if !log_ends.is_empty() {
                 self.controller.try_request(BrokerRequest::LogEnds(log_ends), CALL_TIMEOUT).await;
             }
-            if !proposals.is_empty() {
-                self.controller.try_request(BrokerRequest::AlterIsr(proposals), CALL_TIMEOUT).await;
+            for proposals in proposals.chunks(PROPOSALS_PER_REQUEST) {
+                if !self.controller.try_request(BrokerRequest::AlterIsr(proposals.to_vec()), CALL_TIMEOUT).await {
+                    break;
+                }
             }
         }
     }

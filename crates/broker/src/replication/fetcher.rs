@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::codec::decode_update;
+use super::cpu_sharing::CpuSharing;
 use super::follower_queue::FollowerSendQueue;
 use super::partition::{Partition, PartitionShared, SLOW_WRITE, SubscribeQueue};
 use super::snapshot::{BrokerSnapshot, Snapshots};
@@ -107,12 +108,15 @@ impl ReplicaFetcher {
             };
             let began = clock.now();
             let moved = snapshots.wait_for(|snapshot| self.target(snapshot).as_ref() != Some(&target));
+            let mut was_open = false;
             let failure = tokio::select! {
-                Err(cause) = self.follow(&target, &mut reconnect_log) => Some(cause),
+                Err(cause) = self.follow(&target, &mut reconnect_log, &mut was_open) => Some(cause),
                 _ = WhenWoken::new(moved) => None,
             };
             let leader = self.queue.leader;
-            snapshots.current().replicas_led_by(leader).for_each(|partition| partition.on_leader_lost(leader));
+            if was_open {
+                snapshots.current().replicas_led_by(leader).for_each(|partition| partition.on_leader_lost(leader));
+            }
             let Some(cause) = failure else { continue };
             reconnect_log.on_failure(leader, &cause, clock.now());
             if clock.now() - began > MAX_RECONNECT_BACKOFF {
@@ -133,11 +137,17 @@ impl ReplicaFetcher {
     }
 
     /// Runs one stream until it fails, and returns why.
-    async fn follow(&self, target: &Target, reconnect_log: &mut ReconnectLog) -> Result<Infallible, String> {
+    async fn follow(
+        &self,
+        target: &Target,
+        reconnect_log: &mut ReconnectLog,
+        was_open: &mut bool,
+    ) -> Result<Infallible, String> {
         let ReplicaFetcherManager { shared, snapshots, controller, next_subscription, .. } = &*self.manager;
         let clock = &shared.env.clock;
         let opening = timeout(SILENCE_LIMIT, self.open(&target.address));
         let (SendQueueGuard(send_queue), inbound) = &mut opening.await.map_err(|_| "it does not answer")??;
+        *was_open = true;
         reconnect_log.on_connected(self.queue.leader);
         shared.closed_streams.on_opened(self.queue.leader);
         let broker_epoch = controller.broker_epoch();
@@ -149,6 +159,7 @@ impl ReplicaFetcher {
         snapshots.current().replicas_led_by(self.queue.leader).for_each(subscribe);
 
         let mut unwritten = Unwritten::default();
+        let mut cpu_sharing = CpuSharing::default();
         let mut last_heard = clock.now();
         let mut silence = WhenWoken::new(sleep(SILENCE_LIMIT));
         let mut changed = WhenWoken::new(self.queue.changed.notified());
@@ -183,8 +194,14 @@ impl ReplicaFetcher {
                     if unwritten.bytes >= UNWRITTEN_BYTES {
                         _ = timeout(SLOW_WRITE, std::mem::take(&mut unwritten).wait(shared)).await;
                     }
-                    last_heard = clock.now();
                     let sent = message.sent.unwrap_or_default();
+                    if cpu_sharing.ends_step(sent.catch_up) {
+                        cpu_sharing.yield_core();
+                        // The step is written here, and the other streams and the clients get their turn.
+                        tokio::task::yield_now().await;
+                        cpu_sharing.yield_core();
+                    }
+                    last_heard = clock.now();
                     send_queue.on_received(sent, message.ping, last_heard);
                     receipts.on_message(sent.throttled, message.throttled_rate, &shared.throttles.received, last_heard);
                 }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::codec::{Update, encode_update};
+use super::cpu_sharing::STEP_BYTES;
 use super::throttle::{self, LONGEST_WAIT, Rates, SharedRate};
 use crate::replica::messages::SubscriptionId;
 use crate::token_bucket::{Ticket, TokenBucket};
@@ -81,6 +82,15 @@ struct ThrottledState {
 }
 
 impl Priority {
+    /// Returns how much one partition reads before the next lagging partition on its stream is served. A copy that
+    /// nobody waits for takes short turns, because live writes wait while one is read, sent or written.
+    pub const fn turn_bytes(self) -> usize {
+        match self {
+            Self::Live => 1 << 20,
+            Self::CatchUp => 2 * STEP_BYTES as usize,
+        }
+    }
+
     const fn window(self) -> u64 {
         match self {
             Self::Live => 10 << 20,
@@ -134,6 +144,11 @@ impl LeaderSendQueue {
     pub fn next_lagging(&self, priority: Priority) -> Option<PartitionId> {
         let mut inner = self.inner.lock();
         if inner.available(priority) > 0 { inner.windows[priority as usize].lagging.pop_front() } else { None }
+    }
+
+    /// Returns the running total of the catch-up traffic that was queued.
+    pub fn catch_up_total(&self) -> u64 {
+        self.inner.lock().windows[Priority::CatchUp as usize].queued
     }
 
     pub fn enqueue_throttled(&self, partition: PartitionId) {
@@ -225,7 +240,7 @@ impl LeaderSendQueue {
         before.wake();
     }
 
-    /// Returns everything that is ready, as one message.
+    /// Returns what is ready as one message, with at most one step of catch-up traffic.
     pub fn poll_message(&self, task: &mut task::Context<'_>) -> Poll<Option<pb::LeaderMessage>> {
         let mut inner = self.inner.lock();
         if inner.closed {
@@ -237,7 +252,9 @@ impl LeaderSendQueue {
         }
         let mut updates = Vec::with_capacity(inner.updates.len());
         let mut size = 0;
+        let step_end = inner.windows[Priority::CatchUp as usize].sent + STEP_BYTES;
         while size < MESSAGE_BYTES
+            && inner.windows[Priority::CatchUp as usize].sent < step_end
             && let Some((update, priority, cost)) = inner.updates.pop_front()
         {
             inner.windows[priority as usize].sent += cost;
@@ -271,6 +288,27 @@ impl Inner {
     fn wake(&mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn live_updates_share_a_message_and_each_step_of_a_copy_has_its_own() {
+        for (priority, expected) in [(Priority::Live, vec![3]), (Priority::CatchUp, vec![1, 1, 1])] {
+            let queue = LeaderSendQueue::new(NodeId(2));
+            for _ in 0..3 {
+                queue.inner.lock().updates.push_back((pb::Update::default(), priority, STEP_BYTES));
+            }
+            let messages =
+                std::iter::from_fn(|| match queue.poll_message(&mut task::Context::from_waker(Waker::noop())) {
+                    Poll::Ready(message) => message,
+                    Poll::Pending => None,
+                });
+            assert_eq!(Vec::from_iter(messages.map(|message| message.updates.len())), expected);
         }
     }
 }

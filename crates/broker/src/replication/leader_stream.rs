@@ -15,6 +15,7 @@ use highwater_rpc::replication::v1 as pb;
 use highwater_rpc::replication_codec;
 use highwater_rpc::server::{self, NodeSocket};
 use highwater_rpc::whole_messages::whole_messages;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tonic::body::Body;
@@ -27,6 +28,7 @@ use tracing::{debug, error};
 
 use super::background_loop::{BackgroundLoop, Progress};
 use super::codec::{decode_partition, decode_progress, decode_subscribe};
+use super::cpu_sharing::CpuSharing;
 use super::leader_queue::{LeaderSendQueue, PING_INTERVAL, Priority};
 use super::partition::PartitionShared;
 use super::peer_contacts::PeerContact;
@@ -39,6 +41,9 @@ const OFFSETS_LINGER: Duration = Duration::from_millis(10);
 /// When a catch-up read takes longer than this, other partitions go on without it, on up to this many threads.
 const CATCH_UP_PATIENCE: Duration = Duration::from_millis(100);
 const CATCH_UP_THREADS: usize = 16;
+/// After the end of a stream, its subscriptions are dropped this much later for each replica. The follower's broker has
+/// often died, and the failover needs the processor first.
+const CLEAN_UP_DELAY_PER_REPLICA: Duration = Duration::from_micros(5);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is enough to subscribe half a million partitions at once.
 const MAX_FOLLOWER_MESSAGE_BYTES: usize = 64 << 20;
@@ -153,6 +158,10 @@ impl FollowerStream {
         debug!("the stream of follower {} has ended: {cause}", self.send_queue.follower);
         catch_up.abort();
         offsets_updates.abort();
+        self.send_queue.close();
+        let replicas = u32::try_from(server.snapshots.current().replicas().count()).unwrap_or(u32::MAX);
+        let until_eviction = (self.last_heard + server.shared.lag_limit) - env.clock.now();
+        sleep((CLEAN_UP_DELAY_PER_REPLICA * replicas).min(until_eviction / 2)).await;
         // This runs on a blocking thread, because there may be very many partitions.
         let snapshot = server.snapshots.current();
         let send_queue = self.send_queue.clone();
@@ -254,6 +263,7 @@ impl Drop for FollowerStream {
 /// Reads from disk for the lagging partitions, in round-robin order, as the windows and throttles allow.
 async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Arc<LeaderSendQueue>) {
     let reader = BackgroundLoop::new(&server.shared.env, CATCH_UP_PATIENCE, CATCH_UP_THREADS);
+    let cpu_sharing = Arc::new(Mutex::new(CpuSharing::default()));
     loop {
         match send_queue.throttled_wait() {
             Some(wait) => _ = timeout(wait, send_queue.catch_up_due.notified()).await,
@@ -261,6 +271,7 @@ async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Ar
         }
         let send_queue = send_queue.clone();
         let server = server.clone();
+        let cpu_sharing = cpu_sharing.clone();
         let round = move |_: &Progress| {
             let ReplicationServer { shared, snapshots, .. } = &*server;
             let find = |id| snapshots.current().replica(id).cloned();
@@ -276,7 +287,12 @@ async fn serve_lagging_partitions(server: Arc<ReplicationServer>, send_queue: Ar
                 find(id).inspect(|partition| partition.catch_up_throttled(&send_queue));
                 true
             };
-            turn(Priority::Live) | turn(Priority::CatchUp) | throttled_turn()
+            let has_read = turn(Priority::Live) | turn(Priority::CatchUp) | throttled_turn();
+            let mut cpu_sharing = cpu_sharing.lock();
+            if cpu_sharing.ends_step(send_queue.catch_up_total()) {
+                cpu_sharing.yield_core();
+            }
+            has_read
         };
         reader.run(round).await;
     }

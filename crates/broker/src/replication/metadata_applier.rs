@@ -14,7 +14,9 @@ use std::time::Duration;
 use highwater_log::{Log, LogDirEntry, LogError, TruncatedTail};
 use highwater_metadata::protocol::BrokerRequest;
 use highwater_metadata::settings::{Settings, TopicSettings};
-use highwater_metadata::{Change, DiskOperation, Fault, LogEnd, MetadataImage, NodeId, PartitionId, Topic, TopicId};
+use highwater_metadata::{
+    Change, DiskOperation, Fault, LogEnd, MetadataImage, NodeId, PartitionId, PartitionRegistration, Topic, TopicId,
+};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
@@ -88,6 +90,7 @@ struct ApplyPass<'a> {
     /// The numbers of logs created for other topics, and for those in the backlog. They are counted apart, so that a
     /// small topic does not wait behind a large one.
     created: [usize; 2],
+    /// The replicas that have begun a leader epoch in which they may have to follow.
     new_epochs: Vec<Arc<Partition>>,
 }
 
@@ -174,7 +177,11 @@ impl MetadataApplier {
         self.leftovers.clear();
         let snapshot = self.snapshots.current();
         let without_replicas = |local: &LocalTopic| {
-            Arc::new(LocalTopic { topic: local.topic.clone(), settings: local.settings.clone(), replicas: Vec::new() })
+            Arc::new(LocalTopic {
+                topic: local.topic.clone(),
+                settings: local.settings.clone(),
+                replicas: Arc::default(),
+            })
         };
         let topics = snapshot.topics.iter().map(|(&id, local)| (id, without_replicas(local))).collect();
         self.snapshots.publish(BrokerSnapshot { image: snapshot.image.clone(), topics });
@@ -260,27 +267,38 @@ impl MetadataApplier {
         let node_id = self.shared.node_id;
         let settings = self.settings_of(pass, topic, old);
         let same_settings = old.filter(|old| !pass.has_new_settings && Arc::ptr_eq(&old.settings, &settings));
-        let mut replicas = vec![None; topic.partitions.len()];
+        let mut replicas: Arc<[_]> = match old {
+            Some(old) if old.replicas.len() == topic.partitions.len() => old.replicas.clone(),
+            _ => topic.identified_partitions().map(|(id, _)| old?.replica(id.index).cloned()).collect(),
+        };
         let mut without_log = Vec::new();
-        for (id, state) in topic.identified_partitions().filter(|(_, state)| state.replicas.contains(&node_id)) {
-            let existing = old.and_then(|old| old.replica(id.index)).cloned();
-            let old_state = existing.as_ref().and(same_settings).and_then(|old| old.topic.partition(id.index));
-            let Some(partition) = existing.or_else(|| self.take_recovered(id, topic)) else {
+        for (place, (id, state)) in topic.identified_partitions().enumerate() {
+            let is_known = replicas[place].is_some();
+            if !state.replicas.contains(&node_id) {
+                if is_known {
+                    Arc::make_mut(&mut replicas)[place] = None;
+                }
+                continue;
+            }
+            if !is_known && let Some(partition) = self.take_recovered(id, topic) {
+                Arc::make_mut(&mut replicas)[place] = Some(partition);
+            }
+            let Some(partition) = &replicas[place] else {
                 without_log.push(id);
                 continue;
             };
+            let old_state = same_settings.filter(|_| is_known).and_then(|old| old.topic.partition(id.index));
             // A follower does not depend on which brokers are active.
             let has_new_peers = state.leader.is_none_or(|leader| leader == node_id)
                 && state.replicas.iter().any(|replica| pass.changed_brokers.contains(replica));
             if has_new_peers || old_state.is_none_or(|old| !Arc::ptr_eq(old, state)) {
-                pass.apply_to(&partition, &settings);
+                pass.apply_to(partition, state, &settings);
             }
-            replicas[id.index as usize] = Some(partition);
         }
         for partition in self.create_logs(pass, topic, &settings, &without_log) {
-            pass.apply_to(&partition, &settings);
-            let index = partition.id.index as usize;
-            replicas[index] = Some(partition);
+            let place = partition.id.index as usize;
+            pass.apply_to(&partition, &topic.partitions[place], &settings);
+            Arc::make_mut(&mut replicas)[place] = Some(partition);
         }
         Arc::new(LocalTopic { topic: topic.clone(), settings, replicas })
     }
@@ -398,10 +416,13 @@ impl MetadataApplier {
             }
             fresh.push((partition, disposal));
         }
-        let replicas =
-            changed.iter().filter_map(|id| before.topics.get(id)).flat_map(|old| old.replicas.iter().flatten());
-        let unassigned = replicas.filter(|partition| !is_assigned(node_id, image, partition.id));
-        fresh.extend(unassigned.map(|partition| (partition.clone(), disposal(image, partition.id, true))));
+        for old in changed.iter().filter_map(|id| before.topics.get(id)) {
+            let new = image.topics.get(&old.topic.id).map_or(&[][..], |topic| &topic.partitions);
+            let stays = |place: usize| new.get(place).is_some_and(|state| state.replicas.contains(&node_id));
+            let unassigned = old.replicas.iter().enumerate().filter(|(place, _)| !stays(*place));
+            let unassigned = unassigned.filter_map(|(_, replica)| replica.as_ref());
+            fresh.extend(unassigned.map(|partition| (partition.clone(), disposal(image, partition.id, true))));
+        }
 
         fresh.iter().for_each(|(partition, _)| partition.stop());
         let mut leftovers = std::mem::take(&mut self.leftovers);
@@ -456,8 +477,8 @@ impl MetadataApplier {
 }
 
 impl ApplyPass<'_> {
-    fn apply_to(&mut self, partition: &Arc<Partition>, settings: &Arc<TopicSettings>) {
-        if partition.apply(self.image, settings) {
+    fn apply_to(&mut self, partition: &Arc<Partition>, state: &PartitionRegistration, settings: &Arc<TopicSettings>) {
+        if partition.apply(self.image, settings) && state.leader != Some(partition.broker()) {
             self.new_epochs.push(partition.clone());
         }
     }

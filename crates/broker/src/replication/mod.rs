@@ -14,6 +14,7 @@ mod checkpoint;
 mod closed_streams;
 mod codec;
 mod controller_reporter;
+mod cpu_sharing;
 mod directory_changes;
 mod disk_space;
 mod disk_waits;

@@ -37,7 +37,7 @@ pub fn recover(directory: &DataDirectory, options: LogManagerOptions) -> Result<
     let logs = storage.open_all(found, &topic_settings, directory.host().wall_clock())?;
     let mut logs: Vec<_> = logs.into_iter().map(|(found, log)| (log.id(), found, log)).collect();
     // A copied directory may have the id of its original, and then the shorter of the two logs counts.
-    logs.sort_by_key(|(_, _, log)| Reverse(log.end()));
+    logs.sort_by_cached_key(|(_, _, log)| Reverse(log.end()));
     let ends: OffsetCheckpoint = logs.iter().map(|(id, _, log)| (*id, log.log_end())).collect();
     let intact =
         |marker: &CleanShutdownFile| marker.ends.iter().all(|(id, end)| ends.get(id).unwrap_or_default().offset >= end);

@@ -24,8 +24,8 @@ pub struct BrokerSnapshot {
 pub struct LocalTopic {
     pub topic: Arc<Topic>,
     pub settings: Arc<TopicSettings>,
-    /// The replicas that this broker holds, by partition index.
-    pub replicas: Vec<Option<Arc<Partition>>>,
+    /// The replicas that this broker holds, by partition index. Snapshots share the list until it changes.
+    pub replicas: Arc<[Option<Arc<Partition>>]>,
 }
 
 impl Snapshots {
@@ -77,7 +77,7 @@ impl BrokerSnapshot {
 
     /// Returns this broker's replicas of the partitions that `leader` leads.
     pub fn replicas_led_by(&self, leader: NodeId) -> impl Iterator<Item = &Arc<Partition>> {
-        let pairs = self.topics.values().flat_map(|topic| topic.topic.partitions.iter().zip(&topic.replicas));
+        let pairs = self.topics.values().flat_map(|topic| topic.topic.partitions.iter().zip(&*topic.replicas));
         pairs.filter(move |(state, _)| state.leader == Some(leader)).filter_map(|(_, replica)| replica.as_ref())
     }
 }

@@ -16,8 +16,6 @@ use crate::replication::codec::Update;
 use crate::replication::leader_queue::{LeaderSendQueue, Priority};
 use crate::replication::throttle::Rates;
 
-/// One partition reads at most this much before the next lagging partition on its stream is served.
-const TURN_BYTES: usize = 1 << 20;
 /// A turn may add this much that was written during its read.
 const MAX_MEANWHILE_BYTES: usize = 4 << 20;
 
@@ -197,7 +195,8 @@ impl Partition {
         let begun = self.update(|state, _| state.begin_catch_up(send_queue, rates.is_some()));
         let Some((subscription, next, log)) = begun else { return };
         let call = self.shared.disk_waits.begin(self.id, DiskOperation::Read, Duration::ZERO);
-        let found = read_for_follower(&log, next, rates.map_or(TURN_BYTES, Rates::read_bytes).clamp(1, TURN_BYTES));
+        let max_bytes = rates.map_or(usize::MAX, Rates::read_bytes).clamp(1, priority.turn_bytes());
+        let found = read_for_follower(&log, next, max_bytes);
         drop(call);
         self.update(|state, now| {
             // A leader never truncates. So while the subscription lasts, these are the bytes that were found.
