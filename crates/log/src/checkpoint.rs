@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checked_file;
 use crate::epochs::LeaderEpochCache;
+use crate::lazy_box::shared_default;
 use crate::producers::ProducerStateManager;
 use crate::segment::SavedSegment;
 use crate::transactions::UnstableTransactions;
@@ -41,6 +42,8 @@ pub(crate) struct Cleaned {
     /// increase along the list.
     pub tombstones: Vec<(Offset, Timestamp)>,
 }
+
+shared_default!(Cleaned);
 
 impl Checkpoint {
     /// Reads the first valid copy. Fails with [`InvalidData`](io::ErrorKind::InvalidData) if every existing copy is

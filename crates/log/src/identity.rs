@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::checked_file;
 use crate::checkpoint::CHECKPOINT_FILES;
 use crate::epoch_file::EPOCH_FILE;
+use crate::files::PartitionDir;
 
 pub(crate) const TOPIC_FILE: &str = "topic.json";
 
@@ -23,6 +24,10 @@ pub(crate) struct TopicFile {
 }
 
 impl TopicFile {
+    pub fn of(folder: &PartitionDir, has_confirmed_name: bool) -> Self {
+        Self { topic_id: folder.partition.topic, directory: has_confirmed_name.then(|| folder.name()) }
+    }
+
     /// Reads the topic id from the first valid file that has it: the topic file, the epoch file or a checkpoint.
     pub fn read(fs: &dyn Fs, directory: &Path) -> io::Result<Option<Self>> {
         let mut names = [TOPIC_FILE, EPOCH_FILE].into_iter().chain(CHECKPOINT_FILES);

@@ -26,12 +26,14 @@ mod identity;
 mod index;
 pub mod inspect;
 mod key_map;
+mod lazy_box;
 mod log;
 mod manager;
 pub mod power_loss;
 mod producers;
 mod scrub_queue;
 mod segment;
+mod segment_list;
 mod set_aside;
 #[cfg(test)]
 mod tests;

@@ -130,11 +130,10 @@ impl LogManager {
         let topic_id =
             found.topic_id.ok_or_else(|| io::Error::other("it has no topic id")).context("open", &found.path)?;
         let folder = self.folder(found.path.clone(), PartitionId { topic: topic_id, index: found.index });
-        let identity = TopicFile { topic_id, directory: found.named.then(|| folder.name()) };
         if found.is_blank && found.committed == Offset(0) {
-            return Ok(Log::blank(self.0.set_aside.clone(), folder, identity, settings));
+            return Ok(Log::blank(self.0.set_aside.clone(), folder, found.named, settings));
         }
-        Log::recover(self.0.set_aside.clone(), folder, identity, settings, found.committed, now)
+        Log::recover(self.0.set_aside.clone(), folder, found.named, settings, found.committed, now)
     }
 
     /// [Opens](Self::open) several logs in parallel, and returns each with its directory, in no particular order. Stops
@@ -158,14 +157,14 @@ impl LogManager {
         };
         self.fs().create_dir(&path, DEFAULT_DIRECTORY_MODE).map_err(in_the_way).context("create", &path)?;
         let folder = self.folder(path.clone(), id);
-        let identity = TopicFile { topic_id: id.topic, directory: Some(folder.name()) };
+        let identity = TopicFile::of(&folder, true);
         let written = self.0.cache.retry_on_emfile(|| identity.write(self.fs(), &path));
         written.context("write the topic id of", &path).inspect_err(|_| {
             // These calls need no file descriptor, and a lack of descriptors may be what caused the error.
             let _ = self.0.cache.remove_file(&path.join(TOPIC_FILE));
             let _ = self.fs().remove_dir(&path);
         })?;
-        Ok(Log::blank(self.0.set_aside.clone(), folder, identity, settings))
+        Ok(Log::blank(self.0.set_aside.clone(), folder, true, settings))
     }
 
     /// Renames a log's directory to free its name, and leaves the files to [`remove_deleted`](Self::remove_deleted).

@@ -7,6 +7,7 @@ use highwater_metadata::{Offset, ProducerId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::{BatchInfo, BatchKind};
+use crate::lazy_box::shared_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OpenTransaction {
@@ -30,6 +31,8 @@ pub(crate) struct UnstableTransactions {
     /// Whether this was built from a damaged log, and so may lack a batch or a marker.
     pub is_incomplete: bool,
 }
+
+shared_default!(UnstableTransactions);
 
 impl UnstableTransactions {
     pub fn unknown() -> Self {

@@ -49,7 +49,7 @@ pub(super) struct Leader {
     appended_since: Option<MonotonicTime>,
     followers: Vec<FollowerState>,
     /// The one ISR change in flight. It stays until the partition epoch moves, because until then it may still apply.
-    proposal: Option<AlterPartition>,
+    proposal: Option<Box<AlterPartition>>,
 }
 
 impl ReplicaState {
@@ -190,7 +190,7 @@ impl ReplicaState {
     }
 
     pub fn proposal(&self) -> Option<&AlterPartition> {
-        self.leader()?.proposal.as_ref()
+        self.leader()?.proposal.as_deref()
     }
 
     /// Returns when a follower will have lagged for too long, or a hold on the high watermark ends.
@@ -273,7 +273,8 @@ impl ReplicaState {
         }
         if !add.is_empty() || !remove.is_empty() {
             let (leader_epoch, partition_epoch) = (self.state.leader_epoch, self.state.epoch);
-            leader.proposal = Some(AlterPartition { partition: self.id, leader_epoch, partition_epoch, add, remove });
+            leader.proposal =
+                Some(Box::new(AlterPartition { partition: self.id, leader_epoch, partition_epoch, add, remove }));
         }
     }
 
@@ -326,7 +327,7 @@ impl Leader {
     /// now.
     fn in_maximal_isr(&self, follower: &FollowerState, state: &PartitionRegistration) -> bool {
         let proposed = |proposal: &AlterPartition| proposal.add.iter().any(|joiner| joiner.id == follower.id);
-        state.isr.contains(&follower.id) || self.proposal.as_ref().is_some_and(proposed)
+        state.isr.contains(&follower.id) || self.proposal.as_deref().is_some_and(proposed)
     }
 
     fn awaits(&self, follower: &FollowerState, state: &PartitionRegistration) -> bool {

@@ -12,6 +12,7 @@ use highwater_wire::batch::{Batch, ValidBatch};
 
 use super::Log;
 use crate::cursor::{BatchInfo, BatchKind};
+use crate::lazy_box::shared_default;
 use crate::producers::{BatchMetadata, ProducerState, ProducerStateManager};
 use crate::transactions::UnstableTransactions;
 use crate::{FollowerAppendError, LogError, SequenceError};
@@ -39,6 +40,8 @@ pub(super) struct Staged {
     /// Whether a new segment was asked for while that job ran.
     pub roll_wanted: bool,
 }
+
+shared_default!(Staged);
 
 #[derive(Debug)]
 pub(super) struct StagedBatch {
@@ -135,8 +138,9 @@ impl Log {
         let staged = std::mem::take(&mut self.staged);
         if !staged.batches.is_empty() {
             staged.undo(&mut self.producers);
-            self.transactions.truncate(self.end());
-            self.last_transactional = self.last_transactional.min(self.end());
+            let end = self.end();
+            self.transactions.truncate(end);
+            self.last_transactional = self.last_transactional.min(end);
         }
     }
 
@@ -150,7 +154,7 @@ impl Log {
     }
 
     pub(super) fn written_transactions(&self) -> UnstableTransactions {
-        let mut transactions = self.transactions.clone();
+        let mut transactions = UnstableTransactions::clone(&self.transactions);
         if !self.staged.batches.is_empty() {
             transactions.truncate(self.end());
         }
@@ -173,8 +177,8 @@ impl Log {
 
     fn note_producer(&mut self, batch: &BatchInfo, now: Timestamp) {
         self.producers.note_batch(batch, now);
-        self.transactions.note_batch(batch, now);
         if batch.kind != BatchKind::Plain {
+            self.transactions.note_batch(batch, now);
             self.last_transactional = batch.next;
         }
     }

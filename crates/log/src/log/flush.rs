@@ -15,11 +15,12 @@ use tokio::time::Instant;
 
 use super::Log;
 use crate::LogError;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Cleaned};
 use crate::epoch_file::EPOCH_FILE;
 use crate::error::Context;
 use crate::files::{FileCache, PartitionDir, SegmentFile};
 use crate::identity::{TOPIC_FILE, TopicFile};
+use crate::lazy_box::shared_default;
 use crate::segment::Segment;
 
 /// After this many bytes, or this much time, a flush also writes a checkpoint. This bounds the work of recovery.
@@ -88,6 +89,9 @@ pub(super) struct Durability {
     closed: bool,
 }
 
+// Whatever uses `flush_lock` also changes `last_job_id`, so no two logs share that lock.
+shared_default!(Durability);
+
 /// The state that a log's flush jobs share. A job holds its lock while it changes the directory.
 #[derive(Debug, Default)]
 struct FlushState {
@@ -127,12 +131,12 @@ impl Log {
     /// Returns how many bytes of batches a flush has to write at most.
     pub fn unsaved_bytes(&self) -> u64 {
         let unsaved = |segment: &Segment| segment.summary.size.saturating_sub(segment.saved_size.unwrap_or(0));
-        self.segments.iter().map(unsaved).sum()
+        self.segments.allocated().iter().map(unsaved).sum()
     }
 
     /// Returns whether the segments or the log start offset have changed, so that a background flush should run.
     pub fn flush_wanted(&self) -> bool {
-        let has_rolled = matches!(&self.segments[..], [.., sealed, _] if !sealed.is_saved());
+        let has_rolled = matches!(self.segments.allocated(), [.., sealed, _] if !sealed.is_saved());
         (has_rolled || self.durability.has_unsaved_changes()) && self.durability.is_open()
     }
 
@@ -147,14 +151,14 @@ impl Log {
     /// Like [`begin_flush`](Self::begin_flush), but always writes a checkpoint, so that the next start has nothing to
     /// recover.
     pub fn begin_checkpoint(&mut self) -> Option<FlushJob> {
-        let is_blank = self.segments.len() == 1 && self.active().summary.size == 0;
+        let is_blank = self.segments.allocated().len() <= 1 && self.size() == 0;
         let behind = self.flush_wanted() || !(is_blank || self.active().is_saved());
         (behind && self.durability.is_open()).then(|| self.flush_job(true))
     }
 
     pub fn finish_flush(&mut self, flushed: Flushed) {
         let Some(job) = flushed.0.filter(|job| job.generation == self.generation) else { return };
-        let durability = &mut self.durability;
+        let durability = &mut *self.durability;
         durability.flushed = durability.flushed.max(job.end);
         durability.flushed_epoch_file_writes =
             durability.flushed_epoch_file_writes.max(job.epoch_file_writes.unwrap_or(0));
@@ -216,19 +220,19 @@ impl Log {
         let save = with_checkpoint.then(|| {
             self.durability.bytes_since_checkpoint = 0;
             let checkpoint = Checkpoint {
-                topic_id: self.id.topic,
+                topic_id: self.id().topic,
                 start: self.start,
                 segments: self.segments.iter().map(Segment::save).collect(),
                 epochs: self.epochs.clone(),
                 producers: self.written_producers().into_owned(),
                 transactions: self.written_transactions(),
-                cleaned: self.cleaned.clone(),
+                cleaned: Cleaned::clone(&self.cleaned),
                 purged_below: self.purged_below,
             };
             Box::new(CheckpointWrite {
                 checkpoint,
                 changes: self.durability.changes,
-                identity: self.durability.saved_at.is_none().then(|| self.identity.clone()),
+                identity: self.durability.saved_at.is_none().then(|| self.topic_file()),
                 expired: self.durability.expired.clone(),
                 replaced: self.durability.replaced.clone(),
             })

@@ -49,8 +49,10 @@ use crate::checkpoint::Cleaned;
 use crate::epochs::LeaderEpochCache;
 use crate::files::PartitionDir;
 use crate::identity::TopicFile;
+use crate::lazy_box::LazyBox;
 use crate::producers::ProducerStateManager;
 use crate::segment::Segment;
+use crate::segment_list::SegmentList;
 use crate::set_aside::SetAside;
 use crate::transactions::UnstableTransactions;
 
@@ -59,18 +61,18 @@ use crate::transactions::UnstableTransactions;
 pub struct Log {
     set_aside: Arc<SetAside>,
     folder: Arc<PartitionDir>,
-    id: PartitionId,
-    identity: TopicFile,
+    /// Whether the directory is known not to be a copy under another name.
+    has_confirmed_name: bool,
     settings: Arc<TopicSettings>,
     start: Offset,
     /// There is at least one segment, and each starts where the previous one ends. Appends go to the last, the active
     /// segment.
-    segments: Vec<Segment>,
+    segments: SegmentList,
     /// The end offset and end position of the active segment's latest batches. Reads at the tail need no index.
     recent: VecDeque<(Offset, u64)>,
-    staged: append::Staged,
+    staged: LazyBox<append::Staged>,
     /// The restart point that was last read, after the log start offset that it is for.
-    restart_point: Option<(Offset, LogEnd)>,
+    restart_point: Option<Box<(Offset, LogEnd)>>,
     epochs: LeaderEpochCache,
     /// The base offset of the last batch that was appended after a compaction gap, since the log was opened.
     last_gap: Offset,
@@ -80,12 +82,12 @@ pub struct Log {
     unconfirmed_from: Option<Offset>,
     lost_in_recovery: bool,
     producers: ProducerStateManager,
-    transactions: UnstableTransactions,
+    transactions: LazyBox<UnstableTransactions>,
     /// The offset after the last transactional batch or marker that was appended since the log was opened.
     last_transactional: Offset,
-    cleaned: Cleaned,
+    cleaned: LazyBox<Cleaned>,
     purged_below: Offset,
-    durability: flush::Durability,
+    durability: LazyBox<flush::Durability>,
     /// Incremented by each truncation, which invalidates the jobs that began before it.
     generation: u64,
     /// Whether a failed write may have left bytes after the active segment's last batch.
@@ -96,7 +98,7 @@ pub struct Log {
 
 impl Log {
     pub fn id(&self) -> PartitionId {
-        self.id
+        self.folder.partition
     }
 
     pub fn path(&self) -> &Path {
@@ -110,7 +112,7 @@ impl Log {
 
     /// Returns the log end offset, which follows the last record that has been written.
     pub fn end(&self) -> Offset {
-        self.active().summary.next
+        self.segments.allocated().last().map_or(Offset(0), |active| active.summary.next)
     }
 
     pub fn log_end(&self) -> LogEnd {
@@ -119,7 +121,7 @@ impl Log {
 
     /// Returns the size of the batches in all segments, in bytes.
     pub fn size(&self) -> u64 {
-        self.segments.iter().map(|segment| segment.summary.size).sum()
+        self.segments.allocated().iter().map(|segment| segment.summary.size).sum()
     }
 
     pub fn settings(&self) -> &Arc<TopicSettings> {
@@ -157,15 +159,14 @@ impl Log {
     /// Records that the metadata confirms the directory's name. This does no I/O: if the topic file lacks the name, the
     /// next flush adds it.
     pub fn confirm_name(&mut self) {
-        if self.identity.directory.is_none() {
-            self.identity.directory = Some(self.folder.name());
+        if !std::mem::replace(&mut self.has_confirmed_name, true) {
             self.durability.note_small_files_wrong();
         }
     }
 
     /// Returns whether the directory is known not to be a copy under another name.
     pub fn has_confirmed_name(&self) -> bool {
-        self.identity.directory.is_some()
+        self.has_confirmed_name
     }
 
     /// Returns whether the log has sequence numbers for this producer.
@@ -176,18 +177,6 @@ impl Log {
     /// Drops the state of producers that have not written for `after` and have no open transaction, and returns their number.
     pub fn expire_producers(&mut self, now: Timestamp, after: Duration) -> usize {
         self.producers.expire(Timestamp(before(now, after)), |id| self.transactions.open_of(id).is_some())
-    }
-
-    /// Returns the log of a directory that holds only its topic file.
-    pub(crate) fn blank(
-        set_aside: Arc<SetAside>,
-        folder: Arc<PartitionDir>,
-        identity: TopicFile,
-        settings: Arc<TopicSettings>,
-    ) -> Self {
-        let mut log = Self::without_segments(set_aside, folder, identity, settings);
-        log.segments = vec![Segment::planned(&log.folder, Offset(0), None)];
-        log
     }
 
     /// Cancels the jobs and retires the files, so that this log never touches a new directory of the same name.
@@ -202,22 +191,22 @@ impl Log {
         }
     }
 
-    fn without_segments(
+    /// Returns the log of a directory that holds only its topic file.
+    pub(crate) fn blank(
         set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
-        identity: TopicFile,
+        has_confirmed_name: bool,
         settings: Arc<TopicSettings>,
     ) -> Self {
         Self {
             set_aside,
-            id: folder.partition,
+            segments: SegmentList::blank(folder.clone()),
             folder,
-            identity,
+            has_confirmed_name,
             settings,
             start: Offset(0),
-            segments: Vec::new(),
             recent: VecDeque::new(),
-            staged: append::Staged::default(),
+            staged: LazyBox::default(),
             restart_point: None,
             epochs: LeaderEpochCache::default(),
             last_gap: Offset(0),
@@ -225,15 +214,19 @@ impl Log {
             unconfirmed_from: None,
             lost_in_recovery: false,
             producers: ProducerStateManager::default(),
-            transactions: UnstableTransactions::default(),
+            transactions: LazyBox::default(),
             last_transactional: Offset(0),
-            cleaned: Cleaned::default(),
+            cleaned: LazyBox::default(),
             purged_below: Offset(0),
-            durability: flush::Durability::default(),
+            durability: LazyBox::default(),
             generation: 0,
             torn: false,
             moved: false,
         }
+    }
+
+    fn topic_file(&self) -> TopicFile {
+        TopicFile::of(&self.folder, self.has_confirmed_name)
     }
 
     fn active(&self) -> &Segment {
@@ -246,7 +239,7 @@ impl Log {
 
     /// Returns the base offset of the first segment, which is at or before the log start offset.
     fn base(&self) -> Offset {
-        self.segments[0].summary.base
+        self.segments.allocated().first().map_or(Offset(0), |first| first.summary.base)
     }
 
     /// Returns the index of the segment that contains `offset`, or of the nearest one.
@@ -262,7 +255,8 @@ impl Log {
             let sealed = self.active_mut();
             sealed.index_time();
             sealed.saved_size = None;
-            self.segments.push(Segment::planned(&self.folder, self.end(), None));
+            let next = Segment::planned(&self.folder, self.end(), None);
+            self.segments.push(next);
             self.recent.clear();
         }
     }

@@ -20,7 +20,6 @@ use crate::cursor::{Cursor, SCAN_BYTES};
 use crate::epoch_file::EpochFile;
 use crate::error::Context;
 use crate::files::{FileKind, PartitionDir, SegmentFile, SegmentFileName};
-use crate::identity::TopicFile;
 use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
 use crate::segment::{SavedSegment, Segment};
 use crate::set_aside::{SegmentRange, SetAside};
@@ -38,7 +37,7 @@ impl Log {
     pub(crate) fn recover(
         set_aside: Arc<SetAside>,
         folder: Arc<PartitionDir>,
-        identity: TopicFile,
+        has_confirmed_name: bool,
         settings: Arc<TopicSettings>,
         known_committed: Offset,
         now: Timestamp,
@@ -50,7 +49,8 @@ impl Log {
         let saved = checkpoint.as_ref().ok().and_then(Option::as_ref).map(|checkpoint| &checkpoint.segments[..]);
         let names = folder.cache.list(&folder.path)?;
         let mut listing = list(&folder, &names, saved.unwrap_or_default())?;
-        let mut log = Self::without_segments(set_aside, folder, identity, settings);
+        let mut log = Self::blank(set_aside, folder, has_confirmed_name, settings);
+        log.segments.set(Vec::new());
         let mut recovery_point = LogEnd::default();
         let mut shortened = false;
         match checkpoint {
@@ -96,8 +96,8 @@ impl Log {
         self.start = checkpoint.start;
         self.epochs = checkpoint.epochs;
         self.producers = checkpoint.producers;
-        self.transactions = checkpoint.transactions;
-        self.cleaned = checkpoint.cleaned;
+        *self.transactions = checkpoint.transactions;
+        *self.cleaned = checkpoint.cleaned;
         self.purged_below = checkpoint.purged_below;
         self.durability.start = checkpoint.start;
         self.durability.note_checkpoint_read();
@@ -332,7 +332,7 @@ impl Log {
         // A crash during a truncation also leaves less than the checkpoint and the high watermark say. That loss is
         // already reported.
         let known = [recovery_point, LogEnd { epoch: None, offset: known_committed }].into_iter();
-        let known = known.filter(|known| !self.set_aside.has_cut(self.id, known.offset));
+        let known = known.filter(|known| !self.set_aside.has_cut(self.id(), known.offset));
         let reach = found.into_iter().flatten().chain(known).max_by_key(|reach| (reach.offset, reach.epoch));
         let reach = reach.filter(|reach| reach.offset > end);
         if let Some(reach) = reach {

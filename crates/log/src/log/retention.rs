@@ -15,7 +15,7 @@ impl Log {
             return start;
         }
         let mut excess = settings.retention_bytes.and_then(|limit| self.size().checked_sub(limit));
-        for Segment { summary, damage, .. } in &self.segments {
+        for Segment { summary, damage, .. } in self.segments.allocated() {
             excess = excess.and_then(|excess| excess.checked_sub(summary.size));
             // Damage may hide the newest records, which a repair or a disk that reads again brings back.
             let newest = if damage.is_empty() { summary.newest() } else { summary.newest().max(summary.last_write.0) };

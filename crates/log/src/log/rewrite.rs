@@ -65,7 +65,7 @@ impl Log {
             self.durability.note_change();
             self.raise_purged_below(rewrite.purged_below);
             if rewrite.undoes_compaction {
-                self.cleaned = Cleaned::default();
+                *self.cleaned = Cleaned::default();
                 self.generation += 1;
             }
         }

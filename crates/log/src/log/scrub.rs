@@ -46,7 +46,7 @@ pub struct SmallFiles {
 impl Log {
     /// Returns a handle for verifying the topic file and the checkpoints without the log's lock.
     pub fn small_files(&self) -> SmallFiles {
-        SmallFiles { folder: self.folder.clone(), identity: self.identity.clone() }
+        SmallFiles { folder: self.folder.clone(), identity: self.topic_file() }
     }
 
     /// Makes the next flush rewrite the topic file and the checkpoints. This does no I/O.
@@ -56,7 +56,7 @@ impl Log {
 
     /// Returns the first damaged range that ends after the log start offset.
     pub fn damage(&self) -> Option<Range<Offset>> {
-        let mut damage = self.segments.iter().flat_map(|segment| &segment.damage);
+        let mut damage = self.segments.allocated().iter().flat_map(|segment| &segment.damage);
         damage.find(|damage| damage.to > self.start).map(|damage| damage.from..damage.to)
     }
 

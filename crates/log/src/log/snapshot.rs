@@ -47,31 +47,31 @@ impl Log {
         if self.start <= self.base() {
             return Some(self.restart_point_at(self.start));
         }
-        self.restart_point.filter(|&(start, _)| start == self.start).map(|(_, point)| point)
+        self.restart_point.as_deref().filter(|(start, _)| *start == self.start).map(|&(_, point)| point)
     }
 
     /// Remembers the restart point that was read from a snapshot.
     pub fn remember_restart_point(&mut self, snapshot: &LogSnapshot, point: LogEnd) {
         if snapshot.generation == self.generation {
-            self.restart_point = Some((snapshot.start, point));
+            self.restart_point = Some(Box::new((snapshot.start, point)));
         }
     }
 
     fn copy_from(&self, first_segment: usize) -> Self {
-        let identity = self.identity.clone();
-        Self {
+        let mut copy = Self {
             start: self.start,
-            segments: self.segments[first_segment..].to_vec(),
             recent: self.recent.clone(),
             epochs: self.epochs.clone(),
             transactions: self.transactions.clone(),
             unconfirmed_from: self.unconfirmed_from,
             cleaned: self.cleaned.clone(),
             purged_below: self.purged_below,
-            durability: Durability::closed_copy_of(&self.durability),
+            durability: Durability::closed_copy_of(&self.durability).into(),
             generation: GENERATION_OF_COPIES,
-            ..Self::without_segments(self.set_aside.clone(), self.folder.clone(), identity, self.settings.clone())
-        }
+            ..Self::blank(self.set_aside.clone(), self.folder.clone(), self.has_confirmed_name, self.settings.clone())
+        };
+        copy.segments.set(self.segments[first_segment..].to_vec());
+        copy
     }
 }
 

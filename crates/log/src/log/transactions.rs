@@ -49,7 +49,9 @@ impl Log {
     /// Call this when the high watermark has moved. Until then, ended transactions hold back the stable offset.
     #[inline]
     pub fn on_high_watermark(&mut self, high_watermark: Offset) {
-        self.transactions.forget_below(high_watermark);
+        if let Some(transactions) = self.transactions.if_allocated() {
+            transactions.forget_below(high_watermark);
+        }
     }
 
     /// Returns the transactions that have no marker yet, oldest first.
@@ -129,7 +131,7 @@ impl Log {
         if self.last_transactional > scan.next {
             return Some(TransactionScan { segments: self.segments.clone(), ..scan });
         }
-        self.transactions = scan.found;
+        *self.transactions = scan.found;
         self.durability.note_change();
         None
     }
@@ -140,7 +142,7 @@ impl Log {
         self.transactions.truncate(end);
         if end < self.transactions.forgotten_below() {
             self.transactions.is_incomplete = true;
-            self.transactions = self.transaction_scan(end).run(now)?.found;
+            *self.transactions = self.transaction_scan(end).run(now)?.found;
         }
         Ok(())
     }

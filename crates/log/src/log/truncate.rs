@@ -90,7 +90,7 @@ impl Log {
     ) -> Truncation {
         let (from, to) = (from.min(end.offset), end.offset);
         let committed = known_committed.clamp(from, to) - from;
-        Truncation { partition: self.id, from, to, epoch: end.epoch, leader_epoch, committed, kept_at: None, cause }
+        Truncation { partition: self.id(), from, to, epoch: end.epoch, leader_epoch, committed, kept_at: None, cause }
     }
 
     /// Drops the epochs, producer state, transactions and cleaner progress that lie past the new log end.
@@ -206,11 +206,11 @@ impl Log {
     fn empty(&mut self, end: LogEnd) -> Result<(), LogError> {
         self.begin_truncation();
         // This spares a search for the transactions of the first segment, unless an error leaves that in place.
-        self.transactions = UnstableTransactions::unknown();
+        *self.transactions = UnstableTransactions::unknown();
         self.remove_segments_after(0)?;
         remove(&self.segments)?;
         self.purged_below = self.purged_below.min(end.offset);
-        self.segments = vec![Segment::planned(&self.folder, end.offset, None)];
+        self.segments.set(vec![Segment::planned(&self.folder, end.offset, None)]);
         self.recent.clear();
         self.last_gap = Offset(0);
         self.last_transactional = Offset(0);
@@ -219,8 +219,8 @@ impl Log {
         self.torn = false;
         self.epochs = LeaderEpochCache::ending_at(end);
         self.producers = ProducerStateManager::default();
-        self.transactions = UnstableTransactions::default();
-        self.cleaned = Cleaned::default();
+        *self.transactions = UnstableTransactions::default();
+        *self.cleaned = Cleaned::default();
         Ok(())
     }
 
@@ -284,7 +284,7 @@ impl Log {
     /// Builds producer state from the batches after roughly the first `skipped` bytes of the log.
     fn producers_since(&self, mut skipped: u64, now: Timestamp) -> Result<ProducerStateManager, LogError> {
         let mut producers = ProducerStateManager::default();
-        for segment in &self.segments {
+        for segment in self.segments.iter() {
             if skipped < segment.summary.size {
                 let mut verifier = segment.verifier_near(segment.summary.next, skipped)?;
                 while let Some(item) = verifier.next_item().map_err(|error| segment.log.error("read", error))? {

@@ -87,7 +87,7 @@ impl Log {
         }
         self.epochs = warm.epochs;
         self.producers = warm.producers;
-        self.transactions = warm.transactions;
+        *self.transactions = warm.transactions;
         self.last_gap = warm.last_gap;
         self.purged_below = self.purged_below.max(warm.purged_below);
         // The previous process may not have flushed the epoch file.

@@ -85,7 +85,7 @@ impl Log {
         let epochs = later_epochs.as_ref().unwrap_or(&self.epochs);
         let is_outdated = epochs.last_start().map(|last| (last, last_gap)) != self.in_epoch_file;
         let epoch_file =
-            is_outdated.then(|| Box::new(EpochFile { topic_id: self.id.topic, epochs: epochs.clone(), last_gap }));
+            is_outdated.then(|| Box::new(EpochFile { topic_id: self.id().topic, epochs: epochs.clone(), last_gap }));
         let parts = self.take_parts((summary.size - position) as usize);
         self.staged.is_writing = true;
         let active = self.active();
@@ -173,7 +173,7 @@ impl Log {
         if most == 0 {
             return 0;
         }
-        let seed = [&self.id.topic.0.as_bytes()[..], &self.id.index.to_be_bytes(), &base.0.to_be_bytes()].concat();
+        let seed = [&self.id().topic.0.as_bytes()[..], &self.id().index.to_be_bytes(), &base.0.to_be_bytes()].concat();
         ((i128::from(most) * i128::from(crc32c::crc32c(&seed))) >> u32::BITS) as i64
     }
 
@@ -188,8 +188,9 @@ impl Log {
 
     /// Takes the first `bytes` of the staged parts.
     fn take_parts(&mut self, mut bytes: usize) -> Vec<Bytes> {
+        let is_all = bytes as u64 == self.staged.bytes;
         let staged = &mut self.staged.parts;
-        if bytes as u64 == self.staged.bytes {
+        if is_all {
             return std::mem::take(staged).into();
         }
         let mut parts = Vec::new();

@@ -92,3 +92,22 @@ fn a_log_that_is_set_aside_for_a_full_copy_takes_no_tails_place() {
     let kept: Vec<_> = replica.storage.unreported().iter().map(|cut| cut.truncation.kept_at.is_some()).collect();
     assert_eq!((kept, set_aside_records(&tail).len()), (vec![true, false], 200));
 }
+
+#[test]
+fn a_blank_log_allocates_nothing_for_what_an_idle_replica_asks() {
+    let Replica { mut log, directory: _directory, .. } = Replica::new(TopicSettings::default());
+    let mut look = || {
+        log.on_high_watermark(Offset(0));
+        assert_eq!(log.expire_producers(NOW, std::time::Duration::ZERO), 0);
+        assert_eq!(
+            [log.staged_end(), log.flushed(), log.durable_start(), log.stable_offset(Offset(0))],
+            [Offset(0); 4]
+        );
+        assert_eq!((log.retention_start(NOW, ALL), log.size(), log.unsaved_bytes()), (Offset(0), 0, 0));
+        assert_eq!(log.known_restart_point(), Some(log.log_end()));
+        assert!(log.damage().is_none() && log.begin_flush().is_none() && log.begin_checkpoint().is_none());
+        assert!(!log.flush_required() && !log.warm_checkpoint_wanted() && !log.is_compacted());
+    };
+    // The first blank log of the process also allocates the defaults that all of them share.
+    assert!(allocation_counter::measure(&mut look).bytes_total < 64);
+}

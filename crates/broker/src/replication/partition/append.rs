@@ -109,7 +109,7 @@ impl Partition {
 impl PartitionState {
     /// Returns an append of nothing, which is confirmed when the records below `end` may be acknowledged.
     pub(super) fn await_offset(&mut self, epoch: LeaderEpoch, end: Offset, acks: Acks) -> PendingAppend {
-        let confirmation = self.purgatory.register(&self.replica, epoch, end, acks);
+        let confirmation = self.purgatory.get_or_insert_default().register(&self.replica, epoch, end, acks);
         PendingAppend { base: end, max_timestamp: NO_TIMESTAMP, log_start: self.log.start(), confirmation }
     }
 }

@@ -75,7 +75,8 @@ pub struct PartitionState {
     pub fault: Option<Fault>,
     /// The start of this replica's latest leadership, for the page's timeline.
     pub takeover: Option<Takeover>,
-    purgatory: ProducePurgatory,
+    /// This is allocated with the first write.
+    purgatory: Option<Box<ProducePurgatory>>,
     /// Deletions and coordinators that wait for a watermark to move.
     watchers: Vec<Weak<Notify>>,
     fetch_watchers: FetchWatchers,
@@ -144,7 +145,7 @@ impl Partition {
             fault: damage_fault(&log),
             log,
             replica,
-            purgatory: ProducePurgatory::default(),
+            purgatory: None,
             watchers: Vec::new(),
             fetch_watchers: FetchWatchers::default(),
             cursors: Vec::new(),
@@ -248,7 +249,9 @@ impl Partition {
     fn run_effects(self: &Arc<Self>, state: &mut PartitionState, now: MonotonicTime) {
         self.start_write(state, now);
         self.update_progress(state, now);
-        state.purgatory.release(&state.replica, state.fault.as_ref());
+        if let Some(purgatory) = &mut state.purgatory {
+            purgatory.release(&state.replica, state.fault.as_ref());
+        }
         if state.trace.is_some() {
             self.trace_change(state);
         }

@@ -115,7 +115,9 @@ impl Partition {
         state.trace.iter_mut().for_each(|trace| trace.on_discarded(end));
         state.staged_offsets = None;
         let error = self.on_disk_error(state, error);
-        state.purgatory.fail_after(end, &error);
+        if let Some(purgatory) = &mut state.purgatory {
+            purgatory.fail_after(end, &error);
+        }
         state.wake_watchers();
     }
 }
