@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::error::{Context, LogError, is_out_of_descriptors};
 use crate::scrub_queue::ScrubQueue;
-use crate::warm_checkpoint::WarmCheckpointFile;
+use crate::warm_checkpoint_file::WarmCheckpointFile;
 
 /// Limits the number of open files, with second-chance eviction. Only opening a file takes the cache's lock. Using an
 /// open file just sets a flag, which saves the file from the next eviction.

@@ -40,6 +40,7 @@ mod tests;
 mod transactions;
 mod verifier;
 mod warm_checkpoint;
+mod warm_checkpoint_file;
 
 pub use abort_index::AbortedTransaction;
 pub use error::{FollowerAppendError, LogError, ReadError, SequenceError};

@@ -22,7 +22,7 @@ use crate::files::{FileCache, FileKind, PartitionDir, SegmentFile, SegmentFileNa
 use crate::identity::{TOPIC_FILE, TopicFile};
 use crate::scrub_queue::ScrubQueue;
 use crate::set_aside::{SegmentRange, SetAside};
-use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::warm_checkpoint_file::WARM_CHECKPOINT_FILE;
 use crate::{FlushJob, Log, LogError, TruncatedTail};
 
 /// The manager of the logs in one data directory. Clones share the same state.

@@ -54,7 +54,7 @@ fn an_image_shares_what_an_entry_left_unchanged() {
 
 #[test]
 fn thirty_thousand_partitions_fit_in_an_entry_and_in_a_snapshot() {
-    let snapshots = ("metadata.log.max.record.bytes.between.snapshots", "1000000");
+    let snapshots = ("metadata.log.max.record.bytes.between.snapshots", "30000");
     let mut cluster = Cluster::started(3, &[snapshots, LONG_SESSIONS]);
     let broker = cluster.broker(10);
     broker.create("large", 30_000);

@@ -24,7 +24,7 @@ use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
 use crate::segment::{SavedSegment, Segment};
 use crate::set_aside::{SegmentRange, SetAside};
 use crate::verifier::{Damage, SegmentVerifier};
-use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::warm_checkpoint_file::WARM_CHECKPOINT_FILE;
 
 /// The lengths of a segment's files, in the order of [`FileKind::ALL`].
 pub(super) type Lengths = [Option<u64>; FileKind::ALL.len()];

@@ -18,7 +18,7 @@ use crate::checkpoint::Checkpoint;
 use crate::files::{FileKind, SegmentFileName};
 use crate::identity::TopicFile;
 use crate::manager::parse_directory_name;
-use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::warm_checkpoint_file::WARM_CHECKPOINT_FILE;
 
 /// Makes the next node that starts in this data directory write marks.
 pub fn watch(data_directory: &Path) -> io::Result<()> {

@@ -308,10 +308,12 @@ fn whatever_is_done_to_its_files_a_log_opens_the_same_twice_and_keeps_what_came_
 
 #[test]
 fn logs_that_are_opened_together_each_get_their_own_records_and_any_failure_is_reported() {
-    let Replica { storage, directory, log } = Replica::new(small_segments());
+    let mut replica = Replica::new(small_segments());
+    replica.fill(1, 0);
+    let Replica { storage, directory, log } = replica;
     for index in 1..20 {
         let mut log = storage.create("topic", partition(index), log.settings().clone()).unwrap();
-        let batches = (0..index).map(|_| batch_of(&[(0, None, Some(b"value"))], Codec::None, Producer::NONE));
+        let batches = (0..=index).map(|_| batch_of(&[(0, None, Some(b"value"))], Codec::None, Producer::NONE));
         log.append_as_leader(batches, LeaderEpoch(0), NOW, &mut Vec::new()).unwrap();
     }
     let storage = super::storage(directory.path());
@@ -319,7 +321,7 @@ fn logs_that_are_opened_together_each_get_their_own_records_and_any_failure_is_r
     let opened = storage.open_all(found.clone(), log.settings(), NOW).unwrap();
     let mut ends: Vec<_> = opened.iter().map(|(found, log)| (found.index, log.end().0)).collect();
     ends.sort();
-    assert_eq!(ends, (0..20).map(|index| (index, index.into())).collect::<Vec<_>>());
+    assert_eq!(ends, (0..20).map(|index| (index, i64::from(index) + 1)).collect::<Vec<_>>());
     for broken in 0..found.len() {
         let mut found = found.clone();
         found[broken].path = directory.path().join("gone");

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use highwater_metadata::LogEnd;
 
 use super::*;
-use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::warm_checkpoint_file::WARM_CHECKPOINT_FILE;
 use crate::{FlushJob, WarmCheckpointJob};
 
 const DELETE_RETENTION_MS: i64 = 300;

@@ -3,7 +3,7 @@
 use highwater_metadata::ProducerId;
 
 use super::*;
-use crate::warm_checkpoint::WARM_CHECKPOINT_FILE;
+use crate::warm_checkpoint_file::WARM_CHECKPOINT_FILE;
 
 /// Returns a replica with 28 batches in three segments. Five are flushed, and a warm checkpoint describes 25.
 fn warm() -> Replica {
