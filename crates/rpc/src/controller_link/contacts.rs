@@ -20,17 +20,28 @@ pub(super) struct Contacts(Mutex<BTreeMap<NodeId, Contact>>);
 
 struct Contact {
     answered: Instant,
+    /// The time since which an answer is owed, because a heartbeat has gone out or there is no connection.
+    awaited: Option<Instant>,
     connect_time: Duration,
     suspicions: Option<Bytes>,
     /// The connection on which it last answered.
     client: Option<ControllerClient<Channel>>,
 }
 
+impl Contact {
+    fn answered_now(
+        connect_time: Duration,
+        suspicions: Option<Bytes>,
+        client: Option<ControllerClient<Channel>>,
+    ) -> Self {
+        Self { answered: Instant::now(), awaited: None, connect_time, suspicions, client }
+    }
+}
+
 impl Contacts {
     pub fn add(&self, voter: NodeId) {
-        let contact =
-            Contact { answered: Instant::now(), connect_time: Duration::ZERO, suspicions: None, client: None };
-        self.lock().insert(voter, contact);
+        self.lock().insert(voter, Contact::answered_now(Duration::ZERO, None, None));
+        self.await_answer(voter);
     }
 
     pub fn remove(&self, voter: NodeId) {
@@ -44,18 +55,27 @@ impl Contacts {
         suspicions: Option<Bytes>,
         client: ControllerClient<Channel>,
     ) {
-        self.lock().insert(voter, Contact { answered: Instant::now(), connect_time, suspicions, client: Some(client) });
+        self.lock().insert(voter, Contact::answered_now(connect_time, suspicions, Some(client)));
+    }
+
+    pub fn await_answer(&self, voter: NodeId) {
+        if let Some(contact) = self.lock().get_mut(&voter) {
+            contact.awaited.get_or_insert_with(Instant::now);
+        }
     }
 
     pub fn clients(&self) -> Vec<(NodeId, Option<ControllerClient<Channel>>)> {
         self.lock().iter().map(|(id, contact)| (*id, contact.client.clone())).collect()
     }
 
-    /// Returns the voters that have not answered the previous heartbeat, at the time of the next.
+    /// Returns the voters that have not answered the previous heartbeat, at the time of the next. A broker that was itself
+    /// late to send one does not blame the voter for that.
     pub fn silent_voters(&self, heartbeat_interval: Duration) -> Vec<NodeId> {
-        let contacts = self.lock();
-        let silent = contacts.iter().filter(|(_, contact)| contact.answered.elapsed() > heartbeat_interval * 7 / 4);
-        silent.map(|(id, _)| *id).collect()
+        let is_silent = |contact: &Contact| {
+            contact.answered.elapsed() > heartbeat_interval * 7 / 4
+                && contact.awaited.is_some_and(|since| since.elapsed() > heartbeat_interval * 3 / 4)
+        };
+        self.lock().iter().filter(|(_, contact)| is_silent(contact)).map(|(id, _)| *id).collect()
     }
 
     /// Returns each voter, and whether it is not among the silent ones.
@@ -85,5 +105,28 @@ impl Contacts {
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<NodeId, Contact>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::advance;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_voter_is_silent_only_once_it_has_had_time_to_answer() {
+        let (contacts, voter, interval) = (Contacts::default(), NodeId(1), Duration::from_millis(500));
+        contacts.add(voter);
+        advance(interval * 2).await;
+        assert_eq!(contacts.silent_voters(interval), [voter], "it has never answered");
+
+        contacts.lock().insert(voter, Contact::answered_now(Duration::ZERO, None, None));
+        advance(interval * 4).await;
+        contacts.await_answer(voter);
+        assert_eq!(contacts.silent_voters(interval), [], "the broker itself was stalled");
+        advance(interval).await;
+        contacts.await_answer(voter);
+        assert_eq!(contacts.silent_voters(interval), [voter]);
     }
 }

@@ -111,6 +111,7 @@ struct HeartbeatStream {
 impl HeartbeatTask {
     /// Connects until the voter answers. The first attempt has no delay.
     async fn open(&self, number: u64) -> HeartbeatStream {
+        self.link.contacts.await_answer(self.voter);
         let mut backoff = RETRY_BACKOFF;
         loop {
             // The delay counts from the start of the attempt, so that an attempt which timed out is replaced at once.
@@ -180,6 +181,7 @@ fn heartbeats(link: Arc<Link>, voter: NodeId) -> impl Stream<Item = Heartbeat> {
             connect_ms: millis(link.contacts.connect_time(voter)),
             health: link.health.get().and_then(|report| report()),
         });
+        link.contacts.await_answer(voter);
         Some((Heartbeat { identity: link.identity(), heartbeat }, (link, applied)))
     })
 }
