@@ -81,7 +81,9 @@ def longest_gaps(cluster, topic, mode, victim, fault, kinds, options):
         moved = time.monotonic() + 0.5
         until(lambda: all(events[kind][-1] > moved for kind in kinds), 400, "the client goes on")
     mend(cluster[victim])
-    cluster.await_state(topic, lambda p: len(p.isr) == 3, via=victim, seconds=90)
+    # A broker that has just been resumed still shows the ISR from before its pause, so another is asked first.
+    for via in victim % 3 + 1, victim:
+        cluster.await_state(topic, lambda p: len(p.isr) == 3, via=via, seconds=90)
     gaps = [max(b - a for a, b in itertools.pairwise(events[kind]) if b > began) for kind in kinds]
     if options.verbose:
         print(f"{topic}: {fault} {victim}:", *(f"{gap:.3f}" for gap in gaps), file=sys.stderr)
@@ -97,7 +99,9 @@ def summary(names, rounds):
 
 def led_by(cluster, leader, name=None, partitions=1):
     assignment = [[(leader - 1 + index + step) % 3 + 1 for step in range(3)] for index in range(partitions)]
-    return cluster.topic(assignment, name, min_insync_replicas=2)
+    topic = cluster.topic(assignment, name, min_insync_replicas=2)
+    cluster.await_state(topic, lambda p: p.leader == leader)
+    return topic
 
 
 def stalls(root, options):
