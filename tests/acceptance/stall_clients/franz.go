@@ -20,6 +20,7 @@ func main() {
 		"RequestTimeoutOverhead": kgo.RequestTimeoutOverhead,
 		"ProduceRequestTimeout":  func(it time.Duration) kgo.Opt { return kgo.ProduceRequestTimeout(it) },
 		"FetchMaxWait":           func(it time.Duration) kgo.Opt { return kgo.FetchMaxWait(it) },
+		"RetryBackoffFn":         func(it time.Duration) kgo.Opt { return kgo.RetryBackoffFn(func(int) time.Duration { return it }) },
 	}
 	for _, pair := range os.Args[4:] {
 		if name, value, _ := strings.Cut(pair, "="); name == "debug" {
