@@ -33,6 +33,8 @@ pub(crate) fn raise_open_file_limit() {
     {
         warn!("cannot raise the limit on open files to {wanted}: {error}");
     }
+    // The table of descriptors grows now, because that takes milliseconds once there are several threads.
+    drop(highwater_env::os::high_descriptor(io::stderr()));
 }
 
 /// Makes glibc keep freed batch buffers. By default it returns each to the kernel at once, and the next batch pays for

@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -32,6 +33,7 @@ pub struct NodeSocket {
     stream: Stream,
     connection: Connection,
     slot: ConnectionSlot,
+    _high_descriptor: Option<OwnedFd>,
 }
 
 /// The state of a connection, which is among the extensions of each of its requests.
@@ -74,7 +76,14 @@ impl Connection {
 
 impl NodeSocket {
     pub fn new(stream: Stream, slot: ConnectionSlot) -> Self {
-        Self { stream, connection: Connection { activity: Some(slot.activity()), ..Connection::default() }, slot }
+        let connection = Connection { activity: Some(slot.activity()), ..Connection::default() };
+        Self { stream, connection, slot, _high_descriptor: None }
+    }
+
+    /// Has this connection closed before those of the clients if the process is killed.
+    pub fn closed_first(mut self) -> Self {
+        self._high_descriptor = self.stream.socket().as_tcp().and_then(highwater_env::os::high_descriptor);
+        self
     }
 
     fn poll<T>(

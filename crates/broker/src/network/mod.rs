@@ -128,7 +128,7 @@ impl Acceptor {
         };
         match (accepted, &self.nodes) {
             (Some(AcceptedConnection::Node(stream)), Some(nodes)) => {
-                _ = nodes.send(NodeSocket::new(stream, limits.admit_node()?)).await;
+                _ = nodes.send(NodeSocket::new(stream, limits.admit_node()?).closed_first()).await;
                 Ok(())
             }
             (Some(AcceptedConnection::Client { stream, user }), _) => {

@@ -15,7 +15,7 @@ use highwater_metadata::Timestamp;
 use uuid::Uuid;
 
 pub use self::data_runtime::DataRuntime;
-pub use self::net::limit_unsent_bytes;
+pub use self::net::{high_descriptor, limit_unsent_bytes};
 use self::threads::OsThreads;
 #[cfg(target_os = "linux")]
 pub use self::zero_copy::send_file;

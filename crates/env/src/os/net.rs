@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -18,6 +19,16 @@ use crate::net::{Listener, Net, Socket};
 const BACKLOG: i32 = 4096;
 /// TCP keepalive only frees the sockets of vanished peers. Each protocol has its own, much shorter timeouts.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+/// Few nodes have so many descriptors open, and a table of this size is still small.
+const HIGH_DESCRIPTOR: RawFd = 4000;
+
+/// Returns a second descriptor with a high number, unless the limit on open files is too low for one.
+///
+/// Linux closes the files of a killed process from the highest descriptor down. So the peer of a socket that has this
+/// one hears of the death before the clients do.
+pub fn high_descriptor(file: impl AsFd) -> Option<OwnedFd> {
+    rustix::io::fcntl_dupfd_cloexec(file, HIGH_DESCRIPTOR).ok()
+}
 
 /// Limits what the kernel queues for a socket beyond what is on its way. Only Linux can do that.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
