@@ -64,6 +64,7 @@ def load(path):
         figures = json.loads(Path(path).read_text())
         figures["bulk_cpu_over_floor"] = figures["bulk_cpu_s_per_gib"] / figures["floor_cpu_s_per_gib"]
         wanted = {name: float(figures[name]) for rows in SECTIONS.values() for name, *_ in rows}
+        wanted["floor_mib_per_s"] = float(figures["floor_mib_per_s"])
     except KeyError as missing:
         sys.exit(f"{path} has no figure {missing}: the chart needs all five default parts of the benchmark")
     except (OSError, ValueError, TypeError, ZeroDivisionError) as error:
@@ -102,10 +103,14 @@ def chart(ours, kafka):
         return PLOT_LEFT + (math.log10(ratio) - low) / (high - low) * (PLOT_RIGHT - PLOT_LEFT)
 
     bottom = TOP + ROW * (len(rows) + len(SECTIONS)) - 10
+    height = bottom + 60
+    floors = [number(figures["floor_mib_per_s"]) for figures in (ours, kafka)]
+    machines = f"The runs are separate. Bare relays moved {floors[0]} MiB/s in Highwater's, and {floors[1]} in Kafka's."
     shapes = [
-        f'<rect width="{WIDTH}" height="{bottom + 36}" rx="6" class="paper"/>',
+        f'<rect width="{WIDTH}" height="{height}" rx="6" class="paper"/>',
         text(16, 28, "How many times better than Apache Kafka 3.9 (logarithmic scale)", "title"),
         text(OURS_END, TOP, "Highwater", "strong", "end") + text(KAFKA_END, TOP, "Kafka", "strong", "end"),
+        text(16, bottom + 44, machines, "faint"),
     ]
     for power in range(math.ceil(low), high + 1):
         shapes.append(upright(place(10**power), TOP - 16, bottom, "grid" if power else "kafka"))
@@ -127,7 +132,7 @@ def chart(ours, kafka):
                 text(UNIT_START, y, unit, "faint"),
             ]
         y += ROW
-    size = f'width="{WIDTH}" height="{bottom + 36}" viewBox="0 0 {WIDTH} {bottom + 36}"'
+    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">'
     title = "<title>Highwater against Apache Kafka 3.9, on a logarithmic scale</title>"
     return "\n".join([head, title, f"<style>{STYLE}</style>", *shapes, "</svg>"])
