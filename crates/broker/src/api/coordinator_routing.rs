@@ -14,6 +14,8 @@ use crate::coordinator::{CoordinatorRuntime, Reply, Shard, partition_for};
 
 /// A client that was sent away looks the coordinator up again within this time.
 const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
+/// A broker that is behind keeps clients waiting only while it has applied some metadata within this time.
+const MAX_METADATA_STALL: Duration = Duration::from_secs(3);
 
 /// When this broker last sent a client away from a coordinator that its own metadata names, and that metadata's position.
 #[derive(Default)]
@@ -23,6 +25,20 @@ impl StaleCoordinator {
     /// Returns whether `image` is probably wrong where it names this broker as a coordinator.
     pub fn doubts(&self, image: &MetadataImage) -> bool {
         self.0.lock().is_some_and(|(at, position)| position == image.position && at.elapsed() < LOOKUP_WINDOW)
+    }
+}
+
+/// When this broker was first found to be behind with its metadata, and the position that it had then.
+#[derive(Default)]
+pub struct MetadataStall(Mutex<Option<(Instant, MetadataOffset)>>);
+
+impl MetadataStall {
+    /// Notes that the broker is behind at `position`, and returns whether it has been so for too long.
+    fn has_lasted(&self, position: MetadataOffset) -> bool {
+        let mut stall = self.0.lock();
+        stall.take_if(|(_, earlier)| *earlier != position);
+        let (since, _) = stall.get_or_insert((Instant::now(), position));
+        since.elapsed() >= MAX_METADATA_STALL
     }
 }
 
@@ -79,8 +95,12 @@ pub async fn send_to_coordinator<S: Shard, T>(
             outcome => return outcome,
         }
     }
-    let freshness = cx.catch_up(LONG_CATCH_UP).await;
+    let mut freshness = cx.catch_up(LONG_CATCH_UP).await;
     let snapshot = cx.services.snapshot();
+    if freshness == Freshness::Behind && cx.services.metadata_stall.has_lasted(snapshot.image.position) {
+        // It will not learn of its successor, any more than a broker that is cut off from the controller.
+        freshness = Freshness::Unknown;
+    }
     let role = Role::in_partition(partition_in(&snapshot.image).as_deref(), cx.services.node_id);
     let error = routing_error(kind, role, freshness);
     if (error, role, freshness) == (ResponseError::NotCoordinator, Role::Leader, Freshness::Unknown) {
@@ -117,6 +137,15 @@ impl Role {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stall_counts_from_the_last_metadata_that_was_applied() {
+        let stall = MetadataStall::default();
+        assert!(!stall.has_lasted(MetadataOffset(7)));
+        tokio::time::advance(MAX_METADATA_STALL).await;
+        assert!(stall.has_lasted(MetadataOffset(7)));
+        assert!(!stall.has_lasted(MetadataOffset(8)));
+    }
 
     #[test]
     fn only_a_broker_that_may_have_the_job_tells_clients_to_wait() {

@@ -13,7 +13,7 @@ use highwater_metadata::settings::{Settings, keys};
 use tokio::sync::{Mutex, Semaphore, SetOnce, watch};
 
 use super::catch_up::ControllerPosition;
-use super::coordinator_routing::StaleCoordinator;
+use super::coordinator_routing::{MetadataStall, StaleCoordinator};
 use super::fetch_sessions::FetchSessions;
 use super::inspect_views::LOG_READS;
 use super::producer_ids::ProducerIds;
@@ -81,6 +81,7 @@ pub struct ApiServices {
     pub(super) producer_ids: ProducerIds,
     pub(super) controller_position: ControllerPosition,
     pub(super) stale_coordinator: StaleCoordinator,
+    pub(super) metadata_stall: MetadataStall,
     /// This is held while a long DescribeConfigs response is built, so that only one takes its memory at a time.
     pub(super) long_description: Mutex<()>,
     pub(super) multi_group_responses: Semaphore,
@@ -143,6 +144,7 @@ impl ApiServices {
             producer_ids: ProducerIds::default(),
             controller_position: ControllerPosition::default(),
             stale_coordinator: StaleCoordinator::default(),
+            metadata_stall: MetadataStall::default(),
             long_description: Mutex::new(()),
             log_reads: Arc::new(Semaphore::new(LOG_READS)),
             multi_group_responses: Semaphore::new(MULTI_GROUP_RESPONSES),
