@@ -167,15 +167,17 @@ impl Cluster {
         self.pool.lock().preferred.clone()
     }
 
-    /// Switches to another broker, in case the current one is isolated and its metadata is stale.
+    /// Switches to another broker, in case the current one is isolated and its metadata is stale. A client that has no
+    /// metadata yet switches to another bootstrap server.
     pub fn rotate(&self) {
-        let metadata = self.metadata();
+        let mut targets: Vec<_> = self.metadata().brokers.values().map(|broker| broker.target()).collect();
+        if targets.is_empty() {
+            targets.extend(self.bootstrap_targets());
+        }
         let mut pool = self.pool.lock();
         let last = pool.preferred.as_ref().map(|target| &target.address);
-        let following = metadata.brokers.values().skip_while(|broker| Some(&broker.address) != last).nth(1);
-        if let Some(broker) = following.or(metadata.brokers.values().next()) {
-            pool.preferred = Some(broker.target());
-        }
+        let following = targets.iter().skip_while(|target| Some(&target.address) != last).nth(1);
+        pool.preferred = following.or(targets.first()).cloned();
     }
 
     pub fn refresh<'a>(&'a self, topics: Topics<'a>) -> BoxFuture<'a, Result<Arc<Metadata>, Error>> {
@@ -253,9 +255,13 @@ impl Cluster {
         let mut brokers: Vec<_> = self.metadata().brokers.values().map(|broker| broker.target()).collect();
         let place = brokers.iter().position(|broker| Some(broker) == preferred.as_ref());
         brokers.rotate_left(place.unwrap_or(0));
-        let bootstrap = self.bootstrap.iter().map(|address| Target { address: address.clone(), broker: None });
+        let bootstrap = self.bootstrap_targets();
         let mut seen = HashSet::new();
         preferred.into_iter().chain(brokers).chain(bootstrap).filter(|each| seen.insert(each.address.clone())).collect()
+    }
+
+    fn bootstrap_targets(&self) -> impl Iterator<Item = Target> {
+        self.bootstrap.iter().map(|address| Target { address: address.clone(), broker: None })
     }
 }
 
