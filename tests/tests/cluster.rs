@@ -9,13 +9,15 @@ use bytes::{Bytes, BytesMut};
 use highwater_client::{Consumer, TopicPartition};
 use highwater_env::fs::OpenOptions;
 use highwater_env::net::Net;
-use highwater_tests::cluster::{Cluster, DATA_DIRECTORY, dialer};
+use highwater_tests::cluster::{Cluster, DATA_DIRECTORY, DiskSpeed, dialer};
 use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Producer};
 use highwater_wire::{HasLayout, decode_response, encode_request};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{CreateTopicsRequest, FetchRequest, MetadataRequest, ProduceRequest, TopicName};
+use kafka_protocol::messages::{
+    CreateTopicsRequest, FetchRequest, FindCoordinatorRequest, MetadataRequest, ProduceRequest, TopicName,
+};
 use kafka_protocol::protocol::{Request, StrBytes};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -134,6 +136,24 @@ fn a_consumer_leaves_a_leader_that_does_not_know_that_it_is_replaced() {
     produce(&mut cluster, second, "two");
     let records = cluster.run(async move { consumer.poll(Duration::from_secs(20)).await.unwrap() });
     assert_eq!(Vec::from_iter(records.iter().map(|record| record.offset)), [1]);
+}
+
+#[test]
+fn a_new_producer_leaves_a_coordinator_whose_metadata_is_stuck() {
+    let mut cluster = cluster_with_topic(&["transaction.state.log.num.partitions=1"]);
+    let initialize = |cluster: &mut Cluster, first: u8| {
+        let servers = [first, first % 3 + 1].map(|id| Cluster::address(id).to_string()).join(",");
+        let builder = highwater_client::Producer::builder(servers).dialer(dialer(cluster.client_net()));
+        cluster
+            .run(async move { builder.transactional_id("writer").build().unwrap().init_transactions().await.unwrap() });
+    };
+    initialize(&mut cluster, 1);
+    let find = FindCoordinatorRequest::default().with_key("writer".into()).with_key_type(1);
+    let coordinator = u8::try_from(call(&mut cluster, 1, 3, find).unwrap().node_id.0).unwrap();
+    // A hung disk also holds up the job that applies metadata here, so the node never learns of its successor.
+    cluster.set_disk_speed(coordinator, DiskSpeed::Hung);
+    cluster.run_for(Duration::from_secs(30));
+    initialize(&mut cluster, coordinator);
 }
 
 /// Starts a cluster, and creates a topic of one partition with three replicas.

@@ -33,7 +33,8 @@ use tokio_util::sync::CancellationToken;
 pub use self::dialer::dialer;
 use self::disk::CrashPoint;
 pub use self::disk::{Call, Disk, Failures};
-use self::host::{Clock, DiskSpeed, Halt, InlineThreads, SeededRandom, SkewedClock};
+pub use self::host::DiskSpeed;
+use self::host::{Clock, Halt, InlineThreads, SeededRandom, SkewedClock};
 pub use self::layout::{DATA_DIRECTORY, Layout, broker_address, controller_address, ip};
 use self::network::{LinkFault, Network};
 use self::store::LogEngine;
@@ -292,7 +293,7 @@ impl Cluster {
         self.machines.get_mut(&id).expect("the node exists").disk = disk;
     }
 
-    pub(crate) fn set_disk_speed(&self, id: u8, speed: DiskSpeed) {
+    pub fn set_disk_speed(&self, id: u8, speed: DiskSpeed) {
         *self.machines[&id].disk_speed.lock() = speed;
     }
 
