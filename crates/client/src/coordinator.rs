@@ -187,8 +187,7 @@ impl Coordinator {
         Box::pin(async move {
             let request = &FindCoordinatorRequest::default().with_key(self.key.clone()).with_key_type(self.kind as i8);
             let found = self.cluster.ask_any(|connection| async move { connection.call(request).await }).await?;
-            // A broker with stale metadata may never know the coordinator, so the next attempt asks another.
-            check_explained(found.error_code, &found.error_message, self).inspect_err(|_| self.cluster.rotate())?;
+            check_explained(found.error_code, &found.error_message, self)?;
             Ok(Broker::new(found.node_id, &found.host, found.port, None))
         })
     }
