@@ -101,8 +101,11 @@ def test_a_hung_truncation_stalls_nothing_else(cluster):
         cluster[follower].pause()
     with cluster[1].connect() as connection:
         connection.produce(topic, batch([b"lost"]), acks=1)
-    for node in (1, 2, 3):
-        cluster[node].kill()
+    cluster[1].kill()
+    # If a follower were fenced first, broker 1 would stay eligible, and the partition would wait for it.
+    until(lambda: any("broker 1: active -> fenced" in node.output.read_text() for node in cluster.nodes.values()))
+    for follower in (2, 3):
+        cluster[follower].kill()
     for follower in (2, 3):
         cluster[follower].start()
     assert cluster.time_to_write(topic, 2, 30) is not None
