@@ -22,6 +22,7 @@ const STALL_MEMORY: Duration = Duration::from_secs(3600);
 pub struct BrokerCondition {
     id: NodeId,
     lag_limit: Duration,
+    first_heard: MonotonicTime,
     /// The time of the latest heartbeat. Everything here is as of then.
     reported: MonotonicTime,
     /// Since then the broker has been unfenced, and has had no trouble that could silence its streams.
@@ -58,7 +59,7 @@ struct Watched {
 
 impl BrokerCondition {
     pub fn new(id: NodeId, now: MonotonicTime) -> Self {
-        let mut condition = Self { id, ..Self::default() };
+        let mut condition = Self { id, first_heard: now, ..Self::default() };
         condition.restart(now);
         condition
     }
@@ -178,6 +179,11 @@ impl BrokerCondition {
     /// Returns by how much its next heartbeat is overdue at `time`. It may have been frozen or dead for that long.
     pub fn overdue_at(&self, time: MonotonicTime) -> Duration {
         (time - self.reported).saturating_sub(self.suspect_after() / 2)
+    }
+
+    /// Returns for how long this voter had known of the process at `time`.
+    pub fn age_at(&self, time: MonotonicTime) -> Duration {
+        time.max(self.first_heard) - self.first_heard
     }
 
     pub fn reported(&self) -> MonotonicTime {

@@ -125,7 +125,10 @@ impl<'a> ClusterHealth<'a> {
     /// Returns whether a broker, as the leader, would have to wait for a member of the ISR or could not reach the minimum.
     fn misses_followers(&self, condition: &BrokerCondition, partition: &PartitionRegistration) -> bool {
         let is_cut = |id: &NodeId| {
-            self.silence(condition, *id) >= condition.suspect_after() || condition.silence_of(*id) >= condition.limit()
+            // The silence of a peer's earlier process says nothing about the link to this one.
+            let age = self.condition(*id).map_or(Duration::MAX, |peer| peer.age_at(condition.reported()));
+            self.silence(condition, *id) >= condition.suspect_after()
+                || condition.silence_of(*id).min(age) >= condition.limit()
         };
         let live = || self.live_replicas(partition);
         partition.isr.iter().any(is_cut)
