@@ -3,6 +3,8 @@
 use jks::common::{MAGIC, PRIVATE_KEY_TAG, VERSION_01, WHITENER_MESSAGE};
 use jks::{KeyStoreError, KeyStoreOptions};
 use p12_keystore::{Pkcs12Archive, Pkcs12ImportPolicy};
+use pkcs8::AlgorithmIdentifierRef;
+use pkcs8::der::{AnyRef, Decode};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN, digest};
 use rustls::pki_types::CertificateDer;
 
@@ -63,6 +65,9 @@ impl Keystore {
                 let store = self.open_jks(Some(password), KEYSTORE_PASSWORD)?;
                 let mut entries = store.aliases().into_iter().map(|alias| store.get_raw_private_key_entry(&alias));
                 let Some(entry) = entries.find_map(Result::ok) else { return Ok(None) };
+                if !is_protected_key(&entry.private_key) {
+                    return Err(KeystoreError::Malformed("its key is not well-formed ASN.1".to_owned()));
+                }
                 let password = utf16(key_password.unwrap_or(password));
                 let key = jks::keyprotector::decrypt(&entry.private_key, &password, <[u8]>::to_vec);
                 let chain = entry.certificate_chain.into_iter().map(|certificate| certificate.content.into());
@@ -181,6 +186,12 @@ impl JksLengths<'_> {
     }
 }
 
+/// Returns whether this is an algorithm and one more value. The library panics if a length in them is wrong.
+fn is_protected_key(der: &[u8]) -> bool {
+    let parts = Vec::<AnyRef<'_>>::from_der(der).unwrap_or_default();
+    matches!(parts[..], [algorithm, _] if algorithm.decode_as::<AlgorithmIdentifierRef<'_>>().is_ok())
+}
+
 fn utf16(password: &Secret) -> Vec<u8> {
     password.expose().encode_utf16().flat_map(u16::to_be_bytes).collect()
 }
@@ -219,5 +230,22 @@ mod tests {
         for at in [8, 27, 34, 45] {
             assert!(errors[at].as_ref().is_some_and(|error| error.contains("beyond the end")), "{at}: {errors:?}");
         }
+    }
+
+    #[test]
+    fn a_malformed_key_in_a_sound_store_is_an_error() {
+        let password = Secret::from("secret");
+        let open = |key: &[u8]| {
+            let start = [MAGIC, 2, 1, PRIVATE_KEY_TAG].map(u32::to_be_bytes).concat();
+            let body = [&start[..], b"\0\x01k", &[0; 8], &(key.len() as u32).to_be_bytes(), key, &[0; 4]].concat();
+            let seal = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&utf16(&password), WHITENER_MESSAGE, &body].concat());
+            let store = Keystore { format: Format::Jks, bytes: [&body, seal.as_ref()].concat() };
+            store.key_entry(Some(&password), None).err()
+        };
+        let algorithm = b"\x30\x0e\x06\x0a\x2b\x06\x01\x04\x01\x2a\x02\x11\x01\x01\x05\0";
+        let key = |length: u8| [&[0x30, 60], &algorithm[..], &[4, length], &[0; 42]].concat();
+        assert!(matches!(open(&key(42)), Some(KeystoreError::WrongKeyPassword)));
+        assert!(matches!(open(&key(43)), Some(KeystoreError::Malformed(_))));
+        assert!(matches!(open(&[0x30, 0]), Some(KeystoreError::Malformed(_))));
     }
 }
