@@ -1,4 +1,4 @@
-//! Record batches and the compression codecs.
+//! Record batches, transaction markers and the compression codecs.
 //!
 //! The input is a byte of options, and a batch. Its length and checksum are put right, so that its records are reached.
 
@@ -6,7 +6,9 @@
 
 use bytes::{Bytes, BytesMut};
 use highwater_fuzz::{Hints, hints, reseal, within};
-use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, HEADER_BYTES, Producer, Record, ValidationConfig};
+use highwater_wire::batch::{
+    self, Batch, BatchBuilder, Codec, HEADER_BYTES, Marker, Producer, Record, ValidationConfig,
+};
 
 const LIMIT: usize = 256 << 10;
 /// What a codec may need for its blocks and its window.
@@ -32,6 +34,10 @@ hints!({
         let [small, large] = [builder, large].map(|builder| builder.finish(codec, Producer::NONE));
         [(0, small), (0, large), (COMPRESS, plain)].map(|(options, batch)| [&[options], &batch[..]].concat())
     });
+    let markers = [(true, None), (false, Some(5))].map(|(committed, first_offset)| {
+        let marker = Marker { producer_id: 1, producer_epoch: 2, committed, coordinator_epoch: 3, first_offset };
+        [&[0], marker.encode(100, None).batch().bytes()].concat()
+    });
     let words: [&[u8]; 7] = [
         b"\x82SNAPPY\0",
         b"\x1f\x8b\x08",
@@ -41,7 +47,7 @@ hints!({
         b"\xfe\xff\xff\xff\x0f",
         b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01",
     ];
-    Hints::new(seeds, words)
+    Hints::new(seeds.chain(markers), words)
 });
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -64,6 +70,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let sent = BytesMut::from(&batch[..]);
     let verdict = within(CODEC_BYTES, || batch::validate(sent, &rules));
     let records = within(CODEC_BYTES + 128 * LIMIT, || read(&batch));
+    if let Some(marker) = within(CODEC_BYTES, || Marker::parse(Batch::parse(&batch).ok()?)) {
+        assert!(verdict.is_err(), "a client may not write a marker");
+        check_marker(marker);
+    }
     match verdict {
         Ok(valid) => check_stored(&valid.stamp(0, 3), records.expect("what is accepted can be read"), &rules),
         // The leader's check and a consumer's reader agree on what is well-formed.
@@ -91,6 +101,15 @@ fn prepare(batch: &[u8], options: u8) -> Bytes {
 
 fn read(batch: &Bytes) -> Result<Vec<Record>, batch::BatchError> {
     batch::records(batch, LIMIT)?.collect()
+}
+
+/// A marker means the same when it is written again, as compaction does to give it a delete horizon.
+fn check_marker(marker: Marker) {
+    for delete_horizon in [None, Some(1 << 40)] {
+        let written = marker.encode(100, delete_horizon);
+        assert!(written.batch().size() <= batch::MAX_MARKER_BYTES);
+        assert_eq!(Marker::parse(written.batch()), Some(marker));
+    }
 }
 
 /// An accepted batch keeps its records and obeys the rules, and so does what compaction leaves of it.

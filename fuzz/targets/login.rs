@@ -1,20 +1,23 @@
-//! PLAIN and SCRAM on both sides, JAAS text, and principal mapping rules.
+//! PLAIN and SCRAM on both sides, JAAS text, principal mapping rules, and JKS stores.
 //!
-//! The input is a byte that picks the parser, and two texts with the byte 0xff between them.
+//! The input is a byte that picks the parser, and two texts with the byte 0xff between them. A store is all the rest.
 
 #![no_main]
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::sync::LazyLock;
 
-use highwater_fuzz::{Hints, assert_one_line, hints, within};
+use highwater_fuzz::{Hints, assert_one_line, hints, scratch, within};
 use highwater_security::sasl::{Credential, Hash, Login, Mechanism, Server, Step, Users};
-use highwater_security::tls::PrincipalRules;
+use highwater_security::tls::{KeystoreError, PrincipalRules, Store, TlsError, TlsSettings};
 use highwater_security::{Secret, jaas};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use tempfile::TempDir;
 
 const USER: &str = "a,b";
 const PASSWORD: &str = "right";
-const SEEDS: [&[u8]; 9] = [
+const SEEDS: [&[u8]; 11] = [
     b"\0\0a,b\0right",
     b"\x01n,,n=a=2Cb,r=x\xffc=biws,r=$,p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=",
     b"\x02y,a=u,n=u,r=x,e=1\xffc=eSxhPXUs,r=x$,p=AAAA",
@@ -24,12 +27,17 @@ const SEEDS: [&[u8]; 9] = [
     b"\x05RULE:^CN=(.*?),OU=S.*$/$1_svc/U, DEFAULT\xffCN=app,OU=Service",
     b"\x05RULE:CN=(a\\/b),O=(?<o>\\w+)/$1@${o}\\$/L\xffCN=a/b,O=X",
     b"\x06a=b,c\xffx",
+    b"\x07\0\0\0\x01\0\0\0\x01\0\0\0\x02\0\x01t--time--\0\0\0\x03der",
+    b"\x07\0\0\0\x02\0\0\0\x02\0\0\0\x02\0\x01t--time--\0\x05X.509\0\0\0\x03der\0\0\0\x01\0\x01k--time--\0\0\0\x3e\
+      \x30\x3c\x30\x0e\x06\x0a\x2b\x06\x01\x04\x01\x2a\x02\x11\x01\x01\x05\0\x04\x2a\
+      --------salt--------ky-------digest-------\0\0\0\x01\0\x05X.509\0\0\0\x03der",
 ];
 const WORDS: &str =
     "=2C =3D ,p= ,i= r= $ \0 \" ' \\ /* */ // { }; required RULE: DEFAULT / (?x) (?i) {999} $1 é \u{feff}";
 
 struct OneUser(Secret);
 
+static FOLDER: LazyLock<TempDir> = LazyLock::new(scratch);
 static USERS: LazyLock<OneUser> = LazyLock::new(|| OneUser(PASSWORD.into()));
 
 impl Users for OneUser {
@@ -49,7 +57,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut parts = rest.splitn(2, |&byte| byte == 0xff);
     let (first, second) = (parts.next().unwrap_or_default(), String::from_utf8_lossy(parts.next().unwrap_or_default()));
     let (text, limit) = (String::from_utf8_lossy(first), (16 << 10) + 256 * data.len());
-    match parser % 7 {
+    match parser % 8 {
         mechanism @ 0..3 => within(limit, || serve(Mechanism::ALL[usize::from(mechanism)], first, &second)),
         3 => within(limit, || be_served(&text, &second)),
         4 => read_jaas(&text, limit),
@@ -60,7 +68,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             }
             Err(error) => assert_one_line(&error.to_string()),
         },
-        _ => greet(&text),
+        6 => greet(&text),
+        _ => read_keystore(rest),
     }
 });
 
@@ -85,7 +94,8 @@ fn be_served(challenge: &str, signature: &str) {
     let is_costly = |part: &str| {
         part.strip_prefix("i=").and_then(|it| it.parse().ok()).is_some_and(|it: u32| (4096..=100_000).contains(&it))
     };
-    if challenge.split(',').any(is_costly) && crc32c::crc32c([challenge, signature].concat().as_bytes()) % 64 != 0 {
+    let is_chosen = crc32c::crc32c([challenge, signature].concat().as_bytes()).is_multiple_of(64);
+    if challenge.split(',').any(is_costly) && !is_chosen {
         return;
     }
     let login = Login { mechanism: Mechanism::Scram(Hash::Sha256), user: USER.into(), password: PASSWORD.into() };
@@ -134,4 +144,30 @@ fn read_jaas(text: &str, limit: usize) {
             Err(error) => assert_one_line(&error.to_string()),
         }
     }
+}
+
+/// Only its password opens a JKS store, and no length in it is believed. `entries` lacks the magic and the digest.
+fn read_keystore(entries: &[u8]) {
+    let body = [b"\xfe\xed\xfe\xed", entries].concat();
+    let password: Vec<_> = PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let seal = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&password[..], b"Mighty Aphrodite", &body].concat());
+    let path = FOLDER.path().join("store.jks");
+    fs::write(&path, [&body, seal.as_ref()].concat()).unwrap();
+
+    let store = Some(Store::File(path));
+    let open = |settings: &TlsSettings| {
+        let opened = within((256 << 10) + 256 * entries.len(), || settings.connector());
+        opened.inspect_err(|error| assert_one_line(&error.to_string()))
+    };
+    let trusting = |password: Option<&str>| TlsSettings {
+        trusted: store.clone(),
+        truststore_password: password.map(Secret::from),
+        ..TlsSettings::default()
+    };
+    assert!(matches!(open(&trusting(Some("wrong"))), Err(TlsError::Keystore(_, KeystoreError::WrongPassword(_)))));
+    // As in Java, certificates can be read without the password.
+    assert_eq!(open(&trusting(Some(PASSWORD))).is_ok(), open(&trusting(None)).is_ok());
+    let keystore_password = Some(PASSWORD.into());
+    let with_key = TlsSettings { key: store.clone(), chain: store.clone(), keystore_password, ..trusting(None) };
+    assert!(open(&with_key).is_err(), "no key can be made up");
 }

@@ -1,15 +1,19 @@
 //! Request headers, the guard and the codecs, for every served API and version, and for their responses.
+//! Also the readers that pick single fields out of them: the lab's relay, and the throttle time.
 //!
 //! The input is a request frame. Its body is read as the request, and again as the response to it.
 
 #![no_main]
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use highwater_fuzz::{Hints, hints, within};
+use highwater_lab::internal::read_request;
 use highwater_wire::{
-    HasLayout, RequestHeader, api, decode_request, decode_response, encode_request, encode_response, fetch, produce,
+    HasLayout, RequestHeader, api, count_elements, decode_request, decode_response, encode_request, encode_response,
+    fetch, produce, throttle_time,
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -27,6 +31,7 @@ macro_rules! codecs {
     };
 }
 
+const THROTTLE_MS: u64 = 0x0102_0304;
 const CODECS: &[Codec] = highwater_wire::with_request_types!(codecs);
 
 hints!({
@@ -46,9 +51,15 @@ hints!({
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut frame = BytesMut::from(data);
-    let Ok(header) = within(allowance(data), || RequestHeader::parse(&mut frame)) else { return };
+    let sized = Bytes::from([&(data.len() as u32).to_be_bytes(), data].concat());
+    let relayed = within(allowance(data), || read_request(&sized));
+    let Ok(header) = within(allowance(data), || RequestHeader::parse(&mut frame)) else {
+        return assert_eq!(relayed, None);
+    };
+    let (relayed_body, expects_answer) = relayed.expect("a relay reads every header that a broker reads");
+    assert_eq!(relayed_body, frame);
     if header.api_key == ProduceRequest::KEY {
-        check_produce(frame.clone(), header.version);
+        check_produce(frame.clone(), header.version, expects_answer);
     }
     if header.api_key == FetchRequest::KEY {
         check_fetch(frame.clone().freeze(), header.version);
@@ -74,6 +85,7 @@ where
 {
     let limit = allowance(&body);
     if let Ok(request) = within(limit, || decode_request::<R>(body.clone(), version)) {
+        assert!(count_elements(R::KEY, version, &body).is_ok());
         let mut frame = BytesMut::new();
         encode_request(&mut frame, 7, "fuzz", version, &request).unwrap();
         assert_eq!(frame.get_u32() as usize, frame.len());
@@ -84,7 +96,12 @@ where
     let frame = Bytes::from([&[0, 0, 0, 7], &body[..]].concat());
     // A refusal of ApiVersions is in version 0, whatever was asked.
     let is_refusal = R::KEY == ApiVersionsRequest::KEY && body.starts_with(&[0, 35]);
+    let throttled = throttle(&frame, R::KEY, version);
     if let Ok((_, response)) = within(limit, || decode_response::<R>(frame, version)) {
+        if let Some(throttled) = throttled.filter(|_| !is_refusal) {
+            let (_, throttled) = decode_response::<R>(throttled, version).unwrap();
+            assert!(format!("{throttled:?}").contains(&format!("throttle_time_ms: {THROTTLE_MS}")));
+        }
         let mut frame = BytesMut::new();
         encode_response(&mut frame, 7, if is_refusal { 0 } else { version }, &response).unwrap();
         assert_eq!(frame.get_u32() as usize, frame.len());
@@ -92,11 +109,22 @@ where
     }
 }
 
-/// Our own parser reads what the library reads.
-fn check_produce(body: BytesMut, version: i16) {
+/// Returns a response with its throttle time set, if it has one.
+fn throttle(frame: &[u8], key: i16, version: i16) -> Option<Bytes> {
+    let time = Duration::from_millis(THROTTLE_MS);
+    let mut throttled = frame.to_vec();
+    throttle_time::set(&mut throttled, key, version, time);
+    let has_field = throttle_time::get(&throttled, key, version) == time;
+    assert!(has_field || throttled == frame);
+    has_field.then(|| throttled.into())
+}
+
+/// Our own parsers read what the library reads.
+fn check_produce(body: BytesMut, version: i16, relay_expects_answer: bool) {
     let theirs = decode_request::<ProduceRequest>(body.clone().freeze(), version);
     let ours = within(allowance(&body), || produce::Request::parse(body, version));
     let Ok(theirs) = theirs else { return };
+    assert_eq!(relay_expects_answer, theirs.acks != 0);
     let partitions = theirs.topic_data.iter().flat_map(|topic| {
         topic.partition_data.iter().map(|data| produce::PartitionData {
             topic: produce::TopicRef::new(version, &topic.name, topic.topic_id),

@@ -1,24 +1,27 @@
-//! Recovery of a partition's directory: its segments, indexes and checkpoint.
+//! Recovery of a partition's directory: its segments, its indexes of offsets, times and aborts, and its small files.
 //!
 //! The input says how to write a log and how to harm its files.
 
 #![no_main]
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use bytes::Bytes;
-use highwater_fuzz::{reseal, scratch, within};
-use highwater_log::{Log, LogError, LogManager, LogManagerOptions, ReadError, TimeQuery};
+use highwater_fuzz::{Hints, hints, reseal, scratch, within};
+use highwater_log::{AbortedTransaction, Log, LogError, LogManager, LogManagerOptions, ReadError, TimeQuery};
 use highwater_metadata::settings::TopicSettings;
-use highwater_metadata::{LeaderEpoch, Offset, PartitionId, Timestamp, TopicId};
-use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Header, Producer, ValidationConfig};
+use highwater_metadata::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp, TopicId};
+use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Header, Marker, Producer, ValidBatch, ValidationConfig};
 
 const NOW: Timestamp = Timestamp(1000);
 const ALL: Offset = Offset(i64::MAX);
 const MEMORY: usize = 16 << 20;
+/// The ids of other producers are offsets, which stay below this.
+const FIRST_TRANSACTIONAL_ID: i64 = 1000;
 
 #[derive(Arbitrary, Debug)]
 struct Case {
@@ -33,6 +36,15 @@ struct Write {
     size: u8,
     /// The number of records, and whether the batch starts an epoch, has a producer, and is flushed.
     shape: u8,
+    /// One of two transactional producers, and what it does.
+    transaction: Option<(bool, Step)>,
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Step {
+    Send,
+    Commit,
+    Abort,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -55,6 +67,21 @@ enum Edit {
     Remove,
 }
 
+// Random bytes make short logs, so the seeds are long ones with one flipped bit, in the encoding that `Arbitrary` reads.
+hints!({
+    let mut random = fastrand::Rng::with_seed(0);
+    let seeds = (0..64).map(|number| {
+        let mut seed = vec![number, 1, random.u8(..), random.u8(..), 0, 0, 0, 0, 0, 1, 0, 0, 0, 0];
+        for _ in 0..16 {
+            seed.extend([1, random.u8(..), random.u8(..), random.u8(..)]);
+            let transaction = [1, random.u8(..), 0, 0, 0, random.u8(..)];
+            seed.extend(if random.u8(..4) == 0 { &[0][..] } else { &transaction });
+        }
+        seed
+    });
+    Hints::new(seeds, [[0], [1]])
+});
+
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let directory = scratch();
     let (folder, written) = write(directory.path(), &case);
@@ -65,6 +92,10 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     }
     let unharmed = unharmed(&before, &segments(&folder));
 
+    // A forged topic file can say that the directory is a copy of another.
+    if forged && storage(directory.path()).discover().is_ok_and(|found| found.is_empty()) {
+        return;
+    }
     let log = match within(MEMORY, || open(directory.path())) {
         Ok(Some(log)) => log,
         Ok(None) => return,
@@ -82,6 +113,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     assert_eq!(segments(&folder), files, "a second recovery changes the segments");
 
     look_around(&log);
+    let aborted_before_scrub = log.aborted_transactions(log.start()..log.end());
     scrub(&mut log);
     let read = read_all(&log);
     assert!(read.starts_with(&written[..unharmed]), "some of the first {unharmed} batches are lost");
@@ -89,17 +121,25 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     assert!(read.iter().all(|batch| written.iter().any(|original| original[16..] == batch[16..])));
     if read == written && log.damage().is_none() {
         check_lookups(&log, &written);
+        // A scrub replaces the indexes of a segment only once that is sealed and flushed.
+        if aborted_before_scrub.is_err() {
+            flush(&mut log);
+            scrub(&mut log);
+        }
+        let aborted = check_transactions(&log, &written);
+        assert!(aborted_before_scrub.ok().is_none_or(|found| found == aborted), "a harmed index is believed");
     }
 
     let (end, epoch) = (log.end(), log.log_end().epoch.unwrap_or(LeaderEpoch(0)));
-    let last = append(&mut log, &Write { time: 0, size: 1, shape: 0 }, epoch);
+    let last = append(&mut log, &Write { time: 0, size: 1, shape: 0, transaction: None }, epoch, &[]);
     drop(log);
     let log = open(directory.path()).unwrap().unwrap();
     assert_eq!(log.read(end, ALL, 1, true).unwrap().unwrap().read().unwrap(), last, "a later write is lost");
 });
 
 fn storage(path: &Path) -> LogManager {
-    LogManager::new(highwater_env::os::host(), path, LogManagerOptions { open_files: 64, set_aside_bytes: 1 << 20 }).unwrap()
+    LogManager::new(highwater_env::os::host(), path, LogManagerOptions { open_files: 64, set_aside_bytes: 1 << 20 })
+        .unwrap()
 }
 
 fn settings() -> Arc<TopicSettings> {
@@ -126,9 +166,9 @@ fn write(path: &Path, case: &Case) -> (PathBuf, Vec<Bytes>) {
     let (mut written, mut epoch) = (Vec::new(), 0);
     for write in case.writes.iter().take(24) {
         epoch += i32::from(write.shape & 0x0c == 0x0c);
-        written.push(append(&mut log, write, LeaderEpoch(epoch)));
-        if let Some(job) = (write.shape >= 0xe0).then(|| log.begin_checkpoint()).flatten() {
-            log.finish_flush(job.run().unwrap());
+        written.push(append(&mut log, write, LeaderEpoch(epoch), &written));
+        if write.shape >= 0xe0 {
+            flush(&mut log);
         }
     }
     if case.stops_cleanly {
@@ -137,18 +177,40 @@ fn write(path: &Path, case: &Case) -> (PathBuf, Vec<Bytes>) {
     (log.path().to_owned(), written)
 }
 
-fn append(log: &mut Log, write: &Write, epoch: LeaderEpoch) -> Bytes {
+fn append(log: &mut Log, write: &Write, epoch: LeaderEpoch, earlier: &[Bytes]) -> Bytes {
+    let batch = match write.transaction.map(|(second, step)| (FIRST_TRANSACTIONAL_ID + i64::from(second), step)) {
+        None if write.shape & 0x10 == 0 => data(log, write, Producer::NONE),
+        None => data(log, write, Producer { id: log.end().0, epoch: 0, base_sequence: 0 }),
+        Some((id, Step::Send)) => {
+            let batches = earlier.iter().map(|batch| Header::parse(batch).unwrap());
+            let own = batches.filter(|batch| batch.producer_id() == id && !batch.is_control());
+            data(log, write, Producer { id, epoch: 0, base_sequence: own.map(Header::record_count).sum() })
+        }
+        Some((id, step)) => {
+            log.marker(ProducerId(id), 0, matches!(step, Step::Commit), 0, Timestamp(write.time.into()))
+        }
+    };
+    log.stage_as_leader(batch, epoch, NOW).unwrap();
+    let job = log.begin_write().unwrap();
+    log.finish_write(job.run()).unwrap().remove(0)
+}
+
+fn data(log: &Log, write: &Write, producer: Producer) -> ValidBatch {
     let mut builder = BatchBuilder::new();
+    if write.transaction.is_some() {
+        builder.set_transactional();
+    }
     let key = log.end().0.to_be_bytes();
     for index in 0..=write.shape & 3 {
         builder.append(i64::from(write.time ^ index), Some(&key), Some(&vec![index; write.size.into()]), []);
     }
-    let has_producer = write.shape & 0x10 != 0;
-    let producer = if has_producer { Producer { id: log.end().0, epoch: 0, base_sequence: 0 } } else { Producer::NONE };
-    let batch = batch::validate(builder.finish(Codec::None, producer), &ValidationConfig::default()).unwrap();
-    log.stage_as_leader(batch, epoch, NOW).unwrap();
-    let job = log.begin_write().unwrap();
-    log.finish_write(job.run()).unwrap().remove(0)
+    batch::validate(builder.finish(Codec::None, producer), &ValidationConfig::default()).unwrap()
+}
+
+fn flush(log: &mut Log) {
+    if let Some(job) = log.begin_checkpoint() {
+        log.finish_flush(job.run().unwrap());
+    }
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -223,10 +285,14 @@ fn reseal_batches(mut bytes: &mut [u8]) {
     }
 }
 
+/// Puts the inner checksum right, and removes the outer one, which the first format version may lack.
 fn reseal_json(bytes: &[u8]) -> Option<Vec<u8>> {
-    let (head, rest) = str::from_utf8(bytes).ok()?.split_once(r#""crc32c":"#)?;
-    let state = rest.split_once(r#","state":"#)?.1.trim_end().strip_suffix("}}")?;
-    Some(format!(r#"{head}"crc32c":{},"state":{state}}}}}"#, crc32c::crc32c(state.as_bytes())).into_bytes())
+    let mut file: serde_json::Value = serde_json::from_slice(bytes).ok()?;
+    file.as_object_mut()?.remove("crc32c");
+    if let Some(state) = file["contents"].get("state") {
+        file["contents"]["crc32c"] = crc32c::crc32c(state.to_string().as_bytes()).into();
+    }
+    Some(file.to_string().into_bytes())
 }
 
 /// What clients may ask for before a scrub has found the damage.
@@ -235,6 +301,7 @@ fn look_around(log: &Log) {
         if let Ok(Some(slice)) = log.read(Offset(step), ALL, 300, true) {
             let _ = (slice.read(), slice.check(false));
         }
+        let _ = log.read_committed(Offset(step), log.end(), 300, true);
         let _ = log.find_by_time(TimeQuery::Since(Timestamp(step * 2)), ALL);
     }
     let _ = (log.find_by_time(TimeQuery::Newest, log.end()), log.restart_point());
@@ -282,4 +349,32 @@ fn check_lookups(log: &Log, written: &[Bytes]) {
         let found = log.find_by_time(TimeQuery::Since(Timestamp(time)), ALL).unwrap().map(|found| found.offset.0);
         assert_eq!(found, records.iter().find(|record| record.1 >= time).map(|record| record.0), "time {time}");
     }
+}
+
+/// With all its batches, a log knows which transactions are open and which were aborted. Returns the latter.
+fn check_transactions(log: &Log, written: &[Bytes]) -> Vec<AbortedTransaction> {
+    let mut open = BTreeMap::new();
+    let mut aborted = Vec::new();
+    for batch in written.iter().map(|batch| Batch::parse(batch).unwrap()).filter(|batch| batch.is_transactional()) {
+        let producer_id = ProducerId(batch.producer_id());
+        let offset = Offset(batch.base_offset());
+        match Marker::parse(batch) {
+            None => _ = open.entry(producer_id).or_insert(offset),
+            Some(marker) => {
+                if let Some(first_offset) = open.remove(&producer_id).filter(|_| !marker.committed) {
+                    aborted.push(AbortedTransaction { producer_id, first_offset, marker_offset: offset });
+                }
+            }
+        }
+    }
+    if log.check_transactions_known().is_ok() {
+        let found: BTreeMap<_, _> = log.open_transactions().map(|it| (it.producer_id, it.first_offset)).collect();
+        assert_eq!(found, open);
+    }
+    for start in (0..log.end().0).step_by(5).map(Offset) {
+        let end = start + 5;
+        let overlapping = aborted.iter().copied().filter(|it| it.first_offset < end && it.marker_offset >= start);
+        assert_eq!(log.aborted_transactions(start..end).unwrap(), Vec::from_iter(overlapping), "from {start}");
+    }
+    aborted
 }

@@ -72,7 +72,7 @@ pub use node::Node;
 pub use role::Role;
 pub use traffic::{FindingKind, TrafficFinding, TrafficVerdict};
 
-/// The parts that only the `highwater` command uses. They may change in any release.
+/// The parts that only the `highwater` command and the fuzz targets use. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use highwater_page::{Records, Tone, glossary};
@@ -83,8 +83,8 @@ pub mod internal {
         Check, CheckError, CheckReport, Feed, FeedRecord, OutputKey, Promise, SUPERVISE_COMMAND, Stall, Trial,
         TrialReport, TrialResult, supervise,
     };
-    pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, start_relays};
-    pub use crate::fault::{check_fault, what_if_query};
+    pub use crate::client_relay::{ADMIN_CLIENT_ID, RelayThread, Route, read_request, start_relays};
+    pub use crate::fault::{check_fault, spell_fault, what_if_query};
     pub use crate::http::send;
     pub use crate::recording::Recording;
     pub use crate::scenario::{Chapter, LESSONS, LineError, Question, Run, Scenario, Step, UNITS, theory};

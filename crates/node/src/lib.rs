@@ -25,3 +25,9 @@ pub use config::{Config, ConfigError, Note, Origin, Problem, Property, Sources, 
 pub use highwater_controller::{TRIAL_READ_COMMAND, run_trial_read};
 pub use process::exit_with_standard_input;
 pub use run::{NodeError, Platform, run, serve};
+
+/// The parts that only the fuzz targets use.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::zookeeper::Session as ZooKeeperSession;
+}

@@ -38,6 +38,7 @@ use self::links::ClientLinks;
 pub(crate) use self::links::{ClientLink, Direction};
 use self::listener::PortCheck;
 pub(crate) use self::names::{api_name, error_name, parse_api, parse_error};
+pub use self::request::read_request;
 pub(crate) use self::rule::{Action, Callback, Filter};
 pub use self::rule::{HeldRequest, Moment, Release, RequestRule};
 pub(crate) use self::topics::APIS_WITH_TOPICS;

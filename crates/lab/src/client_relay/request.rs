@@ -59,6 +59,11 @@ impl Request {
     }
 }
 
+/// Returns the body that a relay finds in a frame, and whether it expects an answer. This is for the fuzz targets.
+pub fn read_request(frame: &Bytes) -> Option<(Bytes, bool)> {
+    Request::parse(frame).map(|request| (request.body, request.expects_answer))
+}
+
 /// Reads the `acks` of a Produce request, which follow its transactional id.
 fn acks(mut body: &[u8], version: i16) -> Option<i16> {
     let id_bytes = match version >= FIRST_FLEXIBLE_PRODUCE {

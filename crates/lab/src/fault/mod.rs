@@ -35,6 +35,11 @@ pub fn check_fault(text: &str) -> Result<(), String> {
     Fault::parse(&text.split_whitespace().collect::<Vec<_>>())?.check_ends()
 }
 
+/// Returns a fault's text as the lab writes it, with its defaults and its options in order.
+pub fn spell_fault(text: &str) -> Result<String, String> {
+    Ok(Fault::parse(&text.split_whitespace().collect::<Vec<_>>())?.to_string())
+}
+
 /// What a fault did. It displays as a short sentence, such as "killed broker 2".
 #[derive(Clone, Debug)]
 pub struct Applied {

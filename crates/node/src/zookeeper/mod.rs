@@ -19,3 +19,4 @@ mod session;
 pub use error::ZooKeeperError;
 pub(crate) use role::settle;
 pub(crate) use server::stand_in;
+pub use session::Session;

@@ -21,14 +21,17 @@ const SESSION_TIMEOUT_MS: i32 = 10_000;
 const MAX_FRAME_BYTES: usize = 1 << 20;
 
 /// A session with one server, whose reads see all of its own writes and everything before them.
-pub(super) struct Session {
+pub struct Session {
     socket: Box<dyn Socket>,
     requests: i32,
 }
 
 impl Session {
     pub async fn open(env: &Env, address: &Address) -> io::Result<Self> {
-        let socket = channel::dial(&*env.net, address).await.map_err(io::Error::other)?;
+        Self::start(channel::dial(&*env.net, address).await.map_err(io::Error::other)?).await
+    }
+
+    pub async fn start(socket: Box<dyn Socket>) -> io::Result<Self> {
         let mut session = Self { socket, requests: 0 };
         // These are the protocol's version, the last transaction seen, the timeout, and no earlier session or password.
         let request = [&int(0)[..], &[0; 8], &int(SESSION_TIMEOUT_MS), &[0; 8], &sized(&[0; 16]), &[0]].concat();

@@ -48,6 +48,13 @@ use self::writes::{Waiter, Write, Writes};
 use crate::coordinator::{ConnectionId, LeadershipCheck, Now, ShardBatch};
 use crate::replica::transactions::ProducerIdAndEpoch;
 
+/// The parsers, for the fuzz targets.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::consumer::{ClassicSubscription, encode_assignment, parse_assignment};
+    pub use super::record::{Record, subscribed_topics};
+}
+
 #[derive(Clone, Debug)]
 pub struct GroupConfig {
     pub initial_rebalance_delay: Duration,

@@ -33,6 +33,12 @@ pub use self::metadata::{TransactionMetadata, TransactionState};
 use self::rules::Rules;
 use crate::coordinator::{ConnectionId, LeadershipCheck, Now, RequestId};
 
+/// The parser, for the fuzz targets.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::record::{append, decode};
+}
+
 /// Records share a batch up to this size.
 const BATCH_BYTES: usize = 512 << 10;
 

@@ -31,6 +31,7 @@ use highwater_metadata::{MonotonicTime, PartitionId, Reason, Timestamp};
 use kafka_protocol::ResponseError;
 
 pub use self::assignor::Assignor;
+pub use self::classic_members::{ClassicSubscription, encode_assignment, parse_assignment};
 pub use self::config::ConsumerGroupConfig;
 pub use self::load::StoredConsumerGroup;
 use self::member::{Awaited, Consumer, CurrentAssignment};
