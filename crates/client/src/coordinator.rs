@@ -87,6 +87,11 @@ impl GroupMetadata {
     pub fn member_id(&self) -> Option<&str> {
         self.membership.as_ref().map(|membership| membership.member_id.as_str()).filter(|id| !id.is_empty())
     }
+
+    /// Returns the generation, or the member epoch under `group.protocol=consumer`, unless it is not a member now.
+    pub fn generation(&self) -> Option<i32> {
+        self.membership.as_ref().map(|membership| membership.generation).filter(|&generation| generation >= 0)
+    }
 }
 
 impl From<&str> for GroupMetadata {

@@ -27,6 +27,13 @@ pub struct SkewedClock {
     pub skew_millis: AtomicI64,
 }
 
+/// How a machine's clocks drift away from the true time.
+#[derive(Default)]
+pub struct Drift {
+    percent: i64,
+    gained_micros: i64,
+}
+
 /// Once this is set, nothing that a process does has any effect outside of it.
 #[derive(Clone, Default)]
 pub struct Halt(Arc<AtomicBool>);
@@ -39,6 +46,8 @@ pub enum DiskSpeed {
     /// Each job waits for up to this long.
     Slow(Duration),
     Hung,
+    /// Only the jobs on partitions' files hang, so the node goes on following the metadata.
+    PartitionsHung,
 }
 
 pub struct SeededRandom(Mutex<fastrand::Rng>);
@@ -70,6 +79,23 @@ impl WallClock for Clock {
 impl WallClock for SkewedClock {
     fn now(&self) -> Timestamp {
         Timestamp(self.clock.now().0 + self.skew_millis.load(Ordering::Relaxed))
+    }
+}
+
+impl Drift {
+    pub fn new(percent: i64) -> Self {
+        Self { percent, gained_micros: 0 }
+    }
+
+    pub fn gained_millis(&self) -> i64 {
+        self.gained_micros / 1000
+    }
+
+    /// Lets true time pass, and returns how many milliseconds more than that the machine has counted.
+    pub fn advance(&mut self, duration: Duration) -> i64 {
+        let before = self.gained_millis();
+        self.gained_micros += duration.as_micros() as i64 * self.percent / 100;
+        self.gained_millis() - before
     }
 }
 
@@ -107,6 +133,24 @@ impl InlineThreads {
     fn without_disk(&self) -> Self {
         Self::new(self.random.clone())
     }
+
+    /// Starts a task after a random delay, and not while the disk has one of the speeds `held_by`.
+    fn spawn(&self, runtime: &Handle, held_by: &'static [DiskSpeed], task: impl Future<Output = ()> + Send + 'static) {
+        // The delay is never zero, so that time passes even while a job keeps starting itself again.
+        let longest = match *self.disk_speed.lock() {
+            DiskSpeed::Slow(longest) => longest.as_millis() as u64,
+            DiskSpeed::Normal | DiskSpeed::Hung | DiskSpeed::PartitionsHung => LONGEST_JOB_DELAY_MILLIS,
+        };
+        let delay = Duration::from_millis(1 + self.random.u64() % longest);
+        let disk_speed = self.disk_speed.clone();
+        runtime.spawn(async move {
+            sleep(delay).await;
+            while held_by.contains(&disk_speed.lock()) {
+                sleep(HUNG_DISK_POLL_INTERVAL).await;
+            }
+            task.await;
+        });
+    }
 }
 
 impl Threads for InlineThreads {
@@ -115,28 +159,15 @@ impl Threads for InlineThreads {
     }
 
     fn spawn_blocking(&self, runtime: &Handle, job: Job) {
-        self.spawn_blocking_task(runtime, Box::pin(async { job() }));
+        self.spawn(runtime, &[DiskSpeed::Hung], async { job() });
     }
 
     fn spawn_blocking_task(&self, runtime: &Handle, task: Task) {
-        // The delay is never zero, so that time passes even while a job keeps starting itself again.
-        let longest = match *self.disk_speed.lock() {
-            DiskSpeed::Slow(longest) => longest.as_millis() as u64,
-            DiskSpeed::Normal | DiskSpeed::Hung => LONGEST_JOB_DELAY_MILLIS,
-        };
-        let delay = Duration::from_millis(1 + self.random.u64() % longest);
-        let disk_speed = self.disk_speed.clone();
-        runtime.spawn(async move {
-            sleep(delay).await;
-            while *disk_speed.lock() == DiskSpeed::Hung {
-                sleep(HUNG_DISK_POLL_INTERVAL).await;
-            }
-            task.await;
-        });
+        self.spawn(runtime, &[DiskSpeed::Hung], task);
     }
 
     fn spawn_disk_job(&self, runtime: &Handle, job: Job) {
-        self.spawn_blocking(runtime, job);
+        self.spawn(runtime, &[DiskSpeed::Hung, DiskSpeed::PartitionsHung], async { job() });
     }
 
     fn run_disk_job(&self, job: Job, _: Duration) {
@@ -146,7 +177,7 @@ impl Threads for InlineThreads {
     /// Other work gets its turn between the job and its follow-up.
     fn spawn_short_job(&self, runtime: &Handle, job: ShortJob) {
         let threads = self.without_disk();
-        self.spawn_blocking(runtime, Box::new(move || threads.spawn_blocking(&Handle::current(), job())));
+        self.spawn_disk_job(runtime, Box::new(move || threads.spawn_blocking(&Handle::current(), job())));
     }
 
     fn spawn_thread(&self, _: &'static str, task: Task) -> io::Result<()> {

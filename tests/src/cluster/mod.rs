@@ -34,7 +34,7 @@ pub use self::dialer::dialer;
 use self::disk::CrashPoint;
 pub use self::disk::{Call, Disk, Failures};
 pub use self::host::DiskSpeed;
-use self::host::{Clock, Halt, InlineThreads, SeededRandom, SkewedClock};
+use self::host::{Clock, Drift, Halt, InlineThreads, SeededRandom, SkewedClock};
 pub use self::layout::{DATA_DIRECTORY, Layout, broker_address, controller_address, ip};
 use self::network::{LinkFault, Network};
 use self::store::LogEngine;
@@ -67,6 +67,7 @@ struct Machine {
     disk: Disk,
     disk_speed: Arc<Mutex<DiskSpeed>>,
     clock: Arc<SkewedClock>,
+    drift: Drift,
 }
 
 struct Process {
@@ -99,6 +100,7 @@ impl Cluster {
             disk: new_disk(),
             disk_speed: Arc::default(),
             clock: Arc::new(SkewedClock { clock: clock.clone(), skew_millis: 0.into() }),
+            drift: Drift::default(),
         };
         let mut cluster = Self {
             layout,
@@ -235,8 +237,12 @@ impl Cluster {
         let mut turns = Vec::from_iter(&mut self.running);
         self.random.shuffle(&mut turns);
         for (&id, process) in turns {
+            let machine = self.machines.get_mut(&id).expect("the node exists");
+            let gained = machine.drift.advance(TICK);
+            machine.clock.skew_millis.fetch_add(gained, Ordering::Relaxed);
+            let tick = Duration::from_millis((TICK.as_millis() as i64 + gained).cast_unsigned());
             if process.is_frozen || process.halt.is_set() {
-                process.missed += TICK;
+                process.missed += tick;
                 continue;
             }
             let missed = std::mem::take(&mut process.missed);
@@ -245,7 +251,7 @@ impl Cluster {
                 if !missed.is_zero() {
                     advance(missed).await;
                 }
-                sleep(TICK).await;
+                sleep(tick).await;
             });
         }
         RUNNING_NODE.set(None);
@@ -297,9 +303,20 @@ impl Cluster {
         *self.machines[&id].disk_speed.lock() = speed;
     }
 
-    /// Moves a machine's wall clock, and returns by how many milliseconds it is now ahead.
-    pub(crate) fn shift_wall_clock(&self, id: u8, millis: i64) -> i64 {
-        self.machines[&id].clock.skew_millis.fetch_add(millis, Ordering::Relaxed) + millis
+    pub(crate) fn shift_wall_clock(&self, id: u8, millis: i64) {
+        self.machines[&id].clock.skew_millis.fetch_add(millis, Ordering::Relaxed);
+    }
+
+    /// Returns by how many milliseconds a machine's wall clock is ahead.
+    pub(crate) fn wall_clock_skew(&self, id: u8) -> i64 {
+        self.machines[&id].clock.skew_millis.load(Ordering::Relaxed)
+    }
+
+    /// Makes both clocks of a machine run faster or slower. The wall clock first loses what an earlier drift has added.
+    pub(crate) fn set_clock_drift(&mut self, id: u8, percent: i64) {
+        let machine = self.machines.get_mut(&id).expect("the node exists");
+        let earlier = std::mem::replace(&mut machine.drift, Drift::new(percent));
+        self.shift_wall_clock(id, -earlier.gained_millis());
     }
 
     pub(crate) fn network(&self) -> &Network {

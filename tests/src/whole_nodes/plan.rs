@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use highwater_client::TopicPartition;
 
-use super::faults::{self, Fault};
+use super::faults::{self, Fault, Losses};
 use super::pick;
 use crate::cluster::Layout;
 
@@ -20,6 +20,7 @@ pub struct Plan {
     pub(super) minimum: usize,
     /// Whether every write is synced before it is acknowledged.
     pub(super) flushes: bool,
+    pub(super) losses: Losses,
     pub(super) latency: Duration,
     pub(super) settings: Vec<String>,
     pub(super) topics: Vec<Topic>,
@@ -60,8 +61,14 @@ impl Plan {
     /// The faults begin and end within `fault_period`.
     pub fn draw(seed: u64, fault_period: Duration) -> Self {
         let random = &mut Rng::with_seed(Rng::with_seed(seed).u64(..));
-        let layout = draw_layout(random);
-        let (replicas, minimum) = match random.u8(..10) {
+        let losses = match random.u8(..16) {
+            0 => Losses::Disks,
+            1 => Losses::DisksAndTails,
+            _ => Losses::WithinPromise,
+        };
+        let keeps_promise = losses == Losses::WithinPromise;
+        let layout = draw_layout(random, keeps_promise);
+        let (replicas, minimum) = match random.u8(..if keeps_promise { 10 } else { 3 }) {
             0 => (2, random.usize(1..=2)),
             1 => (3, 1),
             2..6 if layout.brokers.len() == 5 => (5, 3),
@@ -69,11 +76,13 @@ impl Plan {
         };
         let flushes = random.u8(..3) == 0;
         let mut sometimes = |count| if random.u8(..5) < 2 { count } else { 0 };
+        // Nothing is promised of groups and transactions whose coordinators lose records.
+        let coordinated = |count| if keeps_promise { count } else { 0 };
         let workload = Workload {
             unsafe_producers: sometimes(1),
-            transactional_producers: sometimes(2),
-            classic_members: sometimes(3),
-            consumer_protocol_members: sometimes(3),
+            transactional_producers: coordinated(sometimes(2)),
+            classic_members: coordinated(sometimes(3)),
+            consumer_protocol_members: coordinated(sometimes(3)),
             operator: sometimes(1) == 1,
             idempotent_producers: 1 + sometimes(1),
         };
@@ -82,15 +91,19 @@ impl Plan {
             replicas,
             minimum,
             flushes,
+            losses,
             latency: Duration::from_millis(pick(random, &[1, 1, 10, 30])),
             settings: draw_settings(random, replicas, minimum, flushes),
             topics: draw_topics(random),
             workload,
-            faults: faults::draw(&mut random.fork(), &layout, fault_period),
+            faults: faults::draw(&mut random.fork(), &layout, losses, fault_period),
             fault_period,
             lasting_fault: None,
             layout,
         };
+        if !keeps_promise && random.bool() {
+            plan.settings.push("unclean.leader.election.enable=true".to_owned());
+        }
         if minimum < replicas && random.bool() {
             plan.lasting_fault = Some(faults::draw_lasting(random, &plan.layout, plan.faults.len()));
         }
@@ -124,20 +137,21 @@ impl Topic {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:?}\n{:?}\n{:?}", self.layout, self.topics, self.workload)?;
+        writeln!(f, "{:?}\n{:?}\n{:?}\nLosses: {:?}", self.layout, self.topics, self.workload, self.losses)?;
         write!(f, "Settings: {}", self.settings.join(" "))?;
         self.faults.iter().try_for_each(|fault| write!(f, "\nFault {fault}"))?;
         self.lasting_fault.iter().try_for_each(|fault| write!(f, "\nLasting fault {fault}"))
     }
 }
 
-fn draw_layout(random: &mut Rng) -> Layout {
-    let (brokers, controllers, voters) = match random.u8(..10) {
-        0..4 => (1..=3, 1..=3, 1..=3),
-        4..6 => (1..=4, 1..=4, 1..=3),
-        6 => (1..=5, 1..=3, 1..=3),
-        7 => (1..=5, 1..=5, 1..=5),
-        8 => (1..=3, 4..=6, 4..=6),
+/// Brokers can lose their disks freely only where no controller shares them.
+fn draw_layout(random: &mut Rng, may_share_disks: bool) -> Layout {
+    let (brokers, controllers, voters) = match random.u8(if may_share_disks { 0..16 } else { 12..16 }) {
+        0..7 => (1..=3, 1..=3, 1..=3),
+        7..10 => (1..=4, 1..=4, 1..=3),
+        10 => (1..=5, 1..=3, 1..=3),
+        11 => (1..=5, 1..=5, 1..=5),
+        12..14 => (1..=3, 4..=6, 4..=6),
         _ => (1..=4, 5..=5, 5..=5),
     };
     Layout { brokers: brokers.collect(), controllers: controllers.collect(), voters: voters.collect() }

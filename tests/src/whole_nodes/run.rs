@@ -8,7 +8,7 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use tracing::info;
 
-use super::faults::Injector;
+use super::faults::{Injector, Losses};
 use super::history::records::Records;
 use super::history::{History, Violation};
 use super::plan::{Cleanup, Plan};
@@ -20,7 +20,9 @@ use crate::cluster::Cluster;
 /// Whatever a healthy cluster owes its clients must happen within this time.
 const LIVENESS_LIMIT: Duration = Duration::from_secs(60);
 /// The cluster runs undisturbed for this long after each recovery.
-const CALM_PERIOD: Duration = Duration::from_secs(5);
+const CALM_PERIOD: Duration = Duration::from_secs(2);
+/// The clients work for at least this much longer than the faults last.
+const LEAST_OVERTIME: Duration = Duration::from_secs(12);
 /// A condition is looked at only after so many steps, because that is costly.
 const STEPS_PER_LOOK: usize = 20;
 
@@ -49,7 +51,7 @@ pub fn run(plan: Plan, prints_trace: bool, on_step: fn(Duration)) -> Outcome {
     let (trace, _collecting) = Trace::start(cluster.clock().clone(), prints_trace);
     let mut records = Records::default();
     plan.partitions().iter().for_each(|partition| records.add_partition(partition.clone(), plan.cleanup(partition)));
-    let history = History::new(cluster.clock().clone(), records);
+    let history = History::new(cluster.clock().clone(), records, plan.losses != Losses::WithinPromise);
     let injector = Injector::new(&plan);
     let context = Arc::new(Context::new(plan, history, cluster.network().clone()));
     let mut run = Run { cluster, injector, context, on_step };
@@ -82,20 +84,27 @@ impl Run {
             self.recover()?;
         }
 
+        self.run_for((plan.fault_period + LEAST_OVERTIME).saturating_sub(self.cluster.elapsed()))?;
         info!("the clients stop");
         context.stop.cancel();
         self.finish("the clients did not stop", futures_util::future::join_all(clients))?;
         let ends = self.finish("the final reading did not end", workload::read_everything(context.clone()))?;
         self.wait_until_whole()?;
         let replicas = self.finish("the replicas were not listed", workload::list_replicas(context.clone()))?;
-        for (partition, broker) in replicas {
+        for (partition, mut brokers) in replicas {
             // The files of a compaction may overlap, and damage below the log start is never repaired.
-            let cleanup = plan.cleanup(&partition);
-            if cleanup == Cleanup::None || cleanup == Cleanup::Retention && !self.injector.has_flipped_bits(broker) {
-                replicas::check(&self.cluster, history, broker, &partition, ends[&partition])?;
+            match plan.cleanup(&partition) {
+                Cleanup::None => replicas::compare(&self.cluster, &brokers, &partition)?,
+                Cleanup::Retention => brokers.retain(|&broker| !self.injector.has_flipped_bits(broker)),
+                Cleanup::Compaction => brokers.clear(),
             }
+            for broker in brokers {
+                history.check(replicas::check(&self.cluster, history, broker, &partition, ends[&partition]));
+            }
+            history.check(history.records.lock().check_log(&partition));
         }
-        history.records.lock().check_logs()
+        let reported = self.finish("the events were not listed", workload::reported_losses(context.clone()))?;
+        history.check_losses(&reported)
     }
 
     fn recover(&mut self) -> Result<(), Violation> {

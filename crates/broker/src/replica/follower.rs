@@ -95,8 +95,11 @@ impl ReplicaState {
         leader_offsets: LeaderOffsets,
         log: &impl LogView,
     ) -> Option<LeaderOffsets> {
-        let end = log.log_end().offset;
+        let LogEnd { epoch, offset: end } = log.log_end();
+        let leader_epoch = self.state.leader_epoch;
         let follower = self.subscribed(subscription)?;
+        // A later epoch in the log would be taken for a sign that the metadata has gone back.
+        debug_assert!(epoch <= Some(leader_epoch), "a follower in epoch {leader_epoch} has copied {epoch:?}");
         follower.is_streaming = true;
         follower.min_flushed_offset = leader_offsets.min_flushed_offset;
         self.high_watermark = self.high_watermark.max(leader_offsets.high_watermark.min(end));

@@ -17,7 +17,7 @@ use self::report::Report;
 
 /// A run that takes this much processor time is in a loop in which simulated time does not pass.
 const CPU_SECONDS_LIMIT: u64 = 300;
-const DEFAULT_FAULT_SECONDS: u64 = 50;
+const DEFAULT_FAULT_SECONDS: u64 = 48;
 const STACK_BYTES: usize = 64 << 20;
 const COMMAND: &str = "cargo run --profile simulation -p highwater-tests --bin simulate-nodes --";
 

@@ -10,6 +10,17 @@ use crate::whole_nodes::pick;
 
 pub type Files = Vec<(PathBuf, Vec<u8>)>;
 
+/// The files of a disk that go back to an older copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// The folders of the partitions.
+    Logs,
+    /// The controller's folder.
+    Store,
+    /// On a controller this means the logs, because the documentation forbids restoring its whole directory.
+    Everything,
+}
+
 pub fn files(disk: &Disk) -> Files {
     disk.files(Path::new(DATA_DIRECTORY))
 }
@@ -31,19 +42,17 @@ fn is_segment(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "log")
 }
 
-/// Returns a disk on which some folders have gone back to an older copy. A controller's whole directory never does,
-/// because the documentation forbids that.
-pub fn restore(disk: &Disk, older: Files, is_controller: bool, random: &mut Rng) -> Disk {
+/// Returns a disk on which a part has gone back to an older copy.
+pub fn restore(disk: &Disk, older: Files, part: Part, is_controller: bool) -> Disk {
     // A node rightly refuses a directory that has data and no identity, so a wiped disk gets nothing back.
     if !<dyn Fs>::exists(disk, &Path::new(DATA_DIRECTORY).join("node.json")) {
         return disk.after_kill();
     }
     let store = Path::new(DATA_DIRECTORY).join("controller");
-    let variant = random.bool();
-    let goes_back = |path: &Path| match (is_controller, variant) {
-        (false, true) => true,
-        (true, true) => path.starts_with(&store),
-        (_, false) => !path.starts_with(&store) && path.parent() != Some(Path::new(DATA_DIRECTORY)),
+    let goes_back = |path: &Path| match part {
+        Part::Everything if !is_controller => true,
+        Part::Store => path.starts_with(&store),
+        Part::Logs | Part::Everything => !path.starts_with(&store) && path.parent() != Some(Path::new(DATA_DIRECTORY)),
     };
     let kept = files(disk).into_iter().filter(|(path, _)| !goes_back(path));
     let restored = new_disk();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tracing::info;
 
-use super::disk_damage::{self, Files};
+use super::disk_damage::{self, Files, Part};
 use super::loss_budget::{Loss, LossBudget};
 use super::{Crash, Direction, Fault, FaultKind};
 use crate::cluster::host::DiskSpeed;
@@ -64,7 +64,7 @@ impl Injector {
         let node = |id| (id, Node { is_controller: plan.layout.controllers.contains(&id), ..Node::default() });
         Self {
             nodes: plan.layout.nodes().into_iter().map(node).collect(),
-            budget: LossBudget::new(plan.layout.clone(), plan.minimum),
+            budget: LossBudget::new(plan.layout.clone(), plan.minimum, plan.losses),
             flushes: plan.flushes,
             scheduled: VecDeque::new(),
             active: Vec::new(),
@@ -106,10 +106,11 @@ impl Injector {
         while let Some(fault) = self.scheduled.pop_front_if(|fault| fault.at <= now) {
             info!("FAULT {fault}");
             let mut random = Rng::with_seed(fault.seed);
-            fault.nodes.iter().for_each(|&node| self.begin(&fault, node, random.fork(), cluster, history));
+            fault.nodes.iter().for_each(|&node| self.begin(&fault, node, random.fork(), cluster));
         }
         for id in Vec::from_iter(self.nodes.keys().copied()) {
             self.supervise(id, cluster, history);
+            history.note_clock_skew(cluster.wall_clock_skew(id));
         }
         let nodes = &self.nodes;
         self.budget.release(|id, loss| {
@@ -118,7 +119,7 @@ impl Injector {
         });
     }
 
-    fn begin(&mut self, fault: &Fault, id: u8, mut random: Rng, cluster: &mut Cluster, history: &History) {
+    fn begin(&mut self, fault: &Fault, id: u8, mut random: Rng, cluster: &mut Cluster) {
         let now = cluster.elapsed();
         let until = now + fault.duration;
         let node = self.nodes.get_mut(&id).expect("the node exists");
@@ -151,7 +152,7 @@ impl Injector {
                 return cluster.network().reset(|ips| is_chosen(ips) && random.u8(..4) != 0);
             }
             FaultKind::Freeze => cluster.set_frozen(id, true),
-            FaultKind::Restore => older_files = disk_damage::files(cluster.simulated_disk(id)),
+            FaultKind::Restore(_) => older_files = disk_damage::files(cluster.simulated_disk(id)),
             FaultKind::FailCalls(call, error, share) => {
                 if call == Call::Sync && !self.flushes && !self.budget.spend(id, Loss::Unsynced, until) {
                     return;
@@ -163,7 +164,8 @@ impl Injector {
             FaultKind::Links(link_fault, direction, ref peers) => {
                 links(id, direction, peers).for_each(|(from, to)| cluster.network().add_fault(from, to, link_fault));
             }
-            FaultKind::ShiftClock(millis) => history.note_clock_skew(cluster.shift_wall_clock(id, millis)),
+            FaultKind::ShiftClock(millis) => cluster.shift_wall_clock(id, millis),
+            FaultKind::DriftClock(percent) => cluster.set_clock_drift(id, percent),
         }
         self.active.push(Active { node: id, until, kind: fault.kind.clone(), random, older_files });
     }
@@ -173,13 +175,16 @@ impl Injector {
         let node = self.nodes.get_mut(&id).expect("the node exists");
         match kind {
             FaultKind::Freeze => cluster.set_frozen(id, false),
-            FaultKind::Restore if self.budget.spend(id, Loss::Anything, cluster.elapsed()) => {
+            FaultKind::Restore(part) => {
+                let loss = if part == Part::Store { Loss::Store } else { Loss::Logs };
+                if !self.budget.spend(id, loss, cluster.elapsed()) {
+                    return;
+                }
                 info!("node {id} is killed, and gets older files back");
                 if cluster.is_running(id) {
                     cluster.kill(id);
                 }
-                let disk =
-                    disk_damage::restore(cluster.simulated_disk(id), older_files, node.is_controller, &mut random);
+                let disk = disk_damage::restore(cluster.simulated_disk(id), older_files, part, node.is_controller);
                 cluster.replace_disk(id, disk);
             }
             FaultKind::FailCalls(..) => {
@@ -197,8 +202,9 @@ impl Injector {
                 links(id, direction, &peers)
                     .for_each(|(from, to)| cluster.network().remove_fault(from, to, link_fault));
             }
-            FaultKind::ShiftClock(millis) => _ = cluster.shift_wall_clock(id, -millis),
-            FaultKind::Restore | FaultKind::Crash(..) | FaultKind::Stop | FaultKind::FlipBit | FaultKind::Reset(_) => {}
+            FaultKind::ShiftClock(millis) => cluster.shift_wall_clock(id, -millis),
+            FaultKind::DriftClock(_) => cluster.set_clock_drift(id, 0),
+            FaultKind::Crash(..) | FaultKind::Stop | FaultKind::FlipBit | FaultKind::Reset(_) => {}
         }
     }
 
@@ -235,12 +241,12 @@ impl Injector {
     }
 }
 
-/// A crash whose loss the promise does not cover becomes a kill.
+/// A crash whose loss the run does not allow becomes a kill.
 fn apply_crash(id: u8, mut crash: PendingCrash, budget: &mut LossBudget, flushes: bool, cluster: &mut Cluster) {
     let now = cluster.elapsed();
     let how = match crash.how {
         Crash::PowerCut if flushes || budget.spend(id, Loss::Unsynced, now) => Crash::PowerCut,
-        Crash::Wipe if budget.spend(id, Loss::Anything, now) => Crash::Wipe,
+        Crash::Wipe if budget.spend(id, Loss::Disk, now) => Crash::Wipe,
         _ => Crash::Kill,
     };
     if how == Crash::PowerCut {

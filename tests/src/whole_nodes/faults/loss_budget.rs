@@ -1,4 +1,4 @@
-//! Keeps the faults within what the cluster promises to survive, so that every lost record is a failure.
+//! Limits what the faults may destroy, so that the checks know which losses to excuse.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,10 +8,22 @@ use crate::cluster::Layout;
 pub struct LossBudget {
     layout: Layout,
     minimum: usize,
+    losses: Losses,
     /// The brokers that may have lost records, each with the latest time at which it may have.
     at_risk: BTreeMap<u8, Duration>,
     /// Only this controller's store is ever lost or damaged.
     damaged_controller: Option<u8>,
+}
+
+/// What the brokers of a run may lose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Losses {
+    /// They lose only as much as the cluster promises to survive, so every lost record is a failure.
+    WithinPromise,
+    /// Any number of them lose their whole disk, and none loses a part of it. Only an unclean election may lose records.
+    Disks,
+    /// Any number of them lose their disk or their tail. Only an election that compares logs may lose records.
+    DisksAndTails,
 }
 
 /// What a fault may cost a node.
@@ -19,22 +31,32 @@ pub struct LossBudget {
 pub enum Loss {
     /// It may lose what it has not synced.
     Unsynced,
-    /// It may lose anything, and notices that at its next start.
-    Anything,
+    /// It loses its whole disk.
+    Disk,
+    /// It may lose any of its records, and notices that at its next start.
+    Logs,
+    /// It may lose any part of its controller's store, and notices that at its next start.
+    Store,
     /// It may lose anything, and nobody can say when it has noticed.
     Latent,
 }
 
 impl LossBudget {
-    pub fn new(layout: Layout, minimum: usize) -> Self {
-        Self { layout, minimum, at_risk: BTreeMap::new(), damaged_controller: None }
+    pub fn new(layout: Layout, minimum: usize, losses: Losses) -> Self {
+        Self { layout, minimum, losses, at_risk: BTreeMap::new(), damaged_controller: None }
     }
 
-    /// Counts a loss that may go on until `until`, or returns false if the promise does not cover it.
+    /// Counts a loss that may go on until `until`, or returns false if the run does not allow it.
     pub fn spend(&mut self, node: u8, loss: Loss, until: Duration) -> bool {
-        let hits_logs = self.layout.brokers.contains(&node);
-        let hits_store = self.layout.controllers.contains(&node) && loss != Loss::Unsynced;
-        if hits_logs && !self.at_risk.contains_key(&node) && self.at_risk.len() + 1 >= self.minimum {
+        let hits_logs = self.layout.brokers.contains(&node) && loss != Loss::Store;
+        let hits_store = self.layout.controllers.contains(&node) && !matches!(loss, Loss::Unsynced | Loss::Logs);
+        let is_allowed = match self.losses {
+            Losses::WithinPromise => self.at_risk.contains_key(&node) || self.at_risk.len() + 1 < self.minimum,
+            Losses::Disks => loss == Loss::Disk,
+            // A follower cannot copy past damage of which no replica has a good copy.
+            Losses::DisksAndTails => loss != Loss::Latent,
+        };
+        if hits_logs && !is_allowed {
             return false;
         }
         if hits_store && (self.layout.voters.len() < 3 || *self.damaged_controller.get_or_insert(node) != node) {
@@ -61,11 +83,11 @@ mod tests {
     fn one_broker_fewer_than_the_minimum_may_lose_data_at_a_time() {
         let nodes = vec![1, 2, 3];
         let layout = Layout { brokers: nodes.clone(), controllers: nodes.clone(), voters: nodes };
-        let mut budget = LossBudget::new(layout, 2);
-        assert!(budget.spend(1, Loss::Anything, Duration::ZERO));
+        let mut budget = LossBudget::new(layout, 2, Losses::WithinPromise);
+        assert!(budget.spend(1, Loss::Disk, Duration::ZERO));
         assert!(!budget.spend(2, Loss::Unsynced, Duration::ZERO));
         budget.release(|_, _| true);
-        assert!(!budget.spend(2, Loss::Anything, Duration::ZERO), "another controller has lost its store");
+        assert!(!budget.spend(2, Loss::Disk, Duration::ZERO), "another controller has lost its store");
         assert!(budget.spend(2, Loss::Unsynced, Duration::ZERO));
     }
 }

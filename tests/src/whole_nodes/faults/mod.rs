@@ -3,6 +3,7 @@
 mod disk_damage;
 mod injector;
 mod loss_budget;
+mod sequences;
 
 use std::fmt;
 use std::time::Duration;
@@ -10,7 +11,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use rustix::io::Errno;
 
+use self::disk_damage::Part;
 pub use self::injector::Injector;
+pub use self::loss_budget::Losses;
+use self::sequences::{SEQUENCES, Sequence, Step};
 use super::workload::CLIENT_HOSTS;
 use super::{millis, pick};
 use crate::cluster::host::DiskSpeed;
@@ -34,8 +38,8 @@ pub enum FaultKind {
     Crash(Crash, Option<(Call, u32)>),
     Stop,
     Freeze,
-    /// A copy of the disk is made. After the duration the node is killed, and gets some or all of that copy back.
-    Restore,
+    /// A copy of the disk is made. After the duration the node is killed, and gets a part of that copy back.
+    Restore(Part),
     FlipBit,
     /// A share of the calls fails. The node is restarted afterwards, as the documentation asks of an operator.
     FailCalls(Call, Errno, f64),
@@ -48,6 +52,8 @@ pub enum FaultKind {
     Reset(Vec<u8>),
     /// The wall clock is wrong by so many milliseconds.
     ShiftClock(i64),
+    /// Both clocks run faster by this percentage.
+    DriftClock(i64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +80,7 @@ const MIX: &[(usize, bool, Draw)] = &[
     (2, false, |_, _| FaultKind::Crash(Crash::Wipe, None)),
     (2, true, |_, _| FaultKind::Stop),
     (3, true, |_, _| FaultKind::Freeze),
-    (1, false, |_, _| FaultKind::Restore),
+    (1, false, |random, _| FaultKind::Restore(pick(random, &[Part::Logs, Part::Store, Part::Everything]))),
     (2, false, |_, _| FaultKind::FlipBit),
     (2, false, |random, _| {
         let (call, error) = pick(random, FAILURES);
@@ -82,7 +88,7 @@ const MIX: &[(usize, bool, Draw)] = &[
     }),
     (1, true, |random, _| FaultKind::FillDisk(pick(random, &[0, 300, 5000]))),
     (1, true, |random, _| FaultKind::SlowDisk(DiskSpeed::Slow(millis(random, 20..600)))),
-    (1, false, |_, _| FaultKind::SlowDisk(DiskSpeed::Hung)),
+    (1, false, |random, _| FaultKind::SlowDisk(pick(random, &HANGS))),
     (5, true, |random, others| draw_links(random, LinkFault::Cut, others)),
     (2, true, |random, others| {
         let delay = LinkFault::Delay(millis(random, 50..1500));
@@ -91,7 +97,10 @@ const MIX: &[(usize, bool, Draw)] = &[
     (1, false, |random, others| draw_links(random, LinkFault::Refuse, others)),
     (3, true, |random, others| FaultKind::Reset(draw_peers(random, others))),
     (1, false, |random, _| FaultKind::ShiftClock(pick(random, &[-3_600_000, -20_000, -900, 900, 5000, 3_600_000]))),
+    (1, true, |random, _| FaultKind::DriftClock(pick(random, &[-20, -2, 2, 20]))),
 ];
+
+const HANGS: [DiskSpeed; 2] = [DiskSpeed::Hung, DiskSpeed::PartitionsHung];
 
 const FAILURES: &[(Call, Errno)] = &[
     (Call::Open, Errno::MFILE),
@@ -106,11 +115,16 @@ const FAILURES: &[(Call, Errno)] = &[
     (Call::Remove, Errno::IO),
 ];
 
-/// Each seed has only some kinds of fault. Half of its faults closely follow the start or the end of the one before.
-pub fn draw(random: &mut Rng, layout: &Layout, period: Duration) -> Vec<Fault> {
+/// Each seed has only some kinds of fault, and some of the sequences. Half of its faults closely follow the start or the
+/// end of the one before.
+pub fn draw(random: &mut Rng, layout: &Layout, losses: Losses, period: Duration) -> Vec<Fault> {
     let mut mix = Vec::new();
     while mix.is_empty() {
         mix.extend(MIX.iter().filter(|_| random.u8(..5) < 2).flat_map(|row| std::iter::repeat_n(row, row.0)));
+    }
+    let mut sequences = Vec::from_iter(SEQUENCES.iter().copied().filter(|_| random.u8(..5) == 0));
+    if losses != Losses::WithinPromise {
+        sequences.push(sequences::last_replica_loses_records as Sequence);
     }
     let longest_pause = pick(random, &[3000, 6000, 12_000]);
     let mut faults = Vec::<Fault>::new();
@@ -124,16 +138,25 @@ pub fn draw(random: &mut Rng, layout: &Layout, period: Duration) -> Vec<Fault> {
         if at >= period {
             return faults;
         }
-        let &(_, may_hit_several, draw_kind) = pick(random, &mix);
-        let mut nodes = layout.nodes();
-        random.shuffle(&mut nodes);
-        let count = if may_hit_several { pick(random, &[1, 1, 1, 1, 2, nodes.len()]) } else { 1 };
-        let others = nodes.split_off(count);
-        let longest = pick(random, &[200, 2000, 6000, 15_000]);
-        let duration = millis(random, 0..longest);
-        let kind = draw_kind(random, &others);
-        faults.push(Fault { number: faults.len(), at, duration, nodes, kind, seed: random.u64(..) });
+        let steps = if !sequences.is_empty() && random.u8(..3) == 0 {
+            pick(random, &sequences)(random, layout)
+        } else {
+            let &(_, may_hit_several, draw_kind) = pick(random, &mix);
+            vec![draw_single(random, layout, may_hit_several, draw_kind)]
+        };
+        for Step { after, duration, nodes, kind } in steps {
+            faults.push(Fault { number: faults.len(), at: at + after, duration, nodes, kind, seed: random.u64(..) });
+        }
     }
+}
+
+fn draw_single(random: &mut Rng, layout: &Layout, may_hit_several: bool, draw_kind: Draw) -> Step {
+    let mut nodes = layout.nodes();
+    random.shuffle(&mut nodes);
+    let count = if may_hit_several { pick(random, &[1, 1, 1, 1, 2, nodes.len()]) } else { 1 };
+    let others = nodes.split_off(count);
+    let longest = pick(random, &[200, 2000, 6000, 15_000]);
+    Step { after: Duration::ZERO, duration: millis(random, 0..longest), nodes, kind: draw_kind(random, &others) }
 }
 
 /// Draws a fault of one node that leaves a majority of the voters.
@@ -144,7 +167,7 @@ pub fn draw_lasting(random: &mut Rng, layout: &Layout, number: usize) -> Fault {
     let kinds = [
         FaultKind::Crash(Crash::Kill, None),
         FaultKind::Freeze,
-        FaultKind::SlowDisk(DiskSpeed::Hung),
+        FaultKind::SlowDisk(pick(random, &HANGS)),
         FaultKind::Links(LinkFault::Cut, direction, others),
     ];
     let kind = pick(random, &kinds);

@@ -9,8 +9,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use highwater_client::TopicPartition;
 use parking_lot::Mutex;
-use tracing::error;
+use tracing::{error, info};
 
 use self::offsets::Offsets;
 use self::owners::Owners;
@@ -23,6 +24,8 @@ pub struct Violation {
     /// Two failures with the same text here count as the same when a run is shrunk.
     pub check: &'static str,
     pub detail: String,
+    /// The partition whose loss of committed records would explain it.
+    pub lost_in: Option<TopicPartition>,
 }
 
 pub struct History {
@@ -35,11 +38,17 @@ pub struct History {
     /// For each broker, when it was last asked and said that every ISR is full.
     whole: Mutex<BTreeMap<u8, Duration>>,
     violation: Mutex<Option<Violation>>,
+    /// In a run beyond the promise, the first sign of each partition's loss. The cluster must report its cause.
+    losses: Option<Mutex<BTreeMap<TopicPartition, Violation>>>,
 }
 
 impl Violation {
     pub fn new(check: &'static str, detail: String) -> Self {
-        Self { check, detail }
+        Self { check, detail, lost_in: None }
+    }
+
+    pub fn loss(partition: &TopicPartition, check: &'static str, detail: String) -> Self {
+        Self { check, detail, lost_in: Some(partition.clone()) }
     }
 }
 
@@ -50,7 +59,7 @@ impl fmt::Display for Violation {
 }
 
 impl History {
-    pub fn new(clock: Arc<Clock>, records: Records) -> Self {
+    pub fn new(clock: Arc<Clock>, records: Records, may_lose_records: bool) -> Self {
         Self {
             clock,
             records: Mutex::new(records),
@@ -59,6 +68,7 @@ impl History {
             progress: Mutex::default(),
             whole: Mutex::default(),
             violation: Mutex::default(),
+            losses: may_lose_records.then(Mutex::default),
         }
     }
 
@@ -67,6 +77,13 @@ impl History {
     }
 
     pub fn fail(&self, violation: Violation) {
+        if let Some((losses, partition)) = self.losses.as_ref().zip(violation.lost_in.clone()) {
+            losses.lock().entry(partition).or_insert_with(|| {
+                info!("LOSS {violation}");
+                violation
+            });
+            return;
+        }
         error!("CHECK {violation}");
         self.violation.lock().get_or_insert(violation);
     }
@@ -77,6 +94,15 @@ impl History {
 
     pub fn verdict(&self) -> Result<(), Violation> {
         self.violation.lock().clone().map_or(Ok(()), Err)
+    }
+
+    /// Checks that each loss is in one of the partitions for which the cluster has reported a cause.
+    pub fn check_losses(&self, reported: &[TopicPartition]) -> Result<(), Violation> {
+        let Some(losses) = &self.losses else { return Ok(()) };
+        match losses.lock().iter().find(|(partition, _)| !reported.contains(partition)) {
+            Some((_, loss)) => Err(Violation::new("a loss was not reported", loss.to_string())),
+            None => Ok(()),
+        }
     }
 
     pub fn expect_progress(&self, activity: String) {

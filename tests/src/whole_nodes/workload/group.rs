@@ -1,4 +1,4 @@
-//! Members of a group, which read, commit and fetch offsets, and from time to time leave or crash.
+//! Members of a group, which read, commit and fetch offsets, and from time to time leave, crash or pause.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use highwater_client::consumer::{Assignor, Control, GroupProtocol, OffsetReset, RebalanceListener};
 use highwater_client::{BoxError, IsolationLevel, TopicPartition};
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::{GroupId, OffsetCommitRequest, TopicName};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use super::reader::{POLL_TIMEOUT, note_error, note_read};
-use super::{API_TIMEOUT, Client, Context, REQUEST_TIMEOUT};
+use super::{API_TIMEOUT, Client, Context, REQUEST_TIMEOUT, raw_request};
 use crate::whole_nodes::history::owners::OwnershipId;
 use crate::whole_nodes::history::records::Cursor;
 use crate::whole_nodes::plan::Cleanup;
@@ -20,6 +22,7 @@ use crate::whole_nodes::{millis, pick};
 const SESSION_TIMEOUT: Duration = Duration::from_secs(6);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(700);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(12);
+const OFFSET_COMMIT_VERSION: i16 = 9;
 
 /// One life of a member. Its consumer has a clone as its listener.
 #[derive(Clone)]
@@ -76,6 +79,9 @@ pub async fn run(mut client: Client, protocol: GroupProtocol) {
             _ = timeout(API_TIMEOUT, consumer.close()).await;
         } else {
             debug!("{} is dropped", member.name);
+            if client.random.bool() {
+                member.commit_after_pause(&consumer, SESSION_TIMEOUT + millis(&mut client.random, 0..4000));
+            }
             drop(consumer);
         }
         sleep(millis(&mut client.random, 0..3000)).await;
@@ -109,6 +115,34 @@ impl Member {
                 history.check(history.owners.lock().confirm(ownership, began));
             }
         }
+    }
+
+    /// Commits one position much later, as a process does that was paused. The Rust client would refuse that by itself.
+    fn commit_after_pause(&self, consumer: &Control, pause: Duration) {
+        let metadata = consumer.group_metadata().expect("it has a group");
+        let Some((member_id, generation)) = metadata.member_id().zip(metadata.generation()) else { return };
+        let Some((partition, offset)) = consumer.positions().pop_first() else { return };
+        let Some(&(ownership, _)) = self.owned.lock().get(&partition) else { return };
+        let position = OffsetCommitRequestPartition::default().with_partition_index(partition.partition());
+        let topic = OffsetCommitRequestTopic::default().with_name(TopicName(partition.topic().to_owned().into()));
+        let request = OffsetCommitRequest::default()
+            .with_group_id(GroupId(self.group.into()))
+            .with_member_id(member_id.to_owned().into())
+            .with_generation_id_or_member_epoch(generation)
+            .with_topics(vec![topic.with_partitions(vec![position.with_committed_offset(offset)])]);
+        let Self { context, group, .. } = self.clone();
+        tokio::spawn(async move {
+            sleep(pause).await;
+            let history = &context.history;
+            history.offsets.lock().begin(group, &partition, offset, None, history.now());
+            for &broker in &context.plan.layout.brokers {
+                let began = history.now();
+                let response = raw_request::send(&context, broker, OFFSET_COMMIT_VERSION, &request).await;
+                if response.is_some_and(|response| response.topics[0].partitions[0].error_code == 0) {
+                    history.check(history.owners.lock().confirm(ownership, began));
+                }
+            }
+        });
     }
 
     async fn fetch_offsets(&self, consumer: &Control, partitions: &[TopicPartition]) {

@@ -2,8 +2,10 @@
 
 mod group;
 mod isr_probe;
+mod offline_partitions;
 mod operator;
 mod producer;
+mod raw_request;
 mod reader;
 mod transactions;
 
@@ -18,9 +20,11 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+pub use self::offline_partitions::reported_losses;
 pub use self::operator::{create_topics, list_replicas};
 pub use self::producer::decode_id;
 pub use self::reader::read_everything;
+use super::faults::Losses;
 use super::history::History;
 use super::{Plan, pick};
 use crate::cluster::network::Network;
@@ -83,6 +87,9 @@ pub fn start(context: &Arc<Context>, runtime: &Handle, random: &mut Rng) -> Vec<
     }
     if workload.operator {
         tasks.push(runtime.spawn(operator::run(client("operator", 0))));
+    }
+    if context.plan.losses != Losses::WithinPromise {
+        runtime.spawn(offline_partitions::force_elections(client("operator", 1)));
     }
     for &broker in &context.plan.layout.brokers {
         runtime.spawn(isr_probe::run(context.clone(), broker));

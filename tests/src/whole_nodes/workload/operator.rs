@@ -53,14 +53,17 @@ pub async fn create_topics(context: Arc<Context>) {
     }
 }
 
-/// Returns each partition of the plan with each broker in its ISR.
-pub async fn list_replicas(context: Arc<Context>) -> Vec<(TopicPartition, u8)> {
+/// Returns each partition of the plan with the brokers in its ISR.
+pub async fn list_replicas(context: Arc<Context>) -> Vec<(TopicPartition, Vec<u8>)> {
     let admin = Client::checker(context.clone()).admin();
     let mut replicas = Vec::new();
     for topic in &context.plan.topics {
         match admin.describe_topic(&topic.name).await {
-            Ok(described) => replicas.extend(described.partitions.iter().flat_map(|each| {
-                each.isr.iter().map(|&id| (TopicPartition::new(topic.name.as_str(), each.partition), id as u8))
+            Ok(described) => replicas.extend(described.partitions.iter().map(|each| {
+                (
+                    TopicPartition::new(topic.name.as_str(), each.partition),
+                    each.isr.iter().map(|&id| id as u8).collect(),
+                )
             })),
             Err(error) => context.history.fail(Violation::new("a topic was lost", error.to_string())),
         }

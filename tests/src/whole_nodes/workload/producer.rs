@@ -30,10 +30,12 @@ pub async fn run(mut client: Client, is_idempotent: bool) {
     let acks = if is_idempotent { Acks::All } else { Acks::Leader };
     let producer = draw_builder(&mut client).idempotence(is_idempotent).acks(acks).build().expect("it is valid");
     let origin = Origin { producer: is_idempotent.then(|| client.random.u64(..)), transaction: None };
-    let longest_pause = pick(&mut client.random, &[200, 600]);
+    let longest_pause = pick(&mut client.random, &[250, 700]);
+    // Many such writes make the log of a leader that is cut off longer than its successor's.
+    let burst = if is_idempotent { 1 } else { pick(&mut client.random, &[1, 4]) };
     let mut deliveries = JoinSet::new();
     while !client.is_stopped() {
-        for _ in 0..pick(&mut client.random, &[1, 1, 2, 6]) {
+        for _ in 0..burst * pick(&mut client.random, &[1, 1, 2, 6]) {
             let partition = pick(&mut client.random, &partitions);
             let began = client.history().now();
             let Some((id, delivery)) = send(&mut client, &producer, &partition, origin).await else { continue };
@@ -76,7 +78,9 @@ pub async fn send(
     let Client { context, random, .. } = client;
     let is_tombstone = context.plan.cleanup(partition) == Cleanup::Compaction && random.u8(..4) == 0;
     let key = vec![b'k', random.u8(..KEYS)];
-    let mut value = vec![0; pick(random, &[0, 10, 50, 600])];
+    // The records that come in bursts are small, because a log of many segments is slow to simulate.
+    let sizes = if origin.producer.is_some() { &[0, 10, 50, 600][..] } else { &[0, 10] };
+    let mut value = vec![0; pick(random, sizes)];
     random.fill(&mut value);
     let value = (!is_tombstone).then_some(value);
     let time = context.history.now();

@@ -50,7 +50,7 @@ pub async fn read_everything(context: Arc<Context>) -> BTreeMap<TopicPartition, 
         let known_end = history.records.lock().known_end(partition);
         if end < known_end {
             let detail = format!("{partition} ends at {end}, and had a record at {}", known_end - 1);
-            history.fail(Violation::new("a record was lost", detail));
+            history.fail(Violation::loss(partition, "a record was lost", detail));
         }
     }
     for isolation in [IsolationLevel::ReadUncommitted, IsolationLevel::ReadCommitted] {
@@ -125,7 +125,13 @@ impl Pass {
                     self.consumer.seek(&partition, offset).expect("the partition is assigned");
                 }
             }
-            Err(error) => note_error(client, error).await,
+            Err(error) => {
+                if let Some(partition) = lost_in(&error) {
+                    self.consumer.seek(partition, 0).expect("the partition is assigned");
+                    self.cursors.get_mut(partition).expect("it is assigned").next = Some(0);
+                }
+                note_error(client, error).await;
+            }
         }
         Vec::new()
     }
@@ -139,12 +145,19 @@ pub fn note_read(history: &History, cursor: &mut Cursor, record: &ConsumerRecord
 
 pub async fn note_error(client: &Client, error: ConsumeError) {
     let detail = format!("{}: {error}", client.name);
-    match error {
-        ConsumeError::Truncated { .. } | ConsumeError::OffsetOutOfRange { .. } => {
-            client.history().fail(Violation::new("a record was lost", detail));
-        }
-        ConsumeError::Corrupt { .. } => client.history().fail(Violation::new("damage was served", detail)),
-        _ => debug!("{detail}"),
+    if let Some(partition) = lost_in(&error) {
+        client.history().fail(Violation::loss(partition, "a record was lost", detail));
+    } else if let ConsumeError::Corrupt { .. } = error {
+        client.history().fail(Violation::new("damage was served", detail));
+    } else {
+        debug!("{detail}");
     }
     sleep(RETRY_PAUSE).await;
+}
+
+fn lost_in(error: &ConsumeError) -> Option<&TopicPartition> {
+    match error {
+        ConsumeError::Truncated { partition, .. } | ConsumeError::OffsetOutOfRange { partition, .. } => Some(partition),
+        _ => None,
+    }
 }

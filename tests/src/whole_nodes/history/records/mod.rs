@@ -171,27 +171,23 @@ impl Records {
     }
 
     /// Checks that no reader has missed a record, and that each producer's acknowledged records are in order.
-    pub fn check_logs(&self) -> Result<(), Violation> {
-        for gap in &self.gaps {
-            let log = &self.logs[&gap.partition];
-            for (&offset, &id) in log.known.range(gap.offsets.clone()) {
+    pub fn check_log(&self, partition: &TopicPartition) -> Result<(), Violation> {
+        let known = &self.logs[partition].known;
+        for gap in self.gaps.iter().filter(|gap| gap.partition == *partition) {
+            for (&offset, &id) in known.range(gap.offsets.clone()) {
                 if !self.may_be_missing(id, offset, gap) {
-                    let Gap { reader, partition, time, .. } = gap;
+                    let Gap { reader, time, .. } = gap;
                     let detail =
                         format!("at {time:?}, {reader} did not get record {id} at offset {offset} of {partition}");
-                    return Err(Violation::new("a record was lost", detail));
+                    return Err(Violation::loss(partition, "a record was lost", detail));
                 }
             }
         }
-        for (partition, log) in &self.logs {
-            let mut latest = BTreeMap::new();
-            for &id in log.known.values().filter(|&&id| self.sent[id].is_acknowledged) {
-                if let Some(later) = latest.insert(self.sent[id].sent.producer, id).filter(|&before| before > id) {
-                    return Err(Violation::new(
-                        "records were reordered",
-                        format!("{partition} has {later} before {id}"),
-                    ));
-                }
+        let mut latest = BTreeMap::new();
+        for &id in known.values().filter(|&&id| self.sent[id].is_acknowledged) {
+            if let Some(later) = latest.insert(self.sent[id].sent.producer, id).filter(|&before| before > id) {
+                let detail = format!("{partition} has {later} before {id}");
+                return Err(Violation::loss(partition, "records were reordered", detail));
             }
         }
         Ok(())
@@ -207,7 +203,7 @@ impl Records {
                 && read.value.is_some()
             {
                 let detail = format!("{partition} has the value at offset {offset}, and not the one at {later}");
-                return Err(Violation::new("a deleted key came back", detail));
+                return Err(Violation::loss(partition, "a deleted key came back", detail));
             }
         }
         Ok(())
@@ -219,12 +215,12 @@ impl Records {
         let other = *self.logs.get_mut(partition).expect("the partition is known").known.entry(offset).or_insert(id);
         if other != id {
             let detail = format!("offset {offset} of {partition} had record {other}, and now has {id}");
-            return Err(Violation::new("a record was replaced", detail));
+            return Err(Violation::loss(partition, "a record was replaced", detail));
         }
         let first = *known_offset.get_or_insert(offset);
         if first != offset && sent.producer.is_some() {
             let detail = format!("record {id} is at offsets {first} and {offset} of {partition}");
-            return Err(Violation::new("a record was repeated", detail));
+            return Err(Violation::loss(partition, "a record was repeated", detail));
         }
         self.check_not_refused(id)
     }

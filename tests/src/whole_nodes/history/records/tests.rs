@@ -47,7 +47,7 @@ fn acknowledged_records_must_keep_the_order_of_sending() {
     let mut records = Fixture::new(Cleanup::None, [VALUE; 3], false).records;
     records.acknowledge(0, 1).unwrap();
     records.acknowledge(1, 0).unwrap();
-    assert_eq!(records.check_logs().unwrap_err().check, "records were reordered");
+    assert_eq!(records.check_log(&TopicPartition::new("t", 0)).unwrap_err().check, "records were reordered");
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_reader_may_miss_only_what_clean_up_can_have_removed() {
     let passes = |cleanup, now| {
         let mut fixture = Fixture::acknowledged(cleanup, [VALUE; 3], false);
         fixture.read(2, 2, now).unwrap();
-        fixture.records.check_logs().is_ok()
+        fixture.records.check_log(&TopicPartition::new("t", 0)).is_ok()
     };
     assert!(!passes(Cleanup::None, RETENTION));
     assert!(!passes(Cleanup::Retention, RETENTION / 2));
@@ -64,7 +64,7 @@ fn a_reader_may_miss_only_what_clean_up_can_have_removed() {
 
     let mut fixture = Fixture::acknowledged(Cleanup::Compaction, [VALUE; 3], false);
     fixture.records.pass_over(&fixture.cursor, 3, NOW);
-    assert_eq!(fixture.records.check_logs().unwrap_err().check, "a record was lost");
+    assert_eq!(fixture.records.check_log(&TopicPartition::new("t", 0)).unwrap_err().check, "a record was lost");
 }
 
 #[test]
@@ -82,6 +82,6 @@ fn a_transaction_is_read_only_after_its_commit_and_then_whole() {
     let mut torn = fixture();
     torn.records.advance_transaction(0, Transaction::CommitRequested).unwrap();
     torn.read(1, 1, NOW).unwrap();
-    assert_eq!(torn.records.check_logs().unwrap_err().check, "a record was lost");
+    assert_eq!(torn.records.check_log(&TopicPartition::new("t", 0)).unwrap_err().check, "a record was lost");
     assert!(torn.records.advance_transaction(0, Transaction::Aborted).is_err());
 }
