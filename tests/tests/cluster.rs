@@ -156,6 +156,19 @@ fn a_new_producer_leaves_a_coordinator_whose_metadata_is_stuck() {
     initialize(&mut cluster, coordinator);
 }
 
+#[test]
+fn a_leader_is_replaced_when_its_flush_gets_no_thread() {
+    let mut cluster = cluster_with_topic(&[
+        "log.flush.interval.messages=2",
+        "log.flush.interval.ms=1000",
+        "replica.lag.time.max.ms=2000",
+    ]);
+    let first = leader(&mut cluster, 3);
+    produce(&mut cluster, first, "one");
+    cluster.set_disk_speed(first, DiskSpeed::PartitionsHung);
+    assert_ne!(leader(&mut cluster, 2), first);
+}
+
 /// Starts a cluster, and creates a topic of one partition with three replicas.
 fn cluster_with_topic(settings: &[&str]) -> Cluster {
     let mut cluster = Cluster::start(1, 3, settings);

@@ -28,7 +28,14 @@ impl Partition {
         if state.flushing_since.is_none() && state.replica.is_assigned() {
             state.flushing_since = Some(self.shared.env.clock.now());
             let partition = self.clone();
-            self.shared.env.spawn_disk_job(move || partition.flush());
+            // Where producers wait for flushes, the wait for a thread counts too. Hung files may hold all of them.
+            let begin_wait =
+                |_| self.shared.disk_waits.begin(self.id, DiskOperation::Fsync, allowance_of_flush(&state.log));
+            let queued = state.log.settings().flush_messages.map(begin_wait);
+            self.shared.env.spawn_disk_job(move || {
+                drop(queued);
+                partition.flush();
+            });
         }
     }
 
@@ -172,8 +179,7 @@ impl Partition {
         let (job, allowance) = {
             let mut state = self.state.lock();
             state.flush_deadline = None;
-            let is_awaited = state.log.flush_required();
-            let allowance = if is_awaited { Duration::ZERO } else { flush_allowance(state.log.unsaved_bytes()) };
+            let allowance = allowance_of_flush(&state.log);
             (if state.replica.is_assigned() { state.log.begin_flush() } else { None }, allowance)
         };
         let call = self.shared.disk_waits.begin(self.id, DiskOperation::Fsync, allowance);
@@ -193,6 +199,11 @@ impl Partition {
             }
         });
     }
+}
+
+/// Returns how long a flush may take before it counts as a wait. One that producers wait for gets no time.
+fn allowance_of_flush(log: &Log) -> Duration {
+    if log.flush_required() { Duration::ZERO } else { flush_allowance(log.unsaved_bytes()) }
 }
 
 /// Returns how long the log's unflushed records may wait, if it has any and there is a limit. Besides `flush.ms`,
