@@ -16,6 +16,7 @@ use super::disk::{Contents, Database};
 use super::engine::{DATA_FILE, StoreEngine};
 use super::log_backup::LogBackup;
 use super::snapshot::SnapshotFile;
+use super::summary::after_set_aside;
 use super::synced::{self, SyncedFile};
 use crate::error::{damage, is_damage};
 
@@ -113,15 +114,15 @@ pub(super) fn last_synced(fs: &dyn Fs, directory: &Path) -> io::Result<Synced> {
     }
 }
 
-/// Renames the store, if there is one, and returns its new path. Only its vote stays in `controller.synced`.
+/// Renames the store, if there is one, and returns its new path. Its vote and its length stay in `controller.synced`.
 pub(super) fn set_aside(host: &Host, directory: &Path) -> io::Result<Option<PathBuf>> {
     let fs = &*host.fs;
-    let vote = last_synced(fs, directory)?.vote;
+    let synced = after_set_aside(last_synced(fs, directory)?);
     let Timestamp(now) = host.wall_clock();
     let target = directory.join(format!("{SET_ASIDE_PREFIX}{now}"));
     let moved = if_present(fs.rename(&directory.join(FOLDER), &target))?.map(|()| target);
     fs.sync_directory(directory)?;
-    SyncedFile::create(fs, directory, Synced { vote, ..Synced::default() })?;
+    SyncedFile::create(fs, directory, synced)?;
     if let Some(folder) = &moved {
         // This frees the blocks that were reserved past its end.
         let file = fs.open(&folder.join(LOG_FOLDER).join(DATA_FILE), OpenOptions::WRITE);

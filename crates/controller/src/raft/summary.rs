@@ -49,23 +49,28 @@ impl Summary {
 
     /// Fails with a description if this store is older than `synced`, or differs from it. A newer store passes.
     pub fn check(&self, synced: &Synced) -> Result<(), String> {
-        let Some(last) = synced.last.map(read_id) else { return Ok(()) };
+        if let Some((own_last, target)) = self.last().zip(synced.target.map(read_id))
+            && self.admission.stage() == Stage::Voting
+            && own_last.index < target.index
+        {
+            return Err(format!("its log ends at entry {}, but had to reach entry {}", own_last.index, target.index));
+        }
+        let vote = read_vote(synced.vote).ok();
+        let lacks_vote =
+            || format!("it lacks the vote that it gave in term {}", vote.map_or(0, |it| it.leader_id.term));
+        let Some(last) = synced.last.map(read_id) else {
+            // A new store takes over the vote of the one that was set aside, though not as committed.
+            let is_older = self.last().is_some() && self.vote.map(|it| it.leader_id) < vote.map(|it| it.leader_id);
+            return if is_older { Err(lacks_vote()) } else { Ok(()) };
+        };
         let Some(own_last) = self.last() else {
             return Err(format!("its log is empty, but once reached entry {}", last.index));
         };
         if own_last.index < last.index {
             return Err(format!("its log ends at entry {}, but once reached entry {}", own_last.index, last.index));
         }
-        let vote = read_vote(synced.vote).ok();
         if self.vote < vote {
-            let term = vote.map_or(0, |vote| vote.leader_id.term);
-            return Err(format!("it lacks the vote that it gave in term {term}"));
-        }
-        if let Some(target) = synced.target.map(read_id)
-            && self.admission.stage() == Stage::Voting
-            && own_last.index < target.index
-        {
-            return Err(format!("its log ends at entry {}, but had to reach entry {}", own_last.index, target.index));
+            return Err(lacks_vote());
         }
         let purged = synced.purged.map(read_id);
         let has_last = self.entries.get(&last.index).is_none_or(|(id, _)| *id == last);
@@ -81,6 +86,12 @@ impl Summary {
     fn last(&self) -> Option<LogId> {
         self.entries.last_key_value().map(|(_, (id, _))| *id).or(self.purged)
     }
+}
+
+/// Returns the record for the time between two stores. An empty store fits it, and one that votes from an older log does not.
+pub(super) fn after_set_aside(synced: Synced) -> Synced {
+    let target = synced.last.into_iter().chain(synced.target).max_by_key(|id| id.index);
+    Synced { vote: synced.vote, target, ..Synced::default() }
 }
 
 fn sum<'a>(entries: impl Iterator<Item = &'a (LogId, u32)>) -> u64 {
@@ -120,6 +131,20 @@ mod tests {
         let mut purged = summary(3, &[1, 3, 3]);
         purged.purge(id(1, 0));
         assert!(summary(3, &[1, 3, 3]).check(&purged.to_synced()).is_err());
+    }
+
+    #[test]
+    fn an_older_store_is_noticed_in_the_place_of_one_that_was_set_aside() {
+        let synced = after_set_aside(summary(1, &[1, 1, 1]).to_synced());
+        let voting = |terms| {
+            let admission = Admission { stage: Stage::Voting.into(), ..Admission::default() };
+            Summary { admission, ..summary(1, terms) }
+        };
+        assert!(voting(&[1, 1]).check(&synced).is_err());
+        assert!(voting(&[1, 1]).check(&after_set_aside(synced)).is_err());
+        assert!(voting(&[1, 1, 1]).check(&after_set_aside(summary(2, &[1, 1, 1]).to_synced())).is_err());
+        assert_eq!(voting(&[1, 1, 1]).check(&synced), Ok(()));
+        assert_eq!(Summary::default().check(&synced), Ok(()));
     }
 
     #[test]

@@ -47,7 +47,10 @@ impl SyncedFile {
         if synced != self.written {
             self.is_durable = false;
             self.file.write_all_at(&encode(&synced, FORMAT_VERSION), 0)?;
-            self.written = synced;
+            // The target from a store that was set aside may lie past all that the new store will ever hold.
+            if std::mem::replace(&mut self.written, synced).target != synced.target {
+                self.sync()?;
+            }
         }
         Ok(())
     }
