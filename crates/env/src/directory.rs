@@ -29,7 +29,9 @@ const SIGNS_OF_USE: [&str; 5] =
 pub const TOPIC_FILE: &str = "topic.json";
 /// Apache Kafka's counterpart of `node.json`.
 const KAFKA_META_FILE: &str = "meta.properties";
-/// The first line of such a file if it is ours.
+/// Apache Kafka creates this in each of its `log.dirs` when it starts.
+const KAFKA_CHECKPOINT_FILE: &str = "recovery-point-offset-checkpoint";
+/// The first line of `meta.properties` if it is ours.
 const OWN_META_FILE_HEADING: &str = "# Written by Highwater, only for Kafka's tools to read.\n";
 
 /// A data directory that this process has locked, and that belongs to this node.
@@ -107,7 +109,9 @@ impl DataDirectory {
         let unusable = |source| DirectoryError::Unusable { path: path.to_owned(), source };
         let meta_file = path.join(KAFKA_META_FILE);
         let is_own = || fs.read(&meta_file).is_ok_and(|text| text.starts_with(OWN_META_FILE_HEADING.as_bytes()));
-        if fs.exists(&meta_file) && !is_own() {
+        // In a directory of ours that Kafka has never run in, a file without the heading is only damaged.
+        let may_be_kafkas = || !fs.exists(&path.join(NODE_FILE)) || fs.exists(&path.join(KAFKA_CHECKPOINT_FILE));
+        if fs.exists(&meta_file) && !is_own() && may_be_kafkas() {
             return Err(DirectoryError::Kafka(path.to_owned()));
         }
         path.parent().map_or(Ok(()), |parent| fs.create_dir_all(parent, DEFAULT_DIRECTORY_MODE)).map_err(unusable)?;

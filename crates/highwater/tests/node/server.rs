@@ -70,6 +70,16 @@ fn a_directory_serves_one_process_one_node_and_one_cluster() {
 }
 
 #[test]
+fn a_damaged_file_for_kafkas_tools_does_not_stop_a_node_unless_kafka_has_run_there() {
+    let data = tempdir().unwrap();
+    Running::start(&mut server(data.path(), &[])).read_to("is starting");
+    fs::write(data.path().join("meta.properties"), "# Written by Highwatdr").unwrap();
+    Running::start(&mut server(data.path(), &[])).read_to("is starting");
+    fs::write(data.path().join("recovery-point-offset-checkpoint"), "").unwrap();
+    assert!(refusal(&mut server(data.path(), &[])).contains("written by Apache Kafka"));
+}
+
+#[test]
 fn a_directory_of_kafkas_or_an_unusable_one_is_left_untouched() {
     let data = tempdir().unwrap();
     let kafka_file = data.path().join("meta.properties");
