@@ -10,7 +10,7 @@ use highwater_metadata::protocol::QuorumMember;
 use highwater_metadata::query::what_if::{Forecast, Hypothesis, NodeFault, NodeTarget, Situation, WhatIfQuery};
 use highwater_metadata::query::{PartitionQuery, QueryError, Source};
 use highwater_metadata::{NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::request::ClientConnection;
 use super::services::ApiServices;
@@ -23,6 +23,8 @@ const METADATA_WAIT: Duration = Duration::from_millis(500);
 /// A voter is down if the active controller has not heard it for the longer time, or for the shorter one if this broker
 /// does not hear it either.
 const VOTER_SILENCE: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(5)];
+/// A voter that has only just started is heard within this time, so one that seems down gets a second look after it.
+const VOTER_RETURN: Duration = Duration::from_millis(300);
 
 pub async fn answer(
     services: &ApiServices,
@@ -46,7 +48,11 @@ pub async fn answer(
         }
     }
     let turn = services.forecasts.clone().lock_owned().await;
-    let situation = observe(services).await;
+    let mut situation = observe(services).await;
+    if situation.voters.values().any(|is_up| !is_up) {
+        sleep(VOTER_RETURN).await;
+        situation = observe(services).await;
+    }
     let hypothesis = resolve(&query, &situation, &Source { image: &situation.image, ..*source })?;
     let forecast = services.config.forecaster;
     let forecasting = services.env.blocking(move || {
