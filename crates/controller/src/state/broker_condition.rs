@@ -183,7 +183,7 @@ impl BrokerCondition {
 
     /// Returns for how long this voter had known of the process at `time`.
     pub fn age_at(&self, time: MonotonicTime) -> Duration {
-        time.max(self.first_heard) - self.first_heard
+        time - self.first_heard
     }
 
     pub fn reported(&self) -> MonotonicTime {

@@ -238,6 +238,20 @@ fn a_preferred_leader_that_is_cut_from_a_member_is_not_restored() {
 }
 
 #[test]
+fn the_silence_of_a_dead_process_does_not_count_against_the_broker_that_reported_it() {
+    let mut grey = Grey::new(2);
+    grey.cluster.kill(&[3]);
+    grey.begin(2, Trouble::CutFrom(3));
+    grey.wait(2 * LAG_LIMIT_MS);
+    grey.cluster.start(3, Start::Crashed);
+    grey.cluster.alter_isr(&[3], &[]);
+    // Broker 2 has yet to hear the new process.
+    grey.wait(250);
+    grey.cluster.kill(&[1]);
+    assert_eq!(grey.cluster.standing(), "leader 2, isr 23");
+}
+
+#[test]
 fn the_first_link_to_heal_does_not_draw_the_leadership() {
     let mut grey = Grey::new(2);
     for (one, other) in [(1, 2), (1, 3), (2, 3)] {
