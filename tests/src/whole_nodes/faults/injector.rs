@@ -154,7 +154,12 @@ impl Injector {
             FaultKind::Freeze => cluster.set_frozen(id, true),
             FaultKind::Restore(_) => older_files = disk_damage::files(cluster.simulated_disk(id)),
             FaultKind::FailCalls(call, error, share) => {
-                if call == Call::Sync && !self.flushes && !self.budget.spend(id, Loss::Unsynced, until) {
+                let loss = match call {
+                    Call::Sync if !self.flushes => Some(Loss::Unsynced),
+                    Call::Read => Some(Loss::Reads),
+                    _ => None,
+                };
+                if loss.is_some_and(|loss| !self.budget.spend(id, loss, until)) {
                     return;
                 }
                 cluster.simulated_disk(id).set_failures(Some(Failures { call, error, share, random: random.fork() }));
@@ -222,6 +227,10 @@ impl Injector {
         }
         if let Some(crash) = node.crash.take_if(|crash| crash.deadline <= now || cluster.has_halted(id)) {
             node.down_until = node.down_until.max(now + crash.downtime);
+            if crash.how == Crash::Wipe {
+                // Without `controller.synced`, putting an older store back is how an operator accepts it.
+                self.active.retain(|it| it.node != id || !matches!(it.kind, FaultKind::Restore(Part::Store)));
+            }
             apply_crash(id, crash, &mut self.budget, self.flushes, cluster);
         }
         if !cluster.is_running(id) && node.down_until <= now {

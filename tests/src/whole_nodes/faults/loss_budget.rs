@@ -1,6 +1,6 @@
 //! Limits what the faults may destroy, so that the checks know which losses to excuse.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::cluster::Layout;
@@ -11,6 +11,8 @@ pub struct LossBudget {
     losses: Losses,
     /// The brokers that may have lost records, each with the latest time at which it may have.
     at_risk: BTreeMap<u8, Duration>,
+    /// The same for brokers whose reads fail. They may cut what they cannot read, but destroy no last copy by themselves.
+    unreadable: BTreeMap<u8, Duration>,
     /// Only this controller's store is ever lost or damaged.
     damaged_controller: Option<u8>,
 }
@@ -31,6 +33,8 @@ pub enum Losses {
 pub enum Loss {
     /// It may lose what it has not synced.
     Unsynced,
+    /// It cannot read for a while.
+    Reads,
     /// It loses its whole disk.
     Disk,
     /// It may lose any of its records, and notices that at its next start.
@@ -43,15 +47,27 @@ pub enum Loss {
 
 impl LossBudget {
     pub fn new(layout: Layout, minimum: usize, losses: Losses) -> Self {
-        Self { layout, minimum, losses, at_risk: BTreeMap::new(), damaged_controller: None }
+        Self {
+            layout,
+            minimum,
+            losses,
+            at_risk: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
+            damaged_controller: None,
+        }
     }
 
     /// Counts a loss that may go on until `until`, or returns false if the run does not allow it.
     pub fn spend(&mut self, node: u8, loss: Loss, until: Duration) -> bool {
         let hits_logs = self.layout.brokers.contains(&node) && loss != Loss::Store;
-        let hits_store = self.layout.controllers.contains(&node) && !matches!(loss, Loss::Unsynced | Loss::Logs);
+        let hits_store =
+            self.layout.controllers.contains(&node) && !matches!(loss, Loss::Unsynced | Loss::Logs | Loss::Reads);
         let is_allowed = match self.losses {
-            Losses::WithinPromise => self.at_risk.contains_key(&node) || self.at_risk.len() + 1 < self.minimum,
+            Losses::WithinPromise if loss == Loss::Reads && self.at_risk.is_empty() => true,
+            Losses::WithinPromise => {
+                BTreeSet::from_iter(self.at_risk.keys().chain(self.unreadable.keys()).chain([&node])).len()
+                    < self.minimum
+            }
             Losses::Disks => loss == Loss::Disk,
             // A follower cannot copy past damage of which no replica has a good copy.
             Losses::DisksAndTails => loss != Loss::Latent,
@@ -63,7 +79,8 @@ impl LossBudget {
             return false;
         }
         if hits_logs {
-            let latest = self.at_risk.entry(node).or_default();
+            let brokers = if loss == Loss::Reads { &mut self.unreadable } else { &mut self.at_risk };
+            let latest = brokers.entry(node).or_default();
             *latest = if loss == Loss::Latent { Duration::MAX } else { until.max(*latest) };
         }
         true
@@ -71,7 +88,9 @@ impl LossBudget {
 
     /// Frees the share of each broker that has since said, in a later process, that every ISR is full.
     pub fn release(&mut self, was_whole_after: impl Fn(u8, Duration) -> bool) {
-        self.at_risk.retain(|&node, latest| !was_whole_after(node, *latest));
+        for brokers in [&mut self.at_risk, &mut self.unreadable] {
+            brokers.retain(|&node, latest| !was_whole_after(node, *latest));
+        }
     }
 }
 
