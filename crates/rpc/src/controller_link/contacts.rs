@@ -78,10 +78,10 @@ impl Contacts {
         self.lock().iter().filter(|(_, contact)| is_silent(contact)).map(|(id, _)| *id).collect()
     }
 
-    /// Returns each voter, and whether it is not among the silent ones.
+    /// Returns each voter, and whether it has answered this process and is not among the silent ones.
     pub fn answering(&self, heartbeat_interval: Duration) -> BTreeMap<NodeId, bool> {
         let silent = self.silent_voters(heartbeat_interval);
-        self.lock().keys().map(|id| (*id, !silent.contains(id))).collect()
+        self.lock().iter().map(|(id, contact)| (*id, contact.client.is_some() && !silent.contains(id))).collect()
     }
 
     pub fn connect_time(&self, voter: NodeId) -> Duration {
@@ -118,6 +118,7 @@ mod tests {
     async fn a_voter_is_silent_only_once_it_has_had_time_to_answer() {
         let (contacts, voter, interval) = (Contacts::default(), NodeId(1), Duration::from_millis(500));
         contacts.add(voter);
+        assert!(!contacts.answering(interval)[&voter], "it is not silent yet, but neither has it answered");
         advance(interval * 2).await;
         assert_eq!(contacts.silent_voters(interval), [voter], "it has never answered");
 
