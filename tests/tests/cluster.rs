@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 use highwater_client::{Consumer, TopicPartition};
 use highwater_env::fs::OpenOptions;
 use highwater_env::net::Net;
-use highwater_tests::cluster::{Cluster, DATA_DIRECTORY, DiskSpeed, dialer};
+use highwater_tests::cluster::{Call, Cluster, DATA_DIRECTORY, DiskSpeed, Failures, dialer};
 use highwater_wire::batch::{self, Batch, BatchBuilder, Codec, Producer};
 use highwater_wire::{HasLayout, decode_response, encode_request};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -19,6 +19,7 @@ use kafka_protocol::messages::{
     CreateTopicsRequest, FetchRequest, FindCoordinatorRequest, MetadataRequest, ProduceRequest, TopicName,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
+use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
@@ -167,6 +168,33 @@ fn a_leader_is_replaced_when_its_flush_gets_no_thread() {
     produce(&mut cluster, first, "one");
     cluster.set_disk_speed(first, DiskSpeed::PartitionsHung);
     assert_ne!(leader(&mut cluster, 2), first);
+}
+
+#[test]
+fn metadata_that_follows_a_failed_fsync_and_a_restart_outlives_a_power_cut() {
+    let mut cluster = Cluster::start(1, 1, &[]);
+    let create = |cluster: &mut Cluster, name: TopicName, partitions| {
+        wait_for(cluster, |cluster| call(cluster, 1, 12, all_topics()).ok());
+        let topic =
+            CreatableTopic::default().with_name(name).with_num_partitions(partitions).with_replication_factor(1);
+        let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(2000);
+        call(cluster, 1, 7, request).is_ok_and(|response| response.topics[0].error_code == 0)
+    };
+    assert!(create(&mut cluster, TopicName("first".into()), 1));
+    cluster.run_for(Duration::from_secs(3));
+    let failures = Failures { call: Call::Sync, error: Errno::IO, share: 1.0, random: fastrand::Rng::with_seed(0) };
+    cluster.simulated_disk(1).set_failures(Some(failures));
+    // Its entry fills pages that no later write touches.
+    assert!(!create(&mut cluster, TopicName("large".into()), 300));
+    cluster.simulated_disk(1).set_failures(None);
+    cluster.kill(1);
+    cluster.start_node(1);
+    assert!(create(&mut cluster, topic_name(), 1));
+
+    cluster.cut_power(1);
+    cluster.start_node(1);
+    let metadata = wait_for(&mut cluster, |cluster| call(cluster, 1, 12, all_topics()).ok());
+    assert!(metadata.topics.iter().any(|topic| topic.name == Some(topic_name())));
 }
 
 /// Starts a cluster, and creates a topic of one partition with three replicas.

@@ -290,7 +290,7 @@ impl Cluster {
         self.running.get(&id).is_some_and(|process| process.halt.is_set())
     }
 
-    pub(crate) fn simulated_disk(&self, id: u8) -> &Disk {
+    pub fn simulated_disk(&self, id: u8) -> &Disk {
         &self.machines[&id].disk
     }
 

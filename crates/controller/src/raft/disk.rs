@@ -146,6 +146,8 @@ impl Writer {
         let mut is_disk_broken = false;
         if let Err(error) = self.write_until_closed(&mut queue, &mut waiting).await {
             is_disk_broken = !is_shortage(&error) && !is_damage(&error);
+            // The store may report the failure of its own fsync through any call.
+            self.database.drop_cache();
             failure.report(ControllerError::storage(&self.directory.join(folder::FOLDER), error));
         }
         waiting.into_iter().for_each(|done| done(Err(stopped())));
@@ -358,8 +360,14 @@ impl Database {
     }
 
     fn sync(&mut self) -> io::Result<()> {
-        self.store.sync()?;
+        self.store.sync().inspect_err(|_| self.drop_cache())?;
         self.check_linked()
+    }
+
+    /// After a failed fsync, the kernel may keep the unwritten pages as clean. The next start would read them and append
+    /// behind them, and a power cut would then leave a hole that takes all later entries with it.
+    fn drop_cache(&self) {
+        self.store.data_file().drop_cache();
     }
 
     /// Fails if the data file has been deleted. Writes to it would succeed, and be gone at the next start.

@@ -111,9 +111,12 @@ impl SledStore {
                 continue;
             }
             any = true;
-            match fs::File::open(folder.join(std::ffi::OsStr::from_bytes(name))) {
+            match FS.open(&folder.join(std::ffi::OsStr::from_bytes(name)), OpenOptions::READ) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => file?.sync_data().map_err(failed_sync)?,
+                file => {
+                    let file = file?;
+                    file.sync_data().inspect_err(|_| file.drop_cache()).map_err(failed_sync)?;
+                }
             }
         }
         if any {
