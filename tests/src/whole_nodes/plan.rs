@@ -105,7 +105,7 @@ impl Plan {
             plan.settings.push("unclean.leader.election.enable=true".to_owned());
         }
         if minimum < replicas && random.bool() {
-            plan.lasting_fault = Some(faults::draw_lasting(random, &plan.layout, plan.faults.len()));
+            plan.lasting_fault = Some(faults::draw_lasting(random, &plan.layout, minimum, plan.faults.len()));
         }
         plan
     }

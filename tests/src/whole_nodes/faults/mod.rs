@@ -160,7 +160,7 @@ fn draw_single(random: &mut Rng, layout: &Layout, may_hit_several: bool, draw_ki
 }
 
 /// Draws a fault of one node that leaves a majority of the voters.
-pub fn draw_lasting(random: &mut Rng, layout: &Layout, number: usize) -> Fault {
+pub fn draw_lasting(random: &mut Rng, layout: &Layout, minimum: usize, number: usize) -> Fault {
     let node = pick(random, &if layout.voters.len() < 3 { layout.brokers.clone() } else { layout.nodes() });
     let others = Vec::from_iter(layout.nodes().into_iter().filter(|&other| other != node));
     let direction = pick(random, &[Direction::To, Direction::From, Direction::Both]);
@@ -170,7 +170,15 @@ pub fn draw_lasting(random: &mut Rng, layout: &Layout, number: usize) -> Fault {
         FaultKind::SlowDisk(pick(random, &HANGS)),
         FaultKind::Links(LinkFault::Cut, direction, others),
     ];
-    let kind = pick(random, &kinds);
+    let mut kind = pick(random, &kinds);
+    // A broker may still reach the controllers, and a controller its peers. With a minimum of 1, a leader would go on alone.
+    if let FaultKind::Links(_, _, peers) = &mut kind
+        && layout.controllers.iter().all(|id| !layout.brokers.contains(id))
+        && minimum > 1
+        && random.u8(..4) != 0
+    {
+        peers.retain(|peer| layout.brokers.contains(peer));
+    }
     Fault { number, at: Duration::ZERO, duration: Duration::from_secs(3600), nodes: vec![node], kind, seed: 0 }
 }
 
